@@ -1,5 +1,5 @@
-//! What must hold for any input to the parsers. `tests/fuzz` drives these with libFuzzer; the test
-//! below gives them a quick seeded sample.
+//! What must hold for any input to the parsers. `tests/tools/fuzz` drives these with libFuzzer; the
+//! test below gives them a quick seeded sample.
 
 use std::io::Read;
 use std::ops::ControlFlow;
@@ -7,62 +7,103 @@ use std::ops::ControlFlow;
 use clap::Parser;
 use uuid::Uuid;
 
-use crate::boot::net::dhcp_message::{self, Question};
 use crate::boot::{arguments, script};
 use crate::disk::gpt::{Partition, Table};
 use crate::ignition::load;
-use crate::image::decompress::decompress;
+use crate::image::decompress::{Budget, decompress};
 use crate::image::piece::Damaged;
+use crate::install::options::InstallCommand;
 use crate::kube::names::Mac;
-use crate::settings::install::InstallCommand;
+use crate::net::dhcp_message::{self, Question};
 
 struct Target {
     name: &'static str,
     /// Returns whether the input was accepted.
     check: fn(&[u8]) -> bool,
     /// An input that is.
-    seed: fn() -> Vec<u8>,
+    sample: fn() -> Vec<u8>,
 }
 
 const TARGETS: [Target; 7] = [
-    Target { name: "bzip2", check: bzip2_agrees, seed: || [packed(SCRIPT, 1), packed(&[0; 999], 9)].concat() },
-    Target { name: "bzip2-round-trip", check: bzip2_round_trips, seed: || [SCRIPT, &[7; 300]].concat() },
-    Target { name: "gpt", check: gpt_round_trips, seed: gpt_seed },
-    Target { name: "dhcp", check: dhcp_is_sound, seed: dhcp_seed },
-    Target { name: "kernel-arguments", check: arguments_parse, seed: || KERNEL_ARGUMENTS.into() },
-    Target { name: "installer-script", check: script_round_trips, seed: || SCRIPT.into() },
-    Target { name: "butane", check: butane_gives_ignition, seed: || include_bytes!("../tests/seed.bu").into() },
+    Target {
+        name: "bzip2",
+        check: bzip2_agrees,
+        sample: || [packed(SCRIPT, 1), packed(&[0; 999], 9)].concat(),
+    },
+    Target {
+        name: "bzip2-round-trip",
+        check: bzip2_round_trips,
+        sample: || [SCRIPT, &[7; 300]].concat(),
+    },
+    Target {
+        name: "gpt",
+        check: gpt_round_trips,
+        sample: gpt_sample,
+    },
+    Target {
+        name: "dhcp",
+        check: dhcp_is_sound,
+        sample: dhcp_sample,
+    },
+    Target {
+        name: "kernel-arguments",
+        check: arguments_parse,
+        sample: || KERNEL_ARGUMENTS.into(),
+    },
+    Target {
+        name: "installer-script",
+        check: script_round_trips,
+        sample: || SCRIPT.into(),
+    },
+    Target {
+        name: "butane",
+        check: butane_gives_ignition,
+        sample: || include_bytes!("../tests/data/sample.bu").into(),
+    },
 ];
 
-const SCRIPT: &[u8] = b"#!/bin/bash -ex\ncurl --retry 10 -fsS \"http://m/ignition?os=installed\" -o ignition.json\n\
-    flatcar-install \\\n -d /dev/sda -C 'stable' -i ignition.json\nudevadm settle # wait\nsystemctl reboot\n";
+const SCRIPT: &[u8] = b"#!/bin/bash -ex\ncurl --retry 10 -fsS \"http://m/ignition?os=installed\" \
+    -o ignition.json\nflatcar-install \\\n -d /dev/sda -C 'stable' -i ignition.json\nudevadm \
+    settle # wait\nsystemctl reboot\n";
 
-const KERNEL_ARGUMENTS: &str = "glowplug.disk=transport=nvme,size>400G glowplug.uefi=yes glowplug.after=halt \
-    glowplug.log=h:514 glowplug.ntp=a,b glowplug.kernel-arg=\"a b\" BOOTIF=01-52-54-00-aa-bb-01 nameserver=[fd00::1] \
-    flatcar.config.url=http://m/ignition?mac=52-54-00-aa-bb-01 ifname=lan:52:54:00:aa:bb:01 vlan=lan.7:lan \
-    ip=10.0.0.2::10.0.0.1:255.255.255.0:host:lan.7:none:9000 ip=eth1:dhcp";
+const KERNEL_ARGUMENTS: &str = "glowplug.disk=transport=nvme,size>400G glowplug.uefi=yes \
+    glowplug.after=halt glowplug.log=h:514 glowplug.ntp=a,b glowplug.kernel-arg=\"a b\" \
+    BOOTIF=01-52-54-00-aa-bb-01 nameserver=[fd00::1] \
+    flatcar.config.url=http://m/ignition?mac=52-54-00-aa-bb-01 ifname=lan:52:54:00:aa:bb:01 \
+    vlan=lan.7:lan ip=10.0.0.2::10.0.0.1:255.255.255.0:host:lan.7:none:9000 ip=eth1:dhcp";
 
 fn packed(bytes: &[u8], level: u32) -> Vec<u8> {
     let mut packed = Vec::new();
-    bzip2::read::BzEncoder::new(bytes, bzip2::Compression::new(level)).read_to_end(&mut packed).unwrap();
+    bzip2::read::BzEncoder::new(bytes, bzip2::Compression::new(level))
+        .read_to_end(&mut packed)
+        .unwrap();
     packed
 }
 
 fn unpacked(mut input: &[u8]) -> Option<Vec<u8>> {
     let mut output = Vec::new();
-    let outcome = decompress(&mut input, 1, &mut |piece| {
+    let outcome = decompress(&mut input, Budget::ONE_THREAD, &mut |piece| {
         piece.append_to(&mut output);
         Ok(ControlFlow::Continue(()))
     });
-    outcome.inspect_err(|error| assert!(error.is::<Damaged>(), "{error:#}")).ok().map(|_| output)
+    outcome
+        .inspect_err(|error| assert!(error.is::<Damaged>(), "{error:#}"))
+        .ok()
+        .map(|_| output)
 }
 
 /// Whatever we decode, the `bzip2` crate decodes to the same bytes.
 fn bzip2_agrees(input: &[u8]) -> bool {
-    let [b'B', b'Z', b'h', b'1'..=b'9', ..] = input else { return false };
-    let Some(ours) = unpacked(input) else { return false };
+    let [b'B', b'Z', b'h', b'1'..=b'9', ..] = input else {
+        return false;
+    };
+    let Some(ours) = unpacked(input) else {
+        return false;
+    };
     let mut theirs = Vec::new();
-    bzip2::read::MultiBzDecoder::new(input).read_to_end(&mut theirs).unwrap();
+    bzip2::read::MultiBzDecoder::new(input)
+        .read_to_end(&mut theirs)
+        .unwrap();
     assert!(ours == theirs);
     true
 }
@@ -70,13 +111,17 @@ fn bzip2_agrees(input: &[u8]) -> bool {
 /// Whatever the `bzip2` crate encodes, we decode. A fuzzer's inputs are too short to fill a block,
 /// so the first byte may ask for the rest to be repeated, with a count mixed in.
 fn bzip2_round_trips(input: &[u8]) -> bool {
-    let copies = input.first().map_or(1, |first| 1 + first.saturating_sub(200));
-    let data: Vec<u8> = (0..copies).flat_map(|copy| input.iter().map(move |byte| byte ^ (copy & byte))).collect();
+    let copies = input
+        .first()
+        .map_or(1, |first| 1 + first.saturating_sub(200));
+    let data: Vec<u8> = (0..copies)
+        .flat_map(|copy| input.iter().map(move |byte| byte ^ (copy & byte)))
+        .collect();
     assert!(unpacked(&packed(&data, 1)) == Some(data));
     true
 }
 
-fn gpt_seed() -> Vec<u8> {
+fn gpt_sample() -> Vec<u8> {
     let partition = |number: u32| Partition {
         number,
         label: format!("USR-{number}"),
@@ -85,19 +130,30 @@ fn gpt_seed() -> Vec<u8> {
         attributes: 1 << 48,
         range: u64::from(number) << 20..u64::from(number + 1) << 20,
     };
-    let table = Table::blank(512, 8 << 20).unwrap().unbootable_with(&[partition(1), partition(3)]);
+    let table = Table::blank(512, 8 << 20)
+        .unwrap()
+        .unbootable_with(&[partition(1), partition(3)]);
     table.layout().head[512..1536].to_vec()
 }
 
-/// A table that we accept is written, for a larger disk, as a primary and a backup that we read back.
+/// A table that we accept is written, for a larger disk, as a primary and a backup that we read
+/// back.
 fn gpt_round_trips(input: &[u8]) -> bool {
-    let sector = if input.len().is_multiple_of(2) { 512 } else { 4096 };
+    let sector = if input.len().is_multiple_of(2) {
+        512
+    } else {
+        4096
+    };
     let _ = Table::parse_backup(input, sector as u64);
     let mut head = [&vec![0; sector], input].concat();
     head.resize(64 << 10, 0);
     // No fuzzer guesses a checksum.
-    let field = |at: usize| u32::from_le_bytes(*head[sector + at..].first_chunk().unwrap()) as usize;
-    let entries = head.get(field(72) * sector..).and_then(|rest| rest.get(..field(80) * 128)).unwrap_or_default();
+    let field =
+        |at: usize| u32::from_le_bytes(*head[sector + at..].first_chunk().unwrap()) as usize;
+    let entries = head
+        .get(field(72) * sector..)
+        .and_then(|rest| rest.get(..field(80) * 128))
+        .unwrap_or_default();
     let checksum = crc_fast::crc32_iso_hdlc(entries);
     let header = &mut head[sector..][..92];
     header[88..].copy_from_slice(&checksum.to_le_bytes());
@@ -105,61 +161,111 @@ fn gpt_round_trips(input: &[u8]) -> bool {
     let checksum = crc_fast::crc32_iso_hdlc(header);
     header[16..20].copy_from_slice(&checksum.to_le_bytes());
 
-    let Ok(table) = Table::parse(&head) else { return false };
-    assert!(table.partitions.iter().all(|partition| partition.range.end <= table.body().end));
+    let Ok(table) = Table::parse(&head) else {
+        return false;
+    };
+    assert!(
+        table
+            .partitions
+            .iter()
+            .all(|partition| partition.range.end <= table.body().end)
+    );
     let size = table.disk_size() + table.sector_size * (input.len() as u64 % 3);
     let layout = table.for_disk(size).layout();
     assert_eq!(layout.backup_offset + layout.backup.len() as u64, size);
     if let Ok(again) = Table::parse(&layout.head).inspect_err(|_| assert!(size >> 48 > 0)) {
         assert_eq!(again.partitions, table.partitions);
-        assert_eq!(Table::parse_backup(&layout.backup, table.sector_size).unwrap().partitions, table.partitions);
+        assert_eq!(
+            Table::parse_backup(&layout.backup, table.sector_size)
+                .unwrap()
+                .partitions,
+            table.partitions
+        );
     }
     true
 }
 
-const QUESTION: Question =
-    Question { kind: dhcp_message::DISCOVER, id: 7, mac: Mac([2; 6]), seconds: 0, held: None, offer: None };
+const QUESTION: Question = Question {
+    kind: dhcp_message::DISCOVER,
+    id: 7,
+    mac: Mac([2; 6]),
+    seconds: 0,
+    held: None,
+    offer: None,
+};
 
-fn dhcp_seed() -> Vec<u8> {
-    let options = [53, 1, 5, 1, 4, 255, 255, 254, 0, 15, 3, b'l', b'a', b'n', 121, 6, 8, 10, 1, 2, 3, 4, 52, 1, 3];
-    let mut packet = dhcp_message::broadcast_packet(&[&QUESTION.to_bytes()[..240], &options].concat());
+fn dhcp_sample() -> Vec<u8> {
+    let options = [
+        53, 1, 5, 1, 4, 255, 255, 254, 0, 15, 3, b'l', b'a', b'n', 121, 6, 8, 10, 1, 2, 3, 4, 52,
+        1, 3,
+    ];
+    let mut packet =
+        dhcp_message::broadcast_packet(&[&QUESTION.to_bytes()[..240], &options].concat());
     (packet[23], packet[28], packet[44]) = (68, 2, 10);
     packet
 }
 
 fn dhcp_is_sound(input: &[u8]) -> bool {
-    let Some(answer) = dhcp_message::message_in(input).and_then(|message| QUESTION.answer(message)) else {
+    let Some(answer) = dhcp_message::message_in(input).and_then(|message| QUESTION.answer(message))
+    else {
         return false;
     };
     let ((renewal, lease), addressing) = (answer.times(), answer.addressing());
     assert!(!renewal.is_zero() && renewal < lease);
     assert_eq!(addressing.address.addr(), answer.address);
     // The domain is written into resolv.conf.
-    assert!(addressing.domain.is_none_or(|domain| domain.bytes().all(|byte| byte.is_ascii_graphic())));
+    assert!(
+        addressing
+            .domain
+            .is_none_or(|domain| domain.bytes().all(|byte| byte.is_ascii_graphic()))
+    );
     answer.is_usable()
 }
 
 fn options_parse(flags: &[String]) -> bool {
-    let parsed = InstallCommand::try_parse_from(["install"].into_iter().chain(flags.iter().map(String::as_str)));
+    let parsed = InstallCommand::try_parse_from(
+        ["install"]
+            .into_iter()
+            .chain(flags.iter().map(String::as_str)),
+    );
     parsed.is_ok_and(|command| {
-        command.args.source(|_| String::new()).and_then(|source| command.args.install(source)).is_ok()
+        command
+            .args
+            .source(|_| String::new())
+            .and_then(|source| command.args.install(source))
+            .is_ok()
     })
 }
 
 fn arguments_parse(input: &[u8]) -> bool {
-    let words = crate::boot::words::words(&String::from_utf8_lossy(input));
-    arguments::Arguments::parse(&words).is_ok_and(|arguments| {
-        // No value may become an option of its own.
-        assert!(arguments.flags.len() <= words.len() && arguments.flags.iter().all(|flag| flag.starts_with("--")));
-        options_parse(&arguments.flags)
-    })
+    let words = crate::sys::cmdline::split(&String::from_utf8_lossy(input));
+    arguments::network(&words)
+        .and(arguments::Arguments::parse(&words))
+        .is_ok_and(|arguments| {
+            // No value may become an option of its own.
+            assert!(
+                arguments.install.flags.len() <= words.len()
+                    && arguments
+                        .install
+                        .flags
+                        .iter()
+                        .all(|flag| flag.starts_with("--"))
+            );
+            options_parse(&arguments.install.flags)
+        })
 }
 
 fn script_round_trips(input: &[u8]) -> bool {
     script::parse(&String::from_utf8_lossy(input)).is_ok_and(|script| {
-        let quote = |flag: &String| format!(" '{}'", flag.replace('\'', "'\\''").replace('\r', "\r''"));
+        let quote =
+            |flag: &String| format!(" '{}'", flag.replace('\'', "'\\''").replace('\r', "\r''"));
         let quoted: String = script.flags.iter().map(quote).collect();
-        assert_eq!(script::parse(&format!("flatcar-install{quoted}")).unwrap().flags, script.flags);
+        assert_eq!(
+            script::parse(&format!("flatcar-install{quoted}"))
+                .unwrap()
+                .flags,
+            script.flags
+        );
         options_parse(&script.flags)
     })
 }
@@ -176,21 +282,34 @@ fn butane_gives_ignition(input: &[u8]) -> bool {
 #[cfg(fuzzing)]
 static CHOSEN: std::sync::LazyLock<&Target> = std::sync::LazyLock::new(|| {
     let name = std::env::var("GLOWPLUG_FUZZ").unwrap();
-    TARGETS.iter().find(|target| target.name == name).expect("no such target")
+    TARGETS
+        .iter()
+        .find(|target| target.name == name)
+        .expect("no such target")
 });
 
 #[cfg(fuzzing)]
-libfuzzer_sys::fuzz_target!(init: std::fs::write("corpus/seed", (CHOSEN.seed)()).unwrap(), |input: &[u8]| {
+fn start_corpus() {
+    std::fs::write("corpus/sample", (CHOSEN.sample)()).unwrap();
+}
+
+#[cfg(fuzzing)]
+libfuzzer_sys::fuzz_target!(init: start_corpus(), |input: &[u8]| {
     (CHOSEN.check)(input);
 });
 
 #[test]
-fn every_target_takes_its_seed_and_survives_changes_to_it() {
+fn every_target_takes_its_sample_and_survives_changes_to_it() {
     let mut rng = fastrand::Rng::with_seed(1);
-    for Target { name, check, seed } in TARGETS {
-        assert!(check(&seed()), "{name}");
+    for Target {
+        name,
+        check,
+        sample,
+    } in TARGETS
+    {
+        assert!(check(&sample()), "{name}");
         for _ in 0..200 {
-            let mut input = seed();
+            let mut input = sample();
             let (from, to) = (rng.usize(..input.len()), rng.usize(..input.len()));
             input[to] = if rng.bool() { input[from] } else { rng.u8(..) };
             check(&input);

@@ -2,24 +2,81 @@
 
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail, ensure};
 
 /// A file's text, without the byte-order mark that some editors add.
 pub fn decode(bytes: &[u8]) -> Result<&str> {
-    let text = str::from_utf8(bytes).map_err(|_| anyhow!("it is not UTF-8 text; save it as UTF-8"))?;
+    let compression = match bytes {
+        [0x1f, 0x8b, ..] => "gzip",
+        [b'B', b'Z', b'h', b'1'..=b'9', b'1', b'A', b'Y', ..] => "bzip2",
+        [0xfd, b'7', b'z', b'X', b'Z', ..] => "xz",
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => "zstd",
+        [b'P', b'K', 3, 4, ..] => "zip",
+        [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => {
+            bail!("it is UTF-32 text; save it as UTF-8")
+        }
+        [0xff, 0xfe, ..]
+        | [0xfe, 0xff, ..]
+        | [1..0x80, 0, 1..0x80, 0, ..]
+        | [0, 1..0x80, 0, 1..0x80, ..] => {
+            bail!("it is UTF-16 text; save it as UTF-8")
+        }
+        _ => "",
+    };
+    ensure!(
+        compression.is_empty(),
+        "it is compressed with {compression}; unpack it first"
+    );
+    let text = str::from_utf8(bytes).map_err(|error| {
+        let line = bytes[..error.valid_up_to()]
+            .split(|&byte| byte == b'\n')
+            .count();
+        anyhow!("it is not UTF-8 text, from line {line}; save it as UTF-8")
+    })?;
     Ok(text.strip_prefix('\u{feff}').unwrap_or(text))
 }
 
 /// The last value of `key` in a file of shell-style assignments, such as os-release.
 pub fn assignment<'a>(text: &'a str, key: &str) -> Option<&'a str> {
-    let value = text.lines().rev().find_map(|line| line.trim().strip_prefix(key)?.strip_prefix('='))?;
+    let value = text
+        .lines()
+        .rev()
+        .find_map(|line| line.trim().strip_prefix(key)?.strip_prefix('='))?;
     Some(value.trim_matches(['"', '\'']))
 }
 
 /// The start of somebody else's text, made safe for a console.
 pub fn excerpt(text: &str) -> String {
-    let words = text.trim().chars().take(200);
-    words.map(|letter| if letter.is_control() { ' ' } else { letter }).collect()
+    shorten(text, 200)
+}
+
+/// As `excerpt`, with this many letters at most.
+pub fn shorten(text: &str, letters: usize) -> String {
+    let words = text.trim().chars().take(letters);
+    words
+        .map(|letter| if letter.is_control() { ' ' } else { letter })
+        .collect()
+}
+
+/// As one word of a shell's command line.
+pub fn shell_word(text: &str) -> String {
+    let is_plain = text
+        .chars()
+        .all(|letter| letter.is_ascii_alphanumeric() || "/:.-_+=,".contains(letter));
+    if is_plain {
+        text.to_owned()
+    } else {
+        format!("'{}'", text.replace('\'', "'\\''"))
+    }
+}
+
+/// How long a certificate lasts, as Go or people write it.
+pub fn lifetime(written: &str) -> Result<Duration> {
+    const LONGEST: Duration = Duration::from_secs(101 * 365 * 86_400);
+    // Its lower-case m is minutes and its capital one months, which nobody would guess.
+    let parsed = humantime::parse_duration(&written.to_lowercase()).ok();
+    let sound = parsed.filter(|span| (Duration::from_secs(1)..LONGEST).contains(span));
+    sound.ok_or_else(|| anyhow!("expected a span from 1s to 100y, such as 24h, 90d or 1y"))
 }
 
 pub fn size(bytes: u64) -> String {
@@ -31,7 +88,9 @@ pub fn size(bytes: u64) -> String {
 }
 
 pub fn unix_now() -> i64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs() as i64)
+    SystemTime::UNIX_EPOCH
+        .elapsed()
+        .map_or(0, |since| since.as_secs() as i64)
 }
 
 /// A Unix time in RFC 3339 form, held to the years 1970 to 9999 that the form has.
@@ -51,8 +110,13 @@ pub fn boolean(word: &str) -> Option<bool> {
 /// The known word that `word` is most likely a slip for.
 pub fn closest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = excerpt(word).to_lowercase();
-    let likeness = |known: &&str| (strsim::normalized_damerau_levenshtein(&known.to_lowercase(), &word) * 100.0) as u32;
-    known.into_iter().max_by_key(likeness).filter(|known| likeness(known) >= 60)
+    let likeness = |known: &&str| {
+        (strsim::normalized_damerau_levenshtein(&known.to_lowercase(), &word) * 100.0) as u32
+    };
+    known
+        .into_iter()
+        .max_by_key(likeness)
+        .filter(|known| likeness(known) >= 60)
 }
 
 /// Matches a shell pattern, with `*`, `?` and `[a-z]`.
@@ -60,28 +124,59 @@ pub fn glob_matches(pattern: &str, text: &str) -> bool {
     // A kernel has thousands of aliases, and nearly all differ from a device's before any wildcard.
     let literal = pattern.split(['*', '?', '[']).next().unwrap_or_default();
     text.starts_with(literal)
-        && glob::Pattern::new(&pattern.replace("**", "*")).is_ok_and(|pattern| pattern.matches(text))
+        && glob::Pattern::new(&pattern.replace("**", "*"))
+            .is_ok_and(|pattern| pattern.matches(text))
 }
+
+pub const MAX_MISTAKES_SHOWN: usize = 50;
 
 /// One mistake as it is, or several as a list no longer than a console can show.
 pub fn mistakes(all: &[String]) -> String {
-    const MAX_SHOWN: usize = 50;
-    if let [only] = all {
+    first_mistakes(all, all.len())
+}
+
+/// The same, where only the first of `count` were kept.
+pub fn first_mistakes(first: &[String], count: usize) -> String {
+    if let [only] = first {
         return only.clone();
     }
-    let lines: String = all.iter().take(MAX_SHOWN).map(|mistake| format!("\n  {mistake}")).collect();
-    format!("{} mistakes:{lines}{}", all.len(), if all.len() > MAX_SHOWN { "\n  ..." } else { "" })
+    let lines: String = first
+        .iter()
+        .take(MAX_MISTAKES_SHOWN)
+        .map(|mistake| format!("\n  {mistake}"))
+        .collect();
+    format!(
+        "{count} mistakes:{lines}{}",
+        if count > MAX_MISTAKES_SHOWN {
+            "\n  ..."
+        } else {
+            ""
+        }
+    )
 }
 
 pub fn table(headings: &[&str], mut rows: Vec<Vec<String>>) -> String {
-    rows.insert(0, headings.iter().map(|&heading| heading.to_owned()).collect());
+    rows.insert(
+        0,
+        headings.iter().map(|&heading| heading.to_owned()).collect(),
+    );
     let widths: Vec<_> = (0..headings.len())
-        .map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0))
+        .map(|column| {
+            rows.iter()
+                .map(|row| row[column].chars().count())
+                .max()
+                .unwrap_or(0)
+        })
         .collect();
     let line = |row: &Vec<String>| {
-        row.iter().zip(&widths).map(|(cell, width)| format!("{cell:<width$}  ")).collect::<String>()
+        row.iter()
+            .zip(&widths)
+            .map(|(cell, width)| format!("{cell:<width$}  "))
+            .collect::<String>()
     };
-    rows.iter().map(|row| format!("{}\n", line(row).trim_end())).collect()
+    rows.iter()
+        .map(|row| format!("{}\n", line(row).trim_end()))
+        .collect()
 }
 
 #[cfg(test)]
@@ -97,8 +192,31 @@ mod tests {
     }
 
     #[test]
+    fn a_file_that_is_no_text_is_named() {
+        let cases: [(&[u8], _); 5] = [
+            (b"\x1f\x8b\x08", "gzip"),
+            (b"\xfd7zXZ\0", "xz"),
+            (b"\xff\xfe{\0", "UTF-16"),
+            (b"{\0\"\0", "UTF-16"),
+            (b"a: 1\nb: caf\xe9\n", "line 2"),
+        ];
+        for (bytes, cause) in cases {
+            assert!(
+                decode(bytes).unwrap_err().to_string().contains(cause),
+                "{cause}"
+            );
+        }
+    }
+
+    #[test]
     fn amounts_read_well_at_their_extremes() {
-        assert_eq!([size(0), size(1536), size(8_455_716_864)], ["0 B", "1.5 KiB", "7.9 GiB"]);
-        assert_eq!([date(i64::MIN), date(i64::MAX)], ["1970-01-01T00:00:00Z", "9999-12-31T23:59:59Z"]);
+        assert_eq!(
+            [size(0), size(1536), size(8_455_716_864)],
+            ["0 B", "1.5 KiB", "7.9 GiB"]
+        );
+        assert_eq!(
+            [date(i64::MIN), date(i64::MAX)],
+            ["1970-01-01T00:00:00Z", "9999-12-31T23:59:59Z"]
+        );
     }
 }

@@ -1,14 +1,14 @@
 # shellcheck shell=bash
-# Helpers for the demo and the benchmark. Source it after packaging/lib.sh.
+# Helpers for the scripts that test. Source it after packaging/lib.sh.
 
 # cached_release small|full: builds the test release once, and prints its folder.
 cached_release() {
     local folder flags=()
-    folder=${cache:?}/release-$1-$(sha256sum tests/make-release | cut -c1-8)
+    folder=${cache:?}/release-$1-$(sha256sum tests/tools/make-release | cut -c1-8)
     [[ $1 == small ]] || flags=(--full)
     if [[ ! -e $folder/assets/flatcar/current ]]; then
         echo "Building the $1 test release" >&2
-        tests/make-release "${flags[@]}" "$folder" >&2 || return
+        tests/tools/make-release "${flags[@]}" "$folder" >&2 || return
     fi
     echo "$folder"
 }

@@ -10,13 +10,21 @@ fn nvme_and_sata_disks_are_found_by_their_drivers() {
         let _mirror = sandbox.serve_release();
         for (controller, name) in [
             ("-device nvme,serial=N1,drive=disk", "nvme0n1"),
-            ("-device ahci,id=sata -device ide-hd,bus=sata.0,drive=disk", "sda"),
+            (
+                "-device ahci,id=sata -device ide-hd,bus=sata.0,drive=disk",
+                "sda",
+            ),
         ] {
             sandbox.used_file("disk");
             let hardware = format!(
                 "-drive file=disk,format=raw,if=none,id=disk {controller} -netdev user,id=net -device e1000,netdev=net,romfile="
             );
-            sandbox.boot_installer(&hardware, &format!("{FROM_MIRROR} glowplug.disk=/dev/{name}")).installs();
+            sandbox
+                .boot_installer(
+                    &hardware,
+                    &format!("{FROM_MIRROR} glowplug.disk=/dev/{name}"),
+                )
+                .installs();
             sandbox.assert_installed_with_config("disk");
         }
     });
@@ -36,9 +44,15 @@ fn the_full_size_release_installs_in_256_mib_from_an_initramfs_of_25() {
         await_port(8080);
         let memory = std::env::var("GLOWPLUG_MEMORY").unwrap_or_else(|_| "256".into());
         let console = sandbox
-            .boot_installer(&format!("-m {memory} -smp 2 {DISK} {NIC}"), &format!("{FROM_MIRROR} glowplug.smallest"))
+            .boot_installer(
+                &format!("-m {memory} -smp 2 {DISK} {NIC}"),
+                &format!("{FROM_MIRROR} glowplug.smallest"),
+            )
             .installs();
-        assert!(console.contains("does not fit in free memory") && console.contains(" left\r\n"), "{console}");
+        assert!(
+            console.contains("does not fit in free memory") && console.contains(" left\r\n"),
+            "{console}"
+        );
         sandbox.assert_installed_with_config("disk");
     });
 }
@@ -61,16 +75,20 @@ fn a_power_cut_during_the_write_leaves_no_table_and_a_second_try_succeeds() {
         sandbox.sh("cp config.ign mirror/");
         let folder = sandbox.path("mirror");
         // The first download never ends, so the cut comes in the middle of the write.
-        let _mirror = Server::start_on(8080, move |request| match request.is_for_image() && request.repeat == 0 {
-            true => Response {
-                linger: std::time::Duration::from_secs(900),
-                ..Response::file(&folder, request).cut_at(release::packed().len() - 500_000)
-            },
-            false => Response::file(&folder, request),
+        let _mirror = Server::start_on(8080, move |request| {
+            match request.is_for_image() && request.repeat == 0 {
+                true => Response {
+                    linger: std::time::Duration::from_secs(900),
+                    ..Response::file(&folder, request).cut_at(release::packed().len() - 500_000)
+                },
+                false => Response::file(&folder, request),
+            }
         });
         let (hardware, arguments) = (
             format!("{DISK} {NIC}"),
-            format!("{FROM_MIRROR} glowplug.disk=/dev/vda glowplug.verify-first=never glowplug.if-installed=keep"),
+            format!(
+                "{FROM_MIRROR} glowplug.disk=/dev/vda glowplug.verify-first=never glowplug.if-installed=keep"
+            ),
         );
         let mut machine = sandbox.boot_installer(&hardware, &arguments);
         machine.expect("glowplug: writing ");

@@ -45,7 +45,10 @@ fn whole_life_under_bios_from_an_unchanged_typhoon_profile() {
         let _matchbox = sandbox.start_matchbox();
         let config = worker_config(sandbox);
         sandbox.sh("truncate -s 4G disk");
-        let mut machine = sandbox.power_on(&format!("-m 1536 -smp 2 -boot order=c,once=n {DISK} {}", pxe_nic()));
+        let mut machine = sandbox.power_on(&format!(
+            "-m 1536 -smp 2 -boot order=c,once=n {DISK} {}",
+            pxe_nic()
+        ));
         // Until the worker's group exists, Matchbox answers with the install config.
         machine.expect("it is the install boot's own config");
         sandbox.add_profile("worker", true, Value::Null, &config.to_string());
@@ -57,8 +60,13 @@ fn whole_life_under_bios_from_an_unchanged_typhoon_profile() {
                 && report.contains("active tmpfs"),
             "{report}"
         );
-        machine.until("the kubelet", |_| sandbox.kubectl(&format!("get --raw {NODE}")));
-        assert_eq!(sandbox.await_object(NODE)["metadata"]["labels"]["rack"], "a1");
+        machine.until("the kubelet", |_| {
+            sandbox.kubectl(&format!("get --raw {NODE}"))
+        });
+        assert_eq!(
+            sandbox.await_object(NODE)["metadata"]["labels"]["rack"],
+            "a1"
+        );
     });
 }
 
@@ -73,16 +81,34 @@ fn whole_life_under_uefi_with_a_fixed_address_and_root_reformatted() {
         sandbox.add_profile("worker", true, Value::Null, &config.to_string());
         let _matchbox = sandbox.start_matchbox();
         sandbox.sh("truncate -s 4G disk");
-        let mut machine = sandbox.power_on(&format!("-m 1536 -smp 2 {UEFI} {DISK} {},addr=4", pxe_nic()));
+        let mut machine = sandbox.power_on(&format!(
+            "-m 1536 -smp 2 {UEFI} {DISK} {},addr=4",
+            pxe_nic()
+        ));
         machine.expect("Success! Installed");
-        assert!(machine.expect("BdsDxe: starting Boot").contains("\"Flatcar Container Linux stable\""));
+        assert!(
+            machine
+                .expect("BdsDxe: starting Boot")
+                .contains("\"Flatcar Container Linux stable\"")
+        );
         let report = machine.expect("]: REPORT ");
-        assert!(report.contains("own=$x;y ip=10.0.2.77") && report.contains(":enp0s4:none:10.0.2.3 "), "{report}");
-        let has_address =
-            |_: &str| sandbox.kubectl(&format!("get --raw {NODE}")).filter(|node| node.contains("\"10.0.2.77\""));
+        assert!(
+            report.contains("own=$x;y ip=10.0.2.77") && report.contains(":enp0s4:none:10.0.2.3 "),
+            "{report}"
+        );
+        let has_address = |_: &str| {
+            sandbox
+                .kubectl(&format!("get --raw {NODE}"))
+                .filter(|node| node.contains("\"10.0.2.77\""))
+        };
         machine.until("the node at its fixed address", has_address);
         drop(machine);
-        assert_eq!(sandbox.partition("disk", "ROOT").sh("blkid -p -o value -s TYPE"), "xfs");
+        assert_eq!(
+            sandbox
+                .partition("disk", "ROOT")
+                .sh("blkid -p -o value -s TYPE"),
+            "xfs"
+        );
     });
 }
 
@@ -97,8 +123,18 @@ fn keep_boots_a_finished_install_by_one_uefi_entry_or_stops_under_bios() {
             )
         };
         let uefi = format!("-m 512 {UEFI} {DISK} {NIC}");
-        let entry = |console: &str| console.lines().find(|line| line.contains("boots next")).unwrap().to_owned();
-        let first = entry(&sandbox.boot_installer(&uefi, &format!("{} glowplug.uefi", arguments("one"))).installs());
+        let entry = |console: &str| {
+            console
+                .lines()
+                .find(|line| line.contains("boots next"))
+                .unwrap()
+                .to_owned()
+        };
+        let first = entry(
+            &sandbox
+                .boot_installer(&uefi, &format!("{} glowplug.uefi", arguments("one")))
+                .installs(),
+        );
 
         let written = sandbox.sh("sha256sum disk");
         let mut machine = sandbox.boot_installer(&uefi, &arguments("one"));
@@ -111,9 +147,17 @@ fn keep_boots_a_finished_install_by_one_uefi_entry_or_stops_under_bios() {
         assert_eq!(sandbox.sh("sha256sum disk"), written);
 
         assert_eq!(
-            entry(&sandbox.boot_installer(&uefi, &format!("{} glowplug.uefi", arguments("two"))).installs()),
+            entry(
+                &sandbox
+                    .boot_installer(&uefi, &format!("{} glowplug.uefi", arguments("two")))
+                    .installs()
+            ),
             first
         );
-        assert!(sandbox.inside("disk", "OEM", "cat glowplug/install.json").contains("\"install_id\": \"two\""));
+        assert!(
+            sandbox
+                .inside("disk", "OEM", "cat glowplug/install.json")
+                .contains("\"install_id\": \"two\"")
+        );
     });
 }

@@ -11,7 +11,8 @@ pub const MAC: &str = "52:54:00:aa:bb:01";
 /// The sandbox's loopback, as a guest on QEMU's user network sees it.
 pub const HOST: &str = "10.0.2.2";
 pub const DISK: &str = "-drive file=disk,format=raw,if=virtio,discard=unmap";
-pub const NIC: &str = "-netdev user,id=net -device virtio-net-pci,netdev=net,mac=52:54:00:aa:bb:01,romfile=";
+pub const NIC: &str =
+    "-netdev user,id=net -device virtio-net-pci,netdev=net,mac=52:54:00:aa:bb:01,romfile=";
 pub const UEFI: &str = "-drive if=pflash,format=raw,readonly=on,file=/usr/share/OVMF/OVMF_CODE_4M.fd -drive if=pflash,format=raw,file=vars.fd";
 /// Installs the small release from `Sandbox::serve_release`.
 pub const FROM_MIRROR: &str =
@@ -19,11 +20,14 @@ pub const FROM_MIRROR: &str =
 const DEADLINE: Duration = Duration::from_secs(900);
 
 pub fn built(name: &str) -> PathBuf {
-    std::env::var_os(format!("GLOWPLUG_{name}")).expect("run these tests with vm-tests/run").into()
+    std::env::var_os(format!("GLOWPLUG_{name}"))
+        .expect("run these tests with vm-tests/run")
+        .into()
 }
 
 pub struct Machine<'a> {
     sandbox: &'a Sandbox,
+    log: String,
     qemu: Daemon,
     /// How much of the console has been matched, and how much shown.
     matched: usize,
@@ -32,12 +36,25 @@ pub struct Machine<'a> {
 
 impl Sandbox {
     pub fn power_on(&self, hardware: &str) -> Machine<'_> {
+        self.power_on_as("console", hardware)
+    }
+
+    /// One of several, with its console in NAME.log.
+    pub fn power_on_as(&self, name: &str, hardware: &str) -> Machine<'_> {
         let accelerator = std::env::var("GLOWPLUG_ACCEL").unwrap_or_else(|_| "tcg".into());
-        self.sh("rm -f console.log; test -e vars.fd || cp /usr/share/OVMF/OVMF_VARS_4M.fd vars.fd");
+        self.sh(&format!(
+            "rm -f {name}.log; test -e vars.fd || cp /usr/share/OVMF/OVMF_VARS_4M.fd vars.fd"
+        ));
         let qemu = format!(
             "qemu-system-x86_64 -accel {accelerator} -nodefaults -display none -serial stdio -m 256 -device virtio-rng-pci {hardware}"
         );
-        Machine { sandbox: self, qemu: self.start("console", &qemu), matched: 0, shown: 0 }
+        Machine {
+            sandbox: self,
+            log: format!("{name}.log"),
+            qemu: self.start(name, &qemu),
+            matched: 0,
+            shown: 0,
+        }
     }
 
     /// Boots glowplug's initramfs directly. The machine powers off where it would reboot.
@@ -46,7 +63,10 @@ impl Sandbox {
     }
 
     pub fn boot_initrd(&self, initrd: &str, hardware: &str, arguments: &str) -> Machine<'_> {
-        let kernel = format!("-kernel {}/boot/vmlinuz-* -initrd {initrd}", built("KERNEL").display());
+        let kernel = format!(
+            "-kernel {}/boot/vmlinuz-* -initrd {initrd}",
+            built("KERNEL").display()
+        );
         self.power_on(&format!(
             "-no-reboot {kernel} {hardware} -append 'console=ttyS0 quiet cryptomgr.notests {arguments}'"
         ))
@@ -62,7 +82,8 @@ impl Sandbox {
             "chmod +x extra/start; cat {} <(cd extra; ls | cpio --quiet -L -o -H newc | gzip -1) > initrd",
             built("TOOLS").display()
         ));
-        let mut machine = self.boot_initrd("initrd", &format!("-m 768 {hardware}"), "rdinit=/start");
+        let mut machine =
+            self.boot_initrd("initrd", &format!("-m 768 {hardware}"), "rdinit=/start");
         let status = machine.expect("script ended with ");
         let console = machine.goes_off();
         assert_eq!(status, "0", "{console}");
@@ -77,15 +98,32 @@ impl Sandbox {
         self.serve_mirror()
     }
 
+    /// Puts `release` in mirror/, its key in key.asc, and the kernel and initramfs in pxe/.
+    pub fn lay_out_for_mirroring(&self, release: &str) {
+        self.sh(&format!(
+            "mkdir mirror pxe; cp -rs {0}/assets/flatcar/9999.0.0 mirror/; ln -s 9999.0.0 mirror/current; ln -s {0}/{{key.asc,secret-key.gpg}} .
+            ln -s {1}/boot/vmlinuz-* pxe/glowplug-vmlinuz; ln -s {2} pxe/glowplug-initrd.gz",
+            built(release).display(), built("KERNEL").display(), built("INITRD").display()
+        ));
+    }
+
+    /// A file of mirror/, as a cluster file's `downloads` names it.
+    pub fn download(&self, upstream: &Server, name: &str) -> String {
+        let hash = self.sh(&format!("sha256sum < mirror/{name} | cut -c-64"));
+        format!("{{url: '{}/{name}', hash: {hash}}}", upstream.url)
+    }
+
     pub fn serve_mirror(&self) -> Server {
         let folder = self.path("mirror");
-        Server::start_on(8080, move |request| crate::support::http::Response::file(&folder, request))
+        Server::start_on(8080, move |request| {
+            crate::support::http::Response::file(&folder, request)
+        })
     }
 }
 
 impl Machine<'_> {
     pub fn console(&self) -> String {
-        String::from_utf8_lossy(&std::fs::read(self.sandbox.path("console.log")).unwrap()).into_owned()
+        String::from_utf8_lossy(&std::fs::read(self.sandbox.path(&self.log)).unwrap()).into_owned()
     }
 
     pub fn is_on(&mut self) -> bool {
@@ -101,16 +139,26 @@ impl Machine<'_> {
             let whole_lines = console.rfind('\n').map_or(0, |end| end + 1);
             if std::env::var_os("GLOWPLUG_SHOW_CONSOLE").is_some() {
                 // Firmware would clear the user's screen.
-                std::io::stderr().write_all(console[self.shown..whole_lines].replace('\x1b', "").as_bytes()).unwrap();
+                std::io::stderr()
+                    .write_all(
+                        console[self.shown..whole_lines]
+                            .replace('\x1b', "")
+                            .as_bytes(),
+                    )
+                    .unwrap();
                 self.shown = whole_lines;
             }
             if let Some(value) = attempt(&console[self.matched..whole_lines.max(self.matched)]) {
                 return value;
             }
             let has_stopped = console[self.matched..].contains("glowplug: stopped;")
-                || ["Ignition failed", "Dependency failed for local-fs", "Kernel panic"]
-                    .iter()
-                    .any(|text| console.contains(text));
+                || [
+                    "Ignition failed",
+                    "Dependency failed for local-fs",
+                    "Kernel panic",
+                ]
+                .iter()
+                .any(|text| console.contains(text));
             assert!(
                 was_on && !has_stopped && started.elapsed() < DEADLINE,
                 "waiting for {what}:\n{}",

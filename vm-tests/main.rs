@@ -7,9 +7,11 @@ mod machine;
 mod matchbox;
 mod network;
 mod power_loss;
+mod rack;
 mod rendered;
+mod server;
 mod storage;
-// Shared with tests/e2e, which uses the rest of it.
+// Each of the three test targets uses a part of it.
 #[allow(dead_code)]
-#[path = "../tests/e2e/support/mod.rs"]
+#[path = "../tests/support/mod.rs"]
 mod support;

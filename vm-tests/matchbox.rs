@@ -23,7 +23,11 @@ impl Sandbox {
 
     /// Adds a group, a profile and a config of one name, for the test machine.
     pub fn add_profile(&self, name: &str, is_installed: bool, boot: Value, config: &str) {
-        let selector = if is_installed { json!({"mac": MAC, "os": "installed"}) } else { json!({"mac": MAC}) };
+        let selector = if is_installed {
+            json!({"mac": MAC, "os": "installed"})
+        } else {
+            json!({"mac": MAC})
+        };
         self.write(&format!("matchbox/ignition/{name}.ign"), config);
         self.write(
             &format!("matchbox/profiles/{name}.json"),
@@ -62,7 +66,8 @@ impl Sandbox {
                 {"name": "sshd.socket", "dropins": [{"name": "10-sshd-port.conf", "contents": "[Socket]\nListenStream=\nListenStream=2222\n"}]},
             ]},
         });
-        let config_url = format!("flatcar.config.url={ENDPOINT}/ignition?uuid=${{uuid}}&mac=${{mac:hexhyp}}");
+        let config_url =
+            format!("flatcar.config.url={ENDPOINT}/ignition?uuid=${{uuid}}&mac=${{mac:hexhyp}}");
         let args = [
             "initrd=glowplug-initrd.gz",
             &config_url,
@@ -83,27 +88,51 @@ pub fn pxe_nic() -> String {
 }
 
 fn answer(folder: &Path, request: &Request) -> Option<Response> {
-    let url = reqwest::Url::parse(&format!("{ENDPOINT}{}", request.path)).ok()?;
-    if url.path().starts_with("/assets/") {
+    let (path, query) = request.path.split_once('?').unwrap_or((&request.path, ""));
+    if path.starts_with("/assets/") {
         return Some(Response::file(folder, request));
-    } else if url.path() == "/boot.ipxe" {
-        return Some(Response::new(200, "#!ipxe\nchain ipxe?uuid=${uuid}&mac=${mac:hexhyp}\n"));
+    } else if path == "/boot.ipxe" {
+        return Some(Response::new(
+            200,
+            "#!ipxe\nchain ipxe?uuid=${uuid}&mac=${mac:hexhyp}\n",
+        ));
     }
-    let normal = |(key, value): (std::borrow::Cow<'_, str>, std::borrow::Cow<'_, str>)| {
-        (key.to_string(), if key == "mac" { value.to_lowercase().replace('-', ":") } else { value.to_string() })
+    let label = |pair: &str| {
+        let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
+        let [key, value] = [key, value].map(|text| {
+            let text = text.replace('+', " ");
+            percent_encoding::percent_decode_str(&text)
+                .decode_utf8_lossy()
+                .into_owned()
+        });
+        match key.as_str() {
+            "mac" => (key, value.to_lowercase().replace('-', ":")),
+            _ => (key, value),
+        }
     };
-    let labels: HashMap<_, _> = url.query_pairs().map(normal).collect();
+    let labels: HashMap<_, _> = query.split('&').map(label).collect();
     let read = |path: &Path| serde_json::from_slice::<Value>(&std::fs::read(path).ok()?).ok();
-    let groups = std::fs::read_dir(folder.join("groups")).ok()?.filter_map(|entry| read(&entry.ok()?.path()));
+    let groups = std::fs::read_dir(folder.join("groups"))
+        .ok()?
+        .filter_map(|entry| read(&entry.ok()?.path()));
     let selector = |group: &Value| group["selector"].as_object().cloned().unwrap_or_default();
     // Extra labels are ignored, so os=installed falls back on the install group.
-    let matching = groups
-        .filter(|group| selector(group).iter().all(|(key, value)| labels.get(key).is_some_and(|label| value == label)));
+    let matching = groups.filter(|group| {
+        selector(group)
+            .iter()
+            .all(|(key, value)| labels.get(key).is_some_and(|label| value == label))
+    });
     let group = matching.max_by_key(|group| selector(group).len())?;
     let profile = read(&folder.join(format!("profiles/{}.json", group["profile"].as_str()?)))?;
-    let words =
-        |list: &Value| list.as_array().into_iter().flatten().filter_map(Value::as_str).collect::<Vec<_>>().join(" ");
-    let body = match url.path() {
+    let words = |list: &Value| {
+        list.as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(Value::as_str)
+            .collect::<Vec<_>>()
+            .join(" ")
+    };
+    let body = match path {
         "/ipxe" => {
             let boot = &profile["boot"];
             format!(
@@ -113,26 +142,42 @@ fn answer(folder: &Path, request: &Request) -> Option<Response> {
                 words(&boot["initrd"])
             )
         }
-        "/ignition" => reencoded(read(&folder.join("ignition").join(profile["ignition_id"].as_str()?))),
+        "/ignition" => reencoded(read(
+            &folder
+                .join("ignition")
+                .join(profile["ignition_id"].as_str()?),
+        )),
         "/generic" => expand_template(
-            &std::fs::read_to_string(folder.join("generic").join(profile["generic_id"].as_str()?)).ok()?,
+            &std::fs::read_to_string(folder.join("generic").join(profile["generic_id"].as_str()?))
+                .ok()?,
         )?,
         _ => return None,
     };
-    Some(Response { without_length: true, ..Response::new(200, body) })
+    Some(Response {
+        without_length: true,
+        ..Response::new(200, body)
+    })
 }
 
 /// A config that does not parse becomes an empty one with no version, and still gets a 200.
 fn reencoded(stored: Option<Value>) -> String {
     let is_known = |config: &Value| {
-        config["ignition"]["version"].as_str().is_some_and(|version| ("3.0.0"..="3.4.0").contains(&version))
+        config["ignition"]["version"]
+            .as_str()
+            .is_some_and(|version| ("3.0.0"..="3.4.0").contains(&version))
     };
-    let (mut config, version) = stored.filter(is_known).map_or((json!({}), ""), |config| (config, "3.3.0"));
+    let (mut config, version) = stored
+        .filter(is_known)
+        .map_or((json!({}), ""), |config| (config, "3.3.0"));
     config["ignition"]["version"] = version.into();
     for (section, key, empty) in [
         ("ignition", "proxy", json!({})),
         ("ignition", "security", json!({"tls": {}})),
-        ("ignition", "config", json!({"replace": {"verification": {}}})),
+        (
+            "ignition",
+            "config",
+            json!({"replace": {"verification": {}}}),
+        ),
     ] {
         if config[section][key].is_null() {
             config[section][key] = empty;

@@ -11,12 +11,27 @@ use crate::support::{Sandbox, await_port, sandboxed};
 fn a_dead_port_a_link_local_one_and_a_wrong_network_are_passed_over() {
     sandboxed(|sandbox| {
         let _mirror = sandbox.serve_release();
-        let others = ["hubport,hubid=0", "user,net=169.254.0.0/16,restrict=on", "user,restrict=on"].iter().enumerate();
+        let others = [
+            "hubport,hubid=0",
+            "user,net=169.254.0.0/16,restrict=on",
+            "user,restrict=on",
+        ]
+        .iter()
+        .enumerate();
         let others: String = others
-            .map(|(index, kind)| format!("-netdev {kind},id=n{index} -device virtio-net-pci,netdev=n{index},romfile= "))
+            .map(|(index, kind)| {
+                format!(
+                    "-netdev {kind},id=n{index} -device virtio-net-pci,netdev=n{index},romfile= "
+                )
+            })
             .collect();
-        let arguments = format!("{FROM_MIRROR} glowplug.disk=/dev/vda BOOTIF=01-{}", MAC.replace(':', "-"));
-        let console = sandbox.boot_installer(&format!("{DISK} {others} {NIC}"), &arguments).installs();
+        let arguments = format!(
+            "{FROM_MIRROR} glowplug.disk=/dev/vda BOOTIF=01-{}",
+            MAC.replace(':', "-")
+        );
+        let console = sandbox
+            .boot_installer(&format!("{DISK} {others} {NIC}"), &arguments)
+            .installs();
         assert!(
             console.contains("eth3: address 10.0.2.15/24")
                 && !console.contains("169.254")
@@ -41,12 +56,19 @@ fn a_mirror_that_is_down_at_first_is_waited_for_and_the_log_is_sent_on() {
         machine.installs();
         let mut buffer = [0; 2048];
         let log: Vec<_> = std::iter::from_fn(|| {
-            syslog.recv(&mut buffer).ok().map(|len| String::from_utf8_lossy(&buffer[..len]).into_owned())
+            syslog
+                .recv(&mut buffer)
+                .ok()
+                .map(|len| String::from_utf8_lossy(&buffer[..len]).into_owned())
         })
         .collect();
-        assert!(log[0].starts_with("<30>1 - 10.0.2.15 glowplug - - - version"), "{log:?}");
         assert!(
-            log.iter().any(|line| line.starts_with("<28>")) && log.last().unwrap().ends_with("rebooting"),
+            log[0].starts_with("<30>1 - 10.0.2.15 glowplug - - - version"),
+            "{log:?}"
+        );
+        assert!(
+            log.iter().any(|line| line.starts_with("<28>"))
+                && log.last().unwrap().ends_with("rebooting"),
             "{log:?}"
         );
     });
@@ -55,10 +77,16 @@ fn a_mirror_that_is_down_at_first_is_waited_for_and_the_log_is_sent_on() {
 /// Serves the mirror over HTTPS, with a certificate for mirror.test that is valid in `years`.
 fn serve_https(sandbox: &Sandbox, years: std::ops::Range<i32>) -> crate::support::Daemon {
     let key = rcgen::KeyPair::generate().unwrap();
-    let mut parameters = rcgen::CertificateParams::new(["mirror.test".into(), "10.0.2.2".into()]).unwrap();
-    (parameters.not_before, parameters.not_after) =
-        (rcgen::date_time_ymd(years.start, 1, 1), rcgen::date_time_ymd(years.end, 1, 1));
-    sandbox.write("extra/etc/glowplug/ca/mirror.pem", parameters.self_signed(&key).unwrap().pem());
+    let mut parameters =
+        rcgen::CertificateParams::new(["mirror.test".into(), "10.0.2.2".into()]).unwrap();
+    (parameters.not_before, parameters.not_after) = (
+        rcgen::date_time_ymd(years.start, 1, 1),
+        rcgen::date_time_ymd(years.end, 1, 1),
+    );
+    sandbox.write(
+        "extra/etc/glowplug/ca/mirror.pem",
+        parameters.self_signed(&key).unwrap().pem(),
+    );
     sandbox.write("tls-key.pem", key.serialize_pem());
     sandbox.write(
         "nginx.conf",
@@ -86,7 +114,11 @@ fn a_machine_that_wakes_in_1970_installs_over_https_or_blames_its_clock() {
             )
         };
         let nginx = serve_https(sandbox, 2020..2070);
-        assert!(boot().installs().contains("from the build's date"));
+        let console = boot().installs();
+        assert!(
+            console.contains("from the build's date") && console.contains("set the hardware clock"),
+            "{console}"
+        );
         drop(nginx);
         let _nginx = serve_https(sandbox, 2060..2070);
         boot().stops_with("clock");
@@ -94,16 +126,20 @@ fn a_machine_that_wakes_in_1970_installs_over_https_or_blames_its_clock() {
 }
 
 #[test]
-fn dnsmasq_gives_a_lease_that_is_renewed_a_name_server_and_a_time_server() {
+fn dnsmasq_gives_a_lease_that_is_renewed_a_far_gateway_a_name_server_and_a_time_server() {
     sandboxed(|sandbox| {
         sandbox.lay_out_release();
         sandbox.blank_file("disk");
         let _nginx = serve_https(sandbox, 2060..2070);
-        sandbox.sh("ip tuntap add tap0 mode tap; ip address add 192.0.2.1/24 dev tap0; ip link set tap0 up");
+        // The gateway is outside the leased subnet, and the mirror lies beyond it.
+        sandbox.sh(
+            "ip tuntap add tap0 mode tap; ip address add 192.0.2.1/24 dev tap0; ip link set tap0 up
+            ip address add 198.51.100.1/32 dev tap0; ip address add 203.0.113.1/32 dev lo",
+        );
         let _dnsmasq = sandbox.start(
             "dnsmasq",
             "dnsmasq -d -C /dev/null --no-resolv --no-hosts --no-ping -i tap0 -l leases -F 192.0.2.50,192.0.2.50,2m \
-             -O option:T1,3 -O option:ntp-server,192.0.2.1 --host-record mirror.test,192.0.2.1 --local /test/",
+             -O option:T1,3 -O option:ntp-server,192.0.2.1 -O option:router,198.51.100.1 --host-record mirror.test,203.0.113.1 --local /test/",
         );
         let time_server = UdpSocket::bind("192.0.2.1:123").unwrap();
         std::thread::spawn(move || {
@@ -116,8 +152,9 @@ fn dnsmasq_gives_a_lease_that_is_renewed_a_name_server_and_a_time_server() {
             time_server.send_to(&packet, client).unwrap();
         });
 
-        let hardware =
-            format!("{DISK} -netdev tap,id=net,ifname=tap0,script=no -device virtio-net-pci,netdev=net,romfile=");
+        let hardware = format!(
+            "{DISK} -netdev tap,id=net,ifname=tap0,script=no -device virtio-net-pci,netdev=net,romfile="
+        );
         // nginx is held up until the lease has been renewed twice.
         sandbox.sh("kill -STOP $(cat /run/nginx.pid)");
         let mut machine = sandbox.boot_initrd(
@@ -129,7 +166,7 @@ fn dnsmasq_gives_a_lease_that_is_renewed_a_name_server_and_a_time_server() {
         machine.expect("renewed the lease of 192.0.2.50");
         machine.expect("renewed the lease of 192.0.2.50");
         sandbox.sh("kill -CONT $(cat /run/nginx.pid)");
-        machine.installs();
+        assert!(machine.installs().contains("gateway 198.51.100.1"));
         assert_eq!(sandbox.read("dnsmasq.log").matches("DHCPOFFER").count(), 1);
     });
 }
@@ -138,7 +175,9 @@ fn dnsmasq_gives_a_lease_that_is_renewed_a_name_server_and_a_time_server() {
 fn start_trunk() -> String {
     let [guest, outside] = [7001, 7003].map(|port| {
         let socket = UdpSocket::bind(("127.0.0.1", port)).unwrap();
-        socket.set_read_timeout(Some(Duration::from_secs(900))).unwrap();
+        socket
+            .set_read_timeout(Some(Duration::from_secs(900)))
+            .unwrap();
         socket
     });
     const TAG: [u8; 4] = [0x81, 0, 0, 7];
@@ -166,10 +205,13 @@ fn start_trunk() -> String {
 fn a_fixed_address_on_a_vlan_installs_and_carries_over() {
     sandboxed(|sandbox| {
         let unit = "[Unit]\nWants=network-online.target\nAfter=network-online.target\n[Service]\n\
-            ExecStart=bash -c 'networkctl status ens5.7 | grep -q glowplug-ens5.7 && : </dev/tcp/10.0.2.2/8080 && echo REPORT %H $$(ip -br -4 address show ens5.7)'\n[Install]\nWantedBy=multi-user.target\n";
+            ExecStart=bash -c 'networkctl status ens5.7 | grep -q 69-glowplug-ens5.7 && : </dev/tcp/10.0.2.2/8080 && echo REPORT %H $$(ip -br -4 address show ens5.7)'\n[Install]\nWantedBy=multi-user.target\n";
         let config = serde_json::json!({"ignition": {"version": "3.3.0"}, "systemd": {"units": [{"name": "report.service", "enabled": true, "contents": unit}]}});
         sandbox.write("config.ign", config.to_string());
-        sandbox.sh(&format!("ln -s {}/assets/flatcar/* .; truncate -s 4G disk", built("STAND_IN").display()));
+        sandbox.sh(&format!(
+            "ln -s {}/assets/flatcar/* .; truncate -s 4G disk",
+            built("STAND_IN").display()
+        ));
         let folder = sandbox.folder.clone();
         let _mirror = Server::start_on(8080, move |request| Response::file(&folder, request));
         let hardware = format!("-m 768 -smp 2 {DISK} {}", start_trunk());
@@ -177,6 +219,9 @@ fn a_fixed_address_on_a_vlan_installs_and_carries_over() {
             "{FROM_MIRROR} glowplug.disk=/dev/vda vlan=ens5.7:ens5 ip=10.0.2.77::10.0.2.2:24:node7:ens5.7:none"
         );
         sandbox.boot_installer(&hardware, &arguments).installs();
-        assert_eq!(sandbox.power_on(&hardware).expect("]: REPORT "), "node7 ens5.7@ens5 UP 10.0.2.77/24");
+        assert_eq!(
+            sandbox.power_on(&hardware).expect("]: REPORT "),
+            "node7 ens5.7@ens5 UP 10.0.2.77/24"
+        );
     });
 }

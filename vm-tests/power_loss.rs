@@ -27,7 +27,10 @@ fn record(sandbox: &Sandbox, script: &str) {
         {script}
         dmsetup remove --retry logged"
     );
-    sandbox.run_in_guest(&format!("{DISK} -drive file=log,format=raw,if=virtio {NIC}"), &script);
+    sandbox.run_in_guest(
+        &format!("{DISK} -drive file=log,format=raw,if=virtio {NIC}"),
+        &script,
+    );
 }
 
 /// The writes, in groups that each end with a flush.
@@ -47,7 +50,13 @@ fn epochs(sandbox: &Sandbox) -> Vec<Vec<Write>> {
             bytes = sandbox.bytes("log", offset..offset + sectors * 512);
             offset += sectors * 512;
         }
-        epochs.last_mut().unwrap().extend((sectors > 0).then_some(Write { offset: sector * 512, bytes }));
+        epochs
+            .last_mut()
+            .unwrap()
+            .extend((sectors > 0).then_some(Write {
+                offset: sector * 512,
+                bytes,
+            }));
         epochs.extend((flags & FLUSH_OR_FUA != 0).then(Vec::new));
     }
     epochs.retain(|epoch| !epoch.is_empty());
@@ -57,14 +66,20 @@ fn epochs(sandbox: &Sandbox) -> Vec<Vec<Write>> {
 /// Puts each state that a power cut could leave in `disk`, and returns what `judge` made of them.
 fn replay<T>(sandbox: &Sandbox, judge: impl Fn() -> T) -> Vec<T> {
     let apply = |name: &str, writes: &mut dyn Iterator<Item = &Write>| {
-        let file = File::options().write(true).open(sandbox.path(name)).unwrap();
+        let file = File::options()
+            .write(true)
+            .open(sandbox.path(name))
+            .unwrap();
         writes.for_each(|write| file.write_all_at(&write.bytes, write.offset).unwrap());
     };
     sandbox.sh("mv disk recorded");
     let (mut rng, mut verdicts) = (fastrand::Rng::with_seed(1), Vec::new());
     let epochs = epochs(sandbox);
     for epoch in &epochs {
-        for share in [0.3, 0.7, 1.0].into_iter().skip(if epoch.len() == 1 { 2 } else { 0 }) {
+        for share in [0.3, 0.7, 1.0]
+            .into_iter()
+            .skip(if epoch.len() == 1 { 2 } else { 0 })
+        {
             sandbox.sh("cp --sparse=always replayed disk");
             apply("disk", &mut epoch.iter().filter(|_| rng.f64() < share));
             verdicts.push(judge());
@@ -95,7 +110,10 @@ fn power_loss_in_an_install_leaves_the_old_system_none_or_the_new() {
                 }
                 sandbox.outcome()
             });
-            assert!(outcomes.is_sorted() && BTreeSet::from_iter(&outcomes).len() == 3, "{outcomes:?}");
+            assert!(
+                outcomes.is_sorted() && BTreeSet::from_iter(&outcomes).len() == 3,
+                "{outcomes:?}"
+            );
         }
     });
 }

@@ -7,21 +7,11 @@ use crate::support::{Sandbox, sandboxed};
 
 /// Mirrors the stand-in, a real kubelet and a CNI archive, and renders a cluster of one worker.
 fn prepare(sandbox: &Sandbox, more: &str) {
-    sandbox.sh(&format!(
-        "cp -rs {0}/assets/flatcar/9999.0.0 upstream; mkdir mirror pxe; mv upstream mirror/9999.0.0; ln -s 9999.0.0 mirror/current; ln -s {0}/{{key.asc,secret-key.gpg}} .
-        ln -s {1}/boot/vmlinuz-* pxe/glowplug-vmlinuz; ln -s {2} pxe/glowplug-initrd.gz
-        ln -s $(command -v kubelet) mirror; tar -C /bin -czf mirror/cni.tgz true; ssh-keygen -q -t ed25519 -N '' -f id; truncate -s 4G disk",
-        built("STAND_IN").display(), built("KERNEL").display(), built("INITRD").display()
-    ));
+    sandbox.lay_out_for_mirroring("STAND_IN");
+    sandbox.sh("ln -s $(command -v kubelet) mirror; tar -C /bin -czf mirror/cni.tgz true; ssh-keygen -q -t ed25519 -N '' -f id; truncate -s 4G disk");
     sandbox.add_pxe_files();
     let upstream = crate::support::http::Server::mirror(&sandbox.path("mirror"), |_| None);
-    let download = |name: &str| {
-        format!(
-            "{{url: '{}/{name}', hash: {}}}",
-            upstream.url,
-            sandbox.sh(&format!("sha256sum < mirror/{name} | cut -c-64"))
-        )
-    };
+    let download = |name| sandbox.download(&upstream, name);
     sandbox.write(
         "cluster.yaml",
         format!(
@@ -53,17 +43,25 @@ fn hand_key_and_see_it_register(sandbox: &Sandbox, machine: &mut Machine<'_>, us
     machine.expect("/etc/glowplug/cfssl.key is missing or empty; waiting");
     machine.until("SSH", |_| {
         sandbox
-            .run(&format!("{ssh} sudo install -m 600 /dev/stdin /etc/glowplug/cfssl.key < cfssl.key"))
+            .run(&format!(
+                "{ssh} sudo install -m 600 /dev/stdin /etc/glowplug/cfssl.key < cfssl.key"
+            ))
             .output
             .status
             .success()
             .then_some(())
     });
-    machine.until("the kubelet", |_| sandbox.kubectl(&format!("get --raw {NODE}")));
-    assert_eq!(sandbox.await_object(NODE)["metadata"]["labels"]["rack"], "a1");
+    machine.until("the kubelet", |_| {
+        sandbox.kubectl(&format!("get --raw {NODE}"))
+    });
+    assert_eq!(
+        sandbox.await_object(NODE)["metadata"]["labels"]["rack"],
+        "a1"
+    );
     let report = sandbox.sh(&format!("{ssh} 'hostname; ls /opt/cni/bin; sudo /opt/bin/glowplug status; cat /etc/prom-text-collectors/machine_role.prom'"));
     assert!(
-        report.starts_with("node1.example.com\ntrue\n") && report.ends_with("machine_role{role=\"worker\"} 1"),
+        report.starts_with("node1.example.com\ntrue\n")
+            && report.ends_with("machine_role{role=\"worker\"} 1"),
         "{report}"
     );
 }
@@ -74,7 +72,10 @@ fn a_flatcar_worker_is_handed_its_key_and_registers() {
         let _cluster = start_cluster(sandbox);
         prepare(sandbox, "install_disk: 'transport=virtio,size>3G'");
         let _matchbox = sandbox.start_matchbox();
-        let mut machine = sandbox.power_on(&format!("-m 1536 -smp 2 -boot order=c,once=n {DISK} {}", pxe_nic()));
+        let mut machine = sandbox.power_on(&format!(
+            "-m 1536 -smp 2 -boot order=c,once=n {DISK} {}",
+            pxe_nic()
+        ));
         hand_key_and_see_it_register(sandbox, &mut machine, "core");
     });
 }

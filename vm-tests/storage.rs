@@ -8,9 +8,13 @@ use crate::support::{Sandbox, sandboxed};
 /// Makes blank disks, and returns QEMU's flags for them. Each is `NAME SIZE DEVICE`.
 fn disks(sandbox: &Sandbox, disks: &[&str]) -> String {
     let flags = |disk: &&str| {
-        let [name, size, device] = disk.splitn(3, ' ').collect::<Vec<_>>()[..] else { panic!("{disk}") };
+        let [name, size, device] = disk.splitn(3, ' ').collect::<Vec<_>>()[..] else {
+            panic!("{disk}")
+        };
         sandbox.sh(&format!("truncate -s {size} {name}"));
-        format!("-drive file={name},format=raw,if=none,id={name},discard=unmap -device {device},drive={name} ")
+        format!(
+            "-drive file={name},format=raw,if=none,id={name},discard=unmap -device {device},drive={name} "
+        )
     };
     disks.iter().map(flags).collect()
 }
@@ -28,7 +32,10 @@ lvm() { command=$1; shift; /usr/bin/lvm $command --config 'activation { udev_syn
 #[test]
 fn stacks_are_named_and_released_from_the_top_down() {
     sandboxed(|sandbox| {
-        let hardware = disks(sandbox, &["disk 400M virtio-blk-pci", "other 400M virtio-blk-pci"]);
+        let hardware = disks(
+            sandbox,
+            &["disk 400M virtio-blk-pci", "other 400M virtio-blk-pci"],
+        );
         run_script(
             sandbox,
             &hardware,
@@ -50,8 +57,13 @@ install -d /dev/vda --release-in-use
 ",
         );
         sandbox.assert_installed_with_config("disk");
-        sandbox.run("blkid -p --offset 220M --size 80M disk").exits(2);
-        assert_eq!(sandbox.sh("blkid -p -o value -s TYPE other"), "linux_raid_member");
+        sandbox
+            .run("blkid -p --offset 220M --size 80M disk")
+            .exits(2);
+        assert_eq!(
+            sandbox.sh("blkid -p -o value -s TYPE other"),
+            "linux_raid_member"
+        );
     });
 }
 
@@ -107,30 +119,58 @@ install -d serial=MP1 | grep 'on /dev/dm-'
 fn the_install_boots_config_makes_raid_and_luks_from_the_storage_initramfs() {
     sandboxed(|sandbox| {
         let _mirror = sandbox.serve_release();
-        let hardware = format!("{DISK} {}", disks(sandbox, &["one 100M nvme,serial=A", "two 100M nvme,serial=B"]));
+        let hardware = format!(
+            "{DISK} {}",
+            disks(
+                sandbox,
+                &["one 100M nvme,serial=A", "two 100M nvme,serial=B"]
+            )
+        );
         let disk = |serial: &str| json!({"device": format!("/dev/disk/by-id/nvme-QEMU_NVMe_Ctrl_{serial}"), "wipeTable": true, "partitions": [{"label": serial}]});
-        let storage = json!({
+        let mut storage = json!({
             "disks": [disk("A"), disk("B")],
             "raid": [{"name": "pair", "level": "raid1", "devices": ["/dev/disk/by-partlabel/A", "/dev/disk/by-partlabel/B"]}],
             "luks": [{"name": "vault", "device": "/dev/md/pair", "keyFile": {"source": "data:,sesame"}, "options": ["--pbkdf", "pbkdf2", "--pbkdf-force-iterations", "1000"]}],
             "filesystems": [{"device": "/dev/mapper/vault", "format": "ext4", "path": "/vault"}],
             "files": [{"path": "/vault/note", "contents": {"source": "data:,kept"}}],
         });
-        sandbox.write("mirror/install.ign", json!({"ignition": {"version": "3.3.0"}, "storage": storage}).to_string());
-        let arguments =
-            format!("{FROM_MIRROR} glowplug.disk=/dev/vda flatcar.config.url=http://10.0.2.2:8080/install.ign");
-        sandbox.boot_installer(&format!("{hardware} {NIC}"), &arguments).stops_with("the program mdadm is missing");
+        sandbox.write(
+            "mirror/install.ign",
+            json!({"ignition": {"version": "3.3.0"}, "storage": storage}).to_string(),
+        );
+        let arguments = format!(
+            "{FROM_MIRROR} glowplug.disk=/dev/vda flatcar.config.url=http://10.0.2.2:8080/install.ign"
+        );
+        sandbox
+            .boot_installer(&format!("{hardware} {NIC}"), &arguments)
+            .stops_with("the program mdadm is missing");
         assert!(sandbox.has_no_table("one") && sandbox.has_no_table("disk"));
         let console = sandbox
-            .boot_initrd(&built("TOOLS").display().to_string(), &format!("-m 512 {hardware} {NIC}"), &arguments)
+            .boot_initrd(
+                &built("TOOLS").display().to_string(),
+                &format!("-m 512 {hardware} {NIC}"),
+                &arguments,
+            )
             .installs();
         assert!(!console.contains("sesame"));
+        // A second install finds the array, the volume and the filesystem, and adds a file.
+        storage["files"][0]["path"] = "/vault/more".into();
+        let again = json!({"ignition": {"version": "3.3.0"}, "storage": storage});
+        sandbox.write("mirror/install.ign", again.to_string());
+        let tools = built("TOOLS").display().to_string();
+        let console = sandbox
+            .boot_initrd(&tools, &format!("-m 512 {hardware} {NIC}"), &arguments)
+            .installs();
+        assert!(
+            console.contains("Reuse:      the raid1 array pair")
+                && console.contains("Reuse:      ext4")
+        );
         sandbox.run_in_guest(
             &hardware,
             "
-mdadm --assemble --run /dev/md0 /dev/nvme0n1p1 /dev/nvme1n1p1
+            mdadm --assemble --run /dev/md0 /dev/nvme0n1p1 /dev/nvme1n1p1
 printf sesame | cryptsetup open --key-file - /dev/md0 vault
-mount -t ext4 /dev/mapper/vault /mnt; grep kept /mnt/note
+mount -t ext4 /dev/mapper/vault /mnt; grep kept /mnt/note; grep kept /mnt/more
 glowplug install -y -d /dev/md/pair -f /none 2>&1 | grep 'vault is mounted'
 ",
         );
@@ -142,7 +182,10 @@ fn real_ignition_makes_the_same_table_and_udev_the_same_names() {
     sandboxed(|sandbox| {
         let others = disks(
             sandbox,
-            &["theirs 900M nvme,serial=T", "sata 9M ide-hd,bus=ahci.0,serial=Q1,wwn=0x5002538e40a0eb13"],
+            &[
+                "theirs 900M nvme,serial=T",
+                "sata 9M ide-hd,bus=ahci.0,serial=Q1,wwn=0x5002538e40a0eb13",
+            ],
         );
         sandbox.sh("truncate -s 4G disk; sgdisk -n 1:0:+50M -c 1:stays -n 2:0:+50M -c 2:goes -n 3:200M:+50M -c 3:grows -n 5:700M:+20M -c 5:remade theirs; cp theirs ours");
         let partitions = json!([
@@ -170,8 +213,14 @@ fn real_ignition_makes_the_same_table_and_udev_the_same_names() {
         let root: u32 = machine.expect("]: ROOT 1M-blocks ").parse().unwrap();
         machine.goes_off();
         assert!(root > 1900, "{root}");
-        for link in udev.split(' ').filter(|link| !link.contains("-part") && !link.contains("coreos")) {
-            assert!(links.split(' ').any(|ours| ours == link), "{link} in {links}");
+        for link in udev
+            .split(' ')
+            .filter(|link| !link.contains("-part") && !link.contains("coreos"))
+        {
+            assert!(
+                links.split(' ').any(|ours| ours == link),
+                "{link} in {links}"
+            );
         }
         let table = |disk: &str| sandbox.sh(&format!("sgdisk -p {disk} | sed -n '/^Number/,$p'"));
         assert_eq!(table("ours"), table("theirs"));

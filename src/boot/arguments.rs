@@ -1,151 +1,267 @@
 //! The kernel command line. `glowplug.NAME=VALUE` is the install option `--NAME=VALUE`.
 
-use anyhow::{Context, Result, bail, ensure};
-use clap::{CommandFactory, Parser, ValueEnum};
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use tracing::warn;
 
-use super::net::plan::{Mac, NetworkPlan};
-use super::words::{self, Word};
-use crate::fetch::Location;
-use crate::settings::install::{InstallArgs, InstallCommand};
+use super::option_names::{option_name, takes_value};
+use super::script::After;
+use super::typos;
+use crate::fetch::{Location, Url, web_url};
+use crate::install::options::InstallArgs;
+use crate::install::overrides::Overrides;
+use crate::net::plan::{Mac, NetworkPlan};
+use crate::os;
+use crate::sys::cmdline::Parameter;
 use crate::text;
 
-const CONFIG_URL_KEYS: [&str; 3] = ["flatcar.config.url", "ignition.config.url", "coreos.config.url"];
-const OWN_KEYS: [&str; 3] = ["after", "log", "ntp"];
-
-#[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq)]
-pub enum After {
-    Reboot,
-    Poweroff,
-    Halt,
-}
-
 pub struct Arguments {
-    /// Flags for `glowplug install`.
-    pub flags: Vec<String>,
+    pub install: Overrides,
     pub after: Option<After>,
     pub time_servers: Vec<String>,
+    /// Whether only to report the hardware.
+    pub is_inventory: bool,
     /// The Ignition config of a Typhoon install profile.
     pub profile: Option<Location>,
-    pub network: NetworkPlan,
-}
-
-/// The option that a key names, if it is one of glowplug's. The kernel takes `_` for `-`.
-fn option_name(key: &str) -> Option<String> {
-    Some(key.to_lowercase().strip_prefix("glowplug.")?.replace('_', "-"))
 }
 
 /// Read apart from the rest, so that mistakes in the rest reach the log server too.
-pub fn last_value(words: &[Word], name: &str) -> Option<String> {
-    words.iter().rev().find(|(key, _)| option_name(key).as_deref() == Some(name))?.1.clone()
+pub fn last_value(words: &[Parameter], name: &str) -> Option<String> {
+    words
+        .iter()
+        .rev()
+        .find(|(key, _)| option_name(key).as_deref() == Some(name))?
+        .1
+        .clone()
+}
+
+/// Likewise.
+pub fn report_url(words: &[Parameter]) -> Option<Url> {
+    web_url(&last_value(words, "report")?).ok()
 }
 
 impl Arguments {
-    pub fn parse(words: &[Word]) -> Result<Self> {
-        let mut flags: Vec<String> = Vec::new();
+    pub fn parse(words: &[Parameter]) -> Result<Self> {
+        typos::check(words)?;
         let (mut after, mut time_servers, mut profile) = (None, Vec::new(), None);
+        let (mut flags, mut is_inventory) = (Flags::default(), false);
         for (key, value) in words {
+            let value = value.as_deref();
             let required = || {
-                value.as_deref().with_context(|| format!("the kernel argument {key} needs a value, as in {key}=VALUE"))
+                value.with_context(|| {
+                    format!("the kernel argument {key} needs a value, as in {key}=VALUE")
+                })
             };
             match option_name(key).as_deref() {
-                None if CONFIG_URL_KEYS.contains(&key.as_str()) => {
-                    profile = Some(required()?.parse().with_context(|| key.clone())?)
+                None if is_config_url_key(key) => {
+                    profile = Some(required()?.parse().with_context(|| key.to_owned())?)
                 }
                 None => {}
                 Some("after") => {
-                    after = Some(
-                        After::from_str(required()?, true)
-                            .ok()
-                            .context("glowplug.after is reboot, poweroff or halt")?,
-                    )
+                    let known = After::from_str(required()?, true).ok();
+                    after = Some(known.context("glowplug.after is reboot, poweroff or halt")?)
                 }
+                Some("inventory") => is_inventory = is_on(key, value)?,
                 Some("ntp") => time_servers.extend(required()?.split(',').map(str::to_owned)),
-                Some("log") => ensure!(
-                    required()?.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok()),
-                    "glowplug.log takes HOST:PORT"
-                ),
-                Some(name) if takes_value(key, name)? => flags.push(format!("--{name}={}", required()?)),
-                Some(name) => {
-                    let flag = format!("--{name}");
-                    flags.retain(|earlier| *earlier != flag);
-                    flags.extend(is_on(key, value.as_deref())?.then_some(flag));
-                }
+                Some("log") => ensure!(has_port(required()?), "glowplug.log takes HOST:PORT"),
+                Some(name) if takes_value(key, name)? => flags.set(name, required()?),
+                Some(name) => flags.switch(name, is_on(key, value)?),
             }
         }
-        Ok(Self { flags, after, time_servers, profile, network: network(words)? })
+        Ok(Self {
+            install: Overrides::parse(flags.given, &flags.switched_off)?,
+            after,
+            time_servers,
+            is_inventory,
+            profile,
+        })
+    }
+
+    /// The install's options: those of a profile, with these arguments laid over them.
+    pub fn over(&self, profile: InstallArgs) -> Result<InstallArgs> {
+        let own = &self.install.args;
+        ensure!(
+            !(own.smallest && own.disk.is_some()),
+            "glowplug.disk and glowplug.smallest both choose the disk to erase; give one of them"
+        );
+        let args = self.install.over(profile)?;
+        ensure!(
+            args.smallest || (own.include_majors.is_none() && own.exclude_majors.is_none()),
+            "glowplug.include-majors and glowplug.exclude-majors bind only glowplug.smallest; add that, or use a selector alone"
+        );
+        ensure!(
+            !args.download_only,
+            "download-only would leave the image in memory; name a disk instead"
+        );
+        ensure!(
+            args.smallest || args.disk.is_some(),
+            "no target disk: give glowplug.disk=, glowplug.smallest, or a Typhoon profile by flatcar.config.url="
+        );
+        Ok(args)
     }
 }
 
-pub fn network(words: &[Word]) -> Result<NetworkPlan> {
-    let is_config_url = |key: &str| CONFIG_URL_KEYS.contains(&key) || option_name(key).as_deref() == Some("ignition");
-    let mac_in_url = words.iter().filter(|(key, _)| is_config_url(key)).find_map(|(_, url)| {
-        let url = reqwest::Url::parse(url.as_deref()?).ok()?;
-        url.query_pairs().find(|(label, _)| label == "mac")?.1.parse::<Mac>().ok()
-    });
+/// The install's options among the arguments, as its flags.
+#[derive(Default)]
+struct Flags {
+    given: Vec<String>,
+    /// The switches that were given as `no`.
+    switched_off: Vec<String>,
+}
+
+impl Flags {
+    fn switch(&mut self, name: &str, is_on: bool) {
+        let flag = format!("--{name}");
+        self.given.retain(|earlier| *earlier != flag);
+        if is_on {
+            self.given.push(flag)
+        } else {
+            self.switched_off.push(name.to_owned())
+        }
+    }
+
+    /// Of a repeated option the last counts, but no exclusion is ever dropped.
+    fn set(&mut self, name: &str, value: &str) {
+        let start = format!("--{name}=");
+        let flag = match self
+            .given
+            .iter()
+            .rev()
+            .find_map(|flag| flag.strip_prefix(&start))
+        {
+            Some(earlier) if name == "exclude-majors" => format!("{start}{earlier},{value}"),
+            Some(earlier) if earlier != value && matches!(name, "disk" | "if-installed") => {
+                warn!(
+                    "glowplug.{name} is given twice; {} counts",
+                    text::excerpt(value)
+                );
+                start + value
+            }
+            _ => start + value,
+        };
+        self.given.push(flag);
+    }
+}
+
+fn is_config_url_key(key: &str) -> bool {
+    key == "ignition.config.url"
+        || os::netboots().any(|netboot| netboot.config_url_keys.contains(&key))
+}
+
+fn has_port(address: &str) -> bool {
+    address
+        .rsplit_once(':')
+        .is_some_and(|(_, port)| port.parse::<u16>().is_ok())
+}
+
+pub fn network(words: &[Parameter]) -> Result<NetworkPlan> {
+    let is_config_url = |key: &str| {
+        is_config_url_key(key) || matches!(option_name(key).as_deref(), Some("ignition" | "report"))
+    };
+    let mac_in_url = words
+        .iter()
+        .filter(|(key, _)| is_config_url(key))
+        .find_map(|(_, url)| {
+            let url = Url::parse(url.as_deref()?).ok()?;
+            url.query_pairs()
+                .find(|(label, _)| label == "mac")?
+                .1
+                .parse::<Mac>()
+                .ok()
+        });
     NetworkPlan::parse(words, mac_in_url)
 }
 
-pub fn parse_flags(flags: &[String]) -> Result<InstallArgs> {
-    let parsed = InstallCommand::try_parse_from(["install"].into_iter().chain(flags.iter().map(String::as_str)));
-    let first_paragraph =
-        |error: clap::Error| error.to_string().split("\n\n").next().unwrap_or_default().replace("error: ", "");
-    Ok(parsed.map_err(|error| anyhow::anyhow!(first_paragraph(error))).context("the install's options")?.args)
-}
-
-/// Fails on arguments at which PID 1 would stop. Those that iPXE is yet to expand cannot be judged.
-pub fn check(arguments: &[String]) -> Result<()> {
-    let mut words = words::words(&arguments.join(" "));
-    words.retain(|(_, value)| !value.as_ref().is_some_and(|value| value.contains("${")));
-    parse_flags(&Arguments::parse(&words)?.flags).map(drop)
-}
-
-fn takes_value(key: &str, name: &str) -> Result<bool> {
-    let command = InstallCommand::command();
-    if let Some(option) = command.get_arguments().find(|option| option.get_long() == Some(name)) {
-        return Ok(option.get_action().takes_values());
-    }
-    let known = command.get_arguments().filter_map(clap::Arg::get_long).chain(OWN_KEYS);
-    let hint = text::closest(name, known)
-        .map_or("see docs/pxe.md".to_owned(), |known| format!("did you mean glowplug.{known}?"));
-    bail!("unknown kernel argument {}; {hint}", text::excerpt(key))
-}
-
 fn is_on(key: &str, value: Option<&str>) -> Result<bool> {
-    value
-        .map_or(Some(true), text::boolean)
-        .with_context(|| format!("the kernel argument {key} is a switch: give it alone, or as yes or no"))
+    value.map_or(Some(true), text::boolean).with_context(|| {
+        format!("the kernel argument {key} is a switch: give it alone, or as yes or no")
+    })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::boot::words::words;
+    use crate::sys::cmdline::split;
 
-    fn parse(line: &str) -> Result<Arguments> {
-        Arguments::parse(&words(line))
+    fn over(profile: &str, line: &str) -> Result<InstallArgs> {
+        let flags: Vec<_> = profile.split_whitespace().map(String::from).collect();
+        Arguments::parse(&split(line))?.over(crate::boot::script::options(&flags)?)
     }
 
     #[test]
     fn options_become_flags() {
         let line = "initrd=x quiet glowplug.disk=/dev/sda glowplug.uefi glowplug.smallest=1 glowplug.smallest=no \
                     glowplug.kernel_arg=\"a=b c\" glowplug.oem= glowplug.after=PowerOff flatcar.config.url=http://m/ignition?uuid=&mac=52-54-00-0A-0b-0c\n";
-        let arguments = parse(line).unwrap();
-        assert_eq!(arguments.flags, ["--disk=/dev/sda", "--uefi", "--kernel-arg=a=b c", "--oem="]);
+        let arguments = Arguments::parse(&split(line)).unwrap();
+        assert_eq!(
+            arguments.install.flags,
+            ["--disk=/dev/sda", "--uefi", "--kernel-arg=a=b c", "--oem="]
+        );
         assert_eq!(arguments.after, Some(After::Poweroff));
-        assert_eq!(arguments.network.boot_mac, Some(Mac([0x52, 0x54, 0, 10, 11, 12])));
+        assert_eq!(
+            network(&split(line)).unwrap().boot_mac,
+            Some(Mac([0x52, 0x54, 0, 10, 11, 12]))
+        );
+    }
+
+    #[test]
+    fn arguments_beat_the_profile_but_drop_none_of_its_protections() {
+        let args = over("-us -e 8 -V 1.2.3", "glowplug.disk=serial=S3Z9").unwrap();
+        assert_eq!(
+            (args.smallest, args.uefi, args.disk.as_deref()),
+            (false, true, Some("serial=S3Z9"))
+        );
+        assert_eq!(args.release.os_version.as_deref(), Some("1.2.3"));
+        assert!(over("-d /dev/sda", "glowplug.smallest").unwrap().smallest);
+
+        let profile = "-s -d /dev/sdb --erase-data --clear-other-installs --keep-partition a --keep-partition b";
+        let args = over(
+            profile,
+            "glowplug.smallest=no glowplug.erase-data=0 glowplug.keep-partition=c",
+        )
+        .unwrap();
+        assert_eq!(
+            (args.smallest, args.erase_data, args.clear_other_installs),
+            (false, false, true)
+        );
+        assert_eq!(args.keep_partition, ["a", "b", "c"]);
+
+        let args = over(
+            "-s -e 7",
+            "glowplug.exclude-majors=8 glowplug.exclude-majors=259",
+        )
+        .unwrap();
+        let excluded: std::collections::BTreeSet<_> =
+            args.exclude_majors.as_ref().unwrap().split(',').collect();
+        assert_eq!(Vec::from_iter(excluded), ["259", "7", "8"]);
+        assert!(
+            over("-d /dev/sda stray", "").is_ok()
+                && over("-d /dev/sda --keep-partition a b", "").is_err()
+        );
     }
 
     #[test]
     fn mistakes_are_named() {
         for (line, cause) in [
-            ("glowplug.dsik=/dev/sda", "glowplug.dsik; did you mean glowplug.disk?"),
+            (
+                "glowplug.dsik=/dev/sda",
+                "glowplug.dsik; did you mean glowplug.disk?",
+            ),
             ("glowplug.disk", "needs a value"),
             ("glowplug.uefi=maybe", "switch"),
             ("glowplug.after=sleep", "reboot, poweroff or halt"),
             ("glowplug.log=syslog", "HOST:PORT"),
-            ("bond=bond0:eth0,eth1", "bond= is not supported"),
+            ("glowplug.if-installed=", "--if-installed"),
+            (
+                "glowplug.disk=/dev/sdb glowplug.smallest",
+                "give one of them",
+            ),
+            (
+                "glowplug.disk=smallest glowplug.exclude-majors=8",
+                "bind only glowplug.smallest",
+            ),
         ] {
-            let error = format!("{:#}", parse(line).err().unwrap());
+            let error = format!("{:#}", over("-d /dev/sda", line).unwrap_err());
             assert!(error.contains(cause), "{error}");
         }
     }

@@ -21,21 +21,32 @@ impl Outlets {
     pub fn open(syslog: Option<String>) -> Self {
         let mut outlets = Self(Vec::new());
         let active = std::fs::read_to_string("/sys/class/tty/console/active").unwrap_or_default();
-        let is_screen = |name: &str| name.strip_prefix("tty").is_some_and(|number| number.parse::<u8>().is_ok());
+        let is_screen = |name: &str| {
+            name.strip_prefix("tty")
+                .is_some_and(|number| number.parse::<u8>().is_ok())
+        };
         // The screen is written to even where the kernel was told of a serial console alone.
-        let mut names: Vec<_> = active.split_whitespace().filter(|name| !is_screen(name)).chain(["tty0"]).collect();
+        let mut names: Vec<_> = active
+            .split_whitespace()
+            .filter(|name| !is_screen(name))
+            .chain(["tty0"])
+            .collect();
         if active.is_empty() {
             names = vec!["console"];
         }
         for name in names {
-            if let Ok(mut console) =
-                File::options().write(true).custom_flags(libc::O_NOCTTY).open(format!("/dev/{name}"))
+            if let Ok(mut console) = File::options()
+                .write(true)
+                .custom_flags(libc::O_NOCTTY)
+                .open(format!("/dev/{name}"))
             {
                 if is_screen(name) {
                     let _ = console.write_all(KEEP_SCREEN_ON);
                 }
                 outlets.add(move |lines| {
-                    lines.iter().for_each(|line| drop(console.write_all(format!("{line}\n").as_bytes())))
+                    lines
+                        .iter()
+                        .for_each(|line| drop(console.write_all(format!("{line}\n").as_bytes())))
                 });
             }
         }
@@ -47,7 +58,10 @@ impl Outlets {
 
     fn add(&mut self, serve: impl FnOnce(Receiver<String>) + Send + 'static) {
         let (sender, lines) = bounded(BACKLOG);
-        if std::thread::Builder::new().spawn(move || serve(lines)).is_ok() {
+        if std::thread::Builder::new()
+            .spawn(move || serve(lines))
+            .is_ok()
+        {
             self.0.push(sender);
         }
     }
@@ -73,17 +87,24 @@ impl Outlets {
 fn send_to_syslog(server: &str, lines: &Receiver<String>) {
     let connect = || {
         let address = server.to_socket_addrs().ok()?.next()?;
-        let socket = UdpSocket::bind(if address.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
+        let socket = UdpSocket::bind(if address.is_ipv4() {
+            "0.0.0.0:0"
+        } else {
+            "[::]:0"
+        })
+        .ok()?;
         socket.connect(address).ok().map(|()| socket)
     };
     // Lines wait in the backlog until the child has brought the network up.
     let socket = loop {
-        match connect().filter(|_| std::path::Path::new(super::net::READY_FLAG).exists()) {
+        match connect().filter(|_| std::path::Path::new(crate::net::READY_FLAG).exists()) {
             Some(socket) => break socket,
             None => std::thread::sleep(Duration::from_millis(250)),
         }
     };
-    let host = socket.local_addr().map_or("-".to_owned(), |local| local.ip().to_string());
+    let host = socket
+        .local_addr()
+        .map_or("-".to_owned(), |local| local.ip().to_string());
     for line in lines {
         let message = line.strip_prefix("glowplug: ").unwrap_or(&line);
         let severity = if message.starts_with("error: ") {
@@ -94,6 +115,12 @@ fn send_to_syslog(server: &str, lines: &Receiver<String>) {
             6
         };
         const DAEMON: u8 = 3;
-        let _ = socket.send(format!("<{}>1 - {host} glowplug - - - {message}", DAEMON * 8 + severity).as_bytes());
+        let _ = socket.send(
+            format!(
+                "<{}>1 - {host} glowplug - - - {message}",
+                DAEMON * 8 + severity
+            )
+            .as_bytes(),
+        );
     }
 }

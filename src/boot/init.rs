@@ -12,11 +12,14 @@ use nix::sys::reboot::{RebootMode, reboot};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::Pid;
 
-use super::arguments::{self, After};
+use super::arguments;
 use super::console::Outlets;
 use super::installer::{self, Ending};
-use super::survey;
-use super::words::{Word, words};
+use super::script::After;
+use crate::install;
+use crate::install::hardware::Hardware;
+use crate::install::report::{self, Phase};
+use crate::sys::cmdline::split;
 use crate::sys::process;
 
 /// How the child tells PID 1 the way to leave.
@@ -26,50 +29,82 @@ const ENDINGS: [(i32, Ending); 4] = [
     (12, Ending::Leave(After::Halt)),
     (13, Ending::Stay),
 ];
+const ERROR: &str = "glowplug: error: ";
 const SYNC_DEADLINE: Duration = Duration::from_secs(30);
 
 /// `start_log` is called in the child, with whether to be verbose.
 pub fn run(start_log: fn(bool)) -> ! {
     let mounted = mount_basics();
-    let words = words(&String::from_utf8_lossy(&fs::read("/proc/cmdline").unwrap_or_default()));
+    let line = String::from_utf8_lossy(&fs::read("/proc/cmdline").unwrap_or_default()).into_owned();
+    let words = split(&line);
+    let report_url = arguments::report_url(&words);
+    if report_url.is_some() {
+        report::listen(arguments::last_value(&words, "install-id"));
+    }
     // The fork comes before any thread.
-    let child = mounted.and_then(|()| process::fork_with_output(|| work(&words, start_log)));
+    let child = mounted.and_then(|()| process::fork_with_output(|| work(&line, start_log)));
     let outlets = Outlets::open(arguments::last_value(&words, "log"));
-    let Err(error) = child.and_then(|(child, output)| supervise(child, output, &outlets));
-    stay(&outlets, &format!("glowplug: error: {error:#}"))
+    let cause = child
+        .and_then(|(child, output)| supervise(child, output, &outlets))
+        .unwrap_or_else(|error| format!("{ERROR}{error:#}"));
+    let hardware = Hardware::survey().lines().into_iter();
+    hardware.for_each(|line| outlets.say(&format!("glowplug: {line}")));
+    cause.lines().for_each(|line| outlets.say(line));
+    // The child may have been killed, or found the server down.
+    if let Some(url) = report_url {
+        report::finish(Phase::Failed, cause.trim_start_matches(ERROR));
+        report::start(url);
+    }
+    idle(&outlets)
 }
 
 fn mount_basics() -> Result<()> {
-    for (kind, folder) in [("proc", "/proc"), ("sysfs", "/sys"), ("devtmpfs", "/dev"), ("tmpfs", "/run")] {
+    for (kind, folder) in [
+        ("proc", "/proc"),
+        ("sysfs", "/sys"),
+        ("devtmpfs", "/dev"),
+        ("tmpfs", "/run"),
+    ] {
         fs::create_dir_all(folder)?;
-        mount(Some(kind), folder, Some(kind), MsFlags::MS_NOSUID, None::<&str>)
-            .with_context(|| format!("mounting {folder}"))?;
+        mount(
+            Some(kind),
+            folder,
+            Some(kind),
+            MsFlags::MS_NOSUID,
+            None::<&str>,
+        )
+        .with_context(|| format!("mounting {folder}"))?;
     }
     // No helper here would answer a request for missing firmware.
     let _ = fs::write("/sys/class/firmware/timeout", "1");
     Ok(())
 }
 
-fn work(words: &[Word], start_log: fn(bool)) -> i32 {
-    start_log(words.iter().any(|(key, value)| {
+fn work(line: &str, start_log: fn(bool)) -> i32 {
+    start_log(split(line).iter().any(|(key, value)| {
         key == "glowplug.verbose" && value.as_deref().and_then(crate::text::boolean) != Some(false)
     }));
-    match installer::run(words) {
-        Ok(ending) => ENDINGS.iter().find(|(_, known)| *known == ending).map_or(1, |(status, _)| *status),
+    match installer::run(line.trim_end_matches('\n')) {
+        Ok(ending) => ENDINGS
+            .iter()
+            .find(|(_, known)| *known == ending)
+            .map_or(1, |(status, _)| *status),
         Err(failure) => {
             tracing::error!("{failure}");
+            install::report_end(Err(&failure));
             failure.exit_status().into()
         }
     }
 }
 
-/// Returns only if something went wrong that the child did not report.
-fn supervise(child: Pid, output: std::io::PipeReader, outlets: &Outlets) -> Result<Infallible> {
-    // An error is held back, to come after the survey: the end of the screen is what gets read.
+/// Returns only after a failure: the child's own words, or an error that it could not report.
+fn supervise(child: Pid, output: std::io::PipeReader, outlets: &Outlets) -> Result<String> {
+    // An error is held back, to come after the hardware report: the end of the screen is what gets
+    // read.
     let mut cause: Vec<String> = Vec::new();
     for line in BufReader::new(output).split(b'\n').map_while(Result::ok) {
         let line = String::from_utf8_lossy(&line).into_owned();
-        if line.starts_with("glowplug: error: ") || (!cause.is_empty() && !line.starts_with("glowplug: ")) {
+        if line.starts_with(ERROR) || (!cause.is_empty() && !line.starts_with("glowplug: ")) {
             cause.push(line);
         } else {
             outlets.say(&line);
@@ -77,24 +112,26 @@ fn supervise(child: Pid, output: std::io::PipeReader, outlets: &Outlets) -> Resu
     }
     match waitpid(child, None).context("waiting for the installer")? {
         WaitStatus::Exited(_, status) => match ENDINGS.iter().find(|(known, _)| *known == status) {
-            Some((_, Ending::Leave(after))) => leave(*after, outlets),
+            Some((_, Ending::Leave(after))) => match leave(*after, outlets)? {},
             Some((_, Ending::Stay)) => idle(outlets),
-            None => stay(outlets, &cause.join("\n")),
+            None => Ok(cause.join("\n")),
         },
         WaitStatus::Signaled(_, signal, _) => {
-            anyhow::bail!("the installer was killed by {signal}; SIGKILL means that the machine ran out of memory")
+            anyhow::bail!(
+                "the installer was killed by {signal}; SIGKILL means that the machine ran out of memory"
+            )
         }
         other => anyhow::bail!("the installer stopped: {other:?}"),
     }
 }
 
 fn leave(after: After, outlets: &Outlets) -> Result<Infallible> {
-    let (words, mode) = match after {
+    let (action, mode) = match after {
         After::Reboot => ("rebooting", RebootMode::RB_AUTOBOOT),
         After::Poweroff => ("powering off", RebootMode::RB_POWER_OFF),
         After::Halt => ("halting", RebootMode::RB_HALT_SYSTEM),
     };
-    outlets.say(&format!("glowplug: {words}"));
+    outlets.say(&format!("glowplug: {action}"));
     let (synced, wait) = crossbeam_channel::bounded::<()>(0);
     let _ = std::thread::Builder::new().spawn(move || {
         nix::unistd::sync();
@@ -102,14 +139,7 @@ fn leave(after: After, outlets: &Outlets) -> Result<Infallible> {
     });
     let _ = wait.recv_timeout(SYNC_DEADLINE);
     outlets.drain();
-    reboot(mode).with_context(|| words)
-}
-
-fn stay(outlets: &Outlets, cause: &str) -> ! {
-    for line in survey::lines().iter().map(String::as_str).chain(cause.lines()) {
-        outlets.say(line);
-    }
-    idle(outlets)
+    reboot(mode).with_context(|| action)
 }
 
 fn idle(outlets: &Outlets) -> ! {

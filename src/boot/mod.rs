@@ -1,14 +1,17 @@
-//! Being PID 1 of a PXE initramfs, and building that initramfs.
+//! Being PID 1 of a PXE initramfs: mounts, modules, the clock, the kernel arguments and Typhoon's
+//! install profile.
+//!
+//! `init::run` is the entry point, and never returns. This folder works out what to install, and
+//! leaves every write to a disk to `install`. It runs no shell.
 
 pub mod arguments;
 mod clock;
 mod console;
 pub mod init;
-pub mod initrd;
 mod installer;
+mod inventory;
 pub mod modules;
-pub mod net;
-mod profile;
+pub mod option_names;
+pub mod profile;
 pub mod script;
-mod survey;
-pub mod words;
+pub mod typos;

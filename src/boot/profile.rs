@@ -1,101 +1,166 @@
 //! The install boot's Ignition config, as Typhoon writes it. What it asks for is done or refused;
 //! nothing is dropped.
 
-use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use anyhow::{Context, Result, bail, ensure};
 
-use super::arguments::After;
-use super::script;
+use super::script::{self, After};
 use crate::fetch::{Fetcher, Location};
-use crate::ignition::{self, INSTALLER_PATH, INSTALLER_UNIT, items, load, resolve, resource};
+use crate::ignition::model::{Config, Node, Unit};
+use crate::ignition::{self, INSTALLER_PATH, INSTALLER_UNIT, load, resolve, resource};
 use crate::install::configs;
-use crate::storage::model::Storage;
-use crate::text;
+use crate::storage;
+use crate::{os, text};
 
 #[derive(Default)]
 pub struct Profile {
     pub flags: Vec<String>,
     pub after: Option<After>,
     /// The rest of the config, which is applied as a snippet.
-    pub rest: Option<Value>,
+    pub rest: Option<Config>,
 }
 
 pub fn fetch(fetcher: &Fetcher, location: &Location) -> Result<Profile> {
     let name = location.to_string();
     let read = || {
-        let config =
-            load::load(&name, &configs::await_profile(fetcher, location, |_| None)?, load::Options::default())?.config;
+        let config = load::load(
+            &name,
+            &configs::await_profile(fetcher, location, |_| None)?,
+            load::Options {
+                read_by: load::ReadBy::Glowplug,
+                ..Default::default()
+            },
+        )?
+        .config;
         interpret(config, &configs::remote(fetcher))
     };
     read().context("the install profile")
 }
 
-fn interpret(config: Value, remote: &resource::Remote<'_>) -> Result<Profile> {
+pub fn interpret(config: Config, remote: &resource::Remote<'_>) -> Result<Profile> {
     ensure!(
         ignition::version::of(&config)? != ignition::version::Spec::Legacy,
         "it is of Ignition spec 1 or 2; serve it as spec 3"
     );
-    let mut config = resolve::resolve(config, remote)?;
-    let read =
-        |file: &Value| resource::file_contents(file, remote).and_then(|bytes| script::parse(text::decode(&bytes)?));
-    let script = ignition::file(&config, INSTALLER_PATH).map(read).transpose().context(INSTALLER_PATH)?;
-    let mut take_out = |list: &str, is_typhoons: fn(&Value) -> bool| {
-        config
-            .pointer_mut(list)
-            .and_then(Value::as_array_mut)
-            .into_iter()
-            .for_each(|entries| entries.retain(|entry| !is_typhoons(entry)));
+    let mut config = resolve::resolve(config, remote, load::ReadBy::Glowplug)?;
+    let read = |file: &Node| {
+        resource::file_contents(file, remote).and_then(|bytes| script::parse(text::decode(&bytes)?))
     };
-    take_out("/systemd/units", is_typhoons_unit);
-    take_out("/storage/files", |file| file["path"] == INSTALLER_PATH);
+    let script = config
+        .file(INSTALLER_PATH)
+        .map(read)
+        .transpose()
+        .context(INSTALLER_PATH)?;
+    config
+        .unit(INSTALLER_UNIT)
+        .map_or(Ok(()), check_would_run)?;
+    config.systemd.units.retain(|unit| !is_typhoons_unit(unit));
+    config
+        .storage
+        .files
+        .retain(|file| file.path != INSTALLER_PATH);
     // Typhoon lets an administrator watch over SSH, which the console and the log server replace.
-    take_out("/passwd/users", |user| user["name"] == "core");
-    Storage::of_snippets(&config)?;
+    let is_admin = |name: &str| os::netboots().any(|netboot| name == netboot.admin);
+    config.passwd.users.retain(|user| !is_admin(&user.name));
+    storage::section::of_snippets(&config)?;
     let (flags, after) = script.map(|script| (script.flags, script.after)).unzip();
-    Ok(Profile { flags: flags.unwrap_or_default(), after, rest: Some(config) })
+    Ok(Profile {
+        flags: flags.unwrap_or_default(),
+        after,
+        rest: Some(config),
+    })
 }
 
-fn is_typhoons_unit(unit: &Value) -> bool {
-    let mut dropins = items(&unit["dropins"]);
-    let contents = unit["contents"].as_str().unwrap_or_default();
-    match unit["name"].as_str() {
-        Some(INSTALLER_UNIT) => {
-            let mut commands = contents.lines().map(str::trim).filter(|line| line.starts_with("Exec"));
-            dropins.next().is_none() && commands.all(|line| line.strip_prefix("ExecStart=") == Some(INSTALLER_PATH))
+/// A unit that systemd might not start is how a profile guards a disk.
+fn check_would_run(unit: &Unit) -> Result<()> {
+    ensure!(
+        unit.enabled != Some(false) && !unit.mask,
+        "{INSTALLER_UNIT} is disabled or masked, so nothing is to be installed; enable it"
+    );
+    let is_condition = |line: &&str| {
+        (line.starts_with("Condition") || line.starts_with("Assert"))
+            && !line.ends_with(&format!("={INSTALLER_PATH}"))
+    };
+    match unit.contents.lines().map(str::trim).find(is_condition) {
+        Some(line) => bail!(
+            "{INSTALLER_UNIT}: {} cannot be honoured, as there is no systemd here; glowplug.if-installed=keep spares a finished install",
+            text::excerpt(line)
+        ),
+        None => Ok(()),
+    }
+}
+
+fn is_typhoons_unit(unit: &Unit) -> bool {
+    let mut dropins = unit.dropins.iter();
+    let contents = &unit.contents;
+    match unit.name.as_str() {
+        INSTALLER_UNIT => {
+            let mut commands = contents
+                .lines()
+                .map(str::trim)
+                .filter(|line| line.starts_with("Exec"));
+            dropins.next().is_none()
+                && commands.all(|line| line.strip_prefix("ExecStart=") == Some(INSTALLER_PATH))
         }
-        Some("sshd.socket") => contents.is_empty() && dropins.all(|dropin| dropin["name"] == "10-sshd-port.conf"),
+        "sshd.socket" => {
+            contents.is_empty() && dropins.all(|dropin| dropin.name == "10-sshd-port.conf")
+        }
         _ => false,
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
+    use crate::ignition::model::{Resource, Section};
 
-    fn typhoon() -> Value {
-        json!({
+    fn typhoon() -> Config {
+        let json = r#"{
             "ignition": {"version": "3.4.0", "config": {"replace": {"verification": {}}}, "proxy": {}, "security": {"tls": {}}, "timeouts": {}},
             "kernelArguments": {},
             "passwd": {"users": [{"name": "core", "sshAuthorizedKeys": ["ssh-ed25519 AAAA"]}]},
             "storage": {"files": [{"path": "/opt/installer", "user": {}, "contents": {"compression": "", "source": "data:,flatcar-install%20-d%20%2Fdev%2Fsda%0Areboot"}}]},
             "systemd": {"units": [
                 {"name": "installer.service", "enabled": true, "contents": "[Service]\nExecStart=/opt/installer\n"},
-                {"name": "sshd.socket", "dropins": [{"name": "10-sshd-port.conf", "contents": ""}]},
-            ]},
-        })
+                {"name": "sshd.socket", "dropins": [{"name": "10-sshd-port.conf", "contents": ""}]}
+            ]}
+        }"#;
+        ignition::parse(json.as_bytes()).unwrap()
+    }
+
+    #[test]
+    fn an_installer_that_systemd_might_not_start_is_not_run() {
+        let guarded = "[Unit]\nConditionPathExists=!/dev/disk/by-label/ROOT\n[Service]\nExecStart=/opt/installer";
+        let plain = typhoon().systemd.units.remove(0);
+        for (unit, cause) in [
+            (plain.clone().with(Unit::enabled, false), "disabled"),
+            (plain.clone().with(Unit::mask, true), "masked"),
+            (
+                plain.with(Unit::contents, guarded),
+                "ConditionPathExists=!/dev/disk/by-label/ROOT cannot",
+            ),
+        ] {
+            let mut config = typhoon();
+            config.systemd.units[0] = unit;
+            let error = interpret(config, &|_| bail!("no network"))
+                .err()
+                .unwrap()
+                .to_string();
+            assert!(error.contains(cause), "{error}");
+        }
     }
 
     #[test]
     fn typhoons_own_parts_are_known_and_all_others_named() {
-        let no_network = |_: &Value| anyhow::bail!("no network");
-        assert_eq!(interpret(typhoon(), &no_network).unwrap().flags, ["-d", "/dev/sda"]);
+        let no_network = |_: &Resource| anyhow::bail!("no network");
+        assert_eq!(
+            interpret(typhoon(), &no_network).unwrap().flags,
+            ["-d", "/dev/sda"]
+        );
         let mut config = typhoon();
-        config["systemd"]["units"][0]["contents"] =
+        config.systemd.units[0].contents =
             "[Service]\nExecStartPre=/bin/wipe\nExecStart=/opt/installer".into();
-        config["passwd"]["users"][0]["name"] = "admin".into();
-        config["kernelArguments"] = json!({"shouldExist": ["nosmt"]});
+        config.passwd.users[0].name = "admin".into();
+        config.kernel_arguments.should_exist.push("nosmt".into());
         let error = interpret(config, &no_network).err().unwrap().to_string();
         assert!(
             error.contains(": kernelArguments.shouldExist nosmt, passwd.users admin, systemd.units installer.service;"),

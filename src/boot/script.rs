@@ -1,10 +1,22 @@
-//! Reads Typhoon's `/opt/installer` without running it. The disk, the version and the URL of the
-//! installed system's config exist nowhere else. Only that script's few commands are understood.
+//! Writes Typhoon's `/opt/installer`, and reads it without running it. The disk, the version and
+//! the URL of the installed system's config exist nowhere else. Only that script's few commands are
+//! understood.
 
 use anyhow::{Context, Result, bail, ensure};
+use clap::ValueEnum;
 
-use super::arguments::After;
-use crate::text;
+use crate::install::options::InstallArgs;
+use crate::install::overrides::Overrides;
+use crate::systemd::units::BINARY_LINK;
+use crate::text::{self, shell_word};
+
+/// How a machine leaves the install boot.
+#[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq)]
+pub enum After {
+    Reboot,
+    Poweroff,
+    Halt,
+}
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Script {
@@ -38,7 +50,65 @@ pub fn parse(script: &str) -> Result<Script> {
         };
         understand().with_context(|| format!("line {line}"))?;
     }
-    Ok(Script { flags: flags.context("it does not run flatcar-install")?, after: after.unwrap_or(After::Halt) })
+    Ok(Script {
+        flags: flags.context("it does not run flatcar-install")?,
+        after: after.unwrap_or(After::Halt),
+    })
+}
+
+/// The script that installs `options`, of which it holds those that a cluster file can set. Only
+/// glowplug itself takes `overrides`; without them the script runs flatcar-install.
+pub fn write(options: &InstallArgs, overrides: Option<&Overrides>, after: Option<After>) -> String {
+    const CONFIG: &str = "ignition.json";
+    let release = &options.release;
+    let mut flags = Vec::new();
+    let mut add = |flag: &str, value: Option<&str>| {
+        flags.extend(value.map(|value| format!("{flag} {}", shell_word(value))));
+    };
+    add("-d", options.disk.as_deref());
+    add("-C", release.channel.as_deref());
+    add("-V", release.os_version.as_deref());
+    add("-o", release.oem.as_deref());
+    add("-b", release.base_url.as_deref());
+    for snippet in &options.snippet {
+        add("--snippet", Some(snippet));
+    }
+    add("-i", options.ignition.as_ref().map(|_| CONFIG));
+    flags.extend(
+        overrides
+            .iter()
+            .flat_map(|own| &own.flags)
+            .map(|flag| shell_word(flag)),
+    );
+
+    let mut script = "#!/bin/bash -ex\n".to_owned();
+    if let Some(url) = &options.ignition {
+        script += &format!("curl --fail --retry 10 \"{url}\" -o {CONFIG}\n");
+    }
+    script += &match overrides {
+        Some(_) => format!("{BINARY_LINK} install"),
+        None => "flatcar-install".to_owned(),
+    };
+    script.extend(flags.iter().map(|flag| format!(" \\\n  {flag}")));
+    script += "\nudevadm settle\n";
+    script += match after {
+        Some(After::Reboot) => "systemctl reboot\n",
+        Some(After::Poweroff) => "systemctl poweroff\n",
+        Some(After::Halt) => "systemctl halt\n",
+        None => "",
+    };
+    script
+}
+
+/// What a script's flags ask for.
+pub fn options(flags: &[String]) -> Result<InstallArgs> {
+    let args = Overrides::parse(flags.to_vec(), &[])?.args;
+    // flatcar-install passes over such words, but here one may be a label.
+    ensure!(
+        args.ignored.is_empty() || args.keep_partition.is_empty(),
+        "the profile gives flatcar-install a word that belongs to no flag; give --keep-partition once for each label"
+    );
+    Ok(args)
 }
 
 /// The file that a curl command saves, and its URL.
@@ -49,7 +119,12 @@ fn download(arguments: &[&str]) -> Result<(String, String)> {
         match argument {
             "-o" | "--output" => file = arguments.next(),
             "--retry" | "--retry-delay" | "--retry-max-time" => drop(arguments.next()),
-            "--fail" | "--silent" | "--show-error" | "--location" | "--retry-connrefused" | "--retry-all-errors" => {}
+            "--fail"
+            | "--silent"
+            | "--show-error"
+            | "--location"
+            | "--retry-connrefused"
+            | "--retry-all-errors" => {}
             _ if argument
                 .strip_prefix('-')
                 .is_some_and(|letters| letters.chars().all(|letter| "fsSL".contains(letter))) => {}
@@ -57,12 +132,22 @@ fn download(arguments: &[&str]) -> Result<(String, String)> {
                 "curl's option {} cannot be honoured",
                 text::excerpt(argument.split(['=', ':']).next().unwrap_or_default())
             ),
-            _ => ensure!(url.replace(argument).is_none(), "curl is given more than one URL"),
+            _ => ensure!(
+                url.replace(argument).is_none(),
+                "curl is given more than one URL"
+            ),
         }
     }
     let (file, url) = file.zip(url).context("curl needs a URL and -o FILE")?;
     // As curl does.
-    Ok((file.to_owned(), if url.contains("://") { url.to_owned() } else { format!("http://{url}") }))
+    Ok((
+        file.to_owned(),
+        if url.contains("://") {
+            url.to_owned()
+        } else {
+            format!("http://{url}")
+        },
+    ))
 }
 
 fn with_urls(arguments: &[&str], downloads: &mut Vec<(String, String)>) -> Result<Vec<String>> {
@@ -72,7 +157,10 @@ fn with_urls(arguments: &[&str], downloads: &mut Vec<(String, String)>) -> Resul
     };
     let flags = arguments.iter().map(|word| take(word)).collect();
     if let Some((file, _)) = downloads.first() {
-        bail!("{} is downloaded, but not given to flatcar-install", text::excerpt(file));
+        bail!(
+            "{} is downloaded, but not given to flatcar-install",
+            text::excerpt(file)
+        );
     }
     Ok(flags)
 }
@@ -89,7 +177,8 @@ fn commands(script: &str) -> Result<Vec<(usize, Vec<String>)>> {
         match (quote, letter) {
             (None, '\n') => {
                 words.extend(word.take());
-                commands.extend((!words.is_empty()).then(|| (first_line, std::mem::take(&mut words))));
+                commands
+                    .extend((!words.is_empty()).then(|| (first_line, std::mem::take(&mut words))));
                 (first_line, in_comment) = (line, false);
             }
             _ if in_comment => {}
@@ -104,7 +193,8 @@ fn commands(script: &str) -> Result<Vec<(usize, Vec<String>)>> {
                 }
                 Some(other) => word.get_or_insert_default().extend(['\\', other]),
             },
-            (None | Some('"'), '$' | '`') | (None, ';' | '&' | '|' | '<' | '>' | '(' | ')' | '*') => {
+            (None | Some('"'), '$' | '`')
+            | (None, ';' | '&' | '|' | '<' | '>' | '(' | ')' | '*') => {
                 bail!(
                     "line {line}: `{letter}` needs a shell, and there is none here; write the value out, or use Flatcar's own PXE image"
                 )
@@ -113,7 +203,10 @@ fn commands(script: &str) -> Result<Vec<(usize, Vec<String>)>> {
         }
     }
     ensure!(quote.is_none(), "line {first_line}: a quote is not closed");
-    ensure!(words.is_empty() && word.is_none(), "line {first_line}: the last command ends in a backslash");
+    ensure!(
+        words.is_empty() && word.is_none(),
+        "line {first_line}: the last command ends in a backslash"
+    );
     Ok(commands)
 }
 
@@ -131,20 +224,49 @@ mod tests {
         for script in [SCRIPT.to_owned(), SCRIPT.replace('\n', "\r\n")] {
             assert_eq!(
                 parse(&script).unwrap(),
-                Script { flags: flags.split(' ').map(String::from).collect(), after: After::Reboot }
+                Script {
+                    flags: flags.split(' ').map(String::from).collect(),
+                    after: After::Reboot
+                }
             );
         }
     }
 
     #[test]
+    fn a_written_script_reads_back_as_the_same_options() {
+        let mut given = InstallArgs {
+            disk: Some("model=it's big,size>1T".into()),
+            ignition: Some("http://m/ignition?mac=1&os=installed".into()),
+            snippet: vec!["/a b".into(), "/c".into()],
+            ..InstallArgs::default()
+        };
+        given.release.channel = Some("lts".into());
+        given.release.oem = Some("ami".into());
+        let read = parse(&write(&given, None, Some(After::Poweroff))).unwrap();
+        assert_eq!(
+            format!("{:?}", options(&read.flags).unwrap()),
+            format!("{given:?}")
+        );
+        assert_eq!(read.after, After::Poweroff);
+    }
+
+    #[test]
     fn nothing_else_is_dropped_in_silence() {
         for (from, to, cause) in [
-            ("udevadm settle", "wipefs -a /dev/sdb", "line 10: the command `wipefs`"),
+            (
+                "udevadm settle",
+                "wipefs -a /dev/sdb",
+                "line 10: the command `wipefs`",
+            ),
             ("/dev/sda", "$(pick-disk)", "line 4: `$`"),
             ("udevadm settle", "udevadm settle; rm x", "`;`"),
             ("--retry 10", "-H 'Authorization: secret'", "option -H"),
             ("-i ignition.json", "", "ignition.json is downloaded, but"),
-            ("udevadm settle", "flatcar-install -d /dev/sdb", "`flatcar-install`"),
+            (
+                "udevadm settle",
+                "flatcar-install -d /dev/sdb",
+                "`flatcar-install`",
+            ),
             ("-C stable", "-C \"stable", "not closed"),
         ] {
             let error = format!("{:#}", parse(&SCRIPT.replace(from, to)).unwrap_err());

@@ -2,10 +2,10 @@
 
 use anyhow::Result;
 
-use super::print;
+use super::output::print;
 use crate::disk::choose::{self, Verdict};
 use crate::disk::inventory::Machine;
-use crate::settings::selector::Selector;
+use crate::disk::selector::Selector;
 use crate::text;
 
 #[derive(clap::Args)]
@@ -20,15 +20,38 @@ pub struct DisksArgs {
 
 pub fn run(args: &DisksArgs) -> Result<()> {
     let selector = |written: &str| {
-        Selector::parse(&if Selector::is_one(written) { written.to_owned() } else { format!("path={written}") })
+        Selector::parse(&if Selector::is_one(written) {
+            written.to_owned()
+        } else {
+            format!("path={written}")
+        })
     };
-    let verdicts =
-        choose::by_selector(&Machine::this(), &args.disk.as_deref().map(selector).transpose()?.unwrap_or_default());
+    let verdicts = choose::by_selector(
+        &Machine::this(),
+        &args
+            .disk
+            .as_deref()
+            .map(selector)
+            .transpose()?
+            .unwrap_or_default(),
+    );
     if args.json {
-        print(format_args!("{}\n", serde_json::to_string_pretty(&verdicts)?));
+        print(format_args!(
+            "{}\n",
+            serde_json::to_string_pretty(&verdicts)?
+        ));
     } else {
         print(text::table(
-            &["DISK", "SIZE", "TRANSPORT", "ROTATIONAL", "MODEL", "SERIAL", "WWN", "VERDICT"],
+            &[
+                "DISK",
+                "SIZE",
+                "TRANSPORT",
+                "ROTATIONAL",
+                "MODEL",
+                "SERIAL",
+                "WWN",
+                "VERDICT",
+            ],
             verdicts.iter().map(row).collect(),
         ));
     }
@@ -36,12 +59,21 @@ pub fn run(args: &DisksArgs) -> Result<()> {
 }
 
 fn row(verdict: &Verdict) -> Vec<String> {
-    let Verdict { facts, chosen, reason, used_by, .. } = verdict;
-    let [model, serial, wwn] =
-        [&facts.model, &facts.serial, &facts.wwn].map(|fact| text::excerpt(fact.as_deref().unwrap_or("-")));
-    let verdict = [format!("{}: {reason}", if *chosen { "chosen" } else { "not chosen" })]
-        .into_iter()
-        .chain(used_by.iter().cloned());
+    let Verdict {
+        facts,
+        chosen,
+        reason,
+        used_by,
+        ..
+    } = verdict;
+    let [model, serial, wwn] = [&facts.model, &facts.serial, &facts.wwn]
+        .map(|fact| text::excerpt(fact.as_deref().unwrap_or("-")));
+    let verdict = [format!(
+        "{}: {reason}",
+        if *chosen { "chosen" } else { "not chosen" }
+    )]
+    .into_iter()
+    .chain(used_by.iter().cloned());
     let rotational = if facts.rotational { "yes" } else { "no" }.to_owned();
     vec![
         facts.path.clone(),

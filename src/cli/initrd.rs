@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use super::print;
-use crate::boot::initrd::{self, Contents};
+use super::output::print;
 use crate::failure::Failure::{self, Failed, Refused};
+use crate::media::initrd::{self, Contents};
 use crate::sys::files;
 use crate::text;
 
@@ -20,6 +20,10 @@ pub struct InitrdArgs {
 pub fn run(args: &InitrdArgs) -> Result<(), Failure> {
     let bytes = initrd::build(&args.contents).map_err(Refused)?;
     files::replace(&args.output, &bytes, 0o644).map_err(Failed)?;
-    print(format_args!("wrote {} ({})\n", args.output.display(), text::size(bytes.len() as u64)));
+    print(format_args!(
+        "wrote {} ({})\n",
+        args.output.display(),
+        text::size(bytes.len() as u64)
+    ));
     Ok(())
 }

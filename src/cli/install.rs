@@ -4,17 +4,28 @@ use std::path::Path;
 
 use tracing::warn;
 
-use super::print;
+use super::output::print;
 use crate::disk::inventory::Machine;
 use crate::failure::Failure::{self, Failed, Refused};
 use crate::fetch::{Fetcher, GaveUp, Location, NoSuchHost};
 use crate::install::download::Download;
-use crate::install::{self, Outcome};
-use crate::settings::install::{Install, InstallArgs, Source};
+use crate::install::options::{Install, InstallArgs, Source};
+use crate::install::{self, Outcome, report};
 
 pub fn run(args: &InstallArgs, as_script: bool) -> Result<(), Failure> {
+    if let Some(url) = &args.report {
+        report::listen(args.install_id.clone());
+        report::start(url.clone());
+    }
+    perform(args, as_script).inspect_err(|failure| _ = install::report_end(Err(failure)))
+}
+
+fn perform(args: &InstallArgs, as_script: bool) -> Result<(), Failure> {
     if !args.ignored.is_empty() {
-        warn!("ignoring {} argument(s) that belong to no flag", args.ignored.len());
+        warn!(
+            "ignoring {} argument(s) that belong to no flag",
+            args.ignored.len()
+        );
     }
     if args.ignition.as_deref() == Some("") {
         warn!("-i is empty, so no Ignition config is placed");
@@ -37,7 +48,9 @@ pub fn run(args: &InstallArgs, as_script: bool) -> Result<(), Failure> {
         write_disk(&machine, &fetcher, &args.install(source).map_err(Refused)?)
     };
     match outcome {
-        Err(Refused(error)) if may_be_offline && (error.is::<GaveUp>() || error.is::<NoSuchHost>()) => {
+        Err(Refused(error))
+            if may_be_offline && (error.is::<GaveUp>() || error.is::<NoSuchHost>()) =>
+        {
             warn!("the image was not checked: {error:#}");
             Ok(())
         }
@@ -51,11 +64,18 @@ fn download(fetcher: &Fetcher, source: &Source, dry_run: bool) -> Result<(), Fai
     }
     let download = Download::plan(fetcher, source, Path::new("")).map_err(Refused)?;
     if dry_run {
-        print(format_args!("Download:   {} as {}\n", download.location, download.path.display()));
+        print(format_args!(
+            "Download:   {} as {}\n",
+            download.location,
+            download.path.display()
+        ));
         return Ok(());
     }
     let path = download.fetch().map_err(Refused)?.save().map_err(Failed)?;
-    print(format_args!("Success! {} is downloaded and verified\n", path.display()));
+    print(format_args!(
+        "Success! {} is downloaded and verified\n",
+        path.display()
+    ));
     Ok(())
 }
 
@@ -63,9 +83,13 @@ fn write_disk(machine: &Machine, fetcher: &Fetcher, settings: &Install) -> Resul
     if settings.dry_run {
         print_settings(&settings.source, Some(settings));
     }
-    match install::run(machine, fetcher, settings)? {
+    let outcome = install::run(machine, fetcher, settings)?;
+    install::report_end(Ok(&outcome));
+    match outcome {
         Outcome::Planned(plan) => print(plan),
-        Outcome::Kept { message, .. } | Outcome::Installed(message) => print(format_args!("{message}\n")),
+        Outcome::Kept { message, .. } | Outcome::Installed(message) => {
+            print(format_args!("{message}\n"))
+        }
     }
     Ok(())
 }
@@ -79,13 +103,23 @@ fn print_settings(source: &Source, install: Option<&Install>) {
         ("BOARD", Some(release.board.clone())),
         ("CHANNEL", Some(release.channel.clone())),
         ("OEM", release.oem.clone()),
-        ("CLOUD", shown(install.and_then(|install| install.cloud_config.as_ref()))),
-        ("IGNITION", shown(install.and_then(|install| install.ignition.as_ref()))),
+        (
+            "CLOUD",
+            shown(install.and_then(|install| install.cloud_config.as_ref())),
+        ),
+        (
+            "IGNITION",
+            shown(install.and_then(|install| install.ignition.as_ref())),
+        ),
         ("BASEURL", shown(Some(&release.base))),
         ("KEYFILE", shown(source.key.as_ref())),
         ("IMAGE", shown(source.image.as_ref())),
     ];
     for (name, value) in settings {
-        print(format_args!("{:<12}{}\n", format!("{name}:"), value.as_deref().unwrap_or("(none)")));
+        print(format_args!(
+            "{:<12}{}\n",
+            format!("{name}:"),
+            value.as_deref().unwrap_or("(none)")
+        ));
     }
 }

@@ -2,11 +2,14 @@
 
 use std::path::PathBuf;
 
-use super::print;
+use anyhow::Context;
+
+use super::output::print;
 use crate::failure::Failure::{self, Refused};
-use crate::matchbox::{self, mirror};
-use crate::settings::install::{NetworkArgs, location};
-use crate::settings::release::ReleaseArgs;
+use crate::install::options::{NetworkArgs, location};
+use crate::os::release::ReleaseArgs;
+use crate::provision::cluster_file::served::ServedBy;
+use crate::provision::{self, mirror};
 
 #[derive(clap::Args)]
 pub struct MirrorArgs {
@@ -39,22 +42,46 @@ pub struct MirrorArgs {
 }
 
 pub fn run(args: MirrorArgs) -> Result<(), Failure> {
-    let MirrorArgs { cluster, output, os_version, channel, oem, base_url, key, pxe, network } = args;
-    let cluster = cluster.map(|path| matchbox::load_cluster(&path, true)).transpose().map_err(Refused)?;
+    let MirrorArgs {
+        cluster,
+        output,
+        os_version,
+        channel,
+        oem,
+        base_url,
+        key,
+        pxe,
+        network,
+    } = args;
+    let cluster = cluster
+        .map(|path| {
+            provision::load_cluster(
+                &path,
+                ServedBy::Matchbox {
+                    allows_secrets: true,
+                },
+                &|_| (),
+            )
+        })
+        .transpose()
+        .map_err(Refused)?;
+    let binary = std::env::current_exe().context("finding glowplug's own file");
     let mut wanted = mirror::Wanted {
-        releases: Vec::new(),
         key: location("-k", &key).map_err(Refused)?,
-        downloads: Vec::new(),
-        pxe_folder: pxe,
+        own: Some(mirror::OwnFiles {
+            binary: binary.map_err(Refused)?,
+            pxe_folder: pxe,
+        }),
+        ..mirror::Wanted::default()
     };
     match &cluster {
-        Some(cluster) => wanted.add_cluster(cluster, &base_url),
-        None => wanted.releases.push(ReleaseArgs {
+        Some(cluster) => wanted.add_cluster(cluster, |_| true, &base_url),
+        None => wanted.add_release(ReleaseArgs {
             os_version,
-            channel: channel.map(|name| name.replace("flatcar-", "")),
+            channel,
             oem,
             base_url,
-            board: Some("amd64-usr".into()),
+            board: None,
         }),
     }
     mirror::run(&network.fetcher().map_err(Refused)?, &wanted, &output)?

@@ -1,27 +1,33 @@
-//! Arguments and printing. Results go to standard output; logs and errors to standard error.
+//! Arguments and printing, a file for each command. The entry point is `run`. Results go to
+//! standard output; logs and errors to standard error.
+//! What a command does is decided in the folders below, none of which imports this one.
 
 mod disks;
 mod initrd;
 mod install;
 mod log;
+mod manual;
 mod mirror;
 mod node;
+mod output;
 mod render;
+pub mod server;
 mod status;
 mod translate;
 
 use std::ffi::OsString;
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::boot;
 use crate::failure::Failure;
-use crate::settings::install::InstallArgs;
+use crate::fetch::without_logins;
+use crate::install::options::InstallArgs;
 use crate::sys::files;
+use output::print;
 
 /// First-boot agent for bare-metal Kubernetes nodes
 #[derive(Parser)]
@@ -44,7 +50,7 @@ enum Command {
     /// Show what is installed, each certificate's expiry, and what `node` would change
     Status(status::StatusArgs),
     /// On a controller, apply the cluster's manifests once the API server answers
-    Apply(node::Place),
+    Apply(node::RootArgs),
     /// List the disks, and why each would or would not be chosen
     Disks(disks::DisksArgs),
     /// Turn Butane or Ignition, with snippets, into one Ignition config
@@ -55,15 +61,15 @@ enum Command {
     Mirror(mirror::MirrorArgs),
     /// Build the PXE initramfs
     Initrd(initrd::InitrdArgs),
-    /// Print a shell's completion script
-    Completions { shell: clap_complete::Shell },
-    /// Write the manual pages into a folder
-    #[command(hide = true)]
-    Man { folder: PathBuf },
+    #[command(flatten)]
+    Manual(manual::Manual),
 }
 
 pub fn run(mut arguments: Vec<OsString>) -> ExitCode {
-    let name = arguments.first().map(|path| files::name_of(Path::new(path))).unwrap_or_default();
+    let name = arguments
+        .first()
+        .map(|path| files::name_of(Path::new(path)))
+        .unwrap_or_default();
     let as_script = name == "flatcar-install";
     match name.as_str() {
         // A container's first process is PID 1 too, but is not called init.
@@ -72,29 +78,29 @@ pub fn run(mut arguments: Vec<OsString>) -> ExitCode {
         _ if as_script => drop(arguments.splice(..1, ["glowplug".into(), "install".into()])),
         _ => {}
     }
-    let cli = Cli::parse_from(arguments);
-    log::start(cli.verbose);
-    let outcome = match cli.command {
-        Command::Install(args) => install::run(&args, as_script),
-        Command::Node(args) => node::run(&args),
-        Command::Status(args) => status::run(&args),
-        Command::Apply(place) => node::apply(&place),
-        Command::Disks(args) => disks::run(&args).map_err(Failure::Refused),
-        Command::Translate(args) => translate::run(&args).map_err(Failure::Refused),
-        Command::Render(args) => render::run(&args),
-        Command::Mirror(args) => mirror::run(args),
-        Command::Initrd(args) => initrd::run(&args),
-        Command::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "glowplug", &mut script);
-            print(String::from_utf8_lossy(&script));
+    let parsed = Cli::try_parse_from(arguments);
+    log::start(parsed.as_ref().is_ok_and(|cli| cli.verbose));
+    conclude(parsed, |cli| dispatch(cli.command, as_script))
+}
+
+/// Runs a command line that parsed, and turns whatever happens into an exit status.
+fn conclude<T>(
+    parsed: Result<T, clap::Error>,
+    run: impl FnOnce(T) -> Result<(), Failure>,
+) -> ExitCode {
+    let outcome = match parsed {
+        Ok(cli) => run(cli),
+        Err(mistake) if mistake.use_stderr() => {
+            let _ = std::io::stderr()
+                .write_all(without_logins(&mistake.render().to_string()).as_bytes());
+            return ExitCode::from(2);
+        }
+        Err(help) => {
+            print(help.render());
             Ok(())
         }
-        Command::Man { folder } => {
-            clap_mangen::generate_to(Cli::command(), folder).context("writing the pages").map_err(Failure::Failed)
-        }
     };
-    outcome.map_or_else(
+    outcome.and_then(|()| output::finish()).map_or_else(
         |failure| {
             tracing::error!("{failure}");
             ExitCode::from(failure.exit_status())
@@ -103,14 +109,24 @@ pub fn run(mut arguments: Vec<OsString>) -> ExitCode {
     )
 }
 
-/// The kernel's way to ask an initramfs for a module: `modprobe -q -- NAME`.
-fn load_module(arguments: &[OsString]) -> ExitCode {
-    let loaded = boot::modules::Index::of_running_kernel()
-        .map(|index| arguments.last().map(|name| index.load(&name.to_string_lossy())));
-    ExitCode::from(u8::from(loaded.is_err()))
+fn dispatch(command: Command, as_script: bool) -> Result<(), Failure> {
+    match command {
+        Command::Install(args) => install::run(&args, as_script),
+        Command::Node(args) => node::run(&args),
+        Command::Status(args) => status::run(&args),
+        Command::Apply(args) => node::apply(&args),
+        Command::Disks(args) => disks::run(&args).map_err(Failure::Refused),
+        Command::Translate(args) => translate::run(&args).map_err(Failure::Refused),
+        Command::Render(args) => render::run(&args),
+        Command::Mirror(args) => mirror::run(args),
+        Command::Initrd(args) => initrd::run(&args),
+        Command::Manual(manual) => manual.write(Cli::command()),
+    }
 }
 
-/// Prints a result. A reader that has gone away is no reason to fail or to panic.
-fn print(text: impl std::fmt::Display) {
-    let _ = write!(std::io::stdout(), "{text}");
+/// The kernel's way to ask an initramfs for a module: `modprobe -q -- NAME`.
+fn load_module(arguments: &[OsString]) -> ExitCode {
+    let name = arguments.last().map(|name| name.to_string_lossy());
+    let loaded = boot::modules::probe(&name.unwrap_or_default());
+    ExitCode::from(u8::from(loaded.is_err()))
 }

@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::print;
+use super::output::print;
 use crate::failure::Failure::{self, Refused};
+use crate::node::settings::DEFAULT_PATH;
 use crate::node::{self, Options, Root};
-use crate::settings::node::DEFAULT_PATH;
 
 #[derive(clap::Args)]
-pub struct Place {
+pub struct RootArgs {
     /// Use the files under this folder, and touch no service
     #[arg(long, value_name = "DIR")]
     root: Option<PathBuf>,
@@ -18,7 +18,7 @@ pub struct Place {
     timeout: u32,
 }
 
-impl Place {
+impl RootArgs {
     pub fn options(&self) -> Options {
         Options {
             root: Root(self.root.clone()),
@@ -44,24 +44,42 @@ pub struct NodeArgs {
     #[arg(long)]
     boot: bool,
     #[command(flatten)]
-    place: Place,
+    root_args: RootArgs,
 }
 
 pub fn run(args: &NodeArgs) -> Result<(), Failure> {
     let settings = node::load_settings(&args.config).map_err(Refused)?;
-    let options = Options { force: args.force, at_boot: args.boot, ..args.place.options() };
-    let lines: Vec<_> = if args.dry_run {
-        let changes = node::status::survey(&settings, &options).map_err(Refused)?.changes;
-        changes.iter().map(|change| format!("{change}\n{}", change.diff)).collect()
-    } else {
-        node::update(&settings, &options)?.iter().map(|path| format!("wrote {path}\n")).collect()
+    let options = Options {
+        force: args.force,
+        at_boot: args.boot,
+        ..args.root_args.options()
     };
-    print(if lines.is_empty() { "up to date\n".to_owned() } else { lines.concat() });
+    let lines: Vec<_> = if args.dry_run {
+        let changes = node::status::inspect(&settings, &options)
+            .map_err(Refused)?
+            .changes;
+        changes
+            .iter()
+            .map(|change| format!("{change}\n{}", change.diff))
+            .collect()
+    } else {
+        node::update(&settings, &options)?
+            .iter()
+            .map(|path| format!("wrote {path}\n"))
+            .collect()
+    };
+    print(if lines.is_empty() {
+        "up to date\n".to_owned()
+    } else {
+        lines.concat()
+    });
     Ok(())
 }
 
-pub fn apply(place: &Place) -> Result<(), Failure> {
-    let Options { root, timeout, .. } = place.options();
-    node::apply::run(&root, timeout)?.iter().for_each(|object| print(format_args!("applied {object}\n")));
+pub fn apply(root_args: &RootArgs) -> Result<(), Failure> {
+    let Options { root, timeout, .. } = root_args.options();
+    node::apply::run(&root, timeout)?
+        .iter()
+        .for_each(|object| print(format_args!("applied {object}\n")));
     Ok(())
 }

@@ -2,13 +2,10 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
-
-use super::print;
-use crate::boot::arguments;
+use super::output::print;
 use crate::failure::Failure::{self, Refused};
-use crate::matchbox::{self, output};
-use crate::settings::cluster::{Cluster, Machine};
+use crate::provision::cluster_file::served::ServedBy;
+use crate::provision::{self, render};
 
 #[derive(clap::Args)]
 pub struct RenderArgs {
@@ -23,25 +20,19 @@ pub struct RenderArgs {
 }
 
 pub fn run(args: &RenderArgs) -> Result<(), Failure> {
-    let cluster = matchbox::load_cluster(&args.cluster, args.allow_secrets).map_err(Refused)?;
-    check_kernel_arguments(&cluster).map_err(Refused)?;
-    let output::Counts { written, unchanged, removed } = output::render(&cluster, &args.output)?;
+    let by = ServedBy::Matchbox {
+        allows_secrets: args.allow_secrets,
+    };
+    let cluster = provision::load_cluster(&args.cluster, by, &|_| ()).map_err(Refused)?;
+    let render::Counts {
+        written,
+        unchanged,
+        removed,
+    } = render::render(&cluster, &args.cluster, &args.output)?;
     print(format_args!(
         "{} machine(s) in {}: {written} file(s) written, {unchanged} unchanged, {removed} removed\n",
         cluster.machines.len(),
         args.output.display()
     ));
-    Ok(())
-}
-
-/// Better now than on the console of each machine.
-fn check_kernel_arguments(cluster: &Cluster) -> Result<()> {
-    let mut seen = std::collections::HashSet::new();
-    for Machine { line, member, provisioning: own, .. } in &cluster.machines {
-        if !own.is_fedora && !own.boots_flatcar && seen.insert(&own.kernel_args) {
-            arguments::check(&own.kernel_args)
-                .with_context(|| format!("line {line}: the kernel_args of {}", member.name))?;
-        }
-    }
     Ok(())
 }

@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use anyhow::anyhow;
 use serde::Serialize;
 
-use super::node::Place;
-use super::print;
+use super::node::RootArgs;
+use super::output::print;
 use crate::failure::Failure::{self, Failed, Refused};
 use crate::install::record::{self, Record};
-use crate::node::{self, status::Status};
-use crate::settings::node::DEFAULT_PATH;
-use crate::text;
+use crate::node::settings::DEFAULT_PATH;
+use crate::node::status::Status;
+use crate::{node, text};
 
 #[derive(clap::Args)]
 #[command(after_help = "Exit status: 0 healthy, 1 needs attention, 2 the settings cannot be used.")]
@@ -23,7 +23,7 @@ pub struct StatusArgs {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    place: Place,
+    root_args: RootArgs,
 }
 
 #[derive(Serialize)]
@@ -34,13 +34,12 @@ struct Report {
 }
 
 pub fn run(args: &StatusArgs) -> Result<(), Failure> {
-    let options = args.place.options();
+    let options = args.root_args.options();
     let node = node::load_settings(&args.config)
-        .and_then(|settings| node::status::survey(&settings, &options))
+        .and_then(|settings| node::status::inspect(&settings, &options))
         .map_err(Refused)?;
-    let install = ["/oem", "/usr/share/oem"]
-        .iter()
-        .find_map(|oem| serde_json::from_slice(&options.root.read(&format!("{oem}{}", record::PATH))?).ok());
+    let install =
+        record::paths().find_map(|path| serde_json::from_slice(&options.root.read(&path)?).ok());
     let report = Report { install, node };
     print(if args.json {
         serde_json::to_string_pretty(&report).map_err(|error| Failed(error.into()))? + "\n"
@@ -58,16 +57,34 @@ pub fn run(args: &StatusArgs) -> Result<(), Failure> {
 
 fn table(Report { install, node }: &Report) -> String {
     let installed = install.as_ref().map_or("no record".to_owned(), |record| {
-        format!("{} on {}, by {}", record.version.as_ref().unwrap_or(&record.image), record.time, record.installer)
+        format!(
+            "{} on {}, by {}",
+            record.version.as_ref().unwrap_or(&record.image),
+            record.time,
+            record.installer
+        )
     });
     let row = |found: &node::status::Certificate| {
-        let [expires, renews] =
-            [&found.not_after, &found.renews_at].map(|date| date.clone().unwrap_or_else(|| "-".into()));
+        let [expires, renews] = [&found.not_after, &found.renews_at]
+            .map(|date| date.clone().unwrap_or_else(|| "-".into()));
         vec![found.path.clone(), found.state.to_owned(), expires, renews]
     };
-    let certificates =
-        text::table(&["CERTIFICATE", "STATE", "EXPIRES", "RENEWS"], node.certificates.iter().map(row).collect());
-    let changes: String = node.changes.iter().map(|change| format!("{change}\n")).collect();
-    let changes = if changes.is_empty() { "up to date\n" } else { &changes };
-    format!("Node:       {} ({})\nInstalled:  {installed}\n\n{certificates}\n{changes}", node.node_name, node.role)
+    let certificates = text::table(
+        &["CERTIFICATE", "STATE", "EXPIRES", "RENEWS"],
+        node.certificates.iter().map(row).collect(),
+    );
+    let changes: String = node
+        .changes
+        .iter()
+        .map(|change| format!("{change}\n"))
+        .collect();
+    let changes = if changes.is_empty() {
+        "up to date\n"
+    } else {
+        &changes
+    };
+    format!(
+        "Node:       {} ({})\nInstalled:  {installed}\n\n{certificates}\n{changes}",
+        node.node_name, node.role
+    )
 }

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::print;
+use super::output::print;
 use crate::fetch::Location;
 use crate::ignition::{MAX_CONFIG_BYTES, load};
-use crate::settings::install::NetworkArgs;
+use crate::install::options::NetworkArgs;
 
 #[derive(clap::Args)]
 pub struct TranslateArgs {
@@ -27,17 +27,30 @@ pub struct TranslateArgs {
 }
 
 pub fn run(args: &TranslateArgs) -> Result<()> {
+    crate::sys::allocator::set_unchanged(true);
     let fetcher = args.network.fetcher()?;
-    let options = load::Options { files_dir: args.files_dir.as_deref(), strict: args.strict };
+    let options = load::Options {
+        files_dir: args.files_dir.as_deref(),
+        strict: args.strict,
+        read_by: load::ReadBy::Ignition,
+    };
     let read = |name: &String| {
         let location: Location = if name == "-" { "/dev/stdin" } else { name }.parse()?;
-        load::load(&location.to_string(), &fetcher.read(&location, MAX_CONFIG_BYTES)?, options)
+        load::load(
+            &location.to_string(),
+            &fetcher.read(&location, MAX_CONFIG_BYTES)?,
+            options,
+        )
     };
     let mut loaded = load::all([&args.file].into_iter().chain(&args.snippet).map(read))?;
     let first = loaded.remove(0);
     let json = match loaded.is_empty() {
         true => first.json,
-        false => load::combine(first.config, loaded.into_iter().map(|snippet| snippet.config).collect())?.to_string(),
+        false => load::combine(
+            first.config,
+            loaded.into_iter().map(|snippet| snippet.config).collect(),
+        )?
+        .to_string(),
     };
     print(format_args!("{}\n", json.trim_end_matches('\n')));
     Ok(())

@@ -20,7 +20,11 @@ const METADATA_UUID: Range<usize> = 0x23b..0x24b;
 const HAS_METADATA_UUID: (usize, u8) = (0xbd, 1 << 2);
 
 /// Runs `work` while the filesystem in `range` has an id of its own.
-pub fn with_unique_id<T>(target: &Target, range: &Range<u64>, work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub fn with_unique_id<T>(
+    target: &Target,
+    range: &Range<u64>,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
     let original = target.read_at(range.start + SUPERBLOCK_OFFSETS[0], SUPERBLOCK_BYTES)?;
     if original[CHECKSUM_TYPE] != [0, 0] {
         // Only CRC32C, which Flatcar uses, is computed here.
@@ -56,7 +60,10 @@ fn edit_superblocks(target: &Target, range: &Range<u64>, edit: impl Fn(&mut [u8]
         if block[MAGIC] != *b"_BHRfS_M" {
             continue;
         }
-        ensure!(block[..4] == checksum(&block), "a btrfs superblock has a wrong checksum");
+        ensure!(
+            block[..4] == checksum(&block),
+            "a btrfs superblock has a wrong checksum"
+        );
         edit(&mut block);
         let sum = checksum(&block);
         block[..4].copy_from_slice(&sum);

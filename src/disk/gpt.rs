@@ -16,7 +16,7 @@ use crate::text;
 /// The table must lie within this much of a disk's start.
 pub const HEAD_BYTES: usize = 2 << 20;
 const ENTRY_BYTES: u64 = 128;
-const HEADER_BYTES: usize = 92;
+pub const HEADER_BYTES: usize = 92;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Partition {
@@ -60,28 +60,15 @@ impl Table {
         let mut reader = Cursor::new(start);
         let header = gpt::header::read_header_from_arbitrary_device(&mut reader, block_size)
             .context("its GPT header is damaged")?;
-        // The crate panics on any other entry size.
-        ensure!(u64::from(header.part_size) == ENTRY_BYTES, "its GPT entries are not of the usual {ENTRY_BYTES} bytes");
-        ensure!(
-            header.header_size_le as usize == HEADER_BYTES,
-            "its GPT header is not of the usual {HEADER_BYTES} bytes"
-        );
-        let entry_sectors = (u64::from(header.num_parts) * ENTRY_BYTES).div_ceil(sector_size);
-        let head_sectors = header.part_start.saturating_add(entry_sectors);
-        ensure!(head_sectors <= start.len() as u64 / sector_size, "its GPT entries lie beyond its first 2 MiB");
-        ensure!(
-            header.part_start >= 2
-                && head_sectors <= header.first_usable
-                && header.first_usable <= header.last_usable
-                && header.last_usable.saturating_add(entry_sectors) < header.backup_lba
-                && header.backup_lba < 1 << 48,
-            "its GPT header is damaged: the areas that it describes overlap"
-        );
+        let head_sectors = check_header(&header, sector_size, start.len())?;
 
         let entries = gpt::partition::file_read_partitions(&mut reader, &header, block_size)
             .context("its GPT entries are damaged")?;
         let mut partitions = Vec::new();
-        for (number, entry) in entries.into_iter().filter(|(_, entry)| !entry.part_type_guid.guid.is_nil()) {
+        for (number, entry) in entries
+            .into_iter()
+            .filter(|(_, entry)| !entry.part_type_guid.guid.is_nil())
+        {
             ensure!(
                 header.first_usable <= entry.first_lba
                     && entry.first_lba <= entry.last_lba
@@ -98,64 +85,108 @@ impl Table {
                 range,
             });
         }
-        let mut by_place: Vec<_> = partitions.iter().collect();
-        by_place.sort_by_key(|partition| partition.range.start);
-        if let Some(pair) = by_place.windows(2).find(|pair| pair[0].range.end > pair[1].range.start) {
-            bail!("its partitions {} and {} overlap", pair[0].number, pair[1].number);
+        if let Some((first, second)) = overlapping(&partitions) {
+            bail!("its partitions {first} and {second} overlap");
         }
         let head = start[..(head_sectors * sector_size) as usize].to_vec();
-        Ok(Self { sector_size, stored: partitions.clone(), partitions, header, head })
+        Ok(Self {
+            sector_size,
+            stored: partitions.clone(),
+            partitions,
+            header,
+            head,
+        })
     }
 
     /// Reads the backup table from the last `HEAD_BYTES` of a disk.
     pub fn parse_backup(end: &[u8], sector_size: u64) -> Result<Self> {
-        let (before, header) =
-            end.split_at_checked(end.len().wrapping_sub(sector_size as usize)).context("it is too small")?;
-        ensure!(sealed(header.to_vec(), &[]) == header, "it has no backup GPT");
-        let number = |offset: usize| u64::from_le_bytes(std::array::from_fn(|index| header[offset + index]));
+        let (before, header) = end
+            .split_at_checked(end.len().wrapping_sub(sector_size as usize))
+            .context("it is too small")?;
+        ensure!(
+            sealed(header.to_vec(), &[]) == header,
+            "it has no backup GPT"
+        );
+        let number =
+            |offset: usize| u64::from_le_bytes(std::array::from_fn(|index| header[offset + index]));
+        let mut header = header.to_vec();
+        header[HEADER_BYTES..].fill(0);
         let (own, entries) = (number(24), number(72));
-        let entry_bytes = own.checked_sub(entries).and_then(|sectors| sectors.checked_mul(sector_size));
+        let entry_bytes = own
+            .checked_sub(entries)
+            .and_then(|sectors| sectors.checked_mul(sector_size));
         let entries = entry_bytes
             .and_then(|len| before.get(before.len().checked_sub(len as usize)?..))
             .context("its backup GPT is damaged")?;
         Self::parse(
-            &[&protective_mbr(sector_size), &sealed(header.to_vec(), &[(24, 1), (32, own), (72, 2)]), entries].concat(),
+            &[
+                &protective_mbr(sector_size),
+                &sealed(header, &[(24, 1), (32, own), (72, 2)]),
+                entries,
+            ]
+            .concat(),
         )
     }
 
     /// An empty table of the usual 128 entries, with a new disk GUID.
     pub fn blank(sector_size: u64, size: u64) -> Result<Self> {
         let entries = vec![0; 128 * ENTRY_BYTES as usize];
-        let (entry_sectors, last) = (entries.len() as u64 / sector_size, (size / sector_size).saturating_sub(1));
+        let (entry_sectors, last) = (
+            entries.len() as u64 / sector_size,
+            (size / sector_size).saturating_sub(1),
+        );
         let mut header = [&b"EFI PART\0\0\x01\0"[..], &[HEADER_BYTES as u8]].concat();
         header.resize(sector_size as usize, 0);
         header[56..72].copy_from_slice(&Uuid::new_v4().to_bytes_le());
-        let places =
-            [(24, 1), (32, last), (40, 2 + entry_sectors), (48, last.saturating_sub(entry_sectors + 1)), (72, 2)];
-        let fields = [&places[..], &[(80, ENTRY_BYTES << 32 | 128), (88, crc32(&entries).into())]].concat();
-        Self::parse(&[protective_mbr(sector_size), sealed(header, &fields), entries].concat())
-            .ok()
-            .context("it is too small for a partition table")
+        let places = [
+            (24, 1),
+            (32, last),
+            (40, 2 + entry_sectors),
+            (48, last.saturating_sub(entry_sectors + 1)),
+            (72, 2),
+        ];
+        let fields = [
+            &places[..],
+            &[(80, ENTRY_BYTES << 32 | 128), (88, crc32(&entries).into())],
+        ]
+        .concat();
+        Self::parse(
+            &[
+                protective_mbr(sector_size),
+                sealed(header, &fields),
+                entries,
+            ]
+            .concat(),
+        )
+        .ok()
+        .context("it is too small for a partition table")
     }
 
-    /// The same table with its backup at the end of a disk of `size` bytes, which must hold every partition.
+    /// The same table with its backup at the end of a disk of `size` bytes, which must hold every
+    /// partition.
     pub fn for_disk(&self, size: u64) -> Self {
         let mut table = self.clone();
         table.header.backup_lba = size / self.sector_size - 1;
-        table.header.last_usable =
-            table.header.backup_lba.saturating_sub(self.entries().len() as u64 / self.sector_size + 1);
+        table.header.last_usable = table
+            .header
+            .backup_lba
+            .saturating_sub(self.entries().len() as u64 / self.sector_size + 1);
         table
     }
 
     /// A table that lists only `partitions`, and that no firmware can boot from.
     pub fn unbootable_with(&self, partitions: &[Partition]) -> Self {
-        let mut table = Self { partitions: partitions.to_vec(), ..self.clone() };
+        let mut table = Self {
+            partitions: partitions.to_vec(),
+            ..self.clone()
+        };
         table.head[..self.sector_size as usize].copy_from_slice(&protective_mbr(self.sector_size));
         table
     }
 
     pub fn usable(&self) -> Range<u64> {
-        self.header.first_usable * self.sector_size..(self.header.last_usable + 1) * self.sector_size
+        self.header.first_usable * self.sector_size
+            ..(self.header.last_usable + 1) * self.sector_size
     }
 
     pub fn slots(&self) -> u32 {
@@ -163,7 +194,9 @@ impl Table {
     }
 
     pub fn labelled(&self, label: &str) -> Option<&Partition> {
-        self.partitions.iter().find(|partition| partition.label == label)
+        self.partitions
+            .iter()
+            .find(|partition| partition.label == label)
     }
 
     /// The bytes from the MBR to the end of the entries.
@@ -181,6 +214,11 @@ impl Table {
         self.head.len() as u64..self.disk_size() - self.sector_size - self.entries().len() as u64
     }
 
+    /// Where the two copies lie.
+    pub fn copies(&self) -> [Range<u64>; 2] {
+        [0..self.body().start, self.body().end..self.disk_size()]
+    }
+
     fn entries(&self) -> &[u8] {
         &self.head[(self.header.part_start * self.sector_size) as usize..]
     }
@@ -188,22 +226,45 @@ impl Table {
     pub fn layout(&self) -> Layout {
         let mut entries = self.entries().to_vec();
         let slot = |partition: &Partition| {
-            (partition.number as usize - 1) * ENTRY_BYTES as usize..partition.number as usize * ENTRY_BYTES as usize
+            (partition.number as usize - 1) * ENTRY_BYTES as usize
+                ..partition.number as usize * ENTRY_BYTES as usize
         };
-        for gone in self.stored.iter().filter(|stored| !self.partitions.contains(stored)) {
+        for gone in self
+            .stored
+            .iter()
+            .filter(|stored| !self.partitions.contains(stored))
+        {
             entries[slot(gone)].fill(0);
         }
-        for new in self.partitions.iter().filter(|partition| !self.stored.contains(partition)) {
+        for new in self
+            .partitions
+            .iter()
+            .filter(|partition| !self.stored.contains(partition))
+        {
             entries[slot(new)].copy_from_slice(&new.to_entry(self.sector_size));
         }
 
-        let (sector, Header { backup_lba, last_usable, part_start, .. }) = (self.sector_size as usize, &self.header);
+        let (
+            sector,
+            Header {
+                backup_lba,
+                last_usable,
+                part_start,
+                ..
+            },
+        ) = (self.sector_size as usize, &self.header);
         let backup_entries = backup_lba - (entries.len() / sector) as u64;
         let checksum = crc32(&entries[..self.slots() as usize * ENTRY_BYTES as usize]).into();
         let header = |own: u64, other: u64, entries: u64| {
             sealed(
                 self.head[sector..2 * sector].to_vec(),
-                &[(24, own), (32, other), (48, *last_usable), (72, entries), (88, checksum)],
+                &[
+                    (24, own),
+                    (32, other),
+                    (48, *last_usable),
+                    (72, entries),
+                    (88, checksum),
+                ],
             )
         };
         let mut head = [&self.head[..self.head.len() - entries.len()], &entries].concat();
@@ -217,16 +278,65 @@ impl Table {
     }
 }
 
+/// What a primary table, however damaged, says of where its backup lies. Both are in sectors.
+pub struct Hints {
+    pub backups: Vec<u64>,
+    pub last_used: Option<u64>,
+}
+
+pub fn hints(head: &[u8], sector_size: u64) -> Hints {
+    let number = |bytes: &[u8], at: usize| {
+        bytes
+            .get(at..)?
+            .first_chunk()
+            .copied()
+            .map(u64::from_le_bytes)
+    };
+    let protective = head
+        .get(446..462)
+        .filter(|entry| entry[4] == 0xee)
+        .and_then(|entry| number(entry, 8));
+    let entries = head
+        .get(2 * sector_size as usize..)
+        .unwrap_or_default()
+        .chunks_exact(ENTRY_BYTES as usize)
+        .take(128);
+    Hints {
+        backups: number(head, sector_size as usize + 32)
+            .into_iter()
+            .chain(protective.map(|both| both >> 32))
+            .collect(),
+        last_used: entries
+            .filter_map(|entry| number(entry, 40))
+            .max()
+            .filter(|&last| last > 0),
+    }
+}
+
 impl Partition {
+    /// Whether what lay in `old` is still whole in this one.
+    pub fn covers(&self, old: &Range<u64>) -> bool {
+        self.range.start == old.start && self.range.end >= old.end
+    }
+
     pub fn bears(&self, tag: Tag, value: &str) -> bool {
         (tag == Tag::PartitionLabel && self.label == value)
             || (tag == Tag::PartitionGuid && value.parse() == Ok(self.guid))
     }
 
     fn to_entry(&self, sector_size: u64) -> Vec<u8> {
-        let numbers =
-            [self.range.start / sector_size, self.range.end / sector_size - 1, self.attributes].map(u64::to_le_bytes);
-        let mut entry = [&self.kind.to_bytes_le()[..], &self.guid.to_bytes_le(), &numbers.concat()].concat();
+        let numbers = [
+            self.range.start / sector_size,
+            self.range.end / sector_size - 1,
+            self.attributes,
+        ]
+        .map(u64::to_le_bytes);
+        let mut entry = [
+            &self.kind.to_bytes_le()[..],
+            &self.guid.to_bytes_le(),
+            &numbers.concat(),
+        ]
+        .concat();
         entry.extend(self.label.encode_utf16().flat_map(u16::to_le_bytes));
         entry.resize(ENTRY_BYTES as usize, 0);
         entry
@@ -246,6 +356,44 @@ impl std::fmt::Display for Partition {
     }
 }
 
+/// Returns the number of sectors from the MBR to the end of the entries.
+fn check_header(header: &Header, sector_size: u64, head_bytes: usize) -> Result<u64> {
+    // The crate panics on any other entry size.
+    ensure!(
+        u64::from(header.part_size) == ENTRY_BYTES,
+        "its GPT entries are not of the usual {ENTRY_BYTES} bytes"
+    );
+    ensure!(
+        header.header_size_le as usize == HEADER_BYTES,
+        "its GPT header is not of the usual {HEADER_BYTES} bytes"
+    );
+    let entry_sectors = (u64::from(header.num_parts) * ENTRY_BYTES).div_ceil(sector_size);
+    let head_sectors = header.part_start.saturating_add(entry_sectors);
+    ensure!(
+        head_sectors <= head_bytes as u64 / sector_size,
+        "its GPT entries lie beyond its first 2 MiB"
+    );
+    ensure!(
+        header.part_start >= 2
+            && head_sectors <= header.first_usable
+            && header.first_usable <= header.last_usable
+            && header.last_usable.saturating_add(entry_sectors) < header.backup_lba
+            && header.backup_lba < 1 << 48,
+        "its GPT header is damaged: the areas that it describes overlap"
+    );
+    Ok(head_sectors)
+}
+
+/// The numbers of the first two that overlap.
+pub fn overlapping(partitions: &[Partition]) -> Option<(u32, u32)> {
+    let mut in_order: Vec<_> = partitions.iter().collect();
+    in_order.sort_by_key(|partition| partition.range.start);
+    let pair = in_order
+        .windows(2)
+        .find(|pair| pair[0].range.end > pair[1].range.start)?;
+    Some((pair[0].number, pair[1].number))
+}
+
 /// A header with 64-bit fields set by their offsets, and its checksum made right.
 fn sealed(mut header: Vec<u8>, fields: &[(usize, u64)]) -> Vec<u8> {
     for &(offset, value) in fields {
@@ -259,7 +407,9 @@ fn sealed(mut header: Vec<u8>, fields: &[(usize, u64)]) -> Vec<u8> {
 
 fn protective_mbr(sector_size: u64) -> Vec<u8> {
     let mut sector = vec![0; sector_size as usize];
-    sector[446..462].copy_from_slice(&[0, 0, 2, 0, 0xee, 0xff, 0xff, 0xff, 1, 0, 0, 0, 0xff, 0xff, 0xff, 0xff]);
+    sector[446..462].copy_from_slice(&[
+        0, 0, 2, 0, 0xee, 0xff, 0xff, 0xff, 1, 0, 0, 0, 0xff, 0xff, 0xff, 0xff,
+    ]);
     sector[510..512].copy_from_slice(&[0x55, 0xaa]);
     sector
 }

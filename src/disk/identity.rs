@@ -1,16 +1,20 @@
-//! What identifies a disk across boots, and the names that udev would make of it.
+//! What identifies a disk across boots.
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use super::inventory::Device;
-use crate::settings::selector::Facts;
+use super::selector::Facts;
 use crate::sys::files::{entries, name_of};
 
 impl Device {
     pub fn facts(&self) -> Facts {
         // A multipath map is the disk that its paths lead to.
-        let hardware =
-            self.members().into_iter().next().filter(|_| self.is_multipath()).unwrap_or_else(|| self.clone());
+        let hardware = self
+            .members()
+            .into_iter()
+            .next()
+            .filter(|_| self.is_multipath())
+            .unwrap_or_else(|| self.clone());
         Facts {
             path: self.path().display().to_string(),
             size: self.size(),
@@ -24,21 +28,44 @@ impl Device {
         }
     }
 
+    /// Without multipathd, each path to one disk is a device of its own. Cheap disks share a WWN,
+    /// but not a serial too.
+    pub fn is_path_to(&self, other: &Self) -> bool {
+        let identity = |disk: &Self| Some((disk.wwn()?, disk.serial(), disk.size()));
+        self.is_readable_disk() && identity(self).is_some_and(|own| Some(own) == identity(other))
+    }
+
+    /// The kernel's drivers between the machine and this device, or those that it is built on.
+    pub fn drivers(&self) -> Vec<String> {
+        let folder = self.hardware_folder();
+        let own = folder
+            .ancestors()
+            .filter_map(|folder| Some(name_of(&folder.join("driver").read_link().ok()?)));
+        own.chain(self.members().iter().flat_map(Self::drivers))
+            .collect()
+    }
+
     pub fn is_multipath(&self) -> bool {
-        self.attribute("dm/uuid").is_some_and(|uuid| uuid.starts_with("mpath-"))
+        self.attribute("dm/uuid")
+            .is_some_and(|uuid| uuid.starts_with("mpath-"))
     }
 
     /// A field of an ATA disk's own description, in which each pair of bytes is swapped. SCSI's
     /// view of the disk cuts the model short.
     fn ata_text(&self, words: std::ops::Range<usize>) -> Option<String> {
         let page = self.raw_attribute("device/vpd_pg89")?;
-        let bytes: Vec<u8> =
-            page.get(60 + 2 * words.start..60 + 2 * words.end)?.chunks(2).flat_map(|pair| [pair[1], pair[0]]).collect();
+        let bytes: Vec<u8> = page
+            .get(60 + 2 * words.start..60 + 2 * words.end)?
+            .chunks(2)
+            .flat_map(|pair| [pair[1], pair[0]])
+            .collect();
         trimmed(&bytes)
     }
 
     pub fn model(&self) -> Option<String> {
-        self.ata_text(27..47).or_else(|| self.attribute("device/model")).or_else(|| self.attribute("device/name"))
+        self.ata_text(27..47)
+            .or_else(|| self.attribute("device/model"))
+            .or_else(|| self.attribute("device/name"))
     }
 
     pub fn serial(&self) -> Option<String> {
@@ -50,7 +77,9 @@ impl Device {
     }
 
     pub fn wwn(&self) -> Option<String> {
-        let id = self.attribute("wwid").or_else(|| self.attribute("device/wwid"))?;
+        let id = self
+            .attribute("wwid")
+            .or_else(|| self.attribute("device/wwid"))?;
         match id.split_once('.')? {
             ("naa", digits) => Some(format!("0x{digits}")),
             ("eui" | "uuid", _) => Some(id),
@@ -58,21 +87,30 @@ impl Device {
         }
     }
 
-    /// The names of the devices between the machine and this one.
-    fn lineage(&self) -> Vec<String> {
-        // The kernel's own NVMe multipath node is virtual; its controller is not.
+    /// The kernel's own NVMe multipath node is virtual; its controller is not.
+    fn hardware_folder(&self) -> PathBuf {
         let controller = entries(&self.folder().join("device"))
             .into_iter()
             .find(|path| path.is_symlink() && name_of(path).starts_with("nvme"));
-        let folder = controller.and_then(|link| link.canonicalize().ok()).unwrap_or_else(|| self.folder().to_owned());
-        folder.iter().map(|name| name.to_string_lossy().into_owned()).collect()
+        controller
+            .and_then(|link| link.canonicalize().ok())
+            .unwrap_or_else(|| self.folder().to_owned())
+    }
+
+    /// The names of the devices between the machine and this one.
+    pub(super) fn lineage(&self) -> Vec<String> {
+        self.hardware_folder()
+            .iter()
+            .map(|name| name.to_string_lossy().into_owned())
+            .collect()
     }
 
     pub fn transport(&self) -> &'static str {
         let lineage = self.lineage();
         let via = |prefix: &str| {
             lineage.iter().any(|name| {
-                name.strip_prefix(prefix).is_some_and(|rest| rest.starts_with(|first: char| first.is_ascii_digit()))
+                name.strip_prefix(prefix)
+                    .is_some_and(|rest| rest.starts_with(|first: char| first.is_ascii_digit()))
             })
         };
         let kinds = [
@@ -88,154 +126,62 @@ impl Device {
             ("vbd-", "xen"),
             ("loop", "loop"),
         ];
-        kinds
-            .into_iter()
-            .find(|(prefix, _)| via(prefix))
-            .map_or(if lineage.iter().any(|name| name == "virtual") { "virtual" } else { "other" }, |(_, kind)| kind)
+        kinds.into_iter().find(|(prefix, _)| via(prefix)).map_or(
+            if lineage.iter().any(|name| name == "virtual") {
+                "virtual"
+            } else {
+                "other"
+            },
+            |(_, kind)| kind,
+        )
     }
 
-    fn usb_attribute(&self, name: &str) -> Option<String> {
-        let device = self.folder().ancestors().find(|folder| folder.join("idVendor").exists())?;
+    pub(super) fn usb_attribute(&self, name: &str) -> Option<String> {
+        let device = self
+            .folder()
+            .ancestors()
+            .find(|folder| folder.join("idVendor").exists())?;
         trimmed(&std::fs::read(device.join(name)).ok()?)
     }
-
-    pub fn links(&self) -> Vec<String> {
-        let by_id = self.ids().into_iter().map(|id| format!("/dev/disk/by-id/{}", udev_safe(&id)));
-        let by_path = self.bus_paths().into_iter().map(|path| format!("/dev/disk/by-path/{path}"));
-        let mapped = self
-            .attribute("dm/name")
-            .into_iter()
-            .flat_map(|name| [Some(format!("/dev/mapper/{name}")), logical_volume_path(&name)])
-            .flatten();
-        by_id.chain(by_path).chain(mapped).collect()
-    }
-
-    fn ids(&self) -> Vec<String> {
-        let (model, serial) = (self.model().unwrap_or_default(), self.serial());
-        let mut ids: Vec<_> = [("dm-name", "dm/name"), ("dm-uuid", "dm/uuid")]
-            .iter()
-            .filter_map(|(kind, file)| Some(format!("{kind}-{}", self.attribute(file)?)))
-            .collect();
-        let of_serial = |prefix: String| serial.as_ref().map(|serial| format!("{prefix}{serial}"));
-        match self.transport() {
-            "nvme" => {
-                let name = of_serial(format!("nvme-{model}_"));
-                ids.extend(
-                    name.iter().zip(self.attribute("nsid")).map(|(name, namespace)| format!("{name}_{namespace}")),
-                );
-                ids.extend(name.filter(|_| self.attribute("nsid").is_none_or(|namespace| namespace == "1")));
-                ids.extend(self.attribute("wwid").map(|id| format!("nvme-{id}")));
-                return ids;
-            }
-            "virtio" => ids.extend(of_serial("virtio-".into())),
-            "mmc" => ids.extend(of_serial(format!("mmc-{model}_"))),
-            "usb" => {
-                let [vendor, serial] =
-                    [self.attribute("device/vendor"), self.usb_attribute("serial")].map(Option::unwrap_or_default);
-                ids.extend(
-                    self.scsi_address()
-                        .map(|[.., target, lun]| format!("usb-{vendor}_{model}_{serial}-{target}:{lun}")),
-                );
-            }
-            _ if self.attribute("device/vendor").as_deref() == Some("ATA") => {
-                ids.extend(of_serial(format!("ata-{model}_")))
-            }
-            _ => {
-                // With no world-wide name, udev uses the vendor's own designator, or the serial.
-                let vendor = self.attribute("device/vendor").unwrap_or_default();
-                let designator =
-                    self.raw_attribute("device/vpd_pg83").filter(|page| page.get(5).is_some_and(|kind| kind & 15 == 0));
-                let designator = designator.and_then(|page| trimmed(page.get(8..8 + usize::from(*page.get(7)?))?));
-                ids.extend(
-                    designator
-                        .map(|id| format!("scsi-0{vendor}_{model}_{id}"))
-                        .into_iter()
-                        .chain(of_serial(format!("scsi-S{vendor}_{model}_"))),
-                );
-            }
-        }
-        let wwn = self.wwn().filter(|wwn| wwn.starts_with("0x"));
-        ids.extend(wwn.iter().flat_map(|wwn| [format!("wwn-{wwn}"), format!("scsi-3{}", &wwn[2..])]));
-        ids
-    }
-
-    fn scsi_address(&self) -> Option<[u64; 4]> {
-        let numbers = |name: &String| {
-            name.split(':').map(|part| part.parse().ok()).collect::<Option<Vec<u64>>>()?.try_into().ok()
-        };
-        self.lineage().iter().rev().find_map(numbers)
-    }
-
-    fn bus_paths(&self) -> Vec<String> {
-        let is_pci = |name: &&String| {
-            name.len() >= 12 && name.split([':', '.']).count() == 4 && name.contains('.') && !name.contains('-')
-        };
-        let lineage = self.lineage();
-        let Some(pci) = lineage.iter().rev().find(is_pci) else {
-            return Vec::new();
-        };
-        let [host, channel, target, lun] = self.scsi_address().unwrap_or_default();
-        let above = |prefix: &str| self.folder().ancestors().find(|folder| name_of(folder).starts_with(prefix));
-        let class_value = |prefix: &str, class: &str, file: &str| {
-            above(prefix)
-                .and_then(|folder| trimmed(&std::fs::read(folder.join(class).join(name_of(folder)).join(file)).ok()?))
-        };
-        let tails = match self.transport() {
-            "nvme" => vec![format!("-nvme-{}", self.attribute("nsid").unwrap_or_default())],
-            "virtio" => return vec![format!("pci-{pci}"), format!("virtio-pci-{pci}")],
-            "sata" => class_value("ata", "ata_port", "port_no")
-                .iter()
-                .flat_map(|port| [format!("-ata-{port}"), format!("-ata-{port}.{target}")])
-                .collect(),
-            "sas" => {
-                let phy = class_value("end_device-", "sas_device", "phy_identifier");
-                let direct_phy = || {
-                    entries(above("port-")?)
-                        .iter()
-                        .find_map(|link| Some(name_of(link).strip_prefix("phy-")?.rsplit(':').next()?.to_owned()))
-                };
-                let expander = class_value("expander-", "sas_device", "sas_address")
-                    .map(|address| format!("exp{address}-"))
-                    .unwrap_or_default();
-                Vec::from_iter(direct_phy().or(phy).map(|phy| format!("-sas-{expander}phy{phy}-lun-{lun}")))
-            }
-            "fc" => Vec::from_iter(
-                class_value("target", "fc_transport", "port_name").map(|port| format!("-fc-{port}-lun-{lun}")),
-            ),
-            "usb" => Vec::from_iter(
-                lineage
-                    .iter()
-                    .rev()
-                    .find_map(|name| name.split_once('-').filter(|(_, port)| port.contains(':')))
-                    .map(|(_, port)| format!("-usb-0:{port}-scsi-0:{channel}:{target}:{lun}")),
-            ),
-            "scsi" => vec![format!(
-                "-scsi-{}:{channel}:{target}:{lun}",
-                host - above("host").and_then(first_host).unwrap_or(host).min(host)
-            )],
-            _ => Vec::new(),
-        };
-        tails.into_iter().map(|tail| format!("pci-{pci}{tail}")).collect()
-    }
 }
 
-/// Host numbers depend on the order of probing, so udev counts from the controller's first.
-fn first_host(host: &Path) -> Option<u64> {
-    entries(host.parent()?).iter().filter_map(|folder| name_of(folder).strip_prefix("host")?.parse().ok()).min()
+pub(super) fn trimmed(bytes: &[u8]) -> Option<String> {
+    Some(
+        String::from_utf8_lossy(bytes)
+            .trim_matches([' ', '\0', '\n'])
+            .to_owned(),
+    )
+    .filter(|text| !text.is_empty())
 }
 
-fn trimmed(bytes: &[u8]) -> Option<String> {
-    Some(String::from_utf8_lossy(bytes).trim_matches([' ', '\0', '\n']).to_owned()).filter(|text| !text.is_empty())
-}
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::symlink;
 
-fn udev_safe(name: &str) -> String {
-    let safe = |letter: char| if letter.is_alphanumeric() || "#+-.:=@_".contains(letter) { letter } else { '_' };
-    name.split_whitespace().collect::<Vec<_>>().join("_").chars().map(safe).collect()
-}
+    use crate::disk::inventory::Machine;
 
-/// LVM joins group and volume with a hyphen, and doubles those in the names.
-fn logical_volume_path(name: &str) -> Option<String> {
-    let marked = name.replace("--", "\0");
-    let (group, volume) = marked.split_once('-')?;
-    Some(format!("/dev/{group}/{volume}").replace('\0', "-"))
+    #[test]
+    fn a_disks_drivers_are_those_of_every_device_above_it() {
+        let root = tempfile::tempdir().unwrap();
+        let bridge = root.path().join("sys/devices/pci0000:00/0000:00:0e.0");
+        let card = bridge.join("pci10000:e0/10000:e1:00.0");
+        fs::create_dir_all(card.join("nvme/nvme0/nvme0n1")).unwrap();
+        fs::create_dir_all(root.path().join("sys/block")).unwrap();
+        symlink("../drivers/vmd", bridge.join("driver")).unwrap();
+        symlink("../drivers/nvme", card.join("driver")).unwrap();
+        symlink(
+            card.join("nvme/nvme0/nvme0n1"),
+            root.path().join("sys/block/nvme0n1"),
+        )
+        .unwrap();
+        assert_eq!(
+            Machine {
+                root: root.path().into()
+            }
+            .disks()[0]
+                .drivers(),
+            ["nvme", "vmd"]
+        );
+    }
 }

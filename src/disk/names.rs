@@ -1,14 +1,14 @@
 //! Finds the device behind a name such as /dev/disk/by-id/..., with or without udev.
 
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::inventory::{Device, Machine};
-use super::probe;
 use super::tag::{self, Tag};
 use super::target::{Access, Target};
+use super::{md, probe};
 
 /// The name by which a config means the disk that it is installed on.
 pub const BOOT_DISK: &str = "/dev/disk/by-id/coreos-boot-disk";
@@ -20,13 +20,36 @@ pub struct Spot {
     pub partition: Option<u32>,
 }
 
+/// If the name is the boot disk's or one of its partitions', the partition's number.
+pub fn on_boot_disk(name: &str) -> Option<Option<u32>> {
+    match name.strip_prefix(BOOT_DISK)? {
+        "" => Some(None),
+        rest => rest.strip_prefix("-part")?.parse().ok().map(Some),
+    }
+}
+
+/// Whether firmware could see the disk.
+pub fn is_hardware(machine: &Machine, path: &Path) -> bool {
+    let device = path
+        .metadata()
+        .ok()
+        .and_then(|found| machine.device(found.rdev()));
+    device.is_some_and(|device| device.backing_file().is_none())
+}
+
 /// Opens the whole disk that a name stands for.
 pub fn open(machine: &Machine, name: &Path, access: Access) -> Result<Target> {
     let open = |Spot { disk, partition }: Spot| {
-        ensure!(partition.is_none(), "it is a partition, and an image needs a whole disk, such as {}", disk.display());
+        ensure!(
+            partition.is_none(),
+            "it is a partition, and an image needs a whole disk, such as {}",
+            disk.display()
+        );
         Target::open(machine, &disk, access)
     };
-    locate(machine, name).and_then(open).with_context(|| format!("the target {}", name.display()))
+    locate(machine, name)
+        .and_then(open)
+        .with_context(|| format!("the target {}", name.display()))
 }
 
 pub fn locate(machine: &Machine, name: &Path) -> Result<Spot> {
@@ -38,14 +61,22 @@ pub fn locate(machine: &Machine, name: &Path) -> Result<Spot> {
         return Ok(spot);
     }
     let stem = text.trim_end_matches(|letter: char| letter.is_ascii_digit());
-    let partition = text[stem.len()..].parse().ok().filter(|_| text.starts_with("/dev/"));
+    let partition = text[stem.len()..]
+        .parse()
+        .ok()
+        .filter(|_| text.starts_with("/dev/"));
     // The kernel puts a p between a disk's name and the number only if the name ends in a digit.
     let ends_in_digit = |name: &&str| name.ends_with(|last: char| last.is_ascii_digit());
-    let disk_name = stem.strip_suffix("-part").or(stem.strip_suffix('p').filter(ends_in_digit)).unwrap_or(stem);
+    let disk_name = stem
+        .strip_suffix("-part")
+        .or(stem.strip_suffix('p').filter(ends_in_digit))
+        .unwrap_or(stem);
     let disk = existing(machine, Path::new(disk_name))
         .filter(|spot| partition.is_some() && spot.partition.is_none() && !spot.disk.is_dir());
-    let disk =
-        disk.context("it cannot be found (`glowplug disks` lists disks; `truncate -s 10G FILE` makes an image file)")?;
+    let disk = disk.context(
+        "it cannot be found (`glowplug disks` lists disks; \
+         `truncate -s 10G FILE` makes an image file)",
+    )?;
     Ok(Spot { partition, ..disk })
 }
 
@@ -54,45 +85,80 @@ fn existing(machine: &Machine, name: &Path) -> Option<Spot> {
         Ok(found) if found.file_type().is_block_device() => machine.device(found.rdev()),
         Ok(_) => None,
         Err(_) => {
-            let mut named: Vec<_> =
-                machine.disks().into_iter().filter(|disk| is_called(disk, &name.to_string_lossy())).collect();
+            let mut named: Vec<_> = machine
+                .disks()
+                .into_iter()
+                .filter(|disk| is_called(disk, &name.to_string_lossy()))
+                .collect();
             // A path of a multipath device has the same ids as the others, and stands for the map.
-            let map = named.first().and_then(|path| path.holders().into_iter().find(Device::is_multipath));
+            let map = named
+                .first()
+                .and_then(|path| path.holders().into_iter().find(Device::is_multipath));
             named.truncate(1);
-            return Some(Spot { disk: map.or(named.pop())?.path(), partition: None });
+            return Some(Spot {
+                disk: map.or(named.pop())?.path(),
+                partition: None,
+            });
         }
     };
-    Some(match device.as_ref().and_then(|device| device.parent().zip(device.partition_number())) {
-        Some((disk, number)) => Spot { disk: disk.path(), partition: Some(number) },
-        None => Spot { disk: name.to_owned(), partition: None },
-    })
+    Some(
+        match device
+            .as_ref()
+            .and_then(|device| device.parent().zip(device.partition_number()))
+        {
+            Some((disk, number)) => Spot {
+                disk: disk.path(),
+                partition: Some(number),
+            },
+            None => Spot {
+                disk: name.to_owned(),
+                partition: None,
+            },
+        },
+    )
 }
 
 fn is_called(disk: &Device, name: &str) -> bool {
     disk.links().iter().any(|link| link == name)
-        || name.strip_prefix("/dev/md/").is_some_and(|wanted| array_name(disk).as_deref() == Some(wanted))
+        || name
+            .strip_prefix("/dev/md/")
+            .is_some_and(|wanted| array_name(disk).as_deref() == Some(wanted))
 }
 
 /// An array's name is only in its members' superblocks, after the name of the host that made it.
 fn array_name(array: &Device) -> Option<String> {
-    let member = array.members().into_iter().next()?;
-    let offset = match array.attribute("md/metadata_version")?.as_str() {
-        "1.0" => member.size().checked_sub(8192)? & !4095,
-        "1.1" => 0,
-        _ => 4096,
-    };
-    let mut name = [0; 32];
-    std::fs::File::open(member.path()).ok()?.read_exact_at(&mut name, offset + 32).ok()?;
-    Some(String::from_utf8_lossy(&name).trim_end_matches('\0').rsplit(':').next()?.to_owned())
+    let member = Target::peek(&array.members().first()?.path()).ok()?;
+    Some(md::member(&member, &(0..member.size)).ok()??.array_name)
 }
 
 /// Everything that bears the tag, on the disks that `is_candidate` accepts.
-pub fn tagged(machine: &Machine, tag: Tag, value: &str, is_candidate: &dyn Fn(&Device) -> bool) -> Vec<Spot> {
+pub fn tagged(
+    machine: &Machine,
+    tag: Tag,
+    value: &str,
+    is_candidate: &dyn Fn(&Device) -> bool,
+) -> Vec<Spot> {
     let mut spots = Vec::new();
-    for disk in machine.disks().iter().filter(|disk| disk.is_readable_disk() && is_candidate(disk)) {
-        let Ok(target) = Target::peek(&disk.path()) else { continue };
-        let bears = |range| probe::identify(&target, range).ok().flatten().is_some_and(|found| found.bears(tag, value));
-        let partitions = target.table().ok().flatten().map(|table| table.partitions).unwrap_or_default();
+    for disk in machine
+        .disks()
+        .iter()
+        .filter(|disk| disk.is_readable_disk() && is_candidate(disk))
+    {
+        let Ok(target) = Target::peek(&disk.path()) else {
+            continue;
+        };
+        let bears = |range| {
+            probe::identify(&target, range)
+                .ok()
+                .flatten()
+                .is_some_and(|found| found.bears(tag, value))
+        };
+        let partitions = target
+            .table()
+            .ok()
+            .flatten()
+            .map(|table| table.partitions)
+            .unwrap_or_default();
         let matching = partitions
             .iter()
             .filter(|partition| partition.bears(tag, value) || bears(partition.range.clone()))
@@ -100,7 +166,10 @@ pub fn tagged(machine: &Machine, tag: Tag, value: &str, is_candidate: &dyn Fn(&D
         spots.extend(
             matching
                 .chain(bears(0..target.size).then_some(None))
-                .map(|partition| Spot { disk: disk.path(), partition }),
+                .map(|partition| Spot {
+                    disk: disk.path(),
+                    partition,
+                }),
         );
     }
     spots
@@ -108,8 +177,16 @@ pub fn tagged(machine: &Machine, tag: Tag, value: &str, is_candidate: &dyn Fn(&D
 
 pub fn only(mut spots: Vec<Spot>, name: &str) -> Result<Spot> {
     if spots.len() > 1 {
-        let disks: Vec<_> = spots.iter().map(|spot| spot.disk.display().to_string()).collect();
-        bail!("{name} is ambiguous: it is on {}; name the disk by its id or path instead", disks.join(" and "));
+        let disks: Vec<_> = spots
+            .iter()
+            .map(|spot| spot.disk.display().to_string())
+            .collect();
+        bail!(
+            "{name} is ambiguous: it is on {}; name the disk by its id or path instead",
+            disks.join(" and ")
+        );
     }
-    spots.pop().with_context(|| format!("{name} cannot be found on any disk"))
+    spots
+        .pop()
+        .with_context(|| format!("{name} cannot be found on any disk"))
 }

@@ -21,8 +21,9 @@ pub fn parse(name: &str) -> Option<(Tag, String)> {
     .find(|(known, _)| *known == kind)?
     .1;
     // udev writes a space or a slash as \x20 or \x2f.
-    let value = percent_encoding::percent_decode_str(&value.replace('%', "%25").replace("\\x", "%"))
-        .decode_utf8_lossy()
-        .into_owned();
+    let value =
+        percent_encoding::percent_decode_str(&value.replace('%', "%25").replace("\\x", "%"))
+            .decode_utf8_lossy()
+            .into_owned();
     Some((tag, value))
 }

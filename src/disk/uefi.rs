@@ -8,11 +8,10 @@ use tracing::info;
 use super::gpt::Partition;
 use crate::sys::efivars;
 
-/// Entries whose label starts so are ours, or flatcar-install's.
-pub const LABEL: &str = "Flatcar Container Linux";
-
 pub struct Entry<'a> {
     pub label: String,
+    /// Entries whose label starts so are ours, or those of the system's own installer.
+    pub family: &'a str,
     pub partition: &'a Partition,
     pub sector_size: u64,
     pub loader: &'a str,
@@ -46,25 +45,55 @@ pub fn boot_next(entry: &Entry<'_>, rank: Rank) -> Result<()> {
         }
     }
     let order = efivars::read("BootOrder")?.unwrap_or_default();
-    let order: Vec<_> = order.as_chunks().0.iter().copied().map(u16::from_le_bytes).collect();
-    let changes = plan(&present, &order, rank).context("the firmware has no free boot entry")?;
+    let order: Vec<_> = order
+        .as_chunks()
+        .0
+        .iter()
+        .copied()
+        .map(u16::from_le_bytes)
+        .collect();
+    let changes = plan(&present, &order, rank, entry.family)
+        .context("the firmware has no free boot entry")?;
     efivars::write(&variable(changes.number), &entry.to_bytes())?;
-    efivars::write("BootOrder", &changes.order.iter().flat_map(|number| number.to_le_bytes()).collect::<Vec<_>>())?;
-    changes.duplicates.iter().try_for_each(|&number| efivars::remove(&variable(number)))?;
+    efivars::write(
+        "BootOrder",
+        &changes
+            .order
+            .iter()
+            .flat_map(|number| number.to_le_bytes())
+            .collect::<Vec<_>>(),
+    )?;
+    changes
+        .duplicates
+        .iter()
+        .try_for_each(|&number| efivars::remove(&variable(number)))?;
     efivars::write("BootNext", &changes.number.to_le_bytes())?;
     info!("the UEFI entry {} boots next", variable(changes.number));
     Ok(())
 }
 
-fn plan(present: &BTreeMap<u16, Vec<u8>>, order: &[u16], rank: Rank) -> Option<Changes> {
-    let label: Vec<_> = LABEL.encode_utf16().flat_map(u16::to_le_bytes).collect();
+fn plan(
+    present: &BTreeMap<u16, Vec<u8>>,
+    order: &[u16],
+    rank: Rank,
+    family: &str,
+) -> Option<Changes> {
+    let label: Vec<_> = family.encode_utf16().flat_map(u16::to_le_bytes).collect();
     let is_ours = |option: &[u8]| option.get(6..).is_some_and(|rest| rest.starts_with(&label));
-    let mut ours: Vec<_> = present.iter().filter(|(_, option)| is_ours(option)).map(|(&number, _)| number).collect();
-    ours.sort_by_key(|number| order.iter().position(|listed| listed == number).unwrap_or(usize::MAX));
-    let number = ours
-        .first()
-        .copied()
-        .or_else(|| (0..=u16::MAX).find(|number| !present.contains_key(number) && !order.contains(number)))?;
+    let mut ours: Vec<_> = present
+        .iter()
+        .filter(|(_, option)| is_ours(option))
+        .map(|(&number, _)| number)
+        .collect();
+    ours.sort_by_key(|number| {
+        order
+            .iter()
+            .position(|listed| listed == number)
+            .unwrap_or(usize::MAX)
+    });
+    let number = ours.first().copied().or_else(|| {
+        (0..=u16::MAX).find(|number| !present.contains_key(number) && !order.contains(number))
+    })?;
     let duplicates = ours.split_off(ours.len().min(1));
     // Some firmware will not boot with a number twice in its order.
     let mut new_order = Vec::from_iter(matches!(rank, Rank::First).then_some(number));
@@ -76,7 +105,11 @@ fn plan(present: &BTreeMap<u16, Vec<u8>>, order: &[u16], rank: Rank) -> Option<C
     if !new_order.contains(&number) {
         new_order.push(number);
     }
-    Some(Changes { number, duplicates, order: new_order })
+    Some(Changes {
+        number,
+        duplicates,
+        order: new_order,
+    })
 }
 
 impl Entry<'_> {
@@ -84,14 +117,44 @@ impl Entry<'_> {
     fn to_bytes(&self) -> Vec<u8> {
         const ACTIVE: u32 = 1;
         const GPT_WITH_GUID: [u8; 2] = [2, 2];
-        let wide = |text: &str| text.encode_utf16().chain([0]).flat_map(u16::to_le_bytes).collect::<Vec<_>>();
-        let node = |kind: [u8; 2], data: &[u8]| [&kind, &(data.len() as u16 + 4).to_le_bytes(), data].concat();
-        let Partition { number, range, guid, .. } = self.partition;
-        let [start, sectors] =
-            [range.start, range.end - range.start].map(|bytes| (bytes / self.sector_size).to_le_bytes());
-        let drive = [&number.to_le_bytes()[..], &start, &sectors, &guid.to_bytes_le(), &GPT_WITH_GUID].concat();
-        let path = [node([4, 1], &drive), node([4, 4], &wide(self.loader)), node([0x7f, 0xff], &[])].concat();
-        [&ACTIVE.to_le_bytes()[..], &(path.len() as u16).to_le_bytes(), &wide(&self.label), &path].concat()
+        let wide = |text: &str| {
+            text.encode_utf16()
+                .chain([0])
+                .flat_map(u16::to_le_bytes)
+                .collect::<Vec<_>>()
+        };
+        let node = |kind: [u8; 2], data: &[u8]| {
+            [&kind, &(data.len() as u16 + 4).to_le_bytes(), data].concat()
+        };
+        let Partition {
+            number,
+            range,
+            guid,
+            ..
+        } = self.partition;
+        let [start, sectors] = [range.start, range.end - range.start]
+            .map(|bytes| (bytes / self.sector_size).to_le_bytes());
+        let drive = [
+            &number.to_le_bytes()[..],
+            &start,
+            &sectors,
+            &guid.to_bytes_le(),
+            &GPT_WITH_GUID,
+        ]
+        .concat();
+        let path = [
+            node([4, 1], &drive),
+            node([4, 4], &wide(self.loader)),
+            node([0x7f, 0xff], &[]),
+        ]
+        .concat();
+        [
+            &ACTIVE.to_le_bytes()[..],
+            &(path.len() as u16).to_le_bytes(),
+            &wide(&self.label),
+            &path,
+        ]
+        .concat()
     }
 }
 
@@ -101,18 +164,44 @@ mod tests {
 
     #[test]
     fn one_entry_is_kept_and_ranked_and_the_rest_go() {
-        let option = |label: &str| [vec![0; 6], label.encode_utf16().flat_map(u16::to_le_bytes).collect()].concat();
+        let plan = |present: &_, order: &[u16], rank| {
+            plan(present, order, rank, "Flatcar Container Linux")
+        };
+        let option = |label: &str| {
+            [
+                vec![0; 6],
+                label.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            ]
+            .concat()
+        };
         let mut present = BTreeMap::from([(0, option("PXE")), (2, option("Shell"))]);
         assert_eq!(
             plan(&present, &[0, 1, 2], Rank::First),
-            Some(Changes { number: 3, duplicates: vec![], order: vec![3, 0, 1, 2] })
+            Some(Changes {
+                number: 3,
+                duplicates: vec![],
+                order: vec![3, 0, 1, 2]
+            })
         );
-        assert_eq!(plan(&present, &[0, 2], Rank::Last).unwrap().order, [0, 2, 1]);
-        present.extend([(4, option("Flatcar Container Linux stable")), (5, option("Flatcar Container Linux beta"))]);
+        assert_eq!(
+            plan(&present, &[0, 2], Rank::Last).unwrap().order,
+            [0, 2, 1]
+        );
+        present.extend([
+            (4, option("Flatcar Container Linux stable")),
+            (5, option("Flatcar Container Linux beta")),
+        ]);
         assert_eq!(
             plan(&present, &[0, 5, 0, 4, 2], Rank::First),
-            Some(Changes { number: 5, duplicates: vec![4], order: vec![5, 0, 2] })
+            Some(Changes {
+                number: 5,
+                duplicates: vec![4],
+                order: vec![5, 0, 2]
+            })
         );
-        assert_eq!(plan(&present, &[0, 5, 2], Rank::Last).unwrap().order, [0, 5, 2]);
+        assert_eq!(
+            plan(&present, &[0, 5, 2], Rank::Last).unwrap().order,
+            [0, 5, 2]
+        );
     }
 }

@@ -37,7 +37,12 @@ pub struct Attributes {
 
 impl Attributes {
     pub fn root(mode: u32) -> Self {
-        Self { mode, user: 0, group: 0, modified: None }
+        Self {
+            mode,
+            user: 0,
+            group: 0,
+            modified: None,
+        }
     }
 
     fn apply(self, file: &File) -> std::io::Result<()> {
@@ -51,8 +56,9 @@ impl Attributes {
 /// Fails where this process could not mount a filesystem of this kind from a partition.
 pub fn check_mountable(kind: &str) -> Result<()> {
     LoopDevice::check_available()?;
-    mount::check_supported(kind)
-        .with_context(|| format!("mounting {kind} is not possible here (run as root, with the {kind} module loaded)"))
+    mount::check_supported(kind).with_context(|| {
+        format!("mounting {kind} is not possible here (run as root, with the {kind} module loaded)")
+    })
 }
 
 /// A range of a disk that holds a filesystem.
@@ -64,19 +70,34 @@ pub struct Part {
 }
 
 impl Part {
-    pub fn of_image(partition: &Partition) -> Self {
-        Self { range: partition.range.clone(), in_image: Some(partition.label.clone()), options: Vec::new() }
+    /// `subvolume` counts if it holds btrfs.
+    pub fn of_image(partition: &Partition, subvolume: Option<&str>) -> Self {
+        Self {
+            range: partition.range.clone(),
+            in_image: Some(partition.label.clone()),
+            options: Vec::from_iter(subvolume.map(|name| format!("subvol={name}"))),
+        }
     }
 
     /// Of a user's mount options, only the choice of a subvolume bears on where files land.
     pub fn data(range: Range<u64>, mount_options: &[String]) -> Self {
-        let options =
-            mount_options.iter().flat_map(|list| list.split(',')).filter(|option| option.starts_with("subvol"));
-        Self { range, in_image: None, options: options.map(str::to_owned).collect() }
+        let options = mount_options
+            .iter()
+            .flat_map(|list| list.split(','))
+            .filter(|option| option.starts_with("subvol"));
+        Self {
+            range,
+            in_image: None,
+            options: options.map(str::to_owned).collect(),
+        }
     }
 
     fn name(&self) -> String {
-        self.in_image.as_ref().map_or("its filesystem".to_owned(), |label| format!("the partition {label}"))
+        self.in_image
+            .as_ref()
+            .map_or("its filesystem".to_owned(), |label| {
+                format!("the partition {label}")
+            })
     }
 
     fn kind(&self, target: &Target) -> Result<&'static str> {
@@ -88,8 +109,11 @@ impl Part {
     }
 
     fn mount(&self, target: &Target, kind: &str, writable: bool) -> Result<(Volume, LoopDevice)> {
-        let mut options: Vec<_> = self.options.iter().map(String::as_str).collect();
-        options.extend((kind == "btrfs" && self.in_image.as_deref() == Some("ROOT")).then_some("subvol=root"));
+        let own = self
+            .options
+            .iter()
+            .filter(|_| kind == "btrfs" || self.in_image.is_none());
+        let mut options: Vec<_> = own.map(String::as_str).collect();
         options.extend((kind == "xfs").then_some("nouuid"));
         options.extend(match kind {
             _ if writable => &[][..],
@@ -98,7 +122,8 @@ impl Part {
             _ => &["ro", "norecovery"],
         });
         let device = target.window(&self.range, writable)?;
-        let top = mount::detached(kind, device.path(), &options).with_context(|| format!("mounting it as {kind}"))?;
+        let top = mount::detached(kind, device.path(), &options)
+            .with_context(|| format!("mounting it as {kind}"))?;
         Ok((Volume { top }, device))
     }
 }
@@ -110,7 +135,8 @@ pub fn edit<T>(target: &Target, part: &Part, work: impl FnOnce(&Volume) -> Resul
             let (volume, _device) = part.mount(target, kind, true)?;
             let outcome = work(&volume)?;
             // Unmounting reports no errors, so they are collected here.
-            nix::unistd::syncfs(volume.open(Path::new("/"), OFlag::O_DIRECTORY)?).context("flushing it")?;
+            nix::unistd::syncfs(volume.open(Path::new("/"), OFlag::O_DIRECTORY)?)
+                .context("flushing it")?;
             Ok(outcome)
         };
         // A user's own filesystem has no twin, and its id must survive a kill.
@@ -124,17 +150,33 @@ pub fn edit<T>(target: &Target, part: &Part, work: impl FnOnce(&Volume) -> Resul
 }
 
 /// Mounts a filesystem for the length of `work`, through a device that cannot write.
-pub fn inspect<T>(target: &Target, part: &Part, work: impl FnOnce(&Volume) -> Result<T>) -> Result<T> {
-    part.kind(target).and_then(|kind| work(&part.mount(target, kind, false)?.0)).with_context(|| part.name())
+pub fn inspect<T>(
+    target: &Target,
+    part: &Part,
+    work: impl FnOnce(&Volume) -> Result<T>,
+) -> Result<T> {
+    part.kind(target)
+        .and_then(|kind| work(&part.mount(target, kind, false)?.0))
+        .with_context(|| part.name())
 }
 
 impl Volume {
     fn open(&self, path: &Path, flags: OFlag) -> nix::Result<File> {
-        let mode = if flags.contains(OFlag::O_CREAT) { Mode::S_IRUSR | Mode::S_IWUSR } else { Mode::empty() };
-        let how = OpenHow::new().flags(flags | OFlag::O_CLOEXEC).mode(mode).resolve(ResolveFlag::RESOLVE_IN_ROOT);
+        let mode = if flags.contains(OFlag::O_CREAT) {
+            Mode::S_IRUSR | Mode::S_IWUSR
+        } else {
+            Mode::empty()
+        };
+        let how = OpenHow::new()
+            .flags(flags | OFlag::O_CLOEXEC)
+            .mode(mode)
+            .resolve(ResolveFlag::RESOLVE_IN_ROOT);
         // The kernel asks for another try if a rename or mount anywhere raced with the look-up.
         let mut tries = std::iter::repeat_with(|| openat2(&self.top, path, how)).take(100);
-        tries.find(|opened| !matches!(opened, Err(Errno::EAGAIN))).unwrap_or(Err(Errno::EAGAIN)).map(File::from)
+        tries
+            .find(|opened| !matches!(opened, Err(Errno::EAGAIN)))
+            .unwrap_or(Err(Errno::EAGAIN))
+            .map(File::from)
     }
 
     pub fn read(&self, path: &Path) -> Result<Option<Vec<u8>>> {
@@ -168,7 +210,11 @@ impl Volume {
         };
         self.make_folder(folder_of(path), Attributes::root(0o755))?;
         let make = || {
-            mkdirat(self.open(folder_of(path), OFlag::O_DIRECTORY)?, name, Mode::S_IRWXU)?;
+            mkdirat(
+                self.open(folder_of(path), OFlag::O_DIRECTORY)?,
+                name,
+                Mode::S_IRWXU,
+            )?;
             attributes.apply(&self.open(path, OFlag::O_DIRECTORY)?)
         };
         make().with_context(|| format!("making the folder {}", path.display()))

@@ -27,22 +27,34 @@ impl AlignedBuffer {
     }
 
     pub fn bytes(&mut self) -> &mut [u8] {
-        let (start, len) = (self.0.as_ptr().align_offset(ALIGNMENT as usize), self.0.len() - ALIGNMENT as usize);
+        let (start, len) = (
+            self.0.as_ptr().align_offset(ALIGNMENT as usize),
+            self.0.len() - ALIGNMENT as usize,
+        );
         &mut self.0[start..][..len]
     }
 }
 
 enum Request {
-    Write { offset: u64, buffer: AlignedBuffer, len: usize },
+    Write {
+        offset: u64,
+        buffer: AlignedBuffer,
+        len: usize,
+    },
     Zero(Range<u64>),
 }
 
 impl Request {
     fn summary(&mut self) -> (Range<u64>, Option<u64>) {
         match self {
-            Self::Write { offset, buffer, len } => {
-                (*offset..*offset + *len as u64, Some(crc_fast::crc64_nvme(&buffer.bytes()[..*len])))
-            }
+            Self::Write {
+                offset,
+                buffer,
+                len,
+            } => (
+                *offset..*offset + *len as u64,
+                Some(crc_fast::crc64_nvme(&buffer.bytes()[..*len])),
+            ),
             Self::Zero(range) => (range.clone(), None),
         }
     }
@@ -68,7 +80,8 @@ pub fn read_back(target: &Target, journal: Journal, done: &AtomicU64) -> Result<
     let mut buffer = AlignedBuffer::new(BUFFER_BYTES);
     for (range, checksum) in journal.into_inner().unwrap_or_else(PoisonError::into_inner) {
         for offset in range.clone().step_by(BUFFER_BYTES) {
-            let bytes = &mut buffer.bytes()[..(range.end - offset).min(BUFFER_BYTES as u64) as usize];
+            let bytes =
+                &mut buffer.bytes()[..(range.end - offset).min(BUFFER_BYTES as u64) as usize];
             target.read_past_cache(offset, bytes)?;
             let is_same = checksum.map_or_else(
                 || bytes.iter().fold(0, |any, byte| any | byte) == 0,
@@ -103,7 +116,10 @@ pub fn write_stream<T>(
                 for mut request in &request_rx {
                     if let Some(journal) = journal {
                         let entry = request.summary();
-                        journal.lock().unwrap_or_else(PoisonError::into_inner).push(entry);
+                        journal
+                            .lock()
+                            .unwrap_or_else(PoisonError::into_inner)
+                            .push(entry);
                     }
                     match perform(target, request, &spare_tx) {
                         Ok(len) => drop(done.fetch_add(len, Ordering::Relaxed)),
@@ -137,7 +153,11 @@ pub fn write_stream<T>(
 fn perform(target: &Target, request: Request, spare: &Sender<AlignedBuffer>) -> Result<u64> {
     match request {
         Request::Zero(range) => target.zero(range.clone()).map(|()| range.end - range.start),
-        Request::Write { offset, mut buffer, len } => {
+        Request::Write {
+            offset,
+            mut buffer,
+            len,
+        } => {
             target.write_at(offset, &buffer.bytes()[..len])?;
             let _ = spare.send(buffer);
             Ok(len as u64)
@@ -161,7 +181,11 @@ impl Writer {
             return self.fill(len, |space| space.fill(byte));
         }
         self.zeros += len;
-        if self.zeros >= MAX_ZERO_REQUEST { self.settle_zeros() } else { Ok(()) }
+        if self.zeros >= MAX_ZERO_REQUEST {
+            self.settle_zeros()
+        } else {
+            Ok(())
+        }
     }
 
     fn settle_zeros(&mut self) -> Result<()> {
@@ -201,15 +225,24 @@ impl Writer {
             return Ok(());
         }
         let buffer = std::mem::replace(&mut self.buffer, AlignedBuffer(Vec::new()));
-        self.send(Request::Write { offset: self.offset, buffer, len: self.filled })?;
-        self.buffer = self.spare.try_recv().unwrap_or_else(|_| AlignedBuffer::new(BUFFER_BYTES));
+        self.send(Request::Write {
+            offset: self.offset,
+            buffer,
+            len: self.filled,
+        })?;
+        self.buffer = self
+            .spare
+            .try_recv()
+            .unwrap_or_else(|_| AlignedBuffer::new(BUFFER_BYTES));
         self.offset += std::mem::take(&mut self.filled) as u64;
         Ok(())
     }
 
     fn send(&self, request: Request) -> Result<()> {
         self.failures.try_recv().map_or(Ok(()), Err)?;
-        self.requests.send(request).map_err(|_| anyhow!("the writer threads stopped"))
+        self.requests
+            .send(request)
+            .map_err(|_| anyhow!("the writer threads stopped"))
     }
 }
 
@@ -249,8 +282,13 @@ mod tests {
             assert!(std::fs::read(&file).unwrap() == expected);
             assert_eq!(done.into_inner(), (at - start) as u64);
             let damage = rng.bool().then(|| rng.usize(start..at));
-            damage.iter().for_each(|&index| target.write_at(index as u64, &[!expected[index]]).unwrap());
-            assert_eq!(read_back(&target, journal, &AtomicU64::new(0)).is_err(), damage.is_some());
+            damage
+                .iter()
+                .for_each(|&index| target.write_at(index as u64, &[!expected[index]]).unwrap());
+            assert_eq!(
+                read_back(&target, journal, &AtomicU64::new(0)).is_err(),
+                damage.is_some()
+            );
         }
     }
 }

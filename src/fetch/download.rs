@@ -5,10 +5,13 @@ use std::io::{self, Read};
 use anyhow::{Context, Result, anyhow};
 use crc_fast::{CrcAlgorithm, Digest};
 use reqwest::blocking::{Client, Response};
-use reqwest::header::{self, HeaderValue};
+use reqwest::header::{self, HeaderMap, HeaderValue};
 use reqwest::{StatusCode, Url};
+use tracing::warn;
 
 use super::location::redacted;
+use super::request::Request;
+use super::response::ends_with_connection;
 use super::retry::{Patience, Setback};
 
 /// What tells one version of a file from another. A server may give any of these, or none.
@@ -24,18 +27,28 @@ impl Version {
         let get = |name| response.headers().get(name).cloned();
         // A weak tag may not be used in If-Range.
         let etag = get(header::ETAG).filter(|tag| !tag.as_bytes().starts_with(b"W/"));
-        Self { etag, modified: get(header::LAST_MODIFIED), len }
+        Self {
+            etag,
+            modified: get(header::LAST_MODIFIED),
+            len,
+        }
     }
 
     fn or(self, other: Self) -> Self {
-        Self { etag: self.etag.or(other.etag), modified: self.modified.or(other.modified), len: self.len.or(other.len) }
+        Self {
+            etag: self.etag.or(other.etag),
+            modified: self.modified.or(other.modified),
+            len: self.len.or(other.len),
+        }
     }
 
     fn differs_from(&self, other: &Self) -> bool {
         fn differ<T: PartialEq>(first: &Option<T>, second: &Option<T>) -> bool {
             first.is_some() && second.is_some() && first != second
         }
-        differ(&self.etag, &other.etag) || differ(&self.modified, &other.modified) || differ(&self.len, &other.len)
+        differ(&self.etag, &other.etag)
+            || differ(&self.modified, &other.modified)
+            || differ(&self.len, &other.len)
     }
 }
 
@@ -48,15 +61,34 @@ pub struct Download {
     received: u64,
     /// Of all that was received, to compare with a server that starts again from the top.
     checksum: Digest,
+    /// How many of the bytes received are the caller's, and not from this server.
+    known: u64,
+    /// Where a response with no length ended. It is the file's end if the server has no more after
+    /// it.
+    apparent_end: Option<u64>,
 }
 
 impl Download {
     /// Goes on after `known`, the bytes that the caller already has.
-    pub fn start(client: Client, url: Url, patience: Patience, known: &mut dyn Read) -> Result<Self> {
+    pub fn start(
+        client: Client,
+        url: Url,
+        patience: Patience,
+        known: &mut dyn Read,
+    ) -> Result<Self> {
         let mut checksum = Digest::new(CrcAlgorithm::Crc64Nvme);
         let received = io::copy(known, &mut checksum)?;
-        let mut download =
-            Self { client, url, patience, response: None, version: Version::default(), received, checksum };
+        let mut download = Self {
+            client,
+            url,
+            patience,
+            response: None,
+            version: Version::default(),
+            received,
+            checksum,
+            known: received,
+            apparent_end: None,
+        };
         download.persist(Self::connect)?;
         Ok(download)
     }
@@ -65,7 +97,10 @@ impl Download {
         self.version.len
     }
 
-    fn persist<T>(&mut self, mut attempt: impl FnMut(&mut Self) -> Result<T, Setback>) -> Result<T> {
+    fn persist<T>(
+        &mut self,
+        mut attempt: impl FnMut(&mut Self) -> Result<T, Setback>,
+    ) -> Result<T> {
         // Time spent away, as on a slow disk, is not the server's doing.
         self.patience.reset();
         loop {
@@ -74,52 +109,94 @@ impl Download {
                 Err(setback) => {
                     self.response = None;
                     let url = redacted(&self.url);
-                    self.patience.bear(&url, setback).with_context(|| format!("downloading {url}"))?;
+                    self.patience
+                        .bear(&url, setback)
+                        .with_context(|| format!("downloading {url}"))?;
                 }
             }
         }
     }
 
-    fn connect(&mut self) -> Result<(), Setback> {
-        let mut request = self.client.get(self.url.clone());
+    /// They ask for the rest of the same file.
+    fn resumption_headers(&self) -> HeaderMap {
+        let mut headers = HeaderMap::new();
         if self.received > 0 {
-            request = request.header(header::RANGE, format!("bytes={}-", self.received));
-            if let Some(validator) = self.version.etag.as_ref().or(self.version.modified.as_ref()) {
-                request = request.header(header::IF_RANGE, validator);
+            headers.extend(
+                format!("bytes={}-", self.received)
+                    .try_into()
+                    .ok()
+                    .map(|range| (header::RANGE, range)),
+            );
+            if let Some(validator) = self
+                .version
+                .etag
+                .as_ref()
+                .or(self.version.modified.as_ref())
+            {
+                headers.insert(header::IF_RANGE, validator.clone());
             }
         }
-        let mut response = request.send().map_err(Setback::of_request)?;
+        headers
+    }
+
+    fn connect(&mut self) -> Result<(), Setback> {
+        let headers = self.resumption_headers();
+        let mut response = Request::get(&self.url).send(&self.client, &headers)?;
         let (start, len) = match response.status() {
             StatusCode::OK => (0, response.content_length()),
             StatusCode::PARTIAL_CONTENT => content_range(&response)
                 .filter(|&(start, _)| start == self.received || start == 0)
-                .ok_or_else(|| Setback::Final(anyhow!("the server sent another range than the one asked for")))?,
-            StatusCode::RANGE_NOT_SATISFIABLE | StatusCode::PRECONDITION_FAILED if self.received > 0 => {
+                .ok_or_else(|| {
+                    Setback::Final(anyhow!(
+                        "the server sent another range than the one asked for"
+                    ))
+                })?,
+            StatusCode::RANGE_NOT_SATISFIABLE if self.is_at_apparent_end() => {
+                self.version.len = Some(self.received);
+                return Ok(());
+            }
+            StatusCode::RANGE_NOT_SATISFIABLE | StatusCode::PRECONDITION_FAILED
+                if self.received > 0 =>
+            {
                 return Err(changed());
             }
             _ => return Err(Setback::of_status(&response)),
         };
         let version = Version::of(&response, len);
-        if self.received > 0 && version.differs_from(&self.version) {
+        if self.received > 0
+            && (version.differs_from(&self.version) || len.is_some_and(|len| len < self.received))
+        {
             return Err(changed());
         } else if self.received > 0 && start == 0 {
             self.skip_received(&mut response)?;
         }
-        self.version = if self.received == 0 { version } else { self.version.clone().or(version) };
+        self.version = if self.received == 0 {
+            version
+        } else {
+            self.version.clone().or(version)
+        };
         self.response = Some(response);
         Ok(())
     }
 
     fn skip_received(&self, response: &mut Response) -> Result<(), Setback> {
         let mut again = Digest::new(CrcAlgorithm::Crc64Nvme);
-        let skipped = io::copy(&mut response.take(self.received), &mut again).map_err(Setback::of_body)?;
-        if skipped < self.received {
+        let skipped =
+            io::copy(&mut response.take(self.received), &mut again).map_err(Setback::of_body)?;
+        // What the caller has may be of another, longer file, which no retry would mend.
+        if skipped < self.received && self.received == self.known {
+            return Err(changed());
+        } else if skipped < self.received {
             return Err(Setback::of_body(io::ErrorKind::UnexpectedEof.into()));
         }
         if again.finalize() != self.checksum.finalize() {
             return Err(changed());
         }
         Ok(())
+    }
+
+    fn is_at_apparent_end(&self) -> bool {
+        self.version.len.is_none() && self.apparent_end == Some(self.received)
     }
 
     fn try_read(&mut self, buffer: &mut [u8]) -> Result<usize, Setback> {
@@ -129,9 +206,25 @@ impl Download {
         if self.response.is_none() {
             self.connect()?;
         }
-        let count = self.response.as_mut().map_or(Ok(0), |body| body.read(buffer)).map_err(Setback::of_body)?;
+        let count = self
+            .response
+            .as_mut()
+            .map_or(Ok(0), |body| body.read(buffer))
+            .map_err(Setback::of_body)?;
         if count == 0 && self.version.len.is_some_and(|len| self.received < len) {
             return Err(Setback::of_body(io::ErrorKind::UnexpectedEof.into()));
+        }
+        if count == 0 && self.version.len.is_none() {
+            if self
+                .response
+                .take()
+                .is_some_and(|response| ends_with_connection(&response))
+                && !self.is_at_apparent_end()
+            {
+                self.apparent_end = Some(self.received);
+                return self.try_read(buffer);
+            }
+            self.version.len = Some(self.received);
         }
         self.received += count as u64;
         self.checksum.update(&buffer[..count]);
@@ -141,7 +234,17 @@ impl Download {
 
 impl Read for Download {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.persist(|download| download.try_read(buffer)).map_err(io::Error::other)
+        match self.persist(|download| download.try_read(buffer)) {
+            // A URL may serve only once. The file's signature or hash has the last word.
+            Err(error) if self.is_at_apparent_end() => {
+                warn!(
+                    "the server gave no length, and did not confirm that the file is whole: {error:#}"
+                );
+                self.version.len = Some(self.received);
+                Ok(0)
+            }
+            other => other.map_err(io::Error::other),
+        }
     }
 }
 
@@ -153,6 +256,14 @@ fn changed() -> Setback {
 
 /// The first byte and the whole length in `Content-Range: bytes 5-9/10`.
 fn content_range(response: &Response) -> Option<(u64, Option<u64>)> {
-    let range = response.headers().get(header::CONTENT_RANGE)?.to_str().ok()?.strip_prefix("bytes ")?;
-    Some((range.split_once('-')?.0.parse().ok()?, range.split_once('/')?.1.parse().ok()))
+    let range = response
+        .headers()
+        .get(header::CONTENT_RANGE)?
+        .to_str()
+        .ok()?
+        .strip_prefix("bytes ")?;
+    Some((
+        range.split_once('-')?.0.parse().ok()?,
+        range.split_once('/')?.1.parse().ok(),
+    ))
 }

@@ -18,13 +18,20 @@ impl FromStr for Location {
 
     fn from_str(text: &str) -> Result<Self> {
         let is_scheme = |word: &str| word.chars().all(|letter| letter.is_ascii_alphanumeric());
-        if !text.split_once("://").is_some_and(|(scheme, _)| is_scheme(scheme)) {
+        if !text
+            .split_once("://")
+            .is_some_and(|(scheme, _)| is_scheme(scheme))
+        {
             return Ok(Self::Path(text.into()));
         }
         let url = Url::parse(text).context("it is not a valid URL")?;
         match url.scheme() {
             "http" | "https" => Ok(Self::Url(url)),
-            "file" => Ok(Self::Path(url.to_file_path().ok().context("a file URL starts with file:///")?)),
+            "file" => Ok(Self::Path(
+                url.to_file_path()
+                    .ok()
+                    .context("a file URL starts with file:///")?,
+            )),
             scheme => bail!("the scheme {scheme} is not supported; use http, https or a path"),
         }
     }
@@ -41,6 +48,14 @@ impl Location {
                 }
                 Self::Url(url)
             }
+        }
+    }
+
+    /// The last part of its path, as it is written.
+    pub fn file_name(&self) -> String {
+        match self {
+            Self::Path(path) => crate::sys::files::name_of(path),
+            Self::Url(url) => url.path().rsplit('/').next().unwrap_or_default().to_owned(),
         }
     }
 
@@ -95,22 +110,77 @@ pub fn redacted(url: &Url) -> String {
     shown.into()
 }
 
+/// Any text, with the logins of its URLs hidden. A password may hold any sign but a space.
+pub fn without_logins(text: &str) -> String {
+    let word = |word: &str| {
+        let hidden = word.split_once("://").and_then(|(before, rest)| {
+            let (login, after) = rest.rsplit_once('@')?;
+            // In `host:8080/a@b` and `host/a@b`, the sign belongs to the path.
+            let is_path = login.split_once('/').is_some_and(|(host, _)| {
+                host.rsplit_once(':')
+                    .is_none_or(|(_, port)| port.ends_with(']') || port.parse::<u16>().is_ok())
+                    && !host.contains('@')
+            });
+            (!is_path).then(|| format!("{before}://***@{after}"))
+        });
+        hidden.unwrap_or_else(|| word.to_owned())
+    };
+    text.split_inclusive(char::is_whitespace)
+        .map(word)
+        .collect()
+}
+
+pub fn web_url(written: &str) -> Result<Url> {
+    Url::parse(written)
+        .ok()
+        .filter(|url| matches!(url.scheme(), "http" | "https"))
+        .context("expected an http or https URL")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn secrets_in_a_url_are_not_shown() {
-        let location: Location = "https://me:hunter2@example.com/i?mac=aa-bb&token=abc&xyz".parse().unwrap();
-        assert_eq!(location.to_string(), "https://***@example.com/i?mac=aa-bb&token=***&***");
+        let location: Location = "https://me:hunter2@example.com/i?mac=aa-bb&token=abc&xyz"
+            .parse()
+            .unwrap();
+        assert_eq!(
+            location.to_string(),
+            "https://***@example.com/i?mac=aa-bb&token=***&***"
+        );
+    }
+
+    #[test]
+    fn logins_are_hidden_in_any_text() {
+        for login in ["me:pw", "token", "me:p@w", "me:p/w#?"] {
+            let text = format!("bad 'x=http://{login}@proxy:3128/'\nnext");
+            assert_eq!(
+                without_logins(&text),
+                "bad 'x=http://***@proxy:3128/'\nnext"
+            );
+        }
+        let plain = "http://a:80/getty@1 http://a/b@c file:///a@b me@example.com";
+        assert_eq!(without_logins(plain), plain);
     }
 
     #[test]
     fn names_stay_one_segment_with_or_without_a_final_slash() {
         for base in ["http://example.com/a", "HTTP://example.com/a/"] {
-            let image = base.parse::<Location>().unwrap().child("1?x#y/z").child("image");
-            assert_eq!(image.signature().to_string(), "http://example.com/a/1%3Fx%23y%2Fz/image.sig");
-            assert_eq!(image.sibling("key").to_string(), "http://example.com/a/1%3Fx%23y%2Fz/key");
+            let image = base
+                .parse::<Location>()
+                .unwrap()
+                .child("1?x#y/z")
+                .child("image");
+            assert_eq!(
+                image.signature().to_string(),
+                "http://example.com/a/1%3Fx%23y%2Fz/image.sig"
+            );
+            assert_eq!(
+                image.sibling("key").to_string(),
+                "http://example.com/a/1%3Fx%23y%2Fz/key"
+            );
         }
     }
 }

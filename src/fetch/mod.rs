@@ -1,7 +1,13 @@
-//! Reads inputs from paths and over HTTP, with retries, resumption, proxies and extra CAs.
+//! Reads inputs from paths and over HTTP, with retries, resumption, proxies and extra CAs. The
+//! entry point is `Fetcher`.
+//! It writes no file and does not know what it fetches. No other folder names the HTTP client's
+//! crate.
 
 mod download;
 mod location;
+pub mod pem;
+mod request;
+mod response;
 mod retry;
 pub mod tls;
 
@@ -12,20 +18,23 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use reqwest::blocking::{Client, RequestBuilder};
-use reqwest::{NoProxy, Proxy, StatusCode, Url, redirect};
+use reqwest::blocking::{Client, Response};
+use reqwest::{NoProxy, Proxy, header, redirect};
 use rustls::pki_types::CertificateDer;
 use tracing::debug;
 
 use crate::sys::files;
 use download::Download;
-pub use location::{Location, redacted};
+pub use location::{Location, redacted, web_url, without_logins};
+pub use pem::MAX_CA_BYTES;
+pub use request::{Method, Request};
+pub use reqwest::Url;
+pub use response::Status;
+use response::ends_with_connection;
 pub use retry::{GaveUp, NoSuchHost, Patience, Rejected, Setback};
 
 /// Every PEM file here is trusted for TLS.
 pub const CA_FOLDER: &str = "/etc/glowplug/ca";
-pub const MAX_CA_BYTES: u64 = 4 << 20;
-const MAX_REDIRECTS: usize = 10;
 const LONGEST_STALL: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Default)]
@@ -43,6 +52,8 @@ pub struct Fetcher {
     route: Route,
     extra_cas: Vec<CertificateDer<'static>>,
     identity: Option<tls::Identity>,
+    /// If there are any, only a CA with one of these digests is trusted.
+    pins: Vec<String>,
     client: OnceLock<Client>,
 }
 
@@ -53,17 +64,29 @@ pub struct Stream {
 }
 
 pub struct Reply {
-    pub status: StatusCode,
+    pub status: Status,
     pub body: Vec<u8>,
+    may_be_cut: bool,
 }
 
 impl Fetcher {
     pub fn new(timeout: Duration, route: Route, ca_files: &[Location]) -> Result<Self> {
-        let mut fetcher = Self { timeout, route, extra_cas: Vec::new(), identity: None, client: OnceLock::new() };
-        let installed = files::entries(Path::new(CA_FOLDER)).into_iter().map(Location::Path);
+        let mut fetcher = Self {
+            timeout,
+            route,
+            extra_cas: Vec::new(),
+            identity: None,
+            pins: Vec::new(),
+            client: OnceLock::new(),
+        };
+        let installed = files::entries(Path::new(CA_FOLDER))
+            .into_iter()
+            .map(Location::Path);
         for location in installed.chain(ca_files.iter().cloned()) {
-            let pem = fetcher.read(&location, MAX_CA_BYTES)?;
-            fetcher.extra_cas.extend(tls::certificates(&pem).with_context(|| format!("the CA file {location}"))?);
+            let bundle = fetcher.read(&location, MAX_CA_BYTES)?;
+            fetcher.extra_cas.extend(
+                pem::certificates(&bundle).with_context(|| format!("the CA file {location}"))?,
+            );
             fetcher.client.take();
         }
         Ok(fetcher)
@@ -71,12 +94,38 @@ impl Fetcher {
 
     /// Presents this certificate to servers that ask for one.
     pub fn with_identity(self, certificate: &Path, key: &Path) -> Result<Self> {
-        let identity = tls::Identity::parse(&files::read(certificate, MAX_CA_BYTES)?, &files::read(key, MAX_CA_BYTES)?);
+        let identity = tls::Identity::parse(
+            &files::read(certificate, MAX_CA_BYTES)?,
+            &files::read(key, MAX_CA_BYTES)?,
+        );
         Ok(Self {
             identity: Some(identity.with_context(|| certificate.display().to_string())?),
             client: OnceLock::new(),
             ..self
         })
+    }
+
+    /// Trusts only a server that presents a CA with one of these digests, of its key or of itself.
+    pub fn pinned(self, pins: &[String], identity: tls::Identity) -> Self {
+        Self {
+            identity: Some(identity),
+            pins: pins.to_vec(),
+            client: OnceLock::new(),
+            ..self
+        }
+    }
+
+    /// The same, but it gives up within seconds.
+    pub fn hasty(&self) -> Self {
+        let timeout = self.timeout.min(Duration::from_secs(6));
+        Self {
+            timeout,
+            route: self.route.clone(),
+            extra_cas: self.extra_cas.clone(),
+            identity: None,
+            pins: Vec::new(),
+            client: OnceLock::new(),
+        }
     }
 
     pub fn patience(&self) -> Patience {
@@ -85,13 +134,20 @@ impl Fetcher {
 
     /// Reads a small document whole. A broken one is fetched again from the start, never spliced.
     pub fn read(&self, location: &Location, limit: u64) -> Result<Vec<u8>> {
-        let url = match location {
-            Location::Path(path) => return files::read(path, limit),
-            Location::Url(url) => url,
-        };
-        debug!("fetching {location}");
-        let request = || self.exchange(|client| client.get(url.clone()), limit)?.success();
-        self.patience().retry(&location.to_string(), request).with_context(|| format!("fetching {location}"))
+        match location {
+            Location::Path(path) => files::read(path, limit),
+            Location::Url(url) => self.get(&Request::get(url), limit),
+        }
+    }
+
+    /// The body of a request's success, with retries.
+    pub fn get(&self, request: &Request, limit: u64) -> Result<Vec<u8>> {
+        let shown = redacted(&request.url);
+        debug!("fetching {shown}");
+        let attempt = || self.exchange(request, limit)?.success();
+        self.patience()
+            .retry(&shown, attempt)
+            .with_context(|| format!("fetching {shown}"))
     }
 
     /// As `read`, but a file that is not there is no error.
@@ -100,12 +156,7 @@ impl Fetcher {
             return files::read_if_present(path, limit);
         }
         match self.read(location, limit) {
-            // Object stores answer 403 for a key that is absent.
-            Err(error)
-                if error.downcast_ref().is_some_and(|Rejected(status)| matches!(status.as_u16(), 403 | 404 | 410)) =>
-            {
-                Ok(None)
-            }
+            Err(error) if is_absence(&error) => Ok(None),
             other => other.map(Some),
         }
     }
@@ -119,31 +170,67 @@ impl Fetcher {
         debug!("opening {location}");
         match location {
             Location::Url(url) => {
-                let download = Download::start(self.client()?.clone(), url.clone(), self.patience(), known)?;
-                Ok(Stream { len: download.len(), reader: Box::new(download) })
+                let download =
+                    Download::start(self.client()?.clone(), url.clone(), self.patience(), known)?;
+                Ok(Stream {
+                    len: download.len(),
+                    reader: Box::new(download),
+                })
             }
             Location::Path(path) => {
                 let mut file = File::open(path).with_context(|| format!("opening {location}"))?;
-                let metadata = file.metadata().with_context(|| format!("examining {location}"))?;
+                let metadata = file
+                    .metadata()
+                    .with_context(|| format!("examining {location}"))?;
                 ensure!(!metadata.is_dir(), "{location} is a folder, not a file");
                 if let skipped @ 1.. = std::io::copy(known, &mut std::io::sink())? {
                     std::io::Seek::seek(&mut file, std::io::SeekFrom::Start(skipped))?;
                 }
-                Ok(Stream { len: metadata.is_file().then_some(metadata.len()), reader: Box::new(file) })
+                Ok(Stream {
+                    len: metadata.is_file().then_some(metadata.len()),
+                    reader: Box::new(file),
+                })
             }
         }
     }
 
     /// One try at a request. Any status that is not transient is a reply.
-    pub fn exchange(&self, request: impl FnOnce(&Client) -> RequestBuilder, limit: u64) -> Result<Reply, Setback> {
-        let client = self.client().map_err(Setback::Final)?;
-        let response = request(client).send().map_err(Setback::of_request)?;
-        let status = response.status();
-        if retry::is_transient(status) {
+    pub fn exchange(&self, request: &Request, limit: u64) -> Result<Reply, Setback> {
+        let mut reply = self.exchange_once(request, limit)?;
+        // Only a second answer can show that a body with no length was cut.
+        while request.method == Method::Get && reply.may_be_cut && reply.status.is_success() {
+            match self.exchange_once(request, limit) {
+                Ok(again)
+                    if again.status == reply.status
+                        && again.body.len() > reply.body.len()
+                        && again.body.starts_with(&reply.body) =>
+                {
+                    reply = again
+                }
+                _ => break,
+            }
+        }
+        Ok(reply)
+    }
+
+    fn exchange_once(&self, request: &Request, limit: u64) -> Result<Reply, Setback> {
+        let response = request.send(
+            self.client().map_err(Setback::Final)?,
+            &header::HeaderMap::new(),
+        )?;
+        let (status, may_be_cut) = (Status::of(&response), ends_with_connection(&response));
+        if status.is_transient() {
             return Err(Setback::of_status(&response));
         }
-        let body = Timed { response, until: std::time::Instant::now() + self.timeout.max(self.stall_limit()) };
-        Ok(Reply { status, body: files::read_limited(body, limit).map_err(Setback::of_body)? })
+        let body = Timed {
+            response,
+            until: std::time::Instant::now() + self.timeout.max(self.stall_limit()),
+        };
+        Ok(Reply {
+            status,
+            body: files::read_limited(body, limit).map_err(Setback::of_body)?,
+            may_be_cut,
+        })
     }
 
     /// Short enough that a stall is retried before the deadline.
@@ -155,17 +242,19 @@ impl Fetcher {
         if let Some(client) = self.client.get() {
             return Ok(client);
         }
+        let tls = tls::client_config(&self.extra_cas, &self.pins, self.identity.as_ref())?;
         let builder = Client::builder()
             .user_agent(concat!("glowplug/", env!("CARGO_PKG_VERSION")))
-            .tls_backend_preconfigured(tls::client_config(&self.extra_cas, self.identity.as_ref())?)
+            .tls_backend_preconfigured(tls)
             .timeout(self.stall_limit())
-            .referer(false)
-            .redirect(redirect::Policy::custom(follow));
+            .redirect(redirect::Policy::none());
         let builder = match &self.route {
             Route::Environment => builder,
             Route::Direct => builder.no_proxy(),
             Route::Proxy(url) => {
-                let proxy = Proxy::all(url.clone()).map_err(reqwest::Error::without_url).context("the proxy")?;
+                let proxy = Proxy::all(url.clone())
+                    .map_err(reqwest::Error::without_url)
+                    .context("the proxy")?;
                 builder.proxy(proxy.no_proxy(NoProxy::from_env()))
             }
         };
@@ -174,25 +263,29 @@ impl Fetcher {
     }
 }
 
-impl Reply {
-    pub fn success(self) -> Result<Vec<u8>, Setback> {
-        if self.status.is_success() { Ok(self.body) } else { Err(Setback::Final(Rejected(self.status).into())) }
-    }
+/// Whether a file is not there. Object stores answer 403 for that.
+pub fn is_absence(error: &anyhow::Error) -> bool {
+    error
+        .downcast_ref()
+        .is_some_and(|Rejected(status)| matches!(status.0, 403 | 404 | 410))
+        || error
+            .downcast_ref::<std::io::Error>()
+            .is_some_and(|error| error.kind() == std::io::ErrorKind::NotFound)
 }
 
-fn follow(attempt: redirect::Attempt<'_>) -> redirect::Action {
-    if attempt.previous().len() > MAX_REDIRECTS {
-        attempt.error(format!("more than {MAX_REDIRECTS} redirects"))
-    } else if attempt.url().scheme() != "https" && attempt.previous().iter().any(|url| url.scheme() == "https") {
-        attempt.error("a redirect leads from HTTPS to plain HTTP; give that URL itself if you trust it")
-    } else {
-        attempt.follow()
+impl Reply {
+    pub fn success(self) -> Result<Vec<u8>, Setback> {
+        if self.status.is_success() {
+            Ok(self.body)
+        } else {
+            Err(Setback::Final(Rejected(self.status).into()))
+        }
     }
 }
 
 /// A document's body, which a server may not trickle out for ever.
 struct Timed {
-    response: reqwest::blocking::Response,
+    response: Response,
     until: std::time::Instant,
 }
 

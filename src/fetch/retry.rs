@@ -5,11 +5,11 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use reqwest::StatusCode;
 use reqwest::blocking::Response;
 use rustls::CertificateError;
 use tracing::warn;
 
+use super::response::Status;
 use crate::text;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
@@ -26,19 +26,27 @@ impl Setback {
         Self::Transient(error, None)
     }
 
-    pub fn of_request(error: reqwest::Error) -> Self {
+    pub(super) fn of_request(error: reqwest::Error) -> Self {
         // The URL may hold a secret; callers name a redacted one.
         let error = error.without_url();
-        if error.is_redirect() || error.is_builder() {
+        if error.is_builder() {
             return Self::Final(error.into());
         }
         let causes = causes(&error);
         let root = causes.last().map(ToString::to_string).unwrap_or_default();
-        if let Some(tls) = causes.iter().find_map(|cause| cause.downcast_ref::<rustls::Error>()) {
+        if let Some(tls) = causes
+            .iter()
+            .find_map(|cause| cause.downcast_ref::<rustls::Error>())
+        {
             return Self::Final(explain_tls(tls));
         }
-        if causes.iter().any(|cause| cause.downcast_ref().is_some_and(hyper::Error::is_parse)) {
-            return Self::Final(anyhow!("the answer is not HTTP ({root}); check the port and the scheme"));
+        if causes
+            .iter()
+            .any(|cause| cause.downcast_ref().is_some_and(hyper::Error::is_parse))
+        {
+            return Self::Final(anyhow!(
+                "the answer is not HTTP ({root}); check the port and the scheme"
+            ));
         }
         // The resolver and the proxy tunnel report these only as text.
         let resolver_is_down = root.contains("Try again") || root.contains("Temporary failure");
@@ -46,7 +54,9 @@ impl Setback {
             return Self::Final(anyhow!(root).context(NoSuchHost));
         }
         if root.contains("proxy authentication required") {
-            return Self::Final(anyhow!("the proxy wants a user and password; put them in its URL"));
+            return Self::Final(anyhow!(
+                "the proxy wants a user and password; put them in its URL"
+            ));
         }
         Self::transient(if error.is_timeout() {
             anyhow!("timed out: the server did not answer, or stalled")
@@ -60,27 +70,29 @@ impl Setback {
         if error.kind() == io::ErrorKind::FileTooLarge {
             return Self::Final(error.into());
         }
-        let root = causes(&error).last().map(ToString::to_string).unwrap_or_default();
+        let root = causes(&error)
+            .last()
+            .map(ToString::to_string)
+            .unwrap_or_default();
         Self::transient(anyhow!("the download broke off or stalled: {root}"))
     }
 
-    pub fn of_status(response: &Response) -> Self {
-        let status = response.status();
-        if !is_transient(status) {
+    pub(super) fn of_status(response: &Response) -> Self {
+        let status = Status::of(response);
+        if !status.is_transient() {
             return Self::Final(Rejected(status).into());
         }
-        let seconds = response.headers().get("retry-after").and_then(|value| value.to_str().ok()?.parse().ok());
+        let seconds = response
+            .headers()
+            .get("retry-after")
+            .and_then(|value| value.to_str().ok()?.parse().ok());
         Self::Transient(Rejected(status).into(), seconds.map(Duration::from_secs))
     }
 }
 
-pub fn is_transient(status: StatusCode) -> bool {
-    status.is_server_error() || matches!(status, StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS)
-}
-
 /// The server answered with a status that is no success.
 #[derive(Debug)]
-pub struct Rejected(pub StatusCode);
+pub struct Rejected(pub Status);
 
 impl std::fmt::Display for Rejected {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -96,7 +108,11 @@ pub struct GaveUp(Duration);
 
 impl std::fmt::Display for GaveUp {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(formatter, "gave up after {} s without progress (--timeout sets this)", self.0.as_secs())
+        write!(
+            formatter,
+            "gave up after {} s without progress (--timeout sets this)",
+            self.0.as_secs()
+        )
     }
 }
 
@@ -111,15 +127,19 @@ impl std::fmt::Display for NoSuchHost {
 
 /// The chain of causes, including what an I/O error wraps, which `source` steps over.
 fn causes<'a>(error: &'a (dyn Error + 'static)) -> Vec<&'a (dyn Error + 'static)> {
-    std::iter::successors(Some(error), |&cause| match cause.downcast_ref::<io::Error>() {
-        Some(io) => Some(io.get_ref()?),
-        None => cause.source(),
+    std::iter::successors(Some(error), |&cause| {
+        match cause.downcast_ref::<io::Error>() {
+            Some(io) => Some(io.get_ref()?),
+            None => cause.source(),
+        }
     })
     .collect()
 }
 
 fn explain_tls(error: &rustls::Error) -> anyhow::Error {
-    use CertificateError::{Expired, ExpiredContext, NotValidYet, NotValidYetContext, UnknownIssuer};
+    use CertificateError::{
+        Expired, ExpiredContext, NotValidYet, NotValidYetContext, UnknownIssuer,
+    };
     use rustls::AlertDescription::{BadCertificate, CertificateRequired, UnknownCA};
     match error {
         rustls::Error::InvalidCertificate(NotValidYet | NotValidYetContext { .. }) => anyhow!(
@@ -133,6 +153,11 @@ fn explain_tls(error: &rustls::Error) -> anyhow::Error {
         rustls::Error::InvalidCertificate(UnknownIssuer) => {
             anyhow!(
                 "the server's TLS certificate has an unknown issuer; add its CA with --ca-file, tls_ca_file or SSL_CERT_FILE"
+            )
+        }
+        rustls::Error::InvalidCertificate(CertificateError::ApplicationVerificationFailure) => {
+            anyhow!(
+                "the server's TLS certificate is not from the CA that ca_sha256 names; check that and the url, or restore the server's state"
             )
         }
         rustls::Error::AlertReceived(CertificateRequired | BadCertificate | UnknownCA) => anyhow!(
@@ -151,7 +176,11 @@ pub struct Patience {
 
 impl Patience {
     pub fn new(limit: Duration) -> Self {
-        Self { limit, since: Instant::now(), pause: FIRST_PAUSE }
+        Self {
+            limit,
+            since: Instant::now(),
+            pause: FIRST_PAUSE,
+        }
     }
 
     pub fn reset(&mut self) {
@@ -168,14 +197,26 @@ impl Patience {
         if left.is_zero() {
             return Err(error.context(GaveUp(self.limit)));
         }
-        let pause = self.pause.mul_f64(0.5 + fastrand::f64() / 2.0).max(asked.unwrap_or_default()).min(left);
+        let pause = self
+            .pause
+            .mul_f64(0.5 + fastrand::f64() / 2.0)
+            .max(asked.unwrap_or_default())
+            .min(left);
         self.pause = (self.pause * 2).min(LONGEST_PAUSE);
-        warn!("{subject}: {error:#}; trying again in {:.1} s, for {} s more", pause.as_secs_f64(), left.as_secs());
+        warn!(
+            "{subject}: {error:#}; trying again in {:.1} s, for {} s more",
+            pause.as_secs_f64(),
+            left.as_secs()
+        );
         std::thread::sleep(pause);
         Ok(())
     }
 
-    pub fn retry<T>(mut self, subject: &str, mut attempt: impl FnMut() -> Result<T, Setback>) -> Result<T> {
+    pub fn retry<T>(
+        mut self,
+        subject: &str,
+        mut attempt: impl FnMut() -> Result<T, Setback>,
+    ) -> Result<T> {
         loop {
             match attempt() {
                 Ok(value) => return Ok(value),

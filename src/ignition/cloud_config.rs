@@ -4,13 +4,17 @@ use anyhow::{Result, bail, ensure};
 
 use crate::{text, yaml};
 
-/// Returns the bytes to place: the same ones, but for a byte-order mark, which hides the first line.
+/// Returns the bytes to place: the same ones, but for a byte-order mark, which hides the first
+/// line.
 pub fn check(bytes: &[u8]) -> Result<&[u8]> {
     let text = text::decode(bytes)?;
-    super::refuse_error_page(text)?;
+    super::lookalike::refuse_error_page(text)?;
     let first_line = text.split('\n').next().unwrap_or_default();
     if first_line.starts_with("#!") {
-        ensure!(!first_line.ends_with('\r'), "it is a script with CRLF line ends, which cannot run; save it with LF");
+        ensure!(
+            !first_line.ends_with('\r'),
+            "it is a script with CRLF line ends, which cannot run; save it with LF"
+        );
     } else if first_line.trim_end() == "#cloud-config" {
         yaml::parse(text)?;
     } else {

@@ -1,90 +1,97 @@
-//! Merges one spec 3 config over another by Ignition's rules.
+//! Merges spec 3 configs over another by Ignition's rules.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
-use serde_json::{Map, Value};
+use anyhow::{Result, bail, ensure};
 
-use super::{items, version};
+use super::model::{Config, KernelArguments, Key, Part, Storage};
+use super::problems::{At, Origin, Problems};
+use super::validate;
+use super::version::{self, Spec};
 
-/// Lists that share one set of keys: a child's entry in one removes the parent's from the others.
-pub const SHARED_KEYS: [&[&str]; 2] = [&["files", "directories", "links"], &["shouldExist", "shouldNotExist"]];
+/// Merges each child in turn. The result has the newest of their versions.
+pub fn merge(parent: Config, children: Vec<Config>) -> Config {
+    let mut all: Vec<_> = [parent].into_iter().chain(children).collect();
+    let newest = all.iter().max_by_key(|config| version::of(config).ok());
+    let newest = newest.and_then(|config| config.ignition.version.clone());
+    drop_displaced(
+        all.iter_mut().map(|config| &mut config.storage),
+        &[Storage::files, Storage::directories, Storage::links],
+    );
+    drop_displaced(
+        all.iter_mut().map(|config| &mut config.kernel_arguments),
+        &[
+            KernelArguments::should_exist,
+            KernelArguments::should_not_exist,
+        ],
+    );
+    let mut merged = all.remove(0);
+    merged.merge(all);
+    merged.ignition.version = newest;
+    merged
+}
 
-pub fn merge(parent: &mut Value, child: Value) {
-    let newest = [&*parent, &child]
-        .into_iter()
-        .max_by_key(|config| version::of(config).ok())
-        .map(|config| config["ignition"]["version"].clone());
-    merge_value("", parent, child);
-    if let Some(version) = parent.pointer_mut("/ignition/version") {
-        *version = newest.unwrap_or_default();
+/// These lists share one set of keys: a child's entry in one removes earlier ones from the others.
+fn drop_displaced<'a, S: 'a, T: Part>(
+    sections: impl DoubleEndedIterator<Item = &'a mut S>,
+    lists: &[Key<S, Vec<T>>],
+) {
+    // For each key, a bit for each list in which a later config has it.
+    let mut later: HashMap<String, u8> = HashMap::new();
+    for section in sections.rev() {
+        let mut own = Vec::new();
+        for (index, list) in lists.iter().enumerate() {
+            (list.get_mut)(section).retain(|entry| {
+                let Some(identity) = entry.identity() else {
+                    return true;
+                };
+                let rivals = later.get(&identity).map_or(0, |bits| bits & !(1 << index));
+                own.push((identity, index));
+                rivals == 0
+            });
+        }
+        for (identity, index) in own {
+            *later.entry(identity).or_default() |= 1 << index;
+        }
     }
 }
 
-/// What identifies an entry of the list `list`. Lists with no key are joined end to end.
-pub fn key_of(list: &str, entry: &Value) -> Option<String> {
-    let field = match list {
-        "append" | "options" | "mountOptions" => return None,
-        _ if entry.is_string() => return entry.as_str().map(str::to_owned),
-        "disks" | "filesystems" => "device",
-        "files" | "directories" | "links" => "path",
-        "merge" | "certificateAuthorities" => "source",
-        "tang" => "url",
-        "partitions" => match entry["number"].as_u64() {
-            Some(number @ 1..) => return Some(format!("number {number}")),
-            _ => return Some(format!("label {}", entry["label"].as_str()?)),
-        },
-        _ => "name",
+/// Two valid configs can make an invalid one, so this merges them and checks the result again.
+pub fn combine(parent: Config, children: Vec<Config>) -> Result<Config> {
+    if children.is_empty() {
+        return Ok(parent);
+    }
+    let is_spec_3 = |config: &Config| matches!(version::of(config), Ok(Spec::V3(_)));
+    ensure!(
+        children.iter().chain([&parent]).all(is_spec_3),
+        "a config of Ignition spec 1 or 2 cannot be merged with another; convert it to spec 3"
+    );
+    let merged = merge(parent, children);
+    let Spec::V3(minor) = version::of(&merged)? else {
+        bail!("the merged config has no version")
     };
-    entry[field].as_str().map(str::to_owned)
-}
-
-fn merge_value(name: &str, parent: &mut Value, child: Value) {
-    match (parent, child) {
-        (_, Value::Null) => {}
-        (Value::Object(parent), Value::Object(child)) => merge_object(parent, child),
-        (Value::Array(parent), Value::Array(child)) => merge_list(name, parent, child),
-        (parent, child) => *parent = child,
-    }
-}
-
-fn merge_object(parent: &mut Map<String, Value>, child: Map<String, Value>) {
-    for (name, value) in child {
-        let rivals = SHARED_KEYS.iter().filter(|lists| lists.contains(&name.as_str())).flat_map(|lists| lists.iter());
-        let taken: HashSet<_> = items(&value).filter_map(|entry| key_of(&name, entry)).collect();
-        for rival in rivals.filter(|&&rival| rival != name) {
-            if let Some(Value::Array(entries)) = parent.get_mut(*rival) {
-                entries.retain(|entry| key_of(rival, entry).is_none_or(|key| !taken.contains(&key)));
-            }
-        }
-        if !value.is_null() {
-            merge_value(&name, parent.entry(name.clone()).or_insert(Value::Null), value);
-        }
-    }
-}
-
-fn merge_list(name: &str, parent: &mut Vec<Value>, child: Vec<Value>) {
-    let places: HashMap<_, _> =
-        parent.iter().enumerate().filter_map(|(place, entry)| Some((key_of(name, entry)?, place))).collect();
-    for entry in child {
-        match key_of(name, &entry).and_then(|key| places.get(&key)) {
-            // A header with no value takes the parent's away.
-            Some(&place) if name == "httpHeaders" && entry["value"].is_null() => parent[place] = Value::Null,
-            Some(&place) => merge_value(name, &mut parent[place], entry),
-            None => parent.push(entry),
-        }
-    }
-    parent.retain(|entry| !entry.is_null());
+    let problems = Problems::default();
+    validate::spec3::config(&At::top(&merged, &problems), minor);
+    problems.drop_warnings();
+    problems.conclude(&Origin::without_lines("the merged config"), false)?;
+    Ok(merged)
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
+    use crate::ignition::model::Json;
+
+    fn merge_all(parent: Value, children: Vec<Value>) -> Value {
+        let children = children.into_iter().map(Config::from_json).collect();
+        merge(Config::from_json(parent), children).to_json()
+    }
 
     #[test]
     fn follows_ignitions_rules() {
-        let mut config = json!({
+        let config = json!({
             "ignition": {"version": "3.4.0"},
             "kernelArguments": {"shouldExist": ["a", "b"]},
             "passwd": {"users": [{"name": "core", "uid": 500, "groups": ["x"]}]},
@@ -105,7 +112,7 @@ mod tests {
                 "links": [{"path": "/f", "target": "/g"}],
             },
         });
-        merge(&mut config, child);
+        let config = merge_all(config, vec![child]);
         let expected = json!({
             "ignition": {"version": "3.4.0"},
             "kernelArguments": {"shouldExist": ["b"], "shouldNotExist": ["a"]},
@@ -117,6 +124,20 @@ mod tests {
                 "links": [{"path": "/f", "target": "/g"}],
             },
         });
-        assert_eq!(config, expected);
+        assert_eq!(config.to_string(), expected.to_string());
+    }
+
+    #[test]
+    fn an_entry_that_was_taken_away_comes_back_without_its_old_fields() {
+        let storage = |list: &str, entry: Value| json!({"storage": {list: [entry]}});
+        let children = vec![
+            storage("links", json!({"path": "/a"})),
+            storage("files", json!({"path": "/a"})),
+        ];
+        let merged = merge_all(storage("files", json!({"path": "/a", "mode": 1})), children);
+        assert_eq!(
+            merged,
+            json!({"storage": {"files": [{"path": "/a"}], "links": []}})
+        );
     }
 }

@@ -6,15 +6,17 @@ use std::io::Write;
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::*;
 use flate2::{Compress, Compression, FlushCompress, Status};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
-use serde_json::{Value, json};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use sha2::{Digest, Sha256, Sha512};
 
-use super::{MAX_CONFIG_BYTES, items};
+use super::model::{Node, Resource, Section};
+use super::url;
 use crate::sys::files::read_limited;
 
+pub const MAX_CONFIG_BYTES: u64 = 16 << 20;
+
 /// Fetches a resource whose source is no data URL.
-pub type Remote<'a> = dyn Fn(&Value) -> Result<Vec<u8>> + 'a;
+pub type Remote<'a> = dyn Fn(&Resource) -> Result<Vec<u8>> + 'a;
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'-')
@@ -28,22 +30,25 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b')');
 
 /// A resource's bytes, unpacked and checked against its hash.
-pub fn read(resource: &Value, remote: &Remote<'_>) -> Result<Vec<u8>> {
-    let source = resource["source"].as_str().unwrap_or_default();
+pub fn read(resource: &Resource, remote: &Remote<'_>) -> Result<Vec<u8>> {
+    let source = resource.url();
     let mut bytes = match source {
         "" => Vec::new(),
-        _ if is_embedded(resource) => decode(source)?,
+        _ if resource.is_embedded() => url::data(source)?,
         _ => remote(resource)?,
     };
-    match resource["compression"].as_str().unwrap_or_default() {
+    match resource.compression.as_str() {
         "" => {}
         "gzip" => {
-            bytes =
-                read_limited(flate2::read::MultiGzDecoder::new(&bytes[..]), MAX_CONFIG_BYTES).context("unpacking it")?
+            bytes = read_limited(
+                flate2::read::MultiGzDecoder::new(&bytes[..]),
+                MAX_CONFIG_BYTES,
+            )
+            .context("unpacking it")?
         }
         _ => bail!("its compression is unknown"),
     }
-    if let Some(wanted) = resource["verification"]["hash"].as_str() {
+    if let Some(wanted) = &resource.verification.hash {
         check_hash(&bytes[..], wanted)?;
     }
     Ok(bytes)
@@ -70,57 +75,58 @@ pub fn sha256(bytes: &[u8]) -> String {
     format!("sha256-{}", hex::encode(Sha256::digest(bytes)))
 }
 
-pub fn is_embedded(resource: &Value) -> bool {
-    resource["source"].as_str().is_some_and(|source| source.starts_with("data:"))
-}
-
 /// A file's contents with what is appended to them.
-pub fn file_contents(file: &Value, remote: &Remote<'_>) -> Result<Vec<u8>> {
+pub fn file_contents(file: &Node, remote: &Remote<'_>) -> Result<Vec<u8>> {
     let mut contents = Vec::new();
-    for part in [&file["contents"]].into_iter().chain(items(&file["append"])) {
+    for part in file.resources() {
         contents.extend(read(part, remote)?);
-        ensure!(contents.len() as u64 <= MAX_CONFIG_BYTES, "it is over the limit of 16 MiB");
+        ensure!(
+            contents.len() as u64 <= MAX_CONFIG_BYTES,
+            "it is over the limit of 16 MiB"
+        );
     }
     Ok(contents)
 }
 
-/// The payload of a data URL. No error repeats any of it.
-pub fn decode(url: &str) -> Result<Vec<u8>> {
-    let (kind, payload) = url.split_once(',').context("its data URL has no comma")?;
-    let is_allowed = |byte: u8| byte.is_ascii_graphic() && !b"<>#\"{}|\\^[]`".contains(&byte);
-    ensure!(payload.bytes().all(is_allowed), "its data URL holds a space or another character that must be escaped");
-    let bytes: Vec<u8> = percent_decode_str(payload).collect();
-    if kind.ends_with(";base64") {
-        BASE64_STANDARD.decode(bytes).ok().context("its data URL is not valid base64")
-    } else {
-        Ok(bytes)
-    }
+/// A resource whose data URL a person can still read.
+pub fn plain(bytes: &[u8]) -> Resource {
+    Resource::at(&plain_url(bytes))
 }
 
-/// A data URL that a person can still read.
-pub fn plain_url(bytes: &[u8]) -> String {
+fn plain_url(bytes: &[u8]) -> String {
     format!("data:,{}", percent_encode(bytes, ESCAPED))
 }
 
 /// A resource with the shortest data URL for `bytes`, as Butane chooses it.
-pub fn embed(bytes: &[u8], may_compress: bool) -> Value {
+pub fn embed(bytes: &[u8], may_compress: bool) -> Resource {
     let base64 = |bytes: &[u8]| format!("data:;base64,{}", BASE64_STANDARD.encode(bytes));
-    let shortest = [plain_url(bytes), base64(bytes)].into_iter().min_by_key(String::len).unwrap_or_default();
-    let packed = may_compress.then(|| gzip_if_shorter(bytes)).flatten().map(|packed| base64(&packed));
+    let shortest = [plain_url(bytes), base64(bytes)]
+        .into_iter()
+        .min_by_key(String::len)
+        .unwrap_or_default();
+    let packed = may_compress
+        .then(|| gzip_if_shorter(bytes))
+        .flatten()
+        .map(|packed| base64(&packed));
     match packed.filter(|packed| packed.len() + "gzip".len() < shortest.len()) {
-        Some(packed) => json!({ "compression": "gzip", "source": packed }),
-        None => json!({ "compression": "", "source": shortest }),
+        Some(packed) => Resource::at(&packed).with(Resource::compression, "gzip"),
+        None => Resource::at(&shortest).with(Resource::compression, ""),
     }
 }
 
 fn gzip_if_shorter(bytes: &[u8]) -> Option<Vec<u8>> {
     thread_local! {
         // Setting one up costs far more than packing a small file does.
-        static PACKER: RefCell<Compress> = RefCell::new(Compress::new_gzip(Compression::best(), 15));
+        static PACKER: RefCell<Compress> =
+            RefCell::new(Compress::new_gzip(Compression::best(), 15));
     }
     PACKER.with_borrow_mut(|packer| {
         packer.reset();
         let mut packed = Vec::with_capacity(bytes.len());
-        (packer.compress_vec(bytes, &mut packed, FlushCompress::Finish).ok()? == Status::StreamEnd).then_some(packed)
+        (packer
+            .compress_vec(bytes, &mut packed, FlushCompress::Finish)
+            .ok()?
+            == Status::StreamEnd)
+            .then_some(packed)
     })
 }

@@ -1,4 +1,5 @@
-//! The keys of Ignition's spec 3, with the minor version that brought each.
+//! The keys of Ignition's spec 3, with the minor version that brought each. They decide what
+//! is an unknown key or a wrong type in a file; a test holds the model to them.
 
 pub enum Kind {
     Text,
@@ -20,17 +21,25 @@ pub struct Key {
 
 use Kind::{Boolean, Integer, List, Object, Text, Unsupported};
 
-const fn key(name: &'static str, kind: &'static Kind) -> Key {
-    Key { name, kind, since: 0, is_butane_only: false }
+pub const fn key(name: &'static str, kind: &'static Kind) -> Key {
+    Key {
+        name,
+        kind,
+        since: 0,
+        is_butane_only: false,
+    }
 }
 
 impl Key {
-    const fn since(self, since: u8) -> Self {
+    pub const fn since(self, since: u8) -> Self {
         Self { since, ..self }
     }
 
     const fn butane(self) -> Self {
-        Self { is_butane_only: true, ..self }
+        Self {
+            is_butane_only: true,
+            ..self
+        }
     }
 }
 
@@ -39,27 +48,71 @@ pub fn snake_case(name: &str) -> String {
     let letters = name.replace("MiB", "Mib");
     letters
         .chars()
-        .flat_map(|letter| letter.is_ascii_uppercase().then_some('_').into_iter().chain([letter.to_ascii_lowercase()]))
+        .flat_map(|letter| {
+            letter
+                .is_ascii_uppercase()
+                .then_some('_')
+                .into_iter()
+                .chain([letter.to_ascii_lowercase()])
+        })
         .collect()
 }
 
-const TEXTS: Kind = List(&Text);
-const OWNER: Kind = Object(&[key("id", &Integer), key("name", &Text)]);
-const RESOURCE: Kind = Object(&[
-    key("source", &Text),
-    key("compression", &Text),
-    key("httpHeaders", &List(&Object(&[key("name", &Text), key("value", &Text)]))).since(1),
-    key("verification", &Object(&[key("hash", &Text)])),
-    key("inline", &Text).butane(),
-    key("local", &Text).butane().since(1),
+pub const TEXTS: Kind = List(&Text);
+pub const OWNER: Kind = Object(&[key("id", &Integer), key("name", &Text)]);
+pub const HEADERS: Kind = List(&Object(&[key("name", &Text), key("value", &Text)]));
+pub const VERIFICATION: Kind = Object(&[key("hash", &Text)]);
+pub const PROXY: Kind = Object(&[
+    key("httpProxy", &Text),
+    key("httpsProxy", &Text),
+    key("noProxy", &TEXTS),
 ]);
+pub const TIMEOUTS: Kind = Object(&[
+    key("httpResponseHeaders", &Integer),
+    key("httpTotal", &Integer),
+]);
+
+/// Enough to tell which spec the rest is in.
+pub const VERSION: Kind = Object(&[key("ignition", &Object(&[key("version", &Text)]))]);
+
+const fn resource(compression_since: u8) -> [Key; 6] {
+    [
+        key("source", &Text),
+        key("compression", &Text).since(compression_since),
+        key("httpHeaders", &HEADERS).since(1),
+        key("verification", &VERIFICATION),
+        key("inline", &Text).butane(),
+        key("local", &Text).butane().since(1),
+    ]
+}
+
+const RESOURCE: Kind = Object(&resource(0));
+const REFERENCE: Kind = Object(&resource(1));
 
 const IGNITION: Kind = Object(&[
     key("version", &Text),
-    key("config", &Object(&[key("merge", &List(&RESOURCE)), key("replace", &RESOURCE)])),
-    key("proxy", &Object(&[key("httpProxy", &Text), key("httpsProxy", &Text), key("noProxy", &TEXTS)])).since(1),
-    key("security", &Object(&[key("tls", &Object(&[key("certificateAuthorities", &List(&RESOURCE))]))])),
-    key("timeouts", &Object(&[key("httpResponseHeaders", &Integer), key("httpTotal", &Integer)])),
+    key(
+        "config",
+        &Object(&[key("merge", &List(&REFERENCE)), key("replace", &REFERENCE)]),
+    ),
+    key("proxy", &PROXY).since(1),
+    key(
+        "security",
+        &Object(&[key(
+            "tls",
+            &Object(&[key("certificateAuthorities", &List(&REFERENCE))]),
+        )]),
+    ),
+    key("timeouts", &TIMEOUTS),
+]);
+
+const TREE: Kind = Object(&[
+    key("local", &Text),
+    key("path", &Text),
+    key("fileMode", &Integer).since(6),
+    key("dirMode", &Integer).since(6),
+    key("user", &OWNER).since(6),
+    key("group", &OWNER).since(6),
 ]);
 
 const PARTITION: Kind = Object(&[
@@ -75,10 +128,24 @@ const PARTITION: Kind = Object(&[
 ]);
 
 const CLEVIS: Kind = Object(&[
-    key("tang", &List(&Object(&[key("url", &Text), key("thumbprint", &Text), key("advertisement", &Text).since(4)]))),
+    key(
+        "tang",
+        &List(&Object(&[
+            key("url", &Text),
+            key("thumbprint", &Text),
+            key("advertisement", &Text).since(4),
+        ])),
+    ),
     key("tpm2", &Boolean),
     key("threshold", &Integer),
-    key("custom", &Object(&[key("pin", &Text), key("config", &Text), key("needsNetwork", &Boolean)])),
+    key(
+        "custom",
+        &Object(&[
+            key("pin", &Text),
+            key("config", &Text),
+            key("needsNetwork", &Boolean),
+        ]),
+    ),
 ]);
 
 const LUKS: Kind = Object(&[
@@ -109,14 +176,21 @@ const FILESYSTEM: Kind = Object(&[
 
 macro_rules! node {
     ($($more:expr),*) => {
-        Object(&[key("path", &Text), key("overwrite", &Boolean), key("user", &OWNER), key("group", &OWNER), $($more),*])
+        Object(&[
+            key("path", &Text), key("overwrite", &Boolean), key("user", &OWNER),
+            key("group", &OWNER), $($more),*
+        ])
     };
 }
 
 const STORAGE: Kind = Object(&[
     key(
         "disks",
-        &List(&Object(&[key("device", &Text), key("wipeTable", &Boolean), key("partitions", &List(&PARTITION))])),
+        &List(&Object(&[
+            key("device", &Text),
+            key("wipeTable", &Boolean),
+            key("partitions", &List(&PARTITION)),
+        ])),
     ),
     key(
         "raid",
@@ -130,10 +204,20 @@ const STORAGE: Kind = Object(&[
     ),
     key("luks", &List(&LUKS)).since(2),
     key("filesystems", &List(&FILESYSTEM)),
-    key("files", &List(&node![key("contents", &RESOURCE), key("append", &List(&RESOURCE)), key("mode", &Integer)])),
+    key(
+        "files",
+        &List(&node![
+            key("contents", &RESOURCE),
+            key("append", &List(&RESOURCE)),
+            key("mode", &Integer)
+        ]),
+    ),
     key("directories", &List(&node![key("mode", &Integer)])),
-    key("links", &List(&node![key("target", &Text), key("hard", &Boolean)])),
-    key("trees", &List(&Object(&[key("local", &Text), key("path", &Text)]))).butane().since(1),
+    key(
+        "links",
+        &List(&node![key("target", &Text), key("hard", &Boolean)]),
+    ),
+    key("trees", &List(&TREE)).butane().since(1),
 ]);
 
 const UNIT: Kind = Object(&[
@@ -144,7 +228,11 @@ const UNIT: Kind = Object(&[
     key("contentsLocal", &Text).butane().since(4),
     key(
         "dropins",
-        &List(&Object(&[key("name", &Text), key("contents", &Text), key("contentsLocal", &Text).butane().since(4)])),
+        &List(&Object(&[
+            key("name", &Text),
+            key("contents", &Text),
+            key("contentsLocal", &Text).butane().since(4),
+        ])),
     ),
 ]);
 
@@ -178,8 +266,15 @@ pub const CONFIG: Kind = Object(&[
     key("variant", &Text).butane(),
     key("version", &Text).butane(),
     key("ignition", &IGNITION),
-    key("kernelArguments", &Object(&[key("shouldExist", &TEXTS), key("shouldNotExist", &TEXTS)])).since(3),
-    key("passwd", &Object(&[key("users", &List(&USER)), key("groups", &List(&GROUP))])),
+    key(
+        "kernelArguments",
+        &Object(&[key("shouldExist", &TEXTS), key("shouldNotExist", &TEXTS)]),
+    )
+    .since(3),
+    key(
+        "passwd",
+        &Object(&[key("users", &List(&USER)), key("groups", &List(&GROUP))]),
+    ),
     key("storage", &STORAGE),
     key("systemd", &Object(&[key("units", &List(&UNIT))])),
     key("bootDevice", &Unsupported).butane(),

@@ -1,31 +1,37 @@
 //! Recognises the usual secrets in a config. No search can know them all.
 
-use serde_json::Value;
+use super::model::{Config, Node};
+use super::resource;
 
-use super::{items, resource};
+const MARKS: [&str; 4] = [
+    "PRIVATE KEY-----",
+    "client-key-data",
+    "auth_key:",
+    "\"auth_keys\"",
+];
 
 /// What the first one is, without any of it.
-pub fn first_in(config: &Value) -> Option<String> {
-    let embedded = |file: &Value| {
-        let parts = items(&file["append"]).chain([&file["contents"]]).filter(|part| resource::is_embedded(part));
-        parts.filter_map(|part| resource::read(part, &|_| Ok(Vec::new())).ok()).collect::<Vec<_>>().concat()
-    };
-    let secret_file = items(&config["storage"]["files"]).find_map(|file| {
-        let (path, bytes) = (file["path"].as_str()?, embedded(file));
-        let text = String::from_utf8_lossy(&bytes);
-        let is_named = path.ends_with(".key") || path.starts_with("/etc/glowplug/secrets/");
-        let holds_one = ["PRIVATE KEY-----", "client-key-data", "auth_key:", "\"auth_keys\""]
-            .iter()
-            .any(|mark| text.contains(mark));
-        (holds_one || (is_named && !bytes.is_empty())).then(|| format!("the file {path}"))
-    });
-    let luks_key = || {
-        items(&config["storage"]["luks"])
-            .any(|volume| resource::is_embedded(&volume["keyFile"]))
-            .then(|| "a LUKS key file".to_owned())
-    };
-    let is_hash = |user: &Value| user["passwordHash"].as_str().is_some_and(|hash| hash.starts_with('$'));
-    secret_file
-        .or_else(luks_key)
-        .or_else(|| items(&config["passwd"]["users"]).any(is_hash).then(|| "a password hash".to_owned()))
+pub fn first_in(config: &Config) -> Option<String> {
+    let (storage, users) = (&config.storage, &config.passwd.users);
+    if let Some(file) = storage.files.iter().find(|file| is_secret(file)) {
+        Some(format!("the file {}", file.path))
+    } else if storage.luks.iter().any(|it| it.key_file.is_embedded()) {
+        Some("a LUKS key file".to_owned())
+    } else if users.iter().any(|user| user.password_hash.starts_with('$')) {
+        Some("a password hash".to_owned())
+    } else {
+        None
+    }
+}
+
+fn is_secret(file: &Node) -> bool {
+    let parts = file.append.iter().chain([&file.contents]);
+    let bytes = parts
+        .filter(|part| part.is_embedded())
+        .filter_map(|part| resource::read(part, &|_| Ok(Vec::new())).ok())
+        .collect::<Vec<_>>()
+        .concat();
+    let text = String::from_utf8_lossy(&bytes);
+    let is_named = file.path.ends_with(".key") || file.path.starts_with("/etc/glowplug/secrets/");
+    MARKS.iter().any(|mark| text.contains(mark)) || (is_named && !bytes.is_empty())
 }

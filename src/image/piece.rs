@@ -28,7 +28,13 @@ impl<'a> Piece<'a> {
                 let (first, rest) = bytes.split_at(count as usize);
                 (Self::Bytes(first), Self::Bytes(rest))
             }
-            Self::Run { byte, len } => (Self::Run { byte, len: count }, Self::Run { byte, len: len - count }),
+            Self::Run { byte, len } => (
+                Self::Run { byte, len: count },
+                Self::Run {
+                    byte,
+                    len: len - count,
+                },
+            ),
         }
     }
 
@@ -49,7 +55,11 @@ pub struct Damaged(pub String);
 
 impl fmt::Display for Damaged {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "the image is damaged or corrupt ({}); fetch it again, or mend the mirror", self.0)
+        write!(
+            formatter,
+            "the image is damaged or corrupt ({}); fetch it again, or mend the mirror",
+            self.0
+        )
     }
 }
 

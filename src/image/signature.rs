@@ -30,13 +30,22 @@ pub struct Verifier<'a> {
 
 impl Claim {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let found = keys::parse_all::<DetachedSignature>(bytes).context("it is not a detached OpenPGP signature")?;
-        Ok(Self(found.into_iter().map(|detached| detached.signature).collect()))
+        let found = keys::parse_all::<DetachedSignature>(bytes)
+            .context("it is not a detached OpenPGP signature")?;
+        Ok(Self(
+            found
+                .into_iter()
+                .map(|detached| detached.signature)
+                .collect(),
+        ))
     }
 
     pub fn issuers(&self) -> String {
         let name = |signature: &Signature| {
-            let print = signature.issuer_fingerprint().first().map(|print| hex::encode_upper(print.as_bytes()));
+            let print = signature
+                .issuer_fingerprint()
+                .first()
+                .map(|print| hex::encode_upper(print.as_bytes()));
             let id = signature.issuer_key_id().first().map(hex::encode_upper);
             print.or(id).unwrap_or_else(|| "an unnamed key".to_owned())
         };
@@ -44,10 +53,10 @@ impl Claim {
     }
 
     /// None if no key issued a signature; an error if those that did made none that counts.
-    pub fn seal_with(&self, keys: &[SignedPublicKey]) -> Result<Option<Seal>> {
+    pub fn seal_with(&self, keys: &[SignedPublicKey], revoked: &[&str]) -> Result<Option<Seal>> {
         let mut objection = None;
         for signature in &self.0 {
-            match seal(signature, keys) {
+            match seal(signature, keys, revoked) {
                 Ok(None) => {}
                 Ok(seal) => return Ok(seal),
                 Err(error) => objection = Some(error),
@@ -57,11 +66,22 @@ impl Claim {
     }
 }
 
-fn seal(signature: &Signature, keys: &[SignedPublicKey]) -> Result<Option<Seal>> {
-    ensure!(signature.version() == SignatureVersion::V4, "the signature is not of OpenPGP version 4");
-    let signed_at = i64::from(signature.created().context("the signature has no date")?.as_secs());
+fn seal(signature: &Signature, keys: &[SignedPublicKey], revoked: &[&str]) -> Result<Option<Seal>> {
+    ensure!(
+        signature.version() == SignatureVersion::V4,
+        "the signature is not of OpenPGP version 4"
+    );
+    let signed_at = i64::from(
+        signature
+            .created()
+            .context("the signature has no date")?
+            .as_secs(),
+    );
     // Every copy of the key is asked, so that an old one cannot hide a revocation.
-    let signers = keys.iter().map(|key| keys::signer(key, signature, signed_at)).collect::<Result<Vec<_>>>()?;
+    let signers = keys
+        .iter()
+        .map(|key| keys::signer(key, signature, signed_at, revoked))
+        .collect::<Result<Vec<_>>>()?;
     let Some(signer) = signers.into_iter().flatten().next() else {
         return Ok(None);
     };
@@ -74,14 +94,28 @@ fn seal(signature: &Signature, keys: &[SignedPublicKey]) -> Result<Option<Seal>>
         Some(hash @ (Sha224 | Sha256 | Sha384 | Sha512 | Sha3_256 | Sha3_512)) => hash,
         weak => bail!(
             "the signature uses the weak hash {}; sign with SHA256 or SHA512",
-            weak.unwrap_or(HashAlgorithm::None).to_string().to_uppercase()
+            weak.unwrap_or(HashAlgorithm::None)
+                .to_string()
+                .to_uppercase()
         ),
     };
-    if let Some(lifetime) = signature.signature_expiration_time().and_then(|time| time.as_secs()) {
+    if let Some(lifetime) = signature
+        .signature_expiration_time()
+        .and_then(|time| time.as_secs())
+    {
         let expired = signed_at + i64::from(lifetime);
-        ensure!(text::unix_now() < expired, "the signature expired on {}; check the clock", text::date(expired));
+        ensure!(
+            text::unix_now() < expired,
+            "the signature expired on {}; check the clock",
+            text::date(expired)
+        );
     }
-    Ok(Some(Seal { signature: signature.clone(), hash, signer, signed_at }))
+    Ok(Some(Seal {
+        signature: signature.clone(),
+        hash,
+        signer,
+        signed_at,
+    }))
 }
 
 impl Seal {
@@ -101,7 +135,12 @@ impl Seal {
 
 impl std::fmt::Display for Seal {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(formatter, "{} on {}", self.signer.fingerprint, text::date(self.signed_at))
+        write!(
+            formatter,
+            "{} on {}",
+            self.signer.fingerprint,
+            text::date(self.signed_at)
+        )
     }
 }
 
@@ -112,9 +151,17 @@ impl Verifier<'_> {
 
     /// Checks the signature, and returns the file's digest in the form `sha512-HEX`.
     pub fn finish(mut self) -> Result<String> {
-        let Seal { signature, hash, signer, .. } = self.seal;
+        let Seal {
+            signature,
+            hash,
+            signer,
+            ..
+        } = self.seal;
         let digest = self.hasher.box_clone().finalize();
-        let (config, value) = signature.config().zip(signature.signature()).context("the signature is incomplete")?;
+        let (config, value) = signature
+            .config()
+            .zip(signature.signature())
+            .context("the signature is incomplete")?;
         let hashed = config.hash_signature_data(&mut self.hasher)?;
         self.hasher.update(&config.trailer(hashed)?);
         signer.key.verify(*hash, &self.hasher.finalize(), value).map_err(|_| {
@@ -124,7 +171,11 @@ impl Verifier<'_> {
                 signer.fingerprint
             )
         })?;
-        Ok(format!("{}-{}", hash.to_string().to_lowercase(), hex::encode(digest)))
+        Ok(format!(
+            "{}-{}",
+            hash.to_string().to_lowercase(),
+            hex::encode(digest)
+        ))
     }
 }
 

@@ -1,5 +1,5 @@
-//! Whose signature counts. Flatcar adds a subkey every year or two, so no copy of its key is built
-//! in: the fingerprint is pinned, and the key is taken from wherever a new enough one is found.
+//! Whose signature counts. A publisher's fingerprint is pinned, and the key is taken from wherever
+//! a new enough one is found.
 
 use std::path::Path;
 
@@ -13,9 +13,18 @@ use crate::sys::files;
 
 /// Keys here are the machine owner's word, so they need no pin.
 pub const KEY_FOLDER: &str = "/etc/glowplug/keys";
-pub const KEY_FILE_NAME: &str = "Flatcar_Image_Signing_Key.asc";
-const KEY_URL: &str = "https://www.flatcar.org/security/image-signing-key/Flatcar_Image_Signing_Key.asc";
-const FLATCAR_FINGERPRINT: &str = "F88CFEDEFF29A5B4D9523864E25D9AED0593B34A";
+
+/// Whoever signs a system's releases.
+pub struct Publisher {
+    pub name: &'static str,
+    /// Of the primary key.
+    pub fingerprint: &'static str,
+    /// Compromised subkeys, pinned so that a copy of the key cannot hide their revocation.
+    pub revoked: &'static [&'static str],
+    /// Under which mirrors keep the key beside an image.
+    pub key_file_name: &'static str,
+    pub key_url: &'static str,
+}
 
 pub struct Trusted {
     pub seal: Seal,
@@ -24,50 +33,103 @@ pub struct Trusted {
 }
 
 /// Finds the trusted key that issued the signature of the file at `signed`.
-pub fn find(fetcher: &Fetcher, claim: &Claim, signed: &Location, own_key: Option<&Location>) -> Result<Trusted> {
-    let issuers = claim.issuers();
-    let try_key = |location: &Location, key_file: Vec<u8>, is_pinned: bool| -> Result<Option<Trusted>> {
+pub fn find(
+    fetcher: &Fetcher,
+    claim: &Claim,
+    signed: &Location,
+    own_key: Option<&Location>,
+    publisher: Option<&Publisher>,
+) -> Result<Trusted> {
+    let revoked = publisher.map_or(&[][..], |publisher| publisher.revoked);
+    let (search, issuers) = (
+        Search {
+            claim,
+            signed,
+            revoked,
+        },
+        claim.issuers(),
+    );
+    let unknown = format!("unknown issuer: the signature of {signed} is by {issuers}");
+    if let Some(location) = own_key {
+        let found = search.try_key(location, fetcher.read(location, MAX_KEY_BYTES)?, None)?;
+        return found.with_context(|| {
+            format!("{unknown}, which is not in the key {location}; give -k the signer's key")
+        });
+    }
+
+    let installed = files::entries(Path::new(KEY_FOLDER)).into_iter();
+    let mut places: Vec<_> = installed.map(|path| (Location::Path(path), None)).collect();
+    let mut way_out = "name your own key with -k".to_owned();
+    if let Some(Publisher {
+        key_file_name,
+        key_url,
+        ..
+    }) = publisher
+    {
+        places.extend([signed.sibling(key_file_name), key_url.parse()?].map(|it| (it, publisher)));
+        way_out = format!("put a current {key_file_name} beside it, or {way_out}");
+    }
+    for (location, pin) in places {
+        let key_file = fetcher.read_if_present(&location, MAX_KEY_BYTES);
+        if let Some(key_file) = key_file.with_context(|| format!("{unknown}; {way_out}"))?
+            && let Some(trusted) = search.try_key(&location, key_file, pin)?
+        {
+            return Ok(trusted);
+        }
+    }
+    bail!("{unknown}; {way_out}")
+}
+
+struct Search<'a> {
+    claim: &'a Claim,
+    signed: &'a Location,
+    revoked: &'a [&'a str],
+}
+
+impl Search<'_> {
+    /// With a `pin`, only that publisher's key in the file counts.
+    fn try_key(
+        &self,
+        location: &Location,
+        key_file: Vec<u8>,
+        pin: Option<&Publisher>,
+    ) -> Result<Option<Trusted>> {
+        let Self {
+            claim,
+            signed,
+            revoked,
+        } = self;
         let keys = match keys::parse(&key_file).with_context(|| location.to_string()) {
             Ok(keys) => keys,
-            Err(error) if is_pinned => {
+            Err(error) if pin.is_some() => {
                 warn!("ignoring {error:#}");
                 return Ok(None);
             }
             Err(error) => return Err(error),
         };
-        let (trusted, others): (Vec<_>, Vec<_>) =
-            keys.into_iter().partition(|key| !is_pinned || keys::fingerprint(&key.primary_key) == FLATCAR_FINGERPRINT);
-        let seal = claim.seal_with(&trusted).with_context(|| format!("the signature of {signed}"))?;
-        if seal.is_none() && !matches!(claim.seal_with(&others), Ok(None)) {
-            // A subkey of another key cannot be Flatcar's too, so there is no point in looking further.
+        let (trusted, others): (Vec<_>, Vec<_>) = keys.into_iter().partition(|key| {
+            pin.is_none_or(|pin| keys::fingerprint(&key.primary_key) == pin.fingerprint)
+        });
+        let seal = claim
+            .seal_with(&trusted, revoked)
+            .with_context(|| format!("the signature of {signed}"))?;
+        if let Some(seal) = seal {
+            info!("signed by {seal}, with the key in {location}");
+            return Ok(Some(Trusted { seal, key_file }));
+        }
+        // A subkey of another key cannot be the publisher's too, so there is no point in looking
+        // further.
+        if let Some(Publisher {
+            name, fingerprint, ..
+        }) = pin
+            && !matches!(claim.seal_with(&others, revoked), Ok(None))
+        {
             bail!(
-                "unknown issuer: {signed} is signed by {issuers}, whose key in {location} does not have Flatcar's \
-                 pinned fingerprint {FLATCAR_FINGERPRINT}; if you trust that key, name it with -k"
+                "unknown issuer: {signed} is signed by {}, whose key in {location} does not have \
+                 {name}'s pinned fingerprint {fingerprint}; if you trust that key, name it with -k",
+                claim.issuers()
             );
         }
-        if let Some(seal) = &seal {
-            info!("signed by {seal}, with the key in {location}");
-        }
-        Ok(seal.map(|seal| Trusted { seal, key_file }))
-    };
-
-    if let Some(location) = own_key {
-        return try_key(location, fetcher.read(location, MAX_KEY_BYTES)?, false)?.with_context(|| {
-            format!("unknown issuer: the signature of {signed} is by {issuers}, which is not in the key {location}; give -k the signer's key")
-        });
+        Ok(None)
     }
-    let unknown = || {
-        format!(
-            "unknown issuer: the signature of {signed} is by {issuers}; put a current {KEY_FILE_NAME} beside it, or name your own key with -k"
-        )
-    };
-    let installed = files::entries(Path::new(KEY_FOLDER)).into_iter().map(|path| (Location::Path(path), false));
-    for (location, is_pinned) in installed.chain([(signed.sibling(KEY_FILE_NAME), true), (KEY_URL.parse()?, true)]) {
-        if let Some(key_file) = fetcher.read_if_present(&location, MAX_KEY_BYTES).with_context(unknown)?
-            && let Some(trusted) = try_key(&location, key_file, is_pinned)?
-        {
-            return Ok(trusted);
-        }
-    }
-    bail!(unknown())
 }

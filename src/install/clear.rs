@@ -3,10 +3,10 @@
 use anyhow::Result;
 use tracing::info;
 
-use super::old_disk::OldDisk;
+use super::guards::Judged;
+use super::old_disk::Clearing;
+use super::verify_first::Checked;
 use crate::disk::target::Target;
-use crate::disk::wipe;
-use crate::storage;
 
 /// A disk with no partitions but the kept ones.
 pub struct Cleared<'a>(&'a Target);
@@ -17,20 +17,10 @@ impl<'a> Cleared<'a> {
     }
 }
 
-pub fn run<'a>(target: &'a Target, old: &OldDisk, storage: &storage::Plan) -> Result<Cleared<'a>> {
-    info!("erasing {}", target.path.display());
-    let disk = &storage.install;
-    let mut spared: Vec<_> = disk.kept.iter().map(|partition| partition.range.clone()).collect();
-    if disk.kept.is_empty() {
-        wipe::table(target)?;
-    } else {
-        target.write_table(&disk.table.unbootable_with(&disk.kept))?;
-        spared.extend([0..disk.table.body().start, disk.table.body().end..target.size]);
-    }
-    // A new partition can start where one did in a table that is long gone.
-    let ranges = old.lost.iter().map(|(_, range)| range).chain(disk.new_partitions().map(|partition| &partition.range));
-    ranges.chain([&(0..target.size)]).try_for_each(|range| wipe::signatures(target, range, &spared))?;
-    target.sync()?;
-    target.announce_partitions();
-    Ok(Cleared(target))
+pub fn run<'a>(_: Checked, judged: &Judged, clearing: &'a Clearing) -> Result<Cleared<'a>> {
+    judged.take_disks()?;
+    info!("erasing {}", clearing.target.path.display());
+    clearing.run()?;
+    clearing.target.announce_partitions();
+    Ok(Cleared(&clearing.target))
 }

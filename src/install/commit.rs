@@ -6,7 +6,5 @@ use super::customise::Customised;
 use crate::disk::gpt::Table;
 
 pub fn run(customised: Customised<'_>, table: &Table) -> Result<()> {
-    customised.target().write_table(table)?;
-    customised.target().announce_partitions();
-    Ok(())
+    customised.target().commit_table(table)
 }

@@ -5,12 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
 
+use super::options::Source;
 use super::progress::Progress;
 use crate::fetch::{Fetcher, Location};
-use crate::image::release;
 use crate::image::signature::{Claim, MAX_SIGNATURE_BYTES};
 use crate::image::trust::{self, Trusted};
-use crate::settings::install::Source;
 use crate::sys::files::{self, Draft};
 
 /// The script saves with its umask of 077.
@@ -22,8 +21,8 @@ pub struct Download<'a> {
     pub path: PathBuf,
     signature: Vec<u8>,
     trusted: Trusted,
-    /// Saving Flatcar's key beside the image lets `-f` verify it with no network.
-    saves_key: bool,
+    /// Saving the publisher's key under this name lets `-f` verify the image with no network.
+    key_name: Option<&'static str>,
 }
 
 /// A verified image that is yet to get its name.
@@ -31,14 +30,24 @@ pub struct Fetched<'a>(Download<'a>, Draft);
 
 impl<'a> Download<'a> {
     pub fn plan(fetcher: &'a Fetcher, source: &Source, folder: &Path) -> Result<Self> {
-        let release = release::resolve(fetcher, source.release.clone())?;
-        let location = release::image_location(&release);
-        let signature =
-            fetcher.read(&location.signature(), MAX_SIGNATURE_BYTES).context("the signature (check -V, -o and -b)")?;
+        let (release, location) = source.release.clone().find_image(fetcher)?;
+        let publisher = release.system.publisher();
+        let signature = fetcher
+            .read(&location.signature(), MAX_SIGNATURE_BYTES)
+            .context("the signature (check -V, -o and -b: the version, the OEM and the mirror)")?;
         let claim = Claim::parse(&signature).with_context(|| location.signature().to_string())?;
-        let trusted = trust::find(fetcher, &claim, &location, source.key.as_ref())?;
-        let path = folder.join(release::image_name(&release));
-        Ok(Self { fetcher, location, path, signature, trusted, saves_key: source.key.is_none() })
+        let trusted = trust::find(fetcher, &claim, &location, source.key.as_ref(), publisher)?;
+        let path = folder.join(location.file_name());
+        Ok(Self {
+            fetcher,
+            location,
+            path,
+            signature,
+            trusted,
+            key_name: publisher
+                .filter(|_| source.key.is_none())
+                .map(|it| it.key_file_name),
+        })
     }
 
     pub fn fetch(self) -> Result<Fetched<'a>> {
@@ -62,11 +71,19 @@ impl<'a> Download<'a> {
 impl Fetched<'_> {
     pub fn save(self) -> Result<PathBuf> {
         let Self(download, draft) = self;
-        if download.saves_key {
-            files::replace(&download.path.with_file_name(trust::KEY_FILE_NAME), &download.trusted.key_file, MODE)?;
+        if let Some(name) = download.key_name {
+            files::replace(
+                &download.path.with_file_name(name),
+                &download.trusted.key_file,
+                MODE,
+            )?;
         }
         // An image with no signature beside it would be installed unchecked, so that goes first.
-        files::replace(&download.path.with_added_extension("sig"), &download.signature, MODE)?;
+        files::replace(
+            &download.path.with_added_extension("sig"),
+            &download.signature,
+            MODE,
+        )?;
         draft.publish()?;
         Ok(download.path)
     }

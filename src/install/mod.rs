@@ -1,4 +1,4 @@
-//! Puts an image on a disk, in six steps:
+//! Puts an image on a disk. `run` does that in six steps:
 //!
 //! 1. `plan` checks everything and writes nothing.
 //! 2. `verify_first` checks the whole image, when the disk holds something to lose.
@@ -7,44 +7,59 @@
 //! 5. `customise` adds the configs.
 //! 6. `commit` writes the table.
 //!
-//! Each step from 3 on takes a value that only the step before can make.
+//! Each step from 3 on takes a value that only the step before can make, and a disk takes only the
+//! writes that `guards` has judged. Nothing here knows one system from another: `os` says that.
 
+mod additions;
+mod boot_entry;
 mod clear;
 mod commit;
 pub mod configs;
 mod customise;
+mod destruction;
 pub mod download;
-mod extras;
-mod firmware;
-mod grub;
-mod hashed;
+mod guards;
+pub mod hardware;
+mod hashing_reader;
+mod near_miss;
+mod node_agent;
 mod old_disk;
-mod pass;
+pub mod options;
+mod other_installs;
+pub mod overrides;
 mod plan;
-mod plant;
 pub mod progress;
+mod protections;
 pub mod record;
-mod seed;
+pub mod report;
+mod setup;
 mod source;
-mod twins;
+mod unpack;
 mod verify_first;
 mod write;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tracing::info;
 
-use crate::disk::choose;
 use crate::disk::gpt::Table;
 use crate::disk::inventory::Machine;
-use crate::disk::names;
-use crate::disk::target::{Access, Target};
+use crate::disk::target::Target;
 use crate::disk::uefi::Rank;
+use crate::disk::{choose, names};
 use crate::failure::Failure::{self, Failed, Refused};
 use crate::fetch::Fetcher;
-use crate::settings::install::{DiskChoice, IfInstalled, Install};
+use crate::sys::allocator;
+use destruction::Destruction;
+use options::DiskChoice;
+use options::IfInstalled;
+use options::Install;
 use plan::Plan;
+use record::Present;
+use report::Phase;
+use verify_first::Checked;
 
 pub enum Outcome {
     /// What a dry run would have done.
@@ -57,64 +72,126 @@ pub enum Outcome {
 }
 
 pub fn run(machine: &Machine, fetcher: &Fetcher, install: &Install) -> Result<Outcome, Failure> {
-    let access = Access { writable: !install.dry_run, may_release_active: install.release_in_use };
-    let target =
-        choose_disk(machine, &install.disk).and_then(|path| names::open(machine, &path, access)).map_err(Refused)?;
+    allocator::set_unchanged(true);
+    let target = choose_disk(machine, &install.disk)
+        .and_then(|path| names::open(machine, &path, install.access()))
+        .map_err(Refused)?;
+    let target = Arc::new(target);
+    destruction::check_free(&target, install).map_err(Refused)?;
     if install.if_installed == IfInstalled::Keep
-        && let Some(table) = record::finished_install(&target, install.install_id.as_deref()).map_err(Refused)?
+        && let Some(table) = install_to_keep(machine, &target, install).map_err(Refused)?
     {
         return keep(&target, &table, install).map_err(Failed);
     }
-    let mut plan = Plan::make(machine, target, access, fetcher, install).map_err(Refused)?;
+    let mut plan = Plan::make(machine, target, fetcher, install).map_err(Refused)?;
     if install.dry_run {
         return Ok(Outcome::Planned(plan.to_string()));
     }
-    plan.to_string().lines().filter(|line| !line.starts_with("Partition")).for_each(|line| info!("{line}"));
-    verify_first::run(plan.strategy, &mut plan.image).map_err(Refused)?;
-    plan.storage
-        .targets()
-        .map(|(target, ..)| target)
-        .chain(&plan.twins)
-        .try_for_each(Target::release)
-        .map_err(Failed)?;
-    write_disk(&mut plan).map_err(Failed)?;
+    plan.to_string()
+        .lines()
+        .filter(|line| !line.starts_with("Partition"))
+        .for_each(|line| info!("{line}"));
+    let checked = verify_first::run(plan.strategy, &mut plan.image).map_err(Refused)?;
+    allocator::set_unchanged(false);
+    let written = write_disk(checked, &mut plan);
+    // After a failure too, no device node may be left for a partition that is gone.
+    plan.destruction
+        .judged
+        .claimed()
+        .for_each(|disk| disk.announce_partitions());
+    written.map_err(Failed)?;
     if install.uefi {
-        let entry = firmware::boot_next(&plan.image.table, &install.source.release, Rank::First);
+        let entry = boot_entry::boot_next(&plan.image.table, &install.source.release, Rank::First);
         entry
-            .context("the disk is installed, but has no UEFI entry; choose it in the firmware's boot menu")
+            .context(
+                "the disk is installed, but has no UEFI entry; \
+                 choose it in the firmware's boot menu",
+            )
             .map_err(Failed)?;
     }
-    Ok(Outcome::Installed(format!("Success! Installed {}", plan.summary())))
+    Ok(Outcome::Installed(format!(
+        "Success! Installed {}",
+        plan.summary()
+    )))
+}
+
+/// Says how the install ended, and returns whether the server has heard.
+pub fn report_end(outcome: Result<&Outcome, &Failure>) -> bool {
+    match outcome {
+        Ok(Outcome::Planned(_)) => report::finish(Phase::Untouched, "a dry run passed"),
+        Ok(Outcome::Kept { message, .. } | Outcome::Installed(message)) => {
+            report::finish(Phase::Installed, message)
+        }
+        Err(failure) => report::finish(Phase::Failed, &failure.to_string()),
+    }
+}
+
+fn install_to_keep(machine: &Machine, target: &Target, install: &Install) -> Result<Option<Table>> {
+    let wanted = install.install_id.as_deref();
+    match record::finished_install(target, wanted)? {
+        Present::Wanted(table) => return Ok(Some(table)),
+        Present::Superseded(id) => info!(
+            "the present install has the id {id:?}, not {:?}, so it is replaced",
+            wanted.unwrap_or_default()
+        ),
+        Present::Nothing => {}
+    }
+    if wanted.is_some() || !install.clear_other_installs {
+        other_installs::check_none_is_kept(machine, target, wanted)?;
+    }
+    Ok(None)
 }
 
 pub fn choose_disk(machine: &Machine, choice: &DiskChoice) -> Result<PathBuf> {
     match choice {
         DiskChoice::Named(path) => Ok(path.clone()),
         DiskChoice::Smallest(majors) => choose::chosen(&choose::by_smallest(machine, majors), "-s"),
-        DiskChoice::Selected(selector) => {
-            choose::chosen(&choose::by_selector(machine, selector), &selector.to_string())
-        }
+        DiskChoice::Selected(selector) => choose::chosen(
+            &choose::by_selector(machine, selector),
+            &selector.to_string(),
+        ),
     }
 }
 
-fn write_disk(plan: &mut Plan<'_>) -> Result<()> {
-    let cleared = clear::run(&plan.target, &plan.old, &plan.storage)?;
-    let left = if plan.old.kept.is_empty() { "no partition table" } else { "only its kept partitions" };
-    let unbootable = || format!("the install failed, and {} is left with {left}", plan.target.path.display());
-    let verified = write::run(cleared, &mut plan.image, plan.reads_back).with_context(unbootable)?;
+fn write_disk(checked: Checked, plan: &mut Plan<'_>) -> Result<()> {
+    let Destruction {
+        clearing, judged, ..
+    } = &plan.destruction;
+    let cleared = clear::run(checked, judged, clearing)?;
+    let left = if clearing.leaves_a_table() {
+        "only its kept partitions"
+    } else {
+        "no partition table"
+    };
+    let unbootable = || {
+        format!(
+            "the install failed, and {} is left with {left}",
+            plan.target.path.display()
+        )
+    };
+    let verified =
+        write::run(cleared, &mut plan.image, plan.reads_back).with_context(unbootable)?;
     let customised = customise::run(verified, plan).with_context(unbootable)?;
-    commit::run(customised, &plan.storage.install.table).context("writing the partition table; run the install again")
+    commit::run(customised, &plan.storage.install.table)
+        .context("writing the partition table; run the install again")
 }
 
 fn keep(target: &Target, table: &Table, install: &Install) -> Result<Outcome> {
     let message = format!("Kept the finished install on {}", target.path.display());
     if install.dry_run {
-        return Ok(Outcome::Planned(format!("Keep:       the finished install on {}\n", target.path.display())));
+        return Ok(Outcome::Planned(format!(
+            "Keep:       the finished install on {}\n",
+            target.path.display()
+        )));
     }
     // The machine is meant to go on booting from the network first, so the order stays.
-    let boots_next = firmware::check(target, table).is_ok();
+    let boots_next = boot_entry::check(target, table).is_ok();
     if boots_next {
-        firmware::boot_next(table, &install.source.release, Rank::Last).with_context(|| message.clone())?;
+        boot_entry::boot_next(table, &install.source.release, Rank::Last)
+            .with_context(|| message.clone())?;
     }
-    Ok(Outcome::Kept { message, boots_next })
+    Ok(Outcome::Kept {
+        message,
+        boots_next,
+    })
 }

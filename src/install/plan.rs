@@ -3,32 +3,35 @@
 use std::fmt;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
-use super::extras::{Change, Extras};
-use super::old_disk::{self, OldDisk};
+use super::additions::Additions;
+use super::destruction::{self, Destruction, Sources};
+use super::old_disk::OldDisk;
+use super::options::Install;
+use super::record::{self, Record};
 use super::source::Image;
 use super::verify_first::Strategy;
-use super::{configs, firmware, twins};
-
-use crate::disk::holders;
+use super::{boot_entry, configs, near_miss, other_installs, setup};
+use crate::disk::acts::Harm;
 use crate::disk::inventory::Machine;
-use crate::disk::target::{Access, Target};
-use crate::fetch::{Fetcher, Location};
-use crate::ignition::version;
-use crate::settings::install::{DiskChoice, Install};
-use crate::settings::units;
+use crate::disk::target::Target;
+use crate::fetch::Fetcher;
+use crate::ignition::resource;
+use crate::os::addition::Change;
+use crate::os::setup::Setup;
+use crate::storage::{FirstBoot, PlannedDisk};
 use crate::sys::memory;
 use crate::{storage, text};
 
 pub struct Plan<'a> {
     pub(super) target: Arc<Target>,
-    pub(super) old: OldDisk,
     pub(super) image: Image<'a>,
-    pub(super) extras: Extras,
+    pub(super) additions: Additions,
+    /// As far as it is known before the image has been read.
+    pub(super) record: Record,
     pub(super) storage: storage::Plan,
-    /// Other installs that are to be erased.
-    pub(super) twins: Vec<Target>,
+    pub(super) destruction: Destruction,
     pub(super) strategy: Strategy,
     pub(super) reads_back: bool,
 }
@@ -36,87 +39,163 @@ pub struct Plan<'a> {
 impl<'a> Plan<'a> {
     pub fn make(
         machine: &Machine,
-        target: Target,
-        access: Access,
+        target: Arc<Target>,
         fetcher: &'a Fetcher,
         install: &Install,
     ) -> Result<Self> {
-        let target = Arc::new(target);
-        let old = OldDisk::survey(&target, &install.kept_labels)?;
+        let old = OldDisk::read(&target, &install.kept_labels)?;
+        near_miss::check(&install.kept_labels, &old)?;
         let snippets = configs::snippets(fetcher, install)?;
-        let mut extras = Extras::gather(fetcher, install)?;
+        let mut setup = setup::gather(fetcher, install)?;
         let image = Image::find(fetcher, &install.source)?;
         check_fit(&target, &image)?;
-        if let Some(release) = &image.release {
-            version::check_readable(&extras.config, &release.version).context("the Ignition config")?;
+        destruction::check_room(&old, &image.table)?;
+        check_support(&target, &image, &setup, install)?;
+        if !old.contents.is_empty() {
+            configs::look_into_references(fetcher, &mut setup.config);
         }
-        extras.adapt_to(&image.table)?;
-        let storage = storage::Plan::make(
+
+        let base = storage::Base {
+            disk: PlannedDisk::as_it_is(target.clone(), &target.path.display().to_string())?,
+            image: &image.table,
+            layout: image.system.layout(),
+            kept: &old.kept,
+            kernel: image.system.kernel(image.version()),
+        };
+        let mut storage = storage::Plan::make(
             machine,
-            access,
-            target.clone(),
-            &image.table,
-            &old.kept,
+            install.access(),
+            base,
             snippets,
             &configs::remote(fetcher),
         )?;
-        let twins = twins::find(
-            machine,
-            target.device.as_ref(),
-            &storage.devices(),
-            install.clear_other_installs.then_some(access),
+        let destruction = judge(machine, install, &old, &image, &setup, &mut storage)?;
+
+        setup.root_is_resized = storage.install.root_is_resized();
+        let additions = image.system.additions(&setup, &storage.install.table)?;
+        let additions = Additions::new(
+            image.system,
+            additions,
+            install.install_id.is_some(),
+            &image.table,
         )?;
-        guard_data(machine, install, &storage, &twins)?;
-        old_disk::guard_kept(machine, &target, &storage.install.kept, &extras.config)?;
-        if storage.install.root_is_resized() {
-            extras.add_unit(&units::GROW_ROOT);
-        }
-        extras.check_placeable(&image.table)?;
         if install.uefi {
-            firmware::check(&target, &image.table).context("-u")?;
+            boot_entry::check(&target, &image.table).context("-u")?;
         }
-        let strategy = Strategy::choose(install.verify_first, !old.contents.is_empty(), &image, memory::available())?;
-        Ok(Self { target, old, image, extras, storage, twins, strategy, reads_back: install.read_back })
+        let is_used = !old.contents.is_empty();
+        Ok(Self {
+            strategy: Strategy::choose(install.verify_first, is_used, &image, memory::available())?,
+            record: record(install, &image, &setup),
+            reads_back: install.read_back,
+            target,
+            image,
+            additions,
+            storage,
+            destruction,
+        })
     }
 
     /// What is being installed where, in a few words.
     pub fn summary(&self) -> String {
         let what = match &self.image.release {
-            Some(release) => format!("Flatcar Container Linux {} {}", release.channel, release.version),
+            Some(release) => format!(
+                "{} {} {}",
+                release.system.title(),
+                release.channel,
+                release.version
+            ),
             None => self.image.location.to_string(),
         };
         format!("{what} on {}", self.target.path.display())
     }
 }
 
-/// Refuses what would lose more than the user can have meant, on any disk of the plan.
-fn guard_data(machine: &Machine, install: &Install, storage: &storage::Plan, twins: &[Target]) -> Result<()> {
-    let own: Vec<_> =
-        storage.devices().into_iter().chain(twins.iter().filter_map(|twin| twin.device.clone())).collect();
-    if !install.release_in_use {
-        storage
-            .targets()
-            .map(|(target, ..)| target)
-            .chain(twins)
-            .try_for_each(|target| target.check_contained(machine, &own))?;
+/// Adds the other installs and the first boot to what is destroyed, and has all of it judged.
+fn judge(
+    machine: &Machine,
+    install: &Install,
+    old: &OldDisk,
+    image: &Image<'_>,
+    setup: &Setup,
+    storage: &mut storage::Plan,
+) -> Result<Destruction> {
+    let clear = install.clear_other_installs.then(|| install.access());
+    let others = other_installs::find(machine, storage, clear)?;
+    let others = others
+        .iter()
+        .map(|other| OldDisk::read(other, &install.kept_labels));
+    let other_installs = &others.collect::<Result<Vec<_>>>()?;
+    let cleared = other_installs.iter().map(destruction::cleared).collect();
+    let first_boot = storage::section::of(&setup.config)
+        .and_then(|config| FirstBoot::foresee(storage, cleared, &config));
+    let first_boot = &first_boot.context("the Ignition config")?;
+    let image = (&image.location, &image.table);
+    let sources = Sources {
+        old,
+        image,
+        storage,
+        other_installs,
+        first_boot,
+        has_unseen_configs: setup.config.refers_to_others(),
+    };
+    let destruction = Destruction::plan(machine, install, &sources)?;
+    storage.install.table = first_boot.table.clone();
+    Ok(destruction)
+}
+
+fn record(install: &Install, image: &Image<'_>, setup: &Setup) -> Record {
+    Record {
+        format: record::FORMAT,
+        install_id: install.install_id.clone(),
+        installer: concat!("glowplug ", env!("CARGO_PKG_VERSION")).to_owned(),
+        version: image
+            .release
+            .as_ref()
+            .map(|release| release.version.clone()),
+        channel: image
+            .release
+            .as_ref()
+            .map(|release| release.channel.clone()),
+        image: image.location.to_string(),
+        signer: image.seal.as_ref().map(|seal| seal.signer().to_owned()),
+        ignition_digest: setup.ignition.as_deref().map(resource::sha256),
+        ..Record::default()
     }
-    for (index, (target, name, is_erased)) in storage.targets().enumerate().filter(|_| !install.erase_data) {
-        match (index, &install.disk) {
-            (0, DiskChoice::Named(path)) => {
-                old_disk::guard_storage_data(machine, target, &path.to_string_lossy(), &storage.install.kept)?
-            }
-            (1.., _) if is_erased => old_disk::guard_storage_data(machine, target, name, &[])?,
-            _ => {}
-        }
+}
+
+/// Refuses what the system would not boot with.
+fn check_support(
+    target: &Target,
+    image: &Image<'_>,
+    setup: &Setup,
+    install: &Install,
+) -> Result<()> {
+    let (system, version) = (image.system, image.version());
+    system
+        .check_config(
+            version,
+            &setup.config,
+            install.network.plan.has_only_vlans(),
+        )
+        .context("the Ignition config")?;
+    let device = target
+        .device
+        .iter()
+        .filter(|_| !install.ignore_missing_driver);
+    let mut drivers = device.flat_map(|device| device.drivers());
+    if let Some(driver) = drivers.find(|driver| system.lacks_driver(version, driver)) {
+        bail!(
+            "{} needs the driver {driver}, which this {} lacks, so it would never boot; switch the \
+             controller off in the firmware, use another disk, or add --ignore-missing-driver",
+            target.path.display(),
+            system.name()
+        );
     }
     Ok(())
 }
 
 fn check_fit(target: &Target, image: &Image<'_>) -> Result<()> {
     let (name, table) = (target.path.display(), &image.table);
-    if let Location::Path(path) = &image.location {
-        ensure!(!holders::is_same(path, &target.path), "{name} is the image itself; name another target");
-    }
     if let Some(sector_size) = target.sector_size {
         ensure!(
             sector_size == table.sector_size,
@@ -138,17 +217,47 @@ fn check_fit(target: &Target, image: &Image<'_>) -> Result<()> {
 
 impl fmt::Display for Plan<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { target, old, image, extras, storage, twins, strategy, .. } = self;
-        for found in storage.targets().map(|(target, ..)| target).chain(twins).flat_map(|target| &target.uses) {
+        self.write_losses(out)?;
+        self.write_image(out)?;
+        self.write_table(out)?;
+        write!(out, "{}", self.storage)?;
+        for addition in &self.additions.all {
+            if !addition
+                .as_file()
+                .is_some_and(|file| matches!(file.change, Change::Folder))
+            {
+                writeln!(out, "Add:        {addition}")?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Plan<'_> {
+    fn write_losses(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Destruction { judged, spared, .. } = &self.destruction;
+        for found in judged.claimed().flat_map(|target| &target.uses) {
             writeln!(out, "Release:    {}", found.description)?;
         }
-        let holds = if old.contents.is_empty() { "nothing known".to_owned() } else { old.contents.join(", ") };
-        writeln!(out, "Erase:      {}, which holds {holds}", target.describe())?;
-        old.lost.iter().try_for_each(|(partition, _)| writeln!(out, "Erase:      its partition {partition}"))?;
-        storage.install.kept.iter().try_for_each(|partition| writeln!(out, "Keep:       its partition {partition}"))?;
-        twins.iter().try_for_each(|twin| writeln!(out, "Erase:      the other install on {}", twin.describe()))?;
+        for act in judged.acts().iter().filter(|act| act.harm != Harm::Claim) {
+            writeln!(out, "{act}")?;
+        }
+        for partition in &self.storage.install.kept {
+            writeln!(out, "Keep:       its partition {partition}")?;
+        }
+        spared
+            .iter()
+            .try_for_each(|what| writeln!(out, "Leave:      {what}"))
+    }
+
+    fn write_image(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            image, strategy, ..
+        } = self;
         writeln!(out, "Image:      {}", image.location)?;
-        let packed = image.len.map_or_else(|| "size unknown".to_owned(), text::size);
+        let packed = image
+            .len
+            .map_or_else(|| "size unknown".to_owned(), text::size);
         writeln!(
             out,
             "            {}, {packed}, unpacks to {}",
@@ -156,27 +265,29 @@ impl fmt::Display for Plan<'_> {
             text::size(image.table.disk_size())
         )?;
         match &image.seal {
-            Some(seal) => writeln!(out, "Signed by:  {seal}, which is checked as the image is read")?,
+            Some(seal) => writeln!(
+                out,
+                "Signed by:  {seal}, which is checked as the image is read"
+            )?,
             None => writeln!(out, "Signed by:  nobody; it will not be verified")?,
         }
-        writeln!(out, "Order:      {strategy}")?;
-        storage.install.table.partitions.iter().try_for_each(|partition| writeln!(out, "Partition:  {partition}"))?;
-        if let Some((now, most)) = storage.install.root_sizes() {
-            writeln!(
-                out,
-                "ROOT:       has {}, and can grow to {} ({} MiB)",
-                text::size(now),
-                text::size(most),
-                most >> 20
-            )?;
+        writeln!(out, "Order:      {strategy}")
+    }
+
+    fn write_table(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for partition in &self.storage.install.table.partitions {
+            writeln!(out, "Partition:  {partition}")?;
         }
-        write!(out, "{storage}")?;
-        if extras.seed.is_some() {
-            writeln!(out, "Add:        a NoCloud seed in /var/{}", super::seed::FOLDER)?;
-        }
-        for extra in extras.files.iter().filter(|extra| !matches!(extra.change, Change::Folder)) {
-            writeln!(out, "Add:        {} on {}", extra.path.display(), extra.place.label())?;
-        }
-        Ok(())
+        let Some((now, most)) = self.storage.install.root_sizes() else {
+            return Ok(());
+        };
+        let root = format!("{}:", self.image.system.layout().root);
+        writeln!(
+            out,
+            "{root:<12}has {}, and can grow to {} ({} MiB)",
+            text::size(now),
+            text::size(most),
+            most >> 20
+        )
     }
 }

@@ -1,12 +1,12 @@
-//! The record of an install on OEM, and `--if-installed keep`, which reads it.
+//! The record of an install, and `--if-installed keep`, which reads it.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
-use tracing::info;
 
 use crate::disk::gpt::Table;
 use crate::disk::target::Target;
 use crate::disk::{probe, volume};
+use crate::os;
 
 pub const PATH: &str = "/glowplug/install.json";
 pub const FORMAT: u32 = 1;
@@ -28,35 +28,66 @@ pub struct Record {
     pub ignition_digest: Option<String>,
 }
 
-/// The table of the install to keep, if the disk holds a finished one with the wanted id.
-pub fn finished_install(target: &Target, wanted_id: Option<&str>) -> Result<Option<Table>> {
-    // glowplug writes the table last. Another installer may have died after writing it first.
-    let Some(table) = target.primary_table()?.filter(|table| table.labelled("USR-A").is_some()) else {
-        return Ok(None);
+pub enum Present {
+    Nothing,
+    /// A finished install, with another id than the wanted one.
+    Superseded(String),
+    /// A finished install with the wanted id, if any is wanted.
+    Wanted(Table),
+}
+
+pub fn finished_install(target: &Target, wanted_id: Option<&str>) -> Result<Present> {
+    // glowplug writes the table last.
+    let Some(table) = target.primary_table()? else {
+        return check_undamaged(target).map(|()| Present::Nothing);
     };
-    let (Some(oem), Some(root)) = (table.labelled("OEM"), table.labelled("ROOT")) else {
-        return Ok(None);
+    let Some(system) = os::installed_on(&table) else {
+        return Ok(Present::Nothing);
     };
-    if probe::contents(target, oem.range.clone())?.is_empty() || probe::contents(target, root.range.clone())?.is_empty()
-    {
-        return Ok(None);
+    if !system.is_finished(target, &table)? {
+        return Ok(Present::Nothing);
     }
-    if let Some(wanted) = wanted_id {
-        let bytes = volume::inspect(target, &volume::Part::of_image(oem), |volume| volume.read(PATH.as_ref()));
-        let record =
-            bytes.and_then(|bytes| Ok(bytes.map(|bytes| serde_json::from_slice::<Record>(&bytes)).transpose()?));
-        let record =
-            record.context("reading the record of the present install; --if-installed replace does without it")?;
+    if let Some((wanted, home)) = wanted_id.zip(table.labelled(system.record_site().label)) {
+        let bytes = volume::inspect(target, &system.layout().part(home), |volume| {
+            volume.read(PATH.as_ref())
+        });
+        let record = bytes.and_then(|bytes| {
+            Ok(bytes
+                .map(|bytes| serde_json::from_slice::<Record>(&bytes))
+                .transpose()?)
+        });
+        let record = record.context(
+            "reading the record of the present install; --if-installed replace does without it",
+        )?;
         let recorded = record.and_then(|record| record.install_id);
         if recorded.as_deref() != Some(wanted) {
-            info!(
-                "the present install has the id {:?}, not {wanted:?}, so it is replaced",
-                recorded.unwrap_or_default()
-            );
-            return Ok(None);
+            return Ok(Present::Superseded(recorded.unwrap_or_default()));
         }
     }
-    Ok(Some(table))
+    Ok(Present::Wanted(table))
+}
+
+/// Fails if a disk with no primary table may hold a finished install all the same.
+fn check_undamaged(target: &Target) -> Result<()> {
+    let may_be_install = match target
+        .table()?
+        .map_or_else(|| target.stray_table(), |it| Ok(Some(it)))?
+    {
+        Some(backup) => os::installed_on(&backup).is_some(),
+        None => probe::contents(target, 0..target.size)?.contains(&"GPT"),
+    };
+    ensure!(
+        !may_be_install || target.has_unfinished_commit()?,
+        "--if-installed keep: the disk may hold a finished install, but its partition table is \
+         damaged; mend it with gdisk, or use --if-installed replace"
+    );
+    Ok(())
+}
+
+/// Where a running system may have its record.
+pub fn paths() -> impl Iterator<Item = String> {
+    let folders = os::systems().flat_map(|system| system.record_site().mount_points);
+    folders.map(|folder| format!("{folder}{PATH}"))
 }
 
 #[cfg(test)]
@@ -68,6 +99,9 @@ mod tests {
         let stored = r#"{"format":1,"install_id":"a","time":"2026-01-01T00:00:00Z","installer":"glowplug 0.1.0","version":"1.2.3",
             "channel":"stable","image":"http://m/i","image_digest":"sha512-00","signer":"AB","ignition_digest":null,"later":1}"#;
         let record: Record = serde_json::from_str(stored).unwrap();
-        assert_eq!((record.install_id.as_deref(), record.version.as_deref()), (Some("a"), Some("1.2.3")));
+        assert_eq!(
+            (record.install_id.as_deref(), record.version.as_deref()),
+            (Some("a"), Some("1.2.3"))
+        );
     }
 }

@@ -6,18 +6,22 @@ use std::ops::ControlFlow;
 use anyhow::{Context, Result, bail, ensure};
 use tracing::warn;
 
+use super::options::Source;
 use crate::disk::gpt::{HEAD_BYTES, Table};
 use crate::fetch::{Fetcher, Location, Stream};
-use crate::image::decompress::{Compression, decompress};
+use crate::image::decompress::{Budget, Compression, decompress};
 use crate::image::signature::{Claim, MAX_SIGNATURE_BYTES, Seal};
-use crate::image::{keys, release, trust};
-use crate::settings::install::Source;
-use crate::settings::release::Release;
+use crate::image::{keys, trust};
+use crate::os;
+use crate::os::system::{Release, System};
+use crate::sys::memory;
 
 /// The table is within the first blocks of any real image.
 const MAX_PEEK_BYTES: usize = 32 << 20;
 
 pub struct Image<'a> {
+    /// As its table tells.
+    pub system: &'static dyn System,
     /// None for an image given with `-f`.
     pub release: Option<Release>,
     pub location: Location,
@@ -26,6 +30,8 @@ pub struct Image<'a> {
     pub table: Table,
     pub compression: Compression,
     pub len: Option<u64>,
+    /// What unpacking it may take, fixed before a copy of it fills memory.
+    pub budget: Budget,
     fetcher: &'a Fetcher,
     /// The file from its first byte, where that is at hand without opening it again.
     ready: Option<Box<dyn Read + Send>>,
@@ -36,58 +42,48 @@ impl<'a> Image<'a> {
         let (release, location) = match &source.image {
             Some(location) => (None, location.clone()),
             None => {
-                let release = release::resolve(fetcher, source.release.clone())?;
-                let location = release::image_location(&release);
+                let (release, location) = source.release.clone().find_image(fetcher)?;
                 (Some(release), location)
             }
         };
-        let hint = if release.is_some() { "the image (check -V, -o and -b)" } else { "the image" };
-        let stream = fetcher.open(&location).context(hint)?;
-        let may_be_unsigned = release.is_none() && !source.must_be_signed && matches!(location, Location::Path(_));
-        let seal = match fetcher.read_if_present(&location.signature(), MAX_SIGNATURE_BYTES)? {
-            Some(signature) => {
-                let claim = Claim::parse(&signature).with_context(|| location.signature().to_string())?;
-                Some(trust::find(fetcher, &claim, &location, source.key.as_ref())?.seal)
-            }
-            None if may_be_unsigned => {
-                if let Location::Path(path) = location.signature() {
-                    ensure!(
-                        !path.is_symlink(),
-                        "the signature {} is a link that leads nowhere; mend or remove it",
-                        path.display()
-                    );
-                }
-                if let Some(key) = &source.key {
-                    keys::parse(&fetcher.read(key, keys::MAX_KEY_BYTES)?).with_context(|| format!("-k {key}"))?;
-                }
-
-                warn!("there is no {}, so the image will not be verified", location.signature());
-                None
-            }
-            None => bail!(
-                "the signature {} is missing (not found, 404), and nothing unsigned is installed from a mirror; put it beside the image",
-                location.signature()
-            ),
+        let hint = if release.is_some() {
+            "the image (check -V, -o and -b: the version, the OEM and the mirror)"
+        } else {
+            "the image"
         };
+        let stream = fetcher.open(&location).context(hint)?;
+        let seal = find_seal(fetcher, source, &location)?;
 
         let len = stream.len;
-        let (head, compression, ready) = peek(stream).with_context(|| location.to_string())?;
-        let table = Table::parse(&head).with_context(|| match impostor(&head) {
-            Some(kind) => format!("{location} is {kind}, not a raw GPT disk image"),
-            None => format!("{location} is not a usable GPT disk image"),
-        })?;
-        // A hybrid ISO has a GPT, but boots an installer rather than being an installed system.
-        ensure!(
-            impostor(&head) != Some(ISO),
-            "{location} is {ISO}, not a raw GPT disk image; use the release's .bin.bz2"
-        );
-        if let Some(len) = len.filter(|&len| compression == Compression::Raw && len < table.disk_size()) {
+        let budget = Budget::within(memory::available())?;
+        let (head, compression, ready) =
+            peek(stream, budget).with_context(|| location.to_string())?;
+        let table = parse_table(&head, &location)?;
+        if let Some(len) =
+            len.filter(|&len| compression == Compression::Raw && len < table.disk_size())
+        {
             bail!(
                 "{location} is damaged or truncated: it has {len} bytes of the {} that its table describes; fetch it again",
                 table.disk_size()
             );
         }
-        Ok(Self { release, location, seal, table, compression, len, fetcher, ready: Some(ready) })
+        Ok(Self {
+            system: os::of_image(&table),
+            release,
+            location,
+            seal,
+            table,
+            compression,
+            len,
+            budget,
+            fetcher,
+            ready: Some(ready),
+        })
+    }
+
+    /// Empty where it is not known.
+    pub fn version(&self) -> &str {
+        self.release.as_ref().map_or("", |release| &release.version)
     }
 
     /// The file from its first byte.
@@ -96,6 +92,13 @@ impl<'a> Image<'a> {
             Some(reader) => Ok(reader),
             None => Ok(self.fetcher.open(&self.location)?.reader),
         }
+    }
+
+    /// Opens the file for the next pass now, so that its absence is found before anything is
+    /// erased.
+    pub fn reopen(&mut self) -> Result<()> {
+        self.ready = Some(self.open()?);
+        Ok(())
     }
 
     /// Makes the next `open` give this copy.
@@ -109,15 +112,78 @@ impl<'a> Image<'a> {
     }
 }
 
-/// Decodes the image's start. What that read is put back in front, so one download serves both.
-fn peek(stream: Stream) -> Result<(Vec<u8>, Compression, Box<dyn Read + Send>)> {
-    let mut recorder = Recorder { reader: stream.reader, seen: Vec::new() };
-    let mut head = Vec::new();
-    let compression = decompress(&mut recorder, 1, &mut |piece| {
-        piece.split_at((HEAD_BYTES - head.len()) as u64).0.append_to(&mut head);
-        Ok(if head.len() == HEAD_BYTES { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+fn find_seal(fetcher: &Fetcher, source: &Source, image: &Location) -> Result<Option<Seal>> {
+    let location = image.signature();
+    if let Some(signature) = fetcher.read_if_present(&location, MAX_SIGNATURE_BYTES)? {
+        let claim = Claim::parse(&signature).with_context(|| location.to_string())?;
+        let publisher = source.release.system.publisher();
+        return Ok(Some(
+            trust::find(fetcher, &claim, image, source.key.as_ref(), publisher)?.seal,
+        ));
+    }
+    let may_be_unsigned = source.image.is_some() && !source.must_be_signed;
+    let (Location::Path(path), true) = (&location, may_be_unsigned) else {
+        bail!(
+            "the signature {location} is missing (not found, 404), and nothing unsigned is \
+             installed from a mirror; put it beside the image"
+        );
+    };
+    ensure!(
+        !path.is_symlink(),
+        "the signature {} is a link that leads nowhere; mend or remove it",
+        path.display()
+    );
+    if let Some(key) = &source.key {
+        keys::parse(&fetcher.read(key, keys::MAX_KEY_BYTES)?)
+            .with_context(|| format!("-k {key}"))?;
+    }
+    warn!("there is no {location}, so the image will not be verified");
+    Ok(None)
+}
+
+fn parse_table(head: &[u8], location: &Location) -> Result<Table> {
+    let table = Table::parse(head).with_context(|| match impostor(head) {
+        Some(kind) => format!("{location} is {kind}, not a raw GPT disk image"),
+        None => format!("{location} is not a usable GPT disk image"),
     })?;
-    Ok((head, compression, Box::new(Cursor::new(recorder.seen).chain(recorder.reader))))
+    // A hybrid ISO has a GPT, but boots an installer rather than being an installed system.
+    ensure!(
+        impostor(head) != Some(ISO),
+        "{location} is {ISO}, not a raw GPT disk image; use the release's .bin.bz2"
+    );
+    Ok(table)
+}
+
+/// Decodes the image's start. What that read is put back in front, so one download serves both.
+fn peek(stream: Stream, budget: Budget) -> Result<(Vec<u8>, Compression, Box<dyn Read + Send>)> {
+    let mut recorder = Recorder {
+        reader: stream.reader,
+        seen: Vec::new(),
+    };
+    let mut head = Vec::new();
+    let compression = decompress(
+        &mut recorder,
+        Budget {
+            workers: 1,
+            ..budget
+        },
+        &mut |piece| {
+            piece
+                .split_at((HEAD_BYTES - head.len()) as u64)
+                .0
+                .append_to(&mut head);
+            Ok(if head.len() == HEAD_BYTES {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            })
+        },
+    )?;
+    Ok((
+        head,
+        compression,
+        Box::new(Cursor::new(recorder.seen).chain(recorder.reader)),
+    ))
 }
 
 struct Recorder {
@@ -128,7 +194,9 @@ struct Recorder {
 impl Read for Recorder {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.seen.len() > MAX_PEEK_BYTES {
-            return Err(io::Error::other("its first 32 MiB unpack to next to nothing, so it is no disk image"));
+            return Err(io::Error::other(
+                "its first 32 MiB unpack to next to nothing, so it is no disk image",
+            ));
         }
         let count = self.reader.read(buffer)?;
         self.seen.extend_from_slice(&buffer[..count]);
@@ -142,7 +210,11 @@ const ISO: &str = "an ISO";
 fn impostor(head: &[u8]) -> Option<&'static str> {
     let kinds: [(usize, &[u8], &str); 8] = [
         (32768, b"\x01CD001", ISO),
-        (0, b"QFI\xfb", "a qcow2 image (`qemu-img convert -O raw` converts it)"),
+        (
+            0,
+            b"QFI\xfb",
+            "a qcow2 image (`qemu-img convert -O raw` converts it)",
+        ),
         (0, b"KDMV", "a VMDK image"),
         (0, b"vhdxfile", "a VHDX image"),
         (0, b"070701", "a cpio archive, such as the PXE initramfs"),
@@ -150,7 +222,9 @@ fn impostor(head: &[u8]) -> Option<&'static str> {
         (0, b"PK\x03\x04", "a zip archive"),
         (0, b"<", "a web page"),
     ];
-    let matches =
-        |&(offset, magic, _): &(usize, &[u8], &str)| head.get(offset..).is_some_and(|rest| rest.starts_with(magic));
+    let matches = |&(offset, magic, _): &(usize, &[u8], &str)| {
+        head.get(offset..)
+            .is_some_and(|rest| rest.starts_with(magic))
+    };
     kinds.into_iter().find(matches).map(|(_, _, kind)| kind)
 }

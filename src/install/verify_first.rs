@@ -8,15 +8,14 @@ use std::io::{self, Read};
 use anyhow::{Result, bail};
 use tracing::warn;
 
-use super::pass;
-
+use super::options::VerifyFirst;
 use super::progress::Progress;
 use super::source::Image;
-use crate::settings::install::VerifyFirst;
+use super::unpack;
 use crate::text;
 
-/// Left free for the decoder, the writer and the kernel.
-const RESERVE_BYTES: u64 = 128 << 20;
+/// Left free for the writer and the kernel, and at least as much again for the decoder.
+const RESERVE_BYTES: u64 = 64 << 20;
 const CHUNK_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy)]
@@ -31,8 +30,15 @@ pub enum Strategy {
 }
 
 impl Strategy {
-    pub fn choose(wish: VerifyFirst, disk_is_used: bool, image: &Image<'_>, free_memory: u64) -> Result<Self> {
-        let budget = free_memory.saturating_sub(RESERVE_BYTES);
+    pub fn choose(
+        wish: VerifyFirst,
+        disk_is_used: bool,
+        image: &Image<'_>,
+        free_memory: u64,
+    ) -> Result<Self> {
+        let budget = free_memory.saturating_sub(
+            RESERVE_BYTES + image.budget.bytes(image.compression).max(RESERVE_BYTES),
+        );
         let may_stream = wish != VerifyFirst::Always;
         Ok(match wish {
             VerifyFirst::Never => Self::Stream("--verify-first is never"),
@@ -48,9 +54,14 @@ impl Strategy {
 impl fmt::Display for Strategy {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Stream(reason) => write!(out, "streaming: erase, then verify while writing, as {reason}"),
+            Self::Stream(reason) => write!(
+                out,
+                "streaming: erase, then verify while writing, as {reason}"
+            ),
             Self::ReadTwice => write!(out, "verify first, then erase and write"),
-            Self::HoldInMemory { .. } => write!(out, "verify first, in memory, then erase and write"),
+            Self::HoldInMemory { .. } => {
+                write!(out, "verify first, in memory, then erase and write")
+            }
         }
     }
 }
@@ -63,30 +74,45 @@ fn too_large(budget: u64) -> String {
     )
 }
 
-pub fn run(strategy: Strategy, image: &mut Image<'_>) -> Result<()> {
+/// Proof that the image has been verified, or that the plan is to stream it.
+pub struct Checked(());
+
+pub fn run(strategy: Strategy, image: &mut Image<'_>) -> Result<Checked> {
     let (budget, may_stream) = match strategy {
-        Strategy::Stream(_) => return Ok(()),
+        Strategy::Stream(_) => return Ok(Checked(())),
         Strategy::ReadTwice => (None, false),
         Strategy::HoldInMemory { budget, may_stream } => (Some(budget), may_stream),
     };
 
-    let mut reader = Keeper { reader: image.open()?, room: budget, copy: HeldCopy::default(), overflowed: false };
-    let verified = Progress::show("verifying", image.len, Some(image.table.body()), |progress| {
-        pass::rehearse(image, &mut reader, progress)
-    });
+    let mut reader = Keeper {
+        reader: image.open()?,
+        room: budget,
+        copy: HeldCopy::default(),
+        overflowed: false,
+    };
+    let verified = Progress::show(
+        "verifying",
+        image.len,
+        Some(image.table.body()),
+        |progress| unpack::rehearse(image, &mut reader, progress),
+    );
     // A server that gives no length is only found out here.
     match (reader.overflowed, budget) {
         (true, _) if may_stream => {
-            warn!("the image does not fit in free memory; streaming it instead, and verifying while writing")
+            warn!(
+                "the image does not fit in free memory; streaming it instead, and verifying while writing"
+            );
+            drop(reader);
+            image.reopen()?;
         }
         (true, _) => bail!(too_large(budget.unwrap_or(0))),
-        (false, None) => verified?,
+        (false, None) => verified.and_then(|()| image.reopen())?,
         (false, Some(_)) => {
             verified?;
             image.keep(reader.copy);
         }
     }
-    Ok(())
+    Ok(Checked(()))
 }
 
 /// Keeps a copy of what is read, if it is given room.
@@ -101,10 +127,11 @@ impl Read for Keeper {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.reader.read(buffer)?;
         if let Some(room) = &mut self.room {
-            self.overflowed |= count as u64 > *room || self.copy.push(&buffer[..count]).is_err();
+            self.overflowed |= count as u64 > *room;
             if self.overflowed {
                 return Err(io::ErrorKind::OutOfMemory.into());
             }
+            self.copy.push(&buffer[..count]);
             *room -= count as u64;
         }
         Ok(count)
@@ -116,7 +143,7 @@ impl Read for Keeper {
 struct HeldCopy(VecDeque<VecDeque<u8>>);
 
 impl HeldCopy {
-    fn push(&mut self, mut bytes: &[u8]) -> Result<(), std::collections::TryReserveError> {
+    fn push(&mut self, mut bytes: &[u8]) {
         while !bytes.is_empty() {
             match self.0.back_mut().filter(|chunk| chunk.len() < CHUNK_BYTES) {
                 Some(chunk) => {
@@ -124,14 +151,9 @@ impl HeldCopy {
                     chunk.extend(now);
                     bytes = later;
                 }
-                None => {
-                    let mut chunk = VecDeque::new();
-                    chunk.try_reserve_exact(CHUNK_BYTES)?;
-                    self.0.push_back(chunk);
-                }
+                None => self.0.push_back(VecDeque::with_capacity(CHUNK_BYTES)),
             }
         }
-        Ok(())
     }
 }
 

@@ -4,9 +4,9 @@ use anyhow::Result;
 use tracing::info;
 
 use super::clear::Cleared;
-use super::pass;
 use super::progress::Progress;
 use super::source::Image;
+use super::unpack;
 use crate::disk::target::Target;
 use crate::disk::writer::{Journal, read_back, write_stream};
 use crate::image::piece::Piece;
@@ -23,19 +23,29 @@ impl<'a> Verified<'a> {
     }
 }
 
-pub fn run<'a>(cleared: Cleared<'a>, image: &mut Image<'_>, reads_back: bool) -> Result<Verified<'a>> {
+pub fn run<'a>(
+    cleared: Cleared<'a>,
+    image: &mut Image<'_>,
+    reads_back: bool,
+) -> Result<Verified<'a>> {
     let target = cleared.target();
     let body = image.table.body();
     let mut reader = image.open()?;
     let (mut digest, journal) = (None, reads_back.then(Journal::default));
     Progress::show("writing", image.len, Some(body.clone()), |progress| {
-        digest = write_stream(target, body.start, &progress.unpacked, journal.as_ref(), |writer| {
-            pass::run(image, &mut reader, progress, |piece| match piece {
-                Piece::Bytes([]) => Ok(()),
-                Piece::Bytes(bytes) => writer.write(bytes),
-                Piece::Run { byte, len } => writer.repeat(byte, len),
-            })
-        })?;
+        digest = write_stream(
+            target,
+            body.start,
+            &progress.unpacked,
+            journal.as_ref(),
+            |writer| {
+                unpack::run(image, &mut reader, progress, |piece| match piece {
+                    Piece::Bytes([]) => Ok(()),
+                    Piece::Bytes(bytes) => writer.write(bytes),
+                    Piece::Run { byte, len } => writer.repeat(byte, len),
+                })
+            },
+        )?;
         // The image's backup table would lie here, where an earlier install's may still.
         target.zero(body.end..image.table.disk_size())?;
         target.sync()
@@ -44,9 +54,12 @@ pub fn run<'a>(cleared: Cleared<'a>, image: &mut Image<'_>, reads_back: bool) ->
         info!("the signature is good");
     }
     if let Some(journal) = journal {
-        Progress::show("reading back", Some(body.end - body.start), None, |progress| {
-            read_back(target, journal, &progress.read)
-        })?;
+        Progress::show(
+            "reading back",
+            Some(body.end - body.start),
+            None,
+            |progress| read_back(target, journal, &progress.read),
+        )?;
     }
     Ok(Verified { target, digest })
 }

@@ -24,12 +24,28 @@ pub struct Home {
     pub owner: u32,
 }
 
-/// Flatcar's etcd account. The other numbers belong to no account, and lie between systemd's ranges.
-pub const ETCD: Home = Home { folder: "/etc/kubernetes/pki/etcd", owner: 232 };
-pub const API_SERVER: Home = Home { folder: "/etc/kubernetes/pki/apiserver", owner: 61001 };
-pub const CONTROLLER_MANAGER: Home = Home { folder: "/etc/kubernetes/pki/controller-manager", owner: 61002 };
-pub const SCHEDULER: Home = Home { folder: "/etc/kubernetes/pki/scheduler", owner: 61003 };
-pub const ADMIN: Home = Home { folder: "/etc/kubernetes/pki/admin", owner: 0 };
+/// Flatcar's etcd account. The other numbers belong to no account, and lie between systemd's
+/// ranges.
+pub const ETCD: Home = Home {
+    folder: "/etc/kubernetes/pki/etcd",
+    owner: 232,
+};
+pub const API_SERVER: Home = Home {
+    folder: "/etc/kubernetes/pki/apiserver",
+    owner: 61001,
+};
+pub const CONTROLLER_MANAGER: Home = Home {
+    folder: "/etc/kubernetes/pki/controller-manager",
+    owner: 61002,
+};
+pub const SCHEDULER: Home = Home {
+    folder: "/etc/kubernetes/pki/scheduler",
+    owner: 61003,
+};
+pub const ADMIN: Home = Home {
+    folder: "/etc/kubernetes/pki/admin",
+    owner: 0,
+};
 
 impl Home {
     pub fn file(&self, name: &str) -> String {
@@ -55,14 +71,29 @@ pub struct ControlPlane {
 }
 
 pub fn default_images(kubernetes_version: &str) -> BTreeMap<&'static str, String> {
-    let own = ["kube_apiserver", "kube_controller_manager", "kube_scheduler", "kube_proxy"]
-        .map(|key| (key, format!("registry.k8s.io/{}:{kubernetes_version}", key.replace('_', "-"))));
+    let own = [
+        "kube_apiserver",
+        "kube_controller_manager",
+        "kube_scheduler",
+        "kube_proxy",
+    ]
+    .map(|key| {
+        (
+            key,
+            format!(
+                "registry.k8s.io/{}:{kubernetes_version}",
+                key.replace('_', "-")
+            ),
+        )
+    });
     let others = [
         ("coredns", "registry.k8s.io/coredns/coredns:v1.13.1"),
         ("flannel", "docker.io/flannel/flannel:v0.27.0"),
         ("flannel_cni", "quay.io/poseidon/flannel-cni:v0.4.2"),
     ];
-    own.into_iter().chain(others.map(|(key, image)| (key, image.to_owned()))).collect()
+    own.into_iter()
+        .chain(others.map(|(key, image)| (key, image.to_owned())))
+        .collect()
 }
 
 impl ControlPlane {
@@ -72,7 +103,8 @@ impl ControlPlane {
 
     /// Every name by which clients anywhere reach the API.
     pub fn api_names(&self) -> Vec<String> {
-        let in_cluster = ["kubernetes", "kubernetes.default", "kubernetes.default.svc"].map(String::from);
+        let in_cluster =
+            ["kubernetes", "kubernetes.default", "kubernetes.default.svc"].map(String::from);
         let derived = [
             format!("kubernetes.default.svc.{}", self.cluster_domain),
             names::host_in(self.service_cidr, 1).to_string(),
@@ -83,7 +115,11 @@ impl ControlPlane {
     pub fn secret_names(&self) -> Vec<&'static str> {
         [SERVICE_ACCOUNT_KEY]
             .into_iter()
-            .chain(FRONT_PROXY_FILES.into_iter().filter(|_| self.has_aggregation))
+            .chain(
+                FRONT_PROXY_FILES
+                    .into_iter()
+                    .filter(|_| self.has_aggregation),
+            )
             .collect()
     }
 }

@@ -16,14 +16,20 @@ pub struct Member {
 
 pub fn environment(own: &Member, members: &[Member], joins_existing: bool) -> String {
     let peer_url = |member: &Member| https_url(&member.domain, PEER_PORT);
-    let cluster: Vec<_> = members.iter().map(|member| format!("{}={}", member.name, peer_url(member))).collect();
+    let cluster: Vec<_> = members
+        .iter()
+        .map(|member| format!("{}={}", member.name, peer_url(member)))
+        .collect();
     let settings = [
         ("NAME", own.name.clone()),
         ("DATA_DIR", "/var/lib/etcd".into()),
         ("ADVERTISE_CLIENT_URLS", https_url(&own.domain, CLIENT_PORT)),
         ("INITIAL_ADVERTISE_PEER_URLS", peer_url(own)),
         ("INITIAL_CLUSTER", cluster.join(",")),
-        ("INITIAL_CLUSTER_STATE", if joins_existing { "existing" } else { "new" }.into()),
+        (
+            "INITIAL_CLUSTER_STATE",
+            if joins_existing { "existing" } else { "new" }.into(),
+        ),
         ("LISTEN_CLIENT_URLS", https_url("0.0.0.0", CLIENT_PORT)),
         ("LISTEN_PEER_URLS", https_url("0.0.0.0", PEER_PORT)),
         ("LISTEN_METRICS_URLS", "http://0.0.0.0:2381".into()),
@@ -37,5 +43,8 @@ pub fn environment(own: &Member, members: &[Member], joins_existing: bool) -> St
         ("PEER_CERT_FILE", ETCD.file("peer.pem")),
         ("PEER_KEY_FILE", ETCD.file("peer-key.pem")),
     ];
-    settings.iter().map(|(name, value)| format!("ETCD_{name}={value}\n")).collect()
+    settings
+        .iter()
+        .map(|(name, value)| format!("ETCD_{name}={value}\n"))
+        .collect()
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
 use super::labels::{Label, Taint};
-use super::quantity;
+use super::{duration, quantity};
 use crate::text;
 
 pub const CONFIG_PATH: &str = "/etc/kubernetes/config/node-kubelet-conf.yaml";
@@ -18,9 +18,7 @@ pub const BOOTSTRAP_CA_PATH: &str = "/etc/kubernetes/ca.crt";
 pub const MANIFEST_FOLDER: &str = "/etc/kubernetes/manifests";
 pub const CERTIFICATE_FOLDER: &str = "/etc/kubernetes/ssl";
 
-/// The maps of quantities. The kubelet wants strings there, where YAML users write numbers.
-pub const RESERVE_FIELDS: [&str; 2] = ["systemReserved", "kubeReserved"];
-pub const THRESHOLD_FIELDS: [&str; 2] = ["evictionHard", "evictionSoft"];
+const RESERVE_FIELDS: [&str; 2] = ["systemReserved", "kubeReserved"];
 const MEMORY_SIGNAL: &str = "memory.available";
 
 #[derive(Clone)]
@@ -51,13 +49,18 @@ impl Kubelet {
         let ssl = |name: &str| format!("{CERTIFICATE_FOLDER}/{name}.pem");
         let has_files = enrolment == Enrolment::Files;
         let soft = self.eviction_memory_soft.as_ref();
+        let client_ca = if has_files {
+            ssl("ca")
+        } else {
+            BOOTSTRAP_CA_PATH.to_owned()
+        };
         let fields = json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
             "kind": "KubeletConfiguration",
             "authentication": {
                 "anonymous": { "enabled": false },
                 "webhook": { "enabled": true },
-                "x509": { "clientCAFile": if has_files { ssl("ca") } else { BOOTSTRAP_CA_PATH.to_owned() } },
+                "x509": { "clientCAFile": client_ca },
             },
             "authorization": { "mode": "Webhook" },
             "tlsCertFile": has_files.then(|| ssl("kubelet")),
@@ -98,20 +101,36 @@ impl Kubelet {
     }
 
     /// Every word here has been checked to hold no space, quote or `$`, so none needs escaping.
-    pub fn environment(&self, enrolment: Enrolment, name: &str, address: Option<IpAddr>, has_cloud: bool) -> String {
-        let labels: Vec<_> = self.labels.iter().map(|Label { key, value }| format!("{key}={value}")).collect();
+    pub fn environment(
+        &self,
+        enrolment: Enrolment,
+        name: &str,
+        address: Option<IpAddr>,
+        has_cloud: bool,
+    ) -> String {
+        let labels: Vec<_> = self
+            .labels
+            .iter()
+            .map(|Label { key, value }| format!("{key}={value}"))
+            .collect();
         let flags = [
             Some(format!("--config={CONFIG_PATH}")),
             Some(format!("--kubeconfig={KUBECONFIG_PATH}")),
             (enrolment == Enrolment::TlsBootstrap)
                 .then(|| format!("--bootstrap-kubeconfig={BOOTSTRAP_KUBECONFIG_PATH}")),
             Some(format!("--hostname-override={name}")),
-            // The API server checks the certificate against this address. The kubelet refuses a loopback one.
-            address.filter(|address| !address.is_loopback()).map(|address| format!("--node-ip={address}")),
+            // The API server checks the certificate against this address. The kubelet refuses a
+            // loopback one.
+            address
+                .filter(|address| !address.is_loopback())
+                .map(|address| format!("--node-ip={address}")),
             (!labels.is_empty()).then(|| format!("--node-labels={}", labels.join(","))),
             has_cloud.then(|| "--cloud-provider=external".to_owned()),
         ];
-        format!("KUBELET_ARGS=\"{}\"\n", flags.into_iter().flatten().collect::<Vec<_>>().join(" "))
+        format!(
+            "KUBELET_ARGS=\"{}\"\n",
+            flags.into_iter().flatten().collect::<Vec<_>>().join(" ")
+        )
     }
 }
 
@@ -120,7 +139,11 @@ fn merge(base: &mut Value, patch: Value) {
     let Value::Object(patch) = patch else {
         return *base = patch;
     };
-    let mut merged = if let Value::Object(map) = base.take() { map } else { Map::new() };
+    let mut merged = if let Value::Object(map) = base.take() {
+        map
+    } else {
+        Map::new()
+    };
     for (key, value) in patch {
         match value {
             Value::Null => drop(merged.shift_remove(&key)),
@@ -137,19 +160,34 @@ pub fn cpu_policy(config: &Value) -> &str {
 /// Refuses combinations on which the kubelet stops. `capacity` is the machine's cores and bytes.
 pub fn check(config: &Value, capacity: Option<(usize, u64)>) -> Result<()> {
     let reserved = |resource: &str| -> Result<f64> {
-        RESERVE_FIELDS.iter().filter_map(|field| config[field][resource].as_str()).map(quantity::parse).sum()
+        RESERVE_FIELDS
+            .iter()
+            .filter_map(|field| config[field][resource].as_str())
+            .map(quantity::parse)
+            .sum()
     };
-    if cpu_policy(config) == "static" && reserved("cpu")? == 0.0 && config["reservedSystemCPUs"].is_null() {
+    if cpu_policy(config) == "static"
+        && reserved("cpu")? == 0.0
+        && config["reservedSystemCPUs"].is_null()
+    {
         bail!("the static CPU manager policy needs a system_reserved_cpu above 0");
     }
-    for signal in config["evictionSoft"].as_object().into_iter().flat_map(Map::keys) {
-        config["evictionSoftGracePeriod"].get(signal).with_context(|| {
-            format!("kubelet_config: evictionSoft has {signal}, so evictionSoftGracePeriod needs it too")
-        })?;
+    for signal in config["evictionSoft"]
+        .as_object()
+        .into_iter()
+        .flat_map(Map::keys)
+    {
+        config["evictionSoftGracePeriod"]
+            .get(signal)
+            .with_context(|| {
+                format!("evictionSoft has {signal}, so evictionSoftGracePeriod needs it too")
+            })?;
     }
+    check_pairs(config)?;
     if let Some((cores, memory)) = capacity {
-        let evicted =
-            config["evictionHard"][MEMORY_SIGNAL].as_str().map(|amount| quantity::threshold(amount, memory as f64));
+        let evicted = config["evictionHard"][MEMORY_SIGNAL]
+            .as_str()
+            .map(|amount| quantity::threshold(amount, memory as f64));
         let set_aside = reserved("memory")? + evicted.transpose()?.unwrap_or(0.0);
         ensure!(
             set_aside <= memory as f64,
@@ -160,6 +198,76 @@ pub fn check(config: &Value, capacity: Option<(usize, u64)>) -> Result<()> {
         ensure!(
             reserved("cpu")? <= cores as f64,
             "system_reserved_cpu is more than the machine's {cores} core(s); lower it"
+        );
+    }
+    Ok(())
+}
+
+/// Fields that must agree with each other.
+fn check_pairs(config: &Value) -> Result<()> {
+    let seconds = |field: &str| {
+        config[field]
+            .as_str()
+            .and_then(|written| duration::parse(written).ok())
+    };
+    let low = config["imageGCLowThresholdPercent"].as_i64().unwrap_or(80);
+    let high = config["imageGCHighThresholdPercent"].as_i64().unwrap_or(85);
+    ensure!(
+        low < high,
+        "imageGCLowThresholdPercent ({low}) must be below imageGCHighThresholdPercent ({high})"
+    );
+    ensure!(
+        config["serializeImagePulls"] != true
+            || config["maxParallelImagePulls"]
+                .as_i64()
+                .is_none_or(|pulls| pulls == 1),
+        "maxParallelImagePulls above 1 needs serializeImagePulls to be false"
+    );
+    ensure!(
+        seconds("shutdownGracePeriodCriticalPods").unwrap_or(0.0)
+            <= seconds("shutdownGracePeriod").unwrap_or(0.0),
+        "shutdownGracePeriodCriticalPods is a part of shutdownGracePeriod, and cannot be longer"
+    );
+    let youngest = seconds("imageMinimumGCAge")
+        .filter(|&age| age != 0.0)
+        .unwrap_or(120.0);
+    ensure!(
+        seconds("imageMaximumGCAge").is_none_or(|age| age == 0.0 || age > youngest),
+        "imageMaximumGCAge must be above imageMinimumGCAge ({youngest} s)"
+    );
+    check_cgroups(config)
+}
+
+/// A reserve that is enforced needs a cgroup, and some cgroups need or rule out other fields.
+fn check_cgroups(config: &Value) -> Result<()> {
+    let is_set = |field: &str| config[field].as_str().is_some_and(|text| !text.is_empty());
+    ensure!(
+        !is_set("systemCgroups") || is_set("cgroupRoot"),
+        "systemCgroups needs cgroupRoot"
+    );
+    ensure!(
+        !is_set("reservedSystemCPUs")
+            || !(is_set("systemReservedCgroup") || is_set("kubeReservedCgroup")),
+        "reservedSystemCPUs cannot go with systemReservedCgroup or kubeReservedCgroup"
+    );
+    let enforced: Vec<_> = config["enforceNodeAllocatable"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(Value::as_str)
+        .collect();
+    ensure!(
+        enforced.len() < 2 || !enforced.contains(&"none"),
+        "none must be alone in enforceNodeAllocatable"
+    );
+    for (reserve, cgroup) in [
+        ("system-reserved", "systemReservedCgroup"),
+        ("kube-reserved", "kubeReservedCgroup"),
+    ] {
+        let is_enforced = enforced.iter().any(|item| item.starts_with(reserve));
+        ensure!(
+            !is_enforced || is_set(cgroup),
+            "{reserve} in enforceNodeAllocatable needs {cgroup}"
         );
     }
     Ok(())

@@ -6,9 +6,11 @@ use serde::Serialize;
 use super::names::is_dns_name;
 use crate::text::excerpt;
 
+const HOST_NAME_KEY: &str = "kubernetes.io/hostname";
+const MAX_WORD_BYTES: usize = 63;
 /// The keys under Kubernetes's own prefixes that a kubelet may set on itself.
 const ALLOWED_KEYS: [&str; 10] = [
-    "kubernetes.io/hostname",
+    HOST_NAME_KEY,
     "kubernetes.io/os",
     "kubernetes.io/arch",
     "beta.kubernetes.io/os",
@@ -39,7 +41,8 @@ pub struct Taint {
 impl Label {
     /// `key=value`, or `key` alone for an empty value.
     pub fn parse(written: &str) -> Result<Self> {
-        let label = key_and_value(written).with_context(|| format!("the label {:?}", excerpt(written)))?;
+        let label =
+            key_and_value(written).with_context(|| format!("the label {:?}", excerpt(written)))?;
         let prefix = label.key.split_once('/').map_or("", |(prefix, _)| prefix);
         let is_under = |domain: &str| prefix == domain || prefix.ends_with(&format!(".{domain}"));
         let is_allowed = is_under("kubelet.kubernetes.io")
@@ -47,8 +50,8 @@ impl Label {
             || ALLOWED_KEYS.contains(&label.key.as_str());
         ensure!(
             is_allowed || !(is_under("kubernetes.io") || is_under("k8s.io")),
-            "the kubelet refuses to start with the label {}, whose prefix is reserved; use node.kubernetes.io/ or a \
-             prefix of your own, or set it with kubectl",
+            "the kubelet refuses to start with the label {}, whose prefix is reserved; use \
+             node.kubernetes.io/ or a prefix of your own, or set it with kubectl",
             label.key
         );
         Ok(label)
@@ -61,7 +64,11 @@ impl Taint {
         let parse = || match written.rsplit_once(':') {
             Some((pair, effect)) if EFFECTS.contains(&effect) => {
                 let Label { key, value } = key_and_value(pair)?;
-                Ok(Self { key, value, effect: effect.to_owned() })
+                Ok(Self {
+                    key,
+                    value,
+                    effect: effect.to_owned(),
+                })
             }
             _ => bail!("it must end in :NoSchedule, :PreferNoSchedule or :NoExecute"),
         };
@@ -69,23 +76,48 @@ impl Taint {
     }
 }
 
+/// The kubelet puts the node's name in a label, unless `labels` give that one a value.
+pub fn check_node_name(name: &str, labels: &[Label]) -> Result<()> {
+    ensure!(
+        name.len() <= MAX_WORD_BYTES || labels.iter().any(|label| label.key == HOST_NAME_KEY),
+        "the node's name, {name}, has {} characters, but the kubelet cannot register with more \
+         than {MAX_WORD_BYTES} in its label {HOST_NAME_KEY}; shorten the name, or give that label \
+         in node_labels",
+        name.len()
+    );
+    Ok(())
+}
+
 fn key_and_value(written: &str) -> Result<Label> {
     const RULE: &str = "up to 63 letters, digits and - _ . with a letter or digit at each end";
     let (key, value) = written.split_once('=').unwrap_or((written, ""));
     let (key, value) = (key.trim(), value.trim());
-    let (prefix, name) = key.split_once('/').map_or((None, key), |(prefix, name)| (Some(prefix), name));
-    ensure!(prefix.is_none_or(is_dns_name), "its prefix must be a DNS name in lower case");
+    let (prefix, name) = key
+        .split_once('/')
+        .map_or((None, key), |(prefix, name)| (Some(prefix), name));
+    ensure!(
+        prefix.is_none_or(is_dns_name),
+        "its prefix must be a DNS name in lower case"
+    );
     ensure!(is_word(name), "its key must be {RULE}");
-    ensure!(value.is_empty() || is_word(value), "its value must be {RULE}");
-    Ok(Label { key: key.to_owned(), value: value.to_owned() })
+    ensure!(
+        value.is_empty() || is_word(value),
+        "its value must be {RULE}"
+    );
+    Ok(Label {
+        key: key.to_owned(),
+        value: value.to_owned(),
+    })
 }
 
 fn is_word(word: &str) -> bool {
     let is_end = |letter: char| letter.is_ascii_alphanumeric();
-    word.len() <= 63
+    word.len() <= MAX_WORD_BYTES
         && word.starts_with(is_end)
         && word.ends_with(is_end)
-        && word.chars().all(|letter| is_end(letter) || "-_.".contains(letter))
+        && word
+            .chars()
+            .all(|letter| is_end(letter) || "-_.".contains(letter))
 }
 
 #[cfg(test)]
@@ -125,8 +157,17 @@ mod tests {
     #[test]
     fn taints_need_an_effect_and_may_use_reserved_keys() {
         let taint = Taint::parse("node-role.kubernetes.io/controller=:NoSchedule").unwrap();
-        assert_eq!((taint.value.as_str(), taint.effect.as_str()), ("", "NoSchedule"));
-        for bad in ["a=b", "a=b:noschedule", "a=b=c:NoExecute", "a:b:NoExecute", ":NoSchedule"] {
+        assert_eq!(
+            (taint.value.as_str(), taint.effect.as_str()),
+            ("", "NoSchedule")
+        );
+        for bad in [
+            "a=b",
+            "a=b:noschedule",
+            "a=b=c:NoExecute",
+            "a:b:NoExecute",
+            ":NoSchedule",
+        ] {
             assert!(Taint::parse(bad).is_err(), "{bad}");
         }
     }

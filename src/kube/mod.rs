@@ -1,9 +1,14 @@
-//! Kubernetes's rules for names and values, and the files that it reads. Nothing here touches the machine.
+//! Kubernetes's rules for names and values, and the files that it reads. `kubelet::Kubelet` and
+//! `control_plane::ControlPlane` go in; configs and manifests come out.
+//! Nothing here touches the machine or the network, or knows how settings are written.
 
 pub mod control_plane;
+pub mod duration;
 pub mod etcd;
+pub mod feature_gates;
 pub mod kubeconfig;
 pub mod kubelet;
+pub mod kubelet_fields;
 pub mod labels;
 pub mod manifests;
 pub mod names;

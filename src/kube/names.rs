@@ -4,8 +4,8 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
-use reqwest::Url;
 
+use crate::fetch::Url;
 use crate::text;
 
 pub fn is_dns_name(name: &str) -> bool {
@@ -13,7 +13,9 @@ pub fn is_dns_name(name: &str) -> bool {
         !label.is_empty()
             && !label.starts_with('-')
             && !label.ends_with('-')
-            && label.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+            && label
+                .bytes()
+                .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
     };
     name.len() <= 253 && name.split('.').all(is_label)
 }
@@ -30,21 +32,34 @@ pub fn dns_name(written: &str) -> Result<String> {
 }
 
 pub fn address(written: &str) -> Result<IpAddr> {
-    written.trim().parse().ok().with_context(|| format!("{:?} is not an IP address", text::excerpt(written)))
+    written
+        .trim()
+        .parse()
+        .ok()
+        .with_context(|| format!("{:?} is not an IP address", text::excerpt(written)))
 }
 
 /// The kubelet and the API server cannot be reached at any other kind.
 pub fn node_address(written: &str) -> Result<IpAddr> {
     let address = address(written)?.to_canonical();
-    ensure!(!address.is_unspecified() && !address.is_multicast(), "{address} cannot be a node's address");
+    let is_link_local = match address {
+        IpAddr::V4(address) => address.is_link_local(),
+        IpAddr::V6(address) => address.is_unicast_link_local(),
+    };
+    ensure!(
+        !address.is_unspecified() && !address.is_multicast() && !is_link_local,
+        "{address} cannot be a node's address"
+    );
     Ok(address)
 }
 
 pub fn cidr(written: &str) -> Result<IpNet> {
-    let network: IpNet = written
-        .parse()
-        .ok()
-        .with_context(|| format!("{:?} is not a CIDR, such as 10.3.0.0/16", text::excerpt(written)))?;
+    let network: IpNet = written.parse().ok().with_context(|| {
+        format!(
+            "{:?} is not a CIDR, such as 10.3.0.0/16",
+            text::excerpt(written)
+        )
+    })?;
     ensure!(
         network.max_prefix_len() - network.prefix_len() >= 4,
         "the CIDR {network} is too small to have a tenth address, for DNS"
@@ -62,26 +77,43 @@ pub fn host_in(network: IpNet, index: u8) -> IpAddr {
 
 /// A bare host, by name or address.
 pub fn host(written: &str) -> Result<String> {
-    address(written).map(|address| address.to_canonical().to_string()).or_else(|_| dns_name(written))
+    address(written)
+        .map(|address| address.to_canonical().to_string())
+        .or_else(|_| dns_name(written))
 }
 
 pub fn https_url(host: &str, port: u16) -> String {
-    if host.contains(':') { format!("https://[{host}]:{port}") } else { format!("https://{host}:{port}") }
+    if host.contains(':') {
+        format!("https://[{host}]:{port}")
+    } else {
+        format!("https://{host}:{port}")
+    }
 }
 
 /// The host and port of what `api_server` returns.
 pub fn host_and_port(server: &str) -> Option<(String, u16)> {
     let url = Url::parse(server).ok()?;
-    Some((url.host_str()?.trim_matches(['[', ']']).to_owned(), url.port_or_known_default()?))
+    Some((
+        url.host_str()?.trim_matches(['[', ']']).to_owned(),
+        url.port_or_known_default()?,
+    ))
 }
 
 /// `https://HOST[:PORT]`, from the same with or without its scheme.
 pub fn api_server(written: &str) -> Result<String> {
     let lower = written.to_ascii_lowercase();
-    let authority = lower.strip_prefix("https://").unwrap_or(&lower).trim_end_matches('/');
+    let authority = lower
+        .strip_prefix("https://")
+        .unwrap_or(&lower)
+        .trim_end_matches('/');
     let server = format!("https://{authority}");
-    let is_plain = authority.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_:[]".contains(&byte));
-    ensure!(is_plain && Url::parse(&server).is_ok(), "expected HOST or HOST:PORT, such as k8s.example.com:6443");
+    let is_plain = authority
+        .bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || b".-_:[]".contains(&byte));
+    ensure!(
+        is_plain && Url::parse(&server).is_ok(),
+        "expected HOST or HOST:PORT, such as k8s.example.com:6443"
+    );
     Ok(server)
 }
 
@@ -98,13 +130,25 @@ impl std::str::FromStr for Mac {
         // macOS and Solaris drop a byte's leading zero.
         let digits: String = groups
             .iter()
-            .map(|group| if width == 2 && group.len() == 1 { format!("0{group}") } else { (*group).to_owned() })
+            .map(|group| {
+                if width == 2 && group.len() == 1 {
+                    format!("0{group}")
+                } else {
+                    (*group).to_owned()
+                }
+            })
             .collect();
         let is_even = groups.iter().all(|group| group.len() <= width);
-        let bytes = hex::decode(digits).ok().filter(|_| is_even).and_then(|bytes| bytes.try_into().ok());
-        bytes
-            .map(Self)
-            .with_context(|| format!("{:?} is not a MAC address, such as 52:54:00:a1:9c:ae", text::excerpt(written)))
+        let bytes = hex::decode(digits)
+            .ok()
+            .filter(|_| is_even)
+            .and_then(|bytes| bytes.try_into().ok());
+        bytes.map(Self).with_context(|| {
+            format!(
+                "{:?} is not a MAC address, such as 52:54:00:a1:9c:ae",
+                text::excerpt(written)
+            )
+        })
     }
 }
 

@@ -5,10 +5,10 @@ use std::net::IpAddr;
 use serde_json::{Value, json};
 
 use super::control_plane::{
-    API_PORT, API_SERVER, CONTROLLER_MANAGER, ControlPlane, FRONT_PROXY_FILES, Home, SCHEDULER, SERVICE_ACCOUNT_KEY,
-    SERVICE_ACCOUNT_PUBLIC_KEY,
+    API_PORT, API_SERVER, CONTROLLER_MANAGER, ControlPlane, FRONT_PROXY_FILES, Home, SCHEDULER,
+    SERVICE_ACCOUNT_KEY, SERVICE_ACCOUNT_PUBLIC_KEY,
 };
-use super::manifests::field_variable;
+use super::manifests::objects::field_variable;
 use super::{etcd, names};
 
 pub struct StaticPod {
@@ -23,17 +23,42 @@ type Flags = Vec<(&'static str, String)>;
 /// speak for other users.
 pub fn all(plane: &ControlPlane, address: Option<IpAddr>, proxy_name: &str) -> [StaticPod; 3] {
     [
-        pod(plane, "kube-apiserver", API_SERVER, api_server_flags(plane, address, proxy_name), None),
-        pod(plane, "kube-controller-manager", CONTROLLER_MANAGER, controller_manager_flags(plane), Some(10257)),
-        pod(plane, "kube-scheduler", SCHEDULER, client_flags(SCHEDULER), Some(10259)),
+        pod(
+            plane,
+            "kube-apiserver",
+            API_SERVER,
+            api_server_flags(plane, address, proxy_name),
+            None,
+        ),
+        pod(
+            plane,
+            "kube-controller-manager",
+            CONTROLLER_MANAGER,
+            controller_manager_flags(plane),
+            Some(10257),
+        ),
+        pod(
+            plane,
+            "kube-scheduler",
+            SCHEDULER,
+            client_flags(SCHEDULER),
+            Some(10259),
+        ),
     ]
 }
 
 fn api_server_flags(plane: &ControlPlane, address: Option<IpAddr>, proxy_name: &str) -> Flags {
     let file = |name: &str| API_SERVER.file(name);
-    let etcd_urls: Vec<_> = plane.etcd_servers.iter().map(|host| names::https_url(host, etcd::CLIENT_PORT)).collect();
+    let etcd_urls: Vec<_> = plane
+        .etcd_servers
+        .iter()
+        .map(|host| names::https_url(host, etcd::CLIENT_PORT))
+        .collect();
     let mut flags = vec![
-        ("advertise-address", address.map_or("$(POD_IP)".into(), |address| address.to_string())),
+        (
+            "advertise-address",
+            address.map_or("$(POD_IP)".into(), |address| address.to_string()),
+        ),
         ("secure-port", API_PORT.to_string()),
         ("tls-cert-file", file("apiserver.pem")),
         ("tls-private-key-file", file("apiserver-key.pem")),
@@ -50,28 +75,48 @@ fn api_server_flags(plane: &ControlPlane, address: Option<IpAddr>, proxy_name: &
         ("kubelet-certificate-authority", file("ca.pem")),
         ("kubelet-client-certificate", file("kubelet-client.pem")),
         ("kubelet-client-key", file("kubelet-client-key.pem")),
-        ("kubelet-preferred-address-types", "InternalIP,ExternalIP,Hostname".into()),
-        ("service-account-issuer", format!("https://kubernetes.default.svc.{}", plane.cluster_domain)),
+        (
+            "kubelet-preferred-address-types",
+            "InternalIP,ExternalIP,Hostname".into(),
+        ),
+        (
+            "service-account-issuer",
+            format!("https://kubernetes.default.svc.{}", plane.cluster_domain),
+        ),
         ("service-account-key-file", file(SERVICE_ACCOUNT_PUBLIC_KEY)),
-        ("service-account-signing-key-file", file(SERVICE_ACCOUNT_KEY)),
+        (
+            "service-account-signing-key-file",
+            file(SERVICE_ACCOUNT_KEY),
+        ),
     ];
     if plane.has_aggregation {
-        let [ca, certificate, key] = FRONT_PROXY_FILES.map(file);
-        flags.extend([
-            ("proxy-client-cert-file", certificate),
-            ("proxy-client-key-file", key),
-            ("requestheader-client-ca-file", ca),
-            ("requestheader-allowed-names", proxy_name.to_owned()),
-            ("requestheader-extra-headers-prefix", "X-Remote-Extra-".into()),
-            ("requestheader-group-headers", "X-Remote-Group".into()),
-            ("requestheader-username-headers", "X-Remote-User".into()),
-        ]);
+        flags.extend(front_proxy_flags(proxy_name));
     }
     flags
 }
 
+fn front_proxy_flags(proxy_name: &str) -> Flags {
+    let [ca, certificate, key] = FRONT_PROXY_FILES.map(|name| API_SERVER.file(name));
+    vec![
+        ("proxy-client-cert-file", certificate),
+        ("proxy-client-key-file", key),
+        ("requestheader-client-ca-file", ca),
+        ("requestheader-allowed-names", proxy_name.to_owned()),
+        (
+            "requestheader-extra-headers-prefix",
+            "X-Remote-Extra-".into(),
+        ),
+        ("requestheader-group-headers", "X-Remote-Group".into()),
+        ("requestheader-username-headers", "X-Remote-User".into()),
+    ]
+}
+
 fn client_flags(home: Home) -> Flags {
-    let kubeconfigs = ["kubeconfig", "authentication-kubeconfig", "authorization-kubeconfig"];
+    let kubeconfigs = [
+        "kubeconfig",
+        "authentication-kubeconfig",
+        "authorization-kubeconfig",
+    ];
     kubeconfigs
         .map(|flag| (flag, home.file("kubeconfig")))
         .into_iter()
@@ -85,7 +130,10 @@ fn controller_manager_flags(plane: &ControlPlane) -> Flags {
     flags.extend([
         ("client-ca-file", CONTROLLER_MANAGER.file("ca.pem")),
         ("root-ca-file", CONTROLLER_MANAGER.file("ca.pem")),
-        ("service-account-private-key-file", CONTROLLER_MANAGER.file(SERVICE_ACCOUNT_KEY)),
+        (
+            "service-account-private-key-file",
+            CONTROLLER_MANAGER.file(SERVICE_ACCOUNT_KEY),
+        ),
         ("use-service-account-credentials", "true".into()),
         ("allocate-node-cidrs", "true".into()),
         ("configure-cloud-routes", "false".into()),
@@ -94,13 +142,25 @@ fn controller_manager_flags(plane: &ControlPlane) -> Flags {
         // It makes this folder at its start, which its account cannot do in the image's /usr.
         ("flex-volume-plugin-dir", "/tmp/volumeplugins".into()),
     ]);
-    flags.extend(plane.has_cloud.then(|| ("cloud-provider", "external".into())));
+    flags.extend(
+        plane
+            .has_cloud
+            .then(|| ("cloud-provider", "external".into())),
+    );
     flags
 }
 
 /// The API server has no `health_port`: it refuses anonymous probes.
-fn pod(plane: &ControlPlane, name: &'static str, home: Home, flags: Flags, health_port: Option<u16>) -> StaticPod {
-    let flags = flags.iter().map(|(flag, value)| format!("--{flag}={value}"));
+fn pod(
+    plane: &ControlPlane,
+    name: &'static str,
+    home: Home,
+    flags: Flags,
+    health_port: Option<u16>,
+) -> StaticPod {
+    let flags = flags
+        .iter()
+        .map(|(flag, value)| format!("--{flag}={value}"));
     let mut container = json!({
         "name": name,
         "image": plane.images[name.replace('-', "_").as_str()],
@@ -122,7 +182,11 @@ fn pod(plane: &ControlPlane, name: &'static str, home: Home, flags: Flags, healt
     let manifest = json!({
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": { "name": name, "namespace": "kube-system", "labels": { "k8s-app": name, "tier": "control-plane" } },
+        "metadata": {
+            "name": name,
+            "namespace": "kube-system",
+            "labels": { "k8s-app": name, "tier": "control-plane" },
+        },
         "spec": {
             "hostNetwork": true,
             "priorityClassName": "system-cluster-critical",
@@ -137,5 +201,9 @@ fn pod(plane: &ControlPlane, name: &'static str, home: Home, flags: Flags, healt
             ],
         },
     });
-    StaticPod { name, home, manifest }
+    StaticPod {
+        name,
+        home,
+        manifest,
+    }
 }

@@ -17,14 +17,15 @@ use crate::sys::files::{self, Draft};
 
 pub const KEY_MODE: u32 = 0o600;
 
+/// Where a certificate and its key are kept, and who owns the key.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct PairPaths {
     pub folder: &'static str,
     pub name: &'static str,
     pub owner: Option<u32>,
 }
 
-impl Place {
+impl PairPaths {
     pub fn certificate(&self) -> String {
         format!("{}/{}", self.folder, self.file_names()[0])
     }
@@ -34,7 +35,10 @@ impl Place {
     }
 
     fn file_names(&self) -> [String; 2] {
-        [format!("{}.pem", self.name), format!("{}-key.pem", self.name)]
+        [
+            format!("{}.pem", self.name),
+            format!("{}-key.pem", self.name),
+        ]
     }
 
     fn link_name(&self) -> String {
@@ -42,51 +46,72 @@ impl Place {
     }
 }
 
-pub fn read(root: &Root, place: &Place) -> Option<Pair> {
-    Some(Pair { certificate: root.read(&place.certificate())?, key: root.read(&place.key())? })
+pub fn read(root: &Root, paths: &PairPaths) -> Option<Pair> {
+    Some(Pair {
+        certificate: root.read(&paths.certificate())?,
+        key: root.read(&paths.key())?,
+    })
 }
 
 /// At every moment the two names lead to the old pair or to the new one.
-pub fn replace(root: &Root, place: &Place, pair: &Pair) -> Result<()> {
-    let folder = root.path(place.folder);
-    let links = place.file_names().map(|name| (folder.join(&name), Path::new(&place.link_name()).join(name)));
-    let unlinked: Vec<_> =
-        links.iter().filter(|(path, target)| fs::read_link(path).ok().as_ref() != Some(target)).collect();
+pub fn replace(root: &Root, paths: &PairPaths, pair: &Pair) -> Result<()> {
+    let folder = root.path(paths.folder)?;
+    let links = paths
+        .file_names()
+        .map(|name| (folder.join(&name), Path::new(&paths.link_name()).join(name)));
+    let unlinked: Vec<_> = links
+        .iter()
+        .filter(|(path, target)| fs::read_link(path).ok().as_ref() != Some(target))
+        .collect();
     let switched = (|| {
         if !unlinked.is_empty() {
-            // Plain files, as the cfssl scripts leave them, become links to a copy of themselves first.
-            if let Some(present) = read(root, place) {
-                switch(&folder, place, &present)?;
+            // Plain files, as the cfssl scripts leave them, become links to a copy of themselves
+            // first.
+            if let Some(present) = read(root, paths) {
+                switch(&folder, paths, &present)?;
             }
             files::make_folders(&folder)?;
-            // Making the next generation flushes this folder, so these are on the disk before the swap.
-            unlinked.iter().try_for_each(|(path, target)| files::replace_link_unsynced(path, target))?;
+            // Making the next generation flushes this folder, so these are on the disk before the
+            // swap.
+            unlinked
+                .iter()
+                .try_for_each(|(path, target)| files::replace_link_unsynced(path, target))?;
         }
-        switch(&folder, place, pair)
+        switch(&folder, paths, pair)
     })();
     // The kubelet watches the files themselves, and looks again only when they are removed.
-    switched.and(sweep(&folder, place))
+    switched.and(sweep(&folder, paths))
 }
 
-fn switch(folder: &Path, place: &Place, pair: &Pair) -> Result<()> {
-    let generation = PathBuf::from(format!("{}-{:08x}", place.link_name(), fastrand::u32(..)));
-    let [certificate, key] = place.file_names().map(|name| folder.join(&generation).join(name));
+fn switch(folder: &Path, paths: &PairPaths, pair: &Pair) -> Result<()> {
+    let generation = PathBuf::from(format!("{}-{:08x}", paths.link_name(), fastrand::u32(..)));
+    let [certificate, key] = paths
+        .file_names()
+        .map(|name| folder.join(&generation).join(name));
     files::publish_all(vec![
         Draft::flushed(&certificate, &pair.certificate, 0o644, None)?,
-        Draft::flushed(&key, &pair.key, KEY_MODE, root::givable(place.owner))?,
+        Draft::flushed(&key, &pair.key, KEY_MODE, root::givable(paths.owner))?,
     ])?;
-    files::replace_link(&folder.join(place.link_name()), &generation)
+    files::replace_link(&folder.join(paths.link_name()), &generation)
 }
 
 /// Removes every generation but the current one.
-fn sweep(folder: &Path, place: &Place) -> Result<()> {
-    let current = fs::read_link(folder.join(place.link_name())).map(|name| folder.join(name)).ok();
+pub fn sweep(folder: &Path, paths: &PairPaths) -> Result<()> {
+    let current = fs::read_link(folder.join(paths.link_name()))
+        .map(|target| folder.join(files::name_of(&target)))
+        .ok();
     let is_generation = |path: &PathBuf| {
         let name = files::name_of(path);
-        let suffix = name.strip_prefix(&format!("{}-", place.link_name()));
-        suffix.is_some_and(|suffix| suffix.len() == 8 && suffix.bytes().all(|byte| byte.is_ascii_hexdigit()))
+        let suffix = name.strip_prefix(&format!("{}-", paths.link_name()));
+        suffix.is_some_and(|suffix| {
+            suffix.len() == 8 && suffix.bytes().all(|byte| byte.is_ascii_hexdigit())
+        })
     };
-    for old in files::entries(folder).into_iter().filter(is_generation).filter(|path| Some(path) != current.as_ref()) {
+    for old in files::entries(folder)
+        .into_iter()
+        .filter(is_generation)
+        .filter(|path| Some(path) != current.as_ref())
+    {
         fs::remove_dir_all(&old).with_context(|| format!("removing {}", old.display()))?;
     }
     Ok(())

@@ -1,35 +1,51 @@
-//! Finds a controller's shared secrets: in a folder, or at a URL, from where they are copied into it.
+//! Finds a controller's shared secrets: in a folder, or at a URL or glowplug-server, from where
+//! they are copied into it.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use reqwest::StatusCode;
 
-use super::Options;
+use super::certificates::Group;
 use super::file::File;
+use super::options::Options;
 use super::root::Root;
-use crate::fetch::{Fetcher, Location, Route, Setback};
+use super::settings::controller::{Controller, SECRETS_FOLDER, SecretServer};
+use crate::fetch::{Fetcher, Location, Request, Route, Setback, Status};
 use crate::pki::secrets::{MAX_SECRET_BYTES, Secrets};
-use crate::settings::controller::{Controller, SECRETS_FOLDER, SecretServer};
 use crate::sys::files;
 use crate::text;
 
-/// A folder that the settings name is not prefixed by `--root`; the default one may be on either side.
-fn places(controller: &Controller, root: &Root, name: &str) -> Vec<PathBuf> {
-    let fetched = root.path(SECRETS_FOLDER);
-    let folders = match (&controller.secrets.folder, &controller.secrets.server) {
-        (Some(folder), None) => vec![folder.clone()],
-        (Some(folder), Some(_)) => vec![fetched, folder.clone()],
-        (None, _) => vec![fetched, SECRETS_FOLDER.into()],
-    };
-    folders.iter().map(|folder| folder.join(name)).collect()
+/// A folder that the settings name is not prefixed by `--root`; the default one may be on either
+/// side.
+fn candidates(controller: &Controller, root: &Root, name: &str) -> Vec<PathBuf> {
+    let fetched = root.path(format!("{SECRETS_FOLDER}/{name}")).ok();
+    let given = controller
+        .secrets
+        .folder
+        .as_deref()
+        .unwrap_or(SECRETS_FOLDER.as_ref())
+        .join(name);
+    let is_only_given = controller.secrets.folder.is_some() && controller.secrets.server.is_none();
+    fetched
+        .filter(|_| !is_only_given)
+        .into_iter()
+        .chain([given])
+        .collect()
 }
 
 /// Those that are at hand, and the names of the others.
 pub fn stored(controller: &Controller, root: &Root) -> (Secrets, Vec<&'static str>) {
     let read = |name: &'static str| {
-        Some((name, files::await_first(&places(controller, root, name), MAX_SECRET_BYTES, Duration::ZERO).ok()?))
+        Some((
+            name,
+            files::await_first(
+                &candidates(controller, root, name),
+                MAX_SECRET_BYTES,
+                Duration::ZERO,
+            )
+            .ok()?,
+        ))
     };
     let mut names = controller.plane.secret_names();
     let secrets: Secrets = names.iter().copied().filter_map(read).collect();
@@ -38,27 +54,39 @@ pub fn stored(controller: &Controller, root: &Root) -> (Secrets, Vec<&'static st
 }
 
 /// All of them, and the copies to keep of those that were fetched, so that a boot needs no server.
-pub fn obtain(controller: &Controller, options: &Options) -> Result<(Secrets, Vec<File>)> {
-    let (mut secrets, missing) = stored(controller, &options.root);
+pub fn obtain(
+    controller: &Controller,
+    cluster: Option<&Group<'_>>,
+    options: &Options,
+) -> Result<(Secrets, Vec<File>)> {
+    let (mut secrets, mut missing) = stored(controller, &options.root);
+    if options.force && controller.secrets.server.is_some() {
+        missing = controller.plane.secret_names();
+    }
+    let issuer = cluster
+        .filter(|group| group.signer.is_server() && !missing.is_empty())
+        .filter(|_| controller.secrets.folder.is_none())
+        .map(|group| group.connect(&options.root, options.timeout))
+        .transpose()?;
     let mut copies = Vec::new();
-    match &controller.secrets.server {
-        Some(server) => {
-            for name in if options.force { controller.plane.secret_names() } else { missing } {
-                let contents = fetch(server, name, options.timeout).with_context(|| format!("the secret {name}"))?;
-                copies.push(File::secret(&format!("{SECRETS_FOLDER}/{name}"), contents.clone()));
-                secrets.insert(name, contents);
+    for name in &missing {
+        let fetched = match (&controller.secrets.server, &issuer) {
+            (Some(server), _) => fetch(server, name, options.timeout),
+            (None, Some(issuer)) => issuer.secret(name),
+            (None, None) => {
+                let paths = candidates(controller, &options.root, name);
+                let contents = files::await_first(&paths, MAX_SECRET_BYTES, options.timeout);
+                let needed = || format!("the secrets that are needed ({})", missing.join(", "));
+                secrets.insert(name, contents.with_context(needed)?);
+                continue;
             }
-        }
-        None => {
-            for name in &missing {
-                let contents =
-                    files::await_first(&places(controller, &options.root, name), MAX_SECRET_BYTES, options.timeout);
-                secrets.insert(
-                    name,
-                    contents.with_context(|| format!("the secrets that are needed ({})", missing.join(", ")))?,
-                );
-            }
-        }
+        };
+        let contents = fetched.with_context(|| format!("the secret {name}"))?;
+        copies.push(File::secret(
+            &format!("{SECRETS_FOLDER}/{name}"),
+            contents.clone(),
+        ));
+        secrets.insert(name, contents);
     }
     Ok((secrets, copies))
 }
@@ -66,23 +94,31 @@ pub fn obtain(controller: &Controller, options: &Options) -> Result<(Secrets, Ve
 fn fetch(server: &SecretServer, name: &str, timeout: Duration) -> Result<Vec<u8>> {
     let password = match &server.password_file {
         Some(path) => Some(
-            text::decode(&files::await_first(std::slice::from_ref(path), MAX_SECRET_BYTES, timeout)?)?
-                .trim()
-                .to_owned(),
+            text::decode(&files::await_first(
+                std::slice::from_ref(path),
+                MAX_SECRET_BYTES,
+                timeout,
+            )?)?
+            .trim()
+            .to_owned(),
         ),
         None => server.password.clone(),
     };
-    let (fetcher, location) =
-        (Fetcher::new(timeout, Route::Environment, &[])?, Location::Url(server.url.clone()).child(name));
-    let Location::Url(url) = &location else { return fetcher.read(&location, MAX_SECRET_BYTES) };
+    let (fetcher, location) = (
+        Fetcher::new(timeout, Route::Environment, &[])?,
+        Location::Url(server.url.clone()).child(name),
+    );
+    let Location::Url(url) = &location else {
+        return fetcher.read(&location, MAX_SECRET_BYTES);
+    };
+    let request = Request::get(url).login(&server.user, &password.unwrap_or_default());
     fetcher.patience().retry(&location.to_string(), || {
-        let reply = fetcher
-            .exchange(|client| client.get(url.clone()).basic_auth(&server.user, password.as_ref()), MAX_SECRET_BYTES)?;
+        let reply = fetcher.exchange(&request, MAX_SECRET_BYTES)?;
         match reply.status {
-            StatusCode::NOT_FOUND => Err(Setback::transient(anyhow!("{location} is not there yet"))),
-            StatusCode::UNAUTHORIZED => {
-                Err(Setback::Final(anyhow!("{location} refuses the user or the password (HTTP 401)")))
-            }
+            Status::NOT_FOUND => Err(Setback::transient(anyhow!("{location} is not there yet"))),
+            Status::UNAUTHORIZED => Err(Setback::Final(anyhow!(
+                "{location} refuses the user or the password (HTTP 401)"
+            ))),
             _ => reply.success(),
         }
     })

@@ -1,33 +1,33 @@
 //! Restarts services after a change to a file that they read only at their start.
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tracing::info;
 
 use super::desired::Desired;
 use super::file::File;
+use super::options::Options;
 use super::root::{RUNTIME_FOLDER, Root};
-use super::{Options, serving};
-use crate::settings::units;
-use crate::sys::{files, process};
-
-const SYSTEMCTL_DEADLINE: Duration = Duration::from_secs(90);
+use super::serving;
+use crate::sys::files;
+use crate::systemd::{systemctl, units};
 
 fn notes() -> PathBuf {
     Path::new(RUNTIME_FOLDER).join("restart")
 }
 
 fn has_services(root: &Root) -> bool {
-    root.is_live() && Path::new("/run/systemd/system").is_dir()
+    root.is_live() && systemctl::is_running()
 }
 
 /// Noted before the change, so that a run which dies after it still leads to the restart.
 pub fn note_restarts(root: &Root, files: &[File]) -> Result<()> {
-    let units: std::collections::BTreeSet<_> =
-        files.iter().filter_map(|file| file.restarts).filter(|_| has_services(root)).collect();
+    let units: std::collections::BTreeSet<_> = files
+        .iter()
+        .filter_map(|file| file.restarts)
+        .filter(|_| has_services(root))
+        .collect();
     units.into_iter().try_for_each(note)
 }
 
@@ -40,7 +40,10 @@ pub fn finish(desired: &Desired<'_>, options: &Options) -> Result<()> {
         return Ok(());
     }
     let kubelet = units::KUBELET.name;
-    if !desired.groups.is_empty() && !notes().join(kubelet).exists() && serving::is_stale(desired, &options.root) {
+    if !desired.groups.is_empty()
+        && !notes().join(kubelet).exists()
+        && serving::is_stale(desired, &options.root)
+    {
         info!("the kubelet still serves an old certificate");
         note(kubelet)?;
     }
@@ -50,26 +53,23 @@ pub fn finish(desired: &Desired<'_>, options: &Options) -> Result<()> {
 fn restart_noted() -> Result<()> {
     let mut noted = files::entries(&notes());
     noted.retain(|note| !files::name_of(note).starts_with('.'));
-    // NeedDaemonReload misses a new file that hides a vendor's unit, as ours hides Flatcar's etcd-member.service.
+    // NeedDaemonReload misses a new file that hides a vendor's unit, as ours hides Flatcar's
+    // etcd-member.service.
     if !noted.is_empty() {
-        systemctl(&["daemon-reload"])?;
+        systemctl::reload()?;
     }
     for note in noted {
         let unit = files::name_of(&note);
         if [units::ETCD.name, units::APPLY.name].contains(&unit.as_str()) {
             // These are glowplug's own, and nothing else starts them before the next boot.
             info!("starting {unit}");
-            systemctl(&["restart", "--no-block", &unit])?;
-        } else if systemctl(&["is-active", &unit]).is_ok() {
+            systemctl::queue_restart(&unit)?;
+        } else if systemctl::is_active(&unit) {
             info!("restarting {unit}");
             // Services are ordered after glowplug's own unit, so waiting for one would never end.
-            systemctl(&["try-restart", "--no-block", &unit])?;
+            systemctl::queue_restart_if_active(&unit)?;
         }
         std::fs::remove_file(&note).with_context(|| format!("removing {}", note.display()))?;
     }
     Ok(())
-}
-
-fn systemctl(arguments: &[&str]) -> Result<String> {
-    process::run(Command::new("systemctl").args(arguments), b"", SYSTEMCTL_DEADLINE)
 }

@@ -7,9 +7,8 @@ use std::time::Duration;
 
 use super::desired::{Desired, KUBELET};
 use super::root::Root;
-use crate::fetch::tls;
-use crate::pki::authority;
-use crate::pki::leaf::{OVERDUE_SHARE, Validity};
+use crate::fetch::{pem, tls};
+use crate::pki::validity::{OVERDUE_SHARE, Validity};
 use crate::sys::wait;
 use crate::text;
 
@@ -20,9 +19,12 @@ const ANSWER_DEADLINE: Duration = Duration::from_secs(2);
 /// goes on giving some clients is near its end.
 pub fn is_stale(desired: &Desired<'_>, root: &Root) -> bool {
     let config = &desired.kubelet_config;
-    let uses_ours = config["tlsCertFile"] == KUBELET.certificate() && config["serverTLSBootstrap"] != true;
-    let Some(stored) =
-        root.read(&KUBELET.certificate()).and_then(|pem| tls::certificates(&pem).ok()).filter(|_| uses_ours)
+    let uses_ours =
+        config["tlsCertFile"] == KUBELET.certificate() && config["serverTLSBootstrap"] != true;
+    let Some(stored) = root
+        .read(&KUBELET.certificate())
+        .and_then(|chain| pem::certificates(&chain).ok())
+        .filter(|_| uses_ours)
     else {
         return false;
     };
@@ -30,13 +32,19 @@ pub fn is_stale(desired: &Desired<'_>, root: &Root) -> bool {
         .as_str()
         .and_then(|address| address.parse::<IpAddr>().ok())
         .filter(|address| !address.is_unspecified());
-    let port = config["port"].as_u64().and_then(|port| port.try_into().ok()).unwrap_or(10250);
+    let port = config["port"]
+        .as_u64()
+        .and_then(|port| port.try_into().ok())
+        .unwrap_or(10250);
     let address = SocketAddr::new(address.unwrap_or(Ipv4Addr::LOCALHOST.into()), port);
-    let old =
-        |name: &str| tls::served_certificate(address, name, ANSWER_DEADLINE).filter(|served| *served != stored[0]);
+    let old = |name: &str| {
+        tls::served_certificate(address, name, ANSWER_DEADLINE)
+            .filter(|served| *served != stored[0])
+    };
     let is_late = |served| {
-        Validity::in_pem(authority::to_pem([&served]).as_bytes())
+        Validity::in_der(&served)
             .is_none_or(|validity| text::unix_now() >= validity.time_at(OVERDUE_SHARE))
     };
-    !wait::until(RELOAD_PATIENCE, || old("localhost").is_none()) || old(&address.ip().to_string()).is_some_and(is_late)
+    !wait::until(RELOAD_PATIENCE, || old("localhost").is_none())
+        || old(&address.ip().to_string()).is_some_and(is_late)
 }

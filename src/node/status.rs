@@ -5,15 +5,19 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::Serialize;
 
+use super::certificates::{self, Group};
 use super::desired::Desired;
+use super::file::File;
 use super::identity::Identity;
+use super::options::Options;
+use super::pair_store::PairPaths;
 use super::root::Root;
-use super::{Options, certificates, secrets};
+use super::secrets;
+use super::settings::NodeSettings;
 use crate::kube::control_plane::{API_SERVER, FRONT_PROXY_FILES};
-use crate::pki::cfssl::Signer;
-use crate::pki::leaf::{OVERDUE_SHARE, Profile, Validity};
+use crate::pki::leaf::{Profile, Request};
 use crate::pki::pins::Trust;
-use crate::settings::node::NodeSettings;
+use crate::pki::validity::{OVERDUE_SHARE, Validity};
 use crate::text;
 
 /// How long before its end a certificate that glowplug cannot renew needs attention.
@@ -31,7 +35,7 @@ pub struct Status {
 #[derive(Serialize)]
 pub struct Certificate {
     pub path: String,
-    /// ok, due, overdue, expiring or invalid.
+    /// ok, due, overdue, expiring, unused or invalid.
     pub state: &'static str,
     pub problem: Option<String>,
     pub not_after: Option<String>,
@@ -40,6 +44,47 @@ pub struct Certificate {
     pub key_sha256: Option<String>,
     #[serde(skip)]
     pub expiry: Option<i64>,
+}
+
+impl Certificate {
+    fn new(path: String, state: &'static str, validity: Option<Validity>) -> Self {
+        let expiry = validity.map(|validity| validity.not_after);
+        Self {
+            path,
+            state,
+            problem: None,
+            not_after: expiry.map(text::date),
+            renews_at: None,
+            key_sha256: None,
+            expiry,
+        }
+    }
+
+    /// One that glowplug cannot renew.
+    fn unrenewed(path: String, validity: Validity, now: i64) -> Self {
+        if validity.includes(now) {
+            Self::new(
+                path,
+                if is_expiring(validity, now) {
+                    "expiring"
+                } else {
+                    "ok"
+                },
+                Some(validity),
+            )
+        } else {
+            Self {
+                problem: Some(format!("it {}", validity.lapse(now))),
+                ..Self::new(path, "invalid", Some(validity))
+            }
+        }
+    }
+}
+
+fn is_expiring(validity: Validity, now: i64) -> bool {
+    now >= validity
+        .time_at(OVERDUE_SHARE)
+        .max(validity.not_after - NOTICE_SECONDS)
 }
 
 #[derive(Serialize)]
@@ -54,54 +99,109 @@ pub struct Change {
 
 impl Change {
     fn new(action: &'static str, path: String, reason: Option<String>) -> Self {
-        Self { action, path, reason, diff: String::new() }
+        Self {
+            action,
+            path,
+            reason,
+            diff: String::new(),
+        }
     }
 }
 
 impl std::fmt::Display for Change {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(out, "would {} {}", self.action, self.path)?;
-        self.reason.iter().try_for_each(|reason| write!(out, ": {reason}"))
+        self.reason
+            .iter()
+            .try_for_each(|reason| write!(out, ": {reason}"))
     }
 }
 
-pub fn survey(settings: &NodeSettings, options: &Options) -> Result<Status> {
+pub fn inspect(settings: &NodeSettings, options: &Options) -> Result<Status> {
     let root = &options.root;
-    let desired = Desired::new(settings, Identity::find(settings, options)?, root, Duration::ZERO)?;
-    let trusts = desired.groups.iter().map(|group| group.stored_trust(root)).collect::<Result<Vec<_>>>()?;
-    let (secrets, missing) =
-        settings.controller.as_ref().map(|controller| secrets::stored(controller, root)).unwrap_or_default();
+    let desired = Desired::new(
+        settings,
+        Identity::find(settings, options)?,
+        root,
+        Duration::ZERO,
+    )?;
+    let trusts = desired
+        .groups
+        .iter()
+        .map(|group| group.stored_trust(root))
+        .collect::<Result<Vec<_>>>()?;
+    let (secrets, missing) = settings
+        .controller
+        .as_ref()
+        .map(|controller| secrets::stored(controller, root))
+        .unwrap_or_default();
     let mut changes: Vec<_> = missing
         .iter()
-        .map(|&name| Change::new("get", name.to_owned(), Some("this secret is missing".into())))
+        .map(|&name| {
+            Change::new(
+                "get",
+                name.to_owned(),
+                Some("this secret is missing".into()),
+            )
+        })
         .collect();
     for (group, trust) in desired.groups.iter().zip(&trusts) {
-        let wanted = group.wanted(trust, options);
-        if !wanted.is_empty()
-            && let Err(error) =
-                Signer::new(group.signer, Duration::ZERO).and_then(|signer| signer.auth_key(Profile::Client))
-        {
-            tracing::warn!("{error:#}");
-        }
-        changes.extend(
-            wanted.into_iter().map(|(place, _, reason)| Change::new("issue", place.certificate(), Some(reason))),
-        );
-        changes.extend(
-            group
-                .exposed(root)
-                .map(|place| Change::new("secure", place.key(), Some("its mode or owner is wrong".into()))),
-        );
+        changes.extend(pair_changes(group, trust, options));
     }
-    for file in desired.files(&trusts, &secrets)?.into_iter().filter(|file| !root.has(file)) {
-        let (action, diff) =
-            (if file.contents.is_some() { "write" } else { "remove" }, file.diff(root.read(&file.path).as_deref()));
-        changes.push(Change { diff, ..Change::new(action, file.path, None) });
-    }
+    let files = desired.files(&trusts, &secrets)?.into_iter();
+    changes.extend(files.filter_map(|file| file_change(file, root)));
     let certificates = certificates(settings, &desired, &trusts, root);
     // A renewal that has just come due is the timer's next job, and no cause for alarm.
-    let healthy = certificates.iter().all(|found| matches!(found.state, "ok" | "due"))
+    let healthy = certificates
+        .iter()
+        .all(|found| matches!(found.state, "ok" | "due" | "unused"))
         && changes.iter().all(|change| change.action == "issue");
-    Ok(Status { node_name: desired.identity.name, role: settings.role(), healthy, certificates, changes })
+    Ok(Status {
+        node_name: desired.identity.name,
+        role: settings.role(),
+        healthy,
+        certificates,
+        changes,
+    })
+}
+
+fn pair_changes(group: &Group<'_>, trust: &Trust, options: &Options) -> Vec<Change> {
+    let wanted = group.wanted(trust, options);
+    // The server needs no credentials but the machine's key, which connecting would make.
+    if !wanted.is_empty()
+        && !group.signer.is_server()
+        && let Err(error) = group
+            .connect(&options.root, Duration::ZERO)
+            .and_then(|issuer| issuer.await_credentials(Profile::Client))
+    {
+        tracing::warn!("{error:#}");
+    }
+    let issued = wanted
+        .into_iter()
+        .map(|(paths, _, reason)| Change::new("issue", paths.certificate(), Some(reason)));
+    let secured = group.exposed(&options.root).map(|paths| {
+        Change::new(
+            "secure",
+            paths.key(),
+            Some("its mode or owner is wrong".into()),
+        )
+    });
+    issued.chain(secured).collect()
+}
+
+fn file_change(file: File, root: &Root) -> Option<Change> {
+    if root.has(&file) {
+        return None;
+    }
+    let action = if file.contents.is_some() {
+        "write"
+    } else {
+        "remove"
+    };
+    Some(Change {
+        diff: file.diff(root.read(&file.path).as_deref()),
+        ..Change::new(action, file.path, None)
+    })
 }
 
 pub(super) fn certificates(
@@ -111,62 +211,96 @@ pub(super) fn certificates(
     root: &Root,
 ) -> Vec<Certificate> {
     let now = text::unix_now();
-    let entry = |path: String, state: &'static str, validity: Option<Validity>| {
-        let expiry = validity.map(|validity| validity.not_after);
-        Certificate {
-            path,
-            state,
-            problem: None,
-            not_after: expiry.map(text::date),
-            renews_at: None,
-            key_sha256: None,
-            expiry,
-        }
-    };
-    let unrenewed = |path: String, validity: Validity| {
-        let is_late = now >= validity.time_at(OVERDUE_SHARE).max(validity.not_after - NOTICE_SECONDS);
-        entry(
-            path,
-            if now > validity.not_after {
-                "invalid"
-            } else if is_late {
-                "expiring"
-            } else {
-                "ok"
-            },
-            Some(validity),
-        )
-    };
-    let dates = |path: &str| root.read(path).and_then(|pem| Validity::in_pem(&pem));
     let mut all = Vec::new();
     for (group, trust) in desired.groups.iter().zip(trusts) {
-        all.extend(
-            trust
-                .authorities
-                .iter()
-                .map(|ca| Certificate { key_sha256: Some(ca.key_digest()), ..unrenewed(group.ca_path(), ca.validity) }),
-        );
-        for (place, request) in &group.members {
-            let path = place.certificate();
-            all.push(match certificates::judge(root, place, request, trust) {
-                Err(flaw) => Certificate { problem: Some(flaw), ..entry(path.clone(), "invalid", dates(&path)) },
-                Ok(validity) => {
-                    let due = validity.renewal_time(&group.node_name);
-                    let state = if now >= validity.time_at(OVERDUE_SHARE) {
-                        "overdue"
-                    } else if now >= due {
-                        "due"
-                    } else {
-                        "ok"
-                    };
-                    Certificate { renews_at: Some(text::date(due)), ..entry(path, state, Some(validity)) }
-                }
-            });
-        }
+        let members: Vec<_> = group
+            .members
+            .iter()
+            .map(|(paths, request)| member(group, paths, request, trust, root))
+            .collect();
+        let all_chain = members.iter().all(|found| found.state != "invalid");
+        all.extend(trust.damage.iter().map(|damage| Certificate {
+            problem: Some(damage.cause.clone()),
+            ..Certificate::new(group.ca_path(), "invalid", None)
+        }));
+        all.extend(trust.authorities.iter().map(|ca| {
+            let found = Certificate::unrenewed(group.ca_path(), ca.validity, now);
+            // Before and after a rotation, the file holds a CA that no certificate needs.
+            let state = if found.state == "invalid" && all_chain {
+                "unused"
+            } else {
+                found.state
+            };
+            Certificate {
+                state,
+                key_sha256: Some(ca.key_digest()),
+                ..found
+            }
+        }));
+        all.extend(members);
     }
-    if settings.controller.as_ref().is_some_and(|controller| controller.plane.has_aggregation) {
-        let paths = FRONT_PROXY_FILES[..2].iter().map(|name| API_SERVER.file(name));
-        all.extend(paths.filter_map(|path| Some(unrenewed(path.clone(), dates(&path)?))));
-    }
+    all.extend(front_proxy(settings, root));
     all
+}
+
+fn member(
+    group: &Group<'_>,
+    paths: &PairPaths,
+    request: &Request,
+    trust: &Trust,
+    root: &Root,
+) -> Certificate {
+    let (path, now) = (paths.certificate(), text::unix_now());
+    let chain = dates(root, &path);
+    let validity = match certificates::judge(root, paths, request, trust) {
+        Ok(validity) => validity,
+        Err(flaw) => {
+            return Certificate {
+                problem: Some(flaw),
+                ..Certificate::new(path, "invalid", chain.first().copied())
+            };
+        }
+    };
+    let due = validity.renewal_time(&group.node_name);
+    let state = if now >= validity.time_at(OVERDUE_SHARE) {
+        "overdue"
+    } else if chain
+        .iter()
+        .skip(1)
+        .any(|&intermediate| is_expiring(intermediate, now))
+    {
+        "expiring"
+    } else if now >= due {
+        "due"
+    } else {
+        "ok"
+    };
+    Certificate {
+        renews_at: Some(text::date(due)),
+        ..Certificate::new(path, state, Some(validity))
+    }
+}
+
+/// The front proxy's CA file is as good as its best certificate, and its chain as its worst.
+pub(super) fn front_proxy(settings: &NodeSettings, root: &Root) -> Vec<Certificate> {
+    if !settings
+        .controller
+        .as_ref()
+        .is_some_and(|controller| controller.plane.has_aggregation)
+    {
+        return Vec::new();
+    }
+    let now = text::unix_now();
+    let [ca, client, _] = FRONT_PROXY_FILES.map(|name| API_SERVER.file(name));
+    let rank = |validity: &Validity| (validity.includes(now), validity.not_after);
+    let best = dates(root, &ca).into_iter().max_by_key(rank);
+    let worst = dates(root, &client).into_iter().min_by_key(rank);
+    [(ca, best), (client, worst)]
+        .into_iter()
+        .filter_map(|(path, validity)| Some(Certificate::unrenewed(path, validity?, now)))
+        .collect()
+}
+
+fn dates(root: &Root, path: &str) -> Vec<Validity> {
+    Validity::in_pem(&root.read(path).unwrap_or_default())
 }

@@ -16,6 +16,7 @@ pub fn kubelet_unit(root: &Root) -> Option<KubeletUnit> {
     let words = text::decode(&bytes).ok()?.split_whitespace();
     let flag = |name: &str| words.clone().find_map(|word| word.strip_prefix(name));
     (flag("--config=")? == CONFIG_PATH).then(|| KubeletUnit {
-        node_name: flag("--hostname-override=").and_then(|name| crate::kube::names::dns_name(name).ok()),
+        node_name: flag("--hostname-override=")
+            .and_then(|name| crate::kube::names::dns_name(name).ok()),
     })
 }

@@ -5,8 +5,11 @@ use rustls::pki_types::CertificateDer;
 use sha2::{Digest, Sha256};
 use x509_parser::prelude::{FromDer, X509Certificate};
 
-use super::leaf::Validity;
-use crate::fetch::tls;
+use super::validity::Validity;
+use crate::fetch::pem;
+
+/// More levels of CAs than any verifier takes.
+const MAX_DEPTH: usize = 8;
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct Authority {
@@ -14,18 +17,43 @@ pub struct Authority {
     /// The SubjectPublicKeyInfo, which stays the same when a CA is reissued.
     pub key: Vec<u8>,
     pub validity: Validity,
+    /// The subject, for messages.
+    pub name: String,
+    subject: Vec<u8>,
+    issuer: Vec<u8>,
+    may_sign_cas: bool,
 }
 
 impl Authority {
-    pub fn parse_all(pem: &[u8]) -> Result<Vec<Self>> {
-        tls::certificates(pem)?.into_iter().map(Self::new).collect()
+    pub fn parse_all(bundle: &[u8]) -> Result<Vec<Self>> {
+        pem::certificates(bundle)?
+            .into_iter()
+            .map(Self::new)
+            .collect()
     }
 
-    fn new(der: CertificateDer<'static>) -> Result<Self> {
-        let (_, certificate) = X509Certificate::from_der(&der).context("a CA certificate cannot be read")?;
-        ensure!(certificate.is_ca(), "a certificate in it is not a CA's");
-        let (key, validity) = (certificate.public_key().raw.to_vec(), Validity::of(&certificate));
-        Ok(Self { der, key, validity })
+    pub fn new(der: CertificateDer<'static>) -> Result<Self> {
+        let (_, certificate) =
+            X509Certificate::from_der(&der).context("a CA certificate cannot be read")?;
+        let name = crate::text::excerpt(&certificate.subject().to_string());
+        ensure!(
+            certificate.is_ca(),
+            "a certificate in it is not a CA's ({name})"
+        );
+        let depth = certificate
+            .basic_constraints()
+            .ok()
+            .flatten()
+            .and_then(|found| found.value.path_len_constraint);
+        Ok(Self {
+            key: certificate.public_key().raw.to_vec(),
+            validity: Validity::of(&certificate),
+            name,
+            subject: certificate.subject().as_raw().to_vec(),
+            issuer: certificate.issuer().as_raw().to_vec(),
+            may_sign_cas: depth != Some(0),
+            der,
+        })
     }
 
     /// The SHA-256 digest of its key, which outlasts a reissue.
@@ -33,45 +61,92 @@ impl Authority {
         hex::encode(Sha256::digest(&self.key))
     }
 
-    pub fn is_older_than(&self, other: &Self) -> bool {
-        self.validity.not_before < other.validity.not_before && self.validity.not_after < other.validity.not_after
-    }
-
-    /// Whether this is `earlier` again with other dates. Anyone can put a known key in a certificate,
-    /// so a root must bear its own signature. An intermediate's issuer is not known here.
-    pub fn is_reissue_of(&self, earlier: &Self) -> bool {
-        let (Ok((_, new)), Ok((_, old))) =
-            (X509Certificate::from_der(&self.der), X509Certificate::from_der(&earlier.der))
-        else {
-            return false;
-        };
-        let is_vouched_for = match old.issuer() == old.subject() {
-            true => is_signed_by(&new, &self.der),
-            false => new.subject() == old.subject() && new.issuer() == old.issuer(),
-        };
-        self.key == earlier.key && is_vouched_for
-    }
-
     /// The certificate's SHA-256 fingerprint.
     pub fn digest(&self) -> String {
         hex::encode(Sha256::digest(&self.der))
     }
+
+    pub fn is_root(&self) -> bool {
+        self.subject == self.issuer
+    }
+
+    /// Whether the two vouch for the same certificates, dates aside.
+    pub fn is_same_ca(&self, other: &Self) -> bool {
+        self.key == other.key && self.subject == other.subject
+    }
+
+    pub fn is_older_than(&self, other: &Self) -> bool {
+        self.validity.not_before < other.validity.not_before
+            && self.validity.not_after < other.validity.not_after
+    }
+
+    pub fn has_signed(&self, der: &CertificateDer<'_>) -> bool {
+        let (Ok((_, certificate)), Ok(signer)) = (
+            X509Certificate::from_der(der),
+            webpki::EndEntityCert::try_from(&self.der),
+        ) else {
+            return false;
+        };
+        let (signed, signature) = (
+            certificate.tbs_certificate.as_ref(),
+            &certificate.signature_value.data,
+        );
+        certificate.issuer().as_raw() == self.subject
+            && webpki::ALL_VERIFICATION_ALGS.iter().any(|&algorithm| {
+                signer
+                    .verify_signature(algorithm, signed, signature)
+                    .is_ok()
+            })
+    }
+
+    pub fn vouches_for(&self, intermediate: &Self) -> bool {
+        self.may_sign_cas && self.key != intermediate.key && self.has_signed(&intermediate.der)
+    }
+
+    /// Whether whoever trusts this CA also takes what `other` signs.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.key == other.key || self.vouches_for(other)
+    }
+
+    /// The CA that is outside its dates: this one, or one above it in `all` with no valid stand-in.
+    pub fn lapsed<'a>(&'a self, all: &'a [Self], now: i64) -> Option<&'a Self> {
+        let mut ca = self;
+        for _ in 0..MAX_DEPTH {
+            if !ca.validity.includes(now) {
+                return Some(ca);
+            }
+            let above = all
+                .iter()
+                .filter(|other| !ca.is_root() && other.vouches_for(ca));
+            ca = above.max_by_key(|other| other.validity.includes(now))?;
+        }
+        None
+    }
 }
 
-fn is_signed_by(certificate: &X509Certificate<'_>, signer: &CertificateDer<'_>) -> bool {
-    let (signed, signature) = (certificate.tbs_certificate.as_ref(), &certificate.signature_value.data);
-    webpki::EndEntityCert::try_from(signer).is_ok_and(|signer| {
-        webpki::ALL_VERIFICATION_ALGS
+/// The intermediates among `known` that lead up from a certificate, in order.
+pub fn intermediates_of<'a>(
+    certificate: &CertificateDer<'_>,
+    known: &[&'a Authority],
+    now: i64,
+) -> Vec<&'a Authority> {
+    let issuer_of = |der: &CertificateDer<'_>| {
+        let issuers = known
             .iter()
-            .any(|&algorithm| signer.verify_signature(algorithm, signed, signature).is_ok())
-    })
+            .copied()
+            .filter(|ca| !ca.is_root() && ca.has_signed(der));
+        issuers.max_by_key(|ca| (ca.validity.includes(now), ca.validity.not_after))
+    };
+    let mut chain: Vec<&Authority> = Vec::new();
+    // CAs that have signed each other form a ring.
+    while let Some(next) =
+        issuer_of(chain.last().map_or(certificate, |ca| &ca.der)).filter(|ca| !chain.contains(ca))
+    {
+        chain.push(next);
+    }
+    chain
 }
 
 pub fn bundle(authorities: &[Authority]) -> String {
-    to_pem(authorities.iter().map(|authority| &authority.der))
-}
-
-pub fn to_pem<'a>(certificates: impl IntoIterator<Item = &'a CertificateDer<'a>>) -> String {
-    let style = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
-    certificates.into_iter().map(|der| pem::encode_config(&pem::Pem::new("CERTIFICATE", der.to_vec()), style)).collect()
+    pem::encode(authorities.iter().map(|authority| &authority.der))
 }

@@ -1,35 +1,105 @@
-//! Which CAs a node trusts. cfssl's word on its own CA is unauthenticated, so it counts only the
-//! first time, or where it agrees with a pin or with a key that is already trusted.
+//! Which CAs a node trusts. An issuer's word on its own CA is unauthenticated, so it counts only
+//! the first time, or where it agrees with a pin, or chains to what is already trusted.
 
 use anyhow::{Result, bail, ensure};
+use tracing::warn;
 
 use super::authority::Authority;
+use super::leaf::{self, Pair};
+use crate::yaml::Fields;
+
+/// The values of `ca_sha256`.
+pub fn digests(fields: &mut Fields<'_>) -> Vec<String> {
+    let items = fields.one_or_more("ca_sha256");
+    items.iter().filter_map(|item| item.parse(digest)).collect()
+}
+
+/// As sha256sum, openssl or kubeadm writes it.
+pub fn digest(written: &str) -> Result<String> {
+    let lower = written.to_lowercase();
+    let digits = ["sha256:", "sha256-"]
+        .iter()
+        .find_map(|prefix| lower.strip_prefix(prefix))
+        .unwrap_or(&lower)
+        .replace(':', "");
+    ensure!(
+        hex::decode(&digits).is_ok_and(|bytes| bytes.len() == 32),
+        "expected a SHA-256 digest of 64 hex digits"
+    );
+    Ok(digits)
+}
 
 pub struct Trust {
-    /// One certificate for each trusted key.
+    /// One certificate for each trusted CA.
     pub authorities: Vec<Authority>,
-    /// Those that a certificate's digest pinned. A reissue has another digest, so they are remembered.
+    /// The issuer's CAs below those. They go with each certificate, and are not trusted by
+    /// themselves.
+    pub intermediates: Vec<Authority>,
+    /// Those that a certificate's digest pinned. A reissue has another digest, so they are
+    /// remembered.
     pub by_digest: Vec<Authority>,
+    /// Set where the node's CA file exists but cannot be read.
+    pub damage: Option<Damage>,
     digests: Vec<String>,
     is_pinned: bool,
 }
 
+pub struct Damage {
+    pub cause: String,
+    /// The node's own certificates, which still tell which CA it trusted.
+    pub pairs: Vec<Pair>,
+}
+
 impl Trust {
     /// `stored` is the node's CA file, and `remembered` the last run's `by_digest`.
-    pub fn new(stored: Vec<Authority>, remembered: &[Authority], pinned: Vec<Authority>, digests: &[String]) -> Self {
+    pub fn new(
+        stored: Result<Vec<Authority>, Damage>,
+        remembered: &[Authority],
+        pinned: Vec<Authority>,
+        digests: &[String],
+        now: i64,
+    ) -> Self {
+        let (stored, damage) =
+            stored.map_or_else(|damage| (Vec::new(), Some(damage)), |stored| (stored, None));
         let is_pinned = !pinned.is_empty() || !digests.is_empty();
-        let mut trust = Self { authorities: Vec::new(), by_digest: Vec::new(), digests: digests.to_vec(), is_pinned };
-        let named: Vec<_> =
-            remembered.iter().chain(&stored).filter(|ca| trust.note_if_named(ca)).cloned().chain(pinned).collect();
+        let mut trust = Self {
+            authorities: Vec::new(),
+            intermediates: Vec::new(),
+            by_digest: Vec::new(),
+            damage,
+            digests: digests.to_vec(),
+            is_pinned,
+        };
+        let named: Vec<_> = remembered
+            .iter()
+            .chain(&stored)
+            .filter(|ca| trust.note_if_named(ca))
+            .cloned()
+            .chain(pinned)
+            .collect();
         let is_trusted = |ca: &&Authority| !is_pinned || named.iter().any(|pin| pin.key == ca.key);
         for ca in stored.iter().filter(is_trusted).chain(&named) {
-            match trust.authorities.iter_mut().find(|known| known.key == ca.key) {
-                Some(known) if known.is_older_than(ca) => *known = ca.clone(),
+            match trust
+                .authorities
+                .iter_mut()
+                .find(|known| known.is_same_ca(ca))
+            {
+                Some(known)
+                    if ca.validity.includes(now)
+                        && (known.is_older_than(ca) || !known.validity.includes(now)) =>
+                {
+                    *known = ca.clone()
+                }
                 Some(_) => {}
                 None => trust.authorities.push(ca.clone()),
             }
         }
         trust
+    }
+
+    /// The trusted CAs, and the intermediates below them.
+    pub fn signers(&self) -> impl Iterator<Item = &Authority> {
+        self.authorities.iter().chain(&self.intermediates)
     }
 
     fn note_if_named(&mut self, ca: &Authority) -> bool {
@@ -40,26 +110,163 @@ impl Trust {
         is_named || self.digests.contains(&ca.key_digest())
     }
 
-    /// Takes what a server says its CA is.
-    pub fn accept(&mut self, offered: Authority, now: i64) -> Result<()> {
-        let is_named = self.note_if_named(&offered);
-        let is_first = !self.is_pinned && self.authorities.is_empty();
-        match self.authorities.iter_mut().find(|known| known.key == offered.key) {
-            Some(known) if *known == offered || offered.is_older_than(known) || offered.validity.not_after < now => {}
-            Some(known) => {
-                ensure!(
-                    offered.is_reissue_of(known),
-                    "cfssl offers a CA certificate with the trusted key, but that key did not sign it; check the server and the way to it"
-                );
-                *known = offered;
+    /// Takes what an issuer says its CA is, with any CAs above that one.
+    pub fn accept(&mut self, offered: &[Authority], now: i64) -> Result<()> {
+        let Some((signer, above)) = offered.split_first() else {
+            return Ok(());
+        };
+        for ca in above.iter().rev() {
+            if self.note_if_named(ca) && self.position_of(ca).is_none() {
+                self.authorities.push(ca.clone());
+            } else if self.vouches_for(ca) {
+                self.intermediates.push(ca.clone());
             }
-            None if is_named || is_first => self.authorities.push(offered),
-            None => bail!(
-                "cfssl offers a CA with another key than the {} one; if that is meant, pin it with ca_file, or with ca_sha256: {}",
+        }
+        let is_named = self.note_if_named(signer);
+        match self.position_of(signer) {
+            Some(index) => self.accept_reissue(index, signer, now)?,
+            None if is_named => self.authorities.push(signer.clone()),
+            None if self.vouches_for(signer) => self.intermediates.push(signer.clone()),
+            None if self.is_pinned || !self.authorities.is_empty() => bail!(
+                "the signer offers a CA with another key than the {} one, which did not sign it; if that is meant, pin it with ca_file, or with ca_sha256: {}",
                 if self.is_pinned { "pinned" } else { "trusted" },
-                offered.key_digest()
+                signer.key_digest()
             ),
+            None => self.accept_first(signer)?,
         }
         Ok(())
+    }
+
+    fn position_of(&self, ca: &Authority) -> Option<usize> {
+        let known = || self.authorities.iter();
+        known()
+            .position(|known| known.is_same_ca(ca))
+            .or_else(|| known().position(|known| known.key == ca.key))
+    }
+
+    fn vouches_for(&self, ca: &Authority) -> bool {
+        self.signers().any(|known| known.vouches_for(ca))
+    }
+
+    /// Anyone can put a known key in a certificate, so a reissue must bear a trusted signature.
+    fn accept_reissue(&mut self, index: usize, offered: &Authority, now: i64) -> Result<()> {
+        let known = &self.authorities[index];
+        let is_no_better = offered.is_older_than(known) && known.validity.includes(now);
+        if known == offered || is_no_better || !offered.validity.includes(now) {
+            return Ok(());
+        }
+        if offered.has_signed(&offered.der)
+            || self.vouches_for(offered)
+            || self.digests.contains(&offered.digest())
+        {
+            self.authorities[index] = offered.clone();
+            return Ok(());
+        }
+        ensure!(
+            !known.is_root(),
+            "the signer offers a CA certificate with the trusted key, but that key did not sign it; check the server and the way to it"
+        );
+        warn!(
+            "the signer offers a reissue of the intermediate CA ({}) that does not chain to a trusted CA, so the old one is kept; pin its root with ca_file",
+            known.name
+        );
+        Ok(())
+    }
+
+    fn accept_first(&mut self, offered: &Authority) -> Result<()> {
+        if let Some(Damage { cause, pairs }) = &self.damage {
+            let is_ours = |pair: &Pair| leaf::is_client_of(pair, std::slice::from_ref(offered));
+            ensure!(
+                offered.has_signed(&offered.der) && pairs.iter().any(is_ours),
+                "the trusted CA cannot be read ({cause}), and nothing shows that the signer offers the same one; restore the file, or pin the right CA with ca_file or ca_sha256"
+            );
+        }
+        self.authorities.push(offered.clone());
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rcgen::{
+        BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair, date_time_ymd,
+    };
+
+    use super::*;
+
+    /// In 2027.
+    const NOW: i64 = 1_800_000_000;
+
+    fn parameters(name: &str, from: i32, to: i32) -> CertificateParams {
+        let mut parameters = CertificateParams::default();
+        parameters.distinguished_name.push(DnType::CommonName, name);
+        parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        (parameters.not_before, parameters.not_after) =
+            (date_time_ymd(from, 1, 1), date_time_ymd(to, 1, 1));
+        parameters
+    }
+
+    /// Signed by `signer`, under the name root.
+    fn ca(name: &str, (from, to): (i32, i32), key: &KeyPair, signer: &KeyPair) -> Authority {
+        let issuer = Issuer::new(parameters("root", from, to), signer);
+        Authority::new(
+            parameters(name, from, to)
+                .signed_by(key, &issuer)
+                .unwrap()
+                .der()
+                .clone(),
+        )
+        .unwrap()
+    }
+
+    fn storing(stored: &[&Authority]) -> Trust {
+        Trust::new(
+            Ok(stored.iter().copied().cloned().collect()),
+            &[],
+            Vec::new(),
+            &[],
+            NOW,
+        )
+    }
+
+    #[test]
+    fn an_intermediate_or_its_reissue_counts_only_under_a_trusted_signature() {
+        let [root_key, key, forger] = [(); 3].map(|()| KeyPair::generate().unwrap());
+        let root = ca("root", (2020, 2040), &root_key, &root_key);
+        let first = ca("issuing", (2020, 2030), &key, &root_key);
+        let [again, forged] =
+            [&root_key, &forger].map(|signer| ca("issuing", (2026, 2036), &key, signer));
+        for (stored, offered, trusted, carried) in [
+            (&[&root][..], &first, Some(&root), Some(&first)),
+            (&[&root], &forged, None, None),
+            (&[&first, &root], &again, Some(&again), None),
+            (&[&first, &root], &forged, Some(&first), None),
+            (&[&first], &again, Some(&first), None),
+        ] {
+            let mut trust = storing(stored);
+            let outcome = trust.accept(std::slice::from_ref(offered), NOW);
+            assert!(outcome.ok().map(|()| &trust.authorities[0]) == trusted);
+            assert!(
+                trust.intermediates.first() == carried && trust.authorities.len() == stored.len()
+            );
+        }
+    }
+
+    #[test]
+    fn a_ca_outside_its_dates_never_displaces_a_valid_one() {
+        let key = KeyPair::generate().unwrap();
+        let [past, present, future] =
+            [(2020, 2025), (2020, 2030), (2029, 2040)].map(|years| ca("root", years, &key, &key));
+        let mut trust = storing(&[&past, &present, &future]);
+        for offered in [&past, &future] {
+            trust.accept(std::slice::from_ref(offered), NOW).unwrap();
+            assert!(trust.authorities == [present.clone()]);
+        }
+        assert_eq!(
+            storing(&[&present, &ca("renamed", (2020, 2030), &key, &key)])
+                .authorities
+                .len(),
+            2
+        );
     }
 }

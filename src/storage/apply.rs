@@ -1,31 +1,35 @@
 //! Carries out a plan, on every disk but for the install disk's own table.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use tracing::info;
 
-use super::places::Place;
-use super::plan::{Action, Plan, Step, Wish};
+use super::files::Item;
+use super::layers::{INSTALL, Layer};
+use super::plan::{Action, Array, Plan, Step};
 use super::programs::{self, Running};
+use super::wish::Wish;
 use crate::disk::target::Target;
 use crate::disk::volume::{self, Part};
 use crate::disk::{probe, wipe};
+use crate::ignition::model::Filesystem;
 use crate::sys::loopdev::LoopDevice;
 
 /// The devices that programs are given. Partitions are loop devices at their offsets, so neither
 /// udev nor the kernel's view of a table matters.
 #[derive(Default)]
 struct Devices {
-    volumes: Vec<Running>,
-    arrays: Vec<Running>,
+    paths: HashMap<Layer, PathBuf>,
+    running: Vec<Running>,
     windows: Vec<LoopDevice>,
 }
 
 impl Drop for Devices {
     /// From the top down.
     fn drop(&mut self) {
-        while self.volumes.pop().or_else(|| self.arrays.pop()).is_some() {}
+        while self.running.pop().is_some() {}
     }
 }
 
@@ -36,71 +40,148 @@ impl Plan {
             info!("partitioning {}", disk.target.path.display());
             match &disk.table {
                 Some(table) => disk.target.write_table(table)?,
-                None => wipe::table(&disk.target)?,
+                None => disk.target.remove_headers(&disk.target.table_sectors()?)?,
             }
         }
         self.fill(&mut Devices::default())?;
-        others().try_for_each(|disk| disk.target.sync().map(|()| disk.target.announce_partitions()))
+        others().try_for_each(|disk| disk.target.sync())
     }
 
+    /// What is reused is opened only if something is to be written in it.
     fn fill(&self, devices: &mut Devices) -> Result<()> {
-        for (wanted, members) in self.storage.raid.iter().zip(&self.members) {
-            info!("making the array {}", wanted.name);
-            let paths = members.iter().map(|member| self.path(member, devices)).collect::<Result<Vec<_>>>()?;
-            let array = programs::make_array(wanted, &paths.iter().map(PathBuf::as_path).collect::<Vec<_>>());
-            devices.arrays.push(array.with_context(|| format!("the array {}", wanted.name))?);
+        for (index, _) in self
+            .arrays
+            .iter()
+            .enumerate()
+            .filter(|(_, array)| matches!(array, Array::New(_)))
+        {
+            self.open(Layer::Raid(index), devices)?;
         }
-        for (wanted, volume) in self.storage.luks.iter().zip(&self.volumes) {
-            let path = self.path(&volume.step.place, devices)?;
-            let made = prepare(&volume.step, &path, &Wish::of_volume(wanted), || {
-                programs::format_volume(wanted, &volume.key, &path)
-            });
-            let open = made.and_then(|()| programs::open_volume(wanted, &volume.key, &path, true));
-            devices.volumes.push(open.with_context(|| format!("the LUKS volume {}", wanted.name))?);
+        for (index, (wanted, volume)) in self.storage.luks.iter().zip(&self.volumes).enumerate() {
+            if volume.step.action != Action::Reuse || wanted.has_lasting_options() {
+                self.open(Layer::Luks(index), devices)?;
+            }
         }
         for (wanted, (step, items)) in self.storage.filesystems.iter().zip(&self.filesystems) {
-            let write = |volume: &volume::Volume| items.iter().try_for_each(|item| item.write(volume));
-            let mut fill = || {
-                if let Some(partition) = self.shipped_at(&step.place) {
-                    return volume::edit(&self.disks.all[0].target, &Part::of_image(partition), write);
-                }
-                let path = self.path(&step.place, devices)?;
-                prepare(step, &path, &Wish::of(wanted), || {
-                    if wanted.format == "none" { Ok(()) } else { programs::make_filesystem(wanted, &path) }
-                })?;
-                if items.is_empty() {
-                    return Ok(());
-                }
-                let device = Target::borrow(&path)?;
-                volume::edit(&device, &Part::data(0..device.size, &wanted.mount_options), write)?;
-                device.sync()
-            };
-            fill().with_context(|| format!("the filesystem on {}", wanted.device))?;
+            if step.action != Action::Reuse || !items.is_empty() {
+                let filled = self.fill_filesystem(wanted, step, items, devices);
+                filled.with_context(|| format!("the filesystem on {}", wanted.device))?;
+            }
         }
         Ok(())
     }
 
-    fn path(&self, place: &Place, devices: &mut Devices) -> Result<PathBuf> {
-        Ok(match *place {
-            Place::Raid(index) => devices.arrays[index].path.clone(),
-            Place::Luks(index) => devices.volumes[index].path.clone(),
-            Place::OnDisk(..) => {
-                let (target, range) = self.disks.range(place).context("a planned partition is missing")?;
-                devices.windows.push_mut(target.window(&range, true)?).path().to_owned()
+    fn fill_filesystem(
+        &self,
+        wanted: &Filesystem,
+        step: &Step,
+        items: &[Item],
+        devices: &mut Devices,
+    ) -> Result<()> {
+        let write = |volume: &volume::Volume| items.iter().try_for_each(|item| item.write(volume));
+        if let Some(partition) = self.disks.shipped_at(step.layer) {
+            return volume::edit(
+                &self.disks.all[INSTALL].target,
+                &self.disks.layout.part(partition),
+                write,
+            );
+        }
+        let path = self.open(step.layer, devices)?;
+        prepare(step, &path, &Wish::of(wanted, self.disks.layout), || {
+            if wanted.format == "none" {
+                Ok(())
+            } else {
+                programs::make_filesystem(wanted, &path)
             }
-        })
+        })?;
+        if items.is_empty() {
+            return Ok(());
+        }
+        let device = Target::borrow(&path)?;
+        volume::edit(
+            &device,
+            &Part::data(0..device.size, &wanted.mount_options),
+            write,
+        )?;
+        device.sync()
+    }
+
+    /// The device of a layer, which is made or opened the first time that it is asked for.
+    fn open(&self, layer: Layer, devices: &mut Devices) -> Result<PathBuf> {
+        if let Some(path) = devices.paths.get(&layer) {
+            return Ok(path.clone());
+        }
+        let path = match layer {
+            Layer::Raid(index) => {
+                let array = self.open_array(index, devices);
+                let array = array
+                    .with_context(|| format!("the array {}", self.storage.raid[index].name))?;
+                devices.running.push_mut(array).path.clone()
+            }
+            Layer::Luks(index) => {
+                let volume = self.open_volume(index, devices);
+                let volume = volume.with_context(|| {
+                    format!("the LUKS volume {}", self.storage.luks[index].name)
+                })?;
+                devices.running.push_mut(volume).path.clone()
+            }
+            Layer::OnDisk(..) => {
+                let extent = self
+                    .disks
+                    .extent(layer)
+                    .context("a planned partition is missing")?;
+                devices
+                    .windows
+                    .push_mut(extent.disk.window(&extent.range, true)?)
+                    .path()
+                    .to_owned()
+            }
+        };
+        devices.paths.insert(layer, path.clone());
+        Ok(path)
+    }
+
+    fn open_array(&self, index: usize, devices: &mut Devices) -> Result<Running> {
+        let (wanted, members) = (&self.storage.raid[index], &self.disks.arrays[index].1);
+        let paths = members
+            .iter()
+            .map(|&member| self.open(member, devices))
+            .collect::<Result<Vec<_>>>()?;
+        let paths: Vec<_> = paths.iter().map(PathBuf::as_path).collect();
+        if let Array::Existing { .. } = self.arrays[index] {
+            return programs::assemble_array(wanted, &paths);
+        }
+        info!("making the array {}", wanted.name);
+        programs::make_array(wanted, &paths)
+    }
+
+    fn open_volume(&self, index: usize, devices: &mut Devices) -> Result<Running> {
+        let (wanted, volume) = (&self.storage.luks[index], &self.volumes[index]);
+        let path = self.open(volume.step.layer, devices)?;
+        prepare(&volume.step, &path, &Wish::of_volume(wanted), || {
+            programs::format_volume(wanted, &volume.key, &path)
+        })?;
+        programs::open_volume(wanted, &volume.key, &path, true)
     }
 }
 
 /// Unless what is there is to be reused, removes its signatures and calls `make`.
-fn prepare(step: &Step, path: &Path, wish: &Wish<'_>, make: impl FnOnce() -> Result<()>) -> Result<()> {
+fn prepare(
+    step: &Step,
+    path: &Path,
+    wish: &Wish<'_>,
+    make: impl FnOnce() -> Result<()>,
+) -> Result<()> {
     let device = Target::borrow(path)?;
-    let reuses = match step.action {
-        Action::ReuseOrMake => probe::identify(&device, 0..device.size)?.is_some_and(|found| wish.is_met_by(&found)),
-        action => action == Action::Reuse,
+    let reuses = match (step.action, probe::identify(&device, 0..device.size)?) {
+        (Action::Reuse, _) => true,
+        (Action::Make, _) | (_, None) => false,
+        (_, Some(found)) if wish.is_met_by(&found) => true,
+        (Action::ReuseOrFill, Some(found)) => bail!(wish.mismatch(&found)),
+        (Action::ReuseOrMake, Some(_)) => false,
     };
     if !reuses {
-        info!("making {}", [wish.kind, wish.label].join(" ").trim());
+        info!("making {}", wish.name());
         wipe::signatures(&device, &(0..device.size), &[])?;
         device.sync()?;
         make()?;

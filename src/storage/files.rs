@@ -6,15 +6,12 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::json;
 
-use super::model::{Filesystem, Node, Owner, Storage};
+use super::layout::Layout;
 use crate::disk::volume::{Attributes, Volume};
+use crate::ignition::model::{Filesystem, Node, Owner, Storage};
 use crate::ignition::resource::{self, Remote};
-use crate::sys::files::folder_of;
-
-/// With no live system, these are the only accounts whose numbers are known: Flatcar's own.
-const ACCOUNTS: [(&str, u32); 2] = [("root", 0), ("core", 500)];
+use crate::sys::files::{entries, folder_of};
 
 pub struct Item {
     /// As the config has it.
@@ -39,26 +36,45 @@ enum Kind {
 }
 
 /// The items of each filesystem, in the order of writing, with all contents fetched.
-pub fn plan(storage: &Storage, remote: &Remote<'_>) -> Result<Vec<Vec<Item>>> {
+pub fn plan(storage: &Storage, layout: &Layout, remote: &Remote<'_>) -> Result<Vec<Vec<Item>>> {
     let mut items: Vec<Vec<Item>> = storage.filesystems.iter().map(|_| Vec::new()).collect();
     let lists = [&storage.directories, &storage.files, &storage.links];
-    for (list, node) in lists.iter().enumerate().flat_map(|(list, nodes)| nodes.iter().map(move |node| (list, node))) {
-        let (home, item) = item(storage, list, node, remote).with_context(|| node.path.clone())?;
+    for (list, node) in lists
+        .iter()
+        .enumerate()
+        .flat_map(|(list, nodes)| nodes.iter().map(move |node| (list, node)))
+    {
+        let (home, item) =
+            item(storage, layout, list, node, remote).with_context(|| node.path.clone())?;
         items[home].push(item);
     }
     for list in &mut items {
-        list.sort_by_key(|item| (matches!(item.kind, Kind::HardLink(_)), item.path.components().count()));
+        list.sort_by_key(|item| {
+            (
+                matches!(item.kind, Kind::HardLink(_)),
+                item.path.components().count(),
+            )
+        });
     }
     Ok(items)
 }
 
-fn item(storage: &Storage, list: usize, node: &Node, remote: &Remote<'_>) -> Result<(usize, Item)> {
+fn item(
+    storage: &Storage,
+    layout: &Layout,
+    list: usize,
+    node: &Node,
+    remote: &Remote<'_>,
+) -> Result<(usize, Item)> {
     let (home, path) = require_home(storage, &node.path)?;
     let kind = match list {
         0 => Kind::Folder,
         1 => {
-            let bytes = resource::file_contents(&json!({ "contents": node.contents, "append": node.append }), remote)?;
-            Kind::File { bytes, has_source: !node.contents["source"].is_null() }
+            let bytes = resource::file_contents(node, remote)?;
+            Kind::File {
+                bytes,
+                has_source: node.contents.source.is_some(),
+            }
         }
         _ if node.hard => Kind::HardLink(
             home_of(&storage.filesystems, &node.target)
@@ -69,8 +85,14 @@ fn item(storage: &Storage, list: usize, node: &Node, remote: &Remote<'_>) -> Res
         _ => Kind::Link(node.target.clone().into()),
     };
     let has_attributes = storage.filesystems[home].format != "vfat";
-    ensure!(has_attributes || matches!(kind, Kind::Folder | Kind::File { .. }), "vfat has no links");
-    let owner = (account(&node.user)?.filter(|_| has_attributes), account(&node.group)?.filter(|_| has_attributes));
+    ensure!(
+        has_attributes || matches!(kind, Kind::Folder | Kind::File { .. }),
+        "vfat has no links"
+    );
+    let owner = (
+        account(layout, &node.user)?.filter(|_| has_attributes),
+        account(layout, &node.group)?.filter(|_| has_attributes),
+    );
     Ok((
         home,
         Item {
@@ -78,39 +100,84 @@ fn item(storage: &Storage, list: usize, node: &Node, remote: &Remote<'_>) -> Res
             path,
             kind,
             overwrite: node.overwrite,
-            mode: node.mode.filter(|_| has_attributes),
+            mode: node
+                .mode
+                .filter(|_| has_attributes)
+                .map(u32::try_from)
+                .transpose()?,
             owner,
         },
     ))
 }
 
-pub fn require_home(storage: &Storage, path: &str) -> Result<(usize, PathBuf)> {
-    home_of(&storage.filesystems, path).context("it would land only in RAM, and be gone after the reboot: no filesystem of the snippets has a path above it; add one, or move it to the installed system's config")
+/// Fails if a file lies on none of these filesystems, and so would land only in RAM.
+pub fn check_files_last(storage: &Storage) -> Result<()> {
+    let lists = [&storage.files, &storage.directories, &storage.links];
+    for node in lists.into_iter().flatten() {
+        require_home(storage, &node.path).with_context(|| node.path.clone())?;
+    }
+    Ok(())
+}
+
+fn require_home(storage: &Storage, path: &str) -> Result<(usize, PathBuf)> {
+    home_of(&storage.filesystems, path).context(
+        "it would land only in RAM, and be gone after the reboot: no filesystem of the snippets \
+         has a path above it; add one, or move it to the installed system's config",
+    )
 }
 
 /// The filesystem that is mounted deepest above `path`, and the path inside it.
-fn home_of(filesystems: &[Filesystem], path: &str) -> Option<(usize, PathBuf)> {
+pub fn home_of(filesystems: &[Filesystem], path: &str) -> Option<(usize, PathBuf)> {
     let mounted = filesystems.iter().enumerate().filter(|(_, filesystem)| {
         !filesystem.path.is_empty() && !matches!(filesystem.format.as_str(), "swap" | "none")
     });
     let inside = mounted.filter_map(|(index, filesystem)| {
-        Some((index, Path::new("/").join(Path::new(path).strip_prefix(&filesystem.path).ok()?)))
+        Some((
+            index,
+            Path::new("/").join(Path::new(path).strip_prefix(&filesystem.path).ok()?),
+        ))
     });
     inside.min_by_key(|(_, inside)| inside.components().count())
 }
 
-fn account(owner: &Owner) -> Result<Option<u32>> {
+fn account(layout: &Layout, owner: &Owner) -> Result<Option<u32>> {
     if owner.name.is_empty() {
-        return Ok(owner.id);
+        return Ok(owner.id.map(u32::try_from).transpose()?);
     }
-    let known = ACCOUNTS.iter().find(|(name, _)| *name == owner.name).map(|(_, id)| Some(*id));
-    known.with_context(|| format!("the number of the account {} is not known at install time; give its id", owner.name))
+    let known = layout
+        .accounts
+        .iter()
+        .find(|(name, _)| *name == owner.name)
+        .map(|(_, id)| Some(*id));
+    known.with_context(|| {
+        format!(
+            "the number of the account {} is not known at install time; give its id",
+            owner.name
+        )
+    })
+}
+
+pub fn is_full_folder(volume: &Volume, path: &Path) -> bool {
+    volume
+        .entry(path)
+        .is_ok_and(|(_folder, path)| !path.is_symlink() && !entries(&path).is_empty())
 }
 
 impl Item {
-    /// Fails if what is at the item's path would make Ignition fail. Returns whether something stays there.
+    /// Whether writing it removes a folder with something in it. With no filesystem to look at,
+    /// that is assumed of a folder.
+    pub fn may_remove_a_folder(&self, volume: Option<&Volume>) -> bool {
+        let is_full = |volume| is_full_folder(volume, &self.path);
+        self.overwrite
+            && self.path.file_name().is_some()
+            && volume.map_or(matches!(self.kind, Kind::Folder), is_full)
+    }
+
+    /// Fails if what is at the item's path would make Ignition fail. Returns whether something
+    /// stays there.
     pub fn check(&self, volume: &Volume) -> Result<bool> {
-        let Some((_folder, path)) = volume.entry(&self.path).ok().filter(|_| !self.overwrite) else {
+        let Some((_folder, path)) = volume.entry(&self.path).ok().filter(|_| !self.overwrite)
+        else {
             return Ok(false);
         };
         let Ok(found) = fs::symlink_metadata(&path) else {
@@ -125,7 +192,10 @@ impl Item {
             }),
         };
         if !is_fine {
-            bail!("{} already exists on the filesystem that is reused; set overwrite, or wipe_filesystem", self.name);
+            bail!(
+                "{} already exists on the filesystem that is reused; set overwrite, or wipe_filesystem",
+                self.name
+            );
         }
         Ok(true)
     }
@@ -144,13 +214,19 @@ impl Item {
             let default_mode = match &self.kind {
                 Kind::HardLink(_) | Kind::Link(_) if stays => None,
                 Kind::HardLink(target) => {
-                    return Ok(volume.entry(target).and_then(|(_folder, target)| fs::hard_link(target, &path))?);
+                    return Ok(volume
+                        .entry(target)
+                        .and_then(|(_folder, target)| fs::hard_link(target, &path))?);
                 }
                 Kind::Link(target) => std::os::unix::fs::symlink(target, &path).map(|()| None)?,
                 Kind::Folder if stays || is_top => None,
                 Kind::Folder => fs::create_dir(&path).map(|()| Some(0o755))?,
                 Kind::File { bytes, .. } => {
-                    fs::File::options().append(true).create(true).open(&path)?.write_all(bytes)?;
+                    fs::File::options()
+                        .append(true)
+                        .create(true)
+                        .open(&path)?
+                        .write_all(bytes)?;
                     (!stays).then_some(0o644)
                 }
             };

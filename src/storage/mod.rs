@@ -1,13 +1,28 @@
-//! Applies the storage section of Ignition snippets: partitions, arrays, encrypted volumes,
-//! filesystems and their files. All of it is planned, on every disk, before any is written.
+//! The storage sections of configs: partitions, arrays, encrypted volumes, filesystems and files.
+//!
+//! `Plan::make` plans the snippets on every disk before any is written, and `FirstBoot` foresees
+//! the installed system's config. Both list what they destroy; neither decides whether that is
+//! allowed.
 
 mod apply;
+mod arrays;
+mod contents;
+mod features;
 mod files;
+mod first_boot;
 mod install_disk;
-pub mod model;
+mod layers;
+mod layout;
 mod partitions;
-mod places;
 mod plan;
 mod programs;
+pub mod section;
+mod stack_names;
+mod wish;
 
-pub use plan::Plan;
+pub use features::Kernel;
+pub use files::check_files_last;
+pub use first_boot::FirstBoot;
+pub use layers::{PlannedDisk, Reuse};
+pub use layout::Layout;
+pub use plan::{Base, Plan};

@@ -4,52 +4,125 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use tracing::{debug, warn};
 
-use super::model::{Filesystem, Luks, Raid};
+use crate::ignition::model::{Filesystem, Luks, Raid};
 use crate::sys::process;
 
 /// Discarding a large disk can take this long.
 const DEADLINE: Duration = Duration::from_secs(3600);
 
 pub fn maker_of(format: &str) -> String {
-    if format == "swap" { "mkswap".to_owned() } else { format!("mkfs.{format}") }
+    if format == "swap" {
+        "mkswap".to_owned()
+    } else {
+        format!("mkfs.{format}")
+    }
 }
 
 pub fn find(program: &str) -> Result<PathBuf> {
-    process::find(program).with_context(|| format!("the program {program} is missing; install it, or add it to the initramfs with `glowplug initrd --with {program}`"))
+    process::find(program).with_context(|| {
+        format!(
+            "the program {program} is missing; install it, or add it to the initramfs with \
+             `glowplug initrd --with {program}`"
+        )
+    })
+}
+
+/// The first two numbers of a maker's version.
+pub fn version_of(program: &str) -> Option<(u32, u32)> {
+    let printed = process::run(
+        Command::new(process::find(program)?).arg("-V"),
+        b"",
+        Duration::from_secs(60),
+    )
+    .ok()?;
+    printed.split_whitespace().find_map(|word| {
+        let mut numbers = word
+            .trim_start_matches('v')
+            .split('.')
+            .map(|number| number.parse().ok());
+        numbers.next()?.zip(numbers.next()?)
+    })
 }
 
 fn run(program: &str, arguments: &[&str], devices: &[&Path], input: &[u8]) -> Result<()> {
     debug!("running {program}");
     let mut command = Command::new(find(program)?);
     if !Path::new("/run/udev/control").exists() {
-        command.env("DM_DISABLE_UDEV", "1").env("MDADM_NO_UDEV", "1");
+        command
+            .env("DM_DISABLE_UDEV", "1")
+            .env("MDADM_NO_UDEV", "1");
     }
     process::run(command.args(arguments).args(devices), input, DEADLINE).map(drop)
 }
 
 /// The flags whose values are given.
 fn given<'a>(flags: &[(&'a str, &'a str)]) -> Vec<&'a str> {
-    flags.iter().filter(|(_, value)| !value.is_empty()).flat_map(|&(flag, value)| [flag, value]).collect()
+    flags
+        .iter()
+        .filter(|(_, value)| !value.is_empty())
+        .flat_map(|&(flag, value)| [flag, value])
+        .collect()
 }
 
-fn words(list: &[String]) -> Vec<&str> {
+fn as_strs(list: &[String]) -> Vec<&str> {
     list.iter().map(String::as_str).collect()
 }
 
+/// Asks the maker whether it would take its options and a device of this size, where it can be
+/// asked.
+pub fn rehearse_filesystem(wanted: &Filesystem, size: u64) -> Result<()> {
+    /// With its default of two copies of the metadata.
+    const LEAST_BTRFS: u64 = 109 << 20;
+    let dry_run = match wanted.format.as_str() {
+        // Such a device may not exist yet.
+        _ if wanted.options.iter().any(|option| option.contains('/')) => return Ok(()),
+        "ext4" => "-n",
+        "xfs" => "-N",
+        "btrfs"
+            if size < LEAST_BTRFS
+                && wanted
+                    .options
+                    .iter()
+                    .all(|it| it == "-O" || it.starts_with('^')) =>
+        {
+            bail!("btrfs needs 109 MiB; make the partition larger, or add the option --mixed")
+        }
+        _ => return Ok(()),
+    };
+    let (_open, stand_in) = process::empty_file(size)?;
+    run_maker(wanted, &[dry_run], &stand_in).context("its maker refuses the size or the options")
+}
+
 pub fn make_filesystem(wanted: &Filesystem, device: &Path) -> Result<()> {
+    run_maker(wanted, &[], device)
+}
+
+fn run_maker(wanted: &Filesystem, more: &[&str], device: &Path) -> Result<()> {
     let (force, uuid_flag, uuid, label_flag) = match wanted.format.as_str() {
         "ext4" => ("-F", "-U", wanted.uuid.clone(), "-L"),
-        "xfs" => {
-            ("-f", "-m", if wanted.uuid.is_empty() { String::new() } else { format!("uuid={}", wanted.uuid) }, "-L")
-        }
+        "xfs" => (
+            "-f",
+            "-m",
+            if wanted.uuid.is_empty() {
+                String::new()
+            } else {
+                format!("uuid={}", wanted.uuid)
+            },
+            "-L",
+        ),
         "vfat" => ("-I", "-i", wanted.uuid.replace('-', ""), "-n"),
         _ => ("-f", "-U", wanted.uuid.clone(), "-L"),
     };
-    let arguments =
-        [words(&wanted.options), vec![force], given(&[(uuid_flag, &uuid), (label_flag, &wanted.label)])].concat();
+    let arguments = [
+        as_strs(&wanted.options),
+        more.to_vec(),
+        vec![force],
+        given(&[(uuid_flag, &uuid), (label_flag, &wanted.label)]),
+    ]
+    .concat();
     run(&maker_of(&wanted.format), &arguments, &[device], b"")
 }
 
@@ -69,8 +142,11 @@ impl Drop for Running {
 
 pub fn make_array(wanted: &Raid, members: &[&Path]) -> Result<Running> {
     let path = Path::new("/dev/md").join(&wanted.name);
-    let (name, active, spares) =
-        (path.to_string_lossy(), (members.len() - wanted.spares).to_string(), wanted.spares.to_string());
+    let (name, active, spares) = (
+        path.to_string_lossy(),
+        (members.len() - wanted.spare_count()).to_string(),
+        wanted.spare_count().to_string(),
+    );
     let create = vec![
         "--create",
         &name,
@@ -83,17 +159,50 @@ pub fn make_array(wanted: &Raid, members: &[&Path]) -> Result<Running> {
         "--raid-devices",
         &active,
     ];
-    let spares = if wanted.spares > 0 { vec!["--spare-devices", &spares] } else { Vec::new() };
-    run("mdadm", &[create, spares, words(&wanted.options)].concat(), members, b"")?;
-    Ok(Running { path, stop: ("mdadm", "--stop") })
+    let spares = if wanted.spare_count() > 0 {
+        vec!["--spare-devices", &spares]
+    } else {
+        Vec::new()
+    };
+    run(
+        "mdadm",
+        &[create, spares, as_strs(&wanted.options)].concat(),
+        members,
+        b"",
+    )?;
+    Ok(Running {
+        path,
+        stop: ("mdadm", "--stop"),
+    })
+}
+
+pub fn assemble_array(wanted: &Raid, members: &[&Path]) -> Result<Running> {
+    let path = Path::new("/dev/md").join(&wanted.name);
+    run(
+        "mdadm",
+        &["--assemble", &path.to_string_lossy(), "--run"],
+        members,
+        b"",
+    )?;
+    Ok(Running {
+        path,
+        stop: ("mdadm", "--stop"),
+    })
 }
 
 /// The key goes through standard input, never a file or an argument.
 pub fn format_volume(wanted: &Luks, key: &[u8], device: &Path) -> Result<()> {
     let arguments = [
-        vec!["luksFormat", "--batch-mode", "--type", "luks2", "--key-file", "-"],
+        vec![
+            "luksFormat",
+            "--batch-mode",
+            "--type",
+            "luks2",
+            "--key-file",
+            "-",
+        ],
         given(&[("--label", &wanted.label), ("--uuid", &wanted.uuid)]),
-        words(&wanted.options),
+        as_strs(&wanted.options),
     ];
     run("cryptsetup", &arguments.concat(), &[device], key)
 }
@@ -101,7 +210,11 @@ pub fn format_volume(wanted: &Luks, key: &[u8], device: &Path) -> Result<()> {
 pub fn open_volume(wanted: &Luks, key: &[u8], device: &Path, writable: bool) -> Result<Running> {
     // The user's own name may be in use by a stack that is yet to be released.
     let name = format!("glowplug-{:08x}", fastrand::u32(..));
-    let lasting = [words(&wanted.open_options), Vec::from_iter(wanted.discard.then_some("--allow-discards"))].concat();
+    let lasting = [
+        as_strs(&wanted.open_options),
+        Vec::from_iter(wanted.discard.then_some("--allow-discards")),
+    ]
+    .concat();
     let flags = match (writable, lasting.is_empty()) {
         (false, _) => vec!["--readonly"],
         (true, true) => Vec::new(),
@@ -113,5 +226,8 @@ pub fn open_volume(wanted: &Luks, key: &[u8], device: &Path, writable: bool) -> 
         &[device, Path::new(&name)],
         key,
     )?;
-    Ok(Running { path: Path::new("/dev/mapper").join(name), stop: ("cryptsetup", "close") })
+    Ok(Running {
+        path: Path::new("/dev/mapper").join(name),
+        stop: ("cryptsetup", "close"),
+    })
 }

@@ -26,9 +26,11 @@ pub fn is_uefi() -> bool {
 
 pub fn check_writable() -> Result<()> {
     ensure!(is_uefi(), "this machine was booted by BIOS, not UEFI");
-    let is_mounted = statfs(FOLDER).is_ok_and(|found| found.filesystem_type().0 as u32 == EFIVARFS_MAGIC);
+    let is_mounted =
+        statfs(FOLDER).is_ok_and(|found| found.filesystem_type().0 as u32 == EFIVARFS_MAGIC);
     ensure!(is_mounted, "efivarfs is not mounted at {FOLDER}");
-    nix::unistd::access(FOLDER, nix::unistd::AccessFlags::W_OK).with_context(|| format!("{FOLDER} cannot be written"))
+    nix::unistd::access(FOLDER, nix::unistd::AccessFlags::W_OK)
+        .with_context(|| format!("{FOLDER} cannot be written"))
 }
 
 fn path(name: &str) -> PathBuf {
@@ -36,12 +38,23 @@ fn path(name: &str) -> PathBuf {
 }
 
 pub fn names() -> Vec<String> {
-    let name = |path: &PathBuf| Some(files::name_of(path).strip_suffix(GLOBAL_GUID)?.strip_suffix('-')?.to_owned());
-    files::entries(Path::new(FOLDER)).iter().filter_map(name).collect()
+    let name = |path: &PathBuf| {
+        Some(
+            files::name_of(path)
+                .strip_suffix(GLOBAL_GUID)?
+                .strip_suffix('-')?
+                .to_owned(),
+        )
+    };
+    files::entries(Path::new(FOLDER))
+        .iter()
+        .filter_map(name)
+        .collect()
 }
 
 pub fn read(name: &str) -> Result<Option<Vec<u8>>> {
-    Ok(files::read_if_present(&path(name), 1 << 20)?.and_then(|bytes| Some(bytes.get(4..)?.to_vec())))
+    Ok(files::read_if_present(&path(name), 1 << 20)?
+        .and_then(|bytes| Some(bytes.get(4..)?.to_vec())))
 }
 
 /// Writes only if the value differs, to spare the flash, and reads it back: some firmware
@@ -52,10 +65,17 @@ pub fn write(name: &str, value: &[u8]) -> Result<()> {
     }
     make_mutable(name);
     // The attributes and the value must arrive in one write.
-    let open = File::options().write(true).create(true).truncate(false).open(path(name));
+    let open = File::options()
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .open(path(name));
     open.and_then(|mut file| file.write_all(&[&ATTRIBUTES.to_le_bytes(), value].concat()))
         .with_context(|| format!("writing the UEFI variable {name}"))?;
-    ensure!(read(name)?.as_deref() == Some(value), "the firmware did not keep the UEFI variable {name}");
+    ensure!(
+        read(name)?.as_deref() == Some(value),
+        "the firmware did not keep the UEFI variable {name}"
+    );
     Ok(())
 }
 
@@ -70,7 +90,8 @@ fn make_mutable(name: &str) {
     if let Ok(file) = File::open(path(name)) {
         // SAFETY: each request reads or writes one number, no larger than `flags`.
         let _ = unsafe {
-            get_flags(file.as_raw_fd(), &mut flags).and_then(|_| set_flags(file.as_raw_fd(), &(flags & !IMMUTABLE)))
+            get_flags(file.as_raw_fd(), &mut flags)
+                .and_then(|_| set_flags(file.as_raw_fd(), &(flags & !IMMUTABLE)))
         };
     }
 }

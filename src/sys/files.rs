@@ -1,42 +1,53 @@
 //! Bounded reads, and writes that are whole or absent after a crash.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
 use crate::text;
 
-const DRAFT_PREFIX: &str = ".glowplug-";
+const DRAFT_PREFIX: &str = ".glowplug-draft-";
 
 /// Reads to the end, but no more than `limit` bytes.
 pub fn read_limited(input: impl Read, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     if input.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit {
-        return Err(io::Error::new(ErrorKind::FileTooLarge, format!("it is over the limit of {}", text::size(limit))));
+        return Err(io::Error::new(
+            ErrorKind::FileTooLarge,
+            format!("it is over the limit of {}", text::size(limit)),
+        ));
     }
     Ok(bytes)
 }
 
 pub fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
-    File::open(path).and_then(|file| read_limited(file, limit)).with_context(|| format!("reading {}", path.display()))
+    File::open(path)
+        .and_then(|file| read_limited(file, limit))
+        .with_context(|| format!("reading {}", path.display()))
 }
 
 pub fn read_if_present(path: &Path, limit: u64) -> Result<Option<Vec<u8>>> {
-    // No error is made for a missing file: with RUST_BACKTRACE set, each would cost half a millisecond.
     match File::open(path).and_then(|file| read_limited(file, limit)) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        other => other.map(Some).with_context(|| format!("reading {}", path.display())),
+        other => other
+            .map(Some)
+            .with_context(|| format!("reading {}", path.display())),
     }
 }
 
 /// Reads the first of `paths` that has anything in it, waiting for somebody to deliver one.
 pub fn await_first(paths: &[PathBuf], limit: u64, patience: Duration) -> Result<Vec<u8>> {
     let (mut found, mut has_said) = (Ok(None), false);
-    let name = paths.first().map(|path| path.display().to_string()).unwrap_or_default();
+    let name = paths
+        .first()
+        .map(|path| path.display().to_string())
+        .unwrap_or_default();
     super::wait::until(patience, || {
         found = paths
             .iter()
@@ -45,7 +56,10 @@ pub fn await_first(paths: &[PathBuf], limit: u64, patience: Duration) -> Result<
             .transpose();
         let is_missing = matches!(found, Ok(None));
         if is_missing && !patience.is_zero() && !std::mem::replace(&mut has_said, true) {
-            tracing::warn!("{name} is missing or empty; waiting {} s for it", patience.as_secs());
+            tracing::warn!(
+                "{name} is missing or empty; waiting {} s for it",
+                patience.as_secs()
+            );
         }
         !is_missing
     });
@@ -54,17 +68,27 @@ pub fn await_first(paths: &[PathBuf], limit: u64, patience: Duration) -> Result<
 
 /// A folder's entries in order of name; none if it cannot be read.
 pub fn entries(folder: &Path) -> Vec<PathBuf> {
-    let mut paths: Vec<_> = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    let mut paths: Vec<_> = fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+        .collect();
     paths.sort();
     paths
 }
 
 pub fn name_of(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    path.file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned()
 }
 
 pub fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    path.parent()
+        .filter(|parent| !parent.as_os_str().is_empty())
+        .unwrap_or(Path::new("."))
 }
 
 /// Makes a folder and its parents with mode 0755, whatever the umask.
@@ -87,7 +111,8 @@ pub fn sync_folder_of(path: &Path) -> io::Result<()> {
 }
 
 /// A file that gets its name only when it is whole. Until then its name starts with a dot, which
-/// the kubelet's manifest watcher skips.
+/// the kubelet's manifest watcher skips. It is locked while its writer lives, and the next run
+/// to write in its folder removes it otherwise.
 pub struct Draft {
     file: tempfile::NamedTempFile,
     path: PathBuf,
@@ -96,10 +121,16 @@ pub struct Draft {
 impl Draft {
     pub fn new(path: &Path, mode: u32) -> Result<Self> {
         make_folders(folder_of(path))?;
-        let file = tempfile::Builder::new().prefix(DRAFT_PREFIX).tempfile_in(folder_of(path));
-        let file = file.with_context(|| format!("making a file beside {}", path.display()))?;
-        file.as_file().set_permissions(Permissions::from_mode(mode)).context("setting a file's mode")?;
-        Ok(Self { file, path: path.to_owned() })
+        sweep_once(folder_of(path));
+        let file = locked_draft(folder_of(path))
+            .with_context(|| format!("making a file beside {}", path.display()))?;
+        file.as_file()
+            .set_permissions(Permissions::from_mode(mode))
+            .context("setting a file's mode")?;
+        Ok(Self {
+            file,
+            path: path.to_owned(),
+        })
     }
 
     /// A draft that is whole and on the disk. The owner is both a user and a group.
@@ -114,16 +145,25 @@ impl Draft {
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.file.as_file_mut().write_all(bytes).with_context(|| format!("writing {}", self.path.display()))
+        self.file
+            .as_file_mut()
+            .write_all(bytes)
+            .with_context(|| format!("writing {}", self.path.display()))
     }
 
     fn flush(&self) -> Result<()> {
-        self.file.as_file().sync_all().with_context(|| format!("writing {}", self.path.display()))
+        self.file
+            .as_file()
+            .sync_all()
+            .with_context(|| format!("writing {}", self.path.display()))
     }
 
     /// For many files at once. The caller flushes the folder, or the filesystem.
     pub fn publish_unsynced(self) -> Result<()> {
-        self.file.persist(&self.path).map(drop).with_context(|| format!("writing {}", self.path.display()))
+        self.file
+            .persist(&self.path)
+            .map(drop)
+            .with_context(|| format!("writing {}", self.path.display()))
     }
 
     pub fn publish(self) -> Result<()> {
@@ -132,10 +172,52 @@ impl Draft {
     }
 }
 
-/// Removes the drafts that a killed run left. No other run may be at work in the folder.
+fn locked_draft(folder: &Path) -> io::Result<tempfile::NamedTempFile> {
+    loop {
+        let draft = tempfile::Builder::new()
+            .prefix(DRAFT_PREFIX)
+            .tempfile_in(folder)?;
+        // Another run's sweep may come between the making and the locking.
+        let is_taken = matches!(draft.as_file().try_lock(), Err(TryLockError::WouldBlock));
+        if !is_taken && draft.as_file().metadata()?.nlink() > 0 {
+            return Ok(draft);
+        }
+    }
+}
+
+/// Once for each folder, so that writing many files does not list it for each.
+fn sweep_once(folder: &Path) {
+    static SWEPT: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+    let mut swept = SWEPT.lock().unwrap_or_else(PoisonError::into_inner);
+    if swept.insert(folder.to_owned()) {
+        remove_unlocked(folder, |name| name.starts_with(DRAFT_PREFIX));
+    }
+}
+
+/// Removes the drafts that a killed run left in a folder that is glowplug's to manage.
 pub fn remove_drafts(folder: &Path) {
-    for path in entries(folder).iter().filter(|path| name_of(path).starts_with(DRAFT_PREFIX)) {
-        let _ = fs::remove_file(path);
+    // Version 0.1 used a shorter name, which elsewhere could be a user's own file.
+    let is_short =
+        |rest: &str| rest.len() == 6 && rest.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    remove_unlocked(folder, |name| {
+        name.starts_with(DRAFT_PREFIX) || name.strip_prefix(".glowplug-").is_some_and(is_short)
+    });
+}
+
+fn remove_unlocked(folder: &Path, is_draft: impl Fn(&str) -> bool) {
+    for path in entries(folder)
+        .iter()
+        .filter(|path| is_draft(&name_of(path)))
+    {
+        let file = File::options()
+            .read(true)
+            .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
+            .open(path);
+        let is_in_use =
+            |file: &File| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
+        if path.is_symlink() || file.as_ref().is_ok_and(|file| !is_in_use(file)) {
+            let _ = fs::remove_file(path);
+        }
     }
 }
 
@@ -144,7 +226,9 @@ pub fn publish_all(drafts: Vec<Draft>) -> Result<()> {
     let mut paths: Vec<_> = drafts.iter().map(|draft| draft.path.clone()).collect();
     drafts.into_iter().try_for_each(Draft::publish_unsynced)?;
     paths.dedup_by(|one, other| one.parent() == other.parent());
-    paths.iter().try_for_each(|path| sync_folder_of(path).with_context(|| format!("writing {}", path.display())))
+    paths.iter().try_for_each(|path| {
+        sync_folder_of(path).with_context(|| format!("writing {}", path.display()))
+    })
 }
 
 pub fn replace(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
@@ -153,6 +237,7 @@ pub fn replace(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
 
 /// As `replace`, unless the file has these contents already.
 pub fn refresh(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
+    sweep_once(folder_of(path));
     if read(path, contents.len() as u64).is_ok_and(|present| present == contents) {
         Ok(())
     } else {
@@ -168,9 +253,14 @@ pub fn replace_link(path: &Path, target: &Path) -> Result<()> {
 
 /// As `replace_link`, for a caller that flushes the folder.
 pub fn replace_link_unsynced(path: &Path, target: &Path) -> Result<()> {
+    sweep_once(folder_of(path));
     let make = |draft: &Path| std::os::unix::fs::symlink(target, draft);
-    let draft = tempfile::Builder::new().prefix(DRAFT_PREFIX).make_in(folder_of(path), make);
-    draft.and_then(|draft| Ok(draft.persist(path)?)).with_context(|| format!("linking {}", path.display()))
+    let draft = tempfile::Builder::new()
+        .prefix(DRAFT_PREFIX)
+        .make_in(folder_of(path), make);
+    draft
+        .and_then(|draft| Ok(draft.persist(path)?))
+        .with_context(|| format!("linking {}", path.display()))
 }
 
 /// Takes the file's advisory lock, which lasts until it is closed.
@@ -184,8 +274,45 @@ pub fn lock(file: &File, patience: Duration) -> Result<()> {
                 std::thread::sleep(Duration::from_millis(20));
             }
             Err(TryLockError::WouldBlock) => {
-                bail!("it is in use: another process, perhaps another glowplug, holds its lock; let that one finish")
+                bail!(
+                    "it is in use: another process, perhaps another glowplug, holds its lock; let that one finish"
+                )
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dead_runs_drafts_are_swept_and_nothing_else() {
+        let folder = tempfile::tempdir().unwrap();
+        let names = || {
+            entries(folder.path())
+                .iter()
+                .map(|path| name_of(path))
+                .collect::<Vec<_>>()
+        };
+        for name in [
+            ".glowplug-draft-dead00",
+            ".glowplug-backup",
+            ".glowplug-rendered.json",
+        ] {
+            fs::write(folder.path().join(name), "").unwrap();
+        }
+        std::os::unix::fs::symlink("nowhere", folder.path().join(".glowplug-draft-link00"))
+            .unwrap();
+        replace(&folder.path().join("first"), b"1", 0o644).unwrap();
+        assert_eq!(
+            names(),
+            [".glowplug-backup", ".glowplug-rendered.json", "first"]
+        );
+
+        let living = Draft::flushed(&folder.path().join("second"), b"2", 0o644, None).unwrap();
+        remove_drafts(folder.path());
+        living.publish().unwrap();
+        assert_eq!(names(), [".glowplug-rendered.json", "first", "second"]);
     }
 }

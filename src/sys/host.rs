@@ -18,7 +18,8 @@ pub fn canonical_name(name: &str) -> Option<String> {
             return None;
         }
         let canonical = (*found).ai_canonname;
-        let canonical = (!canonical.is_null()).then(|| CStr::from_ptr(canonical).to_string_lossy().into_owned());
+        let canonical = (!canonical.is_null())
+            .then(|| CStr::from_ptr(canonical).to_string_lossy().into_owned());
         libc::freeaddrinfo(found);
         canonical
     }
@@ -26,7 +27,12 @@ pub fn canonical_name(name: &str) -> Option<String> {
 
 /// The address that packets for `destination` would come from. None is sent.
 pub fn source_address(destination: IpAddr) -> Option<IpAddr> {
-    let socket = UdpSocket::bind(if destination.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
+    let socket = UdpSocket::bind(if destination.is_ipv4() {
+        "0.0.0.0:0"
+    } else {
+        "[::]:0"
+    })
+    .ok()?;
     socket.connect(SocketAddr::new(destination, 9)).ok()?;
     Some(socket.local_addr().ok()?.ip())
 }

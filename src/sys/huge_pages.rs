@@ -11,12 +11,20 @@ impl<const N: usize> HugePages<N> {
         let mut pages = Self(vec![0; N + PAGE_WORDS]);
         let words = pages.words();
         // SAFETY: the range is this value's own, and the advice changes no contents.
-        unsafe { libc::madvise(words.as_mut_ptr().cast(), size_of_val(words), libc::MADV_HUGEPAGE) };
+        unsafe {
+            libc::madvise(
+                words.as_mut_ptr().cast(),
+                size_of_val(words),
+                libc::MADV_HUGEPAGE,
+            )
+        };
         pages
     }
 
     pub fn words(&mut self) -> &mut [u32; N] {
         let start = self.0.as_ptr().align_offset(PAGE_WORDS * size_of::<u32>());
-        self.0[start..].first_chunk_mut().expect("the slack is a whole page")
+        self.0[start..]
+            .first_chunk_mut()
+            .expect("the slack is a whole page")
     }
 }

@@ -38,7 +38,13 @@ impl LoopDevice {
         next_free().map(drop)
     }
 
-    pub fn attach(backing: &File, offset: u64, len: u64, sector_size: u64, writable: bool) -> Result<Self> {
+    pub fn attach(
+        backing: &File,
+        offset: u64,
+        len: u64,
+        sector_size: u64,
+        writable: bool,
+    ) -> Result<Self> {
         let config = Config {
             fd: backing.as_raw_fd() as u32,
             block_size: sector_size as u32,
@@ -54,9 +60,16 @@ impl LoopDevice {
             let (path, device) = next_free()?;
             // SAFETY: the request reads one `struct loop_config`, whose layout `Config` has.
             match unsafe { loop_configure(device.as_raw_fd(), &config) } {
-                Ok(_) => return Ok(Self { path, _open: device }),
+                Ok(_) => {
+                    return Ok(Self {
+                        path,
+                        _open: device,
+                    });
+                }
                 Err(Errno::EBUSY) => std::thread::sleep(std::time::Duration::from_millis(10)),
-                Err(error) => return Err(error).context("setting up a loop device (this needs Linux 5.8)"),
+                Err(error) => {
+                    return Err(error).context("setting up a loop device (this needs Linux 5.8)");
+                }
             }
         }
         bail!("every free loop device was taken by another process; try again")
@@ -68,10 +81,12 @@ impl LoopDevice {
 }
 
 fn next_free() -> Result<(PathBuf, File)> {
-    let control = File::open("/dev/loop-control")
-        .context("opening /dev/loop-control (run as root, with /dev mounted and the loop module loaded)")?;
+    let control = File::open("/dev/loop-control").context(
+        "opening /dev/loop-control (run as root, with /dev mounted and the loop module loaded)",
+    )?;
     // SAFETY: the request takes no argument.
-    let number = unsafe { loop_ctl_get_free(control.as_raw_fd()) }.context("finding a free loop device")?;
+    let number =
+        unsafe { loop_ctl_get_free(control.as_raw_fd()) }.context("finding a free loop device")?;
     let path = PathBuf::from(format!("/dev/loop{number}"));
     let device = File::options().read(true).write(true).open(&path);
     let device = device.with_context(|| format!("opening {}", path.display()))?;

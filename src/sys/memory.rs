@@ -3,26 +3,67 @@
 use std::fs;
 use std::path::Path;
 
-/// The least of what the machine and each enclosing cgroup have left.
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+
+/// The least of what the machine, each enclosing cgroup and the process's own limits have left.
 pub fn available() -> u64 {
-    let machine = meminfo("MemAvailable:").or_else(|| Some(nix::sys::sysinfo::sysinfo().ok()?.ram_unused()));
+    let machine =
+        meminfo("MemAvailable:").or_else(|| Some(nix::sys::sysinfo::sysinfo().ok()?.ram_unused()));
     let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let mut least = machine.unwrap_or(0);
+    let mut least = machine
+        .unwrap_or(u64::MAX)
+        .min(within_limits().unwrap_or(u64::MAX));
     for line in memberships.lines() {
         let (root, files, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
             [_, "", group] => ("/sys/fs/cgroup", ["memory.max", "memory.current"], group),
-            [_, "memory", group] => {
-                ("/sys/fs/cgroup/memory", ["memory.limit_in_bytes", "memory.usage_in_bytes"], group)
-            }
+            [_, "memory", group] => (
+                "/sys/fs/cgroup/memory",
+                ["memory.limit_in_bytes", "memory.usage_in_bytes"],
+                group,
+            ),
             _ => continue,
         };
         for group in Path::new(group.trim_start_matches('/')).ancestors() {
-            if let [Some(limit), Some(used)] = files.map(|file| number_in(&Path::new(root).join(group).join(file))) {
-                least = least.min(limit.saturating_sub(used));
+            if let [Some(limit), Some(used)] =
+                files.map(|file| number_in(&Path::new(root).join(group).join(file)))
+            {
+                // The page cache counts as used, but gives way.
+                let cache = cached(&Path::new(root).join(group).join("memory.stat"));
+                least = least.min(limit.saturating_sub(used.saturating_sub(cache)));
             }
         }
     }
     least
+}
+
+fn cached(statistics: &Path) -> u64 {
+    let text = fs::read_to_string(statistics).unwrap_or_default();
+    let value = |key: &str| {
+        text.lines()
+            .find_map(|line| line.strip_prefix(key)?.trim().parse::<u64>().ok())
+    };
+    ["active_file", "inactive_file"]
+        .iter()
+        .filter_map(|key| value(&format!("total_{key}")).or_else(|| value(key)))
+        .sum()
+}
+
+/// These limits count what is mapped, and stacks and tables map far more than they use.
+fn within_limits() -> Option<u64> {
+    let left = |(resource, key)| {
+        let limit = getrlimit(resource)
+            .ok()
+            .map(|(soft, _)| soft)
+            .filter(|&soft| soft != RLIM_INFINITY)?;
+        Some(limit.saturating_sub(kibibytes("/proc/self/status", key)?) / 2)
+    };
+    [
+        (Resource::RLIMIT_AS, "VmSize:"),
+        (Resource::RLIMIT_DATA, "VmData:"),
+    ]
+    .into_iter()
+    .filter_map(left)
+    .min()
 }
 
 pub fn total() -> Option<u64> {
@@ -30,8 +71,16 @@ pub fn total() -> Option<u64> {
 }
 
 fn meminfo(key: &str) -> Option<u64> {
-    let text = fs::read_to_string("/proc/meminfo").ok()?;
-    let kibibytes = text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?;
+    kibibytes("/proc/meminfo", key)
+}
+
+fn kibibytes(path: &str, key: &str) -> Option<u64> {
+    let text = fs::read_to_string(path).ok()?;
+    let kibibytes = text
+        .lines()
+        .find_map(|line| line.strip_prefix(key))?
+        .split_whitespace()
+        .next()?;
     Some(kibibytes.parse::<u64>().ok()? << 10)
 }
 

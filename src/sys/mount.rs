@@ -24,30 +24,72 @@ pub fn check_supported(kind: &str) -> io::Result<()> {
 pub fn detached(kind: &str, device: &Path, options: &[&str]) -> io::Result<OwnedFd> {
     let context = open_context(kind)?;
     let source = CString::new(device.as_os_str().as_bytes())?;
-    configure(&context, FSCONFIG_SET_STRING, Some(c"source"), Some(&source))?;
+    configure(
+        &context,
+        FSCONFIG_SET_STRING,
+        Some(c"source"),
+        Some(&source),
+    )?;
     for &option in options {
         match option.split_once('=') {
             Some((key, value)) => {
-                configure(&context, FSCONFIG_SET_STRING, Some(&CString::new(key)?), Some(&CString::new(value)?))?;
+                configure(
+                    &context,
+                    FSCONFIG_SET_STRING,
+                    Some(&CString::new(key)?),
+                    Some(&CString::new(value)?),
+                )?;
             }
-            None => configure(&context, FSCONFIG_SET_FLAG, Some(&CString::new(option)?), None)?,
+            None => configure(
+                &context,
+                FSCONFIG_SET_FLAG,
+                Some(&CString::new(option)?),
+                None,
+            )?,
         }
     }
     configure(&context, FSCONFIG_CMD_CREATE, None, None)?;
     // SAFETY: the call takes a descriptor and two sets of flags, and returns a new descriptor.
-    unsafe { own(libc::syscall(libc::SYS_fsmount, context.as_raw_fd(), CLOSE_ON_EXEC, NOSUID_NODEV_NOEXEC)) }
+    unsafe {
+        own(libc::syscall(
+            libc::SYS_fsmount,
+            context.as_raw_fd(),
+            CLOSE_ON_EXEC,
+            NOSUID_NODEV_NOEXEC,
+        ))
+    }
 }
 
 fn open_context(kind: &str) -> io::Result<OwnedFd> {
     let kind = CString::new(kind)?;
     // SAFETY: the call reads a C string, and returns a new descriptor.
-    unsafe { own(libc::syscall(libc::SYS_fsopen, kind.as_ptr(), CLOSE_ON_EXEC)) }
+    unsafe {
+        own(libc::syscall(
+            libc::SYS_fsopen,
+            kind.as_ptr(),
+            CLOSE_ON_EXEC,
+        ))
+    }
 }
 
-fn configure(context: &OwnedFd, command: libc::c_uint, key: Option<&CStr>, value: Option<&CStr>) -> io::Result<()> {
+fn configure(
+    context: &OwnedFd,
+    command: libc::c_uint,
+    key: Option<&CStr>,
+    value: Option<&CStr>,
+) -> io::Result<()> {
     let [key, value] = [key, value].map(|text| text.map_or(std::ptr::null(), CStr::as_ptr));
     // SAFETY: with the commands above, the call reads two pointers that are C strings or null.
-    Errno::result(unsafe { libc::syscall(libc::SYS_fsconfig, context.as_raw_fd(), command, key, value, 0) })?;
+    Errno::result(unsafe {
+        libc::syscall(
+            libc::SYS_fsconfig,
+            context.as_raw_fd(),
+            command,
+            key,
+            value,
+            0,
+        )
+    })?;
     Ok(())
 }
 

@@ -5,7 +5,9 @@ use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 
 use ipnet::IpNet;
-use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
+use nix::sys::socket::{
+    AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket,
+};
 
 const IFA_RT_PRIORITY: u16 = 9;
 const IFLA_VLAN_ID: u16 = 1;
@@ -14,19 +16,35 @@ const RTNH_F_ONLINK: u32 = 4;
 const CREATE: libc::c_int = libc::NLM_F_CREATE | libc::NLM_F_REPLACE;
 
 pub fn set_up(index: u32, mtu: Option<u32>) -> io::Result<()> {
-    let mtu = mtu.map(|mtu| attribute(libc::IFLA_MTU, &mtu.to_ne_bytes())).unwrap_or_default();
-    request(libc::RTM_NEWLINK, 0, &[link_header(index, libc::IFF_UP as u32), mtu].concat())
+    let mtu = mtu
+        .map(|mtu| attribute(libc::IFLA_MTU, &mtu.to_ne_bytes()))
+        .unwrap_or_default();
+    request(
+        libc::RTM_NEWLINK,
+        0,
+        &[link_header(index, libc::IFF_UP as u32), mtu].concat(),
+    )
 }
 
 pub fn add_vlan(name: &str, parent: u32, id: u16) -> io::Result<()> {
-    let data = attribute(libc::IFLA_INFO_DATA, &attribute(IFLA_VLAN_ID, &id.to_ne_bytes()));
+    let data = attribute(
+        libc::IFLA_INFO_DATA,
+        &attribute(IFLA_VLAN_ID, &id.to_ne_bytes()),
+    );
     let body = [
         link_header(0, 0),
         attribute(libc::IFLA_IFNAME, format!("{name}\0").as_bytes()),
         attribute(libc::IFLA_LINK, &parent.to_ne_bytes()),
-        attribute(libc::IFLA_LINKINFO, &[attribute(libc::IFLA_INFO_KIND, b"vlan"), data].concat()),
+        attribute(
+            libc::IFLA_LINKINFO,
+            &[attribute(libc::IFLA_INFO_KIND, b"vlan"), data].concat(),
+        ),
     ];
-    request(libc::RTM_NEWLINK, libc::NLM_F_CREATE | libc::NLM_F_EXCL, &body.concat())
+    request(
+        libc::RTM_NEWLINK,
+        libc::NLM_F_CREATE | libc::NLM_F_EXCL,
+        &body.concat(),
+    )
 }
 
 /// `metric` is for the route to the address's own subnet.
@@ -34,7 +52,11 @@ pub fn add_address(index: u32, address: IpNet, metric: u32) -> io::Result<()> {
     request(
         libc::RTM_NEWADDR,
         CREATE,
-        &[address_body(index, address), attribute(IFA_RT_PRIORITY, &metric.to_ne_bytes())].concat(),
+        &[
+            address_body(index, address),
+            attribute(IFA_RT_PRIORITY, &metric.to_ne_bytes()),
+        ]
+        .concat(),
     )
 }
 
@@ -43,9 +65,17 @@ pub fn remove_address(index: u32, address: IpNet) -> io::Result<()> {
 }
 
 /// A router is taken to be on the link even if it is outside the subnet, as with a /32 address.
-pub fn add_route(index: u32, destination: IpNet, router: Option<IpAddr>, metric: u32) -> io::Result<()> {
-    let (scope, flags) =
-        if router.is_some() { (libc::RT_SCOPE_UNIVERSE, RTNH_F_ONLINK) } else { (libc::RT_SCOPE_LINK, 0) };
+pub fn add_route(
+    index: u32,
+    destination: IpNet,
+    router: Option<IpAddr>,
+    metric: u32,
+) -> io::Result<()> {
+    let (scope, flags) = if router.is_some() {
+        (libc::RT_SCOPE_UNIVERSE, RTNH_F_ONLINK)
+    } else {
+        (libc::RT_SCOPE_LINK, 0)
+    };
     let body = [
         vec![
             family(destination),
@@ -61,7 +91,9 @@ pub fn add_route(index: u32, destination: IpNet, router: Option<IpAddr>, metric:
         attribute(libc::RTA_DST, &octets(destination.addr())),
         attribute(libc::RTA_OIF, &index.to_ne_bytes()),
         attribute(libc::RTA_PRIORITY, &metric.to_ne_bytes()),
-        router.map(|router| attribute(libc::RTA_GATEWAY, &octets(router))).unwrap_or_default(),
+        router
+            .map(|router| attribute(libc::RTA_GATEWAY, &octets(router)))
+            .unwrap_or_default(),
     ];
     request(libc::RTM_NEWROUTE, CREATE, &body.concat())
 }
@@ -72,14 +104,30 @@ fn link_header(index: u32, flags: u32) -> Vec<u8> {
 }
 
 fn address_body(index: u32, address: IpNet) -> Vec<u8> {
-    let header =
-        [[family(address), address.prefix_len(), IFA_F_NODAD, libc::RT_SCOPE_UNIVERSE], index.to_ne_bytes()].concat();
-    [header, attribute(libc::IFA_LOCAL, &octets(address.addr())), attribute(libc::IFA_ADDRESS, &octets(address.addr()))]
-        .concat()
+    let header = [
+        [
+            family(address),
+            address.prefix_len(),
+            IFA_F_NODAD,
+            libc::RT_SCOPE_UNIVERSE,
+        ],
+        index.to_ne_bytes(),
+    ]
+    .concat();
+    [
+        header,
+        attribute(libc::IFA_LOCAL, &octets(address.addr())),
+        attribute(libc::IFA_ADDRESS, &octets(address.addr())),
+    ]
+    .concat()
 }
 
 fn family(network: IpNet) -> u8 {
-    (if network.addr().is_ipv4() { libc::AF_INET } else { libc::AF_INET6 }) as u8
+    (if network.addr().is_ipv4() {
+        libc::AF_INET
+    } else {
+        libc::AF_INET6
+    }) as u8
 }
 
 fn octets(address: IpAddr) -> Vec<u8> {
@@ -90,18 +138,33 @@ fn octets(address: IpAddr) -> Vec<u8> {
 }
 
 fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
-    let mut bytes = [&(value.len() as u16 + 4).to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
+    let mut bytes = [
+        &(value.len() as u16 + 4).to_ne_bytes(),
+        &kind.to_ne_bytes(),
+        value,
+    ]
+    .concat();
     bytes.resize(bytes.len().next_multiple_of(4), 0);
     bytes
 }
 
 /// The kernel handles a request while it is being sent, so the answer is there at once.
 fn request(kind: u16, flags: libc::c_int, body: &[u8]) -> io::Result<()> {
-    let netlink = socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkRoute)?;
+    let netlink = socket(
+        AddressFamily::Netlink,
+        SockType::Raw,
+        SockFlag::SOCK_CLOEXEC,
+        SockProtocol::NetlinkRoute,
+    )?;
     let flags = (flags | libc::NLM_F_REQUEST | libc::NLM_F_ACK) as u16;
-    let message =
-        [&(body.len() as u32 + 16).to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], body]
-            .concat();
+    let message = [
+        &(body.len() as u32 + 16).to_ne_bytes()[..],
+        &kind.to_ne_bytes(),
+        &flags.to_ne_bytes(),
+        &[0; 8],
+        body,
+    ]
+    .concat();
     send(netlink.as_raw_fd(), &message, MsgFlags::empty())?;
     let mut answer = [0; 20];
     recv(netlink.as_raw_fd(), &mut answer, MsgFlags::MSG_DONTWAIT)?;

@@ -28,15 +28,29 @@ impl Socket {
             sll_addr: [0xff; 8],
         };
         // SAFETY: the pointer is to a whole `sockaddr_ll`, of the length given.
-        let everyone = unsafe { LinkAddr::from_raw((&raw const raw).cast(), Some(size_of_val(&raw) as u32)) };
+        let everyone =
+            unsafe { LinkAddr::from_raw((&raw const raw).cast(), Some(size_of_val(&raw) as u32)) };
         let everyone = everyone.ok_or(io::ErrorKind::InvalidInput)?;
-        let descriptor = socket::socket(AddressFamily::Packet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+        let descriptor = socket::socket(
+            AddressFamily::Packet,
+            SockType::Datagram,
+            SockFlag::SOCK_CLOEXEC,
+            None,
+        )?;
         socket::bind(descriptor.as_raw_fd(), &everyone)?;
-        Ok(Self { descriptor, everyone })
+        Ok(Self {
+            descriptor,
+            everyone,
+        })
     }
 
     pub fn broadcast(&self, packet: &[u8]) -> io::Result<()> {
-        socket::sendto(self.descriptor.as_raw_fd(), packet, &self.everyone, MsgFlags::MSG_DONTWAIT)?;
+        socket::sendto(
+            self.descriptor.as_raw_fd(),
+            packet,
+            &self.everyone,
+            MsgFlags::MSG_DONTWAIT,
+        )?;
         Ok(())
     }
 }
@@ -48,7 +62,12 @@ impl AsFd for Socket {
 }
 
 pub fn udp_on_port(interface: &str, port: u16) -> io::Result<UdpSocket> {
-    let descriptor = socket::socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+    let descriptor = socket::socket(
+        AddressFamily::Inet,
+        SockType::Datagram,
+        SockFlag::SOCK_CLOEXEC,
+        None,
+    )?;
     socket::setsockopt(&descriptor, sockopt::BindToDevice, &interface.into())?;
     socket::setsockopt(&descriptor, sockopt::Broadcast, &true)?;
     socket::bind(descriptor.as_raw_fd(), &SockaddrIn::new(0, 0, 0, 0, port))?;
@@ -56,13 +75,23 @@ pub fn udp_on_port(interface: &str, port: u16) -> io::Result<UdpSocket> {
 }
 
 /// The first datagram within `limit` that `read` makes something of.
-pub fn await_match<T>(socket: &impl AsFd, limit: Duration, read: impl Fn(&[u8]) -> Option<T>) -> Option<T> {
+pub fn await_match<T>(
+    socket: &impl AsFd,
+    limit: Duration,
+    read: impl Fn(&[u8]) -> Option<T>,
+) -> Option<T> {
     let started = Instant::now();
     let mut buffer = [0; 4096];
     loop {
-        let left = PollTimeout::try_from(limit.checked_sub(started.elapsed())? + Duration::from_millis(1)).ok()?;
+        let left =
+            PollTimeout::try_from(limit.checked_sub(started.elapsed())? + Duration::from_millis(1))
+                .ok()?;
         let _ = poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], left);
-        let received = socket::recv(socket.as_fd().as_raw_fd(), &mut buffer, MsgFlags::MSG_DONTWAIT);
+        let received = socket::recv(
+            socket.as_fd().as_raw_fd(),
+            &mut buffer,
+            MsgFlags::MSG_DONTWAIT,
+        );
         if let Some(found) = received.ok().and_then(|len| read(&buffer[..len])) {
             return Some(found);
         }

@@ -9,7 +9,8 @@ use anyhow::{Context, Result, bail};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdout, fork};
 
-/// Runs a program to its end with `input`, and returns what it printed. It is killed at the deadline.
+/// Runs a program to its end with `input`, and returns what it printed. It is killed at the
+/// deadline.
 pub fn run(command: &mut Command, input: &[u8], deadline: Duration) -> Result<String> {
     let program = command.get_program().to_string_lossy().into_owned();
     // Files in memory need no thread to drain them, and no /tmp.
@@ -17,8 +18,13 @@ pub fn run(command: &mut Command, input: &[u8], deadline: Duration) -> Result<St
     let (mut stdin, mut output) = (in_memory()?, in_memory()?);
     stdin.write_all(input)?;
     stdin.rewind()?;
-    command.stdin(stdin).stdout(output.try_clone()?).stderr(output.try_clone()?);
-    let mut child = command.spawn().with_context(|| format!("starting {program}"))?;
+    command
+        .stdin(stdin)
+        .stdout(output.try_clone()?)
+        .stderr(output.try_clone()?);
+    let mut child = command
+        .spawn()
+        .with_context(|| format!("starting {program}"))?;
     let started = Instant::now();
     let status = loop {
         match child.try_wait()? {
@@ -40,17 +46,30 @@ pub fn run(command: &mut Command, input: &[u8], deadline: Duration) -> Result<St
     Ok(printed)
 }
 
+/// A file of zeros that takes no room, and the path by which a program can open it meanwhile.
+pub fn empty_file(size: u64) -> Result<(std::fs::File, PathBuf)> {
+    let file = std::fs::File::from(memfd_create(c"glowplug", MFdFlags::empty())?);
+    file.set_len(size)?;
+    let path = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&file));
+    Ok((file, path.into()))
+}
+
 /// Looks on PATH, and where system programs lie, which an initramfs or a user has on no PATH.
 pub fn find(program: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin".into());
     let folders = std::env::split_paths(&path).chain(["/usr/sbin", "/sbin"].map(PathBuf::from));
-    folders.map(|folder| folder.join(program)).find(|path| path.is_file())
+    folders
+        .map(|folder| folder.join(program))
+        .find(|path| path.is_file())
 }
 
 /// Runs `work` in a child process, which exits with its result, and returns the child and its
 /// output. This process must have no other thread yet.
 pub fn fork_with_output(work: impl FnOnce() -> i32) -> Result<(Pid, std::io::PipeReader)> {
-    anyhow::ensure!(super::files::entries("/proc/self/task".as_ref()).len() == 1, "forking with threads running");
+    anyhow::ensure!(
+        super::files::entries("/proc/self/task".as_ref()).len() == 1,
+        "forking with threads running"
+    );
     let (reader, writer) = std::io::pipe()?;
     // SAFETY: with one thread, no lock can be held that the child would inherit.
     match unsafe { fork() }.context("forking")? {

@@ -11,12 +11,24 @@ pub fn screen_width() -> Option<usize> {
     let mut device = 0;
     // SAFETY: the request writes one unsigned int, to `device`. It sees through /dev/console.
     unsafe { tiocgdev(libc::STDERR_FILENO, &mut device) }.ok()?;
-    let is_screen = matches!((major(device.into()), minor(device.into())), (136..=143, _) | (4, 0..64));
+    let is_screen = matches!(
+        (major(device.into()), minor(device.into())),
+        (136..=143, _) | (4, 0..64)
+    );
     if !is_screen || std::env::var_os("TERM").is_some_and(|kind| kind == "dumb") {
         return None;
     }
-    let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
+    let mut size = libc::winsize {
+        ws_row: 0,
+        ws_col: 0,
+        ws_xpixel: 0,
+        ws_ypixel: 0,
+    };
     // SAFETY: the request writes one `struct winsize`, to `size`.
     unsafe { tiocgwinsz(libc::STDERR_FILENO, &mut size) }.ok()?;
-    Some(if size.ws_col == 0 { 80 } else { size.ws_col.into() })
+    Some(if size.ws_col == 0 {
+        80
+    } else {
+        size.ws_col.into()
+    })
 }

@@ -4,14 +4,25 @@ use std::thread;
 
 use anyhow::{Context, Result, anyhow};
 
-/// The results in order, or the first item's error, once all have finished. Each item gets a thread.
-pub fn each<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> Result<R> + Sync) -> Result<Vec<R>> {
+/// The results in order, or the first item's error, once all have finished. Each item gets a
+/// thread.
+pub fn each<T: Sync, R: Send>(
+    items: &[T],
+    work: impl Fn(&T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
     thread::scope(|scope| {
-        let started: Vec<_> =
-            items.iter().map(|item| thread::Builder::new().spawn_scoped(scope, || work(item))).collect();
+        let started: Vec<_> = items
+            .iter()
+            .map(|item| thread::Builder::new().spawn_scoped(scope, || work(item)))
+            .collect();
         started
             .into_iter()
-            .map(|thread| thread.context("starting a thread")?.join().map_err(|_| anyhow!("a thread stopped"))?)
+            .map(|thread| {
+                thread
+                    .context("starting a thread")?
+                    .join()
+                    .map_err(|_| anyhow!("a thread stopped"))?
+            })
             .collect()
     })
 }
@@ -22,8 +33,13 @@ pub fn both<A: Send, B>(
     second: impl FnOnce() -> Result<B>,
 ) -> Result<(A, B)> {
     thread::scope(|scope| {
-        let first = thread::Builder::new().spawn_scoped(scope, first).context("starting a thread")?;
+        let first = thread::Builder::new()
+            .spawn_scoped(scope, first)
+            .context("starting a thread")?;
         let second = second();
-        Ok((first.join().map_err(|_| anyhow!("a thread stopped"))??, second?))
+        Ok((
+            first.join().map_err(|_| anyhow!("a thread stopped"))??,
+            second?,
+        ))
     })
 }

@@ -9,7 +9,9 @@ pub fn until(limit: Duration, mut is_done: impl FnMut() -> bool) -> bool {
         if started.elapsed() >= limit {
             return false;
         }
-        std::thread::sleep((started.elapsed() / 4).clamp(Duration::from_millis(2), Duration::from_millis(100)));
+        std::thread::sleep(
+            (started.elapsed() / 4).clamp(Duration::from_millis(2), Duration::from_millis(100)),
+        );
     }
     true
 }

@@ -4,8 +4,9 @@ use std::cell::RefCell;
 use std::fmt::Display;
 
 use anyhow::{Result, anyhow};
+use serde_json::{Map, Value};
 
-use super::{Content, Node};
+use super::node::{Content, Node};
 use crate::text;
 
 #[derive(Default)]
@@ -15,7 +16,11 @@ pub struct Report {
 
 impl Report {
     pub fn top<'a>(&'a self, node: &'a Node) -> Field<'a> {
-        Field { node, path: String::new(), report: self }
+        Field {
+            node,
+            path: String::new(),
+            report: self,
+        }
     }
 
     /// The value that was read, unless anything was wrong.
@@ -23,7 +28,9 @@ impl Report {
         let mut mistakes = self.mistakes.take();
         mistakes.sort_by_key(|(line, _)| *line);
         let mistakes: Vec<_> = mistakes.into_iter().map(|(_, mistake)| mistake).collect();
-        value.filter(|_| mistakes.is_empty()).ok_or_else(|| anyhow!(text::mistakes(&mistakes)))
+        value
+            .filter(|_| mistakes.is_empty())
+            .ok_or_else(|| anyhow!(text::mistakes(&mistakes)))
     }
 }
 
@@ -37,8 +44,14 @@ pub struct Field<'a> {
 
 impl<'a> Field<'a> {
     pub fn reject(&self, reason: impl Display) {
-        let (line, colon) = (self.node.line.max(1), if self.path.is_empty() { "" } else { ": " });
-        self.report.mistakes.borrow_mut().push((line, format!("line {line}: {}{colon}{reason:#}", self.path)));
+        let (line, colon) = (
+            self.node.line.max(1),
+            if self.path.is_empty() { "" } else { ": " },
+        );
+        self.report
+            .mistakes
+            .borrow_mut()
+            .push((line, format!("line {line}: {}{colon}{reason:#}", self.path)));
     }
 
     pub fn check<T>(&self, result: Result<T>) -> Option<T> {
@@ -51,8 +64,14 @@ impl<'a> Field<'a> {
     }
 
     fn child(&self, node: &'a Node, step: std::fmt::Arguments<'_>) -> Self {
-        let path = format!("{}{step}", self.path).trim_start_matches('.').to_owned();
-        Self { node, path, report: self.report }
+        let path = format!("{}{step}", self.path)
+            .trim_start_matches('.')
+            .to_owned();
+        Self {
+            node,
+            path,
+            report: self.report,
+        }
     }
 
     pub fn is_map(&self) -> bool {
@@ -77,16 +96,22 @@ impl<'a> Field<'a> {
 
     pub fn list(&self) -> Vec<Self> {
         match &self.node.content {
-            Content::List(items) => {
-                items.iter().enumerate().map(|(index, node)| self.child(node, format_args!("[{index}]"))).collect()
-            }
+            Content::List(items) => items
+                .iter()
+                .enumerate()
+                .map(|(index, node)| self.child(node, format_args!("[{index}]")))
+                .collect(),
             _ => self.expected("a list").unwrap_or_default(),
         }
     }
 
     /// A list, or one value that stands for a list of one. Empty items are dropped.
     pub fn one_or_more(&self) -> Vec<Self> {
-        let items = if let Content::Scalar { .. } = self.node.content { vec![self.clone()] } else { self.list() };
+        let items = if let Content::Scalar { .. } = self.node.content {
+            vec![self.clone()]
+        } else {
+            self.list()
+        };
         items.into_iter().filter(|item| !item.is_blank()).collect()
     }
 
@@ -94,7 +119,12 @@ impl<'a> Field<'a> {
         match &self.node.content {
             Content::Map(entries) => entries
                 .iter()
-                .map(|(key, node)| (key.as_str(), self.child(node, format_args!(".{}", text::excerpt(key)))))
+                .map(|(key, node)| {
+                    (
+                        key.as_str(),
+                        self.child(node, format_args!(".{}", text::excerpt(key))),
+                    )
+                })
                 .collect(),
             Content::Null => Vec::new(),
             _ => self.expected("keys and values").unwrap_or_default(),
@@ -103,10 +133,23 @@ impl<'a> Field<'a> {
 
     /// Reads a map with fixed keys. Any that `read` does not ask for is a mistake.
     pub fn fields<T>(&self, read: impl FnOnce(&mut Fields<'a>) -> T) -> T {
-        let mut fields = Fields { whole: self.clone(), entries: self.entries(), known: Vec::new() };
+        let mut fields = Fields {
+            whole: self.clone(),
+            entries: self.entries(),
+            known: Vec::new(),
+        };
         let value = read(&mut fields);
-        for (key, field) in fields.entries.iter().filter(|(key, _)| !fields.known.contains(key)) {
-            match text::closest(key, fields.known.iter().copied()) {
+        for (key, field) in fields
+            .entries
+            .iter()
+            .filter(|(key, _)| !fields.known.contains(key))
+        {
+            // The search is slow, and only the first mistakes are shown.
+            let is_early = self.report.mistakes.borrow().len() < 10 * text::MAX_MISTAKES_SHOWN;
+            match is_early
+                .then(|| text::closest(key, fields.known.iter().copied()))
+                .flatten()
+            {
                 Some(known) => field.reject(format_args!("unknown key; did you mean {known}?")),
                 None => field.reject("unknown key"),
             }
@@ -134,7 +177,16 @@ impl<'a> Fields<'a> {
     /// The key's value, unless it is absent or blank.
     pub fn get(&mut self, key: &'a str) -> Option<Field<'a>> {
         self.known.push(key);
-        self.entries.iter().find(|(name, field)| *name == key && !field.is_blank()).map(|(_, field)| field.clone())
+        self.entries
+            .iter()
+            .find(|(name, field)| *name == key && !field.is_blank())
+            .map(|(_, field)| field.clone())
+    }
+
+    /// Scalars stay text, so that a key of 00112233 does not become a number on the way to a node.
+    pub fn as_written(&mut self, keys: &'a [impl AsRef<str>]) -> Map<String, Value> {
+        let copy = |key: &'a str| Some((key.to_owned(), self.get(key)?.node.to_json_texts()));
+        keys.iter().map(AsRef::as_ref).filter_map(copy).collect()
     }
 
     pub fn require(&mut self, key: &'a str) -> Option<Field<'a>> {
@@ -149,6 +201,23 @@ impl<'a> Fields<'a> {
         self.get(key)?.parse(parse)
     }
 
+    /// The keys that `read` asks an empty map for, each once, in the order of asking.
+    pub fn asked_by(read: impl FnOnce(&mut Fields<'_>)) -> Vec<String> {
+        let (empty, report) = (
+            Node {
+                line: 1,
+                content: Content::Null,
+            },
+            Report::default(),
+        );
+        report.top(&empty).fields(|fields| {
+            read(fields);
+            let mut seen = std::collections::HashSet::new();
+            let firsts = fields.known.iter().filter(|&&key| seen.insert(key));
+            firsts.map(|&key| key.to_owned()).collect()
+        })
+    }
+
     /// Whether the key is there at all, even blank.
     pub fn has(&self, key: &str) -> bool {
         self.entries.iter().any(|(name, _)| *name == key)
@@ -156,18 +225,31 @@ impl<'a> Fields<'a> {
 
     /// Off unless it is set.
     pub fn switch(&mut self, key: &'a str) -> bool {
-        self.get(key).and_then(|field| field.boolean()).unwrap_or(false)
+        self.get(key)
+            .and_then(|field| field.boolean())
+            .unwrap_or(false)
     }
 
     /// One of a few words, in any case.
     pub fn choice(&mut self, key: &'a str, words: &[&'static str]) -> Option<&'static str> {
         self.parse(key, |written| {
-            let word = words.iter().copied().find(|word| word.eq_ignore_ascii_case(written));
-            word.ok_or_else(|| anyhow!("{:?} is unknown; use {}", text::excerpt(written), words.join(" or ")))
+            let word = words
+                .iter()
+                .copied()
+                .find(|word| word.eq_ignore_ascii_case(written));
+            word.ok_or_else(|| {
+                anyhow!(
+                    "{:?} is unknown; use {}",
+                    text::excerpt(written),
+                    words.join(" or ")
+                )
+            })
         })
     }
 
     pub fn one_or_more(&mut self, key: &'a str) -> Vec<Field<'a>> {
-        self.get(key).map(|field| field.one_or_more()).unwrap_or_default()
+        self.get(key)
+            .map(|field| field.one_or_more())
+            .unwrap_or_default()
     }
 }

@@ -1,59 +1,20 @@
 //! YAML, and so JSON, as a tree that remembers lines, so that all mistakes are reported at once.
+//! `parse` and `parse_json` read, `Fields` takes settings from the tree, and `render` writes.
+//! Nothing here opens a file, or knows what a key means.
 
 mod fields;
+mod json;
+mod node;
+mod read;
+mod scalar;
 
-use std::fmt;
-
-use anyhow::{Context, Result, anyhow};
-use serde::de::{MapAccess, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer, Serialize};
-use serde_json::Value;
-use serde_saphyr::Spanned;
+use anyhow::{Context, Result};
+use serde::Serialize;
 
 pub use fields::{Field, Fields, Report};
-
-const MAX_DEPTH: usize = 64;
-
-#[derive(Clone, Debug)]
-pub struct Node {
-    pub line: u64,
-    pub content: Content,
-}
-
-#[derive(Clone, Debug)]
-pub enum Content {
-    Null,
-    /// A scalar by YAML's own typing, and as it was written: a key of 00112233 is no number.
-    Scalar {
-        value: Value,
-        text: String,
-    },
-    List(Vec<Node>),
-    /// Each value has its key's line.
-    Map(Vec<(String, Node)>),
-}
-
-pub fn parse(source: &str) -> Result<Node> {
-    // An excerpt of the source could show a secret.
-    let options = serde_saphyr::options! {
-        with_snippet: false,
-        legacy_octal_numbers: true,
-        strict_booleans: true,
-        non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::PassThrough,
-        // In step with the file, so that a few lines cannot fill a small machine's memory.
-        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: 100_000 + source.len() },
-        budget: serde_saphyr::budget! { max_depth: MAX_DEPTH, max_nodes: 1_000_000, max_events: 4_000_000, max_aliases: 200_000, max_merge_keys: 200_000, enforce_alias_anchor_ratio: false },
-    };
-    let raw: Spanned<Raw> = serde_saphyr::from_str_with_options(source, options).map_err(|error| {
-        match error.render_with_formatter(&serde_saphyr::UserMessageFormatter) {
-            cause if cause.contains("replayed_events") => {
-                anyhow!("its aliases multiply beyond the limit; write some values out ({cause})")
-            }
-            cause => anyhow!("it is not valid YAML: {cause}"),
-        }
-    })?;
-    Ok(Node::new(raw.referenced.line(), raw, source))
-}
+pub use json::parse_json;
+pub use node::{Content, Node, is_blank};
+pub use read::parse;
 
 /// Block-style YAML in which every string stays a string on one line, for YAML 1.1 readers too.
 pub fn render(value: &impl Serialize) -> Result<String> {
@@ -61,137 +22,10 @@ pub fn render(value: &impl Serialize) -> Result<String> {
     serde_saphyr::to_string_with_options(value, options).context("writing YAML")
 }
 
-impl Node {
-    fn new(line: u64, raw: Spanned<Raw>, source: &str) -> Self {
-        let content = match raw.value {
-            Raw::Null => Content::Null,
-            Raw::Text(text) => Content::Scalar { value: text.clone().into(), text },
-            Raw::Other(value) => {
-                let span = raw.defined.span();
-                let range = span.byte_offset().zip(span.byte_len());
-                let written = range.and_then(|(start, len)| source.get(start as usize..(start + len) as usize));
-                Content::Scalar { text: written.map_or_else(|| value.to_string(), str::to_owned), value }
-            }
-            Raw::List(items) => {
-                Content::List(items.into_iter().map(|item| Self::new(item.referenced.line(), item, source)).collect())
-            }
-            Raw::Map(entries) => {
-                let entry =
-                    |(key, value): (Spanned<String>, _)| (key.value, Self::new(key.referenced.line(), value, source));
-                Content::Map(entries.into_iter().map(entry).collect())
-            }
-        };
-        Self { line, content }
-    }
-
-    /// A tree with no lines.
-    pub fn from_json(value: Value) -> Self {
-        let content = match value {
-            Value::Null => Content::Null,
-            Value::Array(items) => Content::List(items.into_iter().map(Self::from_json).collect()),
-            Value::Object(entries) => {
-                Content::Map(entries.into_iter().map(|(key, value)| (key, Self::from_json(value))).collect())
-            }
-            value => Content::Scalar { text: value.as_str().map_or_else(|| value.to_string(), str::to_owned), value },
-        };
-        Self { line: 0, content }
-    }
-
-    pub fn get(&self, key: &str) -> Option<&Self> {
-        let Content::Map(entries) = &self.content else { return None };
-        entries.iter().find(|(name, _)| name == key).map(|(_, node)| node)
-    }
-
-    /// As `to_json`, with each scalar as it was written.
-    pub fn to_json_texts(&self) -> Value {
-        match &self.content {
-            Content::Null => Value::Null,
-            Content::Scalar { text, .. } => text.as_str().into(),
-            Content::List(items) => items.iter().map(Self::to_json_texts).collect(),
-            Content::Map(entries) => entries.iter().map(|(key, node)| (key.clone(), node.to_json_texts())).collect(),
-        }
-    }
-
-    pub fn to_json(&self) -> Value {
-        match &self.content {
-            Content::Null => Value::Null,
-            Content::Scalar { value, .. } => value.clone(),
-            Content::List(items) => items.iter().map(Self::to_json).collect(),
-            Content::Map(entries) => entries.iter().map(|(key, node)| (key.clone(), node.to_json())).collect(),
-        }
-    }
-}
-
-enum Raw {
-    Null,
-    Text(String),
-    Other(Value),
-    List(Vec<Spanned<Raw>>),
-    Map(Vec<(Spanned<String>, Spanned<Raw>)>),
-}
-
-impl<'de> Deserialize<'de> for Raw {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(RawVisitor)
-    }
-}
-
-struct RawVisitor;
-
-impl<'de> Visitor<'de> for RawVisitor {
-    type Value = Raw;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("a YAML value")
-    }
-
-    fn visit_unit<E>(self) -> Result<Raw, E> {
-        Ok(Raw::Null)
-    }
-
-    fn visit_none<E>(self) -> Result<Raw, E> {
-        Ok(Raw::Null)
-    }
-
-    fn visit_bool<E>(self, value: bool) -> Result<Raw, E> {
-        Ok(Raw::Other(value.into()))
-    }
-
-    fn visit_i64<E>(self, value: i64) -> Result<Raw, E> {
-        Ok(Raw::Other(value.into()))
-    }
-
-    fn visit_u64<E>(self, value: u64) -> Result<Raw, E> {
-        Ok(Raw::Other(value.into()))
-    }
-
-    fn visit_i128<E>(self, value: i128) -> Result<Raw, E> {
-        Ok(Raw::Other((value as f64).into()))
-    }
-
-    fn visit_u128<E>(self, value: u128) -> Result<Raw, E> {
-        Ok(Raw::Other((value as f64).into()))
-    }
-
-    fn visit_f64<E>(self, value: f64) -> Result<Raw, E> {
-        Ok(Raw::Other(value.into()))
-    }
-
-    fn visit_str<E>(self, text: &str) -> Result<Raw, E> {
-        Ok(Raw::Text(text.to_owned()))
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Raw, A::Error> {
-        std::iter::from_fn(|| items.next_element().transpose()).collect::<Result<_, _>>().map(Raw::List)
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Raw, A::Error> {
-        std::iter::from_fn(|| entries.next_entry().transpose()).collect::<Result<_, _>>().map(Raw::Map)
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]
@@ -207,7 +41,9 @@ mod tests {
             "0x1F",
         ] {
             let node = parse(&format!("é: 1\r\nkey: {written} # note\r\n")).unwrap();
-            let Content::Map(entries) = node.content else { panic!() };
+            let Content::Map(entries) = node.content else {
+                panic!()
+            };
             assert!(
                 matches!(&entries[1].1, Node { line: 2, content: Content::Scalar { text, .. } } if text == written),
                 "{entries:?}"
@@ -235,16 +71,145 @@ mod tests {
             "<<",
             "=",
         ] {
-            let rendered = render(&serde_json::json!({ "key": text })).unwrap();
-            assert!(rendered.starts_with("key: \"") || rendered.starts_with("key: '"), "{rendered}");
+            let rendered = render(&json!({ "key": text })).unwrap();
+            assert!(
+                rendered.starts_with("key: \"") || rendered.starts_with("key: '"),
+                "{rendered}"
+            );
             assert_eq!(parse(&rendered).unwrap().to_json()["key"], text);
+        }
+    }
+
+    #[test]
+    fn any_text_comes_back_as_a_key_and_as_a_value() {
+        let pieces = [
+            "no", "Y", "null", "~", "1", "0", ".", "e3", "_", ":", " ", "#", "-", "\n", "\r", "\t",
+            "'", "\"", "\\", "<<", "é", "\u{85}", "\u{2028}", "\u{feff}", "\0", "0x", "inf", "[",
+            "{", ",", "&", "*", "!", "|", "%", "---", "?",
+        ];
+        let mut rng = fastrand::Rng::with_seed(1);
+        let short = (0..3000).map(|_| {
+            (0..rng.usize(..5))
+                .map(|_| pieces[rng.usize(..pieces.len())])
+                .collect()
+        });
+        for text in short.chain(["long words ".repeat(300), "k".repeat(3000)]) {
+            let value = json!({ "map": { &text: text }, "list": [text] });
+            assert_eq!(parse(&render(&value).unwrap()).unwrap().to_json(), value);
+        }
+        assert_eq!(
+            render(&json!({"no": 1, "0755": 2})).unwrap(),
+            "\"no\": 1\n\"0755\": 2\n"
+        );
+    }
+
+    #[test]
+    fn values_are_those_that_go_reads() {
+        for (source, expected) in [
+            ("k: |\n  a", json!("a")),
+            ("k: |+\n  a", json!("a")),
+            ("k: >\n  a\n  b", json!("a b")),
+            ("k: |\r\n  a\r\n  b\r\n", json!("a\nb\n")),
+            ("k: |-\n  1\n", json!("1")),
+            (
+                "k: [0644, 0o644, 0x1F, -0b11, 1_000, 1e3, 089, +1]",
+                json!([420, 420, 31, -3, 1000, 1e3, 89.0, 1]),
+            ),
+            (
+                "k: [12:30, 2024-01-01, nULL, .inf, 1e999]",
+                json!(["12:30", "2024-01-01", "nULL", ".inf", "1e999"]),
+            ),
+            (
+                "k: [~, '~', !!str 1, !!int '1', !!binary aGk=, ! 1]",
+                json!([null, "~", "1", 1, "hi", "1"]),
+            ),
+            (
+                "k: {null: 1, 010: 2, '<<': 3}",
+                json!({"null": 1, "010": 2, "<<": 3}),
+            ),
+            (
+                "a: &a {x: 1, y: 1}\nk: {<<: [*a, {y: 2, z: 2}], x: 3}",
+                json!({"x": 3, "y": 1, "z": 2}),
+            ),
+            ("---\n# a\n---\nk: 1\n...\n---\n# b\n", json!(1)),
+        ] {
+            assert_eq!(parse(source).unwrap().to_json()["k"], expected, "{source}");
+        }
+    }
+
+    #[test]
+    fn mistakes_name_their_line() {
+        for (source, cause) in [
+            ("a: 1\n---\nb: 2", "line 3: a second YAML document"),
+            ("a: 1\nb: 2\na: 3", "line 3: duplicate key a"),
+            (
+                "a: 1\nb: {{ name }}",
+                "line 2: a key must be a single value; fill in a {{ placeholder }}",
+            ),
+            ("a: &a\n  - *a", "line 2: an alias is inside its own anchor"),
+            ("a:\u{a0}1\nb: 2", "line 1 has a no-break space"),
+            ("a: 1\n<<: 2", "line 2: << takes"),
+            ("a:\n\tb: 1", "line 2"),
+        ] {
+            let error = format!("{:#}", parse(source).unwrap_err());
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+
+    #[test]
+    fn large_real_files_are_below_every_limit() {
+        let comments = "  # - name: old\n".repeat(5000);
+        assert_eq!(
+            parse(&format!("k:\n{comments}  - a\n{comments}"))
+                .unwrap()
+                .to_json(),
+            json!({"k": ["a"]})
+        );
+        let shared: String = (0..100).map(|index| format!("k{index}: 1, ")).collect();
+        let anchors: String = (0..60_000)
+            .map(|index| format!("- &a{index} x\n"))
+            .collect();
+        let source = format!(
+            "- &shared {{{shared}}}\n{}{anchors}",
+            "- {<<: *shared, name: a}\n".repeat(2000)
+        );
+        assert_eq!(parse(&source).unwrap().to_json()[2000]["k99"], 1);
+    }
+
+    #[test]
+    fn depth_is_limited_where_the_manual_says() {
+        let nested =
+            |depth: usize, core: &str| format!("{}{core}{}", "[".repeat(depth), "]".repeat(depth));
+        assert!(parse(&nested(64, "")).is_ok() && parse_json(&nested(128, "")).is_ok());
+        assert!(
+            parse_json(&nested(129, ""))
+                .unwrap_err()
+                .to_string()
+                .contains("limit of 128 levels")
+        );
+        let aliased = |depth| format!("- &a {}\n- {}", nested(32, ""), nested(depth, "*a"));
+        assert!(parse(&aliased(31)).is_ok());
+        for source in [
+            nested(65, ""),
+            format!("- {}", nested(64, "")),
+            "- ".repeat(65),
+            aliased(32),
+        ] {
+            assert!(
+                parse(&source)
+                    .unwrap_err()
+                    .to_string()
+                    .contains("limit of 64 levels"),
+                "{source}"
+            );
         }
     }
 
     #[test]
     fn deep_nesting_and_alias_bombs_are_refused() {
         assert!(parse(&"[".repeat(100_000)).is_err());
-        let levels = (1..40).map(|level| format!("a{level}: &a{level} [*a{0}, *a{0}, *a{0}]\n", level - 1));
+        let levels =
+            (1..40).map(|level| format!("a{level}: &a{level} [*a{0}, *a{0}, *a{0}]\n", level - 1));
         assert!(parse(&format!("a0: &a0 x\n{}", levels.collect::<String>())).is_err());
     }
 }

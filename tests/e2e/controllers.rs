@@ -11,14 +11,22 @@ use crate::support::hosts::{HUB, Host};
 use crate::support::http::{Response, Server};
 use crate::support::{Daemon, Sandbox, eventually, sandboxed};
 
-const KUBECTL: &str = "kubectl --kubeconfig /etc/kubernetes/pki/admin/kubeconfig --request-timeout 20s";
+const KUBECTL: &str =
+    "kubectl --kubeconfig /etc/kubernetes/pki/admin/kubeconfig --request-timeout 20s";
 const ETCDCTL: &str = "cd /etc/kubernetes/pki/apiserver; etcdctl --cacert etcd-ca.pem --cert etcd-client.pem --key etcd-client-key.pem --endpoints https://c1.example.com:2379";
-const COMPONENTS: [&str; 3] = ["kube-apiserver", "kube-controller-manager", "kube-scheduler"];
+pub const COMPONENTS: [&str; 3] = [
+    "kube-apiserver",
+    "kube-controller-manager",
+    "kube-scheduler",
+];
 
 /// Two signers, and in secrets/ the shared secrets as `render` makes them.
 fn start_signers(sandbox: &Sandbox) -> [Daemon; 2] {
     ["ca", "etcd"].iter().for_each(|name| sandbox.make_ca(name));
-    sandbox.write("cluster.yaml", crate::manual::first_yaml(sandbox, "cluster"));
+    sandbox.write(
+        "cluster.yaml",
+        crate::support::configs::first_yaml(sandbox, "matchbox"),
+    );
     sandbox.sh("glowplug render cluster.yaml -o rendered; cp -r rendered/secrets .");
     [("ca", 8888), ("etcd", 8889)]
         .map(|(name, port)| sandbox.serve_ca(name, port, &cfssl::config(), "-address 0.0.0.0"))
@@ -31,7 +39,9 @@ fn worker_settings(signers: &str) -> String {
 }
 
 fn controller_settings(signers: &str) -> String {
-    let members = ["c1", "c2", "c3"].map(|name| format!("{{name: {name}, domain: {name}.example.com}}")).join(", ");
+    let members = ["c1", "c2", "c3"]
+        .map(|name| format!("{{name: {name}, domain: {name}.example.com}}"))
+        .join(", ");
     format!(
         "{}role: controller\nenable_aggregation: true\ncontrollers: [{members}]\netcd_cfssl: {{servers: ['{signers}:8889'], auth_key: {AUTH_KEY}}}\n",
         worker_settings(signers)
@@ -47,21 +57,29 @@ fn start_as(host: &Host<'_>, name: &str, user: &str, environment: &str, argument
     )
 }
 
-fn start_etcd(host: &Host<'_>) -> Daemon {
+pub fn start_etcd(host: &Host<'_>) -> Daemon {
     let user = host.sh("sed -n s/^User=//p /etc/systemd/system/etcd-member.service");
     host.sh(&format!("install -d -m 700 -o {user} /var/lib/etcd"));
     start_as(host, "etcd", &user, "$(cat /etc/etcd/etcd.env)", "")
 }
 
-fn start_pod(host: &Host<'_>, name: &str) -> Daemon {
-    let pod: Value = serde_saphyr::from_str(&host.sh(&format!("cat /etc/kubernetes/manifests/{name}.yaml"))).unwrap();
+pub fn start_pod(host: &Host<'_>, name: &str) -> Daemon {
+    let pod: Value =
+        serde_saphyr::from_str(&host.sh(&format!("cat /etc/kubernetes/manifests/{name}.yaml")))
+            .unwrap();
     let command = pod["spec"]["containers"][0]["command"].as_array().unwrap();
     let (folder, flags) = (
-        pod["spec"]["volumes"][0]["hostPath"]["path"].as_str().unwrap(),
+        pod["spec"]["volumes"][0]["hostPath"]["path"]
+            .as_str()
+            .unwrap(),
         command[1..].iter().map(|flag| flag.as_str().unwrap()),
     );
     assert!(
-        command[0] == name && flags.clone().filter(|flag| flag.contains("=/etc")).all(|flag| flag.contains(folder))
+        command[0] == name
+            && flags
+                .clone()
+                .filter(|flag| flag.contains("=/etc"))
+                .all(|flag| flag.contains(folder))
     );
 
     start_as(
@@ -75,7 +93,10 @@ fn start_pod(host: &Host<'_>, name: &str) -> Daemon {
 
 #[track_caller]
 fn soon(host: &Host<'_>, script: &str) -> String {
-    eventually(script, || Some(host.run(script)).filter(|ran| ran.output.status.success())).stdout()
+    eventually(script, || {
+        Some(host.run(script)).filter(|ran| ran.output.status.success())
+    })
+    .stdout()
 }
 
 #[test]
@@ -92,26 +113,53 @@ fn three_controllers_and_a_worker_come_up_and_renew_while_the_api_answers() {
         worker.sh("glowplug node --config worker.yaml");
         let mut members: Vec<_> = controllers.iter().map(start_etcd).collect();
         soon(first, &format!("{ETCDCTL} endpoint health --cluster"));
-        let mut pods: Vec<_> = controllers.iter().map(|host| start_pod(host, COMPONENTS[0])).collect();
+        let mut pods: Vec<_> = controllers
+            .iter()
+            .map(|host| start_pod(host, COMPONENTS[0]))
+            .collect();
         for host in controllers {
-            assert!(host.sh("glowplug apply --timeout 180").contains("applied DaemonSet flannel"));
+            assert!(
+                host.sh("glowplug apply --timeout 180")
+                    .contains("applied DaemonSet flannel")
+            );
             pods.extend(COMPONENTS[1..].iter().map(|name| start_pod(host, name)));
         }
         for host in controllers {
-            soon(host, "curl -fsk https://127.0.0.1:10257/healthz && curl -fsk https://127.0.0.1:10259/healthz");
+            soon(
+                host,
+                "curl -fsk https://127.0.0.1:10257/healthz && curl -fsk https://127.0.0.1:10259/healthz",
+            );
         }
         // No pod is admitted until the controller-manager has won its lease and made this account.
-        soon(first, &format!("{KUBECTL} -n kube-system get serviceaccount default"));
+        soon(
+            first,
+            &format!("{KUBECTL} -n kube-system get serviceaccount default"),
+        );
         first.sh(&format!("{KUBECTL} apply --dry-run=server --validate=strict -f /etc/kubernetes/manifests -f /etc/kubernetes/cluster-manifests"));
         assert_eq!(
-            first.sh(&format!("{KUBECTL} -n kube-system get deploy coredns -o jsonpath={{.spec.replicas}}")),
+            first.sh(&format!(
+                "{KUBECTL} -n kube-system get deploy coredns -o jsonpath={{.spec.replicas}}"
+            )),
             "3"
         );
 
         let _kubelet = worker.enter(|| sandbox.start_kubelet());
-        soon(first, &format!("{KUBECTL} get node w1.example.com -o jsonpath={{.spec.podCIDR}} | grep ^10.2.0.0/24"));
-        soon(third, &format!("{KUBECTL} get --raw /api/v1/nodes/w1.example.com/proxy/configz"));
-        soon(first, &format!("{KUBECTL} -n kube-system get pods -l k8s-app=kube-proxy -o wide | grep w1.example.com"));
+        soon(
+            first,
+            &format!(
+                "{KUBECTL} get node w1.example.com -o jsonpath={{.spec.podCIDR}} | grep ^10.2.0.0/24"
+            ),
+        );
+        soon(
+            third,
+            &format!("{KUBECTL} get --raw /api/v1/nodes/w1.example.com/proxy/configz"),
+        );
+        soon(
+            first,
+            &format!(
+                "{KUBECTL} -n kube-system get pods -l k8s-app=kube-proxy -o wide | grep w1.example.com"
+            ),
+        );
         dns_answers(first, worker);
         a_node_cannot_open_etcd_or_pose_as_the_proxy(worker);
         renew_one_at_a_time(sandbox, controllers);
@@ -120,11 +168,22 @@ fn three_controllers_and_a_worker_come_up_and_renew_while_the_api_answers() {
         drop(members.pop());
         // During an election a change can take effect and still time out, so each try reads the list first.
         let find = format!("id=$({ETCDCTL} member list | awk -F, '/c3.example/ {{ print $1 }}')");
-        soon(first, &format!("{find}; [[ ! $id ]] || ({ETCDCTL} member remove $id)"));
-        soon(first, &format!("{find}; [[ $id ]] || ({ETCDCTL} member add c3 --peer-urls https://c3.example.com:2380)"));
+        soon(
+            first,
+            &format!("{find}; [[ ! $id ]] || ({ETCDCTL} member remove $id)"),
+        );
+        soon(
+            first,
+            &format!(
+                "{find}; [[ $id ]] || ({ETCDCTL} member add c3 --peer-urls https://c3.example.com:2380)"
+            ),
+        );
         third.sh("rm -r /var/lib/etcd /etc/kubernetes/pki/etcd; echo etcd_initial_cluster_state: existing >> /etc/glowplug/node.yaml; glowplug node");
         let _rejoined = start_etcd(third);
-        soon(first, &format!("{ETCDCTL} endpoint health --cluster 2>&1 | grep -c 'is healthy' | grep 3"));
+        soon(
+            first,
+            &format!("{ETCDCTL} endpoint health --cluster 2>&1 | grep -c 'is healthy' | grep 3"),
+        );
     });
 }
 
@@ -139,24 +198,39 @@ fn dns_answers(controller: &Host<'_>, worker: &Host<'_>) {
         "coredns",
         "env KUBERNETES_SERVICE_HOST=c2.example.com KUBERNETES_SERVICE_PORT=6443 coredns -conf Corefile",
     );
-    soon(worker, "busybox nslookup -type=a coredns.kube-system.svc.k8s.test 127.0.0.1 | grep -w 10.3.0.10");
+    soon(
+        worker,
+        "busybox nslookup -type=a coredns.kube-system.svc.k8s.test 127.0.0.1 | grep -w 10.3.0.10",
+    );
 }
 
 fn a_node_cannot_open_etcd_or_pose_as_the_proxy(worker: &Host<'_>) {
-    let as_node = "curl -sS --cert /etc/kubernetes/ssl/node.pem --key /etc/kubernetes/ssl/node-key.pem";
+    let as_node =
+        "curl -sS --cert /etc/kubernetes/ssl/node.pem --key /etc/kubernetes/ssl/node-key.pem";
     assert!(
         !worker
-            .run(&format!("{as_node} --cacert etcd.pem https://c1.example.com:2379/version"))
+            .run(&format!(
+                "{as_node} --cacert etcd.pem https://c1.example.com:2379/version"
+            ))
             .output
             .status
             .success()
     );
-    soon(worker, "grep 'rejected connection from .192.0.2.14.*unknown authority' c1-etcd.log");
+    soon(
+        worker,
+        "grep 'rejected connection from .192.0.2.14.*unknown authority' c1-etcd.log",
+    );
     let pose = "--cacert ca.pem -H 'X-Remote-User: boss' -H 'X-Remote-Group: system:masters' https://c1.example.com:6443/api/v1/secrets";
-    assert!(worker.sh(&format!("{as_node} {pose}")).contains("User \\\"system:node:w1.example.com\\\" cannot"));
     assert!(
         worker
-            .sh(&format!("curl -sS --cert secrets/proxy.pem --key secrets/proxy-key.pem {pose}"))
+            .sh(&format!("{as_node} {pose}"))
+            .contains("User \\\"system:node:w1.example.com\\\" cannot")
+    );
+    assert!(
+        worker
+            .sh(&format!(
+                "curl -sS --cert secrets/proxy.pem --key secrets/proxy-key.pem {pose}"
+            ))
             .contains("SecretList")
     );
 }
@@ -172,8 +246,15 @@ fn renew_one_at_a_time(sandbox: &Sandbox, controllers: &[Host<'_>]) {
         });
         for host in controllers {
             let written = host.sh("glowplug node --force");
-            assert!(written.lines().count() == 20 && written.lines().all(|line| line.ends_with(".pem")), "{written}");
-            for (port, file) in [(6443, "apiserver/apiserver"), (2379, "etcd/server"), (2380, "etcd/peer")] {
+            assert!(
+                written.lines().count() == 20 && written.lines().all(|line| line.ends_with(".pem")),
+                "{written}"
+            );
+            for (port, file) in [
+                (6443, "apiserver/apiserver"),
+                (2379, "etcd/server"),
+                (2380, "etcd/peer"),
+            ] {
                 soon(
                     host,
                     &format!(
@@ -208,13 +289,29 @@ fn unsafe_or_incomplete_controllers_are_refused_and_secrets_can_be_fetched() {
         for (from, to, cause) in [
             ("etcd_cfssl", "#", "etcd_cfssl is missing"),
             (":8889", ":8888", "any worker could open etcd"),
-            ("127.0.0.1:8889", "localhost:8888", "has the same CA as cfssl"),
+            (
+                "127.0.0.1:8889",
+                "localhost:8888",
+                "has the same CA as cfssl",
+            ),
             ("node_name: c2", "node_name: c4", "any of the controllers"),
-            ("dir: secrets", "dir: nowhere", "nowhere/signing-key.pem is missing"),
-            ("dir: secrets", "dir: shared", "could pose as the front proxy"),
+            (
+                "dir: secrets",
+                "dir: nowhere",
+                "nowhere/signing-key.pem is missing",
+            ),
+            (
+                "dir: secrets",
+                "dir: shared",
+                "could pose as the front proxy",
+            ),
             ("{name: c3", "{name: C1", "c1 is repeated"),
             ("role:", "pod_cidr: 10.0.0.0/8\nrole:", "overlap"),
-            ("role:", "container_images: {hyperkube: x}\nrole:", "no hyperkube"),
+            (
+                "role:",
+                "container_images: {hyperkube: x}\nrole:",
+                "no hyperkube",
+            ),
         ] {
             run(&|settings| settings.replace(from, to)).refused_for(cause);
             assert_eq!(sandbox.snapshot(), "");
@@ -226,19 +323,28 @@ fn unsafe_or_incomplete_controllers_are_refused_and_secrets_can_be_fetched() {
             echo '{"CN":"aggregator"}' | cfssl gencert -ca proxy-ca.pem -ca-key proxy-ca-key.pem - | cfssljson -bare secrets/proxy"#);
         let folder = sandbox.path("secrets");
         let server = Server::start(move |request| match request.header("authorization") {
-            Some(given) if given == format!("Basic {}", BASE64_STANDARD.encode("apiserver:5ec2e7")) => {
+            Some(given)
+                if given == format!("Basic {}", BASE64_STANDARD.encode("apiserver:5ec2e7")) =>
+            {
                 Response::file(&folder, request)
             }
             _ => Response::new(401, ""),
         });
         let fetching = |password: &str| {
             run(&|settings| {
-                let settings =
-                    settings.replace("dir: secrets", &format!("url: '{}', password: {password}", server.url));
+                let settings = settings.replace(
+                    "dir: secrets",
+                    &format!("url: '{}', password: {password}", server.url),
+                );
                 settings.replace("etcd_cfssl", "networking: none\netcd_shares_ca: true\n#")
             })
         };
-        assert!(!fetching("5ec2e8").refused_for("HTTP 401").stderr().contains("5ec2e8"));
+        assert!(
+            !fetching("5ec2e8")
+                .refused_for("HTTP 401")
+                .stderr()
+                .contains("5ec2e8")
+        );
         assert!(!fetching("5ec2e7").succeeds().stdout().contains("flannel"));
         assert_eq!(fetching("5ec2e8").succeeds().stdout(), "up to date\n");
         sandbox.sh("cmp <(openssl pkey -pubout -in secrets/signing-key.pem) root/etc/kubernetes/pki/apiserver/signing-key.pub; grep -q allowed-names=aggregator root/etc/kubernetes/manifests/kube-apiserver.yaml");

@@ -12,9 +12,11 @@ use crate::support::model::Outcome;
 use crate::support::tracer::Fault;
 use crate::support::{Sandbox, release, sandboxed};
 
-fn seeds() -> Range<u64> {
+pub fn seeds() -> Range<u64> {
     let written = std::env::var("GLOWPLUG_SEEDS").unwrap_or_else(|_| "0..40".into());
-    let (first, end) = written.split_once("..").expect("GLOWPLUG_SEEDS is FIRST..END");
+    let (first, end) = written
+        .split_once("..")
+        .expect("GLOWPLUG_SEEDS is FIRST..END");
     first.parse().unwrap()..end.parse().unwrap()
 }
 
@@ -42,7 +44,10 @@ impl Mishap {
             7..9 => Self::Busy,
             9..12 => Self::IgnoresRange(rng.f64()),
             12..14 => Self::WrongLength(rng.f64() * 2.0),
-            _ => Self::Changed { at: rng.f64(), tag: ["\"1\"", "\"2\""][rng.usize(..2)] },
+            _ => Self::Changed {
+                at: rng.f64(),
+                tag: ["\"1\"", "\"2\""][rng.usize(..2)],
+            },
         }
     }
 
@@ -54,13 +59,26 @@ impl Mishap {
         let sound = Response::ranged(request, image, "\"1\"");
         let share = |share: f64| (sound.body.len() as f64 * share) as usize;
         match self {
-            Self::Reset(at) => Response { cut_at: Some(share(at)), ..sound },
-            Self::Stall(at) => Response { cut_at: Some(share(at)), linger: Duration::from_secs(60), ..sound },
+            Self::Reset(at) => Response {
+                cut_at: Some(share(at)),
+                ..sound
+            },
+            Self::Stall(at) => Response {
+                cut_at: Some(share(at)),
+                linger: Duration::from_secs(60),
+                ..sound
+            },
             Self::Busy => Response::new(503, ""),
-            Self::IgnoresRange(at) => Response::new(200, image).cut_at((image.len() as f64 * at) as usize),
+            Self::IgnoresRange(at) => {
+                Response::new(200, image).cut_at((image.len() as f64 * at) as usize)
+            }
             Self::WrongLength(factor) => {
                 let length = format!("Content-Length: {}", share(factor));
-                Response { without_length: true, ..sound }.header(length)
+                Response {
+                    without_length: true,
+                    ..sound
+                }
+                .header(length)
             }
             Self::Changed { at, tag } => {
                 let mut other = image.to_vec();
@@ -89,7 +107,11 @@ impl DiskFaults {
             4 => (Fault::Error(libc::ENOSPC), 1 << 30),
             _ => (Fault::Kill, 1),
         };
-        Self { writes_fall_short, fault, calls: first..first + count }
+        Self {
+            writes_fall_short,
+            fault,
+            calls: first..first + count,
+        }
     }
 
     fn at(&self, call: usize) -> Fault {
@@ -113,10 +135,14 @@ fn tally(ends: impl Iterator<Item = String>) {
 fn no_schedule_of_faults_leaves_half_a_system_or_harms_a_kept_partition() {
     sandboxed(|sandbox| {
         sandbox.lay_out_release();
-        sandbox.sh("mkdir /run/disks; ln -s /run/disks/{disk,mended} .; touch /run/disks/{disk,mended}");
+        sandbox.sh(
+            "mkdir /run/disks; ln -s /run/disks/{disk,mended} .; touch /run/disks/{disk,mended}",
+        );
         sandbox.disk_with_data();
-        let (status, calls) =
-            sandbox.traced("glowplug install -d disk -b mirror -k key.asc -i config.ign", |_| Fault::None);
+        let (status, calls) = sandbox.traced(
+            "glowplug install -d disk -b mirror -k key.asc -i config.ign",
+            |_| Fault::None,
+        );
         assert_eq!((status, sandbox.outcome()), (Some(0), Outcome::New));
         tally(seeds().map(|seed| install_with_faults(sandbox, seed, calls + 8)));
     });
@@ -124,22 +150,49 @@ fn no_schedule_of_faults_leaves_half_a_system_or_harms_a_kept_partition() {
 
 fn install_with_faults(sandbox: &Sandbox, seed: u64, calls_in_a_run: usize) -> String {
     let mut rng = Rng::with_seed(seed);
-    let mishaps: Vec<_> = (0..rng.usize(..4)).map(|_| Mishap::draw(&mut rng)).collect();
+    let mishaps: Vec<_> = (0..rng.usize(..4))
+        .map(|_| Mishap::draw(&mut rng))
+        .collect();
     let faults = DiskFaults::draw(&mut rng, calls_in_a_run);
-    let options = ["--keep-partition 'data-*'", "--verify-first never", "--read-back"];
-    let flags = options.map(|flag| if rng.bool() { flag } else { "" }).join(" ");
-    let (on_device, room) = (rng.bool(), if rng.u8(..10) == 0 { rng.u32(12..24) } else { 999 });
-    println!("seed {seed}: {mishaps:?}, {faults:?}, {flags}, on a device: {on_device}, room for {room} MiB");
+    let options = [
+        "--keep-partition 'data-*'",
+        "--verify-first never",
+        "--read-back",
+    ];
+    let flags = options
+        .map(|flag| if rng.bool() { flag } else { "" })
+        .join(" ");
+    let (on_device, room) = (
+        rng.bool(),
+        if rng.u8(..10) == 0 {
+            rng.u32(12..24)
+        } else {
+            999
+        },
+    );
+    println!(
+        "seed {seed}: {mishaps:?}, {faults:?}, {flags}, on a device: {on_device}, room for {room} MiB"
+    );
 
-    let is_harmless = mishaps.iter().all(Mishap::is_harmless) && faults.fault == Fault::None && room == 999;
+    let is_harmless =
+        mishaps.iter().all(Mishap::is_harmless) && faults.fault == Fault::None && room == 999;
     let server = Server::mirror(&sandbox.path("mirror"), move |request| {
-        Some(mishaps.get(request.repeat).filter(|_| request.is_for_image())?.answer(request, &release::packed()))
+        Some(
+            mishaps
+                .get(request.repeat)
+                .filter(|_| request.is_for_image())?
+                .answer(request, &release::packed()),
+        )
     });
-    sandbox.sh(&format!(": > mended; cp --sparse=always old disk; mount -o remount,size={room}m /run"));
+    sandbox.sh(&format!(
+        ": > mended; cp --sparse=always old disk; mount -o remount,size={room}m /run"
+    ));
     let device = on_device.then(|| sandbox.attach("disk"));
     let target = device.as_ref().map_or("disk", |device| &device.path);
-    let install =
-        format!("glowplug install -d {target} -b {} -k key.asc -i config.ign --timeout 9 {flags}", server.url);
+    let install = format!(
+        "glowplug install -d {target} -b {} -k key.asc -i config.ign --timeout 9 {flags}",
+        server.url
+    );
     let (status, _) = sandbox.traced(&install, |call| faults.at(call));
     drop(device);
     sandbox.sh("mount -o remount,size=999m /run");
@@ -177,7 +230,11 @@ fn no_schedule_of_faults_parts_a_key_from_its_certificate() {
             }
             let before = sandbox.matching_pairs("root");
             let (status, _) = sandbox.traced(renew, |call| faults.at(call));
-            let renewed = sandbox.matching_pairs("root").iter().filter(|key| !before.contains(key)).count();
+            let renewed = sandbox
+                .matching_pairs("root")
+                .iter()
+                .filter(|key| !before.contains(key))
+                .count();
             match status {
                 Some(0) => assert_eq!(renewed, 2),
                 Some(2) => assert_eq!(renewed, 0),

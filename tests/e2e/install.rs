@@ -25,7 +25,10 @@ fn a_used_device_gets_the_image_byte_for_byte_from_one_download() {
                     disk.path
                 ))
                 .succeeds();
-            assert_eq!(ran.stdout(), "Success! Installed Flatcar Container Linux stable 9999.0.0 on by-id\n");
+            assert_eq!(
+                ran.stdout(),
+                "Success! Installed Flatcar Container Linux stable 9999.0.0 on by-id\n"
+            );
             assert_eq!(ran.stderr().contains("verifying 100%"), order == "auto");
             assert!(!ran.stderr().contains(['\r', '\x1b']));
             sandbox.assert_installed_with_config(&disk.path);
@@ -43,13 +46,21 @@ fn as_flatcar_install_it_takes_the_scripts_habits_and_starts_no_program() {
         sandbox.sh(&format!("strace -f -o trace -e trace=execve ./flatcar-install -d wrong -ddisk -vt /tmp -V 9999.0.0 -C beta -B arm64-usr -oami {release} -i config.ign stray"));
         sandbox.assert_installed_with_config("disk");
         assert_eq!(sandbox.read("trace").matches("execve(").count(), 1);
-        assert!(
-            server.requests().iter().all(|request| request.path.starts_with("/9999.0.0/flatcar_production_ami_image"))
-        );
+        assert!(server.requests().iter().all(|request| {
+            request
+                .path
+                .starts_with("/9999.0.0/flatcar_production_ami_image")
+        }));
         assert!(sandbox.sh("./flatcar-install -h").contains("--ignition"));
-        sandbox.run("./flatcar-install -i config.ign").refused_for("no target disk");
+        sandbox
+            .run("./flatcar-install -i config.ign")
+            .refused_for("no target disk");
         // The script's dry run needs no network.
-        assert!(sandbox.sh("./flatcar-install -y -d disk -V beta -b http://127.0.0.1:1").contains("CHANNEL:    beta"));
+        assert!(
+            sandbox
+                .sh("./flatcar-install -y -d disk -V beta -b http://127.0.0.1:1")
+                .contains("CHANNEL:    beta")
+        );
     });
 }
 
@@ -74,13 +85,22 @@ fn every_compression_is_told_by_content() {
     sandboxed(|sandbox| {
         sandbox.lay_out_release();
         sandbox.sh("head -c 5000001 image.bin > first; tail -c +5000002 image.bin > rest");
-        for pack in ["cat", "gzip -1", "xz -0", "zstd -1", "pzstd -1 -c", "bzip2 -1"] {
+        for pack in [
+            "cat",
+            "gzip -1",
+            "xz -0",
+            "zstd -1",
+            "pzstd -1 -c",
+            "bzip2 -1",
+        ] {
             sandbox.blank_file("disk");
             sandbox.sh(&format!(
                 "({pack} < first; {pack} < rest) > misnamed.bz2; glowplug install -d disk -f misnamed.bz2"
             ));
             sandbox.assert_installed("disk", &["OEM"]);
-            sandbox.run("truncate -s -3 misnamed.bz2; glowplug install -d disk -f misnamed.bz2").refused_for("damaged");
+            sandbox
+                .run("truncate -s -3 misnamed.bz2; glowplug install -d disk -f misnamed.bz2")
+                .refused_for("damaged");
         }
     });
 }
@@ -90,9 +110,15 @@ fn cloud_config_and_network_units_go_to_root() {
     sandboxed(|sandbox| {
         let (server, release) = mirror(sandbox);
         sandbox.blank_file("disk");
-        sandbox.write("mirror/user-data", "\u{feff}#cloud-config\r\nhostname: a\r\n");
+        sandbox.write(
+            "mirror/user-data",
+            "\u{feff}#cloud-config\r\nhostname: a\r\n",
+        );
         sandbox.write("mirror/config", format!("\u{feff}{CONFIG}"));
-        let install = format!("glowplug install -d disk {release} -n -c {0}/user-data -i {0}/config", server.url);
+        let install = format!(
+            "glowplug install -d disk {release} -n -c {0}/user-data -i {0}/config",
+            server.url
+        );
         sandbox.run(&install).refused_for("no network units");
         sandbox.sh("mkdir -p /run/systemd/network/a.network.d; cd /run/systemd/network; echo one > a.network.d/x.conf; echo two > ../real
                     ln -s ../real a.network; chown 12:34 ../real; chmod 640 ../real; touch -d @1000 ../real; ln -s /dev/null masked.link");
@@ -104,10 +130,15 @@ fn cloud_config_and_network_units_go_to_root() {
             "755\n700\n600\n#cloud-config\r\nhostname: a"
         );
         assert_eq!(
-            on_root("cd etc/systemd/network; stat -c %a:%u:%g:%Y a.network; cat a.network */x.conf masked.link"),
+            on_root(
+                "cd etc/systemd/network; stat -c %a:%u:%g:%Y a.network; cat a.network */x.conf masked.link"
+            ),
             "640:12:34:1000\ntwo\none"
         );
-        assert_eq!(sandbox.inside("disk", "OEM", "cat config.ign"), CONFIG.trim());
+        assert_eq!(
+            sandbox.inside("disk", "OEM", "cat config.ign"),
+            CONFIG.trim()
+        );
     });
 }
 
@@ -141,9 +172,17 @@ fn download_only_keeps_the_signature_and_a_local_install_checks_it() {
         sandbox.sh(&format!("glowplug install -D -d /nowhere -f /nowhere -i /nowhere {release}; cmp packed {IMAGE_NAME}; cmp packed.sig {IMAGE_NAME}.sig"));
         sandbox.blank_file("disk");
         let install = format!("glowplug install -d disk -f {IMAGE_NAME} -k key.asc");
-        assert!(sandbox.run(&install).succeeds().stderr().contains("the signature is good"));
+        assert!(
+            sandbox
+                .run(&install)
+                .succeeds()
+                .stderr()
+                .contains("the signature is good")
+        );
         sandbox.assert_installed("disk", &["OEM"]);
-        sandbox.run(&format!("bzip2 < /dev/null >> {IMAGE_NAME}; {install}")).refused_for("bad signature");
+        sandbox
+            .run(&format!("bzip2 < /dev/null >> {IMAGE_NAME}; {install}"))
+            .refused_for("bad signature");
 
         sandbox
             .run(&format!(
@@ -162,7 +201,10 @@ fn a_dry_run_prints_the_plan_and_writes_nothing() {
         sandbox.used_file("disk");
         let disk = sandbox.attach("disk");
         let before = disk.writes();
-        let plan = sandbox.sh(&format!("glowplug install -y -d {} {release} -i config.ign", disk.path));
+        let plan = sandbox.sh(&format!(
+            "glowplug install -y -d {} {release} -i config.ign",
+            disk.path
+        ));
         for line in [
             "VERSION:    current",
             "which holds GPT",
@@ -188,7 +230,9 @@ fn smallest_beats_a_named_disk_in_a_dry_run_among_loop_devices() {
                 .sh(&format!("glowplug install -y -s -I 7 -d large {release}"))
                 .contains(&format!("Erase:      {} ", small.path))
         );
-        sandbox.run(&format!("glowplug install -y -s -I 7 -e 7,8 {release}")).refused_for("left out by -I or -e");
+        sandbox
+            .run(&format!("glowplug install -y -s -I 7 -e 7,8 {release}"))
+            .refused_for("left out by -I or -e");
     });
 }
 
@@ -200,8 +244,14 @@ fn an_image_for_4096_byte_sectors_and_an_exact_fit_work() {
         sandbox.sh(&format!("sgdisk -n 3:0:0 -c 3:DATA {}", source.path));
         for file in ["exact", "large"] {
             let disk = sandbox.attach(&format!("--sector-size 4096 {file}"));
-            let table = sandbox.sh(&format!("glowplug install -f source -d {0}; sgdisk -p -v {0}", disk.path));
-            assert!(table.contains("No problems found") && table.contains("DATA"), "{table}");
+            let table = sandbox.sh(&format!(
+                "glowplug install -f source -d {0}; sgdisk -p -v {0}",
+                disk.path
+            ));
+            assert!(
+                table.contains("No problems found") && table.contains("DATA"),
+                "{table}"
+            );
         }
         sandbox.sh("cmp source exact");
     });
@@ -212,14 +262,25 @@ fn short_of_memory_auto_streams_and_always_refuses() {
     sandboxed(|sandbox| {
         let (_server, release) = mirror(sandbox);
         let folder = sandbox.path("mirror");
-        let lengthless =
-            Server::start(move |request| Response { without_length: true, ..Response::file(&folder, request) });
+        let lengthless = Server::start(move |request| Response {
+            without_length: true,
+            ..Response::file(&folder, request)
+        });
         sandbox.sh("echo 'MemAvailable: 135000 kB' > meminfo");
         for release in [release, format!("-k key.asc -b {}", lengthless.url)] {
             sandbox.used_file("disk");
-            let install = format!("mount --bind meminfo /proc/meminfo; glowplug install -d disk {release}");
-            sandbox.run(&format!("{install} --verify-first always")).refused_for("does not fit");
-            assert!(sandbox.run(&install).succeeds().stderr().contains("does not fit in free memory"));
+            let install =
+                format!("mount --bind meminfo /proc/meminfo; glowplug install -d disk {release}");
+            sandbox
+                .run(&format!("{install} --verify-first always"))
+                .refused_for("does not fit");
+            assert!(
+                sandbox
+                    .run(&install)
+                    .succeeds()
+                    .stderr()
+                    .contains("does not fit in free memory")
+            );
             sandbox.assert_installed("disk", &["OEM"]);
         }
     });
@@ -232,16 +293,23 @@ fn a_terminal_gets_a_bar_and_a_log_gets_lines() {
         let stall = |request: &crate::support::http::Request| {
             let packed = crate::support::release::packed();
             let linger = std::time::Duration::from_millis(2500);
-            (request.is_for_image() && request.header("range").is_none())
-                .then(|| Response { linger, ..Response::ranged(request, &packed, "\"1\"").cut_at(packed.len() - 1000) })
+            (request.is_for_image() && request.header("range").is_none()).then(|| Response {
+                linger,
+                ..Response::ranged(request, &packed, "\"1\"").cut_at(packed.len() - 1000)
+            })
         };
         let server = Server::mirror(&sandbox.path("mirror"), stall);
         let download = format!("glowplug install -D -b {} -k key.asc", server.url);
         let screen = sandbox.sh(&format!("TERM=xterm script -qec '{download}' /dev/null"));
-        assert!(screen.contains("#-] downloading 99%") && screen.contains(" left\x1b[K\r"), "{screen:?}");
+        assert!(
+            screen.contains("#-] downloading 99%") && screen.contains(" left\x1b[K\r"),
+            "{screen:?}"
+        );
         let log = sandbox.run(&download).succeeds().stderr();
         assert!(
-            log.lines().any(|line| line.starts_with("glowplug: downloading 99%") && line.ends_with("iB/s, 0:01 left")),
+            log.lines()
+                .any(|line| line.starts_with("glowplug: downloading 99%")
+                    && line.ends_with("iB/s, 0:01 left")),
             "{log}"
         );
     });

@@ -53,10 +53,20 @@ fn a_killed_renewal_leaves_matching_pairs_even_over_the_scripts_plain_files() {
         sandbox.sh("cp -a root linked; cp -rL --preserve=mode root plain; rm -r plain/etc/kubernetes/ssl/.[nk]*");
         for start in ["linked", "plain"] {
             let restore = || drop(sandbox.sh(&format!("rm -r root; cp -a {start} root")));
-            let judge = || assert_eq!(sandbox.node("--dry-run").succeeds().stdout(), "up to date\n");
+            let judge = || {
+                assert_eq!(
+                    sandbox.node("--dry-run").succeeds().stdout(),
+                    "up to date\n"
+                )
+            };
             assert!(
-                kill_at_each(sandbox, "fsync", "glowplug node --config node.yaml --root root --force", restore, judge)
-                    >= 5
+                kill_at_each(
+                    sandbox,
+                    "fsync",
+                    "glowplug node --config node.yaml --root root --force",
+                    restore,
+                    judge
+                ) >= 5
             );
             assert_eq!(sandbox.sh("ls -A root/etc/kubernetes/ssl | wc -l"), "9");
         }

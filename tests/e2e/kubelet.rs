@@ -22,6 +22,8 @@ system_reserved_cpu: 0.25
 system_reserved_memory: 300Mi
 kubelet_config:
   maxPods: 42
+  serializeImagePulls: yes
+  providerID: 1.10
   kubeReserved: {cpu: 1}
   authentication: {webhook: {cacheTTL: 7s}}
 ",
@@ -31,9 +33,12 @@ kubelet_config:
         let _kubelet = sandbox.start_kubelet();
 
         let node = sandbox.await_object(NODE);
-        for (key, value) in
-            [("rack", "a1"), ("node.kubernetes.io/pool", "yes"), ("example.com/empty", ""), ("role", "worker")]
-        {
+        for (key, value) in [
+            ("rack", "a1"),
+            ("node.kubernetes.io/pool", "yes"),
+            ("example.com/empty", ""),
+            ("role", "worker"),
+        ] {
             assert_eq!(node["metadata"]["labels"][key], value);
         }
         let taints = [
@@ -47,7 +52,10 @@ kubelet_config:
         for (pointer, value) in [
             ("/authorization/mode", json!("Webhook")),
             ("/authentication/anonymous/enabled", json!(false)),
-            ("/authentication/webhook", json!({"enabled": true, "cacheTTL": "7s"})),
+            (
+                "/authentication/webhook",
+                json!({"enabled": true, "cacheTTL": "7s"}),
+            ),
             ("/clusterDNS", json!(["10.96.0.10"])),
             ("/clusterDomain", json!("k8s.example.com")),
             ("/featureGates", json!({"KubeletPodResourcesGet": false})),
@@ -55,6 +63,8 @@ kubelet_config:
             ("/evictionSoft", json!({"memory.available": "5%"})),
             ("/systemReserved", json!({"cpu": "0.25", "memory": "300Mi"})),
             ("/kubeReserved", json!({"cpu": "1"})),
+            ("/serializeImagePulls", json!(true)),
+            ("/providerID", json!("1.10")),
             ("/maxPods", json!(42)),
         ] {
             assert_eq!(loaded.pointer(pointer), Some(&value), "{pointer}");
@@ -62,7 +72,11 @@ kubelet_config:
         assert!(!sandbox.read("kubelet.log").contains("strict decoding"));
         let as_node = "kubectl --kubeconfig /var/lib/kubelet/kubeconfig";
         assert!(
-            sandbox.run(&format!("{as_node} get --raw {NODE}/proxy/configz")).exits(1).stderr().contains("Forbidden")
+            sandbox
+                .run(&format!("{as_node} get --raw {NODE}/proxy/configz"))
+                .exits(1)
+                .stderr()
+                .contains("Forbidden")
         );
     });
 }
@@ -80,9 +94,14 @@ fn registers_by_tls_bootstrap_from_typhoons_kubeconfig() {
         });
         sandbox.write(
             "node.yaml",
-            json!({"node_name": "node1.example.com", "kubeconfig": kubeconfig.to_string()}).to_string(),
+            json!({"node_name": "node1.example.com", "kubeconfig": kubeconfig.to_string()})
+                .to_string(),
         );
-        assert!(sandbox.sh("glowplug node --config node.yaml").ends_with("wrote /etc/kubernetes/kubeconfig"));
+        assert!(
+            sandbox
+                .sh("glowplug node --config node.yaml")
+                .ends_with("wrote /etc/kubernetes/kubeconfig")
+        );
         // As Typhoon's own kubelet unit takes the CA out.
         sandbox.sh("cd /etc/kubernetes; grep certificate-authority-data kubeconfig | awk '{print $2}' | base64 -d | cmp - ca.crt
                     cmp ca.crt ~/ca.pem; test $(stat -c %a kubeconfig) = 600; test ! -e /var/lib/kubelet/kubeconfig");
@@ -102,7 +121,10 @@ fn registers_by_tls_bootstrap_from_typhoons_kubeconfig() {
              --cluster-signing-cert-file ca.pem --cluster-signing-key-file ca-key.pem",
         );
         let _kubelet = sandbox.start_kubelet();
-        assert_eq!(sandbox.await_object(NODE)["metadata"]["labels"]["node.kubernetes.io/node"], "");
+        assert_eq!(
+            sandbox.await_object(NODE)["metadata"]["labels"]["node.kubernetes.io/node"],
+            ""
+        );
         assert_eq!(sandbox.sh("glowplug node --config node.yaml"), "up to date");
     });
 }

@@ -12,14 +12,21 @@ mod limits;
 mod manual;
 mod mirror;
 mod node;
+mod old_disks;
 mod other_systems;
 mod packaging;
+mod protections;
 mod refusal;
 mod render;
 mod renewal;
+mod server;
 mod settings;
 mod signature;
 mod snippets;
+// Each of the three test targets uses a part of it.
+#[allow(dead_code)]
+#[path = "../support/mod.rs"]
 mod support;
 mod translate;
 mod used_disks;
+mod validation;

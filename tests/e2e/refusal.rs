@@ -11,7 +11,9 @@ use crate::support::{Sandbox, sandboxed};
 pub fn assert_refused(sandbox: &Sandbox, disk: &Loop<'_>, flags: &str, cause: &str) {
     sandbox.sh(&format!("sync {}", disk.path));
     let before = disk.writes();
-    sandbox.run(&format!("glowplug install -d {} {flags}", disk.path)).refused_for(cause);
+    sandbox
+        .run(&format!("glowplug install -d {} {flags}", disk.path))
+        .refused_for(cause);
     assert_eq!(disk.writes(), before, "{flags}");
 }
 
@@ -27,7 +29,11 @@ fn configs_that_would_not_boot() {
             ("-i", b"<html><title>404 Not Found</title>", "404 page"),
             ("-i", b"", "empty"),
             ("-i", br#"{"ignition":{"version":""}}"#, "version is empty"),
-            ("-i", br#"{"ignition":{"version":"3.9.0"}}"#, "\"3.9.0\" is unknown"),
+            (
+                "-i",
+                br#"{"ignition":{"version":"3.9.0"}}"#,
+                "\"3.9.0\" is unknown",
+            ),
             ("-i", br#"{"passwd":{}}"#, "no ignition.version"),
             ("-i", br#"{"ignition":{"version":"3.4.0"}"#, "line 1"),
             ("-i", b"\xff\xfe{\0}\0", "UTF-8"),
@@ -41,8 +47,18 @@ fn configs_that_would_not_boot() {
             sandbox.write("bad", contents);
             assert_refused(sandbox, &disk, &format!("{release} {flag} bad"), cause);
         }
-        assert_refused(sandbox, &disk, &format!("{release} -i {}/absent", server.url), "404");
-        assert_refused(sandbox, &disk, &format!("{release} -i absent"), "No such file");
+        assert_refused(
+            sandbox,
+            &disk,
+            &format!("{release} -i {}/absent", server.url),
+            "404",
+        );
+        assert_refused(
+            sandbox,
+            &disk,
+            &format!("{release} -i absent"),
+            "No such file",
+        );
         assert_refused(sandbox, &disk, &format!("{release} -V 1.0.0"), "404");
         assert_refused(sandbox, &disk, &format!("{release} -V ../x"), "not valid");
     });
@@ -55,20 +71,30 @@ fn images_that_are_no_gpt_disk() {
         sandbox.blank_file("disk");
         let disk = sandbox.attach("disk");
         let poke = |bytes: &str, offset: u32| {
-            format!("cp --sparse=always image.bin bad; printf '{bytes}' | dd of=bad bs=1 seek={offset} conv=notrunc")
+            format!(
+                "cp --sparse=always image.bin bad; printf '{bytes}' | dd of=bad bs=1 seek={offset} conv=notrunc"
+            )
         };
         for (make, cause) in [
             (poke("\\x01CD001", 32768), "an ISO"),
-            ("printf 'QFI\\xfb\\0\\0\\0\\x03' | gzip > bad".into(), "qcow2"),
+            (
+                "printf 'QFI\\xfb\\0\\0\\0\\x03' | gzip > bad".into(),
+                "qcow2",
+            ),
             (": > bad".into(), "no GPT"),
             (poke("x", 560), "header is damaged"),
             (poke("x", 1100), "entries are damaged"),
-            ("rm bad; truncate -s 9M bad; sgdisk -n 1:0:0 bad".into(), "no OEM partition"),
+            (
+                "rm bad; truncate -s 9M bad; sgdisk -n 1:0:0 bad".into(),
+                "no OEM partition",
+            ),
         ] {
             sandbox.sh(&make);
             assert_refused(sandbox, &disk, "-f bad -i config.ign", cause);
         }
-        sandbox.run("cp image.bin same; glowplug install -f same -d same").refused_for("the image itself");
+        sandbox
+            .run("cp image.bin same; glowplug install -f same -d same")
+            .refused_for("the image itself");
     });
 }
 
@@ -79,12 +105,26 @@ fn disks_that_cannot_take_the_image() {
         sandbox.sh("truncate -r image.bin -s -512 small");
         assert_refused(sandbox, &sandbox.attach("small"), &release, "too small");
         sandbox.blank_file("disk");
-        assert_refused(sandbox, &sandbox.attach("--sector-size 4096 disk"), &release, "sector size of");
-        assert_refused(sandbox, &sandbox.attach("--read-only disk"), &release, "read-only");
-        for (target, cause) in
-            [("absent", "cannot be found"), ("/dev/null", "neither a block device"), (".", "neither a block device")]
-        {
-            sandbox.run(&format!("glowplug install -d {target} {release}")).refused_for(cause);
+        assert_refused(
+            sandbox,
+            &sandbox.attach("--sector-size 4096 disk"),
+            &release,
+            "sector size of",
+        );
+        assert_refused(
+            sandbox,
+            &sandbox.attach("--read-only disk"),
+            &release,
+            "read-only",
+        );
+        for (target, cause) in [
+            ("absent", "cannot be found"),
+            ("/dev/null", "neither a block device"),
+            (".", "neither a block device"),
+        ] {
+            sandbox
+                .run(&format!("glowplug install -d {target} {release}"))
+                .refused_for(cause);
         }
     });
 }
@@ -95,19 +135,33 @@ fn disks_that_are_in_use() {
         let (_server, release) = mirror(sandbox);
         sandbox.blank_file("disk");
         let disk = sandbox.attach("--partscan disk");
-        let held = std::fs::File::options().read(true).custom_flags(libc::O_EXCL).open(&disk.path).unwrap();
+        let held = std::fs::File::options()
+            .read(true)
+            .custom_flags(libc::O_EXCL)
+            .open(&disk.path)
+            .unwrap();
         assert_refused(sandbox, &disk, &release, "held by another process");
         drop(held);
 
         let part = format!("{}p1", disk.path);
-        sandbox.sh(&format!("addpart {} 1 2048 65536; mkfs.ext4 -q {part}; mkdir 'my data'", disk.path));
-        sandbox.run(&format!("glowplug install -d {part} {release}")).refused_for("it is a partition");
+        sandbox.sh(&format!(
+            "addpart {} 1 2048 65536; mkfs.ext4 -q {part}; mkdir 'my data'",
+            disk.path
+        ));
+        sandbox
+            .run(&format!("glowplug install -d {part} {release}"))
+            .refused_for("it is a partition");
         let over = sandbox.attach(&format!("--offset 1M {}", disk.path));
         for device in [&part, &over.path] {
             sandbox.sh(&format!("mount -o ro {device} 'my data'"));
-            let cause = format!("{device} is mounted at {}", sandbox.path("my data").display());
+            let cause = format!(
+                "{device} is mounted at {}",
+                sandbox.path("my data").display()
+            );
             assert_refused(sandbox, &disk, &release, &cause);
-            sandbox.run(&format!("glowplug install -d disk {release}")).refused_for(&cause);
+            sandbox
+                .run(&format!("glowplug install -d disk {release}"))
+                .refused_for(&cause);
             sandbox.sh("umount 'my data'");
         }
     });
@@ -145,7 +199,9 @@ fn a_streamed_image_that_fails_its_signature_leaves_no_table() {
         let (_server, release) = mirror(sandbox);
         sandbox.blank_file("disk");
         sandbox
-            .run(&format!("bzip2 < /dev/null >> packed; glowplug install -d disk {release} -i config.ign"))
+            .run(&format!(
+                "bzip2 < /dev/null >> packed; glowplug install -d disk {release} -i config.ign"
+            ))
             .fails(1, "bad signature");
         assert!(sandbox.has_no_table("disk"));
     });

@@ -19,8 +19,13 @@ fn serve_aged(sandbox: &Sandbox, age: i32) -> Daemon {
 }
 
 fn status(sandbox: &Sandbox, exit: i32) -> Value {
-    serde_json::from_str(&sandbox.run("glowplug status --json --config node.yaml --root root").exits(exit).stdout())
-        .unwrap()
+    serde_json::from_str(
+        &sandbox
+            .run("glowplug status --json --config node.yaml --root root")
+            .exits(exit)
+            .stdout(),
+    )
+    .unwrap()
 }
 
 #[test]
@@ -35,7 +40,10 @@ fn renewal_comes_between_half_and_seven_tenths_of_a_life_but_never_holds_up_a_bo
             assert_eq!(status(sandbox, exit)["certificates"][1]["state"], state);
             let before = sandbox.sh(SERIAL);
             let ran = sandbox.node("--boot").succeeds();
-            assert_eq!((ran.stdout().as_str(), ran.stderr().as_str()), ("up to date\n", ""));
+            assert_eq!(
+                (ran.stdout().as_str(), ran.stderr().as_str()),
+                ("up to date\n", "")
+            );
 
             let _server = serve_aged(sandbox, 1);
             sandbox.node("").succeeds();
@@ -50,13 +58,25 @@ fn renewal_comes_between_half_and_seven_tenths_of_a_life_but_never_holds_up_a_bo
 fn status_metrics_and_a_dry_run_show_the_node_without_its_secrets() {
     sandboxed(|sandbox| {
         let _cfssl = sandbox.start_cfssl("eviction_threshold_memory_soft: 1Gi\n");
-        assert_eq!(status(sandbox, 1)["certificates"][0]["problem"], "it is missing");
+        assert_eq!(
+            status(sandbox, 1)["certificates"][0]["problem"],
+            "it is missing"
+        );
         sandbox.write(
             "root/var/lib/kubelet/kubeconfig",
             "users:\n- user:\n    token: 5ec2e7\n    client-key-data: 5ec2e7\n",
         );
-        assert!(!sandbox.node("--dry-run").succeeds().stdout().contains("5ec2e7"));
-        sandbox.write("root/oem/glowplug/install.json", r#"{"format": 1, "version": "4459.2.1"}"#);
+        assert!(
+            !sandbox
+                .node("--dry-run")
+                .succeeds()
+                .stdout()
+                .contains("5ec2e7")
+        );
+        sandbox.write(
+            "root/oem/glowplug/install.json",
+            r#"{"format": 1, "version": "4459.2.1"}"#,
+        );
         sandbox.sh("mkdir -p root/etc/prom-text-collectors");
         sandbox.node("").succeeds();
 
@@ -64,9 +84,19 @@ fn status_metrics_and_a_dry_run_show_the_node_without_its_secrets() {
         let expiry = |file: &str, format: &str| {
             sandbox.sh(&format!("date -u -d \"$(openssl x509 -noout -enddate -in root/etc/kubernetes/ssl/{file} | cut -d= -f2)\" +{format}"))
         };
-        assert_eq!(report["certificates"][0]["not_after"], expiry("ca.pem", "%FT%TZ"));
-        assert_eq!((&report["install"]["version"], &report["changes"]), (&json!("4459.2.1"), &json!([])));
-        assert!(sandbox.sh("glowplug status --config node.yaml --root root").contains(&expiry("node.pem", "%FT%TZ")));
+        assert_eq!(
+            report["certificates"][0]["not_after"],
+            expiry("ca.pem", "%FT%TZ")
+        );
+        assert_eq!(
+            (&report["install"]["version"], &report["changes"]),
+            (&json!("4459.2.1"), &json!([]))
+        );
+        assert!(
+            sandbox
+                .sh("glowplug status --config node.yaml --root root")
+                .contains(&expiry("node.pem", "%FT%TZ"))
+        );
         let metrics = sandbox.sh("cat root/etc/prom-text-collectors/*.prom");
         for series in [
             &format!(
@@ -81,7 +111,10 @@ fn status_metrics_and_a_dry_run_show_the_node_without_its_secrets() {
         }
 
         sandbox.write_settings("system_reserved_cpu: 200m");
-        let (before, diff) = (sandbox.snapshot(), sandbox.node("--dry-run").succeeds().stdout());
+        let (before, diff) = (
+            sandbox.snapshot(),
+            sandbox.node("--dry-run").succeeds().stdout(),
+        );
         assert!(diff.contains("\n-  cpu: 100m\n+  cpu: 200m\n"), "{diff}");
         assert_eq!(status(sandbox, 1)["changes"][0]["action"], "write");
         assert_eq!(sandbox.snapshot(), before);
@@ -111,18 +144,24 @@ fn the_scripts_files_and_config_are_adopted_and_an_open_key_is_closed() {
         let before = sandbox.sh(SERIAL);
         sandbox.node("").succeeds();
         assert_eq!(
-            sandbox.sh(&format!("stat -Lc %a root/etc/kubernetes/ssl/node-key.pem; {SERIAL}")),
+            sandbox.sh(&format!(
+                "stat -Lc %a root/etc/kubernetes/ssl/node-key.pem; {SERIAL}"
+            )),
             format!("600\n{before}")
         );
         for key in [AUTH_KEY, "file:cfssl.key", "env:KEY"] {
             sandbox.write("config.json", client(key));
             let log = sandbox
-                .run(&format!("KEY={AUTH_KEY} glowplug node --config node.yaml --root root --force"))
+                .run(&format!(
+                    "KEY={AUTH_KEY} glowplug node --config node.yaml --root root --force"
+                ))
                 .succeeds()
                 .stderr();
             assert!(log.contains("passed over http://localhost:1/"), "{log}");
         }
-        sandbox.node("--force").refused_for("variable KEY, which is not set");
+        sandbox
+            .node("--force")
+            .refused_for("variable KEY, which is not set");
     });
 }
 
@@ -133,14 +172,22 @@ fn a_late_key_and_a_late_server_are_waited_for_and_runs_do_not_collide() {
         sandbox.write_settings("");
         let _broken = Server::start_on(81, |_| Response::new(503, ""));
         sandbox.sh("mv cfssl.key later; sed -i 's|servers: .|&127.0.0.1:81, |' node.yaml");
-        let mut runs =
-            ["a", "b", "c"].map(|name| sandbox.start(name, "glowplug node --config node.yaml --root root --force"));
-        let logged = |text: &str| eventually(text, || sandbox.sh("cat [abc].log").contains(text).then_some(()));
+        let mut runs = ["a", "b", "c"].map(|name| {
+            sandbox.start(name, "glowplug node --config node.yaml --root root --force")
+        });
+        let logged = |text: &str| {
+            eventually(text, || {
+                sandbox.sh("cat [abc].log").contains(text).then_some(())
+            })
+        };
         logged("trying again");
         let _cfssl = sandbox.serve_ca("ca", 8888, &cfssl::config(), "");
         logged("cfssl.key is missing or empty; waiting");
         sandbox.sh("mv later cfssl.key");
-        assert!(runs.iter_mut().all(|run| run.child.wait().unwrap().success()));
+        assert!(
+            runs.iter_mut()
+                .all(|run| run.child.wait().unwrap().success())
+        );
         assert_eq!(sandbox.node("").succeeds().stdout(), "up to date\n");
         assert_eq!(sandbox.sh("ls -A root/etc/kubernetes/ssl | wc -l"), "9");
     });
@@ -153,8 +200,10 @@ fn a_full_disk_leaves_the_old_pairs() {
         sandbox.sh("mkdir root; mount -t tmpfs -o size=256k none root");
         sandbox.node("").succeeds();
         for free_pages in 0..2 {
-            sandbox
-                .sh(&format!("cat /dev/zero >> root/filler || true; truncate -s -{} root/filler", free_pages * 4096));
+            sandbox.sh(&format!(
+                "cat /dev/zero >> root/filler || true; truncate -s -{} root/filler",
+                free_pages * 4096
+            ));
             sandbox.node("--force").fails(1, "No space left");
             assert_eq!(sandbox.node("").succeeds().stdout(), "up to date\n");
         }
@@ -179,7 +228,8 @@ fn cfssl_is_reached_over_mutual_tls() {
         };
         run("").refused_for("tls_ca_file");
         run("  tls_ca_file: tls.pem").refused_for("tls_cert_file");
-        run("  tls_ca_file: tls.pem\n  tls_cert_file: client.pem\n  tls_key_file: client-key.pem").succeeds();
+        run("  tls_ca_file: tls.pem\n  tls_cert_file: client.pem\n  tls_key_file: client-key.pem")
+            .succeeds();
     });
 }
 
@@ -200,11 +250,17 @@ fn a_running_kubelet_serves_the_renewed_certificate_and_is_restarted_only_if_it_
         pretend_systemd(sandbox);
         let serves_stored = || {
             let served = "openssl s_client -connect 127.0.0.1:10250 -servername node1.example.com 2>&1 | openssl x509";
-            sandbox.run(&format!("cmp <({served}) /etc/kubernetes/ssl/kubelet.pem")).output.status.success()
+            sandbox
+                .run(&format!("cmp <({served}) /etc/kubernetes/ssl/kubelet.pem"))
+                .output
+                .status
+                .success()
         };
         let restarts = |flags: &str| {
             sandbox
-                .sh(&format!(": > asked; glowplug node --config node.yaml {flags} >&2; cat asked"))
+                .sh(&format!(
+                    ": > asked; glowplug node --config node.yaml {flags} >&2; cat asked"
+                ))
                 .contains("try-restart --no-block kubelet.service")
         };
         let mut kubelet = sandbox.start_kubelet();

@@ -2,78 +2,21 @@
 
 use serde_json::json;
 
-use crate::node::KUBELET_CONFIG;
 use crate::support::cfssl::AUTH_KEY;
+use crate::support::configs::{CLUSTER, KUBELET_CONFIG, render, source};
 use crate::support::sandboxed;
-
-#[test]
-fn mistakes_are_named_with_their_line_before_anything_is_written() {
-    sandboxed(|sandbox| {
-        for (setting, cause) in [
-            ("node_lables: []", "line 7: node_lables: unknown key; did you mean node_labels?"),
-            ("  auth_kye: x", "line 7: cfssl.auth_kye: unknown key"),
-            (
-                "node_labels:\n- a=b\n- node-role.kubernetes.io/worker=",
-                "line 9: node_labels[1]: the kubelet refuses to start with the label node-role",
-            ),
-            ("node_labels: [a=b, a=c]", "\"a=c\" repeats"),
-            ("node_labels: ['a=b --v=9']", "the label \"a=b --v=9\""),
-            ("node_labels: {a: b}", "node_labels: expected a list"),
-            ("node_taints: [a=b]", "the taint \"a=b\""),
-            ("system_reserved_memory: 2GB", "system_reserved_memory: \"2GB\" is not a quantity"),
-            ("eviction_threshold_memory_hard: -1", "eviction_threshold_memory_hard"),
-            ("service_cidr: 10.3.0.0/33", "\"10.3.0.0/33\" is not a CIDR"),
-            ("service_cidr: 10.3.0.0/29", "too small"),
-            ("cluster_dns: [10.3.0.300]", "not an IP address"),
-            ("feature_gates: {NodeSwap: maybe}", "feature_gates.NodeSwap: expected true or false"),
-            ("kubelet_config: {kubeReserved: {memory: lots}}", "kubelet_config.kubeReserved.memory"),
-            ("kubelet_config: {evictionSoft: {pid.available: 5%}}", "evictionSoftGracePeriod"),
-            ("system_reserved_memory: 512m", "write Mi or M"),
-            ("cfssl_node_renew_timer: garbage", "calendar event"),
-            ("kubelet_config: {cpuManagerPolicy: Static}", "in lower case"),
-            ("kubelet_config: {podCIDR: 10.2.0.0}", "is not a CIDR"),
-            ("cloud_provider: azure", "use aws or gce"),
-            ("node_ip: 192.0.2.11", "duplicate"),
-            ("kubeconfig: /somewhere", "not both"),
-            ("role: a\ncluster_domain_suffix: a_b\nx: 1", "3 mistakes"),
-        ] {
-            sandbox.write_settings(setting);
-            sandbox.node("").refused_for(cause);
-            assert!(!sandbox.path("root").exists());
-        }
-        for (contents, cause) in [
-            ("", "cfssl is missing"),
-            ("- a", "expected keys and values"),
-            ("cfssl: {servers: [a]}", "master_address is missing"),
-        ] {
-            sandbox.write("node.yaml", contents);
-            sandbox.node("").refused_for(cause);
-        }
-    });
-}
-
-#[test]
-fn a_broken_file_does_not_show_its_secret() {
-    sandboxed(|sandbox| {
-        for contents in [
-            "cfssl:\n  auth_key: \"5ec2e7\n  servers: [",
-            "cfssl: {auth_key: 5ec2e7z}",
-            "cfssl: 5ec2e7",
-            "kubeconfig: 'token: 5ec2e7'",
-        ] {
-            sandbox.write("node.yaml", contents);
-            assert!(!sandbox.node("-v").exits(2).stderr().contains("5ec2e7"), "{contents}");
-        }
-    });
-}
 
 #[test]
 fn terraforms_json_and_a_windows_editor_give_the_same_files() {
     sandboxed(|sandbox| {
-        let _cfssl =
-            sandbox.start_cfssl("feature_gates: {NodeSwap: true}\neviction_threshold_memory_hard: 1073741824\n");
+        let _cfssl = sandbox.start_cfssl(
+            "feature_gates: {NodeSwap: true}\neviction_threshold_memory_hard: 1073741824\n",
+        );
         sandbox.node("").succeeds();
-        assert_eq!(sandbox.yaml(KUBELET_CONFIG)["evictionHard"]["memory.available"], "1073741824");
+        assert_eq!(
+            sandbox.yaml(KUBELET_CONFIG)["evictionHard"]["memory.available"],
+            "1073741824"
+        );
         let clean = sandbox.read("node.yaml");
         let terraform = json!({
             "master_address": "https://192.0.2.10:6443/", "node_name": "node1.example.com.", "node_ip": "192.0.2.10",
@@ -82,15 +25,258 @@ fn terraforms_json_and_a_windows_editor_give_the_same_files() {
             "feature_gates": {"NodeSwap": "true"}, "eviction_threshold_memory_hard": "1073741824", "kubelet_config": {},
         });
         let inline_key = clean.lines().map(|line| {
-            if line.contains("auth_key_file") { format!("  auth_key: {AUTH_KEY}\n") } else { format!("{line}\n") }
+            if line.contains("auth_key_file") {
+                format!("  auth_key: {AUTH_KEY}\n")
+            } else {
+                format!("{line}\n")
+            }
         });
         sandbox.write("cfssl.key", format!("\u{feff}{AUTH_KEY}\r\n"));
-        for variant in
-            [terraform.to_string(), format!("\u{feff}---\n{clean}").replace('\n', "\r\n"), inline_key.collect()]
-        {
+        for variant in [
+            terraform.to_string(),
+            format!("\u{feff}---\n{clean}").replace('\n', "\r\n"),
+            inline_key.collect(),
+        ] {
             sandbox.write("node.yaml", &variant);
-            assert_eq!(sandbox.node("").succeeds().stdout(), "up to date\n", "{variant}");
+            assert_eq!(
+                sandbox.node("").succeeds().stdout(),
+                "up to date\n",
+                "{variant}"
+            );
             sandbox.node("--force").succeeds();
+        }
+    });
+}
+
+fn calendar_event(random: &mut fastrand::Rng) -> String {
+    fn pick(random: &mut fastrand::Rng, good: &'static str, odd: &'static str) -> &'static str {
+        let choices: Vec<_> = if random.u8(..8) == 0 { odd } else { good }
+            .split('|')
+            .collect();
+        choices[random.usize(..choices.len())]
+    }
+    let mut values = |max: u32| {
+        let number = |random: &mut fastrand::Rng| {
+            format!(
+                "{:01$}",
+                random.u32(max / 2200 * 1960..=max),
+                random.usize(..3)
+            )
+        };
+        let item = |random: &mut fastrand::Rng| {
+            let form = pick(
+                random,
+                "N|N|N|N|N/2|1..N|1..N/3",
+                "N..N|N/N|N..N/N|N.5|N.5..N|N/0|*/2|N..|",
+            );
+            form.split('N')
+                .map(str::to_owned)
+                .reduce(|text, next| text + &number(random) + &next)
+                .unwrap()
+        };
+        let count = random.usize(..3);
+        if count == 0 {
+            "*".to_owned()
+        } else {
+            (0..count)
+                .map(|_| item(random))
+                .collect::<Vec<_>>()
+                .join(",")
+        }
+    };
+    let parts = [2200, 13, 32, 24, 60, 60].map(&mut values);
+    let form = [
+        pick(
+            random,
+            "||||Mon |sat,SUNDAY |Tue..Fri |Mon-Wed,Sun, ",
+            "Fri..Mon |Mon..Tue..Wed |Tues |Mon.. |Mon|daily |monthly|Mon,,Tue |bi-annually",
+        ),
+        pick(
+            random,
+            "||<0>-<1>-<2> |<1>-<2> |*-<1>~<2> ",
+            "<1>~<2> |<0>~<1>-<2> |<2> |*-*-*|<3>-<1>-<2>  |@17 ",
+        ),
+        pick(
+            random,
+            "|<3>:<4>|<3>:<4>:<5>",
+            "<3>|<3>.<4>|<3>:<4>:<5>:<5>|<3>:",
+        ),
+        pick(
+            random,
+            "||| UTC| Europe/Berlin",
+            " utc| AM| Europe/Berln|  UTC| +02:00| Etc/GMT+2| CET",
+        ),
+    ];
+    parts
+        .iter()
+        .enumerate()
+        .fold(form.concat(), |text, (index, part)| {
+            text.replace(&format!("<{index}>"), part)
+        })
+        .trim()
+        .to_owned()
+}
+
+#[test]
+fn a_calendar_event_is_refused_exactly_when_systemd_refuses_it() {
+    sandboxed(|sandbox| {
+        let mut random = fastrand::Rng::with_seed(1);
+        let count = 300;
+        let (mut accepted, mut disagreements) = (0, Vec::new());
+        for event in (0..count)
+            .map(|_| calendar_event(&mut random))
+            .filter(|event| !event.is_empty())
+        {
+            sandbox.write_settings(&format!("cfssl_node_renew_timer: '{event}'"));
+            let ours = sandbox.node("--dry-run").output.status.success();
+            let systemds = !sandbox
+                .run(&format!("systemd-analyze calendar -- '{event}'"))
+                .stderr()
+                .contains("Failed to parse");
+            accepted += usize::from(systemds);
+            disagreements.extend((ours != systemds).then_some((event, systemds)));
+        }
+        assert!(
+            disagreements.is_empty() && (count / 5..count * 4 / 5).contains(&accepted),
+            "{accepted}: {disagreements:#?}"
+        );
+    });
+}
+
+#[test]
+fn what_stops_the_kubelet_is_refused_by_node_and_by_render() {
+    sandboxed(|sandbox| {
+        sandbox.shield_host();
+        for (field, config) in [
+            ("failSwapOn", "failSwapOn: maybe"),
+            ("maxPods", "maxPods: -1"),
+            ("clusterDNS", "clusterDNS: 10.3.0.10"),
+            ("duration", "syncFrequency: 1d"),
+            ("port", "port: 65536"),
+            ("topologyManagerPolicy", "topologyManagerPolicy: strict"),
+            ("containerLogMaxFiles", "containerLogMaxFiles: 1"),
+            (
+                "imageGCLowThresholdPercent",
+                "imageGCHighThresholdPercent: 70",
+            ),
+            ("imageMaximumGCAge", "imageMaximumGCAge: 1m"),
+            (
+                "maxParallelImagePulls",
+                "serializeImagePulls: yes, maxParallelImagePulls: 2",
+            ),
+            (
+                "shutdownGracePeriodCriticalPods",
+                "shutdownGracePeriodCriticalPods: 10s",
+            ),
+            ("systemCgroups", "systemCgroups: /system"),
+            (
+                "kubeReservedCgroup",
+                "enforceNodeAllocatable: [kube-reserved]",
+            ),
+        ] {
+            sandbox.write(
+                "kubelet.yaml",
+                format!("---\n{{apiVersion: kubelet.config.k8s.io/v1beta1, kind: KubeletConfiguration, {config}}}"),
+            );
+            let said = sandbox
+                .run("timeout 60 kubelet --config kubelet.yaml")
+                .exits(1)
+                .stderr();
+            assert!(
+                said.to_lowercase().contains(&field.to_lowercase()),
+                "{config}: {said}"
+            );
+            let setting = format!("kubelet_config: {{{config}}}");
+            sandbox.write_settings(&setting);
+            sandbox.node("").refused_for(field);
+            render(sandbox, &format!("{CLUSTER}{setting}"), "").refused_for(field);
+        }
+        render(
+            sandbox,
+            &format!("{CLUSTER}cfssl_node_renew_timer: daily at 05:45"),
+            "",
+        )
+        .refused_for("calendar event");
+    });
+}
+
+#[test]
+fn text_stays_text_from_the_cluster_file_to_the_kubelets_config() {
+    sandboxed(|sandbox| {
+        let _cfssl = sandbox.start_cfssl("");
+        let more = "node_taints: ['1e3=no:NoSchedule']\nfeature_gates: {MemoryQoS: no}\n\
+            kubelet_config: {failSwapOn: yes, providerID: 1.10, cpuManagerPolicyOptions: {a: 0755, b: no}}";
+        render(sandbox, &format!("{CLUSTER}{more}"), "").succeeds();
+        sandbox.write(
+            "node.yaml",
+            source(sandbox, "worker-w1", "/etc/glowplug/node.yaml") + "node_ip: 192.0.2.11",
+        );
+        sandbox.node("").succeeds();
+        let config = sandbox.yaml(KUBELET_CONFIG);
+        assert_eq!(
+            [
+                "failSwapOn",
+                "providerID",
+                "cpuManagerPolicyOptions",
+                "featureGates"
+            ]
+            .map(|field| config[field].clone()),
+            [
+                json!(true),
+                json!("1.10"),
+                json!({"a": "0755", "b": "no"}),
+                json!({"MemoryQoS": false})
+            ]
+        );
+        assert_eq!(
+            config["registerWithTaints"],
+            json!([{"key": "1e3", "value": "no", "effect": "NoSchedule"}])
+        );
+    });
+}
+
+#[test]
+fn render_takes_the_feature_gates_that_the_kubelet_takes() {
+    sandboxed(|sandbox| {
+        let known = include_str!("../../src/kube/feature_gates.txt").split_whitespace();
+        let names: Vec<_> = known.filter_map(|gate| gate.split('=').next()).collect();
+        for value in [true, false] {
+            let flag: Vec<_> = names.iter().map(|name| format!("{name}={value}")).collect();
+            // Some are locked either way, so it stops at its flags, and names them all.
+            let said = sandbox
+                .run(&format!("kubelet --feature-gates {}", flag.join(",")))
+                .exits(1)
+                .stderr();
+            let is_refused = |name: &&str| said.contains(&format!("gate {name} to"));
+            let (mut bad, good): (Vec<_>, Vec<_>) = names.iter().copied().partition(is_refused);
+            assert!(!said.contains("unrecognized"), "{said}");
+            bad.push("NodeSwop");
+            let gates = |names: &[&str]| {
+                format!(
+                    "feature_gates: {{{}}}",
+                    names
+                        .iter()
+                        .map(|name| format!("{name}: {value},"))
+                        .collect::<String>()
+                )
+            };
+            render(sandbox, &format!("{CLUSTER}{}", gates(&good)), "").succeeds();
+            render(sandbox, &format!("{CLUSTER}{}", gates(&bad)), "")
+                .refused_for(&format!("{} mistakes", bad.len()));
+            render(
+                sandbox,
+                &format!("{CLUSTER}kubernetes_version: 1.33.4\n{}", gates(&bad)),
+                "",
+            )
+            .succeeds();
+            sandbox.write_settings(&gates(&bad));
+            assert!(
+                sandbox
+                    .node("--dry-run")
+                    .succeeds()
+                    .stderr()
+                    .contains("did you mean NodeSwap?")
+            );
         }
     });
 }

@@ -18,7 +18,12 @@ fn flatcars_real_signature_verifies_by_the_pinned_fingerprint() {
              cat {0}/flatcar-signed-sample/version.txt > signed; cp {0}/flatcar-signed-sample/version.txt.sig signed.sig",
             data.display()
         ));
-        assert!(verify(sandbox, "").succeeds().stderr().contains("signed by "));
+        assert!(
+            verify(sandbox, "")
+                .succeeds()
+                .stderr()
+                .contains("signed by ")
+        );
         sandbox.sh("cmp {m/1,.}/Flatcar_Image_Signing_Key.asc; echo >> signed");
         verify(sandbox, "").refused_for("bad signature");
     });
@@ -57,13 +62,16 @@ fn revoked_keys_weak_hashes_and_unknown_issuers_are_named() {
             verify(sandbox, "-k one.asc").refused_for(cause);
         }
         gpg.run_in(2021, "-u one -b signed");
-        verify(sandbox, "-k two.asc").refused_for(&format!("is by {subkey}, which is not in the key"));
+        verify(sandbox, "-k two.asc")
+            .refused_for(&format!("is by {subkey}, which is not in the key"));
         // A mirror's own word for its key is worth nothing.
         sandbox.sh("cp one.asc m/1/Flatcar_Image_Signing_Key.asc");
         verify(sandbox, "").refused_for("pinned fingerprint");
 
         sandbox.sh("cp one.asc before.asc");
-        gpg.run(&format!("--command-fd 0 --edit-key {primary} <<< $'key 1\\nrevkey\\ny\\n1\\n\\ny\\nsave'"));
+        gpg.run(&format!(
+            "--command-fd 0 --edit-key {primary} <<< $'key 1\\nrevkey\\ny\\n1\\n\\ny\\nsave'"
+        ));
         gpg.export("one");
         verify(sandbox, "-k one.asc").refused_for(&format!("{subkey} is revoked"));
         verify(sandbox, "-k <(cat before.asc one.asc)").refused_for("is revoked");

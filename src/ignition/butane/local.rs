@@ -1,20 +1,17 @@
-//! Embeds inline text, local files and trees. This is the one place where translating reads files.
+//! Embeds inline text and local files.
 
-use std::collections::HashMap;
-use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::{Map, Value, json};
 
+use crate::ignition::model::{
+    Config, Dropin, Filesystem, Ignition, Key, Luks, Node, Passwd, References, Resource, Section,
+    Security, Storage, Systemd, Tls, Unit, User,
+};
 use crate::ignition::problems::At;
-use crate::ignition::{MAX_CONFIG_BYTES, items, resource};
+use crate::ignition::resource::{self, MAX_CONFIG_BYTES};
 use crate::sys::files;
 use crate::text;
-
-const BUTANE_KEYS: [&str; 8] =
-    ["variant", "version", "inline", "local", "trees", "contentsLocal", "sshAuthorizedKeysLocal", "withMountUnit"];
 
 pub struct Files<'a> {
     pub folder: Option<&'a Path>,
@@ -22,73 +19,139 @@ pub struct Files<'a> {
 }
 
 impl Files<'_> {
-    /// The config without Butane's own keys, and with what they stand for.
-    pub fn embed_all(&self, top: &At<'_>) -> Value {
-        let mut config = self.embed(top);
-        for tree in top.get("storage").each("trees") {
-            if let Err(error) = self.add_tree(&tree, &mut config["storage"]) {
-                tree.get("local").error(error);
+    /// The config without Butane's own keys, and with what those for contents stand for.
+    pub fn embed_all(&self, top: &At<'_, Config>) -> Config {
+        let mut config = top.value.clone();
+        config.remove(Config::variant);
+        config.remove(Config::version);
+        self.ignition(&top.get(Config::ignition), &mut config.ignition);
+        let users = top.get(Config::passwd).all(Passwd::users);
+        for (at, user) in users.iter().zip(&mut config.passwd.users) {
+            user.remove(User::ssh_authorized_keys_local);
+            at.check(User::ssh_authorized_keys_local, self.ssh_keys(at, user));
+        }
+        self.storage(&top.get(Config::storage), &mut config.storage);
+        let units = top.get(Config::systemd).all(Systemd::units);
+        for (at, unit) in units.iter().zip(&mut config.systemd.units) {
+            for (at, dropin) in at.all(Unit::dropins).iter().zip(&mut unit.dropins) {
+                self.contents(at, dropin, Dropin::contents_local, Dropin::contents);
             }
+            self.contents(at, unit, Unit::contents_local, Unit::contents);
         }
         config
     }
 
-    fn embed(&self, at: &At<'_>) -> Value {
-        let Value::Object(fields) = at.value else {
-            return at.value.clone();
-        };
-        let child = |key: &str| match &fields[key] {
-            Value::Array(_) => at.each(key).iter().map(|item| self.embed(item)).collect(),
-            _ => self.embed(&at.get(key)),
-        };
-        let mut object: Map<_, _> = fields
-            .keys()
-            .filter(|key| !BUTANE_KEYS.contains(&key.as_str()))
-            .map(|key| (key.clone(), child(key)))
-            .collect();
-        for key in ["inline", "local", "contentsLocal", "sshAuthorizedKeysLocal"]
-            .into_iter()
-            .filter(|&key| fields.contains_key(key))
-        {
-            if let Err(error) = self.expand(at, key, &mut object) {
-                at.get(key).error(error);
-                // So that no second error says that it is missing.
-                object.extend(matches!(key, "inline" | "local").then(|| ("source".to_owned(), json!(""))));
-            }
-        }
-        object.into()
+    fn ignition(&self, at: &At<'_, Ignition>, ignition: &mut Ignition) {
+        let (references, tls) = (
+            at.get(Ignition::config),
+            at.get(Ignition::security).get(Security::tls),
+        );
+        self.resources(&references, &mut ignition.config, References::merge);
+        self.resource(
+            &references.get(References::replace),
+            &mut ignition.config.replace,
+        );
+        self.resources(
+            &tls,
+            &mut ignition.security.tls,
+            Tls::certificate_authorities,
+        );
     }
 
-    fn expand(&self, at: &At<'_>, key: &str, object: &mut Map<String, Value>) -> Result<()> {
-        let read_text = |name: &str| -> Result<String> { Ok(text::decode(&self.read(name)?)?.to_owned()) };
-        match key {
-            "contentsLocal" => {
-                ensure!(!object.contains_key("contents"), "give contents or contents_local, not both");
-                object.insert("contents".into(), read_text(at.text(key))?.into());
+    fn storage(&self, at: &At<'_, Storage>, storage: &mut Storage) {
+        storage.remove(Storage::trees);
+        for filesystem in &mut storage.filesystems {
+            filesystem.remove(Filesystem::with_mount_unit);
+        }
+        for (at, file) in at.all(Storage::files).iter().zip(&mut storage.files) {
+            self.resource(&at.get(Node::contents), &mut file.contents);
+            self.resources(at, file, Node::append);
+        }
+        for (at, volume) in at.all(Storage::luks).iter().zip(&mut storage.luks) {
+            self.resource(&at.get(Luks::key_file), &mut volume.key_file);
+        }
+    }
+
+    fn resources<S: Section>(&self, at: &At<'_, S>, section: &mut S, list: Key<S, Vec<Resource>>) {
+        for (at, resource) in at.all(list).iter().zip((list.get_mut)(section)) {
+            self.resource(at, resource);
+        }
+    }
+
+    fn resource(&self, at: &At<'_, Resource>, resource: &mut Resource) {
+        for (key, is_local) in [(Resource::inline, false), (Resource::local, true)] {
+            if let Some(text) = resource.remove(key)
+                && at
+                    .check(key, self.embed(at, text, is_local, resource))
+                    .is_none()
+            {
+                // A source that passes every rule, so that no second error follows.
+                resource.source = Some("oem:".to_owned());
             }
-            "sshAuthorizedKeysLocal" => {
-                let mut keys: Vec<_> = items(&at.value["sshAuthorizedKeys"]).cloned().collect();
-                for name in items(&at.value[key]).filter_map(Value::as_str) {
-                    keys.extend(read_text(name)?.lines().filter(|line| !line.trim().is_empty()).map(Value::from));
-                }
-                object.insert("sshAuthorizedKeys".into(), keys.into());
-            }
-            _ => {
-                ensure!(!object.contains_key("source"), "give only one of source, inline and local");
-                let bytes = if key == "inline" { at.text(key).into() } else { self.read(at.text(key))? };
-                // An author who names a compression has applied it already.
-                let mut embedded = resource::embed(&bytes, self.may_compress && !at.has("compression"));
-                object.insert("source".into(), embedded["source"].take());
-                if !at.has("compression") {
-                    object.insert("compression".into(), embedded["compression"].take());
-                }
-            }
+        }
+    }
+
+    fn embed(
+        &self,
+        written: &Resource,
+        text: String,
+        is_local: bool,
+        resource: &mut Resource,
+    ) -> Result<()> {
+        ensure!(
+            resource.source.is_none(),
+            "give only one of source, inline and local"
+        );
+        let bytes = if is_local {
+            self.read(&text)?
+        } else {
+            text.into_bytes()
+        };
+        // An author who names a compression has applied it already.
+        let is_packed = !written.compression.is_empty();
+        let embedded = resource::embed(&bytes, self.may_compress && !is_packed);
+        resource.source = embedded.source;
+        if !is_packed {
+            resource.set(Resource::compression, embedded.compression);
         }
         Ok(())
     }
 
-    fn path(&self, name: &str) -> Result<PathBuf> {
-        let mut path = self.folder.context("a local path needs --files-dir")?.to_owned();
+    /// Of a unit or a drop-in.
+    fn contents<S: Section>(
+        &self,
+        at: &At<'_, S>,
+        entry: &mut S,
+        local: Key<S, Option<String>>,
+        contents: Key<S, String>,
+    ) {
+        let Some(name) = entry.remove(local) else {
+            return;
+        };
+        if at.given(contents).is_some() {
+            at.get(local)
+                .error("give contents or contents_local, not both");
+        } else if let Some(text) = at.check(local, self.read_text(&name)) {
+            entry.set(contents, text);
+        }
+    }
+
+    fn ssh_keys(&self, at: &At<'_, User>, user: &mut User) -> Result<()> {
+        let mut keys = Vec::new();
+        for name in at.each(User::ssh_authorized_keys_local) {
+            let text = self.read_text(&name)?;
+            let lines = text.lines().filter(|line| !line.trim().is_empty());
+            keys.extend(lines.map(str::to_owned));
+        }
+        user.ssh_authorized_keys.extend(keys);
+        Ok(())
+    }
+
+    pub fn path(&self, name: &str) -> Result<PathBuf> {
+        let mut path = self
+            .folder
+            .context("a local path needs --files-dir")?
+            .to_owned();
         let mut depth = 0;
         for part in Path::new(name).components() {
             match part {
@@ -106,47 +169,7 @@ impl Files<'_> {
         files::read(&self.path(name)?, MAX_CONFIG_BYTES)
     }
 
-    /// An entry of `files` or `links` at the same path may add attributes to what the tree has.
-    fn add_tree(&self, tree: &At<'_>, storage: &mut Value) -> Result<()> {
-        ensure!(tree.has("local"), "this is required");
-        let (source, base) = (self.path(tree.text("local"))?, Path::new(tree.value["path"].as_str().unwrap_or("/")));
-        ensure!(source.is_dir(), "{} is not a folder", source.display());
-        let mut lists = ["files", "links"].map(|list| items(&storage[list]).cloned().collect::<Vec<_>>());
-        let places: [HashMap<_, _>; 2] = [0, 1].map(|list| {
-            lists[list].iter().enumerate().map(|(place, entry)| (entry["path"].to_string(), place)).collect()
-        });
-        let mut pending = vec![source.clone()];
-        while let Some(path) = pending.pop() {
-            let found = fs::symlink_metadata(&path).with_context(|| format!("reading {}", path.display()))?;
-            let name = |path: &Path| {
-                path.to_str().map(Value::from).with_context(|| format!("the name {} is not UTF-8", path.display()))
-            };
-            let (list, key, value) = if found.is_dir() || path == source {
-                fs::read_dir(&path).with_context(|| format!("reading {}", path.display()))?;
-                pending.extend(files::entries(&path).into_iter().rev());
-                continue;
-            } else if found.is_symlink() {
-                (1, "target", name(&fs::read_link(&path)?)?)
-            } else {
-                ensure!(found.is_file(), "{} is neither a file, a folder nor a link", path.display());
-                (0, "contents", resource::embed(&files::read(&path, MAX_CONFIG_BYTES)?, self.may_compress))
-            };
-            let destination = name(&base.join(path.strip_prefix(&source)?))?;
-            let place = places[list].get(&destination.to_string()).copied().unwrap_or_else(|| {
-                lists[list].push(json!({ "path": destination }));
-                lists[list].len() - 1
-            });
-            let entry = &mut lists[list][place];
-            ensure!(
-                entry["target"].is_null() && entry["contents"]["source"].is_null(),
-                "{destination} has contents or a target elsewhere too"
-            );
-            crate::ignition::merge::merge(entry, json!({ key: value }));
-            if found.is_file() && entry["mode"].is_null() {
-                entry["mode"] = if found.permissions().mode() & 0o111 == 0 { 0o644 } else { 0o755 }.into();
-            }
-        }
-        [storage["files"], storage["links"]] = lists.map(Value::from);
-        Ok(())
+    fn read_text(&self, name: &str) -> Result<String> {
+        Ok(text::decode(&self.read(name)?)?.to_owned())
     }
 }

@@ -1,30 +1,24 @@
-//! Butane into Ignition.
+//! Butane into Ignition, by `translate`. It reads no file but those under `--files-dir`.
 
 mod checks;
 mod local;
 mod mount_units;
+mod trees;
 
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
-use super::problems::{At, Origin, Problems};
+use super::model::{Config, Json, Part, Partition};
+use super::problems::{At, Check, Origin, Problems};
 use super::typed::Reader;
-use super::validate;
+use super::{lookalike, validate};
 use crate::text;
-use crate::yaml::Node;
-
-#[derive(Clone, Copy, Default)]
-pub struct Options<'a> {
-    /// Where Butane's `local` paths start.
-    pub files_dir: Option<&'a Path>,
-    /// Whether a warning is an error.
-    pub strict: bool,
-}
+use crate::yaml::{Content, Node};
 
 /// Each variant and version, and the minor version of Ignition's spec 3 that it gives.
-const VERSIONS: [(&str, &str, u8); 9] = [
+const VERSIONS: [(&str, &str, u8); 10] = [
     ("flatcar", "1.0.0", 3),
     ("flatcar", "1.1.0", 4),
     ("fcos", "1.0.0", 0),
@@ -34,51 +28,110 @@ const VERSIONS: [(&str, &str, u8); 9] = [
     ("fcos", "1.4.0", 3),
     ("fcos", "1.5.0", 4),
     ("fcos", "1.6.0", 5),
+    ("fcos", "1.7.0", 6),
 ];
 
-pub fn translate(name: &str, tree: &Node, options: Options<'_>) -> Result<Value> {
-    let header = tree.to_json();
-    let Some(&(variant, _, minor)) =
-        VERSIONS.iter().find(|(variant, version, _)| header["variant"] == *variant && header["version"] == *version)
-    else {
-        let known = "use flatcar 1.0.0 or 1.1.0, or fcos 1.0.0 to 1.6.0";
-        if header["variant"].is_null() || header["version"].is_null() {
-            bail!("{name}: it is not Ignition JSON, and as Butane it lacks a variant or a version; {known}");
-        }
-        let line = |key: &str| tree.get(key).map_or(1, |node| node.line);
-        let (variant, version) =
-            (text::excerpt(&header["variant"].to_string()), text::excerpt(&header["version"].to_string()));
-        bail!(
-            "{name}, line {}: the Butane variant {variant} of version {version} is unknown; {known}",
-            line("version")
-        );
+/// The variant, and the minor version of the spec.
+fn header(name: &str, tree: &Node) -> Result<(&'static str, u8)> {
+    const KNOWN: &str = "use flatcar 1.0.0 or 1.1.0, or fcos 1.0.0 to 1.7.0";
+    let written = |key: &str| match tree.get(key)? {
+        Node {
+            line,
+            content: Content::Scalar { text, .. },
+        } => Some((*line, text.as_str())),
+        _ => None,
     };
+    match (written("variant"), written("version")) {
+        (Some((_, variant)), Some((line, version))) => {
+            let known = VERSIONS
+                .iter()
+                .find(|known| (known.0, known.1) == (variant, version));
+            let known = known.map(|&(variant, _, minor)| (variant, minor));
+            let (variant, version) = (text::excerpt(variant), text::excerpt(version));
+            known.with_context(|| {
+                format!(
+                    "{name}, line {line}: the Butane variant {variant:?} of version {version:?} \
+                 is unknown; {KNOWN}"
+                )
+            })
+        }
+        (None, None)
+            if tree
+                .get("ignition")
+                .is_some_and(|ignition| ignition.get("version").is_some()) =>
+        {
+            bail!(
+                "{name}: it is an Ignition config in YAML, which Ignition cannot read; write it as JSON or as Butane"
+            )
+        }
+        (None, None) if let Some(kind) = lookalike::of_tree(tree) => bail!("{name}: {kind}"),
+        (None, None)
+            if ["storage", "systemd", "passwd"]
+                .iter()
+                .any(|key| tree.get(key).is_some()) =>
+        {
+            bail!(
+                "{name}: it is a Container Linux Config, or Butane that lacks a variant or a version; {KNOWN}"
+            )
+        }
+        _ => bail!(
+            "{name}: it is not Ignition JSON, and as Butane it lacks a variant or a version; {KNOWN}"
+        ),
+    }
+}
+
+pub fn translate(
+    name: &str,
+    tree: &Node,
+    files_dir: Option<&Path>,
+    strict: bool,
+    last_check: &Check<'_>,
+) -> Result<Config> {
+    let (variant, minor) = header(name, tree)?;
     let problems = Problems::default();
-    let written = Reader { minor, is_butane: true, problems: &problems }.read(tree);
+    let written = Reader {
+        major: 3,
+        minor,
+        is_butane: true,
+        problems: &problems,
+    }
+    .read(tree);
     let top = At::top(&written, &problems);
     checks::run(&top, variant, minor);
 
     // What is generated goes after what was written, so that places in the two agree.
-    let mut config = local::Files { folder: options.files_dir, may_compress: minor > 0 }.embed_all(&top);
-    mount_units::add(&top, &mut config);
-    config["ignition"]["version"] = json!(format!("3.{minor}.0"));
-    validate::config(&At::top(&config, &problems), minor);
-    problems.conclude(&Origin { name, tree: &|| Some(tree.clone()), is_butane: true }, options.strict)?;
-    tidy(&mut config);
-    Ok(config)
+    let files = local::Files {
+        folder: files_dir,
+        may_compress: minor > 0,
+    };
+    let mut config = files.embed_all(&top);
+    trees::add(&files, &top, &mut config.storage);
+    mount_units::add(&top, &mut config.systemd.units);
+    config.ignition.version = Some(format!("3.{minor}.0"));
+    validate::spec3::config(&At::top(&config, &problems), minor);
+    last_check(&config, &problems);
+    let origin = Origin {
+        name,
+        tree: Some(tree),
+        is_butane: true,
+    };
+    problems.conclude(&origin, strict)?;
+    let mut json = config.to_json();
+    tidy(&mut json);
+    Ok(Config::from_json(json))
 }
 
 /// Butane writes no empty list or object, and its keys in order.
 fn tidy(value: &mut Value) {
     match value {
-        Value::Array(items) => {
-            items.retain(|item| !item.is_null());
-            items.iter_mut().for_each(tidy);
-        }
+        Value::Array(items) => items.iter_mut().for_each(tidy),
         Value::Object(fields) => {
             fields.values_mut().for_each(tidy);
             fields.retain(|key, value| {
-                !(value.is_null() || *value == json!([]) || *value == json!({}) || (key == "number" && *value == 0))
+                !(value.is_null()
+                    || *value == json!([])
+                    || *value == json!({})
+                    || (key == Partition::number.name.json && *value == 0))
             });
             fields.sort_keys();
         }

@@ -1,69 +1,118 @@
 //! `with_mount_unit`.
 
-use serde_json::{Value, json};
+use std::collections::{HashMap, HashSet};
 
-use crate::ignition::items;
+use crate::ignition::model::{Config, Filesystem, Part, Section, Storage, Unit};
 use crate::ignition::problems::At;
 
-pub fn add(top: &At<'_>, config: &mut Value) {
-    let storage = top.get("storage");
-    let mut places: std::collections::HashMap<_, _> =
-        top.get("systemd").each("units").iter().enumerate().map(|(place, unit)| (unit.text("name"), place)).collect();
-    for filesystem in storage.each("filesystems").iter().filter(|filesystem| filesystem.is_true("withMountUnit")) {
-        let is_swap = filesystem.text("format") == "swap";
-        filesystem.error_if(!filesystem.has("format"), "format", "a mount unit needs this");
-        filesystem.error_if(!is_swap && !filesystem.has("path"), "path", "a mount unit needs this");
-        let (name, contents) = unit(filesystem, needs_network(&storage, filesystem.text("device")));
-        let units = &mut config["systemd"]["units"];
+pub fn add(top: &At<'_, Config>, units: &mut Vec<Unit>) {
+    let storage = top.get(Config::storage);
+    let names = top.systemd.units.iter().map(|unit| unit.name.as_str());
+    let mut positions: HashMap<_, _> = names.zip(0..).collect();
+    let behind_tang: HashSet<_> = storage
+        .luks
+        .iter()
+        .filter(|volume| !volume.clevis.tang.is_empty())
+        .map(|volume| volume.name.as_str())
+        .collect();
+    for filesystem in storage
+        .each(Storage::filesystems)
+        .iter()
+        .filter(|filesystem| filesystem.with_mount_unit)
+    {
+        let is_swap = filesystem.format == "swap";
+        filesystem.error_if(
+            !filesystem.has(Filesystem::format),
+            Filesystem::format,
+            "a mount unit needs this",
+        );
+        filesystem.error_if(
+            !is_swap && !filesystem.has(Filesystem::path),
+            Filesystem::path,
+            "a mount unit needs this",
+        );
+        let (name, contents) = unit(
+            filesystem,
+            volume_name(filesystem.value.device.as_str())
+                .is_some_and(|name| behind_tang.contains(name)),
+        );
+        let mut unit = Unit::named(&name)
+            .with(Unit::enabled, true)
+            .with(Unit::contents, contents);
         // The user's own unit of that name is merged over this one.
-        let own = places.remove(name.as_str());
-        let mut merged = json!({ "name": name, "enabled": true, "contents": contents });
-        match (own, units.as_array_mut()) {
-            (Some(place), Some(units)) => {
-                crate::ignition::merge::merge(&mut merged, units[place].take());
-                units[place] = merged;
+        match positions.remove(name.as_str()) {
+            Some(position) => {
+                unit.merge(vec![std::mem::take(&mut units[position])]);
+                units[position] = unit;
             }
-            (None, Some(units)) => units.push(merged),
-            (_, None) => *units = json!([merged]),
+            None => units.push(unit),
         }
     }
 }
 
-/// A volume that is unlocked by a Tang server.
-fn needs_network(storage: &At<'_>, device: &str) -> bool {
-    let name = device.strip_prefix("/dev/mapper/").or(device.strip_prefix("/dev/disk/by-id/dm-name-"));
-    items(&storage.value["luks"])
-        .any(|volume| volume["name"].as_str() == name && items(&volume["clevis"]["tang"]).next().is_some())
+fn volume_name(device: &str) -> Option<&str> {
+    device
+        .strip_prefix("/dev/mapper/")
+        .or(device.strip_prefix("/dev/disk/by-id/dm-name-"))
 }
 
-fn unit(filesystem: &At<'_>, needs_network: bool) -> (String, String) {
-    let (device, path, format) = (filesystem.text("device"), filesystem.text("path"), filesystem.text("format"));
-    let options: Vec<_> = items(&filesystem.value["mountOptions"])
-        .filter_map(Value::as_str)
+fn unit(filesystem: &At<'_, Filesystem>, needs_network: bool) -> (String, String) {
+    let (device, path, format) = (
+        filesystem.value.device.as_str(),
+        filesystem.value.path.as_str(),
+        filesystem.value.format.as_str(),
+    );
+    let options: Vec<_> = filesystem
+        .mount_options
+        .iter()
+        .map(String::as_str)
         .chain(needs_network.then_some("_netdev"))
         .collect();
-    let has_line_break = options.iter().chain([&device, &path]).any(|text| text.contains(['\n', '\r']));
+    let has_line_break = options
+        .iter()
+        .chain([&device, &path])
+        .any(|text| text.contains(['\n', '\r']));
     filesystem.error_if(
         has_line_break,
-        "withMountUnit",
+        Filesystem::with_mount_unit,
         "a line break in the device, path or options cannot go into a unit",
     );
     // systemd would expand a percent sign.
     let setting = |key: &str, value: &str| format!("{key}={}\n", value.replace('%', "%%"));
-    let options = if options.is_empty() { String::new() } else { setting("Options", &options.join(",")) };
+    let options = if options.is_empty() {
+        String::new()
+    } else {
+        setting("Options", &options.join(","))
+    };
     let (name, body, target) = if format == "swap" {
-        (format!("{}.swap", escape(device)), format!("[Swap]\n{}", setting("What", device)), "swap")
+        (
+            format!("{}.swap", escape(device)),
+            format!("[Swap]\n{}", setting("What", device)),
+            "swap",
+        )
     } else {
         let check = format!("systemd-fsck@{}.service", escape(device));
-        let mount = [setting("Where", path), setting("What", device), setting("Type", format)].concat();
-        let target = if needs_network { "remote-fs" } else { "local-fs" };
+        let mount = [
+            setting("Where", path),
+            setting("What", device),
+            setting("Type", format),
+        ]
+        .concat();
+        let target = if needs_network {
+            "remote-fs"
+        } else {
+            "local-fs"
+        };
         (
             format!("{}.mount", escape(path)),
             format!("[Unit]\nRequires={check}\nAfter={check}\n\n[Mount]\n{mount}"),
             target,
         )
     };
-    (name, format!("# Generated by Butane\n{body}{options}\n[Install]\nRequiredBy={target}.target"))
+    (
+        name,
+        format!("# Generated by Butane\n{body}{options}\n[Install]\nRequiredBy={target}.target"),
+    )
 }
 
 /// As `systemd-escape --path` does.
@@ -74,5 +123,13 @@ fn escape(path: &str) -> String {
         _ if byte.is_ascii_alphanumeric() || b":_".contains(&byte) => char::from(byte).to_string(),
         _ => format!("\\x{byte:02x}"),
     };
-    if path == "/" { "-".to_owned() } else { path.trim_matches('/').bytes().enumerate().map(letter).collect() }
+    if path == "/" {
+        "-".to_owned()
+    } else {
+        path.trim_matches('/')
+            .bytes()
+            .enumerate()
+            .map(letter)
+            .collect()
+    }
 }

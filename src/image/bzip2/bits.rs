@@ -11,7 +11,12 @@ pub struct BitReader<'a> {
 
 impl<'a> BitReader<'a> {
     pub fn new(bytes: &'a [u8]) -> Self {
-        Self { bytes, next_byte: 0, window: 0, available: 0 }
+        Self {
+            bytes,
+            next_byte: 0,
+            window: 0,
+            available: 0,
+        }
     }
 
     /// Makes at least 56 bits available.

@@ -1,11 +1,13 @@
 //! Decodes one block: its header, then each stage in turn.
 
 use super::bits::BitReader;
+use super::buffers::{SYMBOL_SLOTS, zeroed};
 use super::bwt::Unsorter;
+use super::fault::Fault;
 use super::huffman::Coding;
+use super::mtf;
 use super::runs::Block;
 use super::split::{Cut, MARKER_BITS};
-use super::{Fault, SYMBOL_SLOTS, mtf, zeroed};
 
 pub struct BlockDecoder {
     coding: Coding,
@@ -26,7 +28,12 @@ struct Header {
 
 impl BlockDecoder {
     pub fn new() -> Self {
-        Self { coding: Coding::new(), symbols: zeroed(), dirty: 0, unsorter: Unsorter::new() }
+        Self {
+            coding: Coding::new(),
+            symbols: zeroed(),
+            dirty: 0,
+            unsorter: Unsorter::new(),
+        }
     }
 
     pub fn decode(&mut self, cut: &Cut, block: &mut Block) -> Result<(), Fault> {
@@ -38,13 +45,19 @@ impl BlockDecoder {
         }
         let (header, count) = ranks?;
         if reader.position() < cut.bits {
-            return Err(Fault::Invalid("a block is followed by stray bits, or by a cut-off marker"));
+            return Err(Fault::Invalid(
+                "a block is followed by stray bits, or by a cut-off marker",
+            ));
         }
         if header.origin >= count {
             return Err(Fault::Invalid("a block's origin lies outside it"));
         }
-        mtf::undo(&header.alphabet, &mut self.symbols[..count.next_multiple_of(mtf::BATCH)]);
-        self.unsorter.undo(&mut self.symbols[..count], header.origin);
+        undo_mtf(
+            &header.alphabet,
+            &mut self.symbols[..count.next_multiple_of(mtf::BATCH)],
+        );
+        self.unsorter
+            .undo(&mut self.symbols[..count], header.origin);
         block.fill_from(&self.symbols[..count])?;
         if block.crc != header.crc {
             return Err(Fault::Invalid("a block's checksum is wrong"));
@@ -68,10 +81,17 @@ impl Header {
         reader.read(MARKER_BITS);
         let crc = reader.read(32) as u32;
         if reader.flag() {
-            return Err(Fault::Invalid("a block is marked as randomised, which no bzip2 has written since 1999"));
+            return Err(Fault::Invalid(
+                "a block is marked as randomised, which no bzip2 has written since 1999",
+            ));
         }
         let origin = reader.read(24) as usize;
-        let mut header = Self { crc, origin, alphabet: [0; 256], alphabet_len: 0 };
+        let mut header = Self {
+            crc,
+            origin,
+            alphabet: [0; 256],
+            alphabet_len: 0,
+        };
         let rows = reader.read(16);
         for row in (0..16u8).filter(|row| rows & (0x8000 >> row) != 0) {
             let columns = reader.read(16);
@@ -85,4 +105,13 @@ impl Header {
         }
         Ok(header)
     }
+}
+
+/// As `mtf::undo_portably`, but in vectors where the processor has them.
+pub fn undo_mtf(alphabet: &[u8; 256], symbols: &mut [u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if super::kernels::undo_mtf(alphabet, symbols) {
+        return;
+    }
+    mtf::undo_portably(alphabet, symbols);
 }

@@ -4,7 +4,7 @@
 //! following it alone waits on memory at every byte. Instead the chain is entered at evenly spaced
 //! rows, many stretches are followed side by side, and the stretches are then put in order.
 
-use super::{MAX_SYMBOLS, SYMBOL_SLOTS, zeroed};
+use super::buffers::{MAX_SYMBOLS, SYMBOL_SLOTS, zeroed};
 use crate::sys::huge_pages::HugePages;
 
 const LANES: usize = 48;
@@ -32,7 +32,11 @@ pub struct Unsorter {
 
 impl Unsorter {
     pub fn new() -> Self {
-        Self { rows: HugePages::new(), scratch: zeroed(), stretches: Vec::new() }
+        Self {
+            rows: HugePages::new(),
+            scratch: zeroed(),
+            stretches: Vec::new(),
+        }
     }
 
     /// Replaces the sorted bytes by the text. `origin` must lie inside them.
@@ -43,7 +47,11 @@ impl Unsorter {
         let mut unfilled = bytes.len();
         let mut next = origin / SPACING;
         while unfilled > 0 {
-            let Stretch { start, end, previous } = self.stretches[next];
+            let Stretch {
+                start,
+                end,
+                previous,
+            } = self.stretches[next];
             let count = (end - start).min(unfilled);
             bytes[unfilled - count..unfilled].copy_from_slice(&self.scratch[end - count..end]);
             unfilled -= count;
@@ -66,13 +74,18 @@ impl Unsorter {
         })
     }
 
-    /// Fills `stretches`. Links lead backwards through the text, so the scratch space fills downwards.
+    /// Fills `stretches`. Links lead backwards through the text, so the scratch space fills
+    /// downwards.
     #[inline(never)]
     fn follow(&mut self, first_rows: &[u32; 256], len: usize, origin: usize) {
-        let (rows, scratch, stretches) = (&*self.rows.words(), &mut *self.scratch, &mut self.stretches);
+        let (rows, scratch, stretches) =
+            (&*self.rows.words(), &mut *self.scratch, &mut self.stretches);
         let step = |row: usize| {
             let entry = rows[row % SYMBOL_SLOTS];
-            (entry as u8, (first_rows[entry as usize % 256] + (entry >> 8)) as usize)
+            (
+                entry as u8,
+                (first_rows[entry as usize % 256] + (entry >> 8)) as usize,
+            )
         };
         let phase = origin % SPACING;
         let head_row = |stretch: usize| stretch * SPACING + phase;
@@ -131,7 +144,11 @@ impl Unsorter {
                     break;
                 }
             }
-            stretches[stretch] = Stretch { start: at, end, previous: row / SPACING };
+            stretches[stretch] = Stretch {
+                start: at,
+                end,
+                previous: row / SPACING,
+            };
         }
     }
 }

@@ -3,7 +3,8 @@
 use std::hint::select_unpredictable;
 
 use super::bits::BitReader;
-use super::{Fault, MAX_SYMBOLS, SYMBOL_SLOTS};
+use super::buffers::{MAX_SYMBOLS, SYMBOL_SLOTS};
+use super::fault::Fault;
 
 const MAX_CODE_BITS: u32 = 20;
 const QUICK_BITS: u32 = 10;
@@ -25,13 +26,21 @@ struct Table {
 }
 
 impl Table {
-    const EMPTY: Self = Self { quick_lengths: [0; _], quick_symbols: [0; _], counts: [0; _], sorted: [0; _] };
+    const EMPTY: Self = Self {
+        quick_lengths: [0; _],
+        quick_symbols: [0; _],
+        counts: [0; _],
+        sorted: [0; _],
+    };
 
     /// Encoders pad with tables that they never select, so an impossible one is no fault until
     /// it is used. It is left empty, and then decodes nothing.
     fn build(&mut self, lengths: &[u8]) {
         *self = Self::EMPTY;
-        let space: u64 = lengths.iter().map(|&length| 1 << (MAX_CODE_BITS - u32::from(length))).sum();
+        let space: u64 = lengths
+            .iter()
+            .map(|&length| 1 << (MAX_CODE_BITS - u32::from(length)))
+            .sum();
         if space > 1 << MAX_CODE_BITS {
             return;
         }
@@ -79,7 +88,11 @@ pub struct Coding {
 
 impl Coding {
     pub fn new() -> Self {
-        Self { tables: Box::new([Table::EMPTY; _]), selectors: Vec::new(), end_symbol: 0 }
+        Self {
+            tables: Box::new([Table::EMPTY; _]),
+            selectors: Vec::new(),
+            end_symbol: 0,
+        }
     }
 
     pub fn read(&mut self, reader: &mut BitReader<'_>, byte_values: usize) -> Result<(), Fault> {
@@ -114,7 +127,11 @@ impl Coding {
                     if !reader.flag() {
                         break;
                     }
-                    length = if reader.flag() { length - 1 } else { length + 1 };
+                    length = if reader.flag() {
+                        length - 1
+                    } else {
+                        length + 1
+                    };
                 }
                 *slot = length as u8;
             }
@@ -126,7 +143,11 @@ impl Coding {
     /// Writes one rank for each byte of the block and returns their number. `ranks` must be all
     /// zeros: a run repeats the byte at rank zero, so it is written by stepping over it.
     #[inline(never)]
-    pub fn decode(&self, reader: &mut BitReader<'_>, ranks: &mut [u8; SYMBOL_SLOTS]) -> Result<usize, Fault> {
+    pub fn decode(
+        &self,
+        reader: &mut BitReader<'_>,
+        ranks: &mut [u8; SYMBOL_SLOTS],
+    ) -> Result<usize, Fault> {
         const TOO_MANY: Fault = Fault::Invalid("a block has too many symbols");
         // A local copy stays in registers.
         let mut bits = *reader;
@@ -139,7 +160,10 @@ impl Coding {
                     bits.refill();
                     for _ in 0..SYMBOLS_PER_REFILL {
                         let next = bits.peek(QUICK_BITS) as usize;
-                        let (length, mut symbol) = (table.quick_lengths[next], usize::from(table.quick_symbols[next]));
+                        let (length, mut symbol) = (
+                            table.quick_lengths[next],
+                            usize::from(table.quick_symbols[next]),
+                        );
                         bits.skip(length.into());
                         if length == 0 {
                             bits.refill();
@@ -166,6 +190,12 @@ impl Coding {
             Err(Fault::Invalid("a block has too few selectors"))
         };
         *reader = bits;
-        outcome.and_then(|count| if count > MAX_SYMBOLS { Err(TOO_MANY) } else { Ok(count) })
+        outcome.and_then(|count| {
+            if count > MAX_SYMBOLS {
+                Err(TOO_MANY)
+            } else {
+                Ok(count)
+            }
+        })
     }
 }

@@ -1,4 +1,4 @@
-//! AVX2 forms of the three inner steps in `mtf`, chosen at run time and tested against their twins there.
+//! AVX2 forms of the three inner steps in `mtf`, chosen at run time and tested against those.
 #![allow(unsafe_code)]
 
 use std::arch::x86_64::*;
@@ -72,7 +72,8 @@ fn undo_mtf_avx2(alphabet: &[u8; 256], symbols: &mut [u8]) {
 #[target_feature(enable = "avx2")]
 fn load<T>(items: &[T]) -> __m256i {
     assert!(size_of_val(items) >= 32);
-    // SAFETY: the slice holds 32 bytes, of integers at every call, and the load takes any alignment.
+    // SAFETY: the slice holds 32 bytes, of integers at every call, and the load takes any
+    // alignment.
     unsafe { _mm256_loadu_si256(items.as_ptr().cast()) }
 }
 
@@ -97,7 +98,10 @@ fn locate(thresholds: &Thresholds) -> Located {
     look_back::<3>(&mut slots, thresholds);
     let mut repeats = 0;
     for half in 0..2 {
-        let from_top = _mm256_adds_epu8(narrow(slots[2 * half], slots[2 * half + 1]), _mm256_set1_epi8(BATCH as i8));
+        let from_top = _mm256_adds_epu8(
+            narrow(slots[2 * half], slots[2 * half + 1]),
+            _mm256_set1_epi8(BATCH as i8),
+        );
         repeats |= u64::from(!_mm256_movemask_epi8(from_top) as u32) << (32 * half);
     }
     // SAFETY: both types are 128 bytes of plain integers.
@@ -106,8 +110,12 @@ fn locate(thresholds: &Thresholds) -> Located {
     for &slot in std::hint::black_box(&slots) {
         holes = _mm256_or_si256(holes, load(&HOLE_BITS.0[slot as usize % SLOTS]));
     }
-    // SAFETY: both types are 32 bytes of plain integers.
-    Located { slots, repeats, holes: unsafe { transmute::<__m256i, [u8; 32]>(holes) } }
+    Located {
+        slots,
+        repeats,
+        // SAFETY: both types are 32 bytes of plain integers.
+        holes: unsafe { transmute::<__m256i, [u8; 32]>(holes) },
+    }
 }
 
 /// Goes back sixteen more steps, for the groups from `FIRST` on.
@@ -122,24 +130,38 @@ fn look_back<const FIRST: usize>(slots: &mut [__m256i; BATCH / LANES], threshold
     }
 }
 
-/// A shuffle picks from sixteen bytes by a place's low bits. Its high bits then choose among the shuffles.
+/// A shuffle picks from sixteen bytes by a place's low bits. Its high bits then choose among the
+/// shuffles.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn fetch(list: &Slots, slots: &[i16; BATCH]) -> [u8; BATCH] {
     let mut bytes = [_mm256_setzero_si256(); 2];
     for (half, bytes) in bytes.iter_mut().enumerate() {
-        let place = |group: usize| _mm256_sub_epi16(load(&slots[group * LANES..]), _mm256_set1_epi16(BATCH as i16));
+        let place = |group: usize| {
+            _mm256_sub_epi16(
+                load(&slots[group * LANES..]),
+                _mm256_set1_epi16(BATCH as i16),
+            )
+        };
         let places = narrow(place(2 * half), place(2 * half + 1));
         let low_bits = _mm256_and_si256(places, _mm256_set1_epi8(15));
         let row = |row: usize| {
             _mm256_shuffle_epi8(
-                _mm256_broadcastsi128_si256(_mm256_castsi256_si128(load(&list[BATCH + 16 * row..]))),
+                _mm256_broadcastsi128_si256(_mm256_castsi256_si128(load(
+                    &list[BATCH + 16 * row..],
+                ))),
                 low_bits,
             )
         };
-        let two = |first: usize| _mm256_blendv_epi8(row(first), row(first + 1), _mm256_slli_epi16::<3>(places));
-        let four = |first: usize| _mm256_blendv_epi8(two(first), two(first + 2), _mm256_slli_epi16::<2>(places));
-        let eight = |first: usize| _mm256_blendv_epi8(four(first), four(first + 4), _mm256_slli_epi16::<1>(places));
+        let two = |first: usize| {
+            _mm256_blendv_epi8(row(first), row(first + 1), _mm256_slli_epi16::<3>(places))
+        };
+        let four = |first: usize| {
+            _mm256_blendv_epi8(two(first), two(first + 2), _mm256_slli_epi16::<2>(places))
+        };
+        let eight = |first: usize| {
+            _mm256_blendv_epi8(four(first), four(first + 4), _mm256_slli_epi16::<1>(places))
+        };
         *bytes = _mm256_blendv_epi8(eight(0), eight(8), places);
     }
     // SAFETY: both types are 64 bytes of plain integers.
@@ -150,7 +172,12 @@ fn fetch(list: &Slots, slots: &[i16; BATCH]) -> [u8; BATCH] {
 #[target_feature(enable = "avx2")]
 fn close_holes(list: &Slots, holes: &Holes, next_list: &mut Slots) {
     let mut next = BATCH;
-    for (bytes, &holes) in list.as_chunks::<8>().0.iter().zip(std::hint::black_box(holes)) {
+    for (bytes, &holes) in list
+        .as_chunks::<8>()
+        .0
+        .iter()
+        .zip(std::hint::black_box(holes))
+    {
         let shuffle = _mm_cvtsi64_si128(GATHER.0[usize::from(holes)] as i64);
         let kept = _mm_shuffle_epi8(_mm_cvtsi64_si128(i64::from_le_bytes(*bytes)), shuffle);
         next_list[next % SLOTS..][..8].copy_from_slice(&_mm_cvtsi128_si64(kept).to_le_bytes());

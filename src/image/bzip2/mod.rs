@@ -1,4 +1,4 @@
-//! A parallel bzip2 decoder.
+//! A parallel bzip2 decoder. The entry point is `decode`; it reads a stream and opens no file.
 //!
 //! One thread cuts the input at every block marker, workers decode the cuts, and the caller's
 //! thread puts the results back in order. A marker can also occur by chance inside a block; the
@@ -6,7 +6,9 @@
 
 mod bits;
 mod block;
+mod buffers;
 mod bwt;
+mod fault;
 mod huffman;
 #[cfg(target_arch = "x86_64")]
 mod kernels;
@@ -23,27 +25,18 @@ use std::thread;
 use anyhow::{Context, Result};
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 
-use super::piece::{Damaged, Sink};
+use super::piece::Sink;
 use block::BlockDecoder;
+use fault::{Fault, damaged, describe};
 use runs::Block;
 use split::{Cut, Kind, Splitter};
 
 /// Resident memory that each worker adds, with its share of the blocks in flight.
 pub const BYTES_PER_WORKER: u64 = 10 << 20;
 
-/// The most symbols in a block, at level 9.
-const MAX_SYMBOLS: usize = 900_000;
-/// Buffers indexed by symbol have a power-of-two size, so that a mask replaces the bounds check.
-const SYMBOL_SLOTS: usize = 1 << 20;
-/// Chance puts a marker in one block in 20 million. A limit keeps crafted input from going quadratic.
+/// Chance puts a marker in one block in 20 million. A limit keeps crafted input from going
+/// quadratic.
 const MAX_FALSE_MARKERS: usize = 16;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Fault {
-    /// The bits ran out, so the marker that ended the cut may have been a false one.
-    OutOfBits,
-    Invalid(&'static str),
-}
 
 /// A cut and what became of it. Its buffers are reused, because musl's allocator is slow.
 #[derive(Default)]
@@ -68,9 +61,17 @@ pub fn decode(input: &mut (dyn Read + Send), workers: usize, sink: &mut Sink<'_>
         }
         thread::Builder::new()
             .name("read".into())
-            .spawn_scoped(scope, move || hand_out(input, &spare_rx, &work_tx, &order_tx))
+            .spawn_scoped(scope, move || {
+                hand_out(input, &spare_rx, &work_tx, &order_tx)
+            })
             .context("starting the reader thread")?;
-        Assembler { order: order_rx, spare: spare_tx, repeating: None, second_try: None }.run(sink)
+        Assembler {
+            order: order_rx,
+            spare: spare_tx,
+            repeating: None,
+            second_try: None,
+        }
+        .run(sink)
     })
 }
 
@@ -184,27 +185,12 @@ impl Assembler {
             return Ok(job);
         }
         job.cut.repeats -= 1;
-        let copy = Job { cut: job.cut.clone(), block: job.block.clone(), fault: job.fault };
+        let copy = Job {
+            cut: job.cut.clone(),
+            block: job.block.clone(),
+            fault: job.fault,
+        };
         self.repeating = Some(job);
         Ok(copy)
-    }
-}
-
-fn describe(fault: Fault) -> anyhow::Error {
-    match fault {
-        Fault::OutOfBits => damaged("it ends early, as a truncated file does"),
-        Fault::Invalid(reason) => damaged(reason),
-    }
-}
-
-fn damaged(reason: &str) -> anyhow::Error {
-    Damaged(format!("bzip2: {reason}")).into()
-}
-
-/// A zeroed array on the heap, whose pages become resident only when they are used.
-fn zeroed<T: Clone + Default, const N: usize>() -> Box<[T; N]> {
-    match vec![T::default(); N].into_boxed_slice().try_into() {
-        Ok(array) => array,
-        Err(_) => unreachable!("the vector has N elements"),
     }
 }

@@ -31,14 +31,6 @@ pub struct Located {
 }
 
 /// Replaces each rank by its byte. The length must be a multiple of `BATCH`.
-pub fn undo(alphabet: &[u8; 256], symbols: &mut [u8]) {
-    #[cfg(target_arch = "x86_64")]
-    if super::kernels::undo_mtf(alphabet, symbols) {
-        return;
-    }
-    undo_portably(alphabet, symbols);
-}
-
 pub fn undo_portably(alphabet: &[u8; 256], symbols: &mut [u8]) {
     undo_with(alphabet, symbols, locate, fetch, close_holes);
 }
@@ -55,7 +47,11 @@ pub fn undo_with(
     list[BATCH..USED_SLOTS].copy_from_slice(alphabet);
     let free_slots: [i16; BATCH] = std::array::from_fn(|step| (BATCH - 1 - step) as i16);
     let mut thresholds = [[i16::MAX; 2 * BATCH]; GROUP];
-    let mut located = [Located { slots: [0; _], repeats: 0, holes: [0; _] }; GROUP];
+    let mut located = [Located {
+        slots: [0; _],
+        repeats: 0,
+        holes: [0; _],
+    }; GROUP];
     for group in symbols.as_chunks_mut::<BATCH>().0.chunks_mut(GROUP) {
         if group.as_flattened().iter().fold(0, |any, rank| any | rank) == 0 {
             group.fill([list[BATCH]; BATCH]);
@@ -79,7 +75,12 @@ pub fn undo_with(
                 refilled |= 1 << slot;
                 repeats &= repeats - 1;
             }
-            for (slots, bytes) in list.as_chunks_mut().0.iter_mut().zip(batch.as_chunks().0.iter().rev()) {
+            for (slots, bytes) in list
+                .as_chunks_mut()
+                .0
+                .iter_mut()
+                .zip(batch.as_chunks().0.iter().rev())
+            {
                 *slots = u64::from_be_bytes(*bytes).to_le_bytes();
             }
             let mut holes: Holes = [0; _];
@@ -95,11 +96,18 @@ pub fn undo_with(
 fn locate(thresholds: &Thresholds) -> Located {
     let mut slots: [i16; BATCH] = std::array::from_fn(|step| thresholds[BATCH + step] + 1);
     for distance in 1..BATCH {
-        for (slot, &threshold) in slots.iter_mut().zip(&thresholds[BATCH - distance..][..BATCH]) {
+        for (slot, &threshold) in slots
+            .iter_mut()
+            .zip(&thresholds[BATCH - distance..][..BATCH])
+        {
             *slot += i16::from(*slot > threshold);
         }
     }
-    let mut located = Located { slots, repeats: 0, holes: [0; _] };
+    let mut located = Located {
+        slots,
+        repeats: 0,
+        holes: [0; _],
+    };
     for (step, slot) in slots.into_iter().enumerate() {
         let (is_repeat, place) = (slot < BATCH as i16, (slot - BATCH as i16) as u8);
         located.repeats |= u64::from(is_repeat) << step;

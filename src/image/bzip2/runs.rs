@@ -3,7 +3,7 @@
 
 use crc_fast::{CrcAlgorithm, Digest};
 
-use super::Fault;
+use super::fault::Fault;
 use crate::image::piece::Piece;
 
 /// Shorter runs are cheaper written out, and cannot make a block more than three times as large.
@@ -33,7 +33,9 @@ impl Block {
         self.runs.clear();
         self.symbols = coded.len();
         while let Some(start) = find_four_equal(coded) {
-            let more = coded.get(start + 4).ok_or(Fault::Invalid("a run has no length"))?;
+            let more = coded
+                .get(start + 4)
+                .ok_or(Fault::Invalid("a run has no length"))?;
             self.bytes.extend_from_slice(&coded[..start]);
             self.push_run(coded[start], 4 + usize::from(*more));
             coded = &coded[start + 5..];
@@ -46,8 +48,14 @@ impl Block {
     fn push_run(&mut self, byte: u8, len: usize) {
         let after = self.bytes.len();
         match self.runs.last_mut() {
-            Some(last) if last.after as usize == after && last.byte == byte => last.len += len as u32,
-            _ if len >= MIN_KEPT_RUN => self.runs.push(Run { after: after as u32, len: len as u32, byte }),
+            Some(last) if last.after as usize == after && last.byte == byte => {
+                last.len += len as u32
+            }
+            _ if len >= MIN_KEPT_RUN => self.runs.push(Run {
+                after: after as u32,
+                len: len as u32,
+                byte,
+            }),
             _ => {
                 self.bytes.extend_from_slice(&[byte; MIN_KEPT_RUN]);
                 self.bytes.truncate(after + len);
@@ -61,9 +69,17 @@ impl Block {
         let with_runs = self.runs.iter().flat_map(move |run| {
             let before = &self.bytes[done..run.after as usize];
             done = run.after as usize;
-            [Piece::Bytes(before), Piece::Run { byte: run.byte, len: run.len.into() }]
+            [
+                Piece::Bytes(before),
+                Piece::Run {
+                    byte: run.byte,
+                    len: run.len.into(),
+                },
+            ]
         });
-        with_runs.chain([Piece::Bytes(tail)]).filter(|piece| piece.len() > 0)
+        with_runs
+            .chain([Piece::Bytes(tail)])
+            .filter(|piece| piece.len() > 0)
     }
 
     fn checksum(&self) -> u32 {
@@ -92,13 +108,18 @@ fn find_four_equal(bytes: &[u8]) -> Option<usize> {
     let mut start = 0;
     // Written so that the compiler tries all the places in a stride at once.
     while let Some(window) = bytes[start..].first_chunk::<{ STRIDE + 3 }>() {
-        let differences =
-            |at: usize| (window[at] ^ window[at + 1]) | (window[at] ^ window[at + 2]) | (window[at] ^ window[at + 3]);
+        let differences = |at: usize| {
+            (window[at] ^ window[at + 1])
+                | (window[at] ^ window[at + 2])
+                | (window[at] ^ window[at + 3])
+        };
         if (0..STRIDE).fold(false, |any, at| any | (differences(at) == 0)) {
             break;
         }
         start += STRIDE;
     }
-    let found = bytes[start..].array_windows().position(|[a, b, c, d]| (a ^ b) | (a ^ c) | (a ^ d) == 0);
+    let found = bytes[start..]
+        .array_windows()
+        .position(|[a, b, c, d]| (a ^ b) | (a ^ c) | (a ^ d) == 0);
     found.map(|offset| start + offset)
 }

@@ -5,7 +5,7 @@ use std::io::Read;
 use anyhow::Result;
 
 use super::bits::{BitReader, word_at};
-use super::{Fault, describe};
+use super::fault::{Fault, describe};
 
 pub const MARKER_BITS: u32 = 48;
 pub const BLOCK_MARKER: u64 = 0x3141_5926_5359;
@@ -74,15 +74,23 @@ impl Cut {
                 reader.flag();
             }
             if self.is_last && reader.position() == self.bits {
-                return Ok(Joint { stream_crc, next_level: None });
+                return Ok(Joint {
+                    stream_crc,
+                    next_level: None,
+                });
             }
         }
         match (reader.read(32) as u32).to_be_bytes() {
             _ if reader.position() > self.bits => Err(Fault::OutOfBits),
             [b'B', b'Z', b'h', level @ b'1'..=b'9'] if reader.position() == self.bits => {
-                Ok(Joint { stream_crc, next_level: Some(usize::from(level - b'0')) })
+                Ok(Joint {
+                    stream_crc,
+                    next_level: Some(usize::from(level - b'0')),
+                })
             }
-            _ => Err(Fault::Invalid("there are stray bytes where a stream should start or the file should end")),
+            _ => Err(Fault::Invalid(
+                "there are stray bytes where a stream should start or the file should end",
+            )),
         }
     }
 
@@ -123,7 +131,16 @@ pub struct Splitter<'a> {
 impl<'a> Splitter<'a> {
     pub fn new(input: &'a mut (dyn Read + Send)) -> Self {
         let window = vec![0; MAX_CUT_BYTES + 2 * READ_BYTES];
-        Self { input, window, filled: 0, at_end: false, scanned: 0, start: 0, kind: Kind::Start, ahead: None }
+        Self {
+            input,
+            window,
+            filled: 0,
+            at_end: false,
+            scanned: 0,
+            start: 0,
+            kind: Kind::Start,
+            ahead: None,
+        }
     }
 
     /// Fills `cut` with the next one. Not to be called again after the last.
@@ -132,7 +149,8 @@ impl<'a> Splitter<'a> {
             Some(ahead) => *cut = ahead,
             None => self.cut_into(cut)?,
         }
-        let may_repeat = cut.kind == Kind::Block && !cut.is_last && cut.bytes.len() <= MAX_REPEATED_BYTES;
+        let may_repeat =
+            cut.kind == Kind::Block && !cut.is_last && cut.bytes.len() <= MAX_REPEATED_BYTES;
         let mut next = Cut::default();
         while may_repeat && cut.repeats < MAX_REPEATS {
             self.cut_into(&mut next)?;
@@ -164,7 +182,9 @@ impl<'a> Splitter<'a> {
         let shift = 8 - cut.phase as u16;
         let pairs = source.iter().zip(&source[1..]);
         cut.bytes.clear();
-        cut.bytes.extend(pairs.map(|(&high, &low)| ((u16::from(high) << 8 | u16::from(low)) >> shift) as u8));
+        cut.bytes.extend(
+            pairs.map(|(&high, &low)| ((u16::from(high) << 8 | u16::from(low)) >> shift) as u8),
+        );
         if let Some(last) = cut.bytes.last_mut() {
             *last &= 0xff << (cut.bits.wrapping_neg() % 8);
         }
@@ -177,7 +197,11 @@ impl<'a> Splitter<'a> {
     fn find_marker(&mut self) -> Option<(usize, Kind)> {
         let window = &self.window[..self.filled];
         // Checking a pair takes the six bytes after it, unless there are no more to come.
-        let scannable = if self.at_end { window.len() } else { window.len().saturating_sub(8) };
+        let scannable = if self.at_end {
+            window.len()
+        } else {
+            window.len().saturating_sub(8)
+        };
         loop {
             let (quads, _) = window.get(self.scanned..scannable)?.as_chunks::<4>();
             let hit = quads.iter().position(|quad| {
@@ -212,7 +236,9 @@ impl<'a> Splitter<'a> {
         if self.filled > MAX_CUT_BYTES {
             return Err(describe(TOO_LONG));
         }
-        let count = self.input.read(&mut self.window[self.filled..][..READ_BYTES])?;
+        let count = self
+            .input
+            .read(&mut self.window[self.filled..][..READ_BYTES])?;
         self.filled += count;
         self.at_end = count == 0;
         Ok(())

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{config_map, metadata, role, workload};
+use super::objects::{config_map, metadata, role, workload};
 use crate::kube::control_plane::ControlPlane;
 use crate::kube::labels::CONTROLLER_TAINT;
 use crate::kube::names;
@@ -25,7 +25,11 @@ pub fn objects(plane: &ControlPlane) -> Vec<Value> {
         "apiVersion": "v1",
         "kind": "Service",
         "metadata": metadata(NAME),
-        "spec": { "selector": { "k8s-app": NAME }, "clusterIP": names::host_in(plane.service_cidr, 10), "ports": ports("port") },
+        "spec": {
+            "selector": { "k8s-app": NAME },
+            "clusterIP": names::host_in(plane.service_cidr, 10),
+            "ports": ports("port"),
+        },
     });
     vec![
         rights,
@@ -38,8 +42,15 @@ pub fn objects(plane: &ControlPlane) -> Vec<Value> {
 }
 
 fn ports(key: &str) -> Value {
-    let ports = [("dns", 53, "UDP"), ("dns-tcp", 53, "TCP"), ("metrics", 9153, "TCP")];
-    ports.iter().map(|(name, number, protocol)| json!({ "name": name, key: number, "protocol": protocol })).collect()
+    let ports = [
+        ("dns", 53, "UDP"),
+        ("dns-tcp", 53, "TCP"),
+        ("metrics", 9153, "TCP"),
+    ];
+    ports
+        .iter()
+        .map(|(name, number, protocol)| json!({ "name": name, key: number, "protocol": protocol }))
+        .collect()
 }
 
 /// `domain` has been checked to be a DNS name.
@@ -67,20 +78,37 @@ fn corefile(domain: &str) -> String {
 }
 
 fn pod(plane: &ControlPlane) -> Value {
-    let apart =
-        json!({ "labelSelector": { "matchLabels": { "k8s-app": NAME } }, "topologyKey": "kubernetes.io/hostname" });
+    let apart = json!({
+        "labelSelector": { "matchLabels": { "k8s-app": NAME } },
+        "topologyKey": "kubernetes.io/hostname",
+    });
     json!({
         "priorityClassName": "system-cluster-critical",
         "dnsPolicy": "Default",
         "tolerations": [{ "key": CONTROLLER_TAINT, "operator": "Exists" }],
-        "affinity": { "podAntiAffinity": { "preferredDuringSchedulingIgnoredDuringExecution": [{ "weight": 100, "podAffinityTerm": apart }] } },
+        "affinity": {
+            "podAntiAffinity": {
+                "preferredDuringSchedulingIgnoredDuringExecution": [{
+                    "weight": 100,
+                    "podAffinityTerm": apart,
+                }],
+            },
+        },
         "containers": [{
             "name": NAME,
             "image": plane.images[NAME],
             "args": ["-conf", "/etc/coredns/Corefile"],
             "ports": ports("containerPort"),
-            "resources": { "requests": { "cpu": "100m", "memory": "70Mi" }, "limits": { "memory": "170Mi" } },
-            "livenessProbe": { "httpGet": { "path": "/health", "port": 8080 }, "initialDelaySeconds": 60, "timeoutSeconds": 5, "failureThreshold": 5 },
+            "resources": {
+                "requests": { "cpu": "100m", "memory": "70Mi" },
+                "limits": { "memory": "170Mi" },
+            },
+            "livenessProbe": {
+                "httpGet": { "path": "/health", "port": 8080 },
+                "initialDelaySeconds": 60,
+                "timeoutSeconds": 5,
+                "failureThreshold": 5,
+            },
             "readinessProbe": { "httpGet": { "path": "/ready", "port": 8181 } },
             "securityContext": {
                 "allowPrivilegeEscalation": false,

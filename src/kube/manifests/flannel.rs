@@ -2,15 +2,17 @@
 
 use serde_json::{Value, json};
 
-use super::{config_map, field_variable, node_agent, role, workload};
+use super::objects::{config_map, field_variable, node_agent, role, workload};
 use crate::kube::control_plane::ControlPlane;
 
 const NAME: &str = "flannel";
 const CONFIG: &str = "flannel-config";
 
-/// The image's own script would replace the node's plugins with its older ones, so it is left only the config.
-const INSTALL: &str = "for plugin in /opt/cni/bin/*; do [ -e /host$plugin ] || { cp $plugin /host$plugin.new; mv /host$plugin.new /host$plugin; }; done; \
-    CNI_BIN_DIR=/nowhere exec /install-cni.sh";
+/// The image's own script would replace the node's plugins with its older ones, so it is left only
+/// the config.
+const INSTALL: &str = "for plugin in /opt/cni/bin/*; do [ -e /host$plugin ] || { cp $plugin \
+    /host$plugin.new; mv /host$plugin.new /host$plugin; }; done; CNI_BIN_DIR=/nowhere exec \
+    /install-cni.sh";
 
 pub fn objects(plane: &ControlPlane) -> Vec<Value> {
     let plugins = json!({
@@ -22,13 +24,22 @@ pub fn objects(plane: &ControlPlane) -> Vec<Value> {
         ],
     });
     let network = json!({ "Network": plane.pod_cidr.to_string(), "Backend": { "Type": "vxlan" } });
-    let config =
-        config_map(CONFIG, json!({ "cni-conf.json": plugins.to_string(), "net-conf.json": network.to_string() }));
+    let config = config_map(
+        CONFIG,
+        json!({ "cni-conf.json": plugins.to_string(), "net-conf.json": network.to_string() }),
+    );
     let rights = role(
         NAME,
-        &[("", &["pods"], &["get"]), ("", &["nodes"], &["get", "list", "watch"]), ("", &["nodes/status"], &["patch"])],
+        &[
+            ("", &["pods"], &["get"]),
+            ("", &["nodes"], &["get", "list", "watch"]),
+            ("", &["nodes/status"], &["patch"]),
+        ],
     );
-    [config, rights].into_iter().chain(workload("DaemonSet", NAME, NAME, pod(plane))).collect()
+    [config, rights]
+        .into_iter()
+        .chain(workload("DaemonSet", NAME, NAME, pod(plane)))
+        .collect()
 }
 
 fn pod(plane: &ControlPlane) -> Value {
@@ -43,19 +54,31 @@ fn pod(plane: &ControlPlane) -> Value {
         ],
         "resources": { "requests": { "cpu": "100m" } },
     });
-    let mut pod = node_agent(container, (CONFIG, "/etc/kube-flannel"), &[("run", "/run/flannel", "DirectoryOrCreate")]);
+    let mut pod = node_agent(
+        container,
+        (CONFIG, "/etc/kube-flannel"),
+        &[("run", "/run/flannel", "DirectoryOrCreate")],
+    );
     let mut mounts = Vec::new();
-    for (name, path) in [("cni-plugins", "/opt/cni/bin"), ("cni-config", "/etc/cni/net.d")] {
+    for (name, path) in [
+        ("cni-plugins", "/opt/cni/bin"),
+        ("cni-config", "/etc/cni/net.d"),
+    ] {
         mounts.push(json!({ "name": name, "mountPath": format!("/host{path}") }));
         if let Value::Array(volumes) = &mut pod["volumes"] {
-            volumes.push(json!({ "name": name, "hostPath": { "path": path, "type": "DirectoryOrCreate" } }));
+            volumes.push(
+                json!({ "name": name, "hostPath": { "path": path, "type": "DirectoryOrCreate" } }),
+            );
         }
     }
     pod["initContainers"] = json!([{
         "name": "install-cni",
         "image": plane.images["flannel_cni"],
         "command": ["/bin/sh", "-ec", INSTALL],
-        "env": [{ "name": "CNI_NETWORK_CONFIG", "valueFrom": { "configMapKeyRef": { "name": CONFIG, "key": "cni-conf.json" } } }],
+        "env": [{
+            "name": "CNI_NETWORK_CONFIG",
+            "valueFrom": { "configMapKeyRef": { "name": CONFIG, "key": "cni-conf.json" } },
+        }],
         "volumeMounts": mounts,
     }]);
     pod

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::{config_map, field_variable, node_agent, workload};
+use super::objects::{config_map, field_variable, node_agent, workload};
 use crate::kube::control_plane::ControlPlane;
 use crate::kube::kubeconfig;
 
@@ -23,7 +23,22 @@ pub fn objects(plane: &ControlPlane) -> Result<Vec<Value>> {
         ],
         "env": [field_variable("NODE_NAME", "spec.nodeName")],
     });
-    let pod = node_agent(container, (CONFIG, "/etc/kubernetes"), &[("modules", "/lib/modules", "Directory")]);
-    let config = config_map(CONFIG, json!({ "kubeconfig": kubeconfig::for_pods(&plane.external_url())? }));
-    Ok([config].into_iter().chain(workload("DaemonSet", "kube-proxy", "system:node-proxier", pod)).collect())
+    let pod = node_agent(
+        container,
+        (CONFIG, "/etc/kubernetes"),
+        &[("modules", "/lib/modules", "Directory")],
+    );
+    let config = config_map(
+        CONFIG,
+        json!({ "kubeconfig": kubeconfig::for_pods(&plane.external_url())? }),
+    );
+    Ok([config]
+        .into_iter()
+        .chain(workload(
+            "DaemonSet",
+            "kube-proxy",
+            "system:node-proxier",
+            pod,
+        ))
+        .collect())
 }

@@ -3,97 +3,47 @@
 mod coredns;
 mod flannel;
 mod kube_proxy;
+pub(super) mod objects;
 
 use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::control_plane::{ControlPlane, KUBELET_CLIENT_NAME};
 use crate::yaml;
+use objects::{RBAC, binding};
 
 /// On a controller. The kubelet's own `manifests` folder is for pods.
 pub const FOLDER: &str = "/etc/kubernetes/cluster-manifests";
-const NAMESPACE: &str = "kube-system";
-const RBAC: &str = "rbac.authorization.k8s.io";
 
 /// Each file's name and text. One that these settings do not call for has no text.
 pub fn files(plane: &ControlPlane) -> Result<Vec<(String, Option<String>)>> {
     let kubelet_client = json!({ "kind": "User", "apiGroup": RBAC, "name": KUBELET_CLIENT_NAME });
     let always = [
-        vec![binding("kube-apiserver-to-kubelet", "system:kubelet-api-admin", kubelet_client)],
+        vec![binding(
+            "kube-apiserver-to-kubelet",
+            "system:kubelet-api-admin",
+            kubelet_client,
+        )],
         coredns::objects(plane),
         kube_proxy::objects(plane)?,
     ];
     let wanted = always.concat().into_iter().map(|object| (object, true));
     let file = |(object, is_wanted): (Value, bool)| {
-        let [name, kind] = [&object["metadata"]["name"], &object["kind"]].map(|word| word.as_str().unwrap_or_default());
-        let name = format!("{}-{}.yaml", name.trim_start_matches("system:"), kind.to_lowercase());
+        let [name, kind] = [&object["metadata"]["name"], &object["kind"]]
+            .map(|word| word.as_str().unwrap_or_default());
+        let name = format!(
+            "{}-{}.yaml",
+            name.trim_start_matches("system:"),
+            kind.to_lowercase()
+        );
         Ok((name, is_wanted.then(|| yaml::render(&object)).transpose()?))
     };
-    wanted.chain(flannel::objects(plane).into_iter().map(|object| (object, plane.has_flannel))).map(file).collect()
-}
-
-/// An environment variable that holds one of the pod's own fields.
-pub fn field_variable(name: &str, field: &str) -> Value {
-    json!({ "name": name, "valueFrom": { "fieldRef": { "fieldPath": field } } })
-}
-
-fn metadata(name: &str) -> Value {
-    json!({ "name": name, "namespace": NAMESPACE, "labels": { "k8s-app": name } })
-}
-
-fn config_map(name: &str, data: Value) -> Value {
-    json!({ "apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata(name), "data": data })
-}
-
-fn role(name: &str, rules: &[(&str, &[&str], &[&str])]) -> Value {
-    let rules: Vec<_> = rules
-        .iter()
-        .map(|(group, resources, verbs)| json!({ "apiGroups": [group], "resources": resources, "verbs": verbs }))
-        .collect();
-    json!({ "apiVersion": format!("{RBAC}/v1"), "kind": "ClusterRole", "metadata": { "name": name }, "rules": rules })
-}
-
-fn binding(name: &str, role: &str, subject: Value) -> Value {
-    json!({
-        "apiVersion": format!("{RBAC}/v1"),
-        "kind": "ClusterRoleBinding",
-        "metadata": { "name": name },
-        "roleRef": { "apiGroup": RBAC, "kind": "ClusterRole", "name": role },
-        "subjects": [subject],
-    })
-}
-
-/// A Deployment or DaemonSet of `pod`, with an account of its name that is bound to `role`.
-fn workload(kind: &str, name: &str, role: &str, mut pod: Value) -> [Value; 3] {
-    pod["serviceAccountName"] = name.into();
-    pod["securityContext"] = json!({ "seccompProfile": { "type": "RuntimeDefault" } });
-    let labels = json!({ "k8s-app": name });
-    let spec =
-        json!({ "selector": { "matchLabels": labels }, "template": { "metadata": { "labels": labels }, "spec": pod } });
-    [
-        json!({ "apiVersion": "apps/v1", "kind": kind, "metadata": metadata(name), "spec": spec }),
-        json!({ "apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata(name) }),
-        binding(name, role, json!({ "kind": "ServiceAccount", "name": name, "namespace": NAMESPACE })),
-    ]
-}
-
-/// A privileged container in the host's network, on every node whatever its taints. Each of
-/// `host_paths` is a volume's name, path and type, and is mounted at the same path.
-fn node_agent(mut container: Value, config: (&str, &str), host_paths: &[(&str, &str, &str)]) -> Value {
-    let lock = [("xtables-lock", "/run/xtables.lock", "FileOrCreate")];
-    let mut mounts = vec![json!({ "name": "config", "mountPath": config.1, "readOnly": true })];
-    let mut volumes = vec![json!({ "name": "config", "configMap": { "name": config.0 } })];
-    for (name, path, kind) in host_paths.iter().chain(&lock) {
-        mounts.push(json!({ "name": name, "mountPath": path }));
-        volumes.push(json!({ "name": name, "hostPath": { "path": path, "type": kind } }));
-    }
-    container["volumeMounts"] = mounts.into();
-    container["securityContext"] = json!({ "privileged": true });
-    json!({
-        "hostNetwork": true,
-        "priorityClassName": "system-node-critical",
-        "tolerations": [{ "operator": "Exists" }],
-        "containers": [container],
-        "volumes": volumes,
-    })
+    wanted
+        .chain(
+            flannel::objects(plane)
+                .into_iter()
+                .map(|object| (object, plane.has_flannel)),
+        )
+        .map(file)
+        .collect()
 }

@@ -1,0 +1,33 @@
+//! The completions and manual pages of either program.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+
+use super::output::print;
+use crate::failure::Failure;
+
+#[derive(clap::Subcommand)]
+pub enum Manual {
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages into a folder
+    #[command(hide = true)]
+    Man { folder: PathBuf },
+}
+
+impl Manual {
+    pub fn write(self, mut program: clap::Command) -> Result<(), Failure> {
+        match self {
+            Self::Completions { shell } => {
+                let (name, mut script) = (program.get_name().to_owned(), Vec::new());
+                clap_complete::generate(shell, &mut program, name, &mut script);
+                print(String::from_utf8_lossy(&script));
+                Ok(())
+            }
+            Self::Man { folder } => clap_mangen::generate_to(program, folder)
+                .context("writing the pages")
+                .map_err(Failure::Failed),
+        }
+    }
+}

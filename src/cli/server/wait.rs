@@ -1,0 +1,112 @@
+//! `glowplug-server wait`.
+
+use std::collections::{HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use tracing::info;
+
+use super::show;
+use crate::cli::output::print;
+use crate::failure::Failure::{self, Failed, Refused};
+use crate::server::overview::{self, Row, State};
+use crate::server::store::{Db, Folder, machines, vault};
+use crate::sys::wait;
+use crate::text;
+
+const INTERVAL: Duration = Duration::from_millis(500);
+/// For a server that was started a moment ago to read its file.
+const START_DEADLINE: Duration = Duration::from_secs(30);
+/// Of a larger fleet, only the machines that move are told.
+const MAX_LISTED: usize = 20;
+
+#[derive(clap::Args)]
+pub struct WaitArgs {
+    /// Names, domains or MAC addresses [default: every machine that is not retired]
+    names: Vec<String>,
+    /// How long to wait
+    #[arg(long, value_name = "SECONDS", default_value_t = 3600)]
+    timeout: u32,
+}
+
+pub fn run(args: &WaitArgs, folder: &Folder) -> Result<(), Failure> {
+    let timeout = Duration::from_secs(args.timeout.into());
+    let until = Instant::now() + timeout;
+    let open = || {
+        folder
+            .open()
+            .and_then(|db| vault::require(&db, vault::CLUSTER_NAME).map(|_| db))
+    };
+    // No wait opens a folder that is closed to this user.
+    if open().is_err() && folder.database().try_exists().is_ok() {
+        info!("waiting for a server to start on {}", folder.0.display());
+        wait::until(timeout.min(START_DEADLINE), || open().is_ok());
+    }
+    let db = open().map_err(Refused)?;
+    let (mut told, mut problems) = (HashMap::new(), Vec::new());
+    loop {
+        let rows = chosen(&db, folder, &args.names).map_err(Refused)?;
+        show::warn_of_problems(&db, folder, &mut problems).map_err(Failed)?;
+        tell_changes(&rows, &mut told);
+        let late: Vec<_> = rows
+            .iter()
+            .filter(|row| row.state != State::Enrolled)
+            .collect();
+        if late.is_empty() {
+            print(format_args!("{} machine(s) enrolled\n", rows.len()));
+            return Ok(());
+        }
+        if Instant::now() >= until || late.iter().any(|row| row.state == State::Retired) {
+            let lines: String = late
+                .iter()
+                .map(|row| format!("\n  {}", line(row)))
+                .collect();
+            return Err(Failed(anyhow!(
+                "{} of {} machine(s) not enrolled:{lines}",
+                late.len(),
+                rows.len()
+            )));
+        }
+        std::thread::sleep(INTERVAL);
+    }
+}
+
+fn chosen(db: &Db, folder: &Folder, names: &[String]) -> Result<Vec<Row>> {
+    let named = names
+        .iter()
+        .map(|name| Ok(machines::listed(db, name)?.listing.name));
+    let named: HashSet<_> = named.collect::<Result<_>>()?;
+    let mut rows = overview::rows(db, folder)?;
+    rows.retain(|row| match named.is_empty() {
+        true => !matches!(row.state, State::Unknown | State::Retired),
+        false => named.contains(&row.name),
+    });
+    Ok(rows)
+}
+
+fn line(row: &Row) -> String {
+    format!(
+        "{}: {}: {}",
+        row.name,
+        row.state.name(),
+        text::shorten(&show::detail(row), 1000)
+    )
+}
+
+/// Each new state, each quarter of an install, and each new cause of trouble.
+fn tell_changes(rows: &[Row], told: &mut HashMap<String, String>) {
+    for row in rows {
+        let quarter = row.percent.map(|percent| percent / 25);
+        let cause = row.needs_attention.then_some(&row.detail);
+        let step = format!("{:?} {quarter:?} {cause:?}", row.state);
+        let is_news = match told.insert(row.name.clone(), step.clone()) {
+            Some(earlier) => earlier != step,
+            None => {
+                row.needs_attention || (rows.len() <= MAX_LISTED && row.state != State::Enrolled)
+            }
+        };
+        if is_news {
+            info!("{}", line(row));
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! Finds, writes and removes the two copies of a disk's GPT.
+
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::gpt::{self, HEAD_BYTES, Table};
+use super::target::Target;
+
+const MAGIC: &[u8] = b"EFI PART";
+/// How far beyond its last partition an image may have its backup table.
+const MAX_SLACK: u64 = 128 << 20;
+/// Lies after the backup's header while an install writes the primary table. A disk with this mark
+/// and no primary has never booted; one with neither may hold a system whose primary was damaged.
+const UNFINISHED: &[u8] = b"glowplug: unfinished";
+
+impl Target {
+    /// The disk's primary GPT, if it has a sound one.
+    pub fn primary_table(&self) -> Result<Option<Table>> {
+        Ok(self.fitting(Table::parse(&self.head()?)))
+    }
+
+    /// The primary GPT, or else the backup.
+    pub fn table(&self) -> Result<Option<Table>> {
+        if let Some(primary) = self.primary_table()? {
+            return Ok(Some(primary));
+        }
+        self.first_sound(self.backup_headers()?)
+    }
+
+    /// A backup that nothing points to, where a disk that has since grown may have ended. It may be
+    /// long out of date, and looking for it takes 1,500 reads.
+    pub fn stray_table(&self) -> Result<Option<Table>> {
+        let sector = self.sector_size.unwrap_or(512);
+        let ends = (1..1024)
+            .map(|mib| mib << 20)
+            .chain((1..=512).map(|gib| gib << 30));
+        let mut headers = Vec::new();
+        for offset in ends
+            .take_while(|&end| end < self.size)
+            .map(|end| end - sector)
+        {
+            headers.extend(
+                self.is_backup_header(offset / sector, sector)?
+                    .then_some((offset, sector)),
+            );
+        }
+        self.first_sound(headers)
+    }
+
+    fn first_sound(&self, headers: Vec<(u64, u64)>) -> Result<Option<Table>> {
+        for (offset, sector_size) in headers {
+            let end = offset + sector_size;
+            let len = end.min(HEAD_BYTES as u64);
+            let table = Table::parse_backup(&self.read_at(end - len, len as usize)?, sector_size);
+            if let Some(table) = self.fitting(table) {
+                return Ok(Some(table));
+            }
+        }
+        Ok(None)
+    }
+
+    fn is_backup_header(&self, number: u64, sector: u64) -> Result<bool> {
+        let header = self.read_at(number * sector, 32)?;
+        // One that names another place as its own belongs to an image inside a partition.
+        let is_own = header[24..] == number.to_le_bytes() || number + 1 == self.size / sector;
+        Ok(header.starts_with(MAGIC) && is_own)
+    }
+
+    fn head(&self) -> Result<Vec<u8>> {
+        self.read_at(0, self.size.min(HEAD_BYTES as u64) as usize)
+    }
+
+    fn fitting(&self, table: Result<Table>) -> Option<Table> {
+        table.ok().filter(|table| {
+            table
+                .partitions
+                .iter()
+                .all(|partition| partition.range.end <= self.size)
+        })
+    }
+
+    /// The offset and sector size of each backup header. On a disk that an image was copied to, one
+    /// lies where the image ended, which whatever is left of the primary table tells.
+    fn backup_headers(&self) -> Result<Vec<(u64, u64)>> {
+        let (head, mut found) = (self.head()?, Vec::new());
+        for sector in [512, 4096] {
+            let hints = gpt::hints(&head, sector);
+            let mut sectors =
+                [vec![(self.size / sector).saturating_sub(1)], hints.backups].concat();
+            if found.is_empty() && self.primary_table()?.is_none() {
+                sectors.extend(self.first_header_after(hints.last_used, sector)?);
+            }
+            for number in sectors
+                .into_iter()
+                .filter(|&number| number > 1 && number < self.size / sector)
+            {
+                if self.is_backup_header(number, sector)?
+                    && !found.contains(&(number * sector, sector))
+                {
+                    found.push((number * sector, sector));
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    fn first_header_after(&self, last_used: Option<u64>, sector: u64) -> Result<Option<u64>> {
+        let Some(start) = last_used
+            .filter(|&last| last < self.size / sector)
+            .map(|last| (last + 1) * sector)
+        else {
+            return Ok(None);
+        };
+        for offset in (start..self.size.min(start + MAX_SLACK)).step_by(1 << 20) {
+            let bytes = self.read_at(offset, (self.size - offset).min(1 << 20) as usize)?;
+            if let Some(index) = bytes
+                .chunks(sector as usize)
+                .position(|block| block.starts_with(MAGIC))
+            {
+                return Ok(Some(offset / sector + index as u64));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn write_table(&self, table: &Table) -> Result<()> {
+        self.write_layout(&table.layout(), table.sector_size)
+    }
+
+    /// As `write_table`, for the table that makes a disk a system.
+    pub fn commit_table(&self, table: &Table) -> Result<()> {
+        let (mut layout, sector) = (table.layout(), table.sector_size as usize);
+        let at = layout.backup.len() - sector;
+        let header = layout.backup[at..].to_vec();
+        layout.backup[at + gpt::HEADER_BYTES..][..UNFINISHED.len()].copy_from_slice(UNFINISHED);
+        self.write_layout(&layout, table.sector_size)?;
+        self.write_at(layout.backup_offset + at as u64, &header)?;
+        self.sync()
+    }
+
+    /// Whether `commit_table` was cut short.
+    pub fn has_unfinished_commit(&self) -> Result<bool> {
+        for (offset, _) in self.backup_headers()? {
+            if self.read_at(offset + gpt::HEADER_BYTES as u64, UNFINISHED.len())? == UNFINISHED {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// One of the two copies is whole at every moment, and the one that boots goes last.
+    fn write_layout(&self, layout: &gpt::Layout, sector_size: u64) -> Result<()> {
+        let (mbr_and_header, entries) = layout.head.split_at(2 * sector_size as usize);
+        self.sync()?;
+        self.write_at(layout.backup_offset, &layout.backup)?;
+        self.sync()?;
+        self.write_at(mbr_and_header.len() as u64, entries)?;
+        // GRUB checks no checksum, so a header must never reach the disk before its entries.
+        self.sync()?;
+        self.write_at(0, mbr_and_header)?;
+        self.sync()
+    }
+
+    /// The MBR and every GPT header. Firmware restores a primary table from a backup, so those come
+    /// first.
+    pub fn table_sectors(&self) -> Result<Vec<Range<u64>>> {
+        let has_large_sectors = self.size >= 8192 && self.read_at(4096, MAGIC.len())? == MAGIC;
+        let primary = 0..self.size.min(if has_large_sectors { 8192 } else { 1024 });
+        let backups = self
+            .backup_headers()?
+            .into_iter()
+            .map(|(offset, sector)| offset..offset + sector);
+        Ok(backups.chain([primary]).collect())
+    }
+
+    /// Zeroes `table_sectors`, one by one. Until the last goes, the disk still boots.
+    pub fn remove_headers(&self, sectors: &[Range<u64>]) -> Result<()> {
+        sectors.iter().try_for_each(|range| {
+            self.write_at(range.start, &vec![0; (range.end - range.start) as usize])?;
+            self.sync()
+        })
+    }
+}

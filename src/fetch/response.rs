@@ -1,0 +1,44 @@
+//! What the head of an answer says: its status, and how its body ends.
+
+use std::fmt;
+
+use reqwest::blocking::Response;
+use reqwest::header;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Status(pub u16);
+
+impl Status {
+    pub const UNAUTHORIZED: Self = Self(401);
+    pub const NOT_FOUND: Self = Self(404);
+    pub const CONFLICT: Self = Self(409);
+
+    pub(super) fn of(response: &Response) -> Self {
+        Self(response.status().as_u16())
+    }
+
+    pub fn is_success(self) -> bool {
+        (200..300).contains(&self.0)
+    }
+
+    pub(super) fn is_transient(self) -> bool {
+        matches!(self.0, 408 | 429 | 500..600)
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}", self.0)?;
+        let reason = reqwest::StatusCode::from_u16(self.0)
+            .ok()
+            .and_then(|status| status.canonical_reason());
+        reason.map_or(Ok(()), |reason| write!(out, " {reason}"))
+    }
+}
+
+/// With neither a length nor chunks, a body that was cut looks like a whole one.
+pub fn ends_with_connection(response: &Response) -> bool {
+    ![header::CONTENT_LENGTH, header::TRANSFER_ENCODING]
+        .iter()
+        .any(|name| response.headers().contains_key(name))
+}

@@ -1,0 +1,21 @@
+//! Why a block or a stream cannot be decoded.
+
+use crate::image::piece::Damaged;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// The bits ran out, so the marker that ended the cut may have been a false one.
+    OutOfBits,
+    Invalid(&'static str),
+}
+
+pub fn describe(fault: Fault) -> anyhow::Error {
+    match fault {
+        Fault::OutOfBits => damaged("it ends early, as a truncated file does"),
+        Fault::Invalid(reason) => damaged(reason),
+    }
+}
+
+pub fn damaged(reason: &str) -> anyhow::Error {
+    Damaged(format!("bzip2: {reason}")).into()
+}

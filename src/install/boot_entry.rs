@@ -1,0 +1,48 @@
+//! Points UEFI firmware at an installed disk.
+
+use anyhow::{Context, Result, ensure};
+
+use crate::disk::gpt::{Partition, Table};
+use crate::disk::target::Target;
+use crate::disk::uefi::{self, Entry, Rank};
+use crate::os::system::Release;
+use crate::sys::efivars;
+
+const SYSTEM_PARTITION: uuid::Uuid = uuid::uuid!("c12a7328-f81f-11d2-ba4b-00a0c93ec93b");
+
+pub fn check(target: &Target, table: &Table) -> Result<()> {
+    efivars::check_writable()?;
+    ensure!(
+        target.is_hardware(),
+        "firmware cannot boot from an image file or a loop device"
+    );
+    system_partition(table).map(drop)
+}
+
+pub fn boot_next(table: &Table, release: &Release, rank: Rank) -> Result<()> {
+    let loader = if release.architecture == "aarch64" {
+        "\\efi\\boot\\bootaa64.efi"
+    } else {
+        "\\efi\\boot\\bootx64.efi"
+    };
+    let family = release.system.title();
+    let label = format!("{family} {}", release.channel);
+    uefi::boot_next(
+        &Entry {
+            label,
+            family,
+            partition: system_partition(table)?,
+            sector_size: table.sector_size,
+            loader,
+        },
+        rank,
+    )
+}
+
+fn system_partition(table: &Table) -> Result<&Partition> {
+    table
+        .partitions
+        .iter()
+        .find(|partition| partition.kind == SYSTEM_PARTITION)
+        .context("the image has no EFI system partition")
+}

@@ -1,0 +1,252 @@
+//! Lists all that an install destroys, and all that it must not, and has the one judged against the
+//! other.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+
+use super::guards::{self, Judged, Protection};
+use super::old_disk::{Clearing, OldDisk};
+use super::options::{DiskChoice, Install};
+use super::{near_miss, protections};
+use crate::disk::acts::{Act, Cause, Extent, Harm};
+use crate::disk::gpt::Table;
+use crate::disk::inventory::Machine;
+use crate::disk::ranges;
+use crate::disk::target::Target;
+use crate::fetch::Location;
+use crate::storage::{self, FirstBoot, PlannedDisk};
+use crate::text;
+
+pub struct Destruction {
+    pub clearing: Clearing,
+    pub other_installs: Vec<Clearing>,
+    pub judged: Judged,
+    /// What the first boot will find as it is now.
+    pub spared: Vec<String>,
+}
+
+/// The parts of a plan that destroy something.
+pub struct Sources<'a> {
+    pub old: &'a OldDisk,
+    pub image: (&'a Location, &'a Table),
+    pub storage: &'a storage::Plan,
+    pub other_installs: &'a [OldDisk],
+    pub first_boot: &'a FirstBoot,
+    /// Whether the first boot will merge configs that could not be had, and may reuse anything.
+    pub has_unseen_configs: bool,
+}
+
+/// Refuses a disk that is in use, before anything is fetched for it.
+pub fn check_free(target: &Arc<Target>, install: &Install) -> Result<()> {
+    let users = protections::users(target, install.release_in_use);
+    guards::judge(vec![Act::claim(target, Cause::Clearing)], users.as_slice()).map(drop)
+}
+
+/// Refuses an image that lands on a kept partition, before any table is planned around the two.
+pub fn check_room(old: &OldDisk, image: &Table) -> Result<()> {
+    let acts = vec![image_act(&old.target, image)];
+    let kept = protections::kept(old, &acts)?;
+    guards::judge(acts, &kept).map(drop)
+}
+
+fn image_act(target: &Arc<Target>, image: &Table) -> Act {
+    let [_, backup] = image.for_disk(target.size).copies();
+    let what = format!(
+        "the first {} of it, and its last sectors",
+        text::size(image.disk_size())
+    );
+    Act::new(
+        Harm::Erase,
+        Cause::Image,
+        what,
+        Extent::all(target, [0..image.disk_size(), backup]),
+    )
+}
+
+/// Another install's disk as clearing leaves it.
+pub fn cleared(other: &OldDisk) -> PlannedDisk {
+    let (target, old_table) = (other.target.clone(), other.table.clone());
+    let table = old_table
+        .as_ref()
+        .map(|table| table.for_disk(target.size).unbootable_with(&other.kept));
+    PlannedDisk {
+        name: target.path.display().to_string(),
+        target,
+        old_table,
+        table,
+        wipes_table: false,
+    }
+}
+
+impl Destruction {
+    pub fn plan(machine: &Machine, install: &Install, sources: &Sources<'_>) -> Result<Self> {
+        let (other_installs, first_boot) = (sources.other_installs, sources.first_boot);
+        let clearing = clear_install_disk(sources)?;
+        let clearings = other_installs
+            .iter()
+            .map(|other| other.clearing(Cause::OtherInstall, cleared(other).table, &[], &[]));
+        let clearings = clearings.collect::<Result<Vec<_>>>()?;
+
+        let acts = list_acts(sources, &clearing, &clearings);
+
+        let protections = list_protections(machine, install, sources, &acts)?;
+        let judged = guards::judge(acts, &protections)?;
+        let failures = &first_boot.failures;
+        ensure!(
+            failures.is_empty(),
+            "the Ignition config would stop the first boot: {}",
+            text::mistakes(failures)
+        );
+        let spared = first_boot
+            .reused
+            .iter()
+            .map(|reuse| reuse.what.clone())
+            .collect();
+        Ok(Self {
+            clearing,
+            other_installs: clearings,
+            judged,
+            spared,
+        })
+    }
+}
+
+fn list_acts(sources: &Sources<'_>, clearing: &Clearing, clearings: &[Clearing]) -> Vec<Act> {
+    let Sources {
+        old,
+        image: (_, image),
+        storage,
+        other_installs,
+        first_boot,
+        ..
+    } = sources;
+    let mut acts = vec![Act::claim(&old.target, Cause::Clearing)];
+    acts.extend(
+        storage
+            .disks()
+            .skip(1)
+            .map(|disk| Act::claim(&disk.target, Cause::Snippet("storage section"))),
+    );
+    acts.extend(
+        other_installs
+            .iter()
+            .map(|other| Act::claim(&other.target, Cause::OtherInstall)),
+    );
+    acts.extend(
+        clearing
+            .acts
+            .iter()
+            .cloned()
+            .chain([image_act(&old.target, image)]),
+    );
+    acts.extend(
+        storage
+            .acts
+            .iter()
+            .chain(clearings.iter().flat_map(|it| &it.acts))
+            .cloned(),
+    );
+    acts.extend(first_boot.acts.iter().cloned());
+    acts
+}
+
+/// As flatcar-install does, this leaves what the installed system's config will reuse beyond the
+/// image.
+fn clear_install_disk(sources: &Sources<'_>) -> Result<Clearing> {
+    let Sources {
+        old,
+        storage,
+        first_boot,
+        ..
+    } = sources;
+    let disk = &storage.install;
+    let reused = first_boot
+        .reused
+        .iter()
+        .filter(|reuse| reuse.is_whole)
+        .flat_map(|reuse| &reuse.extents);
+    let mut reused: Vec<_> = reused
+        .filter(|it| Arc::ptr_eq(&it.disk, &old.target))
+        .map(|it| it.range.clone())
+        .collect();
+    let table = disk
+        .table
+        .unbootable_with(&[&disk.kept[..], &disk.remade].concat());
+    let fresh = disk
+        .new_partitions()
+        .map(|partition| partition.range.clone())
+        .chain(first_boot.partitions());
+    let fresh: Vec<_> = fresh.collect();
+    if sources.has_unseen_configs
+        && old
+            .contents
+            .iter()
+            .all(|kind| matches!(*kind, "GPT" | "MBR"))
+    {
+        let beyond = sources.image.1.disk_size()..disk.table.usable().end;
+        reused.extend(ranges::without(vec![beyond], &fresh));
+    }
+    old.clearing(Cause::Clearing, Some(table), &reused, &fresh)
+}
+
+fn list_protections(
+    machine: &Machine,
+    install: &Install,
+    sources: &Sources<'_>,
+    acts: &[Act],
+) -> Result<Vec<Protection>> {
+    let Sources {
+        old,
+        image: (image, _),
+        storage,
+        other_installs,
+        first_boot,
+        ..
+    } = sources;
+    let claimed = || {
+        storage
+            .disks()
+            .map(|disk| &disk.target)
+            .chain(other_installs.iter().map(|other| &other.target))
+    };
+    let mut found: Vec<_> = claimed()
+        .filter_map(|disk| protections::users(disk, install.release_in_use))
+        .collect();
+    if !install.release_in_use {
+        let own: Vec<_> = claimed().filter_map(|disk| disk.device.clone()).collect();
+        found.extend(claimed().filter_map(|disk| protections::shared_stack(machine, disk, &own)));
+    }
+    found.extend(protections::inputs(machine, install, image));
+    for disk in first_boot.disks() {
+        let contents = OldDisk::read(&disk.target, &install.kept_labels)?;
+        found.extend(protections::kept(&contents, acts)?);
+        near_miss::check_other_disk(&install.kept_labels, old, &contents, acts)?;
+        let name = match &install.disk {
+            _ if other_installs
+                .iter()
+                .any(|other| Arc::ptr_eq(&other.target, &disk.target)) =>
+            {
+                None
+            }
+            _ if !Arc::ptr_eq(&old.target, &disk.target) => Some(disk.name.clone()),
+            DiskChoice::Named(path) => Some(path.to_string_lossy().into_owned()),
+            DiskChoice::Selected(_) | DiskChoice::Smallest(_) => continue,
+        };
+        if !install.erase_data {
+            found.extend(protections::storage_data(
+                machine,
+                &contents,
+                name.as_deref(),
+            )?);
+        }
+    }
+    found.extend(
+        storage
+            .reused
+            .iter()
+            .chain(&first_boot.reused)
+            .flat_map(protections::reused),
+    );
+    Ok(found)
+}

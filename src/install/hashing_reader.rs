@@ -1,0 +1,114 @@
+//! Hashes what passes through a reader. The hash is the one stage that cannot be shared out among
+//! cores, so it gets a thread with nothing else to do.
+
+use std::io::{self, Read};
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::{Builder, Scope, ScopedJoinHandle};
+
+use anyhow::{Context, Result, anyhow};
+use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
+
+use super::progress::Progress;
+use super::source::Image;
+use crate::image::signature::Verifier;
+
+/// The hash is handed this much at a time, so that it is seldom woken.
+const CHUNK_BYTES: usize = 512 << 10;
+const CHUNKS_WAITING: usize = 2;
+
+pub struct Hashed<'a> {
+    reader: &'a mut (dyn Read + Send),
+    /// None for an unsigned image.
+    hasher: Option<Hasher<'a>>,
+    progress: &'a Progress,
+}
+
+struct Hasher<'a> {
+    chunk: Vec<u8>,
+    full: Sender<Vec<u8>>,
+    spare: Receiver<Vec<u8>>,
+    thread: ScopedJoinHandle<'a, Verifier<'a>>,
+}
+
+impl<'a> Hashed<'a> {
+    pub fn new(
+        scope: &'a Scope<'a, '_>,
+        image: &'a Image<'_>,
+        reader: &'a mut (dyn Read + Send),
+        progress: &'a Progress,
+    ) -> Result<Self> {
+        let hasher = image
+            .seal
+            .as_ref()
+            .map(|seal| Hasher::start(scope, seal.verifier()?))
+            .transpose()?;
+        Ok(Self {
+            reader,
+            hasher,
+            progress,
+        })
+    }
+
+    /// Checks the signature, and returns the digest.
+    pub fn finish(mut self) -> Result<Option<String>> {
+        // The signature covers whatever the decoder left unread, too.
+        io::copy(&mut self, &mut io::sink())?;
+        self.hasher.map(Hasher::finish).transpose()
+    }
+}
+
+impl Read for Hashed<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.reader.read(buffer)?;
+        if let Some(hasher) = &mut self.hasher {
+            hasher.update(&buffer[..count]);
+        }
+        self.progress.read.fetch_add(count as u64, Relaxed);
+        Ok(count)
+    }
+}
+
+impl<'a> Hasher<'a> {
+    fn start(scope: &'a Scope<'a, '_>, mut verifier: Verifier<'a>) -> Result<Self> {
+        let ((full, chunks), (done, spare)) = (bounded::<Vec<u8>>(CHUNKS_WAITING), unbounded());
+        let hash = move || {
+            for mut chunk in chunks {
+                verifier.update(&chunk);
+                chunk.clear();
+                let _ = done.send(chunk);
+            }
+            verifier
+        };
+        let thread = Builder::new()
+            .name("hash".into())
+            .spawn_scoped(scope, hash)
+            .context("starting the hash's thread")?;
+        Ok(Self {
+            chunk: Vec::new(),
+            full,
+            spare,
+            thread,
+        })
+    }
+
+    fn update(&mut self, bytes: &[u8]) {
+        self.chunk.extend_from_slice(bytes);
+        if self.chunk.len() >= CHUNK_BYTES {
+            // If the thread has stopped, `finish` says so.
+            let _ = self.full.send(std::mem::replace(
+                &mut self.chunk,
+                self.spare.try_recv().unwrap_or_default(),
+            ));
+        }
+    }
+
+    fn finish(self) -> Result<String> {
+        drop(self.full);
+        let mut verifier = self
+            .thread
+            .join()
+            .map_err(|_| anyhow!("the hash's thread stopped"))?;
+        verifier.update(&self.chunk);
+        verifier.finish()
+    }
+}

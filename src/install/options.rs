@@ -1,0 +1,349 @@
+//! What a machine installs. The command line, the kernel arguments, Typhoon's script and the
+//! cluster file each give an `InstallArgs`; `Install` is that value, checked.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use clap::{Args, ValueEnum};
+
+use crate::disk::choose::Majors;
+use crate::disk::selector::Selector;
+use crate::disk::target::Access;
+use crate::fetch::{Fetcher, Location, Route, Url, web_url};
+use crate::ignition::Config;
+use crate::net::NetworkConfig;
+use crate::os;
+use crate::os::release::ReleaseArgs;
+use crate::os::system::Release;
+
+/// The same options, for PID 1 to parse by themselves.
+#[derive(clap::Parser)]
+#[command(args_override_self = true, disable_help_flag = true)]
+pub struct InstallCommand {
+    #[command(flatten)]
+    pub args: InstallArgs,
+    #[arg(short, long)]
+    verbose: bool,
+}
+
+#[derive(Args, Clone, Debug, Default)]
+pub struct InstallArgs {
+    /// Disk to erase: a device, a link to one, an image file, or a selector such as
+    /// transport=nvme,size>400G
+    #[arg(short = 'd', long, value_name = "DISK")]
+    pub disk: Option<String>,
+    /// Choose the smallest unused disk of more than 10 GB; beats -d
+    #[arg(short = 's', long)]
+    pub smallest: bool,
+    /// With -s, only these major numbers, such as 8,259
+    #[arg(short = 'I', long, value_name = "MAJORS")]
+    pub include_majors: Option<String>,
+    /// With -s, never these major numbers
+    #[arg(short = 'e', long, value_name = "MAJORS")]
+    pub exclude_majors: Option<String>,
+    /// Verify the whole image before the first write; auto does when the disk is used and memory
+    /// allows
+    #[arg(
+        long,
+        value_enum,
+        ignore_case = true,
+        default_value = "auto",
+        value_name = "WHEN"
+    )]
+    pub verify_first: VerifyFirst,
+    /// What to do with a disk that holds a finished install
+    #[arg(
+        long,
+        value_enum,
+        ignore_case = true,
+        default_value = "replace",
+        value_name = "WHAT"
+    )]
+    pub if_installed: IfInstalled,
+    /// Recorded with the install; with --if-installed keep, another id means a new install
+    #[arg(long, value_name = "TEXT")]
+    pub install_id: Option<String>,
+    /// Carry partitions with this GPT name, or name pattern, over the install; may be repeated
+    #[arg(long, value_name = "LABEL")]
+    pub keep_partition: Vec<String>,
+    /// Butane or Ignition whose storage section is applied during the install; may be repeated
+    #[arg(long, value_name = "FILE")]
+    pub snippet: Vec<String>,
+    /// The folder that Butane's `local` paths start from
+    #[arg(long, value_name = "DIR")]
+    pub files_dir: Option<PathBuf>,
+    /// Erase Ceph or ZFS data even on a disk that is named as /dev/sda is
+    #[arg(long)]
+    pub erase_data: bool,
+    /// Also release mounts, swap, and arrays or volumes that reach other disks
+    #[arg(long)]
+    pub release_in_use: bool,
+    /// Erase other disks that have Flatcar's labels
+    #[arg(long)]
+    pub clear_other_installs: bool,
+    /// Install even on a disk whose controller the release has no driver for
+    #[arg(long)]
+    pub ignore_missing_driver: bool,
+    /// Read the image back from the disk, and compare it, before the disk can boot
+    #[arg(long)]
+    pub read_back: bool,
+    /// Only save the verified image and its signature in the current folder
+    #[arg(short = 'D', long)]
+    pub download_only: bool,
+    /// Check everything and print the plan, but write nothing
+    #[arg(short = 'y', long)]
+    pub dry_run: bool,
+    /// Send the steps, progress, hardware and outcome to this route of glowplug-server
+    #[arg(long, value_name = "URL", value_parser = web_url)]
+    pub report: Option<Url>,
+
+    #[command(flatten)]
+    pub release: ReleaseArgs,
+    /// Install this image instead of a release; it is verified if FILE.sig lies beside it
+    #[arg(short = 'f', long, value_name = "FILE")]
+    pub image: Option<String>,
+    /// Install any raw GPT image, which must have a signature at URL.sig; -k names its key
+    #[arg(long, value_name = "URL", conflicts_with_all = ["image", "download_only"])]
+    pub image_url: Option<String>,
+    /// Trust this OpenPGP key instead of Flatcar's
+    #[arg(short = 'k', long, value_name = "FILE")]
+    pub key: Option<String>,
+
+    /// Ignition or Butane config for the first boot
+    #[arg(
+        short = 'i',
+        long,
+        value_name = "FILE",
+        help_heading = "Installed system"
+    )]
+    pub ignition: Option<String>,
+    /// Cloud-config: for coreos-cloudinit on Flatcar, and a NoCloud seed on any other system
+    #[arg(
+        short = 'c',
+        long,
+        value_name = "FILE",
+        help_heading = "Installed system"
+    )]
+    pub cloud_config: Option<String>,
+    /// Copy the units in /run/systemd/network to the installed system
+    #[arg(short = 'n', long, help_heading = "Installed system")]
+    pub copy_network: bool,
+    /// Settings for `glowplug node`; glowplug and its units are installed with them
+    #[arg(long, value_name = "FILE", help_heading = "Installed system")]
+    pub node_config: Option<String>,
+    /// Kernel argument for the installed system; may be repeated
+    #[arg(long, value_name = "ARG", help_heading = "Installed system")]
+    pub kernel_arg: Vec<String>,
+    /// Add a UEFI boot entry for the disk, and boot it next
+    #[arg(short = 'u', long, help_heading = "Installed system")]
+    pub uefi: bool,
+
+    #[command(flatten)]
+    pub network: NetworkArgs,
+    /// flatcar-install accepts and ignores this.
+    #[arg(short = 't', hide = true)]
+    pub unused: Option<String>,
+    /// And these.
+    #[arg(hide = true)]
+    pub ignored: Vec<String>,
+}
+
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Network")]
+pub struct NetworkArgs {
+    /// How long to go on retrying with no progress
+    #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_TIMEOUT)]
+    pub timeout: u32,
+    /// Also trust the CAs in this PEM file for HTTPS; may be repeated
+    #[arg(long, value_name = "FILE")]
+    pub ca_file: Vec<String>,
+    /// HTTP proxy [default: from http_proxy, https_proxy and no_proxy]
+    #[arg(long, value_name = "URL")]
+    pub proxy: Option<String>,
+}
+
+const DEFAULT_TIMEOUT: u32 = 180;
+
+impl Default for NetworkArgs {
+    fn default() -> Self {
+        Self {
+            timeout: DEFAULT_TIMEOUT,
+            ca_file: Vec::new(),
+            proxy: None,
+        }
+    }
+}
+
+impl NetworkArgs {
+    pub fn fetcher(&self) -> Result<Fetcher> {
+        let route = match location("--proxy", &self.proxy)? {
+            None => Route::Environment,
+            Some(Location::Url(url)) => Route::Proxy(url),
+            Some(Location::Path(_)) => {
+                bail!("--proxy takes a URL, such as http://proxy.example.com:3128")
+            }
+        };
+        let ca_files = self
+            .ca_file
+            .iter()
+            .map(|file| file.parse())
+            .collect::<Result<Vec<_>>>()
+            .context("--ca-file")?;
+        Fetcher::new(Duration::from_secs(self.timeout.into()), route, &ca_files)
+    }
+}
+
+#[derive(ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum VerifyFirst {
+    #[default]
+    Auto,
+    Always,
+    Never,
+}
+
+#[derive(ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum IfInstalled {
+    #[default]
+    Replace,
+    Keep,
+}
+
+pub enum DiskChoice {
+    Named(PathBuf),
+    Smallest(Majors),
+    Selected(Selector),
+}
+
+/// Where the image comes from, and whose signature it needs.
+pub struct Source {
+    pub release: Release,
+    pub image: Option<Location>,
+    /// Whether a local image needs a signature too.
+    pub must_be_signed: bool,
+    pub key: Option<Location>,
+}
+
+pub struct Install {
+    pub disk: DiskChoice,
+    pub source: Source,
+    pub ignition: Option<Location>,
+    pub cloud_config: Option<Location>,
+    pub node_config: Option<Location>,
+    pub kernel_arguments: Vec<String>,
+    pub uefi: bool,
+    pub kept_labels: Vec<String>,
+    pub snippets: Vec<Location>,
+    /// What is left of the install boot's own config, which comes before the snippets.
+    pub boot_config: Option<Config>,
+    pub files_dir: Option<PathBuf>,
+    pub erase_data: bool,
+    pub release_in_use: bool,
+    pub clear_other_installs: bool,
+    pub ignore_missing_driver: bool,
+    pub read_back: bool,
+    pub if_installed: IfInstalled,
+    pub install_id: Option<String>,
+    /// Whether an Ignition config that is not there yet is waited for.
+    pub awaits_config: bool,
+    /// What PID 1 was told to set up.
+    pub network: NetworkConfig,
+    pub copy_network: bool,
+    pub verify_first: VerifyFirst,
+    pub dry_run: bool,
+}
+
+impl Install {
+    pub fn access(&self) -> Access {
+        Access {
+            writable: !self.dry_run,
+            may_release_active: self.release_in_use,
+        }
+    }
+}
+
+impl InstallArgs {
+    /// `read` gives the text of a file on the running system, or nothing.
+    pub fn source(&self, read: impl Fn(&str) -> String) -> Result<Source> {
+        Ok(Source {
+            release: os::DEFAULT.choose_release(&self.release, &read)?,
+            image: location("-f", &self.image)?
+                .filter(|_| !self.download_only)
+                .or(location("--image-url", &self.image_url)?),
+            must_be_signed: self.image_url.is_some(),
+            key: location("-k", &self.key)?,
+        })
+    }
+
+    pub fn install(&self, source: Source) -> Result<Install> {
+        let disk = match self.disk.as_deref().filter(|disk| !disk.is_empty()) {
+            _ if self.smallest => DiskChoice::Smallest(Majors {
+                include: majors("-I", &self.include_majors)?,
+                exclude: majors("-e", &self.exclude_majors)?,
+            }),
+            Some(disk) if Selector::is_one(disk) => {
+                DiskChoice::Selected(Selector::parse(disk).context("-d (write ./NAME for a file)")?)
+            }
+            Some(disk) => DiskChoice::Named(disk.into()),
+            None => bail!(
+                "no target disk: name one with -d, choose the smallest with -s, or only download with -D"
+            ),
+        };
+        Ok(Install {
+            disk,
+            source,
+            ignition: location("-i", &self.ignition)?,
+            cloud_config: location("-c", &self.cloud_config)?,
+            node_config: location("--node-config", &self.node_config)?,
+            kernel_arguments: self.kernel_arg.clone(),
+            uefi: self.uefi,
+            kept_labels: self.keep_partition.clone(),
+            snippets: self
+                .snippet
+                .iter()
+                .map(|file| file.parse())
+                .collect::<Result<_>>()
+                .context("--snippet")?,
+            boot_config: None,
+            files_dir: self.files_dir.clone(),
+            erase_data: self.erase_data,
+            release_in_use: self.release_in_use,
+            clear_other_installs: self.clear_other_installs,
+            ignore_missing_driver: self.ignore_missing_driver,
+            read_back: self.read_back,
+            if_installed: self.if_installed,
+            install_id: self.install_id.clone().filter(|id| !id.is_empty()),
+            awaits_config: false,
+            network: NetworkConfig::default(),
+            copy_network: self.copy_network,
+            verify_first: self.verify_first,
+            dry_run: self.dry_run,
+        })
+    }
+}
+
+/// As in the script, an empty value is no value. Clap is not left to parse these, since its errors
+/// would repeat a password in a URL.
+pub fn location(flag: &'static str, value: &Option<String>) -> Result<Option<Location>> {
+    value
+        .as_deref()
+        .filter(|text| !text.is_empty())
+        .map(str::parse)
+        .transpose()
+        .context(flag)
+}
+
+fn majors(flag: &str, list: &Option<String>) -> Result<Vec<u64>> {
+    let items = list
+        .iter()
+        .flat_map(|list| list.split(','))
+        .map(str::trim)
+        .filter(|item| !item.is_empty());
+    items
+        .map(|item| {
+            item.parse().ok().with_context(|| {
+                format!("{flag}: {item:?} is no major number; write them as 8,259")
+            })
+        })
+        .collect()
+}

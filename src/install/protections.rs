@@ -1,0 +1,239 @@
+//! Finds what must survive an install. `guards` holds the acts to it.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::guards::{Kind, Protection};
+use super::old_disk::OldDisk;
+use super::options::Install;
+use crate::disk::acts::{Act, Cause, Harm};
+use crate::disk::footprint::Footprint;
+use crate::disk::inventory::{Device, Machine};
+use crate::disk::probe;
+use crate::disk::ranges::overlap;
+use crate::disk::target::Target;
+use crate::fetch::Location;
+use crate::storage::Reuse;
+
+fn protection(
+    kind: Kind,
+    footprint: Footprint,
+    what: impl Into<String>,
+    way_out: &str,
+) -> Protection {
+    Protection {
+        kind,
+        footprint,
+        what: what.into(),
+        way_out: way_out.to_owned(),
+    }
+}
+
+/// Whoever uses the disk now, and cannot be told to stop.
+pub fn users(target: &Target, may_release: bool) -> Option<Protection> {
+    let (what, way_out) = if target
+        .uses
+        .iter()
+        .any(|found| found.is_obstacle(may_release))
+    {
+        let uses: Vec<_> = target
+            .uses
+            .iter()
+            .map(|found| found.description.as_str())
+            .collect();
+        (
+            uses.join("; "),
+            "unmount or release it first, or add --release-in-use",
+        )
+    } else if target.is_locked_by_another() {
+        (
+            "another process, perhaps another glowplug, holds its lock".to_owned(),
+            "let that one finish",
+        )
+    } else {
+        return None;
+    };
+    Some(protection(
+        Kind::InUse,
+        target.footprint.clone(),
+        what,
+        way_out,
+    ))
+}
+
+/// A stack on the disk that reaches one outside `own`.
+pub fn shared_stack(machine: &Machine, target: &Target, own: &[Device]) -> Option<Protection> {
+    let (found, other) = target
+        .uses
+        .iter()
+        .find_map(|found| Some((found, found.other_disk(machine, own)?)))?;
+    let what = format!(
+        "{}, which lies on {} too",
+        found.description,
+        other.path().display()
+    );
+    Some(protection(
+        Kind::InUse,
+        target.footprint.clone(),
+        what,
+        "stop it first, or add --release-in-use",
+    ))
+}
+
+pub fn inputs(machine: &Machine, install: &Install, image: &Location) -> Vec<Protection> {
+    let input = |is_image, what: &str, path: &Path| {
+        let what = format!("{what}, {}", path.display());
+        let way_out = "copy that elsewhere first, or use another disk";
+        Some(protection(
+            Kind::Input { is_image },
+            Footprint::of(machine, path)?,
+            what,
+            way_out,
+        ))
+    };
+    let path = |location: &Location| {
+        if let Location::Path(path) = location {
+            Some(path.clone())
+        } else {
+            None
+        }
+    };
+    let others = [
+        &install.ignition,
+        &install.cloud_config,
+        &install.node_config,
+        &install.source.key,
+    ];
+    let others = others
+        .into_iter()
+        .flatten()
+        .chain(&install.snippets)
+        .filter_map(path);
+    let others = others
+        .chain(path(&image.signature()))
+        .chain(install.files_dir.clone());
+    let image = path(image).and_then(|path| input(true, "the image itself", &path));
+    image
+        .into_iter()
+        .chain(others.filter_map(|path| input(false, "an input", &path)))
+        .collect()
+}
+
+/// The partitions to keep, on whichever disk they are.
+pub fn kept(old: &OldDisk, acts: &[Act]) -> Result<Vec<Protection>> {
+    let mut protections = Vec::new();
+    for partition in &old.kept {
+        let footprint = old.target.footprint.part(&partition.range);
+        let reaches = |act: &&Act| act.reaches(&footprint);
+        // Reading all of it is slow, so that is done only where it decides something.
+        let is_blank = acts
+            .iter()
+            .filter(reaches)
+            .any(|act| act.harm == Harm::Format)
+            && probe::is_blank(&old.target, &partition.range)?;
+        let way_out = match acts
+            .iter()
+            .filter(reaches)
+            .find(|act| act.cause == Cause::Image && act.harm == Harm::Erase)
+        {
+            Some(_) => {
+                "it is in the way of the image, so it cannot be kept; copy its data elsewhere first"
+            }
+            None => "leave that out, or do not keep that partition",
+        };
+        let (label, place) = (
+            crate::text::excerpt(&partition.label),
+            partition.range.start >> 20,
+        );
+        let what = format!(
+            "the kept partition {label}, at {place} MiB of {}",
+            old.target.path.display()
+        );
+        protections.push(protection(
+            Kind::Kept { is_blank },
+            footprint,
+            what,
+            way_out,
+        ));
+    }
+    Ok(protections)
+}
+
+pub fn reused(reuse: &Reuse) -> impl Iterator<Item = Protection> {
+    let way_out = format!(
+        "copy its data elsewhere, or let it go with {}",
+        reuse.wipe_setting
+    );
+    reuse
+        .extents
+        .iter()
+        .map(move |extent| protection(Kind::Reused, extent.footprint(), &reuse.what, &way_out))
+}
+
+/// Ceph's or ZFS's data, on a disk that was not named at all, or by a name such as sda. Those move
+/// between boots, and a storage node's data disks look much like its system disk.
+pub fn storage_data(
+    machine: &Machine,
+    old: &OldDisk,
+    name: Option<&str>,
+) -> Result<Option<Protection>> {
+    let target: &Arc<Target> = &old.target;
+    let Some(device) = &target.device else {
+        return Ok(None);
+    };
+    if let Some(name) = name
+        && (!device.is_kernel_name(name)
+            || machine
+                .disks()
+                .iter()
+                .filter(|disk| disk.is_readable_disk())
+                .count()
+                < 2)
+    {
+        return Ok(None);
+    }
+    let Some(kind) = storage_kind(old)? else {
+        return Ok(None);
+    };
+    let serial = device.serial().unwrap_or_else(|| "unknown".into());
+    let what = format!(
+        "{}, which holds {kind} data; its serial is {serial}",
+        target.path.display()
+    );
+    let way_out = match name {
+        Some(_) => {
+            "such names change between boots, so name the disk by serial= or by its id, or add --erase-data"
+        }
+        None => "add --erase-data to erase that too",
+    };
+    Ok(Some(protection(
+        Kind::StorageData,
+        target.footprint.clone(),
+        what,
+        way_out,
+    )))
+}
+
+/// Ceph or ZFS, if the disk holds either outside its kept partitions.
+fn storage_kind(old: &OldDisk) -> Result<Option<&'static str>> {
+    let target = &old.target;
+    let ranges = old.others.iter().map(|(_, range)| range.clone());
+    for range in ranges.chain(std::iter::once(0..target.size)) {
+        // Seen from the whole disk, a kept partition's labels can pass for the disk's own.
+        let is_kept_ones = |kind: &&str| {
+            let mut inside = old.kept.iter().filter(|kept| overlap(&kept.range, &range));
+            inside.any(|kept| {
+                probe::contents(target, kept.range.clone()).is_ok_and(|its| its.contains(kind))
+            })
+        };
+        let mut kinds = probe::contents(target, range.clone())?.into_iter();
+        if let Some(kind) =
+            kinds.find(|kind| matches!(*kind, "Ceph" | "ZFS") && !is_kept_ones(kind))
+        {
+            return Ok(Some(kind));
+        }
+    }
+    Ok(None)
+}

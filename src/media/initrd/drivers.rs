@@ -1,0 +1,328 @@
+//! Chooses a kernel's storage, network, filesystem and EFI modules, and the firmware that they
+//! name.
+
+use std::collections::{BTreeSet, HashSet};
+use std::io::Write;
+use std::path::{Component, Path};
+
+use anyhow::{Context, Result, ensure};
+use tracing::{info, warn};
+
+use super::archive::Archive;
+use crate::media::depmod::{self, Index, Module};
+use crate::sys::files;
+use crate::text;
+
+/// Every module under these, and whatever those depend on.
+const FOLDERS: &[&str] = &[
+    "drivers/ata/",
+    "drivers/message/fusion/",
+    "drivers/mmc/core/",
+    "drivers/mmc/host/sdhci",
+    "drivers/net/ethernet/",
+    "drivers/net/mdio/",
+    "drivers/net/phy/",
+    "drivers/pci/controller/",
+    "drivers/scsi/",
+    "drivers/usb/host/",
+];
+/// Network storage, tapes and offload engines, which nobody installs to or through.
+const LEFT_OUT: &[&str] = &[
+    "iscsi",
+    "fcoe",
+    "cxgbi",
+    "bnx2i",
+    "bnx2fc",
+    "qedi",
+    "qedf",
+    "qla4xxx",
+    "scsi_debug",
+    "/st.ko",
+    "/ch.ko",
+    "pcmcia",
+    "mlxsw",
+    "inline_crypto",
+];
+/// Names or aliases. A kernel may have any of them built in, or not at all.
+const NAMED: &[&str] = &[
+    "nvme",
+    "virtio_pci",
+    "virtio_mmio",
+    "virtio_blk",
+    "virtio_net",
+    "virtio_console",
+    "virtio_rng",
+    "vmxnet3",
+    "hv_netvsc",
+    "xen_blkfront",
+    "xen_netfront",
+    "usb_storage",
+    "uas",
+    "cdc_ether",
+    "cdc_ncm",
+    "r8152",
+    "asix",
+    "ax88179_178a",
+    "usbhid",
+    "hid_generic",
+    "tpm_tis",
+    "tpm_crb",
+    "8021q",
+    "af_packet",
+    "loop",
+    "btrfs",
+    "ext4",
+    "xfs",
+    "vfat",
+    "nls_cp437",
+    "nls_ascii",
+    "nls_iso8859_1",
+    "nls_utf8",
+    "efivarfs",
+    "dm_mod",
+    "dm_crypt",
+    "md_mod",
+    "linear",
+    "raid0",
+    "raid1",
+    "raid10",
+    "raid456",
+    "crypto-xts",
+    "crypto-aes",
+    "crypto-sha256",
+    "crypto-crc32c",
+    "algif_skcipher",
+];
+const MAX_FIRMWARE_BYTES: u64 = 256 << 20;
+
+pub fn add(
+    archive: &mut Archive,
+    folder: &Path,
+    firmware: Option<&Path>,
+    extra: &[String],
+) -> Result<()> {
+    let folder = folder.canonicalize().with_context(|| {
+        format!(
+            "the module folder {} (--modules names it)",
+            folder.display()
+        )
+    })?;
+    let index = Index::read(&folder)?;
+    let chosen = choose(&index, extra)?;
+    let inside = Path::new("/lib/modules").join(files::name_of(&folder));
+
+    let mut wanted_firmware = firmware_named(
+        &files::read_if_present(&folder.join("modules.builtin.modinfo"), MAX_FIRMWARE_BYTES)?
+            .unwrap_or_default(),
+    );
+    for (name, packed) in chosen.iter().zip(pack_all(&index, &chosen)?) {
+        let path = inside.join(packed_path(&index.modules[*name]));
+        archive.file(path, packed.bytes, 0o644);
+        wanted_firmware.extend(packed.firmware);
+    }
+    for (name, table) in tables(&index, &chosen) {
+        archive.file(inside.join(name), table.into_bytes(), 0o644);
+    }
+    info!(
+        "added {} modules for Linux {}",
+        chosen.len(),
+        files::name_of(&folder)
+    );
+    firmware.map_or(Ok(()), |firmware| {
+        add_firmware(archive, firmware, &wanted_firmware)
+    })
+}
+
+/// depmod's tables for the chosen modules alone, by their file names.
+fn tables(index: &Index, chosen: &BTreeSet<&str>) -> [(&'static str, String); 3] {
+    let (mut dependencies, mut soft) = (String::new(), String::new());
+    for name in chosen {
+        let module = &index.modules[*name];
+        let needs: String = module
+            .dependencies
+            .iter()
+            .filter_map(|needed| index.modules.get(needed))
+            .map(|needed| format!(" {}", packed_path(needed)))
+            .collect();
+        dependencies += &format!("{}:{needs}\n", packed_path(module));
+        soft.extend(
+            module
+                .soft_dependencies
+                .iter()
+                .map(|wanted| format!("softdep {name} pre: {wanted}\n")),
+        );
+    }
+    let aliases = index
+        .aliases
+        .iter()
+        .filter(|(_, name)| chosen.contains(name.as_str()));
+    let aliases: String = aliases
+        .map(|(pattern, name)| format!("alias {pattern} {name}\n"))
+        .collect();
+    [
+        ("modules.dep", dependencies),
+        ("modules.softdep", soft),
+        ("modules.alias", aliases),
+    ]
+}
+
+fn choose<'a>(index: &'a Index, extra: &[String]) -> Result<BTreeSet<&'a str>> {
+    for name in extra {
+        ensure!(
+            !index.find(name).is_empty(),
+            "--module {name}: the kernel has no such module; it may be built in"
+        );
+    }
+    let is_usual = |path: &str| {
+        // Vendors' replacements for the kernel's own drivers lie outside its tree.
+        let is_add_on = ["updates/", "extra/"]
+            .iter()
+            .any(|folder| path.starts_with(folder));
+        (is_add_on || FOLDERS.iter().any(|folder| path.contains(folder)))
+            && !LEFT_OUT.iter().any(|word| path.contains(word))
+    };
+    let usual = index
+        .modules
+        .iter()
+        .filter(|(_, module)| is_usual(&module.path))
+        .map(|(name, _)| name.as_str());
+    let named = NAMED
+        .iter()
+        .copied()
+        .chain(extra.iter().map(String::as_str))
+        .flat_map(|wanted| index.find(wanted));
+    let (mut seen, mut order) = (HashSet::new(), Vec::new());
+    usual
+        .chain(named)
+        .for_each(|name| index.with_needs(name, &mut seen, &mut order));
+    for name in &order {
+        let path = &index.modules[*name].path;
+        ensure!(
+            is_inside(Path::new(path)),
+            "modules.dep names {path}, outside the module folder; run depmod on it"
+        );
+    }
+    Ok(order.into_iter().collect())
+}
+
+fn is_inside(path: &Path) -> bool {
+    path.components()
+        .all(|part| matches!(part, Component::Normal(_)))
+}
+
+fn packed_path(module: &Module) -> String {
+    if module.path.ends_with(".ko") {
+        format!("{}.xz", module.path)
+    } else {
+        module.path.clone()
+    }
+}
+
+struct Packed {
+    bytes: Vec<u8>,
+    firmware: BTreeSet<String>,
+}
+
+/// Modules stay compressed until they are loaded: unpacked, they would fill a small machine.
+fn pack_all(index: &Index, names: &BTreeSet<&str>) -> Result<Vec<Packed>> {
+    let (queue, jobs) = crossbeam_channel::unbounded();
+    names
+        .iter()
+        .enumerate()
+        .try_for_each(|(position, &name)| queue.send((position, name)))
+        .ok()
+        .context("queueing modules")?;
+    drop(queue);
+    let work = || {
+        jobs.iter()
+            .map(|(position, name)| Ok((position, pack(index, &index.modules[name])?)))
+            .collect::<Result<Vec<_>>>()
+    };
+    let mut packed = Vec::new();
+    std::thread::scope(|scope| {
+        let cores = std::thread::available_parallelism()
+            .map_or(1, usize::from)
+            .min(16);
+        for worker in (0..cores).map(|_| scope.spawn(work)).collect::<Vec<_>>() {
+            packed.extend(worker.join().ok().context("a thread failed")??);
+        }
+        anyhow::Ok(())
+    })?;
+    packed.sort_by_key(|(position, _)| *position);
+    Ok(packed.into_iter().map(|(_, packed)| packed).collect())
+}
+
+fn pack(index: &Index, module: &Module) -> Result<Packed> {
+    let elf = index.contents(module)?;
+    let bytes = if module.path.ends_with(".ko") {
+        let mut options = lzma_rust2::XzOptions::with_preset(6);
+        options.lzma_options.dict_size =
+            (elf.len() as u32).clamp(4096, 4 << 20).next_power_of_two();
+        let mut writer = lzma_rust2::XzWriter::new(Vec::new(), options)?;
+        writer.write_all(&elf)?;
+        writer.finish()?
+    } else {
+        std::fs::read(index.folder.join(&module.path))?
+    };
+    Ok(Packed {
+        bytes,
+        firmware: firmware_named(&elf),
+    })
+}
+
+/// A module lists its firmware as `firmware=NAME` strings; the kernel's own list puts the driver's
+/// name first.
+fn firmware_named(bytes: &[u8]) -> BTreeSet<String> {
+    let strings = bytes
+        .split(|&byte| byte == 0)
+        .filter(|string| string.len() > 9)
+        .filter_map(|string| str::from_utf8(string).ok());
+    let names = strings
+        .filter_map(|string| string.split_once("firmware="))
+        .filter(|(before, _)| before.is_empty() || before.ends_with('.'));
+    names
+        .map(|(_, name)| name.to_owned())
+        .filter(|name| is_inside(Path::new(name)))
+        .collect()
+}
+
+fn add_firmware(archive: &mut Archive, folder: &Path, wanted: &BTreeSet<String>) -> Result<()> {
+    ensure!(
+        folder.is_dir(),
+        "--firmware {} is not a folder",
+        folder.display()
+    );
+    let mut added = 0;
+    for name in wanted {
+        // A name can be a pattern, and the file can be compressed.
+        let patterns = ["", ".xz", ".zst"]
+            .map(|ending| format!("{}{ending}", files::name_of(Path::new(name))));
+        let is_match = |path: &Path| {
+            path.is_file()
+                && patterns
+                    .iter()
+                    .any(|pattern| text::glob_matches(pattern, &files::name_of(path)))
+        };
+        for path in files::entries(files::folder_of(&folder.join(name)))
+            .iter()
+            .filter(|path| is_match(path))
+        {
+            let place = Path::new("/lib/firmware").join(path.strip_prefix(folder)?);
+            // Debian's kernel reads xz, but not zstd.
+            if path.extension().is_some_and(|extension| extension == "zst") {
+                archive.file(place.with_extension(""), depmod::unpack(path)?, 0o644);
+            } else {
+                archive.file(place, files::read(path, MAX_FIRMWARE_BYTES)?, 0o644);
+            }
+            added += 1;
+        }
+    }
+    if added == 0 {
+        warn!(
+            "{} holds none of the firmware that the modules name",
+            folder.display()
+        );
+    }
+    info!("added {added} firmware files");
+    Ok(())
+}

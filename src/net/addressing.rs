@@ -1,0 +1,68 @@
+//! A port's address and what comes with it, whether leased or fixed.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use ipnet::IpNet;
+use tracing::warn;
+
+use crate::sys::netlink;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Addressing {
+    pub address: IpNet,
+    /// Destinations, each with its router unless it is on the link.
+    pub routes: Vec<(IpNet, Option<IpAddr>)>,
+    pub name_servers: Vec<IpAddr>,
+    pub domain: Option<String>,
+    pub time_servers: Vec<IpAddr>,
+    pub mtu: Option<u32>,
+}
+
+impl Addressing {
+    pub fn default_route(router: IpAddr) -> (IpNet, Option<IpAddr>) {
+        (IpNet::new_assert(router, 0).trunc(), Some(router))
+    }
+
+    pub fn gateway(&self) -> Option<IpAddr> {
+        self.routes.iter().find_map(|(_, router)| *router)
+    }
+
+    pub fn apply(&self, index: u32, metric: u32) -> Result<()> {
+        if let Err(error) = netlink::set_up(index, self.mtu) {
+            warn!(
+                "the port does not take the MTU {}: {error}",
+                self.mtu.unwrap_or_default()
+            );
+        }
+        netlink::add_address(index, self.address, metric)
+            .with_context(|| format!("adding the address {}", self.address))?;
+        for &(destination, router) in &self.routes {
+            // Some servers mark a route on the link by the client's own address.
+            netlink::add_route(
+                index,
+                destination,
+                router.filter(|&router| router != self.address.addr()),
+                metric,
+            )
+            .with_context(|| format!("adding the route to {destination}"))?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Addressing {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "address {}", self.address)?;
+        let mut routers = self
+            .routes
+            .iter()
+            .filter(|(destination, _)| destination.prefix_len() == 0)
+            .filter_map(|(_, router)| *router);
+        routers.try_for_each(|router| write!(out, ", gateway {router}"))?;
+        self.name_servers
+            .iter()
+            .try_for_each(|server| write!(out, ", DNS {server}"))
+    }
+}

@@ -1,0 +1,44 @@
+//! The key by which glowplug-server knows this machine. It is made once, and never replaced.
+
+use anyhow::{Context, Result};
+
+use super::root::Root;
+use crate::pki::issuer::Caller;
+use crate::pki::leaf::{self, Pair};
+use crate::pki::{secrets, tpm};
+use crate::sys::files;
+
+const KEY_PATH: &str = "/var/lib/glowplug/machine-key.pem";
+/// Self-signed. It only carries the key through TLS.
+const CERTIFICATE_PATH: &str = "/var/lib/glowplug/machine.pem";
+
+/// The key is on the disk before any server has seen it.
+pub fn caller(root: &Root, node_name: &str) -> Result<Caller> {
+    let key = match root.read_if_present(KEY_PATH).context(KEY_PATH)? {
+        Some(key) => key,
+        None => secrets::new_identity_key()?.serialize_pem().into_bytes(),
+    };
+    let signer = leaf::read_key(&key).with_context(|| {
+        format!(
+            "{KEY_PATH} is no private key; restore it, or remove it and have a new one admitted"
+        )
+    })?;
+    files::refresh(&root.path(KEY_PATH)?, &key, 0o600)?;
+    let stored = root.read(CERTIFICATE_PATH).map(|certificate| Pair {
+        certificate,
+        key: key.clone(),
+    });
+    let pair = match stored.filter(Pair::belongs_together) {
+        Some(pair) => pair,
+        None => {
+            let certificate = secrets::self_signed(node_name, &signer)?.into_bytes();
+            files::replace(&root.path(CERTIFICATE_PATH)?, &certificate, 0o644)?;
+            Pair { certificate, key }
+        }
+    };
+    Ok(Caller {
+        node_name: node_name.to_owned(),
+        pair,
+        tpm: root.path(tpm::DEVICE)?,
+    })
+}

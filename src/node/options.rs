@@ -1,0 +1,12 @@
+//! How one run is to behave, as against what the settings want.
+
+use std::time::Duration;
+
+use super::root::Root;
+
+pub struct Options {
+    pub root: Root,
+    pub force: bool,
+    pub at_boot: bool,
+    pub timeout: Duration,
+}

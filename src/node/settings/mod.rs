@@ -1,0 +1,248 @@
+//! The node's settings file, read by `NodeSettings::parse` with no effect on the machine. Its keys
+//! are the Terraform variables that users already know.
+//! A key exists because a reader here asks for it, so each reader asks for all its keys whatever
+//! the others hold.
+
+pub mod controller;
+mod credentials;
+mod kubelet;
+mod kubelet_config;
+
+use std::net::IpAddr;
+use std::sync::LazyLock;
+
+use anyhow::Result;
+use serde_json::Value;
+use tracing::warn;
+
+use crate::kube::etcd::Member;
+use crate::kube::kubelet::Kubelet;
+use crate::kube::labels::{self, Label};
+use crate::kube::names;
+use crate::pki::settings::{IssuerSection, IssuerSettings, Purpose};
+use crate::systemd::calendar;
+use crate::text;
+use crate::yaml::{self, Fields, Report};
+use controller::{Common, Controller};
+pub use credentials::{BootstrapSource, Credentials, bootstrap};
+pub use kubelet::{check_feature_gates, labels_and_taints};
+
+pub const DEFAULT_PATH: &str = "/etc/glowplug/node.yaml";
+pub const MAX_SETTINGS_BYTES: u64 = 1 << 20;
+/// The keys that every role takes, as `read_shared` asks for them. `render` hands them to each node
+/// in this order.
+pub static SHARED_KEYS: LazyLock<Vec<String>> = LazyLock::new(|| {
+    Fields::asked_by(|fields| drop(NodeSettings::read_shared(fields, None, None, "", None)))
+});
+/// The keys that only a controller takes, found in the same way.
+pub static CONTROLLER_KEYS: LazyLock<Vec<String>> = LazyLock::new(|| {
+    let mut keys = Fields::asked_by(|fields| {
+        let members = controller::members(fields);
+        NodeSettings::read_shared(fields, None, Some(members), "", None);
+        controller::kubernetes_version(fields);
+    });
+    keys.retain(|key| !SHARED_KEYS.contains(key));
+    keys
+});
+const NO_CA_KEY: &str = "glowplug's controllers hold no CA key to sign kubelets \
+    that bootstrap by kubeconfig; use cfssl";
+const DEFAULT_SERVICE_CIDR: &str = "10.3.0.0/16";
+
+pub struct NodeSettings {
+    pub credentials: Credentials,
+    pub name: Option<String>,
+    pub address: Option<IpAddr>,
+    pub cloud: Option<Cloud>,
+    pub kubelet: Kubelet,
+    pub renewal_calendar: Option<String>,
+    pub controller: Option<Controller>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cloud {
+    Aws,
+    Gce,
+}
+
+impl NodeSettings {
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        let tree = yaml::parse(text::decode(bytes)?)?;
+        let report = Report::default();
+        report.conclude(report.top(&tree).fields(|fields| {
+            let is_controller =
+                fields.choice("role", &["worker", "controller"]) == Some("controller");
+            let members = is_controller.then(|| controller::members(fields));
+            for key in CONTROLLER_KEYS
+                .iter()
+                .filter(|&key| !is_controller && fields.get(key).is_some())
+            {
+                warn!("{key} has no effect without role: controller");
+            }
+            let name = fields.parse("node_name", names::dns_name);
+            let address = fields.parse("node_ip", names::node_address);
+            check_feature_gates(fields, None);
+            let version = controller::kubernetes_version(fields);
+            fields.get("cluster_name");
+            let is_member =
+                |host: &str| members.iter().flatten().any(|member| member.domain == host);
+            let server = controller::master_address(fields, is_member);
+            Some(Self {
+                name,
+                address,
+                ..Self::read_shared(fields, server, members, &version, None)?
+            })
+        }))
+    }
+
+    /// The settings that a whole cluster can share. With `members`, a controller's too.
+    /// `fallback` signs what the file names no issuer for.
+    pub fn read_shared(
+        fields: &mut Fields<'_>,
+        server: Option<String>,
+        members: Option<Vec<Member>>,
+        kubernetes_version: &str,
+        fallback: Option<IssuerSettings>,
+    ) -> Option<Self> {
+        let has_address = fields.get("master_address").is_some();
+        let issuer = IssuerSection::find(fields, Purpose::Cluster).map(|section| section.read());
+        let etcd_signer = issuer
+            .iter()
+            .chain(&fallback)
+            .find_map(IssuerSettings::for_etcd);
+        let issuer = issuer.or(fallback);
+        let kubeconfig = fields.get("kubeconfig");
+        let cloud = cloud(fields);
+        let service_cidr = fields
+            .parse("service_cidr", names::cidr)
+            .or(names::cidr(DEFAULT_SERVICE_CIDR).ok())?;
+        let mut kubelet = kubelet::read(fields, service_cidr);
+        let renewal_calendar = fields.parse("cfssl_node_renew_timer", calendar::event);
+        kubelet.overrides = kubelet::overrides(fields);
+        let common = Common {
+            server: server.as_deref(),
+            service_cidr,
+            cluster_domain: &kubelet.cluster_domain,
+            has_cloud: cloud.is_some(),
+            kubernetes_version,
+        };
+        let has_members = members.as_ref().is_some_and(|members| !members.is_empty());
+        let is_controller = members.is_some();
+        let controller =
+            members.and_then(|members| Controller::read(fields, members, etcd_signer, &common));
+        let has_api_servers = is_controller && !fields.one_or_more("api_servers").is_empty();
+        if issuer.is_some() && server.is_none() && !has_api_servers && !has_address {
+            fields.whole.reject("master_address is missing");
+        }
+        if let Some(field) = kubeconfig.as_ref().filter(|_| has_members) {
+            field.reject(NO_CA_KEY);
+        }
+        let server = server.or_else(|| Some(controller.as_ref()?.plane.external_url()));
+        let credentials = Credentials::read(&fields.whole, issuer, kubeconfig, server)?;
+        if let (Credentials::Issuer { signer, .. }, Some(controller)) = (&credentials, &controller)
+        {
+            controller.check_own_signer(fields, signer);
+        }
+        kubelet::complete(fields, &mut kubelet, credentials.enrolment(), has_members)?;
+        Some(Self {
+            credentials,
+            name: None,
+            address: None,
+            cloud,
+            kubelet,
+            renewal_calendar,
+            controller,
+        })
+    }
+
+    pub fn role(&self) -> &'static str {
+        if self.controller.is_some() {
+            "controller"
+        } else {
+            "worker"
+        }
+    }
+}
+
+fn cloud(fields: &mut Fields<'_>) -> Option<Cloud> {
+    let name = fields.choice("cloud_provider", &["aws", "gce"])?;
+    Some(if name == "aws" {
+        Cloud::Aws
+    } else {
+        Cloud::Gce
+    })
+}
+
+/// Holds the name in settings that `render` hands out to the rule that the node will.
+pub fn check_name(settings: &Value) -> Result<()> {
+    let written = settings["node_labels"].as_array().map_or(
+        std::slice::from_ref(&settings["node_labels"]),
+        Vec::as_slice,
+    );
+    let labels: Vec<_> = written
+        .iter()
+        .filter_map(|label| Label::parse(label.as_str()?).ok())
+        .collect();
+    labels::check_node_name(settings["node_name"].as_str().unwrap_or_default(), &labels)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Another order would change the config of every machine at the next `render`.
+    #[test]
+    fn released_keys_keep_their_order_and_their_role() {
+        let shared = "master_address cfssl kubeconfig cloud_provider service_cidr cluster_dns \
+            cluster_domain_suffix node_labels node_taints feature_gates \
+            eviction_threshold_memory_hard eviction_threshold_memory_soft system_reserved_cpu \
+            system_reserved_memory cfssl_node_renew_timer kubelet_config";
+        let controllers = "controllers etcd_cfssl etcd_shares_ca etcd_initial_cluster_state \
+            etcd_servers secrets api_servers external_apiserver_port pod_cidr enable_aggregation \
+            networking trusted_certs_dir container_images kubernetes_version";
+        for (released, keys) in [(shared, &*SHARED_KEYS), (controllers, &*CONTROLLER_KEYS)] {
+            let released: Vec<_> = released.split(' ').collect();
+            let mut keys = keys.clone();
+            keys.retain(|key| released.contains(&key.as_str()));
+            assert_eq!(keys, released);
+        }
+    }
+
+    fn parse(more: &str) -> Result<NodeSettings> {
+        let start = "master_address: k8s.example.com\ncfssl: {servers: [ca]}\n";
+        NodeSettings::parse(format!("{start}{more}").as_bytes())
+    }
+
+    #[test]
+    fn etcd_gets_a_signer_of_its_own_unless_sharing_is_asked_for() {
+        let controller = |more: &str| {
+            let members = "controllers: [{name: c1, domain: c1.example.com}]";
+            let settings = parse(&format!("role: controller\n{members}\n{more}"));
+            settings
+                .map(|settings| settings.role())
+                .map_err(|error| error.to_string())
+        };
+        for (more, cause) in [
+            ("", "etcd_cfssl is missing"),
+            (
+                "etcd_cfssl: {servers: ['http://ca:8888']}",
+                "line 5: etcd_cfssl: this is cfssl's own",
+            ),
+        ] {
+            assert!(controller(more).unwrap_err().contains(cause), "{more}");
+        }
+        for more in [
+            "etcd_shares_ca: true",
+            "etcd_cfssl: {servers: ['ca:8889']}",
+            "etcd_cfssl: {servers: [ca], label: etcd}",
+        ] {
+            assert_eq!(controller(more), Ok("controller"), "{more}");
+        }
+    }
+
+    #[test]
+    fn a_worker_leaves_a_controllers_keys_unread() {
+        let settings = parse("pod_cidr: nonsense\nservice_cidr: 10.9.0.0/16").unwrap();
+        assert_eq!(settings.role(), "worker");
+        assert_eq!(settings.kubelet.cluster_dns, [IpAddr::from([10, 9, 0, 10])]);
+    }
+}

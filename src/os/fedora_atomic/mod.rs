@@ -1,0 +1,78 @@
+//! Fedora Atomic, which installs itself by Typhoon's kickstart flow. Only `render` knows it.
+
+mod kickstart;
+
+use anyhow::{Result, ensure};
+
+use super::cloud_init::cloud_config;
+use super::provisioner::{
+    Boot, Config, Host, Installer, OsSettings, OwnInstaller, Payload, Provisioner,
+};
+
+const VERSION: &str = "27";
+
+static ANACONDA: OwnInstaller = OwnInstaller {
+    recipe: "kickstart",
+    profile: "cached-fedora-install",
+    mirror_warning: "Fedora's files are not mirrored; put them in fedora/VERSION/ yourself",
+    stage,
+};
+
+pub struct FedoraAtomic;
+
+impl Provisioner for FedoraAtomic {
+    fn id(&self) -> &'static str {
+        "fedora-atomic"
+    }
+
+    fn default_version(&self) -> &'static str {
+        VERSION
+    }
+
+    fn check(&self, os: &OsSettings) -> Result<()> {
+        ensure!(
+            os.version().parse::<u16>().is_ok(),
+            "fedora-atomic needs an os_version such as {VERSION}, not {}",
+            os.version()
+        );
+        ensure!(
+            os.snippets.is_empty() && os.install_snippets.is_empty(),
+            "fedora-atomic runs no Ignition; give this machine empty snippets and install_snippets"
+        );
+        let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "/-_.:".contains(letter);
+        ensure!(
+            os.disk.starts_with("/dev/") && os.disk.chars().all(is_plain),
+            "a kickstart's install_disk must be a plain path under /dev"
+        );
+        Ok(())
+    }
+
+    fn trusted_certs_dir(&self) -> Option<&'static str> {
+        Some("/etc/pki/tls/certs")
+    }
+
+    fn installed_config(&self, host: &Host<'_>, payload: Payload<'_>) -> Result<Config> {
+        cloud_config::text(host, payload).map(Config::Generic)
+    }
+
+    fn installer(&self) -> Installer {
+        Installer::Own(&ANACONDA)
+    }
+}
+
+fn stage(host: &Host<'_>) -> (Boot, Config) {
+    let (endpoint, folder) = (
+        host.endpoint,
+        format!("/assets/fedora/{}", host.os.version()),
+    );
+    let boot = Boot {
+        kernel: format!("{folder}/vmlinuz"),
+        initrd: format!("{folder}/initrd.img"),
+        arguments: vec![
+            format!("inst.repo={endpoint}{folder}/Server/x86_64/os/"),
+            format!("inst.ks={endpoint}/generic?mac={}", host.mac),
+            "inst.text".to_owned(),
+        ],
+    };
+    (boot, Config::Generic(kickstart::text(host, &folder)))
+}

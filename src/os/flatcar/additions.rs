@@ -1,0 +1,90 @@
+//! The files on OEM and ROOT by which Flatcar's first boot is configured.
+
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+
+use super::base_config::BaseConfig;
+use super::layout::{OEM, ROOT};
+use super::{boot_disk, grub, ip_arguments};
+use crate::disk::gpt::Table;
+use crate::os::addition::{Change, File};
+use crate::os::setup::Setup;
+use crate::systemd::units;
+
+const BINARY_PATH: &str = "/glowplug/glowplug";
+const USER_DATA_FOLDER: &str = "/var/lib/flatcar-install";
+
+pub fn files(setup: &Setup, table: &Table) -> Result<Vec<File>> {
+    Ok(on_oem(setup, table)?
+        .into_iter()
+        .chain(on_root(setup))
+        .collect())
+}
+
+fn on_oem(setup: &Setup, table: &Table) -> Result<Vec<File>> {
+    let mut files = Vec::new();
+    let mut add = |path, change, mode| files.push(File::new(OEM, path, change, mode));
+    if let Some(given) = &setup.ignition {
+        let renamed =
+            boot_disk::renamed(given, &setup.config, table).context("the Ignition config")?;
+        add(
+            "/config.ign",
+            Change::Replace(renamed.unwrap_or_else(|| given.clone())),
+            0o600,
+        );
+    }
+    let lines = grub::lines(&setup.kernel_arguments, &ip_arguments::of(&setup.network))?;
+    if !lines.is_empty() {
+        let append =
+            move |present: Option<&[u8]>| Ok(grub::appended(present.unwrap_or_default(), &lines));
+        add(grub::CONFIG_PATH, Change::Edit(Rc::new(append)), 0o644);
+    }
+
+    let mut base = BaseConfig::default();
+    for (path, contents, mode) in &setup.files {
+        base.add_file(path, contents, *mode);
+    }
+    if let Some(binary) = &setup.binary {
+        add(BINARY_PATH, Change::Replace(binary.clone()), 0o755);
+        base.add_link(
+            units::BINARY_LINK,
+            &format!("{}{BINARY_PATH}", OEM.mount_points[0]),
+        );
+    }
+    // Flatcar grows ROOT's filesystem only when it has grown the partition itself.
+    let grows_root = setup.root_is_resized.then_some(&units::GROW_ROOT);
+    setup
+        .units
+        .iter()
+        .chain(grows_root)
+        .for_each(|unit| base.add_unit(unit));
+    if !base.is_empty() {
+        add(
+            "/base/base.ign",
+            Change::Edit(Rc::new(move |present| base.over(present))),
+            0o600,
+        );
+    }
+    Ok(files)
+}
+
+fn on_root(setup: &Setup) -> Vec<File> {
+    let mut files = Vec::new();
+    if let Some(user_data) = &setup.user_data {
+        let (path, contents) = (
+            format!("{USER_DATA_FOLDER}/user_data"),
+            Change::Replace(user_data.clone()),
+        );
+        files.push(File::new(ROOT, USER_DATA_FOLDER, Change::Folder, 0o700));
+        files.push(File::new(ROOT, &path, contents, 0o600));
+    }
+    let copies = setup.copied_units.iter().cloned();
+    files.extend(copies.map(|(path, change, attributes)| File {
+        site: ROOT,
+        path,
+        change,
+        attributes,
+    }));
+    files
+}

@@ -1,0 +1,41 @@
+//! Kernel arguments for the installed system, as lines for OEM's grub.cfg.
+
+use anyhow::{Result, ensure};
+
+use crate::text;
+
+pub const CONFIG_PATH: &str = "/grub.cfg";
+
+/// `first_boot_only` is for what Ignition needs before the system has its own network units.
+pub fn lines(always: &[String], first_boot_only: &[String]) -> Result<String> {
+    let mut text = String::new();
+    if !always.is_empty() {
+        text += &format!("{}\n", append(always)?);
+    }
+    if !first_boot_only.is_empty() {
+        text += &format!(
+            "if [ -f \"($root)/flatcar/first_boot\" ]; then\n    {}\nfi\n",
+            append(first_boot_only)?
+        );
+    }
+    Ok(text)
+}
+
+/// The image's own file, with `lines` after it.
+pub fn appended(present: &[u8], lines: &str) -> Vec<u8> {
+    let is_open = present.last().is_some_and(|&last| last != b'\n');
+    [present, if is_open { b"\n" } else { b"" }, lines.as_bytes()].concat()
+}
+
+fn append(arguments: &[String]) -> Result<String> {
+    let joined = arguments.join(" ");
+    ensure!(
+        !joined.contains(|letter: char| letter.is_control() || "\"'\\".contains(letter)),
+        "--kernel-arg {:?}: GRUB does not pass quotes, backslashes or control characters on unchanged",
+        text::excerpt(&joined)
+    );
+    Ok(format!(
+        "set linux_append=\"$linux_append {}\"",
+        joined.replace('$', "\\$")
+    ))
+}

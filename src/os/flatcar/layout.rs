@@ -1,0 +1,32 @@
+//! The partitions of Flatcar's image.
+
+use crate::os::addition::Site;
+use crate::storage::Layout;
+
+pub const USR: &str = "USR-A";
+pub const ROOT: Site = Site {
+    system: "Flatcar",
+    label: "ROOT",
+    filesystem: "ext4",
+    mount_points: &["/"],
+};
+pub const OEM: Site = Site {
+    system: "Flatcar",
+    label: "OEM",
+    filesystem: "btrfs",
+    mount_points: &["/oem", "/usr/share/oem"],
+};
+
+pub const LAYOUT: Layout = Layout {
+    root: ROOT.label,
+    root_subvolume: Some("root"),
+    needed: &["EFI-SYSTEM", USR, OEM.label],
+    formats: &[
+        (ROOT.label, ROOT.filesystem),
+        (OEM.label, OEM.filesystem),
+        ("EFI-SYSTEM", "vfat"),
+    ],
+    // Its format has changed over the years.
+    any_format: Some(OEM.label),
+    accounts: &[("root", 0), ("core", 500)],
+};

@@ -1,0 +1,146 @@
+//! What `render` and `mirror` need to know of an operating system.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::system::{Release, System};
+use crate::ignition;
+use crate::kube::etcd::Member;
+use crate::kube::names::Mac;
+use crate::systemd::units::Unit;
+
+pub trait Provisioner: Sync {
+    /// The value of `os` in a cluster file.
+    fn id(&self) -> &'static str;
+    fn default_version(&self) -> &'static str;
+    /// Refuses a combination that one machine cannot be given.
+    fn check(&self, _: &OsSettings) -> Result<()> {
+        Ok(())
+    }
+    /// Where it keeps the CAs that it trusts, if a node's default is not that.
+    fn trusted_certs_dir(&self) -> Option<&'static str> {
+        None
+    }
+    /// What the installed system reads at its first boot.
+    fn installed_config(&self, host: &Host<'_>, payload: Payload<'_>) -> Result<Config>;
+    fn installer(&self) -> Installer;
+
+    fn netboot(&self) -> Option<&'static Netboot> {
+        match self.installer() {
+            Installer::Glowplug(netboot) => Some(netboot),
+            Installer::Own(_) => None,
+        }
+    }
+}
+
+pub enum Installer {
+    /// From its own initramfs, or from the system's live image.
+    Glowplug(&'static Netboot),
+    Own(&'static OwnInstaller),
+}
+
+/// How a system that glowplug installs is booted over the network, and cached.
+pub struct Netboot {
+    pub system: &'static dyn System,
+    /// The values of `os_channel`, each as `ID-CHANNEL`.
+    pub channels: &'static [&'static str],
+    /// The account that is given the SSH keys.
+    pub admin: &'static str,
+    /// The kernel arguments that name an Ignition config. `render` writes the first.
+    pub config_url_keys: &'static [&'static str],
+    /// What else makes the live image run Ignition.
+    pub first_boot_argument: &'static str,
+    /// The live image's kernel and initramfs.
+    pub live_files: [&'static str; 2],
+    /// The folder that holds those on the makers' own server.
+    pub release_url: fn(&OsSettings) -> String,
+    /// Under Matchbox's assets. It has a folder for each version.
+    pub cache_folder: &'static str,
+    /// The one that is cached.
+    pub board: &'static str,
+    /// A release's signed files with its image first, and the small one that tells its version.
+    pub release_files: fn(&Release) -> Vec<ReleaseFile>,
+    pub version_file: &'static str,
+    /// The part of a version that all of one channel share.
+    pub channel_mark: fn(&str) -> Option<&str>,
+}
+
+pub struct ReleaseFile {
+    pub name: String,
+    /// Another file with the same bytes, whose signature serves where this one has none.
+    pub signed_as: Option<&'static str>,
+}
+
+/// An installer that erases the whole disk, and knows none of glowplug's arguments.
+pub struct OwnInstaller {
+    /// What drives it, for messages.
+    pub recipe: &'static str,
+    /// The part of a Matchbox profile's name between the cluster's and the machine's.
+    pub profile: &'static str,
+    /// What `mirror` says in place of fetching its files.
+    pub mirror_warning: &'static str,
+    /// What a machine boots, without the user's kernel arguments, and the recipe.
+    pub stage: fn(&Host<'_>) -> (Boot, Config),
+}
+
+/// What a cluster file says of one machine's system.
+#[derive(Clone)]
+pub struct OsSettings {
+    pub provisioner: &'static dyn Provisioner,
+    pub channel: &'static str,
+    pub version: Option<String>,
+    pub oem: Option<String>,
+    pub protocol: &'static str,
+    pub is_cached: bool,
+    pub disk: String,
+    pub ssh_keys: Vec<String>,
+    pub snippets: Arc<[ignition::Config]>,
+    pub install_snippets: Arc<[ignition::Config]>,
+}
+
+impl OsSettings {
+    pub fn version(&self) -> &str {
+        self.version
+            .as_deref()
+            .unwrap_or(self.provisioner.default_version())
+    }
+}
+
+/// One machine of a cluster.
+pub struct Host<'a> {
+    pub cluster_name: &'a str,
+    /// Matchbox's, with no final slash.
+    pub endpoint: &'a str,
+    pub member: &'a Member,
+    pub mac: Mac,
+    pub os: &'a OsSettings,
+}
+
+/// What makes a machine a node, whichever system carries it.
+pub struct Payload<'a> {
+    /// Each path, mode and text.
+    pub files: Vec<(String, u32, String)>,
+    pub fetches: Vec<Fetch<'a>>,
+    pub units: Vec<Unit>,
+    /// A controller's, where glowplug's installer is not there to add it.
+    pub etcd_environment: Option<String>,
+}
+
+pub struct Fetch<'a> {
+    pub url: String,
+    pub hash: Option<&'a str>,
+    pub path: &'static str,
+    pub mode: u32,
+}
+
+pub struct Boot {
+    pub kernel: String,
+    pub initrd: String,
+    pub arguments: Vec<String>,
+}
+
+pub enum Config {
+    Ignition(Box<ignition::Config>),
+    Generic(String),
+}

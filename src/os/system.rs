@@ -1,0 +1,101 @@
+//! What an install needs to know of an operating system.
+
+use anyhow::{Result, bail};
+
+use super::addition::{Addition, Site};
+use super::release::ReleaseArgs;
+use super::setup::Setup;
+use crate::disk::gpt::Table;
+use crate::disk::target::Target;
+use crate::fetch::{Fetcher, Location};
+use crate::ignition::Config;
+use crate::image::trust::Publisher;
+use crate::storage::{Kernel, Layout};
+
+/// A `version` is empty where it is not known, as for an image file.
+pub trait System: Sync {
+    /// Short, for messages.
+    fn name(&self) -> &'static str;
+    /// In full, as the firmware's boot menu shows it.
+    fn title(&self) -> &'static str {
+        self.name()
+    }
+
+    // Finding a release, and its trust.
+
+    /// `read` gives the text of a file on the running system, or nothing.
+    fn choose_release(&self, _: &ReleaseArgs, _read: &dyn Fn(&str) -> String) -> Result<Release> {
+        bail!("{} has no releases; name an image", self.name())
+    }
+    /// The release with a name such as `current` replaced by its version, and where its image lies.
+    fn find_image(&self, _: &Fetcher, _: Release) -> Result<(Release, Location)> {
+        bail!("{} has no releases; name an image", self.name())
+    }
+    /// Whose signature counts where the user names no key.
+    fn publisher(&self) -> Option<&'static Publisher> {
+        None
+    }
+
+    // Its layout, and placing a config.
+
+    fn is_image(&self, table: &Table) -> bool;
+    fn layout(&self) -> &'static Layout;
+    /// What must be added to the image for its first boot to bring about `setup`. `table` is the
+    /// install disk's final one.
+    fn additions(&self, setup: &Setup, table: &Table) -> Result<Vec<Addition>>;
+
+    // Recognising an install.
+
+    /// Whether the system would take the disk for its own, beside the one that it booted from too.
+    fn claims(&self, _: &Table) -> bool {
+        false
+    }
+    /// Whether a disk that it claims holds all that a finished install has.
+    fn is_finished(&self, _: &Target, _: &Table) -> Result<bool> {
+        Ok(false)
+    }
+    /// The partition that holds the record of the install.
+    fn record_site(&self) -> Site;
+
+    // What its configs and its kernel support.
+
+    /// Fails if the first boot is sure to fail on the config.
+    fn check_config(&self, _version: &str, _config: &Config, _only_vlan: bool) -> Result<()> {
+        Ok(())
+    }
+    /// Whether it turns a config of Ignition spec 2 into spec 3.
+    fn converts_spec_2(&self, _version: &str) -> bool {
+        false
+    }
+    fn kernel(&self, _version: &str) -> Kernel {
+        None
+    }
+    /// Whether it cannot reach a disk that lies behind this driver.
+    fn lacks_driver(&self, _version: &str, _driver: &str) -> bool {
+        false
+    }
+}
+
+#[derive(Clone)]
+pub struct Release {
+    pub system: &'static dyn System,
+    pub version: String,
+    pub channel: String,
+    /// The system's own name for the architecture.
+    pub board: String,
+    /// As Rust names it.
+    pub architecture: String,
+    pub oem: Option<String>,
+    /// The mirror, which has a folder for each version.
+    pub base: Location,
+}
+
+impl Release {
+    pub fn file(&self, name: &str) -> Location {
+        self.base.child(&self.version).child(name)
+    }
+
+    pub fn find_image(self, fetcher: &Fetcher) -> Result<(Self, Location)> {
+        self.system.find_image(fetcher, self)
+    }
+}

@@ -1,0 +1,39 @@
+//! Finds the secrets in a cluster file, which would be served with no authentication.
+
+use super::served::{ServedBy, UPSTREAM_KEYS};
+use crate::yaml::{Content, Field};
+
+pub fn refuse_secrets(top: &Field<'_>, by: ServedBy) {
+    let Some(exposed) = by.exposure() else {
+        return;
+    };
+    for (key, field) in top.entries() {
+        let is_path = match &field.node.content {
+            Content::Scalar { text, .. } => text.starts_with('/') || text.is_empty(),
+            _ => false,
+        };
+        match key {
+            _ if matches!(by, ServedBy::Server { .. }) && UPSTREAM_KEYS.contains(&key) => {}
+            "kubeconfig" if !is_path && !matches!(field.node.content, Content::Null) => {
+                field.reject(exposed)
+            }
+            "cfssl" | "etcd_cfssl" | "secrets" | "downloads" if field.is_map() => {
+                for (key, field) in field.entries() {
+                    let written = field.node.to_json_texts();
+                    let has_login = written.to_string().split("://").skip(1).any(|rest| {
+                        rest.split(['/', '"'])
+                            .next()
+                            .is_some_and(|host| host.contains('@'))
+                    });
+                    if has_login
+                        || (matches!(key, "auth_key" | "password")
+                            && !crate::yaml::is_blank(&written))
+                    {
+                        field.reject(exposed);
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! A cluster file's OS and install variables, which each machine may override.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use anyhow::{Result, bail, ensure};
+
+use super::flow_lists::TightCommas;
+use crate::disk::selector::Selector;
+use crate::install::options::InstallArgs;
+use crate::os;
+use crate::os::provisioner::OsSettings;
+use crate::os::release::{CURRENT, ReleaseArgs, checked_word};
+use crate::yaml::{Field, Fields};
+
+#[derive(Clone)]
+pub struct Provisioning {
+    pub os: OsSettings,
+    /// Whether the system's own PXE image runs the install.
+    pub boots_live_image: bool,
+    pub kernel_args: Vec<String>,
+    pub kernel_args_line: u64,
+}
+
+impl Default for Provisioning {
+    fn default() -> Self {
+        Self {
+            os: OsSettings {
+                provisioner: os::DEFAULT_PROVISIONER,
+                channel: "stable",
+                version: None,
+                oem: None,
+                protocol: "https",
+                is_cached: false,
+                disk: "/dev/sda".into(),
+                ssh_keys: Vec::new(),
+                snippets: Arc::default(),
+                install_snippets: Arc::default(),
+            },
+            boots_live_image: false,
+            kernel_args: Vec::new(),
+            kernel_args_line: 0,
+        }
+    }
+}
+
+impl Provisioning {
+    /// These settings, with those that `fields` has in their place. Snippets are read apart.
+    pub(super) fn overridden(&self, fields: &mut Fields<'_>, commas: &TightCommas<'_>) -> Self {
+        let mut own = self.clone();
+        let kernel_args = fields
+            .get("kernel_args")
+            .inspect(|field| commas.check_kernel_args(field));
+        own.read_system(fields);
+        let os = &mut own.os;
+        if let Some(field) = fields.get("ssh_authorized_key") {
+            os.ssh_keys = ssh_keys(&field);
+        }
+        let protocol = fields.choice("download_protocol", &["https", "http"]);
+        os.protocol = protocol.unwrap_or(os.protocol);
+        let is_cached = fields
+            .get("cached_install")
+            .and_then(|field| field.boolean());
+        os.is_cached = is_cached.unwrap_or(os.is_cached);
+        if let Some(disk) = fields.parse("install_disk", disk) {
+            os.disk = disk;
+        }
+        if let Some(field) = kernel_args {
+            let items = field.one_or_more();
+            own.kernel_args = items
+                .iter()
+                .filter_map(|item| item.parse(kernel_argument))
+                .collect();
+            own.kernel_args_line = field.node.line;
+        }
+        os.oem = fields
+            .parse("oem_type", |written| checked_word("OEM", written))
+            .or(os.oem.take().filter(|_| !fields.has("oem_type")));
+        own
+    }
+
+    fn read_system(&mut self, fields: &mut Fields<'_>) {
+        let (mut ids, mut installers, mut channels) = (Vec::new(), vec!["glowplug"], Vec::new());
+        for provisioner in os::provisioners() {
+            ids.push(provisioner.id());
+            if let Some(netboot) = provisioner.netboot() {
+                installers.push(provisioner.id());
+                channels.extend(netboot.channels);
+            }
+        }
+        let id = fields.choice("os", &ids);
+        let named = os::provisioners().find(|provisioner| Some(provisioner.id()) == id);
+        self.os.provisioner = named.unwrap_or(self.os.provisioner);
+        if let Some(installer) = fields.choice("installer", &installers) {
+            self.boots_live_image = installer != "glowplug";
+        }
+        let channel = fields.choice("os_channel", &channels);
+        if let Some((_, channel)) = channel.and_then(|written| written.rsplit_once('-')) {
+            self.os.channel = channel;
+        }
+        self.os.version = fields
+            .parse("os_version", version)
+            .or(self.os.version.take());
+    }
+
+    /// What the machine installs, before its kernel arguments are laid over that.
+    pub fn install_options(&self) -> InstallArgs {
+        InstallArgs {
+            disk: Some(self.os.disk.clone()),
+            release: self.release(),
+            ..InstallArgs::default()
+        }
+    }
+
+    pub fn release(&self) -> ReleaseArgs {
+        ReleaseArgs {
+            os_version: Some(self.os.version().to_owned()),
+            channel: Some(self.os.channel.to_owned()),
+            oem: self.os.oem.clone(),
+            ..ReleaseArgs::default()
+        }
+    }
+}
+
+fn version(written: &str) -> Result<String> {
+    ensure!(
+        written == CURRENT
+            || written
+                .strip_prefix("current-")
+                .is_some_and(|year| year.parse::<u16>().is_ok())
+            || written.starts_with(|first: char| first.is_ascii_digit()),
+        "expected a version such as 4459.2.1, {CURRENT} or {CURRENT}-2024; os_channel names the channel"
+    );
+    checked_word("version", written)
+}
+
+fn one_line(written: &str) -> Result<String> {
+    ensure!(
+        !written.contains(char::is_control),
+        "it must be one line of text"
+    );
+    Ok(written.to_owned())
+}
+
+/// An item may be a whole authorized_keys file. Ignition refuses a key that is repeated.
+fn ssh_keys(field: &Field<'_>) -> Vec<String> {
+    let lines = |written: &str| -> Result<Vec<_>> {
+        ensure!(
+            !written.contains("PRIVATE KEY"),
+            "this is a private key; give the public one"
+        );
+        written
+            .lines()
+            .map(str::trim)
+            .filter(|line| !line.is_empty() && !line.starts_with('#'))
+            .map(ssh_key)
+            .collect()
+    };
+    let (items, mut seen) = (field.one_or_more(), HashSet::new());
+    items
+        .iter()
+        .filter_map(|item| item.parse(lines))
+        .flatten()
+        .filter(|key| seen.insert(key.clone()))
+        .collect()
+}
+
+fn ssh_key(written: &str) -> Result<String> {
+    let written = written.replace('\t', " ");
+    let is_type = |word: &str| {
+        ["ssh-", "ecdsa-", "sk-", "rsa-"]
+            .iter()
+            .any(|start| word.starts_with(start))
+    };
+    ensure!(
+        written.split(' ').rev().skip(1).any(is_type),
+        "expected the key itself, such as ssh-ed25519 AAAA..., not its file; put quotes around one that has a comma"
+    );
+    one_line(&written)
+}
+
+/// Matchbox puts these in an iPXE script as they are.
+fn kernel_argument(written: &str) -> Result<String> {
+    if let Some(word) = written.split(' ').find(|word| {
+        matches!(*word, "&&" | "||" | ";") || word.starts_with('#') || word.ends_with('\\')
+    }) {
+        bail!("iPXE would not pass {word:?} on to the kernel");
+    }
+    let is_baud_rate = written
+        .split(['n', 'e', 'o'])
+        .next()
+        .is_some_and(|rate| rate.parse::<u32>().is_ok_and(|rate| rate >= 1200));
+    ensure!(
+        !is_baud_rate,
+        "this is the end of an argument such as console=ttyS0,115200n8; put quotes around the whole"
+    );
+    one_line(written)
+}
+
+fn disk(written: &str) -> Result<String> {
+    // Typhoon's Fedora modules leave the folder out.
+    let is_bare = ["sd", "vd", "xvd", "nvme", "mmcblk"]
+        .iter()
+        .any(|kind| written.starts_with(kind))
+        && written.chars().all(|letter| letter.is_ascii_alphanumeric());
+    let written = &if is_bare {
+        format!("/dev/{written}")
+    } else {
+        written.to_owned()
+    };
+    if Selector::is_one(written) {
+        Selector::parse(written)?;
+    } else {
+        ensure!(
+            written.starts_with("/dev/"),
+            "expected a device such as /dev/sda, or a selector such as serial=S3Z9"
+        );
+        let stem = written.trim_end_matches(|letter: char| letter.is_ascii_digit());
+        let is_partition = stem != written
+            && (stem.ends_with("-part")
+                || ["/dev/sd", "/dev/vd"]
+                    .iter()
+                    .any(|kind| stem.starts_with(kind))
+                || (stem.starts_with("/dev/nvme") && stem.ends_with('p')));
+        ensure!(
+            !is_partition,
+            "this is a partition, and an image needs a whole disk"
+        );
+    }
+    one_line(written)
+}

@@ -1,0 +1,129 @@
+//! Typhoon's variables that a cluster file has in another form, or has no use for.
+
+use std::collections::HashMap;
+
+use serde_json::{Map, Value};
+use tracing::warn;
+
+use crate::kube::labels::{Label, Taint};
+use crate::yaml::{Field, Fields};
+
+/// They concern Calico, or Terraform's own files.
+const WITHOUT_EFFECT: [&str; 4] = [
+    "asset_dir",
+    "enable_reporting",
+    "network_mtu",
+    "network_ip_autodetection_method",
+];
+const REPLACED: [(&[&str], &str); 7] = [
+    (
+        &["controller_names", "controller_macs", "controller_domains"],
+        "list controllers as {name, mac, domain}",
+    ),
+    (
+        &["worker_names", "worker_macs", "worker_domains"],
+        "list workers as {name, mac, domain}",
+    ),
+    (
+        &[
+            "clc_snippets",
+            "controller_clc_snippets",
+            "worker_clc_snippets",
+        ],
+        "convert them to Butane, under snippets",
+    ),
+    (
+        &["container_linux_channel", "os_stream"],
+        "use os_channel, with a channel of Flatcar's",
+    ),
+    (&["container_linux_version"], "use os_version"),
+    (&["container_linux_oem"], "use oem_type"),
+    (
+        &["components", "install_container_networking"],
+        "only the network can be left out, by networking: none",
+    ),
+];
+
+pub fn check_others(fields: &mut Fields<'_>, cluster_domain: &str) {
+    for key in WITHOUT_EFFECT {
+        fields.get(key).inspect(|field| {
+            warn!(
+                "line {}: {key} is Typhoon's, and has no effect here",
+                field.node.line
+            )
+        });
+    }
+    for (keys, way_out) in REPLACED {
+        let given = keys.iter().filter_map(|key| fields.get(key));
+        for field in given.filter(|field| !crate::yaml::is_blank(&field.node.to_json())) {
+            field.reject(format_args!(
+                "this variable of Typhoon's is not read; {way_out}"
+            ));
+        }
+    }
+    let issuer = format!("https://kubernetes.default.svc.{cluster_domain}");
+    if let Some(field) = fields
+        .get("service_account_issuer")
+        .filter(|field| field.text().is_some_and(|own| own != issuer))
+    {
+        field.reject(format_args!("the issuer is always {issuer}"));
+    }
+}
+
+/// `worker_node_labels` and `worker_node_taints`: for a node setting, each worker's list by its
+/// name.
+pub struct WorkerLists<'a>([(&'static str, HashMap<String, Field<'a>>); 2]);
+
+impl<'a> WorkerLists<'a> {
+    pub fn read(fields: &mut Fields<'a>) -> Self {
+        let mut by_name = |key: &'static str, check: fn(&str) -> anyhow::Result<()>| {
+            let lists = fields
+                .get(key)
+                .map(|field| field.entries())
+                .unwrap_or_default();
+            let lists = lists
+                .into_iter()
+                .filter(|(_, list)| !crate::yaml::is_blank(&list.node.to_json()));
+            lists
+                .inspect(|(_, list)| {
+                    list.one_or_more()
+                        .iter()
+                        .for_each(|item| _ = item.parse(check))
+                })
+                .map(|(name, list)| (name.to_lowercase(), list))
+                .collect()
+        };
+        Self([
+            (
+                "node_labels",
+                by_name("worker_node_labels", |label| Label::parse(label).map(drop)),
+            ),
+            (
+                "node_taints",
+                by_name("worker_node_taints", |taint| Taint::parse(taint).map(drop)),
+            ),
+        ])
+    }
+
+    /// Adds a worker's lists to its own settings.
+    pub fn move_into(&mut self, name: &str, settings: &mut Map<String, Value>) {
+        for (key, lists) in &mut self.0 {
+            if let Some(list) = lists.remove(name)
+                && settings
+                    .insert((*key).to_owned(), list.node.to_json_texts())
+                    .is_some()
+            {
+                list.reject(format_args!(
+                    "this worker has {key} of its own; give them in one place"
+                ));
+            }
+        }
+    }
+
+    pub fn reject_unclaimed(&self) {
+        self.0
+            .iter()
+            .flat_map(|(_, lists)| lists.values())
+            .for_each(|list| list.reject("no worker has this name"));
+    }
+}

@@ -1,0 +1,170 @@
+//! The install boot of a machine that glowplug installs. Its Ignition config has the form of
+//! Typhoon's, which glowplug reads as PID 1 and a live image runs.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::kernel_args::KernelArgs;
+use super::payload;
+use crate::boot::profile;
+use crate::boot::script::{self, After};
+use crate::disk::names::BOOT_DISK;
+use crate::ignition::model::{Config, Dropin, References, Section, Unit};
+use crate::ignition::{INSTALLER_PATH, INSTALLER_UNIT, load};
+use crate::os::ignition_config::{assemble, fetched, file};
+use crate::os::provisioner::{self, Boot, Netboot};
+use crate::provision::cluster_file::provisioning::Provisioning;
+use crate::provision::cluster_file::{Cluster, Machine};
+use crate::storage;
+
+pub const OWN_FOLDER: &str = "/assets/glowplug";
+pub const KERNEL: &str = "glowplug-vmlinuz";
+pub const INITRD: &str = "glowplug-initrd.gz";
+pub const STORAGE_INITRD: &str = "glowplug-initrd-storage.gz";
+const SNIPPET_PATH: &str = "/opt/install-disk.ign";
+
+pub fn stage(
+    cluster: &Cluster,
+    machine: &Machine,
+    arguments: &KernelArgs,
+    netboot: &Netboot,
+) -> Result<(Boot, provisioner::Config)> {
+    let own = &machine.provisioning;
+    let snippets = own.os.install_snippets.iter().cloned();
+    let (mut later, merged): (Vec<_>, Vec<_>) =
+        snippets.partition(|snippet| must_follow_image(snippet, own, arguments));
+    let script = script(cluster, machine, arguments, netboot, !later.is_empty());
+    let installer = file(INSTALLER_PATH, 0o500, &script);
+    let mut files = vec![installer.clone()];
+    if own.boots_live_image {
+        files.push(fetched(&payload::own_binary(cluster)));
+    }
+    if !later.is_empty() {
+        let snippet = load::combine(later.remove(0), later)?;
+        storage::section::of_snippets(&snippet)?;
+        files.push(file(SNIPPET_PATH, 0o600, &snippet.to_string()));
+    }
+    let config = assemble(netboot.admin, &own.os.ssh_keys, files, units(), merged)?;
+    if own.boots_live_image {
+        load::check_for_ignition("install_snippets", &config)?;
+        netboot
+            .system
+            .check_config(own.os.version(), &config, false)?;
+        let is_replaced = config
+            .file(INSTALLER_PATH)
+            .is_none_or(|own| own.contents != installer.contents)
+            || config.ignition.config.has(References::replace);
+        ensure!(
+            !is_replaced || arguments.overrides.flags.is_empty(),
+            "a snippet replaces {INSTALLER_PATH}, so no glowplug.* kernel argument would reach the install; leave one of them out"
+        );
+    } else if !own.os.install_snippets.is_empty() {
+        let id = own.os.provisioner.id();
+        check_as_pid_1(&config, cluster.served.is_some()).with_context(|| {
+            format!("glowplug's initramfs would refuse it, unlike installer: {id}")
+        })?;
+    }
+    let boot = boot(cluster, own, netboot, &config);
+    Ok((boot, provisioner::Config::Ignition(config.into())))
+}
+
+/// In a live image Ignition comes first. The disk image would overwrite its partitions, and it
+/// does not know what is to be kept.
+fn must_follow_image(snippet: &Config, own: &Provisioning, arguments: &KernelArgs) -> bool {
+    let partitions_target = snippet.storage.disks.iter().any(|disk| {
+        disk.device == BOOT_DISK || (disk.device == own.os.disk && !disk.partitions.is_empty())
+    });
+    let may_erase = snippet.storage.has_devices() || snippet.refers_to_others();
+    own.boots_live_image && (partitions_target || (may_erase && arguments.protects_data()))
+}
+
+fn units() -> Vec<Unit> {
+    let installer = format!(
+        "[Unit]\nRequires=network-online.target\nAfter=network-online.target\n\
+         [Service]\nExecStart={INSTALLER_PATH}\nStandardOutput=journal+console\n\
+         [Install]\nWantedBy=multi-user.target\n"
+    );
+    // Port 22 stays shut until the installed system is up, so that secrets are not copied into RAM.
+    let ssh_port = Dropin::default()
+        .with(Dropin::name, "10-sshd-port.conf")
+        .with(
+            Dropin::contents,
+            "[Socket]\nListenStream=\nListenStream=2222\n",
+        );
+    vec![
+        Unit::named(INSTALLER_UNIT)
+            .with(Unit::enabled, true)
+            .with(Unit::contents, installer),
+        Unit::named("sshd.socket").with(Unit::dropins, [ssh_port]),
+    ]
+}
+
+/// There is no live system for units, or for files in RAM. What a config refers to is known only
+/// then.
+fn check_as_pid_1(config: &Config, is_served: bool) -> Result<()> {
+    let is_whole = !config.refers_to_others()
+        && config
+            .file(INSTALLER_PATH)
+            .is_some_and(|script| script.contents.is_embedded());
+    if !is_whole {
+        return Ok(());
+    }
+    let profile = profile::interpret(config.clone(), &|_| bail!("render fetches nothing"))?;
+    ensure!(
+        !is_served || script::options(&profile.flags)?.install_id.is_none(),
+        "--install-id would let an edit of this file erase machines; use glowplug-server reinstall"
+    );
+    if let Some(rest) = profile.rest {
+        storage::check_files_last(&storage::section::of_snippets(&rest)?)?;
+    }
+    Ok(())
+}
+
+fn boot(cluster: &Cluster, own: &Provisioning, netboot: &Netboot, config: &Config) -> Boot {
+    let initrd = if config.storage.has_volumes() {
+        STORAGE_INITRD
+    } else {
+        INITRD
+    };
+    let cache = format!("/assets/{}/{}", netboot.cache_folder, own.os.version());
+    let (folder, names) = match (own.boots_live_image, own.os.is_cached) {
+        (false, _) => (OWN_FOLDER.to_owned(), [KERNEL, initrd]),
+        (true, true) => (cache, netboot.live_files),
+        (true, false) => ((netboot.release_url)(&own.os), netboot.live_files),
+    };
+    let [kernel, initrd] = names.map(|name| format!("{folder}/{name}"));
+    let (key, endpoint) = (netboot.config_url_keys[0], &cluster.endpoint);
+    Boot {
+        kernel,
+        initrd,
+        arguments: vec![
+            format!("{key}={endpoint}/ignition?uuid=${{uuid}}&mac=${{mac:hexhyp}}"),
+            netboot.first_boot_argument.to_owned(),
+        ],
+    }
+}
+
+fn script(
+    cluster: &Cluster,
+    machine: &Machine,
+    arguments: &KernelArgs,
+    netboot: &Netboot,
+    has_snippet: bool,
+) -> String {
+    let (own, endpoint, mac) = (&machine.provisioning, &cluster.endpoint, machine.mac);
+    let mut options = own.install_options();
+    options.ignition = Some(format!("{endpoint}/ignition?mac={mac}&os=installed"));
+    if own.os.is_cached {
+        options.release.base_url = Some(format!("{endpoint}/assets/{}", netboot.cache_folder));
+    }
+    if has_snippet {
+        options.snippet.push(SNIPPET_PATH.to_owned());
+    }
+    // As PID 1, glowplug reads its arguments from the kernel. In a live image only this script can
+    // hand them on.
+    if !own.boots_live_image {
+        return script::write(&options, None, Some(After::Reboot));
+    }
+    let after = Some(arguments.after.unwrap_or(After::Reboot))
+        .filter(|&after| after != After::Reboot || !arguments.overrides.args.dry_run);
+    script::write(&options, Some(&arguments.overrides), after)
+}

@@ -1,0 +1,166 @@
+//! What a machine's `kernel_args` ask of its install. Each of glowplug's own is honoured or refused
+//! here, and not on the console of each machine.
+
+use std::net::IpAddr;
+
+use anyhow::{Result, bail, ensure};
+use tracing::warn;
+
+use super::served_boot::ServedBoot;
+use crate::boot::arguments::{self, Arguments};
+use crate::boot::option_names::option_name;
+use crate::boot::script::After;
+use crate::boot::typos;
+use crate::install::options::IfInstalled;
+use crate::install::overrides::Overrides;
+use crate::net::plan::NetworkPlan;
+use crate::os::provisioner::Installer;
+use crate::provision::cluster_file::provisioning::Provisioning;
+use crate::sys::cmdline::{Parameter, split};
+use crate::text;
+
+/// Of the cluster's arguments, these stay with a machine that has its own.
+const PROTECTIONS: [&str; 5] = [
+    "keep-partition",
+    "if-installed",
+    "install-id",
+    "dry-run",
+    "exclude-majors",
+];
+
+pub struct KernelArgs {
+    /// For the profile.
+    pub all: Vec<String>,
+    /// The install's options among them.
+    pub overrides: Overrides,
+    pub after: Option<After>,
+    /// Of the release that is installed.
+    pub version: String,
+    pub has_only_vlans: bool,
+    pub addresses: Vec<IpAddr>,
+}
+
+impl KernelArgs {
+    /// `served` is what glowplug-server wants of this boot.
+    pub fn read(
+        own: &Provisioning,
+        of_cluster: &[String],
+        served: Option<&ServedBoot<'_>>,
+    ) -> Result<Self> {
+        let provisioner = own.os.provisioner;
+        let mut inherited = protections(
+            &split(&own.kernel_args.join(" ")),
+            split(&of_cluster.join(" ")),
+        );
+        if let Installer::Own(installer) = provisioner.installer()
+            && !inherited.is_empty()
+        {
+            warn!(
+                "a {} machine's {} erases its whole disk, in spite of {}",
+                provisioner.id(),
+                installer.recipe,
+                inherited.join(" ")
+            );
+            inherited.clear();
+        }
+        let mut all = [own.kernel_args.clone(), inherited].concat();
+        if let Some(served) = served.filter(|_| provisioner.netboot().is_some()) {
+            all.extend(served.arguments(&split(&all.join(" ")))?);
+        }
+        let mut words = split(&all.join(" "));
+        words
+            .iter()
+            .try_for_each(|word| check_reaches_install(own, word))?;
+        // What iPXE is yet to expand cannot be judged.
+        words.retain(|word| !has_variable(word));
+        let arguments = Arguments::parse(&words)?;
+        // The other installers know more forms than glowplug does.
+        let is_pid_1 = provisioner.netboot().is_some() && !own.boots_live_image;
+        let network = match arguments::network(&words) {
+            Err(_) if !is_pid_1 => NetworkPlan::default(),
+            plan => plan?,
+        };
+        let version = if arguments.install.flags.is_empty() {
+            own.os.version().to_owned()
+        } else {
+            let args = arguments.over(own.install_options())?;
+            args.install(args.source(|_| String::new())?)?
+                .source
+                .release
+                .version
+        };
+        Ok(Self {
+            all,
+            overrides: arguments.install,
+            after: arguments.after,
+            version,
+            has_only_vlans: network.has_only_vlans(),
+            addresses: network.fixed_addresses().collect(),
+        })
+    }
+
+    /// Whether something on the disks is to outlive the install.
+    pub fn protects_data(&self) -> bool {
+        let args = &self.overrides.args;
+        args.dry_run || args.if_installed == IfInstalled::Keep || !args.keep_partition.is_empty()
+    }
+}
+
+/// The cluster's protections that a machine's own arguments do not speak of.
+fn protections(own: &[Parameter], of_cluster: Vec<Parameter>) -> Vec<String> {
+    let has = |name: &str| {
+        own.iter()
+            .any(|(key, _)| option_name(key).as_deref() == Some(name))
+    };
+    let is_inherited = |word: &Parameter| match option_name(&word.0).as_deref() {
+        Some("keep-partition") => !own.contains(word),
+        Some("exclude-majors") => !own.contains(word) && has("smallest"),
+        Some(name) => PROTECTIONS.contains(&name) && !has(name),
+        None => false,
+    };
+    let written = |(key, value): Parameter| match value {
+        Some(value) if value.contains(' ') => format!("{key}=\"{value}\""),
+        Some(value) => format!("{key}={value}"),
+        None => key,
+    };
+    of_cluster
+        .into_iter()
+        .filter(is_inherited)
+        .map(written)
+        .collect()
+}
+
+fn has_variable((_, value): &Parameter) -> bool {
+    value.as_ref().is_some_and(|value| value.contains("${"))
+}
+
+fn check_reaches_install(own: &Provisioning, word @ (key, _): &Parameter) -> Result<()> {
+    typos::check_name(key)?;
+    let (Some(name), key) = (option_name(key), text::excerpt(key)) else {
+        return Ok(());
+    };
+    let id = own.os.provisioner.id();
+    ensure!(
+        name != "inventory",
+        "{key} would install nothing; leave it out"
+    );
+    match own.os.provisioner.installer() {
+        Installer::Own(installer) => bail!(
+            "{key} cannot be honoured by {id}, whose {} erases the whole disk; give this machine other kernel_args",
+            installer.recipe
+        ),
+        Installer::Glowplug(netboot) if own.boots_live_image => {
+            ensure!(
+                !matches!(name.as_str(), "log" | "ntp"),
+                "{key} cannot be honoured by {}'s PXE image; leave it out, or use installer: glowplug",
+                netboot.system.name()
+            );
+            ensure!(
+                !has_variable(word),
+                "with installer: {id}, {key} goes into a script, where iPXE expands no variable; write its value out"
+            );
+        }
+        Installer::Glowplug(_) => {}
+    }
+    Ok(())
+}

@@ -1,0 +1,420 @@
+//! Fills an asset cache, Matchbox's or glowplug-server's.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use tracing::warn;
+
+use super::cache::{Asset, Proof};
+use super::cluster_file::downloads::{self, Download, Program};
+use super::cluster_file::{Cluster, Machine};
+use super::machine::{INITRD, KERNEL, STORAGE_INITRD};
+use crate::failure::Failure::{self, Failed, Refused};
+use crate::fetch::{self, Fetcher, Location};
+use crate::image::signature::{Claim, MAX_SIGNATURE_BYTES};
+use crate::image::trust;
+use crate::os;
+use crate::os::provisioner::{Installer, Netboot, ReleaseFile};
+use crate::os::release::{CURRENT, ReleaseArgs};
+use crate::os::system::Release;
+use crate::sys::files;
+use crate::text;
+
+const MAX_BOOT_FILE_BYTES: u64 = 1 << 30;
+
+pub struct WantedRelease {
+    netboot: &'static Netboot,
+    args: ReleaseArgs,
+    /// There are releases without them, and most machines boot glowplug's own.
+    needs_live_files: bool,
+}
+
+pub struct OwnFiles {
+    pub binary: PathBuf,
+    /// Where the kernel and initramfs are, if not in `pxe` beside the binary.
+    pub pxe_folder: Option<PathBuf>,
+}
+
+impl OwnFiles {
+    /// Fails if one that is needed cannot be opened.
+    pub fn check(&self) -> Result<()> {
+        let named = self
+            .pxe_folder
+            .iter()
+            .flat_map(|own| [KERNEL, INITRD].map(|name| own.join(name)));
+        for path in named.chain([self.binary.clone()]) {
+            std::fs::File::open(&path).with_context(|| {
+                format!(
+                    "opening {}, which machines need; packaging/build-pxe makes it",
+                    path.display()
+                )
+            })?;
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+pub struct Wanted {
+    /// One for each image. All share a mirror and a key.
+    pub releases: Vec<WantedRelease>,
+    pub key: Option<Location>,
+    pub downloads: Vec<Download>,
+    pub own: Option<OwnFiles>,
+}
+
+/// A release or a download, which can be had whatever becomes of the others.
+pub struct Part {
+    /// The same for the same files.
+    pub name: String,
+    /// How the paths of its files start, under the cache's folder.
+    pub prefix: String,
+    pub wanted: Wanted,
+}
+
+impl Wanted {
+    /// All but glowplug's own files.
+    pub fn into_parts(self) -> Vec<Part> {
+        let releases = self.releases.into_iter().map(|release| {
+            let (args, folder) = (&release.args, release.netboot.cache_folder);
+            let version = args
+                .os_version
+                .as_deref()
+                .filter(|own| !own.starts_with(CURRENT));
+            let live = release.needs_live_files.then(|| "live".to_owned());
+            let words = [&args.channel, &args.os_version, &args.oem, &live];
+            Part {
+                name: words
+                    .into_iter()
+                    .flatten()
+                    .fold(folder.to_owned(), |name, word| name + " " + word),
+                prefix: format!("{folder}/{}", version.unwrap_or_default()),
+                wanted: Self {
+                    releases: vec![release],
+                    key: self.key.clone(),
+                    ..Self::default()
+                },
+            }
+        });
+        let downloads = self.downloads.into_iter().map(|download| Part {
+            name: download.cache_path.clone(),
+            prefix: download.cache_path.clone(),
+            wanted: Self {
+                downloads: vec![download],
+                ..Self::default()
+            },
+        });
+        releases.chain(downloads).collect()
+    }
+
+    /// One release of the default system.
+    pub fn add_release(&mut self, mut args: ReleaseArgs) {
+        let provisioner = os::DEFAULT_PROVISIONER;
+        let prefix = format!("{}-", provisioner.id());
+        args.channel = args.channel.map(|name| name.replace(&prefix, ""));
+        if let Some(netboot) = provisioner.netboot() {
+            self.add(netboot, args, false);
+        }
+    }
+
+    fn add(&mut self, netboot: &'static Netboot, mut args: ReleaseArgs, needs_live_files: bool) {
+        args.board = Some(netboot.board.to_owned());
+        self.releases.push(WantedRelease {
+            netboot,
+            args,
+            needs_live_files,
+        });
+    }
+
+    /// What the machines that are `chosen` need.
+    pub fn add_cluster(
+        &mut self,
+        cluster: &Cluster,
+        chosen: impl Fn(&Machine) -> bool,
+        base_url: &Option<String>,
+    ) {
+        let machines = || cluster.machines.iter().filter(|machine| chosen(machine));
+        let (mut releases, mut warnings) = (BTreeMap::new(), BTreeSet::new());
+        for own in machines().map(|machine| &machine.provisioning) {
+            let (os, is_live) = (&own.os, own.boots_live_image && own.os.is_cached);
+            let key = (
+                os.provisioner.id(),
+                os.channel,
+                os.version(),
+                &os.oem,
+                is_live,
+            );
+            match os.provisioner.installer() {
+                Installer::Glowplug(netboot) => _ = releases.insert(key, (netboot, own)),
+                Installer::Own(installer) => _ = warnings.insert(installer.mirror_warning),
+            }
+        }
+        for ((.., needs_live_files), (netboot, own)) in releases {
+            let mut args = own.release();
+            args.base_url = base_url.clone();
+            self.add(netboot, args, needs_live_files);
+        }
+        warnings.iter().for_each(|warning| warn!("{warning}"));
+        let is_needed = |download: &&Download| {
+            machines().any(|machine| machine.is_controller || download.program != Program::Etcd)
+        };
+        self.downloads
+            .extend(cluster.downloads.iter().filter(is_needed).cloned());
+    }
+}
+
+#[derive(Default)]
+struct Plan {
+    assets: BTreeMap<PathBuf, Asset>,
+    /// Small files that are at hand, with their modes.
+    copies: BTreeMap<PathBuf, (Vec<u8>, u32)>,
+    /// Names such as `current`, and the versions that they stand for.
+    links: BTreeMap<PathBuf, PathBuf>,
+}
+
+/// Returns a line for each large file.
+pub fn run(fetcher: &Fetcher, wanted: &Wanted, folder: &Path) -> Result<Vec<String>, Failure> {
+    let mut plan = Plan::default();
+    if let Some(own) = &wanted.own {
+        plan.add_own_files(own, &folder.join("glowplug"))
+            .map_err(Refused)?;
+    }
+    for release in &wanted.releases {
+        plan.add_release(
+            fetcher,
+            release,
+            wanted.key.as_ref(),
+            &folder.join(release.netboot.cache_folder),
+        )
+        .map_err(Refused)?;
+    }
+    for download in &wanted.downloads {
+        plan.add_download(fetcher, download, folder)
+            .with_context(|| format!("the download {}", download.program.key()))
+            .map_err(Refused)?;
+    }
+    let _claim = super::claim(folder).map_err(Refused)?;
+    plan.apply(fetcher).map_err(Failed)
+}
+
+impl Plan {
+    fn add_own_files(&mut self, own: &OwnFiles, folder: &Path) -> Result<()> {
+        let (binary, named) = (&own.binary, own.pxe_folder.as_deref());
+        self.copies.insert(
+            folder.join("glowplug"),
+            (
+                files::read(binary, MAX_BOOT_FILE_BYTES).context("the nodes' glowplug")?,
+                0o755,
+            ),
+        );
+        let source = named.map_or_else(|| binary.with_file_name("pxe"), Path::to_owned);
+        if named.is_none() && !source.is_dir() {
+            warn!(
+                "{KERNEL} and {INITRD} are not placed, and `installer: glowplug` needs them: build them with packaging/build-pxe, and name their folder with --pxe"
+            );
+            return Ok(());
+        }
+        for name in [KERNEL, INITRD, STORAGE_INITRD]
+            .into_iter()
+            .filter(|&name| name != STORAGE_INITRD || source.join(name).exists())
+        {
+            self.copies.insert(
+                folder.join(name),
+                (
+                    files::read(&source.join(name), MAX_BOOT_FILE_BYTES).context("--pxe")?,
+                    0o644,
+                ),
+            );
+        }
+        Ok(())
+    }
+
+    fn add_release(
+        &mut self,
+        fetcher: &Fetcher,
+        wanted: &WantedRelease,
+        key: Option<&Location>,
+        cache: &Path,
+    ) -> Result<()> {
+        let (netboot, system) = (wanted.netboot, wanted.netboot.system);
+        let asked = system.choose_release(&wanted.args, &|_| String::new())?;
+        let (release, _) = asked.clone().find_image(fetcher)?;
+        if asked.version != release.version {
+            self.add_link(netboot, cache.join(&asked.version), &release.version)?;
+        }
+        let folder = cache.join(&release.version);
+        let name = netboot.version_file;
+        if let Some(bytes) = fetcher.read_if_present(&release.file(name), MAX_SIGNATURE_BYTES)? {
+            self.copies.insert(folder.join(name), (bytes, 0o644));
+        }
+        for (index, file) in (netboot.release_files)(&release).iter().enumerate() {
+            let (source, path) = (release.file(&file.name), folder.join(&file.name));
+            let (is_image, is_live) = (index == 0, netboot.live_files.contains(&&*file.name));
+            let is_needed = is_image || (is_live && wanted.needs_live_files);
+            if let Some(asset) = self.assets.get_mut(&path) {
+                asset.is_needed |= is_needed;
+                continue;
+            }
+            let Some(signature) = signature(fetcher, &release, file)? else {
+                report_unsigned(&source, is_image, is_needed)?;
+                continue;
+            };
+            let claim = Claim::parse(&signature).with_context(|| source.signature().to_string())?;
+            let trusted = trust::find(fetcher, &claim, &source, key, system.publisher())?;
+            if let Some(publisher) = system.publisher() {
+                let path = folder.join(publisher.key_file_name);
+                self.copies.insert(path, (trusted.key_file, 0o644));
+            }
+            let proof = Proof::Signed(trusted.seal.into(), signature);
+            self.add_asset(Asset {
+                source,
+                path,
+                proof,
+                is_needed,
+            });
+        }
+        Ok(())
+    }
+
+    fn add_asset(&mut self, asset: Asset) {
+        self.assets.insert(asset.path.clone(), asset);
+    }
+
+    fn add_link(&mut self, netboot: &Netboot, link: PathBuf, version: &str) -> Result<()> {
+        const WAY_OUT: &str = "the cache has one `current` for all channels; give each \
+            channel's machines an os_version";
+        ensure!(
+            link.is_symlink() || !link.exists(),
+            "{} is a folder, where a link to the version belongs; remove it",
+            link.display()
+        );
+        let channel = netboot.channel_mark;
+        let present = link
+            .read_link()
+            .map(|target| files::name_of(&target))
+            .unwrap_or_default();
+        ensure!(
+            channel(&present).is_none_or(|present| Some(present) == channel(version)),
+            "{} leads to {present}, of another channel than {version}; {WAY_OUT}, or remove the link",
+            link.display()
+        );
+        ensure!(
+            self.links
+                .insert(link, version.into())
+                .is_none_or(|earlier| earlier == Path::new(version)),
+            WAY_OUT
+        );
+        Ok(())
+    }
+
+    fn add_download(
+        &mut self,
+        fetcher: &Fetcher,
+        download: &Download,
+        folder: &Path,
+    ) -> Result<()> {
+        let path = folder.join(&download.cache_path);
+        let hash = match &download.proof {
+            downloads::Proof::Hash(hash) => hash.clone(),
+            downloads::Proof::Published(url) => {
+                let sums = fetcher.read(&Location::Url(url.clone()), MAX_SIGNATURE_BYTES)?;
+                published_hash(text::decode(&sums)?, &files::name_of(&path))
+                    .with_context(|| format!("{url} has no sum for it"))?
+            }
+        };
+        self.add_asset(Asset {
+            source: Location::Url(download.url.clone()),
+            path,
+            proof: Proof::Hash(hash),
+            is_needed: true,
+        });
+        Ok(())
+    }
+
+    fn apply(self, fetcher: &Fetcher) -> Result<Vec<String>> {
+        let mut lines = Vec::new();
+        for asset in self.assets.values() {
+            match asset.ensure(fetcher) {
+                Err(error) if !asset.is_needed && fetch::is_absence(&error) => {
+                    warn!("{} is left out, as the mirror lacks it", asset.source)
+                }
+                fetched => lines.push(format!(
+                    "{} {}",
+                    if fetched? { "fetched" } else { "good   " },
+                    asset.path.display()
+                )),
+            }
+        }
+        for (path, (bytes, mode)) in &self.copies {
+            files::refresh(path, bytes, *mode)?;
+        }
+        // Last, so that `current` never leads to a release that is not whole.
+        for (link, version) in self
+            .links
+            .iter()
+            .filter(|&(link, version)| link.read_link().ok().as_ref() != Some(version))
+        {
+            files::replace_link(link, version)?;
+        }
+        Ok(lines)
+    }
+}
+
+fn signature(fetcher: &Fetcher, release: &Release, file: &ReleaseFile) -> Result<Option<Vec<u8>>> {
+    let read = |name| fetcher.read_if_present(&release.file(name).signature(), MAX_SIGNATURE_BYTES);
+    match (read(&file.name)?, file.signed_as) {
+        (None, Some(other)) => read(other),
+        (own, _) => Ok(own),
+    }
+}
+
+fn report_unsigned(source: &Location, is_image: bool, is_needed: bool) -> Result<()> {
+    let way_out = if is_image {
+        "check the version, the OEM and -b"
+    } else {
+        "use installer: glowplug, or another version"
+    };
+    ensure!(
+        !is_needed,
+        "the signature {} is not found; {way_out}",
+        source.signature()
+    );
+    warn!("{source} is left out, as the mirror has no signature for it");
+    Ok(())
+}
+
+/// From lines as sha256sum writes them, or from a bare sum.
+fn published_hash(sums: &str, name: &str) -> Option<String> {
+    let is_ours = |line: &&str| {
+        line.split_whitespace()
+            .nth(1)
+            .is_none_or(|listed| listed.trim_start_matches('*').rsplit('/').next() == Some(name))
+    };
+    sums.lines()
+        .filter(is_ours)
+        .find_map(|line| downloads::hash(line.split_whitespace().next()?).ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sum_is_found_bare_or_by_its_name() {
+        let (ours, other) = ("a".repeat(64), "b".repeat(64));
+        for sums in [
+            ours.clone(),
+            format!("{other}  etcd.zip\n\n{ours} *./etcd.tar.gz\r\n"),
+        ] {
+            assert_eq!(
+                published_hash(&sums, "etcd.tar.gz"),
+                Some(format!("sha256-{ours}"))
+            );
+        }
+        assert_eq!(
+            published_hash(&format!("{other}  etcd.zip"), "etcd.tar.gz"),
+            None
+        );
+    }
+}

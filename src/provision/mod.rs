@@ -1,0 +1,40 @@
+//! The cluster file, what each of its machines boots, and the two folders that Matchbox serves.
+//!
+//! `load_cluster` reads the file, `render::render` writes Matchbox's data, and `mirror::run` fills
+//! its assets. Nothing here reaches a machine, or knows a system but through `os::provisioner`.
+
+mod cache;
+pub mod cluster_file;
+mod ledger;
+pub mod machine;
+mod matchbox;
+pub mod mirror;
+mod output;
+pub mod render;
+pub mod secrets;
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use crate::sys::files;
+use cluster_file::Cluster;
+use cluster_file::MAX_CLUSTER_BYTES;
+use cluster_file::served::ServedBy;
+
+/// `note` is told of each other file that is read.
+pub fn load_cluster(path: &Path, by: ServedBy, note: &dyn Fn(&Path)) -> Result<Cluster> {
+    let bytes = files::read(path, MAX_CLUSTER_BYTES)?;
+    Cluster::parse(&bytes, files::folder_of(path), by, note)
+        .with_context(|| path.display().to_string())
+}
+
+/// Makes the folder, and keeps other runs out of it until the result is dropped.
+fn claim(folder: &Path) -> Result<std::fs::File> {
+    files::make_folders(folder)?;
+    let handle =
+        std::fs::File::open(folder).with_context(|| format!("opening {}", folder.display()))?;
+    files::lock(&handle, Duration::from_secs(60)).with_context(|| folder.display().to_string())?;
+    Ok(handle)
+}

@@ -1,0 +1,55 @@
+//! Every file that a cluster file stands for: Matchbox's, and the control plane's assets.
+
+use std::collections::HashSet;
+
+use anyhow::{Result, ensure};
+
+use super::cluster_file::Cluster;
+use super::machine;
+use super::matchbox::{self, Rendered};
+use crate::kube::control_plane::ControlPlane;
+use crate::kube::{manifests, static_pods};
+use crate::yaml;
+
+/// The control plane, where the file describes one.
+fn control_plane(cluster: &Cluster) -> Option<&ControlPlane> {
+    cluster
+        .node
+        .controller
+        .as_ref()
+        .map(|controller| &controller.plane)
+        .filter(|plane| !plane.etcd_servers.is_empty())
+}
+
+/// In the order in which they are to be written.
+pub fn files(cluster: &Cluster, proxy_name: &str) -> Result<Vec<Rendered>> {
+    let own = machine::all(cluster, |machine, stages| {
+        matchbox::files(cluster, machine, stages)
+    })?;
+    let mut files: Vec<_> = own.into_iter().flatten().collect();
+    if let Some(plane) = control_plane(cluster) {
+        for pod in static_pods::all(plane, None, proxy_name) {
+            files.push((
+                format!("assets/static-manifests/{}.yaml", pod.name),
+                yaml::render(&pod.manifest)?,
+            ));
+        }
+        files.extend(
+            manifests::files(plane)?
+                .into_iter()
+                .filter_map(|(name, text)| Some((format!("assets/manifests/{name}"), text?))),
+        );
+    }
+    let mut paths = HashSet::new();
+    for (path, _) in &files {
+        ensure!(
+            paths.insert(path),
+            "cluster_name and the machines' names lead to {path} twice; change one of them"
+        );
+        ensure!(
+            path.len() < 240,
+            "cluster_name and a machine's name are too long for the file {path}"
+        );
+    }
+    Ok(files)
+}

@@ -1,0 +1,138 @@
+//! Stores what `render` made, and removes what an earlier render of that cluster made and this one
+//! did not.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use serde_json::Value;
+
+use super::cluster_file::Cluster;
+use super::ledger::{Ledger, MAX_FILE_BYTES};
+use super::matchbox::{GROUPS, Rendered};
+use super::output;
+use super::secrets::Stored;
+use crate::failure::Failure::{self, Failed, Refused};
+use crate::kube::names::Mac;
+use crate::pki::secrets;
+use crate::sys::files::{self, Draft};
+
+pub struct Counts {
+    pub written: usize,
+    pub unchanged: usize,
+    pub removed: usize,
+}
+
+/// `source` is the cluster's file.
+pub fn render(cluster: &Cluster, source: &Path, folder: &Path) -> Result<Counts, Failure> {
+    let secrets_folder = folder.join("secrets");
+    let stored = || Stored::read(&secrets_folder).map_err(Refused);
+    let rendered = output::files(cluster, &secrets::proxy_name(&stored()?.present));
+    let rendered = rendered
+        .with_context(|| source.display().to_string())
+        .map_err(Refused)?;
+    let handle = super::claim(folder).map_err(Refused)?;
+    let now: BTreeSet<_> = rendered.iter().map(|(path, _)| path.clone()).collect();
+    let earlier = Ledger::read(folder)
+        .and_then(|ledger| ledger.files_of(cluster, folder))
+        .map_err(Refused)?;
+    let (changed, owned) = (
+        changed(folder, &rendered, &earlier).map_err(Refused)?,
+        &earlier | &now,
+    );
+    check_other_groups(cluster, folder, &owned).map_err(Refused)?;
+    let stored = stored()?;
+    let store = || {
+        let folders: BTreeSet<_> = owned
+            .iter()
+            .map(|path| files::folder_of(path.as_ref()))
+            .collect();
+        for own in folders {
+            files::remove_drafts(&folder.join(own));
+        }
+        // Listed before they exist, so that a run which dies leaves no file without an owner.
+        Ledger::write(cluster, folder, owned.clone())?;
+        let made = stored.complete(&secrets_folder)?;
+        changed.iter().try_for_each(|file| write(folder, file))?;
+        let removed = remove(folder, earlier.difference(&now))?;
+        nix::unistd::syncfs(&handle).context("flushing the files")?;
+        Ledger::write(cluster, folder, now)?;
+        Ok(Counts {
+            written: changed.len() + made,
+            unchanged: rendered.len() - changed.len(),
+            removed,
+        })
+    };
+    store().map_err(Failed)
+}
+
+fn write(folder: &Path, (path, text): &Rendered) -> Result<()> {
+    let mut draft = Draft::new(&folder.join(path), 0o644)?;
+    draft.write(text.as_bytes())?;
+    draft.publish_unsynced()
+}
+
+/// Install groups go first, since one that is left alone would answer the installed system too.
+fn remove<'a>(folder: &Path, paths: impl Iterator<Item = &'a String>) -> Result<usize> {
+    let paths = paths.map(|path| folder.join(path));
+    let mut gone: Vec<_> = paths.filter(|path| path.is_file()).collect();
+    gone.sort_by_key(|path| !path.to_string_lossy().contains("/groups/install-"));
+    for path in &gone {
+        fs::remove_file(path).with_context(|| format!("removing {}", path.display()))?;
+    }
+    Ok(gone.len())
+}
+
+/// Those of `rendered` that are not stored as they should be.
+fn changed<'a>(
+    folder: &Path,
+    rendered: &'a [Rendered],
+    earlier: &BTreeSet<String>,
+) -> Result<Vec<&'a Rendered>> {
+    let mut changed = Vec::new();
+    for file @ (name, text) in rendered {
+        let path = folder.join(name);
+        match files::read_if_present(&path, MAX_FILE_BYTES)? {
+            Some(present) if present == text.as_bytes() => {}
+            present if !earlier.contains(name) && (present.is_some() || path.is_symlink()) => {
+                bail!(
+                    "{} is not from an earlier render, and would be replaced; move it away",
+                    path.display()
+                )
+            }
+            _ => changed.push(file),
+        }
+    }
+    Ok(changed)
+}
+
+/// Of two groups with one selector, Matchbox may serve either.
+fn check_other_groups(cluster: &Cluster, folder: &Path, owned: &BTreeSet<String>) -> Result<()> {
+    let names: HashMap<_, _> = cluster
+        .machines
+        .iter()
+        .map(|machine| (machine.mac, &machine.member.name))
+        .collect();
+    let selected = |path: &Path| {
+        let group: Value = serde_json::from_slice(&files::read(path, MAX_FILE_BYTES).ok()?).ok()?;
+        let selector = group["selector"].as_object()?;
+        let is_like_ours = selector
+            .iter()
+            .all(|(key, value)| key == "mac" || (key == "os" && value == "installed"));
+        names
+            .get(&selector.get("mac")?.as_str()?.parse::<Mac>().ok()?)
+            .filter(|_| is_like_ours)
+    };
+    for path in files::entries(&folder.join(GROUPS)) {
+        let name = files::name_of(&path);
+        let is_other = name.ends_with(".json") && !owned.contains(&format!("{GROUPS}/{name}"));
+        if let Some(machine) = is_other.then(|| selected(&path)).flatten() {
+            bail!(
+                "{} selects the MAC address of {machine} too, and Matchbox may serve either; move it away",
+                path.display()
+            );
+        }
+    }
+    Ok(())
+}

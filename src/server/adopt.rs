@@ -1,0 +1,108 @@
+//! Takes over the secrets that `render` made and the CAs that cfssl holds, so that a running
+//! cluster moves to the server as it is.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::signing::ca::Ca;
+use super::store::events::{self, NO_MACHINE};
+use super::store::{self, Db, Folder, certificates, keys, vault};
+use crate::fetch::{MAX_CA_BYTES, pem};
+use crate::kube::control_plane::SERVICE_ACCOUNT_KEY;
+use crate::pki::leaf::{self, Pair};
+use crate::pki::secrets;
+use crate::pki::settings::Purpose;
+use crate::provision::secrets::Stored;
+use crate::sys::files;
+use crate::text;
+
+#[derive(clap::Args)]
+#[group(required = true, multiple = true)]
+pub struct Options {
+    /// The secrets folder that `glowplug render` made
+    #[arg(long, value_name = "DIR")]
+    secrets: Option<PathBuf>,
+    /// The cluster's CA, for the server to sign with in place of cfssl
+    #[arg(long, value_name = "FILE", requires = "ca_key")]
+    ca: Option<PathBuf>,
+    /// Its key
+    #[arg(long, value_name = "FILE", requires = "ca")]
+    ca_key: Option<PathBuf>,
+    /// The same for etcd
+    #[arg(long, value_name = "FILE", requires = "etcd_ca_key")]
+    etcd_ca: Option<PathBuf>,
+    /// Its key
+    #[arg(long, value_name = "FILE", requires = "etcd_ca")]
+    etcd_ca_key: Option<PathBuf>,
+}
+
+/// Returns the names of what was stored.
+pub fn run(folder: &Folder, options: &Options) -> Result<Vec<String>> {
+    let (mut items, mut authorities) = (Vec::new(), Vec::new());
+    for (purpose, certificate, key) in [
+        (Purpose::Cluster, &options.ca, &options.ca_key),
+        (Purpose::Etcd, &options.etcd_ca, &options.etcd_ca_key),
+    ] {
+        if let Some((certificate, key)) = certificate.as_ref().zip(key.as_ref()) {
+            let name = vault::ca_name(purpose);
+            let (ca, key) = read_ca(certificate, key).with_context(|| format!("--{name}"))?;
+            items.extend(vault::pair_names(name).into_iter().zip([ca.bundle, key]));
+            authorities.push(ca.authority);
+        }
+    }
+    if let Some(path) = &options.secrets {
+        let present = Stored::read(path)?.present;
+        ensure!(
+            present.contains_key(SERVICE_ACCOUNT_KEY),
+            "{} has no {SERVICE_ACCOUNT_KEY}",
+            path.display()
+        );
+        secrets::check(&present, &authorities)?;
+        for (name, contents) in present {
+            items.push((name.to_owned(), pem::normalise(&contents)?));
+        }
+    }
+    let _claim = folder.claim()?;
+    store::transact(&mut folder.create()?, |db| {
+        let names: Vec<_> = items.iter().map(|(name, _)| name.clone()).collect();
+        items
+            .iter()
+            .try_for_each(|(name, pem)| keep(db, name, pem))?;
+        events::command(db, NO_MACHINE, &format!("adopt {}", names.join(", ")))?;
+        Ok(names)
+    })
+}
+
+fn read_ca(certificate: &Path, key: &Path) -> Result<(Ca, String)> {
+    let [certificate, key] = [certificate, key].map(|path| files::read(path, MAX_CA_BYTES));
+    let pair = Pair {
+        certificate: certificate?,
+        key: key?,
+    };
+    let (ca, now) = (Ca::new(&pair)?, text::unix_now());
+    ensure!(
+        ca.authority.validity.includes(now),
+        "it {}",
+        ca.authority.validity.lapse(now)
+    );
+    Ok((ca, pem::normalise(&pair.key)?))
+}
+
+/// What machines may have been given is not replaced, but a CA may be reissued with the same key.
+fn keep(db: &Db, name: &str, pem: &str) -> Result<()> {
+    let is_in_use = keys::any_was_admitted(db)? || certificates::count(db)? > 0;
+    if let Some(old) = vault::get(db, name)?.and_then(|old| leaf::key_digest(old.as_bytes())) {
+        ensure!(
+            !is_in_use || Some(old) == leaf::key_digest(pem.as_bytes()) || is_unsent(db, name)?,
+            "the state has another {name}, which machines may hold; it is never replaced, so adopt into an empty state folder"
+        );
+    }
+    vault::set(db, name, Some(pem))
+}
+
+/// Whether it is a controllers' secret that none of them has fetched.
+fn is_unsent(db: &Db, name: &str) -> Result<bool> {
+    let is_ca_key = name.ends_with("ca-key.pem");
+    Ok(!is_ca_key && vault::get(db, vault::SECRETS_SENT)?.is_none())
+}

@@ -1,0 +1,25 @@
+//! glowplug-server: one process, one cluster file, one state folder.
+//!
+//! `run::run` serves. An operator's commands, in `operator`, `overview`, `kubeconfig`, `adopt` and
+//! `store::backup`, act on the folder's database, so no route changes anything for an operator.
+//! What a machine boots is `provision`'s to say, and what it may be signed is `node`'s.
+
+mod admission;
+pub mod adopt;
+mod assets;
+mod challenge;
+pub mod details;
+mod fleet;
+mod http;
+mod installs;
+pub mod kubeconfig;
+pub mod operator;
+pub mod overview;
+mod pxe;
+mod rates;
+mod resolver;
+pub mod run;
+mod shared;
+mod signing;
+pub mod store;
+mod watch;

@@ -1,0 +1,103 @@
+//! `--proxy-dhcp`: tells PXE firmware where to boot from, beside the site's own DHCP server, and
+//! hands it iPXE. It gives out no addresses.
+
+mod dhcp;
+pub mod loaders;
+mod tftp;
+
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use socket2::{Domain, Socket, Type};
+use tokio::net::UdpSocket;
+use tracing::{debug, info};
+
+use super::shared::Server;
+use crate::net::dhcp_message::{CLIENT_PORT, SERVER_PORT};
+use dhcp::Question;
+
+/// Where firmware asks for the file, once it has an address.
+const BOOT_SERVER_PORT: u16 = 4011;
+const TFTP_PORT: u16 = 69;
+
+pub struct Ports {
+    address: Ipv4Addr,
+    discovery: UdpSocket,
+    boot_server: UdpSocket,
+    tftp: UdpSocket,
+}
+
+impl Ports {
+    pub fn bind(interface: &str) -> Result<Self> {
+        let mut own = nix::ifaddrs::getifaddrs()?.filter(|entry| entry.interface_name == interface);
+        let address = own.find_map(|entry| Some(entry.address?.as_sockaddr_in()?.ip()));
+        let address = address.with_context(|| {
+            format!(
+                "there is no interface {interface} with an IPv4 address; `ip address` lists them"
+            )
+        })?;
+        let bind = |host: Ipv4Addr, port: u16| {
+            let bind = || {
+                let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
+                if host.is_broadcast() {
+                    socket.set_reuse_address(true)?;
+                    socket.set_broadcast(true)?;
+                    socket.bind_device(Some(interface.as_bytes()))?;
+                }
+                socket.set_nonblocking(true)?;
+                socket.bind(&SocketAddrV4::new(host, port).into())?;
+                UdpSocket::from_std(socket.into())
+            };
+            bind().with_context(|| {
+                format!("listening on UDP port {port}, which must be free and may need root")
+            })
+        };
+        Ok(Self {
+            address,
+            // Only broadcasts, so that a DHCP server on this machine still gets its renewals.
+            discovery: bind(Ipv4Addr::BROADCAST, SERVER_PORT)?,
+            boot_server: bind(address, BOOT_SERVER_PORT)?,
+            tftp: bind(address, TFTP_PORT)?,
+        })
+    }
+
+    pub fn start(self, server: &Arc<Server>) {
+        info!("answering PXE firmware as {}", self.address);
+        tokio::spawn(answer(server.clone(), self.discovery, self.address, true));
+        tokio::spawn(answer(
+            server.clone(),
+            self.boot_server,
+            self.address,
+            false,
+        ));
+        tokio::spawn(tftp::serve(server.clone(), self.tftp, self.address));
+    }
+}
+
+async fn answer(server: Arc<Server>, socket: UdpSocket, own: Ipv4Addr, is_discovery: bool) {
+    let mut buffer = [0; 1500];
+    loop {
+        let Ok((count, from)) = socket.recv_from(&mut buffer).await else {
+            continue;
+        };
+        let Some(question) = Question::parse(&buffer[..count], is_discovery) else {
+            continue;
+        };
+        let fleet = server.fleet();
+        if fleet.with_mac(question.mac).is_none() {
+            server.hear_unknown(question.mac, from.ip());
+            if !fleet.takes_inventory {
+                continue;
+            }
+        }
+        let to = match is_discovery {
+            true => SocketAddr::from((Ipv4Addr::BROADCAST, CLIENT_PORT)),
+            false => from,
+        };
+        match question.answer(own, &fleet.cluster.endpoint, &server.loaders) {
+            Some(answer) => drop(socket.send_to(&answer, to).await),
+            None => debug!("there is no loader for the firmware of {}", question.mac),
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! `glowplug-server run`. The ports, the flags and the cluster file are checked before the state
+//! folder is touched.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tracing::{info, warn};
+
+use super::assets::{Assets, Source};
+use super::fleet::Fleet;
+use super::http::{self, listener};
+use super::pxe::{self, loaders::Loaders};
+use super::shared::Server;
+use super::store::pool::Pool;
+use super::store::{self, Folder, vault};
+use super::watch::Watch;
+use crate::failure::Failure::{self, Failed, Refused};
+use crate::fetch::Location;
+use crate::image::keys::MAX_KEY_BYTES;
+use crate::install::options::{NetworkArgs, location};
+use crate::provision::cluster_file::served::ServedBy;
+use crate::provision::mirror::OwnFiles;
+
+/// For DNS and cfssl, which block.
+const MAX_BLOCKING_THREADS: usize = 64;
+/// The cache tries again by itself.
+const MAX_FETCH_PATIENCE_SECONDS: u32 = 20;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The cluster file, in YAML or JSON
+    cluster: PathBuf,
+    /// Plain HTTP: iPXE scripts, configs, assets and installers' reports
+    #[arg(long, value_name = "ADDRESS", default_value = "0.0.0.0:8080")]
+    listen: SocketAddr,
+    /// Mutual TLS: enrolment, signing and controllers' secrets
+    #[arg(long, value_name = "ADDRESS", default_value = "0.0.0.0:8443")]
+    tls_listen: SocketAddr,
+    /// The page, /metrics and /healthz, with no authentication
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8081")]
+    admin_listen: SocketAddr,
+    /// Answer PXE firmware on this interface, beside the site's own DHCP server
+    #[arg(long, value_name = "INTERFACE")]
+    proxy_dhcp: Option<String>,
+    /// The folder with iPXE's files, for --proxy-dhcp
+    #[arg(long, value_name = "DIR", default_value = "/usr/lib/ipxe")]
+    ipxe: PathBuf,
+    /// The folder that packaging/build-pxe made [default: pxe beside this program]
+    #[arg(long, value_name = "DIR")]
+    pxe: Option<PathBuf>,
+    /// Fetch Flatcar from this mirror instead of its own servers
+    #[arg(short = 'b', long, value_name = "URL")]
+    base_url: Option<String>,
+    /// Trust this OpenPGP key instead of Flatcar's
+    #[arg(short = 'k', long, value_name = "FILE")]
+    key: Option<String>,
+    /// Also trust the CAs in this PEM file for HTTPS to mirrors; may be repeated
+    #[arg(long, value_name = "FILE")]
+    ca_file: Vec<String>,
+}
+
+impl Options {
+    fn source(&self) -> Result<Source> {
+        let network = NetworkArgs {
+            timeout: MAX_FETCH_PATIENCE_SECONDS,
+            ca_file: self.ca_file.clone(),
+            proxy: None,
+        };
+        let (fetcher, key) = (network.fetcher()?, location("--key", &self.key)?);
+        location("--base-url", &self.base_url)?;
+        if let Some(key @ Location::Path(_)) = &key {
+            fetcher.read(key, MAX_KEY_BYTES).context("--key")?;
+        }
+        Ok(Source {
+            base_url: self.base_url.clone(),
+            key,
+            fetcher,
+        })
+    }
+
+    fn own_files(&self) -> Result<OwnFiles> {
+        let binary = std::env::current_exe()?.with_file_name("glowplug");
+        let own = OwnFiles {
+            binary,
+            pxe_folder: self.pxe.clone(),
+        };
+        own.check().map(|()| own)
+    }
+}
+
+pub fn run(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .max_blocking_threads(MAX_BLOCKING_THREADS)
+        .enable_all()
+        .build();
+    let runtime = runtime.context("starting threads").map_err(Refused)?;
+    let stopped = {
+        let _inside = runtime.enter();
+        serve(options, folder)
+    };
+    // Dropping it would wait for DNS and cfssl.
+    runtime.shutdown_background();
+    stopped
+}
+
+fn serve(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
+    let prepare = || {
+        let ports = [
+            listener::bind("--listen", options.listen)?,
+            listener::bind("--tls-listen", options.tls_listen)?,
+            listener::bind("--admin-listen", options.admin_listen)?,
+        ];
+        let by = ServedBy::Server {
+            http_port: ports[0].local_addr()?.port(),
+            tls_port: ports[1].local_addr()?.port(),
+        };
+        let proxy = options
+            .proxy_dhcp
+            .as_deref()
+            .map(pxe::Ports::bind)
+            .transpose();
+        let proxy = proxy.context("--proxy-dhcp")?;
+        let loaders = proxy
+            .as_ref()
+            .map(|_| Loaders::read(&options.ipxe))
+            .transpose()?;
+        let (source, own) = (options.source()?, options.own_files()?);
+        let mut watch = Watch::new(&options.cluster, by);
+        let cluster = watch.read()?;
+        let (claim, mut db) = (folder.claim()?, folder.create()?);
+        let is_new = vault::pair(&db, vault::SERVER_CA)?.is_none();
+        let fleet = store::transact(&mut db, |db| Fleet::take_up(db, folder, cluster))?;
+        vault::set(&db, vault::BOOT_PROBLEM, None)?;
+        if is_new {
+            warn!(
+                "{} had no keys, so new ones were made; if this cluster has run under this server before, stop it and restore a backup",
+                folder.0.display()
+            );
+        }
+        let assets = Assets::new(folder.0.join("assets"), source, own)?;
+        assets.want(&fleet.cluster);
+        let server = Server::new(
+            Pool::start(folder.clone())?,
+            assets,
+            loaders.unwrap_or_default(),
+            fleet,
+        )?;
+        anyhow::Ok((ports, proxy, watch, claim, db, Arc::new(server)))
+    };
+    let (ports, proxy, watch, _claim, db, server) = prepare().map_err(Refused)?;
+    start(&server, ports, proxy).map_err(Failed)?;
+    Err(Failed(watch.run(&server, db)))
+}
+
+fn start(
+    server: &Arc<Server>,
+    ports: [tokio::net::TcpListener; 3],
+    proxy: Option<pxe::Ports>,
+) -> Result<()> {
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    let [plain, secure, admin] = [0, 1, 2].map(|index| ports[index].local_addr());
+    http::start(server, ports, most_files);
+    if let Some(proxy) = proxy {
+        proxy.start(server);
+    }
+    let filler = server.clone();
+    std::thread::Builder::new()
+        .name("assets".into())
+        .spawn(move || filler.assets.fill(&filler.store))?;
+    let fleet = server.fleet();
+    info!(
+        "serving {} machine(s) of {} on {} and, with TLS, on {}; the page is at http://{}/",
+        fleet.cluster.machines.len(),
+        fleet.cluster.name,
+        plain?,
+        secure?,
+        admin?
+    );
+    Ok(())
+}

@@ -1,0 +1,178 @@
+//! The state folder and its SQLite database, with a file for each table. The server and an
+//! operator's commands open it side by side.
+
+pub mod backup;
+pub mod certificates;
+pub mod events;
+pub mod installs;
+pub mod keys;
+pub mod listing;
+pub mod machines;
+pub mod pool;
+pub mod unknown;
+pub mod vault;
+
+use std::fs::{self, File};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use rusqlite::{Connection, OpenFlags, OptionalExtension, Params, Row, TransactionBehavior};
+
+use crate::sys::files;
+use crate::text;
+
+pub const DEFAULT_FOLDER: &str = "/var/lib/glowplug-server";
+const DATABASE: &str = "state.db";
+/// "glow"
+const APPLICATION_ID: i32 = 0x676c_6f77;
+/// The database's version is the number of these that it has had. None may ever change.
+const MIGRATIONS: [&str; 1] = [include_str!("schema.sql")];
+const BUSY_DEADLINE: Duration = Duration::from_secs(20);
+
+pub type Db = Connection;
+
+#[derive(Clone)]
+pub struct Folder(pub PathBuf);
+
+impl Folder {
+    pub fn database(&self) -> PathBuf {
+        self.0.join(DATABASE)
+    }
+
+    /// The command line for `arguments` on this folder.
+    pub fn command(&self, arguments: &str) -> String {
+        if self.0 == Path::new(DEFAULT_FOLDER) {
+            return format!("glowplug-server {arguments}");
+        }
+        let folder = text::shell_word(&self.0.to_string_lossy());
+        format!("glowplug-server {arguments} --state {folder}")
+    }
+
+    /// Makes the folder, and keeps every server out of it until the result is dropped.
+    pub fn claim(&self) -> Result<File> {
+        files::make_folders(&self.0)?;
+        let claim = || {
+            let handle = File::open(&self.0)?;
+            // A folder that holds other things is not this program's to close.
+            if self.database().exists() || files::entries(&self.0).is_empty() {
+                handle.set_permissions(fs::Permissions::from_mode(0o700))?;
+            }
+            files::lock(&handle, Duration::from_secs(2))
+                .context("a glowplug-server runs on it; stop that first")?;
+            anyhow::Ok(handle)
+        };
+        claim().with_context(|| format!("the state folder {}", self.0.display()))
+    }
+
+    /// Whether a server runs on it.
+    pub fn is_claimed(&self) -> bool {
+        File::open(&self.0).is_ok_and(|handle| handle.try_lock_shared().is_err())
+    }
+
+    /// Root may act on the folder of a server that runs as another user.
+    fn hand_over(&self, file: &Path) -> Result<()> {
+        let owner = self.0.metadata()?;
+        if nix::unistd::geteuid().is_root() && owner.uid() != 0 {
+            std::os::unix::fs::chown(file, Some(owner.uid()), Some(owner.gid()))?;
+        }
+        Ok(())
+    }
+
+    /// Makes the database, or brings it up to this version. The caller has claimed the folder.
+    pub fn create(&self) -> Result<Db> {
+        let path = self.database();
+        let create = || {
+            let mut options = File::options();
+            options.append(true).create(true).mode(0o600).open(&path)?;
+            self.hand_over(&path)?;
+            files::sync_folder_of(&path)?;
+            let mut db = connect(&path)?;
+            let version = version_of(&db)?;
+            db.pragma_update(None, "journal_mode", "WAL")?;
+            if version < MIGRATIONS.len() {
+                transact(&mut db, |db| {
+                    db.execute_batch(&MIGRATIONS[version..].concat())?;
+                    db.pragma_update(None, "application_id", APPLICATION_ID)?;
+                    Ok(db.pragma_update(None, "user_version", MIGRATIONS.len() as u32)?)
+                })?;
+            }
+            anyhow::Ok(db)
+        };
+        create().with_context(|| path.display().to_string())
+    }
+
+    pub fn open(&self) -> Result<Db> {
+        let path = self.database();
+        let is_there = path
+            .try_exists()
+            .with_context(|| format!("{} is closed to this user; use sudo", self.0.display()))?;
+        ensure!(
+            is_there,
+            "{} holds no state; start glowplug-server run first, or name its folder with --state",
+            self.0.display()
+        );
+        let open = || {
+            let db = connect(&path)?;
+            ensure!(
+                version_of(&db)? == MIGRATIONS.len(),
+                "it is of an older version, or not yet made; start glowplug-server run first"
+            );
+            Ok(db)
+        };
+        open().with_context(|| path.display().to_string())
+    }
+}
+
+fn connect(path: &Path) -> Result<Db> {
+    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+    let db = Connection::open_with_flags(path, flags)?;
+    db.busy_timeout(BUSY_DEADLINE)?;
+    db.set_prepared_statement_cache_capacity(64);
+    // Under NORMAL, a power cut can undo a commit.
+    db.execute_batch("PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY")
+        .context("it is damaged, or no database; restore a backup")?;
+    Ok(db)
+}
+
+/// 0 for a database with nothing in it.
+fn version_of(db: &Db) -> Result<usize> {
+    let number = |name: &str| db.pragma_query_value(None, name, |row| row.get::<_, i32>(0));
+    let (version, is_empty) = (number("user_version")?, number("schema_version")? == 0);
+    ensure!(
+        is_empty || number("application_id")? == APPLICATION_ID,
+        "it is not glowplug-server's"
+    );
+    ensure!(
+        (0..=MIGRATIONS.len() as i32).contains(&version),
+        "its schema version {version} is newer than this glowplug-server's, {}; use the newer program",
+        MIGRATIONS.len()
+    );
+    Ok(version as usize)
+}
+
+/// All of `work` or none of it, with no other writer in between.
+pub fn transact<T>(db: &mut Db, work: impl FnOnce(&Db) -> Result<T>) -> Result<T> {
+    let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    let value = work(&transaction)?;
+    transaction.commit().context("storing the change")?;
+    Ok(value)
+}
+
+/// Returns how many rows changed.
+fn execute(db: &Db, sql: &str, values: impl Params) -> Result<usize> {
+    Ok(db.prepare_cached(sql)?.execute(values)?)
+}
+
+type Read<T> = fn(&Row<'_>) -> rusqlite::Result<T>;
+
+fn one<T>(db: &Db, sql: &str, values: impl Params, read: Read<T>) -> Result<Option<T>> {
+    Ok(db.prepare_cached(sql)?.query_row(values, read).optional()?)
+}
+
+fn all<T>(db: &Db, sql: &str, values: impl Params, read: Read<T>) -> Result<Vec<T>> {
+    let mut statement = db.prepare_cached(sql)?;
+    let rows = statement.query_map(values, read)?;
+    Ok(rows.collect::<rusqlite::Result<_>>()?)
+}

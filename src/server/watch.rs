@@ -1,0 +1,119 @@
+//! Keeps the running server in step with its cluster file, and copies the record to its log.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Error, Result, anyhow};
+use tracing::{error, info};
+
+use super::fleet::{self, Fleet};
+use super::shared::Server;
+use super::store::{self, Db, events, vault};
+use crate::fetch::without_logins;
+use crate::provision::cluster_file::Cluster;
+use crate::provision::cluster_file::served::ServedBy;
+
+const INTERVAL: Duration = Duration::from_millis(250);
+/// A file may be refused for a cause outside it, such as a full disk or a missing key file.
+const RETRY: Duration = Duration::from_secs(15);
+
+/// Differs once a file has been written or replaced.
+type Stamp = Option<(u64, u64, i64, i64)>;
+
+fn stamp(path: &Path) -> Stamp {
+    let found = path.metadata().ok()?;
+    Some((found.ino(), found.len(), found.ctime(), found.ctime_nsec()))
+}
+
+pub struct Watch {
+    path: PathBuf,
+    by: ServedBy,
+    /// The cluster file and its snippets' files, as they were when they were read.
+    inputs: BTreeMap<PathBuf, Stamp>,
+}
+
+impl Watch {
+    pub fn new(path: &Path, by: ServedBy) -> Self {
+        Self {
+            path: path.to_owned(),
+            by,
+            inputs: BTreeMap::new(),
+        }
+    }
+
+    pub fn read(&mut self) -> Result<Cluster> {
+        let inputs = RefCell::new(BTreeMap::new());
+        let note = |path: &Path| {
+            _ = inputs
+                .borrow_mut()
+                .entry(path.to_owned())
+                .or_insert(stamp(path))
+        };
+        note(&self.path);
+        let cluster = fleet::check(&self.path, self.by, &note);
+        self.inputs = inputs.take();
+        cluster
+    }
+
+    /// Returns only when the server must stop.
+    pub fn run(mut self, server: &Server, mut db: Db) -> Error {
+        let database = server.store.folder.database();
+        let identity = || stamp(&database).map(|(inode, ..)| inode);
+        let (own, mut logged) = (identity(), events::last_id(&db).unwrap_or_default());
+        let (mut last_seen, mut refusal) = (Vec::new(), None::<(Instant, String)>);
+        while identity() == own {
+            std::thread::sleep(INTERVAL);
+            log_events(&db, &mut logged);
+            let seen: Vec<_> = self.inputs.keys().map(|path| stamp(path)).collect();
+            // A file that is still being written may be a good one with fewer machines.
+            let is_edited = seen == last_seen && !seen.iter().eq(self.inputs.values());
+            last_seen = seen;
+            if is_edited || refusal.as_ref().is_some_and(|(at, _)| at.elapsed() > RETRY) {
+                let earlier = refusal
+                    .take()
+                    .filter(|_| !is_edited)
+                    .map(|(_, cause)| cause);
+                refusal = self
+                    .reload(server, &mut db)
+                    .err()
+                    .map(|error| (Instant::now(), report(&db, &error, earlier)));
+            }
+        }
+        anyhow!(
+            "{} was removed or replaced, so nothing more could be remembered; restore a backup",
+            database.display()
+        )
+    }
+
+    fn reload(&mut self, server: &Server, db: &mut Db) -> Result<()> {
+        let (cluster, folder) = (self.read()?, &server.store.folder);
+        let fleet = store::transact(db, |db| Fleet::take_up(db, folder, cluster))?;
+        let count = fleet.cluster.machines.len();
+        server.assets.want(&fleet.cluster);
+        server.replace(fleet)?;
+        info!("took up {}, with {count} machine(s)", self.path.display());
+        Ok(())
+    }
+}
+
+fn report(db: &Db, error: &Error, earlier: Option<String>) -> String {
+    let problem = without_logins(&format!(
+        "the last good cluster file stays in force: {error:#}"
+    ));
+    if earlier.as_ref() != Some(&problem) {
+        error!("{problem}");
+    }
+    let _ = vault::set(db, vault::CLUSTER_PROBLEM, Some(&problem));
+    problem
+}
+
+/// From the database, so that the log has only what was stored, and operators' commands too.
+fn log_events(db: &Db, logged: &mut i64) {
+    for event in events::after(db, *logged).unwrap_or_default() {
+        info!("{}: {}", event.machine.unwrap_or(event.kind), event.text);
+        *logged = event.id;
+    }
+}

@@ -1,0 +1,29 @@
+//! What planning must know of an image's partitions before it has been written.
+
+use crate::disk::gpt::Partition;
+use crate::disk::volume::Part;
+
+pub struct Layout {
+    /// The label of the one partition that may grow.
+    pub root: &'static str,
+    /// Where the root's files lie, if it is btrfs.
+    pub root_subvolume: Option<&'static str>,
+    /// The others without which the system does not boot.
+    pub needed: &'static [&'static str],
+    /// Labels, and the filesystems there, which are labelled alike.
+    pub formats: &'static [(&'static str, &'static str)],
+    /// The label of a filesystem for which a config may name any format.
+    pub any_format: Option<&'static str>,
+    /// With no live system, only these accounts' numbers are known.
+    pub accounts: &'static [(&'static str, u32)],
+}
+
+impl Layout {
+    /// One of the image's partitions, for mounting.
+    pub fn part(&self, partition: &Partition) -> Part {
+        Part::of_image(
+            partition,
+            self.root_subvolume.filter(|_| partition.label == self.root),
+        )
+    }
+}

@@ -1,0 +1,38 @@
+//! Asks the running systemd to reload and to restart units.
+
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::sys::process;
+
+const DEADLINE: Duration = Duration::from_secs(90);
+
+/// Whether this machine was booted with systemd.
+pub fn is_running() -> bool {
+    Path::new("/run/systemd/system").is_dir()
+}
+
+pub fn reload() -> Result<()> {
+    run(&["daemon-reload"])
+}
+
+pub fn is_active(unit: &str) -> bool {
+    run(&["is-active", unit]).is_ok()
+}
+
+/// Starts or restarts a unit, without waiting for it.
+pub fn queue_restart(unit: &str) -> Result<()> {
+    run(&["restart", "--no-block", unit])
+}
+
+/// As `queue_restart`, but a unit that has stopped stays so.
+pub fn queue_restart_if_active(unit: &str) -> Result<()> {
+    run(&["try-restart", "--no-block", unit])
+}
+
+fn run(arguments: &[&str]) -> Result<()> {
+    process::run(Command::new("systemctl").args(arguments), b"", DEADLINE).map(drop)
+}

@@ -1,0 +1,95 @@
+//! The tree that YAML and JSON are read into.
+
+use serde_json::Value;
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub line: u64,
+    pub content: Content,
+}
+
+#[derive(Clone, Debug)]
+pub enum Content {
+    Null,
+    /// A scalar by YAML's own typing, and as it was written: a key of 00112233 is no number.
+    Scalar {
+        value: Value,
+        text: String,
+    },
+    List(Vec<Node>),
+    /// Each value has its key's line.
+    Map(Vec<(String, Node)>),
+}
+
+impl Node {
+    /// A tree with no lines.
+    pub fn from_json(value: Value) -> Self {
+        let content = match value {
+            Value::Null => Content::Null,
+            Value::Array(items) => Content::List(items.into_iter().map(Self::from_json).collect()),
+            Value::Object(entries) => Content::Map(
+                entries
+                    .into_iter()
+                    .map(|(key, value)| (key, Self::from_json(value)))
+                    .collect(),
+            ),
+            value => Content::Scalar {
+                text: value
+                    .as_str()
+                    .map_or_else(|| value.to_string(), str::to_owned),
+                value,
+            },
+        };
+        Self { line: 0, content }
+    }
+
+    pub fn is_null(&self) -> bool {
+        matches!(self.content, Content::Null)
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Self> {
+        let Content::Map(entries) = &self.content else {
+            return None;
+        };
+        entries
+            .iter()
+            .find(|(name, _)| name == key)
+            .map(|(_, node)| node)
+    }
+
+    /// As `to_json`, with each scalar as it was written.
+    pub fn to_json_texts(&self) -> Value {
+        match &self.content {
+            Content::Null => Value::Null,
+            Content::Scalar { text, .. } => text.as_str().into(),
+            Content::List(items) => items.iter().map(Self::to_json_texts).collect(),
+            Content::Map(entries) => entries
+                .iter()
+                .map(|(key, node)| (key.clone(), node.to_json_texts()))
+                .collect(),
+        }
+    }
+
+    pub fn to_json(&self) -> Value {
+        match &self.content {
+            Content::Null => Value::Null,
+            Content::Scalar { value, .. } => value.clone(),
+            Content::List(items) => items.iter().map(Self::to_json).collect(),
+            Content::Map(entries) => entries
+                .iter()
+                .map(|(key, node)| (key.clone(), node.to_json()))
+                .collect(),
+        }
+    }
+}
+
+/// Whether it holds nothing: Matchbox and Terraform write out every object, even an empty one.
+pub fn is_blank(value: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::String(text) => text.is_empty(),
+        Value::Array(entries) => entries.is_empty(),
+        Value::Object(fields) => fields.values().all(is_blank),
+        _ => false,
+    }
+}

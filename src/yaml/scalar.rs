@@ -1,0 +1,60 @@
+//! A scalar's type, by the rules of Go's yaml.v3, with which Butane reads.
+
+use anyhow::{Context, Result};
+use base64::prelude::*;
+use serde_json::Value;
+
+use super::node::Content;
+
+pub fn read(text: String, is_plain: bool, tag: Option<&str>) -> Result<Content> {
+    let is_typed = tag.map_or(is_plain, |tag| {
+        matches!(tag, "null" | "bool" | "int" | "float")
+    });
+    let text = if tag == Some("binary") {
+        decode(&text)?
+    } else {
+        text
+    };
+    let value = match text.as_str() {
+        text if !is_typed => text.into(),
+        "" | "~" | "null" | "Null" | "NULL" => return Ok(Content::Null),
+        "true" | "True" | "TRUE" => true.into(),
+        "false" | "False" | "FALSE" => false.into(),
+        text => number(text).unwrap_or_else(|| text.into()),
+    };
+    Ok(Content::Scalar { value, text })
+}
+
+fn decode(encoded: &str) -> Result<String> {
+    let digits: String = encoded.split_whitespace().collect();
+    let bytes = BASE64_STANDARD
+        .decode(digits)
+        .ok()
+        .context("the !!binary value is not valid base64")?;
+    let advice =
+        "the !!binary value is not UTF-8 text; in Butane, give it as a source of data:;base64,...";
+    String::from_utf8(bytes).ok().context(advice)
+}
+
+/// One that JSON cannot hold, such as `.inf`, stays text.
+fn number(text: &str) -> Option<Value> {
+    if !text.starts_with(|first: char| first.is_ascii_digit() || "+-.".contains(first)) {
+        return None;
+    }
+    let text = text.replace('_', "").to_ascii_lowercase();
+    let (sign, unsigned) = text.split_at(text.starts_with(['+', '-']).into());
+    let (radix, digits) = match unsigned.as_bytes() {
+        [b'0', b'x', ..] => (16, &unsigned[2..]),
+        [b'0', b'o', ..] => (8, &unsigned[2..]),
+        [b'0', b'b', ..] => (2, &unsigned[2..]),
+        [b'0', ..] => (8, unsigned),
+        _ => (10, unsigned),
+    };
+    let whole = i128::from_str_radix(&format!("{sign}{digits}"), radix).ok();
+    let whole = whole
+        .filter(|_| !digits.starts_with(['+', '-']))
+        .and_then(serde_json::Number::from_i128);
+    whole
+        .or_else(|| serde_json::Number::from_f64(text.parse().ok()?))
+        .map(Value::Number)
+}

@@ -1,0 +1,139 @@
+//! glowplug-server, with real nodes and with clients that misbehave.
+
+mod admission;
+mod faults;
+mod installs;
+mod moving;
+mod page;
+mod pxe;
+mod serving;
+mod signing;
+mod tpm;
+
+use std::net::Ipv4Addr;
+
+use serde_json::{Value, json};
+
+use crate::support::client::{Key, Session, request, signing};
+use crate::support::hosts::Host;
+use crate::support::{Daemon, Sandbox};
+
+const HEAD: &str = "cluster_name: mercury
+server_address: 192.0.2.1
+os_version: 9999.0.0
+ssh_authorized_key: ssh-ed25519 AAAA
+api_servers: [c1.example.com]
+";
+
+/// Those of `Sandbox::start_hosts`, known by DNS.
+const HOSTS: &str = "controllers: [{name: c1, mac: '52:54:00:00:00:c1', domain: c1.example.com}]
+workers: [{name: w1, mac: '52:54:00:00:00:01', domain: w1.example.com}]
+";
+
+/// Machine 0 is the controller c1, and N is the worker wN.
+fn address(number: u16) -> Ipv4Addr {
+    Ipv4Addr::from_bits(0x0a01_0001 + u32::from(number))
+}
+
+fn mac(number: u16) -> String {
+    format!("52:54:00:01:{:02x}:{:02x}", number >> 8, number & 255)
+}
+
+fn name(number: u16) -> String {
+    match number {
+        0 => "c1".to_owned(),
+        _ => format!("w{number}"),
+    }
+}
+
+fn domain(number: u16) -> String {
+    format!("{}.example.com", name(number))
+}
+
+/// Writes a file of machines with fixed addresses, from any of which the sandbox can connect.
+fn list(sandbox: &Sandbox, workers: u16, more: &str) {
+    let line = |number| {
+        let (name, mac, domain, address) =
+            (name(number), mac(number), domain(number), address(number));
+        format!("- {{name: {name}, mac: '{mac}', domain: {domain}, node_ip: {address}}}\n")
+    };
+    let workers: String = (1..=workers).map(line).collect();
+    sandbox.write(
+        "cluster.yaml",
+        format!("{HEAD}{more}\ncontrollers:\n{}workers:\n{workers}", line(0)),
+    );
+    sandbox.sh("ip route replace local 10.1.0.0/16 dev lo");
+}
+
+fn start(sandbox: &Sandbox, workers: u16, more: &str) -> Daemon {
+    list(sandbox, workers, more);
+    sandbox.start_server("")
+}
+
+fn session(key: &Key, number: u16) -> Session {
+    key.connect(address(number), 8443).unwrap()
+}
+
+/// What the server says to this key, from the machine's own address.
+fn enrol(key: &Key, number: u16) -> Value {
+    session(key, number).enrol(&domain(number)).unwrap().1
+}
+
+#[track_caller]
+fn enrolled(number: u16) -> Key {
+    let key = Key::generate();
+    assert_eq!(enrol(&key, number), json!({"state": "enrolled"}));
+    key
+}
+
+fn node_request(number: u16) -> Value {
+    let subject = format!("system:node:{}", domain(number));
+    signing(&request(
+        [&subject, "system:nodes"],
+        &[&domain(number), &address(number).to_string()],
+    ))
+}
+
+#[track_caller]
+fn refused((status, answer): (u16, Value), cause: &str) {
+    let message = answer["errors"][0]["message"].as_str().unwrap_or_default();
+    assert!(
+        status == 403 && message.contains(cause),
+        "wanted {cause:?}: {status} {answer}"
+    );
+}
+
+fn plain(path: &str, body: &Value) -> (u16, Value) {
+    Session::plain(Ipv4Addr::LOCALHOST, 8080)
+        .unwrap()
+        .call(path, body)
+        .unwrap()
+}
+
+fn boot_script(mac: &str) -> String {
+    let (status, script) = plain(&format!("/ipxe?uuid=x&mac={mac}"), &Value::Null);
+    assert_eq!(status, 200, "{script}");
+    script.as_str().unwrap().to_owned()
+}
+
+fn report(mac: &str, body: Value) -> u16 {
+    plain(&format!("/report?mac={mac}"), &body).0
+}
+
+/// Gives the machine the settings that its install would.
+fn configure(sandbox: &Sandbox, host: &Host<'_>) {
+    let settings = sandbox
+        .operate(&format!("settings {}", host.name))
+        .succeeds()
+        .stdout();
+    sandbox.write("settings.yaml", settings);
+    host.sh("install -D settings.yaml /etc/glowplug/node.yaml");
+}
+
+#[track_caller]
+fn has(value: &Value, text: &str) {
+    assert!(
+        value.to_string().contains(text),
+        "wanted {text:?} in {value:#}"
+    );
+}

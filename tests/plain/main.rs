@@ -1,0 +1,13 @@
+//! The binary's planning, and the layout of its sources: no root, no peers and no network.
+
+mod dry_run;
+mod imports;
+mod manual;
+mod render;
+mod settings;
+mod stored;
+// Each of the three test targets uses a part of it.
+#[allow(dead_code)]
+#[path = "../support/mod.rs"]
+mod support;
+mod translate;

@@ -1,0 +1,85 @@
+//! A crowd of machines, for the benchmark. Each has a connection of its own, and all start at once.
+//! Prints the seconds until the last has its two certificates, and panics if one fails.
+//!
+//!     crowd PORT COUNT [AUTH_KEY]      with a key, the port is cfssl's
+
+#[allow(dead_code)]
+#[path = "../../support/client.rs"]
+mod client;
+
+use std::net::Ipv4Addr;
+use std::sync::Barrier;
+use std::time::Instant;
+
+use aws_lc_rs::hmac;
+use base64::prelude::*;
+use serde_json::{Value, json};
+
+use client::{Key, SIGN, Session};
+
+/// As cfssl's `authsign` takes it.
+fn with_token(body: &Value, key: &str) -> Value {
+    let byte = |at: usize| u8::from_str_radix(&key[at..at + 2], 16).unwrap();
+    let key: Vec<u8> = (0..key.len()).step_by(2).map(byte).collect();
+    let token = hmac::sign(
+        &hmac::Key::new(hmac::HMAC_SHA256, &key),
+        body.to_string().as_bytes(),
+    );
+    json!({"token": BASE64_STANDARD.encode(token), "request": BASE64_STANDARD.encode(body.to_string())})
+}
+
+/// Returns when it started and ended. Its keys are made before the gate opens.
+fn machine(number: u32, port: u16, cfssl_key: Option<&str>, gate: &Barrier) -> [Instant; 2] {
+    let (domain, address) = (
+        format!("w{number}.example.com"),
+        Ipv4Addr::from_bits(0x0a01_0000 + number),
+    );
+    let hosts = [domain.as_str(), &address.to_string()];
+    let bodies = [("node", "client"), ("kubelet", "client-server")].map(|(kind, profile)| {
+        let subject = [format!("system:{kind}:{domain}"), format!("system:{kind}s")];
+        let mut body = client::signing(&client::request([&subject[0], &subject[1]], &hosts));
+        (body["hosts"], body["profile"]) = (json!(hosts), json!(profile));
+        cfssl_key.map_or(body.clone(), |key| with_token(&body, key))
+    });
+    let key = Key::generate();
+    gate.wait();
+    let start = Instant::now();
+    let (mut session, path) = match cfssl_key {
+        Some(_) => (
+            Session::plain(address, port).unwrap(),
+            "/api/v1/cfssl/authsign",
+        ),
+        None => (key.connect(address, port).unwrap(), SIGN),
+    };
+    if cfssl_key.is_none() {
+        assert_eq!(
+            session.enrol(&domain).unwrap().1,
+            json!({"state": "enrolled"})
+        );
+    }
+    for body in &bodies {
+        let (_, answer) = session.call(path, body).unwrap();
+        assert!(answer["result"]["certificate"].is_string(), "{answer}");
+    }
+    [start, Instant::now()]
+}
+
+fn main() {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let (port, count): (u16, u32) = (arguments[0].parse().unwrap(), arguments[1].parse().unwrap());
+    let (key, gate) = (
+        arguments.get(2).map(String::as_str),
+        &Barrier::new(count as usize),
+    );
+    let times: Vec<Instant> = std::thread::scope(|scope| {
+        let machines =
+            (1..=count).map(|number| scope.spawn(move || machine(number, port, key, gate)));
+        let machines: Vec<_> = machines.collect();
+        machines
+            .into_iter()
+            .flat_map(|own| own.join().unwrap())
+            .collect()
+    });
+    let span = *times.iter().max().unwrap() - *times.iter().min().unwrap();
+    println!("{:.3}", span.as_secs_f64());
+}

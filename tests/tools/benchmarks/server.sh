@@ -1,0 +1,99 @@
+# shellcheck shell=bash
+# The benchmark's cases for glowplug-server.
+
+# list_machines COUNT: writes a cluster file, in which the worker wN has the address 10.1.0.0 + N.
+list_machines() {
+    awk -v count="$1" 'BEGIN {
+        print "cluster_name: many\nserver_address: 127.0.0.1\nos_version: 4459.2.1\nssh_authorized_key: ssh-ed25519 AAAA\napi_servers: [k8s]"
+        print "controllers: [{name: c, mac: 52-54-01-00-00-00, domain: c.example.com}]\nworkers:"
+        for (i = 1; i <= count; i++)
+            printf "- {name: w%d, mac: 52-54-00-00-%02x-%02x, domain: w%d.example.com, node_ip: 10.1.%d.%d}\n", i, i / 256, i % 256, i, i / 256, i % 256
+    }' >"${scratch:?}/cluster.yaml"
+}
+
+# Starts it on a new state folder, and returns once it answers.
+start_server() {
+    rm -rf "${scratch:?}/state"
+    "${binary:?}-server" run "$scratch/cluster.yaml" --state "$scratch/state" 2>"$scratch/server.log" &
+    server=$!
+    await_port 8081
+    curl -fsm 120 -o /dev/null 127.0.0.1:8081/healthz || die "$(cat "$scratch/server.log")"
+}
+
+stop() {
+    kill "$1"
+    wait "$1" || true
+}
+
+peak_kib() {
+    awk '$1 == "VmHWM:" { print $2 }' "/proc/$1/status"
+}
+
+# record NAME SECONDS PID: as `measure` does, for a server that goes on running.
+record() {
+    echo "$2 0 0 $(peak_kib "$3")" >>"$scratch/$1.times"
+    awk -v name="$1" 'END { printf "  %-22s %6.2f s  %6.1f MiB\n", name, $1, $4 / 1024 }' "$scratch/$1.times"
+}
+
+# Both CAs are P-256.
+case_enrolment() {
+    local crowd=${CARGO_TARGET_DIR:-target}/debug/examples/crowd seconds
+    ip route replace local 10.1.0.0/16 dev lo
+    ulimit -n "$(ulimit -Hn)"
+    list_machines 1000
+    for ((round = 1; round <= ${rounds:?}; round++)); do
+        start_server
+        seconds=$("$crowd" 8443 1000)
+        record glowplug-server "$seconds" "$server"
+        "$binary-server" --state "$scratch/state" wait --timeout 0 w{1..1000} >/dev/null
+        stop "$server"
+        start_cfssl 256
+        : "${cfssl_url:?}"
+        seconds=$("$crowd" "${cfssl_url##*:}" 1000 "$(cat "$scratch/cfssl.key")")
+        record cfssl "$seconds" $!
+        stop $!
+    done
+    compare glowplug-server cfssl
+}
+
+case_images() {
+    local image url size
+    image=$(cached_release full)/assets/flatcar/current/flatcar_production_image.bin.bz2
+    list_machines 1
+    start_server
+    cp "$image" "$scratch/state/assets/image"
+    size=$(stat -c %s "$image")
+    serve "$scratch/state"
+    sync
+    for ((round = 1; round <= rounds; round++)); do
+        for url in glowplug-server=http://127.0.0.1:8080 "nginx=${mirror:?}"; do
+            measure "${url%%=*}" xargs -a <(seq 20) -P 20 -I{} curl -fs -o /dev/null -w '%{size_download}\n' "${url#*=}/assets/image"
+            [[ $(grep -cx "$size" "$scratch/log") == 20 ]] || die "${url%%=*} sent too little"
+        done
+    done
+    compare glowplug-server nginx
+    echo "That memory is curl's. The server's: $(($(peak_kib "$server") / 1024)) MiB"
+    stop "$server"
+}
+
+case_fleet() {
+    local machines started seconds
+    for ((round = 1; round <= rounds; round++)); do
+        for machines in 10 10000; do
+            list_machines $((machines - 1))
+            started=$(date +%s%3N)
+            start_server
+            seconds=$(($(date +%s%3N) - started))e-3
+            measure "ipxe-$machines" ab -k -n 5000 'http://127.0.0.1:8080/ipxe?mac=52-54-00-00-00-09'
+            ! grep -E 'Non-2xx|Failed requests: +[1-9]' "$scratch/log" || die "/ipxe failed"
+            # The peak covers an open page, and an edit, which holds two files at once.
+            curl -fs -o /dev/null 127.0.0.1:8081/machines
+            echo 'certificate_lifetime: 30d' >>"$scratch/cluster.yaml"
+            timeout 120 grep -q 'took up' <(tail --pid="$server" -f "$scratch/server.log")
+            record "start-$machines" "$seconds" "$server"
+            stop "$server"
+        done
+    done
+    compare start-10000 start-10
+    compare ipxe-10000 ipxe-10
+}
