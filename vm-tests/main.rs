@@ -6,6 +6,7 @@ mod life;
 mod machine;
 mod matchbox;
 mod network;
+mod nodes;
 mod power_loss;
 mod rack;
 mod rendered;
@@ -15,3 +16,4 @@ mod storage;
 #[allow(dead_code)]
 #[path = "../tests/support/mod.rs"]
 mod support;
+mod years;

@@ -1,0 +1,223 @@
+//! Machines as containers, each with systemd as its PID 1 and real pods, installed from a real server.
+
+use std::fs;
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
+use crate::machine::built;
+use crate::support::hosts::HUB;
+use crate::support::{Daemon, Ran, Sandbox, checkout};
+
+/// NAME.example.com has the address 192.0.2.11 and the MAC address 52:54:00:00:00:11, and so on.
+pub const NAMES: [&str; 4] = ["c1", "c2", "c3", "w1"];
+/// What glowplug's installer adds to a machine's config.
+const AGENT_UNITS: &str = "glowplug-node.service glowplug-renew.service glowplug-renew.timer \
+    prometheus-tmpfs-dir.service";
+
+/// Written directly, since the test harness holds back what is printed.
+pub fn say(text: &str) {
+    let _ = writeln!(std::io::stderr(), "{text}");
+}
+
+/// Repeats a command until it succeeds, and returns its output.
+#[track_caller]
+pub fn within(seconds: u64, mut attempt: impl FnMut() -> Ran) -> String {
+    let end = Instant::now() + Duration::from_secs(seconds);
+    loop {
+        let ran = attempt();
+        if ran.output.status.success() || Instant::now() > end {
+            return ran.succeeds().stdout().trim_end().to_owned();
+        }
+        std::thread::sleep(Duration::from_secs(1));
+    }
+}
+
+/// The bridge, with the release pages on port 80 and a balancer of the API at k8s.example.com.
+pub fn start_site(sandbox: &Sandbox) -> Daemon {
+    let mut hosts = format!("127.0.0.1 localhost\n{HUB} k8s.example.com\n");
+    for (name, number) in NAMES.iter().zip(11..) {
+        hosts += &format!("192.0.2.{number} {name}.example.com\n");
+    }
+    sandbox.write("hosts", hosts);
+    let controllers = [11, 12, 13].map(|last| format!("server 192.0.2.{last}:6443 max_fails=0;"));
+    let config = format!(
+        "load_module /usr/lib/nginx/modules/ngx_stream_module.so;
+        daemon off; master_process off; pid /run/nginx.pid; events {{}}
+        http {{ access_log off; sendfile on; server {{ listen 80; root {}; }} }}
+        stream {{ upstream api {{ {} }}
+            server {{ listen 6443; proxy_pass api; proxy_connect_timeout 1s; }} }}",
+        built("STOCK").display(),
+        controllers.concat()
+    );
+    let config = sandbox.write("nginx.conf", config);
+    // A bridge with no address of its own would change it as machines come and go.
+    sandbox.sh(&format!(
+        "ip link add hub address 52:54:00:00:00:01 up type bridge; ip address add {HUB}/24 dev hub
+        echo 1 > /proc/sys/net/ipv4/ip_forward; mount --bind hosts /etc/hosts"
+    ));
+    sandbox.start("nginx", &format!("nginx -e stderr -c {config}"))
+}
+
+/// Its disk is the sandbox's folder of its name. Dropping it cuts its power.
+pub struct Node<'a> {
+    sandbox: &'a Sandbox,
+    pub name: &'static str,
+    power: Daemon,
+}
+
+impl<'a> Node<'a> {
+    /// Boots from the network, installs on a blank disk, and starts from that.
+    pub fn install(sandbox: &'a Sandbox, name: &'static str) -> Self {
+        let number = 11 + NAMES.iter().position(|own| *own == name).unwrap();
+        let pods = format!("{}/vm-tests/pods", checkout());
+        let ask = |route: &str, more: &str| {
+            sandbox.sh(&format!(
+                "curl -fsSm 60 'http://{HUB}:8080/{route}mac=52:54:00:00:00:{number}' {more}"
+            ))
+        };
+        let script = ask("ipxe?", "");
+        assert!(script.contains("kernel "), "no installer: {script}");
+        sandbox.sh(&format!("rm -rf {name}; {pods}/blank-root {name} {number}"));
+        let config = ask("ignition?os=installed&", "");
+        ignite(sandbox, name, &serde_json::from_str(&config).unwrap());
+        sandbox.sh(&format!(
+            "install -D own/glowplug {name}/oem/glowplug/glowplug; ln -s /oem/glowplug/glowplug {name}/opt/bin
+            for unit in {AGENT_UNITS}; do cp {}/systemd/$unit {name}/etc/systemd/system; done
+            systemctl --root {name} enable {AGENT_UNITS}",
+            checkout()
+        ));
+        let id = script.split_once("glowplug.install-id=");
+        let id = id.map(|(_, rest)| &rest[..36]);
+        let report = json!({"run": name, "phase": "installed", "detail": "done", "install_id": id});
+        ask("report?", &format!("--json '{report}'"));
+        // The signal comes even if this process is killed.
+        let power = format!("setpriv --pdeathsig TERM {pods}/power {name} {number}");
+        Self {
+            sandbox,
+            name,
+            power: sandbox.start(name, &power),
+        }
+    }
+
+    /// Imports what the machine would pull for this version of Kubernetes.
+    pub fn pull_images(&self, version: &str) {
+        let stock = built("STOCK");
+        let own = if self.name == "w1" { "kube-proxy" } else { "*" };
+        within(60, || self.run("ctr version"));
+        self.sandbox.sh(&format!(
+            "for image in {0}/*.tar {0}/{version}/{own}.tar; do
+                timeout 120 {1} ctr -n k8s.io images import - < $image
+            done",
+            stock.display(),
+            self.entrance()
+        ));
+        self.sh("touch /var/lib/containerd/stocked");
+    }
+
+    /// A command that runs its arguments on the machine.
+    fn entrance(&self) -> String {
+        let parent = self.sandbox.path(&format!("{}.pid", self.name));
+        format!("nsenter -a -t $(pgrep -P $(cat {}))", parent.display())
+    }
+
+    pub fn run(&self, script: &str) -> Ran {
+        self.sandbox.run(&format!(
+            "timeout 300 {} env PATH=/opt/bin:/usr/sbin:/usr/bin HOME=/root bash -euo pipefail -c '{}'",
+            self.entrance(),
+            script.replace('\'', r"'\''")
+        ))
+    }
+
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        self.run(script).succeeds().stdout().trim_end().to_owned()
+    }
+
+    fn show_journal(&self) {
+        for units in ["glowplug*", "etcd-member", "kubelet"] {
+            let journal = self.sandbox.run(&format!(
+                "journalctl -D {}/var/log/journal -u '{units}' -n 20 --no-hostname | cut -c-300",
+                self.name
+            ));
+            say(&format!("--- {}: {units}\n{}", self.name, journal.stdout()));
+        }
+    }
+}
+
+impl Drop for Node<'_> {
+    fn drop(&mut self) {
+        // Killed outright, it would leave its cgroups behind. Its own wait for them is bounded.
+        self.sandbox.run(&format!("kill {}", self.power.child.id()));
+        let _ = self.power.child.wait();
+    }
+}
+
+/// Ignition's files stage, as far as glowplug's configs use it.
+fn ignite(sandbox: &Sandbox, root: &str, config: &Value) {
+    let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
+    for file in list(&config["storage"]["files"]) {
+        let path = format!("{root}{}", file["path"].as_str().unwrap());
+        let source = file["contents"]["source"].as_str().unwrap();
+        let embedded = source.strip_prefix("data:").map(|url| url.split_once(','));
+        if let Some((kind, data)) = embedded.flatten() {
+            let mut bytes: Vec<_> = percent_encoding::percent_decode_str(data).collect();
+            if kind.ends_with("base64") {
+                bytes = BASE64_STANDARD.decode(bytes).unwrap();
+            }
+            sandbox.write(&path, bytes);
+        } else {
+            // The server may still be filling its cache.
+            let fetch = format!("curl -fsSm 60 --create-dirs -o {path} '{source}'");
+            within(60, || sandbox.run(&fetch));
+        }
+        if file["contents"]["compression"] == "gzip" {
+            sandbox.sh(&format!("mv {path}{{,.gz}}; gunzip {path}.gz"));
+        }
+        let mode = file["mode"].as_u64().unwrap_or(0o644);
+        sandbox.sh(&format!("chmod {mode:o} {path}"));
+    }
+    for unit in list(&config["systemd"]["units"]) {
+        let name = unit["name"].as_str().unwrap();
+        let path = format!("{root}/etc/systemd/system/{name}");
+        if let Some(contents) = unit["contents"].as_str() {
+            sandbox.write(&path, contents);
+        }
+        for dropin in list(&unit["dropins"]) {
+            let [name, contents] = ["name", "contents"].map(|key| dropin[key].as_str().unwrap());
+            sandbox.write(&format!("{path}.d/{name}"), contents);
+        }
+        for (key, verb) in [("enabled", "enable"), ("mask", "mask")] {
+            if unit[key] == true {
+                sandbox.sh(&format!("systemctl --root {root} {verb} {name}"));
+            }
+        }
+    }
+}
+
+/// Shows the machines' journals after a failure, and keeps them up for GLOWPLUG_HOLD seconds.
+pub fn post_mortem(sandbox: &Sandbox, nodes: &[Node<'_>]) {
+    nodes.iter().for_each(Node::show_journal);
+    let Some(seconds) = std::env::var("GLOWPLUG_HOLD")
+        .ok()
+        .and_then(|own| own.parse().ok())
+    else {
+        return;
+    };
+    let (folder, hold) = (sandbox.folder.display(), sandbox.write("hold", ""));
+    say(&format!("Up for {seconds} s, or until {hold} is removed"));
+    for node in nodes {
+        say(&format!("  {}: {}", node.name, node.entrance()));
+    }
+    if let Some(hub) = nodes.first().map(|node| node.power.child.id()) {
+        say(&format!(
+            "  kubectl and the server: nsenter -m -n -t {hub} env -C {folder} HOME={folder} bash"
+        ));
+    }
+    let end = Instant::now() + Duration::from_secs(seconds);
+    while Instant::now() < end && fs::exists(&hold).unwrap_or(false) {
+        std::thread::sleep(Duration::from_secs(1));
+    }
+}

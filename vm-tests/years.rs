@@ -1,0 +1,442 @@
+//! What happens to a cluster over the years: upgrades, mistakes, a lost controller and a lost etcd.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+use crate::machine::built;
+use crate::nodes::{NAMES, Node, post_mortem, say, start_site, within};
+use crate::support::hosts::HUB;
+use crate::support::{Daemon, Ran, Sandbox, checkout, sandboxed};
+
+const OLD: &str = "v1.33.4";
+const NEW: &str = "v1.34.3";
+const SERVER_FLAGS: &str = "-k key.asc -b mirror";
+const SECRET: &str = "swordfish-in-the-clear";
+const ROLLOUT: &str = "timeout 600 setpriv --pdeathsig KILL glowplug-server --state state rollout";
+const ETCDCTL: &str = "cd /etc/kubernetes/pki/apiserver; etcdctl --endpoints https://127.0.0.1:2379 \
+    --cacert etcd-ca.pem --cert etcd-client.pem --key etcd-client-key.pem";
+
+struct Cluster<'a> {
+    sandbox: &'a Sandbox,
+    /// In the order of `NAMES`.
+    nodes: Vec<Node<'a>>,
+    server: Option<Daemon>,
+    started: Instant,
+}
+
+#[test]
+fn a_cluster_outlives_upgrades_and_losses() {
+    sandboxed(|sandbox| {
+        let _site = start_site(sandbox);
+        let mut cluster = Cluster {
+            sandbox,
+            nodes: Vec::new(),
+            server: None,
+            started: Instant::now(),
+        };
+        cluster.install();
+        cluster.runs_pods();
+        cluster.guards_secrets();
+        cluster.upgrades_under_load();
+        cluster.stops_at_a_bad_flag();
+        cluster.reboots_within_budgets();
+        cluster.takes_back_a_wiped_controller();
+        cluster.recovers_from_a_backup();
+        cluster.stage("Done");
+    });
+}
+
+impl Cluster<'_> {
+    fn install(&mut self) {
+        self.stage("Installing four machines");
+        let sandbox = self.sandbox;
+        sandbox.lay_out_release();
+        sandbox.add_pxe_files();
+        sandbox.sh(&format!("cp {}/vm-tests/pods/*.yaml .", checkout()));
+        sandbox.write(
+            "cluster.yaml",
+            sandbox.read("cluster.yaml") + &self.downloads(OLD),
+        );
+        self.server = Some(sandbox.start_server(SERVER_FLAGS));
+        self.nodes
+            .extend(NAMES.map(|name| Node::install(sandbox, name)));
+        self.pull_images(OLD);
+        sandbox.operate("wait --timeout 120").succeeds();
+        sandbox.sh("mkdir .kube; glowplug-server --state state kubeconfig > .kube/config");
+        self.await_nodes();
+    }
+
+    fn runs_pods(&self) {
+        self.stage("Static pods, DNS, anonymous requests and extra manifests");
+        for node in self.controllers() {
+            for (uid, program) in (61001..).zip(["apiserver", "controller-manager", "scheduler"]) {
+                within(60, || {
+                    node.run(&format!("pgrep -u {uid} -f '^kube-{program} '"))
+                });
+            }
+        }
+        self.kubectl("apply -f web.yaml");
+        self.await_workloads();
+        self.resolves_a_service();
+        let hosts = self.each("pods -n kube-system -l k8s-app=coredns", ".spec.nodeName");
+        let distinct: BTreeSet<_> = hosts.iter().collect();
+        assert!(
+            hosts.len() > 1 && distinct.len() == hosts.len(),
+            "{hosts:?}"
+        );
+
+        for node in self.controllers() {
+            for (path, status) in [
+                ("livez", 200),
+                ("readyz", 200),
+                ("version", 401),
+                ("api", 401),
+            ] {
+                let ask = format!("curl -sikm 10 https://127.0.0.1:6443/{path} | tee /dev/stderr");
+                within(30, || {
+                    node.run(&format!("{ask} | grep '^HTTP/.* {status}'"))
+                });
+            }
+        }
+        self.kubectl("get configmap -n extra greeting");
+    }
+
+    fn guards_secrets(&self) {
+        self.stage("A Secret in etcd and in the audit log");
+        self.kubectl(&format!(
+            "create secret generic password --from-literal value={SECRET}"
+        ));
+        let stored = self.nodes[0].sh(&format!("{ETCDCTL} get /registry/secrets/default/password"));
+        assert!(
+            stored.contains("k8s:enc:") && !stored.contains(SECRET),
+            "{stored}"
+        );
+        let entry = r#"grep -h '"verb":"create"' c?/var/log/kubernetes/audit.log | grep '"name":"password"'"#;
+        within(30, || self.sandbox.run(entry));
+    }
+
+    fn upgrades_under_load(&mut self) {
+        self.stage("Rolling out new versions of Kubernetes, etcd and glowplug");
+        let sandbox = self.sandbox;
+        self.pull_images(NEW);
+        let old = sandbox.read("cluster.yaml");
+        let new = old.replace(&self.downloads(OLD), &self.downloads(NEW));
+        sandbox.edit_cluster(&old, &new.replace(OLD, NEW).replace("rack=old", "rack=new"));
+        self.restart_server("echo >> own/glowplug");
+        self.await_behind(60, |behind| behind == NAMES);
+        let pod = self.web_pod();
+
+        self.kubectl("create configmap counter");
+        let client = sandbox.start("client", &format!("{}/vm-tests/pods/client", checkout()));
+        let mut rollout = sandbox.start("rollout", ROLLOUT);
+        self.await_behind(300, |behind| {
+            !behind.contains(&"c1") || rollout.child.try_wait().unwrap().is_some()
+        });
+        self.stage("Restarting the server in the middle of that");
+        self.restart_server("");
+        assert!(
+            rollout.child.wait().unwrap().success(),
+            "the rollout failed"
+        );
+        drop(client);
+        let requests = sandbox.read("client.log");
+        let failed: Vec<_> = requests
+            .lines()
+            .filter(|line| !line.starts_with("served"))
+            .collect();
+        assert!(failed.is_empty(), "{failed:#?}");
+        assert!(requests.contains("served by c2"), "c1 was never away");
+
+        self.stage(&format!(
+            "All {} requests were served; checking versions",
+            requests.lines().count()
+        ));
+        self.await_behind(0, |behind| behind.is_empty());
+        assert_eq!(
+            self.each("nodes", ".status.nodeInfo.kubeletVersion"),
+            [NEW; 4]
+        );
+        self.assert_none_cordoned();
+        assert_eq!(
+            self.kubectl("get nodes -l example.com/rack=new -o name"),
+            "node/w1.example.com"
+        );
+        self.await_workloads();
+        assert!(!self.web_pod().contains(&pod[0]), "it was not evicted");
+        let proxies = self.each(
+            "pods -n kube-system -l k8s-app=kube-proxy",
+            ".spec.containers[0].image",
+        );
+        assert_eq!(
+            proxies,
+            vec![format!("registry.k8s.io/kube-proxy:{NEW}"); 4]
+        );
+        let digest = sandbox.sh("sha256sum < own/glowplug");
+        for node in &self.nodes {
+            assert_eq!(node.sh("sha256sum < /opt/bin/glowplug"), digest);
+        }
+        for node in self.controllers() {
+            let version = node.sh(&local_api("version"));
+            assert!(version.contains(NEW), "{version}");
+        }
+        for member in self.await_members() {
+            assert!(
+                member["version"].as_str().unwrap().contains("3.5."),
+                "{member}"
+            );
+        }
+        self.resolves_a_service();
+    }
+
+    fn stops_at_a_bad_flag(&self) {
+        self.stage("Rolling out a flag that the API server lacks");
+        let (good, bad) = (
+            "extra_args:\n",
+            "extra_args:\n  kube_apiserver: {no-such-flag: x}\n",
+        );
+        let manifest = "/etc/kubernetes/manifests/kube-apiserver.*";
+        let look = || {
+            let times = |node: &Node<'_>| node.sh(&format!("stat -c '%i %z' {manifest}"));
+            (
+                self.nodes[0].sh(&format!("cat {manifest}")),
+                times(&self.nodes[1]),
+                times(&self.nodes[2]),
+            )
+        };
+        let before = look();
+        self.sandbox.edit_cluster(good, bad);
+        let said = self.rollout("").exits(1).stderr();
+        assert!(
+            said.contains("c1") && said.contains("unknown flag"),
+            "{said}"
+        );
+        within(60, || self.nodes[0].run(&local_api("readyz")));
+        assert_eq!(look(), before);
+        self.sandbox.edit_cluster(bad, good);
+        self.await_behind(30, |behind| behind.is_empty());
+    }
+
+    fn reboots_within_budgets(&self) {
+        self.stage("Rebooting w1, against a disruption budget and then without one");
+        let boot_id = || self.nodes[3].sh("cat /proc/sys/kernel/random/boot_id");
+        let before = (self.web_pod(), boot_id());
+        self.kubectl("create poddisruptionbudget web --selector app=web --min-available 1");
+        let said = self
+            .rollout("w1 --reboot --drain-timeout 10")
+            .exits(1)
+            .stderr();
+        assert!(said.contains("w1"), "{said}");
+        assert_eq!((self.web_pod(), boot_id()), before);
+        self.assert_none_cordoned();
+
+        self.kubectl("delete poddisruptionbudget web");
+        self.rollout("w1 --reboot").succeeds();
+        assert_ne!(boot_id(), before.1);
+        self.assert_none_cordoned();
+        self.await_workloads();
+    }
+
+    fn takes_back_a_wiped_controller(&mut self) {
+        self.stage("Wiping c3");
+        let ids = |members: Vec<Value>| members.into_iter().map(|member| member["id"].clone());
+        let before: Vec<_> = ids(self.await_members()).collect();
+        self.sandbox.operate("reinstall c3 --yes").succeeds();
+        drop(self.nodes.remove(2));
+        self.nodes.insert(2, Node::install(self.sandbox, "c3"));
+        self.nodes[2].pull_images(NEW);
+        within(180, || self.nodes[2].run(&local_api("readyz")));
+        let after: Vec<_> = ids(self.await_members()).collect();
+        assert!(
+            after[..2] == before[..2] && after[2] != before[2],
+            "{before:?} became {after:?}"
+        );
+        self.await_nodes();
+    }
+
+    fn recovers_from_a_backup(&self) {
+        self.stage("Backing etcd up, and losing all of it");
+        let c1 = &self.nodes[0];
+        self.kubectl("create configmap earlier");
+        c1.sh("systemctl is-active glowplug-etcd-backup.timer; systemctl start glowplug-etcd-backup.service");
+        assert_ne!(c1.sh("find /var/lib/etcd-snapshots -type f -size +0"), "");
+        c1.sh("glowplug etcd backup /root/backup");
+        self.kubectl("create configmap later");
+        for step in [
+            "systemctl stop etcd-member",
+            "rm -r /var/lib/etcd/*",
+            "systemctl start --no-block etcd-member",
+        ] {
+            for node in self.controllers() {
+                node.sh(step);
+            }
+        }
+        // Long enough for a unit that fails to be started a second time.
+        std::thread::sleep(Duration::from_secs(20));
+        for node in self.controllers() {
+            node.sh("test ! -e /var/lib/etcd/member");
+            node.run(&format!("{ETCDCTL} --command-timeout 1s endpoint health"))
+                .exits(1);
+        }
+
+        self.stage("Restoring it on c1");
+        c1.sh("glowplug etcd restore /root/backup");
+        self.await_members();
+        for node in self.controllers() {
+            within(120, || node.run(&local_api("readyz")));
+        }
+        self.kubectl("get configmap earlier");
+        assert_eq!(self.kubectl("get configmap later --ignore-not-found"), "");
+        assert_eq!(
+            self.kubectl("get secret password -o jsonpath={.data.value} | base64 -d"),
+            SECRET
+        );
+        // A new pod shows that the controllers and the kubelet follow the restored state.
+        self.kubectl("rollout restart deployment/web");
+        self.await_workloads();
+        self.resolves_a_service();
+    }
+}
+
+/// A controller's command that asks its own API server.
+fn local_api(path: &str) -> String {
+    let keys = "--cacert ca.pem --cert admin.pem --key admin-key.pem";
+    format!("cd /etc/kubernetes/pki/admin; curl -fsSm 10 {keys} https://127.0.0.1:6443/{path}")
+}
+
+impl Cluster<'_> {
+    fn stage(&self, text: &str) {
+        say(&format!("{:4} s  {text}", self.started.elapsed().as_secs()));
+    }
+
+    fn controllers(&self) -> &[Node<'_>] {
+        &self.nodes[..3]
+    }
+
+    /// The cluster file's line for them.
+    fn downloads(&self, version: &str) -> String {
+        let download = |path: &str| {
+            let sum = format!(
+                "sha256sum < {} | cut -c-64",
+                built("STOCK").join(path).display()
+            );
+            format!(
+                "{{url: 'http://{HUB}/{path}', hash: sha256-{}}}",
+                self.sandbox.sh(&sum)
+            )
+        };
+        let [kubelet, etcd] =
+            ["kubelet", "etcd.tar.gz"].map(|name| download(&format!("{version}/{name}")));
+        format!(
+            "downloads: {{kubelet: {kubelet}, etcd: {etcd}, cni: {}}}\n",
+            download("cni.tar.gz")
+        )
+    }
+
+    fn pull_images(&self, version: &str) {
+        std::thread::scope(|scope| {
+            for node in &self.nodes {
+                scope.spawn(|| node.pull_images(version));
+            }
+        });
+    }
+
+    fn restart_server(&mut self, meanwhile: &str) {
+        self.server = None;
+        self.sandbox.sh(meanwhile);
+        self.server = Some(self.sandbox.start_server(SERVER_FLAGS));
+    }
+
+    fn rollout(&self, arguments: &str) -> Ran {
+        self.sandbox.run(&format!("{ROLLOUT} {arguments}"))
+    }
+
+    /// It is tried again, since the balancer may pick an API server that is not ready.
+    #[track_caller]
+    fn kubectl(&self, arguments: &str) -> String {
+        within(180, || {
+            self.sandbox.run(&format!("timeout 60 kubectl {arguments}"))
+        })
+    }
+
+    /// A field of each of the objects that have it.
+    #[track_caller]
+    fn each(&self, objects: &str, field: &str) -> Vec<String> {
+        let all = self.kubectl(&format!("get {objects} -o 'jsonpath={{.items[*]{field}}}'"));
+        all.split_whitespace().map(str::to_owned).collect()
+    }
+
+    #[track_caller]
+    fn web_pod(&self) -> Vec<String> {
+        self.each("pods -l app=web", ".metadata.name")
+    }
+
+    #[track_caller]
+    fn resolves_a_service(&self) {
+        let lookup = "busybox nslookup -type=a web.default.svc.cluster.local";
+        let answer = self.kubectl(&format!("exec deployment/web -- {lookup}"));
+        assert!(
+            answer.contains("10.3.0.10:53") && answer.contains("10.3.0.80"),
+            "{answer}"
+        );
+    }
+
+    #[track_caller]
+    fn assert_none_cordoned(&self) {
+        assert_eq!(
+            self.kubectl("get nodes --field-selector spec.unschedulable=true -o name"),
+            ""
+        );
+    }
+
+    #[track_caller]
+    fn await_nodes(&self) {
+        self.kubectl("wait --for condition=Ready node/{c1,c2,c3,w1}.example.com");
+    }
+
+    #[track_caller]
+    fn await_workloads(&self) {
+        self.kubectl("rollout status -n kube-system daemonset/kube-proxy deployment/coredns");
+        self.kubectl("rollout status deployment/web");
+    }
+
+    /// Waits until etcd has three healthy voters, and returns them in order.
+    #[track_caller]
+    fn await_members(&self) -> Vec<Value> {
+        let all = r#"glowplug etcd members --json | tee /run/members
+            for name in c1 c2 c3; do grep -q "$name.example.com" /run/members; done"#;
+        let listed = within(180, || self.nodes[0].run(all));
+        let mut members: Vec<Value> = serde_json::from_str(&listed).unwrap();
+        members.sort_by_key(|member| member["name"].to_string());
+        let votes = |member: &Value| member["healthy"] == true && member["learner"] == false;
+        assert!(members.len() == 3 && members.iter().all(votes), "{listed}");
+        members
+    }
+
+    /// Waits until the names of the machines that are behind are as `wanted`.
+    #[track_caller]
+    fn await_behind(&self, seconds: u64, mut wanted: impl FnMut(&[&str]) -> bool) {
+        let end = Instant::now() + Duration::from_secs(seconds);
+        loop {
+            let machines = self.sandbox.ask_server("machines");
+            let rows = machines.as_array().unwrap().iter();
+            let behind = rows.filter(|row| !row["behind"].as_array().unwrap().is_empty());
+            let mut names: Vec<_> = behind.map(|row| row["name"].as_str().unwrap()).collect();
+            names.sort_unstable();
+            if wanted(&names) {
+                return;
+            }
+            assert!(Instant::now() < end, "{machines:#}");
+            std::thread::sleep(Duration::from_secs(1));
+        }
+    }
+}
+
+impl Drop for Cluster<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            post_mortem(self.sandbox, &self.nodes);
+        }
+    }
+}
