@@ -8,7 +8,7 @@ use super::output::print;
 use crate::failure::Failure::{self, Refused};
 use crate::install::options::{NetworkArgs, location};
 use crate::os::release::ReleaseArgs;
-use crate::provision::cluster_file::served::ServedBy;
+use crate::provision::cluster_file::Reading;
 use crate::provision::{self, mirror};
 
 #[derive(clap::Args)]
@@ -53,18 +53,11 @@ pub fn run(args: MirrorArgs) -> Result<(), Failure> {
         pxe,
         network,
     } = args;
-    let cluster = cluster
-        .map(|path| {
-            provision::load_cluster(
-                &path,
-                ServedBy::Matchbox {
-                    allows_secrets: true,
-                },
-                &|_| (),
-            )
-        })
-        .transpose()
-        .map_err(Refused)?;
+    let load = |path: &PathBuf| {
+        let recorded = provision::render::recorded_above(&output)?;
+        provision::load_cluster(path, &Reading::for_matchbox(true, recorded.as_ref()))
+    };
+    let cluster = cluster.as_ref().map(load).transpose().map_err(Refused)?;
     let binary = std::env::current_exe().context("finding glowplug's own file");
     let mut wanted = mirror::Wanted {
         key: location("-k", &key).map_err(Refused)?,

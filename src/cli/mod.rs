@@ -3,6 +3,7 @@
 //! What a command does is decided in the folders below, none of which imports this one.
 
 mod disks;
+mod etcd;
 mod initrd;
 mod install;
 mod log;
@@ -14,6 +15,7 @@ mod render;
 pub mod server;
 mod status;
 mod translate;
+mod upgrade;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -51,6 +53,12 @@ enum Command {
     Status(status::StatusArgs),
     /// On a controller, apply the cluster's manifests once the API server answers
     Apply(node::RootArgs),
+    /// Bring this running node to new settings and programs, or back to what it had
+    Upgrade(upgrade::UpgradeArgs),
+    /// Take this node's turn in glowplug-server's rollouts; glowplug-follow.service runs this
+    Follow,
+    /// On a controller, see etcd's members, back it up and restore it
+    Etcd(etcd::EtcdArgs),
     /// List the disks, and why each would or would not be chosen
     Disks(disks::DisksArgs),
     /// Turn Butane or Ignition, with snippets, into one Ignition config
@@ -115,6 +123,9 @@ fn dispatch(command: Command, as_script: bool) -> Result<(), Failure> {
         Command::Node(args) => node::run(&args),
         Command::Status(args) => status::run(&args),
         Command::Apply(args) => node::apply(&args),
+        Command::Upgrade(args) => upgrade::run(args),
+        Command::Follow => upgrade::follow(),
+        Command::Etcd(args) => etcd::run(&args),
         Command::Disks(args) => disks::run(&args).map_err(Failure::Refused),
         Command::Translate(args) => translate::run(&args).map_err(Failure::Refused),
         Command::Render(args) => render::run(&args),

@@ -11,10 +11,10 @@ use crate::node::{self, Options, Root};
 #[derive(clap::Args)]
 pub struct RootArgs {
     /// Use the files under this folder, and touch no service
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, global = true, value_name = "DIR")]
     root: Option<PathBuf>,
     /// How long to go on retrying with no progress
-    #[arg(long, value_name = "SECONDS", default_value_t = 60)]
+    #[arg(long, global = true, value_name = "SECONDS", default_value_t = 60)]
     timeout: u32,
 }
 
@@ -24,6 +24,7 @@ impl RootArgs {
             root: Root(self.root.clone()),
             force: false,
             at_boot: false,
+            only_renews: false,
             timeout: Duration::from_secs(self.timeout.into()),
         }
     }
@@ -43,23 +44,28 @@ pub struct NodeArgs {
     /// Leave renewals that are merely due to the timer, so that a boot does not wait for the CA
     #[arg(long)]
     boot: bool,
+    /// Renew certificates, and only report any other difference, as the timer does
+    #[arg(long, conflicts_with = "boot")]
+    renew: bool,
     #[command(flatten)]
     root_args: RootArgs,
 }
 
 pub fn run(args: &NodeArgs) -> Result<(), Failure> {
-    let settings = node::load_settings(&args.config).map_err(Refused)?;
     let options = Options {
         force: args.force,
         at_boot: args.boot,
+        only_renews: args.renew,
         ..args.root_args.options()
     };
-    let lines: Vec<_> = if args.dry_run {
+    let settings = node::load_settings(&args.config, &options.root).map_err(Refused)?;
+    let mut lines: Vec<_> = if args.dry_run {
         let changes = node::status::inspect(&settings, &options)
             .map_err(Refused)?
             .changes;
         changes
             .iter()
+            .filter(|change| !args.renew || change.is_renewal())
             .map(|change| format!("{change}\n{}", change.diff))
             .collect()
     } else {
@@ -68,6 +74,13 @@ pub fn run(args: &NodeArgs) -> Result<(), Failure> {
             .map(|path| format!("wrote {path}\n"))
             .collect()
     };
+    if args.renew {
+        let left = node::status::left_by_renewal(&settings, args.root_args.options(), args.dry_run);
+        lines.extend(
+            left.iter()
+                .map(|path| format!("left {path}, which differs from the settings\n")),
+        );
+    }
     print(if lines.is_empty() {
         "up to date\n".to_owned()
     } else {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::output::print;
 use crate::failure::Failure::{self, Refused};
-use crate::provision::cluster_file::served::ServedBy;
+use crate::provision::cluster_file::Reading;
 use crate::provision::{self, render};
 
 #[derive(clap::Args)]
@@ -20,10 +20,9 @@ pub struct RenderArgs {
 }
 
 pub fn run(args: &RenderArgs) -> Result<(), Failure> {
-    let by = ServedBy::Matchbox {
-        allows_secrets: args.allow_secrets,
-    };
-    let cluster = provision::load_cluster(&args.cluster, by, &|_| ()).map_err(Refused)?;
+    let recorded = render::recorded(&args.output).map_err(Refused)?;
+    let reading = Reading::for_matchbox(args.allow_secrets, recorded.as_ref());
+    let cluster = provision::load_cluster(&args.cluster, &reading).map_err(Refused)?;
     let render::Counts {
         written,
         unchanged,

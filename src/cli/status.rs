@@ -35,7 +35,7 @@ struct Report {
 
 pub fn run(args: &StatusArgs) -> Result<(), Failure> {
     let options = args.root_args.options();
-    let node = node::load_settings(&args.config)
+    let node = node::load_settings(&args.config, &options.root)
         .and_then(|settings| node::status::inspect(&settings, &options))
         .map_err(Refused)?;
     let install =

@@ -31,7 +31,7 @@ pub use request::{Method, Request};
 pub use reqwest::Url;
 pub use response::Status;
 use response::ends_with_connection;
-pub use retry::{GaveUp, NoSuchHost, Patience, Rejected, Setback};
+pub use retry::{GaveUp, NoSuchHost, Patience, Rejected, Setback, await_state};
 
 /// Every PEM file here is trusted for TLS.
 pub const CA_FOLDER: &str = "/etc/glowplug/ca";

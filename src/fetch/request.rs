@@ -13,6 +13,7 @@ const MAX_REDIRECTS: usize = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
+    Delete,
     Get,
     Patch,
     Post,
@@ -106,6 +107,7 @@ impl Request {
 
     fn send_once(&self, client: &Client, common: &header::HeaderMap) -> reqwest::Result<Response> {
         let method = match self.method {
+            Method::Delete => reqwest::Method::DELETE,
             Method::Get => reqwest::Method::GET,
             Method::Patch => reqwest::Method::PATCH,
             Method::Post => reqwest::Method::POST,

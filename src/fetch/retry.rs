@@ -90,6 +90,14 @@ impl Setback {
     }
 }
 
+/// For a caller that makes only one try.
+impl From<Setback> for anyhow::Error {
+    fn from(setback: Setback) -> Self {
+        let (Setback::Transient(error, _) | Setback::Final(error)) = setback;
+        error
+    }
+}
+
 /// The server answered with a status that is no success.
 #[derive(Debug)]
 pub struct Rejected(pub Status);
@@ -223,5 +231,28 @@ impl Patience {
                 Err(setback) => self.bear(subject, setback)?,
             }
         }
+    }
+}
+
+/// Waits for something to come about, looking every second. It says what it waits for whenever that
+/// changes.
+pub fn await_state<T>(limit: Duration, mut look: impl FnMut() -> Result<T, Setback>) -> Result<T> {
+    let (started, mut told) = (Instant::now(), String::new());
+    loop {
+        let cause = match look() {
+            Ok(value) => return Ok(value),
+            Err(Setback::Final(error)) => return Err(error),
+            Err(Setback::Transient(error, _)) => format!("{error:#}"),
+        };
+        anyhow::ensure!(
+            started.elapsed() < limit,
+            "{cause} (after {} s)",
+            limit.as_secs()
+        );
+        if cause != told {
+            tracing::info!("waiting: {cause}");
+            told = cause;
+        }
+        std::thread::sleep(Duration::from_secs(1));
     }
 }

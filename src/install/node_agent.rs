@@ -22,8 +22,8 @@ pub fn add(fetcher: &Fetcher, install: &Install, setup: &mut Setup) -> Result<()
             let bytes = fetcher
                 .read(location, MAX_SETTINGS_BYTES)
                 .context("--node-config")?;
-            let settings =
-                NodeSettings::parse(&bytes).with_context(|| format!("--node-config {location}"))?;
+            let settings = NodeSettings::parse(&bytes, None)
+                .with_context(|| format!("--node-config {location}"))?;
             setup.files.push((DEFAULT_PATH.to_owned(), bytes, 0o600));
             Some(settings)
         }
@@ -31,7 +31,7 @@ pub fn add(fetcher: &Fetcher, install: &Install, setup: &mut Setup) -> Result<()
         (None, Some(file)) if !file.contents.is_embedded() => None,
         (None, Some(file)) => {
             let settings = resource::file_contents(file, &configs::remote(fetcher))
-                .and_then(|bytes| NodeSettings::parse(&bytes));
+                .and_then(|bytes| NodeSettings::parse(&bytes, None));
             Some(settings.with_context(|| format!("{DEFAULT_PATH} in the Ignition config"))?)
         }
     };

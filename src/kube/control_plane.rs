@@ -1,9 +1,14 @@
 //! What describes a control plane, and where its processes find their files.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
+use super::defaults::{Baseline, Defaults};
+use super::flags::ExtraArgs;
 use super::names;
 
 pub const API_PORT: u16 = 6443;
@@ -16,6 +21,8 @@ pub const SERVICE_ACCOUNT_KEY: &str = "signing-key.pem";
 /// The API server cannot take the public half out of an EC key in PKCS#8, so it gets that apart.
 pub const SERVICE_ACCOUNT_PUBLIC_KEY: &str = "signing-key.pub";
 pub const FRONT_PROXY_FILES: [&str; 3] = ["proxy-ca.pem", "proxy.pem", "proxy-key.pem"];
+pub const ENCRYPTION_KEY: &str = "encryption.key";
+pub const AUDIT_FOLDER: &str = "/var/log/kubernetes";
 
 /// A process's own folder and account. A pod mounts the whole folder, so that it sees renewals.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,47 +60,54 @@ impl Home {
     }
 }
 
+/// Of Secrets in etcd. Every API server must be able to read them before any encrypts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Encryption {
+    Off,
+    Read,
+    On,
+}
+
+/// The parts that glowplug's own manifests provide.
+#[derive(Clone, Copy)]
+pub struct Components {
+    pub coredns: bool,
+    pub kube_proxy: bool,
+    pub flannel: bool,
+    pub cilium: bool,
+}
+
+#[derive(Clone)]
+pub struct Volume {
+    pub path: String,
+    pub is_writable: bool,
+}
+
 #[derive(Clone)]
 pub struct ControlPlane {
+    pub baseline: Baseline,
     /// Never empty.
     pub api_servers: Vec<String>,
     pub external_port: u16,
     pub etcd_servers: Vec<String>,
-    pub pod_cidr: IpNet,
-    pub service_cidr: IpNet,
+    /// One for each family, and so never empty. The first is the main one.
+    pub pod_cidrs: Vec<IpNet>,
+    pub service_cidrs: Vec<IpNet>,
+    /// Of CoreDNS's Service.
+    pub dns_addresses: Vec<IpAddr>,
     pub cluster_domain: String,
     pub has_cloud: bool,
-    pub has_aggregation: bool,
-    pub has_flannel: bool,
-    pub trusted_certs_dir: String,
-    /// It has every key of `default_images`.
+    /// None if the settings are silent.
+    pub aggregation: Option<bool>,
+    pub components: Components,
+    pub trusted_certs_dir: Option<String>,
+    /// It has every key of `Baseline::images`.
     pub images: BTreeMap<&'static str, String>,
-}
-
-pub fn default_images(kubernetes_version: &str) -> BTreeMap<&'static str, String> {
-    let own = [
-        "kube_apiserver",
-        "kube_controller_manager",
-        "kube_scheduler",
-        "kube_proxy",
-    ]
-    .map(|key| {
-        (
-            key,
-            format!(
-                "registry.k8s.io/{}:{kubernetes_version}",
-                key.replace('_', "-")
-            ),
-        )
-    });
-    let others = [
-        ("coredns", "registry.k8s.io/coredns/coredns:v1.13.1"),
-        ("flannel", "docker.io/flannel/flannel:v0.27.0"),
-        ("flannel_cni", "quay.io/poseidon/flannel-cni:v0.4.2"),
-    ];
-    own.into_iter()
-        .chain(others.map(|(key, image)| (key, image.to_owned())))
-        .collect()
+    pub extra_args: ExtraArgs,
+    pub extra_volumes: BTreeMap<&'static str, Vec<Volume>>,
+    pub encryption: Encryption,
+    pub audit_policy: Option<Value>,
 }
 
 impl ControlPlane {
@@ -105,21 +119,38 @@ impl ControlPlane {
     pub fn api_names(&self) -> Vec<String> {
         let in_cluster =
             ["kubernetes", "kubernetes.default", "kubernetes.default.svc"].map(String::from);
-        let derived = [
-            format!("kubernetes.default.svc.{}", self.cluster_domain),
-            names::host_in(self.service_cidr, 1).to_string(),
-        ];
-        [&self.api_servers[..], &in_cluster, &derived].concat()
+        let derived = [format!("kubernetes.default.svc.{}", self.cluster_domain)];
+        let addresses = self.service_cidrs.iter();
+        let addresses: Vec<_> = addresses
+            .map(|&cidr| names::host_in(cidr, 1).to_string())
+            .collect();
+        [&self.api_servers[..], &in_cluster, &derived, &addresses].concat()
+    }
+
+    /// The one that the API server listens on.
+    pub fn api_port(&self) -> u16 {
+        let given = self.extra_args.of("kube_apiserver").get("secure-port");
+        given
+            .and_then(|values| values.last()?.parse().ok())
+            .unwrap_or(API_PORT)
+    }
+
+    pub fn wants_aggregation(&self) -> bool {
+        self.aggregation
+            .unwrap_or(self.baseline.defaults >= Defaults::Second)
     }
 
     pub fn secret_names(&self) -> Vec<&'static str> {
-        [SERVICE_ACCOUNT_KEY]
-            .into_iter()
-            .chain(
-                FRONT_PROXY_FILES
-                    .into_iter()
-                    .filter(|_| self.has_aggregation),
-            )
-            .collect()
+        let mut names = vec![SERVICE_ACCOUNT_KEY];
+        if self.wants_aggregation() {
+            names.extend(FRONT_PROXY_FILES);
+        }
+        names.extend((self.encryption != Encryption::Off).then_some(ENCRYPTION_KEY));
+        names
+    }
+
+    /// Aggregation that no setting asked for does without its secrets, by staying off.
+    pub fn can_do_without(&self, secret: &str) -> bool {
+        self.aggregation.is_none() && FRONT_PROXY_FILES.contains(&secret)
     }
 }

@@ -1,6 +1,7 @@
 //! etcd's environment.
 
-use super::control_plane::ETCD;
+use super::control_plane::{ControlPlane, ETCD};
+use super::defaults::Defaults;
 use super::names::https_url;
 
 pub const ENVIRONMENT_PATH: &str = "/etc/etcd/etcd.env";
@@ -14,7 +15,16 @@ pub struct Member {
     pub domain: String,
 }
 
-pub fn environment(own: &Member, members: &[Member], joins_existing: bool) -> String {
+pub fn environment(
+    plane: &ControlPlane,
+    own: &Member,
+    members: &[Member],
+    joins_existing: bool,
+) -> String {
+    let metrics_host = match plane.baseline.defaults {
+        Defaults::First => "0.0.0.0",
+        _ => "127.0.0.1",
+    };
     let peer_url = |member: &Member| https_url(&member.domain, PEER_PORT);
     let cluster: Vec<_> = members
         .iter()
@@ -32,7 +42,7 @@ pub fn environment(own: &Member, members: &[Member], joins_existing: bool) -> St
         ),
         ("LISTEN_CLIENT_URLS", https_url("0.0.0.0", CLIENT_PORT)),
         ("LISTEN_PEER_URLS", https_url("0.0.0.0", PEER_PORT)),
-        ("LISTEN_METRICS_URLS", "http://0.0.0.0:2381".into()),
+        ("LISTEN_METRICS_URLS", format!("http://{metrics_host}:2381")),
         ("STRICT_RECONFIG_CHECK", "true".into()),
         ("CLIENT_CERT_AUTH", "true".into()),
         ("TRUSTED_CA_FILE", ETCD.file("ca.pem")),
@@ -43,8 +53,25 @@ pub fn environment(own: &Member, members: &[Member], joins_existing: bool) -> St
         ("PEER_CERT_FILE", ETCD.file("peer.pem")),
         ("PEER_KEY_FILE", ETCD.file("peer-key.pem")),
     ];
+    let mut settings = Vec::from(settings.map(|(name, value)| (name.to_owned(), value)));
+    for (flag, values) in plane.extra_args.of("etcd") {
+        let name = flag.to_uppercase().replace('-', "_");
+        settings.retain(|(own, _)| *own != name);
+        // A variable cannot be repeated, but etcd splits its lists at commas.
+        settings.extend((!values.is_empty()).then(|| (name, quoted(&values.join(",")))));
+    }
     settings
         .iter()
         .map(|(name, value)| format!("ETCD_{name}={value}\n"))
         .collect()
+}
+
+/// As systemd reads an environment file.
+fn quoted(value: &str) -> String {
+    const ESCAPED: [char; 4] = ['\\', '"', '$', '`'];
+    if !value.contains(ESCAPED) && !value.contains([' ', '\'', '#', ';']) {
+        return value.to_owned();
+    }
+    let escape = |text: String, sign: char| text.replace(sign, &format!("\\{sign}"));
+    format!("\"{}\"", ESCAPED.into_iter().fold(value.to_owned(), escape))
 }

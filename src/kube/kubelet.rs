@@ -6,8 +6,10 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
+use super::defaults::Defaults;
+use super::flags::{Flags, Overrides};
 use super::labels::{Label, Taint};
-use super::{duration, quantity};
+use super::{duration, names, quantity};
 use crate::text;
 
 pub const CONFIG_PATH: &str = "/etc/kubernetes/config/node-kubelet-conf.yaml";
@@ -23,6 +25,7 @@ const MEMORY_SIGNAL: &str = "memory.available";
 
 #[derive(Clone)]
 pub struct Kubelet {
+    pub defaults: Defaults,
     pub cluster_dns: Vec<IpAddr>,
     pub cluster_domain: String,
     pub labels: Vec<Label>,
@@ -34,6 +37,7 @@ pub struct Kubelet {
     pub reserved_memory: String,
     /// Merged over all the rest.
     pub overrides: Map<String, Value>,
+    pub extra_args: Overrides,
 }
 
 /// Where the kubelet's certificates come from.
@@ -54,6 +58,12 @@ impl Kubelet {
         } else {
             BOOTSTRAP_CA_PATH.to_owned()
         };
+        // The two periods must agree, so a user who gives either gives both.
+        let is_graceful = self.defaults >= Defaults::Second
+            && !self
+                .overrides
+                .keys()
+                .any(|key| key.starts_with("shutdownGracePeriod"));
         let fields = json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
             "kind": "KubeletConfiguration",
@@ -93,6 +103,8 @@ impl Kubelet {
             "evictionSoft": soft.map(|amount| json!({ MEMORY_SIGNAL: amount })),
             "evictionSoftGracePeriod": soft.map(|_| json!({ MEMORY_SIGNAL: "1m" })),
             "evictionMaxPodGracePeriod": soft.map(|_| 30),
+            "shutdownGracePeriod": is_graceful.then_some("45s"),
+            "shutdownGracePeriodCriticalPods": is_graceful.then_some("30s"),
         });
         let mut config = Value::Null;
         merge(&mut config, fields);
@@ -105,7 +117,7 @@ impl Kubelet {
         &self,
         enrolment: Enrolment,
         name: &str,
-        address: Option<IpAddr>,
+        addresses: &[IpAddr],
         has_cloud: bool,
     ) -> String {
         let labels: Vec<_> = self
@@ -113,25 +125,34 @@ impl Kubelet {
             .iter()
             .map(|Label { key, value }| format!("{key}={value}"))
             .collect();
+        // The API server checks the certificate against these. The kubelet refuses a loopback one.
+        let addresses = Vec::from_iter(addresses.iter().filter(|own| !own.is_loopback()));
         let flags = [
-            Some(format!("--config={CONFIG_PATH}")),
-            Some(format!("--kubeconfig={KUBECONFIG_PATH}")),
+            Some(("config", CONFIG_PATH.to_owned())),
+            Some(("kubeconfig", KUBECONFIG_PATH.to_owned())),
             (enrolment == Enrolment::TlsBootstrap)
-                .then(|| format!("--bootstrap-kubeconfig={BOOTSTRAP_KUBECONFIG_PATH}")),
-            Some(format!("--hostname-override={name}")),
-            // The API server checks the certificate against this address. The kubelet refuses a
-            // loopback one.
-            address
-                .filter(|address| !address.is_loopback())
-                .map(|address| format!("--node-ip={address}")),
-            (!labels.is_empty()).then(|| format!("--node-labels={}", labels.join(","))),
-            has_cloud.then(|| "--cloud-provider=external".to_owned()),
+                .then(|| ("bootstrap-kubeconfig", BOOTSTRAP_KUBECONFIG_PATH.to_owned())),
+            Some(("hostname-override", name.to_owned())),
+            (!addresses.is_empty()).then(|| ("node-ip", names::joined(&addresses))),
+            (!labels.is_empty()).then(|| ("node-labels", labels.join(","))),
+            has_cloud.then(|| ("cloud-provider", "external".to_owned())),
         ];
+        let flags = Flags::merged(flags.into_iter().flatten().collect(), &self.extra_args);
         format!(
             "KUBELET_ARGS=\"{}\"\n",
-            flags.into_iter().flatten().collect::<Vec<_>>().join(" ")
+            Vec::from_iter(flags.words()).join(" ")
         )
     }
+}
+
+/// What `environment` wrote, as its labels and its other flags.
+pub fn split_environment(environment: &str) -> (Vec<Label>, Vec<&str>) {
+    const FLAG: &str = "--node-labels=";
+    let words = text::assignment(environment, "KUBELET_ARGS").unwrap_or_default();
+    let (labels, others): (Vec<_>, _) = words.split(' ').partition(|word| word.starts_with(FLAG));
+    let labels = labels.iter().flat_map(|word| word[FLAG.len()..].split(','));
+    let labels = labels.filter_map(|label| Label::parse(label).ok());
+    (labels.collect(), others)
 }
 
 /// A JSON merge patch: maps merge, null removes, anything else replaces.

@@ -157,3 +157,8 @@ impl std::fmt::Display for Mac {
         out.write_str(&self.0.map(|byte| format!("{byte:02x}")).join(":"))
     }
 }
+
+/// One for each family, as flags take them.
+pub fn joined(items: &[impl ToString]) -> String {
+    Vec::from_iter(items.iter().map(ToString::to_string)).join(",")
+}

@@ -5,11 +5,47 @@ use std::net::IpAddr;
 use serde_json::{Value, json};
 
 use super::control_plane::{
-    API_PORT, API_SERVER, CONTROLLER_MANAGER, ControlPlane, FRONT_PROXY_FILES, Home, SCHEDULER,
-    SERVICE_ACCOUNT_KEY, SERVICE_ACCOUNT_PUBLIC_KEY,
+    API_PORT, API_SERVER, AUDIT_FOLDER, CONTROLLER_MANAGER, ControlPlane, Home, SCHEDULER,
+    SERVICE_ACCOUNT_KEY, Volume,
 };
+use super::defaults::Defaults;
+use super::flags::Flags;
 use super::manifests::objects::field_variable;
-use super::{etcd, names};
+use super::{api_server, names};
+
+/// Where Go looks for the CAs to trust.
+pub const TRUST_FOLDER: &str = "/etc/ssl/certs";
+const SYSTEM_CAS: &str = "/usr/share/ca-certificates";
+
+#[derive(Clone, Copy)]
+pub struct Kind {
+    pub name: &'static str,
+    /// In `extra_args`, `extra_volumes` and `container_images`.
+    pub key: &'static str,
+    pub home: Home,
+    port: u16,
+}
+
+pub const KINDS: [Kind; 3] = [
+    Kind {
+        name: "kube-apiserver",
+        key: "kube_apiserver",
+        home: API_SERVER,
+        port: API_PORT,
+    },
+    Kind {
+        name: "kube-controller-manager",
+        key: "kube_controller_manager",
+        home: CONTROLLER_MANAGER,
+        port: 10257,
+    },
+    Kind {
+        name: "kube-scheduler",
+        key: "kube_scheduler",
+        home: SCHEDULER,
+        port: 10259,
+    },
+];
 
 pub struct StaticPod {
     pub name: &'static str,
@@ -17,116 +53,44 @@ pub struct StaticPod {
     pub manifest: Value,
 }
 
-type Flags = Vec<(&'static str, String)>;
+type Own = Vec<(&'static str, String)>;
 
 /// With no `address`, the pods suit any controller. Only a certificate called `proxy_name` may
 /// speak for other users.
-pub fn all(plane: &ControlPlane, address: Option<IpAddr>, proxy_name: &str) -> [StaticPod; 3] {
+pub fn all(
+    plane: &ControlPlane,
+    address: Option<IpAddr>,
+    proxy_name: Option<&str>,
+) -> [StaticPod; 3] {
+    let [api_server, controller_manager, scheduler] = KINDS;
     [
-        pod(
-            plane,
-            "kube-apiserver",
-            API_SERVER,
-            api_server_flags(plane, address, proxy_name),
-            None,
-        ),
-        pod(
-            plane,
-            "kube-controller-manager",
-            CONTROLLER_MANAGER,
-            controller_manager_flags(plane),
-            Some(10257),
-        ),
-        pod(
-            plane,
-            "kube-scheduler",
-            SCHEDULER,
-            client_flags(SCHEDULER),
-            Some(10259),
-        ),
+        (api_server, api_server::flags(plane, address, proxy_name)),
+        (controller_manager, controller_manager_flags(plane)),
+        (scheduler, client_flags(plane, SCHEDULER)),
     ]
+    .map(|(kind, flags)| pod(plane, kind, flags))
 }
 
-fn api_server_flags(plane: &ControlPlane, address: Option<IpAddr>, proxy_name: &str) -> Flags {
-    let file = |name: &str| API_SERVER.file(name);
-    let etcd_urls: Vec<_> = plane
-        .etcd_servers
-        .iter()
-        .map(|host| names::https_url(host, etcd::CLIENT_PORT))
-        .collect();
-    let mut flags = vec![
-        (
-            "advertise-address",
-            address.map_or("$(POD_IP)".into(), |address| address.to_string()),
-        ),
-        ("secure-port", API_PORT.to_string()),
-        ("tls-cert-file", file("apiserver.pem")),
-        ("tls-private-key-file", file("apiserver-key.pem")),
-        ("client-ca-file", file("ca.pem")),
-        ("anonymous-auth", "false".into()),
-        ("authorization-mode", "Node,RBAC".into()),
-        ("enable-admission-plugins", "NodeRestriction".into()),
-        ("allow-privileged", "true".into()),
-        ("service-cluster-ip-range", plane.service_cidr.to_string()),
-        ("etcd-servers", etcd_urls.join(",")),
-        ("etcd-cafile", file("etcd-ca.pem")),
-        ("etcd-certfile", file("etcd-client.pem")),
-        ("etcd-keyfile", file("etcd-client-key.pem")),
-        ("kubelet-certificate-authority", file("ca.pem")),
-        ("kubelet-client-certificate", file("kubelet-client.pem")),
-        ("kubelet-client-key", file("kubelet-client-key.pem")),
-        (
-            "kubelet-preferred-address-types",
-            "InternalIP,ExternalIP,Hostname".into(),
-        ),
-        (
-            "service-account-issuer",
-            format!("https://kubernetes.default.svc.{}", plane.cluster_domain),
-        ),
-        ("service-account-key-file", file(SERVICE_ACCOUNT_PUBLIC_KEY)),
-        (
-            "service-account-signing-key-file",
-            file(SERVICE_ACCOUNT_KEY),
-        ),
-    ];
-    if plane.has_aggregation {
-        flags.extend(front_proxy_flags(proxy_name));
-    }
-    flags
-}
-
-fn front_proxy_flags(proxy_name: &str) -> Flags {
-    let [ca, certificate, key] = FRONT_PROXY_FILES.map(|name| API_SERVER.file(name));
-    vec![
-        ("proxy-client-cert-file", certificate),
-        ("proxy-client-key-file", key),
-        ("requestheader-client-ca-file", ca),
-        ("requestheader-allowed-names", proxy_name.to_owned()),
-        (
-            "requestheader-extra-headers-prefix",
-            "X-Remote-Extra-".into(),
-        ),
-        ("requestheader-group-headers", "X-Remote-Group".into()),
-        ("requestheader-username-headers", "X-Remote-User".into()),
-    ]
-}
-
-fn client_flags(home: Home) -> Flags {
+fn client_flags(plane: &ControlPlane, home: Home) -> Own {
     let kubeconfigs = [
         "kubeconfig",
         "authentication-kubeconfig",
         "authorization-kubeconfig",
     ];
-    kubeconfigs
-        .map(|flag| (flag, home.file("kubeconfig")))
-        .into_iter()
-        .chain([("leader-elect", "true".into())])
-        .collect()
+    let mut flags = Vec::from(kubeconfigs.map(|flag| (flag, home.file("kubeconfig"))));
+    flags.push(("leader-elect", "true".into()));
+    if plane.baseline.defaults >= Defaults::Second {
+        flags.extend([
+            ("bind-address", "127.0.0.1".into()),
+            ("profiling", "false".into()),
+        ]);
+    }
+    flags
 }
 
 /// It signs no certificates: the CA's key stays with cfssl.
-fn controller_manager_flags(plane: &ControlPlane) -> Flags {
-    let mut flags = client_flags(CONTROLLER_MANAGER);
+fn controller_manager_flags(plane: &ControlPlane) -> Own {
+    let mut flags = client_flags(plane, CONTROLLER_MANAGER);
     flags.extend([
         ("client-ca-file", CONTROLLER_MANAGER.file("ca.pem")),
         ("root-ca-file", CONTROLLER_MANAGER.file("ca.pem")),
@@ -137,49 +101,142 @@ fn controller_manager_flags(plane: &ControlPlane) -> Flags {
         ("use-service-account-credentials", "true".into()),
         ("allocate-node-cidrs", "true".into()),
         ("configure-cloud-routes", "false".into()),
-        ("cluster-cidr", plane.pod_cidr.to_string()),
-        ("service-cluster-ip-range", plane.service_cidr.to_string()),
+        ("cluster-cidr", names::joined(&plane.pod_cidrs)),
+        (
+            "service-cluster-ip-range",
+            names::joined(&plane.service_cidrs),
+        ),
         // It makes this folder at its start, which its account cannot do in the image's /usr.
         ("flex-volume-plugin-dir", "/tmp/volumeplugins".into()),
     ]);
-    flags.extend(
-        plane
-            .has_cloud
-            .then(|| ("cloud-provider", "external".into())),
-    );
+    if plane.has_cloud {
+        flags.push(("cloud-provider", "external".into()));
+    }
+    if plane.baseline.defaults >= Defaults::Second {
+        flags.extend([
+            ("terminated-pod-gc-threshold", "1000".into()),
+            // As the scheduler does. Otherwise it stops whenever it starts before the API server.
+            ("authentication-tolerate-lookup-failure", "true".into()),
+        ]);
+    }
     flags
 }
 
-/// The API server has no `health_port`: it refuses anonymous probes.
-fn pod(
-    plane: &ControlPlane,
-    name: &'static str,
-    home: Home,
-    flags: Flags,
-    health_port: Option<u16>,
-) -> StaticPod {
-    let flags = flags
-        .iter()
-        .map(|(flag, value)| format!("--{flag}={value}"));
+/// The host paths that the settings add to a pod, each at the same path inside.
+pub fn added_volumes(plane: &ControlPlane, kind: Kind) -> Vec<Volume> {
+    let audit = Volume {
+        path: AUDIT_FOLDER.to_owned(),
+        is_writable: true,
+    };
+    let has_audit = kind.home == API_SERVER && plane.audit_policy.is_some();
+    let given = plane.extra_volumes.get(kind.key).into_iter().flatten();
+    let given = given.filter(|own| !has_audit || own.path != audit.path);
+    given
+        .cloned()
+        .chain(has_audit.then(|| audit.clone()))
+        .collect()
+}
+
+/// Each volume's name, where it is mounted, and what.
+fn volumes(plane: &ControlPlane, kind: Kind) -> Vec<(String, String, Volume)> {
+    let read_only = |path: &str| Volume {
+        path: path.to_owned(),
+        is_writable: false,
+    };
+    // A system's own folder of CAs holds links, so where they lead is mounted too.
+    let (trusted, linked) = match (plane.trusted_certs_dir.as_deref(), plane.baseline.defaults) {
+        (given, Defaults::First) => (given.unwrap_or(SYSTEM_CAS), None),
+        (None, _) => (TRUST_FOLDER, Some(SYSTEM_CAS)),
+        (Some(given), _) if given.starts_with("/etc/pki/") => (given, Some("/etc/pki")),
+        (Some(given), _) => (given, None),
+    };
+    let folder = kind.home.folder;
+    let mut volumes = vec![
+        ("pki".into(), folder.into(), read_only(folder)),
+        (
+            "trusted-certs".into(),
+            TRUST_FOLDER.into(),
+            read_only(trusted),
+        ),
+    ];
+    let mut more = added_volumes(plane, kind);
+    let linked = linked.filter(|path| more.iter().all(|own| own.path != *path));
+    more.extend(linked.map(read_only));
+    volumes.extend(
+        (1..)
+            .zip(more)
+            .map(|(number, own)| (format!("host-{number}"), own.path.clone(), own)),
+    );
+    volumes
+}
+
+/// They follow the flags, which the user may have changed.
+fn probes(plane: &ControlPlane, kind: Kind, flags: &Flags) -> Vec<(&'static str, Value)> {
+    let port = flags.get("secure-port").and_then(|port| port.parse().ok());
+    let (port, is_api_server) = (port.unwrap_or(kind.port), kind.home == API_SERVER);
+    let host = flags
+        .get("bind-address")
+        .filter(|host| !["0.0.0.0", "::"].contains(host))
+        .unwrap_or("127.0.0.1");
+    let get = |path: &str| json!({ "scheme": "HTTPS", "host": host, "port": port, "path": path });
+    let probe = |path: &str, period: u32, failures: u32| {
+        let (action, target) = if is_api_server && !api_server::has_open_probes(plane) {
+            ("tcpSocket", json!({ "host": host, "port": port }))
+        } else {
+            ("httpGet", get(path))
+        };
+        json!({
+            action: target,
+            "periodSeconds": period, "timeoutSeconds": 15, "failureThreshold": failures,
+        })
+    };
+    match (plane.baseline.defaults, is_api_server) {
+        _ if port == 0 => Vec::new(),
+        (Defaults::First, true) => Vec::new(),
+        (Defaults::First, false) => vec![(
+            "livenessProbe",
+            json!({
+                "httpGet": get("/healthz"),
+                "initialDelaySeconds": 25, "timeoutSeconds": 15, "failureThreshold": 8,
+            }),
+        )],
+        (_, true) => vec![
+            ("startupProbe", probe("/livez", 2, 150)),
+            // A restart does not bring etcd back.
+            ("livenessProbe", probe("/livez?exclude=etcd", 10, 8)),
+            ("readinessProbe", probe("/readyz", 1, 3)),
+        ],
+        (_, false) => vec![
+            ("startupProbe", probe("/healthz", 2, 150)),
+            ("livenessProbe", probe("/healthz", 10, 8)),
+        ],
+    }
+}
+
+fn pod(plane: &ControlPlane, kind: Kind, flags: Own) -> StaticPod {
+    let (Kind { name, home, .. }, overrides) = (kind, plane.extra_args.of(kind.key));
+    let (mounts, volumes): (Vec<_>, Vec<_>) = volumes(plane, kind)
+        .into_iter()
+        .map(|(name, inside, own)| {
+            (
+                json!({ "name": name, "mountPath": inside, "readOnly": !own.is_writable }),
+                json!({ "name": name, "hostPath": { "path": own.path } }),
+            )
+        })
+        .collect();
     let mut container = json!({
         "name": name,
-        "image": plane.images[name.replace('-', "_").as_str()],
-        "command": Vec::from_iter([name.to_owned()].into_iter().chain(flags)),
+        "image": plane.images[kind.key],
+        "command": Flags::command(name, flags.clone(), overrides),
         "env": [field_variable("POD_IP", "status.podIP")],
         "resources": { "requests": { "cpu": "150m" } },
         "securityContext": { "allowPrivilegeEscalation": false },
-        "volumeMounts": [
-            { "name": "pki", "mountPath": home.folder, "readOnly": true },
-            { "name": "trusted-certs", "mountPath": "/etc/ssl/certs", "readOnly": true },
-        ],
+        "volumeMounts": mounts,
     });
-    if let Some(port) = health_port {
-        container["livenessProbe"] = json!({
-            "httpGet": { "scheme": "HTTPS", "host": "127.0.0.1", "port": port, "path": "/healthz" },
-            "initialDelaySeconds": 25, "timeoutSeconds": 15, "failureThreshold": 8,
-        });
+    for (key, probe) in probes(plane, kind, &Flags::merged(flags, overrides)) {
+        container[key] = probe;
     }
-    let manifest = json!({
+    let mut manifest = json!({
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {
@@ -195,12 +252,18 @@ fn pod(
                 "seccompProfile": { "type": "RuntimeDefault" },
             },
             "containers": [container],
-            "volumes": [
-                { "name": "pki", "hostPath": { "path": home.folder } },
-                { "name": "trusted-certs", "hostPath": { "path": plane.trusted_certs_dir } },
-            ],
+            "volumes": volumes,
         },
     });
+    if plane.baseline.defaults >= Defaults::Second {
+        let spec = &mut manifest["spec"];
+        spec["priorityClassName"] = "system-node-critical".into();
+        // No admission turns a static pod's class into the number that orders a shutdown.
+        spec["priority"] = 2_000_001_000.into();
+        // The API server's file has this capability, and cannot be started without it.
+        spec["containers"][0]["securityContext"]["capabilities"] =
+            json!({ "drop": ["ALL"], "add": ["NET_BIND_SERVICE"] });
+    }
     StaticPod {
         name,
         home,

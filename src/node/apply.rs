@@ -6,148 +6,149 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
+use tracing::info;
 
-use super::controller::{ADMIN_PAIR, local_api};
+use super::api::{self, Api, items, segment, word};
+use super::etcd::local::Local;
 use super::root::Root;
+use super::settings::manifests::MAX_MANIFEST_BYTES;
 use crate::failure::Failure::{self, Failed, Refused};
-use crate::fetch::{Fetcher, Location, Method, Request, Route, Setback, Status};
-use crate::kube::control_plane::ADMIN;
-use crate::kube::manifests;
+use crate::fetch::{Method, Patience, Setback, Status};
+use crate::kube::manifests::{self, documents};
+use crate::kube::version::Version;
 use crate::sys::files;
-use crate::{text, yaml};
-
-const MAX_OBJECT_BYTES: u64 = 4 << 20;
+use crate::text;
 
 /// Returns the kind and name of each object.
 pub fn run(root: &Root, timeout: Duration) -> Result<Vec<String>, Failure> {
     let prepare = || {
-        let paths = files::entries(&root.path(manifests::FOLDER)?);
-        let paths = paths.iter().filter(|path| {
-            path.extension()
-                .is_some_and(|extension| extension == "yaml")
-        });
-        let objects = paths
-            .map(|path| {
-                read(&root.path(Path::new(manifests::FOLDER).join(files::name_of(path)))?)
-                    .with_context(|| path.display().to_string())
-            })
-            .collect::<Result<Vec<_>>>()?;
-        ensure!(
-            !objects.is_empty(),
-            "there are no manifests in {}; run glowplug node with role: controller first",
-            manifests::FOLDER
-        );
-        let fetcher = Fetcher::new(
-            timeout,
-            Route::Direct,
-            &[Location::Path(root.path(ADMIN.file("ca.pem"))?)],
-        )?;
-        let api = Api(fetcher.with_identity(
-            &root.path(ADMIN_PAIR.certificate())?,
-            &root.path(ADMIN_PAIR.key())?,
-        )?);
-        api.call(Method::Get, "/readyz", None)
+        let (objects, api) = (read(root)?, Api::as_admin(root)?);
+        Patience::new(timeout)
+            .retry("the API server", || api.get("/readyz"))
             .context("waiting for the API server")?;
         Ok((api, objects))
     };
     let (api, objects) = prepare().map_err(Refused)?;
-    let apply = |object: &Value| {
-        let name = format!(
-            "{} {}",
-            word(&object["kind"]),
-            word(&object["metadata"]["name"])
-        );
-        api.apply(object)
+    let mut applied = Vec::new();
+    for object in &objects {
+        let (kind, name) = (word(&object["kind"]), word(&object["metadata"]["name"]));
+        let name = text::excerpt(&format!("{kind} {name}"));
+        let is_applied = Patience::new(timeout)
+            .retry(&name, || apply(&api, root, object))
             .with_context(|| format!("applying the {name}"))
-            .map(|()| name)
-    };
-    objects
-        .iter()
-        .map(apply)
-        .collect::<Result<_>>()
-        .map_err(Failed)
+            .map_err(Failed)?;
+        applied.extend(is_applied.then_some(name));
+    }
+    Ok(applied)
 }
 
-fn read(path: &Path) -> Result<Value> {
-    let object = yaml::parse(text::decode(&files::read(path, MAX_OBJECT_BYTES)?)?)?.to_json();
-    let [version, kind, name] = [
-        &object["apiVersion"],
-        &object["kind"],
-        &object["metadata"]["name"],
-    ]
-    .map(word);
+/// With the objects that others need first.
+fn read(root: &Root) -> Result<Vec<Value>> {
+    let mut objects = Vec::new();
+    for path in files::entries(&root.path(manifests::FOLDER)?) {
+        let read = || {
+            let own = root.path(Path::new(manifests::FOLDER).join(files::name_of(&path)))?;
+            documents::objects(text::decode(&files::read(&own, MAX_MANIFEST_BYTES)?)?)
+        };
+        if path.extension().is_some_and(|own| own == "yaml") {
+            let is_extra = files::name_of(&path).starts_with(manifests::EXTRA_PREFIX);
+            let own = read().with_context(|| path.display().to_string())?;
+            objects.extend(own.into_iter().map(|object| (is_extra, object)));
+        }
+    }
     ensure!(
-        [version, kind, name].iter().all(|part| !part.is_empty()),
-        "it needs an apiVersion, a kind and a name"
+        !objects.is_empty(),
+        "there are no manifests in {}; run glowplug node with role: controller first",
+        manifests::FOLDER
     );
-    Ok(object)
+    // The cluster's own come before the user's, so that a mistake in those keeps no network down.
+    objects.sort_by_key(|(is_extra, object)| {
+        let is_needed = ["Namespace", "CustomResourceDefinition"].contains(&word(&object["kind"]));
+        (*is_extra, !is_needed)
+    });
+    Ok(objects.into_iter().map(|(_, object)| object).collect())
 }
 
-fn word(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
+/// Returns false for one that must wait for other controllers.
+fn apply(api: &Api, root: &Root, object: &Value) -> Result<bool, Setback> {
+    let path = path_of(api, object)?;
+    let is = |kind: &str, name: &str| {
+        let own = &object["metadata"];
+        object["kind"] == kind && own["name"] == name && own["namespace"] == "kube-system"
+    };
+    if is("DaemonSet", "kube-proxy")
+        && let Some(host) = older_controller(api, root, object)
+        && api.get(&path)?.is_some()
+    {
+        info!("kube-proxy stays as it is until the API server on {host} is as new");
+        return Ok(false);
+    }
+    // A Service's address cannot be changed in place.
+    let address = &object["spec"]["clusterIP"];
+    let moves = is("Service", "coredns")
+        && address.is_string()
+        && api
+            .get(&path)?
+            .is_some_and(|old| old["spec"]["clusterIP"] != *address);
+    if moves {
+        // Only a new one shows whether the address is free.
+        let mut trial = object.clone();
+        trial["metadata"]["name"] = "coredns-moved".into();
+        patch(api, &format!("{path}-moved"), "&dryRun=All", &trial)?;
+        api::found(api.ask(Method::Delete, &path, None)?)?;
+    }
+    patch(api, &path, "", object).map(|()| true)
 }
 
-struct Api(Fetcher);
-
-impl Api {
-    fn apply(&self, object: &Value) -> Result<()> {
-        let version = word(&object["apiVersion"]);
-        let group = if version.contains('/') {
-            format!("/apis/{version}")
-        } else {
-            format!("/api/{version}")
-        };
-        let known = self.call(Method::Get, &group, None)?;
-        let mut resources = known["resources"].as_array().into_iter().flatten();
-        let resource = resources.find(|resource| {
-            resource["kind"] == object["kind"] && !word(&resource["name"]).contains('/')
-        });
-        let resource = resource.context("the API server does not know its kind")?;
-        let segment = |text: &str| {
-            percent_encoding::utf8_percent_encode(text, percent_encoding::NON_ALPHANUMERIC)
-                .to_string()
-        };
-        let namespace = object["metadata"]["namespace"]
-            .as_str()
-            .unwrap_or("default");
-        let scope = if resource["namespaced"] == true {
-            format!("/namespaces/{}", segment(namespace))
-        } else {
-            String::new()
-        };
-        let path = format!(
-            "{group}{scope}/{}/{}",
-            word(&resource["name"]),
-            segment(word(&object["metadata"]["name"]))
-        );
-        self.call(
-            Method::Patch,
-            &format!("{path}?fieldManager=glowplug&force=true&fieldValidation=Strict"),
-            Some(object),
-        )
-        .map(drop)
+fn patch(api: &Api, path: &str, more: &str, object: &Value) -> Result<(), Setback> {
+    let path = format!("{path}?fieldManager=glowplug&force=true&fieldValidation=Strict{more}");
+    let body = Some(("application/apply-patch+yaml", object));
+    match api.ask(Method::Patch, &path, body)? {
+        (status, _) if status.is_success() => Ok(()),
+        // A new cluster is still making its namespaces, and other controllers apply the same
+        // objects.
+        (status @ (Status::NOT_FOUND | Status::CONFLICT), answer) => {
+            Err(Setback::transient(api::refusal(status, &answer)))
+        }
+        (status, answer) => Err(Setback::Final(api::refusal(status, &answer))),
     }
+}
 
-    fn call(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Value> {
-        let request = Request::new(method, format!("{}{path}", local_api()).parse()?);
-        let request = body.iter().fold(request, |request, body| {
-            request.body("application/apply-patch+yaml", body.to_string())
-        });
-        self.0.patience().retry("the API server", || {
-            let reply = self.0.exchange(&request, MAX_OBJECT_BYTES)?;
-            let answer: Value = serde_json::from_slice(&reply.body).unwrap_or_default();
-            let error = anyhow!(
-                "HTTP {}: {}",
-                reply.status,
-                text::excerpt(word(&answer["message"]))
-            );
-            match reply.status {
-                status if status.is_success() => Ok(answer),
-                // A new cluster is still making its namespaces, and other controllers apply the
-                // same objects.
-                Status::NOT_FOUND | Status::CONFLICT => Err(Setback::transient(error)),
-                _ => Err(Setback::Final(error)),
-            }
-        })
-    }
+fn path_of(api: &Api, object: &Value) -> Result<String, Setback> {
+    let version = word(&object["apiVersion"]);
+    let group = if version.contains('/') {
+        format!("/apis/{version}")
+    } else {
+        format!("/api/{version}")
+    };
+    let known = api.get(&group)?.unwrap_or_default();
+    let resource = items(&known["resources"]).iter().find(|resource| {
+        resource["kind"] == object["kind"] && !word(&resource["name"]).contains('/')
+    });
+    // Its definition may have been applied a moment ago.
+    let resource = resource
+        .ok_or_else(|| Setback::transient(anyhow!("the API server does not know its kind")))?;
+    let namespace = object["metadata"]["namespace"].as_str();
+    let scope = if resource["namespaced"] == true {
+        format!("/namespaces/{}", segment(namespace.unwrap_or("default")))
+    } else {
+        String::new()
+    };
+    let name = segment(word(&object["metadata"]["name"]));
+    Ok(format!("{group}{scope}/{}/{name}", word(&resource["name"])))
+}
+
+/// kube-proxy may not be of a later minor version than any API server.
+fn older_controller(api: &Api, root: &Root, proxy: &Value) -> Option<String> {
+    let image = word(&proxy["spec"]["template"]["spec"]["containers"][0]["image"]);
+    let tag = image.split('@').next()?.rsplit(':').next()?;
+    controller_before(api, root, tag.parse().ok()?)
+}
+
+/// Another controller whose API server answers, and is of an earlier minor version.
+pub fn controller_before(api: &Api, root: &Root, version: Version) -> Option<String> {
+    Local::open(root).ok()?.other_hosts().find(|host| {
+        api.version(Some(host))
+            .is_some_and(|own| own.series() < version.series())
+    })
 }

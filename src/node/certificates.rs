@@ -13,7 +13,7 @@ use super::root::Root;
 use crate::fetch::pem;
 use crate::pki::authority::{self, Authority};
 use crate::pki::issuer::{self, Issuer};
-use crate::pki::leaf::{Pair, Request};
+use crate::pki::leaf::{Flaw, Pair, Request};
 use crate::pki::pins::{Damage, Trust};
 use crate::pki::settings::IssuerSettings;
 use crate::pki::validity::Validity;
@@ -137,6 +137,11 @@ impl Group<'_> {
             request,
             trust,
         ) {
+            Err(_)
+                if options.only_renews && self.is_good_as_it_is(paths, request, trust, options) =>
+            {
+                None
+            }
             Err(flaw) => Some(flaw),
             Ok(_) if options.force => Some("--force was given".to_owned()),
             Ok(_) if options.at_boot => None,
@@ -150,6 +155,24 @@ impl Group<'_> {
             .iter()
             .filter_map(|(paths, request)| Some((*paths, request, reason(paths, request)?)))
             .collect()
+    }
+
+    /// Whether it is not due, and only differs from the settings in its subject or names.
+    fn is_good_as_it_is(
+        &self,
+        paths: &PairPaths,
+        request: &Request,
+        trust: &Trust,
+        options: &Options,
+    ) -> bool {
+        let (pair, now) = (pair_store::read(&options.root, paths), text::unix_now());
+        pair.filter(|_| !options.force).is_some_and(|pair| {
+            let flaw = request.judge(&pair, &trust.authorities, now);
+            matches!(flaw, Err(Flaw::OtherSubject(_) | Flaw::OtherNames(_)))
+                && Validity::in_pem(&pair.certificate)
+                    .first()
+                    .is_some_and(|own| own.includes(now) && now < own.renewal_time(&self.node_name))
+        })
     }
 
     /// The good pairs whose keys others can read, or their own process cannot.

@@ -6,16 +6,18 @@ use super::certificates::Group;
 use super::file::File;
 use super::identity::Identity;
 use super::pair_store::PairPaths;
+use super::root::Root;
 use super::settings::controller::Controller;
-use crate::fetch::pem;
+use super::{encryption, extra_manifests, unit_files};
+use crate::fetch::Fetcher;
 use crate::ignition::resource::sha256;
 use crate::kube::control_plane::{
-    ADMIN, API_PORT, API_SERVER, CONTROLLER_MANAGER, ETCD, Home, KUBELET_CLIENT_NAME, SCHEDULER,
-    SERVICE_ACCOUNT_KEY, SERVICE_ACCOUNT_PUBLIC_KEY,
+    ADMIN, API_SERVER, CONTROLLER_MANAGER, ControlPlane, ENCRYPTION_KEY, ETCD, FRONT_PROXY_FILES,
+    Home, KUBELET_CLIENT_NAME, SCHEDULER, SERVICE_ACCOUNT_KEY, SERVICE_ACCOUNT_PUBLIC_KEY,
 };
 use crate::kube::etcd::{self, Member};
 use crate::kube::kubeconfig::{self, Ca};
-use crate::kube::{kubelet, manifests, names, static_pods};
+use crate::kube::{api_server, kubelet, manifests, names, static_pods};
 use crate::pki::authority;
 use crate::pki::leaf::{self, Profile, Request};
 use crate::pki::pins::Trust;
@@ -23,8 +25,8 @@ use crate::pki::secrets::{self, Secrets};
 use crate::systemd::units;
 use crate::yaml;
 
-const WANTS_PATH: &str = "/etc/systemd/system/multi-user.target.d/glowplug-controller.conf";
-pub const ADMIN_PAIR: PairPaths = pair_in(ADMIN, "admin");
+pub const ETCD_PEER_PAIR: PairPaths = pair_in(ETCD, "peer");
+pub const ETCD_CLIENT_PAIR: PairPaths = pair_in(API_SERVER, "etcd-client");
 /// Those that reach the API by a kubeconfig: their home, file name, user and group.
 const CLIENTS: [(Home, &str, &str, Option<&str>); 3] = [
     (
@@ -34,12 +36,7 @@ const CLIENTS: [(Home, &str, &str, Option<&str>); 3] = [
         None,
     ),
     (SCHEDULER, "scheduler", "system:kube-scheduler", None),
-    (
-        ADMIN,
-        ADMIN_PAIR.name,
-        "kubernetes-admin",
-        Some("system:masters"),
-    ),
+    (ADMIN, "admin", "kubernetes-admin", Some("system:masters")),
 ];
 
 pub struct ControllerFiles<'a> {
@@ -69,11 +66,6 @@ fn request(common_name: &str, organisation: Option<&str>, hosts: Vec<String>) ->
         hosts: hosts.into_iter().collect(),
         profile,
     }
-}
-
-/// A controller's own clients use its own API server, so that they need no load balancer.
-pub fn local_api() -> String {
-    names::https_url("127.0.0.1", API_PORT)
 }
 
 impl<'a> ControllerFiles<'a> {
@@ -145,11 +137,11 @@ impl<'a> ControllerFiles<'a> {
                 ),
             ),
             (
-                pair_in(ETCD, "peer"),
+                ETCD_PEER_PAIR,
                 request("etcd-peer", Some("etcd"), self.own_names()),
             ),
             (
-                pair_in(API_SERVER, "etcd-client"),
+                ETCD_CLIENT_PAIR,
                 request("etcd-client", Some("etcd"), Vec::new()),
             ),
         ];
@@ -163,17 +155,53 @@ impl<'a> ControllerFiles<'a> {
         }
     }
 
-    pub fn files(&self, cluster: &Trust, etcd: &Trust, secrets: &Secrets) -> Result<Vec<File>> {
-        let plane = &self.settings.plane;
+    /// Each process's copies of the CAs.
+    pub fn trust_files(
+        &self,
+        cluster: &Trust,
+        etcd: &Trust,
+        secrets: &Secrets,
+    ) -> Result<Vec<File>> {
         self.check_separation(cluster, etcd, secrets)?;
-        let mut files = pod_inputs(
-            &authority::bundle(&cluster.authorities),
-            &authority::bundle(&etcd.authorities),
-            secrets,
-        )?;
+        let [cluster, etcd] = [cluster, etcd].map(|trust| authority::bundle(&trust.authorities));
+        let mut files = vec![
+            File::public(&API_SERVER.file("ca.pem"), cluster.clone()),
+            File::public(&API_SERVER.file("etcd-ca.pem"), etcd),
+        ];
+        files.extend(CLIENTS.map(|(home, ..)| File::public(&home.file("ca.pem"), cluster.clone())));
+        Ok(files)
+    }
 
-        for mut pod in static_pods::all(plane, self.identity.address, &secrets::proxy_name(secrets))
-        {
+    /// The folders that the pods write to, each with its owner.
+    pub fn writable_folders(&self) -> impl Iterator<Item = (String, u32)> {
+        static_pods::KINDS.into_iter().flat_map(|kind| {
+            let volumes = static_pods::added_volumes(&self.settings.plane, kind).into_iter();
+            let writable = volumes.filter(|own| own.is_writable);
+            writable.map(move |own| (own.path, kind.home.owner))
+        })
+    }
+
+    pub fn files(
+        &self,
+        [cluster, etcd]: [&Trust; 2],
+        secrets: &Secrets,
+        root: &Root,
+        fetcher: Option<&Fetcher>,
+    ) -> Result<Vec<File>> {
+        let Controller {
+            plane,
+            members,
+            joins_existing,
+            ..
+        } = self.settings;
+        let mut files = self.trust_files(cluster, etcd, secrets)?;
+        files.extend(pod_inputs(plane, secrets)?);
+        files.extend(encryption::file(plane.encryption, secrets, root)?);
+        let has_proxy =
+            plane.aggregation == Some(true) || secrets.contains_key(FRONT_PROXY_FILES[0]);
+        let proxy_name = has_proxy.then(|| secrets::proxy_name(secrets));
+        let address = self.identity.addresses.first().copied();
+        for mut pod in static_pods::all(plane, address, proxy_name.as_deref()) {
             // Certificates are reloaded, but these files are not. A changed manifest restarts the
             // pod.
             let inputs = files
@@ -191,12 +219,25 @@ impl<'a> ControllerFiles<'a> {
                 yaml::render(&pod.manifest)?,
             ));
         }
-        let manifests = manifests::files(plane)?.into_iter();
-        files.extend(manifests.map(|(name, text)| {
-            File::optional(&format!("{}/{name}", manifests::FOLDER), text)
-                .read_at_start_by(units::APPLY.name)
-        }));
-        files.extend(self.unit_files());
+        let mut objects: Vec<_> = manifests::files(plane)?
+            .into_iter()
+            .map(|(name, text)| File::optional(&format!("{}/{name}", manifests::FOLDER), text))
+            .collect();
+        objects.extend(extra_manifests::files(
+            &self.settings.extra_manifests,
+            root,
+            fetcher,
+        )?);
+        files.extend(
+            objects
+                .into_iter()
+                .map(|own| own.read_at_start_by(units::APPLY.name)),
+        );
+        let environment = etcd::environment(plane, self.own, members, *joins_existing);
+        files.push(
+            File::public(etcd::ENVIRONMENT_PATH, environment).read_at_start_by(units::ETCD.name),
+        );
+        files.extend(unit_files::of_controller(self.settings, root));
         Ok(files)
     }
 
@@ -219,60 +260,26 @@ impl<'a> ControllerFiles<'a> {
                 .collect::<Vec<_>>(),
         )
     }
-
-    /// What systemd needs to run etcd and to apply the manifests.
-    fn unit_files(&self) -> Vec<File> {
-        let Controller {
-            members,
-            joins_existing,
-            ..
-        } = self.settings;
-        let mut files = vec![
-            File::public(
-                etcd::ENVIRONMENT_PATH,
-                etcd::environment(self.own, members, *joins_existing),
-            )
-            .read_at_start_by(units::ETCD.name),
-        ];
-        // The units follow the binary wherever it was installed.
-        let binary = std::env::current_exe()
-            .ok()
-            .filter(|path| path.starts_with("/usr/bin"))
-            .map_or(units::BINARY_LINK, |_| "/usr/bin/glowplug");
-        files.extend([units::ETCD, units::APPLY].map(|unit| {
-            File::public(
-                &unit.path(),
-                unit.contents.replace(units::BINARY_LINK, binary),
-            )
-            .read_at_start_by(unit.name)
-        }));
-        files.push(File::public(
-            WANTS_PATH,
-            format!("[Unit]\nWants={} {}\n", units::ETCD.name, units::APPLY.name),
-        ));
-        files
-    }
 }
 
-/// What lies in each process's folder beside its certificates.
-fn pod_inputs(cluster_ca: &str, etcd_ca: &str, secrets: &Secrets) -> Result<Vec<File>> {
-    let mut files = vec![
-        File::public(&API_SERVER.file("ca.pem"), cluster_ca),
-        File::public(&API_SERVER.file("etcd-ca.pem"), etcd_ca),
-    ];
+/// What lies in each process's folder beside its certificates and CAs.
+fn pod_inputs(plane: &ControlPlane, secrets: &Secrets) -> Result<Vec<File>> {
+    // A controller's own clients use its own API server, so that they need no load balancer.
+    let (server, mut files) = (names::https_url("127.0.0.1", plane.api_port()), Vec::new());
     for (home, name, user, _) in CLIENTS {
         let (pair, ca) = (pair_in(home, name), home.file("ca.pem"));
         let config = kubeconfig::with_files(
-            &local_api(),
+            &server,
             user,
             Ca::Path(&ca),
             &pair.certificate(),
             &pair.key(),
         )?;
-        files.extend([
-            File::public(&ca, cluster_ca),
-            File::public(&home.file("kubeconfig"), config),
-        ]);
+        files.push(File::public(&home.file("kubeconfig"), config));
+    }
+    for (name, contents) in api_server::public_files(plane) {
+        let text = contents.as_ref().map(yaml::render).transpose()?;
+        files.push(File::optional(&API_SERVER.file(name), text));
     }
     let public_key = secrets
         .get(SERVICE_ACCOUNT_KEY)
@@ -281,8 +288,8 @@ fn pod_inputs(cluster_ca: &str, etcd_ca: &str, secrets: &Secrets) -> Result<Vec<
     files.extend(
         public_key.map(|key| File::public(&API_SERVER.file(SERVICE_ACCOUNT_PUBLIC_KEY), key)),
     );
-    for (&name, contents) in secrets {
-        let contents = pem::normalise(contents).with_context(|| format!("the secret {name}"))?;
+    for (&name, contents) in secrets.iter().filter(|(name, _)| **name != ENCRYPTION_KEY) {
+        let contents = secrets::normalise(name, contents)?;
         let homes: &[Home] = if name == SERVICE_ACCOUNT_KEY {
             &[API_SERVER, CONTROLLER_MANAGER]
         } else {

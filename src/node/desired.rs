@@ -14,7 +14,8 @@ use super::pair_store::PairPaths;
 use super::root::Root;
 use super::settings::controller::Controller;
 use super::settings::{self, BootstrapSource, Credentials, MAX_SETTINGS_BYTES, NodeSettings};
-use super::typhoon;
+use super::{typhoon, unit_files};
+use crate::fetch::Fetcher;
 use crate::kube::kubeconfig::{self, Ca};
 use crate::kube::kubelet::{self, CERTIFICATE_FOLDER, Enrolment};
 use crate::kube::labels;
@@ -44,9 +45,9 @@ pub struct Desired<'a> {
     pub groups: Vec<Group<'a>>,
     pub kubelet_config: Value,
     pub identity: Identity,
-    settings: &'a NodeSettings,
+    pub settings: &'a NodeSettings,
     controller: Option<ControllerFiles<'a>>,
-    has_typhoon_unit: bool,
+    pub has_typhoon_unit: bool,
     bootstrap: Vec<File>,
 }
 
@@ -59,6 +60,12 @@ impl<'a> Desired<'a> {
         patience: Duration,
     ) -> Result<Self> {
         labels::check_node_name(&identity.name, &settings.kubelet.labels)?;
+        if settings.addresses.is_empty() {
+            let is_controller = settings.controller.is_some();
+            settings
+                .networks
+                .check(&identity.addresses, is_controller)?;
+        }
         let controller = settings
             .controller
             .as_ref()
@@ -82,7 +89,10 @@ impl<'a> Desired<'a> {
                 "Typhoon's kubelet unit sets the node's labels itself, so node_labels has no effect"
             );
         }
-        let kubelet_config = kubelet_config(settings, enrolment, root)?;
+        let mut kubelet_config = kubelet_config(settings, enrolment, root)?;
+        if let Some(id) = &identity.provider_id {
+            kubelet_config["providerID"] = id.as_str().into();
+        }
         Ok(Self {
             groups,
             kubelet_config,
@@ -94,15 +104,38 @@ impl<'a> Desired<'a> {
         })
     }
 
+    fn ca_files(&self, trusts: &[Trust]) -> Vec<File> {
+        let groups = self.groups.iter().zip(trusts);
+        groups
+            .flat_map(|(group, trust)| group.files(trust))
+            .collect()
+    }
+
+    /// Those of `files` that a renewal may change: the CAs, and their copies.
+    pub fn trust_files(&self, trusts: &[Trust]) -> Result<Vec<File>> {
+        let mut files = self.ca_files(trusts);
+        if let (Some(controller), [cluster, etcd]) = (&self.controller, trusts) {
+            files.extend(controller.trust_files(cluster, etcd, &Secrets::new())?);
+        }
+        Ok(files)
+    }
+
+    pub fn writable_folders(&self) -> impl Iterator<Item = (String, u32)> {
+        self.controller
+            .iter()
+            .flat_map(ControllerFiles::writable_folders)
+    }
+
     /// In the order of writing, given each group's trust. A kubeconfig is last, since a path unit
     /// may start the kubelet on it.
-    pub fn files(&self, trusts: &[Trust], secrets: &Secrets) -> Result<Vec<File>> {
-        let mut files: Vec<_> = self
-            .groups
-            .iter()
-            .zip(trusts)
-            .flat_map(|(group, trust)| group.files(trust))
-            .collect();
+    pub fn files(
+        &self,
+        trusts: &[Trust],
+        secrets: &Secrets,
+        root: &Root,
+        fetcher: Option<&Fetcher>,
+    ) -> Result<Vec<File>> {
+        let mut files = self.ca_files(trusts);
         let calendar = self
             .settings
             .renewal_calendar
@@ -113,8 +146,10 @@ impl<'a> Desired<'a> {
                 .read_at_start_by(units::RENEWAL_TIMER.name),
         );
         if let (Some(controller), [cluster, etcd]) = (&self.controller, trusts) {
-            files.extend(controller.files(cluster, etcd, secrets)?);
+            files.extend(controller.files([cluster, etcd], secrets, root, fetcher)?);
         }
+        let has_server = self.groups.iter().any(|group| group.signer.is_server());
+        files.extend(unit_files::for_rollouts(has_server));
         files.extend(
             self.kubelet_files(trusts)?
                 .into_iter()
@@ -135,7 +170,7 @@ impl<'a> Desired<'a> {
         let environment = settings.kubelet.environment(
             enrolment,
             &identity.name,
-            identity.address,
+            &identity.addresses,
             settings.cloud.is_some(),
         );
         let config = yaml::render(&self.kubelet_config)?;

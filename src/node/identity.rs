@@ -1,17 +1,20 @@
 //! The node's name and address: from the settings, else from the cloud's metadata or the host.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use tracing::warn;
 
 use super::options::Options;
 use super::settings::{Cloud, Credentials, NodeSettings};
 use crate::fetch::{Fetcher, Method, Request, Route};
-use crate::kube::kubelet::CERTIFICATE_FOLDER;
+use crate::kube::defaults::Defaults;
+use crate::kube::kubelet::{CERTIFICATE_FOLDER, CONFIG_PATH};
 use crate::kube::names;
 use crate::pki::leaf;
 use crate::sys::host;
-use crate::text;
+use crate::{text, yaml};
 
 /// Addresses that only a default route leads to. No packet is sent to them.
 const FAR_AWAY: [IpAddr; 2] = [
@@ -23,21 +26,23 @@ const MAX_ITEM_BYTES: u64 = 4096;
 #[derive(Clone)]
 pub struct Identity {
     pub name: String,
-    /// None where no certificate needs it, and the kubelet may choose.
-    pub address: Option<IpAddr>,
+    /// One for each family. None where no certificate needs it, and the kubelet may choose.
+    pub addresses: Vec<IpAddr>,
+    /// What a cloud controller knows the machine by.
+    pub provider_id: Option<String>,
 }
 
 impl Identity {
     /// The name and address, as a certificate carries them.
     pub fn hosts(&self) -> impl Iterator<Item = String> {
-        self.address
+        self.addresses
             .iter()
             .map(ToString::to_string)
             .chain([self.name.clone()])
     }
 
     pub fn find(settings: &NodeSettings, options: &Options) -> Result<Self> {
-        let needs_address = settings.address.is_none()
+        let needs_address = settings.addresses.is_empty()
             && matches!(settings.credentials, Credentials::Issuer { .. });
         let in_unit = super::typhoon::kubelet_unit(&options.root).and_then(|unit| unit.node_name);
         if let (Some(set), Some(in_unit)) = (&settings.name, &in_unit) {
@@ -51,7 +56,7 @@ impl Identity {
             .cloud
             .filter(|_| given_name.is_none() || needs_address);
         let metadata = cloud
-            .map(|cloud| Metadata::open(cloud, options))
+            .map(|cloud| Metadata::open(cloud, options.timeout))
             .transpose()?;
         let name = match (given_name, &metadata) {
             (Some(name), _) => name,
@@ -62,24 +67,68 @@ impl Identity {
                 host_name(options).context("the host's name (node_name overrides it)")?
             }
         };
-        let address = match &metadata {
-            _ if !needs_address => settings.address,
-            Some(metadata) => Some(
+        let addresses = match &metadata {
+            _ if !needs_address => settings.addresses.clone(),
+            Some(metadata) => vec![
                 metadata
                     .address()
                     .context("the address in the cloud's metadata (node_ip overrides it)")?,
-            ),
-            None => Some(
-                FAR_AWAY
-                    .into_iter()
-                    .find_map(host::source_address)
-                    .context(
-                        "there is no default route to take the node's address from; set node_ip",
-                    )?,
-            ),
+            ],
+            None => routed_addresses(settings)?,
         };
-        Ok(Self { name, address })
+        Ok(Self {
+            name,
+            addresses,
+            provider_id: provider_id(settings, metadata, options),
+        })
     }
+}
+
+/// With two families of Services, or with IPv6 alone, those come first and in that order.
+fn routed_addresses(settings: &NodeSettings) -> Result<Vec<IpAddr>> {
+    let found: Vec<_> = FAR_AWAY
+        .into_iter()
+        .filter_map(host::source_address)
+        .collect();
+    let services = &settings.networks.services;
+    let of_family = |cidr: &ipnet::IpNet| {
+        found
+            .iter()
+            .find(|own| own.is_ipv4() == cidr.addr().is_ipv4())
+    };
+    let mut own: Vec<_> = services.iter().filter_map(of_family).copied().collect();
+    if own.is_empty() || (services.len() == 1 && settings.baseline.defaults == Defaults::First) {
+        own = Vec::from_iter(found.first().copied());
+    }
+    ensure!(
+        !own.is_empty(),
+        "there is no default route to take the node's address from; set node_ip"
+    );
+    Ok(own)
+}
+
+/// A Node's can never change, so the metadata is asked only until the kubelet has one.
+fn provider_id(
+    settings: &NodeSettings,
+    metadata: Option<Metadata>,
+    options: &Options,
+) -> Option<String> {
+    let is_ours = settings.baseline.defaults >= Defaults::Second
+        && !settings.kubelet.overrides.contains_key("providerID");
+    let cloud = settings.cloud.filter(|_| is_ours)?;
+    let present = || {
+        let config = yaml::parse(text::decode(&options.root.read(CONFIG_PATH)?).ok()?).ok()?;
+        Some(config.to_json()["providerID"].as_str()?.to_owned())
+    };
+    present().or_else(|| {
+        // With a name and an address, the node can do without the metadata.
+        let metadata = metadata.map_or_else(|| Metadata::open(cloud, Duration::ZERO), Ok);
+        let id = metadata.and_then(|own| own.provider_id());
+        id.inspect_err(|error| {
+            warn!("no provider ID (providerID under kubelet_config gives one): {error:#}")
+        })
+        .ok()
+    })
 }
 
 /// What `hostname -f` prints, as in the cfssl scripts.
@@ -120,8 +169,8 @@ struct Metadata {
 
 impl Metadata {
     /// The variables that move the service are those of each cloud's own SDK.
-    fn open(cloud: Cloud, options: &Options) -> Result<Self> {
-        let fetcher = Fetcher::new(options.timeout, Route::Direct, &[])?;
+    fn open(cloud: Cloud, timeout: Duration) -> Result<Self> {
+        let fetcher = Fetcher::new(timeout, Route::Direct, &[])?;
         let (base, header) = match cloud {
             Cloud::Aws => {
                 let endpoint = std::env::var("AWS_EC2_METADATA_SERVICE_ENDPOINT")
@@ -174,6 +223,32 @@ impl Metadata {
         } else {
             "network-interfaces/0/ip"
         })?)
+    }
+
+    fn provider_id(&self) -> Result<String> {
+        let part = |name: &str| {
+            let answer = self.item(name)?;
+            let last = answer.rsplit('/').next().unwrap_or_default();
+            let is_plain = |own: char| own.is_ascii_alphanumeric() || "-_.:".contains(own);
+            ensure!(
+                !last.is_empty() && last.chars().all(is_plain),
+                "the metadata's {name} is no name"
+            );
+            Ok(last.to_owned())
+        };
+        Ok(match self.cloud {
+            Cloud::Aws => format!(
+                "aws:///{}/{}",
+                part("placement/availability-zone")?,
+                part("instance-id")?
+            ),
+            Cloud::Gce => format!(
+                "gce://{}/{}/{}",
+                part("../project/project-id")?,
+                part("zone")?,
+                part("name")?
+            ),
+        })
     }
 
     fn item(&self, name: &str) -> Result<String> {

@@ -3,14 +3,26 @@
 use anyhow::{Context, Result};
 
 use super::root::Root;
+use super::settings::{Credentials, NodeSettings};
 use crate::pki::issuer::Caller;
 use crate::pki::leaf::{self, Pair};
+use crate::pki::server::Client;
 use crate::pki::{secrets, tpm};
 use crate::sys::files;
 
+const CALL_PATIENCE: std::time::Duration = std::time::Duration::from_secs(30);
 const KEY_PATH: &str = "/var/lib/glowplug/machine-key.pem";
 /// Self-signed. It only carries the key through TLS.
 const CERTIFICATE_PATH: &str = "/var/lib/glowplug/machine.pem";
+
+/// Nothing unless the settings name glowplug-server. Its calls get one try.
+pub fn server(settings: &NodeSettings, root: &Root, node_name: &str) -> Result<Option<Client>> {
+    let Credentials::Issuer { signer, .. } = &settings.credentials else {
+        return Ok(None);
+    };
+    let connect = |own| Client::new(own, CALL_PATIENCE, caller(root, node_name)?);
+    signer.server().map(connect).transpose()
+}
 
 /// The key is on the disk before any server has seen it.
 pub fn caller(root: &Root, node_name: &str) -> Result<Caller> {

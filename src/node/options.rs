@@ -8,5 +8,6 @@ pub struct Options {
     pub root: Root,
     pub force: bool,
     pub at_boot: bool,
+    pub only_renews: bool,
     pub timeout: Duration,
 }

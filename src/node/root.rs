@@ -12,7 +12,7 @@ use crate::sys::files::{self, Draft};
 
 /// For what must not outlive a boot.
 pub const RUNTIME_FOLDER: &str = "/run/glowplug";
-const MAX_FILE_BYTES: u64 = 4 << 20;
+const MAX_FILE_BYTES: u64 = 16 << 20;
 /// The kernel's own limit.
 const MAX_LINKS: usize = 40;
 

@@ -4,7 +4,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
+use tracing::warn;
 
 use super::certificates::Group;
 use super::file::File;
@@ -12,6 +13,7 @@ use super::options::Options;
 use super::root::Root;
 use super::settings::controller::{Controller, SECRETS_FOLDER, SecretServer};
 use crate::fetch::{Fetcher, Location, Request, Route, Setback, Status};
+use crate::kube::control_plane::FRONT_PROXY_FILES;
 use crate::pki::secrets::{MAX_SECRET_BYTES, Secrets};
 use crate::sys::files;
 use crate::text;
@@ -34,6 +36,16 @@ fn candidates(controller: &Controller, root: &Root, name: &str) -> Vec<PathBuf> 
         .collect()
 }
 
+/// The front proxy's files are of use only together.
+fn keep_whole_sets(controller: &Controller, secrets: &mut Secrets) {
+    if !FRONT_PROXY_FILES
+        .iter()
+        .all(|name| secrets.contains_key(name))
+    {
+        secrets.retain(|name, _| !controller.plane.can_do_without(name));
+    }
+}
+
 /// Those that are at hand, and the names of the others.
 pub fn stored(controller: &Controller, root: &Root) -> (Secrets, Vec<&'static str>) {
     let read = |name: &'static str| {
@@ -48,7 +60,8 @@ pub fn stored(controller: &Controller, root: &Root) -> (Secrets, Vec<&'static st
         ))
     };
     let mut names = controller.plane.secret_names();
-    let secrets: Secrets = names.iter().copied().filter_map(read).collect();
+    let mut secrets: Secrets = names.iter().copied().filter_map(read).collect();
+    keep_whole_sets(controller, &mut secrets);
     names.retain(|name| !secrets.contains_key(name));
     (secrets, names)
 }
@@ -63,6 +76,13 @@ pub fn obtain(
     if options.force && controller.secrets.server.is_some() {
         missing = controller.plane.secret_names();
     }
+    if options.at_boot
+        && missing
+            .iter()
+            .all(|name| controller.plane.can_do_without(name))
+    {
+        missing.clear();
+    }
     let issuer = cluster
         .filter(|group| group.signer.is_server() && !missing.is_empty())
         .filter(|_| controller.secrets.folder.is_none())
@@ -70,23 +90,42 @@ pub fn obtain(
         .transpose()?;
     let mut copies = Vec::new();
     for name in &missing {
-        let fetched = match (&controller.secrets.server, &issuer) {
-            (Some(server), _) => fetch(server, name, options.timeout),
-            (None, Some(issuer)) => issuer.secret(name),
+        let is_optional = controller.plane.can_do_without(name) && issuer.is_none();
+        let timeout = if is_optional {
+            Duration::ZERO
+        } else {
+            options.timeout
+        };
+        let (contents, is_fetched) = match (&controller.secrets.server, &issuer) {
+            (Some(server), _) => (fetch(server, name, timeout), true),
+            (None, Some(issuer)) => (issuer.secret(name), true),
             (None, None) => {
                 let paths = candidates(controller, &options.root, name);
-                let contents = files::await_first(&paths, MAX_SECRET_BYTES, options.timeout);
-                let needed = || format!("the secrets that are needed ({})", missing.join(", "));
-                secrets.insert(name, contents.with_context(needed)?);
-                continue;
+                (files::await_first(&paths, MAX_SECRET_BYTES, timeout), false)
             }
         };
-        let contents = fetched.with_context(|| format!("the secret {name}"))?;
-        copies.push(File::secret(
-            &format!("{SECRETS_FOLDER}/{name}"),
-            contents.clone(),
-        ));
+        let contents = match contents {
+            Ok(contents) => contents,
+            Err(_) if is_optional => continue,
+            Err(error) if is_fetched => return Err(error.context(format!("the secret {name}"))),
+            Err(error) => {
+                let needed = missing
+                    .iter()
+                    .filter(|own| !controller.plane.can_do_without(own));
+                let needed = Vec::from_iter(needed.copied()).join(", ");
+                return Err(error.context(format!("the secrets that are needed ({needed})")));
+            }
+        };
+        let copy = File::secret(&format!("{SECRETS_FOLDER}/{name}"), contents.clone());
+        copies.extend(is_fetched.then_some(copy));
         secrets.insert(name, contents);
+    }
+    keep_whole_sets(controller, &mut secrets);
+    if controller.plane.wants_aggregation() && !secrets.contains_key(FRONT_PROXY_FILES[0]) {
+        warn!(
+            "aggregation is off for want of the secrets {}; deliver them, or set enable_aggregation: false",
+            FRONT_PROXY_FILES.join(", ")
+        );
     }
     Ok((secrets, copies))
 }

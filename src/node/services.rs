@@ -6,7 +6,6 @@ use anyhow::{Context, Result};
 use tracing::info;
 
 use super::desired::Desired;
-use super::file::File;
 use super::options::Options;
 use super::root::{RUNTIME_FOLDER, Root};
 use super::serving;
@@ -17,18 +16,16 @@ fn notes() -> PathBuf {
     Path::new(RUNTIME_FOLDER).join("restart")
 }
 
-fn has_services(root: &Root) -> bool {
+pub fn has_services(root: &Root) -> bool {
     root.is_live() && systemctl::is_running()
 }
 
 /// Noted before the change, so that a run which dies after it still leads to the restart.
-pub fn note_restarts(root: &Root, files: &[File]) -> Result<()> {
-    let units: std::collections::BTreeSet<_> = files
-        .iter()
-        .filter_map(|file| file.restarts)
-        .filter(|_| has_services(root))
-        .collect();
-    units.into_iter().try_for_each(note)
+pub fn note_restarts<'a>(root: &Root, units: impl IntoIterator<Item = &'a str>) -> Result<()> {
+    let units = units.into_iter().filter(|_| has_services(root));
+    std::collections::BTreeSet::from_iter(units)
+        .into_iter()
+        .try_for_each(note)
 }
 
 fn note(unit: &str) -> Result<()> {
@@ -50,7 +47,7 @@ pub fn finish(desired: &Desired<'_>, options: &Options) -> Result<()> {
     restart_noted()
 }
 
-fn restart_noted() -> Result<()> {
+pub fn restart_noted() -> Result<()> {
     let mut noted = files::entries(&notes());
     noted.retain(|note| !files::name_of(note).starts_with('.'));
     // NeedDaemonReload misses a new file that hides a vendor's unit, as ours hides Flatcar's
@@ -60,10 +57,24 @@ fn restart_noted() -> Result<()> {
     }
     for note in noted {
         let unit = files::name_of(&note);
-        if [units::ETCD.name, units::APPLY.name].contains(&unit.as_str()) {
-            // These are glowplug's own, and nothing else starts them before the next boot.
-            info!("starting {unit}");
-            systemctl::queue_restart(&unit)?;
+        // These are glowplug's own, and nothing else starts them before the next boot.
+        let own = [
+            units::ETCD,
+            units::APPLY,
+            units::ETCD_BACKUP_TIMER,
+            units::FOLLOW,
+        ];
+        if let Some(own) = own.iter().find(|own| own.name == unit) {
+            match Path::new(&own.path()).exists() {
+                // This very run may be its child.
+                true if unit == units::FOLLOW.name => systemctl::queue_start(&unit)?,
+                true => {
+                    info!("starting {unit}");
+                    systemctl::queue_restart(&unit)?;
+                }
+                false if systemctl::is_active(&unit) => systemctl::stop(&unit)?,
+                false => {}
+            }
         } else if systemctl::is_active(&unit) {
             info!("restarting {unit}");
             // Services are ordered after glowplug's own unit, so waiting for one would never end.

@@ -12,8 +12,8 @@ use super::identity::Identity;
 use super::options::Options;
 use super::pair_store::PairPaths;
 use super::root::Root;
-use super::secrets;
 use super::settings::NodeSettings;
+use super::{labels, secrets};
 use crate::kube::control_plane::{API_SERVER, FRONT_PROXY_FILES};
 use crate::pki::leaf::{Profile, Request};
 use crate::pki::pins::Trust;
@@ -89,7 +89,7 @@ fn is_expiring(validity: Validity, now: i64) -> bool {
 
 #[derive(Serialize)]
 pub struct Change {
-    /// issue, secure, get, write or remove.
+    /// issue, secure, get, write, remove or send.
     pub action: &'static str,
     pub path: String,
     pub reason: Option<String>,
@@ -106,6 +106,22 @@ impl Change {
             diff: String::new(),
         }
     }
+
+    pub fn is_renewal(&self) -> bool {
+        matches!(self.action, "issue" | "secure")
+    }
+}
+
+/// The paths that a whole run would change. That they cannot be told does not fail a renewal.
+pub fn left_by_renewal(
+    settings: &NodeSettings,
+    whole: Options,
+    is_yet_to_run: bool,
+) -> Vec<String> {
+    let status = inspect(settings, &whole).inspect_err(|error| tracing::warn!("{error:#}"));
+    let changes = status.into_iter().flat_map(|status| status.changes);
+    let left = changes.filter(|change| !(is_yet_to_run && change.is_renewal()));
+    left.map(|change| change.path).collect()
 }
 
 impl std::fmt::Display for Change {
@@ -135,8 +151,10 @@ pub fn inspect(settings: &NodeSettings, options: &Options) -> Result<Status> {
         .as_ref()
         .map(|controller| secrets::stored(controller, root))
         .unwrap_or_default();
+    let plane = settings.controller.as_ref().map(|own| &own.plane);
     let mut changes: Vec<_> = missing
         .iter()
+        .filter(|name| !plane.is_some_and(|plane| plane.can_do_without(name)))
         .map(|&name| {
             Change::new(
                 "get",
@@ -148,8 +166,12 @@ pub fn inspect(settings: &NodeSettings, options: &Options) -> Result<Status> {
     for (group, trust) in desired.groups.iter().zip(&trusts) {
         changes.extend(pair_changes(group, trust, options));
     }
-    let files = desired.files(&trusts, &secrets)?.into_iter();
+    let files = desired.files(&trusts, &secrets, root, None)?.into_iter();
     changes.extend(files.filter_map(|file| file_change(file, root)));
+    changes.extend(labels::are_pending(root).then(|| {
+        let reason = Some("the Node has not been told of their change".into());
+        Change::new("send", "node_labels".into(), reason)
+    }));
     let certificates = certificates(settings, &desired, &trusts, root);
     // A renewal that has just come due is the timer's next job, and no cause for alarm.
     let healthy = certificates
@@ -286,7 +308,7 @@ pub(super) fn front_proxy(settings: &NodeSettings, root: &Root) -> Vec<Certifica
     if !settings
         .controller
         .as_ref()
-        .is_some_and(|controller| controller.plane.has_aggregation)
+        .is_some_and(|controller| controller.plane.wants_aggregation())
     {
         return Vec::new();
     }

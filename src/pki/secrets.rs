@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use base64::prelude::*;
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType,
     ExtendedKeyUsagePurpose, IsCa, KeyPair, KeyUsagePurpose,
@@ -11,7 +12,9 @@ use rcgen::{
 
 use super::authority::Authority;
 use super::leaf::{self, Pair};
-use crate::kube::control_plane::{FRONT_PROXY_FILES, FRONT_PROXY_NAME, SERVICE_ACCOUNT_KEY};
+use crate::kube::control_plane::{
+    ENCRYPTION_KEY, FRONT_PROXY_FILES, FRONT_PROXY_NAME, SERVICE_ACCOUNT_KEY,
+};
 
 pub const MAX_SECRET_BYTES: u64 = 1 << 20;
 
@@ -21,6 +24,9 @@ pub type Secrets = BTreeMap<&'static str, Vec<u8>>;
 /// Fails on what would stop the API server, or let a certificate of `cluster_cas` speak for other
 /// users.
 pub fn check(secrets: &Secrets, cluster_cas: &[Authority]) -> Result<()> {
+    if let Some(key) = secrets.get(ENCRYPTION_KEY) {
+        encryption_key(key)?;
+    }
     if let Some(key) = secrets.get(SERVICE_ACCOUNT_KEY) {
         let is_usable =
             leaf::read_key(key).is_some_and(|key| key.algorithm() != &rcgen::PKCS_ED25519);
@@ -64,6 +70,38 @@ pub fn proxy_name(secrets: &Secrets) -> String {
         .get(FRONT_PROXY_FILES[1])
         .and_then(|pem| leaf::common_name(pem))
         .unwrap_or_else(|| FRONT_PROXY_NAME.to_owned())
+}
+
+/// The key in `encryption.key`, as the API server takes it.
+pub fn encryption_key(contents: &[u8]) -> Result<String> {
+    let written = crate::text::decode(contents).map(str::trim);
+    let is_sound = |key: &&str| BASE64_STANDARD.decode(key).is_ok_and(|own| own.len() == 32);
+    let key = written.ok().filter(is_sound).map(str::to_owned);
+    key.with_context(|| {
+        format!("the secret {ENCRYPTION_KEY} is not 32 bytes in base64; restore it, or for a new cluster use head -c 32 /dev/urandom | base64")
+    })
+}
+
+/// It tells keys apart, and gives none away.
+pub fn encryption_key_digest(contents: &[u8]) -> Option<String> {
+    let key = encryption_key(contents).ok()?;
+    Some(hex::encode(<sha2::Sha256 as sha2::Digest>::digest(key)))
+}
+
+pub fn new_encryption_key() -> Result<String> {
+    let mut key = [0; 32];
+    aws_lc_rs::rand::fill(&mut key)
+        .ok()
+        .context("making a key")?;
+    Ok(BASE64_STANDARD.encode(key) + "\n")
+}
+
+/// As it is stored, however it was saved.
+pub fn normalise(name: &str, contents: &[u8]) -> Result<String> {
+    match name {
+        ENCRYPTION_KEY => encryption_key(contents).map(|key| key + "\n"),
+        _ => crate::fetch::pem::normalise(contents).with_context(|| format!("the secret {name}")),
+    }
 }
 
 /// P-256, as cfssl's CAs are by default. These keys are used in every handshake and signature.

@@ -97,7 +97,14 @@ impl IssuerSettings {
 
     /// glowplug-server also holds the controllers' secrets, and likes to hear of each run.
     pub fn is_server(&self) -> bool {
-        matches!(self.kind, Kind::Server(_))
+        self.server().is_some()
+    }
+
+    pub fn server(&self) -> Option<&server::Settings> {
+        match &self.kind {
+            Kind::Server(settings) => Some(settings),
+            Kind::Cfssl(_) => None,
+        }
     }
 
     /// The same issuer's CA for etcd, if it has one.

@@ -9,10 +9,11 @@ use serde::{Deserialize, Serialize};
 use super::cluster_file::Cluster;
 use super::matchbox::{GROUPS, install_profile_kind};
 use crate::ignition::validate::is_clean_path;
+use crate::kube::defaults::Baseline;
 use crate::sys::files;
 use crate::{os, text};
 
-const LEDGER_NAME: &str = ".glowplug-rendered.json";
+pub const LEDGER_NAME: &str = ".glowplug-rendered.json";
 pub const MAX_FILE_BYTES: u64 = 256 << 20;
 
 /// The files that are render's own. No other is ever replaced or removed.
@@ -21,6 +22,11 @@ pub struct Ledger {
     format: u32,
     /// Version 0.1 did not record it.
     cluster: Option<String>,
+    /// Nor these.
+    pub versions: Option<Baseline>,
+    /// Secrets may be encrypted with the folder's key, so no other is ever made.
+    #[serde(default)]
+    pub has_encryption_key: bool,
     files: BTreeSet<String>,
 }
 
@@ -71,10 +77,17 @@ impl Ledger {
         })
     }
 
-    pub fn write(cluster: &Cluster, folder: &Path, files: BTreeSet<String>) -> Result<()> {
+    pub fn write(
+        cluster: &Cluster,
+        folder: &Path,
+        files: BTreeSet<String>,
+        has_encryption_key: bool,
+    ) -> Result<()> {
         let ledger = Self {
             format: 1,
             cluster: Some(cluster.name.clone()),
+            versions: Some(cluster.node.baseline.clone()),
+            has_encryption_key,
             files,
         };
         files::refresh(
@@ -82,6 +95,10 @@ impl Ledger {
             &serde_json::to_vec_pretty(&ledger)?,
             0o644,
         )
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.files.is_empty()
     }
 
     pub fn files_of(self, cluster: &Cluster, folder: &Path) -> Result<BTreeSet<String>> {

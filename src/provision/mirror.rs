@@ -7,19 +7,18 @@ use anyhow::{Context, Result, ensure};
 use tracing::warn;
 
 use super::cache::{Asset, Proof};
-use super::cluster_file::downloads::{self, Download, Program};
 use super::cluster_file::{Cluster, Machine};
 use super::machine::{INITRD, KERNEL, STORAGE_INITRD};
 use crate::failure::Failure::{self, Failed, Refused};
 use crate::fetch::{self, Fetcher, Location};
 use crate::image::signature::{Claim, MAX_SIGNATURE_BYTES};
 use crate::image::trust;
+use crate::node::settings::downloads::Download;
 use crate::os;
 use crate::os::provisioner::{Installer, Netboot, ReleaseFile};
 use crate::os::release::{CURRENT, ReleaseArgs};
 use crate::os::system::Release;
 use crate::sys::files;
-use crate::text;
 
 const MAX_BOOT_FILE_BYTES: u64 = 1 << 30;
 
@@ -156,11 +155,10 @@ impl Wanted {
             self.add(netboot, args, needs_live_files);
         }
         warnings.iter().for_each(|warning| warn!("{warning}"));
-        let is_needed = |download: &&Download| {
-            machines().any(|machine| machine.is_controller || download.program != Program::Etcd)
-        };
+        let is_needed =
+            |download: &&Download| machines().any(|machine| download.is_for(machine.is_controller));
         self.downloads
-            .extend(cluster.downloads.iter().filter(is_needed).cloned());
+            .extend(cluster.node.downloads.iter().filter(is_needed).cloned());
     }
 }
 
@@ -314,19 +312,10 @@ impl Plan {
         download: &Download,
         folder: &Path,
     ) -> Result<()> {
-        let path = folder.join(&download.cache_path);
-        let hash = match &download.proof {
-            downloads::Proof::Hash(hash) => hash.clone(),
-            downloads::Proof::Published(url) => {
-                let sums = fetcher.read(&Location::Url(url.clone()), MAX_SIGNATURE_BYTES)?;
-                published_hash(text::decode(&sums)?, &files::name_of(&path))
-                    .with_context(|| format!("{url} has no sum for it"))?
-            }
-        };
         self.add_asset(Asset {
             source: Location::Url(download.url.clone()),
-            path,
-            proof: Proof::Hash(hash),
+            path: folder.join(&download.cache_path),
+            proof: Proof::Hash(download.hash(fetcher)?),
             is_needed: true,
         });
         Ok(())
@@ -382,39 +371,4 @@ fn report_unsigned(source: &Location, is_image: bool, is_needed: bool) -> Result
     );
     warn!("{source} is left out, as the mirror has no signature for it");
     Ok(())
-}
-
-/// From lines as sha256sum writes them, or from a bare sum.
-fn published_hash(sums: &str, name: &str) -> Option<String> {
-    let is_ours = |line: &&str| {
-        line.split_whitespace()
-            .nth(1)
-            .is_none_or(|listed| listed.trim_start_matches('*').rsplit('/').next() == Some(name))
-    };
-    sums.lines()
-        .filter(is_ours)
-        .find_map(|line| downloads::hash(line.split_whitespace().next()?).ok())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_sum_is_found_bare_or_by_its_name() {
-        let (ours, other) = ("a".repeat(64), "b".repeat(64));
-        for sums in [
-            ours.clone(),
-            format!("{other}  etcd.zip\n\n{ours} *./etcd.tar.gz\r\n"),
-        ] {
-            assert_eq!(
-                published_hash(&sums, "etcd.tar.gz"),
-                Some(format!("sha256-{ours}"))
-            );
-        }
-        assert_eq!(
-            published_hash(&format!("{other}  etcd.zip"), "etcd.tar.gz"),
-            None
-        );
-    }
 }

@@ -19,14 +19,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use crate::sys::files;
-use cluster_file::Cluster;
-use cluster_file::MAX_CLUSTER_BYTES;
-use cluster_file::served::ServedBy;
+use cluster_file::{Cluster, MAX_CLUSTER_BYTES, Reading};
 
-/// `note` is told of each other file that is read.
-pub fn load_cluster(path: &Path, by: ServedBy, note: &dyn Fn(&Path)) -> Result<Cluster> {
+pub fn load_cluster(path: &Path, reading: &Reading<'_>) -> Result<Cluster> {
     let bytes = files::read(path, MAX_CLUSTER_BYTES)?;
-    Cluster::parse(&bytes, files::folder_of(path), by, note)
+    Cluster::parse(&bytes, files::folder_of(path), reading)
         .with_context(|| path.display().to_string())
 }
 

@@ -8,7 +8,8 @@ use super::cluster_file::Cluster;
 use super::machine;
 use super::matchbox::{self, Rendered};
 use crate::kube::control_plane::ControlPlane;
-use crate::kube::{manifests, static_pods};
+use crate::kube::{api_server, manifests, static_pods};
+use crate::node::settings::manifests::Manifest;
 use crate::yaml;
 
 /// The control plane, where the file describes one.
@@ -28,11 +29,28 @@ pub fn files(cluster: &Cluster, proxy_name: &str) -> Result<Vec<Rendered>> {
     })?;
     let mut files: Vec<_> = own.into_iter().flatten().collect();
     if let Some(plane) = control_plane(cluster) {
-        for pod in static_pods::all(plane, None, proxy_name) {
+        for pod in static_pods::all(plane, None, plane.wants_aggregation().then_some(proxy_name)) {
             files.push((
                 format!("assets/static-manifests/{}.yaml", pod.name),
                 yaml::render(&pod.manifest)?,
             ));
+        }
+        for (name, contents) in api_server::public_files(plane) {
+            let text = contents.as_ref().map(yaml::render).transpose()?;
+            files.extend(text.map(|text| (format!("assets/apiserver/{name}"), text)));
+        }
+        let extras = cluster
+            .node
+            .controller
+            .iter()
+            .flat_map(|own| &own.extra_manifests);
+        for (index, manifest) in extras.enumerate() {
+            if let Manifest::Text(text) = manifest {
+                files.push((
+                    format!("assets/manifests/{}", manifests::extra_name(index)),
+                    text.clone(),
+                ));
+            }
         }
         files.extend(
             manifests::files(plane)?

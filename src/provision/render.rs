@@ -5,15 +5,17 @@ use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
 
 use super::cluster_file::Cluster;
-use super::ledger::{Ledger, MAX_FILE_BYTES};
+use super::ledger::{LEDGER_NAME, Ledger, MAX_FILE_BYTES};
 use super::matchbox::{GROUPS, Rendered};
 use super::output;
 use super::secrets::Stored;
 use crate::failure::Failure::{self, Failed, Refused};
+use crate::kube::control_plane::{ENCRYPTION_KEY, SERVICE_ACCOUNT_KEY};
+use crate::kube::defaults::{Baseline, Defaults};
 use crate::kube::names::Mac;
 use crate::pki::secrets;
 use crate::sys::files::{self, Draft};
@@ -22,6 +24,25 @@ pub struct Counts {
     pub written: usize,
     pub unchanged: usize,
     pub removed: usize,
+}
+
+/// The versions of the cluster that was rendered into the folder. One with files or secrets and no
+/// record is of the first release.
+pub fn recorded(folder: &Path) -> Result<Option<Baseline>> {
+    let ledger = Ledger::read(folder)?;
+    let is_used = !ledger.is_empty() || folder.join("secrets").join(SERVICE_ACCOUNT_KEY).exists();
+    Ok(ledger
+        .versions
+        .or(is_used.then(|| Defaults::First.baseline())))
+}
+
+/// The same for the output folder that holds this one, as it holds Matchbox's assets.
+pub fn recorded_above(folder: &Path) -> Result<Option<Baseline>> {
+    let folder = std::path::absolute(folder)?;
+    let mut above = folder.ancestors();
+    above
+        .find(|own| own.join(LEDGER_NAME).exists())
+        .map_or(Ok(None), recorded)
 }
 
 /// `source` is the cluster's file.
@@ -34,15 +55,22 @@ pub fn render(cluster: &Cluster, source: &Path, folder: &Path) -> Result<Counts,
         .map_err(Refused)?;
     let handle = super::claim(folder).map_err(Refused)?;
     let now: BTreeSet<_> = rendered.iter().map(|(path, _)| path.clone()).collect();
-    let earlier = Ledger::read(folder)
-        .and_then(|ledger| ledger.files_of(cluster, folder))
-        .map_err(Refused)?;
+    let ledger = Ledger::read(folder).map_err(Refused)?;
+    let had_key = ledger.has_encryption_key;
+    let earlier = ledger.files_of(cluster, folder).map_err(Refused)?;
     let (changed, owned) = (
         changed(folder, &rendered, &earlier).map_err(Refused)?,
         &earlier | &now,
     );
     check_other_groups(cluster, folder, &owned).map_err(Refused)?;
-    let stored = stored()?;
+    let (stored, needs_key) = (stored()?, cluster.node.encrypts());
+    let has_key = stored.present.contains_key(ENCRYPTION_KEY);
+    if needs_key && had_key && !has_key {
+        return Err(Refused(anyhow!(
+            "{} lacks {ENCRYPTION_KEY}, without which the cluster's Secrets cannot be read; restore it from a backup or from a controller",
+            secrets_folder.display()
+        )));
+    }
     let store = || {
         let folders: BTreeSet<_> = owned
             .iter()
@@ -52,12 +80,12 @@ pub fn render(cluster: &Cluster, source: &Path, folder: &Path) -> Result<Counts,
             files::remove_drafts(&folder.join(own));
         }
         // Listed before they exist, so that a run which dies leaves no file without an owner.
-        Ledger::write(cluster, folder, owned.clone())?;
-        let made = stored.complete(&secrets_folder)?;
+        Ledger::write(cluster, folder, owned.clone(), had_key || has_key)?;
+        let made = stored.complete(&secrets_folder, needs_key)?;
         changed.iter().try_for_each(|file| write(folder, file))?;
         let removed = remove(folder, earlier.difference(&now))?;
         nix::unistd::syncfs(&handle).context("flushing the files")?;
-        Ledger::write(cluster, folder, now)?;
+        Ledger::write(cluster, folder, now, had_key || has_key || needs_key)?;
         Ok(Counts {
             written: changed.len() + made,
             unchanged: rendered.len() - changed.len(),

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::kube::control_plane::{FRONT_PROXY_FILES, SERVICE_ACCOUNT_KEY};
+use crate::kube::control_plane::{ENCRYPTION_KEY, FRONT_PROXY_FILES, SERVICE_ACCOUNT_KEY};
 use crate::pki::secrets::{self, MAX_SECRET_BYTES, Secrets};
 use crate::sys::files;
 
@@ -23,11 +23,17 @@ pub struct Stored {
 impl Stored {
     pub fn read(folder: &Path) -> Result<Self> {
         let mut present = Secrets::new();
-        for name in [SERVICE_ACCOUNT_KEY].into_iter().chain(FRONT_PROXY_FILES) {
+        for name in [SERVICE_ACCOUNT_KEY, ENCRYPTION_KEY]
+            .into_iter()
+            .chain(FRONT_PROXY_FILES)
+        {
             present.extend(
                 files::read_if_present(&folder.join(name), MAX_SECRET_BYTES)?
                     .map(|bytes| (name, bytes)),
             );
+        }
+        if let Some(key) = present.get(ENCRYPTION_KEY) {
+            secrets::encryption_key(key).with_context(|| folder.display().to_string())?;
         }
         let agrees = |pems: &[String; 3]| {
             FRONT_PROXY_FILES
@@ -56,7 +62,7 @@ impl Stored {
     }
 
     /// Makes those that are missing, and returns how many that was.
-    pub fn complete(self, folder: &Path) -> Result<usize> {
+    pub fn complete(self, folder: &Path, encrypts: bool) -> Result<usize> {
         if !folder.exists() {
             let made = fs::DirBuilder::new()
                 .mode(0o700)
@@ -67,6 +73,9 @@ impl Stored {
         let (mut new, journal) = (Vec::new(), folder.join(JOURNAL_NAME));
         if !self.present.contains_key(SERVICE_ACCOUNT_KEY) {
             new.push((SERVICE_ACCOUNT_KEY, secrets::new_signing_key()?));
+        }
+        if encrypts && !self.present.contains_key(ENCRYPTION_KEY) {
+            new.push((ENCRYPTION_KEY, secrets::new_encryption_key()?));
         }
         if FRONT_PROXY_FILES
             .iter()

@@ -5,10 +5,10 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 
-use super::store::Db;
 use super::store::events::{self, Kind};
 use super::store::keys::{self, Key, Status};
 use super::store::machines::{self, Record};
+use super::store::{Db, standings};
 use crate::text;
 
 /// What a request has shown, under its machine's kind of admission.
@@ -130,6 +130,10 @@ pub fn admit(
     let ending = record
         .reinstall(now)
         .map_or("", |_| "; that ends its reinstall");
+    // Its installer's last report may have been lost.
+    if record.reinstall(now).and(record.booted_at).is_some() {
+        standings::forget(db, record.id)?;
+    }
     let text = format!("the key {fingerprint} from {address} is admitted {how}{ending}");
     (record.is_installed, record.install_id) = (true, None);
     (record.heard_at, record.problem) = (Some(now), None);

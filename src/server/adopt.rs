@@ -13,6 +13,7 @@ use crate::kube::control_plane::SERVICE_ACCOUNT_KEY;
 use crate::pki::leaf::{self, Pair};
 use crate::pki::secrets;
 use crate::pki::settings::Purpose;
+use crate::provision::render;
 use crate::provision::secrets::Stored;
 use crate::sys::files;
 use crate::text;
@@ -51,6 +52,7 @@ pub fn run(folder: &Folder, options: &Options) -> Result<Vec<String>> {
             authorities.push(ca.authority);
         }
     }
+    let mut versions = None;
     if let Some(path) = &options.secrets {
         let present = Stored::read(path)?.present;
         ensure!(
@@ -59,8 +61,9 @@ pub fn run(folder: &Folder, options: &Options) -> Result<Vec<String>> {
             path.display()
         );
         secrets::check(&present, &authorities)?;
+        versions = render::recorded(files::folder_of(&std::path::absolute(path)?))?;
         for (name, contents) in present {
-            items.push((name.to_owned(), pem::normalise(&contents)?));
+            items.push((name.to_owned(), secrets::normalise(name, &contents)?));
         }
     }
     let _claim = folder.claim()?;
@@ -69,6 +72,11 @@ pub fn run(folder: &Folder, options: &Options) -> Result<Vec<String>> {
         items
             .iter()
             .try_for_each(|(name, pem)| keep(db, name, pem))?;
+        // The cluster is the one that render made, not one that this state may have begun.
+        if options.secrets.is_some() && !keys::any_was_admitted(db)? {
+            let text = versions.as_ref().map(serde_json::to_string).transpose()?;
+            vault::set(db, vault::VERSIONS, text.as_deref())?;
+        }
         events::command(db, NO_MACHINE, &format!("adopt {}", names.join(", ")))?;
         Ok(names)
     })
@@ -92,9 +100,12 @@ fn read_ca(certificate: &Path, key: &Path) -> Result<(Ca, String)> {
 /// What machines may have been given is not replaced, but a CA may be reissued with the same key.
 fn keep(db: &Db, name: &str, pem: &str) -> Result<()> {
     let is_in_use = keys::any_was_admitted(db)? || certificates::count(db)? > 0;
-    if let Some(old) = vault::get(db, name)?.and_then(|old| leaf::key_digest(old.as_bytes())) {
+    let digest = |text: &str| {
+        leaf::key_digest(text.as_bytes()).or(secrets::encryption_key_digest(text.as_bytes()))
+    };
+    if let Some(old) = vault::get(db, name)?.and_then(|old| digest(&old)) {
         ensure!(
-            !is_in_use || Some(old) == leaf::key_digest(pem.as_bytes()) || is_unsent(db, name)?,
+            !is_in_use || Some(old) == digest(pem) || is_unsent(db, name)?,
             "the state has another {name}, which machines may hold; it is never replaced, so adopt into an empty state folder"
         );
     }

@@ -7,7 +7,7 @@ use super::overview::{self, Facts, Row};
 use super::store::certificates::{self, Certificate};
 use super::store::events::{self, Event};
 use super::store::keys::{self, Key, Status};
-use super::store::{Db, Folder, installs, machines, unknown};
+use super::store::{Db, Folder, installs, machines, standings, unknown};
 use crate::install::hardware::Hardware;
 use crate::kube::names::Mac;
 use crate::text;
@@ -60,6 +60,9 @@ pub fn of(db: &Db, folder: &Folder, written: &str) -> Result<Details> {
         keys: &keys,
         install: install.as_ref(),
         validity: certificates::first_to_end(db)?.remove(&record.id),
+        gap: standings::get(db, record.id)?
+            .map(|own| own.gap())
+            .unwrap_or_default(),
         now: text::unix_now(),
     };
     let mut row = facts.row(folder);

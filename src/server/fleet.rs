@@ -10,18 +10,19 @@ use anyhow::{Context, Result, bail, ensure};
 use rcgen::PublicKeyData;
 use tracing::warn;
 
+use super::rollout::wanted::Wishes;
 use super::signing::{self, Signer, ca::Ca};
 use super::store::machines::{self, Listing};
-use super::store::{Db, Folder, certificates, keys, listing, vault};
+use super::store::{Db, Folder, certificates, keys, listing, standings, vault};
 use crate::fetch::pem;
-use crate::kube::control_plane::{FRONT_PROXY_FILES, SERVICE_ACCOUNT_KEY};
+use crate::kube::control_plane::{ENCRYPTION_KEY, FRONT_PROXY_FILES, SERVICE_ACCOUNT_KEY};
 use crate::kube::names::Mac;
 use crate::node::settings::Credentials;
 use crate::pki::leaf::{Pair, Profile, Request};
 use crate::pki::secrets;
 use crate::pki::settings::{IssuerSettings, Purpose};
-use crate::provision::cluster_file::served::{Served, ServedBy};
-use crate::provision::cluster_file::{Cluster, Machine};
+use crate::provision::cluster_file::served::Served;
+use crate::provision::cluster_file::{Cluster, Machine, Reading};
 use crate::provision::{self, machine};
 use crate::yaml;
 
@@ -48,15 +49,16 @@ pub struct Fleet {
 pub type Listed<'a> = (&'a Machine, i64);
 
 /// Reads the file, and refuses all that `render` would. Nothing is stored.
-pub fn check(path: &Path, by: ServedBy, note: &dyn Fn(&Path)) -> Result<Cluster> {
-    let cluster = provision::load_cluster(path, by, note)?;
+pub fn check(path: &Path, reading: &Reading<'_>) -> Result<Cluster> {
+    let cluster = provision::load_cluster(path, reading)?;
     machine::all(&cluster, |_, _| ()).with_context(|| path.display().to_string())?;
     Ok(cluster)
 }
 
 impl Fleet {
     /// Stores what commands need of the file, and makes the CAs and secrets that are missing.
-    pub fn take_up(db: &Db, folder: &Folder, mut cluster: Cluster) -> Result<Self> {
+    /// `glowplug` is the digest of the nodes' binary.
+    pub fn take_up(db: &Db, folder: &Folder, mut cluster: Cluster, glowplug: &str) -> Result<Self> {
         claim_for(db, &cluster.name)?;
         let server_ca = signing::own_ca(db, vault::SERVER_CA)?;
         let served = cluster
@@ -73,8 +75,13 @@ impl Fleet {
         let (takes_inventory, certificate_lifetime) =
             (served.takes_inventory, served.certificate_lifetime);
         let signers = signers(db, folder, &cluster)?;
-        complete_secrets(db)?;
-        let ids = list(db, &cluster)?;
+        complete_secrets(db, cluster.node.encrypts())?;
+        vault::set(
+            db,
+            vault::VERSIONS,
+            Some(&serde_json::to_string(&cluster.node.baseline)?),
+        )?;
+        let ids = list(db, &cluster, glowplug)?;
         vault::set(db, vault::CLUSTER_PROBLEM, None)?;
         let machines = || cluster.machines.iter();
         Ok(Self {
@@ -84,7 +91,7 @@ impl Fleet {
                 .map(|own| own.member.domain.clone())
                 .zip(0..)
                 .collect(),
-            fixed_addresses: machines().filter_map(|own| own.node_ip).collect(),
+            fixed_addresses: machines().flat_map(|own| own.node_ips.clone()).collect(),
             cluster,
             takes_inventory,
             certificate_lifetime,
@@ -108,6 +115,12 @@ impl Fleet {
 
     pub fn with_domain(&self, domain: &str) -> Option<Listed<'_>> {
         self.at(self.by_domain.get(domain))
+    }
+
+    pub fn controller_ids(&self) -> impl Iterator<Item = i64> {
+        let all = self.cluster.machines.iter().zip(&self.ids);
+        all.take_while(|(own, _)| own.is_controller)
+            .map(|(_, &id)| id)
     }
 
     pub fn signer(&self, purpose: Purpose) -> Arc<Signer> {
@@ -176,7 +189,16 @@ fn signers(db: &Db, folder: &Folder, cluster: &Cluster) -> Result<[Arc<Signer>; 
     Ok([own, etcd])
 }
 
-fn complete_secrets(db: &Db) -> Result<()> {
+fn complete_secrets(db: &Db, encrypts: bool) -> Result<()> {
+    if encrypts && vault::get(db, ENCRYPTION_KEY)?.is_none() {
+        let is_adopted =
+            vault::get(db, SERVICE_ACCOUNT_KEY)?.is_some() && machines::every(db)?.is_empty();
+        ensure!(
+            !is_adopted && !standings::any_encrypts(db)?,
+            "the state lacks {ENCRYPTION_KEY}, and Secrets may be encrypted with one; adopt a secrets folder that has it, or if there never was one, start once without encrypt_secrets"
+        );
+        vault::set(db, ENCRYPTION_KEY, Some(&secrets::new_encryption_key()?))?;
+    }
     if vault::get(db, SERVICE_ACCOUNT_KEY)?.is_none() {
         vault::set(db, SERVICE_ACCOUNT_KEY, Some(&secrets::new_signing_key()?))?;
     }
@@ -191,7 +213,7 @@ fn complete_secrets(db: &Db) -> Result<()> {
     Ok(())
 }
 
-fn list(db: &Db, cluster: &Cluster) -> Result<Vec<i64>> {
+fn list(db: &Db, cluster: &Cluster, glowplug: &str) -> Result<Vec<i64>> {
     let listing = |(own, position): (&Machine, u32)| Listing {
         position: Some(position),
         name: own.member.name.clone(),
@@ -202,12 +224,11 @@ fn list(db: &Db, cluster: &Cluster) -> Result<Vec<i64>> {
         always_erases: own.provisioning.os.provisioner.netboot().is_none(),
     };
     let ids = listing::sync(db, cluster.machines.iter().zip(0..).map(listing).collect())?;
+    let mut wishes = Wishes::new(cluster, glowplug);
     for (own, &id) in cluster.machines.iter().zip(&ids) {
-        machines::set_settings(
-            db,
-            id,
-            &yaml::render(&machine::node_settings(cluster, own))?,
-        )?;
+        let (settings, record) = (machine::node_settings(cluster, own), machines::get(db, id)?);
+        machines::set_settings(db, id, &yaml::render(&settings)?)?;
+        standings::want(db, id, wishes.of(own, &settings), record.is_installed)?;
     }
     Ok(ids)
 }

@@ -5,6 +5,7 @@ use anyhow::Result;
 
 use super::store::events::{self, Kind};
 use super::store::machines::{self, Record};
+use super::store::standings;
 use super::store::{Db, installs};
 use crate::install::report::{Phase, Report};
 use crate::text;
@@ -34,6 +35,7 @@ pub fn boot(db: &Db, machine: i64) -> Result<Next> {
         // That installer reports nothing, and would erase the disk again at each boot.
         if record.listing.always_erases {
             (record.install_id, record.is_installed) = (None, true);
+            standings::forget(db, machine)?;
         }
         events::record(db, machine, Kind::Install, "asked for its installer")?;
     }
@@ -58,6 +60,9 @@ pub fn take_report(db: &Db, machine: Option<i64>, mac: &str, mut report: Report)
                 record.install_id = wanted.filter(|_| !record.is_installed);
                 record.heard_at = Some(now);
                 record.booted_at.get_or_insert(now);
+                if record.is_installed {
+                    standings::forget(db, id)?;
+                }
             }
             // An installer that was not asked for, or one from before a reinstall.
             _ => return Ok(report.phase == Phase::Installed && record.is_installed),

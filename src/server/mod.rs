@@ -1,7 +1,7 @@
 //! glowplug-server: one process, one cluster file, one state folder.
 //!
-//! `run::run` serves. An operator's commands, in `operator`, `overview`, `kubeconfig`, `adopt` and
-//! `store::backup`, act on the folder's database, so no route changes anything for an operator.
+//! `run::run` serves. An operator's commands, in `operator`, `overview`, `kubeconfig`, `adopt`,
+//! `rollout` and `store::backup`, act on the folder's database, so no route changes anything for an operator.
 //! What a machine boots is `provision`'s to say, and what it may be signed is `node`'s.
 
 mod admission;
@@ -11,6 +11,7 @@ mod challenge;
 pub mod details;
 mod fleet;
 mod http;
+pub mod inputs;
 mod installs;
 pub mod kubeconfig;
 pub mod operator;
@@ -18,6 +19,7 @@ pub mod overview;
 mod pxe;
 mod rates;
 mod resolver;
+pub mod rollout;
 pub mod run;
 mod shared;
 mod signing;

@@ -9,6 +9,7 @@ use super::admission::UNPROVED;
 use super::store::installs::{self, Install};
 use super::store::keys::{self, Key, Status};
 use super::store::machines::{self, Record};
+use super::store::standings::{self, Gap};
 use super::store::unknown::{self, Unknown};
 use super::store::{Db, Folder, certificates};
 use crate::install::report::Phase;
@@ -70,6 +71,9 @@ pub struct Row {
     pub command: Option<String>,
     /// When the first of its certificates ends.
     pub expires: Option<String>,
+    /// Empty unless it is enrolled.
+    #[serde(flatten)]
+    pub gap: Gap,
     #[serde(skip)]
     pub heard_at: Option<i64>,
     #[serde(skip)]
@@ -110,7 +114,23 @@ pub struct Facts<'a> {
     pub install: Option<&'a Install>,
     /// Of the certificate that ends first.
     pub validity: Option<Validity>,
+    pub gap: Gap,
     pub now: i64,
+}
+
+fn describe(gap: &Gap) -> String {
+    let lists = [
+        ("behind", &gap.behind),
+        ("needs reinstall", &gap.needs_reinstall),
+    ];
+    let lists = lists.iter().filter(|(_, keys)| !keys.is_empty());
+    let lists = lists.map(|(what, keys)| format!("; {what}: {}", text::excerpt(&keys.join(", "))));
+    lists
+        .chain(
+            gap.awaits_reboot
+                .then(|| "; an update awaits a reboot".to_owned()),
+        )
+        .collect()
 }
 
 pub fn approval(name: &str, fingerprint: &str) -> String {
@@ -126,11 +146,15 @@ impl Facts<'_> {
             .heard_at
             .max(asked_at.filter(|_| standing.state == State::Pending));
         let expires_at = self.validity.map(|validity| validity.not_after);
+        let gap = Some(self.gap.clone())
+            .filter(|_| standing.state == State::Enrolled)
+            .unwrap_or_default();
         Row {
             name: own.name.clone(),
             mac: own.mac.clone(),
             state: standing.state,
-            detail: standing.detail,
+            detail: standing.detail + &describe(&gap),
+            gap,
             last_heard: heard_at.map(text::date),
             domain: own.domain.clone(),
             role: self.record.role(),
@@ -291,6 +315,7 @@ pub fn unknown_row(unknown: &Unknown, install: Option<&Install>) -> Row {
         needs_attention: false,
         command: None,
         expires: None,
+        gap: Gap::default(),
         heard_at: Some(unknown.heard_at),
         expires_at: None,
     }
@@ -305,12 +330,14 @@ pub fn rows(db: &Db, folder: &Folder) -> Result<Vec<Row>> {
     for key in keys::every(db)? {
         keys.entry(key.machine).or_default().push(key);
     }
+    let gaps = standings::gaps(db)?;
     let row = |record: &Record| {
         let facts = Facts {
             record,
             keys: keys.get(&record.id).map_or(&[], Vec::as_slice),
             install: installs.get(&record.listing.mac),
             validity: validities.get(&record.id).copied(),
+            gap: gaps.get(&record.id).cloned().unwrap_or_default(),
             now,
         };
         facts.row(folder)
@@ -348,6 +375,7 @@ mod tests {
                 keys,
                 install: Some(&install),
                 validity,
+                gap: Gap::default(),
                 now,
             }
             .standing();

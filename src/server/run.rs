@@ -11,15 +11,15 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tracing::{info, warn};
 
 use super::assets::{Assets, Source};
-use super::fleet::Fleet;
 use super::http::{self, listener};
 use super::pxe::{self, loaders::Loaders};
 use super::shared::Server;
 use super::store::pool::Pool;
-use super::store::{self, Folder, vault};
+use super::store::{Folder, vault};
 use super::watch::Watch;
 use crate::failure::Failure::{self, Failed, Refused};
 use crate::fetch::Location;
+use crate::ignition::resource::sha256_of;
 use crate::image::keys::MAX_KEY_BYTES;
 use crate::install::options::{NetworkArgs, location};
 use crate::provision::cluster_file::served::ServedBy;
@@ -129,11 +129,11 @@ fn serve(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
             .map(|_| Loaders::read(&options.ipxe))
             .transpose()?;
         let (source, own) = (options.source()?, options.own_files()?);
-        let mut watch = Watch::new(&options.cluster, by);
-        let cluster = watch.read()?;
+        let mut watch = Watch::new(&options.cluster, by, sha256_of(&own.binary)?);
+        let cluster = watch.read(folder)?;
         let (claim, mut db) = (folder.claim()?, folder.create()?);
         let is_new = vault::pair(&db, vault::SERVER_CA)?.is_none();
-        let fleet = store::transact(&mut db, |db| Fleet::take_up(db, folder, cluster))?;
+        let fleet = watch.take_up(&mut db, folder, cluster)?;
         vault::set(&db, vault::BOOT_PROBLEM, None)?;
         if is_new {
             warn!(

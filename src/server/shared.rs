@@ -26,6 +26,8 @@ pub struct Server {
     /// Changes that need no admitted key, by address. A whole rack may lie behind one.
     pub strangers: Rates<IpAddr>,
     pub reports: Rates<Mac>,
+    /// Apart from installers' reports, which anyone can send in a machine's name.
+    pub node_reports: Rates<Mac>,
     pub loader_requests: Rates<IpAddr>,
     in_force: RwLock<InForce>,
 }
@@ -47,6 +49,7 @@ impl Server {
             challenges: Challenges::default(),
             strangers: Rates::new(500, 3000),
             reports: Rates::new(5, 30),
+            node_reports: Rates::new(5, 30),
             loader_requests: Rates::new(2, 20),
             in_force: RwLock::new(in_force(fleet)?),
         })

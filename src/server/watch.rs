@@ -1,8 +1,7 @@
-//! Keeps the running server in step with its cluster file, and copies the record to its log.
+//! Keeps the running server in step with its cluster file, gives up on a rollout that is stuck, and
+//! copies the record to its log.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -10,42 +9,42 @@ use anyhow::{Error, Result, anyhow};
 use tracing::{error, info};
 
 use super::fleet::{self, Fleet};
+use super::inputs::{self, Inputs, stamp};
+use super::rollout::turns;
 use super::shared::Server;
-use super::store::{self, Db, events, vault};
+use super::store::{self, Db, Folder, events, steps, vault};
 use crate::fetch::without_logins;
-use crate::provision::cluster_file::Cluster;
 use crate::provision::cluster_file::served::ServedBy;
+use crate::provision::cluster_file::{Cluster, Reading};
 
 const INTERVAL: Duration = Duration::from_millis(250);
 /// A file may be refused for a cause outside it, such as a full disk or a missing key file.
 const RETRY: Duration = Duration::from_secs(15);
 
-/// Differs once a file has been written or replaced.
-type Stamp = Option<(u64, u64, i64, i64)>;
-
-fn stamp(path: &Path) -> Stamp {
-    let found = path.metadata().ok()?;
-    Some((found.ino(), found.len(), found.ctime(), found.ctime_nsec()))
-}
-
 pub struct Watch {
     path: PathBuf,
     by: ServedBy,
-    /// The cluster file and its snippets' files, as they were when they were read.
-    inputs: BTreeMap<PathBuf, Stamp>,
+    /// The digest of the nodes' binary.
+    glowplug: String,
+    inputs: Inputs,
 }
 
 impl Watch {
-    pub fn new(path: &Path, by: ServedBy) -> Self {
+    pub fn new(path: &Path, by: ServedBy, glowplug: String) -> Self {
         Self {
             path: path.to_owned(),
             by,
-            inputs: BTreeMap::new(),
+            glowplug,
+            inputs: Inputs::new(),
         }
     }
 
-    pub fn read(&mut self) -> Result<Cluster> {
-        let inputs = RefCell::new(BTreeMap::new());
+    pub fn take_up(&self, db: &mut Db, folder: &Folder, cluster: Cluster) -> Result<Fleet> {
+        store::transact(db, |db| Fleet::take_up(db, folder, cluster, &self.glowplug))
+    }
+
+    pub fn read(&mut self, folder: &Folder) -> Result<Cluster> {
+        let (inputs, recorded) = (RefCell::new(Inputs::new()), folder.recorded_versions()?);
         let note = |path: &Path| {
             _ = inputs
                 .borrow_mut()
@@ -53,7 +52,14 @@ impl Watch {
                 .or_insert(stamp(path))
         };
         note(&self.path);
-        let cluster = fleet::check(&self.path, self.by, &note);
+        let cluster = fleet::check(
+            &self.path,
+            &Reading {
+                by: self.by,
+                recorded: recorded.as_ref(),
+                note: &note,
+            },
+        );
         self.inputs = inputs.take();
         cluster
     }
@@ -64,8 +70,14 @@ impl Watch {
         let identity = || stamp(&database).map(|(inode, ..)| inode);
         let (own, mut logged) = (identity(), events::last_id(&db).unwrap_or_default());
         let (mut last_seen, mut refusal) = (Vec::new(), None::<(Instant, String)>);
+        // No machine is to blame for the time that the server was down.
+        let _ = steps::restart_clock(&db);
         while identity() == own {
+            let _ = inputs::record(&db, &self.inputs);
             std::thread::sleep(INTERVAL);
+            if steps::open(&db, 1).is_ok_and(|open| !open.is_empty()) {
+                let _ = store::transact(&mut db, turns::give_up_if_overdue);
+            }
             log_events(&db, &mut logged);
             let seen: Vec<_> = self.inputs.keys().map(|path| stamp(path)).collect();
             // A file that is still being written may be a good one with fewer machines.
@@ -89,8 +101,9 @@ impl Watch {
     }
 
     fn reload(&mut self, server: &Server, db: &mut Db) -> Result<()> {
-        let (cluster, folder) = (self.read()?, &server.store.folder);
-        let fleet = store::transact(db, |db| Fleet::take_up(db, folder, cluster))?;
+        let folder = &server.store.folder;
+        let cluster = self.read(folder)?;
+        let fleet = self.take_up(db, folder, cluster)?;
         let count = fleet.cluster.machines.len();
         server.assets.want(&fleet.cluster);
         server.replace(fleet)?;

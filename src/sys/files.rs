@@ -135,12 +135,23 @@ impl Draft {
 
     /// A draft that is whole and on the disk. The owner is both a user and a group.
     pub fn flushed(path: &Path, contents: &[u8], mode: u32, owner: Option<u32>) -> Result<Self> {
+        Self::filled(path, contents, mode, owner)
+    }
+
+    /// The same, from an input of any size.
+    pub fn filled(
+        path: &Path,
+        mut input: impl Read,
+        mode: u32,
+        owner: Option<u32>,
+    ) -> Result<Self> {
         let mut draft = Self::new(path, mode)?;
         if owner.is_some() {
             std::os::unix::fs::fchown(draft.file.as_file(), owner, owner)
                 .with_context(|| format!("setting the owner of {}", path.display()))?;
         }
-        draft.write(contents)?;
+        io::copy(&mut input, draft.file.as_file_mut())
+            .with_context(|| format!("writing {}", path.display()))?;
         draft.flush().map(|()| draft)
     }
 
@@ -233,6 +244,20 @@ pub fn publish_all(drafts: Vec<Draft>) -> Result<()> {
 
 pub fn replace(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
     publish_all(vec![Draft::flushed(path, contents, mode, None)?])
+}
+
+/// As `replace`, with another file's contents.
+pub fn copy(from: &Path, to: &Path, mode: u32, owner: Option<u32>) -> Result<()> {
+    let input = File::open(from).with_context(|| format!("reading {}", from.display()))?;
+    publish_all(vec![Draft::filled(to, input, mode, owner)?])
+}
+
+/// With all that is in it. That there is none is no error.
+pub fn remove_folder(folder: &Path) -> Result<()> {
+    match fs::remove_dir_all(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        other => other.with_context(|| format!("removing {}", folder.display())),
+    }
 }
 
 /// As `replace`, unless the file has these contents already.

@@ -36,3 +36,18 @@ pub fn source_address(destination: IpAddr) -> Option<IpAddr> {
     socket.connect(SocketAddr::new(destination, 9)).ok()?;
     Some(socket.local_addr().ok()?.ip())
 }
+
+/// Whether a program listens there. It is an error if the host itself does not answer.
+pub fn is_listening(host: &str, port: u16) -> std::io::Result<bool> {
+    let mut outcome = Err(std::io::ErrorKind::NotFound.into());
+    for address in std::net::ToSocketAddrs::to_socket_addrs(&(host, port))? {
+        match std::net::TcpStream::connect_timeout(&address, std::time::Duration::from_secs(3)) {
+            Ok(_) => return Ok(true),
+            Err(error) if error.kind() == std::io::ErrorKind::ConnectionRefused => {
+                outcome = Ok(false)
+            }
+            Err(error) => outcome = outcome.or(Err(error)),
+        }
+    }
+    outcome
+}

@@ -12,16 +12,30 @@ use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdout, fork};
 /// Runs a program to its end with `input`, and returns what it printed. It is killed at the
 /// deadline.
 pub fn run(command: &mut Command, input: &[u8], deadline: Duration) -> Result<String> {
+    run_with(command, input, deadline, false)
+}
+
+/// As `run`, for a program that logs beside its result. Only a failure shows its last log line.
+pub fn result_of(command: &mut Command, deadline: Duration) -> Result<String> {
+    run_with(command, b"", deadline, true)
+}
+
+fn run_with(command: &mut Command, input: &[u8], deadline: Duration, logs: bool) -> Result<String> {
     let program = command.get_program().to_string_lossy().into_owned();
     // Files in memory need no thread to drain them, and no /tmp.
     let in_memory = || memfd_create(c"glowplug", MFdFlags::MFD_CLOEXEC).map(std::fs::File::from);
-    let (mut stdin, mut output) = (in_memory()?, in_memory()?);
+    let (mut stdin, output) = (in_memory()?, in_memory()?);
+    let errors = if logs {
+        in_memory()?
+    } else {
+        output.try_clone()?
+    };
     stdin.write_all(input)?;
     stdin.rewind()?;
     command
         .stdin(stdin)
         .stdout(output.try_clone()?)
-        .stderr(output.try_clone()?);
+        .stderr(errors.try_clone()?);
     let mut child = command
         .spawn()
         .with_context(|| format!("starting {program}"))?;
@@ -36,12 +50,14 @@ pub fn run(command: &mut Command, input: &[u8], deadline: Duration) -> Result<St
             }
         }
     };
+    let mut file = if status.success() { output } else { errors };
     let mut printed = Vec::new();
-    output.rewind()?;
-    output.take(64 << 10).read_to_end(&mut printed)?;
+    file.rewind()?;
+    file.take(64 << 10).read_to_end(&mut printed)?;
     let printed = String::from_utf8_lossy(&printed).trim().to_owned();
     if !status.success() {
-        bail!("{program} failed ({status}): {printed}");
+        let last = printed.lines().last().filter(|_| logs);
+        bail!("{program} failed ({status}): {}", last.unwrap_or(&printed));
     }
     Ok(printed)
 }

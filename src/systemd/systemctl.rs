@@ -33,6 +33,26 @@ pub fn queue_restart_if_active(unit: &str) -> Result<()> {
     run(&["try-restart", "--no-block", unit])
 }
 
+/// As `queue_restart`, but a unit that runs is left alone.
+pub fn queue_start(unit: &str) -> Result<()> {
+    run(&["start", "--no-block", unit])
+}
+
+pub fn stop(unit: &str) -> Result<()> {
+    run(&["stop", unit])
+}
+
+/// Whether a start, stop or restart of it is yet to finish.
+pub fn has_job(unit: &str) -> bool {
+    let mut command = Command::new("systemctl");
+    command.args(["show", "--property=Job", "--value", unit]);
+    process::run(&mut command, b"", DEADLINE).is_ok_and(|job| !job.is_empty())
+}
+
+pub fn reboot() -> Result<()> {
+    run(&["reboot"])
+}
+
 fn run(arguments: &[&str]) -> Result<()> {
     process::run(Command::new("systemctl").args(arguments), b"", DEADLINE).map(drop)
 }

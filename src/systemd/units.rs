@@ -17,11 +17,12 @@ macro_rules! unit {
 
 pub const BINARY_LINK: &str = "/opt/bin/glowplug";
 pub const KUBELET: Unit = unit!("kubelet.service");
+pub const RENEWAL: Unit = unit!("glowplug-renew.service");
 pub const RENEWAL_TIMER: Unit = unit!("glowplug-renew.timer");
 /// What every node runs, apart from the kubelet.
 pub const NODE: [Unit; 4] = [
     unit!("glowplug-node.service"),
-    unit!("glowplug-renew.service"),
+    RENEWAL,
     RENEWAL_TIMER,
     unit!("prometheus-tmpfs-dir.service"),
 ];
@@ -30,6 +31,28 @@ pub const UNPACK_CNI: Unit = unit!("glowplug-unpack-cni.service");
 pub const UNPACK_ETCD: Unit = unit!("glowplug-unpack-etcd.service");
 pub const ETCD: Unit = unit!("etcd-member.service");
 pub const APPLY: Unit = unit!("glowplug-apply.service");
+
+pub const FOLLOW: Unit = unit!("glowplug-follow.service");
+pub const ETCD_PROMOTE: Unit = unit!("glowplug-etcd-promote.service");
+pub const ETCD_BACKUP: Unit = unit!("glowplug-etcd-backup.service");
+pub const ETCD_BACKUP_TIMER: Unit = unit!("glowplug-etcd-backup.timer");
+
+/// Its text, with this many snapshots to keep.
+pub fn etcd_backup(count: u8) -> String {
+    ETCD_BACKUP
+        .contents
+        .replace("--keep 8", &format!("--keep {count}"))
+}
+
+pub const ETCD_JOIN_PATH: &str = "/etc/systemd/system/etcd-member.service.d/glowplug-join.conf";
+/// systemd reads the environment anew for each command, so etcd sees what the first one wrote.
+pub const ETCD_JOIN: &str = "[Unit]
+Wants=glowplug-etcd-promote.service
+
+[Service]
+ExecStartPre=+/opt/bin/glowplug etcd join
+EnvironmentFile=-/run/glowplug/etcd.env
+";
 
 pub const CALENDAR_PATH: &str = "/etc/systemd/system/glowplug-renew.timer.d/calendar.conf";
 

@@ -44,10 +44,12 @@ pub struct Field<'a> {
 
 impl<'a> Field<'a> {
     pub fn reject(&self, reason: impl Display) {
-        let (line, colon) = (
-            self.node.line.max(1),
-            if self.path.is_empty() { "" } else { ": " },
-        );
+        self.reject_at(self.node.line, reason);
+    }
+
+    /// For a part of it that is no longer at hand.
+    pub fn reject_at(&self, line: u64, reason: impl Display) {
+        let (line, colon) = (line.max(1), if self.path.is_empty() { "" } else { ": " });
         self.report
             .mistakes
             .borrow_mut()
@@ -92,6 +94,23 @@ impl<'a> Field<'a> {
 
     pub fn boolean(&self) -> Option<bool> {
         text::boolean(self.text()?).or_else(|| self.expected("true or false"))
+    }
+
+    /// One of a few words, in any case.
+    pub fn choice(&self, words: &[&'static str]) -> Option<&'static str> {
+        self.parse(|written| {
+            let word = words
+                .iter()
+                .copied()
+                .find(|word| word.eq_ignore_ascii_case(written));
+            word.ok_or_else(|| {
+                anyhow!(
+                    "{:?} is unknown; use {}",
+                    text::excerpt(written),
+                    words.join(" or ")
+                )
+            })
+        })
     }
 
     pub fn list(&self) -> Vec<Self> {
@@ -230,21 +249,8 @@ impl<'a> Fields<'a> {
             .unwrap_or(false)
     }
 
-    /// One of a few words, in any case.
     pub fn choice(&mut self, key: &'a str, words: &[&'static str]) -> Option<&'static str> {
-        self.parse(key, |written| {
-            let word = words
-                .iter()
-                .copied()
-                .find(|word| word.eq_ignore_ascii_case(written));
-            word.ok_or_else(|| {
-                anyhow!(
-                    "{:?} is unknown; use {}",
-                    text::excerpt(written),
-                    words.join(" or ")
-                )
-            })
-        })
+        self.get(key)?.choice(words)
     }
 
     pub fn one_or_more(&mut self, key: &'a str) -> Vec<Field<'a>> {

@@ -14,7 +14,7 @@ use serde::Serialize;
 pub use fields::{Field, Fields, Report};
 pub use json::parse_json;
 pub use node::{Content, Node, is_blank};
-pub use read::parse;
+pub use read::{parse, parse_all};
 
 /// Block-style YAML in which every string stays a string on one line, for YAML 1.1 readers too.
 pub fn render(value: &impl Serialize) -> Result<String> {

@@ -16,8 +16,20 @@ const MAX_TEXT_BYTES: usize = 64 << 20;
 
 /// The file's one document. Empty ones, such as a final `---` makes, do not count.
 pub fn parse(source: &str) -> Result<Node> {
+    Ok(explained(source, false)?.pop().unwrap_or(Node {
+        line: 1,
+        content: Content::Null,
+    }))
+}
+
+/// Every document that is not empty. The limits are for all of them together.
+pub fn parse_all(source: &str) -> Result<Vec<Node>> {
+    explained(source, true)
+}
+
+fn explained(source: &str, allows_many: bool) -> Result<Vec<Node>> {
     // Text that was copied from a web page has these, and they look like spaces.
-    documents(source).map_err(|error| {
+    documents(source, allows_many).map_err(|error| {
         match source
             .lines()
             .position(|line| line.starts_with('\u{a0}') || line.contains(":\u{a0}"))
@@ -31,7 +43,7 @@ pub fn parse(source: &str) -> Result<Node> {
     })
 }
 
-fn documents(source: &str) -> Result<Node> {
+fn documents(source: &str, allows_many: bool) -> Result<Vec<Node>> {
     let options = granit_parser::options! {
         emit_comments: false,
         block_scalar_eof_without_line_feed: true,
@@ -47,27 +59,17 @@ fn documents(source: &str) -> Result<Node> {
         // In step with the file, so that a few lines cannot fill a small machine's memory.
         nodes_for_aliases: 250_000 + 10 * source.len(),
     };
-    let mut document = Node {
-        line: 1,
-        content: Content::Null,
-    };
+    let mut documents = Vec::new();
     loop {
         match reader.next()? {
-            (Event::StreamEnd { .. }, _) => return Ok(document),
+            (Event::StreamEnd { .. }, _) => return Ok(documents),
             (event, line) if event.is_node() => {
-                match (reader.node(event, line, 0)?, &document.content) {
-                    (
-                        Node {
-                            content: Content::Null,
-                            ..
-                        },
-                        _,
-                    ) => {}
-                    (node, Content::Null) => document = node,
-                    _ => bail!(
-                        "line {line}: a second YAML document starts here; remove the --- before it, or move it"
-                    ),
-                }
+                let node = reader.node(event, line, 0)?;
+                ensure!(
+                    node.is_null() || allows_many || documents.is_empty(),
+                    "line {line}: a second YAML document starts here; remove the --- before it, or move it"
+                );
+                documents.extend((!node.is_null()).then_some(node));
             }
             _ => {}
         }

@@ -51,7 +51,7 @@ impl ConfirmedArgs {
         let (name, mac) = (&record.listing.name, &record.listing.mac);
         if record.listing.is_controller {
             warn!(
-                "{name} is a controller, and holds a member of etcd; see \"Reinstalling a controller\" in the manual"
+                "{name} is a controller, and holds a member of etcd; take a snapshot first, and see that the others are healthy with glowplug etcd members"
             );
         }
         ensure!(

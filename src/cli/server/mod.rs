@@ -1,6 +1,7 @@
 //! `glowplug-server`'s arguments and printing.
 
 mod changes;
+mod rollout;
 mod show;
 mod wait;
 
@@ -45,6 +46,8 @@ enum Command {
     Approve(changes::ApproveArgs),
     /// Forget a machine's key, and have it erased at its next network boot
     Reinstall(changes::ConfirmedArgs),
+    /// Bring installed machines to the cluster file, one at a time
+    Rollout(rollout::RolloutArgs),
     /// Sign nothing more for a machine
     Retire(changes::ConfirmedArgs),
     /// Print a kubeconfig, by default an administrator's for 24 hours
@@ -88,6 +91,7 @@ fn dispatch(command: Command, folder: &Folder) -> Result<(), Failure> {
     let result = match command {
         Command::Run(options) => match run::run(&options, folder)? {},
         Command::Wait(args) => return wait::run(&args, folder),
+        Command::Rollout(args) => return rollout::run(&args, folder),
         Command::Backup { file } => return changes::backup(folder, &file),
         Command::Restore { file } => return changes::restore(folder, &file),
         Command::Manual(manual) => return manual.write(Cli::command()),

@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use super::objects::{config_map, metadata, role, workload};
 use crate::kube::control_plane::ControlPlane;
+use crate::kube::defaults::Defaults;
 use crate::kube::labels::CONTROLLER_TAINT;
-use crate::kube::names;
 
 const NAME: &str = "coredns";
 const ROLE: &str = "system:coredns";
@@ -21,16 +21,25 @@ pub fn objects(plane: &ControlPlane) -> Vec<Value> {
     );
     let [mut deployment, account, binding] = workload("Deployment", NAME, ROLE, pod(plane));
     deployment["spec"]["replicas"] = plane.etcd_servers.len().max(2).into();
-    let service = json!({
+    if plane.baseline.defaults >= Defaults::Second {
+        // Replicas may not share a node, so there may be no room for one more.
+        deployment["spec"]["strategy"] =
+            json!({ "rollingUpdate": { "maxUnavailable": 1, "maxSurge": 0 } });
+    }
+    let mut service = json!({
         "apiVersion": "v1",
         "kind": "Service",
         "metadata": metadata(NAME),
         "spec": {
             "selector": { "k8s-app": NAME },
-            "clusterIP": names::host_in(plane.service_cidr, 10),
+            "clusterIP": plane.dns_addresses.first(),
             "ports": ports("port"),
         },
     });
+    if plane.dns_addresses.len() > 1 {
+        service["spec"]["clusterIPs"] = json!(plane.dns_addresses);
+        service["spec"]["ipFamilyPolicy"] = "RequireDualStack".into();
+    }
     vec![
         rights,
         account,
@@ -82,18 +91,18 @@ fn pod(plane: &ControlPlane) -> Value {
         "labelSelector": { "matchLabels": { "k8s-app": NAME } },
         "topologyKey": "kubernetes.io/hostname",
     });
+    let apart = match plane.baseline.defaults {
+        Defaults::First => json!({
+            "preferredDuringSchedulingIgnoredDuringExecution":
+                [{ "weight": 100, "podAffinityTerm": apart }],
+        }),
+        _ => json!({ "requiredDuringSchedulingIgnoredDuringExecution": [apart] }),
+    };
     json!({
         "priorityClassName": "system-cluster-critical",
         "dnsPolicy": "Default",
         "tolerations": [{ "key": CONTROLLER_TAINT, "operator": "Exists" }],
-        "affinity": {
-            "podAntiAffinity": {
-                "preferredDuringSchedulingIgnoredDuringExecution": [{
-                    "weight": 100,
-                    "podAffinityTerm": apart,
-                }],
-            },
-        },
+        "affinity": { "podAntiAffinity": apart },
         "containers": [{
             "name": NAME,
             "image": plane.images[NAME],

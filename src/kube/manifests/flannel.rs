@@ -23,7 +23,16 @@ pub fn objects(plane: &ControlPlane) -> Vec<Value> {
             { "type": "portmap", "capabilities": { "portMappings": true } },
         ],
     });
-    let network = json!({ "Network": plane.pod_cidr.to_string(), "Backend": { "Type": "vxlan" } });
+    let mut network = json!({});
+    for cidr in &plane.pod_cidrs {
+        if cidr.addr().is_ipv4() {
+            network["Network"] = cidr.to_string().into();
+        } else {
+            network["EnableIPv6"] = true.into();
+            network["IPv6Network"] = cidr.to_string().into();
+        }
+    }
+    network["Backend"] = json!({ "Type": "vxlan" });
     let config = config_map(
         CONFIG,
         json!({ "cni-conf.json": plugins.to_string(), "net-conf.json": network.to_string() }),

@@ -5,22 +5,23 @@ use serde_json::{Value, json};
 
 use super::objects::{config_map, field_variable, node_agent, workload};
 use crate::kube::control_plane::ControlPlane;
-use crate::kube::kubeconfig;
+use crate::kube::flags::Flags;
+use crate::kube::{kubeconfig, names};
 
 const CONFIG: &str = "kubeconfig-in-cluster";
 
 pub fn objects(plane: &ControlPlane) -> Result<Vec<Value>> {
+    let flags = vec![
+        ("cluster-cidr", names::joined(&plane.pod_cidrs)),
+        ("hostname-override", "$(NODE_NAME)".to_owned()),
+        ("kubeconfig", "/etc/kubernetes/kubeconfig".to_owned()),
+        ("metrics-bind-address", "0.0.0.0".to_owned()),
+        ("proxy-mode", "iptables".to_owned()),
+    ];
     let container = json!({
         "name": "kube-proxy",
         "image": plane.images["kube_proxy"],
-        "command": [
-            "kube-proxy",
-            format!("--cluster-cidr={}", plane.pod_cidr),
-            "--hostname-override=$(NODE_NAME)",
-            "--kubeconfig=/etc/kubernetes/kubeconfig",
-            "--metrics-bind-address=0.0.0.0",
-            "--proxy-mode=iptables",
-        ],
+        "command": Flags::command("kube-proxy", flags, plane.extra_args.of("kube_proxy")),
         "env": [field_variable("NODE_NAME", "spec.nodeName")],
     });
     let pod = node_agent(

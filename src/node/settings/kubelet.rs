@@ -9,6 +9,8 @@ use serde_json::{Map, Value};
 use tracing::warn;
 
 use super::kubelet_config;
+use crate::kube::defaults::Defaults;
+use crate::kube::flags::Overrides;
 use crate::kube::kubelet::{self, Enrolment, Kubelet};
 use crate::kube::labels::{CONTROLLER_TAINT, Label, Taint};
 use crate::kube::{feature_gates, names, quantity};
@@ -17,8 +19,8 @@ use crate::yaml::{Field, Fields};
 
 const MAX_CHECKED_GATES: usize = 500;
 
-/// All but the `overrides`.
-pub fn read(fields: &mut Fields<'_>, service_cidr: IpNet) -> Kubelet {
+/// All but the `overrides` and `extra_args`.
+pub fn read(fields: &mut Fields<'_>, service_cidr: IpNet, defaults: Defaults) -> Kubelet {
     let reserve = |written: &str| quantity::parse(written).map(|_| written.to_owned());
     let threshold =
         |written: &str| quantity::threshold(in_bytes(written)?, 1.0).map(|_| written.to_owned());
@@ -35,6 +37,7 @@ pub fn read(fields: &mut Fields<'_>, service_cidr: IpNet) -> Kubelet {
         .map(|gates| gates.entries())
         .unwrap_or_default();
     Kubelet {
+        defaults,
         cluster_dns,
         cluster_domain,
         labels,
@@ -56,6 +59,7 @@ pub fn read(fields: &mut Fields<'_>, service_cidr: IpNet) -> Kubelet {
             })
             .unwrap_or_else(|| "256Mi".into()),
         overrides: Map::new(),
+        extra_args: Overrides::new(),
     }
 }
 
@@ -177,7 +181,7 @@ pub fn check_feature_gates(fields: &mut Fields<'_>, version: Option<&str>) {
         let is_on = field.node.to_json_texts().as_str().and_then(text::boolean);
         match is_on.map(|is_on| feature_gates::check(name, is_on)) {
             Some(Err(error)) if version == Some(feature_gates::VERSION) => field.reject(error),
-            Some(Err(error)) if version.is_none() => {
+            Some(Err(error)) => {
                 warn!("line {}: {}: {error}", field.node.line, text::excerpt(name))
             }
             _ => {}

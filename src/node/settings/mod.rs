@@ -3,11 +3,19 @@
 //! A key exists because a reader here asks for it, so each reader asks for all its keys whatever
 //! the others hold.
 
+mod audit;
 pub mod controller;
 mod credentials;
+pub mod downloads;
+mod extras;
 mod kubelet;
 mod kubelet_config;
+pub mod manifests;
+pub mod network;
+mod plane;
+pub mod versions;
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::LazyLock;
 
@@ -15,43 +23,60 @@ use anyhow::Result;
 use serde_json::Value;
 use tracing::warn;
 
+use crate::ignition::resource::sha256;
+use crate::kube::control_plane::Encryption;
+use crate::kube::defaults::{Baseline, Defaults};
 use crate::kube::etcd::Member;
 use crate::kube::kubelet::Kubelet;
 use crate::kube::labels::{self, Label};
 use crate::kube::names;
+use crate::kube::upgrade::Facts;
 use crate::pki::settings::{IssuerSection, IssuerSettings, Purpose};
 use crate::systemd::calendar;
 use crate::text;
 use crate::yaml::{self, Fields, Report};
-use controller::{Common, Controller};
+use controller::Controller;
 pub use credentials::{BootstrapSource, Credentials, bootstrap};
+use downloads::Download;
 pub use kubelet::{check_feature_gates, labels_and_taints};
+use network::Networks;
+use plane::Common;
 
 pub const DEFAULT_PATH: &str = "/etc/glowplug/node.yaml";
 pub const MAX_SETTINGS_BYTES: u64 = 1 << 20;
 /// The keys that every role takes, as `read_shared` asks for them. `render` hands them to each node
 /// in this order.
-pub static SHARED_KEYS: LazyLock<Vec<String>> = LazyLock::new(|| {
-    Fields::asked_by(|fields| drop(NodeSettings::read_shared(fields, None, None, "", None)))
-});
+pub static SHARED_KEYS: LazyLock<Vec<String>> = LazyLock::new(|| keys_asked_for(None));
 /// The keys that only a controller takes, found in the same way.
 pub static CONTROLLER_KEYS: LazyLock<Vec<String>> = LazyLock::new(|| {
-    let mut keys = Fields::asked_by(|fields| {
-        let members = controller::members(fields);
-        NodeSettings::read_shared(fields, None, Some(members), "", None);
-        controller::kubernetes_version(fields);
-    });
+    let mut keys = Fields::asked_by(|fields| drop(controller::members(fields)));
+    keys.extend(keys_asked_for(Some(Vec::new())));
     keys.retain(|key| !SHARED_KEYS.contains(key));
     keys
 });
 const NO_CA_KEY: &str = "glowplug's controllers hold no CA key to sign kubelets \
     that bootstrap by kubeconfig; use cfssl";
-const DEFAULT_SERVICE_CIDR: &str = "10.3.0.0/16";
+
+fn keys_asked_for(members: Option<Vec<Member>>) -> Vec<String> {
+    let baseline = Defaults::NEWEST.baseline();
+    Fields::asked_by(|fields| {
+        drop(NodeSettings::read_shared(
+            fields, None, members, &baseline, None,
+        ))
+    })
+}
 
 pub struct NodeSettings {
     pub credentials: Credentials,
     pub name: Option<String>,
-    pub address: Option<IpAddr>,
+    pub addresses: Vec<IpAddr>,
+    pub networks: Networks,
+    pub baseline: Baseline,
+    pub downloads: Vec<Download>,
+    /// Whether the file says which programs to have. If not, an upgrade leaves them alone.
+    pub names_programs: bool,
+    /// As `digests` gives them.
+    pub digests: BTreeMap<String, String>,
     pub cloud: Option<Cloud>,
     pub kubelet: Kubelet,
     pub renewal_calendar: Option<String>,
@@ -65,7 +90,8 @@ pub enum Cloud {
 }
 
 impl NodeSettings {
-    pub fn parse(bytes: &[u8]) -> Result<Self> {
+    /// What is `recorded` stands where the file names no versions.
+    pub fn parse(bytes: &[u8], recorded: Option<&Baseline>) -> Result<Self> {
         let tree = yaml::parse(text::decode(bytes)?)?;
         let report = Report::default();
         report.conclude(report.top(&tree).fields(|fields| {
@@ -79,17 +105,25 @@ impl NodeSettings {
                 warn!("{key} has no effect without role: controller");
             }
             let name = fields.parse("node_name", names::dns_name);
-            let address = fields.parse("node_ip", names::node_address);
+            let addresses = network::addresses(fields);
             check_feature_gates(fields, None);
-            let version = controller::kubernetes_version(fields);
+            let baseline = versions::read(fields, recorded);
             fields.get("cluster_name");
             let is_member =
                 |host: &str| members.iter().flatten().any(|member| member.domain == host);
             let server = controller::master_address(fields, is_member);
+            let shared = Self::read_shared(fields, server, members, &baseline, None)?;
+            if let Some(field) = fields.get("node_ip") {
+                field.check(shared.networks.check(&addresses, is_controller));
+            }
             Some(Self {
                 name,
-                address,
-                ..Self::read_shared(fields, server, members, &version, None)?
+                addresses,
+                names_programs: ["kubernetes_version", "downloads"]
+                    .iter()
+                    .any(|key| fields.get(key).is_some()),
+                digests: digests(&tree.to_json()),
+                ..shared
             })
         }))
     }
@@ -100,7 +134,7 @@ impl NodeSettings {
         fields: &mut Fields<'_>,
         server: Option<String>,
         members: Option<Vec<Member>>,
-        kubernetes_version: &str,
+        baseline: &Baseline,
         fallback: Option<IssuerSettings>,
     ) -> Option<Self> {
         let has_address = fields.get("master_address").is_some();
@@ -112,18 +146,20 @@ impl NodeSettings {
         let issuer = issuer.or(fallback);
         let kubeconfig = fields.get("kubeconfig");
         let cloud = cloud(fields);
-        let service_cidr = fields
-            .parse("service_cidr", names::cidr)
-            .or(names::cidr(DEFAULT_SERVICE_CIDR).ok())?;
-        let mut kubelet = kubelet::read(fields, service_cidr);
+        let service_cidrs = network::service_cidrs(fields);
+        let mut kubelet = kubelet::read(fields, *service_cidrs.first()?, baseline.defaults);
         let renewal_calendar = fields.parse("cfssl_node_renew_timer", calendar::event);
         kubelet.overrides = kubelet::overrides(fields);
+        let extra_args = extras::args(fields);
+        kubelet.extra_args = extra_args.of("kubelet").clone();
+        let downloads = downloads::read(fields, baseline);
         let common = Common {
             server: server.as_deref(),
-            service_cidr,
-            cluster_domain: &kubelet.cluster_domain,
+            service_cidrs: &service_cidrs,
+            kubelet: &kubelet,
             has_cloud: cloud.is_some(),
-            kubernetes_version,
+            baseline,
+            extra_args: &extra_args,
         };
         let has_members = members.as_ref().is_some_and(|members| !members.is_empty());
         let is_controller = members.is_some();
@@ -143,10 +179,24 @@ impl NodeSettings {
             controller.check_own_signer(fields, signer);
         }
         kubelet::complete(fields, &mut kubelet, credentials.enrolment(), has_members)?;
+        let networks = match &controller {
+            Some(own) if has_members => Networks {
+                pods: own.plane.pod_cidrs.clone(),
+                services: service_cidrs,
+                knows_family: true,
+                defaults: baseline.defaults,
+            },
+            _ => Networks::of_worker(fields, &service_cidrs, baseline.defaults),
+        };
         Some(Self {
             credentials,
             name: None,
-            address: None,
+            addresses: Vec::new(),
+            networks,
+            baseline: baseline.clone(),
+            downloads,
+            names_programs: true,
+            digests: BTreeMap::new(),
             cloud,
             kubelet,
             renewal_calendar,
@@ -161,6 +211,58 @@ impl NodeSettings {
             "worker"
         }
     }
+
+    /// Of a node with these settings that has this name, and is or is not one of their controllers.
+    pub fn facts(&self, name: &str, is_controller: bool) -> Facts {
+        let controller = self.controller.as_ref().filter(|_| is_controller);
+        let mut fixed = vec![
+            ("node_name", name.to_owned()),
+            ("role", controller.map_or("worker", |_| "controller").into()),
+            ("cluster_domain_suffix", self.kubelet.cluster_domain.clone()),
+        ];
+        if let Some(Controller { plane, .. }) = controller {
+            fixed.extend([
+                ("pod_cidr", names::joined(&plane.pod_cidrs)),
+                ("service_cidr", names::joined(&plane.service_cidrs)),
+            ]);
+            let networks = [
+                ("flannel", plane.components.flannel),
+                ("cilium", plane.components.cilium),
+            ];
+            let ours = networks.into_iter().find(|(_, is_on)| *is_on);
+            fixed.extend(ours.map(|(name, _)| ("networking", name.to_owned())));
+        }
+        Facts {
+            baseline: self.baseline.clone(),
+            fixed: BTreeMap::from_iter(fixed.into_iter().map(|(key, own)| (key.to_owned(), own))),
+            encryption: controller.map_or(Encryption::Off, |own| own.plane.encryption),
+        }
+    }
+
+    /// Whether its controllers need `encryption.key`.
+    pub fn encrypts(&self) -> bool {
+        self.controller
+            .as_ref()
+            .is_some_and(|own| own.plane.encryption != Encryption::Off)
+    }
+
+    /// Those that this node runs.
+    pub fn own_downloads(&self) -> impl Iterator<Item = &Download> {
+        let all = self.downloads.iter();
+        all.filter(|own| self.names_programs && own.is_for(self.controller.is_some()))
+    }
+}
+
+/// A short one for each key's value, by which two settings files are compared from afar.
+pub fn digests(settings: &Value) -> BTreeMap<String, String> {
+    let entries = settings.as_object().into_iter().flatten();
+    entries
+        .map(|(key, value)| (key.clone(), digest(&value.to_string())))
+        .collect()
+}
+
+pub fn digest(text: &str) -> String {
+    sha256(text.as_bytes())["sha256-".len()..][..16].to_owned()
 }
 
 fn cloud(fields: &mut Fields<'_>) -> Option<Cloud> {
@@ -198,7 +300,7 @@ mod tests {
             system_reserved_memory cfssl_node_renew_timer kubelet_config";
         let controllers = "controllers etcd_cfssl etcd_shares_ca etcd_initial_cluster_state \
             etcd_servers secrets api_servers external_apiserver_port pod_cidr enable_aggregation \
-            networking trusted_certs_dir container_images kubernetes_version";
+            networking trusted_certs_dir container_images";
         for (released, keys) in [(shared, &*SHARED_KEYS), (controllers, &*CONTROLLER_KEYS)] {
             let released: Vec<_> = released.split(' ').collect();
             let mut keys = keys.clone();
@@ -209,7 +311,7 @@ mod tests {
 
     fn parse(more: &str) -> Result<NodeSettings> {
         let start = "master_address: k8s.example.com\ncfssl: {servers: [ca]}\n";
-        NodeSettings::parse(format!("{start}{more}").as_bytes())
+        NodeSettings::parse(format!("{start}{more}").as_bytes(), None)
     }
 
     #[test]

@@ -19,9 +19,10 @@ use super::tpm::{self, Tpm};
 use crate::fetch::{self, Fetcher, Method, Reply, Route, Setback, Url, redacted, tls};
 use crate::text;
 use crate::yaml::Fields;
-use protocol::{Enrolment, Run, TpmStep, Verdict};
+use protocol::{Enrolment, Poll, Run, TpmStep, Turn, Verdict};
 
-const MAX_REPLY_BYTES: u64 = 1 << 20;
+/// An order holds a whole settings file.
+const MAX_REPLY_BYTES: u64 = 8 << 20;
 
 #[derive(Clone, Default)]
 pub struct Settings {
@@ -108,6 +109,12 @@ impl Client {
             424 => Setback::transient(anyhow!(message)),
             _ => Setback::Final(anyhow!("the server answered HTTP {status}: {message}")),
         })
+    }
+
+    /// One try, with a key that has been admitted.
+    pub fn poll(&self, poll: &Poll) -> Result<Turn> {
+        let body = self.ask(&self.post(protocol::POLL_PATH, poll))?;
+        serde_json::from_slice(&body).context("the server's answer")
     }
 
     /// Enrols first, and retries.

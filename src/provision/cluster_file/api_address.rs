@@ -17,7 +17,7 @@ pub fn read(fields: &mut Fields<'_>, machines: &[Machine]) -> Option<String> {
         .collect();
     let is_controller = |host: &str| {
         controllers.iter().any(|own| {
-            own.member.domain == host || own.node_ip.is_some_and(|own| host.parse() == Ok(own))
+            own.member.domain == host || host.parse().is_ok_and(|host| own.node_ips.contains(&host))
         })
     };
     let (key, server) = match (fields.get("k8s_domain_name"), fields.get("master_address")) {

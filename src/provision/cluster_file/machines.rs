@@ -13,8 +13,8 @@ use super::snippets::{Snippets, Translate};
 use super::typhoon::WorkerLists;
 use crate::ignition::load::ReadBy;
 use crate::kube::etcd::Member;
-use crate::kube::names::{self, Mac};
-use crate::node::settings::{self, controller};
+use crate::kube::names::Mac;
+use crate::node::settings::{self, controller, network};
 use crate::yaml::{Field, Fields};
 
 const SNIPPET_KEYS: [&str; 2] = ["snippets", "install_snippets"];
@@ -22,7 +22,7 @@ const SNIPPET_KEYS: [&str; 2] = ["snippets", "install_snippets"];
 pub struct Machine {
     pub member: Member,
     pub mac: Mac,
-    pub node_ip: Option<IpAddr>,
+    pub node_ips: Vec<IpAddr>,
     pub is_controller: bool,
     /// Only glowplug-server heeds it.
     pub admission: Admission,
@@ -59,7 +59,7 @@ pub fn read(
             });
             fields.whole.check(os.provisioner.check(os));
             settings::labels_and_taints(fields);
-            let node_ip = fields.parse("node_ip", names::node_address);
+            let node_ips = network::addresses(fields);
             let mut settings = fields.as_written(&["node_labels", "node_taints", "node_ip"]);
             if !is_controller {
                 worker_lists.move_into(name, &mut settings);
@@ -75,7 +75,7 @@ pub fn read(
             Some(Machine {
                 member: member?,
                 mac: mac?,
-                node_ip,
+                node_ips,
                 is_controller,
                 admission: admission.unwrap_or_default(),
                 line: fields.whole.node.line,

@@ -1,12 +1,13 @@
 //! The cluster file: node settings, Typhoon's variables, and the machines.
 //!
-//! `Cluster::parse` reports every mistake with its line. It reads snippets' files, and no others.
+//! `Cluster::parse` reports every mistake with its line. It reads the files of snippets and of
+//! manifests, and no others.
 
 mod api_address;
-pub mod downloads;
 mod exposure;
 mod flow_lists;
 mod machines;
+mod manifests;
 pub mod provisioning;
 pub mod served;
 mod snippets;
@@ -18,12 +19,12 @@ use anyhow::Result;
 use serde_json::{Map, Value};
 use tracing::warn;
 
+use crate::kube::defaults::Baseline;
 use crate::kube::names;
-use crate::node::settings::{self, NodeSettings, controller};
+use crate::node::settings::{self, NodeSettings, versions};
 use crate::pki::settings::IssuerSettings;
 use crate::text;
 use crate::yaml::{self, Content, Field, Fields, Report};
-use downloads::Download;
 use flow_lists::TightCommas;
 pub use machines::Machine;
 use provisioning::Provisioning;
@@ -42,16 +43,35 @@ pub struct Cluster {
     pub machines: Vec<Machine>,
     /// Those of a machine that has none of its own.
     pub kernel_args: Vec<String>,
-    pub downloads: Vec<Download>,
     pub node: NodeSettings,
     /// The node settings as they were written: those of every role, and a controller's own.
     pub shared_settings: Map<String, Value>,
     pub controller_settings: Map<String, Value>,
 }
 
+/// What the meaning of a cluster file depends on.
+pub struct Reading<'a> {
+    pub by: ServedBy,
+    /// The cluster's versions at its first use. None for a new cluster.
+    pub recorded: Option<&'a Baseline>,
+    /// It is told of each other file before that is read.
+    pub note: &'a dyn Fn(&Path),
+}
+
+impl<'a> Reading<'a> {
+    pub fn for_matchbox(allows_secrets: bool, recorded: Option<&'a Baseline>) -> Self {
+        Self {
+            by: ServedBy::Matchbox { allows_secrets },
+            recorded,
+            note: &|_| (),
+        }
+    }
+}
+
 impl Cluster {
-    /// Snippets' files lie in `folder`, and `note` is told of each before it is read.
-    pub fn parse(bytes: &[u8], folder: &Path, by: ServedBy, note: &dyn Fn(&Path)) -> Result<Self> {
+    /// Other files lie in `folder`.
+    pub fn parse(bytes: &[u8], folder: &Path, reading: &Reading<'_>) -> Result<Self> {
+        let Reading { by, note, .. } = *reading;
         let source = text::decode(bytes)?;
         let tree = yaml::parse(source)?;
         let report = Report::default();
@@ -60,20 +80,33 @@ impl Cluster {
         };
         report.conclude(report.top(&tree).fields(|fields| {
             exposure::refuse_secrets(&fields.whole, by);
-            Self::read(fields, by, &translate, &TightCommas::of(source))
+            let mut cluster = Self::read(fields, reading, &translate, &TightCommas::of(source))?;
+            if let Some((controller, field)) = cluster
+                .node
+                .controller
+                .as_mut()
+                .zip(fields.get("extra_manifests"))
+            {
+                let all = &mut controller.extra_manifests;
+                let embedded = field.check(manifests::embed(all, folder, by.exposure(), note))?;
+                cluster
+                    .controller_settings
+                    .insert("extra_manifests".into(), embedded);
+            }
+            Some(cluster)
         }))
     }
 
     fn read(
         fields: &mut Fields<'_>,
-        by: ServedBy,
+        reading: &Reading<'_>,
         translate: &Translate<'_>,
         commas: &TightCommas<'_>,
     ) -> Option<Self> {
         let name = fields
             .require("cluster_name")
             .and_then(|field| field.parse(names::dns_name));
-        let (served, endpoint) = Served::read(fields, by);
+        let (served, endpoint) = Served::read(fields, reading.by);
         fields.require("ssh_authorized_key");
         let defaults = Provisioning::default().overridden(fields, commas);
         let machines = machines::read(fields, &defaults, served.as_ref(), translate, commas);
@@ -82,16 +115,30 @@ impl Cluster {
             .filter(|machine| machine.is_controller)
             .map(|machine| machine.member.clone())
             .collect();
-        let version = controller::kubernetes_version(fields);
+        let baseline = versions::read(fields, reading.recorded);
         let has_own_kubelet = fields
             .get("downloads")
             .is_some_and(|field| field.node.get("kubelet").is_some());
-        settings::check_feature_gates(fields, (!has_own_kubelet).then_some(&version));
-        let downloads = downloads::read(fields, &version);
+        settings::check_feature_gates(
+            fields,
+            (!has_own_kubelet).then_some(&baseline.kubernetes_version),
+        );
         let server = api_address::read(fields, &machines);
         let fallback = served.as_ref().map(|_| IssuerSettings::this_server());
         let node =
-            NodeSettings::read_shared(fields, server.clone(), Some(members), &version, fallback);
+            NodeSettings::read_shared(fields, server.clone(), Some(members), &baseline, fallback);
+        for (node, own) in node
+            .iter()
+            .flat_map(|node| machines.iter().map(move |own| (node, own)))
+        {
+            let checked = node.networks.check(&own.node_ips, own.is_controller);
+            if let Err(error) = checked {
+                fields.whole.reject_at(
+                    own.line,
+                    format_args!("{}: node_ip: {error}", own.member.name),
+                );
+            }
+        }
         typhoon::check_others(
             fields,
             node.as_ref()
@@ -114,7 +161,6 @@ impl Cluster {
             served,
             machines,
             kernel_args,
-            downloads,
             node,
             shared_settings,
             controller_settings,

@@ -39,8 +39,8 @@ const REPLACED: [(&[&str], &str); 7] = [
     (&["container_linux_version"], "use os_version"),
     (&["container_linux_oem"], "use oem_type"),
     (
-        &["components", "install_container_networking"],
-        "only the network can be left out, by networking: none",
+        &["install_container_networking"],
+        "use components, or networking: none",
     ),
 ];
 

@@ -103,9 +103,9 @@ fn claim_addresses<'a>(
         .iter()
         .map(|&address| ("kernel_args", address));
     for (key, address) in machine
-        .node_ip
-        .map(|address| ("node_ip", address))
-        .into_iter()
+        .node_ips
+        .iter()
+        .map(|&address| ("node_ip", address))
         .chain(fixed)
     {
         let is_link_local = match address {
@@ -129,7 +129,7 @@ fn claim_addresses<'a>(
 mod tests {
     use super::*;
     use crate::os::provisioner::Config;
-    use crate::provision::cluster_file::served::ServedBy;
+    use crate::provision::cluster_file::Reading;
 
     fn stages(more: [&str; 2]) -> Result<Vec<Stages>> {
         let [first, second] = more;
@@ -143,10 +143,7 @@ mod tests {
         let cluster = Cluster::parse(
             file.as_bytes(),
             "/nonexistent".as_ref(),
-            ServedBy::Matchbox {
-                allows_secrets: false,
-            },
-            &|_| (),
+            &Reading::for_matchbox(false, None),
         )?;
         all(&cluster, |_, stages| stages)
     }
@@ -165,10 +162,7 @@ mod tests {
             let cluster = Cluster::parse(
                 file.as_bytes(),
                 "/nonexistent".as_ref(),
-                ServedBy::Matchbox {
-                    allows_secrets: false,
-                },
-                &|_| (),
+                &Reading::for_matchbox(false, None),
             )?;
             all(&cluster, |_, stages| stages)
         };

@@ -1,12 +1,12 @@
 //! What every installed machine is given, whichever OS carries it.
 
-use anyhow::{Context, Result};
-use serde_json::{Value, json};
+use anyhow::{Context, Result, ensure};
+use serde_json::{Map, Value, json};
 
 use crate::kube::etcd;
-use crate::node::settings::{self, DEFAULT_PATH};
+use crate::node::settings::downloads::{Download, INSTALLED_PATH, Program, Proof};
+use crate::node::settings::{self, DEFAULT_PATH, MAX_SETTINGS_BYTES};
 use crate::os::provisioner::{Fetch, Payload};
-use crate::provision::cluster_file::downloads::{Download, Program, Proof};
 use crate::provision::cluster_file::{Cluster, Machine};
 use crate::systemd::units;
 use crate::yaml;
@@ -24,8 +24,25 @@ pub fn own_binary(cluster: &Cluster) -> Fetch<'static> {
 pub fn of<'a>(cluster: &'a Cluster, machine: &Machine) -> Result<Payload<'a>> {
     let settings = node_settings(cluster, machine);
     settings::check_name(&settings).context("its domain")?;
+    let settings = yaml::render(&settings)?;
+    ensure!(
+        settings.len() as u64 <= MAX_SETTINGS_BYTES,
+        "its settings are over the limit of {}; give large extra_manifests as {{url, hash}}",
+        crate::text::size(MAX_SETTINGS_BYTES)
+    );
+    let downloads = || {
+        cluster
+            .node
+            .downloads
+            .iter()
+            .filter(|own| own.is_for(machine.is_controller))
+    };
+    let installed: Value = downloads()
+        .map(|own| (own.program.key(), &*own.cache_path))
+        .collect();
     let files = [
-        (DEFAULT_PATH, 0o600, yaml::render(&settings)?),
+        (DEFAULT_PATH, 0o600, settings),
+        (INSTALLED_PATH, 0o644, installed.to_string()),
         (
             "/etc/modules-load.d/kubernetes.conf",
             0o644,
@@ -45,11 +62,9 @@ pub fn of<'a>(cluster: &'a Cluster, machine: &Machine) -> Result<Payload<'a>> {
         units: vec![units::KUBELET],
         etcd_environment: None,
     };
-    for download in &cluster.downloads {
-        if machine.is_controller || download.program != Program::Etcd {
-            payload.fetches.push(fetch(cluster, machine, download));
-            payload.units.extend(download.program.destination().1);
-        }
+    for download in downloads() {
+        payload.fetches.push(fetch(cluster, machine, download));
+        payload.units.extend(download.program.destination().1);
     }
     Ok(payload)
 }
@@ -62,6 +77,7 @@ pub fn add_agent(payload: &mut Payload<'_>, cluster: &Cluster, machine: &Machine
         && machine.is_controller
     {
         payload.etcd_environment = Some(etcd::environment(
+            &controller.plane,
             &machine.member,
             &controller.members,
             controller.joins_existing,
@@ -86,6 +102,20 @@ fn fetch<'a>(cluster: &Cluster, machine: &Machine, download: &'a Download) -> Fe
     }
 }
 
+/// So that a change to it alone leaves workers as they are.
+fn leave_out_control_plane(settings: &mut Map<String, Value>) {
+    let mut keep = |key: &str, is_kept: &dyn Fn(&str) -> bool| {
+        if let Some(Value::Object(parts)) = settings.get_mut(key) {
+            parts.retain(|name, _| is_kept(name));
+            if parts.is_empty() {
+                settings.shift_remove(key);
+            }
+        }
+    };
+    keep("extra_args", &|name| name == "kubelet");
+    keep("downloads", &|name| name != Program::Etcd.key());
+}
+
 pub fn node_settings(cluster: &Cluster, machine: &Machine) -> Value {
     let mut settings = cluster.shared_settings.clone();
     settings
@@ -100,6 +130,16 @@ pub fn node_settings(cluster: &Cluster, machine: &Machine) -> Value {
         "cluster_dns".into(),
         json!(cluster.node.kubelet.cluster_dns),
     );
+    // Written out, so that whichever glowplug the node runs gives it the same.
+    let baseline = &cluster.node.baseline;
+    settings.insert("defaults".into(), baseline.defaults.name().into());
+    settings.insert(
+        "kubernetes_version".into(),
+        baseline.kubernetes_version.as_str().into(),
+    );
+    if !machine.is_controller {
+        leave_out_control_plane(&mut settings);
+    }
     match &cluster.node.controller {
         Some(controller) if machine.is_controller => {
             settings.insert("role".into(), "controller".into());

@@ -39,9 +39,9 @@ pub async fn enrol(State(server): Shared, Extension(peer): Extension<Peer>, body
     let mut tpm_ek_sha256 = None;
     let evidence = match (&machine.admission, asked.tpm) {
         (Admission::Approve, _) => Evidence::Nothing,
-        (Admission::Address, _) => Evidence::Addresses(match machine.node_ip {
-            Some(own) => vec![own],
-            None => server.resolver.addresses(&machine.member.domain).await,
+        (Admission::Address, _) => Evidence::Addresses(match &machine.node_ips[..] {
+            own @ [_, ..] => own.to_vec(),
+            [] => server.resolver.addresses(&machine.member.domain).await,
         }),
         (Admission::Tpm(wanted), None) => {
             tpm_ek_sha256 = Some(wanted.clone());

@@ -8,6 +8,8 @@ mod files;
 pub mod listener;
 mod metrics;
 mod plain;
+mod polls;
+mod reporter;
 mod secure;
 pub mod tls;
 mod wire;

@@ -15,9 +15,11 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::answer::{Answer, Peer, Problem, Shared, as_json, blocking, fingerprint, parse, refuse};
-use super::enrolment;
-use crate::kube::control_plane::SERVICE_ACCOUNT_KEY;
+use super::reporter::reporter;
+use super::{enrolment, polls};
+use crate::kube::control_plane::{ENCRYPTION_KEY, SERVICE_ACCOUNT_KEY};
 use crate::pki::leaf;
+use crate::pki::secrets::encryption_key_digest;
 use crate::pki::server::protocol::{self, ETCD_LABEL, Run};
 use crate::pki::settings::Purpose;
 use crate::provision::cluster_file::Machine;
@@ -27,7 +29,7 @@ use crate::server::shared::Server;
 use crate::server::signing::{Signer, csr::Csr, policy};
 use crate::server::store::certificates::{self, MAX_CERTIFICATES, Signed};
 use crate::server::store::events::{self, Kind};
-use crate::server::store::{machines, vault};
+use crate::server::store::{machines, standings, vault};
 use crate::text;
 
 const MAX_BODY_BYTES: usize = 32 << 10;
@@ -39,6 +41,7 @@ pub fn routes() -> Router<Arc<Server>> {
         .route(protocol::SIGN_PATH, post(sign))
         .route(&format!("{}{{name}}", protocol::SECRETS_PATH), get(secret))
         .route(protocol::RUN_PATH, post(run))
+        .route(protocol::POLL_PATH, post(polls::poll))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
 }
 
@@ -128,8 +131,8 @@ async fn addresses(
     from: IpAddr,
     asked: &BTreeSet<String>,
 ) -> Vec<IpAddr> {
-    if let Some(own) = machine.node_ip {
-        return vec![own];
+    if !machine.node_ips.is_empty() {
+        return machine.node_ips.clone();
     }
     let mut own = server.resolver.addresses(&machine.member.domain).await;
     if !own.contains(&from) && asked.contains(&from.to_string()) && !from.is_loopback() {
@@ -139,7 +142,11 @@ async fn addresses(
             for host in members.chain(&controller.plane.api_servers) {
                 is_taken |= server.resolver.addresses(host).await.contains(&from);
             }
-            is_taken |= controller.plane.service_cidr.contains(&from);
+            is_taken |= controller
+                .plane
+                .service_cidrs
+                .iter()
+                .any(|own| own.contains(&from));
         }
         own.extend((!is_taken).then_some(from));
     }
@@ -220,29 +227,26 @@ async fn secret(
 
 async fn run(State(server): Shared, Extension(peer): Extension<Peer>, body: Bytes) -> Answer {
     let fleet = server.fleet();
-    let holder = server
-        .store
-        .read(|db| admission::holder(db, peer.fingerprint.as_deref().unwrap_or_default()))?;
-    // A pending node reports its wait, which is no news, and no refusal worth a record.
-    let Some((machine, id)) = holder.ok().and_then(|record| fleet.with_id(record.id)) else {
-        return Err(Problem::new(
-            StatusCode::FORBIDDEN,
-            "this key has not been admitted",
-        ));
-    };
+    let (_, id) = reporter(&server, &fleet, &peer)?;
     let run: Run = parse(&body)?;
-    if !server.reports.allows(machine.mac) {
-        return Err(Problem::too_often());
-    }
     let stored = server.store.write(move |db| {
         let own_key = leaf::key_digest(vault::require(db, SERVICE_ACCOUNT_KEY)?.as_bytes());
-        let problem = match (run.error, run.signing_key) {
+        let own_encryption_key = vault::get(db, ENCRYPTION_KEY)?.and_then(|own| encryption_key_digest(own.as_bytes()));
+        let keys = [
+            (SERVICE_ACCOUNT_KEY, run.signing_key, own_key),
+            (ENCRYPTION_KEY, run.encryption_key, own_encryption_key),
+        ];
+        let other = keys.into_iter().find(|(_, theirs, ours)| theirs.is_some() && theirs != ours);
+        let problem = match (run.error, other) {
             (Some(error), _) => Some(format!("glowplug node failed: {}", text::shorten(&error, 500))),
-            (None, key @ Some(_)) if key != own_key => Some(format!(
-                "its {SERVICE_ACCOUNT_KEY} is not the server's, which a new controller would get; see glowplug-server adopt"
+            (None, Some((name, ..))) => Some(format!(
+                "its {name} is not the server's, which a new controller would get; see glowplug-server adopt"
             )),
             _ => None,
         };
+        if let Some(standing) = run.standing {
+            standings::hear(db, id, standing)?;
+        }
         let renewed = (!run.renewed.is_empty()).then(|| format!("renewed {}", run.renewed.join(", ")));
         for text in renewed.iter().chain(&problem) {
             events::record(db, id, Kind::Node, text)?;

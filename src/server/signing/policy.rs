@@ -34,10 +34,15 @@ pub fn grant(
 ) -> Result<Request> {
     let identity = Identity {
         name: machine.member.domain.clone(),
-        address: addresses
-            .iter()
-            .copied()
-            .find(|own| asked.contains(&own.to_string())),
+        // One for each family.
+        addresses: [true, false]
+            .into_iter()
+            .filter_map(|is_ipv4| {
+                let mut own = addresses.iter().copied();
+                own.find(|own| own.is_ipv4() == is_ipv4 && asked.contains(&own.to_string()))
+            })
+            .collect(),
+        provider_id: None,
     };
     let controller = cluster
         .node

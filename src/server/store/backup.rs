@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use tempfile::NamedTempFile;
 
 use super::events::{self, NO_MACHINE};
-use super::{DATABASE, Db, Folder, connect, machines, transact, vault, version_of};
+use super::{DATABASE, Db, Folder, connect, machines, migrate, steps, transact, vault, version_of};
 use crate::failure::Failure::{self, Failed, Refused};
 use crate::sys::files;
 use crate::text;
@@ -74,7 +74,11 @@ pub fn restore(folder: &Folder, path: &Path) -> Result<Restored, Failure> {
     let _claim = folder.claim().map_err(Refused)?;
     let prepare = || {
         let draft = copy(&backup, &folder.0)?;
-        let cancelled = transact(&mut connect(draft.path())?, |db| {
+        let mut db = connect(draft.path())?;
+        migrate(&mut db, version_of(&backup)?)?;
+        let cancelled = transact(&mut db, |db| {
+            // The machines have moved on since.
+            steps::drop_open(db, true)?;
             events::command(db, NO_MACHINE, &format!("restore {}", path.display()))?;
             machines::cancel_reinstalls(db)
         })?;

@@ -23,6 +23,7 @@ pub enum Kind {
     Refusal,
     Install,
     Node,
+    Rollout,
 }
 
 impl Kind {
@@ -36,6 +37,7 @@ impl Kind {
             Self::Refusal => "refusal",
             Self::Install => "install",
             Self::Node => "node",
+            Self::Rollout => "rollout",
         }
     }
 }

@@ -9,6 +9,8 @@ pub mod keys;
 pub mod listing;
 pub mod machines;
 pub mod pool;
+pub mod standings;
+pub mod steps;
 pub mod unknown;
 pub mod vault;
 
@@ -28,7 +30,7 @@ const DATABASE: &str = "state.db";
 /// "glow"
 const APPLICATION_ID: i32 = 0x676c_6f77;
 /// The database's version is the number of these that it has had. None may ever change.
-const MIGRATIONS: [&str; 1] = [include_str!("schema.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("schema.sql"), include_str!("rollouts.sql")];
 const BUSY_DEADLINE: Duration = Duration::from_secs(20);
 
 pub type Db = Connection;
@@ -91,13 +93,7 @@ impl Folder {
             let mut db = connect(&path)?;
             let version = version_of(&db)?;
             db.pragma_update(None, "journal_mode", "WAL")?;
-            if version < MIGRATIONS.len() {
-                transact(&mut db, |db| {
-                    db.execute_batch(&MIGRATIONS[version..].concat())?;
-                    db.pragma_update(None, "application_id", APPLICATION_ID)?;
-                    Ok(db.pragma_update(None, "user_version", MIGRATIONS.len() as u32)?)
-                })?;
-            }
+            migrate(&mut db, version)?;
             anyhow::Ok(db)
         };
         create().with_context(|| path.display().to_string())
@@ -123,6 +119,17 @@ impl Folder {
         };
         open().with_context(|| path.display().to_string())
     }
+}
+
+fn migrate(db: &mut Db, version: usize) -> Result<()> {
+    if version == MIGRATIONS.len() {
+        return Ok(());
+    }
+    transact(db, |db| {
+        db.execute_batch(&MIGRATIONS[version..].concat())?;
+        db.pragma_update(None, "application_id", APPLICATION_ID)?;
+        Ok(db.pragma_update(None, "user_version", MIGRATIONS.len() as u32)?)
+    })
 }
 
 fn connect(path: &Path) -> Result<Db> {

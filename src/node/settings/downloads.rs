@@ -1,12 +1,16 @@
 //! The programs that Flatcar lacks, and where a node gets them.
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
-use crate::fetch::{Url, web_url};
+use crate::fetch::{Fetcher, Location, Url, web_url};
+use crate::kube::defaults::Baseline;
 use crate::systemd::units::{self, Unit};
+use crate::text;
 use crate::yaml::{Field, Fields};
 
-const CNI_VERSION: &str = "v1.8.0";
+/// Which download each program came from, as its `cache_path` by its key.
+pub const INSTALLED_PATH: &str = "/etc/glowplug/programs.json";
+const MAX_SUMS_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Program {
@@ -47,11 +51,30 @@ pub struct Download {
 pub enum Proof {
     /// In Ignition's form.
     Hash(String),
-    /// The makers' list of SHA-256 sums, which only `mirror` can fetch.
+    /// The makers' list of SHA-256 sums, which Ignition cannot use.
     Published(Url),
 }
 
-pub fn read(fields: &mut Fields<'_>, kubernetes_version: &str) -> Vec<Download> {
+impl Download {
+    pub fn is_for(&self, is_controller: bool) -> bool {
+        is_controller || self.program != Program::Etcd
+    }
+
+    /// In Ignition's form.
+    pub fn hash(&self, fetcher: &Fetcher) -> Result<String> {
+        match &self.proof {
+            Proof::Hash(hash) => Ok(hash.clone()),
+            Proof::Published(url) => {
+                let sums = fetcher.read(&Location::Url(url.clone()), MAX_SUMS_BYTES)?;
+                let name = Location::Url(self.url.clone()).file_name();
+                published_hash(text::decode(&sums)?, &name)
+                    .with_context(|| format!("{url} has no sum for it"))
+            }
+        }
+    }
+}
+
+pub fn read(fields: &mut Fields<'_>, baseline: &Baseline) -> Vec<Download> {
     const ALL: [Program; 3] = [Program::Kubelet, Program::Cni, Program::Etcd];
     let own = |field: Field<'_>| {
         field.fields(|fields| {
@@ -65,13 +88,18 @@ pub fn read(fields: &mut Fields<'_>, kubernetes_version: &str) -> Vec<Download> 
     let own = fields.get("downloads").map(own).unwrap_or_default();
     ALL.into_iter()
         .zip(own)
-        .filter_map(|(program, own)| own.or_else(|| official(program, kubernetes_version)))
+        .filter_map(|(program, own)| own.or_else(|| official(program, baseline)))
         .collect()
 }
 
-fn given(program: Program, fields: &mut Fields<'_>) -> Option<Download> {
+pub fn url_and_hash(fields: &mut Fields<'_>) -> Option<(Url, String)> {
     let url = fields.require("url").and_then(|field| field.parse(web_url));
     let hash = fields.require("hash")?.parse(hash)?;
+    Some((url?, hash))
+}
+
+fn given(program: Program, fields: &mut Fields<'_>) -> Option<Download> {
+    let (url, hash) = url_and_hash(fields)?;
     let cache_path = format!(
         "downloads/{0}/{1}/{0}",
         program.key(),
@@ -79,15 +107,16 @@ fn given(program: Program, fields: &mut Fields<'_>) -> Option<Download> {
     );
     Some(Download {
         program,
-        url: url?,
+        url,
         proof: Proof::Hash(hash),
         cache_path,
     })
 }
 
-fn official(program: Program, kubernetes_version: &str) -> Option<Download> {
-    let minor: u16 = kubernetes_version.split('.').nth(1)?.parse().ok()?;
-    let etcd_version = if minor >= 34 { "v3.6.5" } else { "v3.5.21" };
+fn official(program: Program, baseline: &Baseline) -> Option<Download> {
+    let kubernetes_version = baseline.kubernetes_version.as_str();
+    let cni_version = baseline.defaults.cni_version();
+    let etcd_version = baseline.defaults.etcd_version(kubernetes_version);
     let (version, folder, name) = match program {
         Program::Kubelet => (
             kubernetes_version,
@@ -95,11 +124,11 @@ fn official(program: Program, kubernetes_version: &str) -> Option<Download> {
             "kubelet".to_owned(),
         ),
         Program::Cni => (
-            CNI_VERSION,
+            cni_version,
             format!(
-                "https://github.com/containernetworking/plugins/releases/download/{CNI_VERSION}"
+                "https://github.com/containernetworking/plugins/releases/download/{cni_version}"
             ),
-            format!("cni-plugins-linux-amd64-{CNI_VERSION}.tgz"),
+            format!("cni-plugins-linux-amd64-{cni_version}.tgz"),
         ),
         Program::Etcd => (
             etcd_version,
@@ -121,12 +150,47 @@ fn official(program: Program, kubernetes_version: &str) -> Option<Download> {
     })
 }
 
-pub fn hash(written: &str) -> Result<String> {
+fn hash(written: &str) -> Result<String> {
     let lower = written.to_lowercase();
     let (kind, digits) = lower.split_once(['-', ':']).unwrap_or(("", &lower));
     match (kind, hex::decode(digits).map(|bytes| bytes.len())) {
         ("" | "sha256", Ok(32)) => Ok(format!("sha256-{digits}")),
         ("" | "sha512", Ok(64)) => Ok(format!("sha512-{digits}")),
         _ => bail!("expected sha256- and 64 hex digits, or sha512- and 128"),
+    }
+}
+
+/// From lines as sha256sum writes them, or from a bare sum.
+fn published_hash(sums: &str, name: &str) -> Option<String> {
+    let is_ours = |line: &&str| {
+        line.split_whitespace()
+            .nth(1)
+            .is_none_or(|listed| listed.trim_start_matches('*').rsplit('/').next() == Some(name))
+    };
+    sums.lines()
+        .filter(is_ours)
+        .find_map(|line| hash(line.split_whitespace().next()?).ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sum_is_found_bare_or_by_its_name() {
+        let (ours, other) = ("a".repeat(64), "b".repeat(64));
+        for sums in [
+            ours.clone(),
+            format!("{other}  etcd.zip\n\n{ours} *./etcd.tar.gz\r\n"),
+        ] {
+            assert_eq!(
+                published_hash(&sums, "etcd.tar.gz"),
+                Some(format!("sha256-{ours}"))
+            );
+        }
+        assert_eq!(
+            published_hash(&format!("{other}  etcd.zip"), "etcd.tar.gz"),
+            None
+        );
     }
 }

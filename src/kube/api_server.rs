@@ -1,0 +1,161 @@
+//! The API server's flags, and the files that they name.
+
+use std::net::IpAddr;
+
+use serde_json::{Value, json};
+
+use super::control_plane::{
+    API_PORT, API_SERVER, AUDIT_FOLDER, ControlPlane, Encryption, FRONT_PROXY_FILES,
+    SERVICE_ACCOUNT_KEY, SERVICE_ACCOUNT_PUBLIC_KEY,
+};
+use super::defaults::Defaults;
+use super::version::is_at_least;
+use super::{etcd, names};
+
+pub const ENCRYPTION_CONFIG: &str = "encryption.yaml";
+const AUTHENTICATION_CONFIG: &str = "authentication.yaml";
+const AUDIT_POLICY: &str = "audit-policy.yaml";
+
+type Own = Vec<(&'static str, String)>;
+
+/// Whether `/livez` and `/readyz`, and they alone, answer a caller with no credentials. That takes
+/// a file, which the API server refuses beside any of these flags.
+pub fn has_open_probes(plane: &ControlPlane) -> bool {
+    let mut given = plane.extra_args.of("kube_apiserver").keys();
+    plane.baseline.defaults >= Defaults::Second
+        && is_at_least(&plane.baseline.kubernetes_version, (1, 32))
+        && !given.any(|flag| {
+            flag.starts_with("oidc-") || flag == "anonymous-auth" || flag == "authentication-config"
+        })
+}
+
+/// By their names in its folder. One that these settings do not call for has no contents.
+pub fn public_files(plane: &ControlPlane) -> [(&'static str, Option<Value>); 2] {
+    let is_stable = is_at_least(&plane.baseline.kubernetes_version, (1, 34));
+    let authentication = json!({
+        "apiVersion": format!("apiserver.config.k8s.io/{}", if is_stable { "v1" } else { "v1beta1" }),
+        "kind": "AuthenticationConfiguration",
+        "anonymous": { "enabled": true, "conditions": [{ "path": "/livez" }, { "path": "/readyz" }] },
+    });
+    [
+        (
+            AUTHENTICATION_CONFIG,
+            has_open_probes(plane).then_some(authentication),
+        ),
+        (AUDIT_POLICY, plane.audit_policy.clone()),
+    ]
+}
+
+/// The first provider writes, and either reads. `key` is in base64.
+pub fn encryption_config(encryption: Encryption, key: &str) -> Value {
+    let mut providers = [
+        json!({ "secretbox": { "keys": [{ "name": "key1", "secret": key }] } }),
+        json!({ "identity": {} }),
+    ];
+    if encryption != Encryption::On {
+        providers.reverse();
+    }
+    json!({
+        "apiVersion": "apiserver.config.k8s.io/v1",
+        "kind": "EncryptionConfiguration",
+        "resources": [{ "resources": ["secrets"], "providers": providers }],
+    })
+}
+
+/// With no `proxy_name` there is no aggregation.
+pub fn flags(plane: &ControlPlane, address: Option<IpAddr>, proxy_name: Option<&str>) -> Own {
+    let file = |name: &str| API_SERVER.file(name);
+    let etcd_urls: Vec<_> = plane
+        .etcd_servers
+        .iter()
+        .map(|host| names::https_url(host, etcd::CLIENT_PORT))
+        .collect();
+    let mut flags = vec![
+        (
+            "advertise-address",
+            address.map_or("$(POD_IP)".into(), |address| address.to_string()),
+        ),
+        ("secure-port", API_PORT.to_string()),
+        ("tls-cert-file", file("apiserver.pem")),
+        ("tls-private-key-file", file("apiserver-key.pem")),
+        ("client-ca-file", file("ca.pem")),
+        if has_open_probes(plane) {
+            ("authentication-config", file(AUTHENTICATION_CONFIG))
+        } else {
+            ("anonymous-auth", "false".into())
+        },
+        ("authorization-mode", "Node,RBAC".into()),
+        ("enable-admission-plugins", "NodeRestriction".into()),
+        ("allow-privileged", "true".into()),
+        (
+            "service-cluster-ip-range",
+            names::joined(&plane.service_cidrs),
+        ),
+        ("etcd-servers", etcd_urls.join(",")),
+        ("etcd-cafile", file("etcd-ca.pem")),
+        ("etcd-certfile", file("etcd-client.pem")),
+        ("etcd-keyfile", file("etcd-client-key.pem")),
+        ("kubelet-certificate-authority", file("ca.pem")),
+        ("kubelet-client-certificate", file("kubelet-client.pem")),
+        ("kubelet-client-key", file("kubelet-client-key.pem")),
+        (
+            "kubelet-preferred-address-types",
+            "InternalIP,ExternalIP,Hostname".into(),
+        ),
+        (
+            "service-account-issuer",
+            format!("https://kubernetes.default.svc.{}", plane.cluster_domain),
+        ),
+        ("service-account-key-file", file(SERVICE_ACCOUNT_PUBLIC_KEY)),
+        (
+            "service-account-signing-key-file",
+            file(SERVICE_ACCOUNT_KEY),
+        ),
+    ];
+    flags.extend(proxy_name.into_iter().flat_map(front_proxy_flags));
+    flags.extend(optional_flags(plane));
+    flags
+}
+
+fn front_proxy_flags(proxy_name: &str) -> Own {
+    let [ca, certificate, key] = FRONT_PROXY_FILES.map(|name| API_SERVER.file(name));
+    vec![
+        ("proxy-client-cert-file", certificate),
+        ("proxy-client-key-file", key),
+        ("requestheader-client-ca-file", ca),
+        ("requestheader-allowed-names", proxy_name.to_owned()),
+        (
+            "requestheader-extra-headers-prefix",
+            "X-Remote-Extra-".into(),
+        ),
+        ("requestheader-group-headers", "X-Remote-Group".into()),
+        ("requestheader-username-headers", "X-Remote-User".into()),
+    ]
+}
+
+fn optional_flags(plane: &ControlPlane) -> Own {
+    let mut flags = Own::new();
+    if plane.encryption != Encryption::Off {
+        let path = API_SERVER.file(ENCRYPTION_CONFIG);
+        flags.push(("encryption-provider-config", path));
+    }
+    if plane.audit_policy.is_some() {
+        flags.extend([
+            ("audit-policy-file", API_SERVER.file(AUDIT_POLICY)),
+            ("audit-log-path", format!("{AUDIT_FOLDER}/audit.log")),
+            ("audit-log-maxage", "30".into()),
+            ("audit-log-maxbackup", "10".into()),
+            ("audit-log-maxsize", "100".into()),
+        ]);
+    }
+    if plane.baseline.defaults >= Defaults::Second {
+        flags.extend([
+            ("profiling", "false".into()),
+            // /readyz fails at once, and requests are served until a load balancer has seen that.
+            ("shutdown-delay-duration", "10s".into()),
+            // Otherwise open watches hold it up until it is killed.
+            ("shutdown-send-retry-after", "true".into()),
+        ]);
+    }
+    flags
+}

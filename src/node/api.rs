@@ -1,0 +1,139 @@
+//! The Kubernetes API, as one of this node's kubeconfigs reaches it.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use serde_json::Value;
+
+use super::root::Root;
+use crate::fetch::{Fetcher, Location, Method, Request, Route, Setback, Status};
+use crate::kube::control_plane::ADMIN;
+use crate::kube::kubelet::{BOOTSTRAP_CA_PATH, KUBECONFIG_PATH};
+pub use crate::kube::manifests::documents::word;
+use crate::kube::names;
+use crate::kube::version::Version;
+use crate::{text, yaml};
+
+const MAX_ANSWER_BYTES: u64 = 64 << 20;
+/// Of which one try gets a third.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Api {
+    fetcher: Fetcher,
+    server: String,
+}
+
+/// One part of a path or of a query.
+pub fn segment(text: &str) -> String {
+    percent_encoding::utf8_percent_encode(text, percent_encoding::NON_ALPHANUMERIC).to_string()
+}
+
+/// None unless it is a list.
+pub fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+pub fn is_ready(object: &Value) -> bool {
+    let mut conditions = items(&object["status"]["conditions"]).iter();
+    conditions.any(|own| own["type"] == "Ready" && own["status"] == "True")
+}
+
+impl Api {
+    /// A controller's own API server, with every right.
+    pub fn as_admin(root: &Root) -> Result<Self> {
+        Self::open(root, &ADMIN.file("kubeconfig"))
+    }
+
+    pub fn as_kubelet(root: &Root) -> Result<Self> {
+        Self::open(root, KUBECONFIG_PATH)
+    }
+
+    fn open(root: &Root, path: &str) -> Result<Self> {
+        let open = || {
+            let bytes = root.read_if_present(path)?.context("it is missing")?;
+            let config = yaml::parse(text::decode(&bytes)?)?.to_json_texts();
+            let (cluster, user) = (
+                &config["clusters"][0]["cluster"],
+                &config["users"][0]["user"],
+            );
+            // The one that a kubelet writes after its TLS bootstrap embeds the CA.
+            let ca = cluster["certificate-authority"].as_str();
+            let ca = Location::Path(root.path(ca.unwrap_or(BOOTSTRAP_CA_PATH))?);
+            let [certificate, key] =
+                ["client-certificate", "client-key"].map(|key| root.path(word(&user[key])));
+            anyhow::Ok(Self {
+                fetcher: Fetcher::new(PATIENCE, Route::Direct, &[ca])?
+                    .with_identity(&certificate?, &key?)?,
+                server: word(&cluster["server"]).trim_end_matches('/').to_owned(),
+            })
+        };
+        open().with_context(|| format!("the kubeconfig {path}"))
+    }
+
+    /// One try. Any answer that will not pass by itself is returned.
+    pub fn ask(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<(&'static str, &Value)>,
+    ) -> Result<(Status, Value), Setback> {
+        self.ask_at(&self.server, method, path, body)
+    }
+
+    fn ask_at(
+        &self,
+        server: &str,
+        method: Method,
+        path: &str,
+        body: Option<(&'static str, &Value)>,
+    ) -> Result<(Status, Value), Setback> {
+        let url = format!("{server}{path}").parse();
+        let mut request = Request::new(
+            method,
+            url.map_err(|_| Setback::Final(anyhow!("{server} is no URL")))?,
+        );
+        if let Some((media_type, body)) = body {
+            request = request.body(media_type, body.to_string());
+        }
+        let reply = self.fetcher.exchange(&request, MAX_ANSWER_BYTES)?;
+        let answer = serde_json::from_slice(&reply.body).unwrap_or_default();
+        Ok((reply.status, answer))
+    }
+
+    /// Nothing if there is no such object.
+    pub fn get(&self, path: &str) -> Result<Option<Value>, Setback> {
+        found(self.ask(Method::Get, path, None)?)
+    }
+
+    pub fn node(&self, name: &str) -> Result<Option<Value>, Setback> {
+        self.get(&format!("/api/v1/nodes/{name}"))
+    }
+
+    pub fn patch_node(&self, name: &str, patch: &Value) -> Result<(), Setback> {
+        let body = Some(("application/merge-patch+json", patch));
+        found(self.ask(Method::Patch, &format!("/api/v1/nodes/{name}"), body)?).map(drop)
+    }
+
+    /// Of the API server on `host`, or of this kubeconfig's own.
+    pub fn version(&self, host: Option<&str>) -> Option<Version> {
+        let (own, port) = names::host_and_port(&self.server)?;
+        let server = names::https_url(host.unwrap_or(&own), port);
+        let (_, answer) = self.ask_at(&server, Method::Get, "/version", None).ok()?;
+        word(&answer["gitVersion"]).parse().ok()
+    }
+}
+
+pub fn refusal(status: Status, answer: &Value) -> anyhow::Error {
+    let message = text::shorten(word(&answer["message"]), 600);
+    anyhow!("the API server answered HTTP {status}: {message}")
+}
+
+pub fn found((status, answer): (Status, Value)) -> Result<Option<Value>, Setback> {
+    match status {
+        status if status.is_success() => Ok(Some(answer)),
+        Status::NOT_FOUND => Ok(None),
+        // One that has just started may not know its roles yet.
+        Status(403) | Status::CONFLICT => Err(Setback::transient(refusal(status, &answer))),
+        _ => Err(Setback::Final(refusal(status, &answer))),
+    }
+}

@@ -1,0 +1,199 @@
+//! When a member may start, and when one may go. Nothing here asks anybody.
+
+use anyhow::{Result, bail, ensure};
+use serde::Deserialize;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Member {
+    #[serde(alias = "ID")]
+    pub id: u64,
+    pub name: String,
+    #[serde(rename = "peerURLs")]
+    pub peer_urls: Vec<String>,
+    /// It announces these through the log, so having any proves that the cluster has had a quorum.
+    #[serde(rename = "clientURLs")]
+    pub client_urls: Vec<String>,
+    #[serde(rename = "isLearner")]
+    pub is_learner: bool,
+}
+
+impl Member {
+    pub fn has_started(&self) -> bool {
+        !self.client_urls.is_empty()
+    }
+
+    pub fn is_at(&self, peer_url: &str) -> bool {
+        self.peer_urls.iter().any(|own| own == peer_url)
+    }
+
+    /// One that was added has no name until it starts.
+    pub fn label(&self) -> String {
+        match self.name.as_str() {
+            "" => format!("{:x}", self.id),
+            name => name.to_owned(),
+        }
+    }
+}
+
+/// What another controller's peer port shows.
+#[derive(Clone, Debug)]
+pub enum Sighting {
+    Members(Vec<Member>),
+    /// The host refuses the connection.
+    NoEtcd,
+    /// With the cause.
+    Unknown(String),
+}
+
+/// What is known beside the sightings.
+#[derive(Clone, Copy, Default)]
+pub struct History {
+    /// This machine has been a member, or its settings say that the cluster exists.
+    pub knows_of_cluster: bool,
+    /// glowplug-server's word.
+    pub others_hold_etcd: Option<bool>,
+    /// The operator's word that there is no cluster.
+    pub may_start_anew: bool,
+}
+
+#[derive(Debug)]
+pub enum Start {
+    New,
+    /// In the place that these members keep for it.
+    Existing(Vec<Member>),
+}
+
+/// How a member with no data starts, where no other has a quorum.
+pub fn start_without_quorum(
+    peer_url: &str,
+    others: &[Sighting],
+    history: History,
+) -> Result<Start> {
+    let lists: Vec<_> = others
+        .iter()
+        .filter_map(|own| match own {
+            Sighting::Members(members) => Some(members),
+            _ => None,
+        })
+        .collect();
+    let awaits_us = |members: &&Vec<Member>| {
+        members
+            .iter()
+            .any(|own| own.is_at(peer_url) && !own.has_started())
+    };
+    ensure!(
+        lists.iter().all(awaits_us),
+        "another controller has etcd's data but no quorum; bring the others back, or run glowplug etcd restore there"
+    );
+    if let Some(&members) = lists.iter().find(|own| own.iter().any(Member::has_started)) {
+        return Ok(Start::Existing(members.clone()));
+    }
+    const WAY_OUT: &str = "glowplug etcd join --new starts an empty one all the same";
+    let unknown = others.iter().find_map(|own| match own {
+        Sighting::Unknown(cause) => Some(cause),
+        _ => None,
+    });
+    match (history.others_hold_etcd, unknown) {
+        _ if history.may_start_anew => Ok(Start::New),
+        _ if history.knows_of_cluster => bail!(
+            "there has been a cluster, and none of it answers; bring a controller back, or run glowplug etcd restore; {WAY_OUT}"
+        ),
+        // Another controller has found that there is none, and waits for this one.
+        _ if !lists.is_empty() => Ok(Start::New),
+        (Some(true), _) => bail!(
+            "the server knows of a cluster, and none of it answers; bring a controller back, or run glowplug etcd restore; {WAY_OUT}"
+        ),
+        (None, Some(cause)) => bail!("{cause}, and it may hold a cluster; {WAY_OUT}"),
+        _ => Ok(Start::New),
+    }
+}
+
+/// Whether the cluster can go on while member `id` is away. Each member comes with its health.
+pub fn check_spare(members: &[(Member, bool)], id: u64) -> Result<()> {
+    let voters = || members.iter().filter(|(own, _)| !own.is_learner);
+    let left = voters()
+        .filter(|(own, is_healthy)| own.id != id && *is_healthy)
+        .count();
+    let (count, quorum) = (voters().count(), voters().count() / 2 + 1);
+    ensure!(
+        left >= quorum,
+        "etcd needs {quorum} of its {count} voting members, and only {left} other(s) are healthy"
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A letter for each member: Started, Unstarted, Healthy or Learner. The first is this one.
+    fn members(states: &str) -> Vec<Member> {
+        let member = |(id, state): (u64, char)| Member {
+            id,
+            peer_urls: vec![format!("peer{id}")],
+            client_urls: Vec::from_iter((state != 'U').then(String::new)),
+            is_learner: state == 'L',
+            ..Member::default()
+        };
+        (0..).zip(states.chars()).map(member).collect()
+    }
+
+    #[test]
+    fn a_blank_member_starts_a_cluster_only_where_there_can_be_none() {
+        let (blank, away) = (Sighting::NoEtcd, Sighting::Unknown("away".into()));
+        let seen = |states| Sighting::Members(members(states));
+        let history = |knows_of_cluster, others_hold_etcd, may_start_anew| History {
+            knows_of_cluster,
+            others_hold_etcd,
+            may_start_anew,
+        };
+        let none = History::default();
+        for (other, history, outcome) in [
+            (blank.clone(), none, "New"),
+            (away.clone(), none, "may hold a cluster"),
+            (away.clone(), history(false, Some(false), false), "New"),
+            (away.clone(), history(true, Some(true), true), "New"),
+            (
+                blank.clone(),
+                history(false, Some(true), false),
+                "the server knows",
+            ),
+            (
+                blank.clone(),
+                history(true, Some(false), false),
+                "there has been",
+            ),
+            (seen("UUU"), history(false, Some(true), false), "New"),
+            (seen("UUU"), history(true, None, false), "there has been"),
+            (seen("USS"), none, "Existing"),
+            (seen("SSS"), history(false, Some(false), true), "no quorum"),
+            (
+                Sighting::Members(members("UU")[1..].to_vec()),
+                none,
+                "no quorum",
+            ),
+        ] {
+            let start = start_without_quorum("peer0", &[blank.clone(), other.clone()], history);
+            let said = start.map_or_else(|error| error.to_string(), |own| format!("{own:?}"));
+            assert!(said.contains(outcome), "{other:?}: {said}");
+        }
+    }
+
+    #[test]
+    fn a_member_is_spare_only_beside_a_quorum() {
+        for (states, is_spare) in [
+            ("SHH", true),
+            ("HHS", false),
+            ("SH", false),
+            ("HHL", false),
+            ("LH", true),
+            ("SHHHS", true),
+            ("SHHS", false),
+        ] {
+            let health = states.chars().map(|state| "HL".contains(state));
+            let members: Vec<_> = members(states).into_iter().zip(health).collect();
+            assert_eq!(check_spare(&members, 0).is_ok(), is_spare, "{states}");
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! `defaults` and `kubernetes_version`.
+
+use anyhow::{Result, ensure};
+
+use crate::kube::defaults::{Baseline, Defaults};
+use crate::kube::version::Version;
+use crate::yaml::Fields;
+
+/// What the settings name, or else what is `recorded`, or else what a new cluster gets.
+pub fn read(fields: &mut Fields<'_>, recorded: Option<&Baseline>) -> Baseline {
+    let named = fields.choice("defaults", &Defaults::ALL.map(Defaults::name));
+    let defaults = Defaults::ALL
+        .into_iter()
+        .find(|own| Some(own.name()) == named)
+        .or(recorded.map(|own| own.defaults))
+        .unwrap_or(Defaults::NEWEST);
+    // Newer defaults bring no newer Kubernetes, which may be more than one step away.
+    let implied = recorded.cloned().unwrap_or(defaults.baseline());
+    Baseline {
+        defaults,
+        kubernetes_version: fields
+            .parse("kubernetes_version", version)
+            .unwrap_or(implied.kubernetes_version),
+    }
+}
+
+fn version(written: &str) -> Result<String> {
+    written.parse::<Version>()?;
+    let is_plain = |letter: char| letter.is_ascii_alphanumeric() || ".-".contains(letter);
+    ensure!(
+        written.chars().all(is_plain),
+        "expected a whole version that can be an image's tag"
+    );
+    Ok(format!("v{}", written.trim_start_matches(['v', 'V'])))
+}

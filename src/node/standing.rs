@@ -1,0 +1,38 @@
+//! What a node tells glowplug-server of itself, so that the server can tell whether it is behind.
+
+use super::etcd::local::Local;
+use super::record;
+use super::root::Root;
+use super::settings::NodeSettings;
+use super::upgrade::programs;
+use crate::ignition::resource::sha256_of;
+use crate::pki::server::protocol::Standing;
+use crate::systemd::units::BINARY_LINK;
+
+/// Flatcar makes it once an update has been written to the other partition.
+const REBOOT_MARK: &str = "/run/reboot-required";
+
+/// The digest of the installed glowplug, unless a package brought that.
+pub fn glowplug(root: &Root) -> Option<String> {
+    let path = root.path(BINARY_LINK).ok()?.canonicalize().ok()?;
+    sha256_of(&path).ok().filter(|_| !path.starts_with("/usr"))
+}
+
+pub fn boot_id(root: &Root) -> Option<String> {
+    let id = root.read("/proc/sys/kernel/random/boot_id")?;
+    Some(String::from_utf8_lossy(&id).trim().to_owned())
+}
+
+pub fn of(settings: &NodeSettings, name: &str, glowplug: Option<String>, root: &Root) -> Standing {
+    let is_controller = settings.controller.is_some();
+    let recorded = record::read(root).ok().flatten();
+    Standing {
+        settings: settings.digests.clone(),
+        facts: recorded.or_else(|| Some(settings.facts(name, is_controller))),
+        glowplug,
+        programs_behind: programs::behind(settings, root),
+        holds_etcd: is_controller.then(|| Local::open(root).is_ok_and(|own| own.has_been_member())),
+        boot_id: boot_id(root),
+        awaits_reboot: root.read(REBOOT_MARK).is_some(),
+    }
+}

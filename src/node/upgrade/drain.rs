@@ -1,0 +1,130 @@
+//! Empties a node and opens it again, with the node's own rights.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use serde_json::{Value, json};
+
+use crate::fetch::{Method, Rejected, Setback, Status, await_state};
+use crate::node::api::{self, Api, items, segment, word};
+
+/// On a Node that glowplug has cordoned, so that it opens no other. It says whether the Node was
+/// ready.
+const MARK: &str = "glowplug/cordoned";
+const API_PATIENCE: Duration = Duration::from_secs(60);
+
+pub fn was_ready(node: &Value) -> bool {
+    node["metadata"]["annotations"][MARK] == "ready"
+}
+
+/// Evictions honour disruption budgets, and are asked for again until `timeout`.
+pub fn drain(api: &Api, name: &str, timeout: Duration) -> Result<()> {
+    await_state(API_PATIENCE.min(timeout), || {
+        let Some(node) = api
+            .node(name)?
+            .filter(|own| own["spec"]["unschedulable"] != true)
+        else {
+            return Ok(());
+        };
+        let state = if api::is_ready(&node) {
+            "ready"
+        } else {
+            "not-ready"
+        };
+        let patch = json!({
+            "metadata": { "annotations": { MARK: state } },
+            "spec": { "unschedulable": true },
+        });
+        api.patch_node(name, &patch)
+    })
+    .context("cordoning the node (--no-drain does without)")?;
+    await_state(timeout, || evict_all(api, name)).context("draining the node")
+}
+
+fn evict_all(api: &Api, name: &str) -> Result<(), Setback> {
+    let selector = segment(&format!("spec.nodeName={name}"));
+    let list = api.get(&format!("/api/v1/pods?fieldSelector={selector}"))?;
+    let list = list.unwrap_or_default();
+    let pods: Vec<_> = items(&list["items"])
+        .iter()
+        .filter(|pod| must_go(pod))
+        .collect();
+    let label = |pod: &Value| {
+        let own = &pod["metadata"];
+        format!("{}/{}", word(&own["namespace"]), word(&own["name"]))
+    };
+    if let Some(pod) = pods
+        .iter()
+        .find(|pod| owner(pod).is_none() && !is_leaving(pod))
+    {
+        return Err(Setback::Final(anyhow!(
+            "nothing would bring the pod {} back; delete it, or use --no-drain",
+            label(pod)
+        )));
+    }
+    let mut cause = pods
+        .first()
+        .map(|pod| format!("the pod {} is still here", label(pod)));
+    for pod in pods.iter().filter(|pod| !is_leaving(pod)) {
+        let [namespace, name] = ["namespace", "name"].map(|key| word(&pod["metadata"][key]));
+        let eviction = json!({
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": { "namespace": namespace, "name": name },
+        });
+        let path = format!(
+            "/api/v1/namespaces/{}/pods/{}/eviction",
+            segment(namespace),
+            segment(name)
+        );
+        match api
+            .ask(Method::Post, &path, Some(("application/json", &eviction)))
+            .and_then(api::found)
+        {
+            Ok(_) => {}
+            Err(Setback::Transient(error, _)) => {
+                let is_budget = matches!(error.downcast_ref(), Some(Rejected(Status(429))));
+                cause = Some(match is_budget {
+                    true => format!("a disruption budget keeps the pod {}", label(pod)),
+                    false => format!("evicting the pod {}: {error:#}", label(pod)),
+                });
+            }
+            Err(other) => return Err(other),
+        }
+    }
+    cause.map_or(Ok(()), |cause| Err(Setback::transient(anyhow!(cause))))
+}
+
+fn owner(pod: &Value) -> Option<&str> {
+    let mut owners = items(&pod["metadata"]["ownerReferences"]).iter();
+    owners
+        .find(|own| own["controller"] == true)
+        .map(|own| word(&own["kind"]))
+}
+
+fn is_leaving(pod: &Value) -> bool {
+    !pod["metadata"]["deletionTimestamp"].is_null()
+}
+
+/// Static pods and those of DaemonSets belong to the node.
+fn must_go(pod: &Value) -> bool {
+    !matches!(owner(pod), Some("Node" | "DaemonSet"))
+        && !matches!(word(&pod["status"]["phase"]), "Succeeded" | "Failed")
+}
+
+pub fn uncordon(api: &Api, name: &str) -> Result<()> {
+    await_state(API_PATIENCE, || {
+        if api
+            .node(name)?
+            .is_none_or(|own| own["metadata"]["annotations"][MARK].is_null())
+        {
+            return Ok(());
+        }
+        let patch = json!({
+            "metadata": { "annotations": { MARK: null } },
+            "spec": { "unschedulable": null },
+        });
+        api.patch_node(name, &patch)
+    })
+    .with_context(|| format!("opening the node again (kubectl uncordon {name} does that)"))
+}

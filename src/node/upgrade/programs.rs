@@ -1,0 +1,164 @@
+//! Gets the programs that the settings name, and finds which of the installed files they replace.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tracing::info;
+
+use crate::fetch::{Fetcher, Location, Route, web_url};
+use crate::ignition::resource::{check_hash, sha256_of};
+use crate::kube::version::Version;
+use crate::node::options::Options;
+use crate::node::root::Root;
+use crate::node::settings::NodeSettings;
+use crate::node::settings::downloads::{Download, INSTALLED_PATH, Program};
+use crate::pki::server::protocol::Source;
+use crate::sys::files::{self, Draft};
+use crate::sys::process;
+
+const MAX_DOWNLOAD_BYTES: u64 = 1 << 30;
+const DEADLINE: Duration = Duration::from_secs(300);
+const ETCD_PROGRAMS: [&str; 3] = ["etcd", "etcdctl", "etcdutl"];
+
+/// A file that is ready to take another's place.
+pub struct Replacement {
+    pub staged: PathBuf,
+    pub target: PathBuf,
+}
+
+pub struct Staged {
+    pub program: Program,
+    pub cache_path: String,
+    /// Only those that differ.
+    pub files: Vec<Replacement>,
+}
+
+/// Each program's download, by its path in a cache.
+pub fn installed(root: &Root) -> BTreeMap<String, String> {
+    let record = root.read(INSTALLED_PATH).unwrap_or_default();
+    serde_json::from_slice(&record).unwrap_or_default()
+}
+
+/// Those that are known to be other than the settings say.
+pub fn behind(settings: &NodeSettings, root: &Root) -> Vec<String> {
+    let installed = installed(root);
+    let differs = |own: &&Download| {
+        installed
+            .get(own.program.key())
+            .is_some_and(|old| *old != own.cache_path)
+    };
+    let behind = settings.own_downloads().filter(differs);
+    behind.map(|own| own.program.key().to_owned()).collect()
+}
+
+/// Those that are not known to be in place. One that glowplug did not put there, such as Typhoon's
+/// kubelet, is left alone.
+pub fn wanted<'a>(settings: &'a NodeSettings, root: &Root) -> Vec<&'a Download> {
+    let installed = installed(root);
+    let is_ours = |program| match program {
+        Program::Etcd => Path::new("/opt/bin/etcd").exists(),
+        Program::Kubelet | Program::Cni => Path::new(Program::Kubelet.destination().0).exists(),
+    };
+    let all = settings.own_downloads().filter(|own| is_ours(own.program));
+    all.filter(|own| installed.get(own.program.key()) != Some(&own.cache_path))
+        .collect()
+}
+
+/// The file gets its name only if it has the digest.
+pub fn fetch(source: &Source, path: &Path, options: &Options) -> Result<()> {
+    let location = Location::Url(web_url(&source.url)?);
+    info!("fetching {location}");
+    let stream = Fetcher::new(options.timeout, Route::Environment, &[])?.open(&location)?;
+    let part = path.with_added_extension("part");
+    Draft::filled(&part, stream.reader.take(MAX_DOWNLOAD_BYTES), 0o600, None)?
+        .publish_unsynced()?;
+    let checked =
+        check_hash(File::open(&part)?, &source.hash).with_context(|| location.to_string());
+    checked.inspect_err(|_| drop(std::fs::remove_file(&part)))?;
+    std::fs::set_permissions(&part, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+    Ok(std::fs::rename(&part, path)?)
+}
+
+pub fn stage(
+    download: &Download,
+    cached: Option<&Source>,
+    folder: &Path,
+    options: &Options,
+) -> Result<Staged> {
+    let source = match cached {
+        Some(source) => source.clone(),
+        None => Source {
+            url: download.url.to_string(),
+            hash: download.hash(&Fetcher::new(options.timeout, Route::Environment, &[])?)?,
+        },
+    };
+    let path = folder.join(download.program.key());
+    fetch(&source, &path, options)?;
+    let all = match download.program {
+        Program::Kubelet => vec![(path, download.program.destination().0.into())],
+        Program::Cni => unpack(&path, "/opt/cni/bin", 0)?,
+        Program::Etcd => {
+            let mut all = unpack(&path, "/opt/bin", 1)?;
+            all.retain(|(own, _)| ETCD_PROGRAMS.contains(&&*files::name_of(own)));
+            let has = |name| all.iter().any(|(own, _)| own.ends_with(name));
+            ensure!(
+                has("etcd") && has("etcdctl"),
+                "the archive lacks FOLDER/etcd or FOLDER/etcdctl"
+            );
+            all
+        }
+    };
+    Ok(Staged {
+        program: download.program,
+        cache_path: download.cache_path.clone(),
+        files: all
+            .into_iter()
+            .filter_map(|(staged, target)| replacement(staged, target))
+            .collect(),
+    })
+}
+
+/// Nothing if the two are the same.
+pub fn replacement(staged: PathBuf, target: PathBuf) -> Option<Replacement> {
+    (sha256_of(&staged).ok() != sha256_of(&target).ok()).then_some(Replacement { staged, target })
+}
+
+/// Each plain file at that depth, and its place in `target`.
+fn unpack(archive: &Path, target: &str, depth: u8) -> Result<Vec<(PathBuf, PathBuf)>> {
+    let folder = archive.with_added_extension("d");
+    files::make_folders(&folder)?;
+    let mut tar = Command::new("tar");
+    tar.args([
+        "--no-same-owner",
+        &format!("--strip-components={depth}"),
+        "-xzf",
+    ]);
+    process::run(tar.arg(archive).arg("-C").arg(&folder), b"", DEADLINE)?;
+    let plain = files::entries(&folder)
+        .into_iter()
+        .filter(|own| own.is_file() && !own.is_symlink());
+    let place = |own: PathBuf| (own.clone(), Path::new(target).join(files::name_of(&own)));
+    Ok(plain.map(place).collect())
+}
+
+pub fn version_of(program: &Path) -> Result<Version> {
+    let printed = process::result_of(Command::new(program).env_clear().arg("--version"), DEADLINE)?;
+    Version::find(&printed).with_context(|| format!("{} tells no version", program.display()))
+}
+
+impl Staged {
+    /// From the installed one to the new one, if the program itself changes.
+    pub fn versions(&self) -> Result<Option<(Version, Version)>> {
+        let main = self
+            .files
+            .iter()
+            .find(|own| own.target.ends_with(self.program.key()));
+        main.map(|own| Ok((version_of(&own.target)?, version_of(&own.staged)?)))
+            .transpose()
+    }
+}

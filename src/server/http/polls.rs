@@ -1,0 +1,106 @@
+//! The route by which a node asks for its turn in a rollout.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use axum::Extension;
+use axum::body::Bytes;
+use axum::extract::State;
+
+use super::answer::{Answer, Peer, Problem, Shared, as_json, blocking, parse};
+use super::reporter::reporter;
+use crate::ignition::resource::sha256_of;
+use crate::pki::server::protocol::{Order, Poll, Source, Turn};
+use crate::server::fleet::Fleet;
+use crate::server::rollout::turns;
+use crate::server::store::keys::{self, Status};
+use crate::server::store::steps::{self, Task};
+use crate::server::store::{Db, machines, standings};
+use crate::text;
+
+/// Those that are this near their turn ask every second.
+const NEXT_IN_LINE: u32 = 5;
+/// A fleet of any size up to 6,000 asks no more often than this.
+const POLLS_A_SECOND: usize = 100;
+/// How stale `last_heard` may get, so that not every poll is a write.
+const HEARD_SECONDS: i64 = 60;
+
+pub async fn poll(State(server): Shared, Extension(peer): Extension<Peer>, body: Bytes) -> Answer {
+    let fleet = server.fleet();
+    let (machine, id) = reporter(&server, &fleet, &peer)?;
+    let poll: Poll = parse(&body)?;
+    let (next, is_news, cached) = server.store.read(|db| {
+        let next = steps::open(db, NEXT_IN_LINE)?;
+        let own = next.first().filter(|step| step.machine == id);
+        let cached = own.map(|step| steps::task(db, step.id)).transpose()?;
+        let is_known =
+            standings::get(db, id)?.is_some_and(|own| own.present.as_ref() == Some(&poll.standing));
+        let is_stale = machines::get(db, id)?.heard_at < Some(text::unix_now() - HEARD_SECONDS);
+        Ok((next, !is_known || is_stale, cached.map(|task| task.cached)))
+    })?;
+    let mut turn = Turn {
+        ask_again_seconds: match next.iter().any(|step| step.machine == id) {
+            true => 1,
+            false => (fleet.cluster.machines.len() / POLLS_A_SECOND).clamp(3, 60) as u64,
+        },
+        ..Turn::default()
+    };
+    let is_ready = |paths: &Vec<String>| !paths.iter().any(|path| server.assets.awaits(path));
+    let may_start = poll.takes_orders && cached.as_ref().is_some_and(is_ready);
+    if is_news || cached.is_some() {
+        let task = server
+            .store
+            .write(move |db| turns::hear(db, id, poll, may_start))
+            .await?;
+        if let Some(task) = task {
+            let (server, fleet) = (server.clone(), fleet.clone());
+            turn.order = Some(blocking(move || order(task, &fleet, &server.assets.folder)).await?);
+        }
+    }
+    if machine.is_controller {
+        turn.others_hold_etcd = server.store.read(|db| others_hold_etcd(db, &fleet, id))?;
+    }
+    Ok::<_, Problem>(as_json(&turn))
+}
+
+/// The cache is served with no TLS, so the digests go this way. Its files were verified as they came.
+fn order(task: Task, fleet: &Fleet, assets: &std::path::Path) -> Result<Order> {
+    let source = |path: &str| {
+        anyhow::Ok(Source {
+            url: format!("{}/assets/{path}", fleet.cluster.endpoint),
+            hash: sha256_of(&assets.join(path))?,
+        })
+    };
+    let cached = task
+        .cached
+        .iter()
+        .filter_map(|path| Some((path.clone(), source(path).ok()?)));
+    Ok(Order {
+        glowplug: source("glowplug/glowplug")?,
+        cached: BTreeMap::from_iter(cached),
+        id: task.id,
+        settings: task.settings,
+        limits: task.limits,
+        reboot_from: task.boot_id.filter(|_| task.reboots),
+    })
+}
+
+/// One that is to be reinstalled does not count, so that reinstalling them all starts afresh.
+fn others_hold_etcd(db: &Db, fleet: &Fleet, own: i64) -> Result<Option<bool>> {
+    let mut answer = Some(false);
+    for id in fleet.controller_ids().filter(|&id| id != own) {
+        let record = machines::get(db, id)?;
+        let has_key = keys::of(db, id)?
+            .iter()
+            .any(|key| key.status == Status::Admitted);
+        let holds = standings::get(db, id)?.and_then(|own| own.present?.holds_etcd);
+        match holds {
+            _ if record.install_id.is_some() || record.retired_at.is_some() => {}
+            Some(true) => return Ok(Some(true)),
+            // It may have been running since before the server.
+            None if has_key || record.booted_at.is_none() => answer = None,
+            _ => {}
+        }
+    }
+    Ok(answer)
+}

@@ -1,0 +1,62 @@
+//! What the cluster file asks of a machine, in a form that can be compared with what it has.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use crate::ignition::Config;
+use crate::node::settings::{digest, digests};
+use crate::provision::cluster_file::{Cluster, Machine};
+use crate::server::store::standings::Wanted;
+
+pub struct Wishes<'a> {
+    cluster: &'a Cluster,
+    glowplug: &'a str,
+    /// Most machines share their snippets.
+    snippets: HashMap<*const [Config], String>,
+}
+
+impl<'a> Wishes<'a> {
+    pub fn new(cluster: &'a Cluster, glowplug: &'a str) -> Self {
+        Self {
+            cluster,
+            glowplug,
+            snippets: HashMap::new(),
+        }
+    }
+
+    pub fn of(&mut self, machine: &Machine, settings: &Value) -> Wanted {
+        let (os, node) = (&machine.provisioning.os, &self.cluster.node);
+        let [snippets, install_snippets] = [&os.snippets, &os.install_snippets].map(|own| {
+            let whole = || digest(&own.iter().map(ToString::to_string).collect::<String>());
+            self.snippets
+                .entry(Arc::as_ptr(own))
+                .or_insert_with(whole)
+                .clone()
+        });
+        let setup = [
+            ("os", os.provisioner.id().to_owned()),
+            ("os_channel", os.channel.to_owned()),
+            ("os_version", os.version().to_owned()),
+            ("oem_type", os.oem.clone().unwrap_or_default()),
+            ("install_disk", os.disk.clone()),
+            (
+                "kernel_args",
+                digest(&machine.provisioning.kernel_args.join(" ")),
+            ),
+            ("ssh_authorized_key", digest(&os.ssh_keys.join("\n"))),
+            ("snippets", snippets),
+            ("install_snippets", install_snippets),
+        ];
+        let cached = node.downloads.iter();
+        let cached = cached.filter(|own| os.is_cached && own.is_for(machine.is_controller));
+        Wanted {
+            settings: digests(settings),
+            facts: node.facts(&machine.member.domain, machine.is_controller),
+            glowplug: self.glowplug.to_owned(),
+            setup: setup.map(|(key, value)| (key.to_owned(), value)).into(),
+            cached: cached.map(|own| own.cache_path.clone()).collect(),
+        }
+    }
+}
