@@ -47,6 +47,7 @@ os_version: 9999.0.0
 cached_install: true
 ssh_authorized_key: ssh-ed25519 AAAA
 api_servers: [c1.example.com]
+kubernetes_version: v1.34.3
 networking: none
 install_disk: /dev/vda
 kernel_args: [console=ttyS0, quiet, cryptomgr.notests]

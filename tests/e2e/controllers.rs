@@ -11,9 +11,9 @@ use crate::support::hosts::{HUB, Host};
 use crate::support::http::{Response, Server};
 use crate::support::{Daemon, Sandbox, eventually, sandboxed};
 
-const KUBECTL: &str =
+pub const KUBECTL: &str =
     "kubectl --kubeconfig /etc/kubernetes/pki/admin/kubeconfig --request-timeout 20s";
-const ETCDCTL: &str = "cd /etc/kubernetes/pki/apiserver; etcdctl --cacert etcd-ca.pem --cert etcd-client.pem --key etcd-client-key.pem --endpoints https://c1.example.com:2379";
+pub const ETCDCTL: &str = "cd /etc/kubernetes/pki/apiserver; etcdctl --cacert etcd-ca.pem --cert etcd-client.pem --key etcd-client-key.pem --endpoints https://c1.example.com:2379";
 pub const COMPONENTS: [&str; 3] = [
     "kube-apiserver",
     "kube-controller-manager",
@@ -25,7 +25,7 @@ fn start_signers(sandbox: &Sandbox) -> [Daemon; 2] {
     ["ca", "etcd"].iter().for_each(|name| sandbox.make_ca(name));
     sandbox.write(
         "cluster.yaml",
-        crate::support::configs::first_yaml(sandbox, "matchbox"),
+        crate::support::configs::first_yaml(sandbox, "matchbox") + "encrypt_secrets: true\n",
     );
     sandbox.sh("glowplug render cluster.yaml -o rendered; cp -r rendered/secrets .");
     [("ca", 8888), ("etcd", 8889)]
@@ -38,14 +38,26 @@ fn worker_settings(signers: &str) -> String {
     )
 }
 
-fn controller_settings(signers: &str) -> String {
-    let members = ["c1", "c2", "c3"]
-        .map(|name| format!("{{name: {name}, domain: {name}.example.com}}"))
-        .join(", ");
+fn controller_settings(signers: &str, count: usize) -> String {
+    let members = (1..=count).map(|own| format!("{{name: c{own}, domain: c{own}.example.com}}"));
+    let members = Vec::from_iter(members).join(", ");
     format!(
         "{}role: controller\nenable_aggregation: true\ncontrollers: [{members}]\netcd_cfssl: {{servers: ['{signers}:8889'], auth_key: {AUTH_KEY}}}\n",
         worker_settings(signers)
     )
+}
+
+/// Runs `glowplug node` on each, with `more` in its settings. Returns their signers.
+pub fn set_up(sandbox: &Sandbox, controllers: &[Host<'_>], more: &str) -> [Daemon; 2] {
+    let signers = start_signers(sandbox);
+    sandbox.write(
+        "controller.yaml",
+        controller_settings(HUB, controllers.len()) + more,
+    );
+    for host in controllers {
+        host.sh("mkdir -p /etc/glowplug; cp -r secrets /etc/glowplug; cp controller.yaml /etc/glowplug/node.yaml; glowplug node");
+    }
+    signers
 }
 
 /// Accounts other than root may not be able to reach the programs where they are cached.
@@ -60,7 +72,13 @@ fn start_as(host: &Host<'_>, name: &str, user: &str, environment: &str, argument
 pub fn start_etcd(host: &Host<'_>) -> Daemon {
     let user = host.sh("sed -n s/^User=//p /etc/systemd/system/etcd-member.service");
     host.sh(&format!("install -d -m 700 -o {user} /var/lib/etcd"));
-    start_as(host, "etcd", &user, "$(cat /etc/etcd/etcd.env)", "")
+    start_as(
+        host,
+        "etcd",
+        &user,
+        "$(cat /etc/etcd/etcd.env /run/glowplug/etcd.env 2>/dev/null)",
+        "",
+    )
 }
 
 pub fn start_pod(host: &Host<'_>, name: &str) -> Daemon {
@@ -92,7 +110,7 @@ pub fn start_pod(host: &Host<'_>, name: &str) -> Daemon {
 }
 
 #[track_caller]
-fn soon(host: &Host<'_>, script: &str) -> String {
+pub fn soon(host: &Host<'_>, script: &str) -> String {
     eventually(script, || {
         Some(host.run(script)).filter(|ran| ran.output.status.success())
     })
@@ -104,14 +122,10 @@ fn three_controllers_and_a_worker_come_up_and_renew_while_the_api_answers() {
     sandboxed(|sandbox| {
         let hosts = sandbox.start_hosts(&["c1", "c2", "c3", "w1"]);
         let ([first, _, third, worker], controllers) = (hosts.first_chunk().unwrap(), &hosts[..3]);
-        let _signers = start_signers(sandbox);
-        sandbox.write("controller.yaml", controller_settings(HUB));
+        let _signers = set_up(sandbox, controllers, "");
         sandbox.write("worker.yaml", worker_settings(HUB));
-        for host in controllers {
-            host.sh("mkdir -p /etc/glowplug; cp -r secrets /etc/glowplug; cp controller.yaml /etc/glowplug/node.yaml; glowplug node");
-        }
         worker.sh("glowplug node --config worker.yaml");
-        let mut members: Vec<_> = controllers.iter().map(start_etcd).collect();
+        let _members: Vec<_> = controllers.iter().map(start_etcd).collect();
         soon(first, &format!("{ETCDCTL} endpoint health --cluster"));
         let mut pods: Vec<_> = controllers
             .iter()
@@ -163,27 +177,6 @@ fn three_controllers_and_a_worker_come_up_and_renew_while_the_api_answers() {
         dns_answers(first, worker);
         a_node_cannot_open_etcd_or_pose_as_the_proxy(worker);
         renew_one_at_a_time(sandbox, controllers);
-
-        // The third is reinstalled, and takes its place again as the docs say.
-        drop(members.pop());
-        // During an election a change can take effect and still time out, so each try reads the list first.
-        let find = format!("id=$({ETCDCTL} member list | awk -F, '/c3.example/ {{ print $1 }}')");
-        soon(
-            first,
-            &format!("{find}; [[ ! $id ]] || ({ETCDCTL} member remove $id)"),
-        );
-        soon(
-            first,
-            &format!(
-                "{find}; [[ $id ]] || ({ETCDCTL} member add c3 --peer-urls https://c3.example.com:2380)"
-            ),
-        );
-        third.sh("rm -r /var/lib/etcd /etc/kubernetes/pki/etcd; echo etcd_initial_cluster_state: existing >> /etc/glowplug/node.yaml; glowplug node");
-        let _rejoined = start_etcd(third);
-        soon(
-            first,
-            &format!("{ETCDCTL} endpoint health --cluster 2>&1 | grep -c 'is healthy' | grep 3"),
-        );
     });
 }
 
@@ -280,7 +273,7 @@ fn unsafe_or_incomplete_controllers_are_refused_and_secrets_can_be_fetched() {
                 "node.yaml",
                 change(format!(
                     "{}node_name: c2.example.com\nnode_ip: 192.0.2.12\nsecrets: {{dir: secrets}}\n",
-                    controller_settings("127.0.0.1")
+                    controller_settings("127.0.0.1", 3)
                 )),
             );
             sandbox.node("--timeout 1")

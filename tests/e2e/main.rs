@@ -3,6 +3,7 @@
 mod authority;
 mod controllers;
 mod download;
+mod etcd;
 mod faults;
 mod first_boot;
 mod install;
@@ -15,6 +16,7 @@ mod node;
 mod old_disks;
 mod other_systems;
 mod packaging;
+mod production;
 mod protections;
 mod refusal;
 mod render;

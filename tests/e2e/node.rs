@@ -254,16 +254,31 @@ fn name_and_address_come_from_the_host_or_its_cloud() {
                 ("GET", "/computeMetadata/v1/instance/network-interfaces/0/ip") if gce => {
                     "10.0.0.2"
                 }
+                ("GET", "/latest/meta-data/placement/availability-zone") if aws => "eu-west-1a",
+                ("GET", "/latest/meta-data/instance-id") if aws => "i-0abc",
+                ("GET", "/computeMetadata/v1/project/project-id") if gce => "project",
+                ("GET", "/computeMetadata/v1/instance/zone") if gce => "projects/7/zones/us-a",
+                ("GET", "/computeMetadata/v1/instance/name") if gce => "vm",
                 _ => return Response::new(401, ""),
             };
             Response::new(200, answer)
         });
-        for (cloud, name, address) in [
-            ("aws", "ip-10-0-0-1.ec2.internal", "10.0.0.1"),
-            ("gce", "vm.c.project.internal", "10.0.0.2"),
+        for (cloud, name, address, id) in [
+            (
+                "aws",
+                "ip-10-0-0-1.ec2.internal",
+                "10.0.0.1",
+                "aws:///eu-west-1a/i-0abc",
+            ),
+            (
+                "gce",
+                "vm.c.project.internal",
+                "10.0.0.2",
+                "gce://project/us-a/vm",
+            ),
         ] {
             sandbox.sh(&format!(
-                "export AWS_EC2_METADATA_SERVICE_ENDPOINT={0} GCE_METADATA_HOST={1}
+                "rm -r root; export AWS_EC2_METADATA_SERVICE_ENDPOINT={0} GCE_METADATA_HOST={1}
                  glowplug node --root root --config <(cat node.yaml; echo cloud_provider: {cloud})",
                 metadata.url,
                 &metadata.url[7..]
@@ -271,6 +286,8 @@ fn name_and_address_come_from_the_host_or_its_cloud() {
             assert!(
                 describe(sandbox, "kubelet").contains(&format!("DNS:{name}, IP Address:{address}"))
             );
+            let config = sandbox.yaml("root/etc/kubernetes/config/node-kubelet-conf.yaml");
+            assert_eq!(config["providerID"], id);
             let flags = sandbox.read("root/etc/kubernetes/config/kubelet.env");
             assert!(
                 flags.contains(&format!("--hostname-override={name} --node-ip={address}"))

@@ -87,11 +87,11 @@ install_snippets: [{variant: flatcar, version: 1.0.0, storage: {filesystems: [{d
         );
         assert_eq!(
             source(sandbox, "worker-w1", "/opt/bin/kubelet"),
-            "https://dl.k8s.io/release/v1.34.3/bin/linux/amd64/kubelet"
+            "https://dl.k8s.io/release/v1.36.5/bin/linux/amd64/kubelet"
         );
         assert_eq!(
             source(sandbox, "worker-w3", "/opt/bin/kubelet"),
-            "http://matchbox.example.com:8080/assets/downloads/kubelet/v1.34.3/kubelet"
+            "http://matchbox.example.com:8080/assets/downloads/kubelet/v1.36.5/kubelet"
         );
         assert_eq!(
             ["controller-c1", "worker-w1"].map(|profile| source(

@@ -3,6 +3,7 @@
 mod dry_run;
 mod imports;
 mod manual;
+mod production;
 mod render;
 mod settings;
 mod stored;

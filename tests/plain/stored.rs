@@ -1,19 +1,20 @@
-//! What release 0.1.0 stored on a node. The archive is never made anew; its keys protect nothing.
+//! What release 0.1.0 stored on a node. The archives are never made anew; their keys protect nothing.
 
-use crate::support::{Sandbox, in_folder};
+use crate::support::{Sandbox, checkout, in_folder};
 
 const NODE: &str = "--root root --config root/etc/glowplug/node.yaml";
 
-fn unpack(sandbox: &Sandbox) {
-    let archive = include_bytes!("../data/node-0.1.tar.gz");
-    sandbox.write("node.tar.gz", archive);
-    sandbox.sh("mkdir root; tar -C root -xpzf node.tar.gz");
+fn unpack(sandbox: &Sandbox, name: &str, folder: &str) {
+    let archive = format!("{}/tests/data/{name}-0.1.tar.gz", checkout());
+    sandbox.sh(&format!(
+        "mkdir -p {folder}; tar -C {folder} -xpzf {archive}"
+    ));
 }
 
 #[test]
 fn its_settings_certificates_and_record_open_whole() {
     in_folder(|sandbox| {
-        unpack(sandbox);
+        unpack(sandbox, "node", "root");
         let status: serde_json::Value =
             serde_json::from_str(&sandbox.sh(&format!("glowplug status --json {NODE}"))).unwrap();
         let record: serde_json::Value =
@@ -23,5 +24,36 @@ fn its_settings_certificates_and_record_open_whole() {
             status["healthy"] == true && status["changes"] == serde_json::json!([]),
             "{status}"
         );
+    });
+}
+
+#[test]
+fn its_controller_and_its_rendered_cluster_move_only_when_asked() {
+    in_folder(|sandbox| {
+        unpack(sandbox, "controller", ".");
+        // At boot no signer is asked.
+        assert_eq!(
+            sandbox.sh(&format!("glowplug node --boot {NODE}")),
+            "up to date"
+        );
+        sandbox.sh("cp -r out/assets before; glowplug render cluster.yaml -o out --allow-secrets; diff -r before out/assets");
+        assert!(
+            sandbox
+                .read("out/matchbox/ignition/mercury-controller-c1.ign")
+                .contains("etcd-v3.6.5")
+        );
+
+        let pod = || sandbox.read("root/etc/kubernetes/manifests/kube-apiserver.yaml");
+        let with = |line: &str| {
+            sandbox.sh(&format!(
+                "(cat root/etc/glowplug/node.yaml; echo '{line}') > node.yaml; glowplug node --boot --root root --config node.yaml"
+            ))
+        };
+        let before = pod();
+        assert!(with("system_reserved_cpu: 200m").contains("versions.json"));
+        assert_eq!(pod(), before);
+        with("defaults: 2");
+        assert!(pod().contains("--profiling=false") && pod().contains("kube-apiserver:v1.34.3"));
+        assert!(!with("").contains("manifests"));
     });
 }

@@ -19,7 +19,7 @@ use anyhow::Result;
 use serde_json::{Map, Value};
 use tracing::warn;
 
-use crate::kube::defaults::Baseline;
+use crate::kube::defaults::{Baseline, Defaults};
 use crate::kube::names;
 use crate::node::settings::{self, NodeSettings, versions};
 use crate::pki::settings::IssuerSettings;
@@ -116,6 +116,19 @@ impl Cluster {
             .map(|machine| machine.member.clone())
             .collect();
         let baseline = versions::read(fields, reading.recorded);
+        let is_named = ["defaults", "kubernetes_version"].map(|key| fields.get(key).is_some());
+        if served.is_none()
+            && is_named != [true; 2]
+            && reading
+                .recorded
+                .is_some_and(|own| own.defaults != Defaults::NEWEST)
+        {
+            warn!(
+                "this cluster keeps `defaults: {}` and `kubernetes_version: {}`; put both in its file, for any run that lacks this folder",
+                baseline.defaults.name(),
+                baseline.kubernetes_version
+            );
+        }
         let has_own_kubelet = fields
             .get("downloads")
             .is_some_and(|field| field.node.get("kubelet").is_some());

@@ -6,6 +6,7 @@ mod installs;
 mod moving;
 mod page;
 mod pxe;
+mod rollout;
 mod serving;
 mod signing;
 mod tpm;

@@ -1,0 +1,124 @@
+//! Real etcd on three hosts, started as its unit starts it. vm-tests/years.rs has systemd too.
+
+use serde_json::Value;
+
+use crate::controllers::{ETCDCTL, set_up, soon, start_etcd};
+use crate::support::hosts::Host;
+use crate::support::{Daemon, sandboxed};
+
+fn members(host: &Host<'_>) -> Vec<Value> {
+    serde_json::from_str(&soon(host, "glowplug etcd members --json")).unwrap()
+}
+
+fn join(host: &Host<'_>) -> Daemon {
+    soon(host, "glowplug etcd join");
+    let etcd = start_etcd(host);
+    host.sh("glowplug etcd promote --timeout 120");
+    etcd
+}
+
+fn start_all(hosts: &[Host<'_>]) -> Vec<Option<Daemon>> {
+    let start = |host: &Host<'_>| {
+        soon(host, "glowplug etcd join");
+        Some(start_etcd(host))
+    };
+    let all = hosts.iter().map(start).collect();
+    for host in hosts {
+        host.sh("glowplug etcd promote --timeout 120");
+    }
+    all
+}
+
+const WIPE: &str = "rm -rf /var/lib/etcd /var/lib/glowplug/etcd-member";
+
+#[test]
+fn a_blank_controller_joins_and_never_starts_a_second_cluster() {
+    sandboxed(|sandbox| {
+        let hosts = sandbox.start_hosts(&["c1", "c2", "c3"]);
+        let [c1, c2, c3] = hosts.first_chunk().unwrap();
+        let _signers = set_up(sandbox, &hosts, "");
+        // At first it is a cluster of two.
+        for host in [c1, c2] {
+            host.sh("sed -i 's/, {name: c3[^}]*}//' /etc/glowplug/node.yaml; glowplug node");
+        }
+        let mut running = start_all(&hosts[..2]);
+        running.push(Some(join(c3)));
+        let before = members(c1);
+        assert_eq!(before.len(), 3);
+        assert_eq!(before.iter().filter(|own| own["leader"] == true).count(), 1);
+        c1.run("glowplug etcd remove c3").refused_for("is alive");
+
+        running[2] = None;
+        c1.run("glowplug etcd members").fails(1, "do not serve");
+        c3.sh(WIPE);
+        running[2] = Some(join(c3));
+        let after = members(c1);
+        assert!(after[2]["id"] != before[2]["id"] && after[2]["learner"] == false);
+
+        // Two are wiped, and the third has no quorum, and then is out of reach.
+        running.truncate(1);
+        for host in [c2, c3] {
+            host.sh(WIPE);
+            host.run("glowplug etcd join").fails(1, "no quorum");
+        }
+        c1.run("glowplug etcd remove c3")
+            .refused_for("needs 2 of its 3");
+        sandbox.sh("ip link set c1 down");
+        c3.run("glowplug etcd join").fails(1, "may hold a cluster");
+        c3.sh("glowplug etcd join --new; glowplug etcd join | grep 'new cluster'");
+    });
+}
+
+#[test]
+fn a_snapshot_brings_back_a_cluster_that_has_lost_its_quorum() {
+    sandboxed(|sandbox| {
+        let hosts = sandbox.start_hosts(&["c1", "c2", "c3"]);
+        let [c1, c2, c3] = hosts.first_chunk().unwrap();
+        let _signers = set_up(sandbox, &hosts, "");
+        c1.run("glowplug etcd backup snapshot")
+            .refused_for("not running");
+        let mut running = start_all(&hosts);
+        soon(c1, &format!("{ETCDCTL} put key before"));
+        c1.sh("ETCDCTL_ENDPOINTS=elsewhere glowplug etcd backup snapshot; glowplug etcd backup snapshot");
+        assert_eq!(sandbox.sh("stat -c %a snapshot"), "600");
+        c1.run("glowplug etcd backup cluster.yaml")
+            .refused_for("is no snapshot");
+        sandbox.sh("mkdir kept; touch kept/{mine.db,etcd-2020010{1,2,3}T000000Z.db}");
+        c1.sh("glowplug etcd backup kept --keep 2");
+        let kept = sandbox.sh("ls -A kept | xargs");
+        assert!(
+            kept.starts_with("etcd-20200103T000000Z.db etcd-2") && kept.ends_with("Z.db mine.db")
+        );
+        assert_eq!(kept.split(' ').count(), 3);
+        soon(c1, &format!("{ETCDCTL} put key after"));
+
+        c1.run("glowplug etcd restore snapshot")
+            .refused_for("stop it first");
+        running[0] = None;
+        soon(c2, "glowplug etcd promote");
+        c1.run("glowplug etcd restore snapshot")
+            .refused_for("second cluster");
+        running.clear();
+        sandbox.sh("head -c 5000 snapshot > short; cp snapshot bent; printf bent | dd of=bent bs=1 seek=9000 conv=notrunc");
+        c1.run("glowplug etcd restore short")
+            .refused_for("cut short");
+        c1.run("glowplug etcd restore bent").refused_for("damaged");
+        c2.sh("rm -r /var/lib/etcd");
+        c2.run("glowplug etcd join")
+            .fails(1, "there has been a cluster");
+        c3.run("glowplug etcd rejoin")
+            .refused_for("may be all there is");
+
+        c1.sh("glowplug etcd restore snapshot; test -s /var/lib/etcd/replaced-*/snap/db");
+        let _others = [join(c1), join(c2)];
+        c3.run("glowplug etcd join")
+            .fails(1, "run glowplug etcd rejoin");
+        c3.sh("glowplug etcd rejoin");
+        let _third = join(c3);
+        assert_eq!(members(c3).len(), 3);
+        assert_eq!(
+            soon(c3, &format!("{ETCDCTL} get key --print-value-only")),
+            "before\n"
+        );
+    });
+}
