@@ -9,6 +9,12 @@ pub enum Failure {
 }
 
 impl Failure {
+    /// For a caller to whom the difference does not matter.
+    pub fn into_error(self) -> anyhow::Error {
+        let (Self::Refused(error) | Self::Failed(error)) = self;
+        error
+    }
+
     pub fn exit_status(&self) -> u8 {
         match self {
             Self::Refused(_) => 2,

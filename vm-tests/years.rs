@@ -14,7 +14,7 @@ const OLD: &str = "v1.33.4";
 const NEW: &str = "v1.34.3";
 const SERVER_FLAGS: &str = "-k key.asc -b mirror";
 const SECRET: &str = "swordfish-in-the-clear";
-const ROLLOUT: &str = "timeout 600 setpriv --pdeathsig KILL glowplug-server --state state rollout";
+const ROLLOUT: &str = "timeout 900 setpriv --pdeathsig KILL glowplug-server --state state rollout";
 const ETCDCTL: &str = "cd /etc/kubernetes/pki/apiserver; etcdctl --endpoints https://127.0.0.1:2379 \
     --cacert etcd-ca.pem --cert etcd-client.pem --key etcd-client-key.pem";
 
@@ -38,9 +38,11 @@ fn a_cluster_outlives_upgrades_and_losses() {
         };
         cluster.install();
         cluster.runs_pods();
-        cluster.guards_secrets();
         cluster.upgrades_under_load();
+        cluster.guards_secrets();
         cluster.stops_at_a_bad_flag();
+        cluster.stops_at_a_bad_workload();
+        cluster.upgrades_one_node_by_itself();
         cluster.reboots_within_budgets();
         cluster.takes_back_a_wiped_controller();
         cluster.recovers_from_a_backup();
@@ -118,11 +120,12 @@ impl Cluster<'_> {
     }
 
     fn upgrades_under_load(&mut self) {
-        self.stage("Rolling out new versions of Kubernetes, etcd and glowplug");
+        self.stage("Rolling out new versions of Kubernetes, etcd and glowplug, and encryption");
         let sandbox = self.sandbox;
         self.pull_images(NEW);
         let old = sandbox.read("cluster.yaml");
         let new = old.replace(&self.downloads(OLD), &self.downloads(NEW));
+        let new = new.replace("encrypt_secrets: false", "encrypt_secrets: true");
         sandbox.edit_cluster(&old, &new.replace(OLD, NEW).replace("rack=old", "rack=new"));
         self.restart_server("echo >> own/glowplug");
         self.await_behind(60, |behind| behind == NAMES);
@@ -131,7 +134,7 @@ impl Cluster<'_> {
         self.kubectl("create configmap counter");
         let client = sandbox.start("client", &format!("{}/vm-tests/pods/client", checkout()));
         let mut rollout = sandbox.start("rollout", ROLLOUT);
-        self.await_behind(300, |behind| {
+        self.await_behind(600, |behind| {
             !behind.contains(&"c1") || rollout.child.try_wait().unwrap().is_some()
         });
         self.stage("Restarting the server in the middle of that");
@@ -216,6 +219,42 @@ impl Cluster<'_> {
         assert_eq!(look(), before);
         self.sandbox.edit_cluster(bad, good);
         self.await_behind(30, |behind| behind.is_empty());
+    }
+
+    fn stops_at_a_bad_workload(&self) {
+        self.stage("Rolling out a flag that kube-proxy lacks");
+        let (good, bad) = ("kube_proxy: {", "kube_proxy: {no-such-flag: x, ");
+        self.sandbox.edit_cluster(good, bad);
+        self.rollout("--timeout 40")
+            .fails(1, "no new pod of kube-proxy stays ready");
+        self.sandbox.edit_cluster(bad, good);
+        self.await_workloads();
+        let command = self.each(
+            "daemonsets -n kube-system",
+            ".spec.template.spec.containers[0].command",
+        );
+        assert!(!command.concat().contains("no-such-flag"), "{command:?}");
+    }
+
+    fn upgrades_one_node_by_itself(&self) {
+        self.stage("Upgrading w1 with no server: a bad flag, a kill, and a bad download");
+        let w1 = &self.nodes[3];
+        let files = || w1.sh("cat /etc/glowplug/node.yaml /etc/kubernetes/config/*");
+        let before = files();
+        w1.sh("(cat /etc/glowplug/node.yaml; echo 'extra_args: {kubelet: {no-such-flag: x}}') > /root/bad.yaml");
+        w1.run("glowplug upgrade /root/bad.yaml --timeout 25")
+            .fails(1, "went back to what it had");
+        assert_eq!(files(), before);
+        self.assert_none_cordoned();
+
+        w1.sh("glowplug upgrade /root/bad.yaml & timeout 120 sh -c 'until grep -q no-such /etc/kubernetes/config/kubelet.env; do sleep 0.1; done'; kill -KILL $!");
+        w1.sh("glowplug upgrade 2>&1 | grep 'did not finish'");
+        assert_eq!(files(), before);
+        self.assert_none_cordoned();
+
+        w1.run("sed 's/sha256-.\\{8\\}/sha256-00000000/' /etc/glowplug/node.yaml > /root/bad.yaml; glowplug upgrade /root/bad.yaml")
+            .refused_for("its hash is");
+        self.await_workloads();
     }
 
     fn reboots_within_budgets(&self) {

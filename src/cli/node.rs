@@ -93,6 +93,6 @@ pub fn apply(root_args: &RootArgs) -> Result<(), Failure> {
     let Options { root, timeout, .. } = root_args.options();
     node::apply::run(&root, timeout)?
         .iter()
-        .for_each(|object| print(format_args!("applied {object}\n")));
+        .for_each(|object| print(format_args!("applied {}\n", node::apply::label(object))));
     Ok(())
 }

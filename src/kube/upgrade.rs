@@ -71,9 +71,34 @@ pub fn check_step(what: &str, from: Version, to: Version) -> Result<()> {
     Ok(())
 }
 
+/// An earlier 3.5 may have kept members that were removed, which 3.6 would bring back.
+pub fn check_etcd_step(from: Version, to: Version) -> Result<()> {
+    check_step("etcd", from, to)?;
+    let safe: Version = "3.5.26".parse()?;
+    ensure!(
+        from >= safe || to.series() <= safe.series(),
+        "etcd can go to {to} only from {safe} or later, and is at {from}; first roll out defaults: 2 alone, or such an etcd under downloads"
+    );
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn etcd_leaves_3_5_only_from_a_release_that_drops_removed_members() {
+        for (from, to, is_safe) in [
+            ("3.4.23", "3.5.16", true),
+            ("3.5.21", "3.6.5", false),
+            ("3.5.26", "3.6.5", true),
+        ] {
+            assert_eq!(
+                check_etcd_step(from.parse().unwrap(), to.parse().unwrap()).is_ok(),
+                is_safe
+            );
+        }
+    }
 
     #[test]
     fn a_version_moves_forward_by_one_minor_at_most() {

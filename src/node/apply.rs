@@ -19,8 +19,14 @@ use crate::kube::version::Version;
 use crate::sys::files;
 use crate::text;
 
-/// Returns the kind and name of each object.
-pub fn run(root: &Root, timeout: Duration) -> Result<Vec<String>, Failure> {
+/// An object's kind and name.
+pub fn label(object: &Value) -> String {
+    let (kind, name) = (word(&object["kind"]), word(&object["metadata"]["name"]));
+    text::excerpt(&format!("{kind} {name}"))
+}
+
+/// Returns the objects that were applied.
+pub fn run(root: &Root, timeout: Duration) -> Result<Vec<Value>, Failure> {
     let prepare = || {
         let (objects, api) = (read(root)?, Api::as_admin(root)?);
         Patience::new(timeout)
@@ -30,14 +36,13 @@ pub fn run(root: &Root, timeout: Duration) -> Result<Vec<String>, Failure> {
     };
     let (api, objects) = prepare().map_err(Refused)?;
     let mut applied = Vec::new();
-    for object in &objects {
-        let (kind, name) = (word(&object["kind"]), word(&object["metadata"]["name"]));
-        let name = text::excerpt(&format!("{kind} {name}"));
+    for object in objects {
+        let name = label(&object);
         let is_applied = Patience::new(timeout)
-            .retry(&name, || apply(&api, root, object))
+            .retry(&name, || apply(&api, root, &object))
             .with_context(|| format!("applying the {name}"))
             .map_err(Failed)?;
-        applied.extend(is_applied.then_some(name));
+        applied.extend(is_applied.then_some(object));
     }
     Ok(applied)
 }

@@ -12,7 +12,7 @@ use tracing::{info, warn};
 
 use super::store::pool::Pool;
 use super::store::vault;
-use crate::failure::Failure::{Failed, Refused};
+use crate::failure::Failure;
 use crate::fetch::{Fetcher, Location, without_logins};
 use crate::ignition::resource::sha256;
 use crate::provision::cluster_file::{Cluster, Machine};
@@ -104,8 +104,7 @@ impl Assets {
 
     fn mirror(&self, wanted: &Wanted) -> Result<()> {
         let done = mirror::run(&self.source.fetcher, wanted, &self.folder);
-        done.map(drop)
-            .map_err(|(Refused(error) | Failed(error))| error)
+        done.map(drop).map_err(Failure::into_error)
     }
 
     fn fetch(&self, part: &Part) -> Result<()> {

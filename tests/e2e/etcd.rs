@@ -29,7 +29,7 @@ fn start_all(hosts: &[Host<'_>]) -> Vec<Option<Daemon>> {
     all
 }
 
-const WIPE: &str = "rm -rf /var/lib/etcd /var/lib/glowplug/etcd-member";
+const WIPE: &str = "rm -rf /var/lib/etcd /var/lib/glowplug/etcd-*";
 
 #[test]
 fn a_blank_controller_joins_and_never_starts_a_second_cluster() {
@@ -55,7 +55,7 @@ fn a_blank_controller_joins_and_never_starts_a_second_cluster() {
         let after = members(c1);
         assert!(after[2]["id"] != before[2]["id"] && after[2]["learner"] == false);
 
-        // Two are wiped, and the third has no quorum, and then is out of reach.
+        // Two are wiped, and the third has no quorum, then is stopped, and then is out of reach.
         running.truncate(1);
         for host in [c2, c3] {
             host.sh(WIPE);
@@ -63,6 +63,9 @@ fn a_blank_controller_joins_and_never_starts_a_second_cluster() {
         }
         c1.run("glowplug etcd remove c3")
             .refused_for("needs 2 of its 3");
+        running.clear();
+        c3.run("glowplug etcd join").fails(1, "no longer answers");
+        c3.sh(WIPE);
         sandbox.sh("ip link set c1 down");
         c3.run("glowplug etcd join").fails(1, "may hold a cluster");
         c3.sh("glowplug etcd join --new; glowplug etcd join | grep 'new cluster'");

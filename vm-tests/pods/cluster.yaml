@@ -8,7 +8,7 @@ master_address: k8s.example.com:6443
 kubernetes_version: v1.33.4
 networking: none
 container_images: {coredns: "localhost/coredns:1"}
-encrypt_secrets: true
+encrypt_secrets: false
 audit_policy:
   apiVersion: audit.k8s.io/v1
   kind: Policy

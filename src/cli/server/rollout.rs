@@ -27,7 +27,7 @@ pub struct RolloutArgs {
     /// Follow the rollout that is running, or say how the last one ended
     #[arg(long, conflicts_with_all = ["names", "dry_run", "reboot", "cancel"])]
     watch: bool,
-    /// Give no further machine its turn
+    /// Give no further machine its turn; if there is none, stop waiting for the one at work
     #[arg(long, conflicts_with_all = ["names", "dry_run", "reboot"])]
     cancel: bool,
 }
@@ -51,7 +51,10 @@ pub fn run(args: &RolloutArgs, folder: &Folder) -> Result<(), Failure> {
 }
 
 fn cancel(db: &Db) -> Result<String> {
-    let count = steps::drop_open(db, false)?;
+    let count = match steps::drop_open(db, false)? {
+        0 => steps::drop_open(db, true)?,
+        count => count,
+    };
     events::command(db, events::NO_MACHINE, "rollout --cancel")?;
     let working = steps::open(db, 1)?.pop();
     let working = working.map(|own| format!("; {} finishes its turn", own.name));

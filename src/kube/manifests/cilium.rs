@@ -18,7 +18,10 @@ pub fn objects(plane: &ControlPlane) -> Vec<Value> {
     let mut objects = vec![config_map(CONFIG, config(plane))];
     objects.extend(roles());
     objects.extend(workload("DaemonSet", AGENT, AGENT, agent(plane)));
-    objects.extend(workload("Deployment", OPERATOR, OPERATOR, operator(plane)));
+    let mut operator = workload("Deployment", OPERATOR, OPERATOR, operator(plane));
+    // There may be no other node for the new pod, which needs the old one's port.
+    operator[0]["spec"]["strategy"] = json!({ "type": "Recreate" });
+    objects.extend(operator);
     objects
 }
 
@@ -97,10 +100,11 @@ fn roles() -> [Value; 2] {
             &["create", "get", "update"],
         ),
     ];
-    [
-        role(AGENT, &[&shared[..], &agent].concat()),
-        role(OPERATOR, &[&shared[..], &operator].concat()),
-    ]
+    let mut agent = role(AGENT, &[&shared[..], &agent].concat());
+    if let Value::Array(rules) = &mut agent["rules"] {
+        rules.push(json!({ "apiGroups": [""], "resources": ["configmaps"], "resourceNames": [CONFIG], "verbs": READ }));
+    }
+    [agent, role(OPERATOR, &[&shared[..], &operator].concat())]
 }
 
 fn container(plane: &ControlPlane, name: &str, key: &str, program: &str, port: u16) -> Value {

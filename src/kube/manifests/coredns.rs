@@ -6,6 +6,7 @@ use super::objects::{config_map, metadata, role, workload};
 use crate::kube::control_plane::ControlPlane;
 use crate::kube::defaults::Defaults;
 use crate::kube::labels::CONTROLLER_TAINT;
+use crate::kube::version::is_at_least;
 
 const NAME: &str = "coredns";
 const ROLE: &str = "system:coredns";
@@ -87,7 +88,7 @@ fn corefile(domain: &str) -> String {
 }
 
 fn pod(plane: &ControlPlane) -> Value {
-    let apart = json!({
+    let mut apart = json!({
         "labelSelector": { "matchLabels": { "k8s-app": NAME } },
         "topologyKey": "kubernetes.io/hostname",
     });
@@ -96,7 +97,13 @@ fn pod(plane: &ControlPlane) -> Value {
             "preferredDuringSchedulingIgnoredDuringExecution":
                 [{ "weight": 100, "podAffinityTerm": apart }],
         }),
-        _ => json!({ "requiredDuringSchedulingIgnoredDuringExecution": [apart] }),
+        _ => {
+            // A new replica may sit beside an old one, or one node could never be updated.
+            if is_at_least(&plane.baseline.kubernetes_version, (1, 31)) {
+                apart["matchLabelKeys"] = json!(["pod-template-hash"]);
+            }
+            json!({ "requiredDuringSchedulingIgnoredDuringExecution": [apart] })
+        }
     };
     json!({
         "priorityClassName": "system-cluster-critical",

@@ -52,10 +52,24 @@ pub fn objects(plane: &ControlPlane) -> Vec<Value> {
 }
 
 fn pod(plane: &ControlPlane) -> Value {
+    let mut command = vec![
+        "/opt/bin/flanneld",
+        "--ip-masq",
+        "--kube-subnet-mgr",
+        "--iface=$(POD_IP)",
+    ];
+    // With two families, it finds no port by an IPv6 --iface alone.
+    if plane
+        .pod_cidrs
+        .first()
+        .is_some_and(|own| own.addr().is_ipv6())
+    {
+        command.push("--public-ipv6=$(POD_IP)");
+    }
     let container = json!({
         "name": NAME,
         "image": plane.images[NAME],
-        "command": ["/opt/bin/flanneld", "--ip-masq", "--kube-subnet-mgr", "--iface=$(POD_IP)"],
+        "command": command,
         "env": [
             field_variable("POD_NAME", "metadata.name"),
             field_variable("POD_NAMESPACE", "metadata.namespace"),

@@ -17,6 +17,14 @@ use objects::{RBAC, binding};
 /// On a controller. The kubelet's own `manifests` folder is for pods.
 pub const FOLDER: &str = "/etc/kubernetes/cluster-manifests";
 
+/// Each is also the `k8s-app` label of its pods.
+pub const WORKLOADS: [&str; 5] = [
+    "coredns",
+    "kube-proxy",
+    "flannel",
+    "cilium",
+    "cilium-operator",
+];
 pub const EXTRA_PREFIX: &str = "extra-";
 
 /// Of the file for an item of `extra_manifests`.

@@ -8,7 +8,7 @@ use tracing::info;
 
 use super::cluster::Quorum;
 use super::local::{self, Local};
-use super::membership::{self, History, Member, Start};
+use super::membership::{self, History, Member, Sighting, Start};
 use crate::failure::Failure::{self, Failed, Refused};
 use crate::fetch::{Setback, await_state};
 use crate::node::identity::Identity;
@@ -23,6 +23,9 @@ const START_PATH: &str = "/run/glowplug/etcd.env";
 /// It holds `--new` for the unit's own run, until the member has data.
 const ANEW_PATH: &str = "/run/glowplug/etcd-new";
 
+/// A controller whose etcd is stopped for a restore looks just like a blank one.
+const SEEN_PATH: &str = "/var/lib/glowplug/etcd-seen";
+
 /// Runs before each start of etcd, which must not start unless this succeeds.
 pub fn prepare(local: &Local, others_hold_etcd: impl FnOnce() -> Option<bool>) -> Result<String> {
     let (start_path, anew_path) = (local.root.path(START_PATH)?, local.root.path(ANEW_PATH)?);
@@ -33,12 +36,25 @@ pub fn prepare(local: &Local, others_hold_etcd: impl FnOnce() -> Option<bool>) -
         return Ok("etcd starts from its data".to_owned());
     }
     let sightings = local.look_around()?;
+    // Without it, a quorum would be taken for none.
+    if sightings
+        .iter()
+        .any(|own| matches!(own, Sighting::Members(_)))
+    {
+        local.program("etcdctl")?;
+    }
+    let seen_path = local.root.path(SEEN_PATH)?;
+    let has_started = |own: &Sighting| matches!(own, Sighting::Members(all) if all.iter().any(Member::has_started));
+    if sightings.iter().any(has_started) {
+        files::refresh(&seen_path, b"", 0o644)?;
+    }
     let start = match local.find_quorum(&sightings) {
         Some(quorum) => Start::Existing(enter(local, &quorum)?),
         None => {
             let history = History {
                 knows_of_cluster: local.joins_existing || local.has_been_member(),
                 others_hold_etcd: others_hold_etcd(),
+                has_seen_cluster: seen_path.exists(),
                 may_start_anew: anew_path.exists(),
             };
             membership::start_without_quorum(&local.peer_url, &sightings, history)?

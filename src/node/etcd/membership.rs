@@ -51,6 +51,8 @@ pub enum Sighting {
 pub struct History {
     /// This machine has been a member, or its settings say that the cluster exists.
     pub knows_of_cluster: bool,
+    /// It has seen another controller with data.
+    pub has_seen_cluster: bool,
     /// glowplug-server's word.
     pub others_hold_etcd: Option<bool>,
     /// The operator's word that there is no cluster.
@@ -104,6 +106,9 @@ pub fn start_without_quorum(
         (Some(true), _) => bail!(
             "the server knows of a cluster, and none of it answers; bring a controller back, or run glowplug etcd restore; {WAY_OUT}"
         ),
+        (None, _) if history.has_seen_cluster => bail!(
+            "another controller had etcd's data, and no longer answers; bring it back, or run glowplug etcd restore; {WAY_OUT}"
+        ),
         (None, Some(cause)) => bail!("{cause}, and it may hold a cluster; {WAY_OUT}"),
         _ => Ok(Start::New),
     }
@@ -147,6 +152,7 @@ mod tests {
             knows_of_cluster,
             others_hold_etcd,
             may_start_anew,
+            has_seen_cluster: false,
         };
         let none = History::default();
         for (other, history, outcome) in [

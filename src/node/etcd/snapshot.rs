@@ -22,8 +22,13 @@ pub const FOLDER: &str = "/var/lib/etcd-snapshots";
 const DEADLINE: Duration = Duration::from_secs(1200);
 const DIGEST_BYTES: u64 = 32;
 const SCRATCH_PREFIX: &str = ".glowplug-etcd-";
-/// More than a busy cluster uses up between a snapshot and its restore.
-const REVISION_BUMP: &str = "--bump-revision=1000000000";
+
+/// More than a busy cluster uses up between a snapshot and its restore. It grows with the time, so
+/// that a second restore also passes the first.
+fn revision_bump() -> i64 {
+    const START_OF_2026: i64 = 1_767_225_600;
+    ((text::unix_now() - START_OF_2026) * 1000).max(1_000_000_000)
+}
 
 /// A snapshot is a database of whole pages, and then its SHA-256.
 fn check_digest(path: &Path) -> Result<()> {
@@ -193,7 +198,10 @@ pub fn restore(local: &Local, path: &Path, has_digest: bool) -> Result<Option<Pa
         command.args((!has_digest).then_some("--skip-hash-check"));
         if help.contains("--bump-revision") {
             // Kubernetes's watchers would otherwise miss that time has gone back.
-            command.args([REVISION_BUMP, "--mark-compacted"]);
+            command.args([
+                &format!("--bump-revision={}", revision_bump()),
+                "--mark-compacted",
+            ]);
         } else {
             warn!(
                 "this etcd is too old to tell Kubernetes of a restore, so reboot every node afterwards"

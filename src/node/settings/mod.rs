@@ -253,6 +253,15 @@ impl NodeSettings {
     }
 }
 
+/// The same settings, with `encrypt_secrets: read`.
+pub fn only_reading(written: &[u8]) -> Result<String> {
+    let mut settings = yaml::parse(text::decode(written)?)?.to_json_texts();
+    if let Some(own) = settings.get_mut("encrypt_secrets") {
+        *own = "read".into();
+    }
+    yaml::render(&settings)
+}
+
 /// A short one for each key's value, by which two settings files are compared from afar.
 pub fn digests(settings: &Value) -> BTreeMap<String, String> {
     let entries = settings.as_object().into_iter().flatten();

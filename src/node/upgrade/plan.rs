@@ -10,7 +10,7 @@ use tracing::warn;
 use super::programs::{self, Replacement, Staged};
 use crate::fetch::{Setback, await_state};
 use crate::kube::kubelet::{self, CONFIG_PATH, ENVIRONMENT_PATH};
-use crate::kube::upgrade::{check_no_downgrade, check_step};
+use crate::kube::upgrade::{check_etcd_step, check_no_downgrade};
 use crate::kube::version::Version;
 use crate::node::api::Api;
 use crate::node::change::Change;
@@ -55,7 +55,7 @@ impl Plan {
                 programs::stage(download, cached.get(&download.cache_path), folder, options)
                     .with_context(|| format!("the download {key}"))?;
             match (staged.program, staged.versions()?) {
-                (Program::Etcd, Some((from, to))) => check_step(key, from, to)?,
+                (Program::Etcd, Some((from, to))) => check_etcd_step(from, to)?,
                 (Program::Kubelet, Some((from, to))) => {
                     check_no_downgrade(key, from, to)?;
                     if !kubelet_may_move(desired, from, to, root)? {

@@ -51,7 +51,7 @@ pub fn of<'a>(cluster: &'a Cluster, machine: &Machine) -> Result<Payload<'a>> {
         (
             "/etc/sysctl.d/kubernetes.conf",
             0o644,
-            "net.ipv4.ip_forward = 1\n".to_owned(),
+            sysctl_settings(cluster),
         ),
     ];
     let mut payload = Payload {
@@ -67,6 +67,20 @@ pub fn of<'a>(cluster: &'a Cluster, machine: &Machine) -> Result<Payload<'a>> {
         payload.units.extend(download.program.destination().1);
     }
     Ok(payload)
+}
+
+fn sysctl_settings(cluster: &Cluster) -> String {
+    let mut settings = "net.ipv4.ip_forward = 1\n".to_owned();
+    // systemd turns the filter on for each new port, which drops the packets of Cilium's pods.
+    if cluster
+        .node
+        .controller
+        .iter()
+        .any(|own| own.plane.components.cilium)
+    {
+        settings += "net.ipv4.conf.lxc*.rp_filter = 0\nnet.ipv4.conf.cilium_*.rp_filter = 0\n";
+    }
+    settings
 }
 
 /// Adds what glowplug's installer would have, for a system that installs itself.

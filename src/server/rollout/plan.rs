@@ -7,12 +7,12 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::kube::control_plane::Encryption;
 use crate::kube::upgrade::{check_no_downgrade, check_step};
 use crate::kube::version::Version;
+use crate::node::settings::only_reading;
 use crate::pki::server::protocol::Limits;
 use crate::server::store::keys::{self, Status};
 use crate::server::store::standings::{self, Entry};
 use crate::server::store::steps::{self, Task};
 use crate::server::store::{Db, events, machines, vault};
-use crate::yaml;
 
 /// How far a kubelet may be behind the API server, in minor versions.
 const MAX_KUBELET_LAG: u16 = 3;
@@ -205,9 +205,7 @@ impl Plan {
             let own = &self.candidates[turn.index];
             let mut settings = machines::settings(db, own.id)?;
             if turn.only_reads {
-                let mut tree = yaml::parse(&settings)?.to_json();
-                tree["encrypt_secrets"] = "read".into();
-                settings = yaml::render(&tree)?;
+                settings = only_reading(settings.as_bytes())?;
             }
             let task = Task {
                 id: uuid::Uuid::new_v4().to_string(),
@@ -216,6 +214,7 @@ impl Plan {
                 limits,
                 reboots: turn.reboots,
                 boot_id: None,
+                starts: 0,
             };
             Ok((own.id, task))
         };

@@ -14,6 +14,9 @@ const ASKING_SECONDS: i64 = 180;
 /// A machine at work speaks every second, but a large one takes long to boot.
 pub const SILENCE_SECONDS: i64 = 1200;
 
+/// A reboot and a new glowplug each take one more, and a machine that keeps crashing takes them all.
+const MAX_STARTS: u32 = 6;
+
 /// Stores what a node says. Returns its task if it has the turn, and has not started on it.
 pub fn hear(db: &Db, machine: i64, poll: Poll, may_start: bool) -> Result<Option<Task>> {
     let boot_id = poll.standing.boot_id.clone();
@@ -35,7 +38,15 @@ pub fn hear(db: &Db, machine: i64, poll: Poll, may_start: bool) -> Result<Option
         // It is still at an order that was given up on.
         Some(_) => {}
         None if !may_start => {}
+        None if task.starts >= MAX_STARTS => {
+            let cause = format!(
+                "it began {MAX_STARTS} times, and was last at: {}",
+                step.detail
+            );
+            end(db, &step, "failed", &cause)?;
+        }
         None => {
+            task.starts += 1;
             task.boot_id = task.boot_id.or(boot_id);
             steps::set_task(db, step.id, &task)?;
             steps::set(db, step.id, "working", "starting")?;

@@ -21,6 +21,8 @@ pub struct Task {
     pub reboots: bool,
     /// The boot that the machine was in when it took its turn.
     pub boot_id: Option<String>,
+    /// How often it has been given out.
+    pub starts: u32,
 }
 
 #[derive(Clone, PartialEq, Eq)]
