@@ -154,11 +154,11 @@ fn gpt_round_trips(input: &[u8]) -> bool {
         .get(field(72) * sector..)
         .and_then(|rest| rest.get(..field(80) * 128))
         .unwrap_or_default();
-    let checksum = crc_fast::crc32_iso_hdlc(entries);
+    let checksum = crate::disk::gpt::crc32(entries);
     let header = &mut head[sector..][..92];
     header[88..].copy_from_slice(&checksum.to_le_bytes());
     header[16..20].fill(0);
-    let checksum = crc_fast::crc32_iso_hdlc(header);
+    let checksum = crate::disk::gpt::crc32(header);
     header[16..20].copy_from_slice(&checksum.to_le_bytes());
 
     let Ok(table) = Table::parse(&head) else {

@@ -73,5 +73,7 @@ fn edit_superblocks(target: &Target, range: &Range<u64>, edit: impl Fn(&mut [u8]
 }
 
 fn checksum(block: &[u8]) -> [u8; 4] {
-    crc_fast::crc32_iscsi(&block[32..]).to_le_bytes()
+    const { crc::Crc::<u32>::new(&crc::CRC_32_ISCSI) }
+        .checksum(&block[32..])
+        .to_le_bytes()
 }

@@ -5,7 +5,6 @@ use std::io::Cursor;
 use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
-use crc_fast::crc32_iso_hdlc as crc32;
 use gpt::disk::LogicalBlockSize;
 use gpt::header::Header;
 use uuid::Uuid;
@@ -422,4 +421,10 @@ fn stretch_protective_entry(entries: &mut [u8], last_sector: u64) {
     {
         entry[12..].copy_from_slice(&u32::try_from(last_sector).unwrap_or(u32::MAX).to_le_bytes());
     }
+}
+
+pub fn crc32(bytes: &[u8]) -> u32 {
+    let mut crc = flate2::Crc::new();
+    crc.update(bytes);
+    crc.sum()
 }

@@ -53,7 +53,7 @@ impl Request {
                 len,
             } => (
                 *offset..*offset + *len as u64,
-                Some(crc_fast::crc64_nvme(&buffer.bytes()[..*len])),
+                Some(crc64(&buffer.bytes()[..*len])),
             ),
             Self::Zero(range) => (range.clone(), None),
         }
@@ -72,6 +72,12 @@ pub struct Writer {
     zeros: u64,
 }
 
+fn crc64(bytes: &[u8]) -> u64 {
+    let mut digest = crc64fast::Digest::new();
+    digest.write(bytes);
+    digest.sum64()
+}
+
 /// What was written where: a checksum, or none for zeros.
 pub type Journal = Mutex<Vec<(Range<u64>, Option<u64>)>>;
 
@@ -85,7 +91,7 @@ pub fn read_back(target: &Target, journal: Journal, done: &AtomicU64) -> Result<
             target.read_past_cache(offset, bytes)?;
             let is_same = checksum.map_or_else(
                 || bytes.iter().fold(0, |any, byte| any | byte) == 0,
-                |checksum| checksum == crc_fast::crc64_nvme(bytes),
+                |checksum| checksum == crc64(bytes),
             );
             ensure!(
                 is_same,

@@ -3,7 +3,6 @@
 use std::io::{self, Read};
 
 use anyhow::{Context, Result, anyhow};
-use crc_fast::{CrcAlgorithm, Digest};
 use reqwest::blocking::{Client, Response};
 use reqwest::header::{self, HeaderMap, HeaderValue};
 use reqwest::{StatusCode, Url};
@@ -60,7 +59,7 @@ pub struct Download {
     version: Version,
     received: u64,
     /// Of all that was received, to compare with a server that starts again from the top.
-    checksum: Digest,
+    checksum: Checksum,
     /// How many of the bytes received are the caller's, and not from this server.
     known: u64,
     /// Where a response with no length ended. It is the file's end if the server has no more after
@@ -76,7 +75,7 @@ impl Download {
         patience: Patience,
         known: &mut dyn Read,
     ) -> Result<Self> {
-        let mut checksum = Digest::new(CrcAlgorithm::Crc64Nvme);
+        let mut checksum = Checksum::default();
         let received = io::copy(known, &mut checksum)?;
         let mut download = Self {
             client,
@@ -180,7 +179,7 @@ impl Download {
     }
 
     fn skip_received(&self, response: &mut Response) -> Result<(), Setback> {
-        let mut again = Digest::new(CrcAlgorithm::Crc64Nvme);
+        let mut again = Checksum::default();
         let skipped =
             io::copy(&mut response.take(self.received), &mut again).map_err(Setback::of_body)?;
         // What the caller has may be of another, longer file, which no retry would mend.
@@ -189,7 +188,7 @@ impl Download {
         } else if skipped < self.received {
             return Err(Setback::of_body(io::ErrorKind::UnexpectedEof.into()));
         }
-        if again.finalize() != self.checksum.finalize() {
+        if again.0.sum64() != self.checksum.0.sum64() {
             return Err(changed());
         }
         Ok(())
@@ -227,7 +226,7 @@ impl Download {
             self.version.len = Some(self.received);
         }
         self.received += count as u64;
-        self.checksum.update(&buffer[..count]);
+        self.checksum.0.write(&buffer[..count]);
         Ok(count)
     }
 }
@@ -245,6 +244,20 @@ impl Read for Download {
             }
             other => other.map_err(io::Error::other),
         }
+    }
+}
+
+#[derive(Default)]
+struct Checksum(crc64fast::Digest);
+
+impl io::Write for Checksum {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

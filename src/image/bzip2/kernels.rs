@@ -47,6 +47,20 @@ pub fn prefetch<T>(value: &T) {
     unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(value).cast()) }
 }
 
+/// Runs a loop that the compiler turns into vectors by itself, with AVX2's if there are any.
+pub fn widely(work: impl FnOnce()) {
+    #[target_feature(enable = "avx2")]
+    fn with_avx2(work: impl FnOnce()) {
+        work()
+    }
+    if is_x86_feature_detected!("avx2") {
+        // SAFETY: the processor has the feature that the function is compiled for.
+        unsafe { with_avx2(work) }
+    } else {
+        work()
+    }
+}
+
 /// Returns false, having done nothing, on a processor without AVX2.
 pub fn undo_mtf(alphabet: &[u8; 256], symbols: &mut [u8]) -> bool {
     let supported = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi1");

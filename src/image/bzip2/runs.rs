@@ -1,8 +1,6 @@
 //! Undoes the outer run-length coding, in which four equal bytes are followed by a count of more.
 //! Long runs stay unexpanded: a block can stand for 46 MB of zeros.
 
-use crc_fast::{CrcAlgorithm, Digest};
-
 use super::fault::Fault;
 use crate::image::piece::Piece;
 
@@ -82,25 +80,44 @@ impl Block {
             .filter(|piece| piece.len() > 0)
     }
 
+    /// bzip2's CRC is gzip's in a mirror: of bytes with their bits reversed, and reversed itself.
     fn checksum(&self) -> u32 {
-        let mut digest = Digest::new(CrcAlgorithm::Crc32Bzip2);
-        let mut repeated = [0; 8192];
+        const CHUNK: usize = 8192;
+        let (mut crc, mut mirrored) = (flate2::Crc::new(), [0; CHUNK]);
         for piece in self.pieces() {
             match piece {
-                Piece::Bytes(bytes) => digest.update(bytes),
+                Piece::Bytes(bytes) => {
+                    for chunk in bytes.chunks(CHUNK) {
+                        mirror(chunk, &mut mirrored);
+                        crc.update(&mirrored[..chunk.len()]);
+                    }
+                }
                 Piece::Run { byte, len } => {
                     let len = len as usize;
-                    let chunk = &mut repeated[..len.min(8192)];
-                    chunk.fill(byte);
+                    let chunk = &mut mirrored[..len.min(CHUNK)];
+                    chunk.fill(byte.reverse_bits());
                     for _ in 0..len / chunk.len() {
-                        digest.update(chunk);
+                        crc.update(chunk);
                     }
-                    digest.update(&chunk[..len % chunk.len()]);
+                    crc.update(&chunk[..len % chunk.len()]);
                 }
             }
         }
-        digest.finalize() as u32
+        crc.sum().reverse_bits()
     }
+}
+
+fn mirror(from: &[u8], to: &mut [u8]) {
+    #[inline(always)]
+    fn each(from: &[u8], to: &mut [u8]) {
+        for (from, to) in from.iter().zip(to) {
+            *to = from.reverse_bits();
+        }
+    }
+    #[cfg(target_arch = "x86_64")]
+    super::kernels::widely(|| each(from, to));
+    #[cfg(not(target_arch = "x86_64"))]
+    each(from, to);
 }
 
 fn find_four_equal(bytes: &[u8]) -> Option<usize> {
