@@ -196,10 +196,10 @@ impl Fetcher {
 
     /// One try at a request. Any status that is not transient is a reply.
     pub fn exchange(&self, request: &Request, limit: u64) -> Result<Reply, Setback> {
-        let mut reply = self.exchange_once(request, limit)?;
+        let mut reply = self.exchange_once(request, limit, false)?;
         // Only a second answer can show that a body with no length was cut.
         while request.method == Method::Get && reply.may_be_cut && reply.status.is_success() {
-            match self.exchange_once(request, limit) {
+            match self.exchange_once(request, limit, false) {
                 Ok(again)
                     if again.status == reply.status
                         && again.body.len() > reply.body.len()
@@ -213,13 +213,23 @@ impl Fetcher {
         Ok(reply)
     }
 
-    fn exchange_once(&self, request: &Request, limit: u64) -> Result<Reply, Setback> {
+    /// One try, in which every status is a reply. For a server whose errors say why.
+    pub fn exchange_any(&self, request: &Request, limit: u64) -> Result<Reply, Setback> {
+        self.exchange_once(request, limit, true)
+    }
+
+    fn exchange_once(
+        &self,
+        request: &Request,
+        limit: u64,
+        takes_any: bool,
+    ) -> Result<Reply, Setback> {
         let response = request.send(
             self.client().map_err(Setback::Final)?,
             &header::HeaderMap::new(),
         )?;
         let (status, may_be_cut) = (Status::of(&response), ends_with_connection(&response));
-        if status.is_transient() {
+        if status.is_transient() && !takes_any {
             return Err(Setback::of_status(&response));
         }
         let body = Timed {

@@ -21,7 +21,7 @@ impl Status {
         (200..300).contains(&self.0)
     }
 
-    pub(super) fn is_transient(self) -> bool {
+    pub fn is_transient(self) -> bool {
         matches!(self.0, 408 | 429 | 500..600)
     }
 }

@@ -57,7 +57,7 @@ impl Reader<'_> {
                 return self.object(entries, keys, trail, object).into();
             }
             (Kind::List(kind), Content::List(items)) => return self.list(items, kind, trail),
-            (_, Content::Scalar { value, text })
+            (_, Content::Scalar { value, text, .. })
                 if let Some(it) = self.scalar(kind, value, text) =>
             {
                 return it;

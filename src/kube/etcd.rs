@@ -6,6 +6,7 @@ use super::names::https_url;
 
 pub const ENVIRONMENT_PATH: &str = "/etc/etcd/etcd.env";
 pub const CLIENT_PORT: u16 = 2379;
+pub const FOLDER_FLAGS: [&str; 2] = ["data-dir", "wal-dir"];
 const PEER_PORT: u16 = 2380;
 
 /// Both have been checked to be DNS names, so neither needs quoting.
@@ -13,6 +14,14 @@ const PEER_PORT: u16 = 2380;
 pub struct Member {
     pub name: String,
     pub domain: String,
+}
+
+/// Those that `extra_args` has it write to. They have been checked to need no quoting.
+pub fn own_folders(plane: &ControlPlane) -> impl Iterator<Item = &str> {
+    let given = FOLDER_FLAGS
+        .iter()
+        .filter_map(|&flag| plane.extra_args.of("etcd").get(flag));
+    given.flatten().map(String::as_str)
 }
 
 pub fn environment(

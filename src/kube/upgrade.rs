@@ -30,6 +30,15 @@ impl Facts {
             .is_some_and(|own| own == "controller")
     }
 
+    /// With the version, unless it is a worker's, whose kubelet need not come from glowplug.
+    pub fn check_move(&self, to: &Self) -> Result<()> {
+        self.check_change(to)?;
+        if to.is_controller() {
+            check_step("kubernetes_version", self.version()?, to.version()?)?;
+        }
+        Ok(())
+    }
+
     /// All but the version. A key that only one side has does not count.
     pub fn check_change(&self, to: &Self) -> Result<()> {
         for (key, old) in &self.fixed {

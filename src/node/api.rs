@@ -70,7 +70,7 @@ impl Api {
         open().with_context(|| format!("the kubeconfig {path}"))
     }
 
-    /// One try. Any answer that will not pass by itself is returned.
+    /// One try.
     pub fn ask(
         &self,
         method: Method,
@@ -95,7 +95,7 @@ impl Api {
         if let Some((media_type, body)) = body {
             request = request.body(media_type, body.to_string());
         }
-        let reply = self.fetcher.exchange(&request, MAX_ANSWER_BYTES)?;
+        let reply = self.fetcher.exchange_any(&request, MAX_ANSWER_BYTES)?;
         let answer = serde_json::from_slice(&reply.body).unwrap_or_default();
         Ok((reply.status, answer))
     }
@@ -134,6 +134,11 @@ pub fn found((status, answer): (Status, Value)) -> Result<Option<Value>, Setback
         Status::NOT_FOUND => Ok(None),
         // One that has just started may not know its roles yet.
         Status(403) | Status::CONFLICT => Err(Setback::transient(refusal(status, &answer))),
+        // It has no other status for an object that does not fit its kind.
+        Status(500) if word(&answer["message"]).contains("typed patch object") => {
+            Err(Setback::Final(refusal(status, &answer)))
+        }
+        status if status.is_transient() => Err(Setback::transient(refusal(status, &answer))),
         _ => Err(Setback::Final(refusal(status, &answer))),
     }
 }

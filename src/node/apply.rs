@@ -11,7 +11,6 @@ use tracing::info;
 use super::api::{self, Api, items, segment, word};
 use super::etcd::local::Local;
 use super::root::Root;
-use super::settings::manifests::MAX_MANIFEST_BYTES;
 use crate::failure::Failure::{self, Failed, Refused};
 use crate::fetch::{Method, Patience, Setback, Status};
 use crate::kube::manifests::{self, documents};
@@ -53,7 +52,7 @@ fn read(root: &Root) -> Result<Vec<Value>> {
     for path in files::entries(&root.path(manifests::FOLDER)?) {
         let read = || {
             let own = root.path(Path::new(manifests::FOLDER).join(files::name_of(&path)))?;
-            documents::objects(text::decode(&files::read(&own, MAX_MANIFEST_BYTES)?)?)
+            documents::objects(text::decode(&files::read(&own, manifests::MAX_BYTES)?)?)
         };
         if path.extension().is_some_and(|own| own == "yaml") {
             let is_extra = files::name_of(&path).starts_with(manifests::EXTRA_PREFIX);
@@ -109,13 +108,12 @@ fn patch(api: &Api, path: &str, more: &str, object: &Value) -> Result<(), Setbac
     let path = format!("{path}?fieldManager=glowplug&force=true&fieldValidation=Strict{more}");
     let body = Some(("application/apply-patch+yaml", object));
     match api.ask(Method::Patch, &path, body)? {
-        (status, _) if status.is_success() => Ok(()),
-        // A new cluster is still making its namespaces, and other controllers apply the same
-        // objects.
-        (status @ (Status::NOT_FOUND | Status::CONFLICT), answer) => {
-            Err(Setback::transient(api::refusal(status, &answer)))
+        // A new cluster is still making its namespaces.
+        (Status::NOT_FOUND, answer) => {
+            Err(Setback::transient(api::refusal(Status::NOT_FOUND, &answer)))
         }
-        (status, answer) => Err(Setback::Final(api::refusal(status, &answer))),
+        (status @ Status(403), answer) => Err(Setback::Final(api::refusal(status, &answer))),
+        other => api::found(other).map(drop),
     }
 }
 

@@ -172,13 +172,15 @@ impl<'a> ControllerFiles<'a> {
         Ok(files)
     }
 
-    /// The folders that the pods write to, each with its owner.
+    /// The folders that the pods and etcd write to, each with its owner.
     pub fn writable_folders(&self) -> impl Iterator<Item = (String, u32)> {
-        static_pods::KINDS.into_iter().flat_map(|kind| {
+        let etcd = etcd::own_folders(&self.settings.plane).map(|own| (own.to_owned(), ETCD.owner));
+        let pods = static_pods::KINDS.into_iter().flat_map(|kind| {
             let volumes = static_pods::added_volumes(&self.settings.plane, kind).into_iter();
             let writable = volumes.filter(|own| own.is_writable);
             writable.map(move |own| (own.path, kind.home.owner))
-        })
+        });
+        pods.chain(etcd)
     }
 
     pub fn files(

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 
 use super::file::File;
 use super::root::Root;
-use super::settings::manifests::{MAX_MANIFEST_BYTES, Manifest};
+use super::settings::manifests::Manifest;
 use crate::fetch::{Fetcher, Location};
 use crate::ignition::resource::check_hash;
 use crate::kube::manifests::{self, documents};
@@ -18,14 +18,14 @@ pub fn files(given: &[Manifest], root: &Root, fetcher: Option<&Fetcher>) -> Resu
     let contents = |manifest: &Manifest, name: &str| {
         let bytes = match manifest {
             Manifest::Text(text) => return Ok(text.clone().into_bytes()),
-            Manifest::Path(path) => files::read(path, MAX_MANIFEST_BYTES)?,
+            Manifest::Path(path) => files::read(path, manifests::MAX_BYTES)?,
             Manifest::Url { url, hash } => {
                 let kept = root.read(&path(name));
                 let kept = kept.filter(|own| check_hash(&own[..], hash).is_ok());
                 let (None, Some(fetcher)) = (&kept, fetcher) else {
                     return Ok(kept.unwrap_or_default());
                 };
-                let bytes = fetcher.read(&Location::Url(url.clone()), MAX_MANIFEST_BYTES)?;
+                let bytes = fetcher.read(&Location::Url(url.clone()), manifests::MAX_BYTES)?;
                 check_hash(&bytes[..], hash)?;
                 bytes
             }

@@ -74,11 +74,6 @@ fn change(
     let change = Change::prepare(desired, options).map_err(Refused)?;
     change.carry_out(desired, options).map_err(Failed)?;
     let changed: Vec<_> = change.paths().map(|(path, _)| path).collect();
-    if settings.cloud.is_some() && !change.files.is_empty() {
-        warn!(
-            "with cloud_provider, a new Node stays tainted until a cloud controller manager runs"
-        );
-    }
     if !options.only_renews
         && let Err(error) = labels::send(root, &desired.identity.name)
     {

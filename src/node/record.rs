@@ -11,7 +11,7 @@ use super::root::Root;
 use super::settings::{MAX_SETTINGS_BYTES, NodeSettings};
 use crate::kube::defaults::Defaults;
 use crate::kube::kubelet;
-use crate::kube::upgrade::{self, Facts};
+use crate::kube::upgrade::Facts;
 use crate::sys::files;
 
 const PATH: &str = "/var/lib/glowplug/versions.json";
@@ -50,19 +50,10 @@ pub fn parse_settings(bytes: &[u8], root: &Root) -> Result<NodeSettings> {
 /// Nothing where there is no record yet and the run changes no other file.
 pub fn file(root: &Root, facts: &Facts, has_other_changes: bool) -> Result<Option<File>> {
     let present = read(root)?;
-    if let Some(Err(error)) = present.as_ref().map(|old| check_change(old, facts)) {
+    if let Some(Err(error)) = present.as_ref().map(|old| old.check_move(facts)) {
         warn!("{error}");
     }
     let is_due = present.map_or(has_other_changes, |old| old != *facts);
     let text = serde_json::to_string_pretty(facts)? + "\n";
     Ok(is_due.then(|| File::public(PATH, text)))
-}
-
-/// A worker's version says little, since its kubelet need not come from glowplug.
-pub fn check_change(from: &Facts, to: &Facts) -> Result<()> {
-    from.check_change(to)?;
-    if to.is_controller() {
-        upgrade::check_step("kubernetes_version", from.version()?, to.version()?)?;
-    }
-    Ok(())
 }

@@ -8,11 +8,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::file::File;
+use crate::kube::manifests;
 use crate::sys::files::{self, Draft};
 
 /// For what must not outlive a boot.
 pub const RUNTIME_FOLDER: &str = "/run/glowplug";
-const MAX_FILE_BYTES: u64 = 16 << 20;
+const MAX_FILE_BYTES: u64 = 4 << 20;
 /// The kernel's own limit.
 const MAX_LINKS: usize = 40;
 
@@ -43,7 +44,11 @@ impl Root {
 
     /// Nothing only if there is no such name at all.
     pub(super) fn read_if_present(&self, absolute: &str) -> Result<Option<Vec<u8>>> {
-        let found = files::read_if_present(&self.path(absolute)?, MAX_FILE_BYTES)?;
+        let limit = match absolute.starts_with(manifests::FOLDER) {
+            true => manifests::MAX_BYTES,
+            false => MAX_FILE_BYTES,
+        };
+        let found = files::read_if_present(&self.path(absolute)?, limit)?;
         ensure!(
             found.is_some() || !self.entry(absolute)?.is_symlink(),
             "it is a link that leads nowhere"

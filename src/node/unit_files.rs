@@ -4,9 +4,11 @@ use super::file::File;
 use super::root::Root;
 use super::settings::controller::Controller;
 use crate::kube::defaults::Defaults;
+use crate::kube::etcd;
 use crate::systemd::units::{self, Unit};
 
 const CONTROLLER_WANTS: &str = "/etc/systemd/system/multi-user.target.d/glowplug-controller.conf";
+const ETCD_FOLDERS: &str = "/etc/systemd/system/etcd-member.service.d/glowplug-folders.conf";
 const FOLLOW_WANTS: &str = "/etc/systemd/system/multi-user.target.d/glowplug-follow.conf";
 
 /// The units follow the binary wherever it was installed.
@@ -27,7 +29,13 @@ fn file(unit: Unit, is_wanted: bool) -> File {
 pub fn of_controller(controller: &Controller, root: &Root) -> Vec<File> {
     let (count, timer) = (controller.etcd_snapshots, units::ETCD_BACKUP_TIMER);
     let backup = for_this_binary(&units::etcd_backup(count));
+    // The unit's sandbox lets it write only to the usual folder.
+    let folders = Vec::from_iter(etcd::own_folders(&controller.plane)).join(" ");
+    let folders = (!folders.is_empty()).then(|| {
+        format!("[Unit]\nRequiresMountsFor={folders}\n\n[Service]\nReadWritePaths={folders}\n")
+    });
     let mut files = vec![
+        File::optional(ETCD_FOLDERS, folders).read_at_start_by(units::ETCD.name),
         file(units::ETCD, true),
         file(units::APPLY, true),
         File::optional(&units::ETCD_BACKUP.path(), (count > 0).then_some(backup))

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::cluster_file::Cluster;
 use super::matchbox::{GROUPS, install_profile_kind};
 use crate::ignition::validate::is_clean_path;
-use crate::kube::defaults::Baseline;
+use crate::kube::upgrade::Facts;
 use crate::sys::files;
 use crate::{os, text};
 
@@ -23,7 +23,7 @@ pub struct Ledger {
     /// Version 0.1 did not record it.
     cluster: Option<String>,
     /// Nor these.
-    pub versions: Option<Baseline>,
+    pub versions: Option<Facts>,
     /// Secrets may be encrypted with the folder's key, so no other is ever made.
     #[serde(default)]
     pub has_encryption_key: bool,
@@ -86,7 +86,7 @@ impl Ledger {
         let ledger = Self {
             format: 1,
             cluster: Some(cluster.name.clone()),
-            versions: Some(cluster.node.baseline.clone()),
+            versions: Some(cluster.facts()),
             has_encryption_key,
             files,
         };

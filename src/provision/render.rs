@@ -33,6 +33,7 @@ pub fn recorded(folder: &Path) -> Result<Option<Baseline>> {
     let is_used = !ledger.is_empty() || folder.join("secrets").join(SERVICE_ACCOUNT_KEY).exists();
     Ok(ledger
         .versions
+        .map(|own| own.baseline)
         .or(is_used.then(|| Defaults::First.baseline())))
 }
 
@@ -56,6 +57,12 @@ pub fn render(cluster: &Cluster, source: &Path, folder: &Path) -> Result<Counts,
     let handle = super::claim(folder).map_err(Refused)?;
     let now: BTreeSet<_> = rendered.iter().map(|(path, _)| path.clone()).collect();
     let ledger = Ledger::read(folder).map_err(Refused)?;
+    let (facts, old) = (cluster.facts(), ledger.versions.as_ref());
+    if let Some(old) = old.filter(|old| old.is_controller() == facts.is_controller())
+        && let Err(error) = old.check_move(&facts)
+    {
+        tracing::warn!("if this cluster is running: {error}");
+    }
     let had_key = ledger.has_encryption_key;
     let earlier = ledger.files_of(cluster, folder).map_err(Refused)?;
     let (changed, owned) = (

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::signing::ca::Ca;
 use super::store::events::{self, NO_MACHINE};
-use super::store::{self, Db, Folder, certificates, keys, vault};
+use super::store::{self, Db, Folder, certificates, keys, vault, versions};
 use crate::fetch::{MAX_CA_BYTES, pem};
 use crate::kube::control_plane::SERVICE_ACCOUNT_KEY;
 use crate::pki::leaf::{self, Pair};
@@ -52,7 +52,7 @@ pub fn run(folder: &Folder, options: &Options) -> Result<Vec<String>> {
             authorities.push(ca.authority);
         }
     }
-    let mut versions = None;
+    let mut rendered = None;
     if let Some(path) = &options.secrets {
         let present = Stored::read(path)?.present;
         ensure!(
@@ -61,7 +61,7 @@ pub fn run(folder: &Folder, options: &Options) -> Result<Vec<String>> {
             path.display()
         );
         secrets::check(&present, &authorities)?;
-        versions = render::recorded(files::folder_of(&std::path::absolute(path)?))?;
+        rendered = render::recorded(files::folder_of(&std::path::absolute(path)?))?;
         for (name, contents) in present {
             items.push((name.to_owned(), secrets::normalise(name, &contents)?));
         }
@@ -74,8 +74,7 @@ pub fn run(folder: &Folder, options: &Options) -> Result<Vec<String>> {
             .try_for_each(|(name, pem)| keep(db, name, pem))?;
         // The cluster is the one that render made, not one that this state may have begun.
         if options.secrets.is_some() && !keys::any_was_admitted(db)? {
-            let text = versions.as_ref().map(serde_json::to_string).transpose()?;
-            vault::set(db, vault::VERSIONS, text.as_deref())?;
+            versions::adopt(db, rendered)?;
         }
         events::command(db, NO_MACHINE, &format!("adopt {}", names.join(", ")))?;
         Ok(names)

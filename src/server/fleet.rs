@@ -13,7 +13,7 @@ use tracing::warn;
 use super::rollout::wanted::Wishes;
 use super::signing::{self, Signer, ca::Ca};
 use super::store::machines::{self, Listing};
-use super::store::{Db, Folder, certificates, keys, listing, standings, vault};
+use super::store::{Db, Folder, certificates, keys, listing, standings, vault, versions};
 use crate::fetch::pem;
 use crate::kube::control_plane::{ENCRYPTION_KEY, FRONT_PROXY_FILES, SERVICE_ACCOUNT_KEY};
 use crate::kube::names::Mac;
@@ -60,6 +60,7 @@ impl Fleet {
     /// `glowplug` is the digest of the nodes' binary.
     pub fn take_up(db: &Db, folder: &Folder, mut cluster: Cluster, glowplug: &str) -> Result<Self> {
         claim_for(db, &cluster.name)?;
+        versions::offer(db, &cluster.node.baseline)?;
         let server_ca = signing::own_ca(db, vault::SERVER_CA)?;
         let served = cluster
             .served
@@ -76,11 +77,6 @@ impl Fleet {
             (served.takes_inventory, served.certificate_lifetime);
         let signers = signers(db, folder, &cluster)?;
         complete_secrets(db, cluster.node.encrypts())?;
-        vault::set(
-            db,
-            vault::VERSIONS,
-            Some(&serde_json::to_string(&cluster.node.baseline)?),
-        )?;
         let ids = list(db, &cluster, glowplug)?;
         vault::set(db, vault::CLUSTER_PROBLEM, None)?;
         let machines = || cluster.machines.iter();

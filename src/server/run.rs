@@ -22,6 +22,7 @@ use crate::fetch::Location;
 use crate::ignition::resource::sha256_of;
 use crate::image::keys::MAX_KEY_BYTES;
 use crate::install::options::{NetworkArgs, location};
+use crate::kube::control_plane::SERVICE_ACCOUNT_KEY;
 use crate::provision::cluster_file::served::ServedBy;
 use crate::provision::mirror::OwnFiles;
 
@@ -132,7 +133,8 @@ fn serve(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
         let mut watch = Watch::new(&options.cluster, by, sha256_of(&own.binary)?);
         let cluster = watch.read(folder)?;
         let (claim, mut db) = (folder.claim()?, folder.create()?);
-        let is_new = vault::pair(&db, vault::SERVER_CA)?.is_none();
+        let is_new = vault::get(&db, SERVICE_ACCOUNT_KEY)?.is_none()
+            && vault::pair(&db, vault::SERVER_CA)?.is_none();
         let fleet = watch.take_up(&mut db, folder, cluster)?;
         vault::set(&db, vault::BOOT_PROBLEM, None)?;
         if is_new {

@@ -12,7 +12,7 @@ use super::fleet::{self, Fleet};
 use super::inputs::{self, Inputs, stamp};
 use super::rollout::turns;
 use super::shared::Server;
-use super::store::{self, Db, Folder, events, steps, vault};
+use super::store::{self, Db, Folder, events, steps, vault, versions};
 use crate::fetch::without_logins;
 use crate::provision::cluster_file::served::ServedBy;
 use crate::provision::cluster_file::{Cluster, Reading};
@@ -44,7 +44,7 @@ impl Watch {
     }
 
     pub fn read(&mut self, folder: &Folder) -> Result<Cluster> {
-        let (inputs, recorded) = (RefCell::new(Inputs::new()), folder.recorded_versions()?);
+        let (inputs, recorded) = (RefCell::new(Inputs::new()), versions::of(folder)?);
         let note = |path: &Path| {
             _ = inputs
                 .borrow_mut()

@@ -15,6 +15,8 @@ pub enum Content {
     Scalar {
         value: Value,
         text: String,
+        /// False if quotes or a tag make it text.
+        is_typed: bool,
     },
     List(Vec<Node>),
     /// Each value has its key's line.
@@ -34,6 +36,7 @@ impl Node {
                     .collect(),
             ),
             value => Content::Scalar {
+                is_typed: false,
                 text: value
                     .as_str()
                     .map_or_else(|| value.to_string(), str::to_owned),
@@ -59,25 +62,34 @@ impl Node {
 
     /// As `to_json`, with each scalar as it was written.
     pub fn to_json_texts(&self) -> Value {
-        match &self.content {
-            Content::Null => Value::Null,
-            Content::Scalar { text, .. } => text.as_str().into(),
-            Content::List(items) => items.iter().map(Self::to_json_texts).collect(),
-            Content::Map(entries) => entries
-                .iter()
-                .map(|(key, node)| (key.clone(), node.to_json_texts()))
-                .collect(),
-        }
+        self.convert(|_, text, _| text.into())
     }
 
     pub fn to_json(&self) -> Value {
+        self.convert(|value, _, _| value.clone())
+    }
+
+    /// As Kubernetes reads it, which is by YAML 1.1: a bare `yes` or `off` is a boolean.
+    pub fn to_kubernetes_json(&self) -> Value {
+        self.convert(|value, text, is_typed| match text {
+            "y" | "Y" | "yes" | "Yes" | "YES" | "on" | "On" | "ON" if is_typed => true.into(),
+            "n" | "N" | "no" | "No" | "NO" | "off" | "Off" | "OFF" if is_typed => false.into(),
+            _ => value.clone(),
+        })
+    }
+
+    fn convert(&self, scalar: fn(&Value, &str, bool) -> Value) -> Value {
         match &self.content {
             Content::Null => Value::Null,
-            Content::Scalar { value, .. } => value.clone(),
-            Content::List(items) => items.iter().map(Self::to_json).collect(),
+            Content::Scalar {
+                value,
+                text,
+                is_typed,
+            } => scalar(value, text, *is_typed),
+            Content::List(items) => items.iter().map(|node| node.convert(scalar)).collect(),
             Content::Map(entries) => entries
                 .iter()
-                .map(|(key, node)| (key.clone(), node.to_json()))
+                .map(|(key, node)| (key.clone(), node.convert(scalar)))
                 .collect(),
         }
     }

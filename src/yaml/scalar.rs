@@ -22,7 +22,11 @@ pub fn read(text: String, is_plain: bool, tag: Option<&str>) -> Result<Content> 
         "false" | "False" | "FALSE" => false.into(),
         text => number(text).unwrap_or_else(|| text.into()),
     };
-    Ok(Content::Scalar { value, text })
+    Ok(Content::Scalar {
+        value,
+        text,
+        is_typed,
+    })
 }
 
 fn decode(encoded: &str) -> Result<String> {

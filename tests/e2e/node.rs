@@ -93,7 +93,7 @@ fn only_what_is_wrong_is_reissued() {
                 "other names",
                 5,
             ),
-            ("sed -i s/Node1/node2/ node.yaml", "another subject", 5),
+            ("sed -i s/Node1/node2/ node.yaml", "another subject", 6),
             ("rm root/etc/kubernetes/ssl/ca.pem", "", 1),
         ] {
             sandbox.sh(damage);

@@ -14,7 +14,7 @@ encrypt_secrets: true
 audit_policy: {rules: [{level: metadata, omitManagedFields: yes, resources: [{resources: [secrets]}]}]}
 extra_args:
   kube_apiserver: {oidc-issuer-url: 'https://127.0.0.1:1', oidc-client-id: k8s, profiling: null}
-  etcd: {quota-backend-bytes: 4294967296}
+  etcd: {quota-backend-bytes: 4294967296, data-dir: /var/lib/fast/etcd}
 ";
 const DEFINITION: &str = "apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -23,7 +23,7 @@ spec:
   group: example.com
   scope: Namespaced
   names: {kind: Rack, plural: racks}
-  versions: [{name: v1, served: true, storage: true, schema: {openAPIV3Schema: {type: object}}}]
+  versions: [{name: v1, served: true, storage: true, schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: on}}}]
 ---
 {apiVersion: v1, kind: Namespace, metadata: {name: site}}
 ";
@@ -37,7 +37,7 @@ fn a_dual_stack_controller_encrypts_audits_and_follows_its_settings() {
         let mirror = host.enter(|| Server::mirror(&sandbox.path("mirror"), |_| None));
         let hash = sandbox.sh("sha256sum < mirror/definition.yaml | cut -c-64");
         let definition = format!("{{url: '{}/definition.yaml', hash: {hash}}}", mirror.url);
-        let rack = "{apiVersion: example.com/v1, kind: Rack, metadata: {name: a, namespace: site}}";
+        let rack = "{apiVersion: example.com/v1, kind: Rack, metadata: {name: a, namespace: site, labels: {a: 'no'}}, spec: {full: yes}}";
         let more = format!("{SETTINGS}extra_manifests: [{rack}, {definition}]\n");
         let _signers = set_up(sandbox, &hosts, &more);
         sandbox.sh(&format!(
@@ -60,7 +60,7 @@ fn a_dual_stack_controller_encrypts_audits_and_follows_its_settings() {
         let get = |what: &str, field: &str| {
             host.sh(&format!("{KUBECTL} get {what} -o 'jsonpath={{{field}}}'"))
         };
-        assert_eq!(get("-n site rack a", ".kind"), "Rack");
+        assert_eq!(get("-n site rack a", ".spec"), r#"{"full":true}"#);
         let dns = || get("-n kube-system service coredns", ".spec.clusterIPs[*]");
         assert_eq!(dns(), "10.3.0.53 fd00:3::53");
         let _manager = start_pod(host, COMPONENTS[1]);
@@ -90,6 +90,10 @@ fn a_dual_stack_controller_encrypts_audits_and_follows_its_settings() {
         edit("s/, .fd00:3::53.//").succeeds();
         host.sh("glowplug apply; glowplug status");
         assert_eq!(dns(), "10.3.0.54");
+
+        edit("s/labels: {a:/lables: {a:/").succeeds();
+        host.run("glowplug apply").fails(1, "lables");
+        host.sh("test -d /var/lib/fast/etcd/member; grep -r ReadWritePaths=/var/lib/fast/etcd /etc/systemd/system/etcd-member.service.d");
 
         // The key outlives every change of mind.
         edit("/^encrypt_secrets/d").succeeds();

@@ -130,6 +130,7 @@ fn nodes_accept_their_settings_and_secrets_and_write_the_same_manifests() {
                 "node.yaml",
                 source(sandbox, profile, "/etc/glowplug/node.yaml") + "node_ip: 192.0.2.11",
             );
+            sandbox.sh("rm -f root/var/lib/glowplug/versions.json");
             assert!(!sandbox.node("").succeeds().stderr().contains("warning"));
             assert!(
                 sandbox
@@ -237,7 +238,7 @@ fn fedoras_kickstart_and_cloud_configs_pass_their_real_validators() {
 #[test]
 fn the_unpacking_units_commands_work_on_archives_of_the_official_form() {
     sandboxed(|sandbox| {
-        sandbox.sh("mount -t tmpfs none /opt; mkdir -p /opt/downloads cni etcd-v3.6.5-linux-amd64; touch cni/bridge etcd-v3.6.5-linux-amd64/{etcd,etcdctl,README.md}
+        sandbox.sh("mount -t tmpfs none /opt; mkdir -p /opt/downloads cni etcd-v3.6.5-linux-amd64; touch cni/bridge etcd-v3.6.5-linux-amd64/{etcd,etcdctl,etcdutl,README.md}
             tar -C cni -czf /opt/downloads/cni.tar.gz .; tar -czf /opt/downloads/etcd.tar.gz etcd-v*");
         let units = [
             include_str!("../../systemd/glowplug-unpack-cni.service"),
@@ -246,11 +247,11 @@ fn the_unpacking_units_commands_work_on_archives_of_the_official_form() {
         .concat();
         units
             .lines()
-            .filter_map(|line| line.strip_prefix("ExecStart="))
+            .filter_map(|line| Some(line.strip_prefix("ExecStart=")?.trim_start_matches('-')))
             .for_each(|command| drop(sandbox.sh(&format!("set -f; {command}"))));
         assert_eq!(
             sandbox.sh("find /opt -type f | sort | xargs"),
-            "/opt/bin/etcd /opt/bin/etcdctl /opt/cni/bin/bridge"
+            "/opt/bin/etcd /opt/bin/etcdctl /opt/bin/etcdutl /opt/cni/bin/bridge"
         );
     });
 }

@@ -260,9 +260,18 @@ fn render_takes_the_feature_gates_that_the_kubelet_takes() {
                         .collect::<String>()
                 )
             };
-            render(sandbox, &format!("{CLUSTER}{}", gates(&good)), "").succeeds();
-            render(sandbox, &format!("{CLUSTER}{}", gates(&bad)), "")
-                .refused_for(&format!("{} mistakes", bad.len()));
+            render(
+                sandbox,
+                &format!("{CLUSTER}kubernetes_version: 1.34.3\n{}", gates(&good)),
+                "",
+            )
+            .succeeds();
+            render(
+                sandbox,
+                &format!("{CLUSTER}kubernetes_version: 1.34.3\n{}", gates(&bad)),
+                "",
+            )
+            .refused_for(&format!("{} mistakes", bad.len()));
             render(
                 sandbox,
                 &format!("{CLUSTER}kubernetes_version: 1.33.4\n{}", gates(&bad)),

@@ -84,7 +84,7 @@ fn start(db: &Db, args: &RolloutArgs, folder: &Folder) -> Result<Option<i64>> {
         let own = &plan.candidates[turn.index];
         let mut parts = match turn.is_second {
             true => vec!["what had to wait for the other controllers".to_owned()],
-            false => own.entry.gap().behind,
+            false => own.changes(),
         };
         parts.extend(turn.reboots.then(|| "reboot".to_owned()));
         format!("{}: {}\n", own.name, text::shorten(&parts.join(", "), 1000))

@@ -9,7 +9,7 @@ use crate::yaml;
 pub fn objects(text: &str) -> Result<Vec<Value>> {
     let mut objects = Vec::new();
     for document in yaml::parse_all(text)? {
-        let whole = document.to_json();
+        let whole = document.to_kubernetes_json();
         let items = match whole["items"].as_array() {
             Some(items) if word(&whole["kind"]).ends_with("List") => items.clone(),
             _ => vec![whole],

@@ -25,6 +25,8 @@ pub const WORKLOADS: [&str; 5] = [
     "cilium",
     "cilium-operator",
 ];
+/// Of one file.
+pub const MAX_BYTES: u64 = 16 << 20;
 pub const EXTRA_PREFIX: &str = "extra-";
 
 /// Of the file for an item of `extra_manifests`.

@@ -34,9 +34,10 @@ fn revision_bump() -> i64 {
 fn check_digest(path: &Path) -> Result<()> {
     let mut file = File::open(path)?;
     let size = file.metadata()?.len();
+    ensure!(!path.is_dir(), "it is a folder; name one of its files");
     ensure!(
         size > DIGEST_BYTES && size % 512 == DIGEST_BYTES,
-        "it is cut short, or no snapshot of etcd"
+        "it is cut short, packed, or no snapshot of etcd; a member's own database needs --skip-hash-check"
     );
     let mut digest = [0; DIGEST_BYTES as usize];
     file.seek(SeekFrom::Start(size - DIGEST_BYTES))?;
@@ -101,7 +102,7 @@ pub fn take(local: &Local, path: &Path) -> Result<(), Failure> {
     let prepare = || {
         ensure!(
             path != Path::new("-") && !path.is_dir(),
-            "name a file, or a folder together with --keep"
+            "a snapshot cannot go to standard output or over a folder; name a file, or a folder with --keep"
         );
         let size = path.metadata().map_or(0, |own| own.len());
         ensure!(

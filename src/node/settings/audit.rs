@@ -16,6 +16,10 @@ const STAGES: [&str; 4] = [
 ];
 
 pub fn policy(field: &Field<'_>) -> Value {
+    if !field.is_map() {
+        field.reject("write the policy here as keys and values, not as a path or a text");
+        return Value::Null;
+    }
     field.fields(|fields| {
         fields.choice("apiVersion", &[API_VERSION]);
         fields.choice("kind", &["Policy"]);

@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
+use tracing::warn;
 
 use crate::kube::control_plane::Volume;
+use crate::kube::etcd;
 use crate::kube::flags::{COMPONENTS, ExtraArgs, Overrides};
 use crate::kube::static_pods::{KINDS, Kind, TRUST_FOLDER};
 use crate::yaml::{Content, Field, Fields};
@@ -26,23 +28,61 @@ fn overrides(field: &Field<'_>, component: &str) -> Overrides {
             Content::List(_) => field.list(),
             _ => vec![field.clone()],
         };
-        let values = items
+        let values: Vec<_> = items
             .iter()
             .filter_map(|item| item.check(value(item.text()?, component)))
             .collect();
-        if let Some(name) = field.check(flag(written, component))
-            && all.insert(name, values).is_some()
+        let Some(name) = field.check(flag(written, component)) else {
+            continue;
+        };
+        if let Some(risk) = field
+            .check(check_values(component, &name, &values))
+            .flatten()
         {
+            warn!("line {}: extra_args: {name} {risk}", field.node.line);
+        }
+        if all.insert(name, values).is_some() {
             field.reject("this flag is given twice; to repeat it, give a list");
         }
     }
     all
 }
 
+/// Returns what the flag undoes of glowplug's own, if anything.
+fn check_values(component: &str, name: &str, values: &[String]) -> Result<Option<&'static str>> {
+    let mentions = |word: &str| values.iter().any(|own| own.contains(word));
+    Ok(match (component, name) {
+        ("etcd", _) if etcd::FOLDER_FLAGS.contains(&name) => {
+            let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "/._-".contains(letter);
+            ensure!(
+                matches!(values, [path] if folder(path).is_ok() && path.chars().all(is_plain)),
+                "expected one absolute path of letters, digits and . _ -"
+            );
+            None
+        }
+        ("kube_apiserver", "enable-admission-plugins") if !mentions("NodeRestriction") => {
+            Some("lacks NodeRestriction, without which any node can change any other")
+        }
+        (_, "service-cluster-ip-range") => {
+            Some("reaches no certificate or manifest; set service_cidr")
+        }
+        (_, "cluster-cidr") => Some("does not reach the pod network; set pod_cidr"),
+        ("kubelet", "node-labels") => {
+            Some("replaces the labels of the node's role; set node_labels")
+        }
+        _ => None,
+    })
+}
+
 fn flag(written: &str, component: &str) -> Result<String> {
     let name = written.trim().trim_start_matches('-').to_lowercase();
     // Kubernetes's programs take one for the other, and etcd's variables have only the first.
     let name = name.replace('_', "-");
+    let name = name
+        .strip_prefix("etcd-")
+        .filter(|_| component == "etcd")
+        .unwrap_or(&name)
+        .to_owned();
     let is_plain = |letter: char| letter.is_ascii_alphanumeric() || letter == '-';
     ensure!(
         !name.is_empty() && name.chars().all(is_plain),
@@ -99,6 +139,10 @@ fn volumes_of(kind: Kind, items: &[Field<'_>]) -> Vec<Volume> {
             let parts = folder(written)?;
             let parts = parts.split('/').filter(|part| !["", "."].contains(part));
             let path: String = parts.map(|part| format!("/{part}")).collect();
+            ensure!(
+                !path.contains(':'),
+                "it is mounted at its own path, so give that alone, or {{path, writable}}"
+            );
             ensure!(!path.is_empty(), "the whole host would hide the image");
             ensure!(
                 ![kind.home.folder, TRUST_FOLDER].contains(&&*path) && !volumes.contains_key(&path),

@@ -9,7 +9,6 @@ use crate::fetch::{Url, web_url};
 use crate::kube::manifests::documents;
 use crate::yaml::{self, Field, Fields};
 
-pub const MAX_MANIFEST_BYTES: u64 = 16 << 20;
 /// Their files are numbered with three digits.
 const MAX_MANIFESTS: usize = 999;
 
@@ -32,7 +31,7 @@ pub fn read(fields: &mut Fields<'_>) -> Vec<Manifest> {
 
 fn manifest(item: &Field<'_>) -> Option<Manifest> {
     if item.node.get("kind").is_some() {
-        return item.check(yaml::render(&item.node.to_json()).and_then(checked));
+        return item.check(yaml::render(&item.node.to_kubernetes_json()).and_then(checked));
     }
     if item.is_map() {
         let (url, hash) = item.fields(downloads::url_and_hash)?;

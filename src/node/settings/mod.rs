@@ -276,6 +276,7 @@ pub fn digest(text: &str) -> String {
 
 fn cloud(fields: &mut Fields<'_>) -> Option<Cloud> {
     let name = fields.choice("cloud_provider", &["aws", "gce"])?;
+    warn!("with cloud_provider, a new Node stays tainted until a cloud controller manager runs");
     Some(if name == "aws" {
         Cloud::Aws
     } else {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use serde_json::{Value, json};
 
-use crate::fetch::{Method, Rejected, Setback, Status, await_state};
+use crate::fetch::{Method, Setback, Status, await_state};
 use crate::node::api::{self, Api, items, segment, word};
 
 /// On a Node that glowplug has cordoned, so that it opens no other. It says whether the Node was
@@ -77,19 +77,16 @@ fn evict_all(api: &Api, name: &str) -> Result<(), Setback> {
             segment(namespace),
             segment(name)
         );
-        match api
-            .ask(Method::Post, &path, Some(("application/json", &eviction)))
-            .and_then(api::found)
-        {
-            Ok(_) => {}
-            Err(Setback::Transient(error, _)) => {
-                let is_budget = matches!(error.downcast_ref(), Some(Rejected(Status(429))));
-                cause = Some(match is_budget {
-                    true => format!("a disruption budget keeps the pod {}", label(pod)),
-                    false => format!("evicting the pod {}: {error:#}", label(pod)),
-                });
+        match api.ask(Method::Post, &path, Some(("application/json", &eviction)))? {
+            (Status(429), _) => {
+                cause = Some(format!("a disruption budget keeps the pod {}", label(pod)))
             }
-            Err(other) => return Err(other),
+            other => match api::found(other) {
+                Err(Setback::Transient(error, _)) => {
+                    cause = Some(format!("evicting the pod {}: {error}", label(pod)))
+                }
+                other => drop(other?),
+            },
         }
     }
     cause.map_or(Ok(()), |cause| Err(Setback::transient(anyhow!(cause))))

@@ -65,7 +65,7 @@ fn load(
         }
     };
     let to = settings.facts(&identity.name, settings.controller.is_some());
-    record::check_change(&from, &to)?;
+    from.check_move(&to)?;
     Ok((
         settings,
         identity,

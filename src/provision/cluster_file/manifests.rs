@@ -31,8 +31,12 @@ pub fn embed(
             Manifest::Text(text) => (text.clone(), first_secret(text)?),
             Manifest::Path(path) => {
                 note(&folder.join(&path));
-                let bytes = files::read(&folder.join(&path), MAX_SETTINGS_BYTES)
-                    .context("give a large one as {url, hash}; a path is this machine's")?;
+                let bytes =
+                    files::read(&folder.join(&path), MAX_SETTINGS_BYTES).map_err(|error| {
+                        anyhow!(
+                            "{error:#}; name a small file on this machine, or give {{url, hash}}"
+                        )
+                    })?;
                 let text = text::decode(&bytes).with_context(|| path.display().to_string())?;
                 (
                     text.to_owned(),

@@ -21,6 +21,7 @@ use tracing::warn;
 
 use crate::kube::defaults::{Baseline, Defaults};
 use crate::kube::names;
+use crate::kube::upgrade::Facts;
 use crate::node::settings::{self, NodeSettings, versions};
 use crate::pki::settings::IssuerSettings;
 use crate::text;
@@ -97,6 +98,14 @@ impl Cluster {
         }))
     }
 
+    /// Of a controller, if it has any.
+    pub fn facts(&self) -> Facts {
+        let has_controllers = self.machines.first().is_some_and(|own| own.is_controller);
+        let mut facts = self.node.facts("", has_controllers);
+        facts.fixed.retain(|key, _| key != "node_name");
+        facts
+    }
+
     fn read(
         fields: &mut Fields<'_>,
         reading: &Reading<'_>,
@@ -116,18 +125,8 @@ impl Cluster {
             .map(|machine| machine.member.clone())
             .collect();
         let baseline = versions::read(fields, reading.recorded);
-        let is_named = ["defaults", "kubernetes_version"].map(|key| fields.get(key).is_some());
-        if served.is_none()
-            && is_named != [true; 2]
-            && reading
-                .recorded
-                .is_some_and(|own| own.defaults != Defaults::NEWEST)
-        {
-            warn!(
-                "this cluster keeps `defaults: {}` and `kubernetes_version: {}`; put both in its file, for any run that lacks this folder",
-                baseline.defaults.name(),
-                baseline.kubernetes_version
-            );
+        if served.is_none() {
+            warn_of_implied_versions(fields, &baseline);
         }
         let has_own_kubelet = fields
             .get("downloads")
@@ -178,6 +177,29 @@ impl Cluster {
             shared_settings,
             controller_settings,
         })
+    }
+}
+
+/// A render into another folder would give the cluster others.
+fn warn_of_implied_versions(fields: &mut Fields<'_>, own: &Baseline) {
+    let fresh = own.defaults.baseline().kubernetes_version;
+    for (key, value, is_usual) in [
+        (
+            "defaults",
+            own.defaults.name(),
+            own.defaults == Defaults::NEWEST,
+        ),
+        (
+            "kubernetes_version",
+            &own.kubernetes_version,
+            own.kubernetes_version == fresh,
+        ),
+    ] {
+        if !is_usual && fields.get(key).is_none() {
+            warn!(
+                "this cluster keeps `{key}: {value}`, as it was last rendered; put that in its file"
+            );
+        }
     }
 }
 

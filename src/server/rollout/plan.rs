@@ -45,6 +45,23 @@ pub struct Plan {
 }
 
 impl Candidate {
+    /// What it is behind by. Versions are shown with their values.
+    pub fn changes(&self) -> Vec<String> {
+        let (from, to) = (
+            &self.entry.facts().baseline,
+            &self.entry.wanted.facts.baseline,
+        );
+        let shown = |key: String| match key.as_str() {
+            "kubernetes_version" => format!(
+                "{key} {} to {}",
+                from.kubernetes_version, to.kubernetes_version
+            ),
+            "defaults" => format!("{key} {} to {}", from.defaults.name(), to.defaults.name()),
+            _ => key,
+        };
+        self.entry.gap().behind.into_iter().map(shown).collect()
+    }
+
     fn is_controller(&self) -> bool {
         self.entry.facts().is_controller()
     }

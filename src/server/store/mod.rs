@@ -13,6 +13,7 @@ pub mod standings;
 pub mod steps;
 pub mod unknown;
 pub mod vault;
+pub mod versions;
 
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};

@@ -2,9 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use super::{Db, Folder, connect, execute, one, version_of};
-use crate::kube::control_plane::SERVICE_ACCOUNT_KEY;
-use crate::kube::defaults::{Baseline, Defaults};
+use super::{Db, execute, one};
 use crate::pki::leaf::Pair;
 use crate::pki::settings::Purpose;
 
@@ -19,8 +17,6 @@ pub const SERVER_NAMES: &str = "server-names";
 /// Set once a controller has fetched a secret.
 pub const SECRETS_SENT: &str = "secrets-sent";
 pub const ETCD_SHARES_CA: &str = "etcd-shares-ca";
-/// The cluster's `Baseline`, in JSON.
-pub const VERSIONS: &str = "versions";
 /// The files that were last taken up or refused, in JSON.
 pub const INPUTS: &str = "inputs";
 pub const CLUSTER_PROBLEM: &str = "cluster-problem";
@@ -79,36 +75,6 @@ pub fn set_pair(db: &Db, name: &str, pair: &Pair) -> Result<()> {
     let [certificate, key] = pair_names(name);
     set(db, &certificate, Some(str::from_utf8(&pair.certificate)?))?;
     set(db, &key, Some(str::from_utf8(&pair.key)?))
-}
-
-/// A state with secrets and no record is of a cluster that the first release set up.
-pub fn versions(db: &Db) -> Result<Option<Baseline>> {
-    match get(db, VERSIONS)? {
-        Some(text) => Ok(Some(
-            serde_json::from_str(&text)
-                .context("the state's versions are a newer glowplug-server's")?,
-        )),
-        None => Ok(get(db, SERVICE_ACCOUNT_KEY)?.map(|_| Defaults::First.baseline())),
-    }
-}
-
-impl Folder {
-    /// It changes nothing, so that a cluster file can be checked first.
-    pub fn recorded_versions(&self) -> Result<Option<Baseline>> {
-        let path = self.database();
-        let read = || {
-            let db = connect(&path)?;
-            if version_of(&db)? == 0 {
-                Ok(None)
-            } else {
-                versions(&db)
-            }
-        };
-        let recorded = path.exists().then(read).transpose();
-        Ok(recorded
-            .with_context(|| path.display().to_string())?
-            .flatten())
-    }
 }
 
 /// What is wrong with the server itself.

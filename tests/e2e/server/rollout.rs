@@ -79,6 +79,14 @@ fn an_edit_shows_what_is_behind_and_what_cannot_be_done() {
         sandbox
             .operate("rollout w1")
             .refused_for("controllers first");
+        has(
+            &plan().stdout().into(),
+            "w1: kubernetes_version v1.33.4 to v1.34.3",
+        );
+        // A silent file gets what the cluster runs, not what was last typed.
+        edit(sandbox, "kubernetes_version: v1.34.3", "");
+        assert!(!plan().succeeds().stdout().contains("kubernetes_version"));
+        has(&sandbox.operate("settings w2").stdout().into(), VERSION);
     });
 }
 
