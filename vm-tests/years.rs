@@ -248,7 +248,9 @@ impl Cluster<'_> {
         self.assert_none_cordoned();
 
         w1.sh("glowplug upgrade /root/bad.yaml & timeout 120 sh -c 'until grep -q no-such /etc/kubernetes/config/kubelet.env; do sleep 0.1; done'; kill -KILL $!");
-        w1.sh("glowplug upgrade 2>&1 | grep 'did not finish'");
+        // As the first release had it.
+        let unit = "/etc/systemd/system/glowplug-renew.service";
+        w1.sh(&format!("sed -i 's/ --renew//' {unit}; glowplug upgrade 2>&1 | grep 'did not finish'; grep 'node --renew' {unit}"));
         assert_eq!(files(), before);
         self.assert_none_cordoned();
 
@@ -292,6 +294,9 @@ impl Cluster<'_> {
             "{before:?} became {after:?}"
         );
         self.await_nodes();
+        self.nodes[1]
+            .sh("glowplug etcd rejoin --timeout 120; test -d /var/lib/etcd/replaced-*/wal");
+        assert_ne!(ids(self.await_members()).nth(1).unwrap(), before[1]);
     }
 
     fn recovers_from_a_backup(&self) {

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::control_plane::Encryption;
 use super::defaults::Baseline;
 use super::version::Version;
+use crate::text;
 
 /// What the rules need to know of one node's settings.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -49,7 +50,8 @@ impl Facts {
             };
             ensure!(
                 old == new,
-                "{key} cannot change from {old} to {new} under running pods; change it back, or {way_out}"
+                "{key} cannot change from {} to {new} under running pods; change it back, or {way_out}",
+                text::excerpt(old)
             );
         }
         ensure!(

@@ -26,8 +26,9 @@ fn noted(root: &Root) -> Option<BTreeSet<String>> {
     ))
 }
 
+/// Files under `--root` need not belong to any Node yet.
 pub fn are_pending(root: &Root) -> bool {
-    noted(root).is_some()
+    root.is_live() && noted(root).is_some()
 }
 
 /// Called before these files are stored.

@@ -113,15 +113,26 @@ fn a_snapshot_brings_back_a_cluster_that_has_lost_its_quorum() {
             .refused_for("may be all there is");
 
         c1.sh("glowplug etcd restore snapshot; test -s /var/lib/etcd/replaced-*/snap/db");
-        let _others = [join(c1), join(c2)];
+        let others = [join(c1), join(c2)];
         c3.run("glowplug etcd join")
             .fails(1, "run glowplug etcd rejoin");
         c3.sh("glowplug etcd rejoin");
-        let _third = join(c3);
+        let third = join(c3);
         assert_eq!(members(c3).len(), 3);
         assert_eq!(
             soon(c3, &format!("{ETCDCTL} get key --print-value-only")),
             "before\n"
+        );
+
+        // A survivor's own database is newer than any snapshot.
+        soon(c3, &format!("{ETCDCTL} put key latest"));
+        soon(c3, "grep -q latest /var/lib/etcd/member/snap/db");
+        drop((others, third));
+        c3.sh("glowplug etcd restore --skip-hash-check /var/lib/etcd/member/snap/db");
+        let _alone = join(c3);
+        assert_eq!(
+            soon(c3, &format!("{ETCDCTL} get key --print-value-only")),
+            "latest\n"
         );
     });
 }

@@ -130,7 +130,7 @@ fn nodes_accept_their_settings_and_secrets_and_write_the_same_manifests() {
                 "node.yaml",
                 source(sandbox, profile, "/etc/glowplug/node.yaml") + "node_ip: 192.0.2.11",
             );
-            sandbox.sh("rm -f root/var/lib/glowplug/versions.json");
+            sandbox.sh("rm -rf root/var/lib/glowplug root/etc/kubernetes/config");
             assert!(!sandbox.node("").succeeds().stderr().contains("warning"));
             assert!(
                 sandbox

@@ -1,5 +1,6 @@
 //! Empties a node and opens it again, with the node's own rights.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -38,16 +39,22 @@ pub fn drain(api: &Api, name: &str, timeout: Duration) -> Result<()> {
         api.patch_node(name, &patch)
     })
     .context("cordoning the node (--no-drain does without)")?;
-    await_state(timeout, || evict_all(api, name)).context("draining the node")
+    let mut first = None;
+    await_state(timeout, || evict_all(api, name, &mut first)).context("draining the node")
 }
 
-fn evict_all(api: &Api, name: &str) -> Result<(), Setback> {
+/// Only the pods that were there at `first` must go. One that tolerates a cordon may come back.
+fn evict_all(api: &Api, name: &str, first: &mut Option<HashSet<String>>) -> Result<(), Setback> {
     let selector = segment(&format!("spec.nodeName={name}"));
     let list = api.get(&format!("/api/v1/pods?fieldSelector={selector}"))?;
     let list = list.unwrap_or_default();
-    let pods: Vec<_> = items(&list["items"])
+    let (all, id) = (items(&list["items"]), |pod: &Value| {
+        word(&pod["metadata"]["uid"]).to_owned()
+    });
+    let first = first.get_or_insert_with(|| all.iter().map(id).collect());
+    let pods: Vec<_> = all
         .iter()
-        .filter(|pod| must_go(pod))
+        .filter(|pod| must_go(pod) && first.contains(&id(pod)))
         .collect();
     let label = |pod: &Value| {
         let own = &pod["metadata"];
