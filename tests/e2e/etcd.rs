@@ -130,8 +130,9 @@ fn a_snapshot_brings_back_a_cluster_that_has_lost_its_quorum() {
         drop((others, third));
         c3.sh("glowplug etcd restore --skip-hash-check /var/lib/etcd/member/snap/db");
         let _alone = join(c3);
+        let own = ETCDCTL.replace("//c1.", "//c3.");
         assert_eq!(
-            soon(c3, &format!("{ETCDCTL} get key --print-value-only")),
+            soon(c3, &format!("{own} get key --print-value-only")),
             "latest\n"
         );
     });
