@@ -8,6 +8,7 @@ use super::signatures::MD_MAGIC;
 use super::target::Target;
 
 const BYTES: u64 = 4096;
+const HAS_RECOVERY_OFFSET: u32 = 2;
 
 pub struct Member {
     pub array_uuid: Vec<u8>,
@@ -18,6 +19,12 @@ pub struct Member {
     pub active_members: usize,
     /// Its position in the array; spares have a very high one.
     pub role: u16,
+    /// Whether it has yet to be filled from the others.
+    pub is_rebuilding: bool,
+    /// It grows with each change to the array, so a member that was left out has fewer.
+    pub events: u64,
+    /// What a partition or disk needs to take its place.
+    pub least_bytes: u64,
     /// Where the array's bytes lie in it.
     pub data: Range<u64>,
 }
@@ -60,6 +67,10 @@ fn parse(block: &[u8], range: &Range<u64>) -> Option<Member> {
         level: word(72) as i32,
         active_members: word(92) as usize,
         role: u16::from_le_bytes(*block.get(256 + 2 * word(160) as usize..)?.first_chunk()?),
+        is_rebuilding: word(8) & HAS_RECOVERY_OFFSET != 0,
+        events: u64::from_le_bytes(std::array::from_fn(|index| block[200 + index])),
+        // With version 1.0 the superblock comes after the data.
+        least_bytes: bytes(80)?.checked_add((start - range.start).max(2 * BYTES))?,
         data: start..start.checked_add(bytes(136)?)?.min(range.end),
     })
 }

@@ -53,7 +53,7 @@ impl Plan {
             .arrays
             .iter()
             .enumerate()
-            .filter(|(_, array)| matches!(array, Array::New(_)))
+            .filter(|(_, it)| !matches!(it, Array::Existing { added, .. } if added.is_empty()))
         {
             self.open(Layer::Raid(index), devices)?;
         }
@@ -148,8 +148,22 @@ impl Plan {
             .map(|&member| self.open(member, devices))
             .collect::<Result<Vec<_>>>()?;
         let paths: Vec<_> = paths.iter().map(PathBuf::as_path).collect();
-        if let Array::Existing { .. } = self.arrays[index] {
-            return programs::assemble_array(wanted, &paths);
+        if let Array::Existing { added, .. } = &self.arrays[index] {
+            let new: Vec<_> = added.iter().map(|&index| paths[index]).collect();
+            let old: Vec<_> = paths
+                .iter()
+                .copied()
+                .filter(|it| !new.contains(it))
+                .collect();
+            let array = programs::assemble_array(wanted, &old)?;
+            if !new.is_empty() {
+                info!("rebuilding the array {}", wanted.name);
+                for path in &new {
+                    remove_signatures(&Target::borrow(path)?)?;
+                }
+                programs::rebuild_array(&array, &new)?;
+            }
+            return Ok(array);
         }
         info!("making the array {}", wanted.name);
         programs::make_array(wanted, &paths)
@@ -163,6 +177,11 @@ impl Plan {
         })?;
         programs::open_volume(wanted, &volume.key, &path, true)
     }
+}
+
+fn remove_signatures(device: &Target) -> Result<()> {
+    wipe::signatures(device, &(0..device.size), &[])?;
+    device.sync()
 }
 
 /// Unless what is there is to be reused, removes its signatures and calls `make`.
@@ -182,8 +201,7 @@ fn prepare(
     };
     if !reuses {
         info!("making {}", wish.name());
-        wipe::signatures(&device, &(0..device.size), &[])?;
-        device.sync()?;
+        remove_signatures(&device)?;
         make()?;
     }
     device.sync()

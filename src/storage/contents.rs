@@ -36,7 +36,11 @@ impl Plan {
                 .extent(layer)
                 .map_or(Ok(false), |it| look(&it.disk, it.range).map(|()| true)),
             Layer::Raid(index) => match self.arrays[index] {
-                Array::Existing { first, is_mirror } if is_mirror || !needs_all => {
+                Array::Existing {
+                    first: Some(first),
+                    is_mirror,
+                    ..
+                } if is_mirror || !needs_all => {
                     self.inspect(storage, first, true, &mut |target, range| {
                         look(
                             target,
@@ -124,13 +128,17 @@ impl Plan {
             }
         }
         if wish.kind != "none" {
-            let verb = if action == Action::Reuse {
-                "Reuse:"
-            } else {
-                "Make:"
+            let is_on_old_array = matches!(layer, Layer::Raid(index)
+                if matches!(self.arrays[index], Array::Existing { .. }));
+            let (verb, doubt) = match action {
+                Action::Reuse => ("Reuse:", ""),
+                Action::ReuseOrFill if is_on_old_array => {
+                    ("Reuse:", ", or make it if none is there")
+                }
+                _ => ("Make:", ""),
             };
             self.lines
-                .push(format!("{verb:<12}{} on {name}", wish.name()));
+                .push(format!("{verb:<12}{} on {name}{doubt}", wish.name()));
         }
         Ok((action, found.filter(|_| action == Action::Reuse)))
     }

@@ -49,8 +49,13 @@ pub struct Base<'a> {
 }
 
 pub(super) enum Array {
-    /// Its first bytes lie on the member `first`. A mirror's all do.
-    Existing { first: Layer, is_mirror: bool },
+    /// Its first bytes lie on the member `first`. A mirror's all do. It is rebuilt onto the members
+    /// with the indexes in `added`.
+    Existing {
+        first: Option<Layer>,
+        is_mirror: bool,
+        added: Vec<usize>,
+    },
     /// With what is done to whatever shows through it.
     New(Action),
 }

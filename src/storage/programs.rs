@@ -1,17 +1,20 @@
 //! The standard makers of filesystems, arrays and encrypted volumes.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use nix::sys::stat::{major, minor};
 use tracing::{debug, warn};
 
 use crate::ignition::model::{Filesystem, Luks, Raid};
-use crate::sys::process;
+use crate::sys::{files, process, wait};
 
 /// Discarding a large disk can take this long.
 const DEADLINE: Duration = Duration::from_secs(3600);
+const REBUILD_PATIENCE: Duration = Duration::from_secs(60);
 
 pub fn maker_of(format: &str) -> String {
     if format == "swap" {
@@ -188,6 +191,25 @@ pub fn assemble_array(wanted: &Raid, members: &[&Path]) -> Result<Running> {
         path,
         stop: ("mdadm", "--stop"),
     })
+}
+
+/// A large array takes hours. The kernel notes how far it got, and goes on at the next start.
+pub fn rebuild_array(array: &Running, new: &[&Path]) -> Result<()> {
+    run("mdadm", &[&array.path.to_string_lossy(), "--add"], new, b"")?;
+    let number = array.path.metadata()?.rdev();
+    let missing = format!(
+        "/sys/dev/block/{}:{}/md/degraded",
+        major(number),
+        minor(number)
+    );
+    let is_whole = || files::read(missing.as_ref(), 4096).is_ok_and(|count| count == b"0\n");
+    if !wait::until(REBUILD_PATIENCE, is_whole) {
+        warn!(
+            "{} goes on rebuilding in the installed system, and has no redundancy until then; see /proc/mdstat",
+            array.path.display()
+        );
+    }
+    Ok(())
 }
 
 /// The key goes through standard input, never a file or an argument.
