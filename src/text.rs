@@ -87,6 +87,14 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
+/// Names for one message.
+pub fn first_few(all: &[String]) -> String {
+    match all.split_at_checked(20) {
+        Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(", "), rest.len()),
+        _ => all.join(", "),
+    }
+}
+
 pub fn unix_now() -> i64 {
     SystemTime::UNIX_EPOCH
         .elapsed()

@@ -68,6 +68,77 @@ install -d /dev/vda --release-in-use
 }
 
 #[test]
+fn a_data_array_outlives_its_system_disk_and_a_member() {
+    sandboxed(|sandbox| {
+        let data = ["one", "two", "three"].map(|name| format!("{name} 40M virtio-blk-pci"));
+        let [one, two, three] = data.each_ref().map(String::as_str);
+        let hardware = disks(
+            sandbox,
+            &[
+                "disk 300M virtio-blk-pci",
+                one,
+                two,
+                three,
+                "small 20M virtio-blk-pci",
+            ],
+        );
+        run_script(
+            sandbox,
+            &hardware,
+            r#"
+describe() {
+    echo "{variant: flatcar, version: 1.0.0, storage: {raid: [{name: data, level: $1, devices: [$2]}],
+        filesystems: [{device: /dev/md/data, format: ext4, label: DATA}]}}" > /array.bu
+}
+on_array() { mdadm --assemble /dev/md9 --run $1; mount -t ext4 /dev/md9 /mnt; sh -ec "$2"; umount /mnt; mdadm --stop /dev/md9; }
+blank() { dd if=/dev/zero of=$1 bs=1M count=$2 conv=fsync; }
+again() { install -d /dev/vda --snippet /array.bu "$@"; }
+dd if=/dev/urandom of=/data bs=1M count=8
+
+describe raid1 '/dev/vdb, /dev/vdc'
+again -y | grep '^Make: .*raid1 array'; again
+on_array '/dev/vdb /dev/vdc' 'cp /data /mnt; mdadm --wait /dev/md9 || true'
+blank /dev/vda 2
+again -y > /plan; grep '^Reuse: .*raid1 array' /plan; test -z "$(grep Rebuild /plan)"; again
+on_array '/dev/vdb /dev/vdc' 'cmp /data /mnt/data'
+
+describe raid1 '/dev/vde, /dev/vdc'
+refused 'vde is too small' -d /dev/vda --snippet /array.bu
+describe raid1 '/dev/vdb, /dev/vdc'
+blank /dev/vdb 40; mkfs.ext4 -q /dev/vdb
+refused 'vdb holds ext4' -d /dev/vda --snippet /array.bu
+blank /dev/vdb 40
+again -y > /plan; grep '^Rebuild: .*onto /dev/vdb' /plan; grep '^Reuse: .*ext4' /plan; again
+on_array /dev/vdb 'cmp /data /mnt/data'
+
+# A used disk takes a member's place, under a snippet that wipes both tables.
+mdadm --create /dev/md/other --run --force --level 1 --raid-devices 1 /dev/vdc; mdadm --stop /dev/md/other
+sed -i 's|storage: {|&disks: [{device: /dev/vdb, wipe_table: true}, {device: /dev/vdc, wipe_table: true}], |' /array.bu
+again -y | grep '^Rebuild: .*onto /dev/vdc'; again
+on_array /dev/vdc 'cmp /data /mnt/data'
+
+blank /dev/vdb 40; blank /dev/vdc 40
+describe raid5 '/dev/vdb, /dev/vdc, /dev/vdd'
+again; on_array '/dev/vdb /dev/vdc /dev/vdd' 'cp /data /mnt; mdadm --wait /dev/md9 || true'
+blank /dev/vdb 40
+again -y | grep '^Reuse: .*ext4'; again
+on_array '/dev/vdb /dev/vdd' 'cmp /data /mnt/data'
+blank /dev/vdb 40; blank /dev/vdc 40
+refused 'whole or can be rebuilt' -d /dev/vda --snippet /array.bu
+
+# The file's disk is not this computer's.
+cat > /cluster.yaml <<END
+{cluster_name: m, matchbox_http_endpoint: 'http://m', ssh_authorized_key: ssh-ed25519 AAAA, install_disk: /dev/vda,
+ master_address: k8s, cfssl: {servers: [ca]}, workers: [{name: w1, mac: '52:54:00:00:00:99', domain: w1}]}
+END
+refused 'this is not w1' --cluster /cluster.yaml --machine w1
+"#,
+        );
+        sandbox.assert_installed_with_config("disk");
+    });
+}
+
+#[test]
 fn selectors_guards_and_mapped_targets() {
     sandboxed(|sandbox| {
         let hardware = disks(

@@ -9,13 +9,9 @@ use nix::sys::time::TimeSpec;
 use nix::time::{ClockId, clock_gettime, clock_settime};
 use tracing::{info, warn};
 
-use crate::sys::rtc;
+use crate::sys::rtc::{self, BUILD_TIME};
 use crate::text;
 
-const BUILD_TIME: i64 = match i64::from_str_radix(env!("GLOWPLUG_BUILD_TIME"), 10) {
-    Ok(seconds) => seconds,
-    Err(_) => panic!("the build script gives a number"),
-};
 const SECONDS_FROM_1900_TO_1970: i64 = 2_208_988_800;
 const ANSWER_DEADLINE: Duration = Duration::from_secs(1);
 const MAX_SERVERS: usize = 3;

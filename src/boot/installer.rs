@@ -143,13 +143,10 @@ fn prepare(
     let mut settings = args.install(args.source(|_| String::new())?)?;
     settings.awaits_config = true;
     settings.network = network;
+    let fetcher = profile.extend(&args.network.fetcher()?);
     settings.boot_config = profile.rest;
     await_disks(&settings, drivers, timeout(arguments));
-    Ok((
-        args.network.fetcher()?,
-        settings,
-        arguments.after.or(profile.after),
-    ))
+    Ok((fetcher, settings, arguments.after.or(profile.after)))
 }
 
 /// A mistake in the arguments should reach the log server too, if the network's own are sound.

@@ -3,9 +3,11 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
+use rustls::pki_types::CertificateDer;
+
 use super::script::{self, After};
-use crate::fetch::{Fetcher, Location};
-use crate::ignition::model::{Config, Node, Unit};
+use crate::fetch::{Fetcher, Location, Proxies, pem, web_url};
+use crate::ignition::model::{Config, Ignition, Node, Section, Unit};
 use crate::ignition::{self, INSTALLER_PATH, INSTALLER_UNIT, load, resolve, resource};
 use crate::install::configs;
 use crate::storage;
@@ -17,6 +19,46 @@ pub struct Profile {
     pub after: Option<After>,
     /// The rest of the config, which is applied as a snippet.
     pub rest: Option<Config>,
+    /// For the install's downloads.
+    proxies: Proxies,
+    cas: Vec<CertificateDer<'static>>,
+}
+
+impl Profile {
+    pub fn extend(&self, fetcher: &Fetcher) -> Fetcher {
+        fetcher.extended(&self.proxies, &self.cas)
+    }
+
+    /// With only its proxies and CAs.
+    fn outbound(config: &Config, remote: &resource::Remote<'_>) -> Result<Self> {
+        let Ignition {
+            proxy, security, ..
+        } = &config.ignition;
+        let [http, https] = [&proxy.http_proxy, &proxy.https_proxy].map(|own| {
+            let given = own.as_deref().filter(|own| !own.is_empty());
+            given.map(web_url).transpose().context("its proxy")
+        });
+        let mut cas = Vec::new();
+        for ca in &security.tls.certificate_authorities {
+            let found = resource::read(ca, remote).and_then(|own| pem::certificates(&own));
+            cas.extend(found.context("its certificate authorities")?);
+        }
+        Ok(Self {
+            proxies: Proxies {
+                http: http?,
+                https: https?,
+                except: proxy.no_proxy.clone(),
+            },
+            cas,
+            ..Self::default()
+        })
+    }
+}
+
+/// What a config refers to is fetched by the config's own proxies and CAs, as Ignition does.
+pub fn follow(config: Config, fetcher: &Fetcher) -> Result<Profile> {
+    let fetcher = Profile::outbound(&config, &configs::remote(fetcher))?.extend(fetcher);
+    interpret(config, &configs::remote(&fetcher))
 }
 
 pub fn fetch(fetcher: &Fetcher, location: &Location) -> Result<Profile> {
@@ -31,7 +73,7 @@ pub fn fetch(fetcher: &Fetcher, location: &Location) -> Result<Profile> {
             },
         )?
         .config;
-        interpret(config, &configs::remote(fetcher))
+        follow(config, fetcher)
     };
     read().context("the install profile")
 }
@@ -61,12 +103,16 @@ pub fn interpret(config: Config, remote: &resource::Remote<'_>) -> Result<Profil
     // Typhoon lets an administrator watch over SSH, which the console and the log server replace.
     let is_admin = |name: &str| os::netboots().any(|netboot| name == netboot.admin);
     config.passwd.users.retain(|user| !is_admin(&user.name));
+    let outbound = Profile::outbound(&config, remote)?;
+    config.ignition.remove(Ignition::proxy);
+    config.ignition.remove(Ignition::security);
     storage::section::of_snippets(&config)?;
     let (flags, after) = script.map(|script| (script.flags, script.after)).unzip();
     Ok(Profile {
         flags: flags.unwrap_or_default(),
         after,
         rest: Some(config),
+        ..outbound
     })
 }
 

@@ -25,6 +25,12 @@ pub struct Script {
     pub after: After,
 }
 
+/// Any that `write` makes, which may be one for a live image.
+pub fn parse_written(script: &str) -> Result<Script> {
+    let as_pid_1 = script.replacen(&format!("{BINARY_LINK} install"), "flatcar-install", 1);
+    parse(&as_pid_1.replacen("systemctl halt\n", "", 1))
+}
+
 pub fn parse(script: &str) -> Result<Script> {
     let mut downloads = Vec::new();
     let (mut flags, mut after) = (None, None);
@@ -73,7 +79,11 @@ pub fn write(options: &InstallArgs, overrides: Option<&Overrides>, after: Option
     for snippet in &options.snippet {
         add("--snippet", Some(snippet));
     }
-    add("-i", options.ignition.as_ref().map(|_| CONFIG));
+    for label in &options.keep_partition {
+        // In one word, since a label may start with a dash.
+        flags.push(shell_word(&format!("--keep-partition={label}")));
+    }
+    flags.extend(options.ignition.as_ref().map(|_| format!("-i {CONFIG}")));
     flags.extend(
         overrides
             .iter()

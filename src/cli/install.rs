@@ -1,7 +1,8 @@
 //! `glowplug install`, and `flatcar-install`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use clap::ArgMatches;
 use tracing::warn;
 
 use super::output::print;
@@ -10,14 +11,41 @@ use crate::failure::Failure::{self, Failed, Refused};
 use crate::fetch::{Fetcher, GaveUp, Location, NoSuchHost};
 use crate::install::download::Download;
 use crate::install::options::{Install, InstallArgs, Source};
+use crate::install::overrides::Overrides;
 use crate::install::{self, Outcome, report};
+use crate::provision;
 
-pub fn run(args: &InstallArgs, as_script: bool) -> Result<(), Failure> {
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run the install that this cluster file gives one machine; other flags beat the file
+    #[arg(long, value_name = "FILE", requires = "machine")]
+    cluster: Option<PathBuf>,
+    /// With --cluster, that machine's name
+    #[arg(long, value_name = "NAME", requires = "cluster")]
+    machine: Option<String>,
+    #[command(flatten)]
+    options: InstallArgs,
+}
+
+/// `given` tells which of `args` were on the command line.
+pub fn run(args: &Args, given: ArgMatches, as_script: bool) -> Result<(), Failure> {
+    let (Some(path), Some(name)) = (&args.cluster, &args.machine) else {
+        return reported(&args.options, || perform(&args.options, as_script));
+    };
+    let own = Overrides::of_matches(given, Vec::new(), &[])
+        .and_then(|given| provision::install::prepare(path, name, &given))
+        .map_err(Refused)?;
+    reported(&own.args, || {
+        write_disk(&Machine::this(), &own.fetcher, &own.install)
+    })
+}
+
+fn reported(args: &InstallArgs, work: impl FnOnce() -> Result<(), Failure>) -> Result<(), Failure> {
     if let Some(url) = &args.report {
         report::listen(args.install_id.clone());
         report::start(url.clone());
     }
-    perform(args, as_script).inspect_err(|failure| _ = install::report_end(Err(failure)))
+    work().inspect_err(|failure| _ = install::report_end(Err(failure)))
 }
 
 fn perform(args: &InstallArgs, as_script: bool) -> Result<(), Failure> {

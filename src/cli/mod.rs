@@ -3,6 +3,7 @@
 //! What a command does is decided in the folders below, none of which imports this one.
 
 mod disks;
+mod doctor;
 mod etcd;
 mod initrd;
 mod install;
@@ -22,12 +23,11 @@ use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::boot;
 use crate::failure::Failure;
 use crate::fetch::without_logins;
-use crate::install::options::InstallArgs;
 use crate::sys::files;
 use output::print;
 
@@ -46,11 +46,13 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Fetch, verify and write an OS image, and place its config
-    Install(Box<InstallArgs>),
+    Install(Box<install::Args>),
     /// Bring this node's certificates, kubeconfig and kubelet config up to date
     Node(node::NodeArgs),
     /// Show what is installed, each certificate's expiry, and what `node` would change
     Status(status::StatusArgs),
+    /// Find the first thing that keeps this node from working, and say what to do
+    Doctor(doctor::DoctorArgs),
     /// On a controller, apply the cluster's manifests once the API server answers
     Apply(node::RootArgs),
     /// Bring this running node to new settings and programs, or back to what it had
@@ -86,9 +88,13 @@ pub fn run(mut arguments: Vec<OsString>) -> ExitCode {
         _ if as_script => drop(arguments.splice(..1, ["glowplug".into(), "install".into()])),
         _ => {}
     }
-    let parsed = Cli::try_parse_from(arguments);
-    log::start(parsed.as_ref().is_ok_and(|cli| cli.verbose));
-    conclude(parsed, |cli| dispatch(cli.command, as_script))
+    let parsed = Cli::command().try_get_matches_from(arguments);
+    let parsed = parsed.and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches)));
+    log::start(parsed.as_ref().is_ok_and(|(cli, _)| cli.verbose));
+    conclude(parsed, |(cli, mut matches)| {
+        let given = matches.remove_subcommand().unwrap_or_default().1;
+        dispatch(cli.command, given, as_script)
+    })
 }
 
 /// Runs a command line that parsed, and turns whatever happens into an exit status.
@@ -117,11 +123,12 @@ fn conclude<T>(
     )
 }
 
-fn dispatch(command: Command, as_script: bool) -> Result<(), Failure> {
+fn dispatch(command: Command, given: ArgMatches, as_script: bool) -> Result<(), Failure> {
     match command {
-        Command::Install(args) => install::run(&args, as_script),
+        Command::Install(args) => install::run(&args, given, as_script),
         Command::Node(args) => node::run(&args),
         Command::Status(args) => status::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
         Command::Apply(args) => node::apply(&args),
         Command::Upgrade(args) => upgrade::run(args),
         Command::Follow => upgrade::follow(),

@@ -17,19 +17,30 @@ pub struct RenderArgs {
     /// Let configs hold secrets, though Matchbox gives them to anyone who asks
     #[arg(long)]
     allow_secrets: bool,
+    /// Show what would change for each machine, and what that takes, but write nothing
+    #[arg(long)]
+    dry_run: bool,
 }
 
 pub fn run(args: &RenderArgs) -> Result<(), Failure> {
     let recorded = render::recorded(&args.output).map_err(Refused)?;
     let reading = Reading::for_matchbox(args.allow_secrets, recorded.as_ref());
     let cluster = provision::load_cluster(&args.cluster, &reading).map_err(Refused)?;
-    let render::Counts {
+    let render::Outcome {
+        machines,
         written,
         unchanged,
         removed,
-    } = render::render(&cluster, &args.cluster, &args.output)?;
+    } = render::render(&cluster, &args.cluster, &args.output, args.dry_run)?;
+    let list: String = (machines.iter())
+        .map(|own| match args.dry_run {
+            true => format!("{own:#}"),
+            false => own.to_string(),
+        })
+        .collect();
+    let would = if args.dry_run { "would be " } else { "" };
     print(format_args!(
-        "{} machine(s) in {}: {written} file(s) written, {unchanged} unchanged, {removed} removed\n",
+        "{} machine(s) in {}: {written} file(s) {would}written, {unchanged} unchanged, {removed} removed\n{list}",
         cluster.machines.len(),
         args.output.display()
     ));

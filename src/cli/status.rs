@@ -14,7 +14,9 @@ use crate::node::status::Status;
 use crate::{node, text};
 
 #[derive(clap::Args)]
-#[command(after_help = "Exit status: 0 healthy, 1 needs attention, 2 the settings cannot be used.")]
+#[command(
+    after_help = "It reads files and asks no server; glowplug doctor does that.\n\nExit status: 0 healthy, 1 needs attention, 2 the settings cannot be used."
+)]
 pub struct StatusArgs {
     /// The node's settings, in YAML or JSON
     #[arg(long, value_name = "FILE", default_value = DEFAULT_PATH)]
@@ -84,7 +86,7 @@ fn table(Report { install, node }: &Report) -> String {
         &changes
     };
     format!(
-        "Node:       {} ({})\nInstalled:  {installed}\n\n{certificates}\n{changes}",
+        "Node:       {} ({})\nInstalled:  {installed}\n\n{certificates}\n{changes}no server was asked; glowplug doctor does that\n",
         node.node_name, node.role
     )
 }

@@ -6,6 +6,7 @@
 mod download;
 mod location;
 pub mod pem;
+mod proxies;
 mod request;
 mod response;
 mod retry;
@@ -19,7 +20,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use reqwest::blocking::{Client, Response};
-use reqwest::{NoProxy, Proxy, header, redirect};
+use reqwest::{header, redirect};
 use rustls::pki_types::CertificateDer;
 use tracing::debug;
 
@@ -27,6 +28,7 @@ use crate::sys::files;
 use download::Download;
 pub use location::{Location, redacted, web_url, without_logins};
 pub use pem::MAX_CA_BYTES;
+pub use proxies::{PROXY_PATH, Proxies};
 pub use request::{Method, Request};
 pub use reqwest::Url;
 pub use response::Status;
@@ -39,10 +41,10 @@ const LONGEST_STALL: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Default)]
 pub enum Route {
-    /// By `http_proxy`, `https_proxy` and `no_proxy`.
+    /// By `http_proxy`, `https_proxy` and `no_proxy`, from the environment or `PROXY_PATH`.
     #[default]
     Environment,
-    Proxy(Url),
+    Through(Proxies),
     Direct,
 }
 
@@ -66,6 +68,8 @@ pub struct Stream {
 pub struct Reply {
     pub status: Status,
     pub body: Vec<u8>,
+    /// The server's own time, in seconds since 1970.
+    pub date: Option<i64>,
     may_be_cut: bool,
 }
 
@@ -117,14 +121,39 @@ impl Fetcher {
 
     /// The same, but it gives up within seconds.
     pub fn hasty(&self) -> Self {
-        let timeout = self.timeout.min(Duration::from_secs(6));
         Self {
-            timeout,
+            timeout: self.timeout.min(Duration::from_secs(6)),
+            ..self.anonymous()
+        }
+    }
+
+    /// The same with more CAs, and with these proxies unless it was given a route of its own.
+    pub fn extended(&self, proxies: &Proxies, cas: &[CertificateDer<'static>]) -> Self {
+        let mut own = self.anonymous();
+        own.extra_cas.extend_from_slice(cas);
+        if matches!(own.route, Route::Environment) && !proxies.is_empty() {
+            own.route = Route::Through(proxies.clone());
+        }
+        own
+    }
+
+    fn anonymous(&self) -> Self {
+        Self {
+            timeout: self.timeout,
             route: self.route.clone(),
             extra_cas: self.extra_cas.clone(),
             identity: None,
             pins: Vec::new(),
             client: OnceLock::new(),
+        }
+    }
+
+    /// The same, with its identity too.
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self {
+            timeout,
+            client: OnceLock::new(),
+            ..self
         }
     }
 
@@ -232,6 +261,7 @@ impl Fetcher {
         if status.is_transient() && !takes_any {
             return Err(Setback::of_status(&response));
         }
+        let date = response::date(&response);
         let body = Timed {
             response,
             until: std::time::Instant::now() + self.timeout.max(self.stall_limit()),
@@ -239,6 +269,7 @@ impl Fetcher {
         Ok(Reply {
             status,
             body: files::read_limited(body, limit).map_err(Setback::of_body)?,
+            date,
             may_be_cut,
         })
     }
@@ -259,14 +290,12 @@ impl Fetcher {
             .timeout(self.stall_limit())
             .redirect(redirect::Policy::none());
         let builder = match &self.route {
-            Route::Environment => builder,
+            Route::Environment => match Proxies::of_file(PROXY_PATH.as_ref())? {
+                Some(proxies) => proxies.apply(builder)?,
+                None => builder,
+            },
             Route::Direct => builder.no_proxy(),
-            Route::Proxy(url) => {
-                let proxy = Proxy::all(url.clone())
-                    .map_err(reqwest::Error::without_url)
-                    .context("the proxy")?;
-                builder.proxy(proxy.no_proxy(NoProxy::from_env()))
-            }
+            Route::Through(proxies) => proxies.apply(builder)?,
         };
         let client = builder.build().context("setting up HTTP")?;
         Ok(self.client.get_or_init(|| client))

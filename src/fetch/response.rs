@@ -42,3 +42,11 @@ pub fn ends_with_connection(response: &Response) -> bool {
         .iter()
         .any(|name| response.headers().contains_key(name))
 }
+
+pub(super) fn date(response: &Response) -> Option<i64> {
+    let written = response.headers().get(header::DATE)?.to_str().ok()?;
+    let since = httpdate::parse_http_date(written)
+        .ok()?
+        .duration_since(std::time::UNIX_EPOCH);
+    since.ok()?.as_secs().try_into().ok()
+}

@@ -138,3 +138,9 @@ fn gzip_if_shorter(bytes: &[u8]) -> Option<Vec<u8>> {
             .then_some(packed)
     })
 }
+
+/// Nothing unless the config has that file, and holds its text itself.
+pub fn text_at(config: &super::model::Config, path: &str) -> Option<String> {
+    let bytes = file_contents(config.file(path)?, &|_| anyhow::bail!("it is not embedded"));
+    String::from_utf8(bytes.ok()?).ok()
+}

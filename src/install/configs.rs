@@ -26,7 +26,9 @@ pub fn installed(
             .is_ok_and(|config| ignition::is_installer(&config))
             .then_some(INSTALL_CONFIG)
     };
-    let bytes = if install.awaits_config {
+    let bytes = if let Some(text) = &install.ignition_text {
+        text.clone().into_bytes()
+    } else if install.awaits_config {
         await_profile(fetcher, location, objection)?
     } else {
         fetcher.read(location, MAX_CONFIG_BYTES)?

@@ -41,7 +41,7 @@ mod write;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use tracing::info;
 
 use crate::disk::gpt::Table;
@@ -77,6 +77,7 @@ pub fn run(machine: &Machine, fetcher: &Fetcher, install: &Install) -> Result<Ou
         .and_then(|path| names::open(machine, &path, install.access()))
         .map_err(Refused)?;
     let target = Arc::new(target);
+    check_spared(install, &target, true).map_err(Refused)?;
     destruction::check_free(&target, install).map_err(Refused)?;
     if install.if_installed == IfInstalled::Keep
         && let Some(table) = install_to_keep(machine, &target, install).map_err(Refused)?
@@ -86,6 +87,9 @@ pub fn run(machine: &Machine, fetcher: &Fetcher, install: &Install) -> Result<Ou
     let mut plan = Plan::make(machine, target, fetcher, install).map_err(Refused)?;
     if install.dry_run {
         return Ok(Outcome::Planned(plan.to_string()));
+    }
+    for disk in plan.destruction.judged.claimed() {
+        check_spared(install, disk, Arc::ptr_eq(disk, &plan.target)).map_err(Refused)?;
     }
     plan.to_string()
         .lines()
@@ -113,6 +117,19 @@ pub fn run(machine: &Machine, fetcher: &Fetcher, install: &Install) -> Result<Ou
         "Success! Installed {}",
         plan.summary()
     )))
+}
+
+fn check_spared(install: &Install, disk: &Target, is_target: bool) -> Result<()> {
+    match install.spared.as_ref().filter(|_| !install.dry_run) {
+        Some(spared) if disk.is_hardware() && !(is_target && spared.all_but_target) => {
+            bail!(
+                "{} is a real disk, and {}",
+                disk.path.display(),
+                spared.reason
+            )
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Says how the install ended, and returns whether the server has heard.

@@ -10,7 +10,7 @@ use clap::{Args, ValueEnum};
 use crate::disk::choose::Majors;
 use crate::disk::selector::Selector;
 use crate::disk::target::Access;
-use crate::fetch::{Fetcher, Location, Route, Url, web_url};
+use crate::fetch::{Fetcher, Location, Proxies, Route, Url, web_url};
 use crate::ignition::Config;
 use crate::net::NetworkConfig;
 use crate::os;
@@ -179,7 +179,7 @@ impl NetworkArgs {
     pub fn fetcher(&self) -> Result<Fetcher> {
         let route = match location("--proxy", &self.proxy)? {
             None => Route::Environment,
-            Some(Location::Url(url)) => Route::Proxy(url),
+            Some(Location::Url(url)) => Route::Through(Proxies::one(url)),
             Some(Location::Path(_)) => {
                 bail!("--proxy takes a URL, such as http://proxy.example.com:3128")
             }
@@ -228,6 +228,8 @@ pub struct Install {
     pub disk: DiskChoice,
     pub source: Source,
     pub ignition: Option<Location>,
+    /// If it is at hand already, `ignition` only names it.
+    pub ignition_text: Option<String>,
     pub cloud_config: Option<Location>,
     pub node_config: Option<Location>,
     pub kernel_arguments: Vec<String>,
@@ -251,6 +253,13 @@ pub struct Install {
     pub copy_network: bool,
     pub verify_first: VerifyFirst,
     pub dry_run: bool,
+    pub spared: Option<Spared>,
+}
+
+/// Only image files and loop devices may be written, and perhaps the target.
+pub struct Spared {
+    pub all_but_target: bool,
+    pub reason: String,
 }
 
 impl Install {
@@ -293,6 +302,7 @@ impl InstallArgs {
             disk,
             source,
             ignition: location("-i", &self.ignition)?,
+            ignition_text: None,
             cloud_config: location("-c", &self.cloud_config)?,
             node_config: location("--node-config", &self.node_config)?,
             kernel_arguments: self.kernel_arg.clone(),
@@ -318,6 +328,7 @@ impl InstallArgs {
             copy_network: self.copy_network,
             verify_first: self.verify_first,
             dry_run: self.dry_run,
+            spared: None,
         })
     }
 }

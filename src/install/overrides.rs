@@ -27,7 +27,16 @@ impl Overrides {
             .into_iter()
             .chain(flags.iter().map(String::as_str));
         let parsed = COMMAND.clone().try_get_matches_from(line);
-        let mut given = parsed.map_err(first_paragraph).context(CONTEXT)?;
+        let given = parsed.map_err(first_paragraph).context(CONTEXT)?;
+        Self::of_matches(given, flags, switched_off)
+    }
+
+    /// The same for a command line that has been parsed.
+    pub fn of_matches(
+        mut given: ArgMatches,
+        flags: Vec<String>,
+        switched_off: &[String],
+    ) -> Result<Self> {
         let args = InstallArgs::from_arg_matches(&given)?;
         for option in COMMAND.get_arguments() {
             let id = option.get_id().as_str();

@@ -104,7 +104,9 @@ pub fn flags(plane: &ControlPlane, address: Option<IpAddr>, proxy_name: Option<&
         ),
         (
             "service-account-issuer",
-            format!("https://kubernetes.default.svc.{}", plane.cluster_domain),
+            (plane.token_issuer.clone()).unwrap_or_else(|| {
+                format!("https://kubernetes.default.svc.{}", plane.cluster_domain)
+            }),
         ),
         ("service-account-key-file", file(SERVICE_ACCOUNT_PUBLIC_KEY)),
         (
@@ -112,6 +114,11 @@ pub fn flags(plane: &ControlPlane, address: Option<IpAddr>, proxy_name: Option<&
             file(SERVICE_ACCOUNT_KEY),
         ),
     ];
+    if plane.signs_for_kubelets {
+        // Such a kubelet serves with a certificate that it has signed itself.
+        flags.retain(|(name, _)| *name != "kubelet-certificate-authority");
+        flags.push(("enable-bootstrap-token-auth", "true".into()));
+    }
     flags.extend(proxy_name.into_iter().flat_map(front_proxy_flags));
     flags.extend(optional_flags(plane));
     flags

@@ -22,6 +22,10 @@ pub const SERVICE_ACCOUNT_KEY: &str = "signing-key.pem";
 pub const SERVICE_ACCOUNT_PUBLIC_KEY: &str = "signing-key.pub";
 pub const FRONT_PROXY_FILES: [&str; 3] = ["proxy-ca.pem", "proxy.pem", "proxy-key.pem"];
 pub const ENCRYPTION_KEY: &str = "encryption.key";
+/// Of the cluster's CA. Controllers have it only while they sign for kubelets.
+pub const CA_KEY: &str = "ca-key.pem";
+/// The controller manager takes that CA's certificate by itself.
+pub const SIGNING_CA: &str = "signing-ca.pem";
 pub const AUDIT_FOLDER: &str = "/var/log/kubernetes";
 
 /// A process's own folder and account. A pod mounts the whole folder, so that it sees renewals.
@@ -108,6 +112,9 @@ pub struct ControlPlane {
     pub extra_volumes: BTreeMap<&'static str, Vec<Volume>>,
     pub encryption: Encryption,
     pub audit_policy: Option<Value>,
+    pub token_issuer: Option<String>,
+    /// Whether kubelets that bootstrap by a token are served too.
+    pub signs_for_kubelets: bool,
 }
 
 impl ControlPlane {
@@ -146,6 +153,7 @@ impl ControlPlane {
             names.extend(FRONT_PROXY_FILES);
         }
         names.extend((self.encryption != Encryption::Off).then_some(ENCRYPTION_KEY));
+        names.extend(self.signs_for_kubelets.then_some(CA_KEY));
         names
     }
 

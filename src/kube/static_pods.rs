@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use serde_json::{Value, json};
 
 use super::control_plane::{
-    API_PORT, API_SERVER, AUDIT_FOLDER, CONTROLLER_MANAGER, ControlPlane, Home, SCHEDULER,
-    SERVICE_ACCOUNT_KEY, Volume,
+    API_PORT, API_SERVER, AUDIT_FOLDER, CA_KEY, CONTROLLER_MANAGER, ControlPlane, Home, SCHEDULER,
+    SERVICE_ACCOUNT_KEY, SIGNING_CA, Volume,
 };
 use super::defaults::Defaults;
 use super::flags::Flags;
@@ -88,7 +88,7 @@ fn client_flags(plane: &ControlPlane, home: Home) -> Own {
     flags
 }
 
-/// It signs no certificates: the CA's key stays with cfssl.
+/// As a rule it signs no certificates: the CA's key stays with the signer.
 fn controller_manager_flags(plane: &ControlPlane) -> Own {
     let mut flags = client_flags(plane, CONTROLLER_MANAGER);
     flags.extend([
@@ -109,6 +109,16 @@ fn controller_manager_flags(plane: &ControlPlane) -> Own {
         // It makes this folder at its start, which its account cannot do in the image's /usr.
         ("flex-volume-plugin-dir", "/tmp/volumeplugins".into()),
     ]);
+    if plane.signs_for_kubelets {
+        flags.extend([
+            (
+                "cluster-signing-cert-file",
+                CONTROLLER_MANAGER.file(SIGNING_CA),
+            ),
+            ("cluster-signing-key-file", CONTROLLER_MANAGER.file(CA_KEY)),
+            ("cluster-signing-duration", "72h".into()),
+        ]);
+    }
     if plane.has_cloud {
         flags.push(("cloud-provider", "external".into()));
     }

@@ -16,4 +16,4 @@ mod setup;
 
 pub use config::NetworkConfig;
 pub use named_ports::Drivers;
-pub use setup::{READY_FLAG, bring_up};
+pub use setup::{READY_FLAG, bring_up, foresee};

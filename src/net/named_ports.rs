@@ -26,9 +26,10 @@ pub struct NamedPorts {
 }
 
 impl NamedPorts {
+    /// Without `drivers`, every port is there already, and no VLAN is made.
     pub(super) fn find(
         plan: &NetworkPlan,
-        drivers: &dyn Drivers,
+        drivers: Option<&dyn Drivers>,
         deadline: Instant,
     ) -> Result<Self> {
         let search = Search {
@@ -38,18 +39,24 @@ impl NamedPorts {
         };
         let mut found = Self::default();
         for vlan in &plan.vlans {
-            drivers.load("8021q");
             let parent = search.named(&vlan.parent)?;
-            netlink::set_up(parent.index, None)?;
-            netlink::add_vlan(&vlan.name, parent.index, vlan.id)
-                .with_context(|| format!("making the VLAN {}", vlan.name))?;
-            found
-                .vlans
-                .push((vlan.clone(), search.named(&vlan.name)?, parent));
+            let own = if let Some(drivers) = drivers {
+                drivers.load("8021q");
+                netlink::set_up(parent.index, None)?;
+                netlink::add_vlan(&vlan.name, parent.index, vlan.id)
+                    .with_context(|| format!("making the VLAN {}", vlan.name))?;
+                search.named(&vlan.name)?
+            } else {
+                parent.unmade_vlan(&vlan.name, found.vlans.len() as u32)
+            };
+            found.vlans.push((vlan.clone(), own, parent));
         }
         for assignment in &plan.assignments {
             let port = match (&assignment.port, &found.vlans[..], plan.boot_mac) {
-                (Some(name), ..) => search.named(name)?,
+                (Some(name), vlans, _) => match vlans.iter().find(|own| own.0.name == *name) {
+                    Some((_, port, _)) => port.clone(),
+                    None => search.named(name)?,
+                },
                 (None, [(_, only, _)], _) => only.clone(),
                 (None, _, Some(mac)) => search.named(&mac.to_string())?,
                 (None, ..) => search.only()?,
@@ -68,11 +75,15 @@ impl NamedPorts {
 
 struct Search<'a> {
     plan: &'a NetworkPlan,
-    drivers: &'a dyn Drivers,
+    drivers: Option<&'a dyn Drivers>,
     deadline: Instant,
 }
 
 impl Search<'_> {
+    fn is_settled(&self) -> bool {
+        self.drivers.is_none_or(Drivers::are_settled)
+    }
+
     fn named(&self, name: &str) -> Result<Port> {
         let renamed = self.plan.renames.get(name);
         let name = renamed.map_or(name.to_owned(), ToString::to_string);
@@ -85,7 +96,7 @@ impl Search<'_> {
         let only = |mut ports: Vec<Port>| {
             ports
                 .pop()
-                .filter(|_| ports.is_empty() && self.drivers.are_settled())
+                .filter(|_| ports.is_empty() && self.is_settled())
         };
         self.await_port(
             "ip= names no port, and the machine has not exactly one",
@@ -96,7 +107,7 @@ impl Search<'_> {
     fn await_port(&self, failure: &str, find: impl Fn(Vec<Port>) -> Option<Port>) -> Result<Port> {
         let left = || self.deadline.saturating_duration_since(Instant::now());
         let is_there = || find(ports::all()).is_some();
-        wait::until(left(), || is_there() || self.drivers.are_settled());
+        wait::until(left(), || is_there() || self.is_settled());
         wait::until(left().min(Duration::from_secs(10)), is_there);
         find(ports::all()).with_context(|| {
             format!(

@@ -65,6 +65,15 @@ impl Port {
         }
     }
 
+    /// With an index that no real port has.
+    pub(super) fn unmade_vlan(&self, name: &str, number: u32) -> Self {
+        Self {
+            name: name.to_owned(),
+            index: u32::MAX - number,
+            ..self.clone()
+        }
+    }
+
     pub fn has_carrier(&self) -> bool {
         read(&self.folder.join("carrier")).as_deref() == Some("1")
     }

@@ -22,7 +22,7 @@ pub struct Network {
 pub fn bring_up(plan: NetworkPlan, drivers: &dyn Drivers, timeout: Duration) -> Result<Network> {
     netlink::set_up(1, None).context("bringing up the loopback interface")?;
     let deadline = Instant::now() + timeout;
-    let ports = NamedPorts::find(&plan, drivers, deadline)?;
+    let ports = NamedPorts::find(&plan, Some(drivers), deadline)?;
     let Ok(time_servers) = monitor::spawn(&plan, &ports)?.recv_deadline(deadline) else {
         bail!(
             "no network after {} s: {}",
@@ -35,6 +35,12 @@ pub fn bring_up(plan: NetworkPlan, drivers: &dyn Drivers, timeout: Duration) -> 
         time_servers,
         config: NetworkConfig { plan, ports },
     })
+}
+
+/// The same config on a running system, whose network is left as it is.
+pub fn foresee(plan: NetworkPlan) -> Result<NetworkConfig> {
+    let ports = NamedPorts::find(&plan, None, Instant::now())?;
+    Ok(NetworkConfig { plan, ports })
 }
 
 fn likely_cause(plan: &NetworkPlan) -> &'static str {

@@ -14,6 +14,7 @@ use crate::kube::names;
 use crate::kube::version::Version;
 use crate::{text, yaml};
 
+const BOOTSTRAPPED_PATH: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 const MAX_ANSWER_BYTES: u64 = 64 << 20;
 /// Of which one try gets a third.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -38,6 +39,23 @@ pub fn is_ready(object: &Value) -> bool {
     conditions.any(|own| own["type"] == "Ready" && own["status"] == "True")
 }
 
+fn kubeconfig(root: &Root, path: &str) -> Result<Value> {
+    let bytes = root.read_if_present(path)?.context("it is missing")?;
+    Ok(yaml::parse(text::decode(&bytes)?)?.to_json_texts())
+}
+
+pub fn server_in(root: &Root, path: &str) -> Option<String> {
+    let config = kubeconfig(root, path).ok()?;
+    Some(config["clusters"][0]["cluster"]["server"].as_str()?.into())
+}
+
+/// The file that the kubelet knows itself by, or would after a TLS bootstrap.
+pub fn kubelet_certificate(root: &Root) -> String {
+    let config = kubeconfig(root, KUBECONFIG_PATH).unwrap_or_default();
+    let named = config["users"][0]["user"]["client-certificate"].as_str();
+    named.unwrap_or(BOOTSTRAPPED_PATH).to_owned()
+}
+
 impl Api {
     /// A controller's own API server, with every right.
     pub fn as_admin(root: &Root) -> Result<Self> {
@@ -50,8 +68,7 @@ impl Api {
 
     fn open(root: &Root, path: &str) -> Result<Self> {
         let open = || {
-            let bytes = root.read_if_present(path)?.context("it is missing")?;
-            let config = yaml::parse(text::decode(&bytes)?)?.to_json_texts();
+            let config = kubeconfig(root, path)?;
             let (cluster, user) = (
                 &config["clusters"][0]["cluster"],
                 &config["users"][0]["user"],
@@ -68,6 +85,25 @@ impl Api {
             })
         };
         open().with_context(|| format!("the kubeconfig {path}"))
+    }
+
+    /// The same, for somebody who is waiting for the answer.
+    pub fn hasty(self) -> Self {
+        Self {
+            fetcher: self.fetcher.with_timeout(PATIENCE / 2),
+            ..self
+        }
+    }
+
+    pub fn server(&self) -> &str {
+        &self.server
+    }
+
+    /// By its own clock.
+    pub fn time(&self) -> Option<i64> {
+        let request = Request::get(&format!("{}/version", self.server).parse().ok()?);
+        let reply = self.fetcher.exchange_any(&request, MAX_ANSWER_BYTES);
+        reply.ok()?.date
     }
 
     /// One try.

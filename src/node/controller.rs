@@ -12,8 +12,9 @@ use super::{encryption, extra_manifests, unit_files};
 use crate::fetch::Fetcher;
 use crate::ignition::resource::sha256;
 use crate::kube::control_plane::{
-    ADMIN, API_SERVER, CONTROLLER_MANAGER, ControlPlane, ENCRYPTION_KEY, ETCD, FRONT_PROXY_FILES,
-    Home, KUBELET_CLIENT_NAME, SCHEDULER, SERVICE_ACCOUNT_KEY, SERVICE_ACCOUNT_PUBLIC_KEY,
+    ADMIN, API_SERVER, CA_KEY, CONTROLLER_MANAGER, ControlPlane, ENCRYPTION_KEY, ETCD,
+    FRONT_PROXY_FILES, Home, KUBELET_CLIENT_NAME, SCHEDULER, SERVICE_ACCOUNT_KEY,
+    SERVICE_ACCOUNT_PUBLIC_KEY, SIGNING_CA,
 };
 use crate::kube::etcd::{self, Member};
 use crate::kube::kubeconfig::{self, Ca};
@@ -198,6 +199,7 @@ impl<'a> ControllerFiles<'a> {
         } = self.settings;
         let mut files = self.trust_files(cluster, etcd, secrets)?;
         files.extend(pod_inputs(plane, secrets)?);
+        files.extend(signing_files(cluster, secrets)?);
         files.extend(encryption::file(plane.encryption, secrets, root)?);
         let has_proxy =
             plane.aggregation == Some(true) || secrets.contains_key(FRONT_PROXY_FILES[0]);
@@ -264,6 +266,25 @@ impl<'a> ControllerFiles<'a> {
     }
 }
 
+/// With which the controller manager signs for kubelets. Once it does not, no copy of the key stays.
+fn signing_files(cluster: &Trust, secrets: &Secrets) -> Result<Vec<File>> {
+    let [ca_path, key_path] = [SIGNING_CA, CA_KEY].map(|name| CONTROLLER_MANAGER.file(name));
+    let Some(key) = secrets.get(CA_KEY) else {
+        return Ok([ca_path, key_path]
+            .map(|path| File::optional(&path, None::<String>))
+            .into());
+    };
+    let all = cluster.signers();
+    let all = all.filter(|ca| Some(ca.key_digest()) == leaf::key_digest(key));
+    let ca = all.max_by_key(|ca| ca.validity.not_after);
+    let ca =
+        ca.with_context(|| format!("the secret {CA_KEY} is not the key of the cluster's CA"))?;
+    Ok(vec![
+        File::public(&ca_path, authority::bundle(std::slice::from_ref(ca))),
+        File::secret_in(CONTROLLER_MANAGER, CA_KEY, secrets::normalise(CA_KEY, key)?),
+    ])
+}
+
 /// What lies in each process's folder beside its certificates and CAs.
 fn pod_inputs(plane: &ControlPlane, secrets: &Secrets) -> Result<Vec<File>> {
     // A controller's own clients use its own API server, so that they need no load balancer.
@@ -290,7 +311,10 @@ fn pod_inputs(plane: &ControlPlane, secrets: &Secrets) -> Result<Vec<File>> {
     files.extend(
         public_key.map(|key| File::public(&API_SERVER.file(SERVICE_ACCOUNT_PUBLIC_KEY), key)),
     );
-    for (&name, contents) in secrets.iter().filter(|(name, _)| **name != ENCRYPTION_KEY) {
+    for (&name, contents) in secrets
+        .iter()
+        .filter(|(name, _)| ![ENCRYPTION_KEY, CA_KEY].contains(name))
+    {
         let contents = secrets::normalise(name, contents)?;
         let homes: &[Home] = if name == SERVICE_ACCOUNT_KEY {
             &[API_SERVER, CONTROLLER_MANAGER]

@@ -24,6 +24,12 @@ pub fn server(settings: &NodeSettings, root: &Root, node_name: &str) -> Result<O
     signer.server().map(connect).transpose()
 }
 
+pub fn is_made(root: &Root) -> bool {
+    [KEY_PATH, CERTIFICATE_PATH]
+        .iter()
+        .all(|path| root.read(path).is_some())
+}
+
 /// The key is on the disk before any server has seen it.
 pub fn caller(root: &Root, node_name: &str) -> Result<Caller> {
     let key = match root.read_if_present(KEY_PATH).context(KEY_PATH)? {

@@ -2,7 +2,7 @@
 //! changes; `status::inspect` only compares; `apply::run` sends a controller's manifests to the
 //! API. `upgrade` is an update that drains, waits for health and goes back, and `follow` runs that
 //! when glowplug-server says so. `etcd` looks after a controller's member.
-//! It touches no disk's layout.
+//! `doctor` finds what keeps a node from working. It touches no disk's layout.
 
 mod api;
 pub mod apply;
@@ -10,6 +10,7 @@ mod certificates;
 mod change;
 mod controller;
 mod desired;
+pub mod doctor;
 mod encryption;
 pub mod etcd;
 mod extra_manifests;

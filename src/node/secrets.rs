@@ -13,7 +13,7 @@ use super::options::Options;
 use super::root::Root;
 use super::settings::controller::{Controller, SECRETS_FOLDER, SecretServer};
 use crate::fetch::{Fetcher, Location, Request, Route, Setback, Status};
-use crate::kube::control_plane::FRONT_PROXY_FILES;
+use crate::kube::control_plane::{CA_KEY, FRONT_PROXY_FILES};
 use crate::pki::secrets::{MAX_SECRET_BYTES, Secrets};
 use crate::sys::files;
 use crate::text;
@@ -73,7 +73,10 @@ pub fn obtain(
     options: &Options,
 ) -> Result<(Secrets, Vec<File>)> {
     let (mut secrets, mut missing) = stored(controller, &options.root);
-    if options.force && controller.secrets.server.is_some() {
+    let is_servers =
+        controller.secrets.folder.is_none() && cluster.is_some_and(|own| own.signer.is_server());
+    let are_fetched = controller.secrets.server.is_some() || is_servers;
+    if options.force && are_fetched {
         missing = controller.plane.secret_names();
     }
     if options.at_boot
@@ -84,8 +87,7 @@ pub fn obtain(
         missing.clear();
     }
     let issuer = cluster
-        .filter(|group| group.signer.is_server() && !missing.is_empty())
-        .filter(|_| controller.secrets.folder.is_none())
+        .filter(|_| is_servers && !missing.is_empty())
         .map(|group| group.connect(&options.root, options.timeout))
         .transpose()?;
     let mut copies = Vec::new();
@@ -119,6 +121,12 @@ pub fn obtain(
         let copy = File::secret(&format!("{SECRETS_FOLDER}/{name}"), contents.clone());
         copies.extend(is_fetched.then_some(copy));
         secrets.insert(name, contents);
+    }
+    if are_fetched && !controller.plane.signs_for_kubelets {
+        copies.push(File::optional(
+            &format!("{SECRETS_FOLDER}/{CA_KEY}"),
+            None::<String>,
+        ));
     }
     keep_whole_sets(controller, &mut secrets);
     if controller.plane.wants_aggregation() && !secrets.contains_key(FRONT_PROXY_FILES[0]) {

@@ -12,8 +12,8 @@ use super::identity::Identity;
 use super::options::Options;
 use super::pair_store::PairPaths;
 use super::root::Root;
-use super::settings::NodeSettings;
-use super::{labels, secrets};
+use super::settings::{Credentials, NodeSettings};
+use super::{api, labels, secrets};
 use crate::kube::control_plane::{API_SERVER, FRONT_PROXY_FILES};
 use crate::pki::leaf::{Profile, Request};
 use crate::pki::pins::Trust;
@@ -22,6 +22,8 @@ use crate::text;
 
 /// How long before its end a certificate that glowplug cannot renew needs attention.
 const NOTICE_SECONDS: i64 = 30 * 86_400;
+/// A kubelet that bootstrapped renews at some time between these shares of a certificate's life.
+const KUBELET_ROTATION: [f64; 2] = [0.7, 0.9];
 
 #[derive(Serialize)]
 pub struct Status {
@@ -58,6 +60,11 @@ impl Certificate {
             key_sha256: None,
             expiry,
         }
+    }
+
+    /// A renewal that has just come due is the timer's next job, and no cause for alarm.
+    pub fn is_good(&self) -> bool {
+        matches!(self.state, "ok" | "due" | "unused")
     }
 
     /// One that glowplug cannot renew.
@@ -173,10 +180,7 @@ pub fn inspect(settings: &NodeSettings, options: &Options) -> Result<Status> {
         Change::new("send", "node_labels".into(), reason)
     }));
     let certificates = certificates(settings, &desired, &trusts, root);
-    // A renewal that has just come due is the timer's next job, and no cause for alarm.
-    let healthy = certificates
-        .iter()
-        .all(|found| matches!(found.state, "ok" | "due" | "unused"))
+    let healthy = certificates.iter().all(Certificate::is_good)
         && changes.iter().all(|change| change.action == "issue");
     Ok(Status {
         node_name: desired.identity.name,
@@ -262,7 +266,32 @@ pub(super) fn certificates(
         all.extend(members);
     }
     all.extend(front_proxy(settings, root));
+    if let Credentials::Bootstrap { .. } = settings.credentials {
+        all.extend(bootstrapped(root));
+    }
     all
+}
+
+/// The one that a kubelet got from the cluster, if it has got that far.
+fn bootstrapped(root: &Root) -> Option<Certificate> {
+    let (path, now) = (api::kubelet_certificate(root), text::unix_now());
+    let Some(&validity) = Validity::in_pem(&root.read(&path)?).first() else {
+        return Some(Certificate {
+            problem: Some("it holds no certificate".into()),
+            ..Certificate::new(path, "invalid", None)
+        });
+    };
+    let [first, last] = KUBELET_ROTATION.map(|share| validity.time_at(share));
+    let state = match now {
+        _ if !validity.includes(now) => return Some(Certificate::unrenewed(path, validity, now)),
+        _ if now > last => "overdue",
+        _ if now >= first => "due",
+        _ => "ok",
+    };
+    Some(Certificate {
+        renews_at: Some(text::date(first)),
+        ..Certificate::new(path, state, Some(validity))
+    })
 }
 
 fn member(

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::outbound::Outbound;
 use super::provisioner::{Fetch, Host, Payload};
 use crate::ignition::model::{Config, Node, Resource, Section, Unit, User};
 use crate::ignition::{load, resource};
@@ -22,6 +23,7 @@ pub fn assemble(
     ssh_keys: &[String],
     files: Vec<Node>,
     units: Vec<Unit>,
+    outbound: &Outbound,
     snippets: Vec<Config>,
 ) -> Result<Config> {
     let user = User::default()
@@ -31,6 +33,7 @@ pub fn assemble(
     config.passwd.users.push(user);
     config.storage.files = files;
     config.systemd.units = units;
+    outbound.tell_ignition(&mut config);
     let config = load::combine(config, snippets)?;
     // Matchbox 0.11 serves every config as 3.4, whose rules are stricter.
     load::combine(config.clone(), vec![as_served()])?;
@@ -49,7 +52,7 @@ pub fn installed(
     masked_units: &[&str],
 ) -> Result<Config> {
     let mut files = vec![file("/etc/hostname", 0o644, &host.member.domain)];
-    for (path, mode, text) in &payload.files {
+    for (path, mode, text) in payload.files.iter().chain(&payload.outbound.files()) {
         files.push(file(path, *mode, text));
     }
     files.extend(payload.fetches.iter().map(fetched));
@@ -57,6 +60,8 @@ pub fn installed(
         .iter()
         .map(|name| Unit::named(name).with(Unit::mask, true));
     let units = payload.units.iter().map(Unit::from).chain(masked);
-    let snippets = host.os.snippets.to_vec();
-    assemble(admin, &host.os.ssh_keys, files, units.collect(), snippets)
+    let units = units.chain(payload.outbound.units()).collect();
+    let snippets = host.os.snippets.iter().map(|own| Config::clone(own));
+    let (keys, outbound) = (&host.os.ssh_keys, &payload.outbound);
+    assemble(admin, keys, files, units, outbound, snippets.collect())
 }

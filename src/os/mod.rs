@@ -9,6 +9,7 @@ mod cloud_init;
 mod fedora_atomic;
 mod flatcar;
 pub mod ignition_config;
+pub mod outbound;
 pub mod provisioner;
 pub mod release;
 pub mod setup;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use super::outbound::Outbound;
 use super::system::{Release, System};
 use crate::ignition;
 use crate::kube::etcd::Member;
@@ -95,9 +96,13 @@ pub struct OsSettings {
     pub is_cached: bool,
     pub disk: String,
     pub ssh_keys: Vec<String>,
-    pub snippets: Arc<[ignition::Config]>,
-    pub install_snippets: Arc<[ignition::Config]>,
+    pub outbound: Outbound,
+    pub snippets: Snippets,
+    pub install_snippets: Snippets,
 }
+
+/// Many machines share each of them, and most share the list.
+pub type Snippets = Arc<[Arc<ignition::Config>]>;
 
 impl OsSettings {
     pub fn version(&self) -> &str {
@@ -123,6 +128,8 @@ pub struct Payload<'a> {
     pub files: Vec<(String, u32, String)>,
     pub fetches: Vec<Fetch<'a>>,
     pub units: Vec<Unit>,
+    /// The machine's own, with the cluster's addresses excepted.
+    pub outbound: Outbound,
     /// A controller's, where glowplug's installer is not there to add it.
     pub etcd_environment: Option<String>,
 }

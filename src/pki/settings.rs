@@ -9,7 +9,7 @@ use super::authority::Authority;
 use super::cfssl::{self, settings::Cfssl};
 use super::issuer::{Caller, Issuer};
 use super::{pins, server};
-use crate::fetch::MAX_CA_BYTES;
+use crate::fetch::{MAX_CA_BYTES, Url};
 use crate::sys::files;
 use crate::yaml::{Field, Fields};
 
@@ -104,6 +104,14 @@ impl IssuerSettings {
         match &self.kind {
             Kind::Server(settings) => Some(settings),
             Kind::Cfssl(_) => None,
+        }
+    }
+
+    /// Those that the settings themselves name.
+    pub fn urls(&self) -> &[Url] {
+        match &self.kind {
+            Kind::Cfssl(settings) => &settings.servers,
+            Kind::Server(settings) => settings.url.as_slice(),
         }
     }
 

@@ -1,4 +1,4 @@
-//! One machine's stages as files of Matchbox's data directory.
+//! One machine's stages as files of Matchbox's data directory, and those files read back.
 
 use serde_json::{Value, json};
 
@@ -10,6 +10,48 @@ pub const GROUPS: &str = "matchbox/groups";
 
 /// A file's path in the output folder, and its text.
 pub type Rendered = (String, String);
+
+/// One machine's files.
+pub struct Stored {
+    pub is_controller: bool,
+    pub mac: String,
+    pub boot: Value,
+    /// The texts of its two configs.
+    pub install: String,
+    pub installed: String,
+}
+
+impl Stored {
+    /// Nothing unless `read` has all of them.
+    pub fn read(cluster: &str, name: &str, read: &dyn Fn(&str) -> Option<String>) -> Option<Self> {
+        let json = |path: String| serde_json::from_str::<Value>(&read(&path)?).ok();
+        let stage = |group: String| {
+            let group = json(format!("{GROUPS}/{group}.json"))?;
+            let id = group["profile"].as_str()?;
+            let profile = json(format!("matchbox/profiles/{id}.json"))?;
+            let config = ["ignition", "generic"].iter().find_map(|kind| {
+                let name = profile[format!("{kind}_id")].as_str()?;
+                read(&format!("matchbox/{kind}/{name}"))
+            });
+            Some((config?, group, profile))
+        };
+        let (install, group, mut profile) = stage(format!("install-{name}"))?;
+        let (installed, _, later) = stage(format!("{cluster}-{name}"))?;
+        Some(Self {
+            is_controller: later["id"] == format!("{cluster}-controller-{name}"),
+            mac: group["selector"]["mac"].as_str()?.to_owned(),
+            boot: profile["boot"].take(),
+            install,
+            installed,
+        })
+    }
+}
+
+/// The machine that this file is the install group of.
+pub fn installed_by(path: &str) -> Option<&str> {
+    let group = path.strip_prefix(GROUPS)?.strip_prefix("/install-")?;
+    group.strip_suffix(".json")
+}
 
 /// In an order in which a running Matchbox never meets a reference to what is not there yet.
 pub fn files(cluster: &Cluster, machine: &Machine, stages: Stages) -> Vec<Rendered> {

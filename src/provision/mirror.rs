@@ -155,10 +155,14 @@ impl Wanted {
             self.add(netboot, args, needs_live_files);
         }
         warnings.iter().for_each(|warning| warn!("{warning}"));
-        let is_needed =
-            |download: &&Download| machines().any(|machine| download.is_for(machine.is_controller));
-        self.downloads
-            .extend(cluster.node.downloads.iter().filter(is_needed).cloned());
+        let mut seen = BTreeSet::new();
+        for machine in machines() {
+            let all = cluster.node_of(machine).downloads.iter();
+            let new = all.filter(|own| {
+                own.is_for(machine.is_controller) && seen.insert((&own.cache_path, &own.url))
+            });
+            self.downloads.extend(new.cloned());
+        }
     }
 }
 

@@ -4,7 +4,9 @@
 //! its assets. Nothing here reaches a machine, or knows a system but through `os::provisioner`.
 
 mod cache;
+pub mod changes;
 pub mod cluster_file;
+pub mod install;
 mod ledger;
 pub mod machine;
 mod matchbox;

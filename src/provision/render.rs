@@ -1,16 +1,18 @@
 //! Stores what `render` made, and removes what an earlier render of that cluster made and this one
 //! did not.
 
-use std::collections::{BTreeSet, HashMap};
+use std::cell::Cell;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::Value;
 
+use super::changes::{self, MachineChange};
 use super::cluster_file::Cluster;
 use super::ledger::{LEDGER_NAME, Ledger, MAX_FILE_BYTES};
-use super::matchbox::{GROUPS, Rendered};
+use super::matchbox::{self, GROUPS, Rendered};
 use super::output;
 use super::secrets::Stored;
 use crate::failure::Failure::{self, Failed, Refused};
@@ -20,7 +22,9 @@ use crate::kube::names::Mac;
 use crate::pki::secrets;
 use crate::sys::files::{self, Draft};
 
-pub struct Counts {
+pub struct Outcome {
+    /// Those that changed.
+    pub machines: Vec<MachineChange>,
     pub written: usize,
     pub unchanged: usize,
     pub removed: usize,
@@ -46,15 +50,21 @@ pub fn recorded_above(folder: &Path) -> Result<Option<Baseline>> {
         .map_or(Ok(None), recorded)
 }
 
-/// `source` is the cluster's file.
-pub fn render(cluster: &Cluster, source: &Path, folder: &Path) -> Result<Counts, Failure> {
+/// `source` is the cluster's file. A dry run checks and compares as a real one does.
+pub fn render(
+    cluster: &Cluster,
+    source: &Path,
+    folder: &Path,
+    is_dry_run: bool,
+) -> Result<Outcome, Failure> {
     let secrets_folder = folder.join("secrets");
     let stored = || Stored::read(&secrets_folder).map_err(Refused);
     let rendered = output::files(cluster, &secrets::proxy_name(&stored()?.present));
     let rendered = rendered
         .with_context(|| source.display().to_string())
         .map_err(Refused)?;
-    let handle = super::claim(folder).map_err(Refused)?;
+    let handle = (!is_dry_run).then(|| super::claim(folder));
+    let handle = handle.transpose().map_err(Refused)?;
     let now: BTreeSet<_> = rendered.iter().map(|(path, _)| path.clone()).collect();
     let ledger = Ledger::read(folder).map_err(Refused)?;
     let (facts, old) = (cluster.facts(), ledger.versions.as_ref());
@@ -78,6 +88,20 @@ pub fn render(cluster: &Cluster, source: &Path, folder: &Path) -> Result<Counts,
             secrets_folder.display()
         )));
     }
+    let mut outcome = Outcome {
+        machines: changed_machines(cluster, folder, &rendered, &changed, &earlier),
+        written: changed.len(),
+        unchanged: rendered.len() - changed.len(),
+        removed: earlier.difference(&now).count(),
+    };
+    for MachineChange { name, .. } in outcome.machines.iter().filter(|own| own.leaves_etcd) {
+        tracing::warn!(
+            "{name} is no longer a controller, but stays a member of etcd and counts for its quorum; first run glowplug etcd remove {name} on another"
+        );
+    }
+    let Some(handle) = handle else {
+        return Ok(outcome);
+    };
     let store = || {
         let folders: BTreeSet<_> = owned
             .iter()
@@ -90,16 +114,50 @@ pub fn render(cluster: &Cluster, source: &Path, folder: &Path) -> Result<Counts,
         Ledger::write(cluster, folder, owned.clone(), had_key || has_key)?;
         let made = stored.complete(&secrets_folder, needs_key)?;
         changed.iter().try_for_each(|file| write(folder, file))?;
-        let removed = remove(folder, earlier.difference(&now))?;
+        outcome.written += made;
+        outcome.removed = remove(folder, earlier.difference(&now))?;
         nix::unistd::syncfs(&handle).context("flushing the files")?;
         Ledger::write(cluster, folder, now, had_key || has_key || needs_key)?;
-        Ok(Counts {
-            written: changed.len() + made,
-            unchanged: rendered.len() - changed.len(),
-            removed,
-        })
+        Ok(outcome)
     };
     store().map_err(Failed)
+}
+
+/// In the file's order, and then those that have left it.
+fn changed_machines(
+    cluster: &Cluster,
+    folder: &Path,
+    rendered: &[Rendered],
+    changed: &[&Rendered],
+    earlier: &BTreeSet<String>,
+) -> Vec<MachineChange> {
+    let listed = cluster.machines.iter().map(|own| own.member.name.as_str());
+    let known: HashSet<_> = listed.clone().collect();
+    let before = earlier
+        .iter()
+        .filter_map(|path| matchbox::installed_by(path));
+    let texts: HashMap<_, _> = rendered
+        .iter()
+        .map(|(path, text)| (&**path, text))
+        .collect();
+    let changed: HashSet<_> = changed.iter().map(|(path, _)| &**path).collect();
+    let old = |path: &str| {
+        let path = earlier.get(path).map(|path| folder.join(path))?;
+        String::from_utf8(files::read(&path, MAX_FILE_BYTES).ok()?).ok()
+    };
+    let compare = |name: &str| {
+        let is_touched = Cell::new(!known.contains(name));
+        let new = matchbox::Stored::read(&cluster.name, name, &|path| {
+            is_touched.set(is_touched.get() || changed.contains(path));
+            texts.get(path).copied().cloned()
+        });
+        let old = is_touched
+            .get()
+            .then(|| matchbox::Stored::read(&cluster.name, name, &old))?;
+        changes::between(name, old, new)
+    };
+    let names = listed.chain(before.filter(|name| !known.contains(name)));
+    names.filter_map(compare).collect()
 }
 
 fn write(folder: &Path, (path, text): &Rendered) -> Result<()> {

@@ -136,6 +136,7 @@ pub fn admit(
     }
     let text = format!("the key {fingerprint} from {address} is admitted {how}{ending}");
     (record.is_installed, record.install_id) = (true, None);
+    record.is_imported = false;
     (record.heard_at, record.problem) = (Some(now), None);
     machines::save(db, &record)?;
     events::record(db, record.id, Kind::Admission, &text)

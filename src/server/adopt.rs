@@ -83,11 +83,15 @@ pub fn run(folder: &Folder, options: &Options) -> Result<Vec<String>> {
 
 fn read_ca(certificate: &Path, key: &Path) -> Result<(Ca, String)> {
     let [certificate, key] = [certificate, key].map(|path| files::read(path, MAX_CA_BYTES));
-    let pair = Pair {
+    check_ca(&Pair {
         certificate: certificate?,
         key: key?,
-    };
-    let (ca, now) = (Ca::new(&pair)?, text::unix_now());
+    })
+}
+
+/// Also returns its key as that is stored.
+pub fn check_ca(pair: &Pair) -> Result<(Ca, String)> {
+    let (ca, now) = (Ca::new(pair)?, text::unix_now());
     ensure!(
         ca.authority.validity.includes(now),
         "it {}",

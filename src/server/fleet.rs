@@ -1,6 +1,6 @@
 //! A cluster file that is in force: its machines with their rows, its signers and its TLS identity.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
@@ -60,6 +60,7 @@ impl Fleet {
     /// `glowplug` is the digest of the nodes' binary.
     pub fn take_up(db: &Db, folder: &Folder, mut cluster: Cluster, glowplug: &str) -> Result<Self> {
         claim_for(db, &cluster.name)?;
+        check_imported(db, &cluster)?;
         versions::offer(db, &cluster.node.baseline)?;
         let server_ca = signing::own_ca(db, vault::SERVER_CA)?;
         let served = cluster
@@ -131,6 +132,39 @@ fn claim_for(db: &Db, name: &str) -> Result<()> {
         "cluster_name is {name}, and the state folder is {known}'s; change it back, or give this cluster a folder of its own with --state"
     );
     vault::set(db, vault::CLUSTER_NAME, Some(name))
+}
+
+/// Until the last imported machine has gone, the file must suit Typhoon's too.
+fn check_imported(db: &Db, cluster: &Cluster) -> Result<()> {
+    let plane = cluster.node.controller.as_ref().map(|own| &own.plane);
+    let signs = plane.is_some_and(|own| own.signs_for_kubelets);
+    // With another state, every machine of an imported cluster would be taken for a blank one.
+    ensure!(
+        !signs || vault::get(db, vault::IMPORTED)?.is_some(),
+        "kubelet_bootstrap is for an imported cluster, and this state is of none; name the folder that import filled with --state"
+    );
+    let listed: HashSet<_> = cluster
+        .machines
+        .iter()
+        .map(|own| &own.member.name)
+        .collect();
+    let mut left = machines::every(db)?;
+    left.retain(|own| own.is_imported && own.retired_at.is_none());
+    left.retain(|own| listed.contains(&own.listing.name));
+    if let Some(own) = left.first().filter(|_| !signs) {
+        bail!(
+            "{} is still as it was imported, and its kubelet renews through the cluster; keep kubelet_bootstrap until it is reinstalled or retired",
+            own.listing.name
+        );
+    }
+    let mut controllers = left.iter().filter(|own| own.listing.is_controller);
+    if let Some(own) = controllers.next().filter(|_| cluster.node.encrypts()) {
+        bail!(
+            "{} is still as it was imported, and could not read encrypted Secrets; set encrypt_secrets once it is reinstalled",
+            own.listing.name
+        );
+    }
+    Ok(())
 }
 
 fn tls_pair(db: &Db, ca: &Ca, served: &Served) -> Result<Pair> {
@@ -224,7 +258,12 @@ fn list(db: &Db, cluster: &Cluster, glowplug: &str) -> Result<Vec<i64>> {
     for (own, &id) in cluster.machines.iter().zip(&ids) {
         let (settings, record) = (machine::node_settings(cluster, own), machines::get(db, id)?);
         machines::set_settings(db, id, &yaml::render(&settings)?)?;
-        standings::want(db, id, wishes.of(own, &settings), record.is_installed)?;
+        standings::want(
+            db,
+            id,
+            wishes.of(own, &settings),
+            record.is_installed && !record.is_imported,
+        )?;
     }
     Ok(ids)
 }

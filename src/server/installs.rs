@@ -21,6 +21,8 @@ pub fn next_boot(record: &Record, now: i64) -> Next {
     match record.reinstall(now) {
         _ if record.retired_at.is_some() => Next::Disk,
         Some(id) => Next::Installer(Some(id.to_owned())),
+        // Not even after a failed install, which may have left the old system as it was.
+        None if record.is_imported => Next::Disk,
         None if record.is_installed || record.listing.always_erases => Next::Disk,
         None => Next::Installer(None),
     }
@@ -35,6 +37,7 @@ pub fn boot(db: &Db, machine: i64) -> Result<Next> {
         // That installer reports nothing, and would erase the disk again at each boot.
         if record.listing.always_erases {
             (record.install_id, record.is_installed) = (None, true);
+            record.is_imported = false;
             standings::forget(db, machine)?;
         }
         events::record(db, machine, Kind::Install, "asked for its installer")?;
@@ -61,6 +64,7 @@ pub fn take_report(db: &Db, machine: Option<i64>, mac: &str, mut report: Report)
                 record.heard_at = Some(now);
                 record.booted_at.get_or_insert(now);
                 if record.is_installed {
+                    record.is_imported = false;
                     standings::forget(db, id)?;
                 }
             }

@@ -5,7 +5,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::admission;
 use super::store::keys::{self, Key, Status};
 use super::store::machines::{self, Record};
-use super::store::{Db, certificates, events, installs};
+use super::store::{Db, certificates, events, installs, standings, vault};
 use crate::pki::pins;
 use crate::text;
 
@@ -86,11 +86,64 @@ pub fn reinstall(db: &Db, shown: &Record) -> Result<Option<Key>> {
         problem: None,
         ..still(db, shown)?
     };
+    if record.is_imported && record.listing.is_controller {
+        check_etcd_can_spare(db, &record)?;
+    }
     let forgotten = keys::forget(db, record.id)?;
     installs::forget_run(db, &record.listing.mac)?;
     machines::save(db, &record)?;
     events::command(db, record.id, "reinstall")?;
     Ok(forgotten)
+}
+
+/// For an imported machine, which has no key whose approval would do that.
+pub fn cancel_reinstall(db: &Db, name: &str) -> Result<String> {
+    let mut record = machines::listed(db, name)?;
+    let name = record.listing.name.clone();
+    ensure!(
+        record.is_imported,
+        "{name} is not as it was imported; approve its old key, or retire it"
+    );
+    (record.install_id, record.opened_at, record.booted_at) = (None, 0, None);
+    installs::forget_run(db, &record.listing.mac)?;
+    machines::save(db, &record)?;
+    events::command(db, record.id, "reinstall --cancel").map(|()| name)
+}
+
+/// Nothing but the server's order keeps two controllers from being erased together.
+fn check_etcd_can_spare(db: &Db, record: &Record) -> Result<()> {
+    let (mut others, now) = (machines::every(db)?, text::unix_now());
+    others.retain(|own| own.id != record.id && own.retired_at.is_none());
+    others.retain(|own| own.listing.is_controller && own.listing.position.is_some());
+    for other in &others {
+        let (name, keys) = (&other.listing.name, keys::of(db, other.id)?);
+        let has_key = keys.iter().any(|key| key.status == Status::Admitted);
+        let is_untouched = other.is_imported && other.booted_at.is_none();
+        ensure!(
+            other.reinstall(now).is_none() && (has_key || is_untouched),
+            "{name} has yet to be installed and enrolled, and controllers move one at a time; wait until glowplug etcd members shows it healthy, or retire it"
+        );
+        let standing = standings::get(db, other.id)?.and_then(|own| own.present);
+        if has_key && standing.and_then(|own| own.holds_etcd) != Some(true) {
+            tracing::warn!(
+                "{name} has not said that it is a member of etcd; boot {} only once glowplug etcd members shows all healthy",
+                record.listing.name
+            );
+        }
+    }
+    let assumed = vault::get(db, vault::IMPORTED)?.filter(|own| !own.is_empty());
+    if let Some(keys) = assumed.filter(|_| others.iter().all(|own| own.is_imported)) {
+        tracing::warn!(
+            "import assumed {keys}; a controller with wrong ones breaks the cluster, so check them first"
+        );
+    }
+    if others.len() < 2 {
+        tracing::warn!(
+            "etcd has no quorum without {}; add controllers first, or have a snapshot to restore",
+            record.listing.name
+        );
+    }
+    Ok(())
 }
 
 /// Returns when its last certificate ends.

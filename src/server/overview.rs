@@ -21,6 +21,7 @@ const SILENCE_SECONDS: i64 = 300;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
+    Imported,
     Expected,
     Installing,
     Failed,
@@ -32,7 +33,8 @@ pub enum State {
 }
 
 impl State {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
+        Self::Imported,
         Self::Expected,
         Self::Installing,
         Self::Failed,
@@ -258,6 +260,9 @@ impl Facts<'_> {
         let record = self.record;
         let reinstall = Some(format!("reinstall {}", record.listing.name));
         let is_to_go = record.reinstall(self.now).is_some();
+        if record.is_imported && !is_to_go && self.install.is_none() {
+            return Standing::calm(State::Imported, "it runs as it did, until a reinstall");
+        }
         let booted = record.booted_at.map(|at| {
             let text = format!(
                 "asked for its installer at {}, which has not reported",

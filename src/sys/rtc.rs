@@ -4,6 +4,12 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 
+/// No clock is right that says less.
+pub const BUILD_TIME: i64 = match i64::from_str_radix(env!("GLOWPLUG_BUILD_TIME"), 10) {
+    Ok(seconds) => seconds,
+    Err(_) => panic!("the build script gives a number"),
+};
+
 /// `struct rtc_time`: the nine leading fields of a `struct tm`.
 type RtcTime = [libc::c_int; 9];
 

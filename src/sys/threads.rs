@@ -43,3 +43,14 @@ pub fn both<A: Send, B>(
         ))
     })
 }
+
+/// For a call that has no deadline of its own. One that is late is left to end by itself.
+pub fn within<T: Send + 'static>(
+    limit: std::time::Duration,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Option<T> {
+    let (sender, receiver) = std::sync::mpsc::channel();
+    let send = move || drop(sender.send(work()));
+    std::thread::Builder::new().spawn(send).ok()?;
+    receiver.recv_timeout(limit).ok()
+}

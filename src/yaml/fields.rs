@@ -1,6 +1,7 @@
 //! Reads a tree against what is expected of it, noting each mistake with its line and path.
 
 use std::cell::RefCell;
+use std::collections::HashSet;
 use std::fmt::Display;
 
 use anyhow::{Result, anyhow};
@@ -11,7 +12,14 @@ use crate::text;
 
 #[derive(Default)]
 pub struct Report {
-    mistakes: RefCell<Vec<(u64, String)>>,
+    mistakes: RefCell<Vec<Mistake>>,
+}
+
+struct Mistake {
+    line: u64,
+    path: String,
+    reason: String,
+    may_be_repeat: bool,
 }
 
 impl Report {
@@ -19,6 +27,7 @@ impl Report {
         Field {
             node,
             path: String::new(),
+            is_laid: false,
             report: self,
         }
     }
@@ -26,8 +35,16 @@ impl Report {
     /// The value that was read, unless anything was wrong.
     pub fn conclude<T>(&self, value: Option<T>) -> Result<T> {
         let mut mistakes = self.mistakes.take();
-        mistakes.sort_by_key(|(line, _)| *line);
-        let mistakes: Vec<_> = mistakes.into_iter().map(|(_, mistake)| mistake).collect();
+        mistakes.sort_by_key(|own| (own.line, own.may_be_repeat));
+        let mut seen = HashSet::new();
+        let mistakes: Vec<_> = mistakes
+            .iter()
+            .filter(|own| seen.insert((own.line, &own.reason)) || !own.may_be_repeat)
+            .map(|own| {
+                let colon = if own.path.is_empty() { "" } else { ": " };
+                format!("line {}: {}{colon}{}", own.line, own.path, own.reason)
+            })
+            .collect();
         value
             .filter(|_| mistakes.is_empty())
             .ok_or_else(|| anyhow!(text::mistakes(&mistakes)))
@@ -39,6 +56,8 @@ impl Report {
 pub struct Field<'a> {
     pub node: &'a Node,
     path: String,
+    /// Its tree holds copies of parts that are read elsewhere too.
+    is_laid: bool,
     report: &'a Report,
 }
 
@@ -49,11 +68,49 @@ impl<'a> Field<'a> {
 
     /// For a part of it that is no longer at hand.
     pub fn reject_at(&self, line: u64, reason: impl Display) {
-        let (line, colon) = (line.max(1), if self.path.is_empty() { "" } else { ": " });
-        self.report
-            .mistakes
-            .borrow_mut()
-            .push((line, format!("line {line}: {}{colon}{reason:#}", self.path)));
+        self.report.mistakes.borrow_mut().push(Mistake {
+            line: line.max(1),
+            path: self.path.clone(),
+            reason: format!("{reason:#}"),
+            may_be_repeat: self.is_laid,
+        });
+    }
+
+    pub fn reject_as_unknown<'k>(
+        &self,
+        reason: &str,
+        word: &str,
+        known: impl IntoIterator<Item = &'k str>,
+    ) {
+        // The search is slow, and only the first mistakes are shown.
+        let is_early = self.report.mistakes.borrow().len() < 10 * text::MAX_MISTAKES_SHOWN;
+        match is_early.then(|| text::closest(word, known)).flatten() {
+            Some(known) => self.reject(format_args!("{reason}; did you mean {known}?")),
+            None => self.reject(reason),
+        }
+    }
+
+    /// Another tree in its place.
+    pub fn with_node(&self, node: &'a Node) -> Self {
+        Self {
+            node,
+            ..self.clone()
+        }
+    }
+
+    /// The same for one that is put together from parts of the file. A mistake in such a part is
+    /// reported once.
+    pub fn laid(&self, node: &'a Node) -> Self {
+        Self {
+            is_laid: true,
+            ..self.with_node(node)
+        }
+    }
+
+    /// One value of a map whose keys are judged elsewhere, unless it is absent or blank.
+    pub fn get(&self, key: &str) -> Option<Self> {
+        let node = self.node.get(key).filter(|node| !node.is_blank())?;
+        Some(self.child(node, format_args!(".{key}")))
     }
 
     pub fn check<T>(&self, result: Result<T>) -> Option<T> {
@@ -72,6 +129,7 @@ impl<'a> Field<'a> {
         Self {
             node,
             path,
+            is_laid: self.is_laid,
             report: self.report,
         }
     }
@@ -131,7 +189,10 @@ impl<'a> Field<'a> {
         } else {
             self.list()
         };
-        items.into_iter().filter(|item| !item.is_blank()).collect()
+        items
+            .into_iter()
+            .filter(|item| !item.node.is_blank())
+            .collect()
     }
 
     pub fn entries(&self) -> Vec<(&'a str, Self)> {
@@ -163,26 +224,9 @@ impl<'a> Field<'a> {
             .iter()
             .filter(|(key, _)| !fields.known.contains(key))
         {
-            // The search is slow, and only the first mistakes are shown.
-            let is_early = self.report.mistakes.borrow().len() < 10 * text::MAX_MISTAKES_SHOWN;
-            match is_early
-                .then(|| text::closest(key, fields.known.iter().copied()))
-                .flatten()
-            {
-                Some(known) => field.reject(format_args!("unknown key; did you mean {known}?")),
-                None => field.reject("unknown key"),
-            }
+            field.reject_as_unknown("unknown key", key, fields.known.iter().copied());
         }
         value
-    }
-
-    /// Terraform writes an unset variable as null or as an empty string.
-    fn is_blank(&self) -> bool {
-        match &self.node.content {
-            Content::Null => true,
-            Content::Scalar { text, .. } => text.trim().is_empty(),
-            _ => false,
-        }
     }
 }
 
@@ -198,7 +242,7 @@ impl<'a> Fields<'a> {
         self.known.push(key);
         self.entries
             .iter()
-            .find(|(name, field)| *name == key && !field.is_blank())
+            .find(|(name, field)| *name == key && !field.node.is_blank())
             .map(|(_, field)| field.clone())
     }
 
@@ -231,7 +275,7 @@ impl<'a> Fields<'a> {
         );
         report.top(&empty).fields(|fields| {
             read(fields);
-            let mut seen = std::collections::HashSet::new();
+            let mut seen = HashSet::new();
             let firsts = fields.known.iter().filter(|&&key| seen.insert(key));
             firsts.map(|&key| key.to_owned()).collect()
         })

@@ -22,6 +22,15 @@ pub fn render(value: &impl Serialize) -> Result<String> {
     serde_saphyr::to_string_with_options(value, options).context("writing YAML")
 }
 
+/// As `render`, with a text of many lines as a block where it can be one.
+pub fn render_for_people(value: &serde_json::Value) -> Result<String> {
+    let text = serde_saphyr::to_string(value).context("writing YAML")?;
+    match parse(&text) {
+        Ok(tree) if tree.to_json() == *value => Ok(text),
+        _ => render(value),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;

@@ -50,6 +50,15 @@ impl Node {
         matches!(self.content, Content::Null)
     }
 
+    /// Terraform writes an unset variable as null or as an empty string.
+    pub fn is_blank(&self) -> bool {
+        match &self.content {
+            Content::Null => true,
+            Content::Scalar { text, .. } => text.trim().is_empty(),
+            _ => false,
+        }
+    }
+
     pub fn get(&self, key: &str) -> Option<&Self> {
         let Content::Map(entries) = &self.content else {
             return None;

@@ -2,6 +2,7 @@
 
 mod authority;
 mod controllers;
+mod doctor;
 mod download;
 mod etcd;
 mod faults;
@@ -19,6 +20,7 @@ mod packaging;
 mod production;
 mod protections;
 mod refusal;
+mod rehearsal;
 mod render;
 mod renewal;
 mod server;

@@ -1,6 +1,7 @@
 //! The binary's planning, and the layout of its sources: no root, no peers and no network.
 
 mod dry_run;
+mod fleet;
 mod imports;
 mod manual;
 mod production;

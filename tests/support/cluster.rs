@@ -59,8 +59,7 @@ impl Sandbox {
         [api, etcd]
     }
 
-    /// Starts the kubelet with the flags in kubelet.env.
-    pub fn start_kubelet(&self) -> [Daemon; 2] {
+    pub fn start_containerd(&self) -> Daemon {
         self.write(
             "containerd.toml",
             "version = 2\nroot = '/run/containerd-root'\n",
@@ -70,6 +69,12 @@ impl Sandbox {
         eventually("containerd", || {
             UnixStream::connect("/run/containerd/containerd.sock").ok()
         });
+        containerd
+    }
+
+    /// Starts the kubelet with the flags in kubelet.env.
+    pub fn start_kubelet(&self) -> [Daemon; 2] {
+        let containerd = self.start_containerd();
         let flags = self.sh(". /etc/kubernetes/config/kubelet.env; echo $KUBELET_ARGS");
         [
             self.start(

@@ -14,6 +14,7 @@ pub mod release;
 pub mod server;
 pub mod stacks;
 pub mod tracer;
+pub mod typhoon;
 
 use std::fs;
 use std::net::TcpStream;

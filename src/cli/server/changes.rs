@@ -11,7 +11,7 @@ use crate::cli::output::print;
 use crate::failure::Failure;
 use crate::server::store::machines::{self, Record};
 use crate::server::store::{self, Folder, backup};
-use crate::server::{operator, overview};
+use crate::server::{import, operator, overview};
 use crate::text;
 
 #[derive(clap::Args)]
@@ -30,6 +30,15 @@ pub struct ConfirmedArgs {
     /// Do not ask first
     #[arg(short, long)]
     yes: bool,
+}
+
+#[derive(clap::Args)]
+pub struct ReinstallArgs {
+    #[command(flatten)]
+    machine: ConfirmedArgs,
+    /// Take back the reinstall of an imported machine
+    #[arg(long)]
+    cancel: bool,
 }
 
 pub fn approve(args: &ApproveArgs, folder: &Folder) -> Result<String> {
@@ -74,12 +83,19 @@ fn confirms(question: &str) -> bool {
     matches!(line, Ok(Some(Ok(line))) if ["y", "yes"].contains(&line.trim().to_lowercase().as_str()))
 }
 
-pub fn reinstall(args: &ConfirmedArgs, folder: &Folder) -> Result<String> {
+pub fn reinstall(args: &ReinstallArgs, folder: &Folder) -> Result<String> {
+    let (args, cancels) = (&args.machine, args.cancel);
+    if cancels {
+        let cancel = |db: &store::Db| operator::cancel_reinstall(db, &args.name);
+        let name = store::transact(&mut folder.open()?, cancel)?;
+        return Ok(format!("{name} goes on booting from its disk\n"));
+    }
     let record = args.machine(folder, "Forget the key and erase the disk of")?;
     let key = store::transact(&mut folder.open()?, |db| operator::reinstall(db, &record))?;
     let name = &record.listing.name;
     let undoing = match key {
         Some(key) => overview::approval(name, &key.fingerprint),
+        None if record.is_imported => format!("reinstall {name} --cancel"),
         None => format!("retire {name}"),
     };
     Ok(format!(
@@ -101,6 +117,21 @@ pub fn retire(args: &ConfirmedArgs, folder: &Folder) -> Result<String> {
         ),
         None => format!("{name} is retired; this server has signed no certificate for it\n"),
     })
+}
+
+pub fn import(folder: &Folder, options: &import::Options) -> Result<(), Failure> {
+    let own = import::run(folder, options)?;
+    let path = text::shell_word(&options.output.to_string_lossy());
+    let notes: String = own.notes.iter().map(|own| format!("- {own}\n")).collect();
+    print(format_args!(
+        "imported {}, with {} machine(s); none was changed\n\n\
+         Not carried over, or to be checked:\n{notes}\n\
+         Read {path}, then run: {}\n",
+        own.name,
+        own.machines,
+        folder.command(&format!("run {path}"))
+    ));
+    Ok(())
 }
 
 pub fn backup(folder: &Folder, file: &Path) -> Result<(), Failure> {

@@ -15,7 +15,7 @@ use super::output::print;
 use super::{conclude, log, manual};
 use crate::failure::Failure::{self, Refused};
 use crate::server::store::{DEFAULT_FOLDER, Folder, machines};
-use crate::server::{adopt, kubeconfig, run};
+use crate::server::{adopt, import, kubeconfig, reissue, run};
 
 /// Takes a rack from one cluster file to a Kubernetes cluster, and keeps signing for it
 #[derive(Parser)]
@@ -45,7 +45,7 @@ enum Command {
     /// Admit a machine's pending key
     Approve(changes::ApproveArgs),
     /// Forget a machine's key, and have it erased at its next network boot
-    Reinstall(changes::ConfirmedArgs),
+    Reinstall(changes::ReinstallArgs),
     /// Bring installed machines to the cluster file, one at a time
     Rollout(rollout::RolloutArgs),
     /// Sign nothing more for a machine
@@ -61,6 +61,10 @@ enum Command {
     },
     /// Take over the secrets and CAs of a cluster that render and cfssl set up
     Adopt(adopt::Options),
+    /// Take over a running Typhoon cluster, from Terraform's state
+    Import(import::Options),
+    /// Give the CAs ten more years with the same keys, while the server is stopped
+    Reissue,
     /// Write all state to one file, while the server runs
     Backup {
         /// An earlier backup there is replaced
@@ -92,6 +96,7 @@ fn dispatch(command: Command, folder: &Folder) -> Result<(), Failure> {
         Command::Run(options) => match run::run(&options, folder)? {},
         Command::Wait(args) => return wait::run(&args, folder),
         Command::Rollout(args) => return rollout::run(&args, folder),
+        Command::Import(options) => return changes::import(folder, &options),
         Command::Backup { file } => return changes::backup(folder, &file),
         Command::Restore { file } => return changes::restore(folder, &file),
         Command::Manual(manual) => return manual.write(Cli::command()),
@@ -105,6 +110,12 @@ fn dispatch(command: Command, folder: &Folder) -> Result<(), Failure> {
         Command::Settings { name } => folder
             .open()
             .and_then(|db| machines::settings(&db, machines::listed(&db, &name)?.id)),
+        Command::Reissue => {
+            reissue::run(folder).map(|names| format!(
+                "reissued {}\nstart the server, run glowplug node --force on one controller at a time, and restart every pod before the old CA ends\n",
+                names.join(", ")
+            ))
+        }
         Command::Adopt(options) => {
             adopt::run(folder, &options).map(|names| format!("adopted {}\n", names.join(", ")))
         }

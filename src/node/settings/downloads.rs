@@ -20,6 +20,8 @@ pub enum Program {
 }
 
 impl Program {
+    pub const ALL: [Self; 3] = [Self::Kubelet, Self::Cni, Self::Etcd];
+
     pub fn key(self) -> &'static str {
         match self {
             Self::Kubelet => "kubelet",
@@ -75,10 +77,9 @@ impl Download {
 }
 
 pub fn read(fields: &mut Fields<'_>, baseline: &Baseline) -> Vec<Download> {
-    const ALL: [Program; 3] = [Program::Kubelet, Program::Cni, Program::Etcd];
     let own = |field: Field<'_>| {
         field.fields(|fields| {
-            ALL.map(|program| {
+            Program::ALL.map(|program| {
                 fields
                     .get(program.key())?
                     .fields(|fields| given(program, fields))
@@ -86,9 +87,11 @@ pub fn read(fields: &mut Fields<'_>, baseline: &Baseline) -> Vec<Download> {
         })
     };
     let own = fields.get("downloads").map(own).unwrap_or_default();
-    ALL.into_iter()
+    let etcd = fields.parse("etcd_version", super::versions::version);
+    Program::ALL
+        .into_iter()
         .zip(own)
-        .filter_map(|(program, own)| own.or_else(|| official(program, baseline)))
+        .filter_map(|(program, own)| own.or_else(|| official(program, baseline, etcd.as_deref())))
         .collect()
 }
 
@@ -113,10 +116,10 @@ fn given(program: Program, fields: &mut Fields<'_>) -> Option<Download> {
     })
 }
 
-fn official(program: Program, baseline: &Baseline) -> Option<Download> {
+fn official(program: Program, baseline: &Baseline, etcd: Option<&str>) -> Option<Download> {
     let kubernetes_version = baseline.kubernetes_version.as_str();
     let cni_version = baseline.defaults.cni_version();
-    let etcd_version = baseline.defaults.etcd_version(kubernetes_version);
+    let etcd_version = etcd.unwrap_or(baseline.defaults.etcd_version(kubernetes_version));
     let (version, folder, name) = match program {
         Program::Kubelet => (
             kubernetes_version,

@@ -81,9 +81,22 @@ pub fn read(
             .parse("encrypt_secrets", encryption)
             .unwrap_or(Encryption::Off),
         audit_policy: fields.get("audit_policy").as_ref().map(audit::policy),
+        token_issuer: fields.parse("service_account_issuer", token_issuer),
+        signs_for_kubelets: fields.switch("kubelet_bootstrap"),
         pod_cidrs: network::pod_cidrs(fields, pods, common.service_cidrs, components.flannel)?,
     };
     (!plane.api_servers.is_empty()).then_some(plane)
+}
+
+/// Tokens are compared with it letter for letter, so it stays as it was written.
+fn token_issuer(written: &str) -> Result<String> {
+    ensure!(
+        written
+            .chars()
+            .all(|letter| letter.is_ascii_graphic() && letter != '$'),
+        "expected a URL, such as https://kubernetes.default.svc.cluster.local"
+    );
+    Ok(written.to_owned())
 }
 
 fn encryption(written: &str) -> Result<Encryption> {

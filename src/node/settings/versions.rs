@@ -24,7 +24,7 @@ pub fn read(fields: &mut Fields<'_>, recorded: Option<&Baseline>) -> Baseline {
     }
 }
 
-fn version(written: &str) -> Result<String> {
+pub fn version(written: &str) -> Result<String> {
     written.parse::<Version>()?;
     let is_plain = |letter: char| letter.is_ascii_alphanumeric() || ".-".contains(letter);
     ensure!(

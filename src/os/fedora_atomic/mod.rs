@@ -39,6 +39,10 @@ impl Provisioner for FedoraAtomic {
             os.snippets.is_empty() && os.install_snippets.is_empty(),
             "fedora-atomic runs no Ignition; give this machine empty snippets and install_snippets"
         );
+        ensure!(
+            os.outbound.is_empty(),
+            "fedora-atomic takes no proxy or trusted_cas; move them to a class that this machine lacks"
+        );
         let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "/-_.:".contains(letter);
         ensure!(
             os.disk.starts_with("/dev/") && os.disk.chars().all(is_plain),

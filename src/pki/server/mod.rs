@@ -26,7 +26,7 @@ const MAX_REPLY_BYTES: u64 = 8 << 20;
 
 #[derive(Clone, Default)]
 pub struct Settings {
-    url: Option<Url>,
+    pub(super) url: Option<Url>,
     /// Of the CA behind the server's TLS certificate, which signs nothing else.
     pins: Vec<String>,
     tpm: Option<PathBuf>,

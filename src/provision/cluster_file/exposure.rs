@@ -17,6 +17,9 @@ pub fn refuse_secrets(top: &Field<'_>, by: ServedBy) {
             "kubeconfig" if !is_path && !matches!(field.node.content, Content::Null) => {
                 field.reject(exposed)
             }
+            "proxy" if field.node.to_json_texts().to_string().contains('@') => {
+                field.reject(exposed)
+            }
             "cfssl" | "etcd_cfssl" | "secrets" | "downloads" if field.is_map() => {
                 for (key, field) in field.entries() {
                     let written = field.node.to_json_texts();

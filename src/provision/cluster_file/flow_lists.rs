@@ -25,7 +25,11 @@ impl<'a> TightCommas<'a> {
         Self(commas)
     }
 
-    pub fn check_kernel_args(&self, field: &Field<'_>) {
+    /// Those of the cluster, a class or a machine.
+    pub fn check_kernel_args(&self, owner: &Field<'_>) {
+        let Some(field) = owner.get("kernel_args") else {
+            return;
+        };
         let Content::List(items) = &field.node.content else {
             return;
         };

@@ -1,21 +1,26 @@
 //! The cluster file: node settings, Typhoon's variables, and the machines.
 //!
-//! `Cluster::parse` reports every mistake with its line. It reads the files of snippets and of
-//! manifests, and no others.
+//! `Cluster::parse` reports every mistake with its line. It reads the files of snippets,
+//! manifests and CAs, and no others.
 
 mod api_address;
+mod classes;
 mod exposure;
 mod flow_lists;
+mod layers;
 mod machines;
 mod manifests;
+mod outbound;
+mod own_node;
 pub mod provisioning;
+mod reading;
 pub mod served;
 mod snippets;
 mod typhoon;
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 use tracing::warn;
 
@@ -26,11 +31,13 @@ use crate::node::settings::{self, NodeSettings, versions};
 use crate::pki::settings::IssuerSettings;
 use crate::text;
 use crate::yaml::{self, Content, Field, Fields, Report};
-use flow_lists::TightCommas;
 pub use machines::Machine;
+use own_node::Pending;
 use provisioning::Provisioning;
-use served::{Served, ServedBy};
-use snippets::Translate;
+pub use reading::Reading;
+use reading::Sources;
+use served::Served;
+pub use snippets::check as check_snippet;
 
 pub const MAX_CLUSTER_BYTES: u64 = 32 << 20;
 
@@ -50,23 +57,10 @@ pub struct Cluster {
     pub controller_settings: Map<String, Value>,
 }
 
-/// What the meaning of a cluster file depends on.
-pub struct Reading<'a> {
-    pub by: ServedBy,
-    /// The cluster's versions at its first use. None for a new cluster.
-    pub recorded: Option<&'a Baseline>,
-    /// It is told of each other file before that is read.
-    pub note: &'a dyn Fn(&Path),
-}
-
-impl<'a> Reading<'a> {
-    pub fn for_matchbox(allows_secrets: bool, recorded: Option<&'a Baseline>) -> Self {
-        Self {
-            by: ServedBy::Matchbox { allows_secrets },
-            recorded,
-            note: &|_| (),
-        }
-    }
+/// A file that cannot be read is for `Cluster::parse` to explain.
+pub fn is_for_server(bytes: &[u8]) -> bool {
+    let tree = text::decode(bytes).and_then(yaml::parse);
+    tree.is_ok_and(|tree| tree.get("server_address").is_some())
 }
 
 impl Cluster {
@@ -74,14 +68,15 @@ impl Cluster {
     pub fn parse(bytes: &[u8], folder: &Path, reading: &Reading<'_>) -> Result<Self> {
         let Reading { by, note, .. } = *reading;
         let source = text::decode(bytes)?;
-        let tree = yaml::parse(source)?;
+        let mut tree = yaml::parse(source)?;
+        if let Content::Map(entries) = &mut tree.content {
+            entries.retain(|(key, _)| !key.starts_with("x-"));
+        }
         let report = Report::default();
-        let translate = |field: &Field<'_>, read_by| {
-            field.check(snippets::load(field, folder, by.exposure(), read_by, note))
-        };
+        let sources = Sources::new(source, folder, reading);
         report.conclude(report.top(&tree).fields(|fields| {
             exposure::refuse_secrets(&fields.whole, by);
-            let mut cluster = Self::read(fields, reading, &translate, &TightCommas::of(source))?;
+            let mut cluster = Self::read(fields, &sources)?;
             if let Some((controller, field)) = cluster
                 .node
                 .controller
@@ -106,19 +101,37 @@ impl Cluster {
         facts
     }
 
-    fn read(
-        fields: &mut Fields<'_>,
-        reading: &Reading<'_>,
-        translate: &Translate<'_>,
-        commas: &TightCommas<'_>,
-    ) -> Option<Self> {
+    /// Those of its classes and its own, over the cluster's.
+    pub fn node_of<'a>(&'a self, machine: &'a Machine) -> &'a NodeSettings {
+        let own = machine.node.as_ref();
+        own.map_or(&self.node, |own| &own.settings)
+    }
+
+    pub fn machine(&self, name: &str) -> Result<&Machine> {
+        let name = name.trim().to_lowercase();
+        let all = || self.machines.iter();
+        let found = all().find(|own| own.member.name == name);
+        let found = found.or_else(|| all().find(|own| own.member.domain == name));
+        found.with_context(|| {
+            let near = text::closest(&name, all().map(|own| own.member.name.as_str()));
+            let hint = near.map(|near| format!("; did you mean {near}?"));
+            let (name, hint) = (text::excerpt(&name), hint.unwrap_or_default());
+            format!("no machine has the name {name}{hint}")
+        })
+    }
+
+    fn read(fields: &mut Fields<'_>, sources: &Sources<'_>) -> Option<Self> {
+        let reading = sources.reading;
         let name = fields
             .require("cluster_name")
             .and_then(|field| field.parse(names::dns_name));
         let (served, endpoint) = Served::read(fields, reading.by);
         fields.require("ssh_authorized_key");
-        let defaults = Provisioning::default().overridden(fields, commas);
-        let machines = machines::read(fields, &defaults, served.as_ref(), translate, commas);
+        sources.commas.check_kernel_args(&fields.whole);
+        let defaults = Provisioning::default().overridden(fields, sources);
+        let mut pending = Pending::default();
+        let listed = machines::read(fields, &defaults, served.as_ref(), sources, &mut pending);
+        let (mut machines, places): (Vec<_>, Vec<_>) = listed.into_iter().unzip();
         let members = machines
             .iter()
             .filter(|machine| machine.is_controller)
@@ -128,34 +141,22 @@ impl Cluster {
         if served.is_none() {
             warn_of_implied_versions(fields, &baseline);
         }
-        let has_own_kubelet = fields
-            .get("downloads")
-            .is_some_and(|field| field.node.get("kubelet").is_some());
-        settings::check_feature_gates(
-            fields,
-            (!has_own_kubelet).then_some(&baseline.kubernetes_version),
-        );
+        own_node::check_feature_gates(fields, &baseline);
         let server = api_address::read(fields, &machines);
         let fallback = served.as_ref().map(|_| IssuerSettings::this_server());
         let node =
             NodeSettings::read_shared(fields, server.clone(), Some(members), &baseline, fallback);
-        for (node, own) in node
-            .iter()
-            .flat_map(|node| machines.iter().map(move |own| (node, own)))
-        {
-            let checked = node.networks.check(&own.node_ips, own.is_controller);
-            if let Err(error) = checked {
-                fields.whole.reject_at(
-                    own.line,
-                    format_args!("{}: node_ip: {error}", own.member.name),
-                );
+        if let Some(node) = &node {
+            let resolved = pending.resolve(fields.whole.node, node, served.is_some());
+            for (own, place) in machines.iter_mut().zip(places) {
+                own.node = place.and_then(|place| resolved[place].clone());
+                if let Err(error) = node.networks.check(&own.node_ips, own.is_controller) {
+                    let reason = format_args!("{}: node_ip: {error}", own.member.name);
+                    fields.whole.reject_at(own.line, reason);
+                }
             }
         }
-        typhoon::check_others(
-            fields,
-            node.as_ref()
-                .map_or("cluster.local", |node| &node.kubelet.cluster_domain),
-        );
+        typhoon::check_others(fields);
         warn_of_relative_paths(fields, served.is_some());
         let (mut shared_settings, mut controller_settings) = (
             fields.as_written(&settings::SHARED_KEYS),

@@ -1,17 +1,39 @@
-//! A cluster file's OS and install variables, which each machine may override.
+//! A cluster file's OS and install variables, which each class and machine may override.
 
 use std::collections::HashSet;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use anyhow::{Result, bail, ensure};
 
-use super::flow_lists::TightCommas;
+use super::outbound;
+use super::reading::{Reading, Sources};
+use crate::boot::option_names::option_name;
 use crate::disk::selector::Selector;
 use crate::install::options::InstallArgs;
 use crate::os;
-use crate::os::provisioner::OsSettings;
+use crate::os::outbound::Outbound;
+use crate::os::provisioner::{Installer, OsSettings};
 use crate::os::release::{CURRENT, ReleaseArgs, checked_word};
-use crate::yaml::{Field, Fields};
+use crate::sys::cmdline;
+use crate::yaml::{Content, Field, Fields, Node};
+
+/// Of the cluster's kernel arguments, these stay with a machine that has its own.
+pub const PROTECTIONS: [&str; 5] = [
+    "keep-partition",
+    "if-installed",
+    "install-id",
+    "dry-run",
+    "exclude-majors",
+];
+/// What GPT has room for.
+const MAX_LABEL_UNITS: usize = 36;
+
+/// Those that `overridden` asks for.
+pub(super) static KEYS: LazyLock<Vec<String>> = LazyLock::new(|| {
+    let reading = Reading::for_matchbox(false, None);
+    let sources = Sources::new("", "".as_ref(), &reading);
+    Fields::asked_by(|fields| drop(Provisioning::default().overridden(fields, &sources)))
+});
 
 #[derive(Clone)]
 pub struct Provisioning {
@@ -20,6 +42,8 @@ pub struct Provisioning {
     pub boots_live_image: bool,
     pub kernel_args: Vec<String>,
     pub kernel_args_line: u64,
+    pub kept_labels: Vec<String>,
+    pub(super) has_strict_snippets: bool,
 }
 
 impl Default for Provisioning {
@@ -34,23 +58,23 @@ impl Default for Provisioning {
                 is_cached: false,
                 disk: "/dev/sda".into(),
                 ssh_keys: Vec::new(),
+                outbound: Outbound::default(),
                 snippets: Arc::default(),
                 install_snippets: Arc::default(),
             },
             boots_live_image: false,
             kernel_args: Vec::new(),
             kernel_args_line: 0,
+            kept_labels: Vec::new(),
+            has_strict_snippets: true,
         }
     }
 }
 
 impl Provisioning {
     /// These settings, with those that `fields` has in their place. Snippets are read apart.
-    pub(super) fn overridden(&self, fields: &mut Fields<'_>, commas: &TightCommas<'_>) -> Self {
+    pub(super) fn overridden(&self, fields: &mut Fields<'_>, sources: &Sources<'_>) -> Self {
         let mut own = self.clone();
-        let kernel_args = fields
-            .get("kernel_args")
-            .inspect(|field| commas.check_kernel_args(field));
         own.read_system(fields);
         let os = &mut own.os;
         if let Some(field) = fields.get("ssh_authorized_key") {
@@ -65,7 +89,7 @@ impl Provisioning {
         if let Some(disk) = fields.parse("install_disk", disk) {
             os.disk = disk;
         }
-        if let Some(field) = kernel_args {
+        if let Some(field) = fields.get("kernel_args") {
             let items = field.one_or_more();
             own.kernel_args = items
                 .iter()
@@ -76,7 +100,33 @@ impl Provisioning {
         os.oem = fields
             .parse("oem_type", |written| checked_word("OEM", written))
             .or(os.oem.take().filter(|_| !fields.has("oem_type")));
+        if let Some(field) = fields.get("proxy") {
+            os.outbound.proxies = outbound::proxies(&field);
+        }
+        if let Some(field) = fields.get("trusted_cas") {
+            os.outbound.cas = outbound::trusted_cas(&field, sources);
+        }
+        if let Some(field) = fields.get("keep_partitions") {
+            let items = field.one_or_more();
+            own.kept_labels = items.iter().filter_map(|it| it.parse(label)).collect();
+        }
+        let is_strict = fields.get("strict_snippets").and_then(|it| it.boolean());
+        own.has_strict_snippets = is_strict.unwrap_or(own.has_strict_snippets);
         own
+    }
+
+    /// Refuses a combination that one machine cannot be given.
+    pub(super) fn check(&self) -> Result<()> {
+        let provisioner = self.os.provisioner;
+        if let Installer::Own(installer) = provisioner.installer() {
+            ensure!(
+                self.kept_labels.is_empty(),
+                "{}'s {} erases the whole disk; move keep_partitions to a class that this machine lacks",
+                provisioner.id(),
+                installer.recipe
+            );
+        }
+        provisioner.check(&self.os)
     }
 
     fn read_system(&mut self, fields: &mut Fields<'_>) {
@@ -108,6 +158,7 @@ impl Provisioning {
         InstallArgs {
             disk: Some(self.os.disk.clone()),
             release: self.release(),
+            keep_partition: self.kept_labels.clone(),
             ..InstallArgs::default()
         }
     }
@@ -120,6 +171,32 @@ impl Provisioning {
             ..ReleaseArgs::default()
         }
     }
+}
+
+pub fn is_protection(argument: &str) -> bool {
+    option_name(argument).is_some_and(|name| PROTECTIONS.contains(&name.as_str()))
+}
+
+/// Whether this item of the cluster's list stays with a machine that has a list of its own.
+pub(super) fn is_inherited(key: &str, item: &Node) -> bool {
+    match &item.content {
+        Content::Scalar { text, .. } if key == "kernel_args" => cmdline::split(text)
+            .iter()
+            .all(|(key, _)| is_protection(key)),
+        _ => false,
+    }
+}
+
+fn label(written: &str) -> Result<String> {
+    ensure!(
+        !written.contains(','),
+        "give each label as an item of its own, or match a comma with ?"
+    );
+    ensure!(
+        written.encode_utf16().count() <= MAX_LABEL_UNITS,
+        "a partition's name has {MAX_LABEL_UNITS} characters at most"
+    );
+    one_line(written)
 }
 
 fn version(written: &str) -> Result<String> {

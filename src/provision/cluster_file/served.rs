@@ -28,6 +28,12 @@ pub enum ServedBy {
 }
 
 impl ServedBy {
+    /// For a command that reads the server's file, and serves nothing.
+    pub const USUAL_SERVER: Self = Self::Server {
+        http_port: 8080,
+        tls_port: 8443,
+    };
+
     /// Why a config may hold no secret, unless it may.
     pub fn exposure(self) -> Option<&'static str> {
         match self {
@@ -54,7 +60,7 @@ pub enum Admission {
 }
 
 impl Admission {
-    const NAMES: [&'static str; 3] = ["address", "approve", "tpm"];
+    pub(super) const NAMES: [&'static str; 3] = ["address", "approve", "tpm"];
 
     pub fn name(&self) -> &'static str {
         match self {

@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
-use serde_json::{Map, Value};
 use tracing::warn;
 
 use crate::kube::labels::{Label, Taint};
-use crate::yaml::{Field, Fields};
+use crate::kube::names;
+use crate::yaml::{Content, Field, Fields, Node};
 
 /// They concern Calico, or Terraform's own files.
 const WITHOUT_EFFECT: [&str; 4] = [
@@ -44,7 +44,7 @@ const REPLACED: [(&[&str], &str); 7] = [
     ),
 ];
 
-pub fn check_others(fields: &mut Fields<'_>, cluster_domain: &str) {
+pub fn check_others(fields: &mut Fields<'_>) {
     for key in WITHOUT_EFFECT {
         fields.get(key).inspect(|field| {
             warn!(
@@ -60,13 +60,6 @@ pub fn check_others(fields: &mut Fields<'_>, cluster_domain: &str) {
                 "this variable of Typhoon's is not read; {way_out}"
             ));
         }
-    }
-    let issuer = format!("https://kubernetes.default.svc.{cluster_domain}");
-    if let Some(field) = fields
-        .get("service_account_issuer")
-        .filter(|field| field.text().is_some_and(|own| own != issuer))
-    {
-        field.reject(format_args!("the issuer is always {issuer}"));
     }
 }
 
@@ -105,17 +98,24 @@ impl<'a> WorkerLists<'a> {
         ])
     }
 
-    /// Adds a worker's lists to its own settings.
-    pub fn move_into(&mut self, name: &str, settings: &mut Map<String, Value>) {
+    /// Makes a worker's lists its own settings.
+    pub fn move_into(&mut self, worker: &mut Node) {
+        let name = worker.get("name").map(Node::to_json_texts);
+        let name = name.and_then(|name| names::dns_name(name.as_str()?.trim()).ok());
+        let (Some(name), Content::Map(entries)) = (name, &mut worker.content) else {
+            return;
+        };
         for (key, lists) in &mut self.0 {
-            if let Some(list) = lists.remove(name)
-                && settings
-                    .insert((*key).to_owned(), list.node.to_json_texts())
-                    .is_some()
-            {
+            let Some(list) = lists.remove(&name) else {
+                continue;
+            };
+            entries.retain(|(other, own)| other != key || !own.is_blank());
+            if entries.iter().any(|(other, _)| other == key) {
                 list.reject(format_args!(
                     "this worker has {key} of its own; give them in one place"
                 ));
+            } else {
+                entries.push(((*key).to_owned(), list.node.clone()));
             }
         }
     }

@@ -29,21 +29,26 @@ pub fn stage(
     netboot: &Netboot,
 ) -> Result<(Boot, provisioner::Config)> {
     let own = &machine.provisioning;
-    let snippets = own.os.install_snippets.iter().cloned();
+    let snippets = own.os.install_snippets.iter().map(|it| Config::clone(it));
     let (mut later, merged): (Vec<_>, Vec<_>) =
         snippets.partition(|snippet| must_follow_image(snippet, own, arguments));
     let script = script(cluster, machine, arguments, netboot, !later.is_empty());
     let installer = file(INSTALLER_PATH, 0o500, &script);
     let mut files = vec![installer.clone()];
+    let outbound = payload::outbound(cluster, machine);
     if own.boots_live_image {
         files.push(fetched(&payload::own_binary(cluster)));
+        // There glowplug does not see this config.
+        let all = outbound.files().into_iter();
+        files.extend(all.map(|(path, mode, text)| file(&path, mode, &text)));
     }
     if !later.is_empty() {
         let snippet = load::combine(later.remove(0), later)?;
         storage::section::of_snippets(&snippet)?;
         files.push(file(SNIPPET_PATH, 0o600, &snippet.to_string()));
     }
-    let config = assemble(netboot.admin, &own.os.ssh_keys, files, units(), merged)?;
+    let keys = &own.os.ssh_keys;
+    let config = assemble(netboot.admin, keys, files, units(), &outbound, merged)?;
     if own.boots_live_image {
         load::check_for_ignition("install_snippets", &config)?;
         netboot
@@ -74,7 +79,8 @@ fn must_follow_image(snippet: &Config, own: &Provisioning, arguments: &KernelArg
         disk.device == BOOT_DISK || (disk.device == own.os.disk && !disk.partitions.is_empty())
     });
     let may_erase = snippet.storage.has_devices() || snippet.refers_to_others();
-    own.boots_live_image && (partitions_target || (may_erase && arguments.protects_data()))
+    let protects_data = arguments.protects_data() || !own.kept_labels.is_empty();
+    own.boots_live_image && (partitions_target || (may_erase && protects_data))
 }
 
 fn units() -> Vec<Unit> {
@@ -101,7 +107,9 @@ fn units() -> Vec<Unit> {
 /// There is no live system for units, or for files in RAM. What a config refers to is known only
 /// then.
 fn check_as_pid_1(config: &Config, is_served: bool) -> Result<()> {
+    let cas = &config.ignition.security.tls.certificate_authorities;
     let is_whole = !config.refers_to_others()
+        && cas.iter().all(|own| own.is_embedded())
         && config
             .file(INSTALLER_PATH)
             .is_some_and(|script| script.contents.is_embedded());

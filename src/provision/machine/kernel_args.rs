@@ -15,18 +15,9 @@ use crate::install::options::IfInstalled;
 use crate::install::overrides::Overrides;
 use crate::net::plan::NetworkPlan;
 use crate::os::provisioner::Installer;
-use crate::provision::cluster_file::provisioning::Provisioning;
+use crate::provision::cluster_file::provisioning::{PROTECTIONS, Provisioning};
 use crate::sys::cmdline::{Parameter, split};
 use crate::text;
-
-/// Of the cluster's arguments, these stay with a machine that has its own.
-const PROTECTIONS: [&str; 5] = [
-    "keep-partition",
-    "if-installed",
-    "install-id",
-    "dry-run",
-    "exclude-majors",
-];
 
 pub struct KernelArgs {
     /// For the profile.
@@ -97,6 +88,21 @@ impl KernelArgs {
             has_only_vlans: network.has_only_vlans(),
             addresses: network.fixed_addresses().collect(),
         })
+    }
+
+    /// For an install that no iPXE comes before.
+    pub fn without_ipxe(&self) -> Result<Vec<Parameter>> {
+        let (unknown, words): (Vec<_>, _) = split(&self.all.join(" "))
+            .into_iter()
+            .partition(has_variable);
+        for (key, _) in unknown {
+            ensure!(
+                option_name(&key).is_none(),
+                "kernel_args: only iPXE can expand {key}; write its value out"
+            );
+            warn!("kernel_args: {key} is left out, since only iPXE can expand it");
+        }
+        Ok(words)
     }
 
     /// Whether something on the disks is to outlive the install.

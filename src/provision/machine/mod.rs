@@ -18,8 +18,10 @@ use tracing::warn;
 
 use super::cluster_file::{Cluster, Machine};
 use crate::os::ignition_config;
+use crate::os::provisioner::Config;
 use crate::os::system::System;
-use crate::text;
+use crate::sys::cmdline::Parameter;
+use crate::{ignition, text};
 pub use install_profile::{INITRD, KERNEL, STORAGE_INITRD};
 pub use inventory_boot::inventory_boot;
 use kernel_args::KernelArgs;
@@ -31,6 +33,32 @@ pub use stages::Stages;
 pub fn served(cluster: &Cluster, machine: &Machine, boot: &ServedBoot<'_>) -> Result<Stages> {
     let arguments = KernelArgs::read(&machine.provisioning, &cluster.kernel_args, Some(boot))?;
     stages::of(cluster, machine, &arguments)
+}
+
+/// What a machine's install boot would be given.
+pub struct Direct {
+    pub words: Vec<Parameter>,
+    pub install_config: ignition::Config,
+    pub installed_config: String,
+}
+
+/// For an install that glowplug runs by itself, with no live image around it.
+pub fn direct(cluster: &Cluster, machine: &Machine) -> Result<Direct> {
+    let mut machine = machine.clone();
+    machine.provisioning.boots_live_image = false;
+    let arguments = KernelArgs::read(&machine.provisioning, &cluster.kernel_args, None)?;
+    let stages = stages::of(cluster, &machine, &arguments)?;
+    match (stages.install_config, stages.installed_config) {
+        (Config::Ignition(install), Config::Ignition(installed)) => Ok(Direct {
+            words: arguments.without_ipxe()?,
+            install_config: *install,
+            installed_config: format!("{installed}\n"),
+        }),
+        _ => bail!(
+            "{} installs itself; boot the machine from the network",
+            machine.provisioning.os.provisioner.id()
+        ),
+    }
 }
 
 /// In the order of the cluster's machines. A typed config is far larger than its text, so only what
@@ -128,7 +156,6 @@ fn claim_addresses<'a>(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::os::provisioner::Config;
     use crate::provision::cluster_file::Reading;
 
     fn stages(more: [&str; 2]) -> Result<Vec<Stages>> {

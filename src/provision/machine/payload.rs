@@ -1,11 +1,14 @@
 //! What every installed machine is given, whichever OS carries it.
 
+use std::collections::HashSet;
+
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 
-use crate::kube::etcd;
+use crate::kube::{etcd, names};
 use crate::node::settings::downloads::{Download, INSTALLED_PATH, Program, Proof};
-use crate::node::settings::{self, DEFAULT_PATH, MAX_SETTINGS_BYTES};
+use crate::node::settings::{self, Credentials, DEFAULT_PATH, MAX_SETTINGS_BYTES};
+use crate::os::outbound::Outbound;
 use crate::os::provisioner::{Fetch, Payload};
 use crate::provision::cluster_file::{Cluster, Machine};
 use crate::systemd::units;
@@ -21,7 +24,7 @@ pub fn own_binary(cluster: &Cluster) -> Fetch<'static> {
     }
 }
 
-pub fn of<'a>(cluster: &'a Cluster, machine: &Machine) -> Result<Payload<'a>> {
+pub fn of<'a>(cluster: &'a Cluster, machine: &'a Machine) -> Result<Payload<'a>> {
     let settings = node_settings(cluster, machine);
     settings::check_name(&settings).context("its domain")?;
     let settings = yaml::render(&settings)?;
@@ -32,7 +35,7 @@ pub fn of<'a>(cluster: &'a Cluster, machine: &Machine) -> Result<Payload<'a>> {
     );
     let downloads = || {
         cluster
-            .node
+            .node_of(machine)
             .downloads
             .iter()
             .filter(|own| own.is_for(machine.is_controller))
@@ -60,6 +63,7 @@ pub fn of<'a>(cluster: &'a Cluster, machine: &Machine) -> Result<Payload<'a>> {
             .into(),
         fetches: Vec::new(),
         units: vec![units::KUBELET],
+        outbound: outbound(cluster, machine),
         etcd_environment: None,
     };
     for download in downloads() {
@@ -67,6 +71,42 @@ pub fn of<'a>(cluster: &'a Cluster, machine: &Machine) -> Result<Payload<'a>> {
         payload.units.extend(download.program.destination().1);
     }
     Ok(payload)
+}
+
+/// A proxy cannot reach the cluster's own addresses, so they are always excepted.
+pub fn outbound(cluster: &Cluster, machine: &Machine) -> Outbound {
+    let mut outbound = machine.provisioning.os.outbound.clone();
+    if outbound.proxies.is_empty() {
+        return outbound;
+    }
+    let node = cluster.node_of(machine);
+    let (mut urls, mut signers) = (vec![cluster.endpoint.clone()], Vec::new());
+    match &node.credentials {
+        Credentials::Issuer { server, signer } => {
+            urls.push(server.clone());
+            signers.push(&**signer);
+        }
+        Credentials::Bootstrap { server, .. } => urls.extend(server.clone()),
+    }
+    if let Some(own) = node.controller.as_ref().filter(|_| machine.is_controller) {
+        signers.extend(&own.etcd_signer);
+        urls.extend(own.secrets.server.iter().map(|own| own.url.to_string()));
+    }
+    let signers = signers.iter().filter(|_| cluster.served.is_none());
+    urls.extend(signers.flat_map(|own| own.urls()).map(ToString::to_string));
+    let networks = &cluster.node.networks;
+    let except = &mut outbound.proxies.except;
+    except.extend(["localhost", "127.0.0.1", "::1", ".svc"].map(str::to_owned));
+    except.push(format!(".{}", node.kubelet.cluster_domain));
+    let ranges = networks.pods.iter().chain(&networks.services);
+    except.extend(ranges.map(ToString::to_string));
+    except.extend(
+        urls.iter()
+            .filter_map(|url| Some(names::host_and_port(url)?.0)),
+    );
+    let mut seen = HashSet::new();
+    except.retain(|own| seen.insert(own.clone()));
+    outbound
 }
 
 fn sysctl_settings(cluster: &Cluster) -> String {
@@ -87,7 +127,7 @@ fn sysctl_settings(cluster: &Cluster) -> String {
 pub fn add_agent(payload: &mut Payload<'_>, cluster: &Cluster, machine: &Machine) {
     payload.fetches.push(own_binary(cluster));
     payload.units.extend(units::NODE);
-    if let Some(controller) = &cluster.node.controller
+    if let Some(controller) = &cluster.node_of(machine).controller
         && machine.is_controller
     {
         payload.etcd_environment = Some(etcd::environment(
@@ -128,24 +168,23 @@ fn leave_out_control_plane(settings: &mut Map<String, Value>) {
     };
     keep("extra_args", &|name| name == "kubelet");
     keep("downloads", &|name| name != Program::Etcd.key());
+    settings.shift_remove("etcd_version");
 }
 
 pub fn node_settings(cluster: &Cluster, machine: &Machine) -> Value {
-    let mut settings = cluster.shared_settings.clone();
+    let (mut settings, node) = (cluster.shared_settings.clone(), cluster.node_of(machine));
+    settings.extend(machine.node.iter().flat_map(|own| own.shared.clone()));
     settings
         .entry("kubelet_config")
-        .and_modify(|typed| *typed = cluster.node.kubelet.overrides.clone().into());
+        .and_modify(|typed| *typed = node.kubelet.overrides.clone().into());
     settings.extend(machine.settings.clone());
     if let Some(served) = &cluster.served {
         settings.insert("server".into(), served.node_section());
     }
     settings.insert("node_name".into(), machine.member.domain.as_str().into());
-    settings.insert(
-        "cluster_dns".into(),
-        json!(cluster.node.kubelet.cluster_dns),
-    );
+    settings.insert("cluster_dns".into(), json!(node.kubelet.cluster_dns));
     // Written out, so that whichever glowplug the node runs gives it the same.
-    let baseline = &cluster.node.baseline;
+    let baseline = &node.baseline;
     settings.insert("defaults".into(), baseline.defaults.name().into());
     settings.insert(
         "kubernetes_version".into(),
@@ -158,6 +197,7 @@ pub fn node_settings(cluster: &Cluster, machine: &Machine) -> Value {
         Some(controller) if machine.is_controller => {
             settings.insert("role".into(), "controller".into());
             settings.extend(cluster.controller_settings.clone());
+            settings.extend(machine.node.iter().flat_map(|it| it.of_controller.clone()));
             if let Some(folder) = machine.provisioning.os.provisioner.trusted_certs_dir() {
                 settings.entry("trusted_certs_dir").or_insert(folder.into());
             }

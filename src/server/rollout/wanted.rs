@@ -14,7 +14,7 @@ pub struct Wishes<'a> {
     cluster: &'a Cluster,
     glowplug: &'a str,
     /// Most machines share their snippets.
-    snippets: HashMap<*const [Config], String>,
+    snippets: HashMap<*const [Arc<Config>], String>,
 }
 
 impl<'a> Wishes<'a> {
@@ -27,7 +27,7 @@ impl<'a> Wishes<'a> {
     }
 
     pub fn of(&mut self, machine: &Machine, settings: &Value) -> Wanted {
-        let (os, node) = (&machine.provisioning.os, &self.cluster.node);
+        let (os, node) = (&machine.provisioning.os, self.cluster.node_of(machine));
         let [snippets, install_snippets] = [&os.snippets, &os.install_snippets].map(|own| {
             let whole = || digest(&own.iter().map(ToString::to_string).collect::<String>());
             self.snippets
@@ -51,11 +51,21 @@ impl<'a> Wishes<'a> {
         ];
         let cached = node.downloads.iter();
         let cached = cached.filter(|own| os.is_cached && own.is_for(machine.is_controller));
+        // Only where they are set, so that a machine from before these keys lacks nothing.
+        let outbound = &os.outbound;
+        let optional = [
+            (!outbound.proxies.is_empty()).then(|| ("proxy", outbound.proxies.to_file())),
+            (!outbound.cas.is_empty()).then(|| ("trusted_cas", outbound.cas.concat())),
+        ];
+        let optional = optional.into_iter().flatten();
+        let setup = setup
+            .into_iter()
+            .chain(optional.map(|(key, value)| (key, digest(&value))));
         Wanted {
             settings: digests(settings),
             facts: node.facts(&machine.member.domain, machine.is_controller),
             glowplug: self.glowplug.to_owned(),
-            setup: setup.map(|(key, value)| (key.to_owned(), value)).into(),
+            setup: setup.map(|(key, value)| (key.to_owned(), value)).collect(),
             cached: cached.map(|own| own.cache_path.clone()).collect(),
         }
     }

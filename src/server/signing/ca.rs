@@ -32,6 +32,15 @@ use crate::text;
 /// For clocks that are behind: a hundredth of the lifetime, up to this.
 const MAX_BACKDATING: Duration = Duration::from_secs(3600);
 
+const REISSUED_LIFETIME: Duration = Duration::from_secs(10 * 365 * 86_400);
+
+fn new_serial() -> Result<SerialNumber> {
+    let mut serial = *uuid::Uuid::new_v4().as_bytes();
+    // Positive, and of full length.
+    serial[0] = serial[0] & 0x3f | 0x40;
+    Ok(SerialNumber::new(&serial)?)
+}
+
 pub struct Ca {
     pub authority: Authority,
     /// With any CAs above it, in PEM form.
@@ -76,12 +85,9 @@ impl Ca {
             own.lapse(now)
         );
         let early = (lifetime / 100).min(MAX_BACKDATING).as_secs() as i64;
-        let mut serial = *uuid::Uuid::new_v4().as_bytes();
-        // Positive, and of full length.
-        serial[0] = serial[0] & 0x3f | 0x40;
         let body = TbsCertificate {
             version: Version::V3,
-            serial_number: SerialNumber::new(&serial)?,
+            serial_number: new_serial()?,
             signature: self.algorithm.clone(),
             issuer: self.subject.clone(),
             validity: Validity {
@@ -94,6 +100,23 @@ impl Ca {
             subject_unique_id: None,
             extensions: Some(self.extensions(request)?),
         };
+        self.seal(body)
+    }
+
+    /// One that this CA has signed, or its own, with a later end.
+    pub fn sign_again(&self, certificate: &[u8]) -> Result<String> {
+        let (der, now) = (pem::certificates(certificate)?.remove(0), text::unix_now());
+        ensure!(self.authority.has_signed(&der), "another CA has signed it");
+        let mut body = Certificate::from_der(&der)?.tbs_certificate;
+        (body.serial_number, body.signature) = (new_serial()?, self.algorithm.clone());
+        // Nodes tell the newer of two by both of its dates.
+        let start = body.validity.not_before.to_unix_duration().as_secs() as i64;
+        body.validity.not_before = time(start + 1)?;
+        body.validity.not_after = time(now + REISSUED_LIFETIME.as_secs() as i64)?;
+        self.seal(body)
+    }
+
+    fn seal(&self, body: TbsCertificate) -> Result<String> {
         let certificate = Certificate {
             signature: BitString::from_bytes(&self.key.sign(&body.to_der()?)?)?,
             signature_algorithm: self.algorithm.clone(),

@@ -98,7 +98,7 @@ fn edit(db: &Db, mut record: Record, listing: Listing) -> Result<i64> {
             keys::keep_waiting(db, id, &key.fingerprint, &key.address, at, text)?;
         }
         (record.opened_at, record.install_id) = (0, None);
-    } else if !has_had_key && (is_other || gains || old.position.is_none()) {
+    } else if !has_had_key && !record.is_imported && (is_other || gains || old.position.is_none()) {
         // It is listed anew.
         (record.opened_at, record.install_id) = (text::unix_now(), None);
         record.is_installed &= old.mac == new.mac;

@@ -31,6 +31,8 @@ pub struct Record {
     pub opened_at: i64,
     pub retired_at: Option<i64>,
     pub is_installed: bool,
+    /// It still runs the system that it had when its cluster was imported.
+    pub is_imported: bool,
     /// `reinstall` says whether it still holds.
     pub install_id: Option<String>,
     pub booted_at: Option<i64>,
@@ -60,7 +62,8 @@ impl Record {
 
 const SELECT: &str =
     "SELECT id, position, name, mac, domain, is_controller, admission, always_erases,
-    opened_at, retired_at, is_installed, install_id, booted_at, heard_at, problem FROM machines";
+    opened_at, retired_at, is_installed, install_id, booted_at, heard_at, problem,
+    is_imported FROM machines";
 
 fn read(row: &Row<'_>) -> rusqlite::Result<Record> {
     Ok(Record {
@@ -81,6 +84,7 @@ fn read(row: &Row<'_>) -> rusqlite::Result<Record> {
         booted_at: row.get(12)?,
         heard_at: row.get(13)?,
         problem: row.get(14)?,
+        is_imported: row.get(15)?,
     })
 }
 
@@ -125,7 +129,7 @@ pub fn listed(db: &Db, written: &str) -> Result<Record> {
 pub fn save(db: &Db, record: &Record) -> Result<()> {
     let sql = "UPDATE machines SET position = ?, name = ?, mac = ?, domain = ?, is_controller = ?,
         admission = ?, always_erases = ?, opened_at = ?, retired_at = ?, is_installed = ?,
-        install_id = ?, booted_at = ?, heard_at = ?, problem = ? WHERE id = ?";
+        install_id = ?, booted_at = ?, heard_at = ?, problem = ?, is_imported = ? WHERE id = ?";
     let own = &record.listing;
     let values = params![
         own.position,
@@ -142,9 +146,16 @@ pub fn save(db: &Db, record: &Record) -> Result<()> {
         record.booted_at,
         record.heard_at,
         record.problem,
+        record.is_imported,
         record.id
     ];
     execute(db, sql, values).map(drop)
+}
+
+/// Every machine has a system on its disk, and no address admits a key until a reinstall.
+pub fn mark_imported(db: &Db) -> Result<()> {
+    let sql = "UPDATE machines SET is_imported = 1, is_installed = 1, opened_at = 0";
+    execute(db, sql, []).map(drop)
 }
 
 pub fn change(db: &Db, id: i64, change: impl FnOnce(&mut Record)) -> Result<()> {

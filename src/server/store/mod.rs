@@ -31,7 +31,11 @@ const DATABASE: &str = "state.db";
 /// "glow"
 const APPLICATION_ID: i32 = 0x676c_6f77;
 /// The database's version is the number of these that it has had. None may ever change.
-const MIGRATIONS: [&str; 2] = [include_str!("schema.sql"), include_str!("rollouts.sql")];
+const MIGRATIONS: [&str; 3] = [
+    include_str!("schema.sql"),
+    include_str!("rollouts.sql"),
+    include_str!("imports.sql"),
+];
 const BUSY_DEADLINE: Duration = Duration::from_secs(20);
 
 pub type Db = Connection;

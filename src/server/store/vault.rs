@@ -8,6 +8,8 @@ use crate::pki::settings::Purpose;
 
 /// Signs only the server's own TLS certificate, so that no node's can pose as the server.
 pub const SERVER_CA: &str = "server-ca";
+/// Its key is there only if it was imported.
+pub const PROXY_CA: &str = "proxy-ca";
 pub const CLUSTER_NAME: &str = "cluster-name";
 pub const API_URL: &str = "api-url";
 /// The cluster file's `cfssl` and `etcd_cfssl`, in JSON.
@@ -16,6 +18,8 @@ pub const UPSTREAMS: &str = "upstreams";
 pub const SERVER_NAMES: &str = "server-names";
 /// Set once a controller has fetched a secret.
 pub const SECRETS_SENT: &str = "secrets-sent";
+/// Set by an import, to the keys whose values it had to assume.
+pub const IMPORTED: &str = "imported";
 pub const ETCD_SHARES_CA: &str = "etcd-shares-ca";
 /// The files that were last taken up or refused, in JSON.
 pub const INPUTS: &str = "inputs";
@@ -43,6 +47,10 @@ pub fn get(db: &Db, name: &str) -> Result<Option<String>> {
         [name],
         |row| row.get(0),
     )
+}
+
+pub fn is_empty(db: &Db) -> Result<bool> {
+    Ok(one(db, "SELECT 1 FROM vault LIMIT 1", [], |_| Ok(()))?.is_none())
 }
 
 pub fn require(db: &Db, name: &str) -> Result<String> {

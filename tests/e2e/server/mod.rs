@@ -2,6 +2,7 @@
 
 mod admission;
 mod faults;
+mod import;
 mod installs;
 mod moving;
 mod page;
@@ -10,6 +11,7 @@ mod rollout;
 mod serving;
 mod signing;
 mod tpm;
+mod typhoon;
 
 use std::net::Ipv4Addr;
 

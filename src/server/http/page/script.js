@@ -16,7 +16,7 @@
  */
 
 /** In the order in which they are listed, after whatever needs attention. */
-const STATES = ["failed", "pending", "installing", "installed", "expected", "enrolled", "unknown", "retired"];
+const STATES = ["failed", "pending", "installing", "installed", "expected", "imported", "enrolled", "unknown", "retired"];
 const PAGE_ROWS = 1000;
 const POLL_MS = 1000;
 const DEADLINE_MS = 10000;

@@ -1,0 +1,105 @@
+//! The HTTP proxies of a machine, and the file in which an installed one keeps them.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use reqwest::blocking::ClientBuilder;
+use reqwest::{NoProxy, Proxy, Url};
+
+use super::location::web_url;
+use crate::sys::files;
+use crate::text;
+
+/// In the form of systemd's `EnvironmentFile`.
+pub const PROXY_PATH: &str = "/etc/glowplug/proxy.env";
+const VARIABLES: [&str; 3] = ["http_proxy", "https_proxy", "no_proxy"];
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Proxies {
+    pub http: Option<Url>,
+    pub https: Option<Url>,
+    /// The names, domains, addresses and ranges that are reached directly.
+    pub except: Vec<String>,
+}
+
+impl Proxies {
+    pub fn is_empty(&self) -> bool {
+        self.http.is_none() && self.https.is_none()
+    }
+
+    /// One for both schemes, but for what the environment excepts.
+    pub fn one(url: Url) -> Self {
+        let except = ["NO_PROXY", "no_proxy"].map(|name| std::env::var(name).ok());
+        Self {
+            http: Some(url.clone()),
+            https: Some(url),
+            except: except.into_iter().flatten().take(1).collect(),
+        }
+    }
+
+    /// Those that the environment names.
+    pub fn of_environment() -> Result<Self> {
+        Self::read(|name| std::env::var(name).ok())
+    }
+
+    /// Nothing if there is no such file, or if the environment has a say of its own.
+    pub fn of_file(path: &Path) -> Result<Option<Self>> {
+        if !Self::of_environment().is_ok_and(|own| own.is_empty()) {
+            return Ok(None);
+        }
+        let read = |bytes: Vec<u8>| {
+            let text = text::decode(&bytes)?;
+            Self::read(|name| text::assignment(text, name).map(str::to_owned))
+        };
+        let found = files::read_if_present(path, MAX_FILE_BYTES)?.map(read);
+        found.transpose().context(PROXY_PATH)
+    }
+
+    fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let [http, https, except] = VARIABLES.map(|name| {
+            let mut values = [name.to_owned(), name.to_uppercase()].into_iter();
+            values.find_map(|name| variable(&name).filter(|value| !value.is_empty()))
+        });
+        let url = |written: String| match written.contains("://") {
+            true => web_url(&written),
+            false => web_url(&format!("http://{written}")),
+        };
+        let except = except.iter().flat_map(|list| list.split(','));
+        Ok(Self {
+            http: http.map(url).transpose().context(VARIABLES[0])?,
+            https: https.map(url).transpose().context(VARIABLES[1])?,
+            except: except.map(|own| own.trim().to_owned()).collect(),
+        })
+    }
+
+    /// The two proxies as programs expect them, with no final slash.
+    pub fn texts(&self) -> [Option<&str>; 2] {
+        [&self.http, &self.https].map(|own| Some(own.as_ref()?.as_str().trim_end_matches('/')))
+    }
+
+    /// Programs disagree on the variables' case, so it has both.
+    pub fn to_file(&self) -> String {
+        let ([http, https], except) = (self.texts(), self.except.join(","));
+        let values = VARIABLES.iter().zip([http, https, Some(&except)]);
+        let lines = values.filter_map(|(name, value)| {
+            let (upper, value) = (name.to_uppercase(), value?);
+            Some(format!("{name}=\"{value}\"\n{upper}=\"{value}\"\n"))
+        });
+        lines.collect()
+    }
+
+    pub(super) fn apply(&self, mut builder: ClientBuilder) -> Result<ClientBuilder> {
+        builder = builder.no_proxy();
+        let both = [
+            self.http.clone().map(Proxy::http),
+            self.https.clone().map(Proxy::https),
+        ];
+        for proxy in both.into_iter().flatten() {
+            let proxy = proxy.map_err(reqwest::Error::without_url);
+            let except = NoProxy::from_string(&self.except.join(","));
+            builder = builder.proxy(proxy.context("the proxy")?.no_proxy(except));
+        }
+        Ok(builder)
+    }
+}

@@ -1,0 +1,303 @@
+//! What a render changes for each machine, and what brings that to one which is running. Both sides
+//! are read from Matchbox's files, so the folder may be any release's.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use serde_json::Value;
+
+use super::matchbox::Stored;
+use crate::boot::script;
+use crate::fetch::without_logins;
+use crate::ignition::model::Config;
+use crate::ignition::{self, INSTALLER_PATH, resource};
+use crate::node::settings::DEFAULT_PATH;
+use crate::node::settings::downloads::{INSTALLED_PATH, Program};
+use crate::systemd::units::BINARY_LINK;
+use crate::{text, yaml};
+
+/// The settings whose values are never shown.
+const SECRET_KEYS: [&str; 4] = ["auth_key", "password", "kubeconfig", "extra_manifests"];
+const NO_LONGER_KEPT: &str = "; the next install ERASES what is no longer kept";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Need {
+    /// It matters only to the next install.
+    Nothing,
+    Rollout,
+    Reinstall,
+}
+
+pub enum Change {
+    New,
+    Removed,
+    /// With the weightiest first.
+    Edited(Vec<(Need, String)>),
+}
+
+pub struct MachineChange {
+    pub name: String,
+    pub change: Change,
+    /// It was a controller, and is none now.
+    pub leaves_etcd: bool,
+}
+
+/// What a machine is given under one name.
+#[derive(Default, PartialEq)]
+struct Item {
+    values: Vec<String>,
+    is_list: bool,
+    is_shown: bool,
+}
+
+#[derive(Default)]
+struct Items(BTreeMap<(Need, String), Item>);
+
+/// Nothing if the two mean the same.
+pub fn between(name: &str, old: Option<Stored>, new: Option<Stored>) -> Option<MachineChange> {
+    let is_controller = |side: &Option<Stored>| side.as_ref().is_some_and(|it| it.is_controller);
+    let leaves_etcd = is_controller(&old) && !is_controller(&new);
+    let change = match (old, new) {
+        (None, None) => return None,
+        (None, _) => Change::New,
+        (_, None) => Change::Removed,
+        (Some(old), Some(new)) => {
+            let lines = Items::of(&old).compare(&Items::of(&new));
+            Some(lines)
+                .filter(|it| !it.is_empty())
+                .map(Change::Edited)?
+        }
+    };
+    Some(MachineChange {
+        name: name.to_owned(),
+        change,
+        leaves_etcd,
+    })
+}
+
+impl Items {
+    fn of(stored: &Stored) -> Self {
+        let mut items = Self::default();
+        items.shown(Need::Nothing, "mac", Some(&stored.mac));
+        items.add_boot(&stored.boot);
+        for (text, is_install) in [(&stored.install, true), (&stored.installed, false)] {
+            match ignition::parse(text.as_bytes()) {
+                Ok(config) if is_install => items.add_install(config),
+                Ok(config) => items.add_installed(config),
+                Err(_) => items.hidden(Need::Reinstall, "its config", text),
+            }
+        }
+        items
+    }
+
+    fn entry(&mut self, need: Need, name: &str) -> &mut Item {
+        self.0.entry((need, name.to_owned())).or_default()
+    }
+
+    fn hidden(&mut self, need: Need, name: &str, value: impl ToString) {
+        self.entry(need, name).values.push(value.to_string());
+    }
+
+    fn shown(&mut self, need: Need, name: &str, value: Option<impl ToString>) {
+        if let Some(value) = value {
+            self.hidden(need, name, value);
+            self.entry(need, name).is_shown = true;
+        }
+    }
+
+    fn list(&mut self, need: Need, name: &str, values: impl IntoIterator<Item = impl ToString>) {
+        for value in values {
+            self.shown(need, name, Some(value));
+            self.entry(need, name).is_list = true;
+        }
+    }
+
+    fn add_boot(&mut self, boot: &Value) {
+        self.shown(Need::Nothing, "kernel", boot["kernel"].as_str());
+        self.shown(Need::Nothing, "initrd", boot["initrd"][0].as_str());
+        let words = boot["args"].as_array().into_iter().flatten();
+        for word in words.filter_map(Value::as_str) {
+            // These steer an install, and leave no trace in what it makes.
+            let key = word.split('=').next().unwrap_or_default();
+            let steers = key == "initrd"
+                || key.ends_with(".config.url")
+                || super::cluster_file::provisioning::is_protection(key);
+            let need = if steers {
+                Need::Nothing
+            } else {
+                Need::Reinstall
+            };
+            self.list(need, "kernel_args", [word]);
+        }
+    }
+
+    fn add_install(&mut self, mut config: Config) {
+        let script = resource::text_at(&config, INSTALLER_PATH);
+        let parsed = script.and_then(|it| script::parse_written(&it).ok());
+        if let Some(args) = parsed.and_then(|it| script::options(&it.flags).ok()) {
+            let release = args.release;
+            self.shown(Need::Reinstall, "install_disk", args.disk);
+            self.shown(Need::Reinstall, "os_channel", release.channel);
+            self.shown(Need::Reinstall, "os_version", release.os_version);
+            self.shown(Need::Reinstall, "oem_type", release.oem);
+            self.shown(Need::Nothing, "the image's source", release.base_url);
+            self.shown(Need::Nothing, "its config's source", args.ignition);
+            self.list(Need::Nothing, "keep_partitions", args.keep_partition);
+            config.storage.files.retain(|it| it.path != INSTALLER_PATH);
+        }
+        // These serve a live image, and are gone with it.
+        let is_live = |path: &str| path == BINARY_LINK || path.starts_with("/etc/");
+        let has_filesystems = !config.storage.filesystems.is_empty();
+        let files = &mut config.storage.files;
+        files.retain(|file| has_filesystems || !is_live(&file.path));
+        let whole: Value = serde_json::from_str(&config.to_string()).unwrap_or_default();
+        if !yaml::is_blank(&whole["storage"]) {
+            self.hidden(Need::Reinstall, "install_snippets", &whole["storage"]);
+        }
+        self.hidden(Need::Reinstall, "install_snippets", &whole["systemd"]);
+        let references = &whole["ignition"]["config"];
+        self.hidden(Need::Reinstall, "install_snippets", references);
+    }
+
+    fn add_installed(&mut self, mut config: Config) {
+        let settings = resource::text_at(&config, DEFAULT_PATH);
+        if let Some(tree) = settings.and_then(|text| yaml::parse(&text).ok()) {
+            config.storage.files.retain(|it| it.path != DEFAULT_PATH);
+            self.add_setting("", &tree.to_json_texts());
+        }
+        let users = config.passwd.users.iter_mut();
+        let keys: Vec<_> = users
+            .flat_map(|it| it.ssh_authorized_keys.drain(..))
+            .collect();
+        self.list(Need::Reinstall, "ssh_authorized_key", keys);
+        let whole: Value = serde_json::from_str(&config.to_string()).unwrap_or_default();
+        for (section, parts) in whole.as_object().into_iter().flatten() {
+            for (kind, part) in parts.as_object().into_iter().flatten() {
+                self.add_part(section, kind, part);
+            }
+        }
+    }
+
+    /// One key of one section of an Ignition config.
+    fn add_part(&mut self, section: &str, kind: &str, part: &Value) {
+        let whole = match kind {
+            "version" => return,
+            "proxy" => "proxy".to_owned(),
+            "security" => "trusted_cas".to_owned(),
+            _ => format!("{section}.{kind}"),
+        };
+        let entries = part
+            .as_array()
+            .map_or(std::slice::from_ref(part), Vec::as_slice);
+        for entry in entries.iter().filter(|entry| !yaml::is_blank(entry)) {
+            let mut names = ["name", "device", "path"].iter();
+            match names.find_map(|key| entry[key].as_str()) {
+                // The settings say which programs to have.
+                Some(INSTALLED_PATH) => {}
+                Some(path) if Program::ALL.iter().any(|it| it.destination().0 == path) => {
+                    self.hidden(Need::Nothing, &format!("the source of {path}"), entry)
+                }
+                Some(name) => self.hidden(Need::Reinstall, &format!("{whole} {name}"), entry),
+                None => self.hidden(Need::Reinstall, &whole, entry),
+            }
+        }
+    }
+
+    fn add_setting(&mut self, path: &str, value: &Value) {
+        let need = match path {
+            "role" | "node_name" => Need::Reinstall,
+            _ => Need::Rollout,
+        };
+        let plain = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
+        match value {
+            _ if SECRET_KEYS.contains(&path.rsplit('.').next().unwrap_or_default()) => {
+                self.hidden(need, path, value)
+            }
+            Value::Object(entries) => entries.iter().for_each(|(key, value)| {
+                self.add_setting(format!("{path}.{key}").trim_start_matches('.'), value)
+            }),
+            Value::Array(items) => self.list(need, path, items.iter().map(plain)),
+            _ if matches!(path, "node_labels" | "node_taints") => {
+                self.list(need, path, [plain(value)])
+            }
+            _ => self.shown(need, path, Some(plain(value))),
+        }
+    }
+
+    fn compare(&self, new: &Self) -> Vec<(Need, String)> {
+        let keys: BTreeSet<_> = self.0.keys().chain(new.0.keys()).collect();
+        let line = |key @ (need, name): &(Need, String)| {
+            let (old, new) = (self.0.get(key), new.0.get(key));
+            let how = (old != new).then(|| describe(old, new))?;
+            let how = how + caveat(name, old, new);
+            Some((*need, format!("{}: {how}", text::shorten(name, 200))))
+        };
+        let mut lines: Vec<_> = keys.into_iter().filter_map(line).collect();
+        lines.sort_by_key(|(need, _)| std::cmp::Reverse(*need));
+        lines
+    }
+}
+
+fn caveat(name: &str, old: Option<&Item>, new: Option<&Item>) -> &'static str {
+    let [old, new] = [old, new].map(|item| item.map_or(&[][..], |item| &item.values));
+    let mut lost = old.iter().filter(|value| !new.contains(value));
+    match name {
+        "node_taints" => "; a Node that exists needs kubectl taint",
+        "keep_partitions" if lost.next().is_some() => NO_LONGER_KEPT,
+        "kernel_args" if lost.any(|word| word.contains("keep")) => NO_LONGER_KEPT,
+        _ => "",
+    }
+}
+
+fn describe(old: Option<&Item>, new: Option<&Item>) -> String {
+    let safe = |value: &String| text::shorten(&without_logins(value), 120);
+    let both = || old.into_iter().chain(new);
+    if !both().all(|item| item.is_shown) {
+        let words = [(old, "added"), (new, "removed")].into_iter();
+        let mut absent = words.filter(|(item, _)| item.is_none());
+        return absent.next().map_or("changed", |(_, word)| word).to_owned();
+    }
+    let [before, after] = [old, new].map(|item| item.map_or(&[][..], |item| &item.values));
+    if !both().any(|item| item.is_list) {
+        let [before, after] = [before, after].map(|it| it.first().map_or("unset".into(), safe));
+        return format!("{before} -> {after}");
+    }
+    let only = |sign: char, one: &[String], other: &[String]| -> Vec<String> {
+        let other: BTreeSet<_> = other.iter().collect();
+        let rest = one.iter().filter(|value| !other.contains(value));
+        rest.map(|value| format!("{sign}{}", safe(value))).collect()
+    };
+    match [only('-', before, after), only('+', after, before)].concat() {
+        moved if moved.is_empty() => "in another order".to_owned(),
+        all => all.join(" "),
+    }
+}
+
+impl fmt::Display for Need {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(match self {
+            Self::Nothing => "nothing",
+            Self::Rollout => "rollout",
+            Self::Reinstall => "reinstall",
+        })
+    }
+}
+
+/// One line, and with `{:#}` another for each thing that changed.
+impl fmt::Display for MachineChange {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = &self.name;
+        let lines = match &self.change {
+            Change::New => return writeln!(out, "{name}: new"),
+            Change::Removed => return writeln!(out, "{name}: removed"),
+            Change::Edited(lines) => lines,
+        };
+        match lines.first().map(|(need, _)| *need) {
+            Some(Need::Nothing) | None => writeln!(out, "{name}: takes nothing")?,
+            Some(need) => writeln!(out, "{name}: takes a {need}")?,
+        }
+        let is_whole = out.alternate();
+        (lines.iter().filter(|_| is_whole))
+            .try_for_each(|(need, line)| writeln!(out, "  {need:<11}{line}"))
+    }
+}

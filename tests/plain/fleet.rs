@@ -1,0 +1,341 @@
+//! Classes, the keys for a site, and seeing an edit first.
+
+use serde_json::{Value, json};
+
+use crate::support::configs::{
+    BUTANE, CLUSTER, data, first_yaml, installer_arguments, render, source,
+};
+use crate::support::{Sandbox, checkout, in_folder};
+
+/// With `own` on w1.
+fn cluster(more: &str, own: &str) -> String {
+    CLUSTER.replace("W1.example.com}", &format!("w1.example.com, {own}}}")) + more
+}
+
+fn settings(sandbox: &Sandbox, profile: &str) -> Value {
+    serde_saphyr::from_str(&source(sandbox, profile, "/etc/glowplug/node.yaml")).unwrap()
+}
+
+fn snippet(sandbox: &Sandbox, name: &str) {
+    let storage =
+        format!("storage: {{files: [{{path: /etc/{name}, contents: {{inline: here}}}}]}}");
+    sandbox.write(&format!("{name}.bu"), format!("{BUTANE}{storage}"));
+}
+
+fn has(sandbox: &Sandbox, names: [&str; 3]) -> [bool; 3] {
+    names.map(|name| source(sandbox, "worker-w1", &format!("/etc/{name}")) == "here")
+}
+
+const LAYERS: &str = "x-shared: &limits {maxPods: 50, kubeReserved: {cpu: 1}}
+kernel_args: [quiet, glowplug.keep-partition=OLD]
+node_labels: [site=a, rack=0]
+kubelet_config: *limits
+snippets: all.bu
+classes:
+  Dense: {kernel_args: nosmt, kubelet_config: {maxPods: 250}, install_disk: /dev/sdb, snippets: [dense.bu]}
+  gpu:
+    node_labels: rack=7
+    install_disk: /dev/nvme0n1
+    system_reserved_memory: 2Gi
+    kubelet_config: {kubeReserved: {memory: 1Gi}}
+    kubernetes_version: v1.35.0
+";
+
+#[test]
+fn classes_add_up_and_a_machines_own_list_says_what_it_drops() {
+    in_folder(|sandbox| {
+        for name in ["all", "dense", "own"] {
+            snippet(sandbox, name);
+        }
+        let arguments = || {
+            data(sandbox, "profiles/mercury-install-w1.json")["boot"]["args"]
+                .as_array()
+                .unwrap()[3..]
+                .to_vec()
+        };
+        let said = render(sandbox, &cluster(LAYERS, "classes: [dense, GPU]"), "").succeeds();
+        assert!(!said.stderr().contains("drops"), "{}", said.stderr());
+        let own = settings(sandbox, "worker-w1");
+        assert_eq!(own["node_labels"], json!(["site=a", "rack=7"]));
+        assert_eq!(own["system_reserved_memory"], "2Gi");
+        assert_eq!(own["kubernetes_version"], "v1.35.0");
+        assert_eq!(
+            own["kubelet_config"],
+            json!({"maxPods": 250, "kubeReserved": {"cpu": "1", "memory": "1Gi"}})
+        );
+        assert!(source(sandbox, "worker-w1", "/opt/bin/kubelet").contains("v1.35.0"));
+        assert_eq!(
+            settings(sandbox, "controller-c1")["kubelet_config"]["maxPods"],
+            50
+        );
+        assert_eq!(
+            arguments(),
+            ["quiet", "glowplug.keep-partition=OLD", "nosmt"]
+        );
+        assert!(source(sandbox, "install-w1", "/opt/installer").contains("-d /dev/nvme0n1"));
+        assert_eq!(has(sandbox, ["all", "dense", "own"]), [true, true, false]);
+
+        let own =
+            "classes: dense, kernel_args: [ro], snippets: [own.bu], node_labels: [rack=9, site=a]";
+        let said = render(sandbox, &cluster(LAYERS, own), "")
+            .succeeds()
+            .stderr();
+        assert!(
+            said.contains("kernel_args of w1 replaces the cluster's, and so drops quiet;"),
+            "{said}"
+        );
+        assert!(
+            said.contains("drops all.bu;") && !said.contains("node_labels"),
+            "{said}"
+        );
+        assert_eq!(arguments(), ["nosmt", "ro", "glowplug.keep-partition=OLD"]);
+        assert_eq!(has(sandbox, ["all", "dense", "own"]), [false, true, true]);
+
+        render(
+            sandbox,
+            &cluster("snippets: {w1: [all.bu]}\n", "snippets: own.bu"),
+            "",
+        )
+        .succeeds();
+        assert_eq!(has(sandbox, ["all", "dense", "own"]), [true, false, true]);
+    });
+}
+
+#[test]
+fn a_mistake_in_a_class_is_named_once_at_its_own_line() {
+    in_folder(|sandbox| {
+        let second = "  - {name: w2, mac: 52:54:00:00:00:02, domain: w2.example.com, classes: a}\n";
+        for (class, cause) in [
+            (
+                "instal_disk: x",
+                "line 13: classes.a.instal_disk: unknown key; did you mean install_disk?",
+            ),
+            (
+                "install_disk: /dev/sda1",
+                "line 13: classes.a.install_disk: this is a partition",
+            ),
+            (
+                "system_reserved_cpu: lots",
+                "line 13: classes.a.system_reserved_cpu",
+            ),
+            ("pod_cidr: 10.9.0.0/16", "all nodes must agree"),
+            ("kubernetes_version: v1.99.0", "never ahead"),
+            (
+                "extra_args: {kube_proxy: {v: 2}}",
+                "every controller applies",
+            ),
+            (
+                "cfssl: {auth_key: '00', auth_key_file: null}",
+                "would give this secret",
+            ),
+            (
+                "proxy: {http: 'http://me:word@proxy'}",
+                "would give this secret",
+            ),
+            (
+                "proxy: {http: 'http://proxy', no_proxy: 'a:80'}",
+                "give no port",
+            ),
+            ("trusted_cas: missing.pem", "missing.pem"),
+            ("keep_partitions: 'A,B'", "an item of its own"),
+            ("classes: b", "takes no classes"),
+            ("mac: 1", "unknown key"),
+        ] {
+            let file = cluster(
+                &format!("{second}classes: {{a: {{{class}}}}}\n"),
+                "classes: a",
+            );
+            let said = render(sandbox, &file, "").refused_for(cause).stderr();
+            assert_eq!(
+                said.split(": error: ")
+                    .last()
+                    .unwrap()
+                    .matches("line ")
+                    .count(),
+                1,
+                "{said}"
+            );
+        }
+        render(
+            sandbox,
+            &cluster("classes: {dense: {}}\n", "classes: [dence]"),
+            "",
+        )
+        .refused_for("no class has this name; did you mean dense?");
+    });
+}
+
+#[test]
+fn strict_snippets_lets_a_warning_pass_for_those_who_ask() {
+    in_folder(|sandbox| {
+        sandbox.write(
+            "a.bu",
+            format!("{BUTANE}ignition: {{proxy: {{https_proxy: 'http://proxy'}}}}"),
+        );
+        let named = "snippets: {w1: a.bu}\n";
+        render(sandbox, &cluster(named, "oem_type: ''"), "").refused_for("a.bu");
+        render(sandbox, &cluster(named, "strict_snippets: false"), "").succeeds();
+        render(
+            sandbox,
+            &cluster("snippets: a.bu\n", "strict_snippets: false"),
+            "",
+        )
+        .refused_for("a.bu");
+        render(
+            sandbox,
+            &format!("{CLUSTER}snippets: a.bu\nstrict_snippets: no\n"),
+            "",
+        )
+        .succeeds();
+    });
+}
+
+#[test]
+fn a_sites_keys_reach_the_installer_ignition_and_containerd() {
+    in_folder(|sandbox| {
+        let key = rcgen::KeyPair::generate().unwrap();
+        let ca = rcgen::CertificateParams::default()
+            .self_signed(&key)
+            .unwrap()
+            .pem();
+        sandbox.write("ca.pem", format!("\u{feff}{}", ca.replace('\n', "\r\n")));
+        let site =
+            "proxy: {http: 'http://proxy.example.com:3128/', no_proxy: '*.Example.org, 10.0.0.0/8'}
+trusted_cas: ca.pem\nkeep_partitions: [-DATA]\n";
+        for installer in ["glowplug", "flatcar"] {
+            let own = format!("keep_partitions: 'ceph $x', installer: {installer}");
+            render(sandbox, &cluster(site, &own), "").succeeds();
+            for profile in ["install-w1", "worker-w1"] {
+                let own = &data(sandbox, &format!("ignition/mercury-{profile}.ign"))["ignition"];
+                assert_eq!(own["proxy"]["httpsProxy"], "http://proxy.example.com:3128");
+                let except = own["proxy"]["noProxy"].as_array().unwrap();
+                for host in [
+                    ".example.org",
+                    "matchbox.example.com",
+                    "k8s.example.com",
+                    "10.3.0.0/16",
+                ] {
+                    assert!(except.contains(&json!(host)), "{except:?}");
+                }
+                assert_eq!(
+                    own["security"]["tls"]["certificateAuthorities"][0]["source"],
+                    ca
+                );
+            }
+        }
+        let words = installer_arguments(sandbox, "w1");
+        assert!(
+            words.contains("|--keep-partition=-DATA|--keep-partition=ceph $x|"),
+            "{words}"
+        );
+        for profile in ["install-w1", "worker-w1"] {
+            sandbox.write(
+                "proxy.env",
+                source(sandbox, profile, "/etc/glowplug/proxy.env"),
+            );
+            assert_eq!(
+                sandbox.sh(". ./proxy.env; echo $HTTPS_PROXY"),
+                "http://proxy.example.com:3128"
+            );
+            assert_eq!(source(sandbox, profile, "/etc/glowplug/ca/trusted.pem"), ca);
+        }
+        assert_eq!(
+            source(sandbox, "worker-w1", "/etc/ssl/certs/glowplug-1.pem"),
+            ca
+        );
+        let units = data(sandbox, "ignition/mercury-worker-w1.ign")["systemd"]["units"].take();
+        let mut units = units.as_array().unwrap().iter();
+        let containerd = units
+            .find(|own| own["name"] == "containerd.service")
+            .unwrap();
+        assert!(
+            containerd["dropins"]
+                .to_string()
+                .contains("EnvironmentFile=-/etc/glowplug/proxy.env")
+        );
+        sandbox.write("ca.pem", ca + &key.serialize_pem());
+        render(sandbox, &cluster(site, "oem_type: ''"), "").refused_for("holds a private key");
+    });
+}
+
+#[test]
+fn a_dry_run_says_what_each_edit_takes_and_writes_nothing() {
+    in_folder(|sandbox| {
+        snippet(sandbox, "own");
+        let listed = |file: &str, flags: &str| {
+            let said = render(sandbox, file, flags).succeeds().stdout();
+            said.split_once('\n').unwrap().1.to_owned()
+        };
+        assert_eq!(listed(CLUSTER, "--dry-run"), "c1: new\nw1: new\n");
+        assert!(!sandbox.path("out").exists());
+        assert_eq!(listed(CLUSTER, ""), "c1: new\nw1: new\n");
+        let files = || sandbox.sh("find out -printf '%p %i %C@\\n' | sort");
+        let before = files();
+        for (own, expected) in [
+            ("oem_type: ''", ""),
+            (
+                "kubelet_config: {maxPods: 9}",
+                "w1: takes a rollout\n  rollout    kubelet_config.maxPods: unset -> 9\n",
+            ),
+            (
+                "keep_partitions: DATA",
+                "w1: takes nothing\n  nothing    keep_partitions: +DATA\n",
+            ),
+            (
+                "install_disk: /dev/sdb, node_labels: a=b",
+                "w1: takes a reinstall\n  reinstall  install_disk: /dev/sda -> /dev/sdb\n  rollout    node_labels: +a=b\n",
+            ),
+            (
+                "snippets: own.bu",
+                "w1: takes a reinstall\n  reinstall  storage.files /etc/own: added\n",
+            ),
+            (
+                "cfssl: {auth_key_file: null, auth_key: '0011'}",
+                "w1: takes a rollout\n  rollout    cfssl.auth_key: added\n  rollout    cfssl.auth_key_file: cfssl.key -> null\n",
+            ),
+        ] {
+            assert_eq!(
+                listed(&cluster("", own), "--dry-run --allow-secrets"),
+                expected
+            );
+        }
+        assert!(
+            listed(&cluster("", "installer: flatcar"), "--dry-run")
+                .starts_with("w1: takes nothing\n")
+        );
+        assert_eq!(files(), before);
+        assert_eq!(
+            listed(&cluster("", "node_labels: a=b"), ""),
+            "w1: takes a rollout\n"
+        );
+
+        let other = CLUSTER.replace("c1", "c2").replace("9C-AE", "9C-AF");
+        let said = render(sandbox, &other, "--dry-run").succeeds();
+        assert!(said.stdout().contains("c1: removed\n"));
+        assert!(said.stderr().contains("run glowplug etcd remove c1"));
+    });
+}
+
+#[test]
+fn the_manuals_fleet_renders_with_nothing_dropped() {
+    in_folder(|sandbox| {
+        sandbox.sh(&format!("cp -r {}/docs/fleet/. .", checkout()));
+        let said = sandbox
+            .run("glowplug render cluster.yaml -o out")
+            .succeeds();
+        assert!(
+            said.stdout().starts_with("15 machine(s)") && said.stderr().is_empty(),
+            "{}",
+            said.stderr()
+        );
+        sandbox.write(
+            "classes.yaml",
+            format!(
+                "{}{}",
+                &CLUSTER[..CLUSTER.find("workers:").unwrap()],
+                first_yaml(sandbox, "fleet")
+            ),
+        );
+        sandbox.sh("glowplug render classes.yaml -o other");
+    });
+}
