@@ -111,9 +111,9 @@ blank /dev/vdb 40
 again -y > /plan; grep '^Rebuild: .*onto /dev/vdb' /plan; grep '^Reuse: .*ext4' /plan; again
 on_array /dev/vdb 'cmp /data /mnt/data'
 
-# A used disk takes a member's place, under a snippet that wipes both tables.
+# A used disk takes a member's place, under a snippet that wipes its table.
 mdadm --create /dev/md/other --run --force --level 1 --raid-devices 1 /dev/vdc; mdadm --stop /dev/md/other
-sed -i 's|storage: {|&disks: [{device: /dev/vdb, wipe_table: true}, {device: /dev/vdc, wipe_table: true}], |' /array.bu
+sed -i 's|storage: {|&disks: [{device: /dev/vdc, wipe_table: true}], |' /array.bu
 again -y | grep '^Rebuild: .*onto /dev/vdc'; again
 on_array /dev/vdc 'cmp /data /mnt/data'
 
