@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -260,11 +261,12 @@ impl Plan {
         if self.disks.shipped_at(layer).is_some() {
             return;
         }
-        let reuse = self.disks.reuse(
+        let mut reuse = self.disks.reuse(
             layer,
             format!("{found} on {name}, which a snippet would reuse"),
             wipe_setting,
         );
+        reuse.extents.retain(|extent| !self.is_rebuilt_onto(extent));
         let remade = self
             .install
             .new_partitions()
@@ -273,6 +275,20 @@ impl Plan {
             .remade
             .extend(remade.filter(|_| reuse.is_whole).cloned());
         self.reused.push(reuse);
+    }
+
+    /// A member that is new to its array holds none of the array's data yet.
+    fn is_rebuilt_onto(&self, extent: &Extent) -> bool {
+        let arrays = self.arrays.iter().zip(&self.disks.arrays);
+        let mut added = arrays.flat_map(|(array, (_, members))| match array {
+            Array::Existing { added, .. } => added.iter().map(|&it| members[it]).collect(),
+            Array::New(_) => Vec::new(),
+        });
+        added.any(|member| {
+            (self.disks.extent(member)).is_some_and(|own| {
+                Arc::ptr_eq(&own.disk, &extent.disk) && own.range == extent.range
+            })
+        })
     }
 
     pub(super) fn add_act(
