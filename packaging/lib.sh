@@ -42,17 +42,21 @@ need_packages() {
     as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends "${missing[@]}" >&2
 }
 
+debian_arch() {
+    case $1 in
+    aarch64) echo arm64 ;;
+    x86_64) echo amd64 ;;
+    *) die "the architecture is x86_64 or aarch64, not $1" ;;
+    esac
+}
+
 # use_musl x86_64|aarch64: installs the C compiler for that musl target, and points cargo at it.
 use_musl() {
     local debian_arch variable=$1_unknown_linux_musl
+    debian_arch=$(debian_arch "$1") || return
     need_packages build-essential musl-tools
     export "CC_$variable=musl-gcc"
     [[ $1 != "$(uname -m)" ]] || return 0
-    case $1 in
-    aarch64) debian_arch=arm64 ;;
-    x86_64) debian_arch=amd64 ;;
-    *) die "the architecture is x86_64 or aarch64, not $1" ;;
-    esac
     as_root dpkg --add-architecture "$debian_arch"
     need_packages "gcc-${1//_/-}-linux-gnu" "musl-dev:$debian_arch"
     export "CC_$variable=$1-linux-musl-gcc" "CARGO_TARGET_${variable^^}_LINKER=$1-linux-gnu-gcc"
@@ -70,20 +74,61 @@ conda_prefix() {
     echo "$prefix"
 }
 
-# Unpacks Debian's current kernel once, and prints the folder, which holds boot/ and lib/modules/.
-debian_kernel() {
-    local package folder
-    need_packages kmod
-    apt-cache show linux-image-amd64 >/dev/null 2>&1 || as_root apt-get -qq update >&2
-    package=$(apt-cache depends linux-image-amd64 | awk '$1 == "Depends:" { print $2; exit }')
-    folder=$cache/${package:?Debian\'s linux-image-amd64 cannot be found}
+# debian_apt RELEASE ARCH ARGUMENT...: apt-get for any release and architecture, with non-free firmware.
+# It has lists of its own, so it needs no root, and the system's apt never hears of them.
+debian_apt() {
+    local release=$1 arch=$2 state=$cache/apt-$1-$2 main security
+    shift 2
+    local apt=(apt-get -qq -o "APT::Sandbox::User=$(id -un)" -o Acquire::Languages=none -o "APT::Architecture=$arch"
+        -o "APT::Architectures=$arch" -o "Dir::Cache=$state" -o "Dir::State::Lists=$state/lists" -o Debug::NoLocking=1
+        -o "Dir::State::Status=$state/status" -o "Dir::Etc::SourceList=$state/sources.list" -o Dir::Etc::SourceParts=-)
+    # Lists that are a day old may name files that the archive has dropped.
+    if [[ ! $(find "$state/status" -mtime -1 2>/dev/null) ]]; then
+        # shellcheck disable=SC2016 # apt expands it
+        main=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
+        # shellcheck disable=SC2016
+        security=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian-Security' | sed -n 1p)
+        mkdir -p "$state"/{lists,archives}/partial
+        printf 'deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] %s %s main non-free-firmware\n' \
+            "${main:-http://deb.debian.org/debian}" "$release" \
+            "${security:-http://deb.debian.org/debian-security}" "$release-security" >"$state/sources.list"
+        "${apt[@]}" update >&2 || return
+        touch "$state/status"
+    fi
+    "${apt[@]}" "$@"
+}
+
+# debian_files RELEASE ARCH PACKAGE...: unpacks the packages once for each version, and prints the folder.
+debian_files() {
+    local apt=(debian_apt "$1" "$2") names folder deb
+    shift 2
+    names=$("${apt[@]}" download --print-uris "$@" | cut -d' ' -f2 | sort) && [[ $names ]] || return
+    folder=$cache/files-$1-$(sha256sum <<<"$names" | cut -c1-8)
     if [[ ! -e $folder/.complete ]]; then
         rm -rf "$folder"
-        mkdir "$folder"
-        (cd "$folder" && apt-get -qq -o APT::Sandbox::User=root download "$package" && dpkg-deb -x ./*.deb . && rm ./*.deb) >&2 || return
-        [[ -e $folder/lib ]] || ln -s usr/lib "$folder/lib"
-        /sbin/depmod -b "$folder" "${package#linux-image-}" || return
+        mkdir -p "$folder"/usr/{bin,lib,sbin}
+        (cd "$folder" && ln -s usr/{bin,lib,sbin} . && "${apt[@]}" download "$@") >&2 || return
+        for deb in "$folder"/*.deb; do
+            dpkg-deb --fsys-tarfile "$deb" | tar -C "$folder" --keep-directory-symlink -x && rm "$deb" || return
+        done
         touch "$folder/.complete"
     fi
+    echo "$folder"
+}
+
+# debian_needs ARCH PACKAGE...: prints Debian 12's packages with all that they depend on.
+debian_needs() {
+    debian_apt bookworm "$1" install --print-uris --no-install-recommends "${@:2}" | cut -d' ' -f2 | cut -d_ -f1
+}
+
+# debian_kernel [x86_64|aarch64]: prints a folder with Debian's signed Linux 6.12, in boot/ and lib/modules/.
+# shellcheck disable=SC2120 # most callers take the default
+debian_kernel() {
+    local arch package folder
+    need_packages kmod
+    arch=$(debian_arch "${1:-x86_64}") || return
+    package=$(debian_needs "$arch" "linux-image-6.12-$arch" | grep '^linux-image-6\.12\.') || return
+    folder=$(debian_files bookworm "$arch" "$package") || return
+    [[ -e $folder/lib/modules/${package#linux-image-}/modules.dep ]] || /sbin/depmod -b "$folder" "${package#linux-image-}" || return
     echo "$folder"
 }

@@ -14,7 +14,9 @@ use crate::image::decompress::{Budget, decompress};
 use crate::image::piece::Damaged;
 use crate::install::options::InstallCommand;
 use crate::kube::names::Mac;
+use crate::net::advertisement::Advertisement;
 use crate::net::dhcp_message::{self, Question};
+use crate::net::dhcp6_message::{self, option};
 
 struct Target {
     name: &'static str,
@@ -24,7 +26,7 @@ struct Target {
     sample: fn() -> Vec<u8>,
 }
 
-const TARGETS: [Target; 7] = [
+const TARGETS: [Target; 9] = [
     Target {
         name: "bzip2",
         check: bzip2_agrees,
@@ -44,6 +46,16 @@ const TARGETS: [Target; 7] = [
         name: "dhcp",
         check: dhcp_is_sound,
         sample: dhcp_sample,
+    },
+    Target {
+        name: "dhcp6",
+        check: dhcp6_is_sound,
+        sample: dhcp6_sample,
+    },
+    Target {
+        name: "router-advertisement",
+        check: advertisement_is_sound,
+        sample: || ADVERTISEMENT.into(),
     },
     Target {
         name: "kernel-arguments",
@@ -70,7 +82,12 @@ const KERNEL_ARGUMENTS: &str = "glowplug.disk=transport=nvme,size>400G glowplug.
     glowplug.after=halt glowplug.log=h:514 glowplug.ntp=a,b glowplug.kernel-arg=\"a b\" \
     BOOTIF=01-52-54-00-aa-bb-01 nameserver=[fd00::1] \
     flatcar.config.url=http://m/ignition?mac=52-54-00-aa-bb-01 ifname=lan:52:54:00:aa:bb:01 \
-    vlan=lan.7:lan ip=10.0.0.2::10.0.0.1:255.255.255.0:host:lan.7:none:9000 ip=eth1:dhcp";
+    vlan=lan.7:lan ip=10.0.0.2::10.0.0.1:255.255.255.0:host:lan.7:none:9000 ip=eth1:dhcp \
+    bond=b:eth2,eth3:mode=4,lacp_rate=fast:9000 ip=b:auto6 rd.route=[fd00:9::]/48:[fe80::1]:b";
+
+const ADVERTISEMENT: &[u8] = b"\x86\0\0\0\x40\xc0\x07\x08\0\0\0\0\0\0\0\0\
+    \x19\x03\0\0\0\0\0\x09\xfd\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x53\
+    \x1f\x02\0\0\0\0\0\x09\x03lab\0\0\0\0";
 
 fn packed(bytes: &[u8], level: u32) -> Vec<u8> {
     let mut packed = Vec::new();
@@ -197,7 +214,7 @@ const QUESTION: Question = Question {
 fn dhcp_sample() -> Vec<u8> {
     let options = [
         53, 1, 5, 1, 4, 255, 255, 254, 0, 15, 3, b'l', b'a', b'n', 121, 6, 8, 10, 1, 2, 3, 4, 52,
-        1, 3,
+        1, 3, 119, 7, 1, b'a', 0, 1, b'b', 0xc0, 0,
     ];
     let mut packet =
         dhcp_message::broadcast_packet(&[&QUESTION.to_bytes()[..240], &options].concat());
@@ -213,13 +230,61 @@ fn dhcp_is_sound(input: &[u8]) -> bool {
     let ((renewal, lease), addressing) = (answer.times(), answer.addressing());
     assert!(!renewal.is_zero() && renewal < lease);
     assert_eq!(addressing.address.addr(), answer.address);
-    // The domain is written into resolv.conf.
-    assert!(
-        addressing
-            .domain
-            .is_none_or(|domain| domain.bytes().all(|byte| byte.is_ascii_graphic()))
-    );
+    assert_plain(&addressing.search);
     answer.is_usable()
+}
+
+/// A search list is written into resolv.conf.
+fn assert_plain(search: &[String]) {
+    assert!(search.concat().bytes().all(|byte| byte.is_ascii_graphic()));
+}
+
+const SOLICITATION: dhcp6_message::Question = dhcp6_message::Question {
+    kind: dhcp6_message::SOLICIT,
+    id: [7; 3],
+    mac: Mac([2; 6]),
+    earlier: None,
+};
+
+fn dhcp6_sample() -> Vec<u8> {
+    let address = option(5, &[0xfd; 24]);
+    [
+        vec![2, 7, 7, 7],
+        option(1, &[0, 3, 0, 1, 2, 2, 2, 2, 2, 2]),
+        option(2, b"server"),
+        option(3, &[&[2; 12][..], &address, &option(13, &[0, 0])].concat()),
+        option(23, &[0xfd; 32]),
+        option(24, b"\x03lab\0"),
+        option(56, &option(1, &[0xfd; 16])),
+    ]
+    .concat()
+}
+
+/// What a server offers can also be asked for.
+fn dhcp6_is_sound(input: &[u8]) -> bool {
+    let Some(answer) = SOLICITATION.answer(input) else {
+        return false;
+    };
+    assert_plain(&answer.search);
+    let request = dhcp6_message::Question {
+        kind: dhcp6_message::REQUEST,
+        earlier: Some(&answer),
+        ..SOLICITATION
+    };
+    let request = request.to_bytes(Default::default());
+    answer.lease.is_some_and(|lease| {
+        assert!(!lease.renewal.is_zero() && lease.renewal < lease.end);
+        assert!(request.windows(16).any(|it| it == lease.address.octets()));
+        true
+    })
+}
+
+fn advertisement_is_sound(input: &[u8]) -> bool {
+    Advertisement::parse(input, "fe80::1".parse().unwrap()).is_some_and(|own| {
+        assert_plain(&own.search);
+        assert!(own.name_servers.len() <= input.len() / 16);
+        !own.name_servers.is_empty()
+    })
 }
 
 fn options_parse(flags: &[String]) -> bool {

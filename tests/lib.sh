@@ -94,23 +94,10 @@ coredns_program() {
 }
 
 # Prints a folder that holds etcd, etcdctl and etcdutl 3.5, from Debian 13. Debian 12 has 3.4.
-newer_etcd_programs() (
-    local folder=${cache:?}/etcd-trixie work archive
-    if [[ ! -e $folder/etcdutl ]]; then
-        # shellcheck disable=SC2016 # apt expands it
-        archive=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
-        work=$(mktemp -d -p "$cache") && cd "$work" && mkdir -p lists/partial || exit
-        trap 'rm -rf "$work"' EXIT
-        echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] ${archive:-http://deb.debian.org/debian} trixie main" >sources.list
-        # With lists of its own, the system's apt never hears of that release.
-        local apt=(apt-get -qq -o APT::Sandbox::User=root -o Acquire::Languages=none -o "Dir::Cache=$work"
-            -o "Dir::State::Lists=$work/lists" -o "Dir::Etc::SourceList=$work/sources.list" -o Dir::Etc::SourceParts=-)
-        "${apt[@]}" update >&2 && "${apt[@]}" download etcd-{server,client}/trixie >&2 || exit
-        dpkg-deb -x etcd-server_*.deb . && dpkg-deb -x etcd-client_*.deb . || exit
-        install -D -t "$folder" usr/bin/etcd{,ctl,utl} || exit
-    fi
-    echo "$folder"
-)
+newer_etcd_programs() {
+    local folder
+    folder=$(debian_files trixie amd64 etcd-{server,client}) && echo "$folder/usr/bin"
+}
 
 # kubernetes_programs [VERSION]: prints a folder that holds the kubelet, kubectl and the control plane.
 # shellcheck disable=SC2120 # most callers take the default

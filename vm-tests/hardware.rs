@@ -58,7 +58,7 @@ fn the_full_size_release_installs_in_256_mib_from_an_initramfs_of_25() {
 }
 
 #[test]
-fn on_linux_6_1_a_mounted_copy_of_oem_is_no_obstacle() {
+fn a_mounted_copy_of_oem_is_no_obstacle() {
     sandboxed(|sandbox| {
         let _mirror = sandbox.serve_release();
         sandbox.sh("cp --sparse=always image.bin twin; mkdir extra; cp config.ign extra");

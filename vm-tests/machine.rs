@@ -42,11 +42,15 @@ impl Sandbox {
     /// One of several, with its console in NAME.log.
     pub fn power_on_as(&self, name: &str, hardware: &str) -> Machine<'_> {
         let accelerator = std::env::var("GLOWPLUG_ACCEL").unwrap_or_else(|_| "tcg".into());
+        self.emulate(&format!("x86_64 -accel {accelerator}"), name, hardware)
+    }
+
+    pub fn emulate(&self, system: &str, name: &str, hardware: &str) -> Machine<'_> {
         self.sh(&format!(
             "rm -f {name}.log; test -e vars.fd || cp /usr/share/OVMF/OVMF_VARS_4M.fd vars.fd"
         ));
         let qemu = format!(
-            "qemu-system-x86_64 -accel {accelerator} -nodefaults -display none -serial stdio -m 256 -device virtio-rng-pci {hardware}"
+            "qemu-system-{system} -nodefaults -display none -serial stdio -m 256 -device virtio-rng-pci {hardware}"
         );
         Machine {
             sandbox: self,

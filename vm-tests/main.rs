@@ -1,16 +1,22 @@
 //! glowplug in real machines. `vm-tests/run` builds what they boot.
 
+mod arm64;
+mod bonds;
 mod failures;
 mod hardware;
+mod ipv6;
 mod life;
 mod machine;
 mod matchbox;
+mod media;
 mod network;
 mod nodes;
 mod power_loss;
 mod rack;
 mod rendered;
+mod secure_boot;
 mod server;
+mod site;
 mod storage;
 // Each of the three test targets uses a part of it.
 #[allow(dead_code)]

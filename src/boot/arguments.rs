@@ -23,6 +23,8 @@ pub struct Arguments {
     pub is_inventory: bool,
     /// The Ignition config of a Typhoon install profile.
     pub profile: Option<Location>,
+    /// The glowplug-server that has the rest of the arguments.
+    pub server: Option<Url>,
 }
 
 /// Read apart from the rest, so that mistakes in the rest reach the log server too.
@@ -44,7 +46,7 @@ impl Arguments {
     pub fn parse(words: &[Parameter]) -> Result<Self> {
         typos::check(words)?;
         let (mut after, mut time_servers, mut profile) = (None, Vec::new(), None);
-        let (mut flags, mut is_inventory) = (Flags::default(), false);
+        let (mut flags, mut is_inventory, mut server) = (Flags::default(), false, None);
         for (key, value) in words {
             let value = value.as_deref();
             let required = || {
@@ -62,6 +64,8 @@ impl Arguments {
                     after = Some(known.context("glowplug.after is reboot, poweroff or halt")?)
                 }
                 Some("inventory") => is_inventory = is_on(key, value)?,
+                Some("medium") => drop(required()?),
+                Some("server") => server = Some(web_url(required()?).context("glowplug.server")?),
                 Some("ntp") => time_servers.extend(required()?.split(',').map(str::to_owned)),
                 Some("log") => ensure!(has_port(required()?), "glowplug.log takes HOST:PORT"),
                 Some(name) if takes_value(key, name)? => flags.set(name, required()?),
@@ -74,7 +78,21 @@ impl Arguments {
             time_servers,
             is_inventory,
             profile,
+            server,
         })
+    }
+
+    /// Whether they name nothing that lies on a network. A snippet still may.
+    pub fn are_local(&self) -> bool {
+        let args = &self.install.args;
+        let sources = [&args.image, &args.image_url, &args.release.base_url];
+        let is_path = |it: &String| it.starts_with('/') || it.starts_with("file://");
+        let is_web = |it: &String| it.contains("http://") || it.contains("https://");
+        sources.into_iter().flatten().next().is_some_and(is_path)
+            && !self.install.flags.iter().any(is_web)
+            && (self.profile.iter()).all(|it| matches!(it, Location::Path(_)))
+            && self.server.is_none()
+            && self.time_servers.is_empty()
     }
 
     /// The install's options: those of a profile, with these arguments laid over them.

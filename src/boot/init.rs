@@ -16,6 +16,7 @@ use super::arguments;
 use super::console::Outlets;
 use super::installer::{self, Ending};
 use super::script::After;
+use super::served;
 use crate::install;
 use crate::install::hardware::Hardware;
 use crate::install::report::{self, Phase};
@@ -37,8 +38,8 @@ pub fn run(start_log: fn(bool)) -> ! {
     let mounted = mount_basics();
     let line = String::from_utf8_lossy(&fs::read("/proc/cmdline").unwrap_or_default()).into_owned();
     let words = split(&line);
-    let report_url = arguments::report_url(&words);
-    if report_url.is_some() {
+    if arguments::report_url(&words).is_some() || arguments::last_value(&words, "server").is_some()
+    {
         report::listen(arguments::last_value(&words, "install-id"));
     }
     // The fork comes before any thread.
@@ -51,7 +52,10 @@ pub fn run(start_log: fn(bool)) -> ! {
     hardware.for_each(|line| outlets.say(&format!("glowplug: {line}")));
     cause.lines().for_each(|line| outlets.say(line));
     // The child may have been killed, or found the server down.
-    if let Some(url) = report_url {
+    let given = split(&fs::read_to_string(served::GIVEN_PATH).unwrap_or_default());
+    let words = [words, given].concat();
+    if let Some(url) = arguments::report_url(&words) {
+        report::identify(arguments::last_value(&words, "install-id"));
         report::finish(Phase::Failed, cause.trim_start_matches(ERROR));
         report::start(url);
     }

@@ -9,19 +9,21 @@ use tracing::{info, warn};
 use super::arguments::{self, Arguments};
 use super::modules::Drivers;
 use super::script::{self, After};
-use super::{clock, inventory, profile};
+use super::{clock, inventory, medium, profile, served};
 use crate::disk::inventory::Machine;
 use crate::disk::names;
+use crate::disk::target::Target;
 use crate::failure::Failure::{self, Refused};
 use crate::fetch::Fetcher;
 use crate::install::options::{DiskChoice, Install};
-use crate::install::{self, Outcome, report};
+use crate::install::{self, Outcome, report, root_mirror};
 use crate::net::{self, Drivers as _, NetworkConfig};
 use crate::sys::cmdline::{self, Parameter};
 use crate::sys::{efivars, wait};
 
 /// How long a disk may still take to appear once every driver has loaded.
 const SPIN_UP: Duration = Duration::from_secs(30);
+const DRIVERS_DEADLINE: Duration = Duration::from_secs(60);
 /// How long the list of disks must hold still before one is chosen from it.
 const DISKS_QUIET: Duration = Duration::from_secs(3);
 
@@ -60,6 +62,12 @@ pub fn run(line: &str) -> Result<Ending, Failure> {
         Refused(error)
     };
     let (arguments, network) = connect(line, &drivers).map_err(refuse)?;
+    if arguments.server.is_some() {
+        await_quiet(&drivers, timeout(&arguments), DISKS_QUIET, |_| true);
+        let source = arguments.install.args.source(|_| String::new());
+        let outcome = source.and_then(|it| install::boot_installed(&Machine::this(), &it.release));
+        return Ok(ending(outcome.map_err(Refused)?, arguments.after, false));
+    }
     if arguments.is_inventory {
         let is_heard = inventory::run(&drivers);
         // The server then has the machine boot from its disk.
@@ -102,19 +110,43 @@ fn timeout(arguments: &Arguments) -> Duration {
     Duration::from_secs(arguments.install.args.network.timeout.into())
 }
 
-/// Reads the arguments, brings the network up, and sets the clock.
+/// Reads the arguments, brings the network up, and sets the clock. They name a server only if that
+/// has nothing to install.
 fn connect(line: &str, drivers: &Drivers) -> Result<(Arguments, NetworkConfig)> {
-    let words = cmdline::split(line);
+    let mut words = cmdline::split(line);
+    if arguments::last_value(&words, "server").is_some() {
+        // The server is told of every port.
+        wait::until(DRIVERS_DEADLINE, || drivers.are_settled());
+        if !words.iter().any(served::is_network) {
+            words.extend(served::own_network());
+        }
+    }
     let check = || {
         cmdline::check_length(line.len())?;
         let arguments = Arguments::parse(&words)?;
         anyhow::Ok((arguments::network(&words)?, arguments))
     };
-    let (plan, arguments) = check().inspect_err(|_| bring_up_for_log(&words, drivers))?;
-    let network = net::bring_up(plan, drivers, timeout(&arguments))?;
+    let (plan, mut arguments) = check().inspect_err(|_| bring_up_for_log(&words, drivers))?;
+    let mut network = match arguments.are_local() {
+        true => net::start(plan, drivers, timeout(&arguments))?,
+        false => net::bring_up(plan, drivers, timeout(&arguments))?,
+    };
+    if let Some(server) = &arguments.server
+        && let given @ [_, ..] = &served::ask(server, timeout(&arguments))?[..]
+    {
+        // The installed system follows the cluster file, whatever brought the machine this far.
+        if given.iter().any(served::is_network) {
+            network.config = net::foresee(arguments::network(given)?)?;
+        }
+        words.extend_from_slice(given);
+        report::identify(arguments::last_value(&words, "install-id"));
+        arguments = Arguments::parse(&words)?;
+        arguments.server = None;
+    }
     if let Some(url) = arguments::report_url(&words) {
         report::start(url);
     }
+    medium::mount_embedded(&words, timeout(&arguments))?;
     clock::synchronise(if arguments.time_servers.is_empty() {
         &network.time_servers
     } else {
@@ -160,8 +192,6 @@ fn bring_up_for_log(words: &[Parameter], drivers: &Drivers) {
 /// Every disk is waited for, since checks and choices depend on the others too. One that never
 /// appears is left for the install to name.
 fn await_disks(settings: &Install, drivers: &Drivers, timeout: Duration) {
-    wait::until(timeout, || drivers.are_settled());
-    let machine = Machine::this();
     let in_profile = settings
         .boot_config
         .iter()
@@ -170,20 +200,41 @@ fn await_disks(settings: &Install, drivers: &Drivers, timeout: Duration) {
     let in_profile: Vec<_> = in_profile
         .filter(|&name| name != names::BOOT_DISK)
         .collect();
-    let is_there = |path: &Path| names::locate(&machine, path).is_ok();
-    let quiet = if matches!(settings.disk, DiskChoice::Named(_)) && settings.snippets.is_empty() {
+    let is_simple = matches!(settings.disk, DiskChoice::Named(_))
+        && settings.snippets.is_empty()
+        && settings.root_mirror.is_none();
+    let quiet = if is_simple {
         Duration::ZERO
     } else {
         DISKS_QUIET
     };
+    await_quiet(drivers, timeout, quiet, |machine| {
+        let find = |path: &Path| names::locate(machine, path);
+        let first = install::choose_disk(machine, &settings.disk).and_then(|path| find(&path));
+        let has_second = |first: &Path, choice| {
+            let first = Target::examine(machine, first);
+            first.is_ok_and(|first| root_mirror::second_disk(machine, choice, &first).is_ok())
+        };
+        first.is_ok_and(|it| (settings.root_mirror.iter()).all(|own| has_second(&it.disk, own)))
+            && in_profile.iter().all(|name| find(name.as_ref()).is_ok())
+    });
+}
+
+/// Waits until the list of disks has held still for `quiet`, and has all that is wanted.
+fn await_quiet(
+    drivers: &Drivers,
+    timeout: Duration,
+    quiet: Duration,
+    has_all: impl Fn(&Machine) -> bool,
+) {
+    wait::until(timeout, || drivers.are_settled());
+    let machine = Machine::this();
     let (mut seen, mut since) = (machine.disks(), Instant::now());
     wait::until(SPIN_UP.min(timeout), || {
         let disks = machine.disks();
         if disks != seen {
             (seen, since) = (disks, Instant::now());
         }
-        since.elapsed() >= quiet
-            && install::choose_disk(&machine, &settings.disk).is_ok_and(|path| is_there(&path))
-            && in_profile.iter().all(|name| is_there(name.as_ref()))
+        since.elapsed() >= quiet && has_all(&machine)
     });
 }

@@ -5,7 +5,7 @@ use anyhow::{Result, bail};
 use crate::install::overrides::COMMAND;
 use crate::text;
 
-const OWN_KEYS: [&str; 4] = ["after", "inventory", "log", "ntp"];
+const OWN_KEYS: [&str; 6] = ["after", "inventory", "log", "medium", "ntp", "server"];
 
 /// The option that a key names, if it is one of glowplug's. The kernel takes `_` for `-`.
 pub fn option_name(key: &str) -> Option<String> {

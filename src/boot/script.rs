@@ -72,6 +72,8 @@ pub fn write(options: &InstallArgs, overrides: Option<&Overrides>, after: Option
         flags.extend(value.map(|value| format!("{flag} {}", shell_word(value))));
     };
     add("-d", options.disk.as_deref());
+    add("--root-mirror", options.root_mirror.as_deref());
+    add("-B", release.board.as_deref());
     add("-C", release.channel.as_deref());
     add("-V", release.os_version.as_deref());
     add("-o", release.oem.as_deref());

@@ -101,7 +101,7 @@ fn check_value(name: &str, value: &str) -> Result<()> {
         !(value.trim().is_empty()
             && matches!(
                 name,
-                "keep-partition" | "disk" | "include-majors" | "exclude-majors"
+                "keep-partition" | "disk" | "root-mirror" | "include-majors" | "exclude-majors"
             )),
         "the kernel argument glowplug.{name} is empty; give it a value, or leave it out"
     );
@@ -120,7 +120,7 @@ fn check_next(name: &str, (key, value): &Parameter) -> Result<()> {
         .as_ref()
         .map_or(key.clone(), |value| format!("{key}={value}"));
     let is_rest = match name {
-        "disk" => Selector::is_one(&next) && Selector::parse(&next).is_ok(),
+        "disk" | "root-mirror" => Selector::is_one(&next) && Selector::parse(&next).is_ok(),
         "include-majors" | "exclude-majors" => next.parse::<u32>().is_ok(),
         _ => false,
     };

@@ -9,6 +9,7 @@ use crate::failure::Failure::{self, Refused};
 use crate::install::options::{NetworkArgs, location};
 use crate::os::release::ReleaseArgs;
 use crate::provision::cluster_file::Reading;
+use crate::provision::own_files::OwnFiles;
 use crate::provision::{self, mirror};
 
 #[derive(clap::Args)]
@@ -34,9 +35,10 @@ pub struct MirrorArgs {
     /// Trust this OpenPGP key instead of Flatcar's
     #[arg(short = 'k', long, value_name = "FILE")]
     key: Option<String>,
-    /// The folder that packaging/build-pxe made [default: pxe beside this program]
+    /// The folder that packaging/build-pxe made; may be repeated for another architecture
+    /// [default: those beside this program]
     #[arg(long, value_name = "DIR")]
-    pxe: Option<PathBuf>,
+    pxe: Vec<PathBuf>,
     #[command(flatten)]
     network: NetworkArgs,
 }
@@ -59,12 +61,16 @@ pub fn run(args: MirrorArgs) -> Result<(), Failure> {
     };
     let cluster = cluster.as_ref().map(load).transpose().map_err(Refused)?;
     let binary = std::env::current_exe().context("finding glowplug's own file");
+    let own = binary.and_then(|binary| OwnFiles::find(&binary, &pxe));
+    let own = own.map_err(Refused)?;
+    match &cluster {
+        Some(cluster) => own.check_for(cluster),
+        None => own.check_has(Default::default(), "the release"),
+    }
+    .map_err(Refused)?;
     let mut wanted = mirror::Wanted {
         key: location("-k", &key).map_err(Refused)?,
-        own: Some(mirror::OwnFiles {
-            binary: binary.map_err(Refused)?,
-            pxe_folder: pxe,
-        }),
+        own: Some(own),
         ..mirror::Wanted::default()
     };
     match &cluster {

@@ -7,6 +7,7 @@ mod doctor;
 mod etcd;
 mod initrd;
 mod install;
+mod iso;
 mod log;
 mod manual;
 mod mirror;
@@ -59,6 +60,8 @@ enum Command {
     Upgrade(upgrade::UpgradeArgs),
     /// Take this node's turn in glowplug-server's rollouts; glowplug-follow.service runs this
     Follow,
+    /// Fetch a new node's programs over its bond or VLAN; glowplug-fetch.service runs this
+    Fetch,
     /// On a controller, see etcd's members, back it up and restore it
     Etcd(etcd::EtcdArgs),
     /// List the disks, and why each would or would not be chosen
@@ -71,6 +74,8 @@ enum Command {
     Mirror(mirror::MirrorArgs),
     /// Build the PXE initramfs
     Initrd(initrd::InitrdArgs),
+    /// Build an ISO for virtual media and USB sticks
+    Iso(iso::IsoArgs),
     #[command(flatten)]
     Manual(manual::Manual),
 }
@@ -132,12 +137,14 @@ fn dispatch(command: Command, given: ArgMatches, as_script: bool) -> Result<(), 
         Command::Apply(args) => node::apply(&args),
         Command::Upgrade(args) => upgrade::run(args),
         Command::Follow => upgrade::follow(),
+        Command::Fetch => crate::node::fetches::run().map_err(Failure::Failed),
         Command::Etcd(args) => etcd::run(&args),
         Command::Disks(args) => disks::run(&args).map_err(Failure::Refused),
         Command::Translate(args) => translate::run(&args).map_err(Failure::Refused),
         Command::Render(args) => render::run(&args),
         Command::Mirror(args) => mirror::run(args),
         Command::Initrd(args) => initrd::run(&args),
+        Command::Iso(args) => iso::run(&args),
         Command::Manual(manual) => manual.write(Cli::command()),
     }
 }

@@ -37,8 +37,16 @@ pub struct Verdict {
 }
 
 pub fn by_selector(machine: &Machine, selector: &Selector) -> Vec<Verdict> {
+    beside(machine, selector, None)
+}
+
+/// The same among the disks other than the install's.
+pub fn beside(machine: &Machine, selector: &Selector, taken: Option<&Device>) -> Vec<Verdict> {
     let mut candidates: Vec<Device> = Vec::new();
     let objection = |disk: &Device, facts: &Facts| {
+        if taken.is_some_and(|taken| taken == disk || taken.is_path_to(disk)) {
+            return Some("it is the install disk".to_owned());
+        }
         if let Some(term) = selector.failed_term(facts) {
             return Some(format!("it does not match {term}"));
         }
@@ -94,7 +102,7 @@ fn judge(
     prefers: Option<Ordering>,
     mut objection: impl FnMut(&Device, &Facts) -> Option<String>,
 ) -> Vec<Verdict> {
-    let mut verdicts = Vec::new();
+    let (mut verdicts, media) = (Vec::new(), machine.boot_media());
     for disk in machine
         .disks()
         .iter()
@@ -106,6 +114,7 @@ fn judge(
                 "it is a path of the multipath device {}",
                 map.path().display()
             )),
+            None if media.contains(disk) => Some("this machine booted from it".to_owned()),
             None if disk.is_read_only() || !disk.is_readable_disk() || disk.parent().is_some() => {
                 Some("it is read-only, or not a disk".to_owned())
             }

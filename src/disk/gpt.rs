@@ -16,6 +16,7 @@ use crate::text;
 pub const HEAD_BYTES: usize = 2 << 20;
 const ENTRY_BYTES: u64 = 128;
 pub const HEADER_BYTES: usize = 92;
+pub const SYSTEM_PARTITION: Uuid = uuid::uuid!("c12a7328-f81f-11d2-ba4b-00a0c93ec93b");
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Partition {
@@ -129,6 +130,10 @@ impl Table {
 
     /// An empty table of the usual 128 entries, with a new disk GUID.
     pub fn blank(sector_size: u64, size: u64) -> Result<Self> {
+        Self::named(Uuid::new_v4(), sector_size, size)
+    }
+
+    pub fn named(guid: Uuid, sector_size: u64, size: u64) -> Result<Self> {
         let entries = vec![0; 128 * ENTRY_BYTES as usize];
         let (entry_sectors, last) = (
             entries.len() as u64 / sector_size,
@@ -136,7 +141,7 @@ impl Table {
         );
         let mut header = [&b"EFI PART\0\0\x01\0"[..], &[HEADER_BYTES as u8]].concat();
         header.resize(sector_size as usize, 0);
-        header[56..72].copy_from_slice(&Uuid::new_v4().to_bytes_le());
+        header[56..72].copy_from_slice(&guid.to_bytes_le());
         let places = [
             (24, 1),
             (32, last),

@@ -12,6 +12,7 @@ pub mod holders;
 mod identity;
 pub mod inventory;
 pub mod md;
+pub mod medium;
 pub mod names;
 pub mod probe;
 pub mod ranges;

@@ -133,16 +133,19 @@ impl Device {
     }
 
     fn bus_paths(&self) -> Vec<String> {
-        let is_pci = |name: &&String| {
+        let is_pci = |name: &String| {
             name.len() >= 12
                 && name.split([':', '.']).count() == 4
                 && name.contains('.')
                 && !name.contains('-')
         };
         let lineage = self.lineage();
-        let Some(pci) = lineage.iter().rev().find(is_pci) else {
+        // udev names the last device of each PCI domain on the way. VMD starts a domain of its own.
+        let runs = lineage.split(|name| !is_pci(name));
+        let pci = Vec::from_iter(runs.filter_map(|run| run.last().cloned())).join("-pci-");
+        if pci.is_empty() {
             return Vec::new();
-        };
+        }
         let [host, channel, target, lun] = self.scsi_address().unwrap_or_default();
         let tails = match self.transport() {
             "nvme" => vec![format!(
@@ -213,4 +216,31 @@ fn logical_volume_path(name: &str) -> Option<String> {
     let marked = name.replace("--", "\0");
     let (group, volume) = marked.split_once('-')?;
     Some(format!("/dev/{group}/{volume}").replace('\0', "-"))
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::disk::inventory::Machine;
+
+    #[test]
+    fn a_path_names_one_device_of_each_pci_domain() {
+        for (above, expected) in [
+            ("0000:00:1d.0/0000:3b:00.0", "pci-0000:3b:00.0"),
+            (
+                "0000:00:0e.0/pci10000:e0/10000:e0:06.0/10000:e1:00.0",
+                "pci-0000:00:0e.0-pci-10000:e1:00.0",
+            ),
+        ] {
+            let root = tempfile::tempdir().unwrap();
+            let disk = format!("sys/devices/pci0000:00/{above}/nvme/nvme0/nvme0n1");
+            let [disk, block] = [&disk, "sys/block"].map(|path| root.path().join(path));
+            std::fs::create_dir_all(&disk).unwrap();
+            std::fs::create_dir(&block).unwrap();
+            std::fs::write(disk.join("nsid"), "1").unwrap();
+            std::os::unix::fs::symlink(disk, block.join("nvme0n1")).unwrap();
+            let root = root.path().into();
+            let links = Machine { root }.disks()[0].links();
+            assert_eq!(links, [format!("/dev/disk/by-path/{expected}-nvme-1")]);
+        }
+    }
 }

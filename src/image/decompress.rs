@@ -1,17 +1,14 @@
 //! Tells an image's compression by its content, and undoes it.
 
-use std::io::{self, BufReader, Read};
-use std::ops::ControlFlow;
+use std::io::{self, Read};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
+use glowplug_decoders::bzip2;
+use glowplug_decoders::streams::{self, WindowTooLarge};
 
-use super::bzip2;
-use super::piece::{Damaged, Piece, Sink};
+use super::piece::Sink;
 use crate::text;
 
-const READ_BYTES: usize = 256 << 10;
-/// Zeros are looked for in units of this size.
-const ZERO_UNIT: usize = 16 << 10;
 /// The largest xz dictionary or zstd window, as a power of two: twice what `xz -9` uses.
 const MAX_WINDOW_LOG: u32 = 27;
 /// What reading, hashing and writing take beside the decoder.
@@ -125,83 +122,18 @@ pub fn decompress(
         input: start.as_slice().chain(input),
         failure: None,
     };
-    let buffered = |input| BufReader::with_capacity(READ_BYTES, input);
     let outcome = match compression {
         Compression::Bzip2 => bzip2::decode(&mut input, budget.workers, sink),
-        Compression::Raw => pump(&mut input, compression, budget, sink),
-        Compression::Gzip => pump(
-            flate2::bufread::MultiGzDecoder::new(buffered(&mut input)),
-            compression,
-            budget,
-            sink,
-        ),
-        Compression::Xz => {
-            let limit_kib = (1 << (budget.window_log - 10)) + 1024;
-            pump(
-                lzma_rust2::XzReader::new_mem_limit(buffered(&mut input), true, limit_kib),
-                compression,
-                budget,
-                sink,
-            )
-        }
-        Compression::Zstd => {
-            let mut decoder =
-                zstd::Decoder::with_buffer(buffered(&mut input)).context("starting zstd")?;
-            decoder
-                .window_log_max(budget.window_log)
-                .context("limiting zstd's window")?;
-            pump(decoder, compression, budget, sink)
-        }
+        Compression::Raw => streams::raw(&mut input, sink),
+        Compression::Gzip => streams::gzip(&mut input, sink),
+        Compression::Xz => streams::xz(&mut input, budget.window_log, sink),
+        Compression::Zstd => streams::zstd(&mut input, budget.window_log, sink),
     };
     match (outcome, input.failure) {
         (Ok(()), _) => Ok(compression),
         (Err(_), Some(failure)) => Err(failure.into()),
+        (Err(error), None) if error.is::<WindowTooLarge>() => Err(budget.exceeded(compression)),
         (Err(error), None) => Err(error),
-    }
-}
-
-fn pump(
-    mut decoder: impl Read,
-    compression: Compression,
-    budget: Budget,
-    sink: &mut Sink<'_>,
-) -> Result<()> {
-    let mut buffer = Vec::with_capacity(READ_BYTES);
-    loop {
-        buffer.clear();
-        let read = decoder
-            .by_ref()
-            .take(READ_BYTES as u64)
-            .read_to_end(&mut buffer);
-        let explain = |error: io::Error| {
-            // zstd gives its errors only as text.
-            if error.kind() == io::ErrorKind::OutOfMemory
-                || error.to_string().contains("too much memory")
-            {
-                return budget.exceeded(compression);
-            }
-            Damaged(format!("{}: {error}", compression.name())).into()
-        };
-        if read.map_err(explain)? == 0 {
-            return Ok(());
-        }
-        for unit in buffer.chunks(ZERO_UNIT) {
-            // Not a comparison with zeros: musl's memcmp goes byte by byte.
-            let is_zero = unit
-                .chunks(256)
-                .all(|part| part.iter().fold(0, |any, byte| any | byte) == 0);
-            let piece = if is_zero {
-                Piece::Run {
-                    byte: 0,
-                    len: unit.len() as u64,
-                }
-            } else {
-                Piece::Bytes(unit)
-            };
-            if sink(piece)? == ControlFlow::Break(()) {
-                return Ok(());
-            }
-        }
     }
 }
 

@@ -2,13 +2,11 @@
 
 use anyhow::{Context, Result, ensure};
 
-use crate::disk::gpt::{Partition, Table};
+use crate::disk::gpt::{Partition, SYSTEM_PARTITION, Table};
 use crate::disk::target::Target;
 use crate::disk::uefi::{self, Entry, Rank};
 use crate::os::system::Release;
 use crate::sys::efivars;
-
-const SYSTEM_PARTITION: uuid::Uuid = uuid::uuid!("c12a7328-f81f-11d2-ba4b-00a0c93ec93b");
 
 pub fn check(target: &Target, table: &Table) -> Result<()> {
     efivars::check_writable()?;

@@ -38,9 +38,10 @@ pub struct Sources<'a> {
 }
 
 /// Refuses a disk that is in use, before anything is fetched for it.
-pub fn check_free(target: &Arc<Target>, install: &Install) -> Result<()> {
+pub fn check_free(machine: &Machine, target: &Arc<Target>, install: &Install) -> Result<()> {
     let users = protections::users(target, install.release_in_use);
-    guards::judge(vec![Act::claim(target, Cause::Clearing)], users.as_slice()).map(drop)
+    let found = Vec::from_iter(protections::boot_media(machine).chain(users));
+    guards::judge(vec![Act::claim(target, Cause::Clearing)], &found).map(drop)
 }
 
 /// Refuses an image that lands on a kept partition, before any table is planned around the two.
@@ -217,6 +218,7 @@ fn list_protections(
         let own: Vec<_> = claimed().filter_map(|disk| disk.device.clone()).collect();
         found.extend(claimed().filter_map(|disk| protections::shared_stack(machine, disk, &own)));
     }
+    found.extend(protections::boot_media(machine));
     found.extend(protections::inputs(machine, install, image));
     for disk in first_boot.disks() {
         let contents = OldDisk::read(&disk.target, &install.kept_labels)?;

@@ -6,7 +6,7 @@ use crate::disk::choose;
 use crate::disk::inventory::Machine;
 use crate::net::ports;
 use crate::pki::pins;
-use crate::sys::{files, memory};
+use crate::sys::{files, memory, missing};
 use crate::text;
 
 const MAX_ITEMS: usize = 48;
@@ -19,6 +19,8 @@ pub struct Hardware {
     pub system: String,
     pub disks: Vec<String>,
     pub ports: Vec<String>,
+    /// Drivers and firmware files.
+    pub missing: Vec<String>,
     /// Only an inventory boot looks for it.
     pub tpm_ek_sha256: Option<String>,
 }
@@ -41,6 +43,7 @@ impl Hardware {
             system: system.into_iter().flatten().collect::<Vec<_>>().join(", "),
             disks: disks.map(|disk| choose::summary(&disk.facts())).collect(),
             ports: ports::all().iter().map(|port| port.describe()).collect(),
+            missing: missing::all(),
             tpm_ek_sha256: None,
         }
     }
@@ -57,6 +60,7 @@ impl Hardware {
             system: text::excerpt(&self.system),
             disks: lines(self.disks),
             ports: lines(self.ports),
+            missing: lines(self.missing),
             tpm_ek_sha256: self.tpm_ek_sha256.and_then(|own| pins::digest(&own).ok()),
         }
     }
@@ -72,6 +76,8 @@ impl Hardware {
                 .chain(items.iter().map(|item| format!("  {item}")))
                 .collect(),
         };
-        [section("disks", &self.disks), section("ports", &self.ports)].concat()
+        let missing = self.missing.iter().map(|item| format!("missing: {item}"));
+        let (disks, ports) = (section("disks", &self.disks), section("ports", &self.ports));
+        [disks, ports, missing.collect()].concat()
     }
 }

@@ -32,6 +32,7 @@ pub mod progress;
 mod protections;
 pub mod record;
 pub mod report;
+pub mod root_mirror;
 mod setup;
 mod source;
 mod unpack;
@@ -51,6 +52,7 @@ use crate::disk::uefi::Rank;
 use crate::disk::{choose, names};
 use crate::failure::Failure::{self, Failed, Refused};
 use crate::fetch::Fetcher;
+use crate::os::system::Release;
 use crate::sys::allocator;
 use destruction::Destruction;
 use options::DiskChoice;
@@ -78,7 +80,7 @@ pub fn run(machine: &Machine, fetcher: &Fetcher, install: &Install) -> Result<Ou
         .map_err(Refused)?;
     let target = Arc::new(target);
     check_spared(install, &target, true).map_err(Refused)?;
-    destruction::check_free(&target, install).map_err(Refused)?;
+    destruction::check_free(machine, &target, install).map_err(Refused)?;
     if install.if_installed == IfInstalled::Keep
         && let Some(table) = install_to_keep(machine, &target, install).map_err(Refused)?
     {
@@ -194,18 +196,39 @@ fn write_disk(checked: Checked, plan: &mut Plan<'_>) -> Result<()> {
 }
 
 fn keep(target: &Target, table: &Table, install: &Install) -> Result<Outcome> {
-    let message = format!("Kept the finished install on {}", target.path.display());
     if install.dry_run {
         return Ok(Outcome::Planned(format!(
             "Keep:       the finished install on {}\n",
             target.path.display()
         )));
     }
+    leave_to_disk(target, table, &install.source.release)
+}
+
+/// For a machine that is to install nothing, and start whichever finished install it has.
+pub fn boot_installed(machine: &Machine, release: &Release) -> Result<Outcome> {
+    for disk in machine.disks().iter().filter(|it| it.is_readable_disk()) {
+        if let Ok(target) = Target::examine(machine, &disk.path())
+            && let Ok(Present::Wanted(table)) = record::finished_install(&target, None)
+        {
+            return leave_to_disk(&target, &table, release);
+        }
+    }
+    Ok(Outcome::Kept {
+        message: "There is nothing to install".to_owned(),
+        boots_next: false,
+    })
+}
+
+fn kept(target: &Target) -> String {
+    format!("Kept the finished install on {}", target.path.display())
+}
+
+fn leave_to_disk(target: &Target, table: &Table, release: &Release) -> Result<Outcome> {
     // The machine is meant to go on booting from the network first, so the order stays.
-    let boots_next = boot_entry::check(target, table).is_ok();
+    let (message, boots_next) = (kept(target), boot_entry::check(target, table).is_ok());
     if boots_next {
-        boot_entry::boot_next(table, &install.source.release, Rank::Last)
-            .with_context(|| message.clone())?;
+        boot_entry::boot_next(table, release, Rank::Last).with_context(|| message.clone())?;
     }
     Ok(Outcome::Kept {
         message,

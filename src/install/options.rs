@@ -85,6 +85,12 @@ pub struct InstallArgs {
     /// Install even on a disk whose controller the release has no driver for
     #[arg(long)]
     pub ignore_missing_driver: bool,
+    /// Install even a system that this machine's Secure Boot would refuse
+    #[arg(long)]
+    pub ignore_secure_boot: bool,
+    /// Erase this disk too, and put ROOT on a RAID 1 of the two; a device or a selector
+    #[arg(long, value_name = "DISK")]
+    pub root_mirror: Option<String>,
     /// Read the image back from the disk, and compare it, before the disk can boot
     #[arg(long)]
     pub read_back: bool,
@@ -215,6 +221,16 @@ pub enum DiskChoice {
     Selected(Selector),
 }
 
+impl DiskChoice {
+    fn parse(flag: &str, written: &str) -> Result<Self> {
+        if !Selector::is_one(written) {
+            return Ok(Self::Named(written.into()));
+        }
+        let selector = Selector::parse(written).map(Self::Selected);
+        selector.with_context(|| format!("{flag} (write ./NAME for a file)"))
+    }
+}
+
 /// Where the image comes from, and whose signature it needs.
 pub struct Source {
     pub release: Release,
@@ -226,6 +242,7 @@ pub struct Source {
 
 pub struct Install {
     pub disk: DiskChoice,
+    pub root_mirror: Option<DiskChoice>,
     pub source: Source,
     pub ignition: Option<Location>,
     /// If it is at hand already, `ignition` only names it.
@@ -243,6 +260,7 @@ pub struct Install {
     pub release_in_use: bool,
     pub clear_other_installs: bool,
     pub ignore_missing_driver: bool,
+    pub ignore_secure_boot: bool,
     pub read_back: bool,
     pub if_installed: IfInstalled,
     pub install_id: Option<String>,
@@ -290,16 +308,17 @@ impl InstallArgs {
                 include: majors("-I", &self.include_majors)?,
                 exclude: majors("-e", &self.exclude_majors)?,
             }),
-            Some(disk) if Selector::is_one(disk) => {
-                DiskChoice::Selected(Selector::parse(disk).context("-d (write ./NAME for a file)")?)
-            }
-            Some(disk) => DiskChoice::Named(disk.into()),
+            Some(disk) => DiskChoice::parse("-d", disk)?,
             None => bail!(
                 "no target disk: name one with -d, choose the smallest with -s, or only download with -D"
             ),
         };
+        let mirror = self.root_mirror.as_deref();
         Ok(Install {
             disk,
+            root_mirror: mirror
+                .map(|it| DiskChoice::parse("--root-mirror", it))
+                .transpose()?,
             source,
             ignition: location("-i", &self.ignition)?,
             ignition_text: None,
@@ -320,6 +339,7 @@ impl InstallArgs {
             release_in_use: self.release_in_use,
             clear_other_installs: self.clear_other_installs,
             ignore_missing_driver: self.ignore_missing_driver,
+            ignore_secure_boot: self.ignore_secure_boot,
             read_back: self.read_back,
             if_installed: self.if_installed,
             install_id: self.install_id.clone().filter(|id| !id.is_empty()),

@@ -12,7 +12,7 @@ use super::options::Install;
 use super::record::{self, Record};
 use super::source::Image;
 use super::verify_first::Strategy;
-use super::{boot_entry, configs, near_miss, other_installs, setup};
+use super::{boot_entry, configs, near_miss, other_installs, root_mirror, setup};
 use crate::disk::acts::Harm;
 use crate::disk::inventory::Machine;
 use crate::disk::target::Target;
@@ -21,6 +21,7 @@ use crate::ignition::resource;
 use crate::os::addition::Change;
 use crate::os::setup::Setup;
 use crate::storage::{FirstBoot, PlannedDisk};
+use crate::sys::efivars::SecureBoot;
 use crate::sys::memory;
 use crate::{storage, text};
 
@@ -45,7 +46,7 @@ impl<'a> Plan<'a> {
     ) -> Result<Self> {
         let old = OldDisk::read(&target, &install.kept_labels)?;
         near_miss::check(&install.kept_labels, &old)?;
-        let snippets = configs::snippets(fetcher, install)?;
+        let mut snippets = configs::snippets(fetcher, install)?;
         let mut setup = setup::gather(fetcher, install)?;
         let image = Image::find(fetcher, &install.source)?;
         check_fit(&target, &image)?;
@@ -53,6 +54,11 @@ impl<'a> Plan<'a> {
         check_support(&target, &image, &setup, install)?;
         if !old.contents.is_empty() {
             configs::look_into_references(fetcher, &mut setup.config);
+        }
+        if let Some(choice) = &install.root_mirror {
+            root_mirror::second_disk(machine, choice, &target)
+                .and_then(|second| root_mirror::add(&second, &image, &mut snippets, &mut setup))
+                .context("--root-mirror")?;
         }
 
         let base = storage::Base {
@@ -126,8 +132,13 @@ fn judge(
         .map(|other| OldDisk::read(other, &install.kept_labels));
     let other_installs = &others.collect::<Result<Vec<_>>>()?;
     let cleared = other_installs.iter().map(destruction::cleared).collect();
-    let first_boot = storage::section::of(&setup.config)
-        .and_then(|config| FirstBoot::foresee(storage, cleared, &config));
+    let first_boot = storage::section::of(&setup.config).and_then(|mut config| {
+        config.raid.extend_from_slice(&setup.storage.raid);
+        config
+            .filesystems
+            .extend_from_slice(&setup.storage.filesystems);
+        FirstBoot::foresee(storage, cleared, &config)
+    });
     let first_boot = &first_boot.context("the Ignition config")?;
     let image = (&image.location, &image.table);
     let sources = Sources {
@@ -172,11 +183,7 @@ fn check_support(
 ) -> Result<()> {
     let (system, version) = (image.system, image.version());
     system
-        .check_config(
-            version,
-            &setup.config,
-            install.network.plan.has_only_vlans(),
-        )
+        .check_config(version, &setup.config, install.network.plan.uplink())
         .context("the Ignition config")?;
     let device = target
         .device
@@ -189,6 +196,15 @@ fn check_support(
              controller off in the firmware, use another disk, or add --ignore-missing-driver",
             target.path.display(),
             system.name()
+        );
+    }
+    let boots_here = target.is_hardware() && !install.ignore_secure_boot;
+    if let Some(firmware) = boots_here.then(SecureBoot::read).flatten()
+        && let Err(cause) = system.check_secure_boot(version, &firmware)
+    {
+        bail!(
+            "Secure Boot is on, and would refuse the installed system: {cause}; switch it off in \
+             the firmware, or add --ignore-secure-boot to install first"
         );
     }
     Ok(())

@@ -82,6 +82,19 @@ pub fn shared_stack(machine: &Machine, target: &Target, own: &[Device]) -> Optio
     ))
 }
 
+pub fn boot_media(machine: &Machine) -> impl Iterator<Item = Protection> {
+    machine.boot_media().into_iter().filter_map(|device| {
+        let footprint = Footprint::of(machine, &device.path())?;
+        let what = "this machine booted from it";
+        Some(protection(
+            Kind::InUse,
+            footprint,
+            what,
+            "name another disk",
+        ))
+    })
+}
+
 pub fn inputs(machine: &Machine, install: &Install, image: &Location) -> Vec<Protection> {
     let input = |is_image, what: &str, path: &Path| {
         let what = format!("{what}, {}", path.display());

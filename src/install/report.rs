@@ -85,6 +85,11 @@ pub fn listen(install_id: Option<String>) {
     });
 }
 
+/// For an id that is learnt only after `listen`.
+pub fn identify(install_id: Option<String>) {
+    next(|report| report.install_id = install_id);
+}
+
 pub fn note(line: &str) {
     next(|report| {
         let line = text::shorten(line, MAX_LINE_LETTERS);

@@ -9,19 +9,21 @@ use tracing::warn;
 
 use crate::sys::netlink;
 
+/// A destination, with its router unless it is on the link.
+pub type Route = (IpNet, Option<IpAddr>);
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Addressing {
     pub address: IpNet,
-    /// Destinations, each with its router unless it is on the link.
-    pub routes: Vec<(IpNet, Option<IpAddr>)>,
+    pub routes: Vec<Route>,
     pub name_servers: Vec<IpAddr>,
-    pub domain: Option<String>,
+    pub search: Vec<String>,
     pub time_servers: Vec<IpAddr>,
     pub mtu: Option<u32>,
 }
 
 impl Addressing {
-    pub fn default_route(router: IpAddr) -> (IpNet, Option<IpAddr>) {
+    pub fn default_route(router: IpAddr) -> Route {
         (IpNet::new_assert(router, 0).trunc(), Some(router))
     }
 
@@ -29,16 +31,22 @@ impl Addressing {
         self.routes.iter().find_map(|(_, router)| *router)
     }
 
-    pub fn apply(&self, index: u32, metric: u32) -> Result<()> {
-        if let Err(error) = netlink::set_up(index, self.mtu) {
-            warn!(
-                "the port does not take the MTU {}: {error}",
-                self.mtu.unwrap_or_default()
-            );
+    /// An `mtu` that the user gave beats a lease's.
+    pub fn apply(&self, index: u32, metric: u32, mtu: Option<u32>) -> Result<()> {
+        if let Some(mtu) = mtu.or(self.mtu)
+            && let Err(error) = netlink::set_up(index, Some(mtu))
+        {
+            warn!("the port does not take the MTU {mtu}: {error}");
         }
         netlink::add_address(index, self.address, metric)
             .with_context(|| format!("adding the address {}", self.address))?;
-        for &(destination, router) in &self.routes {
+        self.add_routes(&self.routes, index, metric)
+    }
+
+    /// Those that are of its family.
+    pub fn add_routes(&self, routes: &[Route], index: u32, metric: u32) -> Result<()> {
+        let is_ours = |route: &&Route| route.0.addr().is_ipv4() == self.address.addr().is_ipv4();
+        for &(destination, router) in routes.iter().filter(is_ours) {
             // Some servers mark a route on the link by the client's own address.
             netlink::add_route(
                 index,
@@ -61,8 +69,7 @@ impl fmt::Display for Addressing {
             .filter(|(destination, _)| destination.prefix_len() == 0)
             .filter_map(|(_, router)| *router);
         routers.try_for_each(|router| write!(out, ", gateway {router}"))?;
-        self.name_servers
-            .iter()
-            .try_for_each(|server| write!(out, ", DNS {server}"))
+        (self.name_servers.iter()).try_for_each(|server| write!(out, ", DNS {server}"))?;
+        (self.search.iter()).try_for_each(|domain| write!(out, ", search {domain}"))
     }
 }

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
-use ipnet::{IpNet, Ipv4Net};
+use ipnet::Ipv4Net;
 
-use super::addressing::Addressing;
+use super::addressing::{Addressing, Route};
+use super::domain_list;
 use super::plan::Mac;
 use crate::kube::names;
 
@@ -38,6 +39,7 @@ pub mod option {
     pub const WANTED_OPTIONS: u8 = 55;
     pub const RENEWAL_TIME: u8 = 58;
     pub const CLIENT_ID: u8 = 61;
+    pub const SEARCH_LIST: u8 = 119;
     pub const ROUTES: u8 = 121;
     pub const END: u8 = 255;
 }
@@ -81,6 +83,7 @@ impl Question {
                 ROUTERS,
                 NAME_SERVERS,
                 DOMAIN,
+                SEARCH_LIST,
                 MTU,
                 TIME_SERVERS,
                 LEASE_TIME,
@@ -201,6 +204,9 @@ impl Answer {
                 .collect()
         };
         let value = |code: u8| self.options.get(&code).map_or(&[][..], Vec::as_slice);
+        let domain = str::from_utf8(value(DOMAIN))
+            .ok()
+            .and_then(|domain| names::dns_name(domain.trim_end_matches('\0')).ok());
         Addressing {
             address: masked
                 .unwrap_or(Ipv4Net::new_assert(self.address, 24))
@@ -210,9 +216,9 @@ impl Answer {
                 .filter(|routes| !routes.is_empty())
                 .unwrap_or_else(by_router),
             name_servers: self.addresses(NAME_SERVERS).map(IpAddr::V4).collect(),
-            domain: str::from_utf8(value(DOMAIN))
-                .ok()
-                .and_then(|domain| names::dns_name(domain.trim_end_matches('\0')).ok()),
+            search: Some(domain_list::parse(value(SEARCH_LIST)))
+                .filter(|list| !list.is_empty())
+                .unwrap_or_else(|| domain.into_iter().collect()),
             time_servers: self.addresses(TIME_SERVERS).map(IpAddr::V4).collect(),
             mtu: value(MTU)
                 .first_chunk()
@@ -222,7 +228,7 @@ impl Answer {
     }
 }
 
-fn classless_routes(mut bytes: &[u8]) -> Option<Vec<(IpNet, Option<IpAddr>)>> {
+fn classless_routes(mut bytes: &[u8]) -> Option<Vec<Route>> {
     let mut routes = Vec::new();
     while let [length, rest @ ..] = bytes {
         let (prefix, rest) = rest.split_at_checked(usize::from(*length).div_ceil(8))?;
@@ -342,6 +348,20 @@ mod tests {
             Question { id: 8, ..QUESTION }
                 .answer(&answer_bytes(OPTIONS))
                 .is_none()
+        );
+    }
+
+    #[test]
+    fn a_search_list_in_two_pieces_beats_the_domain() {
+        let search = |more: &[u8]| {
+            let options = [OPTIONS, b"\x0f\x03lan", more].concat();
+            let answer = QUESTION.answer(&answer_bytes(&options)).unwrap();
+            answer.addressing().search.join(" ")
+        };
+        assert_eq!(search(b""), "lan");
+        assert_eq!(
+            search(b"\x77\x05\x01a\x03la\x77\x06b\0\x01c\xc0\x02"),
+            "a.lab c.lab"
         );
     }
 

@@ -1,38 +1,54 @@
-//! dracut's network arguments: `ip=`, `nameserver=`, `vlan=`, `ifname=` and `BOOTIF=`.
+//! dracut's network arguments: `ip=`, `bond=`, `vlan=`, `rd.route=`, `nameserver=`, `ifname=` and
+//! `BOOTIF=`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail, ensure};
-use ipnet::IpNet;
 
-use super::addressing::Addressing;
+use super::addressing::Route;
+use super::assignment::{Assignment, Automatic};
+use super::bond::Bond;
+use super::ip_fields::{GATEWAY, HOST_NAME, IpFields, MASK};
+use super::words::{self, address, port_name, with_mask};
 use crate::kube::names;
 pub use crate::kube::names::Mac;
 use crate::sys::cmdline::Parameter;
 use crate::text;
 
+/// The arguments that lay a network out.
+pub const KEYS: [&str; 6] = ["ip", "bond", "vlan", "rd.route", "nameserver", "ifname"];
+
 #[derive(Clone, Debug, Default)]
 pub struct NetworkPlan {
     pub boot_mac: Option<Mac>,
     pub assignments: Vec<Assignment>,
-    /// `ip=dhcp`. It is also what happens when no port is named.
-    pub dhcp_everywhere: bool,
+    /// A method with no port, as in `ip=dhcp`.
+    pub everywhere: Option<Automatic>,
     /// The ports that are to get no address.
     pub unused: Vec<String>,
     pub host_name: Option<String>,
     pub name_servers: Vec<IpAddr>,
+    pub bonds: Vec<Bond>,
     pub vlans: Vec<Vlan>,
+    pub routes: Vec<StaticRoute>,
     pub renames: BTreeMap<String, Mac>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Assignment {
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StaticRoute {
+    pub route: Route,
     pub port: Option<String>,
-    /// None for DHCP.
-    pub fixed: Option<Addressing>,
-    pub mtu: Option<u32>,
-    pub host_name: Option<String>,
+}
+
+/// What a system must set up before it has any network.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Uplink {
+    Port,
+    /// Any one of its ports works alone.
+    Bond,
+    Lacp,
+    Vlan,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -53,7 +69,7 @@ impl NetworkPlan {
             plan.take(key, value)
                 .with_context(|| format!("the kernel argument {key}={}", text::excerpt(value)))?;
         }
-        Ok(plan)
+        plan.check().map(|()| plan)
     }
 
     fn take(&mut self, key: &str, value: &str) -> Result<()> {
@@ -73,9 +89,11 @@ impl NetworkPlan {
                         .or_else(|error| value.get(3..).ok_or(error)?.parse())?,
                 );
             }
-            "bond" | "team" | "bridge" | "rd.route" => {
+            "bond" => self.bonds.push(Bond::parse(value)?),
+            "rd.route" => self.routes.push(route(value)?),
+            "team" | "bridge" => {
                 bail!(
-                    "{key}= is not supported; install over one plain port or VLAN, and set it up in the installed system's config"
+                    "{key}= is not supported; install over a port, bond or VLAN, and set it up in the installed system's config"
                 )
             }
             _ => {}
@@ -93,62 +111,119 @@ impl NetworkPlan {
         };
         self.host_name = self.host_name.take().or(assignment.host_name.clone());
         let servers = fields.servers(&mut assignment.mtu)?;
-        let method = fields.get(fields.method_at);
+        let method = fields.method();
+        let automatic = method.map_or(Some(Automatic::default()), Automatic::parse);
         let is_off = matches!(method, Some("none" | "off" | "static"));
-        match fields.is_long && !fields.own.is_empty() {
-            false if method.is_none_or(is_dhcp) => {
+        match (fields.is_long && !fields.own.is_empty(), automatic) {
+            (false, Some(automatic)) => {
                 self.name_servers.extend(servers.name_servers);
-                self.dhcp_everywhere |= assignment.port.is_none();
-                self.assignments
-                    .extend(assignment.port.is_some().then_some(assignment));
+                assignment.automatic = automatic;
+                match (&assignment.port, self.everywhere) {
+                    (Some(_), _) => self.assignments.push(assignment),
+                    (None, earlier) => {
+                        self.everywhere = Some(earlier.unwrap_or(automatic).and(automatic))
+                    }
+                }
             }
-            false if is_off && (assignment.port.is_some() || assignment.host_name.is_some()) => {
+            (false, _)
+                if is_off && (assignment.port.is_some() || assignment.host_name.is_some()) =>
+            {
                 ensure!(
                     fields.long(GATEWAY).or(fields.long(MASK)).is_none(),
                     "the address is missing"
                 );
                 self.unused.extend(assignment.port);
             }
-            true if is_off || method.is_none() => {
+            (true, _) if is_off || method.is_none() => {
                 assignment.fixed = Some(fields.fixed(servers)?);
                 self.assignments.push(assignment);
             }
             _ => bail!(
-                "expected dhcp, PORT:dhcp, PORT:off, or ADDRESS::GATEWAY:NETMASK:HOSTNAME:PORT:none"
+                "expected dhcp, auto6 or dhcp6, PORT:METHOD, PORT:off, or ADDRESS::GATEWAY:NETMASK:HOSTNAME:PORT:none"
             ),
+        }
+        Ok(())
+    }
+
+    /// What no machine's ports could make sense of.
+    fn check(&self) -> Result<()> {
+        let (mut names, mut members) = (HashSet::new(), BTreeMap::new());
+        let bonds = self.bonds.iter().map(|bond| &bond.name);
+        for name in bonds.chain(self.vlans.iter().map(|vlan| &vlan.name)) {
+            ensure!(
+                names.insert(name),
+                "bond= or vlan= makes {name} twice; leave one out"
+            );
+        }
+        for (bond, port) in (self.bonds.iter()).flat_map(|it| it.ports.iter().map(move |p| (it, p)))
+        {
+            ensure!(
+                !names.contains(port) && members.insert(port, &bond.name).is_none(),
+                "bond= has {port} twice, or it is no plain port; give each port to one bond"
+            );
+        }
+        let assigned = self.assignments.iter().filter_map(|it| it.port.as_ref());
+        let routed = self.routes.iter().filter_map(|it| it.port.as_ref());
+        for port in assigned
+            .chain(routed)
+            .chain(self.vlans.iter().map(|it| &it.parent))
+        {
+            if let Some(bond) = members.get(port) {
+                bail!(
+                    "{port} is a port of {bond}; give ip=, vlan= and rd.route= that bond instead"
+                );
+            }
         }
         Ok(())
     }
 
     /// Whether it asks for no more than any system does unasked.
     pub fn is_plain_dhcp(&self) -> bool {
-        self.assignments.is_empty()
-            && self.vlans.is_empty()
+        !self.names_ports()
             && self.name_servers.is_empty()
             && self.unused.is_empty()
+            && self.everywhere.is_none_or(|it| it.ipv6.is_none())
     }
 
-    pub fn uses_dhcp(&self) -> bool {
-        self.dhcp_everywhere
-            || self.assignments.is_empty()
-            || self
-                .assignments
-                .iter()
-                .any(|assignment| assignment.fixed.is_none())
+    pub fn names_ports(&self) -> bool {
+        !(self.assignments.is_empty()
+            && self.bonds.is_empty()
+            && self.vlans.is_empty()
+            && self.routes.is_empty())
     }
 
-    /// Whether no untagged port is given an address.
-    pub fn has_only_vlans(&self) -> bool {
-        let is_vlan = |port: &Option<String>| match port {
-            Some(port) => self.vlans.iter().any(|vlan| vlan.name == *port),
-            None => self.vlans.len() == 1,
+    /// How the ports that no argument names get an address, if they do.
+    pub fn on_other_ports(&self) -> Option<Automatic> {
+        let is_silent =
+            self.assignments.is_empty() && self.bonds.is_empty() && self.vlans.is_empty();
+        self.everywhere.or(is_silent.then_some(Automatic::EITHER))
+    }
+
+    /// The simplest of those that are given an address.
+    pub fn uplink(&self) -> Uplink {
+        let of_bond = |bond: &Bond| match bond.is_lacp() {
+            true => Uplink::Lacp,
+            false => Uplink::Bond,
         };
-        !self.vlans.is_empty()
-            && !self.dhcp_everywhere
-            && self
-                .assignments
-                .iter()
-                .all(|assignment| is_vlan(&assignment.port))
+        let is_bare = |bond: &&Bond| self.vlans.iter().all(|vlan| vlan.parent != bond.name);
+        let mut uppermost: Vec<_> = self.bonds.iter().filter(is_bare).map(of_bond).collect();
+        uppermost.extend(self.vlans.iter().map(|_| Uplink::Vlan));
+        let of = |assignment: &Assignment| match (&assignment.port, &uppermost[..]) {
+            (Some(port), _) if self.vlans.iter().any(|it| it.name == *port) => Uplink::Vlan,
+            (Some(port), _) => {
+                let bond = self.bonds.iter().find(|bond| bond.name == *port);
+                bond.map_or(Uplink::Port, of_bond)
+            }
+            (None, [only]) => *only,
+            (None, _) => Uplink::Port,
+        };
+        let all = match (self.everywhere, self.assignments.is_empty()) {
+            (Some(_), _) => self.bonds.iter().map(of_bond).collect(),
+            (None, true) => uppermost.clone(),
+            (None, false) => self.assignments.iter().map(of).collect(),
+        };
+        let simplest = all.into_iter().min_by_key(|uplink| *uplink as u8);
+        simplest.unwrap_or(Uplink::Port)
     }
 
     pub fn fixed_addresses(&self) -> impl Iterator<Item = IpAddr> {
@@ -158,134 +233,23 @@ impl NetworkPlan {
     }
 }
 
-/// The value of `ip=`: either METHOD, or PORT:METHOD[:MTU], or the long form,
-/// `ADDRESS:PEER:GATEWAY:MASK:NAME:PORT:METHOD[:MTU | :DNS[:DNS[:NTP]]]`.
-struct IpFields<'a> {
-    all: Vec<&'a str>,
-    own: &'a str,
-    prefix: Option<&'a str>,
-    is_long: bool,
-    method_at: usize,
-}
-
-const PEER: usize = 1;
-const GATEWAY: usize = 2;
-const MASK: usize = 3;
-const HOST_NAME: usize = 4;
-
-impl<'a> IpFields<'a> {
-    fn split(value: &'a str) -> Self {
-        let mut in_brackets = false;
-        let is_separator = |letter| {
-            in_brackets = (in_brackets || letter == '[') && letter != ']';
-            letter == ':' && !in_brackets
-        };
-        let all: Vec<_> = value.split(is_separator).collect();
-        let (own, prefix) = all[0]
-            .split_once('/')
-            .map_or((all[0], None), |(own, prefix)| (own, Some(prefix)));
-        let is_long = all.len() >= 4 && (all[0].is_empty() || address(own).is_ok());
-        let method_at = if is_long { 6 } else { all.len().min(2) - 1 };
-        Self {
-            all,
-            own,
-            prefix,
-            is_long,
-            method_at,
-        }
-    }
-
-    fn get(&self, index: usize) -> Option<&'a str> {
-        self.all
-            .get(index)
-            .copied()
-            .filter(|field| !field.is_empty())
-    }
-
-    /// A field that only the long form has.
-    fn long(&self, index: usize) -> Option<&'a str> {
-        self.get(index).filter(|_| self.is_long)
-    }
-
-    fn port(&self) -> Option<&'a str> {
-        self.get(self.method_at.checked_sub(1)?)
-    }
-
-    /// What follows the method, which is servers or an MTU.
-    fn servers(&self, mtu: &mut Option<u32>) -> Result<Addressing> {
-        const EXPECTED: &str =
-            "after the method come an MTU or name servers; a MAC address cannot be set";
-        let mut servers = Addressing::default();
-        let rest = self.all.iter().skip(self.method_at + 1).enumerate();
-        for (position, field) in rest.filter(|(_, field)| !field.is_empty()) {
-            let server = || address(field).context(EXPECTED);
-            match field.parse::<u32>() {
-                Ok(number) if position == 0 => *mtu = Some(number),
-                _ if position == 2 && mtu.is_none() => servers.time_servers.push(server()?),
-                _ => servers.name_servers.push(server()?),
-            }
-        }
-        Ok(servers)
-    }
-
-    fn fixed(&self, servers: Addressing) -> Result<Addressing> {
-        ensure!(
-            self.get(PEER).is_none() || self.get(GATEWAY).is_some(),
-            "a peer address is not supported; give a gateway"
-        );
-        let own = address(self.own)?;
-        let gateway = self.get(GATEWAY).map(address).transpose()?;
-        ensure!(
-            gateway.is_none_or(|gateway| gateway.is_ipv4() == own.is_ipv4()),
-            "the address and the gateway are of different families"
-        );
-        Ok(Addressing {
-            address: with_mask(own, self.get(MASK).or(self.prefix))?,
-            routes: gateway.map(Addressing::default_route).into_iter().collect(),
-            ..servers
-        })
-    }
-}
-
-/// A list such as `dhcp,dhcp6` is met by a lease for IPv4.
-fn is_dhcp(methods: &str) -> bool {
-    let is_ipv4 = |method: &str| matches!(method, "dhcp" | "dhcp4" | "single-dhcp" | "on" | "any");
-    methods.split(',').any(is_ipv4)
-        && methods
-            .split(',')
-            .all(|method| is_ipv4(method) || matches!(method, "dhcp6" | "auto6" | "either6"))
-}
-
-fn address(written: &str) -> Result<IpAddr> {
-    names::address(written.trim_matches(['[', ']']))
-}
-
-fn with_mask(own: IpAddr, mask: Option<&str>) -> Result<IpNet> {
-    let mask = mask
-        .or(own.is_ipv6().then_some("64"))
-        .context("the netmask is missing")?;
-    let network = match mask.parse::<u8>() {
-        Ok(length) => IpNet::new(own, length),
-        Err(_) => IpNet::with_netmask(own, address(mask)?),
-    };
-    network
-        .ok()
-        .with_context(|| format!("{mask} is not a netmask"))
-}
-
-/// It goes into a unit file and a file name.
-fn port_name(written: &str) -> Result<String> {
-    let is_name = written.len() <= 15
-        && written.starts_with(|first: char| first.is_ascii_alphabetic())
-        && written
-            .chars()
-            .all(|letter| letter.is_ascii_alphanumeric() || "._-".contains(letter));
+/// `NETWORK/MASK:GATEWAY[:PORT]`. With no gateway, the network is on the port's link.
+fn route(value: &str) -> Result<StaticRoute> {
+    const FORM: &str = "expected NETWORK/MASK:GATEWAY[:PORT], with IPv6 in brackets";
+    let fields = words::fields(value);
+    let field = |index: usize| fields.get(index).copied().filter(|it| !it.is_empty());
+    ensure!(fields.len() <= 3 && field(1).or(field(2)).is_some(), FORM);
+    let (network, mask) = fields[0].split_once('/').context(FORM)?;
+    let destination = with_mask(address(network)?, Some(mask.trim_end_matches(']')))?.trunc();
+    let gateway = field(1).map(address).transpose()?;
     ensure!(
-        is_name || written.parse::<Mac>().is_ok(),
-        "{:?} is neither a port's name nor a MAC address",
-        text::excerpt(written)
+        gateway.is_none_or(|it| it.is_ipv4() == destination.addr().is_ipv4()),
+        "the network and the gateway are of different families"
     );
-    Ok(written.to_owned())
+    Ok(StaticRoute {
+        route: (destination, gateway),
+        port: field(2).map(port_name).transpose()?,
+    })
 }
 
 /// The id is the name's last digits, as in vlan5, vlan0005 or eth0.5.
@@ -342,7 +306,7 @@ mod tests {
             }]
         );
         assert_eq!(plan.boot_mac.unwrap().to_string(), "52:54:00:aa:bb:cc");
-        assert!(plan.dhcp_everywhere);
+        assert_eq!(plan.everywhere, Some(Automatic::default()));
     }
 
     fn plan(line: &str) -> NetworkPlan {
@@ -356,6 +320,7 @@ mod tests {
             read.assignments,
             [Assignment {
                 port: Some("eno1".into()),
+                automatic: Automatic::parse("dhcp6").unwrap().and(Automatic::default()),
                 ..Assignment::default()
             }]
         );
@@ -366,7 +331,9 @@ mod tests {
 
         let read = plan("ip=::::w1::dhcp:192.0.2.53");
         assert!(
-            read.dhcp_everywhere && read.host_name.unwrap() == "w1" && read.name_servers.len() == 1
+            read.everywhere.is_some()
+                && read.host_name.unwrap() == "w1"
+                && read.name_servers.len() == 1
         );
         let read = plan("ip=192.0.2.5/25::192.0.2.1:::eno1:off:192.0.2.53::192.0.2.123");
         let fixed = read.assignments[0].fixed.as_ref().unwrap();
@@ -387,24 +354,50 @@ mod tests {
             ("ip=dhcp", false),
         ] {
             assert_eq!(
-                plan(&format!("vlan=eno1.7:eno1 {more}")).has_only_vlans(),
+                plan(&format!("vlan=eno1.7:eno1 {more}")).uplink() == Uplink::Vlan,
                 expected,
                 "{more}"
             );
         }
-        assert!(!plan("").has_only_vlans());
+        for (line, expected) in [
+            ("", Uplink::Port),
+            ("bond=b:e,f:mode=4", Uplink::Lacp),
+            ("bond=b:e,f:mode=1 ip=dhcp", Uplink::Bond),
+            ("bond=b:e,f:mode=4 vlan=b.7:b", Uplink::Vlan),
+            ("bond=b:e,f:mode=4 ip=b:auto6 ip=g:dhcp", Uplink::Port),
+        ] {
+            assert_eq!(plan(line).uplink(), expected, "{line}");
+        }
+    }
+
+    #[test]
+    fn routes_take_either_place_for_the_mask() {
+        let line = "rd.route=[fd00:9::/48]:[fe80::1]:eno1 rd.route=[fd00:9::1]/48:[fe80::1]:eno1 \
+                    rd.route=10.9.0.0/255.255.0.0::eno1";
+        let [first, second, third] = &plan(line).routes[..] else {
+            panic!()
+        };
+        assert_eq!(first, second);
+        assert_eq!(third.route, ("10.9.0.0/16".parse().unwrap(), None));
     }
 
     #[test]
     fn refuses_what_it_cannot_do() {
         for line in [
-            "ip=dhcp6",
+            "ip=dhcp7",
             "ip=192.0.2.5",
             "ip=192.0.2.5:::::eno1:none",
             "ip=192.0.2.5:::255.0.255.0::eno1:none",
             "ip=off",
             "ip=::192.0.2.1:24::eno1:none",
-            "bond=bond0:eth0,eth1",
+            "team=team0:eth0,eth1",
+            "bond=b:eth0,eth0",
+            "bond=b:eth0 bond=b:eth1",
+            "bond=b:eth0 ip=eth0:dhcp",
+            "bond=b:eth0 vlan=vlan5:eth0",
+            "rd.route=10.9.0.0/16",
+            "rd.route=10.9.0.0:10.0.0.1",
+            "rd.route=10.9.0.0/16:[fd00::1]",
             "vlan=red:eno1",
             "vlan=vlan9999:eno1",
             "ip=a/b:dhcp",

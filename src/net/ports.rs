@@ -1,9 +1,12 @@
 //! Ethernet ports as sysfs describes them, with the names that udev would have given them.
 
 use std::fs;
+use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 
-use super::plan::Mac;
+use ipnet::IpNet;
+
+use crate::kube::names::Mac;
 use crate::sys::files;
 
 #[derive(Clone)]
@@ -11,6 +14,7 @@ pub struct Port {
     /// The kernel's own, such as eth0.
     pub name: String,
     pub index: u32,
+    /// Its own, even in a bond.
     pub mac: Mac,
     folder: PathBuf,
 }
@@ -20,10 +24,9 @@ pub fn all() -> Vec<Port> {
     let port = |folder: PathBuf| {
         const ETHERNET: &str = "1";
         read(&folder.join("type")).filter(|kind| kind == ETHERNET)?;
-        let (index, mac) = (
-            read(&folder.join("ifindex"))?.parse().ok()?,
-            read(&folder.join("address"))?.parse().ok()?,
-        );
+        let index = read(&folder.join("ifindex"))?.parse().ok()?;
+        let mut addresses = ["bonding_slave/perm_hwaddr", "address"].iter();
+        let mac = addresses.find_map(|name| read(&folder.join(name))?.parse().ok())?;
         Some(Port {
             name: files::name_of(&folder),
             index,
@@ -39,7 +42,7 @@ pub fn all() -> Vec<Port> {
     ports
 }
 
-/// The port with this name or MAC address. A VLAN has its parent's address, and comes later.
+/// The port with this name or MAC address. A bond or VLAN has its port's address, and comes later.
 pub fn named(ports: Vec<Port>, name: &str) -> Option<Port> {
     let mac = name.strip_prefix("enx").unwrap_or(name).parse::<Mac>().ok();
     ports.into_iter().find(|port| {
@@ -65,17 +68,55 @@ impl Port {
         }
     }
 
-    /// With an index that no real port has.
-    pub(super) fn unmade_vlan(&self, name: &str, number: u32) -> Self {
+    /// A bond or VLAN over it, with an index that no real port has.
+    pub fn unmade(&self, name: &str, number: usize) -> Self {
         Self {
             name: name.to_owned(),
-            index: u32::MAX - number,
-            ..self.clone()
+            index: u32::MAX - number as u32,
+            mac: self.mac,
+            folder: Path::new("/sys/class/net").join(name),
         }
     }
 
     pub fn has_carrier(&self) -> bool {
         read(&self.folder.join("carrier")).as_deref() == Some("1")
+    }
+
+    /// Whether it is an LACP bond that the switch has yet to answer, or lies on one. Such a bond has
+    /// a carrier all the same.
+    pub fn lacks_partner(&self) -> bool {
+        let mut folders = files::entries(&self.folder);
+        folders.retain(|path| files::name_of(path).starts_with("lower_"));
+        folders.iter().chain([&self.folder]).any(|folder| {
+            let value = |name: &str| read(&folder.join("bonding").join(name)).unwrap_or_default();
+            value("mode").starts_with(super::bond::LACP)
+                && value("ad_partner_mac").trim_matches(['0', ':']).is_empty()
+        })
+    }
+
+    pub fn mtu(&self) -> u32 {
+        let mtu = read(&self.folder.join("mtu")).and_then(|it| it.parse().ok());
+        mtu.unwrap_or(1500)
+    }
+
+    /// Those that reach beyond the link, and are ready for use.
+    pub fn ipv6_addresses(&self) -> Vec<IpNet> {
+        const TENTATIVE_OR_DUPLICATE: u128 = 0x48;
+        let address = |line: &str| {
+            let words = line.split_whitespace().take(5);
+            let numbers = words.map(|word| u128::from_str_radix(word, 16).ok());
+            let numbers: Vec<_> = numbers.collect::<Option<_>>()?;
+            let [address, index, prefix, _, flags] = numbers.try_into().ok()?;
+            let address = Ipv6Addr::from_bits(address);
+            let is_ready = index == self.index.into()
+                && flags & TENTATIVE_OR_DUPLICATE == 0
+                && !address.is_unicast_link_local();
+            IpNet::new(address.into(), prefix as u8)
+                .ok()
+                .filter(|_| is_ready)
+        };
+        let table = read("/proc/net/if_inet6".as_ref()).unwrap_or_default();
+        table.lines().filter_map(address).collect()
     }
 
     /// Kernel arguments written for Flatcar say eno1 or enp3s0f1. Which of its schemes udev picks
@@ -162,6 +203,13 @@ impl Port {
             .filter(|entry| entry.interface_name == self.name);
         let addresses =
             own.filter_map(|entry| Some(entry.address?.as_sockaddr_in()?.ip().to_string()));
+        let addresses = addresses.chain(
+            self.ipv6_addresses()
+                .into_iter()
+                .map(|it| it.addr().to_string()),
+        );
+        let bond = fs::read_link(self.folder.join("master"));
+        let bond = bond.map(|bond| format!("in {}", files::name_of(&bond)));
         let link = if self.has_carrier() {
             "link up"
         } else {
@@ -171,7 +219,11 @@ impl Port {
             .into_iter()
             .chain(self.udev_names().into_iter().take(2))
             .chain([self.mac.to_string(), self.driver(), link.to_owned()]);
-        words.chain(addresses).collect::<Vec<_>>().join(" ")
+        words
+            .chain(bond)
+            .chain(addresses)
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 }
 

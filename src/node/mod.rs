@@ -14,6 +14,7 @@ pub mod doctor;
 mod encryption;
 pub mod etcd;
 mod extra_manifests;
+pub mod fetches;
 mod file;
 pub mod follow;
 mod identity;

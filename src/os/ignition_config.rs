@@ -11,10 +11,10 @@ pub fn file(path: &str, mode: u32, text: &str) -> Node {
     Node::file(path, mode, resource::plain(text.as_bytes()))
 }
 
-pub fn fetched(fetch: &Fetch<'_>) -> Node {
+pub fn fetched(fetch: &Fetch) -> Node {
     let mut contents = Resource::at(&fetch.url);
-    contents.verification.hash = fetch.hash.map(str::to_owned);
-    Node::file(fetch.path, fetch.mode, contents)
+    contents.verification.hash = fetch.hash.clone();
+    Node::file(&fetch.path, fetch.mode, contents)
 }
 
 /// Spec 3.3 is the newest that every Matchbox since 0.10 reads. A snippet may raise it.
@@ -47,7 +47,7 @@ pub fn as_served() -> Config {
 /// The installer adds glowplug and its own units, since the config holds the node's settings.
 pub fn installed(
     host: &Host<'_>,
-    payload: &Payload<'_>,
+    payload: &Payload,
     admin: &str,
     masked_units: &[&str],
 ) -> Result<Config> {

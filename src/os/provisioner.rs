@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use serde::{Deserialize, Serialize};
 
 use super::outbound::Outbound;
 use super::system::{Release, System};
 use crate::ignition;
 use crate::kube::etcd::Member;
 use crate::kube::names::Mac;
+use crate::sys::architecture::Architecture;
 use crate::systemd::units::Unit;
 
 pub trait Provisioner: Sync {
@@ -24,7 +26,7 @@ pub trait Provisioner: Sync {
         None
     }
     /// What the installed system reads at its first boot.
-    fn installed_config(&self, host: &Host<'_>, payload: Payload<'_>) -> Result<Config>;
+    fn installed_config(&self, host: &Host<'_>, payload: Payload) -> Result<Config>;
     fn installer(&self) -> Installer;
 
     fn netboot(&self) -> Option<&'static Netboot> {
@@ -57,9 +59,11 @@ pub struct Netboot {
     /// The folder that holds those on the makers' own server.
     pub release_url: fn(&OsSettings) -> String,
     /// Under Matchbox's assets. It has a folder for each version.
-    pub cache_folder: &'static str,
-    /// The one that is cached.
-    pub board: &'static str,
+    pub cache_folder: fn(Architecture) -> &'static str,
+    /// The system's own name for an architecture.
+    pub board: fn(Architecture) -> &'static str,
+    /// Where a mirror that the user named has that architecture's releases.
+    pub mirror_url: fn(&str, Architecture) -> String,
     /// A release's signed files with its image first, and the small one that tells its version.
     pub release_files: fn(&Release) -> Vec<ReleaseFile>,
     pub version_file: &'static str,
@@ -89,12 +93,15 @@ pub struct OwnInstaller {
 #[derive(Clone)]
 pub struct OsSettings {
     pub provisioner: &'static dyn Provisioner,
+    pub architecture: Architecture,
     pub channel: &'static str,
     pub version: Option<String>,
     pub oem: Option<String>,
     pub protocol: &'static str,
     pub is_cached: bool,
     pub disk: String,
+    /// The second disk of a mirrored root.
+    pub root_mirror: Option<String>,
     pub ssh_keys: Vec<String>,
     pub outbound: Outbound,
     pub snippets: Snippets,
@@ -123,10 +130,10 @@ pub struct Host<'a> {
 }
 
 /// What makes a machine a node, whichever system carries it.
-pub struct Payload<'a> {
+pub struct Payload {
     /// Each path, mode and text.
     pub files: Vec<(String, u32, String)>,
-    pub fetches: Vec<Fetch<'a>>,
+    pub fetches: Vec<Fetch>,
     pub units: Vec<Unit>,
     /// The machine's own, with the cluster's addresses excepted.
     pub outbound: Outbound,
@@ -134,10 +141,11 @@ pub struct Payload<'a> {
     pub etcd_environment: Option<String>,
 }
 
-pub struct Fetch<'a> {
+#[derive(Deserialize, Serialize)]
+pub struct Fetch {
     pub url: String,
-    pub hash: Option<&'a str>,
-    pub path: &'static str,
+    pub hash: Option<String>,
+    pub path: String,
     pub mode: u32,
 }
 

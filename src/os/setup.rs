@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use super::addition::Change;
 use crate::disk::volume::Attributes;
 use crate::ignition::Config;
+use crate::ignition::model::Storage;
 use crate::net::NetworkConfig;
 use crate::systemd::units::Unit;
 
@@ -25,6 +26,8 @@ pub struct Setup {
     /// reformatting of the root, and the user's config is merged over them.
     pub files: Vec<(String, Vec<u8>, u32)>,
     pub units: Vec<Unit>,
+    /// Arrays and filesystems that the first boot makes, beside those of the user's config.
+    pub storage: Storage,
     /// glowplug itself, where the node runs it.
     pub binary: Option<Vec<u8>>,
     /// Whether the root's partition is larger than its filesystem.

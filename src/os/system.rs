@@ -1,6 +1,7 @@
 //! What an install needs to know of an operating system.
 
 use anyhow::{Result, bail};
+use tracing::warn;
 
 use super::addition::{Addition, Site};
 use super::release::ReleaseArgs;
@@ -9,8 +10,11 @@ use crate::disk::gpt::Table;
 use crate::disk::target::Target;
 use crate::fetch::{Fetcher, Location};
 use crate::ignition::Config;
+use crate::ignition::model::Storage;
 use crate::image::trust::Publisher;
+use crate::net::plan::Uplink;
 use crate::storage::{Kernel, Layout};
+use crate::sys::efivars::SecureBoot;
 
 /// A `version` is empty where it is not known, as for an image file.
 pub trait System: Sync {
@@ -43,6 +47,10 @@ pub trait System: Sync {
     /// What must be added to the image for its first boot to bring about `setup`. `table` is the
     /// install disk's final one.
     fn additions(&self, setup: &Setup, table: &Table) -> Result<Vec<Addition>>;
+    /// What puts its root on a RAID 1 of the install disk and a second one.
+    fn mirror_root(&self, _image: &Table, _second_disk: &str, _: &Setup) -> Result<RootMirror> {
+        bail!("the root of {} cannot be mirrored", self.name())
+    }
 
     // Recognising an install.
 
@@ -60,7 +68,7 @@ pub trait System: Sync {
     // What its configs and its kernel support.
 
     /// Fails if the first boot is sure to fail on the config.
-    fn check_config(&self, _version: &str, _config: &Config, _only_vlan: bool) -> Result<()> {
+    fn check_config(&self, _version: &str, _config: &Config, _: Uplink) -> Result<()> {
         Ok(())
     }
     /// Whether it turns a config of Ignition spec 2 into spec 3.
@@ -74,6 +82,17 @@ pub trait System: Sync {
     fn lacks_driver(&self, _version: &str, _driver: &str) -> bool {
         false
     }
+    /// Fails if that firmware is sure to refuse its boot loaders.
+    fn check_secure_boot(&self, _version: &str, _: &SecureBoot) -> Result<()> {
+        warn!("Secure Boot is on, so the image will boot only if its loaders are signed");
+        Ok(())
+    }
+}
+
+pub struct RootMirror {
+    /// It is applied as a snippet.
+    pub now: Storage,
+    pub at_first_boot: Storage,
 }
 
 #[derive(Clone)]

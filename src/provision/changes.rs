@@ -11,6 +11,7 @@ use crate::boot::script;
 use crate::fetch::without_logins;
 use crate::ignition::model::Config;
 use crate::ignition::{self, INSTALLER_PATH, resource};
+use crate::node::fetches;
 use crate::node::settings::DEFAULT_PATH;
 use crate::node::settings::downloads::{INSTALLED_PATH, Program};
 use crate::systemd::units::BINARY_LINK;
@@ -137,6 +138,8 @@ impl Items {
         if let Some(args) = parsed.and_then(|it| script::options(&it.flags).ok()) {
             let release = args.release;
             self.shown(Need::Reinstall, "install_disk", args.disk);
+            self.shown(Need::Reinstall, "root_mirror", args.root_mirror);
+            self.shown(Need::Reinstall, "architecture", release.board);
             self.shown(Need::Reinstall, "os_channel", release.channel);
             self.shown(Need::Reinstall, "os_version", release.os_version);
             self.shown(Need::Reinstall, "oem_type", release.oem);
@@ -193,7 +196,7 @@ impl Items {
             let mut names = ["name", "device", "path"].iter();
             match names.find_map(|key| entry[key].as_str()) {
                 // The settings say which programs to have.
-                Some(INSTALLED_PATH) => {}
+                Some(INSTALLED_PATH | fetches::PATH) => {}
                 Some(path) if Program::ALL.iter().any(|it| it.destination().0 == path) => {
                     self.hidden(Need::Nothing, &format!("the source of {path}"), entry)
                 }

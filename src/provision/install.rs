@@ -93,8 +93,8 @@ fn network(plan: NetworkPlan, name: &str, is_here: bool) -> Result<NetworkConfig
     if is_here {
         return net::foresee(plan);
     }
-    if !(plan.assignments.is_empty() && plan.vlans.is_empty()) {
-        warn!("ip= and vlan= need the ports of {name}, so their network units are left out");
+    if plan.names_ports() {
+        warn!("ip=, bond= and vlan= need the ports of {name}, so their network units are left out");
     }
     Ok(NetworkConfig {
         plan,

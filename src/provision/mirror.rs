@@ -8,7 +8,7 @@ use tracing::warn;
 
 use super::cache::{Asset, Proof};
 use super::cluster_file::{Cluster, Machine};
-use super::machine::{INITRD, KERNEL, STORAGE_INITRD};
+use super::own_files::OwnFiles;
 use crate::failure::Failure::{self, Failed, Refused};
 use crate::fetch::{self, Fetcher, Location};
 use crate::image::signature::{Claim, MAX_SIGNATURE_BYTES};
@@ -18,6 +18,7 @@ use crate::os;
 use crate::os::provisioner::{Installer, Netboot, ReleaseFile};
 use crate::os::release::{CURRENT, ReleaseArgs};
 use crate::os::system::Release;
+use crate::sys::architecture::Architecture;
 use crate::sys::files;
 
 const MAX_BOOT_FILE_BYTES: u64 = 1 << 30;
@@ -25,33 +26,9 @@ const MAX_BOOT_FILE_BYTES: u64 = 1 << 30;
 pub struct WantedRelease {
     netboot: &'static Netboot,
     args: ReleaseArgs,
+    folder: &'static str,
     /// There are releases without them, and most machines boot glowplug's own.
     needs_live_files: bool,
-}
-
-pub struct OwnFiles {
-    pub binary: PathBuf,
-    /// Where the kernel and initramfs are, if not in `pxe` beside the binary.
-    pub pxe_folder: Option<PathBuf>,
-}
-
-impl OwnFiles {
-    /// Fails if one that is needed cannot be opened.
-    pub fn check(&self) -> Result<()> {
-        let named = self
-            .pxe_folder
-            .iter()
-            .flat_map(|own| [KERNEL, INITRD].map(|name| own.join(name)));
-        for path in named.chain([self.binary.clone()]) {
-            std::fs::File::open(&path).with_context(|| {
-                format!(
-                    "opening {}, which machines need; packaging/build-pxe makes it",
-                    path.display()
-                )
-            })?;
-        }
-        Ok(())
-    }
 }
 
 #[derive(Default)]
@@ -76,7 +53,7 @@ impl Wanted {
     /// All but glowplug's own files.
     pub fn into_parts(self) -> Vec<Part> {
         let releases = self.releases.into_iter().map(|release| {
-            let (args, folder) = (&release.args, release.netboot.cache_folder);
+            let (args, folder) = (&release.args, release.folder);
             let version = args
                 .os_version
                 .as_deref()
@@ -113,15 +90,23 @@ impl Wanted {
         let prefix = format!("{}-", provisioner.id());
         args.channel = args.channel.map(|name| name.replace(&prefix, ""));
         if let Some(netboot) = provisioner.netboot() {
-            self.add(netboot, args, false);
+            self.add(netboot, args, Architecture::default(), false);
         }
     }
 
-    fn add(&mut self, netboot: &'static Netboot, mut args: ReleaseArgs, needs_live_files: bool) {
-        args.board = Some(netboot.board.to_owned());
+    fn add(
+        &mut self,
+        netboot: &'static Netboot,
+        mut args: ReleaseArgs,
+        architecture: Architecture,
+        needs_live_files: bool,
+    ) {
+        args.board = Some((netboot.board)(architecture).to_owned());
+        args.base_url = (args.base_url).map(|url| (netboot.mirror_url)(&url, architecture));
         self.releases.push(WantedRelease {
             netboot,
             args,
+            folder: (netboot.cache_folder)(architecture),
             needs_live_files,
         });
     }
@@ -139,6 +124,7 @@ impl Wanted {
             let (os, is_live) = (&own.os, own.boots_live_image && own.os.is_cached);
             let key = (
                 os.provisioner.id(),
+                os.architecture,
                 os.channel,
                 os.version(),
                 &os.oem,
@@ -152,16 +138,14 @@ impl Wanted {
         for ((.., needs_live_files), (netboot, own)) in releases {
             let mut args = own.release();
             args.base_url = base_url.clone();
-            self.add(netboot, args, needs_live_files);
+            self.add(netboot, args, own.os.architecture, needs_live_files);
         }
         warnings.iter().for_each(|warning| warn!("{warning}"));
         let mut seen = BTreeSet::new();
         for machine in machines() {
-            let all = cluster.node_of(machine).downloads.iter();
-            let new = all.filter(|own| {
-                own.is_for(machine.is_controller) && seen.insert((&own.cache_path, &own.url))
-            });
-            self.downloads.extend(new.cloned());
+            let all = cluster.downloads_of(machine);
+            let new = all.filter(|own| seen.insert((own.cache_path.clone(), own.url.clone())));
+            self.downloads.extend(new);
         }
     }
 }
@@ -179,15 +163,14 @@ struct Plan {
 pub fn run(fetcher: &Fetcher, wanted: &Wanted, folder: &Path) -> Result<Vec<String>, Failure> {
     let mut plan = Plan::default();
     if let Some(own) = &wanted.own {
-        plan.add_own_files(own, &folder.join("glowplug"))
-            .map_err(Refused)?;
+        plan.add_own_files(own, folder).map_err(Refused)?;
     }
     for release in &wanted.releases {
         plan.add_release(
             fetcher,
             release,
             wanted.key.as_ref(),
-            &folder.join(release.netboot.cache_folder),
+            &folder.join(release.folder),
         )
         .map_err(Refused)?;
     }
@@ -202,32 +185,9 @@ pub fn run(fetcher: &Fetcher, wanted: &Wanted, folder: &Path) -> Result<Vec<Stri
 
 impl Plan {
     fn add_own_files(&mut self, own: &OwnFiles, folder: &Path) -> Result<()> {
-        let (binary, named) = (&own.binary, own.pxe_folder.as_deref());
-        self.copies.insert(
-            folder.join("glowplug"),
-            (
-                files::read(binary, MAX_BOOT_FILE_BYTES).context("the nodes' glowplug")?,
-                0o755,
-            ),
-        );
-        let source = named.map_or_else(|| binary.with_file_name("pxe"), Path::to_owned);
-        if named.is_none() && !source.is_dir() {
-            warn!(
-                "{KERNEL} and {INITRD} are not placed, and `installer: glowplug` needs them: build them with packaging/build-pxe, and name their folder with --pxe"
-            );
-            return Ok(());
-        }
-        for name in [KERNEL, INITRD, STORAGE_INITRD]
-            .into_iter()
-            .filter(|&name| name != STORAGE_INITRD || source.join(name).exists())
-        {
-            self.copies.insert(
-                folder.join(name),
-                (
-                    files::read(&source.join(name), MAX_BOOT_FILE_BYTES).context("--pxe")?,
-                    0o644,
-                ),
-            );
+        for (place, source, mode) in own.assets() {
+            let bytes = files::read(&source, MAX_BOOT_FILE_BYTES)?;
+            self.copies.insert(folder.join(place), (bytes, mode));
         }
         Ok(())
     }

@@ -12,6 +12,7 @@ pub mod machine;
 mod matchbox;
 pub mod mirror;
 mod output;
+pub mod own_files;
 pub mod render;
 pub mod secrets;
 

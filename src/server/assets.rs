@@ -10,13 +10,16 @@ use anyhow::{Result, anyhow};
 use crossbeam_channel::{Receiver, Sender, bounded};
 use tracing::{info, warn};
 
+use super::iso;
 use super::store::pool::Pool;
 use super::store::vault;
 use crate::failure::Failure;
 use crate::fetch::{Fetcher, Location, without_logins};
 use crate::ignition::resource::sha256;
+use crate::media::boot_folder::BootFolder;
 use crate::provision::cluster_file::{Cluster, Machine};
-use crate::provision::mirror::{self, OwnFiles, Part, Wanted};
+use crate::provision::mirror::{self, Part, Wanted};
+use crate::provision::own_files::OwnFiles;
 use crate::sys::files;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
@@ -32,6 +35,7 @@ pub struct Source {
 pub struct Assets {
     pub folder: PathBuf,
     source: Source,
+    boot_folders: Vec<BootFolder>,
     /// The prefix of each part that has never been whole, by its name.
     awaited: Mutex<BTreeMap<String, String>>,
     wanted: Mutex<Option<Vec<Part>>>,
@@ -48,6 +52,7 @@ impl Assets {
         let assets = Self {
             folder,
             source,
+            boot_folders: own.folders.clone(),
             awaited: Mutex::default(),
             wanted: Mutex::default(),
             wake: bounded(1),
@@ -61,6 +66,11 @@ impl Assets {
 
     /// What machines with `cached_install` need; given a mirror, what all do.
     pub fn want(&self, cluster: &Cluster) {
+        for folder in &self.boot_folders {
+            if let Err(error) = iso::refresh(cluster, folder, &self.folder) {
+                warn!("the ISO for {} is not made: {error:#}", folder.architecture);
+            }
+        }
         let Source { base_url, key, .. } = &self.source;
         let is_cached = |machine: &Machine| machine.provisioning.os.is_cached;
         if base_url.is_some() && !cluster.machines.iter().any(is_cached) {

@@ -10,7 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 use rcgen::PublicKeyData;
 use tracing::warn;
 
-use super::rollout::wanted::Wishes;
+use super::architectures;
+use super::rollout::wanted::{Digests, Wishes};
 use super::signing::{self, Signer, ca::Ca};
 use super::store::machines::{self, Listing};
 use super::store::{Db, Folder, certificates, keys, listing, standings, vault, versions};
@@ -57,10 +58,15 @@ pub fn check(path: &Path, reading: &Reading<'_>) -> Result<Cluster> {
 
 impl Fleet {
     /// Stores what commands need of the file, and makes the CAs and secrets that are missing.
-    /// `glowplug` is the digest of the nodes' binary.
-    pub fn take_up(db: &Db, folder: &Folder, mut cluster: Cluster, glowplug: &str) -> Result<Self> {
+    pub fn take_up(
+        db: &Db,
+        folder: &Folder,
+        mut cluster: Cluster,
+        glowplug: &Digests,
+    ) -> Result<Self> {
         claim_for(db, &cluster.name)?;
         check_imported(db, &cluster)?;
+        architectures::apply(db, &mut cluster)?;
         versions::offer(db, &cluster.node.baseline)?;
         let server_ca = signing::own_ca(db, vault::SERVER_CA)?;
         let served = cluster
@@ -243,7 +249,7 @@ fn complete_secrets(db: &Db, encrypts: bool) -> Result<()> {
     Ok(())
 }
 
-fn list(db: &Db, cluster: &Cluster, glowplug: &str) -> Result<Vec<i64>> {
+fn list(db: &Db, cluster: &Cluster, glowplug: &Digests) -> Result<Vec<i64>> {
     let listing = |(own, position): (&Machine, u32)| Listing {
         position: Some(position),
         name: own.member.name.clone(),

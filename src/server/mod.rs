@@ -6,6 +6,7 @@
 
 mod admission;
 pub mod adopt;
+mod architectures;
 mod assets;
 mod challenge;
 pub mod details;
@@ -14,6 +15,7 @@ mod http;
 pub mod import;
 pub mod inputs;
 mod installs;
+mod iso;
 pub mod kubeconfig;
 pub mod operator;
 pub mod overview;

@@ -19,12 +19,11 @@ use super::store::{Folder, vault};
 use super::watch::Watch;
 use crate::failure::Failure::{self, Failed, Refused};
 use crate::fetch::Location;
-use crate::ignition::resource::sha256_of;
 use crate::image::keys::MAX_KEY_BYTES;
 use crate::install::options::{NetworkArgs, location};
 use crate::kube::control_plane::SERVICE_ACCOUNT_KEY;
 use crate::provision::cluster_file::served::ServedBy;
-use crate::provision::mirror::OwnFiles;
+use crate::provision::own_files::OwnFiles;
 
 /// For DNS and cfssl, which block.
 const MAX_BLOCKING_THREADS: usize = 64;
@@ -35,12 +34,14 @@ const MAX_FETCH_PATIENCE_SECONDS: u32 = 20;
 pub struct Options {
     /// The cluster file, in YAML or JSON
     cluster: PathBuf,
-    /// Plain HTTP: iPXE scripts, configs, assets and installers' reports
-    #[arg(long, value_name = "ADDRESS", default_value = "0.0.0.0:8080")]
-    listen: SocketAddr,
-    /// Mutual TLS: enrolment, signing and controllers' secrets
-    #[arg(long, value_name = "ADDRESS", default_value = "0.0.0.0:8443")]
-    tls_listen: SocketAddr,
+    /// Plain HTTP: iPXE scripts, configs, assets and installers' reports [default: 0.0.0.0:8080,
+    /// and the same for IPv6]
+    #[arg(long, value_name = "ADDRESS")]
+    listen: Option<SocketAddr>,
+    /// Mutual TLS: enrolment, signing and controllers' secrets [default: 0.0.0.0:8443, and the same
+    /// for IPv6]
+    #[arg(long, value_name = "ADDRESS")]
+    tls_listen: Option<SocketAddr>,
     /// The page, /metrics and /healthz, with no authentication
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8081")]
     admin_listen: SocketAddr,
@@ -50,9 +51,10 @@ pub struct Options {
     /// The folder with iPXE's files, for --proxy-dhcp
     #[arg(long, value_name = "DIR", default_value = "/usr/lib/ipxe")]
     ipxe: PathBuf,
-    /// The folder that packaging/build-pxe made [default: pxe beside this program]
+    /// The folder that packaging/build-pxe made; may be repeated for another architecture
+    /// [default: those beside this program]
     #[arg(long, value_name = "DIR")]
-    pxe: Option<PathBuf>,
+    pxe: Vec<PathBuf>,
     /// Fetch Flatcar from this mirror instead of its own servers
     #[arg(short = 'b', long, value_name = "URL")]
     base_url: Option<String>,
@@ -85,11 +87,7 @@ impl Options {
 
     fn own_files(&self) -> Result<OwnFiles> {
         let binary = std::env::current_exe()?.with_file_name("glowplug");
-        let own = OwnFiles {
-            binary,
-            pxe_folder: self.pxe.clone(),
-        };
-        own.check().map(|()| own)
+        OwnFiles::find(&binary, &self.pxe)
     }
 }
 
@@ -110,9 +108,13 @@ pub fn run(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
 
 fn serve(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
     let prepare = || {
+        let bind = |flag, given: Option<SocketAddr>, port| match given {
+            Some(address) => listener::bind(flag, address),
+            None => listener::bind_all(flag, port),
+        };
         let ports = [
-            listener::bind("--listen", options.listen)?,
-            listener::bind("--tls-listen", options.tls_listen)?,
+            bind("--listen", options.listen, 8080)?,
+            bind("--tls-listen", options.tls_listen, 8443)?,
             listener::bind("--admin-listen", options.admin_listen)?,
         ];
         let by = ServedBy::Server {
@@ -125,12 +127,12 @@ fn serve(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
             .map(pxe::Ports::bind)
             .transpose();
         let proxy = proxy.context("--proxy-dhcp")?;
+        let (source, own) = (options.source()?, options.own_files()?);
         let loaders = proxy
             .as_ref()
-            .map(|_| Loaders::read(&options.ipxe))
+            .map(|_| Loaders::read(&options.ipxe, &own.folders))
             .transpose()?;
-        let (source, own) = (options.source()?, options.own_files()?);
-        let mut watch = Watch::new(&options.cluster, by, sha256_of(&own.binary)?);
+        let mut watch = Watch::new(&options.cluster, by, own.clone())?;
         let cluster = watch.read(folder)?;
         let (claim, mut db) = (folder.claim()?, folder.create()?);
         let is_new = vault::get(&db, SERVICE_ACCOUNT_KEY)?.is_none()

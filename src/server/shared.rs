@@ -1,6 +1,7 @@
 //! What every route of the running server has.
 
 use std::net::IpAddr;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, PoisonError, RwLock};
 
 use anyhow::Result;
@@ -30,6 +31,7 @@ pub struct Server {
     pub node_reports: Rates<Mac>,
     pub loader_requests: Rates<IpAddr>,
     in_force: RwLock<InForce>,
+    is_stale: AtomicBool,
 }
 
 type InForce = (Arc<Fleet>, Arc<ServerConfig>);
@@ -52,6 +54,7 @@ impl Server {
             node_reports: Rates::new(5, 30),
             loader_requests: Rates::new(2, 20),
             in_force: RwLock::new(in_force(fleet)?),
+            is_stale: AtomicBool::new(false),
         })
     }
 
@@ -80,6 +83,15 @@ impl Server {
         // Freeing a large fleet takes a while.
         drop((guard, old));
         Ok(())
+    }
+
+    /// Asks for the cluster file to be taken up again, though it has not changed.
+    pub fn mark_stale(&self) {
+        self.is_stale.store(true, SeqCst);
+    }
+
+    pub fn take_stale(&self) -> bool {
+        self.is_stale.swap(false, SeqCst)
     }
 
     pub fn allows(&self, address: IpAddr) -> bool {

@@ -11,11 +11,14 @@ use tracing::{error, info};
 use super::fleet::{self, Fleet};
 use super::inputs::{self, Inputs, stamp};
 use super::rollout::turns;
+use super::rollout::wanted::Digests;
 use super::shared::Server;
 use super::store::{self, Db, Folder, events, steps, vault, versions};
 use crate::fetch::without_logins;
+use crate::ignition::resource::sha256_of;
 use crate::provision::cluster_file::served::ServedBy;
 use crate::provision::cluster_file::{Cluster, Reading};
+use crate::provision::own_files::OwnFiles;
 
 const INTERVAL: Duration = Duration::from_millis(250);
 /// A file may be refused for a cause outside it, such as a full disk or a missing key file.
@@ -24,19 +27,21 @@ const RETRY: Duration = Duration::from_secs(15);
 pub struct Watch {
     path: PathBuf,
     by: ServedBy,
-    /// The digest of the nodes' binary.
-    glowplug: String,
+    own: OwnFiles,
+    glowplug: Digests,
     inputs: Inputs,
 }
 
 impl Watch {
-    pub fn new(path: &Path, by: ServedBy, glowplug: String) -> Self {
-        Self {
+    pub fn new(path: &Path, by: ServedBy, own: OwnFiles) -> Result<Self> {
+        let digest = |(&architecture, path): (_, &PathBuf)| Ok((architecture, sha256_of(path)?));
+        Ok(Self {
             path: path.to_owned(),
             by,
-            glowplug,
+            glowplug: own.binaries.iter().map(digest).collect::<Result<_>>()?,
+            own,
             inputs: Inputs::new(),
-        }
+        })
     }
 
     pub fn take_up(&self, db: &mut Db, folder: &Folder, cluster: Cluster) -> Result<Fleet> {
@@ -61,7 +66,7 @@ impl Watch {
             },
         );
         self.inputs = inputs.take();
-        cluster
+        cluster.and_then(|cluster| self.own.check_for(&cluster).map(|()| cluster))
     }
 
     /// Returns only when the server must stop.
@@ -83,7 +88,9 @@ impl Watch {
             // A file that is still being written may be a good one with fewer machines.
             let is_edited = seen == last_seen && !seen.iter().eq(self.inputs.values());
             last_seen = seen;
-            if is_edited || refusal.as_ref().is_some_and(|(at, _)| at.elapsed() > RETRY) {
+            let is_due = refusal.as_ref().is_some_and(|(at, _)| at.elapsed() > RETRY);
+            let is_at_rest = last_seen.iter().eq(self.inputs.values());
+            if is_edited || is_due || (is_at_rest && server.take_stale()) {
                 let earlier = refusal
                     .take()
                     .filter(|_| !is_edited)

@@ -31,3 +31,10 @@ pub fn check_length(bytes: usize) -> Result<()> {
     );
     Ok(())
 }
+
+pub const GRUB_CHANGES: &str =
+    "GRUB does not pass quotes, backslashes or control characters on unchanged";
+
+pub fn passes_grub(words: &str) -> bool {
+    !words.contains(|letter: char| letter.is_control() || "\"'\\".contains(letter))
+}

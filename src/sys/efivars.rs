@@ -53,8 +53,43 @@ pub fn names() -> Vec<String> {
 }
 
 pub fn read(name: &str) -> Result<Option<Vec<u8>>> {
-    Ok(files::read_if_present(&path(name), 1 << 20)?
-        .and_then(|bytes| Some(bytes.get(4..)?.to_vec())))
+    read_at(&path(name))
+}
+
+fn read_at(path: &Path) -> Result<Option<Vec<u8>>> {
+    Ok(files::read_if_present(path, 1 << 20)?.and_then(|bytes| Some(bytes.get(4..)?.to_vec())))
+}
+
+/// What firmware that has Secure Boot on goes by.
+pub struct SecureBoot {
+    /// The certificates that may sign a boot loader.
+    pub db: Vec<u8>,
+    /// Each part's least generation. A shim raises them, and every later shim holds to that.
+    pub sbat_level: String,
+}
+
+impl SecureBoot {
+    /// Nothing if it is off.
+    pub fn read() -> Option<Self> {
+        read("SecureBoot").ok()?.filter(|value| value == &[1])?;
+        let other = |name: &str| read_at(&Path::new(FOLDER).join(name)).ok().flatten();
+        let level = other("SbatLevelRT-605dab50-e046-4300-abb6-3dd810dd8b23");
+        Some(Self {
+            db: other("db-d719b2cb-3d3a-4596-a3bc-dad00e67656f").unwrap_or_default(),
+            sbat_level: String::from_utf8_lossy(&level.unwrap_or_default()).into_owned(),
+        })
+    }
+
+    /// Whether a certificate bears the name.
+    pub fn trusts(&self, name: &str) -> bool {
+        let mut places = self.db.windows(name.len());
+        places.any(|it| it.eq_ignore_ascii_case(name.as_bytes()))
+    }
+
+    pub fn floor(&self, part: &str) -> Option<u32> {
+        let mut entries = self.sbat_level.lines().filter_map(|it| it.split_once(','));
+        entries.find(|(name, _)| *name == part)?.1.parse().ok()
+    }
 }
 
 /// Writes only if the value differs, to spare the flash, and reads it back: some firmware

@@ -139,20 +139,20 @@ impl Draft {
     }
 
     /// The same, from an input of any size.
-    pub fn filled(
-        path: &Path,
-        mut input: impl Read,
-        mode: u32,
-        owner: Option<u32>,
-    ) -> Result<Self> {
+    pub fn filled(path: &Path, input: impl Read, mode: u32, owner: Option<u32>) -> Result<Self> {
         let mut draft = Self::new(path, mode)?;
         if owner.is_some() {
             std::os::unix::fs::fchown(draft.file.as_file(), owner, owner)
                 .with_context(|| format!("setting the owner of {}", path.display()))?;
         }
-        io::copy(&mut input, draft.file.as_file_mut())
-            .with_context(|| format!("writing {}", path.display()))?;
+        draft.append(input)?;
         draft.flush().map(|()| draft)
+    }
+
+    /// Returns how many bytes there were.
+    pub fn append(&mut self, mut input: impl Read) -> Result<u64> {
+        io::copy(&mut input, self.file.as_file_mut())
+            .with_context(|| format!("writing {}", self.path.display()))
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {

@@ -4,14 +4,15 @@
 #![allow(unsafe_code)]
 
 pub mod allocator;
+pub mod architecture;
 pub mod block;
 pub mod cmdline;
 pub mod efivars;
 pub mod files;
 pub mod host;
-pub mod huge_pages;
 pub mod loopdev;
 pub mod memory;
+pub mod missing;
 pub mod mount;
 pub mod netlink;
 pub mod packet;

@@ -1,13 +1,14 @@
-//! Sockets that are tied to one port, for DHCP.
+//! Sockets that are tied to one port, for DHCP and router discovery.
 
 use std::io;
-use std::net::UdpSocket;
+use std::net::{Ipv6Addr, SocketAddrV6, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{
-    self, AddressFamily, LinkAddr, MsgFlags, SockFlag, SockType, SockaddrIn, SockaddrLike, sockopt,
+    self, AddressFamily, LinkAddr, MsgFlags, SockFlag, SockProtocol, SockType, SockaddrIn,
+    SockaddrIn6, SockaddrLike, SockaddrStorage, sockopt,
 };
 
 /// Sends and hears IPv4 packets on a port that has no address.
@@ -61,14 +62,35 @@ impl AsFd for Socket {
     }
 }
 
-pub fn udp_on_port(interface: &str, port: u16) -> io::Result<UdpSocket> {
-    let descriptor = socket::socket(
-        AddressFamily::Inet,
-        SockType::Datagram,
-        SockFlag::SOCK_CLOEXEC,
-        None,
-    )?;
+/// With a protocol it is raw, and otherwise UDP.
+fn on_port(
+    interface: &str,
+    family: AddressFamily,
+    protocol: Option<SockProtocol>,
+) -> io::Result<OwnedFd> {
+    let kind = protocol.map_or(SockType::Datagram, |_| SockType::Raw);
+    let descriptor = socket::socket(family, kind, SockFlag::SOCK_CLOEXEC, protocol)?;
     socket::setsockopt(&descriptor, sockopt::BindToDevice, &interface.into())?;
+    Ok(descriptor)
+}
+
+pub fn udp6_on_port(interface: &str, port: u16) -> io::Result<UdpSocket> {
+    let descriptor = on_port(interface, AddressFamily::Inet6, None)?;
+    let address = SockaddrIn6::from(SocketAddrV6::new(Ipv6Addr::UNSPECIFIED, port, 0, 0));
+    socket::bind(descriptor.as_raw_fd(), &address)?;
+    Ok(descriptor.into())
+}
+
+/// Its datagrams are ICMPv6 messages.
+pub fn icmp6_on_port(interface: &str) -> io::Result<UdpSocket> {
+    let descriptor = on_port(interface, AddressFamily::Inet6, Some(SockProtocol::IcmpV6))?;
+    // A router heeds only what cannot have come from beyond the link.
+    socket::setsockopt(&descriptor, sockopt::Ipv6MulticastHops, &255)?;
+    Ok(descriptor.into())
+}
+
+pub fn udp_on_port(interface: &str, port: u16) -> io::Result<UdpSocket> {
+    let descriptor = on_port(interface, AddressFamily::Inet, None)?;
     socket::setsockopt(&descriptor, sockopt::Broadcast, &true)?;
     socket::bind(descriptor.as_raw_fd(), &SockaddrIn::new(0, 0, 0, 0, port))?;
     Ok(descriptor.into())
@@ -80,6 +102,15 @@ pub fn await_match<T>(
     limit: Duration,
     read: impl Fn(&[u8]) -> Option<T>,
 ) -> Option<T> {
+    await_sender(socket, limit, |bytes, _| read(bytes))
+}
+
+/// The same, with the sender of one that came by IPv6.
+pub fn await_sender<T>(
+    socket: &impl AsFd,
+    limit: Duration,
+    read: impl Fn(&[u8], Option<Ipv6Addr>) -> Option<T>,
+) -> Option<T> {
     let started = Instant::now();
     let mut buffer = [0; 4096];
     loop {
@@ -87,12 +118,15 @@ pub fn await_match<T>(
             PollTimeout::try_from(limit.checked_sub(started.elapsed())? + Duration::from_millis(1))
                 .ok()?;
         let _ = poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], left);
-        let received = socket::recv(
-            socket.as_fd().as_raw_fd(),
-            &mut buffer,
-            MsgFlags::MSG_DONTWAIT,
-        );
-        if let Some(found) = received.ok().and_then(|len| read(&buffer[..len])) {
+        let mut parts = [io::IoSliceMut::new(&mut buffer)];
+        let (descriptor, flags) = (socket.as_fd().as_raw_fd(), MsgFlags::MSG_DONTWAIT);
+        let Ok(received) = socket::recvmsg::<SockaddrStorage>(descriptor, &mut parts, None, flags)
+        else {
+            continue;
+        };
+        let sender = (received.address).and_then(|it| Some(it.as_sockaddr_in6()?.ip()));
+        let len = received.bytes;
+        if let Some(found) = read(&buffer[..len], sender) {
             return Some(found);
         }
     }

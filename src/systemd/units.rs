@@ -27,6 +27,7 @@ pub const NODE: [Unit; 4] = [
     unit!("prometheus-tmpfs-dir.service"),
 ];
 
+pub const FETCH: Unit = unit!("glowplug-fetch.service");
 pub const UNPACK_CNI: Unit = unit!("glowplug-unpack-cni.service");
 pub const UNPACK_ETCD: Unit = unit!("glowplug-unpack-etcd.service");
 pub const ETCD: Unit = unit!("etcd-member.service");

@@ -9,6 +9,7 @@ mod faults;
 mod first_boot;
 mod install;
 mod interruption;
+mod iso;
 mod kubelet;
 mod limits;
 mod manual;

@@ -2,6 +2,7 @@
 
 mod dry_run;
 mod fleet;
+mod hardware;
 mod imports;
 mod manual;
 mod production;

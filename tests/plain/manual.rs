@@ -8,7 +8,7 @@ fn every_flag_is_named() {
     in_folder(|sandbox| {
         let manual = sandbox.sh(&format!("cat {}/docs/*.md", checkout()));
         let flags = sandbox.sh(
-            "for command in install node status doctor apply upgrade etcd\\ {members,backup,restore,join} disks translate render mirror initrd; do
+            "for command in install node status doctor apply upgrade etcd\\ {members,backup,restore,join} disks translate render mirror initrd iso; do
                 glowplug $command --help | grep -oP '^ +(-., )?\\K--[a-z-]+'
             done
             for command in run machines wait approve reinstall rollout kubeconfig adopt import; do

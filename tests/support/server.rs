@@ -21,6 +21,26 @@ impl Sandbox {
         server
     }
 
+    /// With the files that `packaging/build-pxe` makes. Each has little more than its architecture.
+    pub fn make_boot_folder(&self, folder: &str, architecture: &str) {
+        let (uefi, machine) = match architecture {
+            "x86_64" => ("x64", [0x64, 0x86]),
+            _ => ("aa64", [0x64, 0xaa]),
+        };
+        let names = format!(
+            "glowplug glowplug-vmlinuz shim{uefi}.efi grub{uefi}.efi grub{uefi}-cd.efi grub-cd.img grub-mbr.img"
+        );
+        for name in names.split(' ') {
+            let mut bytes = [b"MZ", name.as_bytes(), &[0; 4096]].concat();
+            bytes[0x3c] = 0x40;
+            bytes[0x44..0x46].copy_from_slice(&machine);
+            self.write(&format!("{folder}/{name}"), bytes);
+        }
+        self.sh(&format!(
+            "echo glowplug for {architecture} | gzip > {folder}/glowplug-initrd.gz"
+        ));
+    }
+
     /// An operator's command.
     pub fn operate(&self, arguments: &str) -> Ran {
         self.run(&format!("glowplug-server --state state {arguments}"))

@@ -178,7 +178,7 @@ fn describe(details: &Details) -> String {
         ),
     ];
     let current = details.certificates.iter().filter(|own| own.current);
-    let lists: [(&str, Vec<String>); 6] = [
+    let lists: [(&str, Vec<String>); 7] = [
         (
             "Pending keys",
             details.pending_keys.iter().map(key).collect(),
@@ -191,6 +191,7 @@ fn describe(details: &Details) -> String {
         ),
         ("Disks", hardware.disks),
         ("Ports", hardware.ports),
+        ("Missing", hardware.missing),
         (
             "Events",
             details

@@ -3,13 +3,14 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::io::Write;
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use tracing::{info, warn};
 
 use super::archive::Archive;
 use crate::media::depmod::{self, Index, Module};
+use crate::sys::architecture::Architecture;
 use crate::sys::files;
 use crate::text;
 
@@ -26,7 +27,7 @@ const FOLDERS: &[&str] = &[
     "drivers/scsi/",
     "drivers/usb/host/",
 ];
-/// Network storage, tapes and offload engines, which nobody installs to or through.
+/// Network storage, tapes, PC Cards and offload engines, which nobody installs to or through.
 const LEFT_OUT: &[&str] = &[
     "iscsi",
     "fcoe",
@@ -42,6 +43,8 @@ const LEFT_OUT: &[&str] = &[
     "pcmcia",
     "mlxsw",
     "inline_crypto",
+    "/tcm_",
+    "_cs.ko",
 ];
 /// Names or aliases. A kernel may have any of them built in, or not at all.
 const NAMED: &[&str] = &[
@@ -65,15 +68,19 @@ const NAMED: &[&str] = &[
     "ax88179_178a",
     "usbhid",
     "hid_generic",
+    "hyperv_keyboard",
+    "hid_hyperv",
     "tpm_tis",
     "tpm_crb",
     "8021q",
+    "bonding",
     "af_packet",
     "loop",
     "btrfs",
     "ext4",
     "xfs",
     "vfat",
+    "isofs",
     "nls_cp437",
     "nls_ascii",
     "nls_iso8859_1",
@@ -98,7 +105,8 @@ const MAX_FIRMWARE_BYTES: u64 = 256 << 20;
 pub fn add(
     archive: &mut Archive,
     folder: &Path,
-    firmware: Option<&Path>,
+    architecture: Architecture,
+    firmware: &[PathBuf],
     extra: &[String],
 ) -> Result<()> {
     let folder = folder.canonicalize().with_context(|| {
@@ -116,6 +124,11 @@ pub fn add(
             .unwrap_or_default(),
     );
     for (name, packed) in chosen.iter().zip(pack_all(&index, &chosen)?) {
+        let own = packed.architecture.unwrap_or(architecture);
+        ensure!(
+            own == architecture,
+            "the modules are for {own}, and glowplug for {architecture}; name a build for {own} with --binary"
+        );
         let path = inside.join(packed_path(&index.modules[*name]));
         archive.file(path, packed.bytes, 0o644);
         wanted_firmware.extend(packed.firmware);
@@ -128,9 +141,7 @@ pub fn add(
         chosen.len(),
         files::name_of(&folder)
     );
-    firmware.map_or(Ok(()), |firmware| {
-        add_firmware(archive, firmware, &wanted_firmware)
-    })
+    (firmware.iter()).try_for_each(|folder| add_firmware(archive, folder, &wanted_firmware))
 }
 
 /// depmod's tables for the chosen modules alone, by their file names.
@@ -220,6 +231,7 @@ fn packed_path(module: &Module) -> String {
 
 struct Packed {
     bytes: Vec<u8>,
+    architecture: Option<Architecture>,
     firmware: BTreeSet<String>,
 }
 
@@ -266,6 +278,7 @@ fn pack(index: &Index, module: &Module) -> Result<Packed> {
     };
     Ok(Packed {
         bytes,
+        architecture: Architecture::of_program(&elf),
         firmware: firmware_named(&elf),
     })
 }
@@ -316,6 +329,11 @@ fn add_firmware(archive: &mut Archive, folder: &Path, wanted: &BTreeSet<String>)
             }
             added += 1;
         }
+    }
+    let is_licence = |path: &PathBuf| path.is_file() && files::name_of(path).starts_with("LICEN");
+    for path in files::entries(folder).into_iter().filter(is_licence) {
+        let place = Path::new("/lib/firmware").join(files::name_of(&path));
+        archive.file(place, files::read(&path, MAX_FIRMWARE_BYTES)?, 0o644);
     }
     if added == 0 {
         warn!(

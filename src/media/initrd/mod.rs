@@ -4,6 +4,7 @@ mod archive;
 mod drivers;
 mod programs;
 
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -11,8 +12,13 @@ use anyhow::{Context, Result};
 use crate::fetch::{CA_FOLDER, MAX_CA_BYTES, pem};
 use crate::image::keys::{self, MAX_KEY_BYTES};
 use crate::image::trust::KEY_FOLDER;
+use crate::sys::architecture::Architecture;
 use crate::sys::files;
 use archive::Archive;
+use programs::System;
+
+/// It comes early in the archive, so that little has to be unpacked to find it.
+const MARK_PATH: &str = "/etc/glowplug/architecture";
 
 #[derive(clap::Args)]
 pub struct Contents {
@@ -20,9 +26,9 @@ pub struct Contents {
     /// kernel's]
     #[arg(long, value_name = "DIR")]
     modules: Option<PathBuf>,
-    /// Add the firmware that the modules name, from this folder
+    /// Add the firmware that the modules name, and its licences, from this folder; may be repeated
     #[arg(long, value_name = "DIR")]
-    firmware: Option<PathBuf>,
+    firmware: Vec<PathBuf>,
     /// Also trust this OpenPGP key for images; may be repeated
     #[arg(long, value_name = "FILE")]
     key: Vec<PathBuf>,
@@ -35,6 +41,31 @@ pub struct Contents {
     /// Add a module that is not among the usual storage and network ones; may be repeated
     #[arg(long = "module", value_name = "NAME")]
     extra_modules: Vec<String>,
+    /// The glowplug to pack, for another architecture [default: this one]
+    #[arg(long, value_name = "FILE")]
+    binary: Option<PathBuf>,
+    /// Take the programs of --with, and their libraries, from this unpacked system
+    #[arg(long, value_name = "DIR", default_value = "/")]
+    root: PathBuf,
+}
+
+fn mark(architecture: Architecture) -> String {
+    format!("glowplug for {architecture}\n")
+}
+
+/// From the start of an initramfs, if `build` made it.
+pub fn architecture_of(head: &[u8]) -> Option<Architecture> {
+    let mut start = Vec::new();
+    let _ = (flate2::read::GzDecoder::new(head).take(2048)).read_to_end(&mut start);
+    let start = String::from_utf8_lossy(&start);
+    (Architecture::ALL.into_iter()).find(|&own| start.contains(&mark(own)))
+}
+
+/// An archive of one file, to be put after an initramfs.
+pub fn overlay(path: &str, contents: Vec<u8>) -> Result<Vec<u8>> {
+    let mut archive = Archive::default();
+    archive.file(path, contents, 0o644);
+    archive.into_bytes()
 }
 
 pub fn build(contents: &Contents) -> Result<Vec<u8>> {
@@ -56,11 +87,11 @@ pub fn build(contents: &Contents) -> Result<Vec<u8>> {
         );
     }
     // A build that is not static needs its libraries like any other program.
-    programs::add(
-        &mut archive,
-        "glowplug",
-        &std::env::current_exe().context("finding glowplug's own file")?,
-    )?;
+    let own = std::env::current_exe().context("finding glowplug's own file")?;
+    let binary = contents.binary.as_ref().unwrap_or(&own);
+    let system = System::of(binary, &contents.root)?;
+    system.add(&mut archive, "glowplug", binary)?;
+    archive.file(MARK_PATH, mark(system.architecture).into_bytes(), 0o644);
     archive.link("/init", "usr/bin/glowplug");
     // The kernel runs this when a driver asks for another module.
     archive.link("/sbin/modprobe", "../usr/bin/glowplug");
@@ -70,15 +101,16 @@ pub fn build(contents: &Contents) -> Result<Vec<u8>> {
         0o644,
     );
     for program in &contents.programs {
-        let added = programs::locate(program)
-            .and_then(|path| programs::add(&mut archive, &files::name_of(program), &path));
+        let added = (system.locate(program))
+            .and_then(|path| system.add(&mut archive, &files::name_of(program), &path));
         added.with_context(|| format!("--with {}", program.display()))?;
     }
     let running = Path::new("/lib/modules").join(nix::sys::utsname::uname()?.release());
     drivers::add(
         &mut archive,
         contents.modules.as_deref().unwrap_or(&running),
-        contents.firmware.as_deref(),
+        system.architecture,
+        &contents.firmware,
         &contents.extra_modules,
     )?;
     archive.into_bytes()

@@ -2,51 +2,105 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use elf::endian::AnyEndian;
 use elf::{ElfBytes, abi};
 
 use super::archive::Archive;
+use crate::sys::architecture::Architecture;
 use crate::sys::{files, process};
 
 const MAX_PROGRAM_BYTES: u64 = 512 << 20;
 
-pub fn locate(program: &Path) -> Result<PathBuf> {
-    if program.components().count() > 1 {
-        return Ok(program.to_owned());
-    }
-    process::find(&program.to_string_lossy())
-        .context("it is not on PATH; install it, or give its path")
+/// Where programs and libraries are taken from.
+pub struct System {
+    root: PathBuf,
+    pub architecture: Architecture,
 }
 
-/// The program becomes `/usr/bin/NAME`, and libraries keep their paths.
-pub fn add(archive: &mut Archive, name: &str, path: &Path) -> Result<()> {
-    let bytes = files::read(path, MAX_PROGRAM_BYTES)?;
-    let needs = Needs::of(&bytes, path)
-        .context("it is not an ELF program; a script cannot run without a shell")?;
-    let in_bin = Path::new("/usr/bin").join(name);
-    let real = path.canonicalize()?;
-    if needs.is_relative && real != in_bin {
-        archive.file(&real, bytes, 0o755);
-        archive.link(in_bin, real);
-    } else {
-        archive.file(in_bin, bytes, 0o755);
+impl System {
+    /// The one that `binary` runs on.
+    pub fn of(binary: &Path, root: &Path) -> Result<Self> {
+        let architecture = Architecture::of_program(&files::read(binary, MAX_PROGRAM_BYTES)?);
+        Ok(Self {
+            root: root.canonicalize().context("--root")?,
+            architecture: architecture.context("--binary is no program for x86_64 or aarch64")?,
+        })
     }
-    let mut pending = needs.paths(&[])?;
-    // glibc opens this one by itself when a thread ends early, as cryptsetup's do.
-    pending.extend(find_library("libgcc_s.so.1", &[]).filter(|_| !needs.libraries.is_empty()));
-    while let Some(library) = pending.pop() {
-        if !archive.has(&library) {
-            let bytes = files::read(&library, MAX_PROGRAM_BYTES)?;
-            pending.extend(
-                Needs::of(&bytes, &library)
-                    .with_context(|| format!("{} is not an ELF library", library.display()))?
-                    .paths(&needs.folders)?,
-            );
-            archive.file(library, bytes, 0o755);
+
+    fn outside(&self, path: &Path) -> PathBuf {
+        self.root.join(path.strip_prefix("/").unwrap_or(path))
+    }
+
+    pub fn locate(&self, program: &Path) -> Result<PathBuf> {
+        let found = match self.root.parent() {
+            _ if program.components().count() > 1 => Some(program.to_owned()),
+            None => process::find(&program.to_string_lossy()),
+            Some(_) => (["usr/sbin", "usr/bin", "sbin", "bin"].into_iter())
+                .map(|folder| self.root.join(folder).join(program))
+                .find(|path| path.is_file()),
+        };
+        found.context("it is not on PATH; install it, or give its path")
+    }
+
+    /// The program becomes `/usr/bin/NAME`, and libraries keep their paths.
+    pub fn add(&self, archive: &mut Archive, name: &str, path: &Path) -> Result<()> {
+        let bytes = files::read(path, MAX_PROGRAM_BYTES)?;
+        let real = path.canonicalize()?;
+        let real = Path::new("/").join(real.strip_prefix(&self.root).unwrap_or(&real));
+        let needs = Needs::of(&bytes, &real)
+            .context("it is not an ELF program; a script cannot run without a shell")?;
+        ensure!(
+            Architecture::of_program(&bytes) == Some(self.architecture),
+            "it is not for {}, as glowplug is; name a system of that architecture with --root",
+            self.architecture
+        );
+        let in_bin = Path::new("/usr/bin").join(name);
+        if needs.is_relative && real != in_bin {
+            archive.file(&real, bytes, 0o755);
+            archive.link(in_bin, real);
+        } else {
+            archive.file(in_bin, bytes, 0o755);
         }
+        let mut pending = self.libraries(&needs, &[])?;
+        // glibc opens this one by itself when a thread ends early, as cryptsetup's do.
+        let unwinder = self.find_library("libgcc_s.so.1", &[]);
+        pending.extend(unwinder.filter(|_| !needs.libraries.is_empty()));
+        while let Some(library) = pending.pop() {
+            if !archive.has(&library) {
+                let path = self.outside(&library);
+                let bytes = files::read(&path, MAX_PROGRAM_BYTES)?;
+                let own = Needs::of(&bytes, &library)
+                    .with_context(|| format!("{} is not an ELF library", path.display()))?;
+                pending.extend(self.libraries(&own, &needs.folders)?);
+                archive.file(library, bytes, 0o755);
+            }
+        }
+        Ok(())
     }
-    Ok(())
+
+    fn libraries(&self, needs: &Needs, inherited: &[PathBuf]) -> Result<Vec<PathBuf>> {
+        let folders = [&needs.folders[..], inherited].concat();
+        let found = needs.libraries.iter().map(|name| {
+            self.find_library(name, &folders)
+                .with_context(|| format!("its library {name} cannot be found"))
+        });
+        found.chain(needs.interpreter.clone().map(Ok)).collect()
+    }
+
+    /// Looks only where the loader will, since the initramfs has no ld.so.cache.
+    fn find_library(&self, name: &str, first: &[PathBuf]) -> Option<PathBuf> {
+        let multiarch = format!("{}-linux-gnu", self.architecture);
+        let usual = [format!("/lib/{multiarch}"), format!("/usr/lib/{multiarch}")]
+            .into_iter()
+            .chain(["/lib64", "/usr/lib64", "/usr/lib", "/lib"].map(String::from));
+        first
+            .iter()
+            .cloned()
+            .chain(usual.map(PathBuf::from))
+            .map(|folder| folder.join(name))
+            .find(|path| self.outside(path).is_file())
+    }
 }
 
 #[derive(Default)]
@@ -79,12 +133,7 @@ impl Needs {
         else {
             return Some(needs);
         };
-        let origin = path
-            .canonicalize()
-            .ok()?
-            .parent()?
-            .to_string_lossy()
-            .into_owned();
+        let origin = path.parent()?.to_string_lossy();
         for entry in entries.iter() {
             let text = || strings.get(entry.d_val() as usize).ok();
             match entry.d_tag {
@@ -104,29 +153,6 @@ impl Needs {
         }
         Some(needs)
     }
-
-    fn paths(&self, inherited: &[PathBuf]) -> Result<Vec<PathBuf>> {
-        let folders = [&self.folders[..], inherited].concat();
-        let found = self.libraries.iter().map(|name| {
-            find_library(name, &folders)
-                .with_context(|| format!("its library {name} cannot be found"))
-        });
-        found.chain(self.interpreter.clone().map(Ok)).collect()
-    }
-}
-
-/// Looks only where the loader will, since the initramfs has no ld.so.cache.
-fn find_library(name: &str, first: &[PathBuf]) -> Option<PathBuf> {
-    let multiarch = format!("{}-linux-gnu", std::env::consts::ARCH);
-    let usual = [format!("/lib/{multiarch}"), format!("/usr/lib/{multiarch}")]
-        .into_iter()
-        .chain(["/lib64", "/usr/lib64", "/usr/lib", "/lib"].map(String::from));
-    first
-        .iter()
-        .cloned()
-        .chain(usual.map(PathBuf::from))
-        .map(|folder| folder.join(name))
-        .find(|path| path.is_file())
 }
 
 fn clean(folder: &str) -> PathBuf {

@@ -4,6 +4,7 @@ use anyhow::{Context, Result, bail};
 
 use crate::fetch::{Fetcher, Location, Url, web_url};
 use crate::kube::defaults::Baseline;
+use crate::sys::architecture::Architecture;
 use crate::systemd::units::{self, Unit};
 use crate::text;
 use crate::yaml::{Field, Fields};
@@ -47,6 +48,8 @@ pub struct Download {
     pub proof: Proof,
     /// Under Matchbox's assets. It differs for each version, so that a cache can hold several.
     pub cache_path: String,
+    /// None for the user's own.
+    official_version: Option<String>,
 }
 
 #[derive(Clone)]
@@ -60,6 +63,13 @@ pub enum Proof {
 impl Download {
     pub fn is_for(&self, is_controller: bool) -> bool {
         is_controller || self.program != Program::Etcd
+    }
+
+    /// The user's own is taken to be for the machine that it is given to.
+    pub fn on(&self, architecture: Architecture) -> Self {
+        let version = self.official_version.as_deref();
+        let official = version.and_then(|version| official(self.program, version, architecture));
+        official.unwrap_or_else(|| self.clone())
     }
 
     /// In Ignition's form.
@@ -88,10 +98,17 @@ pub fn read(fields: &mut Fields<'_>, baseline: &Baseline) -> Vec<Download> {
     };
     let own = fields.get("downloads").map(own).unwrap_or_default();
     let etcd = fields.parse("etcd_version", super::versions::version);
+    let (kubernetes, defaults) = (baseline.kubernetes_version.as_str(), baseline.defaults);
+    let version = |program| match program {
+        Program::Kubelet => kubernetes,
+        Program::Cni => defaults.cni_version(),
+        Program::Etcd => etcd.as_deref().unwrap_or(defaults.etcd_version(kubernetes)),
+    };
+    let official = |program| official(program, version(program), Architecture::OWN);
     Program::ALL
         .into_iter()
         .zip(own)
-        .filter_map(|(program, own)| own.or_else(|| official(program, baseline, etcd.as_deref())))
+        .filter_map(|(program, own)| own.or_else(|| official(program)))
         .collect()
 }
 
@@ -113,30 +130,24 @@ fn given(program: Program, fields: &mut Fields<'_>) -> Option<Download> {
         url,
         proof: Proof::Hash(hash),
         cache_path,
+        official_version: None,
     })
 }
 
-fn official(program: Program, baseline: &Baseline, etcd: Option<&str>) -> Option<Download> {
-    let kubernetes_version = baseline.kubernetes_version.as_str();
-    let cni_version = baseline.defaults.cni_version();
-    let etcd_version = etcd.unwrap_or(baseline.defaults.etcd_version(kubernetes_version));
-    let (version, folder, name) = match program {
+fn official(program: Program, version: &str, architecture: Architecture) -> Option<Download> {
+    let machine = architecture.short_name();
+    let (folder, name) = match program {
         Program::Kubelet => (
-            kubernetes_version,
-            format!("https://dl.k8s.io/release/{kubernetes_version}/bin/linux/amd64"),
+            format!("https://dl.k8s.io/release/{version}/bin/linux/{machine}"),
             "kubelet".to_owned(),
         ),
         Program::Cni => (
-            cni_version,
-            format!(
-                "https://github.com/containernetworking/plugins/releases/download/{cni_version}"
-            ),
-            format!("cni-plugins-linux-amd64-{cni_version}.tgz"),
+            format!("https://github.com/containernetworking/plugins/releases/download/{version}"),
+            format!("cni-plugins-linux-{machine}-{version}.tgz"),
         ),
         Program::Etcd => (
-            etcd_version,
-            format!("https://github.com/etcd-io/etcd/releases/download/{etcd_version}"),
-            format!("etcd-{etcd_version}-linux-amd64.tar.gz"),
+            format!("https://github.com/etcd-io/etcd/releases/download/{version}"),
+            format!("etcd-{version}-linux-{machine}.tar.gz"),
         ),
     };
     let sums = if program == Program::Etcd {
@@ -149,7 +160,14 @@ fn official(program: Program, baseline: &Baseline, etcd: Option<&str>) -> Option
         program,
         url: url(&name)?,
         proof: Proof::Published(url(&sums)?),
-        cache_path: format!("downloads/{}/{version}/{name}", program.key()),
+        cache_path: match (program, architecture) {
+            // The others' names tell their architecture.
+            (Program::Kubelet, Architecture::Aarch64) => {
+                format!("downloads/kubelet/{version}/{machine}/{name}")
+            }
+            _ => format!("downloads/{}/{version}/{name}", program.key()),
+        },
+        official_version: Some(version.to_owned()),
     })
 }
 

@@ -71,16 +71,33 @@ pub fn wanted<'a>(settings: &'a NodeSettings, root: &Root) -> Vec<&'a Download> 
 
 /// The file gets its name only if it has the digest.
 pub fn fetch(source: &Source, path: &Path, options: &Options) -> Result<()> {
-    let location = Location::Url(web_url(&source.url)?);
+    download(
+        &source.url,
+        Some(&source.hash),
+        path,
+        0o700,
+        options.timeout,
+    )
+}
+
+pub fn download(
+    url: &str,
+    hash: Option<&str>,
+    path: &Path,
+    mode: u32,
+    timeout: Duration,
+) -> Result<()> {
+    let location = Location::Url(web_url(url)?);
     info!("fetching {location}");
-    let stream = Fetcher::new(options.timeout, Route::Environment, &[])?.open(&location)?;
+    let stream = Fetcher::new(timeout, Route::Environment, &[])?.open(&location)?;
     let part = path.with_added_extension("part");
     Draft::filled(&part, stream.reader.take(MAX_DOWNLOAD_BYTES), 0o600, None)?
         .publish_unsynced()?;
-    let checked =
-        check_hash(File::open(&part)?, &source.hash).with_context(|| location.to_string());
-    checked.inspect_err(|_| drop(std::fs::remove_file(&part)))?;
-    std::fs::set_permissions(&part, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+    if let Some(hash) = hash {
+        let checked = check_hash(File::open(&part)?, hash).with_context(|| location.to_string());
+        checked.inspect_err(|_| drop(std::fs::remove_file(&part)))?;
+    }
+    std::fs::set_permissions(&part, std::os::unix::fs::PermissionsExt::from_mode(mode))?;
     Ok(std::fs::rename(&part, path)?)
 }
 

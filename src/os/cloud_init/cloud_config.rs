@@ -15,7 +15,7 @@ const FETCH: &str = concat!(
     r#"chmod "$3" "$2.part"; mv "$2.part" "$2""#,
 );
 
-pub fn text(host: &Host<'_>, payload: Payload<'_>) -> Result<String> {
+pub fn text(host: &Host<'_>, payload: Payload) -> Result<String> {
     let (mut files, units) = (payload.files, payload.units);
     files.extend(
         units
@@ -66,9 +66,10 @@ pub fn text(host: &Host<'_>, payload: Payload<'_>) -> Result<String> {
     Ok(format!("#cloud-config\n{}", yaml::render(&config)?))
 }
 
-fn fetch_command(fetch: &Fetch<'_>) -> Value {
+fn fetch_command(fetch: &Fetch) -> Value {
     let check = fetch
         .hash
+        .as_ref()
         .and_then(|hash| hash.split_once('-'))
         .map(|(kind, digits)| [format!("{kind}sum"), digits.to_owned()]);
     let command = [
@@ -77,7 +78,7 @@ fn fetch_command(fetch: &Fetch<'_>) -> Value {
         FETCH,
         "fetch",
         &fetch.url,
-        fetch.path,
+        &fetch.path,
         &format!("{:o}", fetch.mode),
     ]
     .map(String::from);

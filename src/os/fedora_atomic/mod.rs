@@ -55,7 +55,7 @@ impl Provisioner for FedoraAtomic {
         Some("/etc/pki/tls/certs")
     }
 
-    fn installed_config(&self, host: &Host<'_>, payload: Payload<'_>) -> Result<Config> {
+    fn installed_config(&self, host: &Host<'_>, payload: Payload) -> Result<Config> {
         cloud_config::text(host, payload).map(Config::Generic)
     }
 

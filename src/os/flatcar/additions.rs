@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::base_config::BaseConfig;
 use super::layout::{OEM, ROOT};
-use super::{boot_disk, grub, ip_arguments};
+use super::{boot_disk, grub, ip_arguments, support};
 use crate::disk::gpt::Table;
 use crate::os::addition::{Change, File};
 use crate::os::setup::Setup;
@@ -34,14 +34,15 @@ fn on_oem(setup: &Setup, table: &Table) -> Result<Vec<File>> {
             0o600,
         );
     }
-    let lines = grub::lines(&setup.kernel_arguments, &ip_arguments::of(&setup.network))?;
+    let network = ip_arguments::of(&setup.network, support::needs_network(&setup.config));
+    let lines = grub::lines(&setup.kernel_arguments, &network)?;
     if !lines.is_empty() {
         let append =
             move |present: Option<&[u8]>| Ok(grub::appended(present.unwrap_or_default(), &lines));
         add(grub::CONFIG_PATH, Change::Edit(Rc::new(append)), 0o644);
     }
 
-    let mut base = BaseConfig::default();
+    let mut base = BaseConfig::with_storage(setup.storage.clone());
     for (path, contents, mode) in &setup.files {
         base.add_file(path, contents, *mode);
     }

@@ -12,9 +12,18 @@ pub struct BaseConfig {
     files: Vec<Node>,
     links: Vec<Node>,
     units: Vec<Unit>,
+    /// Its arrays and filesystems.
+    volumes: Storage,
 }
 
 impl BaseConfig {
+    pub fn with_storage(volumes: Storage) -> Self {
+        Self {
+            volumes,
+            ..Self::default()
+        }
+    }
+
     /// A merge is field by field, so no field is set that the user's own entry could inherit to its
     /// harm.
     pub fn add_file(&mut self, path: &str, contents: &[u8], mode: u32) {
@@ -27,7 +36,7 @@ impl BaseConfig {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.files.is_empty() && self.units.is_empty()
+        self.files.is_empty() && self.units.is_empty() && !self.volumes.has_devices()
     }
 
     pub fn add_link(&mut self, path: &str, target: &str) {
@@ -40,13 +49,17 @@ impl BaseConfig {
         let mut config = present
             .map_or(Ok(empty), ignition::parse)
             .context("the image's own base.ign")?;
-        let mut storage = Storage::default()
+        let mut storage = (self.volumes.clone())
             .with(Storage::files, self.files.clone())
             .with(Storage::links, self.links.clone());
         if version::of(&config)? == Spec::Legacy {
             ensure!(
                 config.given(Config::ignition).is_some(),
                 "the image's own base.ign is of Ignition spec 1"
+            );
+            ensure!(
+                !storage.has_devices(),
+                "the image's own base.ign is of Ignition spec 2, so ROOT cannot be mirrored"
             );
             // Spec 2 has the same fields from 2.1 on, but each file names its filesystem.
             if config.ignition.version.as_deref() == Some("2.0.0") {

@@ -4,13 +4,15 @@ use anyhow::{Context, Result, ensure};
 
 use crate::os::release::{CURRENT, ReleaseArgs, checked_word};
 use crate::os::system::{Release, System};
+use crate::sys::architecture::Architecture;
 use crate::text;
 
-const OWN_BOARD: &str = if cfg!(target_arch = "aarch64") {
-    "arm64-usr"
-} else {
-    "amd64-usr"
-};
+pub fn board(architecture: Architecture) -> &'static str {
+    match architecture {
+        Architecture::X86_64 => "amd64-usr",
+        Architecture::Aarch64 => "arm64-usr",
+    }
+}
 
 /// What the running system was installed from, where that is Flatcar.
 struct Running {
@@ -73,7 +75,7 @@ pub fn choose(
         args.board
             .as_deref()
             .or(running.board.as_deref())
-            .unwrap_or(OWN_BOARD),
+            .unwrap_or(board(Architecture::OWN)),
     )?;
     let oem = args
         .oem
@@ -88,11 +90,10 @@ pub fn choose(
             .parse()
             .context("-C")?,
     };
-    let architecture = match board.as_str() {
-        "amd64-usr" => "x86_64",
-        "arm64-usr" => "aarch64",
-        other => other,
-    };
+    let known = Architecture::ALL
+        .into_iter()
+        .find(|&it| self::board(it) == board);
+    let architecture = known.map_or(&*board, |known| known.name());
     Ok(Release {
         system,
         version,

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 
+use crate::sys::cmdline::{GRUB_CHANGES, passes_grub};
 use crate::text;
 
 pub const CONFIG_PATH: &str = "/grub.cfg";
@@ -30,8 +31,8 @@ pub fn appended(present: &[u8], lines: &str) -> Vec<u8> {
 fn append(arguments: &[String]) -> Result<String> {
     let joined = arguments.join(" ");
     ensure!(
-        !joined.contains(|letter: char| letter.is_control() || "\"'\\".contains(letter)),
-        "--kernel-arg {:?}: GRUB does not pass quotes, backslashes or control characters on unchanged",
+        passes_grub(&joined),
+        "--kernel-arg {:?}: {GRUB_CHANGES}",
         text::excerpt(&joined)
     );
     Ok(format!(

@@ -4,30 +4,49 @@
 
 use std::net::IpAddr;
 
-use crate::net::NetworkConfig;
-use crate::net::plan::Assignment;
+use crate::net::assignment::{Assignment, Automatic};
+use crate::net::words::{bracketed as field, route_argument};
+use crate::net::{Bonded, NetworkConfig};
 
 /// A port's argument is given once for each name that it may have, of which one will match.
-pub fn of(NetworkConfig { plan, ports }: &NetworkConfig) -> Vec<String> {
-    if plan.is_plain_dhcp() {
+pub fn of(NetworkConfig { plan, ports }: &NetworkConfig, is_needed: bool) -> Vec<String> {
+    // A bond that the initramfs makes outlives it, so it is best left to the units.
+    if plan.is_plain_dhcp() || !(is_needed || ports.bonds.is_empty()) {
         return Vec::new();
     }
     // A later ip= beats an earlier one.
-    let mut arguments = Vec::from_iter(plan.dhcp_everywhere.then(|| "ip=dhcp".to_owned()));
+    let mut arguments = Vec::from_iter(plan.everywhere.map(|it| format!("ip={}", method(it))));
+    arguments.extend(ports.bonds.iter().map(bond));
+    // systemd's generator drops a bond's options, which leaves it the module's defaults.
+    let options = ports.bonds.iter().take(1).flat_map(|it| &it.bond.options);
+    let parameter =
+        |(key, value): &(&str, String)| format!("bonding.{key}={}", value.replace(';', ","));
+    arguments.extend(options.map(parameter));
     for (vlan, _, parent) in &ports.vlans {
-        arguments.extend(
-            parent
-                .possible_names()
-                .iter()
-                .map(|parent| format!("vlan={}:{parent}", vlan.name)),
-        );
+        let parents = parent.possible_names().into_iter();
+        arguments.extend(parents.map(|parent| format!("vlan={}:{parent}", vlan.name)));
     }
     for (port, assignment) in &ports.assignments {
-        arguments.extend(
-            port.possible_names()
-                .iter()
-                .map(|name| ip(assignment, name, &plan.name_servers)),
-        );
+        let bonded = ports.bonds.iter().find(|it| it.own.index == port.index);
+        let mut names = port.possible_names();
+        // An initramfs that knows no bonds gets by on one port. One that does ignores this.
+        names.extend(bonded.iter().flat_map(|it| it.members[0].possible_names()));
+        for name in names {
+            let mut argument = ip(assignment, &name, &plan.name_servers);
+            if let Some(Bonded { bond, .. }) = bonded.filter(|it| it.bond.name == name)
+                && assignment.fixed.is_none()
+            {
+                // The generator would invent an address, and takes one only after an MTU.
+                let mtu = assignment.mtu.or(bond.mtu).unwrap_or(1500);
+                argument = format!(
+                    "ip={name}:{}:{mtu}:{}",
+                    method(assignment.automatic),
+                    port.mac
+                );
+            }
+            arguments.push(argument);
+            arguments.extend(assignment.routes.iter().map(|it| route_argument(it, &name)));
+        }
     }
     arguments.extend(
         plan.name_servers
@@ -37,20 +56,33 @@ pub fn of(NetworkConfig { plan, ports }: &NetworkConfig) -> Vec<String> {
     arguments
 }
 
+fn bond(Bonded { bond, members, .. }: &Bonded) -> String {
+    let mut names = Vec::new();
+    for name in members.iter().flat_map(|port| port.possible_names()) {
+        // Two ports may both answer to the name of their slot.
+        names.extend((!names.contains(&name)).then_some(name));
+    }
+    let (mode, mtu) = (&bond.options[0].1, bond.mtu.map(|mtu| format!(":{mtu}")));
+    let (names, mtu) = (names.join(","), mtu.unwrap_or_default());
+    format!("bond={}:{names}:mode={mode}{mtu}", bond.name)
+}
+
+/// Flatcar's initramfs dies on auto6 and either6, and follows the router for dhcp6 too.
+fn method(Automatic { ipv4, ipv6 }: Automatic) -> &'static str {
+    match (ipv4, ipv6) {
+        (_, None) => "dhcp",
+        (true, _) => "any",
+        (false, _) => "dhcp6",
+    }
+}
+
 fn ip(assignment: &Assignment, port: &str, name_servers: &[IpAddr]) -> String {
     let mtu = assignment
         .mtu
         .map(|mtu| format!(":{mtu}"))
         .unwrap_or_default();
     let Some(fixed) = &assignment.fixed else {
-        return format!("ip={port}:dhcp{mtu}");
-    };
-    let field = |address: IpAddr| {
-        if address.is_ipv4() {
-            address.to_string()
-        } else {
-            format!("[{address}]")
-        }
+        return format!("ip={port}:{}{mtu}", method(assignment.automatic));
     };
     let own = fixed.address;
     // `ip=` cannot say that a gateway outside the subnet is on the link. As the peer, it gets a
@@ -101,15 +133,40 @@ mod tests {
         network.ports.assignments = vec![(Port::made_up(1), network.plan.assignments[0].clone())];
         network.ports.unused = vec![Port::made_up(2)];
         assert_eq!(
-            of(&network),
+            of(&network, false),
             ["ip=192.0.2.5:198.51.100.1:198.51.100.1:255.255.255.255:w1:eth1:none"]
         );
+    }
+
+    #[test]
+    fn a_bond_keeps_its_options_and_address_and_is_left_out_unless_needed() {
+        let line = "bond=b:eth1,eth2:mode=4,lacp_rate=fast ip=b:auto6";
+        let mut network = NetworkConfig {
+            plan: NetworkPlan::parse(&split(line), None).unwrap(),
+            ..NetworkConfig::default()
+        };
+        let own = Port::made_up(1).unmade("b", 0);
+        network.ports.assignments = vec![(own.clone(), network.plan.assignments[0].clone())];
+        network.ports.bonds = vec![Bonded {
+            bond: network.plan.bonds[0].clone(),
+            own,
+            members: vec![Port::made_up(1), Port::made_up(2)],
+            primary: None,
+        }];
+        assert_eq!(
+            of(&network, true).join(" "),
+            "bond=b:eth1,eth2:mode=802.3ad bonding.mode=802.3ad bonding.miimon=100 \
+             bonding.lacp_rate=fast ip=b:dhcp6:1500:02:00:00:00:00:01 ip=eth1:dhcp6"
+        );
+        assert!(of(&network, false).is_empty());
     }
 
     #[test]
     fn every_form_becomes_the_one_that_flatcar_reads() {
         for (given, expected) in [
             ("ip=eth0:on:9000", "ip=eno1:dhcp:9000"),
+            ("ip=eth0:auto6", "ip=eno1:dhcp6"),
+            ("ip=eth0:either6,dhcp", "ip=eno1:any"),
             (
                 "ip=10.0.0.5::10.9.0.1:32::eth0:off",
                 "ip=10.0.0.5:10.9.0.1:10.9.0.1:255.255.255.255::eno1:none",

@@ -10,6 +10,8 @@ mod layout;
 mod listing;
 mod lookup;
 mod netboot;
+mod root_mirror;
+mod secure_boot;
 mod support;
 
 use anyhow::Result;
@@ -17,14 +19,16 @@ use anyhow::Result;
 use super::addition::{Addition, Site};
 use super::release::ReleaseArgs;
 use super::setup::Setup;
-use super::system::{Release, System};
+use super::system::{Release, RootMirror, System};
 use crate::disk::gpt::Table;
 use crate::disk::probe;
 use crate::disk::target::Target;
 use crate::fetch::{Fetcher, Location};
 use crate::ignition::Config;
 use crate::image::trust::Publisher;
+use crate::net::plan::Uplink;
 use crate::storage::{Kernel, Layout};
+use crate::sys::efivars::SecureBoot;
 use layout::{OEM, ROOT, USR};
 
 /// It adds a subkey every year or two, so no copy of its key is built in.
@@ -79,6 +83,10 @@ impl System for Flatcar {
             .collect())
     }
 
+    fn mirror_root(&self, image: &Table, second_disk: &str, setup: &Setup) -> Result<RootMirror> {
+        root_mirror::plan(image, second_disk, setup)
+    }
+
     /// It finds its root by label.
     fn claims(&self, table: &Table) -> bool {
         self.is_image(table) && table.labelled(ROOT.label).is_some()
@@ -99,8 +107,8 @@ impl System for Flatcar {
         OEM
     }
 
-    fn check_config(&self, version: &str, config: &Config, only_vlan: bool) -> Result<()> {
-        support::check_config(version, config, only_vlan)
+    fn check_config(&self, version: &str, config: &Config, uplink: Uplink) -> Result<()> {
+        support::check_config(version, config, uplink)
     }
 
     fn converts_spec_2(&self, version: &str) -> bool {
@@ -113,5 +121,9 @@ impl System for Flatcar {
 
     fn lacks_driver(&self, version: &str, driver: &str) -> bool {
         support::lacks_driver(version, driver)
+    }
+
+    fn check_secure_boot(&self, version: &str, firmware: &SecureBoot) -> Result<()> {
+        secure_boot::check(version, firmware)
     }
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::Flatcar;
-use super::choice::channel_url;
+use super::choice::{board, channel_url};
 use super::lookup::image_name;
 use crate::os::ignition_config;
 use crate::os::provisioner::{
@@ -11,9 +11,9 @@ use crate::os::provisioner::{
 };
 use crate::os::release::CURRENT;
 use crate::os::system::Release;
+use crate::sys::architecture::Architecture;
 
 const ADMIN: &str = "core";
-const BOARD: &str = "amd64-usr";
 const PXE_KERNEL: &str = "flatcar_production_pxe.vmlinuz";
 const PXE_INITRD: &str = "flatcar_production_pxe_image.cpio.gz";
 /// Some releases sign the PXE kernel only under the name that it has in the disk image.
@@ -32,8 +32,12 @@ static NETBOOT: Netboot = Netboot {
     first_boot_argument: "flatcar.first_boot=yes",
     live_files: [PXE_KERNEL, PXE_INITRD],
     release_url,
-    cache_folder: "flatcar",
-    board: BOARD,
+    cache_folder: |architecture| match architecture {
+        Architecture::X86_64 => "flatcar",
+        Architecture::Aarch64 => "flatcar-arm64",
+    },
+    board,
+    mirror_url,
     release_files,
     version_file: "version.txt",
     channel_mark: |version| version.split('.').nth(1),
@@ -48,7 +52,7 @@ impl Provisioner for Flatcar {
         CURRENT
     }
 
-    fn installed_config(&self, host: &Host<'_>, payload: Payload<'_>) -> Result<Config> {
+    fn installed_config(&self, host: &Host<'_>, payload: Payload) -> Result<Config> {
         // Otherwise every node reboots by itself after an update, undrained.
         let masked = ["locksmithd.service"];
         ignition_config::installed(host, &payload, ADMIN, &masked)
@@ -63,9 +67,20 @@ impl Provisioner for Flatcar {
 fn release_url(os: &OsSettings) -> String {
     format!(
         "{}/{}",
-        channel_url(os.protocol, os.channel, BOARD),
+        channel_url(os.protocol, os.channel, board(os.architecture)),
         os.version()
     )
+}
+
+/// An image does not tell its architecture, so one URL is never taken for both.
+fn mirror_url(url: &str, architecture: Architecture) -> String {
+    let boards = Architecture::ALL.map(board);
+    let url = url.trim_end_matches('/');
+    match (boards.iter().find(|it| url.contains(*it)), architecture) {
+        (Some(named), _) => url.replace(named, board(architecture)),
+        (None, Architecture::X86_64) => url.trim_end_matches("-arm64").to_owned(),
+        (None, Architecture::Aarch64) => format!("{}-arm64", url.trim_end_matches("-arm64")),
+    }
 }
 
 fn release_files(release: &Release) -> Vec<ReleaseFile> {

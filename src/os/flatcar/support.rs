@@ -5,6 +5,7 @@ use tracing::warn;
 
 use crate::ignition::model::{Config, Luks};
 use crate::ignition::version::{self, Spec};
+use crate::net::plan::Uplink;
 
 /// Nothing is known of later releases, so they are refused nothing.
 const NEWEST_KNOWN: u32 = 4790;
@@ -39,7 +40,7 @@ fn numbers(version: &str) -> Option<[u32; 3]> {
 
 /// Fails if that release's first boot is sure to fail on the config, which it would do only once
 /// the disk is erased.
-pub fn check_config(version: &str, config: &Config, only_vlan: bool) -> Result<()> {
+pub fn check_config(version: &str, config: &Config, uplink: Uplink) -> Result<()> {
     let major = numbers(version).map(|[major, ..]| major);
     if let Some((_, newest)) = NEWEST_SPEC
         .into_iter()
@@ -64,7 +65,14 @@ pub fn check_config(version: &str, config: &Config, only_vlan: bool) -> Result<(
         ensure!(major.is_none_or(|major| major > NEWEST_KNOWN), cause);
         warn!("the Ignition config: {cause}");
     }
-    if only_vlan && needs_network(config) {
+    if uplink == Uplink::Lacp && major.is_none_or(|it| it <= NEWEST_KNOWN) && needs_network(config)
+    {
+        warn!(
+            "the Ignition config needs the network at the first boot, when Flatcar up to {NEWEST_KNOWN} \
+             has no bond; let the switch fall back to a single port, or embed what it fetches"
+        );
+    }
+    if uplink == Uplink::Vlan && needs_network(config) {
         const CAUSE: &str =
             "it needs the network at the first boot, and the machine has only a VLAN";
         ensure!(
@@ -108,7 +116,7 @@ fn path_in_usr(config: &Config) -> Option<&str> {
         .find(|path| path.starts_with("/usr/") && !is_writable(path))
 }
 
-fn needs_network(config: &Config) -> bool {
+pub fn needs_network(config: &Config) -> bool {
     let is_remote = |source: &str| {
         source
             .split_once(':')
@@ -127,6 +135,11 @@ pub fn kernel(version: &str) -> Option<(u32, u32)> {
         .into_iter()
         .rfind(|&(first, _)| first <= major)
         .map(|(_, kernel)| kernel)
+}
+
+/// Its GRUB's SBAT generation at most, where that is known.
+pub fn grub_generation(version: &str) -> Option<u32> {
+    numbers(version).and_then(|[major, ..]| (major <= 4593).then_some(4))
 }
 
 /// Whether the release cannot reach a disk that lies behind this driver.
@@ -166,7 +179,7 @@ mod tests {
             ("mine", "3.6.0", ""),
         ] {
             let reads =
-                |spec: &str| check_config(release, &Config::of_version(spec), false).is_ok();
+                |spec: &str| check_config(release, &Config::of_version(spec), Uplink::Port).is_ok();
             assert!(
                 reads(newest) && (too_new.is_empty() || !reads(too_new)),
                 "{release}"
@@ -183,7 +196,16 @@ mod tests {
                 .storage
                 .files
                 .push(Node::default().with(Node::append, [part]));
-            check_config(release, &config, only_vlan).is_ok()
+            check_config(
+                release,
+                &config,
+                if only_vlan {
+                    Uplink::Vlan
+                } else {
+                    Uplink::Port
+                },
+            )
+            .is_ok()
         };
         assert!(!boots("https://a/b", "4459.2.1", true) && !boots("tftp://a/b", "4459.2.1", true));
         assert!(boots("data:,http://a", "4459.2.1", true) && boots("oem:///a", "4459.2.1", true));
@@ -199,7 +221,7 @@ mod tests {
             check_config(
                 "4459.2.1",
                 &crate::ignition::parse(text.as_bytes()).unwrap(),
-                false,
+                Uplink::Port,
             )
             .is_ok()
         };

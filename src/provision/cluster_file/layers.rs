@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use crate::yaml::{Content, Node};
 
 /// Under these, one value stands for a list of one.
-const LISTS: [&str; 7] = [
+const LISTS: [&str; 8] = [
     "kernel_args",
     "ssh_authorized_key",
     "node_labels",
@@ -13,6 +13,7 @@ const LISTS: [&str; 7] = [
     "keep_partitions",
     "trusted_cas",
     "no_proxy",
+    "name_servers",
 ];
 
 /// Lists add up, maps merge, and a single value replaces.

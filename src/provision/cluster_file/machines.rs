@@ -155,6 +155,7 @@ impl<'a> Reader<'a, '_> {
                 .each_mut()
                 .map(|all| all.take(name, source, &classes, is_strict, self.sources, &mut lost));
             fields.whole.check(provisioning.check());
+            mac.and_then(|mac| fields.whole.check(provisioning.settle_network(mac)));
             self.classes.note_losses(name, source.node.line, lost);
             let node_ips = network::addresses(fields);
             let admission = self.admission(fields);

@@ -10,6 +10,7 @@ mod flow_lists;
 mod layers;
 mod machines;
 mod manifests;
+mod network;
 mod outbound;
 mod own_node;
 pub mod provisioning;
@@ -27,6 +28,7 @@ use tracing::warn;
 use crate::kube::defaults::{Baseline, Defaults};
 use crate::kube::names;
 use crate::kube::upgrade::Facts;
+use crate::node::settings::downloads::Download;
 use crate::node::settings::{self, NodeSettings, versions};
 use crate::pki::settings::IssuerSettings;
 use crate::text;
@@ -51,6 +53,7 @@ pub struct Cluster {
     pub machines: Vec<Machine>,
     /// Those of a machine that has none of its own.
     pub kernel_args: Vec<String>,
+    pub secure_boot: bool,
     pub node: NodeSettings,
     /// The node settings as they were written: those of every role, and a controller's own.
     pub shared_settings: Map<String, Value>,
@@ -105,6 +108,12 @@ impl Cluster {
     pub fn node_of<'a>(&'a self, machine: &'a Machine) -> &'a NodeSettings {
         let own = machine.node.as_ref();
         own.map_or(&self.node, |own| &own.settings)
+    }
+
+    pub fn downloads_of(&self, machine: &Machine) -> impl Iterator<Item = Download> + use<> {
+        let all = self.node_of(machine).downloads.iter();
+        let own = all.filter(|own| own.is_for(machine.is_controller));
+        Vec::from_iter(own.map(|own| own.on(machine.provisioning.os.architecture))).into_iter()
     }
 
     pub fn machine(&self, name: &str) -> Result<&Machine> {
@@ -174,6 +183,7 @@ impl Cluster {
             served,
             machines,
             kernel_args,
+            secure_boot: defaults.secure_boot,
             node,
             shared_settings,
             controller_settings,

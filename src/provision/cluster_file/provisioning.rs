@@ -3,17 +3,21 @@
 use std::collections::HashSet;
 use std::sync::{Arc, LazyLock};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
+use super::network::Network;
 use super::outbound;
 use super::reading::{Reading, Sources};
 use crate::boot::option_names::option_name;
+use crate::boot::served::is_network;
 use crate::disk::selector::Selector;
 use crate::install::options::InstallArgs;
+use crate::kube::names::Mac;
 use crate::os;
 use crate::os::outbound::Outbound;
 use crate::os::provisioner::{Installer, OsSettings};
 use crate::os::release::{CURRENT, ReleaseArgs, checked_word};
+use crate::sys::architecture::Architecture;
 use crate::sys::cmdline;
 use crate::yaml::{Content, Field, Fields, Node};
 
@@ -42,6 +46,12 @@ pub struct Provisioning {
     pub boots_live_image: bool,
     pub kernel_args: Vec<String>,
     pub kernel_args_line: u64,
+    network: Option<Network>,
+    /// What `network` comes to for one machine.
+    pub network_args: Vec<String>,
+    names_architecture: bool,
+    /// Whether its firmware starts only what is signed, which iPXE is not.
+    pub secure_boot: bool,
     pub kept_labels: Vec<String>,
     pub(super) has_strict_snippets: bool,
 }
@@ -51,12 +61,14 @@ impl Default for Provisioning {
         Self {
             os: OsSettings {
                 provisioner: os::DEFAULT_PROVISIONER,
+                architecture: Architecture::default(),
                 channel: "stable",
                 version: None,
                 oem: None,
                 protocol: "https",
                 is_cached: false,
                 disk: "/dev/sda".into(),
+                root_mirror: None,
                 ssh_keys: Vec::new(),
                 outbound: Outbound::default(),
                 snippets: Arc::default(),
@@ -65,6 +77,10 @@ impl Default for Provisioning {
             boots_live_image: false,
             kernel_args: Vec::new(),
             kernel_args_line: 0,
+            network: None,
+            network_args: Vec::new(),
+            names_architecture: false,
+            secure_boot: false,
             kept_labels: Vec::new(),
             has_strict_snippets: true,
         }
@@ -76,6 +92,7 @@ impl Provisioning {
     pub(super) fn overridden(&self, fields: &mut Fields<'_>, sources: &Sources<'_>) -> Self {
         let mut own = self.clone();
         own.read_system(fields);
+        own.read_hardware(fields);
         let os = &mut own.os;
         if let Some(field) = fields.get("ssh_authorized_key") {
             os.ssh_keys = ssh_keys(&field);
@@ -115,10 +132,66 @@ impl Provisioning {
         own
     }
 
+    fn read_hardware(&mut self, fields: &mut Fields<'_>) {
+        let named = fields.choice("architecture", &["amd64", "arm64", "x86_64", "aarch64"]);
+        if let Some(architecture) = named.and_then(Architecture::named) {
+            (self.os.architecture, self.names_architecture) = (architecture, true);
+        }
+        let is_secure = fields.get("secure_boot").and_then(|it| it.boolean());
+        self.secure_boot = is_secure.unwrap_or(self.secure_boot);
+        // A blank one takes back what the cluster or a class gave.
+        self.os.root_mirror = (fields.parse("root_mirror", disk)).or(self
+            .os
+            .root_mirror
+            .take()
+            .filter(|_| !fields.has("root_mirror")));
+        self.network = (fields.get("network").map(|field| Network::read(&field)))
+            .or(self.network.take().filter(|_| !fields.has("network")));
+    }
+
+    /// Whether glowplug is PID 1 of its install boot.
+    pub fn boots_glowplug(&self) -> bool {
+        self.os.provisioner.netboot().is_some() && !self.boots_live_image
+    }
+
+    pub fn may_be_any_architecture(&self) -> bool {
+        !self.names_architecture && self.os.provisioner.netboot().is_some()
+    }
+
+    /// Works out `network_args` for the machine that boots by this port.
+    pub(super) fn settle_network(&mut self, mac: Mac) -> Result<()> {
+        let Some(network) = self.network.take() else {
+            return Ok(());
+        };
+        ensure!(
+            self.boots_glowplug(),
+            "network: only glowplug's own installer follows it; use installer: glowplug"
+        );
+        let words = cmdline::split(&self.kernel_args.join(" "));
+        if let Some((key, _)) = words.into_iter().find(is_network) {
+            bail!("network: kernel_args has {key}= too; describe the network in one of the two");
+        }
+        self.network_args = network.arguments(mac).context("network")?;
+        Ok(())
+    }
+
     /// Refuses a combination that one machine cannot be given.
     pub(super) fn check(&self) -> Result<()> {
-        let provisioner = self.os.provisioner;
+        let (provisioner, mirror) = (self.os.provisioner, self.os.root_mirror.as_ref());
+        ensure!(
+            mirror.is_none_or(|own| *own != self.os.disk || Selector::is_one(own)),
+            "root_mirror is the install_disk; name a second disk"
+        );
+        ensure!(
+            !self.secure_boot || self.boots_glowplug(),
+            "with secure_boot, only glowplug's own installer can start; use installer: glowplug"
+        );
         if let Installer::Own(installer) = provisioner.installer() {
+            ensure!(
+                mirror.is_none() && self.os.architecture == Architecture::X86_64,
+                "{} takes no root_mirror, and no architecture but amd64",
+                provisioner.id()
+            );
             ensure!(
                 self.kept_labels.is_empty(),
                 "{}'s {} erases the whole disk; move keep_partitions to a class that this machine lacks",
@@ -157,6 +230,7 @@ impl Provisioning {
     pub fn install_options(&self) -> InstallArgs {
         InstallArgs {
             disk: Some(self.os.disk.clone()),
+            root_mirror: self.os.root_mirror.clone(),
             release: self.release(),
             keep_partition: self.kept_labels.clone(),
             ..InstallArgs::default()
@@ -164,7 +238,11 @@ impl Provisioning {
     }
 
     pub fn release(&self) -> ReleaseArgs {
+        let (netboot, architecture) = (self.os.provisioner.netboot(), self.os.architecture);
+        // flatcar-install's script has none for the usual one.
+        let netboot = netboot.filter(|_| architecture != Architecture::default());
         ReleaseArgs {
+            board: netboot.map(|own| (own.board)(architecture).to_owned()),
             os_version: Some(self.os.version().to_owned()),
             channel: Some(self.os.channel.to_owned()),
             oem: self.os.oem.clone(),

@@ -3,6 +3,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::assets::own_asset;
 use super::kernel_args::KernelArgs;
 use super::payload;
 use crate::boot::profile;
@@ -10,16 +11,14 @@ use crate::boot::script::{self, After};
 use crate::disk::names::BOOT_DISK;
 use crate::ignition::model::{Config, Dropin, References, Section, Unit};
 use crate::ignition::{INSTALLER_PATH, INSTALLER_UNIT, load};
+use crate::media::boot_folder::{INITRD, KERNEL, STORAGE_INITRD};
+use crate::net::plan::Uplink;
 use crate::os::ignition_config::{assemble, fetched, file};
 use crate::os::provisioner::{self, Boot, Netboot};
 use crate::provision::cluster_file::provisioning::Provisioning;
 use crate::provision::cluster_file::{Cluster, Machine};
 use crate::storage;
 
-pub const OWN_FOLDER: &str = "/assets/glowplug";
-pub const KERNEL: &str = "glowplug-vmlinuz";
-pub const INITRD: &str = "glowplug-initrd.gz";
-pub const STORAGE_INITRD: &str = "glowplug-initrd-storage.gz";
 const SNIPPET_PATH: &str = "/opt/install-disk.ign";
 
 pub fn stage(
@@ -37,7 +36,7 @@ pub fn stage(
     let mut files = vec![installer.clone()];
     let outbound = payload::outbound(cluster, machine);
     if own.boots_live_image {
-        files.push(fetched(&payload::own_binary(cluster)));
+        files.push(fetched(&payload::own_binary(cluster, machine)));
         // There glowplug does not see this config.
         let all = outbound.files().into_iter();
         files.extend(all.map(|(path, mode, text)| file(&path, mode, &text)));
@@ -53,7 +52,7 @@ pub fn stage(
         load::check_for_ignition("install_snippets", &config)?;
         netboot
             .system
-            .check_config(own.os.version(), &config, false)?;
+            .check_config(own.os.version(), &config, Uplink::Port)?;
         let is_replaced = config
             .file(INSTALLER_PATH)
             .is_none_or(|own| own.contents != installer.contents)
@@ -133,13 +132,21 @@ fn boot(cluster: &Cluster, own: &Provisioning, netboot: &Netboot, config: &Confi
     } else {
         INITRD
     };
-    let cache = format!("/assets/{}/{}", netboot.cache_folder, own.os.version());
+    let architecture = own.os.architecture;
+    let cache = format!(
+        "/assets/{}/{}/",
+        (netboot.cache_folder)(architecture),
+        own.os.version()
+    );
     let (folder, names) = match (own.boots_live_image, own.os.is_cached) {
-        (false, _) => (OWN_FOLDER.to_owned(), [KERNEL, initrd]),
+        (false, _) => (
+            format!("/assets/{}", own_asset(architecture, "")),
+            [KERNEL, initrd],
+        ),
         (true, true) => (cache, netboot.live_files),
-        (true, false) => ((netboot.release_url)(&own.os), netboot.live_files),
+        (true, false) => ((netboot.release_url)(&own.os) + "/", netboot.live_files),
     };
-    let [kernel, initrd] = names.map(|name| format!("{folder}/{name}"));
+    let [kernel, initrd] = names.map(|name| format!("{folder}{name}"));
     let (key, endpoint) = (netboot.config_url_keys[0], &cluster.endpoint);
     Boot {
         kernel,
@@ -162,7 +169,8 @@ fn script(
     let mut options = own.install_options();
     options.ignition = Some(format!("{endpoint}/ignition?mac={mac}&os=installed"));
     if own.os.is_cached {
-        options.release.base_url = Some(format!("{endpoint}/assets/{}", netboot.cache_folder));
+        let folder = (netboot.cache_folder)(own.os.architecture);
+        options.release.base_url = Some(format!("{endpoint}/assets/{folder}"));
     }
     if has_snippet {
         options.snippet.push(SNIPPET_PATH.to_owned());

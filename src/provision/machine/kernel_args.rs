@@ -13,7 +13,7 @@ use crate::boot::script::After;
 use crate::boot::typos;
 use crate::install::options::IfInstalled;
 use crate::install::overrides::Overrides;
-use crate::net::plan::NetworkPlan;
+use crate::net::plan::{NetworkPlan, Uplink};
 use crate::os::provisioner::Installer;
 use crate::provision::cluster_file::provisioning::{PROTECTIONS, Provisioning};
 use crate::sys::cmdline::{Parameter, split};
@@ -27,7 +27,7 @@ pub struct KernelArgs {
     pub after: Option<After>,
     /// Of the release that is installed.
     pub version: String,
-    pub has_only_vlans: bool,
+    pub uplink: Uplink,
     pub addresses: Vec<IpAddr>,
 }
 
@@ -54,7 +54,7 @@ impl KernelArgs {
             );
             inherited.clear();
         }
-        let mut all = [own.kernel_args.clone(), inherited].concat();
+        let mut all = [own.kernel_args.clone(), own.network_args.clone(), inherited].concat();
         if let Some(served) = served.filter(|_| provisioner.netboot().is_some()) {
             all.extend(served.arguments(&split(&all.join(" ")))?);
         }
@@ -66,9 +66,8 @@ impl KernelArgs {
         words.retain(|word| !has_variable(word));
         let arguments = Arguments::parse(&words)?;
         // The other installers know more forms than glowplug does.
-        let is_pid_1 = provisioner.netboot().is_some() && !own.boots_live_image;
         let network = match arguments::network(&words) {
-            Err(_) if !is_pid_1 => NetworkPlan::default(),
+            Err(_) if !own.boots_glowplug() => NetworkPlan::default(),
             plan => plan?,
         };
         let version = if arguments.install.flags.is_empty() {
@@ -85,7 +84,7 @@ impl KernelArgs {
             overrides: arguments.install,
             after: arguments.after,
             version,
-            has_only_vlans: network.has_only_vlans(),
+            uplink: network.uplink(),
             addresses: network.fixed_addresses().collect(),
         })
     }
@@ -149,6 +148,10 @@ fn check_reaches_install(own: &Provisioning, word @ (key, _): &Parameter) -> Res
     ensure!(
         name != "inventory",
         "{key} would install nothing; leave it out"
+    );
+    ensure!(
+        !matches!(name.as_str(), "medium" | "server"),
+        "{key} is an ISO's own; leave it out"
     );
     match own.os.provisioner.installer() {
         Installer::Own(installer) => bail!(

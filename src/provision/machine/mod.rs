@@ -3,6 +3,7 @@
 //! `served` answers for one machine, and `all` adds the checks across machines. Nothing here
 //! reads or writes a file, or knows Matchbox's names for them.
 
+mod assets;
 mod install_profile;
 mod inventory_boot;
 mod kernel_args;
@@ -17,13 +18,14 @@ use anyhow::{Result, bail, ensure};
 use tracing::warn;
 
 use super::cluster_file::{Cluster, Machine};
+use crate::net::plan::Uplink;
 use crate::os::ignition_config;
 use crate::os::provisioner::Config;
 use crate::os::system::System;
 use crate::sys::cmdline::Parameter;
 use crate::{ignition, text};
-pub use install_profile::{INITRD, KERNEL, STORAGE_INITRD};
-pub use inventory_boot::inventory_boot;
+pub use assets::own_asset;
+pub use inventory_boot::{asking_arguments, inventory_boot};
 use kernel_args::KernelArgs;
 pub use payload::node_settings;
 pub use served_boot::ServedBoot;
@@ -75,7 +77,7 @@ pub fn all<T>(cluster: &Cluster, keep: impl Fn(&Machine, Stages) -> T) -> Result
         let (id, line) = (own.os.provisioner.id(), own.kernel_args_line);
         // Most machines share theirs, which are read, and found wrong, only once.
         let key = (
-            &own.kernel_args,
+            (&own.kernel_args, &own.network_args),
             id,
             own.boots_live_image,
             &own.os.disk,
@@ -111,7 +113,7 @@ pub fn all<T>(cluster: &Cluster, keep: impl Fn(&Machine, Stages) -> T) -> Result
 /// Matchbox 0.10 serves spec 3.3, so such a release is not beyond reach.
 fn warn_of_old_release(system: &dyn System, version: &str) {
     if system
-        .check_config(version, &ignition_config::as_served(), false)
+        .check_config(version, &ignition_config::as_served(), Uplink::Port)
         .is_err()
     {
         warn!(
@@ -126,10 +128,11 @@ fn claim_addresses<'a>(
     arguments: &KernelArgs,
     holders: &mut HashMap<IpAddr, &'a Machine>,
 ) -> Result<()> {
-    let fixed = arguments
-        .addresses
-        .iter()
-        .map(|&address| ("kernel_args", address));
+    let source = match machine.provisioning.network_args[..] {
+        [] => "kernel_args",
+        _ => "network",
+    };
+    let fixed = arguments.addresses.iter().map(|&address| (source, address));
     for (key, address) in machine
         .node_ips
         .iter()

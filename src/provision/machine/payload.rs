@@ -5,7 +5,11 @@ use std::collections::HashSet;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 
+use super::assets::own_asset;
 use crate::kube::{etcd, names};
+use crate::media::boot_folder::BINARY;
+use crate::net::plan::Uplink;
+use crate::node::fetches;
 use crate::node::settings::downloads::{Download, INSTALLED_PATH, Program, Proof};
 use crate::node::settings::{self, Credentials, DEFAULT_PATH, MAX_SETTINGS_BYTES};
 use crate::os::outbound::Outbound;
@@ -15,16 +19,17 @@ use crate::systemd::units;
 use crate::yaml;
 
 /// glowplug itself, as `mirror` places it.
-pub fn own_binary(cluster: &Cluster) -> Fetch<'static> {
+pub fn own_binary(cluster: &Cluster, machine: &Machine) -> Fetch {
+    let path = own_asset(machine.provisioning.os.architecture, BINARY);
     Fetch {
-        url: format!("{}/assets/glowplug/glowplug", cluster.endpoint),
+        url: format!("{}/assets/{path}", cluster.endpoint),
         hash: None,
-        path: units::BINARY_LINK,
+        path: units::BINARY_LINK.to_owned(),
         mode: 0o755,
     }
 }
 
-pub fn of<'a>(cluster: &'a Cluster, machine: &'a Machine) -> Result<Payload<'a>> {
+pub fn of(cluster: &Cluster, machine: &Machine) -> Result<Payload> {
     let settings = node_settings(cluster, machine);
     settings::check_name(&settings).context("its domain")?;
     let settings = yaml::render(&settings)?;
@@ -33,14 +38,8 @@ pub fn of<'a>(cluster: &'a Cluster, machine: &'a Machine) -> Result<Payload<'a>>
         "its settings are over the limit of {}; give large extra_manifests as {{url, hash}}",
         crate::text::size(MAX_SETTINGS_BYTES)
     );
-    let downloads = || {
-        cluster
-            .node_of(machine)
-            .downloads
-            .iter()
-            .filter(|own| own.is_for(machine.is_controller))
-    };
-    let installed: Value = downloads()
+    let downloads: Vec<_> = cluster.downloads_of(machine).collect();
+    let installed: Value = (downloads.iter())
         .map(|own| (own.program.key(), &*own.cache_path))
         .collect();
     let files = [
@@ -66,9 +65,20 @@ pub fn of<'a>(cluster: &'a Cluster, machine: &'a Machine) -> Result<Payload<'a>>
         outbound: outbound(cluster, machine),
         etcd_environment: None,
     };
-    for download in downloads() {
+    for download in &downloads {
         payload.fetches.push(fetch(cluster, machine, download));
         payload.units.extend(download.program.destination().1);
+    }
+    Ok(payload)
+}
+
+/// Ignition runs before the system has its network units, so over a bond or a VLAN the downloads are
+/// left to a unit.
+pub fn fetching_over(uplink: Uplink, machine: &Machine, mut payload: Payload) -> Result<Payload> {
+    if uplink != Uplink::Port && machine.provisioning.boots_glowplug() {
+        let list = serde_json::to_string(&std::mem::take(&mut payload.fetches))?;
+        payload.files.push((fetches::PATH.to_owned(), 0o600, list));
+        payload.units.push(units::FETCH);
     }
     Ok(payload)
 }
@@ -124,8 +134,8 @@ fn sysctl_settings(cluster: &Cluster) -> String {
 }
 
 /// Adds what glowplug's installer would have, for a system that installs itself.
-pub fn add_agent(payload: &mut Payload<'_>, cluster: &Cluster, machine: &Machine) {
-    payload.fetches.push(own_binary(cluster));
+pub fn add_agent(payload: &mut Payload, cluster: &Cluster, machine: &Machine) {
+    payload.fetches.push(own_binary(cluster, machine));
     payload.units.extend(units::NODE);
     if let Some(controller) = &cluster.node_of(machine).controller
         && machine.is_controller
@@ -139,7 +149,7 @@ pub fn add_agent(payload: &mut Payload<'_>, cluster: &Cluster, machine: &Machine
     }
 }
 
-fn fetch<'a>(cluster: &Cluster, machine: &Machine, download: &'a Download) -> Fetch<'a> {
+fn fetch(cluster: &Cluster, machine: &Machine, download: &Download) -> Fetch {
     let (path, unpacker) = download.program.destination();
     Fetch {
         url: if machine.provisioning.os.is_cached {
@@ -148,10 +158,10 @@ fn fetch<'a>(cluster: &Cluster, machine: &Machine, download: &'a Download) -> Fe
             download.url.to_string()
         },
         hash: match &download.proof {
-            Proof::Hash(hash) => Some(hash),
+            Proof::Hash(hash) => Some(hash.clone()),
             Proof::Published(_) => None,
         },
-        path,
+        path: path.to_owned(),
         mode: if unpacker.is_some() { 0o644 } else { 0o755 },
     }
 }

@@ -38,6 +38,7 @@ pub fn of(cluster: &Cluster, machine: &Machine, arguments: &KernelArgs) -> Resul
             install_profile::stage(cluster, machine, arguments, netboot)
                 .context("its install config (install_snippets)")?,
             payload::of(cluster, machine)
+                .and_then(|payload| payload::fetching_over(arguments.uplink, machine, payload))
                 .and_then(|payload| provisioner.installed_config(&host, payload))
                 .and_then(|config| installable(config, arguments, netboot))
                 .context("its config")?,
@@ -64,7 +65,7 @@ fn installable(config: Config, arguments: &KernelArgs, netboot: &Netboot) -> Res
         );
         netboot
             .system
-            .check_config(&arguments.version, config, arguments.has_only_vlans)?;
+            .check_config(&arguments.version, config, arguments.uplink)?;
     }
     Ok(config)
 }

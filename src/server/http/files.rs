@@ -14,7 +14,7 @@ use headers::{
 };
 
 use super::answer::{Answer, Peer, Problem, Shared};
-use crate::provision::machine::{INITRD, KERNEL, STORAGE_INITRD};
+use crate::media::boot_folder::{INITRD, KERNEL, STORAGE_INITRD};
 use crate::server::shared::Server;
 use crate::server::store::{Db, vault};
 
@@ -39,8 +39,10 @@ pub async fn asset(
         Some((file.metadata().ok().filter(Metadata::is_file)?, file))
     };
     let opened = (!is_hidden).then(open).flatten();
-    if let ["glowplug", name @ (KERNEL | INITRD | STORAGE_INITRD)] = parts[..] {
-        note_boot_file(&server, name, opened.is_some());
+    if let ["glowplug", KERNEL | INITRD | STORAGE_INITRD]
+    | ["glowplug", "aarch64", KERNEL | INITRD | STORAGE_INITRD] = parts[..]
+    {
+        note_boot_file(&server, &parts[1..].join("/"), opened.is_some());
     }
     match opened {
         Some((found, file)) => {

@@ -36,12 +36,24 @@ const CONNECTION_DEADLINE: Duration = Duration::from_secs(2 * 3600);
 const MAX_HEAD_BYTES: usize = 16 << 10;
 const BACKLOG: u32 = 4096;
 
+/// For both families, or for IPv4 on a system that has no other.
+pub fn bind_all(flag: &str, port: u16) -> Result<TcpListener> {
+    let address = match TcpSocket::new_v6() {
+        Ok(_) => (std::net::Ipv6Addr::UNSPECIFIED, port).into(),
+        Err(_) => (std::net::Ipv4Addr::UNSPECIFIED, port).into(),
+    };
+    bind(flag, address)
+}
+
 pub fn bind(flag: &str, address: SocketAddr) -> Result<TcpListener> {
     let bind = || {
         let socket = match address {
             SocketAddr::V4(_) => TcpSocket::new_v4()?,
             SocketAddr::V6(_) => TcpSocket::new_v6()?,
         };
+        if address.is_ipv6() {
+            socket2::SockRef::from(&socket).set_only_v6(false)?;
+        }
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
         socket.listen(BACKLOG)

@@ -3,6 +3,7 @@
 
 mod admin;
 mod answer;
+mod boots;
 mod enrolment;
 mod files;
 pub mod listener;

@@ -10,12 +10,15 @@ use axum::extract::State;
 use super::answer::{Answer, Peer, Problem, Shared, as_json, blocking, parse};
 use super::reporter::reporter;
 use crate::ignition::resource::sha256_of;
+use crate::media::boot_folder::BINARY;
 use crate::pki::server::protocol::{Order, Poll, Source, Turn};
+use crate::provision::machine::own_asset;
 use crate::server::fleet::Fleet;
 use crate::server::rollout::turns;
 use crate::server::store::keys::{self, Status};
 use crate::server::store::steps::{self, Task};
 use crate::server::store::{Db, machines, standings};
+use crate::sys::architecture::Architecture;
 use crate::text;
 
 /// Those that are this near their turn ask every second.
@@ -54,7 +57,10 @@ pub async fn poll(State(server): Shared, Extension(peer): Extension<Peer>, body:
             .await?;
         if let Some(task) = task {
             let (server, fleet) = (server.clone(), fleet.clone());
-            turn.order = Some(blocking(move || order(task, &fleet, &server.assets.folder)).await?);
+            let architecture = machine.provisioning.os.architecture;
+            turn.order = Some(
+                blocking(move || order(task, &fleet, architecture, &server.assets.folder)).await?,
+            );
         }
     }
     if machine.is_controller {
@@ -64,7 +70,12 @@ pub async fn poll(State(server): Shared, Extension(peer): Extension<Peer>, body:
 }
 
 /// The cache is served with no TLS, so the digests go this way. Its files were verified as they came.
-fn order(task: Task, fleet: &Fleet, assets: &std::path::Path) -> Result<Order> {
+fn order(
+    task: Task,
+    fleet: &Fleet,
+    architecture: Architecture,
+    assets: &std::path::Path,
+) -> Result<Order> {
     let source = |path: &str| {
         anyhow::Ok(Source {
             url: format!("{}/assets/{path}", fleet.cluster.endpoint),
@@ -76,7 +87,7 @@ fn order(task: Task, fleet: &Fleet, assets: &std::path::Path) -> Result<Order> {
         .iter()
         .filter_map(|path| Some((path.clone(), source(path).ok()?)));
     Ok(Order {
-        glowplug: source("glowplug/glowplug")?,
+        glowplug: source(&own_asset(architecture, BINARY))?,
         cached: BTreeMap::from_iter(cached),
         id: task.id,
         settings: task.settings,

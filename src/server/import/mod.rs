@@ -89,7 +89,7 @@ pub fn run(folder: &Folder, options: &Options) -> Result<Imported, Failure> {
             }
             vault::set(db, vault::IMPORTED, Some(&plan.assumed.join(", ")))?;
             versions::adopt(db, Some(plan.cluster.node.baseline.clone()))?;
-            Fleet::take_up(db, folder, plan.cluster, "")?;
+            Fleet::take_up(db, folder, plan.cluster, &Default::default())?;
             store::machines::mark_imported(db)?;
             events::command(db, NO_MACHINE, "import")?;
             // A server refuses the file without its state, so the file may come first.

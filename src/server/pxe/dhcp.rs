@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-use super::loaders::{self, Loaders};
 use crate::kube::names::Mac;
 use crate::net::dhcp_message::option::{END, KIND, SERVER};
 use crate::net::dhcp_message::{
     ACK, COOKIE, DISCOVER, MIN_BYTES, OFFER, OPTIONS_START, REQUEST, read_options,
 };
+use crate::sys::architecture::Architecture;
 
 const VENDOR_OPTIONS: u8 = 43;
 const VENDOR_CLASS: u8 = 60;
@@ -20,6 +20,15 @@ const IPXE_HAS_HTTP: u8 = 19;
 /// Boot the named file, with no menu and no search for a boot server.
 const SKIP_DISCOVERY: [u8; 4] = [6, 1, 8, END];
 const FILE: std::ops::Range<usize> = 108..236;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Firmware {
+    Bios,
+    Uefi(Architecture),
+    /// UEFI that boots by HTTP.
+    Http(Architecture),
+    Ipxe,
+}
 
 pub struct Question {
     pub mac: Mac,
@@ -63,20 +72,24 @@ impl Question {
             && features.contains_key(&IPXE_HAS_HTTP)
     }
 
-    pub fn answer(&self, own: Ipv4Addr, endpoint: &str, loaders: &Loaders) -> Option<Vec<u8>> {
-        let architecture = self
-            .options
-            .get(&ARCHITECTURE)
-            .and_then(|own| own.first_chunk());
-        let architecture = architecture.map_or(0, |&own| u16::from_be_bytes(own));
-        let present = |name: &'static str| loaders.get(name).map(|_| name.to_owned());
-        let file = match architecture {
-            0 | 7 | 9 if self.is_able_ipxe() => format!("{endpoint}/boot.ipxe"),
-            0 => present(loaders::BIOS)?,
-            7 | 9 => present(loaders::UEFI)?,
-            16 => format!("{endpoint}/loaders/{}", present(loaders::UEFI)?),
+    fn architecture(&self) -> u16 {
+        let code = self.options.get(&ARCHITECTURE);
+        (code.and_then(|own| own.first_chunk())).map_or(0, |&own| u16::from_be_bytes(own))
+    }
+
+    pub fn firmware(&self) -> Option<Firmware> {
+        Some(match self.architecture() {
+            0 | 7 | 9 | 11 if self.is_able_ipxe() => Firmware::Ipxe,
+            0 => Firmware::Bios,
+            7 | 9 => Firmware::Uefi(Architecture::X86_64),
+            11 => Firmware::Uefi(Architecture::Aarch64),
+            16 => Firmware::Http(Architecture::X86_64),
+            19 => Firmware::Http(Architecture::Aarch64),
             _ => return None,
-        };
+        })
+    }
+
+    pub fn answer(&self, own: Ipv4Addr, file: &str) -> Option<Vec<u8>> {
         // The name goes in its field alone, since old ROMs read past the end of option 67.
         let mut bytes = vec![0; OPTIONS_START];
         bytes[..44].copy_from_slice(&self.fixed[..44]);
@@ -94,7 +107,7 @@ impl Question {
             add(MACHINE_ID, id);
         }
         // Some UEFI firmware ignores an offer that has it, and asks on port 4011 without.
-        if architecture == 0 {
+        if self.architecture() == 0 {
             add(VENDOR_OPTIONS, &SKIP_DISCOVERY);
         }
         bytes.push(END);

@@ -1,5 +1,5 @@
 //! `--proxy-dhcp`: tells PXE firmware where to boot from, beside the site's own DHCP server, and
-//! hands it iPXE. It gives out no addresses.
+//! hands it a boot loader. It gives out no addresses.
 
 mod dhcp;
 pub mod loaders;
@@ -13,9 +13,14 @@ use socket2::{Domain, Socket, Type};
 use tokio::net::UdpSocket;
 use tracing::{debug, info};
 
+use super::fleet::Fleet;
+use super::installs::{self, Next};
+use super::iso;
 use super::shared::Server;
+use super::store::machines;
 use crate::net::dhcp_message::{CLIENT_PORT, SERVER_PORT};
-use dhcp::Question;
+use crate::text;
+use dhcp::{Firmware, Question};
 
 /// Where firmware asks for the file, once it has an address.
 const BOOT_SERVER_PORT: u16 = 4011;
@@ -95,9 +100,36 @@ async fn answer(server: Arc<Server>, socket: UdpSocket, own: Ipv4Addr, is_discov
             true => SocketAddr::from((Ipv4Addr::BROADCAST, CLIENT_PORT)),
             false => from,
         };
-        match question.answer(own, &fleet.cluster.endpoint, &server.loaders) {
+        match boot_file(&server, &fleet, &question).and_then(|file| question.answer(own, &file)) {
             Some(answer) => drop(socket.send_to(&answer, to).await),
             None => debug!("there is no loader for the firmware of {}", question.mac),
         }
+    }
+}
+
+/// iPXE where it can run, since it is the quickest and can boot any installer.
+fn boot_file(server: &Server, fleet: &Fleet, question: &Question) -> Option<String> {
+    let (endpoint, listed) = (&fleet.cluster.endpoint, fleet.with_mac(question.mac));
+    let own = listed.map(|(machine, _)| &machine.provisioning);
+    let is_secure = own.map_or(fleet.cluster.secure_boot, |own| own.secure_boot);
+    let ipxe = |name: &str| server.loaders.ipxe(name).map(|_| name.to_owned());
+    // Only iPXE can leave a machine to its disk at once, so otherwise that machine is not answered.
+    let wants_glowplug = || {
+        let record = listed.and_then(|(_, id)| server.store.read(|db| machines::get(db, id)).ok());
+        record.is_none_or(|it| installs::next_boot(&it, text::unix_now()) != Next::Disk)
+            && own.is_none_or(|own| own.boots_glowplug())
+    };
+    let for_uefi = |architecture| ipxe(loaders::uefi(architecture)).filter(|_| !is_secure);
+    match question.firmware()? {
+        Firmware::Ipxe => Some(format!("{endpoint}/boot.ipxe")),
+        Firmware::Bios => ipxe(loaders::BIOS),
+        Firmware::Uefi(architecture) => for_uefi(architecture)
+            .or_else(|| (server.loaders.shim(architecture)).filter(|_| wants_glowplug())),
+        Firmware::Http(architecture) => match iso::path(architecture) {
+            path if server.assets.folder.join(&path).exists() && wants_glowplug() => {
+                Some(format!("{endpoint}/assets/{path}"))
+            }
+            _ => Some(format!("{endpoint}/loaders/{}", for_uefi(architecture)?)),
+        },
     }
 }

@@ -1,4 +1,4 @@
-//! Read-only TFTP, for iPXE's files alone.
+//! Read-only TFTP, for the boot loaders and what they load.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -8,6 +8,7 @@ use tokio::net::UdpSocket;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout, timeout_at};
 
+use super::loaders::Content;
 use crate::server::shared::Server;
 
 const READ: [u8; 2] = [0, 1];
@@ -15,13 +16,14 @@ const DATA: [u8; 2] = [0, 3];
 const ACK: [u8; 2] = [0, 4];
 const ERROR: [u8; 2] = [0, 5];
 const OPTIONS_ACK: [u8; 2] = [0, 6];
-const NOT_FOUND: &[u8] = b"\0\x05\0\x01only iPXE's files are served, for reading\0";
+const NOT_FOUND: &[u8] = b"\0\x05\0\x01only boot loaders' files are served, for reading\0";
 const DEFAULT_BLOCK_BYTES: usize = 512;
 /// It fits a frame, even inside a tunnel.
 const MAX_BLOCK_BYTES: usize = 1400;
 const TRIES: u32 = 5;
 const RESEND_AFTER: Duration = Duration::from_secs(1);
-const TRANSFER_DEADLINE: Duration = Duration::from_secs(120);
+/// For each part of a file that has this many bytes.
+const TRANSFER_DEADLINE: (Duration, usize) = (Duration::from_secs(120), 4 << 20);
 
 static TRANSFERS: Semaphore = Semaphore::const_new(1024);
 
@@ -69,23 +71,23 @@ pub async fn serve(server: Arc<Server>, socket: UdpSocket, own: Ipv4Addr) {
             continue;
         }
         let request = Request::parse(&buffer[..count]);
-        let Some((file, request)) =
-            request.and_then(|own| Some((server.loaders.get(&own.name)?, own)))
-        else {
+        let open = |name: &str| server.loaders.open(name, &server.fleet().cluster);
+        let Some((file, request)) = request.and_then(|own| Some((open(&own.name)?, own))) else {
             let _ = socket.send_to(NOT_FOUND, from).await;
             continue;
         };
         // Firmware that gets no answer asks again.
         if let Ok(turn) = TRANSFERS.try_acquire() {
             tokio::spawn(async move {
-                let _ = timeout(TRANSFER_DEADLINE, transfer(own, from, &request, &file)).await;
+                let deadline = TRANSFER_DEADLINE.0 * (1 + file.len() / TRANSFER_DEADLINE.1) as u32;
+                let _ = timeout(deadline, transfer(own, from, &request, &file)).await;
                 drop(turn);
             });
         }
     }
 }
 
-async fn transfer(own: Ipv4Addr, to: SocketAddr, request: &Request, file: &[u8]) -> Option<()> {
+async fn transfer(own: Ipv4Addr, to: SocketAddr, request: &Request, file: &Content) -> Option<()> {
     let socket = UdpSocket::bind((own, 0)).await.ok()?;
     socket.connect(to).await.ok()?;
     let options = [
@@ -100,12 +102,11 @@ async fn transfer(own: Ipv4Addr, to: SocketAddr, request: &Request, file: &[u8])
     }
     let size = request.block_bytes.unwrap_or(DEFAULT_BLOCK_BYTES);
     // A short block ends the file, even an empty one.
-    let last = file.len().is_multiple_of(size).then_some(&[][..]);
-    for (index, block) in file.chunks(size).chain(last).enumerate() {
-        let number = (index + 1) as u16;
+    for index in 0..=file.len() / size {
+        let (number, block) = ((index + 1) as u16, file.block(index * size, size)?);
         deliver(
             &socket,
-            &[&DATA, &number.to_be_bytes(), block].concat(),
+            &[&DATA, &number.to_be_bytes(), &block[..]].concat(),
             number,
         )
         .await?;

@@ -1,6 +1,6 @@
 //! What the cluster file asks of a machine, in a form that can be compared with what it has.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use serde_json::Value;
@@ -9,16 +9,20 @@ use crate::ignition::Config;
 use crate::node::settings::{digest, digests};
 use crate::provision::cluster_file::{Cluster, Machine};
 use crate::server::store::standings::Wanted;
+use crate::sys::architecture::Architecture;
+
+/// Of the nodes' binaries.
+pub type Digests = BTreeMap<Architecture, String>;
 
 pub struct Wishes<'a> {
     cluster: &'a Cluster,
-    glowplug: &'a str,
+    glowplug: &'a Digests,
     /// Most machines share their snippets.
     snippets: HashMap<*const [Arc<Config>], String>,
 }
 
 impl<'a> Wishes<'a> {
-    pub fn new(cluster: &'a Cluster, glowplug: &'a str) -> Self {
+    pub fn new(cluster: &'a Cluster, glowplug: &'a Digests) -> Self {
         Self {
             cluster,
             glowplug,
@@ -49,13 +53,15 @@ impl<'a> Wishes<'a> {
             ("snippets", snippets),
             ("install_snippets", install_snippets),
         ];
-        let cached = node.downloads.iter();
-        let cached = cached.filter(|own| os.is_cached && own.is_for(machine.is_controller));
+        let cached = os.is_cached.then(|| self.cluster.downloads_of(machine));
+        let network = &machine.provisioning.network_args;
         // Only where they are set, so that a machine from before these keys lacks nothing.
         let outbound = &os.outbound;
         let optional = [
             (!outbound.proxies.is_empty()).then(|| ("proxy", outbound.proxies.to_file())),
             (!outbound.cas.is_empty()).then(|| ("trusted_cas", outbound.cas.concat())),
+            (!network.is_empty()).then(|| ("network", network.join(" "))),
+            (os.root_mirror.clone()).map(|disk| ("root_mirror", disk)),
         ];
         let optional = optional.into_iter().flatten();
         let setup = setup
@@ -64,9 +70,17 @@ impl<'a> Wishes<'a> {
         Wanted {
             settings: digests(settings),
             facts: node.facts(&machine.member.domain, machine.is_controller),
-            glowplug: self.glowplug.to_owned(),
+            glowplug: self
+                .glowplug
+                .get(&os.architecture)
+                .cloned()
+                .unwrap_or_default(),
             setup: setup.map(|(key, value)| (key.to_owned(), value)).collect(),
-            cached: cached.map(|own| own.cache_path.clone()).collect(),
+            cached: cached
+                .into_iter()
+                .flatten()
+                .map(|own| own.cache_path)
+                .collect(),
         }
     }
 }

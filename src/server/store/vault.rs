@@ -20,6 +20,8 @@ pub const SERVER_NAMES: &str = "server-names";
 pub const SECRETS_SENT: &str = "secrets-sent";
 /// Set by an import, to the keys whose values it had to assume.
 pub const IMPORTED: &str = "imported";
+/// The MAC addresses of machines that booted as arm64, a line for each.
+pub const ON_ARM64: &str = "on-arm64";
 pub const ETCD_SHARES_CA: &str = "etcd-shares-ca";
 /// The files that were last taken up or refused, in JSON.
 pub const INPUTS: &str = "inputs";

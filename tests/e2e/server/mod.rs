@@ -2,6 +2,7 @@
 
 mod admission;
 mod faults;
+mod hardware;
 mod import;
 mod installs;
 mod moving;

@@ -39,7 +39,8 @@ fn listed_firmware_is_told_its_file_and_given_no_address() {
         sandbox
             .operate("run cluster.yaml --proxy-dhcp hub --ipxe .")
             .refused_for("install the package ipxe");
-        let _server = sandbox.start_server("--proxy-dhcp hub");
+        sandbox.make_boot_folder("arm", "aarch64");
+        let _server = sandbox.start_server("--proxy-dhcp hub --pxe arm");
         let socket = hosts[0].enter(|| UdpSocket::bind("0.0.0.0:68").unwrap());
         socket.set_broadcast(true).unwrap();
         socket
@@ -50,7 +51,7 @@ fn listed_firmware_is_told_its_file_and_given_no_address() {
         for silent in [
             question(1, 7, "PXEClient", 0, &[]),
             question(1, 1, "MSFT 5.0", 7, &[]),
-            question(1, 1, "PXEClient", 11, &[]),
+            question(1, 1, "PXEClient", 10, &[]),
             vec![1; 300],
             vec![],
         ] {
@@ -63,6 +64,12 @@ fn listed_firmware_is_told_its_file_and_given_no_address() {
                 "undionly.kpxe",
             ),
             (all, question(1, 1, "PXEClient", 7, &[]), "snponly.efi"),
+            (all, question(1, 1, "PXEClient", 11, &[]), "shimaa64.efi"),
+            (
+                all,
+                question(1, 1, "HTTPClient", 19, &[]),
+                "http://192.0.2.1:8080/assets/glowplug/aarch64/glowplug.iso",
+            ),
             (
                 "192.0.2.1:4011",
                 question(3, 1, "PXEClient", 9, &[]),
@@ -96,7 +103,8 @@ fn listed_firmware_is_told_its_file_and_given_no_address() {
         hosts[0].sh("curl -fsm 60 tftp://192.0.2.1/undionly.kpxe --tftp-no-options | cmp - /usr/lib/ipxe/undionly.kpxe
             for url in tftp://192.0.2.1 http://192.0.2.1:8080/loaders; do
                 curl -fsm 60 --tftp-blksize 1468 $url/snponly.efi | cmp - /usr/lib/ipxe/snponly.efi
-            done");
+            done
+            curl -fsm 60 tftp://192.0.2.1/arm64/glowplug-vmlinuz | cmp - arm/glowplug-vmlinuz");
         hosts[0]
             .run("curl -sm 60 --path-as-is tftp://192.0.2.1/../../../etc/passwd")
             .exits(68);

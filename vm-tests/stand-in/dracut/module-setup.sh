@@ -8,6 +8,7 @@ install() {
     # Debian's Ignition always relabels for SELinux, which the stand-in lacks.
     inst_simple /usr/bin/true /usr/sbin/setfiles
     inst_script "$moddir/first-boot" /usr/bin/first-boot
+    inst_rules "$moddir/65-root-array.rules"
     inst_simple /usr/lib/systemd/network/zz-default.network
     inst_simple /usr/lib/systemd/system.conf.d/patience.conf
     for unit in oem-config skeleton first-boot-done; do

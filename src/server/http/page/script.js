@@ -209,6 +209,7 @@ function describe(own) {
       ...each("System", [own.hardware?.system]),
       ...each("Disk", own.hardware?.disks ?? []),
       ...each("Port", own.hardware?.ports ?? []),
+      ...each("Missing", own.hardware?.missing ?? []),
       ...each("tpm_ek_sha256 (unverified)", [own.hardware?.tpm_ek_sha256]),
     ],
     Events: own.events.map((one) => [one.time, one.text, one.times > 1 && ` (${one.times} times)`]),

@@ -4,7 +4,7 @@ use std::process::{Command, Stdio};
 
 use super::split::BLOCK_MARKER;
 use super::{bits, block, mtf};
-use crate::image::piece::Damaged;
+use crate::piece::Damaged;
 
 fn pack(data: &[u8], level: u32) -> Vec<u8> {
     let mut encoder = bzip2::write::BzEncoder::new(Vec::new(), bzip2::Compression::new(level));

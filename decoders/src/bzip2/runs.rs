@@ -2,7 +2,7 @@
 //! Long runs stay unexpanded: a block can stand for 46 MB of zeros.
 
 use super::fault::Fault;
-use crate::image::piece::Piece;
+use crate::piece::Piece;
 
 /// Shorter runs are cheaper written out, and cannot make a block more than three times as large.
 const MIN_KEPT_RUN: usize = 16;

@@ -13,6 +13,7 @@ pub enum Piece<'a> {
 }
 
 impl<'a> Piece<'a> {
+    #[expect(clippy::len_without_is_empty)]
     pub fn len(&self) -> u64 {
         match *self {
             Self::Bytes(bytes) => bytes.len() as u64,

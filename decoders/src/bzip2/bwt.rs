@@ -5,7 +5,7 @@
 //! rows, many stretches are followed side by side, and the stretches are then put in order.
 
 use super::buffers::{MAX_SYMBOLS, SYMBOL_SLOTS, zeroed};
-use crate::sys::huge_pages::HugePages;
+use crate::huge_pages::HugePages;
 
 const LANES: usize = 48;
 /// Stretches start at every row that is this far, or a multiple, from the origin.

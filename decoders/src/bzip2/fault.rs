@@ -1,6 +1,6 @@
 //! Why a block or a stream cannot be decoded.
 
-use crate::image::piece::Damaged;
+use crate::piece::Damaged;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {

@@ -1,0 +1,85 @@
+//! What an IPv6 router says. The kernel takes the addresses and routes from it, and leaves the rest.
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use super::domain_list;
+
+/// The kernel fills in the checksum.
+pub const SOLICITATION: [u8; 8] = [133, 0, 0, 0, 0, 0, 0, 0];
+const NAME_SERVERS: u8 = 25;
+const SEARCH_LIST: u8 = 31;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Advertisement {
+    /// None if it offers no default route.
+    pub router: Option<Ipv6Addr>,
+    /// Whether DHCPv6 has an address, and whether it has other settings.
+    pub is_managed: bool,
+    pub has_more: bool,
+    pub name_servers: Vec<IpAddr>,
+    pub search: Vec<String>,
+}
+
+impl Advertisement {
+    /// From an ICMPv6 message. No router passes on one from a link-local address.
+    pub fn parse(message: &[u8], sender: Ipv6Addr) -> Option<Self> {
+        let (head, mut options) = message.split_first_chunk::<16>()?;
+        if head[..2] != [134, 0] || !sender.is_unicast_link_local() {
+            return None;
+        }
+        let mut own = Self {
+            router: (head[6..8] != [0, 0]).then_some(sender),
+            is_managed: head[5] & 0x80 != 0,
+            has_more: head[5] & 0x40 != 0,
+            ..Self::default()
+        };
+        while let [kind, eighths, ..] = *options {
+            let (option, rest) = options.split_at_checked(usize::from(eighths) * 8)?;
+            let (head, value) = option.split_first_chunk::<8>()?;
+            match kind {
+                // A lifetime of zero withdraws them.
+                _ if head[4..] == [0; 4] => {}
+                NAME_SERVERS => own.name_servers.extend(addresses(value)),
+                SEARCH_LIST => own.search.extend(domain_list::parse(value)),
+                _ => {}
+            }
+            options = rest;
+        }
+        Some(own)
+    }
+}
+
+pub fn addresses(bytes: &[u8]) -> impl Iterator<Item = IpAddr> {
+    let all = bytes.as_chunks::<16>().0.iter().copied().map(IpAddr::from);
+    all.filter(|address| !address.is_unspecified() && !address.is_multicast())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn flags_and_live_servers_are_read_from_a_neighbour_alone() {
+        let [router, server]: [Ipv6Addr; 2] = ["fe80::1", "fd00::53"].map(|it| it.parse().unwrap());
+        let message = |lifetime: u8, last: &[u8]| {
+            let head = [134, 0, 0, 0, 64, 0x40, 7, 8, 0, 0, 0, 0, 0, 0, 0, 0];
+            let servers = [25, 3, 0, 0, 0, 0, 0, lifetime];
+            [&head[..], &servers, &server.octets(), last].concat()
+        };
+        let search = b"\x1f\x02\0\0\0\0\0\x09\x03lab\0\0\0\0";
+        assert_eq!(
+            Advertisement::parse(&message(9, search), router),
+            Some(Advertisement {
+                router: Some(router),
+                is_managed: false,
+                has_more: true,
+                name_servers: vec![server.into()],
+                search: vec!["lab".into()],
+            })
+        );
+        let withdrawn = Advertisement::parse(&message(0, &[]), router).unwrap();
+        assert!(withdrawn.name_servers.is_empty());
+        assert_eq!(Advertisement::parse(&message(9, &[]), server), None);
+        assert_eq!(Advertisement::parse(&message(9, &[1, 0]), router), None);
+    }
+}

@@ -1,0 +1,86 @@
+//! How one port is to get an address.
+
+use super::addressing::{Addressing, Route};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Assignment {
+    pub port: Option<String>,
+    pub fixed: Option<Addressing>,
+    /// It counts only where nothing is fixed.
+    pub automatic: Automatic,
+    pub mtu: Option<u32>,
+    pub host_name: Option<String>,
+    /// Those of `rd.route=`.
+    pub routes: Vec<Route>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Automatic {
+    pub ipv4: bool,
+    pub ipv6: Option<Ipv6>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Ipv6 {
+    /// SLAAC, DHCPv6 or both, as the router says.
+    Advertised,
+    /// A lease, whatever the router says.
+    Leased,
+}
+
+impl Default for Automatic {
+    fn default() -> Self {
+        Self {
+            ipv4: true,
+            ipv6: None,
+        }
+    }
+}
+
+impl Automatic {
+    pub const EITHER: Self = Self {
+        ipv4: true,
+        ipv6: Some(Ipv6::Advertised),
+    };
+
+    /// A method of `ip=`, or a list of them.
+    pub fn parse(methods: &str) -> Option<Self> {
+        let one = |method: &str| {
+            let (ipv4, ipv6) = match &*method.to_ascii_lowercase() {
+                "dhcp" | "dhcp4" | "single-dhcp" | "on" | "any" => (true, None),
+                "auto6" | "either6" => (false, Some(Ipv6::Advertised)),
+                "dhcp6" => (false, Some(Ipv6::Leased)),
+                _ => return None,
+            };
+            Some(Self { ipv4, ipv6 })
+        };
+        let all: Option<Vec<_>> = methods.split(',').map(one).collect();
+        all?.into_iter().reduce(Self::and)
+    }
+
+    pub fn and(self, other: Self) -> Self {
+        Self {
+            ipv4: self.ipv4 || other.ipv4,
+            ipv6: self.ipv6.max(other.ipv6),
+        }
+    }
+}
+
+impl Assignment {
+    pub fn automatic(automatic: Automatic) -> Self {
+        Self {
+            automatic,
+            ..Self::default()
+        }
+    }
+
+    /// Whether it can give the port an address of the route's family.
+    pub fn can_carry(&self, (destination, _): &Route) -> bool {
+        let is_ipv4 = destination.addr().is_ipv4();
+        match &self.fixed {
+            Some(fixed) => fixed.address.addr().is_ipv4() == is_ipv4,
+            None if is_ipv4 => self.automatic.ipv4,
+            None => self.automatic.ipv6.is_some(),
+        }
+    }
+}
