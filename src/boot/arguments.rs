@@ -65,7 +65,11 @@ impl Arguments {
                 }
                 Some("inventory") => is_inventory = is_on(key, value)?,
                 Some("medium") => drop(required()?),
-                Some("server") => server = Some(web_url(required()?).context("glowplug.server")?),
+                Some("server") => {
+                    server = Some(
+                        web_url(required()?).context("glowplug.server, with IPv6 in brackets")?,
+                    )
+                }
                 Some("ntp") => time_servers.extend(required()?.split(',').map(str::to_owned)),
                 Some("log") => ensure!(has_port(required()?), "glowplug.log takes HOST:PORT"),
                 Some(name) if takes_value(key, name)? => flags.set(name, required()?),

@@ -15,7 +15,7 @@ use crate::disk::names;
 use crate::disk::target::Target;
 use crate::failure::Failure::{self, Refused};
 use crate::fetch::Fetcher;
-use crate::install::options::{DiskChoice, Install};
+use crate::install::options::{DiskChoice, Install, InstallArgs};
 use crate::install::{self, Outcome, report, root_mirror};
 use crate::net::{self, Drivers as _, NetworkConfig};
 use crate::sys::cmdline::{self, Parameter};
@@ -61,12 +61,30 @@ pub fn run(line: &str) -> Result<Ending, Failure> {
         wait::until(Duration::from_secs(10), || drivers.are_settled());
         Refused(error)
     };
-    let (arguments, network) = connect(line, &drivers).map_err(refuse)?;
+    let is_unanswered = || {
+        let server = arguments::last_value(&cmdline::split(line), "server");
+        server.is_some() && !Path::new(served::GIVEN_PATH).exists()
+    };
+    let (arguments, network) = match connect(line, &drivers) {
+        // A server that is down must not keep an installed machine from booting.
+        Err(error) if is_unanswered() => {
+            return match boot_installed(&drivers) {
+                Ok(
+                    outcome @ Outcome::Kept {
+                        boots_next: true, ..
+                    },
+                ) => {
+                    warn!("{error:#}");
+                    Ok(ending(outcome, None, false))
+                }
+                _ => Err(refuse(error)),
+            };
+        }
+        other => other.map_err(refuse)?,
+    };
     if arguments.server.is_some() {
-        await_quiet(&drivers, timeout(&arguments), DISKS_QUIET, |_| true);
-        let source = arguments.install.args.source(|_| String::new());
-        let outcome = source.and_then(|it| install::boot_installed(&Machine::this(), &it.release));
-        return Ok(ending(outcome.map_err(Refused)?, arguments.after, false));
+        let outcome = boot_installed(&drivers).map_err(Refused)?;
+        return Ok(ending(outcome, arguments.after, false));
     }
     if arguments.is_inventory {
         let is_heard = inventory::run(&drivers);
@@ -78,6 +96,12 @@ pub fn run(line: &str) -> Result<Ending, Failure> {
     let outcome = install::run(&Machine::this(), &fetcher, &settings)?;
     let is_heard = install::report_end(Ok(&outcome));
     Ok(ending(outcome, after, is_heard))
+}
+
+fn boot_installed(drivers: &Drivers) -> Result<Outcome> {
+    await_quiet(drivers, DRIVERS_DEADLINE, DISKS_QUIET, |_| true);
+    let source = InstallArgs::default().source(|_| String::new())?;
+    install::boot_installed(&Machine::this(), &source.release)
 }
 
 /// A server that has heard of a finished install has the machine boot from its disk.

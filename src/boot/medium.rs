@@ -10,7 +10,9 @@ use tracing::{info, warn};
 use super::arguments::{self, Arguments};
 use super::option_names::option_name;
 use crate::disk::inventory::Machine;
-use crate::install::options::InstallArgs;
+use crate::fetch::Location;
+use crate::ignition::{MAX_CONFIG_BYTES, load};
+use crate::install::options::{Install, InstallArgs};
 use crate::media::iso::EMBEDDED;
 use crate::os;
 use crate::sys::cmdline::{self, Parameter};
@@ -67,7 +69,7 @@ pub fn arguments(given: &[String], embedded: &[PathBuf]) -> Result<Vec<Parameter
         warn!("no --kernel-arg gives glowplug.disk=, so the ISO will only list a machine's disks");
     } else if own.profile.is_none() {
         let args = own.over(InstallArgs::default())?;
-        args.install(args.source(|_| String::new())?)?;
+        check_inputs(&args.install(args.source(|_| String::new())?)?, embedded)?;
     }
     if arguments::last_value(&words, "if-installed").is_none() {
         // A medium that is left in would otherwise erase the machine at every boot.
@@ -77,6 +79,45 @@ pub fn arguments(given: &[String], embedded: &[PathBuf]) -> Result<Vec<Parameter
         }
     }
     Ok(words)
+}
+
+/// Whether an image is sound is left to the install.
+fn check_inputs(install: &Install, embedded: &[PathBuf]) -> Result<()> {
+    let (source, folder) = (&install.source, Path::new("/").join(EMBEDDED));
+    let inside = |file: &PathBuf| Location::Path(folder.join(files::name_of(file)));
+    let named = [
+        &source.image,
+        &source.key,
+        &install.ignition,
+        &install.cloud_config,
+        &install.node_config,
+    ];
+    for location in named.into_iter().flatten().chain(&install.snippets) {
+        ensure!(
+            !matches!(location, Location::Path(path) if path.is_relative()),
+            "a machine has no {location}; embed it, and write /{EMBEDDED}/{}",
+            location.file_name()
+        );
+    }
+    let find = |own: &Option<Location>| embedded.iter().find(|it| Some(inside(it)) == *own);
+    if let Some(config) = find(&install.ignition).filter(|_| install.files_dir.is_none()) {
+        let bytes = files::read(config, MAX_CONFIG_BYTES)?;
+        load::load(&config.display().to_string(), &bytes, Default::default())?;
+    }
+    let signature = source.image.as_ref().map(Location::signature);
+    if find(&source.image).is_some() && find(&signature).is_none() {
+        warn!("the image has no signature beside it, so it will not be verified");
+    }
+    let is_image = |file: &&PathBuf| files::name_of(file).ends_with(".bin.bz2");
+    if let Some(image) = embedded
+        .iter()
+        .find(is_image)
+        .filter(|_| source.image.is_none())
+    {
+        let image = inside(image);
+        warn!("the ISO will download its image; to use its own, give glowplug.image={image}");
+    }
+    Ok(())
 }
 
 /// Does nothing unless an argument needs it. A BMC's drive can take long to appear.

@@ -46,7 +46,8 @@ pub fn add(fetcher: &Fetcher, install: &Install, setup: &mut Setup) -> Result<()
 
     let release = &install.source.release;
     ensure!(
-        release.architecture == std::env::consts::ARCH,
+        release.architecture == std::env::consts::ARCH
+            || (install.dry_run && install.spared.is_some()),
         "this glowplug cannot run on the board {}, so it cannot be installed there; use a build for that board",
         release.board
     );

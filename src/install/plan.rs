@@ -55,11 +55,10 @@ impl<'a> Plan<'a> {
         if !old.contents.is_empty() {
             configs::look_into_references(fetcher, &mut setup.config);
         }
-        if let Some(choice) = &install.root_mirror {
-            root_mirror::second_disk(machine, choice, &target)
-                .and_then(|second| root_mirror::add(&second, &image, &mut snippets, &mut setup))
-                .context("--root-mirror")?;
-        }
+        let mirror = root_mirror::plan(machine, install, &target, &image, &mut setup);
+        let mut mirror = mirror.context("--root-mirror")?;
+        snippets.disks.append(&mut mirror.disks);
+        snippets.filesystems.append(&mut mirror.filesystems);
 
         let base = storage::Base {
             disk: PlannedDisk::as_it_is(target.clone(), &target.path.display().to_string())?,

@@ -1,48 +1,78 @@
 //! `--root-mirror`: the second disk, and what the system wants done with the two.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use tracing::info;
 
-use super::options::DiskChoice;
+use super::options::{DiskChoice, IfInstalled, Install};
+use super::record::{self, Present};
 use super::source::Image;
 use crate::disk::inventory::Machine;
 use crate::disk::target::Target;
 use crate::disk::{choose, names};
 use crate::ignition::model::Storage;
 use crate::os::setup::Setup;
+use crate::text;
 
-/// The name by which a snippet is to know it.
-pub fn second_disk(machine: &Machine, choice: &DiskChoice, first: &Target) -> Result<String> {
+/// With the name by which a snippet is to know it.
+pub fn second_disk(
+    machine: &Machine,
+    choice: &DiskChoice,
+    first: &Target,
+) -> Result<(Target, String)> {
     let (path, is_sure) = match choice {
-        DiskChoice::Named(path) => (path.clone(), false),
+        DiskChoice::Named(path) => (std::path::absolute(path)?, false),
         DiskChoice::Selected(selector) => {
             let verdicts = choose::beside(machine, selector, first.device.as_ref());
             let path = choose::chosen(&verdicts, &selector.to_string())?;
             (path, selector.names_a_disk())
         }
-        DiskChoice::Smallest(_) => anyhow::bail!("name a disk, or give a selector"),
+        DiskChoice::Smallest(_) => bail!("name a disk, or give a selector"),
     };
-    let second = Target::examine(machine, &names::locate(machine, &path)?.disk)?;
+    let name = path.display().to_string();
+    let second = names::locate(machine, &path).and_then(|it| Target::examine(machine, &it.disk));
+    let second = second.with_context(|| name.clone())?;
     ensure!(
         !second.footprint.overlaps(&first.footprint),
-        "{} is the install disk; name another",
-        path.display()
+        "{name} is the install disk; name another"
     );
     // The guards trust a lasting name more than one such as /dev/sdb.
-    let lasting = second.device.filter(|_| is_sure);
+    let lasting = second.device.as_ref().filter(|_| is_sure);
     let lasting = lasting.and_then(|device| device.links().into_iter().next());
-    let absolute = std::path::absolute(path).context("its path")?;
-    Ok(lasting.unwrap_or(absolute.display().to_string()))
+    Ok((second, lasting.unwrap_or(name)))
 }
 
-pub fn add(
-    second: &str,
+/// Returns what to add to the snippets, and tells `setup` the rest.
+pub fn plan(
+    machine: &Machine,
+    install: &Install,
+    first: &Target,
     image: &Image<'_>,
-    snippets: &mut Storage,
     setup: &mut Setup,
-) -> Result<()> {
-    let mut mirror = image.system.mirror_root(&image.table, second, setup)?;
-    snippets.disks.append(&mut mirror.now.disks);
-    snippets.filesystems.append(&mut mirror.now.filesystems);
+) -> Result<Storage> {
+    let Some(choice) = &install.root_mirror else {
+        return Ok(Storage::default());
+    };
+    let (second, name) = second_disk(machine, choice, first)?;
+    if install.if_installed == IfInstalled::Keep {
+        let present = record::finished_install(&second, install.install_id.as_deref())?;
+        ensure!(
+            !matches!(present, Present::Wanted(_)),
+            "the finished install that is to be kept is on {name}; make that the install disk"
+        );
+    }
+    let mirror = image.system.mirror_root(&image.table, &name, setup)?;
+    let root = image.table.labelled(image.system.layout().root);
+    let root = root.map_or(0..0, |root| root.range.clone());
+    let size = second.size.min(first.size.saturating_sub(root.end));
+    ensure!(
+        size > root.end - root.start,
+        "the two disks leave {} for the array, which is less than the image's own root has; use larger ones",
+        text::size(size)
+    );
+    info!(
+        "the root will be a RAID 1 of up to {}, with {name}",
+        text::size(size)
+    );
     setup.storage = mirror.at_first_boot;
-    Ok(())
+    Ok(mirror.now)
 }

@@ -21,6 +21,16 @@ pub struct Advertisement {
 }
 
 impl Advertisement {
+    /// Takes what it lacks from another router's.
+    pub fn add(&mut self, other: Self) {
+        self.router = self.router.or(other.router);
+        self.is_managed |= other.is_managed;
+        self.has_more |= other.has_more;
+        if self.name_servers.is_empty() {
+            (self.name_servers, self.search) = (other.name_servers, other.search);
+        }
+    }
+
     /// From an ICMPv6 message. No router passes on one from a link-local address.
     pub fn parse(message: &[u8], sender: Ipv6Addr) -> Option<Self> {
         let (head, mut options) = message.split_first_chunk::<16>()?;

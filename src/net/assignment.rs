@@ -74,12 +74,15 @@ impl Assignment {
         }
     }
 
+    pub fn has_ipv4(&self) -> bool {
+        (self.fixed.as_ref()).map_or(self.automatic.ipv4, |it| it.address.addr().is_ipv4())
+    }
+
     /// Whether it can give the port an address of the route's family.
     pub fn can_carry(&self, (destination, _): &Route) -> bool {
-        let is_ipv4 = destination.addr().is_ipv4();
         match &self.fixed {
-            Some(fixed) => fixed.address.addr().is_ipv4() == is_ipv4,
-            None if is_ipv4 => self.automatic.ipv4,
+            _ if destination.addr().is_ipv4() => self.has_ipv4(),
+            Some(_) => !self.has_ipv4(),
             None => self.automatic.ipv6.is_some(),
         }
     }

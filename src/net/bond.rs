@@ -159,6 +159,11 @@ impl Bond {
         ] {
             ensure!(fits || !has(name), "{name} needs {need}");
         }
+        let mut least = self.options.iter().filter(|it| it.0 == "min_links");
+        ensure!(
+            least.all(|(_, count)| count.parse().is_ok_and(|it: usize| it <= self.ports.len())),
+            "min_links is more than the bond has ports"
+        );
         ensure!(
             has_primary || self.primary.is_none(),
             "primary needs mode={ACTIVE_BACKUP}"

@@ -59,8 +59,7 @@ impl<'a> IpFields<'a> {
 
     /// What follows the method, which is servers or an MTU.
     pub fn servers(&self, mtu: &mut Option<u32>) -> Result<Addressing> {
-        const EXPECTED: &str =
-            "after the method come an MTU or name servers; a MAC address cannot be set";
+        const EXPECTED: &str = "after the method come an MTU or name servers; IPv6 goes in brackets, and a MAC address cannot be set";
         let mut servers = Addressing::default();
         let rest = self.all.iter().skip(self.method_at + 1).enumerate();
         for (position, field) in rest.filter(|(_, field)| !field.is_empty()) {

@@ -36,9 +36,15 @@ pub fn hold(
         socket: packet::udp6_on_port(&port.name, CLIENT_PORT).context("DHCPv6")?,
         port,
     };
-    let (mut router, mut information, mut announced) = (None, None, None);
-    loop {
-        router = router.or_else(|| ask_routers(&routers, port));
+    let (mut information, mut announced) = (None, None);
+    let mut router = ask_routers(&routers, port);
+    for round in 0u64.. {
+        // The first to answer may be a device that routes nothing.
+        if round > 0
+            && let Some(more) = hear_more(&routers, port, announced.is_none())
+        {
+            router.get_or_insert_default().add(more);
+        }
         let heard = router.clone().unwrap_or_default();
         let wants_lease = wish == Ipv6::Leased || heard.is_managed;
         if let Some(answer) = wants_lease.then(|| client.acquire()).flatten()
@@ -57,7 +63,7 @@ pub fn hold(
             announced = None;
             continue;
         }
-        if heard.has_more && information.is_none() {
+        if (heard.has_more || heard.is_managed) && information.is_none() {
             information = client.ask(INFORMATION_REQUEST, None, ROUND, |_| true);
         }
         if router.is_none() || wish == Ipv6::Leased {
@@ -66,18 +72,18 @@ pub fn hold(
         // The kernel first makes sure that nobody else has the address.
         wait::until(LONGEST_WAIT, || !port.ipv6_addresses().is_empty());
         let Some(&address) = port.ipv6_addresses().first() else {
-            // Another router may have a prefix.
-            router = None;
             continue;
         };
         let own = addressing(address, &heard, information.as_ref());
         if announced.replace(own.clone()).as_ref() != Some(&own) {
             announce(&own)?;
         }
-        if !wants_lease && heard.has_more == information.is_some() {
-            return Ok(());
+        let is_whole = heard.router.is_some() && !own.name_servers.is_empty();
+        if is_whole && !wants_lease && heard.has_more == information.is_some() {
+            break;
         }
     }
+    Ok(())
 }
 
 fn addressing(address: IpNet, router: &Advertisement, server: Option<&Answer>) -> Addressing {
@@ -124,6 +130,17 @@ fn ask_routers(socket: &UdpSocket, port: &Port) -> Option<Advertisement> {
     let to = SocketAddrV6::new(ALL_ROUTERS, 0, 0, port.index);
     let question = |_| SOLICITATION.to_vec();
     repeat(socket, to, ROUND, question, Advertisement::parse)
+}
+
+/// With one solicitation at most, so as not to flood a link that has no router.
+fn hear_more(socket: &UdpSocket, port: &Port, solicits: bool) -> Option<Advertisement> {
+    if solicits {
+        let to = SocketAddrV6::new(ALL_ROUTERS, 0, 0, port.index);
+        let _ = socket.send_to(&SOLICITATION, to);
+    }
+    packet::await_sender(socket, ROUND, |bytes, sender| {
+        Advertisement::parse(bytes, sender?)
+    })
 }
 
 struct Client<'a> {

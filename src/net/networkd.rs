@@ -60,7 +60,11 @@ pub fn files(plan: &NetworkPlan, named: &NamedPorts) -> Vec<(String, String)> {
     for (vlan, port, parent) in &named.vlans {
         add_device(&vlan.name, format!("Kind=vlan\n\n[VLAN]\nId={}\n", vlan.id));
         units.fall_back(port, Some(plan.everywhere.unwrap_or_default()));
-        units.of(parent).uppers += &format!("VLAN={}\n", vlan.name);
+        // networkd would cut the VLAN's MTU down to its port's.
+        let jumbo = units.of(port).mtu.filter(|&mtu| mtu > 1500);
+        let below = units.of(parent);
+        below.mtu = below.mtu.max(jumbo);
+        below.uppers += &format!("VLAN={}\n", vlan.name);
         units.fall_back(parent, plan.everywhere);
     }
     let name_servers = dns_lines(&plan.name_servers);
@@ -205,6 +209,25 @@ impl Unit {
 mod tests {
     use super::*;
     use crate::sys::cmdline::split;
+
+    #[test]
+    fn a_port_gets_the_mtu_of_its_vlan() {
+        let line = "vlan=vlan7:eth1 ip=vlan7:dhcp6:9000 rd.route=[fd00:9::/48]::vlan7";
+        let plan = NetworkPlan::parse(&split(line), None).unwrap();
+        let (port, mut assignment) = (Port::made_up(1), plan.assignments[0].clone());
+        let own = port.unmade("vlan7", 0);
+        assignment.routes.push(plan.routes[0].route);
+        let named = NamedPorts {
+            assignments: vec![(own.clone(), assignment)],
+            vlans: vec![(plan.vlans[0].clone(), own, port)],
+            ..NamedPorts::default()
+        };
+        let [_, (_, port), (_, vlan)] = &files(&plan, &named)[..] else {
+            panic!()
+        };
+        assert!(port.contains("MTUBytes=9000\nRequiredForOnline=carrier"));
+        assert!(vlan.ends_with("WithoutRA=solicit\n\n[Route]\nDestination=fd00:9::/48\n"));
+    }
 
     #[test]
     fn units_come_before_generated_ones_and_reach_a_gateway_outside_the_subnet() {

@@ -162,6 +162,12 @@ impl NetworkPlan {
                 "bond= has {port} twice, or it is no plain port; give each port to one bond"
             );
         }
+        for own in &self.assignments {
+            ensure!(
+                own.mtu.is_none_or(|mtu| mtu >= 1280) || own.has_ipv4(),
+                "ip= has an MTU under 1280, which IPv6 needs; raise it"
+            );
+        }
         let assigned = self.assignments.iter().filter_map(|it| it.port.as_ref());
         let routed = self.routes.iter().filter_map(|it| it.port.as_ref());
         for port in assigned
@@ -197,6 +203,14 @@ impl NetworkPlan {
         let is_silent =
             self.assignments.is_empty() && self.bonds.is_empty() && self.vlans.is_empty();
         self.everywhere.or(is_silent.then_some(Automatic::EITHER))
+    }
+
+    /// Whether it has more than an initramfs can be relied on for: one address for each plain port.
+    pub fn needs_units(&self) -> bool {
+        let mut ports = HashSet::new();
+        self.uplink() != Uplink::Port
+            || !self.routes.is_empty()
+            || !self.assignments.iter().all(|own| ports.insert(&own.port))
     }
 
     /// The simplest of those that are given an address.

@@ -65,7 +65,9 @@ pub fn mtu(written: &str) -> Result<u32> {
 }
 
 pub fn route_argument((destination, gateway): &Route, port: &str) -> String {
-    let (network, length) = (bracketed(destination.addr()), destination.prefix_len());
     let gateway = gateway.map(bracketed).unwrap_or_default();
-    format!("rd.route={network}/{length}:{gateway}:{port}")
+    match destination {
+        IpNet::V4(_) => format!("rd.route={destination}:{gateway}:{port}"),
+        IpNet::V6(_) => format!("rd.route=[{destination}]:{gateway}:{port}"),
+    }
 }

@@ -89,7 +89,12 @@ impl Fleet {
         let machines = || cluster.machines.iter();
         Ok(Self {
             by_id: ids.iter().copied().zip(0..).collect(),
-            by_mac: machines().map(|own| own.mac).zip(0..).collect(),
+            by_mac: (machines().zip(0..))
+                .flat_map(|(own, place)| {
+                    let ports = own.provisioning.other_ports.iter().chain([&own.mac]);
+                    ports.map(move |&mac| (mac, place))
+                })
+                .collect(),
             by_domain: machines()
                 .map(|own| own.member.domain.clone())
                 .zip(0..)

@@ -54,6 +54,14 @@ fn mistakes_are_refused_with_nothing_written() {
             ("--embed huge", "compress it"),
             ("--embed pipe", "not a plain file"),
             ("--embed a -o a", "is an input"),
+            (
+                "--kernel-arg 'glowplug.disk=/dev/sda glowplug.ignition=a'",
+                "write /embedded/a",
+            ),
+            (
+                "--embed a --kernel-arg 'glowplug.smallest glowplug.ignition=/embedded/a'",
+                "a: ",
+            ),
             ("-o pipe", "no plain file"),
             (
                 "--kernel-arg glowplug.dsik=/dev/sda",

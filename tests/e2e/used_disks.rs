@@ -198,3 +198,26 @@ fn disks_explains_its_verdicts_and_another_install_is_named() {
         );
     });
 }
+
+#[test]
+fn a_roots_mirror_is_guarded_as_the_install_disk_is() {
+    sandboxed(|sandbox| {
+        let (_server, release) = crate::install::mirror(sandbox);
+        sandbox.sh("truncate -s 300M a b; truncate -s 4M tiny; sgdisk -n 1:0:+9M -c 1:data b");
+        let install =
+            |flags: &str| sandbox.run(&format!("glowplug install {release} -i config.ign {flags}"));
+        install("-d a --root-mirror a").refused_for("is the install disk");
+        install("-d a --root-mirror tiny").refused_for("use larger ones");
+        install("-d a --root-mirror b --keep-partition data").refused_for("kept partition data");
+        install("-d a --root-mirror b").succeeds();
+        let base = sandbox.inside("a", "OEM", "cat base/base.ign");
+        for (disk, label) in [("a", "ROOT-1"), ("b", "ROOT-2")] {
+            let guid = sandbox.sh(&format!(
+                "sfdisk -d {disk} | grep {label} | grep -oP 'uuid=\\K[^,]+'"
+            ));
+            assert!(base.contains(&guid.to_lowercase()), "{base}");
+        }
+        install("-d b --root-mirror a --if-installed keep")
+            .refused_for("make that the install disk");
+    });
+}

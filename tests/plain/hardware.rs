@@ -28,12 +28,21 @@ fn the_manuals_network_becomes_arguments_and_leaves_ignition_nothing_to_fetch() 
             own_arguments(sandbox),
             "bond=bond0:52-54-00-b2-2f-86,52-54-00-b2-2f-87:mode=802.3ad,lacp_rate=fast,xmit_hash_policy=layer3+4:9000 \
              vlan=vlan100:bond0 ip=10.0.0.21::10.0.0.1:24::vlan100:none:9000 ip=[fd00::21]::[fd00::1]:64::vlan100:none:9000 \
-             rd.route=10.9.0.0/16:10.0.0.254:vlan100 vlan=vlan200:bond0 ip=10.8.0.21:::24::vlan200:none nameserver=10.0.0.53"
+             rd.route=10.9.0.0/16:10.0.0.254:vlan100 vlan=vlan200:bond0 ip=10.8.0.21:::24::vlan200:none:1500 nameserver=10.0.0.53"
         );
         assert_eq!(source(sandbox, "worker-w1", "/opt/bin/kubelet"), "");
         let later = source(sandbox, "worker-w1", "/etc/glowplug/fetches.json");
         assert!(later.contains("amd64/kubelet"), "{later}");
         assert!(source(sandbox, "controller-c1", "/opt/bin/kubelet").starts_with("https://"));
+
+        let own = "network: {addresses: [10.1.0.2/24, auto6], gateways: [10.0.0.1, 10.1.0.1], routes: [{to: 'fd00::/8', via: 'fe80::1'}]}";
+        render(sandbox, &with_worker(own), "").succeeds();
+        let arguments = own_arguments(sandbox);
+        assert!(
+            arguments.contains("::10.1.0.1:24:")
+                && arguments.contains("rd.route=[fd00::/8]:[fe80::1]:")
+        );
+        assert_eq!(source(sandbox, "worker-w1", "/opt/bin/kubelet"), "");
 
         render(sandbox, &with_worker("network: {mtu: 9000}"), "").succeeds();
         assert_eq!(
@@ -63,6 +72,14 @@ fn what_a_machine_could_not_be_given_is_refused() {
                 "needs mode=802.3ad",
             ),
             ("network: {vlan: 7, vlans: {7: {}}}", "vlan7 twice"),
+            ("network: {bond: {miimon: 50}}", "mode is missing"),
+            ("network: {ports: 52-54-00-A1-9C-AE}", "is repeated"),
+            (
+                "network: {mtu: 1500, vlans: {7: {mtu: 9000}}}",
+                "raise that one",
+            ),
+            ("network: {addresses: 10.0.0.0/24}", "is a network"),
+            ("network: {addresses: auto6, mtu: 1000}", "under 1280"),
             ("network: {vlan: 4095}", "from 1 to 4094"),
             ("network: {gateways: 10.0.0.1}", "no fixed address"),
             (

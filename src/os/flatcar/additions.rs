@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::base_config::BaseConfig;
 use super::layout::{OEM, ROOT};
@@ -34,7 +34,14 @@ fn on_oem(setup: &Setup, table: &Table) -> Result<Vec<File>> {
             0o600,
         );
     }
-    let network = ip_arguments::of(&setup.network, support::needs_network(&setup.config));
+    let is_needed = support::needs_network(&setup.config);
+    let mut network = ip_arguments::of(&setup.network, is_needed);
+    if !grub::fits(&setup.kernel_arguments, &network) && !std::mem::take(&mut network).is_empty() {
+        ensure!(
+            !is_needed,
+            "the Ignition config fetches at the first boot, and the network does not fit the kernel's command line; embed what it fetches"
+        );
+    }
     let lines = grub::lines(&setup.kernel_arguments, &network)?;
     if !lines.is_empty() {
         let append =

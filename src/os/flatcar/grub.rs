@@ -2,10 +2,17 @@
 
 use anyhow::{Result, ensure};
 
-use crate::sys::cmdline::{GRUB_CHANGES, passes_grub};
+use crate::sys::cmdline::{self, GRUB_CHANGES, passes_grub};
 use crate::text;
 
 pub const CONFIG_PATH: &str = "/grub.cfg";
+
+/// Whether the kernel would see all of them, beside Flatcar's own.
+pub fn fits(always: &[String], first_boot_only: &[String]) -> bool {
+    const OWN_BYTES: usize = 500;
+    let all = always.iter().chain(first_boot_only);
+    cmdline::check_length(OWN_BYTES + all.map(|it| it.len() + 1).sum::<usize>()).is_ok()
+}
 
 /// `first_boot_only` is for what Ignition needs before the system has its own network units.
 pub fn lines(always: &[String], first_boot_only: &[String]) -> Result<String> {

@@ -26,7 +26,10 @@ pub fn of(NetworkConfig { plan, ports }: &NetworkConfig, is_needed: bool) -> Vec
         let parents = parent.possible_names().into_iter();
         arguments.extend(parents.map(|parent| format!("vlan={}:{parent}", vlan.name)));
     }
-    for (port, assignment) in &ports.assignments {
+    // Of two for one port only the later counts, so that is IPv4's.
+    let mut assignments = Vec::from_iter(&ports.assignments);
+    assignments.sort_by_key(|(_, own)| own.has_ipv4());
+    for (port, assignment) in assignments {
         let bonded = ports.bonds.iter().find(|it| it.own.index == port.index);
         let mut names = port.possible_names();
         // An initramfs that knows no bonds gets by on one port. One that does ignores this.
@@ -45,7 +48,9 @@ pub fn of(NetworkConfig { plan, ports }: &NetworkConfig, is_needed: bool) -> Vec
                 );
             }
             arguments.push(argument);
-            arguments.extend(assignment.routes.iter().map(|it| route_argument(it, &name)));
+            // The generator fails on one with no gateway.
+            let routes = assignment.routes.iter().filter(|it| it.1.is_some());
+            arguments.extend(routes.map(|it| route_argument(it, &name)));
         }
     }
     arguments.extend(

@@ -156,6 +156,9 @@ impl<'a> Reader<'a, '_> {
                 .map(|all| all.take(name, source, &classes, is_strict, self.sources, &mut lost));
             fields.whole.check(provisioning.check());
             mac.and_then(|mac| fields.whole.check(provisioning.settle_network(mac)));
+            for &port in &provisioning.other_ports {
+                fields.whole.check(claim(port, &mut self.seen));
+            }
             self.classes.note_losses(name, source.node.line, lost);
             let node_ips = network::addresses(fields);
             let admission = self.admission(fields);
@@ -190,12 +193,13 @@ impl<'a> Reader<'a, '_> {
 }
 
 fn mac(fields: &mut Fields<'_>, seen: &mut HashSet<(&'static str, String)>) -> Option<Mac> {
-    fields.require("mac")?.parse(|written| {
-        let mac: Mac = written.parse()?;
-        ensure!(
-            seen.insert(("mac", mac.to_string())),
-            "{mac} is repeated; each machine needs its own"
-        );
-        Ok(mac)
-    })
+    (fields.require("mac")?).parse(|written| claim(written.parse()?, seen))
+}
+
+fn claim(mac: Mac, seen: &mut HashSet<(&'static str, String)>) -> anyhow::Result<Mac> {
+    ensure!(
+        seen.insert(("mac", mac.to_string())),
+        "{mac} is repeated; each machine needs its own"
+    );
+    Ok(mac)
 }

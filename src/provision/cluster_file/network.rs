@@ -15,10 +15,11 @@ use crate::text;
 use crate::yaml::{Field, Fields};
 
 const BOND: &str = "bond0";
+const USUAL_MTU: u32 = 1500;
 
 #[derive(Clone, Default)]
 pub struct Network {
-    ports: Vec<Mac>,
+    pub ports: Vec<Mac>,
     /// Its options, each as NAME=VALUE.
     bond: Option<Vec<String>>,
     /// It is on `vlan`, if there is one.
@@ -61,6 +62,18 @@ impl Network {
         })
     }
 
+    /// The one that the ports need, where that is above the usual.
+    fn largest_mtu(&self) -> Result<Option<u32>> {
+        let vlans = self.more_vlans.iter().filter_map(|(_, it)| it.mtu).max();
+        let is_untagged =
+            self.vlan.is_none() && (self.first.mtu.is_some() || !self.first.is_bare());
+        ensure!(
+            !is_untagged || vlans <= self.first.mtu.or(Some(USUAL_MTU)),
+            "a VLAN's mtu is above the untagged network's, which is its port's; raise that one"
+        );
+        Ok(vlans.max(self.first.mtu).filter(|&mtu| mtu > USUAL_MTU))
+    }
+
     /// For the machine that boots by the port `mac`.
     pub fn arguments(&self, mac: Mac) -> Result<Vec<String>> {
         ensure!(
@@ -71,18 +84,22 @@ impl Network {
             !self.ports.is_empty() || self.bond.is_none(),
             "it has a bond; list that one's MAC addresses under ports"
         );
+        let jumbo = self.largest_mtu()?;
         let name = |mac: &Mac| mac.to_string().replace(':', "-");
         let (mut all, mut base) = (Vec::new(), name(self.ports.first().unwrap_or(&mac)));
         if let Some(options) = &self.bond {
             let ports = Vec::from_iter(self.ports.iter().map(name)).join(",");
-            let subnets = self.more_vlans.iter().map(|(_, subnet)| subnet);
-            let mtu = subnets.chain([&self.first]).filter_map(|it| it.mtu).max();
-            let (options, mtu) = (options.join(","), last_field(mtu));
+            let mut primary = options.iter().filter_map(|it| it.strip_prefix("primary="));
+            ensure!(
+                primary.all(|own| ports.contains(own)),
+                "the bond's primary is none of its ports; list it under ports"
+            );
+            let (options, mtu) = (options.join(","), last_field(jumbo));
             all.push(format!("bond={BOND}:{ports}:{options}{mtu}"));
             base = BOND.to_owned();
         }
         if self.vlan.is_none() && (self.more_vlans.is_empty() || !self.first.is_bare()) {
-            all.extend(self.first.arguments(&base)?);
+            all.extend(self.first.arguments(&base, None)?);
         }
         let more = self.more_vlans.iter().map(|(id, subnet)| (*id, subnet));
         for (id, subnet) in self
@@ -92,7 +109,7 @@ impl Network {
             .chain(more)
         {
             all.push(format!("vlan=vlan{id}:{base}"));
-            all.extend(subnet.arguments(&format!("vlan{id}"))?);
+            all.extend(subnet.arguments(&format!("vlan{id}"), jumbo.and(Some(USUAL_MTU)))?);
         }
         let servers = self.name_servers.iter();
         all.extend(servers.map(|server| format!("nameserver={server}")));
@@ -129,13 +146,19 @@ impl Subnet {
         self.fixed.is_empty() && self.methods.is_empty() && self.routes.is_empty()
     }
 
-    fn arguments(&self, port: &str) -> Result<Vec<String>> {
-        let (mtu, mut gateways) = (last_field(self.mtu), self.gateways.clone());
+    /// `usual_mtu` keeps a VLAN from taking on its port's.
+    fn arguments(&self, port: &str, usual_mtu: Option<u32>) -> Result<Vec<String>> {
+        let (mtu, mut gateways) = (last_field(self.mtu.or(usual_mtu)), self.gateways.clone());
         let mut all = Vec::new();
         for own in &self.fixed {
             let is_own = |it: &IpAddr| it.is_ipv4() == own.addr().is_ipv4();
-            let gateway = gateways.iter().position(is_own);
-            let gateway = gateway.map(|at| bracketed(gateways.remove(at)));
+            // A machine's own comes after its class's.
+            let gateway = gateways.extract_if(.., |it| is_own(it)).last();
+            ensure!(
+                gateway != Some(own.addr()),
+                "{own} is the gateway's own address; give the machine another"
+            );
+            let gateway = gateway.map(bracketed);
             let (address, gateway) = (bracketed(own.addr()), gateway.unwrap_or_default());
             let length = own.prefix_len();
             all.push(format!(
@@ -185,13 +208,10 @@ fn bond_options(field: &Field<'_>) -> Vec<String> {
         return Vec::from_iter(option("mode", field));
     }
     field.fields(|fields| {
-        let given = bond::option_names().filter_map(|name| option(name, &fields.get(name)?));
-        let mut all: Vec<_> = given.collect();
         // The kernel's default suits hardly any switch.
-        if fields.get("mode").is_none() {
-            all.insert(0, format!("mode={}", bond::LACP));
-        }
-        all
+        fields.require("mode");
+        let given = bond::option_names().filter_map(|name| option(name, &fields.get(name)?));
+        given.collect()
     })
 }
 
@@ -209,5 +229,9 @@ fn with_length(written: &str) -> Result<IpNet> {
 
 fn fixed_address(written: &str) -> Result<IpNet> {
     let own = with_length(written).context("expected dhcp, auto6, dhcp6 or an address")?;
+    ensure!(
+        own.addr().is_ipv6() || own.prefix_len() > 30 || own.addr() != own.network(),
+        "{own} is a network; give the machine's own address in it"
+    );
     names::node_address(&own.addr().to_string()).map(|_| own)
 }

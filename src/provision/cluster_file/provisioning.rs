@@ -49,6 +49,8 @@ pub struct Provisioning {
     network: Option<Network>,
     /// What `network` comes to for one machine.
     pub network_args: Vec<String>,
+    /// Those that `network` lists beside the machine's own `mac`.
+    pub other_ports: Vec<Mac>,
     names_architecture: bool,
     /// Whether its firmware starts only what is signed, which iPXE is not.
     pub secure_boot: bool,
@@ -79,6 +81,7 @@ impl Default for Provisioning {
             kernel_args_line: 0,
             network: None,
             network_args: Vec::new(),
+            other_ports: Vec::new(),
             names_architecture: false,
             secure_boot: false,
             kept_labels: Vec::new(),
@@ -172,6 +175,7 @@ impl Provisioning {
             bail!("network: kernel_args has {key}= too; describe the network in one of the two");
         }
         self.network_args = network.arguments(mac).context("network")?;
+        self.other_ports = network.ports.into_iter().filter(|&it| it != mac).collect();
         Ok(())
     }
 

@@ -28,6 +28,8 @@ pub struct KernelArgs {
     /// Of the release that is installed.
     pub version: String,
     pub uplink: Uplink,
+    /// Whether the network is whole only once the installed system's units are in force.
+    pub needs_units: bool,
     pub addresses: Vec<IpAddr>,
 }
 
@@ -85,6 +87,7 @@ impl KernelArgs {
             after: arguments.after,
             version,
             uplink: network.uplink(),
+            needs_units: own.boots_glowplug() && network.needs_units(),
             addresses: network.fixed_addresses().collect(),
         })
     }

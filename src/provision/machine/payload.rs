@@ -8,7 +8,6 @@ use serde_json::{Map, Value, json};
 use super::assets::own_asset;
 use crate::kube::{etcd, names};
 use crate::media::boot_folder::BINARY;
-use crate::net::plan::Uplink;
 use crate::node::fetches;
 use crate::node::settings::downloads::{Download, INSTALLED_PATH, Program, Proof};
 use crate::node::settings::{self, Credentials, DEFAULT_PATH, MAX_SETTINGS_BYTES};
@@ -72,14 +71,11 @@ pub fn of(cluster: &Cluster, machine: &Machine) -> Result<Payload> {
     Ok(payload)
 }
 
-/// Ignition runs before the system has its network units, so over a bond or a VLAN the downloads are
-/// left to a unit.
-pub fn fetching_over(uplink: Uplink, machine: &Machine, mut payload: Payload) -> Result<Payload> {
-    if uplink != Uplink::Port && machine.provisioning.boots_glowplug() {
-        let list = serde_json::to_string(&std::mem::take(&mut payload.fetches))?;
-        payload.files.push((fetches::PATH.to_owned(), 0o600, list));
-        payload.units.push(units::FETCH);
-    }
+/// Leaves the downloads to a unit, since Ignition runs before the system has its network units.
+pub fn fetching_later(mut payload: Payload) -> Result<Payload> {
+    let list = serde_json::to_string(&std::mem::take(&mut payload.fetches))?;
+    payload.files.push((fetches::PATH.to_owned(), 0o600, list));
+    payload.units.push(units::FETCH);
     Ok(payload)
 }
 

@@ -38,7 +38,10 @@ pub fn of(cluster: &Cluster, machine: &Machine, arguments: &KernelArgs) -> Resul
             install_profile::stage(cluster, machine, arguments, netboot)
                 .context("its install config (install_snippets)")?,
             payload::of(cluster, machine)
-                .and_then(|payload| payload::fetching_over(arguments.uplink, machine, payload))
+                .and_then(|payload| match arguments.needs_units {
+                    true => payload::fetching_later(payload),
+                    false => Ok(payload),
+                })
                 .and_then(|payload| provisioner.installed_config(&host, payload))
                 .and_then(|config| installable(config, arguments, netboot))
                 .context("its config")?,

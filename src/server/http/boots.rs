@@ -91,6 +91,7 @@ async fn step(server: &Server, peer: &Peer, mac: Mac, labels: &Labels) -> Result
         server.hear_unknown(mac, peer.address);
         return stranger(server, &fleet, mac, architecture.unwrap_or_default());
     };
+    let mac = machine.mac;
     let (mut next, always_erases) = next_boot(server, id, mac)?;
     let listed = machine.provisioning.os.architecture;
     if let Some(real) = architecture.filter(|&real| real != listed && next != Next::Disk) {

@@ -43,7 +43,7 @@ fn config(server: &Server, labels: &Labels) -> Result<Config, Problem> {
         return Ok(stages(server, &fleet, machine, None)?.installed_config);
     }
     // A live image has its install id from here.
-    let install_id = match next_boot(server, id, mac)?.0 {
+    let install_id = match next_boot(server, id, machine.mac)?.0 {
         Next::Installer(id) => id,
         Next::Disk => None,
     };

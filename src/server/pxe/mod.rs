@@ -69,6 +69,13 @@ impl Ports {
 
     pub fn start(self, server: &Arc<Server>) {
         info!("answering PXE firmware as {}", self.address);
+        let fleet = server.fleet();
+        if (fleet.cluster.machines.iter()).any(|own| own.provisioning.secure_boot) {
+            info!(
+                "GRUB heeds no proxy, so for secure_boot the DHCP server must give {} as next-server",
+                self.address
+            );
+        }
         tokio::spawn(answer(server.clone(), self.discovery, self.address, true));
         tokio::spawn(answer(
             server.clone(),

@@ -76,13 +76,17 @@ fn its_iso_changes_only_with_a_machines_network() {
             sandbox.read("server.log").contains("took up").then_some(())
         });
         assert_eq!(tag(), first);
-        sandbox.edit_cluster("name: w1,", "name: w1, network: {addresses: 10.1.0.2/16},");
+        sandbox.edit_cluster(
+            "name: w1,",
+            "name: w1, network: {addresses: 10.1.0.2/16, ports: 02-00-00-00-00-07},",
+        );
         eventually("a new ISO", || (tag() != first).then_some(()));
+        assert!(boot_script("02-00-00-00-00-07").contains(&format!("report?mac={}", mac(1))));
         let networks = sandbox.sh("xorriso -osirrox on -indev state/assets/glowplug/glowplug.iso -extract /boot/initrd initrd
             tail -c +$(($(stat -c %s pxe/glowplug-initrd.gz) + 1)) initrd | zcat | cpio -i --to-stdout etc/glowplug/networks");
         assert_eq!(
             networks,
-            format!("{} ip=10.1.0.2:::16::52-54-00-01-00-01:none", mac(1))
+            format!("{} ip=10.1.0.2:::16::02-00-00-00-00-07:none", mac(1))
         );
     });
 }
