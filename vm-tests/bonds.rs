@@ -4,7 +4,7 @@ use std::io::Write;
 
 use serde_json::json;
 
-use crate::machine::{DISK, MAC, UEFI};
+use crate::machine::{DISK, DISK_AFTER_MEDIUM, MAC, UEFI};
 use crate::site::{ROUTER, get, reporting};
 use crate::support::{Daemon, Sandbox, eventually, sandboxed};
 
@@ -14,11 +14,11 @@ const VSCTL: &str = "ovs-vsctl --timeout 60 --db unix:/run/openvswitch/db.sock";
 const BOND_STATE: &str = "cd /sys/class/net/bond0; cut -d' ' -f1 bonding/{mode,lacp_rate}
     until [ $(cat bonding/ad_num_ports) = 2 ]; do sleep 1; done; cat bonding/ad_num_ports address";
 
-/// The ports `a` and `b` are one group, which passes nothing without LACP. `site` has the settings
+/// The ports `p0` and `p1` are one group, which passes nothing without LACP. `site` has the settings
 /// given. Returns the machine's two cards too.
 fn start_switch(sandbox: &Sandbox, site: &str) -> ([Daemon; 2], String) {
     sandbox.sh("mkdir /run/openvswitch; ovsdb-tool create switch.db /usr/share/openvswitch/vswitch.ovsschema
-        for port in a b; do
+        for port in p0 p1; do
             ip tuntap add $port mode tap; echo 1 > /proc/sys/net/ipv6/conf/$port/disable_ipv6; ip link set $port arp off up
         done");
     let quiet = "env OVS_RUNDIR=/run/openvswitch";
@@ -30,11 +30,11 @@ fn start_switch(sandbox: &Sandbox, site: &str) -> ([Daemon; 2], String) {
     let switch = sandbox.start("switch", &switch);
     sandbox.sh(&format!(
         "{VSCTL} add-br site -- set bridge site datapath_type=netdev -- set port site {site} \
-         -- add-bond site group a b lacp=active bond_mode=balance-tcp other_config:lacp-time=fast; ip link set site up"
+         -- add-bond site group p0 p1 lacp=active bond_mode=balance-tcp other_config:lacp-time=fast; ip link set site up"
     ));
     sandbox.add_addresses(&[ROUTER]);
     // Without a speed, Linux sends no LACP.
-    let cards = [("a", MAC, 5), ("b", SECOND_MAC, 6)].map(|(port, mac, slot)| {
+    let cards = [("p0", MAC, 5), ("p1", SECOND_MAC, 6)].map(|(port, mac, slot)| {
         format!(
             "-netdev tap,id={port},ifname={port},script=no,vnet_hdr=off \
          -device virtio-net-pci,netdev={port},mac={mac},addr={slot},speed=1000,duplex=full,romfile="
@@ -46,7 +46,7 @@ fn start_switch(sandbox: &Sandbox, site: &str) -> ([Daemon; 2], String) {
 /// What each port of the switch has sent to the machine.
 fn bytes_sent(sandbox: &Sandbox) -> [u64; 2] {
     let sent = |port| format!("awk '$1 == \"{port}:\" {{ print $10 }}' /proc/self/net/dev");
-    ["a", "b"].map(|port| sandbox.sh(&sent(port)).parse().unwrap())
+    ["p0", "p1"].map(|port| sandbox.sh(&sent(port)).parse().unwrap())
 }
 
 #[test]
@@ -69,7 +69,7 @@ fn an_install_over_lacp_outlives_a_cut_link_and_the_first_boot_has_the_bond() {
             .unwrap()
             .push(fetched);
         let _mirror = sandbox.serve_stand_in(&config);
-        let hardware = format!("-m 768 -smp 2 {DISK} {cards} -monitor unix:monitor,server,nowait");
+        let hardware = format!("-m 768 {DISK} {cards} -monitor unix:monitor,server,nowait");
         let arguments = |ports: &str| {
             format!(
                 "glowplug.base-url=http://mirror:8080 glowplug.ignition=http://mirror:8080/config.ign glowplug.disk=/dev/vda \
@@ -82,8 +82,8 @@ fn an_install_over_lacp_outlives_a_cut_link_and_the_first_boot_has_the_bond() {
         });
         let busy = usize::from(before[1] > before[0]);
         let mut monitor = std::os::unix::net::UnixStream::connect(sandbox.path("monitor")).unwrap();
-        writeln!(monitor, "set_link {} off", ["a", "b"][busy]).unwrap();
-        sandbox.sh(&format!("ip link set {} down", ["a", "b"][busy]));
+        writeln!(monitor, "set_link {} off", ["p0", "p1"][busy]).unwrap();
+        sandbox.sh(&format!("ip link set {} down", ["p0", "p1"][busy]));
         let console = machine.installs();
         assert!(
             console.contains("bond0: address 192.0.2.50/24"),
@@ -91,7 +91,7 @@ fn an_install_over_lacp_outlives_a_cut_link_and_the_first_boot_has_the_bond() {
         );
         assert!(bytes_sent(sandbox)[1 - busy] > before[1 - busy] + (8 << 20));
 
-        sandbox.sh("ip link set a up; ip link set b up");
+        sandbox.sh("ip link set p0 up; ip link set p1 up");
         assert_eq!(
             sandbox.power_on(&hardware).expect("]: REPORT "),
             format!("802.3ad fast 2 {MAC} hello hello")
@@ -130,8 +130,10 @@ network: {{ports: ['{MAC}', '{SECOND_MAC}'], bond: {{mode: lacp, lacp_rate: fast
         ));
         let _server = sandbox.serve_worker(&upstream, "PXE", "");
         sandbox.sh("curl -fso server.iso 127.0.0.1:8080/assets/glowplug/glowplug.iso; truncate -s 3G second");
-        let disks = format!("{DISK} {}", DISK.replace("file=disk", "file=second"));
-        let hardware = format!("-m 768 -smp 2 {UEFI} {disks} {cards}");
+        let disks = format!(
+            "{DISK_AFTER_MEDIUM} -drive file=second,format=raw,if=none,id=second -device virtio-blk-pci,drive=second"
+        );
+        let hardware = format!("-m 768 {UEFI} {disks} {cards}");
         let with_cd = format!(
             "{hardware} -drive file=server.iso,format=raw,if=none,id=cd,media=cdrom -device ide-cd,drive=cd,bootindex=0"
         );

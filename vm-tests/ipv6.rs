@@ -18,7 +18,7 @@ fn report_script() -> String {
 #[test]
 fn with_no_argument_slaac_installs_and_carries_over() {
     sandboxed(|sandbox| {
-        let hardware = format!("-m 768 -smp 2 {DISK} {}", sandbox.plug_in(&[ROUTER_6]));
+        let hardware = format!("-m 768 {DISK} {}", sandbox.plug_in(&[ROUTER_6]));
         let _dnsmasq = sandbox.start_dnsmasq(&format!("{DNS} -F fd00:1::,ra-only"));
         let _mirror = sandbox.serve_stand_in(&reporting(&report_script()));
         let address = "fd00:1::5054:ff:feaa:bb01/64";
@@ -35,10 +35,7 @@ fn with_no_argument_slaac_installs_and_carries_over() {
 #[test]
 fn dhcpv6_gives_settings_or_a_lease_that_the_installed_system_keeps() {
     sandboxed(|sandbox| {
-        let hardware = format!(
-            "-m 768 -smp 2 {DISK} {},addr=5",
-            sandbox.plug_in(&[ROUTER_6])
-        );
+        let hardware = format!("-m 768 {DISK} {},addr=5", sandbox.plug_in(&[ROUTER_6]));
         let mut config = reporting(&format!("cat /etc/fetched; echo; {}", report_script()));
         let fetched = json!({"path": "/etc/fetched", "contents": {"source": "http://[fd00:1::1]:8080/hello"}});
         config["storage"]["files"]

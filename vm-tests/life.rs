@@ -46,7 +46,7 @@ fn whole_life_under_bios_from_an_unchanged_typhoon_profile() {
         let config = worker_config(sandbox);
         sandbox.sh("truncate -s 4G disk");
         let mut machine = sandbox.power_on(&format!(
-            "-m 1536 -smp 2 -boot order=c,once=n {DISK} {}",
+            "-m 1536 -boot order=c,once=n {DISK} {}",
             pxe_nic()
         ));
         // Until the worker's group exists, Matchbox answers with the install config.
@@ -81,10 +81,7 @@ fn whole_life_under_uefi_with_a_fixed_address_and_root_reformatted() {
         sandbox.add_profile("worker", true, Value::Null, &config.to_string());
         let _matchbox = sandbox.start_matchbox();
         sandbox.sh("truncate -s 4G disk");
-        let mut machine = sandbox.power_on(&format!(
-            "-m 1536 -smp 2 {UEFI} {DISK} {},addr=4",
-            pxe_nic()
-        ));
+        let mut machine = sandbox.power_on(&format!("-m 1536 {UEFI} {DISK} {},addr=4", pxe_nic()));
         machine.expect("Success! Installed");
         assert!(
             machine

@@ -11,6 +11,8 @@ pub const MAC: &str = "52:54:00:aa:bb:01";
 /// The sandbox's loopback, as a guest on QEMU's user network sees it.
 pub const HOST: &str = "10.0.2.2";
 pub const DISK: &str = "-drive file=disk,format=raw,if=virtio,discard=unmap";
+/// Where any device has a place in the boot order, OVMF sees no disk that has none.
+pub const DISK_AFTER_MEDIUM: &str = "-drive file=disk,format=raw,if=none,id=disk,discard=unmap -device virtio-blk-pci,drive=disk,bootindex=1";
 pub const NIC: &str =
     "-netdev user,id=net -device virtio-net-pci,netdev=net,mac=52:54:00:aa:bb:01,romfile=";
 pub const UEFI: &str = "-drive if=pflash,format=raw,readonly=on,file=/usr/share/OVMF/OVMF_CODE_4M.fd -drive if=pflash,format=raw,file=vars.fd";

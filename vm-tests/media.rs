@@ -1,6 +1,6 @@
 //! `glowplug iso`, as a CD and as a stick.
 
-use crate::machine::{DISK, FROM_MIRROR, HOST, NIC, UEFI, built};
+use crate::machine::{DISK, DISK_AFTER_MEDIUM, FROM_MIRROR, HOST, NIC, UEFI, built};
 use crate::site::{get, reporting};
 use crate::support::{Sandbox, sandboxed};
 
@@ -24,7 +24,7 @@ fn a_cd_installs_once_under_bios() {
     sandboxed(|sandbox| {
         let _mirror = sandbox.serve_stand_in(&reporting(&get(&format!("{HOST}:8080/hello"))));
         sandbox.make_iso(&format!("{FROM_MIRROR} glowplug.disk=/dev/vda"), "");
-        let hardware = format!("-m 768 -smp 2 {DISK} {NIC}");
+        let hardware = format!("-m 768 {DISK} {NIC}");
         sandbox
             .power_on(&format!("-no-reboot {hardware} {CD}"))
             .installs();
@@ -57,7 +57,7 @@ fn a_stick_installs_what_it_holds_with_no_network_under_uefi_and_spares_itself()
             sandbox.sh("truncate -s 11G medium; truncate -s 12G disk; stat -c %y medium")
         };
         let unplugged = NIC.replace("user", "hubport,hubid=0");
-        let offline = format!("-no-reboot -m 384 -smp 2 {UEFI} {DISK} {STICK} {unplugged}");
+        let offline = format!("-no-reboot -m 384 {UEFI} {DISK} {STICK} {unplugged}");
         make("glowplug.disk=/dev/sda glowplug.release-in-use");
         sandbox
             .power_on(&offline)
@@ -69,7 +69,8 @@ fn a_stick_installs_what_it_holds_with_no_network_under_uefi_and_spares_itself()
             console.contains("Signed by:  ") && !console.contains("nobody"),
             "{console}"
         );
-        let mut machine = sandbox.power_on(&format!("-m 768 -smp 2 {UEFI} {DISK} {STICK} {NIC}"));
+        let mut machine =
+            sandbox.power_on(&format!("-m 768 {UEFI} {DISK_AFTER_MEDIUM} {STICK} {NIC}"));
         machine.expect("Kept the finished install on /dev/vda");
         assert_eq!(machine.expect("]: REPORT "), "hello 10.0.2.77");
         assert_eq!(sandbox.sh("stat -c %y medium"), made);

@@ -214,7 +214,7 @@ fn a_fixed_address_on_a_vlan_installs_and_carries_over() {
         ));
         let folder = sandbox.folder.clone();
         let _mirror = Server::start_on(8080, move |request| Response::file(&folder, request));
-        let hardware = format!("-m 768 -smp 2 {DISK} {}", start_trunk());
+        let hardware = format!("-m 768 {DISK} {}", start_trunk());
         let arguments = format!(
             "{FROM_MIRROR} glowplug.disk=/dev/vda vlan=ens5.7:ens5 ip=10.0.2.77::10.0.2.2:24:node7:ens5.7:none"
         );

@@ -73,7 +73,7 @@ fn a_flatcar_worker_is_handed_its_key_and_registers() {
         prepare(sandbox, "install_disk: 'transport=virtio,size>3G'");
         let _matchbox = sandbox.start_matchbox();
         let mut machine = sandbox.power_on(&format!(
-            "-m 1536 -smp 2 -boot order=c,once=n {DISK} {}",
+            "-m 1536 -boot order=c,once=n {DISK} {}",
             pxe_nic()
         ));
         hand_key_and_see_it_register(sandbox, &mut machine, "core");
@@ -91,7 +91,7 @@ fn real_cloud_init_runs_the_rendered_worker_config_on_another_system() {
             "glowplug install -d disk --image-url {}/cloud.raw.zst -k key.asc -c '{user_data}'",
             built("STAND_IN").display()
         ));
-        let mut machine = sandbox.power_on(&format!("-m 1536 -smp 2 {UEFI} -drive file=disk,format=raw,if=none,id=disk -device virtio-blk-pci,drive=disk,bootindex=0 {},romfile=", pxe_nic()));
+        let mut machine = sandbox.power_on(&format!("-m 1536 {UEFI} -drive file=disk,format=raw,if=none,id=disk -device virtio-blk-pci,drive=disk,bootindex=0 {},romfile=", pxe_nic()));
         hand_key_and_see_it_register(sandbox, &mut machine, "debian");
     });
 }

@@ -49,11 +49,11 @@ fn a_network_boot_goes_through_shim_and_the_server_hears_what_is_missing() {
     sandboxed(|sandbox| {
         let card = sandbox.plug_in(&[ROUTER]);
         let _dnsmasq = sandbox.start_dnsmasq("-F 192.0.2.50,192.0.2.50");
-        let more = "secure_boot: true\nkernel_args: [console=ttyS0]";
+        let more = "secure_boot: true\nkernel_args: [console=ttyS0, quiet, cryptomgr.notests]";
         let upstream = sandbox.list_worker("RELEASE", more);
         let _server = sandbox.serve_worker(&upstream, "PXE", "--proxy-dhcp site");
         // Linux has no driver for the first, and the second's asks for firmware.
-        let strangers = "-device rocker -device i82559a,romfile=";
+        let strangers = "-device rocker -device i82559er,romfile=";
         let hardware = format!(
             "{} {DISK} {card},bootindex=0 {strangers}",
             firmware(sandbox)
@@ -64,7 +64,7 @@ fn a_network_boot_goes_through_shim_and_the_server_hears_what_is_missing() {
         });
         for missing in [
             "a driver for the network device 1b36:0006",
-            "the firmware e100/d101m_ucode.bin",
+            "the firmware e100/d101s_ucode.bin",
         ] {
             assert!(
                 console.contains(missing) && shown.contains(missing),

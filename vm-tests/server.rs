@@ -133,7 +133,7 @@ fn the_server_runs_under_its_unit_and_root_can_operate_it() {
             "glowplug install -d disk -b {0}/assets/flatcar -k {0}/key.asc -i config.ign",
             built("STAND_IN").display()
         ));
-        let mut machine = sandbox.power_on(&format!("-m 768 -smp 2 {DISK} {NIC},addr=5"));
+        let mut machine = sandbox.power_on(&format!("-m 768 {DISK} {NIC},addr=5"));
         let report = machine.expect("]: REPORT ");
         assert!(
             report.starts_with("loader ")

@@ -279,7 +279,7 @@ fn real_ignition_makes_the_same_table_and_udev_the_same_names() {
         sandbox.write("node.yaml", "master_address: k8s\ncfssl: {servers: [ca]}");
         sandbox.sh(&format!("glowplug install -d disk -b {0}/assets/flatcar -k {0}/key.asc -i theirs.ign --snippet ours.ign --node-config node.yaml", built("STAND_IN").display()));
 
-        let mut machine = sandbox.power_on(&format!("-m 1024 -smp 2 -drive file=disk,format=raw,if=none,id=disk -device virtio-blk-pci,drive=disk,serial=V1,bootindex=0 -device ahci,id=ahci {others} {NIC}"));
+        let mut machine = sandbox.power_on(&format!("-m 1024 -drive file=disk,format=raw,if=none,id=disk -device virtio-blk-pci,drive=disk,serial=V1,bootindex=0 -device ahci,id=ahci {others} {NIC}"));
         let (links, udev) = (machine.expect("]: OURS "), machine.expect("]: UDEV "));
         let root: u32 = machine.expect("]: ROOT 1M-blocks ").parse().unwrap();
         machine.goes_off();

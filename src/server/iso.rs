@@ -29,7 +29,7 @@ pub fn refresh(cluster: &Cluster, folder: &BootFolder, assets: &Path) -> Result<
     let networks: String = cluster.machines.iter().filter_map(network_line).collect();
     let iso = Iso::plan(Contents {
         folder,
-        arguments: cmdline::split(&machine::asking_arguments(cluster).join(" ")),
+        arguments: machine::asking_arguments(cluster),
         overlay: initrd::overlay(NETWORKS_PATH, networks.into_bytes())?,
         embedded: &[],
     })?;

@@ -2,21 +2,20 @@
 
 use super::assets::own_asset;
 use super::served_boot::report_argument;
+use crate::boot::option_names::option_name;
+use crate::boot::served::is_network;
 use crate::kube::names::Mac;
 use crate::media::boot_folder::{INITRD, KERNEL};
 use crate::os::provisioner::Boot;
 use crate::provision::cluster_file::Cluster;
 use crate::sys::architecture::Architecture;
-
-/// The cluster's other arguments are about machines that are known.
-fn consoles(cluster: &Cluster) -> impl Iterator<Item = String> {
-    let words = cluster.kernel_args.iter().flat_map(|own| own.split(' '));
-    let consoles = words.filter(|word| word.starts_with("console="));
-    consoles.map(str::to_owned)
-}
+use crate::sys::cmdline::{self, Parameter};
 
 /// For a machine that the cluster file lacks, if that asks for an inventory.
 pub fn inventory_boot(cluster: &Cluster, mac: Mac, architecture: Architecture) -> Boot {
+    // The cluster's other arguments are about machines that are known.
+    let words = cluster.kernel_args.iter().flat_map(|own| own.split(' '));
+    let consoles = words.filter(|word| word.starts_with("console="));
     let own = [
         format!("initrd={INITRD}"),
         "glowplug.inventory".to_owned(),
@@ -27,12 +26,19 @@ pub fn inventory_boot(cluster: &Cluster, mac: Mac, architecture: Architecture) -
     Boot {
         kernel,
         initrd,
-        arguments: own.into_iter().chain(consoles(cluster)).collect(),
+        arguments: own.into_iter().chain(consoles.map(str::to_owned)).collect(),
     }
 }
 
-/// For a boot loader that is the same for all, and leaves glowplug to ask for the rest.
-pub fn asking_arguments(cluster: &Cluster) -> Vec<String> {
-    let server = format!("glowplug.server={}", cluster.endpoint);
-    consoles(cluster).chain([server]).collect()
+/// For a boot loader that is the same for all, and leaves glowplug to ask for the rest. What the
+/// kernel itself reads cannot wait for that.
+pub fn asking_arguments(cluster: &Cluster) -> Vec<Parameter> {
+    let mut words = cmdline::split(&cluster.kernel_args.join(" "));
+    words.retain(|word @ (key, value)| {
+        let text = format!("{key}={}", value.as_deref().unwrap_or_default());
+        let is_plain = cmdline::passes_grub(&text) && !text.contains("${");
+        is_plain && option_name(key).is_none() && !is_network(word) && !key.ends_with(".url")
+    });
+    words.push(("glowplug.server".into(), Some(cluster.endpoint.clone())));
+    words
 }

@@ -15,7 +15,7 @@ use crate::media::grub;
 use crate::provision::cluster_file::Cluster;
 use crate::provision::machine;
 use crate::sys::architecture::Architecture;
-use crate::sys::{cmdline, files};
+use crate::sys::files;
 
 pub const BIOS: &str = "undionly.kpxe";
 const MAX_BYTES: u64 = 16 << 20;
@@ -109,7 +109,7 @@ impl Loaders {
 
     pub fn open(&self, name: &str, cluster: &Cluster) -> Option<Content> {
         if name == GRUB_CONFIG && !self.files.is_empty() {
-            let arguments = cmdline::split(&machine::asking_arguments(cluster).join(" "));
+            let arguments = machine::asking_arguments(cluster);
             let [kernel, initrd] = [KERNEL, INITRD].map(|name| format!("/$grub_cpu/{name}"));
             let config = grub::config(&kernel, &initrd, &arguments).ok()?;
             return Some(Content::Held(config.into()));
