@@ -200,7 +200,10 @@ fn prepare(
         (Action::ReuseOrMake, Some(_)) => false,
     };
     if !reuses {
-        info!("making {}", wish.name());
+        match wish.kind {
+            "none" => info!("clearing a device for no filesystem"),
+            _ => info!("making {}", wish.name()),
+        }
         remove_signatures(&device)?;
         make()?;
     }

@@ -98,8 +98,8 @@ downloads: {kubelet: {url: 'https://example.com/k', hash: abc}}
             ),
             (
                 "workers:",
-                "kernel_args: ['ip=${ip}', 'bond=bond0:eth0']\nworkers:",
-                "bond= is not supported",
+                "kernel_args: ['ip=${ip}', 'team=team0:eth0']\nworkers:",
+                "team= is not supported",
             ),
             (
                 "workers:",
@@ -276,7 +276,11 @@ fn what_would_not_boot_is_refused() {
                 "",
                 "w1: kernel_args: 192.0.2.5 is also the address of c1",
             ),
-            ("kernel_args: ['vlan=eno1.7:eno1']", "", "has only a VLAN"),
+            (
+                "kernel_args: ['vlan=eno1.7:eno1']",
+                "snippets: [{variant: flatcar, version: 1.0.0, storage: {files: [{path: /a, contents: {source: 'https://a/b'}}]}}],",
+                "has only a VLAN",
+            ),
             ("", "os_version: 3033.3.5,", "too new for Flatcar 3033.3.5"),
             (
                 "",

@@ -1,10 +1,8 @@
 //! What firmware starts on the ISO: shim and GRUB in a FAT image under UEFI, and GRUB under a BIOS.
 
-use std::io::{Cursor, Write};
-
 use anyhow::{Context, Result, ensure};
-use fatfs::{FileSystem, FormatVolumeOptions, FsOptions};
 
+use super::fat;
 use super::volume::Extent;
 use crate::media::boot_folder::{BootFolder, shim_and_grub};
 use crate::sys::architecture::Architecture;
@@ -31,22 +29,7 @@ pub fn system_partition(folder: &BootFolder) -> Result<Vec<u8>> {
         (first, read(folder, &shim)?),
         (grub, read(folder, &for_media)?),
     ];
-    let len: usize = all.iter().map(|(_, bytes)| bytes.len()).sum();
-    let mut image = Cursor::new(vec![0; (len + (256 << 10)).next_multiple_of(1 << 20)]);
-    fatfs::format_volume(&mut image, FormatVolumeOptions::new())?;
-    image.set_position(0);
-    let filesystem = FileSystem::new(&mut image, FsOptions::new())?;
-    for (name, bytes) in all {
-        let folder = filesystem
-            .root_dir()
-            .create_dir("EFI")?
-            .create_dir("BOOT")?;
-        folder
-            .create_file(&name.to_uppercase())?
-            .write_all(&bytes)?;
-    }
-    filesystem.unmount()?;
-    Ok(image.into_inner())
+    Ok(fat::image(&all))
 }
 
 pub struct Bios {

@@ -1,6 +1,7 @@
 //! One image that boots as a CD or as a disk, under a BIOS or UEFI. It needs no root, and the same
 //! inputs give the same bytes.
 
+mod fat;
 mod loaders;
 mod volume;
 

@@ -16,6 +16,9 @@ use crate::os::system::RootMirror;
 /// Flatcar's initramfs assembles the arrays that lie on partitions of this type.
 const MEMBER_TYPE: &str = "be9067b9-ea49-4f15-b4f6-f36f8c9e1818";
 
+/// mdadm takes a name for a path where that exists, as `root` does in an initramfs.
+const ARRAY: &str = "root_array";
+
 pub fn plan(image: &Table, second_disk: &str, setup: &Setup) -> Result<RootMirror> {
     check(setup)?;
     let root = image
@@ -39,8 +42,8 @@ pub fn plan(image: &Table, second_disk: &str, setup: &Setup) -> Result<RootMirro
             "filesystems": guids.map(blank),
         }))?,
         at_first_boot: storage(json!({
-            "raid": [{"name": "root", "level": "raid1", "devices": guids.map(name)}],
-            "filesystems": [made("/dev/md/root".into(), ROOT.label), made(name(root.guid), "unused")],
+            "raid": [{"name": ARRAY, "level": "raid1", "devices": guids.map(name)}],
+            "filesystems": [made(format!("/dev/md/{ARRAY}"), ROOT.label), made(name(root.guid), "unused")],
         }))?,
     })
 }
@@ -63,7 +66,7 @@ fn check(setup: &Setup) -> Result<()> {
     let is_root = |it: &Filesystem| it.label == ROOT.label || it.device.ends_with("label/ROOT");
     let storage = &setup.config.storage;
     ensure!(
-        !storage.filesystems.iter().any(is_root) && storage.raid.iter().all(|it| it.name != "root"),
+        !storage.filesystems.iter().any(is_root) && storage.raid.iter().all(|it| it.name != ARRAY),
         "the Ignition config makes a ROOT of its own; leave one of the two out"
     );
     Ok(())

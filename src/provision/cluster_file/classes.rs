@@ -91,8 +91,9 @@ impl<'a> Classes<'a> {
         let classes = classes.iter().map(|&index| self.all[index].1.node);
         let mut stacks: Vec<(&str, Vec<&Node>)> = Vec::new();
         for (key, node) in classes.chain([machine]).flat_map(entries) {
-            // A blank oem_type is how a machine does without the cluster's.
-            if LAYERED.contains(key.as_str()) && (!node.is_blank() || key == "oem_type") {
+            // A blank one of these is how a machine does without the cluster's.
+            let may_be_blank = ["oem_type", "network", "root_mirror"].contains(&key.as_str());
+            if LAYERED.contains(key.as_str()) && (!node.is_blank() || may_be_blank) {
                 match stacks.iter_mut().find(|(other, _)| other == key) {
                     Some((_, stack)) => stack.push(node),
                     None => stacks.push((key, vec![node])),

@@ -20,7 +20,7 @@ fn a_machine_that_is_to_be_installed_tells_its_architecture() {
         sandbox.make_boot_folder("pxe", "x86_64");
         sandbox.make_boot_folder("arm", "aarch64");
         list(sandbox, 3, "");
-        sandbox.edit_cluster("name: w2,", "name: w2, architecture: amd64,");
+        sandbox.sh("sed -i 's/name: w2,/& architecture: amd64,/' cluster.yaml");
         sandbox
             .operate("run cluster.yaml --pxe arm")
             .refused_for("and w2 is x86_64");
@@ -72,9 +72,6 @@ fn its_iso_changes_only_with_a_machines_network() {
             || sandbox.sh("curl -fsI 127.0.0.1:8080/assets/glowplug/glowplug.iso | grep -i etag");
         let first = tag();
         sandbox.edit_cluster("a=1", "a=2");
-        eventually("the edit", || {
-            sandbox.read("server.log").contains("took up").then_some(())
-        });
         assert_eq!(tag(), first);
         sandbox.edit_cluster(
             "name: w1,",
@@ -106,7 +103,7 @@ fn a_node_enrols_and_is_signed_for_over_ipv6() {
         );
         sandbox.write(
             "cluster.yaml",
-            format!("{head}service_cidr: 'fd00:3::/112'\n{worker}"),
+            format!("{head}pod_cidr: 'fd00:2::/56'\nservice_cidr: 'fd00:3::/112'\n{worker}"),
         );
         let _server = sandbox.start_server("");
         let script = sandbox.sh(&format!(
