@@ -11,7 +11,7 @@ mkdir -p "$cache"
 # shellcheck disable=SC2034 # for the scripts that source this
 storage_programs=(mkfs.ext4 mkfs.xfs mkfs.btrfs mkfs.vfat mkswap mdadm cryptsetup)
 # shellcheck disable=SC2034
-storage_packages=(e2fsprogs xfsprogs btrfs-progs dosfstools mdadm cryptsetup-bin)
+storage_packages=(e2fsprogs xfsprogs btrfs-progs dosfstools mdadm cryptsetup-bin util-linux)
 
 die() {
     echo "error: $*" >&2

@@ -103,7 +103,7 @@ fn a_node_enrols_and_is_signed_for_over_ipv6() {
         );
         sandbox.write(
             "cluster.yaml",
-            format!("{head}pod_cidr: 'fd00:2::/56'\nservice_cidr: 'fd00:3::/112'\n{worker}"),
+            format!("{head}networking: none\npod_cidr: 'fd00:2::/56'\nservice_cidr: 'fd00:3::/112'\n{worker}"),
         );
         let _server = sandbox.start_server("");
         let script = sandbox.sh(&format!(
