@@ -206,7 +206,7 @@ fn a_kept_partition_is_protected_through_luks_and_raid_and_whatever_it_holds() {
         };
         let snippet = format!("{keep} --snippet");
         install(&snippet, &raid("pair", true)).refused_for("would wipe the kept");
-        install(&snippet, &raid("other", false)).refused_for("no member of a whole array");
+        install(&snippet, &raid("other", false)).refused_for("whole or can be rebuilt");
         install(&snippet, &raid("pair", false).replace("ext4", "xfs")).refused_for("it holds ext4");
         install(&format!("{keep} -i"), &filesystem("/dev/md127", true))
             .refused_for("would wipe the kept");
@@ -538,9 +538,14 @@ fn half_a_mirror_is_kept_and_an_unlisted_member_is_found() {
         );
         sandbox.sh("truncate -s 20M other");
         put("disk", DATA.start, 0);
-        sandbox
-            .run(&install)
-            .refused_for("no member of a whole array");
+        let plan = sandbox.sh(&format!("{install} -y"));
+        assert!(
+            plan.contains("Reuse:      the raid1 array") && plan.contains("Rebuild:"),
+            "{plan}"
+        );
+        sandbox.sh("mkfs.ext4 -q other");
+        sandbox.run(&install).refused_for("whole or can be rebuilt");
+        sandbox.sh("rm other; truncate -s 20M other");
         put("other", 0, 1);
         sandbox.sh("sgdisk -d 10 disk");
         assert!(

@@ -183,7 +183,9 @@ fn a_database_of_schema_1_opens_whole_and_a_newer_one_is_refused() {
             checkout()
         ));
         let server = sandbox.start_server("");
-        let stored: Value = serde_json::from_str(&sandbox.read("w1.json")).unwrap();
+        let mut stored: Value = serde_json::from_str(&sandbox.read("w1.json")).unwrap();
+        // Installers of that time did not report this.
+        stored["hardware"]["missing"] = json!([]);
         for key in ["key", "certificates", "hardware", "events", "log"] {
             assert_eq!(sandbox.show("w1")[key], stored[key]);
         }
