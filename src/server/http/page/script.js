@@ -10,7 +10,7 @@
  * @typedef {Row & {admission: ?string, key: ?Key, pending_keys: Key[], log: string[],
  *   certificates: {subject: string, not_after: string, current: boolean}[],
  *   events: {time: string, text: string, times: number}[],
- *   hardware: ?{system: string, disks: string[], ports: string[], tpm_ek_sha256: ?string}
+ *   hardware: ?{system: string, disks: string[], ports: string[], missing: string[], tpm_ek_sha256: ?string}
  * }} Details
  * @typedef {Node | string | null | undefined | false} Child
  */
