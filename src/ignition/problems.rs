@@ -229,6 +229,10 @@ impl<'a> At<'a, Config> {
             problems,
         }
     }
+
+    pub fn has_errors(&self) -> bool {
+        self.problems.has_errors()
+    }
 }
 
 impl<'a, T> At<'a, T> {

@@ -7,8 +7,6 @@ pub enum Kind {
     Boolean,
     List(&'static Kind),
     Object(&'static [Key]),
-    /// Butane's, and not translated here.
-    Unsupported,
 }
 
 pub struct Key {
@@ -19,7 +17,7 @@ pub struct Key {
     pub is_butane_only: bool,
 }
 
-use Kind::{Boolean, Integer, List, Object, Text, Unsupported};
+use Kind::{Boolean, Integer, List, Object, Text};
 
 pub const fn key(name: &'static str, kind: &'static Kind) -> Key {
     Key {
@@ -127,15 +125,15 @@ const PARTITION: Kind = Object(&[
     key("resize", &Boolean).since(2),
 ]);
 
+const TANG: Kind = List(&Object(&[
+    key("url", &Text),
+    key("thumbprint", &Text),
+    key("advertisement", &Text).since(4),
+]));
+const CEX: Kind = Object(&[key("enabled", &Boolean)]);
+
 const CLEVIS: Kind = Object(&[
-    key(
-        "tang",
-        &List(&Object(&[
-            key("url", &Text),
-            key("thumbprint", &Text),
-            key("advertisement", &Text).since(4),
-        ])),
-    ),
+    key("tang", &TANG),
     key("tpm2", &Boolean),
     key("threshold", &Integer),
     key(
@@ -158,7 +156,7 @@ const LUKS: Kind = Object(&[
     key("openOptions", &TEXTS).since(4),
     key("discard", &Boolean).since(4),
     key("wipeVolume", &Boolean),
-    key("cex", &Object(&[key("enabled", &Boolean)])).since(5),
+    key("cex", &CEX).since(5),
     key("clevis", &CLEVIS),
 ]);
 
@@ -262,6 +260,27 @@ const GROUP: Kind = Object(&[
     key("shouldExist", &Boolean).since(2),
 ]);
 
+const BOOT_DEVICE: Kind = Object(&[
+    key("layout", &Text),
+    key(
+        "luks",
+        &Object(&[
+            key("tang", &TANG),
+            key("tpm2", &Boolean),
+            key("threshold", &Integer),
+            key("discard", &Boolean).since(4),
+            key("cex", &CEX).since(5),
+            key("device", &Text).since(5),
+        ]),
+    ),
+    key("mirror", &Object(&[key("devices", &TEXTS)])),
+]);
+
+const GRUB: Kind = Object(&[key(
+    "users",
+    &List(&Object(&[key("name", &Text), key("passwordHash", &Text)])),
+)]);
+
 pub const CONFIG: Kind = Object(&[
     key("variant", &Text).butane(),
     key("version", &Text).butane(),
@@ -277,6 +296,6 @@ pub const CONFIG: Kind = Object(&[
     ),
     key("storage", &STORAGE),
     key("systemd", &Object(&[key("units", &List(&UNIT))])),
-    key("bootDevice", &Unsupported).butane(),
-    key("grub", &Unsupported).butane(),
+    key("bootDevice", &BOOT_DEVICE).butane().since(2),
+    key("grub", &GRUB).butane().since(4),
 ]);

@@ -417,10 +417,8 @@ fn every_key_of_every_spec_is_a_field_of_its_type() {
             Kind::Boolean => json!(true),
             Kind::List(kind) => json!([example(kind, wrong)]),
             Kind::Object(keys) => (keys.iter())
-                .filter(|key| !matches!(key.kind, Kind::Unsupported))
                 .map(|key| (key.name, example(key.kind, wrong)))
                 .collect(),
-            Kind::Unsupported => Value::Null,
         }
     }
     for spec in [&schema::CONFIG, &schema2::CONFIG] {

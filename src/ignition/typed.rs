@@ -98,9 +98,6 @@ impl Reader<'_> {
             (Kind::Boolean, _) => "expected true or false",
             (Kind::List(_), _) => "expected a list",
             (Kind::Object(_), _) => "expected keys and values",
-            (Kind::Unsupported, _) => {
-                "this is not supported; translate the file with Butane itself"
-            }
         }
     }
 

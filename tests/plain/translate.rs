@@ -81,7 +81,7 @@ fn every_mistake_is_reported_with_its_file_line_and_path() {
         );
         sandbox.write(
             "b.bu",
-            "variant: fcos\nversion: 1.5.0\nboot_device: {layout: x86_64}\n",
+            "variant: fcos\nversion: 1.5.0\nboot_device: {layout: amd64}\n",
         );
         let errors = sandbox
             .run("glowplug translate a.bu --snippet b.bu")

@@ -1,5 +1,7 @@
 //! Butane's own rules, beyond Ignition's.
 
+use std::collections::HashSet;
+
 use crate::ignition::model::{
     Config, Disk, Filesystem, Ignition, Key, Luks, Node, Partition, Section, Storage, Tree,
 };
@@ -38,7 +40,7 @@ pub fn run(top: &At<'_, Config>, variant: &str, minor: u8) {
             )
         });
     } else {
-        fcos(&storage, minor);
+        fcos(&storage, &top.boot_device.mirror.devices, minor);
     }
 }
 
@@ -73,9 +75,11 @@ fn is_ordinary(mode: i64) -> bool {
         && (mode < 0o1000 || user & 1 == 1)
 }
 
-fn fcos(storage: &At<'_, Storage>, minor: u8) {
+fn fcos(storage: &At<'_, Storage>, mirrored: &[String], minor: u8) {
+    let mirrored: HashSet<_> = mirrored.iter().collect();
     for disk in storage.each(Storage::disks) {
-        fcos_disk(&disk, minor);
+        let is_wiped = disk.wipe_table || mirrored.contains(&disk.device);
+        fcos_disk(&disk, is_wiped, minor);
     }
     for filesystem in storage
         .each(Storage::filesystems)
@@ -93,8 +97,8 @@ fn fcos(storage: &At<'_, Storage>, minor: u8) {
     }
 }
 
-fn fcos_disk(disk: &At<'_, Disk>, minor: u8) {
-    let (partitions, is_wiped) = (disk.each(Disk::partitions), disk.wipe_table);
+fn fcos_disk(disk: &At<'_, Disk>, is_wiped: bool, minor: u8) {
+    let partitions = disk.each(Disk::partitions);
     let unplaced = partitions
         .iter()
         .filter(|partition| {

@@ -24,6 +24,8 @@ impl Files<'_> {
         let mut config = top.value.clone();
         config.remove(Config::variant);
         config.remove(Config::version);
+        config.remove(Config::boot_device);
+        config.remove(Config::grub);
         self.ignition(&top.get(Config::ignition), &mut config.ignition);
         let users = top.get(Config::passwd).all(Passwd::users);
         for (at, user) in users.iter().zip(&mut config.passwd.users) {

@@ -1,6 +1,8 @@
 //! Butane into Ignition, by `translate`. It reads no file but those under `--files-dir`.
 
+mod boot_device;
 mod checks;
+mod grub;
 mod local;
 mod mount_units;
 mod trees;
@@ -10,10 +12,10 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
-use super::model::{Config, Json, Part, Partition};
+use super::model::{Config, Json, Part, Partition, Section};
 use super::problems::{At, Check, Origin, Problems};
 use super::typed::Reader;
-use super::{lookalike, validate};
+use super::{lookalike, merge, validate};
 use crate::text;
 use crate::yaml::{Content, Node};
 
@@ -31,8 +33,7 @@ const VERSIONS: [(&str, &str, u8); 10] = [
     ("fcos", "1.7.0", 6),
 ];
 
-/// The variant, and the minor version of the spec.
-fn header(name: &str, tree: &Node) -> Result<(&'static str, u8)> {
+fn header(name: &str, tree: &Node) -> Result<(&'static str, &'static str, u8)> {
     const KNOWN: &str = "use flatcar 1.0.0 or 1.1.0, or fcos 1.0.0 to 1.7.0";
     let written = |key: &str| match tree.get(key)? {
         Node {
@@ -46,9 +47,8 @@ fn header(name: &str, tree: &Node) -> Result<(&'static str, u8)> {
             let known = VERSIONS
                 .iter()
                 .find(|known| (known.0, known.1) == (variant, version));
-            let known = known.map(|&(variant, _, minor)| (variant, minor));
             let (variant, version) = (text::excerpt(variant), text::excerpt(version));
-            known.with_context(|| {
+            known.copied().with_context(|| {
                 format!(
                     "{name}, line {line}: the Butane variant {variant:?} of version {version:?} \
                  is unknown; {KNOWN}"
@@ -87,15 +87,18 @@ pub fn translate(
     strict: bool,
     last_check: &Check<'_>,
 ) -> Result<Config> {
-    let (variant, minor) = header(name, tree)?;
+    let (variant, version, minor) = header(name, tree)?;
     let problems = Problems::default();
-    let written = Reader {
+    let mut written = Reader {
         major: 3,
         minor,
         is_butane: true,
         problems: &problems,
     }
     .read(tree);
+    if variant != "fcos" || version < "1.3.0" {
+        drop_fedoras(&mut written, &problems);
+    }
     let top = At::top(&written, &problems);
     checks::run(&top, variant, minor);
 
@@ -108,6 +111,11 @@ pub fn translate(
     trees::add(&files, &top, &mut config.storage);
     mount_units::add(&top, &mut config.systemd.units);
     config.ignition.version = Some(format!("3.{minor}.0"));
+    // Butane lists what the shorthands stand for first, so only the checks see it last.
+    let expanded = over_shorthands(&top, &config, minor);
+    if let Some(expanded) = &expanded {
+        config = merge::merge(config, vec![expanded.clone()]);
+    }
     validate::spec3::config(&At::top(&config, &problems), minor);
     last_check(&config, &problems);
     let origin = Origin {
@@ -116,9 +124,29 @@ pub fn translate(
         is_butane: true,
     };
     problems.conclude(&origin, strict)?;
-    let mut json = config.to_json();
+    let mut json = expanded.unwrap_or(config).to_json();
     tidy(&mut json);
     Ok(Config::from_json(json))
+}
+
+fn drop_fedoras(written: &mut Config, problems: &Problems) {
+    const UNKNOWN: &str = "unknown key in this variant; only fcos has it, from 1.3.0 on";
+    let top = At::top(written, problems);
+    top.warn_if(top.has(Config::boot_device), Config::boot_device, UNKNOWN);
+    top.warn_if(top.has(Config::grub), Config::grub, UNKNOWN);
+    written.remove(Config::boot_device);
+    written.remove(Config::grub);
+}
+
+/// `config` merged over what `boot_device` and `grub` stand for, if they are given and sound.
+fn over_shorthands(top: &At<'_, Config>, config: &Config, minor: u8) -> Option<Config> {
+    boot_device::check(&top.get(Config::boot_device), minor);
+    grub::check(&top.get(Config::grub));
+    if top.has_errors() || !(top.has(Config::boot_device) || top.has(Config::grub)) {
+        return None;
+    }
+    let children = vec![boot_device::expand(&top.boot_device), config.clone()];
+    Some(merge::merge(grub::expand(&top.grub), children))
 }
 
 /// Butane writes no empty list or object, and its keys in order.

@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde_json::Value;
 
+use super::boot::{BootDevice, Grub};
 use super::part::{Json, Part};
 use super::section::{self, Section, sections};
 use super::storage::{Node, Resource, Storage};
@@ -24,6 +25,10 @@ sections! {
         variant: String,
         /// Butane's.
         version: String,
+        /// Butane's.
+        boot_device: BootDevice = "bootDevice",
+        /// Butane's.
+        grub: Grub,
     }
 
     struct Ignition {

@@ -4,11 +4,13 @@
 //! written, in what order, and those that it does not know, so it writes back what it read.
 //! `Disk::wipe_table` is the key of the field `disk.wipe_table`.
 
+mod boot;
 mod config;
 mod part;
 mod section;
 mod storage;
 
+pub use boot::{BootDevice, BootLuks, Grub, GrubUser, Mirror};
 pub use config::{
     Config, Dropin, Group, Ignition, KernelArguments, Passwd, Proxy, References, Security, Systemd,
     Tls, Unit, User,

@@ -5,7 +5,8 @@ use std::collections::HashSet;
 use super::common::{distinct, is_clean_path, require, require_path};
 use super::resources::web_url;
 use crate::ignition::model::{
-    Clevis, CustomPin, Disk, Filesystem, Luks, Partition, Raid, Resource, Section, Storage, Tang,
+    Clevis, CustomPin, Disk, Filesystem, Key, Luks, Partition, Raid, Resource, Section, Storage,
+    Tang,
 };
 use crate::ignition::problems::At;
 use crate::ignition::version::Spec;
@@ -191,8 +192,8 @@ fn has_pins(clevis: &At<'_, Clevis>) -> bool {
     !clevis.each(Clevis::tang).is_empty() || clevis.tpm2 || clevis.threshold != 0
 }
 
-fn pins(clevis: &At<'_, Clevis>, spec: Spec) {
-    for tang in distinct(clevis, Clevis::tang) {
+pub fn tang_servers<S: Section>(at: &At<'_, S>, list: Key<S, Vec<Tang>>) {
+    for tang in distinct(at, list) {
         tang.check(Tang::url, web_url(tang.value.url.as_str()));
         require(&tang, Tang::thumbprint);
         let is_json =
@@ -204,6 +205,10 @@ fn pins(clevis: &At<'_, Clevis>, spec: Spec) {
             "expected JSON",
         );
     }
+}
+
+fn pins(clevis: &At<'_, Clevis>, spec: Spec) {
+    tang_servers(clevis, Clevis::tang);
     let custom = clevis.get(Clevis::custom);
     let is_custom = !custom.pin.is_empty() || !custom.config.is_empty() || custom.needs_network;
     // In spec 3.2, even an empty one counts.

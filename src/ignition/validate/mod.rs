@@ -12,3 +12,5 @@ mod unit_file;
 mod units;
 
 pub use common::{clean_path, is_clean_path};
+pub(super) use common::{distinct, require};
+pub(super) use disks::tang_servers;
