@@ -1,14 +1,14 @@
 # shellcheck shell=bash
 # Helpers for the scripts that test. Source it after packaging/lib.sh.
 
-# cached_release small|full: builds the test release once, and prints its folder.
+# cached_release small|full [coreos]: builds that test release once, and prints its folder.
 cached_release() {
-    local folder flags=()
-    folder=${cache:?}/release-$1-$(sha256sum tests/tools/make-release | cut -c1-8)
+    local folder flags=() maker=tests/tools/make-${2:+$2-}release
+    folder=${cache:?}/${2:+$2-}release-$1-$(sha256sum "$maker" | cut -c1-8)
     [[ $1 == small ]] || flags=(--full)
-    if [[ ! -e $folder/assets/flatcar/current ]]; then
-        echo "Building the $1 test release" >&2
-        tests/tools/make-release "${flags[@]}" "$folder" >&2 || return
+    if [[ ! -e $folder/assets/flatcar/current && ! -e $folder/mirror/streams/stable.json ]]; then
+        echo "Building the $1 ${2:+$2 }test release" >&2
+        "$maker" "${flags[@]}" "$folder" >&2 || return
     fi
     echo "$folder"
 }
@@ -77,6 +77,13 @@ ksvalidator_program() {
         install -D "$folder/bin/ksvalidator" "$folder/only/ksvalidator"
     fi
     echo "$folder/only"
+}
+
+# Prints a folder that holds nmcli. Its package is not installed, since that would start NetworkManager.
+nmcli_program() {
+    local folder
+    need_packages libnm0 libpolkit-agent-1-0 libreadline8
+    folder=$(debian_files bookworm amd64 network-manager) && echo "$folder/usr/bin"
 }
 
 # Prints a folder that holds CoreDNS.

@@ -21,7 +21,7 @@ pub fn start_cluster(sandbox: &Sandbox) -> (Daemon, [Daemon; 2]) {
 }
 
 /// A worker's config, which fetches a kubelet as it would on Flatcar.
-fn worker_config(sandbox: &Sandbox) -> Value {
+pub fn worker_config(sandbox: &Sandbox) -> Value {
     sandbox.sh("mkdir -p matchbox/assets; ln -s $(command -v kubelet) matchbox/assets/");
     let settings = format!(
         "master_address: {HOST}:6443\ncfssl: {{servers: [{HOST}], auth_key: {AUTH_KEY}}}\nnode_labels: [rack=a1]\ncfssl_node_renew_timer: Sun 03:00\n"

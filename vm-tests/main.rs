@@ -2,6 +2,7 @@
 
 mod arm64;
 mod bonds;
+mod coreos;
 mod failures;
 mod hardware;
 mod ipv6;

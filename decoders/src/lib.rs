@@ -6,3 +6,4 @@ pub mod bzip2;
 mod huge_pages;
 pub mod piece;
 pub mod streams;
+pub mod xz;

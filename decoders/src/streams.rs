@@ -1,4 +1,4 @@
-//! The formats that libraries decode, on one thread. Each feeds the whole of its input to the sink,
+//! The formats that libraries decode. Each feeds the whole of its input to the sink,
 //! unless the sink stops it.
 
 use std::fmt;
@@ -8,6 +8,7 @@ use std::ops::ControlFlow;
 use anyhow::{Context, Result};
 
 use crate::piece::{Damaged, Piece, Sink};
+use crate::xz;
 
 const READ_BYTES: usize = 256 << 10;
 /// Zeros are looked for in units of this size.
@@ -38,10 +39,8 @@ pub fn gzip(input: &mut dyn Read, sink: &mut Sink<'_>) -> Result<()> {
     pump(decoder, "gzip", sink)
 }
 
-pub fn xz(input: &mut dyn Read, window_log: u32, sink: &mut Sink<'_>) -> Result<()> {
-    let limit_kib = (1 << (window_log - 10)) + 1024;
-    let decoder = lzma_rust2::XzReader::new_mem_limit(buffered(input), true, limit_kib);
-    pump(decoder, "xz", sink)
+pub fn xz(input: &mut dyn Read, limits: xz::Limits, sink: &mut Sink<'_>) -> Result<()> {
+    pump(xz::Decoder::new(buffered(input), limits)?, "xz", sink)
 }
 
 pub fn zstd(input: &mut dyn Read, window_log: u32, sink: &mut Sink<'_>) -> Result<()> {

@@ -42,8 +42,15 @@ pub fn report_url(words: &[Parameter]) -> Option<Url> {
     web_url(&last_value(words, "report")?).ok()
 }
 
+/// With those of a system's own installer replaced by glowplug's.
+pub fn in_own_words(words: &[Parameter]) -> Result<Vec<Parameter>> {
+    let translated = os::systems().find_map(|system| system.translate_arguments(words).transpose());
+    translated.unwrap_or_else(|| Ok(words.to_vec()))
+}
+
 impl Arguments {
     pub fn parse(words: &[Parameter]) -> Result<Self> {
+        let words = &in_own_words(words)?;
         typos::check(words)?;
         let (mut after, mut time_servers, mut profile) = (None, Vec::new(), None);
         let (mut flags, mut is_inventory, mut server) = (Flags::default(), false, None);
@@ -117,7 +124,7 @@ impl Arguments {
         );
         ensure!(
             args.smallest || args.disk.is_some(),
-            "no target disk: give glowplug.disk=, glowplug.smallest, or a Typhoon profile by flatcar.config.url="
+            "no target disk: give glowplug.disk=, glowplug.smallest, or Typhoon's flatcar.config.url= or coreos.inst.install_dev="
         );
         Ok(args)
     }
@@ -166,8 +173,7 @@ impl Flags {
 }
 
 fn is_config_url_key(key: &str) -> bool {
-    key == "ignition.config.url"
-        || os::netboots().any(|netboot| netboot.config_url_keys.contains(&key))
+    os::netboots().any(|netboot| netboot.config_url_keys.contains(&key))
 }
 
 fn has_port(address: &str) -> bool {
@@ -180,7 +186,8 @@ pub fn network(words: &[Parameter]) -> Result<NetworkPlan> {
     let is_config_url = |key: &str| {
         is_config_url_key(key) || matches!(option_name(key).as_deref(), Some("ignition" | "report"))
     };
-    let mac_in_url = words
+    let mac_in_url = in_own_words(words)
+        .unwrap_or_default()
         .iter()
         .filter(|(key, _)| is_config_url(key))
         .find_map(|(_, url)| {

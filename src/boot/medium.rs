@@ -36,8 +36,8 @@ pub fn with_signatures(given: &[PathBuf]) -> Vec<PathBuf> {
     let mut all = given.to_vec();
     for path in given {
         let signature = path.with_added_extension("sig");
-        let keys = os::systems().filter_map(|system| system.publisher());
-        let keys = keys.map(|publisher| path.with_file_name(publisher.key_file_name));
+        let keys = os::systems().filter_map(|system| system.publisher()?.pin());
+        let keys = keys.map(|pin| path.with_file_name(pin.key_file_name));
         let is_signed = signature.exists();
         for new in [signature].into_iter().chain(keys) {
             if is_signed && new.exists() && all.iter().all(|it| it.file_name() != new.file_name()) {

@@ -27,8 +27,7 @@ pub struct Script {
 
 /// Any that `write` makes, which may be one for a live image.
 pub fn parse_written(script: &str) -> Result<Script> {
-    let as_pid_1 = script.replacen(&format!("{BINARY_LINK} install"), "flatcar-install", 1);
-    parse(&as_pid_1.replacen("systemctl halt\n", "", 1))
+    parse(&script.replacen("systemctl halt\n", "", 1))
 }
 
 pub fn parse(script: &str) -> Result<Script> {
@@ -42,7 +41,9 @@ pub fn parse(script: &str) -> Result<Script> {
             match (program, &words[1..]) {
                 ("set", _) | ("udevadm", ["settle"]) | ("sync", []) => {}
                 ("curl", arguments) if flags.is_none() => downloads.push(download(arguments)?),
-                ("flatcar-install", arguments) if flags.is_none() => {
+                ("flatcar-install", arguments) | ("glowplug", ["install", arguments @ ..])
+                    if flags.is_none() =>
+                {
                     flags = Some(with_urls(arguments, &mut downloads)?)
                 }
                 ("systemctl", ["reboot"]) | ("reboot", []) => after = Some(After::Reboot),
@@ -63,7 +64,7 @@ pub fn parse(script: &str) -> Result<Script> {
 }
 
 /// The script that installs `options`, of which it holds those that a cluster file can set. Only
-/// glowplug itself takes `overrides`; without them the script runs flatcar-install.
+/// glowplug itself takes `overrides` or `--os`; without them the script runs flatcar-install.
 pub fn write(options: &InstallArgs, overrides: Option<&Overrides>, after: Option<After>) -> String {
     const CONFIG: &str = "ignition.json";
     let release = &options.release;
@@ -71,6 +72,7 @@ pub fn write(options: &InstallArgs, overrides: Option<&Overrides>, after: Option
     let mut add = |flag: &str, value: Option<&str>| {
         flags.extend(value.map(|value| format!("{flag} {}", shell_word(value))));
     };
+    add("--os", release.os.as_deref());
     add("-d", options.disk.as_deref());
     add("--root-mirror", options.root_mirror.as_deref());
     add("-B", release.board.as_deref());
@@ -97,9 +99,9 @@ pub fn write(options: &InstallArgs, overrides: Option<&Overrides>, after: Option
     if let Some(url) = &options.ignition {
         script += &format!("curl --fail --retry 10 \"{url}\" -o {CONFIG}\n");
     }
-    script += &match overrides {
-        Some(_) => format!("{BINARY_LINK} install"),
-        None => "flatcar-install".to_owned(),
+    script += &match (overrides, &release.os) {
+        (None, None) => "flatcar-install".to_owned(),
+        _ => format!("{BINARY_LINK} install"),
     };
     script.extend(flags.iter().map(|flag| format!(" \\\n  {flag}")));
     script += "\nudevadm settle\n";

@@ -10,7 +10,8 @@ use crate::sys::cmdline::Parameter;
 use crate::text;
 
 /// No other program has arguments that end so.
-const OURS_ALONE: [&str; 4] = [
+const OURS_ALONE: [&str; 5] = [
+    "keep-number",
     "keep-partition",
     "keep-partitions",
     "if-installed",
@@ -66,7 +67,7 @@ fn check_foreign_key(key: &str) -> Result<()> {
     let plain = key.to_lowercase().replace('_', "-");
     ensure!(
         !plain.starts_with("coreos.inst.save-part"),
-        "the kernel argument {} is coreos-installer's, and keeps nothing here; write glowplug.keep-partition=LABEL",
+        "the kernel argument {} keeps nothing without coreos.inst.install_dev; write glowplug.keep-partition=LABEL",
         text::excerpt(key)
     );
     let is_like_ours = |prefix: &str| {

@@ -15,24 +15,27 @@ use crate::provision::{self, mirror};
 #[derive(clap::Args)]
 pub struct MirrorArgs {
     /// Mirror all that this cluster file's machines need, instead of one version
-    #[arg(conflicts_with_all = ["os_version", "channel", "oem"])]
+    #[arg(conflicts_with_all = ["os", "os_version", "channel", "oem"])]
     cluster: Option<PathBuf>,
     /// Matchbox's assets folder
     #[arg(short, long, value_name = "DIR")]
     output: PathBuf,
-    /// Version of Flatcar [default: current]
+    /// flatcar or fedora-coreos [default: flatcar]
+    #[arg(long, value_name = "SYSTEM")]
+    os: Option<String>,
+    /// Its version [default: current]
     #[arg(short = 'V', long, value_name = "VERSION")]
     os_version: Option<String>,
-    /// stable, beta, alpha or lts [default: stable]
+    /// stable, beta, alpha or lts, or Fedora CoreOS's stable, testing or next [default: stable]
     #[arg(short = 'C', long)]
     channel: Option<String>,
     /// Also mirror this OEM's image
     #[arg(long)]
     oem: Option<String>,
-    /// Fetch Flatcar from this mirror instead of its own servers
+    /// Fetch the system from this mirror instead of its own servers
     #[arg(short = 'b', long, value_name = "URL")]
     base_url: Option<String>,
-    /// Trust this OpenPGP key instead of Flatcar's
+    /// Trust this OpenPGP key instead of the system's
     #[arg(short = 'k', long, value_name = "FILE")]
     key: Option<String>,
     /// The folder that packaging/build-pxe made; may be repeated for another architecture
@@ -47,6 +50,7 @@ pub fn run(args: MirrorArgs) -> Result<(), Failure> {
     let MirrorArgs {
         cluster,
         output,
+        os,
         os_version,
         channel,
         oem,
@@ -75,13 +79,16 @@ pub fn run(args: MirrorArgs) -> Result<(), Failure> {
     };
     match &cluster {
         Some(cluster) => wanted.add_cluster(cluster, |_| true, &base_url),
-        None => wanted.add_release(ReleaseArgs {
-            os_version,
-            channel,
-            oem,
-            base_url,
-            board: None,
-        }),
+        None => wanted
+            .add_release(ReleaseArgs {
+                os,
+                os_version,
+                channel,
+                oem,
+                base_url,
+                ..ReleaseArgs::default()
+            })
+            .map_err(Refused)?,
     }
     mirror::run(&network.fetcher().map_err(Refused)?, &wanted, &output)?
         .iter()

@@ -88,9 +88,19 @@ pub struct Found {
 }
 
 pub fn identify(target: &Target, range: Range<u64>) -> Result<Option<Found>> {
-    let Some(&(mut kind)) = contents(target, range.clone())?.first() else {
-        return Ok(None);
-    };
+    let kind = contents(target, range.clone())?.first().copied();
+    kind.map(|kind| with_names(target, range, kind)).transpose()
+}
+
+/// The same, but a mirror's member whose superblock lies at its end shows what the mirror holds.
+pub fn filesystem(target: &Target, range: Range<u64>) -> Result<Option<Found>> {
+    let kind = contents(target, range.clone())?
+        .into_iter()
+        .find(|&kind| kind != "md RAID");
+    kind.map(|kind| with_names(target, range, kind)).transpose()
+}
+
+fn with_names(target: &Target, range: Range<u64>, mut kind: &'static str) -> Result<Found> {
     let start = target.read_at(
         range.start,
         (range.end - range.start).min(68 << 10) as usize,
@@ -133,7 +143,7 @@ pub fn identify(target: &Target, range: Range<u64>) -> Result<Option<Found>> {
     {
         kind = if compatible & 4 == 0 { "ext2" } else { "ext3" };
     }
-    Ok(Some(Found { kind, label, uuid }))
+    Ok(Found { kind, label, uuid })
 }
 
 impl Found {

@@ -220,6 +220,15 @@ impl Volume {
         make().with_context(|| format!("making the folder {}", path.display()))
     }
 
+    /// Gives a file new contents, and leaves its mode and its SELinux label.
+    pub fn rewrite(&self, path: &Path, contents: &[u8]) -> Result<()> {
+        let write = || {
+            self.open(path, OFlag::O_WRONLY | OFlag::O_TRUNC)?
+                .write_all(contents)
+        };
+        write().with_context(|| format!("writing {}", path.display()))
+    }
+
     pub fn write(&self, path: &Path, contents: &[u8], attributes: Attributes) -> Result<()> {
         self.make_folder(folder_of(path), Attributes::root(0o755))?;
         let write = || {

@@ -101,6 +101,15 @@ pub fn plain(bytes: &[u8]) -> Resource {
     Resource::at(&plain_url(bytes))
 }
 
+/// For megabytes, where `embed`'s search for the shortest form would take seconds.
+pub fn packed(bytes: &[u8]) -> Result<Resource> {
+    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::new(2));
+    std::io::Write::write_all(&mut gzip, bytes)?;
+    let mut url = "data:;base64,".to_owned();
+    BASE64_STANDARD.encode_string(gzip.finish()?, &mut url);
+    Ok(Resource::at(&url).with(Resource::compression, "gzip"))
+}
+
 fn plain_url(bytes: &[u8]) -> String {
     format!("data:,{}", percent_encode(bytes, ESCAPED))
 }

@@ -3,8 +3,8 @@
 use std::io::{self, Read};
 
 use anyhow::{Result, anyhow, ensure};
-use glowplug_decoders::bzip2;
 use glowplug_decoders::streams::{self, WindowTooLarge};
+use glowplug_decoders::{bzip2, xz};
 
 use super::piece::Sink;
 use crate::text;
@@ -54,6 +54,8 @@ pub struct Budget {
     pub workers: usize,
     /// The largest xz dictionary or zstd window, as a power of two.
     pub window_log: u32,
+    /// What xz's threads may take. With too little for a block, one thread needs only the window.
+    pub xz_bytes: u64,
 }
 
 impl Budget {
@@ -61,6 +63,7 @@ impl Budget {
     pub const ONE_THREAD: Self = Self {
         workers: 1,
         window_log: MAX_WINDOW_LOG,
+        xz_bytes: 0,
     };
 
     /// One decoder thread for each core, as far as half of `free_memory` allows.
@@ -76,13 +79,16 @@ impl Budget {
         let affordable =
             usize::try_from(free_memory / 2 / bzip2::BYTES_PER_WORKER).unwrap_or(usize::MAX);
         let window_log = (free_memory - PIPELINE_BYTES).ilog2().min(MAX_WINDOW_LOG);
+        let workers = cores.min(affordable).clamp(1, MAX_WORKERS);
         Ok(Self {
-            workers: cores.min(affordable).clamp(1, MAX_WORKERS),
+            workers,
             window_log,
+            // One block more lets a thread go on while the last one's output is written.
+            xz_bytes: (free_memory / 2).min((workers as u64 + 1) * xz::BYTES_PER_WORKER),
         })
     }
 
-    /// The most that a decoder takes.
+    /// The least that a decoder must be left.
     pub fn bytes(self, compression: Compression) -> u64 {
         match compression {
             Compression::Bzip2 => self.workers as u64 * bzip2::BYTES_PER_WORKER,
@@ -126,7 +132,14 @@ pub fn decompress(
         Compression::Bzip2 => bzip2::decode(&mut input, budget.workers, sink),
         Compression::Raw => streams::raw(&mut input, sink),
         Compression::Gzip => streams::gzip(&mut input, sink),
-        Compression::Xz => streams::xz(&mut input, budget.window_log, sink),
+        Compression::Xz => {
+            let limits = xz::Limits {
+                workers: budget.workers,
+                shared_bytes: budget.xz_bytes,
+                window_log: budget.window_log,
+            };
+            streams::xz(&mut input, limits, sink)
+        }
         Compression::Zstd => streams::zstd(&mut input, budget.window_log, sink),
     };
     match (outcome, input.failure) {

@@ -5,7 +5,7 @@
 
 pub mod decompress;
 pub mod keys;
-mod sha512;
+mod sha2;
 pub mod signature;
 pub mod trust;
 

@@ -1,13 +1,14 @@
 //! A detached OpenPGP signature, checked against a stream of any length.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use aws_lc_rs::digest::{Context as Hasher, SHA256, SHA512};
 use pgp::composed::{DetachedSignature, SignedPublicKey};
 use pgp::crypto::hash::HashAlgorithm;
 use pgp::packet::{Signature, SignatureType, SignatureVersion};
 use sha2::digest::DynDigest;
 
 use super::keys::{self, Signer};
-use super::sha512;
+use super::sha2::Sha2;
 use crate::text;
 
 pub const MAX_SIGNATURE_BYTES: u64 = 64 << 10;
@@ -21,11 +22,22 @@ pub struct Seal {
     hash: HashAlgorithm,
     signer: Signer,
     signed_at: i64,
+    listed: Option<ListedDigest>,
+}
+
+/// What a list of releases gives for a file. The signature alone would pass any other release too.
+#[derive(Clone)]
+pub struct ListedDigest {
+    /// In lower-case hex.
+    pub sha256: String,
+    pub list: String,
 }
 
 pub struct Verifier<'a> {
     seal: &'a Seal,
     hasher: Box<dyn DynDigest + Send>,
+    /// For a listed digest, where the signature has another hash.
+    second: Option<Hasher>,
 }
 
 impl Claim {
@@ -115,6 +127,7 @@ fn seal(signature: &Signature, keys: &[SignedPublicKey], revoked: &[&str]) -> Re
         hash,
         signer,
         signed_at,
+        listed: None,
     }))
 }
 
@@ -124,12 +137,22 @@ impl Seal {
     }
 
     pub fn verifier(&self) -> Result<Verifier<'_>> {
-        let hasher = if self.hash == HashAlgorithm::Sha512 {
-            Box::<sha512::Sha512>::default()
-        } else {
-            self.hash.new_hasher()?
+        let hasher = match self.hash {
+            HashAlgorithm::Sha256 => Box::new(Sha2::new(&SHA256)),
+            HashAlgorithm::Sha512 => Box::new(Sha2::new(&SHA512)),
+            other => other.new_hasher()?,
         };
-        Ok(Verifier { seal: self, hasher })
+        let needs_second = self.listed.is_some() && self.hash != HashAlgorithm::Sha256;
+        let second = needs_second.then(|| Hasher::new(&SHA256));
+        Ok(Verifier {
+            seal: self,
+            hasher,
+            second,
+        })
+    }
+
+    pub fn with_digest(self, listed: Option<ListedDigest>) -> Self {
+        Self { listed, ..self }
     }
 }
 
@@ -147,6 +170,9 @@ impl std::fmt::Display for Seal {
 impl Verifier<'_> {
     pub fn update(&mut self, bytes: &[u8]) {
         self.hasher.update(bytes);
+        self.second
+            .iter_mut()
+            .for_each(|second| second.update(bytes));
     }
 
     /// Checks the signature, and returns the file's digest in the form `sha512-HEX`.
@@ -155,6 +181,7 @@ impl Verifier<'_> {
             signature,
             hash,
             signer,
+            listed,
             ..
         } = self.seal;
         let digest = self.hasher.box_clone().finalize();
@@ -171,6 +198,15 @@ impl Verifier<'_> {
                 signer.fingerprint
             )
         })?;
+        if let Some(ListedDigest { sha256, list }) = listed {
+            let found = self
+                .second
+                .map_or_else(|| hex::encode(&digest), |own| hex::encode(own.finish()));
+            ensure!(
+                found == *sha256,
+                "wrong digest: the file's SHA-256 is {found}, and {list} gives {sha256}; fetch both again, or mend the mirror"
+            );
+        }
         Ok(format!(
             "{}-{}",
             hash.to_string().to_lowercase(),

@@ -1,6 +1,6 @@
-//! Whose signature counts. A publisher's fingerprint is pinned, and the key is taken from wherever
-//! a new enough one is found.
+//! Whose signature counts: the key that the user names, those in `KEY_FOLDER`, and the publisher's.
 
+use std::fmt::Display;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
@@ -15,7 +15,18 @@ use crate::sys::files;
 pub const KEY_FOLDER: &str = "/etc/glowplug/keys";
 
 /// Whoever signs a system's releases.
-pub struct Publisher {
+pub enum Publisher {
+    /// Its key is taken from wherever a new enough copy is found.
+    Pinned(Pin),
+    /// No key of its certifies the next, so none can be taken from a mirror.
+    BuiltIn {
+        keys: &'static str,
+        /// Which key a file of this name needs, and where to get it.
+        missing: fn(&str) -> String,
+    },
+}
+
+pub struct Pin {
     pub name: &'static str,
     /// Of the primary key.
     pub fingerprint: &'static str,
@@ -24,6 +35,15 @@ pub struct Publisher {
     /// Under which mirrors keep the key beside an image.
     pub key_file_name: &'static str,
     pub key_url: &'static str,
+}
+
+impl Publisher {
+    pub fn pin(&self) -> Option<&Pin> {
+        match self {
+            Self::Pinned(pin) => Some(pin),
+            Self::BuiltIn { .. } => None,
+        }
+    }
 }
 
 pub struct Trusted {
@@ -40,7 +60,8 @@ pub fn find(
     own_key: Option<&Location>,
     publisher: Option<&Publisher>,
 ) -> Result<Trusted> {
-    let revoked = publisher.map_or(&[][..], |publisher| publisher.revoked);
+    let pin = publisher.and_then(Publisher::pin);
+    let revoked = pin.map_or(&[][..], |pin| pin.revoked);
     let (search, issuers) = (
         Search {
             claim,
@@ -60,13 +81,22 @@ pub fn find(
     let installed = files::entries(Path::new(KEY_FOLDER)).into_iter();
     let mut places: Vec<_> = installed.map(|path| (Location::Path(path), None)).collect();
     let mut way_out = "name your own key with -k".to_owned();
-    if let Some(Publisher {
+    if let Some(Publisher::BuiltIn { keys, missing }) = publisher {
+        if let Some(trusted) = search.try_key(&"glowplug itself", keys.as_bytes().to_vec(), None)? {
+            return Ok(trusted);
+        }
+        way_out = format!(
+            "{}, and give it with -k or glowplug.key=, or put it in {KEY_FOLDER}",
+            missing(&signed.file_name())
+        );
+    }
+    if let Some(Pin {
         key_file_name,
         key_url,
         ..
-    }) = publisher
+    }) = pin
     {
-        places.extend([signed.sibling(key_file_name), key_url.parse()?].map(|it| (it, publisher)));
+        places.extend([signed.sibling(key_file_name), key_url.parse()?].map(|it| (it, pin)));
         way_out = format!("put a current {key_file_name} beside it, or {way_out}");
     }
     for (location, pin) in places {
@@ -90,9 +120,9 @@ impl Search<'_> {
     /// With a `pin`, only that publisher's key in the file counts.
     fn try_key(
         &self,
-        location: &Location,
+        location: &dyn Display,
         key_file: Vec<u8>,
-        pin: Option<&Publisher>,
+        pin: Option<&Pin>,
     ) -> Result<Option<Trusted>> {
         let Self {
             claim,
@@ -119,7 +149,7 @@ impl Search<'_> {
         }
         // A subkey of another key cannot be the publisher's too, so there is no point in looking
         // further.
-        if let Some(Publisher {
+        if let Some(Pin {
             name, fingerprint, ..
         }) = pin
             && !matches!(claim.seal_with(&others, revoked), Ok(None))

@@ -105,6 +105,7 @@ impl Additions {
 fn add(volume: &Volume, file: &File) -> Result<()> {
     let contents: Cow<'_, [u8]> = match &file.change {
         Change::Folder => return volume.make_folder(&file.path, file.attributes),
+        Change::Within(edit) => return edit(volume),
         Change::Create(_) if volume.exists(&file.path) => return Ok(()),
         Change::Create(contents) | Change::Replace(contents) => contents.into(),
         Change::Edit(edit) => edit(volume.read(&file.path)?.as_deref())?.into(),

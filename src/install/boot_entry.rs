@@ -5,7 +5,7 @@ use anyhow::{Context, Result, ensure};
 use crate::disk::gpt::{Partition, SYSTEM_PARTITION, Table};
 use crate::disk::target::Target;
 use crate::disk::uefi::{self, Entry, Rank};
-use crate::os::system::Release;
+use crate::os::{self, system::Release};
 use crate::sys::efivars;
 
 pub fn check(target: &Target, table: &Table) -> Result<()> {
@@ -23,7 +23,7 @@ pub fn boot_next(table: &Table, release: &Release, rank: Rank) -> Result<()> {
     } else {
         "\\efi\\boot\\bootx64.efi"
     };
-    let family = release.system.title();
+    let family = os::installed_on(table).unwrap_or(release.system).title();
     let label = format!("{family} {}", release.channel);
     uefi::boot_next(
         &Entry {

@@ -56,13 +56,13 @@ fn with_references(fetcher: &Fetcher, config: Config, install: &Install) -> Resu
     const UNCHECKED: &str =
         "--keep-partition: the configs that it refers to cannot be checked for a wipe";
     ensure!(
-        install.kept_labels.is_empty()
+        !install.keeps_partitions()
             || config.ignition_version.is_none()
             || !config.storage.has_devices(),
         "--keep-partition: a config of spec 1 cannot be checked for a wipe; write it in spec 3"
     );
     let is_legacy = version::of(&config)? == Spec::Legacy;
-    match (is_legacy, install.kept_labels.is_empty()) {
+    match (is_legacy, !install.keeps_partitions()) {
         _ if !config.refers_to_others() => Ok(config),
         (true, true) => Ok(config),
         (true, false) => bail!("{UNCHECKED}; write it in Ignition spec 3"),

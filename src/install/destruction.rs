@@ -68,9 +68,10 @@ fn image_act(target: &Arc<Target>, image: &Table) -> Act {
 /// Another install's disk as clearing leaves it.
 pub fn cleared(other: &OldDisk) -> PlannedDisk {
     let (target, old_table) = (other.target.clone(), other.table.clone());
-    let table = old_table
-        .as_ref()
-        .map(|table| table.for_disk(target.size).unbootable_with(&other.kept));
+    let table = old_table.as_ref().map(|table| match other.keeps_table {
+        true => table.clone(),
+        false => table.for_disk(target.size).unbootable_with(&other.kept),
+    });
     PlannedDisk {
         name: target.path.display().to_string(),
         target,
@@ -84,9 +85,10 @@ impl Destruction {
     pub fn plan(machine: &Machine, install: &Install, sources: &Sources<'_>) -> Result<Self> {
         let (other_installs, first_boot) = (sources.other_installs, sources.first_boot);
         let clearing = clear_install_disk(sources)?;
-        let clearings = other_installs
-            .iter()
-            .map(|other| other.clearing(Cause::OtherInstall, cleared(other).table, &[], &[]));
+        let clearings = other_installs.iter().map(|other| match other.keeps_table {
+            true => Ok(other.clearing_of_others(Cause::OtherInstall)),
+            false => other.clearing(Cause::OtherInstall, cleared(other).table, &[], &[]),
+        });
         let clearings = clearings.collect::<Result<Vec<_>>>()?;
 
         let acts = list_acts(sources, &clearing, &clearings);
@@ -221,7 +223,10 @@ fn list_protections(
     found.extend(protections::boot_media(machine));
     found.extend(protections::inputs(machine, install, image));
     for disk in first_boot.disks() {
-        let contents = OldDisk::read(&disk.target, &install.kept_labels)?;
+        let contents = match Arc::ptr_eq(&old.target, &disk.target) {
+            true => OldDisk::of_install(&disk.target, install)?,
+            false => OldDisk::read(&disk.target, &install.kept_labels)?,
+        };
         found.extend(protections::kept(&contents, acts)?);
         near_miss::check_other_disk(&install.kept_labels, old, &contents, acts)?;
         let name = match &install.disk {

@@ -30,13 +30,14 @@ pub struct Fetched<'a>(Download<'a>, Draft);
 
 impl<'a> Download<'a> {
     pub fn plan(fetcher: &'a Fetcher, source: &Source, folder: &Path) -> Result<Self> {
-        let (release, location) = source.release.clone().find_image(fetcher)?;
-        let publisher = release.system.publisher();
+        let found = source.release.clone().find_image(fetcher, None)?;
+        let (location, publisher) = (found.location, found.release.system.publisher());
         let signature = fetcher
-            .read(&location.signature(), MAX_SIGNATURE_BYTES)
+            .read(&found.signature, MAX_SIGNATURE_BYTES)
             .context("the signature (check -V, -o and -b: the version, the OEM and the mirror)")?;
-        let claim = Claim::parse(&signature).with_context(|| location.signature().to_string())?;
-        let trusted = trust::find(fetcher, &claim, &location, source.key.as_ref(), publisher)?;
+        let claim = Claim::parse(&signature).with_context(|| found.signature.to_string())?;
+        let mut trusted = trust::find(fetcher, &claim, &location, source.key.as_ref(), publisher)?;
+        trusted.seal = trusted.seal.with_digest(found.digest);
         let path = folder.join(location.file_name());
         Ok(Self {
             fetcher,
@@ -46,7 +47,7 @@ impl<'a> Download<'a> {
             trusted,
             key_name: publisher
                 .filter(|_| source.key.is_none())
-                .map(|it| it.key_file_name),
+                .and_then(|it| Some(it.pin()?.key_file_name)),
         })
     }
 

@@ -3,8 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
+use super::options::Install;
 use crate::disk::acts::{Act, Cause, Extent, Harm};
 use crate::disk::gpt::{Partition, Table};
 use crate::disk::target::Target;
@@ -19,6 +20,8 @@ pub struct OldDisk {
     pub kept: Vec<Partition>,
     /// Each other partition: what it is, and where.
     pub others: Vec<(String, Range<u64>)>,
+    /// Whether only the contents of `others` are to go, and the table is to stay.
+    pub keeps_table: bool,
 }
 
 /// The removal of a disk's table and signatures, around what is to stay.
@@ -59,7 +62,49 @@ impl OldDisk {
             table,
             kept,
             others,
+            keeps_table: false,
         })
+    }
+
+    /// The same for the install disk, where partitions can be kept by number too.
+    pub fn of_install(target: &Arc<Target>, install: &Install) -> Result<Self> {
+        let mut old = Self::read(target, &install.kept_labels)?;
+        ensure!(
+            install.kept_numbers.is_empty() || old.table.is_some() || !old.has_table(),
+            "--keep-number: the disk has a partition table, but no sound GPT; mend it with gdisk"
+        );
+        for partition in old.table.iter().flat_map(|table| &table.partitions) {
+            let is_named = install
+                .kept_numbers
+                .iter()
+                .any(|own| own.contains(&partition.number));
+            if is_named && !old.kept.contains(partition) {
+                old.others.retain(|(_, range)| *range != partition.range);
+                old.kept.push(partition.clone());
+            }
+        }
+        Ok(old)
+    }
+
+    /// Removes the signatures in `others`, and nothing else.
+    pub fn clearing_of_others(&self, cause: Cause) -> Clearing {
+        let target = &self.target;
+        let erase = |(what, range): &(String, Range<u64>)| {
+            Act::new(
+                Harm::Erase,
+                cause,
+                what,
+                vec![Extent::new(target, range.clone())],
+            )
+        };
+        Clearing {
+            target: target.clone(),
+            table: None,
+            headers: Vec::new(),
+            ranges: self.others.iter().map(|(_, range)| range.clone()).collect(),
+            spared: Vec::new(),
+            acts: self.others.iter().map(erase).collect(),
+        }
     }
 
     /// Sound or not.

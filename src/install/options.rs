@@ -1,6 +1,7 @@
 //! What a machine installs. The command line, the kernel arguments, Typhoon's script and the
 //! cluster file each give an `InstallArgs`; `Install` is that value, checked.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use crate::fetch::{Fetcher, Location, Proxies, Route, Url, web_url};
 use crate::ignition::Config;
 use crate::net::NetworkConfig;
 use crate::os;
-use crate::os::release::ReleaseArgs;
+use crate::os::release::{ReleaseArgs, checked_word};
 use crate::os::system::Release;
 
 /// The same options, for PID 1 to parse by themselves.
@@ -67,6 +68,9 @@ pub struct InstallArgs {
     /// Carry partitions with this GPT name, or name pattern, over the install; may be repeated
     #[arg(long, value_name = "LABEL")]
     pub keep_partition: Vec<String>,
+    /// The same by number, as 5, 5-7, 6- or -7, on the install disk; may be repeated
+    #[arg(long, value_name = "RANGE", value_parser = number_range, allow_hyphen_values = true)]
+    pub keep_number: Vec<RangeInclusive<u32>>,
     /// Butane or Ignition whose storage section is applied during the install; may be repeated
     #[arg(long, value_name = "FILE")]
     pub snippet: Vec<String>,
@@ -79,7 +83,7 @@ pub struct InstallArgs {
     /// Also release mounts, swap, and arrays or volumes that reach other disks
     #[arg(long)]
     pub release_in_use: bool,
-    /// Erase other disks that have Flatcar's labels
+    /// Erase what would mislead the boot on other disks: the same system, or a filesystem with its label
     #[arg(long)]
     pub clear_other_installs: bool,
     /// Install even on a disk whose controller the release has no driver for
@@ -112,7 +116,7 @@ pub struct InstallArgs {
     /// Install any raw GPT image, which must have a signature at URL.sig; -k names its key
     #[arg(long, value_name = "URL", conflicts_with_all = ["image", "download_only"])]
     pub image_url: Option<String>,
-    /// Trust this OpenPGP key instead of Flatcar's
+    /// Trust this OpenPGP key instead of the system's
     #[arg(short = 'k', long, value_name = "FILE")]
     pub key: Option<String>,
 
@@ -132,7 +136,7 @@ pub struct InstallArgs {
         help_heading = "Installed system"
     )]
     pub cloud_config: Option<String>,
-    /// Copy the units in /run/systemd/network to the installed system
+    /// Copy the units in /run/systemd/network, or to Fedora CoreOS NetworkManager's connections
     #[arg(short = 'n', long, help_heading = "Installed system")]
     pub copy_network: bool,
     /// Settings for `glowplug node`; glowplug and its units are installed with them
@@ -141,6 +145,12 @@ pub struct InstallArgs {
     /// Kernel argument for the installed system; may be repeated
     #[arg(long, value_name = "ARG", help_heading = "Installed system")]
     pub kernel_arg: Vec<String>,
+    /// The same for its first boot only
+    #[arg(long, value_name = "ARG", help_heading = "Installed system")]
+    pub first_boot_arg: Vec<String>,
+    /// Fedora CoreOS's platform, such as qemu [default: metal]
+    #[arg(long, value_name = "ID", help_heading = "Installed system")]
+    pub platform: Option<String>,
     /// Add a UEFI boot entry for the disk, and boot it next
     #[arg(short = 'u', long, help_heading = "Installed system")]
     pub uefi: bool,
@@ -234,6 +244,8 @@ impl DiskChoice {
 /// Where the image comes from, and whose signature it needs.
 pub struct Source {
     pub release: Release,
+    /// Whether the user has said which system it is.
+    pub names_system: bool,
     pub image: Option<Location>,
     /// Whether a local image needs a signature too.
     pub must_be_signed: bool,
@@ -250,8 +262,11 @@ pub struct Install {
     pub cloud_config: Option<Location>,
     pub node_config: Option<Location>,
     pub kernel_arguments: Vec<String>,
+    pub first_boot_arguments: Vec<String>,
+    pub platform: Option<String>,
     pub uefi: bool,
     pub kept_labels: Vec<String>,
+    pub kept_numbers: Vec<RangeInclusive<u32>>,
     pub snippets: Vec<Location>,
     /// What is left of the install boot's own config, which comes before the snippets.
     pub boot_config: Option<Config>,
@@ -281,6 +296,10 @@ pub struct Spared {
 }
 
 impl Install {
+    pub fn keeps_partitions(&self) -> bool {
+        !self.kept_labels.is_empty() || !self.kept_numbers.is_empty()
+    }
+
     pub fn access(&self) -> Access {
         Access {
             writable: !self.dry_run,
@@ -292,12 +311,14 @@ impl Install {
 impl InstallArgs {
     /// `read` gives the text of a file on the running system, or nothing.
     pub fn source(&self, read: impl Fn(&str) -> String) -> Result<Source> {
+        let system = os::named(self.release.os.as_deref())?;
         Ok(Source {
-            release: os::DEFAULT.choose_release(&self.release, &read)?,
+            release: system.choose_release(&self.release, &read)?,
+            names_system: self.release.os.is_some(),
             image: location("-f", &self.image)?
                 .filter(|_| !self.download_only)
                 .or(location("--image-url", &self.image_url)?),
-            must_be_signed: self.image_url.is_some(),
+            must_be_signed: self.image_url.is_some() || !system.takes_unsigned_files(),
             key: location("-k", &self.key)?,
         })
     }
@@ -325,7 +346,12 @@ impl InstallArgs {
             cloud_config: location("-c", &self.cloud_config)?,
             node_config: location("--node-config", &self.node_config)?,
             kernel_arguments: self.kernel_arg.clone(),
+            first_boot_arguments: self.first_boot_arg.clone(),
+            platform: (self.platform.as_ref())
+                .map(|id| checked_word("platform", id))
+                .transpose()?,
             uefi: self.uefi,
+            kept_numbers: self.keep_number.clone(),
             kept_labels: self.keep_partition.clone(),
             snippets: self
                 .snippet
@@ -362,6 +388,20 @@ pub fn location(flag: &'static str, value: &Option<String>) -> Result<Option<Loc
         .map(str::parse)
         .transpose()
         .context(flag)
+}
+
+fn number_range(written: &str) -> Result<RangeInclusive<u32>> {
+    let (first, last) = written.split_once('-').unwrap_or((written, written));
+    let bound = |text: &str, open: u32| match text.trim() {
+        "" => Some(open),
+        number => number.parse().ok(),
+    };
+    let range = bound(first, 1)
+        .zip(bound(last, u32::MAX))
+        .map(|(first, last)| first..=last);
+    let has_number = written.contains(|letter: char| letter.is_ascii_digit());
+    let range = range.filter(|range| has_number && *range.start() > 0 && !range.is_empty());
+    range.context("expected partition numbers, such as 5, 5-7, 6- or -7")
 }
 
 fn majors(flag: &str, list: &Option<String>) -> Result<Vec<u64>> {

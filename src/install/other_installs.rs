@@ -1,15 +1,21 @@
-//! Other disks that carry a system which finds its root by label, and with two picks one at random.
+//! Other disks that carry a system which finds its filesystems by label. With two, it picks one
+//! at random or stops.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use tracing::warn;
 
+use super::old_disk::OldDisk;
+use super::options::Install;
 use super::record::{self, Present};
+use crate::disk::acts::Harm;
 use crate::disk::inventory::{Device, Machine};
-use crate::disk::target::{Access, Target};
-use crate::disk::{choose, names};
-use crate::{os, storage};
+use crate::disk::target::Target;
+use crate::disk::{choose, names, probe};
+use crate::os::system::System;
+use crate::storage;
 
 /// Disks can swap names between two boots, and `keep` must not then erase a second one.
 pub fn check_none_is_kept(machine: &Machine, target: &Target, id: Option<&str>) -> Result<()> {
@@ -33,51 +39,139 @@ pub fn check_none_is_kept(machine: &Machine, target: &Target, id: Option<&str>) 
     Ok(())
 }
 
-/// Warns of each, or opens it to be cleared.
+/// The disks that are to be cleared. Without that wish, each is warned of or refused.
 pub fn find(
     machine: &Machine,
+    install: &Install,
+    system: &dyn System,
     storage: &storage::Plan,
-    clear: Option<Access>,
-) -> Result<Vec<Arc<Target>>> {
-    let mut planned = storage.disks();
-    let Some(target) = planned.next().and_then(|disk| disk.target.device.as_ref()) else {
+) -> Result<Vec<OldDisk>> {
+    check_planned(system, storage)?;
+    let Some(target) = storage
+        .disks()
+        .next()
+        .and_then(|disk| disk.target.device.as_ref())
+    else {
         return Ok(Vec::new());
     };
-    for disk in planned {
-        if let Some(system) = disk.table.as_ref().and_then(os::installed_on) {
-            warn!(
-                "{} has {}'s labels too, so the next boot may pick its root; give it wipe_table",
-                disk.name,
-                system.name()
-            );
-        }
-    }
     // A machine does not boot from loop devices, and an image is not booted beside the host's
-    // disks.
+    // disks. A loop device that starts inside its file shows a partition, and is no disk.
     let is_loop = |disk: &Device| disk.backing_file().is_some();
-    let mut found: Vec<Arc<Target>> = Vec::new();
-    for disk in machine
-        .disks()
-        .iter()
-        .filter(|disk| disk.is_readable_disk() && is_loop(disk) == is_loop(target))
-    {
+    let is_beside = |disk: &&Device| {
+        disk.is_readable_disk()
+            && is_loop(disk) == is_loop(target)
+            && disk.offset_in_backing_file() == 0
+    };
+    let mut found: Vec<OldDisk> = Vec::new();
+    for disk in machine.disks().iter().filter(is_beside) {
         let Ok(other) = Target::examine(machine, &disk.path()) else {
             continue;
         };
-        let mut known = storage.disks().map(|disk| &disk.target).chain(&found);
-        let is_known = known.any(|own| own.footprint.overlaps(&other.footprint));
-        let table = other.table().ok().flatten().filter(|_| !is_known);
-        let Some(system) = table.as_ref().and_then(os::installed_on) else {
+        let planned = storage.disks().map(|disk| &disk.target);
+        let mut known = planned.chain(found.iter().map(|it| &it.target));
+        if known.any(|own| own.footprint.overlaps(&other.footprint)) {
             continue;
+        }
+        let is_install = matches!(other.table(), Ok(Some(table)) if system.is_misled_by(&table));
+        let namesakes = namesakes(system, &other).unwrap_or_default();
+        if !is_install && namesakes.is_empty() {
+            continue;
+        }
+        if !install.clear_other_installs {
+            let name = choose::summary(&disk.facts());
+            object(system, &name, "--clear-other-installs erases it")?;
+            continue;
+        }
+        let opened = Arc::new(names::open(machine, &disk.path(), install.access())?);
+        let mut old = OldDisk::read(&opened, &install.kept_labels)?;
+        if !is_install {
+            (old.others, old.keeps_table) = (namesakes, true);
+        } else if namesakes
+            .iter()
+            .any(|(_, range)| old.kept.iter().any(|it| it.range == *range))
+        {
+            object(system, &choose::summary(&disk.facts()), "do not keep it")?;
+        }
+        found.push(old);
+    }
+    Ok(found)
+}
+
+/// The same for the disks that the install writes to anyway.
+fn check_planned(system: &dyn System, storage: &storage::Plan) -> Result<()> {
+    if let Some(label) = system
+        .layout()
+        .unique_label
+        .filter(|own| storage.makes_label(own))
+    {
+        bail!(
+            "a snippet makes a second filesystem labelled {label}, which would stop {}'s first boot; give it another label",
+            system.name()
+        );
+    }
+    for (index, disk) in storage.disks().enumerate() {
+        let stays = |(_, range): &(String, Range<u64>)| {
+            let (start, kept) = (
+                disk.target.footprint.part(&(range.start..range.start + 1)),
+                &storage.install.kept,
+            );
+            let is_erased = storage
+                .acts
+                .iter()
+                .any(|act| act.harm == Harm::Erase && act.reaches(&start));
+            !is_erased && (index > 0 || kept.iter().any(|it| it.range == *range))
         };
-        match clear {
-            Some(access) => found.push(Arc::new(names::open(machine, &disk.path(), access)?)),
-            None => warn!(
-                "{} has {}'s labels too, so the next boot may pick its root; --clear-other-installs erases it",
-                choose::summary(&disk.facts()),
-                system.name()
-            ),
+        let is_install = index > 0
+            && disk
+                .table
+                .as_ref()
+                .is_some_and(|it| system.is_misled_by(it));
+        if is_install || namesakes(system, &disk.target)?.iter().any(stays) {
+            let way_out = if index > 0 {
+                "give it wipe_table"
+            } else {
+                "do not keep it, or change its label"
+            };
+            object(system, &disk.name, way_out)?;
+        }
+    }
+    Ok(())
+}
+
+/// The filesystems on a disk that bear the label of which the system bears no second.
+fn namesakes(system: &dyn System, disk: &Target) -> Result<Vec<(String, Range<u64>)>> {
+    let Some(label) = system.layout().unique_label else {
+        return Ok(Vec::new());
+    };
+    let listed = disk
+        .table()?
+        .into_iter()
+        .flat_map(|table| table.partitions)
+        .map(|it| it.range);
+    let listed = listed.chain(
+        probe::mbr_partitions(disk)?
+            .into_iter()
+            .map(|(_, range)| range),
+    );
+    let mut found = Vec::new();
+    for range in listed
+        .chain(std::iter::once(0..disk.size))
+        .filter(|it| it.end <= disk.size)
+    {
+        if let Some(own) = probe::filesystem(disk, range.clone())?.filter(|it| it.label == label) {
+            found.push((format!("{own} on {}", disk.describe()), range));
         }
     }
     Ok(found)
+}
+
+fn object(system: &dyn System, disk: &str, way_out: &str) -> Result<()> {
+    let name = system.record_site().system;
+    if let Some(label) = system.layout().unique_label {
+        bail!(
+            "{disk} has a filesystem labelled {label} too, which would stop {name}'s first boot; {way_out}"
+        );
+    }
+    warn!("{disk} has {name}'s labels too, so the next boot may pick its root; {way_out}");
+    Ok(())
 }

@@ -63,6 +63,8 @@ impl Overrides {
             args.exclude_majors = Some(format!("{earlier},{later}"));
         }
         args.keep_partition = [&lower.keep_partition[..], &own.keep_partition].concat();
+        args.keep_number = [&lower.keep_number[..], &own.keep_number].concat();
+        args.first_boot_arg = [&lower.first_boot_arg[..], &own.first_boot_arg].concat();
         args.snippet = [&lower.snippet[..], &own.snippet].concat();
         args.kernel_arg = [&lower.kernel_arg[..], &own.kernel_arg].concat();
         args.network.ca_file = [&lower.network.ca_file[..], &own.network.ca_file].concat();
@@ -107,6 +109,7 @@ mod tests {
             _ if !option.get_action().takes_values() => return Some(format!("--{name}")),
             Some(value) => value.get_name().to_owned(),
             None if name == "report" => format!("http://server/{number}"),
+            None if name == "keep-number" => (number + 1).to_string(),
             None => number.to_string(),
         };
         Some(format!("--{name}={value}"))

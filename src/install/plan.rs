@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use tracing::warn;
 
 use super::additions::Additions;
 use super::destruction::{self, Destruction, Sources};
@@ -21,7 +22,7 @@ use crate::ignition::resource;
 use crate::os::addition::Change;
 use crate::os::setup::Setup;
 use crate::storage::{FirstBoot, PlannedDisk};
-use crate::sys::efivars::SecureBoot;
+use crate::sys::efivars::{self, SecureBoot};
 use crate::sys::memory;
 use crate::{storage, text};
 
@@ -44,11 +45,11 @@ impl<'a> Plan<'a> {
         fetcher: &'a Fetcher,
         install: &Install,
     ) -> Result<Self> {
-        let old = OldDisk::read(&target, &install.kept_labels)?;
+        let old = OldDisk::of_install(&target, install)?;
         near_miss::check(&install.kept_labels, &old)?;
         let mut snippets = configs::snippets(fetcher, install)?;
         let mut setup = setup::gather(fetcher, install)?;
-        let image = Image::find(fetcher, &install.source)?;
+        let image = Image::find(fetcher, &install.source, target.sector_size)?;
         check_fit(&target, &image)?;
         destruction::check_room(&old, &image.table)?;
         check_support(&target, &image, &setup, install)?;
@@ -65,7 +66,7 @@ impl<'a> Plan<'a> {
             image: &image.table,
             layout: image.system.layout(),
             kept: &old.kept,
-            kernel: image.system.kernel(image.version()),
+            kernel: image.system.kernel(&image.version),
         };
         let mut storage = storage::Plan::make(
             machine,
@@ -124,12 +125,7 @@ fn judge(
     setup: &Setup,
     storage: &mut storage::Plan,
 ) -> Result<Destruction> {
-    let clear = install.clear_other_installs.then(|| install.access());
-    let others = other_installs::find(machine, storage, clear)?;
-    let others = others
-        .iter()
-        .map(|other| OldDisk::read(other, &install.kept_labels));
-    let other_installs = &others.collect::<Result<Vec<_>>>()?;
+    let other_installs = &other_installs::find(machine, install, image.system, storage)?;
     let cleared = other_installs.iter().map(destruction::cleared).collect();
     let first_boot = storage::section::of(&setup.config).and_then(|mut config| {
         config.raid.extend_from_slice(&setup.storage.raid);
@@ -180,7 +176,7 @@ fn check_support(
     setup: &Setup,
     install: &Install,
 ) -> Result<()> {
-    let (system, version) = (image.system, image.version());
+    let (system, version) = (image.system, &image.version);
     system
         .check_config(version, &setup.config, install.network.plan.uplink())
         .context("the Ignition config")?;
@@ -216,6 +212,12 @@ fn check_fit(target: &Target, image: &Image<'_>) -> Result<()> {
             sector_size == table.sector_size,
             "the sector size of {name} is {sector_size} bytes, but the image is made for {}; use another disk, or \
              reformat this one with {0}-byte sectors",
+            table.sector_size
+        );
+    }
+    if table.sector_size > 512 && target.is_hardware() && !efivars::is_uefi() {
+        warn!(
+            "only UEFI boots from {}-byte sectors, and this machine was started by BIOS",
             table.sector_size
         );
     }

@@ -47,7 +47,7 @@ pub fn finished_install(target: &Target, wanted_id: Option<&str>) -> Result<Pres
     if !system.is_finished(target, &table)? {
         return Ok(Present::Nothing);
     }
-    if let Some((wanted, home)) = wanted_id.zip(table.labelled(system.record_site().label)) {
+    if let Some((wanted, home)) = wanted_id.zip(system.record_partition(&table)) {
         let bytes = volume::inspect(target, &system.layout().part(home), |volume| {
             volume.read(PATH.as_ref())
         });

@@ -15,8 +15,6 @@ use crate::os::addition::Change;
 use crate::os::setup::Setup;
 use crate::sys::files;
 
-const RUNTIME_UNITS: &str = "/run/systemd/network";
-const INSTALLED_UNITS: &str = "/etc/systemd/network";
 /// Drop-ins lie one folder down; much deeper means a link that leads back up.
 const MAX_UNIT_DEPTH: usize = 4;
 const MAX_UNIT_BYTES: u64 = 1 << 20;
@@ -24,6 +22,8 @@ const MAX_UNIT_BYTES: u64 = 1 << 20;
 pub fn gather(fetcher: &Fetcher, install: &Install) -> Result<Setup> {
     let mut setup = Setup {
         kernel_arguments: install.kernel_arguments.clone(),
+        first_boot_arguments: install.first_boot_arguments.clone(),
+        platform: install.platform.clone(),
         ..Setup::default()
     };
     if let Some(location) = &install.ignition {
@@ -42,17 +42,12 @@ pub fn gather(fetcher: &Fetcher, install: &Install) -> Result<Setup> {
         setup.user_data = Some(config.to_vec());
     }
     if install.copy_network {
+        let [from, to] = install.source.release.system.network_folders();
         ensure!(
-            !files::entries(Path::new(RUNTIME_UNITS)).is_empty(),
-            "-n: there are no network units in {RUNTIME_UNITS} to copy; leave -n out"
+            !files::entries(Path::new(from)).is_empty(),
+            "-n: there are no network units in {from} to copy; leave -n out"
         );
-        copy_units(
-            Path::new(RUNTIME_UNITS),
-            Path::new(INSTALLED_UNITS),
-            0,
-            &mut setup,
-        )
-        .context("-n")?;
+        copy_units(Path::new(from), Path::new(to), 0, &mut setup).context("-n")?;
     }
     Ok(setup)
 }
@@ -67,11 +62,14 @@ fn add_network(install: &Install, setup: &mut Setup) {
         .host_name
         .as_ref()
         .filter(|_| setup.config.file(HOST_NAME_PATH).is_none());
-    let name = name.map(|name| (HOST_NAME_PATH.to_owned(), format!("{name}\n")));
-    let files = network.networkd_files().into_iter().chain(name);
-    setup
-        .files
-        .extend(files.map(|(path, text)| (path, text.into_bytes(), 0o644)));
+    let file = |name| {
+        (
+            HOST_NAME_PATH.to_owned(),
+            format!("{name}\n").into_bytes(),
+            0o644,
+        )
+    };
+    setup.files.extend(name.map(file));
 }
 
 fn copy_units(from: &Path, to: &Path, depth: usize, setup: &mut Setup) -> Result<()> {

@@ -22,6 +22,8 @@ const MAX_PEEK_BYTES: usize = 32 << 20;
 pub struct Image<'a> {
     /// As its table tells.
     pub system: &'static dyn System,
+    /// Empty where it is not known.
+    pub version: String,
     /// None for an image given with `-f`.
     pub release: Option<Release>,
     pub location: Location,
@@ -38,12 +40,17 @@ pub struct Image<'a> {
 }
 
 impl<'a> Image<'a> {
-    pub fn find(fetcher: &'a Fetcher, source: &Source) -> Result<Self> {
-        let (release, location) = match &source.image {
-            Some(location) => (None, location.clone()),
+    pub fn find(fetcher: &'a Fetcher, source: &Source, sector_size: Option<u64>) -> Result<Self> {
+        let (release, location, signature, digest) = match &source.image {
+            Some(location) => (None, location.clone(), location.signature(), None),
             None => {
-                let (release, location) = source.release.clone().find_image(fetcher)?;
-                (Some(release), location)
+                let found = source.release.clone().find_image(fetcher, sector_size)?;
+                (
+                    Some(found.release),
+                    found.location,
+                    found.signature,
+                    found.digest,
+                )
             }
         };
         let hint = if release.is_some() {
@@ -52,7 +59,8 @@ impl<'a> Image<'a> {
             "the image"
         };
         let stream = fetcher.open(&location).context(hint)?;
-        let seal = find_seal(fetcher, source, &location)?;
+        let seal = find_seal(fetcher, source, &location, &signature)?;
+        let seal = seal.map(|seal| seal.with_digest(digest));
 
         let len = stream.len;
         let budget = Budget::within(memory::available())?;
@@ -67,8 +75,18 @@ impl<'a> Image<'a> {
                 table.disk_size()
             );
         }
+        let (system, named) = (os::of_image(&table), source.release.system.name());
+        ensure!(
+            !source.names_system || system.name() == named,
+            "{location} has the partitions of {}, not those of {named}; correct --os, or leave it out",
+            system.name()
+        );
+        let version = release.as_ref().map(|release| release.version.clone());
         Ok(Self {
-            system: os::of_image(&table),
+            system,
+            version: version
+                .or_else(|| system.version_in(&location.file_name()))
+                .unwrap_or_default(),
             release,
             location,
             seal,
@@ -79,11 +97,6 @@ impl<'a> Image<'a> {
             fetcher,
             ready: Some(ready),
         })
-    }
-
-    /// Empty where it is not known.
-    pub fn version(&self) -> &str {
-        self.release.as_ref().map_or("", |release| &release.version)
     }
 
     /// The file from its first byte.
@@ -112,9 +125,13 @@ impl<'a> Image<'a> {
     }
 }
 
-fn find_seal(fetcher: &Fetcher, source: &Source, image: &Location) -> Result<Option<Seal>> {
-    let location = image.signature();
-    if let Some(signature) = fetcher.read_if_present(&location, MAX_SIGNATURE_BYTES)? {
+fn find_seal(
+    fetcher: &Fetcher,
+    source: &Source,
+    image: &Location,
+    location: &Location,
+) -> Result<Option<Seal>> {
+    if let Some(signature) = fetcher.read_if_present(location, MAX_SIGNATURE_BYTES)? {
         let claim = Claim::parse(&signature).with_context(|| location.to_string())?;
         let publisher = source.release.system.publisher();
         return Ok(Some(
@@ -122,10 +139,14 @@ fn find_seal(fetcher: &Fetcher, source: &Source, image: &Location) -> Result<Opt
         ));
     }
     let may_be_unsigned = source.image.is_some() && !source.must_be_signed;
-    let (Location::Path(path), true) = (&location, may_be_unsigned) else {
+    let (Location::Path(path), true) = (location, may_be_unsigned) else {
         bail!(
             "the signature {location} is missing (not found, 404), and nothing unsigned is \
-             installed from a mirror; put it beside the image"
+             installed {}; put it beside the image",
+            match source.release.system {
+                system if system.takes_unsigned_files() => "from a mirror".to_owned(),
+                system => format!("as {}", system.name()),
+            }
         );
     };
     ensure!(
@@ -149,7 +170,7 @@ fn parse_table(head: &[u8], location: &Location) -> Result<Table> {
     // A hybrid ISO has a GPT, but boots an installer rather than being an installed system.
     ensure!(
         impostor(head) != Some(ISO),
-        "{location} is {ISO}, not a raw GPT disk image; use the release's .bin.bz2"
+        "{location} is {ISO}, not a raw GPT disk image; use the release's .bin.bz2 or .raw.xz"
     );
     Ok(table)
 }

@@ -84,6 +84,11 @@ pub fn run(strategy: Strategy, image: &mut Image<'_>) -> Result<Checked> {
         Strategy::HoldInMemory { budget, may_stream } => (Some(budget), may_stream),
     };
 
+    // The copy comes before xz's threads.
+    if let Some(room) = budget {
+        let spare = room.saturating_sub(image.len.unwrap_or(room));
+        image.budget.xz_bytes = image.budget.xz_bytes.min(spare);
+    }
     let mut reader = Keeper {
         reader: image.open()?,
         room: budget,

@@ -15,12 +15,14 @@ pub mod dhcp_message;
 mod domain_list;
 mod ip_fields;
 mod ipv6;
+mod keyfiles;
 mod link;
 mod monitor;
 mod named_ports;
 mod networkd;
 pub mod plan;
 pub mod ports;
+mod profiles;
 mod setup;
 pub mod words;
 

@@ -82,6 +82,11 @@ impl NamedPorts {
         Ok(found)
     }
 
+    /// Whether it is a bond or a VLAN.
+    pub(super) fn is_made(&self, port: &Port) -> bool {
+        self.made().any(|own| own.index == port.index)
+    }
+
     fn add_bond(&mut self, search: &Search<'_>, bond: &Bond) -> Result<()> {
         let mut members: Vec<Port> = Vec::new();
         for name in &bond.ports {

@@ -1,84 +1,45 @@
 //! Turns what the kernel arguments set up into networkd units for the installed system. Ports are
 //! matched by MAC address, since their names differ there.
 
-use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use super::addressing::Route;
-use super::assignment::{Assignment, Automatic, Ipv6};
+use super::assignment::{Automatic, Ipv6};
 use super::dhcp6_message::association_id;
 use super::named_ports::{Bonded, NamedPorts};
 use super::plan::NetworkPlan;
-use super::ports::Port;
-use crate::kube::names::Mac;
+use super::profiles::{self, Kind, Profile};
 
 /// The first unit that matches a port wins. systemd keeps the numbers below 70 for the
 /// administrator, and from 70 its generator makes poorer units of the first boot's `ip=`. A
 /// system's defaults come last.
 const PREFIX: &str = "/etc/systemd/network/69-glowplug";
 
-/// One port's unit.
-struct Unit {
-    matching: String,
-    mac: Mac,
-    is_bond: bool,
-    mtu: Option<u32>,
-    automatic: Option<Automatic>,
-    /// The lines that give it fixed addresses, and those that put a bond or VLANs on it.
-    addresses: String,
-    uppers: String,
-    routes: Vec<Route>,
-}
-
-struct Units<'a> {
-    named: &'a NamedPorts,
-    all: BTreeMap<String, Unit>,
-}
-
 /// Paths and their contents.
 pub fn files(plan: &NetworkPlan, named: &NamedPorts) -> Vec<(String, String)> {
     let mut files = Vec::new();
-    let mut units = Units {
-        named,
-        all: BTreeMap::new(),
-    };
     let mut add_device = |name: &str, rest: String| {
         let text = format!("[NetDev]\nName={name}\n{rest}");
         files.push((format!("{PREFIX}-{name}.netdev"), text));
     };
-    for (port, assignment) in &named.assignments {
-        units.of(port).assign(assignment);
-    }
-    for bonded @ Bonded { bond, own, .. } in &named.bonds {
+    for Bonded { bond, own, .. } in &named.bonds {
         // Otherwise networkd invents an address, and the machine loses its lease.
         let (mac, options) = (own.mac, bond.networkd_options());
         let rest = format!("Kind=bond\nMACAddress={mac}\n\n[Bond]\n{options}");
         add_device(&bond.name, rest);
-        units.add_bond(bonded);
-        units.fall_back(own, plan.everywhere);
     }
-    for (vlan, port, parent) in &named.vlans {
+    for (vlan, ..) in &named.vlans {
         add_device(&vlan.name, format!("Kind=vlan\n\n[VLAN]\nId={}\n", vlan.id));
-        units.fall_back(port, Some(plan.everywhere.unwrap_or_default()));
-        // networkd would cut the VLAN's MTU down to its port's.
-        let jumbo = units.of(port).mtu.filter(|&mtu| mtu > 1500);
-        let below = units.of(parent);
-        below.mtu = below.mtu.max(jumbo);
-        below.uppers += &format!("VLAN={}\n", vlan.name);
-        units.fall_back(parent, plan.everywhere);
     }
     let name_servers = dns_lines(&plan.name_servers);
-    if units.all.is_empty() && !name_servers.is_empty() {
+    if named.assignments.is_empty() && named.made().next().is_none() && !name_servers.is_empty() {
         files.push((
             "/etc/systemd/resolved.conf.d/10-glowplug.conf".to_owned(),
             format!("[Resolve]\n{name_servers}"),
         ));
     }
-    for port in &named.unused {
-        units.of(port);
-    }
-    for (name, unit) in units.all {
-        files.push((format!("{PREFIX}-{name}.network"), unit.text(&name_servers)));
+    for (name, profile) in profiles::of(plan, named) {
+        let text = profile.unit(&name, &name_servers);
+        files.push((format!("{PREFIX}-{name}.network"), text));
     }
     files
 }
@@ -90,83 +51,42 @@ fn dns_lines(servers: &[IpAddr]) -> String {
         .collect()
 }
 
-impl Units<'_> {
-    fn of(&mut self, port: &Port) -> &mut Unit {
-        let (digits, mac) = (hex::encode(port.mac.0), port.mac);
+impl Profile<'_> {
+    fn unit(&self, name: &str, name_servers: &str) -> String {
         // A bond or VLAN shares a port's address, but is of another type.
-        let (name, matching) = if self.named.made().any(|own| own.index == port.index) {
-            (port.name.clone(), format!("Name={}\n", port.name))
-        } else if self.named.bond_of(port).is_some() {
-            (digits, format!("PermanentMACAddress={mac}\nType=ether\n"))
-        } else {
-            (digits, format!("MACAddress={mac}\nType=ether\n"))
+        let (matching, mut uppers) = match self.kind {
+            Kind::Bond(_) | Kind::Vlan(..) => (format!("Name={name}\n"), String::new()),
+            Kind::Port => (
+                format!("MACAddress={}\nType=ether\n", self.mac),
+                String::new(),
+            ),
+            Kind::Member { bond, is_primary } => (
+                format!("PermanentMACAddress={}\nType=ether\n", self.mac),
+                format!(
+                    "Bond={bond}\n{}",
+                    if is_primary { "PrimarySlave=yes\n" } else { "" }
+                ),
+            ),
         };
-        self.all.entry(name).or_insert_with(|| Unit {
-            matching,
-            mac,
-            is_bond: false,
-            mtu: None,
-            automatic: None,
-            addresses: String::new(),
-            uppers: String::new(),
-            routes: Vec::new(),
-        })
-    }
-
-    fn add_bond(&mut self, bonded: &Bonded) {
-        let own = self.of(&bonded.own);
-        (own.is_bond, own.mtu) = (true, own.mtu.or(bonded.bond.mtu));
-        for member in &bonded.members {
-            let uppers = &mut self.of(member).uppers;
-            *uppers += &format!("Bond={}\n", bonded.bond.name);
-            if (bonded.primary.as_ref()).is_some_and(|it| it.index == member.index) {
-                *uppers += "PrimarySlave=yes\n";
-            }
-        }
-    }
-
-    /// For a port that no `ip=` names.
-    fn fall_back(&mut self, port: &Port, automatic: Option<Automatic>) {
-        let is_unused = self.named.unused.iter().any(|it| it.index == port.index);
-        let unit = self.of(port);
-        if !unit.has_address() && !is_unused {
-            unit.automatic = automatic;
-        }
-    }
-}
-
-impl Unit {
-    fn assign(&mut self, assignment: &Assignment) {
-        self.mtu = self.mtu.max(assignment.mtu);
-        if let Some(fixed) = &assignment.fixed {
-            self.addresses += &format!("Address={}\n", fixed.address);
-            self.addresses += &dns_lines(&fixed.name_servers);
-            self.routes.extend(&fixed.routes);
-        } else {
-            let new = assignment.automatic;
-            self.automatic = Some(self.automatic.unwrap_or(new).and(new));
-        }
-        self.routes.extend(&assignment.routes);
-    }
-
-    fn has_address(&self) -> bool {
-        self.automatic.is_some() || !self.addresses.is_empty()
-    }
-
-    fn text(&self, name_servers: &str) -> String {
-        let mut text = format!("[Match]\n{}\n[Link]\n", self.matching);
+        uppers.extend(self.vlans.iter().map(|name| format!("VLAN={name}\n")));
+        let mut text = format!("[Match]\n{matching}\n[Link]\n");
         // A bond from the first boot's initramfs is there already, with an invented address.
-        text.extend(self.is_bond.then(|| format!("MACAddress={}\n", self.mac)));
+        if let Kind::Bond(_) = self.kind {
+            text += &format!("MACAddress={}\n", self.mac);
+        }
         text.extend(self.mtu.map(|mtu| format!("MTUBytes={mtu}\n")));
         if !self.has_address() {
             // It must not hold back network-online.target.
-            let is_needed = self.uppers.starts_with("VLAN=");
+            let is_needed = uppers.starts_with("VLAN=");
             let state = if is_needed { "carrier" } else { "no" };
-            let rest = format!("[Network]\nLinkLocalAddressing=no\n{}", self.uppers);
+            let rest = format!("[Network]\nLinkLocalAddressing=no\n{uppers}");
             return format!("{text}RequiredForOnline={state}\n\n{rest}");
         }
-        text += &format!("\n[Network]\n{name_servers}{}", self.addresses);
-        text += &self.uppers;
+        text += &format!("\n[Network]\n{name_servers}");
+        for (address, own_servers) in &self.addresses {
+            text += &format!("Address={address}\n{}", dns_lines(own_servers));
+        }
+        text += &uppers;
         text.extend(self.automatic.map(|own| self.lease_lines(own)));
         for (destination, gateway) in &self.routes {
             text += "\n[Route]\n";
@@ -208,6 +128,7 @@ impl Unit {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::net::ports::Port;
     use crate::sys::cmdline::split;
 
     #[test]

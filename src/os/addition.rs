@@ -8,18 +8,19 @@ use anyhow::Result;
 
 use crate::disk::gpt::Table;
 use crate::disk::target::Target;
-use crate::disk::volume::Attributes;
+use crate::disk::volume::{Attributes, Volume};
 
 pub enum Addition {
     File(File),
     /// For a place that is found only by looking into the image, once that is verified.
     Searched {
         what: String,
-        add: Box<Search>,
+        add: Box<Placing>,
     },
 }
 
-pub type Search = dyn Fn(&Target, &Table) -> Result<()>;
+pub type Placing = dyn Fn(&Target, &Table) -> Result<()>;
+pub type Search = dyn Fn(&Volume) -> Result<()>;
 /// Is given the file that the image has, if any.
 pub type Edit = dyn Fn(Option<&[u8]>) -> Result<Vec<u8>>;
 
@@ -49,6 +50,8 @@ pub enum Change {
     /// Leaves a file that the image already has.
     Create(Vec<u8>),
     Edit(Rc<Edit>),
+    /// For a file whose name is found only by looking into the filesystem. The path is for messages.
+    Within(Rc<Search>),
 }
 
 impl File {

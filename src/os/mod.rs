@@ -1,12 +1,14 @@
 //! All that glowplug knows of each system that it installs, a folder for each.
 //!
-//! An install reaches a system through the trait `System`, by `DEFAULT` or `of_image`; `render` and
+//! An install reaches a system through the trait `System`, by `named` or `of_image`; `render` and
 //! `mirror` through `Provisioner`. A system says what is to be done; it chooses no disk and erases
 //! nothing.
 
 pub mod addition;
+mod base_config;
 mod cloud_init;
 mod fedora_atomic;
+mod fedora_coreos;
 mod flatcar;
 pub mod ignition_config;
 pub mod outbound;
@@ -15,7 +17,10 @@ pub mod release;
 pub mod setup;
 pub mod system;
 
+use anyhow::{Context, Result};
+
 use crate::disk::gpt::Table;
+use crate::text;
 use provisioner::{Netboot, Provisioner};
 use system::System;
 
@@ -28,6 +33,10 @@ type Listed = (
 /// The first that knows an image is that image's system.
 const ALL: &[Listed] = &[
     (Some(&flatcar::Flatcar), Some(&flatcar::Flatcar)),
+    (
+        Some(&fedora_coreos::FedoraCoreos),
+        Some(&fedora_coreos::FedoraCoreos),
+    ),
     (Some(&cloud_init::CloudInit), None),
     (None, Some(&fedora_atomic::FedoraAtomic)),
 ];
@@ -45,6 +54,22 @@ pub fn provisioners() -> impl Iterator<Item = &'static dyn Provisioner> {
 
 pub fn netboots() -> impl Iterator<Item = &'static Netboot> {
     provisioners().filter_map(Provisioner::netboot)
+}
+
+/// The system that has this value of `--os`, or `DEFAULT`.
+pub fn named(id: Option<&str>) -> Result<&'static dyn System> {
+    let Some(id) = id.map(str::trim) else {
+        return Ok(DEFAULT);
+    };
+    let known = || provisioners().filter_map(|own| Some((own.id(), own.netboot()?.system)));
+    let found = known().find(|(own, _)| own.eq_ignore_ascii_case(id));
+    found.map(|(_, system)| system).with_context(|| {
+        let ids = Vec::from_iter(known().map(|(id, _)| id)).join(" or ");
+        format!(
+            "--os: the system {:?} is unknown; use {ids}",
+            text::excerpt(id)
+        )
+    })
 }
 
 pub fn of_image(table: &Table) -> &'static dyn System {

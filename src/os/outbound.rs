@@ -6,9 +6,6 @@ use crate::fetch::{CA_FOLDER, PROXY_PATH, Proxies};
 use crate::ignition::model::{Config, Dropin, Section, Unit};
 use crate::ignition::resource;
 
-/// Of the system's own, those that download: images, and updates.
-const PROXIED_UNITS: [&str; 2] = ["containerd.service", "update-engine.service"];
-
 #[derive(Clone, Default)]
 pub struct Outbound {
     pub proxies: Proxies,
@@ -34,9 +31,9 @@ impl Outbound {
         ignition.security.tls.certificate_authorities = cas.collect();
     }
 
-    /// Each path, mode and text. glowplug reads the first two. Go's programs read every file in
-    /// /etc/ssl/certs, and the system's own tool links one certificate from each.
-    pub fn files(&self) -> Vec<(String, u32, String)> {
+    /// Each path, mode and text. glowplug reads the first two. The system's own tool takes one
+    /// certificate from each file in `ca_folder`.
+    pub fn files(&self, ca_folder: &str) -> Vec<(String, u32, String)> {
         let mut files = Vec::new();
         if !self.proxies.is_empty() {
             let text = self.proxies.to_file();
@@ -47,21 +44,23 @@ impl Outbound {
             files.push((format!("{CA_FOLDER}/trusted.pem"), 0o644, self.cas.concat()));
         }
         for (number, text) in (1..).zip(&self.cas) {
-            let path = format!("/etc/ssl/certs/glowplug-{number}.pem");
+            let path = format!("{ca_folder}/glowplug-{number}.pem");
             files.push((path, 0o644, text.to_string()));
         }
         files
     }
 
-    pub fn units(&self) -> Vec<Unit> {
+    /// For those that download: containerd, and the system's `updaters`.
+    pub fn units(&self, updaters: &[&str]) -> Vec<Unit> {
         let dropin = Dropin::default()
             .with(Dropin::name, "glowplug-proxy.conf")
             .with(
                 Dropin::contents,
                 format!("[Service]\nEnvironmentFile=-{PROXY_PATH}\n"),
             );
-        let names = PROXIED_UNITS.iter().filter(|_| !self.proxies.is_empty());
+        let names = ["containerd.service"].iter().chain(updaters);
         names
+            .filter(|_| !self.proxies.is_empty())
             .map(|name| Unit::named(name).with(Unit::dropins, [dropin.clone()]))
             .collect()
     }

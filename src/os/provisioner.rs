@@ -1,5 +1,6 @@
 //! What `render` and `mirror` need to know of an operating system.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -7,7 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::outbound::Outbound;
 use super::system::{Release, System};
+use crate::fetch::{Fetcher, Location};
 use crate::ignition;
+use crate::image::signature::ListedDigest;
 use crate::kube::etcd::Member;
 use crate::kube::names::Mac;
 use crate::sys::architecture::Architecture;
@@ -46,35 +49,71 @@ pub enum Installer {
 /// How a system that glowplug installs is booted over the network, and cached.
 pub struct Netboot {
     pub system: &'static dyn System,
-    /// The values of `os_channel`, each as `ID-CHANNEL`.
+    /// The cluster file's key for a channel, and its values. Each is `CHANNEL` or `ID-CHANNEL`.
+    pub channel_key: &'static str,
     pub channels: &'static [&'static str],
+    /// Whether a version is of this system's form.
+    pub is_version: fn(&str) -> bool,
     /// The account that is given the SSH keys.
     pub admin: &'static str,
     /// The kernel arguments that name an Ignition config. `render` writes the first.
     pub config_url_keys: &'static [&'static str],
-    /// What else makes the live image run Ignition.
-    pub first_boot_argument: &'static str,
-    /// The live image's kernel and initramfs.
-    pub live_files: [&'static str; 2],
-    /// The folder that holds those on the makers' own server.
-    pub release_url: fn(&OsSettings) -> String,
-    /// Under Matchbox's assets. It has a folder for each version.
+    pub live_image: Option<LiveImage>,
+    /// Under Matchbox's assets.
     pub cache_folder: fn(Architecture) -> &'static str,
+    /// How the paths of a version's files start in that folder.
+    pub cache_prefix: fn(&str) -> String,
     /// The system's own name for an architecture.
     pub board: fn(Architecture) -> &'static str,
     /// Where a mirror that the user named has that architecture's releases.
     pub mirror_url: fn(&str, Architecture) -> String,
-    /// A release's signed files with its image first, and the small one that tells its version.
-    pub release_files: fn(&Release) -> Vec<ReleaseFile>,
-    pub version_file: &'static str,
+    /// What the cache holds of a release.
+    pub cached: fn(&Fetcher, &Release) -> Result<Cached>,
+}
+
+/// The system's own PXE image, in which glowplug can run.
+pub struct LiveImage {
+    /// Its kernel and initramfs.
+    pub files: [&'static str; 2],
+    /// The folder that holds those on the makers' own server.
+    pub url: fn(&OsSettings) -> String,
+    /// What makes it run Ignition.
+    pub first_boot_argument: &'static str,
+    /// Where it takes more CAs from.
+    pub ca_folder: &'static str,
+}
+
+/// Paths start from the system's folder in the cache.
+pub struct Cached {
+    pub files: Vec<ReleaseFile>,
+    /// The small files that tell versions, with their contents.
+    pub listings: Vec<(PathBuf, Vec<u8>)>,
+    pub link: Option<VersionLink>,
+}
+
+/// A name such as `current`, and the version that it stands for.
+pub struct VersionLink {
+    pub name: String,
+    pub version: String,
     /// The part of a version that all of one channel share.
     pub channel_mark: fn(&str) -> Option<&str>,
 }
 
 pub struct ReleaseFile {
-    pub name: String,
-    /// Another file with the same bytes, whose signature serves where this one has none.
-    pub signed_as: Option<&'static str>,
+    pub source: Location,
+    pub path: PathBuf,
+    /// The first that is there counts.
+    pub signatures: Vec<Location>,
+    pub digest: Option<ListedDigest>,
+    pub role: Role,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Image,
+    /// Only some machines would install it, so a mirror may lack it.
+    OtherImage,
+    Live,
 }
 
 /// An installer that erases the whole disk, and knows none of glowplug's arguments.

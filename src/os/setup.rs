@@ -18,7 +18,10 @@ pub struct Setup {
     /// A cloud-config or a script.
     pub user_data: Option<Vec<u8>>,
     pub kernel_arguments: Vec<String>,
-    /// For what the first boot needs before the system has its own network units.
+    pub first_boot_arguments: Vec<String>,
+    /// Where the machine runs, by Ignition's name, if not on bare metal.
+    pub platform: Option<String>,
+    /// What PID 1 was told to set up.
     pub network: NetworkConfig,
     /// The running system's network units, by their paths in the installed one.
     pub copied_units: Vec<(PathBuf, Change, Attributes)>,

@@ -6,14 +6,16 @@ use tracing::warn;
 use super::addition::{Addition, Site};
 use super::release::ReleaseArgs;
 use super::setup::Setup;
-use crate::disk::gpt::Table;
+use crate::disk::gpt::{Partition, Table};
 use crate::disk::target::Target;
 use crate::fetch::{Fetcher, Location};
 use crate::ignition::Config;
 use crate::ignition::model::Storage;
+use crate::image::signature::ListedDigest;
 use crate::image::trust::Publisher;
 use crate::net::plan::Uplink;
 use crate::storage::{Kernel, Layout};
+use crate::sys::cmdline::Parameter;
 use crate::sys::efivars::SecureBoot;
 
 /// A `version` is empty where it is not known, as for an image file.
@@ -31,9 +33,21 @@ pub trait System: Sync {
     fn choose_release(&self, _: &ReleaseArgs, _read: &dyn Fn(&str) -> String) -> Result<Release> {
         bail!("{} has no releases; name an image", self.name())
     }
-    /// The release with a name such as `current` replaced by its version, and where its image lies.
-    fn find_image(&self, _: &Fetcher, _: Release) -> Result<(Release, Location)> {
+    /// The image for a disk with sectors of this size, where the system has several.
+    fn find_image(&self, _: &Fetcher, _: Release, _sector_size: u64) -> Result<ReleaseImage> {
         bail!("{} has no releases; name an image", self.name())
+    }
+    /// The version that an image's file name tells.
+    fn version_in(&self, _file_name: &str) -> Option<String> {
+        None
+    }
+    /// Whether a local image with no signature beside it is taken on the user's word.
+    fn takes_unsigned_files(&self) -> bool {
+        true
+    }
+    /// The same install in glowplug's kernel arguments, where these are its own installer's.
+    fn translate_arguments(&self, _: &[Parameter]) -> Result<Option<Vec<Parameter>>> {
+        Ok(None)
     }
     /// Whose signature counts where the user names no key.
     fn publisher(&self) -> Option<&'static Publisher> {
@@ -47,6 +61,10 @@ pub trait System: Sync {
     /// What must be added to the image for its first boot to bring about `setup`. `table` is the
     /// install disk's final one.
     fn additions(&self, setup: &Setup, table: &Table) -> Result<Vec<Addition>>;
+    /// The folder that `-n` copies from the running system, and where its files go.
+    fn network_folders(&self) -> [&'static str; 2] {
+        ["/run/systemd/network", "/etc/systemd/network"]
+    }
     /// What puts its root on a RAID 1 of the install disk and a second one.
     fn mirror_root(&self, _image: &Table, _second_disk: &str, _: &Setup) -> Result<RootMirror> {
         bail!("the root of {} cannot be mirrored", self.name())
@@ -58,12 +76,20 @@ pub trait System: Sync {
     fn claims(&self, _: &Table) -> bool {
         false
     }
+    /// Whether another disk with this table would mislead its boot.
+    fn is_misled_by(&self, table: &Table) -> bool {
+        self.claims(table)
+    }
     /// Whether a disk that it claims holds all that a finished install has.
     fn is_finished(&self, _: &Target, _: &Table) -> Result<bool> {
         Ok(false)
     }
     /// The partition that holds the record of the install.
     fn record_site(&self) -> Site;
+    /// That partition on a disk that it claims.
+    fn record_partition<'a>(&self, table: &'a Table) -> Option<&'a Partition> {
+        table.labelled(self.record_site().label)
+    }
 
     // What its configs and its kernel support.
 
@@ -105,16 +131,29 @@ pub struct Release {
     /// As Rust names it.
     pub architecture: String,
     pub oem: Option<String>,
-    /// The mirror, which has a folder for each version.
+    /// The mirror.
     pub base: Location,
+    /// A folder that may hold the image too.
+    pub cache: Option<Location>,
+}
+
+pub struct ReleaseImage {
+    /// With a name such as `current` replaced by its version.
+    pub release: Release,
+    pub location: Location,
+    pub signature: Location,
+    pub digest: Option<ListedDigest>,
 }
 
 impl Release {
+    /// On a mirror that has a folder for each version.
     pub fn file(&self, name: &str) -> Location {
         self.base.child(&self.version).child(name)
     }
 
-    pub fn find_image(self, fetcher: &Fetcher) -> Result<(Self, Location)> {
-        self.system.find_image(fetcher, self)
+    /// With no `sector_size`, as for a file, it is the image for 512 bytes.
+    pub fn find_image(self, fetcher: &Fetcher, sector_size: Option<u64>) -> Result<ReleaseImage> {
+        self.system
+            .find_image(fetcher, self, sector_size.unwrap_or(512))
     }
 }

@@ -15,7 +15,7 @@ use crate::node::fetches;
 use crate::node::settings::DEFAULT_PATH;
 use crate::node::settings::downloads::{INSTALLED_PATH, Program};
 use crate::systemd::units::BINARY_LINK;
-use crate::{text, yaml};
+use crate::{os, text, yaml};
 
 /// The settings whose values are never shown.
 const SECRET_KEYS: [&str; 4] = ["auth_key", "password", "kubeconfig", "extra_manifests"];
@@ -140,7 +140,14 @@ impl Items {
             self.shown(Need::Reinstall, "install_disk", args.disk);
             self.shown(Need::Reinstall, "root_mirror", args.root_mirror);
             self.shown(Need::Reinstall, "architecture", release.board);
-            self.shown(Need::Reinstall, "os_channel", release.channel);
+            let system = os::named(release.os.as_deref()).unwrap_or(os::DEFAULT);
+            let netboot = os::netboots().find(|own| own.system.name() == system.name());
+            self.shown(Need::Reinstall, "os", Some(system.name()));
+            self.shown(
+                Need::Reinstall,
+                netboot.map_or("", |own| own.channel_key),
+                release.channel,
+            );
             self.shown(Need::Reinstall, "os_version", release.os_version);
             self.shown(Need::Reinstall, "oem_type", release.oem);
             self.shown(Need::Nothing, "the image's source", release.base_url);

@@ -12,12 +12,11 @@ use super::own_files::OwnFiles;
 use crate::failure::Failure::{self, Failed, Refused};
 use crate::fetch::{self, Fetcher, Location};
 use crate::image::signature::{Claim, MAX_SIGNATURE_BYTES};
-use crate::image::trust;
+use crate::image::trust::{self, Publisher};
 use crate::node::settings::downloads::Download;
 use crate::os;
-use crate::os::provisioner::{Installer, Netboot, ReleaseFile};
+use crate::os::provisioner::{Cached, Installer, Netboot, Role, VersionLink};
 use crate::os::release::{CURRENT, ReleaseArgs};
-use crate::os::system::Release;
 use crate::sys::architecture::Architecture;
 use crate::sys::files;
 
@@ -65,7 +64,12 @@ impl Wanted {
                     .into_iter()
                     .flatten()
                     .fold(folder.to_owned(), |name, word| name + " " + word),
-                prefix: format!("{folder}/{}", version.unwrap_or_default()),
+                prefix: format!(
+                    "{folder}/{}",
+                    version
+                        .map(release.netboot.cache_prefix)
+                        .unwrap_or_default()
+                ),
                 wanted: Self {
                     releases: vec![release],
                     key: self.key.clone(),
@@ -84,14 +88,12 @@ impl Wanted {
         releases.chain(downloads).collect()
     }
 
-    /// One release of the default system.
-    pub fn add_release(&mut self, mut args: ReleaseArgs) {
-        let provisioner = os::DEFAULT_PROVISIONER;
-        let prefix = format!("{}-", provisioner.id());
-        args.channel = args.channel.map(|name| name.replace(&prefix, ""));
-        if let Some(netboot) = provisioner.netboot() {
+    pub fn add_release(&mut self, args: ReleaseArgs) -> Result<()> {
+        let system = os::named(args.os.as_deref())?;
+        if let Some(netboot) = os::netboots().find(|own| own.system.name() == system.name()) {
             self.add(netboot, args, Architecture::default(), false);
         }
+        Ok(())
     }
 
     fn add(
@@ -102,7 +104,8 @@ impl Wanted {
         needs_live_files: bool,
     ) {
         args.board = Some((netboot.board)(architecture).to_owned());
-        args.base_url = (args.base_url).map(|url| (netboot.mirror_url)(&url, architecture));
+        args.base_url = (args.base_url)
+            .map(|url| (netboot.mirror_url)(&in_own_cache(&url, netboot), architecture));
         self.releases.push(WantedRelease {
             netboot,
             args,
@@ -147,6 +150,17 @@ impl Wanted {
             let new = all.filter(|own| seen.insert((own.cache_path.clone(), own.url.clone())));
             self.downloads.extend(new);
         }
+    }
+}
+
+/// One URL serves a cluster of several systems: in another cache, their folders lie side by side.
+fn in_own_cache(url: &str, netboot: &Netboot) -> String {
+    let folder = |netboot: &Netboot| (netboot.cache_folder)(Architecture::default());
+    match url.trim_end_matches('/').rsplit_once('/') {
+        Some((assets, last)) if os::netboots().any(|other| folder(other) == last) => {
+            format!("{assets}/{}", folder(netboot))
+        }
+        _ => url.to_owned(),
     }
 }
 
@@ -201,34 +215,39 @@ impl Plan {
     ) -> Result<()> {
         let (netboot, system) = (wanted.netboot, wanted.netboot.system);
         let asked = system.choose_release(&wanted.args, &|_| String::new())?;
-        let (release, _) = asked.clone().find_image(fetcher)?;
-        if asked.version != release.version {
-            self.add_link(netboot, cache.join(&asked.version), &release.version)?;
+        let Cached {
+            files,
+            listings,
+            link,
+        } = (netboot.cached)(fetcher, &asked)?;
+        link.map_or(Ok(()), |link| self.add_link(cache, &link))?;
+        for (path, bytes) in listings {
+            self.copies.insert(cache.join(path), (bytes, 0o644));
         }
-        let folder = cache.join(&release.version);
-        let name = netboot.version_file;
-        if let Some(bytes) = fetcher.read_if_present(&release.file(name), MAX_SIGNATURE_BYTES)? {
-            self.copies.insert(folder.join(name), (bytes, 0o644));
-        }
-        for (index, file) in (netboot.release_files)(&release).iter().enumerate() {
-            let (source, path) = (release.file(&file.name), folder.join(&file.name));
-            let (is_image, is_live) = (index == 0, netboot.live_files.contains(&&*file.name));
-            let is_needed = is_image || (is_live && wanted.needs_live_files);
+        for file in files {
+            let (source, path, is_image) =
+                (file.source, cache.join(file.path), file.role == Role::Image);
+            let is_needed = is_image || (file.role == Role::Live && wanted.needs_live_files);
             if let Some(asset) = self.assets.get_mut(&path) {
                 asset.is_needed |= is_needed;
                 continue;
             }
-            let Some(signature) = signature(fetcher, &release, file)? else {
+            let read = |place| {
+                fetcher
+                    .read_if_present(place, MAX_SIGNATURE_BYTES)
+                    .transpose()
+            };
+            let Some(signature) = file.signatures.iter().find_map(read).transpose()? else {
                 report_unsigned(&source, is_image, is_needed)?;
                 continue;
             };
             let claim = Claim::parse(&signature).with_context(|| source.signature().to_string())?;
             let trusted = trust::find(fetcher, &claim, &source, key, system.publisher())?;
-            if let Some(publisher) = system.publisher() {
-                let path = folder.join(publisher.key_file_name);
+            if let Some(pin) = system.publisher().and_then(Publisher::pin) {
+                let path = path.with_file_name(pin.key_file_name);
                 self.copies.insert(path, (trusted.key_file, 0o644));
             }
-            let proof = Proof::Signed(trusted.seal.into(), signature);
+            let proof = Proof::Signed(trusted.seal.with_digest(file.digest).into(), signature);
             self.add_asset(Asset {
                 source,
                 path,
@@ -243,15 +262,16 @@ impl Plan {
         self.assets.insert(asset.path.clone(), asset);
     }
 
-    fn add_link(&mut self, netboot: &Netboot, link: PathBuf, version: &str) -> Result<()> {
+    fn add_link(&mut self, cache: &Path, wanted: &VersionLink) -> Result<()> {
         const WAY_OUT: &str = "the cache has one `current` for all channels; give each \
             channel's machines an os_version";
+        let (link, version) = (cache.join(&wanted.name), wanted.version.as_str());
         ensure!(
             link.is_symlink() || !link.exists(),
             "{} is a folder, where a link to the version belongs; remove it",
             link.display()
         );
-        let channel = netboot.channel_mark;
+        let channel = wanted.channel_mark;
         let present = link
             .read_link()
             .map(|target| files::name_of(&target))
@@ -311,14 +331,6 @@ impl Plan {
             files::replace_link(link, version)?;
         }
         Ok(lines)
-    }
-}
-
-fn signature(fetcher: &Fetcher, release: &Release, file: &ReleaseFile) -> Result<Option<Vec<u8>>> {
-    let read = |name| fetcher.read_if_present(&release.file(name).signature(), MAX_SIGNATURE_BYTES);
-    match (read(&file.name)?, file.signed_as) {
-        (None, Some(other)) => read(other),
-        (own, _) => Ok(own),
     }
 }
 

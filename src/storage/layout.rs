@@ -14,6 +14,11 @@ pub struct Layout {
     pub formats: &'static [(&'static str, &'static str)],
     /// The label of a filesystem for which a config may name any format.
     pub any_format: Option<&'static str>,
+    /// A label that no second filesystem of the machine may have.
+    pub unique_label: Option<&'static str>,
+    /// The labels of the filesystems that a config must make, for the first boot to move the whole
+    /// system there through memory. Such a system has `BOOT_DISK` too.
+    pub moves_to: Option<&'static [&'static str]>,
     /// With no live system, only these accounts' numbers are known.
     pub accounts: &'static [(&'static str, u32)],
 }

@@ -82,6 +82,14 @@ pub(super) enum Action {
 }
 
 impl Plan {
+    /// Whether a snippet asks for a filesystem with this label, but for the image's own.
+    pub fn makes_label(&self, label: &str) -> bool {
+        let mut all = self.storage.filesystems.iter().zip(&self.filesystems);
+        all.any(|(wanted, (step, _))| {
+            wanted.label == label && self.disks.shipped_at(step.layer).is_none()
+        })
+    }
+
     pub fn make(
         machine: &Machine,
         access: Access,

@@ -32,6 +32,23 @@ pub fn check_length(bytes: usize) -> Result<()> {
     Ok(())
 }
 
+/// Whether the kernel would see all of them, beside an installed system's own.
+pub fn fits_beside_own(arguments: &[String]) -> bool {
+    const OWN_BYTES: usize = 500;
+    check_length(OWN_BYTES + arguments.iter().map(|it| it.len() + 1).sum::<usize>()).is_ok()
+}
+
+/// The arguments as they must stand between double quotes in GRUB's config.
+pub fn in_grub_quotes(arguments: &[String]) -> Result<String> {
+    let joined = arguments.join(" ");
+    ensure!(
+        passes_grub(&joined),
+        "--kernel-arg {:?}: {GRUB_CHANGES}",
+        crate::text::excerpt(&joined)
+    );
+    Ok(joined.replace('$', "\\$"))
+}
+
 pub const GRUB_CHANGES: &str =
     "GRUB does not pass quotes, backslashes or control characters on unchanged";
 

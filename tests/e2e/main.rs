@@ -2,6 +2,7 @@
 
 mod authority;
 mod controllers;
+mod coreos;
 mod doctor;
 mod download;
 mod etcd;

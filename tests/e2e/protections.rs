@@ -299,11 +299,7 @@ fn another_install_is_cleared_under_the_same_guards() {
             "glowplug install -d disk -f small --keep-partition data --keep-partition more; truncate -s 80M target",
         );
         let (twin, target) = (sandbox.attach("disk"), sandbox.attach("target"));
-        // Other tests' loop devices must stay out of sight.
-        let (own, other) = (&target.path[5..], &twin.path[5..]);
-        sandbox.sh(&format!(
-            "mkdir /run/block; cp -a /sys/block/{{{own},{other}}} /run/block; mount --bind /run/block /sys/block"
-        ));
+        sandbox.show_only(&[&target, &twin]);
         let flags = "--clear-other-installs -f small";
         assert_refused(
             sandbox,

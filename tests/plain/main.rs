@@ -1,5 +1,6 @@
 //! The binary's planning, and the layout of its sources: no root, no peers and no network.
 
+mod coreos;
 mod dry_run;
 mod fleet;
 mod hardware;

@@ -21,6 +21,17 @@ impl Sandbox {
         }
     }
 
+    /// Takes every other disk out of sight, and other tests' loop devices with them.
+    pub fn show_only(&self, disks: &[&Loop<'_>]) {
+        let folders = disks
+            .iter()
+            .map(|disk| disk.path.replace("/dev/", " /sys/block/"));
+        let folders: String = folders.collect();
+        self.sh(&format!(
+            "mkdir /run/block; cp -a {folders} /run/block; mount --bind /run/block /sys/block"
+        ));
+    }
+
     pub fn blank_file(&self, name: &str) {
         self.sh(&format!("rm -f {name}; truncate -s {DISK_SIZE} {name}"));
     }

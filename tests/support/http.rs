@@ -19,7 +19,7 @@ pub struct Request {
 
 impl Request {
     pub fn is_for_image(&self) -> bool {
-        self.path.ends_with(".bz2")
+        self.path.ends_with(".bz2") || self.path.ends_with(".xz")
     }
 
     pub fn header(&self, name: &str) -> Option<&str> {

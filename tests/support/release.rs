@@ -12,6 +12,8 @@ pub fn folder() -> PathBuf {
         .into()
 }
 
+pub const COREOS_VERSION: &str = "44.20260707.3.1";
+
 pub fn packed() -> Vec<u8> {
     std::fs::read(folder().join("assets/flatcar/current").join(IMAGE_NAME)).unwrap()
 }
@@ -25,6 +27,18 @@ impl Sandbox {
             gpg.sign_as_release(&format!("mirror/current/flatcar_production_{name}"));
         }
         self.sh("mv mirror/current/flatcar_production_{pxe,image}.vmlinuz.sig");
+    }
+
+    /// Lays out a mirror/ of Fedora CoreOS, whose files `build` leads to, and a blank `disk`.
+    /// `image.bin` is the image for 512-byte sectors.
+    pub fn lay_out_coreos(&self) {
+        let release =
+            std::env::var("GLOWPLUG_COREOS_RELEASE").expect("run the tests with tests/run");
+        self.write("config.ign", super::CONFIG);
+        self.sh(&format!(
+            "cp -a {release}/mirror .; ln -s {release}/{{key.asc,secret-key.gpg,metal4k.raw}} .; ln -s {release}/metal.raw image.bin
+            ln -s mirror/prod/streams/stable/builds/{COREOS_VERSION}/x86_64 build; truncate -s 1G disk"
+        ));
     }
 
     /// Lays out a mirror/ of the test's own, key.asc, the raw image.bin, and config.ign. `packed`

@@ -6,6 +6,7 @@ use std::io::Write;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use liblzma::stream::{Check, Filters, LzmaOptions, Stream};
 use tracing::{info, warn};
 
 use super::archive::Archive;
@@ -267,10 +268,10 @@ fn pack_all(index: &Index, names: &BTreeSet<&str>) -> Result<Vec<Packed>> {
 fn pack(index: &Index, module: &Module) -> Result<Packed> {
     let elf = index.contents(module)?;
     let bytes = if module.path.ends_with(".ko") {
-        let mut options = lzma_rust2::XzOptions::with_preset(6);
-        options.lzma_options.dict_size =
-            (elf.len() as u32).clamp(4096, 4 << 20).next_power_of_two();
-        let mut writer = lzma_rust2::XzWriter::new(Vec::new(), options)?;
+        let mut options = LzmaOptions::new_preset(6)?;
+        options.dict_size((elf.len() as u32).clamp(4096, 4 << 20).next_power_of_two());
+        let stream = Stream::new_stream_encoder(Filters::new().lzma2(&options), Check::Crc64)?;
+        let mut writer = liblzma::write::XzEncoder::new_stream(Vec::new(), stream);
         writer.write_all(&elf)?;
         writer.finish()?
     } else {

@@ -46,6 +46,10 @@ impl System for CloudInit {
         Ok(additions)
     }
 
+    fn is_misled_by(&self, table: &Table) -> bool {
+        Flatcar.claims(table)
+    }
+
     fn record_site(&self) -> Site {
         Flatcar.record_site()
     }

@@ -4,18 +4,24 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
 
-use super::base_config::BaseConfig;
 use super::layout::{OEM, ROOT};
 use super::{boot_disk, grub, ip_arguments, support};
 use crate::disk::gpt::Table;
+use crate::ignition::model::Node;
 use crate::os::addition::{Change, File};
+use crate::os::base_config::BaseConfig;
 use crate::os::setup::Setup;
+use crate::sys::cmdline;
 use crate::systemd::units;
 
 const BINARY_PATH: &str = "/glowplug/glowplug";
 const USER_DATA_FOLDER: &str = "/var/lib/flatcar-install";
 
 pub fn files(setup: &Setup, table: &Table) -> Result<Vec<File>> {
+    ensure!(
+        setup.platform.is_none(),
+        "--platform is Fedora CoreOS's; Flatcar has an image for each, by -o"
+    );
     Ok(on_oem(setup, table)?
         .into_iter()
         .chain(on_root(setup))
@@ -36,12 +42,16 @@ fn on_oem(setup: &Setup, table: &Table) -> Result<Vec<File>> {
     }
     let is_needed = support::needs_network(&setup.config);
     let mut network = ip_arguments::of(&setup.network, is_needed);
-    if !grub::fits(&setup.kernel_arguments, &network) && !std::mem::take(&mut network).is_empty() {
+    let given = [&setup.kernel_arguments[..], &setup.first_boot_arguments].concat();
+    if !cmdline::fits_beside_own(&[&given[..], &network].concat())
+        && !std::mem::take(&mut network).is_empty()
+    {
         ensure!(
             !is_needed,
             "the Ignition config fetches at the first boot, and the network does not fit the kernel's command line; embed what it fetches"
         );
     }
+    network.extend_from_slice(&setup.first_boot_arguments);
     let lines = grub::lines(&setup.kernel_arguments, &network)?;
     if !lines.is_empty() {
         let append =
@@ -49,24 +59,15 @@ fn on_oem(setup: &Setup, table: &Table) -> Result<Vec<File>> {
         add(grub::CONFIG_PATH, Change::Edit(Rc::new(append)), 0o644);
     }
 
-    let mut base = BaseConfig::with_storage(setup.storage.clone());
-    for (path, contents, mode) in &setup.files {
-        base.add_file(path, contents, *mode);
-    }
+    let mut base = BaseConfig::new(setup.network.networkd_files(), setup);
     if let Some(binary) = &setup.binary {
         add(BINARY_PATH, Change::Replace(binary.clone()), 0o755);
-        base.add_link(
-            units::BINARY_LINK,
-            &format!("{}{BINARY_PATH}", OEM.mount_points[0]),
-        );
+        let target = format!("{}{BINARY_PATH}", OEM.mount_points[0]);
+        base.links.push(Node::link(units::BINARY_LINK, &target));
     }
     // Flatcar grows ROOT's filesystem only when it has grown the partition itself.
     let grows_root = setup.root_is_resized.then_some(&units::GROW_ROOT);
-    setup
-        .units
-        .iter()
-        .chain(grows_root)
-        .for_each(|unit| base.add_unit(unit));
+    base.units.extend(grows_root.map(Into::into));
     if !base.is_empty() {
         add(
             "/base/base.ign",

@@ -83,9 +83,12 @@ pub fn choose(
         .or(running.oem)
         .filter(|oem| !oem.is_empty());
     let oem = oem.map(|oem| checked_word("OEM", &oem)).transpose()?;
-    let base = match args.base_url.as_deref().filter(|base| !base.is_empty()) {
-        Some(base) if is_bare_host(base) => format!("http://{base}").parse().context("-b")?,
-        Some(base) => base.parse().context("-b")?,
+    ensure!(
+        args.cache_url.is_none(),
+        "--cache-url is Fedora CoreOS's; name Flatcar's cache with -b"
+    );
+    let base = match args.mirror()? {
+        Some(base) => base,
         None => channel_url("https", &channel, &board)
             .parse()
             .context("-C")?,
@@ -102,6 +105,7 @@ pub fn choose(
         board,
         oem,
         base,
+        cache: None,
     })
 }
 
@@ -113,16 +117,6 @@ fn known_channel(written: &str) -> Result<String> {
         "-C: the channel {written} is unknown; use stable, beta, alpha or lts"
     );
     Ok(channel.to_owned())
-}
-
-/// The script's wget takes HOST:PORT/PATH for an HTTP URL.
-fn is_bare_host(base: &str) -> bool {
-    let first = base.split('/').next().unwrap_or_default();
-    let has_port = first
-        .rsplit_once(':')
-        .is_some_and(|(_, port)| port.parse::<u16>().is_ok());
-    (has_port || (first.contains('.') && !first.starts_with('.')))
-        && !std::path::Path::new(first).exists()
 }
 
 pub fn channel_url(protocol: &str, channel: &str, board: &str) -> String {

@@ -1,18 +1,10 @@
 //! Kernel arguments for the installed system, as lines for OEM's grub.cfg.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
-use crate::sys::cmdline::{self, GRUB_CHANGES, passes_grub};
-use crate::text;
+use crate::sys::cmdline;
 
 pub const CONFIG_PATH: &str = "/grub.cfg";
-
-/// Whether the kernel would see all of them, beside Flatcar's own.
-pub fn fits(always: &[String], first_boot_only: &[String]) -> bool {
-    const OWN_BYTES: usize = 500;
-    let all = always.iter().chain(first_boot_only);
-    cmdline::check_length(OWN_BYTES + all.map(|it| it.len() + 1).sum::<usize>()).is_ok()
-}
 
 /// `first_boot_only` is for what Ignition needs before the system has its own network units.
 pub fn lines(always: &[String], first_boot_only: &[String]) -> Result<String> {
@@ -36,14 +28,6 @@ pub fn appended(present: &[u8], lines: &str) -> Vec<u8> {
 }
 
 fn append(arguments: &[String]) -> Result<String> {
-    let joined = arguments.join(" ");
-    ensure!(
-        passes_grub(&joined),
-        "--kernel-arg {:?}: {GRUB_CHANGES}",
-        text::excerpt(&joined)
-    );
-    Ok(format!(
-        "set linux_append=\"$linux_append {}\"",
-        joined.replace('$', "\\$")
-    ))
+    let quoted = cmdline::in_grub_quotes(arguments)?;
+    Ok(format!("set linux_append=\"$linux_append {quoted}\""))
 }

@@ -9,7 +9,8 @@ use crate::os::release;
 use crate::os::system::Release;
 use crate::text;
 
-const MAX_VERSION_FILE_BYTES: u64 = 64 << 10;
+pub const VERSION_FILE: &str = "version.txt";
+pub const MAX_VERSION_FILE_BYTES: u64 = 64 << 10;
 
 /// The release with `current` replaced by the version that it stands for now.
 pub fn resolve(fetcher: &Fetcher, mut release: Release) -> Result<Release> {
@@ -20,7 +21,7 @@ pub fn resolve(fetcher: &Fetcher, mut release: Release) -> Result<Release> {
     if release.version != release::CURRENT {
         return Ok(release);
     }
-    let location = release.file("version.txt");
+    let location = release.file(VERSION_FILE);
     let bytes = fetcher.read(&location, MAX_VERSION_FILE_BYTES);
     // Matchbox's cache has no `current`, and its example profile names no version: on Flatcar, the
     // running one counts.

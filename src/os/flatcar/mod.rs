@@ -1,7 +1,6 @@
 //! Flatcar Container Linux: its releases and key, its partitions, and what its first boot reads.
 
 mod additions;
-mod base_config;
 mod boot_disk;
 mod choice;
 mod grub;
@@ -19,20 +18,20 @@ use anyhow::Result;
 use super::addition::{Addition, Site};
 use super::release::ReleaseArgs;
 use super::setup::Setup;
-use super::system::{Release, RootMirror, System};
+use super::system::{Release, ReleaseImage, RootMirror, System};
 use crate::disk::gpt::Table;
 use crate::disk::probe;
 use crate::disk::target::Target;
-use crate::fetch::{Fetcher, Location};
+use crate::fetch::Fetcher;
 use crate::ignition::Config;
-use crate::image::trust::Publisher;
+use crate::image::trust::{Pin, Publisher};
 use crate::net::plan::Uplink;
 use crate::storage::{Kernel, Layout};
 use crate::sys::efivars::SecureBoot;
 use layout::{OEM, ROOT, USR};
 
 /// It adds a subkey every year or two, so no copy of its key is built in.
-const PUBLISHER: Publisher = Publisher {
+const PUBLISHER: Publisher = Publisher::Pinned(Pin {
     name: "Flatcar",
     fingerprint: "F88CFEDEFF29A5B4D9523864E25D9AED0593B34A",
     revoked: &[
@@ -41,7 +40,7 @@ const PUBLISHER: Publisher = Publisher {
     ],
     key_file_name: "Flatcar_Image_Signing_Key.asc",
     key_url: "https://www.flatcar.org/security/image-signing-key/Flatcar_Image_Signing_Key.asc",
-};
+});
 
 pub struct Flatcar;
 
@@ -58,10 +57,15 @@ impl System for Flatcar {
         choice::choose(&Self, args, read)
     }
 
-    fn find_image(&self, fetcher: &Fetcher, release: Release) -> Result<(Release, Location)> {
+    fn find_image(&self, fetcher: &Fetcher, release: Release, _: u64) -> Result<ReleaseImage> {
         let release = lookup::resolve(fetcher, release)?;
         let location = release.file(&lookup::image_name(&release));
-        Ok((release, location))
+        Ok(ReleaseImage {
+            release,
+            signature: location.signature(),
+            location,
+            digest: None,
+        })
     }
 
     fn publisher(&self) -> Option<&'static Publisher> {

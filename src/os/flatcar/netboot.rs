@@ -1,19 +1,26 @@
 //! Flatcar's PXE image, and its cache in the layout of Matchbox's own get-flatcar script.
 
+use std::path::Path;
+
 use anyhow::Result;
 
 use super::Flatcar;
 use super::choice::{board, channel_url};
-use super::lookup::image_name;
-use crate::os::ignition_config;
+use super::lookup::{self, MAX_VERSION_FILE_BYTES, VERSION_FILE, image_name};
+use crate::fetch::Fetcher;
+use crate::ignition::model::{Section, Unit};
+use crate::os::ignition_config::{self, Particulars};
 use crate::os::provisioner::{
-    Config, Host, Installer, Netboot, OsSettings, Payload, Provisioner, ReleaseFile,
+    Cached, Config, Host, Installer, LiveImage, Netboot, OsSettings, Payload, Provisioner,
+    ReleaseFile, Role, VersionLink,
 };
 use crate::os::release::CURRENT;
 use crate::os::system::Release;
 use crate::sys::architecture::Architecture;
 
 const ADMIN: &str = "core";
+/// Go's programs read every file there too.
+const CA_FOLDER: &str = "/etc/ssl/certs";
 const PXE_KERNEL: &str = "flatcar_production_pxe.vmlinuz";
 const PXE_INITRD: &str = "flatcar_production_pxe_image.cpio.gz";
 /// Some releases sign the PXE kernel only under the name that it has in the disk image.
@@ -21,26 +28,30 @@ const IMAGE_KERNEL: &str = "flatcar_production_image.vmlinuz";
 
 static NETBOOT: Netboot = Netboot {
     system: &Flatcar,
+    channel_key: "os_channel",
     channels: &[
         "flatcar-stable",
         "flatcar-beta",
         "flatcar-alpha",
         "flatcar-lts",
     ],
+    is_version: |version| version.split('.').count() <= 3,
     admin: ADMIN,
     config_url_keys: &["flatcar.config.url", "coreos.config.url"],
-    first_boot_argument: "flatcar.first_boot=yes",
-    live_files: [PXE_KERNEL, PXE_INITRD],
-    release_url,
+    live_image: Some(LiveImage {
+        files: [PXE_KERNEL, PXE_INITRD],
+        url: release_url,
+        first_boot_argument: "flatcar.first_boot=yes",
+        ca_folder: CA_FOLDER,
+    }),
     cache_folder: |architecture| match architecture {
         Architecture::X86_64 => "flatcar",
         Architecture::Aarch64 => "flatcar-arm64",
     },
+    cache_prefix: str::to_owned,
     board,
     mirror_url,
-    release_files,
-    version_file: "version.txt",
-    channel_mark: |version| version.split('.').nth(1),
+    cached,
 };
 
 impl Provisioner for Flatcar {
@@ -53,9 +64,15 @@ impl Provisioner for Flatcar {
     }
 
     fn installed_config(&self, host: &Host<'_>, payload: Payload) -> Result<Config> {
-        // Otherwise every node reboots by itself after an update, undrained.
-        let masked = ["locksmithd.service"];
-        ignition_config::installed(host, &payload, ADMIN, &masked)
+        let own = Particulars {
+            admin: ADMIN,
+            updaters: &["update-engine.service"],
+            ca_folder: CA_FOLDER,
+            files: Vec::new(),
+            // Otherwise every node reboots by itself after an update, undrained.
+            units: vec![Unit::named("locksmithd.service").with(Unit::mask, true)],
+        };
+        ignition_config::installed(host, &payload, own)
             .map(|config| Config::Ignition(config.into()))
     }
 
@@ -83,18 +100,36 @@ fn mirror_url(url: &str, architecture: Architecture) -> String {
     }
 }
 
-fn release_files(release: &Release) -> Vec<ReleaseFile> {
+fn cached(fetcher: &Fetcher, asked: &Release) -> Result<Cached> {
+    let release = lookup::resolve(fetcher, asked.clone())?;
     let generic = Release {
         oem: None,
         ..release.clone()
     };
-    let files = [
-        (image_name(release), None),
-        (image_name(&generic), None),
-        (PXE_KERNEL.to_owned(), Some(IMAGE_KERNEL)),
-        (PXE_INITRD.to_owned(), None),
-    ];
-    files
-        .map(|(name, signed_as)| ReleaseFile { name, signed_as })
-        .into()
+    let path = |name: &str| Path::new(&release.version).join(name);
+    let file = |names: &[&str], role| ReleaseFile {
+        source: release.file(names[0]),
+        path: path(names[0]),
+        signatures: names
+            .iter()
+            .map(|name| release.file(name).signature())
+            .collect(),
+        digest: None,
+        role,
+    };
+    let listing = fetcher.read_if_present(&release.file(VERSION_FILE), MAX_VERSION_FILE_BYTES)?;
+    Ok(Cached {
+        files: vec![
+            file(&[&image_name(&release)], Role::Image),
+            file(&[&image_name(&generic)], Role::OtherImage),
+            file(&[PXE_KERNEL, IMAGE_KERNEL], Role::Live),
+            file(&[PXE_INITRD], Role::Live),
+        ],
+        listings: Vec::from_iter(listing.map(|bytes| (path(VERSION_FILE), bytes))),
+        link: (asked.version != release.version).then(|| VersionLink {
+            name: asked.version.clone(),
+            version: release.version.clone(),
+            channel_mark: |version| version.split('.').nth(1),
+        }),
+    })
 }

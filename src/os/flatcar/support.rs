@@ -6,6 +6,7 @@ use tracing::warn;
 use crate::ignition::model::{Config, Luks};
 use crate::ignition::version::{self, Spec};
 use crate::net::plan::Uplink;
+use crate::os::ignition_config::path_in_usr;
 
 /// Nothing is known of later releases, so they are refused nothing.
 const NEWEST_KNOWN: u32 = 4790;
@@ -57,7 +58,7 @@ pub fn check_config(version: &str, config: &Config, uplink: Uplink) -> Result<()
             "it is of spec 3.{minor}.0, which is too new for Flatcar {version}; use {newest} or older, or a newer Flatcar"
         );
     }
-    if let Some(path) = path_in_usr(config) {
+    if let Some(path) = path_in_usr(config, "/usr/share/oem") {
         let cause = format!(
             "{} lies in Flatcar's read-only /usr; use /opt or /etc",
             crate::text::excerpt(path)
@@ -89,31 +90,6 @@ pub fn check_config(version: &str, config: &Config, uplink: Uplink) -> Result<()
 /// Whether the release turns a config of spec 2 into spec 3, as all do that read spec 3.
 pub fn converts_spec_2(version: &str) -> bool {
     numbers(version).is_none_or(|[major, ..]| major > NEWEST_SPEC[0].0)
-}
-
-/// The first file or link that would be written in /usr, and on no filesystem that is mounted
-/// there.
-fn path_in_usr(config: &Config) -> Option<&str> {
-    let storage = &config.storage;
-    let mounts = storage
-        .filesystems
-        .iter()
-        .map(|it| it.path.as_str())
-        .filter(|path| path.starts_with("/usr/"));
-    let writable: Vec<_> = mounts.chain(["/usr/share/oem"]).collect();
-    let on_root = storage
-        .files
-        .iter()
-        .chain(&storage.links)
-        .filter(|node| ["", "root"].contains(&node.filesystem.as_str()));
-    let is_writable = |path: &str| {
-        writable
-            .iter()
-            .any(|mount| std::path::Path::new(path).starts_with(mount))
-    };
-    on_root
-        .map(|node| node.path.as_str())
-        .find(|path| path.starts_with("/usr/") && !is_writable(path))
 }
 
 pub fn needs_network(config: &Config) -> bool {

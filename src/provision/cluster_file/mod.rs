@@ -166,6 +166,8 @@ impl Cluster {
             }
         }
         typhoon::check_others(fields);
+        let all = Vec::from_iter(machines.iter().map(|own| &own.provisioning));
+        provisioning::check_channels_are_used(fields, &all);
         warn_of_relative_paths(fields, served.is_some());
         let (mut shared_settings, mut controller_settings) = (
             fields.as_written(&settings::SHARED_KEYS),

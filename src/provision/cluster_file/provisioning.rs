@@ -1,6 +1,6 @@
 //! A cluster file's OS and install variables, which each class and machine may override.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, LazyLock};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -15,20 +15,22 @@ use crate::install::options::InstallArgs;
 use crate::kube::names::Mac;
 use crate::os;
 use crate::os::outbound::Outbound;
-use crate::os::provisioner::{Installer, OsSettings};
+use crate::os::provisioner::{Installer, LiveImage, Netboot, OsSettings};
 use crate::os::release::{CURRENT, ReleaseArgs, checked_word};
 use crate::sys::architecture::Architecture;
 use crate::sys::cmdline;
 use crate::yaml::{Content, Field, Fields, Node};
 
 /// Of the cluster's kernel arguments, these stay with a machine that has its own.
-pub const PROTECTIONS: [&str; 5] = [
+pub const PROTECTIONS: [&str; 6] = [
     "keep-partition",
+    "keep-number",
     "if-installed",
     "install-id",
     "dry-run",
     "exclude-majors",
 ];
+const DEFAULT_CHANNEL: &str = "stable";
 /// What GPT has room for.
 const MAX_LABEL_UNITS: usize = 36;
 
@@ -42,6 +44,8 @@ pub(super) static KEYS: LazyLock<Vec<String>> = LazyLock::new(|| {
 #[derive(Clone)]
 pub struct Provisioning {
     pub os: OsSettings,
+    /// Each system's, by its key.
+    channels: BTreeMap<&'static str, &'static str>,
     /// Whether the system's own PXE image runs the install.
     pub boots_live_image: bool,
     pub kernel_args: Vec<String>,
@@ -64,7 +68,7 @@ impl Default for Provisioning {
             os: OsSettings {
                 provisioner: os::DEFAULT_PROVISIONER,
                 architecture: Architecture::default(),
-                channel: "stable",
+                channel: DEFAULT_CHANNEL,
                 version: None,
                 oem: None,
                 protocol: "https",
@@ -76,6 +80,7 @@ impl Default for Provisioning {
                 snippets: Arc::default(),
                 install_snippets: Arc::default(),
             },
+            channels: BTreeMap::new(),
             boots_live_image: false,
             kernel_args: Vec::new(),
             kernel_args_line: 0,
@@ -190,6 +195,11 @@ impl Provisioning {
             !self.secure_boot || self.boots_glowplug(),
             "with secure_boot, only glowplug's own installer can start; use installer: glowplug"
         );
+        ensure!(
+            self.boots_glowplug() || self.live_image().is_some() || provisioner.netboot().is_none(),
+            "only glowplug's own installer installs {}; use installer: glowplug",
+            provisioner.id()
+        );
         if let Installer::Own(installer) = provisioner.installer() {
             ensure!(
                 mirror.is_none() && self.os.architecture == Architecture::X86_64,
@@ -207,27 +217,52 @@ impl Provisioning {
     }
 
     fn read_system(&mut self, fields: &mut Fields<'_>) {
-        let (mut ids, mut installers, mut channels) = (Vec::new(), vec!["glowplug"], Vec::new());
+        let (mut ids, mut installers) = (Vec::new(), vec!["glowplug"]);
         for provisioner in os::provisioners() {
             ids.push(provisioner.id());
-            if let Some(netboot) = provisioner.netboot() {
-                installers.push(provisioner.id());
-                channels.extend(netboot.channels);
-            }
+            let live = provisioner
+                .netboot()
+                .and_then(|own| own.live_image.as_ref());
+            installers.extend(live.map(|_| provisioner.id()));
         }
-        let id = fields.choice("os", &ids);
-        let named = os::provisioners().find(|provisioner| Some(provisioner.id()) == id);
-        self.os.provisioner = named.unwrap_or(self.os.provisioner);
+        if let Some(id) = fields.choice("os", &ids) {
+            let named = os::provisioners().find(|provisioner| provisioner.id() == id);
+            self.os.provisioner = named.unwrap_or(self.os.provisioner);
+        }
         if let Some(installer) = fields.choice("installer", &installers) {
             self.boots_live_image = installer != "glowplug";
         }
-        let channel = fields.choice("os_channel", &channels);
-        if let Some((_, channel)) = channel.and_then(|written| written.rsplit_once('-')) {
-            self.os.channel = channel;
+        for Netboot {
+            channel_key,
+            channels,
+            ..
+        } in os::netboots()
+        {
+            let named = fields
+                .choice(channel_key, channels)
+                .and_then(|own| own.rsplit('-').next());
+            self.channels
+                .extend(named.map(|channel| (*channel_key, channel)));
         }
-        self.os.version = fields
-            .parse("os_version", version)
-            .or(self.os.version.take());
+        let netboot = self.os.provisioner.netboot();
+        let channel = netboot.and_then(|own| self.channels.get(own.channel_key));
+        self.os.channel = channel.unwrap_or(&DEFAULT_CHANNEL);
+        // In a cluster of several systems, one does not inherit another's version.
+        let is_anothers = |version: &String| {
+            netboot.is_some_and(|own| !(own.is_version)(version)) && fields.has("os")
+        };
+        let inherited = self.os.version.take().filter(|it| !is_anothers(it));
+        self.os.version = fields.parse("os_version", version).or(inherited);
+    }
+
+    /// The one that its install boots, if that is not glowplug's initramfs.
+    pub fn live_image(&self) -> Option<&'static LiveImage> {
+        let netboot = self
+            .os
+            .provisioner
+            .netboot()
+            .filter(|_| self.boots_live_image);
+        netboot?.live_image.as_ref()
     }
 
     /// What the machine installs, before its kernel arguments are laid over that.
@@ -245,12 +280,37 @@ impl Provisioning {
         let (netboot, architecture) = (self.os.provisioner.netboot(), self.os.architecture);
         // flatcar-install's script has none for the usual one.
         let netboot = netboot.filter(|_| architecture != Architecture::default());
+        let id = self.os.provisioner.id();
+        let is_other =
+            self.os.provisioner.netboot().is_some() && id != os::DEFAULT_PROVISIONER.id();
         ReleaseArgs {
+            os: is_other.then(|| id.to_owned()),
             board: netboot.map(|own| (own.board)(architecture).to_owned()),
             os_version: Some(self.os.version().to_owned()),
             channel: Some(self.os.channel.to_owned()),
             oem: self.os.oem.clone(),
             ..ReleaseArgs::default()
+        }
+    }
+}
+
+/// A channel that no machine follows is the sign of a missing `os`, and so of the wrong system.
+pub(super) fn check_channels_are_used(fields: &mut Fields<'_>, all: &[&Provisioning]) {
+    for provisioner in os::provisioners().filter(|own| own.id() != os::DEFAULT_PROVISIONER.id()) {
+        let (Some(netboot), id) = (provisioner.netboot(), provisioner.id()) else {
+            continue;
+        };
+        let key = netboot.channel_key;
+        if all.iter().any(|own| own.channels.contains_key(key))
+            && all.iter().all(|own| own.os.provisioner.id() != id)
+        {
+            let reason = format!(
+                "{key} is for `os: {id}`, which no machine has; add that, or use os_channel"
+            );
+            fields
+                .get(key)
+                .unwrap_or(fields.whole.clone())
+                .reject(reason);
         }
     }
 }

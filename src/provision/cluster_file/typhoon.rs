@@ -33,7 +33,7 @@ const REPLACED: [(&[&str], &str); 7] = [
         "convert them to Butane, under snippets",
     ),
     (
-        &["container_linux_channel", "os_stream"],
+        &["container_linux_channel"],
         "use os_channel, with a channel of Flatcar's",
     ),
     (&["container_linux_version"], "use os_version"),

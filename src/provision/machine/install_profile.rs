@@ -35,10 +35,10 @@ pub fn stage(
     let installer = file(INSTALLER_PATH, 0o500, &script);
     let mut files = vec![installer.clone()];
     let outbound = payload::outbound(cluster, machine);
-    if own.boots_live_image {
+    if let Some(live) = own.live_image() {
         files.push(fetched(&payload::own_binary(cluster, machine)));
         // There glowplug does not see this config.
-        let all = outbound.files().into_iter();
+        let all = outbound.files(live.ca_folder).into_iter();
         files.extend(all.map(|(path, mode, text)| file(&path, mode, &text)));
     }
     if !later.is_empty() {
@@ -62,10 +62,12 @@ pub fn stage(
             "a snippet replaces {INSTALLER_PATH}, so no glowplug.* kernel argument would reach the install; leave one of them out"
         );
     } else if !own.os.install_snippets.is_empty() {
-        let id = own.os.provisioner.id();
-        check_as_pid_1(&config, cluster.served.is_some()).with_context(|| {
-            format!("glowplug's initramfs would refuse it, unlike installer: {id}")
-        })?;
+        let id = netboot.live_image.as_ref().map(|_| own.os.provisioner.id());
+        let way_out = id
+            .map(|id| format!(", unlike installer: {id}"))
+            .unwrap_or_default();
+        check_as_pid_1(&config, cluster.served.is_some())
+            .with_context(|| format!("glowplug's initramfs would refuse it{way_out}"))?;
     }
     let boot = boot(cluster, own, netboot, &config);
     Ok((boot, provisioner::Config::Ignition(config.into())))
@@ -138,23 +140,29 @@ fn boot(cluster: &Cluster, own: &Provisioning, netboot: &Netboot, config: &Confi
         (netboot.cache_folder)(architecture),
         own.os.version()
     );
-    let (folder, names) = match (own.boots_live_image, own.os.is_cached) {
-        (false, _) => (
+    let (folder, names) = match (own.live_image(), own.os.is_cached) {
+        (None, _) => (
             format!("/assets/{}", own_asset(architecture, "")),
             [KERNEL, initrd],
         ),
-        (true, true) => (cache, netboot.live_files),
-        (true, false) => ((netboot.release_url)(&own.os) + "/", netboot.live_files),
+        (Some(live), true) => (cache, live.files),
+        (Some(live), false) => ((live.url)(&own.os) + "/", live.files),
     };
     let [kernel, initrd] = names.map(|name| format!("{folder}{name}"));
     let (key, endpoint) = (netboot.config_url_keys[0], &cluster.endpoint);
+    let mut arguments = vec![format!(
+        "{key}={endpoint}/ignition?uuid=${{uuid}}&mac=${{mac:hexhyp}}"
+    )];
+    arguments.extend(
+        netboot
+            .live_image
+            .as_ref()
+            .map(|live| live.first_boot_argument.to_owned()),
+    );
     Boot {
         kernel,
         initrd,
-        arguments: vec![
-            format!("{key}={endpoint}/ignition?uuid=${{uuid}}&mac=${{mac:hexhyp}}"),
-            netboot.first_boot_argument.to_owned(),
-        ],
+        arguments,
     }
 }
 

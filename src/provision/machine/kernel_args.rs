@@ -61,6 +61,10 @@ impl KernelArgs {
             all.extend(served.arguments(&split(&all.join(" ")))?);
         }
         let mut words = split(&all.join(" "));
+        ensure!(
+            arguments::in_own_words(&words).is_ok_and(|own| own == words),
+            "they start another installer's install; use os, install_disk and keep_partitions"
+        );
         words
             .iter()
             .try_for_each(|word| check_reaches_install(own, word))?;
@@ -110,7 +114,10 @@ impl KernelArgs {
     /// Whether something on the disks is to outlive the install.
     pub fn protects_data(&self) -> bool {
         let args = &self.overrides.args;
-        args.dry_run || args.if_installed == IfInstalled::Keep || !args.keep_partition.is_empty()
+        args.dry_run
+            || args.if_installed == IfInstalled::Keep
+            || !args.keep_partition.is_empty()
+            || !args.keep_number.is_empty()
     }
 }
 
@@ -121,7 +128,7 @@ fn protections(own: &[Parameter], of_cluster: Vec<Parameter>) -> Vec<String> {
             .any(|(key, _)| option_name(key).as_deref() == Some(name))
     };
     let is_inherited = |word: &Parameter| match option_name(&word.0).as_deref() {
-        Some("keep-partition") => !own.contains(word),
+        Some("keep-partition" | "keep-number") => !own.contains(word),
         Some("exclude-majors") => !own.contains(word) && has("smallest"),
         Some(name) => PROTECTIONS.contains(&name) && !has(name),
         None => false,
@@ -148,6 +155,10 @@ fn check_reaches_install(own: &Provisioning, word @ (key, _): &Parameter) -> Res
         return Ok(());
     };
     let id = own.os.provisioner.id();
+    ensure!(
+        name != "os",
+        "{key} would not change the machine's config; use the key os"
+    );
     ensure!(
         name != "inventory",
         "{key} would install nothing; leave it out"

@@ -83,6 +83,7 @@ fn usual_settings(machines: &mut [Machine]) -> Map<String, Value> {
     let mut usual = Map::new();
     for key in BTreeSet::from_iter(keys) {
         let unset = match &*key {
+            "os" => json!("flatcar"),
             "oem_type" => json!(""),
             "cached_install" => json!(false),
             "download_protocol" => json!("https"),

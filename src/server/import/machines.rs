@@ -6,11 +6,14 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
 use super::state::{Resource, State};
+use crate::boot::arguments::Arguments;
 use crate::boot::script;
 use crate::fetch::web_url;
 use crate::ignition::model::Config;
 use crate::ignition::{self, INSTALLER_PATH, resource};
+use crate::install::options::Source;
 use crate::kube::version::Version;
+use crate::sys::cmdline;
 use crate::text;
 
 /// What Typhoon puts before the user's own kernel arguments.
@@ -216,10 +219,16 @@ fn add_install(machine: &mut Machine, profile: Option<&Resource<'_>>, lacks: &mu
         set("download_protocol", json!(is_plain.then_some("http")));
     } else if let Some(disk) = value("coreos.inst.install_dev") {
         set("install_disk", json!(disk));
-        lacks.add(
-            "Fedora CoreOS is not carried over, so a reinstall brings Flatcar",
-            &machine.name,
-        );
+        let own = words()
+            .filter(|own| !is_users(own))
+            .flat_map(cmdline::split);
+        let args = Arguments::parse(&Vec::from_iter(own)).map(|own| own.install.args);
+        set("os", json!("fedora-coreos"));
+        if let Ok(Source { release, .. }) = args.and_then(|own| own.source(|_| String::new())) {
+            set("os_stream", json!(release.channel));
+            set("os_version", json!(release.version));
+            set("cached_install", json!(release.cache.map(|_| true)));
+        }
     } else {
         lacks.add(
             "the state has no install profile, so check install_disk, os_version and kernel_args",

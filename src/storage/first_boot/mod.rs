@@ -35,6 +35,8 @@ pub struct FirstBoot {
     named: Vec<Layer>,
     /// The arrays that snippets have come first in `disks`.
     arrays_before: usize,
+    /// Whether the system moves itself onto what the config makes, so that its partitions may go.
+    moves_system: bool,
 }
 
 /// A layer that a name may mean.
@@ -53,7 +55,17 @@ impl FirstBoot {
             ..plan.disks.clone()
         };
         disks.all.extend(cleared);
+        let layout = disks.layout;
+        let is_made = |label: &&str| {
+            config
+                .filesystems
+                .iter()
+                .any(|it| it.label == *label && it.wipe_filesystem)
+        };
         let mut boot = Self {
+            moves_system: layout
+                .moves_to
+                .is_some_and(|labels| labels.iter().all(is_made)),
             acts: Vec::new(),
             reused: Vec::new(),
             failures: Vec::new(),
@@ -69,8 +81,9 @@ impl FirstBoot {
                 boot.add_option_devices(&wanted.options, Cause::Snippet("options"))?;
             }
         }
-        let (on_boot_disk, others): (Vec<_>, Vec<_>) =
-            config.disks.iter().partition(|it| it.device == BOOT_DISK);
+        // Where the system lacks that name, the install makes those partitions itself.
+        let is_made_now = |disk: &&Disk| disk.device == BOOT_DISK && layout.moves_to.is_none();
+        let (on_boot_disk, others): (Vec<_>, Vec<_>) = config.disks.iter().partition(is_made_now);
         on_boot_disk
             .into_iter()
             .try_for_each(|wanted| boot.partition(config, wanted))?;
@@ -146,6 +159,7 @@ impl FirstBoot {
             Err(error) if is_sure => self
                 .failures
                 .push(format!("the disk {}: {error:#}", wanted.device)),
+            Ok(()) if self.moves_system => {}
             Ok(()) if is_sure && wanted.wipe_table => self.failures.push(format!(
                 "{} is the install disk, which wipe_table would take from under the \
                  running system; leave that out",
@@ -316,7 +330,7 @@ impl FirstBoot {
     ) -> Result<bool> {
         let found = self.content(layer)?;
         let is_seen = matches!(layer, Layer::OnDisk(..)) || self.made.contains_key(&layer);
-        if wish.wipes && is_sure {
+        if wish.wipes && is_sure && !self.moves_system {
             self.check_wipe(layer);
         }
         if wish.wipes || found.is_none() {

@@ -209,3 +209,39 @@ fn an_imported_machine_is_erased_only_by_a_reinstall() {
         }
     });
 }
+
+#[test]
+fn a_machine_of_fedora_coreos_keeps_its_stream_version_and_disk() {
+    sandboxed(|sandbox| {
+        let mut state = sandbox.make_typhoon();
+        let resources = state["resources"].as_array_mut().unwrap().iter_mut();
+        let all = resources.flat_map(|own| own["instances"].as_array_mut().unwrap());
+        for profile in all
+            .map(|own| &mut own["attributes"])
+            .filter(|own| own["name"] == "mercury-install-w1")
+        {
+            profile["raw_ignition"] = "".into();
+            profile["args"] = json!([
+                "initrd=main",
+                "coreos.live.rootfs_url=http://192.0.2.1:8080/assets/fedora-coreos/fedora-coreos-44.20260707.2.1-live-rootfs.x86_64.img",
+                "coreos.inst.install_dev=sdc",
+                "coreos.inst.ignition_url=http://192.0.2.1:8080/ignition?uuid=${uuid}&mac=${mac:hexhyp}",
+            ]);
+        }
+        sandbox.import(&state).succeeds();
+        let file = sandbox.yaml("cluster.yaml");
+        let own = [
+            "os",
+            "os_stream",
+            "os_version",
+            "install_disk",
+            "cached_install",
+        ]
+        .map(|key| &file["workers"][0][key]);
+        assert_eq!(
+            json!(own),
+            json!(["fedora-coreos", "testing", "44.20260707.2.1", "sdc", true])
+        );
+        assert!(file["os"].is_null());
+    });
+}

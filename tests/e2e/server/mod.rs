@@ -1,6 +1,7 @@
 //! glowplug-server, with real nodes and with clients that misbehave.
 
 mod admission;
+mod coreos;
 mod faults;
 mod hardware;
 mod import;

@@ -1,0 +1,36 @@
+//! The partitions of Fedora CoreOS's image.
+
+use crate::disk::gpt::{Partition, Table};
+use crate::os::addition::Site;
+use crate::storage::Layout;
+
+pub const ESP: &str = "EFI-SYSTEM";
+/// Its XFS may be too new for the installer's kernel, so nothing is put there.
+pub const ROOT: &str = "root";
+pub const BOOT: Site = Site {
+    system: super::version::NAME,
+    label: "boot",
+    filesystem: "ext4",
+    mount_points: &["/boot"],
+};
+pub const MIRROR_WAY_OUT: &str = "boot_device.mirror in its Butane config instead";
+
+pub const LAYOUT: Layout = Layout {
+    root: ROOT,
+    root_subvolume: None,
+    needed: &[ESP, BOOT.label],
+    formats: &[(ROOT, "xfs"), (BOOT.label, BOOT.filesystem), (ESP, "vfat")],
+    any_format: None,
+    unique_label: Some(BOOT.label),
+    moves_to: Some(&[BOOT.label, ROOT]),
+    accounts: &[("root", 0), ("core", 1000)],
+};
+
+/// The disk's parts of /boot and the root, where `boot_device.mirror` has laid it out.
+pub fn mirror_members(table: &Table) -> Option<(&Partition, &Partition)> {
+    table.partitions.iter().find_map(|boot| {
+        let number: u8 = boot.label.strip_prefix("boot-")?.parse().ok()?;
+        table.labelled(&format!("esp-{number}"))?;
+        Some((boot, table.labelled(&format!("root-{number}"))?))
+    })
+}

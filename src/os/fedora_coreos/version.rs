@@ -1,0 +1,37 @@
+//! The system's names, a version such as 44.20260707.3.1, and the names of its files.
+
+pub const ID: &str = "fedora-coreos";
+pub const NAME: &str = "Fedora CoreOS";
+/// In the order of their numbers, from 1.
+pub const STREAMS: [&str; 3] = ["next", "testing", "stable"];
+pub const NAME_START: &str = "fedora-coreos-";
+
+#[derive(Clone, Copy)]
+pub struct Version {
+    pub fedora: u32,
+    pub date: u32,
+    /// None for a development build.
+    pub stream: Option<&'static str>,
+}
+
+impl Version {
+    pub fn parse(text: &str) -> Option<Self> {
+        let [fedora, date, stream, _] = Vec::from_iter(text.split('.'))[..] else {
+            return None;
+        };
+        let index = stream
+            .parse::<usize>()
+            .ok()
+            .and_then(|it| it.checked_sub(1));
+        Some(Self {
+            fedora: fedora.parse().ok()?,
+            date: date.parse().ok()?,
+            stream: index.and_then(|index| STREAMS.get(index).copied()),
+        })
+    }
+}
+
+pub fn in_file_name(name: &str) -> Option<&str> {
+    let version = name.strip_prefix(NAME_START)?.split('-').next()?;
+    Version::parse(version).map(|_| version)
+}

@@ -1,0 +1,46 @@
+# shellcheck shell=bash
+# The benchmark's case for Fedora CoreOS. It uses the disks of install.sh.
+
+cat >"${scratch:?}/xz-pipeline" <<'SCRIPT'
+set -euo pipefail
+curl -fsS -o "$3/image.sig" "$1.sig"
+rm -f "$3/fifo" && mkfifo "$3/fifo"
+gpg --batch --quiet --no-autostart --verify "$3/image.sig" - <"$3/fifo" &
+curl -fsS "$1" | tee "$3/fifo" | xz -d $4 | dd bs=1M iflag=fullblock conv=nocreat,fsync of="$2" status=none
+wait $!
+SCRIPT
+
+# time_coreos NAME COMMAND...: the disk is the last argument.
+time_coreos() {
+    blank_disk
+    measure "$@" "${disk:?}"
+    check_partitions 1 2 4
+}
+
+case_coreos() {
+    local coreos image url
+    coreos=$(cached_release full coreos)
+    # shellcheck disable=SC2034 # for check_partitions
+    image=$coreos/metal.raw
+    ln -sfn "$coreos/mirror" "$scratch/mirror/coreos"
+    url=${mirror:?}/coreos/$(cd "$coreos/mirror" && find prod -name '*.xz')
+    gpg --batch --quiet --import "$coreos/key.asc" 2>/dev/null
+    echo "$(stat -c %s "$coreos"/mirror/prod/streams/*/builds/*/*/*.xz) bytes, by $(xz --version | head -1)"
+    local ours=("${binary:?}" install --os fedora-coreos -b "$mirror/coreos" -k "$coreos/key.asc" -i "$scratch/config.ign" -d)
+    for ((round = 1; round <= ${rounds:?}; round++)); do
+        # shellcheck disable=SC2016 # for the inner shell
+        local pipeline=(bash -c 'bash "$0/xz-pipeline" "$1" "$3" "$0" "$2"' "$scratch" "$url")
+        time_coreos pipeline "${pipeline[@]}" ""
+        time_coreos pipeline-threaded "${pipeline[@]}" -T0
+        # It trusts Fedora's keys alone, so here it is spared the signature.
+        time_coreos coreos-installer "${cache:?}/coreos-installer/bin/coreos-installer" install --insecure --image-url "$url"
+        time_coreos glowplug "${ours[@]}"
+        measure glowplug-used-disk "${ours[@]}" "$disk"
+        time_coreos glowplug-one-thread prlimit --data=$((256 << 20)) "${ours[@]}"
+    done
+    compare glowplug pipeline
+    compare glowplug coreos-installer
+    compare glowplug pipeline-threaded
+    compare glowplug-used-disk pipeline
+    compare glowplug-one-thread pipeline
+}

@@ -1,0 +1,110 @@
+//! Fedora CoreOS's stand-in, from Typhoon's own kernel arguments to a registered node.
+
+use serde_json::{Value, json};
+
+use crate::life::{NODE, start_cluster, worker_config};
+use crate::machine::{DISK, MAC, Machine, NIC, UEFI, built};
+use crate::matchbox::ENDPOINT;
+use crate::support::release::COREOS_VERSION as VERSION;
+use crate::support::{Sandbox, sandboxed};
+
+const REPORT: &str = "[Unit]\nAfter=glowplug-node.service\n[Service]\nExecStart=sh -c 'echo REPORT \
+    runs=$$(wc -l < /var/ignition-runs) $$(nmcli -g NAME connection show --active | sort) $$(ip -4 route) \
+    $$(head -1 /etc/containerd/config.toml) $$(ls /boot) $$(cat /proc/cmdline)'\n[Install]\nWantedBy=multi-user.target\n";
+
+/// Lays out Matchbox as for Typhoon's cached install, and returns the arguments that iPXE makes of
+/// its profile.
+fn typhoon_arguments(sandbox: &Sandbox) -> String {
+    let mut config = worker_config(sandbox);
+    config["systemd"]["units"] =
+        json!([{"name": "report.service", "enabled": true, "contents": REPORT}]);
+    sandbox.add_profile("worker", false, Value::Null, &config.to_string());
+    sandbox.sh(&format!(
+        "ln -s {}/mirror/prod/streams/stable/builds/{VERSION}/x86_64 matchbox/assets/fedora-coreos; truncate -s 4G disk",
+        built("COREOS_STAND_IN").display()
+    ));
+    format!(
+        "initrd=main coreos.live.rootfs_url={ENDPOINT}/assets/fedora-coreos/fedora-coreos-{VERSION}-live-rootfs.x86_64.img \
+        coreos.inst.install_dev=vda coreos.inst.ignition_url={ENDPOINT}/ignition?uuid=&mac={}",
+        MAC.replace(':', "-")
+    )
+}
+
+#[track_caller]
+fn reports(machine: &mut Machine<'_>, wanted: &[&str]) -> String {
+    let report = machine.expect("]: REPORT ");
+    assert!(wanted.iter().all(|part| report.contains(part)), "{report}");
+    report
+}
+
+#[test]
+fn typhoons_arguments_install_it_with_256_mib_and_ignition_runs_once() {
+    sandboxed(|sandbox| {
+        let _cluster = start_cluster(sandbox);
+        let arguments = typhoon_arguments(sandbox);
+        let _matchbox = sandbox.start_matchbox();
+        let console = sandbox
+            .boot_installer(&format!("{DISK} {NIC}"), &arguments)
+            .installs();
+        assert!(console.contains(&format!("Fedora CoreOS stable {VERSION} on /dev/vda")));
+
+        let mut machine = sandbox.power_on(&format!("-m 1536 {DISK} {NIC}"));
+        reports(
+            &mut machine,
+            &[
+                "runs=1 ",
+                "version = 2",
+                " glowplug ",
+                " rw ignition.firstboot mitigations",
+            ],
+        );
+        machine.until("the kubelet", |_| {
+            sandbox.kubectl(&format!("get --raw {NODE}"))
+        });
+        assert_eq!(
+            sandbox.await_object(NODE)["metadata"]["labels"]["rack"],
+            "a1"
+        );
+        drop(machine);
+
+        let mut machine = sandbox.power_on(&format!("-m 1536 {DISK} {NIC}"));
+        let report = reports(&mut machine, &["runs=1 ", " rw mitigations"]);
+        assert!(!report.contains("ignition.firstboot"), "{report}");
+    });
+}
+
+#[test]
+fn on_4096_byte_sectors_it_boots_by_uefi_with_its_console_and_a_bond() {
+    sandboxed(|sandbox| {
+        let _cluster = start_cluster(sandbox);
+        let more = "bond=bond0:enp0s4:mode=active-backup ip=10.0.2.77::10.0.2.2:24::bond0:none nameserver=10.0.2.3 \
+            rd.route=198.51.100.0/24:10.0.2.2:bond0 glowplug.kernel-arg=console=ttyS0,115200n8 glowplug.uefi";
+        let arguments = format!("{} {more}", typhoon_arguments(sandbox));
+        let _matchbox = sandbox.start_matchbox();
+        let disk = "-drive file=disk,format=raw,if=none,id=disk,discard=unmap \
+            -device virtio-blk-pci,drive=disk,addr=5,logical_block_size=4096,physical_block_size=4096";
+        let hardware = format!("-m 1536 {UEFI} {disk} {NIC},addr=4");
+        let console = sandbox.boot_installer(&hardware, &arguments).installs();
+        assert!(console.contains("-metal4k.x86_64.raw.xz"), "{console}");
+
+        let mut machine = sandbox.power_on(&hardware);
+        assert!(
+            machine
+                .expect("BdsDxe: starting Boot")
+                .contains("\"Fedora CoreOS stable\"")
+        );
+        machine.expect("GRUB starts Fedora CoreOS");
+        let wanted = [
+            "runs=1 glowplug-525400aabb01 glowplug-bond0 ",
+            "default via 10.0.2.2 dev bond0",
+            "198.51.100.0/24 via 10.0.2.2 dev bond0",
+            "ignition.firstboot rd.neednet=1 bond=bond0:",
+            "id=metal console=ttyS0,115200n8",
+        ];
+        reports(&mut machine, &wanted);
+        machine.until("the node at its fixed address", |_| {
+            let node = sandbox.kubectl(&format!("get --raw {NODE}"));
+            node.filter(|node| node.contains("\"10.0.2.77\""))
+        });
+    });
+}

@@ -1,0 +1,17 @@
+# shellcheck shell=bash
+# shellcheck disable=SC2154 # dracut sets moddir and systemdsystemunitdir
+
+# install_first_boot UNIT...: what each stand-in's dracut module adds, with its own units.
+install_first_boot() {
+    local unit
+    inst_multiple tar chown cp mkdir rm mount umount
+    # Debian's Ignition always relabels for SELinux, which the stand-in lacks.
+    inst_simple /usr/bin/true /usr/sbin/setfiles
+    inst_script "$moddir/first-boot" /usr/bin/first-boot
+    inst_simple /usr/lib/systemd/network/zz-default.network
+    inst_simple /usr/lib/systemd/system.conf.d/patience.conf
+    for unit; do
+        inst_simple "$moddir/$unit.service" "$systemdsystemunitdir/$unit.service"
+        ln_r "$systemdsystemunitdir/$unit.service" "$systemdsystemunitdir/ignition-complete.target.requires/$unit.service"
+    done
+}
