@@ -193,6 +193,10 @@ impl Table {
             ..(self.header.last_usable + 1) * self.sector_size
     }
 
+    pub fn guid(&self) -> Uuid {
+        self.header.disk_guid
+    }
+
     pub fn slots(&self) -> u32 {
         self.header.num_parts
     }

@@ -66,7 +66,7 @@ impl OldDisk {
         })
     }
 
-    /// The same for the install disk, where partitions can be kept by number too.
+    /// The same for a disk with an install, where partitions can be kept by number too.
     pub fn of_install(target: &Arc<Target>, install: &Install) -> Result<Self> {
         let mut old = Self::read(target, &install.kept_labels)?;
         ensure!(

@@ -68,7 +68,7 @@ pub struct InstallArgs {
     /// Carry partitions with this GPT name, or name pattern, over the install; may be repeated
     #[arg(long, value_name = "LABEL")]
     pub keep_partition: Vec<String>,
-    /// The same by number, as 5, 5-7, 6- or -7, on the install disk; may be repeated
+    /// The same by number, as 5, 5-7, 6- or -7; may be repeated
     #[arg(long, value_name = "RANGE", value_parser = number_range, allow_hyphen_values = true)]
     pub keep_number: Vec<RangeInclusive<u32>>,
     /// Butane or Ignition whose storage section is applied during the install; may be repeated

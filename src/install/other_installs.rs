@@ -4,18 +4,20 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use tracing::warn;
 
 use super::old_disk::OldDisk;
 use super::options::Install;
 use super::record::{self, Present};
 use crate::disk::acts::Harm;
+use crate::disk::gpt::Table;
 use crate::disk::inventory::{Device, Machine};
 use crate::disk::target::Target;
 use crate::disk::{choose, names, probe};
+use crate::ignition::model::Storage;
 use crate::os::system::System;
-use crate::storage;
+use crate::{os, storage};
 
 /// Disks can swap names between two boots, and `keep` must not then erase a second one.
 pub fn check_none_is_kept(machine: &Machine, target: &Target, id: Option<&str>) -> Result<()> {
@@ -39,12 +41,20 @@ pub fn check_none_is_kept(machine: &Machine, target: &Target, id: Option<&str>) 
     Ok(())
 }
 
-/// The disks that are to be cleared. Without that wish, each is warned of or refused.
+/// A filesystem with a label of which the system bears no second.
+struct Namesake {
+    label: String,
+    range: Range<u64>,
+}
+
+/// The disks that are to be cleared. Without that wish, each is warned of or refused. `first_boot`
+/// is the storage of the installed system's config.
 pub fn find(
     machine: &Machine,
     install: &Install,
     system: &dyn System,
     storage: &storage::Plan,
+    first_boot: &Storage,
 ) -> Result<Vec<OldDisk>> {
     check_planned(system, storage)?;
     let Some(target) = storage
@@ -62,6 +72,17 @@ pub fn find(
             && is_loop(disk) == is_loop(target)
             && disk.offset_in_backing_file() == 0
     };
+    // A system that moves itself finds its boot loaders by label too, and would copy another's.
+    let layout = system.layout();
+    let moved = layout
+        .needed
+        .iter()
+        .filter(|_| layout.is_moved_by(first_boot));
+    let misleads = |table: &Table| {
+        system.is_misled_by(table)
+            || (os::installed_on(table).is_some()
+                && moved.clone().any(|own| table.labelled(own).is_some()))
+    };
     let mut found: Vec<OldDisk> = Vec::new();
     for disk in machine.disks().iter().filter(is_beside) {
         let Ok(other) = Target::examine(machine, &disk.path()) else {
@@ -72,25 +93,57 @@ pub fn find(
         if known.any(|own| own.footprint.overlaps(&other.footprint)) {
             continue;
         }
-        let is_install = matches!(other.table(), Ok(Some(table)) if system.is_misled_by(&table));
+        let is_install = matches!(other.table(), Ok(Some(table)) if misleads(&table));
         let namesakes = namesakes(system, &other).unwrap_or_default();
         if !is_install && namesakes.is_empty() {
             continue;
         }
+        let name = choose::summary(&disk.facts());
+        if let Some(root) = namesakes
+            .iter()
+            .find(|it| !is_install && it.label == layout.root)
+        {
+            object(
+                system,
+                &name,
+                Some(root),
+                "change that label, or wipe that disk",
+            )?;
+        }
         if !install.clear_other_installs {
-            let name = choose::summary(&disk.facts());
-            object(system, &name, "--clear-other-installs erases it")?;
+            object(
+                system,
+                &name,
+                namesakes.first(),
+                "--clear-other-installs erases it",
+            )?;
             continue;
         }
         let opened = Arc::new(names::open(machine, &disk.path(), install.access())?);
-        let mut old = OldDisk::read(&opened, &install.kept_labels)?;
-        if !is_install {
-            (old.others, old.keeps_table) = (namesakes, true);
-        } else if namesakes
+        let mut old = OldDisk::of_install(&opened, install)?;
+        if let Some(kept) = namesakes
             .iter()
-            .any(|(_, range)| old.kept.iter().any(|it| it.range == *range))
+            .find(|own| old.kept.iter().any(|it| it.range == own.range))
         {
-            object(system, &choose::summary(&disk.facts()), "do not keep it")?;
+            object(
+                system,
+                &name,
+                Some(kept),
+                "do not keep it, or change its label",
+            )?;
+        }
+        if !is_install {
+            let lost = |it: Namesake| {
+                (
+                    format!(
+                        "the filesystem labelled {} on {}",
+                        it.label,
+                        opened.describe()
+                    ),
+                    it.range,
+                )
+            };
+            (old.others, old.keeps_table) = (namesakes.into_iter().map(lost).collect(), true);
         }
         found.push(old);
     }
@@ -101,8 +154,9 @@ pub fn find(
 fn check_planned(system: &dyn System, storage: &storage::Plan) -> Result<()> {
     if let Some(label) = system
         .layout()
-        .unique_label
-        .filter(|own| storage.makes_label(own))
+        .unique_labels
+        .iter()
+        .find(|own| storage.makes_label(own))
     {
         bail!(
             "a snippet makes a second filesystem labelled {label}, which would stop {}'s first boot; give it another label",
@@ -110,7 +164,7 @@ fn check_planned(system: &dyn System, storage: &storage::Plan) -> Result<()> {
         );
     }
     for (index, disk) in storage.disks().enumerate() {
-        let stays = |(_, range): &(String, Range<u64>)| {
+        let stays = |Namesake { range, .. }: &Namesake| {
             let (start, kept) = (
                 disk.target.footprint.part(&(range.start..range.start + 1)),
                 &storage.install.kept,
@@ -126,23 +180,24 @@ fn check_planned(system: &dyn System, storage: &storage::Plan) -> Result<()> {
                 .table
                 .as_ref()
                 .is_some_and(|it| system.is_misled_by(it));
-        if is_install || namesakes(system, &disk.target)?.iter().any(stays) {
+        let namesake = namesakes(system, &disk.target)?.into_iter().find(stays);
+        if is_install || namesake.is_some() {
             let way_out = if index > 0 {
                 "give it wipe_table"
             } else {
                 "do not keep it, or change its label"
             };
-            object(system, &disk.name, way_out)?;
+            object(system, &disk.name, namesake.as_ref(), way_out)?;
         }
     }
     Ok(())
 }
 
-/// The filesystems on a disk that bear the label of which the system bears no second.
-fn namesakes(system: &dyn System, disk: &Target) -> Result<Vec<(String, Range<u64>)>> {
-    let Some(label) = system.layout().unique_label else {
-        return Ok(Vec::new());
-    };
+fn namesakes(system: &dyn System, disk: &Target) -> Result<Vec<Namesake>> {
+    let (labels, mut found) = (system.layout().unique_labels, Vec::new());
+    if labels.is_empty() {
+        return Ok(found);
+    }
     let listed = disk
         .table()?
         .into_iter()
@@ -153,25 +208,33 @@ fn namesakes(system: &dyn System, disk: &Target) -> Result<Vec<(String, Range<u6
             .into_iter()
             .map(|(_, range)| range),
     );
-    let mut found = Vec::new();
     for range in listed
         .chain(std::iter::once(0..disk.size))
         .filter(|it| it.end <= disk.size)
     {
-        if let Some(own) = probe::filesystem(disk, range.clone())?.filter(|it| it.label == label) {
-            found.push((format!("{own} on {}", disk.describe()), range));
-        }
+        let label = probe::filesystem(disk, range.clone())?.map(|it| it.label);
+        let label = label.filter(|own| labels.contains(&own.as_str()));
+        found.extend(label.map(|label| Namesake { label, range }));
     }
     Ok(found)
 }
 
-fn object(system: &dyn System, disk: &str, way_out: &str) -> Result<()> {
+fn object(
+    system: &dyn System,
+    disk: &str,
+    namesake: Option<&Namesake>,
+    way_out: &str,
+) -> Result<()> {
     let name = system.record_site().system;
-    if let Some(label) = system.layout().unique_label {
+    if let Some(Namesake { label, .. }) = namesake {
         bail!(
             "{disk} has a filesystem labelled {label} too, which would stop {name}'s first boot; {way_out}"
         );
     }
+    ensure!(
+        system.layout().unique_labels.is_empty(),
+        "{disk} has {name}'s labels too, which would mislead its first boot; {way_out}"
+    );
     warn!("{disk} has {name}'s labels too, so the next boot may pick its root; {way_out}");
     Ok(())
 }

@@ -125,7 +125,13 @@ fn judge(
     setup: &Setup,
     storage: &mut storage::Plan,
 ) -> Result<Destruction> {
-    let other_installs = &other_installs::find(machine, install, image.system, storage)?;
+    let other_installs = &other_installs::find(
+        machine,
+        install,
+        image.system,
+        storage,
+        &setup.config.storage,
+    )?;
     let cleared = other_installs.iter().map(destruction::cleared).collect();
     let first_boot = storage::section::of(&setup.config).and_then(|mut config| {
         config.raid.extend_from_slice(&setup.storage.raid);

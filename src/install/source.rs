@@ -75,7 +75,12 @@ impl<'a> Image<'a> {
                 table.disk_size()
             );
         }
-        let (system, named) = (os::of_image(&table), source.release.system.name());
+        let (asked, named) = (source.release.system, source.release.system.name());
+        let system = if asked.claims(&table) {
+            asked
+        } else {
+            os::of_image(&table)
+        };
         ensure!(
             !source.names_system || system.name() == named,
             "{location} has the partitions of {}, not those of {named}; correct --os, or leave it out",

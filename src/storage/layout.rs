@@ -2,6 +2,7 @@
 
 use crate::disk::gpt::Partition;
 use crate::disk::volume::Part;
+use crate::ignition::model::Storage;
 
 pub struct Layout {
     /// The label of the one partition that may grow.
@@ -14,8 +15,9 @@ pub struct Layout {
     pub formats: &'static [(&'static str, &'static str)],
     /// The label of a filesystem for which a config may name any format.
     pub any_format: Option<&'static str>,
-    /// A label that no second filesystem of the machine may have.
-    pub unique_label: Option<&'static str>,
+    /// The labels that no second filesystem of the machine may have. One with the root's is never
+    /// erased by itself, since it holds someone's data.
+    pub unique_labels: &'static [&'static str],
     /// The labels of the filesystems that a config must make, for the first boot to move the whole
     /// system there through memory. Such a system has `BOOT_DISK` too.
     pub moves_to: Option<&'static [&'static str]>,
@@ -24,6 +26,18 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// Whether the first boot moves the system onto what this config makes.
+    pub fn is_moved_by(&self, config: &Storage) -> bool {
+        let is_made = |label: &&str| {
+            config
+                .filesystems
+                .iter()
+                .any(|it| it.label == *label && it.wipe_filesystem)
+        };
+        self.moves_to
+            .is_some_and(|labels| labels.iter().all(is_made))
+    }
+
     /// One of the image's partitions, for mounting.
     pub fn part(&self, partition: &Partition) -> Part {
         Part::of_image(

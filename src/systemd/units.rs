@@ -72,4 +72,5 @@ impl Unit {
     }
 }
 
+pub const SELINUX: Unit = unit!("glowplug-selinux.service");
 pub const GROW_ROOT: Unit = unit!("glowplug-grow-root.service");

@@ -26,7 +26,7 @@ fn the_streams_release_is_resumed_and_gets_its_config_arguments_console_and_reco
         sandbox.lay_out_coreos();
         let folder = sandbox.path("mirror");
         let server = Server::mirror(&sandbox.path("mirror"), move |request| {
-            (request.is_for_image() && request.repeat == 0)
+            (request.is_for_image() && request.repeat == 1)
                 .then(|| Response::file(&folder, request).cut_at(1 << 20))
         });
         let install = format!(
@@ -132,6 +132,12 @@ fn bad_input_is_named_and_a_used_disk_stays_as_it_was() {
         );
         refused(&wrong_digest, "", "wrong digest");
         refused(&wrong_digest, &format!("-V {VERSION}"), "wrong digest");
+        let in_cache = format!("-V {VERSION} --cache-url mirror -b nowhere");
+        refused(
+            &format!("{wrong_digest}; cp build/* mirror"),
+            &in_cache,
+            "wrong digest",
+        );
         refused(
             &format!("cp build/*4k*.sig {IMAGE}.sig"),
             "",
@@ -292,17 +298,29 @@ fn a_second_boot_label_is_refused_or_cleared_and_4096_byte_sectors_get_their_ima
         let disks = ["--sector-size 4096 disk", "other", "twin"].map(|own| sandbox.attach(own));
         sandbox.show_only(&disks.each_ref());
         let install = format!("{INSTALL} -d {} -i config.ign", disks[0].path);
-        let before = disks.each_ref().map(|disk| disk.writes());
+        let before = [disks[0].writes(), disks[2].writes()];
         sandbox.run(&install).refused_for("labelled boot too");
         sandbox
             .run(&format!(
                 "{install} --clear-other-installs --keep-partition a"
             ))
-            .refused_for("would wipe");
+            .refused_for("do not keep it");
+        let relabel = |label| {
+            sandbox.sh(&format!(
+                "e2label '{}?offset={}' {label}",
+                disks[1].path,
+                21 << 20
+            ))
+        };
+        relabel("root");
+        sandbox
+            .run(&format!("{install} --clear-other-installs"))
+            .refused_for("labelled root too");
+        relabel("data");
         sandbox
             .run(&format!("{install} -f {IMAGE}"))
             .refused_for("sector size");
-        assert_eq!(disks.each_ref().map(|disk| disk.writes()), before);
+        assert_eq!([disks[0].writes(), disks[2].writes()], before);
 
         sandbox.sh(&format!("{install} --clear-other-installs"));
         assert!(disks[0].sh("sgdisk -v").contains("No problems found"));
@@ -325,10 +343,10 @@ fn a_second_boot_label_is_refused_or_cleared_and_4096_byte_sectors_get_their_ima
 fn the_guards_see_a_mirrors_other_disk_as_erased() {
     sandboxed(|sandbox| {
         sandbox.lay_out_coreos();
-        sandbox.sh("truncate -s 2G disk other; sgdisk -n 1:1M:+100M -c 1:data other");
-        let disks = ["disk", "other"].map(|own| sandbox.attach(own));
+        sandbox.sh("truncate -s 2G disk other third; sgdisk -n 1:1M:+100M -c 1:data other");
+        let disks = ["disk", "other", "third"].map(|own| sandbox.attach(own));
         sandbox.show_only(&disks.each_ref());
-        let [first, second] = disks.each_ref().map(|disk| &disk.path);
+        let [first, second, _] = disks.each_ref().map(|disk| &disk.path);
         let devices = format!(
             "boot_device: {{layout: x86_64, mirror: {{devices: [{first}, {second}]}}, luks: {{tpm2: true}}}}"
         );
@@ -348,6 +366,18 @@ fn the_guards_see_a_mirrors_other_disk_as_erased() {
             "echo bluestore block device | dd of={second} bs=1M seek=1 conv=fsync"
         ));
         sandbox.run(&install).refused_for("Ceph");
+        let elsewhere = format!("{INSTALL} -d {} -i mirror.bu --erase-data", disks[2].path);
+        sandbox
+            .run(&elsewhere)
+            .refused_for("must be one of a mirror's devices");
+        // The first boot would copy Flatcar's boot loader.
+        sandbox.sh(&format!(
+            "sgdisk -n 2:0:+1M -c 2:EFI-SYSTEM -n 3:0:+1M -c 3:OEM -n 4:0:+1M -c 4:ROOT {second}"
+        ));
+        sandbox
+            .run(&format!("{install} --erase-data"))
+            .refused_for("mislead its first boot");
+        sandbox.sh(&format!("sgdisk -d 2 {second}"));
         let before = disks[1].writes();
         sandbox.sh(&format!("{install} --erase-data"));
         assert_eq!(disks[1].writes(), before);
@@ -393,7 +423,7 @@ fn a_cluster_is_mirrored_and_a_machine_installs_from_that() {
         let config = placed_config(sandbox);
         assert!(
             config.contains("c1.example.com")
-                && config.matches("glowplug-selinux.conf").count() == 1
+                && config.matches("glowplug-selinux.service").count() == 1
         );
         sandbox.sh(&format!(
             "sed -i 's/\"sha256\": \"[0-9a-f]*/\"sha256\": \"{}/' {STREAM}; rm -r assets",

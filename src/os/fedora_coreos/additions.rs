@@ -17,12 +17,20 @@ use crate::sys::cmdline;
 use crate::systemd::units::BINARY_LINK;
 
 pub const NETWORK_FOLDER: &str = "/coreos-firstboot-network";
+pub const CONNECTIONS: &str = "/etc/NetworkManager/system-connections";
 const FIRST_BOOT_FLAG: &str = "/ignition.firstboot";
 
 pub fn files(setup: &Setup) -> Result<Vec<File>> {
     ensure!(
         setup.user_data.is_none(),
         "-c: {NAME} runs no cloud-config; give an Ignition or Butane config with -i"
+    );
+    ensure!(
+        setup
+            .copied_units
+            .iter()
+            .all(|(path, ..)| path.starts_with(NETWORK_FOLDER)),
+        "-n: the image is {NAME}, which has no networkd; add --os fedora-coreos"
     );
     let mut files = Vec::new();
     let mut add = |path: &str, change, mode| files.push(File::new(BOOT, path, change, mode));
@@ -31,7 +39,7 @@ pub fn files(setup: &Setup) -> Result<Vec<File>> {
         add("/ignition/config.ign", Change::Replace(config), 0o600);
     }
 
-    let [lasting, once] = [&setup.kernel_arguments, &setup.first_boot_arguments].map(|all| {
+    let [lasting, mut once] = [&setup.kernel_arguments, &setup.first_boot_arguments].map(|all| {
         Vec::from_iter(
             all.iter()
                 .flat_map(|own| own.split(' '))
@@ -39,6 +47,16 @@ pub fn files(setup: &Setup) -> Result<Vec<File>> {
                 .map(str::to_owned),
         )
     });
+    // The first boot would drop its network for any connection that the config writes.
+    let keyfiles = setup.network.keyfiles();
+    let has_own =
+        (setup.config.storage.files.iter()).any(|file| file.path.starts_with(CONNECTIONS));
+    if has_own
+        && !(keyfiles.is_empty() && setup.copied_units.is_empty())
+        && !once.iter().any(|own| own.ends_with("_persist_ip"))
+    {
+        once.push("coreos.force_persist_ip".to_owned());
+    }
     ensure!(
         cmdline::fits_beside_own(&[&lasting[..], &once].concat()),
         "the kernel arguments do not fit the kernel's command line; give fewer"
@@ -66,7 +84,7 @@ pub fn files(setup: &Setup) -> Result<Vec<File>> {
     }
 
     // NetworkManager ignores a file that others can read.
-    for (name, text) in setup.network.keyfiles() {
+    for (name, text) in keyfiles {
         add(
             &format!("{NETWORK_FOLDER}/{name}"),
             Change::Replace(text.into_bytes()),

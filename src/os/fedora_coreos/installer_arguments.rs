@@ -43,7 +43,8 @@ pub fn translate(words: &[Parameter]) -> Result<Option<Vec<Parameter>>> {
         return Ok(None);
     }
     theirs.iter().try_for_each(|word| check(word))?;
-    if given("insecure").is_some_and(|own| !matches!(own, Some("" | "0" | "no" | "off"))) {
+    let is_on = |name| given(name).is_some_and(|own| !matches!(own, Some("" | "0" | "no" | "off")));
+    if is_on("insecure") {
         bail!(
             "{PREFIX}insecure is refused, since nothing unsigned is installed; sign the image, and \
              name the key with glowplug.key=URL or build it in with `glowplug initrd --key`"
@@ -83,7 +84,7 @@ pub fn translate(words: &[Parameter]) -> Result<Option<Vec<Parameter>>> {
             .filter(|it| !it.is_empty())
             .for_each(|item| add(ours, item));
     }
-    if given("skip_reboot").is_some() {
+    if is_on("skip_reboot") {
         add("after", "halt");
     }
     let names_release = value("image_url").or(value("stream")).is_some()

@@ -4,6 +4,8 @@ use crate::disk::gpt::{Partition, Table};
 use crate::os::addition::Site;
 use crate::storage::Layout;
 
+/// The first boot replaces it.
+pub const DISK_GUID: uuid::Uuid = uuid::uuid!("00000000-0000-4000-a000-000000000001");
 pub const ESP: &str = "EFI-SYSTEM";
 /// Its XFS may be too new for the installer's kernel, so nothing is put there.
 pub const ROOT: &str = "root";
@@ -21,7 +23,7 @@ pub const LAYOUT: Layout = Layout {
     needed: &[ESP, BOOT.label],
     formats: &[(ROOT, "xfs"), (BOOT.label, BOOT.filesystem), (ESP, "vfat")],
     any_format: None,
-    unique_label: Some(BOOT.label),
+    unique_labels: &[BOOT.label, ROOT],
     moves_to: Some(&[BOOT.label, ROOT]),
     accounts: &[("root", 0), ("core", 1000)],
 };

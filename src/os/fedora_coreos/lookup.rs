@@ -29,9 +29,26 @@ pub fn image(fetcher: &Fetcher, release: Release, sector_size: u64) -> Result<Re
         .cache
         .as_ref()
         .filter(|_| release.version != CURRENT);
-    if let Some(location) = cached.map(|folder| folder.child(&file_name(&release, sector_size))) {
+    if let Some(folder) = cached {
+        let location = folder.child(&file_name(&release, sector_size));
         if is_signed(fetcher, &location)? {
-            return Ok(at(release, location));
+            let base = folder.clone();
+            let stream = Stream::read(
+                fetcher,
+                &Release {
+                    base,
+                    ..release.clone()
+                },
+            )?;
+            let listed = stream.filter(|own| own.has_image(sector_size));
+            let listed = listed
+                .map(|own| own.image(&release, sector_size))
+                .transpose()?;
+            let digest = listed.and_then(|own| own.digest);
+            return Ok(ReleaseImage {
+                digest,
+                ..at(release, location)
+            });
         }
         info!(
             "the cache lacks {location}, so the image comes from {}",

@@ -80,10 +80,9 @@ impl System for FedoraCoreos {
         Some(&PUBLISHER)
     }
 
+    /// Other systems' images have the same labels.
     fn is_image(&self, table: &Table) -> bool {
-        [ESP, BOOT.label, ROOT]
-            .iter()
-            .all(|label| table.labelled(label).is_some())
+        self.claims(table) && table.guid() == layout::DISK_GUID
     }
 
     fn layout(&self) -> &'static Layout {
@@ -98,10 +97,7 @@ impl System for FedoraCoreos {
     }
 
     fn network_folders(&self) -> [&'static str; 2] {
-        [
-            "/etc/NetworkManager/system-connections",
-            additions::NETWORK_FOLDER,
-        ]
+        [additions::CONNECTIONS, additions::NETWORK_FOLDER]
     }
 
     fn mirror_root(&self, _: &Table, _: &str, _: &Setup) -> Result<RootMirror> {
@@ -112,7 +108,9 @@ impl System for FedoraCoreos {
     }
 
     fn claims(&self, table: &Table) -> bool {
-        self.is_image(table) || layout::mirror_members(table).is_some()
+        let labels = [ESP, BOOT.label, ROOT];
+        labels.iter().all(|label| table.labelled(label).is_some())
+            || layout::mirror_members(table).is_some()
     }
 
     /// coreos-installer writes the table last, and the first boot makes a mirror's before its contents.

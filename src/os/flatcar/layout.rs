@@ -28,7 +28,7 @@ pub const LAYOUT: Layout = Layout {
     ],
     // Its format has changed over the years.
     any_format: Some(OEM.label),
-    unique_label: None,
+    unique_labels: &[],
     moves_to: None,
     accounts: &[("root", 0), ("core", 500)],
 };

@@ -37,6 +37,8 @@ pub struct FirstBoot {
     arrays_before: usize,
     /// Whether the system moves itself onto what the config makes, so that its partitions may go.
     moves_system: bool,
+    /// Whether the config names a disk that cannot be found from here.
+    has_unknown_disks: bool,
 }
 
 /// A layer that a name may mean.
@@ -56,16 +58,9 @@ impl FirstBoot {
         };
         disks.all.extend(cleared);
         let layout = disks.layout;
-        let is_made = |label: &&str| {
-            config
-                .filesystems
-                .iter()
-                .any(|it| it.label == *label && it.wipe_filesystem)
-        };
         let mut boot = Self {
-            moves_system: layout
-                .moves_to
-                .is_some_and(|labels| labels.iter().all(is_made)),
+            moves_system: layout.is_moved_by(config),
+            has_unknown_disks: false,
             acts: Vec::new(),
             reused: Vec::new(),
             failures: Vec::new(),
@@ -104,6 +99,7 @@ impl FirstBoot {
             .iter()
             .enumerate()
             .try_for_each(|(index, wanted)| boot.filesystem(config, index, wanted))?;
+        boot.check_labels(config);
         boot.add_unfilled(&plan.install.table.partitions)?;
         Ok(boot)
     }
@@ -136,6 +132,7 @@ impl FirstBoot {
             is_sure,
         }) = found
         else {
+            self.has_unknown_disks = true;
             return Ok(());
         };
         let disk = &mut self.disks.all[index];
@@ -193,6 +190,37 @@ impl FirstBoot {
                 self.failures.push(format!(
                     "it removes, moves or shrinks the image's partition {old}; only the root \
                      can change, by growing or with wipe_filesystem"
+                ));
+            }
+        }
+    }
+
+    /// A filesystem that takes the label of one of the image's must take its place too.
+    fn check_labels(&mut self, config: &Storage) {
+        let disk = &self.disks.all[INSTALL];
+        if self.has_unknown_disks && !disk.target.is_hardware() {
+            return;
+        }
+        let layout = self.disks.layout;
+        for label in layout
+            .unique_labels
+            .iter()
+            .filter(|own| **own != layout.root)
+        {
+            let is_made = config
+                .filesystems
+                .iter()
+                .any(|it| it.label == *label && it.wipe_filesystem);
+            let stays = |it: &Partition| {
+                it.label == *label
+                    && self.disks.shipped.contains(it)
+                    && !self
+                        .named
+                        .contains(&Layer::OnDisk(INSTALL, Some(it.number)))
+            };
+            if is_made && disk.partitions().iter().any(stays) {
+                self.failures.push(format!(
+                    "it makes a second filesystem labelled {label}; the install disk must be one of a mirror's devices"
                 ));
             }
         }
