@@ -151,6 +151,10 @@ impl Seal {
         })
     }
 
+    pub fn listed(&self) -> Option<&ListedDigest> {
+        self.listed.as_ref()
+    }
+
     pub fn with_digest(self, listed: Option<ListedDigest>) -> Self {
         Self { listed, ..self }
     }

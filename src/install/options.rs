@@ -311,14 +311,29 @@ impl Install {
 impl InstallArgs {
     /// `read` gives the text of a file on the running system, or nothing.
     pub fn source(&self, read: impl Fn(&str) -> String) -> Result<Source> {
-        let system = os::named(self.release.os.as_deref())?;
+        let image = location("-f", &self.image)?
+            .filter(|_| !self.download_only)
+            .or(location("--image-url", &self.image_url)?);
+        let (mut system, names_system) = (
+            os::named(self.release.os.as_deref())?,
+            self.release.os.is_some(),
+        );
+        if !names_system {
+            // An image's name tells whose keys to try.
+            let name = image.as_ref().map(Location::file_name).unwrap_or_default();
+            match os::systems().find(|own| own.version_in(&name).is_some()) {
+                Some(own) => system = own,
+                None => os::check_default_version(
+                    self.release.os_version.as_deref().unwrap_or_default(),
+                )?,
+            }
+        }
         Ok(Source {
             release: system.choose_release(&self.release, &read)?,
-            names_system: self.release.os.is_some(),
-            image: location("-f", &self.image)?
-                .filter(|_| !self.download_only)
-                .or(location("--image-url", &self.image_url)?),
-            must_be_signed: self.image_url.is_some() || !system.takes_unsigned_files(),
+            names_system,
+            image,
+            must_be_signed: self.image_url.is_some()
+                || (names_system && !system.takes_unsigned_files()),
             key: location("-k", &self.key)?,
         })
     }

@@ -294,6 +294,9 @@ impl Plan<'_> {
             )?,
             None => writeln!(out, "Signed by:  nobody; it will not be verified")?,
         }
+        if let Some(listed) = image.seal.as_ref().and_then(|seal| seal.listed()) {
+            writeln!(out, "SHA-256:    {}, by {}", listed.sha256, listed.list)?;
+        }
         writeln!(out, "Order:      {strategy}")
     }
 

@@ -53,10 +53,12 @@ impl<'a> Image<'a> {
                 )
             }
         };
-        let hint = if release.is_some() {
-            "the image (check -V, -o and -b: the version, the OEM and the mirror)"
-        } else {
-            "the image"
+        let hint = match &release {
+            Some(own) if own.system.name() == os::DEFAULT.name() => {
+                "the image (check -V, -o and -b: the version, the OEM and the mirror)"
+            }
+            Some(_) => "the image (check -V and -b: the version and the mirror)",
+            None => "the image",
         };
         let stream = fetcher.open(&location).context(hint)?;
         let seal = find_seal(fetcher, source, &location, &signature)?;

@@ -17,7 +17,7 @@ pub mod release;
 pub mod setup;
 pub mod system;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use crate::disk::gpt::Table;
 use crate::text;
@@ -70,6 +70,17 @@ pub fn named(id: Option<&str>) -> Result<&'static dyn System> {
             text::excerpt(id)
         )
     })
+}
+
+/// Fails on another system's version, where no system was named.
+pub fn check_default_version(version: &str) -> Result<()> {
+    let has_it = |own: &&dyn Provisioner| own.netboot().is_some_and(|it| (it.is_version)(version));
+    match provisioners().find(has_it).map(Provisioner::id) {
+        Some(id) if id != DEFAULT_PROVISIONER.id() => {
+            bail!("{version} is a version of {id}; add --os {id}, or `os: {id}` to a cluster file")
+        }
+        _ => Ok(()),
+    }
 }
 
 pub fn of_image(table: &Table) -> &'static dyn System {

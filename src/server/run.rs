@@ -55,10 +55,10 @@ pub struct Options {
     /// [default: those beside this program]
     #[arg(long, value_name = "DIR")]
     pxe: Vec<PathBuf>,
-    /// Fetch Flatcar from this mirror instead of its own servers
+    /// Fetch the systems from this mirror instead of their own servers
     #[arg(short = 'b', long, value_name = "URL")]
     base_url: Option<String>,
-    /// Trust this OpenPGP key instead of Flatcar's
+    /// Trust this OpenPGP key instead of the systems' own
     #[arg(short = 'k', long, value_name = "FILE")]
     key: Option<String>,
     /// Also trust the CAs in this PEM file for HTTPS to mirrors; may be repeated

@@ -164,6 +164,7 @@ fn bad_input_is_named_and_a_used_disk_stays_as_it_was() {
             "usr.bu",
             format!("{FCOS}storage: {{files: [{{path: /usr/bin/a}}]}}"),
         );
+        sandbox.write("oem.bu", format!("{FCOS}storage: {{filesystems: [{{device: /dev/disk/by-label/OEM, format: btrfs}}]}}"));
         sandbox.write("user-data", "#cloud-config\nhostname: a\n");
         for (flags, cause) in [
             (
@@ -172,6 +173,8 @@ fn bad_input_is_named_and_a_used_disk_stays_as_it_was() {
             ),
             ("-i old.ign", "never reads"),
             ("-i usr.bu", "read-only /usr"),
+            ("-i oem.bu", "OEM is a partition of Flatcar's"),
+            ("--cache-url build", "name that with -V"),
             ("-o ami", "OEM image of Flatcar's"),
             ("-B amd64-usr", "use x86_64 or aarch64"),
             ("-C beta", "use stable, testing or next"),
@@ -193,6 +196,9 @@ fn bad_input_is_named_and_a_used_disk_stays_as_it_was() {
         sandbox
             .run("glowplug install --os fedora-coreos -b mirror -V 51.20300101.3.0 -d disk")
             .refused_for("get the key of Fedora 51");
+        let unnamed = |flags: &str| sandbox.run(&format!("glowplug install -d disk {flags}"));
+        unnamed(&format!("-f {newer}")).refused_for("get the key of Fedora 51");
+        unnamed(&format!("-V {VERSION}")).refused_for("add --os fedora-coreos");
         sandbox.sh("cmp disk before");
     });
 }

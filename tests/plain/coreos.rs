@@ -92,6 +92,10 @@ fn what_it_cannot_be_given_is_refused() {
         for cluster in [
             format!("{CLUSTER}os_stream: stable"),
             with_worker("os_stream: stable"),
+            CLUSTER.replace(
+                "os_version: 4459.2.1",
+                "os: fedora-coreos\nos_channel: flatcar-beta",
+            ),
         ] {
             render(sandbox, &cluster, "").refused_for("which no machine has");
         }

@@ -13,7 +13,7 @@ pub const UPSTREAM: &str = "https://builds.coreos.fedoraproject.org";
 pub fn choose(system: &'static dyn System, args: &ReleaseArgs) -> Result<Release> {
     ensure!(
         args.oem.as_deref().is_none_or(str::is_empty),
-        "-o names an OEM image of Flatcar's, and {NAME} has none; leave it out, or use --platform"
+        "--oem (-o) names an OEM image of Flatcar's, and {NAME} has none; leave it out"
     );
     let version = checked_word("version", args.os_version.as_deref().unwrap_or(CURRENT))?;
     let (version, stream) = match known_stream(&version) {
@@ -23,6 +23,10 @@ pub fn choose(system: &'static dyn System, args: &ReleaseArgs) -> Result<Release
             (version, stream)
         }
     };
+    ensure!(
+        args.cache_url.is_none() || version != CURRENT,
+        "--cache-url is searched for one version; name that with -V, or give the folder as -b"
+    );
     let named = |board: &str| {
         Architecture::named(board).with_context(|| {
             format!(

@@ -35,6 +35,23 @@ pub fn check_config(release: &str, config: &Config) -> Result<()> {
             text::excerpt(path)
         );
     }
+    let is_made = |label: &str| {
+        let mut partitions = config
+            .storage
+            .disks
+            .iter()
+            .flat_map(|disk| &disk.partitions);
+        partitions.any(|own| own.label.as_deref() == Some(label))
+    };
+    for device in config.storage.filesystems.iter().map(|own| &own.device) {
+        let is_flatcars =
+            |label: &&str| device.ends_with(&format!("label/{label}")) && !is_made(label);
+        if let Some(label) = ["OEM", "ROOT"].into_iter().find(is_flatcars) {
+            bail!(
+                "{label} is a partition of Flatcar's, for which {NAME}'s first boot would wait in vain; leave it out"
+            );
+        }
+    }
     ensure!(
         !config.resources().any(|own| own.url().starts_with("oem:")),
         "an oem: URL is Flatcar's, and {NAME} has no such partition; embed the file"

@@ -25,7 +25,7 @@ impl Version {
             .and_then(|it| it.checked_sub(1));
         Some(Self {
             fedora: fedora.parse().ok()?,
-            date: date.parse().ok()?,
+            date: date.parse().ok().filter(|_| date.len() == 8)?,
             stream: index.and_then(|index| STREAMS.get(index).copied()),
         })
     }

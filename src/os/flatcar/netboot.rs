@@ -35,7 +35,12 @@ static NETBOOT: Netboot = Netboot {
         "flatcar-alpha",
         "flatcar-lts",
     ],
-    is_version: |version| version.split('.').count() <= 3,
+    is_version: |version| {
+        version
+            .split('+')
+            .next()
+            .is_some_and(|own| own.split('.').count() <= 3)
+    },
     admin: ADMIN,
     config_url_keys: &["flatcar.config.url", "coreos.config.url"],
     live_image: Some(LiveImage {

@@ -213,6 +213,9 @@ impl Provisioning {
                 installer.recipe
             );
         }
+        if provisioner.id() == os::DEFAULT_PROVISIONER.id() {
+            os::check_default_version(self.os.version())?;
+        }
         provisioner.check(&self.os)
     }
 
@@ -296,17 +299,18 @@ impl Provisioning {
 
 /// A channel that no machine follows is the sign of a missing `os`, and so of the wrong system.
 pub(super) fn check_channels_are_used(fields: &mut Fields<'_>, all: &[&Provisioning]) {
-    for provisioner in os::provisioners().filter(|own| own.id() != os::DEFAULT_PROVISIONER.id()) {
-        let (Some(netboot), id) = (provisioner.netboot(), provisioner.id()) else {
-            continue;
-        };
+    let followed = |own: &&Provisioning| Some(own.os.provisioner.netboot()?.channel_key);
+    let used: HashSet<_> = all.iter().filter_map(followed).collect();
+    for (id, netboot) in os::provisioners().filter_map(|own| Some((own.id(), own.netboot()?))) {
         let key = netboot.channel_key;
-        if all.iter().any(|own| own.channels.contains_key(key))
-            && all.iter().all(|own| own.os.provisioner.id() != id)
+        let is_given = all.iter().any(|own| own.channels.contains_key(key));
+        if let Some(other) = used
+            .iter()
+            .next()
+            .filter(|_| is_given && !used.contains(key))
         {
-            let reason = format!(
-                "{key} is for `os: {id}`, which no machine has; add that, or use os_channel"
-            );
+            let reason =
+                format!("{key} is for `os: {id}`, which no machine has; add that, or use {other}");
             fields
                 .get(key)
                 .unwrap_or(fields.whole.clone())
