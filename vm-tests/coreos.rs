@@ -10,7 +10,7 @@ use crate::support::{Sandbox, sandboxed};
 
 const REPORT: &str = "[Unit]\nAfter=glowplug-node.service\n[Service]\nExecStart=sh -c 'echo REPORT \
     runs=$$(wc -l < /var/ignition-runs) $$(nmcli -g NAME connection show --active | sort) $$(ip -4 route) \
-    $$(head -1 /etc/containerd/config.toml) $$(ls /boot) $$(cat /proc/cmdline)'\n[Install]\nWantedBy=multi-user.target\n";
+    $$(head -1 /etc/containerd/config.toml) $$(ls /boot) $$(cat /proc/cmdline); sync; echo SYNCED'\n[Install]\nWantedBy=multi-user.target\n";
 
 /// Lays out Matchbox as for Typhoon's cached install, and returns the arguments that iPXE makes of
 /// its profile.
@@ -65,6 +65,7 @@ fn typhoons_arguments_install_it_with_256_mib_and_ignition_runs_once() {
             sandbox.await_object(NODE)["metadata"]["labels"]["rack"],
             "a1"
         );
+        machine.expect("]: SYNCED");
         drop(machine);
 
         let mut machine = sandbox.power_on(&format!("-m 1536 {DISK} {NIC}"));
