@@ -52,7 +52,10 @@ fn the_streams_release_is_resumed_and_gets_its_config_arguments_console_and_reco
                 .any(|own| own.header("range").is_some())
         );
         sandbox.assert_installed("disk", &["boot"]);
-        assert_eq!(placed_config(sandbox), CONFIG);
+        assert_eq!(
+            sandbox.inside("disk", "boot", "cat ignition/config.ign"),
+            CONFIG.trim()
+        );
         let files = "stat -c %a ignition{,/config.ign}; cat ignition.firstboot grub2/console.cfg; grep -o id=metal.* loader/entries/*";
         assert_eq!(
             sandbox.inside("disk", "boot", files),
