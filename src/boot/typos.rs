@@ -168,7 +168,7 @@ mod tests {
                 "did you mean glowplug.if-installed?",
             ),
             ("quiet,glowplug.dry-run", "did you mean glowplug.dry-run?"),
-            ("coreos.inst.save_partlabel=data", "coreos-installer's"),
+            ("coreos.inst.save_partlabel=data", "keeps nothing"),
             (
                 "console=ttyS0,glowplug.keep-partition=data",
                 "part of the kernel argument console",
