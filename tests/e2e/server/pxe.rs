@@ -36,8 +36,11 @@ fn listed_firmware_is_told_its_file_and_given_no_address() {
         sandbox
             .operate("run cluster.yaml --proxy-dhcp nothing")
             .refused_for("no interface nothing");
+        // A dist/pxe beside the binary would give it shim to serve.
+        sandbox.make_boot_folder("bare", "x86_64");
+        sandbox.sh("rm bare/*.efi");
         sandbox
-            .operate("run cluster.yaml --proxy-dhcp hub --ipxe .")
+            .operate("run cluster.yaml --proxy-dhcp hub --ipxe . --pxe bare")
             .refused_for("install the package ipxe");
         sandbox.make_boot_folder("arm", "aarch64");
         let _server = sandbox.start_server("--proxy-dhcp hub --pxe arm");
