@@ -27,17 +27,25 @@ case_coreos() {
     gpg --batch --quiet --import "$coreos/key.asc" 2>/dev/null
     echo "$(stat -c %s "$coreos"/mirror/prod/streams/*/builds/*/*/*.xz) bytes, by $(xz --version | head -1)"
     local ours=("${binary:?}" install --os fedora-coreos -b "$mirror/coreos" -k "$coreos/key.asc" -i "$scratch/config.ign" -d)
+    # shellcheck disable=SC2016 # for the inner shell
+    local pipeline=(bash -c 'bash "$0/xz-pipeline" "$1" "$3" "$0" "$2"' "$scratch" "$url")
+    # coreos-installer trusts Fedora's keys alone, so it is spared the signature. It also wants udev.
+    ln -sf "$coreos"/mirror/prod/streams/*/builds/*/*/*.xz "$scratch/mirror/unsigned.raw.xz"
+    mkdir -p "$scratch/no-udev"
+    ln -sf /usr/bin/true "$scratch/no-udev/udevadm"
+    mount -t tmpfs none /run
+    install -D /dev/null /run/udev/control
+    local theirs=(env "PATH=$scratch/no-udev:$PATH" "${cache:?}/coreos-installer/bin/coreos-installer" install --insecure)
     for ((round = 1; round <= ${rounds:?}; round++)); do
-        # shellcheck disable=SC2016 # for the inner shell
-        local pipeline=(bash -c 'bash "$0/xz-pipeline" "$1" "$3" "$0" "$2"' "$scratch" "$url")
-        time_coreos pipeline "${pipeline[@]}" ""
-        time_coreos pipeline-threaded "${pipeline[@]}" -T0
-        # It trusts Fedora's keys alone, so here it is spared the signature.
-        time_coreos coreos-installer "${cache:?}/coreos-installer/bin/coreos-installer" install --insecure --image-url "$url"
+        time_coreos coreos-installer "${theirs[@]}" --image-url "$mirror/unsigned.raw.xz"
         time_coreos glowplug "${ours[@]}"
-        measure glowplug-used-disk "${ours[@]}" "$disk"
-        time_coreos glowplug-one-thread prlimit --data=$((256 << 20)) "${ours[@]}"
+        time_coreos pipeline "${pipeline[@]}" ""
     done
+    # These are run once.
+    measure glowplug-used-disk "${ours[@]}" "$disk"
+    time_coreos glowplug-one-thread prlimit --data=$((256 << 20)) "${ours[@]}"
+    time_coreos pipeline-threaded "${pipeline[@]}" -T0
+    umount /run
     compare glowplug pipeline
     compare glowplug coreos-installer
     compare glowplug pipeline-threaded

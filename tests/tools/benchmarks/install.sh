@@ -31,7 +31,7 @@ blank_disk() {
     rm -f "$scratch/disk" "$disk_folder/backing"
     truncate -s "$disk_size" "$disk_folder/backing"
     ln -s "$disk_folder/backing" "$scratch/disk"
-    disk=$(losetup --find --show --direct-io="$direct_io" "$scratch/disk")
+    disk=$(losetup --find --show --partscan --direct-io="$direct_io" "$scratch/disk")
     sync
 }
 
