@@ -344,24 +344,46 @@ fn butane_gives_ignition(input: &[u8]) -> bool {
     })
 }
 
+/// A target is one of `TARGETS`, or `block-` and a path through the bzip2 decoder.
 #[cfg(fuzzing)]
-static CHOSEN: std::sync::LazyLock<&Target> = std::sync::LazyLock::new(|| {
-    let name = std::env::var("GLOWPLUG_FUZZ").unwrap();
-    TARGETS
-        .iter()
-        .find(|target| target.name == name)
-        .expect("no such target")
-});
+mod driver {
+    use std::sync::LazyLock;
 
-#[cfg(fuzzing)]
-fn start_corpus() {
-    std::fs::write("corpus/sample", (CHOSEN.sample)()).unwrap();
+    use glowplug_decoders::bzip2::fuzz as block;
+
+    use super::TARGETS;
+
+    static CHOSEN: LazyLock<String> = LazyLock::new(|| std::env::var("GLOWPLUG_FUZZ").unwrap());
+
+    fn target() -> &'static super::Target {
+        let found = TARGETS.iter().find(|target| target.name == *CHOSEN);
+        found.expect("no such target")
+    }
+
+    fn start() {
+        let seeds = match CHOSEN.as_str() {
+            "list" => {
+                (block::paths().iter()).for_each(|path| println!("block-{path}"));
+                TARGETS.iter().for_each(|own| println!("{}", own.name));
+                std::process::exit(0)
+            }
+            name if name.starts_with("block-") => {
+                [899_900, 80_000, 5000, 200].map(block::seeds).concat()
+            }
+            _ => vec![(target().sample)()],
+        };
+        for (number, seed) in seeds.iter().enumerate() {
+            std::fs::write(format!("corpus/seed-{number}"), seed).unwrap();
+        }
+    }
+
+    libfuzzer_sys::fuzz_target!(init: start(), |input: &[u8]| {
+        match CHOSEN.strip_prefix("block-") {
+            Some(path) => block::check_block(path, input),
+            None => (target().check)(input),
+        };
+    });
 }
-
-#[cfg(fuzzing)]
-libfuzzer_sys::fuzz_target!(init: start_corpus(), |input: &[u8]| {
-    (CHOSEN.check)(input);
-});
 
 #[test]
 fn every_target_takes_its_sample_and_survives_changes_to_it() {

@@ -1,28 +1,30 @@
-//! Memory for a table that is read at random, where small pages would miss the TLB at every step.
+//! Memory that is read at random or filled at speed, where small pages would cost a miss or a fault
+//! at every step.
 
-const PAGE_WORDS: usize = (2 << 20) / size_of::<u32>();
+const PAGE_BYTES: usize = 2 << 20;
 
-/// `N` zeroed words, on huge pages if the kernel has them to give.
-pub struct HugePages<const N: usize>(Vec<u32>);
+/// `N` zeroed integers, on huge pages if the kernel has them to give.
+pub struct HugePages<T, const N: usize>(Vec<T>);
 
-impl<const N: usize> HugePages<N> {
+impl<T: Copy + Default, const N: usize> HugePages<T, N> {
+    #[expect(clippy::new_without_default)]
     pub fn new() -> Self {
         // The slack is never touched, so it never becomes resident.
-        let mut pages = Self(vec![0; N + PAGE_WORDS]);
-        let words = pages.words();
+        let mut pages = Self(vec![T::default(); N + PAGE_BYTES / size_of::<T>()]);
+        let items = pages.items();
         // SAFETY: the range is this value's own, and the advice changes no contents.
         unsafe {
             libc::madvise(
-                words.as_mut_ptr().cast(),
-                size_of_val(words),
+                items.as_mut_ptr().cast(),
+                size_of_val(items),
                 libc::MADV_HUGEPAGE,
             )
         };
         pages
     }
 
-    pub fn words(&mut self) -> &mut [u32; N] {
-        let start = self.0.as_ptr().align_offset(PAGE_WORDS * size_of::<u32>());
+    pub fn items(&mut self) -> &mut [T; N] {
+        let start = self.0.as_ptr().align_offset(PAGE_BYTES);
         self.0[start..]
             .first_chunk_mut()
             .expect("the slack is a whole page")

@@ -3,7 +3,7 @@
 
 pub mod bzip2;
 #[allow(unsafe_code)]
-mod huge_pages;
+pub mod huge_pages;
 pub mod piece;
 pub mod streams;
 pub mod xz;

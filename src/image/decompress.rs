@@ -52,6 +52,8 @@ impl Compression {
 #[derive(Clone, Copy)]
 pub struct Budget {
     pub workers: usize,
+    /// How many bzip2 blocks each of them decodes at once.
+    pub in_step: usize,
     /// The largest xz dictionary or zstd window, as a power of two.
     pub window_log: u32,
     /// What xz's threads may take. With too little for a block, one thread needs only the window.
@@ -62,13 +64,15 @@ impl Budget {
     /// For files that are small whatever their header says.
     pub const ONE_THREAD: Self = Self {
         workers: 1,
+        in_step: 1,
         window_log: MAX_WINDOW_LOG,
         xz_bytes: 0,
     };
 
-    /// One decoder thread for each core, as far as half of `free_memory` allows.
+    /// One decoder thread for each core, as far as half of `free_memory` allows. Blocks are decoded
+    /// in step as far as a quarter does.
     pub fn within(free_memory: u64) -> Result<Self> {
-        let least = PIPELINE_BYTES + bzip2::BYTES_PER_WORKER;
+        let least = PIPELINE_BYTES + bzip2::bytes_per_worker(1);
         ensure!(
             free_memory >= least,
             "only {} of memory is free, and an install needs {}; free some, or raise the limit",
@@ -77,11 +81,13 @@ impl Budget {
         );
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let affordable =
-            usize::try_from(free_memory / 2 / bzip2::BYTES_PER_WORKER).unwrap_or(usize::MAX);
+            usize::try_from(free_memory / 2 / bzip2::bytes_per_worker(1)).unwrap_or(usize::MAX);
         let window_log = (free_memory - PIPELINE_BYTES).ilog2().min(MAX_WINDOW_LOG);
         let workers = cores.min(affordable).clamp(1, MAX_WORKERS);
+        let fits = |&own: &usize| workers as u64 * bzip2::bytes_per_worker(own) <= free_memory / 4;
         Ok(Self {
             workers,
+            in_step: (1..=bzip2::MAX_IN_STEP).rfind(fits).unwrap_or(1),
             window_log,
             // One block more lets a thread go on while the last one's output is written.
             xz_bytes: (free_memory / 2).min((workers as u64 + 1) * xz::BYTES_PER_WORKER),
@@ -91,7 +97,7 @@ impl Budget {
     /// The least that a decoder must be left.
     pub fn bytes(self, compression: Compression) -> u64 {
         match compression {
-            Compression::Bzip2 => self.workers as u64 * bzip2::BYTES_PER_WORKER,
+            Compression::Bzip2 => self.workers as u64 * bzip2::bytes_per_worker(self.in_step),
             Compression::Xz | Compression::Zstd => 1 << self.window_log,
             Compression::Gzip | Compression::Raw => 0,
         }
@@ -129,7 +135,7 @@ pub fn decompress(
         failure: None,
     };
     let outcome = match compression {
-        Compression::Bzip2 => bzip2::decode(&mut input, budget.workers, sink),
+        Compression::Bzip2 => bzip2::decode(&mut input, budget.workers, budget.in_step, sink),
         Compression::Raw => streams::raw(&mut input, sink),
         Compression::Gzip => streams::gzip(&mut input, sink),
         Compression::Xz => {

@@ -193,6 +193,7 @@ fn peek(stream: Stream, budget: Budget) -> Result<(Vec<u8>, Compression, Box<dyn
         &mut recorder,
         Budget {
             workers: 1,
+            in_step: 1,
             ..budget
         },
         &mut |piece| {

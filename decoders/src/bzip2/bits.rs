@@ -21,7 +21,7 @@ impl<'a> BitReader<'a> {
 
     /// Makes at least 56 bits available.
     #[inline(always)]
-    pub fn refill(&mut self) {
+    fn refill(&mut self) {
         self.window |= word_at(self.bytes, self.next_byte) >> self.available;
         self.next_byte += (63 - self.available as usize) / 8;
         self.available |= 56;
@@ -29,12 +29,12 @@ impl<'a> BitReader<'a> {
 
     /// The next 1 to 56 bits, which must be available.
     #[inline(always)]
-    pub fn peek(&self, count: u32) -> u64 {
+    fn peek(&self, count: u32) -> u64 {
         self.window >> (64 - count)
     }
 
     #[inline(always)]
-    pub fn skip(&mut self, count: u32) {
+    fn skip(&mut self, count: u32) {
         self.window <<= count;
         self.available -= count;
     }
@@ -53,6 +53,15 @@ impl<'a> BitReader<'a> {
     #[inline]
     pub fn flag(&mut self) -> bool {
         self.read(1) == 1
+    }
+
+    /// Counts up to `most` ones, and reads the bit after them too.
+    #[inline]
+    pub fn ones(&mut self, most: u32) -> u32 {
+        self.refill();
+        let count = self.window.leading_ones().min(most);
+        self.skip(count + 1);
+        count
     }
 
     /// How many bits have been read.

@@ -1,21 +1,29 @@
-//! Decodes one block: its header, then each stage in turn.
+//! Decodes blocks: each one's header, the codes of all in step, and then each one's later stages.
 
 use super::bits::BitReader;
 use super::buffers::{SYMBOL_SLOTS, zeroed};
 use super::bwt::Unsorter;
+use super::coding::Coding;
 use super::fault::Fault;
-use super::huffman::Coding;
+use super::huffman::{self, Lane};
+use super::kernels::Kernels;
 use super::mtf;
 use super::runs::Block;
 use super::split::{Cut, MARKER_BITS};
 
 pub struct BlockDecoder {
+    /// One for each block that has been decoded at once.
+    slots: Vec<Slot>,
+    unsorter: Unsorter,
+    kernels: Kernels,
+}
+
+struct Slot {
     coding: Coding,
     /// Holds move-to-front ranks, then the sorted bytes, then the bytes in order.
     symbols: Box<[u8; SYMBOL_SLOTS]>,
     /// How much of `symbols` may be other than zero.
     dirty: usize,
-    unsorter: Unsorter,
 }
 
 struct Header {
@@ -26,53 +34,97 @@ struct Header {
     alphabet_len: usize,
 }
 
+/// A block whose ranks are in its slot.
+pub struct Ranked {
+    header: Header,
+    slot: usize,
+    count: usize,
+    /// Where its codes end.
+    pub bits: usize,
+}
+
 impl BlockDecoder {
-    pub fn new() -> Self {
+    pub fn new(kernels: Kernels) -> Self {
         Self {
-            coding: Coding::new(),
-            symbols: zeroed(),
-            dirty: 0,
+            slots: Vec::new(),
             unsorter: Unsorter::new(),
+            kernels,
         }
     }
 
-    pub fn decode(&mut self, cut: &Cut, block: &mut Block) -> Result<(), Fault> {
-        let mut reader = BitReader::new(&cut.bytes);
-        let ranks = self.read_ranks(&mut reader);
-        // Whatever went wrong past the end was read from padding, and proves nothing.
-        if reader.position() > cut.bits {
-            return Err(Fault::OutOfBits);
+    /// The first half of decoding. Each result is good until the next call.
+    pub fn rank(&mut self, cuts: &[&Cut]) -> Vec<Result<Ranked, Fault>> {
+        self.slots
+            .resize_with(cuts.len().max(self.slots.len()), || Slot {
+                coding: Coding::new(),
+                symbols: zeroed(),
+                dirty: 0,
+            });
+        let (mut headers, mut lanes) = (Vec::new(), Vec::new());
+        for (slot, cut) in self.slots.iter_mut().zip(cuts) {
+            let mut reader = BitReader::new(&cut.bytes);
+            let header = Header::read(&mut reader).and_then(|header| {
+                slot.coding.read(&mut reader, header.alphabet_len)?;
+                Ok(header)
+            });
+            let position = reader.position();
+            slot.symbols[..slot.dirty].fill(0);
+            slot.dirty = SYMBOL_SLOTS;
+            if header.is_ok() {
+                lanes.push(Lane::new(
+                    &slot.coding,
+                    &cut.bytes,
+                    position,
+                    &mut slot.symbols,
+                ));
+            }
+            headers.push((header, position, &mut slot.dirty));
         }
-        let (header, count) = ranks?;
-        if reader.position() < cut.bits {
+        huffman::decode(&mut lanes, self.kernels);
+
+        let (mut lanes, mut all) = (lanes.iter(), Vec::new());
+        for (slot, (header, position, dirty)) in headers.into_iter().enumerate() {
+            let lane = header.as_ref().ok().and_then(|_| lanes.next());
+            let (bits, count) = lane.map_or((position, 0), |own| (own.position, own.count));
+            *dirty = count.min(SYMBOL_SLOTS).next_multiple_of(mtf::BATCH);
+            // Whatever went wrong past the end was read from padding, and proves nothing.
+            all.push(match lane.map_or(Ok(()), Lane::outcome).and(header) {
+                _ if bits > cuts[slot].bits => Err(Fault::OutOfBits),
+                header => header.map(|header| Ranked {
+                    header,
+                    slot,
+                    count,
+                    bits,
+                }),
+            });
+        }
+        all
+    }
+
+    /// The second half, with all that is held against the cut.
+    pub fn finish(&mut self, ranked: &Ranked, cut: &Cut, block: &mut Block) -> Result<(), Fault> {
+        if ranked.bits < cut.bits {
             return Err(Fault::Invalid(
                 "a block is followed by stray bits, or by a cut-off marker",
             ));
         }
-        if header.origin >= count {
-            return Err(Fault::Invalid("a block's origin lies outside it"));
-        }
-        undo_mtf(
-            &header.alphabet,
-            &mut self.symbols[..count.next_multiple_of(mtf::BATCH)],
-        );
-        self.unsorter
-            .undo(&mut self.symbols[..count], header.origin);
-        block.fill_from(&self.symbols[..count])?;
-        if block.crc != header.crc {
+        self.finish_unchecked(ranked, block)?;
+        if block.crc != ranked.header.crc {
             return Err(Fault::Invalid("a block's checksum is wrong"));
         }
         Ok(())
     }
 
-    fn read_ranks(&mut self, reader: &mut BitReader<'_>) -> Result<(Header, usize), Fault> {
-        let header = Header::read(reader)?;
-        self.coding.read(reader, header.alphabet_len)?;
-        self.symbols[..self.dirty].fill(0);
-        self.dirty = SYMBOL_SLOTS;
-        let count = self.coding.decode(reader, &mut self.symbols)?;
-        self.dirty = count.next_multiple_of(mtf::BATCH);
-        Ok((header, count))
+    pub fn finish_unchecked(&mut self, ranked: &Ranked, block: &mut Block) -> Result<(), Fault> {
+        let (header, slot) = (&ranked.header, &mut self.slots[ranked.slot]);
+        if header.origin >= ranked.count {
+            return Err(Fault::Invalid("a block's origin lies outside it"));
+        }
+        self.kernels
+            .undo_mtf(&header.alphabet, &mut slot.symbols[..slot.dirty]);
+        let symbols = &mut slot.symbols[..ranked.count];
+        self.unsorter.undo(symbols, header.origin, self.kernels);
+        block.fill_from(symbols, self.kernels)
     }
 }
 
@@ -105,13 +157,4 @@ impl Header {
         }
         Ok(header)
     }
-}
-
-/// As `mtf::undo_portably`, but in vectors where the processor has them.
-pub fn undo_mtf(alphabet: &[u8; 256], symbols: &mut [u8]) {
-    #[cfg(target_arch = "x86_64")]
-    if super::kernels::undo_mtf(alphabet, symbols) {
-        return;
-    }
-    mtf::undo_portably(alphabet, symbols);
 }

@@ -1,201 +1,252 @@
-//! A block's Huffman tables, and decoding with them into move-to-front ranks.
+//! Decodes Huffman codes into move-to-front ranks, for several blocks in step.
+//!
+//! Each code's place depends on the last one's length, so one block alone leaves the processor
+//! waiting. The inner loop only looks codes up. Runs are undone afterwards, a chunk at a time.
 
 use std::hint::select_unpredictable;
 
-use super::bits::BitReader;
+use super::bits::word_at;
 use super::buffers::{MAX_SYMBOLS, SYMBOL_SLOTS};
+use super::coding::{
+    Coding, DIGIT_TWO, END, Entry, LENGTH_BITS, MAX_CODE_BITS, QUICK_BITS, Table, length_of,
+};
 use super::fault::Fault;
+use super::kernels::Kernels;
 
-const MAX_CODE_BITS: u32 = 20;
-const QUICK_BITS: u32 = 10;
-const MAX_TABLES: usize = 6;
-/// Two run digits, 255 ranks and the end of the block.
-const MAX_ALPHABET: usize = 258;
-/// The table can change after every fifty symbols: ten refills of five quick codes each.
-const REFILLS_PER_GROUP: usize = 10;
-const SYMBOLS_PER_REFILL: usize = 5;
+/// So many quick codes fit one word of the input.
+const PER_WORD: usize = 5;
+/// The table can change after every group.
+const GROUP: usize = 10 * PER_WORD;
+/// Entries become ranks this many at once.
+const STRIDE: usize = 32;
+/// Codes that are looked up before any becomes a rank.
+const CHUNK: usize = GROUP * STRIDE;
+/// As much of the input as a chunk can take. A power of two, so that a mask replaces the bounds check.
+const WINDOW: usize = (CHUNK * MAX_CODE_BITS as usize / 8).next_power_of_two();
 
-struct Table {
-    /// By the next bits: a code's length, or zero for a longer code or the block's end.
-    quick_lengths: [u8; 1 << QUICK_BITS],
-    quick_symbols: [u16; 1 << QUICK_BITS],
-    /// How many codes have each length.
-    counts: [u16; MAX_CODE_BITS as usize + 1],
-    /// Symbols in the order of their codes.
-    sorted: [u16; MAX_ALPHABET],
+/// What the inner loop reads and writes for one lane. It is on the stack, and so takes no register.
+#[derive(Clone, Copy)]
+struct Chunk {
+    window: [u8; WINDOW + 8],
+    entries: [Entry; CHUNK],
 }
 
-impl Table {
-    const EMPTY: Self = Self {
-        quick_lengths: [0; _],
-        quick_symbols: [0; _],
-        counts: [0; _],
-        sorted: [0; _],
-    };
+/// One block's codes, and how far they have been decoded.
+pub struct Lane<'a> {
+    coding: &'a Coding,
+    bytes: &'a [u8],
+    groups: usize,
+    /// In bits.
+    pub position: usize,
+    ranks: &'a mut [u8; SYMBOL_SLOTS],
+    /// How many ranks there are.
+    pub count: usize,
+    /// What the next digit of a run counts for.
+    run_weight: usize,
+    /// How the codes ended, and how many of the last chunk's entries came before that.
+    ending: Option<(Result<(), Fault>, usize)>,
+}
 
-    /// Encoders pad with tables that they never select, so an impossible one is no fault until
-    /// it is used. It is left empty, and then decodes nothing.
-    fn build(&mut self, lengths: &[u8]) {
-        *self = Self::EMPTY;
-        let space: u64 = lengths
-            .iter()
-            .map(|&length| 1 << (MAX_CODE_BITS - u32::from(length)))
-            .sum();
-        if space > 1 << MAX_CODE_BITS {
-            return;
+/// Writes one rank for each byte of each block.
+pub fn decode(lanes: &mut [Lane<'_>], kernels: Kernels) {
+    macro_rules! in_step {
+        ($($lane:ident),*) => { kernels.run(#[inline(always)] || until_one_ends([$($lane),*])) };
+    }
+    loop {
+        let mut going = lanes.iter_mut().filter(|lane| lane.ending.is_none());
+        match std::array::from_fn(|_| going.next()) {
+            [Some(a), Some(b), Some(c), Some(d)] => in_step!(a, b, c, d),
+            [Some(a), Some(b), Some(c), None] => in_step!(a, b, c),
+            [Some(a), Some(b), ..] => in_step!(a, b),
+            [Some(a), ..] => in_step!(a),
+            [None, ..] => return,
         }
-        let sorted = &mut self.sorted[..lengths.len()];
-        for (symbol, slot) in sorted.iter_mut().enumerate() {
-            *slot = symbol as u16;
+    }
+}
+
+#[inline(always)]
+fn until_one_ends<const N: usize>(mut lanes: [&mut Lane<'_>; N]) {
+    let mut chunks = [Chunk {
+        window: [0; _],
+        entries: [0; _],
+    }; N];
+    while lanes.iter().all(|lane| lane.ending.is_none()) {
+        look_up(&mut lanes, &mut chunks);
+        for (lane, chunk) in lanes.iter_mut().zip(&chunks) {
+            lane.put_ranks(&chunk.entries);
         }
-        sorted.sort_unstable_by_key(|&symbol| (lengths[usize::from(symbol)], symbol));
-        let mut next = 0;
-        for &symbol in &*sorted {
-            let length = lengths[usize::from(symbol)];
-            self.counts[usize::from(length)] += 1;
-            if let Some(spare_bits) = QUICK_BITS.checked_sub(length.into()) {
-                if usize::from(symbol) != lengths.len() - 1 {
-                    self.quick_lengths[next..][..1 << spare_bits].fill(length);
-                    self.quick_symbols[next..][..1 << spare_bits].fill(symbol);
+    }
+}
+
+/// A lane that ends goes on to the end of the chunk, and nothing heeds what it finds there.
+#[inline(always)]
+fn look_up<const N: usize>(lanes: &mut [&mut Lane<'_>; N], chunks: &mut [Chunk; N]) {
+    // From the start of each window.
+    let mut positions = [0; N];
+    for lane in 0..N {
+        positions[lane] = lanes[lane].fill(&mut chunks[lane].window);
+    }
+    let mut tables = lanes.each_ref().map(|lane| &lane.coding.tables[0]);
+    for group in (0..CHUNK / GROUP).map(|group| group * GROUP) {
+        for lane in 0..N {
+            tables[lane] = lanes[lane].next_table(positions[lane], group);
+        }
+        for first in (0..GROUP / PER_WORD).map(|word| group + word * PER_WORD) {
+            // The lowest bit is set, and where it is afterwards tells how many bits were taken.
+            let mut words = [0; N];
+            for lane in 0..N {
+                let position = positions[lane];
+                let word = word_at(&chunks[lane].window, position / 8 % WINDOW);
+                words[lane] = (word | 1) << (position % 8);
+            }
+            let mut last = [0; N];
+            for index in 0..PER_WORD {
+                for lane in 0..N {
+                    last[lane] = tables[lane].quick[(words[lane] >> (64 - QUICK_BITS)) as usize];
+                    words[lane] = words[lane].wrapping_shl(last[lane].into());
+                    chunks[lane].entries[first + index] = last[lane];
                 }
-                next += 1 << spare_bits;
+            }
+            for lane in 0..N {
+                positions[lane] = (positions[lane] & !7) + words[lane].trailing_zeros() as usize;
+                // A code that is not quick takes no bits, so it is found again up to the last.
+                if last[lane] == 0 {
+                    let own = &mut chunks[lane].entries[..first + PER_WORD];
+                    positions[lane] = lanes[lane].search(tables[lane], positions[lane], own);
+                }
             }
         }
     }
-
-    /// The symbol and length of the code at the top of the next `MAX_CODE_BITS` bits.
-    #[cold]
-    fn search(&self, bits: u64) -> Option<(usize, u32)> {
-        let (mut first_code, mut first_index) = (0, 0);
-        for length in 1..=MAX_CODE_BITS {
-            let count = usize::from(self.counts[length as usize]);
-            let offset = (bits >> (MAX_CODE_BITS - length)) as usize - first_code;
-            if offset < count {
-                return Some((self.sorted[first_index + offset].into(), length));
-            }
-            first_code = (first_code + count) << 1;
-            first_index += count;
+    for (lane, position) in lanes.iter_mut().zip(positions) {
+        if lane.ending.is_none() {
+            lane.position += position;
         }
-        None
     }
 }
 
-pub struct Coding {
-    tables: Box<[Table; MAX_TABLES]>,
-    selectors: Vec<u8>,
-    end_symbol: usize,
-}
-
-impl Coding {
-    pub fn new() -> Self {
+impl<'a> Lane<'a> {
+    /// `ranks` must be all zeros: a run repeats the byte at rank zero, so it is written by stepping
+    /// over it.
+    pub fn new(
+        coding: &'a Coding,
+        bytes: &'a [u8],
+        position: usize,
+        ranks: &'a mut [u8; SYMBOL_SLOTS],
+    ) -> Self {
         Self {
-            tables: Box::new([Table::EMPTY; _]),
-            selectors: Vec::new(),
-            end_symbol: 0,
+            coding,
+            bytes,
+            groups: 0,
+            position,
+            ranks,
+            count: 0,
+            run_weight: 1,
+            ending: None,
         }
     }
 
-    pub fn read(&mut self, reader: &mut BitReader<'_>, byte_values: usize) -> Result<(), Fault> {
-        let table_count = reader.read(3) as usize;
-        let selector_count = reader.read(15);
-        if !(2..=MAX_TABLES).contains(&table_count) {
-            return Err(Fault::Invalid("a block has an impossible number of tables"));
-        }
-        let mut recent: [u8; MAX_TABLES] = [0, 1, 2, 3, 4, 5];
-        self.selectors.clear();
-        for _ in 0..selector_count {
-            let mut rank = 0;
-            while reader.flag() {
-                rank += 1;
-                if rank == table_count {
-                    return Err(Fault::Invalid("a block selects a table that it lacks"));
-                }
-                recent.swap(0, rank);
-            }
-            self.selectors.push(recent[0]);
-        }
-
-        self.end_symbol = byte_values + 1;
-        let mut lengths = [0; MAX_ALPHABET];
-        for table in &mut self.tables[..table_count] {
-            let mut length = reader.read(5) as u32;
-            for slot in &mut lengths[..=self.end_symbol] {
-                loop {
-                    if !(1..=MAX_CODE_BITS).contains(&length) {
-                        return Err(Fault::Invalid("a code has an impossible length"));
-                    }
-                    if !reader.flag() {
-                        break;
-                    }
-                    length = if reader.flag() {
-                        length - 1
-                    } else {
-                        length + 1
-                    };
-                }
-                *slot = length as u8;
-            }
-            table.build(&lengths[..=self.end_symbol]);
-        }
-        Ok(())
+    pub fn outcome(&self) -> Result<(), Fault> {
+        self.ending
+            .map_or(Err(Fault::OutOfBits), |(outcome, _)| outcome)
     }
 
-    /// Writes one rank for each byte of the block and returns their number. `ranks` must be all
-    /// zeros: a run repeats the byte at rank zero, so it is written by stepping over it.
-    #[inline(never)]
-    pub fn decode(
-        &self,
-        reader: &mut BitReader<'_>,
-        ranks: &mut [u8; SYMBOL_SLOTS],
-    ) -> Result<usize, Fault> {
-        const TOO_MANY: Fault = Fault::Invalid("a block has too many symbols");
-        // A local copy stays in registers.
-        let mut bits = *reader;
-        let mut count = 0;
-        let mut run_weight = 1;
-        let outcome = 'block: {
-            for &selector in &self.selectors {
-                let table = &self.tables[usize::from(selector)];
-                for _ in 0..REFILLS_PER_GROUP {
-                    bits.refill();
-                    for _ in 0..SYMBOLS_PER_REFILL {
-                        let next = bits.peek(QUICK_BITS) as usize;
-                        let (length, mut symbol) = (
-                            table.quick_lengths[next],
-                            usize::from(table.quick_symbols[next]),
-                        );
-                        bits.skip(length.into());
-                        if length == 0 {
-                            bits.refill();
-                            let found = table.search(bits.peek(MAX_CODE_BITS));
-                            bits.skip(found.map_or(MAX_CODE_BITS, |(_, length)| length));
-                            bits.refill();
-                            match found {
-                                None => break 'block Err(Fault::Invalid("a code is in no table")),
-                                Some((end, _)) if end == self.end_symbol => break 'block Ok(count),
-                                Some((found, _)) => symbol = found,
-                            }
-                        }
-                        // Symbols 0 and 1 are the digits 1 and 2 of a run's length, lowest first.
-                        let is_run = symbol < 2;
-                        ranks[count % SYMBOL_SLOTS] = symbol.saturating_sub(1) as u8;
-                        count += select_unpredictable(is_run, run_weight << (symbol & 1), 1);
-                        run_weight = select_unpredictable(is_run, run_weight * 2, 1);
-                    }
-                    if count > MAX_SYMBOLS {
-                        break 'block Err(TOO_MANY);
-                    }
-                }
+    /// Goes back to the start of its byte, and returns by how many bits.
+    #[inline(always)]
+    fn fill(&mut self, window: &mut [u8]) -> usize {
+        let rest = self.bytes.get(self.position / 8..).unwrap_or_default();
+        let (own, padding) = window.split_at_mut(rest.len().min(window.len()));
+        own.copy_from_slice(&rest[..own.len()]);
+        padding.fill(0);
+        let bits = self.position % 8;
+        self.position -= bits;
+        bits
+    }
+
+    fn end(&mut self, outcome: Result<(), Fault>, position: usize, entries: usize) {
+        if self.ending.is_none() {
+            (self.ending, self.position) = (Some((outcome, entries)), self.position + position);
+        }
+    }
+
+    #[inline(always)]
+    fn next_table(&mut self, position: usize, entries: usize) -> &'a Table {
+        let selector = self.coding.selectors.get(self.groups).unwrap_or_else(|| {
+            let fault = Fault::Invalid("a block has too few selectors");
+            self.end(Err(fault), position, entries);
+            &0
+        });
+        self.groups += 1;
+        &self.coding.tables[usize::from(*selector)]
+    }
+
+    /// Fills in the last entries, which were not quick. Returns the position after them.
+    #[cold]
+    fn search(&mut self, table: &Table, mut position: usize, entries: &mut [Entry]) -> usize {
+        for index in entries.len() - PER_WORD..entries.len() {
+            if entries[index] != 0 || self.ending.is_some() {
+                continue;
             }
-            Err(Fault::Invalid("a block has too few selectors"))
-        };
-        *reader = bits;
-        outcome.and_then(|count| {
+            let word = word_at(self.bytes, (self.position + position) / 8) << (position % 8);
+            let entry = match table.quick[(word >> (64 - QUICK_BITS)) as usize] {
+                0 => table.search((word >> (64 - MAX_CODE_BITS)) as u32),
+                quick => Some(quick),
+            };
+            position += entry.map_or(MAX_CODE_BITS, length_of) as usize;
+            match entry {
+                None => self.end(
+                    Err(Fault::Invalid("a code is in no table")),
+                    position,
+                    index,
+                ),
+                Some(END..) => self.end(Ok(()), position, index),
+                Some(entry) => entries[index] = entry,
+            }
+        }
+        position
+    }
+
+    #[inline(always)]
+    fn put_ranks(&mut self, entries: &[Entry; CHUNK]) {
+        let entries = &entries[..self.ending.map_or(CHUNK, |(_, len)| len)];
+        let (mut count, mut weight) = (self.count, self.run_weight);
+        for (start, own) in (0..).step_by(STRIDE).zip(entries.chunks(STRIDE)) {
             if count > MAX_SYMBOLS {
-                Err(TOO_MANY)
-            } else {
-                Ok(count)
+                break;
             }
-        })
+            // Most runs in data that hardly packs are a lone digit 1, which is the rank zero.
+            if let (1, Some(own)) = (weight, entries[start..].first_chunk())
+                && has_only_lone_ones(own)
+            {
+                let ranks: [u8; STRIDE] = std::array::from_fn(|at| rank_of(own[at]));
+                self.ranks[count..][..STRIDE].copy_from_slice(&ranks);
+                count += STRIDE;
+                continue;
+            }
+            for &entry in own {
+                let is_digit = rank_of(entry) == 0;
+                self.ranks[count % SYMBOL_SLOTS] = rank_of(entry);
+                count += select_unpredictable(is_digit, weight << (entry / DIGIT_TWO), 1);
+                weight = select_unpredictable(is_digit, weight * 2, 1);
+            }
+        }
+        (self.count, self.run_weight) = (count, weight);
+        if count > MAX_SYMBOLS {
+            self.ending = Some((Err(Fault::Invalid("a block has too many symbols")), 0));
+        }
     }
+}
+
+#[inline(always)]
+fn rank_of(entry: Entry) -> u8 {
+    (entry >> LENGTH_BITS) as u8
+}
+
+/// Whether each digit in a stride is a 1, and is followed by a rank.
+#[inline(always)]
+fn has_only_lone_ones(entries: &[Entry; STRIDE + 1]) -> bool {
+    let mut has_other = false;
+    for at in 0..STRIDE {
+        has_other |= (entries[at] >= DIGIT_TWO) | (rank_of(entries[at] | entries[at + 1]) == 0);
+    }
+    !has_other
 }

@@ -4,13 +4,19 @@
 //! thread puts the results back in order. A marker can also occur by chance inside a block; the
 //! cut before it then runs out of bits, and is joined to the next and decoded again.
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod bits;
 mod block;
 mod buffers;
 mod bwt;
+mod coding;
 mod fault;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod huffman;
-#[cfg(target_arch = "x86_64")]
 mod kernels;
 mod mtf;
 mod runs;
@@ -28,11 +34,17 @@ use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use super::piece::Sink;
 use block::BlockDecoder;
 use fault::{Fault, damaged, describe};
+use kernels::Kernels;
 use runs::Block;
 use split::{Cut, Kind, Splitter};
 
+/// The most blocks that a worker decodes in step.
+pub const MAX_IN_STEP: usize = 4;
+
 /// Resident memory that each worker adds, with its share of the blocks in flight.
-pub const BYTES_PER_WORKER: u64 = 10 << 20;
+pub const fn bytes_per_worker(in_step: usize) -> u64 {
+    (6 + 4 * in_step as u64) << 20
+}
 
 /// Chance puts a marker in one block in 20 million. A limit keeps crafted input from going
 /// quadratic.
@@ -47,16 +59,21 @@ struct Job {
 }
 
 /// Decodes every stream in `input` into `sink`, checking block and stream checksums.
-pub fn decode(input: &mut (dyn Read + Send), workers: usize, sink: &mut Sink<'_>) -> Result<()> {
+pub fn decode(
+    input: &mut (dyn Read + Send),
+    workers: usize,
+    in_step: usize,
+    sink: &mut Sink<'_>,
+) -> Result<()> {
     let (work_tx, work_rx) = unbounded::<(Job, Sender<Job>)>();
-    let (order_tx, order_rx) = bounded(workers + 2);
+    let (order_tx, order_rx) = bounded(workers * in_step + in_step + 1);
     let (spare_tx, spare_rx) = unbounded::<Job>();
     thread::scope(|scope| {
         for _ in 0..workers {
             let work_rx = work_rx.clone();
             thread::Builder::new()
                 .name("bzip2".into())
-                .spawn_scoped(scope, move || work(&work_rx))
+                .spawn_scoped(scope, move || work(&work_rx, in_step))
                 .context("starting a decoder thread")?;
         }
         thread::Builder::new()
@@ -96,14 +113,30 @@ fn hand_out(
     }
 }
 
-fn work(jobs: &Receiver<(Job, Sender<Job>)>) {
-    let mut decoder = BlockDecoder::new();
-    for (mut job, done) in jobs {
-        if job.cut.kind == Kind::Block {
-            job.fault = decoder.decode(&job.cut, &mut job.block).err();
-        }
+fn work(queue: &Receiver<(Job, Sender<Job>)>, in_step: usize) {
+    let mut decoder = BlockDecoder::new(Kernels::fastest());
+    for first in queue {
+        // A worker never waits for more: with time to wait, it has time to decode them singly.
+        let waiting = queue.try_iter().take(in_step - 1);
+        let jobs = std::iter::once(first).chain(waiting).collect();
         // Nobody listens once the assembler has stopped.
-        let _ = done.send(job);
+        decode_jobs(&mut decoder, jobs, |job, done| drop(done.send(job)));
+    }
+}
+
+/// Hands each job on, with what came with it, as soon as it is done.
+fn decode_jobs<T>(decoder: &mut BlockDecoder, jobs: Vec<(Job, T)>, mut done: impl FnMut(Job, T)) {
+    let cuts = jobs.iter().map(|(job, _)| &job.cut);
+    let blocks: Vec<_> = cuts.filter(|cut| cut.kind == Kind::Block).collect();
+    let mut all_ranked = decoder.rank(&blocks).into_iter();
+    for (mut job, own) in jobs {
+        if job.cut.kind == Kind::Block
+            && let Some(ranked) = all_ranked.next()
+        {
+            let finished = ranked.and_then(|it| decoder.finish(&it, &job.cut, &mut job.block));
+            job.fault = finished.err();
+        }
+        done(job, own);
     }
 }
 
@@ -165,10 +198,10 @@ impl Assembler {
                 Some(fault) => return Err(describe(fault)),
             }
             job.cut.append(&self.next()?.cut).map_err(describe)?;
-            if job.cut.kind == Kind::Block {
-                let decoder = self.second_try.get_or_insert_with(BlockDecoder::new);
-                job.fault = decoder.decode(&job.cut, &mut job.block).err();
-            }
+            let decoder =
+                (self.second_try).get_or_insert_with(|| BlockDecoder::new(Kernels::fastest()));
+            let joined = vec![(std::mem::take(&mut job), ())];
+            decode_jobs(decoder, joined, |done, ()| job = done);
         }
         Err(damaged("a block does not end"))
     }

@@ -2,12 +2,14 @@
 //! Long runs stay unexpanded: a block can stand for 46 MB of zeros.
 
 use super::fault::Fault;
+use super::kernels::Kernels;
 use crate::piece::Piece;
 
 /// Shorter runs are cheaper written out, and cannot make a block more than three times as large.
 const MIN_KEPT_RUN: usize = 16;
+pub const NO_RUN_LENGTH: Fault = Fault::Invalid("a run has no length");
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 struct Run {
     /// How many of the block's other bytes come before it.
     after: u32,
@@ -16,7 +18,7 @@ struct Run {
 }
 
 /// A decoded block.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Block {
     bytes: Vec<u8>,
     runs: Vec<Run>,
@@ -26,14 +28,20 @@ pub struct Block {
 }
 
 impl Block {
-    pub fn fill_from(&mut self, mut coded: &[u8]) -> Result<(), Fault> {
+    pub fn fill_from(&mut self, coded: &[u8], kernels: Kernels) -> Result<(), Fault> {
+        kernels.run(
+            #[inline(always)]
+            || self.fill(coded),
+        )
+    }
+
+    #[inline(always)]
+    fn fill(&mut self, mut coded: &[u8]) -> Result<(), Fault> {
         self.bytes.clear();
         self.runs.clear();
         self.symbols = coded.len();
         while let Some(start) = find_four_equal(coded) {
-            let more = coded
-                .get(start + 4)
-                .ok_or(Fault::Invalid("a run has no length"))?;
+            let more = coded.get(start + 4).ok_or(NO_RUN_LENGTH)?;
             self.bytes.extend_from_slice(&coded[..start]);
             self.push_run(coded[start], 4 + usize::from(*more));
             coded = &coded[start + 5..];
@@ -81,6 +89,7 @@ impl Block {
     }
 
     /// bzip2's CRC is gzip's in a mirror: of bytes with their bits reversed, and reversed itself.
+    #[inline(always)]
     fn checksum(&self) -> u32 {
         const CHUNK: usize = 8192;
         let (mut crc, mut mirrored) = (flate2::Crc::new(), [0; CHUNK]);
@@ -107,19 +116,14 @@ impl Block {
     }
 }
 
+#[inline(always)]
 fn mirror(from: &[u8], to: &mut [u8]) {
-    #[inline(always)]
-    fn each(from: &[u8], to: &mut [u8]) {
-        for (from, to) in from.iter().zip(to) {
-            *to = from.reverse_bits();
-        }
+    for (from, to) in from.iter().zip(to) {
+        *to = from.reverse_bits();
     }
-    #[cfg(target_arch = "x86_64")]
-    super::kernels::widely(|| each(from, to));
-    #[cfg(not(target_arch = "x86_64"))]
-    each(from, to);
 }
 
+#[inline(always)]
 fn find_four_equal(bytes: &[u8]) -> Option<usize> {
     const STRIDE: usize = 32;
     let mut start = 0;

@@ -6,10 +6,11 @@ use anyhow::Result;
 
 use super::bits::{BitReader, word_at};
 use super::fault::{Fault, describe};
+use super::kernels::Kernels;
 
 pub const MARKER_BITS: u32 = 48;
 pub const BLOCK_MARKER: u64 = 0x3141_5926_5359;
-const END_MARKER: u64 = 0x1772_4538_5090;
+pub const END_MARKER: u64 = 0x1772_4538_5090;
 
 /// 900,000 symbols of 20 bits, with room for the block's tables.
 const MAX_CUT_BYTES: usize = 2_400_000;
@@ -21,17 +22,26 @@ const MAX_REPEATS: u32 = 1024;
 
 /// Any marker wholly covers a pair of bytes at a multiple of four, within its first 48 bits.
 /// This is the set of pairs that it can leave there, so the scan looks at one pair in four bytes.
-static MARKER_PAIRS: [u64; 1024] = {
-    let mut set = [0; 1024];
+static MARKER_PAIRS: [bool; 1 << 16] = {
+    let mut set = [false; _];
     let mut index = 0;
     while index < 64 {
         let marker = if index < 32 { BLOCK_MARKER } else { END_MARKER };
-        let pair = (marker >> (32 - index % 32)) as u16 as usize;
-        set[pair / 64] |= 1 << (pair % 64);
+        let pair = (marker >> (32 - index % 32)) as u16;
+        set[u16::from_ne_bytes(pair.to_be_bytes()) as usize] = true;
         index += 1;
     }
     set
 };
+
+/// The first whose pair may be part of a marker.
+fn first_suspect(quads: &[[u8; 4]]) -> Option<usize> {
+    let is_suspect = |&[a, b, ..]: &[u8; 4]| MARKER_PAIRS[usize::from(u16::from_ne_bytes([a, b]))];
+    let is_clear =
+        |many: &&[[u8; 4]; 16]| !many.iter().fold(false, |any, own| any | is_suspect(own));
+    let clear = 16 * quads.as_chunks().0.iter().take_while(is_clear).count();
+    Some(clear + quads[clear..].iter().position(is_suspect)?)
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Kind {
@@ -64,6 +74,16 @@ pub struct Joint {
 }
 
 impl Cut {
+    #[cfg(any(test, feature = "fuzz"))]
+    pub fn whole(bytes: &[u8]) -> Self {
+        Self {
+            kind: Kind::Block,
+            bytes: bytes.to_vec(),
+            bits: bytes.len() * 8,
+            ..Self::default()
+        }
+    }
+
     pub fn joint(&self) -> Result<Joint, Fault> {
         let mut reader = BitReader::new(&self.bytes);
         let mut stream_crc = 0;
@@ -114,7 +134,15 @@ impl Cut {
     }
 }
 
+#[inline(always)]
+fn shift_left(source: &[u8], bits: usize, shifted: &mut [u8]) {
+    for ((byte, &high), &low) in shifted.iter_mut().zip(source).zip(&source[1..]) {
+        *byte = high << (bits % 8) | low >> 1 >> (7 - bits % 8);
+    }
+}
+
 pub struct Splitter<'a> {
+    kernels: Kernels,
     input: &'a mut (dyn Read + Send),
     window: Vec<u8>,
     filled: usize,
@@ -132,6 +160,7 @@ impl<'a> Splitter<'a> {
     pub fn new(input: &'a mut (dyn Read + Send)) -> Self {
         let window = vec![0; MAX_CUT_BYTES + 2 * READ_BYTES];
         Self {
+            kernels: Kernels::fastest(),
             input,
             window,
             filled: 0,
@@ -179,11 +208,11 @@ impl<'a> Splitter<'a> {
         cut.is_last = marker.is_none();
 
         let source = &self.window[self.start / 8..][..=cut.bits.div_ceil(8)];
-        let shift = 8 - cut.phase as u16;
-        let pairs = source.iter().zip(&source[1..]);
-        cut.bytes.clear();
-        cut.bytes.extend(
-            pairs.map(|(&high, &low)| ((u16::from(high) << 8 | u16::from(low)) >> shift) as u8),
+        cut.bytes.resize(source.len() - 1, 0);
+        let (shifted, phase) = (&mut cut.bytes[..], cut.phase);
+        self.kernels.run(
+            #[inline(always)]
+            || shift_left(source, phase, shifted),
         );
         if let Some(last) = cut.bytes.last_mut() {
             *last &= 0xff << (cut.bits.wrapping_neg() % 8);
@@ -204,10 +233,7 @@ impl<'a> Splitter<'a> {
         };
         loop {
             let (quads, _) = window.get(self.scanned..scannable)?.as_chunks::<4>();
-            let hit = quads.iter().position(|quad| {
-                let pair = usize::from(u16::from_be_bytes([quad[0], quad[1]]));
-                MARKER_PAIRS[pair / 64] >> (pair % 64) & 1 == 1
-            });
+            let hit = first_suspect(quads);
             self.scanned += 4 * hit.unwrap_or(quads.len());
             if hit.is_none() && !(self.at_end && self.scanned < scannable) {
                 return None;

@@ -2,8 +2,9 @@ use std::io::{Read, Write};
 use std::ops::ControlFlow;
 use std::process::{Command, Stdio};
 
+use super::kernels::Kernels;
 use super::split::BLOCK_MARKER;
-use super::{bits, block, mtf};
+use super::{bits, mtf};
 use crate::piece::Damaged;
 
 fn pack(data: &[u8], level: u32) -> Vec<u8> {
@@ -26,7 +27,8 @@ impl Read for Dribble<'_> {
 fn unpack(packed: &[u8]) -> anyhow::Result<Vec<u8>> {
     let mut output = Vec::new();
     let mut input = Dribble(packed, fastrand::Rng::with_seed(packed.len() as u64));
-    super::decode(&mut input, 1 + packed.len() % 3, &mut |piece| {
+    let (workers, in_step) = (1 + packed.len() % 3, 1 + packed.len() % super::MAX_IN_STEP);
+    super::decode(&mut input, workers, in_step, &mut |piece| {
         piece.append_to(&mut output);
         Ok(ControlFlow::Continue(()))
     })?;
@@ -191,7 +193,8 @@ fn every_truncation_and_any_trailing_byte_is_refused() {
 #[test]
 fn endless_input_without_a_marker_is_refused() {
     let mut input = b"BZh91AY&SY".chain(std::io::repeat(0x55));
-    let error = super::decode(&mut input, 2, &mut |_| Ok(ControlFlow::Continue(()))).unwrap_err();
+    let error =
+        super::decode(&mut input, 2, 2, &mut |_| Ok(ControlFlow::Continue(()))).unwrap_err();
     assert!(
         error.to_string().contains("longer than the format allows"),
         "{error}"
@@ -215,12 +218,12 @@ fn move_to_front_kernels_agree_with_moving_a_list() {
             list[0]
         };
         let expected: Vec<u8> = ranks.iter().map(move_to_front).collect();
-        for undo in [block::undo_mtf, mtf::undo_portably] {
+        for kernels in Kernels::all() {
             let mut symbols = ranks.clone();
-            undo(&alphabet, &mut symbols);
+            kernels.undo_mtf(&alphabet, &mut symbols);
             assert!(
                 symbols == expected,
-                "{batches} batches of ranks up to {highest_rank}"
+                "{kernels:?}: {batches} batches of ranks up to {highest_rank}"
             );
         }
     }
