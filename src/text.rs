@@ -136,6 +136,12 @@ pub fn glob_matches(pattern: &str, text: &str) -> bool {
             .is_ok_and(|pattern| pattern.matches(text))
 }
 
+/// A file with `lines` after it, though it may lack its final newline.
+pub fn appended(present: &[u8], lines: &str) -> Vec<u8> {
+    let is_open = present.last().is_some_and(|&last| last != b'\n');
+    [present, if is_open { b"\n" } else { b"" }, lines.as_bytes()].concat()
+}
+
 pub const MAX_MISTAKES_SHOWN: usize = 50;
 
 /// One mistake as it is, or several as a list no longer than a console can show.

@@ -1,6 +1,7 @@
 //! Disks, memory and power.
 
 use crate::machine::{DISK, FROM_MIRROR, NIC, built};
+use crate::matchbox::pxe_nic;
 use crate::support::http::{Response, Server};
 use crate::support::{await_port, release, sandboxed};
 
@@ -31,24 +32,26 @@ fn nvme_and_sata_disks_are_found_by_their_drivers() {
 }
 
 #[test]
-fn the_full_size_release_installs_in_256_mib_from_an_initramfs_of_25() {
+fn the_full_size_release_installs_in_128_mib_from_an_initramfs_of_25() {
     sandboxed(|sandbox| {
         assert!(built("INITRD").metadata().unwrap().len() <= 25 << 20);
-        let release = built("FULL_RELEASE");
-        let release = release.display();
+        let [release, kernel, initrd] = ["FULL_RELEASE", "KERNEL", "INITRD"].map(built);
         sandbox.write("config.ign", crate::support::CONFIG);
+        sandbox.write(
+            "boot.ipxe",
+            format!("#!ipxe\nkernel vmlinuz console=ttyS0 quiet cryptomgr.notests {FROM_MIRROR} glowplug.smallest\ninitrd initrd\nboot\n"),
+        );
         sandbox.sh(&format!(
-            "ln -s {release}/image.bin {release}/assets/flatcar/* .; truncate -s 11G disk; sgdisk -n 1:0:0 disk"
+            "ln -s {0}/image.bin {0}/assets/flatcar/* .; ln -s {1}/boot/vmlinuz-* vmlinuz; ln -s {2} initrd
+            truncate -s 11G disk; sgdisk -n 1:0:0 disk",
+            release.display(), kernel.display(), initrd.display()
         ));
         let _mirror = sandbox.start("mirror", "busybox httpd -f -p 127.0.0.1:8080");
         await_port(8080);
-        let memory = std::env::var("GLOWPLUG_MEMORY").unwrap_or_else(|_| "256".into());
-        let console = sandbox
-            .boot_installer(
-                &format!("-m {memory} -smp 2 {DISK} {NIC}"),
-                &format!("{FROM_MIRROR} glowplug.smallest"),
-            )
-            .installs();
+        let memory = std::env::var("GLOWPLUG_MEMORY").unwrap_or_else(|_| "128".into());
+        let hardware = format!("-no-reboot -boot n -m {memory} -smp 2 {DISK} {}", pxe_nic());
+        // It is streamed, as it would be to a blank disk.
+        let console = sandbox.power_on(&hardware).installs();
         assert!(
             console.contains("does not fit in free memory") && console.contains(" left\r\n"),
             "{console}"

@@ -135,6 +135,10 @@ fn leave(after: After, outlets: &Outlets) -> Result<Infallible> {
         After::Poweroff => ("powering off", RebootMode::RB_POWER_OFF),
         After::Halt => ("halting", RebootMode::RB_HALT_SYSTEM),
     };
+    let seconds = super::clock::uptime().as_secs_f64();
+    outlets.say(&format!(
+        "glowplug: done, {seconds:.1} s after the kernel started"
+    ));
     outlets.say(&format!("glowplug: {action}"));
     let (synced, wait) = crossbeam_channel::bounded::<()>(0);
     let _ = std::thread::Builder::new().spawn(move || {

@@ -1,7 +1,7 @@
 //! What PID 1's child does: drivers, network, clock, then `glowplug install`.
 
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use tracing::{info, warn};
@@ -9,7 +9,7 @@ use tracing::{info, warn};
 use super::arguments::{self, Arguments};
 use super::modules::Drivers;
 use super::script::{self, After};
-use super::{clock, inventory, medium, profile, served};
+use super::{clock, inventory, medium, profile, served, unused};
 use crate::disk::inventory::Machine;
 use crate::disk::names;
 use crate::disk::target::Target;
@@ -41,11 +41,8 @@ pub fn run(line: &str) -> Result<Ending, Failure> {
         clock::uptime().as_secs_f64()
     );
     clock::raise_to_build_date();
+    unused::make_room();
     let drivers = Drivers::start().map_err(Refused)?;
-    // Their control devices exist only once they are loaded.
-    ["loop", "dm_mod", "md_mod"]
-        .iter()
-        .for_each(|module| drivers.load(module));
     if efivars::is_uefi() {
         // Without it, -u is refused by name later.
         let _ = nix::mount::mount(
@@ -202,6 +199,7 @@ fn prepare(
     let fetcher = profile.extend(&args.network.fetcher()?);
     settings.boot_config = profile.rest;
     await_disks(&settings, drivers, timeout(arguments));
+    drivers.free_unused();
     Ok((fetcher, settings, arguments.after.or(profile.after)))
 }
 
@@ -253,12 +251,7 @@ fn await_quiet(
 ) {
     wait::until(timeout, || drivers.are_settled());
     let machine = Machine::this();
-    let (mut seen, mut since) = (machine.disks(), Instant::now());
     wait::until(SPIN_UP.min(timeout), || {
-        let disks = machine.disks();
-        if disks != seen {
-            (seen, since) = (disks, Instant::now());
-        }
-        since.elapsed() >= quiet && has_all(&machine)
+        drivers.quiet_for() >= quiet && has_all(&machine)
     });
 }

@@ -17,3 +17,4 @@ pub mod profile;
 pub mod script;
 pub mod served;
 pub mod typos;
+mod unused;

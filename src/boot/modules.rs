@@ -3,19 +3,23 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
 use tracing::{debug, warn};
 
+use super::unused;
+use crate::disk::inventory::{Device, Machine};
 use crate::media::depmod::{Index, name_of};
 use crate::net;
-use crate::sys::files;
+use crate::sys::{files, memory};
 
 const RESCAN_INTERVAL: Duration = Duration::from_millis(250);
+/// With less free, a module that is needed only later waits until unused ones are deleted.
+const ROOM_TO_LOAD_EARLY: u64 = 64 << 20;
 
 /// Does what the kernel asks of `modprobe`.
 pub fn probe(wanted: &str) -> Result<()> {
@@ -51,10 +55,6 @@ fn load(index: &Index, wanted: &str) {
         .find(wanted)
         .into_iter()
         .for_each(|name| index.with_needs(name, &mut seen, &mut order));
-    let is_live = |name: &str| {
-        fs::read_to_string(format!("/sys/module/{name}/initstate"))
-            .is_ok_and(|state| state.trim() == "live")
-    };
     for name in order.into_iter().filter(|name| !is_live(name)) {
         debug!("loading {name}");
         match index
@@ -67,6 +67,11 @@ fn load(index: &Index, wanted: &str) {
             Err(error) => warn!("{error:#}"),
         }
     }
+}
+
+fn is_live(name: &str) -> bool {
+    fs::read_to_string(format!("/sys/module/{name}/initstate"))
+        .is_ok_and(|state| state.trim() == "live")
 }
 
 /// The kernel leaves `module.parameter=value` on its command line to whoever loads the module.
@@ -85,41 +90,85 @@ fn parameters(name: &str) -> std::ffi::CString {
 }
 
 /// Loads drivers in the background for as long as the process lives.
-pub struct Drivers {
-    index: Arc<Index>,
-    settled: [Arc<AtomicBool>; 2],
+pub struct Drivers(Arc<Shared>);
+
+struct Shared {
+    index: Index,
+    /// One for each thread.
+    settled: [AtomicBool; 3],
+    /// The disks, and when those or any other device last changed.
+    seen: Mutex<(Vec<Device>, Instant)>,
 }
 
 impl Drivers {
     /// Network cards have a thread of their own, so that a slow disk controller does not delay
     /// DHCP. Each thread goes in bus order, which keeps names such as sda the same at every boot.
     pub fn start() -> Result<Self> {
-        let drivers = Self {
-            index: Arc::new(running_index()?),
+        let shared = Arc::new(Shared {
+            index: running_index()?,
             settled: Default::default(),
-        };
-        for (for_network, settled) in [true, false].into_iter().zip(drivers.settled.clone()) {
-            let index = drivers.index.clone();
+            seen: Mutex::new((Vec::new(), Instant::now())),
+        });
+        let jobs: [fn(&Shared, &AtomicBool); 3] = [
+            |shared, settled| watch(shared, true, settled),
+            |shared, settled| watch(shared, false, settled),
+            load_for_install,
+        ];
+        for (number, job) in jobs.into_iter().enumerate() {
+            let shared = shared.clone();
             std::thread::Builder::new()
-                .spawn(move || watch(&index, for_network, &settled))
+                .spawn(move || job(&shared, &shared.settled[number]))
                 .context("starting a thread")?;
         }
-        Ok(drivers)
+        Ok(Self(shared))
+    }
+
+    /// For how long no device has appeared, no driver has loaded and no disk has come or gone.
+    pub fn quiet_for(&self) -> Duration {
+        self.0.look(false)
+    }
+
+    /// Call it once the disks and the network are up. A device that appears later may get no driver.
+    pub fn free_unused(&self) {
+        unused::delete(&self.0.index, is_live);
+    }
+}
+
+impl Shared {
+    fn look(&self, has_changed: bool) -> Duration {
+        let mut seen = self.seen.lock().unwrap_or_else(PoisonError::into_inner);
+        let disks = Machine::this().disks();
+        if has_changed || disks != seen.0 {
+            *seen = (disks, Instant::now());
+        }
+        seen.1.elapsed()
+    }
+}
+
+fn load_for_install(shared: &Shared, settled: &AtomicBool) {
+    // Their control devices exist only once they are loaded.
+    for module in ["loop", "dm_mod", "md_mod"] {
+        load(&shared.index, module);
+    }
+    settled.store(true, Relaxed);
+    // The kernel would ask for it later. It is the slowest to load, as it times its RAID code first.
+    if memory::available() >= ROOM_TO_LOAD_EARLY {
+        load(&shared.index, "btrfs");
     }
 }
 
 impl net::Drivers for Drivers {
     fn load(&self, module: &str) {
-        load(&self.index, module);
+        load(&self.0.index, module);
     }
 
     fn are_settled(&self) -> bool {
-        self.settled.iter().all(|settled| settled.load(Relaxed))
+        self.0.settled.iter().all(|settled| settled.load(Relaxed))
     }
 }
 
-fn watch(index: &Index, for_network: bool, settled: &AtomicBool) {
-    let blocked = blocklist();
+fn watch(shared: &Shared, for_network: bool, settled: &AtomicBool) {
+    let (index, blocked) = (&shared.index, blocklist());
     let (mut devices, mut tried) = (HashSet::new(), HashSet::new());
     let mut quiet_rounds = 0;
     loop {
@@ -140,6 +189,9 @@ fn watch(index: &Index, for_network: bool, settled: &AtomicBool) {
             if is_network == for_network && !blocked.contains(name) && tried.insert(name) {
                 load(index, name);
             }
+        }
+        if !for_network {
+            shared.look(!new.is_empty());
         }
         if new.is_empty() {
             std::thread::sleep(RESCAN_INTERVAL * quiet_rounds.min(8));

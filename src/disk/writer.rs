@@ -4,13 +4,14 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, PoisonError};
 use std::thread;
+use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 
 use super::target::{ALIGNMENT, Target};
 
-const BUFFER_BYTES: usize = 2 << 20;
+const BUFFER_BYTES: usize = 1 << 20;
 /// Two requests in flight keep a device busy between them.
 const THREADS: usize = 2;
 /// A shorter run is cheaper written with the data around it.
@@ -104,12 +105,20 @@ pub fn read_back(target: &Target, journal: Journal, done: &AtomicU64) -> Result<
     Ok(())
 }
 
+/// What has reached the device.
+#[derive(Default)]
+pub struct Written {
+    pub data: AtomicU64,
+    pub zeros: AtomicU64,
+    /// How long those zeros took, in nanoseconds.
+    pub zeros_time: AtomicU64,
+}
+
 /// Lets `produce` write from `start` on, and returns when all of it has reached the device.
-/// `done` counts the bytes that have.
 pub fn write_stream<T>(
     target: &Target,
     start: u64,
-    done: &AtomicU64,
+    done: &Written,
     journal: Option<&Journal>,
     produce: impl FnOnce(&mut Writer) -> Result<T>,
 ) -> Result<T> {
@@ -127,9 +136,8 @@ pub fn write_stream<T>(
                             .unwrap_or_else(PoisonError::into_inner)
                             .push(entry);
                     }
-                    match perform(target, request, &spare_tx) {
-                        Ok(len) => drop(done.fetch_add(len, Ordering::Relaxed)),
-                        Err(error) => drop(failure_tx.send(error)),
+                    if let Err(error) = perform(target, request, &spare_tx, done) {
+                        let _ = failure_tx.send(error);
                     }
                 }
             };
@@ -156,9 +164,23 @@ pub fn write_stream<T>(
     failures.try_recv().map_or(Ok(produced), Err)
 }
 
-fn perform(target: &Target, request: Request, spare: &Sender<AlignedBuffer>) -> Result<u64> {
+fn perform(
+    target: &Target,
+    request: Request,
+    spare: &Sender<AlignedBuffer>,
+    done: &Written,
+) -> Result<()> {
     match request {
-        Request::Zero(range) => target.zero(range.clone()).map(|()| range.end - range.start),
+        Request::Zero(range) => {
+            let started = Instant::now();
+            target.zero(range.clone())?;
+            // A device that is slow at this has a request from each thread at once.
+            let time = started.elapsed() / THREADS as u32;
+            done.zeros_time
+                .fetch_add(time.as_nanos() as u64, Ordering::Relaxed);
+            done.zeros
+                .fetch_add(range.end - range.start, Ordering::Relaxed);
+        }
         Request::Write {
             offset,
             mut buffer,
@@ -166,9 +188,10 @@ fn perform(target: &Target, request: Request, spare: &Sender<AlignedBuffer>) -> 
         } => {
             target.write_at(offset, &buffer.bytes()[..len])?;
             let _ = spare.send(buffer);
-            Ok(len as u64)
+            done.data.fetch_add(len as u64, Ordering::Relaxed);
         }
     }
+    Ok(())
 }
 
 impl Writer {
@@ -265,7 +288,7 @@ mod tests {
             std::fs::write(&file, &expected).unwrap();
             let target = Target::borrow(file.path()).unwrap();
             let start = rng.usize(..40) * 512;
-            let (mut at, done) = (start, AtomicU64::new(0));
+            let (mut at, done) = (start, Written::default());
             let journal = Journal::default();
             write_stream(&target, start as u64, &done, Some(&journal), |writer| {
                 while at < 8 << 20 {
@@ -286,7 +309,10 @@ mod tests {
             })
             .unwrap();
             assert!(std::fs::read(&file).unwrap() == expected);
-            assert_eq!(done.into_inner(), (at - start) as u64);
+            assert_eq!(
+                done.data.into_inner() + done.zeros.into_inner(),
+                (at - start) as u64
+            );
             let damage = rng.bool().then(|| rng.usize(start..at));
             damage
                 .iter()

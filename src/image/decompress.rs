@@ -54,6 +54,8 @@ pub struct Budget {
     pub workers: usize,
     /// How many bzip2 blocks each of them decodes at once.
     pub in_step: usize,
+    /// False where only an image's start is wanted.
+    pub works_ahead: bool,
     /// The largest xz dictionary or zstd window, as a power of two.
     pub window_log: u32,
     /// What xz's threads may take. With too little for a block, one thread needs only the window.
@@ -65,6 +67,7 @@ impl Budget {
     pub const ONE_THREAD: Self = Self {
         workers: 1,
         in_step: 1,
+        works_ahead: true,
         window_log: MAX_WINDOW_LOG,
         xz_bytes: 0,
     };
@@ -88,6 +91,7 @@ impl Budget {
         Ok(Self {
             workers,
             in_step: (1..=bzip2::MAX_IN_STEP).rfind(fits).unwrap_or(1),
+            works_ahead: true,
             window_log,
             // One block more lets a thread go on while the last one's output is written.
             xz_bytes: (free_memory / 2).min((workers as u64 + 1) * xz::BYTES_PER_WORKER),
@@ -135,7 +139,14 @@ pub fn decompress(
         failure: None,
     };
     let outcome = match compression {
-        Compression::Bzip2 => bzip2::decode(&mut input, budget.workers, budget.in_step, sink),
+        Compression::Bzip2 => {
+            let limits = bzip2::Limits {
+                workers: budget.workers,
+                in_step: budget.in_step,
+                works_ahead: budget.works_ahead,
+            };
+            bzip2::decode(&mut input, limits, sink)
+        }
         Compression::Raw => streams::raw(&mut input, sink),
         Compression::Gzip => streams::gzip(&mut input, sink),
         Compression::Xz => {

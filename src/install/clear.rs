@@ -17,7 +17,7 @@ impl<'a> Cleared<'a> {
     }
 }
 
-pub fn run<'a>(_: Checked, judged: &Judged, clearing: &'a Clearing) -> Result<Cleared<'a>> {
+pub fn run<'a>(_: &Checked, judged: &Judged, clearing: &'a Clearing) -> Result<Cleared<'a>> {
     judged.take_disks()?;
     info!("erasing {}", clearing.target.path.display());
     clearing.run()?;

@@ -223,19 +223,16 @@ fn list_protections(
     found.extend(protections::boot_media(machine));
     found.extend(protections::inputs(machine, install, image));
     for disk in first_boot.disks() {
-        let contents = match Arc::ptr_eq(&old.target, &disk.target) {
+        let is_other_install =
+            (other_installs.iter()).any(|other| Arc::ptr_eq(&other.target, &disk.target));
+        let contents = match is_other_install || Arc::ptr_eq(&old.target, &disk.target) {
             true => OldDisk::of_install(&disk.target, install)?,
             false => OldDisk::read(&disk.target, &install.kept_labels)?,
         };
         found.extend(protections::kept(&contents, acts)?);
         near_miss::check_other_disk(&install.kept_labels, old, &contents, acts)?;
         let name = match &install.disk {
-            _ if other_installs
-                .iter()
-                .any(|other| Arc::ptr_eq(&other.target, &disk.target)) =>
-            {
-                None
-            }
+            _ if is_other_install => None,
             _ if !Arc::ptr_eq(&old.target, &disk.target) => Some(disk.name.clone()),
             DiskChoice::Named(path) => Some(path.to_string_lossy().into_owned()),
             DiskChoice::Selected(_) | DiskChoice::Smallest(_) => continue,

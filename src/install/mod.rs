@@ -21,6 +21,7 @@ pub mod download;
 mod guards;
 pub mod hardware;
 mod hashing_reader;
+mod held;
 mod near_miss;
 mod node_agent;
 mod old_disk;
@@ -176,7 +177,7 @@ fn write_disk(checked: Checked, plan: &mut Plan<'_>) -> Result<()> {
     let Destruction {
         clearing, judged, ..
     } = &plan.destruction;
-    let cleared = clear::run(checked, judged, clearing)?;
+    let cleared = clear::run(&checked, judged, clearing)?;
     let left = if clearing.leaves_a_table() {
         "only its kept partitions"
     } else {
@@ -189,7 +190,7 @@ fn write_disk(checked: Checked, plan: &mut Plan<'_>) -> Result<()> {
         )
     };
     let verified =
-        write::run(cleared, &mut plan.image, plan.reads_back).with_context(unbootable)?;
+        write::run(cleared, checked, &mut plan.image, plan.reads_back).with_context(unbootable)?;
     let customised = customise::run(verified, plan).with_context(unbootable)?;
     commit::run(customised, &plan.storage.install.table)
         .context("writing the partition table; run the install again")

@@ -193,7 +193,7 @@ fn peek(stream: Stream, budget: Budget) -> Result<(Vec<u8>, Compression, Box<dyn
         &mut recorder,
         Budget {
             workers: 1,
-            in_step: 1,
+            works_ahead: false,
             ..budget
         },
         &mut |piece| {

@@ -2,7 +2,6 @@
 
 use std::io::Read;
 use std::ops::ControlFlow;
-use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
 use anyhow::{Result, ensure};
@@ -32,23 +31,24 @@ pub fn run(
     })
 }
 
-/// As `run`, but keeps nothing. Damage is blamed on the signature where that fails too.
+/// As `run`, before any write. Damage is blamed on the signature where that fails too.
 pub fn rehearse(
     image: &Image<'_>,
     reader: &mut (dyn Read + Send),
     progress: &Progress,
-) -> Result<()> {
+    mut body: impl FnMut(Piece<'_>),
+) -> Result<Option<String>> {
     thread::scope(|scope| {
         let mut hashed = Hashed::new(scope, image, reader, progress)?;
         let unpacked = unpack(image, &mut hashed, |piece| {
-            progress.unpacked.fetch_add(piece.len(), Relaxed);
+            body(piece);
             Ok(())
         });
         match unpacked {
             Err(damage) if damage.is::<Damaged>() && image.seal.is_some() => {
                 Err(hashed.finish().err().unwrap_or(damage))
             }
-            other => other.and_then(|()| hashed.finish()).map(drop),
+            other => other.and_then(|()| hashed.finish()),
         }
     })
 }

@@ -1,4 +1,8 @@
-//! Step 4: writes all but the image's tables, while downloading, hashing and unpacking it.
+//! Step 4: writes all but the image's tables, while downloading, hashing and unpacking it unless
+//! that has been done.
+
+use std::io::Read;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use tracing::info;
@@ -7,8 +11,9 @@ use super::clear::Cleared;
 use super::progress::Progress;
 use super::source::Image;
 use super::unpack;
+use super::verify_first::{Checked, Unpacked};
 use crate::disk::target::Target;
-use crate::disk::writer::{Journal, read_back, write_stream};
+use crate::disk::writer::{Journal, Writer, read_back, write_stream};
 use crate::image::piece::Piece;
 
 /// A disk that holds the whole of an image whose signature has passed.
@@ -23,32 +28,54 @@ impl<'a> Verified<'a> {
     }
 }
 
+enum Input {
+    Packed(Box<dyn Read + Send>),
+    Unpacked(Unpacked),
+}
+
 pub fn run<'a>(
     cleared: Cleared<'a>,
+    checked: Checked,
     image: &mut Image<'_>,
     reads_back: bool,
 ) -> Result<Verified<'a>> {
     let target = cleared.target();
     let body = image.table.body();
-    let mut reader = image.open()?;
-    let (mut digest, journal) = (None, reads_back.then(Journal::default));
-    Progress::show("writing", image.len, Some(body.clone()), |progress| {
-        digest = write_stream(
+    let journal = reads_back.then(Journal::default);
+    let (len, input) = match checked.into_unpacked() {
+        Some(own) => (Some(own.pieces.data_len), Input::Unpacked(own)),
+        None => (image.len, Input::Packed(image.open()?)),
+    };
+    let digest = Progress::show("writing", len, Some(body.clone()), |progress| {
+        let produce = |writer: &mut Writer| {
+            let mut put = |piece: Piece<'_>| match piece {
+                Piece::Bytes([]) => Ok(()),
+                Piece::Bytes(bytes) => writer.write(bytes),
+                Piece::Run { byte, len } => writer.repeat(byte, len),
+            };
+            match input {
+                Input::Unpacked(Unpacked { pieces, digest }) => {
+                    let replayed = pieces.replay(|piece| {
+                        if let Piece::Bytes(_) = piece {
+                            progress.read.fetch_add(piece.len(), Relaxed);
+                        }
+                        put(piece)
+                    });
+                    replayed.map(|()| digest)
+                }
+                Input::Packed(mut reader) => unpack::run(image, &mut reader, progress, put),
+            }
+        };
+        let digest = write_stream(
             target,
             body.start,
-            &progress.unpacked,
+            &progress.written,
             journal.as_ref(),
-            |writer| {
-                unpack::run(image, &mut reader, progress, |piece| match piece {
-                    Piece::Bytes([]) => Ok(()),
-                    Piece::Bytes(bytes) => writer.write(bytes),
-                    Piece::Run { byte, len } => writer.repeat(byte, len),
-                })
-            },
+            produce,
         )?;
         // The image's backup table would lie here, where an earlier install's may still.
         target.zero(body.end..image.table.disk_size())?;
-        target.sync()
+        target.sync().map(|()| digest)
     })?;
     if image.seal.is_some() {
         info!("the signature is good");

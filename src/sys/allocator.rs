@@ -9,6 +9,8 @@ use std::sync::atomic::{AtomicBool, AtomicPtr};
 static IS_UNCHANGED: AtomicBool = AtomicBool::new(false);
 /// Each holds no block, or a free one that starts with its own layout.
 static SPARES: [AtomicPtr<Layout>; 61] = [const { AtomicPtr::new(std::ptr::null_mut()) }; 61];
+/// The HTTP client takes a new buffer for each read of a download, which would all be faulted in.
+static LARGE_SPARE: AtomicPtr<Layout> = AtomicPtr::new(std::ptr::null_mut());
 
 #[cfg(not(fuzzing))]
 #[global_allocator]
@@ -41,8 +43,11 @@ fn exit() -> ! {
 }
 
 fn spare_for(layout: Layout) -> Option<&'static AtomicPtr<Layout>> {
-    let is_kept = (128..=64 << 10).contains(&layout.size());
-    is_kept.then(|| &SPARES[layout.size() % SPARES.len()])
+    match layout.size() {
+        size @ 128..=0x1_0000 => Some(&SPARES[size % SPARES.len()]),
+        0x1_0001..=0x10_0000 => Some(&LARGE_SPARE),
+        _ => None,
+    }
 }
 
 // SAFETY: every block comes from the system's allocator and goes back with its own layout. A spare

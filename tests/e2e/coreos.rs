@@ -307,7 +307,8 @@ fn a_second_boot_label_is_refused_or_cleared_and_4096_byte_sectors_get_their_ima
         let disks = ["--sector-size 4096 disk", "other", "twin"].map(|own| sandbox.attach(own));
         sandbox.show_only(&disks.each_ref());
         let install = format!("{INSTALL} -d {} -i config.ign", disks[0].path);
-        let before = [disks[0].writes(), disks[2].writes()];
+        let writes = || disks.each_ref().map(Loop::writes);
+        let before = writes();
         sandbox.run(&install).refused_for("labelled boot too");
         sandbox
             .run(&format!(
@@ -321,15 +322,19 @@ fn a_second_boot_label_is_refused_or_cleared_and_4096_byte_sectors_get_their_ima
                 21 << 20
             ))
         };
+        assert_eq!(writes(), before);
         relabel("root");
+        let before = writes();
         sandbox
             .run(&format!("{install} --clear-other-installs"))
             .refused_for("labelled root too");
+        assert_eq!(writes(), before);
         relabel("data");
+        let before = writes();
         sandbox
             .run(&format!("{install} -f {IMAGE}"))
             .refused_for("sector size");
-        assert_eq!([disks[0].writes(), disks[2].writes()], before);
+        assert_eq!(writes(), before);
 
         sandbox.sh(&format!("{install} --clear-other-installs"));
         assert!(disks[0].sh("sgdisk -v").contains("No problems found"));

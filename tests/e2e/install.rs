@@ -287,6 +287,30 @@ fn short_of_memory_auto_streams_and_always_refuses() {
 }
 
 #[test]
+fn a_used_disk_is_verified_first_from_one_download_whatever_memory_holds() {
+    sandboxed(|sandbox| {
+        let (server, release) = mirror(sandbox);
+        let size = sandbox.path("image.bin").metadata().unwrap().len() >> 20;
+        // Room for the whole image; for its data beside the download; for the download alone.
+        let cases = [(1000 + 2 * size, false), (260, false), (150, true)];
+        for (round, (mib, is_unpacked_twice)) in cases.into_iter().enumerate() {
+            sandbox.used_file("disk");
+            let ran = sandbox.run(&format!(
+                "echo 'MemAvailable: {} kB' > meminfo{mib}; mount --bind meminfo{mib} /proc/meminfo
+                glowplug install -d disk {release} -i config.ign --read-back",
+                mib << 10
+            ));
+            let log = ran.succeeds().stderr();
+            let (before, _) = log.split_once("erasing disk").unwrap();
+            assert!(before.contains("verifying 100%"), "{log}");
+            assert_eq!(log.contains("unpacked again"), is_unpacked_twice, "{log}");
+            sandbox.assert_installed_with_config("disk");
+            assert_eq!(server.image_requests().len(), round + 1);
+        }
+    });
+}
+
+#[test]
 fn a_terminal_gets_a_bar_and_a_log_gets_lines() {
     sandboxed(|sandbox| {
         sandbox.lay_out_release();

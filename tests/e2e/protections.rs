@@ -314,6 +314,11 @@ fn another_install_is_cleared_under_the_same_guards() {
             &format!("{flags} -i {config}"),
             "keep it with --keep-partition",
         );
+        let wipe = format!("disks: [{{device: {}, wipe_table: true}}]", twin.path);
+        for keep in ["--keep-partition data", "--keep-number 10"] {
+            let flags = format!("{flags} {keep} -i {}", storage(sandbox, &wipe));
+            assert_refused(sandbox, &target, &flags, "kept");
+        }
         sandbox.sh(&format!(
             "echo bluestore block device | dd of={} bs=1M seek=40 conv=fsync",
             twin.path

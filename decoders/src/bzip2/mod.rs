@@ -58,15 +58,26 @@ struct Job {
     fault: Option<Fault>,
 }
 
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub workers: usize,
+    /// How many blocks each of them decodes at once, up to `MAX_IN_STEP`.
+    pub in_step: usize,
+    /// If not, no block is decoded until the sink has had the last one.
+    pub works_ahead: bool,
+}
+
 /// Decodes every stream in `input` into `sink`, checking block and stream checksums.
-pub fn decode(
-    input: &mut (dyn Read + Send),
-    workers: usize,
-    in_step: usize,
-    sink: &mut Sink<'_>,
-) -> Result<()> {
+pub fn decode(input: &mut (dyn Read + Send), limits: Limits, sink: &mut Sink<'_>) -> Result<()> {
+    let Limits {
+        workers,
+        in_step,
+        works_ahead,
+    } = limits;
+    // A worker that is done before an earlier one still finds some blocks to take.
+    let ahead = usize::from(works_ahead) * (workers * in_step + in_step.div_ceil(2));
     let (work_tx, work_rx) = unbounded::<(Job, Sender<Job>)>();
-    let (order_tx, order_rx) = bounded(workers * in_step + in_step + 1);
+    let (order_tx, order_rx) = bounded(ahead);
     let (spare_tx, spare_rx) = unbounded::<Job>();
     thread::scope(|scope| {
         for _ in 0..workers {
@@ -107,7 +118,7 @@ fn hand_out(
         }
         let is_last = job.cut.is_last;
         let (done_tx, done_rx) = bounded(1);
-        if work.send((job, done_tx)).is_err() || order.send(Ok(done_rx)).is_err() || is_last {
+        if order.send(Ok(done_rx)).is_err() || work.send((job, done_tx)).is_err() || is_last {
             return;
         }
     }

@@ -24,11 +24,18 @@ impl Read for Dribble<'_> {
     }
 }
 
+fn limits(seed: usize) -> super::Limits {
+    super::Limits {
+        workers: 1 + seed % 3,
+        in_step: 1 + seed % super::MAX_IN_STEP,
+        works_ahead: !seed.is_multiple_of(5),
+    }
+}
+
 fn unpack(packed: &[u8]) -> anyhow::Result<Vec<u8>> {
     let mut output = Vec::new();
     let mut input = Dribble(packed, fastrand::Rng::with_seed(packed.len() as u64));
-    let (workers, in_step) = (1 + packed.len() % 3, 1 + packed.len() % super::MAX_IN_STEP);
-    super::decode(&mut input, workers, in_step, &mut |piece| {
+    super::decode(&mut input, limits(packed.len()), &mut |piece| {
         piece.append_to(&mut output);
         Ok(ControlFlow::Continue(()))
     })?;
@@ -193,8 +200,10 @@ fn every_truncation_and_any_trailing_byte_is_refused() {
 #[test]
 fn endless_input_without_a_marker_is_refused() {
     let mut input = b"BZh91AY&SY".chain(std::io::repeat(0x55));
-    let error =
-        super::decode(&mut input, 2, 2, &mut |_| Ok(ControlFlow::Continue(()))).unwrap_err();
+    let error = super::decode(&mut input, limits(1), &mut |_| {
+        Ok(ControlFlow::Continue(()))
+    })
+    .unwrap_err();
     assert!(
         error.to_string().contains("longer than the format allows"),
         "{error}"

@@ -1,6 +1,6 @@
 //! A gzipped cpio archive with no trace of who made it, or when.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -9,13 +9,23 @@ use cpio::NewcBuilder;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
-/// Each path's mode and contents. The order of paths puts folders before what is in them.
 #[derive(Default)]
-pub struct Archive(BTreeMap<PathBuf, (u32, Vec<u8>)>);
+pub struct Archive {
+    /// Each path's mode and contents. The order of paths puts folders before what is in them.
+    entries: BTreeMap<PathBuf, (u32, Vec<u8>)>,
+    optional: BTreeSet<PathBuf>,
+}
 
 impl Archive {
     pub fn file(&mut self, path: impl AsRef<Path>, contents: Vec<u8>, mode: u32) {
         self.add(path.as_ref(), libc::S_IFREG | mode, contents);
+    }
+
+    /// A kernel that is short of memory stops unpacking part of the way, and boots what it has. So
+    /// what most machines do without comes last, with the largest at the very end.
+    pub fn optional_file(&mut self, path: impl AsRef<Path>, contents: Vec<u8>) {
+        self.optional.insert(path.as_ref().to_owned());
+        self.file(path, contents, 0o644);
     }
 
     pub fn link(&mut self, path: impl AsRef<Path>, target: impl AsRef<Path>) {
@@ -27,7 +37,7 @@ impl Archive {
     }
 
     pub fn has(&self, path: &Path) -> bool {
-        self.0.contains_key(path)
+        self.entries.contains_key(path)
     }
 
     fn add(&mut self, path: &Path, mode: u32, contents: Vec<u8>) {
@@ -36,11 +46,11 @@ impl Archive {
             .skip(1)
             .filter(|folder| folder.parent().is_some())
         {
-            self.0
+            self.entries
                 .entry(folder.to_owned())
                 .or_insert((libc::S_IFDIR | 0o755, Vec::new()));
         }
-        self.0.insert(path.to_owned(), (mode, contents));
+        self.entries.insert(path.to_owned(), (mode, contents));
     }
 
     pub fn into_bytes(mut self) -> Result<Vec<u8>> {
@@ -48,7 +58,9 @@ impl Archive {
         self.add(Path::new("/dev/console"), libc::S_IFCHR | 0o600, Vec::new());
         self.add(Path::new("/tmp"), libc::S_IFDIR | 0o1777, Vec::new());
         let mut output = GzEncoder::new(Vec::new(), Compression::best());
-        for (inode, (path, (mode, contents))) in (1..).zip(&self.0) {
+        let mut entries = Vec::from_iter(&self.entries);
+        entries.sort_by_key(|(path, (_, own))| self.optional.contains(*path).then_some(own.len()));
+        for (inode, (path, (mode, contents))) in (1..).zip(entries) {
             let name = path
                 .to_str()
                 .with_context(|| format!("the name {} is not UTF-8", path.display()))?

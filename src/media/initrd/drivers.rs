@@ -3,17 +3,16 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::io::Write;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use liblzma::stream::{Check, Filters, LzmaOptions, Stream};
 use tracing::{info, warn};
 
 use super::archive::Archive;
-use crate::media::depmod::{self, Index, Module};
+use crate::media::depmod::{self, Index, Module, firmware_named, is_inside};
 use crate::sys::architecture::Architecture;
 use crate::sys::files;
-use crate::text;
 
 /// Every module under these, and whatever those depend on.
 const FOLDERS: &[&str] = &[
@@ -131,7 +130,10 @@ pub fn add(
             "the modules are for {own}, and glowplug for {architecture}; name a build for {own} with --binary"
         );
         let path = inside.join(packed_path(&index.modules[*name]));
-        archive.file(path, packed.bytes, 0o644);
+        match index.modules[*name].is_for_device() {
+            true => archive.optional_file(path, packed.bytes),
+            false => archive.file(path, packed.bytes, 0o644),
+        }
         wanted_firmware.extend(packed.firmware);
     }
     for (name, table) in tables(&index, &chosen) {
@@ -217,11 +219,6 @@ fn choose<'a>(index: &'a Index, extra: &[String]) -> Result<BTreeSet<&'a str>> {
     Ok(order.into_iter().collect())
 }
 
-fn is_inside(path: &Path) -> bool {
-    path.components()
-        .all(|part| matches!(part, Component::Normal(_)))
-}
-
 fn packed_path(module: &Module) -> String {
     if module.path.ends_with(".ko") {
         format!("{}.xz", module.path)
@@ -284,22 +281,6 @@ fn pack(index: &Index, module: &Module) -> Result<Packed> {
     })
 }
 
-/// A module lists its firmware as `firmware=NAME` strings; the kernel's own list puts the driver's
-/// name first.
-fn firmware_named(bytes: &[u8]) -> BTreeSet<String> {
-    let strings = bytes
-        .split(|&byte| byte == 0)
-        .filter(|string| string.len() > 9)
-        .filter_map(|string| str::from_utf8(string).ok());
-    let names = strings
-        .filter_map(|string| string.split_once("firmware="))
-        .filter(|(before, _)| before.is_empty() || before.ends_with('.'));
-    names
-        .map(|(_, name)| name.to_owned())
-        .filter(|name| is_inside(Path::new(name)))
-        .collect()
-}
-
 fn add_firmware(archive: &mut Archive, folder: &Path, wanted: &BTreeSet<String>) -> Result<()> {
     ensure!(
         folder.is_dir(),
@@ -308,25 +289,16 @@ fn add_firmware(archive: &mut Archive, folder: &Path, wanted: &BTreeSet<String>)
     );
     let mut added = 0;
     for name in wanted {
-        // A name can be a pattern, and the file can be compressed.
-        let patterns = ["", ".xz", ".zst"]
-            .map(|ending| format!("{}{ending}", files::name_of(Path::new(name))));
-        let is_match = |path: &Path| {
-            path.is_file()
-                && patterns
-                    .iter()
-                    .any(|pattern| text::glob_matches(pattern, &files::name_of(path)))
-        };
         for path in files::entries(files::folder_of(&folder.join(name)))
             .iter()
-            .filter(|path| is_match(path))
+            .filter(|path| path.is_file() && depmod::is_firmware(name, path))
         {
             let place = Path::new("/lib/firmware").join(path.strip_prefix(folder)?);
             // Debian's kernel reads xz, but not zstd.
             if path.extension().is_some_and(|extension| extension == "zst") {
-                archive.file(place.with_extension(""), depmod::unpack(path)?, 0o644);
+                archive.optional_file(place.with_extension(""), depmod::unpack(path)?);
             } else {
-                archive.file(place, files::read(path, MAX_FIRMWARE_BYTES)?, 0o644);
+                archive.optional_file(place, files::read(path, MAX_FIRMWARE_BYTES)?);
             }
             added += 1;
         }

@@ -78,7 +78,7 @@ pub fn files(setup: &Setup) -> Result<Vec<File>> {
         let append = move |present: Option<&[u8]>| {
             let present = present
                 .context("the image has no ignition.firstboot, so it has been booted before")?;
-            Ok([present, line.as_bytes()].concat())
+            Ok(crate::text::appended(present, &line))
         };
         add(FIRST_BOOT_FLAG, Change::Edit(Rc::new(append)), 0o644);
     }

@@ -54,8 +54,9 @@ fn on_oem(setup: &Setup, table: &Table) -> Result<Vec<File>> {
     network.extend_from_slice(&setup.first_boot_arguments);
     let lines = grub::lines(&setup.kernel_arguments, &network)?;
     if !lines.is_empty() {
-        let append =
-            move |present: Option<&[u8]>| Ok(grub::appended(present.unwrap_or_default(), &lines));
+        let append = move |present: Option<&[u8]>| {
+            Ok(crate::text::appended(present.unwrap_or_default(), &lines))
+        };
         add(grub::CONFIG_PATH, Change::Edit(Rc::new(append)), 0o644);
     }
 

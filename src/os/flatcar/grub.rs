@@ -21,12 +21,6 @@ pub fn lines(always: &[String], first_boot_only: &[String]) -> Result<String> {
     Ok(text)
 }
 
-/// The image's own file, with `lines` after it.
-pub fn appended(present: &[u8], lines: &str) -> Vec<u8> {
-    let is_open = present.last().is_some_and(|&last| last != b'\n');
-    [present, if is_open { b"\n" } else { b"" }, lines.as_bytes()].concat()
-}
-
 fn append(arguments: &[String]) -> Result<String> {
     let quoted = cmdline::in_grub_quotes(arguments)?;
     Ok(format!("set linux_append=\"$linux_append {quoted}\""))

@@ -33,13 +33,17 @@ blank_disk() {
     ln -s "$disk_folder/backing" "$scratch/disk"
     disk=$(losetup --find --show --partscan --direct-io="$direct_io" "$scratch/disk")
     sync
+    # The server's own disk is no part of any case.
+    [[ ! -e $scratch/mirror/$version/$packed_name ]] || cat "$scratch/mirror/$version/$packed_name" >/dev/null
 }
 
+# qemu-img passes over holes, where cmp would read 8 GiB.
 check_partitions() {
-    local number first last
+    local number first last part
     for number; do
         read -r first last < <(sgdisk -p "$image" | awk -v n="$number" '$1 == n { print $2, $3 }')
-        cmp -i $((first * 512)) -n $(((last - first + 1) * 512)) "$image" "$disk" || die "partition $number differs from the image"
+        part=driver=raw,offset=$((first * 512)),size=$(((last - first + 1) * 512)),file.filename
+        qemu-img compare -qU --image-opts "$part=$image" "$part=$scratch/disk" || die "partition $number differs from the image"
     done
 }
 
@@ -96,7 +100,7 @@ case_stages() {
     time_glowplug profiled perf record -e cpu-clock -F 1000 -o "$scratch/profile"
     perf report -i "$scratch/profile" --stdio -q -F sample,comm,sym 2>/dev/null | awk '
         { stage = $2 }
-        $2 == "bzip2" { stage = stage (/huffman/ ? ": Huffman" : /mtf/ ? ": move-to-front" : /bwt/ ? ": inverse sort" : ": the rest") }
+        $2 == "bzip2" { stage = stage (/huffman|coding/ ? ": Huffman" : /mtf/ ? ": move-to-front" : /bwt/ ? ": inverse sort" : ": the rest") }
         { samples[stage] += $1 }
         END { for (stage in samples) printf "  %-22s %6.2f s CPU\n", stage, samples[stage] / 1000 }' | sort
 }
@@ -112,11 +116,44 @@ case_no_zeroing() {
     umount "$disk_folder"
 }
 
-case_gigabit() {
+at_a_gigabit() {
     tc qdisc add dev lo root tbf rate 1gbit burst 1m latency 50ms
-    side_by_side measure download wget -q -O /dev/null "$mirror/$version/$packed_name"
-    compare glowplug download
+    "$@"
     tc qdisc delete dev lo root
+}
+
+case_gigabit() {
+    at_a_gigabit side_by_side measure download wget -q -O /dev/null "$mirror/$version/$packed_name"
+    awk -v ours="$(median glowplug)" -v bare="$(median download)" 'BEGIN {
+        printf "the bare download: median %.2f s, and the install takes %.1f%% longer\n", bare, 100 * (ours / bare - 1)
+    }'
+}
+
+# Holds each share that a terminal is shown against the share of the whole command's time that has gone.
+watch_progress() {
+    local line started
+    for ((round = 1; round <= rounds; round++)); do
+        blank_disk
+        started=$EPOCHREALTIME
+        {
+            TERM=xterm script -qefc "${install[*]@Q} -V $version -d $disk" /dev/null </dev/null |
+                while read -r -d $'\r' line; do
+                    [[ ! $line =~ \]\ writing\ ([0-9]+)% ]] || echo "$EPOCHREALTIME ${BASH_REMATCH[1]}"
+                done
+            echo "$EPOCHREALTIME 100"
+        } | awk -v name="$1" -v started="$started" '{ time[NR] = $1 - started; shown[NR] = $2 } END {
+            for (at in time) {
+                gap = shown[at] - 100 * time[at] / time[NR]
+                if (gap ^ 2 > worst ^ 2) worst = gap
+            }
+            printf "  %-22s %3d readings in %.2f s, at most %+.1f points off\n", name, NR - 1, time[NR], worst
+        }'
+    done
+}
+
+case_progress() {
+    watch_progress loopback
+    at_a_gigabit watch_progress gigabit
 }
 
 # The full image, with this machine's text files in the place of USR-A's contents.
