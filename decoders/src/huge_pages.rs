@@ -3,24 +3,23 @@
 
 const PAGE_BYTES: usize = 2 << 20;
 
-/// `N` zeroed integers, on huge pages if the kernel has them to give.
-pub struct HugePages<T, const N: usize>(Vec<T>);
+/// Zeros, on huge pages where the kernel has them to give and a whole one fits.
+pub fn zeroed<T: Copy + Default>(len: usize) -> Vec<T> {
+    let mut items = vec![T::default(); len];
+    let start = items.as_ptr().align_offset(PAGE_BYTES).min(len);
+    let aligned = &mut items[start..];
+    let bytes = size_of_val(aligned) / PAGE_BYTES * PAGE_BYTES;
+    // SAFETY: the range is the vector's own, and the advice changes no contents.
+    unsafe { libc::madvise(aligned.as_mut_ptr().cast(), bytes, libc::MADV_HUGEPAGE) };
+    items
+}
+
+/// `N` zeros that start on a huge page.
+pub(crate) struct HugePages<T, const N: usize>(Vec<T>);
 
 impl<T: Copy + Default, const N: usize> HugePages<T, N> {
-    #[expect(clippy::new_without_default)]
     pub fn new() -> Self {
-        // The slack is never touched, so it never becomes resident.
-        let mut pages = Self(vec![T::default(); N + PAGE_BYTES / size_of::<T>()]);
-        let items = pages.items();
-        // SAFETY: the range is this value's own, and the advice changes no contents.
-        unsafe {
-            libc::madvise(
-                items.as_mut_ptr().cast(),
-                size_of_val(items),
-                libc::MADV_HUGEPAGE,
-            )
-        };
-        pages
+        Self(zeroed(N + PAGE_BYTES / size_of::<T>()))
     }
 
     pub fn items(&mut self) -> &mut [T; N] {

@@ -1,7 +1,7 @@
 //! What PID 1's child does: drivers, network, clock, then `glowplug install`.
 
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tracing::{info, warn};
@@ -251,7 +251,12 @@ fn await_quiet(
 ) {
     wait::until(timeout, || drivers.are_settled());
     let machine = Machine::this();
+    let (mut seen, mut since) = (machine.disks(), Instant::now());
     wait::until(SPIN_UP.min(timeout), || {
-        drivers.quiet_for() >= quiet && has_all(&machine)
+        let disks = machine.disks();
+        if disks != seen {
+            (seen, since) = (disks, Instant::now());
+        }
+        since.elapsed() >= quiet && has_all(&machine)
     });
 }

@@ -17,9 +17,8 @@ const SPIN_UP: Duration = Duration::from_secs(3);
 
 /// Returns whether a server has heard.
 pub fn run(drivers: &Drivers) -> bool {
-    wait::until(DRIVERS_DEADLINE, || {
-        drivers.are_settled() && drivers.quiet_for() >= SPIN_UP
-    });
+    wait::until(DRIVERS_DEADLINE, || drivers.are_settled());
+    std::thread::sleep(SPIN_UP);
     let digest = Tpm::open(tpm::DEVICE.as_ref()).and_then(|mut tpm| tpm.endorsement_digest());
     match &digest {
         Ok(digest) => info!("tpm_ek_sha256: {digest}"),

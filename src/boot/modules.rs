@@ -3,17 +3,16 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
 use tracing::{debug, warn};
 
 use super::unused;
-use crate::disk::inventory::{Device, Machine};
-use crate::media::depmod::{Index, name_of};
+use crate::media::depmod::{Index, Module, name_of};
 use crate::net;
 use crate::sys::{files, memory};
 
@@ -90,85 +89,64 @@ fn parameters(name: &str) -> std::ffi::CString {
 }
 
 /// Loads drivers in the background for as long as the process lives.
-pub struct Drivers(Arc<Shared>);
-
-struct Shared {
-    index: Index,
+pub struct Drivers {
+    index: Arc<Index>,
     /// One for each thread.
-    settled: [AtomicBool; 3],
-    /// The disks, and when those or any other device last changed.
-    seen: Mutex<(Vec<Device>, Instant)>,
+    settled: [Arc<AtomicBool>; 3],
 }
 
 impl Drivers {
     /// Network cards have a thread of their own, so that a slow disk controller does not delay
     /// DHCP. Each thread goes in bus order, which keeps names such as sda the same at every boot.
     pub fn start() -> Result<Self> {
-        let shared = Arc::new(Shared {
-            index: running_index()?,
+        let drivers = Self {
+            index: Arc::new(running_index()?),
             settled: Default::default(),
-            seen: Mutex::new((Vec::new(), Instant::now())),
-        });
-        let jobs: [fn(&Shared, &AtomicBool); 3] = [
-            |shared, settled| watch(shared, true, settled),
-            |shared, settled| watch(shared, false, settled),
+        };
+        let jobs: [fn(&Index, &AtomicBool); 3] = [
+            |index, settled| watch(index, true, settled),
+            |index, settled| watch(index, false, settled),
             load_for_install,
         ];
-        for (number, job) in jobs.into_iter().enumerate() {
-            let shared = shared.clone();
+        for (job, settled) in jobs.into_iter().zip(drivers.settled.clone()) {
+            let index = drivers.index.clone();
             std::thread::Builder::new()
-                .spawn(move || job(&shared, &shared.settled[number]))
+                .spawn(move || job(&index, &settled))
                 .context("starting a thread")?;
         }
-        Ok(Self(shared))
+        Ok(drivers)
     }
 
-    /// For how long no device has appeared, no driver has loaded and no disk has come or gone.
-    pub fn quiet_for(&self) -> Duration {
-        self.0.look(false)
-    }
-
-    /// Call it once the disks and the network are up. A device that appears later may get no driver.
+    /// Call it once the disks are up. A device that appears later may get no driver.
     pub fn free_unused(&self) {
-        unused::delete(&self.0.index, is_live);
+        unused::delete(&self.index, is_live);
     }
 }
 
-impl Shared {
-    fn look(&self, has_changed: bool) -> Duration {
-        let mut seen = self.seen.lock().unwrap_or_else(PoisonError::into_inner);
-        let disks = Machine::this().disks();
-        if has_changed || disks != seen.0 {
-            *seen = (disks, Instant::now());
-        }
-        seen.1.elapsed()
-    }
-}
-
-fn load_for_install(shared: &Shared, settled: &AtomicBool) {
+fn load_for_install(index: &Index, settled: &AtomicBool) {
     // Their control devices exist only once they are loaded.
     for module in ["loop", "dm_mod", "md_mod"] {
-        load(&shared.index, module);
+        load(index, module);
     }
     settled.store(true, Relaxed);
     // The kernel would ask for it later. It is the slowest to load, as it times its RAID code first.
     if memory::available() >= ROOM_TO_LOAD_EARLY {
-        load(&shared.index, "btrfs");
+        load(index, "btrfs");
     }
 }
 
 impl net::Drivers for Drivers {
     fn load(&self, module: &str) {
-        load(&self.0.index, module);
+        load(&self.index, module);
     }
 
     fn are_settled(&self) -> bool {
-        self.0.settled.iter().all(|settled| settled.load(Relaxed))
+        self.settled.iter().all(|settled| settled.load(Relaxed))
     }
 }
 
-fn watch(shared: &Shared, for_network: bool, settled: &AtomicBool) {
-    let (index, blocked) = (&shared.index, blocklist());
+fn watch(index: &Index, for_network: bool, settled: &AtomicBool) {
+    let blocked = blocklist();
     let (mut devices, mut tried) = (HashSet::new(), HashSet::new());
     let mut quiet_rounds = 0;
     loop {
@@ -182,16 +160,10 @@ fn watch(shared: &Shared, for_network: bool, settled: &AtomicBool) {
         quiet_rounds = if new.is_empty() { quiet_rounds + 1 } else { 0 };
         settled.store(quiet_rounds >= 2, Relaxed);
         for name in aliases.iter().flat_map(|alias| index.find(alias.trim())) {
-            let is_network = index
-                .modules
-                .get(name)
-                .is_some_and(|module| module.path.contains("/net/"));
+            let is_network = index.modules.get(name).is_some_and(Module::is_for_network);
             if is_network == for_network && !blocked.contains(name) && tried.insert(name) {
                 load(index, name);
             }
-        }
-        if !for_network {
-            shared.look(!new.is_empty());
         }
         if new.is_empty() {
             std::thread::sleep(RESCAN_INTERVAL * quiet_rounds.min(8));

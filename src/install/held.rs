@@ -4,19 +4,19 @@ use std::collections::VecDeque;
 use std::io::{self, Read};
 
 use anyhow::Result;
-use glowplug_decoders::huge_pages::HugePages;
+use glowplug_decoders::huge_pages;
 
 use crate::image::piece::Piece;
 
-/// Small pages would take longer to fault in than the bytes take to copy.
-const CHUNK_BYTES: usize = 8 << 20;
+/// Most of it is on huge pages. Small ones would take longer to fault in than the bytes take to copy.
+const CHUNK_BYTES: usize = 16 << 20;
 /// A shorter run is held as bytes, so that no image takes more memory than it has bytes.
 const MIN_RUN: usize = 256;
 
 /// Bytes in chunks, so that growing moves nothing and reading frees as it goes.
 #[derive(Default)]
 pub struct HeldBytes {
-    chunks: VecDeque<HugePages<u8, CHUNK_BYTES>>,
+    chunks: VecDeque<Vec<u8>>,
     /// Where the bytes start and end, counted from the start of the first chunk.
     start: usize,
     end: usize,
@@ -27,10 +27,10 @@ impl HeldBytes {
         while !bytes.is_empty() {
             let (index, at) = (self.end / CHUNK_BYTES, self.end % CHUNK_BYTES);
             if index == self.chunks.len() {
-                self.chunks.push_back(HugePages::new());
+                self.chunks.push_back(huge_pages::zeroed(CHUNK_BYTES));
             }
             let (now, later) = bytes.split_at(bytes.len().min(CHUNK_BYTES - at));
-            self.chunks[index].items()[at..][..now.len()].copy_from_slice(now);
+            self.chunks[index][at..][..now.len()].copy_from_slice(now);
             (bytes, self.end) = (later, self.end + now.len());
         }
     }
@@ -43,9 +43,7 @@ impl HeldBytes {
         }
         let range = self.start..self.start + most.min(self.end.min(CHUNK_BYTES) - self.start);
         self.start = range.end;
-        self.chunks
-            .front_mut()
-            .map_or(&[], |chunk| &chunk.items()[range])
+        self.chunks.front().map_or(&[], |chunk| &chunk[range])
     }
 }
 

@@ -3,6 +3,7 @@
 
 use std::fmt;
 use std::io::{self, Read};
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, bail, ensure};
 use tracing::{info, warn};
@@ -13,7 +14,6 @@ use super::progress::Progress;
 use super::source::Image;
 use super::unpack;
 use crate::image::decompress::Compression;
-use crate::image::piece::Piece;
 use crate::text;
 
 /// Left free for the writer and the kernel, and at least as much again for the decoder.
@@ -94,27 +94,30 @@ impl Checked {
 }
 
 pub fn run(strategy: Strategy, image: &mut Image<'_>) -> Result<Checked> {
-    let (room, needs_copy, may_stream) = match strategy {
+    let (room, is_download, may_stream) = match strategy {
         Strategy::Stream(_) => return Ok(Checked(None)),
         Strategy::ReadTwice { budget } => (budget, false, false),
         Strategy::HoldInMemory { budget, may_stream } => (budget, true, may_stream),
     };
-    let shares = Shares::of(room, needs_copy, image);
+    let xz = u64::from(image.compression == Compression::Xz) * image.budget.xz_bytes;
+    let download = is_download.then(|| image.len.unwrap_or(room));
+    let shares = Shares::within(room, download, xz, image.table.disk_size());
     image.budget.xz_bytes = shares.xz;
     let mut reader = Keeper {
         reader: image.open()?,
-        room: shares.copy,
-        copy: HeldBytes::default(),
+        room: is_download.then_some(room),
+        copy: shares.keeps_copy.then(HeldBytes::default),
         overflowed: false,
     };
     // An image is seldom smaller than its download.
-    let mut held = (shares.unpacked > image.len.unwrap_or(0)).then(HeldPieces::default);
-    let hold = |piece: Piece<'_>| {
-        held.iter_mut().for_each(|own| own.push(piece));
-        held.take_if(|own| own.memory() > shares.unpacked);
-    };
+    let len = image.len.unwrap_or(0);
+    let mut held = (shares.for_unpacked(len) > len).then(HeldPieces::default);
     let verified = Progress::show("verifying", image.len, None, |progress| {
-        unpack::rehearse(image, &mut reader, progress, hold)
+        unpack::rehearse(image, &mut reader, progress, |piece| {
+            held.iter_mut().for_each(|own| own.push(piece));
+            let most = shares.for_unpacked(len.max(progress.read.load(Relaxed)));
+            held.take_if(|own| own.memory() > most);
+        })
     });
     // A server that gives no length is only found out here.
     if reader.overflowed {
@@ -130,50 +133,47 @@ pub fn run(strategy: Strategy, image: &mut Image<'_>) -> Result<Checked> {
         return Ok(Checked(Some(Unpacked { pieces, digest })));
     }
     info!("the unpacked image does not fit in free memory, so it is unpacked again");
-    match shares.copy {
-        Some(_) => image.keep(reader.copy),
+    match reader.copy {
+        Some(copy) => image.keep(copy),
         None => image.reopen()?,
     }
     Ok(Checked(None))
 }
 
-/// How the memory that can be spared is shared out, in this order.
-#[derive(Debug, PartialEq)]
+/// How the memory that can be spared is shared out: to the download, then to xz's threads, and then
+/// to the unpacked image.
 struct Shares {
-    /// For the download, in case the unpacked image turns out too large to hold.
-    copy: Option<u64>,
+    /// In case the unpacked image turns out too large to hold.
+    keeps_copy: bool,
     xz: u64,
-    unpacked: u64,
+    /// For the copy and the unpacked image. None if that is sure to fit.
+    rest: Option<u64>,
 }
 
 impl Shares {
-    fn of(room: u64, needs_copy: bool, image: &Image<'_>) -> Self {
-        let xz = u64::from(image.compression == Compression::Xz) * image.budget.xz_bytes;
-        let copy = needs_copy.then(|| image.len.unwrap_or(room));
-        Self::within(room, copy, xz, image.table.disk_size())
+    fn within(room: u64, download: Option<u64>, xz: u64, image_size: u64) -> Self {
+        let is_sure = room.saturating_sub(xz) / 2 >= image_size;
+        let copy = download.filter(|_| !is_sure);
+        let xz = xz.min(room - copy.unwrap_or(0));
+        Self {
+            keeps_copy: copy.is_some(),
+            xz,
+            rest: (!is_sure).then_some(room - xz),
+        }
     }
 
-    fn within(room: u64, copy: Option<u64>, xz: u64, image_size: u64) -> Self {
-        if room.saturating_sub(xz) / 2 >= image_size {
-            return Self {
-                copy: None,
-                xz,
-                unpacked: u64::MAX,
-            };
-        }
-        let spare = room - copy.unwrap_or(0);
-        let xz = xz.min(spare);
-        // Holding it unpacked only saves time, so other programs are left as much again.
-        let unpacked = (spare - xz) / 2;
-        Self { copy, xz, unpacked }
+    /// Holding the image unpacked only saves time, so other programs are left as much again.
+    fn for_unpacked(&self, download: u64) -> u64 {
+        let copy = u64::from(self.keeps_copy) * download;
+        (self.rest).map_or(u64::MAX, |rest| rest.saturating_sub(copy) / 2)
     }
 }
 
-/// Keeps a copy of what is read, if it is given room.
+/// Holds a download to the room that there is, and can keep a copy of it.
 struct Keeper {
     reader: Box<dyn Read + Send>,
     room: Option<u64>,
-    copy: HeldBytes,
+    copy: Option<HeldBytes>,
     overflowed: bool,
 }
 
@@ -185,7 +185,7 @@ impl Read for Keeper {
             if self.overflowed {
                 return Err(io::ErrorKind::OutOfMemory.into());
             }
-            self.copy.push(&buffer[..count]);
+            (self.copy.iter_mut()).for_each(|copy| copy.push(&buffer[..count]));
             *room -= count as u64;
         }
         Ok(count)
@@ -198,11 +198,13 @@ mod tests {
 
     #[test]
     fn the_download_is_held_unless_the_whole_image_is_sure_to_fit() {
-        let shares = |copy, xz, unpacked| Shares { copy, xz, unpacked };
-        let within = |room, copy, xz| Shares::within(room, copy, xz, 8000);
-        assert_eq!(within(16_000, Some(500), 0), shares(None, 0, u64::MAX));
-        assert_eq!(within(16_000, Some(500), 900), shares(Some(500), 900, 7300));
-        assert_eq!(within(1000, Some(500), 900), shares(Some(500), 500, 0));
-        assert_eq!(within(1000, None, 0), shares(None, 0, 500));
+        let within = |room, download, xz| {
+            let own = Shares::within(room, download, xz, 8000);
+            (own.keeps_copy, own.xz, own.for_unpacked(500))
+        };
+        assert_eq!(within(16_000, Some(500), 0), (false, 0, u64::MAX));
+        assert_eq!(within(16_000, Some(500), 900), (true, 900, 7300));
+        assert_eq!(within(1000, Some(500), 900), (true, 500, 0));
+        assert_eq!(within(1000, None, 0), (false, 0, 500));
     }
 }

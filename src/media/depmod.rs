@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs;
 use std::io::Read;
 use std::ops::ControlFlow;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
@@ -12,6 +12,8 @@ use crate::image::decompress::{Budget, decompress};
 use crate::sys::files;
 use crate::text;
 
+/// glowplug's own addition. Each line has a module, or `-` for the kernel, and its firmware's path.
+pub const FIRMWARE_TABLE: &str = "modules.firmware";
 const MAX_TABLE_BYTES: u64 = 64 << 20;
 const MAX_MODULE_BYTES: u64 = 256 << 20;
 
@@ -28,6 +30,10 @@ impl Module {
     pub fn is_for_device(&self) -> bool {
         let for_all = ["/md/", "/bonding/", "/loop.ko"];
         self.path.contains("/drivers/") && !for_all.iter().any(|part| self.path.contains(part))
+    }
+
+    pub fn is_for_network(&self) -> bool {
+        self.path.contains("/net/")
     }
 }
 
@@ -163,33 +169,4 @@ pub fn unpack(path: &Path) -> Result<Vec<u8>> {
     unpacked
         .with_context(|| format!("unpacking {}", path.display()))
         .map(|_| bytes)
-}
-
-/// A module lists its firmware as `firmware=NAME` strings; the kernel's own list puts the driver's
-/// name first.
-pub fn firmware_named(bytes: &[u8]) -> BTreeSet<String> {
-    let strings = bytes
-        .split(|&byte| byte == 0)
-        .filter(|string| string.len() > 9)
-        .filter_map(|string| str::from_utf8(string).ok());
-    let names = strings
-        .filter_map(|string| string.split_once("firmware="))
-        .filter(|(before, _)| before.is_empty() || before.ends_with('.'));
-    names
-        .map(|(_, name)| name.to_owned())
-        .filter(|name| is_inside(Path::new(name)))
-        .collect()
-}
-
-/// Whether a file is the firmware of that name, which can be a pattern. The file can be compressed.
-pub fn is_firmware(name: &str, path: &Path) -> bool {
-    let (pattern, own) = (files::name_of(Path::new(name)), files::name_of(path));
-    ["", ".xz", ".zst"]
-        .iter()
-        .any(|ending| text::glob_matches(&format!("{pattern}{ending}"), &own))
-}
-
-pub fn is_inside(path: &Path) -> bool {
-    path.components()
-        .all(|part| matches!(part, Component::Normal(_)))
 }

@@ -307,6 +307,20 @@ fn a_used_disk_is_verified_first_from_one_download_whatever_memory_holds() {
             sandbox.assert_installed_with_config("disk");
             assert_eq!(server.image_requests().len(), round + 1);
         }
+        let folder = sandbox.path("mirror");
+        let lengthless = Server::start(move |request| Response {
+            without_length: true,
+            ..Response::file(&folder, request)
+        });
+        let ran = sandbox.run(&format!(
+            "mount --bind meminfo260 /proc/meminfo; glowplug install -d disk -k key.asc -b {}",
+            lengthless.url
+        ));
+        let log = ran.succeeds().stderr();
+        assert!(
+            log.contains("verifying 100%") && !log.contains("unpacked again"),
+            "{log}"
+        );
     });
 }
 

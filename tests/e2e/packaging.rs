@@ -128,6 +128,10 @@ fn the_initramfs_is_reproducible_without_root_and_its_programs_run() {
             "a.bin.xz ahci.ko.xz b1.fw b2.fw needed.ko.zst soft.ko.xz"
         );
         assert_eq!(sandbox.read("tree/lib/firmware/b2.fw"), "two\n");
+        assert_eq!(
+            sandbox.read("tree/lib/modules/6.1/modules.firmware"),
+            "ahci /lib/firmware/vendor/a.bin.xz\nneeded /lib/firmware/b1.fw\nneeded /lib/firmware/b2.fw\n"
+        );
         // A kernel that runs out of room loses the end.
         let last =
             sandbox.sh("zcat one | cpio --quiet -t | tail -n 4 | xargs -n1 basename | xargs");

@@ -3,16 +3,17 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use liblzma::stream::{Check, Filters, LzmaOptions, Stream};
 use tracing::{info, warn};
 
 use super::archive::Archive;
-use crate::media::depmod::{self, Index, Module, firmware_named, is_inside};
+use crate::media::depmod::{self, FIRMWARE_TABLE, Index, Module};
 use crate::sys::architecture::Architecture;
 use crate::sys::files;
+use crate::text;
 
 /// Every module under these, and whatever those depend on.
 const FOLDERS: &[&str] = &[
@@ -119,10 +120,9 @@ pub fn add(
     let chosen = choose(&index, extra)?;
     let inside = Path::new("/lib/modules").join(files::name_of(&folder));
 
-    let mut wanted_firmware = firmware_named(
-        &files::read_if_present(&folder.join("modules.builtin.modinfo"), MAX_FIRMWARE_BYTES)?
-            .unwrap_or_default(),
-    );
+    let built_in =
+        files::read_if_present(&folder.join("modules.builtin.modinfo"), MAX_FIRMWARE_BYTES)?;
+    let mut wanted_firmware = vec![("-", firmware_named(&built_in.unwrap_or_default()))];
     for (name, packed) in chosen.iter().zip(pack_all(&index, &chosen)?) {
         let own = packed.architecture.unwrap_or(architecture);
         ensure!(
@@ -134,7 +134,7 @@ pub fn add(
             true => archive.optional_file(path, packed.bytes),
             false => archive.file(path, packed.bytes, 0o644),
         }
-        wanted_firmware.extend(packed.firmware);
+        wanted_firmware.push((name, packed.firmware));
     }
     for (name, table) in tables(&index, &chosen) {
         archive.file(inside.join(name), table.into_bytes(), 0o644);
@@ -144,7 +144,12 @@ pub fn add(
         chosen.len(),
         files::name_of(&folder)
     );
-    (firmware.iter()).try_for_each(|folder| add_firmware(archive, folder, &wanted_firmware))
+    let mut table = String::new();
+    for folder in firmware {
+        table += &add_firmware(archive, folder, &wanted_firmware)?;
+    }
+    archive.file(inside.join(FIRMWARE_TABLE), table.into_bytes(), 0o644);
+    Ok(())
 }
 
 /// depmod's tables for the chosen modules alone, by their file names.
@@ -219,6 +224,11 @@ fn choose<'a>(index: &'a Index, extra: &[String]) -> Result<BTreeSet<&'a str>> {
     Ok(order.into_iter().collect())
 }
 
+fn is_inside(path: &Path) -> bool {
+    path.components()
+        .all(|part| matches!(part, Component::Normal(_)))
+}
+
 fn packed_path(module: &Module) -> String {
     if module.path.ends_with(".ko") {
         format!("{}.xz", module.path)
@@ -281,26 +291,62 @@ fn pack(index: &Index, module: &Module) -> Result<Packed> {
     })
 }
 
-fn add_firmware(archive: &mut Archive, folder: &Path, wanted: &BTreeSet<String>) -> Result<()> {
+/// A module lists its firmware as `firmware=NAME` strings; the kernel's own list puts the driver's
+/// name first.
+fn firmware_named(bytes: &[u8]) -> BTreeSet<String> {
+    let strings = bytes
+        .split(|&byte| byte == 0)
+        .filter(|string| string.len() > 9)
+        .filter_map(|string| str::from_utf8(string).ok());
+    let names = strings
+        .filter_map(|string| string.split_once("firmware="))
+        .filter(|(before, _)| before.is_empty() || before.ends_with('.'));
+    names
+        .map(|(_, name)| name.to_owned())
+        .filter(|name| is_inside(Path::new(name)))
+        .collect()
+}
+
+/// `wanted` has each module's names. Returns the lines for `FIRMWARE_TABLE`.
+fn add_firmware(
+    archive: &mut Archive,
+    folder: &Path,
+    wanted: &[(&str, BTreeSet<String>)],
+) -> Result<String> {
     ensure!(
         folder.is_dir(),
         "--firmware {} is not a folder",
         folder.display()
     );
-    let mut added = 0;
-    for name in wanted {
+    let (mut added, mut table) = (BTreeSet::new(), String::new());
+    let names = wanted
+        .iter()
+        .flat_map(|(module, names)| names.iter().map(move |name| (module, name)));
+    for (module, name) in names {
+        // A name can be a pattern, and the file can be compressed.
+        let patterns = ["", ".xz", ".zst"]
+            .map(|ending| format!("{}{ending}", files::name_of(Path::new(name))));
+        let is_match = |path: &Path| {
+            path.is_file()
+                && patterns
+                    .iter()
+                    .any(|pattern| text::glob_matches(pattern, &files::name_of(path)))
+        };
         for path in files::entries(files::folder_of(&folder.join(name)))
             .iter()
-            .filter(|path| path.is_file() && depmod::is_firmware(name, path))
+            .filter(|path| is_match(path))
         {
-            let place = Path::new("/lib/firmware").join(path.strip_prefix(folder)?);
+            let mut place = Path::new("/lib/firmware").join(path.strip_prefix(folder)?);
             // Debian's kernel reads xz, but not zstd.
-            if path.extension().is_some_and(|extension| extension == "zst") {
-                archive.optional_file(place.with_extension(""), depmod::unpack(path)?);
+            let contents = if path.extension().is_some_and(|extension| extension == "zst") {
+                place.set_extension("");
+                depmod::unpack(path)?
             } else {
-                archive.optional_file(place, files::read(path, MAX_FIRMWARE_BYTES)?);
-            }
-            added += 1;
+                files::read(path, MAX_FIRMWARE_BYTES)?
+            };
+            table += &format!("{module} {}\n", place.display());
+            archive.optional_file(&place, contents);
+            added.insert(place);
         }
     }
     let is_licence = |path: &PathBuf| path.is_file() && files::name_of(path).starts_with("LICEN");
@@ -308,12 +354,12 @@ fn add_firmware(archive: &mut Archive, folder: &Path, wanted: &BTreeSet<String>)
         let place = Path::new("/lib/firmware").join(files::name_of(&path));
         archive.file(place, files::read(&path, MAX_FIRMWARE_BYTES)?, 0o644);
     }
-    if added == 0 {
+    if added.is_empty() {
         warn!(
             "{} holds none of the firmware that the modules name",
             folder.display()
         );
     }
-    info!("added {added} firmware files");
-    Ok(())
+    info!("added {} firmware files", added.len());
+    Ok(table)
 }
