@@ -94,16 +94,12 @@ impl Progress {
     fn share(&self, elapsed: Duration) -> Option<f64> {
         let count = |counter: &AtomicU64| counter.load(Relaxed) as f64;
         let (data, zeros) = (count(&self.written.data), count(&self.written.zeros));
-        let unwritten = self
-            .unpacked_total
-            .map(|total| (total as f64 - data - zeros).max(0.0));
-        let Some(total) = self.read_total else {
-            return unwritten.map(|left| (data + zeros) / (data + zeros + left).max(1.0));
-        };
+        let total = self.read_total?;
+        let unwritten = (self.unpacked_total.unwrap_or(0) as f64 - data - zeros).max(0.0);
         let (read, elapsed) = (count(&self.read), elapsed.as_secs_f64());
         let reads_to_come = (total as f64 - read).max(0.0) / read.max(1.0);
         let on_zeros = (count(&self.written.zeros_time) / 1e9).min(elapsed);
-        let zeros_to_come = (unwritten.unwrap_or(0.0) - data * reads_to_come).max(0.0);
+        let zeros_to_come = (unwritten - data * reads_to_come).max(0.0);
         let left = (elapsed - on_zeros) * reads_to_come + on_zeros * zeros_to_come / zeros.max(1.0);
         Some(elapsed / (elapsed + left))
     }

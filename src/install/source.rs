@@ -4,7 +4,7 @@ use std::io::{self, Cursor, Read};
 use std::ops::ControlFlow;
 
 use anyhow::{Context, Result, bail, ensure};
-use tracing::warn;
+use tracing::{info, warn};
 
 use super::options::Source;
 use crate::disk::gpt::{HEAD_BYTES, Table};
@@ -124,6 +124,13 @@ impl<'a> Image<'a> {
     /// Makes the next `open` give this copy.
     pub fn keep(&mut self, copy: impl Read + Send + 'static) {
         self.ready = Some(Box::new(copy));
+    }
+
+    /// Call it after a pass over the whole image has succeeded.
+    pub fn note_verified(&self) {
+        if self.seal.is_some() {
+            info!("the signature is good");
+        }
     }
 
     /// Whether the file can be read twice without being held in memory.

@@ -5,7 +5,7 @@ use std::fmt;
 use std::io::{self, Read};
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use tracing::{info, warn};
 
 use super::held::{HeldBytes, HeldPieces};
@@ -18,6 +18,7 @@ use crate::text;
 
 /// Left free for the writer and the kernel, and at least as much again for the decoder.
 const RESERVE_BYTES: u64 = 64 << 20;
+const NO_ROOM: &str = "the image does not fit in free memory";
 
 #[derive(Clone, Copy)]
 pub enum Strategy {
@@ -49,7 +50,7 @@ impl Strategy {
             VerifyFirst::Auto if !disk_is_used => Self::Stream("the disk holds nothing to lose"),
             _ if image.is_local_file() => Self::ReadTwice { budget },
             _ if image.len.unwrap_or(0) <= budget => Self::HoldInMemory { budget, may_stream },
-            _ if may_stream => Self::Stream("the image does not fit in free memory"),
+            _ if may_stream => Self::Stream(NO_ROOM),
             _ => bail!(too_large(budget)),
         })
     }
@@ -95,7 +96,7 @@ impl Checked {
 
 pub fn run(strategy: Strategy, image: &mut Image<'_>) -> Result<Checked> {
     let (room, is_download, may_stream) = match strategy {
-        Strategy::Stream(_) => return Ok(Checked(None)),
+        Strategy::Stream(reason) => return Ok(stream(reason)),
         Strategy::ReadTwice { budget } => (budget, false, false),
         Strategy::HoldInMemory { budget, may_stream } => (budget, true, may_stream),
     };
@@ -121,15 +122,14 @@ pub fn run(strategy: Strategy, image: &mut Image<'_>) -> Result<Checked> {
     });
     // A server that gives no length is only found out here.
     if reader.overflowed {
-        ensure!(may_stream, too_large(room));
-        warn!(
-            "the image does not fit in free memory; streaming it instead, and verifying while writing"
-        );
-        drop((reader, held));
-        return image.reopen().map(|()| Checked(None));
+        let copy = (reader.copy.filter(|_| may_stream)).with_context(|| too_large(room))?;
+        // A pipe cannot be opened at its start again.
+        image.keep(copy.chain(reader.reader));
+        return Ok(stream(NO_ROOM));
     }
     let digest = verified?;
     if let Some(pieces) = held {
+        image.note_verified();
         return Ok(Checked(Some(Unpacked { pieces, digest })));
     }
     info!("the unpacked image does not fit in free memory, so it is unpacked again");
@@ -138,6 +138,16 @@ pub fn run(strategy: Strategy, image: &mut Image<'_>) -> Result<Checked> {
         None => image.reopen()?,
     }
     Ok(Checked(None))
+}
+
+fn stream(reason: &str) -> Checked {
+    if reason == NO_ROOM {
+        warn!(
+            "{NO_ROOM}, so it is verified only while it is written, and a bad one would cost what \
+             the disk holds; --verify-first always refuses instead"
+        );
+    }
+    Checked(None)
 }
 
 /// How the memory that can be spared is shared out: to the download, then to xz's threads, and then
@@ -180,12 +190,12 @@ struct Keeper {
 impl Read for Keeper {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.reader.read(buffer)?;
+        (self.copy.iter_mut()).for_each(|copy| copy.push(&buffer[..count]));
         if let Some(room) = &mut self.room {
             self.overflowed |= count as u64 > *room;
             if self.overflowed {
                 return Err(io::ErrorKind::OutOfMemory.into());
             }
-            (self.copy.iter_mut()).for_each(|copy| copy.push(&buffer[..count]));
             *room -= count as u64;
         }
         Ok(count)

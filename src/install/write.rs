@@ -5,7 +5,6 @@ use std::io::Read;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
-use tracing::info;
 
 use super::clear::Cleared;
 use super::progress::Progress;
@@ -46,6 +45,7 @@ pub fn run<'a>(
         Some(own) => (Some(own.pieces.data_len), Input::Unpacked(own)),
         None => (image.len, Input::Packed(image.open()?)),
     };
+    let is_packed = matches!(input, Input::Packed(_));
     let digest = Progress::show("writing", len, Some(body.clone()), |progress| {
         let produce = |writer: &mut Writer| {
             let mut put = |piece: Piece<'_>| match piece {
@@ -77,8 +77,8 @@ pub fn run<'a>(
         target.zero(body.end..image.table.disk_size())?;
         target.sync().map(|()| digest)
     })?;
-    if image.seal.is_some() {
-        info!("the signature is good");
+    if is_packed {
+        image.note_verified();
     }
     if let Some(journal) = journal {
         Progress::show(

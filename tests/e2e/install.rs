@@ -283,6 +283,9 @@ fn short_of_memory_auto_streams_and_always_refuses() {
             );
             sandbox.assert_installed("disk", &["OEM"]);
         }
+        sandbox.used_file("disk");
+        sandbox.sh("mount --bind meminfo /proc/meminfo; cat image.bin | glowplug install -d disk -f /dev/stdin");
+        sandbox.assert_installed("disk", &["OEM"]);
     });
 }
 
