@@ -21,7 +21,6 @@ pub fn set_unchanged(is_unchanged: bool) {
     IS_UNCHANGED.store(is_unchanged, Relaxed);
 }
 
-#[cfg_attr(fuzzing, expect(dead_code))]
 struct Exiting;
 
 #[inline]
