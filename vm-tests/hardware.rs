@@ -50,8 +50,10 @@ fn the_full_size_release_installs_in_128_mib_from_an_initramfs_of_25() {
         await_port(8080);
         let memory = std::env::var("GLOWPLUG_MEMORY").unwrap_or_else(|_| "128".into());
         let hardware = format!("-no-reboot -boot n -m {memory} -smp 2 {DISK} {}", pxe_nic());
+        // With a thread for each processor, QEMU can run stale code as the kernel patches itself.
+        let machine = sandbox.emulate("x86_64 -accel tcg,thread=single", "console", &hardware);
+        let console = machine.installs();
         // It is streamed, as it would be to a blank disk.
-        let console = sandbox.power_on(&hardware).installs();
         assert!(
             console.contains("does not fit in free memory") && console.contains(" left\r\n"),
             "{console}"
