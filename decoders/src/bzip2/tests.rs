@@ -198,6 +198,17 @@ fn every_truncation_and_any_trailing_byte_is_refused() {
 }
 
 #[test]
+fn a_block_larger_than_its_level_is_refused() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let data: Vec<u8> = (0..150_000).map(|_| rng.u8(..)).collect();
+    let mut packed = pack(&data, 2);
+    assert!(unpack(&packed).unwrap() == data);
+    packed[3] = b'1';
+    let error = unpack(&packed).unwrap_err().to_string();
+    assert!(error.contains("larger than its stream allows"), "{error}");
+}
+
+#[test]
 fn endless_input_without_a_marker_is_refused() {
     let mut input = b"BZh91AY&SY".chain(std::io::repeat(0x55));
     let error = super::decode(&mut input, limits(1), &mut |_| {
