@@ -17,6 +17,19 @@ fn join(host: &Host<'_>) -> Daemon {
     etcd
 }
 
+/// etcdctl repeats a learner's refusal for seconds, in which API servers are refused too.
+fn join_without_asking_the_learner(host: &Host<'_>) -> Daemon {
+    soon(host, "glowplug etcd join");
+    let etcd = start_etcd(host);
+    let calls = host.sh(
+        r#"mkdir noting; printf '#!/bin/sh\necho "$*" >> %s/calls\nexec %s "$@"\n' $PWD $(command -v etcdctl) > noting/etcdctl
+        chmod +x noting/etcdctl; PATH=$PWD/noting:$PATH glowplug etcd promote --timeout 120 >&2; cat calls"#,
+    );
+    let (as_learner, _) = calls.split_once("member promote").unwrap();
+    assert!(!as_learner.contains("127.0.0.1"), "{calls}");
+    etcd
+}
+
 fn start_all(hosts: &[Host<'_>]) -> Vec<Option<Daemon>> {
     let start = |host: &Host<'_>| {
         soon(host, "glowplug etcd join");
@@ -42,7 +55,7 @@ fn a_blank_controller_joins_and_never_starts_a_second_cluster() {
             host.sh("sed -i 's/, {name: c3[^}]*}//' /etc/glowplug/node.yaml; glowplug node");
         }
         let mut running = start_all(&hosts[..2]);
-        running.push(Some(join(c3)));
+        running.push(Some(join_without_asking_the_learner(c3)));
         let before = members(c1);
         assert_eq!(before.len(), 3);
         assert_eq!(before.iter().filter(|own| own["leader"] == true).count(), 1);

@@ -1,7 +1,7 @@
 //! Takes a controller into etcd's cluster, and out of it.
 
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tracing::info;
@@ -25,6 +25,9 @@ const ANEW_PATH: &str = "/run/glowplug/etcd-new";
 
 /// A controller whose etcd is stopped for a restore looks just like a blank one.
 const SEEN_PATH: &str = "/var/lib/glowplug/etcd-seen";
+const LEARNER_PAUSE: Duration = Duration::from_millis(100);
+/// Then a quorum is sought anew, since a member that is cut off goes on giving its old list.
+const LEARNER_WATCH: Duration = Duration::from_secs(5);
 
 /// Runs before each start of etcd, which must not start unless this succeeds.
 pub fn prepare(local: &Local, others_hold_etcd: impl FnOnce() -> Option<bool>) -> Result<String> {
@@ -192,22 +195,64 @@ pub fn allow_new(local: &Local) -> Result<(), Failure> {
 /// Returns once this member votes.
 pub fn promote(local: &Local, timeout: Duration) -> Result<()> {
     let look = || {
+        // The others are asked first. etcdctl would repeat a learner's refusal for seconds.
+        let sightings = local.look_around()?;
+        let shows_learner = |own: &Sighting| matches!(own, Sighting::Members(all) if as_learner(local, all).is_some());
+        if sightings.iter().any(shows_learner) {
+            match local.find_quorum(&sightings) {
+                Some(quorum) => promote_when_caught_up(local, quorum, timeout.min(LEARNER_WATCH))?,
+                // That list may be from before a restore.
+                None => ensure!(knows_that_it_votes(local), "etcd has no quorum"),
+            }
+        }
         if local.is_healthy(&local.client_url) {
             let status = local.status(&local.client_url)?;
             return Ok(status["header"]["member_id"].as_u64());
         }
-        let quorum = local
-            .find_quorum(&local.look_around()?)
+        local
+            .find_quorum(&sightings)
             .context("etcd has no quorum")?;
-        let own = quorum.members.iter().find(|own| own.is_at(&local.peer_url));
-        if let Some(own) = own.filter(|own| own.is_learner && own.has_started()) {
-            let promote = ["member", "promote", &format!("{:x}", own.id)];
-            local.call(&quorum.endpoint, &promote)?;
-            info!("promoted {} to a voting member", local.name);
-        }
         Err(anyhow!("this member does not serve yet"))
     };
     local.mark(await_state(timeout, || look().map_err(Setback::transient))?)
+}
+
+fn as_learner<'a>(local: &Local, members: &'a [Member]) -> Option<&'a Member> {
+    let own = members.iter().find(|own| own.is_at(&local.peer_url));
+    own.filter(|own| own.is_learner)
+}
+
+fn knows_that_it_votes(local: &Local) -> bool {
+    let votes = |own: &Member| own.is_at(&local.peer_url) && !own.is_learner;
+    let members = local.members_at(&local.peer_url);
+    members.is_ok_and(|all| all.iter().any(votes))
+}
+
+/// A learner that has caught up refuses the API servers' requests, and not every API server then asks
+/// another member. So it is watched closely.
+fn promote_when_caught_up(local: &Local, mut quorum: Quorum, limit: Duration) -> Result<()> {
+    let started = Instant::now();
+    while let Some(own) = as_learner(local, &quorum.members) {
+        if own.has_started() {
+            let promote = ["member", "promote", &format!("{:x}", own.id)];
+            match local.call(&quorum.endpoint, &promote) {
+                Ok(_) => {
+                    info!("promoted {} to a voting member", local.name);
+                    break;
+                }
+                // It announces its URLs before it has the whole log.
+                Err(error) if format!("{error:#}").contains("in sync with leader") => {}
+                Err(error) => return Err(error),
+            }
+        }
+        ensure!(
+            started.elapsed() < limit,
+            "this member is a learner that has not caught up; see journalctl -u etcd-member"
+        );
+        std::thread::sleep(LEARNER_PAUSE);
+        quorum.members = local.members_at(&quorum.peer_url)?;
+    }
+    Ok(())
 }
 
 /// Gives up this member's data for the cluster's. Returns where the data is kept.

@@ -120,11 +120,17 @@ fn replace(sandbox: &Sandbox, host: &Host<'_>) -> Vec<Daemon> {
     running
 }
 
-/// As the old administrator and as the old token's account. A change of etcd's leader may fail one
-/// request, which clients repeat.
+/// As the old administrator and as the old token's account. Clients repeat a request that fails: one
+/// may at a change of etcd's leader, and any that reaches a learner before it is promoted.
 fn both_answer(sandbox: &Sandbox) -> Result<(), String> {
     let script = format!(
-        "twice() {{ \"$@\" || \"$@\"; }}
+        "past_learner() {{
+            for _ in {{1..50}}; do
+                \"$@\" 2> refusal && return; grep -q 'not supported for learner' refusal || break; sleep 0.1
+            done
+            cat refusal >&2; return 1
+        }}
+        twice() {{ past_learner \"$@\" || past_learner \"$@\"; }}
         twice {ADMIN} get secret precious -o jsonpath={{.data.word}} | base64 -d | grep sesame
         twice kubectl --request-timeout 30s -s https://k8s.example.com:6443 --certificate-authority typhoon/kube-ca.crt \
             --token $(cat token) auth whoami | grep system:serviceaccount:default:default"
@@ -194,10 +200,9 @@ fn every_controller_is_replaced_while_old_credentials_and_workers_go_on() {
             }
             drop(ending);
             let answers = client.join().unwrap();
-            assert!(
-                answers.len() > 3 && answers.iter().all(Result::is_ok),
-                "{answers:?}"
-            );
+            assert!(answers.len() > 3, "{answers:?}");
+            let failures = Vec::from_iter(answers.into_iter().filter_map(Result::err));
+            assert!(failures.is_empty(), "{failures:?}");
         });
         both_answer(sandbox).unwrap();
         let corefile =
