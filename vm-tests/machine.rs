@@ -161,6 +161,7 @@ impl Machine<'_> {
                 || [
                     "Ignition failed",
                     "Dependency failed for local-fs",
+                    "Entering emergency mode",
                     "Kernel panic",
                 ]
                 .iter()
