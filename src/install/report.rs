@@ -34,6 +34,8 @@ pub enum Phase {
     /// A finished install is on the disk, new or kept.
     Installed,
     Failed,
+    /// A first install found data on its disk, and wrote nothing.
+    Occupied,
     /// A dry run or an inventory has ended.
     Untouched,
 }

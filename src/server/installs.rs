@@ -75,7 +75,7 @@ pub fn take_report(db: &Db, machine: Option<i64>, mac: &str, mut report: Report)
         let text = match report.phase {
             Phase::Installing => "its installer started".to_owned(),
             Phase::Failed => format!("its install failed: {}", report.detail),
-            Phase::Installed | Phase::Untouched => report.detail.clone(),
+            Phase::Installed | Phase::Occupied | Phase::Untouched => report.detail.clone(),
         };
         if was != Some(report.phase) {
             events::record(db, id, Kind::Install, &text)?;

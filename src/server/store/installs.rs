@@ -11,10 +11,11 @@ use crate::install::report::{MAX_DETAIL_LETTERS, MAX_LINE_LETTERS, Phase, Report
 use crate::text;
 
 const MAX_LOG_BYTES: usize = 16 << 10;
-const PHASES: [(Phase, &str); 4] = [
+const PHASES: [(Phase, &str); 5] = [
     (Phase::Installing, "installing"),
     (Phase::Installed, "installed"),
     (Phase::Failed, "failed"),
+    (Phase::Occupied, "occupied"),
     (Phase::Untouched, "untouched"),
 ];
 
