@@ -72,6 +72,22 @@ pub fn beside(machine: &Machine, selector: &Selector, taken: Option<&Device>) ->
     judge(machine, selector.prefers, objection)
 }
 
+/// The disks that firmware could boot from and an install could write to, each by one of its paths.
+pub fn hardware(machine: &Machine) -> Vec<Facts> {
+    let mut seen: Vec<Device> = Vec::new();
+    let objection = |disk: &Device, facts: &Facts| {
+        let is_virtual = disk.backing_file().is_some() || facts.transport == "virtual";
+        let is_second_path = seen.iter().any(|first| first.is_path_to(disk));
+        seen.push(disk.clone());
+        (is_virtual || is_second_path).then(|| "it is not a disk of its own".to_owned())
+    };
+    let verdicts = judge(machine, None, objection).into_iter();
+    verdicts
+        .filter(|verdict| verdict.matches)
+        .map(|verdict| verdict.facts)
+        .collect()
+}
+
 /// flatcar-install's `-s`: the smallest unused disk of more than 10 GB.
 pub fn by_smallest(machine: &Machine, majors: &Majors) -> Vec<Verdict> {
     let objection = |disk: &Device, _: &Facts| {

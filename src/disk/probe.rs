@@ -169,6 +169,16 @@ impl std::fmt::Display for Found {
     }
 }
 
+/// Whether the first sector lists partitions, and is not the protective or hybrid MBR of a GPT.
+pub fn has_mbr_partitions(target: &Target) -> Result<bool> {
+    if target.size < 512 {
+        return Ok(false);
+    }
+    let sector = target.read_at(0, 512)?;
+    let types: Vec<u8> = sector[446..510].chunks(16).map(|entry| entry[4]).collect();
+    Ok(sector.ends_with(b"\x55\xaa") && types != [0; 4] && !types.contains(&0xee))
+}
+
 /// The primary and logical partitions of a disk that has an MBR and no GPT.
 pub fn mbr_partitions(target: &Target) -> Result<Vec<(String, Range<u64>)>> {
     const MAX_TABLES: usize = 128;

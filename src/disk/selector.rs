@@ -118,6 +118,32 @@ impl Selector {
     }
 }
 
+/// A selector that matches `disk` and no other of `all`, by the most lasting name that does so.
+pub fn identifying(disk: &Facts, all: &[Facts]) -> String {
+    let serial = disk.serial.iter().map(|serial| format!("serial={serial}"));
+    let wwn = disk.wwn.iter().map(|wwn| format!("wwn={wwn}"));
+    let links = disk.links.iter().map(|link| format!("path={link}"));
+    let is_unique = |written: &String| {
+        Selector::parse(written).is_ok_and(|selector| {
+            let matches = |facts: &Facts| selector.failed_term(facts).is_none();
+            matches(disk) && all.iter().filter(|facts| matches(facts)).count() == 1
+        })
+    };
+    serial
+        .chain(wwn)
+        .chain(links)
+        // A disk's own text must be safe to print, and to paste into a cluster file.
+        .map(|written| {
+            let is_plain =
+                |letter: char| letter.is_ascii_alphanumeric() || "=/:._-".contains(letter);
+            written
+                .replace(' ', "_")
+                .replace(|letter| !is_plain(letter), "?")
+        })
+        .find(is_unique)
+        .unwrap_or_else(|| format!("path={}", disk.path))
+}
+
 impl fmt::Display for Selector {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(&self.written)
@@ -243,6 +269,29 @@ fn bytes(written: &str) -> Result<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_suggested_selector_passes_over_names_that_two_disks_share() {
+        let disk = |name: &str, serial: &str, links: &[&str]| Facts {
+            path: format!("/dev/{name}"),
+            serial: Some(serial.to_owned()),
+            links: links.iter().map(|link| link.to_string()).collect(),
+            ..Facts::default()
+        };
+        let all = [
+            disk("sda", "WD 1,2", &[]),
+            disk("sdb", "0000", &["/dev/disk/by-path/pci-1"]),
+            disk("sdc", "0000", &[]),
+        ];
+        assert_eq!(
+            all.each_ref().map(|disk| identifying(disk, &all)),
+            [
+                "serial=WD_1?2",
+                "path=/dev/disk/by-path/pci-1",
+                "path=/dev/sdc"
+            ]
+        );
+    }
 
     #[test]
     fn terms_match_as_people_write_them() {

@@ -235,7 +235,7 @@ fn list_protections(
             _ if is_other_install => None,
             _ if !Arc::ptr_eq(&old.target, &disk.target) => Some(disk.name.clone()),
             DiskChoice::Named(path) => Some(path.to_string_lossy().into_owned()),
-            DiskChoice::Selected(_) | DiskChoice::Smallest(_) => continue,
+            DiskChoice::Auto | DiskChoice::Selected(_) | DiskChoice::Smallest(_) => continue,
         };
         if !install.erase_data {
             found.extend(protections::storage_data(

@@ -11,6 +11,7 @@
 //! writes that `guards` has judged. Nothing here knows one system from another: `os` says that.
 
 mod additions;
+mod auto_disk;
 mod boot_entry;
 mod clear;
 mod commit;
@@ -18,6 +19,7 @@ pub mod configs;
 mod customise;
 mod destruction;
 pub mod download;
+mod existing;
 mod guards;
 pub mod hardware;
 mod hashing_reader;
@@ -164,6 +166,7 @@ fn install_to_keep(machine: &Machine, target: &Target, install: &Install) -> Res
 
 pub fn choose_disk(machine: &Machine, choice: &DiskChoice) -> Result<PathBuf> {
     match choice {
+        DiskChoice::Auto => auto_disk::choose(machine),
         DiskChoice::Named(path) => Ok(path.clone()),
         DiskChoice::Smallest(majors) => choose::chosen(&choose::by_smallest(machine, majors), "-s"),
         DiskChoice::Selected(selector) => choose::chosen(

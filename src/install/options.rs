@@ -30,8 +30,8 @@ pub struct InstallCommand {
 
 #[derive(Args, Clone, Debug, Default)]
 pub struct InstallArgs {
-    /// Disk to erase: a device, a link to one, an image file, or a selector such as
-    /// transport=nvme,size>400G
+    /// Disk to erase: a device, a link to one, an image file, a selector such as
+    /// transport=nvme,size>400G, or auto for the only disk or the one that holds an install
     #[arg(short = 'd', long, value_name = "DISK")]
     pub disk: Option<String>,
     /// Choose the smallest unused disk of more than 10 GB; beats -d
@@ -225,7 +225,12 @@ pub enum IfInstalled {
     Keep,
 }
 
+/// The value of `--disk` that leaves the choice to the installer.
+pub const AUTO_DISK: &str = "auto";
+
 pub enum DiskChoice {
+    /// The machine's only disk, or the one that holds its install.
+    Auto,
     Named(PathBuf),
     Smallest(Majors),
     Selected(Selector),
@@ -344,6 +349,7 @@ impl InstallArgs {
                 include: majors("-I", &self.include_majors)?,
                 exclude: majors("-e", &self.exclude_majors)?,
             }),
+            Some(AUTO_DISK) => DiskChoice::Auto,
             Some(disk) => DiskChoice::parse("-d", disk)?,
             None => bail!(
                 "no target disk: name one with -d, choose the smallest with -s, or only download with -D"

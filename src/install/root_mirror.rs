@@ -26,7 +26,7 @@ pub fn second_disk(
             let path = choose::chosen(&verdicts, &selector.to_string())?;
             (path, selector.names_a_disk())
         }
-        DiskChoice::Smallest(_) => bail!("name a disk, or give a selector"),
+        DiskChoice::Auto | DiskChoice::Smallest(_) => bail!("name a disk, or give a selector"),
     };
     let name = path.display().to_string();
     let second = names::locate(machine, &path).and_then(|it| Target::examine(machine, &it.disk));

@@ -138,7 +138,8 @@ pub struct OsSettings {
     pub oem: Option<String>,
     pub protocol: &'static str,
     pub is_cached: bool,
-    pub disk: String,
+    /// None if the installer is to choose the disk.
+    pub disk: Option<String>,
     /// The second disk of a mirrored root.
     pub root_mirror: Option<String>,
     pub ssh_keys: Vec<String>,

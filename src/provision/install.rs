@@ -12,7 +12,7 @@ use crate::boot::arguments::{self, Arguments};
 use crate::boot::{profile, script};
 use crate::disk::names::BOOT_DISK;
 use crate::fetch::{Fetcher, Location};
-use crate::install::options::{Install, InstallArgs, Spared};
+use crate::install::options::{AUTO_DISK, Install, InstallArgs, Spared};
 use crate::install::overrides::Overrides;
 use crate::net::{self, NetworkConfig, plan::NetworkPlan, ports};
 use crate::sys::files;
@@ -55,10 +55,16 @@ pub fn prepare(path: &Path, name: &str, given: &Overrides) -> Result<Prepared> {
         install.ignition = Some(Location::Path(shown.into()));
         install.ignition_text = Some(direct.installed_config);
     }
-    let names_disk = given.args.disk.is_some() || given.args.smallest;
+    let names_disk = given.args.smallest
+        || given
+            .args
+            .disk
+            .as_deref()
+            .is_some_and(|disk| disk != AUTO_DISK);
     // What a snippet does to the install disk, it does to the one that stands in for that.
     let disks = profile.rest.iter_mut().flat_map(|it| &mut it.storage.disks);
-    for disk in disks.filter(|it| names_disk && it.device == machine.provisioning.os.disk) {
+    let install_disk = machine.provisioning.os.disk.as_ref();
+    for disk in disks.filter(|disk| names_disk && Some(&disk.device) == install_disk) {
         disk.device = BOOT_DISK.to_owned();
     }
     install.spared = spared(machine, cluster.served.is_some(), is_here, names_disk);
@@ -72,7 +78,7 @@ pub fn prepare(path: &Path, name: &str, given: &Overrides) -> Result<Prepared> {
     })
 }
 
-/// The file's /dev/sda is not the one of the operator's own computer.
+/// The disk that the file means must not be looked for on the operator's own computer.
 fn spared(machine: &Machine, is_served: bool, is_here: bool, names_disk: bool) -> Option<Spared> {
     let (name, mac) = (&machine.member.name, machine.mac);
     let rehearse = "rehearse with -y, or with -d and an image file";

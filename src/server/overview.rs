@@ -274,7 +274,9 @@ impl Facts<'_> {
             }
         });
         match self.install.map(|install| (install.phase, &install.detail)) {
-            Some((Phase::Failed | Phase::Occupied, cause)) => Standing::urgent(State::Failed, cause.clone(), None),
+            Some((Phase::Failed | Phase::Occupied, cause)) => {
+                Standing::urgent(State::Failed, cause.clone(), None)
+            }
             Some((Phase::Installing, step)) => Standing::urgent(
                 State::Failed,
                 format!("its installer fell silent at: {step}"),

@@ -184,12 +184,16 @@ fn after_a_full_disk_the_same_render_succeeds_and_leaves_no_drafts() {
 #[test]
 fn fedoras_kickstart_and_cloud_configs_pass_their_real_validators() {
     sandboxed(|sandbox| {
-        render(sandbox, &format!("{CLUSTER}os: fedora-atomic"), "")
-            .refused_for("needs an os_version such as 27");
+        render(
+            sandbox,
+            &format!("{CLUSTER}os: fedora-atomic\ninstall_disk: sda"),
+            "",
+        )
+        .refused_for("needs an os_version such as 27");
         render(
             sandbox,
             &format!(
-                "{}os: fedora-atomic\nkernel_args: [quiet]",
+                "{}os: fedora-atomic\ninstall_disk: sda\nkernel_args: [quiet]",
                 CLUSTER.replace("4459.2.1", "27")
             ),
             "",

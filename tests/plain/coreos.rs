@@ -31,7 +31,7 @@ fn a_cluster_may_mix_systems_and_a_change_of_system_takes_a_reinstall() {
 
         render(sandbox, &format!("{mixed}{more}"), "").succeeds();
         let script = |name| source(sandbox, name, "/opt/installer").replace(" \\\n ", "");
-        let wanted = "--os fedora-coreos -d /dev/sda -C testing -V current -b http://matchbox.example.com:8080/assets/fedora-coreos ";
+        let wanted = "--os fedora-coreos -d auto -C testing -V current -b http://matchbox.example.com:8080/assets/fedora-coreos ";
         assert!(
             script("install-w1").contains(wanted)
                 && script("install-c1").contains("-C beta -V 4459.2.1")

@@ -283,7 +283,7 @@ fn a_dry_run_says_what_each_edit_takes_and_writes_nothing() {
             ),
             (
                 "install_disk: /dev/sdb, node_labels: a=b",
-                "w1: takes a reinstall\n  reinstall  install_disk: /dev/sda -> /dev/sdb\n  rollout    node_labels: +a=b\n",
+                "w1: takes a reinstall\n  reinstall  install_disk: auto -> /dev/sdb\n  rollout    node_labels: +a=b\n",
             ),
             (
                 "snippets: own.bu",

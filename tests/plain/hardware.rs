@@ -94,7 +94,7 @@ fn what_a_machine_could_not_be_given_is_refused() {
                 "network: {vlan: 7}, installer: flatcar",
                 "installer: glowplug",
             ),
-            ("root_mirror: sda", "name a second disk"),
+            ("install_disk: sda, root_mirror: sda", "name a second disk"),
             ("architecture: arm64, os: fedora-atomic", "but amd64"),
         ] {
             render(sandbox, &with_worker(own), "").refused_for(cause);

@@ -149,7 +149,7 @@ fn what_protects_data_reaches_the_install_or_is_refused() {
             "",
         )
         .succeeds();
-        let start = "install|-d|/dev/sda|-C|stable|-V|4459.2.1|--snippet|/opt/install-disk.ign|-i|ignition.json";
+        let start = "install|-d|auto|-C|stable|-V|4459.2.1|--snippet|/opt/install-disk.ign|-i|ignition.json";
         let kept = "--keep-partition=my data|--if-installed=keep";
         assert_eq!(
             installer_arguments(sandbox, "c1"),
@@ -180,7 +180,7 @@ fn what_protects_data_reaches_the_install_or_is_refused() {
         let long = format!("{}, glowplug.keep-partition=data", "x".repeat(1900));
         for (more, arguments, cause) in [
             (
-                "os: fedora-atomic, os_version: 27",
+                "os: fedora-atomic, os_version: 27, install_disk: sda",
                 "glowplug.keep-partition=data",
                 "cannot be honoured by fedora-atomic",
             ),

@@ -4,10 +4,11 @@ use crate::os::provisioner::Host;
 
 const NOCLOUD: &str = "/var/cloud-init";
 
-/// Every value here has been checked to be a plain word.
+/// Every value here has been checked to be present, and to be a plain word.
 pub fn text(host: &Host<'_>, folder: &str) -> String {
     let (name, endpoint, mac) = (host.cluster_name, host.endpoint, host.mac);
-    let (disk, version) = (host.os.disk.trim_start_matches("/dev/"), host.os.version());
+    let disk = host.os.disk.as_deref().unwrap_or_default();
+    let (disk, version) = (disk.trim_start_matches("/dev/"), host.os.version());
     format!(
         r#"lang en_US.UTF-8
 keyboard us

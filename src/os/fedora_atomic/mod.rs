@@ -2,7 +2,7 @@
 
 mod kickstart;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::cloud_init::cloud_config;
 use super::provisioner::{
@@ -44,8 +44,11 @@ impl Provisioner for FedoraAtomic {
             "fedora-atomic takes no proxy or trusted_cas; move them to a class that this machine lacks"
         );
         let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "/-_.:".contains(letter);
+        let disk = os.disk.as_deref().context(
+            "fedora-atomic's kickstart cannot choose a disk; give this machine an install_disk, such as /dev/sda",
+        )?;
         ensure!(
-            os.disk.starts_with("/dev/") && os.disk.chars().all(is_plain),
+            disk.starts_with("/dev/") && disk.chars().all(is_plain),
             "a kickstart's install_disk must be a plain path under /dev"
         );
         Ok(())

@@ -11,7 +11,7 @@ use super::reading::{Reading, Sources};
 use crate::boot::option_names::option_name;
 use crate::boot::served::is_network;
 use crate::disk::selector::Selector;
-use crate::install::options::InstallArgs;
+use crate::install::options::{AUTO_DISK, InstallArgs};
 use crate::kube::names::Mac;
 use crate::os;
 use crate::os::outbound::Outbound;
@@ -73,7 +73,7 @@ impl Default for Provisioning {
                 oem: None,
                 protocol: "https",
                 is_cached: false,
-                disk: "/dev/sda".into(),
+                disk: None,
                 root_mirror: None,
                 ssh_keys: Vec::new(),
                 outbound: Outbound::default(),
@@ -111,7 +111,7 @@ impl Provisioning {
             .get("cached_install")
             .and_then(|field| field.boolean());
         os.is_cached = is_cached.unwrap_or(os.is_cached);
-        if let Some(disk) = fields.parse("install_disk", disk) {
+        if let Some(disk) = fields.parse("install_disk", install_disk) {
             os.disk = disk;
         }
         if let Some(field) = fields.get("kernel_args") {
@@ -188,7 +188,7 @@ impl Provisioning {
     pub(super) fn check(&self) -> Result<()> {
         let (provisioner, mirror) = (self.os.provisioner, self.os.root_mirror.as_ref());
         ensure!(
-            mirror.is_none_or(|own| *own != self.os.disk || Selector::is_one(own)),
+            mirror.is_none_or(|name| Some(name) != self.os.disk.as_ref() || Selector::is_one(name)),
             "root_mirror is the install_disk; name a second disk"
         );
         ensure!(
@@ -271,7 +271,7 @@ impl Provisioning {
     /// What the machine installs, before its kernel arguments are laid over that.
     pub fn install_options(&self) -> InstallArgs {
         InstallArgs {
-            disk: Some(self.os.disk.clone()),
+            disk: Some(self.os.disk.as_deref().unwrap_or(AUTO_DISK).to_owned()),
             root_mirror: self.os.root_mirror.clone(),
             release: self.release(),
             keep_partition: self.kept_labels.clone(),
@@ -418,6 +418,14 @@ fn kernel_argument(written: &str) -> Result<String> {
         "this is the end of an argument such as console=ttyS0,115200n8; put quotes around the whole"
     );
     one_line(written)
+}
+
+/// `auto` takes back a disk that the cluster or a class named.
+fn install_disk(written: &str) -> Result<Option<String>> {
+    match written {
+        AUTO_DISK => Ok(None),
+        name => disk(name).map(Some),
+    }
 }
 
 fn disk(written: &str) -> Result<String> {

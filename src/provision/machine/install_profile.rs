@@ -77,7 +77,9 @@ pub fn stage(
 /// does not know what is to be kept.
 fn must_follow_image(snippet: &Config, own: &Provisioning, arguments: &KernelArgs) -> bool {
     let partitions_target = snippet.storage.disks.iter().any(|disk| {
-        disk.device == BOOT_DISK || (disk.device == own.os.disk && !disk.partitions.is_empty())
+        // With no install_disk, any disk that a snippet names may turn out to be the chosen one.
+        let may_be_target = own.os.disk.as_ref().is_none_or(|name| disk.device == *name);
+        disk.device == BOOT_DISK || (may_be_target && !disk.partitions.is_empty())
     });
     let may_erase = snippet.storage.has_devices() || snippet.refers_to_others();
     let protects_data = arguments.protects_data() || !own.kept_labels.is_empty();

@@ -205,7 +205,10 @@ mod tests {
 
     #[test]
     fn each_machine_boots_its_own_systems_installer() {
-        let own = ["kernel_args: [quiet]", "os: fedora-atomic, kernel_args: []"];
+        let own = [
+            "kernel_args: [quiet]",
+            "os: fedora-atomic, install_disk: sda, kernel_args: []",
+        ];
         let [flatcar, fedora] = &stages(own).unwrap()[..] else {
             panic!()
         };
@@ -225,7 +228,11 @@ mod tests {
     #[test]
     fn what_a_machine_could_not_honour_is_refused() {
         for (own, cause) in [
-            (["os: fedora-atomic", ""], "whose kickstart erases"),
+            (
+                ["os: fedora-atomic, install_disk: sda", ""],
+                "whose kickstart erases",
+            ),
+            (["os: fedora-atomic", ""], "cannot choose a disk"),
             (
                 ["installer: flatcar, kernel_args: [glowplug.ntp=a]", ""],
                 "Flatcar's PXE image",

@@ -44,7 +44,11 @@ impl<'a> Wishes<'a> {
             ("os_channel", os.channel.to_owned()),
             ("os_version", os.version().to_owned()),
             ("oem_type", os.oem.clone().unwrap_or_default()),
-            ("install_disk", os.disk.clone()),
+            // Stored records have /dev/sda for a machine that was installed with no install_disk.
+            (
+                "install_disk",
+                os.disk.as_deref().unwrap_or("/dev/sda").to_owned(),
+            ),
             (
                 "kernel_args",
                 digest(&machine.provisioning.kernel_args.join(" ")),

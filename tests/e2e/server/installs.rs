@@ -105,7 +105,7 @@ fn only_reinstall_gives_an_install_id_and_it_is_used_once() {
 fn an_installer_that_cannot_keep_an_install_is_served_once_and_only_after_reinstall() {
     sandboxed(|sandbox| {
         let _server = start(sandbox, 2, "");
-        let fedora = "os: fedora-atomic, os_version: 27, name: w";
+        let fedora = "os: fedora-atomic, os_version: 27, install_disk: sda, name: w";
         sandbox.edit_cluster("name: w", fedora);
         assert!(boot_script(&mac(1)).contains("sanboot"));
         sandbox.operate("reinstall w1 --yes").succeeds();

@@ -1,0 +1,120 @@
+//! `--disk auto`: the machine's only disk, or the one that holds its install. It never guesses.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+
+use super::existing;
+use crate::disk::choose;
+use crate::disk::inventory::Machine;
+use crate::disk::selector::{self, Facts};
+use crate::disk::target::Target;
+
+pub fn choose(machine: &Machine) -> Result<PathBuf> {
+    let disks: Vec<_> = choose::hardware(machine)
+        .into_iter()
+        .map(|facts| {
+            let target = Target::examine(machine, facts.path.as_ref());
+            let holds_install = target.is_ok_and(|target| existing::holds_install(&target));
+            Candidate {
+                facts,
+                holds_install,
+            }
+        })
+        .collect();
+    pick(&disks)
+}
+
+struct Candidate {
+    facts: Facts,
+    holds_install: bool,
+}
+
+impl Candidate {
+    /// A stick or a BMC's virtual drive may be attached only for a while, so it must be named.
+    fn is_fixed(&self) -> bool {
+        !self.facts.removable && self.facts.transport != "usb"
+    }
+}
+
+fn pick(disks: &[Candidate]) -> Result<PathBuf> {
+    let fixed: Vec<_> = disks.iter().filter(|disk| disk.is_fixed()).collect();
+    let installed: Vec<_> = fixed.iter().filter(|disk| disk.holds_install).collect();
+    let problem = match (&fixed[..], &installed[..]) {
+        ([only], _) | (_, &[only]) => return Ok(only.facts.path.clone().into()),
+        ([], _) => "this machine has no fixed disk".to_owned(),
+        (_, []) => format!(
+            "none of this machine's {} disks holds an install",
+            fixed.len()
+        ),
+        _ => format!(
+            "{} of this machine's disks hold an install",
+            installed.len()
+        ),
+    };
+    let all: Vec<_> = disks.iter().map(|disk| disk.facts.clone()).collect();
+    let lines: String = disks
+        .iter()
+        .map(|disk| {
+            format!(
+                "\n  {}  is {}{}",
+                selector::identifying(&disk.facts, &all),
+                choose::summary(&disk.facts),
+                if disk.holds_install {
+                    ", which holds an install"
+                } else {
+                    ""
+                }
+            )
+        })
+        .collect();
+    bail!(
+        "no disk is named, and {problem}; set install_disk, or --disk, to a disk's selector{lines}"
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each word is a disk: `u` is on USB, and `i` holds an install.
+    fn picked(words: &str) -> String {
+        let candidate = |(index, word): (usize, &str)| Candidate {
+            facts: Facts {
+                path: format!("/dev/disk{index}"),
+                serial: Some(format!("S{index}")),
+                transport: if word.contains('u') { "usb" } else { "sata" }.to_owned(),
+                ..Facts::default()
+            },
+            holds_install: word.contains('i'),
+        };
+        let disks: Vec<_> = words
+            .split_whitespace()
+            .enumerate()
+            .map(candidate)
+            .collect();
+        pick(&disks).map_or_else(|error| error.to_string(), |path| path.display().to_string())
+    }
+
+    #[test]
+    fn takes_the_only_fixed_disk_or_the_only_install() {
+        assert_eq!(picked("-"), "/dev/disk0");
+        assert_eq!(picked("u -"), "/dev/disk1");
+        assert_eq!(picked("- ui i -"), "/dev/disk2");
+    }
+
+    #[test]
+    fn otherwise_refuses_with_a_selector_for_each_disk() {
+        for (disks, cause) in [
+            ("- -", "none of this machine's 2 disks"),
+            ("i i", "2 of this machine's disks hold"),
+            ("u ui", "no fixed disk"),
+        ] {
+            let error = picked(disks);
+            assert!(error.contains(cause), "{error}");
+            assert!(error.contains("serial=S0  is /dev/disk0"), "{error}");
+            assert!(error.contains("serial=S1  is /dev/disk1"), "{error}");
+        }
+        assert!(picked("").contains("no fixed disk"));
+    }
+}
