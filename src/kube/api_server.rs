@@ -5,10 +5,11 @@ use std::net::IpAddr;
 use serde_json::{Value, json};
 
 use super::control_plane::{
-    API_PORT, API_SERVER, AUDIT_FOLDER, ControlPlane, Encryption, FRONT_PROXY_FILES,
+    API_PORT, API_SERVER, AUDIT_FOLDER, ControlPlane, Encryption, FRONT_PROXY_FILES, ISSUER_FLAG,
     SERVICE_ACCOUNT_KEY, SERVICE_ACCOUNT_PUBLIC_KEY,
 };
 use super::defaults::Defaults;
+use super::flags::Overrides;
 use super::version::is_at_least;
 use super::{etcd, names};
 
@@ -102,18 +103,19 @@ pub fn flags(plane: &ControlPlane, address: Option<IpAddr>, proxy_name: Option<&
             "kubelet-preferred-address-types",
             "InternalIP,ExternalIP,Hostname".into(),
         ),
-        (
-            "service-account-issuer",
-            (plane.token_issuer.clone()).unwrap_or_else(|| {
-                format!("https://kubernetes.default.svc.{}", plane.cluster_domain)
-            }),
-        ),
+    ];
+    flags.extend(
+        issuers(plane)
+            .into_iter()
+            .map(|issuer| (ISSUER_FLAG, issuer)),
+    );
+    flags.extend([
         ("service-account-key-file", file(SERVICE_ACCOUNT_PUBLIC_KEY)),
         (
             "service-account-signing-key-file",
             file(SERVICE_ACCOUNT_KEY),
         ),
-    ];
+    ]);
     if plane.signs_for_kubelets {
         // Such a kubelet serves with a certificate that it has signed itself.
         flags.retain(|(name, _)| *name != "kubelet-certificate-authority");
@@ -122,6 +124,30 @@ pub fn flags(plane: &ControlPlane, address: Option<IpAddr>, proxy_name: Option<&
     flags.extend(proxy_name.into_iter().flat_map(front_proxy_flags));
     flags.extend(optional_flags(plane));
     flags
+}
+
+/// The present issuers, then the accepted ones. The API server refuses a repeated issuer. Unless
+/// `--api-audiences` is given, it takes every issuer as an audience too.
+fn issuers(plane: &ControlPlane) -> Vec<String> {
+    with_accepted_issuers(plane, &plane.present_issuers())
+}
+
+fn with_accepted_issuers(plane: &ControlPlane, values: &[String]) -> Vec<String> {
+    let accepted = plane.accepted_issuers.values().iter();
+    let missing = accepted.filter(|issuer| !values.contains(issuer));
+    values.iter().chain(missing).cloned().collect()
+}
+
+/// The user's `extra_args`. Where they replace the issuers or the audiences, the accepted issuers
+/// are added to them, since a token's default audience is its issuer.
+pub fn overrides(plane: &ControlPlane) -> Overrides {
+    let mut overrides = plane.extra_args.of("kube_apiserver").clone();
+    for flag in [ISSUER_FLAG, "api-audiences"] {
+        if let Some(values) = overrides.get_mut(flag).filter(|values| !values.is_empty()) {
+            *values = with_accepted_issuers(plane, values);
+        }
+    }
+    overrides
 }
 
 fn front_proxy_flags(proxy_name: &str) -> Own {

@@ -1,6 +1,6 @@
 //! What describes a control plane, and where its processes find their files.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -26,6 +26,7 @@ pub const ENCRYPTION_KEY: &str = "encryption.key";
 pub const CA_KEY: &str = "ca-key.pem";
 /// The controller manager takes that CA's certificate by itself.
 pub const SIGNING_CA: &str = "signing-ca.pem";
+pub const ISSUER_FLAG: &str = "service-account-issuer";
 pub const AUDIT_FOLDER: &str = "/var/log/kubernetes";
 
 /// A process's own folder and account. A pod mounts the whole folder, so that it sees renewals.
@@ -88,11 +89,29 @@ pub struct Volume {
     pub is_writable: bool,
 }
 
+/// Values that the settings no longer call for, but that clients may still use.
+#[derive(Clone)]
+pub enum Overlap {
+    /// The settings list them.
+    Listed(BTreeSet<String>),
+    /// The settings are silent, so the controller keeps what earlier settings gave it.
+    Remembered(BTreeSet<String>),
+}
+
+impl Overlap {
+    pub fn values(&self) -> &BTreeSet<String> {
+        let (Self::Listed(values) | Self::Remembered(values)) = self;
+        values
+    }
+}
+
 #[derive(Clone)]
 pub struct ControlPlane {
     pub baseline: Baseline,
     /// Never empty.
     pub api_servers: Vec<String>,
+    /// Hosts that stay in the API server's certificate beside `api_servers`.
+    pub former_api_names: Overlap,
     pub external_port: u16,
     pub etcd_servers: Vec<String>,
     /// One for each family, and so never empty. The first is the main one.
@@ -113,6 +132,8 @@ pub struct ControlPlane {
     pub encryption: Encryption,
     pub audit_policy: Option<Value>,
     pub token_issuer: Option<String>,
+    /// Issuers whose tokens stay valid, though no new token names them.
+    pub accepted_issuers: Overlap,
     /// Whether kubelets that bootstrap by a token are served too.
     pub signs_for_kubelets: bool,
 }
@@ -122,8 +143,16 @@ impl ControlPlane {
         names::https_url(&self.api_servers[0], self.external_port)
     }
 
-    /// Every name by which clients anywhere reach the API.
+    /// Every name by which clients anywhere reach the API, including its former names.
     pub fn api_names(&self) -> Vec<String> {
+        let present = self.present_api_names();
+        let former = self.former_api_names.values().iter();
+        let former = former.filter(|name| !present.contains(name));
+        present.iter().chain(former).cloned().collect()
+    }
+
+    /// The API's names without its former ones.
+    pub fn present_api_names(&self) -> Vec<String> {
         let in_cluster =
             ["kubernetes", "kubernetes.default", "kubernetes.default.svc"].map(String::from);
         let derived = [format!("kubernetes.default.svc.{}", self.cluster_domain)];
@@ -132,6 +161,15 @@ impl ControlPlane {
             .map(|&cidr| names::host_in(cidr, 1).to_string())
             .collect();
         [&self.api_servers[..], &in_cluster, &derived, &addresses].concat()
+    }
+
+    /// The service-account issuers without the accepted ones. The first is named in new tokens.
+    pub fn present_issuers(&self) -> Vec<String> {
+        if let Some(issuers) = self.extra_args.of("kube_apiserver").get(ISSUER_FLAG) {
+            return issuers.clone();
+        }
+        let default = || format!("https://kubernetes.default.svc.{}", self.cluster_domain);
+        vec![self.token_issuer.clone().unwrap_or_else(default)]
     }
 
     /// The one that the API server listens on.

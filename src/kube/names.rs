@@ -82,6 +82,17 @@ pub fn host(written: &str) -> Result<String> {
         .or_else(|_| dns_name(written))
 }
 
+/// A service-account issuer. Tokens are compared with it letter for letter, so it stays as it was
+/// written.
+pub fn token_issuer(written: &str) -> Result<String> {
+    let is_plain = |letter: char| letter.is_ascii_graphic() && letter != '$';
+    ensure!(
+        !written.is_empty() && written.chars().all(is_plain),
+        "expected a URL, such as https://kubernetes.default.svc.cluster.local"
+    );
+    Ok(written.to_owned())
+}
+
 pub fn https_url(host: &str, port: u16) -> String {
     if host.contains(':') {
         format!("https://[{host}]:{port}")

@@ -224,7 +224,11 @@ fn probes(plane: &ControlPlane, kind: Kind, flags: &Flags) -> Vec<(&'static str,
 }
 
 fn pod(plane: &ControlPlane, kind: Kind, flags: Own) -> StaticPod {
-    let (Kind { name, home, .. }, overrides) = (kind, plane.extra_args.of(kind.key));
+    let Kind { name, home, .. } = kind;
+    let overrides = &match home {
+        API_SERVER => api_server::overrides(plane),
+        _ => plane.extra_args.of(kind.key).clone(),
+    };
     let (mounts, volumes): (Vec<_>, Vec<_>) = volumes(plane, kind)
         .into_iter()
         .map(|(name, inside, own)| {

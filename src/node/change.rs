@@ -13,7 +13,7 @@ use super::options::Options;
 use super::pair_store::{self, PairPaths};
 use super::root::{self, Root};
 use super::settings::controller::SECRETS_FOLDER;
-use super::{labels, record, secrets, services};
+use super::{labels, overlap, record, secrets, services};
 use crate::fetch::{Fetcher, Route};
 use crate::kube::control_plane::AUDIT_FOLDER;
 use crate::pki::leaf::Pair;
@@ -56,6 +56,9 @@ impl Change {
             .collect::<Result<_>>()?;
         files.retain(|file| !root.has(file));
         if !options.only_renews {
+            if let Some(controller) = controller {
+                overlap::announce(&controller.plane, root);
+            }
             // First, since a node that has files and no record is taken for an old one.
             let facts = settings.facts(&desired.identity.name, controller.is_some());
             files.splice(..0, record::file(root, &facts, !files.is_empty())?);

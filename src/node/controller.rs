@@ -8,7 +8,7 @@ use super::identity::Identity;
 use super::pair_store::PairPaths;
 use super::root::Root;
 use super::settings::controller::Controller;
-use super::{encryption, extra_manifests, unit_files};
+use super::{encryption, extra_manifests, overlap, unit_files};
 use crate::fetch::Fetcher;
 use crate::ignition::resource::sha256;
 use crate::kube::control_plane::{
@@ -198,6 +198,7 @@ impl<'a> ControllerFiles<'a> {
             ..
         } = self.settings;
         let mut files = self.trust_files(cluster, etcd, secrets)?;
+        files.push(overlap::record_file(plane)?);
         files.extend(pod_inputs(plane, secrets)?);
         files.extend(signing_files(cluster, secrets)?);
         files.extend(encryption::file(plane.encryption, secrets, root)?);

@@ -22,6 +22,7 @@ mod labels;
 mod machine_key;
 mod metrics;
 mod options;
+mod overlap;
 mod pair_store;
 mod record;
 mod root;

@@ -5,10 +5,10 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use tracing::warn;
 
-use super::encryption;
 use super::file::File;
 use super::root::Root;
 use super::settings::{MAX_SETTINGS_BYTES, NodeSettings};
+use super::{encryption, overlap};
 use crate::kube::defaults::Defaults;
 use crate::kube::kubelet;
 use crate::kube::upgrade::Facts;
@@ -44,6 +44,7 @@ pub fn parse_settings(bytes: &[u8], root: &Root) -> Result<NodeSettings> {
     });
     let mut settings = NodeSettings::parse(bytes, recorded.as_ref())?;
     encryption::keep_reading(&mut settings, root);
+    overlap::recall(&mut settings, root);
     Ok(settings)
 }
 

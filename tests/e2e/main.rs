@@ -18,6 +18,7 @@ mod mirror;
 mod node;
 mod old_disks;
 mod other_systems;
+mod overlap;
 mod packaging;
 mod production;
 mod protections;

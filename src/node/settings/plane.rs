@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use ipnet::IpNet;
 
 use super::{audit, extras, network};
-use crate::kube::control_plane::{API_PORT, Components, ControlPlane, Encryption};
+use crate::kube::control_plane::{API_PORT, Components, ControlPlane, Encryption, Overlap};
 use crate::kube::defaults::{Baseline, Defaults};
 use crate::kube::flags::ExtraArgs;
 use crate::kube::kubelet::Kubelet;
@@ -81,22 +81,30 @@ pub fn read(
             .parse("encrypt_secrets", encryption)
             .unwrap_or(Encryption::Off),
         audit_policy: fields.get("audit_policy").as_ref().map(audit::policy),
-        token_issuer: fields.parse("service_account_issuer", token_issuer),
+        token_issuer: fields.parse("service_account_issuer", names::token_issuer),
         signs_for_kubelets: fields.switch("kubelet_bootstrap"),
+        former_api_names: overlap(fields, "former_api_names", names::host),
+        accepted_issuers: overlap(
+            fields,
+            "accepted_service_account_issuers",
+            names::token_issuer,
+        ),
         pod_cidrs: network::pod_cidrs(fields, pods, common.service_cidrs, components.flannel)?,
     };
     (!plane.api_servers.is_empty()).then_some(plane)
 }
 
-/// Tokens are compared with it letter for letter, so it stays as it was written.
-fn token_issuer(written: &str) -> Result<String> {
-    ensure!(
-        written
-            .chars()
-            .all(|letter| letter.is_ascii_graphic() && letter != '$'),
-        "expected a URL, such as https://kubernetes.default.svc.cluster.local"
-    );
-    Ok(written.to_owned())
+/// An empty list differs from an absent key: it drops what the controller remembers.
+fn overlap(
+    fields: &mut Fields<'_>,
+    key: &'static str,
+    parse: fn(&str) -> Result<String>,
+) -> Overlap {
+    if fields.get(key).is_none() {
+        return Overlap::Remembered(Default::default());
+    }
+    let items = fields.one_or_more(key);
+    Overlap::Listed(items.iter().filter_map(|item| item.parse(parse)).collect())
 }
 
 fn encryption(written: &str) -> Result<Encryption> {
