@@ -35,7 +35,7 @@ enum Command {
     },
     /// Write a snapshot, and verify it
     Backup {
-        /// An earlier snapshot there is replaced
+        /// An earlier snapshot of this cluster there is replaced
         file: PathBuf,
         /// Take FILE for a folder of snapshots named by their times, and keep this many
         #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u8).range(1..))]

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::controllers::{ETCDCTL, set_up, soon, start_etcd};
+use crate::controllers::{ETCDCTL, KUBECTL, set_up, soon, start_etcd, start_pod};
 use crate::support::hosts::Host;
 use crate::support::{Daemon, sandboxed};
 
@@ -99,7 +99,7 @@ fn a_snapshot_brings_back_a_cluster_that_has_lost_its_quorum() {
         assert_eq!(sandbox.sh("stat -c %a snapshot"), "600");
         c1.run("glowplug etcd backup cluster.yaml")
             .refused_for("is no snapshot");
-        sandbox.sh("mkdir kept; touch kept/{mine.db,etcd-2020010{1,2,3}T000000Z.db}");
+        sandbox.sh("mkdir kept; touch kept/mine.db; for day in 1 2 3; do cp snapshot kept/etcd-2020010${day}T000000Z.db; done");
         c1.sh("glowplug etcd backup kept --keep 2");
         let kept = sandbox.sh("ls -A kept | xargs");
         assert!(
@@ -148,5 +148,56 @@ fn a_snapshot_brings_back_a_cluster_that_has_lost_its_quorum() {
             soon(c3, &format!("{own} get key --print-value-only")),
             "latest\n"
         );
+    });
+}
+
+/// Starts a real API server on this controller's etcd, which gives the cluster its identity.
+fn run_kubernetes(host: &Host<'_>) {
+    let _api = start_pod(host, "kube-apiserver");
+    soon(host, &format!("{KUBECTL} get namespace kube-system"));
+}
+
+#[test]
+fn a_backup_replaces_only_an_earlier_one_of_the_same_cluster() {
+    sandboxed(|sandbox| {
+        let hosts = sandbox.start_hosts(&["c1"]);
+        let (c1, _signers) = (&hosts[0], set_up(sandbox, &hosts, ""));
+        let refuses = |name: &str, cause: &str| {
+            let look = || sandbox.sh(&format!("stat -c '%i %s %y' {name}"));
+            let before = look();
+            c1.run(&format!("glowplug etcd backup {name}"))
+                .refused_for(cause);
+            assert_eq!(look(), before);
+        };
+        let etcd = join(c1);
+        c1.sh("glowplug etcd backup first");
+        run_kubernetes(c1);
+        c1.sh("glowplug etcd backup first");
+        sandbox.sh(
+            "head -c 32 /dev/urandom > key; head -c 4128 /dev/urandom > sized; ln -s nowhere link",
+        );
+        for name in ["key", "sized", "link"] {
+            refuses(name, "is no snapshot");
+        }
+
+        // An empty cluster on the same controller has the same member.
+        drop(etcd);
+        c1.sh(WIPE);
+        let etcd = join(c1);
+        refuses("first", "another cluster");
+        run_kubernetes(c1);
+        refuses("first", "another cluster");
+        sandbox.sh("mkdir kept; cp first kept/etcd-20200101T000000Z.db; cp sized kept/etcd-20200102T000000Z.db");
+        c1.sh("glowplug etcd backup kept/etcd-20200103T000000Z.db; glowplug etcd backup kept --keep 1");
+        assert_eq!(
+            sandbox.sh("ls kept | grep ^etcd-2020 | xargs"),
+            "etcd-20200101T000000Z.db etcd-20200102T000000Z.db"
+        );
+
+        // A restored cluster has another member, and is the same cluster.
+        drop(etcd);
+        c1.sh("glowplug etcd restore first");
+        let _etcd = join(c1);
+        c1.sh("glowplug etcd backup first");
     });
 }

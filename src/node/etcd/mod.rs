@@ -6,4 +6,5 @@ pub mod cluster;
 pub mod join;
 pub mod local;
 pub mod membership;
+mod origin;
 pub mod snapshot;

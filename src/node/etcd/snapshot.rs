@@ -1,16 +1,17 @@
 //! Snapshots of etcd: taking them, and starting from one.
 
 use std::fs::{self, File};
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use tracing::warn;
 
 use super::local::{self, Local};
+use super::origin::Origin;
 use crate::failure::Failure::{self, Failed, Refused};
 use crate::ignition::resource::check_hash;
 use crate::kube::control_plane::ETCD;
@@ -97,18 +98,46 @@ fn scratch_in(folder: &Path) -> Result<(tempfile::TempDir, File)> {
     make().with_context(|| format!("the folder {}", folder.display()))
 }
 
-/// Replaces an earlier snapshot, and no other file.
+/// The origin of the snapshot at `path`, or nothing if no data would be lost by replacing it.
+/// Anything else there is an error.
+fn origin_at(path: &Path) -> Result<Option<Origin>> {
+    let metadata = match path.symlink_metadata() {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        other => other.with_context(|| path.display().to_string())?,
+    };
+    if metadata.is_file() && metadata.len() == 0 {
+        return Ok(None);
+    }
+    ensure!(
+        metadata.is_file() && check_digest(path).is_ok(),
+        "{} exists, and is no snapshot, or a damaged one",
+        path.display()
+    );
+    let origin = File::open(path).and_then(Origin::of);
+    Ok(Some(origin.with_context(|| path.display().to_string())?))
+}
+
+fn check_same_cluster(path: &Path, earlier: Option<Origin>, later: &Origin) -> Result<()> {
+    ensure!(
+        earlier.is_none_or(|earlier| later.continues(&earlier)),
+        "{} is a snapshot of another cluster",
+        path.display()
+    );
+    Ok(())
+}
+
+/// Replaces an earlier snapshot of this cluster, and no other file.
 pub fn take(local: &Local, path: &Path) -> Result<(), Failure> {
+    save(local, path).map(drop)
+}
+
+/// As `take`, and returns the new snapshot's origin.
+fn save(local: &Local, path: &Path) -> Result<Origin, Failure> {
+    let occupied = |error| Refused(anyhow!("{error:#}; move it away, or name another file"));
     let prepare = || {
         ensure!(
             path != Path::new("-") && !path.is_dir(),
             "a snapshot cannot go to standard output or over a folder; name a file, or a folder with --keep"
-        );
-        let size = path.metadata().map_or(0, |own| own.len());
-        ensure!(
-            !path.exists() || (path.is_file() && (size == 0 || size % 512 == DIGEST_BYTES)),
-            "{} exists, and is no snapshot; move it away, or name another file",
-            path.display()
         );
         ensure!(
             local::is_listening(&local.client_url)?,
@@ -120,23 +149,27 @@ pub fn take(local: &Local, path: &Path) -> Result<(), Failure> {
         ))
     };
     let (mut etcdctl, (scratch, _lock)) = prepare().map_err(Refused)?;
-    let draft = std::path::absolute(scratch.path().join("snapshot.db"));
-    let save = || {
-        let draft = draft?;
+    let earlier = origin_at(path).map_err(occupied)?;
+    let failed =
+        |error: anyhow::Error| Failed(error.context(format!("the snapshot {}", path.display())));
+    let mut write_draft = || {
+        let draft = std::path::absolute(scratch.path().join("snapshot.db"))?;
         process::result_of(etcdctl.args(["snapshot", "save"]).arg(&draft), DEADLINE)?;
         check_digest(&draft).and_then(|()| check_contents(local, &draft))?;
         let file = File::open(&draft)?;
         file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o600))?;
         file.sync_all()?;
-        fs::rename(&draft, path)?;
-        anyhow::Ok(files::sync_folder_of(path)?)
+        anyhow::Ok((draft, Origin::of(file)?))
     };
-    save()
-        .with_context(|| format!("the snapshot {}", path.display()))
-        .map_err(Failed)
+    let (draft, origin) = write_draft().map_err(failed)?;
+    check_same_cluster(path, earlier, &origin).map_err(occupied)?;
+    let published = fs::rename(&draft, path).and_then(|()| files::sync_folder_of(path));
+    published.map_err(|error| failed(error.into()))?;
+    Ok(origin)
 }
 
-/// Names it by the time. The oldest of that kind then go, until `keep` are left.
+/// Names it by the time. The oldest snapshots of this cluster with such names then go, until
+/// `keep` are left.
 pub fn take_into(local: &Local, folder: &Path, keep: u8) -> Result<PathBuf, Failure> {
     let made = fs::DirBuilder::new()
         .recursive(true)
@@ -146,11 +179,17 @@ pub fn take_into(local: &Local, folder: &Path, keep: u8) -> Result<PathBuf, Fail
         .map_err(Refused)?;
     let name = |time: i64| format!("etcd-{}.db", text::date(time).replace([':', '-'], ""));
     let path = folder.join(name(text::unix_now()));
-    take(local, &path)?;
+    let origin = save(local, &path)?;
     let shape = |name: String| name.replace(|own: char| own.is_ascii_digit(), "0");
     let mut older = files::entries(folder);
     // The new one stays even if the clock was set back.
     older.retain(|own| shape(files::name_of(own)) == shape(name(0)) && *own != path);
+    older.retain(|old| {
+        let checked = origin_at(old).and_then(|earlier| check_same_cluster(old, earlier, &origin));
+        checked
+            .inspect_err(|error| warn!("{error:#}, so it stays until you remove it"))
+            .is_ok()
+    });
     for old in older.iter().rev().skip(usize::from(keep).saturating_sub(1)) {
         let removed = fs::remove_file(old).with_context(|| format!("removing {}", old.display()));
         removed.map_err(Failed)?;
