@@ -7,11 +7,11 @@ use anyhow::anyhow;
 use super::node::RootArgs;
 use super::output::print;
 use crate::failure::Failure::{self, Failed, Refused};
+use crate::node::Options;
 use crate::node::etcd::cluster::Row;
 use crate::node::etcd::local::Local;
 use crate::node::etcd::{join, snapshot};
 use crate::node::settings::DEFAULT_PATH;
-use crate::node::{self, Options};
 use crate::text;
 
 #[derive(clap::Args)]
@@ -100,11 +100,10 @@ pub fn run(args: &EtcdArgs) -> Result<(), Failure> {
         }
         Command::Join { new: true } => {
             join::allow_new(&local)?;
-            "until the next boot, etcd may start an empty cluster".to_owned()
+            "etcd may start an empty cluster once, before the next boot".to_owned()
         }
         Command::Join { new: false } => {
-            let settings = || node::load_settings(&args.config, &options.root).ok();
-            join::prepare(&local, || join::ask_server(&settings()?, &options)).map_err(Failed)?
+            join::prepare(&local, || join::ask_server(&args.config, &options)).map_err(Failed)?
         }
         Command::Promote => {
             join::promote(&local, options.timeout).map_err(Failed)?;

@@ -148,7 +148,7 @@ impl<'a> Desired<'a> {
         if let (Some(controller), [cluster, etcd]) = (&self.controller, trusts) {
             files.extend(controller.files([cluster, etcd], secrets, root, fetcher)?);
         }
-        let has_server = self.groups.iter().any(|group| group.signer.is_server());
+        let has_server = self.settings.credentials.has_server();
         files.extend(unit_files::for_rollouts(has_server));
         files.extend(
             self.kubelet_files(trusts)?

@@ -14,7 +14,7 @@ use x509_parser::prelude::{FromDer, X509Certificate};
 use super::api::items;
 use super::file::File;
 use super::root::Root;
-use super::settings::{Credentials, NodeSettings};
+use super::settings::NodeSettings;
 use crate::fetch::pem;
 use crate::kube::control_plane::{API_SERVER, ControlPlane, ETCD, ISSUER_FLAG, Overlap};
 use crate::kube::kubelet::{CERTIFICATE_FOLDER, MANIFEST_FOLDER};
@@ -54,8 +54,7 @@ impl Record {
 /// Fills in the lists that the settings leave out. A node of glowplug-server remembers nothing,
 /// because the server signs only the names that it lists.
 pub fn recall(settings: &mut NodeSettings, root: &Root) {
-    let has_server =
-        matches!(&settings.credentials, Credentials::Issuer { signer, .. } if signer.is_server());
+    let has_server = settings.credentials.has_server();
     let Some(controller) = settings.controller.as_mut().filter(|_| !has_server) else {
         return;
     };

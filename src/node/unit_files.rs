@@ -5,6 +5,7 @@ use super::root::Root;
 use super::settings::controller::Controller;
 use crate::kube::defaults::Defaults;
 use crate::kube::etcd;
+use crate::pki::settings::IssuerSettings;
 use crate::systemd::units::{self, Unit};
 
 const CONTROLLER_WANTS: &str = "/etc/systemd/system/multi-user.target.d/glowplug-controller.conf";
@@ -42,8 +43,10 @@ pub fn of_controller(controller: &Controller, root: &Root) -> Vec<File> {
             .read_at_start_by(timer.name),
         file(timer, count > 0),
     ];
-    // An etcd that the first release started goes on being started in that way.
-    if controller.plane.baseline.defaults >= Defaults::Second
+    // With no server, an etcd that the first release started goes on being started in that way.
+    let has_server = controller.etcd_signer.iter().any(IssuerSettings::is_server);
+    if has_server
+        || controller.plane.baseline.defaults >= Defaults::Second
         || root.read(&units::ETCD.path()).is_none()
         || root.read(units::ETCD_JOIN_PATH).is_some()
     {

@@ -1,6 +1,6 @@
 //! Takes a controller into etcd's cluster, and out of it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -8,19 +8,18 @@ use tracing::info;
 
 use super::cluster::Quorum;
 use super::local::{self, Local};
-use super::membership::{self, History, Member, Sighting, Start};
+use super::membership::{self, History, Member, ServerView, Sighting, Start};
 use crate::failure::Failure::{self, Failed, Refused};
 use crate::fetch::{Setback, await_state};
 use crate::node::identity::Identity;
 use crate::node::options::Options;
-use crate::node::settings::NodeSettings;
-use crate::node::{machine_key, standing, unit_files};
+use crate::node::{machine_key, record, standing, unit_files};
 use crate::pki::server::protocol::Poll;
 use crate::sys::files;
 
 /// etcd-member.service reads it after the member's own environment.
 const START_PATH: &str = "/run/glowplug/etcd.env";
-/// It holds `--new` for the unit's own run, until the member has data.
+/// It holds `--new` for the unit's next start of etcd.
 const ANEW_PATH: &str = "/run/glowplug/etcd-new";
 
 /// A controller whose etcd is stopped for a restore looks just like a blank one.
@@ -30,7 +29,7 @@ const LEARNER_PAUSE: Duration = Duration::from_millis(100);
 const LEARNER_WATCH: Duration = Duration::from_secs(5);
 
 /// Runs before each start of etcd, which must not start unless this succeeds.
-pub fn prepare(local: &Local, others_hold_etcd: impl FnOnce() -> Option<bool>) -> Result<String> {
+pub fn prepare(local: &Local, ask_server: impl FnOnce() -> ServerView) -> Result<String> {
     let (start_path, anew_path) = (local.root.path(START_PATH)?, local.root.path(ANEW_PATH)?);
     let _ = std::fs::remove_file(&start_path);
     if local.has_data() {
@@ -56,7 +55,7 @@ pub fn prepare(local: &Local, others_hold_etcd: impl FnOnce() -> Option<bool>) -
         None => {
             let history = History {
                 knows_of_cluster: local.joins_existing || local.has_been_member(),
-                others_hold_etcd: others_hold_etcd(),
+                server: ask_server(),
                 has_seen_cluster: seen_path.exists(),
                 may_start_anew: anew_path.exists(),
             };
@@ -73,19 +72,38 @@ pub fn prepare(local: &Local, others_hold_etcd: impl FnOnce() -> Option<bool>) -
         Start::Existing(members) => (existing(local, &members)?, "etcd joins the cluster"),
     };
     files::replace(&start_path, environment.as_bytes(), 0o644)?;
+    // The operator allowed one empty cluster, and not another after a later loss of the data.
+    let _ = std::fs::remove_file(anew_path);
     Ok(said.to_owned())
 }
 
-/// glowplug-server's word, if this is one of its nodes and it answers.
-pub fn ask_server(settings: &NodeSettings, options: &Options) -> Option<bool> {
-    let (root, name) = (&options.root, Identity::find(settings, options).ok()?.name);
-    let poll = Poll {
-        standing: standing::of(settings, &name, standing::glowplug(root), root),
-        takes_orders: false,
-        progress: None,
+/// Asks the server that the settings in `config` name.
+pub fn ask_server(config: &Path, options: &Options) -> ServerView {
+    let root = &options.root;
+    let settings = match record::load_settings(config, root) {
+        Ok(settings) => settings,
+        // Only a node of glowplug-server has a machine key.
+        Err(_) if !machine_key::is_made(root) => return ServerView::Unknown,
+        Err(error) => return ServerView::Unreachable(format!("{error:#}")),
     };
-    let server = machine_key::server(settings, root, &name).ok()??;
-    server.poll(&poll).ok()?.others_hold_etcd
+    if !settings.credentials.has_server() {
+        return ServerView::Unknown;
+    }
+    let ask = || {
+        let name = Identity::find(&settings, options)?.name;
+        let server = machine_key::server(&settings, root, &name)?;
+        server.context("the settings name no server")?.poll(&Poll {
+            standing: standing::of(&settings, &name, standing::glowplug(root), root),
+            takes_orders: false,
+            progress: None,
+        })
+    };
+    match ask().map(|turn| turn.others_hold_etcd) {
+        Ok(Some(true)) => ServerView::HasHadEtcd,
+        Ok(Some(false)) => ServerView::NeverHadEtcd,
+        Ok(None) => ServerView::Unknown,
+        Err(error) => ServerView::Unreachable(format!("{error:#}")),
+    }
 }
 
 /// Members that were away during a restore could otherwise bring the old cluster back beside it.

@@ -46,15 +46,26 @@ pub enum Sighting {
     Unknown(String),
 }
 
+/// What glowplug-server says of the cluster's etcd.
+#[derive(Clone, Debug, Default)]
+pub enum ServerView {
+    /// This node has no server, or the server does not know of every controller.
+    #[default]
+    Unknown,
+    NeverHadEtcd,
+    HasHadEtcd,
+    /// This node has a server, which could not be asked. With the cause.
+    Unreachable(String),
+}
+
 /// What is known beside the sightings.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct History {
     /// This machine has been a member, or its settings say that the cluster exists.
     pub knows_of_cluster: bool,
     /// It has seen another controller with data.
     pub has_seen_cluster: bool,
-    /// glowplug-server's word.
-    pub others_hold_etcd: Option<bool>,
+    pub server: ServerView,
     /// The operator's word that there is no cluster.
     pub may_start_anew: bool,
 }
@@ -91,27 +102,35 @@ pub fn start_without_quorum(
     if let Some(&members) = lists.iter().find(|own| own.iter().any(Member::has_started)) {
         return Ok(Start::Existing(members.clone()));
     }
-    const WAY_OUT: &str = "glowplug etcd join --new starts an empty one all the same";
-    let unknown = others.iter().find_map(|own| match own {
+    if history.may_start_anew {
+        return Ok(Start::New);
+    }
+    let unknown = others.iter().find_map(|sighting| match sighting {
         Sighting::Unknown(cause) => Some(cause),
         _ => None,
     });
-    match (history.others_hold_etcd, unknown) {
-        _ if history.may_start_anew => Ok(Start::New),
-        _ if history.knows_of_cluster => bail!(
-            "there has been a cluster, and none of it answers; bring a controller back, or run glowplug etcd restore; {WAY_OUT}"
-        ),
-        // Another controller has found that there is none, and waits for this one.
-        _ if !lists.is_empty() => Ok(Start::New),
-        (Some(true), _) => bail!(
-            "the server knows of a cluster, and none of it answers; bring a controller back, or run glowplug etcd restore; {WAY_OUT}"
-        ),
-        (None, _) if history.has_seen_cluster => bail!(
-            "another controller had etcd's data, and no longer answers; bring it back, or run glowplug etcd restore; {WAY_OUT}"
-        ),
-        (None, Some(cause)) => bail!("{cause}, and it may hold a cluster; {WAY_OUT}"),
-        _ => Ok(Start::New),
-    }
+    let reason = match (&history.server, unknown) {
+        _ if history.knows_of_cluster => {
+            "there has been a cluster, and none of it answers".to_owned()
+        }
+        (ServerView::Unreachable(cause), _) => {
+            format!("the server cannot be asked whether there has been a cluster ({cause})")
+        }
+        // Another controller was allowed to start the cluster, and waits for this one. The server
+        // may already have heard of that controller's data.
+        _ if !lists.is_empty() => return Ok(Start::New),
+        (ServerView::HasHadEtcd, _) => {
+            "the server knows of a cluster, and none of it answers".to_owned()
+        }
+        (ServerView::Unknown, _) if history.has_seen_cluster => {
+            "another controller had etcd's data, and no longer answers".to_owned()
+        }
+        (ServerView::Unknown, Some(cause)) => format!("{cause}, and it may hold a cluster"),
+        (ServerView::Unknown | ServerView::NeverHadEtcd, _) => return Ok(Start::New),
+    };
+    bail!(
+        "{reason}; etcd waits until that changes, or until you run glowplug etcd restore FILE, or glowplug etcd join --new for an empty cluster"
+    )
 }
 
 /// Whether the cluster can go on while member `id` is away. Each member comes with its health.
@@ -130,6 +149,7 @@ pub fn check_spare(members: &[(Member, bool)], id: u64) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use super::ServerView::*;
     use super::*;
 
     /// A letter for each member: Started, Unstarted, Healthy or Learner. The first is this one.
@@ -148,35 +168,47 @@ mod tests {
     fn a_blank_member_starts_a_cluster_only_where_there_can_be_none() {
         let (blank, away) = (Sighting::NoEtcd, Sighting::Unknown("away".into()));
         let seen = |states| Sighting::Members(members(states));
-        let history = |knows_of_cluster, others_hold_etcd, may_start_anew| History {
+        let history = |knows_of_cluster, server, may_start_anew| History {
             knows_of_cluster,
-            others_hold_etcd,
+            server,
             may_start_anew,
             has_seen_cluster: false,
         };
-        let none = History::default();
+        let none = History::default;
+        let silent = || Unreachable("refused".into());
         for (other, history, outcome) in [
-            (blank.clone(), none, "New"),
-            (away.clone(), none, "may hold a cluster"),
-            (away.clone(), history(false, Some(false), false), "New"),
-            (away.clone(), history(true, Some(true), true), "New"),
+            (blank.clone(), none(), "New"),
+            (away.clone(), none(), "may hold a cluster"),
+            (away.clone(), history(false, NeverHadEtcd, false), "New"),
+            (away.clone(), history(true, HasHadEtcd, true), "New"),
             (
                 blank.clone(),
-                history(false, Some(true), false),
+                history(false, HasHadEtcd, false),
                 "the server knows",
             ),
             (
                 blank.clone(),
-                history(true, Some(false), false),
+                history(true, NeverHadEtcd, false),
                 "there has been",
             ),
-            (seen("UUU"), history(false, Some(true), false), "New"),
-            (seen("UUU"), history(true, None, false), "there has been"),
-            (seen("USS"), none, "Existing"),
-            (seen("SSS"), history(false, Some(false), true), "no quorum"),
+            (
+                blank.clone(),
+                history(false, silent(), false),
+                "cannot be asked",
+            ),
+            (blank.clone(), history(false, silent(), true), "New"),
+            (
+                seen("UUU"),
+                history(false, silent(), false),
+                "cannot be asked",
+            ),
+            (seen("UUU"), history(false, HasHadEtcd, false), "New"),
+            (seen("UUU"), history(true, Unknown, false), "there has been"),
+            (seen("USS"), none(), "Existing"),
+            (seen("SSS"), history(false, NeverHadEtcd, true), "no quorum"),
             (
                 Sighting::Members(members("UU")[1..].to_vec()),
-                none,
+                none(),
                 "no quorum",
             ),
         ] {

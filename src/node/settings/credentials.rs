@@ -27,6 +27,11 @@ pub enum BootstrapSource {
 }
 
 impl Credentials {
+    /// Whether they come from glowplug-server.
+    pub fn has_server(&self) -> bool {
+        matches!(self, Self::Issuer { signer, .. } if signer.is_server())
+    }
+
     /// The `whole` file must have one of `issuer` and `kubeconfig`.
     pub(super) fn read(
         whole: &Field<'_>,

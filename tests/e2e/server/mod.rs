@@ -2,6 +2,7 @@
 
 mod admission;
 mod coreos;
+mod etcd;
 mod faults;
 mod hardware;
 mod import;
