@@ -53,9 +53,9 @@ fn the_full_size_release_installs_in_128_mib_from_an_initramfs_of_25() {
         // With a thread for each processor, QEMU can run stale code as the kernel patches itself.
         let machine = sandbox.emulate("x86_64 -accel tcg,thread=single", "console", &hardware);
         let console = machine.installs();
-        // It is streamed, as it would be to a blank disk.
+        // The disk is used, so one download is verified and a second is written.
         assert!(
-            console.contains("does not fit in free memory") && console.contains(" left\r\n"),
+            console.contains("so it is downloaded again") && console.contains(" left\r\n"),
             "{console}"
         );
         sandbox.assert_installed_with_config("disk");

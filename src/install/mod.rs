@@ -36,6 +36,7 @@ mod protections;
 pub mod record;
 pub mod report;
 pub mod root_mirror;
+mod second_download;
 mod setup;
 mod source;
 mod unpack;

@@ -90,7 +90,7 @@ impl<'a> Plan<'a> {
         }
         let is_used = !old.contents.is_empty();
         Ok(Self {
-            strategy: Strategy::choose(install.verify_first, is_used, &image, memory::available())?,
+            strategy: Strategy::choose(install.verify_first, is_used, &image, memory::available()),
             record: record(install, &image, &setup),
             reads_back: install.read_back,
             target,

@@ -1,24 +1,26 @@
 //! Step 2: when there is something to lose, the whole image is verified and unpacked before the
-//! first write. It is kept unpacked where memory allows, and otherwise decoded again.
+//! first write. It is kept unpacked where memory allows, and otherwise decoded, or even
+//! downloaded, again.
 
 use std::fmt;
 use std::io::{self, Read};
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, bail};
-use tracing::{info, warn};
+use tracing::info;
 
 use super::held::{HeldBytes, HeldPieces};
 use super::options::VerifyFirst;
 use super::progress::Progress;
+use super::second_download::Digests;
 use super::source::Image;
 use super::unpack;
+use crate::fetch::Location;
 use crate::image::decompress::Compression;
 use crate::text;
 
 /// Left free for the writer and the kernel, and at least as much again for the decoder.
 const RESERVE_BYTES: u64 = 64 << 20;
-const NO_ROOM: &str = "the image does not fit in free memory";
 
 #[derive(Clone, Copy)]
 pub enum Strategy {
@@ -28,9 +30,12 @@ pub enum Strategy {
     ReadTwice {
         budget: u64,
     },
+    /// A download or a pipe. One of unknown length may still turn out too large to hold.
     HoldInMemory {
         budget: u64,
-        may_stream: bool,
+    },
+    DownloadTwice {
+        budget: u64,
     },
 }
 
@@ -40,19 +45,17 @@ impl Strategy {
         disk_is_used: bool,
         image: &Image<'_>,
         free_memory: u64,
-    ) -> Result<Self> {
+    ) -> Self {
         let budget = free_memory.saturating_sub(
             RESERVE_BYTES + image.budget.bytes(image.compression).max(RESERVE_BYTES),
         );
-        let may_stream = wish != VerifyFirst::Always;
-        Ok(match wish {
+        match wish {
             VerifyFirst::Never => Self::Stream("--verify-first is never"),
             VerifyFirst::Auto if !disk_is_used => Self::Stream("the disk holds nothing to lose"),
             _ if image.is_local_file() => Self::ReadTwice { budget },
-            _ if image.len.unwrap_or(0) <= budget => Self::HoldInMemory { budget, may_stream },
-            _ if may_stream => Self::Stream(NO_ROOM),
-            _ => bail!(too_large(budget)),
-        })
+            _ if image.len.unwrap_or(0) <= budget => Self::HoldInMemory { budget },
+            _ => Self::DownloadTwice { budget },
+        }
     }
 }
 
@@ -67,14 +70,18 @@ impl fmt::Display for Strategy {
             Self::HoldInMemory { .. } => {
                 write!(out, "verify first, in memory, then erase and write")
             }
+            Self::DownloadTwice { .. } => write!(
+                out,
+                "verify first, then download again, erase and write, as the image does not fit in free memory"
+            ),
         }
     }
 }
 
-fn too_large(budget: u64) -> String {
+fn pipe_too_large(budget: u64) -> String {
     format!(
-        "--verify-first always: the image does not fit in the {} of memory that can be spared; download it with -D \
-         and install it with -f, or use --verify-first auto",
+        "the image does not fit in the {} of memory that can be spared, and a pipe cannot be read \
+         twice; give a file or a URL, or use --verify-first never",
         text::size(budget)
     )
 }
@@ -95,19 +102,22 @@ impl Checked {
 }
 
 pub fn run(strategy: Strategy, image: &mut Image<'_>) -> Result<Checked> {
-    let (room, is_download, may_stream) = match strategy {
-        Strategy::Stream(reason) => return Ok(stream(reason)),
-        Strategy::ReadTwice { budget } => (budget, false, false),
-        Strategy::HoldInMemory { budget, may_stream } => (budget, true, may_stream),
+    let (room, holds_download) = match strategy {
+        Strategy::Stream(_) => return Ok(Checked(None)),
+        Strategy::ReadTwice { budget } | Strategy::DownloadTwice { budget } => (budget, false),
+        Strategy::HoldInMemory { budget } => (budget, true),
     };
     let xz = u64::from(image.compression == Compression::Xz) * image.budget.xz_bytes;
-    let download = is_download.then(|| image.len.unwrap_or(room));
+    let download = holds_download.then(|| image.len.unwrap_or(room));
     let shares = Shares::within(room, download, xz, image.table.disk_size());
     image.budget.xz_bytes = shares.xz;
+    let is_url = matches!(image.location, Location::Url(_));
+    let is_sure_to_fit = holds_download && image.len.is_some();
     let mut reader = Keeper {
         reader: image.open()?,
-        room: is_download.then_some(room),
+        room,
         copy: shares.keeps_copy.then(HeldBytes::default),
+        digests: (is_url && !is_sure_to_fit).then(Digests::default),
         overflowed: false,
     };
     // An image is seldom smaller than its download.
@@ -115,17 +125,13 @@ pub fn run(strategy: Strategy, image: &mut Image<'_>) -> Result<Checked> {
     let mut held = (shares.for_unpacked(len) > len).then(HeldPieces::default);
     let verified = Progress::show("verifying", image.len, None, |progress| {
         unpack::rehearse(image, &mut reader, progress, |piece| {
-            held.iter_mut().for_each(|own| own.push(piece));
+            held.iter_mut().for_each(|pieces| pieces.push(piece));
             let most = shares.for_unpacked(len.max(progress.read.load(Relaxed)));
-            held.take_if(|own| own.memory() > most);
+            held.take_if(|pieces| pieces.memory() > most);
         })
     });
-    // A server that gives no length is only found out here.
     if reader.overflowed {
-        let copy = (reader.copy.filter(|_| may_stream)).with_context(|| too_large(room))?;
-        // A pipe cannot be opened at its start again.
-        image.keep(copy.chain(reader.reader));
-        return Ok(stream(NO_ROOM));
+        bail!(pipe_too_large(room));
     }
     let digest = verified?;
     if let Some(pieces) = held {
@@ -133,21 +139,18 @@ pub fn run(strategy: Strategy, image: &mut Image<'_>) -> Result<Checked> {
         return Ok(Checked(Some(Unpacked { pieces, digest })));
     }
     info!("the unpacked image does not fit in free memory, so it is unpacked again");
-    match reader.copy {
-        Some(copy) => image.keep(copy),
-        None => image.reopen()?,
+    match (reader.copy, reader.digests) {
+        (Some(copy), _) => image.keep(copy),
+        (None, Some(digests)) => {
+            info!("the download does not fit either, so it is downloaded again");
+            // A server may take only one connection at a time.
+            drop(reader.reader);
+            let again = digests.hold(image.open()?);
+            image.keep(again.with_context(|| image.location.to_string())?);
+        }
+        (None, None) => image.reopen()?,
     }
     Ok(Checked(None))
-}
-
-fn stream(reason: &str) -> Checked {
-    if reason == NO_ROOM {
-        warn!(
-            "{NO_ROOM}, so it is verified only while it is written, and a bad one would cost what \
-             the disk holds; --verify-first always refuses instead"
-        );
-    }
-    Checked(None)
 }
 
 /// How the memory that can be spared is shared out: to the download, then to xz's threads, and then
@@ -179,24 +182,33 @@ impl Shares {
     }
 }
 
-/// Holds a download to the room that there is, and can keep a copy of it.
+/// Keeps what the second pass needs of the first: a copy while there is room, or else digests.
 struct Keeper {
     reader: Box<dyn Read + Send>,
-    room: Option<u64>,
+    /// How much more the copy may take.
+    room: u64,
     copy: Option<HeldBytes>,
+    /// Only for a download that may have to be repeated.
+    digests: Option<Digests>,
+    /// Whether the copy ran out of room, and nothing can take its place.
     overflowed: bool,
 }
 
 impl Read for Keeper {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.reader.read(buffer)?;
-        (self.copy.iter_mut()).for_each(|copy| copy.push(&buffer[..count]));
-        if let Some(room) = &mut self.room {
-            self.overflowed |= count as u64 > *room;
-            if self.overflowed {
-                return Err(io::ErrorKind::OutOfMemory.into());
-            }
-            *room -= count as u64;
+        if let Some(digests) = &mut self.digests {
+            digests.update(&buffer[..count]);
+        }
+        if self.copy.take_if(|_| count as u64 > self.room).is_some() {
+            self.overflowed = self.digests.is_none();
+        }
+        if self.overflowed {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        if let Some(copy) = &mut self.copy {
+            copy.push(&buffer[..count]);
+            self.room -= count as u64;
         }
         Ok(count)
     }

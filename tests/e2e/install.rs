@@ -257,35 +257,70 @@ fn an_image_for_4096_byte_sectors_and_an_exact_fit_work() {
     });
 }
 
+const SHORT_OF_MEMORY: &str =
+    "echo 'MemAvailable: 135000 kB' > meminfo; mount --bind meminfo /proc/meminfo";
+
 #[test]
-fn short_of_memory_auto_streams_and_always_refuses() {
+fn short_of_memory_a_used_disk_is_verified_by_a_download_of_its_own() {
     sandboxed(|sandbox| {
-        let (_server, release) = mirror(sandbox);
+        let (server, release) = mirror(sandbox);
         let folder = sandbox.path("mirror");
-        let lengthless = Server::start(move |request| Response {
+        let lengthless = Server::start_on(81, move |request| Response {
             without_length: true,
             ..Response::file(&folder, request)
         });
-        sandbox.sh("echo 'MemAvailable: 135000 kB' > meminfo");
-        for release in [release, format!("-k key.asc -b {}", lengthless.url)] {
+        sandbox.sh(SHORT_OF_MEMORY);
+        let installs = [release, format!("-k key.asc -b {}", lengthless.url)]
+            .map(|release| format!("glowplug install -d disk {release}"));
+        for install in &installs {
             sandbox.used_file("disk");
-            let install =
-                format!("mount --bind meminfo /proc/meminfo; glowplug install -d disk {release}");
-            sandbox
-                .run(&format!("{install} --verify-first always"))
-                .refused_for("does not fit");
-            assert!(
-                sandbox
-                    .run(&install)
-                    .succeeds()
-                    .stderr()
-                    .contains("does not fit in free memory")
-            );
+            let log = sandbox.run(install).succeeds().stderr();
+            assert!(log.contains("so it is downloaded again"), "{log}");
             sandbox.assert_installed("disk", &["OEM"]);
         }
-        sandbox.used_file("disk");
-        sandbox.sh("mount --bind meminfo /proc/meminfo; cat image.bin | glowplug install -d disk -f /dev/stdin");
-        sandbox.assert_installed("disk", &["OEM"]);
+        assert_eq!(server.image_requests().len(), 2);
+
+        // Data with no known signature is worth as much.
+        sandbox.sh(
+            "yes old data | head -c 300M > disk || true; cp disk before; truncate -s -1000 packed",
+        );
+        for install in &installs {
+            sandbox.run(install).exits(2);
+        }
+        sandbox
+            .run("glowplug install -d disk -f /dev/stdin < <(cat image.bin)")
+            .refused_for("a pipe cannot be read twice");
+        sandbox.sh("cmp disk before");
+    });
+}
+
+#[test]
+fn a_second_download_that_differs_from_the_verified_one_is_never_written() {
+    sandboxed(|sandbox| {
+        sandbox.lay_out_release();
+        sandbox.sh(SHORT_OF_MEMORY);
+        let len = crate::support::release::packed().len();
+        for (port, changed_byte, status) in [(81, 100, 2), (82, len - 100, 1)] {
+            let (folder, downloads) =
+                (sandbox.path("mirror"), std::sync::atomic::AtomicU32::new(0));
+            let server = Server::start_on(port, move |request| {
+                let is_second = request.path.ends_with(".bz2")
+                    && downloads.fetch_add(1, std::sync::atomic::Ordering::Relaxed) == 1;
+                let mut response = Response::file(&folder, request);
+                if is_second {
+                    response.body[changed_byte] ^= 1;
+                }
+                response
+            });
+            sandbox.used_file("disk");
+            sandbox
+                .run(&format!(
+                    "glowplug install -d disk -k key.asc -b {}",
+                    server.url
+                ))
+                .fails(status, "differs from the one that was verified");
+            assert_eq!(sandbox.has_no_table("disk"), status == 1);
+        }
     });
 }
 
