@@ -65,7 +65,17 @@ kernel_args: [console=ttyS0, quiet, cryptomgr.notests]\ndownloads: {{kubelet: {p
         drop(machine);
         assert_eq!(last_write(), blank);
 
-        sandbox.edit_cluster("transport=nvme", "/dev/vda");
+        // Listing the machine does not erase what its only disk holds.
+        sandbox.edit_cluster("install_disk: transport=nvme", "install_disk: auto");
+        sandbox.used_file("disk");
+        let used = last_write();
+        let mut machine = network_boot(sandbox, DISK);
+        machine.expect("glowplug: stopped;");
+        await_row(["w1", "holds partition 1 OLD"]);
+        drop(machine);
+        assert_eq!(last_write(), used);
+
+        sandbox.blank_file("disk");
         network_boot(sandbox, DISK).installs();
         await_row(["w1", " installed "]);
         boots_from_its_disk();
@@ -80,7 +90,8 @@ kernel_args: [console=ttyS0, quiet, cryptomgr.notests]\ndownloads: {{kubelet: {p
         boots_from_its_disk();
 
         drop(server);
-        sandbox.sh("rm -r state");
+        sandbox
+            .sh("rm -r state; sed -i 's|install_disk: auto|install_disk: /dev/vda|' cluster.yaml");
         let _server = start();
         // The disks have changed places, so /dev/vda is a blank one.
         sandbox.blank_file("other");
@@ -89,7 +100,7 @@ kernel_args: [console=ttyS0, quiet, cryptomgr.notests]\ndownloads: {{kubelet: {p
             &format!("{} {DISK}", DISK.replace("file=disk", "file=other")),
         );
         machine.expect("glowplug: stopped;");
-        await_row(["failed", "/dev/vdb"]);
+        await_row(["w1", "/dev/vdb"]);
         drop(machine);
         let mut machine = network_boot(sandbox, DISK);
         machine.expect("Kept the finished install");

@@ -163,13 +163,17 @@ refused 'no disk matches' -d 'size<280M'
 install -y -d smallest | grep 'serial S3Z9'
 install -y -d transport=usb | grep '250.0 MiB'
 install -y -d wwn=5000C50015EA71AC | grep 'serial MP1'
-install -d 'transport=nvme,size>400M'
-install -d /dev/disk/by-id/nvme-QEMU_NVMe_Ctrl_S3Z9 -y 2>&1 | grep \"S4Z1) has Flatcar's labels too\"
-install -d serial=s3z9 --clear-other-installs
+refused 'serial=OSD7  is /dev/vda' -d auto
 
 echo bluestore block device > /dev/vda
 refused 'holds Ceph data.*serial is OSD7' -d /dev/vda
 install -y -d serial=OSD7; install -y -d /dev/vda --erase-data
+
+install -d 'transport=nvme,size>400M'
+install -y -d auto | grep 'serial S4Z1'
+install -d /dev/disk/by-id/nvme-QEMU_NVMe_Ctrl_S3Z9 -y 2>&1 | grep \"S4Z1) has Flatcar's labels too\"
+install -d serial=s3z9 --clear-other-installs
+refused 'holds Ceph; the old install is on.*serial=S3Z9' -d /dev/vda --erase-data
 
 lvm vgcreate -y pool /dev/vda; lvm lvcreate -Zn -L 300M -n guest pool
 install -d /dev/pool/guest --read-back

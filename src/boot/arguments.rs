@@ -172,6 +172,11 @@ impl Flags {
     }
 }
 
+/// Whether these are the arguments of a network boot that Ignition provisions, as a live image's are.
+pub fn is_network_boot(words: &[Parameter]) -> bool {
+    words.iter().any(|(key, _)| is_config_url_key(key))
+}
+
 fn is_config_url_key(key: &str) -> bool {
     os::netboots().any(|netboot| netboot.config_url_keys.contains(&key))
 }

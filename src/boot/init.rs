@@ -30,6 +30,8 @@ const ENDINGS: [(i32, Ending); 4] = [
     (12, Ending::Leave(After::Halt)),
     (13, Ending::Stay),
 ];
+/// The child's status when a first install has found data.
+const OCCUPIED: i32 = 14;
 const ERROR: &str = "glowplug: error: ";
 const SYNC_DEADLINE: Duration = Duration::from_secs(30);
 
@@ -45,9 +47,9 @@ pub fn run(start_log: fn(bool)) -> ! {
     // The fork comes before any thread.
     let child = mounted.and_then(|()| process::fork_with_output(|| work(&line, start_log)));
     let outlets = Outlets::open(arguments::last_value(&words, "log"));
-    let cause = child
+    let (phase, cause) = child
         .and_then(|(child, output)| supervise(child, output, &outlets))
-        .unwrap_or_else(|error| format!("{ERROR}{error:#}"));
+        .unwrap_or_else(|error| (Phase::Failed, format!("{ERROR}{error:#}")));
     let hardware = Hardware::survey().lines().into_iter();
     hardware.for_each(|line| outlets.say(&format!("glowplug: {line}")));
     cause.lines().for_each(|line| outlets.say(line));
@@ -56,7 +58,7 @@ pub fn run(start_log: fn(bool)) -> ! {
     let words = [words, given].concat();
     if let Some(url) = arguments::report_url(&words) {
         report::identify(arguments::last_value(&words, "install-id"));
-        report::finish(Phase::Failed, cause.trim_start_matches(ERROR));
+        report::finish(phase, cause.trim_start_matches(ERROR));
         report::start(url);
     }
     idle(&outlets)
@@ -94,15 +96,30 @@ fn work(line: &str, start_log: fn(bool)) -> i32 {
             .find(|(_, known)| *known == ending)
             .map_or(1, |(status, _)| *status),
         Err(failure) => {
-            tracing::error!("{failure}");
+            let status = match install::occupied(&failure) {
+                // PID 1 reports the error again, so it holds only what the server is to show.
+                Some(occupied) => {
+                    tracing::warn!("{}", occupied.way_out);
+                    tracing::error!("{}", occupied.what);
+                    OCCUPIED
+                }
+                None => {
+                    tracing::error!("{failure}");
+                    failure.exit_status().into()
+                }
+            };
             install::report_end(Err(&failure));
-            failure.exit_status().into()
+            status
         }
     }
 }
 
 /// Returns only after a failure: the child's own words, or an error that it could not report.
-fn supervise(child: Pid, output: std::io::PipeReader, outlets: &Outlets) -> Result<String> {
+fn supervise(
+    child: Pid,
+    output: std::io::PipeReader,
+    outlets: &Outlets,
+) -> Result<(Phase, String)> {
     // An error is held back, to come after the hardware report: the end of the screen is what gets
     // read.
     let mut cause: Vec<String> = Vec::new();
@@ -118,7 +135,8 @@ fn supervise(child: Pid, output: std::io::PipeReader, outlets: &Outlets) -> Resu
         WaitStatus::Exited(_, status) => match ENDINGS.iter().find(|(known, _)| *known == status) {
             Some((_, Ending::Leave(after))) => match leave(*after, outlets)? {},
             Some((_, Ending::Stay)) => idle(outlets),
-            None => Ok(cause.join("\n")),
+            None if status == OCCUPIED => Ok((Phase::Occupied, cause.join("\n"))),
+            None => Ok((Phase::Failed, cause.join("\n"))),
         },
         WaitStatus::Signaled(_, signal, _) => {
             anyhow::bail!(

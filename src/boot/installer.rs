@@ -26,6 +26,8 @@ const SPIN_UP: Duration = Duration::from_secs(30);
 const DRIVERS_DEADLINE: Duration = Duration::from_secs(60);
 /// How long the list of disks must hold still before one is chosen from it.
 const DISKS_QUIET: Duration = Duration::from_secs(3);
+/// The same before data is erased on a disk that may have been taken for a slower one.
+const LATE_DISKS_QUIET: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
@@ -195,6 +197,7 @@ fn prepare(
     let args = arguments.over(script::options(&profile.flags)?)?;
     let mut settings = args.install(args.source(|_| String::new())?)?;
     settings.awaits_config = true;
+    settings.is_unattended = true;
     settings.network = network;
     let fetcher = profile.extend(&args.network.fetcher()?);
     settings.boot_config = profile.rest;
@@ -232,7 +235,7 @@ fn await_disks(settings: &Install, drivers: &Drivers, timeout: Duration) {
     };
     await_quiet(drivers, timeout, quiet, |machine| {
         let find = |path: &Path| names::locate(machine, path);
-        let first = install::choose_disk(machine, &settings.disk).and_then(|path| find(&path));
+        let first = install::choose_disk(machine, settings).and_then(|path| find(&path));
         let has_second = |first: &Path, choice| {
             let first = Target::examine(machine, first);
             first.is_ok_and(|first| root_mirror::second_disk(machine, choice, &first).is_ok())
@@ -240,6 +243,10 @@ fn await_disks(settings: &Install, drivers: &Drivers, timeout: Duration) {
         first.is_ok_and(|it| (settings.root_mirror.iter()).all(|own| has_second(&it.disk, own)))
             && in_profile.iter().all(|name| find(name.as_ref()).is_ok())
     });
+    if install::may_have_wrong_disk(&Machine::this(), settings) {
+        info!("the disk holds data but no install, so waiting for any disk that is yet to appear");
+        await_quiet(drivers, timeout, LATE_DISKS_QUIET, |_| true);
+    }
 }
 
 /// Waits until the list of disks has held still for `quiet`, and has all that is wanted.

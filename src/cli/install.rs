@@ -6,6 +6,7 @@ use clap::ArgMatches;
 use tracing::warn;
 
 use super::output::print;
+use crate::boot::arguments;
 use crate::disk::inventory::Machine;
 use crate::failure::Failure::{self, Failed, Refused};
 use crate::fetch::{Fetcher, GaveUp, Location, NoSuchHost};
@@ -14,6 +15,7 @@ use crate::install::options::{Install, InstallArgs, Source};
 use crate::install::overrides::Overrides;
 use crate::install::{self, Outcome, report};
 use crate::provision;
+use crate::sys::cmdline;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -73,7 +75,10 @@ fn perform(args: &InstallArgs, as_script: bool) -> Result<(), Failure> {
     let outcome = if args.download_only {
         download(&fetcher, &source, args.dry_run)
     } else {
-        write_disk(&machine, &fetcher, &args.install(source).map_err(Refused)?)
+        let mut install = args.install(source).map_err(Refused)?;
+        install.is_unattended |=
+            arguments::is_network_boot(&cmdline::split(&machine.read("proc/cmdline")));
+        write_disk(&machine, &fetcher, &install)
     };
     match outcome {
         Err(Refused(error))

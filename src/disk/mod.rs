@@ -11,6 +11,7 @@ pub mod gpt;
 pub mod holders;
 mod identity;
 pub mod inventory;
+pub mod mark;
 pub mod md;
 pub mod medium;
 pub mod names;

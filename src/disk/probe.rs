@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::md;
 use super::signatures::{self, At, Signature};
 use super::tag::Tag;
 use super::target::Target;
+use super::{md, ranges};
 
 /// The kinds of content found in a range of the disk, most telling first.
 pub fn contents(target: &Target, range: Range<u64>) -> Result<Vec<&'static str>> {
@@ -71,11 +71,41 @@ pub fn is_blank(target: &Target, range: &Range<u64>) -> Result<bool> {
         .chain(range.clone().step_by(STEP as usize))
     {
         let bytes = target.read_at(offset, (range.end - offset).min(STEP) as usize)?;
-        if bytes.iter().fold(0, |any, byte| any | byte) != 0 {
+        if !is_zeros(&bytes) {
             return Ok(false);
         }
     }
     Ok(true)
+}
+
+/// Where the disk has a byte that is not zero, outside `ignored`. Reading a large disk whole takes
+/// hours, so this reads its first and last MiB and up to `samples` more, evenly spread. The answer is
+/// the start of that MiB.
+pub fn find_data(target: &Target, samples: u64, ignored: &[Range<u64>]) -> Result<Option<u64>> {
+    const MIB: u64 = 1 << 20;
+    let stride = target
+        .size
+        .div_ceil(samples.max(1))
+        .max(1)
+        .next_multiple_of(MIB);
+    // The first partition of a table that is gone would start at 1 MiB.
+    let ends = [0, MIB, target.size.saturating_sub(MIB)];
+    let spread = (stride..target.size).step_by(stride as usize);
+    for start in ends.into_iter().chain(spread) {
+        let sample = start..target.size.min(start + MIB);
+        for part in ranges::without(Vec::from([sample]), ignored) {
+            if !part.is_empty()
+                && !is_zeros(&target.read_at(part.start, (part.end - part.start) as usize)?)
+            {
+                return Ok(Some(start));
+            }
+        }
+    }
+    Ok(None)
+}
+
+fn is_zeros(bytes: &[u8]) -> bool {
+    bytes.iter().fold(0, |any, byte| any | byte) == 0
 }
 
 /// The most telling content of a range, with its names.

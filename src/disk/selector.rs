@@ -108,6 +108,17 @@ impl Selector {
             .map(|term| term.written.as_str())
     }
 
+    /// Whether a term matches the disk by a name such as sda, which can change between boots.
+    pub fn uses_kernel_name(&self, disk: &Facts) -> bool {
+        let without_links = Facts {
+            links: Vec::new(),
+            ..disk.clone()
+        };
+        self.terms.iter().any(|term| {
+            term.key == "path" && term.accepted == [Ordering::Equal] && term.accepts(&without_links)
+        })
+    }
+
     /// Whether it picks disks by what they are, rather than by a property that many share.
     pub fn names_a_disk(&self) -> bool {
         self.terms.iter().any(|term| {

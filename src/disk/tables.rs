@@ -5,6 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::gpt::{self, HEAD_BYTES, Table};
+use super::mark::Origin;
 use super::target::Target;
 
 const MAGIC: &[u8] = b"EFI PART";
@@ -128,15 +129,37 @@ impl Target {
         self.write_layout(&table.layout(), table.sector_size)
     }
 
-    /// As `write_table`, for the table that makes a disk a system.
+    /// As `write_table`, but the mark of an unfinished install stays.
+    pub fn write_interim_table(&self, table: &Table) -> Result<()> {
+        let mut layout = table.layout();
+        self.carry_mark(&mut layout)?;
+        self.write_layout(&layout, table.sector_size)
+    }
+
+    fn carry_mark(&self, layout: &mut gpt::Layout) -> Result<()> {
+        if let Some(mark) = self.read_mark()?.map(Origin::mark) {
+            let start = layout.backup.len() - mark.len();
+            layout.backup[start..].copy_from_slice(&mark);
+        }
+        Ok(())
+    }
+
+    /// As `write_table`, for the table that makes a disk a system. Its last write removes the marks.
     pub fn commit_table(&self, table: &Table) -> Result<()> {
         let (mut layout, sector) = (table.layout(), table.sector_size as usize);
         let at = layout.backup.len() - sector;
         let header = layout.backup[at..].to_vec();
         layout.backup[at + gpt::HEADER_BYTES..][..UNFINISHED.len()].copy_from_slice(UNFINISHED);
+        self.carry_mark(&mut layout)?;
         self.write_layout(&layout, table.sector_size)?;
         self.write_at(layout.backup_offset + at as u64, &header)?;
         self.sync()
+    }
+
+    /// Whether a backup header lies where this table says that one does.
+    pub fn has_backup_of(&self, table: &Table) -> Result<bool> {
+        let (end, sector) = (table.disk_size(), table.sector_size);
+        Ok(end <= self.size && self.is_backup_header(end / sector - 1, sector)?)
     }
 
     /// Whether `commit_table` was cut short.

@@ -258,6 +258,13 @@ impl Target {
         )
     }
 
+    /// Whether `name` is one such as /dev/sda, which may be another disk's at the next boot.
+    pub fn has_kernel_name(&self, name: &str) -> bool {
+        self.device
+            .as_ref()
+            .is_some_and(|device| device.is_kernel_name(name))
+    }
+
     /// Whether firmware could see it.
     pub fn is_hardware(&self) -> bool {
         self.device

@@ -5,14 +5,18 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 
 use super::existing;
-use crate::disk::choose;
+use super::options::DiskChoice;
 use crate::disk::inventory::Machine;
 use crate::disk::selector::{self, Facts};
 use crate::disk::target::Target;
+use crate::disk::{choose, names};
 
-pub fn choose(machine: &Machine) -> Result<PathBuf> {
+/// The disk that `root_mirror` names is left out.
+pub fn choose(machine: &Machine, root_mirror: Option<&DiskChoice>) -> Result<PathBuf> {
+    let mirror = root_mirror.and_then(|choice| named_by(machine, choice));
     let disks: Vec<_> = choose::hardware(machine)
         .into_iter()
+        .filter(|facts| mirror.as_deref() != Some(facts.path.as_ref()))
         .map(|facts| {
             let target = Target::examine(machine, facts.path.as_ref());
             let holds_install = target.is_ok_and(|target| existing::holds_install(&target));
@@ -23,6 +27,22 @@ pub fn choose(machine: &Machine) -> Result<PathBuf> {
         })
         .collect();
     pick(&disks)
+}
+
+/// Nothing for a selector that matches several disks, as that chooses among those that are left.
+fn named_by(machine: &Machine, choice: &DiskChoice) -> Option<PathBuf> {
+    match choice {
+        DiskChoice::Named(path) => {
+            let target = Target::examine(machine, &names::locate(machine, path).ok()?.disk).ok()?;
+            Some(target.device?.path())
+        }
+        DiskChoice::Selected(selector) => {
+            let mut verdicts = choose::by_selector(machine, selector);
+            verdicts.retain(|verdict| verdict.matches);
+            (verdicts.len() == 1).then(|| verdicts.remove(0).facts.path.into())
+        }
+        DiskChoice::Auto | DiskChoice::Smallest(_) => None,
+    }
 }
 
 struct Candidate {

@@ -6,6 +6,7 @@ use tracing::info;
 use super::guards::Judged;
 use super::old_disk::Clearing;
 use super::verify_first::Checked;
+use crate::disk::mark::Origin;
 use crate::disk::target::Target;
 
 /// A disk with no partitions but the kept ones.
@@ -17,9 +18,15 @@ impl<'a> Cleared<'a> {
     }
 }
 
-pub fn run<'a>(_: &Checked, judged: &Judged, clearing: &'a Clearing) -> Result<Cleared<'a>> {
+pub fn run<'a>(
+    _: &Checked,
+    judged: &Judged,
+    clearing: &'a Clearing,
+    origin: Origin,
+) -> Result<Cleared<'a>> {
     judged.take_disks()?;
     info!("erasing {}", clearing.target.path.display());
+    clearing.target.write_mark(origin)?;
     clearing.run()?;
     clearing.target.announce_partitions();
     Ok(Cleared(&clearing.target))

@@ -8,9 +8,9 @@ use anyhow::{Result, ensure};
 use super::guards::{self, Judged, Protection};
 use super::old_disk::{Clearing, OldDisk};
 use super::options::{DiskChoice, Install};
-use super::{near_miss, protections};
+use super::{existing, near_miss, protections};
 use crate::disk::acts::{Act, Cause, Extent, Harm};
-use crate::disk::gpt::Table;
+use crate::disk::gpt::{Partition, Table};
 use crate::disk::inventory::Machine;
 use crate::disk::ranges;
 use crate::disk::target::Target;
@@ -42,6 +42,39 @@ pub fn check_free(machine: &Machine, target: &Arc<Target>, install: &Install) ->
     let users = protections::users(target, install.release_in_use);
     let found = Vec::from_iter(protections::boot_media(machine).chain(users));
     guards::judge(vec![Act::claim(target, Cause::Clearing)], &found).map(drop)
+}
+
+/// Refuses a first install on a disk that is not blank, before anything is fetched for it.
+pub fn check_blank(machine: &Machine, target: &Arc<Target>) -> Result<()> {
+    let found = protections::occupied(target)?;
+    let found = found.or_else(|| protections::installed_elsewhere(machine, target));
+    guards::judge(vec![erase_all(target, Cause::Clearing)], found.as_slice()).map(drop)
+}
+
+/// Refuses a first install beside any used disk, for when the first boot's acts are not all known.
+fn check_others_are_blank(machine: &Machine, target: &Target) -> Result<()> {
+    for disk in existing::other_disks(machine, target) {
+        let disk = Arc::new(disk);
+        let mut found = protections::occupied(&disk)?;
+        if let Some(protection) = &mut found {
+            protection.what +=
+                ", and the Ignition config refers to one that cannot be checked for a wipe";
+        }
+        guards::judge(
+            vec![erase_all(&disk, Cause::FirstBoot("references"))],
+            found.as_slice(),
+        )?;
+    }
+    Ok(())
+}
+
+fn erase_all(disk: &Arc<Target>, cause: Cause) -> Act {
+    Act::new(
+        Harm::Erase,
+        cause,
+        disk.describe(),
+        vec![Extent::whole(disk)],
+    )
 }
 
 /// Refuses an image that lands on a kept partition, before any table is planned around the two.
@@ -95,6 +128,9 @@ impl Destruction {
 
         let protections = list_protections(machine, install, sources, &acts)?;
         let judged = guards::judge(acts, &protections)?;
+        if install.first_install && sources.has_unseen_configs && sources.old.target.is_hardware() {
+            check_others_are_blank(machine, &sources.old.target)?;
+        }
         let failures = &first_boot.failures;
         ensure!(
             failures.is_empty(),
@@ -173,9 +209,10 @@ fn clear_install_disk(sources: &Sources<'_>) -> Result<Clearing> {
         .filter(|it| Arc::ptr_eq(&it.disk, &old.target))
         .map(|it| it.range.clone())
         .collect();
+    let staying = [&disk.kept[..], &disk.remade].concat();
     let table = disk
         .table
-        .unbootable_with(&[&disk.kept[..], &disk.remade].concat());
+        .unbootable_with(&with_old_numbers(staying, old, disk.table.slots()));
     let fresh = disk
         .new_partitions()
         .map(|partition| partition.range.clone())
@@ -193,6 +230,23 @@ fn clear_install_disk(sources: &Sources<'_>) -> Result<Clearing> {
     old.clearing(Cause::Clearing, Some(table), &reused, &fresh)
 }
 
+/// Partitions get their new numbers only at the commit, so that after a failure `--keep-number`
+/// still means the same ones. All keep their new numbers if the new table has no slot for an old one.
+fn with_old_numbers(staying: Vec<Partition>, old: &OldDisk, slots: u32) -> Vec<Partition> {
+    let renumbered = |partition: &Partition| {
+        let mut listed = old.table.iter().flat_map(|table| &table.partitions);
+        let number = listed
+            .find(|before| before.range.start == partition.range.start)?
+            .number;
+        (number <= slots).then(|| Partition {
+            number,
+            ..partition.clone()
+        })
+    };
+    let all: Option<Vec<_>> = staying.iter().map(renumbered).collect();
+    all.unwrap_or(staying)
+}
+
 fn list_protections(
     machine: &Machine,
     install: &Install,
@@ -201,7 +255,7 @@ fn list_protections(
 ) -> Result<Vec<Protection>> {
     let Sources {
         old,
-        image: (image, _),
+        image: (image, image_table),
         storage,
         other_installs,
         first_boot,
@@ -222,28 +276,45 @@ fn list_protections(
     }
     found.extend(protections::boot_media(machine));
     found.extend(protections::inputs(machine, install, image));
+    let moved_install = moved_install(machine, install, &old.target);
+    let mut old_disks = Vec::new();
     for disk in first_boot.disks() {
+        let is_install_disk = Arc::ptr_eq(&old.target, &disk.target);
         let is_other_install =
             (other_installs.iter()).any(|other| Arc::ptr_eq(&other.target, &disk.target));
-        let contents = match is_other_install || Arc::ptr_eq(&old.target, &disk.target) {
+        let contents = match is_other_install || is_install_disk {
             true => OldDisk::of_install(&disk.target, install)?,
             false => OldDisk::read(&disk.target, &install.kept_labels)?,
         };
+        // `check_blank` has judged the install disk.
+        if install.first_install && !is_install_disk {
+            found.extend(protections::occupied(&disk.target)?);
+        }
         found.extend(protections::kept(&contents, acts)?);
         near_miss::check_other_disk(&install.kept_labels, old, &contents, acts)?;
         let name = match &install.disk {
             _ if is_other_install => None,
-            _ if !Arc::ptr_eq(&old.target, &disk.target) => Some(disk.name.clone()),
+            _ if !is_install_disk => Some(disk.name.clone()),
             DiskChoice::Named(path) => Some(path.to_string_lossy().into_owned()),
-            DiskChoice::Auto | DiskChoice::Selected(_) | DiskChoice::Smallest(_) => continue,
+            DiskChoice::Auto | DiskChoice::Selected(_) | DiskChoice::Smallest(_) => None,
         };
-        if !install.erase_data {
+        if !install.erase_data && (is_other_install || name.is_some()) {
             found.extend(protections::storage_data(
                 machine,
                 &contents,
                 name.as_deref(),
             )?);
         }
+        if let Some(installed) = &moved_install
+            && (is_install_disk || name.is_some_and(|name| disk.target.has_kernel_name(&name)))
+        {
+            found.extend(protections::foreign_data(machine, &disk.target, installed)?);
+        }
+        old_disks.push(contents);
+    }
+    if let Some(keep) = near_miss::unmatched_keep(install, &old_disks) {
+        let perhaps_kept = |disk| protections::perhaps_kept(disk, image_table, &keep);
+        found.extend(old_disks.iter().flat_map(perhaps_kept));
     }
     found.extend(
         storage
@@ -253,4 +324,13 @@ fn list_protections(
             .flat_map(protections::reused),
     );
     Ok(found)
+}
+
+/// The disk with the old install, if the install disk is another one and was not chosen by anything
+/// that lasts from boot to boot. The kernel's names may then have moved.
+fn moved_install(machine: &Machine, install: &Install, target: &Target) -> Option<Target> {
+    if install.disk.identifies(target) || existing::holds_install(target) {
+        return None;
+    }
+    existing::on_other_disks(machine, target).into_iter().next()
 }

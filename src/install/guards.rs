@@ -1,5 +1,6 @@
 //! The one place that decides what may be destroyed: every act of a plan against every protection.
 
+use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
@@ -28,14 +29,37 @@ pub enum Kind {
     Reused,
     /// Ceph's or ZFS's, on a disk that may have been named by mistake.
     StorageData,
+    /// Other data on such a disk, while the old install lies on another.
+    ForeignData,
+    /// A partition that a keep which matches nothing may have been meant for.
+    PerhapsKept,
+    /// Whatever a first install finds on a disk.
+    Occupied,
 }
+
+/// The refusal of a first install, which glowplug-server shows apart from a failure.
+#[derive(Debug)]
+pub struct Occupied {
+    /// Which disk holds what.
+    pub what: String,
+    pub way_out: String,
+}
+
+impl fmt::Display for Occupied {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}; {}", self.what, self.way_out)
+    }
+}
+
+impl std::error::Error for Occupied {}
 
 impl Kind {
     fn forbids(self, harm: Harm, at_first_boot: bool) -> bool {
         let destroys = harm.destroys();
         match self {
             Self::Kept { is_blank } => destroys && !(is_blank && harm == Harm::Format),
-            Self::StorageData => destroys,
+            Self::StorageData | Self::ForeignData | Self::PerhapsKept => destroys,
+            Self::Occupied => harm != Harm::Claim,
             // The others end with the install.
             _ if at_first_boot => false,
             Self::InUse => true,
@@ -63,6 +87,10 @@ pub fn judge(acts: Vec<Act>, protections: &[Protection]) -> Result<Judged> {
             continue;
         };
         match (kind, act.harm) {
+            (Kind::Occupied, _) => bail!(Occupied {
+                what: what.clone(),
+                way_out: way_out.clone()
+            }),
             (Kind::InUse, _) => bail!("{}: it is in use: {what}; {way_out}", act.what),
             (_, Harm::Claim | Harm::Edit) => bail!(
                 "{} needs {}, which holds {what}; {way_out}",
@@ -168,6 +196,9 @@ mod tests {
             (Kind::Kept { is_blank: true }, "--x-x", "--x-x"),
             (Kind::Reused, "----x", "-----"),
             (Kind::StorageData, "--xxx", "--xxx"),
+            (Kind::ForeignData, "--xxx", "--xxx"),
+            (Kind::PerhapsKept, "--xxx", "--xxx"),
+            (Kind::Occupied, "-xxxx", "-xxxx"),
         ] {
             assert_eq!(stops(kind, Cause::Clearing, 199..300), now, "{kind:?}");
             assert_eq!(

@@ -26,6 +26,7 @@ mod hashing_reader;
 mod held;
 mod near_miss;
 mod node_agent;
+mod occupant;
 mod old_disk;
 pub mod options;
 mod other_installs;
@@ -59,11 +60,13 @@ use crate::fetch::Fetcher;
 use crate::os::system::Release;
 use crate::sys::allocator;
 use destruction::Destruction;
+use existing::Existing;
+pub use guards::Occupied;
+use occupant::Search;
 use options::DiskChoice;
 use options::IfInstalled;
 use options::Install;
 use plan::Plan;
-use record::Present;
 use report::Phase;
 use verify_first::Checked;
 
@@ -79,16 +82,21 @@ pub enum Outcome {
 
 pub fn run(machine: &Machine, fetcher: &Fetcher, install: &Install) -> Result<Outcome, Failure> {
     allocator::set_unchanged(true);
-    let target = choose_disk(machine, &install.disk)
+    let target = choose_disk(machine, install)
         .and_then(|path| names::open(machine, &path, install.access()))
         .map_err(Refused)?;
     let target = Arc::new(target);
     check_spared(install, &target, true).map_err(Refused)?;
     destruction::check_free(machine, &target, install).map_err(Refused)?;
-    if install.if_installed == IfInstalled::Keep
-        && let Some(table) = install_to_keep(machine, &target, install).map_err(Refused)?
-    {
+    let keeps_install = install.if_installed == IfInstalled::Keep;
+    if keeps_install && let Some(table) = install_to_keep(&target, install).map_err(Refused)? {
         return keep(&target, &table, install).map_err(Failed);
+    }
+    if install.first_install {
+        destruction::check_blank(machine, &target).map_err(Refused)?;
+    }
+    if keeps_install && (install.install_id.is_some() || !install.clear_other_installs) {
+        other_installs::check_none_is_kept(machine, &target, install).map_err(Refused)?;
     }
     let mut plan = Plan::make(machine, target, fetcher, install).map_err(Refused)?;
     if install.dry_run {
@@ -145,29 +153,54 @@ pub fn report_end(outcome: Result<&Outcome, &Failure>) -> bool {
         Ok(Outcome::Kept { message, .. } | Outcome::Installed(message)) => {
             report::finish(Phase::Installed, message)
         }
-        Err(failure) => report::finish(Phase::Failed, &failure.to_string()),
+        Err(failure) => match occupied(failure) {
+            Some(occupied) => report::finish(Phase::Occupied, &occupied.what),
+            None => report::finish(Phase::Failed, &failure.to_string()),
+        },
     }
 }
 
-fn install_to_keep(machine: &Machine, target: &Target, install: &Install) -> Result<Option<Table>> {
+/// What a first install found, if that is why it was refused.
+pub fn occupied(failure: &Failure) -> Option<&Occupied> {
+    match failure {
+        Refused(error) => error.downcast_ref(),
+        Failed(_) => None,
+    }
+}
+
+fn install_to_keep(target: &Target, install: &Install) -> Result<Option<Table>> {
     let wanted = install.install_id.as_deref();
-    match record::finished_install(target, wanted)? {
-        Present::Wanted(table) => return Ok(Some(table)),
-        Present::Superseded(id) => info!(
+    match existing::examine(target, wanted)? {
+        Existing::Finished(table) => return Ok(Some(table)),
+        Existing::Nothing => {}
+        // The guard refuses these, and says what is there.
+        Existing::Superseded(_) | Existing::Damaged(_) if install.first_install => {}
+        Existing::Superseded(id) => info!(
             "the present install has the id {id:?}, not {:?}, so it is replaced",
             wanted.unwrap_or_default()
         ),
-        Present::Nothing => {}
-    }
-    if wanted.is_some() || !install.clear_other_installs {
-        other_installs::check_none_is_kept(machine, target, wanted)?;
+        Existing::Damaged(damage) => damage.check_replaceable(install)?,
     }
     Ok(None)
 }
 
-pub fn choose_disk(machine: &Machine, choice: &DiskChoice) -> Result<PathBuf> {
-    match choice {
-        DiskChoice::Auto => auto_disk::choose(machine),
+/// Whether the install would erase data that is no system's, on a disk that it might not have chosen
+/// if more disks had appeared.
+pub fn may_have_wrong_disk(machine: &Machine, install: &Install) -> bool {
+    let target = choose_disk(machine, install)
+        .and_then(|path| names::locate(machine, &path))
+        .and_then(|spot| Target::examine(machine, &spot.disk));
+    target.is_ok_and(|target| {
+        !install.first_install
+            && !install.disk.identifies(&target)
+            && !existing::holds_install(&target)
+            && matches!(occupant::describe(&target, Search::Quick), Ok(Some(_)))
+    })
+}
+
+pub fn choose_disk(machine: &Machine, install: &Install) -> Result<PathBuf> {
+    match &install.disk {
+        DiskChoice::Auto => auto_disk::choose(machine, install.root_mirror.as_ref()),
         DiskChoice::Named(path) => Ok(path.clone()),
         DiskChoice::Smallest(majors) => choose::chosen(&choose::by_smallest(machine, majors), "-s"),
         DiskChoice::Selected(selector) => choose::chosen(
@@ -181,7 +214,7 @@ fn write_disk(checked: Checked, plan: &mut Plan<'_>) -> Result<()> {
     let Destruction {
         clearing, judged, ..
     } = &plan.destruction;
-    let cleared = clear::run(&checked, judged, clearing)?;
+    let cleared = clear::run(&checked, judged, clearing, plan.origin)?;
     let left = if clearing.leaves_a_table() {
         "only its kept partitions"
     } else {
@@ -214,7 +247,7 @@ fn keep(target: &Target, table: &Table, install: &Install) -> Result<Outcome> {
 pub fn boot_installed(machine: &Machine, release: &Release) -> Result<Outcome> {
     for disk in machine.disks().iter().filter(|it| it.is_readable_disk()) {
         if let Ok(target) = Target::examine(machine, &disk.path())
-            && let Ok(Present::Wanted(table)) = record::finished_install(&target, None)
+            && let Ok(Existing::Finished(table)) = existing::examine(&target, None)
         {
             return leave_to_disk(&target, &table, release);
         }

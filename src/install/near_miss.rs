@@ -1,16 +1,36 @@
-//! Refuses a `--keep-partition` that matches nothing, but was probably meant to.
+//! Finds a keep that matches nothing, and what it was probably meant to match.
 
 use anyhow::{Result, bail, ensure};
 use tracing::warn;
 
 use super::old_disk::{OldDisk, is_kept};
+use super::options::Install;
 use crate::disk::acts::Act;
 use crate::disk::gpt::Partition;
 use crate::disk::probe::{self, Found};
 use crate::text;
 
-/// A pattern that matches nothing serves a first install, so it is refused only if it comes close
-/// to what would be erased.
+/// The first keep that matches no partition of these disks, as its flag. A number counts only where
+/// `OldDisk::of_install` has kept by it.
+pub fn unmatched_keep(install: &Install, disks: &[OldDisk]) -> Option<String> {
+    let kept = || disks.iter().flat_map(|disk| &disk.kept);
+    let label = install.kept_labels.iter().find(|&pattern| {
+        !kept().any(|partition| is_kept(std::slice::from_ref(pattern), partition))
+    });
+    if let Some(pattern) = label {
+        return Some(format!("--keep-partition {}", text::excerpt(pattern)));
+    }
+    let mut numbers = install.kept_numbers.iter();
+    let range = numbers.find(|range| !kept().any(|partition| range.contains(&partition.number)))?;
+    Some(match (*range.start(), *range.end()) {
+        (first, u32::MAX) => format!("--keep-number {first}-"),
+        (first, last) if first == last => format!("--keep-number {first}"),
+        (first, last) => format!("--keep-number {first}-{last}"),
+    })
+}
+
+/// Names the mistake in a pattern that matches nothing, but comes close to what would be erased. The
+/// guard judges the other patterns that match nothing.
 pub fn check(patterns: &[String], old: &OldDisk) -> Result<()> {
     let target = &old.target;
     ensure!(

@@ -33,6 +33,8 @@ pub struct Clearing {
     /// The bounds of whatever may have left signatures.
     ranges: Vec<Range<u64>>,
     spared: Vec<Range<u64>>,
+    /// Whether the mark of an unfinished install stays, as it does on the install disk.
+    keeps_mark: bool,
     pub acts: Vec<Act>,
 }
 
@@ -103,6 +105,7 @@ impl OldDisk {
             headers: Vec::new(),
             ranges: self.others.iter().map(|(_, range)| range.clone()).collect(),
             spared: Vec::new(),
+            keeps_mark: false,
             acts: self.others.iter().map(erase).collect(),
         }
     }
@@ -173,6 +176,8 @@ impl OldDisk {
         let acts = self.losses(cause, &spared)?;
 
         spared.extend(table.iter().flat_map(Table::copies));
+        let is_install_disk = cause == Cause::Clearing;
+        spared.extend(is_install_disk.then(|| target.mark_range()));
         let headers = ranges::without(target.table_sectors()?, &spared);
         let ranges = self
             .others
@@ -188,6 +193,7 @@ impl OldDisk {
             headers,
             ranges,
             spared,
+            keeps_mark: is_install_disk,
             acts,
         })
     }
@@ -200,9 +206,11 @@ impl Clearing {
 
     pub fn run(&self) -> Result<()> {
         let target = &self.target;
-        self.table
-            .iter()
-            .try_for_each(|table| target.write_table(table))?;
+        match &self.table {
+            Some(table) if self.keeps_mark => target.write_interim_table(table)?,
+            Some(table) => target.write_table(table)?,
+            None => {}
+        }
         target.remove_headers(&self.headers)?;
         self.ranges
             .iter()

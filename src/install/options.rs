@@ -10,7 +10,7 @@ use clap::{Args, ValueEnum};
 
 use crate::disk::choose::Majors;
 use crate::disk::selector::Selector;
-use crate::disk::target::Access;
+use crate::disk::target::{Access, Target};
 use crate::fetch::{Fetcher, Location, Proxies, Route, Url, web_url};
 use crate::ignition::Config;
 use crate::net::NetworkConfig;
@@ -43,8 +43,7 @@ pub struct InstallArgs {
     /// With -s, never these major numbers
     #[arg(short = 'e', long, value_name = "MAJORS")]
     pub exclude_majors: Option<String>,
-    /// Verify the whole image before the first write; auto does when the disk is used and memory
-    /// allows
+    /// Verify the whole image before the first write; auto does when the disk is used
     #[arg(
         long,
         value_enum,
@@ -65,6 +64,12 @@ pub struct InstallArgs {
     /// Recorded with the install; with --if-installed keep, another id means a new install
     #[arg(long, value_name = "TEXT")]
     pub install_id: Option<String>,
+    /// With --if-installed keep, replace a damaged install unless it has this --install-id
+    #[arg(long)]
+    pub replace_damaged: bool,
+    /// Erase nothing: refuse unless every disk that would be written is blank
+    #[arg(long)]
+    pub first_install: bool,
     /// Carry partitions with this GPT name, or name pattern, over the install; may be repeated
     #[arg(long, value_name = "LABEL")]
     pub keep_partition: Vec<String>,
@@ -237,6 +242,16 @@ pub enum DiskChoice {
 }
 
 impl DiskChoice {
+    /// Whether it would choose the same `disk` if the kernel found the disks in another order.
+    pub fn identifies(&self, disk: &Target) -> bool {
+        match (self, &disk.device) {
+            (Self::Auto, _) => false,
+            (Self::Named(path), _) => !disk.has_kernel_name(&path.to_string_lossy()),
+            (Self::Selected(selector), Some(device)) => !selector.uses_kernel_name(&device.facts()),
+            (Self::Selected(_) | Self::Smallest(_), _) => true,
+        }
+    }
+
     fn parse(flag: &str, written: &str) -> Result<Self> {
         if !Selector::is_one(written) {
             return Ok(Self::Named(written.into()));
@@ -284,6 +299,10 @@ pub struct Install {
     pub read_back: bool,
     pub if_installed: IfInstalled,
     pub install_id: Option<String>,
+    pub replace_damaged: bool,
+    pub first_install: bool,
+    /// Whether it is an install boot's, where nobody reads a warning before the machine reboots.
+    pub is_unattended: bool,
     /// Whether an Ignition config that is not there yet is waited for.
     pub awaits_config: bool,
     /// What PID 1 was told to set up.
@@ -390,6 +409,11 @@ impl InstallArgs {
             read_back: self.read_back,
             if_installed: self.if_installed,
             install_id: self.install_id.clone().filter(|id| !id.is_empty()),
+            replace_damaged: self.replace_damaged,
+            first_install: self.first_install,
+            is_unattended: self.first_install
+                || self.report.is_some()
+                || self.if_installed == IfInstalled::Keep,
             awaits_config: false,
             network: NetworkConfig::default(),
             copy_network: self.copy_network,

@@ -4,12 +4,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tracing::warn;
 
+use super::existing::{self, Existing};
 use super::old_disk::OldDisk;
 use super::options::Install;
-use super::record::{self, Present};
 use crate::disk::acts::Harm;
 use crate::disk::gpt::Table;
 use crate::disk::inventory::{Device, Machine};
@@ -20,22 +20,18 @@ use crate::os::system::System;
 use crate::{os, storage};
 
 /// Disks can swap names between two boots, and `keep` must not then erase a second one.
-pub fn check_none_is_kept(machine: &Machine, target: &Target, id: Option<&str>) -> Result<()> {
-    let is_real = |disk: &Device| disk.is_readable_disk() && disk.backing_file().is_none();
-    if !target.device.as_ref().is_some_and(is_real) {
-        return Ok(());
-    }
-    for disk in machine.disks().iter().filter(|disk| is_real(disk)) {
-        if let Ok(other) = Target::examine(machine, &disk.path())
-            && !other.footprint.overlaps(&target.footprint)
-            && let Ok(Present::Wanted(_)) = record::finished_install(&other, id)
-        {
-            bail!(
-                "--if-installed keep: the finished install is on {}, not on {}; name that disk, \
-                 or give a new install id, as glowplug-server reinstall does",
-                choose::summary(&disk.facts()),
-                target.path.display()
-            );
+pub fn check_none_is_kept(machine: &Machine, target: &Target, install: &Install) -> Result<()> {
+    for other in existing::on_other_disks(machine, target) {
+        let (name, target_name) = (other.describe(), target.path.display());
+        match existing::examine(&other, install.install_id.as_deref())? {
+            Existing::Finished(_) => bail!(
+                "--if-installed keep: the finished install is on {name}, not on {target_name}; name \
+                 that disk, or give a new install id, as glowplug-server reinstall does"
+            ),
+            Existing::Damaged(damage) => damage
+                .check_replaceable(install)
+                .with_context(|| format!("the install is on {name}, not on {target_name}"))?,
+            Existing::Nothing | Existing::Superseded(_) => {}
         }
     }
     Ok(())
@@ -56,7 +52,7 @@ pub fn find(
     storage: &storage::Plan,
     first_boot: &Storage,
 ) -> Result<Vec<OldDisk>> {
-    check_planned(system, storage)?;
+    check_planned(install, system, storage)?;
     let Some(target) = storage
         .disks()
         .next()
@@ -104,6 +100,7 @@ pub fn find(
             .find(|it| !is_install && it.label == layout.root)
         {
             object(
+                install,
                 system,
                 &name,
                 Some(root),
@@ -112,6 +109,7 @@ pub fn find(
         }
         if !install.clear_other_installs {
             object(
+                install,
                 system,
                 &name,
                 namesakes.first(),
@@ -126,6 +124,7 @@ pub fn find(
             .find(|own| old.kept.iter().any(|it| it.range == own.range))
         {
             object(
+                install,
                 system,
                 &name,
                 Some(kept),
@@ -151,7 +150,7 @@ pub fn find(
 }
 
 /// The same for the disks that the install writes to anyway.
-fn check_planned(system: &dyn System, storage: &storage::Plan) -> Result<()> {
+fn check_planned(install: &Install, system: &dyn System, storage: &storage::Plan) -> Result<()> {
     if let Some(label) = system
         .layout()
         .unique_labels
@@ -187,7 +186,7 @@ fn check_planned(system: &dyn System, storage: &storage::Plan) -> Result<()> {
             } else {
                 "do not keep it, or change its label"
             };
-            object(system, &disk.name, namesake.as_ref(), way_out)?;
+            object(install, system, &disk.name, namesake.as_ref(), way_out)?;
         }
     }
     Ok(())
@@ -220,6 +219,7 @@ fn namesakes(system: &dyn System, disk: &Target) -> Result<Vec<Namesake>> {
 }
 
 fn object(
+    install: &Install,
     system: &dyn System,
     disk: &str,
     namesake: Option<&Namesake>,
@@ -235,6 +235,9 @@ fn object(
         system.layout().unique_labels.is_empty(),
         "{disk} has {name}'s labels too, which would mislead its first boot; {way_out}"
     );
-    warn!("{disk} has {name}'s labels too, so the next boot may pick its root; {way_out}");
+    let message =
+        format!("{disk} has {name}'s labels too, so the next boot may pick its root; {way_out}");
+    ensure!(!install.is_unattended, message);
+    warn!("{message}");
     Ok(())
 }

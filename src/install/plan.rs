@@ -8,6 +8,7 @@ use tracing::warn;
 
 use super::additions::Additions;
 use super::destruction::{self, Destruction, Sources};
+use super::occupant::{self, Search};
 use super::old_disk::OldDisk;
 use super::options::Install;
 use super::record::{self, Record};
@@ -16,6 +17,7 @@ use super::verify_first::Strategy;
 use super::{boot_entry, configs, near_miss, other_installs, root_mirror, setup};
 use crate::disk::acts::Harm;
 use crate::disk::inventory::Machine;
+use crate::disk::mark::Origin;
 use crate::disk::target::Target;
 use crate::fetch::Fetcher;
 use crate::ignition::resource;
@@ -36,6 +38,7 @@ pub struct Plan<'a> {
     pub(super) destruction: Destruction,
     pub(super) strategy: Strategy,
     pub(super) reads_back: bool,
+    pub(super) origin: Origin,
 }
 
 impl<'a> Plan<'a> {
@@ -53,7 +56,11 @@ impl<'a> Plan<'a> {
         check_fit(&target, &image)?;
         destruction::check_room(&old, &image.table)?;
         check_support(&target, &image, &setup, install)?;
-        if !old.contents.is_empty() {
+        let origin = match occupant::describe(&target, Search::Quick)? {
+            Some(_) => Origin::UsedDisk,
+            None => Origin::BlankDisk,
+        };
+        if !old.contents.is_empty() || install.first_install {
             configs::look_into_references(fetcher, &mut setup.config);
         }
         let mirror = root_mirror::plan(machine, install, &target, &image, &mut setup);
@@ -88,11 +95,12 @@ impl<'a> Plan<'a> {
         if install.uefi {
             boot_entry::check(&target, &image.table).context("-u")?;
         }
-        let is_used = !old.contents.is_empty();
+        let is_used = origin == Origin::UsedDisk || !old.contents.is_empty();
         Ok(Self {
             strategy: Strategy::choose(install.verify_first, is_used, &image, memory::available()),
             record: record(install, &image, &setup),
             reads_back: install.read_back,
+            origin,
             target,
             image,
             additions,

@@ -5,16 +5,20 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
+use super::existing;
 use super::guards::{Kind, Protection};
+use super::occupant::{self, Search};
 use super::old_disk::OldDisk;
 use super::options::Install;
 use crate::disk::acts::{Act, Cause, Harm};
 use crate::disk::footprint::Footprint;
+use crate::disk::gpt::{Partition, Table};
 use crate::disk::inventory::{Device, Machine};
-use crate::disk::probe;
 use crate::disk::ranges::overlap;
 use crate::disk::target::Target;
+use crate::disk::{choose, probe, selector};
 use crate::fetch::Location;
+use crate::os;
 use crate::storage::Reuse;
 
 fn protection(
@@ -172,6 +176,101 @@ pub fn kept(old: &OldDisk, acts: &[Act]) -> Result<Vec<Protection>> {
         ));
     }
     Ok(protections)
+}
+
+/// The partitions that are neither kept nor the system's. `keep` is the option that matches nothing.
+pub fn perhaps_kept(old: &OldDisk, image: &Table, keep: &str) -> Vec<Protection> {
+    let system = old.table.as_ref().and_then(os::installed_on);
+    let is_systems = |partition: &Partition| {
+        let is_in_image = image.partitions.iter().any(|shipped| {
+            shipped.label == partition.label
+                && shipped.range.start == partition.range.start
+                && shipped.kind == partition.kind
+                && shipped.number == partition.number
+        });
+        is_in_image || system.is_some_and(|system| system.owns_partition(&partition.label))
+    };
+    let listed = old.table.iter().flat_map(|table| &table.partitions);
+    let systems: Vec<_> = listed.filter(|partition| is_systems(partition)).collect();
+    let way_out = format!(
+        "{keep} matches no partition, and may have been meant for that one; correct it, or leave \
+         it out to have that partition erased"
+    );
+    let others = old.others.iter();
+    others
+        .filter(|(_, range)| systems.iter().all(|partition| partition.range != *range))
+        .map(|(name, range)| {
+            let what = format!("partition {name} of {}", old.target.path.display());
+            protection(
+                Kind::PerhapsKept,
+                old.target.footprint.part(range),
+                what,
+                &way_out,
+            )
+        })
+        .collect()
+}
+
+const AWAIT_REINSTALL: &str = "a first install erases nothing, so run glowplug-server reinstall, or leave out --first-install";
+
+/// For a first install: all of the disk, unless it is blank.
+pub fn occupied(disk: &Target) -> Result<Option<Protection>> {
+    Ok(occupant::describe(disk, Search::Thorough)?.map(|occupant| {
+        let what = format!("{} holds {occupant}", disk.describe());
+        protection(
+            Kind::Occupied,
+            disk.footprint.clone(),
+            what,
+            AWAIT_REINSTALL,
+        )
+    }))
+}
+
+/// For a first install: even a blank `target`, if the machine has an install on another disk.
+pub fn installed_elsewhere(machine: &Machine, target: &Target) -> Option<Protection> {
+    let other = existing::on_other_disks(machine, target)
+        .into_iter()
+        .next()?;
+    let what = format!("another disk, {}, holds an install", other.describe());
+    Some(protection(
+        Kind::Occupied,
+        target.footprint.clone(),
+        what,
+        AWAIT_REINSTALL,
+    ))
+}
+
+/// Data on a disk whose name may have moved, as the old install lies on `installed` and not on the
+/// install disk.
+pub fn foreign_data(
+    machine: &Machine,
+    disk: &Target,
+    installed: &Target,
+) -> Result<Option<Protection>> {
+    let (Some(device), Some(installed_device)) = (&disk.device, &installed.device) else {
+        return Ok(None);
+    };
+    if existing::holds_install(disk) {
+        return Ok(None);
+    }
+    let Some(occupant) = occupant::describe(disk, Search::Thorough)? else {
+        return Ok(None);
+    };
+    let all = choose::hardware(machine);
+    let way_out = format!(
+        "the old install is on {}, and such names change between boots, so name the disk by a \
+         selector: {} is the old install's, and {} is this one",
+        installed.path.display(),
+        selector::identifying(&installed_device.facts(), &all),
+        selector::identifying(&device.facts(), &all),
+    );
+    let what = format!("{}, which holds {occupant}", disk.describe());
+    Ok(Some(protection(
+        Kind::ForeignData,
+        disk.footprint.clone(),
+        what,
+        &way_out,
+    )))
 }
 
 pub fn reused(reuse: &Reuse) -> impl Iterator<Item = Protection> {

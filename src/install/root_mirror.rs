@@ -3,8 +3,8 @@
 use anyhow::{Context, Result, bail, ensure};
 use tracing::info;
 
+use super::existing::{self, Existing};
 use super::options::{DiskChoice, IfInstalled, Install};
-use super::record::{self, Present};
 use super::source::Image;
 use crate::disk::inventory::Machine;
 use crate::disk::target::Target;
@@ -54,11 +54,15 @@ pub fn plan(
     };
     let (second, name) = second_disk(machine, choice, first)?;
     if install.if_installed == IfInstalled::Keep {
-        let present = record::finished_install(&second, install.install_id.as_deref())?;
-        ensure!(
-            !matches!(present, Present::Wanted(_)),
-            "the finished install that is to be kept is on {name}; make that the install disk"
-        );
+        match existing::examine(&second, install.install_id.as_deref())? {
+            // The guard refuses a first install, and says what is there.
+            _ if install.first_install => {}
+            Existing::Finished(_) => bail!(
+                "the finished install that is to be kept is on {name}; make that the install disk"
+            ),
+            Existing::Damaged(damage) => damage.check_replaceable(install).context(name.clone())?,
+            Existing::Nothing | Existing::Superseded(_) => {}
+        }
     }
     let mirror = image.system.mirror_root(&image.table, &name, setup)?;
     let root = image.table.labelled(image.system.layout().root);

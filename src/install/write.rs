@@ -74,7 +74,7 @@ pub fn run<'a>(
             produce,
         )?;
         // The image's backup table would lie here, where an earlier install's may still.
-        target.zero(body.end..image.table.disk_size())?;
+        target.zero(body.end..image.table.disk_size().min(target.mark_range().start))?;
         target.sync().map(|()| digest)
     })?;
     if is_packed {

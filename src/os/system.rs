@@ -76,6 +76,10 @@ pub trait System: Sync {
     fn claims(&self, _: &Table) -> bool {
         false
     }
+    /// Whether, on a disk that it claims, a partition with this label is part of the system.
+    fn owns_partition(&self, _label: &str) -> bool {
+        false
+    }
     /// Whether another disk with this table would mislead its boot.
     fn is_misled_by(&self, table: &Table) -> bool {
         self.claims(table)

@@ -3,14 +3,17 @@
 mod authority;
 mod controllers;
 mod coreos;
+mod disk_choice;
 mod doctor;
 mod download;
 mod etcd;
 mod faults;
 mod first_boot;
+mod first_install;
 mod install;
 mod interruption;
 mod iso;
+mod keeps;
 mod kubelet;
 mod limits;
 mod manual;

@@ -32,6 +32,12 @@ impl Sandbox {
         ));
     }
 
+    /// As `show_only`, and the loop devices pass for the machine's real disks.
+    pub fn show_as_hardware(&self, disks: &[&Loop<'_>]) {
+        self.show_only(disks);
+        self.sh("mkdir /run/empty; for disk in /sys/block/*; do mount --bind /run/empty $disk/loop; done");
+    }
+
     pub fn blank_file(&self, name: &str) {
         self.sh(&format!("rm -f {name}; truncate -s {DISK_SIZE} {name}"));
     }

@@ -36,3 +36,12 @@ pub fn mirror_members(table: &Table) -> Option<(&Partition, &Partition)> {
         Some((boot, table.labelled(&format!("root-{number}"))?))
     })
 }
+
+/// Whether the image has a partition with this label, or `boot_device.mirror` makes one.
+pub fn is_system_label(label: &str) -> bool {
+    let is_mirrored = label.rsplit_once('-').is_some_and(|(stem, number)| {
+        ["bios", "reserved", "esp", BOOT.label, ROOT].contains(&stem)
+            && number.parse::<u8>().is_ok()
+    });
+    is_mirrored || ["BIOS-BOOT", "reserved", ESP, BOOT.label, ROOT].contains(&label)
+}

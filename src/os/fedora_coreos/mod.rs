@@ -113,6 +113,10 @@ impl System for FedoraCoreos {
             || layout::mirror_members(table).is_some()
     }
 
+    fn owns_partition(&self, label: &str) -> bool {
+        layout::is_system_label(label)
+    }
+
     /// coreos-installer writes the table last, and the first boot makes a mirror's before its contents.
     fn is_finished(&self, target: &Target, table: &Table) -> Result<bool> {
         let plain = || table.labelled(BOOT.label).zip(table.labelled(ROOT));

@@ -17,6 +17,19 @@ pub const OEM: Site = Site {
     mount_points: &["/oem", "/usr/share/oem"],
 };
 
+/// Every partition of the image, and the members of a mirrored root.
+pub const LABELS: [&str; 9] = [
+    "EFI-SYSTEM",
+    "BIOS-BOOT",
+    USR,
+    "USR-B",
+    OEM.label,
+    "OEM-CONFIG",
+    ROOT.label,
+    "ROOT-1",
+    "ROOT-2",
+];
+
 pub const LAYOUT: Layout = Layout {
     root: ROOT.label,
     root_subvolume: Some("root"),

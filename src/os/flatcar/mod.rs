@@ -96,6 +96,10 @@ impl System for Flatcar {
         self.is_image(table) && table.labelled(ROOT.label).is_some()
     }
 
+    fn owns_partition(&self, label: &str) -> bool {
+        layout::LABELS.contains(&label)
+    }
+
     /// Another installer may have died after writing the table first.
     fn is_finished(&self, target: &Target, table: &Table) -> Result<bool> {
         let [Some(_), Some(oem), Some(root)] =

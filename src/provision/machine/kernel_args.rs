@@ -58,6 +58,10 @@ impl KernelArgs {
         }
         let mut all = [own.kernel_args.clone(), own.network_args.clone(), inherited].concat();
         if let Some(served) = served.filter(|_| provisioner.netboot().is_some()) {
+            ensure!(
+                all.concat().matches('"').count().is_multiple_of(2),
+                "a quote is not closed, and would swallow the arguments that the server adds; close it"
+            );
             all.extend(served.arguments(&split(&all.join(" ")))?);
         }
         let mut words = split(&all.join(" "));
@@ -115,6 +119,7 @@ impl KernelArgs {
     pub fn protects_data(&self) -> bool {
         let args = &self.overrides.args;
         args.dry_run
+            || args.first_install
             || args.if_installed == IfInstalled::Keep
             || !args.keep_partition.is_empty()
             || !args.keep_number.is_empty()

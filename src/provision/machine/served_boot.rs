@@ -35,10 +35,13 @@ impl<'a> ServedBoot<'a> {
             "glowplug.if-installed=keep".to_owned(),
             report_argument(self.endpoint, self.mac),
         ];
-        added.extend(
-            self.install_id
-                .map(|id| format!("glowplug.install-id={id}")),
-        );
+        match self.install_id {
+            Some(id) => added.extend([
+                format!("glowplug.install-id={id}"),
+                "glowplug.replace-damaged".to_owned(),
+            ]),
+            None => added.push("glowplug.first-install".to_owned()),
+        }
         let mut awaits_cache = self.awaits_cache;
         for (key, value) in own {
             let is_keep = value
@@ -46,7 +49,7 @@ impl<'a> ServedBoot<'a> {
                 .is_some_and(|own| own.eq_ignore_ascii_case("keep"));
             match option_name(key).as_deref() {
                 Some("if-installed") if is_keep => {}
-                Some("if-installed" | "install-id") => bail!(
+                Some("if-installed" | "install-id" | "first-install" | "replace-damaged") => bail!(
                     "{key} would let an edit of this file erase machines; leave it out, and use glowplug-server reinstall"
                 ),
                 Some("report") => bail!("the server sets {key} itself; leave it out"),
