@@ -1,20 +1,65 @@
 //! One file of the asset cache. It gets its name only once it is verified, and until then grows
 //! under a hidden one, from which a later run goes on.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tracing::{info, warn};
 
 use crate::fetch::{Fetcher, Location};
 use crate::ignition::resource;
 use crate::image::signature::Seal;
 use crate::install::progress::Progress;
-use crate::sys::files;
+use crate::sys::{files, wait};
+
+const RESERVATION_PATIENCE: Duration = Duration::from_secs(60);
+
+/// Lets one thread end another's download. What has been fetched stays for a later run.
+#[derive(Clone, Default)]
+pub struct Cancellation(Arc<AtomicBool>);
+
+impl Cancellation {
+    pub fn cancel(&self) {
+        self.0.store(true, Relaxed);
+    }
+
+    fn check(&self) -> Result<()> {
+        ensure!(!self.0.load(Relaxed), "it is no longer wanted");
+        Ok(())
+    }
+}
+
+/// Keeps this process's other threads away from one path of the cache, until it is dropped.
+pub struct Reservation(PathBuf);
+
+impl Reservation {
+    pub fn take(path: &Path) -> Result<Self> {
+        ensure!(
+            wait::until(RESERVATION_PATIENCE, || Self::all().insert(path.to_owned())),
+            "another download of {} is still running; this one is tried again later",
+            path.display()
+        );
+        Ok(Self(path.to_owned()))
+    }
+
+    fn all() -> MutexGuard<'static, BTreeSet<PathBuf>> {
+        static RESERVED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+        RESERVED.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        Self::all().remove(&self.0);
+    }
+}
 
 pub enum Proof {
     /// With the signature's own bytes, which go beside the file.
@@ -46,7 +91,9 @@ pub struct Asset {
 
 impl Asset {
     /// Returns whether the file had to be fetched.
-    pub fn ensure(&self, fetcher: &Fetcher) -> Result<bool> {
+    pub fn ensure(&self, fetcher: &Fetcher, cancellation: &Cancellation) -> Result<bool> {
+        let _reservation = Reservation::take(&self.path)?;
+        cancellation.check()?;
         let is_good = self.proof.check(&self.path).is_ok();
         let part = self
             .path
@@ -55,7 +102,7 @@ impl Asset {
             let _ = fs::remove_file(&part);
         } else {
             files::make_folders(files::folder_of(&self.path))?;
-            let completed = self.complete(fetcher, &part);
+            let completed = self.complete(fetcher, &part, cancellation);
             if completed.is_err() && part.metadata().is_ok_and(|part| part.len() == 0) {
                 let _ = fs::remove_file(&part);
             }
@@ -72,7 +119,7 @@ impl Asset {
         Ok(!is_good)
     }
 
-    fn complete(&self, fetcher: &Fetcher, part: &Path) -> Result<()> {
+    fn complete(&self, fetcher: &Fetcher, part: &Path, cancellation: &Cancellation) -> Result<()> {
         let mut file = File::options()
             .read(true)
             .append(true)
@@ -85,7 +132,7 @@ impl Asset {
             // What is there may be whole already, or be the start of another file, or longer than
             // this one.
             if let Ok(rest) = fetcher.open_after(&self.source, &mut file) {
-                self.append(rest.reader, rest.len, &mut file)?;
+                self.append(rest.reader, rest.len, &mut file, cancellation)?;
             }
             if self.proof.check(part).is_ok() {
                 return Ok(file.sync_all()?);
@@ -100,7 +147,7 @@ impl Asset {
             );
             file.set_len(0)?;
         }
-        self.append(whole.reader, whole.len, &mut file)?;
+        self.append(whole.reader, whole.len, &mut file, cancellation)?;
         let checked = self
             .proof
             .check(part)
@@ -110,7 +157,13 @@ impl Asset {
             .with_context(|| format!("writing {}", self.path.display()))
     }
 
-    fn append(&self, mut reader: impl Read, len: Option<u64>, file: &mut File) -> Result<()> {
+    fn append(
+        &self,
+        mut reader: impl Read,
+        len: Option<u64>,
+        file: &mut File,
+        cancellation: &Cancellation,
+    ) -> Result<()> {
         let (start, mut buffer) = (file.seek(io::SeekFrom::End(0))?, vec![0; 1 << 20]);
         info!("fetching {}", self.source);
         Progress::show(
@@ -122,6 +175,7 @@ impl Asset {
                     file.write_all(&buffer[..count])
                         .with_context(|| format!("writing {}", self.path.display()))?;
                     progress.read.fetch_add(count as u64, Relaxed);
+                    cancellation.check()?;
                 }
                 Ok(())
             },

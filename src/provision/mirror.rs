@@ -1,26 +1,32 @@
 //! Fills an asset cache, Matchbox's or glowplug-server's.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tracing::warn;
 
-use super::cache::{Asset, Proof};
+pub use super::cache::Cancellation;
+use super::cache::{Asset, Proof, Reservation};
 use super::cluster_file::{Cluster, Machine};
 use super::own_files::OwnFiles;
 use crate::failure::Failure::{self, Failed, Refused};
 use crate::fetch::{self, Fetcher, Location};
 use crate::image::signature::{Claim, MAX_SIGNATURE_BYTES};
 use crate::image::trust::{self, Publisher};
-use crate::node::settings::downloads::Download;
+use crate::node::settings::downloads::{self, Download};
 use crate::os;
 use crate::os::provisioner::{Cached, Installer, Netboot, Role, VersionLink};
 use crate::os::release::{CURRENT, ReleaseArgs};
 use crate::sys::architecture::Architecture;
-use crate::sys::files;
+use crate::sys::{files, wait};
 
 const MAX_BOOT_FILE_BYTES: u64 = 1 << 30;
+const CLAIM_PATIENCE: Duration = Duration::from_secs(60);
+const ONE_CURRENT: &str =
+    "the cache has one `current` for all channels; give each channel's machines an os_version";
 
 pub struct WantedRelease {
     netboot: &'static Netboot,
@@ -43,6 +49,8 @@ pub struct Wanted {
 pub struct Part {
     /// The same for the same files.
     pub name: String,
+    /// Tells apart two ways to the same files, such as two URLs. It may hold a login.
+    pub origin: String,
     /// How the paths of its files start, under the cache's folder.
     pub prefix: String,
     pub wanted: Wanted,
@@ -64,6 +72,7 @@ impl Wanted {
                     .into_iter()
                     .flatten()
                     .fold(folder.to_owned(), |name, word| name + " " + word),
+                origin: args.base_url.clone().unwrap_or_default(),
                 prefix: format!(
                     "{folder}/{}",
                     version
@@ -79,6 +88,10 @@ impl Wanted {
         });
         let downloads = self.downloads.into_iter().map(|download| Part {
             name: download.cache_path.clone(),
+            origin: match &download.proof {
+                downloads::Proof::Hash(hash) => format!("{} {hash}", download.url),
+                downloads::Proof::Published(sums) => format!("{} {sums}", download.url),
+            },
             prefix: download.cache_path.clone(),
             wanted: Self {
                 downloads: vec![download],
@@ -170,34 +183,56 @@ struct Plan {
     /// Small files that are at hand, with their modes.
     copies: BTreeMap<PathBuf, (Vec<u8>, u32)>,
     /// Names such as `current`, and the versions that they stand for.
-    links: BTreeMap<PathBuf, PathBuf>,
+    links: BTreeMap<PathBuf, VersionLink>,
 }
 
 /// Returns a line for each large file.
 pub fn run(fetcher: &Fetcher, wanted: &Wanted, folder: &Path) -> Result<Vec<String>, Failure> {
-    let mut plan = Plan::default();
-    if let Some(own) = &wanted.own {
-        plan.add_own_files(own, folder).map_err(Refused)?;
-    }
-    for release in &wanted.releases {
-        plan.add_release(
-            fetcher,
-            release,
-            wanted.key.as_ref(),
-            &folder.join(release.folder),
-        )
-        .map_err(Refused)?;
-    }
-    for download in &wanted.downloads {
-        plan.add_download(fetcher, download, folder)
-            .with_context(|| format!("the download {}", download.program.key()))
-            .map_err(Refused)?;
-    }
+    let plan = Plan::make(fetcher, wanted, folder).map_err(Refused)?;
     let _claim = super::claim(folder).map_err(Refused)?;
-    plan.apply(fetcher).map_err(Failed)
+    plan.apply(fetcher, &Cancellation::default())
+        .map_err(Failed)
+}
+
+/// As `run`, but other threads may fetch other parts meanwhile.
+pub fn fetch_part(
+    fetcher: &Fetcher,
+    part: &Part,
+    folder: &Path,
+    cancellation: &Cancellation,
+) -> Result<()> {
+    let plan = Plan::make(fetcher, &part.wanted, folder)?;
+    let shared_claim =
+        File::open(folder).with_context(|| format!("opening {}", folder.display()))?;
+    ensure!(
+        wait::until(CLAIM_PATIENCE, || shared_claim.try_lock_shared().is_ok()),
+        "{} is in use by another process, perhaps glowplug mirror; let that one finish",
+        folder.display()
+    );
+    plan.apply(fetcher, cancellation).map(drop)
 }
 
 impl Plan {
+    fn make(fetcher: &Fetcher, wanted: &Wanted, folder: &Path) -> Result<Self> {
+        let mut plan = Self::default();
+        if let Some(own_files) = &wanted.own {
+            plan.add_own_files(own_files, folder)?;
+        }
+        for release in &wanted.releases {
+            plan.add_release(
+                fetcher,
+                release,
+                wanted.key.as_ref(),
+                &folder.join(release.folder),
+            )?;
+        }
+        for download in &wanted.downloads {
+            plan.add_download(fetcher, download, folder)
+                .with_context(|| format!("the download {}", download.program.key()))?;
+        }
+        Ok(plan)
+    }
+
     fn add_own_files(&mut self, own: &OwnFiles, folder: &Path) -> Result<()> {
         for (place, source, mode) in own.assets() {
             let bytes = files::read(&source, MAX_BOOT_FILE_BYTES)?;
@@ -220,7 +255,7 @@ impl Plan {
             listings,
             link,
         } = (netboot.cached)(fetcher, &asked)?;
-        link.map_or(Ok(()), |link| self.add_link(cache, &link))?;
+        link.map_or(Ok(()), |link| self.add_link(cache, link))?;
         for (path, bytes) in listings {
             self.copies.insert(cache.join(path), (bytes, 0o644));
         }
@@ -262,30 +297,13 @@ impl Plan {
         self.assets.insert(asset.path.clone(), asset);
     }
 
-    fn add_link(&mut self, cache: &Path, wanted: &VersionLink) -> Result<()> {
-        const WAY_OUT: &str = "the cache has one `current` for all channels; give each \
-            channel's machines an os_version";
-        let (link, version) = (cache.join(&wanted.name), wanted.version.as_str());
+    fn add_link(&mut self, cache: &Path, wanted: VersionLink) -> Result<()> {
+        let (link, version) = (cache.join(&wanted.name), wanted.version.clone());
+        check_link(&link, &wanted)?;
+        let earlier = self.links.insert(link, wanted);
         ensure!(
-            link.is_symlink() || !link.exists(),
-            "{} is a folder, where a link to the version belongs; remove it",
-            link.display()
-        );
-        let channel = wanted.channel_mark;
-        let present = link
-            .read_link()
-            .map(|target| files::name_of(&target))
-            .unwrap_or_default();
-        ensure!(
-            channel(&present).is_none_or(|present| Some(present) == channel(version)),
-            "{} leads to {present}, of another channel than {version}; {WAY_OUT}, or remove the link",
-            link.display()
-        );
-        ensure!(
-            self.links
-                .insert(link, version.into())
-                .is_none_or(|earlier| earlier == Path::new(version)),
-            WAY_OUT
+            earlier.is_none_or(|earlier| earlier.version == version),
+            ONE_CURRENT
         );
         Ok(())
     }
@@ -305,10 +323,10 @@ impl Plan {
         Ok(())
     }
 
-    fn apply(self, fetcher: &Fetcher) -> Result<Vec<String>> {
+    fn apply(self, fetcher: &Fetcher, cancellation: &Cancellation) -> Result<Vec<String>> {
         let mut lines = Vec::new();
         for asset in self.assets.values() {
-            match asset.ensure(fetcher) {
+            match asset.ensure(fetcher, cancellation) {
                 Err(error) if !asset.is_needed && fetch::is_absence(&error) => {
                     warn!("{} is left out, as the mirror lacks it", asset.source)
                 }
@@ -323,15 +341,36 @@ impl Plan {
             files::refresh(path, bytes, *mode)?;
         }
         // Last, so that `current` never leads to a release that is not whole.
-        for (link, version) in self
-            .links
-            .iter()
-            .filter(|&(link, version)| link.read_link().ok().as_ref() != Some(version))
-        {
-            files::replace_link(link, version)?;
+        for (link, wanted) in &self.links {
+            // Another thread may have made the link since the plan was.
+            let _reservation = Reservation::take(link)?;
+            check_link(link, wanted)?;
+            if link.read_link().ok().as_deref() != Some(wanted.version.as_ref()) {
+                files::replace_link(link, wanted.version.as_ref())?;
+            }
         }
         Ok(lines)
     }
+}
+
+/// Fails if the link may not be pointed at the wanted version.
+fn check_link(link: &Path, wanted: &VersionLink) -> Result<()> {
+    ensure!(
+        link.is_symlink() || !link.exists(),
+        "{} is a folder, where a link to the version belongs; remove it",
+        link.display()
+    );
+    let (channel, version) = (wanted.channel_mark, wanted.version.as_str());
+    let present = link
+        .read_link()
+        .map(|target| files::name_of(&target))
+        .unwrap_or_default();
+    ensure!(
+        channel(&present).is_none_or(|present| Some(present) == channel(version)),
+        "{} leads to {present}, of another channel than {version}; {ONE_CURRENT}, or remove the link",
+        link.display()
+    );
+    Ok(())
 }
 
 fn report_unsigned(source: &Location, is_image: bool, is_needed: bool) -> Result<()> {

@@ -1,13 +1,14 @@
 //! Fills the asset cache in the background, as `glowplug mirror` would. Each release and download
-//! is tried by itself until it is there.
+//! is tried on a thread of its own until it is there, so that a slow one holds up no other.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
-use crossbeam_channel::{Receiver, Sender, bounded};
+use anyhow::Result;
+use crossbeam_channel::{Receiver, Sender, unbounded};
 use tracing::{info, warn};
 
 use super::iso;
@@ -18,7 +19,7 @@ use crate::fetch::{Fetcher, Location, without_logins};
 use crate::ignition::resource::sha256;
 use crate::media::boot_folder::BootFolder;
 use crate::provision::cluster_file::{Cluster, Machine};
-use crate::provision::mirror::{self, Part, Wanted};
+use crate::provision::mirror::{self, Cancellation, Part, Wanted};
 use crate::provision::own_files::OwnFiles;
 use crate::sys::files;
 
@@ -28,7 +29,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 pub struct Source {
     pub base_url: Option<String>,
     pub key: Option<Location>,
-    /// A mirror that is down should not hold up the others, so it gives up soon.
+    /// It gives up soon, so that a mirror that is down is soon shown as a problem.
     pub fetcher: Fetcher,
 }
 
@@ -38,8 +39,28 @@ pub struct Assets {
     boot_folders: Vec<BootFolder>,
     /// The prefix of each part that has never been whole, by its name.
     awaited: Mutex<BTreeMap<String, String>>,
-    wanted: Mutex<Option<Vec<Part>>>,
-    wake: (Sender<()>, Receiver<()>),
+    events: (Sender<Event>, Receiver<Event>),
+}
+
+enum Event {
+    /// These take the place of all that was wanted before.
+    Wanted(Vec<Part>),
+    Ended(Arc<Part>, Result<()>),
+}
+
+/// A part that is wanted, and has not been fetched since it was last asked for.
+struct Job {
+    part: Arc<Part>,
+    state: JobState,
+    /// How long to wait after the next failure.
+    pause: Duration,
+    /// Why the last try failed, if the cache has never had the part.
+    problem: Option<String>,
+}
+
+enum JobState {
+    Due(Instant),
+    Running(Cancellation),
 }
 
 fn locked<T>(value: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -54,13 +75,14 @@ impl Assets {
             source,
             boot_folders: own.folders.clone(),
             awaited: Mutex::default(),
-            wanted: Mutex::default(),
-            wake: bounded(1),
+            events: unbounded(),
         };
-        assets.mirror(&Wanted {
+        let wanted = Wanted {
             own: Some(own),
             ..Wanted::default()
-        })?;
+        };
+        mirror::run(&assets.source.fetcher, &wanted, &assets.folder)
+            .map_err(Failure::into_error)?;
         Ok(assets)
     }
 
@@ -90,8 +112,7 @@ impl Assets {
         *locked(&self.awaited) = missing
             .map(|own| (own.name.clone(), own.prefix.clone()))
             .collect();
-        *locked(&self.wanted) = Some(parts);
-        let _ = self.wake.0.try_send(());
+        let _ = self.events.0.send(Event::Wanted(parts));
     }
 
     /// Whether a file with this path, or one that starts so, is yet to come.
@@ -112,45 +133,117 @@ impl Assets {
             .join(sha256(part.name.as_bytes()))
     }
 
-    fn mirror(&self, wanted: &Wanted) -> Result<()> {
-        let done = mirror::run(&self.source.fetcher, wanted, &self.folder);
-        done.map(drop).map_err(Failure::into_error)
-    }
-
-    fn fetch(&self, part: &Part) -> Result<()> {
-        self.mirror(&part.wanted)
-            .and_then(|()| files::refresh(&self.mark(part), part.name.as_bytes(), 0o644))
-            .map_err(|error| anyhow!("{}: {error:#}", part.name))?;
-        locked(&self.awaited).remove(&part.name);
-        info!("{} is in the cache", part.name);
-        Ok(())
+    fn fetch(&self, part: &Part, cancellation: &Cancellation) -> Result<()> {
+        mirror::fetch_part(&self.source.fetcher, part, &self.folder, cancellation)?;
+        files::refresh(&self.mark(part), part.name.as_bytes(), 0o644)
     }
 
     /// Runs for ever.
     pub fn fill(&self, store: &Pool) {
-        let (mut parts, mut pause) = (Vec::new(), FIRST_PAUSE);
-        loop {
-            if let Some(new) = locked(&self.wanted).take() {
-                (parts, pause) = (new, FIRST_PAUSE);
-            }
-            let mut problem = None;
-            let tell = |problem: Option<String>| {
-                store.note(move |db| vault::set(db, vault::ASSETS_PROBLEM, problem.as_deref()));
-            };
-            parts.retain(|part| {
-                let Err(error) = self.fetch(part) else {
-                    return false;
-                };
-                warn!("{error}");
-                if !self.mark(part).exists() && problem.is_none() {
-                    problem = Some(without_logins(&format!("the asset cache lacks {error}")));
-                    tell(problem.clone());
+        let mut jobs: Vec<Job> = Vec::new();
+        thread::scope(|scope| {
+            loop {
+                let now = Instant::now();
+                for job in jobs
+                    .iter_mut()
+                    .filter(|job| job.due().is_some_and(|due| due <= now))
+                {
+                    self.start(scope, job);
                 }
-                true
-            });
-            tell(problem);
-            let _ = self.wake.1.recv_deadline(Instant::now() + pause);
-            pause = (pause * 2).min(LONGEST_PAUSE);
+                let next_due = jobs.iter().filter_map(Job::due).min();
+                match self
+                    .events
+                    .1
+                    .recv_deadline(next_due.unwrap_or(now + LONGEST_PAUSE))
+                {
+                    Ok(Event::Wanted(parts)) => {
+                        jobs = replace_jobs(std::mem::take(&mut jobs), parts)
+                    }
+                    Ok(Event::Ended(part, outcome)) => self.end(&mut jobs, &part, outcome),
+                    Err(_) => continue,
+                }
+                let problem = jobs.iter().find_map(|job| job.problem.clone());
+                store.note(move |db| vault::set(db, vault::ASSETS_PROBLEM, problem.as_deref()));
+            }
+        })
+    }
+
+    fn start<'scope>(&'scope self, scope: &'scope Scope<'scope, '_>, job: &mut Job) {
+        let (part, cancellation) = (job.part.clone(), Cancellation::default());
+        job.state = JobState::Running(cancellation.clone());
+        let work = move || {
+            let outcome = self.fetch(&part, &cancellation);
+            let _ = self.events.0.send(Event::Ended(part, outcome));
+        };
+        if let Err(error) = thread::Builder::new()
+            .name("asset".into())
+            .spawn_scoped(scope, work)
+        {
+            let error = anyhow::Error::new(error).context("starting a thread");
+            let _ = self
+                .events
+                .0
+                .send(Event::Ended(job.part.clone(), Err(error)));
         }
     }
+
+    fn end(&self, jobs: &mut Vec<Job>, part: &Arc<Part>, outcome: Result<()>) {
+        // A job that was cancelled is no longer in the list.
+        let Some(index) = jobs.iter().position(|job| Arc::ptr_eq(&job.part, part)) else {
+            return;
+        };
+        let Err(error) = outcome else {
+            jobs.remove(index);
+            locked(&self.awaited).remove(&part.name);
+            info!("{} is in the cache", part.name);
+            return;
+        };
+        let (job, error) = (
+            &mut jobs[index],
+            without_logins(&format!("{}: {error:#}", part.name)),
+        );
+        warn!("{error}");
+        job.problem = (!self.mark(part).exists()).then(|| format!("the asset cache lacks {error}"));
+        job.state = JobState::Due(Instant::now() + job.pause);
+        job.pause = (job.pause * 2).min(LONGEST_PAUSE);
+    }
+}
+
+impl Job {
+    fn due(&self) -> Option<Instant> {
+        match self.state {
+            JobState::Due(time) => Some(time),
+            JobState::Running(_) => None,
+        }
+    }
+}
+
+/// A download that is still wanted goes on, and one that is not is cancelled. All else is due now.
+fn replace_jobs(mut old_jobs: Vec<Job>, parts: Vec<Part>) -> Vec<Job> {
+    let mut jobs = Vec::new();
+    for part in parts {
+        let is_same = |job: &Job| job.part.name == part.name && job.part.origin == part.origin;
+        let old = old_jobs
+            .iter()
+            .position(is_same)
+            .map(|index| old_jobs.swap_remove(index));
+        jobs.push(match old {
+            Some(job) if job.due().is_none() => Job {
+                pause: FIRST_PAUSE,
+                ..job
+            },
+            old => Job {
+                part: Arc::new(part),
+                state: JobState::Due(Instant::now()),
+                pause: FIRST_PAUSE,
+                problem: old.and_then(|job| job.problem),
+            },
+        });
+    }
+    for job in old_jobs {
+        if let JobState::Running(cancellation) = job.state {
+            cancellation.cancel();
+        }
+    }
+    jobs
 }
