@@ -6,6 +6,7 @@
 
 mod butane;
 pub mod cloud_config;
+mod credentials;
 mod installer;
 mod json;
 pub mod load;

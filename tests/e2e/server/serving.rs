@@ -1,5 +1,7 @@
 //! Matchbox's routes, the asset cache, and edits of the cluster file.
 
+use std::io::{Read, Write};
+
 use super::*;
 use crate::support::http::{Response, Server};
 use crate::support::release::IMAGE_NAME;
@@ -142,6 +144,90 @@ fn an_operator_is_told_of_missing_boot_files_and_of_a_server_that_is_down() {
         assert!(waited.stderr().contains("no server runs on"));
         let _server = sandbox.start_server("");
         assert_eq!(warnings(), "");
+    });
+}
+
+#[test]
+fn a_crawling_download_holds_up_no_other_and_ends_when_it_is_no_longer_wanted() {
+    sandboxed(|sandbox| {
+        sandbox.lay_out_release();
+        let listener = std::net::TcpListener::bind("127.0.0.1:7001").unwrap();
+        let crawl = std::thread::spawn(move || {
+            let (mut client, _) = listener.accept().unwrap();
+            let _ = client.read(&mut [0; 4096]).unwrap();
+            let mut next = &b"HTTP/1.1 200 OK\r\nContent-Length: 100000000\r\n\r\n"[..];
+            while client.write_all(next).is_ok() {
+                next = b"x";
+                std::thread::sleep(std::time::Duration::from_millis(100));
+            }
+        });
+        let mirror = Server::mirror(&sandbox.path("mirror"), |_| None);
+        sandbox.write("mirror/program", "x");
+        let hash = sandbox.sh("sha256sum < mirror/program | cut -c-64");
+        let [slow, fast] = ["http://127.0.0.1:7001", &mirror.url]
+            .map(|host| format!("{{url: '{host}/program', hash: {hash}}}"));
+        let downloads = format!("downloads: {{kubelet: {slow}, cni: {fast}, etcd: {fast}}}");
+        list(sandbox, 1, &format!("cached_install: true\n{downloads}"));
+        let _server = sandbox.start_server(&format!("-b {} -k key.asc", mirror.url));
+        let await_parts = |count: usize| {
+            eventually("the cache", || {
+                (sandbox
+                    .read("server.log")
+                    .matches("is in the cache")
+                    .count()
+                    >= count)
+                    .then_some(())
+            })
+        };
+        let is_whole = || {
+            sandbox
+                .sh("curl -s 127.0.0.1:8081/metrics")
+                .contains("assets_ok 1")
+        };
+        await_parts(3);
+        assert!(!is_whole() && !crawl.is_finished());
+
+        sandbox.edit_cluster(&slow, &fast);
+        eventually("the mended download", || {
+            (is_whole() && crawl.is_finished()).then_some(())
+        });
+    });
+}
+
+#[test]
+fn a_listed_machine_gets_a_first_install_that_no_argument_or_login_undermines() {
+    sandboxed(|sandbox| {
+        let login = r#"{variant: flatcar, version: 1.0.0, storage: {files: [{path: /root/.docker/config.json,
+            contents: {inline: '{"auths": {"r": {"auth": "dXNlcjpodW50ZXIy"}}}'}}]}}"#;
+        for (more, cause) in [
+            (
+                "kernel_args: [glowplug.first_install=no]",
+                "use glowplug-server reinstall",
+            ),
+            (
+                "kernel_args: [glowplug.replace-damaged]",
+                "use glowplug-server reinstall",
+            ),
+            ("kernel_args: ['note=\"open']", "a quote is not closed"),
+            (
+                &format!("snippets: [{login}]"),
+                "a password or token in the file /root/.docker/config.json",
+            ),
+        ] {
+            list(sandbox, 1, more);
+            sandbox
+                .run("timeout 60 glowplug-server run cluster.yaml --state state")
+                .refused_for(cause);
+        }
+        let _server = start(sandbox, 1, "");
+        let script = boot_script(&mac(1));
+        assert!(script.contains(" glowplug.first-install"), "{script}");
+        sandbox.operate("reinstall w1 --yes").succeeds();
+        let script = boot_script(&mac(1));
+        assert!(
+            script.contains(" glowplug.replace-damaged") && !script.contains("first-install"),
+            "{script}"
+        );
     });
 }
 
