@@ -22,11 +22,12 @@ use crate::sys::cmdline;
 use crate::yaml::{Content, Field, Fields, Node};
 
 /// Of the cluster's kernel arguments, these stay with a machine that has its own.
-pub const PROTECTIONS: [&str; 6] = [
+pub const PROTECTIONS: [&str; 7] = [
     "keep-partition",
     "keep-number",
     "if-installed",
     "install-id",
+    "first-install",
     "dry-run",
     "exclude-majors",
 ];
