@@ -125,3 +125,16 @@ kubernetes_programs() {
     done
     echo "$folder"
 }
+
+# Prints a folder that holds the last release's glowplug and glowplug-server, built from git.
+released_binaries() {
+    local commit=650c61d folder
+    folder=${cache:?}/released-$commit
+    if [[ ! -x $folder/dist/glowplug-server ]]; then
+        mkdir -p "$folder"
+        git archive "$commit" | tar -C "$folder" -x || return
+        env -u CARGO_TARGET_DIR "$folder/packaging/build-static" >&2 || return
+        rm -rf "$folder/target"
+    fi
+    echo "$folder/dist"
+}

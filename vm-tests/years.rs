@@ -248,9 +248,12 @@ impl Cluster<'_> {
         self.assert_none_cordoned();
 
         w1.sh("glowplug upgrade /root/bad.yaml & timeout 120 sh -c 'until grep -q no-such /etc/kubernetes/config/kubelet.env; do sleep 0.1; done'; kill -KILL $!");
-        // As the first release had it.
         let unit = "/etc/systemd/system/glowplug-renew.service";
-        w1.sh(&format!("sed -i 's/ --renew//' {unit}; glowplug upgrade 2>&1 | grep 'did not finish'; grep 'node --renew' {unit}"));
+        let first_release = include_str!("../tests/data/glowplug-renew-0.1.service");
+        w1.sh(&format!("cat > {unit} <<'UNIT'\n{first_release}UNIT"));
+        w1.sh(&format!(
+            "glowplug upgrade 2>&1 | grep 'did not finish'; grep 'node --renew' {unit}"
+        ));
         assert_eq!(files(), before);
         self.assert_none_cordoned();
 

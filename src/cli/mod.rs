@@ -59,7 +59,7 @@ enum Command {
     /// Bring this running node to new settings and programs, or back to what it had
     Upgrade(upgrade::UpgradeArgs),
     /// Take this node's turn in glowplug-server's rollouts; glowplug-follow.service runs this
-    Follow,
+    Follow(upgrade::PlaceArgs),
     /// Fetch a new node's programs over its bond or VLAN; glowplug-fetch.service runs this
     Fetch,
     /// On a controller, see etcd's members, back it up and restore it
@@ -136,7 +136,7 @@ fn dispatch(command: Command, given: ArgMatches, as_script: bool) -> Result<(), 
         Command::Doctor(args) => doctor::run(&args),
         Command::Apply(args) => node::apply(&args),
         Command::Upgrade(args) => upgrade::run(args),
-        Command::Follow => upgrade::follow(),
+        Command::Follow(args) => upgrade::follow(&args),
         Command::Fetch => crate::node::fetches::run().map_err(Failure::Failed),
         Command::Etcd(args) => etcd::run(&args),
         Command::Disks(args) => disks::run(&args).map_err(Failure::Refused),

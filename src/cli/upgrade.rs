@@ -7,9 +7,8 @@ use anyhow::Context;
 
 use super::output::print;
 use crate::failure::Failure::{self, Failed, Refused};
-use crate::node::settings::{DEFAULT_PATH, MAX_SETTINGS_BYTES};
-use crate::node::upgrade::{self, Request};
-use crate::node::{Options, Root, follow};
+use crate::node::settings::MAX_SETTINGS_BYTES;
+use crate::node::{self, Options, Root, ThisHost, UpgradeRequest, follow, upgrade};
 use crate::pki::server::protocol::Limits;
 use crate::sys::files;
 
@@ -43,29 +42,48 @@ impl StepArgs {
     }
 }
 
+/// Where the node's files are.
+#[derive(clap::Args)]
+pub struct PlaceArgs {
+    /// Where the node keeps its settings [default: /etc/glowplug/node.yaml, under --root]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Change only the files under this folder: touch no service, and do not ask the Kubernetes API
+    #[arg(long, value_name = "DIR")]
+    root: Option<PathBuf>,
+}
+
+impl PlaceArgs {
+    fn host_and_options(&self) -> (ThisHost, Options) {
+        let root = Root(self.root.clone());
+        let options = Options {
+            root: root.clone(),
+            force: false,
+            at_boot: false,
+            only_renews: false,
+            timeout: Duration::from_secs(60),
+        };
+        (ThisHost { root }, options)
+    }
+}
+
 #[derive(clap::Args)]
 pub struct UpgradeArgs {
     /// The new settings, which take the place of the present ones once the node is healthy
-    #[arg(value_name = "FILE", default_value = DEFAULT_PATH)]
-    settings: PathBuf,
+    /// [default: the present ones]
+    #[arg(value_name = "FILE")]
+    settings: Option<PathBuf>,
     #[command(flatten)]
     step: StepArgs,
+    #[command(flatten)]
+    place: PlaceArgs,
     /// What the server's cache has, in JSON
     #[arg(long, value_name = "FILE", hide = true)]
     sources: Option<PathBuf>,
 }
 
-fn options() -> Options {
-    Options {
-        root: Root(None),
-        force: false,
-        at_boot: false,
-        only_renews: false,
-        timeout: Duration::from_secs(60),
-    }
-}
-
 pub fn run(args: UpgradeArgs) -> Result<(), Failure> {
+    let (host, options) = args.place.host_and_options();
     let read = |path: PathBuf| {
         anyhow::Ok(serde_json::from_slice(&files::read(
             &path,
@@ -73,25 +91,31 @@ pub fn run(args: UpgradeArgs) -> Result<(), Failure> {
         )?)?)
     };
     let cached = args.sources.map(read).transpose().context("--sources");
-    let request = Request {
-        path: args.settings,
+    let present = node::config_path(args.place.config.as_deref(), &options.root);
+    let request = UpgradeRequest {
+        path: args.settings.unwrap_or(present.map_err(Refused)?),
+        config: args.place.config,
         cached: cached.map_err(Refused)?.unwrap_or_default(),
         limits: args.step.limits(),
         reboots: args.step.reboot,
     };
     if args.step.dry_run {
-        let lines = upgrade::preview(&request, &options()).map_err(Refused)?;
+        let lines = upgrade::preview(&host, &request, &options).map_err(Refused)?;
         print(if lines.is_empty() {
             "up to date\n"
         } else {
             &lines
         });
     } else {
-        print(format_args!("{}\n", upgrade::run(&request, &options())?));
+        print(format_args!(
+            "{}\n",
+            upgrade::run(&host, &request, &options)?
+        ));
     }
     Ok(())
 }
 
-pub fn follow() -> Result<(), Failure> {
-    follow::run(&options()).map_err(Failed)
+pub fn follow(place: &PlaceArgs) -> Result<(), Failure> {
+    let (host, options) = place.host_and_options();
+    follow::run(&host, place.config.as_deref(), &options).map_err(Failed)
 }

@@ -33,7 +33,7 @@ pub use request::{Method, Request};
 pub use reqwest::Url;
 pub use response::Status;
 use response::ends_with_connection;
-pub use retry::{GaveUp, NoSuchHost, Patience, Rejected, Setback, await_state};
+pub use retry::{GaveUp, NoSuchHost, Patience, Rejected, Setback, await_state, await_state_by};
 
 /// Every PEM file here is trusted for TLS.
 pub const CA_FOLDER: &str = "/etc/glowplug/ca";

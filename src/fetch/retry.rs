@@ -10,6 +10,7 @@ use rustls::CertificateError;
 use tracing::warn;
 
 use super::response::Status;
+use crate::sys::wait::{Clock, SystemClock};
 use crate::text;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
@@ -236,8 +237,17 @@ impl Patience {
 
 /// Waits for something to come about, looking every second. It says what it waits for whenever that
 /// changes.
-pub fn await_state<T>(limit: Duration, mut look: impl FnMut() -> Result<T, Setback>) -> Result<T> {
-    let (started, mut told) = (Instant::now(), String::new());
+pub fn await_state<T>(limit: Duration, look: impl FnMut() -> Result<T, Setback>) -> Result<T> {
+    await_state_by(&SystemClock, limit, look)
+}
+
+/// As `await_state`, by the given clock.
+pub fn await_state_by<T>(
+    clock: &dyn Clock,
+    limit: Duration,
+    mut look: impl FnMut() -> Result<T, Setback>,
+) -> Result<T> {
+    let (started, mut told) = (clock.instant(), String::new());
     loop {
         let cause = match look() {
             Ok(value) => return Ok(value),
@@ -245,7 +255,7 @@ pub fn await_state<T>(limit: Duration, mut look: impl FnMut() -> Result<T, Setba
             Err(Setback::Transient(error, _)) => format!("{error:#}"),
         };
         anyhow::ensure!(
-            started.elapsed() < limit,
+            clock.instant() - started < limit,
             "{cause} (after {} s)",
             limit.as_secs()
         );
@@ -253,6 +263,6 @@ pub fn await_state<T>(limit: Duration, mut look: impl FnMut() -> Result<T, Setba
             tracing::info!("waiting: {cause}");
             told = cause;
         }
-        std::thread::sleep(Duration::from_secs(1));
+        clock.sleep(Duration::from_secs(1));
     }
 }

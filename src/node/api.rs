@@ -19,7 +19,60 @@ const MAX_ANSWER_BYTES: u64 = 64 << 20;
 /// Of which one try gets a third.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-pub struct Api {
+/// Whose kubeconfig to use.
+#[derive(Clone, Copy, Debug)]
+pub enum User {
+    /// A controller's own API server, with every right.
+    Admin,
+    Kubelet,
+}
+
+/// A media type, and what is sent as it.
+pub type Body<'a> = Option<(&'static str, &'a Value)>;
+
+/// Each call gets one try.
+pub trait Api {
+    /// The URL in the kubeconfig.
+    fn server(&self) -> &str;
+
+    /// Asks the API server at the URL `server`, with this kubeconfig's credentials.
+    fn ask_at(
+        &self,
+        server: &str,
+        method: Method,
+        path: &str,
+        body: Body<'_>,
+    ) -> Result<(Status, Value), Setback>;
+
+    fn ask(&self, method: Method, path: &str, body: Body<'_>) -> Result<(Status, Value), Setback> {
+        self.ask_at(self.server(), method, path, body)
+    }
+
+    /// Nothing if there is no such object.
+    fn get(&self, path: &str) -> Result<Option<Value>, Setback> {
+        found(self.ask(Method::Get, path, None)?)
+    }
+
+    fn node(&self, name: &str) -> Result<Option<Value>, Setback> {
+        self.get(&format!("/api/v1/nodes/{name}"))
+    }
+
+    fn patch_node(&self, name: &str, patch: &Value) -> Result<(), Setback> {
+        let body = Some(("application/merge-patch+json", patch));
+        found(self.ask(Method::Patch, &format!("/api/v1/nodes/{name}"), body)?).map(drop)
+    }
+
+    /// Of the API server on `host`, or of this kubeconfig's own.
+    fn version(&self, host: Option<&str>) -> Option<Version> {
+        let (own_host, port) = names::host_and_port(self.server())?;
+        let server = names::https_url(host.unwrap_or(&own_host), port);
+        let (_, answer) = self.ask_at(&server, Method::Get, "/version", None).ok()?;
+        word(&answer["gitVersion"]).parse().ok()
+    }
+}
+
+/// The API over HTTPS.
+pub struct Client {
     fetcher: Fetcher,
     server: String,
 }
@@ -56,17 +109,12 @@ pub fn kubelet_certificate(root: &Root) -> String {
     named.unwrap_or(BOOTSTRAPPED_PATH).to_owned()
 }
 
-impl Api {
-    /// A controller's own API server, with every right.
-    pub fn as_admin(root: &Root) -> Result<Self> {
-        Self::open(root, &ADMIN.file("kubeconfig"))
-    }
-
-    pub fn as_kubelet(root: &Root) -> Result<Self> {
-        Self::open(root, KUBECONFIG_PATH)
-    }
-
-    fn open(root: &Root, path: &str) -> Result<Self> {
+impl Client {
+    pub fn open(root: &Root, user: User) -> Result<Self> {
+        let path = &match user {
+            User::Admin => ADMIN.file("kubeconfig"),
+            User::Kubelet => KUBECONFIG_PATH.to_owned(),
+        };
         let open = || {
             let config = kubeconfig(root, path)?;
             let (cluster, user) = (
@@ -95,25 +143,17 @@ impl Api {
         }
     }
 
-    pub fn server(&self) -> &str {
-        &self.server
-    }
-
-    /// By its own clock.
+    /// The API server's time, from its Date header.
     pub fn time(&self) -> Option<i64> {
         let request = Request::get(&format!("{}/version", self.server).parse().ok()?);
         let reply = self.fetcher.exchange_any(&request, MAX_ANSWER_BYTES);
         reply.ok()?.date
     }
+}
 
-    /// One try.
-    pub fn ask(
-        &self,
-        method: Method,
-        path: &str,
-        body: Option<(&'static str, &Value)>,
-    ) -> Result<(Status, Value), Setback> {
-        self.ask_at(&self.server, method, path, body)
+impl Api for Client {
+    fn server(&self) -> &str {
+        &self.server
     }
 
     fn ask_at(
@@ -121,7 +161,7 @@ impl Api {
         server: &str,
         method: Method,
         path: &str,
-        body: Option<(&'static str, &Value)>,
+        body: Body<'_>,
     ) -> Result<(Status, Value), Setback> {
         let url = format!("{server}{path}").parse();
         let mut request = Request::new(
@@ -134,28 +174,6 @@ impl Api {
         let reply = self.fetcher.exchange_any(&request, MAX_ANSWER_BYTES)?;
         let answer = serde_json::from_slice(&reply.body).unwrap_or_default();
         Ok((reply.status, answer))
-    }
-
-    /// Nothing if there is no such object.
-    pub fn get(&self, path: &str) -> Result<Option<Value>, Setback> {
-        found(self.ask(Method::Get, path, None)?)
-    }
-
-    pub fn node(&self, name: &str) -> Result<Option<Value>, Setback> {
-        self.get(&format!("/api/v1/nodes/{name}"))
-    }
-
-    pub fn patch_node(&self, name: &str, patch: &Value) -> Result<(), Setback> {
-        let body = Some(("application/merge-patch+json", patch));
-        found(self.ask(Method::Patch, &format!("/api/v1/nodes/{name}"), body)?).map(drop)
-    }
-
-    /// Of the API server on `host`, or of this kubeconfig's own.
-    pub fn version(&self, host: Option<&str>) -> Option<Version> {
-        let (own, port) = names::host_and_port(&self.server)?;
-        let server = names::https_url(host.unwrap_or(&own), port);
-        let (_, answer) = self.ask_at(&server, Method::Get, "/version", None).ok()?;
-        word(&answer["gitVersion"]).parse().ok()
     }
 }
 

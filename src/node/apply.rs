@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
 use tracing::info;
 
-use super::api::{self, Api, items, segment, word};
+use super::api::{self, Api, Client, User, items, segment, word};
 use super::etcd::local::Local;
 use super::root::Root;
 use crate::failure::Failure::{self, Failed, Refused};
@@ -26,19 +26,31 @@ pub fn label(object: &Value) -> String {
 
 /// Returns the objects that were applied.
 pub fn run(root: &Root, timeout: Duration) -> Result<Vec<Value>, Failure> {
-    let prepare = || {
-        let (objects, api) = (read(root)?, Api::as_admin(root)?);
-        Patience::new(timeout)
-            .retry("the API server", || api.get("/readyz"))
-            .context("waiting for the API server")?;
-        Ok((api, objects))
-    };
-    let (api, objects) = prepare().map_err(Refused)?;
+    let open = || Ok((read(root)?, Client::open(root, User::Admin)?));
+    let (objects, api) = open().map_err(Refused)?;
+    apply_all(&api, root, objects, timeout)
+}
+
+/// As `run`, through this API.
+pub fn run_with(api: &dyn Api, root: &Root, timeout: Duration) -> Result<Vec<Value>, Failure> {
+    apply_all(api, root, read(root).map_err(Refused)?, timeout)
+}
+
+fn apply_all(
+    api: &dyn Api,
+    root: &Root,
+    objects: Vec<Value>,
+    timeout: Duration,
+) -> Result<Vec<Value>, Failure> {
+    Patience::new(timeout)
+        .retry("the API server", || api.get("/readyz"))
+        .context("waiting for the API server")
+        .map_err(Refused)?;
     let mut applied = Vec::new();
     for object in objects {
         let name = label(&object);
         let is_applied = Patience::new(timeout)
-            .retry(&name, || apply(&api, root, &object))
+            .retry(&name, || apply(api, root, &object))
             .with_context(|| format!("applying the {name}"))
             .map_err(Failed)?;
         applied.extend(is_applied.then_some(object));
@@ -74,7 +86,7 @@ fn read(root: &Root) -> Result<Vec<Value>> {
 }
 
 /// Returns false for one that must wait for other controllers.
-fn apply(api: &Api, root: &Root, object: &Value) -> Result<bool, Setback> {
+fn apply(api: &dyn Api, root: &Root, object: &Value) -> Result<bool, Setback> {
     let path = path_of(api, object)?;
     let is = |kind: &str, name: &str| {
         let own = &object["metadata"];
@@ -104,7 +116,7 @@ fn apply(api: &Api, root: &Root, object: &Value) -> Result<bool, Setback> {
     patch(api, &path, "", object).map(|()| true)
 }
 
-fn patch(api: &Api, path: &str, more: &str, object: &Value) -> Result<(), Setback> {
+fn patch(api: &dyn Api, path: &str, more: &str, object: &Value) -> Result<(), Setback> {
     let path = format!("{path}?fieldManager=glowplug&force=true&fieldValidation=Strict{more}");
     let body = Some(("application/apply-patch+yaml", object));
     match api.ask(Method::Patch, &path, body)? {
@@ -117,7 +129,7 @@ fn patch(api: &Api, path: &str, more: &str, object: &Value) -> Result<(), Setbac
     }
 }
 
-fn path_of(api: &Api, object: &Value) -> Result<String, Setback> {
+fn path_of(api: &dyn Api, object: &Value) -> Result<String, Setback> {
     let version = word(&object["apiVersion"]);
     let group = if version.contains('/') {
         format!("/apis/{version}")
@@ -142,14 +154,14 @@ fn path_of(api: &Api, object: &Value) -> Result<String, Setback> {
 }
 
 /// kube-proxy may not be of a later minor version than any API server.
-fn older_controller(api: &Api, root: &Root, proxy: &Value) -> Option<String> {
+fn older_controller(api: &dyn Api, root: &Root, proxy: &Value) -> Option<String> {
     let image = word(&proxy["spec"]["template"]["spec"]["containers"][0]["image"]);
     let tag = image.split('@').next()?.rsplit(':').next()?;
     controller_before(api, root, tag.parse().ok()?)
 }
 
 /// Another controller whose API server answers, and is of an earlier minor version.
-pub fn controller_before(api: &Api, root: &Root, version: Version) -> Option<String> {
+pub fn controller_before(api: &dyn Api, root: &Root, version: Version) -> Option<String> {
     Local::open(root).ok()?.other_hosts().find(|host| {
         api.version(Some(host))
             .is_some_and(|own| own.series() < version.series())

@@ -12,8 +12,9 @@ use super::file::File;
 use super::options::Options;
 use super::pair_store::{self, PairPaths};
 use super::root::{self, Root};
+use super::services::Restarts;
 use super::settings::controller::SECRETS_FOLDER;
-use super::{labels, overlap, record, secrets, services};
+use super::{labels, overlap, record, secrets};
 use crate::fetch::{Fetcher, Route};
 use crate::kube::control_plane::AUDIT_FOLDER;
 use crate::pki::leaf::Pair;
@@ -86,7 +87,13 @@ impl Change {
         )
     }
 
-    pub fn carry_out(&self, desired: &Desired<'_>, options: &Options) -> Result<()> {
+    /// It notes the restarts that the files need, and leaves them to the caller.
+    pub fn carry_out(
+        &self,
+        desired: &Desired<'_>,
+        options: &Options,
+        restarts: Restarts<'_>,
+    ) -> Result<()> {
         let (Self { pairs, files, .. }, root) = (self, &options.root);
         self.sweep(desired, root)?;
         for (path, owner) in desired.writable_folders().filter(|_| !options.only_renews) {
@@ -94,7 +101,7 @@ impl Change {
                 warn!("uid {owner} must be able to write to {path}: {error:#}");
             }
         }
-        services::note_restarts(root, files.iter().filter_map(|file| file.restarts))?;
+        restarts.note(files.iter().filter_map(|file| file.restarts))?;
         if !desired.has_typhoon_unit {
             labels::note_change(root, files)?;
         }
@@ -106,8 +113,7 @@ impl Change {
             })
         };
         let (_, drafts) = threads::both(store_pairs, || root.draft(files))?;
-        root.put(files, drafts)?;
-        services::finish(desired, options)
+        root.put(files, drafts)
     }
 
     /// Removes what a killed run left, even where this one has nothing to write.

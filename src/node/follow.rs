@@ -1,190 +1,211 @@
 //! Asks glowplug-server whether it is this node's turn in a rollout, and has `glowplug upgrade`
 //! take it. That runs as another process, since it may have to be a newer glowplug.
 
-use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use tracing::{info, warn};
 
+use super::host::{ChildEnd, Host, UpgradeRequest};
 use super::identity::Identity;
 use super::options::Options;
 use super::root::RUNTIME_FOLDER;
-use super::settings::{DEFAULT_PATH, NodeSettings};
-use super::upgrade::programs;
-use super::{machine_key, record, standing};
+use super::settings::NodeSettings;
+use super::upgrade::{self, programs};
+use super::{record, standing};
 use crate::pki::server::protocol::{Order, Poll, Progress, Stage, Turn};
-use crate::sys::{files, wait};
+use crate::sys::files;
 use crate::text;
 
-const BUSY_PAUSE: Duration = Duration::from_secs(1);
+/// How often the server hears from a node that is at work.
+const PROGRESS_PAUSE: Duration = Duration::from_secs(1);
 const FAILURE_PAUSE: Duration = Duration::from_secs(5);
+/// Between tries to clear up after an upgrade that did not finish.
+const RECOVERY_PAUSE: Duration = Duration::from_secs(300);
 /// How long a reboot that was asked for may take to begin.
 const REBOOT_DEADLINE: Duration = Duration::from_secs(600);
 const NEWER_GLOWPLUG: &str = "/var/lib/glowplug/newer/glowplug";
 
+/// The node as it was when its settings were last read.
 struct Follower<'a> {
+    host: &'a dyn Host,
     options: &'a Options,
-    /// As they were read, so that their warnings are not repeated.
-    written: Vec<u8>,
+    config: Option<&'a Path>,
+    config_path: PathBuf,
+    /// The file is parsed again only when it differs from this, so that warnings are not repeated.
+    config_bytes: Vec<u8>,
     settings: NodeSettings,
     name: String,
-    glowplug: Option<String>,
+    glowplug_digest: Option<String>,
 }
 
 impl<'a> Follower<'a> {
-    fn load(options: &'a Options) -> Result<Self> {
-        let written = record::read_settings(Path::new(DEFAULT_PATH))?;
-        let settings = record::parse_settings(&written, &options.root).context(DEFAULT_PATH)?;
+    fn load(host: &'a dyn Host, config: Option<&'a Path>, options: &'a Options) -> Result<Self> {
+        let config_path = record::config_path(config, &options.root)?;
+        let config_bytes = record::read_settings(&config_path)?;
+        let settings = record::parse_settings(&config_bytes, &options.root)
+            .with_context(|| config_path.display().to_string())?;
         Ok(Self {
+            host,
             options,
+            config,
             name: Identity::find(&settings, options)?.name,
-            glowplug: standing::glowplug(&options.root),
-            written,
+            glowplug_digest: standing::glowplug(&options.root),
+            config_path,
+            config_bytes,
             settings,
         })
     }
 
-    /// On a new connection, since the server cannot hold one for each machine of a large fleet.
-    fn poll(&self, progress: Option<Progress>) -> Result<Turn> {
-        let root = &self.options.root;
-        let standing = standing::of(&self.settings, &self.name, self.glowplug.clone(), root);
-        let server = machine_key::server(&self.settings, root, &self.name)?;
-        let server = server.context("the settings name no server")?;
-        server.poll(&Poll {
-            standing,
+    fn config_has_changed(&self) -> bool {
+        !record::read_settings(&self.config_path).is_ok_and(|bytes| bytes == self.config_bytes)
+    }
+
+    fn poll(&self, progress: Option<Progress>) -> Result<Option<Turn>> {
+        let (glowplug, root) = (self.glowplug_digest.clone(), &self.options.root);
+        let poll = Poll {
+            standing: standing::of(&self.settings, &self.name, glowplug, root),
             takes_orders: true,
             progress,
-        })
+        };
+        self.host.poll_server(&self.settings, &self.name, &poll)
     }
 
-    /// Returns the last line of its output. The server hears of each line meanwhile.
-    fn take_turn(&self, order: &Order) -> (Stage, String) {
-        let said = Mutex::new("starting".to_owned());
-        let last = || said.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        let outcome = std::thread::scope(|scope| {
-            let work =
-                std::thread::Builder::new().spawn_scoped(scope, || self.upgrade(order, &said))?;
-            while !wait::until(BUSY_PAUSE, || work.is_finished()) {
-                let _ = self.poll(Some(progress(order, Stage::Working, &last())));
-            }
-            work.join().ok().context("a thread stopped")?
-        });
-        let _ = std::fs::remove_file(NEWER_GLOWPLUG);
-        match outcome {
-            Ok(true) => (Stage::Done, last()),
-            Ok(false) => (Stage::Failed, last()),
-            Err(error) => (Stage::Failed, format!("{error:#}")),
+    /// The work goes on whether or not the server hears of it.
+    fn report_work(&self, order: &Order, message: &str) {
+        let _ = self.poll(Some(progress(order, Stage::Working, message)));
+    }
+
+    /// Returns how the turn ended. After a kill there is nothing to report, so that the server gives
+    /// the order again.
+    fn take_turn(&self, order: &Order) -> Option<Progress> {
+        let boot_id = standing::boot_id(&self.options.root);
+        let reboots =
+            self.host.running_node().is_some() && boot_id.is_some() && boot_id == order.reboot_from;
+        let ended = self.upgrade(order, reboots);
+        if let Ok(download) = self.options.root.path(NEWER_GLOWPLUG) {
+            let _ = std::fs::remove_file(download);
         }
+        let (stage, message) = match ended {
+            Ok((ChildEnd::Succeeded, _)) if reboots => {
+                // The order is given again after the boot, and is then seen to its end.
+                self.report_work(order, "rebooting");
+                self.host.sleep(REBOOT_DEADLINE);
+                (Stage::Failed, "the machine did not reboot".to_owned())
+            }
+            Ok((ChildEnd::Succeeded, message)) => (Stage::Done, message),
+            Ok((ChildEnd::Failed, message)) => (Stage::Failed, message),
+            Ok((ChildEnd::Killed, message)) => {
+                warn!("glowplug upgrade was killed at: {message}");
+                self.report_work(order, &format!("killed at: {message}"));
+                return None;
+            }
+            Err(error) => (Stage::Failed, format!("{error:#}")),
+        };
+        Some(progress(order, stage, &message))
     }
 
-    fn reboots(&self, order: &Order) -> bool {
-        let own = standing::boot_id(&self.options.root);
-        own.is_some() && own == order.reboot_from
-    }
-
-    /// Returns whether it succeeded. Each of its own waits has a deadline.
-    fn upgrade(&self, order: &Order, said: &Mutex<String>) -> Result<bool> {
-        let mut program = PathBuf::from("/proc/self/exe");
-        if self
-            .glowplug
-            .as_ref()
-            .is_some_and(|own| *own != order.glowplug.hash)
-        {
-            program = NEWER_GLOWPLUG.into();
+    /// Returns how the child ended, and its last message.
+    fn upgrade(&self, order: &Order, reboots: bool) -> Result<(ChildEnd, String)> {
+        let root = &self.options.root;
+        let mut program = self.host.own_program();
+        if (self.glowplug_digest.as_ref()).is_some_and(|digest| *digest != order.glowplug.hash) {
+            self.report_work(order, "fetching the new glowplug");
+            program = root.path(NEWER_GLOWPLUG)?;
             programs::fetch(&order.glowplug, &program, self.options).context("the new glowplug")?;
         }
-        let [settings, sources] = ["node.yaml", "sources.json"]
-            .map(|name| Path::new(RUNTIME_FOLDER).join("rollout").join(name));
-        files::replace(&settings, order.settings.as_bytes(), 0o600)?;
-        files::replace(&sources, &serde_json::to_vec(&order.cached)?, 0o600)?;
-        let mut command = Command::new(program.canonicalize().unwrap_or(program));
-        command
-            .arg("upgrade")
-            .arg(settings)
-            .arg("--sources")
-            .arg(sources);
-        command.arg(format!("--timeout={}", order.limits.health_seconds));
-        command.arg(format!("--drain-timeout={}", order.limits.drain_seconds));
-        command.args(order.limits.skips_drain.then_some("--no-drain"));
-        command.args(self.reboots(order).then_some("--reboot"));
-        let (output, writer) = std::io::pipe()?;
-        command
-            .stdin(Stdio::null())
-            .stdout(writer.try_clone()?)
-            .stderr(writer);
-        let mut child = command.spawn().context("starting glowplug upgrade")?;
-        drop(command);
-        for line in BufReader::new(output).lines().map_while(Result::ok) {
-            let mut said = said.lock().unwrap_or_else(PoisonError::into_inner);
-            let own = line.trim_start_matches("glowplug: ");
-            info!("{own}");
-            // The later lines of a list of mistakes are indented.
-            if line.starts_with(' ') {
-                said.push_str(own);
-            } else {
-                *said = own.trim_start_matches("error: ").to_owned();
+        let request = UpgradeRequest {
+            path: root.path(format!("{RUNTIME_FOLDER}/rollout/node.yaml"))?,
+            config: self.config.map(Path::to_owned),
+            cached: order.cached.clone(),
+            limits: order.limits,
+            reboots,
+        };
+        files::replace(&request.path, order.settings.as_bytes(), 0o600)?;
+        let (mut message, mut reported_at) = ("starting".to_owned(), self.host.instant());
+        let end = self.host.run_upgrade(&program, &request, &mut |line| {
+            if let Some(line) = line {
+                add_line(&mut message, line);
             }
-        }
-        Ok(child.wait()?.success())
+            if self.host.instant() >= reported_at + PROGRESS_PAUSE {
+                self.report_work(order, &message);
+                reported_at = self.host.instant();
+            }
+        })?;
+        Ok((end, message))
     }
 }
 
-fn progress(order: &Order, stage: Stage, said: &str) -> Progress {
+/// Logs a line of the child's output, and keeps its last message.
+fn add_line(message: &mut String, line: &str) {
+    let text = line.trim_start_matches("glowplug: ");
+    info!("{text}");
+    // The later lines of a list of mistakes are indented.
+    if line.starts_with(' ') {
+        message.push_str(text);
+    } else {
+        *message = text.trim_start_matches("error: ").to_owned();
+    }
+}
+
+fn progress(order: &Order, stage: Stage, message: &str) -> Progress {
     Progress {
         order: order.id.clone(),
         stage,
-        text: text::shorten(said, 1000),
+        text: text::shorten(message, 1000),
     }
 }
 
-/// Returns once glowplug has been replaced, for systemd to start the new one.
-pub fn run(options: &Options) -> Result<()> {
-    let mut own = Follower::load(options)?;
-    ensure!(
-        machine_key::server(&own.settings, &options.root, &own.name)?.is_some(),
-        "{DEFAULT_PATH} names no server, so there is no rollout to follow"
-    );
-    let (running, mut outcome, mut last_error) = (own.glowplug.clone(), None, String::new());
-    while outcome.is_some() || own.glowplug == running {
-        let turn = match own.poll(outcome.clone()) {
-            Ok(turn) => turn,
+/// Returns once glowplug has been replaced, for systemd to start the new one. It also ends if it
+/// cannot read the settings that a newer glowplug stored; that one then gets the order again.
+pub fn run(host: &dyn Host, config: Option<&Path>, options: &Options) -> Result<()> {
+    let mut node = Follower::load(host, config, options)?;
+    let running_digest = node.glowplug_digest.clone();
+    let (mut unreported, mut last_error) = (None, String::new());
+    // An upgrade may have been cut short before this start, and by any turn.
+    let mut recovery_due = Some(host.instant());
+    while unreported.is_some() || node.glowplug_digest == running_digest {
+        let (order, pause) = match node.poll(unreported.clone()) {
+            Ok(None) => bail!(
+                "{} names no server, so there is no rollout to follow",
+                node.config_path.display()
+            ),
+            Ok(Some(turn)) => {
+                last_error.clear();
+                if unreported.take().is_some() {
+                    continue;
+                }
+                let pause = Duration::from_secs(turn.ask_again_seconds.clamp(1, 600));
+                (turn.order, pause)
+            }
             Err(error) => {
                 let error = format!("asking the server: {error:#}");
-                if std::mem::replace(&mut last_error, error.clone()) != error {
+                if error != last_error {
                     warn!("{error}");
                 }
-                std::thread::sleep(FAILURE_PAUSE.mul_f64(0.5 + fastrand::f64()));
-                continue;
+                last_error = error;
+                (None, FAILURE_PAUSE.mul_f64(0.5 + fastrand::f64()))
             }
         };
-        last_error.clear();
-        if outcome.take().is_some() {
-            continue;
-        }
-        if let Some(order) = &turn.order {
-            let reboots = own.reboots(order);
-            let (mut stage, mut said) = own.take_turn(order);
-            if reboots && stage == Stage::Done {
-                // The order is given again after the boot, and is then seen to its end.
-                let _ = own.poll(Some(progress(order, Stage::Working, "rebooting")));
-                std::thread::sleep(REBOOT_DEADLINE);
-                (stage, said) = (Stage::Failed, "the machine did not reboot".to_owned());
-            }
-            outcome = Some(progress(order, stage, &said));
+        let recovers = recovery_due.is_some_and(|due| host.instant() >= due);
+        let may_have_changed = order.is_some() || recovers;
+        if let Some(order) = order {
+            unreported = node.take_turn(&order);
+            recovery_due = Some(host.instant());
         } else {
-            std::thread::sleep(Duration::from_secs(turn.ask_again_seconds.clamp(1, 600)));
+            if recovers {
+                recovery_due = None;
+                if let Err(error) = upgrade::recover(host, config, options) {
+                    warn!("{error:#}");
+                    recovery_due = Some(host.instant() + RECOVERY_PAUSE);
+                }
+            }
+            host.sleep(pause);
         }
-        if turn.order.is_some()
-            || files::read(DEFAULT_PATH.as_ref(), own.written.len() as u64)
-                .ok()
-                .as_ref()
-                != Some(&own.written)
-        {
-            own = Follower::load(options)?;
+        let glowplug_has_changed = || standing::glowplug(&options.root) != node.glowplug_digest;
+        if node.config_has_changed() || (may_have_changed && glowplug_has_changed()) {
+            node = Follower::load(host, config, options)?;
         }
     }
     Ok(())

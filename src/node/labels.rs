@@ -26,9 +26,13 @@ fn noted(root: &Root) -> Option<BTreeSet<String>> {
     ))
 }
 
+pub fn are_noted(root: &Root) -> bool {
+    noted(root).is_some()
+}
+
 /// Files under `--root` need not belong to any Node yet.
 pub fn are_pending(root: &Root) -> bool {
-    root.is_live() && noted(root).is_some()
+    root.is_live() && are_noted(root)
 }
 
 /// Called before these files are stored.
@@ -53,15 +57,14 @@ pub fn note(root: &Root) -> Result<()> {
 }
 
 /// One try. Labels that others gave the Node are left alone.
-pub fn send(root: &Root, node_name: &str) -> Result<()> {
+pub fn send(api: &dyn Api, root: &Root, node_name: &str) -> Result<()> {
     let Some(old) = noted(root) else {
         return Ok(());
     };
     let mut labels: Map<_, _> = old.into_iter().map(|key| (key, Value::Null)).collect();
     let new = labels_in(&root.read(ENVIRONMENT_PATH).unwrap_or_default());
     labels.extend(new.into_iter().map(|own| (own.key, own.value.into())));
-    Api::as_kubelet(root)?
-        .patch_node(node_name, &json!({ "metadata": { "labels": labels } }))
+    api.patch_node(node_name, &json!({ "metadata": { "labels": labels } }))
         .map_err(anyhow::Error::from)?;
     std::fs::remove_file(root.path(NOTE_PATH)?).context(NOTE_PATH)
 }

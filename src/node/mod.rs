@@ -1,7 +1,7 @@
 //! Keeps a node's files as its `settings` want them. `update` compares, gets what is missing, then
 //! changes; `status::inspect` only compares; `apply::run` sends a controller's manifests to the
 //! API. `upgrade` is an update that drains, waits for health and goes back, and `follow` runs that
-//! when glowplug-server says so. `etcd` looks after a controller's member.
+//! when glowplug-server says so. Both reach the machine through a `Host`. `etcd` looks after a controller's member.
 //! `doctor` finds what keeps a node from working. It touches no disk's layout.
 
 mod api;
@@ -17,6 +17,7 @@ mod extra_manifests;
 pub mod fetches;
 mod file;
 pub mod follow;
+mod host;
 mod identity;
 mod labels;
 mod machine_key;
@@ -32,6 +33,7 @@ mod serving;
 pub mod settings;
 mod standing;
 pub mod status;
+mod this_host;
 mod typhoon;
 mod unit_files;
 pub mod upgrade;
@@ -47,14 +49,18 @@ use crate::kube::control_plane::{ENCRYPTION_KEY, SERVICE_ACCOUNT_KEY};
 use crate::pki::leaf;
 use crate::pki::secrets::encryption_key_digest;
 use crate::pki::server::protocol::Run;
+use api::{Client, User};
 use change::Change;
 use desired::Desired;
 pub use desired::requests;
+pub use host::UpgradeRequest;
 pub use identity::Identity;
 pub use options::Options;
-pub use record::load_settings;
+pub use record::{config_path, load_settings};
 pub use root::Root;
+use services::Restarts;
 use settings::NodeSettings;
+pub use this_host::ThisHost;
 
 /// Brings the node up to date, and returns the paths that changed.
 pub fn update(settings: &NodeSettings, options: &Options) -> Result<Vec<String>, Failure> {
@@ -75,10 +81,17 @@ fn change(
 ) -> Result<Vec<String>, Failure> {
     let root = &options.root;
     let change = Change::prepare(desired, options).map_err(Refused)?;
-    change.carry_out(desired, options).map_err(Failed)?;
+    let restarts = Restarts::on_this_machine(root);
+    change
+        .carry_out(desired, options, restarts)
+        .and_then(|()| restarts.note_stale_kubelet(|| serving::is_stale(desired, root)))
+        .and_then(|()| restarts.carry_out())
+        .map_err(Failed)?;
     let changed: Vec<_> = change.paths().map(|(path, _)| path).collect();
     if !options.only_renews
-        && let Err(error) = labels::send(root, &desired.identity.name)
+        && labels::are_noted(root)
+        && let Err(error) = Client::open(root, User::Kubelet)
+            .and_then(|api| labels::send(&api, root, &desired.identity.name))
     {
         warn!(
             "the Node lacks the new labels; run glowplug node again once the API answers: {error:#}"

@@ -9,7 +9,6 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
-use x509_parser::prelude::{FromDer, X509Certificate};
 
 use super::api::items;
 use super::file::File;
@@ -103,8 +102,7 @@ pub fn announce(plane: &ControlPlane, root: &Root) {
 fn certified_api_names(root: &Root) -> BTreeSet<String> {
     let names_in = |path: String| {
         let chain = pem::certificates(&root.read(&path)?).ok()?;
-        let (_, certificate) = X509Certificate::from_der(chain.first()?).ok()?;
-        Some(leaf::names_of(&certificate))
+        chain.first().map(leaf::names_in)
     };
     let mut machine_names = BTreeSet::from(["localhost", "127.0.0.1"].map(String::from));
     for path in [

@@ -1,13 +1,13 @@
 //! What a node records at first use, so that a newer glowplug never moves it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use tracing::warn;
 
 use super::file::File;
 use super::root::Root;
-use super::settings::{MAX_SETTINGS_BYTES, NodeSettings};
+use super::settings::{DEFAULT_PATH, MAX_SETTINGS_BYTES, NodeSettings};
 use super::{encryption, overlap};
 use crate::kube::defaults::Defaults;
 use crate::kube::kubelet;
@@ -26,6 +26,13 @@ pub fn read(root: &Root) -> Result<Option<Facts>> {
             "{PATH} is damaged, or a newer glowplug's; restore it, or name defaults and kubernetes_version in the settings and remove it"
         )
     })
+}
+
+/// The file that holds the node's settings: the one that `--config` names, or else the usual one
+/// under the root.
+pub fn config_path(config: Option<&Path>, root: &Root) -> Result<PathBuf> {
+    let path = config.map_or_else(|| root.path(DEFAULT_PATH), |path| Ok(path.to_owned()))?;
+    std::path::absolute(path).context("--config")
 }
 
 pub fn load_settings(path: &Path, root: &Root) -> Result<NodeSettings> {

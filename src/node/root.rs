@@ -35,8 +35,8 @@ impl Root {
     }
 
     /// As `path`, but a link at the end is not followed: it is what gets replaced or removed.
-    pub(super) fn entry(&self, absolute: &str) -> Result<PathBuf> {
-        let path = Path::new(absolute);
+    pub(super) fn entry(&self, absolute: impl AsRef<Path>) -> Result<PathBuf> {
+        let path = absolute.as_ref();
         Ok(self
             .path(files::folder_of(path))?
             .join(files::name_of(path)))
@@ -59,8 +59,7 @@ impl Root {
             .skip(1)
             .filter(|_| found.is_none())
         {
-            let is_dangling =
-                self.entry(&folder.to_string_lossy())?.is_symlink() && !self.path(folder)?.exists();
+            let is_dangling = self.entry(folder)?.is_symlink() && !self.path(folder)?.exists();
             ensure!(
                 !is_dangling,
                 "{} is a link that leads nowhere",

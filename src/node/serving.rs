@@ -19,8 +19,9 @@ const ANSWER_DEADLINE: Duration = Duration::from_secs(2);
 /// goes on giving some clients is near its end.
 pub fn is_stale(desired: &Desired<'_>, root: &Root) -> bool {
     let config = &desired.kubelet_config;
-    let uses_ours =
-        config["tlsCertFile"] == KUBELET.certificate() && config["serverTLSBootstrap"] != true;
+    let uses_ours = !desired.groups.is_empty()
+        && config["tlsCertFile"] == KUBELET.certificate()
+        && config["serverTLSBootstrap"] != true;
     let Some(stored) = root
         .read(&KUBELET.certificate())
         .and_then(|chain| pem::certificates(&chain).ok())

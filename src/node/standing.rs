@@ -1,5 +1,7 @@
 //! What a node tells glowplug-server of itself, so that the server can tell whether it is behind.
 
+use std::path::{Path, PathBuf};
+
 use super::etcd::local::Local;
 use super::record;
 use super::root::Root;
@@ -12,10 +14,16 @@ use crate::systemd::units::BINARY_LINK;
 /// Flatcar makes it once an update has been written to the other partition.
 const REBOOT_MARK: &str = "/run/reboot-required";
 
-/// The digest of the installed glowplug, unless a package brought that.
+/// Where the installed glowplug's file is on the node, unless a package brought it.
+pub fn glowplug_path(root: &Root) -> Option<PathBuf> {
+    let [top, file] = ["/", BINARY_LINK].map(|path| root.path(path).ok()?.canonicalize().ok());
+    let path = Path::new("/").join(file?.strip_prefix(top?).ok()?);
+    (!path.starts_with("/usr")).then_some(path)
+}
+
+/// That file's digest.
 pub fn glowplug(root: &Root) -> Option<String> {
-    let path = root.path(BINARY_LINK).ok()?.canonicalize().ok()?;
-    sha256_of(&path).ok().filter(|_| !path.starts_with("/usr"))
+    sha256_of(&root.path(glowplug_path(root)?).ok()?).ok()
 }
 
 pub fn boot_id(root: &Root) -> Option<String> {

@@ -264,6 +264,11 @@ pub fn common_name(certificate: &[u8]) -> Option<String> {
     )
 }
 
+/// The names in a certificate. There are none if it cannot be read.
+pub fn names_in(certificate: &CertificateDer<'_>) -> BTreeSet<String> {
+    X509Certificate::from_der(certificate).map_or(BTreeSet::new(), |(_, leaf)| names_of(&leaf))
+}
+
 pub fn names_of(leaf: &X509Certificate<'_>) -> BTreeSet<String> {
     let extension = leaf.subject_alternative_name().ok().flatten();
     let names = extension

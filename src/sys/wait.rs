@@ -1,6 +1,33 @@
 //! Waiting with a deadline.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
+
+/// The time, for code whose tests must not wait for it.
+pub trait Clock {
+    /// For deadlines.
+    fn instant(&self) -> Instant;
+
+    /// For comparing with the times that others recorded.
+    fn time(&self) -> SystemTime;
+
+    fn sleep(&self, duration: Duration);
+}
+
+pub struct SystemClock;
+
+impl Clock for SystemClock {
+    fn instant(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn time(&self) -> SystemTime {
+        SystemTime::now()
+    }
+
+    fn sleep(&self, duration: Duration) {
+        std::thread::sleep(duration);
+    }
+}
 
 /// Whether `is_done` became true in time. It is asked once at least.
 pub fn until(limit: Duration, mut is_done: impl FnMut() -> bool) -> bool {

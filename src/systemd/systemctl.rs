@@ -10,49 +10,71 @@ use crate::sys::process;
 
 const DEADLINE: Duration = Duration::from_secs(90);
 
-/// Whether this machine was booted with systemd.
-pub fn is_running() -> bool {
-    Path::new("/run/systemd/system").is_dir()
+/// What to do with a unit. Only `Stop` waits for the result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// A unit that runs is left alone.
+    Start,
+    /// A unit that has stopped is started.
+    Restart,
+    /// A unit that has stopped stays so.
+    RestartIfActive,
+    Stop,
 }
 
-pub fn reload() -> Result<()> {
-    run(&["daemon-reload"])
+/// A machine's service manager.
+pub trait Services {
+    /// Whether the machine was booted with it.
+    fn is_running(&self) -> bool;
+
+    /// Has it read the units' files again.
+    fn reload(&self) -> Result<()>;
+
+    fn is_active(&self, unit: &str) -> bool;
+
+    /// Whether a start, stop or restart of the unit is yet to finish.
+    fn has_job(&self, unit: &str) -> bool;
+
+    fn control(&self, action: Action, unit: &str) -> Result<()>;
+
+    fn reboot(&self) -> Result<()>;
 }
 
-pub fn is_active(unit: &str) -> bool {
-    run(&["is-active", unit]).is_ok()
+/// This machine's systemd.
+pub struct Systemctl;
+
+impl Services for Systemctl {
+    fn is_running(&self) -> bool {
+        Path::new("/run/systemd/system").is_dir()
+    }
+
+    fn reload(&self) -> Result<()> {
+        run(&["daemon-reload"]).map(drop)
+    }
+
+    fn is_active(&self, unit: &str) -> bool {
+        run(&["is-active", unit]).is_ok()
+    }
+
+    fn has_job(&self, unit: &str) -> bool {
+        run(&["show", "--property=Job", "--value", unit]).is_ok_and(|job| !job.is_empty())
+    }
+
+    fn control(&self, action: Action, unit: &str) -> Result<()> {
+        let output = match action {
+            Action::Start => run(&["start", "--no-block", unit]),
+            Action::Restart => run(&["restart", "--no-block", unit]),
+            Action::RestartIfActive => run(&["try-restart", "--no-block", unit]),
+            Action::Stop => run(&["stop", unit]),
+        };
+        output.map(drop)
+    }
+
+    fn reboot(&self) -> Result<()> {
+        run(&["reboot"]).map(drop)
+    }
 }
 
-/// Starts or restarts a unit, without waiting for it.
-pub fn queue_restart(unit: &str) -> Result<()> {
-    run(&["restart", "--no-block", unit])
-}
-
-/// As `queue_restart`, but a unit that has stopped stays so.
-pub fn queue_restart_if_active(unit: &str) -> Result<()> {
-    run(&["try-restart", "--no-block", unit])
-}
-
-/// As `queue_restart`, but a unit that runs is left alone.
-pub fn queue_start(unit: &str) -> Result<()> {
-    run(&["start", "--no-block", unit])
-}
-
-pub fn stop(unit: &str) -> Result<()> {
-    run(&["stop", unit])
-}
-
-/// Whether a start, stop or restart of it is yet to finish.
-pub fn has_job(unit: &str) -> bool {
-    let mut command = Command::new("systemctl");
-    command.args(["show", "--property=Job", "--value", unit]);
-    process::run(&mut command, b"", DEADLINE).is_ok_and(|job| !job.is_empty())
-}
-
-pub fn reboot() -> Result<()> {
-    run(&["reboot"])
-}
-
-fn run(arguments: &[&str]) -> Result<()> {
-    process::run(Command::new("systemctl").args(arguments), b"", DEADLINE).map(drop)
+fn run(arguments: &[&str]) -> Result<String> {
+    process::run(Command::new("systemctl").args(arguments), b"", DEADLINE)
 }

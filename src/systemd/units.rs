@@ -1,5 +1,7 @@
 //! The systemd units in `systemd/`, and what the settings change in them.
 
+use sha2::{Digest, Sha256};
+
 #[derive(Clone, Copy)]
 pub struct Unit {
     pub name: &'static str,
@@ -15,6 +17,11 @@ macro_rules! unit {
     };
 }
 
+/// The digest and name of every text that an install has ever written for a unit. Lines are only
+/// added, since a machine may have been installed by any release.
+const RELEASED_DIGESTS: &str = include_str!("released_units.txt");
+
+pub const FOLDER: &str = "/etc/systemd/system";
 pub const BINARY_LINK: &str = "/opt/bin/glowplug";
 pub const KUBELET: Unit = unit!("kubelet.service");
 pub const RENEWAL: Unit = unit!("glowplug-renew.service");
@@ -68,9 +75,42 @@ impl Unit {
     }
 
     pub fn path(&self) -> String {
-        format!("/etc/systemd/system/{}", self.name)
+        format!("{FOLDER}/{}", self.name)
+    }
+
+    /// Whether some release of glowplug had this text for the unit.
+    pub fn was_released_as(&self, text: &[u8]) -> bool {
+        let line = self.digest_line(text);
+        RELEASED_DIGESTS.lines().any(|released| released == line)
+    }
+
+    fn digest_line(&self, text: &[u8]) -> String {
+        format!("{}  {}", hex::encode(Sha256::digest(text)), self.name)
     }
 }
 
 pub const SELINUX: Unit = unit!("glowplug-selinux.service");
 pub const GROW_ROOT: Unit = unit!("glowplug-grow-root.service");
+
+/// Those that an install may write. `glowplug node` writes the others.
+pub fn written_at_install() -> impl Iterator<Item = Unit> {
+    let others = [KUBELET, FETCH, UNPACK_CNI, UNPACK_ETCD, SELINUX, GROW_ROOT];
+    NODE.into_iter().chain(others)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_later_release_will_know_each_present_unit_as_glowplugs_own() {
+        for unit in written_at_install() {
+            let text = unit.contents.as_bytes();
+            assert!(
+                unit.was_released_as(text),
+                "add this line to src/systemd/released_units.txt:\n{}",
+                unit.digest_line(text)
+            );
+        }
+    }
+}

@@ -38,5 +38,6 @@ mod snippets;
 #[path = "../support/mod.rs"]
 mod support;
 mod translate;
+mod upgrade;
 mod used_disks;
 mod validation;

@@ -150,7 +150,7 @@ fn imports(module: &str, sources: &Sources) -> BTreeSet<String> {
 fn graph(sources: &Sources) -> BTreeMap<&str, BTreeSet<String>> {
     let is_product = |module: &&String| {
         !["", "main", "server_main", "fuzz"].contains(&module.as_str())
-            && !module.ends_with("::tests")
+            && !module.split("::").any(|name| name == "tests")
     };
     let modules = sources.keys().filter(is_product);
     modules

@@ -1,4 +1,4 @@
-//! What release 0.1.0 stored on a node. The archives are never made anew; their keys protect nothing.
+//! What earlier releases stored on a node. The files are never made anew; their keys protect nothing.
 
 use crate::support::{Sandbox, checkout, in_folder};
 
@@ -55,5 +55,33 @@ fn its_controller_and_its_rendered_cluster_move_only_when_asked() {
         with("defaults: 2");
         assert!(pod().contains("--profiling=false") && pod().contains("kube-apiserver:v1.34.3"));
         assert!(!with("").contains("manifests"));
+    });
+}
+
+#[test]
+fn the_record_and_the_upgrade_journal_of_650c61d_open_whole() {
+    in_folder(|sandbox| {
+        sandbox.sh(&format!(
+            "mkdir -p root/var/lib; cp -r {}/tests/data/node-650c61d root/var/lib/glowplug",
+            checkout()
+        ));
+        let upgrade = |line: &str| {
+            sandbox.write(
+                "new.yaml",
+                format!(
+                    "role: controller\nnode_name: c1.example.com\nnode_ip: 192.0.2.11\napi_servers: [c1.example.com]\n\
+                     controllers: [{{name: c1, domain: c1.example.com}}]\ncfssl: {{servers: [ca.example.com]}}\n\
+                     etcd_shares_ca: true\n{line}\n"
+                ),
+            );
+            sandbox.run("glowplug upgrade new.yaml --root root")
+        };
+        // The journal is undone, and then the record refuses the settings before any signer is asked.
+        upgrade("pod_cidr: 10.9.0.0/16").fails(1, "pod_cidr cannot change from 10.2.0.0/16");
+        sandbox.sh(&format!(
+            "cmp {0}/0 root/etc/systemd/system/glowplug-renew.service; cmp {0}/1 root/etc/kubernetes/config/node-kubelet-conf.yaml",
+            format_args!("{}/tests/data/node-650c61d/undo", checkout())
+        ));
+        upgrade("kubernetes_version: v1.34.3").refused_for("from v1.36.5 to v1.34.3");
     });
 }

@@ -10,7 +10,7 @@ use super::finding::{Broken, Checked, Finding, Patient, broken};
 use crate::fetch::{Fetcher, PROXY_PATH, Proxies, Request, Route, Url, redacted};
 use crate::kube::kubelet::{BOOTSTRAP_CA_PATH, BOOTSTRAP_KUBECONFIG_PATH, CERTIFICATE_FOLDER};
 use crate::kube::names;
-use crate::node::api::{self, Api};
+use crate::node::api::{self, Client, User};
 use crate::node::settings::Credentials;
 use crate::pki::validity::Validity;
 use crate::sys::rtc::BUILD_TIME;
@@ -69,7 +69,12 @@ pub fn clock(patient: &Patient<'_>) -> Checked {
 
 /// By the `Date` of an answer. One that does not come is a later check's to explain.
 fn other_clock(patient: &Patient<'_>) -> Option<(&'static str, i64)> {
-    let of_api = || Api::as_kubelet(&patient.options.root).ok()?.hasty().time();
+    let of_api = || {
+        Client::open(&patient.options.root, User::Kubelet)
+            .ok()?
+            .hasty()
+            .time()
+    };
     let of_signer = || {
         let urls = signer_urls(patient);
         let plain = urls.into_iter().find(|url| url.scheme() == "http")?;

@@ -8,11 +8,12 @@ use super::finding::{Checked, Finding, Patient, broken};
 use crate::fetch::{Fetcher, Request, Route, Url};
 use crate::kube::kubelet::CONFIG_PATH;
 use crate::kube::names;
-use crate::node::api::{self, Api, items, word};
+use crate::node::api::{self, Api, Client, User, items, word};
 use crate::node::etcd::local::Local;
 use crate::node::identity::Identity;
 use crate::node::status;
-use crate::systemd::{systemctl, units};
+use crate::systemd::systemctl::{Services, Systemctl};
+use crate::systemd::units;
 use crate::{text, yaml};
 
 const NOT_LIVE: Finding = Finding::Skipped("no service is asked under --root");
@@ -51,7 +52,7 @@ pub fn kubelet(patient: &Patient<'_>) -> Checked {
     if !options.root.is_live() {
         return Ok(NOT_LIVE);
     }
-    if systemctl::is_running() && !systemctl::is_active(units::KUBELET.name) {
+    if Systemctl.is_running() && !Systemctl.is_active(units::KUBELET.name) {
         return broken("kubelet.service is not running", REMEDY);
     }
     let config = kubelet_config(patient).unwrap_or_default();
@@ -77,7 +78,7 @@ pub fn api_server(patient: &Patient<'_>) -> Checked {
     if settings.controller.is_some() && root.is_live() {
         own_control_plane(patient)?;
     }
-    let api = Api::as_kubelet(root).or_else(|error| {
+    let api = Client::open(root, User::Kubelet).or_else(|error| {
         let remedy = "the kubelet writes it once the API server has signed for it; see journalctl -u kubelet, and kubectl get csr";
         broken(error, remedy)
     });
@@ -125,7 +126,7 @@ fn own_control_plane(patient: &Patient<'_>) -> Checked {
     if !etcd.is_healthy(&etcd.client_url) {
         return broken("this controller's etcd is not healthy", ETCD);
     }
-    let ready = Api::as_admin(root).and_then(|api| Ok(api.hasty().get("/readyz")?));
+    let ready = Client::open(root, User::Admin).and_then(|api| Ok(api.hasty().get("/readyz")?));
     match ready {
         Ok(_) => Ok(Finding::Good(String::new())),
         Err(error) => broken(

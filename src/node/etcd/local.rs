@@ -12,9 +12,10 @@ use crate::kube::etcd::{CLIENT_PORT, ENVIRONMENT_PATH};
 use crate::kube::names;
 use crate::node::controller::ETCD_CLIENT_PAIR;
 use crate::node::root::Root;
-use crate::node::services;
+use crate::node::services::{self, Restarts};
 use crate::sys::{files, host, process};
-use crate::systemd::{systemctl, units};
+use crate::systemd::systemctl::{Action, Services, Systemctl};
+use crate::systemd::units;
 use crate::text;
 
 /// It outlives the data, and has the member's id while that is known.
@@ -136,17 +137,15 @@ impl Local {
 
     pub fn stop(&self) -> Result<()> {
         match self.has_service() {
-            true => systemctl::stop(units::ETCD.name),
+            true => Systemctl.control(Action::Stop, units::ETCD.name),
             false => Ok(()),
         }
     }
 
     pub fn start(&self) -> Result<()> {
-        services::note_restarts(&self.root, [units::ETCD.name])?;
-        match self.has_service() {
-            true => services::restart_noted(),
-            false => Ok(()),
-        }
+        let restarts = Restarts::on_this_machine(&self.root);
+        restarts.note([units::ETCD.name])?;
+        restarts.carry_out()
     }
 
     /// It gets none of the caller's `ETCDCTL_*`, which it would refuse beside flags.

@@ -6,8 +6,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use serde_json::{Value, json};
 
-use crate::fetch::{Method, Setback, Status, await_state};
-use crate::node::api::{self, Api, items, segment, word};
+use crate::fetch::{Method, Setback, Status, await_state_by};
+use crate::node::api::{self, Api, User, items, segment, word};
+use crate::node::host::RunningNode;
+use crate::sys::wait::Clock;
 
 /// On a Node that glowplug has cordoned, so that it opens no other. It says whether the Node was
 /// ready.
@@ -19,11 +21,11 @@ pub fn was_ready(node: &Value) -> bool {
 }
 
 /// Evictions honour disruption budgets, and are asked for again until `timeout`.
-pub fn drain(api: &Api, name: &str, timeout: Duration) -> Result<()> {
-    await_state(API_PATIENCE.min(timeout), || {
+pub fn drain(clock: &dyn Clock, api: &dyn Api, name: &str, timeout: Duration) -> Result<()> {
+    await_state_by(clock, API_PATIENCE.min(timeout), || {
         let Some(node) = api
             .node(name)?
-            .filter(|own| own["spec"]["unschedulable"] != true)
+            .filter(|node| node["spec"]["unschedulable"] != true)
         else {
             return Ok(());
         };
@@ -40,11 +42,15 @@ pub fn drain(api: &Api, name: &str, timeout: Duration) -> Result<()> {
     })
     .context("cordoning the node (--no-drain does without)")?;
     let mut first = None;
-    await_state(timeout, || evict_all(api, name, &mut first)).context("draining the node")
+    await_state_by(clock, timeout, || evict_all(api, name, &mut first)).context("draining the node")
 }
 
 /// Only the pods that were there at `first` must go. One that tolerates a cordon may come back.
-fn evict_all(api: &Api, name: &str, first: &mut Option<HashSet<String>>) -> Result<(), Setback> {
+fn evict_all(
+    api: &dyn Api,
+    name: &str,
+    first: &mut Option<HashSet<String>>,
+) -> Result<(), Setback> {
     let selector = segment(&format!("spec.nodeName={name}"));
     let list = api.get(&format!("/api/v1/pods?fieldSelector={selector}"))?;
     let list = list.unwrap_or_default();
@@ -57,8 +63,12 @@ fn evict_all(api: &Api, name: &str, first: &mut Option<HashSet<String>>) -> Resu
         .filter(|pod| must_go(pod) && first.contains(&id(pod)))
         .collect();
     let label = |pod: &Value| {
-        let own = &pod["metadata"];
-        format!("{}/{}", word(&own["namespace"]), word(&own["name"]))
+        let metadata = &pod["metadata"];
+        format!(
+            "{}/{}",
+            word(&metadata["namespace"]),
+            word(&metadata["name"])
+        )
     };
     if let Some(pod) = pods
         .iter()
@@ -102,8 +112,8 @@ fn evict_all(api: &Api, name: &str, first: &mut Option<HashSet<String>>) -> Resu
 fn owner(pod: &Value) -> Option<&str> {
     let mut owners = items(&pod["metadata"]["ownerReferences"]).iter();
     owners
-        .find(|own| own["controller"] == true)
-        .map(|own| word(&own["kind"]))
+        .find(|owner| owner["controller"] == true)
+        .map(|owner| word(&owner["kind"]))
 }
 
 fn is_leaving(pod: &Value) -> bool {
@@ -116,11 +126,12 @@ fn must_go(pod: &Value) -> bool {
         && !matches!(word(&pod["status"]["phase"]), "Succeeded" | "Failed")
 }
 
-pub fn uncordon(api: &Api, name: &str) -> Result<()> {
-    await_state(API_PATIENCE, || {
+pub fn uncordon(clock: &dyn Clock, node: &dyn RunningNode, name: &str) -> Result<()> {
+    await_state_by(clock, API_PATIENCE, || {
+        let api = node.api(User::Kubelet).map_err(Setback::Final)?;
         if api
             .node(name)?
-            .is_none_or(|own| own["metadata"]["annotations"][MARK].is_null())
+            .is_none_or(|node| node["metadata"]["annotations"][MARK].is_null())
         {
             return Ok(());
         }

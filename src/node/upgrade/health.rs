@@ -5,27 +5,47 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
+use tracing::warn;
 
-use super::{drain, programs};
-use crate::fetch::{Setback, await_state};
+use super::drain;
+use crate::fetch::{Setback, await_state_by};
 use crate::kube::kubelet::MANIFEST_FOLDER;
 use crate::kube::static_pods::KINDS;
-use crate::node::api::{self, Api, items, word};
-use crate::node::etcd::local::Local;
+use crate::kube::version::Version;
+use crate::node::api::{self, Api, User, items, word};
+use crate::node::host::{Host, RunningNode};
 use crate::node::labels;
 use crate::node::root::Root;
 use crate::node::settings::downloads::Program;
 use crate::sys::files;
-use crate::systemd::{systemctl, units};
+use crate::sys::wait::Clock;
+use crate::systemd::units;
 use crate::{text, yaml};
 
 /// A program that is about to fail may look well for a moment.
 const STEADY: Duration = Duration::from_secs(5);
 /// The other two stop by design if they start before the API server.
 const MAX_API_SERVER_RESTARTS: u32 = 2;
+const API_PATIENCE: Duration = Duration::from_secs(15);
 const POD_LOGS: &str = "/var/log/pods";
 
+/// Whether the Node must be ready after the upgrade. Only the API's own word that it is not ready
+/// beforehand excuses it.
+pub fn may_be_ready(clock: &dyn Clock, api: &dyn Api, name: &str) -> bool {
+    match await_state_by(clock, API_PATIENCE, || api.node(name)) {
+        Ok(node) => node.is_some_and(|node| api::is_ready(&node)),
+        Err(error) => {
+            warn!(
+                "the API does not say whether the Node is ready, so it must be afterwards: {error:#}"
+            );
+            true
+        }
+    }
+}
+
 pub struct Watch<'a> {
+    pub host: &'a dyn Host,
+    pub node: &'a dyn RunningNode,
     pub root: &'a Root,
     pub name: &'a str,
     pub is_controller: bool,
@@ -38,14 +58,17 @@ pub struct Watch<'a> {
 impl Watch<'_> {
     /// Returns once all has been well for a while, in which the kubelet has renewed its lease.
     pub fn wait(&self, timeout: Duration) -> Result<()> {
-        let kubelet = programs::version_of(Program::Kubelet.destination().0.as_ref()).ok();
+        let kubelet = self
+            .host
+            .program_version(&self.root.path(Program::Kubelet.destination().0)?)
+            .ok();
         let mut first: Option<(Instant, String)> = None;
-        await_state(timeout, || {
+        await_state_by(self.host, timeout, || {
             self.check_api_server_stays().map_err(Setback::Final)?;
             let renewed = self.look(kubelet).inspect_err(|_| first = None);
             let renewed = renewed.map_err(Setback::transient)?;
-            let (since, first) = first.get_or_insert((Instant::now(), renewed.clone()));
-            match since.elapsed() >= STEADY && *first != renewed {
+            let (since, first) = first.get_or_insert((self.host.instant(), renewed.clone()));
+            match self.host.instant() - *since >= STEADY && *first != renewed {
                 true => Ok(()),
                 false => Err(Setback::transient(anyhow!(
                     "the kubelet has yet to renew its lease"
@@ -55,10 +78,10 @@ impl Watch<'_> {
     }
 
     /// Returns when the kubelet last renewed its lease.
-    fn look(&self, kubelet: Option<crate::kube::version::Version>) -> Result<String> {
-        let own = [units::KUBELET, units::ETCD];
-        for unit in &own[..1 + usize::from(self.is_controller)] {
-            let is_up = !systemctl::has_job(unit.name) && systemctl::is_active(unit.name);
+    fn look(&self, kubelet: Option<Version>) -> Result<String> {
+        let (services, units) = (self.node.services(), [units::KUBELET, units::ETCD]);
+        for unit in &units[..1 + usize::from(self.is_controller)] {
+            let is_up = !services.has_job(unit.name) && services.is_active(unit.name);
             ensure!(
                 is_up,
                 "{0} is not running; see journalctl -u {0}",
@@ -66,14 +89,13 @@ impl Watch<'_> {
             );
         }
         let api = if self.is_controller {
-            let etcd = Local::open(self.root)?;
             ensure!(
-                etcd.is_healthy(&etcd.client_url),
+                self.node.etcd_is_healthy(),
                 "etcd is not healthy; see journalctl -u etcd-member"
             );
             self.look_at_control_plane()?
         } else {
-            Api::as_kubelet(self.root)?
+            self.node.api(User::Kubelet)?
         };
         let node = api.node(self.name).map_err(anyhow::Error::from)?;
         let node = node.context("the kubelet has not registered its Node")?;
@@ -88,7 +110,10 @@ impl Watch<'_> {
             api::is_ready(&node) || !(self.must_be_ready || drain::was_ready(&node)),
             "the Node is not ready"
         );
-        labels::send(self.root, self.name).context("giving the Node its labels")?;
+        if labels::are_noted(self.root) {
+            labels::send(&*self.node.api(User::Kubelet)?, self.root, self.name)
+                .context("giving the Node its labels")?;
+        }
         let path = format!(
             "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{}",
             self.name
@@ -100,8 +125,8 @@ impl Watch<'_> {
         Ok(word(&lease["spec"]["renewTime"]).to_owned())
     }
 
-    fn look_at_control_plane(&self) -> Result<Api> {
-        let api = Api::as_admin(self.root)?;
+    fn look_at_control_plane(&self) -> Result<Box<dyn Api + '_>> {
+        let api = self.node.api(User::Admin)?;
         let failure = |name: &str| {
             let words = self
                 .last_ending(name)
@@ -145,14 +170,18 @@ impl Watch<'_> {
     /// How often a static pod's container has been started again, and the last words in its log.
     /// The kubelet names each log by that count.
     fn last_ending(&self, name: &str) -> Option<(u32, String)> {
-        let pods = files::entries(POD_LOGS.as_ref()).into_iter();
-        let pods = pods.filter(|own| {
-            files::name_of(own).starts_with(&format!("kube-system_{name}-{}_", self.name))
+        let pods = files::entries(&self.root.path(POD_LOGS).ok()?).into_iter();
+        let pods = pods.filter(|pod| {
+            files::name_of(pod).starts_with(&format!("kube-system_{name}-{}_", self.name))
         });
-        let made = |path: &PathBuf| path.metadata().and_then(|own| own.modified()).ok();
-        let logs = pods.flat_map(|own| files::entries(&own.join(name)));
+        let made = |path: &PathBuf| {
+            path.metadata()
+                .and_then(|metadata| metadata.modified())
+                .ok()
+        };
+        let logs = pods.flat_map(|pod| files::entries(&pod.join(name)));
         let log = logs
-            .filter(|own| made(own) > Some(self.since))
+            .filter(|log| made(log) > Some(self.since))
             .max_by_key(made)?;
         let count = files::name_of(&log).strip_suffix(".log")?.parse().ok()?;
         Some((count, last_error(&log)?))
@@ -186,12 +215,12 @@ fn outline(pod: &Value) -> (Vec<&Value>, Vec<(&Value, bool)>) {
         &container["image"],
         &container["command"],
     ];
-    parts.extend(volumes.iter().map(|own| &own["hostPath"]["path"]));
+    parts.extend(volumes.iter().map(|volume| &volume["hostPath"]["path"]));
     let mounts = items(&container["volumeMounts"]).iter();
     (
         parts,
         mounts
-            .map(|own| (&own["mountPath"], own["readOnly"] == true))
+            .map(|mount| (&mount["mountPath"], mount["readOnly"] == true))
             .collect(),
     )
 }

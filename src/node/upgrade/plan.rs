@@ -1,48 +1,45 @@
 //! All that one upgrade will do, got and checked before the first change.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use tracing::warn;
 
 use super::programs::{self, Replacement, Staged};
-use crate::fetch::{Setback, await_state};
 use crate::kube::kubelet::{self, CONFIG_PATH, ENVIRONMENT_PATH};
 use crate::kube::upgrade::{check_etcd_step, check_no_downgrade};
 use crate::kube::version::Version;
-use crate::node::api::Api;
+use crate::node::api::User;
 use crate::node::change::Change;
 use crate::node::desired::Desired;
-use crate::node::etcd::local::Local;
-use crate::node::etcd::membership;
+use crate::node::file::File;
+use crate::node::host::Host;
 use crate::node::options::Options;
 use crate::node::root::Root;
 use crate::node::settings::downloads::Program;
 use crate::node::{apply, standing};
 use crate::pki::server::protocol::Source;
-use crate::systemd::units::{self, BINARY_LINK};
-
-const QUORUM_PATIENCE: Duration = Duration::from_secs(60);
+use crate::systemd::units;
 
 pub struct Plan {
     pub change: Change,
     /// The program that is running, if it is not the installed one.
     pub glowplug: Option<Replacement>,
     pub programs: Vec<Staged>,
+    /// Those of the install's systemd units that this glowplug has newer texts for.
+    pub units: Vec<File>,
 }
 
 /// Nothing where a package brought the installed one.
-pub fn own_replacement(root: &Root) -> Option<Replacement> {
-    standing::glowplug(root)?;
-    let target = Path::new(BINARY_LINK).canonicalize().ok()?;
-    programs::replacement(PathBuf::from("/proc/self/exe"), target)
+pub fn own_replacement(host: &dyn Host, root: &Root) -> Option<Replacement> {
+    programs::replacement(host.own_program(), standing::glowplug_path(root)?, root)
 }
 
 impl Plan {
     /// Downloads go into `folder`.
     pub fn make(
+        host: &dyn Host,
         desired: &Desired<'_>,
         cached: &BTreeMap<String, Source>,
         folder: &Path,
@@ -54,11 +51,11 @@ impl Plan {
             let staged =
                 programs::stage(download, cached.get(&download.cache_path), folder, options)
                     .with_context(|| format!("the download {key}"))?;
-            match (staged.program, staged.versions()?) {
+            match (staged.program, staged.versions(host, root)?) {
                 (Program::Etcd, Some((from, to))) => check_etcd_step(from, to)?,
                 (Program::Kubelet, Some((from, to))) => {
                     check_no_downgrade(key, from, to)?;
-                    if !kubelet_may_move(desired, from, to, root)? {
+                    if !kubelet_may_move(host, desired, from, to, root)? {
                         continue;
                     }
                 }
@@ -68,20 +65,15 @@ impl Plan {
         }
         Ok(Self {
             change: Change::prepare(desired, options)?,
-            glowplug: own_replacement(root),
+            glowplug: own_replacement(host, root),
+            units: super::units::outdated(root),
             programs,
         })
     }
 
     pub fn replaces(&self, program: Program) -> bool {
-        let mut all = self.programs.iter();
-        all.any(|own| {
-            own.program == program
-                && own
-                    .files
-                    .iter()
-                    .any(|own| own.target.ends_with(program.key()))
-        })
+        let mut programs = self.programs.iter();
+        programs.any(|staged| staged.program == program && staged.main_file().is_some())
     }
 
     /// New labels alone disturb no pod.
@@ -105,28 +97,29 @@ impl Plan {
 
     pub fn restarts_etcd(&self) -> bool {
         let mut files = self.change.files.iter();
-        self.replaces(Program::Etcd) || files.any(|own| own.restarts == Some(units::ETCD.name))
+        self.replaces(Program::Etcd) || files.any(|file| file.restarts == Some(units::ETCD.name))
     }
 }
 
 /// No kubelet may be of a later minor version than an API server. A controller's waits for the
 /// other controllers, whose turn comes next.
 fn kubelet_may_move(
+    host: &dyn Host,
     desired: &Desired<'_>,
     from: Version,
     to: Version,
     root: &Root,
 ) -> Result<bool> {
-    if to.series() == from.series() {
+    let Some(node) = host.running_node().filter(|_| to.series() != from.series()) else {
         return Ok(true);
-    }
+    };
     let (plane, other) = match &desired.settings.controller {
-        Some(own) => (
-            own.plane.baseline.kubernetes_version.parse()?,
-            apply::controller_before(&Api::as_admin(root)?, root, to),
+        Some(controller) => (
+            controller.plane.baseline.kubernetes_version.parse()?,
+            apply::controller_before(&*node.api(User::Admin)?, root, to),
         ),
         None => {
-            let version = Api::as_kubelet(root)?.version(None);
+            let version = node.api(User::Kubelet)?.version(None);
             (
                 version.context(
                     "the API server does not tell its version, which a kubelet may not pass",
@@ -139,28 +132,10 @@ fn kubelet_may_move(
         to.series() <= plane.series(),
         "the kubelet {to} would be newer than the API server, {plane}; upgrade the controllers first"
     );
-    if let Some(host) = &other {
+    if let Some(controller) = &other {
         warn!(
-            "the kubelet stays at {from} until the API server on {host} is as new; then upgrade this node again"
+            "the kubelet stays at {from} until the API server on {controller} is as new; then upgrade this node again"
         );
     }
     Ok(other.is_none())
-}
-
-/// Waits until this member may be away. One that is down already, or one of two, can do no better.
-pub fn await_spare_member(root: &Root) -> Result<()> {
-    let etcd = Local::open(root)?;
-    let check = || {
-        if !etcd.is_healthy(&etcd.client_url) {
-            return Ok(());
-        }
-        let members = etcd.with_health(&etcd.members()?)?;
-        let own = members.iter().find(|(own, _)| own.is_at(&etcd.peer_url));
-        match own.filter(|_| members.iter().filter(|(own, _)| !own.is_learner).count() > 2) {
-            Some((own, _)) => membership::check_spare(&members, own.id),
-            None => Ok(()),
-        }
-    };
-    await_state(QUORUM_PATIENCE, || check().map_err(Setback::transient))
-        .context("this controller's etcd cannot be stopped now")
 }

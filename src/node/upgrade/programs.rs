@@ -13,6 +13,7 @@ use tracing::info;
 use crate::fetch::{Fetcher, Location, Route, web_url};
 use crate::ignition::resource::{check_hash, sha256_of};
 use crate::kube::version::Version;
+use crate::node::host::Host;
 use crate::node::options::Options;
 use crate::node::root::Root;
 use crate::node::settings::NodeSettings;
@@ -21,6 +22,7 @@ use crate::pki::server::protocol::Source;
 use crate::sys::files::{self, Draft};
 use crate::sys::process;
 
+pub const ETCD_PATH: &str = "/opt/bin/etcd";
 const MAX_DOWNLOAD_BYTES: u64 = 1 << 30;
 const DEADLINE: Duration = Duration::from_secs(300);
 const ETCD_PROGRAMS: [&str; 3] = ["etcd", "etcdctl", "etcdutl"];
@@ -28,6 +30,7 @@ const ETCD_PROGRAMS: [&str; 3] = ["etcd", "etcdctl", "etcdutl"];
 /// A file that is ready to take another's place.
 pub struct Replacement {
     pub staged: PathBuf,
+    /// As the node names it, whatever the root.
     pub target: PathBuf,
 }
 
@@ -60,12 +63,15 @@ pub fn behind(settings: &NodeSettings, root: &Root) -> Vec<String> {
 /// kubelet, is left alone.
 pub fn wanted<'a>(settings: &'a NodeSettings, root: &Root) -> Vec<&'a Download> {
     let installed = installed(root);
-    let is_ours = |program| match program {
-        Program::Etcd => Path::new("/opt/bin/etcd").exists(),
-        Program::Kubelet | Program::Cni => Path::new(Program::Kubelet.destination().0).exists(),
+    let is_ours = |download: &&Download| {
+        let path = match download.program {
+            Program::Etcd => ETCD_PATH,
+            Program::Kubelet | Program::Cni => Program::Kubelet.destination().0,
+        };
+        root.path(path).is_ok_and(|path| path.exists())
     };
-    let all = settings.own_downloads().filter(|own| is_ours(own.program));
-    all.filter(|own| installed.get(own.program.key()) != Some(&own.cache_path))
+    let ours = settings.own_downloads().filter(is_ours);
+    ours.filter(|download| installed.get(download.program.key()) != Some(&download.cache_path))
         .collect()
 }
 
@@ -135,14 +141,18 @@ pub fn stage(
         cache_path: download.cache_path.clone(),
         files: all
             .into_iter()
-            .filter_map(|(staged, target)| replacement(staged, target))
+            .filter_map(|(staged, target)| replacement(staged, target, &options.root))
             .collect(),
     })
 }
 
 /// Nothing if the two are the same.
-pub fn replacement(staged: PathBuf, target: PathBuf) -> Option<Replacement> {
-    (sha256_of(&staged).ok() != sha256_of(&target).ok()).then_some(Replacement { staged, target })
+pub fn replacement(staged: PathBuf, target: PathBuf, root: &Root) -> Option<Replacement> {
+    let installed = root
+        .path(&target)
+        .ok()
+        .and_then(|path| sha256_of(&path).ok());
+    (sha256_of(&staged).ok() != installed).then_some(Replacement { staged, target })
 }
 
 /// Each plain file at that depth, and its place in `target`.
@@ -163,19 +173,19 @@ fn unpack(archive: &Path, target: &str, depth: u8) -> Result<Vec<(PathBuf, PathB
     Ok(plain.map(place).collect())
 }
 
-pub fn version_of(program: &Path) -> Result<Version> {
-    let printed = process::result_of(Command::new(program).env_clear().arg("--version"), DEADLINE)?;
-    Version::find(&printed).with_context(|| format!("{} tells no version", program.display()))
-}
-
 impl Staged {
+    /// The program itself, if it changes, and not only its helpers.
+    pub fn main_file(&self) -> Option<&Replacement> {
+        let mut files = self.files.iter();
+        files.find(|file| file.target.ends_with(self.program.key()))
+    }
+
     /// From the installed one to the new one, if the program itself changes.
-    pub fn versions(&self) -> Result<Option<(Version, Version)>> {
-        let main = self
-            .files
-            .iter()
-            .find(|own| own.target.ends_with(self.program.key()));
-        main.map(|own| Ok((version_of(&own.target)?, version_of(&own.staged)?)))
-            .transpose()
+    pub fn versions(&self, host: &dyn Host, root: &Root) -> Result<Option<(Version, Version)>> {
+        let Some(Replacement { staged, target }) = self.main_file() else {
+            return Ok(None);
+        };
+        let installed = host.program_version(&root.path(target)?)?;
+        Ok(Some((installed, host.program_version(staged)?)))
     }
 }

@@ -1,228 +1,259 @@
-//! Carries a plan out, between a drain and an uncordon.
+//! Carries a plan out, between a drain and an uncordon, and goes back if the node is not healthy.
 
-use std::path::Path;
-use std::time::{Duration, SystemTime};
+use std::fmt;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use tracing::{info, warn};
 
-use super::health::Watch;
+use super::health::{self, Watch};
+use super::install::Installer;
 use super::journal::Journal;
-use super::plan::{self, Plan};
-use super::programs::{self, Replacement};
 use super::{drain, undo, workloads};
 use crate::failure::Failure::{self, Failed, Refused};
-use crate::node::api::{self, Api};
-use crate::node::desired::Desired;
-use crate::node::etcd::local::Local;
+use crate::fetch::{Setback, await_state_by};
+use crate::node::api::User;
+use crate::node::apply;
 use crate::node::etcd::snapshot;
-use crate::node::options::Options;
-use crate::node::settings::DEFAULT_PATH;
-use crate::node::settings::downloads::{INSTALLED_PATH, Program};
-use crate::node::{apply, services};
-use crate::pki::server::protocol::Limits;
+use crate::node::host::{RunningNode, UpgradeRequest};
+use crate::node::settings::downloads::Program;
 use crate::sys::files;
-use crate::systemd::{systemctl, units};
+use crate::systemd::units;
 
-pub struct Switch<'a> {
-    pub desired: &'a Desired<'a>,
-    pub plan: &'a Plan,
-    pub options: &'a Options,
-    pub limits: Limits,
-    pub reboots: bool,
+const QUORUM_PATIENCE: Duration = Duration::from_secs(60);
+/// How long to wait for health again after a failure that left nothing to undo.
+const SECOND_LOOK: Duration = Duration::from_secs(30);
+
+/// What became of the node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Healthy,
+    Rebooting,
+    /// Under `--root`.
+    FilesWritten,
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(match self {
+            Self::Healthy => "healthy",
+            Self::Rebooting => "rebooting; the next upgrade opens the node to pods again",
+            Self::FilesWritten => "the files are up to date; --root restarts nothing",
+        })
+    }
+}
+
+pub fn run(
+    installer: &Installer<'_>,
+    request: &UpgradeRequest,
+    journal: &mut Journal,
+) -> Result<Outcome, Failure> {
+    match installer.host.running_node() {
+        Some(node) => Switch {
+            installer,
+            node,
+            request,
+        }
+        .run(journal),
+        None => write_files(installer, journal).map_err(Failed),
+    }
+}
+
+fn write_files(installer: &Installer<'_>, journal: &mut Journal) -> Result<Outcome> {
+    let written = installer
+        .install_all_but_etcd(journal)
+        .and_then(|()| installer.install_etcd(journal))
+        .and_then(|()| installer.commit(journal));
+    let outcome = match written {
+        Ok(()) => Ok(Outcome::FilesWritten),
+        Err(cause) => {
+            let undone = go_back(installer, &cause, journal)?;
+            Err(anyhow!("{cause:#}; {undone}"))
+        }
+    };
+    close(journal);
+    outcome
+}
+
+fn go_back(
+    installer: &Installer<'_>,
+    cause: &anyhow::Error,
+    journal: &mut Journal,
+) -> Result<undo::Undone> {
+    warn!("{cause:#}; going back");
+    undo::run(installer.host, journal, &installer.options.root).map_err(|error| {
+        anyhow!(
+            "{cause:#}; going back failed too, and the next upgrade tries that again: {error:#}"
+        )
+    })
+}
+
+/// A journal that stays open has nothing left to undo, so this failure changes no outcome.
+fn close(journal: &mut Journal) {
+    if let Err(error) = journal.close() {
+        warn!("{error:#}");
+    }
+}
+
+struct Switch<'a> {
+    installer: &'a Installer<'a>,
+    node: &'a dyn RunningNode,
+    request: &'a UpgradeRequest,
 }
 
 impl Switch<'_> {
-    /// `settings` are stored at the end. Returns what became of the node.
-    pub fn run(
-        &self,
-        settings: Option<&[u8]>,
-        journal: &mut Journal,
-    ) -> Result<&'static str, Failure> {
-        let (root, name) = (&self.options.root, &self.desired.identity.name);
+    fn run(&self, journal: &mut Journal) -> Result<Outcome, Failure> {
+        let (host, name) = (self.installer.host, self.name());
         self.await_spare_member().map_err(Refused)?;
-        let api = Api::as_kubelet(root).map_err(Refused)?;
-        let mut watch = Watch {
-            root,
-            name,
-            is_controller: self.is_controller(),
-            must_be_ready: api
-                .node(name)
-                .ok()
-                .flatten()
-                .is_some_and(|own| api::is_ready(&own)),
-            since: SystemTime::now(),
-        };
-        let uncordon = || drain::uncordon(&Api::as_kubelet(root)?, name);
-        let give_up = |error| {
-            let _ = uncordon().inspect_err(|error| warn!("{error:#}"));
-            Failed(error)
-        };
-        if (self.reboots || self.plan.changes_kubelet(root)) && !self.limits.skips_drain {
+        let api = self.node.api(User::Kubelet).map_err(Refused)?;
+        let must_be_ready = journal.must_be_ready() || health::may_be_ready(host, &*api, name);
+        let drains = self.needs_drain();
+        let may_be_cordoned = drains || journal.is_open();
+        journal.begin(must_be_ready).map_err(Refused)?;
+        if drains {
             info!("draining {name}");
-            // Another member may fail while this takes its time.
-            drain::drain(
-                &api,
-                name,
-                Duration::from_secs(self.limits.drain_seconds.into()),
-            )
-            .and_then(|()| self.await_spare_member())
-            .map_err(give_up)?;
+            let timeout = Duration::from_secs(self.request.limits.drain_seconds.into());
+            // Another member of etcd may fail while the drain takes its time.
+            drain::drain(host, &*api, name, timeout)
+                .and_then(|()| self.await_spare_member())
+                .map_err(|error| self.give_up(error, journal))?;
         }
-        if let Err(cause) = self.switch(settings, journal, &watch) {
-            warn!("{cause:#}; going back");
-            // With nothing to undo, its health has had its time.
-            let patience = match journal.entries.is_empty() {
-                true => self.timeout().min(Duration::from_secs(30)),
-                false => self.timeout(),
-            };
-            watch.since = SystemTime::now();
-            let back = undo::run(journal, root)
-                .context("going back failed too")
-                .and_then(|()| {
-                    let well = watch.wait(patience).and_then(|()| uncordon());
-                    well.context("the node has what it had, but is not well, and any cordon stays")
-                });
-            return Err(Failed(match back {
-                Ok(()) => anyhow!("{cause:#}; the node went back to what it had"),
-                Err(error) => anyhow!("{cause:#}; {error:#}"),
-            }));
+        if let Err(cause) = self.switch(journal, &self.watch(must_be_ready)) {
+            return Err(Failed(self.roll_back(&cause, may_be_cordoned, journal)));
         }
-        if self.reboots {
+        if self.request.reboots {
             self.await_spare_member()
-                .and_then(|()| systemctl::reboot())
-                .map_err(give_up)?;
-            return Ok("rebooting; the next upgrade opens the node to pods again");
+                .and_then(|()| self.node.services().reboot())
+                .context("the node has its new settings, but did not reboot")
+                .map_err(|error| self.give_up(error, journal))?;
+            return Ok(Outcome::Rebooting);
         }
-        uncordon().map(|()| "healthy").map_err(Failed)
+        self.uncordon(journal)
+            .context("the node is healthy with its new settings")
+            .map_err(Failed)?;
+        Ok(Outcome::Healthy)
+    }
+
+    fn name(&self) -> &str {
+        &self.installer.desired.identity.name
     }
 
     fn is_controller(&self) -> bool {
-        self.desired.settings.controller.is_some()
+        self.installer.desired.settings.controller.is_some()
     }
 
-    fn timeout(&self) -> Duration {
-        Duration::from_secs(self.limits.health_seconds.into())
+    fn health_timeout(&self) -> Duration {
+        Duration::from_secs(self.request.limits.health_seconds.into())
     }
 
-    fn await_spare_member(&self) -> Result<()> {
-        match self.is_controller() && (self.reboots || self.plan.restarts_etcd()) {
-            true => plan::await_spare_member(&self.options.root),
-            false => Ok(()),
+    fn needs_drain(&self) -> bool {
+        let Installer { plan, options, .. } = self.installer;
+        (self.request.reboots || plan.changes_kubelet(&options.root))
+            && !self.request.limits.skips_drain
+    }
+
+    fn watch(&self, must_be_ready: bool) -> Watch<'_> {
+        Watch {
+            host: self.installer.host,
+            node: self.node,
+            root: &self.installer.options.root,
+            name: self.name(),
+            is_controller: self.is_controller(),
+            must_be_ready,
+            since: self.installer.host.time(),
         }
     }
 
-    fn switch(
+    /// The journal stays open if this fails, so that it is tried again.
+    fn uncordon(&self, journal: &mut Journal) -> Result<()> {
+        drain::uncordon(self.installer.host, self.node, self.name())?;
+        close(journal);
+        Ok(())
+    }
+
+    /// For a failure that leaves no file to put back.
+    fn give_up(&self, cause: anyhow::Error, journal: &mut Journal) -> Failure {
+        Failed(match self.uncordon(journal) {
+            Ok(()) => cause,
+            Err(error) => anyhow!("{cause:#}; {error:#}"),
+        })
+    }
+
+    /// Returns the error to report, which says what state the node is in.
+    fn roll_back(
         &self,
-        settings: Option<&[u8]>,
+        cause: &anyhow::Error,
+        may_be_cordoned: bool,
         journal: &mut Journal,
-        watch: &Watch<'_>,
-    ) -> Result<()> {
-        let (plan, root) = (self.plan, &self.options.root);
-        let admin = self
-            .is_controller()
-            .then(|| Api::as_admin(root).ok())
-            .flatten();
-        let serving = admin
-            .map(|api| workloads::serving(&api))
-            .unwrap_or_default();
-        // First, since new units may run commands that the old one lacks.
-        replace(plan.glowplug.as_slice(), None, journal)?;
-        self.keep_timer_to_renewals(journal)?;
-        self.install(Program::Cni, None, journal)?;
-        self.install(Program::Kubelet, Some(units::KUBELET.name), journal)?;
-        let paths: Vec<_> = plan
-            .change
-            .paths()
-            .map(|(path, unit)| (path.into(), unit))
-            .collect();
-        if !paths.is_empty() {
-            info!("writing {} file(s)", paths.len());
-            journal.keep(paths)?;
+    ) -> anyhow::Error {
+        let timeout = match journal.entries.is_empty() {
+            true => self.health_timeout().min(SECOND_LOOK),
+            false => self.health_timeout(),
+        };
+        let watch = self.watch(journal.must_be_ready());
+        let undone = match go_back(self.installer, cause, journal) {
+            Ok(undone) => undone,
+            Err(error) => return error,
+        };
+        if let Err(error) = watch.wait(timeout) {
+            // An open journal has the cordon lifted once the node is healthy.
+            if !may_be_cordoned {
+                close(journal);
+            }
+            return anyhow!(
+                "{cause:#}; {undone}, but it is still unhealthy, so any cordon stays: {error:#}"
+            );
         }
-        plan.change.carry_out(self.desired, self.options)?;
-        watch.wait(self.timeout())?;
+        self.give_up(anyhow!("{cause:#}; {undone}"), journal)
+            .into_error()
+    }
+
+    /// Waits until etcd can do without this member, if the upgrade stops it.
+    fn await_spare_member(&self) -> Result<()> {
+        if !self.is_controller() || !(self.request.reboots || self.installer.plan.restarts_etcd()) {
+            return Ok(());
+        }
+        let check = || {
+            self.node
+                .check_etcd_can_spare_member()
+                .map_err(Setback::transient)
+        };
+        await_state_by(self.installer.host, QUORUM_PATIENCE, check)
+            .context("this controller's etcd cannot be stopped now")
+    }
+
+    fn switch(&self, journal: &mut Journal, watch: &Watch<'_>) -> Result<()> {
+        let (installer, timeout) = (self.installer, self.health_timeout());
+        let Installer { host, options, .. } = *installer;
+        let serving = match self.is_controller() {
+            true => workloads::serving(host, self.node),
+            false => Vec::new(),
+        };
+        installer.install_all_but_etcd(journal)?;
+        watch.wait(timeout)?;
         if self.is_controller() {
-            let applied = apply::run(root, self.options.timeout).map_err(Failure::into_error)?;
-            workloads::await_new_pods(&Api::as_admin(root)?, &applied, &serving, self.timeout())?;
+            let api = self.node.api(User::Admin)?;
+            let applied = apply::run_with(&*api, &options.root, options.timeout)
+                .map_err(Failure::into_error)?;
+            workloads::await_new_pods(host, &*api, &applied, &serving, timeout)?;
         }
         self.switch_etcd(journal, watch)?;
-        let mut installed = programs::installed(root);
-        installed.extend(
-            plan.programs
-                .iter()
-                .map(|own| (own.program.key().to_owned(), own.cache_path.clone())),
-        );
-        journal.keep([INSTALLED_PATH, DEFAULT_PATH].map(|path| (path.into(), None)))?;
-        files::refresh(
-            INSTALLED_PATH.as_ref(),
-            &serde_json::to_vec(&installed)?,
-            0o644,
-        )?;
-        settings.map_or(Ok(()), |own| {
-            files::refresh(DEFAULT_PATH.as_ref(), own, 0o600)
-        })?;
-        journal.close()
+        installer.commit(journal)
     }
 
     /// It comes last, since an etcd that has run may be past going back.
     fn switch_etcd(&self, journal: &mut Journal, watch: &Watch<'_>) -> Result<()> {
-        if !self.plan.replaces(Program::Etcd) {
-            return self.install(Program::Etcd, None, journal);
+        let installer = self.installer;
+        if !installer.plan.replaces(Program::Etcd) {
+            return installer.install_etcd(journal);
         }
-        let (etcd, folder) = (
-            Local::open(&self.options.root)?,
-            Path::new(snapshot::FOLDER),
-        );
-        files::make_folders(folder)?;
-        snapshot::take(&etcd, &folder.join("before-upgrade.db")).map_err(Failure::into_error)?;
+        let folder = installer.options.root.path(snapshot::FOLDER)?;
+        files::make_folders(&folder)?;
+        self.node.snapshot_etcd(&folder.join("before-upgrade.db"))?;
         self.await_spare_member()?;
-        self.install(Program::Etcd, None, journal)?;
-        etcd.start()?;
-        watch.wait(self.timeout())
+        installer.install_etcd(journal)?;
+        installer.restarts().note([units::ETCD.name])?;
+        installer.restarts().carry_out()?;
+        watch.wait(self.health_timeout())
     }
-
-    fn install(
-        &self,
-        program: Program,
-        unit: Option<&'static str>,
-        journal: &mut Journal,
-    ) -> Result<()> {
-        for staged in self
-            .plan
-            .programs
-            .iter()
-            .filter(|own| own.program == program && !own.files.is_empty())
-        {
-            info!("installing the new {}", program.key());
-            services::note_restarts(&self.options.root, unit)?;
-            replace(&staged.files, unit, journal)?;
-        }
-        Ok(())
-    }
-
-    /// The first release's timer also undid every edit by hand.
-    fn keep_timer_to_renewals(&self, journal: &mut Journal) -> Result<()> {
-        let path = units::RENEWAL.path();
-        let old = self
-            .options
-            .root
-            .read(&path)
-            .and_then(|own| String::from_utf8(own).ok());
-        if let Some(old) = old.filter(|own| own.contains("/glowplug node\n")) {
-            journal.keep([(path.clone().into(), None)])?;
-            let new = old.replace("/glowplug node\n", "/glowplug node --renew\n");
-            files::replace(path.as_ref(), new.as_bytes(), 0o644)?;
-            systemctl::reload()?;
-        }
-        Ok(())
-    }
-}
-
-fn replace(files: &[Replacement], unit: Option<&'static str>, journal: &mut Journal) -> Result<()> {
-    for Replacement { staged, target } in files {
-        journal.keep([(target.clone(), unit)])?;
-        files::copy(staged, target, 0o755, None)?;
-    }
-    Ok(())
 }

@@ -4,6 +4,7 @@ mod admission;
 mod coreos;
 mod etcd;
 mod faults;
+mod follow;
 mod hardware;
 mod import;
 mod installs;
