@@ -1,5 +1,6 @@
 //! A controller keeps the API names and token issuers that others may still use.
 
+use crate::controllers::{KUBECTL, set_up, soon, start_etcd, start_pod};
 use crate::support::{Daemon, Sandbox, sandboxed};
 
 const DEFAULT_ISSUER: &str = "https://kubernetes.default.svc.cluster.local";
@@ -101,5 +102,35 @@ fn tokens_of_an_old_issuer_stay_valid_until_the_settings_list_the_issuers() {
         );
         change(empty_lists);
         assert_eq!(issuers(), [DEFAULT_ISSUER]);
+    });
+}
+
+#[test]
+fn the_real_api_server_serves_a_client_with_the_old_name_and_an_old_token() {
+    sandboxed(|sandbox| {
+        let hosts = sandbox.start_hosts(&["c1"]);
+        let (c1, _signers) = (
+            &hosts[0],
+            set_up(sandbox, &hosts, "api_servers: [old.example.com]\n"),
+        );
+        let _etcd = start_etcd(c1);
+        let mut api = Some(start_pod(c1, "kube-apiserver"));
+        soon(c1, &format!("{KUBECTL} create serviceaccount client"));
+        let token = c1.sh(&format!("{KUBECTL} create token client"));
+        let mut change = |edit: &str| {
+            api = None;
+            c1.sh(&format!("{edit} /etc/glowplug/node.yaml; glowplug node"));
+            api = Some(start_pod(c1, "kube-apiserver"));
+            soon(c1, &format!("{KUBECTL} get --raw /readyz"));
+            c1.run(&format!(
+                "curl -fsS --cacert ca.pem --resolve old.example.com:6443:127.0.0.1 -H 'Authorization: Bearer {token}' https://old.example.com:6443/api"
+            ))
+        };
+        change("sed -i 's|^api_servers.*|service_account_issuer: https://new.example.com|'")
+            .succeeds();
+        let refused = change("echo 'accepted_service_account_issuers: []' >>").stderr();
+        assert!(refused.contains("401"), "{refused}");
+        let refused = change("echo 'former_api_names: []' >>").stderr();
+        assert!(refused.contains("certificate subject name"), "{refused}");
     });
 }
