@@ -18,6 +18,9 @@ use crate::kube::version::Version;
 use crate::sys::files;
 use crate::text;
 
+/// One failed request does not show that another controller is down.
+const VERSION_TRIES: usize = 3;
+
 /// An object's kind and name.
 pub fn label(object: &Value) -> String {
     let (kind, name) = (word(&object["kind"]), word(&object["metadata"]["name"]));
@@ -163,7 +166,59 @@ fn older_controller(api: &dyn Api, root: &Root, proxy: &Value) -> Option<String>
 /// Another controller whose API server answers, and is of an earlier minor version.
 pub fn controller_before(api: &dyn Api, root: &Root, version: Version) -> Option<String> {
     Local::open(root).ok()?.other_hosts().find(|host| {
-        api.version(Some(host))
-            .is_some_and(|own| own.series() < version.series())
+        (0..VERSION_TRIES)
+            .find_map(|_| api.version(Some(host)))
+            .is_some_and(|running| running.series() < version.series())
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    /// An API server of v1.33 that fails this many requests first.
+    struct Flaky(Cell<usize>);
+
+    impl Api for Flaky {
+        fn server(&self) -> &str {
+            "https://127.0.0.1:6443"
+        }
+
+        fn ask_at(
+            &self,
+            _: &str,
+            _: Method,
+            _: &str,
+            _: api::Body<'_>,
+        ) -> Result<(Status, Value), Setback> {
+            match self.0.replace(self.0.get().saturating_sub(1)) {
+                0 => Ok((Status(200), serde_json::json!({ "gitVersion": "v1.33.4" }))),
+                _ => Err(Setback::transient(anyhow!("connection reset"))),
+            }
+        }
+    }
+
+    #[test]
+    fn one_failed_request_does_not_hide_an_older_controller() {
+        let folder = tempfile::tempdir().unwrap();
+        let environment = "ETCD_NAME=c1\nETCD_DATA_DIR=/data\nETCD_INITIAL_ADVERTISE_PEER_URLS=https://c1:2380\n\
+            ETCD_INITIAL_CLUSTER=c1=https://c1:2380,c2=https://c2:2380\n";
+        files::replace(
+            &folder.path().join("etc/etcd/etcd.env"),
+            environment.as_bytes(),
+            0o644,
+        )
+        .unwrap();
+        let root = Root(Some(folder.path().into()));
+        for (failure_count, older) in [(1, Some("c2")), (100, None)] {
+            let found = controller_before(
+                &Flaky(failure_count.into()),
+                &root,
+                "v1.34.3".parse().unwrap(),
+            );
+            assert_eq!(found.as_deref(), older);
+        }
+    }
 }
