@@ -1,12 +1,13 @@
 //! A first-boot agent for bare-metal Kubernetes nodes. The interface is its two commands.
 //!
 //! Modules import only those after them in this list: `cli`, `server`, `provision`, `boot`, `media`, `install`, `node`,
-//! `os`, `storage`, `net`, `image`, `disk`, `pki`, `ignition`, `kube`, `systemd`, `fetch`, `sys`, `yaml`,
+//! `os`, `storage`, `net`, `image`, `disk`, `pki`, `ignition`, `cluster`, `kube`, `systemd`, `fetch`, `sys`, `yaml`,
 //! `text`, `failure`.
 #![cfg_attr(fuzzing, no_main)]
 
 mod boot;
 mod cli;
+mod cluster;
 mod disk;
 mod failure;
 mod fetch;

@@ -2,13 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::control_plane::Encryption;
 use super::defaults::Baseline;
 use super::version::Version;
 use crate::text;
+
+/// How many minor versions a kubelet may be behind an API server.
+pub const MAX_KUBELET_LAG: u16 = 3;
+pub const VERSION_KEY: &str = "kubernetes_version";
 
 /// What the rules need to know of one node's settings.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -31,35 +35,50 @@ impl Facts {
             .is_some_and(|own| own == "controller")
     }
 
-    /// With the version, unless it is a worker's, whose kubelet need not come from glowplug.
+    /// Refuses a change that a running node cannot make.
     pub fn check_move(&self, to: &Self) -> Result<()> {
-        self.check_change(to)?;
-        if to.is_controller() {
-            check_step("kubernetes_version", self.version()?, to.version()?)?;
-        }
-        Ok(())
+        let first = self.obstacles(to).into_iter().next();
+        first.map_or(Ok(()), |(_, reason)| Err(anyhow!(reason)))
     }
 
-    /// All but the version. A key that only one side has does not count.
-    pub fn check_change(&self, to: &Self) -> Result<()> {
-        for (key, old) in &self.fixed {
-            let new = to.fixed.get(key).unwrap_or(old);
+    /// Each key that a running node cannot change so, with the reason. A worker's version is left
+    /// out, since its kubelet need not come from glowplug.
+    pub fn obstacles(&self, to: &Self) -> Vec<(String, String)> {
+        let mut obstacles = self.changes_to_fixed(to);
+        if self.encryption != Encryption::Off && to.encryption == Encryption::Off {
+            let reason = "without encrypt_secrets the stored Secrets could not be read; \
+                set it to read, which encrypts no more";
+            obstacles.push(("encrypt_secrets".to_owned(), reason.to_owned()));
+        }
+        let step = || check_step(VERSION_KEY, self.version()?, to.version()?);
+        if let Some(error) = step().err().filter(|_| to.is_controller()) {
+            obstacles.push((VERSION_KEY.to_owned(), error.to_string()));
+        }
+        obstacles
+    }
+
+    /// The same for the fixed settings alone. A key that only one side has does not count.
+    pub fn changes_to_fixed(&self, to: &Self) -> Vec<(String, String)> {
+        let change = |(key, old): (&String, &String)| {
+            let new = to.fixed.get(key).filter(|new| *new != old)?;
             let way_out = match key.as_str() {
                 "role" | "node_name" => "reinstall the machine",
                 _ => "build a new cluster",
             };
-            ensure!(
-                old == new,
+            let reason = format!(
                 "{key} cannot change from {} to {new} under running pods; change it back, or {way_out}",
                 text::excerpt(old)
             );
-        }
-        ensure!(
-            self.encryption == Encryption::Off || to.encryption != Encryption::Off,
-            "without encrypt_secrets the stored Secrets could not be read; set it to read, which encrypts no more"
-        );
-        Ok(())
+            Some((key.clone(), reason))
+        };
+        self.fixed.iter().filter_map(change).collect()
     }
+}
+
+/// Kubernetes's rule on version skew between an API server and a kubelet.
+pub fn suits_kubelet(api_server: Version, kubelet: Version) -> bool {
+    let ((api_major, api_minor), (major, minor)) = (api_server.series(), kubelet.series());
+    major == api_major && minor <= api_minor && api_minor - minor <= MAX_KUBELET_LAG
 }
 
 pub fn check_no_downgrade(what: &str, from: Version, to: Version) -> Result<()> {

@@ -7,33 +7,30 @@ use std::fmt;
 use serde_json::Value;
 
 use super::matchbox::Stored;
+use crate::boot::option_names::option_name;
 use crate::boot::script;
+use crate::boot::served::is_network;
+use crate::cluster::settings::{self, Form, LASTING_KERNEL_ARGUMENTS, Secrecy, Takes, takes};
 use crate::fetch::without_logins;
 use crate::ignition::model::Config;
 use crate::ignition::{self, INSTALLER_PATH, resource};
+use crate::install::options::AUTO_DISK;
+use crate::kube::etcd;
+use crate::kube::version::Version;
 use crate::node::fetches;
 use crate::node::settings::DEFAULT_PATH;
 use crate::node::settings::downloads::{INSTALLED_PATH, Program};
+use crate::sys::cmdline;
 use crate::systemd::units::BINARY_LINK;
 use crate::{os, text, yaml};
 
-/// The settings whose values are never shown.
-const SECRET_KEYS: [&str; 4] = ["auth_key", "password", "kubeconfig", "extra_manifests"];
 const NO_LONGER_KEPT: &str = "; the next install ERASES what is no longer kept";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Need {
-    /// It matters only to the next install.
-    Nothing,
-    Rollout,
-    Reinstall,
-}
 
 pub enum Change {
     New,
     Removed,
     /// With the weightiest first.
-    Edited(Vec<(Need, String)>),
+    Edited(Vec<(Takes, String)>),
 }
 
 pub struct MachineChange {
@@ -52,10 +49,15 @@ struct Item {
 }
 
 #[derive(Default)]
-struct Items(BTreeMap<(Need, String), Item>);
+struct Items(BTreeMap<(Takes, String), Item>);
 
-/// Nothing if the two mean the same.
-pub fn between(name: &str, old: Option<Stored>, new: Option<Stored>) -> Option<MachineChange> {
+/// Nothing if the two mean the same. `refused` has the keys that the running cluster cannot change.
+pub fn between(
+    name: &str,
+    old: Option<Stored>,
+    new: Option<Stored>,
+    refused: &[String],
+) -> Option<MachineChange> {
     let is_controller = |side: &Option<Stored>| side.as_ref().is_some_and(|it| it.is_controller);
     let leaves_etcd = is_controller(&old) && !is_controller(&new);
     let change = match (old, new) {
@@ -63,7 +65,7 @@ pub fn between(name: &str, old: Option<Stored>, new: Option<Stored>) -> Option<M
         (None, _) => Change::New,
         (_, None) => Change::Removed,
         (Some(old), Some(new)) => {
-            let lines = Items::of(&old).compare(&Items::of(&new));
+            let lines = Items::of(&old).compare(&Items::of(&new), refused);
             Some(lines)
                 .filter(|it| !it.is_empty())
                 .map(Change::Edited)?
@@ -79,34 +81,34 @@ pub fn between(name: &str, old: Option<Stored>, new: Option<Stored>) -> Option<M
 impl Items {
     fn of(stored: &Stored) -> Self {
         let mut items = Self::default();
-        items.shown(Need::Nothing, "mac", Some(&stored.mac));
+        items.shown(takes("mac"), "mac", Some(&stored.mac));
         items.add_boot(&stored.boot);
         for (text, is_install) in [(&stored.install, true), (&stored.installed, false)] {
             match ignition::parse(text.as_bytes()) {
                 Ok(config) if is_install => items.add_install(config),
                 Ok(config) => items.add_installed(config),
-                Err(_) => items.hidden(Need::Reinstall, "its config", text),
+                Err(_) => items.hidden(Takes::Reinstall, "its config", text),
             }
         }
         items
     }
 
-    fn entry(&mut self, need: Need, name: &str) -> &mut Item {
+    fn entry(&mut self, need: Takes, name: &str) -> &mut Item {
         self.0.entry((need, name.to_owned())).or_default()
     }
 
-    fn hidden(&mut self, need: Need, name: &str, value: impl ToString) {
+    fn hidden(&mut self, need: Takes, name: &str, value: impl ToString) {
         self.entry(need, name).values.push(value.to_string());
     }
 
-    fn shown(&mut self, need: Need, name: &str, value: Option<impl ToString>) {
+    fn shown(&mut self, need: Takes, name: &str, value: Option<impl ToString>) {
         if let Some(value) = value {
             self.hidden(need, name, value);
             self.entry(need, name).is_shown = true;
         }
     }
 
-    fn list(&mut self, need: Need, name: &str, values: impl IntoIterator<Item = impl ToString>) {
+    fn list(&mut self, need: Takes, name: &str, values: impl IntoIterator<Item = impl ToString>) {
         for value in values {
             self.shown(need, name, Some(value));
             self.entry(need, name).is_list = true;
@@ -114,21 +116,16 @@ impl Items {
     }
 
     fn add_boot(&mut self, boot: &Value) {
-        self.shown(Need::Nothing, "kernel", boot["kernel"].as_str());
-        self.shown(Need::Nothing, "initrd", boot["initrd"][0].as_str());
+        self.shown(Takes::Nothing, "kernel", boot["kernel"].as_str());
+        self.shown(Takes::Nothing, "initrd", boot["initrd"][0].as_str());
         let words = boot["args"].as_array().into_iter().flatten();
         for word in words.filter_map(Value::as_str) {
-            // These steer an install, and leave no trace in what it makes.
-            let key = word.split('=').next().unwrap_or_default();
-            let steers = key == "initrd"
-                || key.ends_with(".config.url")
-                || super::cluster_file::provisioning::is_protection(key);
-            let need = if steers {
-                Need::Nothing
-            } else {
-                Need::Reinstall
+            // The installer writes the network that it was booted with to the disk.
+            let key = match cmdline::split(word).iter().any(is_network) {
+                true => "network",
+                false => "kernel_args",
             };
-            self.list(need, "kernel_args", [word]);
+            self.list(takes(key), key, [word]);
         }
     }
 
@@ -137,22 +134,23 @@ impl Items {
         let parsed = script.and_then(|it| script::parse_written(&it).ok());
         if let Some(args) = parsed.and_then(|it| script::options(&it.flags).ok()) {
             let release = args.release;
-            self.shown(Need::Reinstall, "install_disk", args.disk);
-            self.shown(Need::Reinstall, "root_mirror", args.root_mirror);
-            self.shown(Need::Reinstall, "architecture", release.board);
+            self.shown(takes("install_disk"), "install_disk", args.disk);
+            self.shown(takes("root_mirror"), "root_mirror", args.root_mirror);
+            self.shown(takes("architecture"), "architecture", release.board);
             let system = os::named(release.os.as_deref()).unwrap_or(os::DEFAULT);
             let netboot = os::netboots().find(|own| own.system.name() == system.name());
-            self.shown(Need::Reinstall, "os", Some(system.name()));
-            self.shown(
-                Need::Reinstall,
-                netboot.map_or("", |own| own.channel_key),
-                release.channel,
+            self.shown(takes("os"), "os", Some(system.name()));
+            let channel_key = netboot.map_or("", |netboot| netboot.channel_key);
+            self.shown(takes(channel_key), channel_key, release.channel);
+            self.shown(takes("os_version"), "os_version", release.os_version);
+            self.shown(takes("oem_type"), "oem_type", release.oem);
+            self.shown(Takes::Nothing, "the image's source", release.base_url);
+            self.shown(Takes::Nothing, "its config's source", args.ignition);
+            self.list(
+                takes("keep_partitions"),
+                "keep_partitions",
+                args.keep_partition,
             );
-            self.shown(Need::Reinstall, "os_version", release.os_version);
-            self.shown(Need::Reinstall, "oem_type", release.oem);
-            self.shown(Need::Nothing, "the image's source", release.base_url);
-            self.shown(Need::Nothing, "its config's source", args.ignition);
-            self.list(Need::Nothing, "keep_partitions", args.keep_partition);
             config.storage.files.retain(|it| it.path != INSTALLER_PATH);
         }
         // These serve a live image, and are gone with it.
@@ -162,11 +160,19 @@ impl Items {
         files.retain(|file| has_filesystems || !is_live(&file.path));
         let whole: Value = serde_json::from_str(&config.to_string()).unwrap_or_default();
         if !yaml::is_blank(&whole["storage"]) {
-            self.hidden(Need::Reinstall, "install_snippets", &whole["storage"]);
+            self.hidden(
+                takes("install_snippets"),
+                "install_snippets",
+                &whole["storage"],
+            );
         }
-        self.hidden(Need::Reinstall, "install_snippets", &whole["systemd"]);
+        self.hidden(
+            takes("install_snippets"),
+            "install_snippets",
+            &whole["systemd"],
+        );
         let references = &whole["ignition"]["config"];
-        self.hidden(Need::Reinstall, "install_snippets", references);
+        self.hidden(takes("install_snippets"), "install_snippets", references);
     }
 
     fn add_installed(&mut self, mut config: Config) {
@@ -179,7 +185,7 @@ impl Items {
         let keys: Vec<_> = users
             .flat_map(|it| it.ssh_authorized_keys.drain(..))
             .collect();
-        self.list(Need::Reinstall, "ssh_authorized_key", keys);
+        self.list(takes("ssh_authorized_key"), "ssh_authorized_key", keys);
         let whole: Value = serde_json::from_str(&config.to_string()).unwrap_or_default();
         for (section, parts) in whole.as_object().into_iter().flatten() {
             for (kind, part) in parts.as_object().into_iter().flatten() {
@@ -202,45 +208,56 @@ impl Items {
         for entry in entries.iter().filter(|entry| !yaml::is_blank(entry)) {
             let mut names = ["name", "device", "path"].iter();
             match names.find_map(|key| entry[key].as_str()) {
-                // The settings say which programs to have.
-                Some(INSTALLED_PATH | fetches::PATH) => {}
+                // A rollout works these out from the settings.
+                Some(INSTALLED_PATH | fetches::PATH | BINARY_LINK | etcd::ENVIRONMENT_PATH) => {}
                 Some(path) if Program::ALL.iter().any(|it| it.destination().0 == path) => {
-                    self.hidden(Need::Nothing, &format!("the source of {path}"), entry)
+                    self.hidden(Takes::Nothing, &format!("the source of {path}"), entry)
                 }
-                Some(name) => self.hidden(Need::Reinstall, &format!("{whole} {name}"), entry),
-                None => self.hidden(Need::Reinstall, &whole, entry),
+                Some(name) => self.hidden(takes("snippets"), &format!("{whole} {name}"), entry),
+                None => self.hidden(takes("snippets"), &whole, entry),
             }
         }
     }
 
     fn add_setting(&mut self, path: &str, value: &Value) {
-        let need = match path {
-            "role" | "node_name" => Need::Reinstall,
-            _ => Need::Rollout,
+        let (key, last_part) = (path.split('.').next(), path.rsplit('.').next());
+        // Whether a fixed setting really differs is judged by its meaning, in `compare`.
+        let need = match takes(key.unwrap_or_default()) {
+            Takes::Impossible => Takes::Rollout,
+            need => need,
         };
+        let secrecy = settings::secrecy_of(last_part.unwrap_or_default());
+        let is_list = settings::find(path).is_some_and(|setting| setting.form == Form::List);
         let plain = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
         match value {
-            _ if SECRET_KEYS.contains(&path.rsplit('.').next().unwrap_or_default()) => {
+            _ if matches!(secrecy, Secrecy::Hidden | Secrecy::Secret) => {
                 self.hidden(need, path, value)
             }
             Value::Object(entries) => entries.iter().for_each(|(key, value)| {
                 self.add_setting(format!("{path}.{key}").trim_start_matches('.'), value)
             }),
             Value::Array(items) => self.list(need, path, items.iter().map(plain)),
-            _ if matches!(path, "node_labels" | "node_taints") => {
-                self.list(need, path, [plain(value)])
-            }
+            _ if is_list => self.list(need, path, [plain(value)]),
             _ => self.shown(need, path, Some(plain(value))),
         }
     }
 
-    fn compare(&self, new: &Self) -> Vec<(Need, String)> {
+    fn compare(&self, new: &Self, refused: &[String]) -> Vec<(Takes, String)> {
         let keys: BTreeSet<_> = self.0.keys().chain(new.0.keys()).collect();
-        let line = |key @ (need, name): &(Need, String)| {
+        let line = |key @ (need, name): &(Takes, String)| {
             let (old, new) = (self.0.get(key), new.0.get(key));
             let how = (old != new).then(|| describe(old, new))?;
-            let how = how + caveat(name, old, new);
-            Some((*need, format!("{}: {how}", text::shorten(name, 200))))
+            let how = how + &caveat(name, old, new);
+            let need = match name.as_str() {
+                _ if refused.contains(name) => Takes::Impossible,
+                "kubernetes_version" if is_downgrade(old, new) => Takes::Impossible,
+                // With no disk named, the one that holds the install is the right one.
+                "install_disk" if new.is_none_or(|item| item.values == [AUTO_DISK]) => {
+                    Takes::Nothing
+                }
+                _ => *need,
+            };
+            Some((need, format!("{}: {how}", text::shorten(name, 200))))
         };
         let mut lines: Vec<_> = keys.into_iter().filter_map(line).collect();
         lines.sort_by_key(|(need, _)| std::cmp::Reverse(*need));
@@ -248,14 +265,27 @@ impl Items {
     }
 }
 
-fn caveat(name: &str, old: Option<&Item>, new: Option<&Item>) -> &'static str {
+fn is_downgrade(old: Option<&Item>, new: Option<&Item>) -> bool {
+    let version = |item: Option<&Item>| item?.values.first()?.parse::<Version>().ok();
+    version(old)
+        .zip(version(new))
+        .is_some_and(|(old, new)| new < old)
+}
+
+fn caveat(name: &str, old: Option<&Item>, new: Option<&Item>) -> String {
     let [old, new] = [old, new].map(|item| item.map_or(&[][..], |item| &item.values));
     let mut lost = old.iter().filter(|value| !new.contains(value));
+    let mut added = new.iter().filter(|value| !old.contains(value));
+    let is_for_kernel = |word: &String| {
+        let key = word.split('=').next().unwrap_or_default();
+        option_name(key).is_none() && key != "initrd" && !key.ends_with(".config.url")
+    };
     match name {
-        "node_taints" => "; a Node that exists needs kubectl taint",
-        "keep_partitions" if lost.next().is_some() => NO_LONGER_KEPT,
-        "kernel_args" if lost.any(|word| word.contains("keep")) => NO_LONGER_KEPT,
-        _ => "",
+        "node_taints" => "; a Node that exists needs kubectl taint".to_owned(),
+        "keep_partitions" if lost.next().is_some() => NO_LONGER_KEPT.to_owned(),
+        "kernel_args" if lost.any(|word| word.contains("keep")) => NO_LONGER_KEPT.to_owned(),
+        "kernel_args" if added.any(is_for_kernel) => format!("; {LASTING_KERNEL_ARGUMENTS}"),
+        _ => String::new(),
     }
 }
 
@@ -283,13 +313,12 @@ fn describe(old: Option<&Item>, new: Option<&Item>) -> String {
     }
 }
 
-impl fmt::Display for Need {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.pad(match self {
-            Self::Nothing => "nothing",
-            Self::Rollout => "rollout",
-            Self::Reinstall => "reinstall",
-        })
+fn word(takes: Takes) -> &'static str {
+    match takes {
+        Takes::Nothing => "nothing",
+        Takes::Rollout | Takes::Drain => "rollout",
+        Takes::Reinstall => "reinstall",
+        Takes::Impossible => "impossible",
     }
 }
 
@@ -303,11 +332,12 @@ impl fmt::Display for MachineChange {
             Change::Edited(lines) => lines,
         };
         match lines.first().map(|(need, _)| *need) {
-            Some(Need::Nothing) | None => writeln!(out, "{name}: takes nothing")?,
-            Some(need) => writeln!(out, "{name}: takes a {need}")?,
+            Some(Takes::Nothing) | None => writeln!(out, "{name}: takes nothing")?,
+            Some(Takes::Impossible) => writeln!(out, "{name}: takes a new cluster")?,
+            Some(need) => writeln!(out, "{name}: takes a {}", word(need))?,
         }
         let is_whole = out.alternate();
         (lines.iter().filter(|_| is_whole))
-            .try_for_each(|(need, line)| writeln!(out, "  {need:<11}{line}"))
+            .try_for_each(|(need, line)| writeln!(out, "  {:<11}{line}", word(*need)))
     }
 }

@@ -68,10 +68,11 @@ pub fn render(
     let now: BTreeSet<_> = rendered.iter().map(|(path, _)| path.clone()).collect();
     let ledger = Ledger::read(folder).map_err(Refused)?;
     let (facts, old) = (cluster.facts(), ledger.versions.as_ref());
-    if let Some(old) = old.filter(|old| old.is_controller() == facts.is_controller())
-        && let Err(error) = old.check_move(&facts)
-    {
-        tracing::warn!("if this cluster is running: {error}");
+    let old = old.filter(|old| old.is_controller() == facts.is_controller());
+    let mut refused = Vec::new();
+    for (key, reason) in old.map(|old| old.obstacles(&facts)).unwrap_or_default() {
+        tracing::warn!("if this cluster is running: {reason}");
+        refused.push(key);
     }
     let had_key = ledger.has_encryption_key;
     let earlier = ledger.files_of(cluster, folder).map_err(Refused)?;
@@ -89,7 +90,7 @@ pub fn render(
         )));
     }
     let mut outcome = Outcome {
-        machines: changed_machines(cluster, folder, &rendered, &changed, &earlier),
+        machines: changed_machines(cluster, folder, &rendered, &changed, &earlier, &refused),
         written: changed.len(),
         unchanged: rendered.len() - changed.len(),
         removed: earlier.difference(&now).count(),
@@ -130,6 +131,7 @@ fn changed_machines(
     rendered: &[Rendered],
     changed: &[&Rendered],
     earlier: &BTreeSet<String>,
+    refused: &[String],
 ) -> Vec<MachineChange> {
     let listed = cluster.machines.iter().map(|own| own.member.name.as_str());
     let known: HashSet<_> = listed.clone().collect();
@@ -154,7 +156,7 @@ fn changed_machines(
         let old = is_touched
             .get()
             .then(|| matchbox::Stored::read(&cluster.name, name, &old))?;
-        changes::between(name, old, new)
+        changes::between(name, old, new, refused)
     };
     let names = listed.chain(before.filter(|name| !known.contains(name)));
     names.filter_map(compare).collect()

@@ -265,6 +265,7 @@ impl<'a> Fields<'a> {
     }
 
     /// The keys that `read` asks an empty map for, each once, in the order of asking.
+    #[cfg(test)]
     pub fn asked_by(read: impl FnOnce(&mut Fields<'_>)) -> Vec<String> {
         let (empty, report) = (
             Node {

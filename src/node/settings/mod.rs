@@ -23,9 +23,10 @@ use anyhow::Result;
 use serde_json::Value;
 use tracing::warn;
 
+use crate::cluster::settings::{self as table, Reader};
 use crate::ignition::resource::sha256;
 use crate::kube::control_plane::Encryption;
-use crate::kube::defaults::{Baseline, Defaults};
+use crate::kube::defaults::Baseline;
 use crate::kube::etcd::Member;
 use crate::kube::kubelet::Kubelet;
 use crate::kube::labels::{self, Label};
@@ -44,27 +45,13 @@ use plane::Common;
 
 pub const DEFAULT_PATH: &str = "/etc/glowplug/node.yaml";
 pub const MAX_SETTINGS_BYTES: u64 = 1 << 20;
-/// The keys that every role takes, as `read_shared` asks for them. `render` hands them to each node
-/// in this order.
-pub static SHARED_KEYS: LazyLock<Vec<String>> = LazyLock::new(|| keys_asked_for(None));
-/// The keys that only a controller takes, found in the same way.
-pub static CONTROLLER_KEYS: LazyLock<Vec<String>> = LazyLock::new(|| {
-    let mut keys = Fields::asked_by(|fields| drop(controller::members(fields)));
-    keys.extend(keys_asked_for(Some(Vec::new())));
-    keys.retain(|key| !SHARED_KEYS.contains(key));
-    keys
-});
+/// The keys that every role takes.
+pub static SHARED_KEYS: LazyLock<Vec<&str>> = LazyLock::new(|| table::read_by(Reader::Node));
+/// The keys that only a controller takes.
+pub static CONTROLLER_KEYS: LazyLock<Vec<&str>> =
+    LazyLock::new(|| table::read_by(Reader::Controller));
 const NO_CA_KEY: &str = "glowplug's controllers hold no CA key to sign kubelets \
     that bootstrap by kubeconfig; use cfssl";
-
-fn keys_asked_for(members: Option<Vec<Member>>) -> Vec<String> {
-    let baseline = Defaults::NEWEST.baseline();
-    Fields::asked_by(|fields| {
-        drop(NodeSettings::read_shared(
-            fields, None, members, &baseline, None,
-        ))
-    })
-}
 
 pub struct NodeSettings {
     pub credentials: Credentials,
@@ -301,6 +288,22 @@ pub fn check_name(settings: &Value) -> Result<()> {
 mod tests {
     use super::*;
 
+    fn keys_asked_for(members: Option<Vec<Member>>) -> Vec<String> {
+        let baseline = crate::kube::defaults::Defaults::NEWEST.baseline();
+        Fields::asked_by(|fields| {
+            NodeSettings::read_shared(fields, None, members, &baseline, None);
+        })
+    }
+
+    #[test]
+    fn the_readers_ask_for_exactly_the_keys_that_the_table_gives_them() {
+        assert_eq!(keys_asked_for(None), *SHARED_KEYS);
+        let mut asked = Fields::asked_by(|fields| drop(controller::members(fields)));
+        asked.extend(keys_asked_for(Some(Vec::new())));
+        asked.retain(|key| !SHARED_KEYS.contains(&key.as_str()));
+        assert_eq!(asked, *CONTROLLER_KEYS);
+    }
+
     /// Another order would change the config of every machine at the next `render`.
     #[test]
     fn released_keys_keep_their_order_and_their_role() {
@@ -314,7 +317,7 @@ mod tests {
         for (released, keys) in [(shared, &*SHARED_KEYS), (controllers, &*CONTROLLER_KEYS)] {
             let released: Vec<_> = released.split(' ').collect();
             let mut keys = keys.clone();
-            keys.retain(|key| released.contains(&key.as_str()));
+            keys.retain(|key| released.contains(key));
             assert_eq!(keys, released);
         }
     }

@@ -5,7 +5,8 @@ use std::sync::LazyLock;
 
 use tracing::warn;
 
-use super::{layers, own_node, provisioning, snippets};
+use super::{layers, provisioning, snippets};
+use crate::cluster::settings::{self, Merge, Reader, Scope, Setting};
 use crate::text;
 use crate::yaml::{Content, Field, Fields, Node};
 
@@ -13,8 +14,14 @@ const MAX_CLASSES_OF_MACHINE: usize = 32;
 
 /// The keys that `layers` merges. Snippets are translated once and shared, so they go apart.
 static LAYERED: LazyLock<HashSet<&str>> = LazyLock::new(|| {
-    let keys = provisioning::KEYS.iter().chain(own_node::KEYS.iter());
-    keys.map(String::as_str).chain(["admission"]).collect()
+    let is_layered = |setting: &Setting| {
+        let is_apart = matches!(
+            setting.reader,
+            Reader::Snippets | Reader::File | Reader::Parent
+        );
+        setting.scope == Scope::Anywhere && !is_apart
+    };
+    settings::names(is_layered).into_iter().collect()
 });
 
 /// A key, and the cluster's items that a machine does without.
@@ -91,8 +98,7 @@ impl<'a> Classes<'a> {
         let classes = classes.iter().map(|&index| self.all[index].1.node);
         let mut stacks: Vec<(&str, Vec<&Node>)> = Vec::new();
         for (key, node) in classes.chain([machine]).flat_map(entries) {
-            // A blank one of these is how a machine does without the cluster's.
-            let may_be_blank = ["oem_type", "network", "root_mirror"].contains(&key.as_str());
+            let may_be_blank = settings::merge_of(key) == Merge::Clearable;
             if LAYERED.contains(key.as_str()) && (!node.is_blank() || may_be_blank) {
                 match stacks.iter_mut().find(|(other, _)| other == key) {
                     Some((_, stack)) => stack.push(node),

@@ -1,6 +1,7 @@
 //! Finds the secrets in a cluster file, which would be served with no authentication.
 
 use super::served::{ServedBy, UPSTREAM_KEYS};
+use crate::cluster::settings::{self, Secrecy};
 use crate::yaml::{Content, Field};
 
 pub fn refuse_secrets(top: &Field<'_>, by: ServedBy) {
@@ -20,7 +21,7 @@ pub fn refuse_secrets(top: &Field<'_>, by: ServedBy) {
             "proxy" if field.node.to_json_texts().to_string().contains('@') => {
                 field.reject(exposed)
             }
-            "cfssl" | "etcd_cfssl" | "secrets" | "downloads" if field.is_map() => {
+            _ if settings::secrecy_of(key) == Secrecy::MayHaveLogin && field.is_map() => {
                 for (key, field) in field.entries() {
                     let written = field.node.to_json_texts();
                     let has_login = written.to_string().split("://").skip(1).any(|rest| {
@@ -29,7 +30,7 @@ pub fn refuse_secrets(top: &Field<'_>, by: ServedBy) {
                             .is_some_and(|host| host.contains('@'))
                     });
                     if has_login
-                        || (matches!(key, "auth_key" | "password")
+                        || (settings::secrecy_of(key) == Secrecy::Secret
                             && !crate::yaml::is_blank(&written))
                     {
                         field.reject(exposed);

@@ -2,19 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
+use crate::cluster::settings::{self, Merge};
 use crate::yaml::{Content, Node};
-
-/// Under these, one value stands for a list of one.
-const LISTS: [&str; 8] = [
-    "kernel_args",
-    "ssh_authorized_key",
-    "node_labels",
-    "node_taints",
-    "keep_partitions",
-    "trusted_cas",
-    "no_proxy",
-    "name_servers",
-];
 
 /// Lists add up, maps merge, and a single value replaces.
 pub fn add(key: &str, lower: Option<&Node>, upper: &Node) -> Node {
@@ -64,8 +53,7 @@ pub fn without_replaced(
                 content: Content::Map(left.collect()),
             })
         }
-        // To lose one of these is to lose data.
-        _ if key == "keep_partitions" => Some(of_cluster.clone()),
+        _ if settings::merge_of(key) == Merge::AlwaysAppend => Some(of_cluster.clone()),
         _ if are_lists(key, of_cluster, own) => {
             unanswered(key, of_cluster, own).for_each(|item| dropped(key, item));
             None
@@ -77,7 +65,9 @@ pub fn without_replaced(
 fn are_lists(key: &str, lower: &Node, upper: &Node) -> bool {
     [lower, upper].iter().all(|node| match node.content {
         Content::List(_) => true,
-        Content::Scalar { .. } => LISTS.contains(&key),
+        Content::Scalar { .. } => {
+            matches!(settings::merge_of(key), Merge::Append | Merge::AlwaysAppend)
+        }
         _ => false,
     })
 }

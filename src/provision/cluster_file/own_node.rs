@@ -7,43 +7,23 @@ use anyhow::{Result, ensure};
 use serde_json::{Map, Value};
 
 use super::served::{Served, UPSTREAM_KEYS};
+use crate::cluster::settings::{self as table, Scope, Setting};
 use crate::kube::defaults::Baseline;
 use crate::kube::manifests;
+use crate::kube::upgrade::{MAX_KUBELET_LAG, suits_kubelet};
 use crate::kube::version::Version;
 use crate::node::settings::{self, Credentials, NodeSettings, controller, versions};
 use crate::pki::settings::IssuerSettings;
 use crate::yaml::{Content, Field, Fields, Node};
 
-/// A cluster in which two nodes differ in one of these is broken.
-const CLUSTER_WIDE: [&str; 15] = [
-    "defaults",
-    "service_cidr",
-    "pod_cidr",
-    "cluster_domain_suffix",
-    "networking",
-    "components",
-    "extra_manifests",
-    "encrypt_secrets",
-    "enable_aggregation",
-    "service_account_issuer",
-    "kubelet_bootstrap",
-    "api_servers",
-    "external_apiserver_port",
-    "etcd_shares_ca",
-    "controllers",
-];
+static CLUSTER_WIDE: LazyLock<Vec<&str>> = LazyLock::new(|| table::names(Setting::must_agree));
 /// Most machines have some of their own, so these are checked without the rest.
 const LABEL_KEYS: [&str; 2] = ["node_labels", "node_taints"];
 const VERSION_KEY: &str = "kubernetes_version";
-/// Kubernetes's rule on skew.
-const MAX_MINORS_BEHIND: u16 = 3;
 
-pub static KEYS: LazyLock<Vec<String>> = LazyLock::new(|| {
-    let all = settings::SHARED_KEYS
-        .iter()
-        .chain(settings::CONTROLLER_KEYS.iter());
-    let all = all.filter(|key| !CLUSTER_WIDE.contains(&key.as_str()));
-    all.cloned().chain([VERSION_KEY.to_owned()]).collect()
+/// The node settings that a class or a machine may have.
+static KEYS: LazyLock<Vec<&str>> = LazyLock::new(|| {
+    table::names(|setting| setting.is_for_nodes() && setting.scope == Scope::Anywhere)
 });
 
 pub struct OwnNode {
@@ -75,14 +55,13 @@ impl<'a> Pending<'a> {
             field.reject("all nodes must agree on this; give it at the top of the file");
         }
         let mut own = Vec::new();
-        for key in KEYS.iter().filter(|key| !LABEL_KEYS.contains(&&***key)) {
+        for &key in KEYS.iter().filter(|key| !LABEL_KEYS.contains(key)) {
             let Some(field) = laid.get(key) else { continue };
-            let is_servers =
-                UPSTREAM_KEYS.contains(&&**key) || matches!(&**key, "server" | "kubeconfig");
+            let is_servers = UPSTREAM_KEYS.contains(&key) || matches!(key, "server" | "kubeconfig");
             if is_servers && served.is_some() {
                 field.reject("the server signs for every node alike; leave it out here");
-            } else if is_controller || !settings::CONTROLLER_KEYS.contains(key) {
-                own.push((key.clone(), field.node.clone()));
+            } else if is_controller || !settings::CONTROLLER_KEYS.contains(&key) {
+                own.push((key.to_owned(), field.node.clone()));
             }
         }
         if own.is_empty() {
@@ -134,8 +113,8 @@ impl<'a> Pending<'a> {
 fn over_cluster(top: &Node, mut own: Node, is_controller: bool) -> Node {
     let keys = settings::CONTROLLER_KEYS.iter().filter(|_| is_controller);
     let inherited: Vec<_> = (settings::SHARED_KEYS.iter().chain(keys))
-        .filter(|&key| own.get(key).is_none() && key != "extra_manifests" && key != "controllers")
-        .filter_map(|key| Some((key.clone(), top.get(key)?.clone())))
+        .filter(|&&key| own.get(key).is_none() && key != "extra_manifests" && key != "controllers")
+        .filter_map(|&key| Some((key.to_owned(), top.get(key)?.clone())))
         .collect();
     if let Content::Map(entries) = &mut own.content {
         entries.extend(inherited);
@@ -190,12 +169,9 @@ fn check_skew(own: &Baseline, cluster: &Baseline, is_controller: bool) -> Result
         !is_controller || own == of_cluster,
         "controllers run the cluster's version, {of_cluster}; only workers can stay behind"
     );
-    let [(major, minor), newest] =
-        [own.parse::<Version>()?, of_cluster.parse()?].map(|own| own.series());
-    let latest = minor.saturating_add(MAX_MINORS_BEHIND);
     ensure!(
-        major == newest.0 && minor <= newest.1 && latest >= newest.1,
-        "a kubelet may be up to {MAX_MINORS_BEHIND} minor versions behind the controllers' {of_cluster}, and never ahead"
+        suits_kubelet(of_cluster.parse()?, own.parse::<Version>()?),
+        "a kubelet may be up to {MAX_KUBELET_LAG} minor versions behind the controllers' {of_cluster}, and never ahead"
     );
     Ok(())
 }

@@ -1,13 +1,13 @@
 //! A cluster file's OS and install variables, which each class and machine may override.
 
 use std::collections::{BTreeMap, HashSet};
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::network::Network;
 use super::outbound;
-use super::reading::{Reading, Sources};
+use super::reading::Sources;
 use crate::boot::option_names::option_name;
 use crate::boot::served::is_network;
 use crate::disk::selector::Selector;
@@ -34,13 +34,6 @@ pub const PROTECTIONS: [&str; 7] = [
 const DEFAULT_CHANNEL: &str = "stable";
 /// What GPT has room for.
 const MAX_LABEL_UNITS: usize = 36;
-
-/// Those that `overridden` asks for.
-pub(super) static KEYS: LazyLock<Vec<String>> = LazyLock::new(|| {
-    let reading = Reading::for_matchbox(false, None);
-    let sources = Sources::new("", "".as_ref(), &reading);
-    Fields::asked_by(|fields| drop(Provisioning::default().overridden(fields, &sources)))
-});
 
 #[derive(Clone)]
 pub struct Provisioning {
@@ -460,4 +453,20 @@ fn disk(written: &str) -> Result<String> {
         );
     }
     one_line(written)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::settings::{self, Reader};
+    use crate::provision::cluster_file::Reading;
+
+    #[test]
+    fn the_reader_asks_for_exactly_the_keys_that_the_table_gives_it() {
+        let reading = Reading::for_matchbox(false, None);
+        let sources = Sources::new("", "".as_ref(), &reading);
+        let asked =
+            Fields::asked_by(|fields| drop(Provisioning::default().overridden(fields, &sources)));
+        assert_eq!(asked, settings::read_by(Reader::Installer));
+    }
 }

@@ -6,17 +6,12 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 use tracing::warn;
 
+use crate::cluster::settings::{self, Reader};
 use crate::kube::names;
 use crate::pki::pins;
 use crate::text;
 use crate::yaml::Fields;
 
-const OWN_KEYS: [&str; 4] = [
-    "server_address",
-    "admission",
-    "certificate_lifetime",
-    "unknown_machines",
-];
 /// The signers that the server passes requests on to. No node is told of them.
 pub const UPSTREAM_KEYS: [&str; 2] = ["cfssl", "etcd_cfssl"];
 const DAY: Duration = Duration::from_secs(86_400);
@@ -114,7 +109,8 @@ impl Served {
             tls_port,
         } = by
         else {
-            for field in OWN_KEYS.iter().filter_map(|key| fields.get(key)) {
+            let server_keys = settings::read_by(Reader::Server);
+            for field in server_keys.into_iter().filter_map(|key| fields.get(key)) {
                 field.reject("only glowplug-server reads this; run that on the file instead");
             }
             let field = fields.require("matchbox_http_endpoint");

@@ -84,7 +84,7 @@ impl Candidate {
         let (from, to) = self.versions()?;
         let (oldest, newest) = (controllers.iter().min(), controllers.iter().max());
         if self.is_chosen {
-            self.entry.facts().check_change(&self.entry.wanted.facts)?;
+            self.entry.facts().check_move(&self.entry.wanted.facts)?;
         }
         match (self.is_controller(), self.is_chosen, oldest, newest) {
             // One that is left out must still be able to follow those that are not.
