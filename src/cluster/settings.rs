@@ -193,6 +193,8 @@ pub static TABLE: &[Setting] = {
         row(Controller, "audit_policy", Map, Rollout),
         row(Controller, "service_account_issuer", Text, Rollout).scope(AllNodesBeforeJoining),
         row(Controller, "kubelet_bootstrap", Switch, Rollout).scope(AllNodes),
+        row(Controller, "former_api_names", List, Nothing).scope(AllNodes),
+        row(Controller, "accepted_service_account_issuers", List, Nothing).scope(AllNodes),
         row(Controller, "extra_manifests", List, Rollout).scope(AllNodes).secrecy(Hidden),
         row(Controller, "etcd_snapshots", Text, Rollout),
 
