@@ -13,6 +13,9 @@ pub enum Defaults {
     First,
     #[serde(rename = "2")]
     Second,
+    /// As the second, and Secrets are encrypted.
+    #[serde(rename = "3")]
+    Third,
 }
 
 /// What is recorded at first use, and stands wherever the settings are silent.
@@ -23,19 +26,27 @@ pub struct Baseline {
 }
 
 impl Defaults {
-    pub const ALL: [Self; 2] = [Self::First, Self::Second];
-    pub const NEWEST: Self = Self::Second;
+    pub const ALL: [Self; 3] = [Self::First, Self::Second, Self::Third];
+    pub const NEWEST: Self = Self::Third;
+    /// The newest that needs no encryption key. An imported cluster has none, and neither has a
+    /// node whose settings were written by hand.
+    pub const WITHOUT_KEY: Self = Self::Second;
 
     /// As settings have it.
     pub fn name(self) -> &'static str {
-        ["1", "2"][self as usize]
+        ["1", "2", "3"][self as usize]
     }
 
     pub fn baseline(self) -> Baseline {
         Baseline {
             defaults: self,
-            kubernetes_version: ["v1.34.3", "v1.36.5"][self as usize].to_owned(),
+            kubernetes_version: ["v1.34.3", "v1.36.5", "v1.36.5"][self as usize].to_owned(),
         }
+    }
+
+    /// The default of `encrypt_secrets`.
+    pub fn encrypts_secrets(self) -> bool {
+        self >= Self::Third
     }
 
     pub fn cni_version(self) -> &'static str {
@@ -46,8 +57,8 @@ impl Defaults {
         match (self, is_at_least(kubernetes_version, (1, 34))) {
             (Self::First, false) => "v3.5.21",
             (Self::First, true) => "v3.6.5",
-            (Self::Second, false) => "v3.5.32",
-            (Self::Second, true) => "v3.6.15",
+            (Self::Second | Self::Third, false) => "v3.5.32",
+            (Self::Second | Self::Third, true) => "v3.6.15",
         }
     }
 }
@@ -70,7 +81,7 @@ impl Baseline {
                 "registry.k8s.io/coredns/coredns:v1.13.1",
                 "docker.io/flannel/flannel:v0.27.0",
             ],
-            Defaults::Second => [
+            Defaults::Second | Defaults::Third => [
                 "registry.k8s.io/coredns/coredns:v1.14.2",
                 "ghcr.io/flannel-io/flannel:v0.28.9",
             ],

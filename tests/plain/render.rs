@@ -20,7 +20,7 @@ fn a_second_render_changes_only_what_it_must_and_only_its_own() {
         render(sandbox, CLUSTER, "").succeeds();
         assert_eq!(
             sandbox.sh("stat -c %a out/secrets out/secrets/* | xargs"),
-            "700 600 600 600 600"
+            "700 600 600 600 600 600"
         );
         sandbox.write("out/matchbox/groups/install-mine.json", "{}");
         let before = state();

@@ -26,7 +26,7 @@ use tracing::warn;
 use crate::cluster::settings::{self as table, Reader};
 use crate::ignition::resource::sha256;
 use crate::kube::control_plane::Encryption;
-use crate::kube::defaults::Baseline;
+use crate::kube::defaults::{Baseline, Defaults};
 use crate::kube::etcd::Member;
 use crate::kube::kubelet::Kubelet;
 use crate::kube::labels::{self, Label};
@@ -94,7 +94,7 @@ impl NodeSettings {
             let name = fields.parse("node_name", names::dns_name);
             let addresses = network::addresses(fields);
             check_feature_gates(fields, None);
-            let baseline = versions::read(fields, recorded);
+            let baseline = versions::read(fields, recorded, Defaults::WITHOUT_KEY);
             fields.get("cluster_name");
             let is_member =
                 |host: &str| members.iter().flatten().any(|member| member.domain == host);
@@ -289,7 +289,7 @@ mod tests {
     use super::*;
 
     fn keys_asked_for(members: Option<Vec<Member>>) -> Vec<String> {
-        let baseline = crate::kube::defaults::Defaults::NEWEST.baseline();
+        let baseline = Defaults::NEWEST.baseline();
         Fields::asked_by(|fields| {
             NodeSettings::read_shared(fields, None, members, &baseline, None);
         })

@@ -77,9 +77,12 @@ pub fn read(
         images: images(fields.get("container_images"), common.baseline),
         extra_args: common.extra_args.clone(),
         extra_volumes: extras::volumes(fields),
-        encryption: fields
-            .parse("encrypt_secrets", encryption)
-            .unwrap_or(Encryption::Off),
+        encryption: fields.parse("encrypt_secrets", encryption).unwrap_or(
+            match common.baseline.defaults.encrypts_secrets() {
+                true => Encryption::On,
+                false => Encryption::Off,
+            },
+        ),
         audit_policy: fields.get("audit_policy").as_ref().map(audit::policy),
         token_issuer: fields.parse("service_account_issuer", names::token_issuer),
         signs_for_kubelets: fields.switch("kubelet_bootstrap"),

@@ -6,14 +6,14 @@ use crate::kube::defaults::{Baseline, Defaults};
 use crate::kube::version::Version;
 use crate::yaml::Fields;
 
-/// What the settings name, or else what is `recorded`, or else what a new cluster gets.
-pub fn read(fields: &mut Fields<'_>, recorded: Option<&Baseline>) -> Baseline {
+/// What the settings name, or else what is `recorded`, or else the `usual` edition.
+pub fn read(fields: &mut Fields<'_>, recorded: Option<&Baseline>, usual: Defaults) -> Baseline {
     let named = fields.choice("defaults", &Defaults::ALL.map(Defaults::name));
     let defaults = Defaults::ALL
         .into_iter()
         .find(|own| Some(own.name()) == named)
         .or(recorded.map(|own| own.defaults))
-        .unwrap_or(Defaults::NEWEST);
+        .unwrap_or(usual);
     // Newer defaults bring no newer Kubernetes, which may be more than one step away.
     let implied = recorded.cloned().unwrap_or(defaults.baseline());
     Baseline {

@@ -146,7 +146,7 @@ impl Cluster {
             .filter(|machine| machine.is_controller)
             .map(|machine| machine.member.clone())
             .collect();
-        let baseline = versions::read(fields, reading.recorded);
+        let baseline = versions::read(fields, reading.recorded, Defaults::NEWEST);
         if served.is_none() {
             warn_of_implied_versions(fields, &baseline);
         }

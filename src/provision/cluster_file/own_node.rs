@@ -130,7 +130,7 @@ fn read(
     is_served: bool,
 ) -> Option<NodeSettings> {
     let common = cluster.controller.as_ref();
-    let baseline = versions::read(fields, Some(&cluster.baseline));
+    let baseline = versions::read(fields, Some(&cluster.baseline), cluster.baseline.defaults);
     if let Some(field) = fields.get(VERSION_KEY)
         && common.is_some_and(|own| !own.members.is_empty())
     {

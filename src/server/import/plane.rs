@@ -106,7 +106,7 @@ pub fn settings(
     let (mut settings, mut assumed) = (Map::new(), Vec::new());
     let mut set = |key: &str, value: Value| drop(settings.insert(key.to_owned(), value));
     set("master_address", format!("{api_name}:{API_PORT}").into());
-    set("defaults", Defaults::NEWEST.name().into());
+    set("defaults", Defaults::WITHOUT_KEY.name().into());
     set("kubernetes_version", version.to_string().into());
     if let Some(etcd) = etcd_version(controller) {
         set("etcd_version", etcd.to_string().into());
@@ -184,7 +184,8 @@ fn usual_services(api: IpAddr) -> String {
 /// New members stay in the cluster's series, at a release from which the next can be reached.
 fn etcd_version(controller: &Machine) -> Option<Version> {
     let running = controller.version_of("etcd-member.service", "etcd")?;
-    let known = ["v1.33.0", "v1.34.0"].map(|own| Defaults::NEWEST.etcd_version(own).parse().ok());
+    let known =
+        ["v1.33.0", "v1.34.0"].map(|own| Defaults::WITHOUT_KEY.etcd_version(own).parse().ok());
     let known = known.into_iter().flatten();
     let alike = known.filter(|own: &Version| own.series() == running.series());
     alike.chain([running]).max()
