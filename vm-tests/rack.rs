@@ -2,7 +2,7 @@
 
 use crate::machine::{Machine, UEFI};
 use crate::support::http::Server;
-use crate::support::{Daemon, Sandbox, checkout, eventually, sandboxed};
+use crate::support::{Daemon, Sandbox, checkout, sandboxed};
 
 /// Each has 52:54:00:00:00:NUMBER and 192.0.2.NUMBER.
 const MACHINES: [(&str, u8); 2] = [("c1", 11), ("w1", 12)];
@@ -37,7 +37,7 @@ fn start_upstream(sandbox: &Sandbox) -> Server {
     Server::mirror(&sandbox.path("mirror"), |_| None)
 }
 
-fn cluster_file(sandbox: &Sandbox, upstream: &Server, tpm: &str) -> String {
+fn cluster_file(sandbox: &Sandbox, upstream: &Server) -> String {
     let [kubelet, cni, etcd] =
         ["kubelet", "cni.tgz", "etcd.tgz"].map(|name| sandbox.download(upstream, name));
     format!(
@@ -54,7 +54,7 @@ kernel_args: [console=ttyS0, quiet, cryptomgr.notests]
 downloads: {{kubelet: {kubelet}, cni: {cni}, etcd: {etcd}}}
 snippets: {{c1: [network.bu, images.bu], w1: [network.bu]}}
 controllers: [{{name: c1, mac: '52:54:00:00:00:11', domain: c1.example.com}}]
-workers: [{{name: w1, mac: '52:54:00:00:00:12', domain: w1.example.com, tpm_ek_sha256: {tpm}}}]"
+workers: [{{name: w1, mac: '52:54:00:00:00:12', domain: w1.example.com}}]"
     )
 }
 
@@ -71,15 +71,20 @@ fn power_on<'a>(
     ))
 }
 
-/// Runs `wait`, and shows what it says.
+/// Runs `wait` on a terminal, shows what it says, and answers its question.
 fn await_enrolment(sandbox: &Sandbox, machines: &mut [Machine<'_>]) {
     let (mut wait, mut shown) = (
-        sandbox.start("wait", "glowplug-server wait --state state"),
+        sandbox.start_on_terminal("wait", "glowplug-server wait --state state"),
         0,
     );
+    let mut answers = 0;
     for (machine, (name, _)) in machines.iter_mut().zip(MACHINES) {
         machine.until("its enrolment", |_| {
-            let log = sandbox.read("wait.log");
+            let log = sandbox.read("wait.log").replace('\r', "");
+            if log.matches("[y/N]").count() > answers {
+                sandbox.type_into("wait", "y");
+                answers += 1;
+            }
             let end = log.rfind('\n').map_or(0, |end| end + 1);
             step(&log[shown..end].replace("glowplug-server: ", "  "));
             shown = end;
@@ -88,7 +93,11 @@ fn await_enrolment(sandbox: &Sandbox, machines: &mut [Machine<'_>]) {
                 .then_some(())
         });
     }
-    assert!(eventually("wait", || wait.child.try_wait().unwrap()).success());
+    assert!(
+        machines[0]
+            .until("its certificates", |_| wait.child.try_wait().unwrap())
+            .success()
+    );
 }
 
 #[test]
@@ -96,13 +105,13 @@ fn two_blank_machines_become_a_cluster() {
     sandboxed(|sandbox| {
         step("Setting up a network with dnsmasq, and a mirror of a stand-in for Flatcar");
         let (_site, upstream) = (start_site(sandbox), start_upstream(sandbox));
-        let (tpm, digest) = sandbox.start_tpm("tpm", "rsa");
+        let (tpm, digest) = sandbox.start_tpm("tpm", "ecc");
         drop(tpm);
         let _tpm = sandbox.start(
             "tpm",
             "swtpm socket --tpm2 --tpmstate dir=tpm --ctrl type=unixio,path=qemu.sock",
         );
-        sandbox.write("cluster.yaml", cluster_file(sandbox, &upstream, &digest));
+        sandbox.write("cluster.yaml", cluster_file(sandbox, &upstream));
 
         step("$ glowplug-server run cluster.yaml --proxy-dhcp rack");
         let _server = sandbox.start_server(&format!(
@@ -120,9 +129,10 @@ fn two_blank_machines_become_a_cluster() {
         ];
         step("$ glowplug-server wait");
         await_enrolment(sandbox, &mut machines);
-        for (name, how) in [("c1", "by its address"), ("w1", "by its TPM")] {
-            assert_eq!(sandbox.show(name)["key"]["reason"], how);
+        for (name, _) in MACHINES {
+            assert_eq!(sandbox.show(name)["key"]["reason"], "by approval");
         }
+        assert_eq!(sandbox.show("w1")["remembered_tpm"], digest);
 
         step("$ glowplug-server kubeconfig > admin.conf");
         sandbox.operate("kubeconfig > admin.conf").succeeds();

@@ -75,7 +75,8 @@ kernel_args: [console=ttyS0, quiet, cryptomgr.notests]\ndownloads: {{kubelet: {p
         drop(machine);
         assert_eq!(last_write(), used);
 
-        sandbox.blank_file("disk");
+        boots_from_its_disk();
+        sandbox.operate("reinstall w1 --yes").succeeds();
         network_boot(sandbox, DISK).installs();
         await_row(["w1", " installed "]);
         boots_from_its_disk();

@@ -65,7 +65,7 @@ impl Cluster<'_> {
         self.nodes
             .extend(NAMES.map(|name| Node::install(sandbox, name)));
         self.pull_images(OLD);
-        sandbox.operate("wait --timeout 120").succeeds();
+        self.approve();
         sandbox.sh("mkdir .kube; glowplug-server --state state kubeconfig > .kube/config");
         self.await_nodes();
     }
@@ -290,6 +290,7 @@ impl Cluster<'_> {
         drop(self.nodes.remove(2));
         self.nodes.insert(2, Node::install(self.sandbox, "c3"));
         self.nodes[2].pull_images(NEW);
+        self.approve();
         within(180, || self.nodes[2].run(&local_api("readyz")));
         let after: Vec<_> = ids(self.await_members()).collect();
         assert!(
@@ -355,6 +356,12 @@ fn local_api(path: &str) -> String {
 impl Cluster<'_> {
     fn stage(&self, text: &str) {
         say(&format!("{:4} s  {text}", self.started.elapsed().as_secs()));
+    }
+
+    /// As a script admits machines.
+    fn approve(&self) {
+        let script = "glowplug-server --state state approve --all; glowplug-server --state state wait --timeout 5";
+        within(300, || self.sandbox.run(script));
     }
 
     fn controllers(&self) -> &[Node<'_>] {

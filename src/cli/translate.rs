@@ -31,6 +31,7 @@ pub fn run(args: &TranslateArgs) -> Result<()> {
     let fetcher = args.network.fetcher()?;
     let options = load::Options {
         files_dir: args.files_dir.as_deref(),
+        note: None,
         strict: args.strict,
         read_by: load::ReadBy::Ignition,
     };

@@ -26,6 +26,8 @@ pub enum ReadBy {
 pub struct Options<'a> {
     /// Where Butane's `local` paths start.
     pub files_dir: Option<&'a Path>,
+    /// It is told of each local file and folder before that is read.
+    pub note: Option<&'a dyn Fn(&Path)>,
     /// Whether a warning is an error.
     pub strict: bool,
     pub read_by: ReadBy,
@@ -64,7 +66,14 @@ pub fn load_for(
 pub fn load_tree(name: &str, tree: &Node, options: Options<'_>) -> Result<Config> {
     let check = |config: &Config, problems: &Problems| check_children(config, problems, options);
     if is_butane(tree) {
-        butane::translate(name, tree, options.files_dir, options.strict, &check)
+        butane::translate(
+            name,
+            tree,
+            options.files_dir,
+            options.note,
+            options.strict,
+            &check,
+        )
     } else {
         json::read(name, tree, options.strict, &check)
     }
@@ -87,7 +96,14 @@ fn read(name: &str, bytes: &[u8], options: Options<'_>, check: &Check<'_>) -> Re
             .with_context(|| format!("{name}: it is not valid Ignition JSON: {error}"))?,
         _ => yaml::parse(source).with_context(in_file)?,
     };
-    let config = butane::translate(name, &tree, options.files_dir, options.strict, check)?;
+    let config = butane::translate(
+        name,
+        &tree,
+        options.files_dir,
+        options.note,
+        options.strict,
+        check,
+    )?;
     Ok(Loaded {
         json: config.to_string(),
         config,

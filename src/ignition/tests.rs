@@ -12,6 +12,7 @@ use crate::yaml;
 
 const STRICT: Options<'_> = Options {
     files_dir: None,
+    note: None,
     strict: true,
     read_by: ReadBy::Ignition,
 };

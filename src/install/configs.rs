@@ -119,6 +119,7 @@ pub fn snippets(fetcher: &Fetcher, install: &Install) -> Result<Storage> {
 fn options(install: &Install, read_by: ReadBy) -> load::Options<'_> {
     load::Options {
         files_dir: install.files_dir.as_deref(),
+        note: None,
         strict: false,
         read_by,
     }

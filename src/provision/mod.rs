@@ -25,7 +25,7 @@ use crate::sys::files;
 use cluster_file::{Cluster, MAX_CLUSTER_BYTES, Reading};
 
 pub fn load_cluster(path: &Path, reading: &Reading<'_>) -> Result<Cluster> {
-    let bytes = files::read(path, MAX_CLUSTER_BYTES)?;
+    let bytes = reading.includes.read(path, MAX_CLUSTER_BYTES)?;
     Cluster::parse(&bytes, files::folder_of(path), reading)
         .with_context(|| path.display().to_string())
 }

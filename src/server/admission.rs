@@ -7,21 +7,28 @@ use anyhow::Result;
 
 use super::store::events::{self, Kind};
 use super::store::keys::{self, Key, Status};
-use super::store::machines::{self, Record};
-use super::store::{Db, standings};
-use crate::text;
+use super::store::machines::{self, FirstRun, Record};
+use super::store::{Db, certificates, standings};
+use crate::cluster::etcd_copy::EtcdEvent;
+use crate::cluster::lifecycle::{Event, State};
 
-/// What a request has shown, under its machine's kind of admission.
+/// What a request has shown.
 pub enum Evidence {
-    /// The machine's own addresses.
+    /// The machine's own addresses, under `admission: address`.
     Addresses(Vec<IpAddr>),
     Nothing,
-    /// Or why it has not been proved.
-    Tpm(Result<(), String>),
+    Tpm {
+        /// The digest of the TPM that would admit the key, if one would.
+        expected: Option<String>,
+        /// The digest of the TPM that it has proved to have, or why it has proved none.
+        proved: Result<String, String>,
+    },
 }
 
 pub struct Claim {
     pub fingerprint: String,
+    /// The name that the node gives itself.
+    pub domain: String,
     pub address: IpAddr,
     pub evidence: Evidence,
 }
@@ -40,76 +47,110 @@ pub enum Decision {
 }
 
 pub const UNPROVED: &str = "it has yet to prove its TPM";
-pub const CONFLICT: &str =
-    "the machine has enrolled with another key, which only reinstall forgets";
+pub const CONFLICT: &str = "the machine has enrolled with another key";
+const BY_APPROVAL: &str = "its admission is by approval";
 
 /// `history` is the claimed key's, for any machine.
-fn decide(
-    record: &Record,
-    has_key: bool,
-    history: Option<&Key>,
-    claim: &Claim,
-    now: i64,
-) -> Decision {
-    let (name, address) = (&record.listing.name, claim.address);
+fn decide(record: &Record, history: Option<&Key>, claim: &Claim, now: i64) -> Decision {
+    let (name, address, state) = (&record.listing.name, claim.address, record.state(now));
     let wait = |why: &str| Decision::Wait(why.to_owned());
-    match (history.map(|key| key.status), &claim.evidence) {
-        _ if record.listing.position.is_none() => {
-            Decision::Refuse(format!("the cluster file no longer has {name}"))
+    let admitted = history.filter(|key| key.status == Status::Admitted);
+    match (&state, admitted) {
+        _ if !record.is_listed() => {
+            return Decision::Refuse(format!("the cluster file no longer has {name}"));
         }
-        _ if record.retired_at.is_some() => Decision::Refuse(format!("{name} is retired")),
-        (Some(Status::Admitted), _) if history.is_some_and(|key| key.machine == record.id) => {
-            Decision::Known
+        (State::Retired { .. }, _) => return Decision::Refuse(format!("{name} is retired")),
+        (_, Some(key)) if key.machine != record.id => {
+            return Decision::Refuse(format!("this key is another machine's, not {name}'s"));
         }
-        (Some(Status::Admitted), _) => {
-            Decision::Refuse(format!("this key is another machine's, not {name}'s"))
+        (_, Some(key)) if key.domain != claim.domain => {
+            return Decision::Refuse(format!(
+                "this key was admitted as {}; to give it the new domain, run glowplug-server approve {name} --key {}",
+                key.domain, key.fingerprint
+            ));
         }
-        _ if has_key => Decision::Conflict,
+        (_, Some(_)) => return Decision::Known,
+        (State::Enrolled, None) => return Decision::Conflict,
         // Or the old system, still running, would take the place of the new one.
-        (Some(_), _) if record.reinstall(now).is_some() => {
-            wait("the key was forgotten for a reinstall, which approving it would cancel")
+        (State::Reinstalling(_), None) if history.is_some() => {
+            return wait("the key was forgotten for a reinstall, which approving it would cancel");
         }
-        (Some(_), _) => wait("the key was forgotten at a reinstall, a retirement or an edit"),
-        _ if record.reinstall(now).is_some() && record.booted_at.is_none() => {
-            wait("the machine is to be reinstalled, and has not booted from the network yet")
+        _ if history.is_some() => {
+            return wait("the key was forgotten at a reinstall or a retirement");
         }
-        (None, Evidence::Nothing) => wait("its admission is by approval"),
-        (None, Evidence::Tpm(Ok(()))) => Decision::Admit("by its TPM".to_owned()),
-        (None, Evidence::Tpm(Err(why))) => wait(why),
-        (None, Evidence::Addresses(own)) if own.is_empty() => {
+        (State::Reinstalling(order), None) if order.booted_at.is_none() => {
+            return wait(
+                "the machine is to be reinstalled, and has not booted from the network yet",
+            );
+        }
+        _ => {}
+    }
+    match &claim.evidence {
+        Evidence::Nothing => wait(BY_APPROVAL),
+        Evidence::Tpm { expected, proved } => match (expected, proved) {
+            (Some(expected), Ok(proved)) if expected == proved => {
+                Decision::Admit("by its TPM".to_owned())
+            }
+            (_, Err(why)) if expected.is_some() || why == UNPROVED => wait(why),
+            _ => wait(BY_APPROVAL),
+        },
+        Evidence::Addresses(known) if known.is_empty() => {
             wait("the server cannot resolve the machine's domain, and it has no node_ip")
         }
-        (None, Evidence::Addresses(own)) if !own.contains(&address) => Decision::Wait(format!(
+        Evidence::Addresses(known) if !known.contains(&address) => Decision::Wait(format!(
             "it comes from {address}, and the machine's address is {}",
-            own[0]
+            known[0]
         )),
-        (None, Evidence::Addresses(_)) if !record.is_open(now) => {
-            wait("the day in which its address admits a key is over")
+        Evidence::Addresses(_) if state.window().is_none() => {
+            wait("the 24-hour window in which its address admits a key is closed")
         }
-        (None, Evidence::Addresses(_)) => Decision::Admit("by its address".to_owned()),
+        Evidence::Addresses(_) => Decision::Admit("by its address".to_owned()),
     }
 }
 
-pub fn enrol(db: &Db, machine: i64, claim: &Claim) -> Result<Decision> {
-    let (record, known) = (machines::get(db, machine)?, keys::of(db, machine)?);
-    let (fingerprint, address) = (&claim.fingerprint, claim.address.to_string());
-    let has_key = known.iter().any(|key| key.status == Status::Admitted);
-    let history = keys::history(db, fingerprint)?;
-    let decision = decide(&record, has_key, history.as_ref(), claim, text::unix_now());
+pub fn enrol(db: &Db, machine: i64, claim: &Claim, now: i64) -> Result<Decision> {
+    let (record, fingerprint) = (machines::get(db, machine)?, &claim.fingerprint);
+    let known = keys::of(db, machine)?;
+    let earlier = known
+        .into_iter()
+        .find(|key| key.fingerprint == *fingerprint);
+    let decision = decide(
+        &record,
+        keys::history(db, fingerprint)?.as_ref(),
+        claim,
+        now,
+    );
+    let proved_tpm = match &claim.evidence {
+        Evidence::Tpm { proved, .. } => proved.clone().ok(),
+        _ => None,
+    };
+    let key = |reason: &str| Key {
+        machine,
+        fingerprint: fingerprint.clone(),
+        status: Status::Pending,
+        address: claim.address.to_string(),
+        at: Some(now),
+        reason: reason.to_owned(),
+        domain: claim.domain.clone(),
+        is_controller: record.listing.is_controller,
+        tpm: (proved_tpm.clone()).or(earlier.as_ref().and_then(|key| key.tpm.clone())),
+    };
     let note = |why: &str| {
-        let text = format!("the key {fingerprint} from {address} is not admitted: {why}");
+        let text = format!(
+            "the key {fingerprint} from {} is not admitted: {why}",
+            claim.address
+        );
         events::record(db, machine, Kind::Refusal, &text)
     };
     let wait = |why: &str| {
-        let is_old_news = |key: &Key| key.fingerprint == *fingerprint && key.reason == why;
-        if !known.iter().any(is_old_news) {
+        if earlier.as_ref().is_none_or(|key| key.reason != why) {
             note(why)?;
         }
-        keys::keep_waiting(db, machine, fingerprint, &address, text::unix_now(), why)
+        keys::keep_waiting(db, &key(why))
     };
     match &decision {
         Decision::Known => Ok(()),
-        Decision::Admit(how) => admit(db, record, fingerprint, &address, how),
+        Decision::Admit(how) => admit(db, &key(how), now),
         Decision::Wait(why) => wait(why),
         Decision::Conflict => wait(CONFLICT),
         Decision::Refuse(why) => note(why),
@@ -117,74 +158,72 @@ pub fn enrol(db: &Db, machine: i64, claim: &Claim) -> Result<Decision> {
     Ok(decision)
 }
 
-/// A machine with a key has a system on its disk, so any reinstall is over.
-pub fn admit(
-    db: &Db,
-    mut record: Record,
-    fingerprint: &str,
-    address: &str,
-    how: &str,
-) -> Result<()> {
-    keys::admit(db, record.id, fingerprint, address, how)?;
-    let now = text::unix_now();
-    let ending = record
-        .reinstall(now)
-        .map_or("", |_| "; that ends its reinstall");
-    // Its installer's last report may have been lost.
-    if record.reinstall(now).and(record.booted_at).is_some() {
-        standings::forget(db, record.id)?;
+/// Makes `key` the machine's only key. Its `reason` says how it was admitted. A machine with a key
+/// has a system on its disk, so any reinstall is over.
+pub fn admit(db: &Db, key: &Key, now: i64) -> Result<()> {
+    let (machine, Key { fingerprint, .. }) = (key.machine, key);
+    let was_admitted = keys::history(db, fingerprint)?.is_some_and(|it| it.machine == machine);
+    let replaced = keys::forget(db, machine)?;
+    if was_admitted && replaced.is_none() {
+        certificates::take_back(db, machine)?;
+    } else if !was_admitted {
+        // A new key comes with a new disk.
+        certificates::set_aside(db, machine)?;
+        machines::change(db, machine, |record| record.first_run = FirstRun::Awaited)?;
+        if keys::of(db, machine)?
+            .iter()
+            .any(|it| it.status == Status::Former)
+        {
+            machines::apply_to_etcd(db, machine, EtcdEvent::DiskReplaced)?;
+        }
     }
+    keys::admit(
+        db,
+        &Key {
+            at: Some(now),
+            ..key.clone()
+        },
+    )?;
+    let (before, _) = machines::apply(db, machine, Event::KeyAdmitted, now)?;
+    if before.is_imported() {
+        machines::apply_to_etcd(db, machine, EtcdEvent::DiskReplaced)?;
+    }
+    if key.is_controller {
+        machines::apply_to_etcd(db, machine, EtcdEvent::MayRun)?;
+    }
+    standings::identify(db, machine, &key.domain, key.is_controller)?;
+    machines::change(db, machine, |record| {
+        (record.heard_at, record.problem) = (Some(now), None);
+        record.tpm.clone_from(&key.tpm);
+    })?;
+    let ending = match before {
+        State::Reinstalling(_) => "; that ends its reinstall",
+        _ => "",
+    };
+    let (address, how) = (&key.address, &key.reason);
     let text = format!("the key {fingerprint} from {address} is admitted {how}{ending}");
-    (record.is_installed, record.install_id) = (true, None);
-    record.is_imported = false;
-    (record.heard_at, record.problem) = (Some(now), None);
-    machines::save(db, &record)?;
-    events::record(db, record.id, Kind::Admission, &text)
+    events::record(db, machine, Kind::Admission, &text)
 }
 
-/// The machine that this key speaks for, or why it speaks for none and whom that concerns.
-pub fn holder(db: &Db, fingerprint: &str) -> Result<Result<Record, (i64, String)>> {
+/// An admitted key, and the machine that it speaks for.
+pub struct Holder {
+    pub record: Record,
+    pub key: Key,
+}
+
+/// The holder of this key, or why it speaks for no machine and which machine that concerns.
+pub fn holder(db: &Db, fingerprint: &str) -> Result<Result<Holder, (i64, String)>> {
     let Some(key) = keys::history(db, fingerprint)? else {
-        return Ok(Err((
-            events::NO_MACHINE,
-            "this key has not been admitted".to_owned(),
-        )));
+        let why = "this key has not been admitted".to_owned();
+        return Ok(Err((events::NO_MACHINE, why)));
     };
     let record = machines::get(db, key.machine)?;
     let name = &record.listing.name;
     let why = match key.status {
-        _ if record.retired_at.is_some() => format!("{name} is retired"),
-        _ if record.listing.position.is_none() => format!("the cluster file no longer has {name}"),
-        Status::Admitted => return Ok(Ok(record)),
+        _ if record.is_retired() => format!("{name} is retired"),
+        _ if !record.is_listed() => format!("the cluster file no longer has {name}"),
+        Status::Admitted => return Ok(Ok(Holder { record, key })),
         _ => format!("this key is no longer {name}'s"),
     };
     Ok(Err((record.id, why)))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_address_admits_for_a_day_whichever_way_the_clock_goes() {
-        let mut record = Record {
-            opened_at: 1_000_000,
-            install_id: Some("id".into()),
-            booted_at: Some(1_000_000),
-            ..Record::default()
-        };
-        record.listing.position = Some(0);
-        let address = [192, 0, 2, 1].into();
-        let claim = Claim {
-            fingerprint: "ab".into(),
-            address,
-            evidence: Evidence::Addresses(vec![address]),
-        };
-        for (seconds, is_open) in [(0, true), (86_399, true), (86_400, false), (-3600, false)] {
-            let now = record.opened_at + seconds;
-            let decision = decide(&record, false, None, &claim, now);
-            assert_eq!(matches!(decision, Decision::Admit(_)), is_open, "{seconds}");
-            assert_eq!(record.reinstall(now).is_some(), is_open, "{seconds}");
-        }
-    }
 }

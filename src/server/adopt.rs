@@ -9,7 +9,7 @@ use super::signing::ca::Ca;
 use super::store::events::{self, NO_MACHINE};
 use super::store::{self, Db, Folder, certificates, keys, vault, versions};
 use crate::fetch::{MAX_CA_BYTES, pem};
-use crate::kube::control_plane::SERVICE_ACCOUNT_KEY;
+use crate::kube::control_plane::{ENCRYPTION_KEY, SERVICE_ACCOUNT_KEY};
 use crate::pki::leaf::{self, Pair};
 use crate::pki::secrets;
 use crate::pki::settings::Purpose;
@@ -75,6 +75,11 @@ pub fn run(folder: &Folder, options: &Options) -> Result<Vec<String>> {
         // The cluster is the one that render made, not one that this state may have begun.
         if options.secrets.is_some() && !keys::any_was_admitted(db)? {
             versions::adopt(db, rendered)?;
+            vault::set(db, vault::ADOPTED, Some("yes"))?;
+            vault::set(db, vault::HAD_ETCD, Some("yes"))?;
+            if !names.iter().any(|name| name == ENCRYPTION_KEY) {
+                vault::set(db, ENCRYPTION_KEY, None)?;
+            }
         }
         events::command(db, NO_MACHINE, &format!("adopt {}", names.join(", ")))?;
         Ok(names)

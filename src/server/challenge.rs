@@ -37,12 +37,13 @@ impl Challenges {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// One that only the TPM with the `wanted` digest can answer. The keys are in hex.
+    /// One that only the TPM with these keys can answer. With `wanted`, that must be its digest. The
+    /// keys are in hex.
     pub fn open(
         &self,
         machine: i64,
         fingerprint: &str,
-        wanted: &str,
+        wanted: Option<&str>,
         endorsement: &str,
         attestation: &str,
     ) -> Result<Verdict> {
@@ -50,7 +51,7 @@ impl Challenges {
         let endorsement = Endorsement::parse(&hex::decode(endorsement)?)?;
         let digest = endorsement.digest();
         ensure!(
-            digest == wanted,
+            wanted.is_none_or(|wanted| wanted == digest),
             "its TPM is another one, whose endorsement key has the digest {digest}"
         );
         let name = public::attestation_name(&hex::decode(attestation)?)?;
@@ -79,19 +80,29 @@ impl Challenges {
         })
     }
 
-    /// A challenge serves once, whether the answer is right or wrong.
-    pub fn close(&self, machine: i64, fingerprint: &str, wanted: &str, answer: &str) -> Result<()> {
+    /// Returns the digest of the TPM that has answered. A challenge serves once, whether the answer
+    /// is right or wrong.
+    pub fn close(
+        &self,
+        machine: i64,
+        fingerprint: &str,
+        wanted: Option<&str>,
+        answer: &str,
+    ) -> Result<String> {
         let open = self.all().get_mut(&machine).and_then(|open| {
             let index = open.iter().position(|own| own.fingerprint == fingerprint)?;
             Some(open.remove(index))
         });
         let open = open
-            .filter(|own| own.since.elapsed() < LIFETIME && own.digest == wanted)
+            .filter(|own| {
+                own.since.elapsed() < LIFETIME && wanted.is_none_or(|it| it == own.digest)
+            })
             .context("its proof answers no open challenge")?;
         let answer = hex::decode(answer).unwrap_or_default();
         constant_time::verify_slices_are_equal(&answer, &proof(&open.secret, fingerprint))
             .ok()
-            .context("its proof is wrong")
+            .context("its proof is wrong")?;
+        Ok(open.digest)
     }
 }
 

@@ -3,11 +3,13 @@
 use anyhow::Result;
 use serde::Serialize;
 
+use super::cluster_state;
 use super::overview::{self, Facts, Row};
 use super::store::certificates::{self, Certificate};
+use super::store::directory::Directory;
 use super::store::events::{self, Event};
 use super::store::keys::{self, Key, Status};
-use super::store::{Db, Folder, installs, machines, standings, unknown};
+use super::store::{Db, Folder, installs, standings, unknown};
 use crate::install::hardware::Hardware;
 use crate::kube::names::Mac;
 use crate::text;
@@ -28,6 +30,8 @@ pub struct Details {
     #[serde(flatten)]
     pub row: Row,
     pub admission: Option<String>,
+    /// The digest of the TPM that admits its key after a reinstall.
+    pub remembered_tpm: Option<String>,
     pub key: Option<ShownKey>,
     /// Beside an admitted key, these are conflicts.
     pub pending_keys: Vec<ShownKey>,
@@ -41,16 +45,14 @@ pub struct Details {
 pub fn of(db: &Db, folder: &Folder, written: &str) -> Result<Details> {
     let db = &*db.unchecked_transaction()?;
     let mac = written.parse::<Mac>().map(|mac| mac.to_string()).ok();
-    if let Some(own) = unknown::every(db)?
-        .iter()
-        .find(|own| Some(&own.mac) == mac.as_ref())
-    {
-        return reported(
-            db,
-            overview::unknown_row(own, installs::get(db, &own.mac)?.as_ref()),
-        );
+    let directory = Directory::load(db)?;
+    let known = directory.known(written);
+    let mut strangers = unknown::every(db)?.into_iter();
+    if let Some(stranger) = strangers.find(|stranger| Some(&stranger.mac) == mac.as_ref()) {
+        let install = installs::get(db, &stranger.mac)?;
+        return reported(db, overview::unknown_row(&stranger, install.as_ref()));
     }
-    let record = machines::find(db, written)?.map_or_else(|| machines::listed(db, written), Ok)?;
+    let (record, now) = (known?.clone(), text::unix_now());
     let (keys, install) = (
         keys::of(db, record.id)?,
         installs::get(db, &record.listing.mac)?,
@@ -63,25 +65,22 @@ pub fn of(db: &Db, folder: &Folder, written: &str) -> Result<Details> {
         gap: standings::get(db, record.id)?
             .map(|own| own.gap())
             .unwrap_or_default(),
-        now: text::unix_now(),
+        may_still_run: cluster_state::may_still_run(db, &record, now)?,
+        now,
     };
-    let mut row = facts.row(folder);
-    if record.listing.position.is_none() {
-        (row.state, row.command) = (overview::State::Unknown, None);
-        row.detail = "it has left the cluster file".to_owned();
-    }
+    let row = facts.row(folder);
     let admitted = keys.iter().find(|key| key.status == Status::Admitted);
     let shown = |key: &Key| ShownKey {
         fingerprint: key.fingerprint.clone(),
         address: key.address.clone(),
         time: key.at.map(text::date),
         reason: key.reason.clone(),
-        command: admitted
-            .is_none()
+        command: (key.status != Status::Admitted)
             .then(|| folder.command(&overview::approval(&record.listing.name, &key.fingerprint))),
     };
     Ok(Details {
         admission: Some(record.listing.admission.clone()),
+        remembered_tpm: record.tpm.clone(),
         key: admitted.map(shown),
         pending_keys: keys
             .iter()
@@ -98,6 +97,7 @@ pub fn of(db: &Db, folder: &Folder, written: &str) -> Result<Details> {
 fn reported(db: &Db, row: Row) -> Result<Details> {
     Ok(Details {
         admission: None,
+        remembered_tpm: None,
         key: None,
         pending_keys: Vec::new(),
         certificates: Vec::new(),

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,21 +9,23 @@ use anyhow::{Context, Result, bail, ensure};
 use rcgen::PublicKeyData;
 use tracing::warn;
 
-use super::architectures;
-use super::rollout::wanted::{Digests, Wishes};
+use super::rollout::wanted::{BinaryDigests, Wishes};
 use super::signing::{self, Signer, ca::Ca};
 use super::store::machines::{self, Listing};
 use super::store::{Db, Folder, certificates, keys, listing, standings, vault, versions};
+use super::{architectures, cluster_state};
+use crate::cluster::etcd_copy::EtcdEvent;
+use crate::cluster::lifecycle::Event;
 use crate::fetch::pem;
 use crate::kube::control_plane::{ENCRYPTION_KEY, FRONT_PROXY_FILES, SERVICE_ACCOUNT_KEY};
 use crate::kube::names::Mac;
-use crate::node::settings::Credentials;
+use crate::node::settings::{Credentials, add_overrides};
 use crate::pki::leaf::{Pair, Profile, Request};
 use crate::pki::secrets;
 use crate::pki::settings::{IssuerSettings, Purpose};
 use crate::provision::cluster_file::served::Served;
-use crate::provision::cluster_file::{Cluster, Machine, Reading};
-use crate::provision::{self, machine};
+use crate::provision::cluster_file::{Cluster, Machine};
+use crate::provision::machine;
 use crate::yaml;
 
 /// The TLS key lives only in memory, so its certificate may last as long as its CA.
@@ -44,17 +45,24 @@ pub struct Fleet {
     by_mac: HashMap<Mac, usize>,
     by_domain: HashMap<String, usize>,
     pub fixed_addresses: BTreeSet<IpAddr>,
+    /// The hosts at which nodes still reached the API when the file was loaded.
+    pub former_api_names: Vec<String>,
 }
 
 /// A machine, and the id of its row.
 pub type Listed<'a> = (&'a Machine, i64);
 
-/// Reads the file, and refuses all that `render` would. Nothing is stored.
-pub fn check(path: &Path, reading: &Reading<'_>) -> Result<Cluster> {
-    let cluster = provision::load_cluster(path, reading)?;
-    machine::all(&cluster, |_, _| ()).with_context(|| path.display().to_string())?;
-    Ok(cluster)
+/// The cluster file is not an edit of the state's, but another cluster's.
+#[derive(Debug)]
+pub struct OtherCluster(String);
+
+impl std::fmt::Display for OtherCluster {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str(&self.0)
+    }
 }
+
+impl std::error::Error for OtherCluster {}
 
 impl Fleet {
     /// Stores what commands need of the file, and makes the CAs and secrets that are missing.
@@ -62,10 +70,11 @@ impl Fleet {
         db: &Db,
         folder: &Folder,
         mut cluster: Cluster,
-        glowplug: &Digests,
+        glowplug: &BinaryDigests,
+        now: i64,
     ) -> Result<Self> {
         claim_for(db, &cluster.name)?;
-        check_imported(db, &cluster)?;
+        check_imported(db, &cluster, now)?;
         architectures::apply(db, &mut cluster)?;
         versions::offer(db, &cluster.node.baseline)?;
         let server_ca = signing::own_ca(db, vault::SERVER_CA)?;
@@ -84,8 +93,8 @@ impl Fleet {
             (served.takes_inventory, served.certificate_lifetime);
         let signers = signers(db, folder, &cluster)?;
         complete_secrets(db, cluster.node.encrypts())?;
-        let ids = list(db, &cluster, glowplug)?;
-        vault::set(db, vault::CLUSTER_PROBLEM, None)?;
+        let ids = list(db, &cluster, glowplug, now)?;
+        let former_api_names = suit_running_machines(db, &mut cluster, now)?;
         let machines = || cluster.machines.iter();
         Ok(Self {
             by_id: ids.iter().copied().zip(0..).collect(),
@@ -101,6 +110,7 @@ impl Fleet {
                 .collect(),
             fixed_addresses: machines().flat_map(|own| own.node_ips.clone()).collect(),
             cluster,
+            former_api_names,
             takes_inventory,
             certificate_lifetime,
             signers,
@@ -125,12 +135,6 @@ impl Fleet {
         self.at(self.by_domain.get(domain))
     }
 
-    pub fn controller_ids(&self) -> impl Iterator<Item = i64> {
-        let all = self.cluster.machines.iter().zip(&self.ids);
-        all.take_while(|(own, _)| own.is_controller)
-            .map(|(_, &id)| id)
-    }
-
     pub fn signer(&self, purpose: Purpose) -> Arc<Signer> {
         self.signers[purpose as usize].clone()
     }
@@ -140,13 +144,15 @@ fn claim_for(db: &Db, name: &str) -> Result<()> {
     let known = vault::get(db, vault::CLUSTER_NAME)?.unwrap_or_else(|| name.to_owned());
     ensure!(
         known == name,
-        "cluster_name is {name}, and the state folder is {known}'s; change it back, or give this cluster a folder of its own with --state"
+        OtherCluster(format!(
+            "cluster_name is {name}, and the state folder is {known}'s; change it back, or give this cluster a folder of its own with --state"
+        ))
     );
     vault::set(db, vault::CLUSTER_NAME, Some(name))
 }
 
 /// Until the last imported machine has gone, the file must suit Typhoon's too.
-fn check_imported(db: &Db, cluster: &Cluster) -> Result<()> {
+fn check_imported(db: &Db, cluster: &Cluster, now: i64) -> Result<()> {
     let plane = cluster.node.controller.as_ref().map(|own| &own.plane);
     let signs = plane.is_some_and(|own| own.signs_for_kubelets);
     // With another state, every machine of an imported cluster would be taken for a blank one.
@@ -160,7 +166,7 @@ fn check_imported(db: &Db, cluster: &Cluster) -> Result<()> {
         .map(|own| &own.member.name)
         .collect();
     let mut left = machines::every(db)?;
-    left.retain(|own| own.is_imported && own.retired_at.is_none());
+    left.retain(|own| own.state(now).is_imported());
     left.retain(|own| listed.contains(&own.listing.name));
     if let Some(own) = left.first().filter(|_| !signs) {
         bail!(
@@ -182,7 +188,7 @@ fn tls_pair(db: &Db, ca: &Ca, served: &Served) -> Result<Pair> {
     let earlier = vault::get(db, vault::SERVER_NAMES)?.unwrap_or_default();
     if !earlier.lines().any(|name| name == served.address) && keys::any_was_admitted(db)? {
         warn!(
-            "server_address is new, and installed machines renew at the one that they were given; keep that working, or give each its `glowplug-server settings`"
+            "server_address is new, and installed machines renew at the one that they were given; keep that working until a rollout has given them the new one"
         );
     }
     let hosts = earlier.lines().chain([served.address.as_str()]);
@@ -230,13 +236,14 @@ fn signers(db: &Db, folder: &Folder, cluster: &Cluster) -> Result<[Arc<Signer>; 
     Ok([own, etcd])
 }
 
+/// A new state gets the encryption key whether or not it is used, so that every backup has it.
 fn complete_secrets(db: &Db, encrypts: bool) -> Result<()> {
-    if encrypts && vault::get(db, ENCRYPTION_KEY)?.is_none() {
-        let is_adopted =
-            vault::get(db, SERVICE_ACCOUNT_KEY)?.is_some() && machines::every(db)?.is_empty();
+    let is_new = !vault::has(db, SERVICE_ACCOUNT_KEY)?;
+    if (is_new || encrypts) && !vault::has(db, ENCRYPTION_KEY)? {
+        let may_lack_one = vault::has(db, vault::ADOPTED)? || vault::has(db, vault::RESTORED)?;
         ensure!(
-            !is_adopted && !standings::any_encrypts(db)?,
-            "the state lacks {ENCRYPTION_KEY}, and Secrets may be encrypted with one; adopt a secrets folder that has it, or if there never was one, start once without encrypt_secrets"
+            is_new || !(may_lack_one || standings::any_encrypts(db)?),
+            "the state lacks {ENCRYPTION_KEY}, and Secrets may be encrypted with one; adopt a secrets folder that has it, or if there never was one, start once with encrypt_secrets: false"
         );
         vault::set(db, ENCRYPTION_KEY, Some(&secrets::new_encryption_key()?))?;
     }
@@ -254,27 +261,81 @@ fn complete_secrets(db: &Db, encrypts: bool) -> Result<()> {
     Ok(())
 }
 
-fn list(db: &Db, cluster: &Cluster, glowplug: &Digests) -> Result<Vec<i64>> {
-    let listing = |(own, position): (&Machine, u32)| Listing {
+fn list(db: &Db, cluster: &Cluster, glowplug: &BinaryDigests, now: i64) -> Result<Vec<i64>> {
+    let listing = |(machine, position): (&Machine, u32)| Listing {
         position: Some(position),
-        name: own.member.name.clone(),
-        mac: own.mac.to_string(),
-        domain: own.member.domain.clone(),
-        is_controller: own.is_controller,
-        admission: own.admission.name().to_owned(),
-        always_erases: own.provisioning.os.provisioner.netboot().is_none(),
+        name: machine.member.name.clone(),
+        mac: machine.mac.to_string(),
+        domain: machine.member.domain.clone(),
+        is_controller: machine.is_controller,
+        admission: machine.admission.name().to_owned(),
+        always_erases: machine.provisioning.os.provisioner.netboot().is_none(),
     };
-    let ids = listing::sync(db, cluster.machines.iter().zip(0..).map(listing).collect())?;
-    let mut wishes = Wishes::new(cluster, glowplug);
-    for (own, &id) in cluster.machines.iter().zip(&ids) {
-        let (settings, record) = (machine::node_settings(cluster, own), machines::get(db, id)?);
+    // After a restore, a machine that looks new may have enrolled since the backup.
+    let is_restored = vault::has(db, vault::RESTORED)?;
+    let may_run_unseen =
+        (is_restored || vault::has(db, vault::ADOPTED)?) && vault::has(db, vault::HAD_ETCD)?;
+    let listings = cluster.machines.iter().zip(0..).map(listing).collect();
+    let ids = listing::sync(db, listings, !is_restored, now)?;
+    let (mut wishes, keys) = (Wishes::new(cluster, glowplug), keys::by_machine(db)?);
+    for (machine, &id) in cluster.machines.iter().zip(&ids) {
+        let settings = machine::node_settings(cluster, machine);
         machines::set_settings(db, id, &yaml::render(&settings)?)?;
-        standings::want(
-            db,
-            id,
-            wishes.of(own, &settings),
-            record.is_installed && !record.is_imported,
-        )?;
+        let (record, keys) = (
+            machines::get(db, id)?,
+            keys.get(&id).map_or(&[][..], Vec::as_slice),
+        );
+        let has_system = cluster_state::may_have_system(&record.state(now), keys, now);
+        let wanted = wishes.of(machine, &settings);
+        let (macs, disk) = (
+            wanted.identity.macs.clone(),
+            wanted.setup.get("install_disk").cloned(),
+        );
+        let earlier = standings::want(db, id, wanted, has_system, now)?;
+        if let Some(earlier) = earlier.filter(|earlier| earlier.names.is_some()) {
+            // Any of its ports can boot the installer, and the reinstall was judged for the old ones.
+            if earlier.identity.macs != macs {
+                machines::apply(db, id, Event::OrderOutdated, now)?;
+            }
+            if earlier.setup.get("install_disk") != disk.as_ref() {
+                machines::apply(db, id, Event::OtherDiskNamed, now)?;
+            }
+        }
+        if !record.is_enrolled() && record.problem.is_some() {
+            machines::change(db, id, |record| record.problem = None)?;
+        }
+        if machine.is_controller && may_run_unseen {
+            machines::apply_to_etcd(db, id, EtcdEvent::MayRun)?;
+        }
     }
+    vault::set(db, vault::RESTORED, None)?;
+    vault::set(db, vault::ADOPTED, None)?;
     Ok(ids)
+}
+
+/// Has a newly installed controller serve the API names and accept the tokens that running machines
+/// still use. Returns those names.
+fn suit_running_machines(db: &Db, cluster: &mut Cluster, now: i64) -> Result<Vec<String>> {
+    let state = cluster_state::whole(db, now)?;
+    for warning in state.departed_api_hosts() {
+        warn!("{warning}");
+    }
+    let plane = state
+        .wanted_control_plane()
+        .and_then(|wanted| wanted.control_plane());
+    let Some(mut plane) = plane.cloned() else {
+        let mut renewing = state
+            .running_controllers()
+            .filter(|(machine, _)| machine.wanted.is_some());
+        return match renewing.next() {
+            Some((machine, _)) => bail!(
+                "{} runs as a controller, and the file has none left; list it under controllers, or retire it first",
+                machine.name
+            ),
+            None => Ok(Vec::new()),
+        };
+    };
+    let kept = state.overlap().add_to(&mut plane);
+    add_overrides(&mut cluster.controller_settings, &kept.overrides());
+    Ok(kept.api_names)
 }

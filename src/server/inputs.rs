@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use super::store::{Db, Folder, vault};
 use crate::sys::wait;
 
-const TAKE_UP_DEADLINE: Duration = Duration::from_secs(60);
+const LOAD_DEADLINE: Duration = Duration::from_secs(60);
 
 /// Differs once a file has been written or replaced.
 pub type Stamp = Option<(u64, u64, i64, i64)>;
@@ -30,19 +30,22 @@ pub fn record(db: &Db, inputs: &Inputs) -> Result<()> {
     vault::set(db, vault::INPUTS, Some(&serde_json::to_string(&inputs)?))
 }
 
+/// Whether the server has loaded or refused the files as they are now.
+pub fn are_loaded(db: &Db) -> Result<bool> {
+    let inputs = vault::get(db, vault::INPUTS)?.unwrap_or_default();
+    let inputs: Inputs = serde_json::from_str(&inputs).unwrap_or_default();
+    // This user may not see a file that the server does.
+    let is_same = |(path, old): (&PathBuf, &Stamp)| stamp(path).is_none_or(|new| Some(new) == *old);
+    Ok(inputs.iter().all(is_same))
+}
+
 /// So that a command which follows an edit at once acts on that edit.
-pub fn await_taken_up(db: &Db, folder: &Folder) -> Result<()> {
-    let is_current = || {
-        let inputs = vault::get(db, vault::INPUTS).ok().flatten();
-        let inputs: Inputs = serde_json::from_str(&inputs.unwrap_or_default()).unwrap_or_default();
-        // This user may not see a file that the server does.
-        inputs
-            .iter()
-            .all(|(path, old)| stamp(path).is_none_or(|new| Some(new) == *old))
-    };
-    wait::until(TAKE_UP_DEADLINE, || is_current() || !folder.is_claimed());
+pub fn await_loaded(db: &Db, folder: &Folder) -> Result<()> {
+    wait::until(LOAD_DEADLINE, || {
+        are_loaded(db).unwrap_or(true) || !folder.is_claimed()
+    });
     ensure!(
-        is_current(),
+        are_loaded(db)?,
         "no server has taken up the last edit of the cluster file; start glowplug-server run"
     );
     Ok(())

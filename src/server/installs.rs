@@ -5,49 +5,100 @@ use anyhow::Result;
 
 use super::store::events::{self, Kind};
 use super::store::machines::{self, Record};
-use super::store::standings;
-use super::store::{Db, installs};
+use super::store::{Db, installs, keys, standings};
+use super::{cluster_state, inputs};
+use crate::cluster::guard;
+use crate::cluster::guard::approval::Approved;
+use crate::cluster::guard::install::{Install, InstallPlan};
+use crate::cluster::lifecycle::{Event, Offer, State};
 use crate::install::report::{Phase, Report};
 use crate::text;
 
-#[derive(Debug, PartialEq, Eq)]
 pub enum Next {
     Disk,
-    /// With no id, it keeps a finished install.
-    Installer(Option<String>),
+    Installer(Approved<InstallPlan>),
+    /// The guard has refused its install for now.
+    Held {
+        reason: String,
+        is_first_install: bool,
+    },
+    /// The server is about to load an edit, which an erasing install must not miss.
+    Later,
 }
 
-pub fn next_boot(record: &Record, now: i64) -> Next {
-    match record.reinstall(now) {
-        _ if record.retired_at.is_some() => Next::Disk,
-        Some(id) => Next::Installer(Some(id.to_owned())),
-        // Not even after a failed install, which may have left the old system as it was.
-        None if record.is_imported => Next::Disk,
-        None if record.is_installed || record.listing.always_erases => Next::Disk,
-        None => Next::Installer(None),
+pub fn next_boot(db: &Db, record: &Record, now: i64) -> Result<Next> {
+    match record.state(now).offer(record.listing.always_erases) {
+        Offer::Disk => Ok(Next::Disk),
+        Offer::Reinstall(_) if !inputs::are_loaded(db)? => Ok(Next::Later),
+        offer => Ok(match judge(db, record, now)? {
+            Ok(plan) => Next::Installer(plan),
+            Err(reason) => Next::Held {
+                reason,
+                is_first_install: offer == Offer::FirstInstall,
+            },
+        }),
     }
+}
+
+/// The guard's verdict on installing the machine with what the file gives it.
+fn judge(db: &Db, record: &Record, now: i64) -> Result<Result<Approved<InstallPlan>, String>> {
+    let cluster = cluster_state::around(db, record, now)?;
+    let verdict = guard::approve(&cluster, Install { machine: record.id });
+    Ok(verdict.map_err(|refusal| format!("its install waits: {refusal:#}")))
 }
 
 /// Notes that the machine asks what to boot, and returns that.
-pub fn boot(db: &Db, machine: i64) -> Result<Next> {
-    let (mut record, now) = (machines::get(db, machine)?, text::unix_now());
-    let next = next_boot(&record, now);
-    if next != Next::Disk {
-        record.booted_at = Some(now);
-        // That installer reports nothing, and would erase the disk again at each boot.
-        if record.listing.always_erases {
-            (record.install_id, record.is_installed) = (None, true);
-            record.is_imported = false;
-            standings::forget(db, machine)?;
+pub fn boot(db: &Db, machine: i64, now: i64) -> Result<Next> {
+    let record = machines::get(db, machine)?;
+    let next = next_boot(db, &record, now)?;
+    match &next {
+        Next::Installer(_) => {
+            start(db, machine, now)?;
+            // That installer reports nothing, and would erase the disk again at each boot.
+            if record.listing.always_erases {
+                machines::apply(db, machine, Event::InstallFinished, now)?;
+            }
+            events::record(db, machine, Kind::Install, "asked for its installer")?;
         }
-        events::record(db, machine, Kind::Install, "asked for its installer")?;
+        Next::Held { reason, .. } => {
+            events::record(db, machine, Kind::Install, reason)?;
+            machines::change(db, machine, |record| record.problem = Some(reason.clone()))?;
+        }
+        Next::Disk | Next::Later => {}
     }
-    record.heard_at = Some(now);
-    machines::save(db, &record).map(|()| next)
+    // Anyone can ask, and the guard counts on an enrolled machine that has been heard.
+    if !record.is_enrolled() {
+        machines::change(db, machine, |record| record.heard_at = Some(now))?;
+    }
+    Ok(next)
+}
+
+/// From here on the machine has what the file wants, and only its new system's key counts.
+fn start(db: &Db, machine: i64, now: i64) -> Result<()> {
+    let (before, _) = machines::apply(db, machine, Event::InstallerStarted, now)?;
+    if matches!(before, State::Reinstalling(order) if order.booted_at.is_none()) {
+        keys::stop_waiting(db, machine)?;
+    }
+    machines::change(db, machine, |record| record.problem = None)?;
+    standings::forget(db, machine)
+}
+
+/// Notes that an installer has fetched the machine's config, which may be newer than its boot.
+pub fn config_fetched(db: &Db, machine: i64, now: i64) -> Result<()> {
+    match machines::get(db, machine)?.state(now).booted_at() {
+        Some(_) => standings::forget(db, machine),
+        None => Ok(()),
+    }
 }
 
 /// Returns whether the report was taken. `machine` is None for a MAC that the file lacks.
-pub fn take_report(db: &Db, machine: Option<i64>, mac: &str, mut report: Report) -> Result<bool> {
+pub fn take_report(
+    db: &Db,
+    machine: Option<i64>,
+    mac: &str,
+    mut report: Report,
+    now: i64,
+) -> Result<bool> {
     report.run = text::shorten(&report.run, 64);
     let earlier = installs::get(db, mac)?.filter(|earlier| earlier.run == report.run);
     let was = earlier.as_ref().map(|earlier| earlier.phase);
@@ -56,27 +107,36 @@ pub fn take_report(db: &Db, machine: Option<i64>, mac: &str, mut report: Report)
         return Ok(true);
     }
     if let Some(id) = machine {
-        let (mut record, now) = (machines::get(db, id)?, text::unix_now());
-        match next_boot(&record, now) {
-            Next::Installer(wanted) if wanted.is_none() || wanted == report.install_id => {
-                record.is_installed = report.phase == Phase::Installed;
-                record.install_id = wanted.filter(|_| !record.is_installed);
-                record.heard_at = Some(now);
-                record.booted_at.get_or_insert(now);
-                if record.is_installed {
-                    record.is_imported = false;
-                    standings::forget(db, id)?;
-                }
-            }
+        let record = machines::get(db, id)?;
+        let state = record.state(now);
+        match state.offer(record.listing.always_erases) {
+            Offer::FirstInstall => {}
+            Offer::Reinstall(wanted) if Some(wanted) == report.install_id.as_deref() => {}
             // An installer that was not asked for, or one from before a reinstall.
-            _ => return Ok(report.phase == Phase::Installed && record.is_installed),
+            _ => {
+                return Ok(match report.phase {
+                    Phase::Installed => state.has_system(),
+                    phase => phase == Phase::Occupied && state == State::Occupied,
+                });
+            }
         }
-        machines::save(db, &record)?;
-        let text = match report.phase {
-            Phase::Installing => "its installer started".to_owned(),
-            Phase::Failed => format!("its install failed: {}", report.detail),
-            Phase::Installed | Phase::Occupied | Phase::Untouched => report.detail.clone(),
+        if state.booted_at().is_none() {
+            start(db, id, now)?;
+        }
+        let (event, text) = match report.phase {
+            Phase::Installing => (None, "its installer started".to_owned()),
+            Phase::Installed => (Some(Event::InstallFinished), report.detail.clone()),
+            Phase::Occupied => (Some(Event::DiskOccupied), report.detail.clone()),
+            Phase::Untouched => (Some(Event::InstallFailed), report.detail.clone()),
+            Phase::Failed => (
+                Some(Event::InstallFailed),
+                format!("its install failed: {}", report.detail),
+            ),
         };
+        if let Some(event) = event {
+            machines::apply(db, id, event, now)?;
+        }
+        machines::change(db, id, |record| record.heard_at = Some(now))?;
         if was != Some(report.phase) {
             events::record(db, id, Kind::Install, &text)?;
         }

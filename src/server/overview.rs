@@ -1,17 +1,21 @@
 //! Each machine's state, as a pure function of what is stored of it.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 
 use anyhow::Result;
 use serde::Serialize;
 
 use super::admission::UNPROVED;
+use super::approval::PROOF_SECONDS;
+use super::cluster_state;
 use super::store::installs::{self, Install};
 use super::store::keys::{self, Key, Status};
-use super::store::machines::{self, Record};
+use super::store::machines::{self, FirstRun, Record};
 use super::store::standings::{self, Gap};
 use super::store::unknown::{self, Unknown};
 use super::store::{Db, Folder, certificates};
+use crate::cluster::identity::role_name;
+use crate::cluster::lifecycle::State as Lifecycle;
 use crate::install::report::Phase;
 use crate::pki::validity::{OVERDUE_SHARE, Validity};
 use crate::text;
@@ -76,6 +80,12 @@ pub struct Row {
     /// Empty unless it is enrolled.
     #[serde(flatten)]
     pub gap: Gap,
+    /// Whether it is enrolled, and its node has got its certificates.
+    #[serde(skip)]
+    pub has_certificates: bool,
+    /// Whether its installer has started, and no key has asked for it yet.
+    #[serde(skip)]
+    pub is_on_its_way: bool,
     #[serde(skip)]
     pub heard_at: Option<i64>,
     #[serde(skip)]
@@ -117,6 +127,8 @@ pub struct Facts<'a> {
     /// Of the certificate that ends first.
     pub validity: Option<Validity>,
     pub gap: Gap,
+    /// For a machine that has left the cluster file.
+    pub may_still_run: bool,
     pub now: i64,
 }
 
@@ -152,6 +164,14 @@ impl Facts<'_> {
             .filter(|_| standing.state == State::Enrolled)
             .unwrap_or_default();
         Row {
+            has_certificates: standing.state == State::Enrolled && self.has_certificates(),
+            is_on_its_way: match standing.state {
+                State::Installing | State::Installed | State::Pending => !standing.needs_attention,
+                State::Expected => {
+                    self.record.state(self.now).booted_at().is_some() && !standing.needs_attention
+                }
+                _ => false,
+            },
             name: own.name.clone(),
             mac: own.mac.clone(),
             state: standing.state,
@@ -159,7 +179,7 @@ impl Facts<'_> {
             gap,
             last_heard: heard_at.map(text::date),
             domain: own.domain.clone(),
-            role: self.record.role(),
+            role: role_name(own.is_controller),
             percent: self
                 .install
                 .and_then(|own| own.percent)
@@ -174,9 +194,21 @@ impl Facts<'_> {
         }
     }
 
-    /// The old system's key is of no interest while a reinstall is in force.
+    /// A machine that moved from cfssl has certificates that this server did not sign.
+    fn has_certificates(&self) -> bool {
+        match (self.record.first_run, self.validity) {
+            (FirstRun::Failed, _) => false,
+            (_, Some(validity)) => self.now < validity.not_after,
+            (first_run, None) => first_run == FirstRun::Succeeded,
+        }
+    }
+
+    /// The old system's key is of no interest until its reinstall is over.
     fn waiting(&self) -> Vec<&Key> {
-        let is_to_go = self.record.reinstall(self.now).is_some();
+        let is_to_go = matches!(
+            self.record.state(self.now),
+            Lifecycle::Reinstalling(_) | Lifecycle::Lapsed { .. }
+        );
         let keys = self.keys.iter().filter(|key| key.is_waiting(self.now));
         keys.filter(|key| !(is_to_go && key.status == Status::Former))
             .collect()
@@ -184,16 +216,34 @@ impl Facts<'_> {
 
     fn standing(&self) -> Standing {
         let is_at_work =
-            |own: &&Install| own.phase == Phase::Installing && self.now - own.at < SILENCE_SECONDS;
-        if let Some(at) = self.record.retired_at {
-            Standing::calm(State::Retired, format!("since {}", text::date(at)))
-        } else if self.keys.iter().any(|key| key.status == Status::Admitted) {
-            self.enrolled()
-        } else if let Some(install) = self.install.filter(is_at_work) {
-            Standing::calm(State::Installing, &install.detail)
-        } else {
-            self.pending().unwrap_or_else(|| self.without_key())
+            |run: &&Install| run.phase == Phase::Installing && self.now - run.at < SILENCE_SECONDS;
+        match (self.record.state(self.now), self.install.filter(is_at_work)) {
+            (Lifecycle::Retired { at }, _) => {
+                Standing::calm(State::Retired, format!("since {}", text::date(at)))
+            }
+            _ if !self.record.is_listed() => self.departed(),
+            (Lifecycle::Enrolled, _) => self.enrolled(),
+            (_, Some(install)) => Standing::calm(State::Installing, &install.detail),
+            (state, None) => self.pending().unwrap_or_else(|| self.without_key(state)),
         }
+    }
+
+    fn departed(&self) -> Standing {
+        let detail = "it has left the cluster file".to_owned();
+        if !self.may_still_run {
+            return Standing::calm(State::Unknown, detail);
+        }
+        let until = self
+            .validity
+            .map(|it| format!(" until {:.10}", text::date(it.not_after)));
+        Standing::urgent(
+            State::Unknown,
+            format!(
+                "{detail}, and gets no new certificates, but can act as a node{}; list it again, or retire it",
+                until.unwrap_or_default()
+            ),
+            Some(format!("retire {}", self.record.listing.name)),
+        )
     }
 
     fn enrolled(&self) -> Standing {
@@ -226,7 +276,13 @@ impl Facts<'_> {
                 State::Enrolled,
                 format!("certificates until {:.10}", text::date(own.not_after)),
             ),
-            None => Standing::calm(State::Enrolled, "its key is admitted"),
+            None if self.has_certificates() => {
+                Standing::calm(State::Enrolled, "its key is admitted")
+            }
+            None => Standing::calm(
+                State::Enrolled,
+                "its key is admitted, and it has no certificates yet",
+            ),
         }
     }
 
@@ -235,7 +291,7 @@ impl Facts<'_> {
         let (detail, arguments) = match self.waiting()[..] {
             [] => return None,
             // The proof follows by itself, and an approval now would go round it.
-            [key] if key.reason == UNPROVED && key.at > Some(self.now - SILENCE_SECONDS) => {
+            [key] if key.reason == UNPROVED && key.at > Some(self.now - PROOF_SECONDS) => {
                 return Some(Standing::calm(State::Pending, UNPROVED));
             }
             [key] => (
@@ -256,54 +312,51 @@ impl Facts<'_> {
         Some(Standing::urgent(State::Pending, detail, Some(arguments)))
     }
 
-    fn without_key(&self) -> Standing {
-        let record = self.record;
-        let reinstall = Some(format!("reinstall {}", record.listing.name));
-        let is_to_go = record.reinstall(self.now).is_some();
-        if record.is_imported && !is_to_go && self.install.is_none() {
-            return Standing::calm(State::Imported, "it runs as it did, until a reinstall");
-        }
-        let booted = record.booted_at.map(|at| {
-            let text = format!(
-                "asked for its installer at {}, which has not reported",
-                text::date(at)
-            );
-            Standing {
+    fn without_key(&self, state: Lifecycle) -> Standing {
+        let (record, name) = (self.record, &self.record.listing.name);
+        let reinstall = Some(format!("reinstall {name}"));
+        let last_report = self
+            .install
+            .map(|install| (install.phase, install.detail.clone()));
+        let expected = |detail: &str| match state.booted_at() {
+            None => Standing::calm(State::Expected, detail),
+            Some(at) => Standing {
                 needs_attention: self.now - at > SILENCE_SECONDS,
-                ..Standing::calm(State::Expected, text)
-            }
-        });
-        match self.install.map(|install| (install.phase, &install.detail)) {
-            Some((Phase::Failed | Phase::Occupied, cause)) => {
-                Standing::urgent(State::Failed, cause.clone(), None)
-            }
-            Some((Phase::Installing, step)) => Standing::urgent(
-                State::Failed,
-                format!("its installer fell silent at: {step}"),
-                None,
-            ),
-            Some((Phase::Untouched, detail)) => Standing::calm(State::Expected, detail),
-            None if is_to_go => booted.unwrap_or(Standing::calm(
-                State::Expected,
-                "it is erased at its next network boot",
-            )),
-            None if record.install_id.is_some() && record.is_installed => Standing::urgent(
+                ..Standing::calm(
+                    State::Expected,
+                    format!(
+                        "asked for its installer at {}, which has not reported",
+                        text::date(at)
+                    ),
+                )
+            },
+        };
+        match (&state, last_report) {
+            (Lifecycle::Lapsed { .. }, _) => Standing::urgent(
                 State::Installed,
-                "its reinstall lapsed, and it has no key".to_owned(),
-                reinstall,
+                "its reinstall lapsed, and it has no key; reinstall it again, or give it its key back".to_owned(),
+                Some(format!("reinstall {name} --cancel")),
             ),
-            _ if record.is_installed => {
+            (Lifecycle::Occupied, report) => {
+                let contents = report.map_or("its disk is not blank".to_owned(), |(_, detail)| detail);
+                Standing::urgent(State::Failed, contents, reinstall)
+            }
+            (Lifecycle::Installed { .. }, _) => {
                 Standing::calm(State::Installed, "waiting for its first boot to enrol")
             }
+            _ if let Some(reason) = &record.problem => Standing::urgent(State::Expected, reason.clone(), None),
+            (_, Some((Phase::Failed | Phase::Occupied, cause))) => Standing::urgent(State::Failed, cause, None),
+            (_, Some((Phase::Installing, step))) => {
+                Standing::urgent(State::Failed, format!("its installer fell silent at: {step}"), None)
+            }
+            (_, Some((Phase::Untouched, detail))) => Standing::calm(State::Expected, detail),
+            (Lifecycle::Imported, _) => Standing::calm(State::Imported, "it runs as it did, until a reinstall"),
+            (Lifecycle::Reinstalling(_), _) => expected("it is erased at its next network boot"),
             _ if record.listing.always_erases => {
-                let detail =
-                    "its installer erases whatever the disk holds, so only a reinstall starts it";
+                let detail = "its installer erases whatever the disk holds, so only a reinstall starts it";
                 Standing::urgent(State::Expected, detail.to_owned(), reinstall)
             }
-            _ => booted.unwrap_or(Standing::calm(
-                State::Expected,
-                "waiting for a network boot",
-            )),
+            _ => expected("waiting for a network boot"),
         }
     }
 }
@@ -323,21 +376,25 @@ pub fn unknown_row(unknown: &Unknown, install: Option<&Install>) -> Row {
         command: None,
         expires: None,
         gap: Gap::default(),
+        has_certificates: false,
+        is_on_its_way: false,
         heard_at: Some(unknown.heard_at),
         expires_at: None,
     }
 }
 
-/// In the cluster file's order, then the unknown ones.
-pub fn rows(db: &Db, folder: &Folder) -> Result<Vec<Row>> {
+/// In the cluster file's order, then those that have left it and may still run, then the unknown ones.
+pub fn rows(db: &Db, folder: &Folder, now: i64) -> Result<Vec<Row>> {
     // All from one moment.
     let db = &*db.unchecked_transaction()?;
     let (installs, validities) = (installs::every(db)?, certificates::first_to_end(db)?);
-    let (mut keys, now) = (HashMap::<i64, Vec<Key>>::new(), text::unix_now());
-    for key in keys::every(db)? {
-        keys.entry(key.machine).or_default().push(key);
+    let (keys, gaps) = (keys::by_machine(db)?, standings::gaps(db)?);
+    let (mut shown, departed): (Vec<_>, Vec<_>) = machines::every(db)?
+        .into_iter()
+        .partition(Record::is_listed);
+    for record in departed {
+        shown.extend(cluster_state::may_still_run(db, &record, now)?.then_some(record));
     }
-    let gaps = standings::gaps(db)?;
     let row = |record: &Record| {
         let facts = Facts {
             record,
@@ -345,53 +402,16 @@ pub fn rows(db: &Db, folder: &Folder) -> Result<Vec<Row>> {
             install: installs.get(&record.listing.mac),
             validity: validities.get(&record.id).copied(),
             gap: gaps.get(&record.id).cloned().unwrap_or_default(),
+            may_still_run: true,
             now,
         };
         facts.row(folder)
     };
-    let (records, unknown) = (machines::every(db)?, unknown::every(db)?);
-    let listed = records.iter().filter(|own| own.listing.position.is_some());
-    let unknown = unknown
+    let mut strangers = unknown::every(db)?;
+    let shown_macs: HashSet<_> = shown.iter().map(|record| &record.listing.mac).collect();
+    strangers.retain(|stranger| !shown_macs.contains(&stranger.mac));
+    let strangers = strangers
         .iter()
-        .map(|own| unknown_row(own, installs.get(&own.mac)));
-    Ok(listed.map(row).chain(unknown).collect())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn time_alone_turns_silence_and_a_late_renewal_into_trouble() {
-        let (record, install) = (Record::default(), Install::default());
-        let key = Key {
-            machine: 0,
-            fingerprint: "ab".into(),
-            status: Status::Admitted,
-            address: "192.0.2.1".into(),
-            at: Some(0),
-            reason: String::new(),
-        };
-        let at = |now, keys: &[Key]| {
-            let validity = Some(Validity {
-                not_before: 0,
-                not_after: 1000,
-            });
-            let own = Facts {
-                record: &record,
-                keys,
-                install: Some(&install),
-                validity,
-                gap: Gap::default(),
-                now,
-            }
-            .standing();
-            (own.state, own.needs_attention)
-        };
-        assert_eq!(at(299, &[]), (State::Installing, false));
-        assert_eq!(at(300, &[]), (State::Failed, true));
-        let keys = [key];
-        assert_eq!(at(799, &keys), (State::Enrolled, false));
-        assert_eq!(at(800, &keys), (State::Enrolled, true));
-    }
+        .map(|it| unknown_row(it, installs.get(&it.mac)));
+    Ok(shown.iter().map(row).chain(strangers).collect())
 }

@@ -10,8 +10,10 @@ use tokio::sync::{OnceCell, Semaphore};
 const DEADLINE: Duration = Duration::from_secs(4);
 const MEMORY: Duration = Duration::from_secs(5);
 
+const MAX_LOOKUPS: usize = 32;
+
 /// A lookup holds its thread past the deadline, and other work needs threads too.
-static LOOKUPS: Semaphore = Semaphore::const_new(32);
+static LOOKUPS: Semaphore = Semaphore::const_new(MAX_LOOKUPS);
 
 type Lookup = (Instant, Arc<OnceCell<Vec<IpAddr>>>);
 
@@ -37,6 +39,36 @@ impl Resolver {
         };
         cell.get_or_init(look_up).await.clone()
     }
+}
+
+/// Each host's addresses, asked for side by side.
+pub async fn addresses_of_all(resolver: &Arc<Resolver>, hosts: Vec<String>) -> Vec<Vec<IpAddr>> {
+    let mut found = Vec::new();
+    // So many at a time that each has its whole deadline.
+    for batch in hosts.chunks(MAX_LOOKUPS) {
+        let start = |host: &String| {
+            let (resolver, host) = (resolver.clone(), host.clone());
+            tokio::spawn(async move { resolver.addresses(&host).await })
+        };
+        for lookup in Vec::from_iter(batch.iter().map(start)) {
+            found.push(lookup.await.unwrap_or_default());
+        }
+    }
+    found
+}
+
+/// The same, for a command.
+pub fn resolve_all(hosts: Vec<String>) -> anyhow::Result<Vec<Vec<IpAddr>>> {
+    if hosts.is_empty() {
+        return Ok(Vec::new());
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .build()?;
+    let found = runtime.block_on(addresses_of_all(&Arc::default(), hosts));
+    // Dropping it would wait for DNS.
+    runtime.shutdown_background();
+    Ok(found)
 }
 
 async fn look_up(host: String) -> Option<Vec<IpAddr>> {

@@ -5,6 +5,7 @@ use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -12,23 +13,30 @@ use tracing::{info, warn};
 
 use super::assets::{Assets, Source};
 use super::http::{self, listener};
+use super::loader::Loader;
 use super::pxe::{self, loaders::Loaders};
 use super::shared::Server;
 use super::store::pool::Pool;
-use super::store::{Folder, vault};
-use super::watch::Watch;
+use super::store::{Folder, steps, vault};
+use super::{deadlines, watch};
 use crate::failure::Failure::{self, Failed, Refused};
 use crate::fetch::Location;
+use crate::ignition::resource::sha256_of;
 use crate::image::keys::MAX_KEY_BYTES;
 use crate::install::options::{NetworkArgs, location};
 use crate::kube::control_plane::SERVICE_ACCOUNT_KEY;
+use crate::provision::cluster_file::Cluster;
 use crate::provision::cluster_file::served::ServedBy;
 use crate::provision::own_files::OwnFiles;
+use crate::sys::wait;
+use crate::text;
 
 /// For DNS and cfssl, which block.
 const MAX_BLOCKING_THREADS: usize = 64;
 /// The cache tries again by itself.
 const MAX_FETCH_PATIENCE_SECONDS: u32 = 20;
+/// How long a first start waits for a cluster file that is still being written.
+const WRITER_DEADLINE: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -132,12 +140,25 @@ fn serve(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
             .as_ref()
             .map(|_| Loaders::read(&options.ipxe, &own.folders))
             .transpose()?;
-        let mut watch = Watch::new(&options.cluster, by, own.clone())?;
-        let cluster = watch.read(folder)?;
-        let (claim, mut db) = (folder.claim()?, folder.create()?);
+        let mut loader = loader(options, by, own.clone())?;
+        let mut candidate = loader.read(folder);
+        if loader.unfinished_file().is_some() && !loader.has_last_good(folder) {
+            wait::until(WRITER_DEADLINE, || {
+                candidate = loader.read(folder);
+                loader.unfinished_file().is_none()
+            });
+        }
+        if !loader.has_last_good(folder) {
+            candidate = Ok(candidate?);
+        }
+        let (claim, mut db, now) = (folder.claim()?, folder.create()?, text::unix_now());
         let is_new = vault::get(&db, SERVICE_ACCOUNT_KEY)?.is_none()
             && vault::pair(&db, vault::SERVER_CA)?.is_none();
-        let fleet = watch.take_up(&mut db, folder, cluster)?;
+        // No machine is to blame for the time that the server was down.
+        steps::restart_clock(&db, now)?;
+        deadlines::store_passed(&mut db, now)?;
+        let (fleet, problem) = loader.load_at_start(&mut db, folder, candidate, now)?;
+        folder.mark_served(&fleet.cluster.name)?;
         vault::set(&db, vault::BOOT_PROBLEM, None)?;
         if is_new {
             warn!(
@@ -153,11 +174,18 @@ fn serve(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
             loaders.unwrap_or_default(),
             fleet,
         )?;
-        anyhow::Ok((ports, proxy, watch, claim, db, Arc::new(server)))
+        anyhow::Ok((ports, proxy, (loader, problem), claim, db, Arc::new(server)))
     };
-    let (ports, proxy, watch, _claim, db, server) = prepare().map_err(Refused)?;
+    let (ports, proxy, (loader, problem), _claim, db, server) = prepare().map_err(Refused)?;
     start(&server, ports, proxy).map_err(Failed)?;
-    Err(Failed(watch.run(&server, db)))
+    Err(Failed(watch::run(&server, loader, db, problem)))
+}
+
+fn loader(options: &Options, by: ServedBy, files: OwnFiles) -> Result<Loader> {
+    let digest = |(&architecture, path): (_, &PathBuf)| Ok((architecture, sha256_of(path)?));
+    let digests = files.binaries.iter().map(digest).collect::<Result<_>>()?;
+    let check = Box::new(move |cluster: &Cluster| files.check_for(cluster));
+    Ok(Loader::new(&options.cluster, by, digests, check))
 }
 
 fn start(

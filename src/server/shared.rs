@@ -22,7 +22,7 @@ pub struct Server {
     pub store: Pool,
     pub assets: Assets,
     pub loaders: Loaders,
-    pub resolver: Resolver,
+    pub resolver: Arc<Resolver>,
     pub challenges: Challenges,
     /// Changes that need no admitted key, by address. A whole rack may lie behind one.
     pub strangers: Rates<IpAddr>,
@@ -32,6 +32,15 @@ pub struct Server {
     pub loader_requests: Rates<IpAddr>,
     in_force: RwLock<InForce>,
     is_stale: AtomicBool,
+    is_loading: AtomicBool,
+}
+
+pub struct Loading<'a>(&'a Server);
+
+impl Drop for Loading<'_> {
+    fn drop(&mut self) {
+        self.0.is_loading.store(false, SeqCst);
+    }
 }
 
 type InForce = (Arc<Fleet>, Arc<ServerConfig>);
@@ -47,7 +56,7 @@ impl Server {
             store,
             assets,
             loaders,
-            resolver: Resolver::default(),
+            resolver: Arc::default(),
             challenges: Challenges::default(),
             strangers: Rates::new(500, 3000),
             reports: Rates::new(5, 30),
@@ -55,6 +64,7 @@ impl Server {
             loader_requests: Rates::new(2, 20),
             in_force: RwLock::new(in_force(fleet)?),
             is_stale: AtomicBool::new(false),
+            is_loading: AtomicBool::new(false),
         })
     }
 
@@ -83,6 +93,17 @@ impl Server {
         // Freeing a large fleet takes a while.
         drop((guard, old));
         Ok(())
+    }
+
+    /// Until the result is dropped, the database may be of a newer cluster file than `fleet` is.
+    pub fn begin_loading(&self) -> Loading<'_> {
+        self.is_loading.store(true, SeqCst);
+        Loading(self)
+    }
+
+    /// Whether what was just read from the database belongs with this fleet.
+    pub fn is_in_force(&self, fleet: &Fleet) -> bool {
+        !self.is_loading.load(SeqCst) && std::ptr::eq(fleet, &*self.fleet())
     }
 
     /// Asks for the cluster file to be taken up again, though it has not changed.

@@ -1,133 +1,134 @@
-//! Keeps the running server in step with its cluster file, gives up on a rollout that is stuck, and
-//! copies the record to its log.
+//! Keeps the running server in step with its cluster file and the clock, and copies the record to
+//! its log.
 
-use std::cell::RefCell;
-use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result, anyhow};
 use tracing::{error, info};
 
-use super::fleet::{self, Fleet};
-use super::inputs::{self, Inputs, stamp};
-use super::rollout::turns;
-use super::rollout::wanted::Digests;
+use super::deadlines;
+use super::inputs::{Stamp, stamp};
+use super::loader::{self, Loader};
 use super::shared::Server;
-use super::store::{self, Db, Folder, events, steps, vault, versions};
-use crate::fetch::without_logins;
-use crate::ignition::resource::sha256_of;
-use crate::provision::cluster_file::served::ServedBy;
-use crate::provision::cluster_file::{Cluster, Reading};
-use crate::provision::own_files::OwnFiles;
+use super::store::{self, Db, events};
+use crate::sys::lease;
+use crate::text;
 
 const INTERVAL: Duration = Duration::from_millis(250);
 /// A file may be refused for a cause outside it, such as a full disk or a missing key file.
 const RETRY: Duration = Duration::from_secs(15);
+/// A file that stays open for writing longer than this is reported.
+const WRITER_PATIENCE: Duration = Duration::from_secs(10);
 
-pub struct Watch {
-    path: PathBuf,
-    by: ServedBy,
-    own: OwnFiles,
-    glowplug: Digests,
-    inputs: Inputs,
+/// Why the cluster file as it now is has not been loaded.
+struct Refusal {
+    at: Instant,
+    problem: String,
+    /// A file was open for writing, so its closing is the time to try again.
+    awaits_writer: bool,
 }
 
-impl Watch {
-    pub fn new(path: &Path, by: ServedBy, own: OwnFiles) -> Result<Self> {
-        let digest = |(&architecture, path): (_, &PathBuf)| Ok((architecture, sha256_of(path)?));
-        Ok(Self {
-            path: path.to_owned(),
-            by,
-            glowplug: own.binaries.iter().map(digest).collect::<Result<_>>()?,
-            own,
-            inputs: Inputs::new(),
-        })
+struct Watch<'a> {
+    server: &'a Server,
+    loader: Loader,
+    refusal: Option<Refusal>,
+    /// The files' stamps at the last look, and since when they have been so.
+    seen: (Vec<Stamp>, Instant),
+}
+
+/// Returns only when the server must stop. `problem` is why it started with the last good file.
+pub fn run(server: &Server, loader: Loader, mut db: Db, problem: Option<String>) -> Error {
+    let database = server.store.folder.database();
+    let identity = || stamp(&database).map(|(inode, ..)| inode);
+    let (first_identity, mut logged) = (identity(), events::last_id(&db).unwrap_or_default());
+    let mut watch = Watch {
+        server,
+        loader,
+        refusal: None,
+        seen: (Vec::new(), Instant::now()),
+    };
+    problem
+        .into_iter()
+        .for_each(|problem| watch.refuse(problem, true));
+    while identity() == first_identity {
+        std::thread::sleep(INTERVAL);
+        let _ = deadlines::store_passed(&mut db, text::unix_now());
+        log_events(&db, &mut logged);
+        watch.look(&mut db);
+    }
+    anyhow!(
+        "{} was removed or replaced, so nothing more could be remembered; restore a backup",
+        database.display()
+    )
+}
+
+impl Watch<'_> {
+    fn has_writer(&self) -> bool {
+        self.loader
+            .inputs
+            .keys()
+            .any(|path| lease::has_writer(path))
     }
 
-    pub fn take_up(&self, db: &mut Db, folder: &Folder, cluster: Cluster) -> Result<Fleet> {
-        store::transact(db, |db| Fleet::take_up(db, folder, cluster, &self.glowplug))
-    }
-
-    pub fn read(&mut self, folder: &Folder) -> Result<Cluster> {
-        let (inputs, recorded) = (RefCell::new(Inputs::new()), versions::of(folder)?);
-        let note = |path: &Path| {
-            _ = inputs
-                .borrow_mut()
-                .entry(path.to_owned())
-                .or_insert(stamp(path))
+    fn look(&mut self, db: &mut Db) {
+        let stamps: Vec<_> = self.loader.inputs.keys().map(|path| stamp(path)).collect();
+        // Not every writer can be seen, so a file is also left alone until it has stopped changing.
+        if stamps != self.seen.0 {
+            self.seen = (stamps, Instant::now());
+            return;
+        }
+        let is_edited = !stamps.iter().eq(self.loader.inputs.values());
+        let is_due = match &self.refusal {
+            _ if is_edited => self.seen.1.elapsed() > WRITER_PATIENCE || !self.has_writer(),
+            Some(refusal) if refusal.awaits_writer => !self.has_writer(),
+            Some(refusal) if refusal.at.elapsed() > RETRY => true,
+            _ => self.server.take_stale(),
         };
-        note(&self.path);
-        let cluster = fleet::check(
-            &self.path,
-            &Reading {
-                by: self.by,
-                recorded: recorded.as_ref(),
-                note: &note,
-            },
-        );
-        self.inputs = inputs.take();
-        cluster.and_then(|cluster| self.own.check_for(&cluster).map(|()| cluster))
-    }
-
-    /// Returns only when the server must stop.
-    pub fn run(mut self, server: &Server, mut db: Db) -> Error {
-        let database = server.store.folder.database();
-        let identity = || stamp(&database).map(|(inode, ..)| inode);
-        let (own, mut logged) = (identity(), events::last_id(&db).unwrap_or_default());
-        let (mut last_seen, mut refusal) = (Vec::new(), None::<(Instant, String)>);
-        // No machine is to blame for the time that the server was down.
-        let _ = steps::restart_clock(&db);
-        while identity() == own {
-            let _ = inputs::record(&db, &self.inputs);
-            std::thread::sleep(INTERVAL);
-            if steps::open(&db, 1).is_ok_and(|open| !open.is_empty()) {
-                let _ = store::transact(&mut db, turns::give_up_if_overdue);
-            }
-            log_events(&db, &mut logged);
-            let seen: Vec<_> = self.inputs.keys().map(|path| stamp(path)).collect();
-            // A file that is still being written may be a good one with fewer machines.
-            let is_edited = seen == last_seen && !seen.iter().eq(self.inputs.values());
-            last_seen = seen;
-            let is_due = refusal.as_ref().is_some_and(|(at, _)| at.elapsed() > RETRY);
-            let is_at_rest = last_seen.iter().eq(self.inputs.values());
-            if is_edited || is_due || (is_at_rest && server.take_stale()) {
-                let earlier = refusal
-                    .take()
-                    .filter(|_| !is_edited)
-                    .map(|(_, cause)| cause);
-                refusal = self
-                    .reload(server, &mut db)
-                    .err()
-                    .map(|error| (Instant::now(), report(&db, &error, earlier)));
+        if !is_due {
+            return;
+        }
+        match self.reload(db) {
+            Ok(()) => self.refusal = None,
+            Err(error) => {
+                // On a full disk the problem cannot be stored, but it can still be logged.
+                let _ = store::transact(db, |db| self.loader.note_refusal(db, &error));
+                self.refuse(loader::describe_refusal(&error), is_edited);
             }
         }
-        anyhow!(
-            "{} was removed or replaced, so nothing more could be remembered; restore a backup",
-            database.display()
-        )
     }
 
-    fn reload(&mut self, server: &Server, db: &mut Db) -> Result<()> {
-        let folder = &server.store.folder;
-        let cluster = self.read(folder)?;
-        let fleet = self.take_up(db, folder, cluster)?;
+    fn refuse(&mut self, problem: String, is_news: bool) {
+        if is_news
+            || self
+                .refusal
+                .as_ref()
+                .is_none_or(|earlier| earlier.problem != problem)
+        {
+            error!("{problem}");
+        }
+        self.refusal = Some(Refusal {
+            at: Instant::now(),
+            problem,
+            awaits_writer: self.has_writer(),
+        });
+    }
+
+    fn reload(&mut self, db: &mut Db) -> Result<()> {
+        let (server, folder) = (self.server, &self.server.store.folder);
+        let candidate = self.loader.read(folder)?;
+        // No request may see the new rows beside the old file.
+        let loading = server.begin_loading();
+        let fleet = self.loader.load(db, folder, candidate, text::unix_now())?;
         let count = fleet.cluster.machines.len();
         server.assets.want(&fleet.cluster);
         server.replace(fleet)?;
-        info!("took up {}, with {count} machine(s)", self.path.display());
+        drop(loading);
+        info!(
+            "took up {}, with {count} machine(s)",
+            self.loader.path.display()
+        );
         Ok(())
     }
-}
-
-fn report(db: &Db, error: &Error, earlier: Option<String>) -> String {
-    let problem = without_logins(&format!(
-        "the last good cluster file stays in force: {error:#}"
-    ));
-    if earlier.as_ref() != Some(&problem) {
-        error!("{problem}");
-    }
-    let _ = vault::set(db, vault::CLUSTER_PROBLEM, Some(&problem));
-    problem
 }
 
 /// From the database, so that the log has only what was stored, and operators' commands too.

@@ -149,6 +149,11 @@ impl Draft {
         draft.flush().map(|()| draft)
     }
 
+    /// For a library that writes the file itself.
+    pub fn temporary_path(&self) -> &Path {
+        self.file.path()
+    }
+
     /// Returns how many bytes there were.
     pub fn append(&mut self, mut input: impl Read) -> Result<u64> {
         io::copy(&mut input, self.file.as_file_mut())

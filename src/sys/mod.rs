@@ -10,6 +10,7 @@ pub mod cmdline;
 pub mod efivars;
 pub mod files;
 pub mod host;
+pub mod lease;
 pub mod loopdev;
 pub mod memory;
 pub mod missing;

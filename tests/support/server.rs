@@ -41,6 +41,19 @@ impl Sandbox {
         ));
     }
 
+    /// As `start`, with a terminal that `type_into` writes to. The command has no single quote.
+    pub fn start_on_terminal(&self, name: &str, command: &str) -> Daemon {
+        self.sh(&format!("rm -f {name}.keys; mkfifo {name}.keys"));
+        self.start(
+            name,
+            &format!("script -qefc '{command}' /dev/null <> {name}.keys"),
+        )
+    }
+
+    pub fn type_into(&self, name: &str, line: &str) {
+        self.sh(&format!("echo {line} > {name}.keys"));
+    }
+
     /// An operator's command.
     pub fn operate(&self, arguments: &str) -> Ran {
         self.run(&format!("glowplug-server --state state {arguments}"))

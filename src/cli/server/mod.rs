@@ -1,6 +1,9 @@
 //! `glowplug-server`'s arguments and printing.
 
+mod approve;
 mod changes;
+mod question;
+mod removal;
 mod rollout;
 mod show;
 mod wait;
@@ -14,8 +17,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 use super::output::print;
 use super::{conclude, log, manual};
 use crate::failure::Failure::{self, Refused};
-use crate::server::store::{DEFAULT_FOLDER, Folder, machines};
-use crate::server::{adopt, import, kubeconfig, reissue, run};
+use crate::server::store::{DEFAULT_FOLDER, Folder};
+use crate::server::{adopt, import, kubeconfig, node_settings, run};
 
 /// Takes a rack from one cluster file to a Kubernetes cluster, and keeps signing for it
 #[derive(Parser)]
@@ -40,16 +43,16 @@ enum Command {
     Machines(show::MachinesArgs),
     /// Show a machine's hardware, events, install log, key and certificates
     Show(show::ShowArgs),
-    /// Wait until machines are enrolled, or say which are not and why
+    /// Wait until machines have their certificates; on a terminal, offer to approve their keys
     Wait(wait::WaitArgs),
-    /// Admit a machine's pending key
-    Approve(changes::ApproveArgs),
-    /// Forget a machine's key, and have it erased at its next network boot
-    Reinstall(changes::ReinstallArgs),
+    /// Admit machines' pending keys
+    Approve(approve::ApproveArgs),
+    /// Forget machines' keys, and have them erased at their next network boot
+    Reinstall(removal::ReinstallArgs),
     /// Bring installed machines to the cluster file, one at a time
     Rollout(rollout::RolloutArgs),
-    /// Sign nothing more for a machine
-    Retire(changes::ConfirmedArgs),
+    /// Sign nothing more for machines
+    Retire(removal::RemovalArgs),
     /// Print a kubeconfig, by default an administrator's for 24 hours
     Kubeconfig(kubeconfig::Options),
     /// Print the record of admissions, signatures, refusals and commands
@@ -67,7 +70,7 @@ enum Command {
     Reissue,
     /// Write all state to one file, while the server runs
     Backup {
-        /// An earlier backup there is replaced
+        /// An earlier backup of this cluster there is replaced
         file: PathBuf,
     },
     /// Put a backup in place of the state, while the server is stopped
@@ -103,19 +106,14 @@ fn dispatch(command: Command, folder: &Folder) -> Result<(), Failure> {
         Command::Machines(args) => show::machines(&args, folder),
         Command::Show(args) => show::machine(&args, folder),
         Command::Events(form) => show::events(&form, folder),
-        Command::Approve(args) => changes::approve(&args, folder),
-        Command::Reinstall(args) => changes::reinstall(&args, folder),
-        Command::Retire(args) => changes::retire(&args, folder),
+        Command::Approve(args) => approve::run(&args, folder),
+        Command::Reinstall(args) => removal::reinstall(&args, folder),
+        Command::Retire(args) => removal::retire(&args, folder),
         Command::Kubeconfig(options) => kubeconfig::make(folder, &options),
-        Command::Settings { name } => folder
-            .open()
-            .and_then(|db| machines::settings(&db, machines::listed(&db, &name)?.id)),
-        Command::Reissue => {
-            reissue::run(folder).map(|names| format!(
-                "reissued {}\nstart the server, run glowplug node --force on one controller at a time, and restart every pod before the old CA ends\n",
-                names.join(", ")
-            ))
+        Command::Settings { name } => {
+            (folder.open()).and_then(|db| node_settings::of(&db, &name, crate::text::unix_now()))
         }
+        Command::Reissue => changes::reissue(folder),
         Command::Adopt(options) => {
             adopt::run(folder, &options).map(|names| format!("adopted {}\n", names.join(", ")))
         }

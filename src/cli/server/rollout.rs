@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use tracing::{info, warn};
 
 use super::show;
@@ -11,9 +11,10 @@ use crate::cli::output::print;
 use crate::cli::upgrade::StepArgs;
 use crate::failure::Failure::{self, Failed, Refused};
 use crate::server::inputs;
-use crate::server::rollout::plan::{Plan, Turn};
+use crate::server::rollout::start::{self, Request};
 use crate::server::rollout::turns::SILENCE_SECONDS;
-use crate::server::store::{self, Db, Folder, events, steps};
+use crate::server::store::steps::{self, StepState};
+use crate::server::store::{self, Db, Folder, events};
 use crate::text;
 
 const INTERVAL: Duration = Duration::from_millis(300);
@@ -42,8 +43,7 @@ pub fn run(args: &RolloutArgs, folder: &Folder) -> Result<(), Failure> {
             .and_then(|last| last.context("there has been no rollout"))
             .map(Some)
     } else {
-        inputs::await_taken_up(&db, folder)
-            .and_then(|()| store::transact(&mut db, |db| start(db, args, folder)))
+        inputs::await_loaded(&db, folder).and_then(|()| start(&mut db, args, folder))
     };
     rollout.map_err(Refused)?.map_or(Ok(()), |rollout| {
         watch(&db, folder, rollout).map_err(Failed)
@@ -65,47 +65,32 @@ fn cancel(db: &Db) -> Result<String> {
 }
 
 /// Returns the rollout's number, if one was started.
-fn start(db: &Db, args: &RolloutArgs, folder: &Folder) -> Result<Option<i64>> {
-    if let Some(step) = steps::open(db, 1)?.pop().filter(|_| !args.step.dry_run) {
-        bail!(
-            "a rollout is running, and it is {}'s turn; follow it with `{}`, or stop it with --cancel",
-            step.name,
-            folder.command("rollout --watch")
-        );
-    }
-    let plan = Plan::make(db, &args.names, args.step.reboot)?;
-    if !plan.absent.is_empty() {
-        warn!(
-            "left out, as they are not enrolled: {}",
-            text::shorten(&plan.absent.join(", "), 1000)
-        );
-    }
-    let line = |turn: &Turn| {
-        let own = &plan.candidates[turn.index];
-        let mut parts = match turn.is_second {
-            true => vec!["what had to wait for the other controllers".to_owned()],
-            false => own.changes(),
-        };
-        parts.extend(turn.reboots.then(|| "reboot".to_owned()));
-        format!("{}: {}\n", own.name, text::shorten(&parts.join(", "), 1000))
+fn start(db: &mut Db, args: &RolloutArgs, folder: &Folder) -> Result<Option<i64>> {
+    let request = Request {
+        names: &args.names,
+        reboots: args.step.reboot,
+        limits: args.step.limits(),
     };
-    print(plan.turns.iter().map(line).collect::<String>());
-    for own in plan.candidates.iter().filter(|own| own.is_chosen) {
-        let keys = own.entry.gap().needs_reinstall.join(", ");
-        if !keys.is_empty() {
-            print(format_args!(
-                "{}: needs reinstall for {keys}, which a rollout leaves\n",
-                own.name
-            ));
-        }
-    }
-    if plan.turns.is_empty() {
+    let (summary, rollout) = match args.step.dry_run {
+        true => (start::dry_run(db, &request, text::unix_now())?, None),
+        false => start::start(db, folder, &request, text::unix_now())?,
+    };
+    summary
+        .warnings
+        .iter()
+        .for_each(|warning| warn!("{warning}"));
+    print(
+        summary
+            .lines
+            .iter()
+            .map(|line| format!("{line}\n"))
+            .collect::<String>(),
+    );
+    if summary.turn_count == 0 {
         print("nothing to roll out\n");
     }
-    let starts = !plan.turns.is_empty() && !args.step.dry_run;
-    starts
-        .then(|| plan.start(db, args.step.limits()))
-        .transpose()
+    summary.notes.iter().for_each(|note| info!("{note}"));
+    Ok(rollout)
 }
 
 fn watch(db: &Db, folder: &Folder, rollout: i64) -> Result<()> {
@@ -114,25 +99,25 @@ fn watch(db: &Db, folder: &Folder, rollout: i64) -> Result<()> {
         let all = steps::of(db, rollout)?;
         for step in all
             .iter()
-            .filter(|own| ["working", "done"].contains(&own.state.as_str()))
+            .filter(|own| matches!(own.state, StepState::Working | StepState::Done))
         {
             let line = format!("{}: {}", step.name, step.detail);
             if told.insert(step.id, line.clone()).as_ref() != Some(&line) {
                 info!("{line}");
             }
         }
-        let count = |state: &str| all.iter().filter(|own| own.state == state).count();
-        let progress = format!("{} of {} step(s) done", count("done"), all.len());
-        if let Some(step) = all.iter().find(|own| own.state == "failed") {
+        let count = |state: StepState| all.iter().filter(|own| own.state == state).count();
+        let progress = format!("{} of {} step(s) done", count(StepState::Done), all.len());
+        if let Some(step) = all.iter().find(|own| own.state == StepState::Failed) {
             return Err(anyhow!(
                 "the rollout stopped at {}, with {progress}: {}",
                 step.name,
                 step.detail
             ));
         }
-        if count("waiting") + count("working") == 0 {
+        if count(StepState::Waiting) + count(StepState::Working) == 0 {
             anyhow::ensure!(
-                count("dropped") == 0,
+                count(StepState::Dropped) == 0,
                 "the rollout was cancelled, with {progress}"
             );
             print(format_args!("{progress}\n"));

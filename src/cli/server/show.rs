@@ -77,7 +77,7 @@ pub fn machines(args: &MachinesArgs, folder: &Folder) -> Result<String> {
     let (mut last, mut told) = (String::new(), Vec::new());
     loop {
         let db = folder.open()?;
-        let rows = overview::rows(&db, folder)?;
+        let rows = overview::rows(&db, folder, text::unix_now())?;
         // Unlike the table, it does not change with the clock.
         let facts = serde_json::to_string(&rows)?;
         if is_screen {
@@ -168,6 +168,10 @@ fn describe(details: &Details) -> String {
         ("Heard", ago(row.heard_at)),
         ("Admission", details.admission.clone().unwrap_or_default()),
         ("Key", details.key.as_ref().map(key).unwrap_or_default()),
+        (
+            "Bound TPM",
+            details.remembered_tpm.clone().unwrap_or_default(),
+        ),
         ("System", hardware.system),
         (
             "TPM",

@@ -6,11 +6,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 use tracing::info;
 
+use super::approve::Prompt;
 use super::show;
 use crate::cli::output::print;
 use crate::failure::Failure::{self, Failed, Refused};
 use crate::server::overview::{self, Row, State};
-use crate::server::store::{Db, Folder, machines, vault};
+use crate::server::store::directory::Directory;
+use crate::server::store::{Db, Folder, vault};
 use crate::sys::wait;
 use crate::text;
 
@@ -42,16 +44,17 @@ pub fn run(args: &WaitArgs, folder: &Folder) -> Result<(), Failure> {
         info!("waiting for a server to start on {}", folder.0.display());
         wait::until(timeout.min(START_DEADLINE), || open().is_ok());
     }
-    let db = open().map_err(Refused)?;
+    let mut db = open().map_err(Refused)?;
     let (mut told, mut problems) = (HashMap::new(), Vec::new());
+    let mut prompt = Prompt::on_terminal();
     loop {
         let rows = chosen(&db, folder, &args.names).map_err(Refused)?;
         show::warn_of_problems(&db, folder, &mut problems).map_err(Failed)?;
         tell_changes(&rows, &mut told);
-        let late: Vec<_> = rows
-            .iter()
-            .filter(|row| row.state != State::Enrolled)
-            .collect();
+        if let Some(prompt) = &mut prompt {
+            prompt.offer(&mut db, &rows, until).map_err(Failed)?;
+        }
+        let late: Vec<_> = rows.iter().filter(|row| !row.has_certificates).collect();
         if late.is_empty() {
             print(format_args!("{} machine(s) enrolled\n", rows.len()));
             return Ok(());
@@ -62,7 +65,7 @@ pub fn run(args: &WaitArgs, folder: &Folder) -> Result<(), Failure> {
                 .map(|row| format!("\n  {}", line(row)))
                 .collect();
             return Err(Failed(anyhow!(
-                "{} of {} machine(s) not enrolled:{lines}",
+                "{} of {} machine(s) not enrolled with their certificates:{lines}",
                 late.len(),
                 rows.len()
             )));
@@ -72,14 +75,16 @@ pub fn run(args: &WaitArgs, folder: &Folder) -> Result<(), Failure> {
 }
 
 fn chosen(db: &Db, folder: &Folder, names: &[String]) -> Result<Vec<Row>> {
-    let named = names
+    let directory = Directory::load(db)?;
+    let named = directory.each(names, Directory::listed)?;
+    let named: HashSet<_> = named
         .iter()
-        .map(|name| Ok(machines::listed(db, name)?.listing.name));
-    let named: HashSet<_> = named.collect::<Result<_>>()?;
-    let mut rows = overview::rows(db, folder)?;
+        .map(|record| (&record.listing.name, &record.listing.mac))
+        .collect();
+    let mut rows = overview::rows(db, folder, text::unix_now())?;
     rows.retain(|row| match named.is_empty() {
         true => !matches!(row.state, State::Unknown | State::Retired),
-        false => named.contains(&row.name),
+        false => named.contains(&(&row.name, &row.mac)),
     });
     Ok(rows)
 }

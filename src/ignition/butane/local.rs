@@ -15,6 +15,7 @@ use crate::text;
 
 pub struct Files<'a> {
     pub folder: Option<&'a Path>,
+    pub note: &'a dyn Fn(&Path),
     pub may_compress: bool,
 }
 
@@ -168,7 +169,9 @@ impl Files<'_> {
     }
 
     fn read(&self, name: &str) -> Result<Vec<u8>> {
-        files::read(&self.path(name)?, MAX_CONFIG_BYTES)
+        let path = self.path(name)?;
+        (self.note)(&path);
+        files::read(&path, MAX_CONFIG_BYTES)
     }
 
     fn read_text(&self, name: &str) -> Result<String> {

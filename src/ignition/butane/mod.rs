@@ -84,6 +84,7 @@ pub fn translate(
     name: &str,
     tree: &Node,
     files_dir: Option<&Path>,
+    note: Option<&dyn Fn(&Path)>,
     strict: bool,
     last_check: &Check<'_>,
 ) -> Result<Config> {
@@ -105,6 +106,7 @@ pub fn translate(
     // What is generated goes after what was written, so that places in the two agree.
     let files = local::Files {
         folder: files_dir,
+        note: note.unwrap_or(&|_| ()),
         may_compress: minor > 0,
     };
     let mut config = files.embed_all(&top);

@@ -41,6 +41,7 @@ fn add_tree(local: &Files<'_>, tree: &Tree, nodes: &mut Nodes<'_>) -> Result<()>
     let mut pending = vec![source.clone()];
     while let Some(path) = pending.pop() {
         let reading = || format!("reading {}", path.display());
+        (local.note)(&path);
         let found = fs::symlink_metadata(&path).with_context(reading)?;
         let (list, mode, fields) = if found.is_dir() || path == source {
             fs::read_dir(&path).with_context(reading)?;

@@ -19,8 +19,8 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::LazyLock;
 
-use anyhow::Result;
-use serde_json::Value;
+use anyhow::{Result, bail};
+use serde_json::{Map, Value};
 use tracing::warn;
 
 use crate::cluster::settings::{self as table, Reader};
@@ -242,11 +242,35 @@ impl NodeSettings {
 
 /// The same settings, with `encrypt_secrets: read`.
 pub fn only_reading(written: &[u8]) -> Result<String> {
-    let mut settings = yaml::parse(text::decode(written)?)?.to_json_texts();
-    if let Some(own) = settings.get_mut("encrypt_secrets") {
-        *own = "read".into();
+    with_overrides(written, &[("encrypt_secrets", "read".into())])
+}
+
+/// The same settings with other values for these keys. A list is added to the one that is there.
+pub fn with_overrides(written: &[u8], overrides: &[(&str, Value)]) -> Result<String> {
+    let tree = yaml::parse(text::decode(written)?)?;
+    let Value::Object(mut settings) = tree.to_json_texts() else {
+        bail!("the settings are not keys and values");
+    };
+    // The kubelet tells a number from a text. glowplug reads every other value from its text.
+    if let Some(config) = tree.get("kubelet_config") {
+        settings.insert("kubelet_config".into(), config.to_kubernetes_json());
     }
+    add_overrides(&mut settings, overrides);
     yaml::render(&settings)
+}
+
+pub fn add_overrides(settings: &mut Map<String, Value>, overrides: &[(&str, Value)]) {
+    for (key, value) in overrides {
+        let mut value = value.clone();
+        if let (Value::Array(items), Some(old)) = (&mut value, settings.get(*key)) {
+            let old = old
+                .as_array()
+                .map_or(std::slice::from_ref(old), Vec::as_slice);
+            items.retain(|item| !old.contains(item));
+            items.splice(..0, old.iter().cloned());
+        }
+        settings.insert((*key).to_owned(), value);
+    }
 }
 
 /// A short one for each key's value, by which two settings files are compared from afar.
@@ -352,6 +376,18 @@ mod tests {
         ] {
             assert_eq!(controller(more), Ok("controller"), "{more}");
         }
+    }
+
+    #[test]
+    fn an_override_leaves_every_other_value_as_it_was() {
+        let written =
+            "cfssl: {auth_key: 00112233}\nkubelet_config: {a: 7, b: '7'}\nformer_api_names: a\n";
+        let overrides = [("former_api_names", serde_json::json!(["a", "b"]))];
+        let result = with_overrides(written.as_bytes(), &overrides).unwrap();
+        assert_eq!(
+            yaml::parse(&result).unwrap().to_json().to_string(),
+            r#"{"cfssl":{"auth_key":"00112233"},"kubelet_config":{"a":7,"b":"7"},"former_api_names":["a","b"]}"#
+        );
     }
 
     #[test]

@@ -136,12 +136,14 @@ impl Client {
     fn enrol(&self, failure: &mut Option<String>) -> Result<(), Setback> {
         let mut verdict = self.verdict(failure.clone().map(TpmStep::Failure))?;
         if let Verdict::Pending {
-            tpm_ek_sha256: Some(wanted),
+            tpm_ek_sha256: wanted,
+            asks_for_tpm,
             ..
         } = &verdict
+            && (wanted.is_some() || *asks_for_tpm)
             && failure.is_none()
         {
-            verdict = match self.prove(wanted) {
+            verdict = match self.prove(wanted.as_deref()) {
                 Err(Setback::Final(error)) => {
                     let cause = failure.insert(format!("{error:#}")).clone();
                     self.verdict(Some(TpmStep::Failure(cause)))?
@@ -166,16 +168,20 @@ impl Client {
     }
 
     fn verdict(&self, tpm: Option<TpmStep>) -> Result<Verdict, Setback> {
-        let node_name = self.node_name.clone();
-        let body = self.ask(&self.post(protocol::ENROL_PATH, &Enrolment { node_name, tpm }))?;
+        let enrolment = Enrolment {
+            node_name: self.node_name.clone(),
+            tpm,
+            has_tpm: self.tpm.exists(),
+        };
+        let body = self.ask(&self.post(protocol::ENROL_PATH, &enrolment))?;
         serde_json::from_slice(&body)
             .context("the server's answer")
             .map_err(Setback::Final)
     }
 
     /// The proof goes only to the pinned server and names this key, so it cannot be relayed.
-    fn prove(&self, wanted: &str) -> Result<Verdict, Setback> {
-        info!("proving that this machine has the TPM that the server expects");
+    fn prove(&self, wanted: Option<&str>) -> Result<Verdict, Setback> {
+        info!("proving to the server that this machine has its TPM");
         let open = || {
             let mut tpm = Tpm::open(&self.tpm)?;
             anyhow::Ok((tpm.endorsement_key(wanted)?, tpm.attestation_key()?, tpm))

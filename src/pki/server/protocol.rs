@@ -21,6 +21,8 @@ pub struct Enrolment {
     pub node_name: String,
     #[serde(default)]
     pub tpm: Option<TpmStep>,
+    #[serde(default)]
+    pub has_tpm: bool,
 }
 
 /// Bytes are in hex.
@@ -49,6 +51,9 @@ pub enum Verdict {
         /// The TPM whose proof would admit the key.
         #[serde(default)]
         tpm_ek_sha256: Option<String>,
+        /// Whether the node is to prove whichever TPM it has, for the server to remember.
+        #[serde(default)]
+        asks_for_tpm: bool,
     },
     /// TPM2_ActivateCredential's two parameters.
     Challenge {
@@ -120,7 +125,7 @@ pub enum Stage {
 pub struct Turn {
     pub order: Option<Order>,
     pub ask_again_seconds: u64,
-    /// For a controller: whether any other one holds etcd, if the server knows of them all.
+    /// For a controller: whether the cluster has or had etcd apart from its own, if the server can tell.
     pub others_hold_etcd: Option<bool>,
 }
 

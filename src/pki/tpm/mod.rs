@@ -64,14 +64,14 @@ impl Tpm {
         Ok(Endorsement::parse(&key.public)?.digest())
     }
 
-    /// The one with this digest.
-    pub fn endorsement_key(&mut self, wanted: &str) -> Result<Key> {
+    /// The one with this digest, or else the first kind that it can make.
+    pub fn endorsement_key(&mut self, wanted: Option<&str>) -> Result<Key> {
         let mut found = Vec::new();
         for template in public::endorsement_templates() {
             match self.create(&template) {
                 Ok(key) => {
                     let digest = Endorsement::parse(&key.public)?.digest();
-                    if digest == wanted {
+                    if wanted.is_none_or(|wanted| wanted == digest) {
                         return Ok(key);
                     }
                     self.flush();

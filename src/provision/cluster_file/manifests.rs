@@ -5,10 +5,10 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow};
 use serde_json::{Value, json};
 
+use super::reading::Includes;
 use crate::kube::manifests::documents::{self, word};
 use crate::node::settings::MAX_SETTINGS_BYTES;
 use crate::node::settings::manifests::Manifest;
-use crate::sys::files;
 use crate::text;
 
 /// Puts each file's text in place of its path, and returns them all as a node's settings have them.
@@ -17,7 +17,7 @@ pub fn embed(
     all: &mut [Manifest],
     folder: &Path,
     exposure: Option<&'static str>,
-    note: &dyn Fn(&Path),
+    includes: &dyn Includes,
 ) -> Result<Value> {
     let embed = |manifest: &mut Manifest| {
         let (text, secret) = match manifest {
@@ -30,9 +30,9 @@ pub fn embed(
             }
             Manifest::Text(text) => (text.clone(), first_secret(text)?),
             Manifest::Path(path) => {
-                note(&folder.join(&path));
-                let bytes =
-                    files::read(&folder.join(&path), MAX_SETTINGS_BYTES).map_err(|error| {
+                let bytes = includes
+                    .read(&folder.join(&path), MAX_SETTINGS_BYTES)
+                    .map_err(|error| {
                         anyhow!(
                             "{error:#}; name a small file on this machine, or give {{url, hash}}"
                         )

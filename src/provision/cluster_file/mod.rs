@@ -15,6 +15,7 @@ mod outbound;
 mod own_node;
 pub mod provisioning;
 mod reading;
+mod reserved_names;
 pub mod served;
 mod snippets;
 mod typhoon;
@@ -36,8 +37,8 @@ use crate::yaml::{self, Content, Field, Fields, Report};
 pub use machines::Machine;
 use own_node::Pending;
 use provisioning::Provisioning;
-pub use reading::Reading;
 use reading::Sources;
+pub use reading::{Includes, OnDisk, Reading};
 use served::Served;
 pub use snippets::check as check_snippet;
 
@@ -69,7 +70,7 @@ pub fn is_for_server(bytes: &[u8]) -> bool {
 impl Cluster {
     /// Other files lie in `folder`.
     pub fn parse(bytes: &[u8], folder: &Path, reading: &Reading<'_>) -> Result<Self> {
-        let Reading { by, note, .. } = *reading;
+        let Reading { by, includes, .. } = *reading;
         let source = text::decode(bytes)?;
         let mut tree = yaml::parse(source)?;
         if let Content::Map(entries) = &mut tree.content {
@@ -87,7 +88,8 @@ impl Cluster {
                 .zip(fields.get("extra_manifests"))
             {
                 let all = &mut controller.extra_manifests;
-                let embedded = field.check(manifests::embed(all, folder, by.exposure(), note))?;
+                let embedded =
+                    field.check(manifests::embed(all, folder, by.exposure(), includes))?;
                 cluster
                     .controller_settings
                     .insert("extra_manifests".into(), embedded);
@@ -164,6 +166,10 @@ impl Cluster {
                     fields.whole.reject_at(own.line, reason);
                 }
             }
+        }
+        let controller = node.as_ref().and_then(|node| node.controller.as_ref());
+        if let Some(controller) = controller.filter(|controller| !controller.members.is_empty()) {
+            reserved_names::check(fields, &controller.plane, &machines);
         }
         typhoon::check_others(fields);
         let all = Vec::from_iter(machines.iter().map(|own| &own.provisioning));

@@ -8,7 +8,6 @@ use anyhow::{Context, Result, ensure};
 use super::reading::Sources;
 use crate::fetch::{MAX_CA_BYTES, Proxies, Url, pem, web_url};
 use crate::kube::names;
-use crate::sys::files;
 use crate::text;
 use crate::yaml::{Field, Fields};
 
@@ -89,8 +88,7 @@ fn certificates(written: &str, sources: &Sources<'_>) -> Result<Vec<Arc<str>>> {
         written.as_bytes().to_vec()
     } else {
         let path = sources.folder.join(written);
-        (sources.reading.note)(&path);
-        files::read(&path, MAX_CA_BYTES)?
+        sources.reading.includes.read(&path, MAX_CA_BYTES)?
     };
     ensure!(
         pem::private_key(&bytes).is_none(),

@@ -5,24 +5,50 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use anyhow::Result;
+
 use super::flow_lists::TightCommas;
 use super::served::ServedBy;
+use crate::ignition::Config;
 use crate::kube::defaults::Baseline;
+use crate::sys::files;
 
 pub struct Reading<'a> {
     pub by: ServedBy,
     /// The cluster's versions at its first use. None for a new cluster.
     pub recorded: Option<&'a Baseline>,
-    /// It is told of each other file before that is read.
-    pub note: &'a dyn Fn(&Path),
+    pub includes: &'a dyn Includes,
 }
+
+/// How the cluster file, and the files that it names, are read. The defaults read from the disk.
+pub trait Includes {
+    /// It is told of each file and folder before that is read.
+    fn note(&self, _path: &Path) {}
+
+    fn read(&self, path: &Path, limit: u64) -> Result<Vec<u8>> {
+        files::read(path, limit)
+    }
+
+    /// Gives one snippet's config. Its `name` is the same for the same snippet in every run.
+    fn snippet(
+        &self,
+        _name: &dyn Fn() -> String,
+        translate: &dyn Fn() -> Result<Config>,
+    ) -> Result<Config> {
+        translate()
+    }
+}
+
+pub struct OnDisk;
+
+impl Includes for OnDisk {}
 
 impl<'a> Reading<'a> {
     pub fn for_matchbox(allows_secrets: bool, recorded: Option<&'a Baseline>) -> Self {
         Self {
             by: ServedBy::Matchbox { allows_secrets },
             recorded,
-            note: &|_| (),
+            includes: &OnDisk,
         }
     }
 }

@@ -47,8 +47,8 @@ impl ServedBy {
 /// How a machine's key comes to be trusted.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Admission {
-    #[default]
     Address,
+    #[default]
     Approve,
     /// With the digest of its endorsement key.
     Tpm(String),
@@ -129,7 +129,7 @@ impl Served {
             ca_sha256: "0".repeat(64),
             admission: fields
                 .choice("admission", &Admission::NAMES)
-                .unwrap_or("address"),
+                .unwrap_or(Admission::default().name()),
             certificate_lifetime: lifetime(fields).unwrap_or(DAY * 365),
             takes_inventory: fields.choice("unknown_machines", &["ignore", "inventory"])
                 == Some("inventory"),

@@ -175,28 +175,34 @@ pub fn check(text: &str, folder: &Path, reading: &Reading<'_>) -> Result<Config>
 }
 
 fn translate(node: &Node, strict: bool, read_by: ReadBy, sources: &Sources<'_>) -> Result<Config> {
-    let (folder, Reading { by, note, .. }) = (sources.folder, sources.reading);
+    let (folder, Reading { by, includes, .. }) = (sources.folder, sources.reading);
+    let note = |path: &Path| includes.note(path);
     let options = load::Options {
         files_dir: Some(folder),
+        note: Some(&note),
         strict,
         read_by,
     };
-    let config = match &node.content {
-        Content::Scalar { text, .. } if is_inline(text) => {
-            load::load("the snippet", text.as_bytes(), options)?.config
-        }
-        Content::Scalar { text, .. } => {
-            note(&folder.join(text));
-            load::load(
-                text,
-                &files::read(&folder.join(text), MAX_CONFIG_BYTES)?,
-                options,
-            )?
-            .config
-        }
-        Content::Map(_) => load::load_tree("the snippet", node, options)?,
-        _ => bail!("expected Butane, or the name of a file that holds it"),
+    let load = || {
+        Ok(match &node.content {
+            Content::Scalar { text, .. } if is_inline(text) => {
+                load::load("the snippet", text.as_bytes(), options)?.config
+            }
+            Content::Scalar { text, .. } => {
+                note(&folder.join(text));
+                load::load(
+                    text,
+                    &files::read(&folder.join(text), MAX_CONFIG_BYTES)?,
+                    options,
+                )?
+                .config
+            }
+            Content::Map(_) => load::load_tree("the snippet", node, options)?,
+            _ => bail!("expected Butane, or the name of a file that holds it"),
+        })
     };
+    let name = || crate::ignition::resource::sha256(node.to_json_texts().to_string().as_bytes());
+    let config = includes.snippet(&name, &load)?;
     ensure!(
         (Spec::V3(0)..=NEWEST_SPEC).contains(&version::of(&config)?),
         "Matchbox passes on Ignition spec 3.0 to 3.4 only; use flatcar 1.1.0 or fcos 1.5.0 at most"

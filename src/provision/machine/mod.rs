@@ -9,6 +9,7 @@ mod inventory_boot;
 mod kernel_args;
 mod payload;
 mod served_boot;
+mod setup;
 mod stages;
 
 use std::collections::{BTreeMap, HashMap};
@@ -29,6 +30,7 @@ pub use inventory_boot::{asking_arguments, inventory_boot};
 use kernel_args::KernelArgs;
 pub use payload::node_settings;
 pub use served_boot::ServedBoot;
+pub use setup::Setups;
 pub use stages::Stages;
 
 /// One boot of a machine of glowplug-server's.

@@ -115,15 +115,14 @@ pub fn outbound(cluster: &Cluster, machine: &Machine) -> Outbound {
     outbound
 }
 
+pub fn has_cilium(cluster: &Cluster) -> bool {
+    (cluster.node.controller.iter()).any(|controller| controller.plane.components.cilium)
+}
+
 fn sysctl_settings(cluster: &Cluster) -> String {
     let mut settings = "net.ipv4.ip_forward = 1\n".to_owned();
     // systemd turns the filter on for each new port, which drops the packets of Cilium's pods.
-    if cluster
-        .node
-        .controller
-        .iter()
-        .any(|own| own.plane.components.cilium)
-    {
+    if has_cilium(cluster) {
         settings += "net.ipv4.conf.lxc*.rp_filter = 0\nnet.ipv4.conf.cilium_*.rp_filter = 0\n";
     }
     settings

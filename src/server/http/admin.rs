@@ -76,7 +76,7 @@ async fn machines(State(server): Shared) -> Answer {
         let head = json!({ "cluster": server.fleet().cluster.name, "now": text::date(text::unix_now()), "problems": problems });
         Ok(as_json(&Overview {
             head,
-            machines: overview::rows(db, &server.store.folder)?,
+            machines: overview::rows(db, &server.store.folder, text::unix_now())?,
         }))
     });
     Ok(answer.await?)

@@ -8,6 +8,8 @@ use axum::response::IntoResponse;
 
 use super::answer::{Answer, Peer, Problem, Shared};
 use crate::boot::served::MAX_PORTS;
+use crate::cluster::guard::approval::Approved;
+use crate::cluster::guard::install::InstallPlan;
 use crate::install::report::Phase;
 use crate::kube::names::Mac;
 use crate::os::provisioner::Boot;
@@ -34,8 +36,10 @@ enum Step {
     Disk,
     /// The cluster file lacks it.
     Unknown,
-    /// The server is taking up the machine's architecture.
+    /// The server is taking up an edit, or the machine's architecture.
     Later,
+    /// Its first install must wait, for this reason. It has no system to boot meanwhile.
+    Held(String),
     Refused(String),
 }
 
@@ -57,12 +61,12 @@ pub fn stages(
     server: &Server,
     fleet: &Fleet,
     machine: &Machine,
-    install_id: Option<&str>,
+    plan: Option<&Approved<InstallPlan>>,
 ) -> Result<Stages> {
     let boot = ServedBoot {
         endpoint: &fleet.cluster.endpoint,
         mac: machine.mac,
-        install_id,
+        install_id: plan.and_then(|plan| plan.install_id.as_deref()),
         awaits_cache: !server.assets.is_whole(),
     };
     // Its warnings were given when the file was read.
@@ -72,16 +76,16 @@ pub fn stages(
 }
 
 /// Just after an edit the row may be another MAC's already, and its reinstall is not for this one.
-pub fn next_boot(server: &Server, id: i64, mac: Mac) -> Result<(Next, bool)> {
-    let record = server.store.read(|db| machines::get(db, id))?;
-    anyhow::ensure!(
-        record.listing.mac == mac.to_string(),
-        "the cluster file is being taken up"
-    );
-    Ok((
-        installs::next_boot(&record, text::unix_now()),
-        record.listing.always_erases,
-    ))
+pub fn next_boot(server: &Server, fleet: &Fleet, id: i64) -> Result<Next> {
+    let next = server.store.read(|db| {
+        let moment = db.unchecked_transaction()?;
+        installs::next_boot(&moment, &machines::get(&moment, id)?, text::unix_now())
+    })?;
+    Ok(if server.is_in_force(fleet) {
+        next
+    } else {
+        Next::Later
+    })
 }
 
 async fn step(server: &Server, peer: &Peer, mac: Mac, labels: &Labels) -> Result<Step> {
@@ -92,21 +96,44 @@ async fn step(server: &Server, peer: &Peer, mac: Mac, labels: &Labels) -> Result
         return stranger(server, &fleet, mac, architecture.unwrap_or_default());
     };
     let mac = machine.mac;
-    let (mut next, always_erases) = next_boot(server, id, mac)?;
-    let listed = machine.provisioning.os.architecture;
-    if let Some(real) = architecture.filter(|&real| real != listed && next != Next::Disk) {
+    let mut next = next_boot(server, &fleet, id)?;
+    let (listed, is_install) = (
+        machine.provisioning.os.architecture,
+        matches!(next, Next::Installer(_)),
+    );
+    if let Some(real) = architecture.filter(|&real| real != listed && is_install) {
         return correct(server, machine, real).await;
     }
-    if always_erases && next != Next::Disk {
-        next = server.store.write(move |db| installs::boot(db, id)).await?;
-    } else if !always_erases && server.reports.allows(mac) {
-        let note = move |db: &store::Db| installs::boot(db, id).map(drop);
-        server.store.note(note);
+    let boot = move |db: &store::Db| installs::boot(db, id, text::unix_now());
+    let always_erases = machine.provisioning.os.provisioner.netboot().is_none();
+    if always_erases && is_install {
+        next = server.store.write(boot).await?;
+    } else if !matches!(next, Next::Later) && server.reports.allows(mac) {
+        server.store.note(move |db| boot(db).map(drop));
     }
+    let name = &machine.member.name;
     Ok(match next {
         Next::Disk => Step::Disk,
-        Next::Installer(id) => Step::Boot(stages(server, &fleet, machine, id.as_deref())?.boot),
+        Next::Later => Step::Later,
+        Next::Installer(plan) => Step::Boot(stages(server, &fleet, machine, Some(&plan))?.boot),
+        Next::Held {
+            reason,
+            is_first_install: true,
+        } => Step::Held(format!("{name}: {reason}")),
+        Next::Held { reason, .. } => Step::Refused(format!("{name}: {reason}")),
     })
+}
+
+/// A command for iPXE that prints the text. iPXE would run or expand some words and characters.
+fn echo(text: &str) -> String {
+    let is_plain = |letter: &char| letter.is_ascii_alphanumeric() || " .,:-_/()".contains(*letter);
+    let plain: String = text
+        .replace(';', ",")
+        .replace('\n', " ")
+        .chars()
+        .filter(is_plain)
+        .collect();
+    format!("echo glowplug: {}", text::shorten(&plain, 600))
 }
 
 /// Only a machine that is about to be installed is taken at its word.
@@ -153,7 +180,11 @@ pub async fn ipxe(
         }
         Step::Disk | Step::Unknown => FROM_DISK.to_owned(),
         Step::Later => CHAIN.replace("chain", "sleep 2\nchain --replace"),
-        Step::Refused(why) => format!("#!ipxe\necho glowplug: {why}\nexit 1\n"),
+        Step::Held(why) => CHAIN.replace(
+            "chain",
+            &format!("{}\nsleep 30\nchain --replace", echo(&why)),
+        ),
+        Step::Refused(why) => format!("#!ipxe\n{}\nexit 1\n", echo(&why)),
     };
     Ok(script.into_response())
 }
@@ -184,9 +215,10 @@ pub async fn arguments(
             return Err(Problem::not_found(why));
         }
         Step::Later => {
-            let why = "the server is taking up this machine's architecture";
+            let why = "the server is taking up an edit, or this machine's architecture";
             return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, why));
         }
+        Step::Held(why) => return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, why)),
     };
     let hyphenated = mac.to_string().replace(':', "-");
     match line

@@ -1,5 +1,6 @@
 //! The route by which a machine asks for its key to be admitted.
 
+use anyhow::ensure;
 use axum::Extension;
 use axum::body::Bytes;
 use axum::extract::State;
@@ -11,14 +12,18 @@ use crate::provision::cluster_file::served::Admission;
 use crate::server::admission::{self, CONFLICT, Claim, Decision, Evidence, UNPROVED};
 use crate::server::overview;
 use crate::server::store::events::NO_MACHINE;
+use crate::server::store::keys::{self, Key};
+use crate::server::store::machines;
 use crate::text;
 
 pub async fn enrol(State(server): Shared, Extension(peer): Extension<Peer>, body: Bytes) -> Answer {
-    let (key, asked, fleet) = (
-        fingerprint(&peer)?,
-        parse::<Enrolment>(&body)?,
-        server.fleet(),
-    );
+    let (fingerprint, fleet) = (fingerprint(&peer)?, server.fleet());
+    let asked: Enrolment = parse(&body)?;
+    // A machine keeps the domain that it was admitted with, whatever the file says now.
+    let holder = server.store.read(|db| admission::holder(db, fingerprint))?;
+    if holder.is_ok_and(|holder| holder.key.domain == asked.node_name) {
+        return Ok(as_json(&Verdict::Enrolled));
+    }
     let Some((machine, id)) = fleet.with_domain(&asked.node_name) else {
         let why = format!(
             "the cluster file has no machine with the domain {}",
@@ -26,72 +31,82 @@ pub async fn enrol(State(server): Shared, Extension(peer): Extension<Peer>, body
         );
         return Err(refuse(&server, &peer, NO_MACHINE, why).await);
     };
-    if server
-        .store
-        .read(|db| admission::holder(db, key))?
-        .is_ok_and(|own| own.id == id)
-    {
-        return Ok(as_json(&Verdict::Enrolled));
-    }
     if !server.allows(peer.address) {
         return Err(Problem::too_often());
     }
-    let mut tpm_ek_sha256 = None;
-    let evidence = match (&machine.admission, asked.tpm) {
-        (Admission::Approve, _) => Evidence::Nothing,
-        (Admission::Address, _) => Evidence::Addresses(match &machine.node_ips[..] {
-            own @ [_, ..] => own.to_vec(),
-            [] => server.resolver.addresses(&machine.member.domain).await,
-        }),
-        (Admission::Tpm(wanted), None) => {
-            tpm_ek_sha256 = Some(wanted.clone());
-            Evidence::Tpm(Err(UNPROVED.to_owned()))
+    let (remembered_tpm, has_proved) = server.store.read(|db| {
+        let has_proved = |key: &Key| key.fingerprint == fingerprint && key.tpm.is_some();
+        Ok((
+            machines::get(db, id)?.tpm,
+            keys::of(db, id)?.iter().any(has_proved),
+        ))
+    })?;
+    let expected = match &machine.admission {
+        Admission::Tpm(digest) => Some(digest.clone()),
+        Admission::Approve => remembered_tpm,
+        Admission::Address => None,
+    };
+    let mut needs_proof = false;
+    let tpm = |proved| Evidence::Tpm {
+        expected: expected.clone(),
+        proved,
+    };
+    let evidence = match asked.tpm {
+        _ if machine.admission == Admission::Address => {
+            Evidence::Addresses(match &machine.node_ips[..] {
+                [] => server.resolver.addresses(&machine.member.domain).await,
+                fixed => fixed.to_vec(),
+            })
         }
-        (
-            Admission::Tpm(wanted),
-            Some(TpmStep::Keys {
-                endorsement,
-                attestation,
-            }),
-        ) => {
-            match server
-                .challenges
-                .open(id, key, wanted, &endorsement, &attestation)
-            {
+        None if expected.is_some() || (asked.has_tpm && !has_proved) => {
+            needs_proof = true;
+            tpm(Err(UNPROVED.to_owned()))
+        }
+        None => Evidence::Nothing,
+        Some(TpmStep::Keys {
+            endorsement,
+            attestation,
+        }) => {
+            let (challenges, wanted) = (&server.challenges, expected.as_deref());
+            match challenges.open(id, fingerprint, wanted, &endorsement, &attestation) {
                 Ok(challenge) => return Ok(as_json(&challenge)),
-                Err(error) => Evidence::Tpm(Err(text::excerpt(&error.to_string()))),
+                Err(error) => tpm(Err(text::excerpt(&error.to_string()))),
             }
         }
-        (Admission::Tpm(wanted), Some(TpmStep::Proof(proof))) => {
-            let closed = server.challenges.close(id, key, wanted, &proof);
-            Evidence::Tpm(closed.map_err(|error| error.to_string()))
+        Some(TpmStep::Proof(proof)) => {
+            let closed = (server.challenges).close(id, fingerprint, expected.as_deref(), &proof);
+            tpm(closed.map_err(|error| error.to_string()))
         }
-        (Admission::Tpm(_), Some(TpmStep::Failure(cause))) => {
-            Evidence::Tpm(Err(text::shorten(&cause, 300)))
-        }
+        Some(TpmStep::Failure(cause)) => tpm(Err(text::shorten(&cause, 300))),
     };
     let claim = Claim {
-        fingerprint: key.to_owned(),
+        fingerprint: fingerprint.to_owned(),
+        domain: asked.node_name,
         address: peer.address,
         evidence,
     };
-    let name = &machine.member.name;
-    let (reason, arguments) = match server
-        .store
-        .write(move |db| admission::enrol(db, id, &claim))
-        .await?
-    {
+    let (name, in_force) = (&machine.member.name, (server.clone(), fleet.clone()));
+    let decision = server.store.write(move |db| {
+        // The evidence was judged by that file's kind of admission.
+        ensure!(
+            in_force.0.is_in_force(&in_force.1),
+            "the cluster file is being taken up"
+        );
+        admission::enrol(db, id, &claim, text::unix_now())
+    });
+    let (reason, arguments) = match decision.await? {
         Decision::Known | Decision::Admit(_) => return Ok(as_json(&Verdict::Enrolled)),
         Decision::Refuse(why) => return Err(Problem::new(StatusCode::FORBIDDEN, why)),
-        Decision::Wait(why) => (why, overview::approval(name, key)),
+        Decision::Wait(why) => (why, overview::approval(name, fingerprint)),
         Decision::Conflict => {
-            tpm_ek_sha256 = None;
+            needs_proof = false;
             (CONFLICT.to_owned(), format!("show {name}"))
         }
     };
     Ok(as_json(&Verdict::Pending {
         reason,
         command: server.store.folder.command(&arguments),
-        tpm_ek_sha256,
+        asks_for_tpm: needs_proof && expected.is_none(),
+        tpm_ek_sha256: expected.filter(|_| needs_proof),
     }))
 }

@@ -7,6 +7,7 @@ use crate::pki::validity::Validity;
 use crate::server::overview::{self, Row, State};
 use crate::server::shared::Server;
 use crate::server::store::{Db, certificates, vault};
+use crate::text;
 
 type Samples = Vec<(String, i64)>;
 
@@ -28,7 +29,7 @@ fn authorities(db: &Db) -> Result<Samples> {
 }
 
 pub fn text(server: &Server, db: &Db) -> Result<String> {
-    let rows = overview::rows(db, &server.store.folder)?;
+    let rows = overview::rows(db, &server.store.folder, text::unix_now())?;
     let count = |is_counted: &dyn Fn(&Row) -> bool| {
         rows.iter().filter(|row| is_counted(row)).count() as i64
     };

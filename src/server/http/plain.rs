@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use anyhow::anyhow;
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, Path, State};
 use axum::http::{StatusCode, header};
@@ -17,6 +18,7 @@ use crate::os::provisioner::Config;
 use crate::server::installs::{self, Next};
 use crate::server::shared::Server;
 use crate::server::store::unknown;
+use crate::text;
 
 pub fn routes() -> Router<Arc<Server>> {
     Router::new()
@@ -39,15 +41,21 @@ fn config(server: &Server, labels: &Labels) -> Result<Config, Problem> {
     let (machine, id) = listed.ok_or_else(|| {
         Problem::not_found("the cluster file has no machine with this MAC address")
     })?;
-    if label(labels, "os") == Some("installed") {
-        return Ok(stages(server, &fleet, machine, None)?.installed_config);
-    }
-    // A live image has its install id from here.
-    let install_id = match next_boot(server, id, machine.mac)?.0 {
-        Next::Installer(id) => id,
+    // An installer fetches these after its boot, so the file may have changed in between.
+    let plan = match next_boot(server, &fleet, id)? {
+        Next::Installer(plan) => Some(plan),
         Next::Disk => None,
+        Next::Held { reason, .. } => return Err(anyhow!(reason).into()),
+        Next::Later => return Err(anyhow!("the cluster file is being taken up").into()),
     };
-    Ok(stages(server, &fleet, machine, install_id.as_deref())?.install_config)
+    if label(labels, "os") != Some("installed") {
+        // A live image has its install id from here.
+        return Ok(stages(server, &fleet, machine, plan.as_ref())?.install_config);
+    }
+    if plan.is_some() && server.reports.allows(mac) {
+        (server.store).note(move |db| installs::config_fetched(db, id, text::unix_now()));
+    }
+    Ok(stages(server, &fleet, machine, None)?.installed_config)
 }
 
 async fn ignition(State(server): Shared, labels: Labels) -> Answer {
@@ -94,7 +102,7 @@ async fn report(
         if id.is_none() {
             unknown::hear(db, &mac.to_string(), &peer.address.to_string())?;
         }
-        installs::take_report(db, id, &mac.to_string(), report)
+        installs::take_report(db, id, &mac.to_string(), report, text::unix_now())
     });
     match taken.await? {
         true => Ok(StatusCode::NO_CONTENT.into_response()),

@@ -14,10 +14,10 @@ use crate::media::boot_folder::BINARY;
 use crate::pki::server::protocol::{Order, Poll, Source, Turn};
 use crate::provision::machine::own_asset;
 use crate::server::fleet::Fleet;
+use crate::server::reports;
 use crate::server::rollout::turns;
-use crate::server::store::keys::{self, Status};
 use crate::server::store::steps::{self, Task};
-use crate::server::store::{Db, machines, standings};
+use crate::server::store::{machines, standings};
 use crate::sys::architecture::Architecture;
 use crate::text;
 
@@ -30,15 +30,16 @@ const HEARD_SECONDS: i64 = 60;
 
 pub async fn poll(State(server): Shared, Extension(peer): Extension<Peer>, body: Bytes) -> Answer {
     let fleet = server.fleet();
-    let (machine, id) = reporter(&server, &fleet, &peer)?;
-    let poll: Poll = parse(&body)?;
+    let (machine, key) = reporter(&server, &fleet, &peer)?;
+    let (id, poll, now) = (key.machine, parse::<Poll>(&body)?, text::unix_now());
+    let asks_about_etcd = !poll.takes_orders;
     let (next, is_news, cached) = server.store.read(|db| {
         let next = steps::open(db, NEXT_IN_LINE)?;
         let own = next.first().filter(|step| step.machine == id);
         let cached = own.map(|step| steps::task(db, step.id)).transpose()?;
-        let is_known =
-            standings::get(db, id)?.is_some_and(|own| own.present.as_ref() == Some(&poll.standing));
-        let is_stale = machines::get(db, id)?.heard_at < Some(text::unix_now() - HEARD_SECONDS);
+        let is_known = standings::get(db, id)?
+            .is_some_and(|entry| entry.present == Some(entry.credited(poll.standing.clone())));
+        let is_stale = machines::get(db, id)?.heard_at < Some(now - HEARD_SECONDS);
         Ok((next, !is_known || is_stale, cached.map(|task| task.cached)))
     })?;
     let mut turn = Turn {
@@ -50,10 +51,10 @@ pub async fn poll(State(server): Shared, Extension(peer): Extension<Peer>, body:
     };
     let is_ready = |paths: &Vec<String>| !paths.iter().any(|path| server.assets.awaits(path));
     let may_start = poll.takes_orders && cached.as_ref().is_some_and(is_ready);
-    if is_news || cached.is_some() {
+    if is_news || cached.is_some() || asks_about_etcd {
         let task = server
             .store
-            .write(move |db| turns::hear(db, id, poll, may_start))
+            .write(move |db| turns::hear(db, id, poll, may_start, now))
             .await?;
         if let Some(task) = task {
             let (server, fleet) = (server.clone(), fleet.clone());
@@ -63,8 +64,11 @@ pub async fn poll(State(server): Shared, Extension(peer): Extension<Peer>, body:
             );
         }
     }
-    if machine.is_controller {
-        turn.others_hold_etcd = server.store.read(|db| others_hold_etcd(db, &fleet, id))?;
+    if key.is_controller && asks_about_etcd {
+        let answer = server
+            .store
+            .write(move |db| reports::answer_about_etcd(db, id, now));
+        turn.others_hold_etcd = answer.await?;
     }
     Ok::<_, Problem>(as_json(&turn))
 }
@@ -94,24 +98,4 @@ fn order(
         limits: task.limits,
         reboot_from: task.boot_id.filter(|_| task.reboots),
     })
-}
-
-/// One that is to be reinstalled does not count, so that reinstalling them all starts afresh.
-fn others_hold_etcd(db: &Db, fleet: &Fleet, own: i64) -> Result<Option<bool>> {
-    let mut answer = Some(false);
-    for id in fleet.controller_ids().filter(|&id| id != own) {
-        let record = machines::get(db, id)?;
-        let has_key = keys::of(db, id)?
-            .iter()
-            .any(|key| key.status == Status::Admitted);
-        let holds = standings::get(db, id)?.and_then(|own| own.present?.holds_etcd);
-        match holds {
-            _ if record.install_id.is_some() || record.retired_at.is_some() => {}
-            Some(true) => return Ok(Some(true)),
-            // It may have been running since before the server.
-            None if has_key || record.booted_at.is_none() => answer = None,
-            _ => {}
-        }
-    }
-    Ok(answer)
 }

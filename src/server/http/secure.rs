@@ -1,10 +1,9 @@
 //! The TLS port: what an admitted key may do.
 
-use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, Path, State};
 use axum::http::StatusCode;
@@ -17,19 +16,20 @@ use serde_json::json;
 use super::answer::{Answer, Peer, Problem, Shared, as_json, blocking, fingerprint, parse, refuse};
 use super::reporter::reporter;
 use super::{enrolment, polls};
-use crate::kube::control_plane::{ENCRYPTION_KEY, SERVICE_ACCOUNT_KEY};
-use crate::pki::leaf;
-use crate::pki::secrets::encryption_key_digest;
+use crate::kube::control_plane::{ENCRYPTION_KEY, Encryption};
 use crate::pki::server::protocol::{self, ETCD_LABEL, Run};
 use crate::pki::settings::Purpose;
 use crate::provision::cluster_file::Machine;
-use crate::server::admission;
-use crate::server::fleet::{Fleet, Listed};
+use crate::server::admission::{self, Holder};
+use crate::server::fleet::Fleet;
 use crate::server::shared::Server;
-use crate::server::signing::{Signer, csr::Csr, policy};
+use crate::server::signing::policy::{self, Asker, Entitlement};
+use crate::server::signing::{Signer, csr::Csr};
 use crate::server::store::certificates::{self, MAX_CERTIFICATES, Signed};
 use crate::server::store::events::{self, Kind};
+use crate::server::store::keys::Key;
 use crate::server::store::{machines, standings, vault};
+use crate::server::{reports, resolver};
 use crate::text;
 
 const MAX_BODY_BYTES: usize = 32 << 10;
@@ -53,30 +53,27 @@ struct Call {
     label: Option<String>,
 }
 
-/// The machine whose key the peer has.
+/// The peer's key, and the machine that it speaks for.
 async fn admitted<'a>(
     server: &Server,
     fleet: &'a Fleet,
     peer: &Peer,
-) -> Result<Listed<'a>, Problem> {
-    let key = fingerprint(peer)?;
-    match server.store.read(|db| admission::holder(db, key))? {
-        Ok(record) => {
-            let is_same = |(own, _): &Listed<'_>| {
-                (&own.member.domain, own.is_controller)
-                    == (&record.listing.domain, record.listing.is_controller)
-            };
-            let listed = fleet.with_id(record.id).filter(is_same);
-            Ok(listed.ok_or_else(|| anyhow::anyhow!("the cluster file is being taken up"))?)
+) -> Result<(&'a Machine, Key), Problem> {
+    let fingerprint = fingerprint(peer)?;
+    match server.store.read(|db| admission::holder(db, fingerprint))? {
+        Ok(Holder { record, key }) => {
+            let (machine, _) =
+                (fleet.with_id(record.id)).context("the cluster file is being taken up")?;
+            Ok((machine, key))
         }
         Err((machine, why)) => Err(refuse(server, peer, machine, why).await),
     }
 }
 
-fn purpose(call: &Call, machine: &Machine) -> Result<Purpose> {
+fn purpose(call: &Call, machine: &Machine, key: &Key) -> Result<Purpose> {
     match call.label.as_deref().unwrap_or_default() {
         "" => Ok(Purpose::Cluster),
-        ETCD_LABEL if machine.is_controller => Ok(Purpose::Etcd),
+        ETCD_LABEL if key.is_controller => Ok(Purpose::Etcd),
         ETCD_LABEL => anyhow::bail!(
             "{} is a worker, and gets nothing of etcd's",
             machine.member.name
@@ -113,8 +110,9 @@ async fn ask(
 
 async fn info(State(server): Shared, Extension(peer): Extension<Peer>, body: Bytes) -> Answer {
     let fleet = server.fleet();
-    let (machine, id) = admitted(&server, &fleet, &peer).await?;
-    match purpose(&parse(&body)?, machine) {
+    let (machine, key) = admitted(&server, &fleet, &peer).await?;
+    let id = key.machine;
+    match purpose(&parse(&body)?, machine, &key) {
         Ok(purpose) => Ok(certificate(
             &ask(fleet.signer(purpose), Signer::bundle).await?,
         )),
@@ -122,48 +120,52 @@ async fn info(State(server): Shared, Extension(peer): Extension<Peer>, body: Byt
     }
 }
 
-/// Its `node_ip`. Without one: what its domain resolves to, or where it asks from, unless that is
-/// known to be another machine's or the API's.
-async fn addresses(
+/// Its `node_ip`. If it has none, or runs with none: what its domain resolves to, or where it asks
+/// from, unless that is known to be another machine's or a Service's.
+async fn listed_addresses(
     server: &Server,
     fleet: &Fleet,
-    machine: &Machine,
+    (machine, key): (&Machine, &Key),
+    entitlement: &Entitlement,
     from: IpAddr,
-    asked: &BTreeSet<String>,
 ) -> Vec<IpAddr> {
-    if !machine.node_ips.is_empty() {
-        return machine.node_ips.clone();
+    let mut found = Vec::new();
+    if machine.node_ips.is_empty() || entitlement.finds_its_address {
+        found = server.resolver.addresses(&key.domain).await;
+        let is_service =
+            (fleet.cluster.node.networks.services.iter()).any(|range| range.contains(&from));
+        found.extend((!from.is_loopback() && !is_service).then_some(from));
+        found.retain(|address| !fleet.fixed_addresses.contains(address));
     }
-    let mut own = server.resolver.addresses(&machine.member.domain).await;
-    if !own.contains(&from) && asked.contains(&from.to_string()) && !from.is_loopback() {
-        let mut is_taken = false;
-        if let Some(controller) = &fleet.cluster.node.controller {
-            let members = controller.members.iter().map(|member| &member.domain);
-            for host in members.chain(&controller.plane.api_servers) {
-                is_taken |= server.resolver.addresses(host).await.contains(&from);
-            }
-            is_taken |= controller
-                .plane
-                .service_cidrs
-                .iter()
-                .any(|own| own.contains(&from));
-        }
-        own.extend((!is_taken).then_some(from));
-    }
-    own.retain(|address| !fleet.fixed_addresses.contains(address));
-    own
+    [machine.node_ips.clone(), found].concat()
 }
 
 async fn sign(State(server): Shared, Extension(peer): Extension<Peer>, body: Bytes) -> Answer {
     let fleet = server.fleet();
-    let (machine, id) = admitted(&server, &fleet, &peer).await?;
+    let (machine, key) = admitted(&server, &fleet, &peer).await?;
+    let id = key.machine;
     let call: Call = parse(&body)?;
+    let mut entitlement =
+        (server.store).read(|db| Entitlement::read(db, &key, text::unix_now()))?;
     let judged = async {
-        let purpose = purpose(&call, machine)?;
+        let purpose = purpose(&call, machine, &key)?;
         let csr = Csr::parse(call.certificate_request.as_deref().unwrap_or_default())?;
         let asked = policy::asked_names(&csr, call.hosts.as_deref().unwrap_or_default());
-        let own = addresses(&server, &fleet, machine, peer.address, &asked).await;
-        let request = policy::grant(&fleet.cluster, machine, &own, purpose, &csr, asked)?;
+        let listed =
+            listed_addresses(&server, &fleet, (machine, &key), &entitlement, peer.address).await;
+        let unresolved = entitlement.unresolved.iter().cloned().collect();
+        let resolved = resolver::addresses_of_all(&server.resolver, unresolved).await;
+        (entitlement.reserved).extend(resolved.iter().flatten().map(ToString::to_string));
+        entitlement
+            .serving_names
+            .extend(fleet.former_api_names.iter().cloned());
+        let asker = Asker {
+            machine,
+            key: &key,
+            entitlement: &entitlement,
+            listed_addresses: &listed,
+        };
+        let request = policy::grant(&fleet.cluster, &asker, purpose, &csr, asked)?;
         anyhow::Ok((purpose, request, csr))
     };
     let (purpose, request, csr) = match judged.await {
@@ -175,7 +177,7 @@ async fn sign(State(server): Shared, Extension(peer): Extension<Peer>, body: Byt
         signer.sign(&request, &csr, lifetime)
     })
     .await?;
-    let (signed, key) = (Signed::read(&chain)?, fingerprint(&peer)?.to_owned());
+    let (signed, key) = (Signed::read(&chain)?, key.fingerprint);
     // It is handed over only once it is on record, and only if no `retire` came in between.
     let recorded = server
         .store
@@ -184,7 +186,7 @@ async fn sign(State(server): Shared, Extension(peer): Extension<Peer>, body: Byt
             Ok(_) if !certificates::has_room(db, id)? => Ok(Err(format!(
                 "the machine holds {MAX_CERTIFICATES} certificates already"
             ))),
-            Ok(mut record) => {
+            Ok(Holder { mut record, .. }) => {
                 record.heard_at = Some(text::unix_now());
                 machines::save(db, &record)?;
                 certificates::record(db, id, &signed).map(Ok)
@@ -202,14 +204,15 @@ async fn secret(
     Path(name): Path<String>,
 ) -> Answer {
     let fleet = server.fleet();
-    let (machine, id) = admitted(&server, &fleet, &peer).await?;
-    let controller = fleet
-        .cluster
-        .node
-        .controller
-        .as_ref()
-        .filter(|_| machine.is_controller);
-    if !controller.is_some_and(|own| own.plane.secret_names().contains(&name.as_str())) {
+    let (machine, key) = admitted(&server, &fleet, &peer).await?;
+    let id = key.machine;
+    // An edit that turns encryption off does not take the key from a controller that uses it.
+    let entry = server.store.read(|db| standings::get(db, id))?;
+    let encrypts = entry.is_some_and(|entry| entry.facts().encryption != Encryption::Off);
+    let controller = fleet.cluster.node.controller.as_ref();
+    let is_needed = controller.is_some_and(|it| it.plane.secret_names().contains(&name.as_str()))
+        || (encrypts && name == ENCRYPTION_KEY);
+    if !key.is_controller || !is_needed {
         let why = format!(
             "{} may not have the secret {}",
             machine.member.name,
@@ -227,32 +230,10 @@ async fn secret(
 
 async fn run(State(server): Shared, Extension(peer): Extension<Peer>, body: Bytes) -> Answer {
     let fleet = server.fleet();
-    let (_, id) = reporter(&server, &fleet, &peer)?;
+    let (_, key) = reporter(&server, &fleet, &peer)?;
     let run: Run = parse(&body)?;
-    let stored = server.store.write(move |db| {
-        let own_key = leaf::key_digest(vault::require(db, SERVICE_ACCOUNT_KEY)?.as_bytes());
-        let own_encryption_key = vault::get(db, ENCRYPTION_KEY)?.and_then(|own| encryption_key_digest(own.as_bytes()));
-        let keys = [
-            (SERVICE_ACCOUNT_KEY, run.signing_key, own_key),
-            (ENCRYPTION_KEY, run.encryption_key, own_encryption_key),
-        ];
-        let other = keys.into_iter().find(|(_, theirs, ours)| theirs.is_some() && theirs != ours);
-        let problem = match (run.error, other) {
-            (Some(error), _) => Some(format!("glowplug node failed: {}", text::shorten(&error, 500))),
-            (None, Some((name, ..))) => Some(format!(
-                "its {name} is not the server's, which a new controller would get; see glowplug-server adopt"
-            )),
-            _ => None,
-        };
-        if let Some(standing) = run.standing {
-            standings::hear(db, id, standing)?;
-        }
-        let renewed = (!run.renewed.is_empty()).then(|| format!("renewed {}", run.renewed.join(", ")));
-        for text in renewed.iter().chain(&problem) {
-            events::record(db, id, Kind::Node, text)?;
-        }
-        machines::change(db, id, |own| (own.problem, own.heard_at) = (problem, Some(text::unix_now())))
-    });
+    let stored =
+        (server.store).write(move |db| reports::hear_run(db, key.machine, run, text::unix_now()));
     stored.await?;
     Ok(StatusCode::NO_CONTENT.into_response())
 }

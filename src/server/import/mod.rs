@@ -8,7 +8,7 @@ mod plane;
 mod state;
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
@@ -16,6 +16,8 @@ use serde_json::{Map, Value};
 use super::fleet::Fleet;
 use super::store::events::{self, NO_MACHINE};
 use super::store::{self, Folder, vault, versions};
+use crate::cluster::etcd_copy::EtcdEvent;
+use crate::cluster::lifecycle::Event;
 use crate::failure::Failure::{self, Failed, Refused};
 use crate::provision::cluster_file::served::ServedBy;
 use crate::provision::cluster_file::{self, Cluster, Reading};
@@ -89,8 +91,14 @@ pub fn run(folder: &Folder, options: &Options) -> Result<Imported, Failure> {
             }
             vault::set(db, vault::IMPORTED, Some(&plan.assumed.join(", ")))?;
             versions::adopt(db, Some(plan.cluster.node.baseline.clone()))?;
-            Fleet::take_up(db, folder, plan.cluster, &Default::default())?;
-            store::machines::mark_imported(db)?;
+            let now = text::unix_now();
+            Fleet::take_up(db, folder, plan.cluster, &Default::default(), now)?;
+            for record in store::machines::every(db)? {
+                store::machines::apply(db, record.id, Event::Imported, now)?;
+                if record.listing.is_controller {
+                    store::machines::apply_to_etcd(db, record.id, EtcdEvent::Reported(true))?;
+                }
+            }
             events::command(db, NO_MACHINE, "import")?;
             // A server refuses the file without its state, so the file may come first.
             draft.publish()
@@ -126,7 +134,7 @@ fn plan(bytes: &[u8], options: &Options) -> Result<Plan> {
     let reading = Reading {
         by: ServedBy::USUAL_SERVER,
         recorded: None,
-        note: &|_: &Path| (),
+        includes: &cluster_file::OnDisk,
     };
     let translate = |text: &str| cluster_file::check_snippet(text, folder, &reading).ok();
     layout::sift(&mut machines, translate, &mut notes);

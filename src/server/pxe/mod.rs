@@ -14,7 +14,6 @@ use tokio::net::UdpSocket;
 use tracing::{debug, info};
 
 use super::fleet::Fleet;
-use super::installs::{self, Next};
 use super::iso;
 use super::shared::Server;
 use super::store::machines;
@@ -123,7 +122,7 @@ fn boot_file(server: &Server, fleet: &Fleet, question: &Question) -> Option<Stri
     // Only iPXE can leave a machine to its disk at once, so otherwise that machine is not answered.
     let wants_glowplug = || {
         let record = listed.and_then(|(_, id)| server.store.read(|db| machines::get(db, id)).ok());
-        record.is_none_or(|it| installs::next_boot(&it, text::unix_now()) != Next::Disk)
+        record.is_none_or(|it| !it.boots_from_disk(text::unix_now()))
             && own.is_none_or(|own| own.boots_glowplug())
     };
     let for_uefi = |architecture| ipxe(loaders::uefi(architecture)).filter(|_| !is_secure);

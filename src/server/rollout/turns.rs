@@ -3,11 +3,10 @@
 use anyhow::Result;
 
 use crate::pki::server::protocol::{Poll, Stage};
+use crate::server::reports;
 use crate::server::store::events::{self, Kind};
-use crate::server::store::keys::{self, Status};
-use crate::server::store::steps::{self, Step, Task};
+use crate::server::store::steps::{self, Step, StepState, Task};
 use crate::server::store::{Db, machines, standings};
-use crate::text;
 
 /// Machines ask at least once a minute.
 const ASKING_SECONDS: i64 = 180;
@@ -18,22 +17,28 @@ pub const SILENCE_SECONDS: i64 = 1200;
 const MAX_STARTS: u32 = 6;
 
 /// Stores what a node says. Returns its task if it has the turn, and has not started on it.
-pub fn hear(db: &Db, machine: i64, poll: Poll, may_start: bool) -> Result<Option<Task>> {
+pub fn hear(db: &Db, machine: i64, poll: Poll, may_start: bool, now: i64) -> Result<Option<Task>> {
     let boot_id = poll.standing.boot_id.clone();
-    standings::hear(db, machine, poll.standing)?;
-    machines::change(db, machine, |own| own.heard_at = Some(text::unix_now()))?;
+    reports::hear_standing(db, machine, poll.standing, now)?;
     let Some(step) = steps::open(db, 1)?
         .pop()
-        .filter(|own| own.machine == machine)
+        .filter(|step| step.machine == machine)
     else {
         return Ok(None);
     };
     let mut task = steps::task(db, step.id)?;
     match poll.progress {
         Some(progress) if progress.order == task.id => match progress.stage {
-            Stage::Working => steps::set(db, step.id, "working", &progress.text)?,
-            Stage::Done => end(db, &step, "done", &progress.text)?,
-            Stage::Failed => end(db, &step, "failed", &progress.text)?,
+            Stage::Working => steps::set(db, step.id, StepState::Working, &progress.text, now)?,
+            Stage::Failed => fail(db, &step, &progress.text, now)?,
+            Stage::Done => {
+                if let Some(names) = task.names {
+                    standings::give_names(db, machine, names)?;
+                }
+                steps::set(db, step.id, StepState::Done, &progress.text, now)?;
+                let text = format!("rollout done: {}", progress.text);
+                events::record(db, machine, Kind::Rollout, &text)?;
+            }
         },
         // It is still at an order that was given up on.
         Some(_) => {}
@@ -43,42 +48,38 @@ pub fn hear(db: &Db, machine: i64, poll: Poll, may_start: bool) -> Result<Option
                 "it began {MAX_STARTS} times, and was last at: {}",
                 step.detail
             );
-            end(db, &step, "failed", &cause)?;
+            fail(db, &step, &cause, now)?;
         }
         None => {
             task.starts += 1;
             task.boot_id = task.boot_id.or(boot_id);
             steps::set_task(db, step.id, &task)?;
-            steps::set(db, step.id, "working", "starting")?;
+            steps::set(db, step.id, StepState::Working, "starting", now)?;
             return Ok(Some(task));
         }
     }
     Ok(None)
 }
 
-fn end(db: &Db, step: &Step, state: &str, said: &str) -> Result<()> {
-    steps::set(db, step.id, state, said)?;
-    if state == "failed" {
-        steps::drop_open(db, true)?;
-    }
+fn fail(db: &Db, step: &Step, cause: &str, now: i64) -> Result<()> {
+    steps::set(db, step.id, StepState::Failed, cause, now)?;
+    steps::drop_open(db, true)?;
     events::record(
         db,
         step.machine,
         Kind::Rollout,
-        &format!("rollout {state}: {said}"),
+        &format!("rollout failed: {cause}"),
     )
 }
 
 /// Why the step that has the turn will never end, if so.
-pub fn overdue(db: &Db, step: &Step) -> Result<Option<String>> {
-    let is_listed = machines::get(db, step.machine)?.listing.position.is_some();
-    let has_key = keys::of(db, step.machine)?
-        .iter()
-        .any(|key| key.status == Status::Admitted);
-    let silence = text::unix_now() - step.at;
-    Ok(match step.state.as_str() {
-        _ if !is_listed || !has_key => Some("it is no longer enrolled".to_owned()),
-        "waiting" if silence > ASKING_SECONDS => Some(format!(
+fn overdue(db: &Db, step: &Step, now: i64) -> Result<Option<String>> {
+    let (record, silence) = (machines::get(db, step.machine)?, now - step.at);
+    Ok(match step.state {
+        _ if !record.is_listed() || !record.is_enrolled() => {
+            Some("it is no longer enrolled".to_owned())
+        }
+        StepState::Waiting if silence > ASKING_SECONDS => Some(format!(
             "it did not take its turn in {ASKING_SECONDS} s; see that it is up and runs glowplug-follow.service, and that the server's cache is whole"
         )),
         _ if silence > SILENCE_SECONDS => Some(format!("it fell silent at: {}", step.detail)),
@@ -86,10 +87,10 @@ pub fn overdue(db: &Db, step: &Step) -> Result<Option<String>> {
     })
 }
 
-pub fn give_up_if_overdue(db: &Db) -> Result<()> {
+pub fn give_up_if_overdue(db: &Db, now: i64) -> Result<()> {
     for step in steps::open(db, 1)? {
-        if let Some(cause) = overdue(db, &step)? {
-            end(db, &step, "failed", &cause)?;
+        if let Some(cause) = overdue(db, &step, now)? {
+            fail(db, &step, &cause, now)?;
         }
     }
     Ok(())

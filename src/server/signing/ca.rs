@@ -32,7 +32,8 @@ use crate::text;
 /// For clocks that are behind: a hundredth of the lifetime, up to this.
 const MAX_BACKDATING: Duration = Duration::from_secs(3600);
 
-const REISSUED_LIFETIME: Duration = Duration::from_secs(10 * 365 * 86_400);
+/// What a reissue adds to a CA.
+pub const REISSUE_SECONDS: i64 = 10 * 365 * 86_400;
 
 fn new_serial() -> Result<SerialNumber> {
     let mut serial = *uuid::Uuid::new_v4().as_bytes();
@@ -112,7 +113,8 @@ impl Ca {
         // Nodes tell the newer of two by both of its dates.
         let start = body.validity.not_before.to_unix_duration().as_secs() as i64;
         body.validity.not_before = time(start + 1)?;
-        body.validity.not_after = time(now + REISSUED_LIFETIME.as_secs() as i64)?;
+        let end = body.validity.not_after.to_unix_duration().as_secs() as i64;
+        body.validity.not_after = time(end.max(now) + REISSUE_SECONDS)?;
         self.seal(body)
     }
 

@@ -1,4 +1,7 @@
-//! What a machine may be signed: what `glowplug node` would ask for there, and nothing else.
+//! What a key may be signed: what `glowplug node` would ask for on its machine, and nothing else.
+//!
+//! A machine may have the names that it has now and those that the cluster file gives it, so an edit
+//! never stops its renewals. Its domain and role are those that its key was admitted with.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -6,11 +9,15 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, bail};
 
 use super::csr::Csr;
+use crate::cluster::identity::Names;
 use crate::kube::names;
 use crate::node::{self, Identity};
 use crate::pki::leaf::Request;
 use crate::pki::settings::Purpose;
 use crate::provision::cluster_file::{Cluster, Machine};
+use crate::server::cluster_state;
+use crate::server::store::keys::{self, Key};
+use crate::server::store::{Db, certificates, standings, steps};
 use crate::text;
 
 /// Every name that the request asks for, in cfssl's `hosts` or by itself.
@@ -23,39 +30,116 @@ pub fn asked_names(csr: &Csr, hosts: &[String]) -> BTreeSet<String> {
         .collect()
 }
 
-/// `addresses` are those that may be the machine's.
+/// What the state allows a key, beside what the cluster file does.
+#[derive(Default)]
+pub struct Entitlement {
+    /// The fixed addresses that the machine has, or that its turn in a rollout gives it.
+    pub addresses: Vec<IpAddr>,
+    /// Whether it runs without a `node_ip`, and so finds its address by itself.
+    pub finds_its_address: bool,
+    /// Further names for a controller's serving certificates.
+    pub serving_names: BTreeSet<String>,
+    /// For a worker, the names and addresses of the API and of the controllers.
+    pub reserved: BTreeSet<String>,
+    /// Those of the reserved names whose addresses only DNS knows.
+    pub unresolved: BTreeSet<String>,
+}
+
+impl Entitlement {
+    pub fn read(db: &Db, key: &Key, now: i64) -> Result<Self> {
+        let entry = standings::get(db, key.machine)?;
+        let present = entry.as_ref().and_then(|entry| entry.names());
+        let coming = steps::working_task(db, key.machine)?.and_then(|task| task.names);
+        let all = || present.into_iter().chain(&coming);
+        let mut entitlement = Self {
+            addresses: all().flat_map(|names| names.addresses.clone()).collect(),
+            finds_its_address: all().any(|names: &Names| names.addresses.is_empty()),
+            ..Self::default()
+        };
+        if present.is_none() || key.is_controller {
+            let held = certificates::valid_names(db, key.machine, now)?;
+            // Where the server does not know its settings, its certificates show its addresses.
+            let addresses = held.iter().filter_map(|name| name.parse::<IpAddr>().ok());
+            entitlement
+                .addresses
+                .extend(addresses.filter(|_| present.is_none()));
+            entitlement
+                .serving_names
+                .extend(held.into_iter().filter(|_| key.is_controller));
+        }
+        for plane in all().filter_map(|names| names.control_plane.as_ref()) {
+            (entitlement.serving_names).extend(plane.api.iter().chain(&plane.etcd).cloned());
+        }
+        if !key.is_controller {
+            entitlement.reserve_control_plane(db, key.machine, now)?;
+        }
+        Ok(entitlement)
+    }
+
+    fn reserve_control_plane(&mut self, db: &Db, asker: i64, now: i64) -> Result<()> {
+        let (cluster, mut with_address) =
+            (cluster_state::of_controllers(db, now)?, BTreeSet::new());
+        for machine in cluster
+            .machines
+            .iter()
+            .filter(|machine| machine.id != asker)
+        {
+            let sides = machine.running().into_iter().chain(&machine.wanted);
+            for side in sides.filter(|side| side.identity.is_controller) {
+                self.reserved.extend(side.hosts());
+                self.reserved.extend(
+                    side.control_plane()
+                        .iter()
+                        .flat_map(|plane| plane.api.clone()),
+                );
+                if side
+                    .names
+                    .as_ref()
+                    .is_some_and(|names| !names.addresses.is_empty())
+                {
+                    with_address.insert(side.identity.domain.clone());
+                } else if machine.running().is_some() {
+                    self.reserved
+                        .extend(certificates::valid_names(db, machine.id, now)?);
+                    self.reserved
+                        .extend(keys::admitted(db, machine.id)?.map(|key| key.address));
+                }
+            }
+        }
+        let is_in_dns = |name: &&String| {
+            name.parse::<IpAddr>().is_err()
+                && !["kubernetes", "localhost"].contains(&name.as_str())
+                && !name.starts_with("kubernetes.default")
+                && !with_address.contains(*name)
+        };
+        self.unresolved = self.reserved.iter().filter(is_in_dns).cloned().collect();
+        Ok(())
+    }
+}
+
+pub struct Asker<'a> {
+    pub machine: &'a Machine,
+    pub key: &'a Key,
+    pub entitlement: &'a Entitlement,
+    /// The addresses that the cluster file or DNS gives it.
+    pub listed_addresses: &'a [IpAddr],
+}
+
 pub fn grant(
     cluster: &Cluster,
-    machine: &Machine,
-    addresses: &[IpAddr],
+    asker: &Asker<'_>,
     purpose: Purpose,
     csr: &Csr,
     asked: BTreeSet<String>,
 ) -> Result<Request> {
-    let identity = Identity {
-        name: machine.member.domain.clone(),
-        // One for each family.
-        addresses: [true, false]
-            .into_iter()
-            .filter_map(|is_ipv4| {
-                let mut own = addresses.iter().copied();
-                own.find(|own| own.is_ipv4() == is_ipv4 && asked.contains(&own.to_string()))
-            })
-            .collect(),
-        provider_id: None,
-    };
-    let controller = cluster
-        .node
-        .controller
-        .as_ref()
-        .filter(|_| machine.is_controller);
-    let has_subject = |request: &Request| {
-        csr.common_names == [request.common_name.as_str()]
-            && csr.organisations == request.organisation.as_slice()
-    };
-    let needed = node::requests(controller, &identity, purpose)?
+    let name = &asker.machine.member.name;
+    let needed = asker
+        .requests(cluster, purpose, &asked)?
         .into_iter()
-        .find(has_subject);
+        .find(|request| {
+            csr.common_names == [request.common_name.as_str()]
+                && csr.organisations == request.organisation.as_slice()
+        });
     let needed = needed.with_context(|| {
         let subject = format!(
             "CN={}, O={}",
@@ -63,26 +147,89 @@ pub fn grant(
             csr.organisations.join("+")
         );
         format!(
-            "{} may not have the subject {}",
-            machine.member.name,
+            "{name} may not have the subject {}",
             text::excerpt(&subject)
         )
     })?;
     if let Some(extra) = asked.difference(&needed.hosts).next() {
-        let is_address = extra.parse::<IpAddr>().is_ok();
-        let way_out = if is_address {
-            "; if that is its address, give it as node_ip in the cluster file"
-        } else {
-            ""
+        let way_out = match extra.parse::<IpAddr>() {
+            Ok(_) => "; if that is its address, give it as node_ip in the cluster file",
+            Err(_) => "",
         };
         bail!(
-            "{} may not have the name {}{way_out}",
-            machine.member.name,
+            "{name} may not have the name {}{way_out}",
             text::excerpt(extra)
+        );
+    }
+    if let Some(reserved) = asked.intersection(&asker.entitlement.reserved).next() {
+        bail!(
+            "{name} may not have the name {reserved}, which belongs to the API or to a controller; give the worker an address and a domain of its own"
         );
     }
     Ok(Request {
         hosts: asked,
         ..needed
     })
+}
+
+impl Asker<'_> {
+    /// Each certificate that its node needs, with all the names that it may ask for.
+    fn requests(
+        &self,
+        cluster: &Cluster,
+        purpose: Purpose,
+        asked: &BTreeSet<String>,
+    ) -> Result<Vec<Request>> {
+        let address_of_family = |is_ipv4: bool| {
+            let mut all = self
+                .entitlement
+                .addresses
+                .iter()
+                .chain(self.listed_addresses)
+                .copied();
+            all.find(|it| it.is_ipv4() == is_ipv4 && asked.contains(&it.to_string()))
+        };
+        let identity = |name: &str| Identity {
+            name: name.to_owned(),
+            addresses: [true, false]
+                .into_iter()
+                .filter_map(address_of_family)
+                .collect(),
+            provider_id: None,
+        };
+        let domain = &self.key.domain;
+        let mut requests = node::requests(None, &identity(domain), purpose)?;
+        let controller = cluster.node_of(self.machine).controller.as_ref();
+        let controller = controller.or(cluster.node.controller.as_ref());
+        let Some(controller) = controller.filter(|_| self.key.is_controller) else {
+            return Ok(requests);
+        };
+        // The file may no longer list it under this domain, and every controller's subjects are alike.
+        let member = controller
+            .members
+            .iter()
+            .find(|member| member.domain == *domain);
+        let member = member
+            .or(controller.members.first())
+            .context("the cluster file has no controller")?;
+        let mut shared = node::requests(Some(controller), &identity(&member.domain), purpose)?;
+        shared.retain(|request| {
+            !request
+                .common_name
+                .ends_with(&format!(":{}", member.domain))
+        });
+        for request in shared
+            .iter_mut()
+            .filter(|request| !request.hosts.is_empty())
+        {
+            request.hosts.insert(domain.clone());
+            if request.hosts.contains("localhost") {
+                request
+                    .hosts
+                    .extend(self.entitlement.serving_names.iter().cloned());
+            }
+        }
+        requests.append(&mut shared);
+        Ok(requests)
+    }
 }

@@ -1,37 +1,37 @@
 //! All state as one file. The asset cache is left out, since it fills again.
 
 use std::fs;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use tempfile::NamedTempFile;
 
 use super::events::{self, NO_MACHINE};
-use super::{DATABASE, Db, Folder, connect, machines, migrate, steps, transact, vault, version_of};
+use super::{DATABASE, Db, Folder, connect, explain, migrate, transact, vault, version_of};
 use crate::failure::Failure::{self, Failed, Refused};
-use crate::sys::files;
+use crate::pki::leaf;
+use crate::sys::files::{self, Draft};
 use crate::text;
 
 /// A consistent copy, which only its owner can read.
-fn copy(db: &Db, folder: &Path) -> Result<NamedTempFile> {
-    let draft = tempfile::Builder::new()
-        .prefix(".glowplug-backup-")
-        .tempfile_in(folder);
-    let draft = draft.with_context(|| format!("making a file in {}", folder.display()))?;
-    db.execute(
-        "VACUUM INTO ?",
-        [draft.path().to_str().context("its path is not UTF-8")?],
-    )?;
-    draft.as_file().sync_all()?;
+fn copy(db: &Db, path: &Path) -> Result<Draft> {
+    let draft = Draft::new(path, 0o600)?;
+    let target = draft
+        .temporary_path()
+        .to_str()
+        .context("its path is not UTF-8")?;
+    db.execute("VACUUM INTO ?", [target])
+        .map_err(|error| explain(error.into()))?;
     Ok(draft)
 }
 
-fn publish(draft: NamedTempFile, path: &Path) -> Result<()> {
-    draft.persist(path)?;
-    Ok(files::sync_folder_of(path)?)
+/// The digest of the key of the CA that nodes pin. Two states of one cluster have the same.
+pub fn cluster_id(db: &Db) -> Result<Option<String>> {
+    let pair = vault::pair(db, vault::SERVER_CA)?;
+    Ok(pair.and_then(|pair| leaf::key_digest(&pair.key)))
 }
 
-/// Replaces an earlier backup, and no other file.
+/// Replaces an earlier backup of the same cluster, and no other file.
 pub fn take(folder: &Folder, path: &Path) -> Result<(), Failure> {
     let check = || {
         let db = folder.open()?;
@@ -46,52 +46,77 @@ pub fn take(folder: &Folder, path: &Path) -> Result<(), Failure> {
             path.display()
         );
         ensure!(
-            !path.exists()
-                || (path.is_file() && connect(path).and_then(|old| version_of(&old)).is_ok()),
-            "{} exists, and is no backup; move it away, or name another file",
-            path.display()
+            files::folder_of(path).is_dir(),
+            "{} is not a folder; make it first",
+            files::folder_of(path).display()
         );
+        check_replaceable(path, &db)?;
         Ok(db)
     };
     let db = check().map_err(Refused)?;
     // A full disk is when a backup is wanted most.
     let _ = events::command(&db, NO_MACHINE, &format!("backup {}", path.display()));
-    copy(&db, files::folder_of(path))
-        .and_then(|draft| publish(draft, path))
+    copy(&db, path)
+        .and_then(Draft::publish)
         .with_context(|| format!("writing {}", path.display()))
         .map_err(Failed)
 }
 
-pub struct Restored {
-    pub cancelled_reinstalls: usize,
-    /// Where the state that was replaced now is.
-    pub earlier: Option<PathBuf>,
+fn check_replaceable(path: &Path, db: &Db) -> Result<()> {
+    const WAY_OUT: &str = "move it away, or name another file";
+    let Ok(file) = path.metadata() else {
+        return Ok(());
+    };
+    // As mktemp leaves it.
+    if file.is_file() && file.len() == 0 {
+        return Ok(());
+    }
+    let earlier = || {
+        ensure!(file.is_file() && !is_working_database(path)?);
+        cluster_id(&checked(path)?)
+    };
+    let earlier = earlier().ok();
+    let earlier = earlier
+        .with_context(|| format!("{} exists, and is no backup; {WAY_OUT}", path.display()))?;
+    ensure!(
+        earlier == cluster_id(db)?,
+        "{} is a backup with other CAs than this state has, and may be their only copy; \
+         if this state is new by mistake, restore that backup; otherwise {WAY_OUT}",
+        path.display()
+    );
+    Ok(())
 }
 
-pub fn restore(folder: &Folder, path: &Path) -> Result<Restored, Failure> {
+/// A server's own database is in WAL mode, which SQLite's header shows. A backup never is.
+fn is_working_database(path: &Path) -> Result<bool> {
+    const WRITE_VERSION_OFFSET: u64 = 18;
+    let mut version = [0];
+    fs::File::open(path)?.read_exact_at(&mut version, WRITE_VERSION_OFFSET)?;
+    Ok(version == [2])
+}
+
+/// Puts the backup in place of the state, once `adjust` has changed a copy of it. Returns what
+/// `adjust` does, and where the state that was replaced now is.
+pub fn put_in_place<T>(
+    folder: &Folder,
+    path: &Path,
+    adjust: impl FnOnce(&Db) -> Result<T>,
+) -> Result<(T, Option<PathBuf>), Failure> {
     let backup = checked(path).with_context(|| format!("the backup {}", path.display()));
     let backup = backup.map_err(Refused)?;
     let _claim = folder.claim().map_err(Refused)?;
     let prepare = || {
-        let draft = copy(&backup, &folder.0)?;
-        let mut db = connect(draft.path())?;
+        let draft = copy(&backup, &folder.database())?;
+        let mut db = connect(draft.temporary_path())?;
         migrate(&mut db, version_of(&backup)?)?;
-        let cancelled = transact(&mut db, |db| {
-            // The machines have moved on since.
-            steps::drop_open(db, true)?;
-            events::command(db, NO_MACHINE, &format!("restore {}", path.display()))?;
-            machines::cancel_reinstalls(db)
-        })?;
-        folder.hand_over(draft.path())?;
-        anyhow::Ok((draft, cancelled))
+        let outcome = transact(&mut db, adjust)?;
+        folder.hand_over(draft.temporary_path())?;
+        anyhow::Ok((draft, outcome))
     };
-    let (draft, cancelled_reinstalls) = prepare().map_err(Refused)?;
+    let (draft, outcome) = prepare().map_err(Refused)?;
     let earlier = set_aside(folder).map_err(Failed)?;
-    publish(draft, &folder.database()).map_err(Failed)?;
-    Ok(Restored {
-        cancelled_reinstalls,
-        earlier,
-    })
+    draft.publish().map_err(Failed)?;
+    Ok((outcome, earlier))
 }
 
 fn checked(path: &Path) -> Result<Db> {
@@ -114,8 +139,8 @@ fn checked(path: &Path) -> Result<Db> {
 fn set_aside(folder: &Folder) -> Result<Option<PathBuf>> {
     let present = folder.database();
     // Closing it moves the journal's changes into it.
-    drop(folder.open());
-    let name = format!("replaced-{}-{}.db", text::unix_now(), std::process::id());
+    drop(folder.peek(|_| Ok(())));
+    let name = format!("replaced-{}-{:08x}.db", text::unix_now(), fastrand::u32(..));
     let kept = present.exists().then(|| folder.0.join(&name));
     if let Some(kept) = &kept {
         fs::hard_link(&present, kept).context("keeping the present state")?;

@@ -1,6 +1,6 @@
 //! Every certificate that was handed out.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Context, Result};
 use rusqlite::params;
@@ -84,6 +84,23 @@ pub fn record(db: &Db, machine: i64, signed: &Signed) -> Result<()> {
 pub fn set_aside(db: &Db, machine: i64) -> Result<()> {
     let sql = "UPDATE certificates SET is_current = 0 WHERE machine = ? AND is_current";
     execute(db, sql, [machine]).map(drop)
+}
+
+/// For a key that is admitted again. Its current certificates are the newest with each subject
+/// since the machine's last admission. A signer dates a certificate back by an hour at most.
+pub fn take_back(db: &Db, machine: i64) -> Result<()> {
+    let sql = "UPDATE certificates SET is_current = 1
+        WHERE id IN (SELECT max(id) FROM certificates WHERE machine = ?1 GROUP BY subject)
+        AND not_before + 3600 >= (SELECT max(at) FROM events WHERE machine = ?1 AND kind = 'admission')";
+    execute(db, sql, [machine]).map(drop)
+}
+
+/// The names in the machine's certificates that have not expired.
+pub fn valid_names(db: &Db, machine: i64, now: i64) -> Result<BTreeSet<String>> {
+    let sql = "SELECT DISTINCT names FROM certificates WHERE machine = ? AND not_after > ?";
+    let lists: Vec<String> = all(db, sql, [machine, now], |row| row.get(0))?;
+    let names = lists.iter().flat_map(|list| list.split_whitespace());
+    Ok(names.map(str::to_owned).collect())
 }
 
 pub fn of(db: &Db, machine: i64) -> Result<Vec<Certificate>> {

@@ -1,5 +1,5 @@
-//! Brings the table of machines to the cluster file. No edit carries a reinstall to other
-//! hardware, or gives a key more than it was admitted to.
+//! Brings the table of machines to the cluster file. An edit changes nothing for a machine that has
+//! a key, and never carries a reinstall to other hardware.
 
 use std::collections::HashMap;
 
@@ -8,10 +8,10 @@ use anyhow::Result;
 use super::events::{self, Kind};
 use super::machines::{self, Listing, Record};
 use super::{Db, installs, keys, unknown};
-use crate::text;
+use crate::cluster::lifecycle::Event;
 
-/// Returns each one's id.
-pub fn sync(db: &Db, listings: Vec<Listing>) -> Result<Vec<i64>> {
+/// Returns each one's id. Unless `opens_windows`, no address admits the key of a new machine.
+pub fn sync(db: &Db, listings: Vec<Listing>, opens_windows: bool, now: i64) -> Result<Vec<i64>> {
     let known = machines::every(db)?;
     let pairs = pair_up(&known, &listings);
     let mut left: Vec<_> = known.into_iter().map(Some).collect();
@@ -20,14 +20,18 @@ pub fn sync(db: &Db, listings: Vec<Listing>) -> Result<Vec<i64>> {
         unknown::remove(db, &listing.mac)?;
         ids.push(match index.and_then(|index| left[index].take()) {
             Some(record) if record.listing == listing => record.id,
-            Some(record) => edit(db, record, listing)?,
-            None => add(db, listing)?,
+            Some(record) => edit(db, record, listing, opens_windows, now)?,
+            None => {
+                // Anyone could have sent what was reported before the listing.
+                installs::forget_run(db, &listing.mac)?;
+                machines::add(db, listing, opens_windows.then_some(now))?
+            }
         });
     }
     for mut record in left.into_iter().flatten() {
         if record.listing.position.take().is_some() {
-            record.install_id = None;
             machines::save(db, &record)?;
+            machines::apply(db, record.id, Event::OrderOutdated, now)?;
             events::record(db, record.id, Kind::Listing, "left the cluster file")?;
         }
     }
@@ -60,50 +64,29 @@ fn pair_up(known: &[Record], listings: &[Listing]) -> Vec<Option<usize>> {
     pairs
 }
 
-fn add(db: &Db, listing: Listing) -> Result<i64> {
-    // Anyone could have sent what was reported before the listing.
-    installs::forget_run(db, &listing.mac)?;
-    let record = Record {
-        id: machines::add(db)?,
-        listing,
-        opened_at: text::unix_now(),
-        ..Record::default()
-    };
-    machines::save(db, &record).map(|()| record.id)
-}
-
-fn edit(db: &Db, mut record: Record, listing: Listing) -> Result<i64> {
+fn edit(
+    db: &Db,
+    mut record: Record,
+    listing: Listing,
+    opens_windows: bool,
+    now: i64,
+) -> Result<i64> {
     let (old, id) = (std::mem::replace(&mut record.listing, listing), record.id);
     let new = &record.listing;
+    machines::save(db, &record)?;
     let is_other = (&old.name, &old.mac) != (&new.name, &new.mac);
-    let mut had = keys::of(db, id)?;
-    had.retain(|key| key.status != keys::Status::Pending);
-    let has_had_key = !had.is_empty();
-    let gains = old.domain != new.domain || (new.is_controller && !old.is_controller);
     if is_other {
         let text = format!("was {} with the MAC address {}", old.name, old.mac);
         events::record(db, id, Kind::Listing, &text)?;
-        record.install_id = None;
+        machines::apply(db, id, Event::OrderOutdated, now)?;
     }
-    if has_had_key && gains {
-        let text = "its domain or role changed, so its key must be approved again";
-        events::record(db, id, Kind::Listing, text)?;
-        keys::forget(db, id)?;
-        // The key in use is shown as pending at once, since its node asks only once a day.
-        let latest = had
-            .iter()
-            .filter(|key| key.at.is_some())
-            .max_by_key(|key| key.status == keys::Status::Admitted);
-        if let Some((key, at)) = latest.zip(record.heard_at) {
-            keys::keep_waiting(db, id, &key.fingerprint, &key.address, at, text)?;
-        }
-        (record.opened_at, record.install_id) = (0, None);
-    } else if !has_had_key && !record.is_imported && (is_other || gains || old.position.is_none()) {
-        // It is listed anew.
-        (record.opened_at, record.install_id) = (text::unix_now(), None);
-        record.is_installed &= old.mac == new.mac;
+    let has_had_key = (keys::of(db, id)?.iter()).any(|key| key.status != keys::Status::Pending);
+    if !has_had_key && (is_other || old.position.is_none()) {
+        let event = Event::Relisted {
+            opens_window: opens_windows,
+            is_new_card: old.mac != new.mac,
+        };
+        machines::apply(db, id, event, now)?;
     }
-    // Its disk may hold a system that the new installer would not know to keep.
-    record.is_installed |= old.always_erases && !record.listing.always_erases;
-    machines::save(db, &record).map(|()| id)
+    Ok(id)
 }

@@ -1,14 +1,13 @@
 //! What is known of each machine that the cluster file lists, or once did.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use rusqlite::{Row, params};
+use serde::{Deserialize, Serialize};
 
+use super::columns::{Json, Word};
 use super::{Db, all, execute, one};
-use crate::kube::names::Mac;
-use crate::text;
-
-/// How long a reinstall, and admission by address, stay open.
-pub const OPEN_SECONDS: i64 = 86_400;
+use crate::cluster::etcd_copy::{EtcdCopy, EtcdEvent};
+use crate::cluster::lifecycle::{CLOCK_SLACK_SECONDS, Event, Offer, State, WINDOW_SECONDS};
 
 /// What the cluster file says of it.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -24,46 +23,64 @@ pub struct Listing {
     pub always_erases: bool,
 }
 
-#[derive(Clone, Default)]
+/// How the first run of `glowplug node` with the admitted key has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FirstRun {
+    Awaited,
+    Failed,
+    Succeeded,
+}
+
+#[derive(Clone)]
 pub struct Record {
     pub id: i64,
     pub listing: Listing,
-    pub opened_at: i64,
-    pub retired_at: Option<i64>,
-    pub is_installed: bool,
-    /// It still runs the system that it had when its cluster was imported.
-    pub is_imported: bool,
-    /// `reinstall` says whether it still holds.
-    pub install_id: Option<String>,
-    pub booted_at: Option<i64>,
+    /// As it is stored. Only `apply` writes it.
+    state: State,
+    etcd: EtcdCopy,
+    pub first_run: FirstRun,
+    /// The digest of the endorsement key of the TPM that it was approved with.
+    pub tpm: Option<String>,
     pub heard_at: Option<i64>,
+    /// What its node last said was wrong, or why its install waits.
     pub problem: Option<String>,
 }
 
 impl Record {
-    /// A clock that was set back does not make the day longer.
-    pub fn is_open(&self, now: i64) -> bool {
-        (-300..OPEN_SECONDS).contains(&(now - self.opened_at))
+    pub fn state(&self, now: i64) -> State {
+        self.state.clone().at(now)
     }
 
-    /// The install id of a reinstall that is in force.
-    pub fn reinstall(&self, now: i64) -> Option<&str> {
-        self.install_id.as_deref().filter(|_| self.is_open(now))
+    pub fn etcd(&self) -> EtcdCopy {
+        self.etcd
     }
 
-    pub fn role(&self) -> &'static str {
-        if self.listing.is_controller {
-            "controller"
-        } else {
-            "worker"
-        }
+    pub fn is_listed(&self) -> bool {
+        self.listing.position.is_some()
+    }
+
+    pub fn is_enrolled(&self) -> bool {
+        self.state == State::Enrolled
+    }
+
+    pub fn is_retired(&self) -> bool {
+        matches!(self.state, State::Retired { .. })
+    }
+
+    /// Even one whose deadline has passed.
+    pub fn has_stored_reinstall(&self) -> bool {
+        matches!(self.state, State::Reinstalling(_))
+    }
+
+    pub fn boots_from_disk(&self, now: i64) -> bool {
+        self.state(now).offer(self.listing.always_erases) == Offer::Disk
     }
 }
 
 const SELECT: &str =
     "SELECT id, position, name, mac, domain, is_controller, admission, always_erases,
-    opened_at, retired_at, is_installed, install_id, booted_at, heard_at, problem,
-    is_imported FROM machines";
+    lifecycle, etcd, first_run, tpm, heard_at, problem FROM machines";
 
 fn read(row: &Row<'_>) -> rusqlite::Result<Record> {
     Ok(Record {
@@ -77,14 +94,12 @@ fn read(row: &Row<'_>) -> rusqlite::Result<Record> {
             admission: row.get(6)?,
             always_erases: row.get(7)?,
         },
-        opened_at: row.get(8)?,
-        retired_at: row.get(9)?,
-        is_installed: row.get(10)?,
-        install_id: row.get(11)?,
-        booted_at: row.get(12)?,
-        heard_at: row.get(13)?,
-        problem: row.get(14)?,
-        is_imported: row.get(15)?,
+        state: row.get::<_, Json<_>>(8)?.0,
+        etcd: row.get::<_, Word<_>>(9)?.0,
+        first_run: row.get::<_, Word<_>>(10)?.0,
+        tpm: row.get(11)?,
+        heard_at: row.get(12)?,
+        problem: row.get(13)?,
     })
 }
 
@@ -98,64 +113,68 @@ pub fn every(db: &Db) -> Result<Vec<Record>> {
     all(db, &format!("{SELECT} ORDER BY position, id"), [], read)
 }
 
-/// By its name, domain or MAC address, as an operator types it. A listed one comes first.
-pub fn find(db: &Db, written: &str) -> Result<Option<Record>> {
-    let word = written.trim().to_lowercase();
-    let mac = word.parse::<Mac>().map(|mac| mac.to_string()).ok();
+/// The machines that are controllers in the file, or may be running as one.
+pub fn controllers(db: &Db) -> Result<Vec<Record>> {
     let sql = format!(
-        "{SELECT} WHERE name = ?1 OR domain = ?1 OR mac = ?2 ORDER BY position IS NULL, name != ?1, id DESC"
+        "{SELECT} WHERE id IN (SELECT id FROM machines WHERE is_controller OR etcd != 'absent'
+            UNION SELECT machine FROM standings WHERE identity ->> 'is_controller') ORDER BY position, id"
     );
-    one(db, &sql, params![word, mac], read)
+    all(db, &sql, [], read)
 }
 
-/// As `find`, but it must be in the cluster file.
-pub fn listed(db: &Db, written: &str) -> Result<Record> {
-    if let Some(record) = find(db, written)?.filter(|own| own.listing.position.is_some()) {
-        return Ok(record);
+/// The machines whose stored state has a deadline that has passed.
+pub fn overdue(db: &Db, now: i64) -> Result<Vec<Record>> {
+    let sql =
+        format!("{SELECT} WHERE opened_at != 0 AND (opened_at <= ?1 - ?2 OR opened_at > ?1 + ?3)");
+    let limits = [now, WINDOW_SECONDS, CLOCK_SLACK_SECONDS];
+    all(db, &sql, limits, read)
+}
+
+/// Moves the machine's lifecycle on, and returns its state before and after.
+pub fn apply(db: &Db, id: i64, event: Event, now: i64) -> Result<(State, State)> {
+    let before = get(db, id)?.state(now);
+    let has_new_disk = matches!(
+        (&before, &event),
+        (State::Reinstalling(_), Event::InstallFinished)
+    );
+    let after = before.clone().apply(event, now);
+    let sql = "UPDATE machines SET lifecycle = ?, opened_at = ? WHERE id = ?";
+    execute(
+        db,
+        sql,
+        params![Json(&after), after.window().unwrap_or(0), id],
+    )?;
+    if has_new_disk {
+        apply_to_etcd(db, id, EtcdEvent::DiskReplaced)?;
     }
-    let sql = "SELECT name FROM machines WHERE position IS NOT NULL";
-    let names: Vec<String> = all(db, sql, [], |row| row.get(0))?;
-    let hint = match text::closest(written, names.iter().map(String::as_str)) {
-        Some(name) => format!("did you mean {name}?"),
-        None => "glowplug-server machines lists them".to_owned(),
-    };
-    bail!(
-        "the cluster file has no machine {:?}; {hint}",
-        text::excerpt(written)
-    )
+    Ok((before, after))
 }
 
-/// Stores all but its settings.
+pub fn apply_to_etcd(db: &Db, id: i64, event: EtcdEvent) -> Result<()> {
+    let sql = "UPDATE machines SET etcd = ?2 WHERE id = ?1 AND etcd != ?2";
+    execute(db, sql, params![id, Word(get(db, id)?.etcd.apply(event))]).map(drop)
+}
+
+/// Stores all but its lifecycle and its settings.
 pub fn save(db: &Db, record: &Record) -> Result<()> {
     let sql = "UPDATE machines SET position = ?, name = ?, mac = ?, domain = ?, is_controller = ?,
-        admission = ?, always_erases = ?, opened_at = ?, retired_at = ?, is_installed = ?,
-        install_id = ?, booted_at = ?, heard_at = ?, problem = ?, is_imported = ? WHERE id = ?";
-    let own = &record.listing;
+        admission = ?, always_erases = ?, first_run = ?, tpm = ?, heard_at = ?, problem = ? WHERE id = ?";
+    let listing = &record.listing;
     let values = params![
-        own.position,
-        own.name,
-        own.mac,
-        own.domain,
-        own.is_controller,
-        own.admission,
-        own.always_erases,
-        record.opened_at,
-        record.retired_at,
-        record.is_installed,
-        record.install_id,
-        record.booted_at,
+        listing.position,
+        listing.name,
+        listing.mac,
+        listing.domain,
+        listing.is_controller,
+        listing.admission,
+        listing.always_erases,
+        Word(record.first_run),
+        record.tpm,
         record.heard_at,
         record.problem,
-        record.is_imported,
         record.id
     ];
     execute(db, sql, values).map(drop)
-}
-
-/// Every machine has a system on its disk, and no address admits a key until a reinstall.
-pub fn mark_imported(db: &Db) -> Result<()> {
-    let sql = "UPDATE machines SET is_imported = 1, is_installed = 1, opened_at = 0";
-    execute(db, sql, []).map(drop)
 }
 
 pub fn change(db: &Db, id: i64, change: impl FnOnce(&mut Record)) -> Result<()> {
@@ -164,12 +183,17 @@ pub fn change(db: &Db, id: i64, change: impl FnOnce(&mut Record)) -> Result<()> 
     save(db, &record)
 }
 
-/// An empty row, for `save` to fill.
-pub fn add(db: &Db) -> Result<i64> {
-    let sql = "INSERT INTO machines (name, mac, domain, is_controller, admission, always_erases, settings, opened_at)
-        VALUES ('', '', '', 0, '', 0, '', 0)";
-    execute(db, sql, [])?;
-    Ok(db.last_insert_rowid())
+/// Returns its id. With a `window`, its address admits a key from that time on.
+pub fn add(db: &Db, listing: Listing, window: Option<i64>) -> Result<i64> {
+    let sql = "INSERT INTO machines (name, mac, domain, is_controller, admission, always_erases, settings, opened_at, lifecycle)
+        VALUES ('', '', '', 0, '', 0, '', ?, ?)";
+    execute(
+        db,
+        sql,
+        params![window.unwrap_or(0), Json(State::listed(window))],
+    )?;
+    let id = db.last_insert_rowid();
+    change(db, id, |record| record.listing = listing).map(|()| id)
 }
 
 /// Its node.yaml.
@@ -181,11 +205,4 @@ pub fn settings(db: &Db, id: i64) -> Result<String> {
 pub fn set_settings(db: &Db, id: i64, settings: &str) -> Result<()> {
     let sql = "UPDATE machines SET settings = ?2 WHERE id = ?1 AND settings != ?2";
     execute(db, sql, params![id, settings]).map(drop)
-}
-
-/// Also closes admission by address, since the backup cannot know who has enrolled after it.
-pub fn cancel_reinstalls(db: &Db) -> Result<usize> {
-    execute(db, "UPDATE machines SET opened_at = 0", [])?;
-    let sql = "UPDATE machines SET install_id = NULL WHERE install_id IS NOT NULL";
-    execute(db, sql, [])
 }

@@ -3,7 +3,10 @@
 
 pub mod backup;
 pub mod certificates;
+mod columns;
+pub mod directory;
 pub mod events;
+pub mod good_inputs;
 pub mod installs;
 pub mod keys;
 pub mod listing;
@@ -18,23 +21,28 @@ pub mod versions;
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use rusqlite::{Connection, OpenFlags, OptionalExtension, Params, Row, TransactionBehavior};
+use anyhow::{Context, Error, Result, ensure};
+use rusqlite::{
+    Connection, ErrorCode, OpenFlags, OptionalExtension, Params, Row, TransactionBehavior,
+};
 
 use crate::sys::files;
 use crate::text;
 
 pub const DEFAULT_FOLDER: &str = "/var/lib/glowplug-server";
 const DATABASE: &str = "state.db";
+/// It holds the cluster's name, and shows that the folder has been served from.
+const SERVED_MARK: &str = "cluster-name";
 /// "glow"
 const APPLICATION_ID: i32 = 0x676c_6f77;
 /// The database's version is the number of these that it has had. None may ever change.
-const MIGRATIONS: [&str; 3] = [
+const MIGRATIONS: [&str; 4] = [
     include_str!("schema.sql"),
     include_str!("rollouts.sql"),
     include_str!("imports.sql"),
+    include_str!("lifecycle.sql"),
 ];
 const BUSY_DEADLINE: Duration = Duration::from_secs(20);
 
@@ -90,6 +98,7 @@ impl Folder {
     /// Makes the database, or brings it up to this version. The caller has claimed the folder.
     pub fn create(&self) -> Result<Db> {
         let path = self.database();
+        self.check_not_emptied()?;
         let create = || {
             let mut options = File::options();
             options.append(true).create(true).mode(0o600).open(&path)?;
@@ -101,7 +110,49 @@ impl Folder {
             migrate(&mut db, version)?;
             anyhow::Ok(db)
         };
-        create().with_context(|| path.display().to_string())
+        create()
+            .map_err(explain)
+            .with_context(|| path.display().to_string())
+    }
+
+    /// An empty database in a folder that has been served from is a lost one, not a new cluster.
+    fn check_not_emptied(&self) -> Result<()> {
+        let is_cut_short = self.database().metadata().is_ok_and(|file| file.len() == 0);
+        let was_served =
+            self.0.join(SERVED_MARK).exists() || (is_cut_short && self.0.join("assets").exists());
+        let sql = "SELECT 1 FROM vault LIMIT 1";
+        let has_keys = || self.peek(|db| one(db, sql, [], |_| Ok(())));
+        ensure!(
+            !was_served || has_keys()?.flatten().is_some(),
+            "{} is missing or empty, but a cluster has been served from its folder; restore a backup, or remove the whole folder to start a new cluster",
+            self.database().display()
+        );
+        Ok(())
+    }
+
+    pub fn mark_served(&self, cluster_name: &str) -> Result<()> {
+        let path = self.0.join(SERVED_MARK);
+        files::refresh(&path, format!("{cluster_name}\n").as_bytes(), 0o600)?;
+        self.hand_over(&path)
+    }
+
+    /// Reads a database of this or an older version as if it were migrated, and changes nothing.
+    /// Returns None if there is no database, or an empty one.
+    pub fn peek<T>(&self, read: impl FnOnce(&Db) -> Result<T>) -> Result<Option<T>> {
+        let path = self.database();
+        let peek = || {
+            let mut db = connect(&path)?;
+            let version = version_of(&db)?;
+            if version == 0 {
+                return Ok(None);
+            }
+            // It is rolled back when it is dropped.
+            let transaction = db.transaction()?;
+            transaction.execute_batch(&MIGRATIONS[version..].concat())?;
+            read(&transaction).map(Some)
+        };
+        let found = path.exists().then(peek).transpose().map_err(explain);
+        Ok(found.with_context(|| path.display().to_string())?.flatten())
     }
 
     pub fn open(&self) -> Result<Db> {
@@ -122,7 +173,9 @@ impl Folder {
             );
             Ok(db)
         };
-        open().with_context(|| path.display().to_string())
+        open()
+            .map_err(explain)
+            .with_context(|| path.display().to_string())
     }
 }
 
@@ -143,9 +196,27 @@ fn connect(path: &Path) -> Result<Db> {
     db.busy_timeout(BUSY_DEADLINE)?;
     db.set_prepared_statement_cache_capacity(64);
     // Under NORMAL, a power cut can undo a commit.
-    db.execute_batch("PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY")
-        .context("it is damaged, or no database; restore a backup")?;
+    db.execute_batch("PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY")?;
     Ok(db)
+}
+
+/// Adds the cause and the way out to an error of SQLite's.
+fn explain(error: Error) -> Error {
+    let cause = (error.chain()).find_map(|cause| cause.downcast_ref::<rusqlite::Error>());
+    let advice = match cause.and_then(rusqlite::Error::sqlite_error_code) {
+        Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => {
+            "it is damaged, or no database; restore a backup"
+        }
+        Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure) => {
+            "the disk is full, or cannot be written; make room, and try again"
+        }
+        Some(ErrorCode::ReadOnly | ErrorCode::CannotOpen) => {
+            "it cannot be opened for writing; check the folder's owner, and that its disk is writable and has room"
+        }
+        Some(ErrorCode::DatabaseBusy) => "another program keeps it locked; stop that program",
+        _ => return error,
+    };
+    error.context(advice)
 }
 
 /// 0 for a database with nothing in it.
@@ -166,10 +237,46 @@ fn version_of(db: &Db) -> Result<usize> {
 
 /// All of `work` or none of it, with no other writer in between.
 pub fn transact<T>(db: &mut Db, work: impl FnOnce(&Db) -> Result<T>) -> Result<T> {
-    let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
-    let value = work(&transaction)?;
-    transaction.commit().context("storing the change")?;
-    Ok(value)
+    let run = || {
+        let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let value = work(&transaction)?;
+        transaction.commit().context("storing the change")?;
+        Ok(value)
+    };
+    run().map_err(explain)
+}
+
+/// Makes a plan from one moment's state, without the write lock. Then takes the lock and carries the
+/// plan out, or plans again if the state has changed meanwhile.
+pub fn plan_then_act<Plan, T>(
+    db: &mut Db,
+    plan: impl Fn(&Db) -> Result<Plan>,
+    act: impl Fn(&Db, Plan) -> Result<T>,
+) -> Result<T> {
+    let revision = |db: &Db| {
+        one(db, "SELECT number FROM revision", [], |row| {
+            row.get::<_, i64>(0)
+        })
+    };
+    let started = Instant::now();
+    loop {
+        let (planned_at, plan) = {
+            let moment = db.transaction()?;
+            (revision(&moment)?, plan(&moment)?)
+        };
+        let act = |db: &Db| {
+            (revision(db)? == planned_at)
+                .then(|| act(db, plan))
+                .transpose()
+        };
+        if let Some(outcome) = transact(db, act)? {
+            return Ok(outcome);
+        }
+        ensure!(
+            started.elapsed() < BUSY_DEADLINE,
+            "machines keep changing their state while this is planned; try again when they have settled"
+        );
+    }
 }
 
 /// Returns how many rows changed.

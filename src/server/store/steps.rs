@@ -4,7 +4,9 @@ use anyhow::{Context, Result};
 use rusqlite::{Row, params};
 use serde::{Deserialize, Serialize};
 
+use super::columns::{Json, Word};
 use super::{Db, all, execute, one};
+use crate::cluster::identity::Names;
 use crate::pki::server::protocol::Limits;
 use crate::text;
 
@@ -23,6 +25,20 @@ pub struct Task {
     pub boot_id: Option<String>,
     /// How often it has been given out.
     pub starts: u32,
+    /// The names that the settings give the machine.
+    #[serde(default)]
+    pub names: Option<Names>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StepState {
+    Waiting,
+    Working,
+    Done,
+    Failed,
+    /// The rollout ended before its turn did.
+    Dropped,
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -31,8 +47,7 @@ pub struct Step {
     pub rollout: i64,
     pub machine: i64,
     pub name: String,
-    /// waiting, working, done, failed or dropped.
-    pub state: String,
+    pub state: StepState,
     pub detail: String,
     pub at: i64,
 }
@@ -46,7 +61,7 @@ fn read(row: &Row<'_>) -> rusqlite::Result<Step> {
         rollout: row.get(1)?,
         machine: row.get(2)?,
         name: row.get(3)?,
-        state: row.get(4)?,
+        state: row.get::<_, Word<_>>(4)?.0,
         detail: row.get(5)?,
         at: row.get(6)?,
     })
@@ -60,6 +75,19 @@ pub fn open(db: &Db, count: u32) -> Result<Vec<Step>> {
         [count],
         read,
     )
+}
+
+/// Whether the machine has a step that is waiting or working.
+pub fn has_open(db: &Db, machine: i64) -> Result<bool> {
+    let sql = format!("SELECT 1 FROM steps WHERE machine = ? AND {OPEN}");
+    Ok(one(db, &sql, [machine], |_| Ok(()))?.is_some())
+}
+
+/// The task that this machine is at work on.
+pub fn working_task(db: &Db, machine: i64) -> Result<Option<Task>> {
+    let first = open(db, 1)?.pop();
+    let step = first.filter(|step| step.machine == machine && step.state == StepState::Working);
+    step.map(|step| task(db, step.id)).transpose()
 }
 
 pub fn of(db: &Db, rollout: i64) -> Result<Vec<Step>> {
@@ -81,16 +109,11 @@ pub fn last_rollout(db: &Db) -> Result<Option<i64>> {
 }
 
 /// Returns the rollout's number. The one before stays, for whoever still watches it.
-pub fn start(db: &Db, tasks: &[(i64, Task)]) -> Result<i64> {
+pub fn start(db: &Db, tasks: &[(i64, Task)], now: i64) -> Result<i64> {
     let last = last_rollout(db)?.unwrap_or_default();
     execute(db, "DELETE FROM steps WHERE rollout < ?", [last])?;
     for (machine, task) in tasks {
-        let values = params![
-            last + 1,
-            machine,
-            serde_json::to_string(task)?,
-            text::unix_now()
-        ];
+        let values = params![last + 1, machine, Json(task), now];
         execute(
             db,
             "INSERT INTO steps VALUES (NULL, ?, ?, ?, 'waiting', '', ?)",
@@ -110,21 +133,25 @@ pub fn task(db: &Db, step: i64) -> Result<Task> {
 }
 
 pub fn set_task(db: &Db, step: i64, task: &Task) -> Result<()> {
-    let values = params![step, serde_json::to_string(task)?];
+    let values = params![step, Json(task)];
     execute(db, "UPDATE steps SET task = ?2 WHERE id = ?1", values).map(drop)
 }
 
-pub fn set(db: &Db, step: i64, state: &str, detail: &str) -> Result<()> {
+pub fn set(db: &Db, step: i64, state: StepState, detail: &str, now: i64) -> Result<()> {
     let sql = "UPDATE steps SET state = ?2, detail = ?3 WHERE id = ?1";
-    execute(db, sql, params![step, state, text::shorten(detail, 1000)])?;
-    restart_clock(db)
+    execute(
+        db,
+        sql,
+        params![step, Word(state), text::shorten(detail, 1000)],
+    )?;
+    restart_clock(db, now)
 }
 
 /// Of the step that has the turn.
-pub fn restart_clock(db: &Db) -> Result<()> {
+pub fn restart_clock(db: &Db, now: i64) -> Result<()> {
     let sql =
         format!("UPDATE steps SET at = ? WHERE id = (SELECT min(id) FROM steps WHERE {OPEN})");
-    execute(db, &sql, [text::unix_now()]).map(drop)
+    execute(db, &sql, [now]).map(drop)
 }
 
 /// Returns how many there were. One that is at work goes on, unless `even_working`.

@@ -25,6 +25,12 @@ pub const ON_ARM64: &str = "on-arm64";
 pub const ETCD_SHARES_CA: &str = "etcd-shares-ca";
 /// The files that were last taken up or refused, in JSON.
 pub const INPUTS: &str = "inputs";
+/// Set if the cluster may have had etcd before this state knew its machines.
+pub const HAD_ETCD: &str = "had-etcd";
+/// Set by a restore, until the cluster file is next loaded. The state may then lack machines that run.
+pub const RESTORED: &str = "restored";
+/// The same for `adopt`.
+pub const ADOPTED: &str = "adopted";
 pub const CLUSTER_PROBLEM: &str = "cluster-problem";
 pub const ASSETS_PROBLEM: &str = "assets-problem";
 pub const BOOT_PROBLEM: &str = "boot-problem";
@@ -49,6 +55,10 @@ pub fn get(db: &Db, name: &str) -> Result<Option<String>> {
         [name],
         |row| row.get(0),
     )
+}
+
+pub fn has(db: &Db, name: &str) -> Result<bool> {
+    Ok(get(db, name)?.is_some())
 }
 
 pub fn is_empty(db: &Db) -> Result<bool> {

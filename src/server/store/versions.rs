@@ -3,7 +3,7 @@
 
 use anyhow::{Context, Result};
 
-use super::{Db, Folder, all, connect, one, vault, version_of};
+use super::{Db, Folder, all, machines, vault};
 use crate::kube::control_plane::SERVICE_ACCOUNT_KEY;
 use crate::kube::defaults::{Baseline, Defaults};
 use crate::kube::upgrade::Facts;
@@ -32,14 +32,18 @@ fn standing(db: &Db) -> Result<Option<Baseline>> {
         return Ok(get(db, RECORDED)?.or(assumed));
     };
     let sql = "SELECT present ->> '$.facts' FROM standings JOIN machines ON id = machine
-        WHERE is_controller AND position IS NOT NULL AND present ->> '$.facts' IS NOT NULL";
+        WHERE coalesce(identity, wanted -> 'identity') ->> 'is_controller' AND position IS NOT NULL
+        AND lifecycle ->> 'state' != 'retired' AND present ->> '$.facts' IS NOT NULL";
     let reported: Vec<String> = all(db, sql, [], |row| row.get(0))?;
     let reported = reported
         .iter()
         .filter_map(|own| serde_json::from_str::<Facts>(own).ok());
     let newest = reported.max_by_key(|own| (own.version().ok(), own.baseline.defaults));
-    let sql = "SELECT 1 FROM machines WHERE is_installed OR booted_at IS NOT NULL LIMIT 1";
-    let first = one(db, sql, [], |_| Ok(()))?.map(|()| offered);
+    let has_system = |record: &machines::Record| record.state(crate::text::unix_now()).has_system();
+    let first = machines::every(db)?
+        .iter()
+        .any(has_system)
+        .then_some(offered);
     Ok(newest
         .map(|own| own.baseline)
         .or(get(db, RECORDED)?)
@@ -63,15 +67,5 @@ pub fn adopt(db: &Db, baseline: Option<Baseline>) -> Result<()> {
 
 /// It changes nothing, so that a cluster file can be checked first.
 pub fn of(folder: &Folder) -> Result<Option<Baseline>> {
-    let path = folder.database();
-    let read = || {
-        let db = connect(&path)?;
-        if version_of(&db)? == 0 {
-            Ok(None)
-        } else {
-            standing(&db)
-        }
-    };
-    let found = path.exists().then(read).transpose();
-    Ok(found.with_context(|| path.display().to_string())?.flatten())
+    Ok(folder.peek(standing)?.flatten())
 }

@@ -1,7 +1,6 @@
 //! Whose key is admitted.
 
 use super::*;
-use crate::support::client::SIGN;
 use crate::support::{eventually, sandboxed};
 
 #[test]
@@ -28,9 +27,7 @@ fn an_address_admits_the_first_key_and_no_other() {
             (&json!("enrolled"), &json!(own.fingerprint))
         );
         has(&shown["detail"], "conflict");
-        sandbox
-            .operate(&format!("approve w1 --key {}", second.fingerprint))
-            .refused_for("never replaced");
+        sandbox.operate("approve w1").refused_for("to replace it");
         refused(
             session(&second, 1).call(SIGN, &node_request(1)).unwrap(),
             "not been admitted",
@@ -86,7 +83,10 @@ fn of_fifty_keys_that_race_exactly_one_is_admitted() {
 fn a_real_node_waits_for_approval_and_then_renews_with_no_secret_of_the_cluster() {
     sandboxed(|sandbox| {
         let hosts = sandbox.start_hosts(&["w1"]);
-        sandbox.write("cluster.yaml", format!("{HEAD}{HOSTS}admission: approve\n"));
+        sandbox.write(
+            "cluster.yaml",
+            format!("{HEAD}{HOSTS}").replace("admission: address\n", ""),
+        );
         let _server = sandbox.start_server("");
         configure(sandbox, &hosts[0]);
         sandbox
@@ -119,7 +119,7 @@ fn a_real_node_waits_for_approval_and_then_renews_with_no_secret_of_the_cluster(
         let fingerprint = hosts[0].sh("openssl pkey -in /var/lib/glowplug/machine-key.pem -pubout -outform der | sha256sum | cut -c-64");
         assert_eq!(
             sandbox.sh(&command),
-            format!("admitted the key {fingerprint} from 192.0.2.11")
+            format!("admitted the key {fingerprint} from 192.0.2.11 for w1")
         );
         assert!(node.child.wait().unwrap().success());
         sandbox
@@ -203,7 +203,9 @@ fn an_edit_gives_an_admitted_key_no_other_name_or_role() {
         let text = sandbox.read("cluster.yaml");
         let line = text.lines().find(|line| line.contains("name: w1")).unwrap();
         sandbox.edit_cluster(&format!("workers:\n{line}"), &format!("{line}\nworkers:"));
-        refused(secret(&first, 1), "no longer w1's");
+        refused(secret(&first, 1), "may not have the secret");
+        assert!(renews(&first, 1));
+        assert_eq!(sandbox.show("w1")["needs_reinstall"], json!(["role"]));
         assert_eq!(enrol(&Key::generate(), 1)["state"], "pending");
         sandbox
             .operate(&format!("approve w1 --key {}", {
@@ -218,16 +220,21 @@ fn an_edit_gives_an_admitted_key_no_other_name_or_role() {
             session(&second, 2).call(SIGN, &node_request(2)).unwrap().0,
             200
         );
+        let before = sandbox.ask_server("machines")[2]["detail"].clone();
         sandbox.edit_cluster("w2.example.com", "other.example.com");
+        assert!(renews(&second, 2) && enrol(&second, 2)["state"] == "enrolled");
+        let as_other = request(["system:node:other.example.com", "system:nodes"], &[]);
+        let mut session = session(&second, 2);
         refused(
-            session(&second, 2).call(SIGN, &node_request(2)).unwrap(),
-            "no longer renamed's",
+            session.call(SIGN, &signing(&as_other)).unwrap(),
+            "may not have the subject",
+        );
+        refused(
+            session.enrol("other.example.com").unwrap(),
+            "was admitted as w2.example.com",
         );
         sandbox.edit_cluster("other.example.com", "w2.example.com");
-        let shown = sandbox.show("renamed");
-        assert_eq!(shown["state"], "pending");
-        has(&shown["detail"], "its domain or role changed");
-        has(&shown["command"], &second.fingerprint);
+        assert_eq!(sandbox.ask_server("machines")[2]["detail"], before);
 
         sandbox.edit_cluster("192.0.2.1", "192.0.2.2");
         assert!(sandbox.read("server.log").contains("server_address is new"));

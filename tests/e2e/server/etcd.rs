@@ -14,7 +14,6 @@ api_servers: [c1.example.com]
 controllers:
 - {name: c1, mac: '52:54:00:00:00:c1', domain: c1.example.com}
 ";
-const SECOND: &str = "- {name: c2, mac: '52:54:00:00:00:c2', domain: c2.example.com}\n";
 
 #[track_caller]
 fn waits(host: &Host<'_>, cause: &str) {
@@ -43,8 +42,8 @@ fn a_new_controller_of_an_old_cluster_waits_for_a_restore_or_for_the_operator() 
         c1.sh("glowplug etcd backup snapshot; glowplug node");
         drop(etcd);
 
-        // c2 is added while c1 is down, and has never seen it run.
-        sandbox.edit_cluster(CLUSTER, &format!("{CLUSTER}{SECOND}"));
+        // c2 takes the place of c1, and has never seen it run.
+        sandbox.edit_cluster("c1", "c2");
         configure(sandbox, c2);
         c2.sh("glowplug node");
         waits(c2, "the server knows of a cluster");

@@ -190,7 +190,7 @@ fn an_imported_machine_is_erased_only_by_a_reinstall() {
         assert!(!boots_disk(&mac("c1")));
         sandbox
             .operate("reinstall c2 --yes")
-            .refused_for("one at a time");
+            .refused_for("c1 is due for a reinstall");
         sandbox.operate("reinstall c1 --cancel").succeeds();
         assert!(boots_disk(&mac("c1")) && sandbox.show("c1")["state"] == "imported");
         sandbox.operate("reinstall c2 --yes").succeeds();

@@ -65,7 +65,7 @@ fn only_reinstall_gives_an_install_id_and_it_is_used_once() {
 
         let said = sandbox.operate("reinstall w1 --yes").succeeds().stdout();
         let undone = sandbox.sh(said.split_once("to cancel that, run: ").unwrap().1);
-        assert!(undone.ends_with("that ends its reinstall"), "{undone}");
+        assert_eq!(undone, "w1 goes on booting from its disk");
         assert_eq!(install_id(1), None);
         assert_eq!(sandbox.show("w1")["state"], "enrolled");
 
@@ -113,7 +113,8 @@ fn an_installer_that_cannot_keep_an_install_is_served_once_and_only_after_reinst
             boot_script(&mac(1)).contains("kernel ") && boot_script(&mac(1)).contains("sanboot")
         );
         sandbox.edit_cluster(fedora, "name: w");
-        assert!(boot_script(&mac(2)).contains("sanboot"));
+        assert!(boot_script(&mac(1)).contains("sanboot"));
+        assert!(boot_script(&mac(2)).contains("glowplug.first-install"));
     });
 }
 

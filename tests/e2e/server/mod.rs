@@ -21,7 +21,7 @@ use std::net::Ipv4Addr;
 
 use serde_json::{Value, json};
 
-use crate::support::client::{Key, Session, request, signing};
+use crate::support::client::{Key, SIGN, Session, request, signing};
 use crate::support::hosts::Host;
 use crate::support::{Daemon, Sandbox};
 
@@ -30,12 +30,16 @@ server_address: 192.0.2.1
 os_version: 9999.0.0
 ssh_authorized_key: ssh-ed25519 AAAA
 api_servers: [c1.example.com]
+admission: address
 ";
 
 /// Those of `Sandbox::start_hosts`, known by DNS.
 const HOSTS: &str = "controllers: [{name: c1, mac: '52:54:00:00:00:c1', domain: c1.example.com}]
 workers: [{name: w1, mac: '52:54:00:00:00:01', domain: w1.example.com}]
 ";
+
+/// The machines with these numbers are the controllers c1, c2 and c3.
+const CONTROLLERS: [u16; 3] = [0, 20_002, 20_003];
 
 /// Machine 0 is the controller c1, and N is the worker wN.
 fn address(number: u16) -> Ipv4Addr {
@@ -49,6 +53,7 @@ fn mac(number: u16) -> String {
 fn name(number: u16) -> String {
     match number {
         0 => "c1".to_owned(),
+        20_000.. => format!("c{}", number - 20_000),
         _ => format!("w{number}"),
     }
 }
@@ -57,13 +62,14 @@ fn domain(number: u16) -> String {
     format!("{}.example.com", name(number))
 }
 
+/// The machine's line in the cluster file.
+fn line(number: u16) -> String {
+    let (name, mac, domain, address) = (name(number), mac(number), domain(number), address(number));
+    format!("- {{name: {name}, mac: '{mac}', domain: {domain}, node_ip: {address}}}\n")
+}
+
 /// Writes a file of machines with fixed addresses, from any of which the sandbox can connect.
 fn list(sandbox: &Sandbox, workers: u16, more: &str) {
-    let line = |number| {
-        let (name, mac, domain, address) =
-            (name(number), mac(number), domain(number), address(number));
-        format!("- {{name: {name}, mac: '{mac}', domain: {domain}, node_ip: {address}}}\n")
-    };
     let workers: String = (1..=workers).map(line).collect();
     sandbox.write(
         "cluster.yaml",
@@ -74,6 +80,17 @@ fn list(sandbox: &Sandbox, workers: u16, more: &str) {
 
 fn start(sandbox: &Sandbox, workers: u16, more: &str) -> Daemon {
     list(sandbox, workers, more);
+    sandbox.start_server("")
+}
+
+/// With all of `CONTROLLERS`.
+fn start_three_controllers(sandbox: &Sandbox, workers: u16, more: &str) -> Daemon {
+    list(sandbox, workers, more);
+    let file = sandbox.read("cluster.yaml");
+    sandbox.write(
+        "cluster.yaml",
+        file.replace(&line(0), &CONTROLLERS.map(line).concat()),
+    );
     sandbox.start_server("")
 }
 
@@ -99,6 +116,20 @@ fn node_request(number: u16) -> Value {
         [&subject, "system:nodes"],
         &[&domain(number), &address(number).to_string()],
     ))
+}
+
+/// Whether the server signs the machine's usual request.
+fn renews(key: &Key, number: u16) -> bool {
+    let answer = session(key, number).call(SIGN, &node_request(number));
+    answer.unwrap().0 == 200
+}
+
+/// Says what a node runs, as `glowplug etcd join` does. Returns `others_hold_etcd`.
+fn tell(key: &Key, number: u16, standing: Value) -> Value {
+    let poll = json!({ "standing": standing, "takes_orders": false });
+    let (status, mut turn) = session(key, number).call("/v1/poll", &poll).unwrap();
+    assert_eq!(status, 200, "{turn}");
+    turn["others_hold_etcd"].take()
 }
 
 #[track_caller]

@@ -15,7 +15,9 @@ fn a_rendered_cluster_moves_over_with_no_new_certificate_and_then_drops_cfssl() 
         let served = format!("{HEAD}{HOSTS}enable_aggregation: true\n{keys}");
         sandbox.write(
             "cluster.yaml",
-            served.replace("server_address: ", "matchbox_http_endpoint: http://"),
+            served
+                .replace("server_address: ", "matchbox_http_endpoint: http://")
+                .replace("admission: address", ""),
         );
         sandbox.sh("glowplug render cluster.yaml -o out");
         let before = [("controller-c1", &hosts[0]), ("worker-w1", &hosts[1])].map(|(profile, host)| {

@@ -9,7 +9,7 @@ use crate::support::{Sandbox, eventually, sandboxed};
 const VERSION: &str = "kubernetes_version: v1.33.4";
 
 /// Returns the node's order, if it has one.
-fn poll(key: &Key, number: u16, progress: Value) -> Value {
+pub(super) fn poll(key: &Key, number: u16, progress: Value) -> Value {
     let body =
         json!({ "standing": { "boot_id": "first" }, "takes_orders": true, "progress": progress });
     let (status, mut turn) = session(key, number).call("/v1/poll", &body).unwrap();
@@ -17,7 +17,7 @@ fn poll(key: &Key, number: u16, progress: Value) -> Value {
     turn["order"].take()
 }
 
-fn finish(key: &Key, number: u16, order: &Value, stage: &str) {
+pub(super) fn finish(key: &Key, number: u16, order: &Value, stage: &str) {
     poll(
         key,
         number,

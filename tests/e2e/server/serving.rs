@@ -10,7 +10,8 @@ use crate::support::{eventually, sandboxed};
 #[test]
 fn a_mistake_is_named_by_line_and_the_last_good_file_stays_in_force() {
     sandboxed(|sandbox| {
-        list(sandbox, 1, "admission: adress\ncertificate_lifetime: soon");
+        list(sandbox, 1, "certificate_lifetime: soon");
+        sandbox.sh("sed -i s/admission:.*/admission:\\ adress/ cluster.yaml");
         let ran = sandbox
             .operate("run cluster.yaml")
             .refused_for("line 6: admission");
@@ -30,7 +31,7 @@ fn a_mistake_is_named_by_line_and_the_last_good_file_stays_in_force() {
             .refused_for("change --listen");
         let good = sandbox.read("cluster.yaml");
         for (bad, cause) in [
-            (good.replace(&mac(1), "nonsense"), "line 10: workers[0].mac"),
+            (good.replace(&mac(1), "nonsense"), "line 11: workers[0].mac"),
             (
                 good.replace("mercury", "venus"),
                 "the state folder is mercury's",

@@ -113,7 +113,8 @@ fn replace(sandbox: &Sandbox, host: &Host<'_>) -> Vec<Daemon> {
     host.sh("glowplug node");
     soon(host, "glowplug etcd join | grep 'joins the cluster'");
     let mut running = vec![start_etcd(host)];
-    host.sh("glowplug etcd promote --timeout 120");
+    // The second command tells the server that it has joined, as `follow` would.
+    host.sh("glowplug etcd promote --timeout 120; glowplug node");
     running.push(start_pod(host, COMPONENTS[0]));
     host.sh("glowplug apply --timeout 180");
     running.push(start_pod(host, COMPONENTS[1]));

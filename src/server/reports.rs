@@ -1,0 +1,68 @@
+//! Stores what an enrolled node says of itself. Each runs inside a transaction.
+
+use anyhow::Result;
+
+use super::cluster_state;
+use super::store::events::{self, Kind};
+use super::store::machines::{self, FirstRun};
+use super::store::{Db, standings, steps, vault};
+use crate::cluster::etcd_copy::EtcdEvent;
+use crate::cluster::guard::etcd;
+use crate::kube::control_plane::{ENCRYPTION_KEY, SERVICE_ACCOUNT_KEY};
+use crate::pki::leaf;
+use crate::pki::secrets::encryption_key_digest;
+use crate::pki::server::protocol::{Run, Standing};
+use crate::text;
+
+pub fn hear_standing(db: &Db, machine: i64, standing: Standing, now: i64) -> Result<()> {
+    // During its turn a node may still go back, so only the turn's end gives it new names.
+    let is_in_rollout = steps::working_task(db, machine)?.is_some();
+    if let Some(holds_etcd) = standings::hear(db, machine, standing, is_in_rollout, now)? {
+        machines::apply_to_etcd(db, machine, EtcdEvent::Reported(holds_etcd))?;
+    }
+    machines::change(db, machine, |record| record.heard_at = Some(now))
+}
+
+/// Answers a controller that is about to start or join etcd, and remembers if it may start one.
+pub fn answer_about_etcd(db: &Db, machine: i64, now: i64) -> Result<Option<bool>> {
+    let answer = etcd::exists_elsewhere(&cluster_state::of_controllers(db, now)?, machine);
+    if answer != Some(true) {
+        machines::apply_to_etcd(db, machine, EtcdEvent::ToldToStart)?;
+    }
+    Ok(answer)
+}
+
+pub fn hear_run(db: &Db, machine: i64, run: Run, now: i64) -> Result<()> {
+    let signing_key = leaf::key_digest(vault::require(db, SERVICE_ACCOUNT_KEY)?.as_bytes());
+    let encryption_key = vault::get(db, ENCRYPTION_KEY)?;
+    let encryption_key = encryption_key.and_then(|key| encryption_key_digest(key.as_bytes()));
+    let keys = [
+        (SERVICE_ACCOUNT_KEY, run.signing_key, signing_key),
+        (ENCRYPTION_KEY, run.encryption_key, encryption_key),
+    ];
+    let other_key = (keys.into_iter()).find(|(_, theirs, ours)| theirs.is_some() && theirs != ours);
+    let problem = match (&run.error, other_key) {
+        (Some(error), _) => Some(format!(
+            "glowplug node failed: {}",
+            text::shorten(error, 500)
+        )),
+        (None, Some((name, ..))) => Some(format!(
+            "its {name} is not the server's, which a new controller would get; see glowplug-server adopt"
+        )),
+        _ => None,
+    };
+    if let Some(standing) = run.standing {
+        hear_standing(db, machine, standing, now)?;
+    }
+    let renewed = (!run.renewed.is_empty()).then(|| format!("renewed {}", run.renewed.join(", ")));
+    for text in renewed.iter().chain(&problem) {
+        events::record(db, machine, Kind::Node, text)?;
+    }
+    machines::change(db, machine, |record| {
+        (record.problem, record.heard_at) = (problem, Some(now));
+        record.first_run = match (record.first_run, run.error) {
+            (FirstRun::Succeeded, _) | (_, None) => FirstRun::Succeeded,
+            _ => FirstRun::Failed,
+        };
+    })
+}

@@ -1,0 +1,182 @@
+//! Puts a backup in place of the state. The machines have moved on since the backup, so it opens
+//! no enrolment window, and keeps what the replaced state knew of retirements and of etcd.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::store::directory::Directory;
+use super::store::events::{self, NO_MACHINE};
+use super::store::keys::{self, Key, Status};
+use super::store::machines::{self, Listing, Record};
+use super::store::standings::{self, Entry};
+use super::store::{Db, Folder, backup, certificates, steps, vault};
+use super::{cluster_state, removal};
+use crate::cluster::etcd_copy::{EtcdCopy, EtcdEvent};
+use crate::cluster::guard::{self, restore::Restore};
+use crate::cluster::lifecycle::{Event, State};
+use crate::cluster::running::ClusterState;
+use crate::failure::Failure;
+use crate::kube::control_plane::ENCRYPTION_KEY;
+
+/// What nodes may depend on, and a backup may be too old to have.
+const KEPT_VALUES: [&str; 3] = [ENCRYPTION_KEY, vault::HAD_ETCD, vault::SERVER_NAMES];
+
+pub struct Restored {
+    pub cancelled_reinstalls: usize,
+    /// False if there was no readable state of this cluster to keep them from.
+    pub keeps_retirements: bool,
+    /// Where the state that was replaced now is.
+    pub earlier: Option<PathBuf>,
+}
+
+/// The state that the backup replaces.
+struct Replaced {
+    cluster_id: Option<String>,
+    cluster: ClusterState,
+    machines: Vec<(Record, Option<Entry>)>,
+    keys: HashMap<i64, Vec<Key>>,
+    values: Vec<(&'static str, Option<String>)>,
+}
+
+pub fn run(folder: &Folder, path: &Path, now: i64) -> Result<Restored, Failure> {
+    let adjust = |db: &Db| {
+        // A damaged state is the usual reason for a restore.
+        let replaced = folder.peek(|db| Replaced::read(db, now)).ok().flatten();
+        steps::drop_open(db, true)?;
+        let mut cancelled = 0;
+        for record in machines::every(db)? {
+            cancelled += usize::from(matches!(record.state(now), State::Reinstalling(_)));
+            machines::apply(db, record.id, Event::DeadlinePassed, now)?;
+        }
+        let is_kept = replaced.map_or(Ok(false), |replaced| replaced.carry_over(db, now))?;
+        if !is_kept {
+            vault::set(db, vault::HAD_ETCD, Some("yes"))?;
+        }
+        vault::set(db, vault::RESTORED, Some("yes"))?;
+        events::command(db, NO_MACHINE, &format!("restore {}", path.display()))?;
+        Ok((cancelled, is_kept))
+    };
+    let ((cancelled_reinstalls, keeps_retirements), earlier) =
+        backup::put_in_place(folder, path, adjust)?;
+    Ok(Restored {
+        cancelled_reinstalls,
+        keeps_retirements,
+        earlier,
+    })
+}
+
+impl Replaced {
+    fn read(db: &Db, now: i64) -> Result<Self> {
+        let with_entry =
+            |record: Record| standings::get(db, record.id).map(|entry| (record, entry));
+        let value = |&name: &&'static str| Ok((name, vault::get(db, name)?));
+        Ok(Self {
+            cluster_id: backup::cluster_id(db)?,
+            cluster: cluster_state::whole(db, now)?,
+            machines: (machines::every(db)?.into_iter().map(with_entry)).collect::<Result<_>>()?,
+            keys: keys::by_machine(db)?,
+            values: KEPT_VALUES.iter().map(value).collect::<Result<_>>()?,
+        })
+    }
+
+    /// Returns whether it is of the backup's cluster. If not, nothing is kept.
+    fn carry_over(self, db: &Db, now: i64) -> Result<bool> {
+        let is_same_cluster = self.cluster_id == backup::cluster_id(db)?;
+        let retirements = guard::approve(&self.cluster, Restore { is_same_cluster })?;
+        if !is_same_cluster {
+            return Ok(false);
+        }
+        for (name, value) in self.values.iter().filter(|(_, value)| value.is_some()) {
+            if *name == vault::SERVER_NAMES || !vault::has(db, name)? {
+                vault::set(db, name, value.as_deref())?;
+            }
+        }
+        let (directory, mut ids) = (Directory::load(db)?, HashMap::new());
+        for (record, entry) in &self.machines {
+            let keys = self.keys.get(&record.id).map_or(&[][..], Vec::as_slice);
+            let id = match find(db, &directory, record, keys)? {
+                Some(id) => id,
+                None if !record.state(now).has_system() => continue,
+                None => machines::add(
+                    db,
+                    Listing {
+                        position: None,
+                        ..record.listing.clone()
+                    },
+                    None,
+                )?,
+            };
+            ids.insert(record.id, id);
+            if let Some(entry) = entry {
+                standings::save(db, id, entry)?;
+            }
+            carry_machine(db, id, record, keys, now)?;
+        }
+        for retirement in retirements.parts() {
+            if let Some(&id) = ids.get(&retirement.machine) {
+                removal::retire(db, id, retirement, now)?;
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// The machine's id in the backup: by a key that it has had, or else by its name and network card.
+fn find(db: &Db, directory: &Directory, record: &Record, keys: &[Key]) -> Result<Option<i64>> {
+    for key in keys.iter().filter(|key| key.status != Status::Pending) {
+        if let Some(known) = keys::history(db, &key.fingerprint)? {
+            return Ok(Some(known.machine));
+        }
+    }
+    let named = directory.known(&record.listing.name).ok();
+    let same_row = machines::get(db, record.id).ok();
+    let same_row = same_row.filter(|row| row.listing.mac == record.listing.mac);
+    Ok(same_row.map(|row| row.id).or(named.map(|row| row.id)))
+}
+
+/// A key that was admitted after the backup is not carried over, and needs approving again.
+fn carry_machine(db: &Db, id: i64, replaced: &Record, keys: &[Key], now: i64) -> Result<()> {
+    let state = replaced.state(now);
+    // The restore cancels a reinstall that has not been carried out.
+    let cancelled_key = match &state {
+        State::Reinstalling(order) => order.forgotten_key.as_ref(),
+        State::Lapsed { forgotten_key } => Some(forgotten_key),
+        _ => None,
+    };
+    let is_dead =
+        |key: &&Key| key.status == Status::Former && Some(&key.fingerprint) != cancelled_key;
+    for key in keys.iter().filter(is_dead) {
+        keys::revoke(
+            db,
+            &Key {
+                machine: id,
+                ..key.clone()
+            },
+        )?;
+    }
+    let restored = machines::get(db, id)?.state(now);
+    let has_moved_on = match &restored {
+        State::Enrolled => keys::admitted(db, id)?.is_none(),
+        State::Lapsed { forgotten_key } => {
+            (keys.iter().filter(is_dead)).any(|key| key.fingerprint == *forgotten_key)
+        }
+        State::Installed { .. } => false,
+        _ => matches!(state, State::Enrolled | State::Installed { .. }) || cancelled_key.is_some(),
+    };
+    if has_moved_on {
+        certificates::set_aside(db, id)?;
+        machines::apply(db, id, Event::InstalledSinceBackup, now)?;
+    }
+    let etcd_events: &[_] = match replaced.etcd() {
+        EtcdCopy::Absent => &[],
+        EtcdCopy::Unknown | EtcdCopy::Starting => &[EtcdEvent::MayRun],
+        EtcdCopy::Held => &[EtcdEvent::Reported(true)],
+        EtcdCopy::Lost => &[EtcdEvent::Reported(true), EtcdEvent::DiskReplaced],
+    };
+    for &event in etcd_events {
+        machines::apply_to_etcd(db, id, event)?;
+    }
+    machines::change(db, id, |record| record.tpm.clone_from(&replaced.tpm))
+}
