@@ -1,16 +1,21 @@
 //! glowplug-server, with real nodes and with clients that misbehave.
 
 mod admission;
+mod approval;
 mod coreos;
+mod edits;
 mod etcd;
 mod faults;
 mod follow;
+mod guard;
 mod hardware;
 mod import;
 mod installs;
 mod moving;
 mod page;
 mod pxe;
+mod recovery;
+mod released;
 mod rollout;
 mod serving;
 mod signing;

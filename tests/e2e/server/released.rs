@@ -1,0 +1,82 @@
+//! What release 650c61d stored, in schema 3. The archive is never made anew; its keys protect nothing.
+//!
+//! c1 and w1 are enrolled, w2 is retired, w3 was due for a reinstall, w4 has a pending key, and w5 has
+//! never been seen. NAME.json is what `show` printed, and NAME.yaml what `settings` did.
+
+use super::*;
+use crate::support::{checkout, sandboxed};
+
+fn assert_whole(sandbox: &Sandbox) {
+    let _server = sandbox.start_server("");
+    for name in ["c1", "w1", "w2", "w3", "w4", "w5"] {
+        let stored: Value = serde_json::from_str(&sandbox.read(&format!("{name}.json"))).unwrap();
+        let shown = sandbox.show(name);
+        for key in ["key", "certificates", "hardware", "log", "needs_reinstall"] {
+            assert_eq!(shown[key], stored[key], "{key} of {name}");
+        }
+        let events = |of: &Value| of["events"].as_array().unwrap().clone();
+        assert!(
+            events(&stored)
+                .iter()
+                .all(|event| events(&shown).contains(event)),
+            "{name}"
+        );
+        assert_eq!(
+            sandbox.operate(&format!("settings {name}")).stdout(),
+            sandbox.read(&format!("{name}.yaml"))
+        );
+    }
+    assert_eq!(sandbox.show("w2")["state"], "retired");
+    // The default admission has changed, and no machine has lost its key by that.
+    for (name, number) in [("c1", 0), ("w1", 1)] {
+        assert_eq!(sandbox.show(name)["behind"], json!([]));
+        assert!(renews(&machine_key(sandbox, name), number));
+    }
+    sandbox
+        .operate("reinstall c1 --yes")
+        .refused_for("last copy");
+    // The reinstall lapsed long ago.
+    assert!(boot_script(&mac(3)).contains("sanboot"));
+    sandbox.operate("reinstall w3 --cancel").succeeds();
+    assert!(renews(&machine_key(sandbox, "w3"), 3));
+    assert_eq!(enrol(&machine_key(sandbox, "w4"), 4)["state"], "pending");
+    sandbox.operate("approve --all").succeeds();
+    assert_eq!(sandbox.show("w4")["state"], "enrolled");
+    assert!(boot_script(&mac(5)).contains("glowplug.first-install"));
+    let secret =
+        session(&machine_key(sandbox, "c1"), 0).call("/v1/secrets/signing-key.pem", &Value::Null);
+    assert_eq!(secret.unwrap().1, sandbox.read("signing-key.pem"));
+}
+
+fn machine_key(sandbox: &Sandbox, name: &str) -> Key {
+    Key::of(&rcgen::KeyPair::from_pem(&sandbox.read(&format!("{name}-key.pem"))).unwrap())
+}
+
+fn unpack(sandbox: &Sandbox) {
+    sandbox.sh(&format!(
+        "tar -xf {}/tests/data/server-3.tar.gz; ip route add local 10.1.0.0/16 dev lo",
+        checkout()
+    ));
+}
+
+#[test]
+fn its_state_folder_opens_whole() {
+    sandboxed(|sandbox| {
+        unpack(sandbox);
+        assert_whole(sandbox);
+    });
+}
+
+#[test]
+fn its_backup_opens_whole_over_its_state_or_in_an_empty_folder() {
+    for before in ["true", "rm -r state"] {
+        sandboxed(|sandbox| {
+            unpack(sandbox);
+            sandbox.sh(&format!(
+                "{before}; glowplug-server restore backup --state state"
+            ));
+            assert_whole(sandbox);
+            sandbox.operate("backup backup").succeeds();
+        });
+    }
+}
