@@ -21,6 +21,8 @@ mod installs;
 mod iso;
 pub mod kubeconfig;
 mod loader;
+#[cfg(test)]
+mod model;
 pub mod node_settings;
 pub mod overview;
 mod pxe;
