@@ -3,7 +3,7 @@
 cluster_name: mercury
 matchbox_http_endpoint: http://matchbox.example.com:8080
 master_address: k8s.example.com:6443
-defaults: 2
+defaults: 3
 kubernetes_version: v1.34.3
 os_version: 4459.2.1
 cached_install: true
