@@ -17,6 +17,16 @@ pub enum EtcdCopy {
     Lost,
 }
 
+/// What a controller says of its running member.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EtcdHealth {
+    /// It reads through a quorum of so many voting members.
+    Serving { voters: u8 },
+    /// It is down, has no quorum, or is still a learner.
+    NotServing,
+}
+
 #[derive(Clone, Copy)]
 pub enum EtcdEvent {
     /// It has, or may have, a controller's certificates.

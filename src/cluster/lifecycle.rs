@@ -78,6 +78,8 @@ pub enum Event {
         install_id: String,
         forgotten_key: Option<String>,
     },
+    /// The operator has given up the control plane by the reinstall of another controller.
+    ClusterReplaced,
     ReinstallCancelled,
     Retired(Approved<Retirement>),
     /// The window has closed, or a restore has closed it.
@@ -236,6 +238,10 @@ impl Reinstall {
         match event {
             Event::InstallerStarted => {
                 self.booted_at = Some(now);
+                State::Reinstalling(self)
+            }
+            Event::ClusterReplaced => {
+                self.replaces_cluster = true;
                 State::Reinstalling(self)
             }
             Event::InstallFinished => State::Installed {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::etcd_copy::EtcdCopy;
+use super::etcd_copy::{EtcdCopy, EtcdHealth};
 use super::identity::{ControlPlaneNames, Identity, Names};
 use super::lifecycle::State;
 use super::settings::{self, Takes};
@@ -32,6 +32,8 @@ pub struct Machine {
     pub name: String,
     pub state: State,
     pub etcd: EtcdCopy,
+    /// None unless its node has said.
+    pub etcd_health: Option<EtcdHealth>,
     pub heard_at: Option<i64>,
     /// What it runs, if it has a system or has asked to enrol.
     pub runs: Option<Configuration>,

@@ -66,7 +66,12 @@ impl Facts {
                 _ => "build a new cluster",
             };
             let reason = format!(
-                "{key} cannot change from {} to {new} under running pods; change it back, or {way_out}",
+                "{} cannot change from {} to {new} under running pods; change it back, or {way_out}",
+                if key == "node_name" {
+                    "node_name, its domain,"
+                } else {
+                    key
+                },
                 text::excerpt(old)
             );
             Some((key.clone(), reason))

@@ -2,7 +2,7 @@
 //! take it. That runs as another process, since it may have to be a newer glowplug.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use tracing::{info, warn};
@@ -14,7 +14,8 @@ use super::root::RUNTIME_FOLDER;
 use super::settings::NodeSettings;
 use super::upgrade::{self, programs};
 use super::{record, standing};
-use crate::pki::server::protocol::{Order, Poll, Progress, Stage, Turn};
+use crate::cluster::etcd_copy::EtcdHealth;
+use crate::pki::server::protocol::{Order, Poll, Progress, Stage, Standing, Turn};
 use crate::sys::files;
 use crate::text;
 
@@ -25,6 +26,8 @@ const FAILURE_PAUSE: Duration = Duration::from_secs(5);
 const RECOVERY_PAUSE: Duration = Duration::from_secs(300);
 /// How long a reboot that was asked for may take to begin.
 const REBOOT_DEADLINE: Duration = Duration::from_secs(600);
+/// Between looks at a member of etcd that was serving. One that was not is looked at for each poll.
+const ETCD_PAUSE: Duration = Duration::from_secs(20);
 const NEWER_GLOWPLUG: &str = "/var/lib/glowplug/newer/glowplug";
 
 /// The node as it was when its settings were last read.
@@ -38,6 +41,8 @@ struct Follower<'a> {
     settings: NodeSettings,
     name: String,
     glowplug_digest: Option<String>,
+    /// On a controller, what etcd last said, and when.
+    etcd: Option<(EtcdHealth, Instant)>,
 }
 
 impl<'a> Follower<'a> {
@@ -52,6 +57,7 @@ impl<'a> Follower<'a> {
             config,
             name: Identity::find(&settings, options)?.name,
             glowplug_digest: standing::glowplug(&options.root),
+            etcd: None,
             config_path,
             config_bytes,
             settings,
@@ -62,10 +68,23 @@ impl<'a> Follower<'a> {
         !record::read_settings(&self.config_path).is_ok_and(|bytes| bytes == self.config_bytes)
     }
 
+    /// The server lets a controller be reinstalled only while the others' members serve.
+    fn look_at_etcd(&mut self) {
+        let now = self.host.instant();
+        let is_fresh =
+            matches!(self.etcd, Some((EtcdHealth::Serving { .. }, at)) if now < at + ETCD_PAUSE);
+        if self.settings.controller.is_some() && !is_fresh {
+            self.etcd = (self.host.running_node()).map(|node| (node.etcd_health(), now));
+        }
+    }
+
     fn poll(&self, progress: Option<Progress>) -> Result<Option<Turn>> {
         let (glowplug, root) = (self.glowplug_digest.clone(), &self.options.root);
         let poll = Poll {
-            standing: standing::of(&self.settings, &self.name, glowplug, root),
+            standing: Standing {
+                etcd_health: self.etcd.map(|(health, _)| health),
+                ..standing::of(&self.settings, &self.name, glowplug, root)
+            },
             takes_orders: true,
             progress,
         };
@@ -166,6 +185,7 @@ pub fn run(host: &dyn Host, config: Option<&Path>, options: &Options) -> Result<
     // An upgrade may have been cut short before this start, and by any turn.
     let mut recovery_due = Some(host.instant());
     while unreported.is_some() || node.glowplug_digest == running_digest {
+        node.look_at_etcd();
         let (order, pause) = match node.poll(unreported.clone()) {
             Ok(None) => bail!(
                 "{} names no server, so there is no rollout to follow",

@@ -10,6 +10,7 @@ use rustls::pki_types::CertificateDer;
 use super::api::{Api, User};
 use super::desired::Desired;
 use super::settings::NodeSettings;
+use crate::cluster::etcd_copy::EtcdHealth;
 use crate::kube::version::Version;
 use crate::pki::server::protocol::{Limits, Poll, Source, Turn};
 use crate::sys::wait::Clock;
@@ -75,6 +76,9 @@ pub trait RunningNode {
 
     /// Whether this controller's member can read through a quorum.
     fn etcd_is_healthy(&self) -> bool;
+
+    /// The same, with the number of voting members that it knows of.
+    fn etcd_health(&self) -> EtcdHealth;
 
     /// The version that this controller's member is running.
     fn etcd_version(&self) -> Result<Version>;

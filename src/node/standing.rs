@@ -40,6 +40,7 @@ pub fn of(settings: &NodeSettings, name: &str, glowplug: Option<String>, root: &
         glowplug,
         programs_behind: programs::behind(settings, root),
         holds_etcd: is_controller.then(|| Local::open(root).is_ok_and(|own| own.has_been_member())),
+        etcd_health: None,
         boot_id: boot_id(root),
         awaits_reboot: root.read(REBOOT_MARK).is_some(),
     }

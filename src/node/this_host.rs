@@ -19,6 +19,7 @@ use super::host::{ChildEnd, Host, RunningNode, UpgradeRequest};
 use super::root::Root;
 use super::settings::NodeSettings;
 use super::{machine_key, serving};
+use crate::cluster::etcd_copy::EtcdHealth;
 use crate::failure::Failure;
 use crate::fetch::tls;
 use crate::kube::names;
@@ -161,6 +162,20 @@ impl RunningNode for ThisHost {
 
     fn etcd_is_healthy(&self) -> bool {
         Local::open(&self.root).is_ok_and(|etcd| etcd.is_healthy(&etcd.client_url))
+    }
+
+    fn etcd_health(&self) -> EtcdHealth {
+        let etcd = Local::open(&self.root).ok();
+        let serving = etcd.filter(|etcd| etcd.is_healthy(&etcd.client_url));
+        match serving.and_then(|etcd| etcd.members_at(&etcd.peer_url).ok()) {
+            Some(members) => {
+                let voters = members.iter().filter(|member| !member.is_learner).count();
+                EtcdHealth::Serving {
+                    voters: voters.try_into().unwrap_or(u8::MAX),
+                }
+            }
+            None => EtcdHealth::NotServing,
+        }
     }
 
     fn etcd_version(&self) -> Result<Version> {

@@ -166,6 +166,7 @@ pub fn admit(db: &Db, key: &Key, now: i64) -> Result<()> {
     let replaced = keys::forget(db, machine)?;
     if was_admitted && replaced.is_none() {
         certificates::take_back(db, machine)?;
+        standings::end_install(db, machine, true)?;
     } else if !was_admitted {
         // A new key comes with a new disk.
         certificates::set_aside(db, machine)?;

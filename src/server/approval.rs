@@ -60,6 +60,9 @@ pub fn approve(db: &Db, record: &Record, fingerprint: Option<&str>, now: i64) ->
         events::command(db, record.id, &format!("approve --key {}", key.fingerprint))?;
         admission::admit(db, &key, now)?;
     }
+    if chosen.status == Status::Admitted {
+        standings::accept_hardware(db, record.id)?;
+    }
     Ok(Approval {
         name: name.clone(),
         replaced: replaced.map(|old| old.fingerprint.clone()),
@@ -169,7 +172,14 @@ fn sole_claimant<'a>(
     let doubt = match (record.state(now), &waiting[..]) {
         (State::Enrolled | State::Retired { .. }, _) | (_, []) => return Ok(None),
         // The old system asks until it is erased.
-        (State::Reinstalling(order), _) if order.booted_at.is_none() => return Ok(None),
+        (State::Reinstalling(order), [key])
+            if order.booted_at.is_none() && key.status == Status::Former =>
+        {
+            return Ok(None);
+        }
+        (State::Reinstalling(order), _) if order.booted_at.is_none() => {
+            "it is due for a reinstall, and has not booted from the network".to_owned()
+        }
         (_, [key]) if key.reason == UNPROVED && key.at > Some(now - PROOF_SECONDS) => {
             return Ok(None);
         }

@@ -24,19 +24,32 @@ pub fn of_controllers(db: &Db, now: i64) -> Result<ClusterState> {
     read(db, machines::controllers(db)?, now)
 }
 
-/// All that matters to one machine's install. A worker's does not depend on the size of the fleet.
+/// All that matters to one machine's install. Only the install of a controller that has no running
+/// peer depends on the size of the fleet.
 pub fn around(db: &Db, machine: &Record, now: i64) -> Result<ClusterState> {
-    if machine.listing.is_controller {
-        return whole(db, now);
+    let mut cluster = of_controllers(db, now)?;
+    let mut ids = keys::holders_of_domain(db, &machine.listing.domain)?;
+    ids.push(machine.id);
+    if machine.has_stored_reinstall() {
+        ids.append(&mut standings::on_other_hardware(db)?);
     }
-    let mut records = machines::controllers(db)?;
-    let namesakes = keys::holders_of_domain(db, &machine.listing.domain)?;
-    for id in namesakes.into_iter().chain([machine.id]) {
-        if !records.iter().any(|record| record.id == id) {
-            records.push(machines::get(db, id)?);
-        }
+    let mut others = ids
+        .into_iter()
+        .map(|id| machines::get(db, id))
+        .collect::<Result<Vec<_>>>()?;
+    if machine.listing.is_controller
+        && cluster
+            .running_controllers()
+            .all(|(it, _)| it.id == machine.id)
+    {
+        others.append(&mut machines::installed(db)?);
     }
-    read(db, records, now)
+    let mut seen: HashSet<_> = cluster.machines.iter().map(|known| known.id).collect();
+    others.retain(|record| seen.insert(record.id));
+    cluster
+        .machines
+        .append(&mut read(db, others, now)?.machines);
+    Ok(cluster)
 }
 
 /// Whether a machine that has left the cluster file can still act as a node of the cluster.
@@ -89,6 +102,9 @@ fn read(db: &Db, records: Vec<Record>, now: i64) -> Result<ClusterState> {
         Ok(Machine {
             id: record.id,
             etcd: record.etcd(),
+            etcd_health: entry
+                .as_ref()
+                .and_then(|entry| entry.present.as_ref()?.etcd_health),
             heard_at: record.heard_at,
             wanted: wanted.filter(|_| record.is_listed()),
             runs,

@@ -276,6 +276,10 @@ fn list(db: &Db, cluster: &Cluster, glowplug: &BinaryDigests, now: i64) -> Resul
     let may_run_unseen =
         (is_restored || vault::has(db, vault::ADOPTED)?) && vault::has(db, vault::HAD_ETCD)?;
     let listings = cluster.machines.iter().zip(0..).map(listing).collect();
+    // A new MAC address lists an installed machine anew, but its old hardware may still enrol.
+    let mut installed = machines::installed(db)?;
+    installed.retain(|record| record.state(now).has_system());
+    let installed: HashSet<_> = installed.iter().map(|record| record.id).collect();
     let ids = listing::sync(db, listings, !is_restored, now)?;
     let (mut wishes, keys) = (Wishes::new(cluster, glowplug), keys::by_machine(db)?);
     for (machine, &id) in cluster.machines.iter().zip(&ids) {
@@ -285,7 +289,8 @@ fn list(db: &Db, cluster: &Cluster, glowplug: &BinaryDigests, now: i64) -> Resul
             machines::get(db, id)?,
             keys.get(&id).map_or(&[][..], Vec::as_slice),
         );
-        let has_system = cluster_state::may_have_system(&record.state(now), keys, now);
+        let has_system = installed.contains(&id)
+            || cluster_state::may_have_system(&record.state(now), keys, now);
         let wanted = wishes.of(machine, &settings);
         let (macs, disk) = (
             wanted.identity.macs.clone(),

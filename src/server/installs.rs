@@ -76,17 +76,18 @@ pub fn boot(db: &Db, machine: i64, now: i64) -> Result<Next> {
 /// From here on the machine has what the file wants, and only its new system's key counts.
 fn start(db: &Db, machine: i64, now: i64) -> Result<()> {
     let (before, _) = machines::apply(db, machine, Event::InstallerStarted, now)?;
-    if matches!(before, State::Reinstalling(order) if order.booted_at.is_none()) {
+    if matches!(&before, State::Reinstalling(order) if order.booted_at.is_none()) {
         keys::stop_waiting(db, machine)?;
     }
     machines::change(db, machine, |record| record.problem = None)?;
-    standings::forget(db, machine)
+    let has_system = matches!(&before, State::Reinstalling(order) if order.before.has_system());
+    standings::begin_install(db, machine, has_system)
 }
 
 /// Notes that an installer has fetched the machine's config, which may be newer than its boot.
 pub fn config_fetched(db: &Db, machine: i64, now: i64) -> Result<()> {
     match machines::get(db, machine)?.state(now).booted_at() {
-        Some(_) => standings::forget(db, machine),
+        Some(_) => standings::begin_install(db, machine, false),
         None => Ok(()),
     }
 }

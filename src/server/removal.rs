@@ -88,6 +88,11 @@ impl Removal {
 
 fn order_reinstall(db: &Db, approval: Approved<Erasure>, now: i64) -> Result<()> {
     let machine = approval.machine;
+    if approval.replaces_cluster {
+        for controller in machines::controllers(db)? {
+            machines::apply(db, controller.id, Event::ClusterReplaced, now)?;
+        }
+    }
     let event = Event::ReinstallOrdered {
         approval,
         install_id: uuid::Uuid::new_v4().to_string(),
@@ -134,7 +139,7 @@ pub fn cancel_reinstall(db: &Db, machine: i64, now: i64) -> Result<bool> {
                 .is_none_or(|it| it.status != keys::Status::Admitted),
             "the key of {name} has since been admitted for another machine; retire {name} instead"
         );
-        let reason = "by the end of its reinstall".to_owned();
+        let reason = "given back by reinstall --cancel".to_owned();
         keys::admit(
             db,
             &keys::Key {
@@ -144,7 +149,6 @@ pub fn cancel_reinstall(db: &Db, machine: i64, now: i64) -> Result<bool> {
             },
         )?;
         certificates::take_back(db, machine)?;
-        standings::identify(db, machine, &key.domain, key.is_controller)?;
     }
     machines::apply(db, machine, Event::ReinstallCancelled, now)?;
     installs::forget_run(db, &record.listing.mac)?;

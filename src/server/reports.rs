@@ -14,20 +14,34 @@ use crate::pki::secrets::encryption_key_digest;
 use crate::pki::server::protocol::{Run, Standing};
 use crate::text;
 
+const AWAITS_ETCD: &str = "the cluster has had etcd, and no controller has its data; \
+    on a controller, run glowplug etcd restore FILE, or glowplug etcd join --new for an empty cluster";
+
 pub fn hear_standing(db: &Db, machine: i64, standing: Standing, now: i64) -> Result<()> {
     // During its turn a node may still go back, so only the turn's end gives it new names.
     let is_in_rollout = steps::working_task(db, machine)?.is_some();
-    if let Some(holds_etcd) = standings::hear(db, machine, standing, is_in_rollout, now)? {
+    let holds_etcd = standings::hear(db, machine, standing, is_in_rollout, now)?;
+    if let Some(holds_etcd) = holds_etcd {
         machines::apply_to_etcd(db, machine, EtcdEvent::Reported(holds_etcd))?;
     }
-    machines::change(db, machine, |record| record.heard_at = Some(now))
+    machines::change(db, machine, |record| {
+        record.heard_at = Some(now);
+        record
+            .problem
+            .take_if(|problem| problem == AWAITS_ETCD && holds_etcd == Some(true));
+    })
 }
 
 /// Answers a controller that is about to start or join etcd, and remembers if it may start one.
 pub fn answer_about_etcd(db: &Db, machine: i64, now: i64) -> Result<Option<bool>> {
-    let answer = etcd::exists_elsewhere(&cluster_state::of_controllers(db, now)?, machine);
+    let cluster = cluster_state::of_controllers(db, now)?;
+    let answer = etcd::exists_elsewhere(&cluster, machine);
     if answer != Some(true) {
         machines::apply_to_etcd(db, machine, EtcdEvent::ToldToStart)?;
+    } else if !(cluster.running_controllers()).any(|(controller, _)| controller.etcd.may_exist()) {
+        machines::change(db, machine, |record| {
+            record.problem = Some(AWAITS_ETCD.to_owned())
+        })?;
     }
     Ok(answer)
 }

@@ -1,12 +1,11 @@
 //! Puts a backup in place of the state. The machines have moved on since the backup, so it opens
 //! no enrolment window, and keeps what the replaced state knew of retirements and of etcd.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::store::directory::Directory;
 use super::store::events::{self, NO_MACHINE};
 use super::store::keys::{self, Key, Status};
 use super::store::machines::{self, Listing, Record};
@@ -93,10 +92,10 @@ impl Replaced {
                 vault::set(db, name, value.as_deref())?;
             }
         }
-        let (directory, mut ids) = (Directory::load(db)?, HashMap::new());
+        let mut ids = self.ids_in_backup(db)?;
         for (record, entry) in &self.machines {
             let keys = self.keys.get(&record.id).map_or(&[][..], Vec::as_slice);
-            let id = match find(db, &directory, record, keys)? {
+            let id = match ids.get(&record.id).copied() {
                 Some(id) => id,
                 None if !record.state(now).has_system() => continue,
                 None => machines::add(
@@ -111,6 +110,8 @@ impl Replaced {
             ids.insert(record.id, id);
             if let Some(entry) = entry {
                 standings::save(db, id, entry)?;
+                // The restore cancels any reinstall.
+                standings::end_install(db, id, true)?;
             }
             carry_machine(db, id, record, keys, now)?;
         }
@@ -121,19 +122,49 @@ impl Replaced {
         }
         Ok(true)
     }
-}
 
-/// The machine's id in the backup: by a key that it has had, or else by its name and network card.
-fn find(db: &Db, directory: &Directory, record: &Record, keys: &[Key]) -> Result<Option<i64>> {
-    for key in keys.iter().filter(|key| key.status != Status::Pending) {
-        if let Some(known) = keys::history(db, &key.fingerprint)? {
-            return Ok(Some(known.machine));
+    /// Each machine's id in the backup, by its id here. It is found by a key that it has had, or else
+    /// by its name and network card, or else by one of those two. No two get the same.
+    fn ids_in_backup(&self, db: &Db) -> Result<HashMap<i64, i64>> {
+        let (mut ids, mut taken) = (HashMap::new(), HashSet::new());
+        for key in self
+            .keys
+            .values()
+            .flatten()
+            .filter(|key| key.status != Status::Pending)
+        {
+            if let Some(known) = keys::history(db, &key.fingerprint)?
+                && !ids.contains_key(&key.machine)
+                && taken.insert(known.machine)
+            {
+                ids.insert(key.machine, known.machine);
+            }
         }
+        type Mark = fn(&Listing) -> (&str, &str);
+        let marks: [Mark; 3] = [
+            |it| (&it.name, &it.mac),
+            |it| (&it.name, ""),
+            |it| ("", &it.mac),
+        ];
+        let in_backup = machines::every(db)?;
+        for mark in marks {
+            let free = in_backup
+                .iter()
+                .filter(|record| !taken.contains(&record.id));
+            let mut free: HashMap<_, _> = free
+                .map(|record| (mark(&record.listing), record.id))
+                .collect();
+            for (record, _) in &self.machines {
+                if !ids.contains_key(&record.id)
+                    && let Some(id) = free.remove(&mark(&record.listing))
+                {
+                    ids.insert(record.id, id);
+                    taken.insert(id);
+                }
+            }
+        }
+        Ok(ids)
     }
-    let named = directory.known(&record.listing.name).ok();
-    let same_row = machines::get(db, record.id).ok();
-    let same_row = same_row.filter(|row| row.listing.mac == record.listing.mac);
-    Ok(same_row.map(|row| row.id).or(named.map(|row| row.id)))
 }
 
 /// A key that was admitted after the backup is not carried over, and needs approving again.
@@ -178,5 +209,9 @@ fn carry_machine(db: &Db, id: i64, replaced: &Record, keys: &[Key], now: i64) ->
     for &event in etcd_events {
         machines::apply_to_etcd(db, id, event)?;
     }
-    machines::change(db, id, |record| record.tpm.clone_from(&replaced.tpm))
+    // The next load pairs the file with these names and cards, so an edit since the backup stands.
+    machines::change(db, id, |record| {
+        record.listing.clone_from(&replaced.listing);
+        record.tpm.clone_from(&replaced.tpm);
+    })
 }

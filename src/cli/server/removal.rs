@@ -8,7 +8,7 @@ use crate::cluster::etcd_copy::EtcdCopy;
 use crate::server::inputs;
 use crate::server::removal::{self, Removal};
 use crate::server::store::directory::Directory;
-use crate::server::store::machines::Record;
+use crate::server::store::machines::{self, Record};
 use crate::server::store::{self, Db, Folder, certificates, vault};
 use crate::text;
 
@@ -88,7 +88,7 @@ pub fn reinstall(args: &ReinstallArgs, folder: &Folder) -> Result<String> {
         .map(|record| record.listing.name.as_str())
         .collect();
     let line = |name: &&str| {
-        format!("{name} is erased and installed again if it boots from the network within a day\n")
+        format!("{name} will be erased and reinstalled if it boots from the network within a day\n")
     };
     Ok(format!(
         "{}to cancel that, run: {}\n",
@@ -115,14 +115,17 @@ fn warn_of_assumptions(db: &Db, records: &[Record]) -> Result<()> {
 fn cancel(db: &mut Db, records: &[Record]) -> Result<String> {
     let cancel = |db: &Db, record: &Record| {
         let name = &record.listing.name;
-        Ok(
-            match removal::cancel_reinstall(db, record.id, text::unix_now())? {
-                false => format!("{name} goes on booting from its disk\n"),
-                true => format!(
-                    "{name} boots from its disk again, but its installer had started, and may have erased that\n"
-                ),
-            },
-        )
+        let had_booted = removal::cancel_reinstall(db, record.id, text::unix_now())?;
+        let mut line = format!("{name} goes on booting from its disk");
+        line.extend(
+            machines::get(db, record.id)?
+                .is_retired()
+                .then_some(", and stays retired"),
+        );
+        line.extend(
+            had_booted.then_some("; its installer had started, and may have erased that disk"),
+        );
+        Ok(line + "\n")
     };
     store::transact(db, |db| {
         records.iter().map(|record| cancel(db, record)).collect()
@@ -149,7 +152,7 @@ pub fn retire(args: &RemovalArgs, folder: &Folder) -> Result<String> {
         };
         if record.etcd() != EtcdCopy::Absent {
             lines += &format!(
-                "etcd counts {name} until you run glowplug etcd remove {name} on another controller; then take it out of the cluster file\n"
+                "if {name} is gone for good, run glowplug etcd remove {name} on another controller, and take it out of the cluster file\n"
             );
         }
     }

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use crate::cluster::running::{ClusterState, Configuration};
 use crate::cluster::settings::{self, Scope};
 use crate::kube::control_plane::Encryption;
-use crate::kube::upgrade::{MAX_KUBELET_LAG, suits_kubelet};
+use crate::kube::upgrade::{MAX_KUBELET_LAG, VERSION_KEY, suits_kubelet};
 
 /// A controller's name, and what it runs.
 pub type Peer<'a> = (&'a str, &'a Configuration);
@@ -19,7 +19,7 @@ pub fn check_fixed_settings(cluster: &ClusterState, peers: &[Peer<'_>]) -> Resul
         };
         let mut changes = runs.facts.changes_to_fixed(&wanted.facts).into_iter();
         if let Some((_, reason)) = changes.find(|(key, _)| !is_machines_own(key)) {
-            bail!("{name}: {reason} by reinstalling all the controllers in one command");
+            bail!("{name}: {reason} by reinstalling all the machines in one command");
         }
     }
     Ok(())
@@ -72,23 +72,26 @@ pub fn check_kubelet(
 
 /// A new controller cannot take a change in steps, as a running one does in a rollout.
 pub fn check_joining(wanted: &Configuration, peers: &[Peer<'_>]) -> Result<()> {
-    const WAY_OUT: &str = "roll that out to the running controllers first, or change it back";
+    const WAY_OUT: &str = "roll the file out to the running controllers first. If one of them is down, \
+        retire it for that time; reinstall brings it back";
     let version = wanted.facts.version()?;
     let must_match = settings::names(|setting| setting.scope == Scope::AllNodesBeforeJoining);
     for (name, runs) in peers {
+        // A rollout would refuse these too.
+        let mut obstacles = runs.facts.obstacles(&wanted.facts).into_iter();
+        if let Some((_, reason)) =
+            obstacles.find(|(key, _)| key == VERSION_KEY || !is_machines_own(key))
+        {
+            bail!("{name}: {reason}");
+        }
         let running_version = runs.facts.version()?;
         ensure!(
             version.series() == running_version.series(),
             "kubernetes_version is {version}, and {name} runs {running_version}; {WAY_OUT}"
         );
-        let can_read_each_other = !matches!(
-            (wanted.facts.encryption, runs.facts.encryption),
-            (Encryption::On, Encryption::Off)
-                | (Encryption::Off, Encryption::On | Encryption::Read)
-        );
         ensure!(
-            can_read_each_other,
-            "with this encrypt_secrets, it and {name} could not read each other's Secrets; {WAY_OUT}"
+            (wanted.facts.encryption, runs.facts.encryption) != (Encryption::On, Encryption::Off),
+            "it would encrypt Secrets, which {name} could not read; {WAY_OUT}"
         );
         let differs = |key: &&&str| runs.settings.get(**key) != wanted.settings.get(**key);
         if let Some(key) = must_match

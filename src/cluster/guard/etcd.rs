@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 
-use crate::cluster::etcd_copy::EtcdCopy;
+use crate::cluster::etcd_copy::{EtcdCopy, EtcdHealth};
 use crate::cluster::lifecycle::State;
 use crate::cluster::running::{ClusterState, Machine};
 
@@ -40,17 +40,30 @@ fn why_unavailable(member: &Machine, best: EtcdCopy, now: i64) -> Option<&'stati
         State::Enrolled if member.etcd < best.min(EtcdCopy::Held) => {
             Some("has not joined etcd yet")
         }
+        State::Enrolled if member.etcd_health == Some(EtcdHealth::NotServing) => {
+            Some("says that its etcd is not serving")
+        }
         State::Enrolled => is_silent.then_some("has not been heard for five minutes"),
         _ => Some("is not enrolled"),
     })
 }
 
-/// Refuses to take `leaving` away if etcd would then lack its quorum or its last copy.
+/// Refuses to take `leaving` away if etcd would then lack its quorum or its last copy. Members that
+/// have been given up already cost nothing more.
 pub(super) fn check_can_spare(cluster: &ClusterState, leaving: &[&Machine]) -> Result<()> {
+    let costs = |machine: &&Machine| is_member(machine) && why_given_up(machine).is_none();
+    match leaving.iter().any(costs) {
+        true => check_others_suffice(cluster, leaving),
+        false => Ok(()),
+    }
+}
+
+/// The same, also for a member that is due for a reinstall and still has its data.
+pub(super) fn check_others_suffice(cluster: &ClusterState, leaving: &[&Machine]) -> Result<()> {
     let members = cluster.machines.iter().filter(|machine| is_member(machine));
     let (going, staying): (Vec<_>, Vec<_>) =
         members.partition(|member| leaving.iter().any(|machine| machine.id == member.id));
-    if going.iter().all(|member| why_given_up(member).is_some()) {
+    if !going.iter().any(|member| member.etcd.may_exist()) {
         return Ok(());
     }
     let best = going.iter().chain(&staying).map(|member| member.etcd).max();
@@ -59,16 +72,26 @@ pub(super) fn check_can_spare(cluster: &ClusterState, leaving: &[&Machine]) -> R
         why_unavailable(member, best, cluster.now).map(|why| format!("; {} {why}", member.name))
     };
     let excuses: Vec<_> = staying.iter().filter_map(excuse).collect();
-    let (size, available) = (going.len() + staying.len(), staying.len() - excuses.len());
+    let (known, available) = (going.len() + staying.len(), staying.len() - excuses.len());
+    // etcd goes on counting a controller that is gone until somebody removes it.
+    let voters = |member: &&Machine| match member.etcd_health? {
+        EtcdHealth::Serving { voters } => excuse(member).is_none().then_some(usize::from(voters)),
+        EtcdHealth::NotServing => None,
+    };
+    let size = staying.iter().filter_map(voters).fold(known, usize::max);
     let quorum = size / 2 + 1;
     if available >= quorum {
         return Ok(());
     }
     let names = Vec::from_iter(going.iter().map(|member| member.name.as_str())).join(", ");
-    let excuses = excuses.concat();
+    let mut excuses = excuses.concat();
+    if size > known {
+        excuses +=
+            "; etcd still counts a controller that is gone, which glowplug etcd remove takes out";
+    }
     if staying.iter().all(|member| why_given_up(member).is_some()) {
         bail!(
-            "etcd would lose its last copy, and the snapshots beside it, with {names}{excuses}. \
+            "{names} holds the last copy of etcd and of its snapshots{excuses}. \
              Copy a snapshot to another machine first, then give {OVERRIDE}"
         );
     }

@@ -1,8 +1,8 @@
 //! `reinstall` and `retire`, the two actions that take a machine away from the cluster.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 
 use super::action::{self, Action};
 use super::approval::{Erasure, Retirement};
@@ -28,11 +28,12 @@ impl Action for Reinstall<'_> {
         let leaving = action::machines(cluster, self.machines)?;
         let ids: HashSet<_> = self.machines.iter().copied().collect();
         let is_leaving = |machine: &Machine| ids.contains(&machine.id);
-        check_hardware(cluster, &leaving, &is_leaving)?;
-        let loses_quorum = match etcd::check_can_spare(cluster, &leaving) {
-            Err(refusal) if !self.allows_quorum_loss => return Err(refusal),
-            verdict => verdict.is_err(),
-        };
+        install::check_hardware(cluster, &leaving, &is_leaving)?;
+        if !self.allows_quorum_loss {
+            etcd::check_can_spare(cluster, &leaving)?;
+        }
+        let loses_quorum =
+            self.allows_quorum_loss && etcd::check_others_suffice(cluster, &leaving).is_err();
         let mut controllers = cluster.running_controllers().peekable();
         let takes_all = controllers.peek().is_some() && controllers.all(|(it, _)| is_leaving(it));
         let replaces_cluster = |machine: &Machine| {
@@ -48,8 +49,8 @@ impl Action for Reinstall<'_> {
         let neighbours = install::Neighbours::of(cluster, &is_gone);
         for &machine in &leaving {
             neighbours
-                .check_fit(machine, replaces_cluster(machine))
-                .with_context(|| format!("{} could not be installed", machine.name))?;
+                .check_fit(machine)
+                .with_context(|| format!("{} cannot be reinstalled now", machine.name))?;
         }
         let erasure = |machine: &Machine| Erasure {
             machine: machine.id,
@@ -57,34 +58,6 @@ impl Action for Reinstall<'_> {
         };
         Ok(leaving.into_iter().map(erasure).collect())
     }
-}
-
-/// A reinstall erases whatever boots with the MAC address, which an edit may have taken from
-/// another machine.
-fn check_hardware(
-    cluster: &ClusterState,
-    leaving: &[&Machine],
-    is_leaving: &dyn Fn(&Machine) -> bool,
-) -> Result<()> {
-    let mut holders = HashMap::new();
-    for (holder, runs) in cluster.running().filter(|(other, _)| !is_leaving(other)) {
-        if !matches!(holder.state, State::Listed { .. } | State::Reinstalling(_)) {
-            holders.extend(runs.identity.macs.iter().map(|mac| (mac, &holder.name)));
-        }
-    }
-    for machine in leaving {
-        let (name, wanted) = (&machine.name, machine.wanted.as_ref());
-        ensure!(wanted.is_some(), "the cluster file no longer has {name}");
-        for mac in wanted.iter().flat_map(|wanted| &wanted.identity.macs) {
-            if let Some(holder) = holders.get(mac) {
-                bail!(
-                    "the cluster file gives {name} the MAC address {mac}, but that hardware runs as {holder}, and would be erased; \
-                     correct the file, or retire {holder}. If only the network card has moved, approve the key of {holder} again"
-                );
-            }
-        }
-    }
-    Ok(())
 }
 
 impl Action for Retire<'_> {

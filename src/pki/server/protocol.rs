@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::cluster::etcd_copy::EtcdHealth;
 use crate::kube::upgrade::Facts;
 
 pub const ENROL_PATH: &str = "/v1/enrol";
@@ -89,6 +90,8 @@ pub struct Standing {
     pub programs_behind: Vec<String>,
     /// Whether this controller has, or has had, a member of etcd.
     pub holds_etcd: Option<bool>,
+    /// Only `follow` reports this.
+    pub etcd_health: Option<EtcdHealth>,
     pub boot_id: Option<String>,
     /// Its system has downloaded an update.
     pub awaits_reboot: bool,

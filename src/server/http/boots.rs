@@ -184,7 +184,7 @@ pub async fn ipxe(
             "chain",
             &format!("{}\nsleep 30\nchain --replace", echo(&why)),
         ),
-        Step::Refused(why) => format!("#!ipxe\n{}\nexit 1\n", echo(&why)),
+        Step::Refused(why) => FROM_DISK.replacen("echo", &format!("{}\necho", echo(&why)), 1),
     };
     Ok(script.into_response())
 }

@@ -142,16 +142,18 @@ fn summarise(
         let (runs, wanted) = (entry.running(), entry.wanted.configuration());
         if Staged::TokenIssuer.is_made(&runs, &wanted) {
             note(
-                "the tokens of the old issuer stay valid; a rollout two days or more later drops that issuer",
+                "the tokens of the old issuer stay valid; a rollout that changes the controllers two days or more later drops that issuer",
             );
         }
         if Staged::ApiName.is_made(&runs, &wanted) {
             note(
-                "the API keeps its old name in its certificate until no node uses it; a later rollout drops it",
+                "the API keeps its old name in its certificate until no node uses it; a later rollout that changes the controllers drops it",
             );
         }
         if !turn.held_back.is_empty() {
-            note("a controller only gets ready for a change until all the others are ready too");
+            note(
+                "the change takes effect only once every controller is prepared for it, so include them all; retire one that is down",
+            );
         }
         let mut parts = match turn.is_second {
             true => vec!["what had to wait for the other controllers".to_owned()],

@@ -71,12 +71,23 @@ impl Entitlement {
             (entitlement.serving_names).extend(plane.api.iter().chain(&plane.etcd).cloned());
         }
         if !key.is_controller {
-            entitlement.reserve_control_plane(db, key.machine, now)?;
+            // Until its reinstall, a worker that the file makes a controller keeps its own names.
+            let promoted = entry.filter(|entry| entry.wanted.identity.is_controller);
+            let own_hosts = promoted
+                .map(|entry| entry.running().hosts())
+                .unwrap_or_default();
+            entitlement.reserve_control_plane(db, key.machine, &own_hosts, now)?;
         }
         Ok(entitlement)
     }
 
-    fn reserve_control_plane(&mut self, db: &Db, asker: i64, now: i64) -> Result<()> {
+    fn reserve_control_plane(
+        &mut self,
+        db: &Db,
+        asker: i64,
+        own_hosts: &[String],
+        now: i64,
+    ) -> Result<()> {
         let (cluster, mut with_address) =
             (cluster_state::of_controllers(db, now)?, BTreeSet::new());
         for machine in cluster
@@ -106,6 +117,15 @@ impl Entitlement {
                 }
             }
         }
+        let serves = |host: &String| {
+            let mut running = cluster.running_controllers();
+            running.any(|(_, runs)| {
+                runs.hosts().contains(host)
+                    || runs.control_plane().is_some_and(|it| it.api.contains(host))
+            })
+        };
+        self.reserved
+            .retain(|host| !own_hosts.contains(host) || serves(host));
         let is_in_dns = |name: &&String| {
             name.parse::<IpAddr>().is_err()
                 && !["kubernetes", "localhost"].contains(&name.as_str())

@@ -34,7 +34,8 @@ pub fn cluster_id(db: &Db) -> Result<Option<String>> {
 /// Replaces an earlier backup of the same cluster, and no other file.
 pub fn take(folder: &Folder, path: &Path) -> Result<(), Failure> {
     let check = || {
-        let db = folder.open()?;
+        // A backup is wanted most before a newer server migrates the state.
+        let db = folder.open_from_version(1)?;
         ensure!(
             path != Path::new("-"),
             "a backup cannot go to standard output; name a file"

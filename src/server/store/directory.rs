@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 
 use super::Db;
 use super::machines::{self, Record};
@@ -36,8 +36,13 @@ impl Directory {
     }
 
     pub fn listed(&self, written: &str) -> Result<&Record> {
-        let record = Some(self.known(written)?).filter(|record| record.is_listed());
-        record.ok_or_else(|| self.not_found(written))
+        let record = self.known(written)?;
+        ensure!(
+            record.is_listed(),
+            "the cluster file no longer has {}; list it again, or retire it",
+            record.listing.name
+        );
+        Ok(record)
     }
 
     /// The machines that `find` gives for these words, each once.

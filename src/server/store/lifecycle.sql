@@ -54,6 +54,8 @@ CREATE INDEX admitted_domains ON keys (domain) WHERE status = 'admitted';
 -- taken to be as wanted. Beside an identity, NULL names are not known.
 ALTER TABLE standings ADD COLUMN identity TEXT;
 ALTER TABLE standings ADD COLUMN names TEXT;
+-- What it had before a reinstall's installer started, until that reinstall is over.
+ALTER TABLE standings ADD COLUMN before_install TEXT;
 UPDATE standings SET wanted = json_set(wanted, '$.identity', json((
     SELECT json_object('domain', domain, 'is_controller', json(iif(is_controller, 'true', 'false')), 'macs', json_array(mac))
     FROM machines WHERE id = machine
@@ -61,6 +63,7 @@ UPDATE standings SET wanted = json_set(wanted, '$.identity', json((
 
 -- Every boot of a worker looks for the controllers.
 CREATE INDEX controllers ON machines (id) WHERE is_controller OR etcd != 'absent';
+CREATE INDEX on_other_hardware ON standings (machine) WHERE identity -> 'macs' != wanted -> '$.identity.macs';
 CREATE INDEX steps_by_machine ON steps (machine);
 CREATE INDEX running_controllers ON standings (machine) WHERE identity ->> 'is_controller';
 
@@ -73,16 +76,18 @@ ALTER TABLE machines DROP COLUMN booted_at;
 -- The last cluster file that was loaded, and what it took from other files.
 CREATE TABLE good_inputs (name TEXT PRIMARY KEY, contents BLOB NOT NULL) STRICT;
 
--- It rises with every change that a plan depends on, so that a command can plan without the write
--- lock, and then see whether its plan still holds.
+-- It rises with every change to the cluster file, a controller or a rollout, so that a command can
+-- plan without the write lock, and then see whether its plan still holds. Workers do not count, or a
+-- busy fleet would hold every command up.
 CREATE TABLE revision (number INTEGER NOT NULL) STRICT;
 INSERT INTO revision VALUES (0);
-CREATE TRIGGER machine_changed AFTER UPDATE ON machines
-    WHEN (old.lifecycle, old.etcd, old.position, old.name) IS NOT (new.lifecycle, new.etcd, new.position, new.name)
+CREATE TRIGGER controller_changed AFTER UPDATE ON machines
+    WHEN (new.is_controller OR new.etcd != 'absent') AND (old.lifecycle, old.etcd) IS NOT (new.lifecycle, new.etcd)
     BEGIN UPDATE revision SET number = number + 1; END;
-CREATE TRIGGER standing_changed AFTER INSERT ON standings
+CREATE TRIGGER controller_reported AFTER INSERT ON standings
+    WHEN coalesce(new.identity, new.wanted -> 'identity') ->> 'is_controller'
     BEGIN UPDATE revision SET number = number + 1; END;
 CREATE TRIGGER step_added AFTER INSERT ON steps
     BEGIN UPDATE revision SET number = number + 1; END;
-CREATE TRIGGER file_refused AFTER INSERT ON vault WHEN new.name = 'cluster-problem'
+CREATE TRIGGER file_read AFTER INSERT ON vault WHEN new.name IN ('inputs', 'cluster-problem')
     BEGIN UPDATE revision SET number = number + 1; END;

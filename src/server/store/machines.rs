@@ -5,7 +5,7 @@ use rusqlite::{Row, params};
 use serde::{Deserialize, Serialize};
 
 use super::columns::{Json, Word};
-use super::{Db, all, execute, one};
+use super::{Db, all, execute, one, standings};
 use crate::cluster::etcd_copy::{EtcdCopy, EtcdEvent};
 use crate::cluster::lifecycle::{CLOCK_SLACK_SECONDS, Event, Offer, State, WINDOW_SECONDS};
 
@@ -122,6 +122,16 @@ pub fn controllers(db: &Db) -> Result<Vec<Record>> {
     all(db, &sql, [], read)
 }
 
+/// The machines that have, or have had, a system of this cluster.
+pub fn installed(db: &Db) -> Result<Vec<Record>> {
+    all(
+        db,
+        &format!("{SELECT} WHERE lifecycle ->> 'state' != 'listed'"),
+        [],
+        read,
+    )
+}
+
 /// The machines whose stored state has a deadline that has passed.
 pub fn overdue(db: &Db, now: i64) -> Result<Vec<Record>> {
     let sql =
@@ -132,7 +142,9 @@ pub fn overdue(db: &Db, now: i64) -> Result<Vec<Record>> {
 
 /// Moves the machine's lifecycle on, and returns its state before and after.
 pub fn apply(db: &Db, id: i64, event: Event, now: i64) -> Result<(State, State)> {
-    let before = get(db, id)?.state(now);
+    let record = get(db, id)?;
+    let before = record.state(now);
+    let is_installed = matches!(event, Event::InstallFinished | Event::KeyAdmitted);
     let has_new_disk = matches!(
         (&before, &event),
         (State::Reinstalling(_), Event::InstallFinished)
@@ -144,6 +156,9 @@ pub fn apply(db: &Db, id: i64, event: Event, now: i64) -> Result<(State, State)>
         sql,
         params![Json(&after), after.window().unwrap_or(0), id],
     )?;
+    if record.has_stored_reinstall() && !matches!(after, State::Reinstalling(_)) {
+        standings::end_install(db, id, !is_installed)?;
+    }
     if has_new_disk {
         apply_to_etcd(db, id, EtcdEvent::DiskReplaced)?;
     }

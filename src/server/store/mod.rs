@@ -74,8 +74,8 @@ impl Folder {
             if self.database().exists() || files::entries(&self.0).is_empty() {
                 handle.set_permissions(fs::Permissions::from_mode(0o700))?;
             }
-            files::lock(&handle, Duration::from_secs(2))
-                .context("a glowplug-server runs on it; stop that first")?;
+            let lock = files::lock(&handle, Duration::from_secs(2)).ok();
+            lock.context("a glowplug-server runs on it; stop that first")?;
             anyhow::Ok(handle)
         };
         claim().with_context(|| format!("the state folder {}", self.0.display()))
@@ -156,10 +156,17 @@ impl Folder {
     }
 
     pub fn open(&self) -> Result<Db> {
+        self.open_from_version(MIGRATIONS.len())
+    }
+
+    fn open_from_version(&self, oldest: usize) -> Result<Db> {
         let path = self.database();
         let is_there = path
             .try_exists()
             .with_context(|| format!("{} is closed to this user; use sudo", self.0.display()))?;
+        if !path.metadata().is_ok_and(|file| file.len() > 0) {
+            self.check_not_emptied()?;
+        }
         ensure!(
             is_there,
             "{} holds no state; start glowplug-server run first, or name its folder with --state",
@@ -168,7 +175,7 @@ impl Folder {
         let open = || {
             let db = connect(&path)?;
             ensure!(
-                version_of(&db)? == MIGRATIONS.len(),
+                version_of(&db)? >= oldest,
                 "it is of an older version, or not yet made; start glowplug-server run first"
             );
             Ok(db)
@@ -274,7 +281,7 @@ pub fn plan_then_act<Plan, T>(
         }
         ensure!(
             started.elapsed() < BUSY_DEADLINE,
-            "machines keep changing their state while this is planned; try again when they have settled"
+            "the controllers keep changing their state while this is planned; try again when they have settled"
         );
     }
 }

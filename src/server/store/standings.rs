@@ -47,8 +47,12 @@ pub struct Entry {
     pub present: Option<Standing>,
     pub installed_with: Option<Digests>,
     /// What the server has given it. No report of the node's sets these.
-    given: Option<(Identity, Option<Names>)>,
+    given: Option<Given>,
+    /// The three above as they were before a reinstall's installer started, until that is over.
+    before_install: Option<(Option<Standing>, Option<Digests>, Option<Given>)>,
 }
+
+type Given = (Identity, Option<Names>);
 
 impl Wanted {
     pub fn configuration(&self) -> Configuration {
@@ -68,6 +72,7 @@ impl Entry {
             present: None,
             installed_with: None,
             given: None,
+            before_install: None,
         }
     }
 
@@ -109,8 +114,12 @@ impl Entry {
             gap.awaits_reboot = present.awaits_reboot;
         }
         let (identity, wanted) = (self.identity(), &self.wanted.identity);
+        let name_digest = |settings: &Digests| settings.get("node_name").cloned();
+        let has_other_name = (self.present.as_ref())
+            .and_then(|present| name_digest(&present.settings))
+            .is_some_and(|digest| Some(digest) != name_digest(&self.wanted.settings));
         let others = [
-            ("domain", identity.domain != wanted.domain),
+            ("domain", identity.domain != wanted.domain || has_other_name),
             ("role", identity.is_controller != wanted.is_controller),
         ];
         let others = others.into_iter().filter(|(_, differs)| *differs);
@@ -161,8 +170,7 @@ impl Entry {
     }
 }
 
-const SELECT: &str =
-    "SELECT machine, wanted, present, installed_with, identity, names FROM standings";
+const SELECT: &str = "SELECT machine, wanted, present, installed_with, identity, names, before_install FROM standings";
 
 fn read(row: &rusqlite::Row<'_>) -> rusqlite::Result<(i64, Entry)> {
     let (identity, names): (Json<Option<Identity>>, Json<_>) = (row.get(4)?, row.get(5)?);
@@ -171,6 +179,7 @@ fn read(row: &rusqlite::Row<'_>) -> rusqlite::Result<(i64, Entry)> {
         present: row.get::<_, Json<_>>(2)?.0,
         installed_with: row.get::<_, Json<_>>(3)?.0,
         given: identity.0.map(|identity| (identity, names.0)),
+        before_install: row.get::<_, Json<_>>(6)?.0,
     };
     Ok((row.get(0)?, entry))
 }
@@ -190,10 +199,11 @@ pub fn save(db: &Db, machine: i64, entry: &Entry) -> Result<()> {
         Json(entry.gap()),
         given.map(|(identity, _)| Json(identity)),
         given.and_then(|(_, names)| names.as_ref().map(Json)),
+        entry.before_install.as_ref().map(Json),
     ];
     let sql =
-        "REPLACE INTO standings (machine, wanted, present, installed_with, gap, identity, names)
-        VALUES (?, ?, ?, ?, ?, ?, ?)";
+        "REPLACE INTO standings (machine, wanted, present, installed_with, gap, identity, names, before_install)
+        VALUES (?, ?, ?, ?, ?, ?, ?, ?)";
     execute(db, sql, values).map(drop)
 }
 
@@ -298,6 +308,14 @@ impl Entry {
             (facts.encryption, standing.holds_etcd) = (Encryption::Off, None);
         }
         standing.facts = Some(facts);
+        let earlier_health = self
+            .present
+            .as_ref()
+            .and_then(|present| present.etcd_health);
+        standing.etcd_health = standing
+            .etcd_health
+            .or(earlier_health)
+            .filter(|_| identity.is_controller);
         if standing.settings.is_empty() {
             standing.settings = self.running().settings;
         }
@@ -312,13 +330,13 @@ pub fn give_names(db: &Db, machine: i64, names: Names) -> Result<()> {
     })
 }
 
-/// Records what its key was admitted as. The key shows that the hardware is the one now listed.
+/// Records what its key was admitted as. A key shows nothing of the hardware, so the MAC addresses stay.
 pub fn identify(db: &Db, machine: i64, domain: &str, is_controller: bool) -> Result<()> {
     change(db, machine, |entry| {
         let identity = Identity {
             domain: domain.to_owned(),
             is_controller,
-            macs: entry.wanted.identity.macs.clone(),
+            macs: entry.identity().macs.clone(),
         };
         if is_controller != entry.identity().is_controller {
             *entry = Entry::new(entry.wanted.clone());
@@ -330,11 +348,40 @@ pub fn identify(db: &Db, machine: i64, domain: &str, is_controller: bool) -> Res
     })
 }
 
-/// For a machine that is being installed, and so gets what is wanted.
-pub fn forget(db: &Db, machine: i64) -> Result<()> {
+/// Records the operator's word that the machine runs on the hardware that the file lists.
+pub fn accept_hardware(db: &Db, machine: i64) -> Result<()> {
     change(db, machine, |entry| {
-        *entry = Entry::new(entry.wanted.clone())
+        if let Some((identity, _)) = &mut entry.given {
+            identity.macs.clone_from(&entry.wanted.identity.macs);
+        }
     })
+}
+
+/// For a machine that is being installed, and so gets what is wanted. If it `has_system`, what it had
+/// is kept until `end_install`, since anyone can ask for its installer.
+pub fn begin_install(db: &Db, machine: i64, has_system: bool) -> Result<()> {
+    change(db, machine, |entry| {
+        let mut old = std::mem::replace(entry, Entry::new(entry.wanted.clone()));
+        old.freeze();
+        let had = has_system.then_some((old.present, old.installed_with, old.given));
+        entry.before_install = old.before_install.or(had);
+    })
+}
+
+/// If the install `is_abandoned`, the machine is taken to have what it had before.
+pub fn end_install(db: &Db, machine: i64, is_abandoned: bool) -> Result<()> {
+    change(db, machine, |entry| {
+        if let Some(before) = entry.before_install.take().filter(|_| is_abandoned) {
+            (entry.present, entry.installed_with, entry.given) = before;
+        }
+    })
+}
+
+/// The machines that run with other MAC addresses than the file last gave them.
+pub fn on_other_hardware(db: &Db) -> Result<Vec<i64>> {
+    let sql =
+        "SELECT machine FROM standings WHERE identity -> 'macs' != wanted -> '$.identity.macs'";
+    all(db, sql, [], |row| row.get(0))
 }
 
 /// Whether any controller has said that it holds a key for Secrets.

@@ -51,6 +51,39 @@ fn a_machine_renews_its_old_names_until_a_rollout_gives_it_new_ones() {
 }
 
 #[test]
+fn a_cancelled_reinstall_and_a_promotion_leave_a_workers_renewals_alone() {
+    sandboxed(|sandbox| {
+        let _server = start(sandbox, 2, "");
+        let keys = [0, 1, 2].map(enrolled);
+        sandbox.edit_cluster("node_ip: 10.1.0.3", "node_ip: 10.1.0.9");
+        sandbox.operate("reinstall w2 --yes").succeeds();
+        assert!(boot_script(&mac(2)).contains("install-id"));
+        eventually("the boot", || {
+            sandbox.show("w2")["detail"]
+                .to_string()
+                .contains("asked for")
+                .then_some(())
+        });
+        sandbox.operate("reinstall w2 --cancel").succeeds();
+        assert!(renews(&keys[2], 2));
+
+        let file = sandbox.read("cluster.yaml");
+        let promoted = file.replace(
+            &format!("workers:\n{}", line(1)),
+            &format!("{}workers:\n", line(1)),
+        );
+        sandbox.edit_cluster(
+            &file,
+            &promoted.replace("api_servers: [", "api_servers: [w1.example.com, "),
+        );
+        assert!(renews(&keys[1], 1));
+        sandbox
+            .operate("rollout c1")
+            .refused_for("w1 still runs as a worker");
+    });
+}
+
+#[test]
 fn no_worker_gets_a_name_or_an_address_of_the_control_plane() {
     sandboxed(|sandbox| {
         for name in ["w1.example.com", "10.1.0.2"] {
@@ -185,7 +218,10 @@ fn a_machine_that_left_the_file_stays_visible_until_it_is_retired() {
         );
         has(&rows[1]["detail"], "it has left the cluster file");
         assert!(!renews(&key, 1));
-        sandbox.edit_cluster("  []\n", &line(1));
+        let namesake = line(7).replace(&domain(7), &domain(1));
+        sandbox.edit_cluster("  []\n", &namesake);
+        assert!(boot_script(&mac(7)).contains("w1 still runs as w1.example.com"));
+        sandbox.edit_cluster(&namesake, &line(1));
         assert!(renews(&key, 1));
         sandbox.edit_cluster(&line(1), "  []\n");
         sandbox.operate("retire w1 --yes").succeeds();

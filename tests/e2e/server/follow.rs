@@ -187,6 +187,11 @@ fn upgrade_live_nodes_from(sandbox: &Sandbox, older: PathBuf) {
     for host in &hosts {
         assert_upgraded(host, "");
     }
+    let etcd_health = "select present ->> 'etcd_health' from standings where machine = 1";
+    assert_eq!(
+        sandbox.sh(&format!("sqlite3 state/state.db \"{etcd_health}\"")),
+        r#"{"serving":{"voters":1}}"#
+    );
     w1.run("grep 123m /etc/kubernetes/config/*").exits(1);
     assert_eq!(cordoned(), "");
     c1.sh(&format!(

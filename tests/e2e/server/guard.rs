@@ -55,6 +55,102 @@ fn etcd_keeps_its_quorum_and_its_last_copy_without_the_override() {
         for (key, number) in CONTROLLERS.map(enrolled).iter().zip(CONTROLLERS) {
             assert_eq!(tell(key, number, json!({"holds_etcd": false})), true);
         }
+        has(&sandbox.show("c1")["detail"], "glowplug etcd join --new");
+    });
+}
+
+#[test]
+fn the_quorum_is_counted_as_etcd_counts_it_and_again_at_the_erase() {
+    sandboxed(|sandbox| {
+        let _server = start_three_controllers(sandbox, 0, "");
+        let keys = members(&CONTROLLERS);
+        let says = |health: Value| {
+            tell(
+                &keys[1],
+                CONTROLLERS[1],
+                json!({"holds_etcd": true, "etcd_health": health}),
+            )
+        };
+        says(json!({"serving": {"voters": 4}}));
+        sandbox
+            .operate("reinstall c1 --yes")
+            .refused_for("still counts a controller that is gone");
+        says(json!({"serving": {"voters": 3}}));
+        sandbox.operate("reinstall c1 --yes").succeeds();
+
+        says(json!("not_serving"));
+        let script = boot_script(&mac(0));
+        assert!(
+            script.contains("c2 says that its etcd is not serving") && script.contains("sanboot"),
+            "{script}"
+        );
+        sandbox
+            .operate("reinstall c1 --yes --allow-quorum-loss")
+            .succeeds();
+        assert!(is_erased(0));
+    });
+}
+
+#[test]
+fn the_override_waives_only_the_quorum() {
+    sandboxed(|sandbox| {
+        let version = "kubernetes_version: v1.34.3";
+        let _server = start(sandbox, 1, version);
+        let _keys = (members(&[0]), enrolled(1));
+        for (edit, cause) in [
+            (
+                "kubernetes_version: v1.32.1",
+                "does not suit the kubelet of w1",
+            ),
+            (
+                "kubernetes_version: v1.34.3\npod_cidr: 10.4.0.0/16",
+                "pod_cidr cannot change",
+            ),
+        ] {
+            sandbox.edit_cluster(version, edit);
+            sandbox
+                .operate("reinstall c1 --yes --allow-quorum-loss")
+                .refused_for(cause);
+            sandbox
+                .operate("reinstall c1 w1 --yes --allow-quorum-loss")
+                .succeeds();
+            assert!(is_erased(0) && is_erased(1));
+            sandbox.operate("reinstall c1 w1 --cancel").succeeds();
+            sandbox.edit_cluster(edit, version);
+        }
+    });
+}
+
+#[test]
+fn no_cancel_or_enrolment_moves_a_machine_to_other_hardware() {
+    sandboxed(|sandbox| {
+        let _server = start(sandbox, 4, "");
+        let swap = |one: u16, other: u16| {
+            let file = sandbox.read("cluster.yaml");
+            let swapped = file
+                .replace(&mac(one), "x:x")
+                .replace(&mac(other), &mac(one))
+                .replace("x:x", &mac(other));
+            sandbox.edit_cluster(&file, &swapped);
+        };
+        let keys = [1, 2].map(enrolled);
+        swap(1, 2);
+        sandbox.operate("reinstall w1 w2 --yes").succeeds();
+        sandbox.operate("reinstall w1 --cancel").succeeds();
+        assert!(boot_script(&mac(1)).contains("that hardware runs as w1") && !is_erased(1));
+        sandbox
+            .operate(&format!("approve w1 --key {}", keys[0].fingerprint))
+            .succeeds();
+        assert!(is_erased(1));
+
+        for number in [3, 4] {
+            report(&mac(number), json!({"run": "one", "phase": "installed"}));
+        }
+        swap(3, 4);
+        let _keys = [3, 4].map(enrolled);
+        sandbox
+            .operate("reinstall w4 --yes")
+            .refused_for("that hardware runs as w3");
     });
 }
 
@@ -169,7 +265,7 @@ fn an_install_waits_while_the_running_controllers_could_not_work_with_it() {
             if holds_worker {
                 sandbox
                     .operate("reinstall w2 --yes")
-                    .refused_for("w2 could not be installed");
+                    .refused_for("w2 cannot be reinstalled now");
             }
             sandbox.edit_cluster(&edit, settings);
         }

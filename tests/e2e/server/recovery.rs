@@ -76,6 +76,25 @@ fn a_restore_opens_no_window_and_revives_no_key() {
 }
 
 #[test]
+fn a_restore_does_not_retire_a_new_machine_with_an_old_name() {
+    sandboxed(|sandbox| {
+        let server = start(sandbox, 2, "");
+        let old = enrolled(1);
+        sandbox.operate("backup saved").succeeds();
+        sandbox.operate("retire w1 --yes").succeeds();
+        sandbox.edit_cluster(&line(1), "");
+        sandbox.edit_cluster(&line(2), &(line(1).replace(&mac(1), &mac(9)) + &line(2)));
+        let new = enrolled(1);
+        drop(server);
+        sandbox.operate("restore saved").succeeds();
+        let _server = sandbox.start_server("");
+        assert_eq!(enrol(&new, 1)["state"], "pending");
+        sandbox.operate("approve w1").succeeds();
+        assert!(renews(&new, 1) && !renews(&old, 1));
+    });
+}
+
+#[test]
 fn a_backup_replaces_only_an_earlier_backup_of_the_same_cluster() {
     sandboxed(|sandbox| {
         let server = start(sandbox, 1, "");

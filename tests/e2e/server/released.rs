@@ -63,6 +63,11 @@ fn unpack(sandbox: &Sandbox) {
 fn its_state_folder_opens_whole() {
     sandboxed(|sandbox| {
         unpack(sandbox);
+        sandbox.operate("backup before-upgrade").succeeds();
+        assert_eq!(
+            sandbox.sh("sqlite3 before-upgrade 'pragma user_version'"),
+            "3"
+        );
         assert_whole(sandbox);
     });
 }

@@ -38,6 +38,7 @@ impl Action for RollOut<'_> {
         let (movers, absent) = self.choose(cluster)?;
         let (controllers, workers): (Vec<_>, Vec<_>) =
             (movers.into_iter()).partition(|mover| mover.runs.identity.is_controller);
+        check_api_names_are_free(cluster, &controllers)?;
         let peers = check_controllers(cluster, &controllers)?;
         // One worker's trouble, which it may have made up, does not hold the others back.
         let (mut able, mut blocked) = (Vec::new(), Vec::new());
@@ -106,6 +107,31 @@ fn check_names_are_known(cluster: &ClusterState) -> Result<()> {
             ensure!(
                 runs.settings.get(key) == wanted.settings.get(key),
                 "the server does not know which {key} {} has; change that back, roll out, and then change it again",
+                machine.name
+            );
+        }
+    }
+    Ok(())
+}
+
+/// A worker that the file makes a controller must be reinstalled before the API takes its name.
+fn check_api_names_are_free(cluster: &ClusterState, controllers: &[Mover<'_>]) -> Result<()> {
+    let planes = controllers
+        .iter()
+        .filter_map(|mover| mover.wanted.control_plane());
+    let api_names: HashSet<_> = planes.flat_map(|plane| &plane.api).collect();
+    for (machine, runs) in cluster
+        .running()
+        .filter(|(machine, _)| machine.is_controller())
+    {
+        let is_worker = !runs.identity.is_controller && machine.state == State::Enrolled;
+        if let Some(host) = runs
+            .hosts()
+            .iter()
+            .find(|host| is_worker && api_names.contains(host))
+        {
+            bail!(
+                "{host} would name the API, but {} still runs as a worker; reinstall it first",
                 machine.name
             );
         }

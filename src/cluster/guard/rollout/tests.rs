@@ -59,6 +59,7 @@ fn plan(
                 false => State::Enrolled,
             },
             etcd: EtcdCopy::Absent,
+            etcd_health: None,
             heard_at: None,
             runs: Some(configuration(name, old, &[])),
             wanted: Some(configuration(name, &minor.to_string(), staged)),

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use super::faults::{self, Fault, Faults};
 use super::site::{BROKEN_ETCD, NEW_KUBERNETES};
+use crate::cluster::etcd_copy::EtcdHealth;
 use crate::fetch::{Method, Setback, Status, pem};
 use crate::kube::control_plane::API_SERVER;
 use crate::kube::kubelet::{CONFIG_PATH, ENVIRONMENT_PATH, MANIFEST_FOLDER};
@@ -282,6 +283,10 @@ impl RunningNode for FakeHost {
     fn etcd_is_healthy(&self) -> bool {
         self.call("ask for etcd's health").is_ok()
             && self.state.borrow().running.etcd_version != BROKEN_ETCD
+    }
+
+    fn etcd_health(&self) -> EtcdHealth {
+        EtcdHealth::Serving { voters: 1 }
     }
 
     fn etcd_version(&self) -> Result<Version> {
