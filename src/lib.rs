@@ -23,6 +23,8 @@ mod node;
 mod os;
 mod pki;
 mod provision;
+#[cfg(test)]
+mod reference_page;
 mod server;
 mod storage;
 mod sys;

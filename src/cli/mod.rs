@@ -13,6 +13,8 @@ mod manual;
 mod mirror;
 mod node;
 mod output;
+#[cfg(test)]
+mod reference;
 mod render;
 pub mod server;
 mod status;

@@ -47,6 +47,12 @@ impl Loader {
         }
     }
 
+    /// With the ports and the binaries of the server that last ran on this state.
+    pub fn like_last_server(db: &Db, path: &Path) -> Result<Self> {
+        let (by, glowplug) = serde_json::from_str(&vault::require(db, vault::LAST_SERVER)?)?;
+        Ok(Self::new(path, by, glowplug, Box::new(|_| Ok(()))))
+    }
+
     /// Stores nothing.
     pub fn read(&mut self, folder: &Folder) -> Result<Candidate> {
         let recorder = Recorder::default();
@@ -65,7 +71,6 @@ impl Loader {
         })
     }
 
-    /// Refuses all that `render` would.
     fn parse(&self, folder: &Folder, includes: &dyn Includes) -> Result<Cluster> {
         let recorded = versions::of(folder)?;
         let reading = Reading {
@@ -73,8 +78,7 @@ impl Loader {
             recorded: recorded.as_ref(),
             includes,
         };
-        let cluster = provision::load_cluster(&self.path, &reading)?;
-        machine::all(&cluster, |_, _| ()).with_context(|| self.path.display().to_string())?;
+        let cluster = read_cluster(&self.path, &reading)?;
         (self.check)(&cluster).map(|()| cluster)
     }
 
@@ -93,6 +97,8 @@ impl Loader {
         now: i64,
     ) -> Result<Fleet> {
         store::transact(db, |db| {
+            let server = serde_json::to_string(&(self.by, &self.glowplug))?;
+            vault::set(db, vault::LAST_SERVER, Some(&server))?;
             good_inputs::set(db, &candidate.contents)?;
             inputs::record(db, &self.inputs)?;
             vault::set(db, vault::CLUSTER_PROBLEM, None)?;
@@ -142,6 +148,13 @@ impl Loader {
         vault::set(db, vault::CLUSTER_PROBLEM, Some(&problem))?;
         inputs::record(db, &self.inputs).map(|()| problem)
     }
+}
+
+/// Refuses all that `render` would.
+pub fn read_cluster(path: &Path, reading: &Reading<'_>) -> Result<Cluster> {
+    let cluster = provision::load_cluster(path, reading)?;
+    machine::all(&cluster, |_, _| ()).with_context(|| path.display().to_string())?;
+    Ok(cluster)
 }
 
 pub fn describe_refusal(error: &Error) -> String {

@@ -25,6 +25,7 @@ mod loader;
 mod model;
 pub mod node_settings;
 pub mod overview;
+pub mod preview;
 mod pxe;
 mod rates;
 pub mod reissue;

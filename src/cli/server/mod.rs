@@ -2,6 +2,7 @@
 
 mod approve;
 mod changes;
+mod cluster_file;
 mod question;
 mod removal;
 mod rollout;
@@ -16,6 +17,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use super::output::print;
 use super::{conclude, log, manual};
+use crate::cluster::settings::schema;
 use crate::failure::Failure::{self, Refused};
 use crate::server::store::{DEFAULT_FOLDER, Folder};
 use crate::server::{adopt, import, kubeconfig, node_settings, run};
@@ -24,7 +26,7 @@ use crate::server::{adopt, import, kubeconfig, node_settings, run};
 #[derive(Parser)]
 #[command(name = "glowplug-server", version, args_override_self = true)]
 #[command(after_help = "Exit status: 0 done, 2 refused with nothing changed, 1 any other failure.")]
-struct Cli {
+pub(super) struct Cli {
     /// The folder with all of the server's state
     #[arg(long, global = true, value_name = "DIR", default_value = DEFAULT_FOLDER, display_order = 100)]
     state: PathBuf,
@@ -39,6 +41,18 @@ struct Cli {
 enum Command {
     /// Serve a cluster file: boot scripts, configs, images and certificates
     Run(Box<run::Options>),
+    /// Report a cluster file's mistakes; needs no server, state, root or network
+    Check {
+        /// The cluster file
+        file: PathBuf,
+    },
+    /// Say what a cluster file would take for each machine, and change nothing
+    Plan {
+        /// The cluster file
+        file: PathBuf,
+    },
+    /// Print the cluster file's JSON Schema
+    Schema,
     /// List every machine with its state
     Machines(show::MachinesArgs),
     /// Show a machine's hardware, events, install log, key and certificates
@@ -103,6 +117,9 @@ fn dispatch(command: Command, folder: &Folder) -> Result<(), Failure> {
         Command::Backup { file } => return changes::backup(folder, &file),
         Command::Restore { file } => return changes::restore(folder, &file),
         Command::Manual(manual) => return manual.write(Cli::command()),
+        Command::Check { file } => cluster_file::check(&file),
+        Command::Plan { file } => cluster_file::plan(&file, folder),
+        Command::Schema => Ok(format!("{:#}\n", schema::of_cluster_file())),
         Command::Machines(args) => show::machines(&args, folder),
         Command::Show(args) => show::machine(&args, folder),
         Command::Events(form) => show::events(&form, folder),

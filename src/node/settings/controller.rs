@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::manifests::{self, Manifest};
 use super::plane::{self, Common};
+use crate::cluster::settings::choices;
 use crate::fetch::{Url, web_url};
 use crate::kube::control_plane::{API_PORT, ControlPlane};
 use crate::kube::defaults::Defaults;
@@ -62,8 +63,10 @@ impl Controller {
             );
         }
 
-        let joins_existing =
-            fields.choice("etcd_initial_cluster_state", &["new", "existing"]) == Some("existing");
+        let joins_existing = fields.choice(
+            "etcd_initial_cluster_state",
+            choices("etcd_initial_cluster_state"),
+        ) == Some("existing");
         let etcd_servers = etcd_servers(fields, &members);
         let secrets = fields
             .get("secrets")

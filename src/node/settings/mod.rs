@@ -82,8 +82,7 @@ impl NodeSettings {
         let tree = yaml::parse(text::decode(bytes)?)?;
         let report = Report::default();
         report.conclude(report.top(&tree).fields(|fields| {
-            let is_controller =
-                fields.choice("role", &["worker", "controller"]) == Some("controller");
+            let is_controller = fields.choice("role", table::choices("role")) == Some("controller");
             let members = is_controller.then(|| controller::members(fields));
             for key in CONTROLLER_KEYS
                 .iter()
@@ -286,7 +285,7 @@ pub fn digest(text: &str) -> String {
 }
 
 fn cloud(fields: &mut Fields<'_>) -> Option<Cloud> {
-    let name = fields.choice("cloud_provider", &["aws", "gce"])?;
+    let name = fields.choice("cloud_provider", table::choices("cloud_provider"))?;
     warn!("with cloud_provider, a new Node stays tainted until a cloud controller manager runs");
     Some(if name == "aws" {
         Cloud::Aws
@@ -321,6 +320,10 @@ mod tests {
 
     #[test]
     fn the_readers_ask_for_exactly_the_keys_that_the_table_gives_them() {
+        assert_eq!(
+            table::choices("defaults"),
+            Defaults::ALL.map(Defaults::name)
+        );
         assert_eq!(keys_asked_for(None), *SHARED_KEYS);
         let mut asked = Fields::asked_by(|fields| drop(controller::members(fields)));
         asked.extend(keys_asked_for(Some(Vec::new())));

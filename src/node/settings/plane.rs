@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use ipnet::IpNet;
 
 use super::{audit, extras, network};
+use crate::cluster::settings::choices;
 use crate::kube::control_plane::{API_PORT, Components, ControlPlane, Encryption, Overlap};
 use crate::kube::defaults::{Baseline, Defaults};
 use crate::kube::flags::ExtraArgs;
@@ -120,7 +121,7 @@ fn encryption(written: &str) -> Result<Encryption> {
 }
 
 fn components(fields: &mut Fields<'_>) -> Components {
-    let networking = fields.choice("networking", &["flannel", "cilium", "none"]);
+    let networking = fields.choice("networking", choices("networking"));
     let networking = networking.unwrap_or("flannel");
     let is_on = |field: Option<Field<'_>>| {
         let switch = match field {

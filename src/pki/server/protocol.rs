@@ -153,7 +153,7 @@ pub struct Source {
     pub hash: String,
 }
 
-#[derive(Clone, Copy, Deserialize, Serialize)]
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
 pub struct Limits {
     pub health_seconds: u32,
     pub drain_seconds: u32,

@@ -100,7 +100,7 @@ impl<'a> Reader<'a, '_> {
                 field.reject("a class takes no classes; list them all on the machine");
             }
             if self.served.is_some() {
-                fields.choice("admission", &Admission::NAMES);
+                fields.choice("admission", crate::cluster::settings::choices("admission"));
             }
             // A worker may be on a version that a controller may not.
             let as_controller = has_controllers && !fields.has("kubernetes_version");

@@ -10,6 +10,7 @@ use super::outbound;
 use super::reading::Sources;
 use crate::boot::option_names::option_name;
 use crate::boot::served::is_network;
+use crate::cluster::settings::choices;
 use crate::disk::selector::Selector;
 use crate::install::options::{AUTO_DISK, InstallArgs};
 use crate::kube::names::Mac;
@@ -99,7 +100,7 @@ impl Provisioning {
         if let Some(field) = fields.get("ssh_authorized_key") {
             os.ssh_keys = ssh_keys(&field);
         }
-        let protocol = fields.choice("download_protocol", &["https", "http"]);
+        let protocol = fields.choice("download_protocol", choices("download_protocol"));
         os.protocol = protocol.unwrap_or(os.protocol);
         let is_cached = fields
             .get("cached_install")
@@ -135,7 +136,7 @@ impl Provisioning {
     }
 
     fn read_hardware(&mut self, fields: &mut Fields<'_>) {
-        let named = fields.choice("architecture", &["amd64", "arm64", "x86_64", "aarch64"]);
+        let named = fields.choice("architecture", choices("architecture"));
         if let Some(architecture) = named.and_then(Architecture::named) {
             (self.os.architecture, self.names_architecture) = (architecture, true);
         }
@@ -468,5 +469,14 @@ mod tests {
         let asked =
             Fields::asked_by(|fields| drop(Provisioning::default().overridden(fields, &sources)));
         assert_eq!(asked, settings::read_by(Reader::Installer));
+    }
+
+    #[test]
+    fn the_table_offers_every_system_and_channel() {
+        let systems: HashSet<_> = os::provisioners().map(|system| system.id()).collect();
+        assert_eq!(systems, choices("os").iter().copied().collect());
+        for netboot in os::netboots() {
+            assert_eq!(netboot.channels, choices(netboot.channel_key));
+        }
     }
 }

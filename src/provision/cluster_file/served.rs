@@ -16,7 +16,7 @@ use crate::yaml::Fields;
 pub const UPSTREAM_KEYS: [&str; 2] = ["cfssl", "etcd_cfssl"];
 const DAY: Duration = Duration::from_secs(86_400);
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, serde::Deserialize, serde::Serialize)]
 pub enum ServedBy {
     Matchbox { allows_secrets: bool },
     Server { http_port: u16, tls_port: u16 },
@@ -55,8 +55,6 @@ pub enum Admission {
 }
 
 impl Admission {
-    pub(super) const NAMES: [&'static str; 3] = ["address", "approve", "tpm"];
-
     pub fn name(&self) -> &'static str {
         match self {
             Self::Address => "address",
@@ -67,7 +65,7 @@ impl Admission {
 
     /// A machine's, given the name of the cluster's.
     pub(super) fn read(fields: &mut Fields<'_>, of_cluster: &str) -> Self {
-        let own = fields.choice("admission", &Self::NAMES);
+        let own = fields.choice("admission", settings::choices("admission"));
         match (fields.get("tpm_ek_sha256"), own.unwrap_or(of_cluster)) {
             (Some(digest), _) => {
                 if own.is_some_and(|own| own != "tpm") {
@@ -128,10 +126,11 @@ impl Served {
             tls_port,
             ca_sha256: "0".repeat(64),
             admission: fields
-                .choice("admission", &Admission::NAMES)
+                .choice("admission", settings::choices("admission"))
                 .unwrap_or(Admission::default().name()),
             certificate_lifetime: lifetime(fields).unwrap_or(DAY * 365),
-            takes_inventory: fields.choice("unknown_machines", &["ignore", "inventory"])
+            takes_inventory: fields
+                .choice("unknown_machines", settings::choices("unknown_machines"))
                 == Some("inventory"),
             upstreams: fields.as_written(&UPSTREAM_KEYS),
         };

@@ -4,17 +4,11 @@ use std::collections::HashMap;
 
 use tracing::warn;
 
+use crate::cluster::settings::{self, Reader};
 use crate::kube::labels::{Label, Taint};
 use crate::kube::names;
 use crate::yaml::{Content, Field, Fields, Node};
 
-/// They concern Calico, or Terraform's own files.
-const WITHOUT_EFFECT: [&str; 4] = [
-    "asset_dir",
-    "enable_reporting",
-    "network_mtu",
-    "network_ip_autodetection_method",
-];
 const REPLACED: [(&[&str], &str); 7] = [
     (
         &["controller_names", "controller_macs", "controller_domains"],
@@ -45,7 +39,7 @@ const REPLACED: [(&[&str], &str); 7] = [
 ];
 
 pub fn check_others(fields: &mut Fields<'_>) {
-    for key in WITHOUT_EFFECT {
+    for key in settings::read_by(Reader::Nobody) {
         fields.get(key).inspect(|field| {
             warn!(
                 "line {}: {key} is Typhoon's, and has no effect here",

@@ -5,6 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use rusqlite::backup::{Backup, StepResult};
 
 use super::events::{self, NO_MACHINE};
 use super::{DATABASE, Db, Folder, connect, explain, migrate, transact, vault, version_of};
@@ -23,6 +24,18 @@ fn copy(db: &Db, path: &Path) -> Result<Draft> {
     db.execute("VACUUM INTO ?", [target])
         .map_err(|error| explain(error.into()))?;
     Ok(draft)
+}
+
+/// A consistent copy that never reaches a disk.
+pub fn copy_in_memory(db: &Db) -> Result<Db> {
+    let mut copy = Db::open_in_memory()?;
+    // All in one step, so that the server's writes do not make it start again.
+    let outcome = Backup::new(db, &mut copy)?.step(-1)?;
+    ensure!(
+        outcome == StepResult::Done,
+        "the state is locked; try again"
+    );
+    Ok(copy)
 }
 
 /// The digest of the key of the CA that nodes pin. Two states of one cluster have the same.

@@ -31,6 +31,8 @@ pub const HAD_ETCD: &str = "had-etcd";
 pub const RESTORED: &str = "restored";
 /// The same for `adopt`.
 pub const ADOPTED: &str = "adopted";
+/// The ports and the binaries' digests of the server that last loaded the cluster file, in JSON.
+pub const LAST_SERVER: &str = "last-server";
 pub const CLUSTER_PROBLEM: &str = "cluster-problem";
 pub const ASSETS_PROBLEM: &str = "assets-problem";
 pub const BOOT_PROBLEM: &str = "boot-problem";

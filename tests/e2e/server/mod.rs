@@ -13,6 +13,7 @@ mod import;
 mod installs;
 mod moving;
 mod page;
+mod preview;
 mod pxe;
 mod recovery;
 mod released;
