@@ -1,16 +1,24 @@
-//! Records when the binary was built, which is the earliest that a machine's clock can be.
+//! Gives both programs the text that `--version` prints: the release and the commit.
+
+use std::process::Command;
+
+fn git(arguments: &[&str]) -> Option<String> {
+    let output = Command::new("git").args(arguments).output().ok()?;
+    let text = String::from_utf8(output.stdout).ok()?;
+    output.status.success().then(|| text.trim().to_owned())
+}
 
 fn main() {
-    println!("cargo::rerun-if-changed=src");
-    println!("cargo::rerun-if-env-changed=SOURCE_DATE_EPOCH");
-    let now = || {
-        std::time::UNIX_EPOCH
-            .elapsed()
-            .map_or(0, |since| since.as_secs())
-            .to_string()
-    };
+    println!("cargo::rerun-if-changed=packaging/build.rs");
+    // Git appends to this log at every commit and checkout.
+    let reflog = git(&["rev-parse", "--git-path", "logs/HEAD"]);
+    if let Some(reflog) = reflog.filter(|path| std::path::Path::new(path).exists()) {
+        println!("cargo::rerun-if-changed={reflog}");
+    }
+    let commit = git(&["rev-parse", "--short=7", "HEAD"]);
     println!(
-        "cargo::rustc-env=GLOWPLUG_BUILD_TIME={}",
-        std::env::var("SOURCE_DATE_EPOCH").unwrap_or_else(|_| now())
+        "cargo::rustc-env=GLOWPLUG_VERSION={} ({})",
+        env!("CARGO_PKG_VERSION"),
+        commit.as_deref().unwrap_or("unknown commit")
     );
 }

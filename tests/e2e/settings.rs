@@ -238,7 +238,7 @@ fn text_stays_text_from_the_cluster_file_to_the_kubelets_config() {
 #[test]
 fn render_takes_the_feature_gates_that_the_kubelet_takes() {
     sandboxed(|sandbox| {
-        let known = include_str!("../../src/kube/feature_gates.txt").split_whitespace();
+        let known = include_str!("../../src/cluster/src/kube/feature_gates.txt").split_whitespace();
         let names: Vec<_> = known.filter_map(|gate| gate.split('=').next()).collect();
         for value in [true, false] {
             let flag: Vec<_> = names.iter().map(|name| format!("{name}={value}")).collect();

@@ -1,10 +1,9 @@
-//! The binary's planning, and the layout of its sources: no root, no peers and no network.
+//! The binary's planning: no root, no peers and no network.
 
 mod coreos;
 mod dry_run;
 mod fleet;
 mod hardware;
-mod imports;
 mod manual;
 mod production;
 mod render;

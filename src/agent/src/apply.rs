@@ -1,0 +1,225 @@
+//! Hands the cluster's manifests to this controller's API server. Server-side apply makes a second
+//! time harmless, and needs no kubectl.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde_json::Value;
+use tracing::info;
+
+use glowplug_base::failure::Failure::{self, Failed, Refused};
+use glowplug_base::fetch::{Method, Patience, Setback, Status};
+use glowplug_base::sys::files;
+use glowplug_base::text;
+use glowplug_cluster::kube::manifests::{self, documents};
+use glowplug_cluster::kube::version::Version;
+
+use super::api::{self, Api, Client, User, items, segment, word};
+use super::etcd::local::Local;
+use super::root::Root;
+
+/// One failed request does not show that another controller is down.
+const VERSION_TRIES: usize = 3;
+
+/// An object's kind and name.
+pub fn label(object: &Value) -> String {
+    let (kind, name) = (word(&object["kind"]), word(&object["metadata"]["name"]));
+    text::excerpt(&format!("{kind} {name}"))
+}
+
+/// Returns the objects that were applied.
+pub fn run(root: &Root, timeout: Duration) -> Result<Vec<Value>, Failure> {
+    let open = || Ok((read(root)?, Client::open(root, User::Admin)?));
+    let (objects, api) = open().map_err(Refused)?;
+    apply_all(&api, root, objects, timeout)
+}
+
+/// As `run`, through this API.
+pub fn run_with(api: &dyn Api, root: &Root, timeout: Duration) -> Result<Vec<Value>, Failure> {
+    apply_all(api, root, read(root).map_err(Refused)?, timeout)
+}
+
+fn apply_all(
+    api: &dyn Api,
+    root: &Root,
+    objects: Vec<Value>,
+    timeout: Duration,
+) -> Result<Vec<Value>, Failure> {
+    Patience::new(timeout)
+        .retry("the API server", || api.get("/readyz"))
+        .context("waiting for the API server")
+        .map_err(Refused)?;
+    let mut applied = Vec::new();
+    for object in objects {
+        let name = label(&object);
+        let is_applied = Patience::new(timeout)
+            .retry(&name, || apply(api, root, &object))
+            .with_context(|| format!("applying the {name}"))
+            .map_err(Failed)?;
+        applied.extend(is_applied.then_some(object));
+    }
+    Ok(applied)
+}
+
+/// With the objects that others need first.
+fn read(root: &Root) -> Result<Vec<Value>> {
+    let mut objects = Vec::new();
+    for path in files::entries(&root.path(manifests::FOLDER)?) {
+        let read = || {
+            let own = root.path(Path::new(manifests::FOLDER).join(files::name_of(&path)))?;
+            documents::objects(text::decode(&files::read(&own, manifests::MAX_BYTES)?)?)
+        };
+        if path.extension().is_some_and(|own| own == "yaml") {
+            let is_extra = files::name_of(&path).starts_with(manifests::EXTRA_PREFIX);
+            let own = read().with_context(|| path.display().to_string())?;
+            objects.extend(own.into_iter().map(|object| (is_extra, object)));
+        }
+    }
+    ensure!(
+        !objects.is_empty(),
+        "there are no manifests in {}; run glowplug node with role: controller first",
+        manifests::FOLDER
+    );
+    // The cluster's own come before the user's, so that a mistake in those keeps no network down.
+    objects.sort_by_key(|(is_extra, object)| {
+        let is_needed = ["Namespace", "CustomResourceDefinition"].contains(&word(&object["kind"]));
+        (*is_extra, !is_needed)
+    });
+    Ok(objects.into_iter().map(|(_, object)| object).collect())
+}
+
+/// Returns false for one that must wait for other controllers.
+fn apply(api: &dyn Api, root: &Root, object: &Value) -> Result<bool, Setback> {
+    let path = path_of(api, object)?;
+    let is = |kind: &str, name: &str| {
+        let own = &object["metadata"];
+        object["kind"] == kind && own["name"] == name && own["namespace"] == "kube-system"
+    };
+    if is("DaemonSet", "kube-proxy")
+        && let Some(host) = older_controller(api, root, object)
+        && api.get(&path)?.is_some()
+    {
+        info!("kube-proxy stays as it is until the API server on {host} is as new");
+        return Ok(false);
+    }
+    // A Service's address cannot be changed in place.
+    let address = &object["spec"]["clusterIP"];
+    let moves = is("Service", "coredns")
+        && address.is_string()
+        && api
+            .get(&path)?
+            .is_some_and(|old| old["spec"]["clusterIP"] != *address);
+    if moves {
+        // Only a new one shows whether the address is free.
+        let mut trial = object.clone();
+        trial["metadata"]["name"] = "coredns-moved".into();
+        patch(api, &format!("{path}-moved"), "&dryRun=All", &trial)?;
+        api::found(api.ask(Method::Delete, &path, None)?)?;
+    }
+    patch(api, &path, "", object).map(|()| true)
+}
+
+fn patch(api: &dyn Api, path: &str, more: &str, object: &Value) -> Result<(), Setback> {
+    let path = format!("{path}?fieldManager=glowplug&force=true&fieldValidation=Strict{more}");
+    let body = Some(("application/apply-patch+yaml", object));
+    match api.ask(Method::Patch, &path, body)? {
+        // A new cluster is still making its namespaces.
+        (Status::NOT_FOUND, answer) => {
+            Err(Setback::transient(api::refusal(Status::NOT_FOUND, &answer)))
+        }
+        (status @ Status(403), answer) => Err(Setback::Final(api::refusal(status, &answer))),
+        other => api::found(other).map(drop),
+    }
+}
+
+fn path_of(api: &dyn Api, object: &Value) -> Result<String, Setback> {
+    let version = word(&object["apiVersion"]);
+    let group = if version.contains('/') {
+        format!("/apis/{version}")
+    } else {
+        format!("/api/{version}")
+    };
+    let known = api.get(&group)?.unwrap_or_default();
+    let resource = items(&known["resources"]).iter().find(|resource| {
+        resource["kind"] == object["kind"] && !word(&resource["name"]).contains('/')
+    });
+    // Its definition may have been applied a moment ago.
+    let resource = resource
+        .ok_or_else(|| Setback::transient(anyhow!("the API server does not know its kind")))?;
+    let namespace = object["metadata"]["namespace"].as_str();
+    let scope = if resource["namespaced"] == true {
+        format!("/namespaces/{}", segment(namespace.unwrap_or("default")))
+    } else {
+        String::new()
+    };
+    let name = segment(word(&object["metadata"]["name"]));
+    Ok(format!("{group}{scope}/{}/{name}", word(&resource["name"])))
+}
+
+/// kube-proxy may not be of a later minor version than any API server.
+fn older_controller(api: &dyn Api, root: &Root, proxy: &Value) -> Option<String> {
+    let image = word(&proxy["spec"]["template"]["spec"]["containers"][0]["image"]);
+    let tag = image.split('@').next()?.rsplit(':').next()?;
+    controller_before(api, root, tag.parse().ok()?)
+}
+
+/// Another controller whose API server answers, and is of an earlier minor version.
+pub fn controller_before(api: &dyn Api, root: &Root, version: Version) -> Option<String> {
+    Local::open(root).ok()?.other_hosts().find(|host| {
+        (0..VERSION_TRIES)
+            .find_map(|_| api.version(Some(host)))
+            .is_some_and(|running| running.series() < version.series())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    /// An API server of v1.33 that fails this many requests first.
+    struct Flaky(Cell<usize>);
+
+    impl Api for Flaky {
+        fn server(&self) -> &str {
+            "https://127.0.0.1:6443"
+        }
+
+        fn ask_at(
+            &self,
+            _: &str,
+            _: Method,
+            _: &str,
+            _: api::Body<'_>,
+        ) -> Result<(Status, Value), Setback> {
+            match self.0.replace(self.0.get().saturating_sub(1)) {
+                0 => Ok((Status(200), serde_json::json!({ "gitVersion": "v1.33.4" }))),
+                _ => Err(Setback::transient(anyhow!("connection reset"))),
+            }
+        }
+    }
+
+    #[test]
+    fn one_failed_request_does_not_hide_an_older_controller() {
+        let folder = tempfile::tempdir().unwrap();
+        let environment = "ETCD_NAME=c1\nETCD_DATA_DIR=/data\nETCD_INITIAL_ADVERTISE_PEER_URLS=https://c1:2380\n\
+            ETCD_INITIAL_CLUSTER=c1=https://c1:2380,c2=https://c2:2380\n";
+        files::replace(
+            &folder.path().join("etc/etcd/etcd.env"),
+            environment.as_bytes(),
+            0o644,
+        )
+        .unwrap();
+        let root = Root(Some(folder.path().into()));
+        for (failure_count, older) in [(1, Some("c2")), (100, None)] {
+            let found = controller_before(
+                &Flaky(failure_count.into()),
+                &root,
+                "v1.34.3".parse().unwrap(),
+            );
+            assert_eq!(found.as_deref(), older);
+        }
+    }
+}

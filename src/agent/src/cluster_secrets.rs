@@ -1,0 +1,167 @@
+//! The keys that an issuer cannot issue: the service accounts', the front proxy's, and CAs' own.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use base64::prelude::*;
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType,
+    ExtendedKeyUsagePurpose, IsCa, KeyPair, KeyUsagePurpose,
+};
+
+use glowplug_base::pki::authority::Authority;
+use glowplug_base::pki::leaf::{self, Pair};
+use glowplug_cluster::kube::control_plane::{
+    ENCRYPTION_KEY, FRONT_PROXY_FILES, FRONT_PROXY_NAME, SERVICE_ACCOUNT_KEY,
+};
+
+pub const MAX_SECRET_BYTES: u64 = 1 << 20;
+
+/// Files by name.
+pub type Secrets = BTreeMap<&'static str, Vec<u8>>;
+
+/// Fails on what would stop the API server, or let a certificate of `cluster_cas` speak for other
+/// users.
+pub fn check(secrets: &Secrets, cluster_cas: &[Authority]) -> Result<()> {
+    if let Some(key) = secrets.get(ENCRYPTION_KEY) {
+        encryption_key(key)?;
+    }
+    if let Some(key) = secrets.get(SERVICE_ACCOUNT_KEY) {
+        let is_usable =
+            leaf::read_key(key).is_some_and(|key| key.algorithm() != &rcgen::PKCS_ED25519);
+        ensure!(
+            is_usable,
+            "the secret {SERVICE_ACCOUNT_KEY} is not an RSA or ECDSA private key in PEM form"
+        );
+    }
+    let [Some(ca), Some(certificate), Some(key)] = FRONT_PROXY_FILES.map(|name| secrets.get(name))
+    else {
+        return Ok(());
+    };
+    let [ca_name, certificate_name, key_name] = FRONT_PROXY_FILES;
+    let proxy_cas = Authority::parse_all(ca).with_context(|| format!("the secret {ca_name}"))?;
+    ensure!(
+        proxy_cas
+            .iter()
+            .all(|proxy| cluster_cas.iter().all(|cluster| !proxy.covers(cluster))),
+        "the secret {ca_name} holds the cluster's own CA or its issuer, so a node's certificate could pose as the front proxy; give the front proxy a CA of its own"
+    );
+    ensure!(
+        leaf::is_client_of(
+            &Pair {
+                certificate: certificate.clone(),
+                key: key.clone()
+            },
+            &proxy_cas
+        ),
+        "the secret {certificate_name} is not a client certificate for {key_name} that {ca_name} signed"
+    );
+    let name = proxy_name(secrets);
+    ensure!(
+        !name.contains([',', '"', '$']),
+        "the API server cannot be told the common name of {certificate_name}; use a plain one"
+    );
+    Ok(())
+}
+
+pub fn proxy_name(secrets: &Secrets) -> String {
+    secrets
+        .get(FRONT_PROXY_FILES[1])
+        .and_then(|pem| leaf::common_name(pem))
+        .unwrap_or_else(|| FRONT_PROXY_NAME.to_owned())
+}
+
+/// The key in `encryption.key`, as the API server takes it.
+pub fn encryption_key(contents: &[u8]) -> Result<String> {
+    let written = glowplug_base::text::decode(contents).map(str::trim);
+    let is_sound = |key: &&str| BASE64_STANDARD.decode(key).is_ok_and(|own| own.len() == 32);
+    let key = written.ok().filter(is_sound).map(str::to_owned);
+    key.with_context(|| {
+        format!("the secret {ENCRYPTION_KEY} is not 32 bytes in base64; restore it, or for a new cluster use head -c 32 /dev/urandom | base64")
+    })
+}
+
+/// It tells keys apart, and gives none away.
+pub fn encryption_key_digest(contents: &[u8]) -> Option<String> {
+    let key = encryption_key(contents).ok()?;
+    Some(hex::encode(<sha2::Sha256 as sha2::Digest>::digest(key)))
+}
+
+pub fn new_encryption_key() -> Result<String> {
+    let mut key = [0; 32];
+    aws_lc_rs::rand::fill(&mut key)
+        .ok()
+        .context("making a key")?;
+    Ok(BASE64_STANDARD.encode(key) + "\n")
+}
+
+/// As it is stored, however it was saved.
+pub fn normalise(name: &str, contents: &[u8]) -> Result<String> {
+    match name {
+        ENCRYPTION_KEY => encryption_key(contents).map(|key| key + "\n"),
+        _ => glowplug_base::fetch::pem::normalise(contents)
+            .with_context(|| format!("the secret {name}")),
+    }
+}
+
+/// P-256, as cfssl's CAs are by default. These keys are used in every handshake and signature.
+pub fn new_identity_key() -> Result<KeyPair> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).context("making a key")
+}
+
+/// For service accounts' tokens.
+pub fn new_signing_key() -> Result<String> {
+    Ok(KeyPair::generate().context("making a key")?.serialize_pem())
+}
+
+/// Good from yesterday, for twenty years.
+fn named(name: &str) -> CertificateParams {
+    const DAY: Duration = Duration::from_secs(86_400);
+    let now = rcgen::date_time_ymd(1970, 1, 1)
+        + Duration::from_secs(glowplug_base::text::unix_now().max(0) as u64);
+    let mut parameters = CertificateParams::default();
+    parameters.distinguished_name = DistinguishedName::new();
+    parameters.distinguished_name.push(DnType::CommonName, name);
+    (parameters.not_before, parameters.not_after) = (now - DAY, now + DAY * 7305);
+    parameters
+}
+
+fn authority(name: &str) -> CertificateParams {
+    let mut ca = named(name);
+    ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    ca.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+    ca
+}
+
+pub fn self_signed(name: &str, key: &KeyPair) -> Result<String> {
+    Ok(named(name).self_signed(key)?.pem())
+}
+
+/// A new CA, which can sign no other CA.
+pub fn new_authority(name: &str) -> Result<Pair> {
+    let key = new_identity_key()?;
+    Ok(Pair {
+        certificate: authority(name).self_signed(&key)?.pem().into_bytes(),
+        key: key.serialize_pem().into_bytes(),
+    })
+}
+
+/// The front proxy's three files. The CA's key is dropped, so it can sign nothing else.
+pub fn new_front_proxy() -> Result<[String; 3]> {
+    let (ca, mut client) = (authority("front-proxy-ca"), named(FRONT_PROXY_NAME));
+    (client.key_usages, client.extended_key_usages) = (
+        vec![KeyUsagePurpose::DigitalSignature],
+        vec![ExtendedKeyUsagePurpose::ClientAuth],
+    );
+    client.use_authority_key_identifier_extension = true;
+    let (issuer, key) = (
+        CertifiedIssuer::self_signed(ca, KeyPair::generate()?)?,
+        KeyPair::generate()?,
+    );
+    Ok([
+        issuer.pem(),
+        client.signed_by(&key, &issuer)?.pem(),
+        key.serialize_pem(),
+    ])
+}

@@ -1,0 +1,30 @@
+//! What a check is given, and what it gives.
+
+use crate::options::Options;
+use crate::settings::NodeSettings;
+
+/// What a check that did not fail has to say.
+pub enum Finding {
+    Good(String),
+    Skipped(&'static str),
+}
+
+#[derive(Debug)]
+pub struct Broken {
+    pub cause: String,
+    pub remedy: String,
+}
+
+pub type Checked = Result<Finding, Broken>;
+
+pub fn broken<T>(cause: impl std::fmt::Display, remedy: impl Into<String>) -> Result<T, Broken> {
+    Err(Broken {
+        cause: format!("{cause:#}"),
+        remedy: remedy.into(),
+    })
+}
+
+pub struct Patient<'a> {
+    pub settings: &'a NodeSettings,
+    pub options: &'a Options,
+}

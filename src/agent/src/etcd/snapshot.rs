@@ -1,0 +1,276 @@
+//! Snapshots of etcd: taking them, and starting from one.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Read, Seek, SeekFrom};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use tracing::warn;
+
+use glowplug_base::failure::Failure::{self, Failed, Refused};
+use glowplug_base::hash::check_hash;
+use glowplug_base::sys::{files, process};
+use glowplug_base::text;
+use glowplug_cluster::kube::control_plane::ETCD;
+
+use super::local::{self, Local};
+use super::origin::Origin;
+use crate::root;
+
+pub const FOLDER: &str = "/var/lib/etcd-snapshots";
+const DEADLINE: Duration = Duration::from_secs(1200);
+const DIGEST_BYTES: u64 = 32;
+const SCRATCH_PREFIX: &str = ".glowplug-etcd-";
+
+/// More than a busy cluster uses up between a snapshot and its restore. It grows with the time, so
+/// that a second restore also passes the first.
+fn revision_bump() -> i64 {
+    const START_OF_2026: i64 = 1_767_225_600;
+    ((text::unix_now() - START_OF_2026) * 1000).max(1_000_000_000)
+}
+
+/// A snapshot is a database of whole pages, and then its SHA-256.
+fn check_digest(path: &Path) -> Result<()> {
+    let mut file = File::open(path)?;
+    let size = file.metadata()?.len();
+    ensure!(!path.is_dir(), "it is a folder; name one of its files");
+    ensure!(
+        size > DIGEST_BYTES && size % 512 == DIGEST_BYTES,
+        "it is cut short, packed, or no snapshot of etcd; a member's own database needs --skip-hash-check"
+    );
+    let mut digest = [0; DIGEST_BYTES as usize];
+    file.seek(SeekFrom::Start(size - DIGEST_BYTES))?;
+    file.read_exact(&mut digest)?;
+    file.rewind()?;
+    let wanted = format!("sha256-{}", hex::encode(digest));
+    let checked = check_hash(file.take(size - DIGEST_BYTES), &wanted);
+    checked
+        .ok()
+        .context("it is damaged: it does not match its own digest")
+}
+
+/// etcdutl, or the etcdctl of a release that did this work itself. With its help for `restore`.
+fn utility(local: &Local) -> Result<(impl Fn() -> Result<Command>, String)> {
+    let help = |name: &str| {
+        let mut command = local.program(name)?;
+        process::run(
+            command.args(["snapshot", "restore", "--help"]),
+            b"",
+            DEADLINE,
+        )
+    };
+    let (name, help) = match help("etcdutl") {
+        Ok(help) => ("etcdutl", help),
+        Err(error) => {
+            let help = help("etcdctl")
+                .ok()
+                .filter(|own| own.contains("--data-dir"));
+            ("etcdctl", help.ok_or(error)?)
+        }
+    };
+    Ok((move || local.program(name), help))
+}
+
+fn check_contents(local: &Local, path: &Path) -> Result<()> {
+    // A controller of the first release has no program for this.
+    let Ok((program, _)) = utility(local) else {
+        return Ok(());
+    };
+    process::result_of(program()?.args(["snapshot", "status"]).arg(path), DEADLINE).map(drop)
+}
+
+/// A folder that only root can open, and the lock that keeps other runs out of its parent. What a
+/// killed run left there goes first.
+fn scratch_in(folder: &Path) -> Result<(tempfile::TempDir, File)> {
+    let make = || {
+        let lock = File::open(folder)?;
+        files::lock(&lock, Duration::from_secs(600))?;
+        let left = files::entries(folder).into_iter();
+        left.filter(|path| files::name_of(path).starts_with(SCRATCH_PREFIX))
+            .try_for_each(|path| files::remove_folder(&path))?;
+        let mut builder = tempfile::Builder::new();
+        builder.prefix(SCRATCH_PREFIX);
+        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
+        anyhow::Ok((builder.tempdir_in(folder)?, lock))
+    };
+    make().with_context(|| format!("the folder {}", folder.display()))
+}
+
+/// The origin of the snapshot at `path`, or nothing if no data would be lost by replacing it.
+/// Anything else there is an error.
+fn origin_at(path: &Path) -> Result<Option<Origin>> {
+    let metadata = match path.symlink_metadata() {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        other => other.with_context(|| path.display().to_string())?,
+    };
+    if metadata.is_file() && metadata.len() == 0 {
+        return Ok(None);
+    }
+    ensure!(
+        metadata.is_file() && check_digest(path).is_ok(),
+        "{} exists, and is no snapshot, or a damaged one",
+        path.display()
+    );
+    let origin = File::open(path).and_then(Origin::of);
+    Ok(Some(origin.with_context(|| path.display().to_string())?))
+}
+
+fn check_same_cluster(path: &Path, earlier: Option<Origin>, later: &Origin) -> Result<()> {
+    ensure!(
+        earlier.is_none_or(|earlier| later.continues(&earlier)),
+        "{} is a snapshot of another cluster",
+        path.display()
+    );
+    Ok(())
+}
+
+/// Replaces an earlier snapshot of this cluster, and no other file.
+pub fn take(local: &Local, path: &Path) -> Result<(), Failure> {
+    save(local, path).map(drop)
+}
+
+/// As `take`, and returns the new snapshot's origin.
+fn save(local: &Local, path: &Path) -> Result<Origin, Failure> {
+    let occupied = |error| Refused(anyhow!("{error:#}; move it away, or name another file"));
+    let prepare = || {
+        ensure!(
+            path != Path::new("-") && !path.is_dir(),
+            "a snapshot cannot go to standard output or over a folder; name a file, or a folder with --keep"
+        );
+        ensure!(
+            local::is_listening(&local.client_url)?,
+            "etcd is not running here; take the snapshot on another controller"
+        );
+        Ok((
+            local.etcdctl(&local.client_url)?,
+            scratch_in(files::folder_of(path))?,
+        ))
+    };
+    let (mut etcdctl, (scratch, _lock)) = prepare().map_err(Refused)?;
+    let earlier = origin_at(path).map_err(occupied)?;
+    let failed =
+        |error: anyhow::Error| Failed(error.context(format!("the snapshot {}", path.display())));
+    let mut write_draft = || {
+        let draft = std::path::absolute(scratch.path().join("snapshot.db"))?;
+        process::result_of(etcdctl.args(["snapshot", "save"]).arg(&draft), DEADLINE)?;
+        check_digest(&draft).and_then(|()| check_contents(local, &draft))?;
+        let file = File::open(&draft)?;
+        file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o600))?;
+        file.sync_all()?;
+        anyhow::Ok((draft, Origin::of(file)?))
+    };
+    let (draft, origin) = write_draft().map_err(failed)?;
+    check_same_cluster(path, earlier, &origin).map_err(occupied)?;
+    let published = fs::rename(&draft, path).and_then(|()| files::sync_folder_of(path));
+    published.map_err(|error| failed(error.into()))?;
+    Ok(origin)
+}
+
+/// Names it by the time. The oldest snapshots of this cluster with such names then go, until
+/// `keep` are left.
+pub fn take_into(local: &Local, folder: &Path, keep: u8) -> Result<PathBuf, Failure> {
+    let made = fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(folder);
+    made.with_context(|| format!("making {}", folder.display()))
+        .map_err(Refused)?;
+    let name = |time: i64| format!("etcd-{}.db", text::date(time).replace([':', '-'], ""));
+    let path = folder.join(name(text::unix_now()));
+    let origin = save(local, &path)?;
+    let shape = |name: String| name.replace(|own: char| own.is_ascii_digit(), "0");
+    let mut older = files::entries(folder);
+    // The new one stays even if the clock was set back.
+    older.retain(|own| shape(files::name_of(own)) == shape(name(0)) && *own != path);
+    older.retain(|old| {
+        let checked = origin_at(old).and_then(|earlier| check_same_cluster(old, earlier, &origin));
+        checked
+            .inspect_err(|error| warn!("{error:#}, so it stays until you remove it"))
+            .is_ok()
+    });
+    for old in older.iter().rev().skip(usize::from(keep).saturating_sub(1)) {
+        let removed = fs::remove_file(old).with_context(|| format!("removing {}", old.display()));
+        removed.map_err(Failed)?;
+    }
+    Ok(path)
+}
+
+/// Makes this member a cluster of its own, which the others then join. Returns where its old data
+/// is kept. A copy of a member's own database has no digest.
+pub fn restore(local: &Local, path: &Path, has_digest: bool) -> Result<Option<PathBuf>, Failure> {
+    let prepare = || {
+        let path = std::path::absolute(path)?;
+        let check = || match has_digest {
+            true => check_digest(&path).and_then(|()| check_contents(local, &path)),
+            false => Ok(File::open(&path).map(drop)?),
+        };
+        check().with_context(|| format!("the snapshot {}", path.display()))?;
+        ensure!(
+            local.wal.is_none(),
+            "etcd has a wal-dir of its own; restore with etcdutl, or leave that flag out"
+        );
+        let utility = utility(local)?;
+        local.check_can_stop()?;
+        local.check_no_quorum_elsewhere()?;
+        fs::DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&local.data)?;
+        Ok((path, utility, scratch_in(&local.data)?))
+    };
+    let (path, (program, help), (scratch, _lock)) = prepare().map_err(Refused)?;
+    let replace = || {
+        let (mut command, new) = (program()?, scratch.path().join("data"));
+        command
+            .args(["snapshot", "restore"])
+            .arg(&path)
+            .arg("--data-dir")
+            .arg(&new);
+        command.args([
+            format!("--name={}", local.name),
+            format!("--initial-cluster={}={}", local.name, local.peer_url),
+            format!("--initial-advertise-peer-urls={}", local.peer_url),
+            // It gives the cluster a new id, so that no member of the old one can speak to it.
+            format!("--initial-cluster-token={}", uuid::Uuid::new_v4()),
+        ]);
+        command.args((!has_digest).then_some("--skip-hash-check"));
+        if help.contains("--bump-revision") {
+            // Kubernetes's watchers would otherwise miss that time has gone back.
+            command.args([
+                &format!("--bump-revision={}", revision_bump()),
+                "--mark-compacted",
+            ]);
+        } else {
+            warn!(
+                "this etcd is too old to tell Kubernetes of a restore, so reboot every node afterwards"
+            );
+        }
+        local.stop()?;
+        process::result_of(&mut command, DEADLINE)?;
+        give_to_etcd(&new)?;
+        nix::unistd::syncfs(File::open(&new)?).context("flushing the data")?;
+        let kept = local.set_data_aside()?;
+        local.mark(None)?;
+        let (owner, member) = (root::givable(Some(ETCD.owner)), local.data.join("member"));
+        std::os::unix::fs::chown(&local.data, owner, owner)?;
+        fs::rename(new.join("member"), &member)?;
+        anyhow::Ok(files::sync_folder_of(&member).map(|()| kept)?)
+    };
+    let replaced = replace();
+    drop(scratch);
+    let started = local.start();
+    replaced
+        .and_then(|kept| started.map(|()| kept))
+        .map_err(Failed)
+}
+
+fn give_to_etcd(path: &Path) -> Result<()> {
+    let owner = root::givable(Some(ETCD.owner));
+    std::os::unix::fs::lchown(path, owner, owner).with_context(|| path.display().to_string())?;
+    files::entries(path)
+        .iter()
+        .try_for_each(|own| give_to_etcd(own))
+}

@@ -1,0 +1,233 @@
+//! Asks glowplug-server whether it is this node's turn in a rollout, and has `glowplug upgrade`
+//! take it. That runs as another process, since it may have to be a newer glowplug.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use tracing::{info, warn};
+
+use glowplug_base::sys::files;
+use glowplug_base::text;
+use glowplug_cluster::etcd_copy::EtcdHealth;
+use glowplug_cluster::protocol::{Order, Poll, Progress, Stage, Standing, Turn};
+
+use super::host::{ChildEnd, Host, UpgradeRequest};
+use super::identity::Identity;
+use super::options::Options;
+use super::root::RUNTIME_FOLDER;
+use super::settings::NodeSettings;
+use super::upgrade::{self, programs};
+use super::{record, standing};
+
+/// How often the server hears from a node that is at work.
+const PROGRESS_PAUSE: Duration = Duration::from_secs(1);
+const FAILURE_PAUSE: Duration = Duration::from_secs(5);
+/// Between tries to clear up after an upgrade that did not finish.
+const RECOVERY_PAUSE: Duration = Duration::from_secs(300);
+/// How long a reboot that was asked for may take to begin.
+const REBOOT_DEADLINE: Duration = Duration::from_secs(600);
+/// Between looks at a member of etcd that was serving. One that was not is looked at for each poll.
+const ETCD_PAUSE: Duration = Duration::from_secs(20);
+const NEWER_GLOWPLUG: &str = "/var/lib/glowplug/newer/glowplug";
+
+/// The node as it was when its settings were last read.
+struct Follower<'a> {
+    host: &'a dyn Host,
+    options: &'a Options,
+    config: Option<&'a Path>,
+    config_path: PathBuf,
+    /// The file is parsed again only when it differs from this, so that warnings are not repeated.
+    config_bytes: Vec<u8>,
+    settings: NodeSettings,
+    name: String,
+    glowplug_digest: Option<String>,
+    /// On a controller, what etcd last said, and when.
+    etcd: Option<(EtcdHealth, Instant)>,
+}
+
+impl<'a> Follower<'a> {
+    fn load(host: &'a dyn Host, config: Option<&'a Path>, options: &'a Options) -> Result<Self> {
+        let config_path = record::config_path(config, &options.root)?;
+        let config_bytes = record::read_settings(&config_path)?;
+        let settings = record::parse_settings(&config_bytes, &options.root)
+            .with_context(|| config_path.display().to_string())?;
+        Ok(Self {
+            host,
+            options,
+            config,
+            name: Identity::find(&settings, options)?.name,
+            glowplug_digest: standing::glowplug(&options.root),
+            etcd: None,
+            config_path,
+            config_bytes,
+            settings,
+        })
+    }
+
+    fn config_has_changed(&self) -> bool {
+        !record::read_settings(&self.config_path).is_ok_and(|bytes| bytes == self.config_bytes)
+    }
+
+    /// The server lets a controller be reinstalled only while the others' members serve.
+    fn look_at_etcd(&mut self) {
+        let now = self.host.instant();
+        let is_fresh =
+            matches!(self.etcd, Some((EtcdHealth::Serving { .. }, at)) if now < at + ETCD_PAUSE);
+        if self.settings.controller.is_some() && !is_fresh {
+            self.etcd = (self.host.running_node()).map(|node| (node.etcd_health(), now));
+        }
+    }
+
+    fn poll(&self, progress: Option<Progress>) -> Result<Option<Turn>> {
+        let (glowplug, root) = (self.glowplug_digest.clone(), &self.options.root);
+        let poll = Poll {
+            standing: Standing {
+                etcd_health: self.etcd.map(|(health, _)| health),
+                ..standing::of(&self.settings, &self.name, glowplug, root)
+            },
+            takes_orders: true,
+            progress,
+        };
+        self.host.poll_server(&self.settings, &self.name, &poll)
+    }
+
+    /// The work goes on whether or not the server hears of it.
+    fn report_work(&self, order: &Order, message: &str) {
+        let _ = self.poll(Some(progress(order, Stage::Working, message)));
+    }
+
+    /// Returns how the turn ended. After a kill there is nothing to report, so that the server gives
+    /// the order again.
+    fn take_turn(&self, order: &Order) -> Option<Progress> {
+        let boot_id = standing::boot_id(&self.options.root);
+        let reboots =
+            self.host.running_node().is_some() && boot_id.is_some() && boot_id == order.reboot_from;
+        let ended = self.upgrade(order, reboots);
+        if let Ok(download) = self.options.root.path(NEWER_GLOWPLUG) {
+            let _ = std::fs::remove_file(download);
+        }
+        let (stage, message) = match ended {
+            Ok((ChildEnd::Succeeded, _)) if reboots => {
+                // The order is given again after the boot, and is then seen to its end.
+                self.report_work(order, "rebooting");
+                self.host.sleep(REBOOT_DEADLINE);
+                (Stage::Failed, "the machine did not reboot".to_owned())
+            }
+            Ok((ChildEnd::Succeeded, message)) => (Stage::Done, message),
+            Ok((ChildEnd::Failed, message)) => (Stage::Failed, message),
+            Ok((ChildEnd::Killed, message)) => {
+                warn!("glowplug upgrade was killed at: {message}");
+                self.report_work(order, &format!("killed at: {message}"));
+                return None;
+            }
+            Err(error) => (Stage::Failed, format!("{error:#}")),
+        };
+        Some(progress(order, stage, &message))
+    }
+
+    /// Returns how the child ended, and its last message.
+    fn upgrade(&self, order: &Order, reboots: bool) -> Result<(ChildEnd, String)> {
+        let root = &self.options.root;
+        let mut program = self.host.own_program();
+        if (self.glowplug_digest.as_ref()).is_some_and(|digest| *digest != order.glowplug.hash) {
+            self.report_work(order, "fetching the new glowplug");
+            program = root.path(NEWER_GLOWPLUG)?;
+            programs::fetch(&order.glowplug, &program, self.options).context("the new glowplug")?;
+        }
+        let request = UpgradeRequest {
+            path: root.path(format!("{RUNTIME_FOLDER}/rollout/node.yaml"))?,
+            config: self.config.map(Path::to_owned),
+            cached: order.cached.clone(),
+            limits: order.limits,
+            reboots,
+        };
+        files::replace(&request.path, order.settings.as_bytes(), 0o600)?;
+        let (mut message, mut reported_at) = ("starting".to_owned(), self.host.instant());
+        let end = self.host.run_upgrade(&program, &request, &mut |line| {
+            if let Some(line) = line {
+                add_line(&mut message, line);
+            }
+            if self.host.instant() >= reported_at + PROGRESS_PAUSE {
+                self.report_work(order, &message);
+                reported_at = self.host.instant();
+            }
+        })?;
+        Ok((end, message))
+    }
+}
+
+/// Logs a line of the child's output, and keeps its last message.
+fn add_line(message: &mut String, line: &str) {
+    let text = line.trim_start_matches("glowplug: ");
+    info!("{text}");
+    // The later lines of a list of mistakes are indented.
+    if line.starts_with(' ') {
+        message.push_str(text);
+    } else {
+        *message = text.trim_start_matches("error: ").to_owned();
+    }
+}
+
+fn progress(order: &Order, stage: Stage, message: &str) -> Progress {
+    Progress {
+        order: order.id.clone(),
+        stage,
+        text: text::shorten(message, 1000),
+    }
+}
+
+/// Returns once glowplug has been replaced, for systemd to start the new one. It also ends if it
+/// cannot read the settings that a newer glowplug stored; that one then gets the order again.
+pub fn run(host: &dyn Host, config: Option<&Path>, options: &Options) -> Result<()> {
+    let mut node = Follower::load(host, config, options)?;
+    let running_digest = node.glowplug_digest.clone();
+    let (mut unreported, mut last_error) = (None, String::new());
+    // An upgrade may have been cut short before this start, and by any turn.
+    let mut recovery_due = Some(host.instant());
+    while unreported.is_some() || node.glowplug_digest == running_digest {
+        node.look_at_etcd();
+        let (order, pause) = match node.poll(unreported.clone()) {
+            Ok(None) => bail!(
+                "{} names no server, so there is no rollout to follow",
+                node.config_path.display()
+            ),
+            Ok(Some(turn)) => {
+                last_error.clear();
+                if unreported.take().is_some() {
+                    continue;
+                }
+                let pause = Duration::from_secs(turn.ask_again_seconds.clamp(1, 600));
+                (turn.order, pause)
+            }
+            Err(error) => {
+                let error = format!("asking the server: {error:#}");
+                if error != last_error {
+                    warn!("{error}");
+                }
+                last_error = error;
+                (None, FAILURE_PAUSE.mul_f64(0.5 + fastrand::f64()))
+            }
+        };
+        let recovers = recovery_due.is_some_and(|due| host.instant() >= due);
+        let may_have_changed = order.is_some() || recovers;
+        if let Some(order) = order {
+            unreported = node.take_turn(&order);
+            recovery_due = Some(host.instant());
+        } else {
+            if recovers {
+                recovery_due = None;
+                if let Err(error) = upgrade::recover(host, config, options) {
+                    warn!("{error:#}");
+                    recovery_due = Some(host.instant() + RECOVERY_PAUSE);
+                }
+            }
+            host.sleep(pause);
+        }
+        let glowplug_has_changed = || standing::glowplug(&options.root) != node.glowplug_digest;
+        if node.config_has_changed() || (may_have_changed && glowplug_has_changed()) {
+            node = Follower::load(host, config, options)?;
+        }
+    }
+    Ok(())
+}

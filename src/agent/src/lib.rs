@@ -1,0 +1,164 @@
+//! Keeps a node's files as its `settings` want them. `update` compares, gets what is missing, then
+//! changes; `status::inspect` only compares; `apply::run` sends a controller's manifests to the
+//! API. `upgrade` is an update that drains, waits for health and goes back, and `follow` runs that
+//! when glowplug-server says so. Both reach the machine through a `Host`. `etcd` looks after a controller's member.
+//! `doctor` finds what keeps a node from working. It touches no disk's layout.
+
+mod api;
+pub mod apply;
+mod certificates;
+mod change;
+pub mod cluster_secrets;
+mod controller;
+mod desired;
+pub mod doctor;
+mod encryption;
+pub mod etcd;
+mod extra_manifests;
+pub mod fetches;
+mod file;
+pub mod follow;
+mod host;
+mod identity;
+pub mod issuer;
+mod labels;
+mod machine_key;
+mod metrics;
+mod options;
+mod overlap;
+mod pair_store;
+mod record;
+mod root;
+mod secrets;
+mod services;
+mod serving;
+pub mod settings;
+mod standing;
+pub mod status;
+pub mod systemd;
+mod this_host;
+mod typhoon;
+mod unit_files;
+pub mod upgrade;
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use tracing::warn;
+
+use glowplug_base::failure::Failure::{self, Failed, Refused};
+use glowplug_base::fetch::without_logins;
+use glowplug_base::pki::leaf;
+use glowplug_cluster::kube::control_plane::{ENCRYPTION_KEY, SERVICE_ACCOUNT_KEY};
+use glowplug_cluster::protocol::Run;
+
+use crate::cluster_secrets::encryption_key_digest;
+use api::{Client, User};
+use change::Change;
+use desired::Desired;
+pub use desired::requests;
+pub use host::UpgradeRequest;
+pub use identity::Identity;
+pub use options::Options;
+pub use record::{config_path, load_settings};
+pub use root::Root;
+use services::Restarts;
+use settings::NodeSettings;
+pub use this_host::ThisHost;
+
+/// Brings the node up to date, and returns the paths that changed.
+pub fn update(settings: &NodeSettings, options: &Options) -> Result<Vec<String>, Failure> {
+    let root = &options.root;
+    let desired = Identity::find(settings, options)
+        .and_then(|identity| Desired::new(settings, identity, root, options.timeout))
+        .map_err(Refused)?;
+    let _lock = root.lock(options.timeout).map_err(Refused)?;
+    let outcome = change(settings, &desired, options);
+    report(settings, &desired, options, &outcome);
+    outcome
+}
+
+fn change(
+    settings: &NodeSettings,
+    desired: &Desired<'_>,
+    options: &Options,
+) -> Result<Vec<String>, Failure> {
+    let root = &options.root;
+    let change = Change::prepare(desired, options).map_err(Refused)?;
+    let restarts = Restarts::on_this_machine(root);
+    change
+        .carry_out(desired, options, restarts)
+        .and_then(|()| restarts.note_stale_kubelet(|| serving::is_stale(desired, root)))
+        .and_then(|()| restarts.carry_out())
+        .map_err(Failed)?;
+    let changed: Vec<_> = change.paths().map(|(path, _)| path).collect();
+    if !options.only_renews
+        && labels::are_noted(root)
+        && let Err(error) = Client::open(root, User::Kubelet)
+            .and_then(|api| labels::send(&api, root, &desired.identity.name))
+    {
+        warn!(
+            "the Node lacks the new labels; run glowplug node again once the API answers: {error:#}"
+        );
+    }
+    // These are not glowplug's to renew, so they stop neither the rest of the work nor a boot.
+    for (path, problem) in status::front_proxy(settings, root)
+        .into_iter()
+        .filter_map(|found| Some((found.path, found.problem?)))
+    {
+        if !options.at_boot {
+            return Err(Failed(anyhow!(
+                "{path}: {problem}; replace the front proxy's secrets"
+            )));
+        }
+        warn!("{path}: {problem}");
+    }
+    if let Err(error) = metrics::write(settings, desired, &change.trusts, root) {
+        warn!("the metrics are not up to date: {error:#}");
+    }
+    Ok(changed)
+}
+
+/// Tells glowplug-server how the run ended. A boot with nothing to do asks no server.
+fn report(
+    settings: &NodeSettings,
+    desired: &Desired<'_>,
+    options: &Options,
+    outcome: &Result<Vec<String>, Failure>,
+) {
+    let changed = outcome.as_deref().unwrap_or_default();
+    let members = desired.groups.iter().flat_map(|group| &group.members);
+    let mut renewed: Vec<_> = members.map(|(paths, _)| paths.certificate()).collect();
+    renewed.retain(|path| changed.contains(path));
+    if let Some(group) = desired.groups.first().filter(|own| own.signer.is_server())
+        && !(options.at_boot && outcome.is_ok() && renewed.is_empty())
+        && let Ok(server) = group.connect(&options.root, Duration::ZERO)
+    {
+        let (root, controller) = (&options.root, settings.controller.as_ref());
+        let (stored, _) = controller
+            .map(|own| secrets::stored(own, root))
+            .unwrap_or_default();
+        let standing = || {
+            standing::of(
+                settings,
+                &desired.identity.name,
+                standing::glowplug(root),
+                root,
+            )
+        };
+        server.report(&Run {
+            renewed,
+            error: outcome
+                .as_ref()
+                .err()
+                .map(|failure| without_logins(&failure.to_string())),
+            signing_key: stored
+                .get(SERVICE_ACCOUNT_KEY)
+                .and_then(|key| leaf::key_digest(key)),
+            encryption_key: stored
+                .get(ENCRYPTION_KEY)
+                .and_then(|key| encryption_key_digest(key)),
+            standing: (outcome.is_ok() && !options.only_renews).then(standing),
+        });
+    }
+}

@@ -1,0 +1,102 @@
+//! Text metrics for Prometheus's node exporter. The role and the thresholds keep the file names
+//! that the cfssl scripts gave them, since a series may not be in two files.
+
+use anyhow::Result;
+use serde_json::Value;
+
+use glowplug_base::pki::pins::Trust;
+use glowplug_base::sys::{files, memory};
+use glowplug_base::text;
+use glowplug_cluster::kube::quantity;
+
+use super::desired::Desired;
+use super::file::File;
+use super::root::Root;
+use super::settings::NodeSettings;
+use super::status;
+
+const FOLDER: &str = "/etc/prom-text-collectors";
+
+/// Called after a run that succeeded.
+pub fn write(
+    settings: &NodeSettings,
+    desired: &Desired<'_>,
+    trusts: &[Trust],
+    root: &Root,
+) -> Result<()> {
+    let folder = root.path(FOLDER)?;
+    if !folder.is_dir() {
+        return Ok(());
+    }
+    files::remove_drafts(&folder);
+    let expiries = expiries(status::certificates(settings, desired, trusts, root));
+    // The scripts' series has no labels, so that alerts can compare it with the node exporter's.
+    let threshold = eviction_threshold(&desired.kubelet_config).map(|bytes| (String::new(), bytes));
+    let own = [
+        gauge(
+            "glowplug_certificate_expiry_timestamp_seconds",
+            "When a certificate expires.",
+            expiries,
+        ),
+        gauge(
+            "glowplug_last_success_timestamp_seconds",
+            "When glowplug node last succeeded.",
+            [(String::new(), text::unix_now())],
+        ),
+    ];
+    let files = [
+        ("glowplug", own.concat()),
+        (
+            "machine_role",
+            gauge(
+                "machine_role",
+                "The node's role.",
+                [(format!("{{role=\"{}\"}}", settings.role()), 1)],
+            ),
+        ),
+        (
+            "node_eviction_threshold",
+            gauge(
+                "node_eviction_threshold",
+                "Free bytes below which pods are evicted.",
+                threshold,
+            ),
+        ),
+    ];
+    let mut files =
+        Vec::from(files.map(|(name, text)| File::public(&format!("{FOLDER}/{name}.prom"), text)));
+    files.retain(|file| !root.has(file));
+    root.put(&files, root.draft(&files)?)
+}
+
+fn expiries(certificates: Vec<status::Certificate>) -> impl Iterator<Item = (String, i64)> {
+    certificates.into_iter().filter_map(|found| {
+        // One file can hold two CAs.
+        let key = found
+            .key_sha256
+            .map(|digest| format!(",key=\"{}\"", &digest[..16]))
+            .unwrap_or_default();
+        Some((format!("{{path=\"{}\"{key}}}", found.path), found.expiry?))
+    })
+}
+
+/// The higher of the two for memory, in bytes.
+fn eviction_threshold(kubelet_config: &Value) -> Option<i64> {
+    ["evictionHard", "evictionSoft"]
+        .into_iter()
+        .filter_map(|field| {
+            let amount = kubelet_config[field]["memory.available"].as_str()?;
+            quantity::threshold(amount, memory::total().unwrap_or(0) as f64)
+                .ok()
+                .map(|bytes| bytes as i64)
+        })
+        .max()
+}
+
+fn gauge(name: &str, help: &str, series: impl IntoIterator<Item = (String, i64)>) -> String {
+    let lines: String = series
+        .into_iter()
+        .map(|(labels, value)| format!("{name}{labels} {value}\n"))
+        .collect();
+    format!("# HELP {name} {help}\n# TYPE {name} gauge\n{lines}")
+}

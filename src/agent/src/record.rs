@@ -1,0 +1,68 @@
+//! What a node records at first use, so that a newer glowplug never moves it.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use tracing::warn;
+
+use glowplug_base::sys::files;
+use glowplug_cluster::kube::defaults::Defaults;
+use glowplug_cluster::kube::kubelet;
+use glowplug_cluster::kube::upgrade::Facts;
+
+use super::file::File;
+use super::root::Root;
+use super::settings::{DEFAULT_PATH, MAX_SETTINGS_BYTES, NodeSettings};
+use super::{encryption, overlap};
+
+const PATH: &str = "/var/lib/glowplug/versions.json";
+
+pub fn read(root: &Root) -> Result<Option<Facts>> {
+    let read = || {
+        let bytes = root.read_if_present(PATH)?;
+        anyhow::Ok(bytes.map(|own| serde_json::from_slice(&own)).transpose()?)
+    };
+    read().with_context(|| {
+        format!(
+            "{PATH} is damaged, or a newer glowplug's; restore it, or name defaults and kubernetes_version in the settings and remove it"
+        )
+    })
+}
+
+/// The file that holds the node's settings: the one that `--config` names, or else the usual one
+/// under the root.
+pub fn config_path(config: Option<&Path>, root: &Root) -> Result<PathBuf> {
+    let path = config.map_or_else(|| root.path(DEFAULT_PATH), |path| Ok(path.to_owned()))?;
+    std::path::absolute(path).context("--config")
+}
+
+pub fn load_settings(path: &Path, root: &Root) -> Result<NodeSettings> {
+    parse_settings(&read_settings(path)?, root).with_context(|| path.display().to_string())
+}
+
+pub fn read_settings(path: &Path) -> Result<Vec<u8>> {
+    files::read(path, MAX_SETTINGS_BYTES).context("the node's settings (--config names the file)")
+}
+
+/// A node that was set up with no record is of the first release.
+pub fn parse_settings(bytes: &[u8], root: &Root) -> Result<NodeSettings> {
+    let recorded = read(root)?.map(|facts| facts.baseline).or_else(|| {
+        let is_set_up = root.read(kubelet::CONFIG_PATH).is_some();
+        is_set_up.then(|| Defaults::First.baseline())
+    });
+    let mut settings = NodeSettings::parse(bytes, recorded.as_ref())?;
+    encryption::keep_reading(&mut settings, root);
+    overlap::recall(&mut settings, root);
+    Ok(settings)
+}
+
+/// Nothing where there is no record yet and the run changes no other file.
+pub fn file(root: &Root, facts: &Facts, has_other_changes: bool) -> Result<Option<File>> {
+    let present = read(root)?;
+    if let Some(Err(error)) = present.as_ref().map(|old| old.check_move(facts)) {
+        warn!("{error}");
+    }
+    let is_due = present.map_or(has_other_changes, |old| old != *facts);
+    let text = serde_json::to_string_pretty(facts)? + "\n";
+    Ok(is_due.then(|| File::public(PATH, text)))
+}

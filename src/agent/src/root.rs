@@ -1,0 +1,197 @@
+//! Where the node's files are: on this machine, or under `--root`.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use glowplug_base::sys::files::{self, Draft};
+use glowplug_cluster::kube::manifests;
+
+use super::file::File;
+
+/// For what must not outlive a boot.
+pub const RUNTIME_FOLDER: &str = "/run/glowplug";
+const MAX_FILE_BYTES: u64 = 4 << 20;
+/// The kernel's own limit.
+const MAX_LINKS: usize = 40;
+
+#[derive(Clone)]
+pub struct Root(pub Option<PathBuf>);
+
+impl Root {
+    /// Whether these are the files of the machine that is running, with its services.
+    pub fn is_live(&self) -> bool {
+        self.0.is_none()
+    }
+
+    /// Where a path leads. No link takes it out of the root.
+    pub fn path(&self, absolute: impl AsRef<Path>) -> Result<PathBuf> {
+        self.0.as_ref().map_or_else(
+            || Ok(absolute.as_ref().to_owned()),
+            |root| resolve(root, absolute.as_ref()),
+        )
+    }
+
+    /// As `path`, but a link at the end is not followed: it is what gets replaced or removed.
+    pub(super) fn entry(&self, absolute: impl AsRef<Path>) -> Result<PathBuf> {
+        let path = absolute.as_ref();
+        Ok(self
+            .path(files::folder_of(path))?
+            .join(files::name_of(path)))
+    }
+
+    /// Nothing only if there is no such name at all.
+    pub(super) fn read_if_present(&self, absolute: &str) -> Result<Option<Vec<u8>>> {
+        let limit = match absolute.starts_with(manifests::FOLDER) {
+            true => manifests::MAX_BYTES,
+            false => MAX_FILE_BYTES,
+        };
+        let found = files::read_if_present(&self.path(absolute)?, limit)?;
+        ensure!(
+            found.is_some() || !self.entry(absolute)?.is_symlink(),
+            "it is a link that leads nowhere"
+        );
+        // As when a folder was moved to a disk that is not mounted yet.
+        for folder in Path::new(absolute)
+            .ancestors()
+            .skip(1)
+            .filter(|_| found.is_none())
+        {
+            let is_dangling = self.entry(folder)?.is_symlink() && !self.path(folder)?.exists();
+            ensure!(
+                !is_dangling,
+                "{} is a link that leads nowhere",
+                folder.display()
+            );
+        }
+        Ok(found)
+    }
+
+    /// A file that cannot be read is as good as missing: it gets replaced.
+    pub fn read(&self, absolute: &str) -> Option<Vec<u8>> {
+        self.read_if_present(absolute).ok().flatten()
+    }
+
+    pub(super) fn has(&self, file: &File) -> bool {
+        self.is_guarded(&file.path, file.mode, file.owner) && self.read(&file.path) == file.contents
+    }
+
+    /// Whether the file, if it exists, has this mode and owner.
+    pub(super) fn is_guarded(&self, absolute: &str, mode: u32, owner: Option<u32>) -> bool {
+        self.path(absolute)
+            .ok()
+            .and_then(|path| fs::metadata(path).ok())
+            .is_none_or(|found| {
+                found.mode() & 0o7777 == mode
+                    && givable(owner).is_none_or(|owner| found.uid() == owner)
+            })
+    }
+
+    /// Gets the files onto the disk, but leaves them nameless until `put`.
+    pub(super) fn draft(&self, files: &[File]) -> Result<Vec<Draft>> {
+        let draft =
+            |file: &File| {
+                let contents = file.contents.as_ref()?;
+                Some(self.entry(&file.path).and_then(|path| {
+                    Draft::flushed(&path, contents, file.mode, givable(file.owner))
+                }))
+            };
+        files.iter().filter_map(draft).collect()
+    }
+
+    pub(super) fn put(&self, files: &[File], drafts: Vec<Draft>) -> Result<()> {
+        for file in files.iter().filter(|file| file.contents.is_none()) {
+            let path = self.entry(&file.path)?;
+            fs::remove_file(&path).with_context(|| format!("removing {}", path.display()))?;
+        }
+        files::publish_all(drafts)
+    }
+
+    /// Keeps other runs out until the result is dropped.
+    pub fn lock(&self, patience: Duration) -> Result<fs::File> {
+        let folder = self.0.as_deref().unwrap_or(Path::new(RUNTIME_FOLDER));
+        files::make_folders(folder)?;
+        let opened = match &self.0 {
+            Some(folder) => fs::File::open(folder),
+            // Anyone who can open a file can lock it, so this one is root's alone.
+            None => fs::File::options()
+                .append(true)
+                .create(true)
+                .mode(0o600)
+                .open(folder.join("node.lock")),
+        };
+        let lock = |file: fs::File| files::lock(&file, patience).map(|()| file);
+        opened
+            .map_err(Into::into)
+            .and_then(lock)
+            .with_context(|| folder.display().to_string())
+    }
+}
+
+/// Follows links as if `root` were `/`. What does not exist yet is taken as it is written.
+fn resolve(root: &Path, path: &Path) -> Result<PathBuf> {
+    let (mut inside, mut rest, mut links) = (PathBuf::new(), path.to_owned(), 0);
+    loop {
+        let mut components = rest.components();
+        let Some(first) = components.next() else {
+            return Ok(root.join(inside));
+        };
+        let mut next = components.as_path().to_owned();
+        match first {
+            Component::Normal(name) if root.join(&inside).join(name).is_symlink() => {
+                links += 1;
+                ensure!(
+                    links <= MAX_LINKS,
+                    "the links on the way to {} form a loop under --root",
+                    path.display()
+                );
+                next = fs::read_link(root.join(&inside).join(name))?.join(next);
+            }
+            Component::Normal(name) => inside.push(name),
+            Component::ParentDir => drop(inside.pop()),
+            Component::RootDir => inside.clear(),
+            Component::CurDir | Component::Prefix(_) => {}
+        }
+        rest = next;
+    }
+}
+
+/// Only root can give a file away. Anyone else is looking at files under `--root`.
+pub fn givable(owner: Option<u32>) -> Option<u32> {
+    owner.filter(|_| nix::unistd::geteuid().is_root())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn links_resolve_as_if_the_root_were_the_top() {
+        let folder = tempfile::tempdir().unwrap();
+        fs::create_dir(folder.path().join("etc")).unwrap();
+        for (link, target) in [
+            ("absolute", "/data/a"),
+            ("up", "../../../data/b"),
+            ("chain", "./absolute/../c"),
+            ("ring", "/etc/ring"),
+        ] {
+            std::os::unix::fs::symlink(target, folder.path().join("etc").join(link)).unwrap();
+        }
+        let root = Root(Some(folder.path().into()));
+        for (path, inside) in [
+            ("/etc/absolute/x", "data/a/x"),
+            ("/etc/up/x", "data/b/x"),
+            ("/etc/chain", "data/c"),
+        ] {
+            assert_eq!(root.path(path).unwrap(), folder.path().join(inside));
+        }
+        assert_eq!(
+            root.entry("/etc/chain").unwrap(),
+            folder.path().join("etc/chain")
+        );
+        assert!(root.path("/etc/ring/x").is_err() && root.read_if_present("/etc/up").is_err());
+    }
+}

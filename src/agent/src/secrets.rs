@@ -1,0 +1,173 @@
+//! Finds a controller's shared secrets: in a folder, or at a URL or glowplug-server, from where
+//! they are copied into it.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use tracing::warn;
+
+use glowplug_base::fetch::{Fetcher, Location, Request, Route, Setback, Status};
+use glowplug_base::sys::files;
+use glowplug_base::text;
+use glowplug_cluster::kube::control_plane::{CA_KEY, FRONT_PROXY_FILES};
+
+use super::certificates::Group;
+use super::file::File;
+use super::options::Options;
+use super::root::Root;
+use super::settings::controller::{Controller, SECRETS_FOLDER, SecretServer};
+use crate::cluster_secrets::{MAX_SECRET_BYTES, Secrets};
+
+/// A folder that the settings name is not prefixed by `--root`; the default one may be on either
+/// side.
+fn candidates(controller: &Controller, root: &Root, name: &str) -> Vec<PathBuf> {
+    let fetched = root.path(format!("{SECRETS_FOLDER}/{name}")).ok();
+    let given = controller
+        .secrets
+        .folder
+        .as_deref()
+        .unwrap_or(SECRETS_FOLDER.as_ref())
+        .join(name);
+    let is_only_given = controller.secrets.folder.is_some() && controller.secrets.server.is_none();
+    fetched
+        .filter(|_| !is_only_given)
+        .into_iter()
+        .chain([given])
+        .collect()
+}
+
+/// The front proxy's files are of use only together.
+fn keep_whole_sets(controller: &Controller, secrets: &mut Secrets) {
+    if !FRONT_PROXY_FILES
+        .iter()
+        .all(|name| secrets.contains_key(name))
+    {
+        secrets.retain(|name, _| !controller.plane.can_do_without(name));
+    }
+}
+
+/// Those that are at hand, and the names of the others.
+pub fn stored(controller: &Controller, root: &Root) -> (Secrets, Vec<&'static str>) {
+    let read = |name: &'static str| {
+        Some((
+            name,
+            files::await_first(
+                &candidates(controller, root, name),
+                MAX_SECRET_BYTES,
+                Duration::ZERO,
+            )
+            .ok()?,
+        ))
+    };
+    let mut names = controller.plane.secret_names();
+    let mut secrets: Secrets = names.iter().copied().filter_map(read).collect();
+    keep_whole_sets(controller, &mut secrets);
+    names.retain(|name| !secrets.contains_key(name));
+    (secrets, names)
+}
+
+/// All of them, and the copies to keep of those that were fetched, so that a boot needs no server.
+pub fn obtain(
+    controller: &Controller,
+    cluster: Option<&Group<'_>>,
+    options: &Options,
+) -> Result<(Secrets, Vec<File>)> {
+    let (mut secrets, mut missing) = stored(controller, &options.root);
+    let is_servers =
+        controller.secrets.folder.is_none() && cluster.is_some_and(|own| own.signer.is_server());
+    let are_fetched = controller.secrets.server.is_some() || is_servers;
+    if options.force && are_fetched {
+        missing = controller.plane.secret_names();
+    }
+    if options.at_boot
+        && missing
+            .iter()
+            .all(|name| controller.plane.can_do_without(name))
+    {
+        missing.clear();
+    }
+    let issuer = cluster
+        .filter(|_| is_servers && !missing.is_empty())
+        .map(|group| group.connect(&options.root, options.timeout))
+        .transpose()?;
+    let mut copies = Vec::new();
+    for name in &missing {
+        let is_optional = controller.plane.can_do_without(name) && issuer.is_none();
+        let timeout = if is_optional {
+            Duration::ZERO
+        } else {
+            options.timeout
+        };
+        let (contents, is_fetched) = match (&controller.secrets.server, &issuer) {
+            (Some(server), _) => (fetch(server, name, timeout), true),
+            (None, Some(issuer)) => (issuer.secret(name), true),
+            (None, None) => {
+                let paths = candidates(controller, &options.root, name);
+                (files::await_first(&paths, MAX_SECRET_BYTES, timeout), false)
+            }
+        };
+        let contents = match contents {
+            Ok(contents) => contents,
+            Err(_) if is_optional => continue,
+            Err(error) if is_fetched => return Err(error.context(format!("the secret {name}"))),
+            Err(error) => {
+                let needed = missing
+                    .iter()
+                    .filter(|own| !controller.plane.can_do_without(own));
+                let needed = Vec::from_iter(needed.copied()).join(", ");
+                return Err(error.context(format!("the secrets that are needed ({needed})")));
+            }
+        };
+        let copy = File::secret(&format!("{SECRETS_FOLDER}/{name}"), contents.clone());
+        copies.extend(is_fetched.then_some(copy));
+        secrets.insert(name, contents);
+    }
+    if are_fetched && !controller.plane.signs_for_kubelets {
+        copies.push(File::optional(
+            &format!("{SECRETS_FOLDER}/{CA_KEY}"),
+            None::<String>,
+        ));
+    }
+    keep_whole_sets(controller, &mut secrets);
+    if controller.plane.wants_aggregation() && !secrets.contains_key(FRONT_PROXY_FILES[0]) {
+        warn!(
+            "aggregation is off for want of the secrets {}; deliver them, or set enable_aggregation: false",
+            FRONT_PROXY_FILES.join(", ")
+        );
+    }
+    Ok((secrets, copies))
+}
+
+fn fetch(server: &SecretServer, name: &str, timeout: Duration) -> Result<Vec<u8>> {
+    let password = match &server.password_file {
+        Some(path) => Some(
+            text::decode(&files::await_first(
+                std::slice::from_ref(path),
+                MAX_SECRET_BYTES,
+                timeout,
+            )?)?
+            .trim()
+            .to_owned(),
+        ),
+        None => server.password.clone(),
+    };
+    let (fetcher, location) = (
+        Fetcher::new(timeout, Route::Environment, &[])?,
+        Location::Url(server.url.clone()).child(name),
+    );
+    let Location::Url(url) = &location else {
+        return fetcher.read(&location, MAX_SECRET_BYTES);
+    };
+    let request = Request::get(url).login(&server.user, &password.unwrap_or_default());
+    fetcher.patience().retry(&location.to_string(), || {
+        let reply = fetcher.exchange(&request, MAX_SECRET_BYTES)?;
+        match reply.status {
+            Status::NOT_FOUND => Err(Setback::transient(anyhow!("{location} is not there yet"))),
+            Status::UNAUTHORIZED => Err(Setback::Final(anyhow!(
+                "{location} refuses the user or the password (HTTP 401)"
+            ))),
+            _ => reply.success(),
+        }
+    })
+}

@@ -1,0 +1,213 @@
+//! The settings that only a controller has.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+
+use glowplug_base::fetch::{Url, web_url};
+use glowplug_base::yaml::Fields;
+use glowplug_cluster::kube::control_plane::{API_PORT, ControlPlane};
+use glowplug_cluster::kube::defaults::Defaults;
+use glowplug_cluster::kube::etcd::Member;
+use glowplug_cluster::kube::names;
+use glowplug_cluster::settings::choices;
+
+use super::manifests::{self, Manifest};
+use super::plane::{self, Common};
+use crate::issuer::settings::{IssuerSection, IssuerSettings, Purpose};
+
+pub const SECRETS_FOLDER: &str = "/etc/glowplug/secrets";
+
+pub struct Controller {
+    pub members: Vec<Member>,
+    /// None where the cluster's own signer serves.
+    pub etcd_signer: Option<IssuerSettings>,
+    pub may_share_ca: bool,
+    pub joins_existing: bool,
+    pub secrets: Secrets,
+    pub plane: ControlPlane,
+    pub extra_manifests: Vec<Manifest>,
+    /// How many the timer keeps. With 0 there is no timer.
+    pub etcd_snapshots: u8,
+}
+
+#[derive(Default)]
+pub struct Secrets {
+    pub folder: Option<PathBuf>,
+    pub server: Option<SecretServer>,
+}
+
+pub struct SecretServer {
+    pub url: Url,
+    pub user: String,
+    pub password: Option<String>,
+    pub password_file: Option<PathBuf>,
+}
+
+impl Controller {
+    /// `fallback` signs for etcd if the file names no issuer for it.
+    pub fn read(
+        fields: &mut Fields<'_>,
+        members: Vec<Member>,
+        fallback: Option<IssuerSettings>,
+        common: &Common<'_>,
+    ) -> Option<Self> {
+        let etcd_signer = IssuerSection::find(fields, Purpose::Etcd)
+            .map(|section| section.read())
+            .or(fallback);
+        let may_share_ca = fields.switch("etcd_shares_ca");
+        if etcd_signer.is_none() && !may_share_ca && !members.is_empty() {
+            fields.whole.reject(
+                "etcd_cfssl is missing: etcd needs a signer of its own, \
+                 or any worker could open it; to share one anyway, set etcd_shares_ca",
+            );
+        }
+
+        let joins_existing = fields.choice(
+            "etcd_initial_cluster_state",
+            choices("etcd_initial_cluster_state"),
+        ) == Some("existing");
+        let etcd_servers = etcd_servers(fields, &members);
+        let secrets = fields
+            .get("secrets")
+            .map(|field| field.fields(Secrets::read))
+            .unwrap_or_default();
+
+        let plane = plane::read(fields, etcd_servers, common);
+        let extra_manifests = manifests::read(fields);
+        let etcd_snapshots = fields.parse("etcd_snapshots", |written| {
+            written
+                .parse()
+                .ok()
+                .context("expected a number from 0 to 255")
+        });
+        let has_timer = common.baseline.defaults >= Defaults::Second;
+        Some(Self {
+            members,
+            etcd_signer,
+            may_share_ca,
+            joins_existing,
+            secrets,
+            plane: plane?,
+            extra_manifests,
+            etcd_snapshots: etcd_snapshots.unwrap_or(if has_timer { 8 } else { 0 }),
+        })
+    }
+
+    /// Notes a mistake if etcd's signer is plainly the `cluster`'s.
+    pub fn check_own_signer(&self, fields: &mut Fields<'_>, cluster: &IssuerSettings) {
+        if !self.may_share_ca
+            && let Some(etcd) = &self.etcd_signer
+            && etcd.shares_signer_with(cluster)
+            && let Some(section) = IssuerSection::find(fields, Purpose::Etcd)
+        {
+            section.field.reject(
+                "this is cfssl's own server, so any worker could open etcd; \
+                 give etcd a signer of its own, or set etcd_shares_ca",
+            );
+        }
+    }
+}
+
+pub fn members(fields: &mut Fields<'_>) -> Vec<Member> {
+    let list = fields.one_or_more("controllers");
+    if list.is_empty() {
+        fields
+            .whole
+            .reject("controllers is missing; list etcd's members as {name, domain}");
+    }
+    let mut seen = HashSet::new();
+    list.iter()
+        .filter_map(|item| item.fields(|fields| member(fields, &mut seen)))
+        .collect()
+}
+
+/// `seen` holds the keys and values of earlier machines, which may not be repeated.
+pub fn member(
+    fields: &mut Fields<'_>,
+    seen: &mut HashSet<(&'static str, String)>,
+) -> Option<Member> {
+    let [name, domain] = ["name", "domain"].map(|key| {
+        fields.require(key)?.parse(|written| {
+            let name = names::dns_name(written)?;
+            ensure!(
+                seen.insert((key, name.clone())),
+                "{name} is repeated; each machine needs its own"
+            );
+            Ok(name)
+        })
+    });
+    Some(Member {
+        name: name?,
+        domain: domain?,
+    })
+}
+
+impl Secrets {
+    fn read(fields: &mut Fields<'_>) -> Self {
+        let url = fields.parse("url", web_url);
+        let [user, password] =
+            ["user", "password"].map(|key| fields.parse(key, |written| Ok(written.to_owned())));
+        let password_file = fields.parse("password_file", path);
+        if url.is_some() != (password.is_some() || password_file.is_some())
+            || (password.is_some() && password_file.is_some())
+        {
+            fields
+                .whole
+                .reject("url goes with one of password and password_file");
+        }
+        let server = url.map(|url| SecretServer {
+            url,
+            user: user.unwrap_or_else(|| "apiserver".into()),
+            password,
+            password_file,
+        });
+        Self {
+            folder: fields.parse("dir", path),
+            server,
+        }
+    }
+}
+
+/// As a URL. With no port that means 443, unless `is_own` says that the host leads straight to the
+/// controllers.
+pub fn master_address(fields: &mut Fields<'_>, is_own: impl Fn(&str) -> bool) -> Option<String> {
+    let server = fields.parse("master_address", names::api_server)?;
+    let (host, _) = names::host_and_port(&server)?;
+    Some(if is_own(&host) {
+        with_api_port(fields, server)
+    } else {
+        server
+    })
+}
+
+/// Adds the control plane's port to a URL that has none.
+pub fn with_api_port(fields: &mut Fields<'_>, server: String) -> String {
+    if server
+        .rsplit_once(':')
+        .is_some_and(|(_, port)| port.parse::<u16>().is_ok())
+    {
+        return server;
+    }
+    let port = fields
+        .get("external_apiserver_port")
+        .map(|field| field.node.to_json_texts());
+    format!(
+        "{server}:{}",
+        port.and_then(|port| port.as_str()?.trim().parse().ok())
+            .unwrap_or(API_PORT)
+    )
+}
+
+fn etcd_servers(fields: &mut Fields<'_>, members: &[Member]) -> Vec<String> {
+    let mut servers = plane::hosts(fields, "etcd_servers");
+    if servers.is_empty() {
+        servers.extend(members.iter().map(|member| member.domain.clone()));
+    }
+    servers
+}
+
+fn path(written: &str) -> Result<PathBuf> {
+    Ok(written.into())
+}

@@ -1,0 +1,85 @@
+//! How the kubelet gets its certificates: from an issuer, or by TLS bootstrap.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use glowplug_base::yaml::{self, Content, Field};
+use glowplug_cluster::kube::kubeconfig::Bootstrap;
+use glowplug_cluster::kube::kubelet::Enrolment;
+
+use crate::issuer::settings::IssuerSettings;
+
+pub enum Credentials {
+    Issuer {
+        server: String,
+        signer: Box<IssuerSettings>,
+    },
+    /// A `server` replaces the kubeconfig's own.
+    Bootstrap {
+        server: Option<String>,
+        kubeconfig: BootstrapSource,
+    },
+}
+
+pub enum BootstrapSource {
+    Inline(Bootstrap),
+    File(PathBuf),
+}
+
+impl Credentials {
+    /// Whether they come from glowplug-server.
+    pub fn has_server(&self) -> bool {
+        matches!(self, Self::Issuer { signer, .. } if signer.is_server())
+    }
+
+    /// The `whole` file must have one of `issuer` and `kubeconfig`.
+    pub(super) fn read(
+        whole: &Field<'_>,
+        issuer: Option<IssuerSettings>,
+        kubeconfig: Option<Field<'_>>,
+        server: Option<String>,
+    ) -> Option<Self> {
+        match (issuer, kubeconfig) {
+            (Some(issuer), None) => Some(Self::Issuer {
+                signer: Box::new(issuer),
+                server: server?,
+            }),
+            (None, Some(kubeconfig)) => Some(Self::Bootstrap {
+                server,
+                kubeconfig: kubeconfig.check(bootstrap_source(&kubeconfig))?,
+            }),
+            (Some(_), Some(_)) => {
+                whole.reject("give cfssl or kubeconfig, not both; the same goes for server");
+                None
+            }
+            (None, None) => {
+                whole.reject(
+                    "cfssl is missing; give its servers, or in its place glowplug's server or Typhoon's kubeconfig",
+                );
+                None
+            }
+        }
+    }
+
+    pub(super) fn enrolment(&self) -> Enrolment {
+        match self {
+            Self::Issuer { .. } => Enrolment::Files,
+            Self::Bootstrap { .. } => Enrolment::TlsBootstrap,
+        }
+    }
+}
+
+fn bootstrap_source(field: &Field<'_>) -> Result<BootstrapSource> {
+    match &field.node.content {
+        Content::Scalar { text, .. } if text.starts_with('/') && !text.trim().contains('\n') => {
+            Ok(BootstrapSource::File(text.trim().into()))
+        }
+        Content::Scalar { text, .. } => bootstrap(text).map(BootstrapSource::Inline),
+        _ => Bootstrap::new(field.node.to_json_texts()).map(BootstrapSource::Inline),
+    }
+}
+
+pub fn bootstrap(text: &str) -> Result<Bootstrap> {
+    Bootstrap::new(yaml::parse(text)?.to_json_texts())
+}

@@ -1,0 +1,191 @@
+//! The settings that reach the kubelet's config and flags.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::Hash;
+
+use anyhow::{Result, ensure};
+use ipnet::IpNet;
+use serde_json::{Map, Value};
+use tracing::warn;
+
+use glowplug_base::text;
+use glowplug_base::yaml::{Field, Fields};
+use glowplug_cluster::kube::defaults::Defaults;
+use glowplug_cluster::kube::flags::Overrides;
+use glowplug_cluster::kube::kubelet::{self, Enrolment, Kubelet};
+use glowplug_cluster::kube::labels::{CONTROLLER_TAINT, Label, Taint};
+use glowplug_cluster::kube::{feature_gates, names, quantity};
+
+use super::kubelet_config;
+
+const MAX_CHECKED_GATES: usize = 500;
+
+/// All but the `overrides` and `extra_args`.
+pub fn read(fields: &mut Fields<'_>, service_cidr: IpNet, defaults: Defaults) -> Kubelet {
+    let reserve = |written: &str| quantity::parse(written).map(|_| written.to_owned());
+    let threshold =
+        |written: &str| quantity::threshold(in_bytes(written)?, 1.0).map(|_| written.to_owned());
+    let mut cluster_dns = distinct(fields, "cluster_dns", names::address, |&address| address);
+    if cluster_dns.is_empty() {
+        cluster_dns.push(names::host_in(service_cidr, 10));
+    }
+    let cluster_domain = fields
+        .parse("cluster_domain_suffix", names::dns_name)
+        .unwrap_or_else(|| "cluster.local".into());
+    let (labels, taints) = labels_and_taints(fields);
+    let gates = fields
+        .get("feature_gates")
+        .map(|gates| gates.entries())
+        .unwrap_or_default();
+    Kubelet {
+        defaults,
+        cluster_dns,
+        cluster_domain,
+        labels,
+        taints,
+        feature_gates: gates
+            .iter()
+            .filter_map(|(name, field)| feature_gate(name, field))
+            .collect(),
+        eviction_memory_hard: fields
+            .parse("eviction_threshold_memory_hard", threshold)
+            .unwrap_or_else(|| "100Mi".into()),
+        eviction_memory_soft: fields.parse("eviction_threshold_memory_soft", threshold),
+        reserved_cpu: fields
+            .parse("system_reserved_cpu", reserve)
+            .unwrap_or_else(|| "100m".into()),
+        reserved_memory: fields
+            .parse("system_reserved_memory", |written| {
+                in_bytes(written).and_then(reserve)
+            })
+            .unwrap_or_else(|| "256Mi".into()),
+        overrides: Map::new(),
+        extra_args: Overrides::new(),
+    }
+}
+
+pub fn overrides(fields: &mut Fields<'_>) -> Map<String, Value> {
+    let field = fields.get("kubelet_config");
+    field
+        .map(|field| kubelet_config::read(&field))
+        .unwrap_or_default()
+}
+
+/// Adds what the node's role calls for, and checks the config that results.
+pub fn complete(
+    fields: &mut Fields<'_>,
+    settings: &mut Kubelet,
+    enrolment: Enrolment,
+    is_controller: bool,
+) -> Option<()> {
+    add_role(settings, enrolment, is_controller).ok()?;
+    let source = fields.get("kubelet_config").unwrap_or(fields.whole.clone());
+    source.check(kubelet::check(&settings.config(enrolment, None), None));
+    Some(())
+}
+
+pub fn labels_and_taints(fields: &mut Fields<'_>) -> (Vec<Label>, Vec<Taint>) {
+    let labels = distinct(fields, "node_labels", Label::parse, |label| {
+        label.key.clone()
+    });
+    (
+        labels,
+        distinct(fields, "node_taints", Taint::parse, |taint| {
+            (taint.key.clone(), taint.effect.clone())
+        }),
+    )
+}
+
+/// Kubernetes reads 512m as half a byte, which nobody means.
+fn in_bytes(written: &str) -> Result<&str> {
+    ensure!(
+        !written.ends_with('m'),
+        "m is a thousandth of a byte; write Mi or M"
+    );
+    Ok(written)
+}
+
+/// A list's items. An exact repeat is dropped; two that differ but share an identity are a mistake.
+fn distinct<'a, T: PartialEq, K: Hash + Eq>(
+    fields: &mut Fields<'a>,
+    key: &'a str,
+    parse: fn(&str) -> Result<T>,
+    identity: impl Fn(&T) -> K,
+) -> Vec<T> {
+    let mut indexes = HashMap::new();
+    let mut items = Vec::new();
+    for field in fields.one_or_more(key) {
+        let Some(item) = field.parse(parse) else {
+            continue;
+        };
+        match items.get(*indexes.entry(identity(&item)).or_insert(items.len())) {
+            None => items.push(item),
+            Some(earlier) if *earlier == item => {}
+            Some(_) => field.reject(format_args!(
+                "{:?} repeats an earlier key with another value",
+                field.text().unwrap_or_default()
+            )),
+        }
+    }
+    items
+}
+
+fn feature_gate(name: &str, field: &Field<'_>) -> Option<(String, bool)> {
+    field.check(kubelet_config::feature_gate(name));
+    Some((name.to_owned(), field.boolean()?))
+}
+
+/// Each family of clusters selects its nodes by labels of its own.
+fn add_role(kubelet: &mut Kubelet, enrolment: Enrolment, is_controller: bool) -> Result<()> {
+    let labels: &[&str] = match enrolment {
+        _ if is_controller => &["node.kubernetes.io/controller=true", "role=controller"],
+        Enrolment::TlsBootstrap => &["node.kubernetes.io/node"],
+        Enrolment::Files => &["role=worker"],
+    };
+    for label in labels {
+        let label = Label::parse(label)?;
+        if kubelet.labels.iter().all(|own| own.key != label.key) {
+            kubelet.labels.insert(0, label);
+        }
+    }
+    if is_controller && kubelet.taints.iter().all(|own| own.key != CONTROLLER_TAINT) {
+        kubelet
+            .taints
+            .push(Taint::parse(&format!("{CONTROLLER_TAINT}:NoSchedule"))?);
+    }
+    Ok(())
+}
+
+/// A gate that would stop the kubelet is a mistake where its `version` is known, and otherwise only
+/// likely to be.
+pub fn check_feature_gates(fields: &mut Fields<'_>, version: Option<&str>) {
+    let overrides = fields
+        .get("kubelet_config")
+        .filter(Field::is_map)
+        .map(|field| field.entries())
+        .unwrap_or_default();
+    let overrides = overrides
+        .into_iter()
+        .find(|(key, _)| *key == "featureGates")
+        .map(|(_, field)| field);
+    let maps = [overrides, fields.get("feature_gates")]
+        .into_iter()
+        .flatten()
+        .filter(Field::is_map);
+    let mut seen = HashSet::new();
+    // Each hint takes a search.
+    for (name, field) in maps
+        .flat_map(|map| map.entries())
+        .filter(|(name, _)| seen.insert(*name))
+        .take(MAX_CHECKED_GATES)
+    {
+        let is_on = field.node.to_json_texts().as_str().and_then(text::boolean);
+        match is_on.map(|is_on| feature_gates::check(name, is_on)) {
+            Some(Err(error)) if version == Some(feature_gates::VERSION) => field.reject(error),
+            Some(Err(error)) => {
+                warn!("line {}: {}: {error}", field.node.line, text::excerpt(name))
+            }
+            _ => {}
+        }
+    }
+}

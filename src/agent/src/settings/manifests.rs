@@ -1,0 +1,56 @@
+//! `extra_manifests`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+
+use glowplug_base::fetch::{Url, web_url};
+use glowplug_base::yaml::{self, Field, Fields};
+use glowplug_cluster::kube::manifests::documents;
+
+use super::downloads;
+
+/// Their files are numbered with three digits.
+const MAX_MANIFESTS: usize = 999;
+
+pub enum Manifest {
+    Text(String),
+    Path(PathBuf),
+    Url { url: Url, hash: String },
+}
+
+pub fn read(fields: &mut Fields<'_>) -> Vec<Manifest> {
+    let items = fields.one_or_more("extra_manifests");
+    if let Some(item) = items.get(MAX_MANIFESTS) {
+        item.reject(format_args!(
+            "over the limit of {MAX_MANIFESTS}; one may hold many objects"
+        ));
+        return Vec::new();
+    }
+    items.iter().filter_map(manifest).collect()
+}
+
+fn manifest(item: &Field<'_>) -> Option<Manifest> {
+    if item.node.get("kind").is_some() {
+        return item.check(yaml::render(&item.node.to_kubernetes_json()).and_then(checked));
+    }
+    if item.is_map() {
+        let (url, hash) = item.fields(downloads::url_and_hash)?;
+        return Some(Manifest::Url { url, hash });
+    }
+    let text = item.text()?;
+    if text.contains(": ") || text.trim().contains(['\n', '{']) {
+        return item.check(checked(text.to_owned()));
+    }
+    item.parse(|written| {
+        ensure!(
+            web_url(written).is_err(),
+            "a URL needs its digest; write {{url: URL, hash: sha256-HEX}}"
+        );
+        Ok(Manifest::Path(written.into()))
+    })
+}
+
+fn checked(text: String) -> Result<Manifest> {
+    documents::objects(&text).map(|_| Manifest::Text(text))
+}

@@ -1,0 +1,199 @@
+//! The settings that describe the control plane.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use anyhow::{Context, Result, bail, ensure};
+use ipnet::IpNet;
+
+use glowplug_base::text;
+use glowplug_base::yaml::{Field, Fields};
+use glowplug_cluster::kube::control_plane::{
+    API_PORT, Components, ControlPlane, Encryption, Overlap,
+};
+use glowplug_cluster::kube::defaults::{Baseline, Defaults};
+use glowplug_cluster::kube::flags::ExtraArgs;
+use glowplug_cluster::kube::kubelet::Kubelet;
+use glowplug_cluster::kube::names;
+use glowplug_cluster::settings::choices;
+
+use super::{audit, extras, network};
+
+/// What the control plane takes from the settings that every node has.
+pub struct Common<'a> {
+    pub server: Option<&'a str>,
+    pub service_cidrs: &'a [IpNet],
+    pub kubelet: &'a Kubelet,
+    pub has_cloud: bool,
+    pub baseline: &'a Baseline,
+    pub extra_args: &'a ExtraArgs,
+}
+
+pub fn hosts(fields: &mut Fields<'_>, key: &'static str) -> Vec<String> {
+    let items = fields.one_or_more(key);
+    items
+        .iter()
+        .filter_map(|item| item.parse(names::host))
+        .collect()
+}
+
+/// The names by which the API is reached from outside, and the port.
+fn external_api(fields: &mut Fields<'_>, server: Option<&str>) -> (Vec<String>, u16) {
+    let mut api_servers = hosts(fields, "api_servers");
+    // The certificate needs the name that kubelets use, too.
+    let (host, port) = server.and_then(names::host_and_port).unzip();
+    let default_port = port
+        .filter(|_| {
+            api_servers
+                .first()
+                .is_none_or(|first| Some(first) == host.as_ref())
+        })
+        .unwrap_or(API_PORT);
+    api_servers.extend(host.filter(|host| !api_servers.contains(host)));
+    let port = fields.parse("external_apiserver_port", |written| {
+        let port = written.parse().ok().filter(|&port| port > 0);
+        port.context("expected a port from 1 to 65535")
+    });
+    (api_servers, port.unwrap_or(default_port))
+}
+
+pub fn read(
+    fields: &mut Fields<'_>,
+    etcd_servers: Vec<String>,
+    common: &Common<'_>,
+) -> Option<ControlPlane> {
+    let (api_servers, external_port) = external_api(fields, common.server);
+    let pods = fields.get("pod_cidr");
+    let aggregation = fields.get("enable_aggregation");
+    let components = components(fields);
+    let plane = ControlPlane {
+        baseline: common.baseline.clone(),
+        api_servers,
+        external_port,
+        etcd_servers,
+        service_cidrs: common.service_cidrs.to_vec(),
+        dns_addresses: dns_addresses(fields, common),
+        cluster_domain: common.kubelet.cluster_domain.clone(),
+        has_cloud: common.has_cloud,
+        aggregation: aggregation.and_then(|field| field.boolean()),
+        components,
+        trusted_certs_dir: fields.parse("trusted_certs_dir", extras::folder),
+        images: images(fields.get("container_images"), common.baseline),
+        extra_args: common.extra_args.clone(),
+        extra_volumes: extras::volumes(fields),
+        encryption: fields.parse("encrypt_secrets", encryption).unwrap_or(
+            match common.baseline.defaults.encrypts_secrets() {
+                true => Encryption::On,
+                false => Encryption::Off,
+            },
+        ),
+        audit_policy: fields.get("audit_policy").as_ref().map(audit::policy),
+        token_issuer: fields.parse("service_account_issuer", names::token_issuer),
+        signs_for_kubelets: fields.switch("kubelet_bootstrap"),
+        former_api_names: overlap(fields, "former_api_names", names::host),
+        accepted_issuers: overlap(
+            fields,
+            "accepted_service_account_issuers",
+            names::token_issuer,
+        ),
+        pod_cidrs: network::pod_cidrs(fields, pods, common.service_cidrs, components.flannel)?,
+    };
+    (!plane.api_servers.is_empty()).then_some(plane)
+}
+
+/// An empty list differs from an absent key: it drops what the controller remembers.
+fn overlap(
+    fields: &mut Fields<'_>,
+    key: &'static str,
+    parse: fn(&str) -> Result<String>,
+) -> Overlap {
+    if fields.get(key).is_none() {
+        return Overlap::Remembered(Default::default());
+    }
+    let items = fields.one_or_more(key);
+    Overlap::Listed(items.iter().filter_map(|item| item.parse(parse)).collect())
+}
+
+fn encryption(written: &str) -> Result<Encryption> {
+    match text::boolean(written) {
+        Some(true) => Ok(Encryption::On),
+        Some(false) => Ok(Encryption::Off),
+        None if written.eq_ignore_ascii_case("read") => Ok(Encryption::Read),
+        None => bail!("expected true, false or read"),
+    }
+}
+
+fn components(fields: &mut Fields<'_>) -> Components {
+    let networking = fields.choice("networking", choices("networking"));
+    let networking = networking.unwrap_or("flannel");
+    let is_on = |field: Option<Field<'_>>| {
+        let switch = match field {
+            Some(field) if field.is_map() => field.fields(|fields| fields.get("enable")),
+            other => other,
+        };
+        switch.and_then(|field| field.boolean()).unwrap_or(true)
+    };
+    let switches = fields.get("components").map(|field| {
+        field.fields(|fields| {
+            ["enable", "coredns", "kube_proxy", "flannel", "cilium"]
+                .map(|key| is_on(fields.get(key)))
+        })
+    });
+    let [any, coredns, kube_proxy, flannel, cilium] = switches.unwrap_or([true; 5]);
+    Components {
+        coredns: any && coredns,
+        kube_proxy: any && kube_proxy && networking != "cilium",
+        flannel: any && flannel && networking == "flannel",
+        cilium: any && cilium && networking == "cilium",
+    }
+}
+
+/// An address outside the Services' range is somebody else's, such as a cache's on each node.
+fn dns_addresses(fields: &mut Fields<'_>, common: &Common<'_>) -> Vec<IpAddr> {
+    let mut addresses = Vec::new();
+    for &cidr in common.service_cidrs {
+        let given = common.kubelet.cluster_dns.iter().copied();
+        let given = given
+            .filter(|_| common.baseline.defaults >= Defaults::Second)
+            .find(|own| cidr.contains(own));
+        let is_taken = [0, 1]
+            .iter()
+            .any(|&own| given == Some(names::host_in(cidr, own)));
+        if let Some(field) = fields.get("cluster_dns").filter(|_| is_taken) {
+            field.reject(format_args!(
+                "the first two addresses of {cidr} are the network's and the API's; choose another"
+            ));
+        }
+        addresses.extend(given.or(addresses.is_empty().then(|| names::host_in(cidr, 10))));
+    }
+    addresses
+}
+
+fn images(field: Option<Field<'_>>, baseline: &Baseline) -> BTreeMap<&'static str, String> {
+    let mut images = baseline.images();
+    let reference = |written: &str| {
+        ensure!(
+            written
+                .chars()
+                .all(|letter| letter.is_ascii_alphanumeric() || "._-/:@".contains(letter)),
+            "{:?} is not an image's name",
+            text::excerpt(written)
+        );
+        Ok(written.to_owned())
+    };
+    let hyperkube = |_: &str| -> Result<()> {
+        bail!(
+            "there is no hyperkube after Kubernetes 1.18; set kubernetes_version, or \
+             kube_apiserver, kube_controller_manager, kube_scheduler and kube_proxy"
+        )
+    };
+    if let Some(field) = field {
+        field.fields(|fields| {
+            for (key, image) in &mut images {
+                *image = fields.parse(key, reference).unwrap_or(image.clone());
+            }
+            fields.parse("hyperkube", hyperkube);
+        });
+    }
+    images
+}

@@ -1,0 +1,358 @@
+//! The node as it is, and what a run would change. No server is asked, and nothing is written.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use glowplug_base::pki::leaf::{Profile, Request};
+use glowplug_base::pki::pins::Trust;
+use glowplug_base::pki::validity::{OVERDUE_SHARE, Validity};
+use glowplug_base::text;
+use glowplug_cluster::kube::control_plane::{API_SERVER, FRONT_PROXY_FILES};
+
+use super::certificates::{self, Group};
+use super::desired::Desired;
+use super::file::File;
+use super::identity::Identity;
+use super::options::Options;
+use super::pair_store::PairPaths;
+use super::root::Root;
+use super::settings::{Credentials, NodeSettings};
+use super::{api, labels, secrets};
+
+/// How long before its end a certificate that glowplug cannot renew needs attention.
+const NOTICE_SECONDS: i64 = 30 * 86_400;
+/// A kubelet that bootstrapped renews at some time between these shares of a certificate's life.
+const KUBELET_ROTATION: [f64; 2] = [0.7, 0.9];
+
+#[derive(Serialize)]
+pub struct Status {
+    pub node_name: String,
+    pub role: &'static str,
+    pub healthy: bool,
+    pub certificates: Vec<Certificate>,
+    pub changes: Vec<Change>,
+}
+
+#[derive(Serialize)]
+pub struct Certificate {
+    pub path: String,
+    /// ok, due, overdue, expiring, unused or invalid.
+    pub state: &'static str,
+    pub problem: Option<String>,
+    pub not_after: Option<String>,
+    pub renews_at: Option<String>,
+    /// For a CA: what `ca_sha256` takes.
+    pub key_sha256: Option<String>,
+    #[serde(skip)]
+    pub expiry: Option<i64>,
+}
+
+impl Certificate {
+    fn new(path: String, state: &'static str, validity: Option<Validity>) -> Self {
+        let expiry = validity.map(|validity| validity.not_after);
+        Self {
+            path,
+            state,
+            problem: None,
+            not_after: expiry.map(text::date),
+            renews_at: None,
+            key_sha256: None,
+            expiry,
+        }
+    }
+
+    /// A renewal that has just come due is the timer's next job, and no cause for alarm.
+    pub fn is_good(&self) -> bool {
+        matches!(self.state, "ok" | "due" | "unused")
+    }
+
+    /// One that glowplug cannot renew.
+    fn unrenewed(path: String, validity: Validity, now: i64) -> Self {
+        if validity.includes(now) {
+            Self::new(
+                path,
+                if is_expiring(validity, now) {
+                    "expiring"
+                } else {
+                    "ok"
+                },
+                Some(validity),
+            )
+        } else {
+            Self {
+                problem: Some(format!("it {}", validity.lapse(now))),
+                ..Self::new(path, "invalid", Some(validity))
+            }
+        }
+    }
+}
+
+fn is_expiring(validity: Validity, now: i64) -> bool {
+    now >= validity
+        .time_at(OVERDUE_SHARE)
+        .max(validity.not_after - NOTICE_SECONDS)
+}
+
+#[derive(Serialize)]
+pub struct Change {
+    /// issue, secure, get, write, remove or send.
+    pub action: &'static str,
+    pub path: String,
+    pub reason: Option<String>,
+    #[serde(skip)]
+    pub diff: String,
+}
+
+impl Change {
+    fn new(action: &'static str, path: String, reason: Option<String>) -> Self {
+        Self {
+            action,
+            path,
+            reason,
+            diff: String::new(),
+        }
+    }
+
+    pub fn is_renewal(&self) -> bool {
+        matches!(self.action, "issue" | "secure")
+    }
+}
+
+/// The paths that a whole run would change. That they cannot be told does not fail a renewal.
+pub fn left_by_renewal(
+    settings: &NodeSettings,
+    whole: Options,
+    is_yet_to_run: bool,
+) -> Vec<String> {
+    let status = inspect(settings, &whole).inspect_err(|error| tracing::warn!("{error:#}"));
+    let changes = status.into_iter().flat_map(|status| status.changes);
+    let left = changes.filter(|change| !(is_yet_to_run && change.is_renewal()));
+    left.map(|change| change.path).collect()
+}
+
+impl std::fmt::Display for Change {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "would {} {}", self.action, self.path)?;
+        self.reason
+            .iter()
+            .try_for_each(|reason| write!(out, ": {reason}"))
+    }
+}
+
+pub fn inspect(settings: &NodeSettings, options: &Options) -> Result<Status> {
+    let root = &options.root;
+    let desired = Desired::new(
+        settings,
+        Identity::find(settings, options)?,
+        root,
+        Duration::ZERO,
+    )?;
+    let trusts = desired
+        .groups
+        .iter()
+        .map(|group| group.stored_trust(root))
+        .collect::<Result<Vec<_>>>()?;
+    let (secrets, missing) = settings
+        .controller
+        .as_ref()
+        .map(|controller| secrets::stored(controller, root))
+        .unwrap_or_default();
+    let plane = settings.controller.as_ref().map(|own| &own.plane);
+    let mut changes: Vec<_> = missing
+        .iter()
+        .filter(|name| !plane.is_some_and(|plane| plane.can_do_without(name)))
+        .map(|&name| {
+            Change::new(
+                "get",
+                name.to_owned(),
+                Some("this secret is missing".into()),
+            )
+        })
+        .collect();
+    for (group, trust) in desired.groups.iter().zip(&trusts) {
+        changes.extend(pair_changes(group, trust, options));
+    }
+    let files = desired.files(&trusts, &secrets, root, None)?.into_iter();
+    changes.extend(files.filter_map(|file| file_change(file, root)));
+    changes.extend(labels::are_pending(root).then(|| {
+        let reason = Some("the Node has not been told of their change".into());
+        Change::new("send", "node_labels".into(), reason)
+    }));
+    let certificates = certificates(settings, &desired, &trusts, root);
+    let healthy = certificates.iter().all(Certificate::is_good)
+        && changes.iter().all(|change| change.action == "issue");
+    Ok(Status {
+        node_name: desired.identity.name,
+        role: settings.role(),
+        healthy,
+        certificates,
+        changes,
+    })
+}
+
+fn pair_changes(group: &Group<'_>, trust: &Trust, options: &Options) -> Vec<Change> {
+    let wanted = group.wanted(trust, options);
+    // The server needs no credentials but the machine's key, which connecting would make.
+    if !wanted.is_empty()
+        && !group.signer.is_server()
+        && let Err(error) = group
+            .connect(&options.root, Duration::ZERO)
+            .and_then(|issuer| issuer.await_credentials(Profile::Client))
+    {
+        tracing::warn!("{error:#}");
+    }
+    let issued = wanted
+        .into_iter()
+        .map(|(paths, _, reason)| Change::new("issue", paths.certificate(), Some(reason)));
+    let secured = group.exposed(&options.root).map(|paths| {
+        Change::new(
+            "secure",
+            paths.key(),
+            Some("its mode or owner is wrong".into()),
+        )
+    });
+    issued.chain(secured).collect()
+}
+
+fn file_change(file: File, root: &Root) -> Option<Change> {
+    if root.has(&file) {
+        return None;
+    }
+    let action = if file.contents.is_some() {
+        "write"
+    } else {
+        "remove"
+    };
+    Some(Change {
+        diff: file.diff(root.read(&file.path).as_deref()),
+        ..Change::new(action, file.path, None)
+    })
+}
+
+pub(super) fn certificates(
+    settings: &NodeSettings,
+    desired: &Desired<'_>,
+    trusts: &[Trust],
+    root: &Root,
+) -> Vec<Certificate> {
+    let now = text::unix_now();
+    let mut all = Vec::new();
+    for (group, trust) in desired.groups.iter().zip(trusts) {
+        let members: Vec<_> = group
+            .members
+            .iter()
+            .map(|(paths, request)| member(group, paths, request, trust, root))
+            .collect();
+        let all_chain = members.iter().all(|found| found.state != "invalid");
+        all.extend(trust.damage.iter().map(|damage| Certificate {
+            problem: Some(damage.cause.clone()),
+            ..Certificate::new(group.ca_path(), "invalid", None)
+        }));
+        all.extend(trust.authorities.iter().map(|ca| {
+            let found = Certificate::unrenewed(group.ca_path(), ca.validity, now);
+            // Before and after a rotation, the file holds a CA that no certificate needs.
+            let state = if found.state == "invalid" && all_chain {
+                "unused"
+            } else {
+                found.state
+            };
+            Certificate {
+                state,
+                key_sha256: Some(ca.key_digest()),
+                ..found
+            }
+        }));
+        all.extend(members);
+    }
+    all.extend(front_proxy(settings, root));
+    if let Credentials::Bootstrap { .. } = settings.credentials {
+        all.extend(bootstrapped(root));
+    }
+    all
+}
+
+/// The one that a kubelet got from the cluster, if it has got that far.
+fn bootstrapped(root: &Root) -> Option<Certificate> {
+    let (path, now) = (api::kubelet_certificate(root), text::unix_now());
+    let Some(&validity) = Validity::in_pem(&root.read(&path)?).first() else {
+        return Some(Certificate {
+            problem: Some("it holds no certificate".into()),
+            ..Certificate::new(path, "invalid", None)
+        });
+    };
+    let [first, last] = KUBELET_ROTATION.map(|share| validity.time_at(share));
+    let state = match now {
+        _ if !validity.includes(now) => return Some(Certificate::unrenewed(path, validity, now)),
+        _ if now > last => "overdue",
+        _ if now >= first => "due",
+        _ => "ok",
+    };
+    Some(Certificate {
+        renews_at: Some(text::date(first)),
+        ..Certificate::new(path, state, Some(validity))
+    })
+}
+
+fn member(
+    group: &Group<'_>,
+    paths: &PairPaths,
+    request: &Request,
+    trust: &Trust,
+    root: &Root,
+) -> Certificate {
+    let (path, now) = (paths.certificate(), text::unix_now());
+    let chain = dates(root, &path);
+    let validity = match certificates::judge(root, paths, request, trust) {
+        Ok(validity) => validity,
+        Err(flaw) => {
+            return Certificate {
+                problem: Some(flaw),
+                ..Certificate::new(path, "invalid", chain.first().copied())
+            };
+        }
+    };
+    let due = validity.renewal_time(&group.node_name);
+    let state = if now >= validity.time_at(OVERDUE_SHARE) {
+        "overdue"
+    } else if chain
+        .iter()
+        .skip(1)
+        .any(|&intermediate| is_expiring(intermediate, now))
+    {
+        "expiring"
+    } else if now >= due {
+        "due"
+    } else {
+        "ok"
+    };
+    Certificate {
+        renews_at: Some(text::date(due)),
+        ..Certificate::new(path, state, Some(validity))
+    }
+}
+
+/// The front proxy's CA file is as good as its best certificate, and its chain as its worst.
+pub(super) fn front_proxy(settings: &NodeSettings, root: &Root) -> Vec<Certificate> {
+    if !settings
+        .controller
+        .as_ref()
+        .is_some_and(|controller| controller.plane.wants_aggregation())
+    {
+        return Vec::new();
+    }
+    let now = text::unix_now();
+    let [ca, client, _] = FRONT_PROXY_FILES.map(|name| API_SERVER.file(name));
+    let rank = |validity: &Validity| (validity.includes(now), validity.not_after);
+    let best = dates(root, &ca).into_iter().max_by_key(rank);
+    let worst = dates(root, &client).into_iter().min_by_key(rank);
+    [(ca, best), (client, worst)]
+        .into_iter()
+        .filter_map(|(path, validity)| Some(Certificate::unrenewed(path, validity?, now)))
+        .collect()
+}
+
+fn dates(root: &Root, path: &str) -> Vec<Validity> {
+    Validity::in_pem(&root.read(path).unwrap_or_default())
+}

@@ -1,0 +1,80 @@
+//! Asks the running systemd to reload and to restart units.
+
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use glowplug_base::sys::process;
+
+const DEADLINE: Duration = Duration::from_secs(90);
+
+/// What to do with a unit. Only `Stop` waits for the result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// A unit that runs is left alone.
+    Start,
+    /// A unit that has stopped is started.
+    Restart,
+    /// A unit that has stopped stays so.
+    RestartIfActive,
+    Stop,
+}
+
+/// A machine's service manager.
+pub trait Services {
+    /// Whether the machine was booted with it.
+    fn is_running(&self) -> bool;
+
+    /// Has it read the units' files again.
+    fn reload(&self) -> Result<()>;
+
+    fn is_active(&self, unit: &str) -> bool;
+
+    /// Whether a start, stop or restart of the unit is yet to finish.
+    fn has_job(&self, unit: &str) -> bool;
+
+    fn control(&self, action: Action, unit: &str) -> Result<()>;
+
+    fn reboot(&self) -> Result<()>;
+}
+
+/// This machine's systemd.
+pub struct Systemctl;
+
+impl Services for Systemctl {
+    fn is_running(&self) -> bool {
+        Path::new("/run/systemd/system").is_dir()
+    }
+
+    fn reload(&self) -> Result<()> {
+        run(&["daemon-reload"]).map(drop)
+    }
+
+    fn is_active(&self, unit: &str) -> bool {
+        run(&["is-active", unit]).is_ok()
+    }
+
+    fn has_job(&self, unit: &str) -> bool {
+        run(&["show", "--property=Job", "--value", unit]).is_ok_and(|job| !job.is_empty())
+    }
+
+    fn control(&self, action: Action, unit: &str) -> Result<()> {
+        let output = match action {
+            Action::Start => run(&["start", "--no-block", unit]),
+            Action::Restart => run(&["restart", "--no-block", unit]),
+            Action::RestartIfActive => run(&["try-restart", "--no-block", unit]),
+            Action::Stop => run(&["stop", unit]),
+        };
+        output.map(drop)
+    }
+
+    fn reboot(&self) -> Result<()> {
+        run(&["reboot"]).map(drop)
+    }
+}
+
+fn run(arguments: &[&str]) -> Result<String> {
+    process::run(Command::new("systemctl").args(arguments), b"", DEADLINE)
+}

@@ -1,0 +1,126 @@
+//! The systemd units in `systemd/`, and what the settings change in them.
+
+use sha2::{Digest, Sha256};
+
+use glowplug_ignition::model::{self, Section};
+
+#[derive(Clone, Copy)]
+pub struct Unit {
+    pub name: &'static str,
+    pub contents: &'static str,
+}
+
+impl From<&Unit> for model::Unit {
+    fn from(unit: &Unit) -> Self {
+        Self::named(unit.name)
+            .with(Self::contents, unit.contents)
+            .with(Self::enabled, unit.can_be_enabled().then_some(true))
+    }
+}
+
+macro_rules! unit {
+    ($name:literal) => {
+        Unit {
+            name: $name,
+            contents: include_str!(concat!("../../../../systemd/", $name)),
+        }
+    };
+}
+
+/// The digest and name of every text that an install has ever written for a unit. Lines are only
+/// added, since a machine may have been installed by any release.
+const RELEASED_DIGESTS: &str = include_str!("released_units.txt");
+
+pub const FOLDER: &str = "/etc/systemd/system";
+pub const BINARY_LINK: &str = "/opt/bin/glowplug";
+pub const KUBELET: Unit = unit!("kubelet.service");
+pub const RENEWAL: Unit = unit!("glowplug-renew.service");
+pub const RENEWAL_TIMER: Unit = unit!("glowplug-renew.timer");
+/// What every node runs, apart from the kubelet.
+pub const NODE: [Unit; 4] = [
+    unit!("glowplug-node.service"),
+    RENEWAL,
+    RENEWAL_TIMER,
+    unit!("prometheus-tmpfs-dir.service"),
+];
+
+pub const FETCH: Unit = unit!("glowplug-fetch.service");
+pub const UNPACK_CNI: Unit = unit!("glowplug-unpack-cni.service");
+pub const UNPACK_ETCD: Unit = unit!("glowplug-unpack-etcd.service");
+pub const ETCD: Unit = unit!("etcd-member.service");
+pub const APPLY: Unit = unit!("glowplug-apply.service");
+
+pub const FOLLOW: Unit = unit!("glowplug-follow.service");
+pub const ETCD_PROMOTE: Unit = unit!("glowplug-etcd-promote.service");
+pub const ETCD_BACKUP: Unit = unit!("glowplug-etcd-backup.service");
+pub const ETCD_BACKUP_TIMER: Unit = unit!("glowplug-etcd-backup.timer");
+
+/// Its text, with this many snapshots to keep.
+pub fn etcd_backup(count: u8) -> String {
+    ETCD_BACKUP
+        .contents
+        .replace("--keep 8", &format!("--keep {count}"))
+}
+
+pub const ETCD_JOIN_PATH: &str = "/etc/systemd/system/etcd-member.service.d/glowplug-join.conf";
+/// systemd reads the environment anew for each command, so etcd sees what the first one wrote.
+pub const ETCD_JOIN: &str = "[Unit]
+Wants=glowplug-etcd-promote.service
+
+[Service]
+ExecStartPre=+/opt/bin/glowplug etcd join
+EnvironmentFile=-/run/glowplug/etcd.env
+";
+
+pub const CALENDAR_PATH: &str = "/etc/systemd/system/glowplug-renew.timer.d/calendar.conf";
+
+/// The empty setting drops the timer's own calendar.
+pub fn calendar_dropin(calendar: &str) -> String {
+    format!("[Timer]\nOnCalendar=\nOnCalendar={calendar}\n")
+}
+
+impl Unit {
+    pub fn can_be_enabled(&self) -> bool {
+        self.contents.contains("[Install]")
+    }
+
+    pub fn path(&self) -> String {
+        format!("{FOLDER}/{}", self.name)
+    }
+
+    /// Whether some release of glowplug had this text for the unit.
+    pub fn was_released_as(&self, text: &[u8]) -> bool {
+        let line = self.digest_line(text);
+        RELEASED_DIGESTS.lines().any(|released| released == line)
+    }
+
+    fn digest_line(&self, text: &[u8]) -> String {
+        format!("{}  {}", hex::encode(Sha256::digest(text)), self.name)
+    }
+}
+
+pub const SELINUX: Unit = unit!("glowplug-selinux.service");
+pub const GROW_ROOT: Unit = unit!("glowplug-grow-root.service");
+
+/// Those that an install may write. `glowplug node` writes the others.
+pub fn written_at_install() -> impl Iterator<Item = Unit> {
+    let others = [KUBELET, FETCH, UNPACK_CNI, UNPACK_ETCD, SELINUX, GROW_ROOT];
+    NODE.into_iter().chain(others)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_later_release_will_know_each_present_unit_as_glowplugs_own() {
+        for unit in written_at_install() {
+            let text = unit.contents.as_bytes();
+            assert!(
+                unit.was_released_as(text),
+                "add this line to src/systemd/released_units.txt:\n{}",
+                unit.digest_line(text)
+            );
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! Empties a node and opens it again, with the node's own rights.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use serde_json::{Value, json};
+
+use glowplug_base::fetch::{Method, Setback, Status, await_state_by};
+use glowplug_base::sys::wait::Clock;
+
+use crate::api::{self, Api, User, items, segment, word};
+use crate::host::RunningNode;
+
+/// On a Node that glowplug has cordoned, so that it opens no other. It says whether the Node was
+/// ready.
+const MARK: &str = "glowplug/cordoned";
+const API_PATIENCE: Duration = Duration::from_secs(60);
+
+pub fn was_ready(node: &Value) -> bool {
+    node["metadata"]["annotations"][MARK] == "ready"
+}
+
+/// Evictions honour disruption budgets, and are asked for again until `timeout`.
+pub fn drain(clock: &dyn Clock, api: &dyn Api, name: &str, timeout: Duration) -> Result<()> {
+    await_state_by(clock, API_PATIENCE.min(timeout), || {
+        let Some(node) = api
+            .node(name)?
+            .filter(|node| node["spec"]["unschedulable"] != true)
+        else {
+            return Ok(());
+        };
+        let state = if api::is_ready(&node) {
+            "ready"
+        } else {
+            "not-ready"
+        };
+        let patch = json!({
+            "metadata": { "annotations": { MARK: state } },
+            "spec": { "unschedulable": true },
+        });
+        api.patch_node(name, &patch)
+    })
+    .context("cordoning the node (--no-drain does without)")?;
+    let mut first = None;
+    await_state_by(clock, timeout, || evict_all(api, name, &mut first)).context("draining the node")
+}
+
+/// Only the pods that were there at `first` must go. One that tolerates a cordon may come back.
+fn evict_all(
+    api: &dyn Api,
+    name: &str,
+    first: &mut Option<HashSet<String>>,
+) -> Result<(), Setback> {
+    let selector = segment(&format!("spec.nodeName={name}"));
+    let list = api.get(&format!("/api/v1/pods?fieldSelector={selector}"))?;
+    let list = list.unwrap_or_default();
+    let (all, id) = (items(&list["items"]), |pod: &Value| {
+        word(&pod["metadata"]["uid"]).to_owned()
+    });
+    let first = first.get_or_insert_with(|| all.iter().map(id).collect());
+    let pods: Vec<_> = all
+        .iter()
+        .filter(|pod| must_go(pod) && first.contains(&id(pod)))
+        .collect();
+    let label = |pod: &Value| {
+        let metadata = &pod["metadata"];
+        format!(
+            "{}/{}",
+            word(&metadata["namespace"]),
+            word(&metadata["name"])
+        )
+    };
+    if let Some(pod) = pods
+        .iter()
+        .find(|pod| owner(pod).is_none() && !is_leaving(pod))
+    {
+        return Err(Setback::Final(anyhow!(
+            "nothing would bring the pod {} back; delete it, or use --no-drain",
+            label(pod)
+        )));
+    }
+    let mut cause = pods
+        .first()
+        .map(|pod| format!("the pod {} is still here", label(pod)));
+    for pod in pods.iter().filter(|pod| !is_leaving(pod)) {
+        let [namespace, name] = ["namespace", "name"].map(|key| word(&pod["metadata"][key]));
+        let eviction = json!({
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": { "namespace": namespace, "name": name },
+        });
+        let path = format!(
+            "/api/v1/namespaces/{}/pods/{}/eviction",
+            segment(namespace),
+            segment(name)
+        );
+        match api.ask(Method::Post, &path, Some(("application/json", &eviction)))? {
+            (Status(429), _) => {
+                cause = Some(format!("a disruption budget keeps the pod {}", label(pod)))
+            }
+            other => match api::found(other) {
+                Err(Setback::Transient(error, _)) => {
+                    cause = Some(format!("evicting the pod {}: {error}", label(pod)))
+                }
+                other => drop(other?),
+            },
+        }
+    }
+    cause.map_or(Ok(()), |cause| Err(Setback::transient(anyhow!(cause))))
+}
+
+fn owner(pod: &Value) -> Option<&str> {
+    let mut owners = items(&pod["metadata"]["ownerReferences"]).iter();
+    owners
+        .find(|owner| owner["controller"] == true)
+        .map(|owner| word(&owner["kind"]))
+}
+
+fn is_leaving(pod: &Value) -> bool {
+    !pod["metadata"]["deletionTimestamp"].is_null()
+}
+
+/// Static pods and those of DaemonSets belong to the node.
+fn must_go(pod: &Value) -> bool {
+    !matches!(owner(pod), Some("Node" | "DaemonSet"))
+        && !matches!(word(&pod["status"]["phase"]), "Succeeded" | "Failed")
+}
+
+pub fn uncordon(clock: &dyn Clock, node: &dyn RunningNode, name: &str) -> Result<()> {
+    await_state_by(clock, API_PATIENCE, || {
+        let api = node.api(User::Kubelet).map_err(Setback::Final)?;
+        if api
+            .node(name)?
+            .is_none_or(|node| node["metadata"]["annotations"][MARK].is_null())
+        {
+            return Ok(());
+        }
+        let patch = json!({
+            "metadata": { "annotations": { MARK: null } },
+            "spec": { "unschedulable": null },
+        });
+        api.patch_node(name, &patch)
+    })
+    .with_context(|| format!("opening the node again (kubectl uncordon {name} does that)"))
+}

@@ -1,0 +1,227 @@
+//! Whether a node runs what its files say, and runs it well.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde_json::Value;
+use tracing::warn;
+
+use glowplug_base::fetch::{Setback, await_state_by};
+use glowplug_base::sys::files;
+use glowplug_base::sys::wait::Clock;
+use glowplug_base::{text, yaml};
+use glowplug_cluster::kube::kubelet::MANIFEST_FOLDER;
+use glowplug_cluster::kube::static_pods::KINDS;
+use glowplug_cluster::kube::version::Version;
+
+use super::drain;
+use crate::api::{self, Api, User, items, word};
+use crate::host::{Host, RunningNode};
+use crate::labels;
+use crate::root::Root;
+use crate::settings::downloads::Program;
+use crate::systemd::units;
+
+/// A program that is about to fail may look well for a moment.
+const STEADY: Duration = Duration::from_secs(5);
+/// The other two stop by design if they start before the API server.
+const MAX_API_SERVER_RESTARTS: u32 = 2;
+const API_PATIENCE: Duration = Duration::from_secs(15);
+const POD_LOGS: &str = "/var/log/pods";
+
+/// Whether the Node must be ready after the upgrade. Only the API's own word that it is not ready
+/// beforehand excuses it.
+pub fn may_be_ready(clock: &dyn Clock, api: &dyn Api, name: &str) -> bool {
+    match await_state_by(clock, API_PATIENCE, || api.node(name)) {
+        Ok(node) => node.is_some_and(|node| api::is_ready(&node)),
+        Err(error) => {
+            warn!(
+                "the API does not say whether the Node is ready, so it must be afterwards: {error:#}"
+            );
+            true
+        }
+    }
+}
+
+pub struct Watch<'a> {
+    pub host: &'a dyn Host,
+    pub node: &'a dyn RunningNode,
+    pub root: &'a Root,
+    pub name: &'a str,
+    pub is_controller: bool,
+    /// A node with no pod network is never ready, and can still be upgraded.
+    pub must_be_ready: bool,
+    /// Containers that ended before this are of no interest.
+    pub since: SystemTime,
+}
+
+impl Watch<'_> {
+    /// Returns once all has been well for a while, in which the kubelet has renewed its lease.
+    pub fn wait(&self, timeout: Duration) -> Result<()> {
+        let kubelet = self
+            .host
+            .program_version(&self.root.path(Program::Kubelet.destination().0)?)
+            .ok();
+        let mut first: Option<(Instant, String)> = None;
+        await_state_by(self.host, timeout, || {
+            self.check_api_server_stays().map_err(Setback::Final)?;
+            let renewed = self.look(kubelet).inspect_err(|_| first = None);
+            let renewed = renewed.map_err(Setback::transient)?;
+            let (since, first) = first.get_or_insert((self.host.instant(), renewed.clone()));
+            match self.host.instant() - *since >= STEADY && *first != renewed {
+                true => Ok(()),
+                false => Err(Setback::transient(anyhow!(
+                    "the kubelet has yet to renew its lease"
+                ))),
+            }
+        })
+    }
+
+    /// Returns when the kubelet last renewed its lease.
+    fn look(&self, kubelet: Option<Version>) -> Result<String> {
+        let (services, units) = (self.node.services(), [units::KUBELET, units::ETCD]);
+        for unit in &units[..1 + usize::from(self.is_controller)] {
+            let is_up = !services.has_job(unit.name) && services.is_active(unit.name);
+            ensure!(
+                is_up,
+                "{0} is not running; see journalctl -u {0}",
+                unit.name
+            );
+        }
+        let api = if self.is_controller {
+            ensure!(
+                self.node.etcd_is_healthy(),
+                "etcd is not healthy; see journalctl -u etcd-member"
+            );
+            self.look_at_control_plane()?
+        } else {
+            self.node.api(User::Kubelet)?
+        };
+        let node = api.node(self.name).map_err(anyhow::Error::from)?;
+        let node = node.context("the kubelet has not registered its Node")?;
+        let running = word(&node["status"]["nodeInfo"]["kubeletVersion"])
+            .parse()
+            .ok();
+        ensure!(
+            kubelet.is_none() || kubelet == running,
+            "the Node still has the old kubelet's version"
+        );
+        ensure!(
+            api::is_ready(&node) || !(self.must_be_ready || drain::was_ready(&node)),
+            "the Node is not ready"
+        );
+        if labels::are_noted(self.root) {
+            labels::send(&*self.node.api(User::Kubelet)?, self.root, self.name)
+                .context("giving the Node its labels")?;
+        }
+        let path = format!(
+            "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{}",
+            self.name
+        );
+        let lease = api
+            .get(&path)
+            .map_err(anyhow::Error::from)?
+            .unwrap_or_default();
+        Ok(word(&lease["spec"]["renewTime"]).to_owned())
+    }
+
+    fn look_at_control_plane(&self) -> Result<Box<dyn Api + '_>> {
+        let api = self.node.api(User::Admin)?;
+        let failure = |name: &str| {
+            let words = self
+                .last_ending(name)
+                .map(|(_, words)| format!(": {words}"));
+            anyhow!("{name} is not ready{}", words.unwrap_or_default())
+        };
+        ensure!(api.get("/readyz").is_ok(), failure(KINDS[0].name));
+        for name in KINDS.map(|kind| kind.name) {
+            let manifest = self
+                .root
+                .read(&format!("{MANIFEST_FOLDER}/{name}.yaml"))
+                .unwrap_or_default();
+            let manifest = yaml::parse(text::decode(&manifest)?)?.to_json();
+            let pod = api.get(&format!(
+                "/api/v1/namespaces/kube-system/pods/{name}-{}",
+                self.name
+            ));
+            let pod = pod.map_err(anyhow::Error::from)?.unwrap_or_default();
+            ensure!(
+                outline(&pod) == outline(&manifest),
+                "the kubelet has not started the new {name}"
+            );
+            ensure!(api::is_ready(&pod), failure(name));
+        }
+        Ok(api)
+    }
+
+    /// There is no need to wait for one that stops each time that it starts.
+    fn check_api_server_stays(&self) -> Result<()> {
+        let name = KINDS[0].name;
+        match self.last_ending(name).filter(|_| self.is_controller) {
+            Some((count, words))
+                if count >= MAX_API_SERVER_RESTARTS && words.starts_with("Error:") =>
+            {
+                Err(anyhow!("{name} keeps stopping: {words}"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// How often a static pod's container has been started again, and the last words in its log.
+    /// The kubelet names each log by that count.
+    fn last_ending(&self, name: &str) -> Option<(u32, String)> {
+        let pods = files::entries(&self.root.path(POD_LOGS).ok()?).into_iter();
+        let pods = pods.filter(|pod| {
+            files::name_of(pod).starts_with(&format!("kube-system_{name}-{}_", self.name))
+        });
+        let made = |path: &PathBuf| {
+            path.metadata()
+                .and_then(|metadata| metadata.modified())
+                .ok()
+        };
+        let logs = pods.flat_map(|pod| files::entries(&pod.join(name)));
+        let log = logs
+            .filter(|log| made(log) > Some(self.since))
+            .max_by_key(made)?;
+        let count = files::name_of(&log).strip_suffix(".log")?.parse().ok()?;
+        Some((count, last_error(&log)?))
+    }
+}
+
+/// Each line starts with its time, its stream and a tag. A long log is of a program that runs.
+fn last_error(log: &Path) -> Option<String> {
+    let bytes = files::read(log, 1 << 20).ok()?;
+    let text = String::from_utf8_lossy(&bytes);
+    let lines = text
+        .lines()
+        .rev()
+        .filter_map(|line| line.splitn(4, ' ').nth(3));
+    let is_last_word =
+        |line: &&str| line.starts_with("Error:") || line.contains("\"command failed\"");
+    lines
+        .clone()
+        .find(is_last_word)
+        .map(|line| text::shorten(line, 400))
+}
+
+/// Enough of a pod to tell one manifest's from another's, and nothing that the API fills in.
+fn outline(pod: &Value) -> (Vec<&Value>, Vec<(&Value, bool)>) {
+    let (container, volumes) = (
+        &pod["spec"]["containers"][0],
+        items(&pod["spec"]["volumes"]),
+    );
+    let mut parts = vec![
+        &pod["metadata"]["annotations"]["glowplug/inputs"],
+        &container["image"],
+        &container["command"],
+    ];
+    parts.extend(volumes.iter().map(|volume| &volume["hostPath"]["path"]));
+    let mounts = items(&container["volumeMounts"]).iter();
+    (
+        parts,
+        mounts
+            .map(|mount| (&mount["mountPath"], mount["readOnly"] == true))
+            .collect(),
+    )
+}

@@ -1,0 +1,126 @@
+//! Writes a plan's programs and files. Each file goes into the journal before it changes.
+
+use std::path::Path;
+
+use anyhow::Result;
+use tracing::info;
+
+use glowplug_base::sys::files;
+
+use super::journal::Journal;
+use super::plan::Plan;
+use super::programs::{self, Replacement};
+use crate::desired::Desired;
+use crate::host::Host;
+use crate::options::Options;
+use crate::record;
+use crate::services::Restarts;
+use crate::settings::DEFAULT_PATH;
+use crate::settings::downloads::{INSTALLED_PATH, Program};
+use crate::systemd::units;
+
+pub struct Installer<'a> {
+    pub host: &'a dyn Host,
+    pub desired: &'a Desired<'a>,
+    pub plan: &'a Plan,
+    pub options: &'a Options,
+    /// Where the node keeps its settings, if not at the usual path under the root.
+    pub config: Option<&'a Path>,
+    /// None if that file holds them already.
+    pub new_settings: Option<&'a [u8]>,
+}
+
+impl Installer<'_> {
+    pub fn restarts(&self) -> Restarts<'_> {
+        let services = self.host.running_node().map(|node| node.services());
+        Restarts::new(&self.options.root, services)
+    }
+
+    /// Restarts what reads the files, without waiting for it.
+    pub fn install_all_but_etcd(&self, journal: &mut Journal) -> Result<()> {
+        let (change, restarts) = (&self.plan.change, self.restarts());
+        // First, since new units may run commands that the old one lacks.
+        self.replace(self.plan.glowplug.as_slice(), None, journal)?;
+        self.refresh_units(journal)?;
+        self.install(Program::Cni, None, journal)?;
+        self.install(Program::Kubelet, Some(units::KUBELET.name), journal)?;
+        let paths: Vec<_> = change.paths().collect();
+        if !paths.is_empty() {
+            info!("writing {} file(s)", paths.len());
+            journal.keep(paths)?;
+        }
+        change.carry_out(self.desired, self.options, restarts)?;
+        if let Some(node) = self.host.running_node() {
+            restarts.note_stale_kubelet(|| node.kubelet_is_stale(self.desired))?;
+        }
+        restarts.carry_out()
+    }
+
+    /// Does not restart it.
+    pub fn install_etcd(&self, journal: &mut Journal) -> Result<()> {
+        self.install(Program::Etcd, None, journal)
+    }
+
+    /// Stores the settings. After this the upgrade is no longer undone.
+    pub fn commit(&self, journal: &mut Journal) -> Result<()> {
+        let root = &self.options.root;
+        let mut installed = programs::installed(root);
+        for staged in &self.plan.programs {
+            installed.insert(staged.program.key().to_owned(), staged.cache_path.clone());
+        }
+        journal.keep([(INSTALLED_PATH, None)])?;
+        let record = serde_json::to_vec(&installed)?;
+        files::refresh(&root.entry(INSTALLED_PATH)?, &record, 0o644)?;
+        if let Some(settings) = self.new_settings {
+            let path = record::config_path(self.config, root)?;
+            match self.config {
+                Some(_) => journal.keep_outside_root(&path)?,
+                None => journal.keep([(DEFAULT_PATH, None)])?,
+            }
+            files::refresh(&path, settings, 0o600)?;
+        }
+        journal.forget_files()
+    }
+
+    fn refresh_units(&self, journal: &mut Journal) -> Result<()> {
+        let (units, root) = (&self.plan.units, &self.options.root);
+        if units.is_empty() {
+            return Ok(());
+        }
+        info!("refreshing {} systemd unit(s)", units.len());
+        journal.keep(units.iter().map(|unit| (&unit.path, unit.restarts)))?;
+        let restarts = self.restarts();
+        restarts.note(units.iter().filter_map(|unit| unit.restarts))?;
+        root.put(units, root.draft(units)?)?;
+        restarts.reload()
+    }
+
+    fn install(
+        &self,
+        program: Program,
+        unit: Option<&'static str>,
+        journal: &mut Journal,
+    ) -> Result<()> {
+        for staged in &self.plan.programs {
+            if staged.program == program && !staged.files.is_empty() {
+                info!("installing the new {}", program.key());
+                self.restarts().note(unit)?;
+                self.replace(&staged.files, unit, journal)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn replace(
+        &self,
+        replacements: &[Replacement],
+        unit: Option<&'static str>,
+        journal: &mut Journal,
+    ) -> Result<()> {
+        for Replacement { staged, target } in replacements {
+            journal.keep([(target, unit)])?;
+            files::copy(staged, &self.options.root.entry(target)?, 0o755, None)?;
+        }
+        Ok(())
+    }
+}

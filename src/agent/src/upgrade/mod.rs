@@ -1,0 +1,271 @@
+//! Brings a running node to new settings and programs, or else back to what it had.
+//!
+//! The steps are: plan, drain, switch all but etcd, wait for health, switch etcd, wait again, and
+//! uncordon. The settings are stored last, so that a boot after a crash starts from the old ones.
+//! Under `--root` only the files change.
+
+mod drain;
+mod health;
+mod install;
+mod journal;
+mod plan;
+pub(super) mod programs;
+mod reach;
+mod switch;
+#[cfg(test)]
+mod tests;
+mod undo;
+mod units;
+mod workloads;
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use tracing::{info, warn};
+
+use glowplug_base::failure::Failure::{self, Failed, Refused};
+use glowplug_base::sys::files;
+use glowplug_cluster::kube::control_plane::Encryption;
+
+use super::desired::Desired;
+use super::host::{Host, UpgradeRequest};
+use super::identity::Identity;
+use super::options::Options;
+use super::settings::{self, NodeSettings};
+use super::{record, status};
+use health::Watch;
+use install::Installer;
+use journal::Journal;
+use plan::Plan;
+pub use switch::Outcome;
+
+const JOURNAL_FOLDER: &str = "/var/lib/glowplug/undo";
+const STAGING_FOLDER: &str = "/var/lib/glowplug/staged";
+/// How long a node may take to be healthy after an unfinished upgrade has been undone. The lock is
+/// held meanwhile, so this is less than other runs wait for it.
+const RECOVERY_TIMEOUT: Duration = Duration::from_secs(45);
+
+/// The new settings, which the node can go to from its present ones.
+struct Target {
+    settings: NodeSettings,
+    identity: Identity,
+    /// Whether they take the node from no encryption at all to encrypting.
+    starts_encrypting: bool,
+}
+
+impl Target {
+    fn load(bytes: &[u8], request: &UpgradeRequest, options: &Options) -> Result<Self> {
+        let root = &options.root;
+        let settings = record::parse_settings(bytes, root)
+            .with_context(|| request.path.display().to_string())?;
+        let identity = Identity::find(&settings, options)?;
+        let from = match record::read(root)? {
+            Some(facts) => facts,
+            None => {
+                let present = present_settings(request.config.as_deref(), options)?;
+                let name = Identity::find(&present, options)?.name;
+                present.facts(&name, present.controller.is_some())
+            }
+        };
+        let to = settings.facts(&identity.name, settings.controller.is_some());
+        from.check_move(&to)?;
+        Ok(Self {
+            settings,
+            identity,
+            starts_encrypting: (from.encryption, to.encryption)
+                == (Encryption::Off, Encryption::On),
+        })
+    }
+}
+
+fn present_settings(config: Option<&Path>, options: &Options) -> Result<NodeSettings> {
+    record::load_settings(&record::config_path(config, &options.root)?, &options.root)
+}
+
+/// What a run would do, as far as that can be told with no download.
+pub fn preview(host: &dyn Host, request: &UpgradeRequest, options: &Options) -> Result<String> {
+    let root = &options.root;
+    let settings = Target::load(&record::read_settings(&request.path)?, request, options)?.settings;
+    let changes = status::inspect(&settings, options)?.changes;
+    let mut lines: Vec<_> = changes
+        .iter()
+        .map(|change| format!("{change}\n{}", change.diff))
+        .collect();
+    for unit in units::outdated(root) {
+        let diff = unit.diff(root.read(&unit.path).as_deref());
+        lines.push(format!("would write {}\n{diff}", unit.path));
+    }
+    for download in programs::wanted(&settings, root) {
+        let url = glowplug_base::fetch::redacted(&download.url);
+        lines.push(format!("would fetch {url}\n"));
+    }
+    if let Some(glowplug) = plan::own_replacement(host, root) {
+        lines.push(format!("would write {}\n", glowplug.target.display()));
+    }
+    let reboots = request.reboots && host.running_node().is_some();
+    lines.extend(reboots.then(|| "would reboot\n".to_owned()));
+    Ok(lines.concat())
+}
+
+pub fn run(
+    host: &dyn Host,
+    request: &UpgradeRequest,
+    options: &Options,
+) -> Result<Outcome, Failure> {
+    let root = &options.root;
+    let open = || {
+        ensure!(
+            (host.running_node()).is_none_or(|node| node.services().is_running()),
+            "an upgrade restarts services, and this system runs no systemd; --root changes only files"
+        );
+        Ok((
+            root.lock(options.timeout)?,
+            Journal::open(root, JOURNAL_FOLDER)?,
+        ))
+    };
+    let (_lock, mut journal) = open().map_err(Refused)?;
+    let follows_unfinished = journal.is_open();
+    undo_unfinished(host, &mut journal, options).map_err(Failed)?;
+    match upgrade(host, request, &mut journal, options) {
+        Err(Refused(error)) if follows_unfinished => {
+            let reopened = reopen(host, request.config.as_deref(), &mut journal, options);
+            Err(Failed(match reopened {
+                Ok(()) => anyhow!("{error:#}; only an earlier, unfinished upgrade was cleared up"),
+                Err(second) => anyhow!("{error:#}; {second:#}"),
+            }))
+        }
+        outcome => outcome,
+    }
+}
+
+/// Undoes an upgrade that was cut short, and uncordons the node. It does nothing if there was none.
+pub fn recover(host: &dyn Host, config: Option<&Path>, options: &Options) -> Result<()> {
+    let root = &options.root;
+    if !Journal::open(root, JOURNAL_FOLDER)?.is_open() && !root.path(STAGING_FOLDER)?.exists() {
+        return Ok(());
+    }
+    let _lock = root.lock(options.timeout)?;
+    // The journal may have been that of an upgrade which has finished meanwhile.
+    let mut journal = Journal::open(root, JOURNAL_FOLDER)?;
+    undo_unfinished(host, &mut journal, options)?;
+    if journal.is_open() {
+        reopen(host, config, &mut journal, options)?;
+    }
+    Ok(())
+}
+
+fn undo_unfinished(host: &dyn Host, journal: &mut Journal, options: &Options) -> Result<()> {
+    files::remove_folder(&options.root.path(STAGING_FOLDER)?)?;
+    if !journal.entries.is_empty() {
+        warn!("an earlier upgrade did not finish, and is undone first");
+        let undone = undo::run(host, journal, &options.root).context("undoing it")?;
+        info!("{undone}");
+    }
+    Ok(())
+}
+
+/// Uncordons the node once it is healthy with its present settings.
+fn reopen(
+    host: &dyn Host,
+    config: Option<&Path>,
+    journal: &mut Journal,
+    options: &Options,
+) -> Result<()> {
+    if let Some(node) = host.running_node() {
+        let settings = present_settings(config, options)?;
+        let watch = Watch {
+            host,
+            node,
+            root: &options.root,
+            name: &Identity::find(&settings, options)?.name,
+            is_controller: settings.controller.is_some(),
+            must_be_ready: journal.must_be_ready(),
+            since: host.time(),
+        };
+        watch.wait(RECOVERY_TIMEOUT).context(
+            "the node is unhealthy after an earlier, unfinished upgrade, so any cordon stays",
+        )?;
+        drain::uncordon(host, node, watch.name)?;
+    }
+    journal.close()
+}
+
+fn upgrade(
+    host: &dyn Host,
+    request: &UpgradeRequest,
+    journal: &mut Journal,
+    options: &Options,
+) -> Result<Outcome, Failure> {
+    let bytes = record::read_settings(&request.path).map_err(Refused)?;
+    let target = Target::load(&bytes, request, options).map_err(Refused)?;
+    if !target.starts_encrypting {
+        return step(host, request, &target, &bytes, journal, options);
+    }
+    // Going back must never take the key from an API server that has encrypted with it.
+    let reading = settings::only_reading(&bytes).map_err(Refused)?;
+    let first_target = Target::load(reading.as_bytes(), request, options).map_err(Refused)?;
+    let first_request = UpgradeRequest {
+        reboots: false,
+        ..request.clone()
+    };
+    step(
+        host,
+        &first_request,
+        &first_target,
+        reading.as_bytes(),
+        journal,
+        options,
+    )?;
+    step(host, request, &target, &bytes, journal, options)
+        .map_err(|failure| Failed(failure.into_error()))
+}
+
+/// Takes the node to `target`, whose settings file is `bytes`.
+fn step(
+    host: &dyn Host,
+    request: &UpgradeRequest,
+    target: &Target,
+    bytes: &[u8],
+    journal: &mut Journal,
+    options: &Options,
+) -> Result<Outcome, Failure> {
+    let (root, config) = (&options.root, request.config.as_deref());
+    let staging = root.path(STAGING_FOLDER).map_err(Refused)?;
+    let config_path = record::config_path(config, root).map_err(Refused)?;
+    let is_in_place = std::path::absolute(&request.path).is_ok_and(|path| path == config_path);
+    let desired = Desired::new(
+        &target.settings,
+        target.identity.clone(),
+        root,
+        options.timeout,
+    )
+    .map_err(Refused)?;
+    let make_plan = || {
+        // Present settings that cannot be read count as different ones.
+        let present = present_settings(config, options).ok();
+        reach::check_signers(&desired, present.as_ref(), options)?;
+        let plan = Plan::make(host, &desired, &request.cached, &staging, options)?;
+        reach::check_api(host, &desired, &plan.change.trusts, root)?;
+        Ok(plan)
+    };
+    let outcome = make_plan().map_err(Refused).and_then(|plan| {
+        let installer = Installer {
+            host,
+            desired: &desired,
+            plan: &plan,
+            options,
+            config,
+            new_settings: (!is_in_place).then_some(bytes),
+        };
+        switch::run(&installer, request, journal)
+    });
+    let _ = files::remove_folder(&staging);
+    outcome.map_err(|failure| match failure {
+        Failed(error) if is_in_place => Failed(anyhow!(
+            "{error:#}; its next boot will follow {}",
+            config_path.display()
+        )),
+        other => other,
+    })
+}

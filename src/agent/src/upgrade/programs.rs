@@ -1,0 +1,192 @@
+//! Gets the programs that the settings name, and finds which of the installed files they replace.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tracing::info;
+
+use glowplug_base::fetch::{Fetcher, Location, Route, web_url};
+use glowplug_base::hash::{check_hash, sha256_of};
+use glowplug_base::sys::files::{self, Draft};
+use glowplug_base::sys::process;
+use glowplug_cluster::kube::version::Version;
+use glowplug_cluster::protocol::Source;
+
+use crate::host::Host;
+use crate::options::Options;
+use crate::root::Root;
+use crate::settings::NodeSettings;
+use crate::settings::downloads::{Download, INSTALLED_PATH, Program};
+
+pub const ETCD_PATH: &str = "/opt/bin/etcd";
+const MAX_DOWNLOAD_BYTES: u64 = 1 << 30;
+const DEADLINE: Duration = Duration::from_secs(300);
+const ETCD_PROGRAMS: [&str; 3] = ["etcd", "etcdctl", "etcdutl"];
+
+/// A file that is ready to take another's place.
+pub struct Replacement {
+    pub staged: PathBuf,
+    /// As the node names it, whatever the root.
+    pub target: PathBuf,
+}
+
+pub struct Staged {
+    pub program: Program,
+    pub cache_path: String,
+    /// Only those that differ.
+    pub files: Vec<Replacement>,
+}
+
+/// Each program's download, by its path in a cache.
+pub fn installed(root: &Root) -> BTreeMap<String, String> {
+    let record = root.read(INSTALLED_PATH).unwrap_or_default();
+    serde_json::from_slice(&record).unwrap_or_default()
+}
+
+/// Those that are known to be other than the settings say.
+pub fn behind(settings: &NodeSettings, root: &Root) -> Vec<String> {
+    let installed = installed(root);
+    let differs = |own: &&Download| {
+        installed
+            .get(own.program.key())
+            .is_some_and(|old| *old != own.cache_path)
+    };
+    let behind = settings.own_downloads().filter(differs);
+    behind.map(|own| own.program.key().to_owned()).collect()
+}
+
+/// Those that are not known to be in place. One that glowplug did not put there, such as Typhoon's
+/// kubelet, is left alone.
+pub fn wanted<'a>(settings: &'a NodeSettings, root: &Root) -> Vec<&'a Download> {
+    let installed = installed(root);
+    let is_ours = |download: &&Download| {
+        let path = match download.program {
+            Program::Etcd => ETCD_PATH,
+            Program::Kubelet | Program::Cni => Program::Kubelet.destination().0,
+        };
+        root.path(path).is_ok_and(|path| path.exists())
+    };
+    let ours = settings.own_downloads().filter(is_ours);
+    ours.filter(|download| installed.get(download.program.key()) != Some(&download.cache_path))
+        .collect()
+}
+
+/// The file gets its name only if it has the digest.
+pub fn fetch(source: &Source, path: &Path, options: &Options) -> Result<()> {
+    download(
+        &source.url,
+        Some(&source.hash),
+        path,
+        0o700,
+        options.timeout,
+    )
+}
+
+pub fn download(
+    url: &str,
+    hash: Option<&str>,
+    path: &Path,
+    mode: u32,
+    timeout: Duration,
+) -> Result<()> {
+    let location = Location::Url(web_url(url)?);
+    info!("fetching {location}");
+    let stream = Fetcher::new(timeout, Route::Environment, &[])?.open(&location)?;
+    let part = path.with_added_extension("part");
+    Draft::filled(&part, stream.reader.take(MAX_DOWNLOAD_BYTES), 0o600, None)?
+        .publish_unsynced()?;
+    if let Some(hash) = hash {
+        let checked = check_hash(File::open(&part)?, hash).with_context(|| location.to_string());
+        checked.inspect_err(|_| drop(std::fs::remove_file(&part)))?;
+    }
+    std::fs::set_permissions(&part, std::os::unix::fs::PermissionsExt::from_mode(mode))?;
+    Ok(std::fs::rename(&part, path)?)
+}
+
+pub fn stage(
+    download: &Download,
+    cached: Option<&Source>,
+    folder: &Path,
+    options: &Options,
+) -> Result<Staged> {
+    let source = match cached {
+        Some(source) => source.clone(),
+        None => Source {
+            url: download.url.to_string(),
+            hash: download.hash(&Fetcher::new(options.timeout, Route::Environment, &[])?)?,
+        },
+    };
+    let path = folder.join(download.program.key());
+    fetch(&source, &path, options)?;
+    let all = match download.program {
+        Program::Kubelet => vec![(path, download.program.destination().0.into())],
+        Program::Cni => unpack(&path, "/opt/cni/bin", 0)?,
+        Program::Etcd => {
+            let mut all = unpack(&path, "/opt/bin", 1)?;
+            all.retain(|(own, _)| ETCD_PROGRAMS.contains(&&*files::name_of(own)));
+            let has = |name| all.iter().any(|(own, _)| own.ends_with(name));
+            ensure!(
+                has("etcd") && has("etcdctl"),
+                "the archive lacks FOLDER/etcd or FOLDER/etcdctl"
+            );
+            all
+        }
+    };
+    Ok(Staged {
+        program: download.program,
+        cache_path: download.cache_path.clone(),
+        files: all
+            .into_iter()
+            .filter_map(|(staged, target)| replacement(staged, target, &options.root))
+            .collect(),
+    })
+}
+
+/// Nothing if the two are the same.
+pub fn replacement(staged: PathBuf, target: PathBuf, root: &Root) -> Option<Replacement> {
+    let installed = root
+        .path(&target)
+        .ok()
+        .and_then(|path| sha256_of(&path).ok());
+    (sha256_of(&staged).ok() != installed).then_some(Replacement { staged, target })
+}
+
+/// Each plain file at that depth, and its place in `target`.
+fn unpack(archive: &Path, target: &str, depth: u8) -> Result<Vec<(PathBuf, PathBuf)>> {
+    let folder = archive.with_added_extension("d");
+    files::make_folders(&folder)?;
+    let mut tar = Command::new("tar");
+    tar.args([
+        "--no-same-owner",
+        &format!("--strip-components={depth}"),
+        "-xzf",
+    ]);
+    process::run(tar.arg(archive).arg("-C").arg(&folder), b"", DEADLINE)?;
+    let plain = files::entries(&folder)
+        .into_iter()
+        .filter(|own| own.is_file() && !own.is_symlink());
+    let place = |own: PathBuf| (own.clone(), Path::new(target).join(files::name_of(&own)));
+    Ok(plain.map(place).collect())
+}
+
+impl Staged {
+    /// The program itself, if it changes, and not only its helpers.
+    pub fn main_file(&self) -> Option<&Replacement> {
+        let mut files = self.files.iter();
+        files.find(|file| file.target.ends_with(self.program.key()))
+    }
+
+    /// From the installed one to the new one, if the program itself changes.
+    pub fn versions(&self, host: &dyn Host, root: &Root) -> Result<Option<(Version, Version)>> {
+        let Some(Replacement { staged, target }) = self.main_file() else {
+            return Ok(None);
+        };
+        let installed = host.program_version(&root.path(target)?)?;
+        Ok(Some((installed, host.program_version(staged)?)))
+    }
+}

@@ -1,0 +1,41 @@
+//! `glowplug doctor`.
+
+use std::path::PathBuf;
+
+use anyhow::anyhow;
+
+use glowplug_agent::doctor::{self, Broken, Finding};
+use glowplug_agent::settings::DEFAULT_PATH;
+use glowplug_base::failure::Failure::{self, Failed, Refused};
+use glowplug_base::fetch::without_logins;
+
+use super::node::RootArgs;
+use super::output::print;
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Exit status: 0 all is well, 1 something is broken, 2 the settings cannot be used."
+)]
+pub struct DoctorArgs {
+    /// The node's settings, in YAML or JSON
+    #[arg(long, value_name = "FILE", default_value = DEFAULT_PATH)]
+    config: PathBuf,
+    #[command(flatten)]
+    root_args: RootArgs,
+}
+
+pub fn run(args: &DoctorArgs) -> Result<(), Failure> {
+    let options = args.root_args.options();
+    let settings = glowplug_agent::load_settings(&args.config, &options.root).map_err(Refused)?;
+    let line = |name: &str, state: &str, words: &str| {
+        print(without_logins(&format!("{name:<14}{state:<9}{words}\n")))
+    };
+    let tell = |name: &str, finding| match finding {
+        Finding::Good(words) => line(name, "ok", &words),
+        Finding::Skipped(words) => line(name, "skipped", words),
+    };
+    doctor::examine(&settings, &options, tell).map_err(|(name, Broken { cause, remedy })| {
+        line(name, "BROKEN", &cause);
+        Failed(anyhow!("{name}: {remedy}"))
+    })
+}

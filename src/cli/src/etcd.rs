@@ -1,0 +1,161 @@
+//! `glowplug etcd`.
+
+use std::path::PathBuf;
+
+use anyhow::anyhow;
+
+use glowplug_agent::Options;
+use glowplug_agent::etcd::cluster::Row;
+use glowplug_agent::etcd::local::Local;
+use glowplug_agent::etcd::{join, snapshot};
+use glowplug_agent::settings::DEFAULT_PATH;
+use glowplug_base::failure::Failure::{self, Failed, Refused};
+use glowplug_base::text;
+
+use super::node::RootArgs;
+use super::output::print;
+
+#[derive(clap::Args)]
+pub struct EtcdArgs {
+    #[command(subcommand)]
+    command: Command,
+    /// The node's settings, which only `join` reads
+    #[arg(long, global = true, value_name = "FILE", default_value = DEFAULT_PATH)]
+    config: PathBuf,
+    #[command(flatten)]
+    root_args: RootArgs,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Show each member's health, and the leader; fails unless all are healthy and vote
+    Members {
+        /// Print JSON instead of a table
+        #[arg(long)]
+        json: bool,
+    },
+    /// Write a snapshot, and verify it
+    Backup {
+        /// An earlier snapshot of this cluster there is replaced
+        file: PathBuf,
+        /// Take FILE for a folder of snapshots named by their times, and keep this many
+        #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u8).range(1..))]
+        keep: Option<u8>,
+    },
+    /// Start a cluster from a snapshot on this controller, for the others to join
+    Restore {
+        /// What `backup` wrote
+        file: PathBuf,
+        /// FILE is a member's own database, member/snap/db, which has no digest
+        #[arg(long)]
+        skip_hash_check: bool,
+    },
+    /// Set this member's data aside, and join the other controllers' cluster anew
+    Rejoin,
+    /// Remove the member of a controller that is gone for good
+    Remove {
+        /// Its name or id
+        name: String,
+    },
+    /// Decide how etcd starts, and add it as a learner if need be; etcd-member.service runs this
+    Join {
+        /// Let it start an empty cluster, though there may have been one
+        #[arg(long)]
+        new: bool,
+    },
+    /// Make a learner a voting member; glowplug-etcd-promote.service runs this
+    Promote,
+}
+
+pub fn run(args: &EtcdArgs) -> Result<(), Failure> {
+    let options = args.root_args.options();
+    let local = Local::open(&options.root).map_err(Refused)?;
+    let said = match &args.command {
+        Command::Members { json } => return members(&local, *json),
+        Command::Backup { file, keep } => {
+            let path = match keep {
+                Some(keep) => snapshot::take_into(&local, file, *keep)?,
+                None => snapshot::take(&local, file).map(|()| file.clone())?,
+            };
+            format!(
+                "wrote {}; a restore also needs the CAs, signing-key.pem and any encryption.key",
+                path.display()
+            )
+        }
+        Command::Restore {
+            file,
+            skip_hash_check,
+        } => {
+            let kept = snapshot::restore(&local, file, !skip_hash_check)?;
+            format!(
+                "restored {}\n{}controllers with no data of etcd's join by themselves; on any other, run glowplug etcd rejoin",
+                file.display(),
+                restarted(&local, kept, &options)?
+            )
+        }
+        Command::Rejoin => restarted(&local, join::rejoin(&local)?, &options)?
+            .trim_end()
+            .to_owned(),
+        Command::Remove { name } => {
+            join::remove(&local, name).map(|()| format!("removed {name}"))?
+        }
+        Command::Join { new: true } => {
+            join::allow_new(&local)?;
+            "etcd may start an empty cluster once, before the next boot".to_owned()
+        }
+        Command::Join { new: false } => {
+            join::prepare(&local, || join::ask_server(&args.config, &options)).map_err(Failed)?
+        }
+        Command::Promote => {
+            join::promote(&local, options.timeout).map_err(Failed)?;
+            format!("{} is a voting member", local.name)
+        }
+    };
+    print(format_args!("{said}\n"));
+    Ok(())
+}
+
+/// Waits for the member that now has other data.
+fn restarted(local: &Local, kept: Option<PathBuf>, options: &Options) -> Result<String, Failure> {
+    if let Some(kept) = kept {
+        tracing::info!("the old data is kept in {}", kept.display());
+    }
+    if !local.has_service() {
+        return Ok("start etcd here now\n".to_owned());
+    }
+    join::promote(local, options.timeout).map_err(Failed)?;
+    Ok(format!("{} is a voting member\n", local.name))
+}
+
+fn members(local: &Local, as_json: bool) -> Result<(), Failure> {
+    let rows = local.rows().map_err(Failed)?;
+    let cells = |row: &Row| {
+        let role = match (row.leader, row.learner) {
+            (true, _) => "leader",
+            (_, true) => "learner",
+            _ => "follower",
+        };
+        vec![
+            text::excerpt(&row.name),
+            row.id.clone(),
+            role.to_owned(),
+            if row.healthy { "healthy" } else { "unhealthy" }.to_owned(),
+            row.version.as_deref().map_or("-".into(), text::excerpt),
+            row.database_bytes.map_or("-".into(), text::size),
+            text::excerpt(&row.peer_url),
+        ]
+    };
+    print(if as_json {
+        serde_json::to_string_pretty(&rows).map_err(|error| Failed(error.into()))? + "\n"
+    } else {
+        let headings = ["NAME", "ID", "ROLE", "HEALTH", "VERSION", "SIZE", "PEER"];
+        text::table(&headings, rows.iter().map(cells).collect())
+    });
+    match rows.iter().filter(|row| !row.healthy).count() {
+        0 => Ok(()),
+        count => Err(Failed(anyhow!(
+            "{count} of {} member(s) do not serve",
+            rows.len()
+        ))),
+    }
+}

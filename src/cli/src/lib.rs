@@ -1,0 +1,161 @@
+//! Arguments and printing, a file for each command. The entry point is `run`. Results go to
+//! standard output; logs and errors to standard error.
+//! What a command does is decided in the crates below. glowplug-server shares the logging and printing.
+
+mod disks;
+mod doctor;
+mod etcd;
+mod initrd;
+mod install;
+mod iso;
+pub mod log;
+pub mod manual;
+mod mirror;
+mod node;
+pub mod output;
+mod render;
+mod status;
+mod translate;
+pub mod upgrade;
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::path::Path;
+use std::process::ExitCode;
+
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use glowplug_base::failure::Failure;
+use glowplug_base::fetch::without_logins;
+use glowplug_base::sys::files;
+use glowplug_installer::boot;
+
+use output::print;
+
+/// First-boot agent for bare-metal Kubernetes nodes
+#[derive(Parser)]
+#[command(name = "glowplug", version, args_override_self = true)]
+#[command(after_help = "Exit status: 0 done, 2 refused with nothing changed, 1 any other failure.")]
+pub struct Cli {
+    /// Log in more detail
+    #[arg(short, long, global = true, help_heading = "Logging")]
+    verbose: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Fetch, verify and write an OS image, and place its config
+    Install(Box<install::Args>),
+    /// Bring this node's certificates, kubeconfig and kubelet config up to date
+    Node(node::NodeArgs),
+    /// Show what is installed, each certificate's expiry, and what `node` would change
+    Status(status::StatusArgs),
+    /// Find the first thing that keeps this node from working, and say what to do
+    Doctor(doctor::DoctorArgs),
+    /// On a controller, apply the cluster's manifests once the API server answers
+    Apply(node::RootArgs),
+    /// Bring this running node to new settings and programs, or back to what it had
+    Upgrade(upgrade::UpgradeArgs),
+    /// Take this node's turn in glowplug-server's rollouts; glowplug-follow.service runs this
+    Follow(upgrade::PlaceArgs),
+    /// Fetch a new node's programs over its bond or VLAN; glowplug-fetch.service runs this
+    Fetch,
+    /// On a controller, see etcd's members, back it up and restore it
+    Etcd(etcd::EtcdArgs),
+    /// List the disks, and why each would or would not be chosen
+    Disks(disks::DisksArgs),
+    /// Turn Butane or Ignition, with snippets, into one Ignition config
+    Translate(translate::TranslateArgs),
+    /// Turn a cluster file into Matchbox's data, the control plane's assets and its secrets
+    Render(render::RenderArgs),
+    /// Fill Matchbox's asset cache with verified files
+    Mirror(mirror::MirrorArgs),
+    /// Build the PXE initramfs
+    Initrd(initrd::InitrdArgs),
+    /// Build an ISO for virtual media and USB sticks
+    Iso(iso::IsoArgs),
+    #[command(flatten)]
+    Manual(manual::Manual),
+}
+
+/// Runs this process's command line. `--version` prints `version`.
+pub fn run(version: &'static str) -> ExitCode {
+    let mut arguments: Vec<OsString> = std::env::args_os().collect();
+    let name = arguments
+        .first()
+        .map(|path| files::name_of(Path::new(path)))
+        .unwrap_or_default();
+    let as_script = name == "flatcar-install";
+    match name.as_str() {
+        // A container's first process is PID 1 too, but is not called init.
+        "init" if std::process::id() == 1 => boot::init::run(log::start),
+        "modprobe" => return load_module(&arguments),
+        _ if as_script => drop(arguments.splice(..1, ["glowplug".into(), "install".into()])),
+        _ => {}
+    }
+    let parsed = Cli::command()
+        .version(version)
+        .try_get_matches_from(arguments);
+    let parsed = parsed.and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches)));
+    log::start(parsed.as_ref().is_ok_and(|(cli, _)| cli.verbose));
+    conclude(parsed, |(cli, mut matches)| {
+        let given = matches.remove_subcommand().unwrap_or_default().1;
+        dispatch(cli.command, given, as_script)
+    })
+}
+
+/// Runs a command line that parsed, and turns whatever happens into an exit status.
+pub fn conclude<T>(
+    parsed: Result<T, clap::Error>,
+    run: impl FnOnce(T) -> Result<(), Failure>,
+) -> ExitCode {
+    let outcome = match parsed {
+        Ok(cli) => run(cli),
+        Err(mistake) if mistake.use_stderr() => {
+            let _ = std::io::stderr()
+                .write_all(without_logins(&mistake.render().to_string()).as_bytes());
+            return ExitCode::from(2);
+        }
+        Err(help) => {
+            print(help.render());
+            Ok(())
+        }
+    };
+    outcome.and_then(|()| output::finish()).map_or_else(
+        |failure| {
+            tracing::error!("{failure}");
+            ExitCode::from(failure.exit_status())
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn dispatch(command: Command, given: ArgMatches, as_script: bool) -> Result<(), Failure> {
+    match command {
+        Command::Install(args) => install::run(&args, given, as_script),
+        Command::Node(args) => node::run(&args),
+        Command::Status(args) => status::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Apply(args) => node::apply(&args),
+        Command::Upgrade(args) => upgrade::run(args),
+        Command::Follow(args) => upgrade::follow(&args),
+        Command::Fetch => glowplug_agent::fetches::run().map_err(Failure::Failed),
+        Command::Etcd(args) => etcd::run(&args),
+        Command::Disks(args) => disks::run(&args).map_err(Failure::Refused),
+        Command::Translate(args) => translate::run(&args).map_err(Failure::Refused),
+        Command::Render(args) => render::run(&args),
+        Command::Mirror(args) => mirror::run(args),
+        Command::Initrd(args) => initrd::run(&args),
+        Command::Iso(args) => iso::run(&args),
+        Command::Manual(manual) => manual.write(Cli::command()),
+    }
+}
+
+/// The kernel's way to ask an initramfs for a module: `modprobe -q -- NAME`.
+fn load_module(arguments: &[OsString]) -> ExitCode {
+    let name = arguments.last().map(|name| name.to_string_lossy());
+    let loaded = boot::modules::probe(&name.unwrap_or_default());
+    ExitCode::from(u8::from(loaded.is_err()))
+}

@@ -1,0 +1,49 @@
+//! `glowplug render`.
+
+use std::path::PathBuf;
+
+use glowplug_base::failure::Failure::{self, Refused};
+use glowplug_provision::cluster_file::Reading;
+use glowplug_provision::render;
+
+use super::output::print;
+
+#[derive(clap::Args)]
+pub struct RenderArgs {
+    /// The cluster file, in YAML or JSON
+    cluster: PathBuf,
+    /// Where to write matchbox/, assets/ and secrets/
+    #[arg(short, long, value_name = "DIR")]
+    output: PathBuf,
+    /// Let configs hold secrets, though Matchbox gives them to anyone who asks
+    #[arg(long)]
+    allow_secrets: bool,
+    /// Show what would change for each machine, and what that takes, but write nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+pub fn run(args: &RenderArgs) -> Result<(), Failure> {
+    let recorded = render::recorded(&args.output).map_err(Refused)?;
+    let reading = Reading::for_matchbox(args.allow_secrets, recorded.as_ref());
+    let cluster = glowplug_provision::load_cluster(&args.cluster, &reading).map_err(Refused)?;
+    let render::Outcome {
+        machines,
+        written,
+        unchanged,
+        removed,
+    } = render::render(&cluster, &args.cluster, &args.output, args.dry_run)?;
+    let list: String = (machines.iter())
+        .map(|own| match args.dry_run {
+            true => format!("{own:#}"),
+            false => own.to_string(),
+        })
+        .collect();
+    let would = if args.dry_run { "would be " } else { "" };
+    print(format_args!(
+        "{} machine(s) in {}: {written} file(s) {would}written, {unchanged} unchanged, {removed} removed\n{list}",
+        cluster.machines.len(),
+        args.output.display()
+    ));
+    Ok(())
+}

@@ -1,0 +1,122 @@
+//! `glowplug upgrade`, and `glowplug follow`, which runs it for glowplug-server.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Context;
+
+use glowplug_agent::settings::MAX_SETTINGS_BYTES;
+use glowplug_agent::{Options, Root, ThisHost, UpgradeRequest, follow, upgrade};
+use glowplug_base::failure::Failure::{self, Failed, Refused};
+use glowplug_base::sys::files;
+use glowplug_cluster::protocol::Limits;
+
+use super::output::print;
+
+/// What `glowplug-server rollout` takes too.
+#[derive(clap::Args)]
+pub struct StepArgs {
+    /// Say what would be done, and do nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Also drain and reboot, as an update of the system needs
+    #[arg(long)]
+    pub reboot: bool,
+    /// How long a machine may take to be healthy again
+    #[arg(long, value_name = "SECONDS", default_value_t = 300)]
+    timeout: u32,
+    /// How long its pods may take to leave
+    #[arg(long, value_name = "SECONDS", default_value_t = 600)]
+    drain_timeout: u32,
+    /// Leave the pods where they are
+    #[arg(long)]
+    no_drain: bool,
+}
+
+impl StepArgs {
+    pub fn limits(&self) -> Limits {
+        Limits {
+            health_seconds: self.timeout,
+            drain_seconds: self.drain_timeout,
+            skips_drain: self.no_drain,
+        }
+    }
+}
+
+/// Where the node's files are.
+#[derive(clap::Args)]
+pub struct PlaceArgs {
+    /// Where the node keeps its settings [default: /etc/glowplug/node.yaml, under --root]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Change only the files under this folder: touch no service, and do not ask the Kubernetes API
+    #[arg(long, value_name = "DIR")]
+    root: Option<PathBuf>,
+}
+
+impl PlaceArgs {
+    fn host_and_options(&self) -> (ThisHost, Options) {
+        let root = Root(self.root.clone());
+        let options = Options {
+            root: root.clone(),
+            force: false,
+            at_boot: false,
+            only_renews: false,
+            timeout: Duration::from_secs(60),
+        };
+        (ThisHost { root }, options)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct UpgradeArgs {
+    /// The new settings, which take the place of the present ones once the node is healthy
+    /// [default: the present ones]
+    #[arg(value_name = "FILE")]
+    settings: Option<PathBuf>,
+    #[command(flatten)]
+    step: StepArgs,
+    #[command(flatten)]
+    place: PlaceArgs,
+    /// What the server's cache has, in JSON
+    #[arg(long, value_name = "FILE", hide = true)]
+    sources: Option<PathBuf>,
+}
+
+pub fn run(args: UpgradeArgs) -> Result<(), Failure> {
+    let (host, options) = args.place.host_and_options();
+    let read = |path: PathBuf| {
+        anyhow::Ok(serde_json::from_slice(&files::read(
+            &path,
+            MAX_SETTINGS_BYTES,
+        )?)?)
+    };
+    let cached = args.sources.map(read).transpose().context("--sources");
+    let present = glowplug_agent::config_path(args.place.config.as_deref(), &options.root);
+    let request = UpgradeRequest {
+        path: args.settings.unwrap_or(present.map_err(Refused)?),
+        config: args.place.config,
+        cached: cached.map_err(Refused)?.unwrap_or_default(),
+        limits: args.step.limits(),
+        reboots: args.step.reboot,
+    };
+    if args.step.dry_run {
+        let lines = upgrade::preview(&host, &request, &options).map_err(Refused)?;
+        print(if lines.is_empty() {
+            "up to date\n"
+        } else {
+            &lines
+        });
+    } else {
+        print(format_args!(
+            "{}\n",
+            upgrade::run(&host, &request, &options)?
+        ));
+    }
+    Ok(())
+}
+
+pub fn follow(place: &PlaceArgs) -> Result<(), Failure> {
+    let (host, options) = place.host_and_options();
+    follow::run(&host, place.config.as_deref(), &options).map_err(Failed)
+}

@@ -1,0 +1,158 @@
+use super::order::Staged;
+use super::*;
+use crate::etcd_copy::EtcdCopy;
+use crate::identity::{ControlPlaneNames, Identity, Names, role_name};
+use crate::kube::control_plane::Encryption;
+use crate::kube::defaults::{Baseline, Defaults};
+use crate::kube::upgrade::Facts;
+
+fn configuration(name: &str, minor: &str, staged: &[Staged]) -> Configuration {
+    let is_controller = name.starts_with('c');
+    let pick = |change| ["old", "new"][usize::from(staged.contains(&change))];
+    let api_host = format!("{}.example.com", pick(Staged::ApiName));
+    Configuration {
+        identity: Identity {
+            domain: name.into(),
+            is_controller,
+            macs: Vec::new(),
+        },
+        names: Some(Names {
+            addresses: Vec::new(),
+            api_url: format!("https://{api_host}:6443"),
+            control_plane: is_controller.then(|| ControlPlaneNames {
+                api: [api_host].into(),
+                issuer: pick(Staged::TokenIssuer).into(),
+                ..Default::default()
+            }),
+        }),
+        facts: Facts {
+            baseline: Baseline {
+                defaults: Defaults::Second,
+                kubernetes_version: format!("v1.{minor}.0"),
+            },
+            fixed: [("role".into(), role_name(is_controller).into())].into(),
+            encryption: match is_controller && staged.contains(&Staged::Encryption) {
+                true => Encryption::On,
+                false => Encryption::Off,
+            },
+        },
+        settings: [].into(),
+    }
+}
+
+/// Each word is a name and the minor version that it runs. One in brackets is not chosen, and one
+/// that ends in `?` is not enrolled.
+fn plan(
+    machines: &str,
+    minor: u16,
+    staged: &[Staged],
+    reboots: bool,
+) -> Result<Vec<(String, Turn)>> {
+    let machine = |(id, word): (i64, &str)| {
+        let (name, old) = word.trim_matches(['(', ')', '?']).split_once('=').unwrap();
+        let changes_all = staged.contains(&Staged::ApiName);
+        Machine {
+            id,
+            name: name.into(),
+            state: match word.ends_with('?') {
+                true => State::Installed { window: None },
+                false => State::Enrolled,
+            },
+            etcd: EtcdCopy::Absent,
+            etcd_health: None,
+            heard_at: None,
+            runs: Some(configuration(name, old, &[])),
+            wanted: Some(configuration(name, &minor.to_string(), staged)),
+            is_behind: old != minor.to_string()
+                || changes_all
+                || (name.starts_with('c') && !staged.is_empty()),
+            is_rolling_controller: false,
+        }
+    };
+    let words = || (0..).zip(machines.split(' '));
+    let cluster = ClusterState {
+        machines: words().map(machine).collect(),
+        had_etcd: false,
+        file_problem: None,
+        now: 1_000_000,
+    };
+    let chosen = words().filter(|(_, word)| machines.contains('(') && !word.starts_with('('));
+    let machines = &Vec::from_iter(chosen.map(|(id, _)| id));
+    let turns = RollOut { machines, reboots }.judge(&cluster)?.turns;
+    let named = |turn: Turn| (cluster.machines[turn.machine as usize].name.clone(), turn);
+    Ok(turns.into_iter().map(named).collect())
+}
+
+/// A turn that holds something back ends in `-`, and one that reboots in `!`.
+fn order(machines: &str, minor: u16, staged: &[Staged], reboots: bool) -> String {
+    let word = |(name, turn): &(String, Turn)| {
+        let marks = [(!turn.held_back.is_empty(), "-"), (turn.reboots, "!")];
+        let marks = marks.map(|(is_on, mark)| if is_on { mark } else { "" });
+        format!("{name}{}", marks.concat())
+    };
+    match plan(machines, minor, staged, reboots) {
+        Ok(turns) => Vec::from_iter(turns.iter().map(word)).join(" "),
+        Err(error) => format!("{error:#}"),
+    }
+}
+
+#[test]
+fn controllers_go_first_and_come_again_for_what_needs_them_all() {
+    let (all, encrypt) = ("c1=33 c2=33 c3=33 w1=33", &[Staged::Encryption]);
+    assert_eq!(order(all, 33, &[], false), "");
+    assert_eq!(order(all, 33, &[], true), "c1! c2! c3! w1!");
+    assert_eq!(order(all, 34, &[], true), "c1 c2 c3! c1! c2! w1!");
+    assert_eq!(order(all, 33, encrypt, false), "c1- c2- c3 c1 c2");
+    assert_eq!(order("c1=33 (c2=33)", 33, encrypt, false), "c1-");
+    assert_eq!(order("c1=33 c2=33?", 33, encrypt, false), "c1-");
+    assert_eq!(order("c1=34 w1=32", 34, &[], false), "w1");
+}
+
+#[test]
+fn a_new_issuer_and_api_name_are_accepted_everywhere_before_they_are_used() {
+    let staged = [Staged::TokenIssuer, Staged::ApiName];
+    let turns = plan("c1=33 c2=33 w1=33", 33, &staged, false).unwrap();
+    let overrides = |(name, turn): &(String, Turn)| {
+        let values = turn.overrides.iter().map(|(_, value)| value.to_string());
+        format!("{name} {}", Vec::from_iter(values).join(" ")).replace(['"'], "")
+    };
+    assert_eq!(
+        Vec::from_iter(turns.iter().map(overrides)),
+        [
+            "c1 https://old.example.com:6443 old [old.example.com,new.example.com] [new,old]",
+            "c2 [old.example.com] [old]",
+            "c1 [old.example.com] [old]",
+            "w1 ",
+        ]
+    );
+    let alone = order("(c1=33) w1=33", 33, &staged, false);
+    assert!(alone.contains("the certificate of c1 lacks"), "{alone}");
+}
+
+#[test]
+fn versions_stay_within_kubernetes_skew() {
+    for (machines, minor, cause) in [
+        (
+            "c1=32 w1=32",
+            34,
+            "c1: kubernetes_version would go from v1.32.0 to v1.34.0, which skips",
+        ),
+        ("c1=34", 33, "downgrade"),
+        ("w1=32", 34, "skips"),
+        ("(c1=33) w1=33", 34, "controllers first"),
+        ("c1=33? w1=33", 34, "controllers first"),
+        ("c1=34 (c2=33)", 35, "c2: "),
+        ("c1=34 c2=33?", 35, "c2: "),
+        ("c1=33 (w1=30)", 34, "too old"),
+        ("c1=33 w1=30", 34, "too old"),
+    ] {
+        let message = order(machines, minor, &[], false);
+        assert!(message.contains(cause), "{machines}: {message}");
+    }
+}
+
+#[test]
+fn one_workers_version_holds_back_no_other_machine() {
+    assert_eq!(order("c1=34 w1=99 w2=33", 34, &[], false), "w2");
+    assert_eq!(order("(c1=34) (w1=20) w2=33", 34, &[], false), "w2");
+}

@@ -1,0 +1,296 @@
+//! The kubelet's config file and flags.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Map, Value, json};
+
+use glowplug_base::text;
+
+use super::defaults::Defaults;
+use super::flags::{Flags, Overrides};
+use super::labels::{Label, Taint};
+use super::{duration, names, quantity};
+
+pub const CONFIG_PATH: &str = "/etc/kubernetes/config/node-kubelet-conf.yaml";
+pub const ENVIRONMENT_PATH: &str = "/etc/kubernetes/config/kubelet.env";
+pub const KUBECONFIG_PATH: &str = "/var/lib/kubelet/kubeconfig";
+pub const BOOTSTRAP_KUBECONFIG_PATH: &str = "/etc/kubernetes/kubeconfig";
+pub const BOOTSTRAP_CA_PATH: &str = "/etc/kubernetes/ca.crt";
+pub const MANIFEST_FOLDER: &str = "/etc/kubernetes/manifests";
+pub const CERTIFICATE_FOLDER: &str = "/etc/kubernetes/ssl";
+
+const RESERVE_FIELDS: [&str; 2] = ["systemReserved", "kubeReserved"];
+const MEMORY_SIGNAL: &str = "memory.available";
+
+#[derive(Clone)]
+pub struct Kubelet {
+    pub defaults: Defaults,
+    pub cluster_dns: Vec<IpAddr>,
+    pub cluster_domain: String,
+    pub labels: Vec<Label>,
+    pub taints: Vec<Taint>,
+    pub feature_gates: BTreeMap<String, bool>,
+    pub eviction_memory_hard: String,
+    pub eviction_memory_soft: Option<String>,
+    pub reserved_cpu: String,
+    pub reserved_memory: String,
+    /// Merged over all the rest.
+    pub overrides: Map<String, Value>,
+    pub extra_args: Overrides,
+}
+
+/// Where the kubelet's certificates come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Enrolment {
+    Files,
+    TlsBootstrap,
+}
+
+impl Kubelet {
+    /// The KubeletConfiguration. `cpu_policy` is the CPU manager's policy now in force, if any.
+    pub fn config(&self, enrolment: Enrolment, cpu_policy: Option<&str>) -> Value {
+        let ssl = |name: &str| format!("{CERTIFICATE_FOLDER}/{name}.pem");
+        let has_files = enrolment == Enrolment::Files;
+        let soft = self.eviction_memory_soft.as_ref();
+        let client_ca = if has_files {
+            ssl("ca")
+        } else {
+            BOOTSTRAP_CA_PATH.to_owned()
+        };
+        // The two periods must agree, so a user who gives either gives both.
+        let is_graceful = self.defaults >= Defaults::Second
+            && !self
+                .overrides
+                .keys()
+                .any(|key| key.starts_with("shutdownGracePeriod"));
+        let fields = json!({
+            "apiVersion": "kubelet.config.k8s.io/v1beta1",
+            "kind": "KubeletConfiguration",
+            "authentication": {
+                "anonymous": { "enabled": false },
+                "webhook": { "enabled": true },
+                "x509": { "clientCAFile": client_ca },
+            },
+            "authorization": { "mode": "Webhook" },
+            "tlsCertFile": has_files.then(|| ssl("kubelet")),
+            "tlsPrivateKeyFile": has_files.then(|| ssl("kubelet-key")),
+            // With rotation on, the kubelet would stop rereading the files that are renewed for it.
+            "rotateCertificates": !has_files,
+            "readOnlyPort": 0,
+            "cgroupDriver": "systemd",
+            "cpuManagerPolicy": cpu_policy,
+            "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
+            "clusterDNS": self.cluster_dns,
+            "clusterDomain": self.cluster_domain,
+            "resolvConf": "/run/systemd/resolve/resolv.conf",
+            "staticPodPath": MANIFEST_FOLDER,
+            // The default lies in /usr, which is read-only on Flatcar.
+            "volumePluginDir": "/var/lib/kubelet/volumeplugins",
+            "serializeImagePulls": false,
+            "failSwapOn": false,
+            "featureGates": (!self.feature_gates.is_empty()).then_some(&self.feature_gates),
+            "registerWithTaints": (!self.taints.is_empty()).then_some(&self.taints),
+            "systemReserved": { "cpu": self.reserved_cpu, "memory": self.reserved_memory },
+            // Naming one signal drops the kubelet's defaults for the others, so they are repeated.
+            "evictionHard": {
+                MEMORY_SIGNAL: self.eviction_memory_hard,
+                "nodefs.available": "10%",
+                "nodefs.inodesFree": "5%",
+                "imagefs.available": "15%",
+                "imagefs.inodesFree": "5%",
+            },
+            "evictionSoft": soft.map(|amount| json!({ MEMORY_SIGNAL: amount })),
+            "evictionSoftGracePeriod": soft.map(|_| json!({ MEMORY_SIGNAL: "1m" })),
+            "evictionMaxPodGracePeriod": soft.map(|_| 30),
+            "shutdownGracePeriod": is_graceful.then_some("45s"),
+            "shutdownGracePeriodCriticalPods": is_graceful.then_some("30s"),
+        });
+        let mut config = Value::Null;
+        merge(&mut config, fields);
+        merge(&mut config, self.overrides.clone().into());
+        config
+    }
+
+    /// Every word here has been checked to hold no space, quote or `$`, so none needs escaping.
+    pub fn environment(
+        &self,
+        enrolment: Enrolment,
+        name: &str,
+        addresses: &[IpAddr],
+        has_cloud: bool,
+    ) -> String {
+        let labels: Vec<_> = self
+            .labels
+            .iter()
+            .map(|Label { key, value }| format!("{key}={value}"))
+            .collect();
+        // The API server checks the certificate against these. The kubelet refuses a loopback one.
+        let addresses = Vec::from_iter(addresses.iter().filter(|own| !own.is_loopback()));
+        let flags = [
+            Some(("config", CONFIG_PATH.to_owned())),
+            Some(("kubeconfig", KUBECONFIG_PATH.to_owned())),
+            (enrolment == Enrolment::TlsBootstrap)
+                .then(|| ("bootstrap-kubeconfig", BOOTSTRAP_KUBECONFIG_PATH.to_owned())),
+            Some(("hostname-override", name.to_owned())),
+            (!addresses.is_empty()).then(|| ("node-ip", names::joined(&addresses))),
+            (!labels.is_empty()).then(|| ("node-labels", labels.join(","))),
+            has_cloud.then(|| ("cloud-provider", "external".to_owned())),
+        ];
+        let flags = Flags::merged(flags.into_iter().flatten().collect(), &self.extra_args);
+        format!(
+            "KUBELET_ARGS=\"{}\"\n",
+            Vec::from_iter(flags.words()).join(" ")
+        )
+    }
+}
+
+/// What `environment` wrote, as its labels and its other flags.
+pub fn split_environment(environment: &str) -> (Vec<Label>, Vec<&str>) {
+    const FLAG: &str = "--node-labels=";
+    let words = text::assignment(environment, "KUBELET_ARGS").unwrap_or_default();
+    let (labels, others): (Vec<_>, _) = words.split(' ').partition(|word| word.starts_with(FLAG));
+    let labels = labels.iter().flat_map(|word| word[FLAG.len()..].split(','));
+    let labels = labels.filter_map(|label| Label::parse(label).ok());
+    (labels.collect(), others)
+}
+
+/// A JSON merge patch: maps merge, null removes, anything else replaces.
+fn merge(base: &mut Value, patch: Value) {
+    let Value::Object(patch) = patch else {
+        return *base = patch;
+    };
+    let mut merged = if let Value::Object(map) = base.take() {
+        map
+    } else {
+        Map::new()
+    };
+    for (key, value) in patch {
+        match value {
+            Value::Null => drop(merged.shift_remove(&key)),
+            value => merge(merged.entry(key).or_insert(Value::Null), value),
+        }
+    }
+    *base = merged.into();
+}
+
+pub fn cpu_policy(config: &Value) -> &str {
+    config["cpuManagerPolicy"].as_str().unwrap_or("none")
+}
+
+/// Refuses combinations on which the kubelet stops. `capacity` is the machine's cores and bytes.
+pub fn check(config: &Value, capacity: Option<(usize, u64)>) -> Result<()> {
+    let reserved = |resource: &str| -> Result<f64> {
+        RESERVE_FIELDS
+            .iter()
+            .filter_map(|field| config[field][resource].as_str())
+            .map(quantity::parse)
+            .sum()
+    };
+    if cpu_policy(config) == "static"
+        && reserved("cpu")? == 0.0
+        && config["reservedSystemCPUs"].is_null()
+    {
+        bail!("the static CPU manager policy needs a system_reserved_cpu above 0");
+    }
+    for signal in config["evictionSoft"]
+        .as_object()
+        .into_iter()
+        .flat_map(Map::keys)
+    {
+        config["evictionSoftGracePeriod"]
+            .get(signal)
+            .with_context(|| {
+                format!("evictionSoft has {signal}, so evictionSoftGracePeriod needs it too")
+            })?;
+    }
+    check_pairs(config)?;
+    if let Some((cores, memory)) = capacity {
+        let evicted = config["evictionHard"][MEMORY_SIGNAL]
+            .as_str()
+            .map(|amount| quantity::threshold(amount, memory as f64));
+        let set_aside = reserved("memory")? + evicted.transpose()?.unwrap_or(0.0);
+        ensure!(
+            set_aside <= memory as f64,
+            "system_reserved_memory and eviction_threshold_memory_hard set aside {}, but the machine has {}; lower them",
+            text::size(set_aside as u64),
+            text::size(memory)
+        );
+        ensure!(
+            reserved("cpu")? <= cores as f64,
+            "system_reserved_cpu is more than the machine's {cores} core(s); lower it"
+        );
+    }
+    Ok(())
+}
+
+/// Fields that must agree with each other.
+fn check_pairs(config: &Value) -> Result<()> {
+    let seconds = |field: &str| {
+        config[field]
+            .as_str()
+            .and_then(|written| duration::parse(written).ok())
+    };
+    let low = config["imageGCLowThresholdPercent"].as_i64().unwrap_or(80);
+    let high = config["imageGCHighThresholdPercent"].as_i64().unwrap_or(85);
+    ensure!(
+        low < high,
+        "imageGCLowThresholdPercent ({low}) must be below imageGCHighThresholdPercent ({high})"
+    );
+    ensure!(
+        config["serializeImagePulls"] != true
+            || config["maxParallelImagePulls"]
+                .as_i64()
+                .is_none_or(|pulls| pulls == 1),
+        "maxParallelImagePulls above 1 needs serializeImagePulls to be false"
+    );
+    ensure!(
+        seconds("shutdownGracePeriodCriticalPods").unwrap_or(0.0)
+            <= seconds("shutdownGracePeriod").unwrap_or(0.0),
+        "shutdownGracePeriodCriticalPods is a part of shutdownGracePeriod, and cannot be longer"
+    );
+    let youngest = seconds("imageMinimumGCAge")
+        .filter(|&age| age != 0.0)
+        .unwrap_or(120.0);
+    ensure!(
+        seconds("imageMaximumGCAge").is_none_or(|age| age == 0.0 || age > youngest),
+        "imageMaximumGCAge must be above imageMinimumGCAge ({youngest} s)"
+    );
+    check_cgroups(config)
+}
+
+/// A reserve that is enforced needs a cgroup, and some cgroups need or rule out other fields.
+fn check_cgroups(config: &Value) -> Result<()> {
+    let is_set = |field: &str| config[field].as_str().is_some_and(|text| !text.is_empty());
+    ensure!(
+        !is_set("systemCgroups") || is_set("cgroupRoot"),
+        "systemCgroups needs cgroupRoot"
+    );
+    ensure!(
+        !is_set("reservedSystemCPUs")
+            || !(is_set("systemReservedCgroup") || is_set("kubeReservedCgroup")),
+        "reservedSystemCPUs cannot go with systemReservedCgroup or kubeReservedCgroup"
+    );
+    let enforced: Vec<_> = config["enforceNodeAllocatable"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(Value::as_str)
+        .collect();
+    ensure!(
+        enforced.len() < 2 || !enforced.contains(&"none"),
+        "none must be alone in enforceNodeAllocatable"
+    );
+    for (reserve, cgroup) in [
+        ("system-reserved", "systemReservedCgroup"),
+        ("kube-reserved", "kubeReservedCgroup"),
+    ] {
+        let is_enforced = enforced.iter().any(|item| item.starts_with(reserve));
+        ensure!(
+            !is_enforced || is_set(cgroup),
+            "{reserve} in enforceNodeAllocatable needs {cgroup}"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,156 @@
+//! Which changes a running cluster can make.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::{Deserialize, Serialize};
+
+use glowplug_base::text;
+
+use super::control_plane::Encryption;
+use super::defaults::Baseline;
+use super::version::Version;
+
+/// How many minor versions a kubelet may be behind an API server.
+pub const MAX_KUBELET_LAG: u16 = 3;
+pub const VERSION_KEY: &str = "kubernetes_version";
+
+/// What the rules need to know of one node's settings.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Facts {
+    #[serde(flatten)]
+    pub baseline: Baseline,
+    /// The settings that can never change, by their keys.
+    pub fixed: BTreeMap<String, String>,
+    pub encryption: Encryption,
+}
+
+impl Facts {
+    pub fn version(&self) -> Result<Version> {
+        self.baseline.kubernetes_version.parse()
+    }
+
+    pub fn is_controller(&self) -> bool {
+        self.fixed
+            .get("role")
+            .is_some_and(|own| own == "controller")
+    }
+
+    /// Refuses a change that a running node cannot make.
+    pub fn check_move(&self, to: &Self) -> Result<()> {
+        let first = self.obstacles(to).into_iter().next();
+        first.map_or(Ok(()), |(_, reason)| Err(anyhow!(reason)))
+    }
+
+    /// Each key that a running node cannot change so, with the reason. A worker's version is left
+    /// out, since its kubelet need not come from glowplug.
+    pub fn obstacles(&self, to: &Self) -> Vec<(String, String)> {
+        let mut obstacles = self.changes_to_fixed(to);
+        if self.encryption != Encryption::Off && to.encryption == Encryption::Off {
+            let reason = "without encrypt_secrets the stored Secrets could not be read; \
+                set it to read, which encrypts no more";
+            obstacles.push(("encrypt_secrets".to_owned(), reason.to_owned()));
+        }
+        let step = || check_step(VERSION_KEY, self.version()?, to.version()?);
+        if let Some(error) = step().err().filter(|_| to.is_controller()) {
+            obstacles.push((VERSION_KEY.to_owned(), error.to_string()));
+        }
+        obstacles
+    }
+
+    /// The same for the fixed settings alone. A key that only one side has does not count.
+    pub fn changes_to_fixed(&self, to: &Self) -> Vec<(String, String)> {
+        let change = |(key, old): (&String, &String)| {
+            let new = to.fixed.get(key).filter(|new| *new != old)?;
+            let way_out = match key.as_str() {
+                "role" | "node_name" => "reinstall the machine",
+                _ => "build a new cluster",
+            };
+            let reason = format!(
+                "{} cannot change from {} to {new} under running pods; change it back, or {way_out}",
+                if key == "node_name" {
+                    "node_name, its domain,"
+                } else {
+                    key
+                },
+                text::excerpt(old)
+            );
+            Some((key.clone(), reason))
+        };
+        self.fixed.iter().filter_map(change).collect()
+    }
+}
+
+/// Kubernetes's rule on version skew between an API server and a kubelet.
+pub fn suits_kubelet(api_server: Version, kubelet: Version) -> bool {
+    let ((api_major, api_minor), (major, minor)) = (api_server.series(), kubelet.series());
+    major == api_major && minor <= api_minor && api_minor - minor <= MAX_KUBELET_LAG
+}
+
+pub fn check_no_downgrade(what: &str, from: Version, to: Version) -> Result<()> {
+    ensure!(
+        to >= from,
+        "{what} would go from {from} to {to}, which is a downgrade; keep {from} or a later one"
+    );
+    Ok(())
+}
+
+/// The control plane and etcd move forward, by one minor version at most.
+pub fn check_step(what: &str, from: Version, to: Version) -> Result<()> {
+    check_no_downgrade(what, from, to)?;
+    let (major, minor) = from.series();
+    let next = minor.checked_add(1).context("no version follows it")?;
+    ensure!(
+        to.series() <= (major, next),
+        "{what} would go from {from} to {to}, which skips a minor version; go to v{major}.{next} first"
+    );
+    Ok(())
+}
+
+/// An earlier 3.5 may have kept members that were removed, which 3.6 would bring back.
+pub fn check_etcd_step(from: Version, to: Version) -> Result<()> {
+    check_step("etcd", from, to)?;
+    let safe: Version = "3.5.26".parse()?;
+    ensure!(
+        from >= safe || to.series() <= safe.series(),
+        "etcd can go to {to} only from {safe} or later, and is at {from}; first roll out defaults: 2 alone, or such an etcd under downloads"
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn etcd_leaves_3_5_only_from_a_release_that_drops_removed_members() {
+        for (from, to, is_safe) in [
+            ("3.4.23", "3.5.16", true),
+            ("3.5.21", "3.6.5", false),
+            ("3.5.26", "3.6.5", true),
+        ] {
+            assert_eq!(
+                check_etcd_step(from.parse().unwrap(), to.parse().unwrap()).is_ok(),
+                is_safe
+            );
+        }
+    }
+
+    #[test]
+    fn a_version_moves_forward_by_one_minor_at_most() {
+        for (to, cause) in [
+            ("v1.33.4", ""),
+            ("v1.33.10", ""),
+            ("v1.34.0-rc.1", ""),
+            ("v1.33.3", "downgrade"),
+            ("v1.9.9", "downgrade"),
+            ("v1.35.0", "go to v1.34 first"),
+            ("v2.0.0", "skips"),
+        ] {
+            let step = check_step("it", "v1.33.4".parse().unwrap(), to.parse().unwrap());
+            let error = step.err().map(|error| error.to_string());
+            assert_eq!(error.is_some(), !cause.is_empty(), "{to}");
+            assert!(error.unwrap_or_default().contains(cause), "{to}");
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! The table of settings. Each key has one row, which says who reads it, where it may appear, how
+//! it merges, whether it is secret, and what a change to it takes.
+//!
+//! To add a setting, add its row in `table.rs` and read it where it is used. A test holds each
+//! reader to the rows that name it. The JSON Schema and the manual's reference come from the rows.
+
+mod row;
+pub mod schema;
+mod table;
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+pub use row::{Form, Merge, Reader, Scope, Secrecy, Setting, Takes};
+pub use table::TABLE;
+
+/// What to tell a user who expects `kernel_args` to reach the installed system.
+pub const LASTING_KERNEL_ARGUMENTS: &str = "kernel_args affects only the install boot; \
+    to give the installed system an argument, set kernel_arguments.should_exist in a snippet";
+
+/// The row of a key, whether it stands alone or inside a map.
+pub fn find(key: &str) -> Option<&'static Setting> {
+    static BY_KEY: LazyLock<HashMap<&str, &Setting>> = LazyLock::new(|| {
+        let last_part = |name: &'static str| name.rsplit('.').next().unwrap_or(name);
+        (TABLE.iter())
+            .map(|setting| (last_part(setting.name), setting))
+            .collect()
+    });
+    BY_KEY.get(key).copied()
+}
+
+/// A key that the table lacks comes from another release, which a rollout replaces.
+pub fn takes(key: &str) -> Takes {
+    find(key).map_or(Takes::Rollout, |setting| setting.takes)
+}
+
+pub fn merge_of(key: &str) -> Merge {
+    find(key).map_or(Merge::Combine, |setting| setting.merge)
+}
+
+pub fn secrecy_of(key: &str) -> Secrecy {
+    find(key).map_or(Secrecy::Public, |setting| setting.secrecy)
+}
+
+/// The names of the rows that `is_wanted` picks, in the table's order.
+pub fn names(is_wanted: impl Fn(&Setting) -> bool) -> Vec<&'static str> {
+    let rows = TABLE.iter().filter(|setting| is_wanted(setting));
+    rows.map(|setting| setting.name).collect()
+}
+
+pub fn read_by(reader: Reader) -> Vec<&'static str> {
+    names(|setting| setting.reader == reader)
+}
+
+/// The words that a setting of the form `Choice` takes.
+pub fn choices(key: &str) -> &'static [&'static str] {
+    match find(key).map(|setting| setting.form) {
+        Some(Form::Choice(words)) => words,
+        _ => &[],
+    }
+}

@@ -1,0 +1,183 @@
+//! Holds a config's tree to the schema: unknown keys are dropped with a warning, as Ignition
+//! drops them, and a value of the wrong type is an error.
+
+use serde_json::{Map, Value, json};
+
+use glowplug_base::text;
+use glowplug_base::yaml::{self, Content, Node};
+
+use super::model::{Config, Part};
+use super::problems::{Problems, Trail};
+use super::schema::{self, Key, Kind, snake_case};
+use super::schema2;
+
+pub struct Reader<'a> {
+    pub major: u8,
+    pub minor: u8,
+    pub is_butane: bool,
+    pub problems: &'a Problems,
+}
+
+/// A config that holds only the version of this JSON, if that is text.
+pub fn version_only(tree: &Node) -> Config {
+    let reader = Reader {
+        major: 3,
+        minor: 0,
+        is_butane: false,
+        problems: &Problems::default(),
+    };
+    Config::from_json(reader.value(tree, &schema::VERSION, &Trail::default(), Value::Null))
+}
+
+/// A mode of 0680 is a slip in octal, and not the decimal 680.
+fn has_leading_zero(number: &str) -> bool {
+    matches!(number.as_bytes(), [b'0', b'0'..=b'9', ..])
+}
+
+impl Reader<'_> {
+    pub fn read(&self, tree: &Node) -> Config {
+        let kind = if self.major == 2 {
+            &schema2::CONFIG
+        } else {
+            &schema::CONFIG
+        };
+        Config::from_json(self.value(tree, kind, &Trail::default(), Value::Null))
+    }
+
+    /// `earlier` is what the same key held before: Go reads a repeated object over it.
+    fn value(&self, node: &Node, kind: &Kind, trail: &Trail, earlier: Value) -> Value {
+        let expected = match (kind, &node.content) {
+            (Kind::Object(_), Content::Null) => return earlier,
+            (_, Content::Null) => return Value::Null,
+            (Kind::Object(keys), Content::Map(entries)) => {
+                let object = if let Value::Object(object) = earlier {
+                    object
+                } else {
+                    Map::new()
+                };
+                return self.object(entries, keys, trail, object).into();
+            }
+            (Kind::List(kind), Content::List(items)) => return self.list(items, kind, trail),
+            (_, Content::Scalar { value, text, .. })
+                if let Some(it) = self.scalar(kind, value, text) =>
+            {
+                return it;
+            }
+            _ => self.expectation(kind, &node.content),
+        };
+        self.problems.error(trail, expected);
+        Value::Null
+    }
+
+    fn scalar(&self, kind: &Kind, value: &Value, text: &str) -> Option<Value> {
+        match (kind, value) {
+            (Kind::Text, _) if value.is_string() || self.is_butane => Some(text.into()),
+            (Kind::Integer, _) if value.is_i64() => Some(value.clone()),
+            // Go takes 1e3 and 8.0 for whole numbers in YAML, but not in JSON.
+            (Kind::Integer, _) if self.is_butane && !has_leading_zero(text) => {
+                let is_whole = |real: &f64| real.fract() == 0.0 && real.abs() < 1e15;
+                Some((value.as_f64().filter(is_whole)? as i64).into())
+            }
+            (Kind::Boolean, Value::Bool(_)) => Some(value.clone()),
+            (Kind::Boolean, Value::String(word)) if self.is_butane => {
+                text::boolean(word).map(Value::from)
+            }
+            _ => None,
+        }
+    }
+
+    fn expectation(&self, kind: &Kind, found: &Content) -> &'static str {
+        match (kind, found) {
+            (Kind::Integer, Content::Scalar { value, .. }) if value.is_number() => {
+                "expected a whole number of up to 18 digits, with no point; after a leading 0 it is octal"
+            }
+            (Kind::Text, Content::Map(_)) if self.is_butane => {
+                "expected text; quote it if it holds a colon or braces"
+            }
+            (Kind::Text, _) => "expected text",
+            (Kind::Integer, _) => "expected a whole number, without quotes",
+            (Kind::Boolean, _) => "expected true or false",
+            (Kind::List(_), _) => "expected a list",
+            (Kind::Object(_), _) => "expected keys and values",
+        }
+    }
+
+    /// Go drops a null from a list in YAML, and takes it for an empty entry in JSON. An empty entry
+    /// also stands in for one of the wrong type, so that the later ones keep their numbers.
+    fn list(&self, items: &[Node], kind: &Kind, trail: &Trail) -> Value {
+        let item = |(index, item): (usize, &Node)| {
+            let trail = trail.index(index);
+            let value = self.value(item, kind, &trail, Value::Null);
+            if value.is_null() && !item.is_null() {
+                self.problems.skip_entry(trail);
+            }
+            match (value, kind) {
+                (Value::Null, Kind::Text) => json!(""),
+                (Value::Null, _) => json!({}),
+                (value, _) => value,
+            }
+        };
+        items
+            .iter()
+            .filter(|item| !(self.is_butane && item.is_null()))
+            .enumerate()
+            .map(item)
+            .collect()
+    }
+
+    /// The keys that this kind of file has, each as it spells it.
+    fn spelt<'k>(&self, keys: &'k [Key]) -> Vec<(String, &'k Key)> {
+        let spell = |key: &'k Key| match self.is_butane {
+            true => Some((snake_case(key.name), key)),
+            false => (!key.is_butane_only).then(|| (key.name.to_owned(), key)),
+        };
+        keys.iter().filter_map(spell).collect()
+    }
+
+    fn object(
+        &self,
+        entries: &[(String, Node)],
+        keys: &[Key],
+        trail: &Trail,
+        mut object: Map<String, Value>,
+    ) -> Map<String, Value> {
+        let keys = self.spelt(keys);
+        for (written, node) in entries {
+            // Go's JSON reader ignores the case of keys.
+            match keys.iter().find(|(name, _)| {
+                name == written || (!self.is_butane && name.eq_ignore_ascii_case(written))
+            }) {
+                Some((_, key)) if key.since <= self.minor => {
+                    let (trail, earlier) = (trail.key(key.name), object.shift_remove(key.name));
+                    if earlier.is_some() {
+                        self.problems
+                            .warning(&trail, "this key is given twice; join the two");
+                    }
+                    match self.value(node, key.kind, &trail, earlier.unwrap_or_default()) {
+                        Value::Null => {}
+                        value => drop(object.insert(key.name.to_owned(), value)),
+                    }
+                }
+                Some(_) if yaml::is_blank(&node.to_json()) => {}
+                Some((_, key)) => self.problems.warning(
+                    &trail.key(written),
+                    format_args!(
+                        "unknown key in this version; it came with Ignition spec {}.{}",
+                        self.major, key.since
+                    ),
+                ),
+                None => {
+                    // The search is slow, so it is left until the warning is known to be shown.
+                    let hint = std::fmt::from_fn(|formatter| {
+                        let known =
+                            text::closest(written, keys.iter().map(|(name, _)| name.as_str()));
+                        known.map_or(Ok(()), |name| write!(formatter, "; did you mean {name}?"))
+                    });
+                    self.problems
+                        .warning(&trail.key(written), format_args!("unknown key{hint}"));
+                }
+            }
+        }
+        object
+    }
+}

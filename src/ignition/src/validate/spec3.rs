@@ -1,0 +1,35 @@
+//! Spec 3's own rules.
+
+use super::common::{distinct, distinct_across, require_path};
+use super::nodes::{self, Entry, Kind};
+use super::{disks, shared, units};
+use crate::model::{Config, KernelArguments, Node, Systemd};
+use crate::problems::At;
+use crate::version::Spec;
+
+/// Ignition checks a config by its own spec, and again once it has raised it to the newest.
+pub fn config(top: &At<'_, Config>, minor: u8) {
+    let (spec, storage) = (Spec::V3(minor), top.get(Config::storage));
+    shared::check(top, spec);
+    distinct_across(
+        &top.get(Config::kernel_arguments),
+        &[
+            KernelArguments::should_exist,
+            KernelArguments::should_not_exist,
+        ],
+    );
+    disks::volumes(&storage, spec);
+    let mut entries = Vec::new();
+    for (kind, node) in nodes::of(&storage) {
+        require_path(&node, Node::path);
+        node.error_if(
+            kind == Kind::File && node.overwrite && node.contents.source.is_none(),
+            Node::overwrite,
+            "overwriting needs contents",
+        );
+        let path = node.path.clone();
+        entries.push(Entry { kind, path, node });
+    }
+    let units = distinct(&top.get(Config::systemd), Systemd::units);
+    nodes::check(entries, &units::systemd(&units), spec);
+}

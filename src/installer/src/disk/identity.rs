@@ -1,0 +1,188 @@
+//! What identifies a disk across boots.
+
+use std::path::PathBuf;
+
+use glowplug_base::sys::files::{entries, name_of};
+
+use super::inventory::Device;
+use super::selector::Facts;
+
+impl Device {
+    pub fn facts(&self) -> Facts {
+        // A multipath map is the disk that its paths lead to.
+        let hardware = self
+            .members()
+            .into_iter()
+            .next()
+            .filter(|_| self.is_multipath())
+            .unwrap_or_else(|| self.clone());
+        Facts {
+            path: self.path().display().to_string(),
+            size: self.size(),
+            serial: hardware.serial(),
+            wwn: hardware.wwn(),
+            model: hardware.model(),
+            transport: hardware.transport().to_owned(),
+            rotational: self.attribute("queue/rotational").as_deref() == Some("1"),
+            removable: self.attribute("removable").as_deref() == Some("1"),
+            links: self.links(),
+        }
+    }
+
+    /// Without multipathd, each path to one disk is a device of its own. Cheap disks share a WWN,
+    /// but not a serial too.
+    pub fn is_path_to(&self, other: &Self) -> bool {
+        let identity = |disk: &Self| Some((disk.wwn()?, disk.serial(), disk.size()));
+        self.is_readable_disk() && identity(self).is_some_and(|own| Some(own) == identity(other))
+    }
+
+    /// The kernel's drivers between the machine and this device, or those that it is built on.
+    pub fn drivers(&self) -> Vec<String> {
+        let folder = self.hardware_folder();
+        let own = folder
+            .ancestors()
+            .filter_map(|folder| Some(name_of(&folder.join("driver").read_link().ok()?)));
+        own.chain(self.members().iter().flat_map(Self::drivers))
+            .collect()
+    }
+
+    pub fn is_multipath(&self) -> bool {
+        self.attribute("dm/uuid")
+            .is_some_and(|uuid| uuid.starts_with("mpath-"))
+    }
+
+    /// A field of an ATA disk's own description, in which each pair of bytes is swapped. SCSI's
+    /// view of the disk cuts the model short.
+    fn ata_text(&self, words: std::ops::Range<usize>) -> Option<String> {
+        let page = self.raw_attribute("device/vpd_pg89")?;
+        let bytes: Vec<u8> = page
+            .get(60 + 2 * words.start..60 + 2 * words.end)?
+            .chunks(2)
+            .flat_map(|pair| [pair[1], pair[0]])
+            .collect();
+        trimmed(&bytes)
+    }
+
+    pub fn model(&self) -> Option<String> {
+        self.ata_text(27..47)
+            .or_else(|| self.attribute("device/model"))
+            .or_else(|| self.attribute("device/name"))
+    }
+
+    pub fn serial(&self) -> Option<String> {
+        let from_scsi = || trimmed(self.raw_attribute("device/vpd_pg80")?.get(4..)?);
+        self.attribute("serial")
+            .or_else(|| self.attribute("device/serial"))
+            .or_else(from_scsi)
+            .or_else(|| self.usb_attribute("serial"))
+    }
+
+    pub fn wwn(&self) -> Option<String> {
+        let id = self
+            .attribute("wwid")
+            .or_else(|| self.attribute("device/wwid"))?;
+        match id.split_once('.')? {
+            ("naa", digits) => Some(format!("0x{digits}")),
+            ("eui" | "uuid", _) => Some(id),
+            _ => None,
+        }
+    }
+
+    /// The kernel's own NVMe multipath node is virtual; its controller is not.
+    fn hardware_folder(&self) -> PathBuf {
+        let controller = entries(&self.folder().join("device"))
+            .into_iter()
+            .find(|path| path.is_symlink() && name_of(path).starts_with("nvme"));
+        controller
+            .and_then(|link| link.canonicalize().ok())
+            .unwrap_or_else(|| self.folder().to_owned())
+    }
+
+    /// The names of the devices between the machine and this one.
+    pub(super) fn lineage(&self) -> Vec<String> {
+        self.hardware_folder()
+            .iter()
+            .map(|name| name.to_string_lossy().into_owned())
+            .collect()
+    }
+
+    pub fn transport(&self) -> &'static str {
+        let lineage = self.lineage();
+        let via = |prefix: &str| {
+            lineage.iter().any(|name| {
+                name.strip_prefix(prefix)
+                    .is_some_and(|rest| rest.starts_with(|first: char| first.is_ascii_digit()))
+            })
+        };
+        let kinds = [
+            ("usb", "usb"),
+            ("nvme", "nvme"),
+            ("ata", "sata"),
+            ("end_device-", "sas"),
+            ("rport-", "fc"),
+            ("session", "iscsi"),
+            ("mmc", "mmc"),
+            ("host", "scsi"),
+            ("virtio", "virtio"),
+            ("vbd-", "xen"),
+            ("loop", "loop"),
+        ];
+        kinds.into_iter().find(|(prefix, _)| via(prefix)).map_or(
+            if lineage.iter().any(|name| name == "virtual") {
+                "virtual"
+            } else {
+                "other"
+            },
+            |(_, kind)| kind,
+        )
+    }
+
+    pub(super) fn usb_attribute(&self, name: &str) -> Option<String> {
+        let device = self
+            .folder()
+            .ancestors()
+            .find(|folder| folder.join("idVendor").exists())?;
+        trimmed(&std::fs::read(device.join(name)).ok()?)
+    }
+}
+
+pub(super) fn trimmed(bytes: &[u8]) -> Option<String> {
+    Some(
+        String::from_utf8_lossy(bytes)
+            .trim_matches([' ', '\0', '\n'])
+            .to_owned(),
+    )
+    .filter(|text| !text.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::symlink;
+
+    use crate::disk::inventory::Machine;
+
+    #[test]
+    fn a_disks_drivers_are_those_of_every_device_above_it() {
+        let root = tempfile::tempdir().unwrap();
+        let bridge = root.path().join("sys/devices/pci0000:00/0000:00:0e.0");
+        let card = bridge.join("pci10000:e0/10000:e1:00.0");
+        fs::create_dir_all(card.join("nvme/nvme0/nvme0n1")).unwrap();
+        fs::create_dir_all(root.path().join("sys/block")).unwrap();
+        symlink("../drivers/vmd", bridge.join("driver")).unwrap();
+        symlink("../drivers/nvme", card.join("driver")).unwrap();
+        symlink(
+            card.join("nvme/nvme0/nvme0n1"),
+            root.path().join("sys/block/nvme0n1"),
+        )
+        .unwrap();
+        assert_eq!(
+            Machine {
+                root: root.path().into()
+            }
+            .disks()[0]
+                .drivers(),
+            ["nvme", "vmd"]
+        );
+    }
+}

@@ -1,0 +1,350 @@
+//! Disk selectors, such as `transport=nvme,size>400G,smallest`.
+
+use std::cmp::Ordering;
+use std::fmt;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Serialize;
+
+use glowplug_base::text;
+
+const KEYS: [&str; 7] = [
+    "serial",
+    "wwn",
+    "model",
+    "path",
+    "transport",
+    "rotational",
+    "size",
+];
+const TRANSPORTS: [&str; 13] = [
+    "nvme", "sata", "sas", "scsi", "fc", "iscsi", "virtio", "xen", "mmc", "usb", "loop", "virtual",
+    "other",
+];
+/// Longer ones first, so that `>=` is not read as `>`.
+const OPERATORS: [(&str, &[Ordering]); 6] = [
+    (">=", &[Ordering::Greater, Ordering::Equal]),
+    ("<=", &[Ordering::Less, Ordering::Equal]),
+    ("!=", &[Ordering::Less, Ordering::Greater]),
+    ("=", &[Ordering::Equal]),
+    (">", &[Ordering::Greater]),
+    ("<", &[Ordering::Less]),
+];
+
+/// What a selector can ask about a disk.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Facts {
+    pub path: String,
+    pub size: u64,
+    pub serial: Option<String>,
+    pub wwn: Option<String>,
+    pub model: Option<String>,
+    pub transport: String,
+    pub rotational: bool,
+    pub removable: bool,
+    /// Its names under /dev/disk.
+    pub links: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Selector {
+    terms: Vec<Term>,
+    /// Which end of the order by size wins among several matches.
+    pub prefers: Option<Ordering>,
+    written: String,
+}
+
+#[derive(Clone, Debug)]
+struct Term {
+    key: &'static str,
+    accepted: &'static [Ordering],
+    value: String,
+    written: String,
+}
+
+impl Selector {
+    /// Whether `--disk` was given a selector rather than a path.
+    pub fn is_one(written: &str) -> bool {
+        !written.starts_with(['/', '.'])
+            && (written.contains(['=', '<', '>'])
+                || matches!(
+                    written.trim().to_lowercase().as_str(),
+                    "smallest" | "largest"
+                ))
+    }
+
+    pub fn parse(written: &str) -> Result<Self> {
+        let mut selector = Self {
+            written: written.to_owned(),
+            ..Self::default()
+        };
+        for part in written.split(',').map(str::trim) {
+            match part.to_lowercase().as_str() {
+                word @ ("smallest" | "largest") => {
+                    let order = if word == "smallest" {
+                        Ordering::Less
+                    } else {
+                        Ordering::Greater
+                    };
+                    ensure!(
+                        selector.prefers.replace(order).is_none(),
+                        "a selector says smallest or largest only once"
+                    );
+                }
+                _ => selector.terms.push(
+                    Term::parse(part)
+                        .with_context(|| format!("the selector term {:?}", text::excerpt(part)))?,
+                ),
+            }
+        }
+        Ok(selector)
+    }
+
+    /// The first term that the disk fails.
+    pub fn failed_term(&self, disk: &Facts) -> Option<&str> {
+        self.terms
+            .iter()
+            .find(|term| !term.accepts(disk))
+            .map(|term| term.written.as_str())
+    }
+
+    /// Whether a term matches the disk by a name such as sda, which can change between boots.
+    pub fn uses_kernel_name(&self, disk: &Facts) -> bool {
+        let without_links = Facts {
+            links: Vec::new(),
+            ..disk.clone()
+        };
+        self.terms.iter().any(|term| {
+            term.key == "path" && term.accepted == [Ordering::Equal] && term.accepts(&without_links)
+        })
+    }
+
+    /// Whether it picks disks by what they are, rather than by a property that many share.
+    pub fn names_a_disk(&self) -> bool {
+        self.terms.iter().any(|term| {
+            term.accepted == [Ordering::Equal]
+                && !matches!(term.key, "size" | "rotational")
+                && term.value != "*"
+        })
+    }
+}
+
+/// A selector that matches `disk` and no other of `all`, by the most lasting name that does so.
+pub fn identifying(disk: &Facts, all: &[Facts]) -> String {
+    let serial = disk.serial.iter().map(|serial| format!("serial={serial}"));
+    let wwn = disk.wwn.iter().map(|wwn| format!("wwn={wwn}"));
+    let links = disk.links.iter().map(|link| format!("path={link}"));
+    let is_unique = |written: &String| {
+        Selector::parse(written).is_ok_and(|selector| {
+            let matches = |facts: &Facts| selector.failed_term(facts).is_none();
+            matches(disk) && all.iter().filter(|facts| matches(facts)).count() == 1
+        })
+    };
+    serial
+        .chain(wwn)
+        .chain(links)
+        // A disk's own text must be safe to print, and to paste into a cluster file.
+        .map(|written| {
+            let is_plain =
+                |letter: char| letter.is_ascii_alphanumeric() || "=/:._-".contains(letter);
+            written
+                .replace(' ', "_")
+                .replace(|letter| !is_plain(letter), "?")
+        })
+        .find(is_unique)
+        .unwrap_or_else(|| format!("path={}", disk.path))
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.written)
+    }
+}
+
+impl Term {
+    fn parse(written: &str) -> Result<Self> {
+        let (key, rest) = written.split_at(
+            written
+                .find(['=', '<', '>', '!'])
+                .context("expected KEY=VALUE, smallest or largest")?,
+        );
+        let key = KEYS
+            .into_iter()
+            .find(|known| known.eq_ignore_ascii_case(key.trim()))
+            .with_context(|| format!("its key is unknown; use {}", KEYS.join(", ")))?;
+        let (operator, accepted) = OPERATORS
+            .into_iter()
+            .find(|(operator, _)| rest.starts_with(operator))
+            .context("its operator is unknown")?;
+        let value = rest[operator.len()..].trim().to_lowercase();
+        ensure!(!value.is_empty(), "its value is empty");
+        match key {
+            "size" => drop(bytes(&value)?),
+            _ if !matches!(operator, "=" | "!=") => bail!("only size can be greater or less"),
+            "transport" => ensure!(
+                TRANSPORTS
+                    .iter()
+                    .any(|known| text::glob_matches(&value, known)),
+                "the transports are {}",
+                TRANSPORTS.join(", ")
+            ),
+            "rotational" => drop(text::boolean(&value).context("expected true or false")?),
+            _ => {}
+        }
+        Ok(Self {
+            key,
+            accepted,
+            value,
+            written: written.to_owned(),
+        })
+    }
+
+    fn accepts(&self, disk: &Facts) -> bool {
+        // udev and lsblk write an underscore for a space.
+        let like = |pattern: &str, fact: &str| {
+            text::glob_matches(
+                &pattern.replace(' ', "_"),
+                &fact.to_lowercase().replace(' ', "_"),
+            )
+        };
+        let matches =
+            |fact: &Option<String>| fact.as_deref().is_some_and(|fact| like(&self.value, fact));
+        let is_equal = match self.key {
+            "size" => return self.accepted.contains(&self.compare_size(disk.size)),
+            "serial" => matches(&disk.serial),
+            "model" => matches(&disk.model),
+            "wwn" => disk
+                .wwn
+                .as_deref()
+                .is_some_and(|wwn| like(&bare_wwn(&self.value), &bare_wwn(wwn))),
+            "path" => disk.links.iter().chain([&disk.path]).any(|path| {
+                like(&self.value, path)
+                    || like(&self.value, path.rsplit('/').next().unwrap_or_default())
+            }),
+            "transport" => like(&self.value, &disk.transport),
+            _ => text::boolean(&self.value) == Some(disk.rotational),
+        };
+        self.accepted.contains(if is_equal {
+            &Ordering::Equal
+        } else {
+            &Ordering::Less
+        })
+    }
+
+    /// A disk sold as 480 GB has a little more, so equality allows one percent.
+    fn compare_size(&self, size: u64) -> Ordering {
+        let wanted = bytes(&self.value).unwrap_or(0);
+        let is_ordering =
+            self.accepted.contains(&Ordering::Less) != self.accepted.contains(&Ordering::Greater);
+        if !is_ordering && size.abs_diff(wanted) <= wanted / 100 {
+            Ordering::Equal
+        } else {
+            size.cmp(&wanted)
+        }
+    }
+}
+
+fn bare_wwn(written: &str) -> String {
+    let bare = ["wwn-", "0x", "naa.", "eui."]
+        .iter()
+        .fold(written, |rest, prefix| {
+            rest.strip_prefix(prefix).unwrap_or(rest)
+        });
+    bare.replace(':', "")
+}
+
+/// G and GB are powers of ten, as on a disk's label; Gi and GiB are powers of two.
+fn bytes(written: &str) -> Result<u64> {
+    let (number, unit) = written.split_at(
+        written
+            .find(|letter: char| letter.is_ascii_alphabetic())
+            .unwrap_or(written.len()),
+    );
+    let unit = unit.strip_suffix('b').unwrap_or(unit);
+    let (unit, base) = unit
+        .strip_suffix('i')
+        .map_or((unit, 1000f64), |unit| (unit, 1024.0));
+    let power = ["", "k", "m", "g", "t", "p"]
+        .iter()
+        .position(|&known| known == unit);
+    let (number, power) = number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .filter(|number| *number >= 0.0)
+        .zip(power)
+        .context("expected a size such as 400G or 1.5TiB")?;
+    Ok((number * base.powi(power as i32)) as u64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_suggested_selector_passes_over_names_that_two_disks_share() {
+        let disk = |name: &str, serial: &str, links: &[&str]| Facts {
+            path: format!("/dev/{name}"),
+            serial: Some(serial.to_owned()),
+            links: links.iter().map(|link| link.to_string()).collect(),
+            ..Facts::default()
+        };
+        let all = [
+            disk("sda", "WD 1,2", &[]),
+            disk("sdb", "0000", &["/dev/disk/by-path/pci-1"]),
+            disk("sdc", "0000", &[]),
+        ];
+        assert_eq!(
+            all.each_ref().map(|disk| identifying(disk, &all)),
+            [
+                "serial=WD_1?2",
+                "path=/dev/disk/by-path/pci-1",
+                "path=/dev/sdc"
+            ]
+        );
+    }
+
+    #[test]
+    fn terms_match_as_people_write_them() {
+        let disk = Facts {
+            path: "/dev/sdb".into(),
+            size: 480_103_981_056,
+            serial: Some("S3Z9NB0K".into()),
+            wwn: Some("0x5002538e40a1b2c3".into()),
+            model: Some("Samsung SSD 860".into()),
+            transport: "sata".into(),
+            links: vec!["/dev/disk/by-path/pci-0000:00:17.0-ata-2".into()],
+            ..Facts::default()
+        };
+        let failed = |written: &str| {
+            Selector::parse(written)
+                .unwrap()
+                .failed_term(&disk)
+                .map(str::to_owned)
+        };
+        let good = "Serial=s3z9*, model=Samsung_SSD 860,wwn=naa.5002538E40A1B2C3,path=pci-*-ata-2,path=/dev/sdb,transport!=usb,rotational=0,size=480GB,size>480G,size<=448GiB,largest";
+        assert_eq!(failed(good), None);
+        for bad in [
+            "serial=S3Z9",
+            "size=480GiB",
+            "size<480G",
+            "rotational=true",
+            "transport!=sata",
+            "wwn=0x6*",
+        ] {
+            assert_eq!(failed(bad).as_deref(), Some(bad));
+        }
+        for malformed in [
+            "serail=x",
+            "size>big",
+            "model>a",
+            "serial=",
+            "a,b",
+            "smallest,largest",
+            "size=-1",
+            "size!5",
+        ] {
+            assert!(Selector::parse(malformed).is_err(), "{malformed}");
+        }
+    }
+}

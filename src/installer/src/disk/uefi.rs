@@ -1,0 +1,208 @@
+//! The firmware's boot entry for an installed disk: one, reused and never duplicated.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use tracing::info;
+
+use glowplug_base::sys::efivars;
+
+use super::gpt::Partition;
+
+pub struct Entry<'a> {
+    pub label: String,
+    /// Entries whose label starts so are ours, or those of the system's own installer.
+    pub family: &'a str,
+    pub partition: &'a Partition,
+    pub sector_size: u64,
+    pub loader: &'a str,
+}
+
+/// Whether a new entry goes before the machine's others, or leaves it booting as it does.
+#[derive(Clone, Copy)]
+pub enum Rank {
+    First,
+    Last,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+struct Changes {
+    number: u16,
+    duplicates: Vec<u16>,
+    order: Vec<u16>,
+}
+
+/// Makes sure of the entry, and has the next boot use it.
+pub fn boot_next(entry: &Entry<'_>, rank: Rank) -> Result<()> {
+    let variable = |number: u16| format!("Boot{number:04X}");
+    let mut present = BTreeMap::new();
+    for name in efivars::names() {
+        if let Some(number) = name
+            .strip_prefix("Boot")
+            .and_then(|digits| u16::from_str_radix(digits, 16).ok())
+            .filter(|&number| variable(number) == name)
+        {
+            present.insert(number, efivars::read(&name)?.unwrap_or_default());
+        }
+    }
+    let order = efivars::read("BootOrder")?.unwrap_or_default();
+    let order: Vec<_> = order
+        .as_chunks()
+        .0
+        .iter()
+        .copied()
+        .map(u16::from_le_bytes)
+        .collect();
+    let changes = plan(&present, &order, rank, entry.family)
+        .context("the firmware has no free boot entry")?;
+    efivars::write(&variable(changes.number), &entry.to_bytes())?;
+    efivars::write(
+        "BootOrder",
+        &changes
+            .order
+            .iter()
+            .flat_map(|number| number.to_le_bytes())
+            .collect::<Vec<_>>(),
+    )?;
+    changes
+        .duplicates
+        .iter()
+        .try_for_each(|&number| efivars::remove(&variable(number)))?;
+    efivars::write("BootNext", &changes.number.to_le_bytes())?;
+    info!("the UEFI entry {} boots next", variable(changes.number));
+    Ok(())
+}
+
+fn plan(
+    present: &BTreeMap<u16, Vec<u8>>,
+    order: &[u16],
+    rank: Rank,
+    family: &str,
+) -> Option<Changes> {
+    let label: Vec<_> = family.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let is_ours = |option: &[u8]| option.get(6..).is_some_and(|rest| rest.starts_with(&label));
+    let mut ours: Vec<_> = present
+        .iter()
+        .filter(|(_, option)| is_ours(option))
+        .map(|(&number, _)| number)
+        .collect();
+    ours.sort_by_key(|number| {
+        order
+            .iter()
+            .position(|listed| listed == number)
+            .unwrap_or(usize::MAX)
+    });
+    let number = ours.first().copied().or_else(|| {
+        (0..=u16::MAX).find(|number| !present.contains_key(number) && !order.contains(number))
+    })?;
+    let duplicates = ours.split_off(ours.len().min(1));
+    // Some firmware will not boot with a number twice in its order.
+    let mut new_order = Vec::from_iter(matches!(rank, Rank::First).then_some(number));
+    for &listed in order {
+        if !duplicates.contains(&listed) && !new_order.contains(&listed) {
+            new_order.push(listed);
+        }
+    }
+    if !new_order.contains(&number) {
+        new_order.push(number);
+    }
+    Some(Changes {
+        number,
+        duplicates,
+        order: new_order,
+    })
+}
+
+impl Entry<'_> {
+    /// An EFI_LOAD_OPTION whose path is the partition, by its GUID, and then the loader.
+    fn to_bytes(&self) -> Vec<u8> {
+        const ACTIVE: u32 = 1;
+        const GPT_WITH_GUID: [u8; 2] = [2, 2];
+        let wide = |text: &str| {
+            text.encode_utf16()
+                .chain([0])
+                .flat_map(u16::to_le_bytes)
+                .collect::<Vec<_>>()
+        };
+        let node = |kind: [u8; 2], data: &[u8]| {
+            [&kind, &(data.len() as u16 + 4).to_le_bytes(), data].concat()
+        };
+        let Partition {
+            number,
+            range,
+            guid,
+            ..
+        } = self.partition;
+        let [start, sectors] = [range.start, range.end - range.start]
+            .map(|bytes| (bytes / self.sector_size).to_le_bytes());
+        let drive = [
+            &number.to_le_bytes()[..],
+            &start,
+            &sectors,
+            &guid.to_bytes_le(),
+            &GPT_WITH_GUID,
+        ]
+        .concat();
+        let path = [
+            node([4, 1], &drive),
+            node([4, 4], &wide(self.loader)),
+            node([0x7f, 0xff], &[]),
+        ]
+        .concat();
+        [
+            &ACTIVE.to_le_bytes()[..],
+            &(path.len() as u16).to_le_bytes(),
+            &wide(&self.label),
+            &path,
+        ]
+        .concat()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_entry_is_kept_and_ranked_and_the_rest_go() {
+        let plan = |present: &_, order: &[u16], rank| {
+            plan(present, order, rank, "Flatcar Container Linux")
+        };
+        let option = |label: &str| {
+            [
+                vec![0; 6],
+                label.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            ]
+            .concat()
+        };
+        let mut present = BTreeMap::from([(0, option("PXE")), (2, option("Shell"))]);
+        assert_eq!(
+            plan(&present, &[0, 1, 2], Rank::First),
+            Some(Changes {
+                number: 3,
+                duplicates: vec![],
+                order: vec![3, 0, 1, 2]
+            })
+        );
+        assert_eq!(
+            plan(&present, &[0, 2], Rank::Last).unwrap().order,
+            [0, 2, 1]
+        );
+        present.extend([
+            (4, option("Flatcar Container Linux stable")),
+            (5, option("Flatcar Container Linux beta")),
+        ]);
+        assert_eq!(
+            plan(&present, &[0, 5, 0, 4, 2], Rank::First),
+            Some(Changes {
+                number: 5,
+                duplicates: vec![4],
+                order: vec![5, 0, 2]
+            })
+        );
+        assert_eq!(
+            plan(&present, &[0, 5, 2], Rank::Last).unwrap().order,
+            [0, 5, 2]
+        );
+    }
+}

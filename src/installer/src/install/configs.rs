@@ -1,0 +1,167 @@
+//! Fetches Ignition configs, past Matchbox's traps.
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use tracing::warn;
+
+use glowplug_base::fetch::{Fetcher, Location, Rejected, Request, Setback, Status};
+use glowplug_ignition::load::{self, Loaded, ReadBy};
+use glowplug_ignition::model::{Config, Resource, Storage};
+use glowplug_ignition::version::{self, Spec};
+use glowplug_ignition::{MAX_CONFIG_BYTES, resolve};
+
+use super::options::Install;
+use crate::storage;
+
+const INSTALL_CONFIG: &str = "it is the install boot's own config, which would make the installed \
+    system install itself again; Matchbox answers os=installed with that while the \
+    machine has no group for it, so create that group";
+
+/// The installed system's config: its bytes as they are to be placed, and their meaning.
+pub fn installed(
+    fetcher: &Fetcher,
+    location: &Location,
+    install: &Install,
+) -> Result<(Vec<u8>, Config)> {
+    let objection = |bytes: &[u8]| {
+        glowplug_ignition::parse(bytes)
+            .is_ok_and(|config| glowplug_ignition::is_installer(&config))
+            .then_some(INSTALL_CONFIG)
+    };
+    let bytes = if let Some(text) = &install.ignition_text {
+        text.clone().into_bytes()
+    } else if install.awaits_config {
+        await_profile(fetcher, location, objection)?
+    } else {
+        fetcher.read(location, MAX_CONFIG_BYTES)?
+    };
+    let release = &install.source.release;
+    let converts = release.system.converts_spec_2(&release.version);
+    let Loaded { config, json } = load::load_for(
+        &location.to_string(),
+        &bytes,
+        options(install, ReadBy::Ignition),
+        converts,
+    )?;
+    if glowplug_ignition::is_installer(&config) {
+        bail!(INSTALL_CONFIG);
+    }
+    Ok((
+        json.into_bytes(),
+        with_references(fetcher, config, install)?,
+    ))
+}
+
+/// The config as Ignition will see it. Others' URLs are the installed system's to fetch, and are
+/// only fetched here when kept data depends on what they say.
+fn with_references(fetcher: &Fetcher, config: Config, install: &Install) -> Result<Config> {
+    const UNCHECKED: &str =
+        "--keep-partition: the configs that it refers to cannot be checked for a wipe";
+    ensure!(
+        !install.keeps_partitions()
+            || config.ignition_version.is_none()
+            || !config.storage.has_devices(),
+        "--keep-partition: a config of spec 1 cannot be checked for a wipe; write it in spec 3"
+    );
+    let is_legacy = version::of(&config)? == Spec::Legacy;
+    match (is_legacy, !install.keeps_partitions()) {
+        _ if !config.refers_to_others() => Ok(config),
+        (true, true) => Ok(config),
+        (true, false) => bail!("{UNCHECKED}; write it in Ignition spec 3"),
+        (false, true) => {
+            let whole =
+                resolve::resolve(config.clone(), &|_| bail!("not fetched"), ReadBy::Ignition);
+            Ok(whole.unwrap_or(config))
+        }
+        (false, false) => {
+            resolve::resolve(config, &remote(fetcher), ReadBy::Ignition).context(UNCHECKED)
+        }
+    }
+}
+
+/// Merges in the configs that `config` refers to, if they can be had, to learn what it reuses.
+pub fn look_into_references(fetcher: &Fetcher, config: &mut Config) {
+    if config.refers_to_others() {
+        match resolve::resolve(config.clone(), &remote(&fetcher.hasty()), ReadBy::Ignition) {
+            Ok(whole) => *config = whole,
+            Err(error) => warn!(
+                "the configs that the Ignition config refers to may reuse old data, so all beyond \
+                 the image is left as it is: {error:#}"
+            ),
+        }
+    }
+}
+
+/// The storage that the install boot's config and the snippets ask for, merged in that order.
+pub fn snippets(fetcher: &Fetcher, install: &Install) -> Result<Storage> {
+    let read = |location: &Location| {
+        let name = location.to_string();
+        let loaded = load::load(
+            &name,
+            &fetcher.read(location, MAX_CONFIG_BYTES)?,
+            options(install, ReadBy::Glowplug),
+        )?;
+        ensure!(
+            version::of(&loaded.config)? != Spec::Legacy,
+            "{name}: a snippet must be of Ignition spec 3"
+        );
+        resolve::resolve(loaded.config, &remote(fetcher), ReadBy::Glowplug).context(name)
+    };
+    let mut configs = install
+        .boot_config
+        .clone()
+        .into_iter()
+        .chain(load::all(install.snippets.iter().map(read))?);
+    match configs.next() {
+        Some(first) => storage::section::of_snippets(&load::combine(first, configs.collect())?),
+        None => Ok(Storage::default()),
+    }
+}
+
+fn options(install: &Install, read_by: ReadBy) -> load::Options<'_> {
+    load::Options {
+        files_dir: install.files_dir.as_deref(),
+        note: None,
+        strict: false,
+        read_by,
+    }
+}
+
+/// Fetches a config that may not have been created yet: machines are often powered on while
+/// Terraform is still at work.
+pub fn await_profile(
+    fetcher: &Fetcher,
+    location: &Location,
+    objection: impl Fn(&[u8]) -> Option<&'static str>,
+) -> Result<Vec<u8>> {
+    let Location::Url(url) = location else {
+        return fetcher.read(location, MAX_CONFIG_BYTES);
+    };
+    let awaited = fetcher.patience().retry(&location.to_string(), || {
+        let reply = fetcher.exchange(&Request::get(url), MAX_CONFIG_BYTES)?;
+        if reply.status == Status::NOT_FOUND {
+            return Err(Setback::transient(
+                anyhow!(Rejected(reply.status)).context("there is no profile for this machine yet"),
+            ));
+        }
+        let bytes = reply.success()?;
+        objection(&bytes).map_or(Ok(bytes), |reason| Err(Setback::transient(anyhow!(reason))))
+    });
+    awaited.with_context(|| format!("fetching {location}"))
+}
+
+/// Fetches the resources that a config points to.
+pub fn remote(fetcher: &Fetcher) -> impl Fn(&Resource) -> Result<Vec<u8>> {
+    |resource| {
+        let Ok(Location::Url(url)) = resource.url().parse() else {
+            bail!("only data, http and https URLs can be fetched at install time");
+        };
+        let headers = resource
+            .http_headers
+            .iter()
+            .filter_map(|header| Some((header.name.as_str(), header.value.as_deref()?)));
+        let request = headers.fold(Request::get(&url), |request, (name, value)| {
+            request.header(name, value)
+        });
+        fetcher.get(&request, MAX_CONFIG_BYTES)
+    }
+}

@@ -1,0 +1,65 @@
+//! What makes the installed system a node: glowplug itself, its settings and its units.
+
+use anyhow::{Context, Result, ensure};
+
+use glowplug_agent::settings::{DEFAULT_PATH, MAX_SETTINGS_BYTES, NodeSettings};
+use glowplug_agent::systemd::units::{self, Unit};
+use glowplug_base::fetch::Fetcher;
+use glowplug_ignition::{Config, resource};
+
+use super::configs;
+use super::options::Install;
+use crate::os::setup::Setup;
+
+/// Does nothing unless `--node-config` or the Ignition config gives a node's settings.
+pub fn add(fetcher: &Fetcher, install: &Install, setup: &mut Setup) -> Result<()> {
+    let settings = match (&install.node_config, setup.config.file(DEFAULT_PATH)) {
+        (None, None) => return Ok(()),
+        (Some(location), in_config) => {
+            ensure!(
+                in_config.is_none(),
+                "the Ignition config holds {DEFAULT_PATH}, which would replace --node-config; give only one of them"
+            );
+            let bytes = fetcher
+                .read(location, MAX_SETTINGS_BYTES)
+                .context("--node-config")?;
+            let settings = NodeSettings::parse(&bytes, None)
+                .with_context(|| format!("--node-config {location}"))?;
+            setup.files.push((DEFAULT_PATH.to_owned(), bytes, 0o600));
+            Some(settings)
+        }
+        // Settings that Ignition will fetch are checked by the node.
+        (None, Some(file)) if !file.contents.is_embedded() => None,
+        (None, Some(file)) => {
+            let settings = resource::file_contents(file, &configs::remote(fetcher))
+                .and_then(|bytes| NodeSettings::parse(&bytes, None));
+            Some(settings.with_context(|| format!("{DEFAULT_PATH} in the Ignition config"))?)
+        }
+    };
+    if let Some(calendar) = settings.and_then(|settings| settings.renewal_calendar) {
+        let dropin = units::calendar_dropin(&calendar).into_bytes();
+        setup
+            .files
+            .push((units::CALENDAR_PATH.to_owned(), dropin, 0o644));
+    }
+    let all = units::NODE.into_iter().chain([units::KUBELET]);
+    setup.units = all.filter(|unit| !is_users(unit, &setup.config)).collect();
+
+    let release = &install.source.release;
+    ensure!(
+        release.architecture == std::env::consts::ARCH
+            || (install.dry_run && install.spared.is_some()),
+        "this glowplug cannot run on the board {}, so it cannot be installed there; use a build for that board",
+        release.board
+    );
+    setup.binary = Some(std::fs::read("/proc/self/exe").context("reading glowplug's own file")?);
+    Ok(())
+}
+
+/// Merging would enable the user's own unit, as Typhoon's kubelet must not be, or clash with their
+/// file.
+fn is_users(unit: &Unit, config: &Config) -> bool {
+    let mut own = config.systemd.units.iter();
+    own.any(|own| own.name == unit.name && !own.contents.is_empty())
+        || config.file(&unit.path()).is_some()
+}

@@ -1,0 +1,221 @@
+//! What a disk holds now, and how that is taken away.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+
+use glowplug_base::text;
+
+use super::options::Install;
+use crate::disk::acts::{Act, Cause, Extent, Harm};
+use crate::disk::gpt::{Partition, Table};
+use crate::disk::target::Target;
+use crate::disk::{probe, ranges, wipe};
+
+pub struct OldDisk {
+    pub target: Arc<Target>,
+    /// The kinds of data on the disk as a whole.
+    pub contents: Vec<&'static str>,
+    pub table: Option<Table>,
+    pub kept: Vec<Partition>,
+    /// Each other partition: what it is, and where.
+    pub others: Vec<(String, Range<u64>)>,
+    /// Whether only the contents of `others` are to go, and the table is to stay.
+    pub keeps_table: bool,
+}
+
+/// The removal of a disk's table and signatures, around what is to stay.
+pub struct Clearing {
+    pub target: Arc<Target>,
+    /// What lists the partitions that stay, if any do.
+    table: Option<Table>,
+    headers: Vec<Range<u64>>,
+    /// The bounds of whatever may have left signatures.
+    ranges: Vec<Range<u64>>,
+    spared: Vec<Range<u64>>,
+    /// Whether the mark of an unfinished install stays, as it does on the install disk.
+    keeps_mark: bool,
+    pub acts: Vec<Act>,
+}
+
+pub fn is_kept(patterns: &[String], partition: &Partition) -> bool {
+    patterns
+        .iter()
+        .any(|pattern| *pattern == partition.label || text::glob_matches(pattern, &partition.label))
+}
+
+impl OldDisk {
+    /// `patterns` are the labels to keep.
+    pub fn read(target: &Arc<Target>, patterns: &[String]) -> Result<Self> {
+        let (mut contents, table) = (probe::contents(target, 0..target.size)?, target.table()?);
+        if table.is_some() && !contents.contains(&"GPT") {
+            contents.push("GPT");
+        }
+        let partitions = table.iter().flat_map(|table| table.partitions.clone());
+        let (kept, others): (Vec<_>, Vec<_>) =
+            partitions.partition(|partition| is_kept(patterns, partition));
+        let others = others
+            .into_iter()
+            .map(|partition| (partition.to_string(), partition.range));
+        let others = others.chain(probe::mbr_partitions(target)?).collect();
+        Ok(Self {
+            target: target.clone(),
+            contents,
+            table,
+            kept,
+            others,
+            keeps_table: false,
+        })
+    }
+
+    /// The same for a disk with an install, where partitions can be kept by number too.
+    pub fn of_install(target: &Arc<Target>, install: &Install) -> Result<Self> {
+        let mut old = Self::read(target, &install.kept_labels)?;
+        ensure!(
+            install.kept_numbers.is_empty() || old.table.is_some() || !old.has_table(),
+            "--keep-number: the disk has a partition table, but no sound GPT; mend it with gdisk"
+        );
+        for partition in old.table.iter().flat_map(|table| &table.partitions) {
+            let is_named = install
+                .kept_numbers
+                .iter()
+                .any(|own| own.contains(&partition.number));
+            if is_named && !old.kept.contains(partition) {
+                old.others.retain(|(_, range)| *range != partition.range);
+                old.kept.push(partition.clone());
+            }
+        }
+        Ok(old)
+    }
+
+    /// Removes the signatures in `others`, and nothing else.
+    pub fn clearing_of_others(&self, cause: Cause) -> Clearing {
+        let target = &self.target;
+        let erase = |(what, range): &(String, Range<u64>)| {
+            Act::new(
+                Harm::Erase,
+                cause,
+                what,
+                vec![Extent::new(target, range.clone())],
+            )
+        };
+        Clearing {
+            target: target.clone(),
+            table: None,
+            headers: Vec::new(),
+            ranges: self.others.iter().map(|(_, range)| range.clone()).collect(),
+            spared: Vec::new(),
+            keeps_mark: false,
+            acts: self.others.iter().map(erase).collect(),
+        }
+    }
+
+    /// Sound or not.
+    pub fn has_table(&self) -> bool {
+        self.contents
+            .iter()
+            .any(|kind| matches!(*kind, "GPT" | "MBR"))
+    }
+
+    /// The disk as a whole, and then each partition, but for what is spared.
+    fn losses(&self, cause: Cause, spared: &[Range<u64>]) -> Result<Vec<Act>> {
+        let target = &self.target;
+        let erase = |what, range: &Range<u64>| {
+            Act::new(
+                Harm::Erase,
+                cause,
+                what,
+                Extent::all(target, ranges::without(vec![range.clone()], spared)),
+            )
+        };
+
+        let holds = if self.contents.is_empty() {
+            "nothing known".to_owned()
+        } else {
+            self.contents.join(", ")
+        };
+        let whole = 0..target.size;
+        let mut acts = vec![match cause {
+            Cause::OtherInstall => erase(
+                format!("the other install on {}", target.describe()),
+                &whole,
+            ),
+            _ => erase(
+                format!("{}, which holds {holds}", target.describe()),
+                &whole,
+            ),
+        }];
+        for (name, range) in &self.others {
+            let holds = probe::identify(target, range.clone())?
+                .map(|found| format!(", which holds {found}"));
+            acts.push(erase(
+                format!("its partition {name}{}", holds.unwrap_or_default()),
+                range,
+            ));
+        }
+        acts.retain(|act| !act.extents.is_empty());
+        Ok(acts)
+    }
+
+    /// `table` lists what stays, and `unlisted` is spared too. A `fresh` partition can start where
+    /// one did in a table that is long gone.
+    pub fn clearing(
+        &self,
+        cause: Cause,
+        table: Option<Table>,
+        unlisted: &[Range<u64>],
+        fresh: &[Range<u64>],
+    ) -> Result<Clearing> {
+        let target = &self.target;
+        let table = table.filter(|table| !table.partitions.is_empty());
+        let listed = table
+            .iter()
+            .flat_map(|table| &table.partitions)
+            .map(|partition| partition.range.clone());
+        let mut spared: Vec<_> = listed.chain(unlisted.iter().cloned()).collect();
+        let acts = self.losses(cause, &spared)?;
+
+        spared.extend(table.iter().flat_map(Table::copies));
+        let is_install_disk = cause == Cause::Clearing;
+        spared.extend(is_install_disk.then(|| target.mark_range()));
+        let headers = ranges::without(target.table_sectors()?, &spared);
+        let ranges = self
+            .others
+            .iter()
+            .map(|(_, range)| range)
+            .chain(fresh)
+            .chain([&(0..target.size)])
+            .cloned()
+            .collect();
+        Ok(Clearing {
+            target: target.clone(),
+            table,
+            headers,
+            ranges,
+            spared,
+            keeps_mark: is_install_disk,
+            acts,
+        })
+    }
+}
+
+impl Clearing {
+    pub fn leaves_a_table(&self) -> bool {
+        self.table.is_some()
+    }
+
+    pub fn run(&self) -> Result<()> {
+        let target = &self.target;
+        match &self.table {
+            Some(table) if self.keeps_mark => target.write_interim_table(table)?,
+            Some(table) => target.write_table(table)?,
+            None => {}
+        }
+        target.remove_headers(&self.headers)?;
+        self.ranges
+            .iter()
+            .try_for_each(|range| wipe::signatures(target, range, &self.spared))?;
+        target.sync()
+    }
+}

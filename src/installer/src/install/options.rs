@@ -1,0 +1,466 @@
+//! What a machine installs. The command line, the kernel arguments, Typhoon's script and the
+//! cluster file each give an `InstallArgs`; `Install` is that value, checked.
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use clap::{Args, ValueEnum};
+
+use glowplug_base::fetch::{Fetcher, Location, Proxies, Route, Url, web_url};
+use glowplug_ignition::Config;
+
+use crate::disk::choose::Majors;
+use crate::disk::selector::Selector;
+use crate::disk::target::{Access, Target};
+use crate::net::NetworkConfig;
+use crate::os;
+use crate::os::release::{ReleaseArgs, checked_word};
+use crate::os::system::Release;
+
+/// The same options, for PID 1 to parse by themselves.
+#[derive(clap::Parser)]
+#[command(args_override_self = true, disable_help_flag = true)]
+pub struct InstallCommand {
+    #[command(flatten)]
+    pub args: InstallArgs,
+    #[arg(short, long)]
+    verbose: bool,
+}
+
+#[derive(Args, Clone, Debug, Default)]
+pub struct InstallArgs {
+    /// Disk to erase: a device, a link to one, an image file, a selector such as
+    /// transport=nvme,size>400G, or auto for the only disk or the one that holds an install
+    #[arg(short = 'd', long, value_name = "DISK")]
+    pub disk: Option<String>,
+    /// Choose the smallest unused disk of more than 10 GB; beats -d
+    #[arg(short = 's', long)]
+    pub smallest: bool,
+    /// With -s, only these major numbers, such as 8,259
+    #[arg(short = 'I', long, value_name = "MAJORS")]
+    pub include_majors: Option<String>,
+    /// With -s, never these major numbers
+    #[arg(short = 'e', long, value_name = "MAJORS")]
+    pub exclude_majors: Option<String>,
+    /// Verify the whole image before the first write; auto does when the disk is used
+    #[arg(
+        long,
+        value_enum,
+        ignore_case = true,
+        default_value = "auto",
+        value_name = "WHEN"
+    )]
+    pub verify_first: VerifyFirst,
+    /// What to do with a disk that holds a finished install
+    #[arg(
+        long,
+        value_enum,
+        ignore_case = true,
+        default_value = "replace",
+        value_name = "WHAT"
+    )]
+    pub if_installed: IfInstalled,
+    /// Recorded with the install; with --if-installed keep, another id means a new install
+    #[arg(long, value_name = "TEXT")]
+    pub install_id: Option<String>,
+    /// With --if-installed keep, replace a damaged install unless it has this --install-id
+    #[arg(long)]
+    pub replace_damaged: bool,
+    /// Erase nothing: refuse unless every disk that would be written is blank
+    #[arg(long)]
+    pub first_install: bool,
+    /// Carry partitions with this GPT name, or name pattern, over the install; may be repeated
+    #[arg(long, value_name = "LABEL")]
+    pub keep_partition: Vec<String>,
+    /// The same by number, as 5, 5-7, 6- or -7; may be repeated
+    #[arg(long, value_name = "RANGE", value_parser = number_range, allow_hyphen_values = true)]
+    pub keep_number: Vec<RangeInclusive<u32>>,
+    /// Butane or Ignition whose storage section is applied during the install; may be repeated
+    #[arg(long, value_name = "FILE")]
+    pub snippet: Vec<String>,
+    /// The folder that Butane's `local` paths start from
+    #[arg(long, value_name = "DIR")]
+    pub files_dir: Option<PathBuf>,
+    /// Erase Ceph or ZFS data even on a disk that is named as /dev/sda is
+    #[arg(long)]
+    pub erase_data: bool,
+    /// Also release mounts, swap, and arrays or volumes that reach other disks
+    #[arg(long)]
+    pub release_in_use: bool,
+    /// Erase what would mislead the boot on other disks: the same system, or a filesystem with its label
+    #[arg(long)]
+    pub clear_other_installs: bool,
+    /// Install even on a disk whose controller the release has no driver for
+    #[arg(long)]
+    pub ignore_missing_driver: bool,
+    /// Install even a system that this machine's Secure Boot would refuse
+    #[arg(long)]
+    pub ignore_secure_boot: bool,
+    /// Erase this disk too, and put ROOT on a RAID 1 of the two; a device or a selector
+    #[arg(long, value_name = "DISK")]
+    pub root_mirror: Option<String>,
+    /// Read the image back from the disk, and compare it, before the disk can boot
+    #[arg(long)]
+    pub read_back: bool,
+    /// Only save the verified image and its signature in the current folder
+    #[arg(short = 'D', long)]
+    pub download_only: bool,
+    /// Check everything and print the plan, but write nothing
+    #[arg(short = 'y', long)]
+    pub dry_run: bool,
+    /// Send the steps, progress, hardware and outcome to this route of glowplug-server
+    #[arg(long, value_name = "URL", value_parser = web_url)]
+    pub report: Option<Url>,
+
+    #[command(flatten)]
+    pub release: ReleaseArgs,
+    /// Install this image instead of a release; it is verified if FILE.sig lies beside it
+    #[arg(short = 'f', long, value_name = "FILE")]
+    pub image: Option<String>,
+    /// Install any raw GPT image, which must have a signature at URL.sig; -k names its key
+    #[arg(long, value_name = "URL", conflicts_with_all = ["image", "download_only"])]
+    pub image_url: Option<String>,
+    /// Trust this OpenPGP key instead of the system's
+    #[arg(short = 'k', long, value_name = "FILE")]
+    pub key: Option<String>,
+
+    /// Ignition or Butane config for the first boot
+    #[arg(
+        short = 'i',
+        long,
+        value_name = "FILE",
+        help_heading = "Installed system"
+    )]
+    pub ignition: Option<String>,
+    /// Cloud-config: for coreos-cloudinit on Flatcar, and a NoCloud seed on any other system
+    #[arg(
+        short = 'c',
+        long,
+        value_name = "FILE",
+        help_heading = "Installed system"
+    )]
+    pub cloud_config: Option<String>,
+    /// Copy the units in /run/systemd/network, or to Fedora CoreOS NetworkManager's connections
+    #[arg(short = 'n', long, help_heading = "Installed system")]
+    pub copy_network: bool,
+    /// Settings for `glowplug node`; glowplug and its units are installed with them
+    #[arg(long, value_name = "FILE", help_heading = "Installed system")]
+    pub node_config: Option<String>,
+    /// Kernel argument for the installed system; may be repeated
+    #[arg(long, value_name = "ARG", help_heading = "Installed system")]
+    pub kernel_arg: Vec<String>,
+    /// The same for its first boot only
+    #[arg(long, value_name = "ARG", help_heading = "Installed system")]
+    pub first_boot_arg: Vec<String>,
+    /// Fedora CoreOS's platform, such as qemu [default: metal]
+    #[arg(long, value_name = "ID", help_heading = "Installed system")]
+    pub platform: Option<String>,
+    /// Add a UEFI boot entry for the disk, and boot it next
+    #[arg(short = 'u', long, help_heading = "Installed system")]
+    pub uefi: bool,
+
+    #[command(flatten)]
+    pub network: NetworkArgs,
+    /// flatcar-install accepts and ignores this.
+    #[arg(short = 't', hide = true)]
+    pub unused: Option<String>,
+    /// And these.
+    #[arg(hide = true)]
+    pub ignored: Vec<String>,
+}
+
+#[derive(Args, Clone, Debug)]
+#[command(next_help_heading = "Network")]
+pub struct NetworkArgs {
+    /// How long to go on retrying with no progress
+    #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_TIMEOUT)]
+    pub timeout: u32,
+    /// Also trust the CAs in this PEM file for HTTPS; may be repeated
+    #[arg(long, value_name = "FILE")]
+    pub ca_file: Vec<String>,
+    /// HTTP proxy [default: from http_proxy, https_proxy and no_proxy]
+    #[arg(long, value_name = "URL")]
+    pub proxy: Option<String>,
+}
+
+const DEFAULT_TIMEOUT: u32 = 180;
+
+impl Default for NetworkArgs {
+    fn default() -> Self {
+        Self {
+            timeout: DEFAULT_TIMEOUT,
+            ca_file: Vec::new(),
+            proxy: None,
+        }
+    }
+}
+
+impl NetworkArgs {
+    pub fn fetcher(&self) -> Result<Fetcher> {
+        let route = match location("--proxy", &self.proxy)? {
+            None => Route::Environment,
+            Some(Location::Url(url)) => Route::Through(Proxies::one(url)),
+            Some(Location::Path(_)) => {
+                bail!("--proxy takes a URL, such as http://proxy.example.com:3128")
+            }
+        };
+        let ca_files = self
+            .ca_file
+            .iter()
+            .map(|file| file.parse())
+            .collect::<Result<Vec<_>>>()
+            .context("--ca-file")?;
+        Fetcher::new(Duration::from_secs(self.timeout.into()), route, &ca_files)
+    }
+}
+
+#[derive(ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum VerifyFirst {
+    #[default]
+    Auto,
+    Always,
+    Never,
+}
+
+#[derive(ValueEnum, Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum IfInstalled {
+    #[default]
+    Replace,
+    Keep,
+}
+
+/// The value of `--disk` that leaves the choice to the installer.
+pub const AUTO_DISK: &str = "auto";
+
+pub enum DiskChoice {
+    /// The machine's only disk, or the one that holds its install.
+    Auto,
+    Named(PathBuf),
+    Smallest(Majors),
+    Selected(Selector),
+}
+
+impl DiskChoice {
+    /// Whether it would choose the same `disk` if the kernel found the disks in another order.
+    pub fn identifies(&self, disk: &Target) -> bool {
+        match (self, &disk.device) {
+            (Self::Auto, _) => false,
+            (Self::Named(path), _) => !disk.has_kernel_name(&path.to_string_lossy()),
+            (Self::Selected(selector), Some(device)) => !selector.uses_kernel_name(&device.facts()),
+            (Self::Selected(_) | Self::Smallest(_), _) => true,
+        }
+    }
+
+    fn parse(flag: &str, written: &str) -> Result<Self> {
+        if !Selector::is_one(written) {
+            return Ok(Self::Named(written.into()));
+        }
+        let selector = Selector::parse(written).map(Self::Selected);
+        selector.with_context(|| format!("{flag} (write ./NAME for a file)"))
+    }
+}
+
+/// Where the image comes from, and whose signature it needs.
+pub struct Source {
+    pub release: Release,
+    /// Whether the user has said which system it is.
+    pub names_system: bool,
+    pub image: Option<Location>,
+    /// Whether a local image needs a signature too.
+    pub must_be_signed: bool,
+    pub key: Option<Location>,
+}
+
+pub struct Install {
+    pub disk: DiskChoice,
+    pub root_mirror: Option<DiskChoice>,
+    pub source: Source,
+    pub ignition: Option<Location>,
+    /// If it is at hand already, `ignition` only names it.
+    pub ignition_text: Option<String>,
+    pub cloud_config: Option<Location>,
+    pub node_config: Option<Location>,
+    pub kernel_arguments: Vec<String>,
+    pub first_boot_arguments: Vec<String>,
+    pub platform: Option<String>,
+    pub uefi: bool,
+    pub kept_labels: Vec<String>,
+    pub kept_numbers: Vec<RangeInclusive<u32>>,
+    pub snippets: Vec<Location>,
+    /// What is left of the install boot's own config, which comes before the snippets.
+    pub boot_config: Option<Config>,
+    pub files_dir: Option<PathBuf>,
+    pub erase_data: bool,
+    pub release_in_use: bool,
+    pub clear_other_installs: bool,
+    pub ignore_missing_driver: bool,
+    pub ignore_secure_boot: bool,
+    pub read_back: bool,
+    pub if_installed: IfInstalled,
+    pub install_id: Option<String>,
+    pub replace_damaged: bool,
+    pub first_install: bool,
+    /// Whether it is an install boot's, where nobody reads a warning before the machine reboots.
+    pub is_unattended: bool,
+    /// Whether an Ignition config that is not there yet is waited for.
+    pub awaits_config: bool,
+    /// What PID 1 was told to set up.
+    pub network: NetworkConfig,
+    pub copy_network: bool,
+    pub verify_first: VerifyFirst,
+    pub dry_run: bool,
+    pub spared: Option<Spared>,
+}
+
+/// Only image files and loop devices may be written, and perhaps the target.
+pub struct Spared {
+    pub all_but_target: bool,
+    pub reason: String,
+}
+
+impl Install {
+    pub fn keeps_partitions(&self) -> bool {
+        !self.kept_labels.is_empty() || !self.kept_numbers.is_empty()
+    }
+
+    pub fn access(&self) -> Access {
+        Access {
+            writable: !self.dry_run,
+            may_release_active: self.release_in_use,
+        }
+    }
+}
+
+impl InstallArgs {
+    /// `read` gives the text of a file on the running system, or nothing.
+    pub fn source(&self, read: impl Fn(&str) -> String) -> Result<Source> {
+        let image = location("-f", &self.image)?
+            .filter(|_| !self.download_only)
+            .or(location("--image-url", &self.image_url)?);
+        let (mut system, names_system) = (
+            os::named(self.release.os.as_deref())?,
+            self.release.os.is_some(),
+        );
+        if !names_system {
+            // An image's name tells whose keys to try.
+            let name = image.as_ref().map(Location::file_name).unwrap_or_default();
+            match os::systems().find(|own| own.version_in(&name).is_some()) {
+                Some(own) => system = own,
+                None => os::check_default_version(
+                    self.release.os_version.as_deref().unwrap_or_default(),
+                )?,
+            }
+        }
+        Ok(Source {
+            release: system.choose_release(&self.release, &read)?,
+            names_system,
+            image,
+            must_be_signed: self.image_url.is_some()
+                || (names_system && !system.takes_unsigned_files()),
+            key: location("-k", &self.key)?,
+        })
+    }
+
+    pub fn install(&self, source: Source) -> Result<Install> {
+        let disk = match self.disk.as_deref().filter(|disk| !disk.is_empty()) {
+            _ if self.smallest => DiskChoice::Smallest(Majors {
+                include: majors("-I", &self.include_majors)?,
+                exclude: majors("-e", &self.exclude_majors)?,
+            }),
+            Some(AUTO_DISK) => DiskChoice::Auto,
+            Some(disk) => DiskChoice::parse("-d", disk)?,
+            None => bail!(
+                "no target disk: name one with -d, choose the smallest with -s, or only download with -D"
+            ),
+        };
+        let mirror = self.root_mirror.as_deref();
+        Ok(Install {
+            disk,
+            root_mirror: mirror
+                .map(|it| DiskChoice::parse("--root-mirror", it))
+                .transpose()?,
+            source,
+            ignition: location("-i", &self.ignition)?,
+            ignition_text: None,
+            cloud_config: location("-c", &self.cloud_config)?,
+            node_config: location("--node-config", &self.node_config)?,
+            kernel_arguments: self.kernel_arg.clone(),
+            first_boot_arguments: self.first_boot_arg.clone(),
+            platform: (self.platform.as_ref())
+                .map(|id| checked_word("platform", id))
+                .transpose()?,
+            uefi: self.uefi,
+            kept_numbers: self.keep_number.clone(),
+            kept_labels: self.keep_partition.clone(),
+            snippets: self
+                .snippet
+                .iter()
+                .map(|file| file.parse())
+                .collect::<Result<_>>()
+                .context("--snippet")?,
+            boot_config: None,
+            files_dir: self.files_dir.clone(),
+            erase_data: self.erase_data,
+            release_in_use: self.release_in_use,
+            clear_other_installs: self.clear_other_installs,
+            ignore_missing_driver: self.ignore_missing_driver,
+            ignore_secure_boot: self.ignore_secure_boot,
+            read_back: self.read_back,
+            if_installed: self.if_installed,
+            install_id: self.install_id.clone().filter(|id| !id.is_empty()),
+            replace_damaged: self.replace_damaged,
+            first_install: self.first_install,
+            is_unattended: self.first_install
+                || self.report.is_some()
+                || self.if_installed == IfInstalled::Keep,
+            awaits_config: false,
+            network: NetworkConfig::default(),
+            copy_network: self.copy_network,
+            verify_first: self.verify_first,
+            dry_run: self.dry_run,
+            spared: None,
+        })
+    }
+}
+
+/// As in the script, an empty value is no value. Clap is not left to parse these, since its errors
+/// would repeat a password in a URL.
+pub fn location(flag: &'static str, value: &Option<String>) -> Result<Option<Location>> {
+    value
+        .as_deref()
+        .filter(|text| !text.is_empty())
+        .map(str::parse)
+        .transpose()
+        .context(flag)
+}
+
+fn number_range(written: &str) -> Result<RangeInclusive<u32>> {
+    let (first, last) = written.split_once('-').unwrap_or((written, written));
+    let bound = |text: &str, open: u32| match text.trim() {
+        "" => Some(open),
+        number => number.parse().ok(),
+    };
+    let range = bound(first, 1)
+        .zip(bound(last, u32::MAX))
+        .map(|(first, last)| first..=last);
+    let has_number = written.contains(|letter: char| letter.is_ascii_digit());
+    let range = range.filter(|range| has_number && *range.start() > 0 && !range.is_empty());
+    range.context("expected partition numbers, such as 5, 5-7, 6- or -7")
+}
+
+fn majors(flag: &str, list: &Option<String>) -> Result<Vec<u64>> {
+    let items = list
+        .iter()
+        .flat_map(|list| list.split(','))
+        .map(str::trim)
+        .filter(|item| !item.is_empty());
+    items
+        .map(|item| {
+            item.parse().ok().with_context(|| {
+                format!("{flag}: {item:?} is no major number; write them as 8,259")
+            })
+        })
+        .collect()
+}

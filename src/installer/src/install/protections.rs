@@ -1,0 +1,352 @@
+//! Finds what must survive an install. `guards` holds the acts to it.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use glowplug_base::fetch::Location;
+
+use super::existing;
+use super::guards::{Kind, Protection};
+use super::occupant::{self, Search};
+use super::old_disk::OldDisk;
+use super::options::Install;
+use crate::disk::acts::{Act, Cause, Harm};
+use crate::disk::footprint::Footprint;
+use crate::disk::gpt::{Partition, Table};
+use crate::disk::inventory::{Device, Machine};
+use crate::disk::ranges::overlap;
+use crate::disk::target::Target;
+use crate::disk::{choose, probe, selector};
+use crate::os;
+use crate::storage::Reuse;
+
+fn protection(
+    kind: Kind,
+    footprint: Footprint,
+    what: impl Into<String>,
+    way_out: &str,
+) -> Protection {
+    Protection {
+        kind,
+        footprint,
+        what: what.into(),
+        way_out: way_out.to_owned(),
+    }
+}
+
+/// Whoever uses the disk now, and cannot be told to stop.
+pub fn users(target: &Target, may_release: bool) -> Option<Protection> {
+    let (what, way_out) = if target
+        .uses
+        .iter()
+        .any(|found| found.is_obstacle(may_release))
+    {
+        let uses: Vec<_> = target
+            .uses
+            .iter()
+            .map(|found| found.description.as_str())
+            .collect();
+        (
+            uses.join("; "),
+            "unmount or release it first, or add --release-in-use",
+        )
+    } else if target.is_locked_by_another() {
+        (
+            "another process, perhaps another glowplug, holds its lock".to_owned(),
+            "let that one finish",
+        )
+    } else {
+        return None;
+    };
+    Some(protection(
+        Kind::InUse,
+        target.footprint.clone(),
+        what,
+        way_out,
+    ))
+}
+
+/// A stack on the disk that reaches one outside `own`.
+pub fn shared_stack(machine: &Machine, target: &Target, own: &[Device]) -> Option<Protection> {
+    let (found, other) = target
+        .uses
+        .iter()
+        .find_map(|found| Some((found, found.other_disk(machine, own)?)))?;
+    let what = format!(
+        "{}, which lies on {} too",
+        found.description,
+        other.path().display()
+    );
+    Some(protection(
+        Kind::InUse,
+        target.footprint.clone(),
+        what,
+        "stop it first, or add --release-in-use",
+    ))
+}
+
+pub fn boot_media(machine: &Machine) -> impl Iterator<Item = Protection> {
+    machine.boot_media().into_iter().filter_map(|device| {
+        let footprint = Footprint::of(machine, &device.path())?;
+        let what = "this machine booted from it";
+        Some(protection(
+            Kind::InUse,
+            footprint,
+            what,
+            "name another disk",
+        ))
+    })
+}
+
+pub fn inputs(machine: &Machine, install: &Install, image: &Location) -> Vec<Protection> {
+    let input = |is_image, what: &str, path: &Path| {
+        let what = format!("{what}, {}", path.display());
+        let way_out = "copy that elsewhere first, or use another disk";
+        Some(protection(
+            Kind::Input { is_image },
+            Footprint::of(machine, path)?,
+            what,
+            way_out,
+        ))
+    };
+    let path = |location: &Location| {
+        if let Location::Path(path) = location {
+            Some(path.clone())
+        } else {
+            None
+        }
+    };
+    let others = [
+        &install.ignition,
+        &install.cloud_config,
+        &install.node_config,
+        &install.source.key,
+    ];
+    let others = others
+        .into_iter()
+        .flatten()
+        .chain(&install.snippets)
+        .filter_map(path);
+    let others = others
+        .chain(path(&image.signature()))
+        .chain(install.files_dir.clone());
+    let image = path(image).and_then(|path| input(true, "the image itself", &path));
+    image
+        .into_iter()
+        .chain(others.filter_map(|path| input(false, "an input", &path)))
+        .collect()
+}
+
+/// The partitions to keep, on whichever disk they are.
+pub fn kept(old: &OldDisk, acts: &[Act]) -> Result<Vec<Protection>> {
+    let mut protections = Vec::new();
+    for partition in &old.kept {
+        let footprint = old.target.footprint.part(&partition.range);
+        let reaches = |act: &&Act| act.reaches(&footprint);
+        // Reading all of it is slow, so that is done only where it decides something.
+        let is_blank = acts
+            .iter()
+            .filter(reaches)
+            .any(|act| act.harm == Harm::Format)
+            && probe::is_blank(&old.target, &partition.range)?;
+        let way_out = match acts
+            .iter()
+            .filter(reaches)
+            .find(|act| act.cause == Cause::Image && act.harm == Harm::Erase)
+        {
+            Some(_) => {
+                "it is in the way of the image, so it cannot be kept; copy its data elsewhere first"
+            }
+            None => "leave that out, or do not keep that partition",
+        };
+        let (label, place) = (
+            glowplug_base::text::excerpt(&partition.label),
+            partition.range.start >> 20,
+        );
+        let what = format!(
+            "the kept partition {label}, at {place} MiB of {}",
+            old.target.path.display()
+        );
+        protections.push(protection(
+            Kind::Kept { is_blank },
+            footprint,
+            what,
+            way_out,
+        ));
+    }
+    Ok(protections)
+}
+
+/// The partitions that are neither kept nor the system's. `keep` is the option that matches nothing.
+pub fn perhaps_kept(old: &OldDisk, image: &Table, keep: &str) -> Vec<Protection> {
+    let system = old.table.as_ref().and_then(os::installed_on);
+    let is_systems = |partition: &Partition| {
+        let is_in_image = image.partitions.iter().any(|shipped| {
+            shipped.label == partition.label
+                && shipped.range.start == partition.range.start
+                && shipped.kind == partition.kind
+                && shipped.number == partition.number
+        });
+        is_in_image || system.is_some_and(|system| system.owns_partition(&partition.label))
+    };
+    let listed = old.table.iter().flat_map(|table| &table.partitions);
+    let systems: Vec<_> = listed.filter(|partition| is_systems(partition)).collect();
+    let way_out = format!(
+        "{keep} matches no partition, and may have been meant for that one; correct it, or leave \
+         it out to have that partition erased"
+    );
+    let others = old.others.iter();
+    others
+        .filter(|(_, range)| systems.iter().all(|partition| partition.range != *range))
+        .map(|(name, range)| {
+            let what = format!("partition {name} of {}", old.target.path.display());
+            protection(
+                Kind::PerhapsKept,
+                old.target.footprint.part(range),
+                what,
+                &way_out,
+            )
+        })
+        .collect()
+}
+
+const AWAIT_REINSTALL: &str = "a first install erases nothing, so run glowplug-server reinstall, or leave out --first-install";
+
+/// For a first install: all of the disk, unless it is blank.
+pub fn occupied(disk: &Target) -> Result<Option<Protection>> {
+    Ok(occupant::describe(disk, Search::Thorough)?.map(|occupant| {
+        let what = format!("{} holds {occupant}", disk.describe());
+        protection(
+            Kind::Occupied,
+            disk.footprint.clone(),
+            what,
+            AWAIT_REINSTALL,
+        )
+    }))
+}
+
+/// For a first install: even a blank `target`, if the machine has an install on another disk.
+pub fn installed_elsewhere(machine: &Machine, target: &Target) -> Option<Protection> {
+    let other = existing::on_other_disks(machine, target)
+        .into_iter()
+        .next()?;
+    let what = format!("another disk, {}, holds an install", other.describe());
+    Some(protection(
+        Kind::Occupied,
+        target.footprint.clone(),
+        what,
+        AWAIT_REINSTALL,
+    ))
+}
+
+/// Data on a disk whose name may have moved, as the old install lies on `installed` and not on the
+/// install disk.
+pub fn foreign_data(
+    machine: &Machine,
+    disk: &Target,
+    installed: &Target,
+) -> Result<Option<Protection>> {
+    let (Some(device), Some(installed_device)) = (&disk.device, &installed.device) else {
+        return Ok(None);
+    };
+    if existing::holds_install(disk) {
+        return Ok(None);
+    }
+    let Some(occupant) = occupant::describe(disk, Search::Thorough)? else {
+        return Ok(None);
+    };
+    let all = choose::hardware(machine);
+    let way_out = format!(
+        "the old install is on {}, and such names change between boots, so name the disk by a \
+         selector: {} is the old install's, and {} is this one",
+        installed.path.display(),
+        selector::identifying(&installed_device.facts(), &all),
+        selector::identifying(&device.facts(), &all),
+    );
+    let what = format!("{}, which holds {occupant}", disk.describe());
+    Ok(Some(protection(
+        Kind::ForeignData,
+        disk.footprint.clone(),
+        what,
+        &way_out,
+    )))
+}
+
+pub fn reused(reuse: &Reuse) -> impl Iterator<Item = Protection> {
+    let way_out = format!(
+        "copy its data elsewhere, or let it go with {}",
+        reuse.wipe_setting
+    );
+    reuse
+        .extents
+        .iter()
+        .map(move |extent| protection(Kind::Reused, extent.footprint(), &reuse.what, &way_out))
+}
+
+/// Ceph's or ZFS's data, on a disk that was not named at all, or by a name such as sda. Those move
+/// between boots, and a storage node's data disks look much like its system disk.
+pub fn storage_data(
+    machine: &Machine,
+    old: &OldDisk,
+    name: Option<&str>,
+) -> Result<Option<Protection>> {
+    let target: &Arc<Target> = &old.target;
+    let Some(device) = &target.device else {
+        return Ok(None);
+    };
+    if let Some(name) = name
+        && (!device.is_kernel_name(name)
+            || machine
+                .disks()
+                .iter()
+                .filter(|disk| disk.is_readable_disk())
+                .count()
+                < 2)
+    {
+        return Ok(None);
+    }
+    let Some(kind) = storage_kind(old)? else {
+        return Ok(None);
+    };
+    let serial = device.serial().unwrap_or_else(|| "unknown".into());
+    let what = format!(
+        "{}, which holds {kind} data; its serial is {serial}",
+        target.path.display()
+    );
+    let way_out = match name {
+        Some(_) => {
+            "such names change between boots, so name the disk by serial= or by its id, or add --erase-data"
+        }
+        None => "add --erase-data to erase that too",
+    };
+    Ok(Some(protection(
+        Kind::StorageData,
+        target.footprint.clone(),
+        what,
+        way_out,
+    )))
+}
+
+/// Ceph or ZFS, if the disk holds either outside its kept partitions.
+fn storage_kind(old: &OldDisk) -> Result<Option<&'static str>> {
+    let target = &old.target;
+    let ranges = old.others.iter().map(|(_, range)| range.clone());
+    for range in ranges.chain(std::iter::once(0..target.size)) {
+        // Seen from the whole disk, a kept partition's labels can pass for the disk's own.
+        let is_kept_ones = |kind: &&str| {
+            let mut inside = old.kept.iter().filter(|kept| overlap(&kept.range, &range));
+            inside.any(|kept| {
+                probe::contents(target, kept.range.clone()).is_ok_and(|its| its.contains(kind))
+            })
+        };
+        let mut kinds = probe::contents(target, range.clone())?.into_iter();
+        if let Some(kind) =
+            kinds.find(|kind| matches!(*kind, "Ceph" | "ZFS") && !is_kept_ones(kind))
+        {
+            return Ok(Some(kind));
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,267 @@
+//! The image to install: found, with its signer known and its table read, but not yet verified.
+
+use std::io::{self, Cursor, Read};
+use std::ops::ControlFlow;
+
+use anyhow::{Context, Result, bail, ensure};
+use tracing::{info, warn};
+
+use glowplug_base::fetch::{Fetcher, Location, Stream};
+use glowplug_base::sys::memory;
+
+use super::options::Source;
+use crate::disk::gpt::{HEAD_BYTES, Table};
+use crate::image::decompress::{Budget, Compression, decompress};
+use crate::image::signature::{Claim, MAX_SIGNATURE_BYTES, Seal};
+use crate::image::{keys, trust};
+use crate::os;
+use crate::os::system::{Release, System};
+
+/// The table is within the first blocks of any real image.
+const MAX_PEEK_BYTES: usize = 32 << 20;
+
+pub struct Image<'a> {
+    /// As its table tells.
+    pub system: &'static dyn System,
+    /// Empty where it is not known.
+    pub version: String,
+    /// None for an image given with `-f`.
+    pub release: Option<Release>,
+    pub location: Location,
+    /// None for an unsigned local file, which is the user's own word.
+    pub seal: Option<Seal>,
+    pub table: Table,
+    pub compression: Compression,
+    pub len: Option<u64>,
+    /// What unpacking it may take, fixed before a copy of it fills memory.
+    pub budget: Budget,
+    fetcher: &'a Fetcher,
+    /// The file from its first byte, where that is at hand without opening it again.
+    ready: Option<Box<dyn Read + Send>>,
+}
+
+impl<'a> Image<'a> {
+    pub fn find(fetcher: &'a Fetcher, source: &Source, sector_size: Option<u64>) -> Result<Self> {
+        let (release, location, signature, digest) = match &source.image {
+            Some(location) => (None, location.clone(), location.signature(), None),
+            None => {
+                let found = source.release.clone().find_image(fetcher, sector_size)?;
+                (
+                    Some(found.release),
+                    found.location,
+                    found.signature,
+                    found.digest,
+                )
+            }
+        };
+        let hint = match &release {
+            Some(own) if own.system.name() == os::DEFAULT.name() => {
+                "the image (check -V, -o and -b: the version, the OEM and the mirror)"
+            }
+            Some(_) => "the image (check -V and -b: the version and the mirror)",
+            None => "the image",
+        };
+        let stream = fetcher.open(&location).context(hint)?;
+        let seal = find_seal(fetcher, source, &location, &signature)?;
+        let seal = seal.map(|seal| seal.with_digest(digest));
+
+        let len = stream.len;
+        let budget = Budget::within(memory::available())?;
+        let (head, compression, ready) =
+            peek(stream, budget).with_context(|| location.to_string())?;
+        let table = parse_table(&head, &location)?;
+        if let Some(len) =
+            len.filter(|&len| compression == Compression::Raw && len < table.disk_size())
+        {
+            bail!(
+                "{location} is damaged or truncated: it has {len} bytes of the {} that its table describes; fetch it again",
+                table.disk_size()
+            );
+        }
+        let (asked, named) = (source.release.system, source.release.system.name());
+        let system = if asked.claims(&table) {
+            asked
+        } else {
+            os::of_image(&table)
+        };
+        ensure!(
+            !source.names_system || system.name() == named,
+            "{location} has the partitions of {}, not those of {named}; correct --os, or leave it out",
+            system.name()
+        );
+        let version = release.as_ref().map(|release| release.version.clone());
+        Ok(Self {
+            system,
+            version: version
+                .or_else(|| system.version_in(&location.file_name()))
+                .unwrap_or_default(),
+            release,
+            location,
+            seal,
+            table,
+            compression,
+            len,
+            budget,
+            fetcher,
+            ready: Some(ready),
+        })
+    }
+
+    /// The file from its first byte.
+    pub fn open(&mut self) -> Result<Box<dyn Read + Send>> {
+        match self.ready.take() {
+            Some(reader) => Ok(reader),
+            None => Ok(self.fetcher.open(&self.location)?.reader),
+        }
+    }
+
+    /// Opens the file for the next pass now, so that its absence is found before anything is
+    /// erased.
+    pub fn reopen(&mut self) -> Result<()> {
+        self.ready = Some(self.open()?);
+        Ok(())
+    }
+
+    /// Makes the next `open` give this copy.
+    pub fn keep(&mut self, copy: impl Read + Send + 'static) {
+        self.ready = Some(Box::new(copy));
+    }
+
+    /// Call it after a pass over the whole image has succeeded.
+    pub fn note_verified(&self) {
+        if self.seal.is_some() {
+            info!("the signature is good");
+        }
+    }
+
+    /// Whether the file can be read twice without being held in memory.
+    pub fn is_local_file(&self) -> bool {
+        matches!(self.location, Location::Path(_)) && self.len.is_some()
+    }
+}
+
+fn find_seal(
+    fetcher: &Fetcher,
+    source: &Source,
+    image: &Location,
+    location: &Location,
+) -> Result<Option<Seal>> {
+    if let Some(signature) = fetcher.read_if_present(location, MAX_SIGNATURE_BYTES)? {
+        let claim = Claim::parse(&signature).with_context(|| location.to_string())?;
+        let publisher = source.release.system.publisher();
+        return Ok(Some(
+            trust::find(fetcher, &claim, image, source.key.as_ref(), publisher)?.seal,
+        ));
+    }
+    let may_be_unsigned = source.image.is_some() && !source.must_be_signed;
+    let (Location::Path(path), true) = (location, may_be_unsigned) else {
+        bail!(
+            "the signature {location} is missing (not found, 404), and nothing unsigned is \
+             installed {}; put it beside the image",
+            match source.release.system {
+                system if system.takes_unsigned_files() => "from a mirror".to_owned(),
+                system => format!("as {}", system.name()),
+            }
+        );
+    };
+    ensure!(
+        !path.is_symlink(),
+        "the signature {} is a link that leads nowhere; mend or remove it",
+        path.display()
+    );
+    if let Some(key) = &source.key {
+        keys::parse(&fetcher.read(key, keys::MAX_KEY_BYTES)?)
+            .with_context(|| format!("-k {key}"))?;
+    }
+    warn!("there is no {location}, so the image will not be verified");
+    Ok(None)
+}
+
+fn parse_table(head: &[u8], location: &Location) -> Result<Table> {
+    let table = Table::parse(head).with_context(|| match impostor(head) {
+        Some(kind) => format!("{location} is {kind}, not a raw GPT disk image"),
+        None => format!("{location} is not a usable GPT disk image"),
+    })?;
+    // A hybrid ISO has a GPT, but boots an installer rather than being an installed system.
+    ensure!(
+        impostor(head) != Some(ISO),
+        "{location} is {ISO}, not a raw GPT disk image; use the release's .bin.bz2 or .raw.xz"
+    );
+    Ok(table)
+}
+
+/// Decodes the image's start. What that read is put back in front, so one download serves both.
+fn peek(stream: Stream, budget: Budget) -> Result<(Vec<u8>, Compression, Box<dyn Read + Send>)> {
+    let mut recorder = Recorder {
+        reader: stream.reader,
+        seen: Vec::new(),
+    };
+    let mut head = Vec::new();
+    let compression = decompress(
+        &mut recorder,
+        Budget {
+            workers: 1,
+            works_ahead: false,
+            ..budget
+        },
+        &mut |piece| {
+            piece
+                .split_at((HEAD_BYTES - head.len()) as u64)
+                .0
+                .append_to(&mut head);
+            Ok(if head.len() == HEAD_BYTES {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            })
+        },
+    )?;
+    Ok((
+        head,
+        compression,
+        Box::new(Cursor::new(recorder.seen).chain(recorder.reader)),
+    ))
+}
+
+struct Recorder {
+    reader: Box<dyn Read + Send>,
+    seen: Vec<u8>,
+}
+
+impl Read for Recorder {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.seen.len() > MAX_PEEK_BYTES {
+            return Err(io::Error::other(
+                "its first 32 MiB unpack to next to nothing, so it is no disk image",
+            ));
+        }
+        let count = self.reader.read(buffer)?;
+        self.seen.extend_from_slice(&buffer[..count]);
+        Ok(count)
+    }
+}
+
+const ISO: &str = "an ISO";
+
+/// What users mistake for a disk image.
+fn impostor(head: &[u8]) -> Option<&'static str> {
+    let kinds: [(usize, &[u8], &str); 8] = [
+        (32768, b"\x01CD001", ISO),
+        (
+            0,
+            b"QFI\xfb",
+            "a qcow2 image (`qemu-img convert -O raw` converts it)",
+        ),
+        (0, b"KDMV", "a VMDK image"),
+        (0, b"vhdxfile", "a VHDX image"),
+        (0, b"070701", "a cpio archive, such as the PXE initramfs"),
+        (257, b"ustar", "a tar archive"),
+        (0, b"PK\x03\x04", "a zip archive"),
+        (0, b"<", "a web page"),
+    ];
+    let matches = |&(offset, magic, _): &(usize, &[u8], &str)| {
+        head.get(offset..)
+            .is_some_and(|rest| rest.starts_with(magic))
+    };
+    kinds.into_iter().find(matches).map(|(_, _, kind)| kind)
+}

@@ -1,0 +1,93 @@
+//! One pass over the whole image: hash it, unpack it, and hold it to the table that was planned.
+
+use std::io::Read;
+use std::ops::ControlFlow;
+use std::thread;
+
+use anyhow::{Result, ensure};
+
+use glowplug_base::text;
+
+use super::hashing_reader::Hashed;
+use super::progress::Progress;
+use super::source::Image;
+use crate::image::decompress::decompress;
+use crate::image::piece::{Damaged, Piece};
+
+/// How far an image may be padded beyond its table's end, as for upload to a cloud.
+const MAX_PADDING: u64 = 2 << 30;
+
+/// Hands `body` all that lies between the image's two tables. Succeeds only if the image is whole,
+/// and is the one that was signed; then its digest is returned.
+pub fn run(
+    image: &Image<'_>,
+    reader: &mut (dyn Read + Send),
+    progress: &Progress,
+    body: impl FnMut(Piece<'_>) -> Result<()>,
+) -> Result<Option<String>> {
+    thread::scope(|scope| {
+        let mut hashed = Hashed::new(scope, image, reader, progress)?;
+        unpack(image, &mut hashed, body)?;
+        hashed.finish()
+    })
+}
+
+/// As `run`, before any write. Damage is blamed on the signature where that fails too.
+pub fn rehearse(
+    image: &Image<'_>,
+    reader: &mut (dyn Read + Send),
+    progress: &Progress,
+    mut body: impl FnMut(Piece<'_>),
+) -> Result<Option<String>> {
+    thread::scope(|scope| {
+        let mut hashed = Hashed::new(scope, image, reader, progress)?;
+        let unpacked = unpack(image, &mut hashed, |piece| {
+            body(piece);
+            Ok(())
+        });
+        match unpacked {
+            Err(damage) if damage.is::<Damaged>() && image.seal.is_some() => {
+                Err(hashed.finish().err().unwrap_or(damage))
+            }
+            other => other.and_then(|()| hashed.finish()),
+        }
+    })
+}
+
+fn unpack(
+    image: &Image<'_>,
+    input: &mut (dyn Read + Send),
+    mut body: impl FnMut(Piece<'_>) -> Result<()>,
+) -> Result<()> {
+    let table = &image.table;
+    let wanted = table.body();
+    let mut head = Vec::new();
+    let mut offset = 0;
+    decompress(input, image.budget, &mut |piece| {
+        let (in_head, rest) = piece.split_at(wanted.start.saturating_sub(offset));
+        in_head.append_to(&mut head);
+        let (in_body, _) = rest.split_at(wanted.end.saturating_sub(offset + in_head.len()));
+        offset += piece.len();
+        if offset > table.disk_size() + MAX_PADDING {
+            return Err(Damaged(
+                "it goes on far beyond the end that its partition table gives".into(),
+            )
+            .into());
+        }
+        body(in_body).map(ControlFlow::Continue)
+    })?;
+    if offset < table.disk_size() {
+        let sizes = [offset, table.disk_size()].map(text::size);
+        return Err(Damaged(format!(
+            "it is truncated: it ends after {} of {}",
+            sizes[0], sizes[1]
+        ))
+        .into());
+    }
+    // The table to be committed was read on an earlier pass, which no signature covers.
+    ensure!(
+        head == table.head(),
+        "the image changed while it was being read; start again"
+    );
+    Ok(())
+}

@@ -1,0 +1,78 @@
+//! The folder that `packaging/build-pxe` makes: a kernel, its initramfs and the boot loaders.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use glowplug_base::sys::architecture::Architecture;
+
+use super::initrd;
+
+pub const KERNEL: &str = "glowplug-vmlinuz";
+pub const INITRD: &str = "glowplug-initrd.gz";
+pub const STORAGE_INITRD: &str = "glowplug-initrd-storage.gz";
+pub const BINARY: &str = "glowplug";
+const HEAD_BYTES: u64 = 4096;
+
+/// Shim, then the GRUB that it loads from beside itself, for a network boot.
+pub fn shim_and_grub(architecture: Architecture) -> [String; 2] {
+    ["shim", "grub"].map(|name| format!("{name}{}.efi", architecture.uefi_name()))
+}
+
+#[derive(Clone)]
+pub struct BootFolder {
+    pub path: PathBuf,
+    pub architecture: Architecture,
+}
+
+impl BootFolder {
+    /// Where `packaging/build-pxe` leaves one for each architecture, the program's own first.
+    pub fn beside(program: &Path) -> impl Iterator<Item = PathBuf> {
+        let others = Architecture::ALL.into_iter();
+        let others = others.filter(|own| *own != Architecture::OWN);
+        let names = ["pxe".to_owned()].into_iter();
+        (names.chain(others.map(|own| format!("{own}/pxe")))).map(|it| program.with_file_name(it))
+    }
+
+    /// Fails unless it has a kernel and an initramfs, and all its files are for one architecture.
+    pub fn open(path: &Path) -> Result<Self> {
+        let head = |name: &str| {
+            let (path, mut head) = (path.join(name), Vec::new());
+            File::open(&path)
+                .and_then(|file| file.take(HEAD_BYTES).read_to_end(&mut head))
+                .with_context(|| {
+                    let path = path.display();
+                    format!("opening {path}, which machines need; packaging/build-pxe makes it")
+                })?;
+            anyhow::Ok(head)
+        };
+        let of_initrd = initrd::architecture_of(&head(INITRD)?);
+        let architecture = Architecture::of_program(&head(KERNEL)?).or(of_initrd);
+        let architecture = architecture.unwrap_or_default();
+        let loaders = shim_and_grub(architecture);
+        let names = loaders.iter().map(String::as_str);
+        for name in [INITRD, STORAGE_INITRD, BINARY].into_iter().chain(names) {
+            let head = head(name).unwrap_or_default();
+            let own = Architecture::of_program(&head).or(initrd::architecture_of(&head));
+            let own = own.unwrap_or(architecture);
+            ensure!(
+                own == architecture,
+                "in {}, {KERNEL} is for the architecture {architecture} and {name} for {own}; \
+                 make the folder anew with packaging/build-pxe {architecture}",
+                path.display()
+            );
+        }
+        Ok(Self {
+            path: path.to_owned(),
+            architecture,
+        })
+    }
+
+    /// The one that can do the most.
+    pub fn fullest_initrd(&self) -> PathBuf {
+        let storage = Some(self.path.join(STORAGE_INITRD)).filter(|it| it.exists());
+        storage.unwrap_or(self.path.join(INITRD))
+    }
+}

@@ -1,0 +1,189 @@
+//! One image that boots as a CD or as a disk, under a BIOS or UEFI. It needs no root, and the same
+//! inputs give the same bytes.
+
+mod fat;
+mod loaders;
+mod volume;
+
+use std::fs::File;
+use std::io::{self, Cursor, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use sha2::{Digest, Sha256};
+use uuid::Uuid;
+
+use glowplug_base::sys::cmdline::Parameter;
+use glowplug_base::sys::files::{self, Draft};
+
+use super::boot_folder::{BootFolder, KERNEL};
+use super::grub;
+use crate::disk::gpt::{Partition, SYSTEM_PARTITION, Table};
+use crate::disk::medium;
+use loaders::Bios;
+use volume::{Extent, FIRST_DESCRIPTOR, MAX_NAME_BYTES, SECTOR, Volume};
+
+pub const EMBEDDED: &str = "embedded";
+const MAX_EMBEDDED: usize = 1000;
+const MAX_BOOT_FILE_BYTES: u64 = 1 << 30;
+const ESP: &str = "boot/efi.img";
+const BIOS: &str = "boot/bios.img";
+
+pub struct Contents<'a> {
+    pub folder: &'a BootFolder,
+    pub arguments: Vec<Parameter>,
+    /// An archive that the kernel unpacks over the initramfs.
+    pub overlay: Vec<u8>,
+    pub embedded: &'a [PathBuf],
+}
+
+enum Body {
+    Bytes(Vec<u8>),
+    /// With its length. It is read only as the ISO is written.
+    File(PathBuf, u64),
+}
+
+impl Body {
+    fn len(&self) -> u64 {
+        match self {
+            Self::Bytes(bytes) => bytes.len() as u64,
+            Self::File(_, len) => *len,
+        }
+    }
+}
+
+/// All of its inputs have been checked.
+pub struct Iso {
+    /// It changes with the arguments, the boot files, and the embedded files' names and sizes.
+    pub id: String,
+    pub len: u64,
+    /// Each at its offset, in order, with zeros between.
+    pieces: Vec<(u64, Body)>,
+}
+
+impl Iso {
+    pub fn plan(mut contents: Contents<'_>) -> Result<Self> {
+        let folder = contents.folder;
+        let (bios, esp) = (Bios::read(folder)?, loaders::system_partition(folder)?);
+        let kernel = files::read(&folder.path.join(KERNEL), MAX_BOOT_FILE_BYTES)?;
+        let mut initrd = files::read(&folder.fullest_initrd(), MAX_BOOT_FILE_BYTES)?;
+        initrd.append(&mut contents.overlay);
+        let embedded = embedded(contents.embedded)?;
+
+        let mut digest = Sha256::new_with_prefix(format!("{:?}", contents.arguments));
+        [&esp, &kernel, &initrd]
+            .iter()
+            .for_each(|it| digest.update(it));
+        (embedded.iter()).for_each(|(path, body)| digest.update(format!("{path} {}", body.len())));
+        let digest = digest.finalize();
+        let id = hex::encode_upper(&digest[..medium::ID_BYTES / 2]);
+        (contents.arguments).push((medium::ARGUMENT.to_owned(), Some(id.clone())));
+        let config = grub::config("/boot/vmlinuz", "/boot/initrd", &contents.arguments)?;
+
+        let own = [
+            // Debian's signed GRUB finds its medium by this file.
+            (".disk/info", b"glowplug\n".to_vec()),
+            ("boot/grub/grub.cfg", config.into_bytes()),
+            (ESP, esp),
+            ("boot/vmlinuz", kernel),
+            ("boot/initrd", initrd),
+        ];
+        let own = (bios.iter().map(|it| (BIOS, it.image.clone()))).chain(own);
+        let own = own.map(|(path, bytes)| (path.to_owned(), Body::Bytes(bytes)));
+        let guids = std::array::from_fn(|half| {
+            Uuid::from_bytes(std::array::from_fn(|index| digest[16 * half + index]))
+        });
+        let files = own.chain(embedded).collect();
+        Self::lay_out(id, guids, bios, files)
+    }
+
+    fn lay_out(
+        id: String,
+        guids: [Uuid; 2],
+        bios: Option<Bios>,
+        mut files: Vec<(String, Body)>,
+    ) -> Result<Self> {
+        let sizes: Vec<_> = files.iter().map(|it| (&*it.0, it.1.len())).collect();
+        let volume = Volume::lay_out(&sizes)?;
+        // The backup table comes after the files. Some drives read ahead, and fail at the end.
+        let len = (u64::from(volume.end) * SECTOR + (512 << 10)).next_multiple_of(1 << 20);
+        let mut table = table(len, guids, volume.extent(ESP))?.layout();
+        let bios = bios.map(|bios| {
+            let (image, code) = bios.placed_at(volume.extent(BIOS), FIRST_DESCRIPTOR);
+            files[0].1 = Body::Bytes(image);
+            table.head[..code.len()].copy_from_slice(&code);
+            // Some BIOSes boot only a disk with an active partition, and UEFI wants the first to
+            // be inactive. This one has no type, and one sector.
+            table.head[462..478].copy_from_slice(b"\x80\0\x01\0\0\0\x01\0\0\0\0\0\x01\0\0\0");
+            volume.extent(BIOS)
+        });
+        let head = volume.head(&id, (len / SECTOR) as u32, bios, volume.extent(ESP));
+        let mut pieces = vec![
+            (0, Body::Bytes(table.head)),
+            (u64::from(FIRST_DESCRIPTOR) * SECTOR, Body::Bytes(head)),
+        ];
+        let place = |(path, body): (String, Body)| (volume.extent(&path).offset(), body);
+        pieces.extend(files.into_iter().map(place));
+        pieces.push((table.backup_offset, Body::Bytes(table.backup)));
+        Ok(Self { id, len, pieces })
+    }
+
+    pub fn write(self, path: &Path) -> Result<()> {
+        let (mut draft, mut written) = (Draft::new(path, 0o644)?, 0);
+        for (offset, body) in self.pieces {
+            draft.append(io::repeat(0).take(offset - written))?;
+            written = offset + body.len();
+            match body {
+                Body::Bytes(bytes) => drop(draft.append(Cursor::new(bytes))?),
+                Body::File(path, len) => {
+                    let copied = draft.append(File::open(&path)?.take(len + 1))?;
+                    ensure!(
+                        copied == len,
+                        "{} changed while it was read",
+                        path.display()
+                    );
+                }
+            }
+        }
+        draft.publish()
+    }
+}
+
+fn table(len: u64, [disk, guid]: [Uuid; 2], esp: Extent) -> Result<Table> {
+    let mut table = Table::named(disk, 512, len)?;
+    table.partitions.push(Partition {
+        number: 1,
+        label: "glowplug".to_owned(),
+        kind: SYSTEM_PARTITION,
+        guid,
+        attributes: 0,
+        range: esp.offset()..esp.offset() + u64::from(esp.len),
+    });
+    Ok(table)
+}
+
+fn embedded(paths: &[PathBuf]) -> Result<Vec<(String, Body)>> {
+    ensure!(
+        paths.len() <= MAX_EMBEDDED,
+        "--embed takes {MAX_EMBEDDED} files at most"
+    );
+    let mut all: Vec<(String, Body)> = Vec::new();
+    for path in paths {
+        let mut add = || {
+            ensure!(path.metadata()?.is_file(), "it is not a plain file");
+            let len = File::open(path)?.metadata()?.len();
+            let name = path.file_name().and_then(|name| name.to_str());
+            let name = name.filter(|name| name.len() <= MAX_NAME_BYTES);
+            let name = name.context("its name is not UTF-8, or is over 128 bytes; rename it")?;
+            let inside = format!("{EMBEDDED}/{name}");
+            ensure!(
+                all.iter().all(|(other, _)| *other != inside),
+                "another file is /{inside} too; rename one"
+            );
+            all.push((inside, Body::File(path.clone(), len)));
+            Ok(())
+        };
+        add().with_context(|| format!("--embed {}", path.display()))?;
+    }
+    Ok(all)
+}

@@ -1,0 +1,124 @@
+//! Gets a lease on one port, and renews it for as long as the process lives.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use tracing::{debug, warn};
+
+use glowplug_base::sys::{netlink, packet};
+
+use super::addressing::Addressing;
+use super::dhcp_message::{
+    self as message, ACK, Answer, CLIENT_PORT, DISCOVER, NAK, OFFER, Question, REQUEST, SERVER_PORT,
+};
+use super::ports::Port;
+
+/// Short, because a switch drops the first packets after a link comes up.
+const FIRST_WAIT: Duration = Duration::from_secs(1);
+const LONGEST_WAIT: Duration = Duration::from_secs(4);
+const LONGEST_RENEWAL_PAUSE: Duration = Duration::from_secs(60);
+
+/// Calls `apply` with each new lease. Whoever waits for one has the deadline.
+pub fn hold_lease(port: &Port, apply: impl Fn(&Addressing) -> Result<()>) -> Result<()> {
+    loop {
+        let mut lease = acquire(port).context("DHCP")?;
+        let addressing = lease.addressing();
+        apply(&addressing)?;
+        while let Some(renewed) = renew(port, &lease).context("renewing the lease")? {
+            debug!("{}: renewed the lease of {}", port.name, renewed.address);
+            lease = renewed;
+        }
+        warn!(
+            "{}: the lease of {} has ended; asking for another",
+            port.name, lease.address
+        );
+        netlink::remove_address(port.index, addressing.address).context("giving up the address")?;
+    }
+}
+
+fn acquire(port: &Port) -> Result<Answer> {
+    // A packet socket also hears servers that answer to the address which they are offering.
+    let socket = packet::Socket::open(port.index)?;
+    let started = Instant::now();
+    let exchange = |question: &Question, wait: Duration, is_wanted: &dyn Fn(&Answer) -> bool| {
+        // Sending fails while the link is down, which the next round outlasts.
+        let _ = socket.broadcast(&message::broadcast_packet(&question.to_bytes()));
+        packet::await_match(&socket, wait, |packet| {
+            question
+                .answer(message::message_in(packet)?)
+                .filter(is_wanted)
+        })
+    };
+    // One id for all tries, so that a slow server's offer still counts.
+    let (id, mut wait) = (fastrand::u32(..), FIRST_WAIT);
+    loop {
+        let seconds = u16::try_from(started.elapsed().as_secs()).unwrap_or(u16::MAX);
+        let discover = Question {
+            kind: DISCOVER,
+            id,
+            mac: port.mac,
+            seconds,
+            held: None,
+            offer: None,
+        };
+        if let Some(offer) = exchange(&discover, wait, &|answer| {
+            answer.kind == OFFER && answer.is_usable() && answer.server().is_some()
+        }) {
+            let request = Question {
+                kind: REQUEST,
+                offer: Some(offer.address).zip(offer.server()),
+                ..discover
+            };
+            // A second server refuses what the first one offered; only the first one's word counts.
+            let is_verdict = |answer: &Answer| {
+                matches!(answer.kind, ACK | NAK)
+                    && answer
+                        .server()
+                        .is_none_or(|server| Some(server) == offer.server())
+            };
+            match exchange(&request, LONGEST_WAIT, &is_verdict) {
+                Some(answer) if answer.kind == ACK && answer.is_usable() => return Ok(answer),
+                _ => std::thread::sleep(wait),
+            }
+        }
+        wait = (wait * 2).min(LONGEST_WAIT);
+    }
+}
+
+/// Sleeps until the renewal is due. None means that the lease was refused or ran out.
+fn renew(port: &Port, lease: &Answer) -> Result<Option<Answer>> {
+    let (started, (renewal, end)) = (Instant::now(), lease.times());
+    std::thread::sleep(renewal);
+    let socket = packet::udp_on_port(&port.name, CLIENT_PORT)?;
+    let question = Question {
+        kind: REQUEST,
+        id: fastrand::u32(..),
+        mac: port.mac,
+        seconds: 0,
+        held: Some(lease.address),
+        offer: None,
+    };
+    while let Some(left) = end.checked_sub(started.elapsed()) {
+        // Towards the end, any server may extend the lease.
+        let server = lease
+            .server()
+            .filter(|_| left > end / 8)
+            .unwrap_or(Ipv4Addr::BROADCAST);
+        let _ = socket.send_to(
+            &question.to_bytes(),
+            SocketAddr::from((server, SERVER_PORT)),
+        );
+        let wait = (left / 2).clamp(FIRST_WAIT, LONGEST_RENEWAL_PAUSE);
+        if let Some(answer) = packet::await_match(&socket, wait, |bytes| {
+            question
+                .answer(bytes)
+                .filter(|answer| matches!(answer.kind, ACK | NAK))
+        }) {
+            return Ok(
+                Some(answer).filter(|answer| answer.kind == ACK && answer.address == lease.address)
+            );
+        }
+    }
+    Ok(None)
+}

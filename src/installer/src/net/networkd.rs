@@ -1,0 +1,182 @@
+//! Turns what the kernel arguments set up into networkd units for the installed system. Ports are
+//! matched by MAC address, since their names differ there.
+
+use std::net::IpAddr;
+
+use super::assignment::{Automatic, Ipv6};
+use super::dhcp6_message::association_id;
+use super::named_ports::{Bonded, NamedPorts};
+use super::plan::NetworkPlan;
+use super::profiles::{self, Kind, Profile};
+
+/// The first unit that matches a port wins. systemd keeps the numbers below 70 for the
+/// administrator, and from 70 its generator makes poorer units of the first boot's `ip=`. A
+/// system's defaults come last.
+const PREFIX: &str = "/etc/systemd/network/69-glowplug";
+
+/// Paths and their contents.
+pub fn files(plan: &NetworkPlan, named: &NamedPorts) -> Vec<(String, String)> {
+    let mut files = Vec::new();
+    let mut add_device = |name: &str, rest: String| {
+        let text = format!("[NetDev]\nName={name}\n{rest}");
+        files.push((format!("{PREFIX}-{name}.netdev"), text));
+    };
+    for Bonded { bond, own, .. } in &named.bonds {
+        // Otherwise networkd invents an address, and the machine loses its lease.
+        let (mac, options) = (own.mac, bond.networkd_options());
+        let rest = format!("Kind=bond\nMACAddress={mac}\n\n[Bond]\n{options}");
+        add_device(&bond.name, rest);
+    }
+    for (vlan, ..) in &named.vlans {
+        add_device(&vlan.name, format!("Kind=vlan\n\n[VLAN]\nId={}\n", vlan.id));
+    }
+    let name_servers = dns_lines(&plan.name_servers);
+    if named.assignments.is_empty() && named.made().next().is_none() && !name_servers.is_empty() {
+        files.push((
+            "/etc/systemd/resolved.conf.d/10-glowplug.conf".to_owned(),
+            format!("[Resolve]\n{name_servers}"),
+        ));
+    }
+    for (name, profile) in profiles::of(plan, named) {
+        let text = profile.unit(&name, &name_servers);
+        files.push((format!("{PREFIX}-{name}.network"), text));
+    }
+    files
+}
+
+fn dns_lines(servers: &[IpAddr]) -> String {
+    servers
+        .iter()
+        .map(|server| format!("DNS={server}\n"))
+        .collect()
+}
+
+impl Profile<'_> {
+    fn unit(&self, name: &str, name_servers: &str) -> String {
+        // A bond or VLAN shares a port's address, but is of another type.
+        let (matching, mut uppers) = match self.kind {
+            Kind::Bond(_) | Kind::Vlan(..) => (format!("Name={name}\n"), String::new()),
+            Kind::Port => (
+                format!("MACAddress={}\nType=ether\n", self.mac),
+                String::new(),
+            ),
+            Kind::Member { bond, is_primary } => (
+                format!("PermanentMACAddress={}\nType=ether\n", self.mac),
+                format!(
+                    "Bond={bond}\n{}",
+                    if is_primary { "PrimarySlave=yes\n" } else { "" }
+                ),
+            ),
+        };
+        uppers.extend(self.vlans.iter().map(|name| format!("VLAN={name}\n")));
+        let mut text = format!("[Match]\n{matching}\n[Link]\n");
+        // A bond from the first boot's initramfs is there already, with an invented address.
+        if let Kind::Bond(_) = self.kind {
+            text += &format!("MACAddress={}\n", self.mac);
+        }
+        text.extend(self.mtu.map(|mtu| format!("MTUBytes={mtu}\n")));
+        if !self.has_address() {
+            // It must not hold back network-online.target.
+            let is_needed = uppers.starts_with("VLAN=");
+            let state = if is_needed { "carrier" } else { "no" };
+            let rest = format!("[Network]\nLinkLocalAddressing=no\n{uppers}");
+            return format!("{text}RequiredForOnline={state}\n\n{rest}");
+        }
+        text += &format!("\n[Network]\n{name_servers}");
+        for (address, own_servers) in &self.addresses {
+            text += &format!("Address={address}\n{}", dns_lines(own_servers));
+        }
+        text += &uppers;
+        text.extend(self.automatic.map(|own| self.lease_lines(own)));
+        for (destination, gateway) in &self.routes {
+            text += "\n[Route]\n";
+            if destination.prefix_len() > 0 || gateway.is_none() {
+                text += &format!("Destination={destination}\n");
+            }
+            text.extend(gateway.map(|it| format!("Gateway={it}\nGatewayOnLink=yes\n")));
+        }
+        text
+    }
+
+    /// `UseDomains` is as in a system's default unit, whose place these take.
+    fn lease_lines(&self, Automatic { ipv4, ipv6 }: Automatic) -> String {
+        let mut text = match (ipv4, ipv6) {
+            (_, None) => "DHCP=ipv4\n",
+            // Forwarding, which a node has on, would switch advertisements off.
+            (true, _) => "DHCP=yes\nIPv6AcceptRA=yes\n",
+            (false, _) => "DHCP=ipv6\nIPv6AcceptRA=yes\n",
+        }
+        .to_owned();
+        if ipv4 {
+            let takes_mtu = self.mtu.is_none();
+            text += &format!("\n[DHCPv4]\nUseDomains=yes\nUseMTU={takes_mtu}\n");
+        }
+        if ipv6.is_some() {
+            text += &format!(
+                "\n[IPv6AcceptRA]\nUseDomains=yes\n\n\
+                 [DHCPv6]\nUseDomains=yes\nDUIDType=link-layer\nIAID={}\n",
+                association_id(self.mac)
+            );
+        }
+        if ipv6 == Some(Ipv6::Leased) {
+            text += "WithoutRA=solicit\n";
+        }
+        text
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::net::ports::Port;
+    use glowplug_base::sys::cmdline::split;
+
+    #[test]
+    fn a_port_gets_the_mtu_of_its_vlan() {
+        let line = "vlan=vlan7:eth1 ip=vlan7:dhcp6:9000 rd.route=[fd00:9::/48]::vlan7";
+        let plan = NetworkPlan::parse(&split(line), None).unwrap();
+        let (port, mut assignment) = (Port::made_up(1), plan.assignments[0].clone());
+        let own = port.unmade("vlan7", 0);
+        assignment.routes.push(plan.routes[0].route);
+        let named = NamedPorts {
+            assignments: vec![(own.clone(), assignment)],
+            vlans: vec![(plan.vlans[0].clone(), own, port)],
+            ..NamedPorts::default()
+        };
+        let [_, (_, port), (_, vlan)] = &files(&plan, &named)[..] else {
+            panic!()
+        };
+        assert!(port.contains("MTUBytes=9000\nRequiredForOnline=carrier"));
+        assert!(vlan.ends_with("WithoutRA=solicit\n\n[Route]\nDestination=fd00:9::/48\n"));
+    }
+
+    #[test]
+    fn units_come_before_generated_ones_and_reach_a_gateway_outside_the_subnet() {
+        let plan = NetworkPlan::parse(
+            &split("ip=192.0.2.5::198.51.100.1:32:w1:eth1:none ip=eth2:off"),
+            None,
+        )
+        .unwrap();
+        let named = NamedPorts {
+            assignments: vec![(Port::made_up(1), plan.assignments[0].clone())],
+            unused: vec![Port::made_up(2)],
+            ..NamedPorts::default()
+        };
+        let files = files(&plan, &named);
+        let [(path, fixed), (_, unused)] = &files[..] else {
+            panic!()
+        };
+        let name = path.rsplit('/').next().unwrap();
+        assert!(
+            "50-users.network" < name && name < "70-eth1.network",
+            "{name}"
+        );
+        assert!(fixed.ends_with(
+            "Address=192.0.2.5/32\n\n[Route]\nGateway=198.51.100.1\nGatewayOnLink=yes\n"
+        ));
+        assert!(
+            unused.contains("MACAddress=02:00:00:00:00:02") && !unused.contains("DHCP"),
+            "{unused}"
+        );
+    }
+}

@@ -1,0 +1,126 @@
+//! What each port, bond and VLAN of the installed system is to be given, whichever program sets it up.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use glowplug_base::mac::Mac;
+
+use super::addressing::Route;
+use super::assignment::{Assignment, Automatic};
+use super::named_ports::{Bonded, NamedPorts};
+use super::plan::{NetworkPlan, Vlan};
+use super::ports::Port;
+
+pub struct Profile<'a> {
+    pub kind: Kind<'a>,
+    pub mac: Mac,
+    pub mtu: Option<u32>,
+    pub automatic: Option<Automatic>,
+    /// Each with the name servers that were given beside it.
+    pub addresses: Vec<(IpNet, &'a [IpAddr])>,
+    pub routes: Vec<Route>,
+    /// The names of those that lie on it.
+    pub vlans: Vec<&'a str>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Kind<'a> {
+    Port,
+    Member {
+        bond: &'a str,
+        is_primary: bool,
+    },
+    Bond(&'a Bonded),
+    /// With the port below it.
+    Vlan(&'a Vlan, &'a Port),
+}
+
+struct Profiles<'a> {
+    named: &'a NamedPorts,
+    all: BTreeMap<String, Profile<'a>>,
+}
+
+/// By a bond's or VLAN's name, or the digits of a port's address: its name differs there.
+pub fn of<'a>(plan: &NetworkPlan, named: &'a NamedPorts) -> BTreeMap<String, Profile<'a>> {
+    let all = BTreeMap::new();
+    let mut profiles = Profiles { named, all };
+    for (port, assignment) in &named.assignments {
+        profiles.of(port).assign(assignment);
+    }
+    for bonded in &named.bonds {
+        profiles.add_bond(bonded);
+        profiles.fall_back(&bonded.own, plan.everywhere);
+    }
+    for (vlan, port, parent) in &named.vlans {
+        profiles.of(port).kind = Kind::Vlan(vlan, parent);
+        profiles.fall_back(port, Some(plan.everywhere.unwrap_or_default()));
+        // A VLAN's MTU would be cut down to its port's.
+        let jumbo = profiles.of(port).mtu.filter(|&mtu| mtu > 1500);
+        let below = profiles.of(parent);
+        below.mtu = below.mtu.max(jumbo);
+        below.vlans.push(&vlan.name);
+        profiles.fall_back(parent, plan.everywhere);
+    }
+    for port in &named.unused {
+        profiles.of(port);
+    }
+    profiles.all
+}
+
+impl<'a> Profiles<'a> {
+    fn of(&mut self, port: &Port) -> &mut Profile<'a> {
+        let name = match self.named.is_made(port) {
+            true => port.name.clone(),
+            false => hex::encode(port.mac.0),
+        };
+        self.all.entry(name).or_insert_with(|| Profile {
+            kind: Kind::Port,
+            mac: port.mac,
+            mtu: None,
+            automatic: None,
+            addresses: Vec::new(),
+            routes: Vec::new(),
+            vlans: Vec::new(),
+        })
+    }
+
+    fn add_bond(&mut self, bonded: &'a Bonded) {
+        let own = self.of(&bonded.own);
+        (own.kind, own.mtu) = (Kind::Bond(bonded), own.mtu.or(bonded.bond.mtu));
+        for member in &bonded.members {
+            self.of(member).kind = Kind::Member {
+                bond: &bonded.bond.name,
+                is_primary: (bonded.primary.as_ref()).is_some_and(|it| it.index == member.index),
+            };
+        }
+    }
+
+    /// For a port that no `ip=` names.
+    fn fall_back(&mut self, port: &Port, automatic: Option<Automatic>) {
+        let is_unused = self.named.unused.iter().any(|it| it.index == port.index);
+        let profile = self.of(port);
+        if !profile.has_address() && !is_unused {
+            profile.automatic = automatic;
+        }
+    }
+}
+
+impl<'a> Profile<'a> {
+    fn assign(&mut self, assignment: &'a Assignment) {
+        self.mtu = self.mtu.max(assignment.mtu);
+        if let Some(fixed) = &assignment.fixed {
+            self.addresses.push((fixed.address, &fixed.name_servers));
+            self.routes.extend(&fixed.routes);
+        } else {
+            let new = assignment.automatic;
+            self.automatic = Some(self.automatic.unwrap_or(new).and(new));
+        }
+        self.routes.extend(&assignment.routes);
+    }
+
+    pub fn has_address(&self) -> bool {
+        self.automatic.is_some() || !self.addresses.is_empty()
+    }
+}

@@ -1,0 +1,91 @@
+//! A cloud-config that makes a node of any system with systemd and containerd.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use glowplug_agent::fetches::Fetch;
+use glowplug_base::yaml;
+use glowplug_cluster::kube::control_plane::ETCD;
+use glowplug_cluster::kube::etcd;
+
+use crate::os::provisioner::{Host, Payload};
+
+/// Takes a URL, a path, a mode, and perhaps a checksum program with its digits, all as arguments.
+const FETCH: &str = concat!(
+    r#"curl -fsSL --retry 10 --retry-connrefused --create-dirs -o "$2.part" "$1"; "#,
+    r#"[ $# = 3 ] || echo "$5  $2.part" | "$4" -c; "#,
+    r#"chmod "$3" "$2.part"; mv "$2.part" "$2""#,
+);
+
+pub fn text(host: &Host<'_>, payload: Payload) -> Result<String> {
+    let (mut files, units) = (payload.files, payload.units);
+    files.extend(
+        units
+            .iter()
+            .map(|unit| (unit.path(), 0o644, unit.contents.to_owned())),
+    );
+    let mut commands: Vec<_> = payload.fetches.iter().map(fetch_command).collect();
+    if let Some(environment) = payload.etcd_environment {
+        let account = format!("u glowplug-etcd {} etcd\n", ETCD.owner);
+        files.push((etcd::ENVIRONMENT_PATH.to_owned(), 0o644, environment));
+        files.push((
+            "/etc/sysusers.d/glowplug-etcd.conf".to_owned(),
+            0o644,
+            account,
+        ));
+        commands.push(json!(["systemd-sysusers"]));
+    }
+    let enabled = units
+        .iter()
+        .filter(|unit| unit.can_be_enabled())
+        .map(|unit| unit.name);
+    commands.extend([
+        json!(["systemctl", "daemon-reload"]),
+        json!([
+            "systemctl",
+            "restart",
+            "systemd-modules-load.service",
+            "systemd-sysctl.service"
+        ]),
+        ["systemctl", "enable", "--now", "--no-block"]
+            .into_iter()
+            .chain(enabled)
+            .collect(),
+    ]);
+    let entry = |(path, mode, text): &(String, u32, String)| {
+        let permissions = format!("0{mode:o}");
+        json!({ "path": path, "permissions": permissions, "content": text })
+    };
+    let files: Vec<_> = files.iter().map(entry).collect();
+    let config = json!({
+        "hostname": host.member.domain,
+        "fqdn": host.member.domain,
+        "prefer_fqdn_over_hostname": true,
+        "ssh_authorized_keys": host.os.ssh_keys,
+        "write_files": files,
+        "runcmd": commands,
+    });
+    Ok(format!("#cloud-config\n{}", yaml::render(&config)?))
+}
+
+fn fetch_command(fetch: &Fetch) -> Value {
+    let check = fetch
+        .hash
+        .as_ref()
+        .and_then(|hash| hash.split_once('-'))
+        .map(|(kind, digits)| [format!("{kind}sum"), digits.to_owned()]);
+    let command = [
+        "sh",
+        "-ec",
+        FETCH,
+        "fetch",
+        &fetch.url,
+        &fetch.path,
+        &format!("{:o}", fetch.mode),
+    ]
+    .map(String::from);
+    command
+        .into_iter()
+        .chain(check.into_iter().flatten())
+        .collect()
+}

@@ -1,0 +1,90 @@
+//! Which release of Fedora CoreOS to use.
+
+use anyhow::{Context, Result, ensure};
+
+use glowplug_base::sys::architecture::Architecture;
+use glowplug_base::text;
+
+use super::version::{NAME, STREAMS, Version};
+use crate::os::release::{CURRENT, ReleaseArgs, checked_word};
+use crate::os::system::{Release, System};
+
+pub const UPSTREAM: &str = "https://builds.coreos.fedoraproject.org";
+
+pub fn choose(system: &'static dyn System, args: &ReleaseArgs) -> Result<Release> {
+    ensure!(
+        args.oem.as_deref().is_none_or(str::is_empty),
+        "--oem (-o) names an OEM image of Flatcar's, and {NAME} has none; leave it out"
+    );
+    let version = checked_word("version", args.os_version.as_deref().unwrap_or(CURRENT))?;
+    let (version, stream) = match known_stream(&version) {
+        Some(stream) => (CURRENT.to_owned(), stream),
+        None => {
+            let stream = stream(args.channel.as_deref(), &version)?;
+            (version, stream)
+        }
+    };
+    ensure!(
+        args.cache_url.is_none() || version != CURRENT,
+        "--cache-url is searched for one version; name that with -V, or give the folder as -b"
+    );
+    let named = |board: &str| {
+        Architecture::named(board).with_context(|| {
+            format!(
+                "-B: {NAME} has no board {:?}; use x86_64 or aarch64",
+                text::excerpt(board)
+            )
+        })
+    };
+    let architecture = args
+        .board
+        .as_deref()
+        .map_or(Ok(Architecture::OWN), named)?
+        .name();
+    Ok(Release {
+        system,
+        version,
+        channel: stream.to_owned(),
+        board: architecture.to_owned(),
+        architecture: architecture.to_owned(),
+        oem: None,
+        base: args.mirror()?.map_or_else(|| UPSTREAM.parse(), Ok)?,
+        cache: args
+            .cache_url
+            .as_deref()
+            .map(str::parse)
+            .transpose()
+            .context("--cache-url")?,
+    })
+}
+
+fn known_stream(written: &str) -> Option<&'static str> {
+    STREAMS
+        .into_iter()
+        .find(|own| own.eq_ignore_ascii_case(written.trim()))
+}
+
+/// The one that is named, or else the version's.
+pub fn stream(named: Option<&str>, version: &str) -> Result<&'static str> {
+    let parsed = Version::parse(version);
+    ensure!(
+        parsed.is_some() || version == CURRENT,
+        "{version} is no version of {NAME}; use one such as 44.20260707.3.1, or {CURRENT}"
+    );
+    let own = parsed.and_then(|version| version.stream);
+    let Some(named) = named else {
+        return Ok(own.unwrap_or("stable"));
+    };
+    let stream = known_stream(named).with_context(|| {
+        format!(
+            "-C: {NAME} has no stream {:?}; use stable, testing or next",
+            text::excerpt(named)
+        )
+    })?;
+    let own = own.unwrap_or(stream);
+    ensure!(
+        own == stream,
+        "{version} is of the stream {own}, not {stream}; name that stream"
+    );
+    Ok(stream)
+}

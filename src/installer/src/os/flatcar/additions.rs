@@ -1,0 +1,104 @@
+//! The files on OEM and ROOT by which Flatcar's first boot is configured.
+
+use std::rc::Rc;
+
+use anyhow::{Context, Result, ensure};
+
+use glowplug_agent::systemd::units;
+use glowplug_base::sys::cmdline;
+use glowplug_ignition::model::Node;
+
+use super::layout::{OEM, ROOT};
+use super::{boot_disk, grub, ip_arguments, support};
+use crate::disk::gpt::Table;
+use crate::os::addition::{Change, File};
+use crate::os::base_config::BaseConfig;
+use crate::os::setup::Setup;
+
+const BINARY_PATH: &str = "/glowplug/glowplug";
+const USER_DATA_FOLDER: &str = "/var/lib/flatcar-install";
+
+pub fn files(setup: &Setup, table: &Table) -> Result<Vec<File>> {
+    ensure!(
+        setup.platform.is_none(),
+        "--platform is Fedora CoreOS's; Flatcar has an image for each, by -o"
+    );
+    Ok(on_oem(setup, table)?
+        .into_iter()
+        .chain(on_root(setup))
+        .collect())
+}
+
+fn on_oem(setup: &Setup, table: &Table) -> Result<Vec<File>> {
+    let mut files = Vec::new();
+    let mut add = |path, change, mode| files.push(File::new(OEM, path, change, mode));
+    if let Some(given) = &setup.ignition {
+        let renamed =
+            boot_disk::renamed(given, &setup.config, table).context("the Ignition config")?;
+        add(
+            "/config.ign",
+            Change::Replace(renamed.unwrap_or_else(|| given.clone())),
+            0o600,
+        );
+    }
+    let is_needed = support::needs_network(&setup.config);
+    let mut network = ip_arguments::of(&setup.network, is_needed);
+    let given = [&setup.kernel_arguments[..], &setup.first_boot_arguments].concat();
+    if !cmdline::fits_beside_own(&[&given[..], &network].concat())
+        && !std::mem::take(&mut network).is_empty()
+    {
+        ensure!(
+            !is_needed,
+            "the Ignition config fetches at the first boot, and the network does not fit the kernel's command line; embed what it fetches"
+        );
+    }
+    network.extend_from_slice(&setup.first_boot_arguments);
+    let lines = grub::lines(&setup.kernel_arguments, &network)?;
+    if !lines.is_empty() {
+        let append = move |present: Option<&[u8]>| {
+            Ok(glowplug_base::text::appended(
+                present.unwrap_or_default(),
+                &lines,
+            ))
+        };
+        add(grub::CONFIG_PATH, Change::Edit(Rc::new(append)), 0o644);
+    }
+
+    let mut base = BaseConfig::new(setup.network.networkd_files(), setup);
+    if let Some(binary) = &setup.binary {
+        add(BINARY_PATH, Change::Replace(binary.clone()), 0o755);
+        let target = format!("{}{BINARY_PATH}", OEM.mount_points[0]);
+        base.links.push(Node::link(units::BINARY_LINK, &target));
+    }
+    // Flatcar grows ROOT's filesystem only when it has grown the partition itself.
+    let grows_root = setup.root_is_resized.then_some(&units::GROW_ROOT);
+    base.units.extend(grows_root.map(Into::into));
+    if !base.is_empty() {
+        add(
+            "/base/base.ign",
+            Change::Edit(Rc::new(move |present| base.over(present))),
+            0o600,
+        );
+    }
+    Ok(files)
+}
+
+fn on_root(setup: &Setup) -> Vec<File> {
+    let mut files = Vec::new();
+    if let Some(user_data) = &setup.user_data {
+        let (path, contents) = (
+            format!("{USER_DATA_FOLDER}/user_data"),
+            Change::Replace(user_data.clone()),
+        );
+        files.push(File::new(ROOT, USER_DATA_FOLDER, Change::Folder, 0o700));
+        files.push(File::new(ROOT, &path, contents, 0o600));
+    }
+    let copies = setup.copied_units.iter().cloned();
+    files.extend(copies.map(|(path, change, attributes)| File {
+        site: ROOT,
+        path,
+        change,
+        attributes,
+    }));
+    files
+}

@@ -1,0 +1,27 @@
+//! Kernel arguments for the installed system, as lines for OEM's grub.cfg.
+
+use anyhow::Result;
+
+use glowplug_base::sys::cmdline;
+
+pub const CONFIG_PATH: &str = "/grub.cfg";
+
+/// `first_boot_only` is for what Ignition needs before the system has its own network units.
+pub fn lines(always: &[String], first_boot_only: &[String]) -> Result<String> {
+    let mut text = String::new();
+    if !always.is_empty() {
+        text += &format!("{}\n", append(always)?);
+    }
+    if !first_boot_only.is_empty() {
+        text += &format!(
+            "if [ -f \"($root)/flatcar/first_boot\" ]; then\n    {}\nfi\n",
+            append(first_boot_only)?
+        );
+    }
+    Ok(text)
+}
+
+fn append(arguments: &[String]) -> Result<String> {
+    let quoted = cmdline::in_grub_quotes(arguments)?;
+    Ok(format!("set linux_append=\"$linux_append {quoted}\""))
+}

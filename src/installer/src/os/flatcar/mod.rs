@@ -1,0 +1,138 @@
+//! Flatcar Container Linux: its releases and key, its partitions, and what its first boot reads.
+
+mod additions;
+mod boot_disk;
+mod choice;
+mod grub;
+mod ip_arguments;
+mod layout;
+mod listing;
+mod lookup;
+mod netboot;
+mod root_mirror;
+mod secure_boot;
+mod support;
+
+use anyhow::Result;
+
+use glowplug_base::fetch::Fetcher;
+use glowplug_base::sys::efivars::SecureBoot;
+use glowplug_ignition::Config;
+
+use super::addition::{Addition, Site};
+use super::release::ReleaseArgs;
+use super::setup::Setup;
+use super::system::{Release, ReleaseImage, RootMirror, System};
+use crate::disk::gpt::Table;
+use crate::disk::probe;
+use crate::disk::target::Target;
+use crate::image::trust::{Pin, Publisher};
+use crate::net::plan::Uplink;
+use crate::storage::{Kernel, Layout};
+use layout::{OEM, ROOT, USR};
+
+/// It adds a subkey every year or two, so no copy of its key is built in.
+const PUBLISHER: Publisher = Publisher::Pinned(Pin {
+    name: "Flatcar",
+    fingerprint: "F88CFEDEFF29A5B4D9523864E25D9AED0593B34A",
+    revoked: &[
+        "1E100DD7A677A6F9A532C9F9B51DE377064D542D",
+        "A621F1DA96C93C639506832D603443A1D0FC498C",
+    ],
+    key_file_name: "Flatcar_Image_Signing_Key.asc",
+    key_url: "https://www.flatcar.org/security/image-signing-key/Flatcar_Image_Signing_Key.asc",
+});
+
+pub struct Flatcar;
+
+impl System for Flatcar {
+    fn name(&self) -> &'static str {
+        "Flatcar"
+    }
+
+    fn title(&self) -> &'static str {
+        "Flatcar Container Linux"
+    }
+
+    fn choose_release(&self, args: &ReleaseArgs, read: &dyn Fn(&str) -> String) -> Result<Release> {
+        choice::choose(&Self, args, read)
+    }
+
+    fn find_image(&self, fetcher: &Fetcher, release: Release, _: u64) -> Result<ReleaseImage> {
+        let release = lookup::resolve(fetcher, release)?;
+        let location = release.file(&lookup::image_name(&release));
+        Ok(ReleaseImage {
+            release,
+            signature: location.signature(),
+            location,
+            digest: None,
+        })
+    }
+
+    fn publisher(&self) -> Option<&'static Publisher> {
+        Some(&PUBLISHER)
+    }
+
+    fn is_image(&self, table: &Table) -> bool {
+        table.labelled(USR).is_some() || table.labelled(OEM.label).is_some()
+    }
+
+    fn layout(&self) -> &'static Layout {
+        &layout::LAYOUT
+    }
+
+    fn additions(&self, setup: &Setup, table: &Table) -> Result<Vec<Addition>> {
+        Ok(additions::files(setup, table)?
+            .into_iter()
+            .map(Addition::File)
+            .collect())
+    }
+
+    fn mirror_root(&self, image: &Table, second_disk: &str, setup: &Setup) -> Result<RootMirror> {
+        root_mirror::plan(image, second_disk, setup)
+    }
+
+    /// It finds its root by label.
+    fn claims(&self, table: &Table) -> bool {
+        self.is_image(table) && table.labelled(ROOT.label).is_some()
+    }
+
+    fn owns_partition(&self, label: &str) -> bool {
+        layout::LABELS.contains(&label)
+    }
+
+    /// Another installer may have died after writing the table first.
+    fn is_finished(&self, target: &Target, table: &Table) -> Result<bool> {
+        let [Some(_), Some(oem), Some(root)] =
+            [USR, OEM.label, ROOT.label].map(|label| table.labelled(label))
+        else {
+            return Ok(false);
+        };
+        Ok(!probe::contents(target, oem.range.clone())?.is_empty()
+            && !probe::contents(target, root.range.clone())?.is_empty())
+    }
+
+    fn record_site(&self) -> Site {
+        OEM
+    }
+
+    fn check_config(&self, version: &str, config: &Config, uplink: Uplink) -> Result<()> {
+        support::check_config(version, config, uplink)
+    }
+
+    fn converts_spec_2(&self, version: &str) -> bool {
+        support::converts_spec_2(version)
+    }
+
+    fn kernel(&self, version: &str) -> Kernel {
+        support::kernel(version)
+    }
+
+    fn lacks_driver(&self, version: &str, driver: &str) -> bool {
+        support::lacks_driver(version, driver)
+    }
+
+    fn check_secure_boot(&self, version: &str, firmware: &SecureBoot) -> Result<()> {
+        secure_boot::check(version, firmware)
+    }
+}

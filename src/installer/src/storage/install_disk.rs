@@ -1,0 +1,252 @@
+//! The install disk's final table: the image's partitions, the kept ones, then the snippets'.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use glowplug_ignition::model::{Disk, Partition as Entry};
+
+use super::partitions::{self, MIB, free_blocks};
+use crate::disk::acts::{Act, Cause, Extent, Harm};
+use crate::disk::gpt::{Partition, Table};
+use crate::disk::target::Target;
+
+pub struct InstallDisk {
+    /// The root's label.
+    root: &'static str,
+    pub table: Table,
+    /// As the image has them.
+    pub shipped: Vec<Partition>,
+    /// Under their new numbers.
+    pub kept: Vec<Partition>,
+    /// Those that a snippet makes again over what it reuses.
+    pub remade: Vec<Partition>,
+    /// What the snippets' partitioning does to the kept ones.
+    pub acts: Vec<Act>,
+}
+
+impl InstallDisk {
+    /// `snippets` are the entries of `storage.disks` for this disk.
+    pub fn new(
+        image: &Table,
+        root: &'static str,
+        target: &Arc<Target>,
+        kept: &[Partition],
+        snippets: &[&Disk],
+    ) -> Result<Self> {
+        let (table, shipped) = (image.for_disk(target.size), image.partitions.clone());
+        let mut disk = Self {
+            root,
+            table,
+            shipped,
+            kept: Vec::new(),
+            remade: Vec::new(),
+            acts: Vec::new(),
+        };
+        disk.add_kept(image, kept, snippets)?;
+        for snippet in snippets {
+            disk.apply(snippet)?;
+        }
+        let wipes_table = snippets.iter().any(|snippet| snippet.wipe_table);
+        let cause = Cause::Snippet(if wipes_table {
+            "wipe_table"
+        } else {
+            "change to partitions"
+        });
+        for old in disk
+            .kept
+            .iter()
+            .filter(|old| wipes_table || !disk.table.partitions.contains(old))
+        {
+            let extent = Extent::new(target, old.range.clone());
+            disk.acts.push(Act::new(
+                Harm::Erase,
+                cause,
+                format!("its partition {old}"),
+                vec![extent],
+            ));
+        }
+        Ok(disk)
+    }
+
+    fn add_kept(&mut self, image: &Table, kept: &[Partition], snippets: &[&Disk]) -> Result<()> {
+        let entries: Vec<_> = snippets
+            .iter()
+            .flat_map(|snippet| &snippet.partitions)
+            .collect();
+        for partition in kept {
+            let label = &partition.label;
+            ensure!(
+                image.labelled(label).is_none(),
+                "the partition {label} cannot be kept: the image has one of that label"
+            );
+            // It takes the number that a snippet knows it by, or its own, or the next after the
+            // image's.
+            let is_free = |number: &u32| {
+                self.table
+                    .partitions
+                    .iter()
+                    .all(|other| other.number != *number)
+            };
+            let is_unclaimed = |number: &u32| {
+                is_free(number)
+                    && entries.iter().all(|entry| entry.table_number() != *number)
+                    && kept.iter().all(|other| other.number != *number)
+            };
+            let in_snippet = entries
+                .iter()
+                .find(|entry| entry.number != 0 && entry.label.as_ref() == Some(label))
+                .map(|entry| entry.table_number());
+            let after_image = image
+                .partitions
+                .iter()
+                .map(|own| own.number + 1)
+                .max()
+                .unwrap_or(1);
+            let number = in_snippet
+                .into_iter()
+                .chain([partition.number])
+                .find(is_free)
+                .or_else(|| (after_image..).find(is_unclaimed));
+            let number = number
+                .filter(|&number| number <= image.slots())
+                .with_context(|| format!("the table has no room for the kept partition {label}"))?;
+            self.kept.push(Partition {
+                number,
+                ..partition.clone()
+            });
+            self.table.partitions.push(Partition {
+                number,
+                ..partition.clone()
+            });
+        }
+        Ok(())
+    }
+
+    /// Wiping the table comes before the image, so here it only says that ROOT may be laid out
+    /// anew.
+    fn apply(&mut self, snippet: &Disk) -> Result<()> {
+        let entries = snippet
+            .partitions
+            .iter()
+            .map(|entry| {
+                self.adapted(entry, snippet.wipe_table)
+                    .with_context(|| entry.name())
+            })
+            .collect::<Result<Vec<_>>>()?;
+        let result = partitions::apply(&self.table, &entries).context(
+            "it clashes with the image's own partitions, a kept one, or another snippet's",
+        )?;
+        let now = |number: u32| result.iter().find(|partition| partition.number == number);
+        for old in &self.shipped {
+            let is_grown_root = |new: &Partition| {
+                old.label == self.root
+                    && new.range.end > old.range.end
+                    && *new
+                        == Partition {
+                            range: old.range.start..new.range.end,
+                            ..old.clone()
+                        }
+            };
+            ensure!(
+                now(old.number).is_some_and(|new| new == old || is_grown_root(new)),
+                "it clashes with the image's partition {old}; of those, only {} can be changed, and only by growing",
+                self.root
+            );
+        }
+        self.check_root_can_grow(&entries, &result)?;
+        self.table.partitions = result;
+        Ok(())
+    }
+
+    fn check_root_can_grow(&self, entries: &[Entry], result: &[Partition]) -> Result<()> {
+        if let Some(root) = self
+            .shipped
+            .iter()
+            .find(|partition| partition.label == self.root)
+        {
+            let is_sized = !result.contains(root)
+                || entries
+                    .iter()
+                    .any(|entry| entry.table_number() == root.number && entry.size_mib.is_some());
+            let has_start = |new: &Partition| {
+                entries.iter().any(|entry| {
+                    entry
+                        .start_mib
+                        .is_some_and(|start| partitions::bytes(start) == new.range.start)
+                })
+            };
+            let pins = |new: &&Partition| {
+                !self.table.partitions.contains(new)
+                    && new.range.start == root.range.end.next_multiple_of(MIB)
+                    && !has_start(new)
+            };
+            if let Some(new) = result.iter().find(pins).filter(|_| !is_sized) {
+                bail!(
+                    "partition {new} has no start, so it would pin {0} at its shipped size; give it a start_mib, or size {0} with {{number: {1}, label: {0}, size_mib: N, resize: true}}",
+                    self.root,
+                    root.number
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Ignition never matches by label, but a second ROOT, or a second copy of a kept partition, is
+    /// never what is meant.
+    fn adapted(&self, entry: &Entry, wipes_table: bool) -> Result<Entry> {
+        let mut entry = entry.clone();
+        if let Some(namesake) = self
+            .shipped
+            .iter()
+            .chain(&self.kept)
+            .find(|partition| Some(&partition.label) == entry.label.as_ref())
+        {
+            ensure!(
+                entry.number == 0 || entry.table_number() == namesake.number,
+                "it clashes with the label of the image's partition {namesake}"
+            );
+            entry.number = namesake.number.into();
+        }
+        if self.shipped.iter().any(|partition| {
+            partition.number == entry.table_number() && partition.label == self.root
+        }) && entry.should_exist != Some(false)
+        {
+            entry.resize |= std::mem::take(&mut entry.wipe_partition_entry) || wipes_table;
+            entry.start_mib = entry.start_mib.filter(|&start| start != 0);
+        }
+        Ok(entry)
+    }
+
+    /// ROOT's size in the new table, and the most that the system can grow it to.
+    pub fn root_sizes(&self) -> Option<(u64, u64)> {
+        let root = &self.table.labelled(self.root)?.range;
+        let others: Vec<_> = self
+            .table
+            .partitions
+            .iter()
+            .map(|partition| partition.range.clone())
+            .filter(|range| range != root)
+            .collect();
+        let room = free_blocks(self.table.usable(), &others)
+            .into_iter()
+            .find(|block| block.contains(&root.start))?;
+        Some((root.end - root.start, room.end - root.start))
+    }
+
+    pub fn root_is_resized(&self) -> bool {
+        self.table
+            .labelled(self.root)
+            .is_some_and(|root| !self.shipped.contains(root))
+    }
+
+    /// Those that neither the image nor the old disk fills.
+    pub fn new_partitions(&self) -> impl Iterator<Item = &Partition> {
+        self.table.partitions.iter().filter(|new| {
+            self.shipped
+                .iter()
+                .chain(&self.kept)
+                .all(|old| old.number != new.number)
+        })
+    }
+}

@@ -1,0 +1,345 @@
+//! What a render changes for each machine, and what brings that to one which is running. Both sides
+//! are read from Matchbox's files, so the folder may be any release's.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use serde_json::Value;
+
+use glowplug_agent::fetches;
+use glowplug_agent::settings::DEFAULT_PATH;
+use glowplug_agent::settings::downloads::{INSTALLED_PATH, Program};
+use glowplug_agent::systemd::units::BINARY_LINK;
+use glowplug_base::fetch::without_logins;
+use glowplug_base::sys::cmdline;
+use glowplug_base::{text, yaml};
+use glowplug_cluster::kube::etcd;
+use glowplug_cluster::kube::version::Version;
+use glowplug_cluster::settings::{self, Form, LASTING_KERNEL_ARGUMENTS, Secrecy, Takes, takes};
+use glowplug_ignition::model::Config;
+use glowplug_ignition::{INSTALLER_PATH, resource};
+use glowplug_installer::boot::option_names::option_name;
+use glowplug_installer::boot::script;
+use glowplug_installer::boot::served::is_network;
+use glowplug_installer::install::options::AUTO_DISK;
+use glowplug_installer::os;
+
+use super::matchbox::Stored;
+
+const NO_LONGER_KEPT: &str = "; the next install ERASES what is no longer kept";
+
+pub enum Change {
+    New,
+    Removed,
+    /// With the weightiest first.
+    Edited(Vec<(Takes, String)>),
+}
+
+pub struct MachineChange {
+    pub name: String,
+    pub change: Change,
+    /// It was a controller, and is none now.
+    pub leaves_etcd: bool,
+}
+
+/// What a machine is given under one name.
+#[derive(Default, PartialEq)]
+struct Item {
+    values: Vec<String>,
+    is_list: bool,
+    is_shown: bool,
+}
+
+#[derive(Default)]
+struct Items(BTreeMap<(Takes, String), Item>);
+
+/// Nothing if the two mean the same. `refused` has the keys that the running cluster cannot change.
+pub fn between(
+    name: &str,
+    old: Option<Stored>,
+    new: Option<Stored>,
+    refused: &[String],
+) -> Option<MachineChange> {
+    let is_controller = |side: &Option<Stored>| side.as_ref().is_some_and(|it| it.is_controller);
+    let leaves_etcd = is_controller(&old) && !is_controller(&new);
+    let change = match (old, new) {
+        (None, None) => return None,
+        (None, _) => Change::New,
+        (_, None) => Change::Removed,
+        (Some(old), Some(new)) => {
+            let lines = Items::of(&old).compare(&Items::of(&new), refused);
+            Some(lines)
+                .filter(|it| !it.is_empty())
+                .map(Change::Edited)?
+        }
+    };
+    Some(MachineChange {
+        name: name.to_owned(),
+        change,
+        leaves_etcd,
+    })
+}
+
+impl Items {
+    fn of(stored: &Stored) -> Self {
+        let mut items = Self::default();
+        items.shown(takes("mac"), "mac", Some(&stored.mac));
+        items.add_boot(&stored.boot);
+        for (text, is_install) in [(&stored.install, true), (&stored.installed, false)] {
+            match glowplug_ignition::parse(text.as_bytes()) {
+                Ok(config) if is_install => items.add_install(config),
+                Ok(config) => items.add_installed(config),
+                Err(_) => items.hidden(Takes::Reinstall, "its config", text),
+            }
+        }
+        items
+    }
+
+    fn entry(&mut self, need: Takes, name: &str) -> &mut Item {
+        self.0.entry((need, name.to_owned())).or_default()
+    }
+
+    fn hidden(&mut self, need: Takes, name: &str, value: impl ToString) {
+        self.entry(need, name).values.push(value.to_string());
+    }
+
+    fn shown(&mut self, need: Takes, name: &str, value: Option<impl ToString>) {
+        if let Some(value) = value {
+            self.hidden(need, name, value);
+            self.entry(need, name).is_shown = true;
+        }
+    }
+
+    fn list(&mut self, need: Takes, name: &str, values: impl IntoIterator<Item = impl ToString>) {
+        for value in values {
+            self.shown(need, name, Some(value));
+            self.entry(need, name).is_list = true;
+        }
+    }
+
+    fn add_boot(&mut self, boot: &Value) {
+        self.shown(Takes::Nothing, "kernel", boot["kernel"].as_str());
+        self.shown(Takes::Nothing, "initrd", boot["initrd"][0].as_str());
+        let words = boot["args"].as_array().into_iter().flatten();
+        for word in words.filter_map(Value::as_str) {
+            // The installer writes the network that it was booted with to the disk.
+            let key = match cmdline::split(word).iter().any(is_network) {
+                true => "network",
+                false => "kernel_args",
+            };
+            self.list(takes(key), key, [word]);
+        }
+    }
+
+    fn add_install(&mut self, mut config: Config) {
+        let script = resource::text_at(&config, INSTALLER_PATH);
+        let parsed = script.and_then(|it| script::parse_written(&it).ok());
+        if let Some(args) = parsed.and_then(|it| script::options(&it.flags).ok()) {
+            let release = args.release;
+            self.shown(takes("install_disk"), "install_disk", args.disk);
+            self.shown(takes("root_mirror"), "root_mirror", args.root_mirror);
+            self.shown(takes("architecture"), "architecture", release.board);
+            let system = os::named(release.os.as_deref()).unwrap_or(os::DEFAULT);
+            let netboot = os::netboots().find(|own| own.system.name() == system.name());
+            self.shown(takes("os"), "os", Some(system.name()));
+            let channel_key = netboot.map_or("", |netboot| netboot.channel_key);
+            self.shown(takes(channel_key), channel_key, release.channel);
+            self.shown(takes("os_version"), "os_version", release.os_version);
+            self.shown(takes("oem_type"), "oem_type", release.oem);
+            self.shown(Takes::Nothing, "the image's source", release.base_url);
+            self.shown(Takes::Nothing, "its config's source", args.ignition);
+            self.list(
+                takes("keep_partitions"),
+                "keep_partitions",
+                args.keep_partition,
+            );
+            config.storage.files.retain(|it| it.path != INSTALLER_PATH);
+        }
+        // These serve a live image, and are gone with it.
+        let is_live = |path: &str| path == BINARY_LINK || path.starts_with("/etc/");
+        let has_filesystems = !config.storage.filesystems.is_empty();
+        let files = &mut config.storage.files;
+        files.retain(|file| has_filesystems || !is_live(&file.path));
+        let whole: Value = serde_json::from_str(&config.to_string()).unwrap_or_default();
+        if !yaml::is_blank(&whole["storage"]) {
+            self.hidden(
+                takes("install_snippets"),
+                "install_snippets",
+                &whole["storage"],
+            );
+        }
+        self.hidden(
+            takes("install_snippets"),
+            "install_snippets",
+            &whole["systemd"],
+        );
+        let references = &whole["ignition"]["config"];
+        self.hidden(takes("install_snippets"), "install_snippets", references);
+    }
+
+    fn add_installed(&mut self, mut config: Config) {
+        let settings = resource::text_at(&config, DEFAULT_PATH);
+        if let Some(tree) = settings.and_then(|text| yaml::parse(&text).ok()) {
+            config.storage.files.retain(|it| it.path != DEFAULT_PATH);
+            self.add_setting("", &tree.to_json_texts());
+        }
+        let users = config.passwd.users.iter_mut();
+        let keys: Vec<_> = users
+            .flat_map(|it| it.ssh_authorized_keys.drain(..))
+            .collect();
+        self.list(takes("ssh_authorized_key"), "ssh_authorized_key", keys);
+        let whole: Value = serde_json::from_str(&config.to_string()).unwrap_or_default();
+        for (section, parts) in whole.as_object().into_iter().flatten() {
+            for (kind, part) in parts.as_object().into_iter().flatten() {
+                self.add_part(section, kind, part);
+            }
+        }
+    }
+
+    /// One key of one section of an Ignition config.
+    fn add_part(&mut self, section: &str, kind: &str, part: &Value) {
+        let whole = match kind {
+            "version" => return,
+            "proxy" => "proxy".to_owned(),
+            "security" => "trusted_cas".to_owned(),
+            _ => format!("{section}.{kind}"),
+        };
+        let entries = part
+            .as_array()
+            .map_or(std::slice::from_ref(part), Vec::as_slice);
+        for entry in entries.iter().filter(|entry| !yaml::is_blank(entry)) {
+            let mut names = ["name", "device", "path"].iter();
+            match names.find_map(|key| entry[key].as_str()) {
+                // A rollout works these out from the settings.
+                Some(INSTALLED_PATH | fetches::PATH | BINARY_LINK | etcd::ENVIRONMENT_PATH) => {}
+                Some(path) if Program::ALL.iter().any(|it| it.destination().0 == path) => {
+                    self.hidden(Takes::Nothing, &format!("the source of {path}"), entry)
+                }
+                Some(name) => self.hidden(takes("snippets"), &format!("{whole} {name}"), entry),
+                None => self.hidden(takes("snippets"), &whole, entry),
+            }
+        }
+    }
+
+    fn add_setting(&mut self, path: &str, value: &Value) {
+        let (key, last_part) = (path.split('.').next(), path.rsplit('.').next());
+        // Whether a fixed setting really differs is judged by its meaning, in `compare`.
+        let need = match takes(key.unwrap_or_default()) {
+            Takes::Impossible => Takes::Rollout,
+            need => need,
+        };
+        let secrecy = settings::secrecy_of(last_part.unwrap_or_default());
+        let is_list = settings::find(path).is_some_and(|setting| setting.form == Form::List);
+        let plain = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
+        match value {
+            _ if matches!(secrecy, Secrecy::Hidden | Secrecy::Secret) => {
+                self.hidden(need, path, value)
+            }
+            Value::Object(entries) => entries.iter().for_each(|(key, value)| {
+                self.add_setting(format!("{path}.{key}").trim_start_matches('.'), value)
+            }),
+            Value::Array(items) => self.list(need, path, items.iter().map(plain)),
+            _ if is_list => self.list(need, path, [plain(value)]),
+            _ => self.shown(need, path, Some(plain(value))),
+        }
+    }
+
+    fn compare(&self, new: &Self, refused: &[String]) -> Vec<(Takes, String)> {
+        let keys: BTreeSet<_> = self.0.keys().chain(new.0.keys()).collect();
+        let line = |key @ (need, name): &(Takes, String)| {
+            let (old, new) = (self.0.get(key), new.0.get(key));
+            let how = (old != new).then(|| describe(old, new))?;
+            let how = how + &caveat(name, old, new);
+            let need = match name.as_str() {
+                _ if refused.contains(name) => Takes::Impossible,
+                "kubernetes_version" if is_downgrade(old, new) => Takes::Impossible,
+                // With no disk named, the one that holds the install is the right one.
+                "install_disk" if new.is_none_or(|item| item.values == [AUTO_DISK]) => {
+                    Takes::Nothing
+                }
+                _ => *need,
+            };
+            Some((need, format!("{}: {how}", text::shorten(name, 200))))
+        };
+        let mut lines: Vec<_> = keys.into_iter().filter_map(line).collect();
+        lines.sort_by_key(|(need, _)| std::cmp::Reverse(*need));
+        lines
+    }
+}
+
+fn is_downgrade(old: Option<&Item>, new: Option<&Item>) -> bool {
+    let version = |item: Option<&Item>| item?.values.first()?.parse::<Version>().ok();
+    version(old)
+        .zip(version(new))
+        .is_some_and(|(old, new)| new < old)
+}
+
+fn caveat(name: &str, old: Option<&Item>, new: Option<&Item>) -> String {
+    let [old, new] = [old, new].map(|item| item.map_or(&[][..], |item| &item.values));
+    let mut lost = old.iter().filter(|value| !new.contains(value));
+    let mut added = new.iter().filter(|value| !old.contains(value));
+    let is_for_kernel = |word: &String| {
+        let key = word.split('=').next().unwrap_or_default();
+        option_name(key).is_none() && key != "initrd" && !key.ends_with(".config.url")
+    };
+    match name {
+        "node_taints" => "; a Node that exists needs kubectl taint".to_owned(),
+        "keep_partitions" if lost.next().is_some() => NO_LONGER_KEPT.to_owned(),
+        "kernel_args" if lost.any(|word| word.contains("keep")) => NO_LONGER_KEPT.to_owned(),
+        "kernel_args" if added.any(is_for_kernel) => format!("; {LASTING_KERNEL_ARGUMENTS}"),
+        _ => String::new(),
+    }
+}
+
+fn describe(old: Option<&Item>, new: Option<&Item>) -> String {
+    let safe = |value: &String| text::shorten(&without_logins(value), 120);
+    let both = || old.into_iter().chain(new);
+    if !both().all(|item| item.is_shown) {
+        let words = [(old, "added"), (new, "removed")].into_iter();
+        let mut absent = words.filter(|(item, _)| item.is_none());
+        return absent.next().map_or("changed", |(_, word)| word).to_owned();
+    }
+    let [before, after] = [old, new].map(|item| item.map_or(&[][..], |item| &item.values));
+    if !both().any(|item| item.is_list) {
+        let [before, after] = [before, after].map(|it| it.first().map_or("unset".into(), safe));
+        return format!("{before} -> {after}");
+    }
+    let only = |sign: char, one: &[String], other: &[String]| -> Vec<String> {
+        let other: BTreeSet<_> = other.iter().collect();
+        let rest = one.iter().filter(|value| !other.contains(value));
+        rest.map(|value| format!("{sign}{}", safe(value))).collect()
+    };
+    match [only('-', before, after), only('+', after, before)].concat() {
+        moved if moved.is_empty() => "in another order".to_owned(),
+        all => all.join(" "),
+    }
+}
+
+fn word(takes: Takes) -> &'static str {
+    match takes {
+        Takes::Nothing => "nothing",
+        Takes::Rollout | Takes::Drain => "rollout",
+        Takes::Reinstall => "reinstall",
+        Takes::Impossible => "impossible",
+    }
+}
+
+/// One line, and with `{:#}` another for each thing that changed.
+impl fmt::Display for MachineChange {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = &self.name;
+        let lines = match &self.change {
+            Change::New => return writeln!(out, "{name}: new"),
+            Change::Removed => return writeln!(out, "{name}: removed"),
+            Change::Edited(lines) => lines,
+        };
+        match lines.first().map(|(need, _)| *need) {
+            Some(Takes::Nothing) | None => writeln!(out, "{name}: takes nothing")?,
+            Some(Takes::Impossible) => writeln!(out, "{name}: takes a new cluster")?,
+            Some(need) => writeln!(out, "{name}: takes a {}", word(need))?,
+        }
+        let is_whole = out.alternate();
+        (lines.iter().filter(|_| is_whole))
+            .try_for_each(|(need, line)| writeln!(out, "  {:<11}{line}", word(*need)))
+    }
+}

@@ -1,0 +1,209 @@
+//! A cluster file's controllers and workers.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use anyhow::ensure;
+use serde_json::{Map, Value};
+
+use glowplug_agent::settings::{self, controller, network};
+use glowplug_base::mac::Mac;
+use glowplug_base::yaml::{Field, Fields};
+use glowplug_cluster::kube::etcd::Member;
+use glowplug_ignition::load::ReadBy;
+
+use super::classes::Classes;
+use super::exposure;
+use super::own_node::{OwnNode, Pending};
+use super::provisioning::Provisioning;
+use super::reading::Sources;
+use super::served::{Admission, Served};
+use super::snippets::Snippets;
+use super::typhoon::WorkerLists;
+
+const SNIPPET_KEYS: [(&str, ReadBy); 2] = [
+    ("snippets", ReadBy::Ignition),
+    ("install_snippets", ReadBy::Glowplug),
+];
+
+#[derive(Clone)]
+pub struct Machine {
+    pub member: Member,
+    pub mac: Mac,
+    pub node_ips: Vec<IpAddr>,
+    pub is_controller: bool,
+    /// Only glowplug-server heeds it.
+    pub admission: Admission,
+    pub line: u64,
+    pub provisioning: Provisioning,
+    /// Its labels, taints and address, as they were written.
+    pub settings: Map<String, Value>,
+    /// None where its other node settings are the cluster's.
+    pub node: Option<Arc<OwnNode>>,
+}
+
+/// The controllers, then the workers, each with the place of its node settings in `pending`.
+pub fn read<'a>(
+    fields: &mut Fields<'a>,
+    defaults: &Provisioning,
+    served: Option<&Served>,
+    sources: &Sources<'_>,
+    pending: &mut Pending<'a>,
+) -> Vec<(Machine, Option<usize>)> {
+    let classes = Classes::read(fields);
+    let mut reader = Reader {
+        snippets: SNIPPET_KEYS
+            .map(|(key, read_by)| Snippets::read(key, read_by, fields.get(key), &classes.all)),
+        worker_lists: WorkerLists::read(fields),
+        classes,
+        defaults,
+        served,
+        sources,
+        pending,
+        seen: HashSet::new(),
+    };
+    let [controllers, workers] = ["controllers", "workers"].map(|key| fields.one_or_more(key));
+    let strictness: Vec<_> = (reader.classes.all.clone().iter())
+        .map(|(_, class)| reader.check_class(class, !controllers.is_empty()))
+        .collect();
+    let roles = (controllers.iter().map(|item| (item, true)))
+        .chain(workers.iter().map(|item| (item, false)));
+    let machines = roles
+        .filter_map(|(item, is_controller)| reader.machine(item, is_controller))
+        .collect();
+    for snippets in &reader.snippets {
+        snippets.check_rest(defaults.has_strict_snippets, &strictness, sources);
+    }
+    reader.worker_lists.reject_unclaimed();
+    reader.classes.warn_of_losses();
+    machines
+}
+
+struct Reader<'a, 'r> {
+    classes: Classes<'a>,
+    snippets: [Snippets<'a>; 2],
+    worker_lists: WorkerLists<'a>,
+    defaults: &'r Provisioning,
+    served: Option<&'r Served>,
+    sources: &'r Sources<'r>,
+    pending: &'r mut Pending<'a>,
+    /// The keys and values that no other machine may have.
+    seen: HashSet<(&'static str, String)>,
+}
+
+impl<'a> Reader<'a, '_> {
+    /// Even one that no machine has yet. Returns its `strict_snippets`.
+    fn check_class(&mut self, class: &Field<'a>, has_controllers: bool) -> bool {
+        let laid = self.classes.alone(class);
+        class.laid(&laid).fields(|fields| {
+            if let Some(field) = fields.get("classes") {
+                field.reject("a class takes no classes; list them all on the machine");
+            }
+            if self.served.is_some() {
+                fields.choice(
+                    "admission",
+                    glowplug_cluster::settings::choices("admission"),
+                );
+            }
+            // A worker may be on a version that a controller may not.
+            let as_controller = has_controllers && !fields.has("kubernetes_version");
+            let (provisioning, _) = self.settings(class, fields, as_controller);
+            provisioning.has_strict_snippets
+        })
+    }
+
+    /// What a class and a machine can both have, but for the snippets.
+    fn settings(
+        &mut self,
+        source: &Field<'a>,
+        laid: &mut Fields<'_>,
+        is_controller: bool,
+    ) -> (Provisioning, Option<usize>) {
+        if source.is_map() {
+            exposure::refuse_secrets(source, self.sources.reading.by);
+        }
+        self.sources.commas.check_kernel_args(source);
+        SNIPPET_KEYS.iter().for_each(|(key, _)| _ = laid.get(key));
+        settings::labels_and_taints(laid);
+        (
+            self.defaults.overridden(laid, self.sources),
+            self.pending.take(source, laid, is_controller, self.served),
+        )
+    }
+
+    fn machine(
+        &mut self,
+        source: &Field<'a>,
+        is_controller: bool,
+    ) -> Option<(Machine, Option<usize>)> {
+        let classes = self.classes.of(source);
+        let mut written = source.node.clone();
+        if !is_controller {
+            self.worker_lists.move_into(&mut written);
+        }
+        let (laid, mut lost) = self.classes.lay(&written, &classes);
+        let field = match classes.is_empty() {
+            true => source.with_node(&laid),
+            false => source.laid(&laid),
+        };
+        field.fields(|fields| {
+            fields.get("classes");
+            let member = controller::member(fields, &mut self.seen);
+            let mac = mac(fields, &mut self.seen);
+            let (mut provisioning, node) = self.settings(source, fields, is_controller);
+            let name = member.as_ref().map_or("", |member| &member.name);
+            let (os, is_strict) = (&mut provisioning.os, provisioning.has_strict_snippets);
+            [os.snippets, os.install_snippets] = self
+                .snippets
+                .each_mut()
+                .map(|all| all.take(name, source, &classes, is_strict, self.sources, &mut lost));
+            fields.whole.check(provisioning.check());
+            mac.and_then(|mac| fields.whole.check(provisioning.settle_network(mac)));
+            for &port in &provisioning.other_ports {
+                fields.whole.check(claim(port, &mut self.seen));
+            }
+            self.classes.note_losses(name, source.node.line, lost);
+            let node_ips = network::addresses(fields);
+            let admission = self.admission(fields);
+            let machine = Machine {
+                settings: fields.as_written(&["node_labels", "node_taints", "node_ip"]),
+                member: member?,
+                mac: mac?,
+                node_ips,
+                is_controller,
+                admission,
+                line: source.node.line,
+                provisioning,
+                node: None,
+            };
+            Some((machine, node))
+        })
+    }
+
+    fn admission(&mut self, fields: &mut Fields<'_>) -> Admission {
+        let Some(served) = self.served else {
+            return Admission::default();
+        };
+        let admission = Admission::read(fields, served.admission);
+        if let (Admission::Tpm(digest), Some(field)) = (&admission, fields.get("tpm_ek_sha256"))
+            && !digest.is_empty()
+            && !self.seen.insert(("tpm", digest.clone()))
+        {
+            field.reject("this is repeated; each machine has a TPM of its own");
+        }
+        admission
+    }
+}
+
+fn mac(fields: &mut Fields<'_>, seen: &mut HashSet<(&'static str, String)>) -> Option<Mac> {
+    (fields.require("mac")?).parse(|written| claim(written.parse()?, seen))
+}
+
+fn claim(mac: Mac, seen: &mut HashSet<(&'static str, String)>) -> anyhow::Result<Mac> {
+    ensure!(
+        seen.insert(("mac", mac.to_string())),
+        "{mac} is repeated; each machine needs its own"
+    );
+    Ok(mac)
+}

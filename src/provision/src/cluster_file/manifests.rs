@@ -1,0 +1,70 @@
+//! A cluster file's `extra_manifests`, whose files lie beside it and not on the nodes.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use serde_json::{Value, json};
+
+use glowplug_agent::settings::MAX_SETTINGS_BYTES;
+use glowplug_agent::settings::manifests::Manifest;
+use glowplug_base::text;
+use glowplug_cluster::kube::manifests::documents::{self, word};
+
+use super::reading::Includes;
+
+/// Puts each file's text in place of its path, and returns them all as a node's settings have them.
+/// With an `exposure`, a secret is refused for that reason.
+pub fn embed(
+    all: &mut [Manifest],
+    folder: &Path,
+    exposure: Option<&'static str>,
+    includes: &dyn Includes,
+) -> Result<Value> {
+    let embed = |manifest: &mut Manifest| {
+        let (text, secret) = match manifest {
+            Manifest::Url { url, hash } => {
+                let has_login = !url.username().is_empty() || url.password().is_some();
+                return match exposure.filter(|_| has_login) {
+                    Some(exposure) => Err(anyhow!(exposure)),
+                    None => Ok(json!({ "url": url.as_str(), "hash": hash })),
+                };
+            }
+            Manifest::Text(text) => (text.clone(), first_secret(text)?),
+            Manifest::Path(path) => {
+                let bytes = includes
+                    .read(&folder.join(&path), MAX_SETTINGS_BYTES)
+                    .map_err(|error| {
+                        anyhow!(
+                            "{error:#}; name a small file on this machine, or give {{url, hash}}"
+                        )
+                    })?;
+                let text = text::decode(&bytes).with_context(|| path.display().to_string())?;
+                (
+                    text.to_owned(),
+                    first_secret(text).with_context(|| path.display().to_string())?,
+                )
+            }
+        };
+        if let Some((name, exposure)) = secret.zip(exposure) {
+            return Err(anyhow!(exposure).context(format!("the Secret {name}")));
+        }
+        *manifest = Manifest::Text(text.clone());
+        Ok(text.into())
+    };
+    let each = |(index, own)| embed(own).with_context(|| format!("item {index}"));
+    (1..).zip(all).map(each).collect()
+}
+
+/// The name of the first Secret that holds anything.
+fn first_secret(text: &str) -> Result<Option<String>> {
+    let has_contents = |own: &Value| {
+        ["data", "stringData"]
+            .iter()
+            .any(|key| !glowplug_base::yaml::is_blank(&own[key]))
+    };
+    let objects = documents::objects(text)?;
+    let secret = objects
+        .iter()
+        .find(|own| own["kind"] == "Secret" && has_contents(own));
+    Ok(secret.map(|own| text::excerpt(word(&own["metadata"]["name"]))))
+}

@@ -1,0 +1,197 @@
+//! Who serves a cluster file, and the keys that only glowplug-server's has.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Map, Value, json};
+use tracing::warn;
+
+use glowplug_base::pki::pins;
+use glowplug_base::text;
+use glowplug_base::yaml::Fields;
+use glowplug_cluster::kube::names;
+use glowplug_cluster::settings::{self, Reader};
+
+/// The signers that the server passes requests on to. No node is told of them.
+pub const UPSTREAM_KEYS: [&str; 2] = ["cfssl", "etcd_cfssl"];
+const DAY: Duration = Duration::from_secs(86_400);
+
+#[derive(Clone, Copy, serde::Deserialize, serde::Serialize)]
+pub enum ServedBy {
+    Matchbox { allows_secrets: bool },
+    Server { http_port: u16, tls_port: u16 },
+}
+
+impl ServedBy {
+    /// For a command that reads the server's file, and serves nothing.
+    pub const USUAL_SERVER: Self = Self::Server {
+        http_port: 8080,
+        tls_port: 8443,
+    };
+
+    /// Why a config may hold no secret, unless it may.
+    pub fn exposure(self) -> Option<&'static str> {
+        match self {
+            Self::Matchbox { allows_secrets } => (!allows_secrets).then_some(
+                "Matchbox would give this secret to anyone who asks; deliver it over SSH \
+                 as a file, or add --allow-secrets",
+            ),
+            Self::Server { .. } => Some(
+                "configs are served to anyone who asks, so they may hold no secret; \
+                 deliver this one to the machine as a file",
+            ),
+        }
+    }
+}
+
+/// How a machine's key comes to be trusted.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Admission {
+    Address,
+    #[default]
+    Approve,
+    /// With the digest of its endorsement key.
+    Tpm(String),
+}
+
+impl Admission {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Address => "address",
+            Self::Approve => "approve",
+            Self::Tpm(_) => "tpm",
+        }
+    }
+
+    /// A machine's, given the name of the cluster's.
+    pub(super) fn read(fields: &mut Fields<'_>, of_cluster: &str) -> Self {
+        let own = fields.choice("admission", settings::choices("admission"));
+        match (fields.get("tpm_ek_sha256"), own.unwrap_or(of_cluster)) {
+            (Some(digest), _) => {
+                if own.is_some_and(|own| own != "tpm") {
+                    digest.reject("this implies admission: tpm; leave one of the two out");
+                }
+                Self::Tpm(digest.parse(pins::digest).unwrap_or_default())
+            }
+            (None, "tpm") => {
+                fields.whole.reject(
+                    "tpm_ek_sha256 is missing, and admission: tpm needs it; an inventory boot shows it",
+                );
+                Self::Approve
+            }
+            (None, "approve") => Self::Approve,
+            (None, _) => Self::Address,
+        }
+    }
+}
+
+pub struct Served {
+    /// The name or address by which machines reach the server.
+    pub address: String,
+    pub tls_port: u16,
+    /// Of the CA behind its TLS certificate. The server fills it in once the file has passed.
+    pub ca_sha256: String,
+    /// The name of the admission of a machine that has none of its own.
+    pub admission: &'static str,
+    pub certificate_lifetime: Duration,
+    pub takes_inventory: bool,
+    /// `UPSTREAM_KEYS` as they were written.
+    pub upstreams: Map<String, Value>,
+}
+
+impl Served {
+    /// Also returns the plain HTTP endpoint. Only Matchbox's has no `Served`.
+    pub(super) fn read(fields: &mut Fields<'_>, by: ServedBy) -> (Option<Self>, Option<String>) {
+        let ServedBy::Server {
+            http_port,
+            tls_port,
+        } = by
+        else {
+            let server_keys = settings::read_by(Reader::Server);
+            for field in server_keys.into_iter().filter_map(|key| fields.get(key)) {
+                field.reject("only glowplug-server reads this; run that on the file instead");
+            }
+            let field = fields.require("matchbox_http_endpoint");
+            return (None, field.and_then(|field| field.parse(endpoint)));
+        };
+        refuse_others(fields);
+        let address = fields
+            .require("server_address")
+            .and_then(|field| field.parse(address));
+        let endpoint = address
+            .as_ref()
+            .map(|host| names::https_url(host, http_port).replacen("https", "http", 1));
+        let served = Self {
+            address: address.unwrap_or_default(),
+            tls_port,
+            ca_sha256: "0".repeat(64),
+            admission: fields
+                .choice("admission", settings::choices("admission"))
+                .unwrap_or(Admission::default().name()),
+            certificate_lifetime: lifetime(fields).unwrap_or(DAY * 365),
+            takes_inventory: fields
+                .choice("unknown_machines", settings::choices("unknown_machines"))
+                == Some("inventory"),
+            upstreams: fields.as_written(&UPSTREAM_KEYS),
+        };
+        (Some(served), endpoint)
+    }
+
+    /// The `server` of a node's settings.
+    pub fn node_section(&self) -> Value {
+        json!({ "url": names::https_url(&self.address, self.tls_port), "ca_sha256": self.ca_sha256 })
+    }
+}
+
+fn refuse_others(fields: &mut Fields<'_>) {
+    for (key, reason) in [
+        ("matchbox_http_endpoint", "server_address takes its place"),
+        (
+            "server",
+            "the server writes this for each node; leave it out",
+        ),
+        (
+            "kubeconfig",
+            "the server signs for every node; leave it out",
+        ),
+    ] {
+        fields.get(key).inspect(|field| field.reject(reason));
+    }
+}
+
+fn address(written: &str) -> Result<String> {
+    let host = names::host(written.trim_matches(['[', ']'])).ok();
+    host.filter(|host| !matches!(host.as_str(), "0.0.0.0" | "::"))
+        .context(
+            "expected the name or address by which machines reach the server, such as \
+         pxe.example.com; --listen and --tls-listen give the ports",
+        )
+}
+
+fn lifetime(fields: &mut Fields<'_>) -> Option<Duration> {
+    let field = fields.get("certificate_lifetime")?;
+    let (lifetime, line) = (field.parse(text::lifetime)?, field.node.line);
+    if fields.get("cfssl").is_some() {
+        warn!("line {line}: certificate_lifetime does not bind cfssl, whose profiles set theirs");
+    } else if lifetime < DAY * 7 && fields.get("cfssl_node_renew_timer").is_none() {
+        warn!(
+            "line {line}: certificate_lifetime is short for nodes that renew once a day; set cfssl_node_renew_timer"
+        );
+    }
+    Some(lifetime)
+}
+
+/// It goes into iPXE scripts, shell scripts and kickstarts, so it holds nothing that any of them
+/// reads.
+fn endpoint(written: &str) -> Result<String> {
+    let url = glowplug_base::fetch::web_url(written)?;
+    let is_plain = url
+        .as_str()
+        .chars()
+        .all(|letter| letter.is_ascii_alphanumeric() || ":/.-_[]".contains(letter));
+    ensure!(
+        is_plain,
+        "expected a plain URL with no user or query, such as http://matchbox.example.com:8080"
+    );
+    Ok(url.as_str().trim_end_matches('/').to_owned())
+}

@@ -1,0 +1,41 @@
+//! The cluster file, what each of its machines boots, and the two folders that Matchbox serves.
+//!
+//! `load_cluster` reads the file, `render::render` writes Matchbox's data, and `mirror::run` fills
+//! its assets. Nothing here reaches a machine, or knows a system but through `os::provisioner`.
+
+mod cache;
+pub mod changes;
+pub mod cluster_file;
+pub mod install;
+mod ledger;
+pub mod machine;
+mod matchbox;
+pub mod mirror;
+mod output;
+pub mod own_files;
+pub mod render;
+pub mod secrets;
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use glowplug_base::sys::files;
+
+use cluster_file::{Cluster, MAX_CLUSTER_BYTES, Reading};
+
+pub fn load_cluster(path: &Path, reading: &Reading<'_>) -> Result<Cluster> {
+    let bytes = reading.includes.read(path, MAX_CLUSTER_BYTES)?;
+    Cluster::parse(&bytes, files::folder_of(path), reading)
+        .with_context(|| path.display().to_string())
+}
+
+/// Makes the folder, and keeps other runs out of it until the result is dropped.
+fn claim(folder: &Path) -> Result<std::fs::File> {
+    files::make_folders(folder)?;
+    let handle =
+        std::fs::File::open(folder).with_context(|| format!("opening {}", folder.display()))?;
+    files::lock(&handle, Duration::from_secs(60)).with_context(|| folder.display().to_string())?;
+    Ok(handle)
+}

@@ -1,0 +1,197 @@
+//! The install boot of a machine that glowplug installs. Its Ignition config has the form of
+//! Typhoon's, which glowplug reads as PID 1 and a live image runs.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use glowplug_ignition::model::{Config, Dropin, References, Section, Unit};
+use glowplug_ignition::{INSTALLER_PATH, INSTALLER_UNIT, load};
+use glowplug_installer::boot::profile;
+use glowplug_installer::boot::script::{self, After};
+use glowplug_installer::disk::names::BOOT_DISK;
+use glowplug_installer::media::boot_folder::{INITRD, KERNEL, STORAGE_INITRD};
+use glowplug_installer::net::plan::Uplink;
+use glowplug_installer::os::ignition_config::{assemble, fetched, file};
+use glowplug_installer::os::provisioner::{self, Boot, Netboot};
+use glowplug_installer::storage;
+
+use super::assets::own_asset;
+use super::kernel_args::KernelArgs;
+use super::payload;
+use crate::cluster_file::provisioning::Provisioning;
+use crate::cluster_file::{Cluster, Machine};
+
+const SNIPPET_PATH: &str = "/opt/install-disk.ign";
+
+pub fn stage(
+    cluster: &Cluster,
+    machine: &Machine,
+    arguments: &KernelArgs,
+    netboot: &Netboot,
+) -> Result<(Boot, provisioner::Config)> {
+    let own = &machine.provisioning;
+    let snippets = own.os.install_snippets.iter().map(|it| Config::clone(it));
+    let (mut later, merged): (Vec<_>, Vec<_>) =
+        snippets.partition(|snippet| must_follow_image(snippet, own, arguments));
+    let script = script(cluster, machine, arguments, netboot, !later.is_empty());
+    let installer = file(INSTALLER_PATH, 0o500, &script);
+    let mut files = vec![installer.clone()];
+    let outbound = payload::outbound(cluster, machine);
+    if let Some(live) = own.live_image() {
+        files.push(fetched(&payload::own_binary(cluster, machine)));
+        // There glowplug does not see this config.
+        let all = outbound.files(live.ca_folder).into_iter();
+        files.extend(all.map(|(path, mode, text)| file(&path, mode, &text)));
+    }
+    if !later.is_empty() {
+        let snippet = load::combine(later.remove(0), later)?;
+        storage::section::of_snippets(&snippet)?;
+        files.push(file(SNIPPET_PATH, 0o600, &snippet.to_string()));
+    }
+    let keys = &own.os.ssh_keys;
+    let config = assemble(netboot.admin, keys, files, units(), &outbound, merged)?;
+    if own.boots_live_image {
+        load::check_for_ignition("install_snippets", &config)?;
+        netboot
+            .system
+            .check_config(own.os.version(), &config, Uplink::Port)?;
+        let is_replaced = config
+            .file(INSTALLER_PATH)
+            .is_none_or(|own| own.contents != installer.contents)
+            || config.ignition.config.has(References::replace);
+        ensure!(
+            !is_replaced || arguments.overrides.flags.is_empty(),
+            "a snippet replaces {INSTALLER_PATH}, so no glowplug.* kernel argument would reach the install; leave one of them out"
+        );
+    } else if !own.os.install_snippets.is_empty() {
+        let id = netboot.live_image.as_ref().map(|_| own.os.provisioner.id());
+        let way_out = id
+            .map(|id| format!(", unlike installer: {id}"))
+            .unwrap_or_default();
+        check_as_pid_1(&config, cluster.served.is_some())
+            .with_context(|| format!("glowplug's initramfs would refuse it{way_out}"))?;
+    }
+    let boot = boot(cluster, own, netboot, &config);
+    Ok((boot, provisioner::Config::Ignition(config.into())))
+}
+
+/// In a live image Ignition comes first. The disk image would overwrite its partitions, and it
+/// does not know what is to be kept.
+fn must_follow_image(snippet: &Config, own: &Provisioning, arguments: &KernelArgs) -> bool {
+    let partitions_target = snippet.storage.disks.iter().any(|disk| {
+        // With no install_disk, any disk that a snippet names may turn out to be the chosen one.
+        let may_be_target = own.os.disk.as_ref().is_none_or(|name| disk.device == *name);
+        disk.device == BOOT_DISK || (may_be_target && !disk.partitions.is_empty())
+    });
+    let may_erase = snippet.storage.has_devices() || snippet.refers_to_others();
+    let protects_data = arguments.protects_data() || !own.kept_labels.is_empty();
+    own.boots_live_image && (partitions_target || (may_erase && protects_data))
+}
+
+fn units() -> Vec<Unit> {
+    let installer = format!(
+        "[Unit]\nRequires=network-online.target\nAfter=network-online.target\n\
+         [Service]\nExecStart={INSTALLER_PATH}\nStandardOutput=journal+console\n\
+         [Install]\nWantedBy=multi-user.target\n"
+    );
+    // Port 22 stays shut until the installed system is up, so that secrets are not copied into RAM.
+    let ssh_port = Dropin::default()
+        .with(Dropin::name, "10-sshd-port.conf")
+        .with(
+            Dropin::contents,
+            "[Socket]\nListenStream=\nListenStream=2222\n",
+        );
+    vec![
+        Unit::named(INSTALLER_UNIT)
+            .with(Unit::enabled, true)
+            .with(Unit::contents, installer),
+        Unit::named("sshd.socket").with(Unit::dropins, [ssh_port]),
+    ]
+}
+
+/// There is no live system for units, or for files in RAM. What a config refers to is known only
+/// then.
+fn check_as_pid_1(config: &Config, is_served: bool) -> Result<()> {
+    let cas = &config.ignition.security.tls.certificate_authorities;
+    let is_whole = !config.refers_to_others()
+        && cas.iter().all(|own| own.is_embedded())
+        && config
+            .file(INSTALLER_PATH)
+            .is_some_and(|script| script.contents.is_embedded());
+    if !is_whole {
+        return Ok(());
+    }
+    let profile = profile::interpret(config.clone(), &|_| bail!("render fetches nothing"))?;
+    ensure!(
+        !is_served || script::options(&profile.flags)?.install_id.is_none(),
+        "--install-id would let an edit of this file erase machines; use glowplug-server reinstall"
+    );
+    if let Some(rest) = profile.rest {
+        storage::check_files_last(&storage::section::of_snippets(&rest)?)?;
+    }
+    Ok(())
+}
+
+fn boot(cluster: &Cluster, own: &Provisioning, netboot: &Netboot, config: &Config) -> Boot {
+    let initrd = if config.storage.has_volumes() {
+        STORAGE_INITRD
+    } else {
+        INITRD
+    };
+    let architecture = own.os.architecture;
+    let cache = format!(
+        "/assets/{}/{}/",
+        (netboot.cache_folder)(architecture),
+        own.os.version()
+    );
+    let (folder, names) = match (own.live_image(), own.os.is_cached) {
+        (None, _) => (
+            format!("/assets/{}", own_asset(architecture, "")),
+            [KERNEL, initrd],
+        ),
+        (Some(live), true) => (cache, live.files),
+        (Some(live), false) => ((live.url)(&own.os) + "/", live.files),
+    };
+    let [kernel, initrd] = names.map(|name| format!("{folder}{name}"));
+    let (key, endpoint) = (netboot.config_url_keys[0], &cluster.endpoint);
+    let mut arguments = vec![format!(
+        "{key}={endpoint}/ignition?uuid=${{uuid}}&mac=${{mac:hexhyp}}"
+    )];
+    arguments.extend(
+        netboot
+            .live_image
+            .as_ref()
+            .map(|live| live.first_boot_argument.to_owned()),
+    );
+    Boot {
+        kernel,
+        initrd,
+        arguments,
+    }
+}
+
+fn script(
+    cluster: &Cluster,
+    machine: &Machine,
+    arguments: &KernelArgs,
+    netboot: &Netboot,
+    has_snippet: bool,
+) -> String {
+    let (own, endpoint, mac) = (&machine.provisioning, &cluster.endpoint, machine.mac);
+    let mut options = own.install_options();
+    options.ignition = Some(format!("{endpoint}/ignition?mac={mac}&os=installed"));
+    if own.os.is_cached {
+        let folder = (netboot.cache_folder)(own.os.architecture);
+        options.release.base_url = Some(format!("{endpoint}/assets/{folder}"));
+    }
+    if has_snippet {
+        options.snippet.push(SNIPPET_PATH.to_owned());
+    }
+    // As PID 1, glowplug reads its arguments from the kernel. In a live image only this script can
+    // hand them on.
+    if !own.boots_live_image {
+        return script::write(&options, None, Some(After::Reboot));
+    }
+    let after = Some(arguments.after.unwrap_or(After::Reboot))
+        .filter(|&after| after != After::Reboot || !arguments.overrides.args.dry_run);
+    script::write(&options, Some(&arguments.overrides), after)
+}

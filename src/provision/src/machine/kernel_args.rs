@@ -1,0 +1,195 @@
+//! What a machine's `kernel_args` ask of its install. Each of glowplug's own is honoured or refused
+//! here, and not on the console of each machine.
+
+use std::net::IpAddr;
+
+use anyhow::{Result, bail, ensure};
+use tracing::warn;
+
+use glowplug_base::sys::cmdline::{Parameter, split};
+use glowplug_base::text;
+use glowplug_installer::boot::arguments::{self, Arguments};
+use glowplug_installer::boot::option_names::option_name;
+use glowplug_installer::boot::script::After;
+use glowplug_installer::boot::typos;
+use glowplug_installer::install::options::IfInstalled;
+use glowplug_installer::install::overrides::Overrides;
+use glowplug_installer::net::plan::{NetworkPlan, Uplink};
+use glowplug_installer::os::provisioner::Installer;
+
+use super::served_boot::ServedBoot;
+use crate::cluster_file::provisioning::{PROTECTIONS, Provisioning};
+
+pub struct KernelArgs {
+    /// For the profile.
+    pub all: Vec<String>,
+    /// The install's options among them.
+    pub overrides: Overrides,
+    pub after: Option<After>,
+    /// Of the release that is installed.
+    pub version: String,
+    pub uplink: Uplink,
+    /// Whether the network is whole only once the installed system's units are in force.
+    pub needs_units: bool,
+    pub addresses: Vec<IpAddr>,
+}
+
+impl KernelArgs {
+    /// `served` is what glowplug-server wants of this boot.
+    pub fn read(
+        own: &Provisioning,
+        of_cluster: &[String],
+        served: Option<&ServedBoot<'_>>,
+    ) -> Result<Self> {
+        let provisioner = own.os.provisioner;
+        let mut inherited = protections(
+            &split(&own.kernel_args.join(" ")),
+            split(&of_cluster.join(" ")),
+        );
+        if let Installer::Own(installer) = provisioner.installer()
+            && !inherited.is_empty()
+        {
+            warn!(
+                "a {} machine's {} erases its whole disk, in spite of {}",
+                provisioner.id(),
+                installer.recipe,
+                inherited.join(" ")
+            );
+            inherited.clear();
+        }
+        let mut all = [own.kernel_args.clone(), own.network_args.clone(), inherited].concat();
+        if let Some(served) = served.filter(|_| provisioner.netboot().is_some()) {
+            ensure!(
+                all.concat().matches('"').count().is_multiple_of(2),
+                "a quote is not closed, and would swallow the arguments that the server adds; close it"
+            );
+            all.extend(served.arguments(&split(&all.join(" ")))?);
+        }
+        let mut words = split(&all.join(" "));
+        ensure!(
+            arguments::in_own_words(&words).is_ok_and(|own| own == words),
+            "they start another installer's install; use os, install_disk and keep_partitions"
+        );
+        words
+            .iter()
+            .try_for_each(|word| check_reaches_install(own, word))?;
+        // What iPXE is yet to expand cannot be judged.
+        words.retain(|word| !has_variable(word));
+        let arguments = Arguments::parse(&words)?;
+        // The other installers know more forms than glowplug does.
+        let network = match arguments::network(&words) {
+            Err(_) if !own.boots_glowplug() => NetworkPlan::default(),
+            plan => plan?,
+        };
+        let version = if arguments.install.flags.is_empty() {
+            own.os.version().to_owned()
+        } else {
+            let args = arguments.over(own.install_options())?;
+            args.install(args.source(|_| String::new())?)?
+                .source
+                .release
+                .version
+        };
+        Ok(Self {
+            all,
+            overrides: arguments.install,
+            after: arguments.after,
+            version,
+            uplink: network.uplink(),
+            needs_units: own.boots_glowplug() && network.needs_units(),
+            addresses: network.fixed_addresses().collect(),
+        })
+    }
+
+    /// For an install that no iPXE comes before.
+    pub fn without_ipxe(&self) -> Result<Vec<Parameter>> {
+        let (unknown, words): (Vec<_>, _) = split(&self.all.join(" "))
+            .into_iter()
+            .partition(has_variable);
+        for (key, _) in unknown {
+            ensure!(
+                option_name(&key).is_none(),
+                "kernel_args: only iPXE can expand {key}; write its value out"
+            );
+            warn!("kernel_args: {key} is left out, since only iPXE can expand it");
+        }
+        Ok(words)
+    }
+
+    /// Whether something on the disks is to outlive the install.
+    pub fn protects_data(&self) -> bool {
+        let args = &self.overrides.args;
+        args.dry_run
+            || args.first_install
+            || args.if_installed == IfInstalled::Keep
+            || !args.keep_partition.is_empty()
+            || !args.keep_number.is_empty()
+    }
+}
+
+/// The cluster's protections that a machine's own arguments do not speak of.
+fn protections(own: &[Parameter], of_cluster: Vec<Parameter>) -> Vec<String> {
+    let has = |name: &str| {
+        own.iter()
+            .any(|(key, _)| option_name(key).as_deref() == Some(name))
+    };
+    let is_inherited = |word: &Parameter| match option_name(&word.0).as_deref() {
+        Some("keep-partition" | "keep-number") => !own.contains(word),
+        Some("exclude-majors") => !own.contains(word) && has("smallest"),
+        Some(name) => PROTECTIONS.contains(&name) && !has(name),
+        None => false,
+    };
+    let written = |(key, value): Parameter| match value {
+        Some(value) if value.contains(' ') => format!("{key}=\"{value}\""),
+        Some(value) => format!("{key}={value}"),
+        None => key,
+    };
+    of_cluster
+        .into_iter()
+        .filter(is_inherited)
+        .map(written)
+        .collect()
+}
+
+fn has_variable((_, value): &Parameter) -> bool {
+    value.as_ref().is_some_and(|value| value.contains("${"))
+}
+
+fn check_reaches_install(own: &Provisioning, word @ (key, _): &Parameter) -> Result<()> {
+    typos::check_name(key)?;
+    let (Some(name), key) = (option_name(key), text::excerpt(key)) else {
+        return Ok(());
+    };
+    let id = own.os.provisioner.id();
+    ensure!(
+        name != "os",
+        "{key} would not change the machine's config; use the key os"
+    );
+    ensure!(
+        name != "inventory",
+        "{key} would install nothing; leave it out"
+    );
+    ensure!(
+        !matches!(name.as_str(), "medium" | "server"),
+        "{key} is an ISO's own; leave it out"
+    );
+    match own.os.provisioner.installer() {
+        Installer::Own(installer) => bail!(
+            "{key} cannot be honoured by {id}, whose {} erases the whole disk; give this machine other kernel_args",
+            installer.recipe
+        ),
+        Installer::Glowplug(netboot) if own.boots_live_image => {
+            ensure!(
+                !matches!(name.as_str(), "log" | "ntp"),
+                "{key} cannot be honoured by {}'s PXE image; leave it out, or use installer: glowplug",
+                netboot.system.name()
+            );
+            ensure!(
+                !has_variable(word),
+                "with installer: {id}, {key} goes into a script, where iPXE expands no variable; write its value out"
+            );
+        }
+        Installer::Glowplug(_) => {}
+    }
+    Ok(())
+}

@@ -1,0 +1,249 @@
+//! What each machine boots, as a pure function of the cluster file.
+//!
+//! `served` answers for one machine, and `all` adds the checks across machines. Nothing here
+//! reads or writes a file, or knows Matchbox's names for them.
+
+mod assets;
+mod install_profile;
+mod inventory_boot;
+mod kernel_args;
+mod payload;
+mod served_boot;
+mod setup;
+mod stages;
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
+
+use anyhow::{Result, bail, ensure};
+use tracing::warn;
+
+use glowplug_base::sys::cmdline::Parameter;
+use glowplug_base::text;
+use glowplug_installer::net::plan::Uplink;
+use glowplug_installer::os::ignition_config;
+use glowplug_installer::os::provisioner::Config;
+use glowplug_installer::os::system::System;
+
+use super::cluster_file::{Cluster, Machine};
+pub use assets::own_asset;
+pub use inventory_boot::{asking_arguments, inventory_boot};
+use kernel_args::KernelArgs;
+pub use payload::node_settings;
+pub use served_boot::ServedBoot;
+pub use setup::Setups;
+pub use stages::Stages;
+
+/// One boot of a machine of glowplug-server's.
+pub fn served(cluster: &Cluster, machine: &Machine, boot: &ServedBoot<'_>) -> Result<Stages> {
+    let arguments = KernelArgs::read(&machine.provisioning, &cluster.kernel_args, Some(boot))?;
+    stages::of(cluster, machine, &arguments)
+}
+
+/// What a machine's install boot would be given.
+pub struct Direct {
+    pub words: Vec<Parameter>,
+    pub install_config: glowplug_ignition::Config,
+    pub installed_config: String,
+}
+
+/// For an install that glowplug runs by itself, with no live image around it.
+pub fn direct(cluster: &Cluster, machine: &Machine) -> Result<Direct> {
+    let mut machine = machine.clone();
+    machine.provisioning.boots_live_image = false;
+    let arguments = KernelArgs::read(&machine.provisioning, &cluster.kernel_args, None)?;
+    let stages = stages::of(cluster, &machine, &arguments)?;
+    match (stages.install_config, stages.installed_config) {
+        (Config::Ignition(install), Config::Ignition(installed)) => Ok(Direct {
+            words: arguments.without_ipxe()?,
+            install_config: *install,
+            installed_config: format!("{installed}\n"),
+        }),
+        _ => bail!(
+            "{} installs itself; boot the machine from the network",
+            machine.provisioning.os.provisioner.id()
+        ),
+    }
+}
+
+/// In the order of the cluster's machines. A typed config is far larger than its text, so only what
+/// `keep` makes of each is held.
+pub fn all<T>(cluster: &Cluster, keep: impl Fn(&Machine, Stages) -> T) -> Result<Vec<T>> {
+    let (mut all, mut mistakes) = (Vec::new(), Vec::new());
+    let (mut known, mut holders, mut releases) = (HashMap::new(), HashMap::new(), BTreeMap::new());
+    let served = cluster
+        .served
+        .as_ref()
+        .map(|_| ServedBoot::longest(&cluster.endpoint));
+    for machine in &cluster.machines {
+        let (own, name) = (&machine.provisioning, &machine.member.name);
+        let (id, line) = (own.os.provisioner.id(), own.kernel_args_line);
+        // Most machines share theirs, which are read, and found wrong, only once.
+        let key = (
+            (&own.kernel_args, &own.network_args),
+            id,
+            own.boots_live_image,
+            &own.os.disk,
+            own.os.version(),
+        );
+        let read = || {
+            let note =
+                |error| mistakes.push(format!("line {line}: the kernel_args of {name}: {error:#}"));
+            KernelArgs::read(own, &cluster.kernel_args, served.as_ref())
+                .map_err(note)
+                .ok()
+        };
+        let Some(arguments) = known.entry(key).or_insert_with(read) else {
+            continue;
+        };
+        if let Some(netboot) = own.os.provisioner.netboot().filter(|_| served.is_none()) {
+            releases.insert((id, arguments.version.clone()), netboot.system);
+        }
+        match claim_addresses(machine, arguments, &mut holders)
+            .and_then(|()| stages::of(cluster, machine, arguments))
+        {
+            Ok(stages) => all.push(keep(machine, stages)),
+            Err(error) => mistakes.push(format!("line {}: {name}: {error:#}", machine.line)),
+        }
+    }
+    ensure!(mistakes.is_empty(), text::mistakes(&mistakes));
+    for ((_, version), system) in releases {
+        warn_of_old_release(system, &version);
+    }
+    Ok(all)
+}
+
+/// Matchbox 0.10 serves spec 3.3, so such a release is not beyond reach.
+fn warn_of_old_release(system: &dyn System, version: &str) {
+    if system
+        .check_config(version, &ignition_config::as_served(), Uplink::Port)
+        .is_err()
+    {
+        warn!(
+            "{} {version} cannot read Ignition spec 3.4, which Matchbox serves from 0.11 on; use Matchbox 0.10",
+            system.name()
+        );
+    }
+}
+
+fn claim_addresses<'a>(
+    machine: &'a Machine,
+    arguments: &KernelArgs,
+    holders: &mut HashMap<IpAddr, &'a Machine>,
+) -> Result<()> {
+    let source = match machine.provisioning.network_args[..] {
+        [] => "kernel_args",
+        _ => "network",
+    };
+    let fixed = arguments.addresses.iter().map(|&address| (source, address));
+    for (key, address) in machine
+        .node_ips
+        .iter()
+        .map(|&address| ("node_ip", address))
+        .chain(fixed)
+    {
+        let is_link_local = match address {
+            IpAddr::V4(address) => address.is_link_local(),
+            IpAddr::V6(address) => address.is_unicast_link_local(),
+        };
+        let Machine {
+            member, line, mac, ..
+        } = holders.entry(address).or_insert(machine);
+        if *mac != machine.mac && !is_link_local {
+            bail!(
+                "{key}: {address} is also the address of {}, on line {line}; each machine needs its own",
+                member.name
+            );
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster_file::Reading;
+
+    fn stages(more: [&str; 2]) -> Result<Vec<Stages>> {
+        let [first, second] = more;
+        let file = format!(
+            "cluster_name: a\nmatchbox_http_endpoint: http://m\nssh_authorized_key: ssh-rsa AAAA\n\
+             kubeconfig: /etc/kubernetes/kubeconfig\n\
+             kernel_args: [glowplug.keep-partition=data]\nworkers:\n\
+             - {{name: w1, mac: 52-54-00-00-00-01, domain: w1.example.com, {first}}}\n\
+             - {{name: w2, mac: 52-54-00-00-00-02, domain: w2.example.com, {second}}}\n"
+        );
+        let cluster = Cluster::parse(
+            file.as_bytes(),
+            "/nonexistent".as_ref(),
+            &Reading::for_matchbox(false, None),
+        )?;
+        all(&cluster, |_, stages| stages)
+    }
+
+    #[test]
+    fn a_snippet_embeds_butane_only_where_glowplug_reads_it() {
+        let header = "variant: flatcar, version: 1.0.0";
+        let merge = format!("merge: [{{inline: '{{{header}}}'}}]");
+        let snippet = format!("[{{{header}, ignition: {{config: {{{merge}}}}}}}]");
+        let with = |key: &str| {
+            let file = format!(
+                "cluster_name: a\nmatchbox_http_endpoint: http://m\n\
+                 ssh_authorized_key: ssh-rsa AAAA\nkubeconfig: /etc/kubernetes/kubeconfig\n\
+                 workers: [{{name: w, mac: 52-54-00-00-00-01, domain: w.a, {key}: {snippet}}}]"
+            );
+            let cluster = Cluster::parse(
+                file.as_bytes(),
+                "/nonexistent".as_ref(),
+                &Reading::for_matchbox(false, None),
+            )?;
+            all(&cluster, |_, stages| stages)
+        };
+        with("installer: glowplug, install_snippets").unwrap();
+        for key in ["installer: flatcar, install_snippets", "snippets"] {
+            let error = format!("{:#}", with(key).err().unwrap());
+            assert!(error.contains("Butane must be translated"), "{error}");
+        }
+    }
+
+    #[test]
+    fn each_machine_boots_its_own_systems_installer() {
+        let own = [
+            "kernel_args: [quiet]",
+            "os: fedora-atomic, install_disk: sda, kernel_args: []",
+        ];
+        let [flatcar, fedora] = &stages(own).unwrap()[..] else {
+            panic!()
+        };
+        assert_eq!(flatcar.boot.kernel, "/assets/glowplug/glowplug-vmlinuz");
+        assert_eq!(
+            flatcar.boot.arguments[3..],
+            ["quiet", "glowplug.keep-partition=data"]
+        );
+        assert!(matches!(flatcar.installed_config, Config::Ignition(_)));
+        assert_eq!(fedora.boot.kernel, "/assets/fedora/27/vmlinuz");
+        let Config::Generic(kickstart) = &fedora.install_config else {
+            panic!()
+        };
+        assert!(kickstart.contains("--only-use=sda"));
+    }
+
+    #[test]
+    fn what_a_machine_could_not_honour_is_refused() {
+        for (own, cause) in [
+            (
+                ["os: fedora-atomic, install_disk: sda", ""],
+                "whose kickstart erases",
+            ),
+            (["os: fedora-atomic", ""], "cannot choose a disk"),
+            (
+                ["installer: flatcar, kernel_args: [glowplug.ntp=a]", ""],
+                "Flatcar's PXE image",
+            ),
+            (["node_ip: 192.0.2.1"; 2], "is also the address of w1"),
+        ] {
+            let error = format!("{:#}", stages(own).err().unwrap());
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! What every installed machine is given, whichever OS carries it.
+
+use std::collections::HashSet;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Map, Value, json};
+
+use glowplug_agent::fetches;
+use glowplug_agent::fetches::Fetch;
+use glowplug_agent::settings::downloads::{Download, INSTALLED_PATH, Program, Proof};
+use glowplug_agent::settings::{self, Credentials, DEFAULT_PATH, MAX_SETTINGS_BYTES};
+use glowplug_agent::systemd::units;
+use glowplug_base::yaml;
+use glowplug_cluster::kube::{etcd, names};
+use glowplug_installer::media::boot_folder::BINARY;
+use glowplug_installer::os::outbound::Outbound;
+use glowplug_installer::os::provisioner::Payload;
+
+use super::assets::own_asset;
+use crate::cluster_file::{Cluster, Machine};
+
+/// glowplug itself, as `mirror` places it.
+pub fn own_binary(cluster: &Cluster, machine: &Machine) -> Fetch {
+    let path = own_asset(machine.provisioning.os.architecture, BINARY);
+    Fetch {
+        url: format!("{}/assets/{path}", cluster.endpoint),
+        hash: None,
+        path: units::BINARY_LINK.to_owned(),
+        mode: 0o755,
+    }
+}
+
+pub fn of(cluster: &Cluster, machine: &Machine) -> Result<Payload> {
+    let settings = node_settings(cluster, machine);
+    settings::check_name(&settings).context("its domain")?;
+    let settings = yaml::render(&settings)?;
+    ensure!(
+        settings.len() as u64 <= MAX_SETTINGS_BYTES,
+        "its settings are over the limit of {}; give large extra_manifests as {{url, hash}}",
+        glowplug_base::text::size(MAX_SETTINGS_BYTES)
+    );
+    let downloads: Vec<_> = cluster.downloads_of(machine).collect();
+    let installed: Value = (downloads.iter())
+        .map(|own| (own.program.key(), &*own.cache_path))
+        .collect();
+    let files = [
+        (DEFAULT_PATH, 0o600, settings),
+        (INSTALLED_PATH, 0o644, installed.to_string()),
+        (
+            "/etc/modules-load.d/kubernetes.conf",
+            0o644,
+            "overlay\nbr_netfilter\n".to_owned(),
+        ),
+        (
+            "/etc/sysctl.d/kubernetes.conf",
+            0o644,
+            sysctl_settings(cluster),
+        ),
+    ];
+    let mut payload = Payload {
+        files: files
+            .map(|(path, mode, text)| (path.to_owned(), mode, text))
+            .into(),
+        fetches: Vec::new(),
+        units: vec![units::KUBELET],
+        outbound: outbound(cluster, machine),
+        etcd_environment: None,
+    };
+    for download in &downloads {
+        payload.fetches.push(fetch(cluster, machine, download));
+        payload.units.extend(download.program.destination().1);
+    }
+    Ok(payload)
+}
+
+/// Leaves the downloads to a unit, since Ignition runs before the system has its network units.
+pub fn fetching_later(mut payload: Payload) -> Result<Payload> {
+    let list = serde_json::to_string(&std::mem::take(&mut payload.fetches))?;
+    payload.files.push((fetches::PATH.to_owned(), 0o600, list));
+    payload.units.push(units::FETCH);
+    Ok(payload)
+}
+
+/// A proxy cannot reach the cluster's own addresses, so they are always excepted.
+pub fn outbound(cluster: &Cluster, machine: &Machine) -> Outbound {
+    let mut outbound = machine.provisioning.os.outbound.clone();
+    if outbound.proxies.is_empty() {
+        return outbound;
+    }
+    let node = cluster.node_of(machine);
+    let (mut urls, mut signers) = (vec![cluster.endpoint.clone()], Vec::new());
+    match &node.credentials {
+        Credentials::Issuer { server, signer } => {
+            urls.push(server.clone());
+            signers.push(&**signer);
+        }
+        Credentials::Bootstrap { server, .. } => urls.extend(server.clone()),
+    }
+    if let Some(own) = node.controller.as_ref().filter(|_| machine.is_controller) {
+        signers.extend(&own.etcd_signer);
+        urls.extend(own.secrets.server.iter().map(|own| own.url.to_string()));
+    }
+    let signers = signers.iter().filter(|_| cluster.served.is_none());
+    urls.extend(signers.flat_map(|own| own.urls()).map(ToString::to_string));
+    let networks = &cluster.node.networks;
+    let except = &mut outbound.proxies.except;
+    except.extend(["localhost", "127.0.0.1", "::1", ".svc"].map(str::to_owned));
+    except.push(format!(".{}", node.kubelet.cluster_domain));
+    let ranges = networks.pods.iter().chain(&networks.services);
+    except.extend(ranges.map(ToString::to_string));
+    except.extend(
+        urls.iter()
+            .filter_map(|url| Some(names::host_and_port(url)?.0)),
+    );
+    let mut seen = HashSet::new();
+    except.retain(|own| seen.insert(own.clone()));
+    outbound
+}
+
+pub fn has_cilium(cluster: &Cluster) -> bool {
+    (cluster.node.controller.iter()).any(|controller| controller.plane.components.cilium)
+}
+
+fn sysctl_settings(cluster: &Cluster) -> String {
+    let mut settings = "net.ipv4.ip_forward = 1\n".to_owned();
+    // systemd turns the filter on for each new port, which drops the packets of Cilium's pods.
+    if has_cilium(cluster) {
+        settings += "net.ipv4.conf.lxc*.rp_filter = 0\nnet.ipv4.conf.cilium_*.rp_filter = 0\n";
+    }
+    settings
+}
+
+/// Adds what glowplug's installer would have, for a system that installs itself.
+pub fn add_agent(payload: &mut Payload, cluster: &Cluster, machine: &Machine) {
+    payload.fetches.push(own_binary(cluster, machine));
+    payload.units.extend(units::NODE);
+    if let Some(controller) = &cluster.node_of(machine).controller
+        && machine.is_controller
+    {
+        payload.etcd_environment = Some(etcd::environment(
+            &controller.plane,
+            &machine.member,
+            &controller.members,
+            controller.joins_existing,
+        ));
+    }
+}
+
+fn fetch(cluster: &Cluster, machine: &Machine, download: &Download) -> Fetch {
+    let (path, unpacker) = download.program.destination();
+    Fetch {
+        url: if machine.provisioning.os.is_cached {
+            format!("{}/assets/{}", cluster.endpoint, download.cache_path)
+        } else {
+            download.url.to_string()
+        },
+        hash: match &download.proof {
+            Proof::Hash(hash) => Some(hash.clone()),
+            Proof::Published(_) => None,
+        },
+        path: path.to_owned(),
+        mode: if unpacker.is_some() { 0o644 } else { 0o755 },
+    }
+}
+
+/// So that a change to it alone leaves workers as they are.
+fn leave_out_control_plane(settings: &mut Map<String, Value>) {
+    let mut keep = |key: &str, is_kept: &dyn Fn(&str) -> bool| {
+        if let Some(Value::Object(parts)) = settings.get_mut(key) {
+            parts.retain(|name, _| is_kept(name));
+            if parts.is_empty() {
+                settings.shift_remove(key);
+            }
+        }
+    };
+    keep("extra_args", &|name| name == "kubelet");
+    keep("downloads", &|name| name != Program::Etcd.key());
+    settings.shift_remove("etcd_version");
+}
+
+pub fn node_settings(cluster: &Cluster, machine: &Machine) -> Value {
+    let (mut settings, node) = (cluster.shared_settings.clone(), cluster.node_of(machine));
+    settings.extend(machine.node.iter().flat_map(|own| own.shared.clone()));
+    settings
+        .entry("kubelet_config")
+        .and_modify(|typed| *typed = node.kubelet.overrides.clone().into());
+    settings.extend(machine.settings.clone());
+    if let Some(served) = &cluster.served {
+        settings.insert("server".into(), served.node_section());
+    }
+    settings.insert("node_name".into(), machine.member.domain.as_str().into());
+    settings.insert("cluster_dns".into(), json!(node.kubelet.cluster_dns));
+    // Written out, so that whichever glowplug the node runs gives it the same.
+    let baseline = &node.baseline;
+    settings.insert("defaults".into(), baseline.defaults.name().into());
+    settings.insert(
+        "kubernetes_version".into(),
+        baseline.kubernetes_version.as_str().into(),
+    );
+    if !machine.is_controller {
+        leave_out_control_plane(&mut settings);
+    }
+    match &cluster.node.controller {
+        Some(controller) if machine.is_controller => {
+            settings.insert("role".into(), "controller".into());
+            settings.extend(cluster.controller_settings.clone());
+            settings.extend(machine.node.iter().flat_map(|it| it.of_controller.clone()));
+            if let Some(folder) = machine.provisioning.os.provisioner.trusted_certs_dir() {
+                settings.entry("trusted_certs_dir").or_insert(folder.into());
+            }
+            settings.insert(
+                "controllers".into(),
+                controller
+                    .members
+                    .iter()
+                    .map(|member| json!({ "name": member.name, "domain": member.domain }))
+                    .collect(),
+            );
+        }
+        Some(controller) => drop(
+            settings.entry("master_address").or_insert(
+                controller
+                    .plane
+                    .external_url()
+                    .trim_start_matches("https://")
+                    .into(),
+            ),
+        ),
+        None => {}
+    }
+    settings.into()
+}

@@ -1,0 +1,84 @@
+//! What one machine is served at each stage of its life.
+
+use anyhow::{Context, Result, ensure};
+
+use glowplug_base::sys::cmdline;
+use glowplug_ignition::{INSTALLER_PATH, INSTALLER_UNIT};
+use glowplug_installer::os::provisioner::{Boot, Config, Host, Installer, Netboot};
+
+use super::kernel_args::KernelArgs;
+use super::{install_profile, payload};
+use crate::cluster_file::{Cluster, Machine};
+
+pub struct Stages {
+    /// What it boots to be installed, with its whole command line.
+    pub boot: Boot,
+    pub install_config: Config,
+    pub installed_config: Config,
+}
+
+pub fn of(cluster: &Cluster, machine: &Machine, arguments: &KernelArgs) -> Result<Stages> {
+    let host = Host {
+        cluster_name: &cluster.name,
+        endpoint: &cluster.endpoint,
+        member: &machine.member,
+        mac: machine.mac,
+        os: &machine.provisioning.os,
+    };
+    let provisioner = host.os.provisioner;
+    let ((mut boot, install_config), installed_config) = match provisioner.installer() {
+        Installer::Own(installer) => {
+            let mut payload = payload::of(cluster, machine)?;
+            payload::add_agent(&mut payload, cluster, machine);
+            (
+                (installer.stage)(&host),
+                provisioner.installed_config(&host, payload)?,
+            )
+        }
+        Installer::Glowplug(netboot) => (
+            install_profile::stage(cluster, machine, arguments, netboot)
+                .context("its install config (install_snippets)")?,
+            payload::of(cluster, machine)
+                .and_then(|payload| match arguments.needs_units {
+                    true => payload::fetching_later(payload),
+                    false => Ok(payload),
+                })
+                .and_then(|payload| provisioner.installed_config(&host, payload))
+                .and_then(|config| installable(config, arguments, netboot))
+                .context("its config")?,
+        ),
+    };
+    // Under UEFI the kernel finds its initramfs by the name that iPXE gave it.
+    let initrd = boot.initrd.rsplit('/').next().unwrap_or_default();
+    boot.arguments.insert(0, format!("initrd={initrd}"));
+    boot.arguments.extend_from_slice(&arguments.all);
+    check_length(&boot.arguments).context("kernel_args")?;
+    Ok(Stages {
+        boot,
+        install_config,
+        installed_config,
+    })
+}
+
+/// Refuses now what the install would.
+fn installable(config: Config, arguments: &KernelArgs, netboot: &Netboot) -> Result<Config> {
+    if let Config::Ignition(config) = &config {
+        ensure!(
+            !glowplug_ignition::is_installer(config),
+            "{INSTALLER_PATH} and {INSTALLER_UNIT} mark an install boot's config, which is never installed; rename one"
+        );
+        netboot
+            .system
+            .check_config(&arguments.version, config, arguments.uplink)?;
+    }
+    Ok(config)
+}
+
+/// As the kernel will see the line, once iPXE has expanded it.
+fn check_length(arguments: &[String]) -> Result<()> {
+    let line = arguments
+        .join(" ")
+        .replace("${uuid}", &"0".repeat(36))
+        .replace("${mac:hexhyp}", &"0".repeat(17));
+    cmdline::check_length(line.len())
+}

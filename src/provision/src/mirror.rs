@@ -1,0 +1,390 @@
+//! Fills an asset cache, Matchbox's or glowplug-server's.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tracing::warn;
+
+use glowplug_agent::settings::downloads::{self, Download};
+use glowplug_base::failure::Failure::{self, Failed, Refused};
+use glowplug_base::fetch::{self, Fetcher, Location};
+use glowplug_base::sys::architecture::Architecture;
+use glowplug_base::sys::{files, wait};
+use glowplug_installer::image::signature::{Claim, MAX_SIGNATURE_BYTES};
+use glowplug_installer::image::trust::{self, Publisher};
+use glowplug_installer::os;
+use glowplug_installer::os::provisioner::{Cached, Installer, Netboot, Role, VersionLink};
+use glowplug_installer::os::release::{CURRENT, ReleaseArgs};
+
+pub use super::cache::Cancellation;
+use super::cache::{Asset, Proof, Reservation};
+use super::cluster_file::{Cluster, Machine};
+use super::own_files::OwnFiles;
+
+const MAX_BOOT_FILE_BYTES: u64 = 1 << 30;
+const CLAIM_PATIENCE: Duration = Duration::from_secs(60);
+const ONE_CURRENT: &str =
+    "the cache has one `current` for all channels; give each channel's machines an os_version";
+
+pub struct WantedRelease {
+    netboot: &'static Netboot,
+    args: ReleaseArgs,
+    folder: &'static str,
+    /// There are releases without them, and most machines boot glowplug's own.
+    needs_live_files: bool,
+}
+
+#[derive(Default)]
+pub struct Wanted {
+    /// One for each image. All share a mirror and a key.
+    pub releases: Vec<WantedRelease>,
+    pub key: Option<Location>,
+    pub downloads: Vec<Download>,
+    pub own: Option<OwnFiles>,
+}
+
+/// A release or a download, which can be had whatever becomes of the others.
+pub struct Part {
+    /// The same for the same files.
+    pub name: String,
+    /// Tells apart two ways to the same files, such as two URLs. It may hold a login.
+    pub origin: String,
+    /// How the paths of its files start, under the cache's folder.
+    pub prefix: String,
+    pub wanted: Wanted,
+}
+
+impl Wanted {
+    /// All but glowplug's own files.
+    pub fn into_parts(self) -> Vec<Part> {
+        let releases = self.releases.into_iter().map(|release| {
+            let (args, folder) = (&release.args, release.folder);
+            let version = args
+                .os_version
+                .as_deref()
+                .filter(|own| !own.starts_with(CURRENT));
+            let live = release.needs_live_files.then(|| "live".to_owned());
+            let words = [&args.channel, &args.os_version, &args.oem, &live];
+            Part {
+                name: words
+                    .into_iter()
+                    .flatten()
+                    .fold(folder.to_owned(), |name, word| name + " " + word),
+                origin: args.base_url.clone().unwrap_or_default(),
+                prefix: format!(
+                    "{folder}/{}",
+                    version
+                        .map(release.netboot.cache_prefix)
+                        .unwrap_or_default()
+                ),
+                wanted: Self {
+                    releases: vec![release],
+                    key: self.key.clone(),
+                    ..Self::default()
+                },
+            }
+        });
+        let downloads = self.downloads.into_iter().map(|download| Part {
+            name: download.cache_path.clone(),
+            origin: match &download.proof {
+                downloads::Proof::Hash(hash) => format!("{} {hash}", download.url),
+                downloads::Proof::Published(sums) => format!("{} {sums}", download.url),
+            },
+            prefix: download.cache_path.clone(),
+            wanted: Self {
+                downloads: vec![download],
+                ..Self::default()
+            },
+        });
+        releases.chain(downloads).collect()
+    }
+
+    pub fn add_release(&mut self, args: ReleaseArgs) -> Result<()> {
+        let system = os::named(args.os.as_deref())?;
+        if let Some(netboot) = os::netboots().find(|own| own.system.name() == system.name()) {
+            self.add(netboot, args, Architecture::default(), false);
+        }
+        Ok(())
+    }
+
+    fn add(
+        &mut self,
+        netboot: &'static Netboot,
+        mut args: ReleaseArgs,
+        architecture: Architecture,
+        needs_live_files: bool,
+    ) {
+        args.board = Some((netboot.board)(architecture).to_owned());
+        args.base_url = (args.base_url)
+            .map(|url| (netboot.mirror_url)(&in_own_cache(&url, netboot), architecture));
+        self.releases.push(WantedRelease {
+            netboot,
+            args,
+            folder: (netboot.cache_folder)(architecture),
+            needs_live_files,
+        });
+    }
+
+    /// What the machines that are `chosen` need.
+    pub fn add_cluster(
+        &mut self,
+        cluster: &Cluster,
+        chosen: impl Fn(&Machine) -> bool,
+        base_url: &Option<String>,
+    ) {
+        let machines = || cluster.machines.iter().filter(|machine| chosen(machine));
+        let (mut releases, mut warnings) = (BTreeMap::new(), BTreeSet::new());
+        for own in machines().map(|machine| &machine.provisioning) {
+            let (os, is_live) = (&own.os, own.boots_live_image && own.os.is_cached);
+            let key = (
+                os.provisioner.id(),
+                os.architecture,
+                os.channel,
+                os.version(),
+                &os.oem,
+                is_live,
+            );
+            match os.provisioner.installer() {
+                Installer::Glowplug(netboot) => _ = releases.insert(key, (netboot, own)),
+                Installer::Own(installer) => _ = warnings.insert(installer.mirror_warning),
+            }
+        }
+        for ((.., needs_live_files), (netboot, own)) in releases {
+            let mut args = own.release();
+            args.base_url = base_url.clone();
+            self.add(netboot, args, own.os.architecture, needs_live_files);
+        }
+        warnings.iter().for_each(|warning| warn!("{warning}"));
+        let mut seen = BTreeSet::new();
+        for machine in machines() {
+            let all = cluster.downloads_of(machine);
+            let new = all.filter(|own| seen.insert((own.cache_path.clone(), own.url.clone())));
+            self.downloads.extend(new);
+        }
+    }
+}
+
+/// One URL serves a cluster of several systems: in another cache, their folders lie side by side.
+fn in_own_cache(url: &str, netboot: &Netboot) -> String {
+    let folder = |netboot: &Netboot| (netboot.cache_folder)(Architecture::default());
+    match url.trim_end_matches('/').rsplit_once('/') {
+        Some((assets, last)) if os::netboots().any(|other| folder(other) == last) => {
+            format!("{assets}/{}", folder(netboot))
+        }
+        _ => url.to_owned(),
+    }
+}
+
+#[derive(Default)]
+struct Plan {
+    assets: BTreeMap<PathBuf, Asset>,
+    /// Small files that are at hand, with their modes.
+    copies: BTreeMap<PathBuf, (Vec<u8>, u32)>,
+    /// Names such as `current`, and the versions that they stand for.
+    links: BTreeMap<PathBuf, VersionLink>,
+}
+
+/// Returns a line for each large file.
+pub fn run(fetcher: &Fetcher, wanted: &Wanted, folder: &Path) -> Result<Vec<String>, Failure> {
+    let plan = Plan::make(fetcher, wanted, folder).map_err(Refused)?;
+    let _claim = super::claim(folder).map_err(Refused)?;
+    plan.apply(fetcher, &Cancellation::default())
+        .map_err(Failed)
+}
+
+/// As `run`, but other threads may fetch other parts meanwhile.
+pub fn fetch_part(
+    fetcher: &Fetcher,
+    part: &Part,
+    folder: &Path,
+    cancellation: &Cancellation,
+) -> Result<()> {
+    let plan = Plan::make(fetcher, &part.wanted, folder)?;
+    let shared_claim =
+        File::open(folder).with_context(|| format!("opening {}", folder.display()))?;
+    ensure!(
+        wait::until(CLAIM_PATIENCE, || shared_claim.try_lock_shared().is_ok()),
+        "{} is in use by another process, perhaps glowplug mirror; let that one finish",
+        folder.display()
+    );
+    plan.apply(fetcher, cancellation).map(drop)
+}
+
+impl Plan {
+    fn make(fetcher: &Fetcher, wanted: &Wanted, folder: &Path) -> Result<Self> {
+        let mut plan = Self::default();
+        if let Some(own_files) = &wanted.own {
+            plan.add_own_files(own_files, folder)?;
+        }
+        for release in &wanted.releases {
+            plan.add_release(
+                fetcher,
+                release,
+                wanted.key.as_ref(),
+                &folder.join(release.folder),
+            )?;
+        }
+        for download in &wanted.downloads {
+            plan.add_download(fetcher, download, folder)
+                .with_context(|| format!("the download {}", download.program.key()))?;
+        }
+        Ok(plan)
+    }
+
+    fn add_own_files(&mut self, own: &OwnFiles, folder: &Path) -> Result<()> {
+        for (place, source, mode) in own.assets() {
+            let bytes = files::read(&source, MAX_BOOT_FILE_BYTES)?;
+            self.copies.insert(folder.join(place), (bytes, mode));
+        }
+        Ok(())
+    }
+
+    fn add_release(
+        &mut self,
+        fetcher: &Fetcher,
+        wanted: &WantedRelease,
+        key: Option<&Location>,
+        cache: &Path,
+    ) -> Result<()> {
+        let (netboot, system) = (wanted.netboot, wanted.netboot.system);
+        let asked = system.choose_release(&wanted.args, &|_| String::new())?;
+        let Cached {
+            files,
+            listings,
+            link,
+        } = (netboot.cached)(fetcher, &asked)?;
+        link.map_or(Ok(()), |link| self.add_link(cache, link))?;
+        for (path, bytes) in listings {
+            self.copies.insert(cache.join(path), (bytes, 0o644));
+        }
+        for file in files {
+            let (source, path, is_image) =
+                (file.source, cache.join(file.path), file.role == Role::Image);
+            let is_needed = is_image || (file.role == Role::Live && wanted.needs_live_files);
+            if let Some(asset) = self.assets.get_mut(&path) {
+                asset.is_needed |= is_needed;
+                continue;
+            }
+            let read = |place| {
+                fetcher
+                    .read_if_present(place, MAX_SIGNATURE_BYTES)
+                    .transpose()
+            };
+            let Some(signature) = file.signatures.iter().find_map(read).transpose()? else {
+                report_unsigned(&source, is_image, is_needed)?;
+                continue;
+            };
+            let claim = Claim::parse(&signature).with_context(|| source.signature().to_string())?;
+            let trusted = trust::find(fetcher, &claim, &source, key, system.publisher())?;
+            if let Some(pin) = system.publisher().and_then(Publisher::pin) {
+                let path = path.with_file_name(pin.key_file_name);
+                self.copies.insert(path, (trusted.key_file, 0o644));
+            }
+            let proof = Proof::Signed(trusted.seal.with_digest(file.digest).into(), signature);
+            self.add_asset(Asset {
+                source,
+                path,
+                proof,
+                is_needed,
+            });
+        }
+        Ok(())
+    }
+
+    fn add_asset(&mut self, asset: Asset) {
+        self.assets.insert(asset.path.clone(), asset);
+    }
+
+    fn add_link(&mut self, cache: &Path, wanted: VersionLink) -> Result<()> {
+        let (link, version) = (cache.join(&wanted.name), wanted.version.clone());
+        check_link(&link, &wanted)?;
+        let earlier = self.links.insert(link, wanted);
+        ensure!(
+            earlier.is_none_or(|earlier| earlier.version == version),
+            ONE_CURRENT
+        );
+        Ok(())
+    }
+
+    fn add_download(
+        &mut self,
+        fetcher: &Fetcher,
+        download: &Download,
+        folder: &Path,
+    ) -> Result<()> {
+        self.add_asset(Asset {
+            source: Location::Url(download.url.clone()),
+            path: folder.join(&download.cache_path),
+            proof: Proof::Hash(download.hash(fetcher)?),
+            is_needed: true,
+        });
+        Ok(())
+    }
+
+    fn apply(self, fetcher: &Fetcher, cancellation: &Cancellation) -> Result<Vec<String>> {
+        let mut lines = Vec::new();
+        for asset in self.assets.values() {
+            match asset.ensure(fetcher, cancellation) {
+                Err(error) if !asset.is_needed && fetch::is_absence(&error) => {
+                    warn!("{} is left out, as the mirror lacks it", asset.source)
+                }
+                fetched => lines.push(format!(
+                    "{} {}",
+                    if fetched? { "fetched" } else { "good   " },
+                    asset.path.display()
+                )),
+            }
+        }
+        for (path, (bytes, mode)) in &self.copies {
+            files::refresh(path, bytes, *mode)?;
+        }
+        // Last, so that `current` never leads to a release that is not whole.
+        for (link, wanted) in &self.links {
+            // Another thread may have made the link since the plan was.
+            let _reservation = Reservation::take(link)?;
+            check_link(link, wanted)?;
+            if link.read_link().ok().as_deref() != Some(wanted.version.as_ref()) {
+                files::replace_link(link, wanted.version.as_ref())?;
+            }
+        }
+        Ok(lines)
+    }
+}
+
+/// Fails if the link may not be pointed at the wanted version.
+fn check_link(link: &Path, wanted: &VersionLink) -> Result<()> {
+    ensure!(
+        link.is_symlink() || !link.exists(),
+        "{} is a folder, where a link to the version belongs; remove it",
+        link.display()
+    );
+    let (channel, version) = (wanted.channel_mark, wanted.version.as_str());
+    let present = link
+        .read_link()
+        .map(|target| files::name_of(&target))
+        .unwrap_or_default();
+    ensure!(
+        channel(&present).is_none_or(|present| Some(present) == channel(version)),
+        "{} leads to {present}, of another channel than {version}; {ONE_CURRENT}, or remove the link",
+        link.display()
+    );
+    Ok(())
+}
+
+fn report_unsigned(source: &Location, is_image: bool, is_needed: bool) -> Result<()> {
+    let way_out = if is_image {
+        "check the version, the OEM and -b"
+    } else {
+        "use installer: glowplug, or another version"
+    };
+    ensure!(
+        !is_needed,
+        "the signature {} is not found; {way_out}",
+        source.signature()
+    );
+    warn!("{source} is left out, as the mirror has no signature for it");
+    Ok(())
+}

@@ -1,0 +1,234 @@
+//! Stores what `render` made, and removes what an earlier render of that cluster made and this one
+//! did not.
+
+use std::cell::Cell;
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde_json::Value;
+
+use glowplug_agent::cluster_secrets;
+use glowplug_base::failure::Failure::{self, Failed, Refused};
+use glowplug_base::mac::Mac;
+use glowplug_base::sys::files::{self, Draft};
+use glowplug_cluster::kube::control_plane::{ENCRYPTION_KEY, SERVICE_ACCOUNT_KEY};
+use glowplug_cluster::kube::defaults::{Baseline, Defaults};
+
+use super::changes::{self, MachineChange};
+use super::cluster_file::Cluster;
+use super::ledger::{LEDGER_NAME, Ledger, MAX_FILE_BYTES};
+use super::matchbox::{self, GROUPS, Rendered};
+use super::output;
+use super::secrets::Stored;
+
+pub struct Outcome {
+    /// Those that changed.
+    pub machines: Vec<MachineChange>,
+    pub written: usize,
+    pub unchanged: usize,
+    pub removed: usize,
+}
+
+/// The versions of the cluster that was rendered into the folder. One with files or secrets and no
+/// record is of the first release.
+pub fn recorded(folder: &Path) -> Result<Option<Baseline>> {
+    let ledger = Ledger::read(folder)?;
+    let is_used = !ledger.is_empty() || folder.join("secrets").join(SERVICE_ACCOUNT_KEY).exists();
+    Ok(ledger
+        .versions
+        .map(|own| own.baseline)
+        .or(is_used.then(|| Defaults::First.baseline())))
+}
+
+/// The same for the output folder that holds this one, as it holds Matchbox's assets.
+pub fn recorded_above(folder: &Path) -> Result<Option<Baseline>> {
+    let folder = std::path::absolute(folder)?;
+    let mut above = folder.ancestors();
+    above
+        .find(|own| own.join(LEDGER_NAME).exists())
+        .map_or(Ok(None), recorded)
+}
+
+/// `source` is the cluster's file. A dry run checks and compares as a real one does.
+pub fn render(
+    cluster: &Cluster,
+    source: &Path,
+    folder: &Path,
+    is_dry_run: bool,
+) -> Result<Outcome, Failure> {
+    let secrets_folder = folder.join("secrets");
+    let stored = || Stored::read(&secrets_folder).map_err(Refused);
+    let rendered = output::files(cluster, &cluster_secrets::proxy_name(&stored()?.present));
+    let rendered = rendered
+        .with_context(|| source.display().to_string())
+        .map_err(Refused)?;
+    let handle = (!is_dry_run).then(|| super::claim(folder));
+    let handle = handle.transpose().map_err(Refused)?;
+    let now: BTreeSet<_> = rendered.iter().map(|(path, _)| path.clone()).collect();
+    let ledger = Ledger::read(folder).map_err(Refused)?;
+    let (facts, old) = (cluster.facts(), ledger.versions.as_ref());
+    let old = old.filter(|old| old.is_controller() == facts.is_controller());
+    let mut refused = Vec::new();
+    for (key, reason) in old.map(|old| old.obstacles(&facts)).unwrap_or_default() {
+        tracing::warn!("if this cluster is running: {reason}");
+        refused.push(key);
+    }
+    let had_key = ledger.has_encryption_key;
+    let earlier = ledger.files_of(cluster, folder).map_err(Refused)?;
+    let (changed, owned) = (
+        changed(folder, &rendered, &earlier).map_err(Refused)?,
+        &earlier | &now,
+    );
+    check_other_groups(cluster, folder, &owned).map_err(Refused)?;
+    let (stored, needs_key) = (stored()?, cluster.node.encrypts());
+    let has_key = stored.present.contains_key(ENCRYPTION_KEY);
+    if needs_key && had_key && !has_key {
+        return Err(Refused(anyhow!(
+            "{} lacks {ENCRYPTION_KEY}, without which the cluster's Secrets cannot be read; restore it from a backup or from a controller",
+            secrets_folder.display()
+        )));
+    }
+    let mut outcome = Outcome {
+        machines: changed_machines(cluster, folder, &rendered, &changed, &earlier, &refused),
+        written: changed.len(),
+        unchanged: rendered.len() - changed.len(),
+        removed: earlier.difference(&now).count(),
+    };
+    for MachineChange { name, .. } in outcome.machines.iter().filter(|own| own.leaves_etcd) {
+        tracing::warn!(
+            "{name} is no longer a controller, but stays a member of etcd and counts for its quorum; first run glowplug etcd remove {name} on another"
+        );
+    }
+    let Some(handle) = handle else {
+        return Ok(outcome);
+    };
+    let store = || {
+        let folders: BTreeSet<_> = owned
+            .iter()
+            .map(|path| files::folder_of(path.as_ref()))
+            .collect();
+        for own in folders {
+            files::remove_drafts(&folder.join(own));
+        }
+        // Listed before they exist, so that a run which dies leaves no file without an owner.
+        Ledger::write(cluster, folder, owned.clone(), had_key || has_key)?;
+        let made = stored.complete(&secrets_folder, needs_key)?;
+        changed.iter().try_for_each(|file| write(folder, file))?;
+        outcome.written += made;
+        outcome.removed = remove(folder, earlier.difference(&now))?;
+        nix::unistd::syncfs(&handle).context("flushing the files")?;
+        Ledger::write(cluster, folder, now, had_key || has_key || needs_key)?;
+        Ok(outcome)
+    };
+    store().map_err(Failed)
+}
+
+/// In the file's order, and then those that have left it.
+fn changed_machines(
+    cluster: &Cluster,
+    folder: &Path,
+    rendered: &[Rendered],
+    changed: &[&Rendered],
+    earlier: &BTreeSet<String>,
+    refused: &[String],
+) -> Vec<MachineChange> {
+    let listed = cluster.machines.iter().map(|own| own.member.name.as_str());
+    let known: HashSet<_> = listed.clone().collect();
+    let before = earlier
+        .iter()
+        .filter_map(|path| matchbox::installed_by(path));
+    let texts: HashMap<_, _> = rendered
+        .iter()
+        .map(|(path, text)| (&**path, text))
+        .collect();
+    let changed: HashSet<_> = changed.iter().map(|(path, _)| &**path).collect();
+    let old = |path: &str| {
+        let path = earlier.get(path).map(|path| folder.join(path))?;
+        String::from_utf8(files::read(&path, MAX_FILE_BYTES).ok()?).ok()
+    };
+    let compare = |name: &str| {
+        let is_touched = Cell::new(!known.contains(name));
+        let new = matchbox::Stored::read(&cluster.name, name, &|path| {
+            is_touched.set(is_touched.get() || changed.contains(path));
+            texts.get(path).copied().cloned()
+        });
+        let old = is_touched
+            .get()
+            .then(|| matchbox::Stored::read(&cluster.name, name, &old))?;
+        changes::between(name, old, new, refused)
+    };
+    let names = listed.chain(before.filter(|name| !known.contains(name)));
+    names.filter_map(compare).collect()
+}
+
+fn write(folder: &Path, (path, text): &Rendered) -> Result<()> {
+    let mut draft = Draft::new(&folder.join(path), 0o644)?;
+    draft.write(text.as_bytes())?;
+    draft.publish_unsynced()
+}
+
+/// Install groups go first, since one that is left alone would answer the installed system too.
+fn remove<'a>(folder: &Path, paths: impl Iterator<Item = &'a String>) -> Result<usize> {
+    let paths = paths.map(|path| folder.join(path));
+    let mut gone: Vec<_> = paths.filter(|path| path.is_file()).collect();
+    gone.sort_by_key(|path| !path.to_string_lossy().contains("/groups/install-"));
+    for path in &gone {
+        fs::remove_file(path).with_context(|| format!("removing {}", path.display()))?;
+    }
+    Ok(gone.len())
+}
+
+/// Those of `rendered` that are not stored as they should be.
+fn changed<'a>(
+    folder: &Path,
+    rendered: &'a [Rendered],
+    earlier: &BTreeSet<String>,
+) -> Result<Vec<&'a Rendered>> {
+    let mut changed = Vec::new();
+    for file @ (name, text) in rendered {
+        let path = folder.join(name);
+        match files::read_if_present(&path, MAX_FILE_BYTES)? {
+            Some(present) if present == text.as_bytes() => {}
+            present if !earlier.contains(name) && (present.is_some() || path.is_symlink()) => {
+                bail!(
+                    "{} is not from an earlier render, and would be replaced; move it away",
+                    path.display()
+                )
+            }
+            _ => changed.push(file),
+        }
+    }
+    Ok(changed)
+}
+
+/// Of two groups with one selector, Matchbox may serve either.
+fn check_other_groups(cluster: &Cluster, folder: &Path, owned: &BTreeSet<String>) -> Result<()> {
+    let names: HashMap<_, _> = cluster
+        .machines
+        .iter()
+        .map(|machine| (machine.mac, &machine.member.name))
+        .collect();
+    let selected = |path: &Path| {
+        let group: Value = serde_json::from_slice(&files::read(path, MAX_FILE_BYTES).ok()?).ok()?;
+        let selector = group["selector"].as_object()?;
+        let is_like_ours = selector
+            .iter()
+            .all(|(key, value)| key == "mac" || (key == "os" && value == "installed"));
+        names
+            .get(&selector.get("mac")?.as_str()?.parse::<Mac>().ok()?)
+            .filter(|_| is_like_ours)
+    };
+    for path in files::entries(&folder.join(GROUPS)) {
+        let name = files::name_of(&path);
+        let is_other = name.ends_with(".json") && !owned.contains(&format!("{GROUPS}/{name}"));
+        if let Some(machine) = is_other.then(|| selected(&path)).flatten() {
+            bail!(
+                "{} selects the MAC address of {machine} too, and Matchbox may serve either; move it away",
+                path.display()
+            );
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,76 @@
+//! The manual's page of settings.
+
+use glowplug_cluster::settings::{Form, Reader, Scope, Setting, TABLE, Takes};
+
+const INTRODUCTION: &str = "# Settings
+
+These are the keys of [the cluster file](../cluster.md) and of [a node's own settings](../node.md#settings).
+
+- **Where** says where a key may appear in the cluster file. \"Anywhere\" is the top of the file, a [class](../fleet.md#classes) or a
+  machine. All nodes must agree on a key that is marked \"All nodes\", so it may appear only at the top.
+- **A change takes** says what brings a new value to a running machine: a [rollout](../upgrades.md#rollouts) or a
+  [reinstall](../safety.md#erasing-a-disk). \"Nothing\" means that it matters only to the server or to the next install.
+";
+
+const SECTIONS: [(&str, &[Reader]); 6] = [
+    ("The cluster and its machines", &[Reader::File]),
+    ("The server", &[Reader::Server]),
+    ("Installing", &[Reader::Installer, Reader::Snippets]),
+    ("Every node", &[Reader::Derived, Reader::Node]),
+    ("Controllers", &[Reader::Controller]),
+    ("Without effect", &[Reader::Nobody]),
+];
+
+fn line(setting: &Setting) -> String {
+    let place = match setting.scope {
+        Scope::Anywhere => "Anywhere",
+        Scope::Top => "Top",
+        Scope::Machine => "Machine",
+        Scope::AllNodes | Scope::AllNodesBeforeJoining => "All nodes",
+        Scope::NodeOnly => "Only a node's own settings",
+    };
+    let takes = match setting.takes {
+        Takes::Nothing => "Nothing",
+        Takes::Rollout => "A rollout",
+        Takes::Drain => "A rollout with a drain",
+        Takes::Reinstall => "A reinstall",
+        Takes::Impossible => "A new cluster",
+    };
+    let choices = match setting.form {
+        Form::Choice(words) => format!(" One of `{}`.", words.join("`, `")),
+        _ => String::new(),
+    };
+    let Setting {
+        name,
+        default,
+        description,
+        ..
+    } = setting;
+    format!("| `{name}` | {description}{choices} | {default} | {place} | {takes} |\n")
+}
+
+#[test]
+fn the_reference_of_settings_is_current() {
+    let mut page = INTRODUCTION.to_owned();
+    for (title, readers) in SECTIONS {
+        page += &format!(
+            "\n## {title}\n\n| Key | Meaning | Default | Where | A change takes |\n|---|---|---|---|---|\n"
+        );
+        for reader in readers {
+            page.extend(
+                TABLE
+                    .iter()
+                    .filter(|setting| setting.reader == *reader)
+                    .map(line),
+            );
+        }
+    }
+    for setting in TABLE {
+        assert!(
+            setting.description.ends_with('.'),
+            "{} has no description",
+            setting.name
+        );
+    }
+    super::assert_current("settings.md", &page);
+}

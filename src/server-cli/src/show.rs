@@ -1,0 +1,230 @@
+//! `machines`, `show` and `events`.
+
+use std::io::IsTerminal;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::Serialize;
+use tracing::warn;
+
+use glowplug_base::text;
+use glowplug_cli::output::{self, print};
+use glowplug_server::details::{self, Details, ShownKey};
+use glowplug_server::overview::{self, Row};
+use glowplug_server::store::events::{self, Event};
+use glowplug_server::store::{Db, Folder, vault};
+
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
+
+#[derive(clap::Args)]
+pub struct Form {
+    /// Print JSON instead of text
+    #[arg(long)]
+    json: bool,
+}
+
+impl Form {
+    fn of<T: Serialize + ?Sized>(
+        &self,
+        value: &T,
+        text: impl FnOnce(&T) -> String,
+    ) -> Result<String> {
+        Ok(if self.json {
+            serde_json::to_string_pretty(value)? + "\n"
+        } else {
+            text(value)
+        })
+    }
+}
+
+#[derive(clap::Args)]
+pub struct MachinesArgs {
+    #[command(flatten)]
+    form: Form,
+    /// Print the list again whenever it changes
+    #[arg(long)]
+    watch: bool,
+}
+
+#[derive(clap::Args)]
+pub struct ShowArgs {
+    /// The machine's name, domain or MAC address
+    name: String,
+    #[command(flatten)]
+    form: Form,
+}
+
+/// Warns of the server's own problems, unless they are those that were `told` before.
+pub fn warn_of_problems(db: &Db, folder: &Folder, told: &mut Vec<String>) -> Result<()> {
+    let problems = if folder.is_claimed() {
+        vault::problems(db)?
+    } else {
+        vec![format!(
+            "no server runs on {}, so no machine can boot, enrol or renew; start glowplug-server run",
+            folder.0.display()
+        )]
+    };
+    for problem in problems.iter().filter(|own| !told.contains(own)) {
+        warn!("{problem}");
+    }
+    *told = problems;
+    Ok(())
+}
+
+pub fn machines(args: &MachinesArgs, folder: &Folder) -> Result<String> {
+    let is_screen = args.watch && !args.form.json && std::io::stdout().is_terminal();
+    let (mut last, mut told) = (String::new(), Vec::new());
+    loop {
+        let db = folder.open()?;
+        let rows = overview::rows(&db, folder, text::unix_now())?;
+        // Unlike the table, it does not change with the clock.
+        let facts = serde_json::to_string(&rows)?;
+        if is_screen {
+            print(CLEAR_SCREEN);
+            told.clear();
+        }
+        if is_screen || facts != last {
+            print(args.form.of(&rows[..], table)?);
+        }
+        warn_of_problems(&db, folder, &mut told)?;
+        if !args.watch || output::finish().is_err() {
+            return Ok(String::new());
+        }
+        last = facts;
+        drop(db);
+        std::thread::sleep(WATCH_INTERVAL);
+    }
+}
+
+fn ago(at: Option<i64>) -> String {
+    match at.map(|at| (text::unix_now() - at).max(0)) {
+        None => "never".to_owned(),
+        Some(seconds @ ..120) => format!("{seconds}s ago"),
+        Some(seconds @ ..7200) => format!("{}m ago", seconds / 60),
+        Some(seconds @ ..172_800) => format!("{}h ago", seconds / 3600),
+        Some(seconds) => format!("{}d ago", seconds / 86_400),
+    }
+}
+
+/// With the command that it waits on.
+pub fn detail(row: &Row) -> String {
+    let command = row
+        .command
+        .as_ref()
+        .map(|command| format!("; run: {command}"));
+    row.detail.clone() + &command.unwrap_or_default()
+}
+
+fn table(rows: &[Row]) -> String {
+    let cells = |row: &Row| {
+        let name = if row.name.is_empty() { "-" } else { &row.name };
+        vec![
+            name.to_owned(),
+            row.mac.clone(),
+            row.state.name(),
+            ago(row.heard_at),
+            detail(row),
+        ]
+    };
+    text::table(
+        &["NAME", "MAC", "STATE", "HEARD", "DETAIL"],
+        rows.iter().map(cells).collect(),
+    )
+}
+
+pub fn machine(args: &ShowArgs, folder: &Folder) -> Result<String> {
+    args.form
+        .of(&details::of(&folder.open()?, folder, &args.name)?, describe)
+}
+
+fn event_line(event: &Event) -> String {
+    let times = (event.times > 1).then(|| format!(" ({} times)", event.times));
+    format!("{}{}", event.text, times.unwrap_or_default())
+}
+
+fn describe(details: &Details) -> String {
+    let (row, hardware) = (&details.row, details.hardware.clone().unwrap_or_default());
+    let key = |key: &ShownKey| {
+        let command = key
+            .command
+            .as_ref()
+            .map(|command| format!("\n    {command}"));
+        format!(
+            "{} from {}: {}{}",
+            key.fingerprint,
+            key.address,
+            key.reason,
+            command.unwrap_or_default()
+        )
+    };
+    let facts = [
+        ("Name", row.name.clone()),
+        ("Domain", row.domain.clone()),
+        ("MAC", row.mac.clone()),
+        ("Role", row.role.to_owned()),
+        ("State", row.state.name()),
+        ("Detail", detail(row)),
+        ("Heard", ago(row.heard_at)),
+        ("Admission", details.admission.clone().unwrap_or_default()),
+        ("Key", details.key.as_ref().map(key).unwrap_or_default()),
+        (
+            "Bound TPM",
+            details.remembered_tpm.clone().unwrap_or_default(),
+        ),
+        ("System", hardware.system),
+        (
+            "TPM",
+            hardware
+                .tpm_ek_sha256
+                .map(|own| format!("tpm_ek_sha256: {own} (unverified; its console shows it too)"))
+                .unwrap_or_default(),
+        ),
+    ];
+    let current = details.certificates.iter().filter(|own| own.current);
+    let lists: [(&str, Vec<String>); 7] = [
+        (
+            "Pending keys",
+            details.pending_keys.iter().map(key).collect(),
+        ),
+        (
+            "Certificates",
+            current
+                .map(|own| format!("until {}  {}", own.not_after, own.subject))
+                .collect(),
+        ),
+        ("Disks", hardware.disks),
+        ("Ports", hardware.ports),
+        ("Missing", hardware.missing),
+        (
+            "Events",
+            details
+                .events
+                .iter()
+                .map(|own| format!("{}  {}", own.time, event_line(own)))
+                .collect(),
+        ),
+        ("Install log", details.log.clone()),
+    ];
+    let mut text = String::new();
+    for (name, value) in facts.iter().filter(|(_, value)| !value.is_empty()) {
+        text += &format!("{:<11}{value}\n", format!("{name}:"));
+    }
+    for (title, lines) in lists.iter().filter(|(_, lines)| !lines.is_empty()) {
+        text += &format!("\n{title}:\n  {}\n", lines.join("\n  "));
+    }
+    text
+}
+
+pub fn events(form: &Form, folder: &Folder) -> Result<String> {
+    form.of(&events::after(&folder.open()?, 0)?[..], |events| {
+        let cells = |own: &Event| {
+            let machine = own.machine.clone().unwrap_or_else(|| "-".to_owned());
+            vec![own.time.clone(), machine, own.kind.clone(), event_line(own)]
+        };
+        text::table(
+            &["TIME", "MACHINE", "KIND", "WHAT"],
+            events.iter().map(cells).collect(),
+        )
+    })
+}

@@ -1,0 +1,231 @@
+//! Whether a key is admitted for a machine. `decide` is the rule, and `enrol` applies it inside one
+//! transaction, so that of many keys that race one at most is bound.
+
+use std::net::IpAddr;
+
+use anyhow::Result;
+
+use glowplug_cluster::etcd_copy::EtcdEvent;
+use glowplug_cluster::lifecycle::{Event, State};
+
+use super::store::events::{self, Kind};
+use super::store::keys::{self, Key, Status};
+use super::store::machines::{self, FirstRun, Record};
+use super::store::{Db, certificates, standings};
+
+/// What a request has shown.
+pub enum Evidence {
+    /// The machine's own addresses, under `admission: address`.
+    Addresses(Vec<IpAddr>),
+    Nothing,
+    Tpm {
+        /// The digest of the TPM that would admit the key, if one would.
+        expected: Option<String>,
+        /// The digest of the TPM that it has proved to have, or why it has proved none.
+        proved: Result<String, String>,
+    },
+}
+
+pub struct Claim {
+    pub fingerprint: String,
+    /// The name that the node gives itself.
+    pub domain: String,
+    pub address: IpAddr,
+    pub evidence: Evidence,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Decision {
+    /// It was admitted before.
+    Known,
+    /// With how.
+    Admit(String),
+    /// With why.
+    Wait(String),
+    /// The machine has another key.
+    Conflict,
+    Refuse(String),
+}
+
+pub const UNPROVED: &str = "it has yet to prove its TPM";
+pub const CONFLICT: &str = "the machine has enrolled with another key";
+const BY_APPROVAL: &str = "its admission is by approval";
+
+/// `history` is the claimed key's, for any machine.
+fn decide(record: &Record, history: Option<&Key>, claim: &Claim, now: i64) -> Decision {
+    let (name, address, state) = (&record.listing.name, claim.address, record.state(now));
+    let wait = |why: &str| Decision::Wait(why.to_owned());
+    let admitted = history.filter(|key| key.status == Status::Admitted);
+    match (&state, admitted) {
+        _ if !record.is_listed() => {
+            return Decision::Refuse(format!("the cluster file no longer has {name}"));
+        }
+        (State::Retired { .. }, _) => return Decision::Refuse(format!("{name} is retired")),
+        (_, Some(key)) if key.machine != record.id => {
+            return Decision::Refuse(format!("this key is another machine's, not {name}'s"));
+        }
+        (_, Some(key)) if key.domain != claim.domain => {
+            return Decision::Refuse(format!(
+                "this key was admitted as {}; to give it the new domain, run glowplug-server approve {name} --key {}",
+                key.domain, key.fingerprint
+            ));
+        }
+        (_, Some(_)) => return Decision::Known,
+        (State::Enrolled, None) => return Decision::Conflict,
+        // Or the old system, still running, would take the place of the new one.
+        (State::Reinstalling(_), None) if history.is_some() => {
+            return wait("the key was forgotten for a reinstall, which approving it would cancel");
+        }
+        _ if history.is_some() => {
+            return wait("the key was forgotten at a reinstall or a retirement");
+        }
+        (State::Reinstalling(order), None) if order.booted_at.is_none() => {
+            return wait(
+                "the machine is to be reinstalled, and has not booted from the network yet",
+            );
+        }
+        _ => {}
+    }
+    match &claim.evidence {
+        Evidence::Nothing => wait(BY_APPROVAL),
+        Evidence::Tpm { expected, proved } => match (expected, proved) {
+            (Some(expected), Ok(proved)) if expected == proved => {
+                Decision::Admit("by its TPM".to_owned())
+            }
+            (_, Err(why)) if expected.is_some() || why == UNPROVED => wait(why),
+            _ => wait(BY_APPROVAL),
+        },
+        Evidence::Addresses(known) if known.is_empty() => {
+            wait("the server cannot resolve the machine's domain, and it has no node_ip")
+        }
+        Evidence::Addresses(known) if !known.contains(&address) => Decision::Wait(format!(
+            "it comes from {address}, and the machine's address is {}",
+            known[0]
+        )),
+        Evidence::Addresses(_) if state.window().is_none() => {
+            wait("the 24-hour window in which its address admits a key is closed")
+        }
+        Evidence::Addresses(_) => Decision::Admit("by its address".to_owned()),
+    }
+}
+
+pub fn enrol(db: &Db, machine: i64, claim: &Claim, now: i64) -> Result<Decision> {
+    let (record, fingerprint) = (machines::get(db, machine)?, &claim.fingerprint);
+    let known = keys::of(db, machine)?;
+    let earlier = known
+        .into_iter()
+        .find(|key| key.fingerprint == *fingerprint);
+    let decision = decide(
+        &record,
+        keys::history(db, fingerprint)?.as_ref(),
+        claim,
+        now,
+    );
+    let proved_tpm = match &claim.evidence {
+        Evidence::Tpm { proved, .. } => proved.clone().ok(),
+        _ => None,
+    };
+    let key = |reason: &str| Key {
+        machine,
+        fingerprint: fingerprint.clone(),
+        status: Status::Pending,
+        address: claim.address.to_string(),
+        at: Some(now),
+        reason: reason.to_owned(),
+        domain: claim.domain.clone(),
+        is_controller: record.listing.is_controller,
+        tpm: (proved_tpm.clone()).or(earlier.as_ref().and_then(|key| key.tpm.clone())),
+    };
+    let note = |why: &str| {
+        let text = format!(
+            "the key {fingerprint} from {} is not admitted: {why}",
+            claim.address
+        );
+        events::record(db, machine, Kind::Refusal, &text)
+    };
+    let wait = |why: &str| {
+        if earlier.as_ref().is_none_or(|key| key.reason != why) {
+            note(why)?;
+        }
+        keys::keep_waiting(db, &key(why))
+    };
+    match &decision {
+        Decision::Known => Ok(()),
+        Decision::Admit(how) => admit(db, &key(how), now),
+        Decision::Wait(why) => wait(why),
+        Decision::Conflict => wait(CONFLICT),
+        Decision::Refuse(why) => note(why),
+    }?;
+    Ok(decision)
+}
+
+/// Makes `key` the machine's only key. Its `reason` says how it was admitted. A machine with a key
+/// has a system on its disk, so any reinstall is over.
+pub fn admit(db: &Db, key: &Key, now: i64) -> Result<()> {
+    let (machine, Key { fingerprint, .. }) = (key.machine, key);
+    let was_admitted = keys::history(db, fingerprint)?.is_some_and(|it| it.machine == machine);
+    let replaced = keys::forget(db, machine)?;
+    if was_admitted && replaced.is_none() {
+        certificates::take_back(db, machine)?;
+        standings::end_install(db, machine, true)?;
+    } else if !was_admitted {
+        // A new key comes with a new disk.
+        certificates::set_aside(db, machine)?;
+        machines::change(db, machine, |record| record.first_run = FirstRun::Awaited)?;
+        if keys::of(db, machine)?
+            .iter()
+            .any(|it| it.status == Status::Former)
+        {
+            machines::apply_to_etcd(db, machine, EtcdEvent::DiskReplaced)?;
+        }
+    }
+    keys::admit(
+        db,
+        &Key {
+            at: Some(now),
+            ..key.clone()
+        },
+    )?;
+    let (before, _) = machines::apply(db, machine, Event::KeyAdmitted, now)?;
+    if before.is_imported() {
+        machines::apply_to_etcd(db, machine, EtcdEvent::DiskReplaced)?;
+    }
+    if key.is_controller {
+        machines::apply_to_etcd(db, machine, EtcdEvent::MayRun)?;
+    }
+    standings::identify(db, machine, &key.domain, key.is_controller)?;
+    machines::change(db, machine, |record| {
+        (record.heard_at, record.problem) = (Some(now), None);
+        record.tpm.clone_from(&key.tpm);
+    })?;
+    let ending = match before {
+        State::Reinstalling(_) => "; that ends its reinstall",
+        _ => "",
+    };
+    let (address, how) = (&key.address, &key.reason);
+    let text = format!("the key {fingerprint} from {address} is admitted {how}{ending}");
+    events::record(db, machine, Kind::Admission, &text)
+}
+
+/// An admitted key, and the machine that it speaks for.
+pub struct Holder {
+    pub record: Record,
+    pub key: Key,
+}
+
+/// The holder of this key, or why it speaks for no machine and which machine that concerns.
+pub fn holder(db: &Db, fingerprint: &str) -> Result<Result<Holder, (i64, String)>> {
+    let Some(key) = keys::history(db, fingerprint)? else {
+        let why = "this key has not been admitted".to_owned();
+        return Ok(Err((events::NO_MACHINE, why)));
+    };
+    let record = machines::get(db, key.machine)?;
+    let name = &record.listing.name;
+    let why = match key.status {
+        _ if record.is_retired() => format!("{name} is retired"),
+        _ if !record.is_listed() => format!("the cluster file no longer has {name}"),
+        Status::Admitted => return Ok(Ok(Holder { record, key })),
+        _ => format!("this key is no longer {name}'s"),
+    };
+    Ok(Err((record.id, why)))
+}

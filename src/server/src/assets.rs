@@ -1,0 +1,250 @@
+//! Fills the asset cache in the background, as `glowplug mirror` would. Each release and download
+//! is tried on a thread of its own until it is there, so that a slow one holds up no other.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, Scope};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use crossbeam_channel::{Receiver, Sender, unbounded};
+use tracing::{info, warn};
+
+use glowplug_base::failure::Failure;
+use glowplug_base::fetch::{Fetcher, Location, without_logins};
+use glowplug_base::hash::sha256;
+use glowplug_base::sys::files;
+use glowplug_installer::media::boot_folder::BootFolder;
+use glowplug_provision::cluster_file::{Cluster, Machine};
+use glowplug_provision::mirror::{self, Cancellation, Part, Wanted};
+use glowplug_provision::own_files::OwnFiles;
+
+use super::iso;
+use super::store::pool::Pool;
+use super::store::vault;
+
+const FIRST_PAUSE: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+
+pub struct Source {
+    pub base_url: Option<String>,
+    pub key: Option<Location>,
+    /// It gives up soon, so that a mirror that is down is soon shown as a problem.
+    pub fetcher: Fetcher,
+}
+
+pub struct Assets {
+    pub folder: PathBuf,
+    source: Source,
+    boot_folders: Vec<BootFolder>,
+    /// The prefix of each part that has never been whole, by its name.
+    awaited: Mutex<BTreeMap<String, String>>,
+    events: (Sender<Event>, Receiver<Event>),
+}
+
+enum Event {
+    /// These take the place of all that was wanted before.
+    Wanted(Vec<Part>),
+    Ended(Arc<Part>, Result<()>),
+}
+
+/// A part that is wanted, and has not been fetched since it was last asked for.
+struct Job {
+    part: Arc<Part>,
+    state: JobState,
+    /// How long to wait after the next failure.
+    pause: Duration,
+    /// Why the last try failed, if the cache has never had the part.
+    problem: Option<String>,
+}
+
+enum JobState {
+    Due(Instant),
+    Running(Cancellation),
+}
+
+fn locked<T>(value: &Mutex<T>) -> MutexGuard<'_, T> {
+    value.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Assets {
+    /// Places glowplug's own files.
+    pub fn new(folder: PathBuf, source: Source, own: OwnFiles) -> Result<Self> {
+        let assets = Self {
+            folder,
+            source,
+            boot_folders: own.folders.clone(),
+            awaited: Mutex::default(),
+            events: unbounded(),
+        };
+        let wanted = Wanted {
+            own: Some(own),
+            ..Wanted::default()
+        };
+        mirror::run(&assets.source.fetcher, &wanted, &assets.folder)
+            .map_err(Failure::into_error)?;
+        Ok(assets)
+    }
+
+    /// What machines with `cached_install` need; given a mirror, what all do.
+    pub fn want(&self, cluster: &Cluster) {
+        for folder in &self.boot_folders {
+            if let Err(error) = iso::refresh(cluster, folder, &self.folder) {
+                warn!("the ISO for {} is not made: {error:#}", folder.architecture);
+            }
+        }
+        let Source { base_url, key, .. } = &self.source;
+        let is_cached = |machine: &Machine| machine.provisioning.os.is_cached;
+        if base_url.is_some() && !cluster.machines.iter().any(is_cached) {
+            warn!("no machine has cached_install: true, so none installs from --base-url");
+        }
+        let mut wanted = Wanted {
+            key: key.clone(),
+            ..Wanted::default()
+        };
+        wanted.add_cluster(
+            cluster,
+            |own| base_url.is_some() || is_cached(own),
+            base_url,
+        );
+        let parts = wanted.into_parts();
+        let missing = parts.iter().filter(|part| !self.mark(part).exists());
+        *locked(&self.awaited) = missing
+            .map(|own| (own.name.clone(), own.prefix.clone()))
+            .collect();
+        let _ = self.events.0.send(Event::Wanted(parts));
+    }
+
+    /// Whether a file with this path, or one that starts so, is yet to come.
+    pub fn awaits(&self, path: &str) -> bool {
+        locked(&self.awaited)
+            .values()
+            .any(|prefix| path.starts_with(prefix))
+    }
+
+    pub fn is_whole(&self) -> bool {
+        locked(&self.awaited).is_empty()
+    }
+
+    /// It says that the part has been whole, so that a restart with the mirror down loses nothing.
+    fn mark(&self, part: &Part) -> PathBuf {
+        self.folder
+            .join(".whole")
+            .join(sha256(part.name.as_bytes()))
+    }
+
+    fn fetch(&self, part: &Part, cancellation: &Cancellation) -> Result<()> {
+        mirror::fetch_part(&self.source.fetcher, part, &self.folder, cancellation)?;
+        files::refresh(&self.mark(part), part.name.as_bytes(), 0o644)
+    }
+
+    /// Runs for ever.
+    pub fn fill(&self, store: &Pool) {
+        let mut jobs: Vec<Job> = Vec::new();
+        thread::scope(|scope| {
+            loop {
+                let now = Instant::now();
+                for job in jobs
+                    .iter_mut()
+                    .filter(|job| job.due().is_some_and(|due| due <= now))
+                {
+                    self.start(scope, job);
+                }
+                let next_due = jobs.iter().filter_map(Job::due).min();
+                match self
+                    .events
+                    .1
+                    .recv_deadline(next_due.unwrap_or(now + LONGEST_PAUSE))
+                {
+                    Ok(Event::Wanted(parts)) => {
+                        jobs = replace_jobs(std::mem::take(&mut jobs), parts)
+                    }
+                    Ok(Event::Ended(part, outcome)) => self.end(&mut jobs, &part, outcome),
+                    Err(_) => continue,
+                }
+                let problem = jobs.iter().find_map(|job| job.problem.clone());
+                store.note(move |db| vault::set(db, vault::ASSETS_PROBLEM, problem.as_deref()));
+            }
+        })
+    }
+
+    fn start<'scope>(&'scope self, scope: &'scope Scope<'scope, '_>, job: &mut Job) {
+        let (part, cancellation) = (job.part.clone(), Cancellation::default());
+        job.state = JobState::Running(cancellation.clone());
+        let work = move || {
+            let outcome = self.fetch(&part, &cancellation);
+            let _ = self.events.0.send(Event::Ended(part, outcome));
+        };
+        if let Err(error) = thread::Builder::new()
+            .name("asset".into())
+            .spawn_scoped(scope, work)
+        {
+            let error = anyhow::Error::new(error).context("starting a thread");
+            let _ = self
+                .events
+                .0
+                .send(Event::Ended(job.part.clone(), Err(error)));
+        }
+    }
+
+    fn end(&self, jobs: &mut Vec<Job>, part: &Arc<Part>, outcome: Result<()>) {
+        // A job that was cancelled is no longer in the list.
+        let Some(index) = jobs.iter().position(|job| Arc::ptr_eq(&job.part, part)) else {
+            return;
+        };
+        let Err(error) = outcome else {
+            jobs.remove(index);
+            locked(&self.awaited).remove(&part.name);
+            info!("{} is in the cache", part.name);
+            return;
+        };
+        let (job, error) = (
+            &mut jobs[index],
+            without_logins(&format!("{}: {error:#}", part.name)),
+        );
+        warn!("{error}");
+        job.problem = (!self.mark(part).exists()).then(|| format!("the asset cache lacks {error}"));
+        job.state = JobState::Due(Instant::now() + job.pause);
+        job.pause = (job.pause * 2).min(LONGEST_PAUSE);
+    }
+}
+
+impl Job {
+    fn due(&self) -> Option<Instant> {
+        match self.state {
+            JobState::Due(time) => Some(time),
+            JobState::Running(_) => None,
+        }
+    }
+}
+
+/// A download that is still wanted goes on, and one that is not is cancelled. All else is due now.
+fn replace_jobs(mut old_jobs: Vec<Job>, parts: Vec<Part>) -> Vec<Job> {
+    let mut jobs = Vec::new();
+    for part in parts {
+        let is_same = |job: &Job| job.part.name == part.name && job.part.origin == part.origin;
+        let old = old_jobs
+            .iter()
+            .position(is_same)
+            .map(|index| old_jobs.swap_remove(index));
+        jobs.push(match old {
+            Some(job) if job.due().is_none() => Job {
+                pause: FIRST_PAUSE,
+                ..job
+            },
+            old => Job {
+                part: Arc::new(part),
+                state: JobState::Due(Instant::now()),
+                pause: FIRST_PAUSE,
+                problem: old.and_then(|job| job.problem),
+            },
+        });
+    }
+    for job in old_jobs {
+        if let JobState::Running(cancellation) = job.state {
+            cancellation.cancel();
+        }
+    }
+    jobs
+}

@@ -1,0 +1,25 @@
+//! Stores each deadline that has passed, so that a clock which goes back cannot undo it.
+
+use anyhow::Result;
+
+use glowplug_cluster::lifecycle::Event;
+
+use super::rollout::turns;
+use super::store::events::{self, Kind};
+use super::store::{self, Db, machines, steps};
+
+/// It takes the write lock only if there may be something to store.
+pub fn store_passed(db: &mut Db, now: i64) -> Result<()> {
+    if machines::overdue(db, now)?.is_empty() && steps::open(db, 1)?.is_empty() {
+        return Ok(());
+    }
+    store::transact(db, |db| {
+        for record in machines::overdue(db, now)? {
+            if record.has_stored_reinstall() {
+                events::record(db, record.id, Kind::Install, "its reinstall has lapsed")?;
+            }
+            machines::apply(db, record.id, Event::DeadlinePassed, now)?;
+        }
+        turns::give_up_if_overdue(db, now)
+    })
+}

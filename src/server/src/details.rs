@@ -1,0 +1,113 @@
+//! All that is known of one machine, for `show` and the page.
+
+use anyhow::Result;
+use serde::Serialize;
+
+use glowplug_base::mac::Mac;
+use glowplug_base::text;
+use glowplug_installer::install::hardware::Hardware;
+
+use super::cluster_state;
+use super::overview::{self, Facts, Row};
+use super::store::certificates::{self, Certificate};
+use super::store::directory::Directory;
+use super::store::events::{self, Event};
+use super::store::keys::{self, Key, Status};
+use super::store::{Db, Folder, installs, standings, unknown};
+
+#[derive(Serialize)]
+pub struct ShownKey {
+    pub fingerprint: String,
+    pub address: String,
+    /// When it was admitted, or last asked to be.
+    pub time: Option<String>,
+    /// How it was admitted, or why it is not.
+    pub reason: String,
+    pub command: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Details {
+    #[serde(flatten)]
+    pub row: Row,
+    pub admission: Option<String>,
+    /// The digest of the TPM that admits its key after a reinstall.
+    pub remembered_tpm: Option<String>,
+    pub key: Option<ShownKey>,
+    /// Beside an admitted key, these are conflicts.
+    pub pending_keys: Vec<ShownKey>,
+    pub certificates: Vec<Certificate>,
+    pub hardware: Option<Hardware>,
+    pub events: Vec<Event>,
+    pub log: Vec<String>,
+}
+
+/// By its name, domain or MAC address. One that has left the cluster file is still known.
+pub fn of(db: &Db, folder: &Folder, written: &str) -> Result<Details> {
+    let db = &*db.unchecked_transaction()?;
+    let mac = written.parse::<Mac>().map(|mac| mac.to_string()).ok();
+    let directory = Directory::load(db)?;
+    let known = directory.known(written);
+    let mut strangers = unknown::every(db)?.into_iter();
+    if let Some(stranger) = strangers.find(|stranger| Some(&stranger.mac) == mac.as_ref()) {
+        let install = installs::get(db, &stranger.mac)?;
+        return reported(db, overview::unknown_row(&stranger, install.as_ref()));
+    }
+    let (record, now) = (known?.clone(), text::unix_now());
+    let (keys, install) = (
+        keys::of(db, record.id)?,
+        installs::get(db, &record.listing.mac)?,
+    );
+    let facts = Facts {
+        record: &record,
+        keys: &keys,
+        install: install.as_ref(),
+        validity: certificates::first_to_end(db)?.remove(&record.id),
+        gap: standings::get(db, record.id)?
+            .map(|own| own.gap())
+            .unwrap_or_default(),
+        may_still_run: cluster_state::may_still_run(db, &record, now)?,
+        now,
+    };
+    let row = facts.row(folder);
+    let admitted = keys.iter().find(|key| key.status == Status::Admitted);
+    let shown = |key: &Key| ShownKey {
+        fingerprint: key.fingerprint.clone(),
+        address: key.address.clone(),
+        time: key.at.map(text::date),
+        reason: key.reason.clone(),
+        command: (key.status != Status::Admitted)
+            .then(|| folder.command(&overview::approval(&record.listing.name, &key.fingerprint))),
+    };
+    Ok(Details {
+        admission: Some(record.listing.admission.clone()),
+        remembered_tpm: record.tpm.clone(),
+        key: admitted.map(shown),
+        pending_keys: keys
+            .iter()
+            .filter(|key| key.is_waiting(facts.now))
+            .map(shown)
+            .collect(),
+        certificates: certificates::of(db, record.id)?,
+        events: events::of(db, record.id)?,
+        ..reported(db, row)?
+    })
+}
+
+/// With only what installers have said.
+fn reported(db: &Db, row: Row) -> Result<Details> {
+    Ok(Details {
+        admission: None,
+        remembered_tpm: None,
+        key: None,
+        pending_keys: Vec::new(),
+        certificates: Vec::new(),
+        hardware: installs::hardware(db, &row.mac)?,
+        events: Vec::new(),
+        log: installs::log(db, &row.mac)?
+            .lines()
+            .map(str::to_owned)
+            .collect(),
+        row,
+    })
+}

@@ -1,0 +1,357 @@
+//! A cluster file that is in force: its machines with their rows, its signers and its TLS identity.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use rcgen::PublicKeyData;
+use tracing::warn;
+
+use glowplug_agent::cluster_secrets;
+use glowplug_agent::issuer::settings::{IssuerSettings, Purpose};
+use glowplug_agent::settings::{Credentials, add_overrides};
+use glowplug_base::fetch::pem;
+use glowplug_base::mac::Mac;
+use glowplug_base::pki::leaf::{Pair, Profile, Request};
+use glowplug_base::yaml;
+use glowplug_cluster::etcd_copy::EtcdEvent;
+use glowplug_cluster::kube::control_plane::{
+    ENCRYPTION_KEY, FRONT_PROXY_FILES, SERVICE_ACCOUNT_KEY,
+};
+use glowplug_cluster::lifecycle::Event;
+use glowplug_provision::cluster_file::served::Served;
+use glowplug_provision::cluster_file::{Cluster, Machine};
+use glowplug_provision::machine;
+
+use super::rollout::wanted::{BinaryDigests, Wishes};
+use super::signing::{self, Signer, ca::Ca};
+use super::store::machines::{self, Listing};
+use super::store::{Db, Folder, certificates, keys, listing, standings, vault, versions};
+use super::{architectures, cluster_state};
+
+/// The TLS key lives only in memory, so its certificate may last as long as its CA.
+const TLS_LIFETIME: Duration = Duration::from_secs(100 * 365 * 86_400);
+
+pub struct Fleet {
+    pub cluster: Cluster,
+    pub takes_inventory: bool,
+    pub certificate_lifetime: Duration,
+    /// In the order of `Purpose`'s variants.
+    signers: [Arc<Signer>; 2],
+    /// With its CA after it, which is what nodes pin.
+    pub tls: Pair,
+    /// Each machine's row, and the machines' places by what they are asked for.
+    ids: Vec<i64>,
+    by_id: HashMap<i64, usize>,
+    by_mac: HashMap<Mac, usize>,
+    by_domain: HashMap<String, usize>,
+    pub fixed_addresses: BTreeSet<IpAddr>,
+    /// The hosts at which nodes still reached the API when the file was loaded.
+    pub former_api_names: Vec<String>,
+}
+
+/// A machine, and the id of its row.
+pub type Listed<'a> = (&'a Machine, i64);
+
+/// The cluster file is not an edit of the state's, but another cluster's.
+#[derive(Debug)]
+pub struct OtherCluster(String);
+
+impl std::fmt::Display for OtherCluster {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for OtherCluster {}
+
+impl Fleet {
+    /// Stores what commands need of the file, and makes the CAs and secrets that are missing.
+    pub fn take_up(
+        db: &Db,
+        folder: &Folder,
+        mut cluster: Cluster,
+        glowplug: &BinaryDigests,
+        now: i64,
+    ) -> Result<Self> {
+        claim_for(db, &cluster.name)?;
+        check_imported(db, &cluster, now)?;
+        architectures::apply(db, &mut cluster)?;
+        versions::offer(db, &cluster.node.baseline)?;
+        let server_ca = signing::own_ca(db, vault::SERVER_CA)?;
+        let served = cluster
+            .served
+            .as_mut()
+            .context("server_address is missing")?;
+        served.ca_sha256 = server_ca.authority.key_digest();
+        let tls = tls_pair(db, &server_ca, served)?;
+        vault::set(
+            db,
+            vault::UPSTREAMS,
+            Some(&serde_json::to_string(&served.upstreams)?),
+        )?;
+        let (takes_inventory, certificate_lifetime) =
+            (served.takes_inventory, served.certificate_lifetime);
+        let signers = signers(db, folder, &cluster)?;
+        complete_secrets(db, cluster.node.encrypts())?;
+        let ids = list(db, &cluster, glowplug, now)?;
+        let former_api_names = suit_running_machines(db, &mut cluster, now)?;
+        let machines = || cluster.machines.iter();
+        Ok(Self {
+            by_id: ids.iter().copied().zip(0..).collect(),
+            by_mac: (machines().zip(0..))
+                .flat_map(|(own, place)| {
+                    let ports = own.provisioning.other_ports.iter().chain([&own.mac]);
+                    ports.map(move |&mac| (mac, place))
+                })
+                .collect(),
+            by_domain: machines()
+                .map(|own| own.member.domain.clone())
+                .zip(0..)
+                .collect(),
+            fixed_addresses: machines().flat_map(|own| own.node_ips.clone()).collect(),
+            cluster,
+            former_api_names,
+            takes_inventory,
+            certificate_lifetime,
+            signers,
+            tls,
+            ids,
+        })
+    }
+
+    fn at(&self, index: Option<&usize>) -> Option<Listed<'_>> {
+        index.map(|&index| (&self.cluster.machines[index], self.ids[index]))
+    }
+
+    pub fn with_id(&self, id: i64) -> Option<Listed<'_>> {
+        self.at(self.by_id.get(&id))
+    }
+
+    pub fn with_mac(&self, mac: Mac) -> Option<Listed<'_>> {
+        self.at(self.by_mac.get(&mac))
+    }
+
+    pub fn with_domain(&self, domain: &str) -> Option<Listed<'_>> {
+        self.at(self.by_domain.get(domain))
+    }
+
+    pub fn signer(&self, purpose: Purpose) -> Arc<Signer> {
+        self.signers[purpose as usize].clone()
+    }
+}
+
+fn claim_for(db: &Db, name: &str) -> Result<()> {
+    let known = vault::get(db, vault::CLUSTER_NAME)?.unwrap_or_else(|| name.to_owned());
+    ensure!(
+        known == name,
+        OtherCluster(format!(
+            "cluster_name is {name}, and the state folder is {known}'s; change it back, or give this cluster a folder of its own with --state"
+        ))
+    );
+    vault::set(db, vault::CLUSTER_NAME, Some(name))
+}
+
+/// Until the last imported machine has gone, the file must suit Typhoon's too.
+fn check_imported(db: &Db, cluster: &Cluster, now: i64) -> Result<()> {
+    let plane = cluster.node.controller.as_ref().map(|own| &own.plane);
+    let signs = plane.is_some_and(|own| own.signs_for_kubelets);
+    // With another state, every machine of an imported cluster would be taken for a blank one.
+    ensure!(
+        !signs || vault::get(db, vault::IMPORTED)?.is_some(),
+        "kubelet_bootstrap is for an imported cluster, and this state is of none; name the folder that import filled with --state"
+    );
+    let listed: HashSet<_> = cluster
+        .machines
+        .iter()
+        .map(|own| &own.member.name)
+        .collect();
+    let mut left = machines::every(db)?;
+    left.retain(|own| own.state(now).is_imported());
+    left.retain(|own| listed.contains(&own.listing.name));
+    if let Some(own) = left.first().filter(|_| !signs) {
+        bail!(
+            "{} is still as it was imported, and its kubelet renews through the cluster; keep kubelet_bootstrap until it is reinstalled or retired",
+            own.listing.name
+        );
+    }
+    let mut controllers = left.iter().filter(|own| own.listing.is_controller);
+    if let Some(own) = controllers.next().filter(|_| cluster.node.encrypts()) {
+        bail!(
+            "{} is still as it was imported, and could not read encrypted Secrets; set encrypt_secrets once it is reinstalled",
+            own.listing.name
+        );
+    }
+    Ok(())
+}
+
+fn tls_pair(db: &Db, ca: &Ca, served: &Served) -> Result<Pair> {
+    let earlier = vault::get(db, vault::SERVER_NAMES)?.unwrap_or_default();
+    if !earlier.lines().any(|name| name == served.address) && keys::any_was_admitted(db)? {
+        warn!(
+            "server_address is new, and installed machines renew at the one that they were given; keep that working until a rollout has given them the new one"
+        );
+    }
+    let hosts = earlier.lines().chain([served.address.as_str()]);
+    let request = Request {
+        common_name: "glowplug-server".to_owned(),
+        organisation: None,
+        hosts: hosts.map(str::to_owned).collect(),
+        profile: Profile::ClientServer,
+    };
+    let names = Vec::from_iter(request.hosts.iter().cloned()).join("\n");
+    vault::set(db, vault::SERVER_NAMES, Some(&names))?;
+    let key = cluster_secrets::new_identity_key()?;
+    let own = ca.sign(&request, &[], &key.subject_public_key_info(), TLS_LIFETIME)?;
+    Ok(Pair {
+        certificate: (own + &pem::encode([&ca.authority.der])).into_bytes(),
+        key: key.serialize_pem().into_bytes(),
+    })
+}
+
+fn signers(db: &Db, folder: &Folder, cluster: &Cluster) -> Result<[Arc<Signer>; 2]> {
+    let Credentials::Issuer { server, signer } = &cluster.node.credentials else {
+        bail!("the server signs for every node; leave kubeconfig out");
+    };
+    vault::set(db, vault::API_URL, Some(server))?;
+    let own = Arc::new(Signer::open(db, folder, signer, Purpose::Cluster).context("cfssl")?);
+    let (controller, this) = (
+        cluster.node.controller.as_ref(),
+        IssuerSettings::this_server(),
+    );
+    let settings = controller
+        .and_then(|own| own.etcd_signer.as_ref())
+        .unwrap_or(&this);
+    let may_share_ca = controller.is_some_and(|own| own.may_share_ca);
+    ensure!(
+        certificates::count(db)? == 0
+            || vault::get(db, vault::ETCD_SHARES_CA)?.is_some() == may_share_ca,
+        "etcd_shares_ca cannot change once certificates are signed; change it back"
+    );
+    vault::set(db, vault::ETCD_SHARES_CA, may_share_ca.then_some("yes"))?;
+    let etcd = if settings.is_server() && may_share_ca {
+        own.clone()
+    } else {
+        Arc::new(Signer::open(db, folder, settings, Purpose::Etcd).context("etcd_cfssl")?)
+    };
+    Ok([own, etcd])
+}
+
+/// A new state gets the encryption key whether or not it is used, so that every backup has it.
+fn complete_secrets(db: &Db, encrypts: bool) -> Result<()> {
+    let is_new = !vault::has(db, SERVICE_ACCOUNT_KEY)?;
+    if (is_new || encrypts) && !vault::has(db, ENCRYPTION_KEY)? {
+        let may_lack_one = vault::has(db, vault::ADOPTED)? || vault::has(db, vault::RESTORED)?;
+        ensure!(
+            is_new || !(may_lack_one || standings::any_encrypts(db)?),
+            "the state lacks {ENCRYPTION_KEY}, and Secrets may be encrypted with one; adopt a secrets folder that has it, or if there never was one, start once with encrypt_secrets: false"
+        );
+        vault::set(
+            db,
+            ENCRYPTION_KEY,
+            Some(&cluster_secrets::new_encryption_key()?),
+        )?;
+    }
+    if vault::get(db, SERVICE_ACCOUNT_KEY)?.is_none() {
+        vault::set(
+            db,
+            SERVICE_ACCOUNT_KEY,
+            Some(&cluster_secrets::new_signing_key()?),
+        )?;
+    }
+    if vault::get(db, FRONT_PROXY_FILES[0])?.is_none() {
+        for (name, pem) in FRONT_PROXY_FILES
+            .into_iter()
+            .zip(cluster_secrets::new_front_proxy()?)
+        {
+            vault::set(db, name, Some(&pem))?;
+        }
+    }
+    Ok(())
+}
+
+fn list(db: &Db, cluster: &Cluster, glowplug: &BinaryDigests, now: i64) -> Result<Vec<i64>> {
+    let listing = |(machine, position): (&Machine, u32)| Listing {
+        position: Some(position),
+        name: machine.member.name.clone(),
+        mac: machine.mac.to_string(),
+        domain: machine.member.domain.clone(),
+        is_controller: machine.is_controller,
+        admission: machine.admission.name().to_owned(),
+        always_erases: machine.provisioning.os.provisioner.netboot().is_none(),
+    };
+    // After a restore, a machine that looks new may have enrolled since the backup.
+    let is_restored = vault::has(db, vault::RESTORED)?;
+    let may_run_unseen =
+        (is_restored || vault::has(db, vault::ADOPTED)?) && vault::has(db, vault::HAD_ETCD)?;
+    let listings = cluster.machines.iter().zip(0..).map(listing).collect();
+    // A new MAC address lists an installed machine anew, but its old hardware may still enrol.
+    let mut installed = machines::installed(db)?;
+    installed.retain(|record| record.state(now).has_system());
+    let installed: HashSet<_> = installed.iter().map(|record| record.id).collect();
+    let ids = listing::sync(db, listings, !is_restored, now)?;
+    let (mut wishes, keys) = (Wishes::new(cluster, glowplug), keys::by_machine(db)?);
+    for (machine, &id) in cluster.machines.iter().zip(&ids) {
+        let settings = machine::node_settings(cluster, machine);
+        machines::set_settings(db, id, &yaml::render(&settings)?)?;
+        let (record, keys) = (
+            machines::get(db, id)?,
+            keys.get(&id).map_or(&[][..], Vec::as_slice),
+        );
+        let has_system = installed.contains(&id)
+            || cluster_state::may_have_system(&record.state(now), keys, now);
+        let wanted = wishes.of(machine, &settings);
+        let (macs, disk) = (
+            wanted.identity.macs.clone(),
+            wanted.setup.get("install_disk").cloned(),
+        );
+        let earlier = standings::want(db, id, wanted, has_system, now)?;
+        if let Some(earlier) = earlier.filter(|earlier| earlier.names.is_some()) {
+            // Any of its ports can boot the installer, and the reinstall was judged for the old ones.
+            if earlier.identity.macs != macs {
+                machines::apply(db, id, Event::OrderOutdated, now)?;
+            }
+            if earlier.setup.get("install_disk") != disk.as_ref() {
+                machines::apply(db, id, Event::OtherDiskNamed, now)?;
+            }
+        }
+        if !record.is_enrolled() && record.problem.is_some() {
+            machines::change(db, id, |record| record.problem = None)?;
+        }
+        if machine.is_controller && may_run_unseen {
+            machines::apply_to_etcd(db, id, EtcdEvent::MayRun)?;
+        }
+    }
+    vault::set(db, vault::RESTORED, None)?;
+    vault::set(db, vault::ADOPTED, None)?;
+    Ok(ids)
+}
+
+/// Has a newly installed controller serve the API names and accept the tokens that running machines
+/// still use. Returns those names.
+fn suit_running_machines(db: &Db, cluster: &mut Cluster, now: i64) -> Result<Vec<String>> {
+    let state = cluster_state::whole(db, now)?;
+    for warning in state.departed_api_hosts() {
+        warn!("{warning}");
+    }
+    let plane = state
+        .wanted_control_plane()
+        .and_then(|wanted| wanted.control_plane());
+    let Some(mut plane) = plane.cloned() else {
+        let mut renewing = state
+            .running_controllers()
+            .filter(|(machine, _)| machine.wanted.is_some());
+        return match renewing.next() {
+            Some((machine, _)) => bail!(
+                "{} runs as a controller, and the file has none left; list it under controllers, or retire it first",
+                machine.name
+            ),
+            None => Ok(Vec::new()),
+        };
+    };
+    let kept = state.overlap().add_to(&mut plane);
+    add_overrides(&mut cluster.controller_settings, &kept.overrides());
+    Ok(kept.api_names)
+}

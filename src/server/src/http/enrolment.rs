@@ -1,0 +1,113 @@
+//! The route by which a machine asks for its key to be admitted.
+
+use anyhow::ensure;
+use axum::Extension;
+use axum::body::Bytes;
+use axum::extract::State;
+use axum::http::StatusCode;
+
+use glowplug_base::text;
+use glowplug_cluster::protocol::{Enrolment, TpmStep, Verdict};
+use glowplug_provision::cluster_file::served::Admission;
+
+use super::answer::{Answer, Peer, Problem, Shared, as_json, fingerprint, parse, refuse};
+use crate::admission::{self, CONFLICT, Claim, Decision, Evidence, UNPROVED};
+use crate::overview;
+use crate::store::events::NO_MACHINE;
+use crate::store::keys::{self, Key};
+use crate::store::machines;
+
+pub async fn enrol(State(server): Shared, Extension(peer): Extension<Peer>, body: Bytes) -> Answer {
+    let (fingerprint, fleet) = (fingerprint(&peer)?, server.fleet());
+    let asked: Enrolment = parse(&body)?;
+    // A machine keeps the domain that it was admitted with, whatever the file says now.
+    let holder = server.store.read(|db| admission::holder(db, fingerprint))?;
+    if holder.is_ok_and(|holder| holder.key.domain == asked.node_name) {
+        return Ok(as_json(&Verdict::Enrolled));
+    }
+    let Some((machine, id)) = fleet.with_domain(&asked.node_name) else {
+        let why = format!(
+            "the cluster file has no machine with the domain {}",
+            text::excerpt(&asked.node_name)
+        );
+        return Err(refuse(&server, &peer, NO_MACHINE, why).await);
+    };
+    if !server.allows(peer.address) {
+        return Err(Problem::too_often());
+    }
+    let (remembered_tpm, has_proved) = server.store.read(|db| {
+        let has_proved = |key: &Key| key.fingerprint == fingerprint && key.tpm.is_some();
+        Ok((
+            machines::get(db, id)?.tpm,
+            keys::of(db, id)?.iter().any(has_proved),
+        ))
+    })?;
+    let expected = match &machine.admission {
+        Admission::Tpm(digest) => Some(digest.clone()),
+        Admission::Approve => remembered_tpm,
+        Admission::Address => None,
+    };
+    let mut needs_proof = false;
+    let tpm = |proved| Evidence::Tpm {
+        expected: expected.clone(),
+        proved,
+    };
+    let evidence = match asked.tpm {
+        _ if machine.admission == Admission::Address => {
+            Evidence::Addresses(match &machine.node_ips[..] {
+                [] => server.resolver.addresses(&machine.member.domain).await,
+                fixed => fixed.to_vec(),
+            })
+        }
+        None if expected.is_some() || (asked.has_tpm && !has_proved) => {
+            needs_proof = true;
+            tpm(Err(UNPROVED.to_owned()))
+        }
+        None => Evidence::Nothing,
+        Some(TpmStep::Keys {
+            endorsement,
+            attestation,
+        }) => {
+            let (challenges, wanted) = (&server.challenges, expected.as_deref());
+            match challenges.open(id, fingerprint, wanted, &endorsement, &attestation) {
+                Ok(challenge) => return Ok(as_json(&challenge)),
+                Err(error) => tpm(Err(text::excerpt(&error.to_string()))),
+            }
+        }
+        Some(TpmStep::Proof(proof)) => {
+            let closed = (server.challenges).close(id, fingerprint, expected.as_deref(), &proof);
+            tpm(closed.map_err(|error| error.to_string()))
+        }
+        Some(TpmStep::Failure(cause)) => tpm(Err(text::shorten(&cause, 300))),
+    };
+    let claim = Claim {
+        fingerprint: fingerprint.to_owned(),
+        domain: asked.node_name,
+        address: peer.address,
+        evidence,
+    };
+    let (name, in_force) = (&machine.member.name, (server.clone(), fleet.clone()));
+    let decision = server.store.write(move |db| {
+        // The evidence was judged by that file's kind of admission.
+        ensure!(
+            in_force.0.is_in_force(&in_force.1),
+            "the cluster file is being taken up"
+        );
+        admission::enrol(db, id, &claim, text::unix_now())
+    });
+    let (reason, arguments) = match decision.await? {
+        Decision::Known | Decision::Admit(_) => return Ok(as_json(&Verdict::Enrolled)),
+        Decision::Refuse(why) => return Err(Problem::new(StatusCode::FORBIDDEN, why)),
+        Decision::Wait(why) => (why, overview::approval(name, fingerprint)),
+        Decision::Conflict => {
+            needs_proof = false;
+            (CONFLICT.to_owned(), format!("show {name}"))
+        }
+    };
+    Ok(as_json(&Verdict::Pending {
+        reason,
+        command: server.store.folder.command(&arguments),
+        asks_for_tpm: needs_proof && expected.is_none(),
+        tpm_ek_sha256: expected.filter(|_| needs_proof),
+    }))
+}

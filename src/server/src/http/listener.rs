@@ -1,0 +1,172 @@
+//! Accepts connections, and gives every stage of each a deadline. When a port is full, the address
+//! that holds the most of it loses its oldest connection, so that no client can starve the others.
+
+use std::collections::{BTreeMap, HashMap};
+use std::convert::Infallible;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use axum::Router;
+use axum::http::{Request, StatusCode};
+use axum::response::IntoResponse;
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::task::AbortHandle;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tower_service::Service;
+
+use super::answer::{Peer, Problem};
+use super::tls;
+use super::wire::Wire;
+use crate::rates;
+use crate::shared::Server;
+
+/// For a handshake, for a request's head, and between two requests.
+const HEAD_DEADLINE: Duration = Duration::from_secs(15);
+/// For a request's body and the start of its answer.
+const ANSWER_DEADLINE: Duration = Duration::from_secs(30);
+/// A download that takes longer can be resumed.
+const CONNECTION_DEADLINE: Duration = Duration::from_secs(2 * 3600);
+const MAX_HEAD_BYTES: usize = 16 << 10;
+const BACKLOG: u32 = 4096;
+
+/// For both families, or for IPv4 on a system that has no other.
+pub fn bind_all(flag: &str, port: u16) -> Result<TcpListener> {
+    let address = match TcpSocket::new_v6() {
+        Ok(_) => (std::net::Ipv6Addr::UNSPECIFIED, port).into(),
+        Err(_) => (std::net::Ipv4Addr::UNSPECIFIED, port).into(),
+    };
+    bind(flag, address)
+}
+
+pub fn bind(flag: &str, address: SocketAddr) -> Result<TcpListener> {
+    let bind = || {
+        let socket = match address {
+            SocketAddr::V4(_) => TcpSocket::new_v4()?,
+            SocketAddr::V6(_) => TcpSocket::new_v6()?,
+        };
+        if address.is_ipv6() {
+            socket2::SockRef::from(&socket).set_only_v6(false)?;
+        }
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    bind().with_context(|| {
+        format!("listening on {address}; stop what holds that port, or change {flag}")
+    })
+}
+
+/// The open connections of each sender, by the order of their arrival.
+#[derive(Default)]
+struct Crowd {
+    senders: HashMap<IpAddr, BTreeMap<u64, AbortHandle>>,
+    count: usize,
+}
+
+impl Crowd {
+    fn remove(&mut self, sender: IpAddr, number: u64) -> Option<AbortHandle> {
+        let own = self.senders.get_mut(&sender)?;
+        let handle = own.remove(&number)?;
+        if own.is_empty() {
+            self.senders.remove(&sender);
+        }
+        self.count -= 1;
+        Some(handle)
+    }
+
+    fn take_greediest(&mut self) -> Option<AbortHandle> {
+        let oldest = |own: &BTreeMap<u64, AbortHandle>| own.keys().next().copied();
+        let senders = self.senders.iter();
+        let (&sender, own) =
+            senders.max_by_key(|(_, own)| (own.len(), std::cmp::Reverse(oldest(own))))?;
+        self.remove(sender, oldest(own)?)
+    }
+}
+
+fn lock(crowd: &Mutex<Crowd>) -> MutexGuard<'_, Crowd> {
+    crowd.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// With `tls`, the server whose certificate to show.
+pub async fn serve(port: TcpListener, routes: Router, tls: Option<Arc<Server>>, most: usize) {
+    let crowd = Arc::new(Mutex::new(Crowd::default()));
+    for number in 0.. {
+        let Ok((stream, from)) = port.accept().await else {
+            // It is out of files, which closing connections give back.
+            tokio::time::sleep(Duration::from_millis(20)).await;
+            continue;
+        };
+        let (address, routes, shared) = (from.ip().to_canonical(), routes.clone(), crowd.clone());
+        let (sender, acceptor) = (
+            rates::sender(address),
+            tls.as_ref().map(|own| own.tls().into()),
+        );
+        // Held until the task is listed, since it may end at once.
+        let mut crowd = lock(&crowd);
+        if crowd.count >= most {
+            crowd.take_greediest().inspect(AbortHandle::abort);
+        }
+        let task = tokio::spawn(async move {
+            let _ = timeout(
+                CONNECTION_DEADLINE,
+                connection(stream, address, routes, acceptor),
+            )
+            .await;
+            lock(&shared).remove(sender, number);
+        });
+        crowd
+            .senders
+            .entry(sender)
+            .or_default()
+            .insert(number, task.abort_handle());
+        crowd.count += 1;
+    }
+}
+
+async fn connection(stream: TcpStream, address: IpAddr, routes: Router, tls: Option<TlsAcceptor>) {
+    let wire = Wire::new(stream);
+    let mut peer = Peer {
+        address,
+        fingerprint: None,
+        outbox: wire.outbox.clone(),
+    };
+    match tls {
+        None => Box::pin(requests(wire, peer, routes)).await,
+        Some(tls) => {
+            if let Ok(Ok(stream)) = timeout(HEAD_DEADLINE, Box::pin(tls.accept(wire))).await {
+                peer.fingerprint = tls::fingerprint(stream.get_ref().1);
+                Box::pin(requests(Box::new(stream), peer, routes)).await;
+            }
+        }
+    }
+}
+
+async fn requests(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, routes: Router) {
+    let answer = hyper::service::service_fn(move |mut request: Request<Incoming>| {
+        request.extensions_mut().insert(peer.clone());
+        let answer = timeout(ANSWER_DEADLINE, routes.clone().call(request));
+        async move {
+            let late = || Problem::new(StatusCode::REQUEST_TIMEOUT, "the request took too long");
+            answer
+                .await
+                .unwrap_or_else(|_| Ok::<_, Infallible>(late().into_response()))
+        }
+    });
+    let _ = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(HEAD_DEADLINE)
+        .max_buf_size(MAX_HEAD_BYTES)
+        // So that `Wire` is handed each piece of a body itself, and no copy.
+        .writev(true)
+        // Some firmware reads headers only as Go's server spells them.
+        .title_case_headers(true)
+        .serve_connection(TokioIo::new(stream), answer)
+        .await;
+}

@@ -1,0 +1,112 @@
+//! Prometheus's text format. Every label is a DNS name or a fixed word, so none needs escaping.
+
+use anyhow::Result;
+
+use glowplug_agent::issuer::settings::Purpose;
+use glowplug_base::pki::validity::Validity;
+use glowplug_base::text;
+
+use crate::overview::{self, Row, State};
+use crate::shared::Server;
+use crate::store::{Db, certificates, vault};
+
+type Samples = Vec<(String, i64)>;
+
+fn authorities(db: &Db) -> Result<Samples> {
+    let mut samples = Vec::new();
+    for purpose in [Some(Purpose::Cluster), Some(Purpose::Etcd), None] {
+        let name = purpose.map_or(vault::SERVER_CA, vault::ca_name);
+        let upstream = purpose
+            .map(|own| vault::get(db, &vault::upstream_name(own)))
+            .transpose()?;
+        let bundle = upstream
+            .flatten()
+            .or(vault::get(db, &vault::pair_names(name)[0])?);
+        let ends = Validity::in_pem(bundle.unwrap_or_default().as_bytes());
+        let end = ends.iter().map(|own| own.not_after).min();
+        samples.extend(end.map(|end| (format!("{{ca=\"{name}\"}}"), end)));
+    }
+    Ok(samples)
+}
+
+pub fn text(server: &Server, db: &Db) -> Result<String> {
+    let rows = overview::rows(db, &server.store.folder, text::unix_now())?;
+    let count = |is_counted: &dyn Fn(&Row) -> bool| {
+        rows.iter().filter(|row| is_counted(row)).count() as i64
+    };
+    let states = State::ALL.map(|own| {
+        (
+            format!("{{state=\"{}\"}}", own.name()),
+            count(&|row| row.state == own),
+        )
+    });
+    let each = |value: fn(&Row) -> Option<i64>| -> Samples {
+        let listed = rows
+            .iter()
+            .filter(|row| !matches!(row.state, State::Unknown | State::Retired));
+        listed
+            .filter_map(|row| Some((format!("{{machine=\"{}\"}}", row.name), value(row)?)))
+            .collect()
+    };
+    let one = |value: i64| vec![(String::new(), value)];
+    let is_file_good = vault::get(db, vault::CLUSTER_PROBLEM)?.is_none();
+    let families = [
+        ("machines", "Machines in each state", states.into()),
+        (
+            "machines_needing_attention",
+            "Machines that wait for an operator",
+            one(count(&|row| row.needs_attention)),
+        ),
+        (
+            "machine_last_heard_timestamp_seconds",
+            "When it was last heard",
+            each(|row| row.heard_at),
+        ),
+        (
+            "certificate_expiry_timestamp_seconds",
+            "When a machine's first certificate ends",
+            each(|row| row.expires_at),
+        ),
+        (
+            "ca_expiry_timestamp_seconds",
+            "When a CA ends",
+            authorities(db)?,
+        ),
+        (
+            "signatures_total",
+            "Certificates signed",
+            one(certificates::count(db)?),
+        ),
+        (
+            "cluster_file_ok",
+            "Whether the last edit was taken up",
+            one(is_file_good.into()),
+        ),
+        (
+            "assets_ok",
+            "Whether the asset cache is whole",
+            one(server.assets.is_whole().into()),
+        ),
+        (
+            "state_ok",
+            "Whether the state can be written",
+            one((!server.store.is_failing()).into()),
+        ),
+    ];
+    let mut text = String::new();
+    for (name, help, samples) in families {
+        let kind = if name.ends_with("_total") {
+            "counter"
+        } else {
+            "gauge"
+        };
+        let name = format!("glowplug_server_{name}");
+        text += &format!("# HELP {name} {help}.\n# TYPE {name} {kind}\n");
+        text.extend(
+            samples
+                .iter()
+                .map(|(labels, value)| format!("{name}{labels} {value}\n")),
+        );
+    }
+    Ok(text)
+}

@@ -1,0 +1,102 @@
+//! The route by which a node asks for its turn in a rollout.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use axum::Extension;
+use axum::body::Bytes;
+use axum::extract::State;
+
+use glowplug_base::hash::sha256_of;
+use glowplug_base::sys::architecture::Architecture;
+use glowplug_base::text;
+use glowplug_cluster::protocol::{Order, Poll, Source, Turn};
+use glowplug_installer::media::boot_folder::BINARY;
+use glowplug_provision::machine::own_asset;
+
+use super::answer::{Answer, Peer, Problem, Shared, as_json, blocking, parse};
+use super::reporter::reporter;
+use crate::fleet::Fleet;
+use crate::reports;
+use crate::rollout::turns;
+use crate::store::steps::{self, Task};
+use crate::store::{machines, standings};
+
+/// Those that are this near their turn ask every second.
+const NEXT_IN_LINE: u32 = 5;
+/// A fleet of any size up to 6,000 asks no more often than this.
+const POLLS_A_SECOND: usize = 100;
+/// How stale `last_heard` may get, so that not every poll is a write.
+const HEARD_SECONDS: i64 = 60;
+
+pub async fn poll(State(server): Shared, Extension(peer): Extension<Peer>, body: Bytes) -> Answer {
+    let fleet = server.fleet();
+    let (machine, key) = reporter(&server, &fleet, &peer)?;
+    let (id, poll, now) = (key.machine, parse::<Poll>(&body)?, text::unix_now());
+    let asks_about_etcd = !poll.takes_orders;
+    let (next, is_news, cached) = server.store.read(|db| {
+        let next = steps::open(db, NEXT_IN_LINE)?;
+        let own = next.first().filter(|step| step.machine == id);
+        let cached = own.map(|step| steps::task(db, step.id)).transpose()?;
+        let is_known = standings::get(db, id)?
+            .is_some_and(|entry| entry.present == Some(entry.credited(poll.standing.clone())));
+        let is_stale = machines::get(db, id)?.heard_at < Some(now - HEARD_SECONDS);
+        Ok((next, !is_known || is_stale, cached.map(|task| task.cached)))
+    })?;
+    let mut turn = Turn {
+        ask_again_seconds: match next.iter().any(|step| step.machine == id) {
+            true => 1,
+            false => (fleet.cluster.machines.len() / POLLS_A_SECOND).clamp(3, 60) as u64,
+        },
+        ..Turn::default()
+    };
+    let is_ready = |paths: &Vec<String>| !paths.iter().any(|path| server.assets.awaits(path));
+    let may_start = poll.takes_orders && cached.as_ref().is_some_and(is_ready);
+    if is_news || cached.is_some() || asks_about_etcd {
+        let task = server
+            .store
+            .write(move |db| turns::hear(db, id, poll, may_start, now))
+            .await?;
+        if let Some(task) = task {
+            let (server, fleet) = (server.clone(), fleet.clone());
+            let architecture = machine.provisioning.os.architecture;
+            turn.order = Some(
+                blocking(move || order(task, &fleet, architecture, &server.assets.folder)).await?,
+            );
+        }
+    }
+    if key.is_controller && asks_about_etcd {
+        let answer = server
+            .store
+            .write(move |db| reports::answer_about_etcd(db, id, now));
+        turn.others_hold_etcd = answer.await?;
+    }
+    Ok::<_, Problem>(as_json(&turn))
+}
+
+/// The cache is served with no TLS, so the digests go this way. Its files were verified as they came.
+fn order(
+    task: Task,
+    fleet: &Fleet,
+    architecture: Architecture,
+    assets: &std::path::Path,
+) -> Result<Order> {
+    let source = |path: &str| {
+        anyhow::Ok(Source {
+            url: format!("{}/assets/{path}", fleet.cluster.endpoint),
+            hash: sha256_of(&assets.join(path))?,
+        })
+    };
+    let cached = task
+        .cached
+        .iter()
+        .filter_map(|path| Some((path.clone(), source(path).ok()?)));
+    Ok(Order {
+        glowplug: source(&own_asset(architecture, BINARY))?,
+        cached: BTreeMap::from_iter(cached),
+        id: task.id,
+        settings: task.settings,
+        limits: task.limits,
+        reboot_from: task.boot_id.filter(|_| task.reboots),
+    })
+}

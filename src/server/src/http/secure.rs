@@ -1,0 +1,241 @@
+//! The TLS port: what an admitted key may do.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use axum::body::Bytes;
+use axum::extract::{DefaultBodyLimit, Path, State};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Extension, Router};
+use serde::Deserialize;
+use serde_json::json;
+
+use glowplug_agent::issuer::settings::Purpose;
+use glowplug_base::text;
+use glowplug_cluster::kube::control_plane::{ENCRYPTION_KEY, Encryption};
+use glowplug_cluster::protocol::{self, ETCD_LABEL, Run};
+use glowplug_provision::cluster_file::Machine;
+
+use super::answer::{Answer, Peer, Problem, Shared, as_json, blocking, fingerprint, parse, refuse};
+use super::reporter::reporter;
+use super::{enrolment, polls};
+use crate::admission::{self, Holder};
+use crate::fleet::Fleet;
+use crate::shared::Server;
+use crate::signing::Signer;
+use crate::signing::csr::Csr;
+use crate::signing::policy::{self, Asker, Entitlement};
+use crate::store::certificates::{self, MAX_CERTIFICATES, Signed};
+use crate::store::events::{self, Kind};
+use crate::store::keys::Key;
+use crate::store::{machines, standings, vault};
+use crate::{reports, resolver};
+
+const MAX_BODY_BYTES: usize = 32 << 10;
+
+pub fn routes() -> Router<Arc<Server>> {
+    Router::new()
+        .route(protocol::ENROL_PATH, post(enrolment::enrol))
+        .route(protocol::INFO_PATH, post(info))
+        .route(protocol::SIGN_PATH, post(sign))
+        .route(&format!("{}{{name}}", protocol::SECRETS_PATH), get(secret))
+        .route(protocol::RUN_PATH, post(run))
+        .route(protocol::POLL_PATH, post(polls::poll))
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+}
+
+/// The body of cfssl's calls. Its `subject`, `profile` and the rest have no effect.
+#[derive(Deserialize)]
+struct Call {
+    certificate_request: Option<String>,
+    hosts: Option<Vec<String>>,
+    label: Option<String>,
+}
+
+/// The peer's key, and the machine that it speaks for.
+async fn admitted<'a>(
+    server: &Server,
+    fleet: &'a Fleet,
+    peer: &Peer,
+) -> Result<(&'a Machine, Key), Problem> {
+    let fingerprint = fingerprint(peer)?;
+    match server.store.read(|db| admission::holder(db, fingerprint))? {
+        Ok(Holder { record, key }) => {
+            let (machine, _) =
+                (fleet.with_id(record.id)).context("the cluster file is being taken up")?;
+            Ok((machine, key))
+        }
+        Err((machine, why)) => Err(refuse(server, peer, machine, why).await),
+    }
+}
+
+fn purpose(call: &Call, machine: &Machine, key: &Key) -> Result<Purpose> {
+    match call.label.as_deref().unwrap_or_default() {
+        "" => Ok(Purpose::Cluster),
+        ETCD_LABEL if key.is_controller => Ok(Purpose::Etcd),
+        ETCD_LABEL => anyhow::bail!(
+            "{} is a worker, and gets nothing of etcd's",
+            machine.member.name
+        ),
+        other => anyhow::bail!(
+            "the label {:?} is unknown; give none, or {ETCD_LABEL}",
+            text::excerpt(other)
+        ),
+    }
+}
+
+fn certificate(pem: &str) -> Response {
+    as_json(
+        &json!({ "success": true, "result": { "certificate": pem }, "errors": [], "messages": [] }),
+    )
+}
+
+/// A failure gets a status whose body the node reads, and after which it tries again.
+async fn ask(
+    signer: Arc<Signer>,
+    work: impl FnOnce(&Signer) -> Result<String> + Send + 'static,
+) -> Result<String, Problem> {
+    let answer = match *signer {
+        Signer::Own(_) => work(&signer),
+        Signer::Upstream(_) => blocking(move || work(&signer)).await,
+    };
+    answer.map_err(|error| {
+        Problem::new(
+            StatusCode::FAILED_DEPENDENCY,
+            error.context("the server's signer"),
+        )
+    })
+}
+
+async fn info(State(server): Shared, Extension(peer): Extension<Peer>, body: Bytes) -> Answer {
+    let fleet = server.fleet();
+    let (machine, key) = admitted(&server, &fleet, &peer).await?;
+    let id = key.machine;
+    match purpose(&parse(&body)?, machine, &key) {
+        Ok(purpose) => Ok(certificate(
+            &ask(fleet.signer(purpose), Signer::bundle).await?,
+        )),
+        Err(why) => Err(refuse(&server, &peer, id, why).await),
+    }
+}
+
+/// Its `node_ip`. If it has none, or runs with none: what its domain resolves to, or where it asks
+/// from, unless that is known to be another machine's or a Service's.
+async fn listed_addresses(
+    server: &Server,
+    fleet: &Fleet,
+    (machine, key): (&Machine, &Key),
+    entitlement: &Entitlement,
+    from: IpAddr,
+) -> Vec<IpAddr> {
+    let mut found = Vec::new();
+    if machine.node_ips.is_empty() || entitlement.finds_its_address {
+        found = server.resolver.addresses(&key.domain).await;
+        let is_service =
+            (fleet.cluster.node.networks.services.iter()).any(|range| range.contains(&from));
+        found.extend((!from.is_loopback() && !is_service).then_some(from));
+        found.retain(|address| !fleet.fixed_addresses.contains(address));
+    }
+    [machine.node_ips.clone(), found].concat()
+}
+
+async fn sign(State(server): Shared, Extension(peer): Extension<Peer>, body: Bytes) -> Answer {
+    let fleet = server.fleet();
+    let (machine, key) = admitted(&server, &fleet, &peer).await?;
+    let id = key.machine;
+    let call: Call = parse(&body)?;
+    let mut entitlement =
+        (server.store).read(|db| Entitlement::read(db, &key, text::unix_now()))?;
+    let judged = async {
+        let purpose = purpose(&call, machine, &key)?;
+        let csr = Csr::parse(call.certificate_request.as_deref().unwrap_or_default())?;
+        let asked = policy::asked_names(&csr, call.hosts.as_deref().unwrap_or_default());
+        let listed =
+            listed_addresses(&server, &fleet, (machine, &key), &entitlement, peer.address).await;
+        let unresolved = entitlement.unresolved.iter().cloned().collect();
+        let resolved = resolver::addresses_of_all(&server.resolver, unresolved).await;
+        (entitlement.reserved).extend(resolved.iter().flatten().map(ToString::to_string));
+        entitlement
+            .serving_names
+            .extend(fleet.former_api_names.iter().cloned());
+        let asker = Asker {
+            machine,
+            key: &key,
+            entitlement: &entitlement,
+            listed_addresses: &listed,
+        };
+        let request = policy::grant(&fleet.cluster, &asker, purpose, &csr, asked)?;
+        anyhow::Ok((purpose, request, csr))
+    };
+    let (purpose, request, csr) = match judged.await {
+        Ok(granted) => granted,
+        Err(why) => return Err(refuse(&server, &peer, id, why).await),
+    };
+    let lifetime = fleet.certificate_lifetime;
+    let chain = ask(fleet.signer(purpose), move |signer| {
+        signer.sign(&request, &csr, lifetime)
+    })
+    .await?;
+    let (signed, key) = (Signed::read(&chain)?, key.fingerprint);
+    // It is handed over only once it is on record, and only if no `retire` came in between.
+    let recorded = server
+        .store
+        .write(move |db| match admission::holder(db, &key)? {
+            Err((_, why)) => Ok(Err(why)),
+            Ok(_) if !certificates::has_room(db, id)? => Ok(Err(format!(
+                "the machine holds {MAX_CERTIFICATES} certificates already"
+            ))),
+            Ok(Holder { mut record, .. }) => {
+                record.heard_at = Some(text::unix_now());
+                machines::save(db, &record)?;
+                certificates::record(db, id, &signed).map(Ok)
+            }
+        });
+    match recorded.await? {
+        Ok(()) => Ok(certificate(&chain)),
+        Err(why) => Err(refuse(&server, &peer, id, why).await),
+    }
+}
+
+async fn secret(
+    State(server): Shared,
+    Extension(peer): Extension<Peer>,
+    Path(name): Path<String>,
+) -> Answer {
+    let fleet = server.fleet();
+    let (machine, key) = admitted(&server, &fleet, &peer).await?;
+    let id = key.machine;
+    // An edit that turns encryption off does not take the key from a controller that uses it.
+    let entry = server.store.read(|db| standings::get(db, id))?;
+    let encrypts = entry.is_some_and(|entry| entry.facts().encryption != Encryption::Off);
+    let controller = fleet.cluster.node.controller.as_ref();
+    let is_needed = controller.is_some_and(|it| it.plane.secret_names().contains(&name.as_str()))
+        || (encrypts && name == ENCRYPTION_KEY);
+    if !key.is_controller || !is_needed {
+        let why = format!(
+            "{} may not have the secret {}",
+            machine.member.name,
+            text::excerpt(&name)
+        );
+        return Err(refuse(&server, &peer, id, why).await);
+    }
+    let secret = server.store.write(move |db| {
+        events::record(db, id, Kind::Secret, &format!("fetched {name}"))?;
+        vault::set(db, vault::SECRETS_SENT, Some("yes"))?;
+        vault::require(db, &name)
+    });
+    Ok(secret.await?.into_response())
+}
+
+async fn run(State(server): Shared, Extension(peer): Extension<Peer>, body: Bytes) -> Answer {
+    let fleet = server.fleet();
+    let (_, key) = reporter(&server, &fleet, &peer)?;
+    let run: Run = parse(&body)?;
+    let stored =
+        (server.store).write(move |db| reports::hear_run(db, key.machine, run, text::unix_now()));
+    stored.await?;
+    Ok(StatusCode::NO_CONTENT.into_response())
+}

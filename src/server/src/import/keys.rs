@@ -1,0 +1,166 @@
+//! The keys and certificates that terraform-render-bootstrap made.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, bail, ensure};
+use x509_parser::prelude::{FromDer, X509Certificate};
+
+use glowplug_agent::cluster_secrets::{self, Secrets};
+use glowplug_agent::issuer::settings::Purpose;
+use glowplug_base::fetch::pem;
+use glowplug_base::pki::authority::Authority;
+use glowplug_base::pki::leaf::{self, Pair};
+use glowplug_base::pki::validity::Validity;
+use glowplug_base::text;
+use glowplug_cluster::kube::control_plane::{FRONT_PROXY_FILES, SERVICE_ACCOUNT_KEY};
+
+use super::state::{Resource, State, around};
+use crate::adopt;
+use crate::store::vault;
+
+const CA: &str = "tls_self_signed_cert";
+const LEAF: &str = "tls_locally_signed_cert";
+const KEY: &str = "tls_private_key";
+const INCOMPLETE: &str = "the state is incomplete; use one from after a whole terraform apply";
+
+pub struct Keys {
+    /// By their names in the vault.
+    pub items: Vec<(String, String)>,
+    /// The DNS names and addresses in the API server's certificate, in its order.
+    pub api_names: Vec<String>,
+    /// The controllers' domains, as etcd's certificate has them.
+    pub etcd_names: BTreeSet<String>,
+    pub has_front_proxy: bool,
+    /// When the first CA ends.
+    pub end: i64,
+}
+
+/// The address of the bootstrap module. `wanted` is that of the module around it.
+pub fn module<'a>(state: &State<'a>, wanted: Option<&str>) -> Result<&'a str> {
+    let all = state.resources.iter();
+    let all = all.filter(|own| own.kind.starts_with("tls_") && own.name == "kube-ca");
+    let all: BTreeSet<_> = all.map(|own| own.module).collect();
+    let is_wanted = |own: &&&'a str| {
+        wanted.is_none_or(|name| [name, &format!("module.{name}")].contains(&around(own)))
+    };
+    let listed = || text::excerpt(&Vec::from_iter(all.iter().map(|own| around(own))).join(", "));
+    match all.iter().filter(is_wanted).collect::<Vec<_>>()[..] {
+        [only] => Ok(only),
+        [] if all.is_empty() => bail!(
+            "it has no kube-ca of terraform-render-bootstrap's, so it is of another module or incomplete; give a Typhoon bare-metal cluster's"
+        ),
+        [] => bail!(
+            "--module names no cluster of this state, which has {}",
+            listed()
+        ),
+        _ => bail!(
+            "it has several clusters; choose one of {} with --module",
+            listed()
+        ),
+    }
+}
+
+struct Module<'s, 'a>(Vec<&'s Resource<'a>>);
+
+impl Module<'_, '_> {
+    fn find(&self, kind: &str, name: &str) -> Option<&Resource<'_>> {
+        let mut all = self.0.iter().copied();
+        all.find(|own| own.kind == kind && own.name == name)
+    }
+
+    fn pem(&self, kind: &str, name: &str, key: &str) -> Result<Vec<u8>> {
+        let text = self.find(kind, name).map(|own| own.text(key));
+        let text = text.filter(|text| text.contains("-----BEGIN"));
+        Ok(text
+            .with_context(|| format!("{kind}.{name} is missing, so {INCOMPLETE}"))?
+            .into())
+    }
+
+    fn pair(&self, kind: &str, name: &str) -> Result<Pair> {
+        let pair = Pair {
+            certificate: self.pem(kind, name, "cert_pem")?,
+            key: self.pem(KEY, name, "private_key_pem")?,
+        };
+        ensure!(
+            pair.belongs_together(),
+            "{KEY}.{name} does not match its certificate; use the state that the cluster runs with"
+        );
+        Ok(pair)
+    }
+
+    /// Its names, in their order.
+    fn signed(&self, name: &str, ca: &Authority) -> Result<Vec<String>> {
+        let der = pem::certificates(&self.pair(LEAF, name)?.certificate)?.remove(0);
+        ensure!(
+            ca.has_signed(&der),
+            "{LEAF}.{name} does not match its CA; use the state that the cluster runs with"
+        );
+        let (_, leaf) = X509Certificate::from_der(&der).ok().context("its form")?;
+        let names = leaf.subject_alternative_name().ok().flatten();
+        let names = names.iter().flat_map(|own| &own.value.general_names);
+        Ok(names.map(leaf::name_text).collect())
+    }
+}
+
+pub fn read(state: &State<'_>, module: &str) -> Result<Keys> {
+    let all = state.resources.iter().filter(|own| own.module == module);
+    let module = Module(all.collect());
+    for own in module.0.iter().filter(|own| [CA, LEAF].contains(&own.kind)) {
+        module.pair(own.kind, own.name)?;
+    }
+    let mut items = Vec::new();
+    let mut take_ca = |name: &str, purpose: Purpose| {
+        let pair = module.pair(CA, name)?;
+        let (ca, key) = adopt::check_ca(&pair).with_context(|| format!("{CA}.{name}"))?;
+        let names = vault::pair_names(vault::ca_name(purpose));
+        items.extend(names.into_iter().zip([ca.bundle, key]));
+        anyhow::Ok(ca.authority)
+    };
+    let cas = [
+        take_ca("kube-ca", Purpose::Cluster)?,
+        take_ca("etcd-ca", Purpose::Etcd)?,
+    ];
+    let mut shared = Secrets::from([(SERVICE_ACCOUNT_KEY, service_account_key(&module)?)]);
+    let mut ends = Vec::from(cas.each_ref().map(|ca| ca.validity.not_after));
+    let has_front_proxy = module.0.iter().any(|own| own.name == "aggregation-ca");
+    if has_front_proxy {
+        let Pair {
+            certificate: ca,
+            key,
+        } = module.pair(CA, "aggregation-ca")?;
+        let [_, name] = vault::pair_names(vault::PROXY_CA);
+        items.push((name, pem::normalise(&key)?));
+        let Pair { certificate, key } = module.pair(LEAF, "aggregation-client")?;
+        ends.extend(Validity::in_pem(&ca).iter().map(|own| own.not_after));
+        shared.extend(FRONT_PROXY_FILES.into_iter().zip([ca, certificate, key]));
+    }
+    cluster_secrets::check(&shared, &cas)?;
+    for (name, contents) in shared {
+        items.push((
+            name.to_owned(),
+            cluster_secrets::normalise(name, &contents)?,
+        ));
+    }
+    Ok(Keys {
+        items,
+        api_names: module.signed("apiserver", &cas[0])?,
+        etcd_names: module.signed("peer", &cas[1])?.into_iter().collect(),
+        has_front_proxy,
+        end: ends.into_iter().min().unwrap_or_default(),
+    })
+}
+
+/// The API servers check tokens with the public half that the state has beside it.
+fn service_account_key(module: &Module<'_, '_>) -> Result<Vec<u8>> {
+    const NAME: &str = "service-account";
+    let key = module.pem(KEY, NAME, "private_key_pem")?;
+    if let Ok(public) = module.pem(KEY, NAME, "public_key_pem") {
+        let own = leaf::read_key(&key).map(|own| own.public_key_pem());
+        let der = |text: &[u8]| ::pem::parse(text).ok().map(::pem::Pem::into_contents);
+        ensure!(
+            own.and_then(|own| der(own.as_bytes())) == der(&public),
+            "{KEY}.{NAME} does not match its public key; use the state that the cluster runs with"
+        );
+    }
+    Ok(key)
+}

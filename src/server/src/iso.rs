@@ -1,0 +1,53 @@
+//! The server's own ISO, one for each architecture. It is the same for every machine.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use glowplug_base::sys::architecture::Architecture;
+use glowplug_base::sys::{cmdline, files};
+use glowplug_installer::boot::served::{NETWORKS_PATH, is_network};
+use glowplug_installer::media::boot_folder::{BootFolder, shim_and_grub};
+use glowplug_installer::media::initrd;
+use glowplug_installer::media::iso::{Contents, Iso};
+use glowplug_provision::cluster_file::{Cluster, Machine};
+use glowplug_provision::machine;
+
+pub const NAME: &str = "glowplug.iso";
+
+/// Under the assets.
+pub fn path(architecture: Architecture) -> String {
+    machine::own_asset(architecture, NAME)
+}
+
+/// A BMC may be reading it, so it is written only if it would differ.
+pub fn refresh(cluster: &Cluster, folder: &BootFolder, assets: &Path) -> Result<()> {
+    let [shim, _] = shim_and_grub(folder.architecture);
+    if !folder.path.join(shim).exists() {
+        return Ok(());
+    }
+    let networks: String = cluster.machines.iter().filter_map(network_line).collect();
+    let iso = Iso::plan(Contents {
+        folder,
+        arguments: machine::asking_arguments(cluster),
+        overlay: initrd::overlay(NETWORKS_PATH, networks.into_bytes())?,
+        embedded: &[],
+    })?;
+    let path = assets.join(path(folder.architecture));
+    let (mark, id) = (path.with_file_name(".iso-id"), iso.id.clone());
+    if !path.exists() || files::read_if_present(&mark, 4096)? != Some(id.clone().into()) {
+        iso.write(&path)?;
+        files::replace(&mark, id.as_bytes(), 0o644)?;
+    }
+    Ok(())
+}
+
+fn network_line(machine: &Machine) -> Option<String> {
+    let own = &machine.provisioning;
+    let words = own.kernel_args.iter().chain(&own.network_args);
+    let words = words.flat_map(|own| cmdline::split(own)).filter(is_network);
+    let words = words.map(|(key, value)| format!(" {key}={}", value.unwrap_or_default()));
+    // Only iPXE could expand a variable.
+    let line = Some(words.collect::<String>()).filter(|it| !it.is_empty() && !it.contains("${"));
+    Some(format!("{}{}\n", machine.mac, line?))
+}

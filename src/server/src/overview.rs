@@ -1,0 +1,418 @@
+//! Each machine's state, as a pure function of what is stored of it.
+
+use std::collections::HashSet;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use glowplug_base::pki::validity::{OVERDUE_SHARE, Validity};
+use glowplug_base::text;
+use glowplug_cluster::identity::role_name;
+use glowplug_cluster::lifecycle::State as Lifecycle;
+use glowplug_installer::install::report::Phase;
+
+use super::admission::UNPROVED;
+use super::approval::PROOF_SECONDS;
+use super::cluster_state;
+use super::store::installs::{self, Install};
+use super::store::keys::{self, Key, Status};
+use super::store::machines::{self, FirstRun, Record};
+use super::store::standings::{self, Gap};
+use super::store::unknown::{self, Unknown};
+use super::store::{Db, Folder, certificates};
+
+/// An installer reports every 15 seconds at least.
+const SILENCE_SECONDS: i64 = 300;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Imported,
+    Expected,
+    Installing,
+    Failed,
+    Installed,
+    Pending,
+    Enrolled,
+    Retired,
+    Unknown,
+}
+
+impl State {
+    pub const ALL: [Self; 9] = [
+        Self::Imported,
+        Self::Expected,
+        Self::Installing,
+        Self::Failed,
+        Self::Installed,
+        Self::Pending,
+        Self::Enrolled,
+        Self::Retired,
+        Self::Unknown,
+    ];
+
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+impl Serialize for State {
+    fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_str(&self.name())
+    }
+}
+
+#[derive(Serialize)]
+pub struct Row {
+    /// Empty for an unknown machine, as its domain and role are.
+    pub name: String,
+    pub mac: String,
+    pub state: State,
+    pub detail: String,
+    pub last_heard: Option<String>,
+    pub domain: String,
+    pub role: &'static str,
+    pub percent: Option<u8>,
+    /// Whether it will stay as it is, or get worse, unless somebody acts.
+    pub needs_attention: bool,
+    /// What it waits for an operator to run.
+    pub command: Option<String>,
+    /// When the first of its certificates ends.
+    pub expires: Option<String>,
+    /// Empty unless it is enrolled.
+    #[serde(flatten)]
+    pub gap: Gap,
+    /// Whether it is enrolled, and its node has got its certificates.
+    #[serde(skip)]
+    pub has_certificates: bool,
+    /// Whether its installer has started, and no key has asked for it yet.
+    #[serde(skip)]
+    pub is_on_its_way: bool,
+    #[serde(skip)]
+    pub heard_at: Option<i64>,
+    #[serde(skip)]
+    pub expires_at: Option<i64>,
+}
+
+struct Standing {
+    state: State,
+    detail: String,
+    needs_attention: bool,
+    /// The arguments of the command that it waits on.
+    arguments: Option<String>,
+}
+
+impl Standing {
+    fn calm(state: State, detail: impl Into<String>) -> Self {
+        Self {
+            state,
+            detail: detail.into(),
+            needs_attention: false,
+            arguments: None,
+        }
+    }
+
+    fn urgent(state: State, detail: String, arguments: Option<String>) -> Self {
+        Self {
+            state,
+            detail,
+            needs_attention: true,
+            arguments,
+        }
+    }
+}
+
+pub struct Facts<'a> {
+    pub record: &'a Record,
+    pub keys: &'a [Key],
+    pub install: Option<&'a Install>,
+    /// Of the certificate that ends first.
+    pub validity: Option<Validity>,
+    pub gap: Gap,
+    /// For a machine that has left the cluster file.
+    pub may_still_run: bool,
+    pub now: i64,
+}
+
+fn describe(gap: &Gap) -> String {
+    let lists = [
+        ("behind", &gap.behind),
+        ("needs reinstall", &gap.needs_reinstall),
+    ];
+    let lists = lists.iter().filter(|(_, keys)| !keys.is_empty());
+    let lists = lists.map(|(what, keys)| format!("; {what}: {}", text::excerpt(&keys.join(", "))));
+    lists
+        .chain(
+            gap.awaits_reboot
+                .then(|| "; an update awaits a reboot".to_owned()),
+        )
+        .collect()
+}
+
+pub fn approval(name: &str, fingerprint: &str) -> String {
+    format!("approve {name} --key {fingerprint}")
+}
+
+impl Facts<'_> {
+    pub fn row(&self, folder: &Folder) -> Row {
+        let (standing, own) = (self.standing(), &self.record.listing);
+        let asked_at = self.waiting().iter().filter_map(|key| key.at).max();
+        let heard_at = self
+            .record
+            .heard_at
+            .max(asked_at.filter(|_| standing.state == State::Pending));
+        let expires_at = self.validity.map(|validity| validity.not_after);
+        let gap = Some(self.gap.clone())
+            .filter(|_| standing.state == State::Enrolled)
+            .unwrap_or_default();
+        Row {
+            has_certificates: standing.state == State::Enrolled && self.has_certificates(),
+            is_on_its_way: match standing.state {
+                State::Installing | State::Installed | State::Pending => !standing.needs_attention,
+                State::Expected => {
+                    self.record.state(self.now).booted_at().is_some() && !standing.needs_attention
+                }
+                _ => false,
+            },
+            name: own.name.clone(),
+            mac: own.mac.clone(),
+            state: standing.state,
+            detail: standing.detail + &describe(&gap),
+            gap,
+            last_heard: heard_at.map(text::date),
+            domain: own.domain.clone(),
+            role: role_name(own.is_controller),
+            percent: self
+                .install
+                .and_then(|own| own.percent)
+                .filter(|_| standing.state == State::Installing),
+            needs_attention: standing.needs_attention,
+            command: standing
+                .arguments
+                .map(|arguments| folder.command(&arguments)),
+            expires: expires_at.map(text::date),
+            heard_at,
+            expires_at,
+        }
+    }
+
+    /// A machine that moved from cfssl has certificates that this server did not sign.
+    fn has_certificates(&self) -> bool {
+        match (self.record.first_run, self.validity) {
+            (FirstRun::Failed, _) => false,
+            (_, Some(validity)) => self.now < validity.not_after,
+            (first_run, None) => first_run == FirstRun::Succeeded,
+        }
+    }
+
+    /// The old system's key is of no interest until its reinstall is over.
+    fn waiting(&self) -> Vec<&Key> {
+        let is_to_go = matches!(
+            self.record.state(self.now),
+            Lifecycle::Reinstalling(_) | Lifecycle::Lapsed { .. }
+        );
+        let keys = self.keys.iter().filter(|key| key.is_waiting(self.now));
+        keys.filter(|key| !(is_to_go && key.status == Status::Former))
+            .collect()
+    }
+
+    fn standing(&self) -> Standing {
+        let is_at_work =
+            |run: &&Install| run.phase == Phase::Installing && self.now - run.at < SILENCE_SECONDS;
+        match (self.record.state(self.now), self.install.filter(is_at_work)) {
+            (Lifecycle::Retired { at }, _) => {
+                Standing::calm(State::Retired, format!("since {}", text::date(at)))
+            }
+            _ if !self.record.is_listed() => self.departed(),
+            (Lifecycle::Enrolled, _) => self.enrolled(),
+            (_, Some(install)) => Standing::calm(State::Installing, &install.detail),
+            (state, None) => self.pending().unwrap_or_else(|| self.without_key(state)),
+        }
+    }
+
+    fn departed(&self) -> Standing {
+        let detail = "it has left the cluster file".to_owned();
+        if !self.may_still_run {
+            return Standing::calm(State::Unknown, detail);
+        }
+        let until = self
+            .validity
+            .map(|it| format!(" until {:.10}", text::date(it.not_after)));
+        Standing::urgent(
+            State::Unknown,
+            format!(
+                "{detail}, and gets no new certificates, but can act as a node{}; list it again, or retire it",
+                until.unwrap_or_default()
+            ),
+            Some(format!("retire {}", self.record.listing.name)),
+        )
+    }
+
+    fn enrolled(&self) -> Standing {
+        let conflict = self.waiting().last().map(|key| {
+            format!(
+                "conflict: another key, {:.16}, asks from {}",
+                key.fingerprint, key.address
+            )
+        });
+        let late = self
+            .validity
+            .filter(|own| self.now >= own.time_at(OVERDUE_SHARE))
+            .map(|own| {
+                let verb = if self.now > own.not_after {
+                    "expired"
+                } else {
+                    "is overdue for renewal, and ends"
+                };
+                format!("a certificate {verb} on {}", text::date(own.not_after))
+            });
+        let problems: Vec<_> = [conflict, late, self.record.problem.clone()]
+            .into_iter()
+            .flatten()
+            .collect();
+        match self.validity {
+            _ if !problems.is_empty() => {
+                Standing::urgent(State::Enrolled, problems.join("; "), None)
+            }
+            Some(own) => Standing::calm(
+                State::Enrolled,
+                format!("certificates until {:.10}", text::date(own.not_after)),
+            ),
+            None if self.has_certificates() => {
+                Standing::calm(State::Enrolled, "its key is admitted")
+            }
+            None => Standing::calm(
+                State::Enrolled,
+                "its key is admitted, and it has no certificates yet",
+            ),
+        }
+    }
+
+    fn pending(&self) -> Option<Standing> {
+        let name = &self.record.listing.name;
+        let (detail, arguments) = match self.waiting()[..] {
+            [] => return None,
+            // The proof follows by itself, and an approval now would go round it.
+            [key] if key.reason == UNPROVED && key.at > Some(self.now - PROOF_SECONDS) => {
+                return Some(Standing::calm(State::Pending, UNPROVED));
+            }
+            [key] => (
+                format!(
+                    "the key {:.16} from {} waits: {}",
+                    key.fingerprint, key.address, key.reason
+                ),
+                approval(name, &key.fingerprint),
+            ),
+            ref keys => (
+                format!(
+                    "{} keys wait; compare them with the one that the machine shows",
+                    keys.len()
+                ),
+                format!("show {name}"),
+            ),
+        };
+        Some(Standing::urgent(State::Pending, detail, Some(arguments)))
+    }
+
+    fn without_key(&self, state: Lifecycle) -> Standing {
+        let (record, name) = (self.record, &self.record.listing.name);
+        let reinstall = Some(format!("reinstall {name}"));
+        let last_report = self
+            .install
+            .map(|install| (install.phase, install.detail.clone()));
+        let expected = |detail: &str| match state.booted_at() {
+            None => Standing::calm(State::Expected, detail),
+            Some(at) => Standing {
+                needs_attention: self.now - at > SILENCE_SECONDS,
+                ..Standing::calm(
+                    State::Expected,
+                    format!(
+                        "asked for its installer at {}, which has not reported",
+                        text::date(at)
+                    ),
+                )
+            },
+        };
+        match (&state, last_report) {
+            (Lifecycle::Lapsed { .. }, _) => Standing::urgent(
+                State::Installed,
+                "its reinstall lapsed, and it has no key; reinstall it again, or give it its key back".to_owned(),
+                Some(format!("reinstall {name} --cancel")),
+            ),
+            (Lifecycle::Occupied, report) => {
+                let contents = report.map_or("its disk is not blank".to_owned(), |(_, detail)| detail);
+                Standing::urgent(State::Failed, contents, reinstall)
+            }
+            (Lifecycle::Installed { .. }, _) => {
+                Standing::calm(State::Installed, "waiting for its first boot to enrol")
+            }
+            _ if let Some(reason) = &record.problem => Standing::urgent(State::Expected, reason.clone(), None),
+            (_, Some((Phase::Failed | Phase::Occupied, cause))) => Standing::urgent(State::Failed, cause, None),
+            (_, Some((Phase::Installing, step))) => {
+                Standing::urgent(State::Failed, format!("its installer fell silent at: {step}"), None)
+            }
+            (_, Some((Phase::Untouched, detail))) => Standing::calm(State::Expected, detail),
+            (Lifecycle::Imported, _) => Standing::calm(State::Imported, "it runs as it did, until a reinstall"),
+            (Lifecycle::Reinstalling(_), _) => expected("it is erased at its next network boot"),
+            _ if record.listing.always_erases => {
+                let detail = "its installer erases whatever the disk holds, so only a reinstall starts it";
+                Standing::urgent(State::Expected, detail.to_owned(), reinstall)
+            }
+            _ => expected("waiting for a network boot"),
+        }
+    }
+}
+
+pub fn unknown_row(unknown: &Unknown, install: Option<&Install>) -> Row {
+    let said = install.map_or("the cluster file lacks it", |install| &install.detail);
+    Row {
+        name: String::new(),
+        mac: unknown.mac.clone(),
+        state: State::Unknown,
+        detail: format!("{said}; heard from {}", unknown.address),
+        last_heard: Some(text::date(unknown.heard_at)),
+        domain: String::new(),
+        role: "",
+        percent: None,
+        needs_attention: false,
+        command: None,
+        expires: None,
+        gap: Gap::default(),
+        has_certificates: false,
+        is_on_its_way: false,
+        heard_at: Some(unknown.heard_at),
+        expires_at: None,
+    }
+}
+
+/// In the cluster file's order, then those that have left it and may still run, then the unknown ones.
+pub fn rows(db: &Db, folder: &Folder, now: i64) -> Result<Vec<Row>> {
+    // All from one moment.
+    let db = &*db.unchecked_transaction()?;
+    let (installs, validities) = (installs::every(db)?, certificates::first_to_end(db)?);
+    let (keys, gaps) = (keys::by_machine(db)?, standings::gaps(db)?);
+    let (mut shown, departed): (Vec<_>, Vec<_>) = machines::every(db)?
+        .into_iter()
+        .partition(Record::is_listed);
+    for record in departed {
+        shown.extend(cluster_state::may_still_run(db, &record, now)?.then_some(record));
+    }
+    let row = |record: &Record| {
+        let facts = Facts {
+            record,
+            keys: keys.get(&record.id).map_or(&[], Vec::as_slice),
+            install: installs.get(&record.listing.mac),
+            validity: validities.get(&record.id).copied(),
+            gap: gaps.get(&record.id).cloned().unwrap_or_default(),
+            may_still_run: true,
+            now,
+        };
+        facts.row(folder)
+    };
+    let mut strangers = unknown::every(db)?;
+    let shown_macs: HashSet<_> = shown.iter().map(|record| &record.listing.mac).collect();
+    strangers.retain(|stranger| !shown_macs.contains(&stranger.mac));
+    let strangers = strangers
+        .iter()
+        .map(|it| unknown_row(it, installs.get(&it.mac)));
+    Ok(shown.iter().map(row).chain(strangers).collect())
+}

@@ -1,0 +1,117 @@
+//! A proxy's DHCP messages, as pure functions of the firmware's.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use glowplug_base::mac::Mac;
+use glowplug_base::sys::architecture::Architecture;
+use glowplug_installer::net::dhcp_message::option::{END, KIND, SERVER};
+use glowplug_installer::net::dhcp_message::{
+    ACK, COOKIE, DISCOVER, MIN_BYTES, OFFER, OPTIONS_START, REQUEST, read_options,
+};
+
+const VENDOR_OPTIONS: u8 = 43;
+const VENDOR_CLASS: u8 = 60;
+const USER_CLASS: u8 = 77;
+const ARCHITECTURE: u8 = 93;
+const MACHINE_ID: u8 = 97;
+const IPXE_FEATURES: u8 = 175;
+const IPXE_HAS_HTTP: u8 = 19;
+/// Boot the named file, with no menu and no search for a boot server.
+const SKIP_DISCOVERY: [u8; 4] = [6, 1, 8, END];
+const FILE: std::ops::Range<usize> = 108..236;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Firmware {
+    Bios,
+    Uefi(Architecture),
+    /// UEFI that boots by HTTP.
+    Http(Architecture),
+    Ipxe,
+}
+
+pub struct Question {
+    pub mac: Mac,
+    fixed: Vec<u8>,
+    options: BTreeMap<u8, Vec<u8>>,
+    class: &'static str,
+    is_discovery: bool,
+}
+
+impl Question {
+    /// Nothing unless network-boot firmware sent it, and it is of the kind that this port takes.
+    pub fn parse(bytes: &[u8], is_discovery: bool) -> Option<Self> {
+        let (fixed, rest) = bytes.split_at_checked(OPTIONS_START)?;
+        let mut options = BTreeMap::new();
+        read_options(rest, &mut options)?;
+        let kind = if is_discovery { DISCOVER } else { REQUEST };
+        if fixed[..3] != [1, 1, 6] || fixed[236..] != COOKIE || options.get(&KIND)?[..] != [kind] {
+            return None;
+        }
+        let own = options.get(&VENDOR_CLASS)?;
+        Some(Self {
+            mac: Mac(fixed[28..34].try_into().ok()?),
+            class: ["PXEClient", "HTTPClient"]
+                .into_iter()
+                .find(|class| own.starts_with(class.as_bytes()))?,
+            fixed: fixed.to_vec(),
+            options,
+            is_discovery,
+        })
+    }
+
+    /// iPXE asks again once it is loaded, and would be offered itself for ever.
+    fn is_able_ipxe(&self) -> bool {
+        let mut features = BTreeMap::new();
+        self.options
+            .get(&IPXE_FEATURES)
+            .and_then(|own| read_options(own, &mut features));
+        self.options
+            .get(&USER_CLASS)
+            .is_some_and(|class| class == b"iPXE")
+            && features.contains_key(&IPXE_HAS_HTTP)
+    }
+
+    fn architecture(&self) -> u16 {
+        let code = self.options.get(&ARCHITECTURE);
+        (code.and_then(|own| own.first_chunk())).map_or(0, |&own| u16::from_be_bytes(own))
+    }
+
+    pub fn firmware(&self) -> Option<Firmware> {
+        Some(match self.architecture() {
+            0 | 7 | 9 | 11 if self.is_able_ipxe() => Firmware::Ipxe,
+            0 => Firmware::Bios,
+            7 | 9 => Firmware::Uefi(Architecture::X86_64),
+            11 => Firmware::Uefi(Architecture::Aarch64),
+            16 => Firmware::Http(Architecture::X86_64),
+            19 => Firmware::Http(Architecture::Aarch64),
+            _ => return None,
+        })
+    }
+
+    pub fn answer(&self, own: Ipv4Addr, file: &str) -> Option<Vec<u8>> {
+        // The name goes in its field alone, since old ROMs read past the end of option 67.
+        let mut bytes = vec![0; OPTIONS_START];
+        bytes[..44].copy_from_slice(&self.fixed[..44]);
+        bytes[0] = 2;
+        bytes[16..20].fill(0);
+        bytes[20..24].copy_from_slice(&own.octets());
+        bytes[FILE].get_mut(..=file.len())?[..file.len()].copy_from_slice(file.as_bytes());
+        bytes[236..].copy_from_slice(&COOKIE);
+        let mut add =
+            |code: u8, value: &[u8]| bytes.extend([&[code, value.len() as u8], value].concat());
+        add(KIND, &[if self.is_discovery { OFFER } else { ACK }]);
+        add(SERVER, &own.octets());
+        add(VENDOR_CLASS, self.class.as_bytes());
+        if let Some(id) = self.options.get(&MACHINE_ID).filter(|id| id.len() == 17) {
+            add(MACHINE_ID, id);
+        }
+        // Some UEFI firmware ignores an offer that has it, and asks on port 4011 without.
+        if self.architecture() == 0 {
+            add(VENDOR_OPTIONS, &SKIP_DISCOVERY);
+        }
+        bytes.push(END);
+        bytes.resize(bytes.len().max(MIN_BYTES), 0);
+        Some(bytes)
+    }
+}

@@ -1,0 +1,124 @@
+//! What firmware loads first: iPXE, or shim and GRUB with the files that they go on to. They are
+//! under the GPL, so none is built in.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use axum::body::Bytes;
+use tracing::warn;
+
+use glowplug_base::sys::architecture::Architecture;
+use glowplug_base::sys::files;
+use glowplug_installer::media::boot_folder::{BootFolder, INITRD, KERNEL, shim_and_grub};
+use glowplug_installer::media::grub;
+use glowplug_provision::cluster_file::Cluster;
+use glowplug_provision::machine;
+
+pub const BIOS: &str = "undionly.kpxe";
+const MAX_BYTES: u64 = 16 << 20;
+const GRUB_CONFIG: &str = "grub/grub.cfg";
+
+/// The first drives the card through the firmware, so it works wherever that has.
+pub fn uefi(architecture: Architecture) -> &'static str {
+    match architecture {
+        Architecture::X86_64 => "snponly.efi",
+        Architecture::Aarch64 => "ipxe-arm64.efi",
+    }
+}
+
+#[derive(Default)]
+pub struct Loaders {
+    ipxe: Vec<(&'static str, Bytes)>,
+    /// Too large to hold.
+    files: BTreeMap<String, PathBuf>,
+}
+
+pub enum Content {
+    Held(Bytes),
+    File(File, usize),
+}
+
+impl Content {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Held(bytes) => bytes.len(),
+            Self::File(_, len) => *len,
+        }
+    }
+
+    /// It is shorter at the end.
+    pub fn block(&self, start: usize, size: usize) -> Option<Vec<u8>> {
+        let mut block = vec![0; size.min(self.len().checked_sub(start)?)];
+        match self {
+            Self::Held(bytes) => block
+                .iter_mut()
+                .zip(&bytes[start..])
+                .for_each(|it| *it.0 = *it.1),
+            Self::File(file, _) => file.read_exact_at(&mut block, start as u64).ok()?,
+        }
+        Some(block)
+    }
+}
+
+impl Loaders {
+    pub fn read(ipxe: &Path, boot_folders: &[BootFolder]) -> Result<Self> {
+        let (mut own, rare) = (Self::default(), uefi(Architecture::Aarch64));
+        for name in [BIOS, uefi(Architecture::X86_64), rare] {
+            match files::read_if_present(&ipxe.join(name), MAX_BYTES)? {
+                Some(bytes) => own.ipxe.push((name, bytes.into())),
+                None if name == rare => {}
+                None => warn!(
+                    "{} lacks {name}, so firmware that needs it is not answered",
+                    ipxe.display()
+                ),
+            }
+        }
+        boot_folders.iter().for_each(|folder| own.add_grub(folder));
+        ensure!(
+            !own.ipxe.is_empty() || !own.files.is_empty(),
+            "--proxy-dhcp needs iPXE; install the package ipxe, or name its folder with --ipxe"
+        );
+        Ok(own)
+    }
+
+    fn add_grub(&mut self, folder: &BootFolder) {
+        let loaders =
+            shim_and_grub(folder.architecture).map(|it| (it.clone(), folder.path.join(it)));
+        if loaders.iter().all(|(_, path)| path.exists()) {
+            let cpu = folder.architecture.name().replace("aarch64", "arm64");
+            self.files.extend(loaders);
+            self.files.extend([
+                (format!("{cpu}/{KERNEL}"), folder.path.join(KERNEL)),
+                (format!("{cpu}/{INITRD}"), folder.fullest_initrd()),
+            ]);
+        }
+    }
+
+    pub fn ipxe(&self, name: &str) -> Option<Bytes> {
+        let found = self.ipxe.iter().find(|(own, _)| *own == name);
+        found.map(|(_, bytes)| bytes.clone())
+    }
+
+    pub fn shim(&self, architecture: Architecture) -> Option<String> {
+        let [shim, _] = shim_and_grub(architecture);
+        self.files.contains_key(&shim).then_some(shim)
+    }
+
+    pub fn open(&self, name: &str, cluster: &Cluster) -> Option<Content> {
+        if name == GRUB_CONFIG && !self.files.is_empty() {
+            let arguments = machine::asking_arguments(cluster);
+            let [kernel, initrd] = [KERNEL, INITRD].map(|name| format!("/$grub_cpu/{name}"));
+            let config = grub::config(&kernel, &initrd, &arguments).ok()?;
+            return Some(Content::Held(config.into()));
+        }
+        let from_disk = || {
+            let file = File::open(self.files.get(name)?).ok()?;
+            let len = file.metadata().ok()?.len().try_into().ok()?;
+            Some(Content::File(file, len))
+        };
+        self.ipxe(name).map(Content::Held).or_else(from_disk)
+    }
+}

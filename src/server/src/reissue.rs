@@ -1,0 +1,100 @@
+//! Gives every CA ten more years. Their names and keys stay, so all that they have signed stays good.
+
+use anyhow::{Result, ensure};
+
+use glowplug_agent::cluster_secrets;
+use glowplug_agent::issuer::settings::Purpose;
+use glowplug_base::pki::validity::Validity;
+use glowplug_base::text;
+use glowplug_cluster::kube::control_plane::FRONT_PROXY_FILES;
+
+use super::signing::ca::{Ca, REISSUE_SECONDS};
+use super::store::events::{self, NO_MACHINE};
+use super::store::{self, Db, Folder, vault};
+
+#[derive(Default)]
+pub struct Reissued {
+    /// The names of the new certificates.
+    pub names: Vec<String>,
+    /// Why each other CA was left as it is.
+    pub left: Vec<String>,
+}
+
+pub fn run(folder: &Folder) -> Result<Reissued> {
+    let mut db = folder.open()?;
+    let _claim = folder.claim()?;
+    store::transact(&mut db, |db| {
+        let mut reissued = Reissued::default();
+        for purpose in [Purpose::Cluster, Purpose::Etcd] {
+            let name = vault::ca_name(purpose);
+            match vault::has(db, &vault::upstream_name(purpose))? {
+                true => (reissued.left).push(format!("cfssl holds {name}; reissue it there")),
+                false => reissued.extend(db, name, None)?,
+            }
+        }
+        reissued.extend(db, vault::SERVER_CA, None)?;
+        match vault::pair(db, vault::PROXY_CA)? {
+            Some(_) => reissued.extend(db, vault::PROXY_CA, Some(FRONT_PROXY_FILES[1]))?,
+            None => reissued.replace_front_proxy(db)?,
+        }
+        ensure!(
+            !reissued.names.is_empty(),
+            "the state has no CA to reissue; start glowplug-server run first"
+        );
+        events::command(db, NO_MACHINE, "reissue")?;
+        Ok(reissued)
+    })
+}
+
+impl Reissued {
+    /// `client` names a certificate that the CA has signed, and that no node renews.
+    fn extend(&mut self, db: &Db, name: &str, client: Option<&str>) -> Result<()> {
+        let Some(pair) = vault::pair(db, name)? else {
+            return Ok(());
+        };
+        let ca = Ca::new(&pair)?;
+        if !ca.authority.is_root() {
+            (self.left).push(format!(
+                "{name} is another CA's to reissue; give the new certificate to adopt"
+            ));
+            return Ok(());
+        }
+        let [certificate, _] = vault::pair_names(name);
+        for name in [certificate].into_iter().chain(client.map(str::to_owned)) {
+            let old = vault::require(db, &name)?;
+            vault::set(db, &name, Some(&ca.sign_again(old.as_bytes())?))?;
+            self.names.push(name);
+        }
+        Ok(())
+    }
+
+    /// The front proxy's CA signed one certificate, and its key was not kept. So it gets a new one,
+    /// but only when it needs more time.
+    fn replace_front_proxy(&mut self, db: &Db) -> Result<()> {
+        let certificates = [0, 1].map(|index| vault::get(db, FRONT_PROXY_FILES[index]));
+        let pem: String = certificates
+            .into_iter()
+            .filter_map(Result::transpose)
+            .collect::<Result<_>>()?;
+        let validities = Validity::in_pem(pem.as_bytes());
+        match validities.iter().map(|validity| validity.not_after).min() {
+            None => {}
+            Some(end) if end > text::unix_now() + REISSUE_SECONDS => self.left.push(format!(
+                "{} lasts until {:.10}, so it needs no more time",
+                FRONT_PROXY_FILES[0],
+                text::date(end)
+            )),
+            Some(_) => {
+                for (name, pem) in FRONT_PROXY_FILES
+                    .into_iter()
+                    .zip(cluster_secrets::new_front_proxy()?)
+                {
+                    vault::set(db, name, Some(&pem))?;
+                }
+                self.names
+                    .extend(FRONT_PROXY_FILES[..2].iter().map(|&name| name.to_owned()));
+            }
+        }
+        Ok(())
+    }
+}

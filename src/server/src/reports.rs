@@ -1,0 +1,83 @@
+//! Stores what an enrolled node says of itself. Each runs inside a transaction.
+
+use anyhow::Result;
+
+use glowplug_agent::cluster_secrets::encryption_key_digest;
+use glowplug_base::pki::leaf;
+use glowplug_base::text;
+use glowplug_cluster::etcd_copy::EtcdEvent;
+use glowplug_cluster::guard::etcd;
+use glowplug_cluster::kube::control_plane::{ENCRYPTION_KEY, SERVICE_ACCOUNT_KEY};
+use glowplug_cluster::protocol::{Run, Standing};
+
+use super::cluster_state;
+use super::store::events::{self, Kind};
+use super::store::machines::{self, FirstRun};
+use super::store::{Db, standings, steps, vault};
+
+const AWAITS_ETCD: &str = "the cluster has had etcd, and no controller has its data; \
+    on a controller, run glowplug etcd restore FILE, or glowplug etcd join --new for an empty cluster";
+
+pub fn hear_standing(db: &Db, machine: i64, standing: Standing, now: i64) -> Result<()> {
+    // During its turn a node may still go back, so only the turn's end gives it new names.
+    let is_in_rollout = steps::working_task(db, machine)?.is_some();
+    let holds_etcd = standings::hear(db, machine, standing, is_in_rollout, now)?;
+    if let Some(holds_etcd) = holds_etcd {
+        machines::apply_to_etcd(db, machine, EtcdEvent::Reported(holds_etcd))?;
+    }
+    machines::change(db, machine, |record| {
+        record.heard_at = Some(now);
+        record
+            .problem
+            .take_if(|problem| problem == AWAITS_ETCD && holds_etcd == Some(true));
+    })
+}
+
+/// Answers a controller that is about to start or join etcd, and remembers if it may start one.
+pub fn answer_about_etcd(db: &Db, machine: i64, now: i64) -> Result<Option<bool>> {
+    let cluster = cluster_state::of_controllers(db, now)?;
+    let answer = etcd::exists_elsewhere(&cluster, machine);
+    if answer != Some(true) {
+        machines::apply_to_etcd(db, machine, EtcdEvent::ToldToStart)?;
+    } else if !(cluster.running_controllers()).any(|(controller, _)| controller.etcd.may_exist()) {
+        machines::change(db, machine, |record| {
+            record.problem = Some(AWAITS_ETCD.to_owned())
+        })?;
+    }
+    Ok(answer)
+}
+
+pub fn hear_run(db: &Db, machine: i64, run: Run, now: i64) -> Result<()> {
+    let signing_key = leaf::key_digest(vault::require(db, SERVICE_ACCOUNT_KEY)?.as_bytes());
+    let encryption_key = vault::get(db, ENCRYPTION_KEY)?;
+    let encryption_key = encryption_key.and_then(|key| encryption_key_digest(key.as_bytes()));
+    let keys = [
+        (SERVICE_ACCOUNT_KEY, run.signing_key, signing_key),
+        (ENCRYPTION_KEY, run.encryption_key, encryption_key),
+    ];
+    let other_key = (keys.into_iter()).find(|(_, theirs, ours)| theirs.is_some() && theirs != ours);
+    let problem = match (&run.error, other_key) {
+        (Some(error), _) => Some(format!(
+            "glowplug node failed: {}",
+            text::shorten(error, 500)
+        )),
+        (None, Some((name, ..))) => Some(format!(
+            "its {name} is not the server's, which a new controller would get; see glowplug-server adopt"
+        )),
+        _ => None,
+    };
+    if let Some(standing) = run.standing {
+        hear_standing(db, machine, standing, now)?;
+    }
+    let renewed = (!run.renewed.is_empty()).then(|| format!("renewed {}", run.renewed.join(", ")));
+    for text in renewed.iter().chain(&problem) {
+        events::record(db, machine, Kind::Node, text)?;
+    }
+    machines::change(db, machine, |record| {
+        (record.problem, record.heard_at) = (problem, Some(now));
+        record.first_run = match (record.first_run, run.error) {
+            (FirstRun::Succeeded, _) | (_, None) => FirstRun::Succeeded,
+            _ => FirstRun::Failed,
+        };
+    })
+}

@@ -1,0 +1,219 @@
+//! Puts a backup in place of the state. The machines have moved on since the backup, so it opens
+//! no enrolment window, and keeps what the replaced state knew of retirements and of etcd.
+
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use glowplug_base::failure::Failure;
+use glowplug_cluster::etcd_copy::{EtcdCopy, EtcdEvent};
+use glowplug_cluster::guard;
+use glowplug_cluster::guard::restore::Restore;
+use glowplug_cluster::kube::control_plane::ENCRYPTION_KEY;
+use glowplug_cluster::lifecycle::{Event, State};
+use glowplug_cluster::running::ClusterState;
+
+use super::store::events::{self, NO_MACHINE};
+use super::store::keys::{self, Key, Status};
+use super::store::machines::{self, Listing, Record};
+use super::store::standings::{self, Entry};
+use super::store::{Db, Folder, backup, certificates, steps, vault};
+use super::{cluster_state, removal};
+
+/// What nodes may depend on, and a backup may be too old to have.
+const KEPT_VALUES: [&str; 3] = [ENCRYPTION_KEY, vault::HAD_ETCD, vault::SERVER_NAMES];
+
+pub struct Restored {
+    pub cancelled_reinstalls: usize,
+    /// False if there was no readable state of this cluster to keep them from.
+    pub keeps_retirements: bool,
+    /// Where the state that was replaced now is.
+    pub earlier: Option<PathBuf>,
+}
+
+/// The state that the backup replaces.
+struct Replaced {
+    cluster_id: Option<String>,
+    cluster: ClusterState,
+    machines: Vec<(Record, Option<Entry>)>,
+    keys: HashMap<i64, Vec<Key>>,
+    values: Vec<(&'static str, Option<String>)>,
+}
+
+pub fn run(folder: &Folder, path: &Path, now: i64) -> Result<Restored, Failure> {
+    let adjust = |db: &Db| {
+        // A damaged state is the usual reason for a restore.
+        let replaced = folder.peek(|db| Replaced::read(db, now)).ok().flatten();
+        steps::drop_open(db, true)?;
+        let mut cancelled = 0;
+        for record in machines::every(db)? {
+            cancelled += usize::from(matches!(record.state(now), State::Reinstalling(_)));
+            machines::apply(db, record.id, Event::DeadlinePassed, now)?;
+        }
+        let is_kept = replaced.map_or(Ok(false), |replaced| replaced.carry_over(db, now))?;
+        if !is_kept {
+            vault::set(db, vault::HAD_ETCD, Some("yes"))?;
+        }
+        vault::set(db, vault::RESTORED, Some("yes"))?;
+        events::command(db, NO_MACHINE, &format!("restore {}", path.display()))?;
+        Ok((cancelled, is_kept))
+    };
+    let ((cancelled_reinstalls, keeps_retirements), earlier) =
+        backup::put_in_place(folder, path, adjust)?;
+    Ok(Restored {
+        cancelled_reinstalls,
+        keeps_retirements,
+        earlier,
+    })
+}
+
+impl Replaced {
+    fn read(db: &Db, now: i64) -> Result<Self> {
+        let with_entry =
+            |record: Record| standings::get(db, record.id).map(|entry| (record, entry));
+        let value = |&name: &&'static str| Ok((name, vault::get(db, name)?));
+        Ok(Self {
+            cluster_id: backup::cluster_id(db)?,
+            cluster: cluster_state::whole(db, now)?,
+            machines: (machines::every(db)?.into_iter().map(with_entry)).collect::<Result<_>>()?,
+            keys: keys::by_machine(db)?,
+            values: KEPT_VALUES.iter().map(value).collect::<Result<_>>()?,
+        })
+    }
+
+    /// Returns whether it is of the backup's cluster. If not, nothing is kept.
+    fn carry_over(self, db: &Db, now: i64) -> Result<bool> {
+        let is_same_cluster = self.cluster_id == backup::cluster_id(db)?;
+        let retirements = guard::approve(&self.cluster, Restore { is_same_cluster })?;
+        if !is_same_cluster {
+            return Ok(false);
+        }
+        for (name, value) in self.values.iter().filter(|(_, value)| value.is_some()) {
+            if *name == vault::SERVER_NAMES || !vault::has(db, name)? {
+                vault::set(db, name, value.as_deref())?;
+            }
+        }
+        let mut ids = self.ids_in_backup(db)?;
+        for (record, entry) in &self.machines {
+            let keys = self.keys.get(&record.id).map_or(&[][..], Vec::as_slice);
+            let id = match ids.get(&record.id).copied() {
+                Some(id) => id,
+                None if !record.state(now).has_system() => continue,
+                None => machines::add(
+                    db,
+                    Listing {
+                        position: None,
+                        ..record.listing.clone()
+                    },
+                    None,
+                )?,
+            };
+            ids.insert(record.id, id);
+            if let Some(entry) = entry {
+                standings::save(db, id, entry)?;
+                // The restore cancels any reinstall.
+                standings::end_install(db, id, true)?;
+            }
+            carry_machine(db, id, record, keys, now)?;
+        }
+        for retirement in retirements.parts() {
+            if let Some(&id) = ids.get(&retirement.machine) {
+                removal::retire(db, id, retirement, now)?;
+            }
+        }
+        Ok(true)
+    }
+
+    /// Each machine's id in the backup, by its id here. It is found by a key that it has had, or else
+    /// by its name and network card, or else by one of those two. No two get the same.
+    fn ids_in_backup(&self, db: &Db) -> Result<HashMap<i64, i64>> {
+        let (mut ids, mut taken) = (HashMap::new(), HashSet::new());
+        for key in self
+            .keys
+            .values()
+            .flatten()
+            .filter(|key| key.status != Status::Pending)
+        {
+            if let Some(known) = keys::history(db, &key.fingerprint)?
+                && !ids.contains_key(&key.machine)
+                && taken.insert(known.machine)
+            {
+                ids.insert(key.machine, known.machine);
+            }
+        }
+        type Mark = fn(&Listing) -> (&str, &str);
+        let marks: [Mark; 3] = [
+            |it| (&it.name, &it.mac),
+            |it| (&it.name, ""),
+            |it| ("", &it.mac),
+        ];
+        let in_backup = machines::every(db)?;
+        for mark in marks {
+            let free = in_backup
+                .iter()
+                .filter(|record| !taken.contains(&record.id));
+            let mut free: HashMap<_, _> = free
+                .map(|record| (mark(&record.listing), record.id))
+                .collect();
+            for (record, _) in &self.machines {
+                if !ids.contains_key(&record.id)
+                    && let Some(id) = free.remove(&mark(&record.listing))
+                {
+                    ids.insert(record.id, id);
+                    taken.insert(id);
+                }
+            }
+        }
+        Ok(ids)
+    }
+}
+
+/// A key that was admitted after the backup is not carried over, and needs approving again.
+fn carry_machine(db: &Db, id: i64, replaced: &Record, keys: &[Key], now: i64) -> Result<()> {
+    let state = replaced.state(now);
+    // The restore cancels a reinstall that has not been carried out.
+    let cancelled_key = match &state {
+        State::Reinstalling(order) => order.forgotten_key.as_ref(),
+        State::Lapsed { forgotten_key } => Some(forgotten_key),
+        _ => None,
+    };
+    let is_dead =
+        |key: &&Key| key.status == Status::Former && Some(&key.fingerprint) != cancelled_key;
+    for key in keys.iter().filter(is_dead) {
+        keys::revoke(
+            db,
+            &Key {
+                machine: id,
+                ..key.clone()
+            },
+        )?;
+    }
+    let restored = machines::get(db, id)?.state(now);
+    let has_moved_on = match &restored {
+        State::Enrolled => keys::admitted(db, id)?.is_none(),
+        State::Lapsed { forgotten_key } => {
+            (keys.iter().filter(is_dead)).any(|key| key.fingerprint == *forgotten_key)
+        }
+        State::Installed { .. } => false,
+        _ => matches!(state, State::Enrolled | State::Installed { .. }) || cancelled_key.is_some(),
+    };
+    if has_moved_on {
+        certificates::set_aside(db, id)?;
+        machines::apply(db, id, Event::InstalledSinceBackup, now)?;
+    }
+    let etcd_events: &[_] = match replaced.etcd() {
+        EtcdCopy::Absent => &[],
+        EtcdCopy::Unknown | EtcdCopy::Starting => &[EtcdEvent::MayRun],
+        EtcdCopy::Held => &[EtcdEvent::Reported(true)],
+        EtcdCopy::Lost => &[EtcdEvent::Reported(true), EtcdEvent::DiskReplaced],
+    };
+    for &event in etcd_events {
+        machines::apply_to_etcd(db, id, event)?;
+    }
+    // The next load pairs the file with these names and cards, so an edit since the backup stands.
+    machines::change(db, id, |record| {
+        record.listing.clone_from(&replaced.listing);
+        record.tpm.clone_from(&replaced.tpm);
+    })
+}

@@ -1,0 +1,205 @@
+//! Has the guard plan a rollout, and stores its steps.
+
+use std::collections::HashSet;
+
+use anyhow::{Context, Result, bail};
+
+use glowplug_agent::settings::with_overrides;
+use glowplug_base::text;
+use glowplug_cluster::guard;
+use glowplug_cluster::guard::approval::Approved;
+use glowplug_cluster::guard::rollout::order::{Staged, Turn};
+use glowplug_cluster::guard::rollout::{RollOut, RolloutPlan};
+use glowplug_cluster::lifecycle::State;
+use glowplug_cluster::protocol::Limits;
+use glowplug_cluster::running::ClusterState;
+use glowplug_cluster::settings::{self, LASTING_KERNEL_ARGUMENTS, Takes};
+
+use crate::cluster_state;
+use crate::store::directory::Directory;
+use crate::store::standings::{self, Entry};
+use crate::store::steps::{self, Task};
+use crate::store::{self, Db, Folder, events, machines};
+
+pub struct Request<'a> {
+    /// Empty for every machine.
+    pub names: &'a [String],
+    pub reboots: bool,
+    pub limits: Limits,
+}
+
+/// What an operator is told of a plan.
+#[derive(Default)]
+pub struct Summary {
+    /// One for each turn, then one for each machine that needs a reinstall.
+    pub lines: Vec<String>,
+    pub notes: Vec<String>,
+    pub warnings: Vec<String>,
+    pub turn_count: usize,
+}
+
+/// Changes nothing, and takes no lock.
+pub fn dry_run(db: &mut Db, request: &Request<'_>, now: i64) -> Result<Summary> {
+    plan(&*db.transaction()?, request, now).map(|(_, summary)| summary)
+}
+
+/// Also returns the rollout's number, unless there is nothing to roll out.
+pub fn start(
+    db: &mut Db,
+    folder: &Folder,
+    request: &Request<'_>,
+    now: i64,
+) -> Result<(Summary, Option<i64>)> {
+    let prepare = |db: &Db| {
+        if let Some(step) = steps::open(db, 1)?.pop() {
+            bail!(
+                "a rollout is running, and it is {}'s turn; follow it with `{}`, or stop it with --cancel",
+                step.name,
+                folder.command("rollout --watch")
+            );
+        }
+        let (plan, summary) = plan(db, request, now)?;
+        Ok((tasks(db, &plan, request.limits)?, summary))
+    };
+    store::plan_then_act(db, prepare, |db, (tasks, summary)| {
+        if tasks.is_empty() {
+            return Ok((summary, None));
+        }
+        let command = format!("rollout, of {} step(s)", tasks.len());
+        events::command(db, events::NO_MACHINE, &command)?;
+        Ok((summary, Some(steps::start(db, &tasks, now)?)))
+    })
+}
+
+fn plan(db: &Db, request: &Request<'_>, now: i64) -> Result<(Approved<RolloutPlan>, Summary)> {
+    let directory = Directory::load(db)?;
+    let named = directory.each(request.names, Directory::listed)?;
+    let ids: Vec<_> = named.iter().map(|record| record.id).collect();
+    let cluster = cluster_state::whole(db, now)?;
+    let action = RollOut {
+        machines: &ids,
+        reboots: request.reboots,
+    };
+    let plan = guard::approve(&cluster, action)?;
+    let summary = summarise(db, &cluster, &plan, &ids.into_iter().collect())?;
+    Ok((plan, summary))
+}
+
+fn entry(db: &Db, machine: i64) -> Result<Entry> {
+    standings::get(db, machine)?.context("the state lacks a machine's settings")
+}
+
+fn tasks(db: &Db, plan: &Approved<RolloutPlan>, limits: Limits) -> Result<Vec<(i64, Task)>> {
+    let task = |turn: &Turn| {
+        let mut settings = machines::settings(db, turn.machine)?;
+        if !turn.overrides.is_empty() {
+            settings = with_overrides(settings.as_bytes(), &turn.overrides)?;
+        }
+        let task = Task {
+            id: uuid::Uuid::new_v4().to_string(),
+            settings,
+            cached: entry(db, turn.machine)?.wanted.cached,
+            limits,
+            reboots: turn.reboots,
+            boot_id: None,
+            starts: 0,
+            names: turn.names.clone(),
+        };
+        Ok((turn.machine, task))
+    };
+    plan.turns.iter().map(task).collect()
+}
+
+fn summarise(
+    db: &Db,
+    cluster: &ClusterState,
+    plan: &RolloutPlan,
+    named: &HashSet<i64>,
+) -> Result<Summary> {
+    let mut summary = Summary {
+        turn_count: plan.turns.len(),
+        warnings: cluster.departed_api_hosts(),
+        ..Summary::default()
+    };
+    if !plan.absent.is_empty() {
+        let names = text::shorten(&plan.absent.join(", "), 1000);
+        (summary.warnings).push(format!("left out, as they are not enrolled: {names}"));
+    }
+    (summary.warnings).extend(
+        plan.blocked
+            .iter()
+            .map(|reason| format!("left out: {reason}")),
+    );
+    let mut note = |text: &str| {
+        if !summary.notes.iter().any(|earlier| earlier == text) {
+            summary.notes.push(text.to_owned());
+        }
+    };
+    for turn in &plan.turns {
+        let (name, entry) = (
+            machines::get(db, turn.machine)?.listing.name,
+            entry(db, turn.machine)?,
+        );
+        let (runs, wanted) = (entry.running(), entry.wanted.configuration());
+        if Staged::TokenIssuer.is_made(&runs, &wanted) {
+            note(
+                "the tokens of the old issuer stay valid; a rollout that changes the controllers two days or more later drops that issuer",
+            );
+        }
+        if Staged::ApiName.is_made(&runs, &wanted) {
+            note(
+                "the API keeps its old name in its certificate until no node uses it; a later rollout that changes the controllers drops it",
+            );
+        }
+        if !turn.held_back.is_empty() {
+            note(
+                "the change takes effect only once every controller is prepared for it, so include them all; retire one that is down",
+            );
+        }
+        let mut parts = match turn.is_second {
+            true => vec!["what had to wait for the other controllers".to_owned()],
+            false => changes(&entry),
+        };
+        let drains = |key: &String| settings::takes(key) == Takes::Drain;
+        if entry.gap().behind.iter().any(drains) {
+            note("each node whose kubelet changes is drained first");
+        }
+        parts.extend(turn.reboots.then(|| "reboot".to_owned()));
+        (summary.lines).push(format!(
+            "{name}: {}",
+            text::shorten(&parts.join(", "), 1000)
+        ));
+    }
+    for machine in &cluster.machines {
+        let is_chosen = named.is_empty() || named.contains(&machine.id);
+        if !is_chosen || machine.state != State::Enrolled || machine.wanted.is_none() {
+            continue;
+        }
+        let entry = entry(db, machine.id)?;
+        let keys = entry.gap().needs_reinstall.join(", ");
+        if !keys.is_empty() {
+            let name = &machine.name;
+            (summary.lines).push(format!(
+                "{name}: needs reinstall for {keys}, which a rollout leaves"
+            ));
+        }
+        if entry.has_other_kernel_args() {
+            note(LASTING_KERNEL_ARGUMENTS);
+        }
+    }
+    Ok(summary)
+}
+
+/// What a machine is behind by. Versions are shown with their values.
+fn changes(entry: &Entry) -> Vec<String> {
+    let (from, to) = (&entry.facts().baseline, &entry.wanted.facts.baseline);
+    let shown = |key: String| match key.as_str() {
+        "kubernetes_version" => format!(
+            "{key} {} to {}",
+            from.kubernetes_version, to.kubernetes_version
+        ),
+        "defaults" => format!("{key} {} to {}", from.defaults.name(), to.defaults.name()),
+        _ => key,
+    };
+    entry.gap().behind.into_iter().map(shown).collect()
+}

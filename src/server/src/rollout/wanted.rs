@@ -1,0 +1,72 @@
+//! What the cluster file asks of a machine, in a form that can be compared with what it has.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use glowplug_agent::settings::{Credentials, NodeSettings, digests};
+use glowplug_base::sys::architecture::Architecture;
+use glowplug_cluster::identity::{ControlPlaneNames, Identity, Names};
+use glowplug_provision::cluster_file::{Cluster, Machine};
+use glowplug_provision::machine::Setups;
+
+use crate::store::standings::Wanted;
+
+/// Of the nodes' binaries.
+pub type BinaryDigests = BTreeMap<Architecture, String>;
+
+pub struct Wishes<'a> {
+    cluster: &'a Cluster,
+    glowplug: &'a BinaryDigests,
+    setups: Setups<'a>,
+}
+
+impl<'a> Wishes<'a> {
+    pub fn new(cluster: &'a Cluster, glowplug: &'a BinaryDigests) -> Self {
+        Self {
+            cluster,
+            glowplug,
+            setups: Setups::new(cluster),
+        }
+    }
+
+    pub fn of(&mut self, machine: &Machine, settings: &Value) -> Wanted {
+        let (os, node) = (&machine.provisioning.os, self.cluster.node_of(machine));
+        let cached = os.is_cached.then(|| self.cluster.downloads_of(machine));
+        let ports = [machine.mac]
+            .into_iter()
+            .chain(machine.provisioning.other_ports.iter().copied());
+        Wanted {
+            identity: Identity {
+                domain: machine.member.domain.clone(),
+                is_controller: machine.is_controller,
+                macs: ports.map(|mac| mac.to_string()).collect(),
+            },
+            names: Some(names(machine, node)),
+            settings: digests(settings),
+            facts: node.facts(&machine.member.domain, machine.is_controller),
+            glowplug: (self.glowplug.get(&os.architecture).cloned()).unwrap_or_default(),
+            setup: self.setups.of(machine),
+            cached: (cached.into_iter().flatten())
+                .map(|download| download.cache_path)
+                .collect(),
+        }
+    }
+}
+
+fn names(machine: &Machine, node: &NodeSettings) -> Names {
+    let controller = node.controller.as_ref().filter(|_| machine.is_controller);
+    Names {
+        addresses: machine.node_ips.clone(),
+        api_url: match &node.credentials {
+            Credentials::Issuer { server, .. } => server.clone(),
+            Credentials::Bootstrap { server, .. } => server.clone().unwrap_or_default(),
+        },
+        control_plane: controller.map(|controller| ControlPlaneNames {
+            api: controller.plane.api_names().into_iter().collect(),
+            etcd: controller.plane.etcd_servers.iter().cloned().collect(),
+            issuer: (controller.plane.present_issuers().into_iter().next()).unwrap_or_default(),
+            accepted_issuers: BTreeMap::new(),
+        }),
+    }
+}

@@ -1,0 +1,218 @@
+//! `glowplug-server run`. The ports, the flags and the cluster file are checked before the state
+//! folder is touched.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tracing::{info, warn};
+
+use glowplug_base::failure::Failure::{self, Failed, Refused};
+use glowplug_base::fetch::Location;
+use glowplug_base::hash::sha256_of;
+use glowplug_base::sys::wait;
+use glowplug_base::text;
+use glowplug_cluster::kube::control_plane::SERVICE_ACCOUNT_KEY;
+use glowplug_installer::image::keys::MAX_KEY_BYTES;
+use glowplug_installer::install::options::{NetworkArgs, location};
+use glowplug_provision::cluster_file::Cluster;
+use glowplug_provision::cluster_file::served::ServedBy;
+use glowplug_provision::own_files::OwnFiles;
+
+use super::assets::{Assets, Source};
+use super::http::{self, listener};
+use super::loader::Loader;
+use super::pxe::{self, loaders::Loaders};
+use super::shared::Server;
+use super::store::pool::Pool;
+use super::store::{Folder, steps, vault};
+use super::{deadlines, watch};
+
+/// For DNS and cfssl, which block.
+const MAX_BLOCKING_THREADS: usize = 64;
+/// The cache tries again by itself.
+const MAX_FETCH_PATIENCE_SECONDS: u32 = 20;
+/// How long a first start waits for a cluster file that is still being written.
+const WRITER_DEADLINE: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The cluster file, in YAML or JSON
+    cluster: PathBuf,
+    /// Plain HTTP: iPXE scripts, configs, assets and installers' reports [default: 0.0.0.0:8080,
+    /// and the same for IPv6]
+    #[arg(long, value_name = "ADDRESS")]
+    listen: Option<SocketAddr>,
+    /// Mutual TLS: enrolment, signing and controllers' secrets [default: 0.0.0.0:8443, and the same
+    /// for IPv6]
+    #[arg(long, value_name = "ADDRESS")]
+    tls_listen: Option<SocketAddr>,
+    /// The page, /metrics and /healthz, with no authentication
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8081")]
+    admin_listen: SocketAddr,
+    /// Answer PXE firmware on this interface, beside the site's own DHCP server
+    #[arg(long, value_name = "INTERFACE")]
+    proxy_dhcp: Option<String>,
+    /// The folder with iPXE's files, for --proxy-dhcp
+    #[arg(long, value_name = "DIR", default_value = "/usr/lib/ipxe")]
+    ipxe: PathBuf,
+    /// The folder that packaging/build-pxe made; may be repeated for another architecture
+    /// [default: those beside this program]
+    #[arg(long, value_name = "DIR")]
+    pxe: Vec<PathBuf>,
+    /// Fetch the systems from this mirror instead of their own servers
+    #[arg(short = 'b', long, value_name = "URL")]
+    base_url: Option<String>,
+    /// Trust this OpenPGP key instead of the systems' own
+    #[arg(short = 'k', long, value_name = "FILE")]
+    key: Option<String>,
+    /// Also trust the CAs in this PEM file for HTTPS to mirrors; may be repeated
+    #[arg(long, value_name = "FILE")]
+    ca_file: Vec<String>,
+}
+
+impl Options {
+    fn source(&self) -> Result<Source> {
+        let network = NetworkArgs {
+            timeout: MAX_FETCH_PATIENCE_SECONDS,
+            ca_file: self.ca_file.clone(),
+            proxy: None,
+        };
+        let (fetcher, key) = (network.fetcher()?, location("--key", &self.key)?);
+        location("--base-url", &self.base_url)?;
+        if let Some(key @ Location::Path(_)) = &key {
+            fetcher.read(key, MAX_KEY_BYTES).context("--key")?;
+        }
+        Ok(Source {
+            base_url: self.base_url.clone(),
+            key,
+            fetcher,
+        })
+    }
+
+    fn own_files(&self) -> Result<OwnFiles> {
+        let binary = std::env::current_exe()?.with_file_name("glowplug");
+        OwnFiles::find(&binary, &self.pxe)
+    }
+}
+
+pub fn run(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .max_blocking_threads(MAX_BLOCKING_THREADS)
+        .enable_all()
+        .build();
+    let runtime = runtime.context("starting threads").map_err(Refused)?;
+    let stopped = {
+        let _inside = runtime.enter();
+        serve(options, folder)
+    };
+    // Dropping it would wait for DNS and cfssl.
+    runtime.shutdown_background();
+    stopped
+}
+
+fn serve(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
+    let prepare = || {
+        let bind = |flag, given: Option<SocketAddr>, port| match given {
+            Some(address) => listener::bind(flag, address),
+            None => listener::bind_all(flag, port),
+        };
+        let ports = [
+            bind("--listen", options.listen, 8080)?,
+            bind("--tls-listen", options.tls_listen, 8443)?,
+            listener::bind("--admin-listen", options.admin_listen)?,
+        ];
+        let by = ServedBy::Server {
+            http_port: ports[0].local_addr()?.port(),
+            tls_port: ports[1].local_addr()?.port(),
+        };
+        let proxy = options
+            .proxy_dhcp
+            .as_deref()
+            .map(pxe::Ports::bind)
+            .transpose();
+        let proxy = proxy.context("--proxy-dhcp")?;
+        let (source, own) = (options.source()?, options.own_files()?);
+        let loaders = proxy
+            .as_ref()
+            .map(|_| Loaders::read(&options.ipxe, &own.folders))
+            .transpose()?;
+        let mut loader = loader(options, by, own.clone())?;
+        let mut candidate = loader.read(folder);
+        if loader.unfinished_file().is_some() && !loader.has_last_good(folder) {
+            wait::until(WRITER_DEADLINE, || {
+                candidate = loader.read(folder);
+                loader.unfinished_file().is_none()
+            });
+        }
+        if !loader.has_last_good(folder) {
+            candidate = Ok(candidate?);
+        }
+        let (claim, mut db, now) = (folder.claim()?, folder.create()?, text::unix_now());
+        let is_new = vault::get(&db, SERVICE_ACCOUNT_KEY)?.is_none()
+            && vault::pair(&db, vault::SERVER_CA)?.is_none();
+        // No machine is to blame for the time that the server was down.
+        steps::restart_clock(&db, now)?;
+        deadlines::store_passed(&mut db, now)?;
+        let (fleet, problem) = loader.load_at_start(&mut db, folder, candidate, now)?;
+        folder.mark_served(&fleet.cluster.name)?;
+        vault::set(&db, vault::BOOT_PROBLEM, None)?;
+        if is_new {
+            warn!(
+                "{} had no keys, so new ones were made; if this cluster has run under this server before, stop it and restore a backup",
+                folder.0.display()
+            );
+        }
+        let assets = Assets::new(folder.0.join("assets"), source, own)?;
+        assets.want(&fleet.cluster);
+        let server = Server::new(
+            Pool::start(folder.clone())?,
+            assets,
+            loaders.unwrap_or_default(),
+            fleet,
+        )?;
+        anyhow::Ok((ports, proxy, (loader, problem), claim, db, Arc::new(server)))
+    };
+    let (ports, proxy, (loader, problem), _claim, db, server) = prepare().map_err(Refused)?;
+    start(&server, ports, proxy).map_err(Failed)?;
+    Err(Failed(watch::run(&server, loader, db, problem)))
+}
+
+fn loader(options: &Options, by: ServedBy, files: OwnFiles) -> Result<Loader> {
+    let digest = |(&architecture, path): (_, &PathBuf)| Ok((architecture, sha256_of(path)?));
+    let digests = files.binaries.iter().map(digest).collect::<Result<_>>()?;
+    let check = Box::new(move |cluster: &Cluster| files.check_for(cluster));
+    Ok(Loader::new(&options.cluster, by, digests, check))
+}
+
+fn start(
+    server: &Arc<Server>,
+    ports: [tokio::net::TcpListener; 3],
+    proxy: Option<pxe::Ports>,
+) -> Result<()> {
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    let [plain, secure, admin] = [0, 1, 2].map(|index| ports[index].local_addr());
+    http::start(server, ports, most_files);
+    if let Some(proxy) = proxy {
+        proxy.start(server);
+    }
+    let filler = server.clone();
+    std::thread::Builder::new()
+        .name("assets".into())
+        .spawn(move || filler.assets.fill(&filler.store))?;
+    let fleet = server.fleet();
+    info!(
+        "serving {} machine(s) of {} on {} and, with TLS, on {}; the page is at http://{}/",
+        fleet.cluster.machines.len(),
+        fleet.cluster.name,
+        plain?,
+        secure?,
+        admin?
+    );
+    Ok(())
+}

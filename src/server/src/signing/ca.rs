@@ -1,0 +1,217 @@
+//! A CA whose key the server holds. Each certificate is built from nothing but a `Request` and a
+//! public key. rcgen is not used for that: its names hold one O, so it can neither give a user two
+//! groups nor repeat the name of every adopted CA.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use rcgen::{KeyPair, SigningKey};
+use x509_cert::attr::AttributeTypeAndValue;
+use x509_cert::der::asn1::{BitString, GeneralizedTime, Ia5String, OctetString, UtcTime};
+use x509_cert::der::oid::db::{rfc4519, rfc5280, rfc5912, rfc8410};
+use x509_cert::der::oid::{AssociatedOid, ObjectIdentifier};
+use x509_cert::der::{Any, Decode, Encode, Tag};
+use x509_cert::ext::Extension;
+use x509_cert::ext::pkix::name::GeneralName;
+use x509_cert::ext::pkix::{
+    AuthorityKeyIdentifier, BasicConstraints, ExtendedKeyUsage, KeyUsage, KeyUsages,
+    SubjectAltName, SubjectKeyIdentifier,
+};
+use x509_cert::name::{Name, RdnSequence, RelativeDistinguishedName};
+use x509_cert::serial_number::SerialNumber;
+use x509_cert::spki::{AlgorithmIdentifierOwned, SubjectPublicKeyInfoOwned};
+use x509_cert::time::{Time, Validity};
+use x509_cert::{Certificate, TbsCertificate, Version};
+
+use glowplug_base::fetch::pem;
+use glowplug_base::pki::authority::{self, Authority};
+use glowplug_base::pki::leaf::{self, Pair, Profile, Request};
+use glowplug_base::text;
+
+/// For clocks that are behind: a hundredth of the lifetime, up to this.
+const MAX_BACKDATING: Duration = Duration::from_secs(3600);
+
+/// What a reissue adds to a CA.
+pub const REISSUE_SECONDS: i64 = 10 * 365 * 86_400;
+
+fn new_serial() -> Result<SerialNumber> {
+    let mut serial = *uuid::Uuid::new_v4().as_bytes();
+    // Positive, and of full length.
+    serial[0] = serial[0] & 0x3f | 0x40;
+    Ok(SerialNumber::new(&serial)?)
+}
+
+pub struct Ca {
+    pub authority: Authority,
+    /// With any CAs above it, in PEM form.
+    pub bundle: String,
+    key: KeyPair,
+    algorithm: AlgorithmIdentifierOwned,
+    subject: Name,
+    key_id: Option<OctetString>,
+}
+
+impl Ca {
+    pub fn new(pair: &Pair) -> Result<Self> {
+        let chain = Authority::parse_all(&pair.certificate)?;
+        let key = leaf::read_key(&pair.key).context(
+            "its key is not an RSA, ECDSA or Ed25519 private key in PEM form, with no password",
+        )?;
+        ensure!(pair.belongs_together(), "its key is another certificate's");
+        let own = Certificate::from_der(&chain[0].der)?.tbs_certificate;
+        Ok(Self {
+            bundle: authority::bundle(&chain),
+            authority: chain[0].clone(),
+            algorithm: signature_algorithm(&key)?,
+            key,
+            key_id: own.get::<SubjectKeyIdentifier>()?.map(|(_, id)| id.0),
+            subject: own.subject,
+        })
+    }
+
+    /// `public_key` is a SubjectPublicKeyInfo. No certificate outlasts the CA.
+    pub fn sign(
+        &self,
+        request: &Request,
+        more_groups: &[String],
+        public_key: &[u8],
+        lifetime: Duration,
+    ) -> Result<String> {
+        let (now, own) = (text::unix_now(), self.authority.validity);
+        ensure!(
+            own.includes(now),
+            "the CA ({}) {}",
+            self.authority.name,
+            own.lapse(now)
+        );
+        let early = (lifetime / 100).min(MAX_BACKDATING).as_secs() as i64;
+        let body = TbsCertificate {
+            version: Version::V3,
+            serial_number: new_serial()?,
+            signature: self.algorithm.clone(),
+            issuer: self.subject.clone(),
+            validity: Validity {
+                not_before: time((now - early).max(own.not_before))?,
+                not_after: time((now + lifetime.as_secs() as i64).min(own.not_after))?,
+            },
+            subject: subject(request, more_groups)?,
+            subject_public_key_info: SubjectPublicKeyInfoOwned::from_der(public_key)?,
+            issuer_unique_id: None,
+            subject_unique_id: None,
+            extensions: Some(self.extensions(request)?),
+        };
+        self.seal(body)
+    }
+
+    /// One that this CA has signed, or its own, with a later end.
+    pub fn sign_again(&self, certificate: &[u8]) -> Result<String> {
+        let (der, now) = (pem::certificates(certificate)?.remove(0), text::unix_now());
+        ensure!(self.authority.has_signed(&der), "another CA has signed it");
+        let mut body = Certificate::from_der(&der)?.tbs_certificate;
+        (body.serial_number, body.signature) = (new_serial()?, self.algorithm.clone());
+        // Nodes tell the newer of two by both of its dates.
+        let start = body.validity.not_before.to_unix_duration().as_secs() as i64;
+        body.validity.not_before = time(start + 1)?;
+        let end = body.validity.not_after.to_unix_duration().as_secs() as i64;
+        body.validity.not_after = time(end.max(now) + REISSUE_SECONDS)?;
+        self.seal(body)
+    }
+
+    fn seal(&self, body: TbsCertificate) -> Result<String> {
+        let certificate = Certificate {
+            signature: BitString::from_bytes(&self.key.sign(&body.to_der()?)?)?,
+            signature_algorithm: self.algorithm.clone(),
+            tbs_certificate: body,
+        };
+        Ok(pem::encode([&certificate.to_der()?.into()]))
+    }
+
+    fn extensions(&self, request: &Request) -> Result<Vec<Extension>> {
+        let mut usages = vec![rfc5280::ID_KP_CLIENT_AUTH];
+        if request.profile == Profile::ClientServer {
+            usages.insert(0, rfc5280::ID_KP_SERVER_AUTH);
+        }
+        let no_ca = BasicConstraints {
+            ca: false,
+            path_len_constraint: None,
+        };
+        let mut all = vec![
+            extension(&KeyUsage(KeyUsages::DigitalSignature.into()), true)?,
+            extension(&ExtendedKeyUsage(usages), false)?,
+            extension(&no_ca, true)?,
+        ];
+        if self.key_id.is_some() {
+            let id = AuthorityKeyIdentifier {
+                key_identifier: self.key_id.clone(),
+                ..Default::default()
+            };
+            all.push(extension(&id, false)?);
+        }
+        if !request.hosts.is_empty() {
+            let name = |host: &String| match host.parse::<IpAddr>() {
+                Ok(address) => Ok(address.into()),
+                Err(_) => Ia5String::new(host).map(GeneralName::DnsName),
+            };
+            let names = request.hosts.iter().map(name).collect::<Result<_, _>>()?;
+            all.push(extension(&SubjectAltName(names), false)?);
+        }
+        Ok(all)
+    }
+}
+
+fn extension<T: AssociatedOid + Encode>(value: &T, critical: bool) -> Result<Extension> {
+    Ok(Extension {
+        extn_id: T::OID,
+        critical,
+        extn_value: OctetString::new(value.to_der()?)?,
+    })
+}
+
+fn subject(request: &Request, more_groups: &[String]) -> Result<Name> {
+    let groups = request.organisation.iter().chain(more_groups);
+    let parts = groups.map(|group| (rfc4519::O, group));
+    let part = |(oid, text): (ObjectIdentifier, &String)| {
+        let value = Any::new(Tag::Utf8String, text.as_bytes())?;
+        RelativeDistinguishedName::try_from(vec![AttributeTypeAndValue { oid, value }])
+    };
+    let parts = parts.chain([(rfc4519::CN, &request.common_name)]).map(part);
+    Ok(RdnSequence(parts.collect::<Result<_, _>>()?))
+}
+
+/// RFC 5280 wants the short form until 2049.
+fn time(unix_seconds: i64) -> Result<Time> {
+    let since = Duration::from_secs(unix_seconds.try_into()?);
+    let short = UtcTime::from_unix_duration(since).map(Time::from);
+    Ok(short.or_else(|_| GeneralizedTime::from_unix_duration(since).map(Time::from))?)
+}
+
+fn signature_algorithm(key: &KeyPair) -> Result<AlgorithmIdentifierOwned> {
+    let known = [
+        (
+            &rcgen::PKCS_ECDSA_P256_SHA256,
+            rfc5912::ECDSA_WITH_SHA_256,
+            None,
+        ),
+        (
+            &rcgen::PKCS_ECDSA_P384_SHA384,
+            rfc5912::ECDSA_WITH_SHA_384,
+            None,
+        ),
+        (
+            &rcgen::PKCS_ECDSA_P521_SHA512,
+            rfc5912::ECDSA_WITH_SHA_512,
+            None,
+        ),
+        (
+            &rcgen::PKCS_RSA_SHA256,
+            rfc5912::SHA_256_WITH_RSA_ENCRYPTION,
+            Some(Any::null()),
+        ),
+        (&rcgen::PKCS_ED25519, rfc8410::ID_ED_25519, None),
+    ];
+    match known.into_iter().find(|(own, ..)| *own == key.algorithm()) {
+        Some((_, oid, parameters)) => Ok(AlgorithmIdentifierOwned { oid, parameters }),
+        None => bail!("its key is of a kind that the server cannot sign with"),
+    }
+}

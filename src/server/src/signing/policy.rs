@@ -1,0 +1,257 @@
+//! What a key may be signed: what `glowplug node` would ask for on its machine, and nothing else.
+//!
+//! A machine may have the names that it has now and those that the cluster file gives it, so an edit
+//! never stops its renewals. Its domain and role are those that its key was admitted with.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use anyhow::{Context, Result, bail};
+
+use glowplug_agent::Identity;
+use glowplug_agent::issuer::settings::Purpose;
+use glowplug_base::pki::leaf::Request;
+use glowplug_base::text;
+use glowplug_cluster::identity::Names;
+use glowplug_cluster::kube::names;
+use glowplug_provision::cluster_file::{Cluster, Machine};
+
+use super::csr::Csr;
+use crate::cluster_state;
+use crate::store::keys::{self, Key};
+use crate::store::{Db, certificates, standings, steps};
+
+/// Every name that the request asks for, in cfssl's `hosts` or by itself.
+pub fn asked_names(csr: &Csr, hosts: &[String]) -> BTreeSet<String> {
+    let plain = |host: &String| names::host(host).unwrap_or_else(|_| host.clone());
+    hosts
+        .iter()
+        .map(plain)
+        .chain(csr.names.iter().cloned())
+        .collect()
+}
+
+/// What the state allows a key, beside what the cluster file does.
+#[derive(Default)]
+pub struct Entitlement {
+    /// The fixed addresses that the machine has, or that its turn in a rollout gives it.
+    pub addresses: Vec<IpAddr>,
+    /// Whether it runs without a `node_ip`, and so finds its address by itself.
+    pub finds_its_address: bool,
+    /// Further names for a controller's serving certificates.
+    pub serving_names: BTreeSet<String>,
+    /// For a worker, the names and addresses of the API and of the controllers.
+    pub reserved: BTreeSet<String>,
+    /// Those of the reserved names whose addresses only DNS knows.
+    pub unresolved: BTreeSet<String>,
+}
+
+impl Entitlement {
+    pub fn read(db: &Db, key: &Key, now: i64) -> Result<Self> {
+        let entry = standings::get(db, key.machine)?;
+        let present = entry.as_ref().and_then(|entry| entry.names());
+        let coming = steps::working_task(db, key.machine)?.and_then(|task| task.names);
+        let all = || present.into_iter().chain(&coming);
+        let mut entitlement = Self {
+            addresses: all().flat_map(|names| names.addresses.clone()).collect(),
+            finds_its_address: all().any(|names: &Names| names.addresses.is_empty()),
+            ..Self::default()
+        };
+        if present.is_none() || key.is_controller {
+            let held = certificates::valid_names(db, key.machine, now)?;
+            // Where the server does not know its settings, its certificates show its addresses.
+            let addresses = held.iter().filter_map(|name| name.parse::<IpAddr>().ok());
+            entitlement
+                .addresses
+                .extend(addresses.filter(|_| present.is_none()));
+            entitlement
+                .serving_names
+                .extend(held.into_iter().filter(|_| key.is_controller));
+        }
+        for plane in all().filter_map(|names| names.control_plane.as_ref()) {
+            (entitlement.serving_names).extend(plane.api.iter().chain(&plane.etcd).cloned());
+        }
+        if !key.is_controller {
+            // Until its reinstall, a worker that the file makes a controller keeps its own names.
+            let promoted = entry.filter(|entry| entry.wanted.identity.is_controller);
+            let own_hosts = promoted
+                .map(|entry| entry.running().hosts())
+                .unwrap_or_default();
+            entitlement.reserve_control_plane(db, key.machine, &own_hosts, now)?;
+        }
+        Ok(entitlement)
+    }
+
+    fn reserve_control_plane(
+        &mut self,
+        db: &Db,
+        asker: i64,
+        own_hosts: &[String],
+        now: i64,
+    ) -> Result<()> {
+        let (cluster, mut with_address) =
+            (cluster_state::of_controllers(db, now)?, BTreeSet::new());
+        for machine in cluster
+            .machines
+            .iter()
+            .filter(|machine| machine.id != asker)
+        {
+            let sides = machine.running().into_iter().chain(&machine.wanted);
+            for side in sides.filter(|side| side.identity.is_controller) {
+                self.reserved.extend(side.hosts());
+                self.reserved.extend(
+                    side.control_plane()
+                        .iter()
+                        .flat_map(|plane| plane.api.clone()),
+                );
+                if side
+                    .names
+                    .as_ref()
+                    .is_some_and(|names| !names.addresses.is_empty())
+                {
+                    with_address.insert(side.identity.domain.clone());
+                } else if machine.running().is_some() {
+                    self.reserved
+                        .extend(certificates::valid_names(db, machine.id, now)?);
+                    self.reserved
+                        .extend(keys::admitted(db, machine.id)?.map(|key| key.address));
+                }
+            }
+        }
+        let serves = |host: &String| {
+            let mut running = cluster.running_controllers();
+            running.any(|(_, runs)| {
+                runs.hosts().contains(host)
+                    || runs.control_plane().is_some_and(|it| it.api.contains(host))
+            })
+        };
+        self.reserved
+            .retain(|host| !own_hosts.contains(host) || serves(host));
+        let is_in_dns = |name: &&String| {
+            name.parse::<IpAddr>().is_err()
+                && !["kubernetes", "localhost"].contains(&name.as_str())
+                && !name.starts_with("kubernetes.default")
+                && !with_address.contains(*name)
+        };
+        self.unresolved = self.reserved.iter().filter(is_in_dns).cloned().collect();
+        Ok(())
+    }
+}
+
+pub struct Asker<'a> {
+    pub machine: &'a Machine,
+    pub key: &'a Key,
+    pub entitlement: &'a Entitlement,
+    /// The addresses that the cluster file or DNS gives it.
+    pub listed_addresses: &'a [IpAddr],
+}
+
+pub fn grant(
+    cluster: &Cluster,
+    asker: &Asker<'_>,
+    purpose: Purpose,
+    csr: &Csr,
+    asked: BTreeSet<String>,
+) -> Result<Request> {
+    let name = &asker.machine.member.name;
+    let needed = asker
+        .requests(cluster, purpose, &asked)?
+        .into_iter()
+        .find(|request| {
+            csr.common_names == [request.common_name.as_str()]
+                && csr.organisations == request.organisation.as_slice()
+        });
+    let needed = needed.with_context(|| {
+        let subject = format!(
+            "CN={}, O={}",
+            csr.common_names.join("+"),
+            csr.organisations.join("+")
+        );
+        format!(
+            "{name} may not have the subject {}",
+            text::excerpt(&subject)
+        )
+    })?;
+    if let Some(extra) = asked.difference(&needed.hosts).next() {
+        let way_out = match extra.parse::<IpAddr>() {
+            Ok(_) => "; if that is its address, give it as node_ip in the cluster file",
+            Err(_) => "",
+        };
+        bail!(
+            "{name} may not have the name {}{way_out}",
+            text::excerpt(extra)
+        );
+    }
+    if let Some(reserved) = asked.intersection(&asker.entitlement.reserved).next() {
+        bail!(
+            "{name} may not have the name {reserved}, which belongs to the API or to a controller; give the worker an address and a domain of its own"
+        );
+    }
+    Ok(Request {
+        hosts: asked,
+        ..needed
+    })
+}
+
+impl Asker<'_> {
+    /// Each certificate that its node needs, with all the names that it may ask for.
+    fn requests(
+        &self,
+        cluster: &Cluster,
+        purpose: Purpose,
+        asked: &BTreeSet<String>,
+    ) -> Result<Vec<Request>> {
+        let address_of_family = |is_ipv4: bool| {
+            let mut all = self
+                .entitlement
+                .addresses
+                .iter()
+                .chain(self.listed_addresses)
+                .copied();
+            all.find(|it| it.is_ipv4() == is_ipv4 && asked.contains(&it.to_string()))
+        };
+        let identity = |name: &str| Identity {
+            name: name.to_owned(),
+            addresses: [true, false]
+                .into_iter()
+                .filter_map(address_of_family)
+                .collect(),
+            provider_id: None,
+        };
+        let domain = &self.key.domain;
+        let mut requests = glowplug_agent::requests(None, &identity(domain), purpose)?;
+        let controller = cluster.node_of(self.machine).controller.as_ref();
+        let controller = controller.or(cluster.node.controller.as_ref());
+        let Some(controller) = controller.filter(|_| self.key.is_controller) else {
+            return Ok(requests);
+        };
+        // The file may no longer list it under this domain, and every controller's subjects are alike.
+        let member = controller
+            .members
+            .iter()
+            .find(|member| member.domain == *domain);
+        let member = member
+            .or(controller.members.first())
+            .context("the cluster file has no controller")?;
+        let mut shared =
+            glowplug_agent::requests(Some(controller), &identity(&member.domain), purpose)?;
+        shared.retain(|request| {
+            !request
+                .common_name
+                .ends_with(&format!(":{}", member.domain))
+        });
+        for request in shared
+            .iter_mut()
+            .filter(|request| !request.hosts.is_empty())
+        {
+            request.hosts.insert(domain.clone());
+            if request.hosts.contains("localhost") {
+                request
+                    .hosts
+                    .extend(self.entitlement.serving_names.iter().cloned());
+            }
+        }
+        requests.append(&mut shared);
+        Ok(requests)
+    }
+}

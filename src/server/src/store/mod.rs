@@ -1,0 +1,304 @@
+//! The state folder and its SQLite database, with a file for each table. The server and an
+//! operator's commands open it side by side.
+
+pub mod backup;
+pub mod certificates;
+mod columns;
+pub mod directory;
+pub mod events;
+pub mod good_inputs;
+pub mod installs;
+pub mod keys;
+pub mod listing;
+pub mod machines;
+pub mod pool;
+pub mod standings;
+pub mod steps;
+pub mod unknown;
+pub mod vault;
+pub mod versions;
+
+use std::fs::{self, File};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Error, Result, ensure};
+use rusqlite::{
+    Connection, ErrorCode, OpenFlags, OptionalExtension, Params, Row, TransactionBehavior,
+};
+
+use glowplug_base::sys::files;
+use glowplug_base::text;
+
+pub const DEFAULT_FOLDER: &str = "/var/lib/glowplug-server";
+const DATABASE: &str = "state.db";
+/// It holds the cluster's name, and shows that the folder has been served from.
+const SERVED_MARK: &str = "cluster-name";
+/// "glow"
+const APPLICATION_ID: i32 = 0x676c_6f77;
+/// The database's version is the number of these that it has had. None may ever change.
+const MIGRATIONS: [&str; 4] = [
+    include_str!("schema.sql"),
+    include_str!("rollouts.sql"),
+    include_str!("imports.sql"),
+    include_str!("lifecycle.sql"),
+];
+const BUSY_DEADLINE: Duration = Duration::from_secs(20);
+
+pub type Db = Connection;
+
+#[derive(Clone)]
+pub struct Folder(pub PathBuf);
+
+impl Folder {
+    pub fn database(&self) -> PathBuf {
+        self.0.join(DATABASE)
+    }
+
+    /// The command line for `arguments` on this folder.
+    pub fn command(&self, arguments: &str) -> String {
+        if self.0 == Path::new(DEFAULT_FOLDER) {
+            return format!("glowplug-server {arguments}");
+        }
+        let folder = text::shell_word(&self.0.to_string_lossy());
+        format!("glowplug-server {arguments} --state {folder}")
+    }
+
+    /// Makes the folder, and keeps every server out of it until the result is dropped.
+    pub fn claim(&self) -> Result<File> {
+        files::make_folders(&self.0)?;
+        let claim = || {
+            let handle = File::open(&self.0)?;
+            // A folder that holds other things is not this program's to close.
+            if self.database().exists() || files::entries(&self.0).is_empty() {
+                handle.set_permissions(fs::Permissions::from_mode(0o700))?;
+            }
+            let lock = files::lock(&handle, Duration::from_secs(2)).ok();
+            lock.context("a glowplug-server runs on it; stop that first")?;
+            anyhow::Ok(handle)
+        };
+        claim().with_context(|| format!("the state folder {}", self.0.display()))
+    }
+
+    /// Whether a server runs on it.
+    pub fn is_claimed(&self) -> bool {
+        File::open(&self.0).is_ok_and(|handle| handle.try_lock_shared().is_err())
+    }
+
+    /// Root may act on the folder of a server that runs as another user.
+    fn hand_over(&self, file: &Path) -> Result<()> {
+        let owner = self.0.metadata()?;
+        if nix::unistd::geteuid().is_root() && owner.uid() != 0 {
+            std::os::unix::fs::chown(file, Some(owner.uid()), Some(owner.gid()))?;
+        }
+        Ok(())
+    }
+
+    /// Makes the database, or brings it up to this version. The caller has claimed the folder.
+    pub fn create(&self) -> Result<Db> {
+        let path = self.database();
+        self.check_not_emptied()?;
+        let create = || {
+            let mut options = File::options();
+            options.append(true).create(true).mode(0o600).open(&path)?;
+            self.hand_over(&path)?;
+            files::sync_folder_of(&path)?;
+            let mut db = connect(&path)?;
+            let version = version_of(&db)?;
+            db.pragma_update(None, "journal_mode", "WAL")?;
+            migrate(&mut db, version)?;
+            anyhow::Ok(db)
+        };
+        create()
+            .map_err(explain)
+            .with_context(|| path.display().to_string())
+    }
+
+    /// An empty database in a folder that has been served from is a lost one, not a new cluster.
+    fn check_not_emptied(&self) -> Result<()> {
+        let is_cut_short = self.database().metadata().is_ok_and(|file| file.len() == 0);
+        let was_served =
+            self.0.join(SERVED_MARK).exists() || (is_cut_short && self.0.join("assets").exists());
+        let sql = "SELECT 1 FROM vault LIMIT 1";
+        let has_keys = || self.peek(|db| one(db, sql, [], |_| Ok(())));
+        ensure!(
+            !was_served || has_keys()?.flatten().is_some(),
+            "{} is missing or empty, but a cluster has been served from its folder; restore a backup, or remove the whole folder to start a new cluster",
+            self.database().display()
+        );
+        Ok(())
+    }
+
+    pub fn mark_served(&self, cluster_name: &str) -> Result<()> {
+        let path = self.0.join(SERVED_MARK);
+        files::refresh(&path, format!("{cluster_name}\n").as_bytes(), 0o600)?;
+        self.hand_over(&path)
+    }
+
+    /// Reads a database of this or an older version as if it were migrated, and changes nothing.
+    /// Returns None if there is no database, or an empty one.
+    pub fn peek<T>(&self, read: impl FnOnce(&Db) -> Result<T>) -> Result<Option<T>> {
+        let path = self.database();
+        let peek = || {
+            let mut db = connect(&path)?;
+            let version = version_of(&db)?;
+            if version == 0 {
+                return Ok(None);
+            }
+            // It is rolled back when it is dropped.
+            let transaction = db.transaction()?;
+            transaction.execute_batch(&MIGRATIONS[version..].concat())?;
+            read(&transaction).map(Some)
+        };
+        let found = path.exists().then(peek).transpose().map_err(explain);
+        Ok(found.with_context(|| path.display().to_string())?.flatten())
+    }
+
+    pub fn open(&self) -> Result<Db> {
+        self.open_from_version(MIGRATIONS.len())
+    }
+
+    fn open_from_version(&self, oldest: usize) -> Result<Db> {
+        let path = self.database();
+        let is_there = path
+            .try_exists()
+            .with_context(|| format!("{} is closed to this user; use sudo", self.0.display()))?;
+        if !path.metadata().is_ok_and(|file| file.len() > 0) {
+            self.check_not_emptied()?;
+        }
+        ensure!(
+            is_there,
+            "{} holds no state; start glowplug-server run first, or name its folder with --state",
+            self.0.display()
+        );
+        let open = || {
+            let db = connect(&path)?;
+            ensure!(
+                version_of(&db)? >= oldest,
+                "it is of an older version, or not yet made; start glowplug-server run first"
+            );
+            Ok(db)
+        };
+        open()
+            .map_err(explain)
+            .with_context(|| path.display().to_string())
+    }
+}
+
+fn migrate(db: &mut Db, version: usize) -> Result<()> {
+    if version == MIGRATIONS.len() {
+        return Ok(());
+    }
+    transact(db, |db| {
+        db.execute_batch(&MIGRATIONS[version..].concat())?;
+        db.pragma_update(None, "application_id", APPLICATION_ID)?;
+        Ok(db.pragma_update(None, "user_version", MIGRATIONS.len() as u32)?)
+    })
+}
+
+fn connect(path: &Path) -> Result<Db> {
+    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+    let db = Connection::open_with_flags(path, flags)?;
+    db.busy_timeout(BUSY_DEADLINE)?;
+    db.set_prepared_statement_cache_capacity(64);
+    // Under NORMAL, a power cut can undo a commit.
+    db.execute_batch("PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY")?;
+    Ok(db)
+}
+
+/// Adds the cause and the way out to an error of SQLite's.
+fn explain(error: Error) -> Error {
+    let cause = (error.chain()).find_map(|cause| cause.downcast_ref::<rusqlite::Error>());
+    let advice = match cause.and_then(rusqlite::Error::sqlite_error_code) {
+        Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => {
+            "it is damaged, or no database; restore a backup"
+        }
+        Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure) => {
+            "the disk is full, or cannot be written; make room, and try again"
+        }
+        Some(ErrorCode::ReadOnly | ErrorCode::CannotOpen) => {
+            "it cannot be opened for writing; check the folder's owner, and that its disk is writable and has room"
+        }
+        Some(ErrorCode::DatabaseBusy) => "another program keeps it locked; stop that program",
+        _ => return error,
+    };
+    error.context(advice)
+}
+
+/// 0 for a database with nothing in it.
+fn version_of(db: &Db) -> Result<usize> {
+    let number = |name: &str| db.pragma_query_value(None, name, |row| row.get::<_, i32>(0));
+    let (version, is_empty) = (number("user_version")?, number("schema_version")? == 0);
+    ensure!(
+        is_empty || number("application_id")? == APPLICATION_ID,
+        "it is not glowplug-server's"
+    );
+    ensure!(
+        (0..=MIGRATIONS.len() as i32).contains(&version),
+        "its schema version {version} is newer than this glowplug-server's, {}; use the newer program",
+        MIGRATIONS.len()
+    );
+    Ok(version as usize)
+}
+
+/// All of `work` or none of it, with no other writer in between.
+pub fn transact<T>(db: &mut Db, work: impl FnOnce(&Db) -> Result<T>) -> Result<T> {
+    let run = || {
+        let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let value = work(&transaction)?;
+        transaction.commit().context("storing the change")?;
+        Ok(value)
+    };
+    run().map_err(explain)
+}
+
+/// Makes a plan from one moment's state, without the write lock. Then takes the lock and carries the
+/// plan out, or plans again if the state has changed meanwhile.
+pub fn plan_then_act<Plan, T>(
+    db: &mut Db,
+    plan: impl Fn(&Db) -> Result<Plan>,
+    act: impl Fn(&Db, Plan) -> Result<T>,
+) -> Result<T> {
+    let revision = |db: &Db| {
+        one(db, "SELECT number FROM revision", [], |row| {
+            row.get::<_, i64>(0)
+        })
+    };
+    let started = Instant::now();
+    loop {
+        let (planned_at, plan) = {
+            let moment = db.transaction()?;
+            (revision(&moment)?, plan(&moment)?)
+        };
+        let act = |db: &Db| {
+            (revision(db)? == planned_at)
+                .then(|| act(db, plan))
+                .transpose()
+        };
+        if let Some(outcome) = transact(db, act)? {
+            return Ok(outcome);
+        }
+        ensure!(
+            started.elapsed() < BUSY_DEADLINE,
+            "the controllers keep changing their state while this is planned; try again when they have settled"
+        );
+    }
+}
+
+/// Returns how many rows changed.
+fn execute(db: &Db, sql: &str, values: impl Params) -> Result<usize> {
+    Ok(db.prepare_cached(sql)?.execute(values)?)
+}
+
+type Read<T> = fn(&Row<'_>) -> rusqlite::Result<T>;
+
+fn one<T>(db: &Db, sql: &str, values: impl Params, read: Read<T>) -> Result<Option<T>> {
+    Ok(db.prepare_cached(sql)?.query_row(values, read).optional()?)
+}
+
+fn all<T>(db: &Db, sql: &str, values: impl Params, read: Read<T>) -> Result<Vec<T>> {
+    let mut statement = db.prepare_cached(sql)?;
+    let rows = statement.query_map(values, read)?;
+    Ok(rows.collect::<rusqlite::Result<_>>()?)
+}

@@ -1,0 +1,141 @@
+//! Keeps the running server in step with its cluster file and the clock, and copies the record to
+//! its log.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Error, Result, anyhow};
+use tracing::{error, info};
+
+use glowplug_base::sys::lease;
+use glowplug_base::text;
+
+use super::deadlines;
+use super::inputs::{Stamp, stamp};
+use super::loader::{self, Loader};
+use super::shared::Server;
+use super::store::{self, Db, events};
+
+const INTERVAL: Duration = Duration::from_millis(250);
+/// A file may be refused for a cause outside it, such as a full disk or a missing key file.
+const RETRY: Duration = Duration::from_secs(15);
+/// A file that stays open for writing longer than this is reported.
+const WRITER_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Why the cluster file as it now is has not been loaded.
+struct Refusal {
+    at: Instant,
+    problem: String,
+    /// A file was open for writing, so its closing is the time to try again.
+    awaits_writer: bool,
+}
+
+struct Watch<'a> {
+    server: &'a Server,
+    loader: Loader,
+    refusal: Option<Refusal>,
+    /// The files' stamps at the last look, and since when they have been so.
+    seen: (Vec<Stamp>, Instant),
+}
+
+/// Returns only when the server must stop. `problem` is why it started with the last good file.
+pub fn run(server: &Server, loader: Loader, mut db: Db, problem: Option<String>) -> Error {
+    let database = server.store.folder.database();
+    let identity = || stamp(&database).map(|(inode, ..)| inode);
+    let (first_identity, mut logged) = (identity(), events::last_id(&db).unwrap_or_default());
+    let mut watch = Watch {
+        server,
+        loader,
+        refusal: None,
+        seen: (Vec::new(), Instant::now()),
+    };
+    problem
+        .into_iter()
+        .for_each(|problem| watch.refuse(problem, true));
+    while identity() == first_identity {
+        std::thread::sleep(INTERVAL);
+        let _ = deadlines::store_passed(&mut db, text::unix_now());
+        log_events(&db, &mut logged);
+        watch.look(&mut db);
+    }
+    anyhow!(
+        "{} was removed or replaced, so nothing more could be remembered; restore a backup",
+        database.display()
+    )
+}
+
+impl Watch<'_> {
+    fn has_writer(&self) -> bool {
+        self.loader
+            .inputs
+            .keys()
+            .any(|path| lease::has_writer(path))
+    }
+
+    fn look(&mut self, db: &mut Db) {
+        let stamps: Vec<_> = self.loader.inputs.keys().map(|path| stamp(path)).collect();
+        // Not every writer can be seen, so a file is also left alone until it has stopped changing.
+        if stamps != self.seen.0 {
+            self.seen = (stamps, Instant::now());
+            return;
+        }
+        let is_edited = !stamps.iter().eq(self.loader.inputs.values());
+        let is_due = match &self.refusal {
+            _ if is_edited => self.seen.1.elapsed() > WRITER_PATIENCE || !self.has_writer(),
+            Some(refusal) if refusal.awaits_writer => !self.has_writer(),
+            Some(refusal) if refusal.at.elapsed() > RETRY => true,
+            _ => self.server.take_stale(),
+        };
+        if !is_due {
+            return;
+        }
+        match self.reload(db) {
+            Ok(()) => self.refusal = None,
+            Err(error) => {
+                // On a full disk the problem cannot be stored, but it can still be logged.
+                let _ = store::transact(db, |db| self.loader.note_refusal(db, &error));
+                self.refuse(loader::describe_refusal(&error), is_edited);
+            }
+        }
+    }
+
+    fn refuse(&mut self, problem: String, is_news: bool) {
+        if is_news
+            || self
+                .refusal
+                .as_ref()
+                .is_none_or(|earlier| earlier.problem != problem)
+        {
+            error!("{problem}");
+        }
+        self.refusal = Some(Refusal {
+            at: Instant::now(),
+            problem,
+            awaits_writer: self.has_writer(),
+        });
+    }
+
+    fn reload(&mut self, db: &mut Db) -> Result<()> {
+        let (server, folder) = (self.server, &self.server.store.folder);
+        let candidate = self.loader.read(folder)?;
+        // No request may see the new rows beside the old file.
+        let loading = server.begin_loading();
+        let fleet = self.loader.load(db, folder, candidate, text::unix_now())?;
+        let count = fleet.cluster.machines.len();
+        server.assets.want(&fleet.cluster);
+        server.replace(fleet)?;
+        drop(loading);
+        info!(
+            "took up {}, with {count} machine(s)",
+            self.loader.path.display()
+        );
+        Ok(())
+    }
+}
+
+/// From the database, so that the log has only what was stored, and operators' commands too.
+fn log_events(db: &Db, logged: &mut i64) {
+    for event in events::after(db, *logged).unwrap_or_default() {
+        info!("{}: {}", event.machine.unwrap_or(event.kind), event.text);
+        *logged = event.id;
+    }
+}
