@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use serde_json::Value;
 
-use glowplug_base::fetch::{Fetcher, Location, Method, Request, Route, Setback, Status};
+use glowplug_base::fetch::{Fetcher, Location, Method, Request, RetryError, Route, Status};
 use glowplug_base::{text, yaml};
 use glowplug_cluster::kube::control_plane::ADMIN;
 use glowplug_cluster::kube::kubelet::{BOOTSTRAP_CA_PATH, KUBECONFIG_PATH};
@@ -43,22 +43,27 @@ pub trait Api {
         method: Method,
         path: &str,
         body: Body<'_>,
-    ) -> Result<(Status, Value), Setback>;
+    ) -> Result<(Status, Value), RetryError>;
 
-    fn ask(&self, method: Method, path: &str, body: Body<'_>) -> Result<(Status, Value), Setback> {
+    fn ask(
+        &self,
+        method: Method,
+        path: &str,
+        body: Body<'_>,
+    ) -> Result<(Status, Value), RetryError> {
         self.ask_at(self.server(), method, path, body)
     }
 
     /// Nothing if there is no such object.
-    fn get(&self, path: &str) -> Result<Option<Value>, Setback> {
+    fn get(&self, path: &str) -> Result<Option<Value>, RetryError> {
         found(self.ask(Method::Get, path, None)?)
     }
 
-    fn node(&self, name: &str) -> Result<Option<Value>, Setback> {
+    fn node(&self, name: &str) -> Result<Option<Value>, RetryError> {
         self.get(&format!("/api/v1/nodes/{name}"))
     }
 
-    fn patch_node(&self, name: &str, patch: &Value) -> Result<(), Setback> {
+    fn patch_node(&self, name: &str, patch: &Value) -> Result<(), RetryError> {
         let body = Some(("application/merge-patch+json", patch));
         found(self.ask(Method::Patch, &format!("/api/v1/nodes/{name}"), body)?).map(drop)
     }
@@ -163,11 +168,11 @@ impl Api for Client {
         method: Method,
         path: &str,
         body: Body<'_>,
-    ) -> Result<(Status, Value), Setback> {
+    ) -> Result<(Status, Value), RetryError> {
         let url = format!("{server}{path}").parse();
         let mut request = Request::new(
             method,
-            url.map_err(|_| Setback::Final(anyhow!("{server} is no URL")))?,
+            url.map_err(|_| RetryError::Final(anyhow!("{server} is no URL")))?,
         );
         if let Some((media_type, body)) = body {
             request = request.body(media_type, body.to_string());
@@ -183,17 +188,17 @@ pub fn refusal(status: Status, answer: &Value) -> anyhow::Error {
     anyhow!("the API server answered HTTP {status}: {message}")
 }
 
-pub fn found((status, answer): (Status, Value)) -> Result<Option<Value>, Setback> {
+pub fn found((status, answer): (Status, Value)) -> Result<Option<Value>, RetryError> {
     match status {
         status if status.is_success() => Ok(Some(answer)),
         Status::NOT_FOUND => Ok(None),
         // One that has just started may not know its roles yet.
-        Status(403) | Status::CONFLICT => Err(Setback::transient(refusal(status, &answer))),
+        Status(403) | Status::CONFLICT => Err(RetryError::transient(refusal(status, &answer))),
         // It has no other status for an object that does not fit its kind.
         Status(500) if word(&answer["message"]).contains("typed patch object") => {
-            Err(Setback::Final(refusal(status, &answer)))
+            Err(RetryError::Final(refusal(status, &answer)))
         }
-        status if status.is_transient() => Err(Setback::transient(refusal(status, &answer))),
-        _ => Err(Setback::Final(refusal(status, &answer))),
+        status if status.is_transient() => Err(RetryError::transient(refusal(status, &answer))),
+        _ => Err(RetryError::Final(refusal(status, &answer))),
     }
 }

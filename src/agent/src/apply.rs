@@ -9,7 +9,7 @@ use serde_json::Value;
 use tracing::info;
 
 use glowplug_base::failure::Failure::{self, Failed, Refused};
-use glowplug_base::fetch::{Method, Patience, Setback, Status};
+use glowplug_base::fetch::{Backoff, Method, RetryError, Status};
 use glowplug_base::sys::files;
 use glowplug_base::text;
 use glowplug_cluster::kube::manifests::{self, documents};
@@ -46,14 +46,14 @@ fn apply_all(
     objects: Vec<Value>,
     timeout: Duration,
 ) -> Result<Vec<Value>, Failure> {
-    Patience::new(timeout)
+    Backoff::new(timeout)
         .retry("the API server", || api.get("/readyz"))
         .context("waiting for the API server")
         .map_err(Refused)?;
     let mut applied = Vec::new();
     for object in objects {
         let name = label(&object);
-        let is_applied = Patience::new(timeout)
+        let is_applied = Backoff::new(timeout)
             .retry(&name, || apply(api, root, &object))
             .with_context(|| format!("applying the {name}"))
             .map_err(Failed)?;
@@ -90,7 +90,7 @@ fn read(root: &Root) -> Result<Vec<Value>> {
 }
 
 /// Returns false for one that must wait for other controllers.
-fn apply(api: &dyn Api, root: &Root, object: &Value) -> Result<bool, Setback> {
+fn apply(api: &dyn Api, root: &Root, object: &Value) -> Result<bool, RetryError> {
     let path = path_of(api, object)?;
     let is = |kind: &str, name: &str| {
         let own = &object["metadata"];
@@ -120,20 +120,21 @@ fn apply(api: &dyn Api, root: &Root, object: &Value) -> Result<bool, Setback> {
     patch(api, &path, "", object).map(|()| true)
 }
 
-fn patch(api: &dyn Api, path: &str, more: &str, object: &Value) -> Result<(), Setback> {
+fn patch(api: &dyn Api, path: &str, more: &str, object: &Value) -> Result<(), RetryError> {
     let path = format!("{path}?fieldManager=glowplug&force=true&fieldValidation=Strict{more}");
     let body = Some(("application/apply-patch+yaml", object));
     match api.ask(Method::Patch, &path, body)? {
         // A new cluster is still making its namespaces.
-        (Status::NOT_FOUND, answer) => {
-            Err(Setback::transient(api::refusal(Status::NOT_FOUND, &answer)))
-        }
-        (status @ Status(403), answer) => Err(Setback::Final(api::refusal(status, &answer))),
+        (Status::NOT_FOUND, answer) => Err(RetryError::transient(api::refusal(
+            Status::NOT_FOUND,
+            &answer,
+        ))),
+        (status @ Status(403), answer) => Err(RetryError::Final(api::refusal(status, &answer))),
         other => api::found(other).map(drop),
     }
 }
 
-fn path_of(api: &dyn Api, object: &Value) -> Result<String, Setback> {
+fn path_of(api: &dyn Api, object: &Value) -> Result<String, RetryError> {
     let version = word(&object["apiVersion"]);
     let group = if version.contains('/') {
         format!("/apis/{version}")
@@ -146,7 +147,7 @@ fn path_of(api: &dyn Api, object: &Value) -> Result<String, Setback> {
     });
     // Its definition may have been applied a moment ago.
     let resource = resource
-        .ok_or_else(|| Setback::transient(anyhow!("the API server does not know its kind")))?;
+        .ok_or_else(|| RetryError::transient(anyhow!("the API server does not know its kind")))?;
     let namespace = object["metadata"]["namespace"].as_str();
     let scope = if resource["namespaced"] == true {
         format!("/namespaces/{}", segment(namespace.unwrap_or("default")))
@@ -193,10 +194,10 @@ mod tests {
             _: Method,
             _: &str,
             _: api::Body<'_>,
-        ) -> Result<(Status, Value), Setback> {
+        ) -> Result<(Status, Value), RetryError> {
             match self.0.replace(self.0.get().saturating_sub(1)) {
                 0 => Ok((Status(200), serde_json::json!({ "gitVersion": "v1.33.4" }))),
-                _ => Err(Setback::transient(anyhow!("connection reset"))),
+                _ => Err(RetryError::transient(anyhow!("connection reset"))),
             }
         }
     }

@@ -7,8 +7,8 @@ use tracing::{info, warn};
 
 use glowplug_base::fetch::pem;
 use glowplug_base::pki::authority::{self, Authority};
-use glowplug_base::pki::leaf::{Flaw, Pair, Request};
-use glowplug_base::pki::pins::{Damage, Trust};
+use glowplug_base::pki::leaf::{Pair, PairProblem, Request};
+use glowplug_base::pki::pins::{DamagedCaFile, Trust};
 use glowplug_base::pki::validity::Validity;
 use glowplug_base::sys::threads;
 use glowplug_base::text;
@@ -51,7 +51,7 @@ impl Group<'_> {
             root.read_if_present(path)?
                 .map_or(Ok(Vec::new()), |bundle| Authority::parse_all(&bundle))
         };
-        let damage = |error| Damage {
+        let damage = |error| DamagedCaFile {
             cause: format!("{error:#}"),
             pairs: self
                 .members
@@ -169,10 +169,12 @@ impl Group<'_> {
         let (pair, now) = (pair_store::read(&options.root, paths), text::unix_now());
         pair.filter(|_| !options.force).is_some_and(|pair| {
             let flaw = request.judge(&pair, &trust.authorities, now);
-            matches!(flaw, Err(Flaw::OtherSubject(_) | Flaw::OtherNames(_)))
-                && Validity::in_pem(&pair.certificate)
-                    .first()
-                    .is_some_and(|own| own.includes(now) && now < own.renewal_time(&self.node_name))
+            matches!(
+                flaw,
+                Err(PairProblem::OtherSubject(_) | PairProblem::OtherNames(_))
+            ) && Validity::in_pem(&pair.certificate)
+                .first()
+                .is_some_and(|own| own.includes(now) && now < own.renewal_time(&self.node_name))
         })
     }
 

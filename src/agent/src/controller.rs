@@ -9,8 +9,8 @@ use glowplug_base::pki::leaf::{self, Profile, Request};
 use glowplug_base::pki::pins::Trust;
 use glowplug_base::yaml;
 use glowplug_cluster::kube::control_plane::{
-    ADMIN, API_SERVER, CA_KEY, CONTROLLER_MANAGER, ControlPlane, ENCRYPTION_KEY, ETCD,
-    FRONT_PROXY_FILES, Home, KUBELET_CLIENT_NAME, SCHEDULER, SERVICE_ACCOUNT_KEY,
+    ADMIN, API_SERVER, CA_KEY, CONTROLLER_MANAGER, ComponentFolder, ControlPlane, ENCRYPTION_KEY,
+    ETCD, FRONT_PROXY_FILES, KUBELET_CLIENT_NAME, SCHEDULER, SERVICE_ACCOUNT_KEY,
     SERVICE_ACCOUNT_PUBLIC_KEY, SIGNING_CA,
 };
 use glowplug_cluster::kube::etcd::{self, Member};
@@ -30,7 +30,7 @@ use crate::systemd::units;
 pub const ETCD_PEER_PAIR: PairPaths = pair_in(ETCD, "peer");
 pub const ETCD_CLIENT_PAIR: PairPaths = pair_in(API_SERVER, "etcd-client");
 /// Those that reach the API by a kubeconfig: their home, file name, user and group.
-const CLIENTS: [(Home, &str, &str, Option<&str>); 3] = [
+const CLIENTS: [(ComponentFolder, &str, &str, Option<&str>); 3] = [
     (
         CONTROLLER_MANAGER,
         "controller-manager",
@@ -47,7 +47,7 @@ pub struct ControllerFiles<'a> {
     identity: Identity,
 }
 
-const fn pair_in(home: Home, name: &'static str) -> PairPaths {
+const fn pair_in(home: ComponentFolder, name: &'static str) -> PairPaths {
     PairPaths {
         folder: home.folder,
         name,
@@ -322,7 +322,7 @@ fn pod_inputs(plane: &ControlPlane, secrets: &Secrets) -> Result<Vec<File>> {
         .filter(|(name, _)| ![ENCRYPTION_KEY, CA_KEY].contains(name))
     {
         let contents = cluster_secrets::normalise(name, contents)?;
-        let homes: &[Home] = if name == SERVICE_ACCOUNT_KEY {
+        let homes: &[ComponentFolder] = if name == SERVICE_ACCOUNT_KEY {
             &[API_SERVER, CONTROLLER_MANAGER]
         } else {
             &[API_SERVER]

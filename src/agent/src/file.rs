@@ -1,6 +1,6 @@
 //! A file as it should be.
 
-use glowplug_cluster::kube::control_plane::Home;
+use glowplug_cluster::kube::control_plane::ComponentFolder;
 
 #[derive(Clone)]
 pub struct File {
@@ -36,7 +36,7 @@ impl File {
         }
     }
 
-    pub fn secret_in(home: Home, name: &str, contents: impl Into<Vec<u8>>) -> Self {
+    pub fn secret_in(home: ComponentFolder, name: &str, contents: impl Into<Vec<u8>>) -> Self {
         Self {
             owner: Some(home.owner),
             ..Self::secret(&home.file(name), contents)

@@ -10,7 +10,7 @@ use tracing::{info, warn};
 use glowplug_base::sys::files;
 use glowplug_base::text;
 use glowplug_cluster::etcd_copy::EtcdHealth;
-use glowplug_cluster::protocol::{Order, Poll, Progress, Stage, Standing, Turn};
+use glowplug_cluster::protocol::{NodeStatus, Poll, PollResponse, Progress, Stage, UpgradeOrder};
 
 use super::host::{ChildEnd, Host, UpgradeRequest};
 use super::identity::Identity;
@@ -79,10 +79,10 @@ impl<'a> Follower<'a> {
         }
     }
 
-    fn poll(&self, progress: Option<Progress>) -> Result<Option<Turn>> {
+    fn poll(&self, progress: Option<Progress>) -> Result<Option<PollResponse>> {
         let (glowplug, root) = (self.glowplug_digest.clone(), &self.options.root);
         let poll = Poll {
-            standing: Standing {
+            standing: NodeStatus {
                 etcd_health: self.etcd.map(|(health, _)| health),
                 ..standing::of(&self.settings, &self.name, glowplug, root)
             },
@@ -93,13 +93,13 @@ impl<'a> Follower<'a> {
     }
 
     /// The work goes on whether or not the server hears of it.
-    fn report_work(&self, order: &Order, message: &str) {
+    fn report_work(&self, order: &UpgradeOrder, message: &str) {
         let _ = self.poll(Some(progress(order, Stage::Working, message)));
     }
 
     /// Returns how the turn ended. After a kill there is nothing to report, so that the server gives
     /// the order again.
-    fn take_turn(&self, order: &Order) -> Option<Progress> {
+    fn take_turn(&self, order: &UpgradeOrder) -> Option<Progress> {
         let boot_id = standing::boot_id(&self.options.root);
         let reboots =
             self.host.running_node().is_some() && boot_id.is_some() && boot_id == order.reboot_from;
@@ -127,7 +127,7 @@ impl<'a> Follower<'a> {
     }
 
     /// Returns how the child ended, and its last message.
-    fn upgrade(&self, order: &Order, reboots: bool) -> Result<(ChildEnd, String)> {
+    fn upgrade(&self, order: &UpgradeOrder, reboots: bool) -> Result<(ChildEnd, String)> {
         let root = &self.options.root;
         let mut program = self.host.own_program();
         if (self.glowplug_digest.as_ref()).is_some_and(|digest| *digest != order.glowplug.hash) {
@@ -169,7 +169,7 @@ fn add_line(message: &mut String, line: &str) {
     }
 }
 
-fn progress(order: &Order, stage: Stage, message: &str) -> Progress {
+fn progress(order: &UpgradeOrder, stage: Stage, message: &str) -> Progress {
     Progress {
         order: order.id.clone(),
         stage,

@@ -10,7 +10,7 @@ use rustls::pki_types::CertificateDer;
 use glowplug_base::sys::wait::Clock;
 use glowplug_cluster::etcd_copy::EtcdHealth;
 use glowplug_cluster::kube::version::Version;
-use glowplug_cluster::protocol::{Limits, Poll, Source, Turn};
+use glowplug_cluster::protocol::{Limits, Poll, PollResponse, Source};
 
 use super::api::{Api, User};
 use super::desired::Desired;
@@ -46,8 +46,12 @@ pub trait Host: Clock {
     fn program_version(&self, program: &Path) -> Result<Version>;
 
     /// One try. Returns nothing if the settings name no glowplug-server.
-    fn poll_server(&self, settings: &NodeSettings, name: &str, poll: &Poll)
-    -> Result<Option<Turn>>;
+    fn poll_server(
+        &self,
+        settings: &NodeSettings,
+        name: &str,
+        poll: &Poll,
+    ) -> Result<Option<PollResponse>>;
 
     /// Runs `program upgrade` to its end. `on_output` gets each line that it prints, and nothing
     /// after each second in which it prints none.

@@ -50,7 +50,7 @@ use glowplug_base::failure::Failure::{self, Failed, Refused};
 use glowplug_base::fetch::without_logins;
 use glowplug_base::pki::leaf;
 use glowplug_cluster::kube::control_plane::{ENCRYPTION_KEY, SERVICE_ACCOUNT_KEY};
-use glowplug_cluster::protocol::Run;
+use glowplug_cluster::protocol::RunReport;
 
 use crate::cluster_secrets::encryption_key_digest;
 use api::{Client, User};
@@ -146,7 +146,7 @@ fn report(
                 root,
             )
         };
-        server.report(&Run {
+        server.report(&RunReport {
             renewed,
             error: outcome
                 .as_ref()

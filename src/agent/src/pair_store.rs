@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use glowplug_base::pki::leaf::Pair;
-use glowplug_base::sys::files::{self, Draft};
+use glowplug_base::sys::files::{self, TemporaryFile};
 
 use super::root::{self, Root};
 
@@ -90,8 +90,8 @@ fn switch(folder: &Path, paths: &PairPaths, pair: &Pair) -> Result<()> {
         .file_names()
         .map(|name| folder.join(&generation).join(name));
     files::publish_all(vec![
-        Draft::flushed(&certificate, &pair.certificate, 0o644, None)?,
-        Draft::flushed(&key, &pair.key, KEY_MODE, root::givable(paths.owner))?,
+        TemporaryFile::flushed(&certificate, &pair.certificate, 0o644, None)?,
+        TemporaryFile::flushed(&key, &pair.key, KEY_MODE, root::givable(paths.owner))?,
     ])?;
     files::replace_link(&folder.join(paths.link_name()), &generation)
 }

@@ -8,7 +8,7 @@ use tracing::warn;
 use glowplug_base::sys::files;
 use glowplug_cluster::kube::defaults::Defaults;
 use glowplug_cluster::kube::kubelet;
-use glowplug_cluster::kube::upgrade::Facts;
+use glowplug_cluster::kube::upgrade::NodeFacts;
 
 use super::file::File;
 use super::root::Root;
@@ -17,7 +17,7 @@ use super::{encryption, overlap};
 
 const PATH: &str = "/var/lib/glowplug/versions.json";
 
-pub fn read(root: &Root) -> Result<Option<Facts>> {
+pub fn read(root: &Root) -> Result<Option<NodeFacts>> {
     let read = || {
         let bytes = root.read_if_present(PATH)?;
         anyhow::Ok(bytes.map(|own| serde_json::from_slice(&own)).transpose()?)
@@ -57,7 +57,7 @@ pub fn parse_settings(bytes: &[u8], root: &Root) -> Result<NodeSettings> {
 }
 
 /// Nothing where there is no record yet and the run changes no other file.
-pub fn file(root: &Root, facts: &Facts, has_other_changes: bool) -> Result<Option<File>> {
+pub fn file(root: &Root, facts: &NodeFacts, has_other_changes: bool) -> Result<Option<File>> {
     let present = read(root)?;
     if let Some(Err(error)) = present.as_ref().map(|old| old.check_move(facts)) {
         warn!("{error}");

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use glowplug_base::sys::files::{self, Draft};
+use glowplug_base::sys::files::{self, TemporaryFile};
 use glowplug_cluster::kube::manifests;
 
 use super::file::File;
@@ -91,18 +91,17 @@ impl Root {
     }
 
     /// Gets the files onto the disk, but leaves them nameless until `put`.
-    pub(super) fn draft(&self, files: &[File]) -> Result<Vec<Draft>> {
-        let draft =
-            |file: &File| {
-                let contents = file.contents.as_ref()?;
-                Some(self.entry(&file.path).and_then(|path| {
-                    Draft::flushed(&path, contents, file.mode, givable(file.owner))
-                }))
-            };
+    pub(super) fn draft(&self, files: &[File]) -> Result<Vec<TemporaryFile>> {
+        let draft = |file: &File| {
+            let contents = file.contents.as_ref()?;
+            Some(self.entry(&file.path).and_then(|path| {
+                TemporaryFile::flushed(&path, contents, file.mode, givable(file.owner))
+            }))
+        };
         files.iter().filter_map(draft).collect()
     }
 
-    pub(super) fn put(&self, files: &[File], drafts: Vec<Draft>) -> Result<()> {
+    pub(super) fn put(&self, files: &[File], drafts: Vec<TemporaryFile>) -> Result<()> {
         for file in files.iter().filter(|file| file.contents.is_none()) {
             let path = self.entry(&file.path)?;
             fs::remove_file(&path).with_context(|| format!("removing {}", path.display()))?;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use tracing::warn;
 
-use glowplug_base::fetch::{Fetcher, Location, Request, Route, Setback, Status};
+use glowplug_base::fetch::{Fetcher, Location, Request, RetryError, Route, Status};
 use glowplug_base::sys::files;
 use glowplug_base::text;
 use glowplug_cluster::kube::control_plane::{CA_KEY, FRONT_PROXY_FILES};
@@ -163,8 +163,10 @@ fn fetch(server: &SecretServer, name: &str, timeout: Duration) -> Result<Vec<u8>
     fetcher.patience().retry(&location.to_string(), || {
         let reply = fetcher.exchange(&request, MAX_SECRET_BYTES)?;
         match reply.status {
-            Status::NOT_FOUND => Err(Setback::transient(anyhow!("{location} is not there yet"))),
-            Status::UNAUTHORIZED => Err(Setback::Final(anyhow!(
+            Status::NOT_FOUND => Err(RetryError::transient(anyhow!(
+                "{location} is not there yet"
+            ))),
+            Status::UNAUTHORIZED => Err(RetryError::Final(anyhow!(
                 "{location} refuses the user or the password (HTTP 401)"
             ))),
             _ => reply.success(),

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use glowplug_base::hash::sha256_of;
-use glowplug_cluster::protocol::Standing;
+use glowplug_cluster::protocol::NodeStatus;
 
 use super::etcd::local::Local;
 use super::record;
@@ -32,10 +32,15 @@ pub fn boot_id(root: &Root) -> Option<String> {
     Some(String::from_utf8_lossy(&id).trim().to_owned())
 }
 
-pub fn of(settings: &NodeSettings, name: &str, glowplug: Option<String>, root: &Root) -> Standing {
+pub fn of(
+    settings: &NodeSettings,
+    name: &str,
+    glowplug: Option<String>,
+    root: &Root,
+) -> NodeStatus {
     let is_controller = settings.controller.is_some();
     let recorded = record::read(root).ok().flatten();
-    Standing {
+    NodeStatus {
         settings: settings.digests.clone(),
         facts: recorded.or_else(|| Some(settings.facts(name, is_controller))),
         glowplug,

@@ -18,7 +18,7 @@ use glowplug_base::sys::{files, process};
 use glowplug_cluster::etcd_copy::EtcdHealth;
 use glowplug_cluster::kube::names;
 use glowplug_cluster::kube::version::Version;
-use glowplug_cluster::protocol::{Poll, Turn};
+use glowplug_cluster::protocol::{Poll, PollResponse};
 
 use super::api::{Api, Client, User, word};
 use super::desired::Desired;
@@ -94,7 +94,7 @@ impl Host for ThisHost {
         settings: &NodeSettings,
         name: &str,
         poll: &Poll,
-    ) -> Result<Option<Turn>> {
+    ) -> Result<Option<PollResponse>> {
         let server = machine_key::server(settings, &self.root, name)?;
         server.map(|server| server.poll(poll)).transpose()
     }

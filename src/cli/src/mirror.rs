@@ -7,9 +7,9 @@ use anyhow::Context;
 use glowplug_base::failure::Failure::{self, Refused};
 use glowplug_installer::install::options::{NetworkArgs, location};
 use glowplug_installer::os::release::ReleaseArgs;
-use glowplug_provision::cluster_file::Reading;
+use glowplug_provision::cluster_file::ReadOptions;
 use glowplug_provision::mirror;
-use glowplug_provision::own_files::OwnFiles;
+use glowplug_provision::own_files::GlowplugFiles;
 
 use super::output::print;
 
@@ -62,11 +62,11 @@ pub fn run(args: MirrorArgs) -> Result<(), Failure> {
     } = args;
     let load = |path: &PathBuf| {
         let recorded = glowplug_provision::render::recorded_above(&output)?;
-        glowplug_provision::load_cluster(path, &Reading::for_matchbox(true, recorded.as_ref()))
+        glowplug_provision::load_cluster(path, &ReadOptions::for_matchbox(true, recorded.as_ref()))
     };
     let cluster = cluster.as_ref().map(load).transpose().map_err(Refused)?;
     let binary = std::env::current_exe().context("finding glowplug's own file");
-    let own = binary.and_then(|binary| OwnFiles::find(&binary, &pxe));
+    let own = binary.and_then(|binary| GlowplugFiles::find(&binary, &pxe));
     let own = own.map_err(Refused)?;
     match &cluster {
         Some(cluster) => own.check_for(cluster),

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use glowplug_base::failure::Failure::{self, Refused};
-use glowplug_provision::cluster_file::Reading;
+use glowplug_provision::cluster_file::ReadOptions;
 use glowplug_provision::render;
 
 use super::output::print;
@@ -25,7 +25,7 @@ pub struct RenderArgs {
 
 pub fn run(args: &RenderArgs) -> Result<(), Failure> {
     let recorded = render::recorded(&args.output).map_err(Refused)?;
-    let reading = Reading::for_matchbox(args.allow_secrets, recorded.as_ref());
+    let reading = ReadOptions::for_matchbox(args.allow_secrets, recorded.as_ref());
     let cluster = glowplug_provision::load_cluster(&args.cluster, &reading).map_err(Refused)?;
     let render::Outcome {
         machines,

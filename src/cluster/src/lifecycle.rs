@@ -88,7 +88,7 @@ pub enum Event {
 
 /// What a network boot gets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Offer<'a> {
+pub enum BootOffer<'a> {
     Disk,
     /// An install that goes ahead only on a blank disk.
     FirstInstall,
@@ -197,11 +197,11 @@ impl State {
     }
 
     /// An installer that `always_erases` cannot check for a blank disk, so it needs a reinstall.
-    pub fn offer(&self, always_erases: bool) -> Offer<'_> {
+    pub fn offer(&self, always_erases: bool) -> BootOffer<'_> {
         match self {
-            Self::Reinstalling(order) => Offer::Reinstall(&order.install_id),
-            Self::Listed { .. } if !always_erases => Offer::FirstInstall,
-            _ => Offer::Disk,
+            Self::Reinstalling(order) => BootOffer::Reinstall(&order.install_id),
+            Self::Listed { .. } if !always_erases => BootOffer::FirstInstall,
+            _ => BootOffer::Disk,
         }
     }
 
@@ -279,7 +279,7 @@ mod tests {
             let listed = State::listed(Some(1_000_000)).at(now);
             assert_eq!(listed.window().is_some(), is_open, "{seconds}");
             let due = reinstalling(State::Enrolled, Some("key")).at(now);
-            assert_eq!(due.offer(false) != Offer::Disk, is_open, "{seconds}");
+            assert_eq!(due.offer(false) != BootOffer::Disk, is_open, "{seconds}");
         }
     }
 
@@ -301,7 +301,7 @@ mod tests {
         let occupied = State::listed(Some(0)).apply(Event::DiskOccupied, 1);
         assert_eq!(
             (occupied.offer(false), occupied.window()),
-            (Offer::Disk, None)
+            (BootOffer::Disk, None)
         );
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::etcd_copy::EtcdHealth;
-use crate::kube::upgrade::Facts;
+use crate::kube::upgrade::NodeFacts;
 
 pub const ENROL_PATH: &str = "/v1/enrol";
 pub const RUN_PATH: &str = "/v1/run";
@@ -43,7 +43,7 @@ pub enum TpmStep {
 
 #[derive(Deserialize, Serialize)]
 #[serde(tag = "state", rename_all = "snake_case")]
-pub enum Verdict {
+pub enum EnrolmentResponse {
     Enrolled,
     Pending {
         reason: String,
@@ -66,7 +66,7 @@ pub enum Verdict {
 /// How a run of `glowplug node` ended.
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
-pub struct Run {
+pub struct RunReport {
     /// The certificates that it stored.
     pub renewed: Vec<String>,
     pub error: Option<String>,
@@ -74,16 +74,16 @@ pub struct Run {
     pub signing_key: Option<String>,
     /// The same for its `encryption.key`.
     pub encryption_key: Option<String>,
-    pub standing: Option<Standing>,
+    pub standing: Option<NodeStatus>,
 }
 
 /// What a node runs. What it does not know is absent.
 #[derive(Clone, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(default)]
-pub struct Standing {
+pub struct NodeStatus {
     /// A digest for each key of its settings.
     pub settings: BTreeMap<String, String>,
-    pub facts: Option<Facts>,
+    pub facts: Option<NodeFacts>,
     /// The digest of its glowplug, if a rollout can replace that.
     pub glowplug: Option<String>,
     /// The programs that are not yet those of its own settings.
@@ -100,7 +100,7 @@ pub struct Standing {
 /// Asks whether it is this node's turn in a rollout.
 #[derive(Deserialize, Serialize)]
 pub struct Poll {
-    pub standing: Standing,
+    pub standing: NodeStatus,
     /// False for one that only wants to know of etcd.
     pub takes_orders: bool,
     #[serde(default)]
@@ -125,8 +125,8 @@ pub enum Stage {
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
-pub struct Turn {
-    pub order: Option<Order>,
+pub struct PollResponse {
+    pub order: Option<UpgradeOrder>,
     pub ask_again_seconds: u64,
     /// For a controller: whether the cluster has or had etcd apart from its own, if the server can tell.
     pub others_hold_etcd: Option<bool>,
@@ -135,7 +135,7 @@ pub struct Turn {
 /// A glowplug of any release must be able to read this, since it is how it gets a newer one. So
 /// fields are only ever added, with defaults.
 #[derive(Clone, Deserialize, Serialize)]
-pub struct Order {
+pub struct UpgradeOrder {
     pub id: String,
     pub settings: String,
     pub glowplug: Source,

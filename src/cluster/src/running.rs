@@ -8,8 +8,8 @@ use serde_json::Value;
 use super::etcd_copy::{EtcdCopy, EtcdHealth};
 use super::identity::{ControlPlaneNames, Identity, Names};
 use super::lifecycle::State;
-use super::settings::{self, Takes};
-use crate::kube::upgrade::Facts;
+use super::settings::{self, ChangeTakes};
+use crate::kube::upgrade::NodeFacts;
 
 /// The kubelet renews every pod's token within a day.
 const ISSUER_OVERLAP_SECONDS: i64 = 2 * 86_400;
@@ -50,7 +50,7 @@ pub struct Configuration {
     pub identity: Identity,
     /// None for a machine whose settings the server has never had.
     pub names: Option<Names>,
-    pub facts: Facts,
+    pub facts: NodeFacts,
     /// Empty if they are not known.
     pub settings: Digests,
 }
@@ -65,7 +65,7 @@ pub struct Overlap {
 }
 
 /// The keys whose digests differ, and that take at least `least`.
-pub fn differing(one: &Digests, other: &Digests, least: Takes) -> Vec<String> {
+pub fn differing(one: &Digests, other: &Digests, least: ChangeTakes) -> Vec<String> {
     let keys: BTreeSet<_> = one.keys().chain(other.keys()).collect();
     let differs = |key: &&String| one.get(*key) != other.get(*key) && settings::takes(key) >= least;
     keys.into_iter().filter(differs).cloned().collect()
@@ -165,26 +165,26 @@ impl Configuration {
 }
 
 /// What one controller keeps beside the names that the file gives it.
-pub struct Kept {
+pub struct FormerNames {
     pub api_names: Vec<String>,
     pub issuers: Vec<String>,
 }
 
 impl Overlap {
     /// Adds it to a controller's names, and returns what that adds.
-    pub fn add_to(&self, plane: &mut ControlPlaneNames) -> Kept {
+    pub fn add_to(&self, plane: &mut ControlPlaneNames) -> FormerNames {
         let api_names: Vec<_> = self.api_hosts.difference(&plane.api).cloned().collect();
         plane.api.extend(api_names.iter().cloned());
         plane.accepted_issuers.extend(self.issuers.clone());
         plane.accepted_issuers.remove(&plane.issuer);
-        Kept {
+        FormerNames {
             api_names,
             issuers: plane.accepted_issuers.keys().cloned().collect(),
         }
     }
 }
 
-impl Kept {
+impl FormerNames {
     /// As the node's settings have it. A served node takes an absent key as an empty list.
     pub fn overrides(&self) -> Vec<(&'static str, Value)> {
         let lists = [

@@ -1,25 +1,25 @@
 //! The keys of Ignition's spec 3, with the minor version that brought each. They decide what
 //! is an unknown key or a wrong type in a file; a test holds the model to them.
 
-pub enum Kind {
+pub enum ValueKind {
     Text,
     Integer,
     Boolean,
-    List(&'static Kind),
+    List(&'static ValueKind),
     Object(&'static [Key]),
 }
 
 pub struct Key {
     /// As JSON has it. Butane's is the same in snake case.
     pub name: &'static str,
-    pub kind: &'static Kind,
+    pub kind: &'static ValueKind,
     pub since: u8,
     pub is_butane_only: bool,
 }
 
-use Kind::{Boolean, Integer, List, Object, Text};
+use ValueKind::{Boolean, Integer, List, Object, Text};
 
-pub const fn key(name: &'static str, kind: &'static Kind) -> Key {
+pub const fn key(name: &'static str, kind: &'static ValueKind) -> Key {
     Key {
         name,
         kind,
@@ -56,22 +56,22 @@ pub fn snake_case(name: &str) -> String {
         .collect()
 }
 
-pub const TEXTS: Kind = List(&Text);
-pub const OWNER: Kind = Object(&[key("id", &Integer), key("name", &Text)]);
-pub const HEADERS: Kind = List(&Object(&[key("name", &Text), key("value", &Text)]));
-pub const VERIFICATION: Kind = Object(&[key("hash", &Text)]);
-pub const PROXY: Kind = Object(&[
+pub const TEXTS: ValueKind = List(&Text);
+pub const OWNER: ValueKind = Object(&[key("id", &Integer), key("name", &Text)]);
+pub const HEADERS: ValueKind = List(&Object(&[key("name", &Text), key("value", &Text)]));
+pub const VERIFICATION: ValueKind = Object(&[key("hash", &Text)]);
+pub const PROXY: ValueKind = Object(&[
     key("httpProxy", &Text),
     key("httpsProxy", &Text),
     key("noProxy", &TEXTS),
 ]);
-pub const TIMEOUTS: Kind = Object(&[
+pub const TIMEOUTS: ValueKind = Object(&[
     key("httpResponseHeaders", &Integer),
     key("httpTotal", &Integer),
 ]);
 
 /// Enough to tell which spec the rest is in.
-pub const VERSION: Kind = Object(&[key("ignition", &Object(&[key("version", &Text)]))]);
+pub const VERSION: ValueKind = Object(&[key("ignition", &Object(&[key("version", &Text)]))]);
 
 const fn resource(compression_since: u8) -> [Key; 6] {
     [
@@ -84,10 +84,10 @@ const fn resource(compression_since: u8) -> [Key; 6] {
     ]
 }
 
-const RESOURCE: Kind = Object(&resource(0));
-const REFERENCE: Kind = Object(&resource(1));
+const RESOURCE: ValueKind = Object(&resource(0));
+const REFERENCE: ValueKind = Object(&resource(1));
 
-const IGNITION: Kind = Object(&[
+const IGNITION: ValueKind = Object(&[
     key("version", &Text),
     key(
         "config",
@@ -104,7 +104,7 @@ const IGNITION: Kind = Object(&[
     key("timeouts", &TIMEOUTS),
 ]);
 
-const TREE: Kind = Object(&[
+const TREE: ValueKind = Object(&[
     key("local", &Text),
     key("path", &Text),
     key("fileMode", &Integer).since(6),
@@ -113,7 +113,7 @@ const TREE: Kind = Object(&[
     key("group", &OWNER).since(6),
 ]);
 
-const PARTITION: Kind = Object(&[
+const PARTITION: ValueKind = Object(&[
     key("number", &Integer),
     key("label", &Text),
     key("startMiB", &Integer),
@@ -125,14 +125,14 @@ const PARTITION: Kind = Object(&[
     key("resize", &Boolean).since(2),
 ]);
 
-const TANG: Kind = List(&Object(&[
+const TANG: ValueKind = List(&Object(&[
     key("url", &Text),
     key("thumbprint", &Text),
     key("advertisement", &Text).since(4),
 ]));
-const CEX: Kind = Object(&[key("enabled", &Boolean)]);
+const CEX: ValueKind = Object(&[key("enabled", &Boolean)]);
 
-const CLEVIS: Kind = Object(&[
+const CLEVIS: ValueKind = Object(&[
     key("tang", &TANG),
     key("tpm2", &Boolean),
     key("threshold", &Integer),
@@ -146,7 +146,7 @@ const CLEVIS: Kind = Object(&[
     ),
 ]);
 
-const LUKS: Kind = Object(&[
+const LUKS: ValueKind = Object(&[
     key("name", &Text),
     key("device", &Text),
     key("keyFile", &RESOURCE),
@@ -160,7 +160,7 @@ const LUKS: Kind = Object(&[
     key("clevis", &CLEVIS),
 ]);
 
-const FILESYSTEM: Kind = Object(&[
+const FILESYSTEM: ValueKind = Object(&[
     key("device", &Text),
     key("format", &Text),
     key("path", &Text),
@@ -181,7 +181,7 @@ macro_rules! node {
     };
 }
 
-const STORAGE: Kind = Object(&[
+const STORAGE: ValueKind = Object(&[
     key(
         "disks",
         &List(&Object(&[
@@ -218,7 +218,7 @@ const STORAGE: Kind = Object(&[
     key("trees", &List(&TREE)).butane().since(1),
 ]);
 
-const UNIT: Kind = Object(&[
+const UNIT: ValueKind = Object(&[
     key("name", &Text),
     key("enabled", &Boolean),
     key("mask", &Boolean),
@@ -234,7 +234,7 @@ const UNIT: Kind = Object(&[
     ),
 ]);
 
-const USER: Kind = Object(&[
+const USER: ValueKind = Object(&[
     key("name", &Text),
     key("passwordHash", &Text),
     key("sshAuthorizedKeys", &TEXTS),
@@ -252,7 +252,7 @@ const USER: Kind = Object(&[
     key("system", &Boolean),
 ]);
 
-const GROUP: Kind = Object(&[
+const GROUP: ValueKind = Object(&[
     key("name", &Text),
     key("gid", &Integer),
     key("passwordHash", &Text),
@@ -260,7 +260,7 @@ const GROUP: Kind = Object(&[
     key("shouldExist", &Boolean).since(2),
 ]);
 
-const BOOT_DEVICE: Kind = Object(&[
+const BOOT_DEVICE: ValueKind = Object(&[
     key("layout", &Text),
     key(
         "luks",
@@ -276,12 +276,12 @@ const BOOT_DEVICE: Kind = Object(&[
     key("mirror", &Object(&[key("devices", &TEXTS)])),
 ]);
 
-const GRUB: Kind = Object(&[key(
+const GRUB: ValueKind = Object(&[key(
     "users",
     &List(&Object(&[key("name", &Text), key("passwordHash", &Text)])),
 )]);
 
-pub const CONFIG: Kind = Object(&[
+pub const CONFIG: ValueKind = Object(&[
     key("variant", &Text).butane(),
     key("version", &Text).butane(),
     key("ignition", &IGNITION),

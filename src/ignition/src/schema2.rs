@@ -1,15 +1,15 @@
 //! The keys of Ignition's spec 2, with the minor version that brought each.
 
-use super::schema::Kind::{self, Boolean, Integer, List, Object, Text};
+use super::schema::ValueKind::{self, Boolean, Integer, List, Object, Text};
 use super::schema::{HEADERS, OWNER, PROXY, TEXTS, TIMEOUTS, VERIFICATION, key};
 
-const REFERENCE: Kind = Object(&[
+const REFERENCE: ValueKind = Object(&[
     key("source", &Text),
     key("httpHeaders", &HEADERS).since(4),
     key("verification", &VERIFICATION),
 ]);
 
-const IGNITION: Kind = Object(&[
+const IGNITION: ValueKind = Object(&[
     key("version", &Text),
     key(
         "config",
@@ -27,7 +27,7 @@ const IGNITION: Kind = Object(&[
     key("proxy", &PROXY).since(4),
 ]);
 
-const PARTITION: Kind = Object(&[
+const PARTITION: ValueKind = Object(&[
     key("number", &Integer),
     key("label", &Text),
     key("start", &Integer),
@@ -40,7 +40,7 @@ const PARTITION: Kind = Object(&[
     key("shouldExist", &Boolean).since(3),
 ]);
 
-const RAID: Kind = Object(&[
+const RAID: ValueKind = Object(&[
     key("name", &Text),
     key("level", &Text),
     key("devices", &TEXTS),
@@ -48,7 +48,7 @@ const RAID: Kind = Object(&[
     key("options", &TEXTS).since(2),
 ]);
 
-const MOUNT: Kind = Object(&[
+const MOUNT: ValueKind = Object(&[
     key("device", &Text),
     key("format", &Text),
     key(
@@ -61,7 +61,7 @@ const MOUNT: Kind = Object(&[
     key("options", &TEXTS).since(1),
 ]);
 
-const CONTENTS: Kind = Object(&[
+const CONTENTS: ValueKind = Object(&[
     key("source", &Text),
     key("compression", &Text),
     key("httpHeaders", &HEADERS).since(4),
@@ -77,7 +77,7 @@ macro_rules! node {
     };
 }
 
-const STORAGE: Kind = Object(&[
+const STORAGE: ValueKind = Object(&[
     key(
         "disks",
         &List(&Object(&[
@@ -111,13 +111,13 @@ const STORAGE: Kind = Object(&[
     .since(1),
 ]);
 
-const DROPINS: Kind = List(&Object(&[key("name", &Text), key("contents", &Text)]));
-const NETWORKD_UNIT: Kind = Object(&[
+const DROPINS: ValueKind = List(&Object(&[key("name", &Text), key("contents", &Text)]));
+const NETWORKD_UNIT: ValueKind = Object(&[
     key("name", &Text),
     key("contents", &Text),
     key("dropins", &DROPINS).since(2),
 ]);
-const UNIT: Kind = Object(&[
+const UNIT: ValueKind = Object(&[
     key("name", &Text),
     key("enable", &Boolean),
     key("enabled", &Boolean).since(1),
@@ -139,18 +139,18 @@ macro_rules! creation {
     };
 }
 
-const USER: Kind = creation![1;
+const USER: ValueKind = creation![1;
     key("name", &Text), key("passwordHash", &Text), key("sshAuthorizedKeys", &TEXTS),
     key("create", &creation![0;])
 ];
-const GROUP: Kind = Object(&[
+const GROUP: ValueKind = Object(&[
     key("name", &Text),
     key("gid", &Integer),
     key("passwordHash", &Text),
     key("system", &Boolean),
 ]);
 
-pub const CONFIG: Kind = Object(&[
+pub const CONFIG: ValueKind = Object(&[
     key("ignition", &IGNITION),
     key("storage", &STORAGE),
     key("systemd", &Object(&[key("units", &List(&UNIT))])),

@@ -8,7 +8,7 @@ use glowplug_base::yaml;
 
 use super::load::{self, Options, ReadBy};
 use super::model::{Config, Json, Part, Section};
-use super::schema::Kind;
+use super::schema::ValueKind;
 use super::{resource, schema, schema2};
 
 const STRICT: Options<'_> = Options {
@@ -410,15 +410,15 @@ fn the_model_writes_back_what_it_read() {
 #[test]
 fn every_key_of_every_spec_is_a_field_of_its_type() {
     /// With `wrong`, that many values are right and the next is of no field's type.
-    fn example(kind: &Kind, wrong: &mut isize) -> Value {
+    fn example(kind: &ValueKind, wrong: &mut isize) -> Value {
         *wrong -= 1;
         match kind {
             _ if *wrong == -1 => json!(0.5),
-            Kind::Text => json!("a"),
-            Kind::Integer => json!(1),
-            Kind::Boolean => json!(true),
-            Kind::List(kind) => json!([example(kind, wrong)]),
-            Kind::Object(keys) => (keys.iter())
+            ValueKind::Text => json!("a"),
+            ValueKind::Integer => json!(1),
+            ValueKind::Boolean => json!(true),
+            ValueKind::List(kind) => json!([example(kind, wrong)]),
+            ValueKind::Object(keys) => (keys.iter())
                 .map(|key| (key.name, example(key.kind, wrong)))
                 .collect(),
         }

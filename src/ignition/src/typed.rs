@@ -8,7 +8,7 @@ use glowplug_base::yaml::{self, Content, Node};
 
 use super::model::{Config, Part};
 use super::problems::{Problems, Trail};
-use super::schema::{self, Key, Kind, snake_case};
+use super::schema::{self, Key, ValueKind, snake_case};
 use super::schema2;
 
 pub struct Reader<'a> {
@@ -45,11 +45,11 @@ impl Reader<'_> {
     }
 
     /// `earlier` is what the same key held before: Go reads a repeated object over it.
-    fn value(&self, node: &Node, kind: &Kind, trail: &Trail, earlier: Value) -> Value {
+    fn value(&self, node: &Node, kind: &ValueKind, trail: &Trail, earlier: Value) -> Value {
         let expected = match (kind, &node.content) {
-            (Kind::Object(_), Content::Null) => return earlier,
+            (ValueKind::Object(_), Content::Null) => return earlier,
             (_, Content::Null) => return Value::Null,
-            (Kind::Object(keys), Content::Map(entries)) => {
+            (ValueKind::Object(keys), Content::Map(entries)) => {
                 let object = if let Value::Object(object) = earlier {
                     object
                 } else {
@@ -57,7 +57,7 @@ impl Reader<'_> {
                 };
                 return self.object(entries, keys, trail, object).into();
             }
-            (Kind::List(kind), Content::List(items)) => return self.list(items, kind, trail),
+            (ValueKind::List(kind), Content::List(items)) => return self.list(items, kind, trail),
             (_, Content::Scalar { value, text, .. })
                 if let Some(it) = self.scalar(kind, value, text) =>
             {
@@ -69,42 +69,42 @@ impl Reader<'_> {
         Value::Null
     }
 
-    fn scalar(&self, kind: &Kind, value: &Value, text: &str) -> Option<Value> {
+    fn scalar(&self, kind: &ValueKind, value: &Value, text: &str) -> Option<Value> {
         match (kind, value) {
-            (Kind::Text, _) if value.is_string() || self.is_butane => Some(text.into()),
-            (Kind::Integer, _) if value.is_i64() => Some(value.clone()),
+            (ValueKind::Text, _) if value.is_string() || self.is_butane => Some(text.into()),
+            (ValueKind::Integer, _) if value.is_i64() => Some(value.clone()),
             // Go takes 1e3 and 8.0 for whole numbers in YAML, but not in JSON.
-            (Kind::Integer, _) if self.is_butane && !has_leading_zero(text) => {
+            (ValueKind::Integer, _) if self.is_butane && !has_leading_zero(text) => {
                 let is_whole = |real: &f64| real.fract() == 0.0 && real.abs() < 1e15;
                 Some((value.as_f64().filter(is_whole)? as i64).into())
             }
-            (Kind::Boolean, Value::Bool(_)) => Some(value.clone()),
-            (Kind::Boolean, Value::String(word)) if self.is_butane => {
+            (ValueKind::Boolean, Value::Bool(_)) => Some(value.clone()),
+            (ValueKind::Boolean, Value::String(word)) if self.is_butane => {
                 text::boolean(word).map(Value::from)
             }
             _ => None,
         }
     }
 
-    fn expectation(&self, kind: &Kind, found: &Content) -> &'static str {
+    fn expectation(&self, kind: &ValueKind, found: &Content) -> &'static str {
         match (kind, found) {
-            (Kind::Integer, Content::Scalar { value, .. }) if value.is_number() => {
+            (ValueKind::Integer, Content::Scalar { value, .. }) if value.is_number() => {
                 "expected a whole number of up to 18 digits, with no point; after a leading 0 it is octal"
             }
-            (Kind::Text, Content::Map(_)) if self.is_butane => {
+            (ValueKind::Text, Content::Map(_)) if self.is_butane => {
                 "expected text; quote it if it holds a colon or braces"
             }
-            (Kind::Text, _) => "expected text",
-            (Kind::Integer, _) => "expected a whole number, without quotes",
-            (Kind::Boolean, _) => "expected true or false",
-            (Kind::List(_), _) => "expected a list",
-            (Kind::Object(_), _) => "expected keys and values",
+            (ValueKind::Text, _) => "expected text",
+            (ValueKind::Integer, _) => "expected a whole number, without quotes",
+            (ValueKind::Boolean, _) => "expected true or false",
+            (ValueKind::List(_), _) => "expected a list",
+            (ValueKind::Object(_), _) => "expected keys and values",
         }
     }
 
     /// Go drops a null from a list in YAML, and takes it for an empty entry in JSON. An empty entry
     /// also stands in for one of the wrong type, so that the later ones keep their numbers.
-    fn list(&self, items: &[Node], kind: &Kind, trail: &Trail) -> Value {
+    fn list(&self, items: &[Node], kind: &ValueKind, trail: &Trail) -> Value {
         let item = |(index, item): (usize, &Node)| {
             let trail = trail.index(index);
             let value = self.value(item, kind, &trail, Value::Null);
@@ -112,7 +112,7 @@ impl Reader<'_> {
                 self.problems.skip_entry(trail);
             }
             match (value, kind) {
-                (Value::Null, Kind::Text) => json!(""),
+                (Value::Null, ValueKind::Text) => json!(""),
                 (Value::Null, _) => json!({}),
                 (value, _) => value,
             }

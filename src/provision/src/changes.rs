@@ -15,7 +15,9 @@ use glowplug_base::sys::cmdline;
 use glowplug_base::{text, yaml};
 use glowplug_cluster::kube::etcd;
 use glowplug_cluster::kube::version::Version;
-use glowplug_cluster::settings::{self, Form, LASTING_KERNEL_ARGUMENTS, Secrecy, Takes, takes};
+use glowplug_cluster::settings::{
+    self, ChangeTakes, Form, LASTING_KERNEL_ARGUMENTS, Secrecy, takes,
+};
 use glowplug_ignition::model::Config;
 use glowplug_ignition::{INSTALLER_PATH, resource};
 use glowplug_installer::boot::option_names::option_name;
@@ -32,7 +34,7 @@ pub enum Change {
     New,
     Removed,
     /// With the weightiest first.
-    Edited(Vec<(Takes, String)>),
+    Edited(Vec<(ChangeTakes, String)>),
 }
 
 pub struct MachineChange {
@@ -51,7 +53,7 @@ struct Item {
 }
 
 #[derive(Default)]
-struct Items(BTreeMap<(Takes, String), Item>);
+struct Items(BTreeMap<(ChangeTakes, String), Item>);
 
 /// Nothing if the two mean the same. `refused` has the keys that the running cluster cannot change.
 pub fn between(
@@ -89,28 +91,33 @@ impl Items {
             match glowplug_ignition::parse(text.as_bytes()) {
                 Ok(config) if is_install => items.add_install(config),
                 Ok(config) => items.add_installed(config),
-                Err(_) => items.hidden(Takes::Reinstall, "its config", text),
+                Err(_) => items.hidden(ChangeTakes::Reinstall, "its config", text),
             }
         }
         items
     }
 
-    fn entry(&mut self, need: Takes, name: &str) -> &mut Item {
+    fn entry(&mut self, need: ChangeTakes, name: &str) -> &mut Item {
         self.0.entry((need, name.to_owned())).or_default()
     }
 
-    fn hidden(&mut self, need: Takes, name: &str, value: impl ToString) {
+    fn hidden(&mut self, need: ChangeTakes, name: &str, value: impl ToString) {
         self.entry(need, name).values.push(value.to_string());
     }
 
-    fn shown(&mut self, need: Takes, name: &str, value: Option<impl ToString>) {
+    fn shown(&mut self, need: ChangeTakes, name: &str, value: Option<impl ToString>) {
         if let Some(value) = value {
             self.hidden(need, name, value);
             self.entry(need, name).is_shown = true;
         }
     }
 
-    fn list(&mut self, need: Takes, name: &str, values: impl IntoIterator<Item = impl ToString>) {
+    fn list(
+        &mut self,
+        need: ChangeTakes,
+        name: &str,
+        values: impl IntoIterator<Item = impl ToString>,
+    ) {
         for value in values {
             self.shown(need, name, Some(value));
             self.entry(need, name).is_list = true;
@@ -118,8 +125,8 @@ impl Items {
     }
 
     fn add_boot(&mut self, boot: &Value) {
-        self.shown(Takes::Nothing, "kernel", boot["kernel"].as_str());
-        self.shown(Takes::Nothing, "initrd", boot["initrd"][0].as_str());
+        self.shown(ChangeTakes::Nothing, "kernel", boot["kernel"].as_str());
+        self.shown(ChangeTakes::Nothing, "initrd", boot["initrd"][0].as_str());
         let words = boot["args"].as_array().into_iter().flatten();
         for word in words.filter_map(Value::as_str) {
             // The installer writes the network that it was booted with to the disk.
@@ -146,8 +153,8 @@ impl Items {
             self.shown(takes(channel_key), channel_key, release.channel);
             self.shown(takes("os_version"), "os_version", release.os_version);
             self.shown(takes("oem_type"), "oem_type", release.oem);
-            self.shown(Takes::Nothing, "the image's source", release.base_url);
-            self.shown(Takes::Nothing, "its config's source", args.ignition);
+            self.shown(ChangeTakes::Nothing, "the image's source", release.base_url);
+            self.shown(ChangeTakes::Nothing, "its config's source", args.ignition);
             self.list(
                 takes("keep_partitions"),
                 "keep_partitions",
@@ -212,9 +219,12 @@ impl Items {
             match names.find_map(|key| entry[key].as_str()) {
                 // A rollout works these out from the settings.
                 Some(INSTALLED_PATH | fetches::PATH | BINARY_LINK | etcd::ENVIRONMENT_PATH) => {}
-                Some(path) if Program::ALL.iter().any(|it| it.destination().0 == path) => {
-                    self.hidden(Takes::Nothing, &format!("the source of {path}"), entry)
-                }
+                Some(path) if Program::ALL.iter().any(|it| it.destination().0 == path) => self
+                    .hidden(
+                        ChangeTakes::Nothing,
+                        &format!("the source of {path}"),
+                        entry,
+                    ),
                 Some(name) => self.hidden(takes("snippets"), &format!("{whole} {name}"), entry),
                 None => self.hidden(takes("snippets"), &whole, entry),
             }
@@ -225,7 +235,7 @@ impl Items {
         let (key, last_part) = (path.split('.').next(), path.rsplit('.').next());
         // Whether a fixed setting really differs is judged by its meaning, in `compare`.
         let need = match takes(key.unwrap_or_default()) {
-            Takes::Impossible => Takes::Rollout,
+            ChangeTakes::Impossible => ChangeTakes::Rollout,
             need => need,
         };
         let secrecy = settings::secrecy_of(last_part.unwrap_or_default());
@@ -244,18 +254,18 @@ impl Items {
         }
     }
 
-    fn compare(&self, new: &Self, refused: &[String]) -> Vec<(Takes, String)> {
+    fn compare(&self, new: &Self, refused: &[String]) -> Vec<(ChangeTakes, String)> {
         let keys: BTreeSet<_> = self.0.keys().chain(new.0.keys()).collect();
-        let line = |key @ (need, name): &(Takes, String)| {
+        let line = |key @ (need, name): &(ChangeTakes, String)| {
             let (old, new) = (self.0.get(key), new.0.get(key));
             let how = (old != new).then(|| describe(old, new))?;
             let how = how + &caveat(name, old, new);
             let need = match name.as_str() {
-                _ if refused.contains(name) => Takes::Impossible,
-                "kubernetes_version" if is_downgrade(old, new) => Takes::Impossible,
+                _ if refused.contains(name) => ChangeTakes::Impossible,
+                "kubernetes_version" if is_downgrade(old, new) => ChangeTakes::Impossible,
                 // With no disk named, the one that holds the install is the right one.
                 "install_disk" if new.is_none_or(|item| item.values == [AUTO_DISK]) => {
-                    Takes::Nothing
+                    ChangeTakes::Nothing
                 }
                 _ => *need,
             };
@@ -315,12 +325,12 @@ fn describe(old: Option<&Item>, new: Option<&Item>) -> String {
     }
 }
 
-fn word(takes: Takes) -> &'static str {
+fn word(takes: ChangeTakes) -> &'static str {
     match takes {
-        Takes::Nothing => "nothing",
-        Takes::Rollout | Takes::Drain => "rollout",
-        Takes::Reinstall => "reinstall",
-        Takes::Impossible => "impossible",
+        ChangeTakes::Nothing => "nothing",
+        ChangeTakes::Rollout | ChangeTakes::Drain => "rollout",
+        ChangeTakes::Reinstall => "reinstall",
+        ChangeTakes::Impossible => "impossible",
     }
 }
 
@@ -334,8 +344,8 @@ impl fmt::Display for MachineChange {
             Change::Edited(lines) => lines,
         };
         match lines.first().map(|(need, _)| *need) {
-            Some(Takes::Nothing) | None => writeln!(out, "{name}: takes nothing")?,
-            Some(Takes::Impossible) => writeln!(out, "{name}: takes a new cluster")?,
+            Some(ChangeTakes::Nothing) | None => writeln!(out, "{name}: takes nothing")?,
+            Some(ChangeTakes::Impossible) => writeln!(out, "{name}: takes a new cluster")?,
             Some(need) => writeln!(out, "{name}: takes a {}", word(need))?,
         }
         let is_whole = out.alternate();

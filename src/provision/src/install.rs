@@ -16,7 +16,7 @@ use glowplug_installer::net::plan::NetworkPlan;
 use glowplug_installer::net::{self, NetworkConfig, ports};
 
 use super::cluster_file::served::ServedBy;
-use super::cluster_file::{self, MAX_CLUSTER_BYTES, Machine, Reading};
+use super::cluster_file::{self, MAX_CLUSTER_BYTES, Machine, ReadOptions};
 use super::{machine, render};
 
 pub struct Prepared {
@@ -28,7 +28,7 @@ pub struct Prepared {
 /// What is `given` beats the file.
 pub fn prepare(path: &Path, name: &str, given: &Overrides) -> Result<Prepared> {
     let recorded = render::recorded_above(files::folder_of(path))?;
-    let mut reading = Reading::for_matchbox(true, recorded.as_ref());
+    let mut reading = ReadOptions::for_matchbox(true, recorded.as_ref());
     if cluster_file::is_for_server(&files::read(path, MAX_CLUSTER_BYTES)?) {
         reading.by = ServedBy::USUAL_SERVER;
     }

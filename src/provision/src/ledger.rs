@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use glowplug_base::sys::files;
 use glowplug_base::text;
-use glowplug_cluster::kube::upgrade::Facts;
+use glowplug_cluster::kube::upgrade::NodeFacts;
 use glowplug_ignition::validate::is_clean_path;
 use glowplug_installer::os;
 
@@ -25,7 +25,7 @@ pub struct Ledger {
     /// Version 0.1 did not record it.
     cluster: Option<String>,
     /// Nor these.
-    pub versions: Option<Facts>,
+    pub versions: Option<NodeFacts>,
     /// Secrets may be encrypted with the folder's key, so no other is ever made.
     #[serde(default)]
     pub has_encryption_key: bool,

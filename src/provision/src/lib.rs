@@ -23,9 +23,9 @@ use anyhow::{Context, Result};
 
 use glowplug_base::sys::files;
 
-use cluster_file::{Cluster, MAX_CLUSTER_BYTES, Reading};
+use cluster_file::{Cluster, MAX_CLUSTER_BYTES, ReadOptions};
 
-pub fn load_cluster(path: &Path, reading: &Reading<'_>) -> Result<Cluster> {
+pub fn load_cluster(path: &Path, reading: &ReadOptions<'_>) -> Result<Cluster> {
     let bytes = reading.includes.read(path, MAX_CLUSTER_BYTES)?;
     Cluster::parse(&bytes, files::folder_of(path), reading)
         .with_context(|| path.display().to_string())

@@ -16,13 +16,15 @@ use glowplug_base::sys::{files, wait};
 use glowplug_installer::image::signature::{Claim, MAX_SIGNATURE_BYTES};
 use glowplug_installer::image::trust::{self, Publisher};
 use glowplug_installer::os;
-use glowplug_installer::os::provisioner::{Cached, Installer, Netboot, Role, VersionLink};
+use glowplug_installer::os::provisioner::{
+    Cached, Installer, Netboot, ReleaseFileRole, VersionLink,
+};
 use glowplug_installer::os::release::{CURRENT, ReleaseArgs};
 
 pub use super::cache::Cancellation;
 use super::cache::{Asset, Proof, Reservation};
 use super::cluster_file::{Cluster, Machine};
-use super::own_files::OwnFiles;
+use super::own_files::GlowplugFiles;
 
 const MAX_BOOT_FILE_BYTES: u64 = 1 << 30;
 const CLAIM_PATIENCE: Duration = Duration::from_secs(60);
@@ -43,7 +45,7 @@ pub struct Wanted {
     pub releases: Vec<WantedRelease>,
     pub key: Option<Location>,
     pub downloads: Vec<Download>,
-    pub own: Option<OwnFiles>,
+    pub own: Option<GlowplugFiles>,
 }
 
 /// A release or a download, which can be had whatever becomes of the others.
@@ -179,7 +181,7 @@ fn in_own_cache(url: &str, netboot: &Netboot) -> String {
 }
 
 #[derive(Default)]
-struct Plan {
+struct MirrorPlan {
     assets: BTreeMap<PathBuf, Asset>,
     /// Small files that are at hand, with their modes.
     copies: BTreeMap<PathBuf, (Vec<u8>, u32)>,
@@ -189,7 +191,7 @@ struct Plan {
 
 /// Returns a line for each large file.
 pub fn run(fetcher: &Fetcher, wanted: &Wanted, folder: &Path) -> Result<Vec<String>, Failure> {
-    let plan = Plan::make(fetcher, wanted, folder).map_err(Refused)?;
+    let plan = MirrorPlan::make(fetcher, wanted, folder).map_err(Refused)?;
     let _claim = super::claim(folder).map_err(Refused)?;
     plan.apply(fetcher, &Cancellation::default())
         .map_err(Failed)
@@ -202,7 +204,7 @@ pub fn fetch_part(
     folder: &Path,
     cancellation: &Cancellation,
 ) -> Result<()> {
-    let plan = Plan::make(fetcher, &part.wanted, folder)?;
+    let plan = MirrorPlan::make(fetcher, &part.wanted, folder)?;
     let shared_claim =
         File::open(folder).with_context(|| format!("opening {}", folder.display()))?;
     ensure!(
@@ -213,7 +215,7 @@ pub fn fetch_part(
     plan.apply(fetcher, cancellation).map(drop)
 }
 
-impl Plan {
+impl MirrorPlan {
     fn make(fetcher: &Fetcher, wanted: &Wanted, folder: &Path) -> Result<Self> {
         let mut plan = Self::default();
         if let Some(own_files) = &wanted.own {
@@ -234,7 +236,7 @@ impl Plan {
         Ok(plan)
     }
 
-    fn add_own_files(&mut self, own: &OwnFiles, folder: &Path) -> Result<()> {
+    fn add_own_files(&mut self, own: &GlowplugFiles, folder: &Path) -> Result<()> {
         for (place, source, mode) in own.assets() {
             let bytes = files::read(&source, MAX_BOOT_FILE_BYTES)?;
             self.copies.insert(folder.join(place), (bytes, mode));
@@ -261,9 +263,13 @@ impl Plan {
             self.copies.insert(cache.join(path), (bytes, 0o644));
         }
         for file in files {
-            let (source, path, is_image) =
-                (file.source, cache.join(file.path), file.role == Role::Image);
-            let is_needed = is_image || (file.role == Role::Live && wanted.needs_live_files);
+            let (source, path, is_image) = (
+                file.source,
+                cache.join(file.path),
+                file.role == ReleaseFileRole::Image,
+            );
+            let is_needed =
+                is_image || (file.role == ReleaseFileRole::Live && wanted.needs_live_files);
             if let Some(asset) = self.assets.get_mut(&path) {
                 asset.is_needed |= is_needed;
                 continue;

@@ -13,14 +13,14 @@ use super::cluster_file::Cluster;
 use super::machine::own_asset;
 
 #[derive(Clone)]
-pub struct OwnFiles {
+pub struct GlowplugFiles {
     pub binaries: BTreeMap<Architecture, PathBuf>,
     pub folders: Vec<BootFolder>,
     /// Whether the user named the folders.
     are_named: bool,
 }
 
-impl OwnFiles {
+impl GlowplugFiles {
     /// Of two `named` folders for one architecture, the later counts.
     pub fn find(binary: &Path, named: &[PathBuf]) -> Result<Self> {
         std::fs::File::open(binary).with_context(|| {

@@ -12,7 +12,7 @@ use serde_json::Value;
 use glowplug_agent::cluster_secrets;
 use glowplug_base::failure::Failure::{self, Failed, Refused};
 use glowplug_base::mac::Mac;
-use glowplug_base::sys::files::{self, Draft};
+use glowplug_base::sys::files::{self, TemporaryFile};
 use glowplug_cluster::kube::control_plane::{ENCRYPTION_KEY, SERVICE_ACCOUNT_KEY};
 use glowplug_cluster::kube::defaults::{Baseline, Defaults};
 
@@ -164,7 +164,7 @@ fn changed_machines(
 }
 
 fn write(folder: &Path, (path, text): &Rendered) -> Result<()> {
-    let mut draft = Draft::new(&folder.join(path), 0o644)?;
+    let mut draft = TemporaryFile::new(&folder.join(path), 0o644)?;
     draft.write(text.as_bytes())?;
     draft.publish_unsynced()
 }

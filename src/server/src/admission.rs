@@ -8,10 +8,10 @@ use anyhow::Result;
 use glowplug_cluster::etcd_copy::EtcdEvent;
 use glowplug_cluster::lifecycle::{Event, State};
 
-use super::store::events::{self, Kind};
+use super::store::events::{self, EventKind};
 use super::store::keys::{self, Key, Status};
 use super::store::machines::{self, FirstRun, Record};
-use super::store::{Db, certificates, standings};
+use super::store::{Db, certificates, node_status};
 
 /// What a request has shown.
 pub enum Evidence {
@@ -141,7 +141,7 @@ pub fn enrol(db: &Db, machine: i64, claim: &Claim, now: i64) -> Result<Decision>
             "the key {fingerprint} from {} is not admitted: {why}",
             claim.address
         );
-        events::record(db, machine, Kind::Refusal, &text)
+        events::record(db, machine, EventKind::Refusal, &text)
     };
     let wait = |why: &str| {
         if earlier.as_ref().is_none_or(|key| key.reason != why) {
@@ -167,7 +167,7 @@ pub fn admit(db: &Db, key: &Key, now: i64) -> Result<()> {
     let replaced = keys::forget(db, machine)?;
     if was_admitted && replaced.is_none() {
         certificates::take_back(db, machine)?;
-        standings::end_install(db, machine, true)?;
+        node_status::end_install(db, machine, true)?;
     } else if !was_admitted {
         // A new key comes with a new disk.
         certificates::set_aside(db, machine)?;
@@ -193,7 +193,7 @@ pub fn admit(db: &Db, key: &Key, now: i64) -> Result<()> {
     if key.is_controller {
         machines::apply_to_etcd(db, machine, EtcdEvent::MayRun)?;
     }
-    standings::identify(db, machine, &key.domain, key.is_controller)?;
+    node_status::identify(db, machine, &key.domain, key.is_controller)?;
     machines::change(db, machine, |record| {
         (record.heard_at, record.problem) = (Some(now), None);
         record.tpm.clone_from(&key.tpm);
@@ -204,7 +204,7 @@ pub fn admit(db: &Db, key: &Key, now: i64) -> Result<()> {
     };
     let (address, how) = (&key.address, &key.reason);
     let text = format!("the key {fingerprint} from {address} is admitted {how}{ending}");
-    events::record(db, machine, Kind::Admission, &text)
+    events::record(db, machine, EventKind::Admission, &text)
 }
 
 /// An admitted key, and the machine that it speaks for.

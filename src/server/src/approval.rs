@@ -11,7 +11,7 @@ use super::admission::{self, UNPROVED};
 use super::resolver;
 use super::store::keys::{self, Key, Status};
 use super::store::machines::{self, Record};
-use super::store::{Db, events, standings};
+use super::store::{Db, events, node_status};
 
 /// A node proves its TPM within seconds of asking.
 pub const PROOF_SECONDS: i64 = 300;
@@ -54,7 +54,7 @@ pub fn approve(db: &Db, record: &Record, fingerprint: Option<&str>, now: i64) ->
     let admitted = known.iter().find(|key| key.status == Status::Admitted);
     let replaced = admitted.filter(|old| old.fingerprint != key.fingerprint);
     let ends_reinstall = matches!(record.state(now), State::Reinstalling(_));
-    let entry = standings::get(db, record.id)?;
+    let entry = node_status::get(db, record.id)?;
     let is_as_listed = entry.is_some_and(|entry| *entry.identity() == entry.wanted.identity);
     // So that a script may run twice.
     if chosen.status != Status::Admitted || !is_as_listed {
@@ -62,7 +62,7 @@ pub fn approve(db: &Db, record: &Record, fingerprint: Option<&str>, now: i64) ->
         admission::admit(db, &key, now)?;
     }
     if chosen.status == Status::Admitted {
-        standings::accept_hardware(db, record.id)?;
+        node_status::accept_hardware(db, record.id)?;
     }
     Ok(Approval {
         name: name.clone(),
@@ -126,7 +126,7 @@ pub fn waiting(db: &Db, now: i64) -> Result<Waiting> {
         match sole_claimant(&record, keys, now) {
             Ok(None) => {}
             Ok(Some(key)) => {
-                let names = standings::get(db, record.id)?.and_then(|entry| entry.wanted.names);
+                let names = node_status::get(db, record.id)?.and_then(|entry| entry.wanted.names);
                 fixed_addresses.push(names.map(|names| names.addresses).unwrap_or_default());
                 claimants.push(Claimant {
                     record,

@@ -18,7 +18,7 @@ use glowplug_base::sys::files;
 use glowplug_installer::media::boot_folder::BootFolder;
 use glowplug_provision::cluster_file::{Cluster, Machine};
 use glowplug_provision::mirror::{self, Cancellation, Part, Wanted};
-use glowplug_provision::own_files::OwnFiles;
+use glowplug_provision::own_files::GlowplugFiles;
 
 use super::iso;
 use super::store::pool::Pool;
@@ -70,7 +70,7 @@ fn locked<T>(value: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Assets {
     /// Places glowplug's own files.
-    pub fn new(folder: PathBuf, source: Source, own: OwnFiles) -> Result<Self> {
+    pub fn new(folder: PathBuf, source: Source, own: GlowplugFiles) -> Result<Self> {
         let assets = Self {
             folder,
             source,

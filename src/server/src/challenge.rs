@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 
 use glowplug_base::pki::tpm::proof;
 use glowplug_base::pki::tpm::public::{self, Endorsement, sized};
-use glowplug_cluster::protocol::Verdict;
+use glowplug_cluster::protocol::EnrolmentResponse;
 
 const LIFETIME: Duration = Duration::from_secs(300);
 /// For one machine.
@@ -46,7 +46,7 @@ impl Challenges {
         wanted: Option<&str>,
         endorsement: &str,
         attestation: &str,
-    ) -> Result<Verdict> {
+    ) -> Result<EnrolmentResponse> {
         // The key that is checked is the key that is used.
         let endorsement = Endorsement::parse(&hex::decode(endorsement)?)?;
         let digest = endorsement.digest();
@@ -74,7 +74,7 @@ impl Challenges {
                 since,
             },
         );
-        Ok(Verdict::Challenge {
+        Ok(EnrolmentResponse::Challenge {
             blob: hex::encode(blob),
             wrapped: hex::encode(wrapped),
         })

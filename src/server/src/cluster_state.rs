@@ -10,7 +10,7 @@ use glowplug_cluster::running::{ClusterState, Configuration, Machine};
 
 use super::store::keys::{self, Key};
 use super::store::machines::{self, Record};
-use super::store::{Db, certificates, installs, standings, steps, vault};
+use super::store::{Db, certificates, installs, node_status, steps, vault};
 
 /// How long an installer may take from its boot to its first report.
 const INSTALLER_START_SECONDS: i64 = 600;
@@ -32,7 +32,7 @@ pub fn around(db: &Db, machine: &Record, now: i64) -> Result<ClusterState> {
     let mut ids = keys::holders_of_domain(db, &machine.listing.domain)?;
     ids.push(machine.id);
     if machine.has_stored_reinstall() {
-        ids.append(&mut standings::on_other_hardware(db)?);
+        ids.append(&mut node_status::on_other_hardware(db)?);
     }
     let mut others = ids
         .into_iter()
@@ -87,7 +87,7 @@ fn read(db: &Db, records: Vec<Record>, now: i64) -> Result<ClusterState> {
     let assumed = vault::get(db, vault::IMPORTED)?.unwrap_or_default();
     let assumed: HashSet<_> = assumed.split(", ").collect();
     let machine = |record: Record| {
-        let (state, entry) = (record.state(now), standings::get(db, record.id)?);
+        let (state, entry) = (record.state(now), node_status::get(db, record.id)?);
         let may_run = match record.is_listed() {
             true => listed_may_run(db, &record, &state, now)?,
             false => may_still_run(db, &record, now)?,

@@ -5,7 +5,7 @@ use anyhow::Result;
 use glowplug_cluster::lifecycle::Event;
 
 use super::rollout::turns;
-use super::store::events::{self, Kind};
+use super::store::events::{self, EventKind};
 use super::store::{self, Db, machines, steps};
 
 /// It takes the write lock only if there may be something to store.
@@ -16,7 +16,12 @@ pub fn store_passed(db: &mut Db, now: i64) -> Result<()> {
     store::transact(db, |db| {
         for record in machines::overdue(db, now)? {
             if record.has_stored_reinstall() {
-                events::record(db, record.id, Kind::Install, "its reinstall has lapsed")?;
+                events::record(
+                    db,
+                    record.id,
+                    EventKind::Install,
+                    "its reinstall has lapsed",
+                )?;
             }
             machines::apply(db, record.id, Event::DeadlinePassed, now)?;
         }

@@ -8,12 +8,12 @@ use glowplug_base::text;
 use glowplug_installer::install::hardware::Hardware;
 
 use super::cluster_state;
-use super::overview::{self, Facts, Row};
+use super::overview::{self, MachineRecords, Row};
 use super::store::certificates::{self, Certificate};
 use super::store::directory::Directory;
 use super::store::events::{self, Event};
 use super::store::keys::{self, Key, Status};
-use super::store::{Db, Folder, installs, standings, unknown};
+use super::store::{Db, Folder, installs, node_status, unknown};
 
 #[derive(Serialize)]
 pub struct ShownKey {
@@ -58,12 +58,12 @@ pub fn of(db: &Db, folder: &Folder, written: &str) -> Result<Details> {
         keys::of(db, record.id)?,
         installs::get(db, &record.listing.mac)?,
     );
-    let facts = Facts {
+    let facts = MachineRecords {
         record: &record,
         keys: &keys,
         install: install.as_ref(),
         validity: certificates::first_to_end(db)?.remove(&record.id),
-        gap: standings::get(db, record.id)?
+        gap: node_status::get(db, record.id)?
             .map(|own| own.gap())
             .unwrap_or_default(),
         may_still_run: cluster_state::may_still_run(db, &record, now)?,

@@ -25,10 +25,10 @@ use glowplug_provision::cluster_file::served::Served;
 use glowplug_provision::cluster_file::{Cluster, Machine};
 use glowplug_provision::machine;
 
-use super::rollout::wanted::{BinaryDigests, Wishes};
+use super::rollout::wanted::{BinaryDigests, DesiredState};
 use super::signing::{self, Signer, ca::Ca};
 use super::store::machines::{self, Listing};
-use super::store::{Db, Folder, certificates, keys, listing, standings, vault, versions};
+use super::store::{Db, Folder, certificates, keys, listing, node_status, vault, versions};
 use super::{architectures, cluster_state};
 
 /// The TLS key lives only in memory, so its certificate may last as long as its CA.
@@ -69,7 +69,7 @@ impl std::error::Error for OtherCluster {}
 
 impl Fleet {
     /// Stores what commands need of the file, and makes the CAs and secrets that are missing.
-    pub fn take_up(
+    pub fn reload(
         db: &Db,
         folder: &Folder,
         mut cluster: Cluster,
@@ -245,7 +245,7 @@ fn complete_secrets(db: &Db, encrypts: bool) -> Result<()> {
     if (is_new || encrypts) && !vault::has(db, ENCRYPTION_KEY)? {
         let may_lack_one = vault::has(db, vault::ADOPTED)? || vault::has(db, vault::RESTORED)?;
         ensure!(
-            is_new || !(may_lack_one || standings::any_encrypts(db)?),
+            is_new || !(may_lack_one || node_status::any_encrypts(db)?),
             "the state lacks {ENCRYPTION_KEY}, and Secrets may be encrypted with one; adopt a secrets folder that has it, or if there never was one, start once with encrypt_secrets: false"
         );
         vault::set(
@@ -292,7 +292,7 @@ fn list(db: &Db, cluster: &Cluster, glowplug: &BinaryDigests, now: i64) -> Resul
     installed.retain(|record| record.state(now).has_system());
     let installed: HashSet<_> = installed.iter().map(|record| record.id).collect();
     let ids = listing::sync(db, listings, !is_restored, now)?;
-    let (mut wishes, keys) = (Wishes::new(cluster, glowplug), keys::by_machine(db)?);
+    let (mut wishes, keys) = (DesiredState::new(cluster, glowplug), keys::by_machine(db)?);
     for (machine, &id) in cluster.machines.iter().zip(&ids) {
         let settings = machine::node_settings(cluster, machine);
         machines::set_settings(db, id, &yaml::render(&settings)?)?;
@@ -307,7 +307,7 @@ fn list(db: &Db, cluster: &Cluster, glowplug: &BinaryDigests, now: i64) -> Resul
             wanted.identity.macs.clone(),
             wanted.setup.get("install_disk").cloned(),
         );
-        let earlier = standings::want(db, id, wanted, has_system, now)?;
+        let earlier = node_status::want(db, id, wanted, has_system, now)?;
         if let Some(earlier) = earlier.filter(|earlier| earlier.names.is_some()) {
             // Any of its ports can boot the installer, and the reinstall was judged for the old ones.
             if earlier.identity.macs != macs {

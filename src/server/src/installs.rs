@@ -7,12 +7,12 @@ use glowplug_base::text;
 use glowplug_cluster::guard;
 use glowplug_cluster::guard::approval::Approved;
 use glowplug_cluster::guard::install::{Install, InstallPlan};
-use glowplug_cluster::lifecycle::{Event, Offer, State};
+use glowplug_cluster::lifecycle::{BootOffer, Event, State};
 use glowplug_installer::install::report::{Phase, Report};
 
-use super::store::events::{self, Kind};
+use super::store::events::{self, EventKind};
 use super::store::machines::{self, Record};
-use super::store::{Db, installs, keys, standings};
+use super::store::{Db, installs, keys, node_status};
 use super::{cluster_state, inputs};
 
 pub enum Next {
@@ -29,13 +29,13 @@ pub enum Next {
 
 pub fn next_boot(db: &Db, record: &Record, now: i64) -> Result<Next> {
     match record.state(now).offer(record.listing.always_erases) {
-        Offer::Disk => Ok(Next::Disk),
-        Offer::Reinstall(_) if !inputs::are_loaded(db)? => Ok(Next::Later),
+        BootOffer::Disk => Ok(Next::Disk),
+        BootOffer::Reinstall(_) if !inputs::are_loaded(db)? => Ok(Next::Later),
         offer => Ok(match judge(db, record, now)? {
             Ok(plan) => Next::Installer(plan),
             Err(reason) => Next::Held {
                 reason,
-                is_first_install: offer == Offer::FirstInstall,
+                is_first_install: offer == BootOffer::FirstInstall,
             },
         }),
     }
@@ -59,10 +59,10 @@ pub fn boot(db: &Db, machine: i64, now: i64) -> Result<Next> {
             if record.listing.always_erases {
                 machines::apply(db, machine, Event::InstallFinished, now)?;
             }
-            events::record(db, machine, Kind::Install, "asked for its installer")?;
+            events::record(db, machine, EventKind::Install, "asked for its installer")?;
         }
         Next::Held { reason, .. } => {
-            events::record(db, machine, Kind::Install, reason)?;
+            events::record(db, machine, EventKind::Install, reason)?;
             machines::change(db, machine, |record| record.problem = Some(reason.clone()))?;
         }
         Next::Disk | Next::Later => {}
@@ -82,13 +82,13 @@ fn start(db: &Db, machine: i64, now: i64) -> Result<()> {
     }
     machines::change(db, machine, |record| record.problem = None)?;
     let has_system = matches!(&before, State::Reinstalling(order) if order.before.has_system());
-    standings::begin_install(db, machine, has_system)
+    node_status::begin_install(db, machine, has_system)
 }
 
 /// Notes that an installer has fetched the machine's config, which may be newer than its boot.
 pub fn config_fetched(db: &Db, machine: i64, now: i64) -> Result<()> {
     match machines::get(db, machine)?.state(now).booted_at() {
-        Some(_) => standings::begin_install(db, machine, false),
+        Some(_) => node_status::begin_install(db, machine, false),
         None => Ok(()),
     }
 }
@@ -112,8 +112,8 @@ pub fn take_report(
         let record = machines::get(db, id)?;
         let state = record.state(now);
         match state.offer(record.listing.always_erases) {
-            Offer::FirstInstall => {}
-            Offer::Reinstall(wanted) if Some(wanted) == report.install_id.as_deref() => {}
+            BootOffer::FirstInstall => {}
+            BootOffer::Reinstall(wanted) if Some(wanted) == report.install_id.as_deref() => {}
             // An installer that was not asked for, or one from before a reinstall.
             _ => {
                 return Ok(match report.phase {
@@ -140,7 +140,7 @@ pub fn take_report(
         }
         machines::change(db, id, |record| record.heard_at = Some(now))?;
         if was != Some(report.phase) {
-            events::record(db, id, Kind::Install, &text)?;
+            events::record(db, id, EventKind::Install, &text)?;
         }
     }
     installs::save(db, mac, report, earlier.as_ref()).map(|()| true)

@@ -10,7 +10,7 @@ use glowplug_base::fetch::without_logins;
 use glowplug_base::sys::{files, lease};
 use glowplug_ignition::Config;
 use glowplug_provision::cluster_file::served::ServedBy;
-use glowplug_provision::cluster_file::{Cluster, Includes, Reading};
+use glowplug_provision::cluster_file::{Cluster, Includes, ReadOptions};
 use glowplug_provision::machine;
 
 use super::fleet::{Fleet, OtherCluster};
@@ -74,7 +74,7 @@ impl Loader {
 
     fn parse(&self, folder: &Folder, includes: &dyn Includes) -> Result<Cluster> {
         let recorded = versions::of(folder)?;
-        let reading = Reading {
+        let reading = ReadOptions {
             by: self.by,
             recorded: recorded.as_ref(),
             includes,
@@ -103,7 +103,7 @@ impl Loader {
             good_inputs::set(db, &candidate.contents)?;
             inputs::record(db, &self.inputs)?;
             vault::set(db, vault::CLUSTER_PROBLEM, None)?;
-            Fleet::take_up(db, folder, candidate.cluster, &self.glowplug, now)
+            Fleet::reload(db, folder, candidate.cluster, &self.glowplug, now)
         })
     }
 
@@ -136,7 +136,7 @@ impl Loader {
             let cluster = self.parse(folder, &Replay(good_inputs::get(db)?))?;
             store::transact(db, |db| {
                 let problem = self.note_refusal(db, &refusal)?;
-                let fleet = Fleet::take_up(db, folder, cluster, &self.glowplug, now)?;
+                let fleet = Fleet::reload(db, folder, cluster, &self.glowplug, now)?;
                 Ok((fleet, Some(problem)))
             })
         };
@@ -152,7 +152,7 @@ impl Loader {
 }
 
 /// Refuses all that `render` would.
-pub fn read_cluster(path: &Path, reading: &Reading<'_>) -> Result<Cluster> {
+pub fn read_cluster(path: &Path, reading: &ReadOptions<'_>) -> Result<Cluster> {
     let cluster = glowplug_provision::load_cluster(path, reading)?;
     machine::all(&cluster, |_, _| ()).with_context(|| path.display().to_string())?;
     Ok(cluster)

@@ -17,7 +17,7 @@ use super::cluster_state;
 use super::store::installs::{self, Install};
 use super::store::keys::{self, Key, Status};
 use super::store::machines::{self, FirstRun, Record};
-use super::store::standings::{self, Gap};
+use super::store::node_status::{self, Drift};
 use super::store::unknown::{self, Unknown};
 use super::store::{Db, Folder, certificates};
 
@@ -80,7 +80,7 @@ pub struct Row {
     pub expires: Option<String>,
     /// Empty unless it is enrolled.
     #[serde(flatten)]
-    pub gap: Gap,
+    pub gap: Drift,
     /// Whether it is enrolled, and its node has got its certificates.
     #[serde(skip)]
     pub has_certificates: bool,
@@ -93,7 +93,7 @@ pub struct Row {
     pub expires_at: Option<i64>,
 }
 
-struct Standing {
+struct StateSummary {
     state: State,
     detail: String,
     needs_attention: bool,
@@ -101,7 +101,7 @@ struct Standing {
     arguments: Option<String>,
 }
 
-impl Standing {
+impl StateSummary {
     fn calm(state: State, detail: impl Into<String>) -> Self {
         Self {
             state,
@@ -121,19 +121,19 @@ impl Standing {
     }
 }
 
-pub struct Facts<'a> {
+pub struct MachineRecords<'a> {
     pub record: &'a Record,
     pub keys: &'a [Key],
     pub install: Option<&'a Install>,
     /// Of the certificate that ends first.
     pub validity: Option<Validity>,
-    pub gap: Gap,
+    pub gap: Drift,
     /// For a machine that has left the cluster file.
     pub may_still_run: bool,
     pub now: i64,
 }
 
-fn describe(gap: &Gap) -> String {
+fn describe(gap: &Drift) -> String {
     let lists = [
         ("behind", &gap.behind),
         ("needs reinstall", &gap.needs_reinstall),
@@ -152,7 +152,7 @@ pub fn approval(name: &str, fingerprint: &str) -> String {
     format!("approve {name} --key {fingerprint}")
 }
 
-impl Facts<'_> {
+impl MachineRecords<'_> {
     pub fn row(&self, folder: &Folder) -> Row {
         let (standing, own) = (self.standing(), &self.record.listing);
         let asked_at = self.waiting().iter().filter_map(|key| key.at).max();
@@ -215,29 +215,29 @@ impl Facts<'_> {
             .collect()
     }
 
-    fn standing(&self) -> Standing {
+    fn standing(&self) -> StateSummary {
         let is_at_work =
             |run: &&Install| run.phase == Phase::Installing && self.now - run.at < SILENCE_SECONDS;
         match (self.record.state(self.now), self.install.filter(is_at_work)) {
             (Lifecycle::Retired { at }, _) => {
-                Standing::calm(State::Retired, format!("since {}", text::date(at)))
+                StateSummary::calm(State::Retired, format!("since {}", text::date(at)))
             }
             _ if !self.record.is_listed() => self.departed(),
             (Lifecycle::Enrolled, _) => self.enrolled(),
-            (_, Some(install)) => Standing::calm(State::Installing, &install.detail),
+            (_, Some(install)) => StateSummary::calm(State::Installing, &install.detail),
             (state, None) => self.pending().unwrap_or_else(|| self.without_key(state)),
         }
     }
 
-    fn departed(&self) -> Standing {
+    fn departed(&self) -> StateSummary {
         let detail = "it has left the cluster file".to_owned();
         if !self.may_still_run {
-            return Standing::calm(State::Unknown, detail);
+            return StateSummary::calm(State::Unknown, detail);
         }
         let until = self
             .validity
             .map(|it| format!(" until {:.10}", text::date(it.not_after)));
-        Standing::urgent(
+        StateSummary::urgent(
             State::Unknown,
             format!(
                 "{detail}, and gets no new certificates, but can act as a node{}; list it again, or retire it",
@@ -247,7 +247,7 @@ impl Facts<'_> {
         )
     }
 
-    fn enrolled(&self) -> Standing {
+    fn enrolled(&self) -> StateSummary {
         let conflict = self.waiting().last().map(|key| {
             format!(
                 "conflict: another key, {:.16}, asks from {}",
@@ -271,29 +271,29 @@ impl Facts<'_> {
             .collect();
         match self.validity {
             _ if !problems.is_empty() => {
-                Standing::urgent(State::Enrolled, problems.join("; "), None)
+                StateSummary::urgent(State::Enrolled, problems.join("; "), None)
             }
-            Some(own) => Standing::calm(
+            Some(own) => StateSummary::calm(
                 State::Enrolled,
                 format!("certificates until {:.10}", text::date(own.not_after)),
             ),
             None if self.has_certificates() => {
-                Standing::calm(State::Enrolled, "its key is admitted")
+                StateSummary::calm(State::Enrolled, "its key is admitted")
             }
-            None => Standing::calm(
+            None => StateSummary::calm(
                 State::Enrolled,
                 "its key is admitted, and it has no certificates yet",
             ),
         }
     }
 
-    fn pending(&self) -> Option<Standing> {
+    fn pending(&self) -> Option<StateSummary> {
         let name = &self.record.listing.name;
         let (detail, arguments) = match self.waiting()[..] {
             [] => return None,
             // The proof follows by itself, and an approval now would go round it.
             [key] if key.reason == UNPROVED && key.at > Some(self.now - PROOF_SECONDS) => {
-                return Some(Standing::calm(State::Pending, UNPROVED));
+                return Some(StateSummary::calm(State::Pending, UNPROVED));
             }
             [key] => (
                 format!(
@@ -310,20 +310,24 @@ impl Facts<'_> {
                 format!("show {name}"),
             ),
         };
-        Some(Standing::urgent(State::Pending, detail, Some(arguments)))
+        Some(StateSummary::urgent(
+            State::Pending,
+            detail,
+            Some(arguments),
+        ))
     }
 
-    fn without_key(&self, state: Lifecycle) -> Standing {
+    fn without_key(&self, state: Lifecycle) -> StateSummary {
         let (record, name) = (self.record, &self.record.listing.name);
         let reinstall = Some(format!("reinstall {name}"));
         let last_report = self
             .install
             .map(|install| (install.phase, install.detail.clone()));
         let expected = |detail: &str| match state.booted_at() {
-            None => Standing::calm(State::Expected, detail),
-            Some(at) => Standing {
+            None => StateSummary::calm(State::Expected, detail),
+            Some(at) => StateSummary {
                 needs_attention: self.now - at > SILENCE_SECONDS,
-                ..Standing::calm(
+                ..StateSummary::calm(
                     State::Expected,
                     format!(
                         "asked for its installer at {}, which has not reported",
@@ -333,29 +337,29 @@ impl Facts<'_> {
             },
         };
         match (&state, last_report) {
-            (Lifecycle::Lapsed { .. }, _) => Standing::urgent(
+            (Lifecycle::Lapsed { .. }, _) => StateSummary::urgent(
                 State::Installed,
                 "its reinstall lapsed, and it has no key; reinstall it again, or give it its key back".to_owned(),
                 Some(format!("reinstall {name} --cancel")),
             ),
             (Lifecycle::Occupied, report) => {
                 let contents = report.map_or("its disk is not blank".to_owned(), |(_, detail)| detail);
-                Standing::urgent(State::Failed, contents, reinstall)
+                StateSummary::urgent(State::Failed, contents, reinstall)
             }
             (Lifecycle::Installed { .. }, _) => {
-                Standing::calm(State::Installed, "waiting for its first boot to enrol")
+                StateSummary::calm(State::Installed, "waiting for its first boot to enrol")
             }
-            _ if let Some(reason) = &record.problem => Standing::urgent(State::Expected, reason.clone(), None),
-            (_, Some((Phase::Failed | Phase::Occupied, cause))) => Standing::urgent(State::Failed, cause, None),
+            _ if let Some(reason) = &record.problem => StateSummary::urgent(State::Expected, reason.clone(), None),
+            (_, Some((Phase::Failed | Phase::Occupied, cause))) => StateSummary::urgent(State::Failed, cause, None),
             (_, Some((Phase::Installing, step))) => {
-                Standing::urgent(State::Failed, format!("its installer fell silent at: {step}"), None)
+                StateSummary::urgent(State::Failed, format!("its installer fell silent at: {step}"), None)
             }
-            (_, Some((Phase::Untouched, detail))) => Standing::calm(State::Expected, detail),
-            (Lifecycle::Imported, _) => Standing::calm(State::Imported, "it runs as it did, until a reinstall"),
+            (_, Some((Phase::Untouched, detail))) => StateSummary::calm(State::Expected, detail),
+            (Lifecycle::Imported, _) => StateSummary::calm(State::Imported, "it runs as it did, until a reinstall"),
             (Lifecycle::Reinstalling(_), _) => expected("it is erased at its next network boot"),
             _ if record.listing.always_erases => {
                 let detail = "its installer erases whatever the disk holds, so only a reinstall starts it";
-                Standing::urgent(State::Expected, detail.to_owned(), reinstall)
+                StateSummary::urgent(State::Expected, detail.to_owned(), reinstall)
             }
             _ => expected("waiting for a network boot"),
         }
@@ -376,7 +380,7 @@ pub fn unknown_row(unknown: &Unknown, install: Option<&Install>) -> Row {
         needs_attention: false,
         command: None,
         expires: None,
-        gap: Gap::default(),
+        gap: Drift::default(),
         has_certificates: false,
         is_on_its_way: false,
         heard_at: Some(unknown.heard_at),
@@ -389,7 +393,7 @@ pub fn rows(db: &Db, folder: &Folder, now: i64) -> Result<Vec<Row>> {
     // All from one moment.
     let db = &*db.unchecked_transaction()?;
     let (installs, validities) = (installs::every(db)?, certificates::first_to_end(db)?);
-    let (keys, gaps) = (keys::by_machine(db)?, standings::gaps(db)?);
+    let (keys, gaps) = (keys::by_machine(db)?, node_status::gaps(db)?);
     let (mut shown, departed): (Vec<_>, Vec<_>) = machines::every(db)?
         .into_iter()
         .partition(Record::is_listed);
@@ -397,7 +401,7 @@ pub fn rows(db: &Db, folder: &Folder, now: i64) -> Result<Vec<Row>> {
         shown.extend(cluster_state::may_still_run(db, &record, now)?.then_some(record));
     }
     let row = |record: &Record| {
-        let facts = Facts {
+        let facts = MachineRecords {
             record,
             keys: keys.get(&record.id).map_or(&[], Vec::as_slice),
             install: installs.get(&record.listing.mac),

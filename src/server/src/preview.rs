@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use glowplug_cluster::lifecycle::State;
 use glowplug_cluster::protocol::Limits;
 use glowplug_provision::cluster_file::served::ServedBy;
-use glowplug_provision::cluster_file::{Cluster, OnDisk, Reading};
+use glowplug_provision::cluster_file::{Cluster, OnDisk, ReadOptions};
 
 use super::installs::{self, Next};
 use super::loader::{self, Loader};
@@ -18,7 +18,7 @@ use super::store::{Db, Folder, backup};
 
 /// Makes the checks that need no state.
 pub fn check(path: &Path) -> Result<Cluster> {
-    let reading = Reading {
+    let reading = ReadOptions {
         by: ServedBy::USUAL_SERVER,
         recorded: None,
         includes: &OnDisk,

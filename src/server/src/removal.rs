@@ -10,7 +10,7 @@ use glowplug_cluster::running::ClusterState;
 
 use super::cluster_state;
 use super::store::machines::{self, Record};
-use super::store::{self, Db, certificates, events, installs, keys, standings};
+use super::store::{self, Db, certificates, events, installs, keys, node_status};
 
 /// The machines that an operator was shown, and whether etcd may lose its quorum with them.
 pub struct Removal {
@@ -103,7 +103,7 @@ fn order_reinstall(db: &Db, approval: Approved<Erasure>, now: i64) -> Result<()>
     certificates::set_aside(db, machine)?;
     let mut record = machines::get(db, machine)?;
     // The old hardware's TPM must not speak for the new.
-    let entry = standings::get(db, machine)?;
+    let entry = node_status::get(db, machine)?;
     if entry.is_some_and(|entry| !entry.identity().macs.contains(&record.listing.mac)) {
         record.tpm = None;
     }

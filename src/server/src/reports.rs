@@ -8,20 +8,20 @@ use glowplug_base::text;
 use glowplug_cluster::etcd_copy::EtcdEvent;
 use glowplug_cluster::guard::etcd;
 use glowplug_cluster::kube::control_plane::{ENCRYPTION_KEY, SERVICE_ACCOUNT_KEY};
-use glowplug_cluster::protocol::{Run, Standing};
+use glowplug_cluster::protocol::{NodeStatus, RunReport};
 
 use super::cluster_state;
-use super::store::events::{self, Kind};
+use super::store::events::{self, EventKind};
 use super::store::machines::{self, FirstRun};
-use super::store::{Db, standings, steps, vault};
+use super::store::{Db, node_status, steps, vault};
 
 const AWAITS_ETCD: &str = "the cluster has had etcd, and no controller has its data; \
     on a controller, run glowplug etcd restore FILE, or glowplug etcd join --new for an empty cluster";
 
-pub fn hear_standing(db: &Db, machine: i64, standing: Standing, now: i64) -> Result<()> {
+pub fn hear_standing(db: &Db, machine: i64, standing: NodeStatus, now: i64) -> Result<()> {
     // During its turn a node may still go back, so only the turn's end gives it new names.
     let is_in_rollout = steps::working_task(db, machine)?.is_some();
-    let holds_etcd = standings::hear(db, machine, standing, is_in_rollout, now)?;
+    let holds_etcd = node_status::hear(db, machine, standing, is_in_rollout, now)?;
     if let Some(holds_etcd) = holds_etcd {
         machines::apply_to_etcd(db, machine, EtcdEvent::Reported(holds_etcd))?;
     }
@@ -47,7 +47,7 @@ pub fn answer_about_etcd(db: &Db, machine: i64, now: i64) -> Result<Option<bool>
     Ok(answer)
 }
 
-pub fn hear_run(db: &Db, machine: i64, run: Run, now: i64) -> Result<()> {
+pub fn hear_run(db: &Db, machine: i64, run: RunReport, now: i64) -> Result<()> {
     let signing_key = leaf::key_digest(vault::require(db, SERVICE_ACCOUNT_KEY)?.as_bytes());
     let encryption_key = vault::get(db, ENCRYPTION_KEY)?;
     let encryption_key = encryption_key.and_then(|key| encryption_key_digest(key.as_bytes()));
@@ -71,7 +71,7 @@ pub fn hear_run(db: &Db, machine: i64, run: Run, now: i64) -> Result<()> {
     }
     let renewed = (!run.renewed.is_empty()).then(|| format!("renewed {}", run.renewed.join(", ")));
     for text in renewed.iter().chain(&problem) {
-        events::record(db, machine, Kind::Node, text)?;
+        events::record(db, machine, EventKind::Node, text)?;
     }
     machines::change(db, machine, |record| {
         (record.problem, record.heard_at) = (problem, Some(now));

@@ -17,7 +17,7 @@ use glowplug_cluster::running::ClusterState;
 use super::store::events::{self, NO_MACHINE};
 use super::store::keys::{self, Key, Status};
 use super::store::machines::{self, Listing, Record};
-use super::store::standings::{self, Entry};
+use super::store::node_status::{self, StatusRecord};
 use super::store::{Db, Folder, backup, certificates, steps, vault};
 use super::{cluster_state, removal};
 
@@ -36,7 +36,7 @@ pub struct Restored {
 struct Replaced {
     cluster_id: Option<String>,
     cluster: ClusterState,
-    machines: Vec<(Record, Option<Entry>)>,
+    machines: Vec<(Record, Option<StatusRecord>)>,
     keys: HashMap<i64, Vec<Key>>,
     values: Vec<(&'static str, Option<String>)>,
 }
@@ -71,7 +71,7 @@ pub fn run(folder: &Folder, path: &Path, now: i64) -> Result<Restored, Failure> 
 impl Replaced {
     fn read(db: &Db, now: i64) -> Result<Self> {
         let with_entry =
-            |record: Record| standings::get(db, record.id).map(|entry| (record, entry));
+            |record: Record| node_status::get(db, record.id).map(|entry| (record, entry));
         let value = |&name: &&'static str| Ok((name, vault::get(db, name)?));
         Ok(Self {
             cluster_id: backup::cluster_id(db)?,
@@ -111,9 +111,9 @@ impl Replaced {
             };
             ids.insert(record.id, id);
             if let Some(entry) = entry {
-                standings::save(db, id, entry)?;
+                node_status::save(db, id, entry)?;
                 // The restore cancels any reinstall.
-                standings::end_install(db, id, true)?;
+                node_status::end_install(db, id, true)?;
             }
             carry_machine(db, id, record, keys, now)?;
         }

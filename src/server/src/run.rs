@@ -21,7 +21,7 @@ use glowplug_installer::image::keys::MAX_KEY_BYTES;
 use glowplug_installer::install::options::{NetworkArgs, location};
 use glowplug_provision::cluster_file::Cluster;
 use glowplug_provision::cluster_file::served::ServedBy;
-use glowplug_provision::own_files::OwnFiles;
+use glowplug_provision::own_files::GlowplugFiles;
 
 use super::assets::{Assets, Source};
 use super::http::{self, listener};
@@ -94,9 +94,9 @@ impl Options {
         })
     }
 
-    fn own_files(&self) -> Result<OwnFiles> {
+    fn own_files(&self) -> Result<GlowplugFiles> {
         let binary = std::env::current_exe()?.with_file_name("glowplug");
-        OwnFiles::find(&binary, &self.pxe)
+        GlowplugFiles::find(&binary, &self.pxe)
     }
 }
 
@@ -182,7 +182,7 @@ fn serve(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
     Err(Failed(watch::run(&server, loader, db, problem)))
 }
 
-fn loader(options: &Options, by: ServedBy, files: OwnFiles) -> Result<Loader> {
+fn loader(options: &Options, by: ServedBy, files: GlowplugFiles) -> Result<Loader> {
     let digest = |(&architecture, path): (_, &PathBuf)| Ok((architecture, sha256_of(path)?));
     let digests = files.binaries.iter().map(digest).collect::<Result<_>>()?;
     let check = Box::new(move |cluster: &Cluster| files.check_for(cluster));

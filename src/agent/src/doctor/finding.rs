@@ -24,7 +24,7 @@ pub fn broken<T>(cause: impl std::fmt::Display, remedy: impl Into<String>) -> Re
     })
 }
 
-pub struct Patient<'a> {
+pub struct CheckedNode<'a> {
     pub settings: &'a NodeSettings,
     pub options: &'a Options,
 }

@@ -9,9 +9,9 @@ mod trust;
 use super::options::Options;
 use super::settings::NodeSettings;
 pub use finding::{Broken, Finding};
-use finding::{Checked, Patient};
+use finding::{Checked, CheckedNode};
 
-type Check = fn(&Patient<'_>) -> Checked;
+type Check = fn(&CheckedNode<'_>) -> Checked;
 
 const CHECKS: [(&str, Check); 8] = [
     ("clock", network::clock),
@@ -30,7 +30,7 @@ pub fn examine(
     options: &Options,
     mut tell: impl FnMut(&str, Finding),
 ) -> Result<(), (&'static str, Broken)> {
-    let patient = Patient { settings, options };
+    let patient = CheckedNode { settings, options };
     CHECKS.into_iter().try_for_each(|(name, check)| {
         tell(name, check(&patient).map_err(|broken| (name, broken))?);
         Ok(())

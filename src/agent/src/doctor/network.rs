@@ -16,7 +16,7 @@ use glowplug_cluster::kube::kubelet::{
 };
 use glowplug_cluster::kube::names;
 
-use super::finding::{Broken, Checked, Finding, Patient, broken};
+use super::finding::{Broken, Checked, CheckedNode, Finding, broken};
 use crate::api::{self, Client, User};
 use crate::settings::Credentials;
 
@@ -26,7 +26,7 @@ const MAX_SKEW_SECONDS: i64 = 300;
 const SET_CLOCK: &str =
     "set it with timedatectl set-ntp true, or with date --set, and see that a time server answers";
 
-fn signer_urls<'a>(patient: &Patient<'a>) -> Vec<&'a Url> {
+fn signer_urls<'a>(patient: &CheckedNode<'a>) -> Vec<&'a Url> {
     let (settings, mut urls) = (patient.settings, Vec::new());
     if let Credentials::Issuer { signer, .. } = &settings.credentials {
         urls.extend(signer.urls());
@@ -36,14 +36,14 @@ fn signer_urls<'a>(patient: &Patient<'a>) -> Vec<&'a Url> {
     urls
 }
 
-fn proxies(patient: &Patient<'_>) -> Result<Proxies> {
+fn proxies(patient: &CheckedNode<'_>) -> Result<Proxies> {
     match Proxies::of_file(&patient.options.root.path(PROXY_PATH)?)? {
         Some(own) => Ok(own),
         None => Proxies::of_environment(),
     }
 }
 
-pub fn clock(patient: &Patient<'_>) -> Checked {
+pub fn clock(patient: &CheckedNode<'_>) -> Checked {
     let (now, root) = (text::unix_now(), &patient.options.root);
     let says = format!("it says {}", text::date(now));
     if now + MAX_SKEW_SECONDS < BUILD_TIME {
@@ -71,7 +71,7 @@ pub fn clock(patient: &Patient<'_>) -> Checked {
 }
 
 /// By the `Date` of an answer. One that does not come is a later check's to explain.
-fn other_clock(patient: &Patient<'_>) -> Option<(&'static str, i64)> {
+fn other_clock(patient: &CheckedNode<'_>) -> Option<(&'static str, i64)> {
     let of_api = || {
         Client::open(&patient.options.root, User::Kubelet)
             .ok()?
@@ -98,7 +98,7 @@ fn host_of(url: &str) -> Option<String> {
     names::host_and_port(url).map(|(host, _)| host)
 }
 
-pub fn dns(patient: &Patient<'_>) -> Checked {
+pub fn dns(patient: &CheckedNode<'_>) -> Checked {
     let (settings, root) = (patient.settings, &patient.options.root);
     let api = match &settings.credentials {
         Credentials::Issuer { server, .. } => Some(server.clone()),
@@ -130,7 +130,7 @@ pub fn dns(patient: &Patient<'_>) -> Checked {
     })
 }
 
-pub fn proxy(patient: &Patient<'_>) -> Checked {
+pub fn proxy(patient: &CheckedNode<'_>) -> Checked {
     let remedy = format!("start the proxy, or correct it in {PROXY_PATH} or the environment");
     let proxies = proxies(patient).or_else(|error| broken(error, &remedy))?;
     let urls: BTreeSet<_> = [proxies.http, proxies.https]

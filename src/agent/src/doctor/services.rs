@@ -9,7 +9,7 @@ use glowplug_base::{text, yaml};
 use glowplug_cluster::kube::kubelet::CONFIG_PATH;
 use glowplug_cluster::kube::names;
 
-use super::finding::{Checked, Finding, Patient, broken};
+use super::finding::{Checked, CheckedNode, Finding, broken};
 use crate::api::{self, Api, Client, User, items, word};
 use crate::etcd::local::Local;
 use crate::identity::Identity;
@@ -21,12 +21,12 @@ const NOT_LIVE: Finding = Finding::Skipped("no service is asked under --root");
 const USUAL_SOCKET: &str = "/run/containerd/containerd.sock";
 
 /// As the kubelet has it, which may not be as the settings have it.
-fn kubelet_config(patient: &Patient<'_>) -> Option<Value> {
+fn kubelet_config(patient: &CheckedNode<'_>) -> Option<Value> {
     let bytes = patient.options.root.read(CONFIG_PATH)?;
     Some(yaml::parse(text::decode(&bytes).ok()?).ok()?.to_json())
 }
 
-pub fn containerd(patient: &Patient<'_>) -> Checked {
+pub fn containerd(patient: &CheckedNode<'_>) -> Checked {
     const REMEDY: &str = "run systemctl restart containerd, and see journalctl -u containerd";
     let (root, config) = (&patient.options.root, kubelet_config(patient));
     let endpoint = (config.as_ref()).and_then(|own| own["containerRuntimeEndpoint"].as_str());
@@ -41,9 +41,9 @@ pub fn containerd(patient: &Patient<'_>) -> Checked {
     }
 }
 
-pub fn kubelet(patient: &Patient<'_>) -> Checked {
+pub fn kubelet(patient: &CheckedNode<'_>) -> Checked {
     const REMEDY: &str = "see journalctl -u kubelet, then run systemctl restart kubelet";
-    let Patient { settings, options } = patient;
+    let CheckedNode { settings, options } = patient;
     let changes = status::inspect(settings, options).map(|status| status.changes);
     let mut changes = changes.into_iter().flatten();
     if let Some(change) = changes.find(|own| matches!(own.action, "write" | "remove")) {
@@ -74,7 +74,7 @@ pub fn kubelet(patient: &Patient<'_>) -> Checked {
     }
 }
 
-pub fn api_server(patient: &Patient<'_>) -> Checked {
+pub fn api_server(patient: &CheckedNode<'_>) -> Checked {
     let (settings, root) = (patient.settings, &patient.options.root);
     if settings.controller.is_some() && root.is_live() {
         own_control_plane(patient)?;
@@ -119,7 +119,7 @@ pub fn api_server(patient: &Patient<'_>) -> Checked {
 }
 
 /// The cluster's address may be answered by another controller.
-fn own_control_plane(patient: &Patient<'_>) -> Checked {
+fn own_control_plane(patient: &CheckedNode<'_>) -> Checked {
     const ETCD: &str =
         "see journalctl -u etcd-member, and glowplug etcd members on another controller";
     let root = &patient.options.root;

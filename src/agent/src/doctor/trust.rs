@@ -5,7 +5,7 @@ use std::time::Duration;
 use glowplug_base::pki::leaf::Profile;
 use glowplug_base::text;
 
-use super::finding::{Broken, Checked, Finding, Patient, broken};
+use super::finding::{Broken, Checked, CheckedNode, Finding, broken};
 use crate::desired::Desired;
 use crate::identity::Identity;
 use crate::settings::Credentials;
@@ -15,14 +15,14 @@ use crate::{machine_key, status};
 const PATIENCE: Duration = Duration::ZERO;
 const RUN_NODE: &str = "run glowplug node, and read what it says";
 
-fn desired<'a>(patient: &Patient<'a>) -> Result<Desired<'a>, Broken> {
-    let Patient { settings, options } = patient;
+fn desired<'a>(patient: &CheckedNode<'a>) -> Result<Desired<'a>, Broken> {
+    let CheckedNode { settings, options } = patient;
     Identity::find(settings, options)
         .and_then(|identity| Desired::new(settings, identity, &options.root, Duration::ZERO))
         .or_else(|error| broken(error, "correct the settings, then run glowplug node"))
 }
 
-pub fn signer(patient: &Patient<'_>) -> Checked {
+pub fn signer(patient: &CheckedNode<'_>) -> Checked {
     if let Credentials::Bootstrap { .. } = patient.settings.credentials {
         return Ok(Finding::Skipped("the cluster signs for this kubelet"));
     }
@@ -65,7 +65,7 @@ pub fn signer(patient: &Patient<'_>) -> Checked {
     Ok(Finding::Good(names.join(", ")))
 }
 
-pub fn certificates(patient: &Patient<'_>) -> Checked {
+pub fn certificates(patient: &CheckedNode<'_>) -> Checked {
     let status = status::inspect(patient.settings, patient.options);
     let status = status.or_else(|error| broken(error, RUN_NODE))?;
     let has_bootstrapped = matches!(patient.settings.credentials, Credentials::Bootstrap { .. });

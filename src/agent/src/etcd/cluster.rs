@@ -11,7 +11,7 @@ use glowplug_base::sys::threads;
 use glowplug_cluster::kube::control_plane::ETCD;
 
 use super::local::{self, Local};
-use super::membership::{Member, Sighting};
+use super::membership::{Member, PeerProbe};
 use crate::controller::ETCD_PEER_PAIR;
 
 /// Of which one try gets a third.
@@ -53,16 +53,16 @@ impl Local {
     }
 
     /// In the order of `other_peer_urls`.
-    pub fn look_around(&self) -> Result<Vec<Sighting>> {
+    pub fn look_around(&self) -> Result<Vec<PeerProbe>> {
         threads::each(&self.other_peer_urls, |url| {
             let look = || match local::is_listening(url)? {
                 true => self
                     .members_at(url)
-                    .map(Sighting::Members)
+                    .map(PeerProbe::Members)
                     .context(url.clone()),
-                false => Ok(Sighting::NoEtcd),
+                false => Ok(PeerProbe::NoEtcd),
             };
-            Ok(look().unwrap_or_else(|error| Sighting::Unknown(format!("{error:#}"))))
+            Ok(look().unwrap_or_else(|error| PeerProbe::Unknown(format!("{error:#}"))))
         })
     }
 
@@ -74,9 +74,9 @@ impl Local {
     }
 
     /// Through another controller.
-    pub fn find_quorum(&self, sightings: &[Sighting]) -> Option<Quorum> {
-        let through = |(url, sighting): (&String, &Sighting)| {
-            let Sighting::Members(members) = sighting else {
+    pub fn find_quorum(&self, sightings: &[PeerProbe]) -> Option<Quorum> {
+        let through = |(url, sighting): (&String, &PeerProbe)| {
+            let PeerProbe::Members(members) = sighting else {
                 return None;
             };
             let own = members.iter().find(|own| own.is_at(url))?;
@@ -131,7 +131,7 @@ impl Local {
             return Ok(quorum.members);
         }
         let others = sightings.into_iter().find_map(|own| match own {
-            Sighting::Members(members) => Some(members),
+            PeerProbe::Members(members) => Some(members),
             _ => None,
         });
         self.members_at(&self.peer_url).or_else(|error| {

@@ -7,13 +7,13 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use tracing::info;
 
 use glowplug_base::failure::Failure::{self, Failed, Refused};
-use glowplug_base::fetch::{Setback, await_state};
+use glowplug_base::fetch::{RetryError, poll_until_ready};
 use glowplug_base::sys::files;
 use glowplug_cluster::protocol::Poll;
 
 use super::cluster::Quorum;
 use super::local::{self, Local};
-use super::membership::{self, History, Member, ServerView, Sighting, Start};
+use super::membership::{self, History, Member, PeerProbe, ServerView, Start};
 use crate::identity::Identity;
 use crate::options::Options;
 use crate::{machine_key, record, standing, unit_files};
@@ -42,12 +42,12 @@ pub fn prepare(local: &Local, ask_server: impl FnOnce() -> ServerView) -> Result
     // Without it, a quorum would be taken for none.
     if sightings
         .iter()
-        .any(|own| matches!(own, Sighting::Members(_)))
+        .any(|own| matches!(own, PeerProbe::Members(_)))
     {
         local.program("etcdctl")?;
     }
     let seen_path = local.root.path(SEEN_PATH)?;
-    let has_started = |own: &Sighting| matches!(own, Sighting::Members(all) if all.iter().any(Member::has_started));
+    let has_started = |own: &PeerProbe| matches!(own, PeerProbe::Members(all) if all.iter().any(Member::has_started));
     if sightings.iter().any(has_started) {
         files::refresh(&seen_path, b"", 0o644)?;
     }
@@ -216,7 +216,7 @@ pub fn promote(local: &Local, timeout: Duration) -> Result<()> {
     let look = || {
         // The others are asked first. etcdctl would repeat a learner's refusal for seconds.
         let sightings = local.look_around()?;
-        let shows_learner = |own: &Sighting| matches!(own, Sighting::Members(all) if as_learner(local, all).is_some());
+        let shows_learner = |own: &PeerProbe| matches!(own, PeerProbe::Members(all) if as_learner(local, all).is_some());
         if sightings.iter().any(shows_learner) {
             match local.find_quorum(&sightings) {
                 Some(quorum) => promote_when_caught_up(local, quorum, timeout.min(LEARNER_WATCH))?,
@@ -233,7 +233,9 @@ pub fn promote(local: &Local, timeout: Duration) -> Result<()> {
             .context("etcd has no quorum")?;
         Err(anyhow!("this member does not serve yet"))
     };
-    local.mark(await_state(timeout, || look().map_err(Setback::transient))?)
+    local.mark(poll_until_ready(timeout, || {
+        look().map_err(RetryError::transient)
+    })?)
 }
 
 fn as_learner<'a>(local: &Local, members: &'a [Member]) -> Option<&'a Member> {

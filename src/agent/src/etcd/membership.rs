@@ -38,7 +38,7 @@ impl Member {
 
 /// What another controller's peer port shows.
 #[derive(Clone, Debug)]
-pub enum Sighting {
+pub enum PeerProbe {
     Members(Vec<Member>),
     /// The host refuses the connection.
     NoEtcd,
@@ -80,13 +80,13 @@ pub enum Start {
 /// How a member with no data starts, where no other has a quorum.
 pub fn start_without_quorum(
     peer_url: &str,
-    others: &[Sighting],
+    others: &[PeerProbe],
     history: History,
 ) -> Result<Start> {
     let lists: Vec<_> = others
         .iter()
         .filter_map(|own| match own {
-            Sighting::Members(members) => Some(members),
+            PeerProbe::Members(members) => Some(members),
             _ => None,
         })
         .collect();
@@ -106,7 +106,7 @@ pub fn start_without_quorum(
         return Ok(Start::New);
     }
     let unknown = others.iter().find_map(|sighting| match sighting {
-        Sighting::Unknown(cause) => Some(cause),
+        PeerProbe::Unknown(cause) => Some(cause),
         _ => None,
     });
     let reason = match (&history.server, unknown) {
@@ -166,8 +166,8 @@ mod tests {
 
     #[test]
     fn a_blank_member_starts_a_cluster_only_where_there_can_be_none() {
-        let (blank, away) = (Sighting::NoEtcd, Sighting::Unknown("away".into()));
-        let seen = |states| Sighting::Members(members(states));
+        let (blank, away) = (PeerProbe::NoEtcd, PeerProbe::Unknown("away".into()));
+        let seen = |states| PeerProbe::Members(members(states));
         let history = |knows_of_cluster, server, may_start_anew| History {
             knows_of_cluster,
             server,
@@ -207,7 +207,7 @@ mod tests {
             (seen("USS"), none(), "Existing"),
             (seen("SSS"), history(false, NeverHadEtcd, true), "no quorum"),
             (
-                Sighting::Members(members("UU")[1..].to_vec()),
+                PeerProbe::Members(members("UU")[1..].to_vec()),
                 none(),
                 "no quorum",
             ),

@@ -13,7 +13,7 @@ use glowplug_base::pki::authority::{self, Authority};
 use glowplug_base::pki::leaf::{self, Pair, Profile, Request};
 use glowplug_base::pki::pins::Trust;
 use glowplug_base::text;
-use glowplug_cluster::protocol::Run;
+use glowplug_cluster::protocol::RunReport;
 
 /// The machine that asks, for an issuer that knows machines by their keys.
 pub struct Caller {
@@ -42,7 +42,7 @@ pub trait Issuer: Send + Sync {
     }
 
     /// Tells it how a run ended, if it cares. No failure to do so matters.
-    fn report(&self, _: &Run) {}
+    fn report(&self, _: &RunReport) {}
 }
 
 /// Makes a key and has it signed. The reply is passed on only if it is what was asked for, and then

@@ -9,14 +9,16 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tracing::info;
 
-use glowplug_base::fetch::{self, Fetcher, Method, Reply, Route, Setback, Url, redacted, tls};
+use glowplug_base::fetch::{self, Fetcher, Method, Reply, RetryError, Route, Url, redacted, tls};
 use glowplug_base::pki::authority::Authority;
 use glowplug_base::pki::leaf::{self, Profile, Request};
 use glowplug_base::pki::pins::digests;
 use glowplug_base::pki::tpm::{self, Tpm};
 use glowplug_base::text;
 use glowplug_base::yaml::Fields;
-use glowplug_cluster::protocol::{self, Enrolment, Poll, Run, TpmStep, Turn, Verdict};
+use glowplug_cluster::protocol::{
+    self, Enrolment, EnrolmentResponse, Poll, PollResponse, RunReport, TpmStep,
+};
 
 use crate::issuer::{Caller, Issuer};
 
@@ -95,7 +97,7 @@ impl Client {
             .body("application/json", json!(body).to_string())
     }
 
-    fn ask(&self, request: &fetch::Request) -> Result<Vec<u8>, Setback> {
+    fn ask(&self, request: &fetch::Request) -> Result<Vec<u8>, RetryError> {
         let Reply { status, body, .. } = self.fetcher.exchange(request, MAX_REPLY_BYTES)?;
         if status.is_success() {
             return Ok(body);
@@ -105,13 +107,13 @@ impl Client {
         let message = text::shorten(message.unwrap_or("is this glowplug-server?"), 600);
         // The server's own signer is out of reach.
         Err(match status.0 {
-            424 => Setback::transient(anyhow!(message)),
-            _ => Setback::Final(anyhow!("the server answered HTTP {status}: {message}")),
+            424 => RetryError::transient(anyhow!(message)),
+            _ => RetryError::Final(anyhow!("the server answered HTTP {status}: {message}")),
         })
     }
 
     /// One try, with a key that has been admitted.
-    pub fn poll(&self, poll: &Poll) -> Result<Turn> {
+    pub fn poll(&self, poll: &Poll) -> Result<PollResponse> {
         let body = self.ask(&self.post(protocol::POLL_PATH, poll))?;
         serde_json::from_slice(&body).context("the server's answer")
     }
@@ -132,9 +134,9 @@ impl Client {
     }
 
     /// A TPM is slow, so after a `failure` it is not tried again in this run.
-    fn enrol(&self, failure: &mut Option<String>) -> Result<(), Setback> {
+    fn enrol(&self, failure: &mut Option<String>) -> Result<(), RetryError> {
         let mut verdict = self.verdict(failure.clone().map(TpmStep::Failure))?;
-        if let Verdict::Pending {
+        if let EnrolmentResponse::Pending {
             tpm_ek_sha256: wanted,
             asks_for_tpm,
             ..
@@ -143,7 +145,7 @@ impl Client {
             && failure.is_none()
         {
             verdict = match self.prove(wanted.as_deref()) {
-                Err(Setback::Final(error)) => {
+                Err(RetryError::Final(error)) => {
                     let cause = failure.insert(format!("{error:#}")).clone();
                     self.verdict(Some(TpmStep::Failure(cause)))?
                 }
@@ -151,22 +153,22 @@ impl Client {
             };
         }
         match verdict {
-            Verdict::Enrolled => Ok(()),
-            Verdict::Pending {
+            EnrolmentResponse::Enrolled => Ok(()),
+            EnrolmentResponse::Pending {
                 reason, command, ..
-            } => Err(Setback::transient(anyhow!(
+            } => Err(RetryError::transient(anyhow!(
                 "this machine's key {} is pending: {}; on the server, run: {}",
                 self.fingerprint,
                 text::shorten(&reason, 600),
                 text::shorten(&command, 600)
             ))),
-            Verdict::Challenge { .. } => Err(Setback::Final(anyhow!(
+            EnrolmentResponse::Challenge { .. } => Err(RetryError::Final(anyhow!(
                 "the server sent a challenge that was not asked for"
             ))),
         }
     }
 
-    fn verdict(&self, tpm: Option<TpmStep>) -> Result<Verdict, Setback> {
+    fn verdict(&self, tpm: Option<TpmStep>) -> Result<EnrolmentResponse, RetryError> {
         let enrolment = Enrolment {
             node_name: self.node_name.clone(),
             tpm,
@@ -175,22 +177,22 @@ impl Client {
         let body = self.ask(&self.post(protocol::ENROL_PATH, &enrolment))?;
         serde_json::from_slice(&body)
             .context("the server's answer")
-            .map_err(Setback::Final)
+            .map_err(RetryError::Final)
     }
 
     /// The proof goes only to the pinned server and names this key, so it cannot be relayed.
-    fn prove(&self, wanted: Option<&str>) -> Result<Verdict, Setback> {
+    fn prove(&self, wanted: Option<&str>) -> Result<EnrolmentResponse, RetryError> {
         info!("proving to the server that this machine has its TPM");
         let open = || {
             let mut tpm = Tpm::open(&self.tpm)?;
             anyhow::Ok((tpm.endorsement_key(wanted)?, tpm.attestation_key()?, tpm))
         };
-        let (endorsement, attestation, mut tpm) = open().map_err(Setback::Final)?;
+        let (endorsement, attestation, mut tpm) = open().map_err(RetryError::Final)?;
         let verdict = self.verdict(Some(TpmStep::Keys {
             endorsement: hex::encode(&endorsement.public),
             attestation: hex::encode(&attestation.public),
         }))?;
-        let Verdict::Challenge { blob, wrapped } = verdict else {
+        let EnrolmentResponse::Challenge { blob, wrapped } = verdict else {
             return Ok(verdict);
         };
         let mut activate = || {
@@ -198,7 +200,7 @@ impl Client {
             let secret = tpm.activate(&attestation, &endorsement, &blob, &wrapped)?;
             anyhow::Ok(hex::encode(tpm::proof(&secret, &self.fingerprint)))
         };
-        self.verdict(Some(TpmStep::Proof(activate().map_err(Setback::Final)?)))
+        self.verdict(Some(TpmStep::Proof(activate().map_err(RetryError::Final)?)))
     }
 
     fn certificate(&self, path: &str, mut body: Value) -> Result<String> {
@@ -234,7 +236,7 @@ impl Issuer for Client {
         self.call(&self.request(Method::Get, &format!("{}{name}", protocol::SECRETS_PATH)))
     }
 
-    fn report(&self, run: &Run) {
+    fn report(&self, run: &RunReport) {
         let _ = self.ask(&self.post(protocol::RUN_PATH, run));
     }
 }

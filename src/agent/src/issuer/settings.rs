@@ -18,20 +18,20 @@ use crate::issuer::{Caller, Issuer};
 
 #[derive(Clone)]
 pub struct IssuerSettings {
-    kind: Kind,
+    kind: IssuerKind,
     /// The CAs to accept: those in this file, and those with these digests.
     ca_file: Option<PathBuf>,
     pub ca_digests: Vec<String>,
 }
 
 #[derive(Clone)]
-enum Kind {
+enum IssuerKind {
     Cfssl(Box<Cfssl>),
     Server(server::Settings),
 }
 
 /// Also returns the digests that pin the CA.
-type ReadKind = fn(&mut Fields<'_>) -> (Kind, Vec<String>);
+type ReadKind = fn(&mut Fields<'_>) -> (IssuerKind, Vec<String>);
 
 /// The keys of a settings file that name an issuer.
 const KINDS: [(&str, Purpose, ReadKind); 3] = [
@@ -39,13 +39,16 @@ const KINDS: [(&str, Purpose, ReadKind); 3] = [
     ("etcd_cfssl", Purpose::Etcd, read_cfssl),
     // Its `ca_sha256` pins the server, whose word on the cluster's CA can then be taken.
     ("server", Purpose::Cluster, |fields| {
-        (Kind::Server(server::Settings::read(fields)), Vec::new())
+        (
+            IssuerKind::Server(server::Settings::read(fields)),
+            Vec::new(),
+        )
     }),
 ];
 
-fn read_cfssl(fields: &mut Fields<'_>) -> (Kind, Vec<String>) {
+fn read_cfssl(fields: &mut Fields<'_>) -> (IssuerKind, Vec<String>) {
     (
-        Kind::Cfssl(Cfssl::read(fields).into()),
+        IssuerKind::Cfssl(Cfssl::read(fields).into()),
         pins::digests(fields),
     )
 }
@@ -92,7 +95,7 @@ impl IssuerSettings {
     /// glowplug-server, as its own cluster file sees it.
     pub fn this_server() -> Self {
         Self {
-            kind: Kind::Server(server::Settings::default()),
+            kind: IssuerKind::Server(server::Settings::default()),
             ca_file: None,
             ca_digests: Vec::new(),
         }
@@ -105,27 +108,27 @@ impl IssuerSettings {
 
     pub fn server(&self) -> Option<&server::Settings> {
         match &self.kind {
-            Kind::Server(settings) => Some(settings),
-            Kind::Cfssl(_) => None,
+            IssuerKind::Server(settings) => Some(settings),
+            IssuerKind::Cfssl(_) => None,
         }
     }
 
     /// Those that the settings themselves name.
     pub fn urls(&self) -> &[Url] {
         match &self.kind {
-            Kind::Cfssl(settings) => &settings.servers,
-            Kind::Server(settings) => settings.url.as_slice(),
+            IssuerKind::Cfssl(settings) => &settings.servers,
+            IssuerKind::Server(settings) => settings.url.as_slice(),
         }
     }
 
     /// The same issuer's CA for etcd, if it has one.
     pub fn for_etcd(&self) -> Option<Self> {
-        let Kind::Server(mut settings) = self.kind.clone() else {
+        let IssuerKind::Server(mut settings) = self.kind.clone() else {
             return None;
         };
         settings.is_for_etcd = true;
         Some(Self {
-            kind: Kind::Server(settings),
+            kind: IssuerKind::Server(settings),
             ..self.clone()
         })
     }
@@ -146,15 +149,17 @@ impl IssuerSettings {
         caller: impl FnOnce() -> Result<Caller>,
     ) -> Result<Box<dyn Issuer>> {
         Ok(match &self.kind {
-            Kind::Cfssl(settings) => Box::new(cfssl::Signer::new(settings, timeout)?),
-            Kind::Server(settings) => Box::new(server::Client::new(settings, timeout, caller()?)?),
+            IssuerKind::Cfssl(settings) => Box::new(cfssl::Signer::new(settings, timeout)?),
+            IssuerKind::Server(settings) => {
+                Box::new(server::Client::new(settings, timeout, caller()?)?)
+            }
         })
     }
 
     /// Whether the two surely reach one CA.
     pub fn shares_signer_with(&self, other: &Self) -> bool {
         match (&self.kind, &other.kind) {
-            (Kind::Cfssl(own), Kind::Cfssl(other)) => own.shares_signer_with(other),
+            (IssuerKind::Cfssl(own), IssuerKind::Cfssl(other)) => own.shares_signer_with(other),
             _ => false,
         }
     }

@@ -9,7 +9,7 @@ use glowplug_base::yaml::{Content, Field, Fields};
 use glowplug_cluster::kube::control_plane::Volume;
 use glowplug_cluster::kube::etcd;
 use glowplug_cluster::kube::flags::{COMPONENTS, ExtraArgs, Overrides};
-use glowplug_cluster::kube::static_pods::{KINDS, Kind, TRUST_FOLDER};
+use glowplug_cluster::kube::static_pods::{KINDS, PodKind, TRUST_FOLDER};
 
 pub fn args(fields: &mut Fields<'_>) -> ExtraArgs {
     let read = |fields: &mut Fields<'_>| {
@@ -127,7 +127,7 @@ pub fn volumes(fields: &mut Fields<'_>) -> BTreeMap<&'static str, Vec<Volume>> {
     field.map(|field| field.fields(read)).unwrap_or_default()
 }
 
-fn volumes_of(kind: Kind, items: &[Field<'_>]) -> Vec<Volume> {
+fn volumes_of(kind: PodKind, items: &[Field<'_>]) -> Vec<Volume> {
     let mut volumes = BTreeMap::new();
     for item in items {
         let (path, is_writable) = if item.is_map() {

@@ -7,7 +7,7 @@ use tracing::warn;
 
 use glowplug_base::text;
 use glowplug_base::yaml::{Content, Field};
-use glowplug_cluster::kube::kubelet_fields::{CONFIGURATION, Keys, Kind, RESOURCES, SIGNALS};
+use glowplug_cluster::kube::kubelet_fields::{CONFIGURATION, FieldKind, Keys, RESOURCES, SIGNALS};
 use glowplug_cluster::kube::labels::Taint;
 use glowplug_cluster::kube::{duration, names, quantity};
 
@@ -37,7 +37,7 @@ pub fn feature_gate(name: &str) -> Result<()> {
 }
 
 /// Nothing where a mistake was noted.
-fn value(field: &Field<'_>, kind: Kind) -> Option<Value> {
+fn value(field: &Field<'_>, kind: FieldKind) -> Option<Value> {
     if matches!(field.node.content, Content::Null) {
         return Some(Value::Null);
     }
@@ -45,15 +45,15 @@ fn value(field: &Field<'_>, kind: Kind) -> Option<Value> {
         field.parse(|written| check(written).map(|_| written.into()))
     };
     match kind {
-        Kind::Boolean => field.boolean().map(Value::from),
-        Kind::Integer(min, max) => field.parse(|written| {
+        FieldKind::Boolean => field.boolean().map(Value::from),
+        FieldKind::Integer(min, max) => field.parse(|written| {
             let number = integer(&field.node.to_json(), written)
                 .filter(|number| (min..=max).contains(number));
             number
                 .map(Value::from)
                 .with_context(|| format!("expected a whole number from {min} to {max}"))
         }),
-        Kind::Number => field.parse(|written| {
+        FieldKind::Number => field.parse(|written| {
             written
                 .parse::<f64>()
                 .ok()
@@ -61,30 +61,32 @@ fn value(field: &Field<'_>, kind: Kind) -> Option<Value> {
                 .map(Value::from)
                 .context("expected a number")
         }),
-        Kind::Text => field.text().map(Value::from),
-        Kind::Choice(words) => field.parse(|written| choice(written, words)),
-        Kind::Interval if field.node.to_json().is_u64() => Some(field.node.to_json()),
-        Kind::Duration | Kind::Interval => checked(&duration::parse),
-        Kind::Quantity => checked(&quantity::parse),
-        Kind::Reclaim if !field.text()?.ends_with('%') => checked(&quantity::parse),
-        Kind::Threshold | Kind::Reclaim => checked(&|written| quantity::threshold(written, 1.0)),
-        Kind::Networks => field.parse(|written| {
+        FieldKind::Text => field.text().map(Value::from),
+        FieldKind::Choice(words) => field.parse(|written| choice(written, words)),
+        FieldKind::Interval if field.node.to_json().is_u64() => Some(field.node.to_json()),
+        FieldKind::Duration | FieldKind::Interval => checked(&duration::parse),
+        FieldKind::Quantity => checked(&quantity::parse),
+        FieldKind::Reclaim if !field.text()?.ends_with('%') => checked(&quantity::parse),
+        FieldKind::Threshold | FieldKind::Reclaim => {
+            checked(&|written| quantity::threshold(written, 1.0))
+        }
+        FieldKind::Networks => field.parse(|written| {
             written
                 .split_terminator(',')
                 .try_for_each(|network| names::cidr(network).map(drop))
                 .map(|()| written.into())
         }),
-        Kind::List(&item) => Some(
+        FieldKind::List(&item) => Some(
             field
                 .list()
                 .iter()
                 .filter_map(|field| value(field, item))
                 .collect(),
         ),
-        Kind::Map(keys, &item) => Some(entries(field, |key, field| {
+        FieldKind::Map(keys, &item) => Some(entries(field, |key, field| {
             field.check(check_key(key, keys)).and(value(field, item))
         })),
-        Kind::Object(known) => Some(entries(field, |key, field| member(key, field, known))),
+        FieldKind::Object(known) => Some(entries(field, |key, field| member(key, field, known))),
     }
 }
 
@@ -97,7 +99,7 @@ fn entries(field: &Field<'_>, read: impl Fn(&str, &Field<'_>) -> Option<Value>) 
 }
 
 /// A newer kubelet may know a field that this list lacks, and one that does not only ignores it.
-fn member(key: &str, field: &Field<'_>, known: &[(Kind, &'static str)]) -> Option<Value> {
+fn member(key: &str, field: &Field<'_>, known: &[(FieldKind, &'static str)]) -> Option<Value> {
     if let Some(&(kind, _)) = known
         .iter()
         .find(|(_, names)| names.split(' ').any(|name| name == key))

@@ -32,7 +32,7 @@ use glowplug_cluster::kube::etcd::Member;
 use glowplug_cluster::kube::kubelet::Kubelet;
 use glowplug_cluster::kube::labels::{self, Label};
 use glowplug_cluster::kube::names;
-use glowplug_cluster::kube::upgrade::Facts;
+use glowplug_cluster::kube::upgrade::NodeFacts;
 use glowplug_cluster::settings as table;
 use glowplug_cluster::settings::Reader;
 
@@ -201,7 +201,7 @@ impl NodeSettings {
     }
 
     /// Of a node with these settings that has this name, and is or is not one of their controllers.
-    pub fn facts(&self, name: &str, is_controller: bool) -> Facts {
+    pub fn facts(&self, name: &str, is_controller: bool) -> NodeFacts {
         let controller = self.controller.as_ref().filter(|_| is_controller);
         let mut fixed = vec![
             ("node_name", name.to_owned()),
@@ -220,7 +220,7 @@ impl NodeSettings {
             let ours = networks.into_iter().find(|(_, is_on)| *is_on);
             fixed.extend(ours.map(|(name, _)| ("networking", name.to_owned())));
         }
-        Facts {
+        NodeFacts {
             baseline: self.baseline.clone(),
             fixed: BTreeMap::from_iter(fixed.into_iter().map(|(key, own)| (key.to_owned(), own))),
             encryption: controller.map_or(Encryption::Off, |own| own.plane.encryption),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use serde_json::{Value, json};
 
-use glowplug_base::fetch::{Method, Setback, Status, await_state_by};
+use glowplug_base::fetch::{Method, RetryError, Status, poll_until_ready_with_clock};
 use glowplug_base::sys::wait::Clock;
 
 use crate::api::{self, Api, User, items, segment, word};
@@ -23,7 +23,7 @@ pub fn was_ready(node: &Value) -> bool {
 
 /// Evictions honour disruption budgets, and are asked for again until `timeout`.
 pub fn drain(clock: &dyn Clock, api: &dyn Api, name: &str, timeout: Duration) -> Result<()> {
-    await_state_by(clock, API_PATIENCE.min(timeout), || {
+    poll_until_ready_with_clock(clock, API_PATIENCE.min(timeout), || {
         let Some(node) = api
             .node(name)?
             .filter(|node| node["spec"]["unschedulable"] != true)
@@ -43,7 +43,8 @@ pub fn drain(clock: &dyn Clock, api: &dyn Api, name: &str, timeout: Duration) ->
     })
     .context("cordoning the node (--no-drain does without)")?;
     let mut first = None;
-    await_state_by(clock, timeout, || evict_all(api, name, &mut first)).context("draining the node")
+    poll_until_ready_with_clock(clock, timeout, || evict_all(api, name, &mut first))
+        .context("draining the node")
 }
 
 /// Only the pods that were there at `first` must go. One that tolerates a cordon may come back.
@@ -51,7 +52,7 @@ fn evict_all(
     api: &dyn Api,
     name: &str,
     first: &mut Option<HashSet<String>>,
-) -> Result<(), Setback> {
+) -> Result<(), RetryError> {
     let selector = segment(&format!("spec.nodeName={name}"));
     let list = api.get(&format!("/api/v1/pods?fieldSelector={selector}"))?;
     let list = list.unwrap_or_default();
@@ -75,7 +76,7 @@ fn evict_all(
         .iter()
         .find(|pod| owner(pod).is_none() && !is_leaving(pod))
     {
-        return Err(Setback::Final(anyhow!(
+        return Err(RetryError::Final(anyhow!(
             "nothing would bring the pod {} back; delete it, or use --no-drain",
             label(pod)
         )));
@@ -100,14 +101,14 @@ fn evict_all(
                 cause = Some(format!("a disruption budget keeps the pod {}", label(pod)))
             }
             other => match api::found(other) {
-                Err(Setback::Transient(error, _)) => {
+                Err(RetryError::Transient(error, _)) => {
                     cause = Some(format!("evicting the pod {}: {error}", label(pod)))
                 }
                 other => drop(other?),
             },
         }
     }
-    cause.map_or(Ok(()), |cause| Err(Setback::transient(anyhow!(cause))))
+    cause.map_or(Ok(()), |cause| Err(RetryError::transient(anyhow!(cause))))
 }
 
 fn owner(pod: &Value) -> Option<&str> {
@@ -128,8 +129,8 @@ fn must_go(pod: &Value) -> bool {
 }
 
 pub fn uncordon(clock: &dyn Clock, node: &dyn RunningNode, name: &str) -> Result<()> {
-    await_state_by(clock, API_PATIENCE, || {
-        let api = node.api(User::Kubelet).map_err(Setback::Final)?;
+    poll_until_ready_with_clock(clock, API_PATIENCE, || {
+        let api = node.api(User::Kubelet).map_err(RetryError::Final)?;
         if api
             .node(name)?
             .is_none_or(|node| node["metadata"]["annotations"][MARK].is_null())

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
 use tracing::warn;
 
-use glowplug_base::fetch::{Setback, await_state_by};
+use glowplug_base::fetch::{RetryError, poll_until_ready_with_clock};
 use glowplug_base::sys::files;
 use glowplug_base::sys::wait::Clock;
 use glowplug_base::{text, yaml};
@@ -33,7 +33,7 @@ const POD_LOGS: &str = "/var/log/pods";
 /// Whether the Node must be ready after the upgrade. Only the API's own word that it is not ready
 /// beforehand excuses it.
 pub fn may_be_ready(clock: &dyn Clock, api: &dyn Api, name: &str) -> bool {
-    match await_state_by(clock, API_PATIENCE, || api.node(name)) {
+    match poll_until_ready_with_clock(clock, API_PATIENCE, || api.node(name)) {
         Ok(node) => node.is_some_and(|node| api::is_ready(&node)),
         Err(error) => {
             warn!(
@@ -64,14 +64,14 @@ impl Watch<'_> {
             .program_version(&self.root.path(Program::Kubelet.destination().0)?)
             .ok();
         let mut first: Option<(Instant, String)> = None;
-        await_state_by(self.host, timeout, || {
-            self.check_api_server_stays().map_err(Setback::Final)?;
+        poll_until_ready_with_clock(self.host, timeout, || {
+            self.check_api_server_stays().map_err(RetryError::Final)?;
             let renewed = self.look(kubelet).inspect_err(|_| first = None);
-            let renewed = renewed.map_err(Setback::transient)?;
+            let renewed = renewed.map_err(RetryError::transient)?;
             let (since, first) = first.get_or_insert((self.host.instant(), renewed.clone()));
             match self.host.instant() - *since >= STEADY && *first != renewed {
                 true => Ok(()),
-                false => Err(Setback::transient(anyhow!(
+                false => Err(RetryError::transient(anyhow!(
                     "the kubelet has yet to renew its lease"
                 ))),
             }

@@ -8,7 +8,7 @@ use tracing::info;
 use glowplug_base::sys::files;
 
 use super::journal::Journal;
-use super::plan::Plan;
+use super::plan::UpgradePlan;
 use super::programs::{self, Replacement};
 use crate::desired::Desired;
 use crate::host::Host;
@@ -22,7 +22,7 @@ use crate::systemd::units;
 pub struct Installer<'a> {
     pub host: &'a dyn Host,
     pub desired: &'a Desired<'a>,
-    pub plan: &'a Plan,
+    pub plan: &'a UpgradePlan,
     pub options: &'a Options,
     /// Where the node keeps its settings, if not at the usual path under the root.
     pub config: Option<&'a Path>,

@@ -37,7 +37,7 @@ use super::{record, status};
 use health::Watch;
 use install::Installer;
 use journal::Journal;
-use plan::Plan;
+use plan::UpgradePlan;
 pub use switch::Outcome;
 
 const JOURNAL_FOLDER: &str = "/var/lib/glowplug/undo";
@@ -245,7 +245,7 @@ fn step(
         // Present settings that cannot be read count as different ones.
         let present = present_settings(config, options).ok();
         reach::check_signers(&desired, present.as_ref(), options)?;
-        let plan = Plan::make(host, &desired, &request.cached, &staging, options)?;
+        let plan = UpgradePlan::make(host, &desired, &request.cached, &staging, options)?;
         reach::check_api(host, &desired, &plan.change.trusts, root)?;
         Ok(plan)
     };

@@ -23,7 +23,7 @@ use crate::settings::downloads::Program;
 use crate::systemd::units;
 use crate::{apply, standing};
 
-pub struct Plan {
+pub struct UpgradePlan {
     pub change: Change,
     /// The program that is running, if it is not the installed one.
     pub glowplug: Option<Replacement>,
@@ -37,7 +37,7 @@ pub fn own_replacement(host: &dyn Host, root: &Root) -> Option<Replacement> {
     programs::replacement(host.own_program(), standing::glowplug_path(root)?, root)
 }
 
-impl Plan {
+impl UpgradePlan {
     /// Downloads go into `folder`.
     pub fn make(
         host: &dyn Host,

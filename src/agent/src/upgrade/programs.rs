@@ -12,7 +12,7 @@ use tracing::info;
 
 use glowplug_base::fetch::{Fetcher, Location, Route, web_url};
 use glowplug_base::hash::{check_hash, sha256_of};
-use glowplug_base::sys::files::{self, Draft};
+use glowplug_base::sys::files::{self, TemporaryFile};
 use glowplug_base::sys::process;
 use glowplug_cluster::kube::version::Version;
 use glowplug_cluster::protocol::Source;
@@ -98,7 +98,7 @@ pub fn download(
     info!("fetching {location}");
     let stream = Fetcher::new(timeout, Route::Environment, &[])?.open(&location)?;
     let part = path.with_added_extension("part");
-    Draft::filled(&part, stream.reader.take(MAX_DOWNLOAD_BYTES), 0o600, None)?
+    TemporaryFile::filled(&part, stream.reader.take(MAX_DOWNLOAD_BYTES), 0o600, None)?
         .publish_unsynced()?;
     if let Some(hash) = hash {
         let checked = check_hash(File::open(&part)?, hash).with_context(|| location.to_string());

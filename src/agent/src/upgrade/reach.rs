@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use glowplug_base::fetch::{Method, Setback, await_state_by, redacted};
+use glowplug_base::fetch::{Method, RetryError, poll_until_ready_with_clock, redacted};
 use glowplug_base::pki::leaf;
 use glowplug_base::pki::pins::Trust;
 use glowplug_cluster::kube::control_plane::ADMIN;
@@ -73,11 +73,11 @@ pub fn check_api(
         return Ok(());
     }
     let checked = match &desired.settings.controller {
-        None => await_state_by(host, PATIENCE, || ask_as_kubelet(node, server)),
+        None => poll_until_ready_with_clock(host, PATIENCE, || ask_as_kubelet(node, server)),
         // Nothing listens on a new port before the switch, so only the health check can tell.
         Some(controller) if listening_port(root) != Some(controller.plane.api_port()) => Ok(()),
-        Some(_) => await_state_by(host, PATIENCE, || {
-            check_certificate(node, server, trust).map_err(Setback::transient)
+        Some(_) => poll_until_ready_with_clock(host, PATIENCE, || {
+            check_certificate(node, server, trust).map_err(RetryError::transient)
         }),
     };
     checked.with_context(|| {
@@ -90,11 +90,11 @@ fn listening_port(root: &Root) -> Option<u16> {
     names::host_and_port(&own_server).map(|(_, port)| port)
 }
 
-fn ask_as_kubelet(node: &dyn RunningNode, server: &str) -> Result<(), Setback> {
-    let api = node.api(User::Kubelet).map_err(Setback::Final)?;
+fn ask_as_kubelet(node: &dyn RunningNode, server: &str) -> Result<(), RetryError> {
+    let api = node.api(User::Kubelet).map_err(RetryError::Final)?;
     match api::found(api.ask_at(server, Method::Get, "/version", None)?)? {
         Some(answer) if answer["gitVersion"].is_string() => Ok(()),
-        _ => Err(Setback::Final(anyhow!(
+        _ => Err(RetryError::Final(anyhow!(
             "what answers there is no API server"
         ))),
     }

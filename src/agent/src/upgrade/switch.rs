@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow};
 use tracing::{info, warn};
 
 use glowplug_base::failure::Failure::{self, Failed, Refused};
-use glowplug_base::fetch::{Setback, await_state_by};
+use glowplug_base::fetch::{RetryError, poll_until_ready_with_clock};
 use glowplug_base::sys::files;
 
 use super::health::{self, Watch};
@@ -217,9 +217,9 @@ impl Switch<'_> {
         let check = || {
             self.node
                 .check_etcd_can_spare_member()
-                .map_err(Setback::transient)
+                .map_err(RetryError::transient)
         };
-        await_state_by(self.installer.host, QUORUM_PATIENCE, check)
+        poll_until_ready_with_clock(self.installer.host, QUORUM_PATIENCE, check)
             .context("this controller's etcd cannot be stopped now")
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use tracing::warn;
 
-use glowplug_base::fetch::{Setback, await_state_by};
+use glowplug_base::fetch::{RetryError, poll_until_ready_with_clock};
 use glowplug_cluster::kube::kubelet::ENVIRONMENT_PATH;
 
 use super::journal::{Entry, Journal};
@@ -74,10 +74,10 @@ fn undo_etcd(
     root: &Root,
 ) -> Result<Undone> {
     let await_running_version = || {
-        await_state_by(host, ETCD_PATIENCE, || {
+        poll_until_ready_with_clock(host, ETCD_PATIENCE, || {
             match !node.services().has_job(units::ETCD.name) && node.etcd_is_healthy() {
-                true => node.etcd_version().map_err(Setback::transient),
-                false => Err(Setback::transient(anyhow!("etcd is not healthy"))),
+                true => node.etcd_version().map_err(RetryError::transient),
+                false => Err(RetryError::transient(anyhow!("etcd is not healthy"))),
             }
         })
     };

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use serde_json::Value;
 
-use glowplug_base::fetch::{Setback, await_state_by};
+use glowplug_base::fetch::{RetryError, poll_until_ready_with_clock};
 use glowplug_base::sys::wait::Clock;
 use glowplug_cluster::kube::manifests::WORKLOADS;
 
@@ -17,7 +17,7 @@ const STEADY: Duration = Duration::from_secs(10);
 const API_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Those that are ready, and are to stay.
-fn pods(api: &dyn Api, name: &str) -> Result<Vec<Value>, Setback> {
+fn pods(api: &dyn Api, name: &str) -> Result<Vec<Value>, RetryError> {
     let selector = segment(&format!("k8s-app={name}"));
     let path = format!("/api/v1/namespaces/kube-system/pods?labelSelector={selector}");
     let list = api.get(&path)?.unwrap_or_default();
@@ -30,13 +30,16 @@ fn pods(api: &dyn Api, name: &str) -> Result<Vec<Value>, Setback> {
 /// upgrade's to mend.
 pub fn serving(clock: &dyn Clock, node: &dyn RunningNode) -> Vec<&'static str> {
     let look = || {
-        let (api, mut serving) = (node.api(User::Admin).map_err(Setback::Final)?, Vec::new());
+        let (api, mut serving) = (
+            node.api(User::Admin).map_err(RetryError::Final)?,
+            Vec::new(),
+        );
         for name in WORKLOADS {
             serving.extend((!pods(&*api, name)?.is_empty()).then_some(name));
         }
         Ok(serving)
     };
-    await_state_by(clock, API_PATIENCE, look).unwrap_or(WORKLOADS.into())
+    poll_until_ready_with_clock(clock, API_PATIENCE, look).unwrap_or(WORKLOADS.into())
 }
 
 pub fn await_new_pods(
@@ -73,10 +76,10 @@ fn await_new_pod(
             .all(|key| container[key] == wanted[key])
             && humantime::parse_rfc3339(word(started)).is_ok_and(|at| at + STEADY < clock.time())
     };
-    await_state_by(clock, timeout, || {
+    poll_until_ready_with_clock(clock, timeout, || {
         match pods(api, name)?.iter().any(is_new_and_steady) {
             true => Ok(()),
-            false => Err(Setback::transient(anyhow!(
+            false => Err(RetryError::transient(anyhow!(
                 "no new pod of {name} stays ready"
             ))),
         }

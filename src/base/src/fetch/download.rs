@@ -11,7 +11,7 @@ use tracing::warn;
 use super::location::redacted;
 use super::request::Request;
 use super::response::ends_with_connection;
-use super::retry::{Patience, Setback};
+use super::retry::{Backoff, RetryError};
 
 /// What tells one version of a file from another. A server may give any of these, or none.
 #[derive(Clone, Default)]
@@ -54,7 +54,7 @@ impl Version {
 pub struct Download {
     client: Client,
     url: Url,
-    patience: Patience,
+    patience: Backoff,
     response: Option<Response>,
     version: Version,
     received: u64,
@@ -72,7 +72,7 @@ impl Download {
     pub fn start(
         client: Client,
         url: Url,
-        patience: Patience,
+        patience: Backoff,
         known: &mut dyn Read,
     ) -> Result<Self> {
         let mut checksum = Checksum::default();
@@ -98,7 +98,7 @@ impl Download {
 
     fn persist<T>(
         &mut self,
-        mut attempt: impl FnMut(&mut Self) -> Result<T, Setback>,
+        mut attempt: impl FnMut(&mut Self) -> Result<T, RetryError>,
     ) -> Result<T> {
         // Time spent away, as on a slow disk, is not the server's doing.
         self.patience.reset();
@@ -109,7 +109,7 @@ impl Download {
                     self.response = None;
                     let url = redacted(&self.url);
                     self.patience
-                        .bear(&url, setback)
+                        .wait(&url, setback)
                         .with_context(|| format!("downloading {url}"))?;
                 }
             }
@@ -138,7 +138,7 @@ impl Download {
         headers
     }
 
-    fn connect(&mut self) -> Result<(), Setback> {
+    fn connect(&mut self) -> Result<(), RetryError> {
         let headers = self.resumption_headers();
         let mut response = Request::get(&self.url).send(&self.client, &headers)?;
         let (start, len) = match response.status() {
@@ -146,7 +146,7 @@ impl Download {
             StatusCode::PARTIAL_CONTENT => content_range(&response)
                 .filter(|&(start, _)| start == self.received || start == 0)
                 .ok_or_else(|| {
-                    Setback::Final(anyhow!(
+                    RetryError::Final(anyhow!(
                         "the server sent another range than the one asked for"
                     ))
                 })?,
@@ -159,7 +159,7 @@ impl Download {
             {
                 return Err(changed());
             }
-            _ => return Err(Setback::of_status(&response)),
+            _ => return Err(RetryError::of_status(&response)),
         };
         let version = Version::of(&response, len);
         if self.received > 0
@@ -178,15 +178,15 @@ impl Download {
         Ok(())
     }
 
-    fn skip_received(&self, response: &mut Response) -> Result<(), Setback> {
+    fn skip_received(&self, response: &mut Response) -> Result<(), RetryError> {
         let mut again = Checksum::default();
         let skipped =
-            io::copy(&mut response.take(self.received), &mut again).map_err(Setback::of_body)?;
+            io::copy(&mut response.take(self.received), &mut again).map_err(RetryError::of_body)?;
         // What the caller has may be of another, longer file, which no retry would mend.
         if skipped < self.received && self.received == self.known {
             return Err(changed());
         } else if skipped < self.received {
-            return Err(Setback::of_body(io::ErrorKind::UnexpectedEof.into()));
+            return Err(RetryError::of_body(io::ErrorKind::UnexpectedEof.into()));
         }
         if again.0.sum64() != self.checksum.0.sum64() {
             return Err(changed());
@@ -198,7 +198,7 @@ impl Download {
         self.version.len.is_none() && self.apparent_end == Some(self.received)
     }
 
-    fn try_read(&mut self, buffer: &mut [u8]) -> Result<usize, Setback> {
+    fn try_read(&mut self, buffer: &mut [u8]) -> Result<usize, RetryError> {
         if buffer.is_empty() || self.version.len == Some(self.received) {
             return Ok(0);
         }
@@ -209,9 +209,9 @@ impl Download {
             .response
             .as_mut()
             .map_or(Ok(0), |body| body.read(buffer))
-            .map_err(Setback::of_body)?;
+            .map_err(RetryError::of_body)?;
         if count == 0 && self.version.len.is_some_and(|len| self.received < len) {
-            return Err(Setback::of_body(io::ErrorKind::UnexpectedEof.into()));
+            return Err(RetryError::of_body(io::ErrorKind::UnexpectedEof.into()));
         }
         if count == 0 && self.version.len.is_none() {
             if self
@@ -261,8 +261,8 @@ impl io::Write for Checksum {
     }
 }
 
-fn changed() -> Setback {
-    Setback::Final(anyhow!(
+fn changed() -> RetryError {
+    RetryError::Final(anyhow!(
         "the file changed on the server during the download; start again once the mirror is settled"
     ))
 }

@@ -33,7 +33,10 @@ pub use request::{Method, Request};
 pub use reqwest::Url;
 pub use response::Status;
 use response::ends_with_connection;
-pub use retry::{GaveUp, NoSuchHost, Patience, Rejected, Setback, await_state, await_state_by};
+pub use retry::{
+    Backoff, GaveUp, NoSuchHost, Rejected, RetryError, poll_until_ready,
+    poll_until_ready_with_clock,
+};
 
 /// Every PEM file here is trusted for TLS.
 pub const CA_FOLDER: &str = "/etc/glowplug/ca";
@@ -157,8 +160,8 @@ impl Fetcher {
         }
     }
 
-    pub fn patience(&self) -> Patience {
-        Patience::new(self.timeout)
+    pub fn patience(&self) -> Backoff {
+        Backoff::new(self.timeout)
     }
 
     /// Reads a small document whole. A broken one is fetched again from the start, never spliced.
@@ -224,7 +227,7 @@ impl Fetcher {
     }
 
     /// One try at a request. Any status that is not transient is a reply.
-    pub fn exchange(&self, request: &Request, limit: u64) -> Result<Reply, Setback> {
+    pub fn exchange(&self, request: &Request, limit: u64) -> Result<Reply, RetryError> {
         let mut reply = self.exchange_once(request, limit, false)?;
         // Only a second answer can show that a body with no length was cut.
         while request.method == Method::Get && reply.may_be_cut && reply.status.is_success() {
@@ -243,7 +246,7 @@ impl Fetcher {
     }
 
     /// One try, in which every status is a reply. For a server whose errors say why.
-    pub fn exchange_any(&self, request: &Request, limit: u64) -> Result<Reply, Setback> {
+    pub fn exchange_any(&self, request: &Request, limit: u64) -> Result<Reply, RetryError> {
         self.exchange_once(request, limit, true)
     }
 
@@ -252,14 +255,14 @@ impl Fetcher {
         request: &Request,
         limit: u64,
         takes_any: bool,
-    ) -> Result<Reply, Setback> {
+    ) -> Result<Reply, RetryError> {
         let response = request.send(
-            self.client().map_err(Setback::Final)?,
+            self.client().map_err(RetryError::Final)?,
             &header::HeaderMap::new(),
         )?;
         let (status, may_be_cut) = (Status::of(&response), ends_with_connection(&response));
         if status.is_transient() && !takes_any {
-            return Err(Setback::of_status(&response));
+            return Err(RetryError::of_status(&response));
         }
         let date = response::date(&response);
         let body = Timed {
@@ -268,7 +271,7 @@ impl Fetcher {
         };
         Ok(Reply {
             status,
-            body: files::read_limited(body, limit).map_err(Setback::of_body)?,
+            body: files::read_limited(body, limit).map_err(RetryError::of_body)?,
             date,
             may_be_cut,
         })
@@ -313,11 +316,11 @@ pub fn is_absence(error: &anyhow::Error) -> bool {
 }
 
 impl Reply {
-    pub fn success(self) -> Result<Vec<u8>, Setback> {
+    pub fn success(self) -> Result<Vec<u8>, RetryError> {
         if self.status.is_success() {
             Ok(self.body)
         } else {
-            Err(Setback::Final(Rejected(self.status).into()))
+            Err(RetryError::Final(Rejected(self.status).into()))
         }
     }
 }

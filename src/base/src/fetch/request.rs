@@ -7,7 +7,7 @@ use reqwest::{Url, header};
 
 use super::location::redacted;
 use super::response::Status;
-use super::retry::Setback;
+use super::retry::RetryError;
 
 const MAX_REDIRECTS: usize = 10;
 
@@ -81,12 +81,12 @@ impl Request {
         &self,
         client: &Client,
         common: &header::HeaderMap,
-    ) -> Result<Response, Setback> {
+    ) -> Result<Response, RetryError> {
         let mut request = self.clone();
         for _ in 0..=MAX_REDIRECTS {
             let response = request
                 .send_once(client, common)
-                .map_err(Setback::of_request)?;
+                .map_err(RetryError::of_request)?;
             match (
                 Status::of(&response),
                 response.headers().get(header::LOCATION),
@@ -95,12 +95,12 @@ impl Request {
                     let location = String::from_utf8_lossy(location.as_bytes());
                     request = request
                         .redirected(status, &location)
-                        .map_err(Setback::Final)?;
+                        .map_err(RetryError::Final)?;
                 }
                 _ => return Ok(response),
             }
         }
-        Err(Setback::Final(anyhow!(
+        Err(RetryError::Final(anyhow!(
             "more than {MAX_REDIRECTS} redirects"
         )))
     }

@@ -16,13 +16,13 @@ use crate::text;
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
-pub enum Setback {
+pub enum RetryError {
     /// It may pass. The server may have said how long to wait.
     Transient(anyhow::Error, Option<Duration>),
     Final(anyhow::Error),
 }
 
-impl Setback {
+impl RetryError {
     pub fn transient(error: anyhow::Error) -> Self {
         Self::Transient(error, None)
     }
@@ -92,9 +92,9 @@ impl Setback {
 }
 
 /// For a caller that makes only one try.
-impl From<Setback> for anyhow::Error {
-    fn from(setback: Setback) -> Self {
-        let (Setback::Transient(error, _) | Setback::Final(error)) = setback;
+impl From<RetryError> for anyhow::Error {
+    fn from(setback: RetryError) -> Self {
+        let (RetryError::Transient(error, _) | RetryError::Final(error)) = setback;
         error
     }
 }
@@ -177,13 +177,13 @@ fn explain_tls(error: &rustls::Error) -> anyhow::Error {
 }
 
 /// Capped, jittered back-off, until there has been no progress for `limit`.
-pub struct Patience {
+pub struct Backoff {
     limit: Duration,
     since: Instant,
     pause: Duration,
 }
 
-impl Patience {
+impl Backoff {
     pub fn new(limit: Duration) -> Self {
         Self {
             limit,
@@ -197,10 +197,10 @@ impl Patience {
     }
 
     /// Sleeps until the next try, or returns the error if there is to be none.
-    pub fn bear(&mut self, subject: &str, setback: Setback) -> Result<()> {
+    pub fn wait(&mut self, subject: &str, setback: RetryError) -> Result<()> {
         let (error, asked) = match setback {
-            Setback::Final(error) => return Err(error),
-            Setback::Transient(error, asked) => (error, asked),
+            RetryError::Final(error) => return Err(error),
+            RetryError::Transient(error, asked) => (error, asked),
         };
         let left = self.limit.saturating_sub(self.since.elapsed());
         if left.is_zero() {
@@ -224,12 +224,12 @@ impl Patience {
     pub fn retry<T>(
         mut self,
         subject: &str,
-        mut attempt: impl FnMut() -> Result<T, Setback>,
+        mut attempt: impl FnMut() -> Result<T, RetryError>,
     ) -> Result<T> {
         loop {
             match attempt() {
                 Ok(value) => return Ok(value),
-                Err(setback) => self.bear(subject, setback)?,
+                Err(setback) => self.wait(subject, setback)?,
             }
         }
     }
@@ -237,22 +237,25 @@ impl Patience {
 
 /// Waits for something to come about, looking every second. It says what it waits for whenever that
 /// changes.
-pub fn await_state<T>(limit: Duration, look: impl FnMut() -> Result<T, Setback>) -> Result<T> {
-    await_state_by(&SystemClock, limit, look)
+pub fn poll_until_ready<T>(
+    limit: Duration,
+    look: impl FnMut() -> Result<T, RetryError>,
+) -> Result<T> {
+    poll_until_ready_with_clock(&SystemClock, limit, look)
 }
 
 /// As `await_state`, by the given clock.
-pub fn await_state_by<T>(
+pub fn poll_until_ready_with_clock<T>(
     clock: &dyn Clock,
     limit: Duration,
-    mut look: impl FnMut() -> Result<T, Setback>,
+    mut look: impl FnMut() -> Result<T, RetryError>,
 ) -> Result<T> {
     let (started, mut told) = (clock.instant(), String::new());
     loop {
         let cause = match look() {
             Ok(value) => return Ok(value),
-            Err(Setback::Final(error)) => return Err(error),
-            Err(Setback::Transient(error, _)) => format!("{error:#}"),
+            Err(RetryError::Final(error)) => return Err(error),
+            Err(RetryError::Transient(error, _)) => format!("{error:#}"),
         };
         anyhow::ensure!(
             clock.instant() - started < limit,

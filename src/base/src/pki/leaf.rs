@@ -40,7 +40,7 @@ pub struct Pair {
 
 /// Why a pair will not do.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Flaw {
+pub enum PairProblem {
     Unreadable,
     OtherKey,
     OtherSubject(String),
@@ -59,7 +59,7 @@ pub enum Flaw {
     },
 }
 
-impl fmt::Display for Flaw {
+impl fmt::Display for PairProblem {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Unreadable => write!(out, "it or its key cannot be read"),
@@ -121,8 +121,8 @@ impl Request {
         pair: &Pair,
         authorities: &[Authority],
         now: i64,
-    ) -> Result<Validity, Flaw> {
-        let public_key = public_bits(&pair.key).ok_or(Flaw::Unreadable)?;
+    ) -> Result<Validity, PairProblem> {
+        let public_key = public_bits(&pair.key).ok_or(PairProblem::Unreadable)?;
         self.judge_chain(&pair.certificate, &public_key, authorities, now)
     }
 
@@ -133,16 +133,16 @@ impl Request {
         public_key: &[u8],
         authorities: &[Authority],
         now: i64,
-    ) -> Result<Validity, Flaw> {
-        let chain = pem::certificates(chain).or(Err(Flaw::Unreadable))?;
-        let (_, leaf) = X509Certificate::from_der(&chain[0]).or(Err(Flaw::Unreadable))?;
+    ) -> Result<Validity, PairProblem> {
+        let chain = pem::certificates(chain).or(Err(PairProblem::Unreadable))?;
+        let (_, leaf) = X509Certificate::from_der(&chain[0]).or(Err(PairProblem::Unreadable))?;
         if leaf.public_key().subject_public_key.data != public_key {
-            return Err(Flaw::OtherKey);
+            return Err(PairProblem::OtherKey);
         }
         self.judge_contents(&leaf)?;
         let validity = Validity::of(&leaf);
         if !validity.includes(now) {
-            return Err(Flaw::Lapsed { validity, now });
+            return Err(PairProblem::Lapsed { validity, now });
         }
         // webpki does not look at an anchor's dates, but Kubernetes does.
         let current = authorities
@@ -152,7 +152,7 @@ impl Request {
         Ok(validity)
     }
 
-    fn judge_contents(&self, leaf: &X509Certificate<'_>) -> Result<(), Flaw> {
+    fn judge_contents(&self, leaf: &X509Certificate<'_>) -> Result<(), PairProblem> {
         fn texts<'a>(values: impl Iterator<Item = &'a AttributeTypeAndValue<'a>>) -> Vec<&'a str> {
             values
                 .map(|value| value.as_str().unwrap_or_default())
@@ -162,11 +162,11 @@ impl Request {
         if texts(subject.iter_common_name()) != [self.common_name.as_str()]
             || texts(subject.iter_organization()) != self.organisation.as_deref().as_slice()
         {
-            return Err(Flaw::OtherSubject(subject.to_string()));
+            return Err(PairProblem::OtherSubject(subject.to_string()));
         }
         let names = names_of(leaf);
         if names != self.hosts {
-            return Err(Flaw::OtherNames(names.into_iter().collect()));
+            return Err(PairProblem::OtherNames(names.into_iter().collect()));
         }
         let usages = leaf
             .extended_key_usage()
@@ -174,20 +174,20 @@ impl Request {
             .flatten()
             .map(|found| found.value);
         if !usages.is_some_and(|usages| usages.client_auth) {
-            Err(Flaw::LacksUsage("client auth"))
+            Err(PairProblem::LacksUsage("client auth"))
         } else if self.profile == Profile::ClientServer
             && !usages.is_some_and(|usages| usages.server_auth)
         {
-            Err(Flaw::LacksUsage("server auth"))
+            Err(PairProblem::LacksUsage("server auth"))
         } else if leaf
             .key_usage()
             .ok()
             .flatten()
             .is_some_and(|usage| !usage.value.digital_signature())
         {
-            Err(Flaw::LacksUsage("signing"))
+            Err(PairProblem::LacksUsage("signing"))
         } else if leaf.is_ca() {
-            Err(Flaw::IsAuthority)
+            Err(PairProblem::IsAuthority)
         } else {
             Ok(())
         }
@@ -195,7 +195,11 @@ impl Request {
 }
 
 /// Why a chain does not verify.
-fn chain_flaw(chain: &[CertificateDer<'static>], authorities: &[Authority], now: i64) -> Flaw {
+fn chain_flaw(
+    chain: &[CertificateDer<'static>],
+    authorities: &[Authority],
+    now: i64,
+) -> PairProblem {
     let intermediates = chain[1..]
         .iter()
         .filter_map(|der| Authority::new(der.clone()).ok());
@@ -204,10 +208,12 @@ fn chain_flaw(chain: &[CertificateDer<'static>], authorities: &[Authority], now:
         .iter()
         .filter(|ca| ca.has_signed(&chain[0]))
         .find_map(|ca| ca.lapsed(&all, now));
-    lapsed.map_or(Flaw::OtherIssuer, |ca| Flaw::LapsedAuthority {
-        name: ca.name.clone(),
-        validity: ca.validity,
-        now,
+    lapsed.map_or(PairProblem::OtherIssuer, |ca| {
+        PairProblem::LapsedAuthority {
+            name: ca.name.clone(),
+            validity: ca.validity,
+            now,
+        }
     })
 }
 

@@ -39,12 +39,12 @@ pub struct Trust {
     /// remembered.
     pub by_digest: Vec<Authority>,
     /// Set where the node's CA file exists but cannot be read.
-    pub damage: Option<Damage>,
+    pub damage: Option<DamagedCaFile>,
     digests: Vec<String>,
     is_pinned: bool,
 }
 
-pub struct Damage {
+pub struct DamagedCaFile {
     pub cause: String,
     /// The node's own certificates, which still tell which CA it trusted.
     pub pairs: Vec<Pair>,
@@ -53,7 +53,7 @@ pub struct Damage {
 impl Trust {
     /// `stored` is the node's CA file, and `remembered` the last run's `by_digest`.
     pub fn new(
-        stored: Result<Vec<Authority>, Damage>,
+        stored: Result<Vec<Authority>, DamagedCaFile>,
         remembered: &[Authority],
         pinned: Vec<Authority>,
         digests: &[String],
@@ -174,7 +174,7 @@ impl Trust {
     }
 
     fn accept_first(&mut self, offered: &Authority) -> Result<()> {
-        if let Some(Damage { cause, pairs }) = &self.damage {
+        if let Some(DamagedCaFile { cause, pairs }) = &self.damage {
             let is_ours = |pair: &Pair| leaf::is_client_of(pair, std::slice::from_ref(offered));
             ensure!(
                 offered.has_signed(&offered.der) && pairs.iter().any(is_ours),

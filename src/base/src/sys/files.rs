@@ -113,12 +113,12 @@ pub fn sync_folder_of(path: &Path) -> io::Result<()> {
 /// A file that gets its name only when it is whole. Until then its name starts with a dot, which
 /// the kubelet's manifest watcher skips. It is locked while its writer lives, and the next run
 /// to write in its folder removes it otherwise.
-pub struct Draft {
+pub struct TemporaryFile {
     file: tempfile::NamedTempFile,
     path: PathBuf,
 }
 
-impl Draft {
+impl TemporaryFile {
     pub fn new(path: &Path, mode: u32) -> Result<Self> {
         make_folders(folder_of(path))?;
         sweep_once(folder_of(path));
@@ -238,9 +238,11 @@ fn remove_unlocked(folder: &Path, is_draft: impl Fn(&str) -> bool) {
 }
 
 /// Names flushed drafts in order. One flush of each folder then serves them all.
-pub fn publish_all(drafts: Vec<Draft>) -> Result<()> {
+pub fn publish_all(drafts: Vec<TemporaryFile>) -> Result<()> {
     let mut paths: Vec<_> = drafts.iter().map(|draft| draft.path.clone()).collect();
-    drafts.into_iter().try_for_each(Draft::publish_unsynced)?;
+    drafts
+        .into_iter()
+        .try_for_each(TemporaryFile::publish_unsynced)?;
     paths.dedup_by(|one, other| one.parent() == other.parent());
     paths.iter().try_for_each(|path| {
         sync_folder_of(path).with_context(|| format!("writing {}", path.display()))
@@ -248,13 +250,13 @@ pub fn publish_all(drafts: Vec<Draft>) -> Result<()> {
 }
 
 pub fn replace(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
-    publish_all(vec![Draft::flushed(path, contents, mode, None)?])
+    publish_all(vec![TemporaryFile::flushed(path, contents, mode, None)?])
 }
 
 /// As `replace`, with another file's contents.
 pub fn copy(from: &Path, to: &Path, mode: u32, owner: Option<u32>) -> Result<()> {
     let input = File::open(from).with_context(|| format!("reading {}", from.display()))?;
-    publish_all(vec![Draft::filled(to, input, mode, owner)?])
+    publish_all(vec![TemporaryFile::filled(to, input, mode, owner)?])
 }
 
 /// With all that is in it. That there is none is no error.
@@ -340,7 +342,8 @@ mod tests {
             [".glowplug-backup", ".glowplug-rendered.json", "first"]
         );
 
-        let living = Draft::flushed(&folder.path().join("second"), b"2", 0o644, None).unwrap();
+        let living =
+            TemporaryFile::flushed(&folder.path().join("second"), b"2", 0o644, None).unwrap();
         remove_drafts(folder.path());
         living.publish().unwrap();
         assert_eq!(names(), [".glowplug-rendered.json", "first", "second"]);

@@ -5,9 +5,9 @@ use anyhow::{Context, Result, bail};
 use crate::running::{ClusterState, Machine};
 
 pub trait Action {
-    type Plan;
+    type ActionPlan;
 
-    fn judge(self, cluster: &ClusterState) -> Result<Self::Plan>;
+    fn judge(self, cluster: &ClusterState) -> Result<Self::ActionPlan>;
 }
 
 /// The machines with these ids, in the cluster's order.

@@ -21,7 +21,7 @@ pub struct InstallPlan {
 }
 
 impl Action for Install {
-    type Plan = InstallPlan;
+    type ActionPlan = InstallPlan;
 
     fn judge(self, cluster: &ClusterState) -> Result<InstallPlan> {
         let machine = action::machines(cluster, &[self.machine])?[0];

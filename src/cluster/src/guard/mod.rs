@@ -21,6 +21,6 @@ use super::running::ClusterState;
 use action::Action;
 use approval::Approved;
 
-pub fn approve<A: Action>(cluster: &ClusterState, action: A) -> Result<Approved<A::Plan>> {
+pub fn approve<A: Action>(cluster: &ClusterState, action: A) -> Result<Approved<A::ActionPlan>> {
     action.judge(cluster).map(Approved::new)
 }

@@ -21,7 +21,7 @@ pub struct Retire<'a> {
 }
 
 impl Action for Reinstall<'_> {
-    type Plan = Vec<Erasure>;
+    type ActionPlan = Vec<Erasure>;
 
     fn judge(self, cluster: &ClusterState) -> Result<Vec<Erasure>> {
         action::check_file(cluster)?;
@@ -61,7 +61,7 @@ impl Action for Reinstall<'_> {
 }
 
 impl Action for Retire<'_> {
-    type Plan = Vec<Retirement>;
+    type ActionPlan = Vec<Retirement>;
 
     fn judge(self, cluster: &ClusterState) -> Result<Vec<Retirement>> {
         let leaving = action::machines(cluster, self.machines)?;

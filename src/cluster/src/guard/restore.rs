@@ -17,7 +17,7 @@ pub struct Restore {
 
 impl Action for Restore {
     /// By the machines' ids in the state that is replaced.
-    type Plan = Vec<Retirement>;
+    type ActionPlan = Vec<Retirement>;
 
     fn judge(self, cluster: &ClusterState) -> Result<Vec<Retirement>> {
         let enrolled = (cluster.machines.iter()).filter(|machine| machine.state == State::Enrolled);

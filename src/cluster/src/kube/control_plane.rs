@@ -31,35 +31,35 @@ pub const AUDIT_FOLDER: &str = "/var/log/kubernetes";
 
 /// A process's own folder and account. A pod mounts the whole folder, so that it sees renewals.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Home {
+pub struct ComponentFolder {
     pub folder: &'static str,
     pub owner: u32,
 }
 
 /// Flatcar's etcd account. The other numbers belong to no account, and lie between systemd's
 /// ranges.
-pub const ETCD: Home = Home {
+pub const ETCD: ComponentFolder = ComponentFolder {
     folder: "/etc/kubernetes/pki/etcd",
     owner: 232,
 };
-pub const API_SERVER: Home = Home {
+pub const API_SERVER: ComponentFolder = ComponentFolder {
     folder: "/etc/kubernetes/pki/apiserver",
     owner: 61001,
 };
-pub const CONTROLLER_MANAGER: Home = Home {
+pub const CONTROLLER_MANAGER: ComponentFolder = ComponentFolder {
     folder: "/etc/kubernetes/pki/controller-manager",
     owner: 61002,
 };
-pub const SCHEDULER: Home = Home {
+pub const SCHEDULER: ComponentFolder = ComponentFolder {
     folder: "/etc/kubernetes/pki/scheduler",
     owner: 61003,
 };
-pub const ADMIN: Home = Home {
+pub const ADMIN: ComponentFolder = ComponentFolder {
     folder: "/etc/kubernetes/pki/admin",
     owner: 0,
 };
 
-impl Home {
+impl ComponentFolder {
     pub fn file(&self, name: &str) -> String {
         format!("{}/{name}", self.folder)
     }

@@ -2,7 +2,7 @@
 //! takes.
 
 #[derive(Clone, Copy)]
-pub enum Kind {
+pub enum FieldKind {
     Boolean,
     /// From the first to the second, both included.
     Integer(i64, i64),
@@ -19,10 +19,10 @@ pub enum Kind {
     /// A quantity or a percentage.
     Reclaim,
     Networks,
-    List(&'static Kind),
-    Map(Keys, &'static Kind),
+    List(&'static FieldKind),
+    Map(Keys, &'static FieldKind),
     /// Each kind with the names of its fields, between spaces.
-    Object(&'static [(Kind, &'static str)]),
+    Object(&'static [(FieldKind, &'static str)]),
 }
 
 #[derive(Clone, Copy)]
@@ -33,7 +33,7 @@ pub enum Keys {
     Signals,
 }
 
-use Kind::{
+use FieldKind::{
     Boolean, Choice, Duration, Integer, Interval, List, Map, Networks, Number, Object, Quantity,
     Reclaim, Text, Threshold,
 };
@@ -52,11 +52,11 @@ pub const SIGNALS: [&str; 9] = [
 ];
 
 const MAX: i64 = i32::MAX as i64;
-const INT32: Kind = Integer(-MAX - 1, MAX);
-const INT64: Kind = Integer(i64::MIN, i64::MAX);
-const COUNT: Kind = Integer(0, MAX);
+const INT32: FieldKind = Integer(-MAX - 1, MAX);
+const INT64: FieldKind = Integer(i64::MIN, i64::MAX);
+const COUNT: FieldKind = Integer(0, MAX);
 
-const AUTHENTICATION: Kind = Object(&[
+const AUTHENTICATION: FieldKind = Object(&[
     (Object(&[(Text, "clientCAFile")]), "x509"),
     (
         Object(&[(Boolean, "enabled"), (Duration, "cacheTTL")]),
@@ -64,14 +64,14 @@ const AUTHENTICATION: Kind = Object(&[
     ),
     (Object(&[(Boolean, "enabled")]), "anonymous"),
 ]);
-const AUTHORIZATION: Kind = Object(&[
+const AUTHORIZATION: FieldKind = Object(&[
     (Choice(&["Webhook", "AlwaysAllow"]), "mode"),
     (
         Object(&[(Duration, "cacheAuthorizedTTL cacheUnauthorizedTTL")]),
         "webhook",
     ),
 ]);
-const LOGGING: Kind = Object(&[
+const LOGGING: FieldKind = Object(&[
     (Choice(&["text", "json"]), "format"),
     (Interval, "flushFrequency"),
     (COUNT, "verbosity"),
@@ -87,7 +87,7 @@ const LOGGING: Kind = Object(&[
         "options",
     ),
 ]);
-const ALLOCATABLE: Kind = Choice(&[
+const ALLOCATABLE: FieldKind = Choice(&[
     "pods",
     "none",
     "system-reserved",
@@ -96,7 +96,7 @@ const ALLOCATABLE: Kind = Choice(&[
     "kube-reserved-compressible",
 ]);
 
-pub const CONFIGURATION: Kind = Object(&[
+pub const CONFIGURATION: FieldKind = Object(&[
     (Choice(&["KubeletConfiguration"]), "kind"),
     (Choice(&["kubelet.config.k8s.io/v1beta1"]), "apiVersion"),
     (

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use serde_json::{Value, json};
 
 use super::control_plane::{
-    API_PORT, API_SERVER, AUDIT_FOLDER, CA_KEY, CONTROLLER_MANAGER, ControlPlane, Home, SCHEDULER,
-    SERVICE_ACCOUNT_KEY, SIGNING_CA, Volume,
+    API_PORT, API_SERVER, AUDIT_FOLDER, CA_KEY, CONTROLLER_MANAGER, ComponentFolder, ControlPlane,
+    SCHEDULER, SERVICE_ACCOUNT_KEY, SIGNING_CA, Volume,
 };
 use super::defaults::Defaults;
 use super::flags::Flags;
@@ -18,28 +18,28 @@ pub const TRUST_FOLDER: &str = "/etc/ssl/certs";
 const SYSTEM_CAS: &str = "/usr/share/ca-certificates";
 
 #[derive(Clone, Copy)]
-pub struct Kind {
+pub struct PodKind {
     pub name: &'static str,
     /// In `extra_args`, `extra_volumes` and `container_images`.
     pub key: &'static str,
-    pub home: Home,
+    pub home: ComponentFolder,
     port: u16,
 }
 
-pub const KINDS: [Kind; 3] = [
-    Kind {
+pub const KINDS: [PodKind; 3] = [
+    PodKind {
         name: "kube-apiserver",
         key: "kube_apiserver",
         home: API_SERVER,
         port: API_PORT,
     },
-    Kind {
+    PodKind {
         name: "kube-controller-manager",
         key: "kube_controller_manager",
         home: CONTROLLER_MANAGER,
         port: 10257,
     },
-    Kind {
+    PodKind {
         name: "kube-scheduler",
         key: "kube_scheduler",
         home: SCHEDULER,
@@ -49,7 +49,7 @@ pub const KINDS: [Kind; 3] = [
 
 pub struct StaticPod {
     pub name: &'static str,
-    pub home: Home,
+    pub home: ComponentFolder,
     pub manifest: Value,
 }
 
@@ -71,7 +71,7 @@ pub fn all(
     .map(|(kind, flags)| pod(plane, kind, flags))
 }
 
-fn client_flags(plane: &ControlPlane, home: Home) -> Own {
+fn client_flags(plane: &ControlPlane, home: ComponentFolder) -> Own {
     let kubeconfigs = [
         "kubeconfig",
         "authentication-kubeconfig",
@@ -133,7 +133,7 @@ fn controller_manager_flags(plane: &ControlPlane) -> Own {
 }
 
 /// The host paths that the settings add to a pod, each at the same path inside.
-pub fn added_volumes(plane: &ControlPlane, kind: Kind) -> Vec<Volume> {
+pub fn added_volumes(plane: &ControlPlane, kind: PodKind) -> Vec<Volume> {
     let audit = Volume {
         path: AUDIT_FOLDER.to_owned(),
         is_writable: true,
@@ -148,7 +148,7 @@ pub fn added_volumes(plane: &ControlPlane, kind: Kind) -> Vec<Volume> {
 }
 
 /// Each volume's name, where it is mounted, and what.
-fn volumes(plane: &ControlPlane, kind: Kind) -> Vec<(String, String, Volume)> {
+fn volumes(plane: &ControlPlane, kind: PodKind) -> Vec<(String, String, Volume)> {
     let read_only = |path: &str| Volume {
         path: path.to_owned(),
         is_writable: false,
@@ -181,7 +181,7 @@ fn volumes(plane: &ControlPlane, kind: Kind) -> Vec<(String, String, Volume)> {
 }
 
 /// They follow the flags, which the user may have changed.
-fn probes(plane: &ControlPlane, kind: Kind, flags: &Flags) -> Vec<(&'static str, Value)> {
+fn probes(plane: &ControlPlane, kind: PodKind, flags: &Flags) -> Vec<(&'static str, Value)> {
     let port = flags.get("secure-port").and_then(|port| port.parse().ok());
     let (port, is_api_server) = (port.unwrap_or(kind.port), kind.home == API_SERVER);
     let host = flags
@@ -223,8 +223,8 @@ fn probes(plane: &ControlPlane, kind: Kind, flags: &Flags) -> Vec<(&'static str,
     }
 }
 
-fn pod(plane: &ControlPlane, kind: Kind, flags: Own) -> StaticPod {
-    let Kind { name, home, .. } = kind;
+fn pod(plane: &ControlPlane, kind: PodKind, flags: Own) -> StaticPod {
+    let PodKind { name, home, .. } = kind;
     let overrides = &match home {
         API_SERVER => api_server::overrides(plane),
         _ => plane.extra_args.of(kind.key).clone(),

@@ -17,7 +17,7 @@ pub const VERSION_KEY: &str = "kubernetes_version";
 
 /// What the rules need to know of one node's settings.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
-pub struct Facts {
+pub struct NodeFacts {
     #[serde(flatten)]
     pub baseline: Baseline,
     /// The settings that can never change, by their keys.
@@ -25,7 +25,7 @@ pub struct Facts {
     pub encryption: Encryption,
 }
 
-impl Facts {
+impl NodeFacts {
     pub fn version(&self) -> Result<Version> {
         self.baseline.kubernetes_version.parse()
     }

@@ -11,7 +11,7 @@ mod table;
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-pub use row::{Form, Merge, Reader, Scope, Secrecy, Setting, Takes};
+pub use row::{ChangeTakes, Form, Merge, Reader, Scope, Secrecy, Setting};
 pub use table::TABLE;
 
 /// What to tell a user who expects `kernel_args` to reach the installed system.
@@ -30,8 +30,8 @@ pub fn find(key: &str) -> Option<&'static Setting> {
 }
 
 /// A key that the table lacks comes from another release, which a rollout replaces.
-pub fn takes(key: &str) -> Takes {
-    find(key).map_or(Takes::Rollout, |setting| setting.takes)
+pub fn takes(key: &str) -> ChangeTakes {
+    find(key).map_or(ChangeTakes::Rollout, |setting| setting.takes)
 }
 
 pub fn merge_of(key: &str) -> Merge {

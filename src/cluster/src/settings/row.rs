@@ -8,7 +8,7 @@ pub struct Setting {
     pub scope: Scope,
     pub merge: Merge,
     pub secrecy: Secrecy,
-    pub takes: Takes,
+    pub takes: ChangeTakes,
     /// Empty if leaving the key out simply leaves the thing out.
     pub default: &'static str,
     pub description: &'static str,
@@ -90,7 +90,7 @@ pub enum Secrecy {
 
 /// What brings a changed value to a running machine, from the least to the most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Takes {
+pub enum ChangeTakes {
     /// It matters only to the server, to the next install, or with the next rollout.
     Nothing,
     Rollout,
@@ -102,7 +102,12 @@ pub enum Takes {
 }
 
 impl Setting {
-    pub(super) const fn new(reader: Reader, name: &'static str, form: Form, takes: Takes) -> Self {
+    pub(super) const fn new(
+        reader: Reader,
+        name: &'static str,
+        form: Form,
+        takes: ChangeTakes,
+    ) -> Self {
         Self {
             name,
             form,

@@ -1,6 +1,7 @@
 //! The rows of the table of settings. Defaults and descriptions are Markdown, as the manual's
 //! reference shows them.
 
+use super::row::ChangeTakes::{self, Drain, Impossible, Nothing, Reinstall, Rollout};
 use super::row::Form::{self, Any, Choice, List, Map, Switch, Text};
 use super::row::Merge::{AlwaysAppend, Append, Clearable};
 use super::row::Reader::{
@@ -9,9 +10,8 @@ use super::row::Reader::{
 use super::row::Scope::{AllNodes, AllNodesBeforeJoining, Machine, NodeOnly, Top};
 use super::row::Secrecy::{Hidden, MayHaveLogin, Secret};
 use super::row::Setting;
-use super::row::Takes::{self, Drain, Impossible, Nothing, Reinstall, Rollout};
 
-const fn row(reader: Reader, name: &'static str, form: Form, takes: Takes) -> Setting {
+const fn row(reader: Reader, name: &'static str, form: Form, takes: ChangeTakes) -> Setting {
     Setting::new(reader, name, form, takes)
 }
 

@@ -36,7 +36,7 @@ use block::BlockDecoder;
 use fault::{Fault, damaged, describe};
 use kernels::Kernels;
 use runs::Block;
-use split::{Cut, Kind, Splitter};
+use split::{Cut, MarkerKind, Splitter};
 
 /// The most blocks that a worker decodes in step.
 pub const MAX_IN_STEP: usize = 4;
@@ -138,10 +138,10 @@ fn work(queue: &Receiver<(Job, Sender<Job>)>, in_step: usize) {
 /// Hands each job on, with what came with it, as soon as it is done.
 fn decode_jobs<T>(decoder: &mut BlockDecoder, jobs: Vec<(Job, T)>, mut done: impl FnMut(Job, T)) {
     let cuts = jobs.iter().map(|(job, _)| &job.cut);
-    let blocks: Vec<_> = cuts.filter(|cut| cut.kind == Kind::Block).collect();
+    let blocks: Vec<_> = cuts.filter(|cut| cut.kind == MarkerKind::Block).collect();
     let mut all_ranked = decoder.rank(&blocks).into_iter();
     for (mut job, own) in jobs {
-        if job.cut.kind == Kind::Block
+        if job.cut.kind == MarkerKind::Block
             && let Some(ranked) = all_ranked.next()
         {
             let finished = ranked.and_then(|it| decoder.finish(&it, &job.cut, &mut job.block));
@@ -165,7 +165,7 @@ impl Assembler {
         let mut stream_crc = 0u32;
         loop {
             let job = self.next_whole()?;
-            if job.cut.kind == Kind::Block {
+            if job.cut.kind == MarkerKind::Block {
                 if job.block.symbols > max_symbols {
                     return Err(damaged("a block is larger than its stream allows"));
                 }
@@ -200,8 +200,8 @@ impl Assembler {
         let mut job = self.next()?;
         for _ in 0..=MAX_FALSE_MARKERS {
             let fault = match job.cut.kind {
-                Kind::Block => job.fault,
-                Kind::Start | Kind::End => job.cut.joint().err(),
+                MarkerKind::Block => job.fault,
+                MarkerKind::Start | MarkerKind::End => job.cut.joint().err(),
             };
             match fault {
                 None => return Ok(job),

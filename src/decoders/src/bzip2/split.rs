@@ -44,7 +44,7 @@ fn first_suspect(quads: &[[u8; 4]]) -> Option<usize> {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Kind {
+pub enum MarkerKind {
     /// The first stream's header.
     #[default]
     Start,
@@ -56,7 +56,7 @@ pub enum Kind {
 /// The bits from one marker up to the next, shifted to start on a byte.
 #[derive(Clone, Default)]
 pub struct Cut {
-    pub kind: Kind,
+    pub kind: MarkerKind,
     pub bytes: Vec<u8>,
     pub bits: usize,
     /// Where in its byte the cut started; a trailer is padded by the file's alignment.
@@ -77,7 +77,7 @@ impl Cut {
     #[cfg(any(test, feature = "fuzz"))]
     pub fn whole(bytes: &[u8]) -> Self {
         Self {
-            kind: Kind::Block,
+            kind: MarkerKind::Block,
             bytes: bytes.to_vec(),
             bits: bytes.len() * 8,
             ..Self::default()
@@ -87,7 +87,7 @@ impl Cut {
     pub fn joint(&self) -> Result<Joint, Fault> {
         let mut reader = BitReader::new(&self.bytes);
         let mut stream_crc = 0;
-        if self.kind == Kind::End {
+        if self.kind == MarkerKind::End {
             reader.read(MARKER_BITS);
             stream_crc = reader.read(32) as u32;
             while !(self.phase + reader.position()).is_multiple_of(8) {
@@ -151,7 +151,7 @@ pub struct Splitter<'a> {
     scanned: usize,
     /// The bit at which the cut in progress starts, and its kind.
     start: usize,
-    kind: Kind,
+    kind: MarkerKind,
     /// A cut that was read to learn that it is no repeat.
     ahead: Option<Cut>,
 }
@@ -167,7 +167,7 @@ impl<'a> Splitter<'a> {
             at_end: false,
             scanned: 0,
             start: 0,
-            kind: Kind::Start,
+            kind: MarkerKind::Start,
             ahead: None,
         }
     }
@@ -179,7 +179,7 @@ impl<'a> Splitter<'a> {
             None => self.cut_into(cut)?,
         }
         let may_repeat =
-            cut.kind == Kind::Block && !cut.is_last && cut.bytes.len() <= MAX_REPEATED_BYTES;
+            cut.kind == MarkerKind::Block && !cut.is_last && cut.bytes.len() <= MAX_REPEATED_BYTES;
         let mut next = Cut::default();
         while may_repeat && cut.repeats < MAX_REPEATS {
             self.cut_into(&mut next)?;
@@ -223,7 +223,7 @@ impl<'a> Splitter<'a> {
         Ok(())
     }
 
-    fn find_marker(&mut self) -> Option<(usize, Kind)> {
+    fn find_marker(&mut self) -> Option<(usize, MarkerKind)> {
         let window = &self.window[..self.filled];
         // Checking a pair takes the six bytes after it, unless there are no more to come.
         let scannable = if self.at_end {
@@ -242,8 +242,8 @@ impl<'a> Splitter<'a> {
             self.scanned += 4;
             for bit in pair_bit.saturating_sub(31).max(self.start + 1)..=pair_bit {
                 let kind = match word_at(window, bit / 8) << (bit % 8) >> (64 - MARKER_BITS) {
-                    BLOCK_MARKER => Kind::Block,
-                    END_MARKER => Kind::End,
+                    BLOCK_MARKER => MarkerKind::Block,
+                    END_MARKER => MarkerKind::End,
                     _ => continue,
                 };
                 return Some((bit, kind));

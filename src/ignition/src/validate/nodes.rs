@@ -8,24 +8,24 @@ use crate::problems::At;
 use crate::version::Spec;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
+pub enum NodeKind {
     Directory,
     File,
     Link,
 }
 
 pub struct Entry<'a> {
-    pub kind: Kind,
+    pub kind: NodeKind,
     /// From the root of the installed system.
     pub path: String,
     pub node: At<'a, Node>,
 }
 
-pub fn of<'a>(storage: &At<'a, Storage>) -> impl Iterator<Item = (Kind, At<'a, Node>)> {
+pub fn of<'a>(storage: &At<'a, Storage>) -> impl Iterator<Item = (NodeKind, At<'a, Node>)> {
     let lists = [
-        (Kind::Directory, Storage::directories),
-        (Kind::File, Storage::files),
-        (Kind::Link, Storage::links),
+        (NodeKind::Directory, Storage::directories),
+        (NodeKind::File, Storage::files),
+        (NodeKind::Link, Storage::links),
     ];
     lists.into_iter().flat_map(|(kind, list)| {
         let nodes = storage.each(list).into_iter();
@@ -36,7 +36,7 @@ pub fn of<'a>(storage: &At<'a, Storage>) -> impl Iterator<Item = (Kind, At<'a, N
 pub fn check(entries: Vec<Entry<'_>>, unit_paths: &HashSet<String>, spec: Spec) {
     let directories: HashSet<_> = entries
         .iter()
-        .filter(|entry| entry.kind == Kind::Directory)
+        .filter(|entry| entry.kind == NodeKind::Directory)
         .map(|entry| entry.path.as_str())
         .collect();
     for Entry { kind, path, node } in &entries {
@@ -46,7 +46,7 @@ pub fn check(entries: Vec<Entry<'_>>, unit_paths: &HashSet<String>, spec: Spec) 
             "a unit of this config is written there too",
         );
         node.error_if(
-            path == "/" && *kind != Kind::Directory,
+            path == "/" && *kind != NodeKind::Directory,
             Node::path,
             "the root is a directory",
         );
@@ -56,7 +56,7 @@ pub fn check(entries: Vec<Entry<'_>>, unit_paths: &HashSet<String>, spec: Spec) 
             "a name in a path has at most 255 bytes, and no NUL",
         );
         attributes(node, spec);
-        if *kind == Kind::Link {
+        if *kind == NodeKind::Link {
             link(node, &directories);
         }
     }
@@ -82,12 +82,12 @@ fn clashes(mut entries: Vec<Entry<'_>>) {
             rest.is_some_and(|rest| rest.starts_with('/'))
         };
         let reason = match leaf.filter(is_above).map(|leaf| leaf.kind) {
-            Some(Kind::Link) => {
+            Some(NodeKind::Link) => {
                 "it lies beneath a link of this config; name the link's target instead"
             }
             Some(_) => "it lies beneath a file of this config; make that a directory",
             None => {
-                leaf = Some(entry).filter(|entry| entry.kind != Kind::Directory);
+                leaf = Some(entry).filter(|entry| entry.kind != NodeKind::Directory);
                 continue;
             }
         };

@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 
 use super::common::{clean_path, require};
-use super::nodes::{self, Entry, Kind};
+use super::nodes::{self, Entry, NodeKind};
 use super::{disks, shared, units};
 use crate::model::{
     Config, Disk, Filesystem, Key, Node, Part, Passwd, Section, Storage, Systemd, User,
@@ -36,7 +36,7 @@ pub fn config(top: &At<'_, Config>, minor: u8) {
     let plain = Node::default();
     let network_units = top.get(Config::networkd).each(Systemd::units);
     for (path, at) in network_units.iter().flat_map(units::networkd) {
-        let (kind, node) = (Kind::File, at.holding(&plain));
+        let (kind, node) = (NodeKind::File, at.holding(&plain));
         entries.push(Entry { kind, path, node });
     }
     // The converter joins units of one name.
@@ -68,7 +68,7 @@ fn creation(user: &At<'_, User>) {
 }
 
 /// `names` are those of the filesystems that are mounted somewhere other than the root.
-fn entry<'a>(kind: Kind, node: At<'a, Node>, names: &HashSet<&str>) -> Entry<'a> {
+fn entry<'a>(kind: NodeKind, node: At<'a, Node>, names: &HashSet<&str>) -> Entry<'a> {
     require(&node, Node::filesystem);
     let (filesystem, path) = (node.filesystem.as_str(), &node.path);
     node.error_if(

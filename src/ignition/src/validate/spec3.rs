@@ -1,7 +1,7 @@
 //! Spec 3's own rules.
 
 use super::common::{distinct, distinct_across, require_path};
-use super::nodes::{self, Entry, Kind};
+use super::nodes::{self, Entry, NodeKind};
 use super::{disks, shared, units};
 use crate::model::{Config, KernelArguments, Node, Systemd};
 use crate::problems::At;
@@ -23,7 +23,7 @@ pub fn config(top: &At<'_, Config>, minor: u8) {
     for (kind, node) in nodes::of(&storage) {
         require_path(&node, Node::path);
         node.error_if(
-            kind == Kind::File && node.overwrite && node.contents.source.is_none(),
+            kind == NodeKind::File && node.overwrite && node.contents.source.is_none(),
             Node::overwrite,
             "overwriting needs contents",
         );

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 
-use glowplug_base::fetch::{Fetcher, Request, Route, Setback, Status, Url};
+use glowplug_base::fetch::{Fetcher, Request, RetryError, Route, Status, Url};
 use glowplug_base::sys::architecture::Architecture;
 use glowplug_base::sys::cmdline::{self, Parameter};
 use glowplug_base::text;
@@ -50,7 +50,7 @@ pub fn ask(server: &Url, timeout: Duration) -> Result<Vec<Parameter>> {
         match reply.status {
             status if status.is_success() => Ok(Ok(said)),
             Status::CONFLICT => Ok(Err(anyhow!(text::shorten(&said, 300)))),
-            _ => Err(Setback::transient(anyhow!(text::shorten(&said, 300)))),
+            _ => Err(RetryError::transient(anyhow!(text::shorten(&said, 300)))),
         }
     });
     let line = line.flatten().context("glowplug.server")?;

@@ -18,11 +18,11 @@ const RELEASE_PATIENCE: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 pub struct Use {
     pub description: String,
-    pub kind: Kind,
+    pub kind: UseKind,
 }
 
 #[derive(Clone, PartialEq, Eq)]
-pub enum Kind {
+pub enum UseKind {
     Mount(PathBuf),
     Swap(PathBuf),
     /// An array or a mapped device.
@@ -56,7 +56,7 @@ pub fn of_file(machine: &Machine, path: &Path) -> Vec<Use> {
     {
         uses.push(Use {
             description: format!("{} is in use as swap", path.display()),
-            kind: Kind::Swap(path.to_owned()),
+            kind: UseKind::Swap(path.to_owned()),
         });
     }
     uses
@@ -74,20 +74,20 @@ fn with_partitions(machine: &Machine, device: &Device) -> Vec<Use> {
             uses.extend(with_claims(machine, &holder));
             uses.push(Use {
                 description: format!("{name} is held by {}", describe(&holder)),
-                kind: Kind::Stacked(holder),
+                kind: UseKind::Stacked(holder),
             });
         }
         let mounts = mount_points(machine, part).into_iter().rev();
         uses.extend(mounts.map(|at| Use {
             description: format!("{name} is mounted at {at}"),
-            kind: Kind::Mount(at.into()),
+            kind: UseKind::Mount(at.into()),
         }));
         let swaps = swaps(machine)
             .into_iter()
             .filter(|swap| is_node_of(swap, part));
         uses.extend(swaps.map(|swap| Use {
             description: format!("{name} is in use as swap"),
-            kind: Kind::Swap(swap.into()),
+            kind: UseKind::Swap(swap.into()),
         }));
     }
     uses
@@ -157,22 +157,22 @@ impl Use {
                 "{} is busy, held by another process or mounted in another namespace",
                 path.display()
             ),
-            kind: Kind::Unknown,
+            kind: UseKind::Unknown,
         }
     }
 
     /// An idle stack is none. Something may be reading or writing through the others now.
     pub fn is_obstacle(&self, may_release_active: bool) -> bool {
         match self.kind {
-            Kind::Stacked(_) => false,
-            Kind::Mount(_) | Kind::Swap(_) => !may_release_active,
-            Kind::Unknown => true,
+            UseKind::Stacked(_) => false,
+            UseKind::Mount(_) | UseKind::Swap(_) => !may_release_active,
+            UseKind::Unknown => true,
         }
     }
 
     /// A disk other than `own` on which this stack lies too.
     pub fn other_disk(&self, machine: &Machine, own: &[Device]) -> Option<Device> {
-        let Kind::Stacked(top) = &self.kind else {
+        let UseKind::Stacked(top) = &self.kind else {
             return None;
         };
         let mut pending = vec![top.clone()];
@@ -200,25 +200,25 @@ impl Use {
     pub fn release(&self) -> Result<()> {
         let attempt = || -> Result<()> {
             match &self.kind {
-                Kind::Mount(point) => Ok(nix::mount::umount(point).or_else(|error| {
+                UseKind::Mount(point) => Ok(nix::mount::umount(point).or_else(|error| {
                     if error == nix::Error::EINVAL {
                         Ok(())
                     } else {
                         Err(error)
                     }
                 })?),
-                Kind::Swap(path) => Ok(block::swap_off(path)?),
-                Kind::Stacked(device)
+                UseKind::Swap(path) => Ok(block::swap_off(path)?),
+                UseKind::Stacked(device)
                     if device
                         .attribute("md/array_state")
                         .is_some_and(|state| state != "clear") =>
                 {
                     Ok(block::stop_array(&device.path())?)
                 }
-                Kind::Stacked(device) if device.attribute("dm/name").is_some() => {
+                UseKind::Stacked(device) if device.attribute("dm/name").is_some() => {
                     Ok(block::remove_mapping(device.number())?)
                 }
-                Kind::Stacked(device) if device.members().is_empty() => Ok(()),
+                UseKind::Stacked(device) if device.members().is_empty() => Ok(()),
                 _ => bail!("glowplug cannot release this kind of device; stop it by hand"),
             }
         };

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tracing::warn;
 
-use glowplug_base::fetch::{Fetcher, Location, Rejected, Request, Setback, Status};
+use glowplug_base::fetch::{Fetcher, Location, Rejected, Request, RetryError, Status};
 use glowplug_ignition::load::{self, Loaded, ReadBy};
 use glowplug_ignition::model::{Config, Resource, Storage};
 use glowplug_ignition::version::{self, Spec};
@@ -139,12 +139,14 @@ pub fn await_profile(
     let awaited = fetcher.patience().retry(&location.to_string(), || {
         let reply = fetcher.exchange(&Request::get(url), MAX_CONFIG_BYTES)?;
         if reply.status == Status::NOT_FOUND {
-            return Err(Setback::transient(
+            return Err(RetryError::transient(
                 anyhow!(Rejected(reply.status)).context("there is no profile for this machine yet"),
             ));
         }
         let bytes = reply.success()?;
-        objection(&bytes).map_or(Ok(bytes), |reason| Err(Setback::transient(anyhow!(reason))))
+        objection(&bytes).map_or(Ok(bytes), |reason| {
+            Err(RetryError::transient(anyhow!(reason)))
+        })
     });
     awaited.with_context(|| format!("fetching {location}"))
 }

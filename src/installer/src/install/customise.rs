@@ -5,7 +5,7 @@ use tracing::info;
 
 use glowplug_base::text;
 
-use super::plan::Plan;
+use super::plan::InstallPlan;
 use super::record::Record;
 use super::write::Verified;
 use crate::disk::target::Target;
@@ -19,7 +19,7 @@ impl<'a> Customised<'a> {
     }
 }
 
-pub fn run<'a>(verified: Verified<'a>, plan: &Plan<'_>) -> Result<Customised<'a>> {
+pub fn run<'a>(verified: Verified<'a>, plan: &InstallPlan<'_>) -> Result<Customised<'a>> {
     plan.storage.apply()?;
     for other in &plan.destruction.other_installs {
         info!(

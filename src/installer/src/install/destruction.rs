@@ -31,7 +31,7 @@ pub struct Destruction {
 pub struct Sources<'a> {
     pub old: &'a OldDisk,
     pub image: (&'a Location, &'a Table),
-    pub storage: &'a storage::Plan,
+    pub storage: &'a storage::StoragePlan,
     pub other_installs: &'a [OldDisk],
     pub first_boot: &'a FirstBoot,
     /// Whether the first boot will merge configs that could not be had, and may reuse anything.

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, Result};
 
 use glowplug_base::fetch::{Fetcher, Location};
-use glowplug_base::sys::files::{self, Draft};
+use glowplug_base::sys::files::{self, TemporaryFile};
 
 use super::options::Source;
 use super::progress::Progress;
@@ -27,7 +27,7 @@ pub struct Download<'a> {
 }
 
 /// A verified image that is yet to get its name.
-pub struct Fetched<'a>(Download<'a>, Draft);
+pub struct Fetched<'a>(Download<'a>, TemporaryFile);
 
 impl<'a> Download<'a> {
     pub fn plan(fetcher: &'a Fetcher, source: &Source, folder: &Path) -> Result<Self> {
@@ -54,7 +54,7 @@ impl<'a> Download<'a> {
 
     pub fn fetch(self) -> Result<Fetched<'a>> {
         let mut stream = self.fetcher.open(&self.location)?;
-        let mut draft = Draft::new(&self.path, MODE)?;
+        let mut draft = TemporaryFile::new(&self.path, MODE)?;
         let mut verifier = self.trusted.seal.verifier()?;
         let mut buffer = vec![0; 1 << 20];
         Progress::show("downloading", stream.len, None, |progress| {

@@ -10,7 +10,7 @@ use crate::disk::footprint::Footprint;
 use crate::disk::target::Target;
 
 pub struct Protection {
-    pub kind: Kind,
+    pub kind: ProtectionKind,
     pub footprint: Footprint,
     /// What it is, and the way out.
     pub what: String,
@@ -18,7 +18,7 @@ pub struct Protection {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Kind {
+pub enum ProtectionKind {
     /// A mount, swap, a stack that reaches another disk, or another glowplug.
     InUse,
     /// The image is read again after the first write, so even its mount must stay.
@@ -53,7 +53,7 @@ impl fmt::Display for Occupied {
 
 impl std::error::Error for Occupied {}
 
-impl Kind {
+impl ProtectionKind {
     fn forbids(self, harm: Harm, at_first_boot: bool) -> bool {
         let destroys = harm.destroys();
         match self {
@@ -87,11 +87,11 @@ pub fn judge(acts: Vec<Act>, protections: &[Protection]) -> Result<Judged> {
             continue;
         };
         match (kind, act.harm) {
-            (Kind::Occupied, _) => bail!(Occupied {
+            (ProtectionKind::Occupied, _) => bail!(Occupied {
                 what: what.clone(),
                 way_out: way_out.clone()
             }),
-            (Kind::InUse, _) => bail!("{}: it is in use: {what}; {way_out}", act.what),
+            (ProtectionKind::InUse, _) => bail!("{}: it is in use: {what}; {way_out}", act.what),
             (_, Harm::Claim | Harm::Edit) => bail!(
                 "{} needs {}, which holds {what}; {way_out}",
                 act.cause,
@@ -189,16 +189,16 @@ mod tests {
             .collect::<String>()
         };
         for (kind, now, at_first_boot) in [
-            (Kind::InUse, "xxxxx", "-----"),
-            (Kind::Input { is_image: true }, "xxxxx", "-----"),
-            (Kind::Input { is_image: false }, "--xxx", "-----"),
-            (Kind::Kept { is_blank: false }, "--xxx", "--xxx"),
-            (Kind::Kept { is_blank: true }, "--x-x", "--x-x"),
-            (Kind::Reused, "----x", "-----"),
-            (Kind::StorageData, "--xxx", "--xxx"),
-            (Kind::ForeignData, "--xxx", "--xxx"),
-            (Kind::PerhapsKept, "--xxx", "--xxx"),
-            (Kind::Occupied, "-xxxx", "-xxxx"),
+            (ProtectionKind::InUse, "xxxxx", "-----"),
+            (ProtectionKind::Input { is_image: true }, "xxxxx", "-----"),
+            (ProtectionKind::Input { is_image: false }, "--xxx", "-----"),
+            (ProtectionKind::Kept { is_blank: false }, "--xxx", "--xxx"),
+            (ProtectionKind::Kept { is_blank: true }, "--x-x", "--x-x"),
+            (ProtectionKind::Reused, "----x", "-----"),
+            (ProtectionKind::StorageData, "--xxx", "--xxx"),
+            (ProtectionKind::ForeignData, "--xxx", "--xxx"),
+            (ProtectionKind::PerhapsKept, "--xxx", "--xxx"),
+            (ProtectionKind::Occupied, "-xxxx", "-xxxx"),
         ] {
             assert_eq!(stops(kind, Cause::Clearing, 199..300), now, "{kind:?}");
             assert_eq!(

@@ -67,7 +67,7 @@ use occupant::Search;
 use options::DiskChoice;
 use options::IfInstalled;
 use options::Install;
-use plan::Plan;
+use plan::InstallPlan;
 use report::Phase;
 use verify_first::Checked;
 
@@ -99,7 +99,7 @@ pub fn run(machine: &Machine, fetcher: &Fetcher, install: &Install) -> Result<Ou
     if keeps_install && (install.install_id.is_some() || !install.clear_other_installs) {
         other_installs::check_none_is_kept(machine, &target, install).map_err(Refused)?;
     }
-    let mut plan = Plan::make(machine, target, fetcher, install).map_err(Refused)?;
+    let mut plan = InstallPlan::make(machine, target, fetcher, install).map_err(Refused)?;
     if install.dry_run {
         return Ok(Outcome::Planned(plan.to_string()));
     }
@@ -211,7 +211,7 @@ pub fn choose_disk(machine: &Machine, install: &Install) -> Result<PathBuf> {
     }
 }
 
-fn write_disk(checked: Checked, plan: &mut Plan<'_>) -> Result<()> {
+fn write_disk(checked: Checked, plan: &mut InstallPlan<'_>) -> Result<()> {
     let Destruction {
         clearing, judged, ..
     } = &plan.destruction;

@@ -39,7 +39,7 @@ pub fn check_none_is_kept(machine: &Machine, target: &Target, install: &Install)
 }
 
 /// A filesystem with a label of which the system bears no second.
-struct Namesake {
+struct DuplicateLabel {
     label: String,
     range: Range<u64>,
 }
@@ -50,7 +50,7 @@ pub fn find(
     machine: &Machine,
     install: &Install,
     system: &dyn System,
-    storage: &storage::Plan,
+    storage: &storage::StoragePlan,
     first_boot: &Storage,
 ) -> Result<Vec<OldDisk>> {
     check_planned(install, system, storage)?;
@@ -133,7 +133,7 @@ pub fn find(
             )?;
         }
         if !is_install {
-            let lost = |it: Namesake| {
+            let lost = |it: DuplicateLabel| {
                 (
                     format!(
                         "the filesystem labelled {} on {}",
@@ -151,7 +151,11 @@ pub fn find(
 }
 
 /// The same for the disks that the install writes to anyway.
-fn check_planned(install: &Install, system: &dyn System, storage: &storage::Plan) -> Result<()> {
+fn check_planned(
+    install: &Install,
+    system: &dyn System,
+    storage: &storage::StoragePlan,
+) -> Result<()> {
     if let Some(label) = system
         .layout()
         .unique_labels
@@ -164,7 +168,7 @@ fn check_planned(install: &Install, system: &dyn System, storage: &storage::Plan
         );
     }
     for (index, disk) in storage.disks().enumerate() {
-        let stays = |Namesake { range, .. }: &Namesake| {
+        let stays = |DuplicateLabel { range, .. }: &DuplicateLabel| {
             let (start, kept) = (
                 disk.target.footprint.part(&(range.start..range.start + 1)),
                 &storage.install.kept,
@@ -193,7 +197,7 @@ fn check_planned(install: &Install, system: &dyn System, storage: &storage::Plan
     Ok(())
 }
 
-fn namesakes(system: &dyn System, disk: &Target) -> Result<Vec<Namesake>> {
+fn namesakes(system: &dyn System, disk: &Target) -> Result<Vec<DuplicateLabel>> {
     let (labels, mut found) = (system.layout().unique_labels, Vec::new());
     if labels.is_empty() {
         return Ok(found);
@@ -214,7 +218,7 @@ fn namesakes(system: &dyn System, disk: &Target) -> Result<Vec<Namesake>> {
     {
         let label = probe::filesystem(disk, range.clone())?.map(|it| it.label);
         let label = label.filter(|own| labels.contains(&own.as_str()));
-        found.extend(label.map(|label| Namesake { label, range }));
+        found.extend(label.map(|label| DuplicateLabel { label, range }));
     }
     Ok(found)
 }
@@ -223,11 +227,11 @@ fn object(
     install: &Install,
     system: &dyn System,
     disk: &str,
-    namesake: Option<&Namesake>,
+    namesake: Option<&DuplicateLabel>,
     way_out: &str,
 ) -> Result<()> {
     let name = system.record_site().system;
-    if let Some(Namesake { label, .. }) = namesake {
+    if let Some(DuplicateLabel { label, .. }) = namesake {
         bail!(
             "{disk} has a filesystem labelled {label} too, which would stop {name}'s first boot; {way_out}"
         );

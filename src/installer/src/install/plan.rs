@@ -29,20 +29,20 @@ use crate::os::setup::Setup;
 use crate::storage;
 use crate::storage::{FirstBoot, PlannedDisk};
 
-pub struct Plan<'a> {
+pub struct InstallPlan<'a> {
     pub(super) target: Arc<Target>,
     pub(super) image: Image<'a>,
     pub(super) additions: Additions,
     /// As far as it is known before the image has been read.
     pub(super) record: Record,
-    pub(super) storage: storage::Plan,
+    pub(super) storage: storage::StoragePlan,
     pub(super) destruction: Destruction,
     pub(super) strategy: Strategy,
     pub(super) reads_back: bool,
     pub(super) origin: Origin,
 }
 
-impl<'a> Plan<'a> {
+impl<'a> InstallPlan<'a> {
     pub fn make(
         machine: &Machine,
         target: Arc<Target>,
@@ -76,7 +76,7 @@ impl<'a> Plan<'a> {
             kept: &old.kept,
             kernel: image.system.kernel(&image.version),
         };
-        let mut storage = storage::Plan::make(
+        let mut storage = storage::StoragePlan::make(
             machine,
             install.access(),
             base,
@@ -132,7 +132,7 @@ fn judge(
     old: &OldDisk,
     image: &Image<'_>,
     setup: &Setup,
-    storage: &mut storage::Plan,
+    storage: &mut storage::StoragePlan,
 ) -> Result<Destruction> {
     let other_installs = &other_installs::find(
         machine,
@@ -247,7 +247,7 @@ fn check_fit(target: &Target, image: &Image<'_>) -> Result<()> {
     Ok(())
 }
 
-impl fmt::Display for Plan<'_> {
+impl fmt::Display for InstallPlan<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.write_losses(out)?;
         self.write_image(out)?;
@@ -265,7 +265,7 @@ impl fmt::Display for Plan<'_> {
     }
 }
 
-impl Plan<'_> {
+impl InstallPlan<'_> {
     fn write_losses(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Destruction { judged, spared, .. } = &self.destruction;
         for found in judged.claimed().flat_map(|target| &target.uses) {

@@ -8,7 +8,7 @@ use anyhow::Result;
 use glowplug_base::fetch::Location;
 
 use super::existing;
-use super::guards::{Kind, Protection};
+use super::guards::{Protection, ProtectionKind};
 use super::occupant::{self, Search};
 use super::old_disk::OldDisk;
 use super::options::Install;
@@ -23,7 +23,7 @@ use crate::os;
 use crate::storage::Reuse;
 
 fn protection(
-    kind: Kind,
+    kind: ProtectionKind,
     footprint: Footprint,
     what: impl Into<String>,
     way_out: &str,
@@ -61,7 +61,7 @@ pub fn users(target: &Target, may_release: bool) -> Option<Protection> {
         return None;
     };
     Some(protection(
-        Kind::InUse,
+        ProtectionKind::InUse,
         target.footprint.clone(),
         what,
         way_out,
@@ -80,7 +80,7 @@ pub fn shared_stack(machine: &Machine, target: &Target, own: &[Device]) -> Optio
         other.path().display()
     );
     Some(protection(
-        Kind::InUse,
+        ProtectionKind::InUse,
         target.footprint.clone(),
         what,
         "stop it first, or add --release-in-use",
@@ -92,7 +92,7 @@ pub fn boot_media(machine: &Machine) -> impl Iterator<Item = Protection> {
         let footprint = Footprint::of(machine, &device.path())?;
         let what = "this machine booted from it";
         Some(protection(
-            Kind::InUse,
+            ProtectionKind::InUse,
             footprint,
             what,
             "name another disk",
@@ -105,7 +105,7 @@ pub fn inputs(machine: &Machine, install: &Install, image: &Location) -> Vec<Pro
         let what = format!("{what}, {}", path.display());
         let way_out = "copy that elsewhere first, or use another disk";
         Some(protection(
-            Kind::Input { is_image },
+            ProtectionKind::Input { is_image },
             Footprint::of(machine, path)?,
             what,
             way_out,
@@ -170,7 +170,7 @@ pub fn kept(old: &OldDisk, acts: &[Act]) -> Result<Vec<Protection>> {
             old.target.path.display()
         );
         protections.push(protection(
-            Kind::Kept { is_blank },
+            ProtectionKind::Kept { is_blank },
             footprint,
             what,
             way_out,
@@ -203,7 +203,7 @@ pub fn perhaps_kept(old: &OldDisk, image: &Table, keep: &str) -> Vec<Protection>
         .map(|(name, range)| {
             let what = format!("partition {name} of {}", old.target.path.display());
             protection(
-                Kind::PerhapsKept,
+                ProtectionKind::PerhapsKept,
                 old.target.footprint.part(range),
                 what,
                 &way_out,
@@ -219,7 +219,7 @@ pub fn occupied(disk: &Target) -> Result<Option<Protection>> {
     Ok(occupant::describe(disk, Search::Thorough)?.map(|occupant| {
         let what = format!("{} holds {occupant}", disk.describe());
         protection(
-            Kind::Occupied,
+            ProtectionKind::Occupied,
             disk.footprint.clone(),
             what,
             AWAIT_REINSTALL,
@@ -234,7 +234,7 @@ pub fn installed_elsewhere(machine: &Machine, target: &Target) -> Option<Protect
         .next()?;
     let what = format!("another disk, {}, holds an install", other.describe());
     Some(protection(
-        Kind::Occupied,
+        ProtectionKind::Occupied,
         target.footprint.clone(),
         what,
         AWAIT_REINSTALL,
@@ -267,7 +267,7 @@ pub fn foreign_data(
     );
     let what = format!("{}, which holds {occupant}", disk.describe());
     Ok(Some(protection(
-        Kind::ForeignData,
+        ProtectionKind::ForeignData,
         disk.footprint.clone(),
         what,
         &way_out,
@@ -279,10 +279,14 @@ pub fn reused(reuse: &Reuse) -> impl Iterator<Item = Protection> {
         "copy its data elsewhere, or let it go with {}",
         reuse.wipe_setting
     );
-    reuse
-        .extents
-        .iter()
-        .map(move |extent| protection(Kind::Reused, extent.footprint(), &reuse.what, &way_out))
+    reuse.extents.iter().map(move |extent| {
+        protection(
+            ProtectionKind::Reused,
+            extent.footprint(),
+            &reuse.what,
+            &way_out,
+        )
+    })
 }
 
 /// Ceph's or ZFS's data, on a disk that was not named at all, or by a name such as sda. Those move
@@ -322,7 +326,7 @@ pub fn storage_data(
         None => "add --erase-data to erase that too",
     };
     Ok(Some(protection(
-        Kind::StorageData,
+        ProtectionKind::StorageData,
         target.footprint.clone(),
         what,
         way_out,

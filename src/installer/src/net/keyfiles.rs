@@ -6,7 +6,7 @@ use super::assignment::Automatic;
 use super::dhcp6_message::association_id;
 use super::named_ports::NamedPorts;
 use super::plan::NetworkPlan;
-use super::profiles::{self, Kind, Profile};
+use super::profiles::{self, Profile, ProfileKind};
 
 /// File names and their contents.
 pub fn files(plan: &NetworkPlan, named: &NamedPorts) -> Vec<(String, String)> {
@@ -14,7 +14,7 @@ pub fn files(plan: &NetworkPlan, named: &NamedPorts) -> Vec<(String, String)> {
     let all = profiles::of(plan, named);
     for (name, profile) in &all {
         let mut text = profile.link(name, named);
-        if !matches!(profile.kind, Kind::Member { .. }) {
+        if !matches!(profile.kind, ProfileKind::Member { .. }) {
             text += &profile.families(&plan.name_servers);
         }
         texts.push((name.as_str(), text));
@@ -84,8 +84,8 @@ impl Profile<'_> {
                 .unwrap_or_default(),
         );
         match self.kind {
-            Kind::Port => format!("type=ethernet\n\n[ethernet]\nmac-address={mac}\n{mtu}"),
-            Kind::Member { bond, is_primary } => format!(
+            ProfileKind::Port => format!("type=ethernet\n\n[ethernet]\nmac-address={mac}\n{mtu}"),
+            ProfileKind::Member { bond, is_primary } => format!(
                 "type=ethernet\nmaster={bond}\nslave-type=bond\n\n[ethernet]\nmac-address={mac}\n{}",
                 // The option `primary` would need the port's name.
                 if is_primary {
@@ -94,7 +94,7 @@ impl Profile<'_> {
                     ""
                 }
             ),
-            Kind::Bond(bonded) => {
+            ProfileKind::Bond(bonded) => {
                 let line =
                     |(key, value): &(&str, String)| format!("{key}={}\n", value.replace(';', ","));
                 let options: String = bonded.bond.options.iter().map(line).collect();
@@ -102,7 +102,7 @@ impl Profile<'_> {
                     "type=bond\ninterface-name={name}\n\n[ethernet]\ncloned-mac-address={mac}\n{mtu}\n[bond]\n{options}"
                 )
             }
-            Kind::Vlan(vlan, parent) => {
+            ProfileKind::Vlan(vlan, parent) => {
                 let (by_mac, by_name) = match named.is_made(parent) {
                     true => (String::new(), format!("parent={}\n", parent.name)),
                     false => (format!("mac-address={}\n", parent.mac), String::new()),

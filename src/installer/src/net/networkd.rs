@@ -7,7 +7,7 @@ use super::assignment::{Automatic, Ipv6};
 use super::dhcp6_message::association_id;
 use super::named_ports::{Bonded, NamedPorts};
 use super::plan::NetworkPlan;
-use super::profiles::{self, Kind, Profile};
+use super::profiles::{self, Profile, ProfileKind};
 
 /// The first unit that matches a port wins. systemd keeps the numbers below 70 for the
 /// administrator, and from 70 its generator makes poorer units of the first boot's `ip=`. A
@@ -55,12 +55,14 @@ impl Profile<'_> {
     fn unit(&self, name: &str, name_servers: &str) -> String {
         // A bond or VLAN shares a port's address, but is of another type.
         let (matching, mut uppers) = match self.kind {
-            Kind::Bond(_) | Kind::Vlan(..) => (format!("Name={name}\n"), String::new()),
-            Kind::Port => (
+            ProfileKind::Bond(_) | ProfileKind::Vlan(..) => {
+                (format!("Name={name}\n"), String::new())
+            }
+            ProfileKind::Port => (
                 format!("MACAddress={}\nType=ether\n", self.mac),
                 String::new(),
             ),
-            Kind::Member { bond, is_primary } => (
+            ProfileKind::Member { bond, is_primary } => (
                 format!("PermanentMACAddress={}\nType=ether\n", self.mac),
                 format!(
                     "Bond={bond}\n{}",
@@ -71,7 +73,7 @@ impl Profile<'_> {
         uppers.extend(self.vlans.iter().map(|name| format!("VLAN={name}\n")));
         let mut text = format!("[Match]\n{matching}\n[Link]\n");
         // A bond from the first boot's initramfs is there already, with an invented address.
-        if let Kind::Bond(_) = self.kind {
+        if let ProfileKind::Bond(_) = self.kind {
             text += &format!("MACAddress={}\n", self.mac);
         }
         text.extend(self.mtu.map(|mtu| format!("MTUBytes={mtu}\n")));

@@ -14,7 +14,7 @@ use super::plan::{NetworkPlan, Vlan};
 use super::ports::Port;
 
 pub struct Profile<'a> {
-    pub kind: Kind<'a>,
+    pub kind: ProfileKind<'a>,
     pub mac: Mac,
     pub mtu: Option<u32>,
     pub automatic: Option<Automatic>,
@@ -26,7 +26,7 @@ pub struct Profile<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub enum Kind<'a> {
+pub enum ProfileKind<'a> {
     Port,
     Member {
         bond: &'a str,
@@ -54,7 +54,7 @@ pub fn of<'a>(plan: &NetworkPlan, named: &'a NamedPorts) -> BTreeMap<String, Pro
         profiles.fall_back(&bonded.own, plan.everywhere);
     }
     for (vlan, port, parent) in &named.vlans {
-        profiles.of(port).kind = Kind::Vlan(vlan, parent);
+        profiles.of(port).kind = ProfileKind::Vlan(vlan, parent);
         profiles.fall_back(port, Some(plan.everywhere.unwrap_or_default()));
         // A VLAN's MTU would be cut down to its port's.
         let jumbo = profiles.of(port).mtu.filter(|&mtu| mtu > 1500);
@@ -76,7 +76,7 @@ impl<'a> Profiles<'a> {
             false => hex::encode(port.mac.0),
         };
         self.all.entry(name).or_insert_with(|| Profile {
-            kind: Kind::Port,
+            kind: ProfileKind::Port,
             mac: port.mac,
             mtu: None,
             automatic: None,
@@ -88,9 +88,9 @@ impl<'a> Profiles<'a> {
 
     fn add_bond(&mut self, bonded: &'a Bonded) {
         let own = self.of(&bonded.own);
-        (own.kind, own.mtu) = (Kind::Bond(bonded), own.mtu.or(bonded.bond.mtu));
+        (own.kind, own.mtu) = (ProfileKind::Bond(bonded), own.mtu.or(bonded.bond.mtu));
         for member in &bonded.members {
-            self.of(member).kind = Kind::Member {
+            self.of(member).kind = ProfileKind::Member {
                 bond: &bonded.bond.name,
                 is_primary: (bonded.primary.as_ref()).is_some_and(|it| it.index == member.index),
             };

@@ -59,7 +59,7 @@ pub fn as_served() -> Config {
 }
 
 /// What one system's nodes have, and another's do not.
-pub struct Particulars {
+pub struct SystemDetails {
     pub admin: &'static str,
     /// Its own units that download updates.
     pub updaters: &'static [&'static str],
@@ -70,7 +70,7 @@ pub struct Particulars {
 }
 
 /// The installer adds glowplug and its own units, since the config holds the node's settings.
-pub fn installed(host: &Host<'_>, payload: &Payload, own: Particulars) -> Result<Config> {
+pub fn installed(host: &Host<'_>, payload: &Payload, own: SystemDetails) -> Result<Config> {
     let (keys, outbound) = (&host.os.ssh_keys, &payload.outbound);
     let mut files = vec![file("/etc/hostname", 0o644, &host.member.domain)];
     for (path, mode, text) in payload.files.iter().chain(&outbound.files(own.ca_folder)) {

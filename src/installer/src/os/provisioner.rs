@@ -43,7 +43,7 @@ pub trait Provisioner: Sync {
 pub enum Installer {
     /// From its own initramfs, or from the system's live image.
     Glowplug(&'static Netboot),
-    Own(&'static OwnInstaller),
+    Own(&'static NativeInstaller),
 }
 
 /// How a system that glowplug installs is booted over the network, and cached.
@@ -105,11 +105,11 @@ pub struct ReleaseFile {
     /// The first that is there counts.
     pub signatures: Vec<Location>,
     pub digest: Option<ListedDigest>,
-    pub role: Role,
+    pub role: ReleaseFileRole,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
+pub enum ReleaseFileRole {
     Image,
     /// Only some machines would install it, so a mirror may lack it.
     OtherImage,
@@ -117,7 +117,7 @@ pub enum Role {
 }
 
 /// An installer that erases the whole disk, and knows none of glowplug's arguments.
-pub struct OwnInstaller {
+pub struct NativeInstaller {
     /// What drives it, for messages.
     pub recipe: &'static str,
     /// The part of a Matchbox profile's name between the cluster's and the machine's.

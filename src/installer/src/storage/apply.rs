@@ -11,7 +11,7 @@ use glowplug_ignition::model::Filesystem;
 
 use super::files::Item;
 use super::layers::{INSTALL, Layer};
-use super::plan::{Action, Array, Plan, Step};
+use super::plan::{Action, Array, Step, StoragePlan};
 use super::programs::{self, Running};
 use super::wish::Wish;
 use crate::disk::target::Target;
@@ -34,7 +34,7 @@ impl Drop for Devices {
     }
 }
 
-impl Plan {
+impl StoragePlan {
     pub fn apply(&self) -> Result<()> {
         let others = || self.disks.all.iter().skip(1);
         for disk in others().filter(|disk| disk.table_changes()) {

@@ -9,7 +9,7 @@ use tracing::warn;
 use glowplug_ignition::model::{Raid, Storage};
 
 use super::layers::{INSTALL, Layer};
-use super::plan::{Action, Array, Plan};
+use super::plan::{Action, Array, StoragePlan};
 use super::programs;
 use super::section;
 use crate::disk::acts::Harm;
@@ -19,7 +19,7 @@ use crate::disk::probe::{self, Found};
 /// One for each member that has one.
 type Superblocks = Vec<Option<Member>>;
 
-impl Plan {
+impl StoragePlan {
     pub(super) fn add_array(&mut self, storage: &Storage, wanted: &Raid) -> Result<()> {
         programs::find("mdadm")?;
         ensure!(

@@ -9,7 +9,7 @@ use glowplug_ignition::resource;
 
 use super::files::Item;
 use super::layers::Layer;
-use super::plan::{Action, Array, Plan, Step, Volume};
+use super::plan::{Action, Array, Step, StoragePlan, Volume};
 use super::programs;
 use super::wish::Wish;
 use crate::disk::acts::Harm;
@@ -21,7 +21,7 @@ use crate::disk::volume::{self, Part};
 /// Is given a device that cannot write, and the range of it to look at.
 type Look<'a> = dyn FnMut(&Target, Range<u64>) -> Result<()> + 'a;
 
-impl Plan {
+impl StoragePlan {
     /// Shows what a layer holds now, and says whether that was possible. Of an array that is no
     /// mirror, only the start can be shown.
     pub(super) fn inspect(

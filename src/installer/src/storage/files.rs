@@ -19,13 +19,13 @@ pub struct Item {
     pub name: String,
     /// Inside its filesystem.
     path: PathBuf,
-    kind: Kind,
+    kind: ItemKind,
     overwrite: bool,
     mode: Option<u32>,
     owner: (Option<u32>, Option<u32>),
 }
 
-enum Kind {
+enum ItemKind {
     Folder,
     /// Without a source, a file that is there is kept, and these bytes are appended.
     File {
@@ -52,7 +52,7 @@ pub fn plan(storage: &Storage, layout: &Layout, remote: &Remote<'_>) -> Result<V
     for list in &mut items {
         list.sort_by_key(|item| {
             (
-                matches!(item.kind, Kind::HardLink(_)),
+                matches!(item.kind, ItemKind::HardLink(_)),
                 item.path.components().count(),
             )
         });
@@ -69,25 +69,25 @@ fn item(
 ) -> Result<(usize, Item)> {
     let (home, path) = require_home(storage, &node.path)?;
     let kind = match list {
-        0 => Kind::Folder,
+        0 => ItemKind::Folder,
         1 => {
             let bytes = resource::file_contents(node, remote)?;
-            Kind::File {
+            ItemKind::File {
                 bytes,
                 has_source: node.contents.source.is_some(),
             }
         }
-        _ if node.hard => Kind::HardLink(
+        _ if node.hard => ItemKind::HardLink(
             home_of(&storage.filesystems, &node.target)
                 .filter(|(other, _)| *other == home)
                 .context("a hard link's target must be on its own filesystem")?
                 .1,
         ),
-        _ => Kind::Link(node.target.clone().into()),
+        _ => ItemKind::Link(node.target.clone().into()),
     };
     let has_attributes = storage.filesystems[home].format != "vfat";
     ensure!(
-        has_attributes || matches!(kind, Kind::Folder | Kind::File { .. }),
+        has_attributes || matches!(kind, ItemKind::Folder | ItemKind::File { .. }),
         "vfat has no links"
     );
     let owner = (
@@ -171,7 +171,7 @@ impl Item {
         let is_full = |volume| is_full_folder(volume, &self.path);
         self.overwrite
             && self.path.file_name().is_some()
-            && volume.map_or(matches!(self.kind, Kind::Folder), is_full)
+            && volume.map_or(matches!(self.kind, ItemKind::Folder), is_full)
     }
 
     /// Fails if what is at the item's path would make Ignition fail. Returns whether something
@@ -185,10 +185,10 @@ impl Item {
             return Ok(false);
         };
         let is_fine = match &self.kind {
-            Kind::Folder => found.is_dir(),
-            Kind::File { has_source, .. } => found.is_file() && !has_source,
-            Kind::Link(target) => fs::read_link(&path).is_ok_and(|present| present == *target),
-            Kind::HardLink(target) => volume.entry(target).is_ok_and(|(_folder, target)| {
+            ItemKind::Folder => found.is_dir(),
+            ItemKind::File { has_source, .. } => found.is_file() && !has_source,
+            ItemKind::Link(target) => fs::read_link(&path).is_ok_and(|present| present == *target),
+            ItemKind::HardLink(target) => volume.entry(target).is_ok_and(|(_folder, target)| {
                 fs::symlink_metadata(target).is_ok_and(|other| other.ino() == found.ino())
             }),
         };
@@ -213,16 +213,18 @@ impl Item {
                 _ => {}
             }
             let default_mode = match &self.kind {
-                Kind::HardLink(_) | Kind::Link(_) if stays => None,
-                Kind::HardLink(target) => {
+                ItemKind::HardLink(_) | ItemKind::Link(_) if stays => None,
+                ItemKind::HardLink(target) => {
                     return Ok(volume
                         .entry(target)
                         .and_then(|(_folder, target)| fs::hard_link(target, &path))?);
                 }
-                Kind::Link(target) => std::os::unix::fs::symlink(target, &path).map(|()| None)?,
-                Kind::Folder if stays || is_top => None,
-                Kind::Folder => fs::create_dir(&path).map(|()| Some(0o755))?,
-                Kind::File { bytes, .. } => {
+                ItemKind::Link(target) => {
+                    std::os::unix::fs::symlink(target, &path).map(|()| None)?
+                }
+                ItemKind::Folder if stays || is_top => None,
+                ItemKind::Folder => fs::create_dir(&path).map(|()| Some(0o755))?,
+                ItemKind::File { bytes, .. } => {
                     fs::File::options()
                         .append(true)
                         .create(true)
@@ -233,7 +235,7 @@ impl Item {
             };
             std::os::unix::fs::lchown(&path, self.owner.0, self.owner.1)?;
             match self.mode.or(default_mode) {
-                Some(mode) if !matches!(self.kind, Kind::Link(_) | Kind::HardLink(_)) => {
+                Some(mode) if !matches!(self.kind, ItemKind::Link(_) | ItemKind::HardLink(_)) => {
                     Ok(fs::set_permissions(&path, Permissions::from_mode(mode))?)
                 }
                 _ => Ok(()),

@@ -25,4 +25,4 @@ pub use files::check_files_last;
 pub use first_boot::FirstBoot;
 pub use layers::{PlannedDisk, Reuse};
 pub use layout::Layout;
-pub use plan::{Base, Plan};
+pub use plan::{Base, StoragePlan};

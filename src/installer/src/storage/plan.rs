@@ -23,7 +23,7 @@ use crate::disk::inventory::Machine;
 use crate::disk::probe::Found;
 use crate::disk::target::Access;
 
-pub struct Plan {
+pub struct StoragePlan {
     pub install: InstallDisk,
     /// All but the clearing of the install disk, and the image.
     pub acts: Vec<Act>,
@@ -82,7 +82,7 @@ pub(super) enum Action {
     ReuseOrFill,
 }
 
-impl Plan {
+impl StoragePlan {
     /// Whether a snippet asks for a filesystem with this label, but for the image's own.
     pub fn makes_label(&self, label: &str) -> bool {
         let mut all = self.storage.filesystems.iter().zip(&self.filesystems);
@@ -355,7 +355,7 @@ impl Plan {
 }
 
 /// What is made, on every disk but the install disk.
-impl fmt::Display for Plan {
+impl fmt::Display for StoragePlan {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         for disk in &self.disks.all[1..] {
             for new in disk

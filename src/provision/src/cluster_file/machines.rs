@@ -15,7 +15,7 @@ use glowplug_ignition::load::ReadBy;
 
 use super::classes::Classes;
 use super::exposure;
-use super::own_node::{OwnNode, Pending};
+use super::own_node::{MachineSettings, Pending};
 use super::provisioning::Provisioning;
 use super::reading::Sources;
 use super::served::{Admission, Served};
@@ -40,7 +40,7 @@ pub struct Machine {
     /// Its labels, taints and address, as they were written.
     pub settings: Map<String, Value>,
     /// None where its other node settings are the cluster's.
-    pub node: Option<Arc<OwnNode>>,
+    pub node: Option<Arc<MachineSettings>>,
 }
 
 /// The controllers, then the workers, each with the place of its node settings in `pending`.

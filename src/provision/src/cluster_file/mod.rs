@@ -33,13 +33,13 @@ use glowplug_base::text;
 use glowplug_base::yaml::{self, Content, Field, Fields, Report};
 use glowplug_cluster::kube::defaults::{Baseline, Defaults};
 use glowplug_cluster::kube::names;
-use glowplug_cluster::kube::upgrade::Facts;
+use glowplug_cluster::kube::upgrade::NodeFacts;
 
 pub use machines::Machine;
 use own_node::Pending;
 use provisioning::Provisioning;
 use reading::Sources;
-pub use reading::{Includes, OnDisk, Reading};
+pub use reading::{Includes, OnDisk, ReadOptions};
 use served::Served;
 pub use snippets::check as check_snippet;
 
@@ -70,8 +70,8 @@ pub fn is_for_server(bytes: &[u8]) -> bool {
 
 impl Cluster {
     /// Other files lie in `folder`.
-    pub fn parse(bytes: &[u8], folder: &Path, reading: &Reading<'_>) -> Result<Self> {
-        let Reading { by, includes, .. } = *reading;
+    pub fn parse(bytes: &[u8], folder: &Path, reading: &ReadOptions<'_>) -> Result<Self> {
+        let ReadOptions { by, includes, .. } = *reading;
         let source = text::decode(bytes)?;
         let mut tree = yaml::parse(source)?;
         if let Content::Map(entries) = &mut tree.content {
@@ -100,7 +100,7 @@ impl Cluster {
     }
 
     /// Of a controller, if it has any.
-    pub fn facts(&self) -> Facts {
+    pub fn facts(&self) -> NodeFacts {
         let has_controllers = self.machines.first().is_some_and(|own| own.is_controller);
         let mut facts = self.node.facts("", has_controllers);
         facts.fixed.retain(|key, _| key != "node_name");

@@ -28,7 +28,7 @@ static KEYS: LazyLock<Vec<&str>> = LazyLock::new(|| {
     table::names(|setting| setting.is_for_nodes() && setting.scope == Scope::Anywhere)
 });
 
-pub struct OwnNode {
+pub struct MachineSettings {
     pub settings: NodeSettings,
     /// The keys that differ from the cluster's: those of every role, and a controller's own.
     pub shared: Map<String, Value>,
@@ -87,7 +87,7 @@ impl<'a> Pending<'a> {
         top: &Node,
         cluster: &NodeSettings,
         is_served: bool,
-    ) -> Vec<Option<Arc<OwnNode>>> {
+    ) -> Vec<Option<Arc<MachineSettings>>> {
         let resolve = |(source, own, is_controller): (Field<'_>, Node, bool)| {
             let (shared, of_controller) = source.laid(&own).fields(|fields| {
                 fields.get(VERSION_KEY);
@@ -101,7 +101,7 @@ impl<'a> Pending<'a> {
                 let has_address = shared.contains_key("master_address");
                 read(fields, cluster, is_controller, has_address, is_served)
             })?;
-            Some(Arc::new(OwnNode {
+            Some(Arc::new(MachineSettings {
                 settings,
                 shared,
                 of_controller,

@@ -460,12 +460,12 @@ fn disk(written: &str) -> Result<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster_file::Reading;
+    use crate::cluster_file::ReadOptions;
     use glowplug_cluster::settings::{self, Reader};
 
     #[test]
     fn the_reader_asks_for_exactly_the_keys_that_the_table_gives_it() {
-        let reading = Reading::for_matchbox(false, None);
+        let reading = ReadOptions::for_matchbox(false, None);
         let sources = Sources::new("", "".as_ref(), &reading);
         let asked =
             Fields::asked_by(|fields| drop(Provisioning::default().overridden(fields, &sources)));

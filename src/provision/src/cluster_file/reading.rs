@@ -14,7 +14,7 @@ use glowplug_ignition::Config;
 use super::flow_lists::TightCommas;
 use super::served::ServedBy;
 
-pub struct Reading<'a> {
+pub struct ReadOptions<'a> {
     pub by: ServedBy,
     /// The cluster's versions at its first use. None for a new cluster.
     pub recorded: Option<&'a Baseline>,
@@ -44,7 +44,7 @@ pub struct OnDisk;
 
 impl Includes for OnDisk {}
 
-impl<'a> Reading<'a> {
+impl<'a> ReadOptions<'a> {
     pub fn for_matchbox(allows_secrets: bool, recorded: Option<&'a Baseline>) -> Self {
         Self {
             by: ServedBy::Matchbox { allows_secrets },
@@ -58,14 +58,14 @@ impl<'a> Reading<'a> {
 pub struct Sources<'a> {
     /// Where the other files lie.
     pub folder: &'a Path,
-    pub reading: &'a Reading<'a>,
+    pub reading: &'a ReadOptions<'a>,
     pub commas: TightCommas<'a>,
     /// The certificates of each item of `trusted_cas` so far.
     pub cas: RefCell<HashMap<String, Vec<Arc<str>>>>,
 }
 
 impl<'a> Sources<'a> {
-    pub fn new(source: &'a str, folder: &'a Path, reading: &'a Reading<'a>) -> Self {
+    pub fn new(source: &'a str, folder: &'a Path, reading: &'a ReadOptions<'a>) -> Self {
         Self {
             folder,
             reading,

@@ -16,7 +16,7 @@ use glowplug_ignition::version::{self, Spec};
 use glowplug_ignition::{Config, MAX_CONFIG_BYTES};
 use glowplug_installer::os::provisioner::Snippets as Shared;
 
-use super::reading::{Reading, Sources};
+use super::reading::{ReadOptions, Sources};
 
 /// Matchbox answers with an empty config for anything newer.
 const NEWEST_SPEC: Spec = Spec::V3(4);
@@ -166,7 +166,7 @@ pub fn describe(item: &Node) -> String {
 }
 
 /// As a cluster file takes this text under `snippets`.
-pub fn check(text: &str, folder: &Path, reading: &Reading<'_>) -> Result<Config> {
+pub fn check(text: &str, folder: &Path, reading: &ReadOptions<'_>) -> Result<Config> {
     ensure!(is_inline(text), "expected Butane");
     let (node, sources) = (
         Node::from_json(text.into()),
@@ -176,7 +176,7 @@ pub fn check(text: &str, folder: &Path, reading: &Reading<'_>) -> Result<Config>
 }
 
 fn translate(node: &Node, strict: bool, read_by: ReadBy, sources: &Sources<'_>) -> Result<Config> {
-    let (folder, Reading { by, includes, .. }) = (sources.folder, sources.reading);
+    let (folder, ReadOptions { by, includes, .. }) = (sources.folder, sources.reading);
     let note = |path: &Path| includes.note(path);
     let options = load::Options {
         files_dir: Some(folder),

@@ -162,7 +162,7 @@ fn claim_addresses<'a>(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster_file::Reading;
+    use crate::cluster_file::ReadOptions;
 
     fn stages(more: [&str; 2]) -> Result<Vec<Stages>> {
         let [first, second] = more;
@@ -176,7 +176,7 @@ mod tests {
         let cluster = Cluster::parse(
             file.as_bytes(),
             "/nonexistent".as_ref(),
-            &Reading::for_matchbox(false, None),
+            &ReadOptions::for_matchbox(false, None),
         )?;
         all(&cluster, |_, stages| stages)
     }
@@ -195,7 +195,7 @@ mod tests {
             let cluster = Cluster::parse(
                 file.as_bytes(),
                 "/nonexistent".as_ref(),
-                &Reading::for_matchbox(false, None),
+                &ReadOptions::for_matchbox(false, None),
             )?;
             all(&cluster, |_, stages| stages)
         };

@@ -1,6 +1,6 @@
 //! The manual's page of settings.
 
-use glowplug_cluster::settings::{Form, Reader, Scope, Setting, TABLE, Takes};
+use glowplug_cluster::settings::{ChangeTakes, Form, Reader, Scope, Setting, TABLE};
 
 const INTRODUCTION: &str = "# Settings
 
@@ -30,11 +30,11 @@ fn line(setting: &Setting) -> String {
         Scope::NodeOnly => "Only a node's own settings",
     };
     let takes = match setting.takes {
-        Takes::Nothing => "Nothing",
-        Takes::Rollout => "A rollout",
-        Takes::Drain => "A rollout with a drain",
-        Takes::Reinstall => "A reinstall",
-        Takes::Impossible => "A new cluster",
+        ChangeTakes::Nothing => "Nothing",
+        ChangeTakes::Rollout => "A rollout",
+        ChangeTakes::Drain => "A rollout with a drain",
+        ChangeTakes::Reinstall => "A reinstall",
+        ChangeTakes::Impossible => "A new cluster",
     };
     let choices = match setting.form {
         Form::Choice(words) => format!(" One of `{}`.", words.join("`, `")),

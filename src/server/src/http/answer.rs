@@ -15,7 +15,7 @@ use glowplug_base::text;
 
 use super::wire;
 use crate::shared::Server;
-use crate::store::events::{self, Kind};
+use crate::store::events::{self, EventKind};
 
 pub type Shared = axum::extract::State<Arc<Server>>;
 
@@ -111,7 +111,7 @@ pub async fn refuse(
     let text = format!("refused a request from {}: {why:#}", peer.address);
     let _ = server
         .store
-        .write(move |db| events::record(db, machine, Kind::Refusal, &text))
+        .write(move |db| events::record(db, machine, EventKind::Refusal, &text))
         .await;
     Problem::new(StatusCode::FORBIDDEN, why)
 }

@@ -7,7 +7,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 
 use glowplug_base::text;
-use glowplug_cluster::protocol::{Enrolment, TpmStep, Verdict};
+use glowplug_cluster::protocol::{Enrolment, EnrolmentResponse, TpmStep};
 use glowplug_provision::cluster_file::served::Admission;
 
 use super::answer::{Answer, Peer, Problem, Shared, as_json, fingerprint, parse, refuse};
@@ -23,7 +23,7 @@ pub async fn enrol(State(server): Shared, Extension(peer): Extension<Peer>, body
     // A machine keeps the domain that it was admitted with, whatever the file says now.
     let holder = server.store.read(|db| admission::holder(db, fingerprint))?;
     if holder.is_ok_and(|holder| holder.key.domain == asked.node_name) {
-        return Ok(as_json(&Verdict::Enrolled));
+        return Ok(as_json(&EnrolmentResponse::Enrolled));
     }
     let Some((machine, id)) = fleet.with_domain(&asked.node_name) else {
         let why = format!(
@@ -96,7 +96,7 @@ pub async fn enrol(State(server): Shared, Extension(peer): Extension<Peer>, body
         admission::enrol(db, id, &claim, text::unix_now())
     });
     let (reason, arguments) = match decision.await? {
-        Decision::Known | Decision::Admit(_) => return Ok(as_json(&Verdict::Enrolled)),
+        Decision::Known | Decision::Admit(_) => return Ok(as_json(&EnrolmentResponse::Enrolled)),
         Decision::Refuse(why) => return Err(Problem::new(StatusCode::FORBIDDEN, why)),
         Decision::Wait(why) => (why, overview::approval(name, fingerprint)),
         Decision::Conflict => {
@@ -104,7 +104,7 @@ pub async fn enrol(State(server): Shared, Extension(peer): Extension<Peer>, body
             (CONFLICT.to_owned(), format!("show {name}"))
         }
     };
-    Ok(as_json(&Verdict::Pending {
+    Ok(as_json(&EnrolmentResponse::Pending {
         reason,
         command: server.store.folder.command(&arguments),
         asks_for_tpm: needs_proof && expected.is_none(),

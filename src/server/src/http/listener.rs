@@ -65,12 +65,12 @@ pub fn bind(flag: &str, address: SocketAddr) -> Result<TcpListener> {
 
 /// The open connections of each sender, by the order of their arrival.
 #[derive(Default)]
-struct Crowd {
+struct ConnectionTable {
     senders: HashMap<IpAddr, BTreeMap<u64, AbortHandle>>,
     count: usize,
 }
 
-impl Crowd {
+impl ConnectionTable {
     fn remove(&mut self, sender: IpAddr, number: u64) -> Option<AbortHandle> {
         let own = self.senders.get_mut(&sender)?;
         let handle = own.remove(&number)?;
@@ -90,13 +90,13 @@ impl Crowd {
     }
 }
 
-fn lock(crowd: &Mutex<Crowd>) -> MutexGuard<'_, Crowd> {
+fn lock(crowd: &Mutex<ConnectionTable>) -> MutexGuard<'_, ConnectionTable> {
     crowd.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// With `tls`, the server whose certificate to show.
 pub async fn serve(port: TcpListener, routes: Router, tls: Option<Arc<Server>>, most: usize) {
-    let crowd = Arc::new(Mutex::new(Crowd::default()));
+    let crowd = Arc::new(Mutex::new(ConnectionTable::default()));
     for number in 0.. {
         let Ok((stream, from)) = port.accept().await else {
             // It is out of files, which closing connections give back.

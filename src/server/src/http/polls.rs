@@ -10,7 +10,7 @@ use axum::extract::State;
 use glowplug_base::hash::sha256_of;
 use glowplug_base::sys::architecture::Architecture;
 use glowplug_base::text;
-use glowplug_cluster::protocol::{Order, Poll, Source, Turn};
+use glowplug_cluster::protocol::{Poll, PollResponse, Source, UpgradeOrder};
 use glowplug_installer::media::boot_folder::BINARY;
 use glowplug_provision::machine::own_asset;
 
@@ -20,7 +20,7 @@ use crate::fleet::Fleet;
 use crate::reports;
 use crate::rollout::turns;
 use crate::store::steps::{self, Task};
-use crate::store::{machines, standings};
+use crate::store::{machines, node_status};
 
 /// Those that are this near their turn ask every second.
 const NEXT_IN_LINE: u32 = 5;
@@ -38,17 +38,17 @@ pub async fn poll(State(server): Shared, Extension(peer): Extension<Peer>, body:
         let next = steps::open(db, NEXT_IN_LINE)?;
         let own = next.first().filter(|step| step.machine == id);
         let cached = own.map(|step| steps::task(db, step.id)).transpose()?;
-        let is_known = standings::get(db, id)?
+        let is_known = node_status::get(db, id)?
             .is_some_and(|entry| entry.present == Some(entry.credited(poll.standing.clone())));
         let is_stale = machines::get(db, id)?.heard_at < Some(now - HEARD_SECONDS);
         Ok((next, !is_known || is_stale, cached.map(|task| task.cached)))
     })?;
-    let mut turn = Turn {
+    let mut turn = PollResponse {
         ask_again_seconds: match next.iter().any(|step| step.machine == id) {
             true => 1,
             false => (fleet.cluster.machines.len() / POLLS_A_SECOND).clamp(3, 60) as u64,
         },
-        ..Turn::default()
+        ..PollResponse::default()
     };
     let is_ready = |paths: &Vec<String>| !paths.iter().any(|path| server.assets.awaits(path));
     let may_start = poll.takes_orders && cached.as_ref().is_some_and(is_ready);
@@ -80,7 +80,7 @@ fn order(
     fleet: &Fleet,
     architecture: Architecture,
     assets: &std::path::Path,
-) -> Result<Order> {
+) -> Result<UpgradeOrder> {
     let source = |path: &str| {
         anyhow::Ok(Source {
             url: format!("{}/assets/{path}", fleet.cluster.endpoint),
@@ -91,7 +91,7 @@ fn order(
         .cached
         .iter()
         .filter_map(|path| Some((path.clone(), source(path).ok()?)));
-    Ok(Order {
+    Ok(UpgradeOrder {
         glowplug: source(&own_asset(architecture, BINARY))?,
         cached: BTreeMap::from_iter(cached),
         id: task.id,

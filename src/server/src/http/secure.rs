@@ -16,7 +16,7 @@ use serde_json::json;
 use glowplug_agent::issuer::settings::Purpose;
 use glowplug_base::text;
 use glowplug_cluster::kube::control_plane::{ENCRYPTION_KEY, Encryption};
-use glowplug_cluster::protocol::{self, ETCD_LABEL, Run};
+use glowplug_cluster::protocol::{self, ETCD_LABEL, RunReport};
 use glowplug_provision::cluster_file::Machine;
 
 use super::answer::{Answer, Peer, Problem, Shared, as_json, blocking, fingerprint, parse, refuse};
@@ -29,9 +29,9 @@ use crate::signing::Signer;
 use crate::signing::csr::Csr;
 use crate::signing::policy::{self, Asker, Entitlement};
 use crate::store::certificates::{self, MAX_CERTIFICATES, Signed};
-use crate::store::events::{self, Kind};
+use crate::store::events::{self, EventKind};
 use crate::store::keys::Key;
-use crate::store::{machines, standings, vault};
+use crate::store::{machines, node_status, vault};
 use crate::{reports, resolver};
 
 const MAX_BODY_BYTES: usize = 32 << 10;
@@ -209,7 +209,7 @@ async fn secret(
     let (machine, key) = admitted(&server, &fleet, &peer).await?;
     let id = key.machine;
     // An edit that turns encryption off does not take the key from a controller that uses it.
-    let entry = server.store.read(|db| standings::get(db, id))?;
+    let entry = server.store.read(|db| node_status::get(db, id))?;
     let encrypts = entry.is_some_and(|entry| entry.facts().encryption != Encryption::Off);
     let controller = fleet.cluster.node.controller.as_ref();
     let is_needed = controller.is_some_and(|it| it.plane.secret_names().contains(&name.as_str()))
@@ -223,7 +223,7 @@ async fn secret(
         return Err(refuse(&server, &peer, id, why).await);
     }
     let secret = server.store.write(move |db| {
-        events::record(db, id, Kind::Secret, &format!("fetched {name}"))?;
+        events::record(db, id, EventKind::Secret, &format!("fetched {name}"))?;
         vault::set(db, vault::SECRETS_SENT, Some("yes"))?;
         vault::require(db, &name)
     });
@@ -233,7 +233,7 @@ async fn secret(
 async fn run(State(server): Shared, Extension(peer): Extension<Peer>, body: Bytes) -> Answer {
     let fleet = server.fleet();
     let (_, key) = reporter(&server, &fleet, &peer)?;
-    let run: Run = parse(&body)?;
+    let run: RunReport = parse(&body)?;
     let stored =
         (server.store).write(move |db| reports::hear_run(db, key.machine, run, text::unix_now()));
     stored.await?;

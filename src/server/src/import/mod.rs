@@ -14,12 +14,12 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
 
 use glowplug_base::failure::Failure::{self, Failed, Refused};
-use glowplug_base::sys::files::{self, Draft};
+use glowplug_base::sys::files::{self, TemporaryFile};
 use glowplug_base::{text, yaml};
 use glowplug_cluster::etcd_copy::EtcdEvent;
 use glowplug_cluster::lifecycle::Event;
 use glowplug_provision::cluster_file::served::ServedBy;
-use glowplug_provision::cluster_file::{self, Cluster, Reading};
+use glowplug_provision::cluster_file::{self, Cluster, ReadOptions};
 use glowplug_provision::machine;
 
 use super::fleet::Fleet;
@@ -52,7 +52,7 @@ pub struct Imported {
     pub notes: Vec<String>,
 }
 
-struct Plan {
+struct ImportPlan {
     text: String,
     cluster: Cluster,
     items: Vec<(String, String)>,
@@ -76,7 +76,7 @@ pub fn run(folder: &Folder, options: &Options) -> Result<Imported, Failure> {
             "{} holds a state already; import into an empty folder, which --state names",
             folder.0.display()
         );
-        let draft = Draft::flushed(output, plan.text.as_bytes(), 0o644, None)?;
+        let draft = TemporaryFile::flushed(output, plan.text.as_bytes(), 0o644, None)?;
         Ok((plan, draft, folder.claim()?))
     };
     let (plan, draft, _claim) = check().map_err(Refused)?;
@@ -93,7 +93,7 @@ pub fn run(folder: &Folder, options: &Options) -> Result<Imported, Failure> {
             vault::set(db, vault::IMPORTED, Some(&plan.assumed.join(", ")))?;
             versions::adopt(db, Some(plan.cluster.node.baseline.clone()))?;
             let now = text::unix_now();
-            Fleet::take_up(db, folder, plan.cluster, &Default::default(), now)?;
+            Fleet::reload(db, folder, plan.cluster, &Default::default(), now)?;
             for record in store::machines::every(db)? {
                 store::machines::apply(db, record.id, Event::Imported, now)?;
                 if record.listing.is_controller {
@@ -108,7 +108,7 @@ pub fn run(folder: &Folder, options: &Options) -> Result<Imported, Failure> {
     store().map(|()| imported).map_err(Failed)
 }
 
-fn plan(bytes: &[u8], options: &Options) -> Result<Plan> {
+fn plan(bytes: &[u8], options: &Options) -> Result<ImportPlan> {
     let whole: Value =
         serde_json::from_str(text::decode(bytes)?).context("it is not whole JSON")?;
     let (state, mut notes) = (State::read(&whole)?, Vec::new());
@@ -132,7 +132,7 @@ fn plan(bytes: &[u8], options: &Options) -> Result<Plan> {
     file.extend(settings);
 
     let folder = files::folder_of(&options.output);
-    let reading = Reading {
+    let reading = ReadOptions {
         by: ServedBy::USUAL_SERVER,
         recorded: None,
         includes: &cluster_file::OnDisk,
@@ -156,7 +156,7 @@ fn plan(bytes: &[u8], options: &Options) -> Result<Plan> {
         let cluster = Cluster::parse(text.as_bytes(), folder, &reading)?;
         machine::all(&cluster, |_, _| ()).map(|_| cluster)
     };
-    Ok(Plan {
+    Ok(ImportPlan {
         cluster: check().context("the cluster file that it stands for would be refused")?,
         text,
         items: keys.items,

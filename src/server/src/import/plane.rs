@@ -44,7 +44,7 @@ fn flags(state: &State<'_>, etcd_host: &str) -> Option<[Flags; 3]> {
         by_folder.entry(folder).or_default().push((path, text));
     }
     folders.extend(by_folder.into_values());
-    let of = |files: &[(&str, &str)], kind: static_pods::Kind| -> Option<Flags> {
+    let of = |files: &[(&str, &str)], kind: static_pods::PodKind| -> Option<Flags> {
         let name = format!("static-manifests/{}.yaml", kind.name);
         let (_, text) = files.iter().find(|(path, _)| path.ends_with(&name))?;
         let pod = yaml::parse(text).ok()?.to_json_texts();

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use glowplug_cluster::kube::control_plane::Encryption;
-use glowplug_cluster::kube::upgrade::Facts;
+use glowplug_cluster::kube::upgrade::NodeFacts;
 
 pub const NAMES: [&str; 7] = ["c1", "c2", "c3", "c4", "w1", "w2", "w3"];
 
@@ -92,7 +92,7 @@ impl File {
     }
 
     /// With the cluster-wide settings that a controller with these facts has.
-    pub fn matching(&self, facts: &Facts) -> Self {
+    pub fn matching(&self, facts: &NodeFacts) -> Self {
         Self {
             minor_version: facts.version().unwrap().series().1,
             service_range: facts.fixed["service_cidr"][3..4].parse().unwrap(),

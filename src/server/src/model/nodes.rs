@@ -7,7 +7,7 @@ use glowplug_agent::issuer::settings::Purpose;
 use glowplug_agent::settings::NodeSettings;
 use glowplug_base::pki::leaf::Request;
 use glowplug_base::yaml;
-use glowplug_cluster::protocol::{Poll, Progress, Stage, Standing};
+use glowplug_cluster::protocol::{NodeStatus, Poll, Progress, Stage};
 use glowplug_installer::install::report::{Phase, Report};
 use glowplug_provision::cluster_file::served::Admission;
 use glowplug_provision::machine;
@@ -34,8 +34,8 @@ static SIGNING_REQUEST: std::sync::LazyLock<String> = std::sync::LazyLock::new(|
     request.new_key().unwrap().1
 });
 
-fn standing(system: &System) -> Standing {
-    Standing {
+fn standing(system: &System) -> NodeStatus {
+    NodeStatus {
         settings: system.settings.digests.clone(),
         facts: Some(system.facts()),
         holds_etcd: system
@@ -43,7 +43,7 @@ fn standing(system: &System) -> Standing {
             .controller
             .is_some()
             .then_some(system.holds_etcd),
-        ..Standing::default()
+        ..NodeStatus::default()
     }
 }
 

@@ -1,6 +1,6 @@
 //! What the operator does.
 
-use glowplug_cluster::kube::upgrade::Facts;
+use glowplug_cluster::kube::upgrade::NodeFacts;
 use glowplug_cluster::lifecycle::State;
 use glowplug_cluster::protocol::Limits;
 
@@ -19,7 +19,7 @@ impl World {
         let running = self
             .systems()
             .map(|system| system.facts())
-            .find(Facts::is_controller);
+            .find(NodeFacts::is_controller);
         let file = match (self.random.u8(..8), running) {
             (0, _) => self.earlier_files[self.random.usize(..self.earlier_files.len())].clone(),
             (1 | 2, Some(facts)) => self.file.matching(&facts),

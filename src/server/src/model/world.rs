@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use glowplug_agent::settings::NodeSettings;
 use glowplug_base::text;
 use glowplug_cluster::kube::control_plane::Encryption;
-use glowplug_cluster::kube::upgrade::{Facts, suits_kubelet};
+use glowplug_cluster::kube::upgrade::{NodeFacts, suits_kubelet};
 use glowplug_provision::cluster_file::served::ServedBy;
 
 use super::file::{File, NAMES};
@@ -75,7 +75,7 @@ pub struct World {
 }
 
 impl System {
-    pub fn facts(&self) -> Facts {
+    pub fn facts(&self) -> NodeFacts {
         (self.settings).facts(self.domain(), self.settings.controller.is_some())
     }
 

@@ -8,16 +8,16 @@ use glowplug_agent::settings::with_overrides;
 use glowplug_base::text;
 use glowplug_cluster::guard;
 use glowplug_cluster::guard::approval::Approved;
-use glowplug_cluster::guard::rollout::order::{Staged, Turn};
+use glowplug_cluster::guard::rollout::order::{RolloutStep, StagedChange};
 use glowplug_cluster::guard::rollout::{RollOut, RolloutPlan};
 use glowplug_cluster::lifecycle::State;
 use glowplug_cluster::protocol::Limits;
 use glowplug_cluster::running::ClusterState;
-use glowplug_cluster::settings::{self, LASTING_KERNEL_ARGUMENTS, Takes};
+use glowplug_cluster::settings::{self, ChangeTakes, LASTING_KERNEL_ARGUMENTS};
 
 use crate::cluster_state;
 use crate::store::directory::Directory;
-use crate::store::standings::{self, Entry};
+use crate::store::node_status::{self, StatusRecord};
 use crate::store::steps::{self, Task};
 use crate::store::{self, Db, Folder, events, machines};
 
@@ -85,12 +85,12 @@ fn plan(db: &Db, request: &Request<'_>, now: i64) -> Result<(Approved<RolloutPla
     Ok((plan, summary))
 }
 
-fn entry(db: &Db, machine: i64) -> Result<Entry> {
-    standings::get(db, machine)?.context("the state lacks a machine's settings")
+fn entry(db: &Db, machine: i64) -> Result<StatusRecord> {
+    node_status::get(db, machine)?.context("the state lacks a machine's settings")
 }
 
 fn tasks(db: &Db, plan: &Approved<RolloutPlan>, limits: Limits) -> Result<Vec<(i64, Task)>> {
-    let task = |turn: &Turn| {
+    let task = |turn: &RolloutStep| {
         let mut settings = machines::settings(db, turn.machine)?;
         if !turn.overrides.is_empty() {
             settings = with_overrides(settings.as_bytes(), &turn.overrides)?;
@@ -141,12 +141,12 @@ fn summarise(
             entry(db, turn.machine)?,
         );
         let (runs, wanted) = (entry.running(), entry.wanted.configuration());
-        if Staged::TokenIssuer.is_made(&runs, &wanted) {
+        if StagedChange::TokenIssuer.is_made(&runs, &wanted) {
             note(
                 "the tokens of the old issuer stay valid; a rollout that changes the controllers two days or more later drops that issuer",
             );
         }
-        if Staged::ApiName.is_made(&runs, &wanted) {
+        if StagedChange::ApiName.is_made(&runs, &wanted) {
             note(
                 "the API keeps its old name in its certificate until no node uses it; a later rollout that changes the controllers drops it",
             );
@@ -160,7 +160,7 @@ fn summarise(
             true => vec!["what had to wait for the other controllers".to_owned()],
             false => changes(&entry),
         };
-        let drains = |key: &String| settings::takes(key) == Takes::Drain;
+        let drains = |key: &String| settings::takes(key) == ChangeTakes::Drain;
         if entry.gap().behind.iter().any(drains) {
             note("each node whose kubelet changes is drained first");
         }
@@ -191,7 +191,7 @@ fn summarise(
 }
 
 /// What a machine is behind by. Versions are shown with their values.
-fn changes(entry: &Entry) -> Vec<String> {
+fn changes(entry: &StatusRecord) -> Vec<String> {
     let (from, to) = (&entry.facts().baseline, &entry.wanted.facts.baseline);
     let shown = |key: String| match key.as_str() {
         "kubernetes_version" => format!(

@@ -5,9 +5,9 @@ use anyhow::Result;
 use glowplug_cluster::protocol::{Poll, Stage};
 
 use crate::reports;
-use crate::store::events::{self, Kind};
+use crate::store::events::{self, EventKind};
 use crate::store::steps::{self, Step, StepState, Task};
-use crate::store::{Db, machines, standings};
+use crate::store::{Db, machines, node_status};
 
 /// Machines ask at least once a minute.
 const ASKING_SECONDS: i64 = 180;
@@ -34,11 +34,11 @@ pub fn hear(db: &Db, machine: i64, poll: Poll, may_start: bool, now: i64) -> Res
             Stage::Failed => fail(db, &step, &progress.text, now)?,
             Stage::Done => {
                 if let Some(names) = task.names {
-                    standings::give_names(db, machine, names)?;
+                    node_status::give_names(db, machine, names)?;
                 }
                 steps::set(db, step.id, StepState::Done, &progress.text, now)?;
                 let text = format!("rollout done: {}", progress.text);
-                events::record(db, machine, Kind::Rollout, &text)?;
+                events::record(db, machine, EventKind::Rollout, &text)?;
             }
         },
         // It is still at an order that was given up on.
@@ -68,7 +68,7 @@ fn fail(db: &Db, step: &Step, cause: &str, now: i64) -> Result<()> {
     events::record(
         db,
         step.machine,
-        Kind::Rollout,
+        EventKind::Rollout,
         &format!("rollout failed: {cause}"),
     )
 }

@@ -10,18 +10,18 @@ use glowplug_cluster::identity::{ControlPlaneNames, Identity, Names};
 use glowplug_provision::cluster_file::{Cluster, Machine};
 use glowplug_provision::machine::Setups;
 
-use crate::store::standings::Wanted;
+use crate::store::node_status::DesiredConfig;
 
 /// Of the nodes' binaries.
 pub type BinaryDigests = BTreeMap<Architecture, String>;
 
-pub struct Wishes<'a> {
+pub struct DesiredState<'a> {
     cluster: &'a Cluster,
     glowplug: &'a BinaryDigests,
     setups: Setups<'a>,
 }
 
-impl<'a> Wishes<'a> {
+impl<'a> DesiredState<'a> {
     pub fn new(cluster: &'a Cluster, glowplug: &'a BinaryDigests) -> Self {
         Self {
             cluster,
@@ -30,13 +30,13 @@ impl<'a> Wishes<'a> {
         }
     }
 
-    pub fn of(&mut self, machine: &Machine, settings: &Value) -> Wanted {
+    pub fn of(&mut self, machine: &Machine, settings: &Value) -> DesiredConfig {
         let (os, node) = (&machine.provisioning.os, self.cluster.node_of(machine));
         let cached = os.is_cached.then(|| self.cluster.downloads_of(machine));
         let ports = [machine.mac]
             .into_iter()
             .chain(machine.provisioning.other_ports.iter().copied());
-        Wanted {
+        DesiredConfig {
             identity: Identity {
                 domain: machine.member.domain.clone(),
                 is_controller: machine.is_controller,

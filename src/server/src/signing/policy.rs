@@ -19,7 +19,7 @@ use glowplug_provision::cluster_file::{Cluster, Machine};
 use super::csr::Csr;
 use crate::cluster_state;
 use crate::store::keys::{self, Key};
-use crate::store::{Db, certificates, standings, steps};
+use crate::store::{Db, certificates, node_status, steps};
 
 /// Every name that the request asks for, in cfssl's `hosts` or by itself.
 pub fn asked_names(csr: &Csr, hosts: &[String]) -> BTreeSet<String> {
@@ -48,7 +48,7 @@ pub struct Entitlement {
 
 impl Entitlement {
     pub fn read(db: &Db, key: &Key, now: i64) -> Result<Self> {
-        let entry = standings::get(db, key.machine)?;
+        let entry = node_status::get(db, key.machine)?;
         let present = entry.as_ref().and_then(|entry| entry.names());
         let coming = steps::working_task(db, key.machine)?.and_then(|task| task.names);
         let all = || present.into_iter().chain(&coming);

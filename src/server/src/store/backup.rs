@@ -9,15 +9,15 @@ use rusqlite::backup::{Backup, StepResult};
 
 use glowplug_base::failure::Failure::{self, Failed, Refused};
 use glowplug_base::pki::leaf;
-use glowplug_base::sys::files::{self, Draft};
+use glowplug_base::sys::files::{self, TemporaryFile};
 use glowplug_base::text;
 
 use super::events::{self, NO_MACHINE};
 use super::{DATABASE, Db, Folder, connect, explain, migrate, transact, vault, version_of};
 
 /// A consistent copy, which only its owner can read.
-fn copy(db: &Db, path: &Path) -> Result<Draft> {
-    let draft = Draft::new(path, 0o600)?;
+fn copy(db: &Db, path: &Path) -> Result<TemporaryFile> {
+    let draft = TemporaryFile::new(path, 0o600)?;
     let target = draft
         .temporary_path()
         .to_str()
@@ -72,7 +72,7 @@ pub fn take(folder: &Folder, path: &Path) -> Result<(), Failure> {
     // A full disk is when a backup is wanted most.
     let _ = events::command(&db, NO_MACHINE, &format!("backup {}", path.display()));
     copy(&db, path)
-        .and_then(Draft::publish)
+        .and_then(TemporaryFile::publish)
         .with_context(|| format!("writing {}", path.display()))
         .map_err(Failed)
 }

@@ -12,7 +12,7 @@ use glowplug_base::pki::leaf;
 use glowplug_base::pki::validity::Validity;
 use glowplug_base::text;
 
-use super::events::{self, Kind};
+use super::events::{self, EventKind};
 use super::{Db, all, execute, one};
 
 /// For one machine. Past it, those that have expired are dropped.
@@ -78,7 +78,7 @@ pub fn record(db: &Db, machine: i64, signed: &Signed) -> Result<()> {
         "signed {subject}, serial {serial}, until {}",
         text::date(until)
     );
-    events::record(db, machine, Kind::Signature, &text)
+    events::record(db, machine, EventKind::Signature, &text)
 }
 
 /// They are still valid, but their expiry is no longer a worry.

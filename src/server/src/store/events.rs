@@ -15,7 +15,7 @@ const KEPT: u32 = 200;
 const MAX_LETTERS: usize = 600;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum EventKind {
     Command,
     Admission,
     Listing,
@@ -27,7 +27,7 @@ pub enum Kind {
     Rollout,
 }
 
-impl Kind {
+impl EventKind {
     fn name(self) -> &'static str {
         match self {
             Self::Command => "command",
@@ -56,11 +56,11 @@ pub struct Event {
 }
 
 /// The same thing again only adds to a count.
-pub fn record(db: &Db, machine: i64, kind: Kind, text: &str) -> Result<()> {
+pub fn record(db: &Db, machine: i64, kind: EventKind, text: &str) -> Result<()> {
     let (name, now) = (kind.name(), text::unix_now());
     let text = text::shorten(text, MAX_LETTERS);
     let values = params![machine, name, text, now];
-    let is_kept_for_ever = matches!(kind, Kind::Command | Kind::Admission);
+    let is_kept_for_ever = matches!(kind, EventKind::Command | EventKind::Admission);
     let again = "UPDATE events SET at = ?4, times = times + 1 WHERE text = ?3
         AND id = (SELECT max(id) FROM events WHERE machine = ?1 AND kind = ?2)";
     if is_kept_for_ever || execute(db, again, values)? == 0 {
@@ -83,7 +83,12 @@ pub fn record(db: &Db, machine: i64, kind: Kind, text: &str) -> Result<()> {
 pub fn command(db: &Db, machine: i64, text: &str) -> Result<()> {
     let user =
         std::env::var("SUDO_USER").unwrap_or_else(|_| format!("uid {}", nix::unistd::getuid()));
-    record(db, machine, Kind::Command, &format!("{text}, by {user}"))
+    record(
+        db,
+        machine,
+        EventKind::Command,
+        &format!("{text}, by {user}"),
+    )
 }
 
 const SELECT: &str = "SELECT events.id, at, name, kind, text, times

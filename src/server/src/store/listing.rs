@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use glowplug_cluster::lifecycle::Event;
 
-use super::events::{self, Kind};
+use super::events::{self, EventKind};
 use super::machines::{self, Listing, Record};
 use super::{Db, installs, keys, unknown};
 
@@ -33,7 +33,7 @@ pub fn sync(db: &Db, listings: Vec<Listing>, opens_windows: bool, now: i64) -> R
         if record.listing.position.take().is_some() {
             machines::save(db, &record)?;
             machines::apply(db, record.id, Event::OrderOutdated, now)?;
-            events::record(db, record.id, Kind::Listing, "left the cluster file")?;
+            events::record(db, record.id, EventKind::Listing, "left the cluster file")?;
         }
     }
     Ok(ids)
@@ -78,7 +78,7 @@ fn edit(
     let is_other = (&old.name, &old.mac) != (&new.name, &new.mac);
     if is_other {
         let text = format!("was {} with the MAC address {}", old.name, old.mac);
-        events::record(db, id, Kind::Listing, &text)?;
+        events::record(db, id, EventKind::Listing, &text)?;
         machines::apply(db, id, Event::OrderOutdated, now)?;
     }
     let has_had_key = (keys::of(db, id)?.iter()).any(|key| key.status != keys::Status::Pending);

@@ -5,10 +5,10 @@ use rusqlite::{Row, params};
 use serde::{Deserialize, Serialize};
 
 use glowplug_cluster::etcd_copy::{EtcdCopy, EtcdEvent};
-use glowplug_cluster::lifecycle::{CLOCK_SLACK_SECONDS, Event, Offer, State, WINDOW_SECONDS};
+use glowplug_cluster::lifecycle::{BootOffer, CLOCK_SLACK_SECONDS, Event, State, WINDOW_SECONDS};
 
 use super::columns::{Json, Word};
-use super::{Db, all, execute, one, standings};
+use super::{Db, all, execute, node_status, one};
 
 /// What the cluster file says of it.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -75,7 +75,7 @@ impl Record {
     }
 
     pub fn boots_from_disk(&self, now: i64) -> bool {
-        self.state(now).offer(self.listing.always_erases) == Offer::Disk
+        self.state(now).offer(self.listing.always_erases) == BootOffer::Disk
     }
 }
 
@@ -158,7 +158,7 @@ pub fn apply(db: &Db, id: i64, event: Event, now: i64) -> Result<(State, State)>
         params![Json(&after), after.window().unwrap_or(0), id],
     )?;
     if record.has_stored_reinstall() && !matches!(after, State::Reinstalling(_)) {
-        standings::end_install(db, id, !is_installed)?;
+        node_status::end_install(db, id, !is_installed)?;
     }
     if has_new_disk {
         apply_to_etcd(db, id, EtcdEvent::DiskReplaced)?;

@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 
 use glowplug_cluster::kube::control_plane::SERVICE_ACCOUNT_KEY;
 use glowplug_cluster::kube::defaults::{Baseline, Defaults};
-use glowplug_cluster::kube::upgrade::Facts;
+use glowplug_cluster::kube::upgrade::NodeFacts;
 
 use super::{Db, Folder, all, machines, vault};
 
@@ -38,7 +38,7 @@ fn standing(db: &Db) -> Result<Option<Baseline>> {
     let reported: Vec<String> = all(db, sql, [], |row| row.get(0))?;
     let reported = reported
         .iter()
-        .filter_map(|own| serde_json::from_str::<Facts>(own).ok());
+        .filter_map(|own| serde_json::from_str::<NodeFacts>(own).ok());
     let newest = reported.max_by_key(|own| (own.version().ok(), own.baseline.defaults));
     let has_system =
         |record: &machines::Record| record.state(glowplug_base::text::unix_now()).has_system();

@@ -14,7 +14,7 @@ use sha2::Sha256;
 use tracing::warn;
 
 use glowplug_base::fetch::{
-    self, Fetcher, Location, Method, Reply, Route, Setback, Status, Url, redacted,
+    self, Fetcher, Location, Method, Reply, RetryError, Route, Status, Url, redacted,
 };
 use glowplug_base::pki::authority::Authority;
 use glowplug_base::pki::leaf::{Profile, Request};
@@ -145,8 +145,8 @@ impl Signer {
                         self.preferred.store(index, Relaxed);
                         return Ok(certificate);
                     }
-                    Err(Setback::Final(error)) => error,
-                    Err(Setback::Transient(error, _)) => {
+                    Err(RetryError::Final(error)) => error,
+                    Err(RetryError::Transient(error, _)) => {
                         may_pass = true;
                         error
                     }
@@ -155,14 +155,14 @@ impl Signer {
             }
             let error = anyhow!(failures.join("; "));
             Err(if may_pass {
-                Setback::transient(error)
+                RetryError::transient(error)
             } else {
-                Setback::Final(error)
+                RetryError::Final(error)
             })
         })
     }
 
-    fn ask(&self, server: &Url, endpoint: &str, body: &Value) -> Result<String, Setback> {
+    fn ask(&self, server: &Url, endpoint: &str, body: &Value) -> Result<String, RetryError> {
         let mut url = server.clone();
         url.set_path(&format!(
             "{}/api/v1/cfssl/{endpoint}",
@@ -174,7 +174,7 @@ impl Signer {
             None => post.public_body("application/json", body.to_string()),
         };
         certificate_in(&self.fetcher.exchange(&post, MAX_REPLY_BYTES)?, endpoint)
-            .map_err(Setback::Final)
+            .map_err(RetryError::Final)
     }
 }
 

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rustls::pki_types::CertificateDer;
 use serde_json::{Value, json};
 
-use glowplug_base::fetch::{Method, Setback, Status, pem};
+use glowplug_base::fetch::{Method, RetryError, Status, pem};
 use glowplug_base::sys::files;
 use glowplug_base::sys::wait::Clock;
 use glowplug_base::yaml;
@@ -18,7 +18,7 @@ use glowplug_cluster::etcd_copy::EtcdHealth;
 use glowplug_cluster::kube::control_plane::API_SERVER;
 use glowplug_cluster::kube::kubelet::{CONFIG_PATH, ENVIRONMENT_PATH, MANIFEST_FOLDER};
 use glowplug_cluster::kube::version::Version;
-use glowplug_cluster::protocol::{Order, Poll, Progress, Stage, Turn};
+use glowplug_cluster::protocol::{Poll, PollResponse, Progress, Stage, UpgradeOrder};
 
 use super::faults::{self, Fault, Faults};
 use super::site::{BROKEN_ETCD, NEW_KUBERNETES};
@@ -63,7 +63,7 @@ pub struct State {
     /// Whether a Deployment's pod is on the node.
     pub has_pod: bool,
     applied: BTreeMap<String, Value>,
-    pub order: Option<Order>,
+    pub order: Option<UpgradeOrder>,
     /// How each order ended.
     pub reports: Vec<Progress>,
     /// The server goes away after a few polls with no order, which ends `follow`.
@@ -162,7 +162,7 @@ impl Host for FakeHost {
         std::fs::read_to_string(program)?.parse()
     }
 
-    fn poll_server(&self, _: &NodeSettings, _: &str, poll: &Poll) -> Result<Option<Turn>> {
+    fn poll_server(&self, _: &NodeSettings, _: &str, poll: &Poll) -> Result<Option<PollResponse>> {
         let stage = poll.progress.as_ref().map(|progress| progress.stage);
         let polled = self.call(match stage {
             None => "poll",
@@ -174,9 +174,9 @@ impl Host for FakeHost {
             state.faults.heal();
         }
         polled?;
-        let mut turn = Turn {
+        let mut turn = PollResponse {
             ask_again_seconds: 600,
-            ..Turn::default()
+            ..PollResponse::default()
         };
         match stage {
             Some(Stage::Working) => {}
@@ -316,17 +316,17 @@ impl Api for FakeApi<'_> {
         method: Method,
         path: &str,
         body: Body<'_>,
-    ) -> Result<(Status, Value), Setback> {
+    ) -> Result<(Status, Value), RetryError> {
         let body = body.map_or(&Value::Null, |(_, body)| body);
         // `apply` retries by the real clock, so its failures here are final.
         let answer = if path.contains("fieldManager=") {
-            self.apply(body).map_err(Setback::Final)?
+            self.apply(body).map_err(RetryError::Final)?
         } else if server.contains(WRONG_HOST) {
-            return Err(Setback::transient(anyhow!("connection refused")));
+            return Err(RetryError::transient(anyhow!("connection refused")));
         } else if method == Method::Get {
             self.get(path)?
         } else {
-            self.alter(method, body).map_err(Setback::transient)?
+            self.alter(method, body).map_err(RetryError::transient)?
         };
         Ok(answer.map_or((Status::NOT_FOUND, Value::Null), |answer| {
             (Status(200), answer)
@@ -365,7 +365,7 @@ impl FakeApi<'_> {
         Ok(Some(json!({})))
     }
 
-    fn get(&self, path: &str) -> Result<Option<Value>, Setback> {
+    fn get(&self, path: &str) -> Result<Option<Value>, RetryError> {
         let is_discovery =
             path == "/api/v1" || (path.starts_with("/apis/") && path.matches('/').count() == 3);
         if is_discovery {
@@ -383,9 +383,9 @@ impl FakeApi<'_> {
         };
         let called = self.0.call(&format!("get {name}{suffix}"));
         called.map_err(if path == "/readyz" {
-            Setback::Final
+            RetryError::Final
         } else {
-            Setback::transient
+            RetryError::transient
         })?;
         let state = self.0.state.borrow();
         let ready = |is_ready: bool| json!([{ "type": "Ready", "status": if is_ready { "True" } else { "False" } }]);

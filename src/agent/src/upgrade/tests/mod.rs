@@ -15,7 +15,7 @@ use glowplug_base::failure::Failure;
 use glowplug_base::fetch::pem;
 use glowplug_base::pki::leaf;
 use glowplug_base::sys::files;
-use glowplug_cluster::protocol::{Limits, Order, Stage};
+use glowplug_cluster::protocol::{Limits, Stage, UpgradeOrder};
 
 use super::Outcome;
 use crate::cluster_secrets;
@@ -185,7 +185,7 @@ impl Fixture {
     /// Runs `follow` as systemd does, until the server has no more to say. Returns the one report.
     fn follow(&self, host: &FakeHost, settings: &Value, reboots: bool) -> (Stage, String) {
         let boot_id = host.state.borrow().boot_count.to_string();
-        host.state.borrow_mut().order = Some(Order {
+        host.state.borrow_mut().order = Some(UpgradeOrder {
             id: "1".into(),
             settings: settings.to_string(),
             glowplug: serde_json::from_value(self.site.source("glowplug")).unwrap(),

@@ -13,7 +13,7 @@ use super::compatibility::{self, Peer};
 use crate::kube::upgrade::{MAX_KUBELET_LAG, VERSION_KEY, check_no_downgrade, check_step};
 use crate::lifecycle::State;
 use crate::running::{ClusterState, Configuration, Machine};
-use order::{Mover, Turn};
+use order::{RolloutStep, RolloutTarget};
 
 pub struct RollOut<'a> {
     /// Empty for every machine.
@@ -22,7 +22,7 @@ pub struct RollOut<'a> {
 }
 
 pub struct RolloutPlan {
-    pub turns: Vec<Turn>,
+    pub turns: Vec<RolloutStep>,
     /// The machines that are left out for not being enrolled.
     pub absent: Vec<String>,
     /// The workers that are left out because they cannot take the change, each with the reason.
@@ -30,7 +30,7 @@ pub struct RolloutPlan {
 }
 
 impl Action for RollOut<'_> {
-    type Plan = RolloutPlan;
+    type ActionPlan = RolloutPlan;
 
     fn judge(self, cluster: &ClusterState) -> Result<RolloutPlan> {
         action::check_file(cluster)?;
@@ -64,7 +64,10 @@ impl Action for RollOut<'_> {
 
 impl RollOut<'_> {
     /// Also returns the names of those that it would take if they were enrolled.
-    fn choose<'a>(&self, cluster: &'a ClusterState) -> Result<(Vec<Mover<'a>>, Vec<String>)> {
+    fn choose<'a>(
+        &self,
+        cluster: &'a ClusterState,
+    ) -> Result<(Vec<RolloutTarget<'a>>, Vec<String>)> {
         let chosen = match self.machines {
             [] => cluster.machines.iter().collect(),
             ids => action::machines(cluster, ids)?,
@@ -75,7 +78,7 @@ impl RollOut<'_> {
                 continue;
             };
             match (&machine.state, &machine.runs) {
-                (State::Enrolled, Some(runs)) => movers.push(Mover {
+                (State::Enrolled, Some(runs)) => movers.push(RolloutTarget {
                     machine,
                     runs,
                     wanted,
@@ -115,7 +118,10 @@ fn check_names_are_known(cluster: &ClusterState) -> Result<()> {
 }
 
 /// A worker that the file makes a controller must be reinstalled before the API takes its name.
-fn check_api_names_are_free(cluster: &ClusterState, controllers: &[Mover<'_>]) -> Result<()> {
+fn check_api_names_are_free(
+    cluster: &ClusterState,
+    controllers: &[RolloutTarget<'_>],
+) -> Result<()> {
     let planes = controllers
         .iter()
         .filter_map(|mover| mover.wanted.control_plane());
@@ -140,7 +146,10 @@ fn check_api_names_are_free(cluster: &ClusterState, controllers: &[Mover<'_>]) -
 }
 
 /// Returns what each running controller runs once the rollout is over.
-fn check_controllers<'a>(cluster: &'a ClusterState, movers: &[Mover<'a>]) -> Result<Vec<Peer<'a>>> {
+fn check_controllers<'a>(
+    cluster: &'a ClusterState,
+    movers: &[RolloutTarget<'a>],
+) -> Result<Vec<Peer<'a>>> {
     let mover_of = |machine: &Machine| movers.iter().find(|mover| mover.machine.id == machine.id);
     let peer = |(machine, runs): (&'a Machine, &'a Configuration)| (machine.name.as_str(), runs);
     let before: Vec<_> = cluster.running_controllers().map(peer).collect();
@@ -148,7 +157,7 @@ fn check_controllers<'a>(cluster: &'a ClusterState, movers: &[Mover<'a>]) -> Res
     let mut after = Vec::new();
     for (machine, runs) in cluster.running_controllers() {
         let name = machine.name.as_str();
-        if let Some(Mover { wanted, .. }) = mover_of(machine) {
+        if let Some(RolloutTarget { wanted, .. }) = mover_of(machine) {
             runs.facts
                 .check_move(&wanted.facts)
                 .context(name.to_owned())?;
@@ -166,7 +175,11 @@ fn check_controllers<'a>(cluster: &'a ClusterState, movers: &[Mover<'a>]) -> Res
 }
 
 /// A drained worker may leap to where the controllers are.
-fn check_worker(cluster: &ClusterState, worker: &Mover<'_>, peers: &[Peer<'_>]) -> Result<()> {
+fn check_worker(
+    cluster: &ClusterState,
+    worker: &RolloutTarget<'_>,
+    peers: &[Peer<'_>],
+) -> Result<()> {
     let (from, to) = (&worker.runs.facts, &worker.wanted.facts);
     from.check_move(to)?;
     match peers {
@@ -179,8 +192,8 @@ fn check_worker(cluster: &ClusterState, worker: &Mover<'_>, peers: &[Peer<'_>]) 
 /// The controllers go first, so every kubelet must suit their new version as it is now.
 fn check_workers_left_out(
     cluster: &ClusterState,
-    controllers: &[Mover<'_>],
-    workers: &[Mover<'_>],
+    controllers: &[RolloutTarget<'_>],
+    workers: &[RolloutTarget<'_>],
 ) -> Result<()> {
     let moving: HashSet<_> = workers.iter().map(|worker| worker.machine.id).collect();
     for controller in controllers {

@@ -13,17 +13,17 @@ use crate::kube::control_plane::Encryption;
 use crate::running::{ClusterState, Configuration, Machine, Overlap};
 
 /// An enrolled machine that the rollout takes.
-pub struct Mover<'a> {
+pub struct RolloutTarget<'a> {
     pub machine: &'a Machine,
     pub runs: &'a Configuration,
     pub wanted: &'a Configuration,
 }
 
-pub struct Turn {
+pub struct RolloutStep {
     pub machine: i64,
     /// A controller's second, for what had to wait for the others.
     pub is_second: bool,
-    pub held_back: Vec<Staged>,
+    pub held_back: Vec<StagedChange>,
     pub reboots: bool,
     /// The settings that it gets in place of the file's.
     pub overrides: Vec<(&'static str, Value)>,
@@ -33,7 +33,7 @@ pub struct Turn {
 
 /// A change that is made in two steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Staged {
+pub enum StagedChange {
     /// Every API server can read encrypted Secrets before any writes them.
     Encryption,
     /// Every API server accepts the new issuer's tokens before any signs them.
@@ -42,7 +42,7 @@ pub enum Staged {
     ApiName,
 }
 
-impl Staged {
+impl StagedChange {
     const ALL: [Self; 3] = [Self::Encryption, Self::TokenIssuer, Self::ApiName];
 
     /// Whether going from `runs` to `wanted` makes this change.
@@ -76,11 +76,11 @@ impl Staged {
 /// kubelets, which may not pass any API server, and for the staged changes.
 pub(super) fn turns(
     cluster: &ClusterState,
-    controllers: &[Mover<'_>],
-    workers: &[Mover<'_>],
+    controllers: &[RolloutTarget<'_>],
+    workers: &[RolloutTarget<'_>],
     reboots: bool,
-) -> Result<Vec<Turn>> {
-    let is_due = |mover: &&Mover<'_>| reboots || mover.machine.is_behind;
+) -> Result<Vec<RolloutStep>> {
+    let is_due = |mover: &&RolloutTarget<'_>| reboots || mover.machine.is_behind;
     let due: Vec<_> = controllers.iter().filter(is_due).collect();
     let all_done: HashSet<_> = due.iter().map(|mover| mover.machine.id).collect();
     let overlap = cluster.overlap();
@@ -97,7 +97,7 @@ pub(super) fn turns(
                 later.runs.facts.version()?.series() < mover.wanted.facts.version()?.series();
         }
         turns.push(turn(mover, now, &overlap, reboots && !comes_again));
-        second_turns.extend(comes_again.then(|| Turn {
+        second_turns.extend(comes_again.then(|| RolloutStep {
             is_second: true,
             ..turn(mover, in_the_end, &overlap, reboots)
         }));
@@ -109,30 +109,39 @@ pub(super) fn turns(
 }
 
 /// The changes that must wait while only the controllers in `done` have had a turn.
-fn held_back(cluster: &ClusterState, mover: &Mover<'_>, done: &HashSet<i64>) -> Vec<Staged> {
-    let must_wait = |change: &Staged| {
+fn held_back(
+    cluster: &ClusterState,
+    mover: &RolloutTarget<'_>,
+    done: &HashSet<i64>,
+) -> Vec<StagedChange> {
+    let must_wait = |change: &StagedChange| {
         change.is_made(mover.runs, mover.wanted)
             && (cluster.running_controllers()).any(|(peer, runs)| {
                 !done.contains(&peer.id) && !change.is_ready(runs, mover.wanted)
             })
     };
-    Staged::ALL.into_iter().filter(must_wait).collect()
+    StagedChange::ALL.into_iter().filter(must_wait).collect()
 }
 
-fn turn(mover: &Mover<'_>, held_back: Vec<Staged>, overlap: &Overlap, reboots: bool) -> Turn {
+fn turn(
+    mover: &RolloutTarget<'_>,
+    held_back: Vec<StagedChange>,
+    overlap: &Overlap,
+    reboots: bool,
+) -> RolloutStep {
     let (mut names, mut overrides) = (mover.wanted.names.clone(), Vec::new());
-    if held_back.contains(&Staged::Encryption) {
+    if held_back.contains(&StagedChange::Encryption) {
         overrides.push(("encrypt_secrets", json!("read")));
     }
     if let Some(names) = &mut names {
         let (new_host, old) = (names.api_host(), mover.runs.names.as_ref());
-        if let Some(old) = old.filter(|_| held_back.contains(&Staged::ApiName)) {
+        if let Some(old) = old.filter(|_| held_back.contains(&StagedChange::ApiName)) {
             names.api_url.clone_from(&old.api_url);
             overrides.push(("master_address", json!(old.api_url)));
         }
         if let Some(plane) = &mut names.control_plane {
             let old = mover.runs.control_plane();
-            if let Some(old) = old.filter(|_| held_back.contains(&Staged::TokenIssuer)) {
+            if let Some(old) = old.filter(|_| held_back.contains(&StagedChange::TokenIssuer)) {
                 let new_issuer = std::mem::replace(&mut plane.issuer, old.issuer.clone());
                 // It has signed nothing yet, so it is dropped once the file drops it.
                 plane.accepted_issuers.insert(new_issuer, 0);
@@ -140,15 +149,16 @@ fn turn(mover: &Mover<'_>, held_back: Vec<Staged>, overlap: &Overlap, reboots: b
             }
             let mut kept = overlap.add_to(plane);
             // The new host may have come from the master_address that was just held back.
-            (kept.api_names).extend(new_host.filter(|_| held_back.contains(&Staged::ApiName)));
+            (kept.api_names)
+                .extend(new_host.filter(|_| held_back.contains(&StagedChange::ApiName)));
             // An issuer that extra_args gives cannot be held back, so the old one is listed too.
-            if held_back.contains(&Staged::TokenIssuer) {
+            if held_back.contains(&StagedChange::TokenIssuer) {
                 kept.issuers.push(plane.issuer.clone());
             }
             overrides.extend(kept.overrides());
         }
     }
-    Turn {
+    RolloutStep {
         machine: mover.machine.id,
         is_second: false,
         held_back,

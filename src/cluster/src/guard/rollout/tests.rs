@@ -1,15 +1,15 @@
-use super::order::Staged;
+use super::order::StagedChange;
 use super::*;
 use crate::etcd_copy::EtcdCopy;
 use crate::identity::{ControlPlaneNames, Identity, Names, role_name};
 use crate::kube::control_plane::Encryption;
 use crate::kube::defaults::{Baseline, Defaults};
-use crate::kube::upgrade::Facts;
+use crate::kube::upgrade::NodeFacts;
 
-fn configuration(name: &str, minor: &str, staged: &[Staged]) -> Configuration {
+fn configuration(name: &str, minor: &str, staged: &[StagedChange]) -> Configuration {
     let is_controller = name.starts_with('c');
     let pick = |change| ["old", "new"][usize::from(staged.contains(&change))];
-    let api_host = format!("{}.example.com", pick(Staged::ApiName));
+    let api_host = format!("{}.example.com", pick(StagedChange::ApiName));
     Configuration {
         identity: Identity {
             domain: name.into(),
@@ -21,17 +21,17 @@ fn configuration(name: &str, minor: &str, staged: &[Staged]) -> Configuration {
             api_url: format!("https://{api_host}:6443"),
             control_plane: is_controller.then(|| ControlPlaneNames {
                 api: [api_host].into(),
-                issuer: pick(Staged::TokenIssuer).into(),
+                issuer: pick(StagedChange::TokenIssuer).into(),
                 ..Default::default()
             }),
         }),
-        facts: Facts {
+        facts: NodeFacts {
             baseline: Baseline {
                 defaults: Defaults::Second,
                 kubernetes_version: format!("v1.{minor}.0"),
             },
             fixed: [("role".into(), role_name(is_controller).into())].into(),
-            encryption: match is_controller && staged.contains(&Staged::Encryption) {
+            encryption: match is_controller && staged.contains(&StagedChange::Encryption) {
                 true => Encryption::On,
                 false => Encryption::Off,
             },
@@ -45,12 +45,12 @@ fn configuration(name: &str, minor: &str, staged: &[Staged]) -> Configuration {
 fn plan(
     machines: &str,
     minor: u16,
-    staged: &[Staged],
+    staged: &[StagedChange],
     reboots: bool,
-) -> Result<Vec<(String, Turn)>> {
+) -> Result<Vec<(String, RolloutStep)>> {
     let machine = |(id, word): (i64, &str)| {
         let (name, old) = word.trim_matches(['(', ')', '?']).split_once('=').unwrap();
-        let changes_all = staged.contains(&Staged::ApiName);
+        let changes_all = staged.contains(&StagedChange::ApiName);
         Machine {
             id,
             name: name.into(),
@@ -79,13 +79,13 @@ fn plan(
     let chosen = words().filter(|(_, word)| machines.contains('(') && !word.starts_with('('));
     let machines = &Vec::from_iter(chosen.map(|(id, _)| id));
     let turns = RollOut { machines, reboots }.judge(&cluster)?.turns;
-    let named = |turn: Turn| (cluster.machines[turn.machine as usize].name.clone(), turn);
+    let named = |turn: RolloutStep| (cluster.machines[turn.machine as usize].name.clone(), turn);
     Ok(turns.into_iter().map(named).collect())
 }
 
 /// A turn that holds something back ends in `-`, and one that reboots in `!`.
-fn order(machines: &str, minor: u16, staged: &[Staged], reboots: bool) -> String {
-    let word = |(name, turn): &(String, Turn)| {
+fn order(machines: &str, minor: u16, staged: &[StagedChange], reboots: bool) -> String {
+    let word = |(name, turn): &(String, RolloutStep)| {
         let marks = [(!turn.held_back.is_empty(), "-"), (turn.reboots, "!")];
         let marks = marks.map(|(is_on, mark)| if is_on { mark } else { "" });
         format!("{name}{}", marks.concat())
@@ -98,7 +98,7 @@ fn order(machines: &str, minor: u16, staged: &[Staged], reboots: bool) -> String
 
 #[test]
 fn controllers_go_first_and_come_again_for_what_needs_them_all() {
-    let (all, encrypt) = ("c1=33 c2=33 c3=33 w1=33", &[Staged::Encryption]);
+    let (all, encrypt) = ("c1=33 c2=33 c3=33 w1=33", &[StagedChange::Encryption]);
     assert_eq!(order(all, 33, &[], false), "");
     assert_eq!(order(all, 33, &[], true), "c1! c2! c3! w1!");
     assert_eq!(order(all, 34, &[], true), "c1 c2 c3! c1! c2! w1!");
@@ -110,9 +110,9 @@ fn controllers_go_first_and_come_again_for_what_needs_them_all() {
 
 #[test]
 fn a_new_issuer_and_api_name_are_accepted_everywhere_before_they_are_used() {
-    let staged = [Staged::TokenIssuer, Staged::ApiName];
+    let staged = [StagedChange::TokenIssuer, StagedChange::ApiName];
     let turns = plan("c1=33 c2=33 w1=33", 33, &staged, false).unwrap();
-    let overrides = |(name, turn): &(String, Turn)| {
+    let overrides = |(name, turn): &(String, RolloutStep)| {
         let values = turn.overrides.iter().map(|(_, value)| value.to_string());
         format!("{name} {}", Vec::from_iter(values).join(" ")).replace(['"'], "")
     };

@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
 use glowplug_base::sys::cmdline::Parameter;
-use glowplug_base::sys::files::{self, Draft};
+use glowplug_base::sys::files::{self, TemporaryFile};
 
 use super::boot_folder::{BootFolder, KERNEL};
 use super::grub;
@@ -129,7 +129,7 @@ impl Iso {
     }
 
     pub fn write(self, path: &Path) -> Result<()> {
-        let (mut draft, mut written) = (Draft::new(path, 0o644)?, 0);
+        let (mut draft, mut written) = (TemporaryFile::new(path, 0o644)?, 0);
         for (offset, body) in self.pieces {
             draft.append(io::repeat(0).take(offset - written))?;
             written = offset + body.len();

@@ -6,12 +6,12 @@ use anyhow::{Context, Result, ensure};
 
 use super::cloud_init::cloud_config;
 use super::provisioner::{
-    Boot, Config, Host, Installer, OsSettings, OwnInstaller, Payload, Provisioner,
+    Boot, Config, Host, Installer, NativeInstaller, OsSettings, Payload, Provisioner,
 };
 
 const VERSION: &str = "27";
 
-static ANACONDA: OwnInstaller = OwnInstaller {
+static ANACONDA: NativeInstaller = NativeInstaller {
     recipe: "kickstart",
     profile: "cached-fedora-install",
     mirror_warning: "Fedora's files are not mirrored; put them in fedora/VERSION/ yourself",

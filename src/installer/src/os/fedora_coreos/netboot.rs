@@ -10,9 +10,10 @@ use super::layout::MIRROR_WAY_OUT;
 use super::lookup::{self, Stream};
 use super::version::{ID, NAME_START, STREAMS, Version};
 use super::{FedoraCoreos, choice, node};
-use crate::os::ignition_config::{self, Particulars};
+use crate::os::ignition_config::{self, SystemDetails};
 use crate::os::provisioner::{
-    Cached, Config, Host, Installer, Netboot, OsSettings, Payload, Provisioner, ReleaseFile, Role,
+    Cached, Config, Host, Installer, Netboot, OsSettings, Payload, Provisioner, ReleaseFile,
+    ReleaseFileRole,
 };
 use crate::os::release::CURRENT;
 use crate::os::system::Release;
@@ -77,7 +78,7 @@ impl Provisioner for FedoraCoreos {
             .fetches
             .drain(..)
             .map(|own| ignition_config::fetched(&own).with(Node::overwrite, true));
-        let own = Particulars {
+        let own = SystemDetails {
             admin: ADMIN,
             updaters: &["rpm-ostreed.service", "zincati.service"],
             ca_folder: "/etc/pki/ca-trust/source/anchors",
@@ -96,8 +97,11 @@ impl Provisioner for FedoraCoreos {
 fn cached(fetcher: &Fetcher, asked: &Release) -> Result<Cached> {
     let stream = Stream::read(fetcher, asked)?;
     let mut files = Vec::new();
-    for (sector_size, role) in [(512, Role::Image), (4096, Role::OtherImage)] {
-        if role == Role::OtherImage
+    for (sector_size, role) in [
+        (512, ReleaseFileRole::Image),
+        (4096, ReleaseFileRole::OtherImage),
+    ] {
+        if role == ReleaseFileRole::OtherImage
             && stream
                 .as_ref()
                 .is_some_and(|own| !own.has_image(sector_size))

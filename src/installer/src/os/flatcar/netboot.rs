@@ -11,10 +11,10 @@ use glowplug_ignition::model::{Section, Unit};
 use super::Flatcar;
 use super::choice::{board, channel_url};
 use super::lookup::{self, MAX_VERSION_FILE_BYTES, VERSION_FILE, image_name};
-use crate::os::ignition_config::{self, Particulars};
+use crate::os::ignition_config::{self, SystemDetails};
 use crate::os::provisioner::{
     Cached, Config, Host, Installer, LiveImage, Netboot, OsSettings, Payload, Provisioner,
-    ReleaseFile, Role, VersionLink,
+    ReleaseFile, ReleaseFileRole, VersionLink,
 };
 use crate::os::release::CURRENT;
 use crate::os::system::Release;
@@ -70,7 +70,7 @@ impl Provisioner for Flatcar {
     }
 
     fn installed_config(&self, host: &Host<'_>, payload: Payload) -> Result<Config> {
-        let own = Particulars {
+        let own = SystemDetails {
             admin: ADMIN,
             updaters: &["update-engine.service"],
             ca_folder: CA_FOLDER,
@@ -126,10 +126,10 @@ fn cached(fetcher: &Fetcher, asked: &Release) -> Result<Cached> {
     let listing = fetcher.read_if_present(&release.file(VERSION_FILE), MAX_VERSION_FILE_BYTES)?;
     Ok(Cached {
         files: vec![
-            file(&[&image_name(&release)], Role::Image),
-            file(&[&image_name(&generic)], Role::OtherImage),
-            file(&[PXE_KERNEL, IMAGE_KERNEL], Role::Live),
-            file(&[PXE_INITRD], Role::Live),
+            file(&[&image_name(&release)], ReleaseFileRole::Image),
+            file(&[&image_name(&generic)], ReleaseFileRole::OtherImage),
+            file(&[PXE_KERNEL, IMAGE_KERNEL], ReleaseFileRole::Live),
+            file(&[PXE_INITRD], ReleaseFileRole::Live),
         ],
         listings: Vec::from_iter(listing.map(|bytes| (path(VERSION_FILE), bytes))),
         link: (asked.version != release.version).then(|| VersionLink {

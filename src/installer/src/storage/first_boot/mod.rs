@@ -12,7 +12,7 @@ use anyhow::Result;
 use glowplug_ignition::model::{Disk, Filesystem, Luks, Raid, Section, Storage};
 
 use super::layers::{Disks, INSTALL, Layer, PlannedDisk, Reuse};
-use super::plan::{Action, Plan};
+use super::plan::{Action, StoragePlan};
 use super::wish::Wish;
 use crate::disk::acts::{Act, Cause, Harm};
 use crate::disk::gpt::{Partition, Table};
@@ -52,7 +52,11 @@ struct Meaning {
 
 impl FirstBoot {
     /// `cleared` are the other installs, as they will be left.
-    pub fn foresee(plan: &Plan, cleared: Vec<PlannedDisk>, config: &Storage) -> Result<Self> {
+    pub fn foresee(
+        plan: &StoragePlan,
+        cleared: Vec<PlannedDisk>,
+        config: &Storage,
+    ) -> Result<Self> {
         let mut disks = Disks {
             access: None,
             ..plan.disks.clone()

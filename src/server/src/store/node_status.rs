@@ -8,21 +8,21 @@ use serde::{Deserialize, Serialize};
 
 use glowplug_cluster::identity::{Identity, Names};
 use glowplug_cluster::kube::control_plane::Encryption;
-use glowplug_cluster::kube::upgrade::Facts;
-use glowplug_cluster::protocol::Standing;
+use glowplug_cluster::kube::upgrade::NodeFacts;
+use glowplug_cluster::protocol::NodeStatus;
 use glowplug_cluster::running::{Configuration, Digests, differing};
-use glowplug_cluster::settings::{self, Takes};
+use glowplug_cluster::settings::{self, ChangeTakes};
 
 use super::columns::Json;
 use super::{Db, all, execute, one};
 
 #[derive(Clone, PartialEq, Eq, Deserialize, Serialize)]
-pub struct Wanted {
+pub struct DesiredConfig {
     pub identity: Identity,
     /// None in a row of schema 3, until the cluster file is next loaded.
     pub names: Option<Names>,
     pub settings: Digests,
-    pub facts: Facts,
+    pub facts: NodeFacts,
     pub glowplug: String,
     /// What only an install sets.
     pub setup: Digests,
@@ -31,7 +31,7 @@ pub struct Wanted {
 }
 
 #[derive(Clone, Default, PartialEq, Eq, Deserialize, Serialize)]
-pub struct Gap {
+pub struct Drift {
     /// The settings and programs that a rollout would change.
     pub behind: Vec<String>,
     /// The keys of the cluster file that only a reinstall would bring to it.
@@ -42,20 +42,20 @@ pub struct Gap {
 
 /// Each part of what the machine has is None while the machine is taken to be as wanted.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Entry {
-    pub wanted: Wanted,
+pub struct StatusRecord {
+    pub wanted: DesiredConfig,
     /// What its node last said of itself.
-    pub present: Option<Standing>,
+    pub present: Option<NodeStatus>,
     pub installed_with: Option<Digests>,
     /// What the server has given it. No report of the node's sets these.
     given: Option<Given>,
     /// The three above as they were before a reinstall's installer started, until that is over.
-    before_install: Option<(Option<Standing>, Option<Digests>, Option<Given>)>,
+    before_install: Option<(Option<NodeStatus>, Option<Digests>, Option<Given>)>,
 }
 
 type Given = (Identity, Option<Names>);
 
-impl Wanted {
+impl DesiredConfig {
     pub fn configuration(&self) -> Configuration {
         Configuration {
             identity: self.identity.clone(),
@@ -66,8 +66,8 @@ impl Wanted {
     }
 }
 
-impl Entry {
-    fn new(wanted: Wanted) -> Self {
+impl StatusRecord {
+    fn new(wanted: DesiredConfig) -> Self {
         Self {
             wanted,
             present: None,
@@ -78,7 +78,7 @@ impl Entry {
     }
 
     /// Of what it runs.
-    pub fn facts(&self) -> &Facts {
+    pub fn facts(&self) -> &NodeFacts {
         let present = self.present.as_ref().and_then(|it| it.facts.as_ref());
         present.unwrap_or(&self.wanted.facts)
     }
@@ -101,13 +101,17 @@ impl Entry {
         }
     }
 
-    pub fn gap(&self) -> Gap {
-        let mut gap = Gap::default();
+    pub fn gap(&self) -> Drift {
+        let mut gap = Drift::default();
         if let Some(present) = &self.present {
-            gap.behind = differing(&present.settings, &self.wanted.settings, Takes::Rollout);
+            gap.behind = differing(
+                &present.settings,
+                &self.wanted.settings,
+                ChangeTakes::Rollout,
+            );
             // `needs_reinstall` names these as the cluster file does.
             gap.behind
-                .retain(|key| settings::takes(key) != Takes::Reinstall);
+                .retain(|key| settings::takes(key) != ChangeTakes::Reinstall);
             let glowplug = present.glowplug.as_ref();
             let is_other = glowplug.is_some_and(|digest| *digest != self.wanted.glowplug);
             gap.behind.extend(is_other.then(|| "glowplug".to_owned()));
@@ -126,7 +130,7 @@ impl Entry {
         let others = others.into_iter().filter(|(_, differs)| *differs);
         gap.needs_reinstall = others.map(|(key, _)| key.to_owned()).collect();
         if let Some(installed) = &self.installed_with {
-            let mut keys = differing(installed, &self.wanted.setup, Takes::Rollout);
+            let mut keys = differing(installed, &self.wanted.setup, ChangeTakes::Rollout);
             // With no disk named, the one that holds the install is the right one.
             keys.retain(|key| key != "install_disk" || self.wanted.setup.contains_key(key));
             gap.needs_reinstall.append(&mut keys);
@@ -143,11 +147,11 @@ impl Entry {
     /// Records that it has what is wanted now, so that an edit cannot change that.
     fn freeze(&mut self) {
         let wanted = &self.wanted;
-        self.present.get_or_insert_with(|| Standing {
+        self.present.get_or_insert_with(|| NodeStatus {
             settings: wanted.settings.clone(),
             facts: Some(wanted.facts.clone()),
             glowplug: Some(wanted.glowplug.clone()),
-            ..Standing::default()
+            ..NodeStatus::default()
         });
         self.installed_with
             .get_or_insert_with(|| wanted.setup.clone());
@@ -161,7 +165,13 @@ impl Entry {
         else {
             return;
         };
-        if differing(&present.settings, &self.wanted.settings, Takes::Rollout).is_empty() {
+        if differing(
+            &present.settings,
+            &self.wanted.settings,
+            ChangeTakes::Rollout,
+        )
+        .is_empty()
+        {
             *names = Some(
                 names
                     .as_ref()
@@ -173,9 +183,9 @@ impl Entry {
 
 const SELECT: &str = "SELECT machine, wanted, present, installed_with, identity, names, before_install FROM standings";
 
-fn read(row: &rusqlite::Row<'_>) -> rusqlite::Result<(i64, Entry)> {
+fn read(row: &rusqlite::Row<'_>) -> rusqlite::Result<(i64, StatusRecord)> {
     let (identity, names): (Json<Option<Identity>>, Json<_>) = (row.get(4)?, row.get(5)?);
-    let entry = Entry {
+    let entry = StatusRecord {
         wanted: row.get::<_, Json<_>>(1)?.0,
         present: row.get::<_, Json<_>>(2)?.0,
         installed_with: row.get::<_, Json<_>>(3)?.0,
@@ -185,12 +195,12 @@ fn read(row: &rusqlite::Row<'_>) -> rusqlite::Result<(i64, Entry)> {
     Ok((row.get(0)?, entry))
 }
 
-pub fn get(db: &Db, machine: i64) -> Result<Option<Entry>> {
+pub fn get(db: &Db, machine: i64) -> Result<Option<StatusRecord>> {
     let found = one(db, &format!("{SELECT} WHERE machine = ?"), [machine], read)?;
     Ok(found.map(|(_, entry)| entry))
 }
 
-pub fn save(db: &Db, machine: i64, entry: &Entry) -> Result<()> {
+pub fn save(db: &Db, machine: i64, entry: &StatusRecord) -> Result<()> {
     let given = entry.given.as_ref();
     let values = params![
         machine,
@@ -208,7 +218,7 @@ pub fn save(db: &Db, machine: i64, entry: &Entry) -> Result<()> {
     execute(db, sql, values).map(drop)
 }
 
-fn change(db: &Db, machine: i64, change: impl FnOnce(&mut Entry)) -> Result<()> {
+fn change(db: &Db, machine: i64, change: impl FnOnce(&mut StatusRecord)) -> Result<()> {
     let Some(old) = get(db, machine)? else {
         return Ok(());
     };
@@ -224,19 +234,19 @@ fn change(db: &Db, machine: i64, change: impl FnOnce(&mut Entry)) -> Result<()> 
 pub fn want(
     db: &Db,
     machine: i64,
-    wanted: Wanted,
+    wanted: DesiredConfig,
     has_system: bool,
     now: i64,
-) -> Result<Option<Wanted>> {
+) -> Result<Option<DesiredConfig>> {
     let Some(mut entry) = get(db, machine)? else {
-        return save(db, machine, &Entry::new(wanted)).map(|()| None);
+        return save(db, machine, &StatusRecord::new(wanted)).map(|()| None);
     };
     if entry.wanted == wanted {
         return Ok(None);
     }
     let earlier = entry.wanted.clone();
     if !has_system {
-        return save(db, machine, &Entry::new(wanted)).map(|()| Some(earlier));
+        return save(db, machine, &StatusRecord::new(wanted)).map(|()| Some(earlier));
     }
     entry.freeze();
     entry.wanted = wanted;
@@ -248,7 +258,7 @@ pub fn want(
 
 /// Schema 3 had no names, and measured these parts of the setup otherwise or not at all. SQL cannot
 /// fill them in, since they come from the cluster file.
-fn migrate_from_schema_3(entry: &mut Entry, earlier: &Wanted, now: i64) {
+fn migrate_from_schema_3(entry: &mut StatusRecord, earlier: &DesiredConfig, now: i64) {
     entry.settle_names(now);
     let installed = entry.installed_with.get_or_insert_default();
     for key in [
@@ -277,7 +287,7 @@ fn migrate_from_schema_3(entry: &mut Entry, earlier: &Wanted, now: i64) {
 pub fn hear(
     db: &Db,
     machine: i64,
-    standing: Standing,
+    standing: NodeStatus,
     is_in_rollout: bool,
     now: i64,
 ) -> Result<Option<bool>> {
@@ -293,9 +303,9 @@ pub fn hear(
     Ok(holds_etcd)
 }
 
-impl Entry {
+impl StatusRecord {
     /// The part of a node's report that the server believes.
-    pub fn credited(&self, mut standing: Standing) -> Standing {
+    pub fn credited(&self, mut standing: NodeStatus) -> NodeStatus {
         let identity = self.identity();
         let said = standing.facts.filter(|facts| facts.version().is_ok());
         let mut facts = said.unwrap_or_else(|| self.facts().clone());
@@ -340,7 +350,7 @@ pub fn identify(db: &Db, machine: i64, domain: &str, is_controller: bool) -> Res
             macs: entry.identity().macs.clone(),
         };
         if is_controller != entry.identity().is_controller {
-            *entry = Entry::new(entry.wanted.clone());
+            *entry = StatusRecord::new(entry.wanted.clone());
         }
         if identity != *entry.identity() {
             entry.given = Some((identity, entry.names().cloned()));
@@ -362,7 +372,7 @@ pub fn accept_hardware(db: &Db, machine: i64) -> Result<()> {
 /// is kept until `end_install`, since anyone can ask for its installer.
 pub fn begin_install(db: &Db, machine: i64, has_system: bool) -> Result<()> {
     change(db, machine, |entry| {
-        let mut old = std::mem::replace(entry, Entry::new(entry.wanted.clone()));
+        let mut old = std::mem::replace(entry, StatusRecord::new(entry.wanted.clone()));
         old.freeze();
         let had = has_system.then_some((old.present, old.installed_with, old.given));
         entry.before_install = old.before_install.or(had);
@@ -392,7 +402,7 @@ pub fn any_encrypts(db: &Db) -> Result<bool> {
     Ok(one(db, sql, [], |_| Ok(()))?.is_some())
 }
 
-pub fn gaps(db: &Db) -> Result<HashMap<i64, Gap>> {
+pub fn gaps(db: &Db) -> Result<HashMap<i64, Drift>> {
     let sql = "SELECT machine, gap FROM standings";
     let rows = all(db, sql, [], |row| {
         Ok((row.get(0)?, row.get::<_, Json<_>>(1)?.0))
