@@ -147,7 +147,7 @@ fn what_would_stop_or_expose_the_cluster_is_refused() {
                 "overlap",
             ),
             ("cluster_dns: 10.3.0.1", "the API's"),
-            ("defaults: 3", "use 1 or 2"),
+            ("defaults: 4", "use 1 or 2 or 3"),
         ] {
             let refusal = render(sandbox, &format!("{CLUSTER}{setting}\n"), "").refused_for(cause);
             assert!(!refusal.stderr().contains("5ec2e7") && !sandbox.path("out").exists());

@@ -28,15 +28,14 @@ fn its_settings_certificates_and_record_open_whole() {
 }
 
 #[test]
-fn its_controller_and_its_rendered_cluster_move_only_when_asked() {
+fn its_controller_and_its_rendered_cluster_keep_their_versions_and_are_hardened() {
     in_folder(|sandbox| {
         unpack(sandbox, "controller", ".");
-        // At boot no signer is asked.
-        assert_eq!(
-            sandbox.sh(&format!("glowplug node --boot {NODE}")),
-            "up to date"
-        );
-        sandbox.sh("cp -r out/assets before; glowplug render cluster.yaml -o out --allow-secrets; diff -r before out/assets");
+        let images = "grep -rhoE 'image: .*' out/assets | sort";
+        let images_before = sandbox.sh(images);
+        sandbox.sh("glowplug render cluster.yaml -o out --allow-secrets");
+        assert!(images_before.contains("coredns:v1.13.1"));
+        assert_eq!(sandbox.sh(images), images_before);
         assert!(
             sandbox
                 .read("out/matchbox/ignition/mercury-controller-c1.ign")
@@ -44,17 +43,21 @@ fn its_controller_and_its_rendered_cluster_move_only_when_asked() {
         );
 
         let pod = || sandbox.read("root/etc/kubernetes/manifests/kube-apiserver.yaml");
-        let with = |line: &str| {
+        // At boot no signer is asked.
+        let run_with = |line: &str| {
             sandbox.sh(&format!(
                 "(cat root/etc/glowplug/node.yaml; echo '{line}') > node.yaml; glowplug node --boot --root root --config node.yaml"
             ))
         };
-        let before = pod();
-        assert!(with("system_reserved_cpu: 200m").contains("versions.json"));
-        assert_eq!(pod(), before);
-        with("defaults: 2");
-        assert!(pod().contains("--profiling=false") && pod().contains("kube-apiserver:v1.34.3"));
-        assert!(!with("").contains("manifests"));
+        assert!(!pod().contains("--profiling=false"));
+        assert!(run_with("").contains("versions.json"));
+        let hardened = pod();
+        assert!(hardened.contains("--profiling=false"));
+        assert!(hardened.contains("kube-apiserver:v1.34.3"));
+        assert_eq!(run_with(""), "up to date");
+        run_with("defaults: 2");
+        assert_eq!(pod(), hardened);
+        assert!(!run_with("").contains("manifests"));
     });
 }
 

@@ -243,7 +243,7 @@ impl<'a> ControllerFiles<'a> {
         files.push(
             File::public(etcd::ENVIRONMENT_PATH, environment).read_at_start_by(units::ETCD.name),
         );
-        files.extend(unit_files::of_controller(self.settings, root));
+        files.extend(unit_files::of_controller(self.settings));
         Ok(files)
     }
 

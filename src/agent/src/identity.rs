@@ -10,7 +10,6 @@ use glowplug_base::fetch::{Fetcher, Method, Request, Route};
 use glowplug_base::pki::leaf;
 use glowplug_base::sys::host;
 use glowplug_base::{text, yaml};
-use glowplug_cluster::kube::defaults::Defaults;
 use glowplug_cluster::kube::kubelet::{CERTIFICATE_FOLDER, CONFIG_PATH};
 use glowplug_cluster::kube::names;
 
@@ -98,7 +97,7 @@ fn routed_addresses(settings: &NodeSettings) -> Result<Vec<IpAddr>> {
             .find(|own| own.is_ipv4() == cidr.addr().is_ipv4())
     };
     let mut own: Vec<_> = services.iter().filter_map(of_family).copied().collect();
-    if own.is_empty() || (services.len() == 1 && settings.baseline.defaults == Defaults::First) {
+    if own.is_empty() {
         own = Vec::from_iter(found.first().copied());
     }
     ensure!(
@@ -114,8 +113,7 @@ fn provider_id(
     metadata: Option<Metadata>,
     options: &Options,
 ) -> Option<String> {
-    let is_ours = settings.baseline.defaults >= Defaults::Second
-        && !settings.kubelet.overrides.contains_key("providerID");
+    let is_ours = !settings.kubelet.overrides.contains_key("providerID");
     let cloud = settings.cloud.filter(|_| is_ours)?;
     let present = || {
         let config = yaml::parse(text::decode(&options.root.read(CONFIG_PATH)?).ok()?).ok()?;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use tracing::warn;
 
 use glowplug_base::sys::files;
-use glowplug_cluster::kube::defaults::Defaults;
+use glowplug_cluster::kube::defaults::Baseline;
 use glowplug_cluster::kube::kubelet;
 use glowplug_cluster::kube::upgrade::NodeFacts;
 
@@ -44,13 +44,14 @@ pub fn read_settings(path: &Path) -> Result<Vec<u8>> {
     files::read(path, MAX_SETTINGS_BYTES).context("the node's settings (--config names the file)")
 }
 
-/// A node that was set up with no record is of the first release.
 pub fn parse_settings(bytes: &[u8], root: &Root) -> Result<NodeSettings> {
     let recorded = read(root)?.map(|facts| facts.baseline).or_else(|| {
         let is_set_up = root.read(kubelet::CONFIG_PATH).is_some();
-        is_set_up.then(|| Defaults::First.baseline())
+        is_set_up.then(Baseline::unrecorded)
     });
-    let mut settings = NodeSettings::parse(bytes, recorded.as_ref())?;
+    let environment = root.read(kubelet::ENVIRONMENT_PATH).unwrap_or_default();
+    let addresses_in_use = kubelet::addresses_in(&String::from_utf8_lossy(&environment));
+    let mut settings = NodeSettings::parse_on_node(bytes, recorded.as_ref(), &addresses_in_use)?;
     encryption::keep_reading(&mut settings, root);
     overlap::recall(&mut settings, root);
     Ok(settings)

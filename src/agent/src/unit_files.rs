@@ -1,12 +1,9 @@
 //! The units that only some nodes have, and that `glowplug node` writes for them.
 
-use glowplug_cluster::kube::defaults::Defaults;
 use glowplug_cluster::kube::etcd;
 
 use super::file::File;
-use super::root::Root;
 use super::settings::controller::Controller;
-use crate::issuer::settings::IssuerSettings;
 use crate::systemd::units::{self, Unit};
 
 const CONTROLLER_WANTS: &str = "/etc/systemd/system/multi-user.target.d/glowplug-controller.conf";
@@ -28,7 +25,7 @@ fn file(unit: Unit, is_wanted: bool) -> File {
 }
 
 /// What runs etcd, backs it up, and applies the manifests.
-pub fn of_controller(controller: &Controller, root: &Root) -> Vec<File> {
+pub fn of_controller(controller: &Controller) -> Vec<File> {
     let (count, timer) = (controller.etcd_snapshots, units::ETCD_BACKUP_TIMER);
     let backup = for_this_binary(&units::etcd_backup(count));
     // The unit's sandbox lets it write only to the usual folder.
@@ -36,24 +33,16 @@ pub fn of_controller(controller: &Controller, root: &Root) -> Vec<File> {
     let folders = (!folders.is_empty()).then(|| {
         format!("[Unit]\nRequiresMountsFor={folders}\n\n[Service]\nReadWritePaths={folders}\n")
     });
-    let mut files = vec![
+    // These come before etcd's own unit, so that an interrupted run never leaves it without them.
+    let mut files = Vec::from(for_joining());
+    files.extend([
         File::optional(ETCD_FOLDERS, folders).read_at_start_by(units::ETCD.name),
         file(units::ETCD, true),
         file(units::APPLY, true),
         File::optional(&units::ETCD_BACKUP.path(), (count > 0).then_some(backup))
             .read_at_start_by(timer.name),
         file(timer, count > 0),
-    ];
-    // With no server, an etcd that the first release started goes on being started in that way.
-    let has_server = controller.etcd_signer.iter().any(IssuerSettings::is_server);
-    if has_server
-        || controller.plane.baseline.defaults >= Defaults::Second
-        || root.read(&units::ETCD.path()).is_none()
-        || root.read(units::ETCD_JOIN_PATH).is_some()
-    {
-        // Before etcd's own unit, so that a run which dies leaves none without them.
-        files.splice(..0, for_joining());
-    }
+    ]);
     let mut wanted = vec![units::ETCD.name, units::APPLY.name];
     wanted.extend((count > 0).then_some(timer.name));
     let wants = format!("[Unit]\nWants={}\n", wanted.join(" "));

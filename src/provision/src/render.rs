@@ -14,7 +14,7 @@ use glowplug_base::failure::Failure::{self, Failed, Refused};
 use glowplug_base::mac::Mac;
 use glowplug_base::sys::files::{self, TemporaryFile};
 use glowplug_cluster::kube::control_plane::{ENCRYPTION_KEY, SERVICE_ACCOUNT_KEY};
-use glowplug_cluster::kube::defaults::{Baseline, Defaults};
+use glowplug_cluster::kube::defaults::Baseline;
 
 use super::changes::{self, MachineChange};
 use super::cluster_file::Cluster;
@@ -39,7 +39,7 @@ pub fn recorded(folder: &Path) -> Result<Option<Baseline>> {
     Ok(ledger
         .versions
         .map(|own| own.baseline)
-        .or(is_used.then(|| Defaults::First.baseline())))
+        .or(is_used.then(Baseline::unrecorded)))
 }
 
 /// The same for the output folder that holds this one, as it holds Matchbox's assets.

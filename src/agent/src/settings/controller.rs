@@ -8,7 +8,6 @@ use anyhow::{Context, Result, ensure};
 use glowplug_base::fetch::{Url, web_url};
 use glowplug_base::yaml::Fields;
 use glowplug_cluster::kube::control_plane::{API_PORT, ControlPlane};
-use glowplug_cluster::kube::defaults::Defaults;
 use glowplug_cluster::kube::etcd::Member;
 use glowplug_cluster::kube::names;
 use glowplug_cluster::settings::choices;
@@ -82,7 +81,6 @@ impl Controller {
                 .ok()
                 .context("expected a number from 0 to 255")
         });
-        let has_timer = common.baseline.defaults >= Defaults::Second;
         Some(Self {
             members,
             etcd_signer,
@@ -91,7 +89,7 @@ impl Controller {
             secrets,
             plane: plane?,
             extra_manifests,
-            etcd_snapshots: etcd_snapshots.unwrap_or(if has_timer { 8 } else { 0 }),
+            etcd_snapshots: etcd_snapshots.unwrap_or(8),
         })
     }
 

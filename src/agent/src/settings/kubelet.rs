@@ -10,7 +10,6 @@ use tracing::warn;
 
 use glowplug_base::text;
 use glowplug_base::yaml::{Field, Fields};
-use glowplug_cluster::kube::defaults::Defaults;
 use glowplug_cluster::kube::flags::Overrides;
 use glowplug_cluster::kube::kubelet::{self, Enrolment, Kubelet};
 use glowplug_cluster::kube::labels::{CONTROLLER_TAINT, Label, Taint};
@@ -21,7 +20,7 @@ use super::kubelet_config;
 const MAX_CHECKED_GATES: usize = 500;
 
 /// All but the `overrides` and `extra_args`.
-pub fn read(fields: &mut Fields<'_>, service_cidr: IpNet, defaults: Defaults) -> Kubelet {
+pub fn read(fields: &mut Fields<'_>, service_cidr: IpNet) -> Kubelet {
     let reserve = |written: &str| quantity::parse(written).map(|_| written.to_owned());
     let threshold =
         |written: &str| quantity::threshold(in_bytes(written)?, 1.0).map(|_| written.to_owned());
@@ -38,7 +37,6 @@ pub fn read(fields: &mut Fields<'_>, service_cidr: IpNet, defaults: Defaults) ->
         .map(|gates| gates.entries())
         .unwrap_or_default();
     Kubelet {
-        defaults,
         cluster_dns,
         cluster_domain,
         labels,

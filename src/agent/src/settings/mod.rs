@@ -79,8 +79,18 @@ pub enum Cloud {
 }
 
 impl NodeSettings {
-    /// What is `recorded` stands where the file names no versions.
+    /// The `recorded` versions apply where the file names none.
     pub fn parse(bytes: &[u8], recorded: Option<&Baseline>) -> Result<Self> {
+        Self::parse_on_node(bytes, recorded, &[])
+    }
+
+    /// A node that already runs with its `node_ip` must go on renewing its certificates. So if
+    /// those are the `addresses_in_use`, a clash with the cluster's ranges is only a warning.
+    pub fn parse_on_node(
+        bytes: &[u8],
+        recorded: Option<&Baseline>,
+        addresses_in_use: &[IpAddr],
+    ) -> Result<Self> {
         let tree = yaml::parse(text::decode(bytes)?)?;
         let report = Report::default();
         report.conclude(report.top(&tree).fields(|fields| {
@@ -102,7 +112,11 @@ impl NodeSettings {
             let server = controller::master_address(fields, is_member);
             let shared = Self::read_shared(fields, server, members, &baseline, None)?;
             if let Some(field) = fields.get("node_ip") {
-                field.check(shared.networks.check(&addresses, is_controller));
+                match shared.networks.check(&addresses, is_controller) {
+                    Ok(()) => {}
+                    Err(clash) if addresses == addresses_in_use => warn!("{clash}"),
+                    Err(clash) => field.reject(clash),
+                }
             }
             Some(Self {
                 name,
@@ -135,7 +149,7 @@ impl NodeSettings {
         let kubeconfig = fields.get("kubeconfig");
         let cloud = cloud(fields);
         let service_cidrs = network::service_cidrs(fields);
-        let mut kubelet = kubelet::read(fields, *service_cidrs.first()?, baseline.defaults);
+        let mut kubelet = kubelet::read(fields, *service_cidrs.first()?);
         let renewal_calendar = fields.parse("cfssl_node_renew_timer", calendar::event);
         kubelet.overrides = kubelet::overrides(fields);
         let extra_args = extras::args(fields);
@@ -172,9 +186,8 @@ impl NodeSettings {
                 pods: own.plane.pod_cidrs.clone(),
                 services: service_cidrs,
                 knows_family: true,
-                defaults: baseline.defaults,
             },
-            _ => Networks::of_worker(fields, &service_cidrs, baseline.defaults),
+            _ => Networks::of_worker(fields, &service_cidrs),
         };
         Some(Self {
             credentials,
@@ -322,10 +335,7 @@ mod tests {
 
     #[test]
     fn the_readers_ask_for_exactly_the_keys_that_the_table_gives_them() {
-        assert_eq!(
-            table::choices("defaults"),
-            Defaults::ALL.map(Defaults::name)
-        );
+        assert_eq!(table::choices("defaults"), Defaults::names());
         assert_eq!(keys_asked_for(None), *SHARED_KEYS);
         let mut asked = Fields::asked_by(|fields| drop(controller::members(fields)));
         asked.extend(keys_asked_for(Some(Vec::new())));
@@ -354,6 +364,19 @@ mod tests {
     fn parse(more: &str) -> Result<NodeSettings> {
         let start = "master_address: k8s.example.com\ncfssl: {servers: [ca]}\n";
         NodeSettings::parse(format!("{start}{more}").as_bytes(), None)
+    }
+
+    #[test]
+    fn an_address_inside_the_service_range_is_refused_unless_the_node_already_runs_with_it() {
+        let source = b"master_address: k8s\ncfssl: {servers: [ca]}\nnode_ip: 10.3.0.77\n";
+        let parse_with = |in_use: &str| {
+            let environment = format!("KUBELET_ARGS=\"--config=a --node-ip={in_use}\"\n");
+            let in_use = glowplug_cluster::kube::kubelet::addresses_in(&environment);
+            NodeSettings::parse_on_node(source, None, &in_use).map(|_| ())
+        };
+        parse_with("10.3.0.77").unwrap();
+        let refusal = parse_with("192.0.2.7").unwrap_err().to_string();
+        assert!(refusal.contains("overlaps the node's address"), "{refusal}");
     }
 
     #[test]

@@ -4,10 +4,8 @@ use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
 use ipnet::IpNet;
-use tracing::warn;
 
 use glowplug_base::yaml::{Field, Fields};
-use glowplug_cluster::kube::defaults::Defaults;
 use glowplug_cluster::kube::names;
 
 const DEFAULT_POD_CIDR: &str = "10.2.0.0/16";
@@ -107,15 +105,10 @@ pub struct Networks {
     pub services: Vec<IpNet>,
     /// False where `services` is only the default that a worker assumes.
     pub knows_family: bool,
-    pub defaults: Defaults,
 }
 
 impl Networks {
-    pub(super) fn of_worker(
-        fields: &mut Fields<'_>,
-        services: &[IpNet],
-        defaults: Defaults,
-    ) -> Self {
+    pub(super) fn of_worker(fields: &mut Fields<'_>, services: &[IpNet]) -> Self {
         let knows_family = fields.get("service_cidr").is_some();
         let is_in_use = knows_family || fields.get("cluster_dns").is_none();
         Self {
@@ -126,22 +119,11 @@ impl Networks {
                 Vec::new()
             },
             knows_family,
-            defaults,
         }
     }
 
-    /// A cluster of the first defaults may be running like this, and must go on renewing.
+    /// Refuses addresses that lie in a range of the cluster, or that are of the wrong family.
     pub fn check(&self, addresses: &[IpAddr], is_controller: bool) -> Result<()> {
-        match self.find_clash(addresses, is_controller) {
-            Err(clash) if self.defaults == Defaults::First => {
-                warn!("{clash}");
-                Ok(())
-            }
-            other => other,
-        }
-    }
-
-    fn find_clash(&self, addresses: &[IpAddr], is_controller: bool) -> Result<()> {
         for (key, cidrs) in [("pod_cidr", &self.pods), ("service_cidr", &self.services)] {
             for (cidr, own) in cidrs
                 .iter()

@@ -11,7 +11,7 @@ use glowplug_base::yaml::{Field, Fields};
 use glowplug_cluster::kube::control_plane::{
     API_PORT, Components, ControlPlane, Encryption, Overlap,
 };
-use glowplug_cluster::kube::defaults::{Baseline, Defaults};
+use glowplug_cluster::kube::defaults::Baseline;
 use glowplug_cluster::kube::flags::ExtraArgs;
 use glowplug_cluster::kube::kubelet::Kubelet;
 use glowplug_cluster::kube::names;
@@ -152,10 +152,8 @@ fn components(fields: &mut Fields<'_>) -> Components {
 fn dns_addresses(fields: &mut Fields<'_>, common: &Common<'_>) -> Vec<IpAddr> {
     let mut addresses = Vec::new();
     for &cidr in common.service_cidrs {
-        let given = common.kubelet.cluster_dns.iter().copied();
-        let given = given
-            .filter(|_| common.baseline.defaults >= Defaults::Second)
-            .find(|own| cidr.contains(own));
+        let mut given = common.kubelet.cluster_dns.iter().copied();
+        let given = given.find(|own| cidr.contains(own));
         let is_taken = [0, 1]
             .iter()
             .any(|&own| given == Some(names::host_in(cidr, own)));

@@ -8,10 +8,9 @@ use glowplug_cluster::kube::version::Version;
 
 /// What the settings name, or else what is `recorded`, or else the `usual` edition.
 pub fn read(fields: &mut Fields<'_>, recorded: Option<&Baseline>, usual: Defaults) -> Baseline {
-    let named = fields.choice("defaults", &Defaults::ALL.map(Defaults::name));
-    let defaults = Defaults::ALL
-        .into_iter()
-        .find(|own| Some(own.name()) == named)
+    let defaults = fields
+        .choice("defaults", &Defaults::names())
+        .and_then(Defaults::named)
         .or(recorded.map(|own| own.defaults))
         .unwrap_or(usual);
     // Newer defaults bring no newer Kubernetes, which may be more than one step away.

@@ -8,7 +8,6 @@ use super::control_plane::{
     API_PORT, API_SERVER, AUDIT_FOLDER, ControlPlane, Encryption, FRONT_PROXY_FILES, ISSUER_FLAG,
     SERVICE_ACCOUNT_KEY, SERVICE_ACCOUNT_PUBLIC_KEY,
 };
-use super::defaults::Defaults;
 use super::flags::Overrides;
 use super::version::is_at_least;
 use super::{etcd, names};
@@ -23,8 +22,7 @@ type Own = Vec<(&'static str, String)>;
 /// a file, which the API server refuses beside any of these flags.
 pub fn has_open_probes(plane: &ControlPlane) -> bool {
     let mut given = plane.extra_args.of("kube_apiserver").keys();
-    plane.baseline.defaults >= Defaults::Second
-        && is_at_least(&plane.baseline.kubernetes_version, (1, 32))
+    is_at_least(&plane.baseline.kubernetes_version, (1, 32))
         && !given.any(|flag| {
             flag.starts_with("oidc-") || flag == "anonymous-auth" || flag == "authentication-config"
         })
@@ -181,14 +179,12 @@ fn optional_flags(plane: &ControlPlane) -> Own {
             ("audit-log-maxsize", "100".into()),
         ]);
     }
-    if plane.baseline.defaults >= Defaults::Second {
-        flags.extend([
-            ("profiling", "false".into()),
-            // /readyz fails at once, and requests are served until a load balancer has seen that.
-            ("shutdown-delay-duration", "10s".into()),
-            // Otherwise open watches hold it up until it is killed.
-            ("shutdown-send-retry-after", "true".into()),
-        ]);
-    }
+    flags.extend([
+        ("profiling", "false".into()),
+        // /readyz fails at once, and requests are served until a load balancer has seen that.
+        ("shutdown-delay-duration", "10s".into()),
+        // Otherwise open watches hold it up until it is killed.
+        ("shutdown-send-retry-after", "true".into()),
+    ]);
     flags
 }

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::defaults::{Baseline, Defaults};
+use super::defaults::Baseline;
 use super::flags::ExtraArgs;
 use super::names;
 
@@ -181,8 +181,7 @@ impl ControlPlane {
     }
 
     pub fn wants_aggregation(&self) -> bool {
-        self.aggregation
-            .unwrap_or(self.baseline.defaults >= Defaults::Second)
+        self.aggregation.unwrap_or(true)
     }
 
     pub fn secret_names(&self) -> Vec<&'static str> {

@@ -1,5 +1,8 @@
-//! The editions of glowplug's defaults. A cluster keeps the one that it began with, so an edition
-//! never changes once it is released: a new default needs a new one.
+//! The editions of glowplug's defaults.
+//!
+//! An edition is one row of default values for documented settings. No code may behave differently
+//! for one edition than for another. A cluster keeps the edition that it began with, so a released
+//! row never changes: a new default needs a new row.
 
 use std::collections::BTreeMap;
 
@@ -7,18 +10,61 @@ use serde::{Deserialize, Serialize};
 
 use super::version::is_at_least;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
-pub enum Defaults {
-    #[serde(rename = "1")]
-    First,
-    #[serde(rename = "2")]
-    Second,
-    /// As the second, and Secrets are encrypted.
-    #[serde(rename = "3")]
-    Third,
+struct Edition {
+    /// The value of the `defaults` setting.
+    name: &'static str,
+    kubernetes_version: &'static str,
+    etcd_before_kubernetes_1_34: &'static str,
+    etcd_from_kubernetes_1_34: &'static str,
+    cni_version: &'static str,
+    coredns_image: &'static str,
+    flannel_image: &'static str,
+    flannel_cni_image: &'static str,
+    cilium_agent_image: &'static str,
+    cilium_operator_image: &'static str,
+    encrypt_secrets: bool,
 }
 
-/// What is recorded at first use, and stands wherever the settings are silent.
+const EDITION_1: Edition = Edition {
+    name: "1",
+    kubernetes_version: "v1.34.3",
+    etcd_before_kubernetes_1_34: "v3.5.21",
+    etcd_from_kubernetes_1_34: "v3.6.5",
+    cni_version: "v1.8.0",
+    coredns_image: "registry.k8s.io/coredns/coredns:v1.13.1",
+    flannel_image: "docker.io/flannel/flannel:v0.27.0",
+    flannel_cni_image: "quay.io/poseidon/flannel-cni:v0.4.2",
+    cilium_agent_image: "quay.io/cilium/cilium:v1.18.9",
+    cilium_operator_image: "quay.io/cilium/operator-generic:v1.18.9",
+    encrypt_secrets: false,
+};
+
+const EDITION_2: Edition = Edition {
+    name: "2",
+    kubernetes_version: "v1.36.5",
+    etcd_before_kubernetes_1_34: "v3.5.32",
+    etcd_from_kubernetes_1_34: "v3.6.15",
+    coredns_image: "registry.k8s.io/coredns/coredns:v1.14.2",
+    flannel_image: "ghcr.io/flannel-io/flannel:v0.28.9",
+    ..EDITION_1
+};
+
+const EDITION_3: Edition = Edition {
+    name: "3",
+    encrypt_secrets: true,
+    ..EDITION_2
+};
+
+const EDITIONS: [Edition; 3] = [EDITION_1, EDITION_2, EDITION_3];
+
+/// One edition. A newer edition compares as greater. It is stored by its name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Defaults {
+    row: usize,
+}
+
+/// The versions that are recorded at first use, and that apply wherever the settings name none.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Baseline {
     pub defaults: Defaults,
@@ -26,47 +72,78 @@ pub struct Baseline {
 }
 
 impl Defaults {
-    pub const ALL: [Self; 3] = [Self::First, Self::Second, Self::Third];
-    pub const NEWEST: Self = Self::Third;
-    /// The newest that needs no encryption key. An imported cluster has none, and neither has a
-    /// node whose settings were written by hand.
-    pub const WITHOUT_KEY: Self = Self::Second;
+    pub const NEWEST: Self = Self {
+        row: EDITIONS.len() - 1,
+    };
+    /// The newest edition that needs no encryption key. An imported cluster has no such key, and
+    /// neither has a node whose settings were written by hand.
+    pub const WITHOUT_KEY: Self = Self { row: 1 };
 
-    /// As settings have it.
+    pub fn names() -> [&'static str; EDITIONS.len()] {
+        EDITIONS.map(|edition| edition.name)
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        let row = EDITIONS.iter().position(|edition| edition.name == name)?;
+        Some(Self { row })
+    }
+
+    fn edition(self) -> &'static Edition {
+        &EDITIONS[self.row]
+    }
+
     pub fn name(self) -> &'static str {
-        ["1", "2", "3"][self as usize]
+        self.edition().name
     }
 
     pub fn baseline(self) -> Baseline {
         Baseline {
             defaults: self,
-            kubernetes_version: ["v1.34.3", "v1.36.5", "v1.36.5"][self as usize].to_owned(),
+            kubernetes_version: self.edition().kubernetes_version.to_owned(),
         }
     }
 
     /// The default of `encrypt_secrets`.
     pub fn encrypts_secrets(self) -> bool {
-        self >= Self::Third
+        self.edition().encrypt_secrets
     }
 
     pub fn cni_version(self) -> &'static str {
-        "v1.8.0"
+        self.edition().cni_version
     }
 
     pub fn etcd_version(self, kubernetes_version: &str) -> &'static str {
-        match (self, is_at_least(kubernetes_version, (1, 34))) {
-            (Self::First, false) => "v3.5.21",
-            (Self::First, true) => "v3.6.5",
-            (Self::Second | Self::Third, false) => "v3.5.32",
-            (Self::Second | Self::Third, true) => "v3.6.15",
+        match is_at_least(kubernetes_version, (1, 34)) {
+            true => self.edition().etcd_from_kubernetes_1_34,
+            false => self.edition().etcd_before_kubernetes_1_34,
         }
     }
 }
 
+impl TryFrom<String> for Defaults {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        Self::named(&name).ok_or_else(|| format!("unknown edition of defaults: {name}"))
+    }
+}
+
+impl From<Defaults> for String {
+    fn from(defaults: Defaults) -> Self {
+        defaults.name().to_owned()
+    }
+}
+
 impl Baseline {
-    /// By their keys in `container_images`.
+    /// The versions of a node, rendered folder or cluster that is in use but has no record. Only
+    /// the first release kept none.
+    pub fn unrecorded() -> Self {
+        Defaults { row: 0 }.baseline()
+    }
+
+    /// The default container images, by their keys in `container_images`.
     pub fn images(&self) -> BTreeMap<&'static str, String> {
-        let own = [
+        let kubernetes_images = [
             "kube_apiserver",
             "kube_controller_manager",
             "kube_scheduler",
@@ -76,25 +153,15 @@ impl Baseline {
             let (name, tag) = (key.replace('_', "-"), &self.kubernetes_version);
             (key, format!("registry.k8s.io/{name}:{tag}"))
         });
-        let [coredns, flannel] = match self.defaults {
-            Defaults::First => [
-                "registry.k8s.io/coredns/coredns:v1.13.1",
-                "docker.io/flannel/flannel:v0.27.0",
-            ],
-            Defaults::Second | Defaults::Third => [
-                "registry.k8s.io/coredns/coredns:v1.14.2",
-                "ghcr.io/flannel-io/flannel:v0.28.9",
-            ],
-        };
-        let others = [
-            ("coredns", coredns),
-            ("flannel", flannel),
-            ("flannel_cni", "quay.io/poseidon/flannel-cni:v0.4.2"),
-            ("cilium_agent", "quay.io/cilium/cilium:v1.18.9"),
-            ("cilium_operator", "quay.io/cilium/operator-generic:v1.18.9"),
-        ];
-        own.into_iter()
-            .chain(others.map(|(key, image)| (key, image.to_owned())))
-            .collect()
+        let edition = self.defaults.edition();
+        let add_on_images = [
+            ("coredns", edition.coredns_image),
+            ("flannel", edition.flannel_image),
+            ("flannel_cni", edition.flannel_cni_image),
+            ("cilium_agent", edition.cilium_agent_image),
+            ("cilium_operator", edition.cilium_operator_image),
+        ]
+        .map(|(key, image)| (key, image.to_owned()));
+        kubernetes_images.into_iter().chain(add_on_images).collect()
     }
 }

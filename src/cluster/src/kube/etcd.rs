@@ -1,7 +1,6 @@
 //! etcd's environment.
 
 use super::control_plane::{ControlPlane, ETCD};
-use super::defaults::Defaults;
 use super::names::https_url;
 
 pub const ENVIRONMENT_PATH: &str = "/etc/etcd/etcd.env";
@@ -30,10 +29,6 @@ pub fn environment(
     members: &[Member],
     joins_existing: bool,
 ) -> String {
-    let metrics_host = match plane.baseline.defaults {
-        Defaults::First => "0.0.0.0",
-        _ => "127.0.0.1",
-    };
     let peer_url = |member: &Member| https_url(&member.domain, PEER_PORT);
     let cluster: Vec<_> = members
         .iter()
@@ -51,7 +46,7 @@ pub fn environment(
         ),
         ("LISTEN_CLIENT_URLS", https_url("0.0.0.0", CLIENT_PORT)),
         ("LISTEN_PEER_URLS", https_url("0.0.0.0", PEER_PORT)),
-        ("LISTEN_METRICS_URLS", format!("http://{metrics_host}:2381")),
+        ("LISTEN_METRICS_URLS", format!("http://127.0.0.1:2381")),
         ("STRICT_RECONFIG_CHECK", "true".into()),
         ("CLIENT_CERT_AUTH", "true".into()),
         ("TRUSTED_CA_FILE", ETCD.file("ca.pem")),

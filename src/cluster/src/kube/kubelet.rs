@@ -8,7 +8,6 @@ use serde_json::{Map, Value, json};
 
 use glowplug_base::text;
 
-use super::defaults::Defaults;
 use super::flags::{Flags, Overrides};
 use super::labels::{Label, Taint};
 use super::{duration, names, quantity};
@@ -26,7 +25,6 @@ const MEMORY_SIGNAL: &str = "memory.available";
 
 #[derive(Clone)]
 pub struct Kubelet {
-    pub defaults: Defaults,
     pub cluster_dns: Vec<IpAddr>,
     pub cluster_domain: String,
     pub labels: Vec<Label>,
@@ -60,11 +58,10 @@ impl Kubelet {
             BOOTSTRAP_CA_PATH.to_owned()
         };
         // The two periods must agree, so a user who gives either gives both.
-        let is_graceful = self.defaults >= Defaults::Second
-            && !self
-                .overrides
-                .keys()
-                .any(|key| key.starts_with("shutdownGracePeriod"));
+        let is_graceful = !self
+            .overrides
+            .keys()
+            .any(|key| key.starts_with("shutdownGracePeriod"));
         let fields = json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
             "kind": "KubeletConfiguration",
@@ -144,6 +141,18 @@ impl Kubelet {
             Vec::from_iter(flags.words()).join(" ")
         )
     }
+}
+
+/// The node's addresses in a text that `environment` wrote.
+pub fn addresses_in(environment: &str) -> Vec<IpAddr> {
+    let (_, flags) = split_environment(environment);
+    let lists = flags
+        .iter()
+        .filter_map(|flag| flag.strip_prefix("--node-ip="));
+    let addresses = lists.flat_map(|list| list.split(','));
+    addresses
+        .filter_map(|address| address.parse().ok())
+        .collect()
 }
 
 /// What `environment` wrote, as its labels and its other flags.

@@ -8,7 +8,6 @@ use super::control_plane::{
     API_PORT, API_SERVER, AUDIT_FOLDER, CA_KEY, CONTROLLER_MANAGER, ComponentFolder, ControlPlane,
     SCHEDULER, SERVICE_ACCOUNT_KEY, SIGNING_CA, Volume,
 };
-use super::defaults::Defaults;
 use super::flags::Flags;
 use super::manifests::objects::field_variable;
 use super::{api_server, names};
@@ -66,31 +65,29 @@ pub fn all(
     [
         (api_server, api_server::flags(plane, address, proxy_name)),
         (controller_manager, controller_manager_flags(plane)),
-        (scheduler, client_flags(plane, SCHEDULER)),
+        (scheduler, client_flags(SCHEDULER)),
     ]
     .map(|(kind, flags)| pod(plane, kind, flags))
 }
 
-fn client_flags(plane: &ControlPlane, home: ComponentFolder) -> Own {
+fn client_flags(home: ComponentFolder) -> Own {
     let kubeconfigs = [
         "kubeconfig",
         "authentication-kubeconfig",
         "authorization-kubeconfig",
     ];
     let mut flags = Vec::from(kubeconfigs.map(|flag| (flag, home.file("kubeconfig"))));
-    flags.push(("leader-elect", "true".into()));
-    if plane.baseline.defaults >= Defaults::Second {
-        flags.extend([
-            ("bind-address", "127.0.0.1".into()),
-            ("profiling", "false".into()),
-        ]);
-    }
+    flags.extend([
+        ("leader-elect", "true".into()),
+        ("bind-address", "127.0.0.1".into()),
+        ("profiling", "false".into()),
+    ]);
     flags
 }
 
 /// As a rule it signs no certificates: the CA's key stays with the signer.
 fn controller_manager_flags(plane: &ControlPlane) -> Own {
-    let mut flags = client_flags(plane, CONTROLLER_MANAGER);
+    let mut flags = client_flags(CONTROLLER_MANAGER);
     flags.extend([
         ("client-ca-file", CONTROLLER_MANAGER.file("ca.pem")),
         ("root-ca-file", CONTROLLER_MANAGER.file("ca.pem")),
@@ -122,13 +119,11 @@ fn controller_manager_flags(plane: &ControlPlane) -> Own {
     if plane.has_cloud {
         flags.push(("cloud-provider", "external".into()));
     }
-    if plane.baseline.defaults >= Defaults::Second {
-        flags.extend([
-            ("terminated-pod-gc-threshold", "1000".into()),
-            // As the scheduler does. Otherwise it stops whenever it starts before the API server.
-            ("authentication-tolerate-lookup-failure", "true".into()),
-        ]);
-    }
+    flags.extend([
+        ("terminated-pod-gc-threshold", "1000".into()),
+        // As the scheduler does. Otherwise it stops whenever it starts before the API server.
+        ("authentication-tolerate-lookup-failure", "true".into()),
+    ]);
     flags
 }
 
@@ -154,11 +149,10 @@ fn volumes(plane: &ControlPlane, kind: PodKind) -> Vec<(String, String, Volume)>
         is_writable: false,
     };
     // A system's own folder of CAs holds links, so where they lead is mounted too.
-    let (trusted, linked) = match (plane.trusted_certs_dir.as_deref(), plane.baseline.defaults) {
-        (given, Defaults::First) => (given.unwrap_or(SYSTEM_CAS), None),
-        (None, _) => (TRUST_FOLDER, Some(SYSTEM_CAS)),
-        (Some(given), _) if given.starts_with("/etc/pki/") => (given, Some("/etc/pki")),
-        (Some(given), _) => (given, None),
+    let (trusted, linked) = match plane.trusted_certs_dir.as_deref() {
+        None => (TRUST_FOLDER, Some(SYSTEM_CAS)),
+        Some(folder) if folder.starts_with("/etc/pki/") => (folder, Some("/etc/pki")),
+        Some(folder) => (folder, None),
     };
     let folder = kind.home.folder;
     let mut volumes = vec![
@@ -200,23 +194,15 @@ fn probes(plane: &ControlPlane, kind: PodKind, flags: &Flags) -> Vec<(&'static s
             "periodSeconds": period, "timeoutSeconds": 15, "failureThreshold": failures,
         })
     };
-    match (plane.baseline.defaults, is_api_server) {
+    match is_api_server {
         _ if port == 0 => Vec::new(),
-        (Defaults::First, true) => Vec::new(),
-        (Defaults::First, false) => vec![(
-            "livenessProbe",
-            json!({
-                "httpGet": get("/healthz"),
-                "initialDelaySeconds": 25, "timeoutSeconds": 15, "failureThreshold": 8,
-            }),
-        )],
-        (_, true) => vec![
+        true => vec![
             ("startupProbe", probe("/livez", 2, 150)),
             // A restart does not bring etcd back.
             ("livenessProbe", probe("/livez?exclude=etcd", 10, 8)),
             ("readinessProbe", probe("/readyz", 1, 3)),
         ],
-        (_, false) => vec![
+        false => vec![
             ("startupProbe", probe("/healthz", 2, 150)),
             ("livenessProbe", probe("/healthz", 10, 8)),
         ],
@@ -244,13 +230,17 @@ fn pod(plane: &ControlPlane, kind: PodKind, flags: Own) -> StaticPod {
         "command": Flags::command(name, flags.clone(), overrides),
         "env": [field_variable("POD_IP", "status.podIP")],
         "resources": { "requests": { "cpu": "150m" } },
-        "securityContext": { "allowPrivilegeEscalation": false },
+        "securityContext": {
+            "allowPrivilegeEscalation": false,
+            // The API server's file has this capability, and cannot be started without it.
+            "capabilities": { "drop": ["ALL"], "add": ["NET_BIND_SERVICE"] },
+        },
         "volumeMounts": mounts,
     });
     for (key, probe) in probes(plane, kind, &Flags::merged(flags, overrides)) {
         container[key] = probe;
     }
-    let mut manifest = json!({
+    let manifest = json!({
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {
@@ -260,24 +250,17 @@ fn pod(plane: &ControlPlane, kind: PodKind, flags: Own) -> StaticPod {
         },
         "spec": {
             "hostNetwork": true,
-            "priorityClassName": "system-cluster-critical",
+            "priorityClassName": "system-node-critical",
             "securityContext": {
                 "runAsNonRoot": true, "runAsUser": home.owner, "runAsGroup": home.owner,
                 "seccompProfile": { "type": "RuntimeDefault" },
             },
             "containers": [container],
             "volumes": volumes,
+            // No admission turns a static pod's class into the number that orders a shutdown.
+            "priority": 2_000_001_000,
         },
     });
-    if plane.baseline.defaults >= Defaults::Second {
-        let spec = &mut manifest["spec"];
-        spec["priorityClassName"] = "system-node-critical".into();
-        // No admission turns a static pod's class into the number that orders a shutdown.
-        spec["priority"] = 2_000_001_000.into();
-        // The API server's file has this capability, and cannot be started without it.
-        spec["containers"][0]["securityContext"]["capabilities"] =
-            json!({ "drop": ["ALL"], "add": ["NET_BIND_SERVICE"] });
-    }
     StaticPod {
         name,
         home,

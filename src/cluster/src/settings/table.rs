@@ -123,7 +123,7 @@ pub static TABLE: &[Setting] = &[
         .about("The address range of pods. It must have the same [address families](../node.md#addresses) as \
             `service_cidr`."),
     row(Controller, "enable_aggregation", Switch, Rollout).scope(AllNodesBeforeJoining)
-        .default("On if its secrets are there; off with `defaults: 1`")
+        .default("On if its secrets are there")
         .about("Turns on the API's aggregation layer, which metrics-server needs. Its front proxy must have \
             a CA of its own."),
     row(Controller, "networking", Choice(&["flannel", "cilium", "none"]), Rollout).scope(AllNodes)
@@ -134,7 +134,7 @@ pub static TABLE: &[Setting] = &[
         .about("Turns add-ons off, as in `{coredns: {enable: false}}`. The others are `kube_proxy`, \
             `flannel` and `cilium`, and `enable` stands for all."),
     row(Controller, "trusted_certs_dir", Text, Rollout)
-        .default("`/etc/ssl/certs`; `/usr/share/ca-certificates` with `defaults: 1`")
+        .default("`/etc/ssl/certs`")
         .about("The host's folder of root CAs, which is mounted into the control plane's pods. A cluster \
             file gives each Fedora its folder under `/etc/pki`."),
     row(Controller, "container_images", Map, Rollout)
@@ -169,7 +169,7 @@ pub static TABLE: &[Setting] = &[
         .about("[Kubernetes objects](../controllers.md#flags-volumes-and-manifests) that the controllers \
             apply."),
     row(Controller, "etcd_snapshots", Text, Rollout)
-        .default("8; 0 with `defaults: 1`")
+        .default("8")
         .about("How many snapshots [the backup timer](../etcd.md#backups) keeps. 0 turns the timer off."),
     row(Derived, "defaults", Choice(&["1", "2", "3"]), Rollout).scope(AllNodes)
         .default("As recorded at first use")

@@ -4,7 +4,7 @@
 use anyhow::{Context, Result};
 
 use glowplug_cluster::kube::control_plane::SERVICE_ACCOUNT_KEY;
-use glowplug_cluster::kube::defaults::{Baseline, Defaults};
+use glowplug_cluster::kube::defaults::Baseline;
 use glowplug_cluster::kube::upgrade::NodeFacts;
 
 use super::{Db, Folder, all, machines, vault};
@@ -29,7 +29,7 @@ fn set(db: &Db, name: &str, baseline: Option<&Baseline>) -> Result<()> {
 fn standing(db: &Db) -> Result<Option<Baseline>> {
     let Some(offered) = get(db, OFFERED)? else {
         // Secrets that came with no versions are of a cluster of the first release.
-        let assumed = vault::get(db, SERVICE_ACCOUNT_KEY)?.map(|_| Defaults::First.baseline());
+        let assumed = vault::get(db, SERVICE_ACCOUNT_KEY)?.map(|_| Baseline::unrecorded());
         return Ok(get(db, RECORDED)?.or(assumed));
     };
     let sql = "SELECT present ->> '$.facts' FROM standings JOIN machines ON id = machine
@@ -63,7 +63,7 @@ pub fn adopt(db: &Db, baseline: Option<Baseline>) -> Result<()> {
     set(
         db,
         RECORDED,
-        Some(&baseline.unwrap_or(Defaults::First.baseline())),
+        Some(&baseline.unwrap_or(Baseline::unrecorded())),
     )
 }
 

@@ -27,7 +27,7 @@ fn configuration(name: &str, minor: &str, staged: &[StagedChange]) -> Configurat
         }),
         facts: NodeFacts {
             baseline: Baseline {
-                defaults: Defaults::Second,
+                defaults: Defaults::WITHOUT_KEY,
                 kubernetes_version: format!("v1.{minor}.0"),
             },
             fixed: [("role".into(), role_name(is_controller).into())].into(),

@@ -4,7 +4,6 @@ use serde_json::{Value, json};
 
 use super::objects::{config_map, metadata, role, workload};
 use crate::kube::control_plane::ControlPlane;
-use crate::kube::defaults::Defaults;
 use crate::kube::labels::CONTROLLER_TAINT;
 use crate::kube::version::is_at_least;
 
@@ -22,11 +21,9 @@ pub fn objects(plane: &ControlPlane) -> Vec<Value> {
     );
     let [mut deployment, account, binding] = workload("Deployment", NAME, ROLE, pod(plane));
     deployment["spec"]["replicas"] = plane.etcd_servers.len().max(2).into();
-    if plane.baseline.defaults >= Defaults::Second {
-        // Replicas may not share a node, so there may be no room for one more.
-        deployment["spec"]["strategy"] =
-            json!({ "rollingUpdate": { "maxUnavailable": 1, "maxSurge": 0 } });
-    }
+    // Replicas may not share a node, so there may be no room for one more.
+    deployment["spec"]["strategy"] =
+        json!({ "rollingUpdate": { "maxUnavailable": 1, "maxSurge": 0 } });
     let mut service = json!({
         "apiVersion": "v1",
         "kind": "Service",
@@ -92,19 +89,11 @@ fn pod(plane: &ControlPlane) -> Value {
         "labelSelector": { "matchLabels": { "k8s-app": NAME } },
         "topologyKey": "kubernetes.io/hostname",
     });
-    let apart = match plane.baseline.defaults {
-        Defaults::First => json!({
-            "preferredDuringSchedulingIgnoredDuringExecution":
-                [{ "weight": 100, "podAffinityTerm": apart }],
-        }),
-        _ => {
-            // A new replica may sit beside an old one, or one node could never be updated.
-            if is_at_least(&plane.baseline.kubernetes_version, (1, 31)) {
-                apart["matchLabelKeys"] = json!(["pod-template-hash"]);
-            }
-            json!({ "requiredDuringSchedulingIgnoredDuringExecution": [apart] })
-        }
-    };
+    // A new replica may sit beside an old one. Otherwise a single node could never be updated.
+    if is_at_least(&plane.baseline.kubernetes_version, (1, 31)) {
+        apart["matchLabelKeys"] = json!(["pod-template-hash"]);
+    }
+    let apart = json!({ "requiredDuringSchedulingIgnoredDuringExecution": [apart] });
     json!({
         "priorityClassName": "system-cluster-critical",
         "dnsPolicy": "Default",
