@@ -10,6 +10,8 @@ pub mod downloads;
 mod extras;
 mod kubelet;
 mod kubelet_config;
+#[cfg(test)]
+mod manifest_tests;
 pub mod manifests;
 pub mod network;
 mod plane;
