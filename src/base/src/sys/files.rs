@@ -206,24 +206,15 @@ fn sweep_once(folder: &Path) {
     static SWEPT: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
     let mut swept = SWEPT.lock().unwrap_or_else(PoisonError::into_inner);
     if swept.insert(folder.to_owned()) {
-        remove_unlocked(folder, |name| name.starts_with(DRAFT_PREFIX));
+        remove_drafts(folder);
     }
 }
 
-/// Removes the drafts that a killed run left in a folder that is glowplug's to manage.
+/// Removes the drafts that a killed run left in a folder.
 pub fn remove_drafts(folder: &Path) {
-    // Version 0.1 used a shorter name, which elsewhere could be a user's own file.
-    let is_short =
-        |rest: &str| rest.len() == 6 && rest.bytes().all(|byte| byte.is_ascii_alphanumeric());
-    remove_unlocked(folder, |name| {
-        name.starts_with(DRAFT_PREFIX) || name.strip_prefix(".glowplug-").is_some_and(is_short)
-    });
-}
-
-fn remove_unlocked(folder: &Path, is_draft: impl Fn(&str) -> bool) {
     for path in entries(folder)
         .iter()
-        .filter(|path| is_draft(&name_of(path)))
+        .filter(|path| name_of(path).starts_with(DRAFT_PREFIX))
     {
         let file = File::options()
             .read(true)
@@ -346,6 +337,14 @@ mod tests {
             TemporaryFile::flushed(&folder.path().join("second"), b"2", 0o644, None).unwrap();
         remove_drafts(folder.path());
         living.publish().unwrap();
-        assert_eq!(names(), [".glowplug-rendered.json", "first", "second"]);
+        assert_eq!(
+            names(),
+            [
+                ".glowplug-backup",
+                ".glowplug-rendered.json",
+                "first",
+                "second"
+            ]
+        );
     }
 }
