@@ -1,4 +1,4 @@
-//! Records when the binary was built, which is the earliest that a machine's clock can be.
+//! Records the build time. A machine whose clock shows an earlier time has a wrong clock.
 
 fn main() {
     println!("cargo::rerun-if-changed=src");
@@ -6,7 +6,7 @@ fn main() {
     let now = || {
         std::time::UNIX_EPOCH
             .elapsed()
-            .map_or(0, |since| since.as_secs())
+            .map_or(0, |elapsed| elapsed.as_secs())
             .to_string()
     };
     println!(

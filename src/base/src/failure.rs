@@ -1,15 +1,15 @@
-//! The two ways in which a command fails, which callers tell apart by exit status.
+//! The two ways in which a command can fail. Each has its own exit status.
 
 #[derive(Debug)]
 pub enum Failure {
-    /// Nothing was changed.
+    /// The command stopped before it changed anything.
     Refused(anyhow::Error),
-    /// Something may have been.
+    /// The command may have changed something before it failed.
     Failed(anyhow::Error),
 }
 
 impl Failure {
-    /// For a caller to whom the difference does not matter.
+    /// Returns the error, for callers that do not care whether anything was changed.
     pub fn into_error(self) -> anyhow::Error {
         let (Self::Refused(error) | Self::Failed(error)) = self;
         error

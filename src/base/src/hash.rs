@@ -10,22 +10,22 @@ fn digest<D: Digest + Write>(input: &mut impl std::io::Read) -> std::io::Result<
     std::io::copy(input, &mut hasher).map(|_| hex::encode(hasher.finalize()))
 }
 
-/// As `sha256`, of a file of any size.
+/// Like `sha256`, but streams a file of any size.
 pub fn sha256_of(path: &std::path::Path) -> Result<String> {
     let digits = std::fs::File::open(path).and_then(|mut file| digest::<Sha256>(&mut file));
     let digits = digits.with_context(|| format!("reading {}", path.display()))?;
     Ok(format!("sha256-{digits}"))
 }
 
-/// `wanted` is `sha256-HEX` or `sha512-HEX`.
-pub fn check_hash(mut input: impl std::io::Read, wanted: &str) -> Result<()> {
-    let found = match wanted.split_once('-') {
+/// Checks that the input has the hash `expected`, which is `sha256-HEX` or `sha512-HEX`.
+pub fn check_hash(mut input: impl std::io::Read, expected: &str) -> Result<()> {
+    let actual = match expected.split_once('-') {
         Some(("sha256", _)) => format!("sha256-{}", digest::<Sha256>(&mut input)?),
         _ => format!("sha512-{}", digest::<Sha512>(&mut input)?),
     };
     ensure!(
-        found.eq_ignore_ascii_case(wanted),
-        "its hash is {found}, not the one that is given for it; update one of them"
+        actual.eq_ignore_ascii_case(expected),
+        "its hash is {actual}, which differs from the expected hash; update the file or the hash"
     );
     Ok(())
 }

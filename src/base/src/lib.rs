@@ -1,4 +1,5 @@
-//! What every other crate of glowplug builds on. Nothing here knows about disks or clusters.
+//! The foundation for glowplug's other crates. This crate knows nothing about installing disks or
+//! running clusters.
 
 pub mod failure;
 pub mod fetch;

@@ -1,10 +1,10 @@
-//! Text as users write it, and amounts as they read them.
+//! Parses text that users write, and formats values for them to read.
 
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow, bail, ensure};
 
-/// A file's text, without the byte-order mark that some editors add.
+/// Decodes a file as UTF-8, and strips the byte-order mark that some editors add.
 pub fn decode(bytes: &[u8]) -> Result<&str> {
     let compression = match bytes {
         [0x1f, 0x8b, ..] => "gzip",
@@ -45,24 +45,31 @@ pub fn assignment<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     Some(value.trim_matches(['"', '\'']))
 }
 
-/// The start of somebody else's text, made safe for a console.
+/// Returns the start of untrusted text, with control characters replaced so that it is safe to
+/// print.
 pub fn excerpt(text: &str) -> String {
     shorten(text, 200)
 }
 
-/// As `excerpt`, with this many letters at most.
-pub fn shorten(text: &str, letters: usize) -> String {
-    let words = text.trim().chars().take(letters);
-    words
-        .map(|letter| if letter.is_control() { ' ' } else { letter })
+/// Like `excerpt`, but keeps at most `max_chars` characters.
+pub fn shorten(text: &str, max_chars: usize) -> String {
+    let characters = text.trim().chars().take(max_chars);
+    characters
+        .map(|character| {
+            if character.is_control() {
+                ' '
+            } else {
+                character
+            }
+        })
         .collect()
 }
 
-/// As one word of a shell's command line.
+/// Quotes text, if necessary, so that a shell reads it as one word.
 pub fn shell_word(text: &str) -> String {
     let is_plain = text
         .chars()
-        .all(|letter| letter.is_ascii_alphanumeric() || "/:.-_+=,".contains(letter));
+        .all(|character| character.is_ascii_alphanumeric() || "/:.-_+=,".contains(character));
     if is_plain {
         text.to_owned()
     } else {
@@ -70,13 +77,14 @@ pub fn shell_word(text: &str) -> String {
     }
 }
 
-/// How long a certificate lasts, as Go or people write it.
-pub fn lifetime(written: &str) -> Result<Duration> {
-    const LONGEST: Duration = Duration::from_secs(101 * 365 * 86_400);
-    // Its lower-case m is minutes and its capital one months, which nobody would guess.
-    let parsed = humantime::parse_duration(&written.to_lowercase()).ok();
-    let sound = parsed.filter(|span| (Duration::from_secs(1)..LONGEST).contains(span));
-    sound.ok_or_else(|| anyhow!("expected a span from 1s to 100y, such as 24h, 90d or 1y"))
+/// Parses a certificate lifetime, in Go's duration format or with units such as days and years.
+pub fn lifetime(input: &str) -> Result<Duration> {
+    const MAX_LIFETIME: Duration = Duration::from_secs(101 * 365 * 86_400);
+    // humantime reads `m` as minutes but `M` as months. Nobody would guess that, so ignore case.
+    let parsed = humantime::parse_duration(&input.to_lowercase()).ok();
+    let in_range =
+        parsed.filter(|duration| (Duration::from_secs(1)..MAX_LIFETIME).contains(duration));
+    in_range.ok_or_else(|| anyhow!("expected a span from 1s to 100y, such as 24h, 90d or 1y"))
 }
 
 pub fn size(bytes: u64) -> String {
@@ -87,24 +95,24 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
-/// Names for one message.
-pub fn first_few(all: &[String]) -> String {
-    match all.split_at_checked(20) {
+/// Joins the first 20 names for a message, and counts the rest.
+pub fn first_few(names: &[String]) -> String {
+    match names.split_at_checked(20) {
         Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(", "), rest.len()),
-        _ => all.join(", "),
+        _ => names.join(", "),
     }
 }
 
 pub fn unix_now() -> i64 {
     SystemTime::UNIX_EPOCH
         .elapsed()
-        .map_or(0, |since| since.as_secs() as i64)
+        .map_or(0, |since_epoch| since_epoch.as_secs() as i64)
 }
 
-/// A Unix time in RFC 3339 form, held to the years 1970 to 9999 that the form has.
+/// Formats a Unix time as RFC 3339, clamped to the years 1970 to 9999.
 pub fn date(unix_seconds: i64) -> String {
-    let since = Duration::from_secs(unix_seconds.clamp(0, 253_402_300_799) as u64);
-    humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + since).to_string()
+    let since_epoch = Duration::from_secs(unix_seconds.clamp(0, 253_402_300_799) as u64);
+    humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + since_epoch).to_string()
 }
 
 pub fn boolean(word: &str) -> Option<bool> {
@@ -115,41 +123,47 @@ pub fn boolean(word: &str) -> Option<bool> {
     }
 }
 
-/// The known word that `word` is most likely a slip for.
+/// Returns the known word of which `word` is most likely a misspelling.
 pub fn closest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = excerpt(word).to_lowercase();
-    let likeness = |known: &&str| {
+    let similarity = |known: &&str| {
         (strsim::normalized_damerau_levenshtein(&known.to_lowercase(), &word) * 100.0) as u32
     };
     known
         .into_iter()
-        .max_by_key(likeness)
-        .filter(|known| likeness(known) >= 60)
+        .max_by_key(similarity)
+        .filter(|known| similarity(known) >= 60)
 }
 
 /// Matches a shell pattern, with `*`, `?` and `[a-z]`.
 pub fn glob_matches(pattern: &str, text: &str) -> bool {
-    // A kernel has thousands of aliases, and nearly all differ from a device's before any wildcard.
+    // Compare the literal prefix first, for speed. A kernel has thousands of module aliases, and
+    // nearly all of them differ from a device's alias before the first wildcard.
     let literal = pattern.split(['*', '?', '[']).next().unwrap_or_default();
     text.starts_with(literal)
         && glob::Pattern::new(&pattern.replace("**", "*"))
             .is_ok_and(|pattern| pattern.matches(text))
 }
 
-/// A file with `lines` after it, though it may lack its final newline.
-pub fn appended(present: &[u8], lines: &str) -> Vec<u8> {
-    let is_open = present.last().is_some_and(|&last| last != b'\n');
-    [present, if is_open { b"\n" } else { b"" }, lines.as_bytes()].concat()
+/// Appends `lines` to a file's contents, first adding a final newline if the file lacks one.
+pub fn appended(existing: &[u8], lines: &str) -> Vec<u8> {
+    let lacks_newline = existing.last().is_some_and(|&last| last != b'\n');
+    [
+        existing,
+        if lacks_newline { b"\n" } else { b"" },
+        lines.as_bytes(),
+    ]
+    .concat()
 }
 
 pub const MAX_MISTAKES_SHOWN: usize = 50;
 
-/// One mistake as it is, or several as a list no longer than a console can show.
+/// Formats a single mistake unchanged, or several as a list that is short enough for a console.
 pub fn mistakes(all: &[String]) -> String {
     first_mistakes(all, all.len())
 }
 
-/// The same, where only the first of `count` were kept.
+/// Like `mistakes`, for a caller that kept only the first few of `count` mistakes.
 pub fn first_mistakes(first: &[String], count: usize) -> String {
     if let [only] = first {
         return only.clone();
@@ -206,7 +220,7 @@ mod tests {
     }
 
     #[test]
-    fn a_file_that_is_no_text_is_named() {
+    fn the_error_names_the_format_of_a_file_that_is_not_utf8() {
         let cases: [(&[u8], _); 5] = [
             (b"\x1f\x8b\x08", "gzip"),
             (b"\xfd7zXZ\0", "xz"),

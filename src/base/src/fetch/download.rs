@@ -1,4 +1,4 @@
-//! A large download that reads as one stream, however often the connection breaks.
+//! A large download that reads as one stream, and resumes whenever the connection breaks.
 
 use std::io::{self, Read};
 
@@ -13,18 +13,18 @@ use super::request::Request;
 use super::response::ends_with_connection;
 use super::retry::{Backoff, RetryError};
 
-/// What tells one version of a file from another. A server may give any of these, or none.
+/// The headers that identify one version of a file. A server may send any of them, or none.
 #[derive(Clone, Default)]
-struct Version {
+struct FileVersion {
     etag: Option<HeaderValue>,
     modified: Option<HeaderValue>,
     len: Option<u64>,
 }
 
-impl Version {
+impl FileVersion {
     fn of(response: &Response, len: Option<u64>) -> Self {
         let get = |name| response.headers().get(name).cloned();
-        // A weak tag may not be used in If-Range.
+        // HTTP does not allow a weak ETag in If-Range.
         let etag = get(header::ETAG).filter(|tag| !tag.as_bytes().starts_with(b"W/"));
         Self {
             etag,
@@ -54,41 +54,43 @@ impl Version {
 pub struct Download {
     client: Client,
     url: Url,
-    patience: Backoff,
+    backoff: Backoff,
     response: Option<Response>,
-    version: Version,
+    version: FileVersion,
     received: u64,
-    /// Of all that was received, to compare with a server that starts again from the top.
+    /// The checksum of every byte received. If the server ignores a range request and sends the
+    /// file from the start, the checksum shows whether the file is still the same.
     checksum: Checksum,
-    /// How many of the bytes received are the caller's, and not from this server.
-    known: u64,
-    /// Where a response with no length ended. It is the file's end if the server has no more after
-    /// it.
+    /// How many of the `received` bytes the caller already had when the download started.
+    existing_len: u64,
+    /// The offset at which a response without a length ended. The offset is the real end of the
+    /// file only if the server has no more bytes after it.
     apparent_end: Option<u64>,
 }
 
 impl Download {
-    /// Goes on after `known`, the bytes that the caller already has.
+    /// Starts the download after `existing`, the first bytes of the file, which the caller already
+    /// has.
     pub fn start(
         client: Client,
         url: Url,
-        patience: Backoff,
-        known: &mut dyn Read,
+        backoff: Backoff,
+        existing: &mut dyn Read,
     ) -> Result<Self> {
         let mut checksum = Checksum::default();
-        let received = io::copy(known, &mut checksum)?;
+        let received = io::copy(existing, &mut checksum)?;
         let mut download = Self {
             client,
             url,
-            patience,
+            backoff,
             response: None,
-            version: Version::default(),
+            version: FileVersion::default(),
             received,
             checksum,
-            known: received,
+            existing_len: received,
             apparent_end: None,
         };
-        download.persist(Self::connect)?;
+        download.with_retries(Self::connect)?;
         Ok(download)
     }
 
@@ -96,27 +98,27 @@ impl Download {
         self.version.len
     }
 
-    fn persist<T>(
+    fn with_retries<T>(
         &mut self,
         mut attempt: impl FnMut(&mut Self) -> Result<T, RetryError>,
     ) -> Result<T> {
-        // Time spent away, as on a slow disk, is not the server's doing.
-        self.patience.reset();
+        // Time between reads, such as waiting for a slow disk, must not count as a server stall.
+        self.backoff.reset();
         loop {
             match attempt(self) {
                 Ok(value) => return Ok(value),
-                Err(setback) => {
+                Err(error) => {
                     self.response = None;
                     let url = redacted(&self.url);
-                    self.patience
-                        .wait(&url, setback)
+                    self.backoff
+                        .wait(&url, error)
                         .with_context(|| format!("downloading {url}"))?;
                 }
             }
         }
     }
 
-    /// They ask for the rest of the same file.
+    /// Returns the headers that request the rest of the same version of the file.
     fn resumption_headers(&self) -> HeaderMap {
         let mut headers = HeaderMap::new();
         if self.received > 0 {
@@ -147,7 +149,7 @@ impl Download {
                 .filter(|&(start, _)| start == self.received || start == 0)
                 .ok_or_else(|| {
                     RetryError::Final(anyhow!(
-                        "the server sent another range than the one asked for"
+                        "the server sent a different byte range from the one requested"
                     ))
                 })?,
             StatusCode::RANGE_NOT_SATISFIABLE if self.is_at_apparent_end() => {
@@ -157,15 +159,15 @@ impl Download {
             StatusCode::RANGE_NOT_SATISFIABLE | StatusCode::PRECONDITION_FAILED
                 if self.received > 0 =>
             {
-                return Err(changed());
+                return Err(file_changed_error());
             }
             _ => return Err(RetryError::of_status(&response)),
         };
-        let version = Version::of(&response, len);
+        let version = FileVersion::of(&response, len);
         if self.received > 0
             && (version.differs_from(&self.version) || len.is_some_and(|len| len < self.received))
         {
-            return Err(changed());
+            return Err(file_changed_error());
         } else if self.received > 0 && start == 0 {
             self.skip_received(&mut response)?;
         }
@@ -179,17 +181,17 @@ impl Download {
     }
 
     fn skip_received(&self, response: &mut Response) -> Result<(), RetryError> {
-        let mut again = Checksum::default();
-        let skipped =
-            io::copy(&mut response.take(self.received), &mut again).map_err(RetryError::of_body)?;
-        // What the caller has may be of another, longer file, which no retry would mend.
-        if skipped < self.received && self.received == self.known {
-            return Err(changed());
+        let mut resent = Checksum::default();
+        let skipped = io::copy(&mut response.take(self.received), &mut resent)
+            .map_err(RetryError::of_body)?;
+        // The caller's bytes may come from a different, longer file. Retrying would not fix that.
+        if skipped < self.received && self.received == self.existing_len {
+            return Err(file_changed_error());
         } else if skipped < self.received {
             return Err(RetryError::of_body(io::ErrorKind::UnexpectedEof.into()));
         }
-        if again.0.sum64() != self.checksum.0.sum64() {
-            return Err(changed());
+        if resent.0.sum64() != self.checksum.0.sum64() {
+            return Err(file_changed_error());
         }
         Ok(())
     }
@@ -233,11 +235,12 @@ impl Download {
 
 impl Read for Download {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match self.persist(|download| download.try_read(buffer)) {
-            // A URL may serve only once. The file's signature or hash has the last word.
+        match self.with_retries(|download| download.try_read(buffer)) {
+            // A single-use URL refuses the request that confirms the end of the file. Accept the
+            // file anyway, because its signature or hash will reveal any truncation.
             Err(error) if self.is_at_apparent_end() => {
                 warn!(
-                    "the server gave no length, and did not confirm that the file is whole: {error:#}"
+                    "the server gave no length, and did not confirm that the file is complete: {error:#}"
                 );
                 self.version.len = Some(self.received);
                 Ok(0)
@@ -261,13 +264,14 @@ impl io::Write for Checksum {
     }
 }
 
-fn changed() -> RetryError {
+fn file_changed_error() -> RetryError {
     RetryError::Final(anyhow!(
-        "the file changed on the server during the download; start again once the mirror is settled"
+        "the file changed on the server during the download; start again once the mirror has finished updating"
     ))
 }
 
-/// The first byte and the whole length in `Content-Range: bytes 5-9/10`.
+/// Parses the first byte's offset and the total length from a header such as `Content-Range: bytes
+/// 5-9/10`.
 fn content_range(response: &Response) -> Option<(u64, Option<u64>)> {
     let range = response
         .headers()

@@ -1,4 +1,4 @@
-//! Where an input is: a path or a URL.
+//! The location of an input, which is a path or a URL.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -17,7 +17,10 @@ impl FromStr for Location {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let is_scheme = |word: &str| word.chars().all(|letter| letter.is_ascii_alphanumeric());
+        let is_scheme = |word: &str| {
+            word.chars()
+                .all(|character| character.is_ascii_alphanumeric())
+        };
         if !text
             .split_once("://")
             .is_some_and(|(scheme, _)| is_scheme(scheme))
@@ -30,7 +33,7 @@ impl FromStr for Location {
             "file" => Ok(Self::Path(
                 url.to_file_path()
                     .ok()
-                    .context("a file URL starts with file:///")?,
+                    .context("a file URL must start with file:///")?,
             )),
             scheme => bail!("the scheme {scheme} is not supported; use http, https or a path"),
         }
@@ -38,7 +41,8 @@ impl FromStr for Location {
 }
 
 impl Location {
-    /// The entry `name` of this folder. The name stays one path segment, whatever it holds.
+    /// Returns the entry `name` of this folder. In a URL, `name` is escaped so that it stays one
+    /// path segment.
     pub fn child(&self, name: &str) -> Self {
         match self.clone() {
             Self::Path(path) => Self::Path(path.join(name)),
@@ -51,7 +55,7 @@ impl Location {
         }
     }
 
-    /// The last part of its path, as it is written.
+    /// Returns the last segment of the path, without percent-decoding it.
     pub fn file_name(&self) -> String {
         match self {
             Self::Path(path) => crate::sys::files::name_of(path),
@@ -71,7 +75,7 @@ impl Location {
         }
     }
 
-    /// Where this file's detached signature lies.
+    /// Returns the location of this file's detached signature.
     pub fn signature(&self) -> Self {
         match self.clone() {
             Self::Path(path) => Self::Path(path.with_added_extension("sig")),
@@ -92,7 +96,8 @@ impl fmt::Display for Location {
     }
 }
 
-/// A URL fit for a log: no credentials, and no query but the labels that Matchbox matches on.
+/// Formats a URL for logs. Hides the credentials and every query value except the labels that
+/// Matchbox matches on.
 pub fn redacted(url: &Url) -> String {
     let mut shown = url.clone();
     if !url.username().is_empty() || url.password().is_some() {
@@ -110,12 +115,13 @@ pub fn redacted(url: &Url) -> String {
     shown.into()
 }
 
-/// Any text, with the logins of its URLs hidden. A password may hold any sign but a space.
+/// Hides the credentials of every URL in `text`. A password may contain any character except
+/// whitespace.
 pub fn without_logins(text: &str) -> String {
-    let word = |word: &str| {
+    let hide_login = |word: &str| {
         let hidden = word.split_once("://").and_then(|(before, rest)| {
             let (login, after) = rest.rsplit_once('@')?;
-            // In `host:8080/a@b` and `host/a@b`, the sign belongs to the path.
+            // In `host:8080/a@b` and `host/a@b`, the `@` is part of the path.
             let is_path = login.split_once('/').is_some_and(|(host, _)| {
                 host.rsplit_once(':')
                     .is_none_or(|(_, port)| port.ends_with(']') || port.parse::<u16>().is_ok())
@@ -126,12 +132,12 @@ pub fn without_logins(text: &str) -> String {
         hidden.unwrap_or_else(|| word.to_owned())
     };
     text.split_inclusive(char::is_whitespace)
-        .map(word)
+        .map(hide_login)
         .collect()
 }
 
-pub fn web_url(written: &str) -> Result<Url> {
-    Url::parse(written)
+pub fn web_url(text: &str) -> Result<Url> {
+    Url::parse(text)
         .ok()
         .filter(|url| matches!(url.scheme(), "http" | "https"))
         .context("expected an http or https URL")

@@ -1,7 +1,8 @@
 //! Reads inputs from paths and over HTTP, with retries, resumption, proxies and extra CAs. The
 //! entry point is `Fetcher`.
-//! It writes no file and does not know what it fetches. No other folder names the HTTP client's
-//! crate.
+//!
+//! This module writes no files and does not interpret what it fetches. No other module uses the
+//! HTTP client crate directly.
 
 mod download;
 mod location;
@@ -38,13 +39,13 @@ pub use retry::{
     poll_until_ready_with_clock,
 };
 
-/// Every PEM file here is trusted for TLS.
+/// Every PEM file in this folder is trusted for TLS.
 pub const CA_FOLDER: &str = "/etc/glowplug/ca";
-const LONGEST_STALL: Duration = Duration::from_secs(15);
+const MAX_STALL: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Default)]
 pub enum Route {
-    /// By `http_proxy`, `https_proxy` and `no_proxy`, from the environment or `PROXY_PATH`.
+    /// Use `http_proxy`, `https_proxy` and `no_proxy` from the environment or from `PROXY_PATH`.
     #[default]
     Environment,
     Through(Proxies),
@@ -52,12 +53,12 @@ pub enum Route {
 }
 
 pub struct Fetcher {
-    /// How long to go on retrying without progress.
+    /// How long to keep retrying without progress.
     timeout: Duration,
     route: Route,
     extra_cas: Vec<CertificateDer<'static>>,
     identity: Option<tls::Identity>,
-    /// If there are any, only a CA with one of these digests is trusted.
+    /// SHA-256 digests of pinned CAs. If the list is not empty, no other CA is trusted.
     pins: Vec<String>,
     client: OnceLock<Client>,
 }
@@ -71,9 +72,9 @@ pub struct Stream {
 pub struct Reply {
     pub status: Status,
     pub body: Vec<u8>,
-    /// The server's own time, in seconds since 1970.
+    /// The server's time from its Date header, in seconds since 1970.
     pub date: Option<i64>,
-    may_be_cut: bool,
+    may_be_truncated: bool,
 }
 
 impl Fetcher {
@@ -99,7 +100,7 @@ impl Fetcher {
         Ok(fetcher)
     }
 
-    /// Presents this certificate to servers that ask for one.
+    /// Sets the client certificate to present to servers that ask for one.
     pub fn with_identity(self, certificate: &Path, key: &Path) -> Result<Self> {
         let identity = tls::Identity::parse(
             &files::read(certificate, MAX_CA_BYTES)?,
@@ -112,7 +113,8 @@ impl Fetcher {
         })
     }
 
-    /// Trusts only a server that presents a CA with one of these digests, of its key or of itself.
+    /// Trusts only servers that present a pinned CA. A pin is the digest of the CA's public key or
+    /// of its certificate.
     pub fn pinned(self, pins: &[String], identity: tls::Identity) -> Self {
         Self {
             identity: Some(identity),
@@ -122,25 +124,26 @@ impl Fetcher {
         }
     }
 
-    /// The same, but it gives up within seconds.
+    /// Returns a copy that gives up within seconds. The copy has no client certificate or pins.
     pub fn hasty(&self) -> Self {
         Self {
             timeout: self.timeout.min(Duration::from_secs(6)),
-            ..self.anonymous()
+            ..self.without_identity_or_pins()
         }
     }
 
-    /// The same with more CAs, and with these proxies unless it was given a route of its own.
+    /// Returns a copy that also trusts `cas`, and uses `proxies` unless a route was set explicitly.
+    /// The copy has no client certificate or pins.
     pub fn extended(&self, proxies: &Proxies, cas: &[CertificateDer<'static>]) -> Self {
-        let mut own = self.anonymous();
-        own.extra_cas.extend_from_slice(cas);
-        if matches!(own.route, Route::Environment) && !proxies.is_empty() {
-            own.route = Route::Through(proxies.clone());
+        let mut fetcher = self.without_identity_or_pins();
+        fetcher.extra_cas.extend_from_slice(cas);
+        if matches!(fetcher.route, Route::Environment) && !proxies.is_empty() {
+            fetcher.route = Route::Through(proxies.clone());
         }
-        own
+        fetcher
     }
 
-    fn anonymous(&self) -> Self {
+    fn without_identity_or_pins(&self) -> Self {
         Self {
             timeout: self.timeout,
             route: self.route.clone(),
@@ -151,7 +154,7 @@ impl Fetcher {
         }
     }
 
-    /// The same, with its identity too.
+    /// Changes the timeout, and keeps the client certificate and pins.
     pub fn with_timeout(self, timeout: Duration) -> Self {
         Self {
             timeout,
@@ -164,7 +167,7 @@ impl Fetcher {
         Backoff::new(self.timeout)
     }
 
-    /// Reads a small document whole. A broken one is fetched again from the start, never spliced.
+    /// Reads a small document into memory. An interrupted transfer is restarted, never resumed.
     pub fn read(&self, location: &Location, limit: u64) -> Result<Vec<u8>> {
         match location {
             Location::Path(path) => files::read(path, limit),
@@ -172,17 +175,17 @@ impl Fetcher {
         }
     }
 
-    /// The body of a request's success, with retries.
+    /// Sends a request with retries, and returns the body of the successful response.
     pub fn get(&self, request: &Request, limit: u64) -> Result<Vec<u8>> {
-        let shown = redacted(&request.url);
-        debug!("fetching {shown}");
+        let redacted_url = redacted(&request.url);
+        debug!("fetching {redacted_url}");
         let attempt = || self.exchange(request, limit)?.success();
         self.patience()
-            .retry(&shown, attempt)
-            .with_context(|| format!("fetching {shown}"))
+            .retry(&redacted_url, attempt)
+            .with_context(|| format!("fetching {redacted_url}"))
     }
 
-    /// As `read`, but a file that is not there is no error.
+    /// Like `read`, but returns `None` if the file does not exist.
     pub fn read_if_present(&self, location: &Location, limit: u64) -> Result<Option<Vec<u8>>> {
         if let Location::Path(path) = location {
             return files::read_if_present(path, limit);
@@ -197,13 +200,18 @@ impl Fetcher {
         self.open_after(location, &mut std::io::empty())
     }
 
-    /// What follows `known`, which is the file's start. The length is still that of the whole.
-    pub fn open_after(&self, location: &Location, known: &mut dyn Read) -> Result<Stream> {
+    /// Opens the part of a file that follows `existing`, the first bytes that the caller already
+    /// has. The stream's `len` is still the length of the whole file.
+    pub fn open_after(&self, location: &Location, existing: &mut dyn Read) -> Result<Stream> {
         debug!("opening {location}");
         match location {
             Location::Url(url) => {
-                let download =
-                    Download::start(self.client()?.clone(), url.clone(), self.patience(), known)?;
+                let download = Download::start(
+                    self.client()?.clone(),
+                    url.clone(),
+                    self.patience(),
+                    existing,
+                )?;
                 Ok(Stream {
                     len: download.len(),
                     reader: Box::new(download),
@@ -215,7 +223,7 @@ impl Fetcher {
                     .metadata()
                     .with_context(|| format!("examining {location}"))?;
                 ensure!(!metadata.is_dir(), "{location} is a folder, not a file");
-                if let skipped @ 1.. = std::io::copy(known, &mut std::io::sink())? {
+                if let skipped @ 1.. = std::io::copy(existing, &mut std::io::sink())? {
                     std::io::Seek::seek(&mut file, std::io::SeekFrom::Start(skipped))?;
                 }
                 Ok(Stream {
@@ -226,18 +234,19 @@ impl Fetcher {
         }
     }
 
-    /// One try at a request. Any status that is not transient is a reply.
+    /// Sends a request without retries. A transient status is an error; any other is a `Reply`.
     pub fn exchange(&self, request: &Request, limit: u64) -> Result<Reply, RetryError> {
         let mut reply = self.exchange_once(request, limit, false)?;
-        // Only a second answer can show that a body with no length was cut.
-        while request.method == Method::Get && reply.may_be_cut && reply.status.is_success() {
+        // A body without a length may have been truncated. The only way to find out is to request
+        // it again and see whether more arrives.
+        while request.method == Method::Get && reply.may_be_truncated && reply.status.is_success() {
             match self.exchange_once(request, limit, false) {
-                Ok(again)
-                    if again.status == reply.status
-                        && again.body.len() > reply.body.len()
-                        && again.body.starts_with(&reply.body) =>
+                Ok(repeated)
+                    if repeated.status == reply.status
+                        && repeated.body.len() > reply.body.len()
+                        && repeated.body.starts_with(&reply.body) =>
                 {
-                    reply = again
+                    reply = repeated
                 }
                 _ => break,
             }
@@ -245,7 +254,8 @@ impl Fetcher {
         Ok(reply)
     }
 
-    /// One try, in which every status is a reply. For a server whose errors say why.
+    /// Like `exchange`, but a transient status is a `Reply` too. Use this for servers whose error
+    /// bodies explain the failure.
     pub fn exchange_any(&self, request: &Request, limit: u64) -> Result<Reply, RetryError> {
         self.exchange_once(request, limit, true)
     }
@@ -254,32 +264,32 @@ impl Fetcher {
         &self,
         request: &Request,
         limit: u64,
-        takes_any: bool,
+        accepts_any_status: bool,
     ) -> Result<Reply, RetryError> {
         let response = request.send(
             self.client().map_err(RetryError::Final)?,
             &header::HeaderMap::new(),
         )?;
-        let (status, may_be_cut) = (Status::of(&response), ends_with_connection(&response));
-        if status.is_transient() && !takes_any {
+        let (status, may_be_truncated) = (Status::of(&response), ends_with_connection(&response));
+        if status.is_transient() && !accepts_any_status {
             return Err(RetryError::of_status(&response));
         }
         let date = response::date(&response);
-        let body = Timed {
+        let body = BodyWithDeadline {
             response,
-            until: std::time::Instant::now() + self.timeout.max(self.stall_limit()),
+            deadline: std::time::Instant::now() + self.timeout.max(self.stall_limit()),
         };
         Ok(Reply {
             status,
             body: files::read_limited(body, limit).map_err(RetryError::of_body)?,
             date,
-            may_be_cut,
+            may_be_truncated,
         })
     }
 
-    /// Short enough that a stall is retried before the deadline.
+    /// How long a request may stall. The limit leaves time to retry before the overall timeout.
     fn stall_limit(&self) -> Duration {
-        (self.timeout / 3).clamp(Duration::from_secs(1), LONGEST_STALL)
+        (self.timeout / 3).clamp(Duration::from_secs(1), MAX_STALL)
     }
 
     fn client(&self) -> Result<&Client> {
@@ -305,7 +315,7 @@ impl Fetcher {
     }
 }
 
-/// Whether a file is not there. Object stores answer 403 for that.
+/// Whether the error means that a file does not exist. Object stores answer 403 for a missing file.
 pub fn is_absence(error: &anyhow::Error) -> bool {
     error
         .downcast_ref()
@@ -325,15 +335,15 @@ impl Reply {
     }
 }
 
-/// A document's body, which a server may not trickle out for ever.
-struct Timed {
+/// A response body with a deadline, so that a server cannot trickle it out forever.
+struct BodyWithDeadline {
     response: Response,
-    until: std::time::Instant,
+    deadline: std::time::Instant,
 }
 
-impl Read for Timed {
+impl Read for BodyWithDeadline {
     fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
-        if std::time::Instant::now() > self.until {
+        if std::time::Instant::now() > self.deadline {
             return Err(std::io::ErrorKind::TimedOut.into());
         }
         self.response.read(buffer)

@@ -1,6 +1,6 @@
-//! The one reader of PEM. Bundles are made with `cat` and editors, so it takes what those leave:
-//! joined lines, indents, byte-order marks, and comments in any encoding. A certificate is never
-//! passed over in silence.
+//! The only PEM parser in glowplug. People build bundles with `cat` and text editors, so the parser
+//! accepts joined lines, indentation, byte-order marks, and comments in any encoding. It never
+//! skips a certificate silently.
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::*;
@@ -17,17 +17,18 @@ struct Block {
     der: Vec<u8>,
 }
 
-/// The certificates of a PEM file, of which there must be one at least.
+/// Returns the certificates in a PEM file. Fails if there are none.
 pub fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
-    let found = blocks(pem)?
+    let certificates = blocks(pem)?
         .into_iter()
         .filter(|block| block.label == CERTIFICATE);
-    let found: Vec<_> = found.map(|block| block.der.into()).collect();
-    ensure!(!found.is_empty(), "it holds no PEM certificate");
-    Ok(found)
+    let certificates: Vec<_> = certificates.map(|block| block.der.into()).collect();
+    ensure!(!certificates.is_empty(), "it holds no PEM certificate");
+    Ok(certificates)
 }
 
-/// The first private key. `openssl ecparam` puts the curve in a block of its own before it.
+/// Returns the first private key. Other blocks are skipped, because `openssl ecparam` writes the
+/// curve's parameters before the key.
 pub fn private_key(pem: &[u8]) -> Option<PrivateKeyDer<'static>> {
     blocks(pem)
         .ok()?
@@ -40,7 +41,7 @@ pub fn private_key(pem: &[u8]) -> Option<PrivateKeyDer<'static>> {
         })
 }
 
-/// The same blocks in the plain form, for programs whose readers skip any other.
+/// Rewrites the blocks as standard PEM, for programs that skip blocks in any other layout.
 pub fn normalise(pem: &[u8]) -> Result<String> {
     Ok(blocks(pem)?
         .iter()
@@ -66,7 +67,7 @@ fn blocks(pem: &[u8]) -> Result<Vec<Block>> {
             .any(|bytes| matches!(bytes, [0x30, 0x82, _, _, 0x30, 0x81 | 0x82])),
         "it holds a certificate in DER form, not PEM; convert it with openssl x509 -inform der"
     );
-    // Without its zeros, UTF-16 is ASCII.
+    // Dropping the zero bytes turns UTF-16 into ASCII.
     let ascii: String = pem
         .iter()
         .filter(|byte| matches!(byte, 1..128))
@@ -78,8 +79,8 @@ fn blocks(pem: &[u8]) -> Result<Vec<Block>> {
         .filter(|line| !line.starts_with('#'));
     let text = lines.collect::<Vec<_>>().join("\n");
     let mut parts = text.split(BEGIN);
-    check_between(parts.next().unwrap_or_default(), 0)?;
-    let mut found = Vec::new();
+    check_text_between_blocks(parts.next().unwrap_or_default(), 0)?;
+    let mut decoded = Vec::new();
     for (part, number) in parts.zip(1..) {
         let block = part.split_once("-----").and_then(|(label, rest)| {
             rest.split_once(&format!("-----END {label}-----"))
@@ -88,18 +89,18 @@ fn blocks(pem: &[u8]) -> Result<Vec<Block>> {
         let (label, body, after) = block.with_context(|| {
             format!("it is not valid PEM: block {number} is cut short, or has no END line")
         })?;
-        found.extend(
+        decoded.extend(
             decode(label, body).with_context(|| format!("it is not valid PEM: block {number}"))?,
         );
-        check_between(after, number)?;
+        check_text_between_blocks(after, number)?;
     }
-    Ok(found)
+    Ok(decoded)
 }
 
-fn check_between(text: &str, blocks_before: usize) -> Result<()> {
-    let words = text.to_ascii_uppercase();
+fn check_text_between_blocks(text: &str, blocks_before: usize) -> Result<()> {
+    let uppercase = text.to_ascii_uppercase();
     ensure!(
-        !words.contains("END CERTIFICATE-")
+        !uppercase.contains("END CERTIFICATE-")
             && !text.contains("BEGIN CERTIFICATE")
             && !text.contains("END CERTIFICATE"),
         "it is not valid PEM: the BEGIN line of block {} is damaged or commented out",
@@ -108,7 +109,8 @@ fn check_between(text: &str, blocks_before: usize) -> Result<()> {
     Ok(())
 }
 
-/// Nothing for a block that is no certificate and is not plain base64, such as an encrypted key.
+/// Decodes one block. Returns `None` for a block that is neither a certificate nor plain base64,
+/// such as an encrypted key.
 fn decode(label: &str, body: &str) -> Result<Option<Block>> {
     let der = BASE64_STANDARD
         .decode(body.split_ascii_whitespace().collect::<String>())
@@ -127,7 +129,8 @@ fn decode(label: &str, body: &str) -> Result<Option<Block>> {
     }))
 }
 
-/// OpenSSL appends a sequence, in which the tag [0] lists the uses that are rejected.
+/// Strips the sequence of trust settings that OpenSSL appends to a TRUSTED CERTIFICATE. Returns
+/// `None` if the settings have the tag [0], which lists rejected uses.
 fn without_trust_settings(der: Vec<u8>) -> Option<Vec<u8>> {
     let (settings, _) = Any::from_der(&der).ok()?;
     let mut items = if settings.is_empty() {
@@ -145,13 +148,13 @@ fn without_trust_settings(der: Vec<u8>) -> Option<Vec<u8>> {
 mod tests {
     use super::*;
 
-    fn two() -> [String; 2] {
+    fn two_certificates() -> [String; 2] {
         [1, 2].map(|byte| encode_block(CERTIFICATE, &[&[0x30, 100][..], &[byte; 100]].concat()))
     }
 
     #[test]
     fn every_certificate_counts_however_the_files_were_joined() {
-        let [first, second] = two();
+        let [first, second] = two_certificates();
         let utf16 = format!("\u{feff}{second}")
             .encode_utf16()
             .flat_map(u16::to_le_bytes)
@@ -190,7 +193,7 @@ mod tests {
 
     #[test]
     fn a_damaged_certificate_fails_the_whole_bundle() {
-        let [first, second] = two();
+        let [first, second] = two_certificates();
         let rejected = encode_block(
             "TRUSTED CERTIFICATE",
             &[0x30, 1, 0, 0x30, 4, 0x30, 0, 0xa0, 0],

@@ -1,4 +1,4 @@
-//! The HTTP proxies of a machine, and the file in which an installed one keeps them.
+//! A machine's HTTP proxies, and the file that stores them on an installed machine.
 
 use std::path::Path;
 
@@ -10,7 +10,7 @@ use super::location::web_url;
 use crate::sys::files;
 use crate::text;
 
-/// In the form of systemd's `EnvironmentFile`.
+/// The proxy settings file, in the format of systemd's `EnvironmentFile`.
 pub const PROXY_PATH: &str = "/etc/glowplug/proxy.env";
 const VARIABLES: [&str; 3] = ["http_proxy", "https_proxy", "no_proxy"];
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -28,7 +28,8 @@ impl Proxies {
         self.http.is_none() && self.https.is_none()
     }
 
-    /// One for both schemes, but for what the environment excepts.
+    /// Uses one proxy for both HTTP and HTTPS, except for the hosts in the environment's
+    /// `NO_PROXY`.
     pub fn one(url: Url) -> Self {
         let except = ["NO_PROXY", "no_proxy"].map(|name| std::env::var(name).ok());
         Self {
@@ -38,22 +39,23 @@ impl Proxies {
         }
     }
 
-    /// Those that the environment names.
+    /// Reads the proxies from the environment variables.
     pub fn of_environment() -> Result<Self> {
         Self::read(|name| std::env::var(name).ok())
     }
 
-    /// Nothing if there is no such file, or if the environment has a say of its own.
+    /// Reads the proxies from a file. Returns `None` if the file does not exist, or if the
+    /// environment sets a proxy, which takes precedence.
     pub fn of_file(path: &Path) -> Result<Option<Self>> {
-        if !Self::of_environment().is_ok_and(|own| own.is_empty()) {
+        if !Self::of_environment().is_ok_and(|proxies| proxies.is_empty()) {
             return Ok(None);
         }
         let read = |bytes: Vec<u8>| {
             let text = text::decode(&bytes)?;
             Self::read(|name| text::assignment(text, name).map(str::to_owned))
         };
-        let found = files::read_if_present(path, MAX_FILE_BYTES)?.map(read);
-        found.transpose().context(PROXY_PATH)
+        let from_file = files::read_if_present(path, MAX_FILE_BYTES)?.map(read);
+        from_file.transpose().context(PROXY_PATH)
     }
 
     fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
@@ -61,24 +63,25 @@ impl Proxies {
             let mut values = [name.to_owned(), name.to_uppercase()].into_iter();
             values.find_map(|name| variable(&name).filter(|value| !value.is_empty()))
         });
-        let url = |written: String| match written.contains("://") {
-            true => web_url(&written),
-            false => web_url(&format!("http://{written}")),
+        let url = |address: String| match address.contains("://") {
+            true => web_url(&address),
+            false => web_url(&format!("http://{address}")),
         };
         let except = except.iter().flat_map(|list| list.split(','));
         Ok(Self {
             http: http.map(url).transpose().context(VARIABLES[0])?,
             https: https.map(url).transpose().context(VARIABLES[1])?,
-            except: except.map(|own| own.trim().to_owned()).collect(),
+            except: except.map(|host| host.trim().to_owned()).collect(),
         })
     }
 
-    /// The two proxies as programs expect them, with no final slash.
+    /// Returns the HTTP and HTTPS proxy URLs without a trailing slash, as other programs expect.
     pub fn texts(&self) -> [Option<&str>; 2] {
-        [&self.http, &self.https].map(|own| Some(own.as_ref()?.as_str().trim_end_matches('/')))
+        [&self.http, &self.https].map(|url| Some(url.as_ref()?.as_str().trim_end_matches('/')))
     }
 
-    /// Programs disagree on the variables' case, so it has both.
+    /// Formats the settings file. Programs disagree on whether the variables are upper or lower
+    /// case, so the file sets both.
     pub fn to_file(&self) -> String {
         let ([http, https], except) = (self.texts(), self.except.join(","));
         let values = VARIABLES.iter().zip([http, https, Some(&except)]);
@@ -91,11 +94,11 @@ impl Proxies {
 
     pub(super) fn apply(&self, mut builder: ClientBuilder) -> Result<ClientBuilder> {
         builder = builder.no_proxy();
-        let both = [
+        let proxies = [
             self.http.clone().map(Proxy::http),
             self.https.clone().map(Proxy::https),
         ];
-        for proxy in both.into_iter().flatten() {
+        for proxy in proxies.into_iter().flatten() {
             let proxy = proxy.map_err(reqwest::Error::without_url);
             let except = NoProxy::from_string(&self.except.join(","));
             builder = builder.proxy(proxy.context("the proxy")?.no_proxy(except));

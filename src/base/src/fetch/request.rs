@@ -1,4 +1,4 @@
-//! One request, and what of it may follow a redirect.
+//! An HTTP request, and the rules for which parts of it may follow a redirect.
 
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::prelude::*;
@@ -20,13 +20,14 @@ pub enum Method {
     Put,
 }
 
-/// Its headers, login and body are for its URL's own scheme, host and port alone.
+/// An HTTP request. Its headers, credentials and body are sent only to the origin (scheme, host and
+/// port) of its URL, unless the body was set with `public_body`.
 #[derive(Clone)]
 pub struct Request {
     pub(super) method: Method,
     pub(super) url: Url,
     headers: Vec<(String, String)>,
-    /// With its media type.
+    /// The media type and the body.
     body: Option<(&'static str, String)>,
     has_public_body: bool,
 }
@@ -68,7 +69,7 @@ impl Request {
         }
     }
 
-    /// A body that holds no secret, and so may follow a redirect anywhere.
+    /// Sets a body that contains no secret, and so may follow a redirect to any server.
     pub fn public_body(self, media_type: &'static str, body: String) -> Self {
         Self {
             has_public_body: true,
@@ -76,16 +77,16 @@ impl Request {
         }
     }
 
-    /// Follows redirects. `common` are the headers that every server on the way gets.
+    /// Sends the request and follows redirects. Every server on the way gets `common_headers`.
     pub(super) fn send(
         &self,
         client: &Client,
-        common: &header::HeaderMap,
+        common_headers: &header::HeaderMap,
     ) -> Result<Response, RetryError> {
         let mut request = self.clone();
         for _ in 0..=MAX_REDIRECTS {
             let response = request
-                .send_once(client, common)
+                .send_once(client, common_headers)
                 .map_err(RetryError::of_request)?;
             match (
                 Status::of(&response),
@@ -105,7 +106,11 @@ impl Request {
         )))
     }
 
-    fn send_once(&self, client: &Client, common: &header::HeaderMap) -> reqwest::Result<Response> {
+    fn send_once(
+        &self,
+        client: &Client,
+        common_headers: &header::HeaderMap,
+    ) -> reqwest::Result<Response> {
         let method = match self.method {
             Method::Delete => reqwest::Method::DELETE,
             Method::Get => reqwest::Method::GET,
@@ -115,7 +120,7 @@ impl Request {
         };
         let request = client
             .request(method, self.url.clone())
-            .headers(common.clone());
+            .headers(common_headers.clone());
         let request = self.headers.iter().fold(request, |request, (name, value)| {
             request.header(name, value)
         });
@@ -132,14 +137,14 @@ impl Request {
         let mut url = self
             .url
             .join(location)
-            .context("a redirect leads to no valid URL")?;
+            .context("a redirect leads to an invalid URL")?;
         ensure!(
             matches!(url.scheme(), "http" | "https"),
             "a redirect leads to a URL that is not http or https"
         );
         ensure!(
             url.scheme() == "https" || self.url.scheme() == "http",
-            "a redirect leads from HTTPS to plain HTTP; give that URL itself if you trust it"
+            "a redirect leads from HTTPS to plain HTTP; use that URL directly if you trust it"
         );
         if status == Status(303) || (self.method == Method::Post && matches!(status.0, 301 | 302)) {
             (self.method, self.body) = (Method::Get, None);
@@ -147,7 +152,7 @@ impl Request {
         if url.origin() != self.url.origin() {
             ensure!(
                 self.body.is_none() || self.has_public_body,
-                "a redirect would take the request's credentials to another server, {}; give that URL itself if you trust it",
+                "a redirect would take the request's credentials to another server, {}; use that URL directly if you trust it",
                 redacted(&url)
             );
             self.headers.clear();

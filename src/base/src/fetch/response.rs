@@ -1,4 +1,4 @@
-//! What the head of an answer says: its status, and how its body ends.
+//! Reads a response's status and headers.
 
 use std::fmt;
 
@@ -27,16 +27,17 @@ impl Status {
 }
 
 impl fmt::Display for Status {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}", self.0)?;
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}", self.0)?;
         let reason = reqwest::StatusCode::from_u16(self.0)
             .ok()
             .and_then(|status| status.canonical_reason());
-        reason.map_or(Ok(()), |reason| write!(out, " {reason}"))
+        reason.map_or(Ok(()), |reason| write!(formatter, " {reason}"))
     }
 }
 
-/// With neither a length nor chunks, a body that was cut looks like a whole one.
+/// Whether the body ends only when the connection closes. Such a body has neither a length nor
+/// chunks, so a truncated one looks complete.
 pub fn ends_with_connection(response: &Response) -> bool {
     ![header::CONTENT_LENGTH, header::TRANSFER_ENCODING]
         .iter()
@@ -44,9 +45,9 @@ pub fn ends_with_connection(response: &Response) -> bool {
 }
 
 pub(super) fn date(response: &Response) -> Option<i64> {
-    let written = response.headers().get(header::DATE)?.to_str().ok()?;
-    let since = httpdate::parse_http_date(written)
+    let value = response.headers().get(header::DATE)?.to_str().ok()?;
+    let since_epoch = httpdate::parse_http_date(value)
         .ok()?
         .duration_since(std::time::UNIX_EPOCH);
-    since.ok()?.as_secs().try_into().ok()
+    since_epoch.ok()?.as_secs().try_into().ok()
 }

@@ -1,4 +1,4 @@
-//! Which failures are worth another try, and for how long.
+//! Decides which failures to retry, and for how long.
 
 use std::error::Error;
 use std::io;
@@ -14,10 +14,10 @@ use crate::sys::wait::{Clock, SystemClock};
 use crate::text;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const MAX_PAUSE: Duration = Duration::from_secs(5);
 
 pub enum RetryError {
-    /// It may pass. The server may have said how long to wait.
+    /// A retry may succeed. The duration is the server's Retry-After, if it sent one.
     Transient(anyhow::Error, Option<Duration>),
     Final(anyhow::Error),
 }
@@ -28,13 +28,13 @@ impl RetryError {
     }
 
     pub(super) fn of_request(error: reqwest::Error) -> Self {
-        // The URL may hold a secret; callers name a redacted one.
+        // The URL may contain a secret. Callers add a redacted URL to the error instead.
         let error = error.without_url();
         if error.is_builder() {
             return Self::Final(error.into());
         }
         let causes = causes(&error);
-        let root = causes.last().map(ToString::to_string).unwrap_or_default();
+        let root_cause = causes.last().map(ToString::to_string).unwrap_or_default();
         if let Some(tls) = causes
             .iter()
             .find_map(|cause| cause.downcast_ref::<rustls::Error>())
@@ -46,36 +46,37 @@ impl RetryError {
             .any(|cause| cause.downcast_ref().is_some_and(hyper::Error::is_parse))
         {
             return Self::Final(anyhow!(
-                "the answer is not HTTP ({root}); check the port and the scheme"
+                "the answer is not HTTP ({root_cause}); check the port and the scheme"
             ));
         }
-        // The resolver and the proxy tunnel report these only as text.
-        let resolver_is_down = root.contains("Try again") || root.contains("Temporary failure");
+        // The resolver and the proxy tunnel report the following failures only as text.
+        let resolver_is_down =
+            root_cause.contains("Try again") || root_cause.contains("Temporary failure");
         if error.is_dns() && !resolver_is_down {
-            return Self::Final(anyhow!(root).context(NoSuchHost));
+            return Self::Final(anyhow!(root_cause).context(NoSuchHost));
         }
-        if root.contains("proxy authentication required") {
+        if root_cause.contains("proxy authentication required") {
             return Self::Final(anyhow!(
-                "the proxy wants a user and password; put them in its URL"
+                "the proxy requires a user and password; put them in its URL"
             ));
         }
         Self::transient(if error.is_timeout() {
             anyhow!("timed out: the server did not answer, or stalled")
         } else {
-            anyhow!(root)
+            anyhow!(root_cause)
         })
     }
 
-    /// A body that breaks off can always be asked for again.
+    /// Classifies an error from reading a body. All are transient, except exceeding the size limit.
     pub fn of_body(error: io::Error) -> Self {
         if error.kind() == io::ErrorKind::FileTooLarge {
             return Self::Final(error.into());
         }
-        let root = causes(&error)
+        let root_cause = causes(&error)
             .last()
             .map(ToString::to_string)
             .unwrap_or_default();
-        Self::transient(anyhow!("the download broke off or stalled: {root}"))
+        Self::transient(anyhow!("the download broke off or stalled: {root_cause}"))
     }
 
     pub(super) fn of_status(response: &Response) -> Self {
@@ -91,15 +92,15 @@ impl RetryError {
     }
 }
 
-/// For a caller that makes only one try.
+/// Unwraps the error, for callers that do not retry.
 impl From<RetryError> for anyhow::Error {
-    fn from(setback: RetryError) -> Self {
-        let (RetryError::Transient(error, _) | RetryError::Final(error)) = setback;
+    fn from(failure: RetryError) -> Self {
+        let (RetryError::Transient(error, _) | RetryError::Final(error)) = failure;
         error
     }
 }
 
-/// The server answered with a status that is no success.
+/// The server answered with an unsuccessful status.
 #[derive(Debug)]
 pub struct Rejected(pub Status);
 
@@ -111,7 +112,7 @@ impl std::fmt::Display for Rejected {
 
 impl Error for Rejected {}
 
-/// The deadline passed while failures were still transient.
+/// The timeout expired while the request was still being retried.
 #[derive(Debug)]
 pub struct GaveUp(Duration);
 
@@ -134,7 +135,7 @@ impl std::fmt::Display for NoSuchHost {
     }
 }
 
-/// The chain of causes, including what an I/O error wraps, which `source` steps over.
+/// Returns the chain of causes, including the error inside an I/O error, which `source` skips.
 fn causes<'a>(error: &'a (dyn Error + 'static)) -> Vec<&'a (dyn Error + 'static)> {
     std::iter::successors(Some(error), |&cause| {
         match cause.downcast_ref::<io::Error>() {
@@ -170,16 +171,16 @@ fn explain_tls(error: &rustls::Error) -> anyhow::Error {
             )
         }
         rustls::Error::AlertReceived(CertificateRequired | BadCertificate | UnknownCA) => anyhow!(
-            "the server wants a client certificate that it trusts; for cfssl, set tls_cert_file and tls_key_file"
+            "the server requires a client certificate that it trusts; for cfssl, set tls_cert_file and tls_key_file"
         ),
         other => anyhow!("TLS failed: {other}"),
     }
 }
 
-/// Capped, jittered back-off, until there has been no progress for `limit`.
+/// Exponential backoff with a cap and jitter. It gives up after `limit` without progress.
 pub struct Backoff {
     limit: Duration,
-    since: Instant,
+    started: Instant,
     pause: Duration,
 }
 
@@ -187,7 +188,7 @@ impl Backoff {
     pub fn new(limit: Duration) -> Self {
         Self {
             limit,
-            since: Instant::now(),
+            started: Instant::now(),
             pause: FIRST_PAUSE,
         }
     }
@@ -196,26 +197,26 @@ impl Backoff {
         *self = Self::new(self.limit);
     }
 
-    /// Sleeps until the next try, or returns the error if there is to be none.
-    pub fn wait(&mut self, subject: &str, setback: RetryError) -> Result<()> {
-        let (error, asked) = match setback {
+    /// Sleeps until the next attempt. Returns the error instead if it is final or the time is up.
+    pub fn wait(&mut self, subject: &str, failure: RetryError) -> Result<()> {
+        let (error, retry_after) = match failure {
             RetryError::Final(error) => return Err(error),
-            RetryError::Transient(error, asked) => (error, asked),
+            RetryError::Transient(error, retry_after) => (error, retry_after),
         };
-        let left = self.limit.saturating_sub(self.since.elapsed());
-        if left.is_zero() {
+        let remaining = self.limit.saturating_sub(self.started.elapsed());
+        if remaining.is_zero() {
             return Err(error.context(GaveUp(self.limit)));
         }
         let pause = self
             .pause
             .mul_f64(0.5 + fastrand::f64() / 2.0)
-            .max(asked.unwrap_or_default())
-            .min(left);
-        self.pause = (self.pause * 2).min(LONGEST_PAUSE);
+            .max(retry_after.unwrap_or_default())
+            .min(remaining);
+        self.pause = (self.pause * 2).min(MAX_PAUSE);
         warn!(
             "{subject}: {error:#}; trying again in {:.1} s, for {} s more",
             pause.as_secs_f64(),
-            left.as_secs()
+            remaining.as_secs()
         );
         std::thread::sleep(pause);
         Ok(())
@@ -229,30 +230,30 @@ impl Backoff {
         loop {
             match attempt() {
                 Ok(value) => return Ok(value),
-                Err(setback) => self.wait(subject, setback)?,
+                Err(failure) => self.wait(subject, failure)?,
             }
         }
     }
 }
 
-/// Waits for something to come about, looking every second. It says what it waits for whenever that
-/// changes.
+/// Calls `check` every second until it succeeds, fails permanently or reaches `limit`. Logs the
+/// reason for waiting whenever the reason changes.
 pub fn poll_until_ready<T>(
     limit: Duration,
-    look: impl FnMut() -> Result<T, RetryError>,
+    check: impl FnMut() -> Result<T, RetryError>,
 ) -> Result<T> {
-    poll_until_ready_with_clock(&SystemClock, limit, look)
+    poll_until_ready_with_clock(&SystemClock, limit, check)
 }
 
-/// As `await_state`, by the given clock.
+/// Like `poll_until_ready`, but uses the given clock.
 pub fn poll_until_ready_with_clock<T>(
     clock: &dyn Clock,
     limit: Duration,
-    mut look: impl FnMut() -> Result<T, RetryError>,
+    mut check: impl FnMut() -> Result<T, RetryError>,
 ) -> Result<T> {
-    let (started, mut told) = (clock.instant(), String::new());
+    let (started, mut last_logged) = (clock.instant(), String::new());
     loop {
-        let cause = match look() {
+        let cause = match check() {
             Ok(value) => return Ok(value),
             Err(RetryError::Final(error)) => return Err(error),
             Err(RetryError::Transient(error, _)) => format!("{error:#}"),
@@ -262,9 +263,9 @@ pub fn poll_until_ready_with_clock<T>(
             "{cause} (after {} s)",
             limit.as_secs()
         );
-        if cause != told {
+        if cause != last_logged {
             tracing::info!("waiting: {cause}");
-            told = cause;
+            last_logged = cause;
         }
         clock.sleep(Duration::from_secs(1));
     }

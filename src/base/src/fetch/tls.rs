@@ -1,4 +1,5 @@
-//! Whom TLS trusts: the built-in roots, the system's, and any that the user adds; or one pinned CA.
+//! TLS client settings. A client trusts either pinned CAs alone, or else the built-in roots, the
+//! system's roots and any that the user adds.
 
 use std::net::{SocketAddr, TcpStream};
 use std::sync::{Arc, OnceLock};
@@ -18,7 +19,7 @@ use sha2::{Digest, Sha256};
 use super::pem::{self, MAX_CA_BYTES};
 use crate::sys::files;
 
-/// A certificate chain and its key, for servers that ask for one.
+/// A client certificate chain and its key, for servers that ask for one.
 pub struct Identity(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
 
 impl Identity {
@@ -36,30 +37,30 @@ pub fn client_config(
     configure(extra_cas, pins, identity, None)
 }
 
-/// The certificate that a server presents for `name`, trusted or not. The handshake goes no
-/// further.
+/// Returns the certificate that a server presents for `name`, whether or not it is trusted. The
+/// handshake is aborted once the certificate arrives.
 pub fn served_certificate(
     address: SocketAddr,
     name: &str,
     deadline: Duration,
 ) -> Option<CertificateDer<'static>> {
-    let (witness, seen) = crossbeam_channel::unbounded();
-    let config = configure(&[], &[], None, Some(witness)).ok()?;
+    let (capture, captured) = crossbeam_channel::unbounded();
+    let config = configure(&[], &[], None, Some(capture)).ok()?;
     let mut socket = TcpStream::connect_timeout(&address, deadline).ok()?;
     socket.set_read_timeout(Some(deadline)).ok()?;
     let _ = ClientConnection::new(config.into(), name.to_owned().try_into().ok()?)
         .ok()?
         .complete_io(&mut socket);
-    seen.try_recv().ok()
+    captured.try_recv().ok()
 }
 
-type Witness = crossbeam_channel::Sender<CertificateDer<'static>>;
+type CertificateSender = crossbeam_channel::Sender<CertificateDer<'static>>;
 
 fn configure(
     extra_cas: &[CertificateDer<'static>],
     pins: &[String],
     identity: Option<&Identity>,
-    witness: Option<Witness>,
+    capture: Option<CertificateSender>,
 ) -> Result<ClientConfig> {
     let mut extra = RootCertStore::empty();
     for certificate in extra_cas {
@@ -73,7 +74,7 @@ fn configure(
         pins: pins.to_vec(),
         provider: provider.clone(),
         verifier: OnceLock::new(),
-        witness,
+        capture,
     };
     let builder =
         ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
@@ -88,8 +89,8 @@ fn configure(
     }
 }
 
-/// The roots in `SSL_CERT_FILE`, a bundle of the user's own making.
-fn named_roots() -> Vec<CertificateDer<'static>> {
+/// Reads the roots in the user's `SSL_CERT_FILE` bundle.
+fn ssl_cert_file_roots() -> Vec<CertificateDer<'static>> {
     let Some(path) = std::env::var_os("SSL_CERT_FILE").filter(|path| !path.is_empty()) else {
         return Vec::new();
     };
@@ -100,24 +101,24 @@ fn named_roots() -> Vec<CertificateDer<'static>> {
         .unwrap_or_default()
 }
 
-/// rustls's own verifier, built at the first handshake: reading the system's roots takes longer
-/// than a whole run over plain HTTP.
+/// Wraps rustls's verifier and builds it at the first handshake, because reading the system's roots
+/// takes longer than a whole run over plain HTTP.
 #[derive(Debug)]
 struct LazyRoots {
     extra: RootCertStore,
     pins: Vec<String>,
     provider: Arc<CryptoProvider>,
     verifier: OnceLock<Result<Arc<WebPkiServerVerifier>, rustls::Error>>,
-    /// Is shown the server's certificate, which is then refused.
-    witness: Option<Witness>,
+    /// If set, the server's certificate is sent to this channel and the handshake is aborted.
+    capture: Option<CertificateSender>,
 }
 
 impl LazyRoots {
-    fn all(&self) -> RootCertStore {
+    fn all_roots(&self) -> RootCertStore {
         let mut roots = self.extra.clone();
         roots.extend(webpki_roots::TLS_SERVER_ROOTS.iter().cloned());
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        roots.add_parsable_certificates(named_roots());
+        roots.add_parsable_certificates(ssl_cert_file_roots());
         roots
     }
 
@@ -133,14 +134,17 @@ impl LazyRoots {
         }
     }
 
-    fn trusting(&self, roots: RootCertStore) -> Result<Arc<WebPkiServerVerifier>, rustls::Error> {
+    fn verifier_for(
+        &self,
+        roots: RootCertStore,
+    ) -> Result<Arc<WebPkiServerVerifier>, rustls::Error> {
         WebPkiServerVerifier::builder_with_provider(roots.into(), self.provider.clone())
             .build()
             .map_err(|error| rustls::Error::General(error.to_string()))
     }
 }
 
-/// A certificate's SubjectPublicKeyInfo, read as the handshake reads it.
+/// Returns a certificate's SubjectPublicKeyInfo, using the same parser as the handshake.
 pub fn public_key(certificate: &CertificateDer<'_>) -> Result<Vec<u8>, rustls::Error> {
     let parsed = rustls::server::ParsedCertificate::try_from(certificate)?;
     Ok(parsed.subject_public_key_info().to_vec())
@@ -155,16 +159,18 @@ impl ServerCertVerifier for LazyRoots {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        if let Some(witness) = &self.witness {
-            let _ = witness.send(leaf.clone().into_owned());
-            return Err(rustls::Error::General("only looking".into()));
+        if let Some(capture) = &self.capture {
+            let _ = capture.send(leaf.clone().into_owned());
+            return Err(rustls::Error::General(
+                "the handshake was only to read the certificate".into(),
+            ));
         }
         let verifier = if self.pins.is_empty() {
             self.verifier
-                .get_or_init(|| self.trusting(self.all()))
+                .get_or_init(|| self.verifier_for(self.all_roots()))
                 .clone()
         } else {
-            self.trusting(self.pinned_among(intermediates)?)
+            self.verifier_for(self.pinned_among(intermediates)?)
         };
         verifier?.verify_server_cert(leaf, intermediates, name, ocsp, now)
     }

@@ -8,7 +8,7 @@ use x509_parser::prelude::{FromDer, X509Certificate};
 use super::validity::Validity;
 use crate::fetch::pem;
 
-/// More levels of CAs than any verifier takes.
+/// The limit on the length of a chain of CAs. No verifier accepts a chain this long.
 const MAX_DEPTH: usize = 8;
 
 #[derive(Clone, PartialEq, Eq)]
@@ -44,7 +44,7 @@ impl Authority {
             .basic_constraints()
             .ok()
             .flatten()
-            .and_then(|found| found.value.path_len_constraint);
+            .and_then(|extension| extension.value.path_len_constraint);
         Ok(Self {
             key: certificate.public_key().raw.to_vec(),
             validity: Validity::of(&certificate),
@@ -56,7 +56,7 @@ impl Authority {
         })
     }
 
-    /// The SHA-256 digest of its key, which outlasts a reissue.
+    /// The SHA-256 digest of the CA's public key, which stays the same when the CA is reissued.
     pub fn key_digest(&self) -> String {
         hex::encode(Sha256::digest(&self.key))
     }
@@ -70,7 +70,8 @@ impl Authority {
         self.subject == self.issuer
     }
 
-    /// Whether the two vouch for the same certificates, dates aside.
+    /// Whether both have the same key and subject, and so verify the same certificates if their
+    /// dates are ignored.
     pub fn is_same_ca(&self, other: &Self) -> bool {
         self.key == other.key && self.subject == other.subject
     }
@@ -99,32 +100,34 @@ impl Authority {
             })
     }
 
-    pub fn vouches_for(&self, intermediate: &Self) -> bool {
+    /// Whether this CA may sign other CAs, and signed `intermediate`, which has a different key.
+    pub fn is_issuer_of(&self, intermediate: &Self) -> bool {
         self.may_sign_cas && self.key != intermediate.key && self.has_signed(&intermediate.der)
     }
 
-    /// Whether whoever trusts this CA also takes what `other` signs.
+    /// Whether a client that trusts this CA also accepts the certificates that `other` signs.
     pub fn covers(&self, other: &Self) -> bool {
-        self.key == other.key || self.vouches_for(other)
+        self.key == other.key || self.is_issuer_of(other)
     }
 
-    /// The CA that is outside its dates: this one, or one above it in `all` with no valid stand-in.
-    pub fn lapsed<'a>(&'a self, all: &'a [Self], now: i64) -> Option<&'a Self> {
+    /// Finds a CA that is expired or not yet valid: either this one, or an issuer above it in `all`
+    /// that has no valid replacement.
+    pub fn find_invalid_ca<'a>(&'a self, all: &'a [Self], now: i64) -> Option<&'a Self> {
         let mut ca = self;
         for _ in 0..MAX_DEPTH {
             if !ca.validity.includes(now) {
                 return Some(ca);
             }
-            let above = all
+            let issuers = all
                 .iter()
-                .filter(|other| !ca.is_root() && other.vouches_for(ca));
-            ca = above.max_by_key(|other| other.validity.includes(now))?;
+                .filter(|other| !ca.is_root() && other.is_issuer_of(ca));
+            ca = issuers.max_by_key(|other| other.validity.includes(now))?;
         }
         None
     }
 }
 
-/// The intermediates among `known` that lead up from a certificate, in order.
+/// Returns the intermediates in `known` that form a certificate's chain, starting with its issuer.
 pub fn intermediates_of<'a>(
     certificate: &CertificateDer<'_>,
     known: &[&'a Authority],
@@ -138,7 +141,7 @@ pub fn intermediates_of<'a>(
         issuers.max_by_key(|ca| (ca.validity.includes(now), ca.validity.not_after))
     };
     let mut chain: Vec<&Authority> = Vec::new();
-    // CAs that have signed each other form a ring.
+    // Cross-signed CAs form a cycle, so stop at a CA that is already in the chain.
     while let Some(next) =
         issuer_of(chain.last().map_or(certificate, |ca| &ca.der)).filter(|ca| !chain.contains(ca))
     {

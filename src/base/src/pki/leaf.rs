@@ -1,4 +1,4 @@
-//! A key and its certificate: what is asked for, and whether a given pair is that.
+//! Certificate requests, and the checks that a key and its certificate satisfy a request.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -32,13 +32,13 @@ pub struct Request {
     pub profile: Profile,
 }
 
-/// Both in PEM form.
+/// A certificate chain and its private key, both in PEM form.
 pub struct Pair {
     pub certificate: Vec<u8>,
     pub key: Vec<u8>,
 }
 
-/// Why a pair will not do.
+/// The reason why a certificate and key do not satisfy a request.
 #[derive(Debug, PartialEq, Eq)]
 pub enum PairProblem {
     Unreadable,
@@ -48,11 +48,11 @@ pub enum PairProblem {
     LacksUsage(&'static str),
     IsAuthority,
     OtherIssuer,
-    Lapsed {
+    OutsideValidity {
         validity: Validity,
         now: i64,
     },
-    LapsedAuthority {
+    CaOutsideValidity {
         name: String,
         validity: Validity,
         now: i64,
@@ -60,39 +60,45 @@ pub enum PairProblem {
 }
 
 impl fmt::Display for PairProblem {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Unreadable => write!(out, "it or its key cannot be read"),
-            Self::OtherKey => write!(out, "it is for another key"),
+            Self::Unreadable => write!(formatter, "it or its key cannot be read"),
+            Self::OtherKey => write!(formatter, "it is for another key"),
             Self::OtherSubject(subject) => {
-                write!(out, "it has another subject ({})", text::excerpt(subject))
+                write!(
+                    formatter,
+                    "it has another subject ({})",
+                    text::excerpt(subject)
+                )
             }
             Self::OtherNames(names) => write!(
-                out,
+                formatter,
                 "it has other names ({})",
                 text::excerpt(&names.join(", "))
             ),
             Self::LacksUsage(usage) => write!(
-                out,
-                "it lacks the usage \"{usage}\", which its cfssl profile must give (cfssl.profiles names it)"
+                formatter,
+                "it lacks the usage \"{usage}\", which its cfssl profile must allow (cfssl.profiles names it)"
             ),
             Self::IsAuthority => write!(
-                out,
-                "it is a CA's certificate, which its cfssl profile must not give"
+                formatter,
+                "it is a CA's certificate, which its cfssl profile must not issue"
             ),
-            Self::OtherIssuer => write!(out, "it does not chain to the CA"),
-            Self::Lapsed { validity, now } => write!(out, "it {}", validity.lapse(*now)),
-            Self::LapsedAuthority {
+            Self::OtherIssuer => write!(formatter, "it does not chain to the CA"),
+            Self::OutsideValidity { validity, now } => {
+                write!(formatter, "it {}", validity.lapse(*now))
+            }
+            Self::CaOutsideValidity {
                 name,
                 validity,
                 now,
-            } => write!(out, "its CA ({name}) {}", validity.lapse(*now)),
+            } => write!(formatter, "its CA ({name}) {}", validity.lapse(*now)),
         }
     }
 }
 
 impl Request {
-    /// A new P-384 key, and a signing request for it, both in PEM form.
+    /// Returns a new P-384 key and a signing request for it, both in PEM form.
     pub fn new_key(&self) -> Result<(String, String)> {
         let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P384_SHA384).context("making a key")?;
         let mut parameters = CertificateParams::new(Vec::from_iter(self.hosts.iter().cloned()))
@@ -115,7 +121,8 @@ impl Request {
         ))
     }
 
-    /// Checks a new reply and a stored pair alike.
+    /// Checks that a pair satisfies this request and chains to one of `authorities`. Newly issued
+    /// pairs and stored pairs get the same checks.
     pub fn judge(
         &self,
         pair: &Pair,
@@ -126,7 +133,7 @@ impl Request {
         self.judge_chain(&pair.certificate, &public_key, authorities, now)
     }
 
-    /// The same, given only the bits of the public key.
+    /// Like `check`, for callers that have only the bits of the public key.
     pub fn judge_chain(
         &self,
         chain: &[u8],
@@ -139,20 +146,21 @@ impl Request {
         if leaf.public_key().subject_public_key.data != public_key {
             return Err(PairProblem::OtherKey);
         }
-        self.judge_contents(&leaf)?;
+        self.check_contents(&leaf)?;
         let validity = Validity::of(&leaf);
         if !validity.includes(now) {
-            return Err(PairProblem::Lapsed { validity, now });
+            return Err(PairProblem::OutsideValidity { validity, now });
         }
-        // webpki does not look at an anchor's dates, but Kubernetes does.
-        let current = authorities
+        // webpki ignores the dates of a trust anchor, but Kubernetes checks them.
+        let valid_authorities = authorities
             .iter()
-            .filter(|ca| ca.lapsed(authorities, now).is_none());
-        verify_chain(&chain, current, now).map_err(|_| chain_flaw(&chain, authorities, now))?;
+            .filter(|ca| ca.find_invalid_ca(authorities, now).is_none());
+        verify_chain(&chain, valid_authorities, now)
+            .map_err(|_| chain_problem(&chain, authorities, now))?;
         Ok(validity)
     }
 
-    fn judge_contents(&self, leaf: &X509Certificate<'_>) -> Result<(), PairProblem> {
+    fn check_contents(&self, leaf: &X509Certificate<'_>) -> Result<(), PairProblem> {
         fn texts<'a>(values: impl Iterator<Item = &'a AttributeTypeAndValue<'a>>) -> Vec<&'a str> {
             values
                 .map(|value| value.as_str().unwrap_or_default())
@@ -172,7 +180,7 @@ impl Request {
             .extended_key_usage()
             .ok()
             .flatten()
-            .map(|found| found.value);
+            .map(|extension| extension.value);
         if !usages.is_some_and(|usages| usages.client_auth) {
             Err(PairProblem::LacksUsage("client auth"))
         } else if self.profile == Profile::ClientServer
@@ -194,8 +202,8 @@ impl Request {
     }
 }
 
-/// Why a chain does not verify.
-fn chain_flaw(
+/// Explains why a chain failed verification.
+fn chain_problem(
     chain: &[CertificateDer<'static>],
     authorities: &[Authority],
     now: i64,
@@ -204,12 +212,12 @@ fn chain_flaw(
         .iter()
         .filter_map(|der| Authority::new(der.clone()).ok());
     let all: Vec<_> = intermediates.chain(authorities.iter().cloned()).collect();
-    let lapsed = all
+    let invalid_ca = all
         .iter()
         .filter(|ca| ca.has_signed(&chain[0]))
-        .find_map(|ca| ca.lapsed(&all, now));
-    lapsed.map_or(PairProblem::OtherIssuer, |ca| {
-        PairProblem::LapsedAuthority {
+        .find_map(|ca| ca.find_invalid_ca(&all, now));
+    invalid_ca.map_or(PairProblem::OtherIssuer, |ca| {
+        PairProblem::CaOutsideValidity {
             name: ca.name.clone(),
             validity: ca.validity,
             now,
@@ -221,7 +229,7 @@ pub fn read_key(key: &[u8]) -> Option<KeyPair> {
     KeyPair::try_from(&pem::private_key(key)?).ok()
 }
 
-/// The public half of a private key, as a certificate's bit string holds it.
+/// Returns a private key's public key, encoded like the bit string in a certificate.
 pub fn public_bits(key: &[u8]) -> Option<Vec<u8>> {
     Some(read_key(key)?.der_bytes().to_vec())
 }
@@ -241,19 +249,19 @@ impl Pair {
     }
 }
 
-/// Whether the two belong together, and one of the CAs signed the certificate for a client. Dates
-/// are not judged.
+/// Whether the key matches the certificate, and one of the CAs signed the certificate for client
+/// authentication. The current time is ignored, so an expired certificate still passes.
 pub fn is_client_of(pair: &Pair, authorities: &[Authority]) -> bool {
     let Ok(chain) = pem::certificates(&pair.certificate) else {
         return false;
     };
-    let end = chain
+    let earliest_expiry = chain
         .iter()
         .filter_map(Validity::in_der)
         .map(|validity| validity.not_after)
         .min()
         .unwrap_or_default();
-    pair.belongs_together() && verify_chain(&chain, authorities.iter(), end).is_ok()
+    pair.belongs_together() && verify_chain(&chain, authorities.iter(), earliest_expiry).is_ok()
 }
 
 /// The common name of the first certificate in a PEM file.
@@ -270,7 +278,7 @@ pub fn common_name(certificate: &[u8]) -> Option<String> {
     )
 }
 
-/// The names in a certificate. There are none if it cannot be read.
+/// Returns a certificate's subject alternative names, or an empty set if it cannot be parsed.
 pub fn names_in(certificate: &CertificateDer<'_>) -> BTreeSet<String> {
     X509Certificate::from_der(certificate).map_or(BTreeSet::new(), |(_, leaf)| names_of(&leaf))
 }
@@ -279,11 +287,12 @@ pub fn names_of(leaf: &X509Certificate<'_>) -> BTreeSet<String> {
     let extension = leaf.subject_alternative_name().ok().flatten();
     let names = extension
         .iter()
-        .flat_map(|found| &found.value.general_names);
+        .flat_map(|extension| &extension.value.general_names);
     names.map(name_text).collect()
 }
 
-/// As `Request::hosts` has it. Any other kind of name gets a text that no host has.
+/// Formats a DNS name or an address as `Request::hosts` stores it. Any other kind of name gets a
+/// string that cannot match a host.
 pub fn name_text(name: &GeneralName<'_>) -> String {
     match *name {
         GeneralName::DNSName(name) => name.to_ascii_lowercase(),

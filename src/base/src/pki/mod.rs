@@ -1,4 +1,5 @@
-//! Keys, certificates, the checks on them, and the TPM. Nothing here stores a file or signs.
+//! Keys, certificates, their checks, and the TPM. This module stores no files and issues no
+//! certificates.
 
 pub mod authority;
 pub mod leaf;

@@ -1,5 +1,6 @@
-//! Which CAs a node trusts. An issuer's word on its own CA is unauthenticated, so it counts only
-//! the first time, or where it agrees with a pin, or chains to what is already trusted.
+//! Decides which CAs a node trusts. The CA that an issuer reports is unauthenticated, so it is
+//! accepted only on first use, if it matches a pin, or if it chains to a CA that is already
+//! trusted.
 
 use anyhow::{Result, bail, ensure};
 use tracing::warn;
@@ -8,15 +9,15 @@ use super::authority::Authority;
 use super::leaf::{self, Pair};
 use crate::yaml::Fields;
 
-/// The values of `ca_sha256`.
+/// Reads the values of the `ca_sha256` setting.
 pub fn digests(fields: &mut Fields<'_>) -> Vec<String> {
     let items = fields.one_or_more("ca_sha256");
     items.iter().filter_map(|item| item.parse(digest)).collect()
 }
 
-/// As sha256sum, openssl or kubeadm writes it.
-pub fn digest(written: &str) -> Result<String> {
-    let lower = written.to_lowercase();
+/// Parses a SHA-256 digest in the format of sha256sum, openssl or kubeadm.
+pub fn digest(input: &str) -> Result<String> {
+    let lower = input.to_lowercase();
     let digits = ["sha256:", "sha256-"]
         .iter()
         .find_map(|prefix| lower.strip_prefix(prefix))
@@ -32,13 +33,13 @@ pub fn digest(written: &str) -> Result<String> {
 pub struct Trust {
     /// One certificate for each trusted CA.
     pub authorities: Vec<Authority>,
-    /// The issuer's CAs below those. They go with each certificate, and are not trusted by
-    /// themselves.
+    /// The issuer's CAs below the trusted ones. They are bundled with each certificate, and are not
+    /// trusted by themselves.
     pub intermediates: Vec<Authority>,
-    /// Those that a certificate's digest pinned. A reissue has another digest, so they are
-    /// remembered.
+    /// The CAs that were pinned by their certificate's digest. They are remembered between runs,
+    /// because a reissued certificate has a different digest.
     pub by_digest: Vec<Authority>,
-    /// Set where the node's CA file exists but cannot be read.
+    /// Set if the node's CA file exists but cannot be read.
     pub damage: Option<DamagedCaFile>,
     digests: Vec<String>,
     is_pinned: bool,
@@ -46,12 +47,13 @@ pub struct Trust {
 
 pub struct DamagedCaFile {
     pub cause: String,
-    /// The node's own certificates, which still tell which CA it trusted.
+    /// The node's certificates, whose signatures still show which CA the node trusted.
     pub pairs: Vec<Pair>,
 }
 
 impl Trust {
-    /// `stored` is the node's CA file, and `remembered` the last run's `by_digest`.
+    /// `stored` is the content of the node's CA file. `remembered` is `by_digest` from the last
+    /// run.
     pub fn new(
         stored: Result<Vec<Authority>, DamagedCaFile>,
         remembered: &[Authority],
@@ -70,15 +72,16 @@ impl Trust {
             digests: digests.to_vec(),
             is_pinned,
         };
-        let named: Vec<_> = remembered
+        let pinned_cas: Vec<_> = remembered
             .iter()
             .chain(&stored)
-            .filter(|ca| trust.note_if_named(ca))
+            .filter(|ca| trust.record_if_pinned(ca))
             .cloned()
             .chain(pinned)
             .collect();
-        let is_trusted = |ca: &&Authority| !is_pinned || named.iter().any(|pin| pin.key == ca.key);
-        for ca in stored.iter().filter(is_trusted).chain(&named) {
+        let is_trusted =
+            |ca: &&Authority| !is_pinned || pinned_cas.iter().any(|pin| pin.key == ca.key);
+        for ca in stored.iter().filter(is_trusted).chain(&pinned_cas) {
             match trust
                 .authorities
                 .iter_mut()
@@ -102,33 +105,36 @@ impl Trust {
         self.authorities.iter().chain(&self.intermediates)
     }
 
-    fn note_if_named(&mut self, ca: &Authority) -> bool {
-        let is_named = self.digests.contains(&ca.digest());
-        if is_named && !self.by_digest.contains(ca) {
+    /// Returns whether `ca_sha256` pins the CA. A CA that is pinned by its certificate's digest is
+    /// also added to `by_digest`.
+    fn record_if_pinned(&mut self, ca: &Authority) -> bool {
+        let matches_pin = self.digests.contains(&ca.digest());
+        if matches_pin && !self.by_digest.contains(ca) {
             self.by_digest.push(ca.clone());
         }
-        is_named || self.digests.contains(&ca.key_digest())
+        matches_pin || self.digests.contains(&ca.key_digest())
     }
 
-    /// Takes what an issuer says its CA is, with any CAs above that one.
+    /// Checks and records the CAs that an issuer reports: its signing CA first, then that CA's
+    /// issuers.
     pub fn accept(&mut self, offered: &[Authority], now: i64) -> Result<()> {
-        let Some((signer, above)) = offered.split_first() else {
+        let Some((signer, issuers)) = offered.split_first() else {
             return Ok(());
         };
-        for ca in above.iter().rev() {
-            if self.note_if_named(ca) && self.position_of(ca).is_none() {
+        for ca in issuers.iter().rev() {
+            if self.record_if_pinned(ca) && self.position_of(ca).is_none() {
                 self.authorities.push(ca.clone());
-            } else if self.vouches_for(ca) {
+            } else if self.has_trusted_issuer(ca) {
                 self.intermediates.push(ca.clone());
             }
         }
-        let is_named = self.note_if_named(signer);
+        let matches_pin = self.record_if_pinned(signer);
         match self.position_of(signer) {
             Some(index) => self.accept_reissue(index, signer, now)?,
-            None if is_named => self.authorities.push(signer.clone()),
-            None if self.vouches_for(signer) => self.intermediates.push(signer.clone()),
+            None if matches_pin => self.authorities.push(signer.clone()),
+            None if self.has_trusted_issuer(signer) => self.intermediates.push(signer.clone()),
             None if self.is_pinned || !self.authorities.is_empty() => bail!(
-                "the signer offers a CA with another key than the {} one, which did not sign it; if that is meant, pin it with ca_file, or with ca_sha256: {}",
+                "the signer offers a CA with another key than the {} one, which did not sign it; if that is intended, pin it with ca_file, or with ca_sha256: {}",
                 if self.is_pinned { "pinned" } else { "trusted" },
                 signer.key_digest()
             ),
@@ -144,11 +150,12 @@ impl Trust {
             .or_else(|| known().position(|known| known.key == ca.key))
     }
 
-    fn vouches_for(&self, ca: &Authority) -> bool {
-        self.signers().any(|known| known.vouches_for(ca))
+    fn has_trusted_issuer(&self, ca: &Authority) -> bool {
+        self.signers().any(|known| known.is_issuer_of(ca))
     }
 
-    /// Anyone can put a known key in a certificate, so a reissue must bear a trusted signature.
+    /// Replaces a trusted CA with its reissue. Anyone can put a known public key in a certificate,
+    /// so the reissue must have a trusted signature or be pinned.
     fn accept_reissue(&mut self, index: usize, offered: &Authority, now: i64) -> Result<()> {
         let known = &self.authorities[index];
         let is_no_better = offered.is_older_than(known) && known.validity.includes(now);
@@ -156,7 +163,7 @@ impl Trust {
             return Ok(());
         }
         if offered.has_signed(&offered.der)
-            || self.vouches_for(offered)
+            || self.has_trusted_issuer(offered)
             || self.digests.contains(&offered.digest())
         {
             self.authorities[index] = offered.clone();
@@ -164,7 +171,7 @@ impl Trust {
         }
         ensure!(
             !known.is_root(),
-            "the signer offers a CA certificate with the trusted key, but that key did not sign it; check the server and the way to it"
+            "the signer offers a CA certificate with the trusted key, but that key did not sign it; check the server and the network path to it"
         );
         warn!(
             "the signer offers a reissue of the intermediate CA ({}) that does not chain to a trusted CA, so the old one is kept; pin its root with ca_file",
@@ -175,9 +182,10 @@ impl Trust {
 
     fn accept_first(&mut self, offered: &Authority) -> Result<()> {
         if let Some(DamagedCaFile { cause, pairs }) = &self.damage {
-            let is_ours = |pair: &Pair| leaf::is_client_of(pair, std::slice::from_ref(offered));
+            let is_signed_by_offered =
+                |pair: &Pair| leaf::is_client_of(pair, std::slice::from_ref(offered));
             ensure!(
-                offered.has_signed(&offered.der) && pairs.iter().any(is_ours),
+                offered.has_signed(&offered.der) && pairs.iter().any(is_signed_by_offered),
                 "the trusted CA cannot be read ({cause}), and nothing shows that the signer offers the same one; restore the file, or pin the right CA with ca_file or ca_sha256"
             );
         }
@@ -194,7 +202,7 @@ mod tests {
 
     use super::*;
 
-    /// In 2027.
+    /// A time in 2027.
     const NOW: i64 = 1_800_000_000;
 
     fn parameters(name: &str, from: i32, to: i32) -> CertificateParams {
@@ -206,7 +214,7 @@ mod tests {
         parameters
     }
 
-    /// Signed by `signer`, under the name root.
+    /// Makes a CA certificate signed by `signer`, with "root" as the issuer's name.
     fn ca(name: &str, (from, to): (i32, i32), key: &KeyPair, signer: &KeyPair) -> Authority {
         let issuer = Issuer::new(parameters("root", from, to), signer);
         Authority::new(
@@ -219,7 +227,7 @@ mod tests {
         .unwrap()
     }
 
-    fn storing(stored: &[&Authority]) -> Trust {
+    fn trust_with_stored(stored: &[&Authority]) -> Trust {
         Trust::new(
             Ok(stored.iter().copied().cloned().collect()),
             &[],
@@ -234,20 +242,21 @@ mod tests {
         let [root_key, key, forger] = [(); 3].map(|()| KeyPair::generate().unwrap());
         let root = ca("root", (2020, 2040), &root_key, &root_key);
         let first = ca("issuing", (2020, 2030), &key, &root_key);
-        let [again, forged] =
+        let [reissued, forged] =
             [&root_key, &forger].map(|signer| ca("issuing", (2026, 2036), &key, signer));
-        for (stored, offered, trusted, carried) in [
+        for (stored, offered, trusted, intermediate) in [
             (&[&root][..], &first, Some(&root), Some(&first)),
             (&[&root], &forged, None, None),
-            (&[&first, &root], &again, Some(&again), None),
+            (&[&first, &root], &reissued, Some(&reissued), None),
             (&[&first, &root], &forged, Some(&first), None),
-            (&[&first], &again, Some(&first), None),
+            (&[&first], &reissued, Some(&first), None),
         ] {
-            let mut trust = storing(stored);
+            let mut trust = trust_with_stored(stored);
             let outcome = trust.accept(std::slice::from_ref(offered), NOW);
             assert!(outcome.ok().map(|()| &trust.authorities[0]) == trusted);
             assert!(
-                trust.intermediates.first() == carried && trust.authorities.len() == stored.len()
+                trust.intermediates.first() == intermediate
+                    && trust.authorities.len() == stored.len()
             );
         }
     }
@@ -257,13 +266,13 @@ mod tests {
         let key = KeyPair::generate().unwrap();
         let [past, present, future] =
             [(2020, 2025), (2020, 2030), (2029, 2040)].map(|years| ca("root", years, &key, &key));
-        let mut trust = storing(&[&past, &present, &future]);
+        let mut trust = trust_with_stored(&[&past, &present, &future]);
         for offered in [&past, &future] {
             trust.accept(std::slice::from_ref(offered), NOW).unwrap();
             assert!(trust.authorities == [present.clone()]);
         }
         assert_eq!(
-            storing(&[&present, &ca("renamed", (2020, 2030), &key, &key)])
+            trust_with_stored(&[&present, &ca("renamed", (2020, 2030), &key, &key)])
                 .authorities
                 .len(),
             2

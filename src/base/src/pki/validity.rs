@@ -1,4 +1,4 @@
-//! A certificate's dates.
+//! A certificate's validity period.
 
 use rustls::pki_types::CertificateDer;
 use sha2::{Digest, Sha256};
@@ -7,7 +7,8 @@ use x509_parser::prelude::{FromDer, X509Certificate};
 use crate::fetch::pem;
 use crate::text;
 
-/// Renewal comes by 70% of a life, so a certificate that is in use beyond this share is a fault.
+/// A certificate is renewed by 70% of its lifetime, so one that is still in use after this fraction
+/// shows that renewal is failing.
 pub const OVERDUE_SHARE: f64 = 0.8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +30,7 @@ impl Validity {
         Some(Self::of(&X509Certificate::from_der(der).ok()?.1))
     }
 
-    /// Of each certificate in a PEM file.
+    /// Returns the validity period of each certificate in a PEM file.
     pub fn in_pem(bundle: &[u8]) -> Vec<Self> {
         pem::certificates(bundle)
             .unwrap_or_default()
@@ -42,7 +43,8 @@ impl Validity {
         (self.not_before..=self.not_after).contains(&now)
     }
 
-    /// What is wrong at a time that it does not include, as the rest of a sentence.
+    /// Explains why the certificate is invalid at `now`, which must be outside the period. The
+    /// caller supplies the subject of the sentence.
     pub fn lapse(&self, now: i64) -> String {
         let [from, to, clock] = [self.not_before, self.not_after, now].map(text::date);
         if now < self.not_before {
@@ -54,16 +56,16 @@ impl Validity {
         }
     }
 
-    /// The moment at which this share of the life has passed.
-    pub fn time_at(&self, share: f64) -> i64 {
-        self.not_before + ((self.not_after - self.not_before) as f64 * share) as i64
+    /// Returns the time at which this fraction of the lifetime has passed.
+    pub fn time_at(&self, fraction: f64) -> i64 {
+        self.not_before + ((self.not_after - self.not_before) as f64 * fraction) as i64
     }
 
-    /// Between 50% and 70% of the way through, by the node's name, so that a fleet does not renew
-    /// at once.
+    /// Returns a time between 50% and 70% of the lifetime. The node's name picks the point, so that
+    /// a fleet does not renew all at once.
     pub fn renewal_time(&self, node_name: &str) -> i64 {
         let digest = Sha256::digest(node_name);
-        let share = 0.5 + 0.2 * f64::from(u16::from_be_bytes([digest[0], digest[1]])) / 65536.0;
-        self.time_at(share)
+        let fraction = 0.5 + 0.2 * f64::from(u16::from_be_bytes([digest[0], digest[1]])) / 65536.0;
+        self.time_at(fraction)
     }
 }

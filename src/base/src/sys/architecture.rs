@@ -1,4 +1,4 @@
-//! The processors that glowplug runs on, under each maker's name for them.
+//! The CPU architectures that glowplug runs on, and the names that other projects use for them.
 
 use std::fmt;
 
@@ -28,34 +28,38 @@ impl Architecture {
         false => Self::X86_64,
     };
 
-    /// As Linux and Rust name it.
+    /// The name that Linux and Rust use.
     pub fn name(self) -> &'static str {
         ["x86_64", "aarch64"][self as usize]
     }
 
-    /// As Debian, Flatcar and Go do.
+    /// The name that Debian, Flatcar and Go use.
     pub fn short_name(self) -> &'static str {
         ["amd64", "arm64"][self as usize]
     }
 
-    /// As the names of UEFI's loaders end.
+    /// The suffix of UEFI boot loaders' file names.
     pub fn uefi_name(self) -> &'static str {
         ["x64", "aa64"][self as usize]
     }
 
-    /// iPXE for a BIOS calls itself i386, whatever it runs on.
-    pub fn named(written: &str) -> Option<Self> {
-        let name = written.to_lowercase().replace("i386", "amd64");
-        let has_it = |own: &Self| [own.name(), own.short_name()].contains(&&*name);
-        Self::ALL.into_iter().find(has_it)
+    /// Parses either form of the name. i386 counts as x86_64, because iPXE's BIOS build reports
+    /// i386 on any processor.
+    pub fn named(input: &str) -> Option<Self> {
+        let name = input.to_lowercase().replace("i386", "amd64");
+        let has_name = |architecture: &Self| {
+            [architecture.name(), architecture.short_name()].contains(&&*name)
+        };
+        Self::ALL.into_iter().find(has_name)
     }
 
-    /// From the start of an ELF file, or of a UEFI program such as a kernel.
+    /// Detects the architecture from the first bytes of an ELF file, or of a UEFI program such as a
+    /// kernel.
     pub fn of_program(head: &[u8]) -> Option<Self> {
-        let word = |at: usize| Some(u16::from_le_bytes(*head.get(at..)?.first_chunk()?));
+        let u16_at = |offset: usize| Some(u16::from_le_bytes(*head.get(offset..)?.first_chunk()?));
         let machine = match head {
-            [0x7f, b'E', b'L', b'F', ..] => word(18)?,
-            [b'M', b'Z', ..] => word(usize::from(word(0x3c)?) + 4)?,
+            [0x7f, b'E', b'L', b'F', ..] => u16_at(18)?,
+            [b'M', b'Z', ..] => u16_at(usize::from(u16_at(0x3c)?) + 4)?,
             _ => return None,
         };
         match machine {
@@ -67,7 +71,7 @@ impl Architecture {
 }
 
 impl fmt::Display for Architecture {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(self.name())
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.name())
     }
 }

@@ -1,4 +1,4 @@
-//! Requests to block devices.
+//! System calls and ioctls for block devices.
 
 use std::fs::File;
 use std::io;
@@ -18,7 +18,8 @@ pub fn sector_size(device: &File) -> io::Result<u64> {
     Ok(size as u64)
 }
 
-/// Makes a range read as zeros without sending any, or fails. Unlike a discard, this is a promise.
+/// Zeroes a range without writing zeros to it, or fails if that is unsupported. Unlike a discard,
+/// success guarantees that the range reads as zeros.
 pub fn punch_hole(file: &File, offset: u64, len: u64) -> io::Result<()> {
     let mode = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
     Ok(fallocate(
@@ -53,10 +54,10 @@ pub struct PartitionRequest {
 
 nix::ioctl_write_ptr_bad!(blkpg, request_code_none!(0x12, 105), PartitionRequest);
 
-/// Makes the kernel forget one partition. The disk is not changed.
+/// Removes one partition from the kernel's view of a disk. The disk itself is not changed.
 pub fn remove_partition(device: &File, number: u32) -> io::Result<()> {
     const DELETE: libc::c_int = 2;
-    // `struct blkpg_partition`, of which only the number, at byte 16, is read.
+    // This array is a `struct blkpg_partition`. The kernel reads only the number, at byte 16.
     let mut partition = [0; 19];
     partition[2] = number.into();
     let request = PartitionRequest {
@@ -70,7 +71,8 @@ pub fn remove_partition(device: &File, number: u32) -> io::Result<()> {
     Ok(())
 }
 
-/// Locks bytes until the file is closed, and says whether no other process has locked any of them.
+/// Locks a byte range until the file is closed. Returns false if another process holds a
+/// conflicting lock.
 pub fn try_lock_range(file: &File, range: &std::ops::Range<u64>, exclusive: bool) -> bool {
     let lock = libc::flock {
         l_type: if exclusive {
@@ -89,7 +91,7 @@ pub fn try_lock_range(file: &File, range: &std::ops::Range<u64>, exclusive: bool
     )
 }
 
-/// Forgets cached pages, so that later reads come from the device.
+/// Drops the file's cached pages, so that later reads come from the device.
 pub fn drop_cache(file: &File) -> io::Result<()> {
     Ok(posix_fadvise(
         file,
@@ -119,11 +121,11 @@ pub fn remove_mapping(number: u64) -> io::Result<()> {
         .read(true)
         .write(true)
         .open("/dev/mapper/control")?;
-    // `struct dm_ioctl`: interface version 4.0.0, its own size of 312 bytes, and the device at byte
-    // 40.
+    // This array is a `struct dm_ioctl`. It holds the interface version 4.0.0, its own size of 312
+    // bytes, and the device number at byte 40.
     let mut request = [0; 39];
     (request[0], request[1], request[5]) = (4, 312 << 32, number);
-    // SAFETY: the request reads and writes no more than the size that it is told.
+    // SAFETY: the kernel reads and writes no more than the size that `request` declares.
     unsafe { dm_dev_remove(control.as_raw_fd(), &mut request) }?;
     Ok(())
 }

@@ -1,8 +1,8 @@
-//! Splits the kernel command line.
+//! Splits the kernel command line, and checks arguments that are to be added to it.
 
 use anyhow::{Result, ensure};
 
-/// The kernel drops whatever comes after this many bytes, and says nothing.
+/// The kernel silently drops everything after this many bytes.
 const MAX_LINE_BYTES: usize = 2047;
 
 /// A word of the command line, split at its first `=`.
@@ -11,18 +11,21 @@ pub type Parameter = (String, Option<String>);
 /// Splits as the kernel does: at spaces, except between double quotes, which are dropped.
 pub fn split(line: &str) -> Vec<Parameter> {
     let mut is_quoted = false;
-    let pieces = line.split(|letter: char| {
-        is_quoted ^= letter == '"';
-        letter.is_whitespace() && !is_quoted
+    let pieces = line.split(|character: char| {
+        is_quoted ^= character == '"';
+        character.is_whitespace() && !is_quoted
     });
-    let word = |piece: &str| match piece.replace('"', "").split_once('=') {
+    let parse_word = |piece: &str| match piece.replace('"', "").split_once('=') {
         Some((key, value)) => (key.to_owned(), Some(value.to_owned())),
         None => (piece.replace('"', ""), None),
     };
-    pieces.filter(|piece| !piece.is_empty()).map(word).collect()
+    pieces
+        .filter(|piece| !piece.is_empty())
+        .map(parse_word)
+        .collect()
 }
 
-/// Fails on a line that has lost its end, or would.
+/// Fails if a command line of this length has been truncated, or would be.
 pub fn check_length(bytes: usize) -> Result<()> {
     ensure!(
         bytes < MAX_LINE_BYTES,
@@ -32,13 +35,21 @@ pub fn check_length(bytes: usize) -> Result<()> {
     Ok(())
 }
 
-/// Whether the kernel would see all of them, beside an installed system's own.
+/// Whether the arguments fit on the command line together with an installed system's default
+/// arguments.
 pub fn fits_beside_own(arguments: &[String]) -> bool {
-    const OWN_BYTES: usize = 500;
-    check_length(OWN_BYTES + arguments.iter().map(|it| it.len() + 1).sum::<usize>()).is_ok()
+    const DEFAULT_ARGUMENTS_BYTES: usize = 500;
+    check_length(
+        DEFAULT_ARGUMENTS_BYTES
+            + arguments
+                .iter()
+                .map(|argument| argument.len() + 1)
+                .sum::<usize>(),
+    )
+    .is_ok()
 }
 
-/// The arguments as they must stand between double quotes in GRUB's config.
+/// Joins and escapes the arguments for use between double quotes in GRUB's config.
 pub fn in_grub_quotes(arguments: &[String]) -> Result<String> {
     let joined = arguments.join(" ");
     ensure!(
@@ -53,5 +64,5 @@ pub const GRUB_CHANGES: &str =
     "GRUB does not pass quotes, backslashes or control characters on unchanged";
 
 pub fn passes_grub(words: &str) -> bool {
-    !words.contains(|letter: char| letter.is_control() || "\"'\\".contains(letter))
+    !words.contains(|character: char| character.is_control() || "\"'\\".contains(character))
 }

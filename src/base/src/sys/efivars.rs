@@ -1,4 +1,4 @@
-//! The firmware's global variables, through efivarfs.
+//! Reads and writes the firmware's global UEFI variables through efivarfs.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -13,7 +13,7 @@ use super::files;
 pub const FOLDER: &str = "/sys/firmware/efi/efivars";
 const GLOBAL_GUID: &str = "8be4df61-93ca-11d2-aa0d-00e098032b8c";
 const EFIVARFS_MAGIC: u32 = 0xde5e_81e4;
-/// Non-volatile, and visible both before and after the boot.
+/// The attributes of a variable that is non-volatile, and visible at boot time and at run time.
 const ATTRIBUTES: u32 = 7;
 const IMMUTABLE: libc::c_long = 0x10;
 
@@ -26,8 +26,8 @@ pub fn is_uefi() -> bool {
 
 pub fn check_writable() -> Result<()> {
     ensure!(is_uefi(), "this machine was booted by BIOS, not UEFI");
-    let is_mounted =
-        statfs(FOLDER).is_ok_and(|found| found.filesystem_type().0 as u32 == EFIVARFS_MAGIC);
+    let is_mounted = statfs(FOLDER)
+        .is_ok_and(|filesystem| filesystem.filesystem_type().0 as u32 == EFIVARFS_MAGIC);
     ensure!(is_mounted, "efivarfs is not mounted at {FOLDER}");
     nix::unistd::access(FOLDER, nix::unistd::AccessFlags::W_OK)
         .with_context(|| format!("{FOLDER} cannot be written"))
@@ -60,40 +60,44 @@ fn read_at(path: &Path) -> Result<Option<Vec<u8>>> {
     Ok(files::read_if_present(path, 1 << 20)?.and_then(|bytes| Some(bytes.get(4..)?.to_vec())))
 }
 
-/// What firmware that has Secure Boot on goes by.
+/// The policy that the firmware enforces while Secure Boot is on.
 pub struct SecureBoot {
     /// The certificates that may sign a boot loader.
     pub db: Vec<u8>,
-    /// Each part's least generation. A shim raises them, and every later shim holds to that.
+    /// The minimum SBAT generation of each boot component. A shim can raise the minimums, and every
+    /// shim that boots later enforces them.
     pub sbat_level: String,
 }
 
 impl SecureBoot {
-    /// Nothing if it is off.
+    /// Returns `None` if Secure Boot is off.
     pub fn read() -> Option<Self> {
         read("SecureBoot").ok()?.filter(|value| value == &[1])?;
-        let other = |name: &str| read_at(&Path::new(FOLDER).join(name)).ok().flatten();
-        let level = other("SbatLevelRT-605dab50-e046-4300-abb6-3dd810dd8b23");
+        let read_variable = |name: &str| read_at(&Path::new(FOLDER).join(name)).ok().flatten();
+        let level = read_variable("SbatLevelRT-605dab50-e046-4300-abb6-3dd810dd8b23");
         Some(Self {
-            db: other("db-d719b2cb-3d3a-4596-a3bc-dad00e67656f").unwrap_or_default(),
+            db: read_variable("db-d719b2cb-3d3a-4596-a3bc-dad00e67656f").unwrap_or_default(),
             sbat_level: String::from_utf8_lossy(&level.unwrap_or_default()).into_owned(),
         })
     }
 
-    /// Whether a certificate bears the name.
+    /// Whether a certificate in `db` contains the name.
     pub fn trusts(&self, name: &str) -> bool {
-        let mut places = self.db.windows(name.len());
-        places.any(|it| it.eq_ignore_ascii_case(name.as_bytes()))
+        let mut windows = self.db.windows(name.len());
+        windows.any(|window| window.eq_ignore_ascii_case(name.as_bytes()))
     }
 
-    pub fn floor(&self, part: &str) -> Option<u32> {
-        let mut entries = self.sbat_level.lines().filter_map(|it| it.split_once(','));
-        entries.find(|(name, _)| *name == part)?.1.parse().ok()
+    pub fn floor(&self, component: &str) -> Option<u32> {
+        let mut entries = self
+            .sbat_level
+            .lines()
+            .filter_map(|line| line.split_once(','));
+        entries.find(|(name, _)| *name == component)?.1.parse().ok()
     }
 }
 
-/// Writes only if the value differs, to spare the flash, and reads it back: some firmware
-/// accepts a value and drops it.
+/// Writes a variable, but only if its value differs, to avoid wearing the flash. The value is read
+/// back, because some firmware accepts a write and then discards it.
 pub fn write(name: &str, value: &[u8]) -> Result<()> {
     if read(name)?.as_deref() == Some(value) {
         return Ok(());
@@ -119,7 +123,8 @@ pub fn remove(name: &str) -> Result<()> {
     fs::remove_file(path(name)).with_context(|| format!("removing the UEFI variable {name}"))
 }
 
-/// If this fails, so does the change that follows, with a better error.
+/// Clears the immutable flag. Errors are ignored, because the write or removal that follows then
+/// fails with a clearer error.
 fn make_mutable(name: &str) {
     let mut flags = 0;
     if let Ok(file) = File::open(path(name)) {

@@ -1,4 +1,4 @@
-//! Bounded reads, and writes that are whole or absent after a crash.
+//! Reads with a size limit, and atomic writes: after a crash, a new file is complete or absent.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File, Permissions, TryLockError};
@@ -12,9 +12,9 @@ use anyhow::{Context, Result, bail};
 
 use crate::text;
 
-const DRAFT_PREFIX: &str = ".glowplug-draft-";
+const TEMPORARY_PREFIX: &str = ".glowplug-draft-";
 
-/// Reads to the end, but no more than `limit` bytes.
+/// Reads to the end of the input. Fails if the input is longer than `limit` bytes.
 pub fn read_limited(input: impl Read, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     if input.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit {
@@ -35,38 +35,39 @@ pub fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
 pub fn read_if_present(path: &Path, limit: u64) -> Result<Option<Vec<u8>>> {
     match File::open(path).and_then(|file| read_limited(file, limit)) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        other => other
+        result => result
             .map(Some)
             .with_context(|| format!("reading {}", path.display())),
     }
 }
 
-/// Reads the first of `paths` that has anything in it, waiting for somebody to deliver one.
-pub fn await_first(paths: &[PathBuf], limit: u64, patience: Duration) -> Result<Vec<u8>> {
-    let (mut found, mut has_said) = (Ok(None), false);
+/// Reads the first of `paths` that exists and is not empty, waiting up to `timeout` for one to
+/// appear.
+pub fn await_first(paths: &[PathBuf], limit: u64, timeout: Duration) -> Result<Vec<u8>> {
+    let (mut contents, mut has_warned) = (Ok(None), false);
     let name = paths
         .first()
         .map(|path| path.display().to_string())
         .unwrap_or_default();
-    super::wait::until(patience, || {
-        found = paths
+    super::wait::until(timeout, || {
+        contents = paths
             .iter()
             .filter_map(|path| read_if_present(path, limit).transpose())
             .find(|read| !read.as_ref().is_ok_and(Vec::is_empty))
             .transpose();
-        let is_missing = matches!(found, Ok(None));
-        if is_missing && !patience.is_zero() && !std::mem::replace(&mut has_said, true) {
+        let is_missing = matches!(contents, Ok(None));
+        if is_missing && !timeout.is_zero() && !std::mem::replace(&mut has_warned, true) {
             tracing::warn!(
                 "{name} is missing or empty; waiting {} s for it",
-                patience.as_secs()
+                timeout.as_secs()
             );
         }
         !is_missing
     });
-    found?.with_context(|| format!("{name} is missing or empty; copy it to this machine"))
+    contents?.with_context(|| format!("{name} is missing or empty; copy it to this machine"))
 }
 
-/// A folder's entries in order of name; none if it cannot be read.
+/// Returns a folder's entries sorted by name, or an empty list if the folder cannot be read.
 pub fn entries(folder: &Path) -> Vec<PathBuf> {
     let mut paths: Vec<_> = fs::read_dir(folder)
         .into_iter()
@@ -99,7 +100,7 @@ pub fn make_folders(folder: &Path) -> Result<()> {
     make_folders(folder_of(folder))?;
     match fs::create_dir(folder) {
         Err(_) if folder.is_dir() => Ok(()),
-        made => made
+        result => result
             .and_then(|()| fs::set_permissions(folder, Permissions::from_mode(0o755)))
             .and_then(|()| sync_folder_of(folder))
             .with_context(|| format!("making the folder {}", folder.display())),
@@ -110,9 +111,9 @@ pub fn sync_folder_of(path: &Path) -> io::Result<()> {
     File::open(folder_of(path))?.sync_all()
 }
 
-/// A file that gets its name only when it is whole. Until then its name starts with a dot, which
-/// the kubelet's manifest watcher skips. It is locked while its writer lives, and the next run
-/// to write in its folder removes it otherwise.
+/// A file that is renamed to its final path only when it is complete. Its temporary name starts
+/// with a dot, so the kubelet's manifest watcher skips it. The writer holds a lock on the file. If
+/// the writer dies, the next run that writes in the folder removes the file.
 pub struct TemporaryFile {
     file: tempfile::NamedTempFile,
     path: PathBuf,
@@ -121,8 +122,8 @@ pub struct TemporaryFile {
 impl TemporaryFile {
     pub fn new(path: &Path, mode: u32) -> Result<Self> {
         make_folders(folder_of(path))?;
-        sweep_once(folder_of(path));
-        let file = locked_draft(folder_of(path))
+        clean_up_once(folder_of(path));
+        let file = create_locked(folder_of(path))
             .with_context(|| format!("making a file beside {}", path.display()))?;
         file.as_file()
             .set_permissions(Permissions::from_mode(mode))
@@ -133,28 +134,29 @@ impl TemporaryFile {
         })
     }
 
-    /// A draft that is whole and on the disk. The owner is both a user and a group.
+    /// Creates a temporary file with `contents`, and flushes it to disk. `owner` is used as both
+    /// the user ID and the group ID.
     pub fn flushed(path: &Path, contents: &[u8], mode: u32, owner: Option<u32>) -> Result<Self> {
         Self::filled(path, contents, mode, owner)
     }
 
-    /// The same, from an input of any size.
+    /// Like `with_contents`, but streams an input of any size.
     pub fn filled(path: &Path, input: impl Read, mode: u32, owner: Option<u32>) -> Result<Self> {
-        let mut draft = Self::new(path, mode)?;
+        let mut temporary = Self::new(path, mode)?;
         if owner.is_some() {
-            std::os::unix::fs::fchown(draft.file.as_file(), owner, owner)
+            std::os::unix::fs::fchown(temporary.file.as_file(), owner, owner)
                 .with_context(|| format!("setting the owner of {}", path.display()))?;
         }
-        draft.append(input)?;
-        draft.flush().map(|()| draft)
+        temporary.append(input)?;
+        temporary.flush().map(|()| temporary)
     }
 
-    /// For a library that writes the file itself.
+    /// Returns the temporary path, for a library that writes the file itself.
     pub fn temporary_path(&self) -> &Path {
         self.file.path()
     }
 
-    /// Returns how many bytes there were.
+    /// Appends the input, and returns the number of bytes written.
     pub fn append(&mut self, mut input: impl Read) -> Result<u64> {
         io::copy(&mut input, self.file.as_file_mut())
             .with_context(|| format!("writing {}", self.path.display()))
@@ -174,7 +176,8 @@ impl TemporaryFile {
             .with_context(|| format!("writing {}", self.path.display()))
     }
 
-    /// For many files at once. The caller flushes the folder, or the filesystem.
+    /// Renames the file without flushing, which is faster for many files. The caller must flush the
+    /// folder or the filesystem.
     pub fn publish_unsynced(self) -> Result<()> {
         self.file
             .persist(&self.path)
@@ -188,33 +191,38 @@ impl TemporaryFile {
     }
 }
 
-fn locked_draft(folder: &Path) -> io::Result<tempfile::NamedTempFile> {
+fn create_locked(folder: &Path) -> io::Result<tempfile::NamedTempFile> {
     loop {
-        let draft = tempfile::Builder::new()
-            .prefix(DRAFT_PREFIX)
+        let temporary = tempfile::Builder::new()
+            .prefix(TEMPORARY_PREFIX)
             .tempfile_in(folder)?;
-        // Another run's sweep may come between the making and the locking.
-        let is_taken = matches!(draft.as_file().try_lock(), Err(TryLockError::WouldBlock));
-        if !is_taken && draft.as_file().metadata()?.nlink() > 0 {
-            return Ok(draft);
+        // Another run's cleanup may lock or remove the file between its creation and this lock.
+        let is_locked = matches!(
+            temporary.as_file().try_lock(),
+            Err(TryLockError::WouldBlock)
+        );
+        if !is_locked && temporary.as_file().metadata()?.nlink() > 0 {
+            return Ok(temporary);
         }
     }
 }
 
-/// Once for each folder, so that writing many files does not list it for each.
-fn sweep_once(folder: &Path) {
-    static SWEPT: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
-    let mut swept = SWEPT.lock().unwrap_or_else(PoisonError::into_inner);
-    if swept.insert(folder.to_owned()) {
+/// Removes abandoned temporary files, but only on the first call for each folder, so that writing
+/// many files does not list the folder each time.
+fn clean_up_once(folder: &Path) {
+    static CLEANED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
+    let mut cleaned = CLEANED.lock().unwrap_or_else(PoisonError::into_inner);
+    if cleaned.insert(folder.to_owned()) {
         remove_drafts(folder);
     }
 }
 
-/// Removes the drafts that a killed run left in a folder.
+/// Removes the temporary files that a killed run left in a folder. Files that are still locked by
+/// their writer are kept.
 pub fn remove_drafts(folder: &Path) {
     for path in entries(folder)
         .iter()
-        .filter(|path| name_of(path).starts_with(DRAFT_PREFIX))
+        .filter(|path| name_of(path).starts_with(TEMPORARY_PREFIX))
     {
         let file = File::options()
             .read(true)
@@ -228,13 +236,17 @@ pub fn remove_drafts(folder: &Path) {
     }
 }
 
-/// Names flushed drafts in order. One flush of each folder then serves them all.
-pub fn publish_all(drafts: Vec<TemporaryFile>) -> Result<()> {
-    let mut paths: Vec<_> = drafts.iter().map(|draft| draft.path.clone()).collect();
-    drafts
+/// Renames already flushed temporary files in order, and then flushes their folders. Consecutive
+/// files in the same folder share one flush.
+pub fn publish_all(files: Vec<TemporaryFile>) -> Result<()> {
+    let mut paths: Vec<_> = files
+        .iter()
+        .map(|temporary| temporary.path.clone())
+        .collect();
+    files
         .into_iter()
         .try_for_each(TemporaryFile::publish_unsynced)?;
-    paths.dedup_by(|one, other| one.parent() == other.parent());
+    paths.dedup_by(|path, previous| path.parent() == previous.parent());
     paths.iter().try_for_each(|path| {
         sync_folder_of(path).with_context(|| format!("writing {}", path.display()))
     })
@@ -244,56 +256,56 @@ pub fn replace(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
     publish_all(vec![TemporaryFile::flushed(path, contents, mode, None)?])
 }
 
-/// As `replace`, with another file's contents.
+/// Like `replace`, but takes the contents from another file.
 pub fn copy(from: &Path, to: &Path, mode: u32, owner: Option<u32>) -> Result<()> {
     let input = File::open(from).with_context(|| format!("reading {}", from.display()))?;
     publish_all(vec![TemporaryFile::filled(to, input, mode, owner)?])
 }
 
-/// With all that is in it. That there is none is no error.
+/// Removes a folder and everything in it. A missing folder is not an error.
 pub fn remove_folder(folder: &Path) -> Result<()> {
     match fs::remove_dir_all(folder) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        other => other.with_context(|| format!("removing {}", folder.display())),
+        result => result.with_context(|| format!("removing {}", folder.display())),
     }
 }
 
-/// As `replace`, unless the file has these contents already.
+/// Like `replace`, but does nothing if the file already has these contents.
 pub fn refresh(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
-    sweep_once(folder_of(path));
-    if read(path, contents.len() as u64).is_ok_and(|present| present == contents) {
+    clean_up_once(folder_of(path));
+    if read(path, contents.len() as u64).is_ok_and(|existing| existing == contents) {
         Ok(())
     } else {
         replace(path, contents, mode)
     }
 }
 
-/// Points the link at `path` to `target` in one step, whatever was there.
+/// Atomically replaces whatever is at `path` with a symbolic link to `target`.
 pub fn replace_link(path: &Path, target: &Path) -> Result<()> {
     replace_link_unsynced(path, target)?;
     sync_folder_of(path).with_context(|| format!("linking {}", path.display()))
 }
 
-/// As `replace_link`, for a caller that flushes the folder.
+/// Like `replace_link`, but the caller must flush the folder.
 pub fn replace_link_unsynced(path: &Path, target: &Path) -> Result<()> {
-    sweep_once(folder_of(path));
-    let make = |draft: &Path| std::os::unix::fs::symlink(target, draft);
-    let draft = tempfile::Builder::new()
-        .prefix(DRAFT_PREFIX)
+    clean_up_once(folder_of(path));
+    let make = |temporary: &Path| std::os::unix::fs::symlink(target, temporary);
+    let temporary = tempfile::Builder::new()
+        .prefix(TEMPORARY_PREFIX)
         .make_in(folder_of(path), make);
-    draft
-        .and_then(|draft| Ok(draft.persist(path)?))
+    temporary
+        .and_then(|temporary| Ok(temporary.persist(path)?))
         .with_context(|| format!("linking {}", path.display()))
 }
 
 /// Takes the file's advisory lock, which lasts until it is closed.
-pub fn lock(file: &File, patience: Duration) -> Result<()> {
+pub fn lock(file: &File, timeout: Duration) -> Result<()> {
     let started = Instant::now();
     loop {
         match file.try_lock() {
             Ok(()) => return Ok(()),
             Err(TryLockError::Error(error)) => return Err(error).context("locking it"),
-            Err(TryLockError::WouldBlock) if started.elapsed() < patience => {
+            Err(TryLockError::WouldBlock) if started.elapsed() < timeout => {
                 std::thread::sleep(Duration::from_millis(20));
             }
             Err(TryLockError::WouldBlock) => {
@@ -310,7 +322,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_dead_runs_drafts_are_swept_and_nothing_else() {
+    fn only_abandoned_temporary_files_are_removed() {
         let folder = tempfile::tempdir().unwrap();
         let names = || {
             entries(folder.path())
@@ -333,10 +345,10 @@ mod tests {
             [".glowplug-backup", ".glowplug-rendered.json", "first"]
         );
 
-        let living =
+        let in_use =
             TemporaryFile::flushed(&folder.path().join("second"), b"2", 0o644, None).unwrap();
         remove_drafts(folder.path());
-        living.publish().unwrap();
+        in_use.publish().unwrap();
         assert_eq!(
             names(),
             [

@@ -1,4 +1,4 @@
-//! What this machine is called, and its address.
+//! Looks up this machine's name and address, and checks whether a port is open.
 
 use std::ffi::{CStr, CString};
 use std::net::{IpAddr, SocketAddr, UdpSocket};
@@ -10,22 +10,22 @@ pub fn canonical_name(name: &str) -> Option<String> {
     // SAFETY: `addrinfo` is plain data, for which zeros mean "no preference".
     let mut hints: libc::addrinfo = unsafe { std::mem::zeroed() };
     hints.ai_flags = libc::AI_CANONNAME;
-    let mut found = ptr::null_mut();
-    // SAFETY: on success `found` heads a list, whose name is null or a C string, and which is
+    let mut results = ptr::null_mut();
+    // SAFETY: on success `results` points to a list whose name is null or a C string. The list is
     // freed once, after the name has been copied.
     unsafe {
-        if libc::getaddrinfo(name.as_ptr(), ptr::null(), &hints, &mut found) != 0 {
+        if libc::getaddrinfo(name.as_ptr(), ptr::null(), &hints, &mut results) != 0 {
             return None;
         }
-        let canonical = (*found).ai_canonname;
+        let canonical = (*results).ai_canonname;
         let canonical = (!canonical.is_null())
             .then(|| CStr::from_ptr(canonical).to_string_lossy().into_owned());
-        libc::freeaddrinfo(found);
+        libc::freeaddrinfo(results);
         canonical
     }
 }
 
-/// The address that packets for `destination` would come from. None is sent.
+/// Returns the source address of packets to `destination`, without sending any.
 pub fn source_address(destination: IpAddr) -> Option<IpAddr> {
     let socket = UdpSocket::bind(if destination.is_ipv4() {
         "0.0.0.0:0"
@@ -37,7 +37,7 @@ pub fn source_address(destination: IpAddr) -> Option<IpAddr> {
     Some(socket.local_addr().ok()?.ip())
 }
 
-/// Whether a program listens there. It is an error if the host itself does not answer.
+/// Whether a program listens on the TCP port. Fails if the host does not answer at all.
 pub fn is_listening(host: &str, port: u16) -> std::io::Result<bool> {
     let mut outcome = Err(std::io::ErrorKind::NotFound.into());
     for address in std::net::ToSocketAddrs::to_socket_addrs(&(host, port))? {

@@ -1,4 +1,4 @@
-//! Whether some process has a file open for writing.
+//! Detects whether any process has a file open for writing.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -11,9 +11,9 @@ use nix::sys::statfs::{NFS_SUPER_MAGIC, fstatfs};
 const F_SETSIG: libc::c_int = 10;
 const SMB_MAGIC_NUMBERS: [u32; 2] = [0xff53_4d42, 0xfe53_4d42];
 
-/// The kernel grants a read lease only on a file that nobody has open for writing. It answers only
-/// the file's owner and a process with CAP_LEASE, and only for a local filesystem. Where it does
-/// not answer, the result is false.
+/// Tests for a writer by requesting a read lease, which the kernel grants only if nobody has the
+/// file open for writing. Leases work only for the file's owner or a process with CAP_LEASE, and
+/// only on a local filesystem. In all other cases this function returns false.
 pub fn has_writer(path: &Path) -> bool {
     let file = File::options()
         .read(true)
@@ -26,9 +26,9 @@ pub fn has_writer(path: &Path) -> bool {
         let kind = filesystem.filesystem_type();
         kind == NFS_SUPER_MAGIC || SMB_MAGIC_NUMBERS.contains(&(kind.0 as u32))
     });
-    // SAFETY: both calls take only numbers, and the descriptor is open. A writer that comes while
-    // the lease is held raises a signal, which is set to SIGURG because that is ignored by default.
-    // Closing the file ends the lease.
+    // SAFETY: both calls take only numbers, and the descriptor is open. If a writer opens the file
+    // during the lease, the kernel sends a signal. SIGURG is chosen because it is ignored by
+    // default. Closing the file ends the lease.
     let result = unsafe {
         libc::fcntl(file.as_raw_fd(), F_SETSIG, libc::SIGURG);
         libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_RDLCK)

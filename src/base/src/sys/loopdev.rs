@@ -1,4 +1,4 @@
-//! Loop devices that show one range of a disk, and go away with this process.
+//! Loop devices that expose one range of a disk, and are detached when this process exits.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -10,7 +10,7 @@ use nix::errno::Errno;
 const LO_FLAGS_READ_ONLY: u32 = 1;
 const LO_FLAGS_AUTOCLEAR: u32 = 4;
 
-/// `struct loop_config`, with `struct loop_info64` written out in it.
+/// `struct loop_config`, with the fields of `struct loop_info64` inlined.
 #[repr(C)]
 pub struct Config {
     fd: u32,
@@ -33,7 +33,7 @@ pub struct LoopDevice {
 }
 
 impl LoopDevice {
-    /// Fails where `attach` would for want of a driver, a device node or permission.
+    /// Fails if `attach` would fail because of a missing driver, device node or permission.
     pub fn check_available() -> Result<()> {
         next_free().map(drop)
     }

@@ -1,18 +1,19 @@
-//! How much memory this process can still take.
+//! Measures how much more memory this process can allocate.
 
 use std::fs;
 use std::path::Path;
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
-/// The least of what the machine, each enclosing cgroup and the process's own limits have left.
+/// Returns the smallest amount of memory left in the machine, in any enclosing cgroup, and under
+/// the process's resource limits.
 pub fn available() -> u64 {
     let machine =
         meminfo("MemAvailable:").or_else(|| Some(nix::sys::sysinfo::sysinfo().ok()?.ram_unused()));
     let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let mut least = machine
+    let mut smallest = machine
         .unwrap_or(u64::MAX)
-        .min(within_limits().unwrap_or(u64::MAX));
+        .min(available_under_rlimits().unwrap_or(u64::MAX));
     for line in memberships.lines() {
         let (root, files, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
             [_, "", group] => ("/sys/fs/cgroup", ["memory.max", "memory.current"], group),
@@ -27,16 +28,16 @@ pub fn available() -> u64 {
             if let [Some(limit), Some(used)] =
                 files.map(|file| number_in(&Path::new(root).join(group).join(file)))
             {
-                // The page cache counts as used, but gives way.
-                let cache = cached(&Path::new(root).join(group).join("memory.stat"));
-                least = least.min(limit.saturating_sub(used.saturating_sub(cache)));
+                // The page cache counts as used, but the kernel can reclaim it.
+                let cache = page_cache_bytes(&Path::new(root).join(group).join("memory.stat"));
+                smallest = smallest.min(limit.saturating_sub(used.saturating_sub(cache)));
             }
         }
     }
-    least
+    smallest
 }
 
-fn cached(statistics: &Path) -> u64 {
+fn page_cache_bytes(statistics: &Path) -> u64 {
     let text = fs::read_to_string(statistics).unwrap_or_default();
     let value = |key: &str| {
         text.lines()
@@ -48,21 +49,22 @@ fn cached(statistics: &Path) -> u64 {
         .sum()
 }
 
-/// These limits count what is mapped, and stacks and tables map far more than they use.
-fn within_limits() -> Option<u64> {
-    let left = |(resource, key)| {
+/// Returns half of what the address space and data rlimits have left. These limits count mapped
+/// memory, and stacks and tables map far more than they use.
+fn available_under_rlimits() -> Option<u64> {
+    let remaining = |(resource, key)| {
         let limit = getrlimit(resource)
             .ok()
             .map(|(soft, _)| soft)
             .filter(|&soft| soft != RLIM_INFINITY)?;
-        Some(limit.saturating_sub(kibibytes("/proc/self/status", key)?) / 2)
+        Some(limit.saturating_sub(read_kib_as_bytes("/proc/self/status", key)?) / 2)
     };
     [
         (Resource::RLIMIT_AS, "VmSize:"),
         (Resource::RLIMIT_DATA, "VmData:"),
     ]
     .into_iter()
-    .filter_map(left)
+    .filter_map(remaining)
     .min()
 }
 
@@ -71,10 +73,10 @@ pub fn total() -> Option<u64> {
 }
 
 fn meminfo(key: &str) -> Option<u64> {
-    kibibytes("/proc/meminfo", key)
+    read_kib_as_bytes("/proc/meminfo", key)
 }
 
-fn kibibytes(path: &str, key: &str) -> Option<u64> {
+fn read_kib_as_bytes(path: &str, key: &str) -> Option<u64> {
     let text = fs::read_to_string(path).ok()?;
     let kibibytes = text
         .lines()

@@ -1,6 +1,6 @@
-//! System calls and kernel interfaces, as safe functions. Each file is an entry point.
-//! Nothing here decides what may be written or trusted. Apart from the decoder's kernels, all
-//! `unsafe` is here.
+//! Safe wrappers for system calls and kernel interfaces. Each submodule is used directly. This
+//! module does not decide what may be written or trusted. All `unsafe` code outside the decoders
+//! crate is here.
 #![allow(unsafe_code)]
 
 pub mod allocator;

@@ -1,5 +1,5 @@
-//! Mounts that hang on a file descriptor instead of a directory. No other process sees one, and
-//! the kernel unmounts it when the descriptor closes, even if this process is killed.
+//! Mounts that are attached to a file descriptor instead of a directory. No other process sees such
+//! a mount, and the kernel unmounts it when the descriptor closes, even if this process is killed.
 
 use std::ffi::{CStr, CString};
 use std::io;
@@ -15,14 +15,14 @@ const FSCONFIG_SET_STRING: libc::c_uint = 1;
 const FSCONFIG_CMD_CREATE: libc::c_uint = 6;
 const NOSUID_NODEV_NOEXEC: libc::c_uint = 2 | 4 | 8;
 
-/// Fails where this process could not mount such a filesystem: no driver, or no privilege.
-pub fn check_supported(kind: &str) -> io::Result<()> {
-    open_context(kind).map(drop)
+/// Fails if this process lacks the driver or the privilege to mount this type of filesystem.
+pub fn check_supported(fs_type: &str) -> io::Result<()> {
+    open_context(fs_type).map(drop)
 }
 
 /// Mounts `device` with options such as `ro` or `subvol=root`, and returns its top directory.
-pub fn detached(kind: &str, device: &Path, options: &[&str]) -> io::Result<OwnedFd> {
-    let context = open_context(kind)?;
+pub fn detached(fs_type: &str, device: &Path, options: &[&str]) -> io::Result<OwnedFd> {
+    let context = open_context(fs_type)?;
     let source = CString::new(device.as_os_str().as_bytes())?;
     configure(
         &context,
@@ -51,7 +51,7 @@ pub fn detached(kind: &str, device: &Path, options: &[&str]) -> io::Result<Owned
     configure(&context, FSCONFIG_CMD_CREATE, None, None)?;
     // SAFETY: the call takes a descriptor and two sets of flags, and returns a new descriptor.
     unsafe {
-        own(libc::syscall(
+        into_owned_fd(libc::syscall(
             libc::SYS_fsmount,
             context.as_raw_fd(),
             CLOSE_ON_EXEC,
@@ -60,13 +60,13 @@ pub fn detached(kind: &str, device: &Path, options: &[&str]) -> io::Result<Owned
     }
 }
 
-fn open_context(kind: &str) -> io::Result<OwnedFd> {
-    let kind = CString::new(kind)?;
+fn open_context(fs_type: &str) -> io::Result<OwnedFd> {
+    let fs_type = CString::new(fs_type)?;
     // SAFETY: the call reads a C string, and returns a new descriptor.
     unsafe {
-        own(libc::syscall(
+        into_owned_fd(libc::syscall(
             libc::SYS_fsopen,
-            kind.as_ptr(),
+            fs_type.as_ptr(),
             CLOSE_ON_EXEC,
         ))
     }
@@ -79,7 +79,8 @@ fn configure(
     value: Option<&CStr>,
 ) -> io::Result<()> {
     let [key, value] = [key, value].map(|text| text.map_or(std::ptr::null(), CStr::as_ptr));
-    // SAFETY: with the commands above, the call reads two pointers that are C strings or null.
+    // SAFETY: for the FSCONFIG commands that this module uses, the call reads two pointers, each a
+    // C string or null.
     Errno::result(unsafe {
         libc::syscall(
             libc::SYS_fsconfig,
@@ -95,8 +96,8 @@ fn configure(
 
 /// # Safety
 /// `result` must be -1, or a descriptor that nothing else owns.
-unsafe fn own(result: libc::c_long) -> io::Result<OwnedFd> {
+unsafe fn into_owned_fd(result: libc::c_long) -> io::Result<OwnedFd> {
     let descriptor = Errno::result(result)? as libc::c_int;
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that nothing else owns the descriptor.
     Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
 }

@@ -1,4 +1,4 @@
-//! The few rtnetlink requests that set up a port.
+//! The few rtnetlink requests that are needed to configure a network interface.
 
 use std::io;
 use std::net::IpAddr;
@@ -47,7 +47,7 @@ pub fn add_vlan(name: &str, parent: u32, id: u16) -> io::Result<()> {
     )
 }
 
-/// `metric` is for the route to the address's own subnet.
+/// Adds an address. `metric` applies to the route to the address's subnet.
 pub fn add_address(index: u32, address: IpNet, metric: u32) -> io::Result<()> {
     request(
         libc::RTM_NEWADDR,
@@ -64,7 +64,8 @@ pub fn remove_address(index: u32, address: IpNet) -> io::Result<()> {
     request(libc::RTM_DELADDR, 0, &address_body(index, address))
 }
 
-/// A router is taken to be on the link even if it is outside the subnet, as with a /32 address.
+/// Adds a route. The router is treated as on-link even if it is outside the subnet, which a /32
+/// address requires.
 pub fn add_route(
     index: u32,
     destination: IpNet,
@@ -98,7 +99,7 @@ pub fn add_route(
     request(libc::RTM_NEWROUTE, CREATE, &body.concat())
 }
 
-/// `struct ifinfomsg`, which sets `flags` and leaves the others.
+/// Builds a `struct ifinfomsg` that sets `flags` and leaves the other flags unchanged.
 fn link_header(index: u32, flags: u32) -> Vec<u8> {
     [0, index, flags, flags].map(u32::to_ne_bytes).concat()
 }
@@ -148,7 +149,8 @@ fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     bytes
 }
 
-/// The kernel handles a request while it is being sent, so the answer is there at once.
+/// Sends a request and checks the answer. The kernel handles the request during `send`, so there is
+/// no need to wait for the answer.
 fn request(kind: u16, flags: libc::c_int, body: &[u8]) -> io::Result<()> {
     let netlink = socket(
         AddressFamily::Netlink,

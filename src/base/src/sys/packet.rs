@@ -1,4 +1,4 @@
-//! Sockets that are tied to one port, for DHCP and router discovery.
+//! Sockets that are bound to one network interface, for DHCP and router discovery.
 
 use std::io;
 use std::net::{Ipv6Addr, SocketAddrV6, UdpSocket};
@@ -11,10 +11,10 @@ use nix::sys::socket::{
     SockaddrIn6, SockaddrLike, SockaddrStorage, sockopt,
 };
 
-/// Sends and hears IPv4 packets on a port that has no address.
+/// Sends and receives IPv4 packets on an interface that has no address yet.
 pub struct Socket {
     descriptor: OwnedFd,
-    everyone: LinkAddr,
+    broadcast_address: LinkAddr,
 }
 
 impl Socket {
@@ -29,19 +29,19 @@ impl Socket {
             sll_addr: [0xff; 8],
         };
         // SAFETY: the pointer is to a whole `sockaddr_ll`, of the length given.
-        let everyone =
+        let broadcast_address =
             unsafe { LinkAddr::from_raw((&raw const raw).cast(), Some(size_of_val(&raw) as u32)) };
-        let everyone = everyone.ok_or(io::ErrorKind::InvalidInput)?;
+        let broadcast_address = broadcast_address.ok_or(io::ErrorKind::InvalidInput)?;
         let descriptor = socket::socket(
             AddressFamily::Packet,
             SockType::Datagram,
             SockFlag::SOCK_CLOEXEC,
             None,
         )?;
-        socket::bind(descriptor.as_raw_fd(), &everyone)?;
+        socket::bind(descriptor.as_raw_fd(), &broadcast_address)?;
         Ok(Self {
             descriptor,
-            everyone,
+            broadcast_address,
         })
     }
 
@@ -49,7 +49,7 @@ impl Socket {
         socket::sendto(
             self.descriptor.as_raw_fd(),
             packet,
-            &self.everyone,
+            &self.broadcast_address,
             MsgFlags::MSG_DONTWAIT,
         )?;
         Ok(())
@@ -62,8 +62,8 @@ impl AsFd for Socket {
     }
 }
 
-/// With a protocol it is raw, and otherwise UDP.
-fn on_port(
+/// Opens a socket bound to an interface: a raw socket if `protocol` is given, or else a UDP socket.
+fn on_interface(
     interface: &str,
     family: AddressFamily,
     protocol: Option<SockProtocol>,
@@ -75,59 +75,62 @@ fn on_port(
 }
 
 pub fn udp6_on_port(interface: &str, port: u16) -> io::Result<UdpSocket> {
-    let descriptor = on_port(interface, AddressFamily::Inet6, None)?;
+    let descriptor = on_interface(interface, AddressFamily::Inet6, None)?;
     let address = SockaddrIn6::from(SocketAddrV6::new(Ipv6Addr::UNSPECIFIED, port, 0, 0));
     socket::bind(descriptor.as_raw_fd(), &address)?;
     Ok(descriptor.into())
 }
 
-/// Its datagrams are ICMPv6 messages.
+/// Opens a raw socket whose datagrams are ICMPv6 messages.
 pub fn icmp6_on_port(interface: &str) -> io::Result<UdpSocket> {
-    let descriptor = on_port(interface, AddressFamily::Inet6, Some(SockProtocol::IcmpV6))?;
-    // A router heeds only what cannot have come from beyond the link.
+    let descriptor = on_interface(interface, AddressFamily::Inet6, Some(SockProtocol::IcmpV6))?;
+    // Routers require a hop limit of 255, which proves that the packet came from the local link.
     socket::setsockopt(&descriptor, sockopt::Ipv6MulticastHops, &255)?;
     Ok(descriptor.into())
 }
 
 pub fn udp_on_port(interface: &str, port: u16) -> io::Result<UdpSocket> {
-    let descriptor = on_port(interface, AddressFamily::Inet, None)?;
+    let descriptor = on_interface(interface, AddressFamily::Inet, None)?;
     socket::setsockopt(&descriptor, sockopt::Broadcast, &true)?;
     socket::bind(descriptor.as_raw_fd(), &SockaddrIn::new(0, 0, 0, 0, port))?;
     Ok(descriptor.into())
 }
 
-/// The first datagram within `limit` that `read` makes something of.
+/// Waits up to `limit` for a datagram that `parse` accepts, and returns the parsed value.
 pub fn await_match<T>(
     socket: &impl AsFd,
     limit: Duration,
-    read: impl Fn(&[u8]) -> Option<T>,
+    parse: impl Fn(&[u8]) -> Option<T>,
 ) -> Option<T> {
-    await_sender(socket, limit, |bytes, _| read(bytes))
+    await_sender(socket, limit, |bytes, _| parse(bytes))
 }
 
-/// The same, with the sender of one that came by IPv6.
+/// Like `receive_matching`, but also passes `parse` the sender of an IPv6 datagram.
 pub fn await_sender<T>(
     socket: &impl AsFd,
     limit: Duration,
-    read: impl Fn(&[u8], Option<Ipv6Addr>) -> Option<T>,
+    parse: impl Fn(&[u8], Option<Ipv6Addr>) -> Option<T>,
 ) -> Option<T> {
     let started = Instant::now();
     let mut buffer = [0; 4096];
     loop {
-        let left =
+        let remaining =
             PollTimeout::try_from(limit.checked_sub(started.elapsed())? + Duration::from_millis(1))
                 .ok()?;
-        let _ = poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], left);
+        let _ = poll(
+            &mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)],
+            remaining,
+        );
         let mut parts = [io::IoSliceMut::new(&mut buffer)];
         let (descriptor, flags) = (socket.as_fd().as_raw_fd(), MsgFlags::MSG_DONTWAIT);
         let Ok(received) = socket::recvmsg::<SockaddrStorage>(descriptor, &mut parts, None, flags)
         else {
             continue;
         };
-        let sender = (received.address).and_then(|it| Some(it.as_sockaddr_in6()?.ip()));
+        let sender = (received.address).and_then(|address| Some(address.as_sockaddr_in6()?.ip()));
         let len = received.bytes;
-        if let Some(found) = read(&buffer[..len], sender) {
-            return Some(found);
+        if let Some(parsed) = parse(&buffer[..len], sender) {
+            return Some(parsed);
         }
     }
 }

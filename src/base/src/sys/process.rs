@@ -9,23 +9,29 @@ use anyhow::{Context, Result, bail};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdout, fork};
 
-/// Runs a program to its end with `input`, and returns what it printed. It is killed at the
-/// deadline.
-pub fn run(command: &mut Command, input: &[u8], deadline: Duration) -> Result<String> {
-    run_with(command, input, deadline, false)
+/// Runs a program with `input` on stdin, and returns its stdout and stderr together. The program is
+/// killed after `timeout`.
+pub fn run(command: &mut Command, input: &[u8], timeout: Duration) -> Result<String> {
+    run_with(command, input, timeout, false)
 }
 
-/// As `run`, for a program that logs beside its result. Only a failure shows its last log line.
-pub fn result_of(command: &mut Command, deadline: Duration) -> Result<String> {
-    run_with(command, b"", deadline, true)
+/// Like `run`, for a program that logs to stderr. Returns only stdout. If the program fails, the
+/// error shows the last line of stderr.
+pub fn result_of(command: &mut Command, timeout: Duration) -> Result<String> {
+    run_with(command, b"", timeout, true)
 }
 
-fn run_with(command: &mut Command, input: &[u8], deadline: Duration, logs: bool) -> Result<String> {
+fn run_with(
+    command: &mut Command,
+    input: &[u8],
+    timeout: Duration,
+    separate_stderr: bool,
+) -> Result<String> {
     let program = command.get_program().to_string_lossy().into_owned();
-    // Files in memory need no thread to drain them, and no /tmp.
+    // Unlike pipes, in-memory files need no thread to drain them. They also work without /tmp.
     let in_memory = || memfd_create(c"glowplug", MFdFlags::MFD_CLOEXEC).map(std::fs::File::from);
     let (mut stdin, output) = (in_memory()?, in_memory()?);
-    let errors = if logs {
+    let errors = if separate_stderr {
         in_memory()?
     } else {
         output.try_clone()?
@@ -43,10 +49,10 @@ fn run_with(command: &mut Command, input: &[u8], deadline: Duration, logs: bool)
     let status = loop {
         match child.try_wait()? {
             Some(status) => break status,
-            None if started.elapsed() < deadline => std::thread::sleep(Duration::from_millis(10)),
+            None if started.elapsed() < timeout => std::thread::sleep(Duration::from_millis(10)),
             None => {
                 child.kill()?;
-                bail!("{program} did not finish in {} s", deadline.as_secs());
+                bail!("{program} did not finish in {} s", timeout.as_secs());
             }
         }
     };
@@ -56,13 +62,17 @@ fn run_with(command: &mut Command, input: &[u8], deadline: Duration, logs: bool)
     file.take(64 << 10).read_to_end(&mut printed)?;
     let printed = String::from_utf8_lossy(&printed).trim().to_owned();
     if !status.success() {
-        let last = printed.lines().last().filter(|_| logs);
-        bail!("{program} failed ({status}): {}", last.unwrap_or(&printed));
+        let last_line = printed.lines().last().filter(|_| separate_stderr);
+        bail!(
+            "{program} failed ({status}): {}",
+            last_line.unwrap_or(&printed)
+        );
     }
     Ok(printed)
 }
 
-/// A file of zeros that takes no room, and the path by which a program can open it meanwhile.
+/// Creates a sparse in-memory file. Also returns a path by which a child process can open the file
+/// for as long as it stays open here.
 pub fn empty_file(size: u64) -> Result<(std::fs::File, PathBuf)> {
     let file = std::fs::File::from(memfd_create(c"glowplug", MFdFlags::empty())?);
     file.set_len(size)?;
@@ -70,7 +80,8 @@ pub fn empty_file(size: u64) -> Result<(std::fs::File, PathBuf)> {
     Ok((file, path.into()))
 }
 
-/// Looks on PATH, and where system programs lie, which an initramfs or a user has on no PATH.
+/// Finds a program on PATH, or in /usr/sbin or /sbin, which are often missing from the PATH of an
+/// initramfs or an ordinary user.
 pub fn find(program: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin".into());
     let folders = std::env::split_paths(&path).chain(["/usr/sbin", "/sbin"].map(PathBuf::from));

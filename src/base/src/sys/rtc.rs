@@ -1,10 +1,10 @@
-//! The battery-backed clock, from which the next boot takes its time.
+//! Sets the battery-backed hardware clock, from which the next boot takes its time.
 
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 
-/// No clock is right that says less.
+/// The Unix time of this build. A clock that shows an earlier time is wrong.
 pub const BUILD_TIME: i64 = match i64::from_str_radix(env!("GLOWPLUG_BUILD_TIME"), 10) {
     Ok(seconds) => seconds,
     Err(_) => panic!("the build script gives a number"),
@@ -23,7 +23,7 @@ pub fn set(unix_seconds: i64) -> io::Result<()> {
 }
 
 fn in_utc(unix_seconds: i64) -> io::Result<RtcTime> {
-    // SAFETY: `tm` is plain data, and both pointers are good for the length of the call.
+    // SAFETY: `tm` is plain data, and both pointers are valid for the duration of the call.
     let time = unsafe {
         let mut time: libc::tm = std::mem::zeroed();
         (!libc::gmtime_r(&unix_seconds, &mut time).is_null()).then_some(time)

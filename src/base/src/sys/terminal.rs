@@ -1,15 +1,16 @@
-//! Whether standard error can show a line that redraws itself.
+//! Detects whether standard error can show a progress line that is redrawn in place.
 
 use nix::sys::stat::{major, minor};
 
 nix::ioctl_read!(tiocgdev, b'T', 0x32, libc::c_uint);
 nix::ioctl_read_bad!(tiocgwinsz, libc::TIOCGWINSZ, libc::winsize);
 
-/// The width of the screen, for a terminal window or a virtual console. A serial line is a
-/// terminal too, but is slow and often ends in a log, so it gets none.
+/// Returns the width of a terminal window or a virtual console. Returns `None` for a serial line,
+/// which is also a terminal but is slow and often captured to a log.
 pub fn screen_width() -> Option<usize> {
     let mut device = 0;
-    // SAFETY: the request writes one unsigned int, to `device`. It sees through /dev/console.
+    // SAFETY: the request writes one unsigned int, to `device`. For /dev/console, the request
+    // reports the underlying device.
     unsafe { tiocgdev(libc::STDERR_FILENO, &mut device) }.ok()?;
     let is_screen = matches!(
         (major(device.into()), minor(device.into())),

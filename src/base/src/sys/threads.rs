@@ -1,11 +1,11 @@
-//! Work that mostly waits, done side by side.
+//! Runs I/O-bound work concurrently on threads.
 
 use std::thread;
 
 use anyhow::{Context, Result, anyhow};
 
-/// The results in order, or the first item's error, once all have finished. Each item gets a
-/// thread.
+/// Runs `work` on every item, each in its own thread, and waits for all of them. Returns the
+/// results in order, or the error of the earliest item that failed.
 pub fn each<T: Sync, R: Send>(
     items: &[T],
     work: impl Fn(&T) -> Result<R> + Sync,
@@ -27,7 +27,7 @@ pub fn each<T: Sync, R: Send>(
     })
 }
 
-/// Both results, or the first one's error, once both have finished.
+/// Runs two functions concurrently and waits for both. If both fail, returns the error of `first`.
 pub fn both<A: Send, B>(
     first: impl FnOnce() -> Result<A> + Send,
     second: impl FnOnce() -> Result<B>,
@@ -44,7 +44,8 @@ pub fn both<A: Send, B>(
     })
 }
 
-/// For a call that has no deadline of its own. One that is late is left to end by itself.
+/// Adds a timeout to a call that has none. On timeout, returns `None` and leaves the thread
+/// running.
 pub fn within<T: Send + 'static>(
     limit: std::time::Duration,
     work: impl FnOnce() -> T + Send + 'static,

@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
-/// The time, for code whose tests must not wait for it.
+/// A source of time that tests can replace, so that they need not really wait.
 pub trait Clock {
-    /// For deadlines.
+    /// Returns the monotonic time, for deadlines.
     fn instant(&self) -> Instant;
 
-    /// For comparing with the times that others recorded.
+    /// Returns the wall-clock time, for comparison with timestamps recorded elsewhere.
     fn time(&self) -> SystemTime;
 
     fn sleep(&self, duration: Duration);
@@ -29,7 +29,7 @@ impl Clock for SystemClock {
     }
 }
 
-/// Whether `is_done` became true in time. It is asked once at least.
+/// Polls `is_done` at least once, and returns whether it became true within `limit`.
 pub fn until(limit: Duration, mut is_done: impl FnMut() -> bool) -> bool {
     let started = Instant::now();
     while !is_done() {

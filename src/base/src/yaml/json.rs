@@ -1,4 +1,4 @@
-//! Strict JSON as the same tree. A key that is given twice is there twice.
+//! Parses strict JSON into the same tree as YAML. A duplicate key appears twice in the tree.
 
 use std::cell::Cell;
 use std::fmt;
@@ -27,8 +27,8 @@ pub fn parse_json(source: &str) -> serde_json::Result<Node> {
 #[derive(Clone, Copy)]
 struct Reader<'a> {
     source: &'a str,
-    /// The offset and the line of the last string that had no escape. Those are lent from the
-    /// source, which is the only sign of its position that the library gives.
+    /// The offset and line of the last string without escapes. serde_json borrows such strings from
+    /// the source, and their addresses are the only position information that it exposes.
     position: &'a Cell<(usize, u64)>,
     depth: usize,
 }
@@ -45,7 +45,7 @@ impl Reader<'_> {
         Ok(self.node(Node::from_json(value.into()).content))
     }
 
-    fn inside<E: Error>(self) -> Result<Self, E> {
+    fn nested<E: Error>(self) -> Result<Self, E> {
         if self.depth == MAX_DEPTH {
             return Err(E::custom(format_args!(
                 "it is nested deeper than the recursion limit of {MAX_DEPTH} levels"
@@ -110,8 +110,8 @@ impl<'de> Visitor<'de> for Reader<'de> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut access: A) -> Result<Node, A::Error> {
-        let (inside, mut list, mut items) = (self.inside()?, self.node(Content::Null), Vec::new());
-        while let Some(item) = access.next_element_seed(inside)? {
+        let (nested, mut list, mut items) = (self.nested()?, self.node(Content::Null), Vec::new());
+        while let Some(item) = access.next_element_seed(nested)? {
             items.push(item);
         }
         items.shrink_to_fit();
@@ -120,17 +120,17 @@ impl<'de> Visitor<'de> for Reader<'de> {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<Node, A::Error> {
-        let (inside, mut entries) = (self.inside()?, Vec::new());
+        let (nested, mut entries) = (self.nested()?, Vec::new());
         while let Some(Node {
             line,
             content: Content::Scalar { text, .. },
-        }) = access.next_key_seed(inside)?
+        }) = access.next_key_seed(nested)?
         {
             entries.push((
                 text,
                 Node {
                     line,
-                    content: access.next_value_seed(inside)?.content,
+                    content: access.next_value_seed(nested)?.content,
                 },
             ));
         }

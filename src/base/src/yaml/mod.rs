@@ -1,6 +1,6 @@
-//! YAML, and so JSON, as a tree that remembers lines, so that all mistakes are reported at once.
-//! `parse` and `parse_json` read, `Fields` takes settings from the tree, and `render` writes.
-//! Nothing here opens a file, or knows what a key means.
+//! Parses YAML and JSON into a tree with line numbers, so that all mistakes can be reported at
+//! once. `parse` and `parse_json` build the tree, `Fields` reads settings from it, and `render`
+//! writes YAML. This module opens no files and does not know what any key means.
 
 mod fields;
 mod json;
@@ -16,13 +16,15 @@ pub use json::parse_json;
 pub use node::{Content, Node, is_blank};
 pub use read::{parse, parse_all};
 
-/// Block-style YAML in which every string stays a string on one line, for YAML 1.1 readers too.
+/// Renders block-style YAML. Every string is written on one line, and is quoted if a YAML 1.1 or
+/// 1.2 parser would read it as another type.
 pub fn render(value: &impl Serialize) -> Result<String> {
     let options = serde_saphyr::ser_options! { prefer_block_scalars: false };
     serde_saphyr::to_string_with_options(value, options).context("writing YAML")
 }
 
-/// As `render`, with a text of many lines as a block where it can be one.
+/// Like `render`, but writes multi-line strings as block scalars if the result parses back to the
+/// same value.
 pub fn render_for_people(value: &serde_json::Value) -> Result<String> {
     let text = serde_saphyr::to_string(value).context("writing YAML")?;
     match parse(&text) {
@@ -187,8 +189,9 @@ mod tests {
 
     #[test]
     fn depth_is_limited_where_the_manual_says() {
-        let nested =
-            |depth: usize, core: &str| format!("{}{core}{}", "[".repeat(depth), "]".repeat(depth));
+        let nested = |depth: usize, innermost: &str| {
+            format!("{}{innermost}{}", "[".repeat(depth), "]".repeat(depth))
+        };
         assert!(parse(&nested(64, "")).is_ok() && parse_json(&nested(128, "")).is_ok());
         assert!(
             parse_json(&nested(129, ""))

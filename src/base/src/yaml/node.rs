@@ -11,20 +11,21 @@ pub struct Node {
 #[derive(Clone, Debug)]
 pub enum Content {
     Null,
-    /// A scalar by YAML's own typing, and as it was written: a key of 00112233 is no number.
+    /// A scalar's typed value and its original text. The text matters for a value such as 00112233,
+    /// which YAML reads as a number but which may be meant as a string.
     Scalar {
         value: Value,
         text: String,
-        /// False if quotes or a tag make it text.
+        /// False if quotes or a tag force the scalar to be a string.
         is_typed: bool,
     },
     List(Vec<Node>),
-    /// Each value has its key's line.
+    /// The entries of a map. The `line` of each value is the line of its key.
     Map(Vec<(String, Node)>),
 }
 
 impl Node {
-    /// A tree with no lines.
+    /// Builds a tree in which every line number is 0.
     pub fn from_json(value: Value) -> Self {
         let content = match value {
             Value::Null => Content::Null,
@@ -50,7 +51,7 @@ impl Node {
         matches!(self.content, Content::Null)
     }
 
-    /// Terraform writes an unset variable as null or as an empty string.
+    /// Whether the node is null or a blank string. Terraform writes an unset variable as either.
     pub fn is_blank(&self) -> bool {
         match &self.content {
             Content::Null => true,
@@ -69,7 +70,7 @@ impl Node {
             .map(|(_, node)| node)
     }
 
-    /// As `to_json`, with each scalar as it was written.
+    /// Like `to_json`, but each scalar becomes a string with its original text.
     pub fn to_json_texts(&self) -> Value {
         self.convert(|_, text, _| text.into())
     }
@@ -78,7 +79,8 @@ impl Node {
         self.convert(|value, _, _| value.clone())
     }
 
-    /// As Kubernetes reads it, which is by YAML 1.1: a bare `yes` or `off` is a boolean.
+    /// Like `to_json`, but follows YAML 1.1 as Kubernetes does: an unquoted `yes` or `off` is a
+    /// boolean.
     pub fn to_kubernetes_json(&self) -> Value {
         self.convert(|value, text, is_typed| match text {
             "y" | "Y" | "yes" | "Yes" | "YES" | "on" | "On" | "ON" if is_typed => true.into(),
@@ -104,7 +106,8 @@ impl Node {
     }
 }
 
-/// Whether it holds nothing: Matchbox and Terraform write out every object, even an empty one.
+/// Whether a value is null, empty, or an object whose fields are all blank. Matchbox and Terraform
+/// write out every object, even an empty one.
 pub fn is_blank(value: &Value) -> bool {
     match value {
         Value::Null => true,

@@ -1,5 +1,5 @@
-//! Builds the tree from the parser's events. The library's serde layer cannot read a block's end
-//! as Go does, and has budgets of its own.
+//! Builds the tree from the parser's events. The library's serde layer is not used, because it
+//! treats the end of a block scalar differently from Go and imposes its own size limits.
 
 use std::collections::{HashMap, HashSet};
 
@@ -14,28 +14,29 @@ const MAX_DEPTH: usize = 64;
 const MAX_NODES: usize = 1_000_000;
 const MAX_TEXT_BYTES: usize = 64 << 20;
 
-/// The file's one document. Empty ones, such as a final `---` makes, do not count.
+/// Parses a file with a single document. Empty documents, such as the one after a final `---`, are
+/// ignored.
 pub fn parse(source: &str) -> Result<Node> {
-    Ok(explained(source, false)?.pop().unwrap_or(Node {
+    Ok(documents_with_hint(source, false)?.pop().unwrap_or(Node {
         line: 1,
         content: Content::Null,
     }))
 }
 
-/// Every document that is not empty. The limits are for all of them together.
+/// Parses every non-empty document. The size limits apply to all the documents together.
 pub fn parse_all(source: &str) -> Result<Vec<Node>> {
-    explained(source, true)
+    documents_with_hint(source, true)
 }
 
-fn explained(source: &str, allows_many: bool) -> Result<Vec<Node>> {
-    // Text that was copied from a web page has these, and they look like spaces.
+fn documents_with_hint(source: &str, allows_many: bool) -> Result<Vec<Node>> {
+    // Text copied from a web page often has no-break spaces, which look like ordinary spaces.
     documents(source, allows_many).map_err(|error| {
         match source
             .lines()
             .position(|line| line.starts_with('\u{a0}') || line.contains(":\u{a0}"))
         {
             Some(index) => anyhow!(
-                "{error:#}; line {} has a no-break space, which YAML takes for a letter",
+                "{error:#}; line {} has a no-break space, which YAML does not treat as a space",
                 index + 1
             ),
             None => error,
@@ -56,8 +57,9 @@ fn documents(source: &str, allows_many: bool) -> Result<Vec<Node>> {
         tree: Size::default(),
         anchored: Size::default(),
         deepest: 0,
-        // In step with the file, so that a few lines cannot fill a small machine's memory.
-        nodes_for_aliases: 250_000 + 10 * source.len(),
+        // The budget grows with the file's size, so that a few lines of aliases cannot fill a small
+        // machine's memory.
+        alias_node_budget: 250_000 + 10 * source.len(),
     };
     let mut documents = Vec::new();
     loop {
@@ -107,11 +109,11 @@ struct Reader<'a> {
     events: Parser<'a, StrInput<'a>>,
     anchors: HashMap<usize, Anchor>,
     tree: Size,
-    /// The copies that are kept for aliases.
+    /// The total size of the anchored nodes, which are copied for later aliases.
     anchored: Size,
     /// The greatest depth within the node that is being read.
     deepest: usize,
-    nodes_for_aliases: usize,
+    alias_node_budget: usize,
 }
 
 fn too_deep(line: u64) -> anyhow::Error {
@@ -119,7 +121,8 @@ fn too_deep(line: u64) -> anyhow::Error {
 }
 
 impl<'a> Reader<'a> {
-    /// No error shows the source, which could hold a secret.
+    /// Returns the next event and its line. Errors never quote the source, which could hold a
+    /// secret.
     fn next(&mut self) -> Result<(Event<'a>, u64)> {
         match self
             .events
@@ -140,7 +143,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// `depth` counts the lists and maps around it.
+    /// Reads the node that starts with `event`. `depth` is the number of lists and maps around it.
     fn node(&mut self, event: Event<'a>, line: u64, depth: usize) -> Result<Node> {
         let anchor = event.anchor_id();
         let (before, deepest_before) = (self.tree, std::mem::replace(&mut self.deepest, depth));
@@ -204,9 +207,9 @@ impl<'a> Reader<'a> {
             .with_context(|| format!("line {line}: an alias is inside its own anchor"))?;
         self.deepest += anchor.height;
         ensure!(self.deepest <= MAX_DEPTH, too_deep(line));
-        self.nodes_for_aliases = (self.nodes_for_aliases.checked_sub(anchor.size.nodes))
+        self.alias_node_budget = (self.alias_node_budget.checked_sub(anchor.size.nodes))
             .with_context(|| {
-                format!("line {line}: its aliases multiply beyond the limit; write some values out")
+                format!("line {line}: its aliases multiply beyond the limit; replace some aliases with their values")
             })?;
         self.tree.add(anchor.size, line)?;
         Ok(anchor.content.clone())
@@ -224,7 +227,8 @@ impl<'a> Reader<'a> {
         Ok(Content::List(items))
     }
 
-    /// A map's own keys beat those that `<<` brings, and an earlier one of those beats a later.
+    /// Reads a map. Its own keys override those merged in by `<<`, and an earlier merged map
+    /// overrides a later one.
     fn map(&mut self, depth: usize) -> Result<Content> {
         let (mut entries, mut merged, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
         loop {
@@ -255,10 +259,7 @@ impl<'a> Reader<'a> {
                     entries.extend(more.into_iter().filter(|(key, _)| seen.insert(key.clone())))
                 }
                 Content::Null => {}
-                _ => bail!(
-                    "line {}: << takes keys and values, or a list of such",
-                    map.line
-                ),
+                _ => bail!("line {}: << takes a map, or a list of maps", map.line),
             }
         }
         entries.shrink_to_fit();
@@ -266,10 +267,10 @@ impl<'a> Reader<'a> {
     }
 
     fn key(&mut self, event: Event<'a>, line: u64, depth: usize) -> Result<String> {
-        let written = event.scalar().map(|(text, _)| text.to_owned());
+        let original_text = event.scalar().map(|(text, _)| text.to_owned());
         match self.node(event, line, depth)?.content {
             Content::Scalar { text, .. } => Ok(text),
-            Content::Null => Ok(written.unwrap_or_default()),
+            Content::Null => Ok(original_text.unwrap_or_default()),
             _ => bail!(
                 "line {line}: a key must be a single value; fill in a {{{{ placeholder }}}}, or quote it"
             ),

@@ -1,4 +1,4 @@
-//! A scalar's type, by the rules of Go's yaml.v3, with which Butane reads.
+//! Determines a scalar's type by the rules of Go's yaml.v3, which is the parser that Butane uses.
 
 use anyhow::{Context, Result};
 use base64::prelude::*;
@@ -40,7 +40,8 @@ fn decode(encoded: &str) -> Result<String> {
     String::from_utf8(bytes).ok().context(advice)
 }
 
-/// One that JSON cannot hold, such as `.inf`, stays text.
+/// Parses a number. Returns `None` for one that JSON cannot represent, such as `.inf`, which then
+/// stays a string.
 fn number(text: &str) -> Option<Value> {
     if !text.starts_with(|first: char| first.is_ascii_digit() || "+-.".contains(first)) {
         return None;
@@ -54,11 +55,11 @@ fn number(text: &str) -> Option<Value> {
         [b'0', ..] => (8, unsigned),
         _ => (10, unsigned),
     };
-    let whole = i128::from_str_radix(&format!("{sign}{digits}"), radix).ok();
-    let whole = whole
+    let integer = i128::from_str_radix(&format!("{sign}{digits}"), radix).ok();
+    let integer = integer
         .filter(|_| !digits.starts_with(['+', '-']))
         .and_then(serde_json::Number::from_i128);
-    whole
+    integer
         .or_else(|| serde_json::Number::from_f64(text.parse().ok()?))
         .map(Value::Number)
 }

@@ -1,4 +1,5 @@
-//! A TPM 2.0's side of credential activation, which proves that a machine has a given TPM.
+//! The machine's side of TPM 2.0 credential activation, which proves that the machine has a
+//! particular TPM.
 
 mod device;
 pub mod public;
@@ -15,9 +16,9 @@ use public::{Endorsement, Reader, sized};
 pub const DEVICE: &str = "/dev/tpmrm0";
 
 const ENDORSEMENT_HIERARCHY: u32 = 0x4000_000b;
-const NOTHING: u32 = 0x4000_0007;
-/// Authorises with the empty password.
-const PASSWORD: u32 = 0x4000_0009;
+const NULL_HANDLE: u32 = 0x4000_0007;
+/// TPM_RS_PW, the password session. glowplug always sends the empty password.
+const PASSWORD_SESSION: u32 = 0x4000_0009;
 
 const CREATE_PRIMARY: u32 = 0x131;
 const ACTIVATE_CREDENTIAL: u32 = 0x147;
@@ -25,7 +26,7 @@ const POLICY_SECRET: u32 = 0x151;
 const FLUSH_CONTEXT: u32 = 0x165;
 const START_AUTH_SESSION: u32 = 0x176;
 
-/// What it loads is flushed when it is dropped.
+/// An open TPM. Dropping it flushes the keys and sessions that it loaded.
 pub struct Tpm {
     device: Device,
     loaded: Vec<u32>,
@@ -33,11 +34,11 @@ pub struct Tpm {
 
 pub struct Key {
     handle: u32,
-    /// A TPMT_PUBLIC.
+    /// The public key, as a TPMT_PUBLIC structure.
     pub public: Vec<u8>,
 }
 
-/// Ties a challenge's secret to one machine key.
+/// Computes the answer to a challenge: an HMAC that binds the secret to one machine key.
 pub fn proof(secret: &[u8], fingerprint: &str) -> Vec<u8> {
     let key = hmac::Key::new(hmac::HMAC_SHA256, secret);
     hmac::sign(&key, fingerprint.as_bytes()).as_ref().to_vec()
@@ -57,16 +58,18 @@ impl Tpm {
         })
     }
 
-    /// The digest of the first kind of endorsement key that it can make.
+    /// Returns the digest of the P-256 endorsement key, or of the RSA one if the TPM cannot create
+    /// a P-256 key.
     pub fn endorsement_digest(&mut self) -> Result<String> {
-        let [first, second] = public::endorsement_templates();
-        let key = self.create(&first).or_else(|_| self.create(&second))?;
+        let [p256, rsa] = public::endorsement_templates();
+        let key = self.create(&p256).or_else(|_| self.create(&rsa))?;
         Ok(Endorsement::parse(&key.public)?.digest())
     }
 
-    /// The one with this digest, or else the first kind that it can make.
+    /// Returns the endorsement key with the digest `wanted`. Without a digest, returns the first
+    /// kind of key that the TPM can create.
     pub fn endorsement_key(&mut self, wanted: Option<&str>) -> Result<Key> {
-        let mut found = Vec::new();
+        let mut digests = Vec::new();
         for template in public::endorsement_templates() {
             match self.create(&template) {
                 Ok(key) => {
@@ -75,14 +78,14 @@ impl Tpm {
                         return Ok(key);
                     }
                     self.flush();
-                    found.push(digest);
+                    digests.push(digest);
                 }
-                Err(error) => found.push(format!("none ({error:#})")),
+                Err(error) => digests.push(format!("none ({error:#})")),
             }
         }
         bail!(
             "its TPM is another one, whose endorsement keys have the digests {}",
-            found.join(" and ")
+            digests.join(" and ")
         )
     }
 
@@ -90,7 +93,7 @@ impl Tpm {
         self.create(&public::attestation_template())
     }
 
-    /// The secret that the server made for these two keys.
+    /// Decrypts the secret that the server encrypted for these two keys.
     pub fn activate(
         &mut self,
         attestation: &Key,
@@ -98,18 +101,18 @@ impl Tpm {
         blob: &[u8],
         wrapped: &[u8],
     ) -> Result<Vec<u8>> {
-        // A policy session with no salt and no cipher, and SHA-256.
+        // Start a policy session that uses SHA-256, with no salt and no cipher.
         let nonce = sized(uuid::Uuid::new_v4().as_bytes());
         let parameters = [&nonce[..], &[0, 0, 1, 0, 0x10, 0, 0x0b]].concat();
-        let reply = self.run(START_AUTH_SESSION, &[NOTHING; 2], &[], &parameters)?;
+        let reply = self.run(START_AUTH_SESSION, &[NULL_HANDLE; 2], &[], &parameters)?;
         let session = Reader(&reply).number()?;
         self.loaded.push(session);
         let handles = [ENDORSEMENT_HIERARCHY, session];
-        self.run(POLICY_SECRET, &handles, &[PASSWORD], &[0; 10])?;
+        self.run(POLICY_SECRET, &handles, &[PASSWORD_SESSION], &[0; 10])?;
         let reply = self.run(
             ACTIVATE_CREDENTIAL,
             &[attestation.handle, endorsement.handle],
-            &[PASSWORD, session],
+            &[PASSWORD_SESSION, session],
             &[sized(blob), sized(wrapped)].concat(),
         )?;
         // The session ends with its first use.
@@ -122,7 +125,7 @@ impl Tpm {
     fn create(&mut self, template: &[u8]) -> Result<Key> {
         let parameters = [&sized(&[0; 4])[..], &sized(template), &[0; 6]].concat();
         let hierarchy = [ENDORSEMENT_HIERARCHY];
-        let reply = self.run(CREATE_PRIMARY, &hierarchy, &[PASSWORD], &parameters)?;
+        let reply = self.run(CREATE_PRIMARY, &hierarchy, &[PASSWORD_SESSION], &parameters)?;
         let mut reply = Reader(&reply);
         let handle = reply.number()?;
         self.loaded.push(handle);
@@ -131,7 +134,7 @@ impl Tpm {
         Ok(Key { handle, public })
     }
 
-    /// Unloads what was loaded last. A TPM may hold as few as three objects.
+    /// Unloads the most recently loaded key or session. A TPM may hold as few as three objects.
     fn flush(&mut self) {
         if let Some(handle) = self.loaded.pop() {
             let _ = self.run(FLUSH_CONTEXT, &[], &[], &handle.to_be_bytes());
@@ -145,12 +148,15 @@ impl Tpm {
         sessions: &[u32],
         parameters: &[u8],
     ) -> Result<Vec<u8>> {
-        let mut body: Vec<u8> = handles.iter().flat_map(|own| own.to_be_bytes()).collect();
+        let mut body: Vec<u8> = handles
+            .iter()
+            .flat_map(|handle| handle.to_be_bytes())
+            .collect();
         if !sessions.is_empty() {
             body.extend((9 * sessions.len() as u32).to_be_bytes());
         }
         for session in sessions {
-            // With no nonce, attributes or password.
+            // The five zero bytes are an empty nonce, no attributes and an empty password.
             body.extend(session.to_be_bytes().into_iter().chain([0; 5]));
         }
         body.extend(parameters);

@@ -1,9 +1,10 @@
-//! A TPM's public keys in its own form, TPMT_PUBLIC, from the TCG's default templates.
+//! TPM public keys as TPMT_PUBLIC structures, built from the TCG's default templates.
 
 use anyhow::{Context, Result, bail};
 use sha2::{Digest, Sha256};
 
-/// Everything before the key itself. The long value is the digest of PolicySecret(endorsement).
+/// Each template holds the fields that precede the key itself. The long value in the endorsement
+/// templates is the digest of PolicySecret(endorsement).
 const P256_ENDORSEMENT: &str = "0023 000b 000300b2 \
     0020 837197674484b3f81a90cc8d46a5d724fd52d76e06520b64f2a1da1b331469aa \
     0006 0080 0043 0010 0003 0010";
@@ -12,22 +13,24 @@ const RSA_ENDORSEMENT: &str = "0001 000b 000300b2 \
     0006 0080 0043 0010 0800 00000000";
 const ATTESTATION: &str = "0023 000b 00050472 0000 0010 0018 000b 0003 0010";
 
-/// A SubjectPublicKeyInfo in DER, around a key of these two fixed sizes.
+/// The DER bytes of a SubjectPublicKeyInfo that surround a P-256 or RSA 2048 key. They are constant
+/// because both keys have a fixed size.
 const P256_DER_START: &str = "3059 3013 0607 2a8648ce3d0201 0608 2a8648ce3d030107 0342 00";
 const RSA_DER_START: &str = "30820122 300d 0609 2a864886f70d010101 0500 0382010f 00 \
     3082010a 02820101 00";
 const RSA_DER_END: &str = "0203 010001";
 
-fn bytes(spaced: &str) -> Vec<u8> {
-    hex::decode(spaced.replace(' ', "")).unwrap_or_default()
+fn bytes(spaced_hex: &str) -> Vec<u8> {
+    hex::decode(spaced_hex.replace(' ', "")).unwrap_or_default()
 }
 
-/// With its length before it.
+/// Prefixes bytes with their 16-bit length, as in a TPM2B structure.
 pub fn sized(bytes: &[u8]) -> Vec<u8> {
     [&(bytes.len() as u16).to_be_bytes(), bytes].concat()
 }
 
-/// P-256 comes first, as it is made in far less time.
+/// Returns the templates in the order to try them. A TPM creates a P-256 key far faster than an RSA
+/// key.
 pub fn endorsement_templates() -> [Vec<u8>; 2] {
     [
         [bytes(P256_ENDORSEMENT), sized(&[0; 32]), sized(&[0; 32])].concat(),
@@ -39,10 +42,11 @@ pub fn attestation_template() -> Vec<u8> {
     [bytes(ATTESTATION), vec![0; 4]].concat()
 }
 
-/// What a TPM calls the attestation key. It must be one that cannot leave its TPM.
+/// Returns the TPM Name of the attestation key. The key must match glowplug's template, which
+/// guarantees that it cannot leave its TPM.
 pub fn attestation_name(public: &[u8]) -> Result<Vec<u8>> {
     if !public.starts_with(&bytes(ATTESTATION)) {
-        bail!("the attestation key is not of glowplug's template");
+        bail!("the attestation key does not match glowplug's template");
     }
     Ok([&[0, 0x0b], &Sha256::digest(public)[..]].concat())
 }
@@ -63,11 +67,11 @@ impl Endorsement {
         } else if let Some(rest) = public.strip_prefix(&bytes(RSA_ENDORSEMENT)[..]) {
             Ok(Self::Rsa(Reader(rest).padded(256)?))
         } else {
-            bail!("the endorsement key is not of the default P-256 or RSA 2048 template")
+            bail!("the endorsement key does not match the default P-256 or RSA 2048 template")
         }
     }
 
-    /// Its SubjectPublicKeyInfo, as in its maker's certificate.
+    /// Returns the key's SubjectPublicKeyInfo, as it appears in the manufacturer's certificate.
     pub fn der(&self) -> Vec<u8> {
         match self {
             Self::P256(point) => [&bytes(P256_DER_START)[..], point].concat(),
@@ -82,30 +86,30 @@ impl Endorsement {
     }
 }
 
-/// Takes big-endian values from the start of some bytes.
+/// Reads big-endian values from the front of a byte slice.
 pub struct Reader<'a>(pub &'a [u8]);
 
 impl<'a> Reader<'a> {
-    const SHORT: &'static str = "a TPM structure has a wrong length";
+    const WRONG_LENGTH: &'static str = "a TPM structure has a wrong length";
 
     pub fn number(&mut self) -> Result<u32> {
-        let (number, rest) = self.0.split_first_chunk().context(Self::SHORT)?;
+        let (number, rest) = self.0.split_first_chunk().context(Self::WRONG_LENGTH)?;
         self.0 = rest;
         Ok(u32::from_be_bytes(*number))
     }
 
     pub fn sized(&mut self) -> Result<&'a [u8]> {
-        let (size, rest) = self.0.split_first_chunk().context(Self::SHORT)?;
+        let (size, rest) = self.0.split_first_chunk().context(Self::WRONG_LENGTH)?;
         let parts = rest.split_at_checked(u16::from_be_bytes(*size).into());
-        let (value, rest) = parts.context(Self::SHORT)?;
+        let (value, rest) = parts.context(Self::WRONG_LENGTH)?;
         self.0 = rest;
         Ok(value)
     }
 
-    /// Some TPMs drop a number's leading zeros.
+    /// Reads a length-prefixed number and pads it to `size` bytes. Some TPMs drop leading zeros.
     fn padded(&mut self, size: usize) -> Result<Vec<u8>> {
         let value = self.sized()?;
-        let zeros = size.checked_sub(value.len()).context(Self::SHORT)?;
+        let zeros = size.checked_sub(value.len()).context(Self::WRONG_LENGTH)?;
         Ok([&vec![0; zeros], value].concat())
     }
 }
