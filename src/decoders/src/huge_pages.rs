@@ -1,20 +1,21 @@
-//! Memory that is read at random or filled at speed, where small pages would cost a miss or a fault
-//! at every step.
+//! Huge-page buffers, for memory that is accessed randomly or filled quickly. With small pages,
+//! such access causes constant TLB misses or page faults.
 
 const PAGE_BYTES: usize = 2 << 20;
 
-/// Zeros, on huge pages where the kernel has them to give and a whole one fits.
+/// Allocates a zeroed vector, and asks the kernel to use huge pages for every aligned 2 MiB range
+/// in it.
 pub fn zeroed<T: Copy + Default>(len: usize) -> Vec<T> {
     let mut items = vec![T::default(); len];
     let start = items.as_ptr().align_offset(PAGE_BYTES).min(len);
     let aligned = &mut items[start..];
     let bytes = size_of_val(aligned) / PAGE_BYTES * PAGE_BYTES;
-    // SAFETY: the range is the vector's own, and the advice changes no contents.
+    // SAFETY: the range lies inside the vector, and the advice does not change its contents.
     unsafe { libc::madvise(aligned.as_mut_ptr().cast(), bytes, libc::MADV_HUGEPAGE) };
     items
 }
 
-/// `N` zeros that start on a huge page.
+/// A zeroed array of `N` items that is aligned to a huge page.
 pub(crate) struct HugePages<T, const N: usize>(Vec<T>);
 
 impl<T: Copy + Default, const N: usize> HugePages<T, N> {

@@ -1,5 +1,5 @@
-//! Decompression. It is a crate of its own so that it is built for speed where the rest of glowplug
-//! is built for size. Its items are glowplug's own business, and may change.
+//! Decompression. This is a separate crate so that it can be optimised for speed while the rest of
+//! glowplug is optimised for size. Its API is internal to glowplug and may change.
 
 pub mod bzip2;
 #[allow(unsafe_code)]

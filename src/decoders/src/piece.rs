@@ -1,11 +1,11 @@
-//! What decoders hand to whoever writes the image.
+//! The output that decoders pass to the code that writes the image.
 
 use std::fmt;
 use std::ops::ControlFlow;
 
 use anyhow::Result;
 
-/// The next stretch of an image. Runs are not expanded, so that a disk can make zeros itself.
+/// The next part of an image. Runs are not expanded, so that a disk can zero a range by itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Piece<'a> {
     Bytes(&'a [u8]),
@@ -21,7 +21,7 @@ impl<'a> Piece<'a> {
         }
     }
 
-    /// The first `count` bytes, or all if there are fewer, and the rest.
+    /// Splits the piece after `count` bytes, or at its end if it is shorter.
     pub fn split_at(self, count: u64) -> (Piece<'a>, Piece<'a>) {
         let count = count.min(self.len());
         match self {
@@ -47,10 +47,10 @@ impl<'a> Piece<'a> {
     }
 }
 
-/// Takes an image's pieces in order, and can stop the decoder early.
+/// Receives an image's pieces in order, and can stop the decoder early.
 pub type Sink<'a> = dyn FnMut(Piece<'_>) -> Result<ControlFlow<()>> + 'a;
 
-/// The image's own bytes are at fault, rather than the network or the disk.
+/// An error caused by the image's contents, rather than by the network or the disk.
 #[derive(Debug)]
 pub struct Damaged(pub String);
 
@@ -58,7 +58,7 @@ impl fmt::Display for Damaged {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             formatter,
-            "the image is damaged or corrupt ({}); fetch it again, or mend the mirror",
+            "the image is damaged or corrupt ({}); fetch it again, or repair the mirror",
             self.0
         )
     }

@@ -1,4 +1,4 @@
-//! The formats that libraries decode. Each feeds the whole of its input to the sink,
+//! Decoders for the formats that libraries handle. Each decodes its whole input into the sink,
 //! unless the sink stops it.
 
 use std::fmt;
@@ -11,16 +11,16 @@ use crate::piece::{Damaged, Piece, Sink};
 use crate::xz;
 
 const READ_BYTES: usize = 256 << 10;
-/// Zeros are looked for in units of this size.
+/// The output is scanned for runs of zeros in units of this size.
 const ZERO_UNIT: usize = 16 << 10;
 
-/// The input needs a dictionary or window of more than two to the power of `window_log` bytes.
+/// The input needs a dictionary or window larger than 2^`window_log` bytes.
 #[derive(Debug)]
 pub struct WindowTooLarge;
 
 impl fmt::Display for WindowTooLarge {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str("its window is too large")
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("its window is too large")
     }
 }
 
@@ -31,25 +31,25 @@ fn buffered(input: &mut dyn Read) -> BufReader<&mut dyn Read> {
 }
 
 pub fn raw(input: &mut dyn Read, sink: &mut Sink<'_>) -> Result<()> {
-    pump(input, "raw", sink)
+    copy_to_sink(input, "raw", sink)
 }
 
 pub fn gzip(input: &mut dyn Read, sink: &mut Sink<'_>) -> Result<()> {
     let decoder = flate2::bufread::MultiGzDecoder::new(buffered(input));
-    pump(decoder, "gzip", sink)
+    copy_to_sink(decoder, "gzip", sink)
 }
 
 pub fn xz(input: &mut dyn Read, limits: xz::Limits, sink: &mut Sink<'_>) -> Result<()> {
-    pump(xz::Decoder::new(buffered(input), limits)?, "xz", sink)
+    copy_to_sink(xz::Decoder::new(buffered(input), limits)?, "xz", sink)
 }
 
 pub fn zstd(input: &mut dyn Read, window_log: u32, sink: &mut Sink<'_>) -> Result<()> {
     let mut decoder = zstd::Decoder::with_buffer(buffered(input)).context("starting zstd")?;
     (decoder.window_log_max(window_log)).context("limiting zstd's window")?;
-    pump(decoder, "zstd", sink)
+    copy_to_sink(decoder, "zstd", sink)
 }
 
-fn pump(mut decoder: impl Read, format: &str, sink: &mut Sink<'_>) -> Result<()> {
+fn copy_to_sink(mut decoder: impl Read, format: &str, sink: &mut Sink<'_>) -> Result<()> {
     let mut buffer = Vec::with_capacity(READ_BYTES);
     loop {
         buffer.clear();
@@ -58,7 +58,7 @@ fn pump(mut decoder: impl Read, format: &str, sink: &mut Sink<'_>) -> Result<()>
             .take(READ_BYTES as u64)
             .read_to_end(&mut buffer);
         let explain = |error: io::Error| {
-            // zstd gives its errors only as text.
+            // zstd reports its errors only as text.
             if error.kind() == io::ErrorKind::OutOfMemory
                 || error.to_string().contains("too much memory")
             {
@@ -70,7 +70,8 @@ fn pump(mut decoder: impl Read, format: &str, sink: &mut Sink<'_>) -> Result<()>
             return Ok(());
         }
         for unit in buffer.chunks(ZERO_UNIT) {
-            // Not a comparison with zeros: musl's memcmp goes byte by byte.
+            // This avoids comparing with a slice of zeros, because musl's memcmp works byte by
+            // byte.
             let is_zero = unit
                 .chunks(256)
                 .all(|part| part.iter().fold(0, |any, byte| any | byte) == 0);

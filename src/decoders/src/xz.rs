@@ -1,18 +1,19 @@
-//! An xz file, by liblzma. Blocks whose headers give their sizes, as `xz -T` writes them, are decoded
-//! side by side.
+//! Decodes xz with liblzma. Blocks whose headers include their sizes, as `xz -T` writes them, are
+//! decoded in parallel.
 
 use std::io::{self, BufRead, ErrorKind, Read};
 
 use liblzma::stream::{Action, Error, MtStreamBuilder, Status, Stream};
 
-/// What a thread needs for a block of `xz -9`: 64 MiB of dictionary, and 192 MiB each of input and
-/// output at most.
+/// The memory that a thread needs for a block of `xz -9`: a 64 MiB dictionary, and up to 192 MiB
+/// each of input and output.
 pub const BYTES_PER_WORKER: u64 = 450 << 20;
 
 #[derive(Clone, Copy)]
 pub struct Limits {
     pub workers: usize,
-    /// For all the workers. A block that does not fit is decoded as it comes, in its dictionary.
+    /// The memory limit for all workers together. A block that does not fit is decoded as a stream,
+    /// which needs only its dictionary.
     pub shared_bytes: u64,
     /// The largest dictionary, as a power of two.
     pub window_log: u32,
@@ -21,7 +22,7 @@ pub struct Limits {
 pub(crate) struct Decoder<R> {
     input: R,
     limits: Limits,
-    /// None after a stream's end.
+    /// The current stream's decoder, or `None` once that stream has ended.
     stream: Option<Stream>,
 }
 
@@ -35,7 +36,7 @@ impl<R: BufRead> Decoder<R> {
         })
     }
 
-    /// Passes the zeros that may follow a stream, and says whether another one comes.
+    /// Skips the zero padding that may follow a stream, and returns whether another stream follows.
     fn has_next_stream(&mut self) -> io::Result<bool> {
         let mut padding = 0;
         loop {
@@ -49,22 +50,24 @@ impl<R: BufRead> Decoder<R> {
             if zeros == 0 && padding % 4 == 0 {
                 return Ok(!is_end);
             } else if zeros == 0 {
-                return Err(io::Error::other("the padding after a stream is uneven"));
+                return Err(io::Error::other(
+                    "the padding after a stream is not a multiple of four bytes",
+                ));
             }
         }
     }
 }
 
 fn start(limits: Limits) -> io::Result<Stream> {
-    let one_thread = (1 << limits.window_log) + (1 << 20);
-    let started = if limits.workers > 1 && limits.shared_bytes > one_thread {
+    let single_thread_bytes = (1 << limits.window_log) + (1 << 20);
+    let started = if limits.workers > 1 && limits.shared_bytes > single_thread_bytes {
         MtStreamBuilder::new()
             .threads(limits.workers as u32)
             .memlimit_threading(limits.shared_bytes)
             .memlimit_stop(limits.shared_bytes)
             .decoder()
     } else {
-        Stream::new_stream_decoder(one_thread, 0)
+        Stream::new_stream_decoder(single_thread_bytes, 0)
     };
     started.map_err(explain)
 }
@@ -87,19 +90,19 @@ impl<R: BufRead> Read for Decoder<R> {
                 continue;
             };
             let input = self.input.fill_buf()?;
-            // Only when told that no input will come does it wait for its threads.
+            // liblzma waits for its threads only once it is told that the input has ended.
             let action = if input.is_empty() {
                 Action::Finish
             } else {
                 Action::Run
             };
-            let (taken, given) = (stream.total_in(), stream.total_out());
+            let (in_before, out_before) = (stream.total_in(), stream.total_out());
             let status = stream.process(input, buffer, action).map_err(explain)?;
-            self.input.consume((stream.total_in() - taken) as usize);
-            let count = (stream.total_out() - given) as usize;
+            self.input.consume((stream.total_in() - in_before) as usize);
+            let count = (stream.total_out() - out_before) as usize;
             match status {
                 Status::StreamEnd => self.stream = None,
-                // This is the crate's name for a call that could make no progress.
+                // `MemNeeded` is the crate's name for a call that could make no progress.
                 Status::MemNeeded => return Err(io::Error::other("it is truncated")),
                 Status::Ok | Status::GetCheck => {}
             }
@@ -151,15 +154,15 @@ mod tests {
                 assert!(unpacked(&[&packed, tail].concat(), workers, shared).is_err());
             }
             for _ in 0..40 {
-                let (at, mut damaged) = (rng.usize(..packed.len()), packed.clone());
-                damaged[at] ^= 1 << rng.u8(..8);
+                let (offset, mut damaged) = (rng.usize(..packed.len()), packed.clone());
+                damaged[offset] ^= 1 << rng.u8(..8);
                 assert!(
                     unpacked(&damaged, workers, shared).is_err(),
-                    "a flip at {at}"
+                    "a flip at {offset}"
                 );
                 assert!(
-                    unpacked(&packed[..at], workers, shared).is_err(),
-                    "a cut at {at}"
+                    unpacked(&packed[..offset], workers, shared).is_err(),
+                    "a cut at {offset}"
                 );
             }
         }

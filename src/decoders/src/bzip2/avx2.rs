@@ -1,4 +1,4 @@
-//! The two inner steps of `mtf` in AVX2.
+//! The `trace` and `apply` steps of `mtf`, implemented with AVX2.
 #![allow(unsafe_code)]
 
 use std::arch::x86_64::*;
@@ -8,7 +8,8 @@ use super::mtf::{BATCH, Batch, LastSteps, List, Moves, TRACED, undo_with};
 
 const HALF: usize = BATCH / 2;
 
-/// For each set of holes among eight bytes, the shuffle that gathers the others, and their number.
+/// Two tables, indexed by a bit mask of the holes (bytes to drop) among eight bytes. The first
+/// holds the shuffle that packs the remaining bytes together, and the second holds their count.
 static GATHER: ([u64; 256], [usize; 256]) = {
     let (mut shuffles, mut counts) = ([0; 256], [0; 256]);
     let mut holes = 0;
@@ -54,30 +55,30 @@ fn join(halves: [__m256i; 2]) -> Batch {
 #[target_feature(enable = "avx2")]
 fn trace(moves: &[Moves; TRACED]) -> [Batch; TRACED] {
     let mut places = [[_mm256_setzero_si256(); 2]; TRACED];
-    // The first half has only half as far to go back.
+    // The first half of a batch has only half as many earlier moves to trace back through.
     for half in 0..2 {
         let start = BATCH + half * HALF;
-        let mut own = [_mm256_setzero_si256(); TRACED];
-        for (own, moves) in own.iter_mut().zip(moves) {
-            *own = load(&moves[start..]);
+        let mut half_places = [_mm256_setzero_si256(); TRACED];
+        for (vector, moves) in half_places.iter_mut().zip(moves) {
+            *vector = load(&moves[start..]);
         }
         for distance in 1..(half + 1) * HALF {
-            for (own, moves) in own.iter_mut().zip(moves) {
+            for (vector, moves) in half_places.iter_mut().zip(moves) {
                 let ranks = load(&moves[start - distance..]);
-                let forward = _mm256_min_epu8(_mm256_sub_epi8(*own, _mm256_set1_epi8(1)), ranks);
-                *own = _mm256_add_epi8(forward, _mm256_subs_epu8(*own, ranks));
+                let forward = _mm256_min_epu8(_mm256_sub_epi8(*vector, _mm256_set1_epi8(1)), ranks);
+                *vector = _mm256_add_epi8(forward, _mm256_subs_epu8(*vector, ranks));
             }
         }
-        for (places, own) in places.iter_mut().zip(own) {
-            places[half] = own;
+        for (places, vector) in places.iter_mut().zip(half_places) {
+            places[half] = vector;
         }
     }
     // SAFETY: both types are 512 bytes of plain integers.
     unsafe { transmute(places) }
 }
 
-/// A shuffle picks from sixteen bytes by a place's low bits. Its high bits then choose among the
-/// shuffles.
+/// Looks up each place in a 256-byte table. A shuffle can index only sixteen bytes, so the low four
+/// bits of a place select within each row, and the high four bits select the row.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn look_up(table: &[u8; 256], places: __m256i) -> __m256i {
@@ -87,16 +88,24 @@ fn look_up(table: &[u8; 256], places: __m256i) -> __m256i {
         let row = unsafe { transmute::<[u8; 16], __m128i>(table.as_chunks().0[row]) };
         _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(row), low_bits)
     };
-    let two = |first: usize| {
+    let from_two_rows = |first: usize| {
         _mm256_blendv_epi8(row(first), row(first + 1), _mm256_slli_epi16::<3>(places))
     };
-    let four = |first: usize| {
-        _mm256_blendv_epi8(two(first), two(first + 2), _mm256_slli_epi16::<2>(places))
+    let from_four_rows = |first: usize| {
+        _mm256_blendv_epi8(
+            from_two_rows(first),
+            from_two_rows(first + 2),
+            _mm256_slli_epi16::<2>(places),
+        )
     };
-    let eight = |first: usize| {
-        _mm256_blendv_epi8(four(first), four(first + 4), _mm256_slli_epi16::<1>(places))
+    let from_eight_rows = |first: usize| {
+        _mm256_blendv_epi8(
+            from_four_rows(first),
+            from_four_rows(first + 4),
+            _mm256_slli_epi16::<1>(places),
+        )
     };
-    _mm256_blendv_epi8(eight(0), eight(8), places)
+    _mm256_blendv_epi8(from_eight_rows(0), from_eight_rows(8), places)
 }
 
 #[inline]
@@ -122,8 +131,8 @@ fn apply(list: &List, places: &Batch, last_steps: &LastSteps, next_list: &mut Li
     let mut gather = |bytes: i64, holes: u8| {
         let shuffle = _mm_cvtsi64_si128(GATHER.0[usize::from(holes)] as i64);
         let kept = _mm_cvtsi128_si64(_mm_shuffle_epi8(_mm_cvtsi64_si128(bytes), shuffle));
-        // SAFETY: `next` counts the bytes kept so far, which are at most 64 + 256, however
-        // `last_steps` was filled; a list has room for eight more.
+        // SAFETY: `next` counts the bytes kept so far. That is at most 64 + 256, whatever
+        // `last_steps` contains, and a `List` has room for eight more bytes after that.
         unsafe {
             next_list
                 .as_mut_ptr()

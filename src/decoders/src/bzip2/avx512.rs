@@ -1,4 +1,5 @@
-//! The two inner steps of `mtf` in AVX-512, where a batch is one vector and the list is four.
+//! The `trace` and `apply` steps of `mtf`, implemented with AVX-512. A batch fits in one vector,
+//! and the list in four.
 #![allow(unsafe_code)]
 
 use std::arch::x86_64::*;
@@ -26,7 +27,7 @@ fn load(bytes: &[u8]) -> __m512i {
 #[inline]
 #[target_feature(enable = "avx512f")]
 fn bytes_of(vector: __m512i) -> Batch {
-    // SAFETY: as above.
+    // SAFETY: both types are 64 bytes of plain integers.
     unsafe { transmute(vector) }
 }
 

@@ -1,10 +1,11 @@
-//! Reads bits, most significant first. Past the end it reads zeros; callers check `position`.
+//! Reads bits, most significant first. Reading past the end yields zeros, so callers must check
+//! `position`.
 
 #[derive(Clone, Copy)]
 pub struct BitReader<'a> {
     bytes: &'a [u8],
     next_byte: usize,
-    /// Unread bits, at the top.
+    /// The unread bits, aligned to the most significant end.
     window: u64,
     available: u32,
 }
@@ -27,7 +28,7 @@ impl<'a> BitReader<'a> {
         self.available |= 56;
     }
 
-    /// The next 1 to 56 bits, which must be available.
+    /// Returns the next 1 to 56 bits without consuming them. The bits must already be available.
     #[inline(always)]
     fn peek(&self, count: u32) -> u64 {
         self.window >> (64 - count)
@@ -55,11 +56,12 @@ impl<'a> BitReader<'a> {
         self.read(1) == 1
     }
 
-    /// Counts up to `most` ones, and reads the bit after them too.
+    /// Consumes and counts up to `max_count` consecutive one bits, and also consumes the bit after
+    /// them.
     #[inline]
-    pub fn ones(&mut self, most: u32) -> u32 {
+    pub fn ones(&mut self, max_count: u32) -> u32 {
         self.refill();
-        let count = self.window.leading_ones().min(most);
+        let count = self.window.leading_ones().min(max_count);
         self.skip(count + 1);
         count
     }
@@ -70,7 +72,7 @@ impl<'a> BitReader<'a> {
     }
 }
 
-/// The big-endian word at `index`, padded with zeros.
+/// Returns the big-endian word at `index`, padded with zeros past the end of `bytes`.
 #[inline(always)]
 pub fn word_at(bytes: &[u8], index: usize) -> u64 {
     let rest = bytes.get(index..).unwrap_or_default();

@@ -1,28 +1,30 @@
-//! Decodes blocks: each one's header, the codes of all in step, and then each one's later stages.
+//! Decodes several blocks at once. The headers are read first, then the Huffman codes of all the
+//! blocks are decoded interleaved, and then the remaining stages run on one block at a time.
 
 use super::bits::BitReader;
 use super::buffers::{SYMBOL_SLOTS, zeroed};
-use super::bwt::Unsorter;
+use super::bwt::InverseBwt;
 use super::coding::Coding;
 use super::fault::Fault;
 use super::huffman::{self, Lane};
 use super::kernels::Kernels;
 use super::mtf;
 use super::runs::Block;
-use super::split::{Cut, MARKER_BITS};
+use super::split::{MARKER_BITS, Segment};
 
 pub struct BlockDecoder {
-    /// One for each block that has been decoded at once.
+    /// One slot for each block that is decoded at the same time. Slots are reused between calls.
     slots: Vec<Slot>,
-    unsorter: Unsorter,
+    inverse_bwt: InverseBwt,
     kernels: Kernels,
 }
 
 struct Slot {
     coding: Coding,
-    /// Holds move-to-front ranks, then the sorted bytes, then the bytes in order.
+    /// The buffer holds move-to-front ranks first, then the sorted bytes, and finally the bytes in
+    /// their original order.
     symbols: Box<[u8; SYMBOL_SLOTS]>,
-    /// How much of `symbols` may be other than zero.
+    /// The length of the prefix of `symbols` that may be non-zero.
     dirty: usize,
 }
 
@@ -34,12 +36,12 @@ struct Header {
     alphabet_len: usize,
 }
 
-/// A block whose ranks are in its slot.
-pub struct Ranked {
+/// A block whose Huffman codes have been decoded into move-to-front ranks in its slot.
+pub struct RankedBlock {
     header: Header,
     slot: usize,
     count: usize,
-    /// Where its codes end.
+    /// The bit position at which the block's codes end.
     pub bits: usize,
 }
 
@@ -47,22 +49,23 @@ impl BlockDecoder {
     pub fn new(kernels: Kernels) -> Self {
         Self {
             slots: Vec::new(),
-            unsorter: Unsorter::new(),
+            inverse_bwt: InverseBwt::new(),
             kernels,
         }
     }
 
-    /// The first half of decoding. Each result is good until the next call.
-    pub fn rank(&mut self, cuts: &[&Cut]) -> Vec<Result<Ranked, Fault>> {
+    /// Runs the first half of decoding, from Huffman codes to ranks. The results are valid until
+    /// the next call.
+    pub fn rank(&mut self, segments: &[&Segment]) -> Vec<Result<RankedBlock, Fault>> {
         self.slots
-            .resize_with(cuts.len().max(self.slots.len()), || Slot {
+            .resize_with(segments.len().max(self.slots.len()), || Slot {
                 coding: Coding::new(),
                 symbols: zeroed(),
                 dirty: 0,
             });
         let (mut headers, mut lanes) = (Vec::new(), Vec::new());
-        for (slot, cut) in self.slots.iter_mut().zip(cuts) {
-            let mut reader = BitReader::new(&cut.bytes);
+        for (slot, segment) in self.slots.iter_mut().zip(segments) {
+            let mut reader = BitReader::new(&segment.bytes);
             let header = Header::read(&mut reader).and_then(|header| {
                 slot.coding.read(&mut reader, header.alphabet_len)?;
                 Ok(header)
@@ -73,7 +76,7 @@ impl BlockDecoder {
             if header.is_ok() {
                 lanes.push(Lane::new(
                     &slot.coding,
-                    &cut.bytes,
+                    &segment.bytes,
                     position,
                     &mut slot.symbols,
                 ));
@@ -82,15 +85,16 @@ impl BlockDecoder {
         }
         huffman::decode(&mut lanes, self.kernels);
 
-        let (mut lanes, mut all) = (lanes.iter(), Vec::new());
+        let (mut lanes, mut results) = (lanes.iter(), Vec::new());
         for (slot, (header, position, dirty)) in headers.into_iter().enumerate() {
             let lane = header.as_ref().ok().and_then(|_| lanes.next());
-            let (bits, count) = lane.map_or((position, 0), |own| (own.position, own.count));
+            let (bits, count) = lane.map_or((position, 0), |lane| (lane.position, lane.count));
             *dirty = count.min(SYMBOL_SLOTS).next_multiple_of(mtf::BATCH);
-            // Whatever went wrong past the end was read from padding, and proves nothing.
-            all.push(match lane.map_or(Ok(()), Lane::outcome).and(header) {
-                _ if bits > cuts[slot].bits => Err(Fault::OutOfBits),
-                header => header.map(|header| Ranked {
+            // Past the end of the segment the decoder read only padding, so any fault that it found
+            // there is meaningless.
+            results.push(match lane.map_or(Ok(()), Lane::outcome).and(header) {
+                _ if bits > segments[slot].bits => Err(Fault::OutOfBits),
+                header => header.map(|header| RankedBlock {
                     header,
                     slot,
                     count,
@@ -98,12 +102,18 @@ impl BlockDecoder {
                 }),
             });
         }
-        all
+        results
     }
 
-    /// The second half, with all that is held against the cut.
-    pub fn finish(&mut self, ranked: &Ranked, cut: &Cut, block: &mut Block) -> Result<(), Fault> {
-        if ranked.bits < cut.bits {
+    /// Runs the second half of decoding. Also checks the block's checksum, and that the block fills
+    /// its whole segment.
+    pub fn finish(
+        &mut self,
+        ranked: &RankedBlock,
+        segment: &Segment,
+        block: &mut Block,
+    ) -> Result<(), Fault> {
+        if ranked.bits < segment.bits {
             return Err(Fault::Invalid(
                 "a block is followed by stray bits, or by a cut-off marker",
             ));
@@ -115,15 +125,19 @@ impl BlockDecoder {
         Ok(())
     }
 
-    pub fn finish_unchecked(&mut self, ranked: &Ranked, block: &mut Block) -> Result<(), Fault> {
+    pub fn finish_unchecked(
+        &mut self,
+        ranked: &RankedBlock,
+        block: &mut Block,
+    ) -> Result<(), Fault> {
         let (header, slot) = (&ranked.header, &mut self.slots[ranked.slot]);
         if header.origin >= ranked.count {
-            return Err(Fault::Invalid("a block's origin lies outside it"));
+            return Err(Fault::Invalid("a block's origin pointer is out of range"));
         }
         self.kernels
             .undo_mtf(&header.alphabet, &mut slot.symbols[..slot.dirty]);
         let symbols = &mut slot.symbols[..ranked.count];
-        self.unsorter.undo(symbols, header.origin, self.kernels);
+        self.inverse_bwt.undo(symbols, header.origin, self.kernels);
         block.fill_from(symbols, self.kernels)
     }
 }

@@ -1,6 +1,6 @@
 //! The buffers that hold a block's symbols.
 
-/// The most symbols in a block, at level 9.
+/// The maximum number of symbols in a block, which level 9 reaches.
 pub const MAX_SYMBOLS: usize = 900_000;
 /// Buffers indexed by symbol have a power-of-two size, so that a mask replaces the bounds check.
 pub const SYMBOL_SLOTS: usize = 1 << 20;

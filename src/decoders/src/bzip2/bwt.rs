@@ -1,61 +1,64 @@
-//! Undoes the Burrows-Wheeler sort.
+//! Inverts the Burrows-Wheeler transform.
 //!
-//! The text is one long chain of links through a table too large for the nearer caches, so
-//! following it alone waits on memory at every byte. Instead the chain is entered at evenly spaced
-//! rows, the heads. Many lanes follow it side by side, each until it comes to another head, and the
-//! stretches that they leave are then put in order.
+//! The text is one long chain of links through a table that is too large for the fastest caches, so
+//! following the chain from one point would wait on memory at every byte. Instead, the chain is
+//! entered at evenly spaced rows, called heads. Many lanes follow it in parallel, each until it
+//! reaches another head. The fragments of text that the lanes produce are then put in order.
 
 use super::buffers::{MAX_SYMBOLS, SYMBOL_SLOTS, zeroed};
 use super::kernels::{Kernels, prefetch};
 use crate::huge_pages::HugePages;
 
 const LANES: usize = 64;
-/// The lanes take this many steps before any looks where it is. One that has passed a head drops
-/// the rest.
+/// The lanes take this many steps between checks for a head. A lane that has passed a head discards
+/// its extra steps.
 const STEPS: usize = 8;
-/// The heads are the rows that are this far, or a multiple, from the origin.
+/// The heads are the rows whose distance from the origin is a multiple of this number.
 const SPACING: usize = 1024;
-/// Lanes get scratch space in pieces of this size. It is an odd number of cache lines, so that they
-/// fall in different cache sets.
+/// Lanes get scratch space in pages of this size. The size is an odd number of cache lines, so that
+/// the pages fall in different cache sets.
 const PAGE: usize = 31 * 64;
-/// No row is visited twice, but for the steps that are dropped. Only a lane's last page is not full.
+/// This much scratch space is enough because no row is visited twice, except in discarded steps,
+/// and only a lane's last page is partly filled.
 const SCRATCH_BYTES: usize = MAX_SYMBOLS + MAX_SYMBOLS.div_ceil(SPACING) * STEPS + LANES * PAGE;
 
-/// A byte above the number of a row.
+/// A byte of the text in the top 8 bits, and a row number in the low bits.
 type Link = u32;
 
-/// Bytes of the text at `start..end` of the scratch space, and the stretch that comes before them.
+/// A part of the text, stored at `start..end` of the scratch space. `previous` is the index of the
+/// fragment that precedes it in the text.
 #[derive(Clone, Copy, Default)]
-struct Stretch {
+struct Fragment {
     start: usize,
     end: usize,
     previous: usize,
 }
 
-pub struct Unsorter {
-    /// For each row, its byte above how often that occurs in earlier rows.
+pub struct InverseBwt {
+    /// For each row, its byte in the top 8 bits, and in the low bits the number of earlier rows
+    /// with the same byte.
     rows: HugePages<Link, SYMBOL_SLOTS>,
     scratch: Box<[u8; SCRATCH_BYTES]>,
-    /// Those that start at a head have its number.
-    stretches: Vec<Stretch>,
+    /// A fragment that starts at a head has the head's number as its index.
+    fragments: Vec<Fragment>,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Lane {
     page: usize,
-    stretch: usize,
+    fragment: usize,
 }
 
-impl Unsorter {
+impl InverseBwt {
     pub fn new() -> Self {
         Self {
             rows: HugePages::new(),
             scratch: zeroed(),
-            stretches: Vec::new(),
+            fragments: Vec::new(),
         }
     }
 
-    /// Replaces the sorted bytes by the text. `origin` must lie inside them.
+    /// Replaces the sorted bytes with the original text. `origin` must be an index into `bytes`.
     pub fn undo(&mut self, bytes: &mut [u8], origin: usize, kernels: Kernels) {
         let first_rows = self.index(bytes);
         kernels.run(
@@ -64,25 +67,26 @@ impl Unsorter {
         );
         let (mut unfilled, mut next) = (bytes.len(), origin / SPACING);
         while unfilled == bytes.len() || next != origin / SPACING {
-            let Stretch {
+            let Fragment {
                 start,
                 end,
                 previous,
-            } = self.stretches[next];
-            let own = &self.scratch[start..end];
-            unfilled -= own.len();
-            bytes[unfilled..][..own.len()].copy_from_slice(own);
+            } = self.fragments[next];
+            let fragment_bytes = &self.scratch[start..end];
+            unfilled -= fragment_bytes.len();
+            bytes[unfilled..][..fragment_bytes.len()].copy_from_slice(fragment_bytes);
             next = previous;
         }
-        // A text that repeats itself has a shorter chain, which goes round from the text's start.
+        // A periodic text has a shorter chain, which covers one period. Move that period to the
+        // start, and repeat it to fill the block.
         let mut filled = bytes.len() - unfilled;
         if unfilled > 0 {
             bytes.copy_within(unfilled.., 0);
         }
         while filled < bytes.len() {
-            let more = filled.min(bytes.len() - filled);
-            bytes.copy_within(..more, filled);
-            filled += more;
+            let count = filled.min(bytes.len() - filled);
+            bytes.copy_within(..count, filled);
+            filled += count;
         }
     }
 
@@ -101,32 +105,35 @@ impl Unsorter {
         })
     }
 
-    /// Fills `stretches`. Links lead backwards through the text, so each page fills downwards.
+    /// Fills `fragments`. Links lead backwards through the text, so each page is filled from its
+    /// end.
     #[inline(always)]
     fn follow(&mut self, first_rows: &[u32; 256], len: usize, origin: usize) {
-        let (rows, scratch, stretches) =
-            (&*self.rows.items(), &mut *self.scratch, &mut self.stretches);
+        let (rows, scratch, fragments) =
+            (&*self.rows.items(), &mut *self.scratch, &mut self.fragments);
         let phase = origin % SPACING;
         let head_row = |head: usize| (head * SPACING + phase) as Link;
         let from_head = |link: Link| (link ^ phase as Link) % SPACING as Link;
         let heads = (len - phase).div_ceil(SPACING);
-        stretches.clear();
-        stretches.resize(heads, Stretch::default());
+        fragments.clear();
+        fragments.resize(heads, Fragment::default());
 
-        // Where each lane is, and then the links that it follows from there.
+        // `trail[0]` is each lane's current position. The later entries are the links that the lane
+        // follows from there.
         let mut trail = [[0; LANES]; STEPS + 1];
         let mut lanes = [Lane::default(); LANES];
         let mut busy = heads.min(LANES);
         for lane in 0..busy {
-            (lanes[lane].page, lanes[lane].stretch) = (lane * PAGE, lane);
-            stretches[lane].end = (lane + 1) * PAGE;
+            (lanes[lane].page, lanes[lane].fragment) = (lane * PAGE, lane);
+            fragments[lane].end = (lane + 1) * PAGE;
             trail[0][lane] = head_row(lane);
         }
-        let (mut started, mut pages, mut level) = (busy, busy, PAGE);
+        let (mut started, mut pages, mut page_offset) = (busy, busy, PAGE);
         while busy > 0 {
             for step in 0..STEPS {
-                // Idle lanes among the last eight wander on, and are not heeded.
-                for first in (0..busy.div_ceil(8).min(LANES / 8)).map(|eight| eight * 8) {
+                // Lanes run in groups of eight. Idle lanes in the last group keep following links,
+                // and their results are ignored.
+                for first in (0..busy.div_ceil(8).min(LANES / 8)).map(|group| group * 8) {
                     for lane in first..first + 8 {
                         let entry = rows[row_of(trail[step][lane])];
                         let link = entry + first_rows[entry as usize >> 24];
@@ -144,47 +151,48 @@ impl Unsorter {
                 }
             }
             trail[0] = trail[STEPS];
-            level -= STEPS;
+            page_offset -= STEPS;
             let mut texts = [0; LANES];
             for lane in 0..LANES {
                 texts[lane] = u64::from(words[0][lane]) << 32 | u64::from(words[1][lane]);
             }
             for (lane, text) in lanes[..busy].iter().zip(texts) {
-                scratch[lane.page + level..][..STEPS].copy_from_slice(&text.to_le_bytes());
+                scratch[lane.page + page_offset..][..STEPS].copy_from_slice(&text.to_le_bytes());
             }
 
-            let mut arrived = (0..LANES).fold(0u64, |all, lane| {
-                all | u64::from(nearest[lane] == 0) << lane
+            let mut arrived = (0..LANES).fold(0u64, |mask, lane| {
+                mask | u64::from(nearest[lane] == 0) << lane
             }) & (u64::MAX >> (LANES - busy));
-            // From the last, since that one takes the place of a lane that is done.
+            // Handle the highest lane first, because the last busy lane moves into the place of a
+            // lane that has finished.
             while let Some(lane) = arrived.checked_ilog2().map(|lane| lane as usize) {
                 arrived ^= 1 << lane;
                 let is_head = |step: usize| u32::from(from_head(trail[step][lane]) == 0) << step;
                 let steps = (1..=STEPS).map(is_head).sum::<u32>().trailing_zeros() as usize;
-                let at = lanes[lane].page + level;
-                let done = &mut stretches[lanes[lane].stretch];
-                done.start = at + STEPS - steps;
+                let offset = lanes[lane].page + page_offset;
+                let done = &mut fragments[lanes[lane].fragment];
+                done.start = offset + STEPS - steps;
                 done.previous = row_of(trail[steps][lane]) / SPACING;
                 if started < heads {
-                    stretches[started].end = at;
-                    (lanes[lane].stretch, trail[0][lane]) = (started, head_row(started));
+                    fragments[started].end = offset;
+                    (lanes[lane].fragment, trail[0][lane]) = (started, head_row(started));
                     started += 1;
                 } else {
                     busy -= 1;
                     (lanes[lane], trail[0][lane]) = (lanes[busy], trail[0][busy]);
                 }
             }
-            if level == 0 {
-                level = PAGE;
+            if page_offset == 0 {
+                page_offset = PAGE;
                 for lane in &mut lanes[..busy] {
-                    let rest = stretches.len();
-                    let cut_short = &mut stretches[lane.stretch];
+                    let rest = fragments.len();
+                    let cut_short = &mut fragments[lane.fragment];
                     (cut_short.start, cut_short.previous) = (lane.page, rest);
-                    (lane.page, lane.stretch) = (pages * PAGE, rest);
+                    (lane.page, lane.fragment) = (pages * PAGE, rest);
                     pages += 1;
-                    stretches.push(Stretch {
+                    fragments.push(Fragment {
                         end: pages * PAGE,
-                        ..Stretch::default()
+                        ..Fragment::default()
                     });
                 }
             }

@@ -1,4 +1,4 @@
-//! A block's Huffman tables, and which of them each group of its symbols is coded with.
+//! A block's Huffman tables, and the selectors that say which table codes each group of symbols.
 
 use super::bits::BitReader;
 use super::fault::Fault;
@@ -6,24 +6,27 @@ use super::fault::Fault;
 pub const MAX_CODE_BITS: u32 = 20;
 pub const QUICK_BITS: u32 = 10;
 const MAX_TABLES: usize = 6;
-/// Two run digits, 255 ranks and the end of the block.
+/// The largest alphabet has two run-length digits, 255 ranks and the end-of-block symbol.
 const MAX_ALPHABET: usize = 258;
 
-/// A code's meaning above its length, where a shift by the whole entry takes only the length.
-/// The meaning's low byte is a rank, or zero for a run's digit; its next bit is set for the digit 2.
+/// A decoded code. The low `LENGTH_BITS` bits hold the code's length, so a shift by the whole entry
+/// shifts by just the length. The next byte holds a rank, or zero for a run-length digit. The bit
+/// above that byte is set for the digit 2.
 pub type Entry = u16;
 pub const LENGTH_BITS: u32 = 6;
 pub const DIGIT_TWO: Entry = 256 << LENGTH_BITS;
 pub const END: Entry = 512 << LENGTH_BITS;
 
 pub struct Table {
-    /// By the next bits. It is zero for a longer code, and for the block's end.
+    /// The fast lookup table, indexed by the next `QUICK_BITS` bits of input. The entry is zero for
+    /// a longer code and for the end-of-block symbol.
     pub quick: [Entry; 1 << QUICK_BITS],
-    /// For each length, the end of the codes that are no longer, as `MAX_CODE_BITS` bits.
+    /// For each length, the exclusive upper bound of the codes of at most that length, left-aligned
+    /// in `MAX_CODE_BITS` bits.
     limits: [u32; MAX_CODE_BITS as usize + 1],
     /// For each length, where its codes start in `sorted`.
     starts: [u16; MAX_CODE_BITS as usize + 1],
-    /// In the order of their codes.
+    /// The entries, sorted by their codes.
     sorted: [Entry; MAX_ALPHABET],
 }
 
@@ -35,13 +38,14 @@ impl Table {
         sorted: [0; _],
     };
 
-    /// Encoders pad with tables that they never select, so an impossible one is no fault until
-    /// it is used. It is left empty, and then decodes nothing.
+    /// Builds the table from its code lengths. Encoders pad blocks with tables that they never
+    /// select, so an invalid table is an error only if it is used. Such a table is left empty, and
+    /// then decodes nothing.
     fn build(&mut self, lengths: &[u8]) {
         let mut counts = [0; MAX_CODE_BITS as usize + 1];
         lengths
             .iter()
-            .for_each(|&own| counts[usize::from(own)] += 1);
+            .for_each(|&length| counts[usize::from(length)] += 1);
         let (mut limit, mut start) = (0, 0);
         for (length, count) in counts.into_iter().enumerate() {
             limit += u32::from(count) << (MAX_CODE_BITS as usize - length);
@@ -65,14 +69,14 @@ impl Table {
         }
         let mut unfilled = &mut self.quick[..];
         for &entry in &self.sorted[..usize::from(self.starts[QUICK_BITS as usize + 1])] {
-            let own;
-            (own, unfilled) = unfilled.split_at_mut(1 << (QUICK_BITS - length_of(entry)));
-            own.fill(if entry < END { entry } else { 0 });
+            let slots;
+            (slots, unfilled) = unfilled.split_at_mut(1 << (QUICK_BITS - length_of(entry)));
+            slots.fill(if entry < END { entry } else { 0 });
         }
         unfilled.fill(0);
     }
 
-    /// The code that the next `MAX_CODE_BITS` bits start with.
+    /// Finds the code at the start of `bits`, which holds the next `MAX_CODE_BITS` bits of input.
     #[inline(always)]
     pub fn search(&self, bits: u32) -> Option<Entry> {
         let length = self.limits.iter().filter(|&&limit| limit <= bits).count();
@@ -113,15 +117,17 @@ impl Coding {
         Ok(())
     }
 
-    /// Each is a move-to-front rank, in unary.
+    /// Reads the selectors. Each selector is a move-to-front rank, written in unary.
     fn read_selectors(&mut self, reader: &mut BitReader<'_>, tables: u32) -> Result<(), Fault> {
         self.selectors.resize(reader.read(15) as usize, 0);
-        // A table's number in each four bits.
+        // The move-to-front list holds one table number in every four bits.
         let mut recent = 0x54_3210u32;
         for selector in &mut self.selectors {
             let rank = reader.ones(MAX_TABLES as u32);
             if rank >= tables {
-                return Err(Fault::Invalid("a block selects a table that it lacks"));
+                return Err(Fault::Invalid(
+                    "a block selects a table that does not exist",
+                ));
             }
             let (table, moved) = (recent >> (4 * rank) & 15, (16 << (4 * rank)) - 1);
             recent = (recent & !moved) | (recent << 4 & moved) | table;
@@ -131,7 +137,7 @@ impl Coding {
     }
 }
 
-/// Each is the one before it, changed by ones.
+/// Reads the code lengths. Each length is the previous one, adjusted in steps of one.
 fn read_lengths(reader: &mut BitReader<'_>, lengths: &mut [u8]) -> Result<(), Fault> {
     let mut length = reader.read(5) as u32;
     for slot in lengths {

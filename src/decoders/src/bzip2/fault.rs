@@ -4,7 +4,7 @@ use crate::piece::Damaged;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
-    /// The bits ran out, so the marker that ended the cut may have been a false one.
+    /// The input ran out, so the marker that ended the segment may have been a false match.
     OutOfBits,
     Invalid(&'static str),
 }

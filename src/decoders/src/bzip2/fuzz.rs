@@ -1,7 +1,8 @@
-//! What must hold for any one block, with no threads, and with no checksum to hide the later stages.
+//! Fuzz checks for a single block. They use no threads, and skip the checksum so that it cannot
+//! hide bugs in the later stages.
 //!
-//! An input that starts as a block does is taken as one. Any other is read as a block's ranks, and
-//! coded here, so that every change to it gets through to the last stage.
+//! An input that starts like a block is decoded as a block. Any other input is treated as a block's
+//! ranks and encoded here, so that every mutation reaches the last stage.
 
 use std::io::Read;
 use std::sync::{LazyLock, Mutex};
@@ -13,36 +14,38 @@ use super::buffers::MAX_SYMBOLS;
 use super::fault::Fault;
 use super::kernels::Kernels;
 use super::runs::{Block, NO_RUN_LENGTH};
-use super::split::{BLOCK_MARKER, Cut, END_MARKER, MARKER_BITS};
+use super::split::{BLOCK_MARKER, END_MARKER, MARKER_BITS, Segment};
 
 const HEADER: &[u8] = b"BZh9";
 
-/// The paths through the decoder that this processor can run.
+/// Returns the names of the decoder implementations that this processor can run.
 pub fn paths() -> Vec<String> {
     Kernels::all().map(Kernels::name).collect()
 }
 
-/// Noise, noise with padding as in an image, text, runs, a short period, a small alphabet and rare
-/// bytes, each as a block and as ranks.
+/// Returns seed inputs: noise, noise with padding as in a disk image, text, runs, a short period, a
+/// small alphabet, and rare bytes. Each comes both as a block and as ranks.
 pub fn seeds(len: usize) -> Vec<Vec<u8>> {
     let kinds: [fn(usize, u64) -> u8; 7] = [
         |_, noise| noise as u8,
-        |at, noise| if at % 4096 < 4000 { noise as u8 } else { 0 },
-        |at, noise| b"the quick brown fox jumps\n"[(at + usize::from(noise < 1 << 60)) % 26],
-        |at, _| (at / 5 + at / 3000) as u8 * u8::from(at % 3000 > 600),
-        |at, _| (at % 7) as u8,
+        |offset, noise| if offset % 4096 < 4000 { noise as u8 } else { 0 },
+        |offset, noise| {
+            b"the quick brown fox jumps\n"[(offset + usize::from(noise < 1 << 60)) % 26]
+        },
+        |offset, _| (offset / 5 + offset / 3000) as u8 * u8::from(offset % 3000 > 600),
+        |offset, _| (offset % 7) as u8,
         |_, noise| (noise % 3) as u8,
         |_, noise| (noise.leading_zeros() * 8 + noise as u32 % 8) as u8,
     ];
     let mut rng = fastrand::Rng::with_seed(1);
-    let both = |kind: fn(usize, u64) -> u8| {
-        let data: Vec<_> = (0..len).map(|at| kind(at, rng.u64(..))).collect();
+    let block_and_ranks = |kind: fn(usize, u64) -> u8| {
+        let data: Vec<_> = (0..len).map(|offset| kind(offset, rng.u64(..))).collect();
         [block_of(&data), [&[255, 0, 9, 9][..], &data].concat()]
     };
-    kinds.into_iter().flat_map(both).collect()
+    kinds.into_iter().flat_map(block_and_ranks).collect()
 }
 
-/// It starts with a block, and has the rest of the stream after that.
+/// Compresses `data` and strips the stream header, so that the result starts with a block.
 pub fn block_of(data: &[u8]) -> Vec<u8> {
     let mut packed = Vec::new();
     let encoded =
@@ -51,29 +54,31 @@ pub fn block_of(data: &[u8]) -> Vec<u8> {
     packed.split_off(HEADER.len())
 }
 
-/// The path gives what the portable one does, beside other blocks too, and so does the `bzip2`
-/// crate. Returns whether the block was taken.
+/// Checks that the implementation named `path` gives the same result as the portable one and the
+/// `bzip2` crate, even when it decodes other blocks at the same time. Returns whether the block was
+/// accepted.
 pub fn check_block(path: &str, input: &[u8]) -> bool {
-    // They are kept, so that what one block leaves behind meets the next.
+    // The decoders are reused, so that state left over from one block can affect the next.
     static DECODERS: LazyLock<Mutex<Vec<BlockDecoder>>> =
         LazyLock::new(|| Mutex::new(Kernels::all().map(BlockDecoder::new).collect()));
-    let own = paths().iter().position(|name| name == path);
-    let own = own.expect("this processor can run the path");
+    let path_index = paths().iter().position(|name| name == path);
+    let path_index = path_index.expect("this processor can run the path");
     let coded = block_of_ranks(input);
     let bytes = coded.as_deref().unwrap_or(input);
 
-    // The input's length decides its lane, and how many others there are. Those end at other places.
-    let (cut, lanes) = (Cut::whole(bytes), 1 + input.len() % MAX_IN_STEP);
-    let mut changed = cut.clone();
+    // The input's length picks its lane and the number of other lanes. The other lanes include
+    // altered copies, which end at different positions.
+    let (segment, lanes) = (Segment::whole(bytes), 1 + input.len() % MAX_IN_STEP);
+    let mut changed = segment.clone();
     changed.bytes[bytes.len() / 2..].reverse();
-    let small = Cut::whole(&bytes[..bytes.len() / 3]);
-    let mut cuts = [&changed, &cut, &small, &cut];
+    let small = Segment::whole(&bytes[..bytes.len() / 3]);
+    let mut segments = [&changed, &segment, &small, &segment];
     let lane = input.len() / MAX_IN_STEP % lanes;
-    cuts[lane] = &cut;
+    segments[lane] = &segment;
 
     let mut decoders = DECODERS.lock().expect("nothing has panicked");
-    let outcome = decode(&mut decoders[own], &cuts[..lanes], lane);
-    assert!(outcome == decode(&mut decoders[0], &[&cut], 0));
+    let outcome = decode(&mut decoders[path_index], &segments[..lanes], lane);
+    assert!(outcome == decode(&mut decoders[0], &[&segment], 0));
     let (bits, block) = match outcome {
         Ok(decoded) => decoded,
         Err(fault) => {
@@ -81,17 +86,23 @@ pub fn check_block(path: &str, input: &[u8]) -> bool {
             return false;
         }
     };
-    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
-    block.pieces().for_each(|piece| piece.append_to(&mut ours));
+    let (mut actual, mut expected) = (Vec::new(), Vec::new());
+    block
+        .pieces()
+        .for_each(|piece| piece.append_to(&mut actual));
     let stream = stream_of(bytes, bits, block.crc);
-    let decoded = bzip2::read::BzDecoder::new(&stream[..]).read_to_end(&mut theirs);
-    decoded.expect("the bzip2 crate takes what we do");
-    assert!(ours == theirs);
+    let decoded = bzip2::read::BzDecoder::new(&stream[..]).read_to_end(&mut expected);
+    decoded.expect("the bzip2 crate accepts every block that this decoder accepts");
+    assert!(actual == expected);
     true
 }
 
-fn decode(decoder: &mut BlockDecoder, cuts: &[&Cut], lane: usize) -> Result<(usize, Block), Fault> {
-    let (ranked, mut block) = (decoder.rank(cuts).swap_remove(lane)?, Block::default());
+fn decode(
+    decoder: &mut BlockDecoder,
+    segments: &[&Segment],
+    lane: usize,
+) -> Result<(usize, Block), Fault> {
+    let (ranked, mut block) = (decoder.rank(segments).swap_remove(lane)?, Block::default());
     decoder.finish_unchecked(&ranked, &mut block)?;
     Ok((ranked.bits, block))
 }
@@ -104,7 +115,7 @@ struct BitWriter {
 }
 
 impl BitWriter {
-    /// Up to 56 bits.
+    /// Writes up to 56 bits.
     fn put(&mut self, count: u32, value: u64) {
         (self.window, self.bits) = (self.window << count | value, self.bits + count);
         while self.bits >= 8 {
@@ -119,7 +130,8 @@ impl BitWriter {
     }
 }
 
-/// The input has the highest rank, three bytes for the origin, and then the ranks.
+/// Encodes a block from an input that holds the highest rank, three bytes for the origin, and then
+/// the ranks.
 fn block_of_ranks(input: &[u8]) -> Option<Vec<u8>> {
     let (&[highest, a, b, c], ranks @ [_, ..]) = input.split_first_chunk()? else {
         return None;
@@ -139,55 +151,58 @@ fn block_of_ranks(input: &[u8]) -> Option<Vec<u8>> {
         symbols.extend((rank != 0).then_some(rank + 1));
     }
 
-    let mut out = BitWriter::default();
-    out.put(MARKER_BITS, BLOCK_MARKER);
-    out.put(32 + 1, 0);
-    out.put(
+    let mut writer = BitWriter::default();
+    writer.put(MARKER_BITS, BLOCK_MARKER);
+    writer.put(32 + 1, 0);
+    writer.put(
         24,
         u64::from_be_bytes([0, 0, 0, 0, 0, a, b, c]) % ranks.len() as u64,
     );
-    out.put(16, 0xffff);
-    (0..256).for_each(|value| out.put(1, (value < values).into()));
-    // Two tables, in each of which all codes are equally long. Only the first is selected.
-    out.put(3, 2);
-    out.put(15, symbols.len().div_ceil(50) as u64);
-    symbols.chunks(50).for_each(|_| out.put(1, 0));
+    writer.put(16, 0xffff);
+    (0..256).for_each(|value| writer.put(1, (value < values).into()));
+    // Write two tables in which all codes have the same length. Only the first is selected.
+    writer.put(3, 2);
+    writer.put(15, symbols.len().div_ceil(50) as u64);
+    symbols.chunks(50).for_each(|_| writer.put(1, 0));
     for _ in 0..2 {
-        out.put(5, 9);
-        (0..values + 2).for_each(|_| out.put(1, 0));
+        writer.put(5, 9);
+        (0..values + 2).for_each(|_| writer.put(1, 0));
     }
-    symbols.into_iter().for_each(|symbol| out.put(9, symbol));
-    Some(out.finish())
+    symbols.into_iter().for_each(|symbol| writer.put(9, symbol));
+    Some(writer.finish())
 }
 
-/// The first `bits` of a block as a whole stream, with its marker and checksums put right.
+/// Wraps the first `bits` of a block in a complete stream, with correct markers and checksums.
 fn stream_of(block: &[u8], bits: usize, crc: u32) -> Vec<u8> {
-    let mut out = BitWriter::default();
-    out.bytes.extend(HEADER);
-    out.put(MARKER_BITS, BLOCK_MARKER);
-    out.put(32, crc.into());
-    out.bytes.extend(&block[10..bits / 8]);
+    let mut writer = BitWriter::default();
+    writer.bytes.extend(HEADER);
+    writer.put(MARKER_BITS, BLOCK_MARKER);
+    writer.put(32, crc.into());
+    writer.bytes.extend(&block[10..bits / 8]);
     let rest = bits as u32 % 8;
-    out.put(rest, word_at(block, bits / 8) >> 56 >> (8 - rest));
-    out.put(MARKER_BITS, END_MARKER);
-    out.put(32, crc.into());
-    out.finish()
+    writer.put(rest, word_at(block, bits / 8) >> 56 >> (8 - rest));
+    writer.put(MARKER_BITS, END_MARKER);
+    writer.put(32, crc.into());
+    writer.finish()
 }
 
 #[test]
-fn every_path_takes_the_seeds_and_agrees_on_changes_to_them() {
+fn every_path_accepts_the_seeds_and_agrees_on_their_mutations() {
     let mut rng = fastrand::Rng::with_seed(1);
     for path in paths() {
-        let (mut tried, mut taken) = (0, 0);
+        let (mut tried, mut accepted) = (0, 0);
         for seed in [seeds(100_000), seeds(3000), seeds(40)].concat() {
             assert!(check_block(&path, &seed));
             for _ in 0..4 {
-                let (at, mut input) = (rng.usize(..seed.len()), seed.clone());
-                input[at] ^= 1 << rng.u8(..8);
+                let (offset, mut input) = (rng.usize(..seed.len()), seed.clone());
+                input[offset] ^= 1 << rng.u8(..8);
                 input.resize(input.len() + rng.usize(..16), 1);
-                (tried, taken) = (tried + 1, taken + usize::from(check_block(&path, &input)));
+                (tried, accepted) = (
+                    tried + 1,
+                    accepted + usize::from(check_block(&path, &input)),
+                );
             }
         }
-        assert!(taken > tried / 2, "{path}: {taken} of {tried}");
+        assert!(accepted > tried / 2, "{path}: {accepted} of {tried}");
     }
 }

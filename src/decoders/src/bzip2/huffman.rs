@@ -1,7 +1,8 @@
-//! Decodes Huffman codes into move-to-front ranks, for several blocks in step.
+//! Decodes Huffman codes into move-to-front ranks, interleaving several blocks.
 //!
-//! Each code's place depends on the last one's length, so one block alone leaves the processor
-//! waiting. The inner loop only looks codes up. Runs are undone afterwards, a chunk at a time.
+//! Each code's position depends on the previous code's length, so decoding a single block leaves
+//! the processor waiting. The inner loop only looks up codes. Runs are expanded afterwards, one
+//! chunk at a time.
 
 use std::hint::select_unpredictable;
 
@@ -13,18 +14,20 @@ use super::coding::{
 use super::fault::Fault;
 use super::kernels::Kernels;
 
-/// So many quick codes fit one word of the input.
+/// The number of codes from the quick table that fit in one word of input.
 const PER_WORD: usize = 5;
-/// The table can change after every group.
+/// The number of codes in a group. The Huffman table can change after every group.
 const GROUP: usize = 10 * PER_WORD;
-/// Entries become ranks this many at once.
+/// The number of entries that are converted to ranks at once.
 const STRIDE: usize = 32;
-/// Codes that are looked up before any becomes a rank.
+/// The number of codes that are looked up before any is converted to a rank.
 const CHUNK: usize = GROUP * STRIDE;
-/// As much of the input as a chunk can take. A power of two, so that a mask replaces the bounds check.
+/// The most input bytes that a chunk can consume, rounded up to a power of two so that a mask
+/// replaces the bounds check.
 const WINDOW: usize = (CHUNK * MAX_CODE_BITS as usize / 8).next_power_of_two();
 
-/// What the inner loop reads and writes for one lane. It is on the stack, and so takes no register.
+/// The inner loop's input and output for one lane. A chunk lives on the stack, so addressing it
+/// needs no extra register.
 #[derive(Clone, Copy)]
 struct Chunk {
     window: [u8; WINDOW + 8],
@@ -36,29 +39,30 @@ pub struct Lane<'a> {
     coding: &'a Coding,
     bytes: &'a [u8],
     groups: usize,
-    /// In bits.
+    /// The position in `bytes`, in bits.
     pub position: usize,
     ranks: &'a mut [u8; SYMBOL_SLOTS],
-    /// How many ranks there are.
+    /// The number of ranks decoded so far.
     pub count: usize,
-    /// What the next digit of a run counts for.
+    /// The place value of the next digit of a run length.
     run_weight: usize,
-    /// How the codes ended, and how many of the last chunk's entries came before that.
+    /// Set when decoding ends. Holds the outcome, and the number of valid entries in the last
+    /// chunk.
     ending: Option<(Result<(), Fault>, usize)>,
 }
 
 /// Writes one rank for each byte of each block.
 pub fn decode(lanes: &mut [Lane<'_>], kernels: Kernels) {
-    macro_rules! in_step {
+    macro_rules! interleave {
         ($($lane:ident),*) => { kernels.run(#[inline(always)] || until_one_ends([$($lane),*])) };
     }
     loop {
-        let mut going = lanes.iter_mut().filter(|lane| lane.ending.is_none());
-        match std::array::from_fn(|_| going.next()) {
-            [Some(a), Some(b), Some(c), Some(d)] => in_step!(a, b, c, d),
-            [Some(a), Some(b), Some(c), None] => in_step!(a, b, c),
-            [Some(a), Some(b), ..] => in_step!(a, b),
-            [Some(a), ..] => in_step!(a),
+        let mut active = lanes.iter_mut().filter(|lane| lane.ending.is_none());
+        match std::array::from_fn(|_| active.next()) {
+            [Some(a), Some(b), Some(c), Some(d)] => interleave!(a, b, c, d),
+            [Some(a), Some(b), Some(c), None] => interleave!(a, b, c),
+            [Some(a), Some(b), ..] => interleave!(a, b),
+            [Some(a), ..] => interleave!(a),
             [None, ..] => return,
         }
     }
@@ -78,10 +82,11 @@ fn until_one_ends<const N: usize>(mut lanes: [&mut Lane<'_>; N]) {
     }
 }
 
-/// A lane that ends goes on to the end of the chunk, and nothing heeds what it finds there.
+/// Looks up one chunk of codes in each lane. A lane that ends keeps running to the end of the
+/// chunk, and its extra entries are ignored.
 #[inline(always)]
 fn look_up<const N: usize>(lanes: &mut [&mut Lane<'_>; N], chunks: &mut [Chunk; N]) {
-    // From the start of each window.
+    // These bit positions are relative to the start of each lane's window.
     let mut positions = [0; N];
     for lane in 0..N {
         positions[lane] = lanes[lane].fill(&mut chunks[lane].window);
@@ -92,7 +97,8 @@ fn look_up<const N: usize>(lanes: &mut [&mut Lane<'_>; N], chunks: &mut [Chunk; 
             tables[lane] = lanes[lane].next_table(positions[lane], group);
         }
         for first in (0..GROUP / PER_WORD).map(|word| group + word * PER_WORD) {
-            // The lowest bit is set, and where it is afterwards tells how many bits were taken.
+            // The lowest bit is set as a sentinel. Its position after the shifts shows how many
+            // bits were consumed.
             let mut words = [0; N];
             for lane in 0..N {
                 let position = positions[lane];
@@ -109,10 +115,12 @@ fn look_up<const N: usize>(lanes: &mut [&mut Lane<'_>; N], chunks: &mut [Chunk; 
             }
             for lane in 0..N {
                 positions[lane] = (positions[lane] & !7) + words[lane].trailing_zeros() as usize;
-                // A code that is not quick takes no bits, so it is found again up to the last.
+                // A code that is not in the quick table consumes no bits, so every later lookup in
+                // the word also gives zero. Checking the last entry is therefore enough.
                 if last[lane] == 0 {
-                    let own = &mut chunks[lane].entries[..first + PER_WORD];
-                    positions[lane] = lanes[lane].search(tables[lane], positions[lane], own);
+                    let entries_so_far = &mut chunks[lane].entries[..first + PER_WORD];
+                    positions[lane] =
+                        lanes[lane].search(tables[lane], positions[lane], entries_so_far);
                 }
             }
         }
@@ -125,7 +133,7 @@ fn look_up<const N: usize>(lanes: &mut [&mut Lane<'_>; N], chunks: &mut [Chunk; 
 }
 
 impl<'a> Lane<'a> {
-    /// `ranks` must be all zeros: a run repeats the byte at rank zero, so it is written by stepping
+    /// `ranks` must be all zeros. A run repeats rank zero, so the decoder writes a run by skipping
     /// over it.
     pub fn new(
         coding: &'a Coding,
@@ -150,12 +158,13 @@ impl<'a> Lane<'a> {
             .map_or(Err(Fault::OutOfBits), |(outcome, _)| outcome)
     }
 
-    /// Goes back to the start of its byte, and returns by how many bits.
+    /// Copies the next input into `window`. Rewinds `position` to a byte boundary, and returns the
+    /// number of bits rewound.
     #[inline(always)]
     fn fill(&mut self, window: &mut [u8]) -> usize {
         let rest = self.bytes.get(self.position / 8..).unwrap_or_default();
-        let (own, padding) = window.split_at_mut(rest.len().min(window.len()));
-        own.copy_from_slice(&rest[..own.len()]);
+        let (filled, padding) = window.split_at_mut(rest.len().min(window.len()));
+        filled.copy_from_slice(&rest[..filled.len()]);
         padding.fill(0);
         let bits = self.position % 8;
         self.position -= bits;
@@ -179,7 +188,8 @@ impl<'a> Lane<'a> {
         &self.coding.tables[usize::from(*selector)]
     }
 
-    /// Fills in the last entries, which were not quick. Returns the position after them.
+    /// Decodes the codes in the last word that the quick table missed. Returns the bit position
+    /// after them.
     #[cold]
     fn search(&mut self, table: &Table, mut position: usize, entries: &mut [Entry]) -> usize {
         for index in entries.len() - PER_WORD..entries.len() {
@@ -194,7 +204,7 @@ impl<'a> Lane<'a> {
             position += entry.map_or(MAX_CODE_BITS, length_of) as usize;
             match entry {
                 None => self.end(
-                    Err(Fault::Invalid("a code is in no table")),
+                    Err(Fault::Invalid("a block has an invalid Huffman code")),
                     position,
                     index,
                 ),
@@ -209,20 +219,21 @@ impl<'a> Lane<'a> {
     fn put_ranks(&mut self, entries: &[Entry; CHUNK]) {
         let entries = &entries[..self.ending.map_or(CHUNK, |(_, len)| len)];
         let (mut count, mut weight) = (self.count, self.run_weight);
-        for (start, own) in (0..).step_by(STRIDE).zip(entries.chunks(STRIDE)) {
+        for (start, stride) in (0..).step_by(STRIDE).zip(entries.chunks(STRIDE)) {
             if count > MAX_SYMBOLS {
                 break;
             }
-            // Most runs in data that hardly packs are a lone digit 1, which is the rank zero.
-            if let (1, Some(own)) = (weight, entries[start..].first_chunk())
-                && has_only_lone_ones(own)
+            // In barely compressible data, most runs are a single digit 1, which stands for one
+            // rank of zero and needs no expansion.
+            if let (1, Some(with_next)) = (weight, entries[start..].first_chunk())
+                && has_only_lone_ones(with_next)
             {
-                let ranks: [u8; STRIDE] = std::array::from_fn(|at| rank_of(own[at]));
+                let ranks: [u8; STRIDE] = std::array::from_fn(|index| rank_of(with_next[index]));
                 self.ranks[count..][..STRIDE].copy_from_slice(&ranks);
                 count += STRIDE;
                 continue;
             }
-            for &entry in own {
+            for &entry in stride {
                 let is_digit = rank_of(entry) == 0;
                 self.ranks[count % SYMBOL_SLOTS] = rank_of(entry);
                 count += select_unpredictable(is_digit, weight << (entry / DIGIT_TWO), 1);
@@ -245,8 +256,9 @@ fn rank_of(entry: Entry) -> u8 {
 #[inline(always)]
 fn has_only_lone_ones(entries: &[Entry; STRIDE + 1]) -> bool {
     let mut has_other = false;
-    for at in 0..STRIDE {
-        has_other |= (entries[at] >= DIGIT_TWO) | (rank_of(entries[at] | entries[at + 1]) == 0);
+    for index in 0..STRIDE {
+        has_other |=
+            (entries[index] >= DIGIT_TWO) | (rank_of(entries[index] | entries[index + 1]) == 0);
     }
     !has_other
 }

@@ -1,9 +1,9 @@
-//! The choice among the forms of the decoder's inner loops, by what the processor has.
+//! Selects the implementation of the decoder's inner loops, based on the processor's features.
 #![allow(unsafe_code)]
 
 use super::mtf;
 
-/// A form that this processor can run.
+/// An implementation of the inner loops that this processor can run.
 #[derive(Clone, Copy, Debug)]
 pub struct Kernels(Level);
 
@@ -12,7 +12,7 @@ enum Level {
     Portable,
     #[cfg(target_arch = "x86_64")]
     Avx2,
-    /// With the byte instructions of Ice Lake and Zen 4.
+    /// AVX-512 with the byte instructions of Ice Lake and Zen 4.
     #[cfg(target_arch = "x86_64")]
     Avx512,
 }
@@ -25,7 +25,8 @@ macro_rules! has {
 impl Kernels {
     pub const PORTABLE: Self = Self(Level::Portable);
 
-    /// From the slowest to the fastest. Each needs all that the one before it does.
+    /// Lists the supported implementations from slowest to fastest. Each requires all the features
+    /// of the previous one.
     pub fn all() -> impl Iterator<Item = Self> {
         let levels = [
             (Level::Portable, true),
@@ -42,7 +43,7 @@ impl Kernels {
         ];
         levels
             .into_iter()
-            .map_while(|(level, is_there)| is_there.then_some(Self(level)))
+            .map_while(|(level, is_supported)| is_supported.then_some(Self(level)))
     }
 
     #[cfg(any(test, feature = "fuzz"))]
@@ -54,7 +55,8 @@ impl Kernels {
         Self::all().last().unwrap_or(Self::PORTABLE)
     }
 
-    /// Runs plain code that the compiler makes more of with these instructions. It must be inlined.
+    /// Runs portable code with this level's instructions enabled, so that the compiler can use
+    /// them. `work` must be inlined for that to happen.
     #[inline(always)]
     pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
         #[inline(never)]
@@ -74,23 +76,24 @@ impl Kernels {
         }
         match self.0 {
             Level::Portable => portably(work),
-            // SAFETY: `all` has found the features that the function is compiled for.
+            // SAFETY: `all` creates this level only if the processor has AVX2 and the other
+            // features.
             #[cfg(target_arch = "x86_64")]
             Level::Avx2 => unsafe { with_avx2(work) },
-            // SAFETY: as above.
+            // SAFETY: `all` creates this level only if the processor has the AVX-512 features.
             #[cfg(target_arch = "x86_64")]
             Level::Avx512 => unsafe { with_avx512(work) },
         }
     }
 
-    /// As `mtf::undo_portably`.
+    /// Runs this level's version of `mtf::undo_portably`.
     pub fn undo_mtf(self, alphabet: &[u8; 256], symbols: &mut [u8]) {
         match self.0 {
             Level::Portable => mtf::undo_portably(alphabet, symbols),
-            // SAFETY: as above.
+            // SAFETY: `all` creates this level only if the processor has AVX2.
             #[cfg(target_arch = "x86_64")]
             Level::Avx2 => unsafe { super::avx2::undo_mtf(alphabet, symbols) },
-            // SAFETY: as above.
+            // SAFETY: `all` creates this level only if the processor has the AVX-512 features.
             #[cfg(target_arch = "x86_64")]
             Level::Avx512 => unsafe { super::avx512::undo_mtf(alphabet, symbols) },
         }

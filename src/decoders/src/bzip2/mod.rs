@@ -1,8 +1,9 @@
-//! A parallel bzip2 decoder. The entry point is `decode`; it reads a stream and opens no file.
+//! A parallel bzip2 decoder. The entry point is `decode`, which reads a stream and opens no files.
 //!
-//! One thread cuts the input at every block marker, workers decode the cuts, and the caller's
-//! thread puts the results back in order. A marker can also occur by chance inside a block; the
-//! cut before it then runs out of bits, and is joined to the next and decoded again.
+//! One thread splits the input into segments at every block marker, workers decode the segments,
+//! and the caller's thread puts the results back in order. A marker's bit pattern can also occur by
+//! chance inside a block. The segment before such a false marker runs out of bits, so it is joined
+//! to the next segment and decoded again.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
@@ -36,24 +37,25 @@ use block::BlockDecoder;
 use fault::{Fault, damaged, describe};
 use kernels::Kernels;
 use runs::Block;
-use split::{Cut, MarkerKind, Splitter};
+use split::{MarkerKind, Segment, Splitter};
 
-/// The most blocks that a worker decodes in step.
+/// The maximum number of blocks that a worker decodes at the same time.
 pub const MAX_IN_STEP: usize = 4;
 
 /// Resident memory that each worker adds, with its share of the blocks in flight.
-pub const fn bytes_per_worker(in_step: usize) -> u64 {
-    (6 + 4 * in_step as u64) << 20
+pub const fn bytes_per_worker(blocks_per_worker: usize) -> u64 {
+    (6 + 4 * blocks_per_worker as u64) << 20
 }
 
-/// Chance puts a marker in one block in 20 million. A limit keeps crafted input from going
-/// quadratic.
+/// The limit on false markers in one block, which stops crafted input from taking quadratic time.
+/// By chance, only one block in 20 million has a false marker.
 const MAX_FALSE_MARKERS: usize = 16;
 
-/// A cut and what became of it. Its buffers are reused, because musl's allocator is slow.
+/// A segment and the result of decoding it. Jobs are reused with their buffers, because musl's
+/// allocator is slow.
 #[derive(Default)]
 struct Job {
-    cut: Cut,
+    segment: Segment,
     block: Block,
     fault: Option<Fault>,
 }
@@ -61,9 +63,9 @@ struct Job {
 #[derive(Clone, Copy)]
 pub struct Limits {
     pub workers: usize,
-    /// How many blocks each of them decodes at once, up to `MAX_IN_STEP`.
+    /// How many blocks each worker decodes at the same time, up to `MAX_BLOCKS_PER_WORKER`.
     pub in_step: usize,
-    /// If not, no block is decoded until the sink has had the last one.
+    /// If false, no block is decoded until the sink has received the previous one.
     pub works_ahead: bool,
 }
 
@@ -71,11 +73,12 @@ pub struct Limits {
 pub fn decode(input: &mut (dyn Read + Send), limits: Limits, sink: &mut Sink<'_>) -> Result<()> {
     let Limits {
         workers,
-        in_step,
+        in_step: blocks_per_worker,
         works_ahead,
     } = limits;
-    // A worker that is done before an earlier one still finds some blocks to take.
-    let ahead = usize::from(works_ahead) * (workers * in_step + in_step.div_ceil(2));
+    // Queue a few extra blocks, so that a worker that finishes out of order still finds work.
+    let ahead =
+        usize::from(works_ahead) * (workers * blocks_per_worker + blocks_per_worker.div_ceil(2));
     let (work_tx, work_rx) = unbounded::<(Job, Sender<Job>)>();
     let (order_tx, order_rx) = bounded(ahead);
     let (spare_tx, spare_rx) = unbounded::<Job>();
@@ -84,26 +87,26 @@ pub fn decode(input: &mut (dyn Read + Send), limits: Limits, sink: &mut Sink<'_>
             let work_rx = work_rx.clone();
             thread::Builder::new()
                 .name("bzip2".into())
-                .spawn_scoped(scope, move || work(&work_rx, in_step))
+                .spawn_scoped(scope, move || work(&work_rx, blocks_per_worker))
                 .context("starting a decoder thread")?;
         }
         thread::Builder::new()
             .name("read".into())
             .spawn_scoped(scope, move || {
-                hand_out(input, &spare_rx, &work_tx, &order_tx)
+                dispatch(input, &spare_rx, &work_tx, &order_tx)
             })
             .context("starting the reader thread")?;
         Assembler {
             order: order_rx,
             spare: spare_tx,
             repeating: None,
-            second_try: None,
+            retry_decoder: None,
         }
         .run(sink)
     })
 }
 
-fn hand_out(
+fn dispatch(
     input: &mut (dyn Read + Send),
     spare: &Receiver<Job>,
     work: &Sender<(Job, Sender<Job>)>,
@@ -112,11 +115,11 @@ fn hand_out(
     let mut splitter = Splitter::new(input);
     loop {
         let mut job = spare.try_recv().unwrap_or_default();
-        if let Err(error) = splitter.next_into(&mut job.cut) {
+        if let Err(error) = splitter.next_into(&mut job.segment) {
             let _ = order.send(Err(error));
             return;
         }
-        let is_last = job.cut.is_last;
+        let is_last = job.segment.is_last;
         let (done_tx, done_rx) = bounded(1);
         if order.send(Ok(done_rx)).is_err() || work.send((job, done_tx)).is_err() || is_last {
             return;
@@ -124,39 +127,45 @@ fn hand_out(
     }
 }
 
-fn work(queue: &Receiver<(Job, Sender<Job>)>, in_step: usize) {
+fn work(queue: &Receiver<(Job, Sender<Job>)>, blocks_per_worker: usize) {
     let mut decoder = BlockDecoder::new(Kernels::fastest());
     for first in queue {
-        // A worker never waits for more: with time to wait, it has time to decode them singly.
-        let waiting = queue.try_iter().take(in_step - 1);
+        // A worker never waits to fill a batch. If input is that slow, there is time to decode
+        // blocks one by one.
+        let waiting = queue.try_iter().take(blocks_per_worker - 1);
         let jobs = std::iter::once(first).chain(waiting).collect();
-        // Nobody listens once the assembler has stopped.
+        // The send fails once the assembler has stopped, which is harmless.
         decode_jobs(&mut decoder, jobs, |job, done| drop(done.send(job)));
     }
 }
 
-/// Hands each job on, with what came with it, as soon as it is done.
+/// Decodes the jobs, and passes each one to `done` with its context value as soon as it is
+/// finished.
 fn decode_jobs<T>(decoder: &mut BlockDecoder, jobs: Vec<(Job, T)>, mut done: impl FnMut(Job, T)) {
-    let cuts = jobs.iter().map(|(job, _)| &job.cut);
-    let blocks: Vec<_> = cuts.filter(|cut| cut.kind == MarkerKind::Block).collect();
+    let segments = jobs.iter().map(|(job, _)| &job.segment);
+    let blocks: Vec<_> = segments
+        .filter(|segment| segment.kind == MarkerKind::Block)
+        .collect();
     let mut all_ranked = decoder.rank(&blocks).into_iter();
-    for (mut job, own) in jobs {
-        if job.cut.kind == MarkerKind::Block
+    for (mut job, context) in jobs {
+        if job.segment.kind == MarkerKind::Block
             && let Some(ranked) = all_ranked.next()
         {
-            let finished = ranked.and_then(|it| decoder.finish(&it, &job.cut, &mut job.block));
+            let finished =
+                ranked.and_then(|ranked| decoder.finish(&ranked, &job.segment, &mut job.block));
             job.fault = finished.err();
         }
-        done(job, own);
+        done(job, context);
     }
 }
 
 struct Assembler {
     order: Receiver<Result<Receiver<Job>>>,
     spare: Sender<Job>,
-    /// A job whose cut occurs several times in a row, with the repeats that are left.
+    /// A job whose segment occurs several times in a row. `segment.repeats` counts the repeats that
+    /// remain.
     repeating: Option<Job>,
-    second_try: Option<BlockDecoder>,
+    retry_decoder: Option<BlockDecoder>,
 }
 
 impl Assembler {
@@ -164,8 +173,8 @@ impl Assembler {
         let mut max_symbols = 0;
         let mut stream_crc = 0u32;
         loop {
-            let job = self.next_whole()?;
-            if job.cut.kind == MarkerKind::Block {
+            let job = self.next_complete()?;
+            if job.segment.kind == MarkerKind::Block {
                 if job.block.symbols > max_symbols {
                     return Err(damaged("a block is larger than its stream allows"));
                 }
@@ -176,41 +185,44 @@ impl Assembler {
                     }
                 }
             } else {
-                let joint = job.cut.joint().map_err(describe)?;
-                if joint.stream_crc != std::mem::take(&mut stream_crc) {
+                let boundary = job.segment.boundary().map_err(describe)?;
+                if boundary.stream_crc != std::mem::take(&mut stream_crc) {
                     return Err(damaged("a stream's checksum is wrong"));
                 }
-                match joint.next_level {
+                match boundary.next_level {
                     Some(level) => max_symbols = level * 100_000,
                     None => return Ok(()),
                 }
             }
-            if job.cut.is_last {
+            if job.segment.is_last {
                 return Err(describe(Fault::OutOfBits));
             }
-            // Copies made for repeats would pile up: nothing is read while they are handed out.
+            // Do not recycle the copies made for repeats. No input is read while they are handed
+            // out, so they would pile up.
             if self.repeating.is_none() {
                 let _ = self.spare.send(job);
             }
         }
     }
 
-    /// The next block or joint, put together again if false markers cut it up.
-    fn next_whole(&mut self) -> Result<Job> {
+    /// Returns the next block or stream boundary, rejoining its segments if false markers split it.
+    fn next_complete(&mut self) -> Result<Job> {
         let mut job = self.next()?;
         for _ in 0..=MAX_FALSE_MARKERS {
-            let fault = match job.cut.kind {
+            let fault = match job.segment.kind {
                 MarkerKind::Block => job.fault,
-                MarkerKind::Start | MarkerKind::End => job.cut.joint().err(),
+                MarkerKind::Start | MarkerKind::End => job.segment.boundary().err(),
             };
             match fault {
                 None => return Ok(job),
-                Some(Fault::OutOfBits) if !job.cut.is_last => {}
+                Some(Fault::OutOfBits) if !job.segment.is_last => {}
                 Some(fault) => return Err(describe(fault)),
             }
-            job.cut.append(&self.next()?.cut).map_err(describe)?;
+            job.segment
+                .append(&self.next()?.segment)
+                .map_err(describe)?;
             let decoder =
-                (self.second_try).get_or_insert_with(|| BlockDecoder::new(Kernels::fastest()));
+                (self.retry_decoder).get_or_insert_with(|| BlockDecoder::new(Kernels::fastest()));
             let joined = vec![(std::mem::take(&mut job), ())];
             decode_jobs(decoder, joined, |done, ()| job = done);
         }
@@ -225,12 +237,12 @@ impl Assembler {
                 done.recv().context("a decoder thread stopped")?
             }
         };
-        if job.cut.repeats == 0 {
+        if job.segment.repeats == 0 {
             return Ok(job);
         }
-        job.cut.repeats -= 1;
+        job.segment.repeats -= 1;
         let copy = Job {
-            cut: job.cut.clone(),
+            segment: job.segment.clone(),
             block: job.block.clone(),
             fault: job.fault,
         };

@@ -1,16 +1,18 @@
-//! Undoes move-to-front, a batch at a time.
+//! Inverts the move-to-front transform, one batch at a time.
 //!
-//! Moving a list for every symbol is what makes bzip2 slow on data that is already compressed.
-//! Here the list stands still for a batch. Each rank is traced back through the moves before it, to
-//! its place in that list. This depends on the ranks alone, so it is done for the whole batch in
-//! vectors. The list is then put in its new order once.
+//! Reordering the list for every symbol is what makes bzip2 slow on data that is already
+//! compressed. Here the list stays fixed for a whole batch. Each rank is traced back through the
+//! earlier moves of the batch to its place in that fixed list. Tracing depends only on the ranks,
+//! so it is vectorised across the batch. The list is then reordered once.
 
 pub const BATCH: usize = 64;
-/// Batches that are traced side by side, since each move waits for the last.
+/// The number of batches that are traced in parallel, because within a batch each move depends on
+/// the previous one.
 pub const TRACED: usize = 8;
-/// Each stage is done for this many batches before the next, so that none waits for fresh stores.
+/// Each stage runs on this many batches before the next stage starts, so that no stage waits for
+/// recent stores to complete.
 const GROUP: usize = 2 * TRACED;
-/// In `LastSteps`, for a place that the batch does not use.
+/// The value in `LastSteps` for a place that the batch does not use.
 pub const UNUSED: u8 = u8::MAX;
 
 pub type Batch = [u8; BATCH];
@@ -53,7 +55,8 @@ pub fn undo_with(
         for (places, moves) in places.as_chunks_mut().0.iter_mut().zip(moves.as_chunks().0) {
             *places = trace(moves);
         }
-        // Bytes are loaded faster than they are taken out of vectors.
+        // `black_box` forces the places through memory. Loading bytes is faster than extracting
+        // them from vectors.
         for (places, last_steps) in std::hint::black_box(&*places).iter().zip(&mut *last_steps) {
             *last_steps = [UNUSED; _];
             for (step, &place) in places.iter().enumerate() {
@@ -67,32 +70,34 @@ pub fn undo_with(
     }
 }
 
-/// Each rank's place before the batch. Before a move, the front was at the move's rank, and all up
-/// to that rank was one place further forward.
+/// Returns each rank's place in the list as it was before the batch. To undo one move, the front
+/// entry goes back to the move's rank, and every other entry up to that rank goes one place
+/// forward.
 fn trace(moves: &[Moves; TRACED]) -> [Batch; TRACED] {
     const PART: usize = 16;
     let mut places = [[0; BATCH]; TRACED];
-    // A part of the batch has nothing to go back over beyond its own end.
+    // Each part of the batch only needs to trace back through the moves before its own end.
     for start in (BATCH..2 * BATCH).step_by(PART) {
         let part = |moves: &Moves, start: usize| -> [u8; PART] {
             std::array::from_fn(|step| moves[start..][..PART][step])
         };
-        let mut own = moves.each_ref().map(|moves| part(moves, start));
+        let mut parts = moves.each_ref().map(|moves| part(moves, start));
         for earlier in (BATCH + 1 - PART..start).rev() {
-            for (own, moves) in own.iter_mut().zip(moves) {
-                for (place, rank) in own.iter_mut().zip(part(moves, earlier)) {
+            for (part_places, moves) in parts.iter_mut().zip(moves) {
+                for (place, rank) in part_places.iter_mut().zip(part(moves, earlier)) {
                     *place = place.wrapping_sub(1).min(rank) + place.saturating_sub(rank);
                 }
             }
         }
-        for (places, own) in places.iter_mut().zip(own) {
-            places[start - BATCH..][..PART].copy_from_slice(&own);
+        for (places, part_places) in places.iter_mut().zip(parts) {
+            places[start - BATCH..][..PART].copy_from_slice(&part_places);
         }
     }
     places
 }
 
-/// Returns the bytes at `places`. The next list has those, the latest first, and then the others.
+/// Returns the bytes at `places`. Fills `next_list` with those bytes, most recently used first,
+/// followed by the unused bytes.
 fn apply(list: &List, places: &Batch, last_steps: &LastSteps, next_list: &mut List) -> Batch {
     let bytes = places.map(|place| list[usize::from(place)]);
     let mut next = 0;

@@ -1,18 +1,18 @@
-//! Undoes the outer run-length coding, in which four equal bytes are followed by a count of more.
-//! Long runs stay unexpanded: a block can stand for 46 MB of zeros.
+//! Decodes the outer run-length coding, in which four equal bytes are followed by a count of
+//! further repeats. Long runs are not expanded, because one block can stand for 46 MB of zeros.
 
 use super::fault::Fault;
 use super::kernels::Kernels;
 use crate::piece::Piece;
 
-/// Shorter runs are cheaper written out, and cannot make a block more than three times as large.
+/// Runs shorter than this are expanded. That is cheaper, and at most triples the size of a block.
 const MIN_KEPT_RUN: usize = 16;
 pub const NO_RUN_LENGTH: Fault = Fault::Invalid("a run has no length");
 
 #[derive(Clone, Copy, PartialEq)]
 struct Run {
-    /// How many of the block's other bytes come before it.
-    after: u32,
+    /// The run's position, as the number of bytes in `Block::bytes` that come before it.
+    position: u32,
     len: u32,
     byte: u8,
 }
@@ -22,7 +22,8 @@ struct Run {
 pub struct Block {
     bytes: Vec<u8>,
     runs: Vec<Run>,
-    /// Its size before the runs were undone, which the stream's level limits.
+    /// The block's size before its runs were decoded. The stream's compression level limits this
+    /// size.
     pub symbols: usize,
     pub crc: u32,
 }
@@ -41,9 +42,9 @@ impl Block {
         self.runs.clear();
         self.symbols = coded.len();
         while let Some(start) = find_four_equal(coded) {
-            let more = coded.get(start + 4).ok_or(NO_RUN_LENGTH)?;
+            let extra_repeats = coded.get(start + 4).ok_or(NO_RUN_LENGTH)?;
             self.bytes.extend_from_slice(&coded[..start]);
-            self.push_run(coded[start], 4 + usize::from(*more));
+            self.push_run(coded[start], 4 + usize::from(*extra_repeats));
             coded = &coded[start + 5..];
         }
         self.bytes.extend_from_slice(coded);
@@ -52,29 +53,29 @@ impl Block {
     }
 
     fn push_run(&mut self, byte: u8, len: usize) {
-        let after = self.bytes.len();
+        let position = self.bytes.len();
         match self.runs.last_mut() {
-            Some(last) if last.after as usize == after && last.byte == byte => {
+            Some(last) if last.position as usize == position && last.byte == byte => {
                 last.len += len as u32
             }
             _ if len >= MIN_KEPT_RUN => self.runs.push(Run {
-                after: after as u32,
+                position: position as u32,
                 len: len as u32,
                 byte,
             }),
             _ => {
                 self.bytes.extend_from_slice(&[byte; MIN_KEPT_RUN]);
-                self.bytes.truncate(after + len);
+                self.bytes.truncate(position + len);
             }
         }
     }
 
     pub fn pieces(&self) -> impl Iterator<Item = Piece<'_>> {
         let mut done = 0;
-        let tail = &self.bytes[self.runs.last().map_or(0, |run| run.after as usize)..];
+        let tail = &self.bytes[self.runs.last().map_or(0, |run| run.position as usize)..];
         let with_runs = self.runs.iter().flat_map(move |run| {
-            let before = &self.bytes[done..run.after as usize];
-            done = run.after as usize;
+            let before = &self.bytes[done..run.position as usize];
+            done = run.position as usize;
             [
                 Piece::Bytes(before),
                 Piece::Run {
@@ -88,7 +89,8 @@ impl Block {
             .filter(|piece| piece.len() > 0)
     }
 
-    /// bzip2's CRC is gzip's in a mirror: of bytes with their bits reversed, and reversed itself.
+    /// Computes bzip2's CRC with gzip's. The two are mirror images, so the bits of each input byte
+    /// and of the result are reversed.
     #[inline(always)]
     fn checksum(&self) -> u32 {
         const CHUNK: usize = 8192;
@@ -127,20 +129,20 @@ fn mirror(from: &[u8], to: &mut [u8]) {
 fn find_four_equal(bytes: &[u8]) -> Option<usize> {
     const STRIDE: usize = 32;
     let mut start = 0;
-    // Written so that the compiler tries all the places in a stride at once.
+    // This loop is written so that the compiler tests every position in a stride at once.
     while let Some(window) = bytes[start..].first_chunk::<{ STRIDE + 3 }>() {
-        let differences = |at: usize| {
-            (window[at] ^ window[at + 1])
-                | (window[at] ^ window[at + 2])
-                | (window[at] ^ window[at + 3])
+        let differences = |index: usize| {
+            (window[index] ^ window[index + 1])
+                | (window[index] ^ window[index + 2])
+                | (window[index] ^ window[index + 3])
         };
-        if (0..STRIDE).fold(false, |any, at| any | (differences(at) == 0)) {
+        if (0..STRIDE).fold(false, |any, index| any | (differences(index) == 0)) {
             break;
         }
         start += STRIDE;
     }
-    let found = bytes[start..]
+    let match_offset = bytes[start..]
         .array_windows()
         .position(|[a, b, c, d]| (a ^ b) | (a ^ c) | (a ^ d) == 0);
-    found.map(|offset| start + offset)
+    match_offset.map(|offset| start + offset)
 }

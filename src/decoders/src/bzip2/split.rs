@@ -1,4 +1,4 @@
-//! Cuts a bzip2 file at each 48-bit marker, at whatever bit it starts.
+//! Splits a bzip2 file into segments at each 48-bit marker. Markers can start at any bit.
 
 use std::io::Read;
 
@@ -12,16 +12,18 @@ pub const MARKER_BITS: u32 = 48;
 pub const BLOCK_MARKER: u64 = 0x3141_5926_5359;
 pub const END_MARKER: u64 = 0x1772_4538_5090;
 
-/// 900,000 symbols of 20 bits, with room for the block's tables.
-const MAX_CUT_BYTES: usize = 2_400_000;
+/// The largest valid segment: 900,000 symbols of 20 bits, plus room for the block's tables.
+const MAX_SEGMENT_BYTES: usize = 2_400_000;
 const TOO_LONG: Fault = Fault::Invalid("a block is longer than the format allows");
 const READ_BYTES: usize = 256 << 10;
-/// Blocks of zeros are this short, and come in long identical rows that are decoded once.
+/// Segments up to this size are checked for repeats. Blocks of zeros are this short, and come in
+/// long identical sequences that need to be decoded only once.
 const MAX_REPEATED_BYTES: usize = 128;
 const MAX_REPEATS: u32 = 1024;
 
-/// Any marker wholly covers a pair of bytes at a multiple of four, within its first 48 bits.
-/// This is the set of pairs that it can leave there, so the scan looks at one pair in four bytes.
+/// The set of byte pairs that can occur inside a marker. At any bit offset, a marker fully covers a
+/// pair of bytes that starts at a multiple of four, so the scan only needs to test one pair in
+/// every four bytes.
 static MARKER_PAIRS: [bool; 1 << 16] = {
     let mut set = [false; _];
     let mut index = 0;
@@ -34,13 +36,17 @@ static MARKER_PAIRS: [bool; 1 << 16] = {
     set
 };
 
-/// The first whose pair may be part of a marker.
-fn first_suspect(quads: &[[u8; 4]]) -> Option<usize> {
-    let is_suspect = |&[a, b, ..]: &[u8; 4]| MARKER_PAIRS[usize::from(u16::from_ne_bytes([a, b]))];
-    let is_clear =
-        |many: &&[[u8; 4]; 16]| !many.iter().fold(false, |any, own| any | is_suspect(own));
+/// Returns the index of the first four-byte group whose leading pair may be part of a marker.
+fn first_candidate(quads: &[[u8; 4]]) -> Option<usize> {
+    let is_candidate =
+        |&[a, b, ..]: &[u8; 4]| MARKER_PAIRS[usize::from(u16::from_ne_bytes([a, b]))];
+    let is_clear = |group: &&[[u8; 4]; 16]| {
+        !group
+            .iter()
+            .fold(false, |any, quad| any | is_candidate(quad))
+    };
     let clear = 16 * quads.as_chunks().0.iter().take_while(is_clear).count();
-    Some(clear + quads[clear..].iter().position(is_suspect)?)
+    Some(clear + quads[clear..].iter().position(is_candidate)?)
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -55,25 +61,26 @@ pub enum MarkerKind {
 
 /// The bits from one marker up to the next, shifted to start on a byte.
 #[derive(Clone, Default)]
-pub struct Cut {
+pub struct Segment {
     pub kind: MarkerKind,
     pub bytes: Vec<u8>,
     pub bits: usize,
-    /// Where in its byte the cut started; a trailer is padded by the file's alignment.
+    /// The bit offset within a byte at which the segment started. A trailer is padded to a byte
+    /// boundary of the file, so parsing it needs this offset.
     phase: usize,
-    /// How many more times the same cut follows.
+    /// How many identical segments follow this one.
     pub repeats: u32,
     pub is_last: bool,
 }
 
-/// What lies between the blocks of two streams.
-pub struct Joint {
+/// The trailer of one stream and the header of the next.
+pub struct StreamBoundary {
     pub stream_crc: u32,
     /// The next stream's block size in units of 100,000, or none at the end of the file.
     pub next_level: Option<usize>,
 }
 
-impl Cut {
+impl Segment {
     #[cfg(any(test, feature = "fuzz"))]
     pub fn whole(bytes: &[u8]) -> Self {
         Self {
@@ -84,7 +91,7 @@ impl Cut {
         }
     }
 
-    pub fn joint(&self) -> Result<Joint, Fault> {
+    pub fn boundary(&self) -> Result<StreamBoundary, Fault> {
         let mut reader = BitReader::new(&self.bytes);
         let mut stream_crc = 0;
         if self.kind == MarkerKind::End {
@@ -94,7 +101,7 @@ impl Cut {
                 reader.flag();
             }
             if self.is_last && reader.position() == self.bits {
-                return Ok(Joint {
+                return Ok(StreamBoundary {
                     stream_crc,
                     next_level: None,
                 });
@@ -103,7 +110,7 @@ impl Cut {
         match (reader.read(32) as u32).to_be_bytes() {
             _ if reader.position() > self.bits => Err(Fault::OutOfBits),
             [b'B', b'Z', b'h', level @ b'1'..=b'9'] if reader.position() == self.bits => {
-                Ok(Joint {
+                Ok(StreamBoundary {
                     stream_crc,
                     next_level: Some(usize::from(level - b'0')),
                 })
@@ -114,12 +121,12 @@ impl Cut {
         }
     }
 
-    /// Undoes a cut that was made at a false marker.
-    pub fn append(&mut self, next: &Cut) -> Result<(), Fault> {
+    /// Appends the next segment, to undo a split at a false marker.
+    pub fn append(&mut self, next: &Segment) -> Result<(), Fault> {
         let shift = self.bits % 8;
         let first = self.bits / 8;
         self.bits += next.bits;
-        if self.bits / 8 > MAX_CUT_BYTES {
+        if self.bits / 8 > MAX_SEGMENT_BYTES {
             return Err(TOO_LONG);
         }
         self.bytes.resize(first + next.bytes.len() + 1, 0);
@@ -147,18 +154,18 @@ pub struct Splitter<'a> {
     window: Vec<u8>,
     filled: usize,
     at_end: bool,
-    /// The next pair of bytes to look at.
+    /// The offset in `window` of the next pair of bytes to test.
     scanned: usize,
-    /// The bit at which the cut in progress starts, and its kind.
+    /// The bit at which the current segment starts. `kind` is the kind of its marker.
     start: usize,
     kind: MarkerKind,
-    /// A cut that was read to learn that it is no repeat.
-    ahead: Option<Cut>,
+    /// A segment that was read while looking for repeats, and turned out to be different.
+    ahead: Option<Segment>,
 }
 
 impl<'a> Splitter<'a> {
     pub fn new(input: &'a mut (dyn Read + Send)) -> Self {
-        let window = vec![0; MAX_CUT_BYTES + 2 * READ_BYTES];
+        let window = vec![0; MAX_SEGMENT_BYTES + 2 * READ_BYTES];
         Self {
             kernels: Kernels::fastest(),
             input,
@@ -172,27 +179,28 @@ impl<'a> Splitter<'a> {
         }
     }
 
-    /// Fills `cut` with the next one. Not to be called again after the last.
-    pub fn next_into(&mut self, cut: &mut Cut) -> Result<()> {
+    /// Fills `segment` with the next segment. Do not call this again after the last one.
+    pub fn next_into(&mut self, segment: &mut Segment) -> Result<()> {
         match self.ahead.take() {
-            Some(ahead) => *cut = ahead,
-            None => self.cut_into(cut)?,
+            Some(ahead) => *segment = ahead,
+            None => self.split_into(segment)?,
         }
-        let may_repeat =
-            cut.kind == MarkerKind::Block && !cut.is_last && cut.bytes.len() <= MAX_REPEATED_BYTES;
-        let mut next = Cut::default();
-        while may_repeat && cut.repeats < MAX_REPEATS {
-            self.cut_into(&mut next)?;
-            if next.is_last || next.bits != cut.bits || next.bytes != cut.bytes {
+        let may_repeat = segment.kind == MarkerKind::Block
+            && !segment.is_last
+            && segment.bytes.len() <= MAX_REPEATED_BYTES;
+        let mut next = Segment::default();
+        while may_repeat && segment.repeats < MAX_REPEATS {
+            self.split_into(&mut next)?;
+            if next.is_last || next.bits != segment.bits || next.bytes != segment.bytes {
                 self.ahead = Some(next);
                 break;
             }
-            cut.repeats += 1;
+            segment.repeats += 1;
         }
         Ok(())
     }
 
-    fn cut_into(&mut self, cut: &mut Cut) -> Result<()> {
+    fn split_into(&mut self, segment: &mut Segment) -> Result<()> {
         let marker = loop {
             let marker = self.find_marker();
             if marker.is_some() || self.at_end {
@@ -201,21 +209,21 @@ impl<'a> Splitter<'a> {
             self.read_more()?;
         };
         let end = marker.map_or(self.filled * 8, |(bit, _)| bit);
-        cut.kind = self.kind;
-        cut.bits = end - self.start;
-        cut.phase = self.start % 8;
-        cut.repeats = 0;
-        cut.is_last = marker.is_none();
+        segment.kind = self.kind;
+        segment.bits = end - self.start;
+        segment.phase = self.start % 8;
+        segment.repeats = 0;
+        segment.is_last = marker.is_none();
 
-        let source = &self.window[self.start / 8..][..=cut.bits.div_ceil(8)];
-        cut.bytes.resize(source.len() - 1, 0);
-        let (shifted, phase) = (&mut cut.bytes[..], cut.phase);
+        let source = &self.window[self.start / 8..][..=segment.bits.div_ceil(8)];
+        segment.bytes.resize(source.len() - 1, 0);
+        let (shifted, phase) = (&mut segment.bytes[..], segment.phase);
         self.kernels.run(
             #[inline(always)]
             || shift_left(source, phase, shifted),
         );
-        if let Some(last) = cut.bytes.last_mut() {
-            *last &= 0xff << (cut.bits.wrapping_neg() % 8);
+        if let Some(last) = segment.bytes.last_mut() {
+            *last &= 0xff << (segment.bits.wrapping_neg() % 8);
         }
         if let Some(marker) = marker {
             (self.start, self.kind) = marker;
@@ -225,7 +233,8 @@ impl<'a> Splitter<'a> {
 
     fn find_marker(&mut self) -> Option<(usize, MarkerKind)> {
         let window = &self.window[..self.filled];
-        // Checking a pair takes the six bytes after it, unless there are no more to come.
+        // Testing a pair needs the six bytes after it, so stop short of the end unless the input
+        // has ended.
         let scannable = if self.at_end {
             window.len()
         } else {
@@ -233,7 +242,7 @@ impl<'a> Splitter<'a> {
         };
         loop {
             let (quads, _) = window.get(self.scanned..scannable)?.as_chunks::<4>();
-            let hit = first_suspect(quads);
+            let hit = first_candidate(quads);
             self.scanned += 4 * hit.unwrap_or(quads.len());
             if hit.is_none() && !(self.at_end && self.scanned < scannable) {
                 return None;
@@ -259,7 +268,7 @@ impl<'a> Splitter<'a> {
             self.scanned -= done;
             self.start %= 8;
         }
-        if self.filled > MAX_CUT_BYTES {
+        if self.filled > MAX_SEGMENT_BYTES {
             return Err(describe(TOO_LONG));
         }
         let count = self

@@ -13,13 +13,13 @@ fn pack(data: &[u8], level: u32) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
-/// Hands out its bytes in reads of random sizes, as a network does.
-struct Dribble<'a>(&'a [u8], fastrand::Rng);
+/// A reader that returns its bytes in reads of random sizes, as a network does.
+struct UnevenReader<'a>(&'a [u8], fastrand::Rng);
 
-impl Read for Dribble<'_> {
+impl Read for UnevenReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
-        let most = 1 << self.1.usize(0..18);
-        let count = buffer.len().min(self.1.usize(1..=most));
+        let max_len = 1 << self.1.usize(0..18);
+        let count = buffer.len().min(self.1.usize(1..=max_len));
         self.0.read(&mut buffer[..count])
     }
 }
@@ -34,7 +34,7 @@ fn limits(seed: usize) -> super::Limits {
 
 fn unpack(packed: &[u8]) -> anyhow::Result<Vec<u8>> {
     let mut output = Vec::new();
-    let mut input = Dribble(packed, fastrand::Rng::with_seed(packed.len() as u64));
+    let mut input = UnevenReader(packed, fastrand::Rng::with_seed(packed.len() as u64));
     super::decode(&mut input, limits(packed.len()), &mut |piece| {
         piece.append_to(&mut output);
         Ok(ControlFlow::Continue(()))
@@ -42,12 +42,12 @@ fn unpack(packed: &[u8]) -> anyhow::Result<Vec<u8>> {
     Ok(output)
 }
 
-/// Noise, text, runs and periodic data in random proportions.
+/// Generates noise, text, runs and periodic data in random proportions.
 fn mixture(rng: &mut fastrand::Rng, len: usize) -> Vec<u8> {
     let mut data = Vec::new();
     while data.len() < len {
-        let most = 1 << rng.usize(1..18);
-        let count = rng.usize(1..most);
+        let max_len = 1 << rng.usize(1..18);
+        let count = rng.usize(1..max_len);
         match rng.u8(0..5) {
             0 => data.extend((0..count).map(|_| rng.u8(..))),
             1 => data.extend(
@@ -66,8 +66,8 @@ fn mixture(rng: &mut fastrand::Rng, len: usize) -> Vec<u8> {
 fn decodes_mixtures_at_every_level() {
     let mut rng = fastrand::Rng::with_seed(1);
     for round in 0..45 {
-        let most = 1 << (round / 2).min(21);
-        let len = rng.usize(most / 2..=most);
+        let max_len = 1 << (round / 2).min(21);
+        let len = rng.usize(max_len / 2..=max_len);
         let data = mixture(&mut rng, len);
         assert!(
             unpack(&pack(&data, 1 + round % 9)).unwrap() == data,
