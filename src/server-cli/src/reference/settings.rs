@@ -4,12 +4,12 @@ use glowplug_cluster::settings::{ChangeTakes, Form, Reader, Scope, Setting, TABL
 
 const INTRODUCTION: &str = "# Settings
 
-These are the keys of [the cluster file](../cluster.md) and of [a node's own settings](../node.md#settings).
+These are the keys of [the cluster file](cluster-file.md) and of [a node's own settings](node.md#settings).
 
-- **Where** says where a key may appear in the cluster file. \"Anywhere\" is the top of the file, a [class](../fleet.md#classes) or a
+- **Where** says where a key may appear in the cluster file. \"Anywhere\" is the top of the file, a [class](cluster-file.md#classes) or a
   machine. All nodes must agree on a key that is marked \"All nodes\", so it may appear only at the top.
-- **A change takes** says what brings a new value to a running machine: a [rollout](../upgrades.md#rollouts) or a
-  [reinstall](../safety.md#erasing-a-disk). \"Nothing\" means that it matters only to the server or to the next install.
+- **A change takes** says what brings a new value to a running machine: a [rollout](rollouts.md) or a
+  [reinstall](../how-it-works/safety.md#erasing-a-disk). \"Nothing\" means that it matters only to the server or to the next install.
 ";
 
 const SECTIONS: [(&str, &[Reader]); 6] = [
