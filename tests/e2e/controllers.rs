@@ -25,7 +25,7 @@ fn start_signers(sandbox: &Sandbox) -> [Daemon; 2] {
     ["ca", "etcd"].iter().for_each(|name| sandbox.make_ca(name));
     sandbox.write(
         "cluster.yaml",
-        crate::support::configs::first_yaml(sandbox, "matchbox") + "encrypt_secrets: true\n",
+        crate::support::configs::first_yaml(sandbox, "guides/matchbox") + "encrypt_secrets: true\n",
     );
     sandbox.sh("glowplug render cluster.yaml -o rendered; cp -r rendered/secrets .");
     [("ca", 8888), ("etcd", 8889)]

@@ -80,7 +80,7 @@ fn the_servers_packages_serve_all_that_a_machine_boots() {
             dpkg --root system --log /dev/null -i out/*.deb; tar -C tar --strip-components 1 -xf out/*.tar.gz",
             binary().display()
         ));
-        sandbox.write("cluster.yaml", first_yaml(sandbox, "server"));
+        sandbox.write("cluster.yaml", first_yaml(sandbox, "guides/first-cluster"));
         for usr in ["system/usr", "tar"] {
             let _server = sandbox.start(
                 "server",

@@ -319,7 +319,7 @@ fn a_dry_run_says_what_each_edit_takes_and_writes_nothing() {
 #[test]
 fn the_manuals_fleet_renders_with_nothing_dropped() {
     in_folder(|sandbox| {
-        sandbox.sh(&format!("cp -r {}/docs/fleet/. .", checkout()));
+        sandbox.sh(&format!("cp -r {}/docs/examples/fleet/. .", checkout()));
         let said = sandbox
             .run("glowplug render cluster.yaml -o out")
             .succeeds();
@@ -333,7 +333,7 @@ fn the_manuals_fleet_renders_with_nothing_dropped() {
             format!(
                 "{}{}",
                 &CLUSTER[..CLUSTER.find("workers:").unwrap()],
-                first_yaml(sandbox, "fleet")
+                first_yaml(sandbox, "reference/cluster-file")
             ),
         );
         sandbox.sh("glowplug render classes.yaml -o other");

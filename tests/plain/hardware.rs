@@ -23,7 +23,12 @@ fn the_manuals_network_becomes_arguments_and_leaves_ignition_nothing_to_fetch() 
     in_folder(|sandbox| {
         let head = CLUSTER.split("workers:").next().unwrap();
         let head = head.replace("c1.example.com}", "c1.example.com, network: null}");
-        render(sandbox, &(head + &first_yaml(sandbox, "network")), "").succeeds();
+        render(
+            sandbox,
+            &(head + &first_yaml(sandbox, "reference/network")),
+            "",
+        )
+        .succeeds();
         assert_eq!(
             own_arguments(sandbox),
             "bond=bond0:52-54-00-b2-2f-86,52-54-00-b2-2f-87:mode=802.3ad,lacp_rate=fast,xmit_hash_policy=layer3+4:9000 \

@@ -6,7 +6,11 @@ use crate::support::{checkout, in_folder};
 #[test]
 fn every_flag_is_named() {
     in_folder(|sandbox| {
-        let manual = sandbox.sh(&format!("cat {}/docs/*.md", checkout()));
+        // The generated command pages name every flag by construction, so they do not count.
+        let manual = sandbox.sh(&format!(
+            "find {}/docs -name '*.md' ! -name 'glowplug*.md' -exec cat {{}} +",
+            checkout()
+        ));
         let flags = sandbox.sh(
             "for command in install node status doctor apply upgrade etcd\\ {members,backup,restore,join} disks translate render mirror initrd iso; do
                 glowplug $command --help | grep -oP '^ +(-., )?\\K--[a-z-]+'
@@ -29,14 +33,17 @@ fn every_flag_is_named() {
 #[test]
 fn the_examples_of_settings_are_accepted() {
     in_folder(|sandbox| {
-        sandbox.write("cluster.yaml", first_yaml(sandbox, "matchbox"));
+        sandbox.write("cluster.yaml", first_yaml(sandbox, "guides/matchbox"));
         assert!(
             sandbox
                 .sh("glowplug render cluster.yaml -o out")
                 .starts_with("2 machine(s)")
         );
 
-        for (page, file) in [("node", "kubelet.env"), ("controllers", "etcd.env")] {
+        for (page, file) in [
+            ("reference/node", "kubelet.env"),
+            ("reference/controllers", "etcd.env"),
+        ] {
             sandbox.write(
                 "node.yaml",
                 first_yaml(sandbox, page) + "node_name: c1.example.com\nnode_ip: 192.0.2.1\n",

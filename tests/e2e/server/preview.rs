@@ -74,7 +74,10 @@ fn a_validator_accepts_good_files_by_the_schema_and_refuses_mistakes() {
             );
             ran.output.status.success()
         };
-        for path in ["docs/fleet/cluster.yaml", "vm-tests/pods/cluster.yaml"] {
+        for path in [
+            "docs/examples/fleet/cluster.yaml",
+            "vm-tests/pods/cluster.yaml",
+        ] {
             assert!(is_valid(&format!("{}/{path}", checkout())), "{path}");
         }
         list(sandbox, 1, "");

@@ -35,8 +35,9 @@ pub fn takes_value(key: &str, name: &str) -> Result<bool> {
     {
         return Ok(option.get_action().takes_values());
     }
-    let hint = text::closest(name, option_names()).map_or("see docs/pxe.md".to_owned(), |known| {
-        format!("did you mean glowplug.{known}?")
-    });
+    let hint = text::closest(name, option_names()).map_or(
+        "see docs/reference/kernel-arguments.md".to_owned(),
+        |known| format!("did you mean glowplug.{known}?"),
+    );
     bail!("unknown kernel argument {}; {hint}", text::excerpt(key))
 }

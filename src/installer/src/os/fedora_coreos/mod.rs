@@ -32,7 +32,7 @@ use crate::storage::Layout;
 use layout::{BOOT, ESP, ROOT};
 use version::{NAME, Version};
 
-/// Fedora has a key for each of its releases. docs/fedora-coreos.md lists these.
+/// Fedora has a key for each of its releases. docs/reference/fedora-coreos.md lists these.
 const PUBLISHER: Publisher = Publisher::BuiltIn {
     keys: include_str!("keys.asc"),
     missing: |file_name| {
@@ -164,7 +164,7 @@ mod tests {
         let built_in = built_in
             .iter()
             .map(|key| keys::fingerprint(&key.primary_key));
-        let words = include_str!("../../../../../docs/fedora-coreos.md").split('`');
+        let words = include_str!("../../../../../docs/reference/fedora-coreos.md").split('`');
         let listed = words.filter(|word| word.len() == 40 && hex::decode(word).is_ok());
         assert_eq!(Vec::from_iter(built_in), Vec::from_iter(listed));
     }
