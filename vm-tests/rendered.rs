@@ -84,7 +84,10 @@ fn a_flatcar_worker_is_handed_its_key_and_registers() {
 fn real_cloud_init_runs_the_rendered_worker_config_on_another_system() {
     sandboxed(|sandbox| {
         let _cluster = start_cluster(sandbox);
-        prepare(sandbox, "os: fedora-atomic, os_version: 27");
+        prepare(
+            sandbox,
+            "os: fedora-atomic, os_version: 27, install_disk: /dev/vda",
+        );
         let _matchbox = sandbox.start_matchbox();
         let user_data = format!("http://127.0.0.1:8080/generic?mac={MAC}&os=installed");
         sandbox.sh(&format!(
