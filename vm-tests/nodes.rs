@@ -71,7 +71,7 @@ pub struct Node<'a> {
 impl<'a> Node<'a> {
     /// Boots from the network, installs on a blank disk, and starts from that.
     pub fn install(sandbox: &'a Sandbox, name: &'static str) -> Self {
-        let number = 11 + NAMES.iter().position(|own| *own == name).unwrap();
+        let number = 11 + NAMES.iter().position(|known| *known == name).unwrap();
         let pods = format!("{}/vm-tests/pods", checkout());
         let ask = |route: &str, more: &str| {
             sandbox.sh(&format!(
@@ -105,10 +105,10 @@ impl<'a> Node<'a> {
     /// Imports what the machine would pull for this version of Kubernetes.
     pub fn pull_images(&self, version: &str) {
         let stock = built("STOCK");
-        let own = if self.name == "w1" { "kube-proxy" } else { "*" };
+        let images = if self.name == "w1" { "kube-proxy" } else { "*" };
         within(60, || self.run("ctr version"));
         self.sandbox.sh(&format!(
-            "for image in {0}/*.tar {0}/{version}/{own}.tar; do
+            "for image in {0}/*.tar {0}/{version}/{images}.tar; do
                 timeout 120 {1} ctr -n k8s.io images import - < $image
             done",
             stock.display(),
@@ -202,7 +202,7 @@ pub fn post_mortem(sandbox: &Sandbox, nodes: &[Node<'_>]) {
     nodes.iter().for_each(Node::show_journal);
     let Some(seconds) = std::env::var("GLOWPLUG_HOLD")
         .ok()
-        .and_then(|own| own.parse().ok())
+        .and_then(|seconds| seconds.parse().ok())
     else {
         return;
     };

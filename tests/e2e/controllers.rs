@@ -39,7 +39,8 @@ fn worker_settings(signers: &str) -> String {
 }
 
 fn controller_settings(signers: &str, count: usize) -> String {
-    let members = (1..=count).map(|own| format!("{{name: c{own}, domain: c{own}.example.com}}"));
+    let members =
+        (1..=count).map(|number| format!("{{name: c{number}, domain: c{number}.example.com}}"));
     let members = Vec::from_iter(members).join(", ");
     format!(
         "{}role: controller\nenable_aggregation: true\ncontrollers: [{members}]\netcd_cfssl: {{servers: ['{signers}:8889'], auth_key: {AUTH_KEY}}}\n",

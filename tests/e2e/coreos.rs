@@ -49,7 +49,7 @@ fn the_streams_release_is_resumed_and_gets_its_config_arguments_console_and_reco
             server
                 .image_requests()
                 .iter()
-                .any(|own| own.header("range").is_some())
+                .any(|request| request.header("range").is_some())
         );
         sandbox.assert_installed("disk", &["boot"]);
         assert_eq!(
@@ -219,11 +219,11 @@ fn a_node_gets_glowplug_and_its_settings_under_the_users_config() {
         sandbox.sh(&format!("{install} -i own.bu"));
         let mut config: Value = serde_json::from_str(&placed_config(sandbox)).unwrap();
         let files = config["storage"]["files"].as_array_mut().unwrap();
-        let own = files
+        let base_file = files
             .iter()
             .position(|file| file["path"] == "/opt/bin/glowplug");
-        let own = files.remove(own.unwrap());
-        sandbox.write("packed", own["contents"]["source"].as_str().unwrap());
+        let base_file = files.remove(base_file.unwrap());
+        sandbox.write("packed", base_file["contents"]["source"].as_str().unwrap());
         sandbox.sh(&format!(
             "cut -d, -f2 packed | base64 -d | gunzip | cmp - {}",
             binary().display()
@@ -282,9 +282,12 @@ fn partitions_are_kept_by_label_or_number_and_only_snippets_make_new_ones() {
             .run(&format!("{install} -i clash.bu"))
             .refused_for("would wipe");
         sandbox.sh(&format!("{install} --snippet now.bu -i later.bu"));
-        let own = sandbox.partitions("disk").into_iter().skip(4);
-        let own = Vec::from_iter(own.map(|(label, range)| (label, range.start >> 20)));
-        assert_eq!(json!(own), json!([["", 600], ["now", 900], ["data", 700]]));
+        let added = sandbox.partitions("disk").into_iter().skip(4);
+        let added = Vec::from_iter(added.map(|(label, range)| (label, range.start >> 20)));
+        assert_eq!(
+            json!(added),
+            json!([["", 600], ["now", 900], ["data", 700]])
+        );
         sandbox
             .sh("for at in 600 700; do dd if=disk bs=1M skip=$at count=1 | grep -c precious; done");
         assert!(
@@ -304,7 +307,7 @@ fn a_second_boot_label_is_refused_or_cleared_and_4096_byte_sectors_get_their_ima
         sandbox.partition("other", "a").sh("mkfs.ext4 -q -L boot");
         sandbox.partition("other", "b").sh("mkfs.ext4 -q -L data");
         sandbox.sh(&format!("{INSTALL} -d twin"));
-        let disks = ["--sector-size 4096 disk", "other", "twin"].map(|own| sandbox.attach(own));
+        let disks = ["--sector-size 4096 disk", "other", "twin"].map(|name| sandbox.attach(name));
         sandbox.show_only(&disks.each_ref());
         let install = format!("{INSTALL} -d {} -i config.ign", disks[0].path);
         let writes = || disks.each_ref().map(Loop::writes);
@@ -358,7 +361,7 @@ fn the_guards_see_a_mirrors_other_disk_as_erased() {
     sandboxed(|sandbox| {
         sandbox.lay_out_coreos();
         sandbox.sh("truncate -s 2G disk other third; sgdisk -n 1:1M:+100M -c 1:data other");
-        let disks = ["disk", "other", "third"].map(|own| sandbox.attach(own));
+        let disks = ["disk", "other", "third"].map(|name| sandbox.attach(name));
         sandbox.show_only(&disks.each_ref());
         let [first, second, _] = disks.each_ref().map(|disk| &disk.path);
         let devices = format!(

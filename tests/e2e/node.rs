@@ -391,7 +391,7 @@ fn a_result_that_cannot_be_written_is_a_failure_and_a_log_is_not() {
     sandboxed(|sandbox| {
         let _cfssl = sandbox.start_cfssl("");
         sandbox.write("config.ign", crate::support::CONFIG);
-        let own = "--config node.yaml --root root";
+        let paths = "--config node.yaml --root root";
         for command in [
             "--help",
             "--version",
@@ -399,8 +399,8 @@ fn a_result_that_cannot_be_written_is_a_failure_and_a_log_is_not() {
             "completions bash",
             "disks",
             "translate config.ign",
-            &format!("node {own}"),
-            &format!("status {own}"),
+            &format!("node {paths}"),
+            &format!("status {paths}"),
         ] {
             for output in ["> /dev/full", "1< /dev/null"] {
                 sandbox
@@ -411,7 +411,7 @@ fn a_result_that_cannot_be_written_is_a_failure_and_a_log_is_not() {
                 .run(&format!("glowplug {command} &> /dev/full"))
                 .exits(1);
         }
-        sandbox.sh(&format!("glowplug node {own} --force 2> /dev/full"));
+        sandbox.sh(&format!("glowplug node {paths} --force 2> /dev/full"));
         sandbox.run("glowplug --nonsense 2> /dev/full").exits(2);
         sandbox
             .run("mkdir man; mount -t tmpfs -o size=4k none man; glowplug man man")

@@ -101,9 +101,9 @@ fn old_disk(sandbox: &Sandbox, rng: &mut Rng, disk: usize, slots: &[Slot]) -> Ve
     // The crate closes gaps in the numbering.
     let fillers =
         (1..10).map(|number| (number, "", MIB + number * 4096..MIB + number * 4096 + 512));
-    let own = || slots.iter().filter(|slot| slot.disk == disk);
+    let slots_on_disk = || slots.iter().filter(|slot| slot.disk == disk);
     for (number, label, range) in
-        fillers.chain(own().map(|slot| (slot.number, &*slot.label, slot.range.clone())))
+        fillers.chain(slots_on_disk().map(|slot| (slot.number, &*slot.label, slot.range.clone())))
     {
         let (first, sectors) = (range.start as u64 / 512, range.len() as u64 / 512);
         table
@@ -123,7 +123,7 @@ fn old_disk(sandbox: &Sandbox, rng: &mut Rng, disk: usize, slots: &[Slot]) -> Ve
         bytes[rng.choice([512..1024, 1024..1536, 0..1024]).unwrap()].fill(0);
     }
     let mut members = 0;
-    for slot in own() {
+    for slot in slots_on_disk() {
         let part = &mut bytes[slot.range.clone()];
         let mut put = |at: usize, name: &str| {
             let blob = std::fs::read(sandbox.path(name)).unwrap();

@@ -171,9 +171,9 @@ impl Generator {
     }
 
     fn node(&mut self, more: Value) -> Value {
-        let own = format!("/n{}", self.0.u8(..));
+        let unique = format!("/n{}", self.0.u8(..));
         let mut node = self.object(json!({
-            "path": [own, "/a", "/a", "/a/b", "/a/b", "/a.b", "/a/", "a", "/a//b", "/a/../b", null],
+            "path": [unique, "/a", "/a", "/a/b", "/a/b", "/a.b", "/a/", "a", "/a//b", "/a/../b", null],
             "user": [null, {"id": 0}, {"name": "a"}, {"id": 0, "name": ""}, {"id": 0, "name": "a"}],
         }));
         node.as_object_mut()

@@ -116,7 +116,7 @@ storage:
         let storage = &translate(sandbox, "a.bu -s")["storage"];
         let all = |list: &serde_json::Value, key: &str| {
             json!(Vec::from_iter(
-                list.as_array().unwrap().iter().map(|own| &own[key])
+                list.as_array().unwrap().iter().map(|item| &item[key])
             ))
         };
         let second = &storage["disks"][1]["partitions"];

@@ -7,9 +7,12 @@ use crate::support::configs::{
 };
 use crate::support::{Sandbox, checkout, in_folder};
 
-/// With `own` on w1.
-fn cluster(more: &str, own: &str) -> String {
-    CLUSTER.replace("W1.example.com}", &format!("w1.example.com, {own}}}")) + more
+/// With `worker_keys` on w1.
+fn cluster(more: &str, worker_keys: &str) -> String {
+    CLUSTER.replace(
+        "W1.example.com}",
+        &format!("w1.example.com, {worker_keys}}}"),
+    ) + more
 }
 
 fn settings(sandbox: &Sandbox, profile: &str) -> Value {
@@ -55,12 +58,12 @@ fn classes_add_up_and_a_machines_own_list_says_what_it_drops() {
         };
         let said = render(sandbox, &cluster(LAYERS, "classes: [dense, GPU]"), "").succeeds();
         assert!(!said.stderr().contains("drops"), "{}", said.stderr());
-        let own = settings(sandbox, "worker-w1");
-        assert_eq!(own["node_labels"], json!(["site=a", "rack=7"]));
-        assert_eq!(own["system_reserved_memory"], "2Gi");
-        assert_eq!(own["kubernetes_version"], "v1.35.0");
+        let worker = settings(sandbox, "worker-w1");
+        assert_eq!(worker["node_labels"], json!(["site=a", "rack=7"]));
+        assert_eq!(worker["system_reserved_memory"], "2Gi");
+        assert_eq!(worker["kubernetes_version"], "v1.35.0");
         assert_eq!(
-            own["kubelet_config"],
+            worker["kubelet_config"],
             json!({"maxPods": 250, "kubeReserved": {"cpu": "1", "memory": "1Gi"}})
         );
         assert!(source(sandbox, "worker-w1", "/opt/bin/kubelet").contains("v1.35.0"));
@@ -75,9 +78,9 @@ fn classes_add_up_and_a_machines_own_list_says_what_it_drops() {
         assert!(source(sandbox, "install-w1", "/opt/installer").contains("-d /dev/nvme0n1"));
         assert_eq!(has(sandbox, ["all", "dense", "own"]), [true, true, false]);
 
-        let own =
+        let worker_keys =
             "classes: dense, kernel_args: [ro], snippets: [own.bu], node_labels: [rack=9, site=a]";
-        let said = render(sandbox, &cluster(LAYERS, own), "")
+        let said = render(sandbox, &cluster(LAYERS, worker_keys), "")
             .succeeds()
             .stderr();
         assert!(
@@ -203,12 +206,16 @@ fn a_sites_keys_reach_the_installer_ignition_and_containerd() {
             "proxy: {http: 'http://proxy.example.com:3128/', no_proxy: '*.Example.org, 10.0.0.0/8'}
 trusted_cas: ca.pem\nkeep_partitions: [-DATA]\n";
         for installer in ["glowplug", "flatcar"] {
-            let own = format!("keep_partitions: 'ceph $x', installer: {installer}");
-            render(sandbox, &cluster(site, &own), "").succeeds();
+            let worker_keys = format!("keep_partitions: 'ceph $x', installer: {installer}");
+            render(sandbox, &cluster(site, &worker_keys), "").succeeds();
             for profile in ["install-w1", "worker-w1"] {
-                let own = &data(sandbox, &format!("ignition/mercury-{profile}.ign"))["ignition"];
-                assert_eq!(own["proxy"]["httpsProxy"], "http://proxy.example.com:3128");
-                let except = own["proxy"]["noProxy"].as_array().unwrap();
+                let ignition =
+                    &data(sandbox, &format!("ignition/mercury-{profile}.ign"))["ignition"];
+                assert_eq!(
+                    ignition["proxy"]["httpsProxy"],
+                    "http://proxy.example.com:3128"
+                );
+                let except = ignition["proxy"]["noProxy"].as_array().unwrap();
                 for host in [
                     ".example.org",
                     "matchbox.example.com",
@@ -218,7 +225,7 @@ trusted_cas: ca.pem\nkeep_partitions: [-DATA]\n";
                     assert!(except.contains(&json!(host)), "{except:?}");
                 }
                 assert_eq!(
-                    own["security"]["tls"]["certificateAuthorities"][0]["source"],
+                    ignition["security"]["tls"]["certificateAuthorities"][0]["source"],
                     ca
                 );
             }
@@ -246,7 +253,7 @@ trusted_cas: ca.pem\nkeep_partitions: [-DATA]\n";
         let units = data(sandbox, "ignition/mercury-worker-w1.ign")["systemd"]["units"].take();
         let mut units = units.as_array().unwrap().iter();
         let containerd = units
-            .find(|own| own["name"] == "containerd.service")
+            .find(|unit| unit["name"] == "containerd.service")
             .unwrap();
         assert!(
             containerd["dropins"]
@@ -271,7 +278,7 @@ fn a_dry_run_says_what_each_edit_takes_and_writes_nothing() {
         assert_eq!(listed(CLUSTER, ""), "c1: new\nw1: new\n");
         let files = || sandbox.sh("find out -printf '%p %i %C@\\n' | sort");
         let before = files();
-        for (own, expected) in [
+        for (worker_keys, expected) in [
             ("oem_type: ''", ""),
             (
                 "kubelet_config: {maxPods: 9}",
@@ -295,7 +302,7 @@ fn a_dry_run_says_what_each_edit_takes_and_writes_nothing() {
             ),
         ] {
             assert_eq!(
-                listed(&cluster("", own), "--dry-run --allow-secrets"),
+                listed(&cluster("", worker_keys), "--dry-run --allow-secrets"),
                 expected
             );
         }

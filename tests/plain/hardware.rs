@@ -5,8 +5,11 @@ use serde_json::Value;
 use crate::support::configs::{CLUSTER, data, first_yaml, render, source};
 use crate::support::{Sandbox, in_folder};
 
-fn with_worker(own: &str) -> String {
-    CLUSTER.replace("W1.example.com}", &format!("w1.example.com, {own}}}"))
+fn with_worker(worker_keys: &str) -> String {
+    CLUSTER.replace(
+        "W1.example.com}",
+        &format!("w1.example.com, {worker_keys}}}"),
+    )
 }
 
 fn boot(sandbox: &Sandbox, name: &str) -> Value {
@@ -40,8 +43,8 @@ fn the_manuals_network_becomes_arguments_and_leaves_ignition_nothing_to_fetch() 
         assert!(later.contains("amd64/kubelet"), "{later}");
         assert!(source(sandbox, "controller-c1", "/opt/bin/kubelet").starts_with("https://"));
 
-        let own = "network: {addresses: [10.1.0.2/24, auto6], gateways: [10.0.0.1, 10.1.0.1], routes: [{to: 'fd00::/8', via: 'fe80::1'}]}";
-        render(sandbox, &with_worker(own), "").succeeds();
+        let worker_keys = "network: {addresses: [10.1.0.2/24, auto6], gateways: [10.0.0.1, 10.1.0.1], routes: [{to: 'fd00::/8', via: 'fe80::1'}]}";
+        render(sandbox, &with_worker(worker_keys), "").succeeds();
         let arguments = own_arguments(sandbox);
         assert!(
             arguments.contains("::10.1.0.1:24:")
@@ -60,7 +63,7 @@ fn the_manuals_network_becomes_arguments_and_leaves_ignition_nothing_to_fetch() 
 #[test]
 fn what_a_machine_could_not_be_given_is_refused() {
     in_folder(|sandbox| {
-        for (own, cause) in [
+        for (worker_keys, cause) in [
             ("network: {addresses: 10.0.0.5}", "prefix length"),
             ("network: {adresses: dhcp}", "did you mean addresses?"),
             ("network: {bond: lacp}", "under ports"),
@@ -102,7 +105,7 @@ fn what_a_machine_could_not_be_given_is_refused() {
             ("install_disk: sda, root_mirror: sda", "name a second disk"),
             ("architecture: arm64, os: fedora-atomic", "but amd64"),
         ] {
-            render(sandbox, &with_worker(own), "").refused_for(cause);
+            render(sandbox, &with_worker(worker_keys), "").refused_for(cause);
         }
     });
 }
@@ -110,8 +113,13 @@ fn what_a_machine_could_not_be_given_is_refused() {
 #[test]
 fn a_cluster_mixes_architectures_and_mirrors_a_root() {
     in_folder(|sandbox| {
-        let own = "architecture: ARM64, root_mirror: 'serial=S3 Z9'";
-        render(sandbox, &(with_worker(own) + "cached_install: true"), "").succeeds();
+        let worker_keys = "architecture: ARM64, root_mirror: 'serial=S3 Z9'";
+        render(
+            sandbox,
+            &(with_worker(worker_keys) + "cached_install: true"),
+            "",
+        )
+        .succeeds();
         assert_eq!(
             ["c1", "w1"].map(|name| boot(sandbox, name)["kernel"].take()),
             [

@@ -78,7 +78,7 @@ extra_manifests: [more.yaml]
         assert_eq!(container["livenessProbe"]["httpGet"]["port"], 9999);
         let mounts = [2, 3].map(|index| &container["volumeMounts"][index]);
         assert_eq!(
-            json!(mounts.map(|own| [&own["mountPath"], &own["readOnly"]])),
+            json!(mounts.map(|mount| [&mount["mountPath"], &mount["readOnly"]])),
             json!([["/etc/a", true], ["/var/b", false]])
         );
         let names = sandbox.sh("ls out/assets/manifests | cut -d- -f1 | uniq | xargs");

@@ -102,14 +102,14 @@ fn a_name_too_long_for_its_label_needs_that_label_given() {
                     .replace("Node1.Example.COM", &name),
             );
             let cluster = CLUSTER.replace("W1.example.com", &name);
-            let own = cluster.replace(
+            let edited = cluster.replace(
                 "{name: w1",
                 &format!("{{{}name: w1", more.replace(']', "], ")),
             );
             for ran in [
                 sandbox.node("--dry-run"),
                 render(sandbox, &(cluster + more), ""),
-                render(sandbox, &own, ""),
+                render(sandbox, &edited, ""),
             ] {
                 assert_eq!(
                     ran.exits(status).stderr().contains("more than 63"),

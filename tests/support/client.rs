@@ -19,7 +19,7 @@ pub fn hex(bytes: impl AsRef<[u8]>) -> String {
     bytes
         .as_ref()
         .iter()
-        .map(|own| format!("{own:02x}"))
+        .map(|byte| format!("{byte:02x}"))
         .collect()
 }
 

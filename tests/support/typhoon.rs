@@ -36,7 +36,7 @@ pub fn mac(name: &str) -> String {
 
 /// With its files in /etc/kubernetes/pki.
 pub fn flags(component: &str) -> Vec<String> {
-    let etcd = CONTROLLERS.map(|own| format!("https://{own}.example.com:2379"));
+    let etcd = CONTROLLERS.map(|name| format!("https://{name}.example.com:2379"));
     let all = match component {
         "kube-apiserver" => format!(
             "allow-privileged=true anonymous-auth=false authorization-mode=Node,RBAC client-ca-file=@kube-ca.crt
@@ -58,7 +58,7 @@ pub fn flags(component: &str) -> Vec<String> {
             service-account-private-key-file=@service-account.key use-service-account-credentials=true"
             .to_owned(),
     };
-    let flag = |own: &str| format!("--{}", own.replace('@', "/etc/kubernetes/pki/"));
+    let flag = |text: &str| format!("--{}", text.replace('@', "/etc/kubernetes/pki/"));
     all.split_whitespace().map(flag).collect()
 }
 
@@ -190,8 +190,9 @@ impl Sandbox {
         let mut all = Vec::new();
         let mut add = |module: &str, kind: &str, name: &str, attributes: Value| {
             let module = format!("module.mercury{module}");
-            let is_it =
-                |own: &Value| own["module"] == module && own["type"] == kind && own["name"] == name;
+            let is_it = |resource: &Value| {
+                resource["module"] == module && resource["type"] == kind && resource["name"] == name
+            };
             let index = all.iter().position(is_it).unwrap_or_else(|| {
                 let mode = if kind == "ct_config" { "data" } else { "managed" };
                 all.push(json!({"module": module, "mode": mode, "type": kind, "name": name, "instances": []}));
