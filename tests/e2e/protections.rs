@@ -576,8 +576,8 @@ fn what_would_fail_or_destroy_only_later_is_refused_now() {
             )
         };
         for (settings, cause) in [
-            ("format: xfs", "its maker refuses"),
-            ("format: ext4, options: [--bogus]", "its maker refuses"),
+            ("format: xfs", "mkfs refuses"),
+            ("format: ext4, options: [--bogus]", "mkfs refuses"),
             ("format: btrfs", "needs 109 MiB"),
             (
                 "format: vfat, uuid: 7130c94a-213a-4e5a-8e26-6cce9662f132",

@@ -1,4 +1,5 @@
-//! What an install does to data, as values. Each is judged before a disk takes any write.
+//! Describes what an install will do to the data on disks. Every operation is checked before
+//! anything is written to a disk.
 
 use std::fmt;
 use std::ops::Range;
@@ -7,45 +8,47 @@ use std::sync::Arc;
 use super::footprint::Footprint;
 use super::target::Target;
 
-/// Bytes of one disk.
+/// A byte range on one disk.
 #[derive(Clone)]
 pub struct Extent {
     pub disk: Arc<Target>,
     pub range: Range<u64>,
 }
 
+/// How an operation affects the data that it touches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Harm {
-    /// The disk is taken from whatever uses it.
+    /// The disk is taken away from whatever is using it.
     Claim,
     /// Files are written, or a volume is opened for writing.
     Edit,
-    /// A partition's entry is replaced by another over the same data.
+    /// A partition's table entry is replaced by a new entry that covers the same data.
     Relist,
-    /// Something new is made in a partition or a volume, which itself stays.
+    /// A partition or volume is kept, but something new is created inside it.
     Format,
     Erase,
 }
 
-/// What asks for an act. The text is the setting.
+/// The reason for an operation. A variant's string names the config setting that asks for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
     Image,
-    /// Taking the old system away.
+    /// The install removes the old system.
     Clearing,
     OtherInstall,
     Snippet(&'static str),
-    /// Ignition does these, by the installed system's config.
+    /// Ignition performs the operation at the first boot, as the installed system's config asks.
     FirstBoot(&'static str),
 }
 
+/// One planned operation on disk data.
 #[derive(Clone)]
 pub struct Act {
     pub harm: Harm,
     pub cause: Cause,
-    /// Its object, as the user would name it.
+    /// What the operation applies to, as the user would name it.
     pub what: String,
-    /// All that lies beneath the object, through arrays and encryption.
+    /// Every disk range that stores the affected data, followed through arrays and encryption.
     pub extents: Vec<Extent>,
 }
 
@@ -123,7 +126,7 @@ impl fmt::Display for Cause {
     }
 }
 
-/// A line of the plan.
+/// Formats the operation as one line of the install plan.
 impl fmt::Display for Act {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verb = match self.harm {

@@ -1,8 +1,9 @@
-//! Lets a btrfs filesystem mount while a copy of it is mounted too.
+//! Lets a btrfs filesystem be mounted while a copy of it is also mounted.
 //!
-//! Every install of one release has the same OEM filesystem id, and kernels before 6.7 refuse a
-//! second one. For the length of a mount, the superblocks are given a random id, with the real one
-//! kept in `metadata_uuid`. That is undone afterwards, because GRUB may not know the field.
+//! Every install of a release has the same OEM filesystem ID, and kernels before 6.7 refuse to
+//! mount a second filesystem with the same ID. While the filesystem is mounted, its superblocks get
+//! a random ID, and the real ID is kept in `metadata_uuid`. The change is undone afterwards,
+//! because GRUB may not support that field.
 
 use std::ops::Range;
 
@@ -16,10 +17,11 @@ const FSID: Range<usize> = 0x20..0x30;
 const MAGIC: Range<usize> = 0x40..0x48;
 const CHECKSUM_TYPE: Range<usize> = 0xc4..0xc6;
 const METADATA_UUID: Range<usize> = 0x23b..0x24b;
-/// Bit 10 of the incompatible features, as a byte and a mask.
+/// The METADATA_UUID flag is bit 10 of the incompatible features, given here as a byte offset and a
+/// mask.
 const HAS_METADATA_UUID: (usize, u8) = (0xbd, 1 << 2);
 
-/// Runs `work` while the filesystem in `range` has an id of its own.
+/// Runs `work` while the filesystem in `range` has a temporary, unique ID.
 pub fn with_unique_id<T>(
     target: &Target,
     range: &Range<u64>,
@@ -27,7 +29,7 @@ pub fn with_unique_id<T>(
 ) -> Result<T> {
     let original = target.read_at(range.start + SUPERBLOCK_OFFSETS[0], SUPERBLOCK_BYTES)?;
     if original[CHECKSUM_TYPE] != [0, 0] {
-        // Only CRC32C, which Flatcar uses, is computed here.
+        // This module can only compute CRC32C, the checksum that Flatcar uses.
         return work();
     }
     let (flag_byte, flag) = HAS_METADATA_UUID;

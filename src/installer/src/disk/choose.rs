@@ -1,4 +1,5 @@
-//! Chooses a disk by a selector, or by flatcar-install's rule, with a reason for each disk.
+//! Chooses a disk by a selector or by flatcar-install's rule, and explains why each disk was or was
+//! not chosen.
 
 use std::cmp::Ordering;
 use std::path::PathBuf;
@@ -15,6 +16,7 @@ use super::selector::{Facts, Selector};
 
 const MIN_BYTES: u64 = 10_000_000_000;
 
+/// Restricts the choice of disk by major device number (`-I` and `-e`).
 #[derive(Clone, Debug, Default)]
 pub struct Majors {
     pub include: Vec<u64>,
@@ -27,6 +29,7 @@ impl Majors {
     }
 }
 
+/// Whether one disk was chosen, and why.
 #[derive(Serialize)]
 pub struct Verdict {
     #[serde(flatten)]
@@ -41,19 +44,25 @@ pub fn by_selector(machine: &Machine, selector: &Selector) -> Vec<Verdict> {
     beside(machine, selector, None)
 }
 
-/// The same among the disks other than the install's.
-pub fn beside(machine: &Machine, selector: &Selector, taken: Option<&Device>) -> Vec<Verdict> {
+/// Like `by_selector`, but rejects `install_disk` and every other path to it.
+pub fn beside(
+    machine: &Machine,
+    selector: &Selector,
+    install_disk: Option<&Device>,
+) -> Vec<Verdict> {
     let mut candidates: Vec<Device> = Vec::new();
-    let objection = |disk: &Device, facts: &Facts| {
-        if taken.is_some_and(|taken| taken == disk || taken.is_path_to(disk)) {
+    let reject_reason = |disk: &Device, facts: &Facts| {
+        if install_disk
+            .is_some_and(|install_disk| install_disk == disk || install_disk.is_path_to(disk))
+        {
             return Some("it is the install disk".to_owned());
         }
         if let Some(term) = selector.failed_term(facts) {
             return Some(format!("it does not match {term}"));
         }
-        let is_medium =
+        let is_removable_or_virtual =
             facts.removable || matches!(facts.transport.as_str(), "usb" | "loop" | "virtual");
-        if is_medium && !selector.names_a_disk() {
+        if is_removable_or_virtual && !selector.names_a_disk() {
             return Some(format!(
                 "{} media are left out unless named",
                 if facts.removable {
@@ -70,28 +79,30 @@ pub fn beside(machine: &Machine, selector: &Selector, taken: Option<&Device>) ->
         candidates.push(disk.clone());
         first.map(|first| format!("it is another path to {}", first.display()))
     };
-    judge(machine, selector.prefers, objection)
+    evaluate_disks(machine, selector.prefers, reject_reason)
 }
 
-/// The disks that firmware could boot from and an install could write to, each by one of its paths.
+/// Lists the disks that firmware could boot from and an install could write to. A disk with several
+/// paths is listed once.
 pub fn hardware(machine: &Machine) -> Vec<Facts> {
     let mut seen: Vec<Device> = Vec::new();
-    let objection = |disk: &Device, facts: &Facts| {
+    let reject_reason = |disk: &Device, facts: &Facts| {
         let is_virtual = disk.backing_file().is_some() || facts.transport == "virtual";
         let is_second_path = seen.iter().any(|first| first.is_path_to(disk));
         seen.push(disk.clone());
-        (is_virtual || is_second_path).then(|| "it is not a disk of its own".to_owned())
+        (is_virtual || is_second_path)
+            .then(|| "it is virtual, or another path to a listed disk".to_owned())
     };
-    let verdicts = judge(machine, None, objection).into_iter();
+    let verdicts = evaluate_disks(machine, None, reject_reason).into_iter();
     verdicts
         .filter(|verdict| verdict.matches)
         .map(|verdict| verdict.facts)
         .collect()
 }
 
-/// flatcar-install's `-s`: the smallest unused disk of more than 10 GB.
+/// Implements flatcar-install's `-s`, which picks the smallest unused disk larger than 10 GB.
 pub fn by_smallest(machine: &Machine, majors: &Majors) -> Vec<Verdict> {
-    let objection = |disk: &Device, _: &Facts| {
+    let reject_reason = |disk: &Device, _: &Facts| {
         if !majors.allows(major(disk.number())) {
             Some(format!(
                 "its major number {} is left out by -I or -e",
@@ -108,44 +119,45 @@ pub fn by_smallest(machine: &Machine, majors: &Majors) -> Vec<Verdict> {
         } else {
             holders::of_device(machine, disk)
                 .pop()
-                .map(|found| found.description)
+                .map(|usage| usage.description)
         }
     };
-    judge(machine, Some(Ordering::Less), objection)
+    evaluate_disks(machine, Some(Ordering::Less), reject_reason)
 }
 
-fn judge(
+/// Returns a verdict for each disk. `reject_reason` says why a disk is unsuitable, if it is.
+fn evaluate_disks(
     machine: &Machine,
     prefers: Option<Ordering>,
-    mut objection: impl FnMut(&Device, &Facts) -> Option<String>,
+    mut reject_reason: impl FnMut(&Device, &Facts) -> Option<String>,
 ) -> Vec<Verdict> {
-    let (mut verdicts, media) = (Vec::new(), machine.boot_media());
+    let (mut verdicts, boot_media) = (Vec::new(), machine.boot_media());
     for disk in machine
         .disks()
         .iter()
         .filter(|disk| disk.size() > 0 && disk.attribute("hidden").as_deref() != Some("1"))
     {
         let facts = disk.facts();
-        let objection = match disk.holders().iter().find(|holder| holder.is_multipath()) {
+        let rejection = match disk.holders().iter().find(|holder| holder.is_multipath()) {
             Some(map) => Some(format!(
                 "it is a path of the multipath device {}",
                 map.path().display()
             )),
-            None if media.contains(disk) => Some("this machine booted from it".to_owned()),
+            None if boot_media.contains(disk) => Some("this machine booted from it".to_owned()),
             None if disk.is_read_only() || !disk.is_readable_disk() || disk.parent().is_some() => {
                 Some("it is read-only, or not a disk".to_owned())
             }
-            None => objection(disk, &facts),
+            None => reject_reason(disk, &facts),
         };
         let used_by = holders::of_device(machine, disk)
             .into_iter()
-            .map(|found| found.description)
+            .map(|usage| usage.description)
             .collect();
         verdicts.push(Verdict {
             facts,
             chosen: false,
-            matches: objection.is_none(),
-            reason: objection.unwrap_or_default(),
+            matches: rejection.is_none(),
+            reason: rejection.unwrap_or_default(),
             used_by,
         });
     }
@@ -153,13 +165,13 @@ fn judge(
     verdicts
 }
 
-/// Chooses among those that match.
+/// Chooses one of the matching disks, if the choice is unambiguous, and sets each match's reason.
 fn rank(verdicts: &mut [Verdict], prefers: Option<Ordering>) {
     let mut matching: Vec<_> = verdicts
         .iter_mut()
         .filter(|verdict| verdict.matches)
         .collect();
-    // The sort is stable, so of two equal disks the first by name wins.
+    // The sort is stable, so if two disks have the same size, the first by name wins.
     matching.sort_by_key(|verdict| {
         if prefers == Some(Ordering::Greater) {
             u64::MAX - verdict.facts.size
@@ -168,12 +180,12 @@ fn rank(verdicts: &mut [Verdict], prefers: Option<Ordering>) {
         }
     });
     let count = matching.len();
-    for (place, verdict) in matching.into_iter().enumerate() {
-        verdict.chosen = place == 0 && (count == 1 || prefers.is_some());
+    for (position, verdict) in matching.into_iter().enumerate() {
+        verdict.chosen = position == 0 && (count == 1 || prefers.is_some());
         verdict.reason = match prefers {
             _ if count == 1 => "it is the only match",
             None => "it matches, but so does another",
-            Some(_) if place > 0 => "it matches, but another is preferred",
+            Some(_) if position > 0 => "it matches, but another is preferred",
             Some(Ordering::Greater) => "it is the largest match",
             Some(_) => "it is the smallest match",
         }
@@ -181,7 +193,8 @@ fn rank(verdicts: &mut [Verdict], prefers: Option<Ordering>) {
     }
 }
 
-/// `rule` is how the user asked, for the error.
+/// Returns the path of the chosen disk. `rule` is the user's selector or flag, which the error
+/// message quotes.
 pub fn chosen(verdicts: &[Verdict], rule: &str) -> Result<PathBuf> {
     if let Some(verdict) = verdicts.iter().find(|verdict| verdict.chosen) {
         return Ok(verdict.facts.path.clone().into());
@@ -289,7 +302,7 @@ mod tests {
     }
 
     #[test]
-    fn a_selector_needs_one_match_and_passes_over_media_and_second_paths() {
+    fn a_selector_needs_one_match_and_skips_removable_media_and_second_paths() {
         let root = tempfile::tempdir().unwrap();
         let machine = Machine {
             root: root.path().into(),
@@ -315,10 +328,10 @@ mod tests {
             )
             .unwrap();
         }
-        let choose = |written: &str| {
+        let choose = |selector: &str| {
             chosen(
-                &by_selector(&machine, &Selector::parse(written).unwrap()),
-                written,
+                &by_selector(&machine, &Selector::parse(selector).unwrap()),
+                selector,
             )
             .map_or_else(|error| error.to_string(), |path| path.display().to_string())
         };

@@ -1,4 +1,5 @@
-//! Where a disk's or a file's bytes really lie, so that two names for the same bytes can be told.
+//! Tracks where the bytes of a disk or file are really stored, so that two names for the same bytes
+//! can be detected.
 
 use std::fs;
 use std::ops::Range;
@@ -8,12 +9,13 @@ use std::path::{Path, PathBuf};
 use super::inventory::{Device, Machine};
 use super::ranges::overlap;
 
-/// Deeper than any real stack; a loop device can be made to lie on itself.
+/// Limits recursion, because a loop device can be made to back itself. No real stack of devices is
+/// this deep.
 const MAX_DEPTH: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Medium {
-    /// By its filesystem and inode.
+    /// A file, identified by its filesystem's device number and its inode.
     File(u64, u64),
     Device(u64),
 }
@@ -26,12 +28,14 @@ struct Span {
 
 #[derive(Clone, Debug)]
 pub struct Footprint {
-    /// Followed down through partitions, loop devices and second paths, which keep bytes in order.
+    /// The exact location, traced down through partitions, loop devices and multipath devices, all
+    /// of which keep bytes in order.
     exact: Span,
-    /// The file or device node of `exact`.
+    /// The path of the file or device node that `exact` refers to.
     pub base: PathBuf,
-    /// What carries it at places that are not known: an array's members, or a file's filesystem.
-    beneath: Vec<Span>,
+    /// The underlying storage in which the exact location is unknown, such as an array's members or
+    /// the filesystem that holds a file.
+    underlying: Vec<Span>,
 }
 
 impl Span {
@@ -41,12 +45,12 @@ impl Span {
 }
 
 impl Footprint {
-    /// None for a path that leads nowhere.
+    /// Returns `None` if the path cannot be resolved.
     pub fn of(machine: &Machine, path: &Path) -> Option<Self> {
         Self::of_path(machine, path, 0)
     }
 
-    /// Of a device that no act can name.
+    /// Returns an empty footprint, for a device that no operation can refer to.
     pub fn unknown() -> Self {
         Self {
             exact: Span {
@@ -54,34 +58,38 @@ impl Footprint {
                 range: 0..0,
             },
             base: PathBuf::new(),
-            beneath: Vec::new(),
+            underlying: Vec::new(),
         }
     }
 
     fn of_path(machine: &Machine, path: &Path, depth: usize) -> Option<Self> {
-        let found = fs::metadata(path).ok().filter(|_| depth < MAX_DEPTH)?;
-        if found.file_type().is_block_device() {
+        let metadata = fs::metadata(path).ok().filter(|_| depth < MAX_DEPTH)?;
+        if metadata.file_type().is_block_device() {
             return Some(Self::of_device(
                 machine,
-                &machine.device(found.rdev())?,
+                &machine.device(metadata.rdev())?,
                 depth,
             ));
         }
         let exact = Span {
-            medium: Medium::File(found.dev(), found.ino()),
-            range: 0..found.len().max(1),
+            medium: Medium::File(metadata.dev(), metadata.ino()),
+            range: 0..metadata.len().max(1),
         };
-        let beneath = spans(machine, &devices_under(machine, path, found.dev()), depth);
+        let underlying = spans(
+            machine,
+            &devices_under(machine, path, metadata.dev()),
+            depth,
+        );
         Some(Self {
             exact,
             base: path.to_owned(),
-            beneath,
+            underlying,
         })
     }
 
     fn of_device(machine: &Machine, device: &Device, depth: usize) -> Self {
         let lower = |lower: &Device| Self::of_device(machine, lower, depth + 1);
-        let in_order = match (
+        let backing = match (
             device.offset_in_parent().zip(device.parent()),
             device.backing_file(),
         ) {
@@ -92,49 +100,55 @@ impl Footprint {
             _ if device.is_multipath() => device.members().first().map(|path| (lower(path), 0)),
             _ => None,
         };
-        if let Some((lower, offset)) = in_order {
+        if let Some((lower, offset)) = backing {
             return lower.part(&(offset..offset + device.size()));
         }
-        let first = machine
+        let first_path = machine
             .disks()
             .into_iter()
             .find(|other| other.is_path_to(device));
-        let first = first.as_ref().unwrap_or(device);
+        let first_path = first_path.as_ref().unwrap_or(device);
         let exact = Span {
-            medium: Medium::Device(first.number()),
+            medium: Medium::Device(first_path.number()),
             range: 0..device.size(),
         };
         Self {
             exact,
-            base: first.path(),
-            beneath: spans(machine, &device.members(), depth),
+            base: first_path.path(),
+            underlying: spans(machine, &device.members(), depth),
         }
     }
 
-    /// `range` counts from this one's start.
+    /// Returns the footprint of `range`, which is relative to the start of this footprint.
     pub fn part(&self, range: &Range<u64>) -> Self {
         let (mut part, start) = (self.clone(), self.exact.range.start);
         part.exact.range = start.saturating_add(range.start)..start.saturating_add(range.end);
         part
     }
 
-    /// The bytes of `base`.
+    /// Returns the byte range within `base`.
     pub fn range(&self) -> Range<u64> {
         self.exact.range.clone()
     }
 
-    /// A loop device leaves out a file's last bytes, if they fill no sector.
+    /// Whether both footprints cover the same bytes. The ends are compared in whole sectors,
+    /// because a loop device drops a partial sector at the end of its file.
     pub fn is_same(&self, other: &Self) -> bool {
-        let sectors = |own: &Self| (own.exact.range.start, own.exact.range.end / 512);
+        let sectors =
+            |footprint: &Self| (footprint.exact.range.start, footprint.exact.range.end / 512);
         self.exact.medium == other.exact.medium && sectors(self) == sectors(other)
     }
 
-    /// Two files or volumes that only share what lies beneath them do not overlap.
+    /// Whether the footprints share bytes, or one is stored inside the other. Two files or volumes
+    /// that merely use the same underlying device do not overlap.
     pub fn overlaps(&self, other: &Self) -> bool {
-        let carries = |lower: &Self, upper: &Self| {
-            upper.beneath.iter().any(|span| span.overlaps(&lower.exact))
+        let stores = |lower: &Self, upper: &Self| {
+            upper
+                .underlying
+                .iter()
+                .any(|span| span.overlaps(&lower.exact))
         };
-        self.exact.overlaps(&other.exact) || carries(self, other) || carries(other, self)
+        self.exact.overlaps(&other.exact) || stores(self, other) || stores(other, self)
     }
 }
 
@@ -143,16 +157,16 @@ fn spans(machine: &Machine, devices: &[Device], depth: usize) -> Vec<Span> {
         .iter()
         .map(|device| Footprint::of_device(machine, device, depth + 1));
     footprints
-        .flat_map(|lower| lower.beneath.into_iter().chain([lower.exact]))
+        .flat_map(|lower| lower.underlying.into_iter().chain([lower.exact]))
         .collect()
 }
 
-/// The devices of the filesystem that holds `path`.
+/// Returns the devices of the filesystem that holds `path`.
 fn devices_under(machine: &Machine, path: &Path, number: u64) -> Vec<Device> {
     if let Some(device) = machine.device(number) {
         return vec![device];
     }
-    // btrfs reports a made-up number, and may span several devices.
+    // btrfs reports a virtual device number, and may span several devices.
     let path = path.canonicalize().unwrap_or_default();
     let mounts = machine
         .mounts()
@@ -165,7 +179,7 @@ fn devices_under(machine: &Machine, path: &Path, number: u64) -> Vec<Device> {
         .filter(|source| source.starts_with("/dev/"))
         .and_then(|source| fs::metadata(source).ok());
     source
-        .and_then(|found| machine.device(found.rdev()))
+        .and_then(|metadata| machine.device(metadata.rdev()))
         .map(|first| machine.btrfs_members(first))
         .unwrap_or_default()
 }
@@ -174,23 +188,26 @@ fn devices_under(machine: &Machine, path: &Path, number: u64) -> Vec<Device> {
 mod tests {
     use super::*;
 
-    fn on(number: u64, range: Range<u64>, beneath: &[&Footprint]) -> Footprint {
-        let beneath = beneath.iter().map(|lower| lower.exact.clone()).collect();
+    fn on_device(number: u64, range: Range<u64>, underlying: &[&Footprint]) -> Footprint {
+        let underlying = underlying.iter().map(|lower| lower.exact.clone()).collect();
         Footprint {
             exact: Span {
                 medium: Medium::Device(number),
                 range,
             },
             base: PathBuf::new(),
-            beneath,
+            underlying,
         }
     }
 
     #[test]
     fn neighbours_on_one_disk_overlap_it_but_not_each_other() {
-        let disk = on(1, 0..1000, &[]);
+        let disk = on_device(1, 0..1000, &[]);
         let (first, second) = (disk.part(&(100..500)), disk.part(&(500..900)));
-        let (volume, neighbour) = (on(2, 0..50, &[&first]), on(3, 0..50, &[&first]));
+        let (volume, neighbour) = (
+            on_device(2, 0..50, &[&first]),
+            on_device(3, 0..50, &[&first]),
+        );
         assert!(
             first.overlaps(&disk)
                 && !first.overlaps(&second)

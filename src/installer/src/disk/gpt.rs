@@ -1,5 +1,6 @@
-//! A GUID partition table. The `gpt` crate reads it, but renumbers partitions when it writes, so
-//! writing is done here: the entries move unchanged, and only the headers are rebuilt.
+//! Reads and writes GUID partition tables. The `gpt` crate does the reading, but it renumbers
+//! partitions when it writes. So this module does the writing: it copies unchanged entries as they
+//! are, and rebuilds only the headers.
 
 use std::io::Cursor;
 use std::ops::Range;
@@ -13,7 +14,7 @@ use glowplug_base::text;
 
 use super::tag::Tag;
 
-/// The table must lie within this much of a disk's start.
+/// The primary table must fit within this many bytes from the start of the disk.
 pub const HEAD_BYTES: usize = 2 << 20;
 const ENTRY_BYTES: u64 = 128;
 pub const HEADER_BYTES: usize = 92;
@@ -26,7 +27,7 @@ pub struct Partition {
     pub kind: Uuid,
     pub guid: Uuid,
     pub attributes: u64,
-    /// In bytes from the start of the disk.
+    /// The partition's location, in bytes from the start of the disk.
     pub range: Range<u64>,
 }
 
@@ -35,13 +36,13 @@ pub struct Table {
     pub sector_size: u64,
     pub partitions: Vec<Partition>,
     header: Header,
-    /// As `head` has them.
+    /// The partitions as they are recorded in `head`, before any changes.
     stored: Vec<Partition>,
-    /// Everything from the MBR to the end of the entries.
+    /// The raw bytes from the MBR to the end of the partition entries.
     head: Vec<u8>,
 }
 
-/// A table as it lies on one disk.
+/// The bytes of a table's primary and backup copies, ready to be written to a disk.
 pub struct Layout {
     pub head: Vec<u8>,
     pub backup_offset: u64,
@@ -49,7 +50,8 @@ pub struct Layout {
 }
 
 impl Table {
-    /// Reads the primary table from the first `HEAD_BYTES` of a disk, or from all of a smaller one.
+    /// Parses the primary table from the first `HEAD_BYTES` of a disk, or from all of a smaller
+    /// disk.
     pub fn parse(start: &[u8]) -> Result<Self> {
         let has_header = |offset: usize| start.get(offset..offset + 8) == Some(b"EFI PART");
         let block_size = match (has_header(512), has_header(4096)) {
@@ -99,22 +101,22 @@ impl Table {
         })
     }
 
-    /// Reads the backup table from the last `HEAD_BYTES` of a disk.
+    /// Parses the backup table from the last `HEAD_BYTES` of a disk.
     pub fn parse_backup(end: &[u8], sector_size: u64) -> Result<Self> {
         let (before, header) = end
             .split_at_checked(end.len().wrapping_sub(sector_size as usize))
             .context("it is too small")?;
         ensure!(
-            sealed(header.to_vec(), &[]) == header,
+            patch_header(header.to_vec(), &[]) == header,
             "it has no backup GPT"
         );
-        let number =
+        let read_u64 =
             |offset: usize| u64::from_le_bytes(std::array::from_fn(|index| header[offset + index]));
         let mut header = header.to_vec();
         header[HEADER_BYTES..].fill(0);
-        let (own, entries) = (number(24), number(72));
-        let entry_bytes = own
-            .checked_sub(entries)
+        let (backup_lba, entries_lba) = (read_u64(24), read_u64(72));
+        let entry_bytes = backup_lba
+            .checked_sub(entries_lba)
             .and_then(|sectors| sectors.checked_mul(sector_size));
         let entries = entry_bytes
             .and_then(|len| before.get(before.len().checked_sub(len as usize)?..))
@@ -122,43 +124,43 @@ impl Table {
         Self::parse(
             &[
                 &protective_mbr(sector_size),
-                &sealed(header, &[(24, 1), (32, own), (72, 2)]),
+                &patch_header(header, &[(24, 1), (32, backup_lba), (72, 2)]),
                 entries,
             ]
             .concat(),
         )
     }
 
-    /// An empty table of the usual 128 entries, with a new disk GUID.
+    /// Creates an empty table with the usual 128 entries and a random disk GUID.
     pub fn blank(sector_size: u64, size: u64) -> Result<Self> {
         Self::named(Uuid::new_v4(), sector_size, size)
     }
 
     pub fn named(guid: Uuid, sector_size: u64, size: u64) -> Result<Self> {
         let entries = vec![0; 128 * ENTRY_BYTES as usize];
-        let (entry_sectors, last) = (
+        let (entry_sectors, last_lba) = (
             entries.len() as u64 / sector_size,
             (size / sector_size).saturating_sub(1),
         );
         let mut header = [&b"EFI PART\0\0\x01\0"[..], &[HEADER_BYTES as u8]].concat();
         header.resize(sector_size as usize, 0);
         header[56..72].copy_from_slice(&guid.to_bytes_le());
-        let places = [
+        let lba_fields = [
             (24, 1),
-            (32, last),
+            (32, last_lba),
             (40, 2 + entry_sectors),
-            (48, last.saturating_sub(entry_sectors + 1)),
+            (48, last_lba.saturating_sub(entry_sectors + 1)),
             (72, 2),
         ];
         let fields = [
-            &places[..],
+            &lba_fields[..],
             &[(80, ENTRY_BYTES << 32 | 128), (88, crc32(&entries).into())],
         ]
         .concat();
         Self::parse(
             &[
                 protective_mbr(sector_size),
-                sealed(header, &fields),
+                patch_header(header, &fields),
                 entries,
             ]
             .concat(),
@@ -167,8 +169,8 @@ impl Table {
         .context("it is too small for a partition table")
     }
 
-    /// The same table with its backup at the end of a disk of `size` bytes, which must hold every
-    /// partition.
+    /// Returns a copy of the table with its backup moved to the end of a disk of `size` bytes. The
+    /// disk must be large enough for every partition.
     pub fn for_disk(&self, size: u64) -> Self {
         let mut table = self.clone();
         table.header.backup_lba = size / self.sector_size - 1;
@@ -179,7 +181,7 @@ impl Table {
         table
     }
 
-    /// A table that lists only `partitions`, and that no firmware can boot from.
+    /// Returns a copy of the table that lists only `partitions` and that no firmware can boot from.
     pub fn unbootable_with(&self, partitions: &[Partition]) -> Self {
         let mut table = Self {
             partitions: partitions.to_vec(),
@@ -208,22 +210,22 @@ impl Table {
             .find(|partition| partition.label == label)
     }
 
-    /// The bytes from the MBR to the end of the entries.
+    /// Returns the raw bytes from the MBR to the end of the partition entries.
     pub fn head(&self) -> &[u8] {
         &self.head
     }
 
-    /// The size of the disk that the table was made for.
+    /// Returns the size of the disk that the table was created for.
     pub fn disk_size(&self) -> u64 {
         (self.header.backup_lba + 1) * self.sector_size
     }
 
-    /// All that lies between the primary table and the backup.
+    /// Returns the byte range between the primary table and the backup.
     pub fn body(&self) -> Range<u64> {
         self.head.len() as u64..self.disk_size() - self.sector_size - self.entries().len() as u64
     }
 
-    /// Where the two copies lie.
+    /// Returns the byte ranges of the primary table and of the backup.
     pub fn copies(&self) -> [Range<u64>; 2] {
         [0..self.body().start, self.body().end..self.disk_size()]
     }
@@ -238,12 +240,12 @@ impl Table {
             (partition.number as usize - 1) * ENTRY_BYTES as usize
                 ..partition.number as usize * ENTRY_BYTES as usize
         };
-        for gone in self
+        for removed in self
             .stored
             .iter()
             .filter(|stored| !self.partitions.contains(stored))
         {
-            entries[slot(gone)].fill(0);
+            entries[slot(removed)].fill(0);
         }
         for new in self
             .partitions
@@ -264,21 +266,21 @@ impl Table {
         ) = (self.sector_size as usize, &self.header);
         let backup_entries = backup_lba - (entries.len() / sector) as u64;
         let checksum = crc32(&entries[..self.slots() as usize * ENTRY_BYTES as usize]).into();
-        let header = |own: u64, other: u64, entries: u64| {
-            sealed(
+        let header = |this_lba: u64, other_lba: u64, entries_lba: u64| {
+            patch_header(
                 self.head[sector..2 * sector].to_vec(),
                 &[
-                    (24, own),
-                    (32, other),
+                    (24, this_lba),
+                    (32, other_lba),
                     (48, *last_usable),
-                    (72, entries),
+                    (72, entries_lba),
                     (88, checksum),
                 ],
             )
         };
         let mut head = [&self.head[..self.head.len() - entries.len()], &entries].concat();
         head[sector..2 * sector].copy_from_slice(&header(1, *backup_lba, *part_start));
-        stretch_protective_entry(&mut head[446..510], *backup_lba);
+        extend_protective_entry(&mut head[446..510], *backup_lba);
         Layout {
             head,
             backup_offset: backup_entries * self.sector_size,
@@ -287,16 +289,17 @@ impl Table {
     }
 }
 
-/// What a primary table, however damaged, says of where its backup lies. Both are in sectors.
+/// Clues from a possibly damaged primary table about where its backup is. Both fields hold sector
+/// numbers.
 pub struct Hints {
     pub backups: Vec<u64>,
     pub last_used: Option<u64>,
 }
 
 pub fn hints(head: &[u8], sector_size: u64) -> Hints {
-    let number = |bytes: &[u8], at: usize| {
+    let read_u64 = |bytes: &[u8], offset: usize| {
         bytes
-            .get(at..)?
+            .get(offset..)?
             .first_chunk()
             .copied()
             .map(u64::from_le_bytes)
@@ -304,26 +307,26 @@ pub fn hints(head: &[u8], sector_size: u64) -> Hints {
     let protective = head
         .get(446..462)
         .filter(|entry| entry[4] == 0xee)
-        .and_then(|entry| number(entry, 8));
+        .and_then(|entry| read_u64(entry, 8));
     let entries = head
         .get(2 * sector_size as usize..)
         .unwrap_or_default()
         .chunks_exact(ENTRY_BYTES as usize)
         .take(128);
     Hints {
-        backups: number(head, sector_size as usize + 32)
+        backups: read_u64(head, sector_size as usize + 32)
             .into_iter()
-            .chain(protective.map(|both| both >> 32))
+            .chain(protective.map(|start_and_size| start_and_size >> 32))
             .collect(),
         last_used: entries
-            .filter_map(|entry| number(entry, 40))
+            .filter_map(|entry| read_u64(entry, 40))
             .max()
             .filter(|&last| last > 0),
     }
 }
 
 impl Partition {
-    /// Whether what lay in `old` is still whole in this one.
+    /// Whether this partition starts where `old` started and contains all of it.
     pub fn covers(&self, old: &Range<u64>) -> bool {
         self.range.start == old.start && self.range.end >= old.end
     }
@@ -367,14 +370,14 @@ impl std::fmt::Display for Partition {
 
 /// Returns the number of sectors from the MBR to the end of the entries.
 fn check_header(header: &Header, sector_size: u64, head_bytes: usize) -> Result<u64> {
-    // The crate panics on any other entry size.
+    // The `gpt` crate panics on any other entry size.
     ensure!(
         u64::from(header.part_size) == ENTRY_BYTES,
-        "its GPT entries are not of the usual {ENTRY_BYTES} bytes"
+        "its GPT entries do not have the standard size of {ENTRY_BYTES} bytes"
     );
     ensure!(
         header.header_size_le as usize == HEADER_BYTES,
-        "its GPT header is not of the usual {HEADER_BYTES} bytes"
+        "its GPT header does not have the standard size of {HEADER_BYTES} bytes"
     );
     let entry_sectors = (u64::from(header.num_parts) * ENTRY_BYTES).div_ceil(sector_size);
     let head_sectors = header.part_start.saturating_add(entry_sectors);
@@ -393,7 +396,7 @@ fn check_header(header: &Header, sector_size: u64, head_bytes: usize) -> Result<
     Ok(head_sectors)
 }
 
-/// The numbers of the first two that overlap.
+/// Returns the numbers of the first two partitions that overlap.
 pub fn overlapping(partitions: &[Partition]) -> Option<(u32, u32)> {
     let mut in_order: Vec<_> = partitions.iter().collect();
     in_order.sort_by_key(|partition| partition.range.start);
@@ -403,8 +406,8 @@ pub fn overlapping(partitions: &[Partition]) -> Option<(u32, u32)> {
     Some((pair[0].number, pair[1].number))
 }
 
-/// A header with 64-bit fields set by their offsets, and its checksum made right.
-fn sealed(mut header: Vec<u8>, fields: &[(usize, u64)]) -> Vec<u8> {
+/// Sets 64-bit header fields, given as (offset, value) pairs, and recomputes the header's checksum.
+fn patch_header(mut header: Vec<u8>, fields: &[(usize, u64)]) -> Vec<u8> {
     for &(offset, value) in fields {
         header[offset..offset + 8].copy_from_slice(&value.to_le_bytes());
     }
@@ -423,8 +426,9 @@ fn protective_mbr(sector_size: u64) -> Vec<u8> {
     sector
 }
 
-/// A protective MBR covers the whole disk. A hybrid one, with more entries, is left as it is.
-fn stretch_protective_entry(entries: &mut [u8], last_sector: u64) {
+/// Extends a protective MBR's entry to cover the whole disk. A hybrid MBR, which has more than one
+/// entry, is left unchanged.
+fn extend_protective_entry(entries: &mut [u8], last_sector: u64) {
     let mut used = entries.chunks_exact_mut(16).filter(|entry| entry[4] != 0);
     if let (Some(entry), None) = (used.next(), used.next())
         && entry[4] == 0xee

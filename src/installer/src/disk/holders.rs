@@ -1,4 +1,4 @@
-//! Whatever is using a disk: mounts, swap, and the devices stacked on it. And letting go of those.
+//! Finds and releases whatever is using a disk: mounts, swap, and devices stacked on it.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
@@ -12,8 +12,8 @@ use glowplug_base::sys::{block, wait};
 
 use super::inventory::{Device, Machine, Mount};
 
-/// udev opens a device for a moment after each change to it.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(5);
+/// How long to retry a release. udev opens a device briefly after each change to it.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Use {
@@ -25,14 +25,14 @@ pub struct Use {
 pub enum UseKind {
     Mount(PathBuf),
     Swap(PathBuf),
-    /// An array or a mapped device.
+    /// An md array or a device-mapper device.
     Stacked(Device),
-    /// A process, or a mount that cannot be seen from here.
+    /// Another process, or a mount that is not visible in this namespace.
     Unknown,
 }
 
-/// Every use of the device, its partitions, other paths to it, or loop devices over its bytes,
-/// topmost first.
+/// Lists every use of the device, of its partitions, of other paths to it, and of loop devices that
+/// share its bytes. The top of each stack comes first.
 pub fn of_device(machine: &Machine, device: &Device) -> Vec<Use> {
     let mut uses = with_partitions(machine, device);
     if let Some(file) = device.backing_file() {
@@ -71,16 +71,16 @@ fn with_partitions(machine: &Machine, device: &Device) -> Vec<Use> {
             .unwrap_or_else(|| path.display().to_string());
         uses.extend(through_loops(machine, &path, None));
         for holder in part.holders() {
-            uses.extend(with_claims(machine, &holder));
+            uses.extend(with_hidden_users(machine, &holder));
             uses.push(Use {
                 description: format!("{name} is held by {}", describe(&holder)),
                 kind: UseKind::Stacked(holder),
             });
         }
         let mounts = mount_points(machine, part).into_iter().rev();
-        uses.extend(mounts.map(|at| Use {
-            description: format!("{name} is mounted at {at}"),
-            kind: UseKind::Mount(at.into()),
+        uses.extend(mounts.map(|point| Use {
+            description: format!("{name} is mounted at {point}"),
+            kind: UseKind::Mount(point.into()),
         }));
         let swaps = swaps(machine)
             .into_iter()
@@ -93,24 +93,28 @@ fn with_partitions(machine: &Machine, device: &Device) -> Vec<Use> {
     uses
 }
 
-/// As `with_partitions`, with a last look for users that only the kernel knows of.
-fn with_claims(machine: &Machine, device: &Device) -> Vec<Use> {
+/// Like `with_partitions`, but also tries an exclusive open, to detect users that only the kernel
+/// knows about.
+fn with_hidden_users(machine: &Machine, device: &Device) -> Vec<Use> {
     let mut uses = with_partitions(machine, device);
-    let opened = || {
+    let open_exclusively = || {
         File::options()
             .read(true)
             .custom_flags(libc::O_EXCL)
             .open(device.path())
     };
-    if uses.is_empty() && opened().is_err_and(|error| error.raw_os_error() == Some(libc::EBUSY)) {
+    if uses.is_empty()
+        && open_exclusively().is_err_and(|error| error.raw_os_error() == Some(libc::EBUSY))
+    {
         uses.push(Use::unknown(&device.path()));
     }
     uses
 }
 
-/// The kernel does not count a loop device as a user of what backs it, so those are looked for.
+/// Finds the uses of loop devices on `backing`. The kernel does not count a loop device as a user
+/// of its backing file or device.
 fn through_loops(machine: &Machine, backing: &Path, except: Option<&Device>) -> Vec<Use> {
-    let is_over = |device: &Device| {
+    let has_same_backing = |device: &Device| {
         Some(device) != except
             && device
                 .backing_file()
@@ -119,15 +123,15 @@ fn through_loops(machine: &Machine, backing: &Path, except: Option<&Device>) -> 
     let uses = machine
         .disks()
         .into_iter()
-        .filter(is_over)
-        .flat_map(|device| with_claims(machine, &device));
-    uses.map(|found| Use {
+        .filter(has_same_backing)
+        .flat_map(|device| with_hidden_users(machine, &device));
+    uses.map(|usage| Use {
         description: format!(
             "{} (a loop device on {})",
-            found.description,
+            usage.description,
             backing.display()
         ),
-        ..found
+        ..usage
     })
     .collect()
 }
@@ -161,7 +165,8 @@ impl Use {
         }
     }
 
-    /// An idle stack is none. Something may be reading or writing through the others now.
+    /// Whether this use prevents an install. A stacked device alone does not, because it is idle.
+    /// The other kinds may be reading or writing right now.
     pub fn is_obstacle(&self, may_release_active: bool) -> bool {
         match self.kind {
             UseKind::Stacked(_) => false,
@@ -170,8 +175,8 @@ impl Use {
         }
     }
 
-    /// A disk other than `own` on which this stack lies too.
-    pub fn other_disk(&self, machine: &Machine, own: &[Device]) -> Option<Device> {
+    /// Returns a disk, other than `known_disks`, that this stacked device also depends on.
+    pub fn other_disk(&self, machine: &Machine, known_disks: &[Device]) -> Option<Device> {
         let UseKind::Stacked(top) = &self.kind else {
             return None;
         };
@@ -186,7 +191,7 @@ impl Use {
                 .chain(device.members())
                 .chain(backing)
                 .collect();
-            match (own.contains(&device), below.is_empty()) {
+            match (known_disks.contains(&device), below.is_empty()) {
                 (true, _) => {}
                 (false, true) => return Some(device),
                 (false, false) => pending.extend(below),
@@ -195,8 +200,8 @@ impl Use {
         None
     }
 
-    /// Changes nothing on any disk, beyond what a clean stop writes. One that is gone already is no
-    /// error.
+    /// Unmounts, disables or stops this use. Nothing is written beyond what a clean stop writes. It
+    /// is not an error if the use has already ended.
     pub fn release(&self) -> Result<()> {
         let attempt = || -> Result<()> {
             match &self.kind {
@@ -219,26 +224,26 @@ impl Use {
                     Ok(block::remove_mapping(device.number())?)
                 }
                 UseKind::Stacked(device) if device.members().is_empty() => Ok(()),
-                _ => bail!("glowplug cannot release this kind of device; stop it by hand"),
+                _ => bail!("glowplug cannot release this kind of device; stop it manually"),
             }
         };
         let mut outcome = Ok(());
-        wait::until(RELEASE_PATIENCE, || {
+        wait::until(RELEASE_TIMEOUT, || {
             outcome = attempt();
             outcome.is_ok()
         });
-        outcome.with_context(|| format!("releasing it, where {}", self.description))
+        outcome.with_context(|| format!("releasing it ({})", self.description))
     }
 }
 
 fn mount_points(machine: &Machine, device: &Device) -> Vec<String> {
     let number = format!("{}:{}", major(device.number()), minor(device.number()));
-    // btrfs reports a made-up device number, so the source is compared too.
-    let is_ours = |mount: &Mount| mount.number == number || is_node_of(&mount.source, device);
+    // btrfs reports a virtual device number, so the mount's source is compared too.
+    let is_on_device = |mount: &Mount| mount.number == number || is_node_of(&mount.source, device);
     machine
         .mounts()
         .into_iter()
-        .filter(is_ours)
+        .filter(is_on_device)
         .map(|mount| mount.point.display().to_string())
         .collect()
 }
@@ -257,14 +262,14 @@ fn is_node_of(path: &str, device: &Device) -> bool {
         && (Path::new(path) == device.path() || is_same(Path::new(path), &device.path()))
 }
 
-/// Whether two paths lead to one file or one device.
+/// Whether two paths refer to the same file or the same block device.
 fn is_same(first: &Path, second: &Path) -> bool {
     let identity = |path: &Path| {
-        let found = fs::metadata(path).ok()?;
-        Some(if found.file_type().is_block_device() {
-            (found.rdev(), None)
+        let metadata = fs::metadata(path).ok()?;
+        Some(if metadata.file_type().is_block_device() {
+            (metadata.rdev(), None)
         } else {
-            (found.dev(), Some(found.ino()))
+            (metadata.dev(), Some(metadata.ino()))
         })
     };
     identity(first).is_some_and(|first| Some(first) == identity(second))

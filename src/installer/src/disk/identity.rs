@@ -1,4 +1,4 @@
-//! What identifies a disk across boots.
+//! Reads the properties that identify a disk across boots.
 
 use std::path::PathBuf;
 
@@ -9,7 +9,7 @@ use super::selector::Facts;
 
 impl Device {
     pub fn facts(&self) -> Facts {
-        // A multipath map is the disk that its paths lead to.
+        // A multipath map takes its identity from the disk that its paths lead to.
         let hardware = self
             .members()
             .into_iter()
@@ -29,20 +29,22 @@ impl Device {
         }
     }
 
-    /// Without multipathd, each path to one disk is a device of its own. Cheap disks share a WWN,
-    /// but not a serial too.
+    /// Whether both devices are paths to the same disk. Without multipathd, each path appears as a
+    /// separate device. Cheap disks may share a WWN, so the serial and size must match too.
     pub fn is_path_to(&self, other: &Self) -> bool {
         let identity = |disk: &Self| Some((disk.wwn()?, disk.serial(), disk.size()));
-        self.is_readable_disk() && identity(self).is_some_and(|own| Some(own) == identity(other))
+        self.is_readable_disk() && identity(self).is_some_and(|id| Some(id) == identity(other))
     }
 
-    /// The kernel's drivers between the machine and this device, or those that it is built on.
+    /// Lists the kernel drivers on the bus path to this device, and to the devices that it is built
+    /// on.
     pub fn drivers(&self) -> Vec<String> {
         let folder = self.hardware_folder();
-        let own = folder
+        let drivers = folder
             .ancestors()
             .filter_map(|folder| Some(name_of(&folder.join("driver").read_link().ok()?)));
-        own.chain(self.members().iter().flat_map(Self::drivers))
+        drivers
+            .chain(self.members().iter().flat_map(Self::drivers))
             .collect()
     }
 
@@ -51,8 +53,8 @@ impl Device {
             .is_some_and(|uuid| uuid.starts_with("mpath-"))
     }
 
-    /// A field of an ATA disk's own description, in which each pair of bytes is swapped. SCSI's
-    /// view of the disk cuts the model short.
+    /// Reads a text field from an ATA disk's IDENTIFY data, in which each pair of bytes is swapped.
+    /// The SCSI view of the disk truncates the model name.
     fn ata_text(&self, words: std::ops::Range<usize>) -> Option<String> {
         let page = self.raw_attribute("device/vpd_pg89")?;
         let bytes: Vec<u8> = page
@@ -88,7 +90,8 @@ impl Device {
         }
     }
 
-    /// The kernel's own NVMe multipath node is virtual; its controller is not.
+    /// Returns the sysfs folder that shows where the hardware is attached. A native NVMe multipath
+    /// node is virtual, so its controller's folder is used instead.
     fn hardware_folder(&self) -> PathBuf {
         let controller = entries(&self.folder().join("device"))
             .into_iter()
@@ -98,8 +101,8 @@ impl Device {
             .unwrap_or_else(|| self.folder().to_owned())
     }
 
-    /// The names of the devices between the machine and this one.
-    pub(super) fn lineage(&self) -> Vec<String> {
+    /// Returns the names of the devices on the bus path to this device.
+    pub(super) fn ancestor_names(&self) -> Vec<String> {
         self.hardware_folder()
             .iter()
             .map(|name| name.to_string_lossy().into_owned())
@@ -107,9 +110,9 @@ impl Device {
     }
 
     pub fn transport(&self) -> &'static str {
-        let lineage = self.lineage();
+        let ancestor_names = self.ancestor_names();
         let via = |prefix: &str| {
-            lineage.iter().any(|name| {
+            ancestor_names.iter().any(|name| {
                 name.strip_prefix(prefix)
                     .is_some_and(|rest| rest.starts_with(|first: char| first.is_ascii_digit()))
             })
@@ -128,7 +131,7 @@ impl Device {
             ("loop", "loop"),
         ];
         kinds.into_iter().find(|(prefix, _)| via(prefix)).map_or(
-            if lineage.iter().any(|name| name == "virtual") {
+            if ancestor_names.iter().any(|name| name == "virtual") {
                 "virtual"
             } else {
                 "other"

@@ -1,4 +1,4 @@
-//! Block devices as sysfs describes them. No udev is needed.
+//! Lists block devices from sysfs, without needing udev.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,7 +7,7 @@ use nix::sys::stat::{major, makedev, minor};
 
 use glowplug_base::sys::files::{entries, name_of};
 
-/// The kernel's view of the machine, under a root that tests can replace.
+/// The kernel's view of the machine (/sys and /proc), under a root folder that tests can replace.
 #[derive(Clone)]
 pub struct Machine {
     pub root: PathBuf,
@@ -16,12 +16,12 @@ pub struct Machine {
 /// A disk, a partition or a mapped device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Device {
-    /// Its folder in sysfs, with no link in the path.
+    /// The device's canonical folder in sysfs.
     folder: PathBuf,
 }
 
 pub struct Mount {
-    /// As MAJOR:MINOR.
+    /// The device number, as MAJOR:MINOR.
     pub number: String,
     pub point: PathBuf,
     pub source: String,
@@ -32,7 +32,7 @@ impl Machine {
         Self { root: "/".into() }
     }
 
-    /// Every whole device, in order of name.
+    /// Lists every whole block device, sorted by name.
     pub fn disks(&self) -> Vec<Device> {
         devices_in(&self.root.join("sys/block"))
     }
@@ -45,7 +45,7 @@ impl Machine {
         )
     }
 
-    /// In the order in which they were made.
+    /// Lists the mounts in the order in which they were mounted.
     pub fn mounts(&self) -> Vec<Mount> {
         let mount = |line: &str| {
             let (mount, filesystem) = line.split_once(" - ")?;
@@ -66,7 +66,8 @@ impl Machine {
             .collect()
     }
 
-    /// Every device of the mounted btrfs filesystem that lies on `device`, or else only that.
+    /// Returns every device of the mounted btrfs filesystem on `device`, or just `device` if there
+    /// is no such filesystem.
     pub fn btrfs_members(&self, device: Device) -> Vec<Device> {
         let filesystems = entries(&self.root.join("sys/fs/btrfs"));
         let mut members = filesystems
@@ -101,11 +102,12 @@ impl Device {
     }
 
     pub fn path(&self) -> PathBuf {
-        // sysfs spells the slash of cciss/c0d0 as an exclamation mark.
+        // sysfs writes the slash in a name such as cciss/c0d0 as an exclamation mark.
         Path::new("/dev").join(self.name().replace('!', "/"))
     }
 
-    /// Whether a name for it, or for one of its partitions, is one that can change between boots.
+    /// Whether `name` refers to this device or one of its partitions by a kernel name such as
+    /// /dev/sda, which can change between boots.
     pub fn is_kernel_name(&self, name: &str) -> bool {
         name.strip_prefix("/dev/")
             .is_some_and(|rest| rest.trim_start_matches('/').starts_with(&self.name()))
@@ -116,7 +118,7 @@ impl Device {
         Some(String::from_utf8_lossy(&bytes).trim().to_owned()).filter(|text| !text.is_empty())
     }
 
-    fn count(&self, name: &str) -> u64 {
+    fn numeric_attribute(&self, name: &str) -> u64 {
         self.attribute(name)
             .and_then(|text| text.parse().ok())
             .unwrap_or(0)
@@ -131,7 +133,7 @@ impl Device {
     }
 
     pub fn size(&self) -> u64 {
-        self.count("size").saturating_mul(512)
+        self.numeric_attribute("size").saturating_mul(512)
     }
 
     pub fn folder(&self) -> &Path {
@@ -142,7 +144,8 @@ impl Device {
         fs::read(self.folder.join(name)).ok()
     }
 
-    /// Reading an optical or floppy drive can take long, and a hidden NVMe path has no node.
+    /// Whether the device is a disk that can be probed. Reading an optical or floppy drive can be
+    /// slow, and a hidden NVMe path has no device node.
     pub fn is_readable_disk(&self) -> bool {
         let is_drive = ["sr", "fd"]
             .iter()
@@ -164,10 +167,11 @@ impl Device {
     }
 
     pub fn is_read_only(&self) -> bool {
-        self.count("ro") == 1
+        self.numeric_attribute("ro") == 1
     }
 
-    /// The disk that this is a partition of, by the kernel's own table or by kpartx.
+    /// Returns the disk that this partition belongs to, whether the kernel or kpartx created the
+    /// partition device.
     pub fn parent(&self) -> Option<Device> {
         if self.attribute("partition").is_some() {
             return Self::at(self.folder.parent()?);
@@ -184,24 +188,24 @@ impl Device {
         folders.map(|folder| Self { folder }).collect()
     }
 
-    /// The devices that are built on this one.
+    /// Returns the devices that are built on this device.
     pub fn holders(&self) -> Vec<Device> {
         devices_in(&self.folder.join("holders"))
     }
 
-    /// The devices that this one is built on.
+    /// Returns the devices that this device is built on.
     pub fn members(&self) -> Vec<Device> {
         devices_in(&self.folder.join("slaves"))
     }
 
-    /// Where a partition of the kernel's own table starts.
+    /// Returns a partition's start in bytes, if the kernel itself created the partition device.
     pub fn offset_in_parent(&self) -> Option<u64> {
         self.attribute("partition")
-            .map(|_| self.count("start") * 512)
+            .map(|_| self.numeric_attribute("start") * 512)
     }
 
     pub fn offset_in_backing_file(&self) -> u64 {
-        self.count("loop/offset")
+        self.numeric_attribute("loop/offset")
     }
 
     pub fn backing_file(&self) -> Option<PathBuf> {

@@ -1,5 +1,5 @@
-//! The mark that an install leaves in a disk's last sector, from its first write until its commit.
-//! By it, a retry recognises a disk that has no system's table for the time being.
+//! The marker that an install keeps in a disk's last sector, from its first write until it commits.
+//! It lets a retry recognise a disk that temporarily has no system's partition table.
 
 use std::ops::Range;
 
@@ -7,7 +7,8 @@ use anyhow::Result;
 
 use super::target::Target;
 
-/// The mark ends the last sector. A backup GPT header may fill the start of that sector.
+/// The marker is at the end of the last sector, because a backup GPT header may occupy the start of
+/// that sector.
 const MARK_BYTES: usize = 64;
 
 /// What the disk held before the unfinished install began.

@@ -1,4 +1,4 @@
-//! The superblock of a member of an md array, in version 1.
+//! Parses the version 1 superblock of an md array's member.
 
 use std::ops::Range;
 
@@ -7,36 +7,37 @@ use anyhow::Result;
 use super::signatures::MD_MAGIC;
 use super::target::Target;
 
-const BYTES: u64 = 4096;
+const SUPERBLOCK_BYTES: u64 = 4096;
 const HAS_RECOVERY_OFFSET: u32 = 2;
 
 pub struct Member {
     pub array_uuid: Vec<u8>,
-    /// Without the name of the host that made it.
+    /// The array's name, without the name of the host that created it.
     pub array_name: String,
-    /// -1 is linear.
+    /// The RAID level, where -1 means linear.
     pub level: i32,
     pub active_members: usize,
-    /// Its position in the array; spares have a very high one.
+    /// The member's position in the array. A spare has a very high value.
     pub role: u16,
-    /// Whether it has yet to be filled from the others.
+    /// Whether the member is still being rebuilt from the other members.
     pub is_rebuilding: bool,
-    /// It grows with each change to the array, so a member that was left out has fewer.
+    /// A counter that increases with each change to the array, so a member that dropped out has a
+    /// lower value.
     pub events: u64,
-    /// What a partition or disk needs to take its place.
+    /// The minimum size of a partition or disk that replaces this member.
     pub least_bytes: u64,
-    /// Where the array's bytes lie in it.
+    /// The byte range in which this member stores the array's data.
     pub data: Range<u64>,
 }
 
 pub fn member(target: &Target, range: &Range<u64>) -> Result<Option<Member>> {
     let len = range.end - range.start;
-    for offset in [BYTES, 0, len.saturating_sub(8192) & !4095]
+    for offset in [SUPERBLOCK_BYTES, 0, len.saturating_sub(8192) & !4095]
         .into_iter()
-        .filter(|offset| offset + BYTES <= len)
+        .filter(|offset| offset + SUPERBLOCK_BYTES <= len)
     {
         if let Some(member) = parse(
-            &target.read_at(range.start + offset, BYTES as usize)?,
+            &target.read_at(range.start + offset, SUPERBLOCK_BYTES as usize)?,
             range,
         ) {
             return Ok(Some(member));
@@ -46,16 +47,17 @@ pub fn member(target: &Target, range: &Range<u64>) -> Result<Option<Member>> {
 }
 
 fn parse(block: &[u8], range: &Range<u64>) -> Option<Member> {
-    let word = |at: usize| u32::from_le_bytes(std::array::from_fn(|index| block[at + index]));
-    let bytes = |at: usize| {
-        u64::from_le_bytes(std::array::from_fn(|index| block[at + index])).checked_mul(512)
+    let read_u32 =
+        |offset: usize| u32::from_le_bytes(std::array::from_fn(|index| block[offset + index]));
+    let read_sectors_as_bytes = |offset: usize| {
+        u64::from_le_bytes(std::array::from_fn(|index| block[offset + index])).checked_mul(512)
     };
-    if !block.starts_with(MD_MAGIC) || word(4) != 1 {
+    if !block.starts_with(MD_MAGIC) || read_u32(4) != 1 {
         return None;
     }
     let start = range
         .start
-        .checked_add(bytes(128)?)
+        .checked_add(read_sectors_as_bytes(128)?)
         .filter(|&start| start < range.end)?;
     Some(Member {
         array_uuid: block[16..32].to_vec(),
@@ -64,13 +66,21 @@ fn parse(block: &[u8], range: &Range<u64>) -> Option<Member> {
             .rsplit(':')
             .next()?
             .to_owned(),
-        level: word(72) as i32,
-        active_members: word(92) as usize,
-        role: u16::from_le_bytes(*block.get(256 + 2 * word(160) as usize..)?.first_chunk()?),
-        is_rebuilding: word(8) & HAS_RECOVERY_OFFSET != 0,
+        level: read_u32(72) as i32,
+        active_members: read_u32(92) as usize,
+        role: u16::from_le_bytes(
+            *block
+                .get(256 + 2 * read_u32(160) as usize..)?
+                .first_chunk()?,
+        ),
+        is_rebuilding: read_u32(8) & HAS_RECOVERY_OFFSET != 0,
         events: u64::from_le_bytes(std::array::from_fn(|index| block[200 + index])),
         // With version 1.0 the superblock comes after the data.
-        least_bytes: bytes(80)?.checked_add((start - range.start).max(2 * BYTES))?,
-        data: start..start.checked_add(bytes(136)?)?.min(range.end),
+        least_bytes: read_sectors_as_bytes(80)?
+            .checked_add((start - range.start).max(2 * SUPERBLOCK_BYTES))?,
+        data: start
+            ..start
+                .checked_add(read_sectors_as_bytes(136)?)?
+                .min(range.end),
     })
 }

@@ -1,7 +1,7 @@
-//! Disks: which there are, what holds them, what is on them, and writing to them.
+//! Lists disks, finds what is using them and what they contain, and writes to them.
 //!
-//! `names::open` gives a `Target`, which takes only the writes that it has been permitted. Nothing
-//! here knows an operating system, or decides what may be destroyed.
+//! `names::open` returns a `Target`, which only accepts writes to ranges that have been permitted.
+//! This module knows nothing about operating systems, and does not decide what may be destroyed.
 
 pub mod acts;
 mod btrfs;

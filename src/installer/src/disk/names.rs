@@ -10,17 +10,18 @@ use super::tag::{self, Tag};
 use super::target::{Access, Target};
 use super::{md, probe};
 
-/// The name by which a config means the disk that it is installed on.
+/// The name that a config uses for the disk that the system is installed on.
 pub const BOOT_DISK: &str = "/dev/disk/by-id/coreos-boot-disk";
 
-/// A disk or image file, and perhaps one of its partitions, which need not exist yet.
+/// A disk or image file, and optionally one of its partitions. The partition need not exist yet.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Spot {
     pub disk: PathBuf,
     pub partition: Option<u32>,
 }
 
-/// If the name is the boot disk's or one of its partitions', the partition's number.
+/// Returns `Some(None)` if `name` is the boot disk, `Some(Some(number))` if it is one of the boot
+/// disk's partitions, and `None` otherwise.
 pub fn on_boot_disk(name: &str) -> Option<Option<u32>> {
     match name.strip_prefix(BOOT_DISK)? {
         "" => Some(None),
@@ -28,16 +29,16 @@ pub fn on_boot_disk(name: &str) -> Option<Option<u32>> {
     }
 }
 
-/// Whether firmware could see the disk.
+/// Whether firmware could see the disk, which rules out image files and loop devices.
 pub fn is_hardware(machine: &Machine, path: &Path) -> bool {
     let device = path
         .metadata()
         .ok()
-        .and_then(|found| machine.device(found.rdev()));
+        .and_then(|metadata| machine.device(metadata.rdev()));
     device.is_some_and(|device| device.backing_file().is_none())
 }
 
-/// Opens the whole disk that a name stands for.
+/// Opens the whole disk that `name` refers to.
 pub fn open(machine: &Machine, name: &Path, access: Access) -> Result<Target> {
     let open = |Spot { disk, partition }: Spot| {
         ensure!(
@@ -57,22 +58,23 @@ pub fn locate(machine: &Machine, name: &Path) -> Result<Spot> {
     if let Some((tag, value)) = tag::parse(&text) {
         return only(tagged(machine, tag, &value, &|_| true), &text);
     }
-    if let Some(spot) = existing(machine, name) {
-        return Ok(spot);
+    if let Some(location) = existing(machine, name) {
+        return Ok(location);
     }
     let stem = text.trim_end_matches(|letter: char| letter.is_ascii_digit());
     let partition = text[stem.len()..]
         .parse()
         .ok()
         .filter(|_| text.starts_with("/dev/"));
-    // The kernel puts a p between a disk's name and the number only if the name ends in a digit.
+    // The kernel puts a "p" before the partition number only if the disk's name ends in a digit.
     let ends_in_digit = |name: &&str| name.ends_with(|last: char| last.is_ascii_digit());
     let disk_name = stem
         .strip_suffix("-part")
         .or(stem.strip_suffix('p').filter(ends_in_digit))
         .unwrap_or(stem);
-    let disk = existing(machine, Path::new(disk_name))
-        .filter(|spot| partition.is_some() && spot.partition.is_none() && !spot.disk.is_dir());
+    let disk = existing(machine, Path::new(disk_name)).filter(|location| {
+        partition.is_some() && location.partition.is_none() && !location.disk.is_dir()
+    });
     let disk = disk.context(
         "it cannot be found (`glowplug disks` lists disks; \
          `truncate -s 10G FILE` makes an image file)",
@@ -82,21 +84,22 @@ pub fn locate(machine: &Machine, name: &Path) -> Result<Spot> {
 
 fn existing(machine: &Machine, name: &Path) -> Option<Spot> {
     let device = match name.metadata() {
-        Ok(found) if found.file_type().is_block_device() => machine.device(found.rdev()),
+        Ok(metadata) if metadata.file_type().is_block_device() => machine.device(metadata.rdev()),
         Ok(_) => None,
         Err(_) => {
-            let mut named: Vec<_> = machine
+            let mut matching: Vec<_> = machine
                 .disks()
                 .into_iter()
-                .filter(|disk| is_called(disk, &name.to_string_lossy()))
+                .filter(|disk| has_name(disk, &name.to_string_lossy()))
                 .collect();
-            // A path of a multipath device has the same ids as the others, and stands for the map.
-            let map = named
+            // All paths of a multipath device have the same IDs, so the name refers to the
+            // multipath map.
+            let map = matching
                 .first()
                 .and_then(|path| path.holders().into_iter().find(Device::is_multipath));
-            named.truncate(1);
+            matching.truncate(1);
             return Some(Spot {
-                disk: map.or(named.pop())?.path(),
+                disk: map.or(matching.pop())?.path(),
                 partition: None,
             });
         }
@@ -118,27 +121,28 @@ fn existing(machine: &Machine, name: &Path) -> Option<Spot> {
     )
 }
 
-fn is_called(disk: &Device, name: &str) -> bool {
+fn has_name(disk: &Device, name: &str) -> bool {
     disk.links().iter().any(|link| link == name)
         || name
             .strip_prefix("/dev/md/")
             .is_some_and(|wanted| array_name(disk).as_deref() == Some(wanted))
 }
 
-/// An array's name is only in its members' superblocks, after the name of the host that made it.
+/// Reads an array's name, which is stored only in its members' superblocks, after the name of the
+/// host that created it.
 fn array_name(array: &Device) -> Option<String> {
     let member = Target::peek(&array.members().first()?.path()).ok()?;
     Some(md::member(&member, &(0..member.size)).ok()??.array_name)
 }
 
-/// Everything that bears the tag, on the disks that `is_candidate` accepts.
+/// Finds every disk and partition that has the tag, among the disks that `is_candidate` accepts.
 pub fn tagged(
     machine: &Machine,
     tag: Tag,
     value: &str,
     is_candidate: &dyn Fn(&Device) -> bool,
 ) -> Vec<Spot> {
-    let mut spots = Vec::new();
+    let mut locations = Vec::new();
     for disk in machine
         .disks()
         .iter()
@@ -147,11 +151,11 @@ pub fn tagged(
         let Ok(target) = Target::peek(&disk.path()) else {
             continue;
         };
-        let bears = |range| {
+        let content_has_tag = |range| {
             probe::identify(&target, range)
                 .ok()
                 .flatten()
-                .is_some_and(|found| found.bears(tag, value))
+                .is_some_and(|content| content.bears(tag, value))
         };
         let partitions = target
             .table()
@@ -161,32 +165,34 @@ pub fn tagged(
             .unwrap_or_default();
         let matching = partitions
             .iter()
-            .filter(|partition| partition.bears(tag, value) || bears(partition.range.clone()))
+            .filter(|partition| {
+                partition.bears(tag, value) || content_has_tag(partition.range.clone())
+            })
             .map(|partition| Some(partition.number));
-        spots.extend(
+        locations.extend(
             matching
-                .chain(bears(0..target.size).then_some(None))
+                .chain(content_has_tag(0..target.size).then_some(None))
                 .map(|partition| Spot {
                     disk: disk.path(),
                     partition,
                 }),
         );
     }
-    spots
+    locations
 }
 
-pub fn only(mut spots: Vec<Spot>, name: &str) -> Result<Spot> {
-    if spots.len() > 1 {
-        let disks: Vec<_> = spots
+pub fn only(mut locations: Vec<Spot>, name: &str) -> Result<Spot> {
+    if locations.len() > 1 {
+        let disks: Vec<_> = locations
             .iter()
-            .map(|spot| spot.disk.display().to_string())
+            .map(|location| location.disk.display().to_string())
             .collect();
         bail!(
             "{name} is ambiguous: it is on {}; name the disk by its id or path instead",
             disks.join(" and ")
         );
     }
-    spots
+    locations
         .pop()
         .with_context(|| format!("{name} cannot be found on any disk"))
 }

@@ -4,36 +4,36 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::signatures::{self, At, Signature};
+use super::signatures::{self, Position, Signature};
 use super::tag::Tag;
 use super::target::Target;
 use super::{md, ranges};
 
-/// The kinds of content found in a range of the disk, most telling first.
+/// Lists the kinds of content found in a range of the disk, most significant first.
 pub fn contents(target: &Target, range: Range<u64>) -> Result<Vec<&'static str>> {
     let len = range.end - range.start;
-    let mut found = matching(target, &range, signatures::TELLING)?;
-    if found.is_empty() {
-        found = matching(target, &range, signatures::RARE)?;
+    let mut kinds = matching(target, &range, signatures::COMMON)?;
+    if kinds.is_empty() {
+        kinds = matching(target, &range, signatures::RARE)?;
     }
-    // Ceph's own tools put its data in a volume group whose name says so.
-    if found.contains(&"LVM")
-        && !found.contains(&"Ceph")
+    // Ceph's tools put its data in an LVM volume group that is named after Ceph.
+    if kinds.contains(&"LVM")
+        && !kinds.contains(&"Ceph")
         && target
             .read_at(range.start, len.min(1 << 20) as usize)?
             .windows(6)
             .any(|text| text == b"\0ceph-" || text == b"\"ceph.")
     {
-        found.push("Ceph");
+        kinds.push("Ceph");
     }
-    // These end their first sector as an MBR does.
-    if found
+    // These formats end their first sector with the same signature as an MBR.
+    if kinds
         .iter()
         .any(|name| matches!(*name, "GPT" | "vfat" | "ntfs" | "exfat" | "BitLocker"))
     {
-        found.retain(|&name| name != "MBR");
+        kinds.retain(|&name| name != "MBR");
     }
-    Ok(found)
+    Ok(kinds)
 }
 
 fn matching(
@@ -42,27 +42,27 @@ fn matching(
     signatures: &[Signature],
 ) -> Result<Vec<&'static str>> {
     const LONGEST_MAGIC: u64 = 32;
-    let (len, mut found) = (range.end - range.start, Vec::new());
-    for &(name, places, magics) in signatures {
-        let offsets = places.iter().filter_map(|&place| match place {
-            At::Start(offset) => Some(offset).filter(|&offset| offset < len),
-            At::End { back, unit } => (len - len % unit).checked_sub(back),
+    let (len, mut kinds) = (range.end - range.start, Vec::new());
+    for &(name, positions, magics) in signatures {
+        let offsets = positions.iter().filter_map(|&position| match position {
+            Position::Start(offset) => Some(offset).filter(|&offset| offset < len),
+            Position::End { back, unit } => (len - len % unit).checked_sub(back),
         });
         for offset in offsets {
             let bytes = target.read_at(
                 range.start + offset,
                 (len - offset).min(LONGEST_MAGIC) as usize,
             )?;
-            if !found.contains(&name) && magics.iter().any(|magic| bytes.starts_with(magic)) {
-                found.push(name);
+            if !kinds.contains(&name) && magics.iter().any(|magic| bytes.starts_with(magic)) {
+                kinds.push(name);
             }
         }
     }
-    Ok(found)
+    Ok(kinds)
 }
 
-/// Whether the range holds only zeros. Data near either end is found at once; a blank range is read
-/// whole.
+/// Whether the range holds only zeros. Data near either end is found quickly, but a blank range has
+/// to be read in full.
 pub fn is_blank(target: &Target, range: &Range<u64>) -> Result<bool> {
     const STEP: u64 = 1 << 20;
     let last = range.end.saturating_sub(STEP).max(range.start);
@@ -78,9 +78,9 @@ pub fn is_blank(target: &Target, range: &Range<u64>) -> Result<bool> {
     Ok(true)
 }
 
-/// Where the disk has a byte that is not zero, outside `ignored`. Reading a large disk whole takes
-/// hours, so this reads its first and last MiB and up to `samples` more, evenly spread. The answer is
-/// the start of that MiB.
+/// Looks for a non-zero byte outside `ignored`, and returns the start of the MiB that contains it.
+/// Reading all of a large disk takes hours, so this reads only the first two MiB, the last MiB, and
+/// up to `samples` more that are evenly spread.
 pub fn find_data(target: &Target, samples: u64, ignored: &[Range<u64>]) -> Result<Option<u64>> {
     const MIB: u64 = 1 << 20;
     let stride = target
@@ -88,7 +88,7 @@ pub fn find_data(target: &Target, samples: u64, ignored: &[Range<u64>]) -> Resul
         .div_ceil(samples.max(1))
         .max(1)
         .next_multiple_of(MIB);
-    // The first partition of a table that is gone would start at 1 MiB.
+    // If a partition table has been lost, its first partition would start at 1 MiB.
     let ends = [0, MIB, target.size.saturating_sub(MIB)];
     let spread = (stride..target.size).step_by(stride as usize);
     for start in ends.into_iter().chain(spread) {
@@ -108,37 +108,44 @@ fn is_zeros(bytes: &[u8]) -> bool {
     bytes.iter().fold(0, |any, byte| any | byte) == 0
 }
 
-/// The most telling content of a range, with its names.
+/// The most significant content of a range, with its label and UUID.
 #[derive(Clone)]
 pub struct Found {
     pub kind: &'static str,
     pub label: String,
-    /// In lower-case hex, with no hyphens.
+    /// The UUID in lower-case hex, without hyphens.
     pub uuid: String,
 }
 
 pub fn identify(target: &Target, range: Range<u64>) -> Result<Option<Found>> {
     let kind = contents(target, range.clone())?.first().copied();
-    kind.map(|kind| with_names(target, range, kind)).transpose()
+    kind.map(|kind| read_label_and_uuid(target, range, kind))
+        .transpose()
 }
 
-/// The same, but a mirror's member whose superblock lies at its end shows what the mirror holds.
+/// Like `identify`, but ignores md RAID superblocks. A mirror's member with its superblock at the
+/// end then shows what the mirror contains.
 pub fn filesystem(target: &Target, range: Range<u64>) -> Result<Option<Found>> {
     let kind = contents(target, range.clone())?
         .into_iter()
         .find(|&kind| kind != "md RAID");
-    kind.map(|kind| with_names(target, range, kind)).transpose()
+    kind.map(|kind| read_label_and_uuid(target, range, kind))
+        .transpose()
 }
 
-fn with_names(target: &Target, range: Range<u64>, mut kind: &'static str) -> Result<Found> {
+fn read_label_and_uuid(
+    target: &Target,
+    range: Range<u64>,
+    mut kind: &'static str,
+) -> Result<Found> {
     let start = target.read_at(
         range.start,
         (range.end - range.start).min(68 << 10) as usize,
     )?;
-    let field = |place: Range<usize>| start.get(place).unwrap_or_default();
-    let text = |place: Range<usize>| {
+    let field = |bytes: Range<usize>| start.get(bytes).unwrap_or_default();
+    let text = |bytes: Range<usize>| {
         String::from_utf8_lossy(
-            field(place)
+            field(bytes)
                 .split(|&byte| byte == 0)
                 .next()
                 .unwrap_or_default(),
@@ -167,7 +174,8 @@ fn with_names(target: &Target, range: Range<u64>, mut kind: &'static str) -> Res
         }
         _ => Default::default(),
     };
-    // The three share their magic. Extents, 64-bit numbers and flexible groups came with ext4.
+    // ext2, ext3 and ext4 share their magic bytes. Only ext4 has extents, 64-bit block numbers or
+    // flexible block groups.
     if let ("ext4", &[compatible, _, _, _, low, high]) = (kind, field(1116..1122))
         && u16::from_le_bytes([low, high]) & 0x2c0 == 0
     {
@@ -182,7 +190,7 @@ impl Found {
     }
 
     pub fn bears(&self, tag: Tag, value: &str) -> bool {
-        // udev gives a member no link by its array's name.
+        // udev does not create a by-label link from an array's name to its members.
         (tag == Tag::Label && self.label == value && self.kind != "md RAID")
             || (tag == Tag::Uuid && self.uuid.eq_ignore_ascii_case(&value.replace('-', "")))
     }
@@ -199,7 +207,7 @@ impl std::fmt::Display for Found {
     }
 }
 
-/// Whether the first sector lists partitions, and is not the protective or hybrid MBR of a GPT.
+/// Whether the first sector lists partitions and is not a GPT's protective or hybrid MBR.
 pub fn has_mbr_partitions(target: &Target) -> Result<bool> {
     if target.size < 512 {
         return Ok(false);
@@ -209,10 +217,10 @@ pub fn has_mbr_partitions(target: &Target) -> Result<bool> {
     Ok(sector.ends_with(b"\x55\xaa") && types != [0; 4] && !types.contains(&0xee))
 }
 
-/// The primary and logical partitions of a disk that has an MBR and no GPT.
+/// Lists the primary and logical partitions of a disk that has an MBR and no GPT.
 pub fn mbr_partitions(target: &Target) -> Result<Vec<(String, Range<u64>)>> {
     const MAX_TABLES: usize = 128;
-    let (sector_size, mut found) = (target.sector_size.unwrap_or(512), Vec::new());
+    let (sector_size, mut partitions) = (target.sector_size.unwrap_or(512), Vec::new());
     let (mut next, mut extended) = (
         contents(target, 0..target.size)?
             .contains(&"MBR")
@@ -224,9 +232,9 @@ pub fn mbr_partitions(target: &Target) -> Result<Vec<(String, Range<u64>)>> {
             break;
         };
         for entry in target.read_at(table + 446, 64)?.chunks(16) {
-            let [start, len] = [8, 12].map(|at| {
+            let [start, len] = [8, 12].map(|field| {
                 u64::from(u32::from_le_bytes(std::array::from_fn(|index| {
-                    entry[at + index]
+                    entry[field + index]
                 }))) * sector_size
             });
             match entry[4] {
@@ -237,7 +245,7 @@ pub fn mbr_partitions(target: &Target) -> Result<Vec<(String, Range<u64>)>> {
                         if table == 0 { start } else { extended },
                     )
                 }
-                _ if len > 0 && table + start + len <= target.size => found.push((
+                _ if len > 0 && table + start + len <= target.size => partitions.push((
                     format!(
                         "of type {:02x} ({})",
                         entry[4],
@@ -249,5 +257,5 @@ pub fn mbr_partitions(target: &Target) -> Result<Vec<(String, Range<u64>)>> {
             }
         }
     }
-    Ok(found)
+    Ok(partitions)
 }

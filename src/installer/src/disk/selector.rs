@@ -21,7 +21,7 @@ const TRANSPORTS: [&str; 13] = [
     "nvme", "sata", "sas", "scsi", "fc", "iscsi", "virtio", "xen", "mmc", "usb", "loop", "virtual",
     "other",
 ];
-/// Longer ones first, so that `>=` is not read as `>`.
+/// The two-character operators come first, so that `>=` is not parsed as `>`.
 const OPERATORS: [(&str, &[Ordering]); 6] = [
     (">=", &[Ordering::Greater, Ordering::Equal]),
     ("<=", &[Ordering::Less, Ordering::Equal]),
@@ -31,7 +31,7 @@ const OPERATORS: [(&str, &[Ordering]); 6] = [
     ("<", &[Ordering::Less]),
 ];
 
-/// What a selector can ask about a disk.
+/// The properties of a disk that a selector can test.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Facts {
     pub path: String,
@@ -42,16 +42,16 @@ pub struct Facts {
     pub transport: String,
     pub rotational: bool,
     pub removable: bool,
-    /// Its names under /dev/disk.
+    /// The disk's links under /dev, such as those in /dev/disk/by-id.
     pub links: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Selector {
     terms: Vec<Term>,
-    /// Which end of the order by size wins among several matches.
+    /// Whether the smallest (`Less`) or the largest (`Greater`) disk wins when several match.
     pub prefers: Option<Ordering>,
-    written: String,
+    input: String,
 }
 
 #[derive(Clone, Debug)]
@@ -59,26 +59,23 @@ struct Term {
     key: &'static str,
     accepted: &'static [Ordering],
     value: String,
-    written: String,
+    input: String,
 }
 
 impl Selector {
-    /// Whether `--disk` was given a selector rather than a path.
-    pub fn is_one(written: &str) -> bool {
-        !written.starts_with(['/', '.'])
-            && (written.contains(['=', '<', '>'])
-                || matches!(
-                    written.trim().to_lowercase().as_str(),
-                    "smallest" | "largest"
-                ))
+    /// Whether the value of `--disk` is a selector rather than a path.
+    pub fn is_one(input: &str) -> bool {
+        !input.starts_with(['/', '.'])
+            && (input.contains(['=', '<', '>'])
+                || matches!(input.trim().to_lowercase().as_str(), "smallest" | "largest"))
     }
 
-    pub fn parse(written: &str) -> Result<Self> {
+    pub fn parse(input: &str) -> Result<Self> {
         let mut selector = Self {
-            written: written.to_owned(),
+            input: input.to_owned(),
             ..Self::default()
         };
-        for part in written.split(',').map(str::trim) {
+        for part in input.split(',').map(str::trim) {
             match part.to_lowercase().as_str() {
                 word @ ("smallest" | "largest") => {
                     let order = if word == "smallest" {
@@ -88,7 +85,7 @@ impl Selector {
                     };
                     ensure!(
                         selector.prefers.replace(order).is_none(),
-                        "a selector says smallest or largest only once"
+                        "a selector may contain smallest or largest only once"
                     );
                 }
                 _ => selector.terms.push(
@@ -100,15 +97,16 @@ impl Selector {
         Ok(selector)
     }
 
-    /// The first term that the disk fails.
+    /// Returns the first term that the disk does not match.
     pub fn failed_term(&self, disk: &Facts) -> Option<&str> {
         self.terms
             .iter()
             .find(|term| !term.accepts(disk))
-            .map(|term| term.written.as_str())
+            .map(|term| term.input.as_str())
     }
 
-    /// Whether a term matches the disk by a name such as sda, which can change between boots.
+    /// Whether a term matches the disk by a kernel name such as sda, which can change between
+    /// boots.
     pub fn uses_kernel_name(&self, disk: &Facts) -> bool {
         let without_links = Facts {
             links: Vec::new(),
@@ -119,7 +117,8 @@ impl Selector {
         })
     }
 
-    /// Whether it picks disks by what they are, rather than by a property that many share.
+    /// Whether the selector identifies disks specifically, rather than only by properties that many
+    /// disks share, such as size.
     pub fn names_a_disk(&self) -> bool {
         self.terms.iter().any(|term| {
             term.accepted == [Ordering::Equal]
@@ -129,13 +128,14 @@ impl Selector {
     }
 }
 
-/// A selector that matches `disk` and no other of `all`, by the most lasting name that does so.
+/// Returns a selector that matches `disk` and no other disk in `all`, using the most stable
+/// identifier that is unique.
 pub fn identifying(disk: &Facts, all: &[Facts]) -> String {
     let serial = disk.serial.iter().map(|serial| format!("serial={serial}"));
     let wwn = disk.wwn.iter().map(|wwn| format!("wwn={wwn}"));
     let links = disk.links.iter().map(|link| format!("path={link}"));
-    let is_unique = |written: &String| {
-        Selector::parse(written).is_ok_and(|selector| {
+    let is_unique = |input: &String| {
+        Selector::parse(input).is_ok_and(|selector| {
             let matches = |facts: &Facts| selector.failed_term(facts).is_none();
             matches(disk) && all.iter().filter(|facts| matches(facts)).count() == 1
         })
@@ -143,11 +143,11 @@ pub fn identifying(disk: &Facts, all: &[Facts]) -> String {
     serial
         .chain(wwn)
         .chain(links)
-        // A disk's own text must be safe to print, and to paste into a cluster file.
-        .map(|written| {
+        // Text that comes from a disk must be made safe to print and to paste into a cluster file.
+        .map(|input| {
             let is_plain =
                 |letter: char| letter.is_ascii_alphanumeric() || "=/:._-".contains(letter);
-            written
+            input
                 .replace(' ', "_")
                 .replace(|letter| !is_plain(letter), "?")
         })
@@ -157,14 +157,14 @@ pub fn identifying(disk: &Facts, all: &[Facts]) -> String {
 
 impl fmt::Display for Selector {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(&self.written)
+        out.write_str(&self.input)
     }
 }
 
 impl Term {
-    fn parse(written: &str) -> Result<Self> {
-        let (key, rest) = written.split_at(
-            written
+    fn parse(input: &str) -> Result<Self> {
+        let (key, rest) = input.split_at(
+            input
                 .find(['=', '<', '>', '!'])
                 .context("expected KEY=VALUE, smallest or largest")?,
         );
@@ -179,8 +179,10 @@ impl Term {
         let value = rest[operator.len()..].trim().to_lowercase();
         ensure!(!value.is_empty(), "its value is empty");
         match key {
-            "size" => drop(bytes(&value)?),
-            _ if !matches!(operator, "=" | "!=") => bail!("only size can be greater or less"),
+            "size" => drop(parse_size(&value)?),
+            _ if !matches!(operator, "=" | "!=") => {
+                bail!("only size can be compared with < or >; use = or !=")
+            }
             "transport" => ensure!(
                 TRANSPORTS
                     .iter()
@@ -195,20 +197,22 @@ impl Term {
             key,
             accepted,
             value,
-            written: written.to_owned(),
+            input: input.to_owned(),
         })
     }
 
     fn accepts(&self, disk: &Facts) -> bool {
-        // udev and lsblk write an underscore for a space.
-        let like = |pattern: &str, fact: &str| {
+        // udev and lsblk replace spaces with underscores.
+        let glob_matches = |pattern: &str, fact: &str| {
             text::glob_matches(
                 &pattern.replace(' ', "_"),
                 &fact.to_lowercase().replace(' ', "_"),
             )
         };
-        let matches =
-            |fact: &Option<String>| fact.as_deref().is_some_and(|fact| like(&self.value, fact));
+        let matches = |fact: &Option<String>| {
+            fact.as_deref()
+                .is_some_and(|fact| glob_matches(&self.value, fact))
+        };
         let is_equal = match self.key {
             "size" => return self.accepted.contains(&self.compare_size(disk.size)),
             "serial" => matches(&disk.serial),
@@ -216,12 +220,12 @@ impl Term {
             "wwn" => disk
                 .wwn
                 .as_deref()
-                .is_some_and(|wwn| like(&bare_wwn(&self.value), &bare_wwn(wwn))),
+                .is_some_and(|wwn| glob_matches(&bare_wwn(&self.value), &bare_wwn(wwn))),
             "path" => disk.links.iter().chain([&disk.path]).any(|path| {
-                like(&self.value, path)
-                    || like(&self.value, path.rsplit('/').next().unwrap_or_default())
+                glob_matches(&self.value, path)
+                    || glob_matches(&self.value, path.rsplit('/').next().unwrap_or_default())
             }),
-            "transport" => like(&self.value, &disk.transport),
+            "transport" => glob_matches(&self.value, &disk.transport),
             _ => text::boolean(&self.value) == Some(disk.rotational),
         };
         self.accepted.contains(if is_equal {
@@ -231,9 +235,10 @@ impl Term {
         })
     }
 
-    /// A disk sold as 480 GB has a little more, so equality allows one percent.
+    /// A disk sold as 480 GB is slightly larger than that, so `=` and `!=` allow a difference of
+    /// one percent.
     fn compare_size(&self, size: u64) -> Ordering {
-        let wanted = bytes(&self.value).unwrap_or(0);
+        let wanted = parse_size(&self.value).unwrap_or(0);
         let is_ordering =
             self.accepted.contains(&Ordering::Less) != self.accepted.contains(&Ordering::Greater);
         if !is_ordering && size.abs_diff(wanted) <= wanted / 100 {
@@ -244,21 +249,22 @@ impl Term {
     }
 }
 
-fn bare_wwn(written: &str) -> String {
+fn bare_wwn(input: &str) -> String {
     let bare = ["wwn-", "0x", "naa.", "eui."]
         .iter()
-        .fold(written, |rest, prefix| {
+        .fold(input, |rest, prefix| {
             rest.strip_prefix(prefix).unwrap_or(rest)
         });
     bare.replace(':', "")
 }
 
-/// G and GB are powers of ten, as on a disk's label; Gi and GiB are powers of two.
-fn bytes(written: &str) -> Result<u64> {
-    let (number, unit) = written.split_at(
-        written
+/// Parses a size. G and GB are powers of ten, as on a disk's label, and Gi and GiB are powers of
+/// two.
+fn parse_size(input: &str) -> Result<u64> {
+    let (number, unit) = input.split_at(
+        input
             .find(|letter: char| letter.is_ascii_alphabetic())
-            .unwrap_or(written.len()),
+            .unwrap_or(input.len()),
     );
     let unit = unit.strip_suffix('b').unwrap_or(unit);
     let (unit, base) = unit
@@ -282,7 +288,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_suggested_selector_passes_over_names_that_two_disks_share() {
+    fn a_suggested_selector_skips_names_that_two_disks_share() {
         let disk = |name: &str, serial: &str, links: &[&str]| Facts {
             path: format!("/dev/{name}"),
             serial: Some(serial.to_owned()),
@@ -316,8 +322,8 @@ mod tests {
             links: vec!["/dev/disk/by-path/pci-0000:00:17.0-ata-2".into()],
             ..Facts::default()
         };
-        let failed = |written: &str| {
-            Selector::parse(written)
+        let failed = |input: &str| {
+            Selector::parse(input)
                 .unwrap()
                 .failed_term(&disk)
                 .map(str::to_owned)

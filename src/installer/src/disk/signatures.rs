@@ -1,26 +1,29 @@
-//! The magic bytes of every format that blkid knows, and where they lie.
+//! The magic bytes and offsets of every format that blkid recognises.
 
 #[derive(Clone, Copy)]
-pub enum At {
+pub enum Position {
     Start(u64),
-    /// This far before the end, once that is rounded down to a multiple of `unit`.
+    /// An offset of `back` bytes before the end, after the end is rounded down to a multiple of
+    /// `unit`.
     End {
         back: u64,
         unit: u64,
     },
 }
 
-use At::{End, Start};
+use Position::{End, Start};
 
-/// A format, each place at which its magic may lie, and each magic.
-pub type Signature = (&'static str, &'static [At], &'static [&'static [u8]]);
+/// A format's name, the positions at which its magic bytes may appear, and the possible magic
+/// bytes.
+pub type Signature = (&'static str, &'static [Position], &'static [&'static [u8]]);
 
 pub const MD_MAGIC: &[u8] = b"\xfc\x4e\x2b\xa9";
 const ZFS_CONFIG: &[u8] = b"\0\0\0\x07version\0";
-/// Newer releases of Ceph keep copies of a disk's label here, and restore the first from them.
+/// Newer Ceph releases keep copies of a disk's label at these offsets, and restore the main label
+/// from them.
 pub const CEPH_LABEL_COPIES: [u64; 4] = [1 << 30, 10 << 30, 100 << 30, 1000 << 30];
-/// The end of the first page, for each size of page.
-const SWAP: &[At] = &[
+/// The swap signature is at the end of the first page, so there is one position for each page size.
+const SWAP: &[Position] = &[
     Start(0xff6),
     Start(0x1ff6),
     Start(0x3ff6),
@@ -28,29 +31,30 @@ const SWAP: &[At] = &[
     Start(0xfff6),
 ];
 
-const fn kib(count: u64) -> At {
+const fn kib(count: u64) -> Position {
     Start(count << 10)
 }
 
-/// A byte of one of the last sectors.
-const fn last(sectors: u64, byte: u64) -> At {
+/// Returns the position of `byte` in the sector that starts `sectors` sectors before the end.
+const fn last(sectors: u64, byte: u64) -> Position {
     End {
         back: sectors * 512 - byte,
         unit: 512,
     }
 }
 
-/// The start of one of ZFS's two labels at the end.
-const fn zfs_label(from_end: u64) -> At {
+/// Returns the position of the config in one of the two ZFS labels at the end of a device.
+const fn zfs_label(from_end: u64) -> Position {
     End {
         back: from_end * (256 << 10) - 16404,
         unit: 256 << 10,
     }
 }
 
-/// Containers come before filesystems, which a mirror's member also shows.
+/// Container formats are listed before filesystems, because a mirror's member also shows the
+/// filesystem inside it.
 #[rustfmt::skip]
-pub const TELLING: &[Signature] = &[
+pub const COMMON: &[Signature] = &[
     ("md RAID", &[kib(0), kib(4), End { back: 8192, unit: 4096 }, End { back: 65536, unit: 65536 }], &[MD_MAGIC]),
     ("md RAID", &[End { back: 65536, unit: 65536 }], &[b"\xa9\x2b\x4e\xfc"]),
     ("firmware RAID", &[last(2, 0), End { back: 8192, unit: 4096 }], &[b"Intel Raid ISM Cfg Sig. ", b"NVIDIA  "]),
@@ -87,8 +91,8 @@ pub const TELLING: &[Signature] = &[
     ("MBR", &[Start(510)], &[b"\x55\xaa"]),
 ];
 
-/// These count only where nothing above is found: some are so short that other formats hold them by
-/// chance.
+/// These signatures are only tried if nothing in `COMMON` matches. Some are so short that other
+/// formats contain them by chance.
 #[rustfmt::skip]
 pub const RARE: &[Signature] = &[
     ("LUKS with a damaged header", &[kib(16), kib(32), kib(64), kib(128), kib(256), kib(512), kib(1024), kib(2048), kib(4096)], &[b"SKUL\xba\xbe"]),

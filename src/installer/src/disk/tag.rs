@@ -1,6 +1,6 @@
-//! Names such as /dev/disk/by-label/data.
+//! Parses device names such as /dev/disk/by-label/data.
 
-/// The kinds of name that come from what is on a disk rather than from the disk.
+/// The kinds of device name that come from a disk's contents rather than from its hardware.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Tag {
     PartitionLabel,
@@ -20,7 +20,7 @@ pub fn parse(name: &str) -> Option<(Tag, String)> {
     .into_iter()
     .find(|(known, _)| *known == kind)?
     .1;
-    // udev writes a space or a slash as \x20 or \x2f.
+    // udev escapes a space as \x20 and a slash as \x2f.
     let value =
         percent_encoding::percent_decode_str(&value.replace('%', "%25").replace("\\x", "%"))
             .decode_utf8_lossy()

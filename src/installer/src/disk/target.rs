@@ -1,4 +1,4 @@
-//! The disk or image file that is being written, held for this process alone.
+//! The disk or image file that is being written, opened exclusively for this process.
 
 use std::fs::{self, File};
 use std::io::{Seek, SeekFrom};
@@ -20,79 +20,83 @@ use glowplug_base::sys::loopdev::LoopDevice;
 use glowplug_base::sys::{block, wait};
 use glowplug_base::text;
 
-/// Suits direct I/O on every device and filesystem that has it.
+/// An alignment that works for direct I/O on every device and filesystem that supports it.
 pub const ALIGNMENT: u64 = 4096;
-/// udev, and an install that was just killed, hold a disk for a moment.
-const BUSY_PATIENCE: Duration = Duration::from_secs(2);
+/// How long to wait for a busy disk. udev, or an install that was just killed, can hold a disk
+/// briefly.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
 pub struct Access {
     pub writable: bool,
-    /// Whether mounts, swap and stacks that reach other disks may be released.
+    /// Whether mounts, swap, and stacked devices that span other disks may be released.
     pub may_release_active: bool,
 }
 
 pub struct Target {
     pub path: PathBuf,
     pub size: u64,
-    /// An image file has none of its own.
+    /// The logical sector size, or `None` for an image file.
     pub sector_size: Option<u64>,
     pub device: Option<Device>,
     file: File,
-    /// The same, past the page cache, where that is possible.
+    /// A second handle that bypasses the page cache (O_DIRECT), if that is supported.
     direct: Option<File>,
-    /// What must be released before the first write.
+    /// The uses that must be released before the first write.
     pub uses: Vec<Use>,
-    /// Keeps mounts and stacks off the device.
+    /// An exclusive (O_EXCL) handle, which stops the device from being mounted or stacked on.
     claim: OnceLock<File>,
     writable: bool,
     pub footprint: Footprint,
-    /// Keeps another glowplug off the same bytes under another name. None if one has them already.
+    /// A lock that stops another glowplug from using the same bytes under a different name. It is
+    /// `None` if the lock could not be taken.
     lock: Option<File>,
-    /// The bytes that may be written. None may, until the acts on them have been judged.
+    /// The ranges that may be written. Nothing may be written until the planned operations have
+    /// been checked.
     permitted: OnceLock<Vec<Range<u64>>>,
 }
 
 impl Target {
-    /// For reading a disk that an act will reach only after the install.
+    /// Opens a disk read-only, for planning an operation that happens only after the install.
     pub fn examine(machine: &Machine, path: &Path) -> Result<Self> {
-        Self::located(machine, path, false)
+        Self::open_with_footprint(machine, path, false)
     }
 
-    fn located(machine: &Machine, path: &Path, writable: bool) -> Result<Self> {
-        let found = fs::metadata(path).context("it has no device node; is /dev mounted?")?;
-        let is_device = found.file_type().is_block_device();
+    fn open_with_footprint(machine: &Machine, path: &Path, writable: bool) -> Result<Self> {
+        let metadata = fs::metadata(path).context("it has no device node; is /dev mounted?")?;
+        let is_device = metadata.file_type().is_block_device();
         ensure!(
-            is_device || found.is_file(),
+            is_device || metadata.is_file(),
             "it is neither a block device nor an image file"
         );
         let device = is_device
             .then(|| {
                 machine
-                    .device(found.rdev())
+                    .device(metadata.rdev())
                     .context("it is not in /sys/dev/block; is /sys mounted, and the disk attached?")
             })
             .transpose()?;
 
-        let footprint = Footprint::of(machine, path).context("it has gone")?;
+        let footprint = Footprint::of(machine, path).context("it has disappeared")?;
         Ok(Self {
             device,
             footprint,
-            ..Self::plain(path, writable)?
+            ..Self::open_file(path, writable)?
         })
     }
 
-    /// Refuses anything but a whole disk or a file, and notes what uses it. Nothing is written.
+    /// Opens a whole disk or an image file, and records what is using it. Anything else is refused.
+    /// Nothing is written.
     pub fn open(machine: &Machine, path: &Path, access: Access) -> Result<Self> {
         let device = fs::metadata(path)
             .ok()
-            .and_then(|found| machine.device(found.rdev()));
+            .and_then(|metadata| machine.device(metadata.rdev()));
         ensure!(
             !device.is_some_and(|device| device.is_read_only()),
             "it is read-only"
         );
-        let mut target = Self::located(machine, path, access.writable)?;
-        let is_free = wait::until(BUSY_PATIENCE, || {
+        let mut target = Self::open_with_footprint(machine, path, access.writable)?;
+        let is_free = wait::until(BUSY_TIMEOUT, || {
             target.uses = target.device.as_ref().map_or_else(
                 || holders::of_file(machine, path),
                 |disk| holders::of_device(machine, disk),
@@ -103,18 +107,19 @@ impl Target {
             !target
                 .uses
                 .iter()
-                .any(|found| found.is_obstacle(access.may_release_active))
+                .any(|usage| usage.is_obstacle(access.may_release_active))
         });
         if is_free {
             target.lock = target.take_locks()?;
         }
-        // What was cached may be older than writes that went round this device.
+        // The page cache may be stale if the same bytes were written through another device.
         block::drop_cache(&target.file).context("dropping its cache")?;
         Ok(target)
     }
 
     fn take_locks(&self) -> Result<Option<File>> {
-        // On NFS the two locks are of one kind, so a file takes both through one handle.
+        // On NFS, flock and range locks are the same kind of lock, so an image file takes both
+        // through one handle.
         let base = match self.device {
             None => self.file.try_clone(),
             Some(_) => File::options()
@@ -124,23 +129,23 @@ impl Target {
         };
         let base = base.with_context(|| {
             format!(
-                "opening {}, which it lies on",
+                "opening its underlying file or device {}",
                 self.footprint.base.display()
             )
         })?;
-        // udev leaves a locked disk alone, and so does a second glowplug.
-        let is_ours = wait::until(BUSY_PATIENCE, || {
+        // udev leaves a locked disk alone, and so does a second glowplug process.
+        let is_locked = wait::until(BUSY_TIMEOUT, || {
             !matches!(self.file.try_lock(), Err(fs::TryLockError::WouldBlock))
                 && block::try_lock_range(&base, &self.footprint.range(), self.writable)
         });
-        Ok(is_ours.then_some(base))
+        Ok(is_locked.then_some(base))
     }
 
     pub fn is_locked_by_another(&self) -> bool {
         self.lock.is_none()
     }
 
-    /// Opens these bytes to writing, once and for all.
+    /// Permits writes to `ranges`. Only the first call has any effect.
     pub fn permit(&self, ranges: Vec<Range<u64>>) {
         let _ = self.permitted.set(ranges);
     }
@@ -149,25 +154,25 @@ impl Target {
         let outside = ranges::without(vec![range], self.permitted.get().map_or(&[], Vec::as_slice));
         match outside.iter().find(|part| !part.is_empty()) {
             Some(part) => bail!(
-                "{} is not in the plan, so it was not done",
-                self.action("writing", part.start)
+                "{} is not in the plan, so it was refused",
+                self.describe_io("writing", part.start)
             ),
             None => Ok(()),
         }
     }
 
-    /// For reading a disk that is none of the install's business.
+    /// Opens a disk read-only, to look at a disk that the install does not change.
     pub fn peek(path: &Path) -> Result<Self> {
-        Self::plain(path, false)
+        Self::open_file(path, false)
     }
 
-    /// For writing a device that glowplug has just made itself.
+    /// Opens a device that glowplug has just created, and permits writes to all of it.
     pub fn borrow(path: &Path) -> Result<Self> {
-        Self::plain(path, true)
+        Self::open_file(path, true)
             .inspect(|device| device.permit(Vec::from_iter(std::iter::once(0..device.size))))
     }
 
-    fn plain(path: &Path, writable: bool) -> Result<Self> {
+    fn open_file(path: &Path, writable: bool) -> Result<Self> {
         let open = |flags| {
             File::options()
                 .read(true)
@@ -210,27 +215,28 @@ impl Target {
             || open().is_ok_and(|claim| self.claim.set(claim).is_ok())
     }
 
-    /// The kernel takes requests for zeros, or to reread the table, only from whoever has claimed
-    /// the device.
-    fn claimant(&self) -> &File {
+    /// Returns the exclusive handle, if there is one. The kernel accepts requests to zero a range
+    /// or reread the table only from the handle that claimed the device.
+    fn exclusive_handle(&self) -> &File {
         self.claim.get().unwrap_or(&self.file)
     }
 
-    /// Lets go of all that uses the disk, from the top down, and takes it for this process.
+    /// Releases everything that is using the disk, from the top of each stack down, and then claims
+    /// the disk for this process.
     pub fn release(&self) -> Result<()> {
-        for found in &self.uses {
-            info!("releasing: {}", found.description);
-            found.release()?;
+        for usage in &self.uses {
+            info!("releasing: {}", usage.description);
+            usage.release()?;
         }
         ensure!(
-            wait::until(BUSY_PATIENCE, || self.try_claim()),
+            wait::until(BUSY_TIMEOUT, || self.try_claim()),
             "{}",
             Use::unknown(&self.path).description
         );
         Ok(())
     }
 
-    /// A device that shows one range of this one.
+    /// Attaches a loop device that exposes one range of this disk.
     pub fn window(&self, range: &Range<u64>, writable: bool) -> Result<LoopDevice> {
         if writable {
             self.check_permitted(range.clone())?;
@@ -258,21 +264,23 @@ impl Target {
         )
     }
 
-    /// Whether `name` is one such as /dev/sda, which may be another disk's at the next boot.
+    /// Whether `name` is a kernel name for this disk, such as /dev/sda, which may refer to another
+    /// disk at the next boot.
     pub fn has_kernel_name(&self, name: &str) -> bool {
         self.device
             .as_ref()
             .is_some_and(|device| device.is_kernel_name(name))
     }
 
-    /// Whether firmware could see it.
+    /// Whether firmware could see the disk, which rules out image files and loop devices.
     pub fn is_hardware(&self) -> bool {
         self.device
             .as_ref()
             .is_some_and(|device| device.backing_file().is_none())
     }
 
-    /// Reads from the device itself, where the offset and the buffer allow that.
+    /// Reads with direct I/O if the offset and the buffer are aligned, and through the page cache
+    /// otherwise.
     pub fn read_past_cache(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let is_aligned =
             (offset | buffer.as_ptr() as u64 | buffer.len() as u64).is_multiple_of(ALIGNMENT);
@@ -282,18 +290,19 @@ impl Target {
             .filter(|_| is_aligned)
             .unwrap_or(&self.file);
         file.read_exact_at(buffer, offset)
-            .with_context(|| self.action("reading", offset))
+            .with_context(|| self.describe_io("reading", offset))
     }
 
     pub fn read_at(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
         let mut bytes = vec![0; len];
         self.file
             .read_exact_at(&mut bytes, offset)
-            .with_context(|| self.action("reading", offset))?;
+            .with_context(|| self.describe_io("reading", offset))?;
         Ok(bytes)
     }
 
-    /// Writes directly as far as the offset, the length and the buffer's address allow.
+    /// Writes with direct I/O as far as the alignment of the offset, the length and the buffer
+    /// allows.
     pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         self.check_permitted(offset..offset + bytes.len() as u64)?;
         let is_aligned = (offset | bytes.as_ptr() as u64).is_multiple_of(ALIGNMENT);
@@ -303,19 +312,19 @@ impl Target {
         let written = direct.map_or(Ok(()), |direct| direct.write_all_at(bulk, offset));
         let written =
             written.and_then(|()| self.file.write_all_at(rest, offset + bulk.len() as u64));
-        written.with_context(|| self.action("writing", offset))
+        written.with_context(|| self.describe_io("writing", offset))
     }
 
-    /// Leaves zeros in the range, by the cheapest means that guarantees them.
+    /// Zeroes the range, using the cheapest method that guarantees zeros.
     pub fn zero(&self, range: Range<u64>) -> Result<()> {
         self.check_permitted(range.clone())?;
         let start = range.start.next_multiple_of(ALIGNMENT).min(range.end);
         let end = (range.end - range.end % ALIGNMENT).max(start);
         self.write_zeros(range.start..start)?;
-        if start < end && block::punch_hole(self.claimant(), start, end - start).is_err() {
+        if start < end && block::punch_hole(self.exclusive_handle(), start, end - start).is_err() {
             match self.sector_size {
-                Some(_) => block::zero_out(self.claimant(), start, end - start)
-                    .with_context(|| self.action("zeroing", start))?,
+                Some(_) => block::zero_out(self.exclusive_handle(), start, end - start)
+                    .with_context(|| self.describe_io("zeroing", start))?,
                 None => self.write_zeros(start..end)?,
             }
         }
@@ -330,7 +339,7 @@ impl Target {
         })
     }
 
-    /// Makes all writes so far durable, and forgets what was cached.
+    /// Makes all writes so far durable, and drops the cached pages.
     pub fn sync(&self) -> Result<()> {
         let synced = self
             .file
@@ -339,17 +348,19 @@ impl Target {
         synced.with_context(|| format!("flushing {}", self.path.display()))
     }
 
-    /// Tells the kernel of a new table, so that no device node is left for an old partition.
+    /// Makes the kernel reread the partition table, so that no device node remains for an old
+    /// partition.
     pub fn announce_partitions(&self) {
         let Some(device) = &self.device else { return };
         let is_busy = |error: &std::io::Error| error.raw_os_error() == Some(libc::EBUSY);
         let mut outcome = Ok(());
-        wait::until(BUSY_PATIENCE, || {
-            outcome = block::reread_partitions(self.claimant());
+        wait::until(BUSY_TIMEOUT, || {
+            outcome = block::reread_partitions(self.exclusive_handle());
             !outcome.as_ref().is_err_and(is_busy)
         });
         let Err(error) = outcome else { return };
-        // Mapped devices and most loop devices decline, but may have been given partitions by hand.
+        // Device-mapper devices and most loop devices refuse to reread, but someone may have added
+        // partitions to them manually.
         debug!(
             "the kernel did not reread the partitions of {}: {error}",
             self.path.display()
@@ -357,7 +368,7 @@ impl Target {
         for partition in device.partitions() {
             if let Some(Err(error)) = partition
                 .partition_number()
-                .map(|it| block::remove_partition(self.claimant(), it))
+                .map(|number| block::remove_partition(self.exclusive_handle(), number))
             {
                 warn!(
                     "the kernel still has the old {} ({error}); reboot before using it",
@@ -367,7 +378,7 @@ impl Target {
         }
     }
 
-    fn action(&self, verb: &str, offset: u64) -> String {
+    fn describe_io(&self, verb: &str, offset: u64) -> String {
         format!("{verb} {} at byte {offset}", self.path.display())
     }
 }

@@ -1,4 +1,4 @@
-//! The links under /dev that udev would make for a disk.
+//! Computes the links under /dev that udev would create for a disk.
 
 use std::path::Path;
 
@@ -68,7 +68,8 @@ impl Device {
                 ids.extend(of_serial(format!("ata-{model}_")))
             }
             _ => {
-                // With no world-wide name, udev uses the vendor's own designator, or the serial.
+                // If the disk has no WWN, udev uses the vendor-specific designator or the serial
+                // number.
                 let vendor = self.attribute("device/vendor").unwrap_or_default();
                 let designator = self
                     .raw_attribute("device/vpd_pg83")
@@ -91,14 +92,14 @@ impl Device {
         ids
     }
 
-    fn above(&self, prefix: &str) -> Option<&Path> {
+    fn ancestor(&self, prefix: &str) -> Option<&Path> {
         self.folder()
             .ancestors()
             .find(|folder| name_of(folder).starts_with(prefix))
     }
 
     fn class_value(&self, prefix: &str, class: &str, file: &str) -> Option<String> {
-        let folder = self.above(prefix)?;
+        let folder = self.ancestor(prefix)?;
         trimmed(&std::fs::read(folder.join(class).join(name_of(folder)).join(file)).ok()?)
     }
 
@@ -113,7 +114,7 @@ impl Device {
             )
         };
         let direct = self
-            .above("port-")
+            .ancestor("port-")
             .and_then(|port| entries(port).iter().find_map(|link| number(link)));
         let phy =
             direct.or_else(|| self.class_value("end_device-", "sas_device", "phy_identifier"))?;
@@ -130,7 +131,7 @@ impl Device {
                 .try_into()
                 .ok()
         };
-        self.lineage().iter().rev().find_map(numbers)
+        self.ancestor_names().iter().rev().find_map(numbers)
     }
 
     fn bus_paths(&self) -> Vec<String> {
@@ -140,15 +141,16 @@ impl Device {
                 && name.contains('.')
                 && !name.contains('-')
         };
-        let lineage = self.lineage();
-        // udev names the last device of each PCI domain on the way. VMD starts a domain of its own.
-        let runs = lineage.split(|name| !is_pci(name));
+        let ancestor_names = self.ancestor_names();
+        // udev includes the last device of each PCI domain on the path. Intel VMD starts a new
+        // domain.
+        let runs = ancestor_names.split(|name| !is_pci(name));
         let pci = Vec::from_iter(runs.filter_map(|run| run.last().cloned())).join("-pci-");
         if pci.is_empty() {
             return Vec::new();
         }
         let [host, channel, target, lun] = self.scsi_address().unwrap_or_default();
-        let tails = match self.transport() {
+        let suffixes = match self.transport() {
             "nvme" => vec![format!(
                 "-nvme-{}",
                 self.attribute("nsid").unwrap_or_default()
@@ -165,7 +167,7 @@ impl Device {
                     .map(|port| format!("-fc-{port}-lun-{lun}")),
             ),
             "usb" => Vec::from_iter(
-                lineage
+                ancestor_names
                     .iter()
                     .rev()
                     .find_map(|name| name.split_once('-').filter(|(_, port)| port.contains(':')))
@@ -174,21 +176,22 @@ impl Device {
             "scsi" => vec![format!(
                 "-scsi-{}:{channel}:{target}:{lun}",
                 host - self
-                    .above("host")
+                    .ancestor("host")
                     .and_then(first_host)
                     .unwrap_or(host)
                     .min(host)
             )],
             _ => Vec::new(),
         };
-        tails
+        suffixes
             .into_iter()
-            .map(|tail| format!("pci-{pci}{tail}"))
+            .map(|suffix| format!("pci-{pci}{suffix}"))
             .collect()
     }
 }
 
-/// Host numbers depend on the order of probing, so udev counts from the controller's first.
+/// Returns the controller's lowest SCSI host number. Host numbers depend on probe order, so udev
+/// counts from that one.
 fn first_host(host: &Path) -> Option<u64> {
     entries(host.parent()?)
         .iter()
@@ -212,7 +215,8 @@ fn udev_safe(name: &str) -> String {
         .collect()
 }
 
-/// LVM joins group and volume with a hyphen, and doubles those in the names.
+/// Converts a device-mapper name to /dev/GROUP/VOLUME. LVM joins the two names with a hyphen, and
+/// doubles any hyphens within them.
 fn logical_volume_path(name: &str) -> Option<String> {
     let marked = name.replace("--", "\0");
     let (group, volume) = marked.split_once('-')?;

@@ -1,4 +1,5 @@
-//! The firmware's boot entry for an installed disk: one, reused and never duplicated.
+//! Manages the UEFI boot entry for an installed disk. There is only one entry, which is reused and
+//! never duplicated.
 
 use std::collections::BTreeMap;
 
@@ -11,14 +12,15 @@ use super::gpt::Partition;
 
 pub struct Entry<'a> {
     pub label: String,
-    /// Entries whose label starts so are ours, or those of the system's own installer.
+    /// The label prefix of entries that glowplug, or the operating system's own installer, created.
     pub family: &'a str,
     pub partition: &'a Partition,
     pub sector_size: u64,
     pub loader: &'a str,
 }
 
-/// Whether a new entry goes before the machine's others, or leaves it booting as it does.
+/// Whether the entry goes first in the boot order, or leaves the machine's current boot order as it
+/// is.
 #[derive(Clone, Copy)]
 pub enum Rank {
     First,
@@ -32,17 +34,17 @@ struct Changes {
     order: Vec<u16>,
 }
 
-/// Makes sure of the entry, and has the next boot use it.
+/// Creates or updates the boot entry, and makes the next boot use it.
 pub fn boot_next(entry: &Entry<'_>, rank: Rank) -> Result<()> {
     let variable = |number: u16| format!("Boot{number:04X}");
-    let mut present = BTreeMap::new();
+    let mut existing = BTreeMap::new();
     for name in efivars::names() {
         if let Some(number) = name
             .strip_prefix("Boot")
             .and_then(|digits| u16::from_str_radix(digits, 16).ok())
             .filter(|&number| variable(number) == name)
         {
-            present.insert(number, efivars::read(&name)?.unwrap_or_default());
+            existing.insert(number, efivars::read(&name)?.unwrap_or_default());
         }
     }
     let order = efivars::read("BootOrder")?.unwrap_or_default();
@@ -53,7 +55,7 @@ pub fn boot_next(entry: &Entry<'_>, rank: Rank) -> Result<()> {
         .copied()
         .map(u16::from_le_bytes)
         .collect();
-    let changes = plan(&present, &order, rank, entry.family)
+    let changes = plan(&existing, &order, rank, entry.family)
         .context("the firmware has no free boot entry")?;
     efivars::write(&variable(changes.number), &entry.to_bytes())?;
     efivars::write(
@@ -74,14 +76,14 @@ pub fn boot_next(entry: &Entry<'_>, rank: Rank) -> Result<()> {
 }
 
 fn plan(
-    present: &BTreeMap<u16, Vec<u8>>,
+    existing: &BTreeMap<u16, Vec<u8>>,
     order: &[u16],
     rank: Rank,
     family: &str,
 ) -> Option<Changes> {
     let label: Vec<_> = family.encode_utf16().flat_map(u16::to_le_bytes).collect();
     let is_ours = |option: &[u8]| option.get(6..).is_some_and(|rest| rest.starts_with(&label));
-    let mut ours: Vec<_> = present
+    let mut ours: Vec<_> = existing
         .iter()
         .filter(|(_, option)| is_ours(option))
         .map(|(&number, _)| number)
@@ -93,10 +95,10 @@ fn plan(
             .unwrap_or(usize::MAX)
     });
     let number = ours.first().copied().or_else(|| {
-        (0..=u16::MAX).find(|number| !present.contains_key(number) && !order.contains(number))
+        (0..=u16::MAX).find(|number| !existing.contains_key(number) && !order.contains(number))
     })?;
     let duplicates = ours.split_off(ours.len().min(1));
-    // Some firmware will not boot with a number twice in its order.
+    // Some firmware will not boot if a number appears twice in BootOrder.
     let mut new_order = Vec::from_iter(matches!(rank, Rank::First).then_some(number));
     for &listed in order {
         if !duplicates.contains(&listed) && !new_order.contains(&listed) {
@@ -114,11 +116,12 @@ fn plan(
 }
 
 impl Entry<'_> {
-    /// An EFI_LOAD_OPTION whose path is the partition, by its GUID, and then the loader.
+    /// Encodes the entry as an EFI_LOAD_OPTION. Its device path is the partition, identified by
+    /// GUID, followed by the loader's path.
     fn to_bytes(&self) -> Vec<u8> {
         const ACTIVE: u32 = 1;
         const GPT_WITH_GUID: [u8; 2] = [2, 2];
-        let wide = |text: &str| {
+        let utf16 = |text: &str| {
             text.encode_utf16()
                 .chain([0])
                 .flat_map(u16::to_le_bytes)
@@ -145,14 +148,14 @@ impl Entry<'_> {
         .concat();
         let path = [
             node([4, 1], &drive),
-            node([4, 4], &wide(self.loader)),
+            node([4, 4], &utf16(self.loader)),
             node([0x7f, 0xff], &[]),
         ]
         .concat();
         [
             &ACTIVE.to_le_bytes()[..],
             &(path.len() as u16).to_le_bytes(),
-            &wide(&self.label),
+            &utf16(&self.label),
             &path,
         ]
         .concat()
@@ -164,7 +167,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_entry_is_kept_and_ranked_and_the_rest_go() {
+    fn one_entry_is_kept_and_ranked_and_duplicates_are_removed() {
         let plan = |present: &_, order: &[u16], rank| {
             plan(present, order, rank, "Flatcar Container Linux")
         };

@@ -1,4 +1,4 @@
-//! The files of one partition, reached by its offset and never by a device name.
+//! Accesses the files on one partition, which is located by its offset and never by a device name.
 
 use std::fs::{File, Permissions};
 use std::io::Write;
@@ -23,9 +23,9 @@ use super::{btrfs, probe};
 
 const MAX_READ_BYTES: u64 = 16 << 20;
 
-/// A mounted filesystem. Paths and links resolve inside it, as if it were the root.
+/// A mounted filesystem. Paths and symlinks resolve inside it, as if it were the root filesystem.
 pub struct Volume {
-    top: OwnedFd,
+    root_dir: OwnedFd,
 }
 
 #[derive(Clone, Copy)]
@@ -47,14 +47,14 @@ impl Attributes {
     }
 
     fn apply(self, file: &File) -> std::io::Result<()> {
-        // A change of owner clears the set-id bits, so the mode comes after it.
+        // Changing the owner clears the setuid and setgid bits, so the mode is set afterwards.
         std::os::unix::fs::fchown(file, Some(self.user), Some(self.group))?;
         file.set_permissions(Permissions::from_mode(self.mode))?;
         self.modified.map_or(Ok(()), |time| file.set_modified(time))
     }
 }
 
-/// Fails where this process could not mount a filesystem of this kind from a partition.
+/// Fails if this process would be unable to mount a filesystem of this kind from a partition.
 pub fn check_mountable(kind: &str) -> Result<()> {
     LoopDevice::check_available()?;
     mount::check_supported(kind).with_context(|| {
@@ -65,22 +65,23 @@ pub fn check_mountable(kind: &str) -> Result<()> {
 /// A range of a disk that holds a filesystem.
 pub struct Part {
     range: Range<u64>,
-    /// Its label, if it is one of the image's.
-    in_image: Option<String>,
+    /// The partition's label, if it is one of the image's partitions.
+    image_label: Option<String>,
     options: Vec<String>,
 }
 
 impl Part {
-    /// `subvolume` counts if it holds btrfs.
+    /// `subvolume` is used only if the partition holds btrfs.
     pub fn of_image(partition: &Partition, subvolume: Option<&str>) -> Self {
         Self {
             range: partition.range.clone(),
-            in_image: Some(partition.label.clone()),
+            image_label: Some(partition.label.clone()),
             options: Vec::from_iter(subvolume.map(|name| format!("subvol={name}"))),
         }
     }
 
-    /// Of a user's mount options, only the choice of a subvolume bears on where files land.
+    /// Keeps only the subvolume options from `mount_options`, because no other option affects where
+    /// files are written.
     pub fn data(range: Range<u64>, mount_options: &[String]) -> Self {
         let options = mount_options
             .iter()
@@ -88,13 +89,13 @@ impl Part {
             .filter(|option| option.starts_with("subvol"));
         Self {
             range,
-            in_image: None,
+            image_label: None,
             options: options.map(str::to_owned).collect(),
         }
     }
 
     fn name(&self) -> String {
-        self.in_image
+        self.image_label
             .as_ref()
             .map_or("its filesystem".to_owned(), |label| {
                 format!("the partition {label}")
@@ -102,19 +103,19 @@ impl Part {
     }
 
     fn kind(&self, target: &Target) -> Result<&'static str> {
-        let found = probe::contents(target, self.range.clone())?;
-        found
+        let kinds = probe::contents(target, self.range.clone())?;
+        kinds
             .into_iter()
             .find(|kind| ["btrfs", "ext4", "xfs", "vfat"].contains(kind))
             .context("it holds no filesystem that can be mounted")
     }
 
     fn mount(&self, target: &Target, kind: &str, writable: bool) -> Result<(Volume, LoopDevice)> {
-        let own = self
+        let applicable = self
             .options
             .iter()
-            .filter(|_| kind == "btrfs" || self.in_image.is_none());
-        let mut options: Vec<_> = own.map(String::as_str).collect();
+            .filter(|_| kind == "btrfs" || self.image_label.is_none());
+        let mut options: Vec<_> = applicable.map(String::as_str).collect();
         options.extend((kind == "xfs").then_some("nouuid"));
         options.extend(match kind {
             _ if writable => &[][..],
@@ -123,25 +124,26 @@ impl Part {
             _ => &["ro", "norecovery"],
         });
         let device = target.window(&self.range, writable)?;
-        let top = mount::detached(kind, device.path(), &options)
+        let root_dir = mount::detached(kind, device.path(), &options)
             .with_context(|| format!("mounting it as {kind}"))?;
-        Ok((Volume { top }, device))
+        Ok((Volume { root_dir }, device))
     }
 }
 
-/// Mounts a filesystem for the length of `work`, and leaves what that wrote on the disk.
+/// Mounts a filesystem read-write while `work` runs, and then flushes the changes to the disk.
 pub fn edit<T>(target: &Target, part: &Part, work: impl FnOnce(&Volume) -> Result<T>) -> Result<T> {
     let edited = part.kind(target).and_then(|kind| {
         let mounted = || {
             let (volume, _device) = part.mount(target, kind, true)?;
             let outcome = work(&volume)?;
-            // Unmounting reports no errors, so they are collected here.
+            // Unmounting does not report write errors, so syncfs is used to catch them.
             nix::unistd::syncfs(volume.open(Path::new("/"), OFlag::O_DIRECTORY)?)
                 .context("flushing it")?;
             Ok(outcome)
         };
-        // A user's own filesystem has no twin, and its id must survive a kill.
-        if kind == "btrfs" && part.in_image.is_some() {
+        // A user's filesystem has no duplicate ID, and its ID must stay intact even if glowplug is
+        // killed.
+        if kind == "btrfs" && part.image_label.is_some() {
             btrfs::with_unique_id(target, &part.range, mounted)
         } else {
             mounted()
@@ -150,7 +152,7 @@ pub fn edit<T>(target: &Target, part: &Part, work: impl FnOnce(&Volume) -> Resul
     edited.with_context(|| part.name())
 }
 
-/// Mounts a filesystem for the length of `work`, through a device that cannot write.
+/// Mounts a filesystem through a read-only loop device while `work` runs.
 pub fn inspect<T>(
     target: &Target,
     part: &Part,
@@ -172,8 +174,9 @@ impl Volume {
             .flags(flags | OFlag::O_CLOEXEC)
             .mode(mode)
             .resolve(ResolveFlag::RESOLVE_IN_ROOT);
-        // The kernel asks for another try if a rename or mount anywhere raced with the look-up.
-        let mut tries = std::iter::repeat_with(|| openat2(&self.top, path, how)).take(100);
+        // The kernel returns EAGAIN if a rename or mount anywhere on the system raced with the
+        // lookup.
+        let mut tries = std::iter::repeat_with(|| openat2(&self.root_dir, path, how)).take(100);
         tries
             .find(|opened| !matches!(opened, Err(Errno::EAGAIN)))
             .unwrap_or(Err(Errno::EAGAIN))
@@ -191,7 +194,8 @@ impl Volume {
         }
     }
 
-    /// A path by which the standard library reaches an entry, valid while its folder is open.
+    /// Returns the entry's open parent folder, and a path that the standard library can use to
+    /// reach the entry. The path is valid only while the folder stays open.
     pub fn entry(&self, path: &Path) -> std::io::Result<(File, PathBuf)> {
         let folder = self.open(path.parent().unwrap_or(path), OFlag::O_DIRECTORY)?;
         let entry = Path::new("/proc/self/fd")
@@ -204,7 +208,8 @@ impl Volume {
         self.open(path, OFlag::O_PATH | OFlag::O_NOFOLLOW).is_ok()
     }
 
-    /// Makes the folder if it is missing. Missing parents are root's, with mode 0755.
+    /// Creates the folder if it is missing. Missing parents are created too, owned by root with
+    /// mode 0755.
     pub fn make_folder(&self, path: &Path, attributes: Attributes) -> Result<()> {
         let Some(name) = path.file_name().filter(|_| !self.exists(path)) else {
             return Ok(());
@@ -221,7 +226,7 @@ impl Volume {
         make().with_context(|| format!("making the folder {}", path.display()))
     }
 
-    /// Gives a file new contents, and leaves its mode and its SELinux label.
+    /// Replaces a file's contents, and keeps its mode and its SELinux label.
     pub fn rewrite(&self, path: &Path, contents: &[u8]) -> Result<()> {
         let write = || {
             self.open(path, OFlag::O_WRONLY | OFlag::O_TRUNC)?

@@ -1,4 +1,5 @@
-//! Writes a stream to a disk from threads of its own, leaving long runs of zeros to the device.
+//! Writes a stream to a disk from background threads, and asks the device to zero long runs of
+//! zeros itself.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -12,14 +13,15 @@ use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use super::target::{ALIGNMENT, Target};
 
 const BUFFER_BYTES: usize = 1 << 20;
-/// Two requests in flight keep a device busy between them.
+/// With two requests in flight, the device does not sit idle between requests.
 const THREADS: usize = 2;
-/// A shorter run is cheaper written with the data around it.
+/// A shorter run of zeros is cheaper to write together with the surrounding data.
 const MIN_ZERO_REQUEST: u64 = 256 << 10;
-/// Keeps progress moving on a device that has to be sent every zero.
+/// Limits the size of one request, so that progress keeps updating on a device that has to be sent
+/// every zero.
 const MAX_ZERO_REQUEST: u64 = 256 << 20;
 
-/// Memory at an address that direct I/O accepts.
+/// A buffer whose address is aligned for direct I/O.
 pub struct AlignedBuffer(Vec<u8>);
 
 impl AlignedBuffer {
@@ -63,13 +65,14 @@ impl Request {
 
 pub struct Writer {
     requests: Sender<Request>,
-    spare: Receiver<AlignedBuffer>,
+    free_buffers: Receiver<AlignedBuffer>,
     failures: Receiver<anyhow::Error>,
     buffer: AlignedBuffer,
-    /// Where the buffer's first byte goes.
+    /// The disk offset of the buffer's first byte.
     offset: u64,
     filled: usize,
-    /// Zeros that follow the buffer's bytes, until it is known how long the run is.
+    /// The number of zeros that follow the buffered bytes. They are held back until the length of
+    /// the run is known.
     zeros: u64,
 }
 
@@ -79,10 +82,11 @@ fn crc64(bytes: &[u8]) -> u64 {
     digest.sum64()
 }
 
-/// What was written where: a checksum, or none for zeros.
+/// Records each written range with its checksum, or with `None` if the range was zeroed.
 pub type Journal = Mutex<Vec<(Range<u64>, Option<u64>)>>;
 
-/// Reads all that was written from the device itself, and compares it.
+/// Reads back everything that was written, bypassing the page cache, and compares it with the
+/// journal.
 pub fn read_back(target: &Target, journal: Journal, done: &AtomicU64) -> Result<()> {
     let mut buffer = AlignedBuffer::new(BUFFER_BYTES);
     for (range, checksum) in journal.into_inner().unwrap_or_else(PoisonError::into_inner) {
@@ -105,16 +109,17 @@ pub fn read_back(target: &Target, journal: Journal, done: &AtomicU64) -> Result<
     Ok(())
 }
 
-/// What has reached the device.
+/// Counts the bytes that have reached the device.
 #[derive(Default)]
 pub struct Written {
     pub data: AtomicU64,
     pub zeros: AtomicU64,
-    /// How long those zeros took, in nanoseconds.
+    /// The time spent zeroing, in nanoseconds.
     pub zeros_time: AtomicU64,
 }
 
-/// Lets `produce` write from `start` on, and returns when all of it has reached the device.
+/// Calls `produce` to write a stream from offset `start`, and returns once all of it has reached
+/// the device.
 pub fn write_stream<T>(
     target: &Target,
     start: u64,
@@ -123,7 +128,7 @@ pub fn write_stream<T>(
     produce: impl FnOnce(&mut Writer) -> Result<T>,
 ) -> Result<T> {
     let (request_tx, request_rx) = bounded::<Request>(1);
-    let (spare_tx, spare) = unbounded();
+    let (free_buffer_tx, free_buffers) = unbounded();
     let (failure_tx, failures) = unbounded();
     let produced = thread::scope(|scope| {
         for _ in 0..THREADS {
@@ -136,7 +141,7 @@ pub fn write_stream<T>(
                             .unwrap_or_else(PoisonError::into_inner)
                             .push(entry);
                     }
-                    if let Err(error) = perform(target, request, &spare_tx, done) {
+                    if let Err(error) = perform(target, request, &free_buffer_tx, done) {
                         let _ = failure_tx.send(error);
                     }
                 }
@@ -149,7 +154,7 @@ pub fn write_stream<T>(
         let buffer = AlignedBuffer::new(BUFFER_BYTES);
         let mut writer = Writer {
             requests: request_tx,
-            spare,
+            free_buffers,
             failures: failures.clone(),
             buffer,
             offset: start,
@@ -157,7 +162,7 @@ pub fn write_stream<T>(
             zeros: 0,
         };
         let produced = produce(&mut writer)?;
-        writer.settle_zeros()?;
+        writer.write_pending_zeros()?;
         writer.flush()?;
         Ok::<T, anyhow::Error>(produced)
     })?;
@@ -167,14 +172,15 @@ pub fn write_stream<T>(
 fn perform(
     target: &Target,
     request: Request,
-    spare: &Sender<AlignedBuffer>,
+    free_buffers: &Sender<AlignedBuffer>,
     done: &Written,
 ) -> Result<()> {
     match request {
         Request::Zero(range) => {
             let started = Instant::now();
             target.zero(range.clone())?;
-            // A device that is slow at this has a request from each thread at once.
+            // On a device that zeroes slowly, all threads wait at the same time, so each counts
+            // only its share.
             let time = started.elapsed() / THREADS as u32;
             done.zeros_time
                 .fetch_add(time.as_nanos() as u64, Ordering::Relaxed);
@@ -187,7 +193,7 @@ fn perform(
             len,
         } => {
             target.write_at(offset, &buffer.bytes()[..len])?;
-            let _ = spare.send(buffer);
+            let _ = free_buffers.send(buffer);
             done.data.fetch_add(len as u64, Ordering::Relaxed);
         }
     }
@@ -196,7 +202,7 @@ fn perform(
 
 impl Writer {
     pub fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
-        self.settle_zeros()?;
+        self.write_pending_zeros()?;
         self.fill(bytes.len() as u64, |space| {
             let (now, later) = bytes.split_at(space.len());
             space.copy_from_slice(now);
@@ -206,18 +212,18 @@ impl Writer {
 
     pub fn repeat(&mut self, byte: u8, len: u64) -> Result<()> {
         if byte != 0 {
-            self.settle_zeros()?;
+            self.write_pending_zeros()?;
             return self.fill(len, |space| space.fill(byte));
         }
         self.zeros += len;
         if self.zeros >= MAX_ZERO_REQUEST {
-            self.settle_zeros()
+            self.write_pending_zeros()
         } else {
             Ok(())
         }
     }
 
-    fn settle_zeros(&mut self) -> Result<()> {
+    fn write_pending_zeros(&mut self) -> Result<()> {
         let mut zeros = std::mem::take(&mut self.zeros);
         if zeros >= MIN_ZERO_REQUEST {
             let start = self.offset + self.filled as u64;
@@ -233,7 +239,7 @@ impl Writer {
 
     fn fill(&mut self, mut len: u64, mut source: impl FnMut(&mut [u8])) -> Result<()> {
         while len > 0 {
-            // A short first write brings all later ones into alignment.
+            // If the offset is unaligned, a short first write aligns all later writes.
             let capacity = match self.offset % ALIGNMENT {
                 0 => BUFFER_BYTES,
                 past => (ALIGNMENT - past) as usize,
@@ -260,7 +266,7 @@ impl Writer {
             len: self.filled,
         })?;
         self.buffer = self
-            .spare
+            .free_buffers
             .try_recv()
             .unwrap_or_else(|_| AlignedBuffer::new(BUFFER_BYTES));
         self.offset += std::mem::take(&mut self.filled) as u64;
@@ -288,13 +294,13 @@ mod tests {
             std::fs::write(&file, &expected).unwrap();
             let target = Target::borrow(file.path()).unwrap();
             let start = rng.usize(..40) * 512;
-            let (mut at, done) = (start, Written::default());
+            let (mut position, done) = (start, Written::default());
             let journal = Journal::default();
             write_stream(&target, start as u64, &done, Some(&journal), |writer| {
-                while at < 8 << 20 {
-                    let most = 1 << rng.usize(..22);
-                    let part = &mut expected[at..][..rng.usize(..=most)];
-                    at += part.len();
+                while position < 8 << 20 {
+                    let max_len = 1 << rng.usize(..22);
+                    let part = &mut expected[position..][..rng.usize(..=max_len)];
+                    position += part.len();
                     match rng.u8(..4) {
                         0 => rng.fill(part),
                         kind => {
@@ -311,9 +317,9 @@ mod tests {
             assert!(std::fs::read(&file).unwrap() == expected);
             assert_eq!(
                 done.data.into_inner() + done.zeros.into_inner(),
-                (at - start) as u64
+                (position - start) as u64
             );
-            let damage = rng.bool().then(|| rng.usize(start..at));
+            let damage = rng.bool().then(|| rng.usize(start..position));
             damage
                 .iter()
                 .for_each(|&index| target.write_at(index as u64, &[!expected[index]]).unwrap());

@@ -1,4 +1,4 @@
-//! Tells an image's compression by its content, and undoes it.
+//! Detects an image's compression format from its content, and decompresses it.
 
 use std::io::{self, Read};
 
@@ -11,11 +11,12 @@ use glowplug_base::text;
 
 use super::piece::Sink;
 
-/// The largest xz dictionary or zstd window, as a power of two: twice what `xz -9` uses.
+/// The base-2 logarithm of the largest xz dictionary or zstd window, which is twice what `xz -9`
+/// uses.
 const MAX_WINDOW_LOG: u32 = 27;
-/// What reading, hashing and writing take beside the decoder.
+/// The memory that reading, hashing and writing need in addition to the decoder.
 const PIPELINE_BYTES: u64 = 14 << 20;
-/// Past this many, the hash and the network bound an install.
+/// With more workers than this, hashing and the network limit the speed of an install.
 const MAX_WORKERS: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +34,7 @@ impl Compression {
             [b'B', b'Z', b'h', b'1'..=b'9', ..] => Self::Bzip2,
             [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Self::Xz,
             [0x1f, 0x8b, 8, ..] => Self::Gzip,
-            // pzstd opens with a skippable frame.
+            // pzstd output starts with a skippable frame.
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Self::Zstd,
             _ => Self::Raw,
         }
@@ -50,22 +51,24 @@ impl Compression {
     }
 }
 
-/// The memory that unpacking may take.
+/// Limits on the memory and threads that decompression may use.
 #[derive(Clone, Copy)]
 pub struct Budget {
     pub workers: usize,
-    /// How many bzip2 blocks each of them decodes at once.
+    /// How many bzip2 blocks each worker decodes at once.
     pub in_step: usize,
-    /// False where only an image's start is wanted.
+    /// Whether to decode ahead of the consumer. This is false when only the start of an image is
+    /// needed.
     pub works_ahead: bool,
-    /// The largest xz dictionary or zstd window, as a power of two.
+    /// The base-2 logarithm of the largest xz dictionary or zstd window that is allowed.
     pub window_log: u32,
-    /// What xz's threads may take. With too little for a block, one thread needs only the window.
+    /// The memory that the xz threads may use. If it is too small for one block, a single thread is
+    /// used, which needs only the dictionary.
     pub xz_bytes: u64,
 }
 
 impl Budget {
-    /// For files that are small whatever their header says.
+    /// The budget for files that are known to be small, regardless of what their header says.
     pub const ONE_THREAD: Self = Self {
         workers: 1,
         in_step: 1,
@@ -74,33 +77,35 @@ impl Budget {
         xz_bytes: 0,
     };
 
-    /// One decoder thread for each core, as far as half of `free_memory` allows. Blocks are decoded
-    /// in step as far as a quarter does.
+    /// Uses one decoder thread per core, within half of `free_memory`. Each thread decodes several
+    /// bzip2 blocks at once if the total fits within a quarter of `free_memory`.
     pub fn within(free_memory: u64) -> Result<Self> {
-        let least = PIPELINE_BYTES + bzip2::bytes_per_worker(1);
+        let minimum = PIPELINE_BYTES + bzip2::bytes_per_worker(1);
         ensure!(
-            free_memory >= least,
+            free_memory >= minimum,
             "only {} of memory is free, and an install needs {}; free some, or raise the limit",
             text::size(free_memory),
-            text::size(least)
+            text::size(minimum)
         );
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let affordable =
             usize::try_from(free_memory / 2 / bzip2::bytes_per_worker(1)).unwrap_or(usize::MAX);
         let window_log = (free_memory - PIPELINE_BYTES).ilog2().min(MAX_WINDOW_LOG);
         let workers = cores.min(affordable).clamp(1, MAX_WORKERS);
-        let fits = |&own: &usize| workers as u64 * bzip2::bytes_per_worker(own) <= free_memory / 4;
+        let fits =
+            |&blocks: &usize| workers as u64 * bzip2::bytes_per_worker(blocks) <= free_memory / 4;
         Ok(Self {
             workers,
             in_step: (1..=bzip2::MAX_IN_STEP).rfind(fits).unwrap_or(1),
             works_ahead: true,
             window_log,
-            // One block more lets a thread go on while the last one's output is written.
+            // Room for one extra block lets a thread continue while the previous block's output is
+            // written.
             xz_bytes: (free_memory / 2).min((workers as u64 + 1) * xz::BYTES_PER_WORKER),
         })
     }
 
-    /// The least that a decoder must be left.
+    /// Returns the minimum memory that must be left for the decoder.
     pub fn bytes(self, compression: Compression) -> u64 {
         match compression {
             Compression::Bzip2 => self.workers as u64 * bzip2::bytes_per_worker(self.in_step),
@@ -121,13 +126,13 @@ impl Budget {
             "what free memory allows,"
         };
         anyhow!(
-            "its {what} is over {limit} {}; pack it with a smaller one",
+            "its {what} is over {limit} {}; recompress it with a smaller one",
             text::size(1 << self.window_log)
         )
     }
 }
 
-/// Feeds the whole of `input` to `sink`, unless the sink stops it.
+/// Decompresses all of `input` into `sink`, unless the sink stops early.
 pub fn decompress(
     input: &mut (dyn Read + Send),
     budget: Budget,
@@ -136,7 +141,7 @@ pub fn decompress(
     let mut start = Vec::new();
     input.take(6).read_to_end(&mut start)?;
     let compression = Compression::detect(&start);
-    let mut input = Blame {
+    let mut input = ErrorRecorder {
         input: start.as_slice().chain(input),
         failure: None,
     };
@@ -169,13 +174,13 @@ pub fn decompress(
     }
 }
 
-/// Keeps the input's own error, which a decoder would pass off as damage.
-struct Blame<R> {
+/// Records the input's read error, which a decoder would otherwise report as corrupt data.
+struct ErrorRecorder<R> {
     input: R,
     failure: Option<io::Error>,
 }
 
-impl<R: Read> Read for Blame<R> {
+impl<R: Read> Read for ErrorRecorder<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.input.read(buffer).map_err(|error| {
             self.failure = Some(error);

@@ -1,5 +1,5 @@
-//! OpenPGP public keys, and whether one of their parts may sign. The `pgp` crate checks only the
-//! mathematics; revocation, expiry and purpose are judged here.
+//! Parses OpenPGP public keys, and decides whether a key or subkey may sign. The `pgp` crate checks
+//! only the cryptography, so this module checks revocation, expiry and key usage.
 
 use anyhow::{Context, Result, bail, ensure};
 use pgp::composed::{Deserializable, SignedPublicKey, SignedPublicSubKey};
@@ -13,41 +13,44 @@ pub const MAX_KEY_BYTES: u64 = 1 << 20;
 
 /// Reads every object of one kind from a binary or armoured OpenPGP file.
 pub fn parse_all<T: Deserializable>(bytes: &[u8]) -> Result<Vec<T>> {
-    let mut found = Vec::new();
-    // The first byte of a key or signature packet; armour starts with text or a byte-order mark.
+    let mut objects = Vec::new();
+    // A binary key or signature packet starts with a byte in this range. Armour starts with text or
+    // a byte-order mark.
     if matches!(bytes.first(), Some(0x80..=0xdf)) {
-        found.extend(T::from_bytes_many(bytes)?.collect::<Result<Vec<_>, _>>()?);
+        objects.extend(T::from_bytes_many(bytes)?.collect::<Result<Vec<_>, _>>()?);
     } else {
         let text = text::decode(bytes)?;
-        // The crate stops after one block, and keyrings are often made with `cat`.
+        // The `pgp` crate stops after one armour block, but keyrings are often concatenated with
+        // `cat`.
         for (start, _) in text.match_indices("-----BEGIN PGP ") {
-            found.extend(
+            objects.extend(
                 T::from_string_many(&text[start..])?
                     .0
                     .collect::<Result<Vec<_>, _>>()?,
             );
         }
     }
-    ensure!(!found.is_empty(), "there is none in it");
-    Ok(found)
+    ensure!(!objects.is_empty(), "the file contains none");
+    Ok(objects)
 }
 
 pub fn parse(bytes: &[u8]) -> Result<Vec<SignedPublicKey>> {
     parse_all(bytes)
-        .context("it is not an OpenPGP public key, as `gpg --armor --export` writes one")
+        .context("it is not an OpenPGP public key, such as `gpg --armor --export` writes")
 }
 
 pub fn fingerprint(key: &impl KeyDetails) -> String {
     hex::encode_upper(key.fingerprint().as_bytes())
 }
 
-/// A key or subkey that was fit to make a given signature.
+/// A key or subkey that was valid for making a particular signature.
 pub struct Signer {
     pub key: Box<dyn VerifyingKey + Send + Sync>,
     pub fingerprint: String,
 }
 
-/// The part of `key` that issued `signature`, if any did. It is an error if that part was unfit.
+/// Returns the primary key or subkey of `key` that issued `signature`, or `None` if neither did.
+/// Fails if the issuer was not valid for signing.
 pub fn signer(
     key: &SignedPublicKey,
     signature: &Signature,
@@ -105,7 +108,7 @@ fn issued(key: &impl KeyDetails, signature: &Signature) -> bool {
 
 fn newest_self_signature(key: &SignedPublicKey) -> Option<&Signature> {
     let primary = &key.primary_key;
-    let on_names = key.details.users.iter().flat_map(|user| {
+    let on_user_ids = key.details.users.iter().flat_map(|user| {
         user.signatures.iter().filter(|signature| {
             signature.typ() != Some(SignatureType::CertRevocation)
                 && signature
@@ -113,13 +116,14 @@ fn newest_self_signature(key: &SignedPublicKey) -> Option<&Signature> {
                     .is_ok()
         })
     });
-    // gpg keeps expiry and purpose with the names; a direct signature often only names a revoker.
+    // gpg stores expiry and key usage in the user ID signatures. A direct signature often only
+    // names a revoker.
     let direct = key
         .details
         .direct_signatures
         .iter()
         .filter(|signature| signature.verify_key(primary).is_ok());
-    newest(on_names).or_else(|| newest(direct))
+    newest(on_user_ids).or_else(|| newest(direct))
 }
 
 fn newest<'a>(signatures: impl Iterator<Item = &'a Signature>) -> Option<&'a Signature> {
@@ -132,9 +136,9 @@ fn check_subkey(
     signed_at: i64,
     revoked: &[&str],
 ) -> Result<()> {
-    let print = fingerprint(&subkey.key);
-    let name = format!("the subkey {print}");
-    let genuine = |kind: SignatureType| {
+    let subkey_fingerprint = fingerprint(&subkey.key);
+    let name = format!("the subkey {subkey_fingerprint}");
+    let valid_signatures = |kind: SignatureType| {
         let of_kind = subkey
             .signatures
             .iter()
@@ -145,32 +149,38 @@ fn check_subkey(
                 .is_ok()
         })
     };
-    // Whoever stole a key can backdate a signature, so its date is no excuse.
-    if revoked.contains(&print.as_str())
-        || genuine(SignatureType::SubkeyRevocation).next().is_some()
+    // Someone who stole a key can backdate a signature, so a revocation applies regardless of the
+    // signature's date.
+    if revoked.contains(&subkey_fingerprint.as_str())
+        || valid_signatures(SignatureType::SubkeyRevocation)
+            .next()
+            .is_some()
     {
         bail!("{name} is revoked, so nothing signed with it can be trusted; use a newer release");
     }
-    let binding = newest(genuine(SignatureType::SubkeyBinding));
+    let binding = newest(valid_signatures(SignatureType::SubkeyBinding));
     let binding = binding
         .with_context(|| format!("{name} is not bound to its primary key by a valid signature"))?;
     ensure!(
         binding.key_flags().sign(),
         "{name} is not marked for signing"
     );
-    let agrees = |back: &Signature| {
+    let is_valid_back_signature = |back: &Signature| {
         back.verify_primary_key_binding(&subkey.key, primary)
             .is_ok()
     };
     ensure!(
-        binding.embedded_signature().is_some_and(agrees),
+        binding
+            .embedded_signature()
+            .is_some_and(is_valid_back_signature),
         "{name} has no valid back-signature"
     );
     check_strength(&name, &subkey.key)?;
     check_lifetime(&name, &subkey.key, binding, signed_at)
 }
 
-/// Expiry is judged at signing time, or every release would expire with its subkey.
+/// Expiry is checked against the signing time. Otherwise every release would expire along with its
+/// subkey.
 fn check_lifetime(
     name: &str,
     key: &impl KeyDetails,
@@ -199,7 +209,7 @@ fn check_lifetime(
 
 fn check_strength(name: &str, key: &impl KeyDetails) -> Result<()> {
     let is_weak = match key.public_params() {
-        // The encoding is a little over the modulus's length.
+        // The encoded parameters are slightly longer than the modulus.
         PublicParams::RSA(parameters) => parameters.write_len() < 2048 / 8,
         PublicParams::DSA(_) => true,
         _ => false,

@@ -1,7 +1,8 @@
-//! Any system's image: whose signature counts, and decompression.
+//! Signature verification and decompression for any operating system's image.
 //!
-//! `trust::find` gives the seal that checks a stream, and `decompress` unpacks one. Nothing here
-//! writes, or knows where a release lies.
+//! `trust::find` returns a trusted signature that can verify a stream, and `decompress`
+//! decompresses a stream. This module writes nothing, and does not know where releases are
+//! published.
 
 pub mod decompress;
 pub mod keys;

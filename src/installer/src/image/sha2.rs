@@ -1,5 +1,5 @@
-//! SHA-256 and SHA-512 from AWS-LC, in the form that the OpenPGP library takes. The hash is an
-//! install's one serial stage, and the library's own are slower by a third or more.
+//! Adapts SHA-256 and SHA-512 from AWS-LC to the interface of the OpenPGP library. Hashing is the
+//! only serial stage of an install, and the library's own hashes are at least a third slower.
 
 use aws_lc_rs::digest::{Algorithm, Context};
 use sha2::digest::{DynDigest, InvalidBufferSize};

@@ -1,4 +1,4 @@
-//! A detached OpenPGP signature, checked against a stream of any length.
+//! Verifies a detached OpenPGP signature against a stream of any length.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use aws_lc_rs::digest::{Context as Hasher, SHA256, SHA512};
@@ -14,10 +14,10 @@ use super::sha2::Sha2;
 
 pub const MAX_SIGNATURE_BYTES: u64 = 64 << 10;
 
-/// The signatures of one file, whose issuers are yet to be found.
+/// The signatures of one file, before their issuers have been looked up.
 pub struct Claim(Vec<Signature>);
 
-/// A signature whose issuer is trusted. What remains is to hash the file.
+/// A signature whose issuer is trusted. The file still has to be hashed and verified against it.
 pub struct Seal {
     signature: Signature,
     hash: HashAlgorithm,
@@ -26,10 +26,11 @@ pub struct Seal {
     listed: Option<ListedDigest>,
 }
 
-/// What a list of releases gives for a file. The signature alone would pass any other release too.
+/// A file's digest from a list of releases. The signature alone would also accept any other signed
+/// release.
 #[derive(Clone)]
 pub struct ListedDigest {
-    /// In lower-case hex.
+    /// The digest in lower-case hex.
     pub sha256: String,
     pub list: String,
 }
@@ -37,16 +38,17 @@ pub struct ListedDigest {
 pub struct Verifier<'a> {
     seal: &'a Seal,
     hasher: Box<dyn DynDigest + Send>,
-    /// For a listed digest, where the signature has another hash.
-    second: Option<Hasher>,
+    /// A second hasher for the listed SHA-256 digest, used if the signature has a different hash
+    /// algorithm.
+    listed_hasher: Option<Hasher>,
 }
 
 impl Claim {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let found = keys::parse_all::<DetachedSignature>(bytes)
+        let signatures = keys::parse_all::<DetachedSignature>(bytes)
             .context("it is not a detached OpenPGP signature")?;
         Ok(Self(
-            found
+            signatures
                 .into_iter()
                 .map(|detached| detached.signature)
                 .collect(),
@@ -55,34 +57,37 @@ impl Claim {
 
     pub fn issuers(&self) -> String {
         let name = |signature: &Signature| {
-            let print = signature
+            let fingerprint = signature
                 .issuer_fingerprint()
                 .first()
-                .map(|print| hex::encode_upper(print.as_bytes()));
+                .map(|fingerprint| hex::encode_upper(fingerprint.as_bytes()));
             let id = signature.issuer_key_id().first().map(hex::encode_upper);
-            print.or(id).unwrap_or_else(|| "an unnamed key".to_owned())
+            fingerprint
+                .or(id)
+                .unwrap_or_else(|| "an unnamed key".to_owned())
         };
         self.0.iter().map(name).collect::<Vec<_>>().join(", ")
     }
 
-    /// None if no key issued a signature; an error if those that did made none that counts.
+    /// Returns `None` if none of `keys` issued a signature. Fails if some did, but none of those
+    /// signatures is acceptable.
     pub fn seal_with(&self, keys: &[SignedPublicKey], revoked: &[&str]) -> Result<Option<Seal>> {
-        let mut objection = None;
+        let mut last_error = None;
         for signature in &self.0 {
             match seal(signature, keys, revoked) {
                 Ok(None) => {}
                 Ok(seal) => return Ok(seal),
-                Err(error) => objection = Some(error),
+                Err(error) => last_error = Some(error),
             }
         }
-        objection.map_or(Ok(None), Err)
+        last_error.map_or(Ok(None), Err)
     }
 }
 
 fn seal(signature: &Signature, keys: &[SignedPublicKey], revoked: &[&str]) -> Result<Option<Seal>> {
     ensure!(
         signature.version() == SignatureVersion::V4,
-        "the signature is not of OpenPGP version 4"
+        "the signature is not an OpenPGP version 4 signature"
     );
     let signed_at = i64::from(
         signature
@@ -90,7 +95,7 @@ fn seal(signature: &Signature, keys: &[SignedPublicKey], revoked: &[&str]) -> Re
             .context("the signature has no date")?
             .as_secs(),
     );
-    // Every copy of the key is asked, so that an old one cannot hide a revocation.
+    // Every copy of the key is checked, so that an old copy cannot hide a revocation.
     let signers = keys
         .iter()
         .map(|key| keys::signer(key, signature, signed_at, revoked))
@@ -143,12 +148,12 @@ impl Seal {
             HashAlgorithm::Sha512 => Box::new(Sha2::new(&SHA512)),
             other => other.new_hasher()?,
         };
-        let needs_second = self.listed.is_some() && self.hash != HashAlgorithm::Sha256;
-        let second = needs_second.then(|| Hasher::new(&SHA256));
+        let needs_listed_hasher = self.listed.is_some() && self.hash != HashAlgorithm::Sha256;
+        let listed_hasher = needs_listed_hasher.then(|| Hasher::new(&SHA256));
         Ok(Verifier {
             seal: self,
             hasher,
-            second,
+            listed_hasher,
         })
     }
 
@@ -175,9 +180,9 @@ impl std::fmt::Display for Seal {
 impl Verifier<'_> {
     pub fn update(&mut self, bytes: &[u8]) {
         self.hasher.update(bytes);
-        self.second
+        self.listed_hasher
             .iter_mut()
-            .for_each(|second| second.update(bytes));
+            .for_each(|listed_hasher| listed_hasher.update(bytes));
     }
 
     /// Checks the signature, and returns the file's digest in the form `sha512-HEX`.
@@ -199,17 +204,18 @@ impl Verifier<'_> {
         signer.key.verify(*hash, &self.hasher.finalize(), value).map_err(|_| {
             anyhow!(
                 "bad signature: the file is not the one that {} signed, so it is damaged, truncated or was \
-                 tampered with; fetch it and its signature again, or mend the mirror",
+                 tampered with; fetch it and its signature again, or repair the mirror",
                 signer.fingerprint
             )
         })?;
         if let Some(ListedDigest { sha256, list }) = listed {
-            let found = self
-                .second
-                .map_or_else(|| hex::encode(&digest), |own| hex::encode(own.finish()));
+            let actual = self.listed_hasher.map_or_else(
+                || hex::encode(&digest),
+                |hasher| hex::encode(hasher.finish()),
+            );
             ensure!(
-                found == *sha256,
-                "wrong digest: the file's SHA-256 is {found}, and {list} gives {sha256}; fetch both again, or mend the mirror"
+                actual == *sha256,
+                "wrong digest: the file's SHA-256 is {actual}, and {list} gives {sha256}; fetch both again, or repair the mirror"
             );
         }
         Ok(format!(

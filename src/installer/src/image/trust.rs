@@ -1,4 +1,5 @@
-//! Whose signature counts: the key that the user names, those in `KEY_FOLDER`, and the publisher's.
+//! Decides whose signatures are trusted: the key that the user names, the keys in `KEY_FOLDER`, and
+//! the publisher's key.
 
 use std::fmt::Display;
 use std::path::Path;
@@ -12,28 +13,29 @@ use glowplug_base::sys::files;
 use super::keys::{self, MAX_KEY_BYTES};
 use super::signature::{Claim, Seal};
 
-/// Keys here are the machine owner's word, so they need no pin.
+/// The machine's owner put the keys in this folder, so they need no pinned fingerprint.
 pub const KEY_FOLDER: &str = "/etc/glowplug/keys";
 
-/// Whoever signs a system's releases.
+/// The party that signs a system's releases.
 pub enum Publisher {
-    /// Its key is taken from wherever a new enough copy is found.
+    /// The publisher's fingerprint is pinned, so any recent enough copy of its key can be used.
     Pinned(Pin),
-    /// No key of its certifies the next, so none can be taken from a mirror.
+    /// The publisher's keys are built in. One key does not certify the next, so no key can be taken
+    /// from a mirror.
     BuiltIn {
         keys: &'static str,
-        /// Which key a file of this name needs, and where to get it.
+        /// Given a file's name, describes which key the file needs and where to get it.
         missing: fn(&str) -> String,
     },
 }
 
 pub struct Pin {
     pub name: &'static str,
-    /// Of the primary key.
+    /// The fingerprint of the primary key.
     pub fingerprint: &'static str,
     /// Compromised subkeys, pinned so that a copy of the key cannot hide their revocation.
     pub revoked: &'static [&'static str],
-    /// Under which mirrors keep the key beside an image.
+    /// The file name under which mirrors publish the key next to an image.
     pub key_file_name: &'static str,
     pub key_url: &'static str,
 }
@@ -49,7 +51,7 @@ impl Publisher {
 
 pub struct Trusted {
     pub seal: Seal,
-    /// The file that the key came from.
+    /// The contents of the file that the key came from.
     pub key_file: Vec<u8>,
 }
 
@@ -58,7 +60,7 @@ pub fn find(
     fetcher: &Fetcher,
     claim: &Claim,
     signed: &Location,
-    own_key: Option<&Location>,
+    user_key: Option<&Location>,
     publisher: Option<&Publisher>,
 ) -> Result<Trusted> {
     let pin = publisher.and_then(Publisher::pin);
@@ -72,21 +74,21 @@ pub fn find(
         claim.issuers(),
     );
     let unknown = format!("unknown issuer: the signature of {signed} is by {issuers}");
-    if let Some(location) = own_key {
-        let found = search.try_key(location, fetcher.read(location, MAX_KEY_BYTES)?, None)?;
-        return found.with_context(|| {
+    if let Some(location) = user_key {
+        let trusted = search.try_key(location, fetcher.read(location, MAX_KEY_BYTES)?, None)?;
+        return trusted.with_context(|| {
             format!("{unknown}, which is not in the key {location}; give -k the signer's key")
         });
     }
 
     let installed = files::entries(Path::new(KEY_FOLDER)).into_iter();
-    let mut places: Vec<_> = installed.map(|path| (Location::Path(path), None)).collect();
-    let mut way_out = "name your own key with -k".to_owned();
+    let mut locations: Vec<_> = installed.map(|path| (Location::Path(path), None)).collect();
+    let mut advice = "name your own key with -k".to_owned();
     if let Some(Publisher::BuiltIn { keys, missing }) = publisher {
         if let Some(trusted) = search.try_key(&"glowplug itself", keys.as_bytes().to_vec(), None)? {
             return Ok(trusted);
         }
-        way_out = format!(
+        advice = format!(
             "{}, and give it with -k or glowplug.key=, or put it in {KEY_FOLDER}",
             missing(&signed.file_name())
         );
@@ -97,18 +99,20 @@ pub fn find(
         ..
     }) = pin
     {
-        places.extend([signed.sibling(key_file_name), key_url.parse()?].map(|it| (it, pin)));
-        way_out = format!("put a current {key_file_name} beside it, or {way_out}");
+        locations.extend(
+            [signed.sibling(key_file_name), key_url.parse()?].map(|location| (location, pin)),
+        );
+        advice = format!("put a current {key_file_name} beside it, or {advice}");
     }
-    for (location, pin) in places {
+    for (location, pin) in locations {
         let key_file = fetcher.read_if_present(&location, MAX_KEY_BYTES);
-        if let Some(key_file) = key_file.with_context(|| format!("{unknown}; {way_out}"))?
+        if let Some(key_file) = key_file.with_context(|| format!("{unknown}; {advice}"))?
             && let Some(trusted) = search.try_key(&location, key_file, pin)?
         {
             return Ok(trusted);
         }
     }
-    bail!("{unknown}; {way_out}")
+    bail!("{unknown}; {advice}")
 }
 
 struct Search<'a> {
@@ -118,7 +122,8 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
-    /// With a `pin`, only that publisher's key in the file counts.
+    /// Looks for the issuer in `key_file`. If there is a `pin`, only the key with the pinned
+    /// fingerprint is trusted.
     fn try_key(
         &self,
         location: &dyn Display,
@@ -148,8 +153,8 @@ impl Search<'_> {
             info!("signed by {seal}, with the key in {location}");
             return Ok(Some(Trusted { seal, key_file }));
         }
-        // A subkey of another key cannot be the publisher's too, so there is no point in looking
-        // further.
+        // A subkey of another key cannot also belong to the publisher, so there is no point in
+        // searching further.
         if let Some(Pin {
             name, fingerprint, ..
         }) = pin

@@ -1,4 +1,5 @@
-//! The folder that `packaging/build-pxe` makes: a kernel, its initramfs and the boot loaders.
+//! The folder that `packaging/build-pxe` creates, which holds a kernel, its initramfs and the boot
+//! loaders.
 
 use std::fs::File;
 use std::io::Read;
@@ -16,7 +17,8 @@ pub const STORAGE_INITRD: &str = "glowplug-initrd-storage.gz";
 pub const BINARY: &str = "glowplug";
 const HEAD_BYTES: u64 = 4096;
 
-/// Shim, then the GRUB that it loads from beside itself, for a network boot.
+/// Returns the file names for a network boot: shim, and the GRUB that shim loads from the same
+/// folder.
 pub fn shim_and_grub(architecture: Architecture) -> [String; 2] {
     ["shim", "grub"].map(|name| format!("{name}{}.efi", architecture.uefi_name()))
 }
@@ -28,15 +30,18 @@ pub struct BootFolder {
 }
 
 impl BootFolder {
-    /// Where `packaging/build-pxe` leaves one for each architecture, the program's own first.
+    /// Returns the folders that `packaging/build-pxe` creates next to `program`, one for each
+    /// architecture, starting with this program's architecture.
     pub fn beside(program: &Path) -> impl Iterator<Item = PathBuf> {
         let others = Architecture::ALL.into_iter();
-        let others = others.filter(|own| *own != Architecture::OWN);
+        let others = others.filter(|architecture| *architecture != Architecture::OWN);
         let names = ["pxe".to_owned()].into_iter();
-        (names.chain(others.map(|own| format!("{own}/pxe")))).map(|it| program.with_file_name(it))
+        (names.chain(others.map(|architecture| format!("{architecture}/pxe"))))
+            .map(|name| program.with_file_name(name))
     }
 
-    /// Fails unless it has a kernel and an initramfs, and all its files are for one architecture.
+    /// Fails unless the folder has a kernel and an initramfs, and all of its files are for the same
+    /// architecture.
     pub fn open(path: &Path) -> Result<Self> {
         let head = |name: &str| {
             let (path, mut head) = (path.join(name), Vec::new());
@@ -55,12 +60,13 @@ impl BootFolder {
         let names = loaders.iter().map(String::as_str);
         for name in [INITRD, STORAGE_INITRD, BINARY].into_iter().chain(names) {
             let head = head(name).unwrap_or_default();
-            let own = Architecture::of_program(&head).or(initrd::architecture_of(&head));
-            let own = own.unwrap_or(architecture);
+            let file_architecture =
+                Architecture::of_program(&head).or(initrd::architecture_of(&head));
+            let file_architecture = file_architecture.unwrap_or(architecture);
             ensure!(
-                own == architecture,
-                "in {}, {KERNEL} is for the architecture {architecture} and {name} for {own}; \
-                 make the folder anew with packaging/build-pxe {architecture}",
+                file_architecture == architecture,
+                "in {}, {KERNEL} is for the architecture {architecture} and {name} for {file_architecture}; \
+                 rebuild the folder with packaging/build-pxe {architecture}",
                 path.display()
             );
         }
@@ -70,9 +76,9 @@ impl BootFolder {
         })
     }
 
-    /// The one that can do the most.
+    /// Returns the initramfs with the most features: the one with storage tools, if it exists.
     pub fn fullest_initrd(&self) -> PathBuf {
-        let storage = Some(self.path.join(STORAGE_INITRD)).filter(|it| it.exists());
+        let storage = Some(self.path.join(STORAGE_INITRD)).filter(|path| path.exists());
         storage.unwrap_or(self.path.join(INITRD))
     }
 }

@@ -1,4 +1,4 @@
-//! depmod's tables of one kernel's modules, and the modules' files.
+//! Reads one kernel's depmod tables and module files.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs;
@@ -13,21 +13,22 @@ use glowplug_base::text;
 
 use crate::image::decompress::{Budget, decompress};
 
-/// glowplug's own addition. Each line has a module, or `-` for the kernel, and its firmware's path.
+/// A table that glowplug adds to depmod's. Each line has a module's name, or `-` for the kernel
+/// itself, and the path of a firmware file that it uses.
 pub const FIRMWARE_TABLE: &str = "modules.firmware";
 const MAX_TABLE_BYTES: u64 = 64 << 20;
 const MAX_MODULE_BYTES: u64 = 256 << 20;
 
 pub struct Module {
-    /// Relative to the kernel's module folder.
+    /// The path relative to the kernel's module folder.
     pub path: String,
     pub dependencies: Vec<String>,
-    /// Names or aliases of what should be loaded first, if it exists.
+    /// The names or aliases of modules that should be loaded first, if they exist.
     pub soft_dependencies: Vec<String>,
 }
 
 impl Module {
-    /// Whether only a machine with some piece of hardware needs it.
+    /// Whether the module is needed only on machines that have a particular piece of hardware.
     pub fn is_for_device(&self) -> bool {
         let for_all = ["/md/", "/bonding/", "/loop.ko"];
         self.path.contains("/drivers/") && !for_all.iter().any(|part| self.path.contains(part))
@@ -41,11 +42,12 @@ impl Module {
 pub struct Index {
     pub folder: PathBuf,
     pub modules: BTreeMap<String, Module>,
-    /// Patterns, and the module that each stands for.
+    /// Each alias pattern, with the name of the module that it refers to.
     pub aliases: Vec<(String, String)>,
 }
 
-/// `kernel/drivers/md/dm-mod.ko.xz` is `dm_mod`.
+/// Converts a module's path to its name. For example, `kernel/drivers/md/dm-mod.ko.xz` becomes
+/// `dm_mod`.
 pub fn name_of(path: &str) -> String {
     path.rsplit('/')
         .next()
@@ -94,7 +96,7 @@ impl Index {
         })
     }
 
-    /// The modules that answer to a name or an alias.
+    /// Returns the modules that match a name or an alias.
     pub fn find<'a>(&'a self, wanted: &str) -> BTreeSet<&'a str> {
         if let Some((name, _)) = self.modules.get_key_value(&wanted.replace('-', "_")) {
             return BTreeSet::from([name.as_str()]);
@@ -107,7 +109,7 @@ impl Index {
             .collect()
     }
 
-    /// Appends a module to `order`, after all that it needs. Those in `seen` are passed over.
+    /// Appends a module to `order`, after all of its dependencies. Modules in `seen` are skipped.
     pub fn with_needs<'a>(
         &'a self,
         name: &str,
@@ -131,7 +133,7 @@ impl Index {
         order.push(name);
     }
 
-    /// A module's ELF file, unpacked if need be.
+    /// Returns a module's ELF file, decompressed if necessary.
     pub fn contents(&self, module: &Module) -> Result<Vec<u8>> {
         unpack(&self.folder.join(&module.path))
     }
@@ -153,7 +155,7 @@ fn add_soft_dependencies(modules: &mut BTreeMap<String, Module>, table: &str) {
     }
 }
 
-/// A module or a firmware file, however it is compressed.
+/// Reads a module or a firmware file, and decompresses it if necessary.
 pub fn unpack(path: &Path) -> Result<Vec<u8>> {
     let mut file = fs::File::open(path)
         .with_context(|| format!("opening {}", path.display()))?

@@ -1,4 +1,4 @@
-//! The config by which GRUB starts glowplug.
+//! Generates the GRUB config that boots glowplug.
 
 use anyhow::{Result, ensure};
 
@@ -10,18 +10,19 @@ pub fn config(kernel: &str, initrd: &str, arguments: &[Parameter]) -> Result<Str
     for (key, value) in arguments {
         let word = value
             .as_ref()
-            .map_or(key.clone(), |it| format!("{key}={it}"));
+            .map_or(key.clone(), |value| format!("{key}={value}"));
         ensure!(
             cmdline::passes_grub(&word),
             "the kernel argument {}: {}",
             text::excerpt(key),
             cmdline::GRUB_CHANGES
         );
-        // GRUB itself puts double quotes around a word that has a space.
+        // GRUB removes these single quotes, and itself puts double quotes around an argument that
+        // contains a space.
         line += &format!(" '{word}'");
     }
-    let spared_quotes = 2 * line.split("' '").filter(|it| !it.contains(' ')).count();
-    cmdline::check_length("BOOT_IMAGE=".len() + kernel.len() + line.len() - spared_quotes)?;
+    let removed_quotes = 2 * line.split("' '").filter(|word| !word.contains(' ')).count();
+    cmdline::check_length("BOOT_IMAGE=".len() + kernel.len() + line.len() - removed_quotes)?;
     Ok(format!(
         "echo Loading glowplug\nlinux {kernel}{line}\ninitrd {initrd}\nboot\n"
     ))

@@ -1,8 +1,8 @@
-//! The media that a machine boots glowplug from.
+//! Builds the media that a machine boots glowplug from.
 //!
-//! `initrd::build` makes the initramfs, and `iso` an image around it; `depmod` reads the module
-//! tables, for the first and for PID 1. Nothing here needs root, loads a module or knows what is
-//! installed.
+//! `initrd::build` creates the initramfs, and `iso` builds an ISO around it. `depmod` reads the
+//! module tables, both for `initrd` and for PID 1. This module does not need root, load kernel
+//! modules, or know which system is being installed.
 
 pub mod boot_folder;
 pub mod depmod;

@@ -1,4 +1,4 @@
-//! A port's address and what comes with it, whether leased or fixed.
+//! A port's IP address and related settings, whether leased or static.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -9,7 +9,7 @@ use tracing::warn;
 
 use glowplug_base::sys::netlink;
 
-/// A destination, with its router unless it is on the link.
+/// A destination network and its router. The router is `None` if the destination is on the link.
 pub type Route = (IpNet, Option<IpAddr>);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -31,23 +31,25 @@ impl Addressing {
         self.routes.iter().find_map(|(_, router)| *router)
     }
 
-    /// An `mtu` that the user gave beats a lease's.
+    /// Configures the port with this `index`. An `mtu` from the user overrides the MTU from a
+    /// lease.
     pub fn apply(&self, index: u32, metric: u32, mtu: Option<u32>) -> Result<()> {
         if let Some(mtu) = mtu.or(self.mtu)
             && let Err(error) = netlink::set_up(index, Some(mtu))
         {
-            warn!("the port does not take the MTU {mtu}: {error}");
+            warn!("the port rejected the MTU {mtu}: {error}");
         }
         netlink::add_address(index, self.address, metric)
             .with_context(|| format!("adding the address {}", self.address))?;
         self.add_routes(&self.routes, index, metric)
     }
 
-    /// Those that are of its family.
+    /// Adds those `routes` that are in the same address family as this address.
     pub fn add_routes(&self, routes: &[Route], index: u32, metric: u32) -> Result<()> {
-        let is_ours = |route: &&Route| route.0.addr().is_ipv4() == self.address.addr().is_ipv4();
-        for &(destination, router) in routes.iter().filter(is_ours) {
-            // Some servers mark a route on the link by the client's own address.
+        let is_same_family =
+            |route: &&Route| route.0.addr().is_ipv4() == self.address.addr().is_ipv4();
+        for &(destination, router) in routes.iter().filter(is_same_family) {
+            // Some servers mark an on-link route by giving the client's own address as the router.
             netlink::add_route(
                 index,
                 destination,

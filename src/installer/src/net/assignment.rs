@@ -1,4 +1,4 @@
-//! How one port is to get an address.
+//! Describes how one port gets its address.
 
 use super::addressing::{Addressing, Route};
 
@@ -6,11 +6,11 @@ use super::addressing::{Addressing, Route};
 pub struct Assignment {
     pub port: Option<String>,
     pub fixed: Option<Addressing>,
-    /// It counts only where nothing is fixed.
+    /// The automatic methods, which apply only if `fixed` is `None`.
     pub automatic: Automatic,
     pub mtu: Option<u32>,
     pub host_name: Option<String>,
-    /// Those of `rd.route=`.
+    /// The routes from `rd.route=` arguments.
     pub routes: Vec<Route>,
 }
 
@@ -22,9 +22,9 @@ pub struct Automatic {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Ipv6 {
-    /// SLAAC, DHCPv6 or both, as the router says.
+    /// Use SLAAC, DHCPv6 or both, as the router advertises.
     Advertised,
-    /// A lease, whatever the router says.
+    /// Use a DHCPv6 lease, regardless of what the router advertises.
     Leased,
 }
 
@@ -43,9 +43,9 @@ impl Automatic {
         ipv6: Some(Ipv6::Advertised),
     };
 
-    /// A method of `ip=`, or a list of them.
+    /// Parses one `ip=` method, or a comma-separated list of methods.
     pub fn parse(methods: &str) -> Option<Self> {
-        let one = |method: &str| {
+        let parse_method = |method: &str| {
             let (ipv4, ipv6) = match &*method.to_ascii_lowercase() {
                 "dhcp" | "dhcp4" | "single-dhcp" | "on" | "any" => (true, None),
                 "auto6" | "either6" => (false, Some(Ipv6::Advertised)),
@@ -54,7 +54,7 @@ impl Automatic {
             };
             Some(Self { ipv4, ipv6 })
         };
-        let all: Option<Vec<_>> = methods.split(',').map(one).collect();
+        let all: Option<Vec<_>> = methods.split(',').map(parse_method).collect();
         all?.into_iter().reduce(Self::and)
     }
 
@@ -75,10 +75,10 @@ impl Assignment {
     }
 
     pub fn has_ipv4(&self) -> bool {
-        (self.fixed.as_ref()).map_or(self.automatic.ipv4, |it| it.address.addr().is_ipv4())
+        (self.fixed.as_ref()).map_or(self.automatic.ipv4, |fixed| fixed.address.addr().is_ipv4())
     }
 
-    /// Whether it can give the port an address of the route's family.
+    /// Whether this assignment can give the port an address in the route's address family.
     pub fn can_carry(&self, (destination, _): &Route) -> bool {
         match &self.fixed {
             _ if destination.addr().is_ipv4() => self.has_ipv4(),

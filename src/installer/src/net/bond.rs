@@ -1,4 +1,5 @@
-//! dracut's `bond=NAME[:PORT,PORT[:OPTION=VALUE,...[:MTU]]]`, and its options as networkd has them.
+//! Parses dracut's `bond=NAME[:PORT,PORT[:OPTION=VALUE,...[:MTU]]]`, and converts its options for
+//! networkd.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -17,21 +18,21 @@ const ACTIVE_BACKUP: &str = "active-backup";
 pub struct Bond {
     pub name: String,
     pub ports: Vec<String>,
-    /// By the kernel's names, in the order of `OPTIONS`, with the mode first.
+    /// The options under their kernel names, in the order of `OPTIONS`, so the mode is first.
     pub options: Vec<(&'static str, String)>,
     /// The port that is active whenever it has a link.
     pub primary: Option<String>,
     pub mtu: Option<u32>,
 }
 
-enum Form {
-    /// The kernel takes a word's place in the list too.
-    Word(&'static [&'static str]),
+enum ValueFormat {
+    /// One of a list of keywords. The kernel also accepts a keyword's index in the list.
+    Keyword(&'static [&'static str]),
     Milliseconds,
     Count,
     Addresses,
 }
-use Form::*;
+use ValueFormat::*;
 
 const MODES: [&str; 7] = [
     "balance-rr",
@@ -44,19 +45,20 @@ const MODES: [&str; 7] = [
 ];
 const HASHES: [&str; 5] = ["layer2", "layer3+4", "layer2+3", "encap2+3", "encap3+4"];
 
-/// The kernel's name, networkd's, and the form. A delay can be set only after `miimon`.
+/// Each option's kernel name, networkd name and value format. The order matters, because a delay
+/// can only be set after `miimon`.
 #[rustfmt::skip]
-const OPTIONS: [(&str, &str, Form); 12] = [
-    ("mode", "Mode", Word(&MODES)),
+const OPTIONS: [(&str, &str, ValueFormat); 12] = [
+    ("mode", "Mode", Keyword(&MODES)),
     ("miimon", "MIIMonitorSec", Milliseconds),
     ("updelay", "UpDelaySec", Milliseconds),
     ("downdelay", "DownDelaySec", Milliseconds),
-    ("lacp_rate", "LACPTransmitRate", Word(&["slow", "fast"])),
-    ("ad_select", "AdSelect", Word(&["stable", "bandwidth", "count"])),
+    ("lacp_rate", "LACPTransmitRate", Keyword(&["slow", "fast"])),
+    ("ad_select", "AdSelect", Keyword(&["stable", "bandwidth", "count"])),
     ("min_links", "MinLinks", Count),
-    ("xmit_hash_policy", "TransmitHashPolicy", Word(&HASHES)),
-    ("primary_reselect", "PrimaryReselectPolicy", Word(&["always", "better", "failure"])),
-    ("fail_over_mac", "FailOverMACPolicy", Word(&["none", "active", "follow"])),
+    ("xmit_hash_policy", "TransmitHashPolicy", Keyword(&HASHES)),
+    ("primary_reselect", "PrimaryReselectPolicy", Keyword(&["always", "better", "failure"])),
+    ("fail_over_mac", "FailOverMACPolicy", Keyword(&["none", "active", "follow"])),
     ("arp_interval", "ARPIntervalSec", Milliseconds),
     ("arp_ip_target", "ARPIPTargets", Addresses),
 ];
@@ -65,21 +67,21 @@ pub fn option_names() -> impl Iterator<Item = &'static str> {
     OPTIONS.iter().map(|(name, ..)| *name).chain(["primary"])
 }
 
-/// The value as the kernel spells it.
-pub fn option_value(name: &str, written: &str) -> Result<String> {
+/// Validates an option's value, and returns it as the kernel spells it.
+pub fn option_value(name: &str, input: &str) -> Result<String> {
     if name == "primary" {
-        return port_name(written);
+        return port_name(input);
     }
-    let Some((.., form)) = OPTIONS.iter().find(|(known, ..)| *known == name) else {
+    let Some((.., value_format)) = OPTIONS.iter().find(|(known, ..)| *known == name) else {
         let known: Vec<_> = option_names().collect();
         let name = text::excerpt(name);
         bail!("the option {name} is unknown; use {}", known.join(", "));
     };
-    let value = written.to_lowercase();
-    match form {
-        Word(_) if name == "mode" && value == "lacp" => Ok(LACP.to_owned()),
-        Word(words) => {
-            let numbered = value.parse().ok().and_then(|it: usize| words.get(it));
+    let value = input.to_lowercase();
+    match value_format {
+        Keyword(_) if name == "mode" && value == "lacp" => Ok(LACP.to_owned()),
+        Keyword(words) => {
+            let numbered = value.parse().ok().and_then(|index: usize| words.get(index));
             let word = numbered.or(words.iter().find(|word| **word == value));
             let word = word.with_context(|| format!("{name} is one of {}", words.join(", ")))?;
             Ok((*word).to_owned())
@@ -87,12 +89,14 @@ pub fn option_value(name: &str, written: &str) -> Result<String> {
         Milliseconds | Count => {
             let number = value.parse::<u16>().ok();
             Ok(number
-                .with_context(|| format!("{name} is a number up to 65535"))?
+                .with_context(|| format!("{name} must be a number up to 65535"))?
                 .to_string())
         }
         Addresses => {
-            let are_sound = value.split(';').all(|it| it.parse::<Ipv4Addr>().is_ok());
-            ensure!(are_sound, "{name} takes IPv4 addresses, with ; between");
+            let are_valid = value
+                .split(';')
+                .all(|address| address.parse::<Ipv4Addr>().is_ok());
+            ensure!(are_valid, "{name} takes IPv4 addresses, separated by ;");
             Ok(value)
         }
     }
@@ -105,14 +109,14 @@ impl Bond {
             fields.len() <= 4,
             "expected NAME:PORT,PORT:OPTION=VALUE,...:MTU; write a MAC address with hyphens"
         );
-        let field = |index: usize| fields.get(index).copied().filter(|it| !it.is_empty());
+        let field = |index: usize| fields.get(index).copied().filter(|field| !field.is_empty());
         let name = port_name(field(0).unwrap_or("bond0"))?;
         ensure!(
             name.parse::<Mac>().is_err(),
-            "it starts with the bond's own name, such as bond0"
+            "it must start with the bond's name, such as bond0"
         );
         let ports = field(1).unwrap_or("eth0,eth1").split(',');
-        let mut given = BTreeMap::new();
+        let mut values = BTreeMap::new();
         for option in field(2).iter().flat_map(|all| all.split(',')) {
             let (name, value) = option.split_once('=').with_context(|| {
                 format!(
@@ -121,52 +125,58 @@ impl Bond {
                 )
             })?;
             let value = option_value(name, value)?;
-            let earlier = given.insert(name, value.clone());
+            let earlier = values.insert(name, value.clone());
             ensure!(
-                earlier.is_none_or(|it| it == value),
+                earlier.is_none_or(|earlier| earlier == value),
                 "{name} has two values"
             );
         }
-        given.entry("mode").or_insert(MODES[0].to_owned());
-        // Without either, the kernel never notices a link that is lost.
-        if given.get("arp_interval").is_none_or(|it| it == "0") {
-            given.entry("miimon").or_insert("100".to_owned());
+        values.entry("mode").or_insert(MODES[0].to_owned());
+        // Without miimon or arp_interval, the kernel never notices that a link has gone down.
+        if values
+            .get("arp_interval")
+            .is_none_or(|interval| interval == "0")
+        {
+            values.entry("miimon").or_insert("100".to_owned());
         }
         let options = OPTIONS.iter().map(|(name, ..)| *name);
         let bond = Self {
             name,
             ports: ports.map(port_name).collect::<Result<_>>()?,
             options: options
-                .filter_map(|name| Some((name, given.remove(name)?)))
+                .filter_map(|name| Some((name, values.remove(name)?)))
                 .collect(),
-            primary: given.remove("primary"),
+            primary: values.remove("primary"),
             mtu: field(3).map(words::mtu).transpose()?,
         };
         bond.check().map(|()| bond)
     }
 
     fn check(&self) -> Result<()> {
-        let has = |name: &str| (self.options.iter()).any(|it| it.0 == name && it.1 != "0");
+        let has =
+            |name: &str| (self.options.iter()).any(|option| option.0 == name && option.1 != "0");
         let mode = &self.options[0].1;
-        let has_primary = [ACTIVE_BACKUP, MODES[5], MODES[6]].contains(&&**mode);
-        let can_ask = !self.is_lacp() && ![MODES[5], MODES[6]].contains(&&**mode);
-        for (name, fits, need) in [
+        let supports_primary = [ACTIVE_BACKUP, MODES[5], MODES[6]].contains(&&**mode);
+        let supports_arp = !self.is_lacp() && ![MODES[5], MODES[6]].contains(&&**mode);
+        for (name, is_satisfied, requirement) in [
             ("lacp_rate", self.is_lacp(), "mode=802.3ad"),
             ("updelay", has("miimon"), "miimon"),
             ("downdelay", has("miimon"), "miimon"),
-            ("arp_interval", can_ask, "a mode such as active-backup"),
+            ("arp_interval", supports_arp, "a mode such as active-backup"),
             ("arp_interval", !has("miimon"), "miimon=0"),
             ("arp_interval", has("arp_ip_target"), "arp_ip_target"),
         ] {
-            ensure!(fits || !has(name), "{name} needs {need}");
+            ensure!(is_satisfied || !has(name), "{name} needs {requirement}");
         }
-        let mut least = self.options.iter().filter(|it| it.0 == "min_links");
+        let mut min_links = self.options.iter().filter(|option| option.0 == "min_links");
         ensure!(
-            least.all(|(_, count)| count.parse().is_ok_and(|it: usize| it <= self.ports.len())),
-            "min_links is more than the bond has ports"
+            min_links.all(|(_, count)| count
+                .parse()
+                .is_ok_and(|count: usize| count <= self.ports.len())),
+            "min_links is greater than the number of ports in the bond"
         );
         ensure!(
-            has_primary || self.primary.is_none(),
+            supports_primary || self.primary.is_none(),
             "primary needs mode={ACTIVE_BACKUP}"
         );
         Ok(())
@@ -176,11 +186,15 @@ impl Bond {
         self.options[0].1 == LACP
     }
 
-    /// The lines of a `[Bond]` section.
+    /// Returns the lines of a networkd `[Bond]` section.
     pub fn networkd_options(&self) -> String {
         let line = |(name, value): &(&str, String)| {
-            let (_, key, form) = OPTIONS.iter().find(|(known, ..)| known == name)?;
-            let unit = if let Milliseconds = form { "ms" } else { "" };
+            let (_, key, value_format) = OPTIONS.iter().find(|(known, ..)| known == name)?;
+            let unit = if let Milliseconds = value_format {
+                "ms"
+            } else {
+                ""
+            };
             Some(format!("{key}={}{unit}\n", value.replace(';', " ")))
         };
         self.options.iter().filter_map(line).collect()
@@ -192,7 +206,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn options_get_the_kernels_words_and_order() {
+    fn options_use_the_kernels_spelling_and_order() {
         let bond = Bond::parse("b:eno1,52-54-00-aa-bb-02:lacp_rate=1,updelay=200,mode=4:9000");
         let bond = bond.unwrap();
         assert_eq!(

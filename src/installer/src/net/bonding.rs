@@ -1,4 +1,4 @@
-//! Makes a bond, through the driver's files in sysfs.
+//! Creates a bond through the bonding driver's files in sysfs.
 
 use std::fs;
 
@@ -7,25 +7,27 @@ use anyhow::{Context, Result};
 use super::bond::Bond;
 use super::ports::Port;
 
-const ALL: &str = "/sys/class/net/bonding_masters";
+const BONDING_MASTERS: &str = "/sys/class/net/bonding_masters";
 
-/// The driver makes one of its own as it loads.
+/// Removes bond0, which the driver creates when it is loaded.
 pub fn remove_default() {
-    let _ = fs::write(ALL, "-bond0");
+    let _ = fs::write(BONDING_MASTERS, "-bond0");
 }
 
-/// It takes the address of the first member.
+/// Creates the bond, which takes the MAC address of its first member.
 pub fn make(bond: &Bond, members: &[Port], primary: Option<&Port>) -> Result<()> {
     let name = &bond.name;
-    fs::write(ALL, format!("+{name}"))
-        .context("a port has that name, or the initramfs lacks the module bonding")?;
+    fs::write(BONDING_MASTERS, format!("+{name}"))
+        .context("a port already has that name, or the initramfs lacks the module bonding")?;
     let set = |key: &str, value: &str| {
         fs::write(format!("/sys/class/net/{name}/bonding/{key}"), value)
             .with_context(|| format!("the kernel refuses {key}={value}"))
     };
     for (key, value) in &bond.options {
         match *key {
-            "arp_ip_target" => (value.split(';')).try_for_each(|it| set(key, &format!("+{it}")))?,
+            "arp_ip_target" => {
+                (value.split(';')).try_for_each(|address| set(key, &format!("+{address}")))?
+            }
             _ => set(key, value)?,
         }
     }

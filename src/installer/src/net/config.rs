@@ -1,4 +1,5 @@
-//! The network that the kernel arguments set up, for the installed system to have as well.
+//! The network that the kernel arguments set up, so that the installed system can be given the same
+//! configuration.
 
 use super::named_ports::NamedPorts;
 use super::plan::NetworkPlan;
@@ -11,12 +12,12 @@ pub struct NetworkConfig {
 }
 
 impl NetworkConfig {
-    /// Paths and their contents.
+    /// Returns the path and contents of each networkd file.
     pub fn networkd_files(&self) -> Vec<(String, String)> {
         networkd::files(&self.plan, &self.ports)
     }
 
-    /// NetworkManager's, by their file names.
+    /// Returns the file name and contents of each NetworkManager keyfile.
     pub fn keyfiles(&self) -> Vec<(String, String)> {
         keyfiles::files(&self.plan, &self.ports)
     }

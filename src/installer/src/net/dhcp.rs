@@ -1,4 +1,4 @@
-//! Gets a lease on one port, and renews it for as long as the process lives.
+//! Gets a DHCP lease on one port, and renews it for as long as the process runs.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
@@ -14,12 +14,13 @@ use super::dhcp_message::{
 };
 use super::ports::Port;
 
-/// Short, because a switch drops the first packets after a link comes up.
+/// The first timeout is short, because a switch drops the first packets after a link comes up.
 const FIRST_WAIT: Duration = Duration::from_secs(1);
 const LONGEST_WAIT: Duration = Duration::from_secs(4);
 const LONGEST_RENEWAL_PAUSE: Duration = Duration::from_secs(60);
 
-/// Calls `apply` with each new lease. Whoever waits for one has the deadline.
+/// Calls `apply` with each new lease. This function retries forever, so the code that waits for a
+/// lease enforces the deadline.
 pub fn hold_lease(port: &Port, apply: impl Fn(&Addressing) -> Result<()>) -> Result<()> {
     loop {
         let mut lease = acquire(port).context("DHCP")?;
@@ -30,19 +31,20 @@ pub fn hold_lease(port: &Port, apply: impl Fn(&Addressing) -> Result<()>) -> Res
             lease = renewed;
         }
         warn!(
-            "{}: the lease of {} has ended; asking for another",
+            "{}: the lease of {} has ended; requesting a new one",
             port.name, lease.address
         );
-        netlink::remove_address(port.index, addressing.address).context("giving up the address")?;
+        netlink::remove_address(port.index, addressing.address).context("removing the address")?;
     }
 }
 
 fn acquire(port: &Port) -> Result<Answer> {
-    // A packet socket also hears servers that answer to the address which they are offering.
+    // A packet socket also receives replies that a server sends to the address that it is offering.
     let socket = packet::Socket::open(port.index)?;
     let started = Instant::now();
     let exchange = |question: &Question, wait: Duration, is_wanted: &dyn Fn(&Answer) -> bool| {
-        // Sending fails while the link is down, which the next round outlasts.
+        // Sending fails while the link is down. The error is ignored, because the next round
+        // retries.
         let _ = socket.broadcast(&message::broadcast_packet(&question.to_bytes()));
         packet::await_match(&socket, wait, |packet| {
             question
@@ -50,7 +52,7 @@ fn acquire(port: &Port) -> Result<Answer> {
                 .filter(is_wanted)
         })
     };
-    // One id for all tries, so that a slow server's offer still counts.
+    // All attempts use the same transaction ID, so that a slow server's offer is still accepted.
     let (id, mut wait) = (fastrand::u32(..), FIRST_WAIT);
     loop {
         let seconds = u16::try_from(started.elapsed().as_secs()).unwrap_or(u16::MAX);
@@ -70,14 +72,15 @@ fn acquire(port: &Port) -> Result<Answer> {
                 offer: Some(offer.address).zip(offer.server()),
                 ..discover
             };
-            // A second server refuses what the first one offered; only the first one's word counts.
-            let is_verdict = |answer: &Answer| {
+            // A second server may NAK the first server's offer, so only the offering server's reply
+            // counts.
+            let is_final_reply = |answer: &Answer| {
                 matches!(answer.kind, ACK | NAK)
                     && answer
                         .server()
                         .is_none_or(|server| Some(server) == offer.server())
             };
-            match exchange(&request, LONGEST_WAIT, &is_verdict) {
+            match exchange(&request, LONGEST_WAIT, &is_final_reply) {
                 Some(answer) if answer.kind == ACK && answer.is_usable() => return Ok(answer),
                 _ => std::thread::sleep(wait),
             }
@@ -86,7 +89,8 @@ fn acquire(port: &Port) -> Result<Answer> {
     }
 }
 
-/// Sleeps until the renewal is due. None means that the lease was refused or ran out.
+/// Sleeps until the renewal is due, and then renews the lease. Returns `None` if the renewal was
+/// refused or the lease expired.
 fn renew(port: &Port, lease: &Answer) -> Result<Option<Answer>> {
     let (started, (renewal, end)) = (Instant::now(), lease.times());
     std::thread::sleep(renewal);
@@ -99,17 +103,17 @@ fn renew(port: &Port, lease: &Answer) -> Result<Option<Answer>> {
         held: Some(lease.address),
         offer: None,
     };
-    while let Some(left) = end.checked_sub(started.elapsed()) {
-        // Towards the end, any server may extend the lease.
+    while let Some(remaining) = end.checked_sub(started.elapsed()) {
+        // Near the end of the lease, the request is broadcast so that any server can extend it.
         let server = lease
             .server()
-            .filter(|_| left > end / 8)
+            .filter(|_| remaining > end / 8)
             .unwrap_or(Ipv4Addr::BROADCAST);
         let _ = socket.send_to(
             &question.to_bytes(),
             SocketAddr::from((server, SERVER_PORT)),
         );
-        let wait = (left / 2).clamp(FIRST_WAIT, LONGEST_RENEWAL_PAUSE);
+        let wait = (remaining / 2).clamp(FIRST_WAIT, LONGEST_RENEWAL_PAUSE);
         if let Some(answer) = packet::await_match(&socket, wait, |bytes| {
             question
                 .answer(bytes)

@@ -1,4 +1,4 @@
-//! DHCPv6 messages, as RFC 8415 has them.
+//! Encodes and parses DHCPv6 messages (RFC 8415).
 
 use std::net::{IpAddr, Ipv6Addr};
 use std::time::Duration;
@@ -31,14 +31,14 @@ const NAME_SERVERS: u16 = 23;
 const SEARCH_LIST: u16 = 24;
 const SNTP_SERVERS: u16 = 31;
 const NTP_SERVER: u16 = 56;
-/// Inside `NTP_SERVER`.
+/// A suboption of `NTP_SERVER`.
 const NTP_ADDRESS: u16 = 1;
 
 pub struct Question<'a> {
     pub kind: u8,
     pub id: [u8; 3],
     pub mac: Mac,
-    /// What is being accepted or renewed.
+    /// The server's earlier message, whose lease is being accepted or renewed.
     pub earlier: Option<&'a Answer>,
 }
 
@@ -54,13 +54,14 @@ pub struct Answer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lease {
     pub address: Ipv6Addr,
-    /// When to renew it, and when it ends.
+    /// The time until the lease should be renewed.
     pub renewal: Duration,
+    /// The time until the lease expires.
     pub end: Duration,
 }
 
-/// With the DUID, it comes from the MAC address alone, so the installed system can ask as the same
-/// client.
+/// Returns the IAID. Like the DUID, it is derived from the MAC address alone, so the installed
+/// system can identify itself as the same client.
 pub fn association_id(Mac([_, _, last @ ..]): Mac) -> u32 {
     u32::from_be_bytes(last)
 }
@@ -70,7 +71,7 @@ pub fn option(code: u16, value: &[u8]) -> Vec<u8> {
     [&code.to_be_bytes()[..], &len.to_be_bytes(), value].concat()
 }
 
-/// The values of one option, up to the first that is cut short.
+/// Returns every value of the option `wanted`, stopping at the first truncated option.
 fn values(mut bytes: &[u8], wanted: u16) -> impl Iterator<Item = &[u8]> {
     let all = std::iter::from_fn(move || {
         let (&[a, b, c, d], rest) = bytes.split_first_chunk()?;
@@ -87,7 +88,7 @@ fn is_success(options: &[u8]) -> bool {
 }
 
 impl Question<'_> {
-    /// A DUID of the link-layer kind, for Ethernet.
+    /// Returns the client's DUID, which is of the link-layer type for Ethernet.
     fn client(&self) -> Vec<u8> {
         [&[0, 3, 0, 1], &self.mac.0[..]].concat()
     }
@@ -113,7 +114,7 @@ impl Question<'_> {
         bytes
     }
 
-    /// The answer in `bytes`, if it is one to this question.
+    /// Parses `bytes`, if they are a reply to this message.
     pub fn answer(&self, bytes: &[u8]) -> Option<Answer> {
         let (&[kind, id @ ..], options) = bytes.split_first_chunk::<4>()?;
         let expected = if self.kind == SOLICIT {
@@ -125,11 +126,12 @@ impl Question<'_> {
         if (kind, id) != (expected, self.id) || !is_ours || !is_success(options) {
             return None;
         }
-        let ntp = values(options, NTP_SERVER).flat_map(|own| values(own, NTP_ADDRESS));
+        let ntp =
+            values(options, NTP_SERVER).flat_map(|suboptions| values(suboptions, NTP_ADDRESS));
         let time_servers = ntp.chain(values(options, SNTP_SERVERS));
         Some(Answer {
             server: values(options, SERVER_ID).next()?.to_vec(),
-            lease: values(options, ASSOCIATION).find_map(|own| self.lease_in(own)),
+            lease: values(options, ASSOCIATION).find_map(|association| self.lease_in(association)),
             name_servers: values(options, NAME_SERVERS).flat_map(addresses).collect(),
             search: (values(options, SEARCH_LIST).flat_map(domain_list::parse)).collect(),
             time_servers: time_servers.flat_map(addresses).collect(),
@@ -138,15 +140,17 @@ impl Question<'_> {
 
     fn lease_in(&self, association: &[u8]) -> Option<Lease> {
         let number = |bytes: &[u8]| bytes.first_chunk().copied().map(u32::from_be_bytes);
-        let seconds = |bytes: &[u8]| number(bytes).map(|it| Duration::from_secs(it.into()));
+        let seconds =
+            |bytes: &[u8]| number(bytes).map(|seconds| Duration::from_secs(seconds.into()));
         let (head, options) = association.split_at_checked(12)?;
         if number(head)? != association_id(self.mac) || !is_success(options) {
             return None;
         }
-        values(options, ADDRESS).find_map(|own| {
-            let address = Ipv6Addr::from(*own.first_chunk::<16>()?);
-            let end = seconds(own.get(20..)?).filter(|end| !end.is_zero())?;
-            let renewal = seconds(&head[4..]).filter(|it| !it.is_zero() && *it < end);
+        values(options, ADDRESS).find_map(|value| {
+            let address = Ipv6Addr::from(*value.first_chunk::<16>()?);
+            let end = seconds(value.get(20..)?).filter(|end| !end.is_zero())?;
+            let renewal =
+                seconds(&head[4..]).filter(|renewal| !renewal.is_zero() && *renewal < end);
             let is_special = address.is_unspecified()
                 || address.is_loopback()
                 || address.is_multicast()
@@ -185,29 +189,33 @@ mod tests {
     #[test]
     fn only_a_live_address_for_this_client_is_a_lease() {
         let address: Ipv6Addr = "fd00::9".parse().unwrap();
-        let lasting = |end: u8| {
+        let with_lifetime = |end: u8| {
             let value = [&address.octets()[..], &[0, 0, 0, 0, 0, 0, 0, end]].concat();
             option(ADDRESS, &value)
         };
         let lease = |inside: &[u8]| SOLICITATION.answer(&advertised(inside)).unwrap().lease;
         let [renewal, end] = [30, 60].map(Duration::from_secs);
         assert_eq!(
-            lease(&lasting(60)),
+            lease(&with_lifetime(60)),
             Some(Lease {
                 address,
                 renewal,
                 end
             })
         );
-        assert_eq!(lease(&lasting(0)), None);
+        assert_eq!(lease(&with_lifetime(0)), None);
         assert_eq!(
-            lease(&[lasting(60), option(STATUS, &[0, 2])].concat()),
+            lease(&[with_lifetime(60), option(STATUS, &[0, 2])].concat()),
             None
         );
-        let stranger = Question {
+        let other_client = Question {
             mac: Mac([4; 6]),
             ..SOLICITATION
         };
-        assert!(stranger.answer(&advertised(&lasting(60))).is_none());
+        assert!(
+            other_client
+                .answer(&advertised(&with_lifetime(60)))
+                .is_none()
+        );
     }
 }

@@ -1,4 +1,5 @@
-//! DHCPv4 messages, and the IP and UDP headers that a port with no address has to make itself.
+//! Encodes and parses DHCPv4 messages, including the IP and UDP headers that a client must build
+//! itself while its port has no address.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
@@ -22,7 +23,7 @@ pub const NAK: u8 = 6;
 
 pub const OPTIONS_START: usize = 240;
 pub const COOKIE: [u8; 4] = [99, 130, 83, 99];
-/// Some relays drop anything shorter.
+/// Some relays drop messages shorter than this.
 pub const MIN_BYTES: usize = 300;
 
 pub mod option {
@@ -100,7 +101,7 @@ impl Question {
         bytes
     }
 
-    /// The answer in `bytes`, if it is one to this question.
+    /// Parses `bytes`, if they are a reply to this message.
     pub fn answer(&self, bytes: &[u8]) -> Option<Answer> {
         let (fixed, rest) = bytes.split_at_checked(OPTIONS_START)?;
         if fixed[0] != 2
@@ -130,7 +131,7 @@ impl Question {
     }
 }
 
-/// An option that occurs more than once is one long value.
+/// Reads options into `options`. If an option occurs more than once, its values are concatenated.
 pub fn read_options(mut bytes: &[u8], options: &mut BTreeMap<u8, Vec<u8>>) -> Option<()> {
     loop {
         bytes = match bytes {
@@ -169,7 +170,8 @@ impl Answer {
         self.addresses(SERVER).next()
     }
 
-    /// A BMC's own port hands out link-local addresses, which lead nowhere.
+    /// Whether the offered address can be used. For example, a BMC's internal port hands out
+    /// link-local addresses, which reach nothing else.
     pub fn is_usable(&self) -> bool {
         let address = self.address;
         !(address.is_link_local()
@@ -179,7 +181,7 @@ impl Answer {
             || address.is_broadcast())
     }
 
-    /// When to renew, and when the lease ends.
+    /// Returns the time until the lease should be renewed, and the time until it expires.
     pub fn times(&self) -> (Duration, Duration) {
         let lease = self
             .seconds(LEASE_TIME)
@@ -212,7 +214,7 @@ impl Answer {
             address: masked
                 .unwrap_or(Ipv4Net::new_assert(self.address, 24))
                 .into(),
-            // RFC 3442: classless routes replace the routers option.
+            // Classless routes replace the routers option (RFC 3442).
             routes: classless_routes(value(ROUTES))
                 .filter(|routes| !routes.is_empty())
                 .unwrap_or_else(by_router),
@@ -245,7 +247,7 @@ fn classless_routes(mut bytes: &[u8]) -> Option<Vec<Route>> {
     Some(routes)
 }
 
-/// An IP packet from nowhere to everyone.
+/// Wraps a message in a UDP/IP packet from 0.0.0.0 to the broadcast address.
 pub fn broadcast_packet(message: &[u8]) -> Vec<u8> {
     let [total, udp] = [28, 8].map(|headers| ((message.len() + headers) as u16).to_be_bytes());
     let mut packet = vec![
@@ -289,12 +291,12 @@ pub fn broadcast_packet(message: &[u8]) -> Vec<u8> {
     packet
 }
 
-/// The message in an IP packet, if that is for a DHCP client.
+/// Returns the payload of an IP packet, if the packet is addressed to the DHCP client port.
 pub fn message_in(packet: &[u8]) -> Option<&[u8]> {
     let udp = packet.get(usize::from(packet.first()? & 15) * 4..)?;
-    let is_ours =
+    let is_for_client =
         *packet.get(9)? == libc::IPPROTO_UDP as u8 && *udp.get(2..4)? == CLIENT_PORT.to_be_bytes();
-    udp.get(8..).filter(|_| is_ours)
+    udp.get(8..).filter(|_| is_for_client)
 }
 
 #[cfg(test)]
@@ -353,7 +355,7 @@ mod tests {
     }
 
     #[test]
-    fn a_search_list_in_two_pieces_beats_the_domain() {
+    fn a_search_list_in_two_pieces_overrides_the_domain() {
         let search = |more: &[u8]| {
             let options = [OPTIONS, b"\x0f\x03lan", more].concat();
             let answer = QUESTION.answer(&answer_bytes(&options)).unwrap();
@@ -367,7 +369,7 @@ mod tests {
     }
 
     #[test]
-    fn damaged_answers_give_a_sound_address_or_none() {
+    fn damaged_answers_give_a_valid_address_or_none() {
         let mut rng = fastrand::Rng::with_seed(1);
         let mut read = 0;
         for _ in 0..20_000 {

@@ -1,4 +1,4 @@
-//! Takes the value of `ip=` apart.
+//! Splits the value of `ip=` into its fields.
 
 use anyhow::{Context, Result, ensure};
 
@@ -9,10 +9,10 @@ use super::words::{self, address, with_mask};
 /// `ADDRESS:PEER:GATEWAY:MASK:NAME:PORT:METHOD[:MTU | :DNS[:DNS[:NTP]]]`.
 pub struct IpFields<'a> {
     all: Vec<&'a str>,
-    pub own: &'a str,
+    pub address: &'a str,
     prefix: Option<&'a str>,
     pub is_long: bool,
-    method_at: usize,
+    method_index: usize,
 }
 
 const PEER: usize = 1;
@@ -23,17 +23,17 @@ pub const HOST_NAME: usize = 4;
 impl<'a> IpFields<'a> {
     pub fn split(value: &'a str) -> Self {
         let all = words::fields(value);
-        let (own, prefix) = all[0]
+        let (address, prefix) = all[0]
             .split_once('/')
-            .map_or((all[0], None), |(own, prefix)| (own, Some(prefix)));
-        let is_long = all.len() >= 4 && (all[0].is_empty() || address(own).is_ok());
-        let method_at = if is_long { 6 } else { all.len().min(2) - 1 };
+            .map_or((all[0], None), |(address, prefix)| (address, Some(prefix)));
+        let is_long = all.len() >= 4 && (all[0].is_empty() || words::address(address).is_ok());
+        let method_index = if is_long { 6 } else { all.len().min(2) - 1 };
         Self {
             all,
-            own,
+            address,
             prefix,
             is_long,
-            method_at,
+            method_index,
         }
     }
 
@@ -44,24 +44,24 @@ impl<'a> IpFields<'a> {
             .filter(|field| !field.is_empty())
     }
 
-    /// A field that only the long form has.
+    /// Returns a field that exists only in the long form.
     pub fn long(&self, index: usize) -> Option<&'a str> {
         self.get(index).filter(|_| self.is_long)
     }
 
     pub fn method(&self) -> Option<&'a str> {
-        self.get(self.method_at)
+        self.get(self.method_index)
     }
 
     pub fn port(&self) -> Option<&'a str> {
-        self.get(self.method_at.checked_sub(1)?)
+        self.get(self.method_index.checked_sub(1)?)
     }
 
-    /// What follows the method, which is servers or an MTU.
+    /// Parses the fields after the method, which hold either servers or an MTU.
     pub fn servers(&self, mtu: &mut Option<u32>) -> Result<Addressing> {
-        const EXPECTED: &str = "after the method come an MTU or name servers; IPv6 goes in brackets, and a MAC address cannot be set";
+        const EXPECTED: &str = "expected an MTU or name servers after the method; IPv6 goes in brackets, and a MAC address cannot be set";
         let mut servers = Addressing::default();
-        let rest = self.all.iter().skip(self.method_at + 1).enumerate();
+        let rest = self.all.iter().skip(self.method_index + 1).enumerate();
         for (position, field) in rest.filter(|(_, field)| !field.is_empty()) {
             let server = || address(field).context(EXPECTED);
             match field.parse::<u32>() {
@@ -78,14 +78,14 @@ impl<'a> IpFields<'a> {
             self.get(PEER).is_none() || self.get(GATEWAY).is_some(),
             "a peer address is not supported; give a gateway"
         );
-        let own = address(self.own)?;
+        let ip = address(self.address)?;
         let gateway = self.get(GATEWAY).map(address).transpose()?;
         ensure!(
-            gateway.is_none_or(|gateway| gateway.is_ipv4() == own.is_ipv4()),
+            gateway.is_none_or(|gateway| gateway.is_ipv4() == ip.is_ipv4()),
             "the address and the gateway are of different families"
         );
         Ok(Addressing {
-            address: with_mask(own, self.get(MASK).or(self.prefix))?,
+            address: with_mask(ip, self.get(MASK).or(self.prefix))?,
             routes: gateway.map(Addressing::default_route).into_iter().collect(),
             ..servers
         })

@@ -1,5 +1,5 @@
-//! Gets one port its IPv6 address and servers, from the router and from DHCPv6, and keeps them for
-//! as long as the process lives. Whoever waits for them has the deadline.
+//! Gets one port's IPv6 address and servers from router advertisements and DHCPv6, and maintains
+//! them for as long as the process runs. The code that waits for an address enforces the deadline.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddrV6, UdpSocket};
 use std::time::{Duration, Instant};
@@ -22,13 +22,13 @@ use super::ports::Port;
 const ALL_ROUTERS: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 2);
 const FIRST_WAIT: Duration = Duration::from_secs(1);
 const LONGEST_WAIT: Duration = Duration::from_secs(4);
-/// How long one source is tried before what the others have given is used.
-const ROUND: Duration = Duration::from_secs(6);
+/// How long to wait for one source before going on with what the other sources have provided.
+const ROUND_TIMEOUT: Duration = Duration::from_secs(6);
 
-/// Calls `announce` whenever the port's addressing has changed. It is in force by then.
+/// Calls `announce` whenever the port's addressing changes, after the change has been applied.
 pub fn hold(
     port: &Port,
-    wish: Ipv6,
+    mode: Ipv6,
     metric: u32,
     announce: impl Fn(&Addressing) -> Result<()>,
 ) -> Result<()> {
@@ -40,47 +40,52 @@ pub fn hold(
     let (mut information, mut announced) = (None, None);
     let mut router = ask_routers(&routers, port);
     for round in 0u64.. {
-        // The first to answer may be a device that routes nothing.
+        // The first advertisement may come from a device that is not a default router, so keep
+        // listening.
         if round > 0
-            && let Some(more) = hear_more(&routers, port, announced.is_none())
+            && let Some(advertisement) = await_advertisement(&routers, port, announced.is_none())
         {
-            router.get_or_insert_default().add(more);
+            router.get_or_insert_default().add(advertisement);
         }
-        let heard = router.clone().unwrap_or_default();
-        let wants_lease = wish == Ipv6::Leased || heard.is_managed;
+        let advertised = router.clone().unwrap_or_default();
+        let wants_lease = mode == Ipv6::Leased || advertised.is_managed;
         if let Some(answer) = wants_lease.then(|| client.acquire()).flatten()
             && let Some(lease) = answer.lease
         {
-            let own = addressing(IpAddr::from(lease.address).into(), &heard, Some(&answer));
-            netlink::add_address(port.index, own.address, metric)
-                .with_context(|| format!("adding the address {}", own.address))?;
-            announce(&own)?;
-            client.keep(answer, lease);
+            let current = addressing(
+                IpAddr::from(lease.address).into(),
+                &advertised,
+                Some(&answer),
+            );
+            netlink::add_address(port.index, current.address, metric)
+                .with_context(|| format!("adding the address {}", current.address))?;
+            announce(&current)?;
+            client.keep_renewing(answer, lease);
             warn!(
-                "{}: the lease of {} has ended; asking for another",
+                "{}: the lease of {} has ended; requesting a new one",
                 port.name, lease.address
             );
-            netlink::remove_address(port.index, own.address).context("giving up the address")?;
+            netlink::remove_address(port.index, current.address).context("removing the address")?;
             announced = None;
             continue;
         }
-        if (heard.has_more || heard.is_managed) && information.is_none() {
-            information = client.ask(INFORMATION_REQUEST, None, ROUND, |_| true);
+        if (advertised.has_other_config || advertised.is_managed) && information.is_none() {
+            information = client.ask(INFORMATION_REQUEST, None, ROUND_TIMEOUT, |_| true);
         }
-        if router.is_none() || wish == Ipv6::Leased {
+        if router.is_none() || mode == Ipv6::Leased {
             continue;
         }
-        // The kernel first makes sure that nobody else has the address.
+        // Wait for the kernel to finish duplicate address detection.
         wait::until(LONGEST_WAIT, || !port.ipv6_addresses().is_empty());
         let Some(&address) = port.ipv6_addresses().first() else {
             continue;
         };
-        let own = addressing(address, &heard, information.as_ref());
-        if announced.replace(own.clone()).as_ref() != Some(&own) {
-            announce(&own)?;
+        let current = addressing(address, &advertised, information.as_ref());
+        if announced.replace(current.clone()).as_ref() != Some(&current) {
+            announce(&current)?;
         }
-        let is_whole = heard.router.is_some() && !own.name_servers.is_empty();
-        if is_whole && !wants_lease && heard.has_more == information.is_some() {
+        let is_complete = advertised.router.is_some() && !current.name_servers.is_empty();
+        if is_complete && !wants_lease && advertised.has_other_config == information.is_some() {
             break;
         }
     }
@@ -90,9 +95,11 @@ pub fn hold(
 fn addressing(address: IpNet, router: &Advertisement, server: Option<&Answer>) -> Addressing {
     let server = server.cloned().unwrap_or_default();
     let mut name_servers = server.name_servers;
-    name_servers.retain(|own| !router.name_servers.contains(own));
+    name_servers.retain(|name_server| !router.name_servers.contains(name_server));
     name_servers.extend(&router.name_servers);
-    let route = router.router.map(|it| Addressing::default_route(it.into()));
+    let route = router
+        .router
+        .map(|gateway| Addressing::default_route(gateway.into()));
     Addressing {
         address,
         routes: route.into_iter().collect(),
@@ -103,8 +110,8 @@ fn addressing(address: IpNet, router: &Advertisement, server: Option<&Answer>) -
     }
 }
 
-/// Sends until `read` makes something of an answer, or the time is up.
-fn repeat<T>(
+/// Resends a message until `read` accepts a reply or `limit` expires.
+fn send_until_reply<T>(
     socket: &UdpSocket,
     to: SocketAddrV6,
     limit: Duration,
@@ -113,16 +120,16 @@ fn repeat<T>(
 ) -> Option<T> {
     let (started, mut wait) = (Instant::now(), FIRST_WAIT);
     loop {
-        let left = limit.checked_sub(started.elapsed())?;
+        let remaining = limit.checked_sub(started.elapsed())?;
         // Sending fails until the port has its link-local address.
         if socket.send_to(&question(started.elapsed()), to).is_ok() {
             wait = (wait * 2).min(LONGEST_WAIT);
         }
-        let found = packet::await_sender(socket, left.min(wait / 2), |bytes, sender| {
+        let reply = packet::await_sender(socket, remaining.min(wait / 2), |bytes, sender| {
             read(bytes, sender?)
         });
-        if found.is_some() {
-            return found;
+        if reply.is_some() {
+            return reply;
         }
     }
 }
@@ -130,16 +137,17 @@ fn repeat<T>(
 fn ask_routers(socket: &UdpSocket, port: &Port) -> Option<Advertisement> {
     let to = SocketAddrV6::new(ALL_ROUTERS, 0, 0, port.index);
     let question = |_| SOLICITATION.to_vec();
-    repeat(socket, to, ROUND, question, Advertisement::parse)
+    send_until_reply(socket, to, ROUND_TIMEOUT, question, Advertisement::parse)
 }
 
-/// With one solicitation at most, so as not to flood a link that has no router.
-fn hear_more(socket: &UdpSocket, port: &Port, solicits: bool) -> Option<Advertisement> {
+/// Waits for another advertisement. At most one solicitation is sent, to avoid flooding a link that
+/// has no router.
+fn await_advertisement(socket: &UdpSocket, port: &Port, solicits: bool) -> Option<Advertisement> {
     if solicits {
         let to = SocketAddrV6::new(ALL_ROUTERS, 0, 0, port.index);
         let _ = socket.send_to(&SOLICITATION, to);
     }
-    packet::await_sender(socket, ROUND, |bytes, sender| {
+    packet::await_sender(socket, ROUND_TIMEOUT, |bytes, sender| {
         Advertisement::parse(bytes, sender?)
     })
 }
@@ -163,7 +171,7 @@ impl Client<'_> {
             mac: self.port.mac,
             earlier,
         };
-        repeat(
+        send_until_reply(
             &self.socket,
             SocketAddrV6::new(ALL_SERVERS, SERVER_PORT, 0, self.port.index),
             limit,
@@ -174,16 +182,16 @@ impl Client<'_> {
 
     fn acquire(&self) -> Option<Answer> {
         let has_lease = |answer: &Answer| answer.lease.is_some();
-        let offer = self.ask(SOLICIT, None, ROUND, has_lease)?;
-        self.ask(REQUEST, Some(&offer), ROUND, has_lease)
+        let offer = self.ask(SOLICIT, None, ROUND_TIMEOUT, has_lease)?;
+        self.ask(REQUEST, Some(&offer), ROUND_TIMEOUT, has_lease)
     }
 
-    /// Returns once the lease was refused or has run out.
-    fn keep(&self, mut answer: Answer, Lease { address, .. }: Lease) {
+    /// Keeps renewing the lease, and returns once a renewal is refused or the lease expires.
+    fn keep_renewing(&self, mut answer: Answer, Lease { address, .. }: Lease) {
         while let Some(lease) = answer.lease.filter(|lease| lease.address == address) {
             std::thread::sleep(lease.renewal);
             let half = (lease.end - lease.renewal) / 2;
-            // Towards the end, any server may extend it.
+            // Near the end of the lease, REBIND lets any server extend it.
             let mut tries = [RENEW, REBIND].into_iter();
             let renewed = tries.find_map(|kind| self.ask(kind, Some(&answer), half, |_| true));
             answer = renewed.unwrap_or_default();

@@ -1,4 +1,5 @@
-//! Turns what the kernel arguments set up into NetworkManager's keyfiles for the installed system.
+//! Converts the network from the kernel arguments into NetworkManager keyfiles for the installed
+//! system.
 
 use std::net::IpAddr;
 
@@ -8,7 +9,7 @@ use super::named_ports::NamedPorts;
 use super::plan::NetworkPlan;
 use super::profiles::{self, Profile, ProfileKind};
 
-/// File names and their contents.
+/// Returns the name and contents of each keyfile.
 pub fn files(plan: &NetworkPlan, named: &NamedPorts) -> Vec<(String, String)> {
     let mut texts = Vec::new();
     let all = profiles::of(plan, named);
@@ -19,11 +20,14 @@ pub fn files(plan: &NetworkPlan, named: &NamedPorts) -> Vec<(String, String)> {
         }
         texts.push((name.as_str(), text));
     }
-    // The other ports. Left alone, each would take whatever it is offered, and no name server.
+    // Add a profile for the remaining ports. Without one, each port would accept whatever it is
+    // offered, and would not get the configured name servers.
     let is_named = all.values().any(Profile::has_address);
-    let is_usual =
-        plan.name_servers.is_empty() && plan.everywhere.is_none_or(|it| it.ipv6.is_none());
-    if !is_usual && (plan.everywhere.is_some() || !is_named) {
+    let is_default = plan.name_servers.is_empty()
+        && plan
+            .everywhere
+            .is_none_or(|automatic| automatic.ipv6.is_none());
+    if !is_default && (plan.everywhere.is_some() || !is_named) {
         let automatic = plan.everywhere.unwrap_or(Automatic::EITHER);
         let head = "type=ethernet\nmulti-connect=3\nautoconnect-priority=-1\n";
         let families = [true, false].map(|is_ipv4| {
@@ -46,13 +50,14 @@ pub fn files(plan: &NetworkPlan, named: &NamedPorts) -> Vec<(String, String)> {
 
 fn method(automatic: Option<Automatic>, is_ipv4: bool) -> Option<&'static str> {
     match automatic? {
-        own if is_ipv4 => own.ipv4.then_some("auto"),
-        // Its `dhcp` would take no route from the router.
-        own => own.ipv6.map(|_| "auto"),
+        automatic if is_ipv4 => automatic.ipv4.then_some("auto"),
+        // NetworkManager's `dhcp` method would ignore routes from the router, so `auto` is always
+        // used.
+        automatic => automatic.ipv6.map(|_| "auto"),
     }
 }
 
-/// The start of one address family's section.
+/// Returns the start of the `[ipv4]` or `[ipv6]` section.
 fn section(is_ipv4: bool, method: Option<&str>, name_servers: &[IpAddr]) -> String {
     let (name, unused) = if is_ipv4 {
         ("ipv4", "disabled")
@@ -60,22 +65,22 @@ fn section(is_ipv4: bool, method: Option<&str>, name_servers: &[IpAddr]) -> Stri
         ("ipv6", "ignore")
     };
     let mut text = format!("\n[{name}]\nmethod={}\n", method.unwrap_or(unused));
-    let own = name_servers
+    let same_family = name_servers
         .iter()
-        .filter(|it| it.is_ipv4() == is_ipv4 && method.is_some());
-    let servers: String = own.map(|server| format!("{server};")).collect();
+        .filter(|server| server.is_ipv4() == is_ipv4 && method.is_some());
+    let servers: String = same_family.map(|server| format!("{server};")).collect();
     if !servers.is_empty() {
         text += &format!("dns={servers}\n");
     }
     if !is_ipv4 && method.is_some() {
-        // As in the install boot, so that the machine keeps its addresses.
+        // These match the install boot's behaviour, so that the machine keeps its addresses.
         text += "addr-gen-mode=eui64\ndhcp-duid=ll\n";
     }
     text
 }
 
 impl Profile<'_> {
-    /// The rest of `[connection]`, and the sections below IP.
+    /// Returns the rest of the `[connection]` section, and the link-layer sections.
     fn link(&self, name: &str, named: &NamedPorts) -> String {
         let (mac, mtu) = (
             self.mac,
@@ -87,7 +92,8 @@ impl Profile<'_> {
             ProfileKind::Port => format!("type=ethernet\n\n[ethernet]\nmac-address={mac}\n{mtu}"),
             ProfileKind::Member { bond, is_primary } => format!(
                 "type=ethernet\nmaster={bond}\nslave-type=bond\n\n[ethernet]\nmac-address={mac}\n{}",
-                // The option `primary` would need the port's name.
+                // The bond option `primary` would need the port's name, so a priority is used
+                // instead.
                 if is_primary {
                     "\n[bond-port]\nprio=1\n"
                 } else {
@@ -103,7 +109,7 @@ impl Profile<'_> {
                 )
             }
             ProfileKind::Vlan(vlan, parent) => {
-                let (by_mac, by_name) = match named.is_made(parent) {
+                let (by_mac, by_name) = match named.is_bond_or_vlan(parent) {
                     true => (String::new(), format!("parent={}\n", parent.name)),
                     false => (format!("mac-address={}\n", parent.mac), String::new()),
                 };
@@ -116,25 +122,28 @@ impl Profile<'_> {
     }
 
     fn families(&self, shared_servers: &[IpAddr]) -> String {
-        let own_servers = self.addresses.iter().flat_map(|(_, servers)| *servers);
-        let servers = Vec::from_iter(shared_servers.iter().chain(own_servers).copied());
+        let address_servers = self.addresses.iter().flat_map(|(_, servers)| *servers);
+        let servers = Vec::from_iter(shared_servers.iter().chain(address_servers).copied());
         let mut text = String::new();
         for is_ipv4 in [true, false] {
             let addresses = self.addresses.iter().map(|(address, _)| address);
-            let addresses = Vec::from_iter(addresses.filter(|it| it.addr().is_ipv4() == is_ipv4));
+            let addresses =
+                Vec::from_iter(addresses.filter(|address| address.addr().is_ipv4() == is_ipv4));
             let automatic = method(self.automatic, is_ipv4);
             let fixed = (!addresses.is_empty()).then_some("manual");
             text += &section(is_ipv4, automatic.or(fixed), &servers);
             for (number, address) in (1..).zip(addresses) {
                 text += &format!("address{number}={address}\n");
             }
-            // It gives a gateway outside the subnet a route by itself.
+            // NetworkManager itself adds a route to a gateway that is outside the subnet.
             let routes = self
                 .routes
                 .iter()
                 .filter(|(to, _)| to.addr().is_ipv4() == is_ipv4);
             for (number, (destination, gateway)) in (1..).zip(routes) {
-                let gateway = gateway.map(|it| format!(",{it}")).unwrap_or_default();
+                let gateway = gateway
+                    .map(|gateway| format!(",{gateway}"))
+                    .unwrap_or_default();
                 text += &format!("route{number}={destination}{gateway}\n");
             }
             if !is_ipv4 && automatic.is_some() {
@@ -155,7 +164,7 @@ mod tests {
     use crate::net::ports::Port;
     use glowplug_base::sys::cmdline::split;
 
-    /// A keyfile as NetworkManager writes it again, where its nmcli is at hand.
+    /// Returns the keyfile as NetworkManager rewrites it, or unchanged if nmcli is not installed.
     fn normalised(text: &str) -> String {
         let mut nmcli = Command::new("nmcli");
         nmcli
@@ -189,7 +198,7 @@ mod tests {
             assert!(
                 lines
                     .split(' ')
-                    .all(|line| text.lines().any(|own| own == line)),
+                    .all(|line| text.lines().any(|actual| actual == line)),
                 "{lines} in {text}"
             );
         }
@@ -210,7 +219,7 @@ mod tests {
             assignments: plan
                 .assignments
                 .iter()
-                .map(|own| (on_bond.clone(), own.clone()))
+                .map(|assignment| (on_bond.clone(), assignment.clone()))
                 .collect(),
             bonds: vec![Bonded {
                 bond: plan.bonds[0].clone(),
@@ -237,7 +246,7 @@ mod tests {
     }
 
     #[test]
-    fn ports_that_are_not_named_get_a_file_only_for_what_is_unusual() {
+    fn ports_that_are_not_named_get_a_file_only_for_non_default_settings() {
         for (line, expected) in [
             ("ip=dhcp", &[][..]),
             (

@@ -1,4 +1,5 @@
-//! The threads that give one port its addresses, and keep them for as long as the process lives.
+//! Runs the threads that get one port's addresses, and maintain them for as long as the process
+//! runs.
 
 use std::time::Duration;
 
@@ -14,8 +15,9 @@ use super::ports::Port;
 use super::{dhcp, ipv6};
 
 pub const BOOT_PORT_METRIC: u32 = 100;
-/// A port with no way out, as a BMC's is, ranks below all others.
-pub const DEAD_END_PENALTY: u32 = 1000;
+/// Added to the metric of a port that has no routes, such as a BMC's port, so that it ranks below
+/// all others.
+pub const NO_ROUTES_PENALTY: u32 = 1000;
 pub const POLL: Duration = Duration::from_millis(50);
 
 /// A port that has an address. Routes with a lower metric win.
@@ -24,8 +26,8 @@ pub struct Configured {
     pub port: Port,
     pub metric: u32,
     pub addressing: Addressing,
-    /// It is IPv6, on a port that asks for IPv4 too.
-    pub is_second_choice: bool,
+    /// Whether this is an IPv6 address on a port that also requests IPv4.
+    pub is_ipv6_fallback: bool,
 }
 
 #[derive(Clone)]
@@ -42,13 +44,16 @@ impl Link {
         if let Some(fixed) = self.assignment.fixed.clone() {
             return self.spawn(move |link| link.apply(&fixed));
         }
-        if let Some(wish) = automatic.ipv6 {
-            // The kernel adds a router's routes itself.
+        if let Some(mode) = automatic.ipv6 {
+            // The kernel itself adds the routes from router advertisements, so it needs to know the
+            // metric.
             let name = &self.port.name;
             let setting = format!("/proc/sys/net/ipv6/conf/{name}/ra_defrtr_metric");
             let _ = std::fs::write(setting, self.metric.to_string());
             self.clone().spawn(move |link| {
-                ipv6::hold(&link.port, wish, link.metric, |own| link.announce(own))
+                ipv6::hold(&link.port, mode, link.metric, |addressing| {
+                    link.announce(addressing)
+                })
             })?;
         }
         if automatic.ipv4 {
@@ -57,16 +62,18 @@ impl Link {
         Ok(())
     }
 
-    /// `work` begins once the port can send.
+    /// Brings the port up in a new thread, and runs `work` once the port can send packets.
     fn spawn(self, work: impl FnOnce(&Self) -> Result<()> + Send + 'static) -> Result<()> {
         let run = move || {
             let up = netlink::set_up(self.port.index, self.assignment.mtu);
-            let outcome = up.context("bringing it up, with its MTU").and_then(|()| {
-                while !self.port.has_carrier() || self.port.lacks_partner() {
-                    std::thread::sleep(POLL);
-                }
-                work(&self)
-            });
+            let outcome = up
+                .context("bringing it up and setting its MTU")
+                .and_then(|()| {
+                    while !self.port.has_carrier() || self.port.lacks_lacp_partner() {
+                        std::thread::sleep(POLL);
+                    }
+                    work(&self)
+                });
             if let Err(error) = outcome {
                 warn!("{}: {error:#}", self.port.name);
             }
@@ -76,8 +83,8 @@ impl Link {
     }
 
     fn metric_with(&self, addressing: &Addressing) -> u32 {
-        let is_dead_end = addressing.routes.is_empty() && self.metric > BOOT_PORT_METRIC;
-        self.metric + if is_dead_end { DEAD_END_PENALTY } else { 0 }
+        let has_no_routes = addressing.routes.is_empty() && self.metric > BOOT_PORT_METRIC;
+        self.metric + if has_no_routes { NO_ROUTES_PENALTY } else { 0 }
     }
 
     fn apply(&self, addressing: &Addressing) -> Result<()> {
@@ -87,15 +94,15 @@ impl Link {
     }
 
     fn announce(&self, addressing: &Addressing) -> Result<()> {
-        let (own, metric) = (&self.assignment, self.metric_with(addressing));
-        addressing.add_routes(&own.routes, self.port.index, metric)?;
+        let (assignment, metric) = (&self.assignment, self.metric_with(addressing));
+        addressing.add_routes(&assignment.routes, self.port.index, metric)?;
         info!("{}: {addressing}", self.port.name);
-        let asks_for_ipv4 = own.fixed.is_none() && own.automatic.ipv4;
+        let asks_for_ipv4 = assignment.fixed.is_none() && assignment.automatic.ipv4;
         let _ = self.report.send(Configured {
             port: self.port.clone(),
             metric,
             addressing: addressing.clone(),
-            is_second_choice: asks_for_ipv4 && addressing.address.addr().is_ipv6(),
+            is_ipv6_fallback: asks_for_ipv4 && addressing.address.addr().is_ipv6(),
         });
         Ok(())
     }

@@ -1,7 +1,8 @@
-//! The network of a bare initramfs: DHCP and IPv6 on every port with a link, or what `ip=` says.
+//! Sets up the network in a bare initramfs: either what `ip=` specifies, or DHCP and IPv6 on every
+//! port that has a link.
 //!
-//! `NetworkPlan::parse` reads the kernel arguments, and `bring_up` carries the plan out. Nothing
-//! here loads a driver by itself, writes to a disk, or knows which system is installed.
+//! `NetworkPlan::parse` reads the kernel arguments, and `bring_up` applies the plan. This module
+//! does not load drivers itself, write to disks, or know which system is being installed.
 
 pub mod addressing;
 pub mod advertisement;

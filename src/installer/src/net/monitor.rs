@@ -1,4 +1,5 @@
-//! Starts on each port as it appears, keeps resolv.conf in step, and says when to go ahead.
+//! Configures each port as it appears, keeps resolv.conf up to date, and reports when the network
+//! is ready.
 
 use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
@@ -12,20 +13,21 @@ use glowplug_base::sys::files;
 
 use super::assignment::Assignment;
 use super::domain_list;
-use super::link::{BOOT_PORT_METRIC, Configured, DEAD_END_PENALTY, Link, POLL};
+use super::link::{BOOT_PORT_METRIC, Configured, Link, NO_ROUTES_PENALTY, POLL};
 use super::named_ports::NamedPorts;
 use super::plan::NetworkPlan;
 use super::ports;
 
-/// Exists once packets can be sent.
+/// This file exists once packets can be sent.
 pub const READY_FLAG: &str = "/run/network-ready";
-/// How long an address on another port waits for the port that booted. If that one is slower
-/// still, it takes over when it is ready.
+/// How long to wait for the boot port after another port gets an address. If the boot port is
+/// slower than that, it takes over once it is ready.
 const GRACE: Duration = Duration::from_secs(3);
-/// The same for IPv6 where IPv4 may yet come, with its time servers.
+/// How long to wait for IPv4, which may bring time servers, after a port gets an IPv6 address.
 const IPV6_GRACE: Duration = Duration::from_secs(6);
 
-/// The result is sent the addresses so far, best first, once the network can be used.
+/// Starts the monitor. Once the network is usable, the returned channel receives the addresses
+/// configured so far, best first.
 pub fn spawn(plan: &NetworkPlan, named: &NamedPorts) -> Result<Receiver<Vec<Configured>>> {
     let (report, reports) = unbounded();
     let mut pending = HashSet::new();
@@ -58,43 +60,45 @@ pub fn spawn(plan: &NetworkPlan, named: &NamedPorts) -> Result<Receiver<Vec<Conf
 
 struct Monitor {
     plan: NetworkPlan,
-    /// Those that are at work, or are to be left alone.
+    /// The indexes of the ports that are already being configured, or that must be left alone.
     started: HashSet<u32>,
-    /// The named ports that have no address yet.
+    /// The indexes of the named ports that have no address yet.
     pending: HashSet<u32>,
-    /// By port, and by whether the address is IPv6.
+    /// The configured addresses, keyed by port index and by whether the address is IPv6.
     configured: BTreeMap<(u32, bool), Configured>,
     ready: Sender<Vec<Configured>>,
 }
 
 impl Monitor {
     fn run(mut self, report: &Sender<Configured>, reports: &Receiver<Configured>) {
-        let (mut go_at, mut has_said) = (None::<Instant>, false);
+        let (mut ready_at, mut has_reported_ready) = (None::<Instant>, false);
         loop {
             self.start_new_ports(report);
-            let wait = if has_said {
+            let wait = if has_reported_ready {
                 Duration::from_secs(1)
             } else {
                 POLL
             };
             if let Ok(new) = reports.recv_timeout(wait) {
-                let grace = if new.is_second_choice {
+                let grace = if new.is_ipv6_fallback {
                     IPV6_GRACE
                 } else {
                     self.pending.remove(&new.port.index);
                     GRACE
                 };
-                go_at = go_at.into_iter().chain([Instant::now() + grace]).min();
+                ready_at = ready_at.into_iter().chain([Instant::now() + grace]).min();
                 let key = (new.port.index, new.addressing.address.addr().is_ipv6());
                 self.configured.insert(key, new);
                 write("/etc/resolv.conf", &self.resolver());
             }
-            if !has_said && go_at.is_some_and(|at| self.is_enough() || Instant::now() > at) {
+            if !has_reported_ready
+                && ready_at.is_some_and(|deadline| self.is_enough() || Instant::now() > deadline)
+            {
                 write(READY_FLAG, "");
                 let _ = self
                     .ready
                     .send(self.ranked().into_iter().cloned().collect());
-                has_said = true;
+                has_reported_ready = true;
             }
         }
     }
@@ -123,44 +127,70 @@ impl Monitor {
         }
     }
 
-    /// Whether waiting longer could bring no better port.
+    /// Whether there is no better port left to wait for.
     fn is_enough(&self) -> bool {
-        let firsts = self.configured.values().filter(|it| !it.is_second_choice);
-        let best = firsts.map(|it| it.metric).min().unwrap_or(u32::MAX);
-        let has_no_favourite = self.plan.boot_mac.is_none() && best < DEAD_END_PENALTY;
-        self.pending.is_empty() && (best < 2 * BOOT_PORT_METRIC || has_no_favourite)
+        let first_choices = self
+            .configured
+            .values()
+            .filter(|configured| !configured.is_ipv6_fallback);
+        let best = first_choices
+            .map(|configured| configured.metric)
+            .min()
+            .unwrap_or(u32::MAX);
+        let accepts_any_port = self.plan.boot_mac.is_none() && best < NO_ROUTES_PENALTY;
+        self.pending.is_empty() && (best < 2 * BOOT_PORT_METRIC || accepts_any_port)
     }
 
     fn ranked(&self) -> Vec<&Configured> {
         let mut all: Vec<_> = self.configured.values().collect();
-        // The hundreds tell a favoured port from another, and that from a dead end.
-        all.sort_by_key(|it| (it.metric / BOOT_PORT_METRIC, it.is_second_choice, it.metric));
+        // The hundreds of the metric separate preferred ports, other ports, and ports with no
+        // routes.
+        all.sort_by_key(|configured| {
+            (
+                configured.metric / BOOT_PORT_METRIC,
+                configured.is_ipv6_fallback,
+                configured.metric,
+            )
+        });
         all
     }
 
-    /// musl asks all servers at once and believes the first, so only the best port's are listed.
+    /// Returns the contents of resolv.conf. musl queries all servers at once and accepts the first
+    /// answer, so only the best port's servers are listed.
     fn resolver(&self) -> String {
         let mut best = self.ranked();
-        let has_servers = |it: &&&Configured| !it.addressing.name_servers.is_empty();
+        let has_servers =
+            |configured: &&&Configured| !configured.addressing.name_servers.is_empty();
         let Some(port) = best
             .iter()
             .find(has_servers)
             .or(best.first())
-            .map(|it| &it.port)
+            .map(|configured| &configured.port)
         else {
             return String::new();
         };
         let (index, name) = (port.index, port.name.clone());
-        best.retain(|it| it.port.index == index);
-        // musl reads three, and each family is to have one of those.
-        let most = if best.len() > 1 { 2 } else { usize::MAX };
-        let own = (best.iter()).flat_map(|it| it.addressing.name_servers.iter().take(most));
+        best.retain(|configured| configured.port.index == index);
+        // musl uses only three servers, and each address family must get at least one of them.
+        let max_per_family = if best.len() > 1 { 2 } else { usize::MAX };
+        let port_servers = (best.iter()).flat_map(|configured| {
+            configured
+                .addressing
+                .name_servers
+                .iter()
+                .take(max_per_family)
+        });
         let line = |server: &IpAddr| match server {
-            IpAddr::V6(own) if own.is_unicast_link_local() => format!("nameserver {own}%{name}\n"),
+            IpAddr::V6(address) if address.is_unicast_link_local() => {
+                format!("nameserver {address}%{name}\n")
+            }
             _ => format!("nameserver {server}\n"),
         };
-        let search = domain_list::search_line(best.iter().flat_map(|it| &it.addressing.search));
-        let servers = self.plan.name_servers.iter().chain(own);
+        let search = domain_list::search_line(
+            best.iter()
+                .flat_map(|configured| &configured.addressing.search),
+        );
+        let servers = self.plan.name_servers.iter().chain(port_servers);
         servers.map(line).chain(search).collect()
     }
 }

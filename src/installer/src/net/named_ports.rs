@@ -1,4 +1,4 @@
-//! Finds the ports that the kernel arguments name, and makes their bonds and VLANs.
+//! Finds the ports that the kernel arguments name, and creates their bonds and VLANs.
 
 use std::time::{Duration, Instant};
 
@@ -13,9 +13,9 @@ use super::bonding;
 use super::plan::{NetworkPlan, StaticRoute, Vlan};
 use super::ports::{self, Port};
 
-/// What the network needs of whoever loads kernel modules.
+/// What the network code needs from the kernel module loader.
 pub trait Drivers {
-    /// One that is built in, or absent, is no error.
+    /// Loads a module. It is not an error if the module is built in or missing.
     fn load(&self, module: &str);
     /// Whether every device seen so far has had its driver loaded.
     fn are_settled(&self) -> bool;
@@ -25,7 +25,7 @@ pub trait Drivers {
 pub struct NamedPorts {
     pub assignments: Vec<(Port, Assignment)>,
     pub bonds: Vec<Bonded>,
-    /// Each VLAN, its own port, and the port below it.
+    /// Each VLAN, with its interface and its parent port.
     pub vlans: Vec<(Vlan, Port, Port)>,
     pub unused: Vec<Port>,
 }
@@ -33,13 +33,15 @@ pub struct NamedPorts {
 #[derive(Clone)]
 pub struct Bonded {
     pub bond: Bond,
+    /// The bond's own interface.
     pub own: Port,
     pub members: Vec<Port>,
     pub primary: Option<Port>,
 }
 
 impl NamedPorts {
-    /// Without `drivers`, every port is there already, and no bond or VLAN is made.
+    /// If `drivers` is `None`, all ports are assumed to exist already, and no bond or VLAN is
+    /// created.
     pub(super) fn find(
         plan: &NetworkPlan,
         drivers: Option<&dyn Drivers>,
@@ -50,42 +52,44 @@ impl NamedPorts {
             drivers,
             deadline,
         };
-        let mut found = Self::default();
+        let mut named_ports = Self::default();
         if let Some(drivers) = drivers.filter(|_| !plan.bonds.is_empty()) {
             drivers.load("bonding");
             bonding::remove_default();
         }
         for bond in &plan.bonds {
-            (found.add_bond(&search, bond)).with_context(|| format!("the bond {}", bond.name))?;
+            (named_ports.add_bond(&search, bond))
+                .with_context(|| format!("the bond {}", bond.name))?;
         }
         for vlan in &plan.vlans {
-            (found.add_vlan(&search, vlan)).with_context(|| format!("the VLAN {}", vlan.name))?;
+            (named_ports.add_vlan(&search, vlan))
+                .with_context(|| format!("the VLAN {}", vlan.name))?;
         }
         for assignment in &plan.assignments {
-            let port = found.port(&search, assignment.port.as_deref())?;
-            found.assignments.push((port, assignment.clone()));
+            let port = named_ports.port(&search, assignment.port.as_deref())?;
+            named_ports.assignments.push((port, assignment.clone()));
         }
         if plan.assignments.is_empty() && plan.everywhere.is_none() {
             let either = |port| (port, Assignment::automatic(Automatic::EITHER));
-            found.assignments = found.uppermost().into_iter().map(either).collect();
+            named_ports.assignments = named_ports.top_level().into_iter().map(either).collect();
         }
         for route in &plan.routes {
-            (found.add_route(&search, route))
+            (named_ports.add_route(&search, route))
                 .with_context(|| format!("the route to {}", route.route.0))?;
         }
         for name in &plan.unused {
             match search.named(name) {
-                Ok(port) if found.bond_of(&port).is_some() => {}
-                Ok(port) => found.unused.push(port),
+                Ok(port) if named_ports.bond_of(&port).is_some() => {}
+                Ok(port) => named_ports.unused.push(port),
                 Err(_) => warn!("there is no port {name}"),
             }
         }
-        Ok(found)
+        Ok(named_ports)
     }
 
-    /// Whether it is a bond or a VLAN.
-    pub(super) fn is_made(&self, port: &Port) -> bool {
-        self.made().any(|own| own.index == port.index)
+    /// Whether the port is one of the plan's bonds or VLANs.
+    pub(super) fn is_bond_or_vlan(&self, port: &Port) -> bool {
+        self.made().any(|interface| interface.index == port.index)
     }
 
     fn add_bond(&mut self, search: &Search<'_>, bond: &Bond) -> Result<()> {
@@ -94,29 +98,31 @@ impl NamedPorts {
             let port = self.port(search, Some(name))?;
             ensure!(
                 members.iter().all(|other| other.index != port.index),
-                "{name} is a second name for one of its ports; leave it out"
+                "{name} is another name for a port that is already listed; remove it"
             );
             members.push(port);
         }
-        // The bond takes the first one's address, and a DHCP server knows the one that booted.
+        // The bond takes its first member's MAC address. The boot port goes first, because the DHCP
+        // server knows its address.
         members.sort_by_key(|port| Some(port.mac) != search.plan.boot_mac);
         let primary = bond.primary.as_ref().map(|name| search.named(name));
         let primary = primary.transpose()?;
         ensure!(
-            (primary.iter()).all(|port| members.iter().any(|it| it.index == port.index)),
+            (primary.iter()).all(|port| members.iter().any(|member| member.index == port.index)),
             "primary must be one of its ports"
         );
-        let own = if search.drivers.is_some() {
+        let interface = if search.drivers.is_some() {
             bonding::make(bond, &members, primary.as_ref())?;
-            let own = search.named(&bond.name)?;
-            netlink::set_up(own.index, bond.mtu).context("its ports may not take this MTU")?;
-            own
+            let interface = search.named(&bond.name)?;
+            netlink::set_up(interface.index, bond.mtu)
+                .context("its ports may not support this MTU")?;
+            interface
         } else {
             members[0].unmade(&bond.name, self.made().count())
         };
         self.bonds.push(Bonded {
             bond: bond.clone(),
-            own,
+            own: interface,
             members,
             primary,
         });
@@ -125,78 +131,96 @@ impl NamedPorts {
 
     fn add_vlan(&mut self, search: &Search<'_>, vlan: &Vlan) -> Result<()> {
         let parent = self.port(search, Some(&vlan.parent))?;
-        let own = if let Some(drivers) = search.drivers {
+        let interface = if let Some(drivers) = search.drivers {
             drivers.load("8021q");
-            // A VLAN's MTU cannot be above its parent's.
-            let on_it = search.plan.assignments.iter();
-            let on_it = on_it.filter(|it| it.port.as_ref().is_none_or(|it| *it == vlan.name));
-            let mtu = on_it.filter_map(|it| it.mtu).max();
+            // A VLAN's MTU cannot exceed its parent's MTU.
+            let on_vlan = search.plan.assignments.iter();
+            let on_vlan = on_vlan.filter(|assignment| {
+                assignment
+                    .port
+                    .as_ref()
+                    .is_none_or(|name| *name == vlan.name)
+            });
+            let mtu = on_vlan.filter_map(|assignment| assignment.mtu).max();
             netlink::set_up(parent.index, mtu.filter(|&mtu| mtu > parent.mtu()))
-                .context("its port may not take this MTU")?;
+                .context("its port may not support this MTU")?;
             netlink::add_vlan(&vlan.name, parent.index, vlan.id)?;
             search.named(&vlan.name)?
         } else {
             parent.unmade(&vlan.name, self.made().count())
         };
-        self.vlans.push((vlan.clone(), own, parent));
+        self.vlans.push((vlan.clone(), interface, parent));
         Ok(())
     }
 
-    /// One that names no port goes where its gateway is, or else where its family is.
+    /// Adds a static route. A route that names no port goes to the port whose subnet contains its
+    /// gateway, or else to the only port with an address of its family.
     fn add_route(&mut self, search: &Search<'_>, wanted: &StaticRoute) -> Result<()> {
         let route = &wanted.route;
-        let named = wanted.port.as_deref().map(|it| self.port(search, Some(it)));
+        let named = wanted
+            .port
+            .as_deref()
+            .map(|name| self.port(search, Some(name)));
         let named = named.transpose()?;
         if let Some(automatic) = search.plan.on_other_ports() {
             let needs_port = self.assignments.is_empty() && named.is_none();
             let port = needs_port.then(|| self.port(search, None)).transpose()?;
-            let is_new = |port: &Port| self.assignments.iter().all(|it| it.0.index != port.index);
+            let is_new = |port: &Port| {
+                self.assignments
+                    .iter()
+                    .all(|(other, _)| other.index != port.index)
+            };
             let port = port.or(named.clone()).filter(is_new);
             (self.assignments).extend(port.map(|port| (port, Assignment::automatic(automatic))));
         }
-        let is_near = |own: &Assignment| {
-            let both = own.fixed.as_ref().zip(route.1);
+        let reaches_gateway = |assignment: &Assignment| {
+            let both = assignment.fixed.as_ref().zip(route.1);
             both.is_some_and(|(fixed, gateway)| fixed.address.contains(&gateway))
         };
-        let mut fitting: Vec<_> = (self.assignments.iter_mut())
-            .filter(|(port, _)| named.as_ref().is_none_or(|it| it.index == port.index))
-            .filter(|(_, own)| own.can_carry(route))
+        let mut candidates: Vec<_> = (self.assignments.iter_mut())
+            .filter(|(port, _)| named.as_ref().is_none_or(|named| named.index == port.index))
+            .filter(|(_, assignment)| assignment.can_carry(route))
             .collect();
-        fitting.sort_by_key(|(_, own)| !is_near(own));
-        let Some(((first, own), others)) = fitting.split_first_mut() else {
+        candidates.sort_by_key(|(_, assignment)| !reaches_gateway(assignment));
+        let Some(((first, assignment), others)) = candidates.split_first_mut() else {
             bail!("its port gets no address of that family; add one with ip=");
         };
         ensure!(
-            is_near(own) || others.iter().all(|(port, _)| port.index == first.index),
+            reaches_gateway(assignment) || others.iter().all(|(port, _)| port.index == first.index),
             "more than one port could carry it; end rd.route= with :PORT"
         );
-        own.routes.push(*route);
+        assignment.routes.push(*route);
         Ok(())
     }
 
-    /// The bonds' and VLANs' own ports.
+    /// Returns the interfaces of the bonds and VLANs.
     pub fn made(&self) -> impl Iterator<Item = &Port> {
-        let bonds = self.bonds.iter().map(|it| &it.own);
-        bonds.chain(self.vlans.iter().map(|(_, own, _)| own))
+        let bonds = self.bonds.iter().map(|bonded| &bonded.own);
+        bonds.chain(self.vlans.iter().map(|(_, interface, _)| interface))
     }
 
-    /// Every VLAN, and each bond that carries none.
-    fn uppermost(&self) -> Vec<Port> {
-        let is_parent = |bond: &Port| self.vlans.iter().any(|it| it.2.index == bond.index);
-        let bonds = self.bonds.iter().map(|it| &it.own);
-        let vlans = self.vlans.iter().map(|(_, own, _)| own);
-        (bonds.filter(|it| !is_parent(it)).chain(vlans).cloned()).collect()
+    /// Returns the interface of every VLAN, and of every bond that has no VLAN on it.
+    fn top_level(&self) -> Vec<Port> {
+        let is_parent = |bond: &Port| {
+            self.vlans
+                .iter()
+                .any(|(_, _, parent)| parent.index == bond.index)
+        };
+        let bonds = self.bonds.iter().map(|bonded| &bonded.own);
+        let vlans = self.vlans.iter().map(|(_, interface, _)| interface);
+        (bonds.filter(|bond| !is_parent(bond)).chain(vlans).cloned()).collect()
     }
 
     pub fn bond_of(&self, port: &Port) -> Option<&Bonded> {
-        let has_it = |bond: &&Bonded| bond.members.iter().any(|it| it.index == port.index);
-        self.bonds.iter().find(has_it)
+        let has_port =
+            |bond: &&Bonded| bond.members.iter().any(|member| member.index == port.index);
+        self.bonds.iter().find(has_port)
     }
 
-    /// The one that a name means, or that is meant where there is none.
+    /// Returns the port that `name` refers to, or the default port if there is no name.
     fn port(&self, search: &Search<'_>, name: Option<&str>) -> Result<Port> {
-        let port = match (name, &self.uppermost()[..], search.plan.boot_mac) {
-            (Some(name), ..) => match self.made().find(|own| own.name == name) {
+        let port = match (name, &self.top_level()[..], search.plan.boot_mac) {
+            (Some(name), ..) => match self.made().find(|interface| interface.name == name) {
                 Some(port) => port.clone(),
                 None => search.named(name)?,
             },
@@ -241,16 +265,16 @@ impl Search<'_> {
                 .filter(|_| ports.is_empty() && self.is_settled())
         };
         self.await_port(
-            "ip= or rd.route= names no port, and the machine has not exactly one",
+            "ip= or rd.route= names no port, and the machine does not have exactly one",
             only,
         )
     }
 
     fn await_port(&self, failure: &str, find: impl Fn(Vec<Port>) -> Option<Port>) -> Result<Port> {
-        let left = || self.deadline.saturating_duration_since(Instant::now());
+        let remaining = || self.deadline.saturating_duration_since(Instant::now());
         let is_there = || find(ports::all()).is_some();
-        wait::until(left(), || is_there() || self.is_settled());
-        wait::until(left().min(Duration::from_secs(10)), is_there);
+        wait::until(remaining(), || is_there() || self.is_settled());
+        wait::until(remaining().min(Duration::from_secs(10)), is_there);
         find(ports::all()).with_context(|| {
             format!(
                 "{failure}; name one of the ports above, by any of its names or its MAC address"

@@ -1,5 +1,5 @@
-//! Turns what the kernel arguments set up into networkd units for the installed system. Ports are
-//! matched by MAC address, since their names differ there.
+//! Converts the network from the kernel arguments into networkd units for the installed system.
+//! Ports are matched by MAC address, because their names are different there.
 
 use std::net::IpAddr;
 
@@ -9,21 +9,26 @@ use super::named_ports::{Bonded, NamedPorts};
 use super::plan::NetworkPlan;
 use super::profiles::{self, Profile, ProfileKind};
 
-/// The first unit that matches a port wins. systemd keeps the numbers below 70 for the
-/// administrator, and from 70 its generator makes poorer units of the first boot's `ip=`. A
-/// system's defaults come last.
+/// The first unit that matches a port wins. systemd reserves the numbers below 70 for the
+/// administrator. From 70 up, its generator creates less complete units from the first boot's
+/// `ip=`. The system's default units come last.
 const PREFIX: &str = "/etc/systemd/network/69-glowplug";
 
-/// Paths and their contents.
+/// Returns the path and contents of each file.
 pub fn files(plan: &NetworkPlan, named: &NamedPorts) -> Vec<(String, String)> {
     let mut files = Vec::new();
     let mut add_device = |name: &str, rest: String| {
         let text = format!("[NetDev]\nName={name}\n{rest}");
         files.push((format!("{PREFIX}-{name}.netdev"), text));
     };
-    for Bonded { bond, own, .. } in &named.bonds {
-        // Otherwise networkd invents an address, and the machine loses its lease.
-        let (mac, options) = (own.mac, bond.networkd_options());
+    for Bonded {
+        bond,
+        own: interface,
+        ..
+    } in &named.bonds
+    {
+        // Without a fixed MAC address, networkd generates one, and the machine loses its lease.
+        let (mac, options) = (interface.mac, bond.networkd_options());
         let rest = format!("Kind=bond\nMACAddress={mac}\n\n[Bond]\n{options}");
         add_device(&bond.name, rest);
     }
@@ -53,8 +58,8 @@ fn dns_lines(servers: &[IpAddr]) -> String {
 
 impl Profile<'_> {
     fn unit(&self, name: &str, name_servers: &str) -> String {
-        // A bond or VLAN shares a port's address, but is of another type.
-        let (matching, mut uppers) = match self.kind {
+        // A bond or VLAN has the same MAC address as its port, so ports are also matched by type.
+        let (matching, mut upper_devices) = match self.kind {
             ProfileKind::Bond(_) | ProfileKind::Vlan(..) => {
                 (format!("Name={name}\n"), String::new())
             }
@@ -70,41 +75,43 @@ impl Profile<'_> {
                 ),
             ),
         };
-        uppers.extend(self.vlans.iter().map(|name| format!("VLAN={name}\n")));
+        upper_devices.extend(self.vlans.iter().map(|name| format!("VLAN={name}\n")));
         let mut text = format!("[Match]\n{matching}\n[Link]\n");
-        // A bond from the first boot's initramfs is there already, with an invented address.
+        // The first boot's initramfs may already have created the bond, with a generated MAC
+        // address.
         if let ProfileKind::Bond(_) = self.kind {
             text += &format!("MACAddress={}\n", self.mac);
         }
         text.extend(self.mtu.map(|mtu| format!("MTUBytes={mtu}\n")));
         if !self.has_address() {
-            // It must not hold back network-online.target.
-            let is_needed = uppers.starts_with("VLAN=");
+            // An interface without an address must not delay network-online.target.
+            let is_needed = upper_devices.starts_with("VLAN=");
             let state = if is_needed { "carrier" } else { "no" };
-            let rest = format!("[Network]\nLinkLocalAddressing=no\n{uppers}");
+            let rest = format!("[Network]\nLinkLocalAddressing=no\n{upper_devices}");
             return format!("{text}RequiredForOnline={state}\n\n{rest}");
         }
         text += &format!("\n[Network]\n{name_servers}");
-        for (address, own_servers) in &self.addresses {
-            text += &format!("Address={address}\n{}", dns_lines(own_servers));
+        for (address, address_servers) in &self.addresses {
+            text += &format!("Address={address}\n{}", dns_lines(address_servers));
         }
-        text += &uppers;
-        text.extend(self.automatic.map(|own| self.lease_lines(own)));
+        text += &upper_devices;
+        text.extend(self.automatic.map(|automatic| self.lease_lines(automatic)));
         for (destination, gateway) in &self.routes {
             text += "\n[Route]\n";
             if destination.prefix_len() > 0 || gateway.is_none() {
                 text += &format!("Destination={destination}\n");
             }
-            text.extend(gateway.map(|it| format!("Gateway={it}\nGatewayOnLink=yes\n")));
+            text.extend(gateway.map(|gateway| format!("Gateway={gateway}\nGatewayOnLink=yes\n")));
         }
         text
     }
 
-    /// `UseDomains` is as in a system's default unit, whose place these take.
+    /// Returns the DHCP and router advertisement settings. `UseDomains` matches the system's
+    /// default unit, which these units replace.
     fn lease_lines(&self, Automatic { ipv4, ipv6 }: Automatic) -> String {
         let mut text = match (ipv4, ipv6) {
             (_, None) => "DHCP=ipv4\n",
-            // Forwarding, which a node has on, would switch advertisements off.
+            // A node has IP forwarding on, which would otherwise turn router advertisements off.
             (true, _) => "DHCP=yes\nIPv6AcceptRA=yes\n",
             (false, _) => "DHCP=ipv6\nIPv6AcceptRA=yes\n",
         }
@@ -138,11 +145,11 @@ mod tests {
         let line = "vlan=vlan7:eth1 ip=vlan7:dhcp6:9000 rd.route=[fd00:9::/48]::vlan7";
         let plan = NetworkPlan::parse(&split(line), None).unwrap();
         let (port, mut assignment) = (Port::made_up(1), plan.assignments[0].clone());
-        let own = port.unmade("vlan7", 0);
+        let interface = port.unmade("vlan7", 0);
         assignment.routes.push(plan.routes[0].route);
         let named = NamedPorts {
-            assignments: vec![(own.clone(), assignment)],
-            vlans: vec![(plan.vlans[0].clone(), own, port)],
+            assignments: vec![(interface.clone(), assignment)],
+            vlans: vec![(plan.vlans[0].clone(), interface, port)],
             ..NamedPorts::default()
         };
         let [_, (_, port), (_, vlan)] = &files(&plan, &named)[..] else {

@@ -1,5 +1,5 @@
-//! dracut's network arguments: `ip=`, `bond=`, `vlan=`, `rd.route=`, `nameserver=`, `ifname=` and
-//! `BOOTIF=`.
+//! Parses dracut's network arguments: `ip=`, `bond=`, `vlan=`, `rd.route=`, `nameserver=`,
+//! `ifname=` and `BOOTIF=`.
 
 use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
@@ -17,16 +17,16 @@ use super::ip_fields::{GATEWAY, HOST_NAME, IpFields, MASK};
 use super::words::{self, address, port_name, with_mask};
 pub use glowplug_base::mac::Mac;
 
-/// The arguments that lay a network out.
+/// The kernel arguments that configure the network.
 pub const KEYS: [&str; 6] = ["ip", "bond", "vlan", "rd.route", "nameserver", "ifname"];
 
 #[derive(Clone, Debug, Default)]
 pub struct NetworkPlan {
     pub boot_mac: Option<Mac>,
     pub assignments: Vec<Assignment>,
-    /// A method with no port, as in `ip=dhcp`.
+    /// The method for all ports, from an argument that names no port, such as `ip=dhcp`.
     pub everywhere: Option<Automatic>,
-    /// The ports that are to get no address.
+    /// The ports that must not get an address.
     pub unused: Vec<String>,
     pub host_name: Option<String>,
     pub name_servers: Vec<IpAddr>,
@@ -42,11 +42,11 @@ pub struct StaticRoute {
     pub port: Option<String>,
 }
 
-/// What a system must set up before it has any network.
+/// What a system must set up before it can reach the network.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Uplink {
     Port,
-    /// Any one of its ports works alone.
+    /// A bond in which any single port also works by itself.
     Bond,
     Lacp,
     Vlan,
@@ -67,15 +67,15 @@ impl NetworkPlan {
         };
         for (key, value) in words {
             let value = value.as_deref().unwrap_or_default();
-            plan.take(key, value)
+            plan.add_argument(key, value)
                 .with_context(|| format!("the kernel argument {key}={}", text::excerpt(value)))?;
         }
         plan.check().map(|()| plan)
     }
 
-    fn take(&mut self, key: &str, value: &str) -> Result<()> {
+    fn add_argument(&mut self, key: &str, value: &str) -> Result<()> {
         match key {
-            "ip" => self.take_ip(value)?,
+            "ip" => self.add_ip_argument(value)?,
             "nameserver" => self.name_servers.push(address(value)?),
             "vlan" => self.vlans.push(vlan(value)?),
             "ifname" => {
@@ -83,7 +83,7 @@ impl NetworkPlan {
                 self.renames.insert(port_name(name)?, mac.parse()?);
             }
             "BOOTIF" => {
-                // PXELINUX puts the hardware type first.
+                // PXELINUX puts the hardware type before the MAC address.
                 self.boot_mac = Some(
                     value
                         .parse()
@@ -103,7 +103,7 @@ impl NetworkPlan {
         Ok(())
     }
 
-    fn take_ip(&mut self, value: &str) -> Result<()> {
+    fn add_ip_argument(&mut self, value: &str) -> Result<()> {
         let fields = IpFields::split(value);
         let mut assignment = Assignment {
             port: fields.port().map(port_name).transpose()?,
@@ -115,7 +115,7 @@ impl NetworkPlan {
         let method = fields.method();
         let automatic = method.map_or(Some(Automatic::default()), Automatic::parse);
         let is_off = matches!(method, Some("none" | "off" | "static"));
-        match (fields.is_long && !fields.own.is_empty(), automatic) {
+        match (fields.is_long && !fields.address.is_empty(), automatic) {
             (false, Some(automatic)) => {
                 self.name_servers.extend(servers.name_servers);
                 assignment.automatic = automatic;
@@ -146,34 +146,38 @@ impl NetworkPlan {
         Ok(())
     }
 
-    /// What no machine's ports could make sense of.
+    /// Rejects plans that would be invalid on any machine, whatever ports it has.
     fn check(&self) -> Result<()> {
         let (mut names, mut members) = (HashSet::new(), BTreeMap::new());
         let bonds = self.bonds.iter().map(|bond| &bond.name);
         for name in bonds.chain(self.vlans.iter().map(|vlan| &vlan.name)) {
             ensure!(
                 names.insert(name),
-                "bond= or vlan= makes {name} twice; leave one out"
+                "bond= or vlan= creates {name} twice; remove one of them"
             );
         }
-        for (bond, port) in (self.bonds.iter()).flat_map(|it| it.ports.iter().map(move |p| (it, p)))
+        for (bond, port) in
+            (self.bonds.iter()).flat_map(|bond| bond.ports.iter().map(move |port| (bond, port)))
         {
             ensure!(
                 !names.contains(port) && members.insert(port, &bond.name).is_none(),
-                "bond= has {port} twice, or it is no plain port; give each port to one bond"
+                "bond= has {port} twice, or that port is itself a bond or VLAN; give each port to one bond"
             );
         }
-        for own in &self.assignments {
+        for assignment in &self.assignments {
             ensure!(
-                own.mtu.is_none_or(|mtu| mtu >= 1280) || own.has_ipv4(),
-                "ip= has an MTU under 1280, which IPv6 needs; raise it"
+                assignment.mtu.is_none_or(|mtu| mtu >= 1280) || assignment.has_ipv4(),
+                "ip= has an MTU under 1280, the minimum for IPv6; raise it"
             );
         }
-        let assigned = self.assignments.iter().filter_map(|it| it.port.as_ref());
-        let routed = self.routes.iter().filter_map(|it| it.port.as_ref());
+        let assigned = self
+            .assignments
+            .iter()
+            .filter_map(|assignment| assignment.port.as_ref());
+        let routed = self.routes.iter().filter_map(|route| route.port.as_ref());
         for port in assigned
             .chain(routed)
-            .chain(self.vlans.iter().map(|it| &it.parent))
+            .chain(self.vlans.iter().map(|vlan| &vlan.parent))
         {
             if let Some(bond) = members.get(port) {
                 bail!(
@@ -184,12 +188,14 @@ impl NetworkPlan {
         Ok(())
     }
 
-    /// Whether it asks for no more than any system does unasked.
+    /// Whether the plan asks for nothing beyond what any system does by default.
     pub fn is_plain_dhcp(&self) -> bool {
         !self.names_ports()
             && self.name_servers.is_empty()
             && self.unused.is_empty()
-            && self.everywhere.is_none_or(|it| it.ipv6.is_none())
+            && self
+                .everywhere
+                .is_none_or(|automatic| automatic.ipv6.is_none())
     }
 
     pub fn names_ports(&self) -> bool {
@@ -199,32 +205,37 @@ impl NetworkPlan {
             && self.routes.is_empty())
     }
 
-    /// How the ports that no argument names get an address, if they do.
+    /// Returns how the ports that no argument names get an address, or `None` if they get none.
     pub fn on_other_ports(&self) -> Option<Automatic> {
-        let is_silent =
+        let configures_no_port =
             self.assignments.is_empty() && self.bonds.is_empty() && self.vlans.is_empty();
-        self.everywhere.or(is_silent.then_some(Automatic::EITHER))
+        self.everywhere
+            .or(configures_no_port.then_some(Automatic::EITHER))
     }
 
-    /// Whether it has more than an initramfs can be relied on for: one address for each plain port.
+    /// Whether the plan needs more than an initramfs can be relied on to set up, which is one
+    /// address for each plain port.
     pub fn needs_units(&self) -> bool {
         let mut ports = HashSet::new();
         self.uplink() != Uplink::Port
             || !self.routes.is_empty()
-            || !self.assignments.iter().all(|own| ports.insert(&own.port))
+            || !self
+                .assignments
+                .iter()
+                .all(|assignment| ports.insert(&assignment.port))
     }
 
-    /// The simplest of those that are given an address.
+    /// Returns the simplest kind of uplink among the interfaces that get an address.
     pub fn uplink(&self) -> Uplink {
         let of_bond = |bond: &Bond| match bond.is_lacp() {
             true => Uplink::Lacp,
             false => Uplink::Bond,
         };
-        let is_bare = |bond: &&Bond| self.vlans.iter().all(|vlan| vlan.parent != bond.name);
-        let mut uppermost: Vec<_> = self.bonds.iter().filter(is_bare).map(of_bond).collect();
-        uppermost.extend(self.vlans.iter().map(|_| Uplink::Vlan));
-        let of = |assignment: &Assignment| match (&assignment.port, &uppermost[..]) {
-            (Some(port), _) if self.vlans.iter().any(|it| it.name == *port) => Uplink::Vlan,
+        let has_no_vlan = |bond: &&Bond| self.vlans.iter().all(|vlan| vlan.parent != bond.name);
+        let mut top_level: Vec<_> = self.bonds.iter().filter(has_no_vlan).map(of_bond).collect();
+        top_level.extend(self.vlans.iter().map(|_| Uplink::Vlan));
+        let of_assignment = |assignment: &Assignment| match (&assignment.port, &top_level[..]) {
+            (Some(port), _) if self.vlans.iter().any(|vlan| vlan.name == *port) => Uplink::Vlan,
             (Some(port), _) => {
                 let bond = self.bonds.iter().find(|bond| bond.name == *port);
                 bond.map_or(Uplink::Port, of_bond)
@@ -234,8 +245,8 @@ impl NetworkPlan {
         };
         let all = match (self.everywhere, self.assignments.is_empty()) {
             (Some(_), _) => self.bonds.iter().map(of_bond).collect(),
-            (None, true) => uppermost.clone(),
-            (None, false) => self.assignments.iter().map(of).collect(),
+            (None, true) => top_level.clone(),
+            (None, false) => self.assignments.iter().map(of_assignment).collect(),
         };
         let simplest = all.into_iter().min_by_key(|uplink| *uplink as u8);
         simplest.unwrap_or(Uplink::Port)
@@ -248,17 +259,17 @@ impl NetworkPlan {
     }
 }
 
-/// `NETWORK/MASK:GATEWAY[:PORT]`. With no gateway, the network is on the port's link.
+/// Parses `NETWORK/MASK:GATEWAY[:PORT]`. If there is no gateway, the network is on the port's link.
 fn route(value: &str) -> Result<StaticRoute> {
     const FORM: &str = "expected NETWORK/MASK:GATEWAY[:PORT], with IPv6 in brackets";
     let fields = words::fields(value);
-    let field = |index: usize| fields.get(index).copied().filter(|it| !it.is_empty());
+    let field = |index: usize| fields.get(index).copied().filter(|field| !field.is_empty());
     ensure!(fields.len() <= 3 && field(1).or(field(2)).is_some(), FORM);
     let (network, mask) = fields[0].split_once('/').context(FORM)?;
     let destination = with_mask(address(network)?, Some(mask.trim_end_matches(']')))?.trunc();
     let gateway = field(1).map(address).transpose()?;
     ensure!(
-        gateway.is_none_or(|it| it.is_ipv4() == destination.addr().is_ipv4()),
+        gateway.is_none_or(|gateway| gateway.is_ipv4() == destination.addr().is_ipv4()),
         "the network and the gateway are of different families"
     );
     Ok(StaticRoute {
@@ -267,7 +278,8 @@ fn route(value: &str) -> Result<StaticRoute> {
     })
 }
 
-/// The id is the name's last digits, as in vlan5, vlan0005 or eth0.5.
+/// Parses `NAME:PORT`. The VLAN ID is the digits at the end of the name, as in vlan5, vlan0005 or
+/// eth0.5.
 fn vlan(value: &str) -> Result<Vlan> {
     let (name, parent) = value
         .split_once(':')
@@ -330,9 +342,9 @@ mod tests {
 
     #[test]
     fn reads_unused_ports_host_names_and_lists_of_methods() {
-        let read = plan("ip=eno1:dhcp,dhcp6 ip=::::w1.example.com:eno2:none ip=eno3:off");
+        let parsed = plan("ip=eno1:dhcp,dhcp6 ip=::::w1.example.com:eno2:none ip=eno3:off");
         assert_eq!(
-            read.assignments,
+            parsed.assignments,
             [Assignment {
                 port: Some("eno1".into()),
                 automatic: Automatic::parse("dhcp6").unwrap().and(Automatic::default()),
@@ -340,18 +352,18 @@ mod tests {
             }]
         );
         assert_eq!(
-            (read.unused.join(" "), read.host_name.unwrap()),
+            (parsed.unused.join(" "), parsed.host_name.unwrap()),
             ("eno2 eno3".into(), "w1.example.com".into())
         );
 
-        let read = plan("ip=::::w1::dhcp:192.0.2.53");
+        let parsed = plan("ip=::::w1::dhcp:192.0.2.53");
         assert!(
-            read.everywhere.is_some()
-                && read.host_name.unwrap() == "w1"
-                && read.name_servers.len() == 1
+            parsed.everywhere.is_some()
+                && parsed.host_name.unwrap() == "w1"
+                && parsed.name_servers.len() == 1
         );
-        let read = plan("ip=192.0.2.5/25::192.0.2.1:::eno1:off:192.0.2.53::192.0.2.123");
-        let fixed = read.assignments[0].fixed.as_ref().unwrap();
+        let parsed = plan("ip=192.0.2.5/25::192.0.2.1:::eno1:off:192.0.2.53::192.0.2.123");
+        let fixed = parsed.assignments[0].fixed.as_ref().unwrap();
         assert_eq!(
             fixed.to_string(),
             "address 192.0.2.5/25, gateway 192.0.2.1, DNS 192.0.2.53"

@@ -1,4 +1,4 @@
-//! Ethernet ports as sysfs describes them, with the names that udev would have given them.
+//! Lists Ethernet ports from sysfs, with the names that udev would give them.
 
 use std::fs;
 use std::net::Ipv6Addr;
@@ -11,15 +11,15 @@ use glowplug_base::sys::files;
 
 #[derive(Clone)]
 pub struct Port {
-    /// The kernel's own, such as eth0.
+    /// The kernel's name for the port, such as eth0.
     pub name: String,
     pub index: u32,
-    /// Its own, even in a bond.
+    /// The port's permanent MAC address, even while it is in a bond.
     pub mac: Mac,
     folder: PathBuf,
 }
 
-/// In the order in which they appeared.
+/// Lists the ports in the order in which they appeared.
 pub fn all() -> Vec<Port> {
     let port = |folder: PathBuf| {
         const ETHERNET: &str = "1";
@@ -42,7 +42,8 @@ pub fn all() -> Vec<Port> {
     ports
 }
 
-/// The port with this name or MAC address. A bond or VLAN has its port's address, and comes later.
+/// Returns the first port with this name or MAC address. A bond or VLAN shares its port's MAC
+/// address, but comes later in the list.
 pub fn named(ports: Vec<Port>, name: &str) -> Option<Port> {
     let mac = name.strip_prefix("enx").unwrap_or(name).parse::<Mac>().ok();
     ports.into_iter().find(|port| {
@@ -68,7 +69,7 @@ impl Port {
         }
     }
 
-    /// A bond or VLAN over it, with an index that no real port has.
+    /// Returns a placeholder for a bond or VLAN on this port, with an index that no real port has.
     pub fn unmade(&self, name: &str, number: usize) -> Self {
         Self {
             name: name.to_owned(),
@@ -82,9 +83,9 @@ impl Port {
         read(&self.folder.join("carrier")).as_deref() == Some("1")
     }
 
-    /// Whether it is an LACP bond that the switch has yet to answer, or lies on one. Such a bond has
-    /// a carrier all the same.
-    pub fn lacks_partner(&self) -> bool {
+    /// Whether this is, or is built on, an LACP bond that the switch has not answered yet. Such a
+    /// bond still reports a carrier.
+    pub fn lacks_lacp_partner(&self) -> bool {
         let mut folders = files::entries(&self.folder);
         folders.retain(|path| files::name_of(path).starts_with("lower_"));
         folders.iter().chain([&self.folder]).any(|folder| {
@@ -95,11 +96,11 @@ impl Port {
     }
 
     pub fn mtu(&self) -> u32 {
-        let mtu = read(&self.folder.join("mtu")).and_then(|it| it.parse().ok());
+        let mtu = read(&self.folder.join("mtu")).and_then(|mtu| mtu.parse().ok());
         mtu.unwrap_or(1500)
     }
 
-    /// Those that reach beyond the link, and are ready for use.
+    /// Returns the port's IPv6 addresses that are ready for use and are not link-local.
     pub fn ipv6_addresses(&self) -> Vec<IpNet> {
         const TENTATIVE_OR_DUPLICATE: u128 = 0x48;
         let address = |line: &str| {
@@ -119,15 +120,16 @@ impl Port {
         table.lines().filter_map(address).collect()
     }
 
-    /// Kernel arguments written for Flatcar say eno1 or enp3s0f1. Which of its schemes udev picks
-    /// varies, so a port answers to all of them.
+    /// Returns the names that udev might give the port. Kernel arguments written for Flatcar use
+    /// names such as eno1 or enp3s0f1. The scheme that udev picks varies, so a port matches the
+    /// names from all schemes.
     fn udev_names(&self) -> Vec<String> {
         let device = self
             .folder
             .join("device")
             .canonicalize()
             .unwrap_or_default();
-        // virtio puts a device of its own between the port and the PCI function.
+        // virtio puts an extra device between the port and the PCI function.
         let Some((pci, [domain, bus, slot, function])) = device
             .ancestors()
             .take(2)
@@ -162,7 +164,8 @@ impl Port {
         self.with_port_suffix(names)
     }
 
-    /// Where one PCI function has several ports, each adds its name or number.
+    /// Adds the port's name or number as a suffix, as udev does when one PCI function has several
+    /// ports.
     fn with_port_suffix(&self, names: Vec<String>) -> Vec<String> {
         let number = read(&self.folder.join("dev_port"))
             .filter(|number| number != "0")
@@ -181,7 +184,8 @@ impl Port {
         }
     }
 
-    /// Every name that the installed system may give it. Flatcar leaves a virtio port the kernel's.
+    /// Returns every name that the installed system may give the port. Flatcar keeps the kernel's
+    /// name for a virtio port.
     pub fn possible_names(&self) -> Vec<String> {
         let mut names = self.udev_names();
         if names.is_empty() || self.driver() == "virtio_net" {
@@ -197,16 +201,16 @@ impl Port {
     }
 
     pub fn describe(&self) -> String {
-        let own = nix::ifaddrs::getifaddrs()
+        let entries = nix::ifaddrs::getifaddrs()
             .into_iter()
             .flatten()
             .filter(|entry| entry.interface_name == self.name);
         let addresses =
-            own.filter_map(|entry| Some(entry.address?.as_sockaddr_in()?.ip().to_string()));
+            entries.filter_map(|entry| Some(entry.address?.as_sockaddr_in()?.ip().to_string()));
         let addresses = addresses.chain(
             self.ipv6_addresses()
                 .into_iter()
-                .map(|it| it.addr().to_string()),
+                .map(|network| network.addr().to_string()),
         );
         let bond = fs::read_link(self.folder.join("master"));
         let bond = bond.map(|bond| format!("in {}", files::name_of(&bond)));
@@ -227,7 +231,7 @@ impl Port {
     }
 }
 
-/// The numbers in a name such as 0000:03:00.1.
+/// Parses the numbers in a PCI address such as 0000:03:00.1.
 fn pci_address(folder: &Path) -> Option<[u32; 4]> {
     let numbers: Option<Vec<_>> = files::name_of(folder)
         .split([':', '.'])

@@ -1,4 +1,5 @@
-//! What each port, bond and VLAN of the installed system is to be given, whichever program sets it up.
+//! The settings for each port, bond and VLAN of the installed system, independent of the program
+//! that applies them.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -18,10 +19,10 @@ pub struct Profile<'a> {
     pub mac: Mac,
     pub mtu: Option<u32>,
     pub automatic: Option<Automatic>,
-    /// Each with the name servers that were given beside it.
+    /// Each static address, with the name servers that were specified with it.
     pub addresses: Vec<(IpNet, &'a [IpAddr])>,
     pub routes: Vec<Route>,
-    /// The names of those that lie on it.
+    /// The names of the VLANs on this interface.
     pub vlans: Vec<&'a str>,
 }
 
@@ -33,7 +34,7 @@ pub enum ProfileKind<'a> {
         is_primary: bool,
     },
     Bond(&'a Bonded),
-    /// With the port below it.
+    /// A VLAN and its parent port.
     Vlan(&'a Vlan, &'a Port),
 }
 
@@ -42,7 +43,8 @@ struct Profiles<'a> {
     all: BTreeMap<String, Profile<'a>>,
 }
 
-/// By a bond's or VLAN's name, or the digits of a port's address: its name differs there.
+/// Returns the profiles. A bond or VLAN is keyed by its name. A port is keyed by the hex digits of
+/// its MAC address, because its name is different in the installed system.
 pub fn of<'a>(plan: &NetworkPlan, named: &'a NamedPorts) -> BTreeMap<String, Profile<'a>> {
     let all = BTreeMap::new();
     let mut profiles = Profiles { named, all };
@@ -56,7 +58,7 @@ pub fn of<'a>(plan: &NetworkPlan, named: &'a NamedPorts) -> BTreeMap<String, Pro
     for (vlan, port, parent) in &named.vlans {
         profiles.of(port).kind = ProfileKind::Vlan(vlan, parent);
         profiles.fall_back(port, Some(plan.everywhere.unwrap_or_default()));
-        // A VLAN's MTU would be cut down to its port's.
+        // Raise the parent's MTU too, because it would otherwise limit the VLAN's MTU.
         let jumbo = profiles.of(port).mtu.filter(|&mtu| mtu > 1500);
         let below = profiles.of(parent);
         below.mtu = below.mtu.max(jumbo);
@@ -71,7 +73,7 @@ pub fn of<'a>(plan: &NetworkPlan, named: &'a NamedPorts) -> BTreeMap<String, Pro
 
 impl<'a> Profiles<'a> {
     fn of(&mut self, port: &Port) -> &mut Profile<'a> {
-        let name = match self.named.is_made(port) {
+        let name = match self.named.is_bond_or_vlan(port) {
             true => port.name.clone(),
             false => hex::encode(port.mac.0),
         };
@@ -87,19 +89,24 @@ impl<'a> Profiles<'a> {
     }
 
     fn add_bond(&mut self, bonded: &'a Bonded) {
-        let own = self.of(&bonded.own);
-        (own.kind, own.mtu) = (ProfileKind::Bond(bonded), own.mtu.or(bonded.bond.mtu));
+        let profile = self.of(&bonded.own);
+        (profile.kind, profile.mtu) = (ProfileKind::Bond(bonded), profile.mtu.or(bonded.bond.mtu));
         for member in &bonded.members {
             self.of(member).kind = ProfileKind::Member {
                 bond: &bonded.bond.name,
-                is_primary: (bonded.primary.as_ref()).is_some_and(|it| it.index == member.index),
+                is_primary: (bonded.primary.as_ref())
+                    .is_some_and(|primary| primary.index == member.index),
             };
         }
     }
 
-    /// For a port that no `ip=` names.
+    /// Applies `automatic` to a port that no `ip=` argument names.
     fn fall_back(&mut self, port: &Port, automatic: Option<Automatic>) {
-        let is_unused = self.named.unused.iter().any(|it| it.index == port.index);
+        let is_unused = self
+            .named
+            .unused
+            .iter()
+            .any(|unused| unused.index == port.index);
         let profile = self.of(port);
         if !profile.has_address() && !is_unused {
             profile.automatic = automatic;

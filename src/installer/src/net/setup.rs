@@ -28,14 +28,17 @@ pub fn bring_up(plan: NetworkPlan, drivers: &dyn Drivers, timeout: Duration) -> 
         bail!("no network after {seconds} s: {}", likely_cause(&config));
     };
     keep_ipv6_identity(&mut config, &all);
-    let time_servers = all.iter().flat_map(|own| &own.addressing.time_servers);
+    let time_servers = all
+        .iter()
+        .flat_map(|configured| &configured.addressing.time_servers);
     Ok(Network {
         time_servers: time_servers.map(ToString::to_string).collect(),
         config,
     })
 }
 
-/// The same with no wait for an address, for an install that may need none.
+/// Like `bring_up`, but does not wait for an address. This is for an install that may not need the
+/// network.
 pub fn start(plan: NetworkPlan, drivers: &dyn Drivers, timeout: Duration) -> Result<Network> {
     Ok(Network {
         time_servers: Vec::new(),
@@ -54,8 +57,8 @@ fn begin(
     Ok((NetworkConfig { plan, ports }, ready))
 }
 
-/// A system's default unit would ask DHCPv6 as a new client, and get another address. So a port
-/// that has IPv6 alone gets a unit, though no argument names it.
+/// Adds an assignment for the best port if it has only IPv6, even though no argument names it. The
+/// system's default unit would contact DHCPv6 as a new client, and get a different address.
 fn keep_ipv6_identity(config: &mut NetworkConfig, ranked: &[Configured]) {
     let (Some(automatic), Some(best)) = (config.plan.on_other_ports(), ranked.first()) else {
         return;
@@ -68,7 +71,8 @@ fn keep_ipv6_identity(config: &mut NetworkConfig, ranked: &[Configured]) {
     }
 }
 
-/// The same config on a running system, whose network is left as it is.
+/// Computes the same config as `bring_up` on a running system, without changing that system's
+/// network.
 pub fn foresee(plan: NetworkPlan) -> Result<NetworkConfig> {
     let ports = NamedPorts::find(&plan, None, Instant::now())?;
     Ok(NetworkConfig { plan, ports })
@@ -76,8 +80,8 @@ pub fn foresee(plan: NetworkPlan) -> Result<NetworkConfig> {
 
 fn likely_cause(NetworkConfig { plan, ports }: &NetworkConfig) -> String {
     let all = ports::all();
-    let is_unanswered = |it: &&super::named_ports::Bonded| {
-        it.own.lacks_partner() && it.members.iter().any(Port::has_carrier)
+    let is_unanswered = |bonded: &&super::named_ports::Bonded| {
+        bonded.own.lacks_lacp_partner() && bonded.members.iter().any(Port::has_carrier)
     };
     if let Some(bonded) = ports.bonds.iter().find(is_unanswered) {
         return format!(
@@ -85,10 +89,14 @@ fn likely_cause(NetworkConfig { plan, ports }: &NetworkConfig) -> String {
             bonded.bond.name
         );
     }
-    let automatic = ports.assignments.iter().filter(|it| it.1.fixed.is_none());
-    let automatic = automatic.map(|(_, own)| own.automatic);
-    let automatic = (automatic.chain(plan.on_other_ports())).reduce(|one, other| one.and(other));
-    let silent = match automatic.map(|it| (it.ipv4, it.ipv6.is_some())) {
+    let automatic = ports
+        .assignments
+        .iter()
+        .filter(|(_, assignment)| assignment.fixed.is_none());
+    let automatic = automatic.map(|(_, assignment)| assignment.automatic);
+    let automatic =
+        (automatic.chain(plan.on_other_ports())).reduce(|combined, next| combined.and(next));
+    let cause = match automatic.map(|automatic| (automatic.ipv4, automatic.ipv6.is_some())) {
         _ if all.is_empty() => return "no network port was found".into(),
         _ if !all.iter().any(Port::has_carrier) => {
             return "no port has a link; check the cables".into();
@@ -98,5 +106,5 @@ fn likely_cause(NetworkConfig { plan, ports }: &NetworkConfig) -> String {
         Some((true, _)) => "no DHCP server answered on a port with a link, nor an IPv6 router",
         Some((false, _)) => "no IPv6 router or DHCPv6 server gave an address on a port with a link",
     };
-    format!("{silent}; check it, or give an address with ip=")
+    format!("{cause}; check it, or give an address with ip=")
 }

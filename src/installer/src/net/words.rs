@@ -1,4 +1,4 @@
-//! The addresses and names inside network arguments.
+//! Parses and formats the addresses and names in network kernel arguments.
 
 use std::net::IpAddr;
 
@@ -11,7 +11,7 @@ use glowplug_cluster::kube::names;
 
 use super::addressing::Route;
 
-/// At each colon outside the brackets of an IPv6 address.
+/// Splits `value` at each colon that is outside the brackets of an IPv6 address.
 pub fn fields(value: &str) -> Vec<&str> {
     let mut in_brackets = false;
     let is_separator = |letter| {
@@ -21,11 +21,11 @@ pub fn fields(value: &str) -> Vec<&str> {
     value.split(is_separator).collect()
 }
 
-pub fn address(written: &str) -> Result<IpAddr> {
-    names::address(written.trim_matches(['[', ']']))
+pub fn address(input: &str) -> Result<IpAddr> {
+    names::address(input.trim_matches(['[', ']']))
 }
 
-/// As `address` reads it.
+/// Formats an address the way that `address` parses it, with IPv6 in brackets.
 pub fn bracketed(address: IpAddr) -> String {
     match address {
         IpAddr::V4(address) => address.to_string(),
@@ -33,37 +33,38 @@ pub fn bracketed(address: IpAddr) -> String {
     }
 }
 
-pub fn with_mask(own: IpAddr, mask: Option<&str>) -> Result<IpNet> {
+pub fn with_mask(ip: IpAddr, mask: Option<&str>) -> Result<IpNet> {
     let mask = mask
-        .or(own.is_ipv6().then_some("64"))
+        .or(ip.is_ipv6().then_some("64"))
         .context("the netmask is missing")?;
     let network = match mask.parse::<u8>() {
-        Ok(length) => IpNet::new(own, length),
-        Err(_) => IpNet::with_netmask(own, address(mask)?),
+        Ok(length) => IpNet::new(ip, length),
+        Err(_) => IpNet::with_netmask(ip, address(mask)?),
     };
     network
         .ok()
         .with_context(|| format!("{mask} is not a netmask"))
 }
 
-/// It goes into a unit file and a file name.
-pub fn port_name(written: &str) -> Result<String> {
-    let is_name = written.len() <= 15
-        && written.starts_with(|first: char| first.is_ascii_alphabetic())
-        && written
+/// Validates a port name or MAC address. The check is strict because the result is used in unit
+/// files and file names.
+pub fn port_name(input: &str) -> Result<String> {
+    let is_name = input.len() <= 15
+        && input.starts_with(|first: char| first.is_ascii_alphabetic())
+        && input
             .chars()
             .all(|letter| letter.is_ascii_alphanumeric() || "._-".contains(letter));
     ensure!(
-        is_name || written.parse::<Mac>().is_ok(),
+        is_name || input.parse::<Mac>().is_ok(),
         "{:?} is neither a port's name nor a MAC address",
-        text::excerpt(written)
+        text::excerpt(input)
     );
-    Ok(written.to_owned())
+    Ok(input.to_owned())
 }
 
-pub fn mtu(written: &str) -> Result<u32> {
-    let mtu = written.parse().ok().filter(|mtu| (68..65536).contains(mtu));
-    mtu.with_context(|| format!("{:?} is not an MTU, such as 9000", text::excerpt(written)))
+pub fn mtu(input: &str) -> Result<u32> {
+    let mtu = input.parse().ok().filter(|mtu| (68..65536).contains(mtu));
+    mtu.with_context(|| format!("{:?} is not an MTU, such as 9000", text::excerpt(input)))
 }
 
 pub fn route_argument((destination, gateway): &Route, port: &str) -> String {

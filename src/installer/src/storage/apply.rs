@@ -1,4 +1,4 @@
-//! Carries out a plan, on every disk but for the install disk's own table.
+//! Applies a storage plan to every disk. The install disk's partition table is written elsewhere.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -9,26 +9,26 @@ use tracing::info;
 use glowplug_base::sys::loopdev::LoopDevice;
 use glowplug_ignition::model::Filesystem;
 
+use super::desired::DesiredContent;
 use super::files::Item;
 use super::layers::{INSTALL, Layer};
 use super::plan::{Action, Array, Step, StoragePlan};
 use super::programs::{self, Running};
-use super::wish::Wish;
 use crate::disk::target::Target;
 use crate::disk::volume::{self, Part};
 use crate::disk::{probe, wipe};
 
-/// The devices that programs are given. Partitions are loop devices at their offsets, so neither
-/// udev nor the kernel's view of a table matters.
+/// The devices that are passed to external programs. Each partition is a loop device at the
+/// partition's offset, so nothing depends on udev or on the kernel's view of the partition table.
 #[derive(Default)]
 struct Devices {
     paths: HashMap<Layer, PathBuf>,
     running: Vec<Running>,
-    windows: Vec<LoopDevice>,
+    loop_devices: Vec<LoopDevice>,
 }
 
 impl Drop for Devices {
-    /// From the top down.
+    /// Stops arrays and volumes from the top of the stack down.
     fn drop(&mut self) {
         while self.running.pop().is_some() {}
     }
@@ -44,18 +44,16 @@ impl StoragePlan {
                 None => disk.target.remove_headers(&disk.target.table_sectors()?)?,
             }
         }
-        self.fill(&mut Devices::default())?;
+        self.create_contents(&mut Devices::default())?;
         others().try_for_each(|disk| disk.target.sync())
     }
 
-    /// What is reused is opened only if something is to be written in it.
-    fn fill(&self, devices: &mut Devices) -> Result<()> {
-        for (index, _) in self
-            .arrays
-            .iter()
-            .enumerate()
-            .filter(|(_, it)| !matches!(it, Array::Existing { added, .. } if added.is_empty()))
-        {
+    /// Creates the arrays, volumes and filesystems. A reused one is opened only if something must
+    /// be written to it.
+    fn create_contents(&self, devices: &mut Devices) -> Result<()> {
+        for (index, _) in self.arrays.iter().enumerate().filter(
+            |(_, array)| !matches!(array, Array::Existing { added, .. } if added.is_empty()),
+        ) {
             self.open(Layer::Raid(index), devices)?;
         }
         for (index, (wanted, volume)) in self.storage.luks.iter().zip(&self.volumes).enumerate() {
@@ -65,14 +63,14 @@ impl StoragePlan {
         }
         for (wanted, (step, items)) in self.storage.filesystems.iter().zip(&self.filesystems) {
             if step.action != Action::Reuse || !items.is_empty() {
-                let filled = self.fill_filesystem(wanted, step, items, devices);
+                let filled = self.create_filesystem(wanted, step, items, devices);
                 filled.with_context(|| format!("the filesystem on {}", wanted.device))?;
             }
         }
         Ok(())
     }
 
-    fn fill_filesystem(
+    fn create_filesystem(
         &self,
         wanted: &Filesystem,
         step: &Step,
@@ -80,7 +78,7 @@ impl StoragePlan {
         devices: &mut Devices,
     ) -> Result<()> {
         let write = |volume: &volume::Volume| items.iter().try_for_each(|item| item.write(volume));
-        if let Some(partition) = self.disks.shipped_at(step.layer) {
+        if let Some(partition) = self.disks.image_partition_at(step.layer) {
             return volume::edit(
                 &self.disks.all[INSTALL].target,
                 &self.disks.layout.part(partition),
@@ -88,13 +86,18 @@ impl StoragePlan {
             );
         }
         let path = self.open(step.layer, devices)?;
-        prepare(step, &path, &Wish::of(wanted, self.disks.layout), || {
-            if wanted.format == "none" {
-                Ok(())
-            } else {
-                programs::make_filesystem(wanted, &path)
-            }
-        })?;
+        prepare(
+            step,
+            &path,
+            &DesiredContent::of(wanted, self.disks.layout),
+            || {
+                if wanted.format == "none" {
+                    Ok(())
+                } else {
+                    programs::make_filesystem(wanted, &path)
+                }
+            },
+        )?;
         if items.is_empty() {
             return Ok(());
         }
@@ -107,7 +110,7 @@ impl StoragePlan {
         device.sync()
     }
 
-    /// The device of a layer, which is made or opened the first time that it is asked for.
+    /// Returns the device path of a layer, creating or opening the layer on first use.
     fn open(&self, layer: Layer, devices: &mut Devices) -> Result<PathBuf> {
         if let Some(path) = devices.paths.get(&layer) {
             return Ok(path.clone());
@@ -132,7 +135,7 @@ impl StoragePlan {
                     .extent(layer)
                     .context("a planned partition is missing")?;
                 devices
-                    .windows
+                    .loop_devices
                     .push_mut(extent.disk.window(&extent.range, true)?)
                     .path()
                     .to_owned()
@@ -154,7 +157,7 @@ impl StoragePlan {
             let old: Vec<_> = paths
                 .iter()
                 .copied()
-                .filter(|it| !new.contains(it))
+                .filter(|path| !new.contains(path))
                 .collect();
             let array = programs::assemble_array(wanted, &old)?;
             if !new.is_empty() {
@@ -173,9 +176,12 @@ impl StoragePlan {
     fn open_volume(&self, index: usize, devices: &mut Devices) -> Result<Running> {
         let (wanted, volume) = (&self.storage.luks[index], &self.volumes[index]);
         let path = self.open(volume.step.layer, devices)?;
-        prepare(&volume.step, &path, &Wish::of_volume(wanted), || {
-            programs::format_volume(wanted, &volume.key, &path)
-        })?;
+        prepare(
+            &volume.step,
+            &path,
+            &DesiredContent::of_volume(wanted),
+            || programs::format_volume(wanted, &volume.key, &path),
+        )?;
         programs::open_volume(wanted, &volume.key, &path, true)
     }
 }
@@ -185,25 +191,25 @@ fn remove_signatures(device: &Target) -> Result<()> {
     device.sync()
 }
 
-/// Unless what is there is to be reused, removes its signatures and calls `make`.
+/// Wipes the device's signatures and calls `make`, unless the existing content is to be reused.
 fn prepare(
     step: &Step,
     path: &Path,
-    wish: &Wish<'_>,
+    desired: &DesiredContent<'_>,
     make: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     let device = Target::borrow(path)?;
     let reuses = match (step.action, probe::identify(&device, 0..device.size)?) {
         (Action::Reuse, _) => true,
         (Action::Make, _) | (_, None) => false,
-        (_, Some(found)) if wish.is_met_by(&found) => true,
-        (Action::ReuseOrFill, Some(found)) => bail!(wish.mismatch(&found)),
+        (_, Some(content)) if desired.is_satisfied_by(&content) => true,
+        (Action::ReuseOrMakeIfBlank, Some(content)) => bail!(desired.mismatch(&content)),
         (Action::ReuseOrMake, Some(_)) => false,
     };
     if !reuses {
-        match wish.kind {
-            "none" => info!("clearing a device for no filesystem"),
-            _ => info!("making {}", wish.name()),
+        match desired.kind {
+            "none" => info!("wiping a device whose format is none"),
+            _ => info!("making {}", desired.name()),
         }
         remove_signatures(&device)?;
         make()?;

@@ -1,5 +1,5 @@
-//! Decides whether a snippet's array is assembled as it is, rebuilt onto a blank disk, or made
-//! anew. Ignition always makes it anew.
+//! Decides whether a snippet's RAID array is assembled as it is, rebuilt onto a blank disk, or
+//! created from scratch. Ignition itself always creates it from scratch.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,7 +16,7 @@ use crate::disk::acts::Harm;
 use crate::disk::md::{self, Member};
 use crate::disk::probe::{self, Found};
 
-/// One for each member that has one.
+/// Each member's superblock, or `None` for a member that has no superblock.
 type Superblocks = Vec<Option<Member>>;
 
 impl StoragePlan {
@@ -24,7 +24,7 @@ impl StoragePlan {
         programs::find("mdadm")?;
         ensure!(
             wanted.spare_count() < wanted.devices.len(),
-            "it has no devices but spares"
+            "all of its devices are spares"
         );
         let members = wanted
             .devices
@@ -34,24 +34,31 @@ impl StoragePlan {
         let (mut superblocks, contents) = self.read_members(storage, &members)?;
         let wipes_all = section::wipes_array(storage, &wanted.name);
         if !wipes_all {
-            keep_one_array(wanted, &mut superblocks, |it| self.is_relisted(members[it]))?;
+            keep_one_array(wanted, &mut superblocks, |index| {
+                self.is_entry_replaced(members[index])
+            })?;
         }
         let is_free = |index: usize| {
             let member = members[index];
-            contents[index].is_none() || self.is_cleared(member) || self.is_relisted(member)
+            contents[index].is_none() || self.is_cleared(member) || self.is_entry_replaced(member)
         };
-        let found = Survivors::among(wanted, &superblocks)
-            .filter(|found| !wipes_all && found.missing.iter().all(|&index| is_free(index)));
+        let survivors = Survivors::among(wanted, &superblocks).filter(|survivors| {
+            !wipes_all && survivors.missing.iter().all(|&index| is_free(index))
+        });
         let what = format!(
             "the {} array {} on {}",
             wanted.level,
             wanted.name,
             wanted.devices.join(", ")
         );
-        let verb = if found.is_some() { "Reuse:" } else { "Make:" };
+        let verb = if survivors.is_some() {
+            "Reuse:"
+        } else {
+            "Make:"
+        };
         self.lines.push(format!("{verb:<12}{what}"));
-        let array = match found {
-            Some(found) => self.add_old_array(wanted, &members, &contents, &found)?,
+        let array = match survivors {
+            Some(survivors) => self.add_old_array(wanted, &members, &contents, &survivors)?,
             None => self.add_new_array(wanted, &members, &contents, wipes_all)?,
         };
         self.arrays.push(array);
@@ -64,31 +71,31 @@ impl StoragePlan {
         wanted: &Raid,
         members: &[Layer],
         contents: &[Option<Found>],
-        found: &Survivors,
+        survivors: &Survivors,
     ) -> Result<Array> {
         for (index, (&member, name)) in members.iter().zip(&wanted.devices).enumerate() {
-            if found.stale.contains(&index) {
+            if survivors.stale.contains(&index) {
                 warn!(
-                    "the array {} has gone on without {name}; replace or blank that disk to have it rebuilt",
+                    "{name} has dropped out of the array {}; replace or wipe that disk to have it rebuilt",
                     wanted.name
                 );
             }
-            if !found.missing.contains(&index) {
+            if !survivors.missing.contains(&index) {
                 self.add_reuse(member, name, "the array", "wipe_filesystem");
-                if !found.missing.is_empty() {
+                if !survivors.missing.is_empty() {
                     let what = format!("the array's superblock on {name}");
-                    self.add_act(Harm::Edit, "RAID array", what, member);
+                    self.add_operation(Harm::Edit, "RAID array", what, member);
                 }
                 continue;
             }
             let size = self
                 .disks
                 .extent(member)
-                .map(|it| it.range.end - it.range.start);
+                .map(|extent| extent.range.end - extent.range.start);
             ensure!(
-                size.is_none_or(|size| size >= found.least_bytes),
-                "{name} is too small to take the lost member's place, which needs {} bytes",
-                found.least_bytes
+                size.is_none_or(|size| size >= survivors.least_bytes),
+                "{name} is too small to replace the lost member; it needs at least {} bytes",
+                survivors.least_bytes
             );
             self.add_member(wanted, member, name, contents[index].as_ref())?;
             self.lines.push(format!(
@@ -97,9 +104,9 @@ impl StoragePlan {
             ));
         }
         Ok(Array::Existing {
-            first: found.first.map(|index| members[index]),
-            is_mirror: found.is_mirror,
-            added: found.missing.clone(),
+            first: survivors.first.map(|index| members[index]),
+            is_mirror: survivors.is_mirror,
+            added: survivors.missing.clone(),
         })
     }
 
@@ -108,34 +115,35 @@ impl StoragePlan {
         wanted: &Raid,
         member: Layer,
         name: &str,
-        found: Option<&Found>,
+        content: Option<&Found>,
     ) -> Result<()> {
-        self.add_format(member, name, found, "RAID array")?;
-        let made = Found {
+        self.add_format(member, name, content, "RAID array")?;
+        let new_content = Found {
             kind: "md RAID",
             label: wanted.name.clone(),
             uuid: String::new(),
         };
-        self.made.insert(member, Some(made));
+        self.planned_content.insert(member, Some(new_content));
         Ok(())
     }
 
-    /// The superblocks that they have, and what each holds. An install that was cut short leaves
-    /// its disk's member out of the table, so that one counts as long as another is listed.
+    /// Reads each member's superblock and content. An interrupted install leaves the install disk's
+    /// member out of the partition table, so such a member still counts as long as another member
+    /// is listed.
     fn read_members(
         &self,
         storage: &Storage,
         members: &[Layer],
     ) -> Result<(Superblocks, Vec<Option<Found>>)> {
         let (mut superblocks, mut contents) = (Vec::new(), vec![None; members.len()]);
-        let counts_unlisted =
-            !self.disks.all[INSTALL].wipes_table && members.iter().any(|&it| self.may_reuse(it));
+        let counts_unlisted = !self.disks.all[INSTALL].wipes_table
+            && members.iter().any(|&member| self.may_reuse(member));
         for (&member, content) in members.iter().zip(&mut contents) {
             let superblock = superblocks.push_mut(None);
             if counts_unlisted || self.may_reuse(member) {
                 self.inspect(storage, member, true, &mut |target, range| {
                     *superblock = md::member(target, &range)?;
-                    probe::identify(target, range).map(|found| *content = found)
+                    probe::identify(target, range).map(|identified| *content = identified)
                 })?;
             }
         }
@@ -150,35 +158,38 @@ impl StoragePlan {
         wipes_all: bool,
     ) -> Result<Array> {
         let mut is_wiped = true;
-        for ((&member, name), found) in members.iter().zip(&wanted.devices).zip(contents) {
-            // The install disk may hold the last good half of the mirror.
+        for ((&member, name), content) in members.iter().zip(&wanted.devices).zip(contents) {
+            // The install disk may hold the last good half of a mirror.
             let is_survivor = self.may_reuse(member)
-                && found
-                    .as_ref()
-                    .is_some_and(|it| it.kind == "md RAID" && it.label == wanted.name);
-            let may_erase =
-                wipes_all || (self.is_cleared(member) && !is_survivor) || self.is_relisted(member);
-            if let Some(found) = found.as_ref().filter(|_| !may_erase) {
+                && content.as_ref().is_some_and(|content| {
+                    content.kind == "md RAID" && content.label == wanted.name
+                });
+            let may_erase = wipes_all
+                || (self.is_cleared(member) && !is_survivor)
+                || self.is_entry_replaced(member);
+            if let Some(content) = content.as_ref().filter(|_| !may_erase) {
                 bail!(
-                    "{name} holds {found}, and is no member of an array of this name, level and size that is whole or can be rebuilt; to erase that, \
+                    "{name} holds {content}, and is not a member of an array of this name, level and size that is whole or can be rebuilt; to erase that, \
                      set wipe_table on its disk, or wipe_filesystem on the array"
                 );
             }
             is_wiped &= may_erase;
-            self.add_member(wanted, member, name, found.as_ref())?;
+            self.add_member(wanted, member, name, content.as_ref())?;
         }
-        // Clearing leaves holes in a member, so nothing that shows through it is whole.
+        // Clearing the install disk zeroes parts of a member, so no old content that shows through
+        // the new array is intact.
         Ok(Array::New(
             match members.iter().any(|&member| self.is_cleared(member)) {
                 true => Action::Make,
                 false if is_wiped => Action::ReuseOrMake,
-                _ => Action::ReuseOrFill,
+                _ => Action::ReuseOrMakeIfBlank,
             },
         ))
     }
 
-    /// Whether a snippet wipes the table or the entry that lists the layer now.
-    fn is_relisted(&self, layer: Layer) -> bool {
+    /// Whether a snippet wipes the partition table, or replaces the entry, that currently lists the
+    /// layer.
+    fn is_entry_replaced(&self, layer: Layer) -> bool {
         let Layer::OnDisk(index, number) = layer else {
             return false;
         };
@@ -192,7 +203,7 @@ impl StoragePlan {
                 .iter()
                 .any(|old| old.range.start == new.range.start && old.guid != new.guid)
         };
-        // On the install disk every entry is new.
+        // On the install disk every entry is new, so a changed GUID means nothing there.
         disk.wipes_table || (index != INSTALL && new.is_some_and(is_replaced))
     }
 }
@@ -206,79 +217,93 @@ fn level_of(wanted: &Raid) -> Option<i32> {
     }
 }
 
-/// Forgets the superblocks of other arrays, which a replacement disk may bring with it. Of two
-/// arrays that are both as wanted, only the user can say which holds the data.
+/// Discards the superblocks of other arrays, which a replacement disk may still carry. Fails if two
+/// arrays both match the config, because only the user can say which one holds the data.
 fn keep_one_array(
     wanted: &Raid,
     superblocks: &mut [Option<Member>],
     is_wiped: impl Fn(usize) -> bool,
 ) -> Result<()> {
     let active = wanted.devices.len() - wanted.spare_count();
-    for own in superblocks.iter_mut() {
-        own.take_if(|it| {
-            (&it.array_name, Some(it.level), it.active_members)
-                != (&wanted.name, level_of(wanted), active)
+    for superblock in superblocks.iter_mut() {
+        superblock.take_if(|member| {
+            (
+                &member.array_name,
+                Some(member.level),
+                member.active_members,
+            ) != (&wanted.name, level_of(wanted), active)
         });
     }
     let arrays = |counts: &dyn Fn(usize) -> bool| -> BTreeSet<Vec<u8>> {
-        let all = superblocks.iter().enumerate().filter(|(it, _)| counts(*it));
-        all.filter_map(|(_, it)| Some(it.as_ref()?.array_uuid.clone()))
+        let all = superblocks
+            .iter()
+            .enumerate()
+            .filter(|(index, _)| counts(*index));
+        all.filter_map(|(_, superblock)| Some(superblock.as_ref()?.array_uuid.clone()))
             .collect()
     };
-    let spared = Some(arrays(&|it| !is_wiped(it))).filter(|it| !it.is_empty());
-    let left = spared.unwrap_or_else(|| arrays(&|_| true));
+    let unwiped = Some(arrays(&|index| !is_wiped(index))).filter(|uuids| !uuids.is_empty());
+    let remaining = unwiped.unwrap_or_else(|| arrays(&|_| true));
     ensure!(
-        left.len() <= 1,
-        "its members are of different arrays of this name; set wipe_table only on the disks that are new to it, or wipe_filesystem on the array"
+        remaining.len() <= 1,
+        "its members belong to different arrays of this name; set wipe_table only on the disks that are new to it, or wipe_filesystem on the array"
     );
-    for own in superblocks {
-        own.take_if(|it| !left.contains(&it.array_uuid));
+    for superblock in superblocks {
+        superblock.take_if(|member| !remaining.contains(&member.array_uuid));
     }
     Ok(())
 }
 
-/// What is left of an array that is as wanted. Its members are given by their indexes.
+/// The surviving state of an array that matches the config. Members are identified by their
+/// indexes.
 #[derive(Debug, PartialEq)]
 struct Survivors {
-    /// An up-to-date one that the array starts on.
+    /// An up-to-date member that holds the start of the array's data.
     first: Option<usize>,
     is_mirror: bool,
-    /// Those that have no superblock.
+    /// The members that have no superblock.
     missing: Vec<usize>,
-    /// Those that the array has gone on without.
+    /// The members that have dropped out of the array and are out of date.
     stale: Vec<usize>,
     least_bytes: u64,
 }
 
 impl Survivors {
-    /// Nothing unless every member is there, or the rest hold all of the array's data.
+    /// Returns `None` unless every member is present, or the remaining members hold all of the
+    /// array's data.
     fn among(wanted: &Raid, superblocks: &[Option<Member>]) -> Option<Self> {
         let level = level_of(wanted)?;
         let active = wanted.devices.len() - wanted.spare_count();
-        let newest = superblocks.iter().flatten().max_by_key(|it| it.events)?;
-        // The kernel too forgives one event, which a stop may not have written everywhere.
-        let is_stale = |it: &Member| newest.events - it.events > 1;
+        let newest = superblocks
+            .iter()
+            .flatten()
+            .max_by_key(|member| member.events)?;
+        // Like the kernel, tolerate a difference of one event, which a stop may not have written to
+        // every member.
+        let is_stale = |member: &Member| newest.events - member.events > 1;
         let current: BTreeMap<_, _> = (superblocks.iter().enumerate())
             .filter_map(|(index, member)| Some((member.as_ref()?, index)))
-            .filter(|(it, _)| !it.is_rebuilding && !is_stale(it))
-            .filter(|(it, _)| usize::from(it.role) < active)
-            .map(|(it, index)| (it.role, index))
+            .filter(|(member, _)| !member.is_rebuilding && !is_stale(member))
+            .filter(|(member, _)| usize::from(member.role) < active)
+            .map(|(member, index)| (member.role, index))
             .collect();
         let can_lose = match level {
             1 => active - 1,
-            // A raid10 may survive more, depending on which.
+            // RAID 10 may survive more losses, depending on which members are lost.
             4 | 5 | 10 => 1,
             6 => 2,
             _ => 0,
         };
         let indexes = 0..superblocks.len();
-        let missing: Vec<_> = indexes.filter(|&it| superblocks[it].is_none()).collect();
+        let missing: Vec<_> = indexes
+            .filter(|&index| superblocks[index].is_none())
+            .collect();
         let has_data = missing.is_empty() || (can_lose > 0 && current.len() + can_lose >= active);
         let first = current.iter().find(|(role, _)| **role == 0 || level == 1);
-        let stale = (0..superblocks.len()).filter(|&it| {
-            superblocks[it]
+        let stale = (0..superblocks.len()).filter(|&index| {
+            superblocks[index]
                 .as_ref()
-                .is_some_and(|it| is_stale(it) && usize::from(it.role) < active)
+                .is_some_and(|member| is_stale(member) && usize::from(member.role) < active)
         });
         has_data.then(|| Self {
             stale: stale.collect(),
@@ -294,20 +319,21 @@ impl Survivors {
 mod tests {
     use super::*;
 
-    /// A digit is an up-to-date member's role, and `-` a blank disk. `r` is being rebuilt, `o` is
-    /// out of date, `x` is of another array of this name, `X` the same on a wiped disk, and `y` is of
-    /// one of another name. Each has the role of its place.
+    /// Each character of `members` describes one member. A digit is the role of an up-to-date
+    /// member, and `-` is a blank disk. `r` is being rebuilt and `o` is out of date. `x` belongs to
+    /// another array with the same name, `X` is like `x` but on a wiped disk, and `y` belongs to an
+    /// array with a different name. A letter's role is its position.
     fn survivors(level: i32, members: &str) -> Option<(Option<usize>, Vec<usize>)> {
         let mut wanted = Raid::default();
         wanted.level = format!("raid{level}");
         wanted.devices = members.chars().map(String::from).collect();
-        let member = |(place, letter): (u32, char)| {
+        let member = |(position, letter): (u32, char)| {
             (letter != '-').then(|| Member {
                 array_uuid: vec![u8::from("xXy".contains(letter))],
                 array_name: "y".repeat(usize::from(letter == 'y')),
                 level,
                 active_members: members.len(),
-                role: letter.to_digit(10).unwrap_or(place) as u16,
+                role: letter.to_digit(10).unwrap_or(position) as u16,
                 is_rebuilding: letter == 'r',
                 events: if letter == 'o' { 5 } else { 9 },
                 least_bytes: 0,
@@ -315,8 +341,12 @@ mod tests {
             })
         };
         let mut superblocks: Vec<_> = (0..).zip(members.chars()).map(member).collect();
-        keep_one_array(&wanted, &mut superblocks, |it| &members[it..=it] == "X").ok()?;
-        Survivors::among(&wanted, &superblocks).map(|found| (found.first, found.missing))
+        keep_one_array(&wanted, &mut superblocks, |index| {
+            &members[index..=index] == "X"
+        })
+        .ok()?;
+        Survivors::among(&wanted, &superblocks)
+            .map(|survivors| (survivors.first, survivors.missing))
     }
 
     #[test]

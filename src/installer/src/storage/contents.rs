@@ -1,4 +1,5 @@
-//! Decides whether a snippet's volumes and filesystems are made or reused, by what is there.
+//! Decides, from what a device already holds, whether a snippet's volumes and filesystems are
+//! created or reused.
 
 use std::ops::Range;
 
@@ -7,35 +8,34 @@ use anyhow::{Context, Result, bail, ensure};
 use glowplug_ignition::model::{Filesystem, Luks, Section, Storage};
 use glowplug_ignition::resource;
 
+use super::desired::DesiredContent;
 use super::files::Item;
 use super::layers::Layer;
 use super::plan::{Action, Array, Step, StoragePlan, Volume};
 use super::programs;
-use super::wish::Wish;
 use crate::disk::acts::Harm;
 use crate::disk::md;
 use crate::disk::probe::{self, Found};
 use crate::disk::target::Target;
 use crate::disk::volume::{self, Part};
 
-/// Is given a device that cannot write, and the range of it to look at.
-type Look<'a> = dyn FnMut(&Target, Range<u64>) -> Result<()> + 'a;
+/// A callback that receives a read-only device and the range of it to inspect.
+type Inspector<'a> = dyn FnMut(&Target, Range<u64>) -> Result<()> + 'a;
 
 impl StoragePlan {
-    /// Shows what a layer holds now, and says whether that was possible. Of an array that is no
-    /// mirror, only the start can be shown.
+    /// Calls `inspector` on the layer's current contents, and returns whether that was possible.
+    /// For an array that is not a mirror, only the start can be inspected.
     pub(super) fn inspect(
         &self,
         storage: &Storage,
         layer: Layer,
         needs_all: bool,
-        look: &mut Look<'_>,
+        inspector: &mut Inspector<'_>,
     ) -> Result<bool> {
         match layer {
-            Layer::OnDisk(..) => self
-                .disks
-                .extent(layer)
-                .map_or(Ok(false), |it| look(&it.disk, it.range).map(|()| true)),
+            Layer::OnDisk(..) => self.disks.extent(layer).map_or(Ok(false), |extent| {
+                inspector(&extent.disk, extent.range).map(|()| true)
+            }),
             Layer::Raid(index) => match self.arrays[index] {
                 Array::Existing {
                     first: Some(first),
@@ -43,10 +43,10 @@ impl StoragePlan {
                     ..
                 } if is_mirror || !needs_all => {
                     self.inspect(storage, first, true, &mut |target, range| {
-                        look(
+                        inspector(
                             target,
                             md::member(target, &range)?
-                                .context("its superblock has gone")?
+                                .context("its superblock has disappeared")?
                                 .data,
                         )
                     })
@@ -66,17 +66,17 @@ impl StoragePlan {
                         false,
                     )?;
                     let inside = Target::peek(&open.path)?;
-                    look(&inside, 0..inside.size)
+                    inspector(&inside, 0..inside.size)
                 },
             ),
             Layer::Luks(_) => Ok(false),
         }
     }
 
-    /// What a layer will hold when its turn comes, and what is done with it if that is nothing
-    /// known.
+    /// Returns what a layer will hold at the time that it is set up, and the action to take if no
+    /// content is recognised.
     fn content(&self, storage: &Storage, layer: Layer) -> Result<(Option<Found>, Action)> {
-        let otherwise = match layer {
+        let fallback = match layer {
             Layer::OnDisk(..) if !self.may_reuse(layer) => return Ok((None, Action::Make)),
             Layer::OnDisk(..) => return Ok((self.disks.content(layer)?, Action::Make)),
             Layer::Raid(index) => match self.arrays[index] {
@@ -84,21 +84,21 @@ impl StoragePlan {
                     is_mirror: true, ..
                 } => Action::Make,
                 Array::New(action) => return Ok((None, action)),
-                _ => Action::ReuseOrFill,
+                _ => Action::ReuseOrMakeIfBlank,
             },
             Layer::Luks(index) if self.volumes[index].step.action == Action::Reuse => Action::Make,
             Layer::Luks(index) => return Ok((None, self.volumes[index].step.action)),
         };
-        let mut found = None;
-        let is_seen = self.inspect(storage, layer, false, &mut |target, range| {
-            probe::identify(target, range).map(|seen| found = seen)
+        let mut content = None;
+        let was_inspected = self.inspect(storage, layer, false, &mut |target, range| {
+            probe::identify(target, range).map(|identified| content = identified)
         })?;
         Ok((
-            found,
-            if is_seen || otherwise != Action::Make {
-                otherwise
+            content,
+            if was_inspected || fallback != Action::Make {
+                fallback
             } else {
-                Action::ReuseOrFill
+                Action::ReuseOrMakeIfBlank
             },
         ))
     }
@@ -108,40 +108,41 @@ impl StoragePlan {
         storage: &Storage,
         layer: Layer,
         name: &str,
-        wish: &Wish<'_>,
+        desired: &DesiredContent<'_>,
     ) -> Result<(Action, Option<Found>)> {
-        let (found, otherwise) = self.content(storage, layer)?;
-        let action = match &found {
-            _ if wish.wipes => Action::Make,
-            None => otherwise,
-            Some(found) if wish.is_met_by(found) => Action::Reuse,
+        let (content, fallback) = self.content(storage, layer)?;
+        let action = match &content {
+            _ if desired.wipes => Action::Make,
+            None => fallback,
+            Some(content) if desired.is_satisfied_by(content) => Action::Reuse,
             Some(_) if self.is_cleared(layer) => Action::Make,
-            Some(found) => bail!(wish.mismatch(found)),
+            Some(content) => bail!(desired.mismatch(content)),
         };
-        match &found {
-            Some(found) if action == Action::Reuse => {
-                self.add_reuse(layer, name, &found.to_string(), wish.flag)
+        match &content {
+            Some(content) if action == Action::Reuse => {
+                self.add_reuse(layer, name, &content.to_string(), desired.wipe_setting)
             }
             _ => {
-                wish.check_uuid()?;
-                self.add_format(layer, name, found.as_ref(), wish.setting())?;
-                self.made.insert(layer, wish.made());
+                desired.check_uuid()?;
+                self.add_format(layer, name, content.as_ref(), desired.setting())?;
+                self.planned_content
+                    .insert(layer, desired.planned_content());
             }
         }
-        if wish.kind != "none" {
+        if desired.kind != "none" {
             let is_on_old_array = matches!(layer, Layer::Raid(index)
                 if matches!(self.arrays[index], Array::Existing { .. }));
-            let (verb, doubt) = match action {
+            let (verb, caveat) = match action {
                 Action::Reuse => ("Reuse:", ""),
-                Action::ReuseOrFill if is_on_old_array => {
+                Action::ReuseOrMakeIfBlank if is_on_old_array => {
                     ("Reuse:", ", or make it if none is there")
                 }
                 _ => ("Make:", ""),
             };
             self.lines
-                .push(format!("{verb:<12}{} on {name}{doubt}", wish.name()));
+                .push(format!("{verb:<12}{} on {name}{caveat}", desired.name()));
         }
-        Ok((action, found.filter(|_| action == Action::Reuse)))
+        Ok((action, content.filter(|_| action == Action::Reuse)))
     }
 
     pub(super) fn add_volume(
@@ -161,14 +162,19 @@ impl StoragePlan {
         );
         programs::find("cryptsetup")?;
         let layer = self.claim(storage, &wanted.device)?;
-        let (action, _) = self.decide(storage, layer, &wanted.device, &Wish::of_volume(wanted))?;
+        let (action, _) = self.decide(
+            storage,
+            layer,
+            &wanted.device,
+            &DesiredContent::of_volume(wanted),
+        )?;
         self.volumes.push(Volume {
             step: Step { layer, action },
             key,
         });
         self.disks.volumes.push((wanted.name.clone(), layer));
         if action == Action::Reuse && wanted.has_lasting_options() {
-            self.add_act(
+            self.add_operation(
                 Harm::Edit,
                 "open_options",
                 format!("the LUKS header of {}", wanted.device),
@@ -201,20 +207,23 @@ impl StoragePlan {
                 storage,
                 layer,
                 &wanted.device,
-                &Wish::of(wanted, self.disks.layout),
+                &DesiredContent::of(wanted, self.disks.layout),
             )?,
         };
         if action != Action::Reuse && wanted.format != "none" {
-            programs::find(&programs::maker_of(&wanted.format))?;
+            programs::find(&programs::mkfs_program(&wanted.format))?;
         }
         if !items.is_empty() {
             volume::check_mountable(
                 reused
                     .as_ref()
-                    .map_or(wanted.format.as_str(), |found| found.kind),
+                    .map_or(wanted.format.as_str(), |content| content.kind),
             )?;
         }
-        if !items.is_empty() && action == Action::Reuse && self.disks.shipped_at(layer).is_none() {
+        if !items.is_empty()
+            && action == Action::Reuse
+            && self.disks.image_partition_at(layer).is_none()
+        {
             self.add_edits(storage, layer, wanted, &items)?;
         }
         self.lines.extend(
@@ -226,7 +235,7 @@ impl StoragePlan {
         Ok(())
     }
 
-    /// Checks the files that are to be written on a filesystem that is reused.
+    /// Checks the files that will be written to a reused filesystem, and records the operations.
     fn add_edits(
         &mut self,
         storage: &Storage,
@@ -234,33 +243,33 @@ impl StoragePlan {
         wanted: &Filesystem,
         items: &[Item],
     ) -> Result<()> {
-        let removing = |volume: Option<&volume::Volume>| {
+        let find_folder_removals = |volume: Option<&volume::Volume>| {
             items
                 .iter()
                 .filter(|item| item.may_remove_a_folder(volume))
                 .collect()
         };
-        let mut emptied: Vec<_> = removing(None);
+        let mut folder_removals: Vec<_> = find_folder_removals(None);
         self.inspect(storage, layer, true, &mut |target, range| {
             volume::inspect(
                 target,
                 &Part::data(range, &wanted.mount_options),
                 |volume| {
-                    emptied = removing(Some(volume));
+                    folder_removals = find_folder_removals(Some(volume));
                     items
                         .iter()
                         .try_for_each(|item| item.check(volume).map(drop))
                 },
             )
         })?;
-        self.add_act(
+        self.add_operation(
             Harm::Edit,
             "files",
             format!("the filesystem on {}", wanted.device),
             layer,
         );
-        for item in emptied {
-            self.add_act(
+        for item in folder_removals {
+            self.add_operation(
                 Harm::Format,
                 "overwrite of a folder",
                 format!("all under {}", item.name),

@@ -1,4 +1,4 @@
-//! Keeps new filesystems to the features that the installed release can mount.
+//! Restricts new filesystems to the features that the installed release can mount.
 
 use anyhow::{Result, ensure};
 
@@ -8,36 +8,37 @@ use super::programs;
 
 type Version = (u32, u32);
 
-/// The installed system's Linux, if its release is known.
+/// The installed system's kernel version, if its release is known.
 pub type Kernel = Option<Version>;
-/// What an unknown system is taken to have, where that costs nothing.
+/// The kernel version assumed for an unknown system. It only turns default features off, and never
+/// causes an error.
 const OLDEST_KERNEL: Version = (5, 10);
 
 struct Feature {
     format: &'static str,
-    /// As the maker's options spell it.
+    /// The feature's names in the options of mkfs.
     names: &'static [&'static str],
     kernel: Version,
-    /// The first version of the maker that knows it.
-    maker: Version,
-    off: [&'static str; 2],
+    /// The first version of mkfs that supports the feature.
+    mkfs: Version,
+    disable_options: [&'static str; 2],
 }
 
-/// Each is on by default in some version of its maker. An older system's e2fsck stops the boot at
-/// `orphan_file`.
+/// Each of these features is on by default in some version of mkfs. With `orphan_file`, an older
+/// system's e2fsck stops the boot.
 #[rustfmt::skip]
 const FEATURES: [Feature; 5] = [
-    Feature { format: "btrfs", names: &["block-group-tree", "bgt"], kernel: (6, 1), maker: (6, 3), off: ["-O", "^block-group-tree"] },
-    Feature { format: "ext4", names: &["orphan_file"], kernel: (6, 1), maker: (1, 47), off: ["-O", "^orphan_file"] },
-    Feature { format: "xfs", names: &["nrext64"], kernel: (5, 19), maker: (5, 19), off: ["-i", "nrext64=0"] },
-    Feature { format: "xfs", names: &["exchange"], kernel: (6, 10), maker: (6, 10), off: ["-i", "exchange=0"] },
-    Feature { format: "xfs", names: &["parent"], kernel: (6, 10), maker: (6, 10), off: ["-n", "parent=0"] },
+    Feature { format: "btrfs", names: &["block-group-tree", "bgt"], kernel: (6, 1), mkfs: (6, 3), disable_options: ["-O", "^block-group-tree"] },
+    Feature { format: "ext4", names: &["orphan_file"], kernel: (6, 1), mkfs: (1, 47), disable_options: ["-O", "^orphan_file"] },
+    Feature { format: "xfs", names: &["nrext64"], kernel: (5, 19), mkfs: (5, 19), disable_options: ["-i", "nrext64=0"] },
+    Feature { format: "xfs", names: &["exchange"], kernel: (6, 10), mkfs: (6, 10), disable_options: ["-i", "exchange=0"] },
+    Feature { format: "xfs", names: &["parent"], kernel: (6, 10), mkfs: (6, 10), disable_options: ["-n", "parent=0"] },
 ];
 
-/// Adds the options that switch newer features off.
-pub fn hold_to(wanted: &mut Filesystem, kernel: Kernel) -> Result<()> {
-    let maker = programs::maker_of(&wanted.format);
-    let version = || programs::version_of(&maker);
+/// Adds the mkfs options that turn off features that are too new for `kernel`.
+pub fn limit_to_kernel(wanted: &mut Filesystem, kernel: Kernel) -> Result<()> {
+    let mkfs = programs::mkfs_program(&wanted.format);
+    let version = || programs::version_of(&mkfs);
     let options = options_for(&wanted.format, &wanted.options, kernel, version)?;
     wanted.options.splice(..0, options);
     Ok(())
@@ -45,19 +46,18 @@ pub fn hold_to(wanted: &mut Filesystem, kernel: Kernel) -> Result<()> {
 
 fn options_for(
     format: &str,
-    own: &[String],
+    user_options: &[String],
     kernel: Kernel,
-    maker: impl Fn() -> Option<Version>,
+    mkfs: impl Fn() -> Option<Version>,
 ) -> Result<Vec<String>> {
-    let words: Vec<_> = own
+    let words: Vec<_> = user_options
         .iter()
         .flat_map(|option| option.trim_start_matches("-O").split([',', ' ']))
         .collect();
     let mut options = Vec::new();
-    for feature in FEATURES
-        .iter()
-        .filter(|it| it.format == format && it.kernel > kernel.unwrap_or(OLDEST_KERNEL))
-    {
+    for feature in FEATURES.iter().filter(|feature| {
+        feature.format == format && feature.kernel > kernel.unwrap_or(OLDEST_KERNEL)
+    }) {
         let is_named = |word: &&&str| {
             word.trim_start_matches('^')
                 .split('=')
@@ -70,8 +70,8 @@ fn options_for(
                 feature.kernel.0,
                 feature.kernel.1
             ),
-            None if maker().is_some_and(|maker| maker >= feature.maker) => {
-                options.extend(feature.off.map(str::to_owned))
+            None if mkfs().is_some_and(|mkfs| mkfs >= feature.mkfs) => {
+                options.extend(feature.disable_options.map(str::to_owned))
             }
             None => {}
         }
@@ -84,9 +84,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_feature_is_switched_off_where_the_kernel_lacks_it_and_the_maker_has_it() {
-        let options = |format, own: &str, kernel, maker| {
-            options_for(format, &[own.to_owned()], kernel, || Some(maker))
+    fn a_feature_is_turned_off_if_the_kernel_lacks_it_and_mkfs_has_it() {
+        let options = |format, user_option: &str, kernel, mkfs| {
+            options_for(format, &[user_option.to_owned()], kernel, || Some(mkfs))
                 .map(|options| options.join(" "))
                 .ok()
         };

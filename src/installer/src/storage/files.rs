@@ -1,4 +1,4 @@
-//! Files, folders and links on a snippet's filesystems, by Ignition's rules.
+//! Writes files, folders and links to a snippet's filesystems, following Ignition's rules.
 
 use std::fs::{self, Permissions};
 use std::io::Write;
@@ -15,9 +15,9 @@ use super::layout::Layout;
 use crate::disk::volume::{Attributes, Volume};
 
 pub struct Item {
-    /// As the config has it.
+    /// The path as it appears in the config.
     pub name: String,
-    /// Inside its filesystem.
+    /// The path within the item's filesystem.
     path: PathBuf,
     kind: ItemKind,
     overwrite: bool,
@@ -27,7 +27,7 @@ pub struct Item {
 
 enum ItemKind {
     Folder,
-    /// Without a source, a file that is there is kept, and these bytes are appended.
+    /// If the file has no source, an existing file is kept and `bytes` is appended to it.
     File {
         bytes: Vec<u8>,
         has_source: bool,
@@ -36,7 +36,8 @@ enum ItemKind {
     HardLink(PathBuf),
 }
 
-/// The items of each filesystem, in the order of writing, with all contents fetched.
+/// Returns the items for each filesystem in the order in which they are written, with all contents
+/// already fetched.
 pub fn plan(storage: &Storage, layout: &Layout, remote: &Remote<'_>) -> Result<Vec<Vec<Item>>> {
     let mut items: Vec<Vec<Item>> = storage.filesystems.iter().map(|_| Vec::new()).collect();
     let lists = [&storage.directories, &storage.files, &storage.links];
@@ -45,9 +46,9 @@ pub fn plan(storage: &Storage, layout: &Layout, remote: &Remote<'_>) -> Result<V
         .enumerate()
         .flat_map(|(list, nodes)| nodes.iter().map(move |node| (list, node)))
     {
-        let (home, item) =
+        let (filesystem_index, item) =
             item(storage, layout, list, node, remote).with_context(|| node.path.clone())?;
-        items[home].push(item);
+        items[filesystem_index].push(item);
     }
     for list in &mut items {
         list.sort_by_key(|item| {
@@ -67,7 +68,7 @@ fn item(
     node: &Node,
     remote: &Remote<'_>,
 ) -> Result<(usize, Item)> {
-    let (home, path) = require_home(storage, &node.path)?;
+    let (filesystem_index, path) = require_filesystem(storage, &node.path)?;
     let kind = match list {
         0 => ItemKind::Folder,
         1 => {
@@ -78,24 +79,24 @@ fn item(
             }
         }
         _ if node.hard => ItemKind::HardLink(
-            home_of(&storage.filesystems, &node.target)
-                .filter(|(other, _)| *other == home)
-                .context("a hard link's target must be on its own filesystem")?
+            filesystem_of(&storage.filesystems, &node.target)
+                .filter(|(other, _)| *other == filesystem_index)
+                .context("a hard link's target must be on the same filesystem as the link")?
                 .1,
         ),
         _ => ItemKind::Link(node.target.clone().into()),
     };
-    let has_attributes = storage.filesystems[home].format != "vfat";
+    let has_attributes = storage.filesystems[filesystem_index].format != "vfat";
     ensure!(
         has_attributes || matches!(kind, ItemKind::Folder | ItemKind::File { .. }),
-        "vfat has no links"
+        "vfat does not support links"
     );
     let owner = (
         account(layout, &node.user)?.filter(|_| has_attributes),
         account(layout, &node.group)?.filter(|_| has_attributes),
     );
     Ok((
-        home,
+        filesystem_index,
         Item {
             name: node.path.clone(),
             path,
@@ -111,24 +112,26 @@ fn item(
     ))
 }
 
-/// Fails if a file lies on none of these filesystems, and so would land only in RAM.
+/// Fails if a file is on none of the snippets' filesystems, because it would be written only to
+/// RAM.
 pub fn check_files_last(storage: &Storage) -> Result<()> {
     let lists = [&storage.files, &storage.directories, &storage.links];
     for node in lists.into_iter().flatten() {
-        require_home(storage, &node.path).with_context(|| node.path.clone())?;
+        require_filesystem(storage, &node.path).with_context(|| node.path.clone())?;
     }
     Ok(())
 }
 
-fn require_home(storage: &Storage, path: &str) -> Result<(usize, PathBuf)> {
-    home_of(&storage.filesystems, path).context(
+fn require_filesystem(storage: &Storage, path: &str) -> Result<(usize, PathBuf)> {
+    filesystem_of(&storage.filesystems, path).context(
         "it would land only in RAM, and be gone after the reboot: no filesystem of the snippets \
-         has a path above it; add one, or move it to the installed system's config",
+         is mounted at a parent path; add one, or move it to the installed system's config",
     )
 }
 
-/// The filesystem that is mounted deepest above `path`, and the path inside it.
-pub fn home_of(filesystems: &[Filesystem], path: &str) -> Option<(usize, PathBuf)> {
+/// Returns the index of the filesystem with the deepest mount point above `path`, and the path
+/// within that filesystem.
+pub fn filesystem_of(filesystems: &[Filesystem], path: &str) -> Option<(usize, PathBuf)> {
     let mounted = filesystems.iter().enumerate().filter(|(_, filesystem)| {
         !filesystem.path.is_empty() && !matches!(filesystem.format.as_str(), "swap" | "none")
     });
@@ -152,47 +155,49 @@ fn account(layout: &Layout, owner: &Owner) -> Result<Option<u32>> {
         .map(|(_, id)| Some(*id));
     known.with_context(|| {
         format!(
-            "the number of the account {} is not known at install time; give its id",
+            "the numeric id of the account {} is not known at install time; give its id instead of its name",
             owner.name
         )
     })
 }
 
-pub fn is_full_folder(volume: &Volume, path: &Path) -> bool {
+pub fn is_non_empty_folder(volume: &Volume, path: &Path) -> bool {
     volume
         .entry(path)
         .is_ok_and(|(_folder, path)| !path.is_symlink() && !entries(&path).is_empty())
 }
 
 impl Item {
-    /// Whether writing it removes a folder with something in it. With no filesystem to look at,
-    /// that is assumed of a folder.
+    /// Whether writing this item removes a non-empty folder. If there is no filesystem to inspect,
+    /// a folder item that overwrites is assumed to do so.
     pub fn may_remove_a_folder(&self, volume: Option<&Volume>) -> bool {
-        let is_full = |volume| is_full_folder(volume, &self.path);
+        let is_non_empty = |volume| is_non_empty_folder(volume, &self.path);
         self.overwrite
             && self.path.file_name().is_some()
-            && volume.map_or(matches!(self.kind, ItemKind::Folder), is_full)
+            && volume.map_or(matches!(self.kind, ItemKind::Folder), is_non_empty)
     }
 
-    /// Fails if what is at the item's path would make Ignition fail. Returns whether something
-    /// stays there.
+    /// Fails if the existing entry at the item's path would make Ignition fail. Returns whether an
+    /// existing entry is kept.
     pub fn check(&self, volume: &Volume) -> Result<bool> {
         let Some((_folder, path)) = volume.entry(&self.path).ok().filter(|_| !self.overwrite)
         else {
             return Ok(false);
         };
-        let Ok(found) = fs::symlink_metadata(&path) else {
+        let Ok(metadata) = fs::symlink_metadata(&path) else {
             return Ok(false);
         };
-        let is_fine = match &self.kind {
-            ItemKind::Folder => found.is_dir(),
-            ItemKind::File { has_source, .. } => found.is_file() && !has_source,
-            ItemKind::Link(target) => fs::read_link(&path).is_ok_and(|present| present == *target),
+        let is_compatible = match &self.kind {
+            ItemKind::Folder => metadata.is_dir(),
+            ItemKind::File { has_source, .. } => metadata.is_file() && !has_source,
+            ItemKind::Link(target) => {
+                fs::read_link(&path).is_ok_and(|existing| existing == *target)
+            }
             ItemKind::HardLink(target) => volume.entry(target).is_ok_and(|(_folder, target)| {
-                fs::symlink_metadata(target).is_ok_and(|other| other.ino() == found.ino())
+                fs::symlink_metadata(target).is_ok_and(|other| other.ino() == metadata.ino())
             }),
         };
-        if !is_fine {
+        if !is_compatible {
             bail!(
                 "{} already exists on the filesystem that is reused; set overwrite, or wipe_filesystem",
                 self.name
@@ -202,18 +207,20 @@ impl Item {
     }
 
     pub fn write(&self, volume: &Volume) -> Result<()> {
-        let stays = self.check(volume)?;
+        let keeps_existing = self.check(volume)?;
         volume.make_folder(folder_of(&self.path), Attributes::root(0o755))?;
         let write = || -> Result<()> {
             let (_folder, path) = volume.entry(&self.path)?;
-            let is_top = self.path.file_name().is_none();
+            let is_root = self.path.file_name().is_none();
             match fs::symlink_metadata(&path) {
-                Ok(found) if !stays && !is_top && found.is_dir() => fs::remove_dir_all(&path)?,
-                Ok(_) if !stays && !is_top => fs::remove_file(&path)?,
+                Ok(metadata) if !keeps_existing && !is_root && metadata.is_dir() => {
+                    fs::remove_dir_all(&path)?
+                }
+                Ok(_) if !keeps_existing && !is_root => fs::remove_file(&path)?,
                 _ => {}
             }
             let default_mode = match &self.kind {
-                ItemKind::HardLink(_) | ItemKind::Link(_) if stays => None,
+                ItemKind::HardLink(_) | ItemKind::Link(_) if keeps_existing => None,
                 ItemKind::HardLink(target) => {
                     return Ok(volume
                         .entry(target)
@@ -222,7 +229,7 @@ impl Item {
                 ItemKind::Link(target) => {
                     std::os::unix::fs::symlink(target, &path).map(|()| None)?
                 }
-                ItemKind::Folder if stays || is_top => None,
+                ItemKind::Folder if keeps_existing || is_root => None,
                 ItemKind::Folder => fs::create_dir(&path).map(|()| Some(0o755))?,
                 ItemKind::File { bytes, .. } => {
                     fs::File::options()
@@ -230,7 +237,7 @@ impl Item {
                         .create(true)
                         .open(&path)?
                         .write_all(bytes)?;
-                    (!stays).then_some(0o644)
+                    (!keeps_existing).then_some(0o644)
                 }
             };
             std::os::unix::fs::lchown(&path, self.owner.0, self.owner.1)?;

@@ -1,4 +1,5 @@
-//! The install disk's final table: the image's partitions, the kept ones, then the snippets'.
+//! Computes the install disk's final partition table: the image's partitions, then the kept
+//! partitions, then the snippets' partitions.
 
 use std::sync::Arc;
 
@@ -12,21 +13,21 @@ use crate::disk::gpt::{Partition, Table};
 use crate::disk::target::Target;
 
 pub struct InstallDisk {
-    /// The root's label.
+    /// The label of the root partition.
     root: &'static str,
     pub table: Table,
-    /// As the image has them.
+    /// The partitions as they are in the image.
     pub shipped: Vec<Partition>,
-    /// Under their new numbers.
+    /// The kept partitions, with their new numbers.
     pub kept: Vec<Partition>,
-    /// Those that a snippet makes again over what it reuses.
+    /// The partitions that a snippet recreates over data that it reuses.
     pub remade: Vec<Partition>,
-    /// What the snippets' partitioning does to the kept ones.
+    /// The operations that the snippets' partitioning performs on the kept partitions.
     pub acts: Vec<Act>,
 }
 
 impl InstallDisk {
-    /// `snippets` are the entries of `storage.disks` for this disk.
+    /// `snippets` holds the `storage.disks` entries that refer to this disk.
     pub fn new(
         image: &Table,
         root: &'static str,
@@ -78,10 +79,10 @@ impl InstallDisk {
             let label = &partition.label;
             ensure!(
                 image.labelled(label).is_none(),
-                "the partition {label} cannot be kept: the image has one of that label"
+                "the partition {label} cannot be kept: the image has a partition with the same label"
             );
-            // It takes the number that a snippet knows it by, or its own, or the next after the
-            // image's.
+            // A kept partition gets the first free number among these: the number that a snippet
+            // gives it, its current number, and the numbers after the image's partitions.
             let is_free = |number: &u32| {
                 self.table
                     .partitions
@@ -100,7 +101,7 @@ impl InstallDisk {
             let after_image = image
                 .partitions
                 .iter()
-                .map(|own| own.number + 1)
+                .map(|in_image| in_image.number + 1)
                 .max()
                 .unwrap_or(1);
             let number = in_snippet
@@ -123,21 +124,21 @@ impl InstallDisk {
         Ok(())
     }
 
-    /// Wiping the table comes before the image, so here it only says that ROOT may be laid out
-    /// anew.
+    /// Applies one snippet's partitions. The table is wiped before the image is written, so here
+    /// `wipe_table` only means that ROOT may be resized.
     fn apply(&mut self, snippet: &Disk) -> Result<()> {
         let entries = snippet
             .partitions
             .iter()
             .map(|entry| {
-                self.adapted(entry, snippet.wipe_table)
+                self.adapt_entry(entry, snippet.wipe_table)
                     .with_context(|| entry.name())
             })
             .collect::<Result<Vec<_>>>()?;
         let result = partitions::apply(&self.table, &entries).context(
             "it clashes with the image's own partitions, a kept one, or another snippet's",
         )?;
-        let now = |number: u32| result.iter().find(|partition| partition.number == number);
+        let with_number = |number: u32| result.iter().find(|partition| partition.number == number);
         for old in &self.shipped {
             let is_grown_root = |new: &Partition| {
                 old.label == self.root
@@ -149,7 +150,7 @@ impl InstallDisk {
                         }
             };
             ensure!(
-                now(old.number).is_some_and(|new| new == old || is_grown_root(new)),
+                with_number(old.number).is_some_and(|new| new == old || is_grown_root(new)),
                 "it clashes with the image's partition {old}; of those, only {} can be changed, and only by growing",
                 self.root
             );
@@ -176,14 +177,14 @@ impl InstallDisk {
                         .is_some_and(|start| partitions::bytes(start) == new.range.start)
                 })
             };
-            let pins = |new: &&Partition| {
+            let blocks_root = |new: &&Partition| {
                 !self.table.partitions.contains(new)
                     && new.range.start == root.range.end.next_multiple_of(MIB)
                     && !has_start(new)
             };
-            if let Some(new) = result.iter().find(pins).filter(|_| !is_sized) {
+            if let Some(new) = result.iter().find(blocks_root).filter(|_| !is_sized) {
                 bail!(
-                    "partition {new} has no start, so it would pin {0} at its shipped size; give it a start_mib, or size {0} with {{number: {1}, label: {0}, size_mib: N, resize: true}}",
+                    "partition {new} has no start, so it would pin {0} at the size that it has in the image; give it a start_mib, or size {0} with {{number: {1}, label: {0}, size_mib: N, resize: true}}",
                     self.root,
                     root.number
                 );
@@ -192,21 +193,21 @@ impl InstallDisk {
         Ok(())
     }
 
-    /// Ignition never matches by label, but a second ROOT, or a second copy of a kept partition, is
-    /// never what is meant.
-    fn adapted(&self, entry: &Entry, wipes_table: bool) -> Result<Entry> {
+    /// Points an entry at the image's or kept partition that has the same label. Ignition never
+    /// matches by label, but no user wants a second ROOT, or a second copy of a kept partition.
+    fn adapt_entry(&self, entry: &Entry, wipes_table: bool) -> Result<Entry> {
         let mut entry = entry.clone();
-        if let Some(namesake) = self
+        if let Some(same_label) = self
             .shipped
             .iter()
             .chain(&self.kept)
             .find(|partition| Some(&partition.label) == entry.label.as_ref())
         {
             ensure!(
-                entry.number == 0 || entry.table_number() == namesake.number,
-                "it clashes with the label of the image's partition {namesake}"
+                entry.number == 0 || entry.table_number() == same_label.number,
+                "it clashes with the label of the image's partition {same_label}"
             );
-            entry.number = namesake.number.into();
+            entry.number = same_label.number.into();
         }
         if self.shipped.iter().any(|partition| {
             partition.number == entry.table_number() && partition.label == self.root
@@ -218,7 +219,7 @@ impl InstallDisk {
         Ok(entry)
     }
 
-    /// ROOT's size in the new table, and the most that the system can grow it to.
+    /// Returns ROOT's size in the new table, and the maximum size that the system can grow it to.
     pub fn root_sizes(&self) -> Option<(u64, u64)> {
         let root = &self.table.labelled(self.root)?.range;
         let others: Vec<_> = self
@@ -240,7 +241,7 @@ impl InstallDisk {
             .is_some_and(|root| !self.shipped.contains(root))
     }
 
-    /// Those that neither the image nor the old disk fills.
+    /// Returns the partitions that come neither from the image nor from the old disk.
     pub fn new_partitions(&self) -> impl Iterator<Item = &Partition> {
         self.table.partitions.iter().filter(|new| {
             self.shipped

@@ -1,5 +1,5 @@
-//! The disks that configs touch, with the tables that they will have, and what each device name
-//! will mean once those are written.
+//! Tracks the disks that configs touch, the partition tables that they will have, and what each
+//! device name will refer to once those tables are written.
 
 use std::ops::Range;
 use std::path::Path;
@@ -21,22 +21,24 @@ use crate::disk::probe::{self, Found};
 use crate::disk::tag::{self, Tag};
 use crate::disk::target::{Access, Target};
 
-/// The install disk's index.
+/// The index of the install disk in `Disks::all`.
 pub const INSTALL: usize = 0;
 
+/// A device that can hold data: a disk, a partition, an array or an encrypted volume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Layer {
-    /// A disk by its index, and perhaps one of its partitions by number.
+    /// A disk's index, and optionally the number of one of its partitions.
     OnDisk(usize, Option<u32>),
-    /// By their index in `Disks`.
+    /// An index into `Disks::arrays`.
     Raid(usize),
+    /// An index into `Disks::volumes`.
     Luks(usize),
 }
 
 #[derive(Clone)]
 pub struct PlannedDisk {
     pub target: Arc<Target>,
-    /// The name that a config first gave it.
+    /// The first name by which a config referred to the disk.
     pub name: String,
     pub old_table: Option<Table>,
     pub table: Option<Table>,
@@ -46,14 +48,15 @@ pub struct PlannedDisk {
 #[derive(Clone)]
 pub struct Disks {
     pub all: Vec<PlannedDisk>,
-    /// Each one's name, and what it lies on.
+    /// Each array's name and its members.
     pub arrays: Vec<(String, Vec<Layer>)>,
+    /// Each encrypted volume's name and the layer that stores it.
     pub volumes: Vec<(String, Layer)>,
     /// The image's partitions.
     pub shipped: Vec<Partition>,
     pub layout: &'static Layout,
     pub machine: Machine,
-    /// None where disks are only looked at.
+    /// How disks are opened, or `None` if they are only inspected.
     pub access: Option<Access>,
 }
 
@@ -97,7 +100,7 @@ impl PlannedDisk {
                 let holds = probe::contents(target, 0..target.size)?;
                 ensure!(
                     self.wipes_table || holds.is_empty(),
-                    "it has no sound GPT, but holds {}; set wipe_table to erase that",
+                    "it has no valid GPT, but holds {}; set wipe_table to erase that",
                     holds.join(", ")
                 );
                 Table::blank(target.sector_size.unwrap_or(512), target.size)?
@@ -108,7 +111,8 @@ impl PlannedDisk {
         Ok(())
     }
 
-    /// What becomes of the table, and of each of `before` that does not stay as it is or grow.
+    /// Returns the operations on the partition table, and on each partition in `before` that
+    /// neither stays the same nor grows.
     pub fn table_acts(
         &self,
         before: &[Partition],
@@ -120,9 +124,9 @@ impl PlannedDisk {
         } else {
             "change to partitions"
         });
-        let act =
+        let operation =
             |harm, what, ranges: Vec<_>| Act::new(harm, cause, what, Extent::all(target, ranges));
-        let mut acts = Vec::new();
+        let mut operations = Vec::new();
         if self.wipes_table || self.partitions() != before {
             let sectors = self
                 .table
@@ -133,7 +137,7 @@ impl PlannedDisk {
             } else {
                 Harm::Relist
             };
-            acts.push(act(
+            operations.push(operation(
                 harm,
                 format!("the partition table of {name}"),
                 sectors?,
@@ -145,7 +149,7 @@ impl PlannedDisk {
                 Some(_) => Harm::Relist,
                 None => Harm::Erase,
             };
-            acts.push(act(
+            operations.push(operation(
                 harm,
                 format!("partition {old} of {name}"),
                 vec![old.range.clone()],
@@ -158,12 +162,12 @@ impl PlannedDisk {
             } else {
                 Harm::Erase
             };
-            acts.push(act(harm, format!("{what} of {name}"), vec![range]));
+            operations.push(operation(harm, format!("{what} of {name}"), vec![range]));
         }
-        Ok(acts)
+        Ok(operations)
     }
 
-    /// What `wipe_table` removes from a disk that has no GPT.
+    /// Lists what `wipe_table` removes from a disk that has no GPT.
     fn wiped_without_gpt(&self) -> Result<Vec<(String, Range<u64>)>> {
         let target = &self.target;
         if !self.wipes_table || self.old_table.is_some() {
@@ -171,10 +175,10 @@ impl PlannedDisk {
         }
         let listed = probe::mbr_partitions(target)?
             .into_iter()
-            .map(|(it, range)| (format!("partition {it}"), range));
-        let whole = probe::identify(target, 0..target.size)?.filter(|found| !found.is_table());
+            .map(|(description, range)| (format!("partition {description}"), range));
+        let whole = probe::identify(target, 0..target.size)?.filter(|content| !content.is_table());
         Ok(listed
-            .chain(whole.map(|found| (found.to_string(), 0..target.size)))
+            .chain(whole.map(|content| (content.to_string(), 0..target.size)))
             .collect())
     }
 }
@@ -199,8 +203,8 @@ impl Disks {
         }
     }
 
-    /// The index of a whole disk, which is opened if it is new.
-    pub fn whole(&mut self, name: &str) -> Result<usize> {
+    /// Returns the index of a whole disk, opening the disk on first use.
+    pub fn open_whole_disk(&mut self, name: &str) -> Result<usize> {
         let spot = self.spot(name)?;
         ensure!(
             spot.partition.is_none(),
@@ -249,20 +253,21 @@ impl Disks {
         Ok(self.all.len() - 1)
     }
 
-    /// The array or volume of the plan that bears the name.
+    /// Returns the planned array or volume that `name` refers to.
     pub fn stacked(&self, name: &str) -> Option<Layer> {
         let array = self
             .arrays
             .iter()
-            .rposition(|(own, _)| is_array_name(name, own));
+            .rposition(|(array, _)| is_array_name(name, array));
         let volume = self
             .volumes
             .iter()
-            .rposition(|(own, _)| is_volume_name(name, own));
+            .rposition(|(volume, _)| is_volume_name(name, volume));
         array.map(Layer::Raid).or(volume.map(Layer::Luks))
     }
 
-    /// What `name` will be once the partitions, arrays and volumes planned so far exist.
+    /// Resolves `name` to a layer, as if the partitions, arrays and volumes planned so far already
+    /// existed.
     pub fn resolve(&mut self, name: &str) -> Result<Layer> {
         if let Some(layer) = self.stacked(name) {
             return Ok(layer);
@@ -277,54 +282,55 @@ impl Disks {
         Ok(layer)
     }
 
-    /// What the plan has is meant, even if a stranger on another disk bears the same name.
-    pub fn tagged(&self, tag: Tag, value: &str, looks_further: bool) -> Result<Vec<Spot>> {
-        let mut spots = Vec::new();
+    /// Finds the devices that have the tag. A match on a planned disk wins, even if an unrelated
+    /// disk has the same tag.
+    pub fn tagged(&self, tag: Tag, value: &str, searches_other_disks: bool) -> Result<Vec<Spot>> {
+        let mut locations = Vec::new();
         for (index, disk) in self.all.iter().enumerate() {
-            let bears = |range: Range<u64>| {
+            let content_has_tag = |range: Range<u64>| {
                 anyhow::Ok(
                     probe::identify(&disk.target, range)?
-                        .is_some_and(|found| found.bears(tag, value)),
+                        .is_some_and(|content| content.bears(tag, value)),
                 )
             };
             for partition in disk.partitions() {
-                let is_shipped = self
-                    .shipped_at(Layer::OnDisk(index, Some(partition.number)))
+                let is_from_image = self
+                    .image_partition_at(Layer::OnDisk(index, Some(partition.number)))
                     .is_some();
-                // The image's filesystems are labelled as their partitions are.
-                let is_new = is_shipped
+                // Each of the image's filesystems has the same label as its partition.
+                let is_new = is_from_image
                     || (index == INSTALL
                         && !disk
                             .old_partitions()
                             .iter()
                             .any(|old| old.guid == partition.guid));
-                let is_images = is_new && tag == Tag::Label && partition.label == value;
+                let matches_new_label = is_new && tag == Tag::Label && partition.label == value;
                 if partition.bears(tag, value)
-                    || is_images
-                    || (!is_shipped && bears(partition.range.clone())?)
+                    || matches_new_label
+                    || (!is_from_image && content_has_tag(partition.range.clone())?)
                 {
-                    spots.push(Spot {
+                    locations.push(Spot {
                         disk: disk.target.path.clone(),
                         partition: Some(partition.number),
                     });
                 }
             }
-            if index != INSTALL && bears(0..disk.target.size)? {
-                spots.push(Spot {
+            if index != INSTALL && content_has_tag(0..disk.target.size)? {
+                locations.push(Spot {
                     disk: disk.target.path.clone(),
                     partition: None,
                 });
             }
         }
-        if spots.is_empty() && looks_further {
-            spots = names::tagged(&self.machine, tag, value, &|disk| {
+        if locations.is_empty() && searches_other_disks {
+            locations = names::tagged(&self.machine, tag, value, &|disk| {
                 self.index_of(&disk.path()).is_none()
             });
         }
-        Ok(spots)
+        Ok(locations)
     }
 
-    /// The bytes of a layer that lies directly on a disk.
+    /// Returns the byte range of a layer that is a disk or a partition.
     pub fn extent(&self, layer: Layer) -> Option<Extent> {
         let Layer::OnDisk(index, number) = layer else {
             return None;
@@ -342,21 +348,21 @@ impl Disks {
         Some(Extent::new(&disk.target, range))
     }
 
-    /// The bytes beneath any layer.
-    pub fn beneath(&self, layer: Layer) -> Vec<Extent> {
+    /// Returns the disk ranges that store a layer of any kind.
+    pub fn underlying(&self, layer: Layer) -> Vec<Extent> {
         match layer {
             Layer::OnDisk(..) => Vec::from_iter(self.extent(layer)),
             Layer::Raid(index) => self.arrays[index]
                 .1
                 .iter()
-                .flat_map(|&member| self.beneath(member))
+                .flat_map(|&member| self.underlying(member))
                 .collect(),
-            Layer::Luks(index) => self.beneath(self.volumes[index].1),
+            Layer::Luks(index) => self.underlying(self.volumes[index].1),
         }
     }
 
-    /// The image's partition whose data the layer starts with.
-    pub fn shipped_at(&self, layer: Layer) -> Option<&Partition> {
+    /// Returns the image's partition that starts at the same offset as the layer.
+    pub fn image_partition_at(&self, layer: Layer) -> Option<&Partition> {
         let extent = self
             .extent(layer)
             .filter(|_| matches!(layer, Layer::OnDisk(INSTALL, Some(_))))?;
@@ -365,14 +371,14 @@ impl Disks {
             .find(|partition| partition.range.start == extent.range.start)
     }
 
-    /// What a layer that lies directly on a disk holds now, or will hold from the image.
+    /// Returns what a disk or partition holds now, or what it will hold once the image is written.
     pub fn content(&self, layer: Layer) -> Result<Option<Found>> {
         let (Some(Extent { disk, range }), Layer::OnDisk(index, number)) =
             (self.extent(layer), layer)
         else {
             return Ok(None);
         };
-        if let Some(Partition { label, .. }) = self.shipped_at(layer) {
+        if let Some(Partition { label, .. }) = self.image_partition_at(layer) {
             let known = self.layout.formats.iter().find(|(known, _)| known == label);
             let kind = known.map_or("the image's data", |(_, format)| format);
             return Ok(Some(Found {
@@ -382,17 +388,17 @@ impl Disks {
             }));
         }
         let is_wiped_table =
-            |found: &Found| number.is_none() && self.all[index].wipes_table && found.is_table();
-        Ok(probe::identify(&disk, range)?.filter(|found| !is_wiped_table(found)))
+            |content: &Found| number.is_none() && self.all[index].wipes_table && content.is_table();
+        Ok(probe::identify(&disk, range)?.filter(|content| !is_wiped_table(content)))
     }
 
-    /// That a config counts on what is at `layer`, which reaches as far as the old partition there
-    /// did.
+    /// Records that a config relies on the data at `layer`. If the old partition there was larger,
+    /// the record covers all of the old partition.
     pub fn reuse(&self, layer: Layer, what: String, wipe_setting: &'static str) -> Reuse {
         let mut reuse = Reuse {
             what,
             wipe_setting,
-            extents: self.beneath(layer),
+            extents: self.underlying(layer),
             is_whole: true,
         };
         if let (Layer::OnDisk(index, Some(_)), [Extent { range, .. }]) =
@@ -411,12 +417,12 @@ impl Disks {
     }
 }
 
-/// Data that a config would use as it is.
+/// Existing data that a config would use as it is.
 pub struct Reuse {
     pub what: String,
-    /// The setting that would give it up.
+    /// The setting that would wipe the data instead.
     pub wipe_setting: &'static str,
     pub extents: Vec<Extent>,
-    /// Whether the config's partition has room for all of it.
+    /// Whether the config's partition is large enough for all of the data.
     pub is_whole: bool,
 }

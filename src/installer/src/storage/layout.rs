@@ -1,4 +1,4 @@
-//! What planning must know of an image's partitions before it has been written.
+//! What the planner must know about an image's partitions before the image is written.
 
 use glowplug_ignition::model::Storage;
 
@@ -6,40 +6,42 @@ use crate::disk::gpt::Partition;
 use crate::disk::volume::Part;
 
 pub struct Layout {
-    /// The label of the one partition that may grow.
+    /// The label of the root partition, which is the only one that may grow.
     pub root: &'static str,
-    /// Where the root's files lie, if it is btrfs.
+    /// The subvolume that holds the root's files, if the root is btrfs.
     pub root_subvolume: Option<&'static str>,
-    /// The others without which the system does not boot.
+    /// The labels of the other partitions that the system needs to boot.
     pub needed: &'static [&'static str],
-    /// Labels, and the filesystems there, which are labelled alike.
+    /// Pairs of partition label and filesystem format. Each filesystem has the same label as its
+    /// partition.
     pub formats: &'static [(&'static str, &'static str)],
-    /// The label of a filesystem for which a config may name any format.
+    /// The label of a filesystem that matches whichever format a config names.
     pub any_format: Option<&'static str>,
-    /// The labels that no second filesystem of the machine may have. One with the root's is never
-    /// erased by itself, since it holds someone's data.
+    /// The labels that must be unique among the machine's filesystems. Another filesystem with the
+    /// root's label is never erased automatically, because it holds someone's data.
     pub unique_labels: &'static [&'static str],
-    /// The labels of the filesystems that a config must make, for the first boot to move the whole
-    /// system there through memory. Such a system has `BOOT_DISK` too.
+    /// If a config creates filesystems with all of these labels, the first boot moves the whole
+    /// system onto them through memory. A system that supports this also provides `BOOT_DISK`.
     pub moves_to: Option<&'static [&'static str]>,
-    /// With no live system, only these accounts' numbers are known.
+    /// The only accounts whose numeric IDs are known at install time, when the system is not
+    /// running.
     pub accounts: &'static [(&'static str, u32)],
 }
 
 impl Layout {
-    /// Whether the first boot moves the system onto what this config makes.
+    /// Whether the first boot moves the system onto the filesystems that this config creates.
     pub fn is_moved_by(&self, config: &Storage) -> bool {
         let is_made = |label: &&str| {
             config
                 .filesystems
                 .iter()
-                .any(|it| it.label == *label && it.wipe_filesystem)
+                .any(|filesystem| filesystem.label == *label && filesystem.wipe_filesystem)
         };
         self.moves_to
             .is_some_and(|labels| labels.iter().all(is_made))
     }
 
-    /// One of the image's partitions, for mounting.
+    /// Describes one of the image's partitions so that it can be mounted.
     pub fn part(&self, partition: &Partition) -> Part {
         Part::of_image(
             partition,

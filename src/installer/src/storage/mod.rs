@@ -1,12 +1,14 @@
-//! The storage sections of configs: partitions, arrays, encrypted volumes, filesystems and files.
+//! Handles the storage sections of configs: partitions, arrays, encrypted volumes, filesystems and
+//! files.
 //!
-//! `Plan::make` plans the snippets on every disk before any is written, and `FirstBoot` foresees
-//! the installed system's config. Both list what they destroy; neither decides whether that is
-//! allowed.
+//! `StoragePlan::make` plans the snippets for every disk before any disk is written, and
+//! `FirstBoot` predicts the effects of the installed system's config. Both list what they would
+//! destroy, and neither decides whether that is allowed.
 
 mod apply;
 mod arrays;
 mod contents;
+mod desired;
 mod features;
 mod files;
 mod first_boot;
@@ -18,7 +20,6 @@ mod plan;
 mod programs;
 pub mod section;
 mod stack_names;
-mod wish;
 
 pub use features::Kernel;
 pub use files::check_files_last;

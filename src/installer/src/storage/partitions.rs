@@ -1,4 +1,5 @@
-//! Ignition's rules for matching, making, resizing and deleting partitions, as a pure function.
+//! Implements Ignition's rules for matching, creating, resizing and deleting partitions, without
+//! touching a disk.
 
 use std::ops::Range;
 
@@ -13,14 +14,14 @@ use crate::disk::gpt::{self, Partition, Table};
 pub const MIB: u64 = 1 << 20;
 const LINUX_DATA: Uuid = uuid::uuid!("0fc63daf-8483-4772-8e79-3d69d8477de4");
 
-/// `section::of` lets no negative amount through.
+/// Converts MiB to bytes. `section::of` has already rejected negative values.
 pub fn bytes(mib: i64) -> u64 {
     mib.unsigned_abs() * MIB
 }
 
-/// The partitions of `table` once `entries` have been applied.
+/// Returns the partitions of `table` after `entries` have been applied.
 pub fn apply(table: &Table, entries: &[Entry]) -> Result<Vec<Partition>> {
-    let present = |number: u32| {
+    let existing = |number: u32| {
         table
             .partitions
             .iter()
@@ -33,7 +34,8 @@ pub fn apply(table: &Table, entries: &[Entry]) -> Result<Vec<Partition>> {
         .filter(|partition| !is_listed(partition.number))
         .cloned()
         .collect();
-    // Places are worked out as if every listed partition were deleted and made again, in order.
+    // Positions are computed as if every listed partition were deleted and then recreated, in
+    // order.
     let mut taken: Vec<_> = result
         .iter()
         .map(|partition| partition.range.clone())
@@ -41,7 +43,7 @@ pub fn apply(table: &Table, entries: &[Entry]) -> Result<Vec<Partition>> {
     let (numbered, unnumbered): (Vec<_>, Vec<_>) =
         entries.iter().partition(|entry| entry.number != 0);
     for entry in numbered.into_iter().chain(unnumbered) {
-        let old = present(entry.table_number());
+        let old = existing(entry.table_number());
         let mut decide = || {
             if entry.should_exist == Some(false) {
                 ensure!(
@@ -71,7 +73,7 @@ pub fn apply(table: &Table, entries: &[Entry]) -> Result<Vec<Partition>> {
             );
             match old {
                 Some(old) => reconcile(entry, old, range).map(Some),
-                None => Ok(Some(fresh(entry, number, range))),
+                None => Ok(Some(new_partition(entry, number, range))),
             }
         };
         let partition = decide().with_context(|| entry.name())?;
@@ -98,7 +100,8 @@ pub fn free_blocks(usable: Range<u64>, taken: &[Range<u64>]) -> Vec<Range<u64>> 
         .collect()
 }
 
-/// A start of zero is that of the largest free block, and a size of zero runs to the block's end.
+/// Computes an entry's byte range. A start of zero means the start of the largest free block, and a
+/// size of zero extends to the end of the block.
 fn place(entry: &Entry, old: Option<&Partition>, free: &[Range<u64>]) -> Result<Range<u64>> {
     let largest = free
         .iter()
@@ -134,8 +137,11 @@ fn place(entry: &Entry, old: Option<&Partition>, free: &[Range<u64>]) -> Result<
 }
 
 fn reconcile(entry: &Entry, old: &Partition, range: Range<u64>) -> Result<Partition> {
-    let differs =
-        |wanted: &str, present: Uuid| wanted.parse::<Uuid>().is_ok_and(|wanted| wanted != present);
+    let differs = |wanted: &str, existing: Uuid| {
+        wanted
+            .parse::<Uuid>()
+            .is_ok_and(|wanted| wanted != existing)
+    };
     let mismatches = [
         (
             "start",
@@ -162,7 +168,7 @@ fn reconcile(entry: &Entry, old: &Partition, range: Range<u64>) -> Result<Partit
         .collect::<Vec<_>>()[..]
     {
         [] => Ok(old.clone()),
-        _ if entry.wipe_partition_entry => Ok(fresh(entry, old.number, range)),
+        _ if entry.wipe_partition_entry => Ok(new_partition(entry, old.number, range)),
         ["size"] if entry.resize => Ok(Partition {
             range,
             ..old.clone()
@@ -177,7 +183,7 @@ fn reconcile(entry: &Entry, old: &Partition, range: Range<u64>) -> Result<Partit
     }
 }
 
-fn fresh(entry: &Entry, number: u32, range: Range<u64>) -> Partition {
+fn new_partition(entry: &Entry, number: u32, range: Range<u64>) -> Partition {
     Partition {
         number,
         label: entry.label.clone().unwrap_or_default(),

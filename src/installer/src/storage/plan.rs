@@ -1,4 +1,4 @@
-//! Decides all that snippets will do, reading disks but writing none.
+//! Plans everything that the snippets will do. Planning reads disks but never writes to them.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -25,23 +25,24 @@ use crate::disk::target::Access;
 
 pub struct StoragePlan {
     pub install: InstallDisk,
-    /// All but the clearing of the install disk, and the image.
+    /// Every operation except clearing the install disk and writing the image.
     pub acts: Vec<Act>,
     pub reused: Vec<Reuse>,
     pub(super) storage: Storage,
     pub(super) disks: Disks,
-    /// These three follow the config's lists.
+    /// `arrays`, `volumes` and `filesystems` are in the same order as the config's lists.
     pub(super) arrays: Vec<Array>,
     pub(super) volumes: Vec<Volume>,
     pub(super) filesystems: Vec<(Step, Vec<Item>)>,
-    /// What each layer will hold, where a snippet decides that.
-    pub(super) made: HashMap<Layer, Option<Found>>,
-    /// What each device name is to be used for.
+    /// What each layer will hold, for the layers whose content a snippet determines.
+    pub(super) planned_content: HashMap<Layer, Option<Found>>,
+    /// The lines of the printed plan, which say what each device will be used for.
     pub(super) lines: Vec<String>,
+    /// The layers that are already in use, each with the name that claimed it.
     users: HashMap<Layer, String>,
 }
 
-/// What the install brings to its disk, apart from snippets.
+/// What the install puts on its disk, apart from the snippets.
 pub struct Base<'a> {
     pub disk: PlannedDisk,
     pub image: &'a Table,
@@ -51,14 +52,14 @@ pub struct Base<'a> {
 }
 
 pub(super) enum Array {
-    /// Its first bytes lie on the member `first`. A mirror's all do. It is rebuilt onto the members
-    /// with the indexes in `added`.
+    /// An array that is reused. The member `first` holds the start of its data, or all of its data
+    /// if it is a mirror. The array is rebuilt onto the members whose indexes are in `added`.
     Existing {
         first: Option<Layer>,
         is_mirror: bool,
         added: Vec<usize>,
     },
-    /// With what is done to whatever shows through it.
+    /// An array that is created, with the action to take on any old content that shows through it.
     New(Action),
 }
 
@@ -76,18 +77,21 @@ pub(super) struct Step {
 pub(super) enum Action {
     Make,
     Reuse,
-    /// A new array over wiped members can show an old filesystem, which is reused if it matches.
+    /// A new array on wiped members can expose an old filesystem, which is reused if it matches and
+    /// replaced otherwise.
     ReuseOrMake,
-    /// What is there cannot be seen yet. It is reused if it matches, and never overwritten.
-    ReuseOrFill,
+    /// The existing content cannot be inspected yet. It is reused if it matches, and is never
+    /// overwritten.
+    ReuseOrMakeIfBlank,
 }
 
 impl StoragePlan {
-    /// Whether a snippet asks for a filesystem with this label, but for the image's own.
+    /// Whether a snippet asks for a filesystem with this label, other than the image's own
+    /// filesystem.
     pub fn makes_label(&self, label: &str) -> bool {
         let mut all = self.storage.filesystems.iter().zip(&self.filesystems);
         all.any(|(wanted, (step, _))| {
-            wanted.label == label && self.disks.shipped_at(step.layer).is_none()
+            wanted.label == label && self.disks.image_partition_at(step.layer).is_none()
         })
     }
 
@@ -107,27 +111,29 @@ impl StoragePlan {
         );
         let mut on_install_disk = Vec::new();
         for wanted in &storage.disks {
-            let partitioned = disks.whole(&wanted.device).and_then(|index| match index {
-                INSTALL => {
-                    on_install_disk.push(wanted);
-                    Ok(())
-                }
-                _ => disks.all[index].partition(wanted),
-            });
+            let partitioned = disks
+                .open_whole_disk(&wanted.device)
+                .and_then(|index| match index {
+                    INSTALL => {
+                        on_install_disk.push(wanted);
+                        Ok(())
+                    }
+                    _ => disks.all[index].partition(wanted),
+                });
             partitioned.with_context(|| format!("the snippet's disk {}", wanted.device))?;
         }
-        let own = &mut disks.all[INSTALL];
+        let install_disk = &mut disks.all[INSTALL];
         let install = InstallDisk::new(
             base.image,
             base.layout.root,
-            &own.target,
+            &install_disk.target,
             base.kept,
             &on_install_disk,
         )
         .context("the install disk")?;
-        (own.table, own.wipes_table) = (
+        (install_disk.table, install_disk.wipes_table) = (
             Some(install.table.clone()),
-            on_install_disk.iter().any(|it| it.wipe_table),
+            on_install_disk.iter().any(|wanted| wanted.wipe_table),
         );
 
         let mut acts = install.acts.clone();
@@ -143,27 +149,26 @@ impl StoragePlan {
             arrays: Vec::new(),
             volumes: Vec::new(),
             filesystems: Vec::new(),
-            made: HashMap::new(),
+            planned_content: HashMap::new(),
             lines: Vec::new(),
             users: HashMap::new(),
         };
         plan.add_contents(&storage, remote)?;
-        plan.settle_makers(&mut storage, base.kernel)?;
+        plan.prepare_mkfs_options(&mut storage, base.kernel)?;
         Ok(Self { storage, ..plan })
     }
 
-    /// Gives each new filesystem the options that the installed kernel needs, and tries them.
-    fn settle_makers(&self, storage: &mut Storage, kernel: Kernel) -> Result<()> {
+    /// Adds the mkfs options that the installed kernel needs to each new filesystem, and tests them
+    /// with a dry run.
+    fn prepare_mkfs_options(&self, storage: &mut Storage, kernel: Kernel) -> Result<()> {
         for (wanted, (step, _)) in storage.filesystems.iter_mut().zip(&self.filesystems) {
             if step.action != Action::Reuse {
                 let size = self
                     .disks
                     .extent(step.layer)
-                    .map(|it| it.range.end - it.range.start);
-                features::hold_to(wanted, kernel)
-                    .and_then(|()| {
-                        size.map_or(Ok(()), |size| programs::rehearse_filesystem(wanted, size))
-                    })
+                    .map(|extent| extent.range.end - extent.range.start);
+                features::limit_to_kernel(wanted, kernel)
+                    .and_then(|()| size.map_or(Ok(()), |size| programs::dry_run_mkfs(wanted, size)))
                     .with_context(|| format!("the filesystem on {}", wanted.device))?;
             }
         }
@@ -191,12 +196,12 @@ impl StoragePlan {
         Ok(())
     }
 
-    /// Every disk that is opened, the install disk first.
+    /// Returns every opened disk, starting with the install disk.
     pub fn disks(&self) -> impl Iterator<Item = &PlannedDisk> {
         self.disks.all.iter()
     }
 
-    /// Resolves a name, for one use only.
+    /// Resolves a device name, and fails if the device is already used for something else.
     pub(super) fn claim(&mut self, storage: &Storage, name: &str) -> Result<Layer> {
         LoopDevice::check_available()?;
         let is_declared = storage
@@ -209,7 +214,7 @@ impl StoragePlan {
                 .any(|volume| stack_names::is_volume_name(name, &volume.name));
         ensure!(
             !is_declared || self.disks.stacked(name).is_some(),
-            "{name} is made only after this"
+            "{name} is created later than the device that needs it"
         );
         let layer = self.disks.resolve(name)?;
         if let Layer::OnDisk(index, None) = layer {
@@ -221,7 +226,7 @@ impl StoragePlan {
             let has_wanted_partitions = disk.table_changes() && !disk.partitions().is_empty();
             ensure!(
                 !has_wanted_partitions,
-                "{name} is used whole, but a snippet partitions it too"
+                "{name} is used as a whole disk, but a snippet partitions it too"
             );
         }
         let overlaps = |other: &Layer| match (*other, layer) {
@@ -245,8 +250,9 @@ impl StoragePlan {
                 .any(|new| layer == Layer::OnDisk(INSTALL, Some(new.number)))
     }
 
-    /// Whether what a layer holds now can be reused. On the install disk, that takes an old
-    /// partition at the same start: anything else was left by an install that did not finish.
+    /// Whether a layer's current content can be reused. On the install disk, that requires an old
+    /// partition with the same start, because anything else was left behind by an unfinished
+    /// install.
     pub(super) fn may_reuse(&self, layer: Layer) -> bool {
         let (disk, start) = (
             &self.disks.all[INSTALL],
@@ -264,15 +270,15 @@ impl StoragePlan {
         &mut self,
         layer: Layer,
         name: &str,
-        found: &str,
+        content: &str,
         wipe_setting: &'static str,
     ) {
-        if self.disks.shipped_at(layer).is_some() {
+        if self.disks.image_partition_at(layer).is_some() {
             return;
         }
         let mut reuse = self.disks.reuse(
             layer,
-            format!("{found} on {name}, which a snippet would reuse"),
+            format!("{content} on {name}, which a snippet would reuse"),
             wipe_setting,
         );
         reuse.extents.retain(|extent| !self.is_rebuilt_onto(extent));
@@ -286,21 +292,22 @@ impl StoragePlan {
         self.reused.push(reuse);
     }
 
-    /// A member that is new to its array holds none of the array's data yet.
+    /// Whether `extent` is a member being added to an existing array. Such a member holds none of
+    /// the array's data yet.
     fn is_rebuilt_onto(&self, extent: &Extent) -> bool {
         let arrays = self.arrays.iter().zip(&self.disks.arrays);
         let mut added = arrays.flat_map(|(array, (_, members))| match array {
-            Array::Existing { added, .. } => added.iter().map(|&it| members[it]).collect(),
+            Array::Existing { added, .. } => added.iter().map(|&index| members[index]).collect(),
             Array::New(_) => Vec::new(),
         });
         added.any(|member| {
-            (self.disks.extent(member)).is_some_and(|own| {
-                Arc::ptr_eq(&own.disk, &extent.disk) && own.range == extent.range
+            (self.disks.extent(member)).is_some_and(|added_extent| {
+                Arc::ptr_eq(&added_extent.disk, &extent.disk) && added_extent.range == extent.range
             })
         })
     }
 
-    pub(super) fn add_act(
+    pub(super) fn add_operation(
         &mut self,
         harm: Harm,
         setting: &'static str,
@@ -311,25 +318,25 @@ impl StoragePlan {
             harm,
             Cause::Snippet(setting),
             what,
-            self.disks.beneath(layer),
+            self.disks.underlying(layer),
         ));
     }
 
-    /// Notes that `layer` is to be formatted, and that it holds `found` until then.
+    /// Records that `layer` will be formatted, and that it holds `content` until then.
     pub(super) fn add_format(
         &mut self,
         layer: Layer,
         name: &str,
-        found: Option<&Found>,
+        content: Option<&Found>,
         setting: &'static str,
     ) -> Result<()> {
-        if let Some(partition) = self.disks.shipped_at(layer) {
+        if let Some(partition) = self.disks.image_partition_at(layer) {
             bail!(
                 "it clashes with the image's partition {partition}, which cannot be wiped at install time; do that in the installed system's config"
             );
         }
-        let holds = found.map_or("nothing known".to_owned(), Found::to_string);
-        self.add_act(
+        let holds = content.map_or("nothing known".to_owned(), Found::to_string);
+        self.add_operation(
             Harm::Format,
             setting,
             format!("{name}, which holds {holds}"),
@@ -354,7 +361,7 @@ impl StoragePlan {
     }
 }
 
-/// What is made, on every disk but the install disk.
+/// Lists what the snippets create or reuse. The install disk's partitions are not included.
 impl fmt::Display for StoragePlan {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         for disk in &self.disks.all[1..] {

@@ -1,4 +1,4 @@
-//! The standard makers of filesystems, arrays and encrypted volumes.
+//! Runs the standard programs that create filesystems, arrays and encrypted volumes.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -12,11 +12,11 @@ use tracing::{debug, warn};
 use glowplug_base::sys::{files, process, wait};
 use glowplug_ignition::model::{Filesystem, Luks, Raid};
 
-/// Discarding a large disk can take this long.
-const DEADLINE: Duration = Duration::from_secs(3600);
-const REBUILD_PATIENCE: Duration = Duration::from_secs(60);
+/// The time limit for one program. Discarding the blocks of a large disk can take this long.
+const PROGRAM_TIMEOUT: Duration = Duration::from_secs(3600);
+const REBUILD_WAIT: Duration = Duration::from_secs(60);
 
-pub fn maker_of(format: &str) -> String {
+pub fn mkfs_program(format: &str) -> String {
     if format == "swap" {
         "mkswap".to_owned()
     } else {
@@ -33,7 +33,7 @@ pub fn find(program: &str) -> Result<PathBuf> {
     })
 }
 
-/// The first two numbers of a maker's version.
+/// Returns the major and minor version of a mkfs program.
 pub fn version_of(program: &str) -> Option<(u32, u32)> {
     let printed = process::run(
         Command::new(process::find(program)?).arg("-V"),
@@ -58,11 +58,16 @@ fn run(program: &str, arguments: &[&str], devices: &[&Path], input: &[u8]) -> Re
             .env("DM_DISABLE_UDEV", "1")
             .env("MDADM_NO_UDEV", "1");
     }
-    process::run(command.args(arguments).args(devices), input, DEADLINE).map(drop)
+    process::run(
+        command.args(arguments).args(devices),
+        input,
+        PROGRAM_TIMEOUT,
+    )
+    .map(drop)
 }
 
-/// The flags whose values are given.
-fn given<'a>(flags: &[(&'a str, &'a str)]) -> Vec<&'a str> {
+/// Returns the flags that have non-empty values, each followed by its value.
+fn flags_with_values<'a>(flags: &[(&'a str, &'a str)]) -> Vec<&'a str> {
     flags
         .iter()
         .filter(|(_, value)| !value.is_empty())
@@ -74,36 +79,36 @@ fn as_strs(list: &[String]) -> Vec<&str> {
     list.iter().map(String::as_str).collect()
 }
 
-/// Asks the maker whether it would take its options and a device of this size, where it can be
-/// asked.
-pub fn rehearse_filesystem(wanted: &Filesystem, size: u64) -> Result<()> {
-    /// With its default of two copies of the metadata.
-    const LEAST_BTRFS: u64 = 109 << 20;
+/// Checks whether mkfs would accept the options and a device of this size, for the formats that
+/// allow such a check.
+pub fn dry_run_mkfs(wanted: &Filesystem, size: u64) -> Result<()> {
+    /// The minimum size of btrfs with its default of two copies of the metadata.
+    const MIN_BTRFS_BYTES: u64 = 109 << 20;
     let dry_run = match wanted.format.as_str() {
-        // Such a device may not exist yet.
+        // An option that contains a slash may name a device that does not exist yet.
         _ if wanted.options.iter().any(|option| option.contains('/')) => return Ok(()),
         "ext4" => "-n",
         "xfs" => "-N",
         "btrfs"
-            if size < LEAST_BTRFS
+            if size < MIN_BTRFS_BYTES
                 && wanted
                     .options
                     .iter()
-                    .all(|it| it == "-O" || it.starts_with('^')) =>
+                    .all(|option| option == "-O" || option.starts_with('^')) =>
         {
             bail!("btrfs needs 109 MiB; make the partition larger, or add the option --mixed")
         }
         _ => return Ok(()),
     };
-    let (_open, stand_in) = process::empty_file(size)?;
-    run_maker(wanted, &[dry_run], &stand_in).context("its maker refuses the size or the options")
+    let (_open, dummy_device) = process::empty_file(size)?;
+    run_mkfs(wanted, &[dry_run], &dummy_device).context("mkfs refuses the size or the options")
 }
 
 pub fn make_filesystem(wanted: &Filesystem, device: &Path) -> Result<()> {
-    run_maker(wanted, &[], device)
+    run_mkfs(wanted, &[], device)
 }
 
-fn run_maker(wanted: &Filesystem, more: &[&str], device: &Path) -> Result<()> {
+fn run_mkfs(wanted: &Filesystem, extra_arguments: &[&str], device: &Path) -> Result<()> {
     let (force, uuid_flag, uuid, label_flag) = match wanted.format.as_str() {
         "ext4" => ("-F", "-U", wanted.uuid.clone(), "-L"),
         "xfs" => (
@@ -121,15 +126,15 @@ fn run_maker(wanted: &Filesystem, more: &[&str], device: &Path) -> Result<()> {
     };
     let arguments = [
         as_strs(&wanted.options),
-        more.to_vec(),
+        extra_arguments.to_vec(),
         vec![force],
-        given(&[(uuid_flag, &uuid), (label_flag, &wanted.label)]),
+        flags_with_values(&[(uuid_flag, &uuid), (label_flag, &wanted.label)]),
     ]
     .concat();
-    run(&maker_of(&wanted.format), &arguments, &[device], b"")
+    run(&mkfs_program(&wanted.format), &arguments, &[device], b"")
 }
 
-/// A running array or an open volume, which is stopped when this is dropped.
+/// A running array or an open volume, which is stopped on drop.
 pub struct Running {
     pub path: PathBuf,
     stop: (&'static str, &'static str),
@@ -193,26 +198,28 @@ pub fn assemble_array(wanted: &Raid, members: &[&Path]) -> Result<Running> {
     })
 }
 
-/// A large array takes hours. The kernel notes how far it got, and goes on at the next start.
+/// Adds members to an array, and waits a short time for the rebuild. A large array takes hours, but
+/// the kernel records its progress and resumes at the next start.
 pub fn rebuild_array(array: &Running, new: &[&Path]) -> Result<()> {
     run("mdadm", &[&array.path.to_string_lossy(), "--add"], new, b"")?;
     let number = array.path.metadata()?.rdev();
-    let missing = format!(
+    let degraded_path = format!(
         "/sys/dev/block/{}:{}/md/degraded",
         major(number),
         minor(number)
     );
-    let is_whole = || files::read(missing.as_ref(), 4096).is_ok_and(|count| count == b"0\n");
-    if !wait::until(REBUILD_PATIENCE, is_whole) {
+    let is_rebuilt =
+        || files::read(degraded_path.as_ref(), 4096).is_ok_and(|count| count == b"0\n");
+    if !wait::until(REBUILD_WAIT, is_rebuilt) {
         warn!(
-            "{} goes on rebuilding in the installed system, and has no redundancy until then; see /proc/mdstat",
+            "{} will finish rebuilding in the installed system, and has no redundancy until it does; see /proc/mdstat",
             array.path.display()
         );
     }
     Ok(())
 }
 
-/// The key goes through standard input, never a file or an argument.
+/// The key is passed on standard input, never in a file or an argument.
 pub fn format_volume(wanted: &Luks, key: &[u8], device: &Path) -> Result<()> {
     let arguments = [
         vec![
@@ -223,24 +230,25 @@ pub fn format_volume(wanted: &Luks, key: &[u8], device: &Path) -> Result<()> {
             "--key-file",
             "-",
         ],
-        given(&[("--label", &wanted.label), ("--uuid", &wanted.uuid)]),
+        flags_with_values(&[("--label", &wanted.label), ("--uuid", &wanted.uuid)]),
         as_strs(&wanted.options),
     ];
     run("cryptsetup", &arguments.concat(), &[device], key)
 }
 
 pub fn open_volume(wanted: &Luks, key: &[u8], device: &Path, writable: bool) -> Result<Running> {
-    // The user's own name may be in use by a stack that is yet to be released.
+    // Use a random name, because the configured name may belong to a device that has not been
+    // released yet.
     let name = format!("glowplug-{:08x}", fastrand::u32(..));
-    let lasting = [
+    let persistent = [
         as_strs(&wanted.open_options),
         Vec::from_iter(wanted.discard.then_some("--allow-discards")),
     ]
     .concat();
-    let flags = match (writable, lasting.is_empty()) {
+    let flags = match (writable, persistent.is_empty()) {
         (false, _) => vec!["--readonly"],
         (true, true) => Vec::new(),
-        (true, false) => [lasting, vec!["--persistent"]].concat(),
+        (true, false) => [persistent, vec!["--persistent"]].concat(),
     };
     run(
         "cryptsetup",

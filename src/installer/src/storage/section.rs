@@ -1,4 +1,4 @@
-//! Takes the storage section out of a validated config, in spec 3's form.
+//! Extracts the storage section from a validated config, converted to the form of spec 3.
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -6,31 +6,42 @@ use glowplug_ignition::model::{Config, Ignition, Json, Section, Storage};
 
 const SECTORS_IN_MIB: u64 = 2048;
 
-/// No number in the result is negative, or too large for its use.
+/// Returns the storage section. No number in the result is negative or too large for its purpose.
 pub fn of(config: &Config) -> Result<Storage> {
     let mut storage = config.storage.clone();
     check_values(&storage).context("the storage section")?;
-    // Spec 2 has a filesystem's settings one level down, and counts partitions in sectors.
+    // Spec 2 nests a filesystem's settings under `mount`, and measures partitions in sectors.
     for filesystem in &mut storage.filesystems {
         if let Some(mount) = filesystem.mount.take() {
             *filesystem = *mount;
-            filesystem.wipe_filesystem |= filesystem.create.as_ref().is_some_and(|it| it.force);
+            filesystem.wipe_filesystem |= filesystem
+                .create
+                .as_ref()
+                .is_some_and(|create| create.force);
         }
     }
     let mib =
         |sectors: Option<i64>| Some(u64::try_from(sectors?).ok()?.div_ceil(SECTORS_IN_MIB) as i64);
-    for entry in storage.disks.iter_mut().flat_map(|it| &mut it.partitions) {
+    for entry in storage
+        .disks
+        .iter_mut()
+        .flat_map(|disk| &mut disk.partitions)
+    {
         entry.start_mib = entry.start_mib.or(mib(entry.start));
         entry.size_mib = entry.size_mib.or(mib(entry.size));
     }
     Ok(storage)
 }
 
-/// Ignition's rules leave some ranges open, and spec 1 is held to no rules.
+/// Checks numeric ranges, because Ignition's validation leaves some of them open and spec 1 is not
+/// validated at all.
 fn check_values(storage: &Storage) -> Result<()> {
     fn fits<T: TryFrom<i64>>(numbers: impl IntoIterator<Item = i64>) -> Result<()> {
         let kind = std::any::type_name::<T>();
-        match numbers.into_iter().find(|&it| T::try_from(it).is_err()) {
+        match numbers
+            .into_iter()
+            .find(|&number| T::try_from(number).is_err())
+        {
             Some(number) => bail!("invalid value: integer `{number}`, expected {kind}"),
             None => Ok(()),
         }
@@ -53,13 +64,13 @@ fn check_values(storage: &Storage) -> Result<()> {
     )
 }
 
-/// The same for snippets, which may ask for nothing else: there is no live system for units or
-/// users to be part of.
+/// Like `of`, but for snippets, which may contain only storage. At install time there is no running
+/// system to add units or users to.
 pub fn of_snippets(config: &Config) -> Result<Storage> {
     let mut rest = config.clone();
     rest.remove(Config::storage);
     rest.ignition.remove(Ignition::version);
-    // Timeouts are --timeout's to set.
+    // Timeouts are ignored, because `--timeout` sets them.
     rest.ignition.remove(Ignition::timeouts);
     let names = rest.demands();
     ensure!(
@@ -70,16 +81,16 @@ pub fn of_snippets(config: &Config) -> Result<Storage> {
     of(config)
 }
 
-/// Whether what fills the array is to be wiped.
+/// Whether the config wipes the filesystem or volume on the array called `name`.
 pub(super) fn wipes_array(storage: &Storage, name: &str) -> bool {
-    let is_on_it = |device: &str| super::stack_names::is_array_name(device, name);
+    let is_on_array = |device: &str| super::stack_names::is_array_name(device, name);
     let (filesystems, volumes) = (&storage.filesystems, &storage.luks);
     filesystems
         .iter()
-        .any(|it| it.wipe_filesystem && is_on_it(&it.device))
+        .any(|filesystem| filesystem.wipe_filesystem && is_on_array(&filesystem.device))
         || volumes
             .iter()
-            .any(|it| it.wipe_volume && is_on_it(&it.device))
+            .any(|volume| volume.wipe_volume && is_on_array(&volume.device))
 }
 
 #[cfg(test)]
@@ -93,13 +104,13 @@ mod tests {
 
     #[test]
     fn spec_2_takes_the_form_of_spec_3() {
-        let found = storage(
+        let converted = storage(
             r#"{"disks": [{"partitions": [{"start": 2049, "sizeMiB": 5}]}],
                 "filesystems": [{"mount": {"device": "/dev/a", "create": {"force": true}}}],
                 "files": [{"path": "/a", "append": true}]}"#,
         )
         .unwrap();
-        let (entry, filesystem) = (&found.disks[0].partitions[0], &found.filesystems[0]);
+        let (entry, filesystem) = (&converted.disks[0].partitions[0], &converted.filesystems[0]);
         assert_eq!((entry.start_mib, entry.size_mib), (Some(2), Some(5)));
         assert!(filesystem.device == "/dev/a" && filesystem.wipe_filesystem);
     }

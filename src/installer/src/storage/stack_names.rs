@@ -1,4 +1,4 @@
-//! The device names of a config's arrays and encrypted volumes.
+//! Recognises the device names of a config's arrays and encrypted volumes.
 
 pub fn is_array_name(name: &str, array: &str) -> bool {
     ["", "/dev/md/", "/dev/disk/by-id/md-name-any:"]

@@ -1,4 +1,4 @@
-//! A gzipped cpio archive with no trace of who made it, or when.
+//! Builds a gzipped cpio archive that records no owner and no timestamps.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
@@ -11,7 +11,7 @@ use flate2::write::GzEncoder;
 
 #[derive(Default)]
 pub struct Archive {
-    /// Each path's mode and contents. The order of paths puts folders before what is in them.
+    /// Each path's mode and contents. Sorting by path puts each folder before its contents.
     entries: BTreeMap<PathBuf, (u32, Vec<u8>)>,
     optional: BTreeSet<PathBuf>,
 }
@@ -21,8 +21,9 @@ impl Archive {
         self.add(path.as_ref(), libc::S_IFREG | mode, contents);
     }
 
-    /// A kernel that is short of memory stops unpacking part of the way, and boots what it has. So
-    /// what most machines do without comes last, with the largest at the very end.
+    /// Adds a file that most machines do not need. A kernel that runs short of memory stops
+    /// unpacking partway and boots with what it has, so optional files come last, with the largest
+    /// at the very end.
     pub fn optional_file(&mut self, path: impl AsRef<Path>, contents: Vec<u8>) {
         self.optional.insert(path.as_ref().to_owned());
         self.file(path, contents, 0o644);
@@ -59,7 +60,9 @@ impl Archive {
         self.add(Path::new("/tmp"), libc::S_IFDIR | 0o1777, Vec::new());
         let mut output = GzEncoder::new(Vec::new(), Compression::best());
         let mut entries = Vec::from_iter(&self.entries);
-        entries.sort_by_key(|(path, (_, own))| self.optional.contains(*path).then_some(own.len()));
+        entries.sort_by_key(|(path, (_, contents))| {
+            self.optional.contains(*path).then_some(contents.len())
+        });
         for (inode, (path, (mode, contents))) in (1..).zip(entries) {
             let name = path
                 .to_str()

@@ -1,5 +1,5 @@
 //! Chooses a kernel's storage, network, filesystem and EFI modules, and the firmware that they
-//! name.
+//! request.
 
 use std::collections::{BTreeSet, HashSet};
 use std::io::Write;
@@ -16,7 +16,7 @@ use glowplug_base::text;
 use super::archive::Archive;
 use crate::media::depmod::{self, FIRMWARE_TABLE, Index, Module};
 
-/// Every module under these, and whatever those depend on.
+/// Every module under these paths is included, along with its dependencies.
 const FOLDERS: &[&str] = &[
     "drivers/ata/",
     "drivers/message/fusion/",
@@ -29,8 +29,9 @@ const FOLDERS: &[&str] = &[
     "drivers/scsi/",
     "drivers/usb/host/",
 ];
-/// Network storage, tapes, PC Cards and offload engines, which nobody installs to or through.
-const LEFT_OUT: &[&str] = &[
+/// Excludes drivers for network storage, tapes, PC Cards and offload engines, which are not used
+/// for installs.
+const EXCLUDED: &[&str] = &[
     "iscsi",
     "fcoe",
     "cxgbi",
@@ -48,7 +49,8 @@ const LEFT_OUT: &[&str] = &[
     "/tcm_",
     "_cs.ko",
 ];
-/// Names or aliases. A kernel may have any of them built in, or not at all.
+/// Modules that are included by name or alias. A kernel may have any of them built in, or may lack
+/// them.
 const NAMED: &[&str] = &[
     "nvme",
     "virtio_pci",
@@ -125,10 +127,10 @@ pub fn add(
         files::read_if_present(&folder.join("modules.builtin.modinfo"), MAX_FIRMWARE_BYTES)?;
     let mut wanted_firmware = vec![("-", firmware_named(&built_in.unwrap_or_default()))];
     for (name, packed) in chosen.iter().zip(pack_all(&index, &chosen)?) {
-        let own = packed.architecture.unwrap_or(architecture);
+        let module_architecture = packed.architecture.unwrap_or(architecture);
         ensure!(
-            own == architecture,
-            "the modules are for {own}, and glowplug for {architecture}; name a build for {own} with --binary"
+            module_architecture == architecture,
+            "the modules are for {module_architecture}, and glowplug for {architecture}; name a build for {module_architecture} with --binary"
         );
         let path = inside.join(packed_path(&index.modules[*name]));
         match index.modules[*name].is_for_device() {
@@ -153,7 +155,7 @@ pub fn add(
     Ok(())
 }
 
-/// depmod's tables for the chosen modules alone, by their file names.
+/// Returns the file name and contents of each depmod table, limited to the chosen modules.
 fn tables(index: &Index, chosen: &BTreeSet<&str>) -> [(&'static str, String); 3] {
     let (mut dependencies, mut soft) = (String::new(), String::new());
     for name in chosen {
@@ -194,12 +196,12 @@ fn choose<'a>(index: &'a Index, extra: &[String]) -> Result<BTreeSet<&'a str>> {
         );
     }
     let is_usual = |path: &str| {
-        // Vendors' replacements for the kernel's own drivers lie outside its tree.
+        // Vendors' replacements for in-tree drivers are installed outside the kernel's own folder.
         let is_add_on = ["updates/", "extra/"]
             .iter()
             .any(|folder| path.starts_with(folder));
         (is_add_on || FOLDERS.iter().any(|folder| path.contains(folder)))
-            && !LEFT_OUT.iter().any(|word| path.contains(word))
+            && !EXCLUDED.iter().any(|word| path.contains(word))
     };
     let usual = index
         .modules
@@ -244,7 +246,8 @@ struct Packed {
     firmware: BTreeSet<String>,
 }
 
-/// Modules stay compressed until they are loaded: unpacked, they would fill a small machine.
+/// Modules stay compressed until they are loaded, because uncompressed they would fill the memory
+/// of a small machine.
 fn pack_all(index: &Index, names: &BTreeSet<&str>) -> Result<Vec<Packed>> {
     let (queue, jobs) = crossbeam_channel::unbounded();
     names
@@ -292,8 +295,8 @@ fn pack(index: &Index, module: &Module) -> Result<Packed> {
     })
 }
 
-/// A module lists its firmware as `firmware=NAME` strings; the kernel's own list puts the driver's
-/// name first.
+/// Returns the firmware names in `bytes`. A module lists them as `firmware=NAME` strings, and the
+/// list for built-in drivers prefixes each string with the driver's name.
 fn firmware_named(bytes: &[u8]) -> BTreeSet<String> {
     let strings = bytes
         .split(|&byte| byte == 0)
@@ -308,7 +311,8 @@ fn firmware_named(bytes: &[u8]) -> BTreeSet<String> {
         .collect()
 }
 
-/// `wanted` has each module's names. Returns the lines for `FIRMWARE_TABLE`.
+/// Adds the firmware in `wanted`, which pairs each module with the firmware names that it requests.
+/// Returns the lines for `FIRMWARE_TABLE`.
 fn add_firmware(
     archive: &mut Archive,
     folder: &Path,
@@ -324,7 +328,7 @@ fn add_firmware(
         .iter()
         .flat_map(|(module, names)| names.iter().map(move |name| (module, name)));
     for (module, name) in names {
-        // A name can be a pattern, and the file can be compressed.
+        // A name can be a glob pattern, and the file can be compressed.
         let patterns = ["", ".xz", ".zst"]
             .map(|ending| format!("{}{ending}", files::name_of(Path::new(name))));
         let is_match = |path: &Path| {
@@ -337,23 +341,23 @@ fn add_firmware(
             .iter()
             .filter(|path| is_match(path))
         {
-            let mut place = Path::new("/lib/firmware").join(path.strip_prefix(folder)?);
-            // Debian's kernel reads xz, but not zstd.
+            let mut destination = Path::new("/lib/firmware").join(path.strip_prefix(folder)?);
+            // Debian's kernel can load xz-compressed firmware, but not zstd.
             let contents = if path.extension().is_some_and(|extension| extension == "zst") {
-                place.set_extension("");
+                destination.set_extension("");
                 depmod::unpack(path)?
             } else {
                 files::read(path, MAX_FIRMWARE_BYTES)?
             };
-            table += &format!("{module} {}\n", place.display());
-            archive.optional_file(&place, contents);
-            added.insert(place);
+            table += &format!("{module} {}\n", destination.display());
+            archive.optional_file(&destination, contents);
+            added.insert(destination);
         }
     }
     let is_licence = |path: &PathBuf| path.is_file() && files::name_of(path).starts_with("LICEN");
     for path in files::entries(folder).into_iter().filter(is_licence) {
-        let place = Path::new("/lib/firmware").join(files::name_of(&path));
-        archive.file(place, files::read(&path, MAX_FIRMWARE_BYTES)?, 0o644);
+        let destination = Path::new("/lib/firmware").join(files::name_of(&path));
+        archive.file(destination, files::read(&path, MAX_FIRMWARE_BYTES)?, 0o644);
     }
     if added.is_empty() {
         warn!(

@@ -1,4 +1,5 @@
-//! Builds the PXE initramfs. It needs no root, and the same inputs give the same bytes.
+//! Builds the PXE initramfs. The build does not need root, and the same inputs produce the same
+//! bytes.
 
 mod archive;
 mod drivers;
@@ -18,16 +19,18 @@ use crate::image::trust::KEY_FOLDER;
 use archive::Archive;
 use programs::System;
 
-/// It comes early in the archive, so that little has to be unpacked to find it.
-const MARK_PATH: &str = "/etc/glowplug/architecture";
+/// The file that records the architecture. It comes early in the archive, so that little has to be
+/// decompressed to find it.
+const ARCHITECTURE_PATH: &str = "/etc/glowplug/architecture";
 
 #[derive(clap::Args)]
 pub struct Contents {
-    /// One kernel's module folder, such as /lib/modules/6.1.0-40-amd64 [default: the running
-    /// kernel's]
+    /// The module folder of the kernel to boot, such as /lib/modules/6.1.0-40-amd64 [default: the
+    /// running kernel's]
     #[arg(long, value_name = "DIR")]
     modules: Option<PathBuf>,
-    /// Add the firmware that the modules name, and its licences, from this folder; may be repeated
+    /// Add the firmware that the modules request, and its licences, from this folder; may be
+    /// repeated
     #[arg(long, value_name = "DIR")]
     firmware: Vec<PathBuf>,
     /// Also trust this OpenPGP key for images; may be repeated
@@ -39,30 +42,31 @@ pub struct Contents {
     /// Add a program, by name or path, with its libraries; may be repeated
     #[arg(long = "with", value_name = "PROGRAM")]
     programs: Vec<PathBuf>,
-    /// Add a module that is not among the usual storage and network ones; may be repeated
+    /// Add a kernel module beyond the default storage and network modules; may be repeated
     #[arg(long = "module", value_name = "NAME")]
     extra_modules: Vec<String>,
-    /// The glowplug to pack, for another architecture [default: this one]
+    /// The glowplug binary to include, such as one for another architecture [default: this binary]
     #[arg(long, value_name = "FILE")]
     binary: Option<PathBuf>,
-    /// Take the programs of --with, and their libraries, from this unpacked system
+    /// Take the --with programs and their libraries from this unpacked root filesystem
     #[arg(long, value_name = "DIR", default_value = "/")]
     root: PathBuf,
 }
 
-fn mark(architecture: Architecture) -> String {
+fn architecture_line(architecture: Architecture) -> String {
     format!("glowplug for {architecture}\n")
 }
 
-/// From the start of an initramfs, if `build` made it.
+/// Reads the architecture from the start of an initramfs, if `build` created it.
 pub fn architecture_of(head: &[u8]) -> Option<Architecture> {
     let mut start = Vec::new();
     let _ = (flate2::read::GzDecoder::new(head).take(2048)).read_to_end(&mut start);
     let start = String::from_utf8_lossy(&start);
-    (Architecture::ALL.into_iter()).find(|&own| start.contains(&mark(own)))
+    (Architecture::ALL.into_iter())
+        .find(|&architecture| start.contains(&architecture_line(architecture)))
 }
 
-/// An archive of one file, to be put after an initramfs.
+/// Builds an archive with a single file, to be appended to an initramfs.
 pub fn overlay(path: &str, contents: Vec<u8>) -> Result<Vec<u8>> {
     let mut archive = Archive::default();
     archive.file(path, contents, 0o644);
@@ -77,8 +81,8 @@ pub fn build(contents: &Contents) -> Result<Vec<u8>> {
         archive.file(format!("{KEY_FOLDER}/{index}.asc"), key, 0o644);
     }
     for (index, path) in contents.ca_file.iter().enumerate() {
-        // Only the certificates: the file may hold a key too, and the initramfs is served to
-        // anyone.
+        // Copy only the certificates, because the file may also hold a private key, and the
+        // initramfs is served to anyone.
         let certificates = pem::certificates(&files::read(path, MAX_CA_BYTES)?)
             .with_context(|| format!("--ca-file {}", path.display()))?;
         archive.file(
@@ -87,14 +91,19 @@ pub fn build(contents: &Contents) -> Result<Vec<u8>> {
             0o644,
         );
     }
-    // A build that is not static needs its libraries like any other program.
-    let own = std::env::current_exe().context("finding glowplug's own file")?;
-    let binary = contents.binary.as_ref().unwrap_or(&own);
+    // A dynamically linked glowplug needs its libraries, like any other program.
+    let current_exe =
+        std::env::current_exe().context("finding the path of the running glowplug binary")?;
+    let binary = contents.binary.as_ref().unwrap_or(&current_exe);
     let system = System::of(binary, &contents.root)?;
     system.add(&mut archive, "glowplug", binary)?;
-    archive.file(MARK_PATH, mark(system.architecture).into_bytes(), 0o644);
+    archive.file(
+        ARCHITECTURE_PATH,
+        architecture_line(system.architecture).into_bytes(),
+        0o644,
+    );
     archive.link("/init", "usr/bin/glowplug");
-    // The kernel runs this when a driver asks for another module.
+    // The kernel runs modprobe when a driver requests another module.
     archive.link("/sbin/modprobe", "../usr/bin/glowplug");
     archive.file(
         "/etc/hosts",

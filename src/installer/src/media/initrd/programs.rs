@@ -1,4 +1,4 @@
-//! Adds programs with the shared libraries that they need, found without running anything.
+//! Adds programs and the shared libraries that they need, which are found without running anything.
 
 use std::path::{Component, Path, PathBuf};
 
@@ -13,83 +13,86 @@ use super::archive::Archive;
 
 const MAX_PROGRAM_BYTES: u64 = 512 << 20;
 
-/// Where programs and libraries are taken from.
+/// The root filesystem that programs and libraries are taken from.
 pub struct System {
     root: PathBuf,
     pub architecture: Architecture,
 }
 
 impl System {
-    /// The one that `binary` runs on.
+    /// Describes the system at `root`, with the architecture that `binary` was built for.
     pub fn of(binary: &Path, root: &Path) -> Result<Self> {
         let architecture = Architecture::of_program(&files::read(binary, MAX_PROGRAM_BYTES)?);
         Ok(Self {
             root: root.canonicalize().context("--root")?,
-            architecture: architecture.context("--binary is no program for x86_64 or aarch64")?,
+            architecture: architecture
+                .context("--binary is not a program for x86_64 or aarch64")?,
         })
     }
 
-    fn outside(&self, path: &Path) -> PathBuf {
+    fn host_path(&self, path: &Path) -> PathBuf {
         self.root.join(path.strip_prefix("/").unwrap_or(path))
     }
 
     pub fn locate(&self, program: &Path) -> Result<PathBuf> {
-        let found = match self.root.parent() {
+        let located = match self.root.parent() {
             _ if program.components().count() > 1 => Some(program.to_owned()),
             None => process::find(&program.to_string_lossy()),
             Some(_) => (["usr/sbin", "usr/bin", "sbin", "bin"].into_iter())
                 .map(|folder| self.root.join(folder).join(program))
                 .find(|path| path.is_file()),
         };
-        found.context("it is not on PATH; install it, or give its path")
+        located.context("it is not on PATH; install it, or give its path")
     }
 
-    /// The program becomes `/usr/bin/NAME`, and libraries keep their paths.
+    /// Adds the program as `/usr/bin/NAME`. Its libraries keep their original paths.
     pub fn add(&self, archive: &mut Archive, name: &str, path: &Path) -> Result<()> {
         let bytes = files::read(path, MAX_PROGRAM_BYTES)?;
         let real = path.canonicalize()?;
         let real = Path::new("/").join(real.strip_prefix(&self.root).unwrap_or(&real));
-        let needs = Needs::of(&bytes, &real)
+        let needs = Dependencies::of(&bytes, &real)
             .context("it is not an ELF program; a script cannot run without a shell")?;
         ensure!(
             Architecture::of_program(&bytes) == Some(self.architecture),
-            "it is not for {}, as glowplug is; name a system of that architecture with --root",
+            "it is not for {}, which is glowplug's architecture; name a system of that architecture with --root",
             self.architecture
         );
         let in_bin = Path::new("/usr/bin").join(name);
-        if needs.is_relative && real != in_bin {
+        if needs.uses_origin && real != in_bin {
             archive.file(&real, bytes, 0o755);
             archive.link(in_bin, real);
         } else {
             archive.file(in_bin, bytes, 0o755);
         }
         let mut pending = self.libraries(&needs, &[])?;
-        // glibc opens this one by itself when a thread ends early, as cryptsetup's do.
+        // glibc loads this library at run time when a thread exits early, as cryptsetup's threads
+        // do.
         let unwinder = self.find_library("libgcc_s.so.1", &[]);
         pending.extend(unwinder.filter(|_| !needs.libraries.is_empty()));
         while let Some(library) = pending.pop() {
             if !archive.has(&library) {
-                let path = self.outside(&library);
+                let path = self.host_path(&library);
                 let bytes = files::read(&path, MAX_PROGRAM_BYTES)?;
-                let own = Needs::of(&bytes, &library)
+                let library_needs = Dependencies::of(&bytes, &library)
                     .with_context(|| format!("{} is not an ELF library", path.display()))?;
-                pending.extend(self.libraries(&own, &needs.folders)?);
+                pending.extend(self.libraries(&library_needs, &needs.folders)?);
                 archive.file(library, bytes, 0o755);
             }
         }
         Ok(())
     }
 
-    fn libraries(&self, needs: &Needs, inherited: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    fn libraries(&self, needs: &Dependencies, inherited: &[PathBuf]) -> Result<Vec<PathBuf>> {
         let folders = [&needs.folders[..], inherited].concat();
-        let found = needs.libraries.iter().map(|name| {
+        let paths = needs.libraries.iter().map(|name| {
             self.find_library(name, &folders)
                 .with_context(|| format!("its library {name} cannot be found"))
         });
-        found.chain(needs.interpreter.clone().map(Ok)).collect()
+        paths.chain(needs.interpreter.clone().map(Ok)).collect()
     }
 
-    /// Looks only where the loader will, since the initramfs has no ld.so.cache.
+    /// Searches only the folders that the dynamic loader will search, because the initramfs has no
+    /// ld.so.cache.
     fn find_library(&self, name: &str, first: &[PathBuf]) -> Option<PathBuf> {
         let multiarch = format!("{}-linux-gnu", self.architecture);
         let usual = [format!("/lib/{multiarch}"), format!("/usr/lib/{multiarch}")]
@@ -100,20 +103,20 @@ impl System {
             .cloned()
             .chain(usual.map(PathBuf::from))
             .map(|folder| folder.join(name))
-            .find(|path| self.outside(path).is_file())
+            .find(|path| self.host_path(path).is_file())
     }
 }
 
 #[derive(Default)]
-struct Needs {
+struct Dependencies {
     interpreter: Option<PathBuf>,
     libraries: Vec<String>,
     folders: Vec<PathBuf>,
-    /// Whether it finds libraries from where it lies itself.
-    is_relative: bool,
+    /// Whether the file finds libraries relative to its own location ($ORIGIN).
+    uses_origin: bool,
 }
 
-impl Needs {
+impl Dependencies {
     fn of(bytes: &[u8], path: &Path) -> Option<Self> {
         let file = ElfBytes::<AnyEndian>::minimal_parse(bytes).ok()?;
         let mut needs = Self::default();
@@ -140,9 +143,9 @@ impl Needs {
             match entry.d_tag {
                 abi::DT_NEEDED => needs.libraries.push(text()?.to_owned()),
                 abi::DT_RUNPATH | abi::DT_RPATH => {
-                    needs.is_relative |= text()?.contains("ORIGIN");
+                    needs.uses_origin |= text()?.contains("ORIGIN");
                     needs.folders.extend(text()?.split(':').map(|folder| {
-                        clean(
+                        normalise_path(
                             &folder
                                 .replace("${ORIGIN}", &origin)
                                 .replace("$ORIGIN", &origin),
@@ -156,7 +159,7 @@ impl Needs {
     }
 }
 
-fn clean(folder: &str) -> PathBuf {
+fn normalise_path(folder: &str) -> PathBuf {
     let mut path = PathBuf::from("/");
     for part in Path::new(folder).components() {
         match part {

@@ -1,4 +1,4 @@
-//! What firmware starts on the ISO: shim and GRUB in a FAT image under UEFI, and GRUB under a BIOS.
+//! The ISO's boot loaders: shim and GRUB in a FAT image for UEFI, and GRUB for BIOS.
 
 use anyhow::{Context, Result, ensure};
 
@@ -9,10 +9,10 @@ use super::fat;
 use super::volume::Extent;
 use crate::media::boot_folder::{BootFolder, shim_and_grub};
 
-/// Two of them must stay within the 32 MiB that El Torito can describe.
+/// Two loaders together must fit within the 32 MiB that El Torito can describe.
 const MAX_LOADER_BYTES: u64 = 15 << 20;
 const MBR_CODE_BYTES: usize = 432;
-/// Where GRUB keeps the place of the rest of itself.
+/// The offset at which GRUB stores the location of the rest of its image.
 const GRUB_BLOCK_LIST: usize = 2548;
 
 fn read(folder: &BootFolder, name: &str) -> Result<Vec<u8>> {
@@ -46,21 +46,25 @@ impl Bios {
         let (image, mbr) = (read(folder, "grub-cd.img")?, read(folder, "grub-mbr.img")?);
         ensure!(
             image.len() >= GRUB_BLOCK_LIST + 8 && mbr.len() >= MBR_CODE_BYTES,
-            "grub-cd.img or grub-mbr.img is cut short; run packaging/build-pxe again"
+            "grub-cd.img or grub-mbr.img is truncated; run packaging/build-pxe again"
         );
         Ok(Some(Self { image, mbr }))
     }
 
-    /// Tells the image where it lies. Returns it, with the code that finds it on a disk.
-    pub fn placed_at(mut self, own: Extent, descriptor: u32) -> (Vec<u8>, Vec<u8>) {
-        // Its first four blocks are for a CD alone, and the fifth loads the rest.
-        let fifth = own.offset() / 512 + 4;
-        self.image[GRUB_BLOCK_LIST..][..8].copy_from_slice(&(fifth + 1).to_le_bytes());
+    /// Patches the image with its location on the ISO. Returns the image, and the MBR code that
+    /// loads it when the ISO boots as a disk.
+    pub fn placed_at(mut self, extent: Extent, descriptor: u32) -> (Vec<u8>, Vec<u8>) {
+        // The image's first four blocks are used only when booting from a CD. The fifth block loads
+        // the rest.
+        let fifth_block = extent.offset() / 512 + 4;
+        self.image[GRUB_BLOCK_LIST..][..8].copy_from_slice(&(fifth_block + 1).to_le_bytes());
         let words = self.image[64..].as_chunks().0.iter();
-        let sum = words.fold(0u32, |sum, it| sum.wrapping_add(u32::from_le_bytes(*it)));
-        let table = [descriptor, own.sector, own.len, sum].map(u32::to_le_bytes);
+        let sum = words.fold(0u32, |sum, word| {
+            sum.wrapping_add(u32::from_le_bytes(*word))
+        });
+        let table = [descriptor, extent.sector, extent.len, sum].map(u32::to_le_bytes);
         self.image[8..24].copy_from_slice(table.as_flattened());
-        let code = [&self.mbr[..MBR_CODE_BYTES], &fifth.to_le_bytes()].concat();
+        let code = [&self.mbr[..MBR_CODE_BYTES], &fifth_block.to_le_bytes()].concat();
         (self.image, code)
     }
 }

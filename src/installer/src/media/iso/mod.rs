@@ -1,5 +1,5 @@
-//! One image that boots as a CD or as a disk, under a BIOS or UEFI. It needs no root, and the same
-//! inputs give the same bytes.
+//! Builds a hybrid ISO that boots as a CD or as a disk, under BIOS or UEFI. The build does not need
+//! root, and the same inputs produce the same bytes.
 
 mod fat;
 mod loaders;
@@ -39,7 +39,7 @@ pub struct Contents<'a> {
 
 enum Body {
     Bytes(Vec<u8>),
-    /// With its length. It is read only as the ISO is written.
+    /// A file's path and length. The file is not read until the ISO is written.
     File(PathBuf, u64),
 }
 
@@ -52,12 +52,14 @@ impl Body {
     }
 }
 
-/// All of its inputs have been checked.
+/// An ISO that is ready to be written. All of its inputs have been checked.
 pub struct Iso {
-    /// It changes with the arguments, the boot files, and the embedded files' names and sizes.
+    /// An ID that changes with the kernel arguments, the boot files, and the names and sizes of the
+    /// embedded files.
     pub id: String,
     pub len: u64,
-    /// Each at its offset, in order, with zeros between.
+    /// The ISO's contents with their offsets, in order. The gaps between them are filled with
+    /// zeros.
     pieces: Vec<(u64, Body)>,
 }
 
@@ -73,14 +75,14 @@ impl Iso {
         let mut digest = Sha256::new_with_prefix(format!("{:?}", contents.arguments));
         [&esp, &kernel, &initrd]
             .iter()
-            .for_each(|it| digest.update(it));
+            .for_each(|bytes| digest.update(bytes));
         (embedded.iter()).for_each(|(path, body)| digest.update(format!("{path} {}", body.len())));
         let digest = digest.finalize();
         let id = hex::encode_upper(&digest[..medium::ID_BYTES / 2]);
         (contents.arguments).push((medium::ARGUMENT.to_owned(), Some(id.clone())));
         let config = grub::config("/boot/vmlinuz", "/boot/initrd", &contents.arguments)?;
 
-        let own = [
+        let boot_files = [
             // Debian's signed GRUB finds its medium by this file.
             (".disk/info", b"glowplug\n".to_vec()),
             ("boot/grub/grub.cfg", config.into_bytes()),
@@ -88,12 +90,12 @@ impl Iso {
             ("boot/vmlinuz", kernel),
             ("boot/initrd", initrd),
         ];
-        let own = (bios.iter().map(|it| (BIOS, it.image.clone()))).chain(own);
-        let own = own.map(|(path, bytes)| (path.to_owned(), Body::Bytes(bytes)));
+        let boot_files = (bios.iter().map(|bios| (BIOS, bios.image.clone()))).chain(boot_files);
+        let boot_files = boot_files.map(|(path, bytes)| (path.to_owned(), Body::Bytes(bytes)));
         let guids = std::array::from_fn(|half| {
             Uuid::from_bytes(std::array::from_fn(|index| digest[16 * half + index]))
         });
-        let files = own.chain(embedded).collect();
+        let files = boot_files.chain(embedded).collect();
         Self::lay_out(id, guids, bios, files)
     }
 
@@ -103,17 +105,22 @@ impl Iso {
         bios: Option<Bios>,
         mut files: Vec<(String, Body)>,
     ) -> Result<Self> {
-        let sizes: Vec<_> = files.iter().map(|it| (&*it.0, it.1.len())).collect();
+        let sizes: Vec<_> = files
+            .iter()
+            .map(|(path, body)| (&**path, body.len()))
+            .collect();
         let volume = Volume::lay_out(&sizes)?;
-        // The backup table comes after the files. Some drives read ahead, and fail at the end.
+        // Leave room after the files for the backup GPT, and for drives that read ahead and fail at
+        // the end of the medium.
         let len = (u64::from(volume.end) * SECTOR + (512 << 10)).next_multiple_of(1 << 20);
         let mut table = table(len, guids, volume.extent(ESP))?.layout();
         let bios = bios.map(|bios| {
             let (image, code) = bios.placed_at(volume.extent(BIOS), FIRST_DESCRIPTOR);
             files[0].1 = Body::Bytes(image);
             table.head[..code.len()].copy_from_slice(&code);
-            // Some BIOSes boot only a disk with an active partition, and UEFI wants the first to
-            // be inactive. This one has no type, and one sector.
+            // Some BIOSes only boot a disk that has an active partition, but UEFI requires the
+            // first entry to be inactive. So add a second, active entry with no type and one
+            // sector.
             table.head[462..478].copy_from_slice(b"\x80\0\x01\0\0\0\x01\0\0\0\0\0\x01\0\0\0");
             volume.extent(BIOS)
         });
@@ -129,14 +136,14 @@ impl Iso {
     }
 
     pub fn write(self, path: &Path) -> Result<()> {
-        let (mut draft, mut written) = (TemporaryFile::new(path, 0o644)?, 0);
+        let (mut temporary, mut written) = (TemporaryFile::new(path, 0o644)?, 0);
         for (offset, body) in self.pieces {
-            draft.append(io::repeat(0).take(offset - written))?;
+            temporary.append(io::repeat(0).take(offset - written))?;
             written = offset + body.len();
             match body {
-                Body::Bytes(bytes) => drop(draft.append(Cursor::new(bytes))?),
+                Body::Bytes(bytes) => drop(temporary.append(Cursor::new(bytes))?),
                 Body::File(path, len) => {
-                    let copied = draft.append(File::open(&path)?.take(len + 1))?;
+                    let copied = temporary.append(File::open(&path)?.take(len + 1))?;
                     ensure!(
                         copied == len,
                         "{} changed while it was read",
@@ -145,7 +152,7 @@ impl Iso {
                 }
             }
         }
-        draft.publish()
+        temporary.publish()
     }
 }
 

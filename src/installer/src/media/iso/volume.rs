@@ -1,21 +1,21 @@
-//! An ISO 9660 volume's layout, with Rock Ridge names and an El Torito catalog. It holds no time, so
-//! the same files give the same bytes.
+//! Lays out an ISO 9660 volume with Rock Ridge names and an El Torito catalog. The volume records
+//! no real timestamps, so the same files produce the same bytes.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 
 pub const SECTOR: u64 = 2048;
-/// What fits a directory record beside the rest.
+/// The longest name that fits in a directory record along with the other fields.
 pub const MAX_NAME_BYTES: usize = 128;
 pub const MAX_FILE_BYTES: u64 = u32::MAX as u64;
-/// The partition table lies before this.
+/// The sector of the first volume descriptor. The partition table comes before it.
 pub const FIRST_DESCRIPTOR: u32 = 16;
 const PATH_TABLES: u32 = 19;
 const CATALOG: u32 = 21;
 const UEFI: u8 = 0xef;
 
-/// A first sector, and a length in bytes.
+/// A start sector and a length in bytes.
 #[derive(Clone, Copy, Default)]
 pub struct Extent {
     pub sector: u32,
@@ -28,12 +28,12 @@ impl Extent {
     }
 }
 
-/// Paths have no slash at either end, and the top folder's is empty.
+/// Paths have no leading or trailing slash, and the root folder's path is empty.
 pub struct Volume {
-    /// In the order of the path table, with each one's entries by their ISO names.
+    /// The folders in path table order, each with a map from its entries' ISO names to their paths.
     folders: Vec<(String, BTreeMap<String, String>)>,
     extents: BTreeMap<String, Extent>,
-    /// The first that is free.
+    /// The first free sector.
     pub end: u32,
 }
 
@@ -41,7 +41,7 @@ fn split(path: &str) -> (&str, &str) {
     path.rsplit_once('/').unwrap_or(("", path))
 }
 
-/// What a reader with no Rock Ridge sees.
+/// Returns the name that a reader without Rock Ridge support sees.
 fn plain_name(name: &str) -> String {
     let plain = |letter: char| match letter.is_ascii_alphanumeric() {
         true => letter.to_ascii_uppercase(),
@@ -50,12 +50,12 @@ fn plain_name(name: &str) -> String {
     name.chars().take(22).map(plain).collect()
 }
 
-/// A number in both byte orders.
-fn both(number: u32) -> Vec<u8> {
+/// Encodes a number in both byte orders, as ISO 9660 requires.
+fn both_endian_u32(number: u32) -> Vec<u8> {
     [number.to_le_bytes(), number.to_be_bytes()].concat()
 }
 
-fn short_both(number: u16) -> Vec<u8> {
+fn both_endian_u16(number: u16) -> Vec<u8> {
     [number.to_le_bytes(), number.to_be_bytes()].concat()
 }
 
@@ -68,11 +68,11 @@ fn record(name: &[u8], extent: Extent, is_folder: bool, rock_ridge: &[u8]) -> Ve
     let time = [100, 1, 1, 0, 0, 0, 0];
     let fixed = [
         &[0, 0][..],
-        &both(extent.sector),
-        &both(extent.len),
+        &both_endian_u32(extent.sector),
+        &both_endian_u32(extent.len),
         &time,
         &[u8::from(is_folder) << 1, 0, 0],
-        &short_both(1),
+        &both_endian_u16(1),
         &[name.len() as u8],
         name,
     ];
@@ -87,15 +87,15 @@ fn rock_ridge(kind: &[u8; 2], value: &[u8]) -> Vec<u8> {
 
 fn mode(is_folder: bool) -> Vec<u8> {
     let mode = if is_folder { 0o040555 } else { 0o100444 };
-    rock_ridge(b"PX", &[mode, 1, 0, 0].map(both).concat())
+    rock_ridge(b"PX", &[mode, 1, 0, 0].map(both_endian_u32).concat())
 }
 
 impl Volume {
-    /// The files lie in the order given, each from a new sector.
+    /// Places the files in the given order, each starting at a new sector.
     pub fn lay_out(files: &[(&str, u64)]) -> Result<Self> {
         let mut paths = BTreeSet::from([""]);
         for (path, _) in files {
-            paths.extend(path.match_indices('/').map(|(at, _)| &path[..at]));
+            paths.extend(path.match_indices('/').map(|(slash, _)| &path[..slash]));
         }
         let mut paths = Vec::from_iter(paths);
         paths.sort_by_key(|path| {
@@ -147,19 +147,24 @@ impl Volume {
 
     fn directory(&self, index: usize) -> Vec<u8> {
         let (path, entries) = &self.folders[index];
-        let mut own = mode(true);
+        let mut self_attributes = mode(true);
         if path.is_empty() {
             let extension = rock_ridge(b"ER", b"\x0a\0\0\x01RRIP_1991A");
-            own = [rock_ridge(b"SP", &[0xbe, 0xef, 0]), own, extension].concat();
+            self_attributes = [
+                rock_ridge(b"SP", &[0xbe, 0xef, 0]),
+                self_attributes,
+                extension,
+            ]
+            .concat();
         }
-        let mut bytes = record(&[0], self.extent(path), true, &own);
+        let mut bytes = record(&[0], self.extent(path), true, &self_attributes);
         bytes.extend(record(&[1], self.extent(split(path).0), true, &mode(true)));
         for (plain, path) in entries {
             let is_folder = !plain.contains(';');
             let name = rock_ridge(b"NM", &[&[0], split(path).1.as_bytes()].concat());
-            let more = [mode(is_folder), name].concat();
-            let record = record(plain.as_bytes(), self.extent(path), is_folder, &more);
-            // No record crosses into the next sector.
+            let attributes = [mode(is_folder), name].concat();
+            let record = record(plain.as_bytes(), self.extent(path), is_folder, &attributes);
+            // A record must not cross a sector boundary.
             if bytes.len() as u64 % SECTOR + record.len() as u64 > SECTOR {
                 bytes = pad(bytes, SECTOR);
             }
@@ -171,11 +176,14 @@ impl Volume {
     fn path_table(&self, is_big_endian: bool) -> Vec<u8> {
         let entry = |(path, _): &(String, _)| {
             let (parent, name) = split(path);
-            let name = Some(plain_name(name)).filter(|it| !it.is_empty());
+            let name = Some(plain_name(name)).filter(|name| !name.is_empty());
             let name = name.unwrap_or("\0".to_owned());
-            let parent = self.folders.iter().position(|(own, _)| own == parent);
-            let parent = short_both(parent.unwrap_or(0) as u16 + 1);
-            let (sector, half) = (both(self.extent(path).sector), usize::from(is_big_endian));
+            let parent = self.folders.iter().position(|(folder, _)| folder == parent);
+            let parent = both_endian_u16(parent.unwrap_or(0) as u16 + 1);
+            let (sector, half) = (
+                both_endian_u32(self.extent(path).sector),
+                usize::from(is_big_endian),
+            );
             let numbers = [&sector[4 * half..][..4], &parent[2 * half..][..2]].concat();
             pad(
                 [&[name.len() as u8, 0], &numbers[..], name.as_bytes()].concat(),
@@ -193,10 +201,10 @@ impl Volume {
             text("", 32),
             text("GLOWPLUG", 32),
             vec![0; 8],
-            both(sectors),
+            both_endian_u32(sectors),
             vec![0; 32],
-            [1, 1, SECTOR as u16].map(short_both).concat(),
-            both(self.path_table(false).len() as u32),
+            [1, 1, SECTOR as u16].map(both_endian_u16).concat(),
+            both_endian_u32(self.path_table(false).len() as u32),
             [PATH_TABLES.to_le_bytes(), [0; 4]].concat(),
             [(PATH_TABLES + 1).to_be_bytes(), [0; 4]].concat(),
             record(&[0], self.extent(""), true, &[]),
@@ -207,7 +215,8 @@ impl Volume {
         .concat()
     }
 
-    /// All from the first descriptor to the first file. `sectors` is the size of the whole.
+    /// Returns everything from the first descriptor up to the first file. `sectors` is the size of
+    /// the whole ISO.
     pub fn head(&self, id: &str, sectors: u32, bios: Option<Extent>, uefi: Extent) -> Vec<u8> {
         let mut boot_record = b"\0CD001\x01EL TORITO SPECIFICATION".to_vec();
         boot_record.resize(71, 0);
@@ -227,7 +236,7 @@ impl Volume {
 }
 
 fn catalog(bios: Option<Extent>, uefi: Extent) -> Vec<u8> {
-    // How much of the image the firmware loads is counted in blocks of 512 bytes.
+    // The amount that the firmware loads is counted in 512-byte blocks.
     let entry = |image: Extent, blocks: u32| {
         let place = [
             &(blocks as u16).to_le_bytes()[..],

@@ -1,5 +1,5 @@
-//! Foresees what Ignition will do to the disks at the installed system's first boot: what it
-//! destroys, what it counts on finding, and where it would fail.
+//! Predicts what Ignition will do to the disks at the installed system's first boot: what it will
+//! destroy, what it expects to find, and where it would fail.
 
 mod names;
 mod nodes;
@@ -11,9 +11,9 @@ use anyhow::Result;
 
 use glowplug_ignition::model::{Disk, Filesystem, Luks, Raid, Section, Storage};
 
+use super::desired::DesiredContent;
 use super::layers::{Disks, INSTALL, Layer, PlannedDisk, Reuse};
 use super::plan::{Action, StoragePlan};
-use super::wish::Wish;
 use crate::disk::acts::{Act, Cause, Harm};
 use crate::disk::gpt::{Partition, Table};
 use crate::disk::names::BOOT_DISK;
@@ -23,35 +23,37 @@ use crate::storage::section;
 pub struct FirstBoot {
     pub acts: Vec<Act>,
     pub reused: Vec<Reuse>,
-    /// Why the boot would stop.
+    /// The reasons why the first boot would fail.
     pub failures: Vec<String>,
-    /// The install disk's table, with the partitions that the config wants on the boot disk by that
-    /// name.
+    /// The install disk's table, including the partitions that the config requests on `BOOT_DISK`.
     pub table: Table,
     disks: Disks,
     kept: Vec<Partition>,
-    /// What each layer holds, where a snippet or the config itself has decided that.
-    made: HashMap<Layer, Option<Found>>,
+    /// What each layer will hold, for the layers whose content a snippet or the config determines.
+    planned_content: HashMap<Layer, Option<Found>>,
     /// The layers that the config puts something on.
-    named: Vec<Layer>,
-    /// The arrays that snippets have come first in `disks`.
-    arrays_before: usize,
-    /// Whether the system moves itself onto what the config makes, so that its partitions may go.
+    used_layers: Vec<Layer>,
+    /// The number of arrays that the snippets define. They come first in `disks`.
+    snippet_array_count: usize,
+    /// Whether the system moves itself onto filesystems that the config creates. If so, the image's
+    /// partitions may be removed.
     moves_system: bool,
-    /// Whether the config names a disk that cannot be found from here.
+    /// Whether the config names a disk that cannot be found at install time.
     has_unknown_disks: bool,
 }
 
-/// A layer that a name may mean.
+/// A layer that a device name may refer to.
 #[derive(Clone, Copy)]
-struct Meaning {
+struct Candidate {
     layer: Layer,
-    /// A guess is enough to protect data, but not to say that the boot would fail.
-    is_sure: bool,
+    /// Whether the name certainly refers to this layer. A guess is enough to protect data, but not
+    /// enough to report that the boot would fail.
+    is_certain: bool,
 }
 
 impl FirstBoot {
-    /// `cleared` are the other installs, as they will be left.
+    /// `cleared` holds the disks of other installs, in the state that this install will leave them
+    /// in.
     pub fn foresee(
         plan: &StoragePlan,
         cleared: Vec<PlannedDisk>,
@@ -70,18 +72,19 @@ impl FirstBoot {
             reused: Vec::new(),
             failures: Vec::new(),
             table: plan.install.table.clone(),
-            arrays_before: disks.arrays.len(),
+            snippet_array_count: disks.arrays.len(),
             disks,
             kept: plan.install.kept.clone(),
-            made: plan.made.clone(),
-            named: Vec::new(),
+            planned_content: plan.planned_content.clone(),
+            used_layers: Vec::new(),
         };
         for (wanted, (step, _)) in plan.storage.filesystems.iter().zip(&plan.filesystems) {
             if step.action != Action::Reuse {
                 boot.add_option_devices(&wanted.options, Cause::Snippet("options"))?;
             }
         }
-        // Where the system lacks that name, the install makes those partitions itself.
+        // If the installed system has no `BOOT_DISK` link, the install creates those partitions
+        // itself.
         let is_made_now = |disk: &&Disk| disk.device == BOOT_DISK && layout.moves_to.is_none();
         let (on_boot_disk, others): (Vec<_>, Vec<_>) = config.disks.iter().partition(is_made_now);
         on_boot_disk
@@ -90,7 +93,7 @@ impl FirstBoot {
         boot.table.partitions = boot.disks.all[INSTALL].partitions().to_vec();
         others
             .into_iter()
-            .try_for_each(|wanted| boot.partition(config, &with_places_given(wanted)))?;
+            .try_for_each(|wanted| boot.partition(config, &with_explicit_bounds(wanted)))?;
         config
             .raid
             .iter()
@@ -105,22 +108,23 @@ impl FirstBoot {
             .enumerate()
             .try_for_each(|(index, wanted)| boot.filesystem(config, index, wanted))?;
         boot.check_labels(config);
-        boot.add_unfilled(&plan.install.table.partitions)?;
+        boot.add_unformatted(&plan.install.table.partitions)?;
         Ok(boot)
     }
 
-    /// Every disk that the config or a snippet names.
+    /// Returns every disk that the config or a snippet names.
     pub fn disks(&self) -> &[PlannedDisk] {
         &self.disks.all
     }
 
-    /// The partitions that the install disk will have, in which no old signature may be found.
+    /// Returns the install disk's future partitions, apart from the image's. They must not contain
+    /// old signatures.
     pub fn partitions(&self) -> Vec<Range<u64>> {
         let is_new = |partition: &&Partition| {
             self.disks
                 .shipped
                 .iter()
-                .all(|it| it.range.start != partition.range.start)
+                .all(|in_image| in_image.range.start != partition.range.start)
         };
         self.disks.all[INSTALL]
             .partitions()
@@ -131,11 +135,11 @@ impl FirstBoot {
     }
 
     fn partition(&mut self, config: &Storage, wanted: &Disk) -> Result<()> {
-        let found = self.meanings_of_disk(&wanted.device)?;
-        let Some(Meaning {
+        let resolved = self.disk_candidate(&wanted.device)?;
+        let Some(Candidate {
             layer: Layer::OnDisk(index, None),
-            is_sure,
-        }) = found
+            is_certain,
+        }) = resolved
         else {
             self.has_unknown_disks = true;
             return Ok(());
@@ -146,48 +150,52 @@ impl FirstBoot {
         let outcome = disk.partition(wanted);
         self.acts
             .extend(disk.table_acts(&before, Cause::FirstBoot)?);
-        let stays = |number: u32| {
+        let survives = |number: u32| {
             let old = before.iter().find(|old| old.number == number);
             disk.partitions()
                 .iter()
                 .any(|new| new.number == number && old.is_some_and(|old| new.covers(&old.range)))
         };
-        self.made.retain(|layer, _| match *layer {
-            Layer::OnDisk(own, Some(number)) if own == index => stays(number),
+        self.planned_content.retain(|layer, _| match *layer {
+            Layer::OnDisk(disk_index, Some(number)) if disk_index == index => survives(number),
             _ => true,
         });
         match outcome {
             _ if index != INSTALL => {}
-            Err(error) if is_sure => self
+            Err(error) if is_certain => self
                 .failures
                 .push(format!("the disk {}: {error:#}", wanted.device)),
             Ok(()) if self.moves_system => {}
-            Ok(()) if is_sure && wanted.wipe_table => self.failures.push(format!(
-                "{} is the install disk, which wipe_table would take from under the \
-                 running system; leave that out",
+            Ok(()) if is_certain && wanted.wipe_table => self.failures.push(format!(
+                "{} is the install disk, and wipe_table would remove its partitions from under the \
+                 running system; remove wipe_table",
                 wanted.device
             )),
-            // The guess was a poor one.
+            // The name was probably guessed wrongly, so the install disk's table is restored.
             _ if wanted.wipe_table => disk.table = Some(self.table.clone()),
-            Ok(()) if is_sure => self.check_shipped(&before, config),
+            Ok(()) if is_certain => self.check_image_partitions(&before, config),
             _ => {}
         }
         Ok(())
     }
 
-    /// The system cannot boot without these, and its root survives only if it stays whole or is
-    /// made anew.
-    fn check_shipped(&mut self, before: &[Partition], config: &Storage) {
+    /// Checks that the config keeps the image's partitions that the system needs to boot. The root
+    /// partition must either stay intact or be recreated.
+    fn check_image_partitions(&mut self, before: &[Partition], config: &Storage) {
         let (layout, now) = (self.disks.layout, self.disks.all[INSTALL].partitions());
         let by_name = format!("label/{}", layout.root);
-        for old in before
-            .iter()
-            .filter(|old| self.disks.shipped.iter().any(|it| it.guid == old.guid))
-        {
+        for old in before.iter().filter(|old| {
+            self.disks
+                .shipped
+                .iter()
+                .any(|in_image| in_image.guid == old.guid)
+        }) {
             let is_moved = now.iter().all(|new| new.range.start != old.range.start);
-            let remakes = |it: &Filesystem| {
-                (it.label == layout.root || it.device.ends_with(&by_name))
-                    && (it.wipe_filesystem || is_moved || it.device.starts_with("/dev/mapper/"))
+            let remakes = |filesystem: &Filesystem| {
+                (filesystem.label == layout.root || filesystem.device.ends_with(&by_name))
+                    && (filesystem.wipe_filesystem
+                        || is_moved
+                        || filesystem.device.starts_with("/dev/mapper/"))
             };
             let is_needed = layout.needed.contains(&old.label.as_str())
                 || (old.label == layout.root && !config.filesystems.iter().any(remakes));
@@ -200,7 +208,8 @@ impl FirstBoot {
         }
     }
 
-    /// A filesystem that takes the label of one of the image's must take its place too.
+    /// If the config creates a filesystem with the label of one of the image's filesystems, it must
+    /// also replace that filesystem.
     fn check_labels(&mut self, config: &Storage) {
         let disk = &self.disks.all[INSTALL];
         if self.has_unknown_disks && !disk.target.is_hardware() {
@@ -210,20 +219,20 @@ impl FirstBoot {
         for label in layout
             .unique_labels
             .iter()
-            .filter(|own| **own != layout.root)
+            .filter(|label| **label != layout.root)
         {
             let is_made = config
                 .filesystems
                 .iter()
-                .any(|it| it.label == *label && it.wipe_filesystem);
-            let stays = |it: &Partition| {
-                it.label == *label
-                    && self.disks.shipped.contains(it)
+                .any(|filesystem| filesystem.label == *label && filesystem.wipe_filesystem);
+            let is_kept = |partition: &Partition| {
+                partition.label == *label
+                    && self.disks.shipped.contains(partition)
                     && !self
-                        .named
-                        .contains(&Layer::OnDisk(INSTALL, Some(it.number)))
+                        .used_layers
+                        .contains(&Layer::OnDisk(INSTALL, Some(partition.number)))
             };
-            if is_made && disk.partitions().iter().any(stays) {
+            if is_made && disk.partitions().iter().any(is_kept) {
                 self.failures.push(format!(
                     "it makes a second filesystem labelled {label}; the install disk must be one of a mirror's devices"
                 ));
@@ -231,19 +240,21 @@ impl FirstBoot {
         }
     }
 
-    /// Ignition makes an array anew every time, which keeps the data of one that was made the same
+    /// Ignition always recreates an array. The data survives if the old array was created the same
     /// way.
     fn array(&mut self, config: &Storage, wanted: &Raid) -> Result<()> {
         let mut members = Vec::new();
         for name in &wanted.devices {
-            for Meaning { layer, .. } in self.devices(name, Some("RAID array"))? {
-                let found = self.content(layer)?;
-                if found.as_ref().is_some_and(|it| it.kind == "md RAID")
+            for Candidate { layer, .. } in self.devices(name, Some("RAID array"))? {
+                let content = self.content(layer)?;
+                if content
+                    .as_ref()
+                    .is_some_and(|content| content.kind == "md RAID")
                     && !section::wipes_array(config, &wanted.name)
                 {
                     self.add_reuse(layer, name, "the array", "wipe_filesystem");
                 }
-                self.add_act(Harm::Erase, "RAID array", name, found, layer);
+                self.add_operation(Harm::Erase, "RAID array", name, content, layer);
                 members.push(layer);
             }
         }
@@ -252,20 +263,23 @@ impl FirstBoot {
     }
 
     fn volume(&mut self, wanted: &Luks) -> Result<()> {
-        let wish = Wish::of_volume(wanted);
-        let devices = self.devices(&wanted.device, wanted.wipe_volume.then_some(wish.flag))?;
+        let desired = DesiredContent::of_volume(wanted);
+        let devices = self.devices(
+            &wanted.device,
+            wanted.wipe_volume.then_some(desired.wipe_setting),
+        )?;
         let can_reuse = wanted.key_file.source.is_some() && !wanted.has(Luks::clevis);
-        for &meaning in &devices {
+        for &candidate in &devices {
             if !can_reuse
-                && !wish.wipes
-                && self.is_cleared(meaning.layer)
-                && !self.is_shipped(meaning.layer)
+                && !desired.wipes
+                && self.is_cleared(candidate.layer)
+                && !self.holds_image_data(candidate.layer)
             {
-                self.made.insert(meaning.layer, None);
+                self.planned_content.insert(candidate.layer, None);
             }
-            if self.fill(meaning, &wanted.device, &wish)?
-                && meaning.is_sure
-                && (!can_reuse || self.is_luks_1(meaning.layer)?)
+            if self.predict_format(candidate, &wanted.device, &desired)?
+                && candidate.is_certain
+                && (!can_reuse || self.is_luks_1(candidate.layer)?)
             {
                 self.failures.push(format!(
                     "{} holds LUKS, which Ignition reuses only in version 2, with a key file and \
@@ -274,55 +288,59 @@ impl FirstBoot {
                 ));
             }
         }
-        // A name with several meanings stands for them all, as an array would.
+        // A name that may refer to several layers is modelled as an array of all of them.
         let layer = match devices[..] {
             [only] => only.layer,
             _ => {
-                self.disks
-                    .arrays
-                    .push((String::new(), devices.iter().map(|it| it.layer).collect()));
+                self.disks.arrays.push((
+                    String::new(),
+                    devices.iter().map(|device| device.layer).collect(),
+                ));
                 Layer::Raid(self.disks.arrays.len() - 1)
             }
         };
-        // It shows what a snippet put into the same volume.
+        // If a snippet set up the same volume, the volume still holds what the snippet put in it.
         let earlier = self
             .disks
             .volumes
             .iter()
-            .position(|(_, beneath)| *beneath == layer && !wanted.wipe_volume);
-        let inside = earlier.and_then(|earlier| self.made.remove(&Layer::Luks(earlier)));
-        self.made
-            .extend(inside.map(|found| (Layer::Luks(self.disks.volumes.len()), found)));
+            .position(|(_, underlying)| *underlying == layer && !wanted.wipe_volume);
+        let inside = earlier.and_then(|earlier| self.planned_content.remove(&Layer::Luks(earlier)));
+        self.planned_content
+            .extend(inside.map(|content| (Layer::Luks(self.disks.volumes.len()), content)));
         self.disks.volumes.push((wanted.name.clone(), layer));
         Ok(())
     }
 
     fn filesystem(&mut self, config: &Storage, index: usize, wanted: &Filesystem) -> Result<()> {
-        let wish = Wish::of(wanted, self.disks.layout);
-        for meaning in self.devices(&wanted.device, wanted.wipe_filesystem.then_some(wish.flag))? {
-            if !wish.kind.is_empty() {
-                self.fill(meaning, &wanted.device, &wish)?;
+        let desired = DesiredContent::of(wanted, self.disks.layout);
+        for candidate in self.devices(
+            &wanted.device,
+            wanted.wipe_filesystem.then_some(desired.wipe_setting),
+        )? {
+            if !desired.kind.is_empty() {
+                self.predict_format(candidate, &wanted.device, &desired)?;
             }
-            if self.made.contains_key(&meaning.layer) {
+            if self.planned_content.contains_key(&candidate.layer) {
                 self.add_option_devices(&wanted.options, Cause::FirstBoot("options"))?;
-            } else if self.disks.shipped_at(meaning.layer).is_none() {
-                self.add_nodes(config, index, meaning);
+            } else if self.disks.image_partition_at(candidate.layer).is_none() {
+                self.add_nodes(config, index, candidate);
             }
         }
         Ok(())
     }
 
-    /// A partition that the config makes and puts nothing on is meant to show what it showed
-    /// before.
-    fn add_unfilled(&mut self, before: &[Partition]) -> Result<()> {
+    /// If the config creates a partition and puts nothing on it, the user expects the partition's
+    /// old content to still be there.
+    fn add_unformatted(&mut self, before: &[Partition]) -> Result<()> {
         for new in self.disks.all[INSTALL].partitions().to_vec() {
             let layer = Layer::OnDisk(INSTALL, Some(new.number));
-            let is_left = !self.named.contains(&layer)
-                && !self.is_shipped(layer)
+            let is_unformatted = !self.used_layers.contains(&layer)
+                && !self.holds_image_data(layer)
                 && !before.iter().any(|old| old.range.start == new.range.start);
-            if is_left && let Some(found) = self.content(layer)? {
+            if is_unformatted && let Some(content) = self.content(layer)? {
                 let what =
-                    format!("{found} on partition {new}, which the Ignition config makes again");
+                    format!("{content} on partition {new}, which the Ignition config makes again");
                 let reuse = self.disks.reuse(layer, what, "wipe_filesystem");
                 self.reused.extend(reuse.is_whole.then_some(reuse));
             }
@@ -330,12 +348,13 @@ impl FirstBoot {
         Ok(())
     }
 
-    /// A maker's options can name more devices, such as a journal's, which it formats too.
+    /// Records the devices named in mkfs options, such as an external journal, because mkfs formats
+    /// those too.
     fn add_option_devices(&mut self, options: &[String], cause: Cause) -> Result<()> {
         let words = options.iter().flat_map(|option| option.split([',', '=']));
         for name in words.filter(|word| word.starts_with("/dev/") && !word.ends_with("random")) {
-            for Meaning { layer, .. } in self.meanings(name)? {
-                let extents = self.disks.beneath(layer);
+            for Candidate { layer, .. } in self.candidates(name)? {
+                let extents = self.disks.underlying(layer);
                 self.acts.extend(
                     (!extents.is_empty()).then(|| Act::new(Harm::Format, cause, name, extents)),
                 );
@@ -348,131 +367,149 @@ impl FirstBoot {
         let extent = self
             .disks
             .extent(layer)
-            .filter(|_| !self.made.contains_key(&layer));
-        extent.map_or(Ok(false), |it| {
-            Ok(it.disk.read_at(it.range.start + 6, 2)? == [0, 1])
+            .filter(|_| !self.planned_content.contains_key(&layer));
+        extent.map_or(Ok(false), |extent| {
+            Ok(extent.disk.read_at(extent.range.start + 6, 2)? == [0, 1])
         })
     }
 
-    /// Follows Ignition's rules for a filesystem or a volume, and says whether one is reused.
-    fn fill(
+    /// Applies Ignition's rules for a filesystem or a LUKS volume, and returns whether existing
+    /// content is reused.
+    fn predict_format(
         &mut self,
-        Meaning { layer, is_sure }: Meaning,
+        Candidate { layer, is_certain }: Candidate,
         name: &str,
-        wish: &Wish<'_>,
+        desired: &DesiredContent<'_>,
     ) -> Result<bool> {
-        let found = self.content(layer)?;
-        let is_seen = matches!(layer, Layer::OnDisk(..)) || self.made.contains_key(&layer);
-        if wish.wipes && is_sure && !self.moves_system {
+        let content = self.content(layer)?;
+        let is_known =
+            matches!(layer, Layer::OnDisk(..)) || self.planned_content.contains_key(&layer);
+        if desired.wipes && is_certain && !self.moves_system {
             self.check_wipe(layer);
         }
-        if wish.wipes || found.is_none() {
+        if desired.wipes || content.is_none() {
             self.failures.extend(
-                wish.check_uuid()
+                desired
+                    .check_uuid()
                     .err()
                     .map(|error| format!("{name}: {error}")),
             );
         }
-        match found {
-            _ if wish.wipes => self.add_act(Harm::Erase, wish.flag, name, found, layer),
-            // The image's own names are not known until it has been written.
-            Some(found) if self.is_shipped(layer) => {
-                if is_sure && found.label == self.disks.layout.root && found.kind != wish.kind {
+        match content {
+            _ if desired.wipes => {
+                self.add_operation(Harm::Erase, desired.wipe_setting, name, content, layer)
+            }
+            // The labels and UUIDs in the image are not known until the image has been written.
+            Some(content) if self.holds_image_data(layer) => {
+                if is_certain
+                    && content.label == self.disks.layout.root
+                    && content.kind != desired.kind
+                {
                     self.failures
-                        .push(format!("{name}: {}", wish.mismatch(&found)));
+                        .push(format!("{name}: {}", desired.mismatch(&content)));
                 }
                 return Ok(false);
             }
-            Some(found) if wish.is_met_by(&found) => {
-                self.add_reuse(layer, name, &found.to_string(), wish.flag);
+            Some(content) if desired.is_satisfied_by(&content) => {
+                self.add_reuse(layer, name, &content.to_string(), desired.wipe_setting);
                 return Ok(true);
             }
-            Some(found) if !self.is_cleared(layer) => {
+            Some(content) if !self.is_cleared(layer) => {
                 self.failures
-                    .extend(is_sure.then(|| format!("{name}: {}", wish.mismatch(&found))));
+                    .extend(is_certain.then(|| format!("{name}: {}", desired.mismatch(&content))));
                 return Ok(false);
             }
-            _ if is_seen => self.add_act(Harm::Format, "format", name, None, layer),
-            // Ignition formats it only if it finds nothing that it knows.
+            _ if is_known => self.add_operation(Harm::Format, "format", name, None, layer),
+            // The content cannot be inspected, and Ignition formats the device only if it
+            // recognises nothing on it.
             _ => {
-                if matches!(layer, Layer::Raid(index) if index < self.arrays_before) {
-                    self.add_reuse(layer, name, "the array", wish.flag);
+                if matches!(layer, Layer::Raid(index) if index < self.snippet_array_count) {
+                    self.add_reuse(layer, name, "the array", desired.wipe_setting);
                 }
                 return Ok(false);
             }
         }
-        self.made.insert(layer, wish.made());
+        self.planned_content
+            .insert(layer, desired.planned_content());
         Ok(false)
     }
 
-    /// Notes a wipe of a partition that the system cannot boot without.
+    /// Records a failure if the layer being wiped is a partition that the system needs to boot.
     fn check_wipe(&mut self, layer: Layer) {
         let layout = self.disks.layout;
-        let is_needed = |it: &&Partition| {
-            layout.needed.contains(&it.label.as_str()) && layout.any_format != Some(&it.label)
+        let is_needed = |partition: &&Partition| {
+            layout.needed.contains(&partition.label.as_str())
+                && layout.any_format != Some(&partition.label)
         };
-        if let Some(needed) = self.disks.shipped_at(layer).filter(is_needed) {
+        if let Some(needed) = self.disks.image_partition_at(layer).filter(is_needed) {
             self.failures.push(format!(
-                "it wipes the image's partition {needed}; leave that out"
+                "it wipes the image's partition {needed}, which the system needs to boot; remove that wipe"
             ));
         }
     }
 
-    /// Ignition takes a device that holds only a partition table for blank.
+    /// Returns the layer's content as Ignition sees it. Ignition treats a device that holds only a
+    /// partition table as blank.
     fn content(&self, layer: Layer) -> Result<Option<Found>> {
-        let on_disk = || Ok(self.disks.content(layer)?.filter(|found| !found.is_table()));
-        self.made
+        let on_disk = || {
+            Ok(self
+                .disks
+                .content(layer)?
+                .filter(|content| !content.is_table()))
+        };
+        self.planned_content
             .get(&layer)
-            .map_or_else(on_disk, |made| Ok(made.clone()))
+            .map_or_else(on_disk, |planned_content| Ok(planned_content.clone()))
     }
 
-    fn is_shipped(&self, layer: Layer) -> bool {
-        self.disks.shipped_at(layer).is_some() && !self.made.contains_key(&layer)
+    fn holds_image_data(&self, layer: Layer) -> bool {
+        self.disks.image_partition_at(layer).is_some() && !self.planned_content.contains_key(&layer)
     }
 
-    /// Whether the install removes what the layer holds now, unless the config reuses it.
+    /// Whether the install removes the layer's current content, unless the config reuses it.
     fn is_cleared(&self, layer: Layer) -> bool {
         let start = self.disks.extent(layer).map(|extent| extent.range.start);
         matches!(layer, Layer::OnDisk(INSTALL, _))
-            && !self.made.contains_key(&layer)
+            && !self.planned_content.contains_key(&layer)
             && self.kept.iter().all(|kept| Some(kept.range.start) != start)
     }
 
-    fn add_act(
+    fn add_operation(
         &mut self,
         harm: Harm,
         setting: &'static str,
         name: &str,
-        found: Option<Found>,
+        content: Option<Found>,
         layer: Layer,
     ) {
-        let holds = found
-            .map(|found| format!(", which holds {found}"))
+        let holds = content
+            .map(|content| format!(", which holds {content}"))
             .unwrap_or_default();
         self.acts.push(Act::new(
             harm,
             Cause::FirstBoot(setting),
             format!("{name}{holds}"),
-            self.disks.beneath(layer),
+            self.disks.underlying(layer),
         ));
     }
 
-    fn add_reuse(&mut self, layer: Layer, name: &str, found: &str, wipe_setting: &'static str) {
-        if !self.made.contains_key(&layer) {
-            let what = format!("{found} on {name}, which the Ignition config would reuse");
+    fn add_reuse(&mut self, layer: Layer, name: &str, content: &str, wipe_setting: &'static str) {
+        if !self.planned_content.contains_key(&layer) {
+            let what = format!("{content} on {name}, which the Ignition config would reuse");
             self.reused
                 .push(self.disks.reuse(layer, what, wipe_setting));
         }
     }
 }
 
-/// Where an entry may be wiped, newer Ignition compares even a start or size that is not given.
-fn with_places_given(wanted: &Disk) -> Disk {
+/// Sets a missing start or size to 0 in entries that may be wiped, because newer Ignition compares
+/// those values even if the config omits them.
+fn with_explicit_bounds(wanted: &Disk) -> Disk {
     let mut disk = wanted.clone();
     for entry in disk
         .partitions
         .iter_mut()
-        .filter(|it| it.wipe_partition_entry)
+        .filter(|entry| entry.wipe_partition_entry)
     {
         entry.start_mib.get_or_insert(0);
         entry.size_mib.get_or_insert(0);

@@ -1,11 +1,11 @@
-//! What a device's name in the installed system's config will mean at the first boot.
+//! Predicts which device a name in the installed system's config will refer to at the first boot.
 
 use std::path::Path;
 
 use anyhow::Result;
 use tracing::debug;
 
-use super::{FirstBoot, Meaning};
+use super::{Candidate, FirstBoot};
 use crate::disk::acts::{Act, Cause, Extent, Harm};
 use crate::disk::gpt::Partition;
 use crate::disk::names::{self, Spot};
@@ -14,7 +14,7 @@ use crate::disk::tag;
 use crate::storage::layers::{INSTALL, Layer};
 use crate::storage::stack_names;
 
-/// A machine's first disk, which is the likeliest to be the one that it boots from.
+/// The usual names of a machine's first disk, which is the one that it most likely boots from.
 const FIRST_DISKS: [&str; 5] = [
     "/dev/sda",
     "/dev/vda",
@@ -24,10 +24,10 @@ const FIRST_DISKS: [&str; 5] = [
 ];
 
 impl FirstBoot {
-    /// The disk that a name which is no tag will mean, and the partition's number.
-    fn locate(&mut self, name: &str) -> Option<Meaning> {
+    /// Resolves a name that is not a label or UUID to a disk, and optionally a partition number.
+    fn locate(&mut self, name: &str) -> Option<Candidate> {
         let is_hardware = self.disks.all[INSTALL].target.is_hardware();
-        // An image is not booted beside the host's disks.
+        // An image file will not be booted on this host, so the host's disks will not be there.
         let is_there =
             |spot: &Spot| is_hardware || !names::is_hardware(&self.disks.machine, &spot.disk);
         if let Some(spot) = self.disks.spot(name).ok().filter(is_there) {
@@ -37,11 +37,11 @@ impl FirstBoot {
                 .inspect_err(|error| debug!("{name}: {error:#}"))
                 .ok()?;
             let device = self.disks.all[index].target.device.as_ref();
-            let is_sure =
+            let is_certain =
                 index == INSTALL || !device.is_some_and(|device| device.is_kernel_name(name));
-            return Some(Meaning {
+            return Some(Candidate {
                 layer: Layer::OnDisk(index, spot.partition),
-                is_sure,
+                is_certain,
             });
         }
         let rest = FIRST_DISKS
@@ -52,34 +52,40 @@ impl FirstBoot {
         } else {
             Some(rest.trim_start_matches('p').parse().ok()?)
         };
-        Some(Meaning {
+        Some(Candidate {
             layer: Layer::OnDisk(INSTALL, partition),
-            is_sure: false,
+            is_certain: false,
         })
     }
 
-    pub(super) fn meanings(&mut self, name: &str) -> Result<Vec<Meaning>> {
+    pub(super) fn candidates(&mut self, name: &str) -> Result<Vec<Candidate>> {
         if let Some(layer) = self.disks.stacked(name) {
-            return Ok(vec![Meaning {
+            return Ok(vec![Candidate {
                 layer,
-                is_sure: true,
+                is_certain: true,
             }]);
         }
         let Some((tag, value)) = tag::parse(name) else {
-            // Nobody formats the whole of the disk that they boot from.
-            let is_likely = |it: &Meaning| it.is_sure || it.layer != Layer::OnDisk(INSTALL, None);
+            // Nobody formats their whole boot disk, so that guess is discarded.
+            let is_likely = |candidate: &Candidate| {
+                candidate.is_certain || candidate.layer != Layer::OnDisk(INSTALL, None)
+            };
             return Ok(Vec::from_iter(self.locate(name).filter(is_likely)));
         };
-        let bears =
-            |found: &Option<Found>| found.as_ref().is_some_and(|found| found.bears(tag, &value));
+        let has_tag = |content: &Option<Found>| {
+            content
+                .as_ref()
+                .is_some_and(|content| content.bears(tag, &value))
+        };
         let mut layers: Vec<_> = self
-            .made
+            .planned_content
             .iter()
-            .filter(|(_, found)| bears(found))
+            .filter(|(_, content)| has_tag(content))
             .map(|(&layer, _)| layer)
             .collect();
-        let looks_further = layers.is_empty() && self.disks.all[INSTALL].target.is_hardware();
-        for spot in self.disks.tagged(tag, &value, looks_further)? {
+        let searches_other_disks =
+            layers.is_empty() && self.disks.all[INSTALL].target.is_hardware();
+        for spot in self.disks.tagged(tag, &value, searches_other_disks)? {
             let layer = Layer::OnDisk(self.disks.open(&spot.disk, name)?, spot.partition);
             if !layers.contains(&layer) {
                 layers.push(layer);
@@ -87,74 +93,83 @@ impl FirstBoot {
         }
         Ok(layers
             .iter()
-            .map(|&layer| Meaning {
+            .map(|&layer| Candidate {
                 layer,
-                is_sure: layers.len() == 1,
+                is_certain: layers.len() == 1,
             })
             .collect())
     }
 
-    /// The layers that a device of the config may be. `wipe` is the setting that wipes it, if one
-    /// does.
+    /// Returns the layers that a device in the config may refer to. `wipe` is the setting that
+    /// wipes the device, if any.
     pub(super) fn devices(
         &mut self,
         name: &str,
         wipe: Option<&'static str>,
-    ) -> Result<Vec<Meaning>> {
-        let (found, missing): (Vec<_>, Vec<_>) = self
-            .meanings(name)?
+    ) -> Result<Vec<Candidate>> {
+        let (existing, missing): (Vec<_>, Vec<_>) = self
+            .candidates(name)?
             .into_iter()
-            .partition(|it| !self.disks.beneath(it.layer).is_empty());
-        if found
+            .partition(|candidate| !self.disks.underlying(candidate.layer).is_empty());
+        if existing
             .iter()
-            .any(|it| it.layer == Layer::OnDisk(INSTALL, None))
+            .any(|candidate| candidate.layer == Layer::OnDisk(INSTALL, None))
         {
             self.failures.push(format!(
                 "{name} is the whole install disk; name one of its partitions"
             ));
-        } else if !found.is_empty() {
-            self.named.extend(found.iter().map(|it| it.layer));
-            return Ok(found);
+        } else if !existing.is_empty() {
+            self.used_layers
+                .extend(existing.iter().map(|candidate| candidate.layer));
+            return Ok(existing);
         } else if let Some(old) = self.lost_partition(name, missing.first())? {
             self.failures.push(format!(
                 "{name} is now partition {old}, which the install erases; keep it with --keep-partition, or have the config make it"
             ));
-        } else if missing
-            .iter()
-            .any(|it| it.is_sure && matches!(it.layer, Layer::OnDisk(INSTALL, _)))
-        {
+        } else if missing.iter().any(|candidate| {
+            candidate.is_certain && matches!(candidate.layer, Layer::OnDisk(INSTALL, _))
+        }) {
             self.failures.push(format!(
                 "{name}: the install disk will have no such partition"
             ));
         } else if let Some(setting) = wipe.filter(|_| missing.is_empty() && may_be_stacked(name)) {
-            let extents = self.open_stacks()?;
-            let what = format!("{name}, which may lie in an array or a volume");
+            let extents = self.kept_stack_extents()?;
+            let what = format!("{name}, which may be inside an array or a volume");
             self.acts.extend(
                 (!extents.is_empty())
                     .then(|| Act::new(Harm::Erase, Cause::FirstBoot(setting), what, extents)),
             );
         }
-        Ok(found)
+        Ok(existing)
     }
 
-    /// The partition that a name means now, and no longer will.
-    fn lost_partition(&self, name: &str, numbered: Option<&Meaning>) -> Result<Option<Partition>> {
+    /// Returns the partition that `name` refers to now, if that partition will no longer exist.
+    fn lost_partition(
+        &self,
+        name: &str,
+        numbered: Option<&Candidate>,
+    ) -> Result<Option<Partition>> {
         let tag = tag::parse(name);
         for (index, disk) in self.disks.all.iter().enumerate() {
             let is_gone =
                 |old: &&Partition| disk.partitions().iter().all(|new| new.guid != old.guid);
             for old in disk.old_partitions().iter().filter(is_gone) {
-                let holds = probe::identify(&disk.target, old.range.clone())?;
-                let bears = |(tag, value): &(tag::Tag, String)| {
+                let old_content = probe::identify(&disk.target, old.range.clone())?;
+                let has_tag = |(tag, value): &(tag::Tag, String)| {
                     old.bears(*tag, value)
-                        || holds.as_ref().is_some_and(|found| found.bears(*tag, value))
+                        || old_content
+                            .as_ref()
+                            .is_some_and(|content| content.bears(*tag, value))
                 };
-                let is_member = |found: &Found| {
-                    found.kind == "md RAID" && stack_names::is_array_name(name, &found.label)
+                let is_member = |content: &Found| {
+                    content.kind == "md RAID" && stack_names::is_array_name(name, &content.label)
                 };
-                if tag.as_ref().is_some_and(bears)
-                    || (holds.as_ref().is_some_and(is_member) && self.disks.stacked(name).is_none())
-                    || numbered.is_some_and(|it| it.layer == Layer::OnDisk(index, Some(old.number)))
+                if tag.as_ref().is_some_and(has_tag)
+                    || (old_content.as_ref().is_some_and(is_member)
+                        && self.disks.stacked(name).is_none())
+                    || numbered.is_some_and(|candidate| {
+                        candidate.layer == Layer::OnDisk(index, Some(old.number))
+                    })
                 {
                     return Ok(Some(old.clone()));
                 }
@@ -163,8 +178,9 @@ impl FirstBoot {
         Ok(None)
     }
 
-    /// The kept partitions that the first boot can see into, under names that cannot be foreseen.
-    fn open_stacks(&self) -> Result<Vec<Extent>> {
+    /// Returns the kept partitions that hold arrays or volumes. The first boot can open these,
+    /// under names that cannot be predicted.
+    fn kept_stack_extents(&self) -> Result<Vec<Extent>> {
         let mut extents = Vec::new();
         for layer in self
             .kept
@@ -174,13 +190,13 @@ impl FirstBoot {
             let is_stack = self
                 .disks
                 .content(layer)?
-                .is_some_and(|found| matches!(found.kind, "md RAID" | "LVM"));
+                .is_some_and(|content| matches!(content.kind, "md RAID" | "LVM"));
             if is_stack
                 || self
                     .disks
                     .volumes
                     .iter()
-                    .any(|(_, beneath)| *beneath == layer)
+                    .any(|(_, underlying)| *underlying == layer)
             {
                 extents.extend(self.disks.extent(layer));
             }
@@ -188,17 +204,17 @@ impl FirstBoot {
         Ok(extents)
     }
 
-    pub(super) fn meanings_of_disk(&mut self, name: &str) -> Result<Option<Meaning>> {
+    pub(super) fn disk_candidate(&mut self, name: &str) -> Result<Option<Candidate>> {
         Ok(if tag::parse(name).is_some() {
-            self.meanings(name)?.pop()
+            self.candidates(name)?.pop()
         } else {
             self.locate(name)
         })
     }
 }
 
-/// Whether a device that cannot be found now may turn out to be an array, a logical volume, or
-/// inside one.
+/// Whether a device that cannot be found now may turn out to be an array or a logical volume, or to
+/// be inside one.
 fn may_be_stacked(name: &str) -> bool {
     let stacks = [
         "/dev/md",
@@ -208,7 +224,7 @@ fn may_be_stacked(name: &str) -> bool {
         "/dev/disk/by-label/",
         "/dev/disk/by-uuid/",
     ];
-    let is_in_a_group =
+    let is_logical_volume =
         !name.starts_with("/dev/disk/") && Path::new(name).components().count() == 4;
-    is_in_a_group || stacks.iter().any(|prefix| name.starts_with(prefix))
+    is_logical_volume || stacks.iter().any(|prefix| name.starts_with(prefix))
 }

@@ -1,66 +1,75 @@
-//! What the installed system's files, folders and links do to a filesystem that it reuses.
+//! Predicts what the config's files, folders and links do to a filesystem that the installed system
+//! reuses.
 
 use std::path::{Path, PathBuf};
 
 use glowplug_ignition::model::{Node, Storage};
 
-use super::{FirstBoot, Meaning};
+use super::{Candidate, FirstBoot};
 use crate::disk::acts::{Act, Cause, Harm};
 use crate::disk::volume::{self, Part};
 use crate::storage::files;
 use crate::storage::layers::{INSTALL, Layer};
 
 impl FirstBoot {
-    /// `overwrite` removes a whole folder, on the filesystem or above its mount point. Without it,
-    /// a file that is there already stops the boot.
-    pub(super) fn add_nodes(&mut self, config: &Storage, index: usize, meaning: Meaning) {
+    /// With `overwrite`, Ignition removes a whole folder, whether it is on the filesystem or above
+    /// the mount point. Without `overwrite`, a file that already exists stops the boot.
+    pub(super) fn add_nodes(&mut self, config: &Storage, index: usize, candidate: Candidate) {
         let wanted = &config.filesystems[index];
-        let here = |nodes: &'_ [Node], wanted: fn(&Node) -> bool| -> Vec<(String, PathBuf)> {
-            let inside = |node: &Node| {
-                let (home, path) = files::home_of(&config.filesystems, &node.path)?;
-                (home == index).then(|| (node.path.clone(), path))
+        let nodes_on_filesystem =
+            |nodes: &'_ [Node], is_wanted: fn(&Node) -> bool| -> Vec<(String, PathBuf)> {
+                let inside = |node: &Node| {
+                    let (filesystem_index, path) =
+                        files::filesystem_of(&config.filesystems, &node.path)?;
+                    (filesystem_index == index).then(|| (node.path.clone(), path))
+                };
+                nodes
+                    .iter()
+                    .filter(|node| is_wanted(node))
+                    .filter_map(inside)
+                    .collect()
             };
-            nodes
-                .iter()
-                .filter(|node| wanted(node))
-                .filter_map(inside)
-                .collect()
-        };
         let lists = [&config.directories, &config.files, &config.links];
-        let [mut removed, files, links] = lists.map(|nodes| here(nodes, |node| node.overwrite));
-        let new = here(&config.files, |file| {
+        let [mut removed, files, links] =
+            lists.map(|nodes| nodes_on_filesystem(nodes, |node| node.overwrite));
+        let new_files = nodes_on_filesystem(&config.files, |file| {
             !file.overwrite && file.contents.source.is_some()
         });
 
-        // A disk that the install has not taken is mounted only for the sake of something kept.
-        let may_look = matches!(meaning.layer, Layer::OnDisk(INSTALL, _)) || !self.kept.is_empty();
-        let is_asked = [&removed, &files, &links, &new]
+        // A disk that the install has not claimed is mounted only if there are kept partitions to
+        // protect.
+        let may_mount =
+            matches!(candidate.layer, Layer::OnDisk(INSTALL, _)) || !self.kept.is_empty();
+        let has_nodes_to_check = [&removed, &files, &links, &new_files]
             .iter()
             .any(|nodes| !nodes.is_empty());
         let extent = self
             .disks
-            .extent(meaning.layer)
-            .filter(|_| may_look && is_asked);
-        let seen = extent.and_then(|extent| {
-            let look = |volume: &volume::Volume| {
-                let mut full = [&removed[..], &files, &links].concat();
-                full.retain(|(_, path)| files::is_full_folder(volume, path));
-                Ok((full, new.iter().find(|(_, path)| volume.exists(path))))
+            .extent(candidate.layer)
+            .filter(|_| may_mount && has_nodes_to_check);
+        let inspected = extent.and_then(|extent| {
+            let inspector = |volume: &volume::Volume| {
+                let mut non_empty = [&removed[..], &files, &links].concat();
+                non_empty.retain(|(_, path)| files::is_non_empty_folder(volume, path));
+                Ok((
+                    non_empty,
+                    new_files.iter().find(|(_, path)| volume.exists(path)),
+                ))
             };
             volume::inspect(
                 &extent.disk,
                 &Part::data(extent.range, &wanted.mount_options),
-                look,
+                inspector,
             )
             .ok()
         });
-        if let Some((full, present)) = seen {
-            removed = full;
+        if let Some((non_empty, existing)) = inspected {
+            removed = non_empty;
             let failure = |(path, _): &(String, PathBuf)| {
                 format!("{path} already exists on the filesystem that is reused; set overwrite")
             };
             self.failures
-                .extend(present.filter(|_| meaning.is_sure).map(failure));
+                .extend(existing.filter(|_| candidate.is_certain).map(failure));
         }
 
         let is_above = |node: &&Node| {
@@ -74,7 +83,7 @@ impl FirstBoot {
             .filter(is_above)
             .map(|node| &node.path);
         for path in removed.iter().map(|(path, _)| path).chain(above) {
-            self.add_removal(path, meaning.layer);
+            self.add_removal(path, candidate.layer);
         }
     }
 
@@ -87,7 +96,7 @@ impl FirstBoot {
             Harm::Format,
             cause,
             what,
-            self.disks.beneath(layer),
+            self.disks.underlying(layer),
         ));
     }
 }

@@ -1,4 +1,4 @@
-//! What a config wants a device to hold.
+//! Describes the content that a config wants a device to hold.
 
 use anyhow::{Result, ensure};
 
@@ -8,18 +8,18 @@ use super::layout::Layout;
 use crate::disk::probe::Found;
 use crate::disk::tag::Tag;
 
-pub struct Wish<'a> {
+pub struct DesiredContent<'a> {
     pub kind: &'a str,
     pub label: &'a str,
     pub uuid: &'a str,
     pub wipes: bool,
-    /// The label of a filesystem that matches whatever its format.
+    /// The label of a filesystem that matches regardless of its format.
     any_format: Option<&'static str>,
     /// The setting that allows a wipe.
-    pub flag: &'static str,
+    pub wipe_setting: &'static str,
 }
 
-impl<'a> Wish<'a> {
+impl<'a> DesiredContent<'a> {
     pub fn of(wanted: &'a Filesystem, layout: &Layout) -> Self {
         let Filesystem {
             format,
@@ -33,7 +33,7 @@ impl<'a> Wish<'a> {
             label,
             uuid,
             wipes: *wipe_filesystem,
-            flag: "wipe_filesystem",
+            wipe_setting: "wipe_filesystem",
             any_format: layout.any_format,
         }
     }
@@ -44,18 +44,18 @@ impl<'a> Wish<'a> {
             label: &wanted.label,
             uuid: &wanted.uuid,
             wipes: wanted.wipe_volume,
-            flag: "wipe_volume",
+            wipe_setting: "wipe_volume",
             any_format: None,
         }
     }
 
-    pub fn is_met_by(&self, found: &Found) -> bool {
-        (found.kind == self.kind || self.any_format == Some(&found.label))
-            && (self.label.is_empty() || found.bears(Tag::Label, self.label))
-            && (self.uuid.is_empty() || found.bears(Tag::Uuid, self.uuid))
+    pub fn is_satisfied_by(&self, content: &Found) -> bool {
+        (content.kind == self.kind || self.any_format == Some(&content.label))
+            && (self.label.is_empty() || content.bears(Tag::Label, self.label))
+            && (self.uuid.is_empty() || content.bears(Tag::Uuid, self.uuid))
     }
 
-    /// Fails on a UUID that no maker takes.
+    /// Fails if the UUID is in a form that mkfs or cryptsetup would reject.
     pub fn check_uuid(&self) -> Result<()> {
         let digits = self.uuid.replace('-', "");
         let (is_valid, form) = match self.kind {
@@ -64,7 +64,10 @@ impl<'a> Wish<'a> {
                 "12AB-34CD",
             ),
             _ if ["clear", "random", "time"].contains(&self.uuid) => (true, ""),
-            _ => (self.uuid.parse::<uuid::Uuid>().is_ok(), "uuidgen prints"),
+            _ => (
+                self.uuid.parse::<uuid::Uuid>().is_ok(),
+                "a UUID like those from uuidgen",
+            ),
         };
         ensure!(
             is_valid || self.uuid.is_empty(),
@@ -74,15 +77,19 @@ impl<'a> Wish<'a> {
         Ok(())
     }
 
-    /// The setting that asks for a device to be formatted.
+    /// Returns the setting that causes the device to be formatted.
     pub fn setting(&self) -> &'static str {
-        if self.wipes { self.flag } else { "format" }
+        if self.wipes {
+            self.wipe_setting
+        } else {
+            "format"
+        }
     }
 
-    pub fn mismatch(&self, found: &Found) -> String {
+    pub fn mismatch(&self, content: &Found) -> String {
         format!(
-            "it holds {found}, which does not match; set {} to erase that",
-            self.flag
+            "it holds {content}, which does not match; set {} to erase that",
+            self.wipe_setting
         )
     }
 
@@ -90,8 +97,8 @@ impl<'a> Wish<'a> {
         [self.kind, self.label].join(" ").trim().to_owned()
     }
 
-    /// What the device holds once this has been made on it.
-    pub fn made(&self) -> Option<Found> {
+    /// Returns what the device will hold once it has been formatted.
+    pub fn planned_content(&self) -> Option<Found> {
         let kind = ["ext4", "xfs", "btrfs", "vfat", "swap", "LUKS"]
             .into_iter()
             .find(|kind| *kind == self.kind)?;
