@@ -2,6 +2,7 @@
 
 use glowplug_ignition::model::Storage;
 
+use super::section;
 use crate::disk::gpt::Partition;
 use crate::disk::volume::Part;
 
@@ -31,12 +32,7 @@ pub struct Layout {
 impl Layout {
     /// Whether the first boot moves the system onto the filesystems that this config creates.
     pub fn is_moved_by(&self, config: &Storage) -> bool {
-        let is_made = |label: &&str| {
-            config
-                .filesystems
-                .iter()
-                .any(|filesystem| filesystem.label == *label && filesystem.wipe_filesystem)
-        };
+        let is_made = |label: &&str| section::recreates_label(config, label);
         self.moves_to
             .is_some_and(|labels| labels.iter().all(is_made))
     }

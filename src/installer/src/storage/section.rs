@@ -81,6 +81,14 @@ pub fn of_snippets(config: &Config) -> Result<Storage> {
     of(config)
 }
 
+/// Whether the config wipes a device and creates a filesystem with this label on it.
+pub(super) fn recreates_label(storage: &Storage, label: &str) -> bool {
+    storage
+        .filesystems
+        .iter()
+        .any(|filesystem| filesystem.label == label && filesystem.wipe_filesystem)
+}
+
 /// Whether the config wipes the filesystem or volume on the array called `name`.
 pub(super) fn wipes_array(storage: &Storage, name: &str) -> bool {
     let is_on_array = |device: &str| super::stack_names::is_array_name(device, name);

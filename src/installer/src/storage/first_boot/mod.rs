@@ -221,10 +221,7 @@ impl FirstBoot {
             .iter()
             .filter(|label| **label != layout.root)
         {
-            let is_made = config
-                .filesystems
-                .iter()
-                .any(|filesystem| filesystem.label == *label && filesystem.wipe_filesystem);
+            let is_made = section::recreates_label(config, label);
             let is_kept = |partition: &Partition| {
                 partition.label == *label
                     && self.disks.shipped.contains(partition)
