@@ -1,11 +1,11 @@
-//! User data for coreos-cloudinit: a cloud-config, or a script.
+//! Checks user data for coreos-cloudinit, which is either a cloud-config or a script.
 
 use anyhow::{Result, bail, ensure};
 
 use glowplug_base::{text, yaml};
 
-/// Returns the bytes to place: the same ones, but for a byte-order mark, which hides the first
-/// line.
+/// Checks the user data and returns the bytes to install. A byte-order mark is removed, because it
+/// would hide the first line from coreos-cloudinit.
 pub fn check(bytes: &[u8]) -> Result<&[u8]> {
     let text = text::decode(bytes)?;
     super::lookalike::refuse_error_page(text)?;
@@ -18,7 +18,7 @@ pub fn check(bytes: &[u8]) -> Result<&[u8]> {
     } else if first_line.trim_end() == "#cloud-config" {
         yaml::parse(text)?;
     } else {
-        bail!("its first line is neither #cloud-config nor #!; an Ignition config goes with -i");
+        bail!("its first line is neither #cloud-config nor #!; pass an Ignition config with -i");
     }
     Ok(text.as_bytes())
 }

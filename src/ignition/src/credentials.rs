@@ -5,7 +5,7 @@ use glowplug_base::fetch::without_logins;
 const KEY: &str = "a key";
 const LOGIN: &str = "a password or token";
 
-const KEY_MARKS: [&str; 7] = [
+const KEY_MARKERS: [&str; 7] = [
     "PRIVATE KEY-----",
     "PRIVATE KEY BLOCK-----",
     "PuTTY-User-Key-File",
@@ -14,8 +14,8 @@ const KEY_MARKS: [&str; 7] = [
     "auth_key:",
     "\"auth_keys\"",
 ];
-/// A file whose path ends so is a secret, whatever it holds.
-const SECRET_PATH_ENDS: [&str; 13] = [
+/// A file whose path has one of these suffixes counts as a secret, whatever it contains.
+const SECRET_PATH_SUFFIXES: [&str; 13] = [
     ".key",
     ".p12",
     ".pfx",
@@ -30,8 +30,9 @@ const SECRET_PATH_ENDS: [&str; 13] = [
     "-password",
     ".password",
 ];
-/// A setting whose name ends so holds a secret. Case and punctuation are left out.
-const SECRET_NAME_ENDS: [&str; 16] = [
+/// A setting whose name has one of these suffixes holds a secret. Names are compared without case
+/// or punctuation.
+const SECRET_NAME_SUFFIXES: [&str; 16] = [
     "password",
     "passwd",
     "passphrase",
@@ -49,24 +50,26 @@ const SECRET_NAME_ENDS: [&str; 16] = [
     "psk",
     "authpass",
 ];
-/// A setting whose name starts so is a switch, or names another object.
-const HARMLESS_NAME_STARTS: [&str; 5] =
+/// A setting whose name has one of these prefixes is an on/off switch, or refers to another object.
+const HARMLESS_NAME_PREFIXES: [&str; 5] =
     ["automount", "existing", "imagepull", "permit", "nopasswd"];
-/// Values that switch a setting, or that name a source as nsswitch.conf does.
+/// These values turn a setting on or off, or name a source as in nsswitch.conf.
 const HARMLESS_VALUES: [&str; 18] = [
     "true", "false", "yes", "no", "on", "off", "0", "1", "null", "none", "x", "files", "compat",
     "sss", "systemd", "usrfiles", "altfiles", "ldap",
 ];
 
-/// Which kind of secret the file holds, if any.
+/// Returns the kind of secret that the file holds, if any.
 pub fn in_file(path: &str, text: &str) -> Option<&'static str> {
-    let is_named = path.starts_with("/etc/glowplug/secrets/")
-        || SECRET_PATH_ENDS.iter().any(|end| path.ends_with(end));
+    let has_secret_path = path.starts_with("/etc/glowplug/secrets/")
+        || SECRET_PATH_SUFFIXES
+            .iter()
+            .any(|suffix| path.ends_with(suffix));
     let is_netrc =
         path.ends_with("netrc") && text.split_whitespace().any(|word| word == "password");
     // A program or a PAM stack is often named after the secret that it handles.
     let is_handler = text.starts_with("#!") || path.starts_with("/etc/pam.d/");
-    if is_named && !is_handler && !text.trim().is_empty() {
+    if has_secret_path && !is_handler && !text.trim().is_empty() {
         Some("a secret")
     } else if is_netrc {
         Some(LOGIN)
@@ -75,9 +78,9 @@ pub fn in_file(path: &str, text: &str) -> Option<&'static str> {
     }
 }
 
-/// Which kind of secret the text holds, if any.
+/// Returns the kind of secret that the text holds, if any.
 pub fn in_text(text: &str) -> Option<&'static str> {
-    if KEY_MARKS.iter().any(|mark| text.contains(mark)) {
+    if KEY_MARKERS.iter().any(|marker| text.contains(marker)) {
         return Some(KEY);
     }
     if text.lines().any(|line| line.trim_end() == "kind: Secret") {
@@ -90,7 +93,7 @@ pub fn in_text(text: &str) -> Option<&'static str> {
 }
 
 pub fn is_secret_header(name: &str) -> bool {
-    let name = letters_of(name);
+    let name = normalized_name(name);
     name.ends_with("authorization") || name == "cookie" || is_secret_name(&name)
 }
 
@@ -103,7 +106,7 @@ fn line_has_login(line: &str) -> bool {
         let (name, value) = (pair[0], unquoted(pair[1]));
         let takes_secret = match name.strip_prefix("--") {
             Some("user" | "creds") => has_password(value),
-            Some(flag) => !flag.contains('=') && is_secret_name(&letters_of(flag)),
+            Some(flag) => !flag.contains('=') && is_secret_name(&normalized_name(flag)),
             None if name == "-u" => is_curl && has_password(value),
             None => name == "auth_pass" || (name == "-p" && is_login_command),
         };
@@ -118,7 +121,8 @@ fn line_has_login(line: &str) -> bool {
             .any(|(at, _)| is_secret_setting(&line[..at], &line[at + 1..]))
 }
 
-/// Whether a `NAME=VALUE` or `NAME: VALUE` sets a secret, given the text on each side of its sign.
+/// Returns whether `NAME=VALUE` or `NAME: VALUE` sets a secret. `before` and `after` are the text
+/// on each side of the separator.
 fn is_secret_setting(before: &str, after: &str) -> bool {
     const MAX_NAME_LETTERS: usize = 64;
     let is_name_letter = |letter: &char| letter.is_ascii_alphanumeric() || "_-./".contains(*letter);
@@ -129,12 +133,12 @@ fn is_secret_setting(before: &str, after: &str) -> bool {
         .take(MAX_NAME_LETTERS)
         .take_while(is_name_letter)
         .count();
-    let written = &before[before.len() - name_len..];
-    // A path, as in the volume /run/token:/token, is no setting.
-    if written.contains('/') {
+    let raw_name = &before[before.len() - name_len..];
+    // A path, such as in the volume mount /run/token:/token, is not a setting.
+    if raw_name.contains('/') {
         return false;
     }
-    let name = letters_of(written);
+    let name = normalized_name(raw_name);
     let value = unquoted(after);
     if name.ends_with("authorization") {
         let value = unquoted(value.trim_start_matches('['));
@@ -146,17 +150,19 @@ fn is_secret_setting(before: &str, after: &str) -> bool {
     if name == "auth" || name.ends_with("dockerconfigjson") {
         return is_base64_login(value);
     }
-    (is_secret_name(&name) || written.ends_with("_PASS")) && is_literal(value)
+    (is_secret_name(&name) || raw_name.ends_with("_PASS")) && is_literal(value)
 }
 
 fn is_secret_name(name: &str) -> bool {
-    SECRET_NAME_ENDS.iter().any(|end| name.ends_with(end))
-        && !HARMLESS_NAME_STARTS
+    SECRET_NAME_SUFFIXES
+        .iter()
+        .any(|suffix| name.ends_with(suffix))
+        && !HARMLESS_NAME_PREFIXES
             .iter()
-            .any(|start| name.starts_with(start))
+            .any(|prefix| name.starts_with(prefix))
 }
 
-/// Whether a value is given in place, and is no variable, template, path, nested map or switch.
+/// Returns whether a value is a literal, and not a variable, template, path, nested map or switch.
 fn is_literal(value: &str) -> bool {
     const LONGEST_SWITCH: usize = 8;
     let is_end = |letter: char| letter.is_whitespace() || "\"',;".contains(letter);
@@ -176,7 +182,7 @@ fn is_literal(value: &str) -> bool {
         && !HARMLESS_VALUES.contains(&start.to_lowercase().as_str())
 }
 
-/// Whether it is `USER:PASSWORD`, and not a pair of numeric ids.
+/// Returns whether `login` is `USER:PASSWORD`, and not a pair of numeric IDs.
 fn has_password(login: &str) -> bool {
     login.split_once(':').is_some_and(|(user, password)| {
         is_literal(password) && user != password && user.parse::<u32>().is_err()
@@ -194,14 +200,15 @@ fn has_url_password(word: &str) -> bool {
         })
 }
 
-/// As a line of /etc/shadow or of an htpasswd file has.
+/// Returns whether the word contains a password hash, as in /etc/shadow or an htpasswd file.
 fn has_password_hash(word: &str) -> bool {
     [":$5$", ":$6$", ":$y$", ":$2a$", ":$2b$", ":$2y$", ":$apr1$"]
         .iter()
-        .any(|mark| word.contains(mark))
+        .any(|marker| word.contains(marker))
 }
 
-/// Whether it is `USER:PASSWORD` in base64, as a registry's `auth` is.
+/// Returns whether the value is `USER:PASSWORD` in base64, like a container registry's `auth`
+/// field.
 fn is_base64_login(value: &str) -> bool {
     use base64::prelude::*;
     const MAX_LETTERS: usize = 1024;
@@ -217,7 +224,7 @@ fn is_base64_login(value: &str) -> bool {
         .is_ok_and(|login| login.contains(&b':') && login.is_ascii())
 }
 
-/// Without the spaces and the quote that come before a value.
+/// Strips the spaces and the opening quote before a value.
 fn unquoted(value: &str) -> &str {
     let value = value.trim_start();
     ["\\\"", "\"", "'"]
@@ -226,7 +233,7 @@ fn unquoted(value: &str) -> &str {
         .unwrap_or(value)
 }
 
-fn letters_of(name: &str) -> String {
+fn normalized_name(name: &str) -> String {
     let letters = name.chars().filter(char::is_ascii_alphanumeric);
     letters.map(|letter| letter.to_ascii_lowercase()).collect()
 }
@@ -266,7 +273,7 @@ mod tests {
     }
 
     #[test]
-    fn settings_that_only_speak_of_secrets_pass() {
+    fn settings_that_only_mention_secrets_pass() {
         for text in [
             "PasswordAuthentication no\nPermitRootLogin prohibit-password",
             "passwd: files usrfiles sss",
@@ -288,7 +295,7 @@ mod tests {
     }
 
     #[test]
-    fn a_long_line_costs_only_its_length() {
+    fn a_long_line_is_scanned_in_linear_time() {
         let started = std::time::Instant::now();
         for part in ["token:/", "auth:", "é=", "-u a ", "a://"] {
             in_text(&part.repeat(200_000));

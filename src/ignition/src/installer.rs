@@ -1,4 +1,4 @@
-//! How Typhoon's install config is known.
+//! Recognises Typhoon's install config.
 
 use super::model::Config;
 

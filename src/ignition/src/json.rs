@@ -11,7 +11,8 @@ use super::typed::{self, Reader};
 use super::version::{self, Spec};
 use super::{lookalike, validate};
 
-/// Reads what Ignition would take for a config, unchecked and with nothing dropped.
+/// Parses anything that Ignition would recognise as a config. Only the version is checked, and no
+/// key is dropped.
 pub fn parse(bytes: &[u8]) -> Result<Config> {
     let text = text::decode(bytes)?;
     lookalike::refuse_error_page(text)?;
@@ -21,13 +22,13 @@ pub fn parse(bytes: &[u8]) -> Result<Config> {
     Ok(config)
 }
 
-/// The tree of a config that another refers to, if Ignition can read it.
+/// Parses a config that another config refers to. Fails unless it is JSON that Ignition can read.
 pub fn child_tree(bytes: &[u8]) -> Result<Node> {
     let source = text::decode(bytes)?;
     lookalike::refuse_by_start(source)?;
     ensure!(
         source.len() == bytes.len(),
-        "it starts with a byte-order mark, on which Ignition fails"
+        "it starts with a byte-order mark, which Ignition cannot read"
     );
     yaml::parse_json(source)
         .context("it is not Ignition JSON; Butane must be translated before it is embedded")
@@ -35,7 +36,7 @@ pub fn child_tree(bytes: &[u8]) -> Result<Node> {
 
 pub fn read(name: &str, tree: &Node, strict: bool, last_check: &Check<'_>) -> Result<Config> {
     let problems = Problems::default();
-    let config = checked(tree, &problems).with_context(|| name.to_owned())?;
+    let config = read_and_validate(tree, &problems).with_context(|| name.to_owned())?;
     last_check(&config, &problems);
     let origin = Origin {
         name,
@@ -45,8 +46,9 @@ pub fn read(name: &str, tree: &Node, strict: bool, last_check: &Check<'_>) -> Re
     problems.conclude(&origin, strict).map(|()| config)
 }
 
-/// Fails only if the spec is unknown. All else goes to `problems`.
-fn checked(tree: &Node, problems: &Problems) -> Result<Config> {
+/// Reads and validates the config. Fails only if the spec version is unknown, and reports every
+/// other mistake to `problems`.
+fn read_and_validate(tree: &Node, problems: &Problems) -> Result<Config> {
     let mut header = typed::version_only(tree);
     if header.ignition.version.is_none() {
         let section = tree.get("ignitionVersion").or(tree.get("ignition"));
@@ -64,8 +66,8 @@ fn checked(tree: &Node, problems: &Problems) -> Result<Config> {
         };
         reader.read(tree)
     };
-    let written = header.ignition.version.as_deref().map(str::as_bytes);
-    Ok(match (version::of(&header)?, written) {
+    let version_text = header.ignition.version.as_deref().map(str::as_bytes);
+    Ok(match (version::of(&header)?, version_text) {
         (Spec::V3(minor), _) => {
             let config = read(3, minor);
             validate::spec3::config(&At::top(&config, problems), minor);

@@ -1,8 +1,8 @@
-//! Configs for a first boot: Butane and Ignition JSON, read into one typed model, then checked,
-//! merged and written. The entry point is `load::load`, which gives a `model::Config`.
+//! Reads Butane and Ignition JSON into one typed model, and validates, merges and writes that
+//! model. The entry point is `load::load`, which returns a `model::Config`.
 //!
-//! Nothing here changes the machine or fetches: a caller hands in what does. Only Butane's `local`
-//! paths are read.
+//! This crate never changes the machine or uses the network: callers pass in a function to fetch
+//! with. The only files that it reads are Butane's `local` paths.
 
 mod butane;
 pub mod cloud_config;

@@ -13,42 +13,45 @@ use super::problems::{Check, Origin, Problems};
 use super::version::{self, Spec};
 use super::{butane, json, lookalike, references};
 
-/// Who will follow a config's `merge` and `replace`.
+/// The program that will follow a config's `merge` and `replace` references.
 #[derive(Clone, Copy, Default)]
 pub enum ReadBy {
-    /// It takes only JSON for a child.
+    /// Ignition accepts only JSON as a child config.
     #[default]
     Ignition,
-    /// As for snippets and the install profile. It takes Butane too.
+    /// glowplug resolves install snippets and the install profile, and also accepts Butane as a
+    /// child config.
     Glowplug,
 }
 
 #[derive(Clone, Copy, Default)]
 pub struct Options<'a> {
-    /// Where Butane's `local` paths start.
+    /// The folder that Butane's `local` paths are relative to.
     pub files_dir: Option<&'a Path>,
-    /// It is told of each local file and folder before that is read.
+    /// This callback is called with each local file and folder before it is read.
     pub note: Option<&'a dyn Fn(&Path)>,
-    /// Whether a warning is an error.
+    /// Whether warnings are treated as errors.
     pub strict: bool,
     pub read_by: ReadBy,
 }
 
 pub struct Loaded {
-    /// With known keys only, in their usual case. Spec 1 is as it was.
+    /// The parsed config. It has only known keys, in their standard case. A spec 1 config is left
+    /// unchanged.
     pub config: Config,
-    /// The JSON to hand to Ignition. A file of JSON is kept as it was, but for a byte-order mark,
-    /// on which Ignition fails.
+    /// The JSON to pass to Ignition. A JSON file is kept unchanged, except that a byte-order mark
+    /// is removed because Ignition cannot read one.
     pub json: String,
 }
 
-/// Every error names the file.
+/// Loads and validates a config. Every error starts with the file's `name`.
 pub fn load(name: &str, bytes: &[u8], options: Options<'_>) -> Result<Loaded> {
     load_for(name, bytes, options, true)
 }
 
-/// Flatcar before 3185 does not convert spec 2, and takes much that the converter refuses. For it,
-/// what spec 2's rules find is only a warning.
+/// Loads a config for a release that may not convert spec 2. Flatcar before 3185 does not convert
+/// it, and accepts much that the converter refuses. So if `converts_spec_2` is false, errors in a
+/// spec 2 config are only warnings.
 pub fn load_for(
     name: &str,
     bytes: &[u8],
@@ -63,7 +66,8 @@ pub fn load_for(
     })
 }
 
-/// A config that is written out inside another YAML file. It keeps its lines, and its text as text.
+/// Loads a config that is nested in another YAML file. Errors keep the outer file's line numbers,
+/// and text values keep their exact spelling.
 pub fn load_tree(name: &str, tree: &Node, options: Options<'_>) -> Result<Config> {
     let check = |config: &Config, problems: &Problems| check_children(config, problems, options);
     if is_butane(tree) {
@@ -113,7 +117,7 @@ fn read(name: &str, bytes: &[u8], options: Options<'_>, check: &Check<'_>) -> Re
 
 fn check_children(config: &Config, problems: &Problems, options: Options<'_>) {
     let strict = options.strict;
-    let quietly = |_: &Config, problems: &Problems| {
+    let drop_warnings_unless_strict = |_: &Config, problems: &Problems| {
         if !strict {
             problems.drop_warnings();
         }
@@ -121,10 +125,10 @@ fn check_children(config: &Config, problems: &Problems, options: Options<'_>) {
     references::check_embedded(config, problems, &|name, bytes| match options.read_by {
         ReadBy::Ignition => {
             let tree = json::child_tree(bytes).with_context(|| name.to_owned())?;
-            json::read(name, &tree, strict, &quietly)
+            json::read(name, &tree, strict, &drop_warnings_unless_strict)
         }
         ReadBy::Glowplug => {
-            // A child is given no local files when it is resolved either.
+            // A child config gets no local files here, because it gets none when it is resolved.
             let files_dir = None;
             Ok(read(
                 name,
@@ -133,14 +137,14 @@ fn check_children(config: &Config, problems: &Problems, options: Options<'_>) {
                     files_dir,
                     ..options
                 },
-                &quietly,
+                &drop_warnings_unless_strict,
             )?
             .config)
         }
     });
 }
 
-/// For a config that was loaded for glowplug, and turns out to be Ignition's to read.
+/// Checks that Ignition can read the children of a config that was loaded with `ReadBy::Glowplug`.
 pub fn check_for_ignition(name: &str, config: &Config) -> Result<()> {
     let problems = Problems::default();
     check_children(config, &problems, Options::default());
@@ -152,7 +156,7 @@ fn is_butane(tree: &Node) -> bool {
         .is_some_and(|variant| !variant.is_null())
 }
 
-/// The results of reading several files, or the errors of all of them.
+/// Collects the results of reading several files. If any failed, the error lists every failure.
 pub fn all<T>(results: impl IntoIterator<Item = Result<T>>) -> Result<Vec<T>> {
     let (mut values, mut errors) = (Vec::new(), Vec::new());
     for result in results {

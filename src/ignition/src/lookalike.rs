@@ -1,10 +1,11 @@
-//! Says what a file is, when it was given as a config and is none.
+//! Explains what a file really is when it was passed as a config but is not one.
 
 use anyhow::{Result, bail};
 
 use glowplug_base::yaml::{Content, Node};
 
-/// Scripts fetch configs with a plain `curl`, which saves whatever the server says.
+/// Refuses an empty file or an HTTP error page. Scripts often fetch configs with a plain `curl`,
+/// which saves whatever the server returns.
 pub fn refuse_error_page(text: &str) -> Result<()> {
     let text = text.trim();
     let has_status = |code: &str| code.starts_with(['4', '5']) && code.parse::<u16>().is_ok();
@@ -23,10 +24,14 @@ pub fn refuse_error_page(text: &str) -> Result<()> {
     Ok(())
 }
 
-/// Refuses what its first characters show to be neither Butane nor Ignition.
+/// Refuses a file whose first characters show that it is neither Butane nor Ignition.
 pub fn refuse_by_start(text: &str) -> Result<()> {
     refuse_error_page(text)?;
-    let starts = |marks: &[&str]| marks.iter().any(|mark| text.trim_start().starts_with(mark));
+    let starts = |prefixes: &[&str]| {
+        prefixes
+            .iter()
+            .any(|prefix| text.trim_start().starts_with(prefix))
+    };
     if starts(&["#cloud-config"]) {
         bail!("it is a cloud-config, not Butane or Ignition; give it with -c");
     } else if starts(&["#!ipxe"]) {
@@ -41,13 +46,13 @@ pub fn refuse_by_start(text: &str) -> Result<()> {
         bail!("it is in base64; decode it first");
     } else if starts(&["\"{", "'{"]) {
         bail!(
-            "it is JSON inside a quoted string; take the text out, as jq -r or terraform output -raw does"
+            "it is JSON inside a quoted string; extract the text, as jq -r or terraform output -raw does"
         );
     }
     Ok(())
 }
 
-/// What a tree with no Butane variant and no Ignition version is, if that can be told.
+/// Tries to identify a document that has no Butane variant and no Ignition version.
 pub fn of_tree(tree: &Node) -> Option<&'static str> {
     let has = |keys: &[&str]| keys.iter().any(|key| tree.get(key).is_some());
     let any_has =

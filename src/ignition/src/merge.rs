@@ -1,4 +1,4 @@
-//! Merges spec 3 configs over another by Ignition's rules.
+//! Merges spec 3 configs by Ignition's rules.
 
 use std::collections::HashMap;
 
@@ -9,54 +9,58 @@ use super::problems::{At, Origin, Problems};
 use super::validate;
 use super::version::{self, Spec};
 
-/// Merges each child in turn. The result has the newest of their versions.
+/// Merges the children over the parent, in order. The result has the newest of their spec versions.
 pub fn merge(parent: Config, children: Vec<Config>) -> Config {
-    let mut all: Vec<_> = [parent].into_iter().chain(children).collect();
-    let newest = all.iter().max_by_key(|config| version::of(config).ok());
+    let mut configs: Vec<_> = [parent].into_iter().chain(children).collect();
+    let newest = configs.iter().max_by_key(|config| version::of(config).ok());
     let newest = newest.and_then(|config| config.ignition.version.clone());
     drop_displaced(
-        all.iter_mut().map(|config| &mut config.storage),
+        configs.iter_mut().map(|config| &mut config.storage),
         &[Storage::files, Storage::directories, Storage::links],
     );
     drop_displaced(
-        all.iter_mut().map(|config| &mut config.kernel_arguments),
+        configs
+            .iter_mut()
+            .map(|config| &mut config.kernel_arguments),
         &[
             KernelArguments::should_exist,
             KernelArguments::should_not_exist,
         ],
     );
-    let mut merged = all.remove(0);
-    merged.merge(all);
+    let mut merged = configs.remove(0);
+    merged.merge(configs);
     merged.ignition.version = newest;
     merged
 }
 
-/// These lists share one set of keys: a child's entry in one removes earlier ones from the others.
+/// Handles lists that share one set of keys. A later config's entry in one list removes earlier
+/// entries with the same key from the other lists.
 fn drop_displaced<'a, S: 'a, T: Part>(
     sections: impl DoubleEndedIterator<Item = &'a mut S>,
     lists: &[Key<S, Vec<T>>],
 ) {
-    // For each key, a bit for each list in which a later config has it.
+    // For each key, this map has one bit for each list in which a later config has that key.
     let mut later: HashMap<String, u8> = HashMap::new();
     for section in sections.rev() {
-        let mut own = Vec::new();
+        let mut in_this_config = Vec::new();
         for (index, list) in lists.iter().enumerate() {
             (list.get_mut)(section).retain(|entry| {
                 let Some(identity) = entry.identity() else {
                     return true;
                 };
-                let rivals = later.get(&identity).map_or(0, |bits| bits & !(1 << index));
-                own.push((identity, index));
-                rivals == 0
+                let other_lists = later.get(&identity).map_or(0, |bits| bits & !(1 << index));
+                in_this_config.push((identity, index));
+                other_lists == 0
             });
         }
-        for (identity, index) in own {
+        for (identity, index) in in_this_config {
             *later.entry(identity).or_default() |= 1 << index;
         }
     }
 }
 
-/// Two valid configs can make an invalid one, so this merges them and checks the result again.
+/// Merges the configs and validates the result, because two valid configs can merge into an invalid
+/// one.
 pub fn combine(parent: Config, children: Vec<Config>) -> Result<Config> {
     if children.is_empty() {
         return Ok(parent);
@@ -128,7 +132,7 @@ mod tests {
     }
 
     #[test]
-    fn an_entry_that_was_taken_away_comes_back_without_its_old_fields() {
+    fn a_removed_entry_that_is_added_again_loses_its_old_fields() {
         let storage = |list: &str, entry: Value| json!({"storage": {list: [entry]}});
         let children = vec![
             storage("links", json!({"path": "/a"})),

@@ -1,4 +1,4 @@
-//! What is wrong with a config, and where.
+//! Collects a config's errors and warnings, each with its location.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -20,7 +20,7 @@ enum Step {
     Index(usize),
 }
 
-/// A place in a config, by JSON's names.
+/// A path into a config, made of JSON key names and list indexes.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Trail(Vec<Step>);
 
@@ -34,16 +34,16 @@ impl Trail {
     }
 }
 
-/// Finding a problem's line takes a search, so those beyond this many are only counted.
+/// Finding a problem's line number takes a search, so problems beyond this limit are only counted.
 const MAX_KEPT: usize = 4 * text::MAX_MISTAKES_SHOWN;
 
 #[derive(Default)]
-struct Found {
+struct ProblemList {
     kept: Vec<(Trail, String)>,
     count: usize,
 }
 
-impl Found {
+impl ProblemList {
     fn add(&mut self, trail: &Trail, reason: &dyn Display) {
         self.count += 1;
         if self.kept.len() < MAX_KEPT {
@@ -56,36 +56,36 @@ impl Found {
         self.kept.extend(other.kept);
     }
 
-    /// In the order of the file.
+    /// Returns the messages, sorted by line number.
     fn messages(&self, origin: &Origin<'_>) -> Vec<String> {
-        let mut places: Vec<_> = self
+        let mut located: Vec<_> = self
             .kept
             .iter()
-            .map(|(trail, reason)| (origin.place(trail), reason))
+            .map(|(trail, reason)| (origin.location(trail), reason))
             .collect();
-        places.sort_by_key(|((line, _), _)| *line);
-        places
+        located.sort_by_key(|((line, _), _)| *line);
+        located
             .into_iter()
-            .map(|((_, place), reason)| format!("{place}: {reason}"))
+            .map(|((_, location), reason)| format!("{location}: {reason}"))
             .collect()
     }
 }
 
 #[derive(Default)]
 pub struct Problems {
-    errors: RefCell<Found>,
-    warnings: RefCell<Found>,
-    /// List entries of the wrong type, which have their error already.
+    errors: RefCell<ProblemList>,
+    warnings: RefCell<ProblemList>,
+    /// The list entries that have the wrong type. An error has already been reported for each.
     skipped: RefCell<HashSet<Trail>>,
 }
 
-/// Looks at a config once it is read, and adds to its problems or drops some.
+/// A check that runs after a config is read. It may add problems or drop some.
 pub type Check<'a> = dyn Fn(&Config, &Problems) + 'a;
 
-/// How to name places in the file that a config came from.
+/// The file that a config came from, which is needed to describe locations in it.
 pub struct Origin<'a> {
     pub name: &'a str,
-    /// For line numbers.
+    /// The parsed file, which supplies line numbers.
     pub tree: Option<&'a Node>,
     pub is_butane: bool,
 }
@@ -115,7 +115,8 @@ impl Problems {
         self.warnings.borrow_mut().join(self.errors.take());
     }
 
-    /// Logs the warnings, and fails with all the errors. When strict, warnings are errors.
+    /// Logs the warnings, and fails with all the errors if there are any. If `strict` is set,
+    /// warnings count as errors.
     pub fn conclude(self, origin: &Origin<'_>, strict: bool) -> Result<()> {
         let (mut errors, warnings) = (self.errors.into_inner(), self.warnings.into_inner());
         if strict {
@@ -150,8 +151,9 @@ impl<'a> Origin<'a> {
         }
     }
 
-    /// The line is that of the nearest thing on the way that was written in the file.
-    fn place(&self, trail: &Trail) -> (u64, String) {
+    /// Returns a line number and a description of the location. If the file lacks the exact key,
+    /// the line is that of its nearest parent.
+    fn location(&self, trail: &Trail) -> (u64, String) {
         let mut node = self.tree;
         let (mut line, mut path) = (node.map_or(0, |top| top.line), String::new());
         for step in &trail.0 {
@@ -197,16 +199,16 @@ impl<'a> Origin<'a> {
         let Content::Map(entries) = &object?.content else {
             return None;
         };
-        let is_it =
+        let is_wanted =
             |key: &str| key == wanted || (!self.is_butane && key.eq_ignore_ascii_case(wanted));
         entries
             .iter()
-            .rfind(|(key, _)| is_it(key))
+            .rfind(|(key, _)| is_wanted(key))
             .map(|(_, node)| node)
     }
 }
 
-/// A part of a config, with its place.
+/// A part of a config together with its location, so that problems can be reported against it.
 #[derive(Clone)]
 pub struct At<'a, T> {
     pub value: &'a T,
@@ -241,7 +243,7 @@ impl<'a, T> At<'a, T> {
         self.problems.error(&self.trail, reason);
     }
 
-    /// Another value, whose problems are reported at this place.
+    /// Wraps another value, whose problems are reported at this location.
     pub fn holding<U>(&self, value: &'a U) -> At<'a, U> {
         At {
             value,
@@ -260,13 +262,13 @@ impl<'a, S: Section> At<'a, S> {
         }
     }
 
-    /// A struct that spec 2 nests in another of its kind.
+    /// Returns a struct that spec 2 nests inside another of the same type.
     pub fn nested(&self, key: Key<S, Option<Box<S>>>) -> Option<Self> {
         let at = self.get(key);
         Some(at.holding(at.value.as_deref()?))
     }
 
-    /// Every entry of a list.
+    /// Returns every entry of a list.
     pub fn all<T>(&self, key: Key<S, Vec<T>>) -> Vec<At<'a, T>> {
         let At {
             value,
@@ -281,14 +283,14 @@ impl<'a, S: Section> At<'a, S> {
         value.iter().enumerate().map(entry).collect()
     }
 
-    /// The same without those of the wrong type.
+    /// Returns the entries of a list, except those that had the wrong type.
     pub fn each<T>(&self, key: Key<S, Vec<T>>) -> Vec<At<'a, T>> {
         let (mut entries, skipped) = (self.all(key), self.problems.skipped.borrow());
         entries.retain(|entry| !skipped.contains(&entry.trail));
         entries
     }
 
-    /// Whether it differs from what Go gives a field that is absent.
+    /// Returns whether the field differs from the zero value that Go gives an absent field.
     pub fn is_set<T: Part>(&self, key: Key<S, T>) -> bool {
         *(key.get)(self.value) != T::default()
     }
@@ -303,8 +305,8 @@ impl<'a, S: Section> At<'a, S> {
         }
     }
 
-    pub fn warn_if<T>(&self, is_odd: bool, key: Key<S, T>, reason: impl Display) {
-        if is_odd {
+    pub fn warn_if<T>(&self, is_suspicious: bool, key: Key<S, T>, reason: impl Display) {
+        if is_suspicious {
             self.problems
                 .warning(&self.trail.key(key.name.json), reason);
         }

@@ -12,16 +12,16 @@ const MAX_DEPTH: usize = 10;
 const MAX_CONFIGS: usize = 100;
 const MAX_TOTAL_BYTES: usize = 32 << 20;
 
-/// Makes a config of a child's name and bytes, without following what it refers to in turn.
+/// Parses a child config from its name and bytes, without following the child's own references.
 pub type LoadChild<'a> = dyn Fn(&str, &[u8]) -> Result<Config> + 'a;
 
-/// The config with all that it refers to merged in.
+/// Returns the config with every config that it refers to merged in.
 pub fn follow(config: Config, remote: &Remote<'_>, load: &LoadChild<'_>) -> Result<Config> {
     Resolver::new(remote, load).resolve(config, 0)
 }
 
-/// Checks the configs that a sound one embeds, and what they make when merged, as far as that
-/// needs no fetch.
+/// Checks the configs that a config embeds, and the result of merging them, as far as possible
+/// without fetching. Does nothing if the config already has errors.
 pub fn check_embedded(config: &Config, problems: &Problems, load: &LoadChild<'_>) {
     let children = children(&config.ignition.config);
     if !problems.has_errors() && children.iter().any(|(_, child)| child.is_embedded()) {
@@ -32,7 +32,8 @@ pub fn check_embedded(config: &Config, problems: &Problems, load: &LoadChild<'_>
     }
 }
 
-/// The one config that replaces this one, or else those that are merged over it, each with its key.
+/// Returns the config that replaces this one, or else the configs to merge over it. Each comes with
+/// its key path.
 fn children(section: &References) -> Vec<(String, &Resource)> {
     if section.replace.source.is_some() {
         return vec![("ignition.config.replace".to_owned(), &section.replace)];
@@ -85,7 +86,8 @@ impl<'a> Resolver<'a> {
         apply(config, &section, resolved)
     }
 
-    /// The merged config, unless a part of it is elsewhere or is of an older spec.
+    /// Returns the merged config, or `None` if a part of it would have to be fetched or has an
+    /// older spec.
     fn embedded(&mut self, mut config: Config, depth: usize) -> Result<Option<Config>> {
         let (section, mut resolved) = (config.ignition.remove(Ignition::config), Vec::new());
         for (name, reference) in children(&section) {

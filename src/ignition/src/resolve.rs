@@ -7,7 +7,7 @@ use super::model::Config;
 use super::references;
 use super::resource::Remote;
 
-/// The config with all that it refers to merged in.
+/// Returns the config with every config that it refers to merged in.
 pub fn resolve(config: Config, remote: &Remote<'_>, read_by: ReadBy) -> Result<Config> {
     let options = load::Options {
         read_by,

@@ -1,4 +1,4 @@
-//! The contents that a config embeds or points to.
+//! Reads and creates the resources that a config embeds or points to.
 
 use std::cell::RefCell;
 
@@ -15,7 +15,7 @@ use super::url;
 
 pub const MAX_CONFIG_BYTES: u64 = 16 << 20;
 
-/// Fetches a resource whose source is no data URL.
+/// Fetches a resource whose source is not a data URL.
 pub type Remote<'a> = dyn Fn(&Resource) -> Result<Vec<u8>> + 'a;
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
@@ -29,7 +29,7 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'(')
     .remove(b')');
 
-/// A resource's bytes, unpacked and checked against its hash.
+/// Returns a resource's bytes, decompressed and checked against its hash.
 pub fn read(resource: &Resource, remote: &Remote<'_>) -> Result<Vec<u8>> {
     let source = resource.url();
     let mut bytes = match source {
@@ -54,7 +54,7 @@ pub fn read(resource: &Resource, remote: &Remote<'_>) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// A file's contents with what is appended to them.
+/// Returns a file's contents, followed by everything that is appended to them.
 pub fn file_contents(file: &Node, remote: &Remote<'_>) -> Result<Vec<u8>> {
     let mut contents = Vec::new();
     for part in file.resources() {
@@ -67,12 +67,13 @@ pub fn file_contents(file: &Node, remote: &Remote<'_>) -> Result<Vec<u8>> {
     Ok(contents)
 }
 
-/// A resource whose data URL a person can still read.
+/// Embeds the bytes in a percent-encoded data URL, which a person can still read.
 pub fn plain(bytes: &[u8]) -> Resource {
     Resource::at(&plain_url(bytes))
 }
 
-/// For megabytes, where `embed`'s search for the shortest form would take seconds.
+/// Embeds the bytes with fast gzip compression. Use this for megabytes of data, where `embed` would
+/// take seconds to find the shortest form.
 pub fn packed(bytes: &[u8]) -> Result<Resource> {
     let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::new(2));
     std::io::Write::write_all(&mut gzip, bytes)?;
@@ -85,41 +86,42 @@ fn plain_url(bytes: &[u8]) -> String {
     format!("data:,{}", percent_encode(bytes, ESCAPED))
 }
 
-/// A resource with the shortest data URL for `bytes`, as Butane chooses it.
+/// Embeds the bytes in the shortest data URL, chosen as Butane chooses it.
 pub fn embed(bytes: &[u8], may_compress: bool) -> Resource {
     let base64 = |bytes: &[u8]| format!("data:;base64,{}", BASE64_STANDARD.encode(bytes));
     let shortest = [plain_url(bytes), base64(bytes)]
         .into_iter()
         .min_by_key(String::len)
         .unwrap_or_default();
-    let packed = may_compress
+    let compressed = may_compress
         .then(|| gzip_if_shorter(bytes))
         .flatten()
-        .map(|packed| base64(&packed));
-    match packed.filter(|packed| packed.len() + "gzip".len() < shortest.len()) {
-        Some(packed) => Resource::at(&packed).with(Resource::compression, "gzip"),
+        .map(|compressed| base64(&compressed));
+    match compressed.filter(|compressed| compressed.len() + "gzip".len() < shortest.len()) {
+        Some(compressed) => Resource::at(&compressed).with(Resource::compression, "gzip"),
         None => Resource::at(&shortest).with(Resource::compression, ""),
     }
 }
 
 fn gzip_if_shorter(bytes: &[u8]) -> Option<Vec<u8>> {
     thread_local! {
-        // Setting one up costs far more than packing a small file does.
-        static PACKER: RefCell<Compress> =
+        // The compressor is reused, because creating one costs far more than compressing a small
+        // file.
+        static COMPRESSOR: RefCell<Compress> =
             RefCell::new(Compress::new_gzip(Compression::best(), 15));
     }
-    PACKER.with_borrow_mut(|packer| {
-        packer.reset();
-        let mut packed = Vec::with_capacity(bytes.len());
-        (packer
-            .compress_vec(bytes, &mut packed, FlushCompress::Finish)
+    COMPRESSOR.with_borrow_mut(|compressor| {
+        compressor.reset();
+        let mut compressed = Vec::with_capacity(bytes.len());
+        (compressor
+            .compress_vec(bytes, &mut compressed, FlushCompress::Finish)
             .ok()?
             == Status::StreamEnd)
-            .then_some(packed)
+            .then_some(compressed)
     })
 }
 
-/// Nothing unless the config has that file, and holds its text itself.
+/// Returns the text of the file at `path`, if the config has that file and embeds its contents.
 pub fn text_at(config: &super::model::Config, path: &str) -> Option<String> {
     let bytes = file_contents(config.file(path)?, &|_| anyhow::bail!("it is not embedded"));
     String::from_utf8(bytes.ok()?).ok()

@@ -1,5 +1,5 @@
-//! The keys of Ignition's spec 3, with the minor version that brought each. They decide what
-//! is an unknown key or a wrong type in a file; a test holds the model to them.
+//! The keys of Ignition spec 3, with the minor version that added each. These tables decide which
+//! keys are unknown and which values have the wrong type. A test checks the model against them.
 
 pub enum ValueKind {
     Text,
@@ -10,7 +10,7 @@ pub enum ValueKind {
 }
 
 pub struct Key {
-    /// As JSON has it. Butane's is the same in snake case.
+    /// The key's name in JSON. Butane uses the same name in snake case.
     pub name: &'static str,
     pub kind: &'static ValueKind,
     pub since: u8,
@@ -41,7 +41,8 @@ impl Key {
     }
 }
 
-/// `sizeMiB` is `size_mib`, and `typeGuid` is `type_guid`.
+/// Converts a JSON key to Butane's spelling: `sizeMiB` to `size_mib`, and `typeGuid` to
+/// `type_guid`.
 pub fn snake_case(name: &str) -> String {
     let letters = name.replace("MiB", "Mib");
     letters
@@ -70,7 +71,7 @@ pub const TIMEOUTS: ValueKind = Object(&[
     key("httpTotal", &Integer),
 ]);
 
-/// Enough to tell which spec the rest is in.
+/// The smallest schema that finds a config's spec version.
 pub const VERSION: ValueKind = Object(&[key("ignition", &Object(&[key("version", &Text)]))]);
 
 const fn resource(compression_since: u8) -> [Key; 6] {

@@ -1,4 +1,4 @@
-//! The keys of Ignition's spec 2, with the minor version that brought each.
+//! The keys of Ignition spec 2, with the minor version that added each.
 
 use super::schema::ValueKind::{self, Boolean, Integer, List, Object, Text};
 use super::schema::{HEADERS, OWNER, PROXY, TEXTS, TIMEOUTS, VERIFICATION, key};

@@ -1,13 +1,13 @@
-//! Recognises the usual secrets in a config. No search can know them all.
+//! Recognises common kinds of secret in a config. No search can find every secret.
 
 use super::credentials;
 use super::model::{Config, Node, Resource};
 use super::resource;
 
-/// As deep as Ignition's own references are followed.
+/// Embedded configs are searched to the same depth as `merge` and `replace` are followed.
 const MAX_DEPTH: usize = 10;
 
-/// What the first one is, without any of it.
+/// Describes the first secret in the config, without revealing any of it.
 pub fn first_in(config: &Config) -> Option<String> {
     first_at_depth(config, 0)
 }
@@ -150,10 +150,10 @@ mod tests {
                 "a password hash",
             ),
         ] {
-            let found = first(config).unwrap_or_default();
+            let description = first(config).unwrap_or_default();
             assert!(
-                found.contains(place) && !found.contains("hunter2"),
-                "{place}: {found}"
+                description.contains(place) && !description.contains("hunter2"),
+                "{place}: {description}"
             );
         }
         let headers = json!([{"name": "Accept", "value": "text/plain"}]);

@@ -1,5 +1,5 @@
-//! What `ignition-validate` cannot vouch for: spec 2, newer specs, and what fails only as it is
-//! applied.
+//! Tests what a comparison with `ignition-validate` cannot cover: spec 2, newer specs, and configs
+//! that fail only when they are applied.
 
 use base64::prelude::*;
 use serde_json::{Value, json};
@@ -19,18 +19,18 @@ const STRICT: Options<'_> = Options {
 };
 const BUTANE: &str = "variant: flatcar\nversion: 1.1.0\n";
 
-/// `body` is YAML, for brevity.
+/// Builds a JSON config of this version. `body` is YAML, for brevity.
 fn config(version: &str, body: &str) -> String {
     let mut config = yaml::parse(body).unwrap().to_json();
     config["ignition"]["version"] = version.into();
     config.to_string()
 }
 
-/// An empty cause stands for a file that is taken.
+/// Asserts that loading fails with `cause`, or that it succeeds if `cause` is empty.
 #[track_caller]
-fn judge(source: &str, cause: &str) {
+fn assert_load(source: &str, cause: &str) {
     match load::load("a", source.as_bytes(), STRICT).map_err(|error| format!("{error:#}")) {
-        Ok(_) => assert!(cause.is_empty(), "{source} was taken"),
+        Ok(_) => assert!(cause.is_empty(), "{source} was accepted"),
         Err(error) => assert!(
             !cause.is_empty() && error.contains(cause),
             "{source}: {error}"
@@ -39,7 +39,7 @@ fn judge(source: &str, cause: &str) {
 }
 
 #[test]
-fn spec_2_is_held_to_its_own_rules_and_to_the_converters() {
+fn spec_2_must_pass_its_own_rules_and_those_of_flatcars_converter() {
     let mount = "device: /dev/a, format: xfs";
     for (body, cause) in [
         (
@@ -60,7 +60,7 @@ fn spec_2_is_held_to_its_own_rules_and_to_the_converters() {
         ),
         (
             "storage: {files: [{filesystem: root, path: /a, append: true, overwrite: true}]}",
-            "append excludes",
+            "cannot be combined with append",
         ),
         (
             "storage: {files: [{filesystem: root, path: /a, contents: {source: 'data:,a b'}}]}",
@@ -131,18 +131,18 @@ fn spec_2_is_held_to_its_own_rules_and_to_the_converters() {
             "append[0]",
         ),
     ] {
-        judge(&config("2.3.0", body), cause);
+        assert_load(&config("2.3.0", body), cause);
     }
     let old = config(
         "2.2.0",
         "storage: {disks: [{device: /dev/a, partitions: [{label: a}]}]}",
     );
-    judge(&old, "spec 2.3 or later");
+    assert_load(&old, "spec 2.3 or later");
     assert!(load::load_for("a", old.as_bytes(), Options::default(), false).is_ok());
 }
 
 #[test]
-fn what_validates_and_then_fails_is_refused() {
+fn a_valid_config_that_would_fail_at_boot_is_refused() {
     let file =
         |contents: &str| format!("storage: {{files: [{{path: /a, contents: {{{contents}}}}}]}}");
     let packed = resource::embed(&[b'a'; 999], true).source.to_json();
@@ -190,12 +190,12 @@ fn what_validates_and_then_fails_is_refused() {
             "a unit",
         ),
     ] {
-        judge(&config("3.4.0", body), cause);
+        assert_load(&config("3.4.0", body), cause);
     }
 }
 
 #[test]
-fn an_embedded_authority_is_certificates_and_nothing_more() {
+fn an_embedded_ca_bundle_may_hold_only_certificates() {
     let pem = rcgen::generate_simple_self_signed([]).unwrap().cert.pem();
     for (bundle, cause) in [
         (pem.repeat(2), ""),
@@ -203,7 +203,7 @@ fn an_embedded_authority_is_certificates_and_nothing_more() {
         ("text".to_owned(), "PEM"),
     ] {
         let tls = json!({"certificate_authorities": [{"inline": bundle}]});
-        judge(
+        assert_load(
             &format!("{BUTANE}ignition: {{security: {{tls: {tls}}}}}"),
             cause,
         );
@@ -223,14 +223,14 @@ fn embedded_configs_are_checked_alone_and_merged() {
         )
     };
     let relative = config("3.3.0", "storage: {files: [{path: a}]}");
-    judge(&parent(&config("2.3.0", "{}")), "");
-    judge(
+    assert_load(&parent(&config("2.3.0", "{}")), "");
+    assert_load(
         &parent(&relative),
         "merge[0], line 1: storage.files[0].path",
     );
-    judge(&parent(&parent(&relative)), "absolute path");
-    judge(&parent(BUTANE), "not Ignition JSON");
-    judge(
+    assert_load(&parent(&parent(&relative)), "absolute path");
+    assert_load(&parent(BUTANE), "not Ignition JSON");
+    assert_load(
         &parent(&config(
             "3.3.0",
             "storage: {files: [{path: /a, user: {name: b}}]}",
@@ -261,11 +261,11 @@ fn an_embedded_child_may_be_butane_only_for_glowplug() {
         replaced_by(&child),
         replaced_by(&merging(&child)),
     ] {
-        judge(&parent, "Butane must be translated");
+        assert_load(&parent, "Butane must be translated");
         let config = load(&parent).unwrap().config;
         assert!(load::check_for_ignition("a", &config).is_err());
-        let whole = super::resolve::resolve(config, &|_| unreachable!(), ReadBy::Glowplug);
-        assert_eq!(whole.unwrap().storage.disks[0].device, "/dev/a");
+        let resolved = super::resolve::resolve(config, &|_| unreachable!(), ReadBy::Glowplug);
+        assert_eq!(resolved.unwrap().storage.disks[0].device, "/dev/a");
     }
     let error = load(&merging(&child.replace("/dev/a", "a"))).err().unwrap();
     assert!(
@@ -292,7 +292,7 @@ fn an_enabled_unit_needs_a_setting_under_install() {
             "template has no [Install]",
         ),
     ] {
-        judge(&format!("{BUTANE}systemd: {{units: [{units}]}}"), cause);
+        assert_load(&format!("{BUTANE}systemd: {{units: [{units}]}}"), cause);
     }
 }
 
@@ -310,8 +310,8 @@ fn json_is_read_as_go_reads_it() {
         storage,
         json!({"disks": [{"device": "/dev/a", "wipeTable": true}], "files": [{"path": "/a"}]})
     );
-    judge(source, "storage: this key is given twice");
-    judge(
+    assert_load(source, "storage: this key is given twice");
+    assert_load(
         &source.replace("\"/a\"", "\"a\""),
         "a, line 3: storage.files[0].path",
     );
@@ -348,14 +348,14 @@ fn text_in_butane_stays_text_even_inside_another_file() {
 #[test]
 fn a_number_with_a_point_is_whole_only_in_butane() {
     let body = |mode: &str| format!("storage: {{files: [{{path: /a, mode: {mode}}}]}}");
-    judge(&format!("{BUTANE}{}", body("420.0")), "");
-    judge(&format!("{BUTANE}{}", body("420.5")), "no point");
-    judge(&format!("{BUTANE}{}", body("0680")), "octal");
-    judge(&config("3.3.0", &body("420.0")), "no point");
+    assert_load(&format!("{BUTANE}{}", body("420.0")), "");
+    assert_load(&format!("{BUTANE}{}", body("420.5")), "no point");
+    assert_load(&format!("{BUTANE}{}", body("0680")), "octal");
+    assert_load(&config("3.3.0", &body("420.0")), "no point");
 }
 
 #[test]
-fn a_wrong_file_is_called_what_it_is() {
+fn the_error_for_a_wrong_file_says_what_the_file_is() {
     for (source, kind) in [
         (
             "networkd: {units: []}",
@@ -381,7 +381,7 @@ fn a_wrong_file_is_called_what_it_is() {
         ),
         (r#"{"variant": "fcos", "version": "1.7.0"}"#, ""),
     ] {
-        judge(source, kind);
+        assert_load(source, kind);
     }
 }
 
@@ -390,7 +390,7 @@ fn all_of_many_mistakes_are_counted() {
     let keys: Value = (0..5000)
         .map(|index| (format!("k{index}"), json!(1)))
         .collect();
-    judge(&config("3.3.0", &keys.to_string()), "5000 mistakes");
+    assert_load(&config("3.3.0", &keys.to_string()), "5000 mistakes");
 }
 
 #[test]
@@ -409,7 +409,8 @@ fn the_model_writes_back_what_it_read() {
 
 #[test]
 fn every_key_of_every_spec_is_a_field_of_its_type() {
-    /// With `wrong`, that many values are right and the next is of no field's type.
+    /// Builds a value with every key. The first `wrong` values have the right type, and the next
+    /// has a type that no field accepts.
     fn example(kind: &ValueKind, wrong: &mut isize) -> Value {
         *wrong -= 1;
         match kind {
@@ -427,7 +428,7 @@ fn every_key_of_every_spec_is_a_field_of_its_type() {
         let mut count = -1;
         let whole = Config::from_json(example(spec, &mut count));
         assert!(whole.mistyped_key().is_none() && whole.has(Config::storage));
-        // Only a key that the model knows can be found to be of the wrong type.
+        // The model reports a wrong type only for a key that it knows.
         for mut wrong in 1..-count - 1 {
             let json = example(spec, &mut wrong);
             assert!(

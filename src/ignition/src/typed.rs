@@ -1,4 +1,4 @@
-//! Holds a config's tree to the schema: unknown keys are dropped with a warning, as Ignition
+//! Checks a config's tree against the schema. Unknown keys are dropped with a warning, as Ignition
 //! drops them, and a value of the wrong type is an error.
 
 use serde_json::{Map, Value, json};
@@ -18,7 +18,7 @@ pub struct Reader<'a> {
     pub problems: &'a Problems,
 }
 
-/// A config that holds only the version of this JSON, if that is text.
+/// Returns a config that holds only this JSON's `ignition.version`, if that is a string.
 pub fn version_only(tree: &Node) -> Config {
     let reader = Reader {
         major: 3,
@@ -29,7 +29,7 @@ pub fn version_only(tree: &Node) -> Config {
     Config::from_json(reader.value(tree, &schema::VERSION, &Trail::default(), Value::Null))
 }
 
-/// A mode of 0680 is a slip in octal, and not the decimal 680.
+/// Detects a mistyped octal number. A mode of 0680 must not be read as the decimal 680.
 fn has_leading_zero(number: &str) -> bool {
     matches!(number.as_bytes(), [b'0', b'0'..=b'9', ..])
 }
@@ -44,7 +44,8 @@ impl Reader<'_> {
         Config::from_json(self.value(tree, kind, &Trail::default(), Value::Null))
     }
 
-    /// `earlier` is what the same key held before: Go reads a repeated object over it.
+    /// Converts one value. `earlier` is the previous value of a repeated key, because Go merges a
+    /// repeated object into the earlier one.
     fn value(&self, node: &Node, kind: &ValueKind, trail: &Trail, earlier: Value) -> Value {
         let expected = match (kind, &node.content) {
             (ValueKind::Object(_), Content::Null) => return earlier,
@@ -59,9 +60,9 @@ impl Reader<'_> {
             }
             (ValueKind::List(kind), Content::List(items)) => return self.list(items, kind, trail),
             (_, Content::Scalar { value, text, .. })
-                if let Some(it) = self.scalar(kind, value, text) =>
+                if let Some(scalar) = self.scalar(kind, value, text) =>
             {
-                return it;
+                return scalar;
             }
             _ => self.expectation(kind, &node.content),
         };
@@ -73,7 +74,7 @@ impl Reader<'_> {
         match (kind, value) {
             (ValueKind::Text, _) if value.is_string() || self.is_butane => Some(text.into()),
             (ValueKind::Integer, _) if value.is_i64() => Some(value.clone()),
-            // Go takes 1e3 and 8.0 for whole numbers in YAML, but not in JSON.
+            // Go accepts 1e3 and 8.0 as integers in YAML, but not in JSON.
             (ValueKind::Integer, _) if self.is_butane && !has_leading_zero(text) => {
                 let is_whole = |real: &f64| real.fract() == 0.0 && real.abs() < 1e15;
                 Some((value.as_f64().filter(is_whole)? as i64).into())
@@ -86,8 +87,8 @@ impl Reader<'_> {
         }
     }
 
-    fn expectation(&self, kind: &ValueKind, found: &Content) -> &'static str {
-        match (kind, found) {
+    fn expectation(&self, kind: &ValueKind, actual: &Content) -> &'static str {
+        match (kind, actual) {
             (ValueKind::Integer, Content::Scalar { value, .. }) if value.is_number() => {
                 "expected a whole number of up to 18 digits, with no point; after a leading 0 it is octal"
             }
@@ -102,8 +103,8 @@ impl Reader<'_> {
         }
     }
 
-    /// Go drops a null from a list in YAML, and takes it for an empty entry in JSON. An empty entry
-    /// also stands in for one of the wrong type, so that the later ones keep their numbers.
+    /// Converts a list. Go drops a null item in YAML, and reads it as an empty entry in JSON. An
+    /// item of the wrong type also becomes an empty entry, so that later items keep their indexes.
     fn list(&self, items: &[Node], kind: &ValueKind, trail: &Trail) -> Value {
         let item = |(index, item): (usize, &Node)| {
             let trail = trail.index(index);
@@ -125,8 +126,8 @@ impl Reader<'_> {
             .collect()
     }
 
-    /// The keys that this kind of file has, each as it spells it.
-    fn spelt<'k>(&self, keys: &'k [Key]) -> Vec<(String, &'k Key)> {
+    /// Returns the keys that this file format has, each with its spelling in that format.
+    fn spellings<'k>(&self, keys: &'k [Key]) -> Vec<(String, &'k Key)> {
         let spell = |key: &'k Key| match self.is_butane {
             true => Some((snake_case(key.name), key)),
             false => (!key.is_butane_only).then(|| (key.name.to_owned(), key)),
@@ -141,17 +142,17 @@ impl Reader<'_> {
         trail: &Trail,
         mut object: Map<String, Value>,
     ) -> Map<String, Value> {
-        let keys = self.spelt(keys);
-        for (written, node) in entries {
+        let keys = self.spellings(keys);
+        for (written_key, node) in entries {
             // Go's JSON reader ignores the case of keys.
             match keys.iter().find(|(name, _)| {
-                name == written || (!self.is_butane && name.eq_ignore_ascii_case(written))
+                name == written_key || (!self.is_butane && name.eq_ignore_ascii_case(written_key))
             }) {
                 Some((_, key)) if key.since <= self.minor => {
                     let (trail, earlier) = (trail.key(key.name), object.shift_remove(key.name));
                     if earlier.is_some() {
                         self.problems
-                            .warning(&trail, "this key is given twice; join the two");
+                            .warning(&trail, "this key is given twice; merge the two");
                     }
                     match self.value(node, key.kind, &trail, earlier.unwrap_or_default()) {
                         Value::Null => {}
@@ -160,21 +161,21 @@ impl Reader<'_> {
                 }
                 Some(_) if yaml::is_blank(&node.to_json()) => {}
                 Some((_, key)) => self.problems.warning(
-                    &trail.key(written),
+                    &trail.key(written_key),
                     format_args!(
-                        "unknown key in this version; it came with Ignition spec {}.{}",
+                        "unknown key in this version; it was added in Ignition spec {}.{}",
                         self.major, key.since
                     ),
                 ),
                 None => {
-                    // The search is slow, so it is left until the warning is known to be shown.
+                    // Finding the closest key is slow, so it is done only if the warning is shown.
                     let hint = std::fmt::from_fn(|formatter| {
                         let known =
-                            text::closest(written, keys.iter().map(|(name, _)| name.as_str()));
+                            text::closest(written_key, keys.iter().map(|(name, _)| name.as_str()));
                         known.map_or(Ok(()), |name| write!(formatter, "; did you mean {name}?"))
                     });
                     self.problems
-                        .warning(&trail.key(written), format_args!("unknown key{hint}"));
+                        .warning(&trail.key(written_key), format_args!("unknown key{hint}"));
                 }
             }
         }

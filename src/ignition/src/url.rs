@@ -1,5 +1,5 @@
-//! URLs as Go's `url.Parse` and Ignition's data URL library read them. Both refuse much that
-//! browsers, and so the `url` crate, repair. No error repeats any of a URL, which may hold a
+//! Parses URLs as Go's `url.Parse` and Ignition's data URL library do. Both refuse many URLs that
+//! browsers, and so the `url` crate, would repair. Errors never quote a URL, because it may hold a
 //! secret.
 
 use std::net::Ipv6Addr;
@@ -24,10 +24,10 @@ const MEDIA_TYPES: [&str; 9] = [
 ];
 
 pub struct Url<'a> {
-    /// In lower case, and empty if there is none.
+    /// The scheme in lower case, or an empty string if there is none.
     pub scheme: String,
     pub host: &'a str,
-    /// All that follows the colon, if no slash does.
+    /// The path. For a URL with no slash after its colon, this is everything after the colon.
     pub path: &'a str,
     pub query: &'a str,
 }
@@ -76,7 +76,7 @@ fn host(address: &str) -> Result<&str> {
         port.is_empty() || (!port.starts_with('+') && port.parse::<u16>().is_ok()),
         "the URL's port is not a number up to 65535"
     );
-    let is_sound = match host
+    let is_valid = match host
         .strip_prefix('[')
         .and_then(|rest| rest.strip_suffix(']'))
     {
@@ -94,7 +94,7 @@ fn host(address: &str) -> Result<&str> {
         }
     };
     ensure!(
-        is_sound,
+        is_valid,
         "the URL's host has a character that no host has; is a placeholder left in it?"
     );
     Ok(host)
@@ -111,14 +111,14 @@ fn is_escaped(text: &str) -> bool {
     text.split('%').skip(1).all(starts_with_byte)
 }
 
-/// The payload of a data URL.
+/// Decodes the payload of a data URL.
 pub fn data(url: &str) -> Result<Vec<u8>> {
     const BASE64: GeneralPurpose = GeneralPurpose::new(
         &base64::alphabet::STANDARD,
         GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true),
     );
     let (is_base64, payload) = after_header(url)
-        .context("its data URL does not start as data:, or data:TYPE/SUBTYPE;base64, does")?;
+        .context("its data URL does not start with \"data:,\" or \"data:TYPE/SUBTYPE;base64,\"")?;
     if is_base64 {
         return BASE64
             .decode(payload)
@@ -134,7 +134,7 @@ pub fn data(url: &str) -> Result<Vec<u8>> {
     Ok(percent_decode_str(payload).collect())
 }
 
-/// Whether the payload is in base64, and the payload.
+/// Skips a data URL's header. Returns whether the payload is base64, and the payload.
 fn after_header(url: &str) -> Option<(bool, &str)> {
     let (kind, mut rest) = token(url.strip_prefix("data:")?);
     if !kind.is_empty() {
@@ -164,8 +164,9 @@ fn after_header(url: &str) -> Option<(bool, &str)> {
     Some((false, &rest[1..]))
 }
 
-/// Splits off a token, as MIME has them.
+/// Splits a MIME token off the start of the text.
 fn token(text: &str) -> (&str, &str) {
-    let ends_it = |letter: char| !letter.is_ascii_graphic() || "()<>@,;:\\\"/[]?=".contains(letter);
-    text.split_at(text.find(ends_it).unwrap_or(text.len()))
+    let is_delimiter =
+        |letter: char| !letter.is_ascii_graphic() || "()<>@,;:\\\"/[]?=".contains(letter);
+    text.split_at(text.find(is_delimiter).unwrap_or(text.len()))
 }

@@ -8,9 +8,9 @@ use super::model::{Config, Ignition, Section};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Spec {
-    /// 1, or 2.0 to 2.4, which Flatcar converts at boot.
+    /// Spec 1, or specs 2.0 to 2.4, which Flatcar converts at boot.
     Legacy,
-    /// 3.N.0
+    /// Spec 3.N.0, where N is the value.
     V3(u8),
 }
 

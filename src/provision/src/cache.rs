@@ -1,5 +1,5 @@
-//! One file of the asset cache. It gets its name only once it is verified, and until then grows
-//! under a hidden one, from which a later run goes on.
+//! Downloads one file into the asset cache. The file gets its final name only once it is verified.
+//! Until then it has a hidden name, and a later run can resume the download from there.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -18,9 +18,9 @@ use glowplug_base::sys::{files, wait};
 use glowplug_installer::image::signature::Seal;
 use glowplug_installer::install::progress::Progress;
 
-const RESERVATION_PATIENCE: Duration = Duration::from_secs(60);
+const RESERVATION_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Lets one thread end another's download. What has been fetched stays for a later run.
+/// Lets one thread cancel another thread's download. The partial file is kept for a later run.
 #[derive(Clone, Default)]
 pub struct Cancellation(Arc<AtomicBool>);
 
@@ -30,25 +30,29 @@ impl Cancellation {
     }
 
     fn check(&self) -> Result<()> {
-        ensure!(!self.0.load(Relaxed), "it is no longer wanted");
+        ensure!(
+            !self.0.load(Relaxed),
+            "the download was cancelled, because the file is no longer needed"
+        );
         Ok(())
     }
 }
 
-/// Keeps this process's other threads away from one path of the cache, until it is dropped.
+/// Locks one path of the cache against this process's other threads, until it is dropped.
 pub struct Reservation(PathBuf);
 
 impl Reservation {
     pub fn take(path: &Path) -> Result<Self> {
         ensure!(
-            wait::until(RESERVATION_PATIENCE, || Self::all().insert(path.to_owned())),
-            "another download of {} is still running; this one is tried again later",
+            wait::until(RESERVATION_TIMEOUT, || Self::reserved_paths()
+                .insert(path.to_owned())),
+            "another download of {} is still running; this one will be retried later",
             path.display()
         );
         Ok(Self(path.to_owned()))
     }
 
-    fn all() -> MutexGuard<'static, BTreeSet<PathBuf>> {
+    fn reserved_paths() -> MutexGuard<'static, BTreeSet<PathBuf>> {
         static RESERVED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
         RESERVED.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -56,12 +60,12 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        Self::all().remove(&self.0);
+        Self::reserved_paths().remove(&self.0);
     }
 }
 
 pub enum Proof {
-    /// With the signature's own bytes, which go beside the file.
+    /// A signature. The raw signature bytes are stored next to the file.
     Signed(Box<Seal>, Vec<u8>),
     Hash(String),
 }
@@ -84,41 +88,42 @@ pub struct Asset {
     pub source: Location,
     pub path: PathBuf,
     pub proof: Proof,
-    /// Whether it is a failure that the mirror lacks it.
+    /// Whether it is an error if the mirror does not have this file.
     pub is_needed: bool,
 }
 
 impl Asset {
-    /// Returns whether the file had to be fetched.
+    /// Makes sure that the cache holds a verified copy. Returns whether the file had to be
+    /// downloaded.
     pub fn ensure(&self, fetcher: &Fetcher, cancellation: &Cancellation) -> Result<bool> {
         let _reservation = Reservation::take(&self.path)?;
         cancellation.check()?;
-        let is_good = self.proof.check(&self.path).is_ok();
+        let is_cached = self.proof.check(&self.path).is_ok();
         let part = self
             .path
             .with_file_name(format!(".{}.part", files::name_of(&self.path)));
-        if is_good {
+        if is_cached {
             let _ = fs::remove_file(&part);
         } else {
             files::make_folders(files::folder_of(&self.path))?;
-            let completed = self.complete(fetcher, &part, cancellation);
-            if completed.is_err() && part.metadata().is_ok_and(|part| part.len() == 0) {
+            let downloaded = self.download(fetcher, &part, cancellation);
+            if downloaded.is_err() && part.metadata().is_ok_and(|part| part.len() == 0) {
                 let _ = fs::remove_file(&part);
             }
-            completed?;
+            downloaded?;
         }
         if let Proof::Signed(_, signature) = &self.proof {
             files::refresh(&self.path.with_added_extension("sig"), signature, 0o644)?;
         }
-        if !is_good {
+        if !is_cached {
             fs::rename(&part, &self.path)
                 .and_then(|()| files::sync_folder_of(&self.path))
                 .with_context(|| format!("writing {}", self.path.display()))?;
         }
-        Ok(!is_good)
+        Ok(!is_cached)
     }
 
-    fn complete(&self, fetcher: &Fetcher, part: &Path, cancellation: &Cancellation) -> Result<()> {
+    fn download(&self, fetcher: &Fetcher, part: &Path, cancellation: &Cancellation) -> Result<()> {
         let mut file = File::options()
             .read(true)
             .append(true)
@@ -128,8 +133,8 @@ impl Asset {
         file.set_permissions(fs::Permissions::from_mode(0o644))?;
         let is_resumed = file.metadata()?.len() > 0;
         if is_resumed {
-            // What is there may be whole already, or be the start of another file, or longer than
-            // this one.
+            // The partial file may already be complete, may belong to a different file, or may be
+            // longer than the wanted file.
             if let Ok(rest) = fetcher.open_after(&self.source, &mut file) {
                 self.append(rest.reader, rest.len, &mut file, cancellation)?;
             }
@@ -137,16 +142,16 @@ impl Asset {
                 return Ok(file.sync_all()?);
             }
         }
-        // A server that is down fails here, and what was fetched stays for the next run.
-        let whole = fetcher.open(&self.source)?;
+        // If the server is down, this call fails and the partial file is kept for the next run.
+        let response = fetcher.open(&self.source)?;
         if is_resumed {
             warn!(
-                "what an earlier run fetched of {} does not lead to a good file; starting again",
+                "the partial download of {} from an earlier run did not give a valid file; starting again",
                 self.source
             );
             file.set_len(0)?;
         }
-        self.append(whole.reader, whole.len, &mut file, cancellation)?;
+        self.append(response.reader, response.len, &mut file, cancellation)?;
         let checked = self
             .proof
             .check(part)

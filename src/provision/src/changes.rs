@@ -1,5 +1,6 @@
-//! What a render changes for each machine, and what brings that to one which is running. Both sides
-//! are read from Matchbox's files, so the folder may be any release's.
+//! Works out what a render changes for each machine, and what it takes to apply that to a running
+//! machine. Both the old and the new state are read from Matchbox's files, so the folder may have
+//! been rendered by any release.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -33,18 +34,18 @@ const NO_LONGER_KEPT: &str = "; the next install ERASES what is no longer kept";
 pub enum Change {
     New,
     Removed,
-    /// With the weightiest first.
+    /// The changed settings, with the most disruptive first.
     Edited(Vec<(ChangeTakes, String)>),
 }
 
 pub struct MachineChange {
     pub name: String,
     pub change: Change,
-    /// It was a controller, and is none now.
+    /// Whether the machine was a controller and no longer is.
     pub leaves_etcd: bool,
 }
 
-/// What a machine is given under one name.
+/// The values that a machine gets for one setting, file or unit.
 #[derive(Default, PartialEq)]
 struct Item {
     values: Vec<String>,
@@ -55,14 +56,16 @@ struct Item {
 #[derive(Default)]
 struct Items(BTreeMap<(ChangeTakes, String), Item>);
 
-/// Nothing if the two mean the same. `refused` has the keys that the running cluster cannot change.
+/// Compares a machine's old and new files. Returns `None` if they are equivalent. `refused` lists
+/// the keys that a running cluster cannot change.
 pub fn between(
     name: &str,
     old: Option<Stored>,
     new: Option<Stored>,
     refused: &[String],
 ) -> Option<MachineChange> {
-    let is_controller = |side: &Option<Stored>| side.as_ref().is_some_and(|it| it.is_controller);
+    let is_controller =
+        |side: &Option<Stored>| side.as_ref().is_some_and(|stored| stored.is_controller);
     let leaves_etcd = is_controller(&old) && !is_controller(&new);
     let change = match (old, new) {
         (None, None) => return None,
@@ -71,7 +74,7 @@ pub fn between(
         (Some(old), Some(new)) => {
             let lines = Items::of(&old).compare(&Items::of(&new), refused);
             Some(lines)
-                .filter(|it| !it.is_empty())
+                .filter(|lines| !lines.is_empty())
                 .map(Change::Edited)?
         }
     };
@@ -85,127 +88,134 @@ pub fn between(
 impl Items {
     fn of(stored: &Stored) -> Self {
         let mut items = Self::default();
-        items.shown(takes("mac"), "mac", Some(&stored.mac));
+        items.add_shown(takes("mac"), "mac", Some(&stored.mac));
         items.add_boot(&stored.boot);
         for (text, is_install) in [(&stored.install, true), (&stored.installed, false)] {
             match glowplug_ignition::parse(text.as_bytes()) {
                 Ok(config) if is_install => items.add_install(config),
                 Ok(config) => items.add_installed(config),
-                Err(_) => items.hidden(ChangeTakes::Reinstall, "its config", text),
+                Err(_) => items.add_hidden(ChangeTakes::Reinstall, "its config", text),
             }
         }
         items
     }
 
-    fn entry(&mut self, need: ChangeTakes, name: &str) -> &mut Item {
-        self.0.entry((need, name.to_owned())).or_default()
+    fn entry(&mut self, action: ChangeTakes, name: &str) -> &mut Item {
+        self.0.entry((action, name.to_owned())).or_default()
     }
 
-    fn hidden(&mut self, need: ChangeTakes, name: &str, value: impl ToString) {
-        self.entry(need, name).values.push(value.to_string());
+    fn add_hidden(&mut self, action: ChangeTakes, name: &str, value: impl ToString) {
+        self.entry(action, name).values.push(value.to_string());
     }
 
-    fn shown(&mut self, need: ChangeTakes, name: &str, value: Option<impl ToString>) {
+    fn add_shown(&mut self, action: ChangeTakes, name: &str, value: Option<impl ToString>) {
         if let Some(value) = value {
-            self.hidden(need, name, value);
-            self.entry(need, name).is_shown = true;
+            self.add_hidden(action, name, value);
+            self.entry(action, name).is_shown = true;
         }
     }
 
-    fn list(
+    fn add_list(
         &mut self,
-        need: ChangeTakes,
+        action: ChangeTakes,
         name: &str,
         values: impl IntoIterator<Item = impl ToString>,
     ) {
         for value in values {
-            self.shown(need, name, Some(value));
-            self.entry(need, name).is_list = true;
+            self.add_shown(action, name, Some(value));
+            self.entry(action, name).is_list = true;
         }
     }
 
     fn add_boot(&mut self, boot: &Value) {
-        self.shown(ChangeTakes::Nothing, "kernel", boot["kernel"].as_str());
-        self.shown(ChangeTakes::Nothing, "initrd", boot["initrd"][0].as_str());
+        self.add_shown(ChangeTakes::Nothing, "kernel", boot["kernel"].as_str());
+        self.add_shown(ChangeTakes::Nothing, "initrd", boot["initrd"][0].as_str());
         let words = boot["args"].as_array().into_iter().flatten();
         for word in words.filter_map(Value::as_str) {
-            // The installer writes the network that it was booted with to the disk.
+            // Network arguments count as `network`, because the installer writes the network config
+            // that it booted with to the disk.
             let key = match cmdline::split(word).iter().any(is_network) {
                 true => "network",
                 false => "kernel_args",
             };
-            self.list(takes(key), key, [word]);
+            self.add_list(takes(key), key, [word]);
         }
     }
 
     fn add_install(&mut self, mut config: Config) {
         let script = resource::text_at(&config, INSTALLER_PATH);
-        let parsed = script.and_then(|it| script::parse_written(&it).ok());
-        if let Some(args) = parsed.and_then(|it| script::options(&it.flags).ok()) {
+        let parsed = script.and_then(|text| script::parse_written(&text).ok());
+        if let Some(args) = parsed.and_then(|script| script::options(&script.flags).ok()) {
             let release = args.release;
-            self.shown(takes("install_disk"), "install_disk", args.disk);
-            self.shown(takes("root_mirror"), "root_mirror", args.root_mirror);
-            self.shown(takes("architecture"), "architecture", release.board);
+            self.add_shown(takes("install_disk"), "install_disk", args.disk);
+            self.add_shown(takes("root_mirror"), "root_mirror", args.root_mirror);
+            self.add_shown(takes("architecture"), "architecture", release.board);
             let system = os::named(release.os.as_deref()).unwrap_or(os::DEFAULT);
-            let netboot = os::netboots().find(|own| own.system.name() == system.name());
-            self.shown(takes("os"), "os", Some(system.name()));
+            let netboot = os::netboots().find(|netboot| netboot.system.name() == system.name());
+            self.add_shown(takes("os"), "os", Some(system.name()));
             let channel_key = netboot.map_or("", |netboot| netboot.channel_key);
-            self.shown(takes(channel_key), channel_key, release.channel);
-            self.shown(takes("os_version"), "os_version", release.os_version);
-            self.shown(takes("oem_type"), "oem_type", release.oem);
-            self.shown(ChangeTakes::Nothing, "the image's source", release.base_url);
-            self.shown(ChangeTakes::Nothing, "its config's source", args.ignition);
-            self.list(
+            self.add_shown(takes(channel_key), channel_key, release.channel);
+            self.add_shown(takes("os_version"), "os_version", release.os_version);
+            self.add_shown(takes("oem_type"), "oem_type", release.oem);
+            self.add_shown(ChangeTakes::Nothing, "the image's source", release.base_url);
+            self.add_shown(ChangeTakes::Nothing, "its config's source", args.ignition);
+            self.add_list(
                 takes("keep_partitions"),
                 "keep_partitions",
                 args.keep_partition,
             );
-            config.storage.files.retain(|it| it.path != INSTALLER_PATH);
+            config
+                .storage
+                .files
+                .retain(|file| file.path != INSTALLER_PATH);
         }
-        // These serve a live image, and are gone with it.
+        // These files only serve the live image, and disappear with it.
         let is_live = |path: &str| path == BINARY_LINK || path.starts_with("/etc/");
         let has_filesystems = !config.storage.filesystems.is_empty();
         let files = &mut config.storage.files;
         files.retain(|file| has_filesystems || !is_live(&file.path));
-        let whole: Value = serde_json::from_str(&config.to_string()).unwrap_or_default();
-        if !yaml::is_blank(&whole["storage"]) {
-            self.hidden(
+        let json: Value = serde_json::from_str(&config.to_string()).unwrap_or_default();
+        if !yaml::is_blank(&json["storage"]) {
+            self.add_hidden(
                 takes("install_snippets"),
                 "install_snippets",
-                &whole["storage"],
+                &json["storage"],
             );
         }
-        self.hidden(
+        self.add_hidden(
             takes("install_snippets"),
             "install_snippets",
-            &whole["systemd"],
+            &json["systemd"],
         );
-        let references = &whole["ignition"]["config"];
-        self.hidden(takes("install_snippets"), "install_snippets", references);
+        let references = &json["ignition"]["config"];
+        self.add_hidden(takes("install_snippets"), "install_snippets", references);
     }
 
     fn add_installed(&mut self, mut config: Config) {
         let settings = resource::text_at(&config, DEFAULT_PATH);
         if let Some(tree) = settings.and_then(|text| yaml::parse(&text).ok()) {
-            config.storage.files.retain(|it| it.path != DEFAULT_PATH);
+            config
+                .storage
+                .files
+                .retain(|file| file.path != DEFAULT_PATH);
             self.add_setting("", &tree.to_json_texts());
         }
         let users = config.passwd.users.iter_mut();
         let keys: Vec<_> = users
-            .flat_map(|it| it.ssh_authorized_keys.drain(..))
+            .flat_map(|user| user.ssh_authorized_keys.drain(..))
             .collect();
-        self.list(takes("ssh_authorized_key"), "ssh_authorized_key", keys);
-        let whole: Value = serde_json::from_str(&config.to_string()).unwrap_or_default();
-        for (section, parts) in whole.as_object().into_iter().flatten() {
+        self.add_list(takes("ssh_authorized_key"), "ssh_authorized_key", keys);
+        let json: Value = serde_json::from_str(&config.to_string()).unwrap_or_default();
+        for (section, parts) in json.as_object().into_iter().flatten() {
             for (kind, part) in parts.as_object().into_iter().flatten() {
                 self.add_part(section, kind, part);
             }
         }
     }
 
-    /// One key of one section of an Ignition config.
+    /// Adds one key of one section of an Ignition config.
     fn add_part(&mut self, section: &str, kind: &str, part: &Value) {
-        let whole = match kind {
+        let label = match kind {
             "version" => return,
             "proxy" => "proxy".to_owned(),
             "security" => "trusted_cas".to_owned(),
@@ -217,62 +227,71 @@ impl Items {
         for entry in entries.iter().filter(|entry| !yaml::is_blank(entry)) {
             let mut names = ["name", "device", "path"].iter();
             match names.find_map(|key| entry[key].as_str()) {
-                // A rollout works these out from the settings.
+                // These files are skipped, because a rollout derives them from the settings.
                 Some(INSTALLED_PATH | fetches::PATH | BINARY_LINK | etcd::ENVIRONMENT_PATH) => {}
-                Some(path) if Program::ALL.iter().any(|it| it.destination().0 == path) => self
-                    .hidden(
+                Some(path)
+                    if Program::ALL
+                        .iter()
+                        .any(|program| program.destination().0 == path) =>
+                {
+                    self.add_hidden(
                         ChangeTakes::Nothing,
                         &format!("the source of {path}"),
                         entry,
-                    ),
-                Some(name) => self.hidden(takes("snippets"), &format!("{whole} {name}"), entry),
-                None => self.hidden(takes("snippets"), &whole, entry),
+                    )
+                }
+                Some(name) => self.add_hidden(takes("snippets"), &format!("{label} {name}"), entry),
+                None => self.add_hidden(takes("snippets"), &label, entry),
             }
         }
     }
 
     fn add_setting(&mut self, path: &str, value: &Value) {
         let (key, last_part) = (path.split('.').next(), path.rsplit('.').next());
-        // Whether a fixed setting really differs is judged by its meaning, in `compare`.
-        let need = match takes(key.unwrap_or_default()) {
+        // A setting that cannot change may only be spelled differently. `compare` marks it as
+        // impossible only if its meaning changed.
+        let action = match takes(key.unwrap_or_default()) {
             ChangeTakes::Impossible => ChangeTakes::Rollout,
-            need => need,
+            action => action,
         };
         let secrecy = settings::secrecy_of(last_part.unwrap_or_default());
         let is_list = settings::find(path).is_some_and(|setting| setting.form == Form::List);
         let plain = |value: &Value| value.as_str().map_or_else(|| value.to_string(), Into::into);
         match value {
             _ if matches!(secrecy, Secrecy::Hidden | Secrecy::Secret) => {
-                self.hidden(need, path, value)
+                self.add_hidden(action, path, value)
             }
             Value::Object(entries) => entries.iter().for_each(|(key, value)| {
                 self.add_setting(format!("{path}.{key}").trim_start_matches('.'), value)
             }),
-            Value::Array(items) => self.list(need, path, items.iter().map(plain)),
-            _ if is_list => self.list(need, path, [plain(value)]),
-            _ => self.shown(need, path, Some(plain(value))),
+            Value::Array(items) => self.add_list(action, path, items.iter().map(plain)),
+            _ if is_list => self.add_list(action, path, [plain(value)]),
+            _ => self.add_shown(action, path, Some(plain(value))),
         }
     }
 
     fn compare(&self, new: &Self, refused: &[String]) -> Vec<(ChangeTakes, String)> {
         let keys: BTreeSet<_> = self.0.keys().chain(new.0.keys()).collect();
-        let line = |key @ (need, name): &(ChangeTakes, String)| {
+        let line = |key @ (action, name): &(ChangeTakes, String)| {
             let (old, new) = (self.0.get(key), new.0.get(key));
-            let how = (old != new).then(|| describe(old, new))?;
-            let how = how + &caveat(name, old, new);
-            let need = match name.as_str() {
+            let description = (old != new).then(|| describe(old, new))?;
+            let description = description + &caveat(name, old, new);
+            let action = match name.as_str() {
                 _ if refused.contains(name) => ChangeTakes::Impossible,
                 "kubernetes_version" if is_downgrade(old, new) => ChangeTakes::Impossible,
-                // With no disk named, the one that holds the install is the right one.
+                // If no disk is named, the disk that already holds the install is acceptable.
                 "install_disk" if new.is_none_or(|item| item.values == [AUTO_DISK]) => {
                     ChangeTakes::Nothing
                 }
-                _ => *need,
+                _ => *action,
             };
-            Some((need, format!("{}: {how}", text::shorten(name, 200))))
+            Some((
+                action,
+                format!("{}: {description}", text::shorten(name, 200)),
+            ))
         };
         let mut lines: Vec<_> = keys.into_iter().filter_map(line).collect();
-        lines.sort_by_key(|(need, _)| std::cmp::Reverse(*need));
+        lines.sort_by_key(|(action, _)| std::cmp::Reverse(*action));
         lines
     }
 }
@@ -293,7 +312,7 @@ fn caveat(name: &str, old: Option<&Item>, new: Option<&Item>) -> String {
         option_name(key).is_none() && key != "initrd" && !key.ends_with(".config.url")
     };
     match name {
-        "node_taints" => "; a Node that exists needs kubectl taint".to_owned(),
+        "node_taints" => "; an existing Node needs kubectl taint".to_owned(),
         "keep_partitions" if lost.next().is_some() => NO_LONGER_KEPT.to_owned(),
         "kernel_args" if lost.any(|word| word.contains("keep")) => NO_LONGER_KEPT.to_owned(),
         "kernel_args" if added.any(is_for_kernel) => format!("; {LASTING_KERNEL_ARGUMENTS}"),
@@ -302,7 +321,7 @@ fn caveat(name: &str, old: Option<&Item>, new: Option<&Item>) -> String {
 }
 
 fn describe(old: Option<&Item>, new: Option<&Item>) -> String {
-    let safe = |value: &String| text::shorten(&without_logins(value), 120);
+    let redact = |value: &String| text::shorten(&without_logins(value), 120);
     let both = || old.into_iter().chain(new);
     if !both().all(|item| item.is_shown) {
         let words = [(old, "added"), (new, "removed")].into_iter();
@@ -311,21 +330,23 @@ fn describe(old: Option<&Item>, new: Option<&Item>) -> String {
     }
     let [before, after] = [old, new].map(|item| item.map_or(&[][..], |item| &item.values));
     if !both().any(|item| item.is_list) {
-        let [before, after] = [before, after].map(|it| it.first().map_or("unset".into(), safe));
+        let [before, after] =
+            [before, after].map(|values| values.first().map_or("unset".into(), redact));
         return format!("{before} -> {after}");
     }
-    let only = |sign: char, one: &[String], other: &[String]| -> Vec<String> {
+    let only_in = |sign: char, values: &[String], other: &[String]| -> Vec<String> {
         let other: BTreeSet<_> = other.iter().collect();
-        let rest = one.iter().filter(|value| !other.contains(value));
-        rest.map(|value| format!("{sign}{}", safe(value))).collect()
+        let rest = values.iter().filter(|value| !other.contains(value));
+        rest.map(|value| format!("{sign}{}", redact(value)))
+            .collect()
     };
-    match [only('-', before, after), only('+', after, before)].concat() {
-        moved if moved.is_empty() => "in another order".to_owned(),
-        all => all.join(" "),
+    match [only_in('-', before, after), only_in('+', after, before)].concat() {
+        differences if differences.is_empty() => "in another order".to_owned(),
+        differences => differences.join(" "),
     }
 }
 
-fn word(takes: ChangeTakes) -> &'static str {
+fn action_name(takes: ChangeTakes) -> &'static str {
     match takes {
         ChangeTakes::Nothing => "nothing",
         ChangeTakes::Rollout | ChangeTakes::Drain => "rollout",
@@ -334,7 +355,7 @@ fn word(takes: ChangeTakes) -> &'static str {
     }
 }
 
-/// One line, and with `{:#}` another for each thing that changed.
+/// Formats one summary line. The alternate form, `{:#}`, adds a line for each change.
 impl fmt::Display for MachineChange {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = &self.name;
@@ -343,13 +364,13 @@ impl fmt::Display for MachineChange {
             Change::Removed => return writeln!(out, "{name}: removed"),
             Change::Edited(lines) => lines,
         };
-        match lines.first().map(|(need, _)| *need) {
+        match lines.first().map(|(action, _)| *action) {
             Some(ChangeTakes::Nothing) | None => writeln!(out, "{name}: takes nothing")?,
             Some(ChangeTakes::Impossible) => writeln!(out, "{name}: takes a new cluster")?,
-            Some(need) => writeln!(out, "{name}: takes a {}", word(need))?,
+            Some(action) => writeln!(out, "{name}: takes a {}", action_name(action))?,
         }
-        let is_whole = out.alternate();
-        (lines.iter().filter(|_| is_whole))
-            .try_for_each(|(need, line)| writeln!(out, "  {:<11}{line}", word(*need)))
+        let is_detailed = out.alternate();
+        (lines.iter().filter(|_| is_detailed))
+            .try_for_each(|(action, line)| writeln!(out, "  {:<11}{line}", action_name(*action)))
     }
 }

@@ -1,4 +1,4 @@
-//! One machine's install straight from the cluster file, as its install boot would run it.
+//! Prepares one machine's install directly from the cluster file, as its install boot would run it.
 
 use std::path::Path;
 
@@ -25,8 +25,8 @@ pub struct Prepared {
     pub install: Install,
 }
 
-/// What is `given` beats the file.
-pub fn prepare(path: &Path, name: &str, given: &Overrides) -> Result<Prepared> {
+/// Prepares the install of the machine `name`. The `overrides` take precedence over the file.
+pub fn prepare(path: &Path, name: &str, overrides: &Overrides) -> Result<Prepared> {
     let recorded = render::recorded_above(files::folder_of(path))?;
     let mut reading = ReadOptions::for_matchbox(true, recorded.as_ref());
     if cluster_file::is_for_server(&files::read(path, MAX_CLUSTER_BYTES)?) {
@@ -37,40 +37,49 @@ pub fn prepare(path: &Path, name: &str, given: &Overrides) -> Result<Prepared> {
     let name = &machine.member.name;
     let direct = machine::direct(&cluster, machine).with_context(|| name.clone())?;
 
-    let of_file = Arguments::parse(&direct.words)?;
-    let first = given
-        .over(of_file.install.args.clone())?
+    let from_file = Arguments::parse(&direct.words)?;
+    let profile_fetcher = overrides
+        .over(from_file.install.args.clone())?
         .network
         .fetcher()?;
-    let mut profile = profile::follow(direct.install_config, &first)?;
-    let mut lower = of_file.over(script::options(&profile.flags)?)?;
-    let is_here = ports::all().iter().any(|port| port.mac == machine.mac);
-    lower.uefi &= is_here;
-    let args = given.over(lower)?;
+    let mut profile = profile::follow(direct.install_config, &profile_fetcher)?;
+    let mut file_args = from_file.over(script::options(&profile.flags)?)?;
+    let is_this_machine = ports::all().iter().any(|port| port.mac == machine.mac);
+    file_args.uefi &= is_this_machine;
+    let args = overrides.over(file_args)?;
     ensure!(
         !args.download_only,
         "-D takes no machine; glowplug mirror fetches what a cluster file needs"
     );
     let mut install = args.install(args.source(|_| String::new())?)?;
-    if given.args.ignition.is_none() && of_file.install.args.ignition.is_none() {
-        let shown = format!("{}#{name}", path.display());
-        install.ignition = Some(Location::Path(shown.into()));
+    if overrides.args.ignition.is_none() && from_file.install.args.ignition.is_none() {
+        let display_name = format!("{}#{name}", path.display());
+        install.ignition = Some(Location::Path(display_name.into()));
         install.ignition_text = Some(direct.installed_config);
     }
-    let names_disk = given.args.smallest
-        || given
+    let names_disk = overrides.args.smallest
+        || overrides
             .args
             .disk
             .as_deref()
             .is_some_and(|disk| disk != AUTO_DISK);
-    // What a snippet does to the install disk, it does to the one that stands in for that.
-    let disks = profile.rest.iter_mut().flat_map(|it| &mut it.storage.disks);
+    // If the user names another target disk, a snippet's changes to `install_disk` apply to that
+    // disk instead.
+    let disks = profile
+        .rest
+        .iter_mut()
+        .flat_map(|config| &mut config.storage.disks);
     let install_disk = machine.provisioning.os.disk.as_ref();
     for disk in disks.filter(|disk| names_disk && Some(&disk.device) == install_disk) {
         disk.device = BOOT_DISK.to_owned();
     }
-    install.spared = spared(machine, cluster.served.is_some(), is_here, names_disk);
-    install.network = network(arguments::network(&direct.words)?, name, is_here)?;
+    install.spared = spared(
+        machine,
+        cluster.served.is_some(),
+        is_this_machine,
+        names_disk,
+    );
+    install.network = network(arguments::network(&direct.words)?, name, is_this_machine)?;
     let fetcher = profile.extend(&args.network.fetcher()?);
     install.boot_config = profile.rest;
     Ok(Prepared {
@@ -80,25 +89,31 @@ pub fn prepare(path: &Path, name: &str, given: &Overrides) -> Result<Prepared> {
     })
 }
 
-/// The disk that the file means must not be looked for on the operator's own computer.
-fn spared(machine: &Machine, is_served: bool, is_here: bool, names_disk: bool) -> Option<Spared> {
+/// Returns the disks that the install must not touch. The disk that the file names must never be
+/// looked up on the operator's own computer.
+fn spared(
+    machine: &Machine,
+    is_served: bool,
+    is_this_machine: bool,
+    names_disk: bool,
+) -> Option<Spared> {
     let (name, mac) = (&machine.member.name, machine.mac);
     let rehearse = "rehearse with -y, or with -d and an image file";
     if is_served {
         warn!("only glowplug-server knows its CA, so this config has zeros for ca_sha256");
         return Some(Spared {
             all_but_target: false,
-            reason: format!("{name} is glowplug-server's to install; {rehearse}"),
+            reason: format!("{name} must be installed by glowplug-server; {rehearse}"),
         });
     }
-    (!is_here).then(|| Spared {
+    (!is_this_machine).then(|| Spared {
         all_but_target: names_disk,
         reason: format!("this is not {name}, since no port has the address {mac}; {rehearse}"),
     })
 }
 
-fn network(plan: NetworkPlan, name: &str, is_here: bool) -> Result<NetworkConfig> {
-    if is_here {
+fn network(plan: NetworkPlan, name: &str, is_this_machine: bool) -> Result<NetworkConfig> {
+    if is_this_machine {
         return net::foresee(plan);
     }
     if plan.names_ports() {

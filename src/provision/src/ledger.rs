@@ -1,4 +1,4 @@
-//! The list of the files in an output folder that an earlier render made.
+//! The ledger, which lists the files that earlier renders wrote to an output folder.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -18,15 +18,16 @@ use super::matchbox::{GROUPS, install_profile_kind};
 pub const LEDGER_NAME: &str = ".glowplug-rendered.json";
 pub const MAX_FILE_BYTES: u64 = 256 << 20;
 
-/// The files that are render's own. No other is ever replaced or removed.
+/// The files that `render` owns. It never replaces or removes any other file.
 #[derive(Default, Deserialize, Serialize)]
 pub struct Ledger {
     format: u32,
-    /// Version 0.1 did not record it.
+    /// The cluster's name. Version 0.1 did not record it.
     cluster: Option<String>,
-    /// Nor these.
+    /// The cluster's versions. Version 0.1 did not record them.
     pub versions: Option<NodeFacts>,
-    /// Secrets may be encrypted with the folder's key, so no other is ever made.
+    /// Whether the folder has ever had an encryption key. Secrets may be encrypted with that key,
+    /// so a new one is never generated.
     #[serde(default)]
     pub has_encryption_key: bool,
     files: BTreeSet<String>,
@@ -34,13 +35,13 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn read(folder: &Path) -> Result<Self> {
-        const WAY_OUT: &str = "restore it, or render into a new folder";
+        const ADVICE: &str = "restore it, or render into a new folder";
         let path = folder.join(LEDGER_NAME);
         let ledger = files::read_if_present(&path, MAX_FILE_BYTES)?
             .map(|bytes| serde_json::from_slice::<Self>(&bytes));
         let ledger = ledger
             .transpose()
-            .with_context(|| format!("{} is damaged; {WAY_OUT}", path.display()))?
+            .with_context(|| format!("{} is damaged; {ADVICE}", path.display()))?
             .unwrap_or_default();
         let is_ours = |path: &String| {
             is_clean_path(&format!("/{path}"))
@@ -48,14 +49,14 @@ impl Ledger {
         };
         ensure!(
             ledger.files.iter().all(is_ours),
-            "{} lists a file that render never makes; {WAY_OUT}",
+            "{} lists a file that render never makes; {ADVICE}",
             path.display()
         );
         Ok(ledger)
     }
 
-    /// A machine's groups are `install-NAME` and `CLUSTER-NAME`, which tells whose an older ledger
-    /// is.
+    /// Returns the name of the cluster that owns the folder. An older ledger has no name, so it is
+    /// derived from a machine's groups, which are `install-NAME` and `CLUSTER-NAME`.
     fn owner(&self) -> Option<&str> {
         let groups = || {
             self.files
@@ -129,7 +130,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_older_ledgers_cluster_is_told_from_its_files() {
+    fn the_cluster_of_an_older_ledger_is_derived_from_its_files() {
         for (cluster, machines) in [
             ("mercury", ["w1", "c1"]),
             ("a-b", ["b-w", "w"]),

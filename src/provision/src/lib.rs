@@ -1,7 +1,9 @@
-//! The cluster file, what each of its machines boots, and the two folders that Matchbox serves.
+//! Reads the cluster file, works out what each machine boots, and fills the two folders that
+//! Matchbox serves.
 //!
-//! `load_cluster` reads the file, `render::render` writes Matchbox's data, and `mirror::run` fills
-//! its assets. Nothing here reaches a machine, or knows a system but through `os::provisioner`.
+//! `load_cluster` reads the file, `render::render` writes Matchbox's data folder, and `mirror::run`
+//! fills its assets folder. This crate never contacts a machine, and knows operating systems only
+//! through `os::provisioner`.
 
 mod cache;
 pub mod changes;
@@ -31,8 +33,8 @@ pub fn load_cluster(path: &Path, reading: &ReadOptions<'_>) -> Result<Cluster> {
         .with_context(|| path.display().to_string())
 }
 
-/// Makes the folder, and keeps other runs out of it until the result is dropped.
-fn claim(folder: &Path) -> Result<std::fs::File> {
+/// Creates the folder and locks it against other runs, until the returned file is dropped.
+fn lock_folder(folder: &Path) -> Result<std::fs::File> {
     files::make_folders(folder)?;
     let handle =
         std::fs::File::open(folder).with_context(|| format!("opening {}", folder.display()))?;

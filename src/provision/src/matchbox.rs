@@ -1,4 +1,4 @@
-//! One machine's stages as files of Matchbox's data directory, and those files read back.
+//! Writes one machine's stages as files for Matchbox's data directory, and reads those files back.
 
 use serde_json::{Value, json};
 
@@ -12,18 +12,19 @@ pub const GROUPS: &str = "matchbox/groups";
 /// A file's path in the output folder, and its text.
 pub type Rendered = (String, String);
 
-/// One machine's files.
+/// The contents of one machine's Matchbox files.
 pub struct Stored {
     pub is_controller: bool,
     pub mac: String,
     pub boot: Value,
-    /// The texts of its two configs.
+    /// The text of the install boot's config.
     pub install: String,
+    /// The text of the installed system's config.
     pub installed: String,
 }
 
 impl Stored {
-    /// Nothing unless `read` has all of them.
+    /// Reads a machine's files through `read`. Returns `None` if any of them is missing or invalid.
     pub fn read(cluster: &str, name: &str, read: &dyn Fn(&str) -> Option<String>) -> Option<Self> {
         let json = |path: String| serde_json::from_str::<Value>(&read(&path)?).ok();
         let stage = |group: String| {
@@ -37,9 +38,9 @@ impl Stored {
             Some((config?, group, profile))
         };
         let (install, group, mut profile) = stage(format!("install-{name}"))?;
-        let (installed, _, later) = stage(format!("{cluster}-{name}"))?;
+        let (installed, _, installed_profile) = stage(format!("{cluster}-{name}"))?;
         Some(Self {
-            is_controller: later["id"] == format!("{cluster}-controller-{name}"),
+            is_controller: installed_profile["id"] == format!("{cluster}-controller-{name}"),
             mac: group["selector"]["mac"].as_str()?.to_owned(),
             boot: profile["boot"].take(),
             install,
@@ -48,13 +49,14 @@ impl Stored {
     }
 }
 
-/// The machine that this file is the install group of.
+/// Returns the machine's name if the path is a machine's install group.
 pub fn installed_by(path: &str) -> Option<&str> {
     let group = path.strip_prefix(GROUPS)?.strip_prefix("/install-")?;
     group.strip_suffix(".json")
 }
 
-/// In an order in which a running Matchbox never meets a reference to what is not there yet.
+/// Returns a machine's files, ordered so that a running Matchbox never sees a reference to a file
+/// that is not written yet.
 pub fn files(cluster: &Cluster, machine: &Machine, stages: Stages) -> Vec<Rendered> {
     let (cluster, name, mac) = (&cluster.name, &machine.member.name, machine.mac.to_string());
     let role = if machine.is_controller {
@@ -67,8 +69,8 @@ pub fn files(cluster: &Cluster, machine: &Machine, stages: Stages) -> Vec<Render
         format!("{cluster}-{role}-{name}"),
         format!("{cluster}-{kind}-{name}"),
     );
-    // Without the installed system's group, Matchbox would answer its request with the install
-    // config.
+    // The installed system's group is written first. Without it, Matchbox would answer that
+    // system's request with the install config.
     let mut files = Vec::from(profile(&installed, None, stages.installed_config));
     let selector = json!({ "mac": mac, "os": "installed" });
     files.push(group(&format!("{cluster}-{name}"), &installed, selector));
@@ -78,7 +80,7 @@ pub fn files(cluster: &Cluster, machine: &Machine, stages: Stages) -> Vec<Render
     files
 }
 
-/// The part of an install profile's name between the cluster's and the machine's.
+/// Returns the part of an install profile's name between the cluster name and the machine name.
 pub fn install_profile_kind(provisioner: &dyn Provisioner) -> &'static str {
     match provisioner.installer() {
         Installer::Glowplug(_) => "install",
@@ -86,7 +88,7 @@ pub fn install_profile_kind(provisioner: &dyn Provisioner) -> &'static str {
     }
 }
 
-/// The config, and the profile that refers to it.
+/// Returns the config file, and the profile that refers to it.
 fn profile(id: &str, boot: Option<Boot>, config: Config) -> [Rendered; 2] {
     let (kind, name, text) = match config {
         Config::Ignition(config) => ("ignition", format!("{id}.ign"), format!("{config}\n")),

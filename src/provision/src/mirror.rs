@@ -1,4 +1,4 @@
-//! Fills an asset cache, Matchbox's or glowplug-server's.
+//! Fills the asset cache of Matchbox or glowplug-server.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -27,7 +27,7 @@ use super::cluster_file::{Cluster, Machine};
 use super::own_files::GlowplugFiles;
 
 const MAX_BOOT_FILE_BYTES: u64 = 1 << 30;
-const CLAIM_PATIENCE: Duration = Duration::from_secs(60);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(60);
 const ONE_CURRENT: &str =
     "the cache has one `current` for all channels; give each channel's machines an os_version";
 
@@ -35,39 +35,40 @@ pub struct WantedRelease {
     netboot: &'static Netboot,
     args: ReleaseArgs,
     folder: &'static str,
-    /// There are releases without them, and most machines boot glowplug's own.
+    /// Whether the live image's files are required. Some releases lack them, and most machines boot
+    /// glowplug's own files instead.
     needs_live_files: bool,
 }
 
 #[derive(Default)]
 pub struct Wanted {
-    /// One for each image. All share a mirror and a key.
+    /// There is one release for each image. All releases share one mirror and one signing key.
     pub releases: Vec<WantedRelease>,
     pub key: Option<Location>,
     pub downloads: Vec<Download>,
     pub own: Option<GlowplugFiles>,
 }
 
-/// A release or a download, which can be had whatever becomes of the others.
+/// A release or a download that can be fetched independently of the others.
 pub struct Part {
-    /// The same for the same files.
+    /// The part's name. Parts with the same files have the same name.
     pub name: String,
-    /// Tells apart two ways to the same files, such as two URLs. It may hold a login.
+    /// Distinguishes two sources of the same files, such as two URLs. The text may contain a login.
     pub origin: String,
-    /// How the paths of its files start, under the cache's folder.
+    /// The path prefix of the part's files, relative to the cache folder.
     pub prefix: String,
     pub wanted: Wanted,
 }
 
 impl Wanted {
-    /// All but glowplug's own files.
+    /// Splits the releases and downloads into parts. glowplug's own files are left out.
     pub fn into_parts(self) -> Vec<Part> {
         let releases = self.releases.into_iter().map(|release| {
             let (args, folder) = (&release.args, release.folder);
             let version = args
                 .os_version
                 .as_deref()
-                .filter(|own| !own.starts_with(CURRENT));
+                .filter(|version| !version.starts_with(CURRENT));
             let live = release.needs_live_files.then(|| "live".to_owned());
             let words = [&args.channel, &args.os_version, &args.oem, &live];
             Part {
@@ -106,7 +107,8 @@ impl Wanted {
 
     pub fn add_release(&mut self, args: ReleaseArgs) -> Result<()> {
         let system = os::named(args.os.as_deref())?;
-        if let Some(netboot) = os::netboots().find(|own| own.system.name() == system.name()) {
+        if let Some(netboot) = os::netboots().find(|netboot| netboot.system.name() == system.name())
+        {
             self.add(netboot, args, Architecture::default(), false);
         }
         Ok(())
@@ -121,7 +123,7 @@ impl Wanted {
     ) {
         args.board = Some((netboot.board)(architecture).to_owned());
         args.base_url = (args.base_url)
-            .map(|url| (netboot.mirror_url)(&in_own_cache(&url, netboot), architecture));
+            .map(|url| (netboot.mirror_url)(&cache_url_for_system(&url, netboot), architecture));
         self.releases.push(WantedRelease {
             netboot,
             args,
@@ -130,7 +132,7 @@ impl Wanted {
         });
     }
 
-    /// What the machines that are `chosen` need.
+    /// Adds the releases and downloads that the `chosen` machines need.
     pub fn add_cluster(
         &mut self,
         cluster: &Cluster,
@@ -139,8 +141,11 @@ impl Wanted {
     ) {
         let machines = || cluster.machines.iter().filter(|machine| chosen(machine));
         let (mut releases, mut warnings) = (BTreeMap::new(), BTreeSet::new());
-        for own in machines().map(|machine| &machine.provisioning) {
-            let (os, is_live) = (&own.os, own.boots_live_image && own.os.is_cached);
+        for provisioning in machines().map(|machine| &machine.provisioning) {
+            let (os, is_live) = (
+                &provisioning.os,
+                provisioning.boots_live_image && provisioning.os.is_cached,
+            );
             let key = (
                 os.provisioner.id(),
                 os.architecture,
@@ -150,27 +155,35 @@ impl Wanted {
                 is_live,
             );
             match os.provisioner.installer() {
-                Installer::Glowplug(netboot) => _ = releases.insert(key, (netboot, own)),
+                Installer::Glowplug(netboot) => _ = releases.insert(key, (netboot, provisioning)),
                 Installer::Own(installer) => _ = warnings.insert(installer.mirror_warning),
             }
         }
-        for ((.., needs_live_files), (netboot, own)) in releases {
-            let mut args = own.release();
+        for ((.., needs_live_files), (netboot, provisioning)) in releases {
+            let mut args = provisioning.release();
             args.base_url = base_url.clone();
-            self.add(netboot, args, own.os.architecture, needs_live_files);
+            self.add(
+                netboot,
+                args,
+                provisioning.os.architecture,
+                needs_live_files,
+            );
         }
         warnings.iter().for_each(|warning| warn!("{warning}"));
         let mut seen = BTreeSet::new();
         for machine in machines() {
-            let all = cluster.downloads_of(machine);
-            let new = all.filter(|own| seen.insert((own.cache_path.clone(), own.url.clone())));
+            let downloads = cluster.downloads_of(machine);
+            let new = downloads.filter(|download| {
+                seen.insert((download.cache_path.clone(), download.url.clone()))
+            });
             self.downloads.extend(new);
         }
     }
 }
 
-/// One URL serves a cluster of several systems: in another cache, their folders lie side by side.
-fn in_own_cache(url: &str, netboot: &Netboot) -> String {
+/// Adjusts a URL that points into another asset cache, so that it names this system's folder. The
+/// systems' folders are siblings there, so one URL serves a cluster with several systems.
+fn cache_url_for_system(url: &str, netboot: &Netboot) -> String {
     let folder = |netboot: &Netboot| (netboot.cache_folder)(Architecture::default());
     match url.trim_end_matches('/').rsplit_once('/') {
         Some((assets, last)) if os::netboots().any(|other| folder(other) == last) => {
@@ -183,21 +196,21 @@ fn in_own_cache(url: &str, netboot: &Netboot) -> String {
 #[derive(Default)]
 struct MirrorPlan {
     assets: BTreeMap<PathBuf, Asset>,
-    /// Small files that are at hand, with their modes.
+    /// The contents and modes of small files that are already in memory.
     copies: BTreeMap<PathBuf, (Vec<u8>, u32)>,
-    /// Names such as `current`, and the versions that they stand for.
+    /// The symlinks, such as `current`, and the versions that they point to.
     links: BTreeMap<PathBuf, VersionLink>,
 }
 
-/// Returns a line for each large file.
+/// Fills the cache, and returns a status line for each large file.
 pub fn run(fetcher: &Fetcher, wanted: &Wanted, folder: &Path) -> Result<Vec<String>, Failure> {
     let plan = MirrorPlan::make(fetcher, wanted, folder).map_err(Refused)?;
-    let _claim = super::claim(folder).map_err(Refused)?;
+    let _lock = super::lock_folder(folder).map_err(Refused)?;
     plan.apply(fetcher, &Cancellation::default())
         .map_err(Failed)
 }
 
-/// As `run`, but other threads may fetch other parts meanwhile.
+/// Works like `run` for one part, but lets other threads fetch other parts at the same time.
 pub fn fetch_part(
     fetcher: &Fetcher,
     part: &Part,
@@ -205,10 +218,10 @@ pub fn fetch_part(
     cancellation: &Cancellation,
 ) -> Result<()> {
     let plan = MirrorPlan::make(fetcher, &part.wanted, folder)?;
-    let shared_claim =
+    let shared_lock =
         File::open(folder).with_context(|| format!("opening {}", folder.display()))?;
     ensure!(
-        wait::until(CLAIM_PATIENCE, || shared_claim.try_lock_shared().is_ok()),
+        wait::until(LOCK_TIMEOUT, || shared_lock.try_lock_shared().is_ok()),
         "{} is in use by another process, perhaps glowplug mirror; let that one finish",
         folder.display()
     );
@@ -218,8 +231,8 @@ pub fn fetch_part(
 impl MirrorPlan {
     fn make(fetcher: &Fetcher, wanted: &Wanted, folder: &Path) -> Result<Self> {
         let mut plan = Self::default();
-        if let Some(own_files) = &wanted.own {
-            plan.add_own_files(own_files, folder)?;
+        if let Some(glowplug_files) = &wanted.own {
+            plan.add_glowplug_files(glowplug_files, folder)?;
         }
         for release in &wanted.releases {
             plan.add_release(
@@ -236,10 +249,10 @@ impl MirrorPlan {
         Ok(plan)
     }
 
-    fn add_own_files(&mut self, own: &GlowplugFiles, folder: &Path) -> Result<()> {
-        for (place, source, mode) in own.assets() {
+    fn add_glowplug_files(&mut self, glowplug_files: &GlowplugFiles, folder: &Path) -> Result<()> {
+        for (cache_path, source, mode) in glowplug_files.assets() {
             let bytes = files::read(&source, MAX_BOOT_FILE_BYTES)?;
-            self.copies.insert(folder.join(place), (bytes, mode));
+            self.copies.insert(folder.join(cache_path), (bytes, mode));
         }
         Ok(())
     }
@@ -252,12 +265,12 @@ impl MirrorPlan {
         cache: &Path,
     ) -> Result<()> {
         let (netboot, system) = (wanted.netboot, wanted.netboot.system);
-        let asked = system.choose_release(&wanted.args, &|_| String::new())?;
+        let release = system.choose_release(&wanted.args, &|_| String::new())?;
         let Cached {
             files,
             listings,
             link,
-        } = (netboot.cached)(fetcher, &asked)?;
+        } = (netboot.cached)(fetcher, &release)?;
         link.map_or(Ok(()), |link| self.add_link(cache, link))?;
         for (path, bytes) in listings {
             self.copies.insert(cache.join(path), (bytes, 0o644));
@@ -274,9 +287,9 @@ impl MirrorPlan {
                 asset.is_needed |= is_needed;
                 continue;
             }
-            let read = |place| {
+            let read = |location| {
                 fetcher
-                    .read_if_present(place, MAX_SIGNATURE_BYTES)
+                    .read_if_present(location, MAX_SIGNATURE_BYTES)
                     .transpose()
             };
             let Some(signature) = file.signatures.iter().find_map(read).transpose()? else {
@@ -347,9 +360,9 @@ impl MirrorPlan {
         for (path, (bytes, mode)) in &self.copies {
             files::refresh(path, bytes, *mode)?;
         }
-        // Last, so that `current` never leads to a release that is not whole.
+        // Links are updated last, so that `current` never points to an incomplete release.
         for (link, wanted) in &self.links {
-            // Another thread may have made the link since the plan was.
+            // Another thread may have created the link since the plan was made.
             let _reservation = Reservation::take(link)?;
             check_link(link, wanted)?;
             if link.read_link().ok().as_deref() != Some(wanted.version.as_ref()) {
@@ -364,7 +377,7 @@ impl MirrorPlan {
 fn check_link(link: &Path, wanted: &VersionLink) -> Result<()> {
     ensure!(
         link.is_symlink() || !link.exists(),
-        "{} is a folder, where a link to the version belongs; remove it",
+        "{} is a folder, but should be a link to the version; remove it",
         link.display()
     );
     let (channel, version) = (wanted.channel_mark, wanted.version.as_str());
@@ -374,21 +387,21 @@ fn check_link(link: &Path, wanted: &VersionLink) -> Result<()> {
         .unwrap_or_default();
     ensure!(
         channel(&present).is_none_or(|present| Some(present) == channel(version)),
-        "{} leads to {present}, of another channel than {version}; {ONE_CURRENT}, or remove the link",
+        "{} points to {present}, a version of another channel than {version}; {ONE_CURRENT}, or remove the link",
         link.display()
     );
     Ok(())
 }
 
 fn report_unsigned(source: &Location, is_image: bool, is_needed: bool) -> Result<()> {
-    let way_out = if is_image {
+    let advice = if is_image {
         "check the version, the OEM and -b"
     } else {
         "use installer: glowplug, or another version"
     };
     ensure!(
         !is_needed,
-        "the signature {} is not found; {way_out}",
+        "the signature {} is not found; {advice}",
         source.signature()
     );
     warn!("{source} is left out, as the mirror has no signature for it");

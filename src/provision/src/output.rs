@@ -1,4 +1,5 @@
-//! Every file that a cluster file stands for: Matchbox's, and the control plane's assets.
+//! Generates every file that a cluster file renders to: Matchbox's data and the control plane's
+//! assets.
 
 use std::collections::HashSet;
 
@@ -13,7 +14,7 @@ use super::cluster_file::Cluster;
 use super::machine;
 use super::matchbox::{self, Rendered};
 
-/// The control plane, where the file describes one.
+/// Returns the control plane, if the cluster file describes one.
 fn control_plane(cluster: &Cluster) -> Option<&ControlPlane> {
     cluster
         .node
@@ -23,12 +24,12 @@ fn control_plane(cluster: &Cluster) -> Option<&ControlPlane> {
         .filter(|plane| !plane.etcd_servers.is_empty())
 }
 
-/// In the order in which they are to be written.
+/// Returns all the files, in the order in which they must be written.
 pub fn files(cluster: &Cluster, proxy_name: &str) -> Result<Vec<Rendered>> {
-    let own = machine::all(cluster, |machine, stages| {
+    let machine_files = machine::all(cluster, |machine, stages| {
         matchbox::files(cluster, machine, stages)
     })?;
-    let mut files: Vec<_> = own.into_iter().flatten().collect();
+    let mut files: Vec<_> = machine_files.into_iter().flatten().collect();
     if let Some(plane) = control_plane(cluster) {
         for pod in static_pods::all(plane, None, plane.wants_aggregation().then_some(proxy_name)) {
             files.push((
@@ -44,7 +45,7 @@ pub fn files(cluster: &Cluster, proxy_name: &str) -> Result<Vec<Rendered>> {
             .node
             .controller
             .iter()
-            .flat_map(|own| &own.extra_manifests);
+            .flat_map(|controller| &controller.extra_manifests);
         for (index, manifest) in extras.enumerate() {
             if let Manifest::Text(text) = manifest {
                 files.push((

@@ -1,4 +1,4 @@
-//! glowplug's own binary and boot files, for each architecture that there are some for.
+//! Finds glowplug's own binary and boot files, for each architecture that has them.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -16,18 +16,19 @@ use super::machine::own_asset;
 pub struct GlowplugFiles {
     pub binaries: BTreeMap<Architecture, PathBuf>,
     pub folders: Vec<BootFolder>,
-    /// Whether the user named the folders.
+    /// Whether the user named the folders with `--pxe`.
     are_named: bool,
 }
 
 impl GlowplugFiles {
-    /// Of two `named` folders for one architecture, the later counts.
+    /// Finds the files. If two `named` folders are for the same architecture, the later one wins.
     pub fn find(binary: &Path, named: &[PathBuf]) -> Result<Self> {
         std::fs::File::open(binary).with_context(|| {
             let binary = binary.display();
             format!("opening {binary}, which machines need; packaging/build-pxe makes it")
         })?;
-        let beside = BootFolder::beside(binary).filter(|it| named.is_empty() && it.is_dir());
+        let beside =
+            BootFolder::beside(binary).filter(|folder| named.is_empty() && folder.is_dir());
         let mut folders = BTreeMap::new();
         for path in beside.chain(named.iter().cloned()) {
             let folder = BootFolder::open(&path).context("--pxe")?;
@@ -35,10 +36,12 @@ impl GlowplugFiles {
         }
         if folders.is_empty() {
             warn!(
-                "{KERNEL} and {INITRD} are not placed, and `installer: glowplug` needs them: build them with packaging/build-pxe, and name their folder with --pxe"
+                "{KERNEL} and {INITRD} are not added to the cache, and `installer: glowplug` needs them: build them with packaging/build-pxe, and name their folder with --pxe"
             );
         }
-        let inside = folders.iter().map(|(&own, it)| (own, it.path.join(BINARY)));
+        let inside = folders
+            .iter()
+            .map(|(&architecture, folder)| (architecture, folder.path.join(BINARY)));
         let inside = inside.filter(|(_, path)| path.exists());
         Ok(Self {
             binaries: inside.chain([(Architecture::OWN, binary.into())]).collect(),
@@ -47,9 +50,13 @@ impl GlowplugFiles {
         })
     }
 
-    /// Fails if folders were named, and none is for `wanted`.
+    /// Fails if the user named folders and none of them is for the architecture `wanted`.
     pub fn check_has(&self, wanted: Architecture, user: &str) -> Result<()> {
-        let present: Vec<_> = self.folders.iter().map(|it| it.architecture).collect();
+        let present: Vec<_> = self
+            .folders
+            .iter()
+            .map(|folder| folder.architecture)
+            .collect();
         ensure!(
             !self.are_named || present.contains(&wanted),
             "--pxe is for the architecture {}, and {user} is {wanted}; add the folder that packaging/build-pxe {wanted} makes",
@@ -58,22 +65,27 @@ impl GlowplugFiles {
         Ok(())
     }
 
-    /// The server takes a machine's word for an architecture that the file leaves open.
+    /// Checks that there are files for every machine's architecture. If the cluster file sets none
+    /// for a machine, the server uses the architecture that the machine reports.
     pub fn check_for(&self, cluster: &Cluster) -> Result<()> {
         let mut machines = cluster.machines.iter();
         machines.try_for_each(|machine| match &machine.provisioning {
-            own if cluster.served.is_some() && own.may_be_any_architecture() => Ok(()),
-            own => self.check_has(own.os.architecture, &machine.member.name),
+            provisioning if cluster.served.is_some() && provisioning.may_be_any_architecture() => {
+                Ok(())
+            }
+            provisioning => self.check_has(provisioning.os.architecture, &machine.member.name),
         })
     }
 
-    /// Each one's place in the cache, its source and its mode.
+    /// Returns each file's path in the cache, its source path and its mode.
     pub fn assets(&self) -> Vec<(String, PathBuf, u32)> {
         let binaries = self.binaries.iter();
-        let binaries = binaries.map(|(&own, path)| (own_asset(own, BINARY), path.clone(), 0o755));
+        let binaries = binaries
+            .map(|(&architecture, path)| (own_asset(architecture, BINARY), path.clone(), 0o755));
         let boot_files = self.folders.iter().flat_map(|folder| {
-            let place = |name| own_asset(folder.architecture, name);
-            [KERNEL, INITRD, STORAGE_INITRD].map(|it| (place(it), folder.path.join(it), 0o644))
+            let cache_path = |name| own_asset(folder.architecture, name);
+            [KERNEL, INITRD, STORAGE_INITRD]
+                .map(|name| (cache_path(name), folder.path.join(name), 0o644))
         });
         (binaries.chain(boot_files.filter(|(_, path, _)| path.exists()))).collect()
     }

@@ -1,5 +1,5 @@
-//! Stores what `render` made, and removes what an earlier render of that cluster made and this one
-//! did not.
+//! Writes the rendered files to the output folder, and removes the files that an earlier render of
+//! the same cluster wrote but this one does not.
 
 use std::cell::Cell;
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -24,34 +24,36 @@ use super::output;
 use super::secrets::Stored;
 
 pub struct Outcome {
-    /// Those that changed.
+    /// The machines whose files changed.
     pub machines: Vec<MachineChange>,
     pub written: usize,
     pub unchanged: usize,
     pub removed: usize,
 }
 
-/// The versions of the cluster that was rendered into the folder. One with files or secrets and no
-/// record is of the first release.
+/// Returns the versions of the cluster that was rendered into the folder. A folder that has files
+/// or secrets but no record of versions comes from glowplug's first release.
 pub fn recorded(folder: &Path) -> Result<Option<Baseline>> {
     let ledger = Ledger::read(folder)?;
     let is_used = !ledger.is_empty() || folder.join("secrets").join(SERVICE_ACCOUNT_KEY).exists();
     Ok(ledger
         .versions
-        .map(|own| own.baseline)
+        .map(|facts| facts.baseline)
         .or(is_used.then(Baseline::unrecorded)))
 }
 
-/// The same for the output folder that holds this one, as it holds Matchbox's assets.
+/// Works like `recorded` on the nearest output folder that contains `folder`, as an output folder
+/// contains Matchbox's assets.
 pub fn recorded_above(folder: &Path) -> Result<Option<Baseline>> {
     let folder = std::path::absolute(folder)?;
-    let mut above = folder.ancestors();
-    above
-        .find(|own| own.join(LEDGER_NAME).exists())
+    let mut ancestors = folder.ancestors();
+    ancestors
+        .find(|ancestor| ancestor.join(LEDGER_NAME).exists())
         .map_or(Ok(None), recorded)
 }
 
-/// `source` is the cluster's file. A dry run checks and compares as a real one does.
+/// Renders the cluster into `folder`. `source` is the cluster file's path. A dry run makes the same
+/// checks and comparisons as a real run, but writes nothing.
 pub fn render(
     cluster: &Cluster,
     source: &Path,
@@ -64,9 +66,9 @@ pub fn render(
     let rendered = rendered
         .with_context(|| source.display().to_string())
         .map_err(Refused)?;
-    let handle = (!is_dry_run).then(|| super::claim(folder));
+    let handle = (!is_dry_run).then(|| super::lock_folder(folder));
     let handle = handle.transpose().map_err(Refused)?;
-    let now: BTreeSet<_> = rendered.iter().map(|(path, _)| path.clone()).collect();
+    let current: BTreeSet<_> = rendered.iter().map(|(path, _)| path.clone()).collect();
     let ledger = Ledger::read(folder).map_err(Refused)?;
     let (facts, old) = (cluster.facts(), ledger.versions.as_ref());
     let old = old.filter(|old| old.is_controller() == facts.is_controller());
@@ -79,7 +81,7 @@ pub fn render(
     let earlier = ledger.files_of(cluster, folder).map_err(Refused)?;
     let (changed, owned) = (
         changed(folder, &rendered, &earlier).map_err(Refused)?,
-        &earlier | &now,
+        &earlier | &current,
     );
     check_other_groups(cluster, folder, &owned).map_err(Refused)?;
     let (stored, needs_key) = (stored()?, cluster.node.encrypts());
@@ -94,11 +96,11 @@ pub fn render(
         machines: changed_machines(cluster, folder, &rendered, &changed, &earlier, &refused),
         written: changed.len(),
         unchanged: rendered.len() - changed.len(),
-        removed: earlier.difference(&now).count(),
+        removed: earlier.difference(&current).count(),
     };
-    for MachineChange { name, .. } in outcome.machines.iter().filter(|own| own.leaves_etcd) {
+    for MachineChange { name, .. } in outcome.machines.iter().filter(|change| change.leaves_etcd) {
         tracing::warn!(
-            "{name} is no longer a controller, but stays a member of etcd and counts for its quorum; first run glowplug etcd remove {name} on another"
+            "{name} is no longer a controller, but stays a member of etcd and counts for its quorum; first run glowplug etcd remove {name} on another controller"
         );
     }
     let Some(handle) = handle else {
@@ -109,23 +111,25 @@ pub fn render(
             .iter()
             .map(|path| files::folder_of(path.as_ref()))
             .collect();
-        for own in folders {
-            files::remove_drafts(&folder.join(own));
+        for subfolder in folders {
+            files::remove_drafts(&folder.join(subfolder));
         }
-        // Listed before they exist, so that a run which dies leaves no file without an owner.
+        // Files are listed in the ledger before they are written, so that a crash leaves no file
+        // without an owner.
         Ledger::write(cluster, folder, owned.clone(), had_key || has_key)?;
-        let made = stored.complete(&secrets_folder, needs_key)?;
+        let new_secrets = stored.complete(&secrets_folder, needs_key)?;
         changed.iter().try_for_each(|file| write(folder, file))?;
-        outcome.written += made;
-        outcome.removed = remove(folder, earlier.difference(&now))?;
+        outcome.written += new_secrets;
+        outcome.removed = remove(folder, earlier.difference(&current))?;
         nix::unistd::syncfs(&handle).context("flushing the files")?;
-        Ledger::write(cluster, folder, now, had_key || has_key || needs_key)?;
+        Ledger::write(cluster, folder, current, had_key || has_key || needs_key)?;
         Ok(outcome)
     };
     store().map_err(Failed)
 }
 
-/// In the file's order, and then those that have left it.
+/// Returns the changed machines in the cluster file's order, followed by the machines that were
+/// removed from the file.
 fn changed_machines(
     cluster: &Cluster,
     folder: &Path,
@@ -134,7 +138,10 @@ fn changed_machines(
     earlier: &BTreeSet<String>,
     refused: &[String],
 ) -> Vec<MachineChange> {
-    let listed = cluster.machines.iter().map(|own| own.member.name.as_str());
+    let listed = cluster
+        .machines
+        .iter()
+        .map(|machine| machine.member.name.as_str());
     let known: HashSet<_> = listed.clone().collect();
     let before = earlier
         .iter()
@@ -164,23 +171,24 @@ fn changed_machines(
 }
 
 fn write(folder: &Path, (path, text): &Rendered) -> Result<()> {
-    let mut draft = TemporaryFile::new(&folder.join(path), 0o644)?;
-    draft.write(text.as_bytes())?;
-    draft.publish_unsynced()
+    let mut temporary = TemporaryFile::new(&folder.join(path), 0o644)?;
+    temporary.write(text.as_bytes())?;
+    temporary.publish_unsynced()
 }
 
-/// Install groups go first, since one that is left alone would answer the installed system too.
+/// Removes the files. Install groups go first, because an install group on its own would also match
+/// the installed system's requests.
 fn remove<'a>(folder: &Path, paths: impl Iterator<Item = &'a String>) -> Result<usize> {
     let paths = paths.map(|path| folder.join(path));
-    let mut gone: Vec<_> = paths.filter(|path| path.is_file()).collect();
-    gone.sort_by_key(|path| !path.to_string_lossy().contains("/groups/install-"));
-    for path in &gone {
+    let mut obsolete: Vec<_> = paths.filter(|path| path.is_file()).collect();
+    obsolete.sort_by_key(|path| !path.to_string_lossy().contains("/groups/install-"));
+    for path in &obsolete {
         fs::remove_file(path).with_context(|| format!("removing {}", path.display()))?;
     }
-    Ok(gone.len())
+    Ok(obsolete.len())
 }
 
-/// Those of `rendered` that are not stored as they should be.
+/// Returns the rendered files that are missing from the folder or differ from what it holds.
 fn changed<'a>(
     folder: &Path,
     rendered: &'a [Rendered],
@@ -203,7 +211,8 @@ fn changed<'a>(
     Ok(changed)
 }
 
-/// Of two groups with one selector, Matchbox may serve either.
+/// Refuses a foreign group that selects one of the cluster's machines. If two groups have the same
+/// selector, Matchbox may serve either.
 fn check_other_groups(cluster: &Cluster, folder: &Path, owned: &BTreeSet<String>) -> Result<()> {
     let names: HashMap<_, _> = cluster
         .machines

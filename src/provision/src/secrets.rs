@@ -1,4 +1,4 @@
-//! The output folder's secrets, which are made once and never replaced.
+//! The secrets in the output folder, which are generated once and never replaced.
 
 use std::fs;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
@@ -12,13 +12,13 @@ use glowplug_cluster::kube::control_plane::{
     ENCRYPTION_KEY, FRONT_PROXY_FILES, SERVICE_ACCOUNT_KEY,
 };
 
-/// The front proxy's files belong together. They are first stored as one, from which a broken run
-/// goes on.
+/// The front proxy's three files must match. They are first stored together in this journal file,
+/// from which an interrupted run can resume.
 const JOURNAL_NAME: &str = ".front-proxy.json";
 
 pub struct Stored {
     pub present: Secrets,
-    /// The front proxy that a broken run made, and had not yet stored as three files.
+    /// The front proxy's files that an interrupted run generated but did not finish storing.
     unfinished: Option<[String; 3]>,
 }
 
@@ -38,10 +38,11 @@ impl Stored {
             cluster_secrets::encryption_key(key).with_context(|| folder.display().to_string())?;
         }
         let agrees = |pems: &[String; 3]| {
-            FRONT_PROXY_FILES
-                .iter()
-                .zip(pems)
-                .all(|(name, pem)| present.get(name).is_none_or(|own| own == pem.as_bytes()))
+            FRONT_PROXY_FILES.iter().zip(pems).all(|(name, pem)| {
+                present
+                    .get(name)
+                    .is_none_or(|stored| stored == pem.as_bytes())
+            })
         };
         let journal = files::read_if_present(&folder.join(JOURNAL_NAME), MAX_SECRET_BYTES)?;
         let unfinished = journal
@@ -53,7 +54,7 @@ impl Stored {
             .collect();
         ensure!(
             matches!(missing.len(), 0 | 3) || unfinished.is_some(),
-            "{} lacks {}; restore it, or remove the front proxy's other files to have all three made anew",
+            "{} lacks {}; restore it, or remove the front proxy's other files to have all three generated again",
             folder.display(),
             missing.join(" and ")
         );
@@ -63,14 +64,14 @@ impl Stored {
         })
     }
 
-    /// Makes those that are missing, and returns how many that was.
+    /// Generates the missing secrets, and returns how many files it wrote.
     pub fn complete(self, folder: &Path, encrypts: bool) -> Result<usize> {
         if !folder.exists() {
-            let made = fs::DirBuilder::new()
+            let created = fs::DirBuilder::new()
                 .mode(0o700)
                 .create(folder)
                 .and_then(|()| fs::set_permissions(folder, fs::Permissions::from_mode(0o700)));
-            made.with_context(|| format!("making {}", folder.display()))?;
+            created.with_context(|| format!("making {}", folder.display()))?;
         }
         let (mut new, journal) = (Vec::new(), folder.join(JOURNAL_NAME));
         if !self.present.contains_key(SERVICE_ACCOUNT_KEY) {

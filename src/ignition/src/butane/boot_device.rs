@@ -1,4 +1,5 @@
-//! `boot_device`: the storage that puts Fedora CoreOS on mirrored disks, or its root in LUKS.
+//! Expands Butane's `boot_device` into the storage config that puts Fedora CoreOS on mirrored
+//! disks, or encrypts its root with LUKS.
 
 use serde_json::{Value, json};
 
@@ -6,33 +7,33 @@ use crate::model::{BootDevice, BootLuks, Config, Json, Mirror, Part};
 use crate::problems::At;
 use crate::validate;
 
-/// The start of a partition's label, its size in MiB, and its type.
-type Shape = (&'static str, Option<u32>, Option<&'static str>);
+/// A partition's label prefix, its size in MiB, and its type GUID.
+type PartitionTemplate = (&'static str, Option<u32>, Option<&'static str>);
 
-const BIOS: Shape = (
+const BIOS: PartitionTemplate = (
     "bios",
     Some(1),
     Some("21686148-6449-6E6F-744E-656564454649"),
 );
-const PREP: Shape = (
+const PREP: PartitionTemplate = (
     "prep",
     Some(4),
     Some("9E1A2D38-C612-4316-AA26-8B49521E5A8B"),
 );
-const RESERVED: Shape = (
+const RESERVED: PartitionTemplate = (
     "reserved",
     Some(1),
     Some("8DA63339-0007-60C0-C436-083AC8230908"),
 );
-const ESP: Shape = (
+const ESP: PartitionTemplate = (
     "esp",
     Some(127),
     Some("C12A7328-F81F-11D2-BA4B-00A0C93EC93B"),
 );
-const BOOT: Shape = ("boot", Some(384), None);
-const ROOT: Shape = ("root", None, None);
+const BOOT: PartitionTemplate = ("boot", Some(384), None);
+const ROOT: PartitionTemplate = ("root", None, None);
 
-/// Those from the fourth on came with spec 3.5.
+/// The first three layouts are in every spec. The s390x layouts were added in spec 3.5.
 const LAYOUTS: [&str; 6] = [
     "x86_64",
     "aarch64",
@@ -42,7 +43,8 @@ const LAYOUTS: [&str; 6] = [
     "s390x-zfcp",
 ];
 
-/// How the disk's name starts, and the root's number, where the root is not found by its label.
+/// Returns the disk's name prefix and the root partition's number, for layouts that do not find the
+/// root partition by its label.
 fn named_disk(layout: &str) -> Option<(&'static str, u8)> {
     match layout {
         "s390x-eckd" => Some(("/dev/dasd", 2)),
@@ -92,34 +94,34 @@ pub fn check(boot: &At<'_, BootDevice>, minor: u8) {
     boot.error_if(
         is_mirrored && is_s390x,
         BootDevice::mirror,
-        "s390x has no mirror",
+        "s390x does not support a mirror",
     );
 
     validate::tang_servers(&luks, BootLuks::tang);
     luks.error_if(
         luks.cex.enabled && (!is_s390x || has_pins(&luks)),
         BootLuks::cex,
-        "cex needs a layout of s390x, and goes with neither tang nor tpm2",
+        "cex needs an s390x layout, and cannot be combined with tang or tpm2",
     );
-    if let Some((start, _)) = named_disk(layout) {
-        let last = luks
+    if let Some((prefix, _)) = named_disk(layout) {
+        let suffix = luks
             .device
-            .rsplit_once(start)
-            .map(|(_, last)| last.as_bytes());
+            .rsplit_once(prefix)
+            .map(|(_, suffix)| suffix.as_bytes());
         luks.error_if(
-            !matches!(last, Some([b'a'..=b'z'])),
+            !matches!(suffix, Some([b'a'..=b'z'])),
             BootLuks::device,
-            format_args!("this layout needs a disk such as {start}a"),
+            format_args!("this layout needs a disk such as {prefix}a"),
         );
     }
     luks.error_if(
         minor >= 6 && !luks.device.is_empty() && !has_pins(&luks) && !luks.cex.enabled,
         BootLuks::device,
-        "nothing would unlock it; give tang, tpm2 or cex",
+        "nothing would unlock this device; set tang, tpm2 or cex",
     );
 }
 
-/// The config over which the user's is merged.
+/// Returns the config that `boot_device` stands for. The user's config is merged over it.
 pub fn expand(boot: &BootDevice) -> Config {
     let (devices, luks) = (&boot.mirror.devices, &boot.luks);
     let is_encrypted = has_pins(luks) || luks.cex.enabled;
@@ -127,7 +129,7 @@ pub fn expand(boot: &BootDevice) -> Config {
         return Config::default();
     }
     let (mut storage, mut filesystems) = (json!({}), Vec::new());
-    let mut make = |device: &str, format: &str, label: &str| {
+    let mut add_filesystem = |device: &str, format: &str, label: &str| {
         filesystems.push(
             json!({"device": device, "format": format, "label": label, "wipeFilesystem": true}),
         );
@@ -136,26 +138,27 @@ pub fn expand(boot: &BootDevice) -> Config {
         format!("{}{number}", luks.device)
     });
     if !devices.is_empty() {
-        let shapes = match layout(boot) {
+        let templates = match layout(boot) {
             "x86_64" => [BIOS, ESP, BOOT, ROOT],
             "aarch64" => [RESERVED, ESP, BOOT, ROOT],
             _ => [PREP, RESERVED, BOOT, ROOT],
         };
-        let labels = |start: &'static str| {
-            (1..=devices.len()).map(move |number| format!("{start}-{number}"))
+        let labels = |prefix: &'static str| {
+            (1..=devices.len()).map(move |number| format!("{prefix}-{number}"))
         };
-        for label in labels(ESP.0).filter(|_| shapes.contains(&ESP)) {
-            make(&by_label(&label), "vfat", &label);
+        for label in labels(ESP.0).filter(|_| templates.contains(&ESP)) {
+            add_filesystem(&by_label(&label), "vfat", &label);
         }
-        make("/dev/md/md-boot", "ext4", "boot");
-        let members = |start| Vec::from_iter(labels(start).map(|label| by_label(&label)));
+        add_filesystem("/dev/md/md-boot", "ext4", "boot");
+        let members = |prefix| Vec::from_iter(labels(prefix).map(|label| by_label(&label)));
         storage["disks"] = devices
             .iter()
             .zip(1..)
-            .map(|(device, number)| disk(device, number, shapes))
+            .map(|(device, number)| disk(device, number, templates))
             .collect();
         storage["raid"] = json!([
-            // With its superblock at the end, a member is a filesystem to GRUB.
+            // Metadata 1.0 puts the superblock at the end, so GRUB can read each member as a plain
+            // filesystem.
             {"name": "md-boot", "level": "raid1", "devices": members(BOOT.0), "options": ["--metadata=1.0"]},
             {"name": "md-root", "level": "raid1", "devices": members(ROOT.0)},
         ]);
@@ -165,7 +168,7 @@ pub fn expand(boot: &BootDevice) -> Config {
         storage["luks"] = json!([volume(luks, &root)]);
         root = "/dev/mapper/root".to_owned();
     }
-    make(&root, "xfs", "root");
+    add_filesystem(&root, "xfs", "root");
     storage["filesystems"] = filesystems.into();
     Config::from_json(json!({ "storage": storage }))
 }
@@ -174,8 +177,8 @@ fn by_label(label: &str) -> String {
     format!("/dev/disk/by-partlabel/{label}")
 }
 
-fn disk(device: &str, number: usize, shapes: [Shape; 4]) -> Value {
-    let partitions = shapes.map(|(start, size, kind)| json!({"label": format!("{start}-{number}"), "sizeMiB": size, "typeGuid": kind}));
+fn disk(device: &str, number: usize, templates: [PartitionTemplate; 4]) -> Value {
+    let partitions = templates.map(|(prefix, size, type_guid)| json!({"label": format!("{prefix}-{number}"), "sizeMiB": size, "typeGuid": type_guid}));
     json!({"device": device, "wipeTable": true, "partitions": partitions})
 }
 

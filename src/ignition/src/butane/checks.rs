@@ -1,4 +1,4 @@
-//! Butane's own rules, beyond Ignition's.
+//! The checks that Butane makes in addition to Ignition's.
 
 use std::collections::HashSet;
 
@@ -7,7 +7,7 @@ use crate::model::{
 };
 use crate::problems::At;
 
-/// The labels of Fedora CoreOS's own partitions, and their numbers.
+/// The label and number of each partition in the Fedora CoreOS image.
 const FCOS_PARTITIONS: [(&str, i64); 5] = [
     ("BIOS-BOOT", 1),
     ("PowerPC-PReP-boot", 1),
@@ -23,13 +23,13 @@ pub fn run(top: &At<'_, Config>, variant: &str, minor: u8) {
     ignition.warn_if(
         ignition.has(Ignition::version),
         Ignition::version,
-        "unknown key; Butane's own version decides it",
+        "unknown key; the Butane version determines the Ignition version",
     );
     for list in [Storage::files, Storage::directories] {
-        decimal_modes(&storage.each(list), Node::mode);
+        warn_of_decimal_modes(&storage.each(list), Node::mode);
     }
     for key in [Tree::file_mode, Tree::dir_mode] {
-        decimal_modes(&storage.each(Storage::trees), key);
+        warn_of_decimal_modes(&storage.each(Storage::trees), key);
     }
     if variant == "flatcar" {
         storage.each(Storage::luks).iter().for_each(|volume| {
@@ -40,46 +40,47 @@ pub fn run(top: &At<'_, Config>, variant: &str, minor: u8) {
             )
         });
     } else {
-        fcos(&storage, &top.boot_device.mirror.devices, minor);
+        check_fcos(&storage, &top.boot_device.mirror.devices, minor);
     }
 }
 
-fn decimal_modes<S: Section>(nodes: &[At<'_, S>], key: Key<S, Option<i64>>) {
+fn warn_of_decimal_modes<S: Section>(nodes: &[At<'_, S>], key: Key<S, Option<i64>>) {
     for node in nodes {
-        let mode = amount(*(key.get)(node));
-        let as_octal = i64::from_str_radix(&mode.to_string(), 8).is_ok_and(is_ordinary);
+        let mode = non_negative(*(key.get)(node));
+        let as_octal = i64::from_str_radix(&mode.to_string(), 8).is_ok_and(is_typical_mode);
         node.warn_if(
-            !is_ordinary(mode) && as_octal,
+            !is_typical_mode(mode) && as_octal,
             key,
             format_args!("{mode} is read as decimal; write 0{mode} for the usual octal mode"),
         );
     }
 }
 
-/// A negative one has its error from Ignition's rules.
-fn amount(written: Option<i64>) -> i64 {
-    written.unwrap_or(0).max(0)
+/// Treats a missing or negative value as zero. Ignition's rules already report a negative one.
+fn non_negative(value: Option<i64>) -> i64 {
+    value.unwrap_or(0).max(0)
 }
 
-/// The owner may read, and no class may do more than the one before it, or run or write what it
-/// cannot read.
-fn is_ordinary(mode: i64) -> bool {
+/// Returns whether a file mode looks intended. The owner can read, the group has no more rights
+/// than the owner, and others have no more than the group. Write access comes only with read
+/// access, and a setuid, setgid or sticky bit comes only with the owner's execute bit.
+fn is_typical_mode(mode: i64) -> bool {
     let [user, group, other] = [6, 3, 0].map(|shift| mode >> shift & 7);
-    let is_sound = |class: i64| class & 4 != 0 || class <= 1;
+    let is_plausible = |class: i64| class & 4 != 0 || class <= 1;
     mode <= 0o7777
         && user & 4 != 0
         && group & !user == 0
         && other & !group == 0
-        && is_sound(group)
-        && is_sound(other)
+        && is_plausible(group)
+        && is_plausible(other)
         && (mode < 0o1000 || user & 1 == 1)
 }
 
-fn fcos(storage: &At<'_, Storage>, mirrored: &[String], minor: u8) {
+fn check_fcos(storage: &At<'_, Storage>, mirrored: &[String], minor: u8) {
     let mirrored: HashSet<_> = mirrored.iter().collect();
     for disk in storage.each(Storage::disks) {
         let is_wiped = disk.wipe_table || mirrored.contains(&disk.device);
-        fcos_disk(&disk, is_wiped, minor);
+        check_fcos_disk(&disk, is_wiped, minor);
     }
     for filesystem in storage
         .each(Storage::filesystems)
@@ -97,17 +98,17 @@ fn fcos(storage: &At<'_, Storage>, mirrored: &[String], minor: u8) {
     }
 }
 
-fn fcos_disk(disk: &At<'_, Disk>, is_wiped: bool, minor: u8) {
+fn check_fcos_disk(disk: &At<'_, Disk>, is_wiped: bool, minor: u8) {
     let partitions = disk.each(Disk::partitions);
     let unplaced = partitions
         .iter()
         .filter(|partition| {
-            partition.label.as_deref() != Some("root") && amount(partition.start_mib) == 0
+            partition.label.as_deref() != Some("root") && non_negative(partition.start_mib) == 0
         })
         .count();
     for partition in &partitions {
         let label = partition.label.as_deref().unwrap_or_default();
-        let (number, size) = (partition.number.max(0), amount(partition.size_mib));
+        let (number, size) = (partition.number.max(0), non_negative(partition.size_mib));
         if minor >= 2 {
             partition.warn_if(
                 label == "root" && (1..8192).contains(&size),
@@ -121,11 +122,11 @@ fn fcos_disk(disk: &At<'_, Disk>, is_wiped: bool, minor: u8) {
             );
             let is_misnumbered = FCOS_PARTITIONS
                 .iter()
-                .any(|&(own, own_number)| own == label && own_number != number);
+                .any(|&(image_label, image_number)| image_label == label && image_number != number);
             partition.warn_if(
                 !is_wiped && is_misnumbered,
                 Partition::label,
-                "this label belongs to a partition of the image that has another number",
+                "the image already uses this label for a partition with a different number",
             );
         }
         let is_by_label = minor >= 5 && !is_wiped && number == 0 && disk.device != FCOS_BOOT_DISK;

@@ -1,4 +1,5 @@
-//! `grub`: the users who may edit Fedora CoreOS's boot entries.
+//! Expands Butane's `grub` section, which lists the users who may edit Fedora CoreOS's boot
+//! entries.
 
 use crate::model::{Config, Filesystem, Grub, GrubUser, Node, Section};
 use crate::problems::At;
@@ -19,7 +20,7 @@ pub fn check(grub: &At<'_, Grub>) {
     }
 }
 
-/// The config over which the user's is merged.
+/// Returns the config that `grub` stands for. The user's config is merged over it.
 pub fn expand(grub: &Grub) -> Config {
     let mut config = Config::default();
     if grub.users.is_empty() {

@@ -1,4 +1,4 @@
-//! Embeds inline text and local files.
+//! Embeds Butane's inline text and local files in the config.
 
 use std::path::{Component, Path, PathBuf};
 
@@ -16,12 +16,14 @@ use crate::resource::{self, MAX_CONFIG_BYTES};
 
 pub struct Files<'a> {
     pub folder: Option<&'a Path>,
+    /// This callback is called with each local path before the path is read.
     pub note: &'a dyn Fn(&Path),
     pub may_compress: bool,
 }
 
 impl Files<'_> {
-    /// The config without Butane's own keys, and with what those for contents stand for.
+    /// Returns the config with all inline and local contents embedded, and without the keys that
+    /// only Butane has.
     pub fn embed_all(&self, top: &At<'_, Config>) -> Config {
         let mut config = top.value.clone();
         config.remove(Config::variant);
@@ -89,7 +91,7 @@ impl Files<'_> {
                     .check(key, self.embed(at, text, is_local, resource))
                     .is_none()
             {
-                // A source that passes every rule, so that no second error follows.
+                // This placeholder source passes every rule, so the failure is not reported twice.
                 resource.source = Some("oem:".to_owned());
             }
         }
@@ -111,17 +113,17 @@ impl Files<'_> {
         } else {
             text.into_bytes()
         };
-        // An author who names a compression has applied it already.
-        let is_packed = !written.compression.is_empty();
-        let embedded = resource::embed(&bytes, self.may_compress && !is_packed);
+        // If the config sets `compression`, its author has already compressed the data.
+        let is_compressed = !written.compression.is_empty();
+        let embedded = resource::embed(&bytes, self.may_compress && !is_compressed);
         resource.source = embedded.source;
-        if !is_packed {
+        if !is_compressed {
             resource.set(Resource::compression, embedded.compression);
         }
         Ok(())
     }
 
-    /// Of a unit or a drop-in.
+    /// Embeds the `contents_local` file of a unit or a drop-in.
     fn contents<S: Section>(
         &self,
         at: &At<'_, S>,

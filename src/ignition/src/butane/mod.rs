@@ -1,4 +1,5 @@
-//! Butane into Ignition, by `translate`. It reads no file but those under `--files-dir`.
+//! Translates Butane into Ignition. The entry point is `translate`, which reads only files under
+//! `--files-dir`.
 
 mod boot_device;
 mod checks;
@@ -20,7 +21,8 @@ use super::problems::{At, Check, Origin, Problems};
 use super::typed::Reader;
 use super::{lookalike, merge, validate};
 
-/// Each variant and version, and the minor version of Ignition's spec 3 that it gives.
+/// Each row holds a Butane variant, its version, and the minor version of Ignition spec 3 that it
+/// translates to.
 const VERSIONS: [(&str, &str, u8); 10] = [
     ("flatcar", "1.0.0", 3),
     ("flatcar", "1.1.0", 4),
@@ -35,15 +37,15 @@ const VERSIONS: [(&str, &str, u8); 10] = [
 ];
 
 fn header(name: &str, tree: &Node) -> Result<(&'static str, &'static str, u8)> {
-    const KNOWN: &str = "use flatcar 1.0.0 or 1.1.0, or fcos 1.0.0 to 1.7.0";
-    let written = |key: &str| match tree.get(key)? {
+    const SUPPORTED_VERSIONS: &str = "use flatcar 1.0.0 or 1.1.0, or fcos 1.0.0 to 1.7.0";
+    let scalar_at = |key: &str| match tree.get(key)? {
         Node {
             line,
             content: Content::Scalar { text, .. },
         } => Some((*line, text.as_str())),
         _ => None,
     };
-    match (written("variant"), written("version")) {
+    match (scalar_at("variant"), scalar_at("version")) {
         (Some((_, variant)), Some((line, version))) => {
             let known = VERSIONS
                 .iter()
@@ -52,7 +54,7 @@ fn header(name: &str, tree: &Node) -> Result<(&'static str, &'static str, u8)> {
             known.copied().with_context(|| {
                 format!(
                     "{name}, line {line}: the Butane variant {variant:?} of version {version:?} \
-                 is unknown; {KNOWN}"
+                 is unknown; {SUPPORTED_VERSIONS}"
                 )
             })
         }
@@ -72,11 +74,11 @@ fn header(name: &str, tree: &Node) -> Result<(&'static str, &'static str, u8)> {
                 .any(|key| tree.get(key).is_some()) =>
         {
             bail!(
-                "{name}: it is a Container Linux Config, or Butane that lacks a variant or a version; {KNOWN}"
+                "{name}: it is a Container Linux Config, or Butane that lacks a variant or a version; {SUPPORTED_VERSIONS}"
             )
         }
         _ => bail!(
-            "{name}: it is not Ignition JSON, and as Butane it lacks a variant or a version; {KNOWN}"
+            "{name}: it is not Ignition JSON, and as Butane it lacks a variant or a version; {SUPPORTED_VERSIONS}"
         ),
     }
 }
@@ -99,12 +101,13 @@ pub fn translate(
     }
     .read(tree);
     if variant != "fcos" || version < "1.3.0" {
-        drop_fedoras(&mut written, &problems);
+        drop_fcos_only_keys(&mut written, &problems);
     }
     let top = At::top(&written, &problems);
     checks::run(&top, variant, minor);
 
-    // What is generated goes after what was written, so that places in the two agree.
+    // Generated entries go after the user's entries, so that list indexes in error messages still
+    // match the source file.
     let files = local::Files {
         folder: files_dir,
         note: note.unwrap_or(&|_| ()),
@@ -114,8 +117,9 @@ pub fn translate(
     trees::add(&files, &top, &mut config.storage);
     mount_units::add(&top, &mut config.systemd.units);
     config.ignition.version = Some(format!("3.{minor}.0"));
-    // Butane lists what the shorthands stand for first, so only the checks see it last.
-    let expanded = over_shorthands(&top, &config, minor);
+    // Butane's output lists the entries from `boot_device` and `grub` first. The checks get a copy
+    // that has those entries last, so that list indexes still match the source file.
+    let expanded = merge_over_shorthands(&top, &config, minor);
     if let Some(expanded) = &expanded {
         config = merge::merge(config, vec![expanded.clone()]);
     }
@@ -132,7 +136,7 @@ pub fn translate(
     Ok(Config::from_json(json))
 }
 
-fn drop_fedoras(written: &mut Config, problems: &Problems) {
+fn drop_fcos_only_keys(written: &mut Config, problems: &Problems) {
     const UNKNOWN: &str = "unknown key in this variant; only fcos has it, from 1.3.0 on";
     let top = At::top(written, problems);
     top.warn_if(top.has(Config::boot_device), Config::boot_device, UNKNOWN);
@@ -141,8 +145,9 @@ fn drop_fedoras(written: &mut Config, problems: &Problems) {
     written.remove(Config::grub);
 }
 
-/// `config` merged over what `boot_device` and `grub` stand for, if they are given and sound.
-fn over_shorthands(top: &At<'_, Config>, config: &Config, minor: u8) -> Option<Config> {
+/// Merges `config` over the expansions of `boot_device` and `grub`. Returns `None` if neither key
+/// is set, or if the config has errors.
+fn merge_over_shorthands(top: &At<'_, Config>, config: &Config, minor: u8) -> Option<Config> {
     boot_device::check(&top.get(Config::boot_device), minor);
     grub::check(&top.get(Config::grub));
     if top.has_errors() || !(top.has(Config::boot_device) || top.has(Config::grub)) {
@@ -152,7 +157,7 @@ fn over_shorthands(top: &At<'_, Config>, config: &Config, minor: u8) -> Option<C
     Some(merge::merge(grub::expand(&top.grub), children))
 }
 
-/// Butane writes no empty list or object, and its keys in order.
+/// Makes the JSON match Butane's output, which has sorted keys and no empty lists or objects.
 fn tidy(value: &mut Value) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(tidy),

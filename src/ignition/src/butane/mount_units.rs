@@ -1,4 +1,4 @@
-//! `with_mount_unit`.
+//! Generates a mount or swap unit for each filesystem that sets Butane's `with_mount_unit`.
 
 use std::collections::{HashMap, HashSet};
 
@@ -39,7 +39,7 @@ pub fn add(top: &At<'_, Config>, units: &mut Vec<Unit>) {
         let mut unit = Unit::named(&name)
             .with(Unit::enabled, true)
             .with(Unit::contents, contents);
-        // The user's own unit of that name is merged over this one.
+        // If the user has a unit of the same name, it is merged over the generated unit.
         match positions.remove(name.as_str()) {
             Some(position) => {
                 unit.merge(vec![std::mem::take(&mut units[position])]);
@@ -77,7 +77,7 @@ fn unit(filesystem: &At<'_, Filesystem>, needs_network: bool) -> (String, String
         Filesystem::with_mount_unit,
         "a line break in the device, path or options cannot go into a unit",
     );
-    // systemd would expand a percent sign.
+    // Percent signs are doubled, because systemd would expand them as specifiers.
     let setting = |key: &str, value: &str| format!("{key}={}\n", value.replace('%', "%%"));
     let options = if options.is_empty() {
         String::new()
@@ -115,9 +115,9 @@ fn unit(filesystem: &At<'_, Filesystem>, needs_network: bool) -> (String, String
     )
 }
 
-/// As `systemd-escape --path` does.
+/// Escapes a path for a unit name, as `systemd-escape --path` does.
 fn escape(path: &str) -> String {
-    let letter = |(index, byte): (usize, u8)| match byte {
+    let escape_byte = |(index, byte): (usize, u8)| match byte {
         b'/' => "-".to_owned(),
         b'.' if index > 0 => ".".to_owned(),
         _ if byte.is_ascii_alphanumeric() || b":_".contains(&byte) => char::from(byte).to_string(),
@@ -129,7 +129,7 @@ fn escape(path: &str) -> String {
         path.trim_matches('/')
             .bytes()
             .enumerate()
-            .map(letter)
+            .map(escape_byte)
             .collect()
     }
 }

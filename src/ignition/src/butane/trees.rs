@@ -27,7 +27,8 @@ pub fn add(files: &Files<'_>, top: &At<'_, Config>, storage: &mut Storage) {
     }
 }
 
-/// An entry of `files` or `links` at the same path may add attributes to what the tree has.
+/// Adds a node for everything in the tree. An entry in `files` or `links` with the same path may
+/// add attributes to such a node.
 fn add_tree(local: &Files<'_>, tree: &Tree, nodes: &mut Nodes<'_>) -> Result<()> {
     ensure!(!tree.local.is_empty(), "this is required");
     let (source, base) = (
@@ -43,8 +44,8 @@ fn add_tree(local: &Files<'_>, tree: &Tree, nodes: &mut Nodes<'_>) -> Result<()>
     while let Some(path) = pending.pop() {
         let reading = || format!("reading {}", path.display());
         (local.note)(&path);
-        let found = fs::symlink_metadata(&path).with_context(reading)?;
-        let (list, mode, fields) = if found.is_dir() || path == source {
+        let metadata = fs::symlink_metadata(&path).with_context(reading)?;
+        let (list, mode, fields) = if metadata.is_dir() || path == source {
             fs::read_dir(&path).with_context(reading)?;
             pending.extend(files::entries(&path).into_iter().rev());
             if tree.dir_mode.is_none() && tree.user.is_blank() && tree.group.is_blank() {
@@ -55,18 +56,18 @@ fn add_tree(local: &Files<'_>, tree: &Tree, nodes: &mut Nodes<'_>) -> Result<()>
                 tree.dir_mode.or(Some(0o755)),
                 Node::default(),
             )
-        } else if found.is_symlink() {
+        } else if metadata.is_symlink() {
             let link = Node::default().with(Node::target, utf8(&fs::read_link(&path)?)?);
             (Storage::links, None, link)
         } else {
-            let (usual, file) = file(&path, &found, local.may_compress)?;
-            (Storage::files, tree.file_mode.or(Some(usual)), file)
+            let (default_mode, file) = file(&path, &metadata, local.may_compress)?;
+            (Storage::files, tree.file_mode.or(Some(default_mode)), file)
         };
         let destination = clean_path(&format!("{base}/{}", utf8(path.strip_prefix(&source)?)?));
         let entry = nodes.entry(list, &destination, tree);
         ensure!(
             entry.given(Node::target).is_none() && entry.contents.source.is_none(),
-            "{destination:?} has contents or a target elsewhere too"
+            "{destination:?} already has contents or a target from another entry"
         );
         entry.merge(vec![fields]);
         entry.mode = entry.mode.or(mode);
@@ -74,14 +75,14 @@ fn add_tree(local: &Files<'_>, tree: &Tree, nodes: &mut Nodes<'_>) -> Result<()>
     Ok(())
 }
 
-/// Its usual mode, and a node with only its contents.
-fn file(path: &Path, found: &fs::Metadata, may_compress: bool) -> Result<(i64, Node)> {
+/// Returns the file's default mode, and a node that holds only the file's contents.
+fn file(path: &Path, metadata: &fs::Metadata, may_compress: bool) -> Result<(i64, Node)> {
     ensure!(
-        found.is_file(),
+        metadata.is_file(),
         "{} is neither a file, a folder nor a link",
         path.display()
     );
-    let is_program = found.permissions().mode() & 0o111 != 0;
+    let is_program = metadata.permissions().mode() & 0o111 != 0;
     let contents = resource::embed(&files::read(path, MAX_CONFIG_BYTES)?, may_compress);
     let node = Node::default().with(Node::contents, contents);
     Ok((if is_program { 0o755 } else { 0o644 }, node))
@@ -108,7 +109,7 @@ impl<'a> Nodes<'a> {
         Self { storage, positions }
     }
 
-    /// Only one that is new gets the tree's owner.
+    /// Returns the node at `path`, and creates it if needed. Only a new node gets the tree's owner.
     fn entry(&mut self, list: List, path: &str, tree: &Tree) -> &mut Node {
         let entries = (list.get_mut)(self.storage);
         let key = (list.name.json, path.to_owned());

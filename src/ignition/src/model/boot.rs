@@ -1,4 +1,4 @@
-//! Butane's shorthands for how Fedora CoreOS boots.
+//! Butane's `boot_device` and `grub` shorthands, which configure how Fedora CoreOS boots.
 
 use super::part::{Json, Part};
 use super::section::{self, Section, sections};

@@ -1,4 +1,4 @@
-//! A whole config, and its sections other than storage.
+//! The top level of a config, and every section except storage.
 
 use std::fmt;
 
@@ -18,17 +18,17 @@ sections! {
         passwd: Passwd,
         storage: Storage,
         systemd: Systemd,
-        /// Spec 2's.
+        /// Only spec 2 has this key.
         networkd: Systemd,
-        /// Spec 1's.
+        /// Only spec 1 has this key.
         ignition_version: Option<i64> = "ignitionVersion",
-        /// Butane's.
+        /// Only Butane has this key.
         variant: String,
-        /// Butane's.
+        /// Only Butane has this key.
         version: String,
-        /// Butane's.
+        /// Only Butane has this key.
         boot_device: BootDevice = "bootDevice",
-        /// Butane's.
+        /// Only Butane has this key.
         grub: Grub,
     }
 
@@ -44,7 +44,7 @@ sections! {
     struct References {
         merge: Vec<Resource>,
         replace: Resource,
-        /// Spec 2's word for merge.
+        /// Spec 2 calls `merge` by this name.
         append: Vec<Resource>,
     }
 
@@ -92,9 +92,9 @@ sections! {
         no_user_group: bool = "noUserGroup",
         no_log_init: bool = "noLogInit",
         system: bool,
-        /// Butane's.
+        /// Only Butane has this key.
         ssh_authorized_keys_local: Vec<String> = "sshAuthorizedKeysLocal",
-        /// Spec 2 may have the settings of a new user one level down.
+        /// Spec 2 may nest a new user's settings under this key.
         create: Option<Box<User>>,
     }
     impl {
@@ -126,9 +126,9 @@ sections! {
         mask: bool,
         contents: String,
         dropins: Vec<Dropin>,
-        /// Butane's.
+        /// Only Butane has this key.
         contents_local: Option<String> = "contentsLocal",
-        /// Spec 2's.
+        /// Only spec 2 has this key.
         enable: bool,
     }
     impl {
@@ -140,7 +140,7 @@ sections! {
     struct Dropin {
         name: String,
         contents: String,
-        /// Butane's.
+        /// Only Butane has this key.
         contents_local: Option<String> = "contentsLocal",
     }
     impl {
@@ -151,7 +151,7 @@ sections! {
 }
 
 impl Config {
-    /// One that asks for nothing.
+    /// Returns an empty config of this spec version.
     pub fn of_version(version: &str) -> Self {
         let ignition = Ignition::default().with(Ignition::version, version.to_owned());
         Self::default().with(Self::ignition, ignition)
@@ -169,7 +169,7 @@ impl Config {
         !self.ignition.config.is_blank()
     }
 
-    /// All that it embeds or points to.
+    /// Returns every resource that the config embeds or points to.
     pub fn resources(&self) -> impl Iterator<Item = &Resource> {
         let (ignition, storage) = (&self.ignition, &self.storage);
         [&ignition.config.replace]
@@ -181,13 +181,16 @@ impl Config {
             .chain(storage.luks.iter().map(|volume| &volume.key_file))
     }
 
-    /// Replaces each text by another in every value but data URLs, under unknown keys too.
+    /// Applies each `(old, new)` replacement to every string value except data URLs. Values under
+    /// unknown keys are included.
     pub fn replace_texts(&mut self, replacements: &[(String, String)]) {
         fn replace(value: &mut Value, old: &str, new: &str) {
             match value {
                 Value::String(text) if !text.starts_with("data:") => *text = text.replace(old, new),
-                Value::Array(all) => all.iter_mut().for_each(|it| replace(it, old, new)),
-                Value::Object(all) => all.values_mut().for_each(|it| replace(it, old, new)),
+                Value::Array(items) => items.iter_mut().for_each(|item| replace(item, old, new)),
+                Value::Object(fields) => fields
+                    .values_mut()
+                    .for_each(|field| replace(field, old, new)),
                 _ => {}
             }
         }
@@ -198,8 +201,8 @@ impl Config {
         *self = Self::from_json(json);
     }
 
-    /// Names all that it asks for, for a message: a section's key, and each entry if that is a
-    /// list.
+    /// Lists everything that the config sets, for use in a message. Each item is a `section.key`,
+    /// and a list gives one item for each entry.
     pub fn demands(&self) -> Vec<String> {
         let (json, mut names) = (self.to_json(), Vec::new());
         for (section, fields) in json.as_object().into_iter().flatten() {
@@ -220,7 +223,7 @@ impl Config {
     }
 }
 
-/// As JSON. The alternate form is indented.
+/// Formats the config as JSON. The alternate form, `{:#}`, is indented.
 impl fmt::Display for Config {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.to_json().fmt(formatter)

@@ -1,8 +1,8 @@
-//! A config as structs, for every spec and for Butane. Start at `Config`.
+//! The structs that represent a config, for every Ignition spec and for Butane. Start at `Config`.
 //!
-//! A field that is absent has its default, as in Go. Each struct also remembers which keys were
-//! written, in what order, and those that it does not know, so it writes back what it read.
-//! `Disk::wipe_table` is the key of the field `disk.wipe_table`.
+//! An absent field has its default value, as in Go. Each struct also records which keys the source
+//! had, their order, and any unknown keys, so it can write back exactly what it read. Each field
+//! has a typed key of the same name: `Disk::wipe_table` is the key of `disk.wipe_table`.
 
 mod boot;
 mod config;

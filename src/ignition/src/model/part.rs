@@ -1,4 +1,4 @@
-//! How each kind of value in a config is read, written and merged.
+//! Defines how each kind of value in a config is read, written and merged.
 
 use std::collections::HashMap;
 
@@ -7,10 +7,11 @@ use serde_json::Value;
 pub trait Json {
     fn to_json(&self) -> Value;
 
-    /// Matchbox and Terraform write out every object, even with nothing in it.
+    /// Returns whether the value is empty. Matchbox and Terraform write out every object, even an
+    /// empty one.
     fn is_blank(&self) -> bool;
 
-    /// The first known key, at any depth, whose value was of the wrong type.
+    /// Returns the first known key, at any depth, whose value had the wrong type.
     fn mistyped_key(&self) -> Option<&str> {
         None
     }
@@ -19,27 +20,28 @@ pub trait Json {
 pub trait Part: Json + Default + PartialEq {
     fn fits(json: &Value) -> bool;
 
-    /// What does not fit gives the default.
+    /// Converts the JSON value. A value of the wrong type gives the default.
     fn from_json(json: Value) -> Self;
 
-    /// Takes all the children at once, so that each list is indexed only once.
+    /// Merges the children over this value. All children are passed at once, so that each list is
+    /// indexed only once.
     fn merge(&mut self, mut children: Vec<Self>) {
         if let Some(last) = children.pop() {
             *self = last;
         }
     }
 
-    /// For the few lists whose entries are never matched with each other.
+    /// Merges by appending. This is for the few lists whose entries are never matched by identity.
     fn concatenate(&mut self, children: Vec<Self>) {
         self.merge(children);
     }
 
-    /// What tells it from the other entries of a list.
+    /// Returns the key that distinguishes this entry from the others in its list.
     fn identity(&self) -> Option<String> {
         None
     }
 
-    /// Whether, as a child's entry, it takes the parent's away.
+    /// Returns whether this entry, in a child config, removes the parent's matching entry.
     fn is_removal(&self) -> bool {
         false
     }
@@ -123,13 +125,13 @@ impl<T: Part> Part for Option<T> {
     }
 
     fn merge(&mut self, children: Vec<Self>) {
-        let mut all = self
+        let mut values = self
             .take()
             .into_iter()
             .chain(children.into_iter().flatten());
-        *self = all.next();
+        *self = values.next();
         if let Some(first) = self {
-            first.merge(all.collect());
+            first.merge(values.collect());
         }
     }
 }
@@ -148,7 +150,7 @@ impl<T: Json> Json for Box<T> {
     }
 }
 
-/// Only spec 2 nests a struct in itself, and that spec is never merged.
+/// This impl needs no `merge`: only spec 2 nests a struct in itself, and spec 2 is never merged.
 impl<T: Part> Part for Box<T> {
     fn fits(json: &Value) -> bool {
         T::fits(json)
@@ -175,7 +177,8 @@ impl<T: Json> Json for Vec<T> {
 
 impl<T: Part> Part for Vec<T> {
     fn fits(json: &Value) -> bool {
-        json.as_array().is_some_and(|all| all.iter().all(T::fits))
+        json.as_array()
+            .is_some_and(|items| items.iter().all(T::fits))
     }
 
     fn from_json(json: Value) -> Self {
@@ -189,19 +192,23 @@ impl<T: Part> Part for Vec<T> {
         if children.is_empty() {
             return;
         }
-        // Each entry with those that go over it. One that was removed leaves a gap.
+        // Each slot holds an entry and the child entries to merge over it. A removed entry leaves
+        // `None`.
         let mut entries: Vec<Option<(T, Self)>> = Vec::new();
         let mut positions: HashMap<String, usize> = HashMap::new();
-        let own = self.drain(..).map(|entry| (entry, false));
+        let inherited = self.drain(..).map(|entry| (entry, false));
         let added = children.into_iter().flatten().map(|entry| (entry, true));
-        for (entry, is_childs) in own.chain(added) {
+        for (entry, is_from_child) in inherited.chain(added) {
             let identity = entry.identity();
-            let position = identity.as_ref().and_then(|it| positions.get(it));
-            match position.filter(|_| is_childs).map(|&at| &mut entries[at]) {
-                Some(found @ Some(_)) if entry.is_removal() => *found = None,
+            let position = identity.as_ref().and_then(|key| positions.get(key));
+            match position
+                .filter(|_| is_from_child)
+                .map(|&index| &mut entries[index])
+            {
+                Some(slot @ Some(_)) if entry.is_removal() => *slot = None,
                 Some(Some((_, later))) => later.push(entry),
                 _ => {
-                    positions.extend(identity.map(|it| (it, entries.len())));
+                    positions.extend(identity.map(|key| (key, entries.len())));
                     entries.push(Some((entry, Self::new())));
                 }
             }

@@ -1,5 +1,5 @@
-//! What makes a struct a JSON object of a config: its typed keys, and the record of how it was
-//! written.
+//! The machinery that maps a struct to a JSON object of a config: typed keys, and a record of the
+//! keys that the source had.
 
 use std::mem::take;
 
@@ -9,12 +9,13 @@ use super::part::{Json, Part};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Name {
-    /// Two fields share a key where specs 2 and 3 give it different types.
+    /// The Rust field's name. Two fields share one JSON key where specs 2 and 3 give that key
+    /// different types.
     pub(super) field: &'static str,
     pub json: &'static str,
 }
 
-/// A field of `S` that holds a `T`.
+/// A typed key, which identifies a field of `S` that holds a `T`.
 pub struct Key<S, T> {
     pub name: Name,
     pub get: fn(&S) -> &T,
@@ -30,7 +31,7 @@ impl<S, T> Clone for Key<S, T> {
 impl<S, T> Copy for Key<S, T> {}
 
 impl<S, T> Key<S, T> {
-    /// Whether it is a list that may repeat an entry, and is merged end to end.
+    /// Returns whether this is a list that may repeat entries, and so is merged by appending.
     pub fn is_concatenated(self) -> bool {
         matches!(self.name.json, "append" | "options" | "mountOptions")
     }
@@ -40,7 +41,7 @@ impl<S, T> Key<S, T> {
 enum Written {
     Field(Name),
     Unknown(String, Value),
-    /// A known key whose value is null, or of another type.
+    /// A known key whose value is null or has the wrong type.
     Mistyped(String, Value),
 }
 
@@ -48,13 +49,13 @@ enum Written {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Layout(Vec<Written>);
 
-/// The fields that were written or have been given a value.
+/// The fields that were in the source or have been assigned a value.
 pub type Fields<'a> = Vec<(Name, &'a dyn Json)>;
 
 impl Layout {
     fn has(&self, name: Name) -> bool {
-        let is_it = |written: &Written| matches!(written, Written::Field(own) if *own == name);
-        self.0.iter().any(is_it)
+        let is_named_field = |written: &Written| matches!(written, Written::Field(field_name) if *field_name == name);
+        self.0.iter().any(is_named_field)
     }
 
     fn add(&mut self, name: Name) {
@@ -71,7 +72,7 @@ impl Layout {
         });
     }
 
-    /// A child's new keys go after the parent's.
+    /// Adds a child's keys. New keys go after the parent's.
     pub(super) fn join(&mut self, child: Self) {
         for written in child.0 {
             match written {
@@ -82,13 +83,15 @@ impl Layout {
         }
     }
 
-    /// A key that comes again keeps its first position and takes its last value.
+    /// Builds the JSON object. A repeated key keeps its first position and takes its last value.
     pub(super) fn write(&self, fields: &Fields<'_>) -> Value {
         let field = |&(name, value): &(Name, &dyn Json)| {
             Some((name.json.to_owned(), value.to_json())).filter(|(_, json)| !json.is_null())
         };
         let written = self.0.iter().filter_map(|written| match written {
-            Written::Field(name) => field(fields.iter().find(|(own, _)| own == name)?),
+            Written::Field(name) => {
+                field(fields.iter().find(|(field_name, _)| field_name == name)?)
+            }
             Written::Unknown(key, value) | Written::Mistyped(key, value) => {
                 Some((key.clone(), value.clone()))
             }
@@ -120,23 +123,24 @@ pub trait Section: Part {
     fn layout_mut(&mut self) -> &mut Layout;
     fn fields(&self) -> Fields<'_>;
 
-    /// The field, unless it is absent: an empty list or a `false` that was written counts.
+    /// Returns the field unless it is absent. An explicit empty list or `false` counts as present.
     fn given<T: Part>(&self, key: Key<Self, T>) -> Option<&T> {
         Some((key.get)(self)).filter(|value| self.layout().has(key.name) || **value != T::default())
     }
 
-    /// Whether the field is there, with something in it.
+    /// Returns whether the field is present and not empty.
     fn has<T: Part>(&self, key: Key<Self, T>) -> bool {
         self.given(key).is_some_and(|value| !value.is_blank())
     }
 
-    /// What stands at the key in place of a `T`.
+    /// Returns the key's JSON value if that value is not a `T`.
     fn mistyped<T>(&self, key: Key<Self, T>) -> Option<&Value> {
-        let mut all = self.layout().mistyped();
-        all.find_map(|(name, value)| (name == key.name.json).then_some(value))
+        let mut entries = self.layout().mistyped();
+        entries.find_map(|(name, value)| (name == key.name.json).then_some(value))
     }
 
-    /// Unlike an assignment, this has even a default written, and a new key written next.
+    /// Sets the field. Unlike a plain assignment, this writes the key even if its value is the
+    /// default, and places a new key after the existing ones.
     fn set<T>(&mut self, key: Key<Self, T>, value: impl Into<T>) {
         *(key.get_mut)(self) = value.into();
         self.layout_mut().add(key.name);
@@ -147,7 +151,7 @@ pub trait Section: Part {
         self
     }
 
-    /// Leaves the key absent.
+    /// Removes the key and returns its value.
     fn remove<T: Part>(&mut self, key: Key<Self, T>) -> T {
         let is_other = |written: &Written| *written != Written::Field(key.name);
         self.layout_mut().0.retain(is_other);
@@ -155,34 +159,34 @@ pub trait Section: Part {
     }
 }
 
-/// Gives the fields that were merely assigned their position.
-pub(super) fn settle(section: &mut impl Section) {
+/// Records a position in the layout for each field that was assigned without `set`.
+pub(super) fn record_assigned_fields(section: &mut impl Section) {
     let names: Vec<_> = section.fields().iter().map(|(name, _)| *name).collect();
     for name in names {
         section.layout_mut().add(name);
     }
 }
 
-/// All must be settled.
+/// Merges one field. `record_assigned_fields` must have run on the parent and on every child.
 pub(super) fn merge_field<S: Section, T: Part>(parent: &mut S, children: &mut [S], key: Key<S, T>) {
     let mut values = children
         .iter_mut()
         .filter(|child| child.layout().has(key.name))
         .map(|child| take((key.get_mut)(child)));
     let is_absent = !parent.layout().has(key.name);
-    let own = (key.get_mut)(parent);
+    let merged = (key.get_mut)(parent);
     if is_absent {
-        *own = values.next().unwrap_or_default();
+        *merged = values.next().unwrap_or_default();
     }
     if key.is_concatenated() {
-        own.concatenate(values.collect());
+        merged.concatenate(values.collect());
     } else {
-        own.merge(values.collect());
+        merged.merge(values.collect());
     }
 }
 
-/// Declares structs of the model. A field's key in JSON is its name, unless another follows `=`.
-/// A block after `impl` overrides methods of `Part`.
+/// Declares the model's structs. A field's JSON key is its name, unless `= "key"` gives another. An
+/// `impl` block after a struct overrides methods of `Part`.
 macro_rules! sections {
     ($(
         $(#[$doc:meta])*
@@ -220,7 +224,7 @@ macro_rules! sections {
             }
 
             fn fields(&self) -> section::Fields<'_> {
-                [$(self.given(Self::$field).map(|it| (Self::$field.name, it as &dyn Json))),*]
+                [$(self.given(Self::$field).map(|value| (Self::$field.name, value as &dyn Json))),*]
                     .into_iter()
                     .flatten()
                     .collect()
@@ -237,8 +241,8 @@ macro_rules! sections {
             }
 
             fn mistyped_key(&self) -> Option<&str> {
-                let own = self.layout.mistyped().next().map(|(key, _)| key);
-                own.or_else(|| self.fields().into_iter().find_map(|(_, it)| it.mistyped_key()))
+                let direct = self.layout.mistyped().next().map(|(key, _)| key);
+                direct.or_else(|| self.fields().into_iter().find_map(|(_, value)| value.mistyped_key()))
             }
         }
 
@@ -247,7 +251,7 @@ macro_rules! sections {
                 json.is_object()
             }
 
-            // Inlined, each would be repeated in every section above it.
+            // If this were inlined, its code would be repeated in every enclosing section.
             #[inline(never)]
             fn from_json(json: serde_json::Value) -> Self {
                 let mut section = Self::default();
@@ -269,8 +273,8 @@ macro_rules! sections {
                 if children.is_empty() {
                     return;
                 }
-                section::settle(self);
-                children.iter_mut().for_each(section::settle);
+                section::record_assigned_fields(self);
+                children.iter_mut().for_each(section::record_assigned_fields);
                 $(section::merge_field(self, &mut children, Self::$field);)*
                 children.into_iter().for_each(|child| self.layout.join(child.layout));
             }

@@ -1,4 +1,4 @@
-//! A config's storage section, and the resources that it and others point to.
+//! A config's storage section, and the `Resource` type that several sections use.
 
 use super::part::{Json, Part};
 use super::section::{self, Section, sections};
@@ -12,7 +12,7 @@ sections! {
         directories: Vec<Node>,
         files: Vec<Node>,
         links: Vec<Node>,
-        /// Butane's.
+        /// Only Butane has this key.
         trees: Vec<Tree>,
     }
 
@@ -28,7 +28,7 @@ sections! {
     }
 
     struct Partition {
-        /// Zero for the next free one.
+        /// Zero means the next free number.
         number: i64,
         label: Option<String>,
         start_mib: Option<i64> = "startMiB",
@@ -38,9 +38,9 @@ sections! {
         wipe_partition_entry: bool = "wipePartitionEntry",
         should_exist: Option<bool> = "shouldExist",
         resize: bool,
-        /// Spec 2's, in sectors.
+        /// The start in sectors. Only spec 2 has this key.
         start: Option<i64>,
-        /// Spec 2's, in sectors.
+        /// The size in sectors. Only spec 2 has this key.
         size: Option<i64>,
     }
     impl {
@@ -121,13 +121,13 @@ sections! {
         uuid: String,
         options: Vec<String>,
         mount_options: Vec<String> = "mountOptions",
-        /// Butane's.
+        /// Only Butane has this key.
         with_mount_unit: bool = "withMountUnit",
-        /// Spec 2's, by which its files refer to it.
+        /// The name by which files refer to this filesystem. Only spec 2 has this key.
         name: String,
-        /// Spec 2 has the settings one level down.
+        /// Spec 2 nests the filesystem's settings under this key.
         mount: Option<Box<Filesystem>>,
-        /// Spec 2's.
+        /// Only spec 2 has this key.
         create: Option<Creation>,
     }
     impl {
@@ -152,9 +152,9 @@ sections! {
         append: Vec<Resource>,
         target: String,
         hard: bool,
-        /// Spec 2's.
+        /// Only spec 2 has this key.
         filesystem: String,
-        /// Spec 2's: whether the contents are appended.
+        /// Whether the contents are appended. Only spec 2 has a boolean under this key.
         appends: bool = "append",
     }
     impl {
@@ -184,9 +184,9 @@ sections! {
         compression: String,
         http_headers: Vec<Header> = "httpHeaders",
         verification: Verification,
-        /// Butane's.
+        /// Only Butane has this key.
         inline: Option<String>,
-        /// Butane's.
+        /// Only Butane has this key.
         local: Option<String>,
     }
     impl {
@@ -215,17 +215,18 @@ sections! {
 }
 
 impl Storage {
-    /// Whether it asks for anything of disks, arrays, encrypted volumes or filesystems.
+    /// Returns whether the config has any disks, RAID arrays, LUKS volumes or filesystems.
     pub fn has_devices(&self) -> bool {
         !self.disks.is_empty() || self.has_volumes()
     }
 
-    /// Whether it asks for more of them than partitions.
+    /// Returns whether the config has any RAID arrays, LUKS volumes or filesystems.
     pub fn has_volumes(&self) -> bool {
         !(self.raid.is_empty() && self.luks.is_empty() && self.filesystems.is_empty())
     }
 
-    /// Whether any setting of those devices holds this text, be it among their options.
+    /// Returns whether `text` appears in any setting of a disk, array, LUKS volume or filesystem,
+    /// including their options.
     pub fn devices_mention(&self, text: &str) -> bool {
         let lists: [&dyn Json; 4] = [&self.disks, &self.raid, &self.luks, &self.filesystems];
         let mentions = |list: &dyn Json| list.to_json().to_string().contains(text);
@@ -234,12 +235,13 @@ impl Storage {
 }
 
 impl Partition {
-    /// As a partition table counts. One that is out of range is beyond every table.
+    /// Returns the number for a partition table. An out-of-range number becomes `u32::MAX`, which
+    /// no table has room for.
     pub fn table_number(&self) -> u32 {
         u32::try_from(self.number).unwrap_or(u32::MAX)
     }
 
-    /// For a message.
+    /// Describes the partition for a message.
     pub fn name(&self) -> String {
         match (self.number, &self.label) {
             (0, Some(label)) => format!("the partition {label}"),
@@ -250,21 +252,22 @@ impl Partition {
 }
 
 impl Raid {
-    /// One that is negative is more than any array has.
+    /// Returns the number of spares. A negative number becomes `usize::MAX`, which no array can
+    /// satisfy.
     pub fn spare_count(&self) -> usize {
         usize::try_from(self.spares).unwrap_or(usize::MAX)
     }
 }
 
 impl Luks {
-    /// Whether opening it stores options in its header.
+    /// Returns whether opening the volume stores options in its LUKS header.
     pub fn has_lasting_options(&self) -> bool {
         self.discard || !self.open_options.is_empty()
     }
 }
 
 impl Node {
-    /// A file that replaces what is there.
+    /// Returns a file node that overwrites any existing file.
     pub fn file(path: &str, mode: u32, contents: Resource) -> Self {
         Self::default()
             .with(Self::path, path)
@@ -279,7 +282,7 @@ impl Node {
             .with(Self::target, target)
     }
 
-    /// A file's contents, then what is appended to them.
+    /// Returns a file's contents, followed by the resources that are appended to them.
     pub fn resources(&self) -> impl Iterator<Item = &Resource> {
         [&self.contents].into_iter().chain(&self.append)
     }
@@ -290,7 +293,7 @@ impl Resource {
         Self::default().with(Self::source, url.to_owned())
     }
 
-    /// Empty if there is none.
+    /// Returns the source URL, or an empty string if there is none.
     pub fn url(&self) -> &str {
         self.source.as_deref().unwrap_or_default()
     }

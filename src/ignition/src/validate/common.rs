@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use crate::model::{Key, Part, Section};
 use crate::problems::At;
 
-/// The entries of a list, among which no key may be repeated.
+/// Returns the entries of a list, and reports any entry that duplicates an earlier one.
 pub fn distinct<'a, S: Section, T: Part>(
     parent: &At<'a, S>,
     list: Key<S, Vec<T>>,
@@ -13,7 +13,7 @@ pub fn distinct<'a, S: Section, T: Part>(
     distinct_across(parent, &[list])
 }
 
-/// The same for lists that share their keys.
+/// Works like `distinct`, for several lists that share one set of keys.
 pub fn distinct_across<'a, S: Section, T: Part>(
     parent: &At<'a, S>,
     lists: &[Key<S, Vec<T>>],
@@ -23,7 +23,7 @@ pub fn distinct_across<'a, S: Section, T: Part>(
     for &list in lists {
         for entry in parent.each(list) {
             if !list.is_concatenated() && entry.identity().is_some_and(|key| !seen.insert(key)) {
-                entry.error("this is a duplicate of an earlier entry; join the two");
+                entry.error("this is a duplicate of an earlier entry; merge the two");
             }
             entries.push(entry);
         }
@@ -42,7 +42,7 @@ pub fn is_clean_path(path: &str) -> bool {
             .is_some_and(|rest| rest.split('/').all(|part| !matches!(part, "" | "." | "..")))
 }
 
-/// The absolute path with no empty part, `.` or `..`.
+/// Normalises a path into an absolute one with no empty, `.` or `..` component.
 pub fn clean_path(path: &str) -> String {
     let mut parts = Vec::new();
     for part in path.split('/') {

@@ -15,7 +15,7 @@ const LEVELS_WITHOUT_SPARES: [&str; 4] = ["linear", "raid0", "0", "stripe"];
 const LEVELS_WITH_SPARES: [&str; 11] = [
     "raid1", "1", "mirror", "raid4", "4", "raid5", "5", "raid6", "6", "raid10", "10",
 ];
-/// Each format, and the most bytes in its label.
+/// Each row holds a filesystem format and the maximum length of its label in bytes.
 const FORMATS: [(&str, usize); 6] = [
     ("ext4", 16),
     ("btrfs", 256),
@@ -30,7 +30,7 @@ pub fn disks_and_arrays(storage: &At<'_, Storage>) {
     distinct(storage, Storage::raid).iter().for_each(raid);
 }
 
-/// Spec 3's encrypted volumes and filesystems.
+/// Checks spec 3's encrypted volumes and filesystems.
 pub fn volumes(storage: &At<'_, Storage>, spec: Spec) {
     distinct(storage, Storage::luks)
         .iter()
@@ -78,7 +78,7 @@ fn disk(disk: &At<'_, Disk>) {
         partition.error_if(
             label.is_some_and(|label| label.len() > 36 || label.contains(':')),
             Partition::label,
-            "a label has at most 36 bytes, and no colon",
+            "a label may have at most 36 bytes, and no colon",
         );
         partition.error_if(
             label.is_some_and(|label| !labels.insert(label)),
@@ -102,10 +102,18 @@ fn disk(disk: &At<'_, Disk>) {
 
 fn partition_settings(partition: &At<'_, Partition>) {
     const OUT_OF_RANGE: &str = "this is out of range";
-    let is_out = |amount: i64| !(0..1 << 40).contains(&amount);
-    partition.error_if(is_out(partition.number), Partition::number, OUT_OF_RANGE);
+    let is_out_of_range = |amount: i64| !(0..1 << 40).contains(&amount);
+    partition.error_if(
+        is_out_of_range(partition.number),
+        Partition::number,
+        OUT_OF_RANGE,
+    );
     for key in [Partition::start_mib, Partition::size_mib] {
-        partition.error_if((key.get)(partition).is_some_and(is_out), key, OUT_OF_RANGE);
+        partition.error_if(
+            (key.get)(partition).is_some_and(is_out_of_range),
+            key,
+            OUT_OF_RANGE,
+        );
     }
     for key in [Partition::guid, Partition::type_guid] {
         let guid = (key.get)(partition);
@@ -123,7 +131,7 @@ fn partition_settings(partition: &At<'_, Partition>) {
     partition.error_if(
         partition.should_exist == Some(false) && is_described,
         Partition::should_exist,
-        "a partition that should not exist has only a number",
+        "a partition that should not exist may set only its number",
     );
 }
 
@@ -142,18 +150,18 @@ fn raid(array: &At<'_, Raid>) {
         Raid::spares,
         "this level takes no spares",
     );
-    let fewest = match level.trim_start_matches("raid") {
+    let minimum = match level.trim_start_matches("raid") {
         "6" => 4,
         "4" | "5" | "10" => 2,
         _ => 1,
     };
     let active = (array.each(Raid::devices).len() as i64).saturating_sub(array.spares);
-    // A config that is merged over this one may bring the rest.
+    // This is only a warning, because a config that is merged over this one may add more devices.
     array.warn_if(
-        array.has(Raid::devices) && active < fewest,
+        array.has(Raid::devices) && active < minimum,
         Raid::devices,
         format_args!(
-            "mdadm fails at this level with fewer than {fewest} devices besides the spares"
+            "mdadm fails at this level with fewer than {minimum} devices besides the spares"
         ),
     );
     for device in distinct(array, Raid::devices)
@@ -170,7 +178,7 @@ fn luks(volume: &At<'_, Luks>, spec: Spec) {
     volume.error_if(
         volume.name.contains('/'),
         Luks::name,
-        "a volume's name has no slash",
+        "a volume's name cannot contain a slash",
     );
     volume.error_if(
         volume.label.len() > 47,
@@ -183,7 +191,7 @@ fn luks(volume: &At<'_, Luks>, spec: Spec) {
     volume.error_if(
         volume.cex.enabled && (has_pins(&clevis) || !clevis.custom.pin.is_empty() || has_key),
         Luks::cex,
-        "cex goes with neither clevis nor a key file",
+        "cex cannot be combined with clevis or a key file",
     );
     pins(&clevis, spec);
 }
@@ -211,13 +219,13 @@ fn pins(clevis: &At<'_, Clevis>, spec: Spec) {
     tang_servers(clevis, Clevis::tang);
     let custom = clevis.get(Clevis::custom);
     let is_custom = !custom.pin.is_empty() || !custom.config.is_empty() || custom.needs_network;
-    // In spec 3.2, even an empty one counts.
+    // In spec 3.2, even an empty `custom` section conflicts with the other pins.
     let excludes_pins =
         is_custom || (spec == Spec::V3(2) && clevis.given(Clevis::custom).is_some());
     clevis.error_if(
         excludes_pins && has_pins(clevis),
         Clevis::custom,
-        "custom excludes the other clevis settings",
+        "custom cannot be combined with the other clevis settings",
     );
     if is_custom {
         require(&custom, CustomPin::pin);
@@ -226,7 +234,7 @@ fn pins(clevis: &At<'_, Clevis>, spec: Spec) {
             spec < Spec::V3(6)
                 && !matches!(custom.value.pin.as_str(), "" | "tpm2" | "tang" | "sss"),
             CustomPin::pin,
-            "before spec 3.6, a pin is tpm2, tang or sss",
+            "before spec 3.6, a pin must be tpm2, tang or sss",
         );
     }
 }
@@ -249,16 +257,16 @@ pub fn filesystem(entry: &At<'_, Filesystem>, spec: Spec) {
         .iter()
         .find(|(name, _)| *name == format && (format != "none" || spec >= Spec::V3(3)))
     {
-        Some((_, most)) => entry.error_if(
-            entry.label.len() > *most,
+        Some((_, max_bytes)) => entry.error_if(
+            entry.label.len() > *max_bytes,
             Filesystem::label,
-            format_args!("a label on {format} has at most {most} bytes"),
+            format_args!("a label on {format} has at most {max_bytes} bytes"),
         ),
         None if format.is_empty() => {
             entry.error_if(needs_format(entry), Filesystem::format, "this is required")
         }
         None => entry
             .get(Filesystem::format)
-            .error("expected ext4, btrfs, xfs, vfat, swap, or from spec 3.3 none"),
+            .error("expected ext4, btrfs, xfs, vfat, swap, or none (from spec 3.3 on)"),
     }
 }

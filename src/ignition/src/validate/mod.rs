@@ -1,5 +1,5 @@
-//! The rules on which Ignition refuses a config, warns about it, or is sure to fail as it applies
-//! it. `spec2::config` and `spec3::config` report them to the config's `Problems`.
+//! The rules by which Ignition refuses a config, warns about it, or is certain to fail while
+//! applying it. `spec2::config` and `spec3::config` report violations to the config's `Problems`.
 
 mod common;
 mod disks;

@@ -16,7 +16,7 @@ pub enum NodeKind {
 
 pub struct Entry<'a> {
     pub kind: NodeKind,
-    /// From the root of the installed system.
+    /// The absolute path in the installed system.
     pub path: String,
     pub node: At<'a, Node>,
 }
@@ -48,7 +48,7 @@ pub fn check(entries: Vec<Entry<'_>>, unit_paths: &HashSet<String>, spec: Spec) 
         node.error_if(
             path == "/" && *kind != NodeKind::Directory,
             Node::path,
-            "the root is a directory",
+            "the path / can only be a directory",
         );
         node.error_if(
             path.contains('\0') || path.split('/').any(|name| name.len() > 255),
@@ -60,20 +60,20 @@ pub fn check(entries: Vec<Entry<'_>>, unit_paths: &HashSet<String>, spec: Spec) 
             link(node, &directories);
         }
     }
-    clashes(entries);
+    check_path_conflicts(entries);
 }
 
-fn clashes(mut entries: Vec<Entry<'_>>) {
-    // In this order, all that lies beneath a path comes right after it.
+fn check_path_conflicts(mut entries: Vec<Entry<'_>>) {
+    // The sort below puts everything under a path directly after that path.
     entries.retain(|entry| entry.path.len() > 1);
-    entries.sort_by(|one, other| one.path.split('/').cmp(other.path.split('/')));
+    entries.sort_by(|left, right| left.path.split('/').cmp(right.path.split('/')));
     for pair in entries
         .windows(2)
         .filter(|pair| pair[0].path == pair[1].path)
     {
         pair[1]
             .node
-            .error("this is a duplicate: another entry has its path; join the two");
+            .error("this is a duplicate: another entry has its path; merge the two");
     }
     let mut leaf: Option<&Entry<'_>> = None;
     for entry in &entries {
@@ -108,7 +108,7 @@ fn attributes(entry: &At<'_, Node>, spec: Spec) {
         entry.error_if(
             !(0..=0o7777).contains(&mode),
             Node::mode,
-            "a mode is from 0 to 07777",
+            "a mode must be from 0 to 07777",
         );
         entry.warn_if(
             (0o1000..=0o7777).contains(&mode) && spec < Spec::V3(6), Node::mode,

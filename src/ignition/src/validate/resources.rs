@@ -1,5 +1,5 @@
-//! Ignition's rules for what a config embeds or points to, and what is sure to fail as it is
-//! fetched.
+//! Ignition's rules for the resources that a config embeds or points to, and checks for those that
+//! are certain to fail when fetched.
 
 use std::io::{self, Read};
 
@@ -16,7 +16,8 @@ use crate::resource;
 use crate::url::{self, Url};
 use crate::version::Spec;
 
-/// gzip packs a thousandfold, so what a config holds beyond this is left unchecked.
+/// gzip can expand data a thousandfold, so a config's embedded data is checked only up to this
+/// total size.
 const MAX_UNPACKED_BYTES: u64 = 128 << 20;
 
 pub fn check(top: &At<'_, Config>, spec: Spec) {
@@ -47,26 +48,26 @@ pub fn check(top: &At<'_, Config>, spec: Spec) {
         verification.error_if(
             has_capitals,
             Verification::hash,
-            "a config's hash matches only in lower case",
+            "a config's hash must be in lower case, or it will not match",
         );
     }
 
     let mut budget = MAX_UNPACKED_BYTES;
     configs
         .iter()
-        .for_each(|config| _ = one(config, spec, &mut budget));
+        .for_each(|config| _ = check_resource(config, spec, &mut budget));
     for file in storage.each(Storage::files) {
         file.each(Node::append)
             .iter()
             .chain([&file.get(Node::contents)])
-            .for_each(|part| _ = one(part, spec, &mut budget));
+            .for_each(|part| _ = check_resource(part, spec, &mut budget));
     }
     storage
         .each(Storage::luks)
         .iter()
-        .for_each(|volume| _ = one(&volume.get(Luks::key_file), spec, &mut budget));
+        .for_each(|volume| _ = check_resource(&volume.get(Luks::key_file), spec, &mut budget));
     for authority in authorities {
-        if one(&authority, spec, &mut budget) {
+        if check_resource(&authority, spec, &mut budget) {
             let bundle = resource::read(authority.value, &|_| bail!("it is not embedded"));
             authority.check(
                 Resource::source,
@@ -76,7 +77,7 @@ pub fn check(top: &At<'_, Config>, spec: Spec) {
     }
 }
 
-/// A URL that must be http or https.
+/// Parses a URL that must be http or https.
 pub fn web_url(written: &str) -> Result<Url<'_>> {
     let url = url::parse(written)?;
     ensure!(
@@ -86,8 +87,8 @@ pub fn web_url(written: &str) -> Result<Url<'_>> {
     Ok(url)
 }
 
-/// Returns whether its bytes are at hand, and sound.
-fn one(entry: &At<'_, Resource>, spec: Spec, budget: &mut u64) -> bool {
+/// Checks one resource. Returns whether its data is embedded and valid.
+fn check_resource(entry: &At<'_, Resource>, spec: Spec, budget: &mut u64) -> bool {
     let (compression, verification) = (
         entry.value.compression.as_str(),
         entry.get(Resource::verification),
@@ -95,7 +96,7 @@ fn one(entry: &At<'_, Resource>, spec: Spec, budget: &mut u64) -> bool {
     entry.error_if(
         !matches!(compression, "" | "gzip"),
         Resource::compression,
-        "the only compression is gzip",
+        "the only supported compression is gzip",
     );
     let hash = verification.hash.as_deref();
     verification.error_if(
@@ -103,7 +104,7 @@ fn one(entry: &At<'_, Resource>, spec: Spec, budget: &mut u64) -> bool {
         Verification::hash,
         "a hash needs a source",
     );
-    let hash = hash.and_then(|hash| verification.check(Verification::hash, sound_hash(hash, spec)));
+    let hash = hash.and_then(|hash| verification.check(Verification::hash, valid_hash(hash, spec)));
     let scheme = if entry.has(Resource::source) {
         entry.check(Resource::source, scheme(entry.url(), spec))
     } else {
@@ -126,7 +127,7 @@ fn one(entry: &At<'_, Resource>, spec: Spec, budget: &mut u64) -> bool {
     }
 }
 
-fn sound_hash(hash: &str, spec: Spec) -> Result<&str> {
+fn valid_hash(hash: &str, spec: Spec) -> Result<&str> {
     let bytes = hash
         .split_once('-')
         .and_then(|(function, digits)| Some((function, hex::decode(digits).ok()?.len())));
@@ -143,7 +144,7 @@ fn scheme(source: &str, spec: Spec) -> Result<String> {
         "http" | "https" | "tftp" => {
             ensure!(!url.host.is_empty(), "the URL has no host after its ://")
         }
-        // oem: is Flatcar's.
+        // The oem: scheme is a Flatcar extension.
         "data" | "s3" | "oem" => {}
         "gs" if spec >= Spec::V3(2) => {}
         "arn" if spec >= Spec::V3(4) => ensure!(
@@ -174,7 +175,8 @@ fn is_s3_object(arn: &str) -> bool {
         .contains('/')
 }
 
-/// Go sends no request that has a malformed header, and Ignition then tries again for ever.
+/// Checks the HTTP headers. Go refuses to send a request with a malformed header, and Ignition then
+/// retries forever.
 fn headers(entry: &At<'_, Resource>) {
     let headers = distinct(entry, Resource::http_headers);
     let is_web = || {
@@ -196,7 +198,7 @@ fn headers(entry: &At<'_, Resource>) {
         header.error_if(
             !header.name.chars().all(is_token),
             Header::name,
-            "a header's name is one word, with no colon",
+            "a header's name must be one word, with no colon",
         );
         header.error_if(
             value == Some(""),
@@ -208,7 +210,7 @@ fn headers(entry: &At<'_, Resource>) {
                 .unwrap_or_default()
                 .contains(|letter: char| letter.is_ascii_control() && letter != '\t'),
             Header::value,
-            "a header's value cannot hold a line break; in YAML, write |- for |",
+            "a header's value cannot hold a line break; in YAML, write |- instead of |",
         );
     }
 }
@@ -226,11 +228,11 @@ fn embedded(entry: &At<'_, Resource>, bytes: &[u8], hash: Option<&str>, budget: 
     if entry.compression != "gzip" {
         return matches_hash(&mut &*bytes, "the embedded data");
     }
-    let is_gzip = unpacks(bytes, budget);
+    let is_gzip = is_valid_gzip(bytes, budget);
     entry.error_if(
         !is_gzip,
         Resource::compression,
-        "the embedded data is not gzip, or is damaged; remove this, or pack it",
+        "the embedded data is not gzip, or is damaged; remove this key, or compress the data with gzip",
     );
     is_gzip
         && *budget > 0
@@ -240,12 +242,13 @@ fn embedded(entry: &At<'_, Resource>, bytes: &[u8], hash: Option<&str>, budget: 
         )
 }
 
-/// Whether the bytes are gzip, as far as the budget lasts.
-fn unpacks(bytes: &[u8], budget: &mut u64) -> bool {
+/// Returns whether the bytes are valid gzip. At most `budget` bytes are decompressed, and the
+/// budget is reduced by the amount used.
+fn is_valid_gzip(bytes: &[u8], budget: &mut u64) -> bool {
     let mut unpacked = MultiGzDecoder::new(bytes).take(*budget);
-    let is_sound = io::copy(&mut unpacked, &mut io::sink()).is_ok();
+    let is_valid = io::copy(&mut unpacked, &mut io::sink()).is_ok();
     *budget = unpacked.limit();
-    is_sound
+    is_valid
 }
 
 fn certificates(bundle: &[u8]) -> Result<()> {

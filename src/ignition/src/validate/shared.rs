@@ -1,4 +1,4 @@
-//! The parts that have the same form in specs 2 and 3.
+//! Checks the parts of a config that have the same form in specs 2 and 3.
 
 use super::common::{distinct, require};
 use super::{disks, resources};
@@ -61,7 +61,7 @@ fn account_fields<S: Section>(entry: &At<'_, S>, keys: &[Key<S, String>]) {
         entry.error_if(
             (key.get)(entry).contains([':', '\n']),
             key,
-            "an account's field can hold no colon and no line break; in YAML, write |- for |",
+            "an account's field cannot hold a colon or a line break; in YAML, write |- instead of |",
         );
     }
 }

@@ -1,5 +1,5 @@
-//! Spec 2's own rules, and those of the converter with which Flatcar turns it into spec 3.1 at
-//! boot.
+//! The rules of spec 2, and those of the converter that Flatcar uses to turn spec 2 into spec 3.1
+//! at boot.
 
 use std::collections::HashSet;
 
@@ -21,7 +21,7 @@ pub fn config(top: &At<'_, Config>, minor: u8) {
         .for_each(creation);
     let disks = storage.each(Storage::disks);
     for partition in disks.iter().flat_map(|disk| disk.each(Disk::partitions)) {
-        // Before 2.3, a start and a size that are absent count as given.
+        // Before spec 2.3, `start` and `size` count as set even when they are absent.
         if minor < 3 || partition.start.is_some() || partition.size.is_some() {
             partition.error(
                 "Flatcar converts only partitions of spec 2.3 or later, with startMiB and sizeMiB",
@@ -32,24 +32,25 @@ pub fn config(top: &At<'_, Config>, minor: u8) {
     let mut entries: Vec<_> = nodes::of(&storage)
         .map(|(kind, node)| entry(kind, node, &names))
         .collect();
-    // The converter makes plain files of these.
+    // The converter turns networkd units into plain files.
     let plain = Node::default();
     let network_units = top.get(Config::networkd).each(Systemd::units);
     for (path, at) in network_units.iter().flat_map(units::networkd) {
         let (kind, node) = (NodeKind::File, at.holding(&plain));
         entries.push(Entry { kind, path, node });
     }
-    // The converter joins units of one name.
+    // Duplicates are allowed here, because the converter merges units that have the same name.
     let units = top.get(Config::systemd).each(Systemd::units);
     nodes::check(entries, &units::systemd(&units), Spec::Legacy);
 }
 
-/// A user has these either under `create` or beside it.
+/// Checks that a user's settings are either under `create` or beside it, but not both.
 fn creation(user: &At<'_, User>) {
     fn refuse<T: Part>(user: &At<'_, User>, keys: &[Key<User, T>]) {
-        const BESIDE: &str = "this cannot stand beside create; move it there";
+        const CONFLICTS_WITH_CREATE: &str =
+            "this cannot be set beside create; move it under create";
         for &key in keys {
-            user.error_if(user.is_set(key), key, BESIDE);
+            user.error_if(user.is_set(key), key, CONFLICTS_WITH_CREATE);
         }
     }
     if let Some(create) = user.nested(User::create) {
@@ -67,7 +68,8 @@ fn creation(user: &At<'_, User>) {
     }
 }
 
-/// `names` are those of the filesystems that are mounted somewhere other than the root.
+/// Checks a node and works out its full path. `names` lists the filesystems that are mounted
+/// somewhere other than the root.
 fn entry<'a>(kind: NodeKind, node: At<'a, Node>, names: &HashSet<&str>) -> Entry<'a> {
     require(&node, Node::filesystem);
     let (filesystem, path) = (node.filesystem.as_str(), &node.path);
@@ -79,7 +81,7 @@ fn entry<'a>(kind: NodeKind, node: At<'a, Node>, names: &HashSet<&str>) -> Entry
     node.error_if(
         node.appends && node.overwrite,
         Node::overwrite,
-        "append excludes this",
+        "this cannot be combined with append",
     );
     let mount_point = match filesystem {
         "oem" if names.contains(filesystem) => "/usr/share/oem".to_owned(),
@@ -95,7 +97,8 @@ fn entry<'a>(kind: NodeKind, node: At<'a, Node>, names: &HashSet<&str>) -> Entry
     Entry { kind, path, node }
 }
 
-/// Returns the names of those that are mounted somewhere other than the root.
+/// Checks the filesystems, and returns the names of those that are mounted somewhere other than the
+/// root.
 fn filesystems<'a>(storage: &At<'a, Storage>) -> HashSet<&'a str> {
     let (mut names, mut devices) = (HashSet::new(), HashSet::new());
     for entry in storage.each(Storage::filesystems) {
@@ -124,9 +127,17 @@ fn filesystems<'a>(storage: &At<'a, Storage>) -> HashSet<&'a str> {
                 Filesystem::create,
                 "Flatcar converts this only with force",
             );
-            const BESIDE: &str = "this cannot stand beside create";
-            mount.error_if(mount.wipe_filesystem, Filesystem::wipe_filesystem, BESIDE);
-            mount.error_if(!mount.options.is_empty(), Filesystem::options, BESIDE);
+            const CONFLICTS_WITH_CREATE: &str = "this cannot be set beside create";
+            mount.error_if(
+                mount.wipe_filesystem,
+                Filesystem::wipe_filesystem,
+                CONFLICTS_WITH_CREATE,
+            );
+            mount.error_if(
+                !mount.options.is_empty(),
+                Filesystem::options,
+                CONFLICTS_WITH_CREATE,
+            );
         }
         if name != "root" {
             names.insert(name);

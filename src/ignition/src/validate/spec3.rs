@@ -1,4 +1,4 @@
-//! Spec 3's own rules.
+//! The rules that apply only to spec 3.
 
 use super::common::{distinct, distinct_across, require_path};
 use super::nodes::{self, Entry, NodeKind};
@@ -7,7 +7,8 @@ use crate::model::{Config, KernelArguments, Node, Systemd};
 use crate::problems::At;
 use crate::version::Spec;
 
-/// Ignition checks a config by its own spec, and again once it has raised it to the newest.
+/// Validates a spec 3 config. Ignition validates a config against its own spec version, and again
+/// after upgrading it to the newest version.
 pub fn config(top: &At<'_, Config>, minor: u8) {
     let (spec, storage) = (Spec::V3(minor), top.get(Config::storage));
     shared::check(top, spec);

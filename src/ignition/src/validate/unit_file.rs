@@ -1,15 +1,16 @@
-//! Reads a unit file as Ignition does, with go-systemd, which refuses some that systemd would take.
+//! Parses a unit file as Ignition does with go-systemd, which refuses some files that systemd
+//! accepts.
 
 use anyhow::{Context, Result, anyhow, ensure};
 
 const MAX_LINE: usize = 2048;
 const BUFFER: usize = 4096;
 
-/// Whether the unit has a setting under `[Install]`.
+/// Returns whether the unit has a setting under `[Install]`.
 pub fn has_install_section(contents: &str) -> Result<bool> {
     let mut reader = Reader {
         text: contents,
-        at: 0,
+        position: 0,
         buffered_to: 0,
         next_break: 0,
         step_start: 0,
@@ -17,7 +18,7 @@ pub fn has_install_section(contents: &str) -> Result<bool> {
     reader.read().map_err(|error| {
         let line = contents[..reader.step_start].split('\n').count();
         let hint = if contents.contains("\\\r\n") {
-            "; a \\ continues no line that ends in CRLF"
+            "; a \\ cannot continue a line that ends in CRLF"
         } else {
             ""
         };
@@ -25,11 +26,12 @@ pub fn has_install_section(contents: &str) -> Result<bool> {
     })
 }
 
-/// go-systemd sees a long line only if 2048 bytes of it are in its buffer as a step starts. Others
-/// pass, and work, so the buffer is followed here.
+/// A parser that models go-systemd's read buffer. go-systemd refuses a long line only if 2048 bytes
+/// of it are buffered when a parsing step starts. Other long lines are accepted and work, so this
+/// parser must accept them too.
 struct Reader<'a> {
     text: &'a str,
-    at: usize,
+    position: usize,
     buffered_to: usize,
     next_break: usize,
     step_start: usize,
@@ -40,7 +42,7 @@ impl<'a> Reader<'a> {
         let (mut section, mut has_install) = (None, false);
         loop {
             self.start_step()?;
-            match self.letter() {
+            match self.next_char() {
                 None => return Ok(has_install),
                 Some('[') => section = Some(self.section()?),
                 Some('#' | ';') => {
@@ -49,7 +51,7 @@ impl<'a> Reader<'a> {
                     while continues(self.line()) {}
                 }
                 Some(first) if section.is_some() && !first.is_whitespace() => {
-                    self.at -= first.len_utf8();
+                    self.position -= first.len_utf8();
                     self.setting()?;
                     has_install |= section == Some("Install");
                 }
@@ -61,7 +63,7 @@ impl<'a> Reader<'a> {
     fn section(&mut self) -> Result<&'a str> {
         self.start_step()?;
         let name = self
-            .through(b']')
+            .read_through(b']')
             .strip_suffix(']')
             .context("its [ is never closed")?;
         self.start_step()?;
@@ -74,9 +76,12 @@ impl<'a> Reader<'a> {
 
     fn setting(&mut self) -> Result<()> {
         self.start_step()?;
-        let name_end =
-            std::iter::from_fn(|| self.letter()).find(|letter| matches!(letter, '=' | '\n' | '\r'));
-        ensure!(name_end == Some('='), "each line of a section is KEY=VALUE");
+        let name_end = std::iter::from_fn(|| self.next_char())
+            .find(|character| matches!(character, '=' | '\n' | '\r'));
+        ensure!(
+            name_end == Some('='),
+            "each line of a section must be KEY=VALUE"
+        );
         loop {
             self.start_step()?;
             if !self.line().ends_with('\\') {
@@ -86,52 +91,53 @@ impl<'a> Reader<'a> {
     }
 
     fn start_step(&mut self) -> Result<()> {
-        self.step_start = self.at;
-        if self.next_break <= self.at {
-            let rest = &self.text[self.at..];
-            self.next_break = self.at + rest.find(['\r', '\n']).unwrap_or(rest.len());
+        self.step_start = self.position;
+        if self.next_break <= self.position {
+            let rest = &self.text[self.position..];
+            self.next_break = self.position + rest.find(['\r', '\n']).unwrap_or(rest.len());
         }
         ensure!(
-            self.next_break.min(self.buffered_to) - self.at < MAX_LINE,
+            self.next_break.min(self.buffered_to) - self.position < MAX_LINE,
             "it is over the limit of {MAX_LINE} bytes; break it with a \\"
         );
         Ok(())
     }
 
     fn fill(&mut self) {
-        self.buffered_to = self.text.len().min(self.at + BUFFER);
+        self.buffered_to = self.text.len().min(self.position + BUFFER);
     }
 
-    fn letter(&mut self) -> Option<char> {
-        let letter = self.text[self.at..].chars().next()?;
-        if self.at + letter.len_utf8() > self.buffered_to {
+    fn next_char(&mut self) -> Option<char> {
+        let character = self.text[self.position..].chars().next()?;
+        if self.position + character.len_utf8() > self.buffered_to {
             self.fill();
         }
-        self.at += letter.len_utf8();
-        Some(letter)
+        self.position += character.len_utf8();
+        Some(character)
     }
 
-    /// The text up to and with `last`, or else all the rest.
-    fn through(&mut self, last: u8) -> &'a str {
-        let rest = &self.text[self.at..];
+    /// Reads up to and including the byte `last`, or to the end of the text if that byte is
+    /// missing.
+    fn read_through(&mut self, last: u8) -> &'a str {
+        let rest = &self.text[self.position..];
         let taken = rest
             .bytes()
             .position(|byte| byte == last)
-            .map_or(rest, |place| &rest[..=place]);
-        let end = self.at + taken.len();
+            .map_or(rest, |index| &rest[..=index]);
+        let end = self.position + taken.len();
         while self.buffered_to < end {
-            if self.buffered_to - self.at == BUFFER {
-                self.at = self.buffered_to;
+            if self.buffered_to - self.position == BUFFER {
+                self.position = self.buffered_to;
             }
             self.fill();
         }
-        self.at = end;
+        self.position = end;
         taken
     }
 
-    /// The carriage return of a CRLF stays.
+    /// Reads one line without its final line break. The carriage return of a CRLF is kept.
     fn line(&mut self) -> &'a str {
-        let line = self.through(b'\n');
+        let line = self.read_through(b'\n');
         line.strip_suffix(['\n', '\r']).unwrap_or(line)
     }
 }

@@ -22,7 +22,7 @@ const UNIT_KINDS: [&str; 12] = [
     "scope",
 ];
 
-/// Returns the paths that the units are written to.
+/// Checks the systemd units, and returns the paths that they are written to.
 pub fn systemd(units: &[At<'_, Unit>]) -> HashSet<String> {
     let (mut paths, mut without_install) = (HashSet::new(), HashSet::new());
     for unit in units {
@@ -31,7 +31,7 @@ pub fn systemd(units: &[At<'_, Unit>]) -> HashSet<String> {
             unit,
             Unit::name,
             &UNIT_KINDS,
-            "a unit's name ends in its type, such as .service",
+            "a unit's name must end in its type, such as .service",
         );
         if contents(unit, Unit::contents) == Some(false) {
             without_install.insert(name);
@@ -50,17 +50,17 @@ pub fn systemd(units: &[At<'_, Unit>]) -> HashSet<String> {
         let instance = name
             .strip_suffix(".service")
             .and_then(|stem| stem.split_once('@'));
-        let is_idle = without_install.contains(name);
-        let has_idle_template = instance.is_some_and(|(template, _)| {
+        let lacks_install = without_install.contains(name);
+        let template_lacks_install = instance.is_some_and(|(template, _)| {
             without_install.contains(&*format!("{template}@.service"))
         });
         unit.warn_if(
-            is_idle,
+            lacks_install,
             Unit::contents,
             "the unit is enabled but has no [Install] section, so that does nothing",
         );
         unit.warn_if(
-            !is_idle && has_idle_template,
+            !lacks_install && template_lacks_install,
             Unit::enabled,
             "the unit's template has no [Install] section, so this does nothing",
         );
@@ -68,13 +68,14 @@ pub fn systemd(units: &[At<'_, Unit>]) -> HashSet<String> {
     paths
 }
 
-/// Spec 2's units for networkd, each file with its path.
+/// Checks one of spec 2's networkd units. Returns the path and config location of each file that it
+/// writes.
 pub fn networkd<'a>(unit: &At<'a, Unit>) -> Vec<(String, At<'a, ()>)> {
     require_kind(
         unit,
         Unit::name,
         &["link", "netdev", "network"],
-        "the name ends in .link, .netdev or .network",
+        "the name must end in .link, .netdev or .network",
     );
     contents(unit, Unit::contents);
     files(unit, "/etc/systemd/network")
@@ -89,14 +90,16 @@ fn require_kind<S: Section>(entry: &At<'_, S>, name: Key<S, String>, kinds: &[&s
     );
 }
 
-/// Whether the contents, if there are sound ones, can be enabled.
+/// Checks a unit's contents, and returns whether they have an `[Install]` setting. Returns `None`
+/// if the contents are absent or invalid.
 fn contents<S: Section>(entry: &At<'_, S>, key: Key<S, String>) -> Option<bool> {
     entry
         .check(key, has_install_section((key.get)(entry)))
         .filter(|_| entry.has(key))
 }
 
-/// The path and the place of each file that the unit writes. Checks the drop-ins on the way.
+/// Checks the unit's drop-ins, and returns the path and config location of each file that the unit
+/// writes.
 fn files<'a>(unit: &At<'a, Unit>, folder: &str) -> Vec<(String, At<'a, ()>)> {
     const MAX_NAME: usize = 255;
     let name = unit.value.name.as_str();
@@ -111,7 +114,7 @@ fn files<'a>(unit: &At<'a, Unit>, folder: &str) -> Vec<(String, At<'a, ()>)> {
             &dropin,
             Dropin::name,
             &["conf"],
-            "a drop-in's name ends in .conf",
+            "a drop-in's name must end in .conf",
         );
         contents(&dropin, Dropin::contents);
         if !dropin.contents.is_empty() {

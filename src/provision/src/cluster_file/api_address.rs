@@ -1,4 +1,4 @@
-//! Where nodes reach the API, from `master_address` or Typhoon's `k8s_domain_name`.
+//! Reads the API server's address from `master_address` or Typhoon's `k8s_domain_name`.
 
 use serde_json::{Map, Value};
 use tracing::warn;
@@ -10,32 +10,38 @@ use glowplug_cluster::kube::names;
 
 use super::machines::Machine;
 
-/// The URL at which nodes reach the API, if the file names one.
+/// Returns the URL at which nodes reach the API server, if the file sets one.
 pub fn read(fields: &mut Fields<'_>, machines: &[Machine]) -> Option<String> {
     let controllers: Vec<_> = machines
         .iter()
         .filter(|machine| machine.is_controller)
         .collect();
     let is_controller = |host: &str| {
-        controllers.iter().any(|own| {
-            own.member.domain == host || host.parse().is_ok_and(|host| own.node_ips.contains(&host))
+        controllers.iter().any(|machine| {
+            machine.member.domain == host
+                || host
+                    .parse()
+                    .is_ok_and(|host| machine.node_ips.contains(&host))
         })
     };
     let (key, server) = match (fields.get("k8s_domain_name"), fields.get("master_address")) {
         (None, None) => return None,
-        (Some(typhoons), None) => (
+        (Some(domain_name), None) => (
             "k8s_domain_name",
-            controller::with_api_port(fields, typhoons.parse(names::api_server)?),
+            controller::with_api_port(fields, domain_name.parse(names::api_server)?),
         ),
-        (typhoons, Some(own)) => {
-            typhoons.inspect(|field| {
-                field.reject("master_address says the same; give further names in api_servers")
+        (domain_name, Some(address)) => {
+            domain_name.inspect(|field| {
+                field.reject(
+                    "master_address already sets this; list additional names in api_servers",
+                )
             });
-            let is_url = own.text()?.contains("://");
-            let is_own = |host: &str| is_controller(host) || (!is_url && !controllers.is_empty());
+            let is_url = address.text()?.contains("://");
+            let is_controller_host =
+                |host: &str| is_controller(host) || (!is_url && !controllers.is_empty());
             (
                 "master_address",
-                controller::master_address(fields, is_own)?,
+                controller::master_address(fields, is_controller_host)?,
             )
         }
     };
@@ -53,11 +59,12 @@ pub fn read(fields: &mut Fields<'_>, machines: &[Machine]) -> Option<String> {
     Some(server)
 }
 
-/// A worker knows nothing of the controllers, so it is told the port.
+/// Writes the API server's full address into the shared settings. A worker does not know the
+/// controllers, so it cannot work out the port by itself.
 pub fn tell_workers(server: Option<String>, shared_settings: &mut Map<String, Value>) {
     let written = shared_settings
         .get("master_address")
-        .and_then(|own| names::api_server(own.as_str()?.trim()).ok());
+        .and_then(|address| names::api_server(address.as_str()?.trim()).ok());
     if let Some(server) = server.filter(|server| Some(server) != written.as_ref()) {
         shared_settings.insert(
             "master_address".into(),

@@ -1,4 +1,4 @@
-//! `classes`, and the settings that a machine ends up with.
+//! Reads `classes`, and combines cluster, class and machine values into each machine's settings.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::LazyLock;
@@ -13,28 +13,29 @@ use super::{layers, provisioning, snippets};
 
 const MAX_CLASSES_OF_MACHINE: usize = 32;
 
-/// The keys that `layers` merges. Snippets are translated once and shared, so they go apart.
+/// The keys that `layers` merges. Snippets are handled separately, because each is translated once
+/// and then shared.
 static LAYERED: LazyLock<HashSet<&str>> = LazyLock::new(|| {
     let is_layered = |setting: &Setting| {
-        let is_apart = matches!(
+        let is_handled_separately = matches!(
             setting.reader,
             Reader::Snippets | Reader::File | Reader::Parent
         );
-        setting.scope == Scope::Anywhere && !is_apart
+        setting.scope == Scope::Anywhere && !is_handled_separately
     };
     settings::names(is_layered).into_iter().collect()
 });
 
-/// A key, and the cluster's items that a machine does without.
-type Loss = (String, Vec<String>);
+/// A key, and the items of the cluster's value that a machine's own value drops.
+type DroppedItems = (String, Vec<String>);
 
 pub struct Classes<'a> {
     cluster: HashMap<&'a str, &'a Node>,
-    /// In the file's order.
+    /// The classes, in file order.
     pub all: Vec<(&'a str, Field<'a>)>,
     indexes: HashMap<String, usize>,
-    /// The machines that have each, and their lines.
-    losses: BTreeMap<Loss, Vec<(String, u64)>>,
+    /// For each set of dropped items, the name and line of each machine that drops it.
+    dropped: BTreeMap<DroppedItems, Vec<(String, u64)>>,
 }
 
 impl<'a> Classes<'a> {
@@ -43,7 +44,7 @@ impl<'a> Classes<'a> {
         let (all, mut indexes) = (all.unwrap_or_default(), HashMap::new());
         for (index, (name, field)) in all.iter().enumerate() {
             if indexes.insert(name.to_lowercase(), index).is_some() {
-                field.reject("another class has this name, but for its letter case");
+                field.reject("another class has this name, apart from its letter case");
             }
         }
         let cluster = entries(fields.whole.node).iter();
@@ -52,11 +53,12 @@ impl<'a> Classes<'a> {
             cluster: cluster.map(|(key, node)| (key.as_str(), node)).collect(),
             all,
             indexes,
-            losses: BTreeMap::new(),
+            dropped: BTreeMap::new(),
         }
     }
 
-    /// The places in `all` of a machine's classes, in its order.
+    /// Returns the indexes in `all` of a machine's classes, in the order that the machine lists
+    /// them.
     pub fn of(&self, machine: &Field<'_>) -> Vec<usize> {
         let named = machine.get("classes").map(|field| field.one_or_more());
         let mut indexes = Vec::new();
@@ -83,19 +85,23 @@ impl<'a> Classes<'a> {
         indexes
     }
 
-    /// A class over the cluster, as a machine with only that class has it.
-    pub fn alone(&self, class: &Field<'_>) -> Node {
-        let laid = entries(class.node).iter().map(|(key, node)| {
+    /// Merges a class over the cluster's values, as for a machine that has only that class.
+    pub fn merge_class(&self, class: &Field<'_>) -> Node {
+        let merged = entries(class.node).iter().map(|(key, node)| {
             let lower = self.cluster.get(key.as_str()).copied();
             let lower = lower.filter(|_| LAYERED.contains(key.as_str()));
             (key.clone(), layers::add(key, lower, node))
         });
-        like(class.node, laid.collect())
+        with_entries(class.node, merged.collect())
     }
 
-    /// The machine's own keys and those of its classes, each with all that lies under it. Also
-    /// returns the items of the cluster's that it loses, by their keys.
-    pub fn lay(&self, machine: &Node, classes: &[usize]) -> (Node, Vec<(String, String)>) {
+    /// Returns the keys that the machine or its classes set, each merged over the layers below it.
+    /// Also returns the cluster's items that the machine drops, each with its key.
+    pub fn merge_machine(
+        &self,
+        machine: &Node,
+        classes: &[usize],
+    ) -> (Node, Vec<(String, String)>) {
         let classes = classes.iter().map(|&index| self.all[index].1.node);
         let mut stacks: Vec<(&str, Vec<&Node>)> = Vec::new();
         for (key, node) in classes.chain([machine]).flat_map(entries) {
@@ -107,40 +113,42 @@ impl<'a> Classes<'a> {
                 }
             }
         }
-        let (mut laid, mut lost) = (entries(machine).to_vec(), Vec::new());
-        laid.retain(|(key, _)| !LAYERED.contains(key.as_str()));
+        let (mut merged, mut dropped) = (entries(machine).to_vec(), Vec::new());
+        merged.retain(|(key, _)| !LAYERED.contains(key.as_str()));
         for (key, stack) in stacks {
-            let mut note = |key: &str, item: &Node| {
+            let mut record_drop = |key: &str, item: &Node| {
                 if !provisioning::is_inherited(key, item) {
-                    lost.push((key.to_owned(), snippets::describe(item)));
+                    dropped.push((key.to_owned(), snippets::describe(item)));
                 }
             };
-            let own = machine.get(key).filter(|own| !own.is_blank());
-            let lowest = self.cluster.get(key).and_then(|&lower| match own {
-                Some(own) => layers::without_replaced(key, lower, own, &mut note),
+            let of_machine = machine.get(key).filter(|of_machine| !of_machine.is_blank());
+            let lowest = self.cluster.get(key).and_then(|&lower| match of_machine {
+                Some(of_machine) => {
+                    layers::without_replaced(key, lower, of_machine, &mut record_drop)
+                }
                 None => Some(lower.clone()),
             });
-            let sum = stack.into_iter().fold(lowest, |lower, upper| {
+            let value = stack.into_iter().fold(lowest, |lower, upper| {
                 Some(layers::add(key, lower.as_ref(), upper))
             });
-            laid.extend(sum.map(|sum| (key.to_owned(), sum)));
+            merged.extend(value.map(|value| (key.to_owned(), value)));
         }
-        (like(machine, laid), lost)
+        (with_entries(machine, merged), dropped)
     }
 
-    pub fn note_losses(&mut self, name: &str, line: u64, lost: Vec<(String, String)>) {
+    pub fn record_dropped(&mut self, name: &str, line: u64, dropped: Vec<(String, String)>) {
         let mut by_key: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for (key, item) in lost {
+        for (key, item) in dropped {
             by_key.entry(key).or_default().push(item);
         }
-        for loss in by_key {
-            let machines = self.losses.entry(loss).or_default();
+        for dropped_items in by_key {
+            let machines = self.dropped.entry(dropped_items).or_default();
             machines.push((name.to_owned(), line));
         }
     }
 
-    pub fn warn_of_losses(&self) {
-        for ((key, items), machines) in &self.losses {
+    pub fn warn_of_dropped(&self) {
+        for ((key, items), machines) in &self.dropped {
             let names: Vec<_> = machines.iter().map(|(name, _)| name.clone()).collect();
             warn!(
                 "line {}: {key} of {} replaces the cluster's, and so drops {}; to add to the cluster's, give it in a class",
@@ -159,8 +167,9 @@ fn entries(node: &Node) -> &[(String, Node)] {
     }
 }
 
-/// What is no map stays as it is, for its reader to refuse.
-fn like(source: &Node, entries: Vec<(String, Node)>) -> Node {
+/// Returns a copy of a map node with new entries. Any other node is returned unchanged, so that its
+/// reader can reject it.
+fn with_entries(source: &Node, entries: Vec<(String, Node)>) -> Node {
     match source.content {
         Content::Map(_) => Node {
             line: source.line,

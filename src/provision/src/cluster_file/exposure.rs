@@ -1,4 +1,4 @@
-//! Finds the secrets in a cluster file, which would be served with no authentication.
+//! Refuses secrets in a cluster file, because its configs are served without authentication.
 
 use glowplug_base::yaml::{Content, Field};
 use glowplug_cluster::settings::{self, Secrecy};

@@ -1,4 +1,5 @@
-//! In `[a=b,c]` YAML reads two items, where the author most likely meant one value with a comma.
+//! Detects kernel arguments that YAML splits by accident. YAML reads `[a=b,c]` as two items, but
+//! the author most likely meant one value that contains a comma.
 
 use std::collections::HashSet;
 
@@ -7,14 +8,18 @@ use tracing::warn;
 use glowplug_base::text;
 use glowplug_base::yaml::{Content, Field};
 
-/// Each comma of a file that has text right on both sides: its line, and those two texts.
+/// The commas in a file that have no space on either side. Each entry holds the line number and the
+/// text to the left and right.
 pub struct TightCommas<'a>(HashSet<(u64, &'a str, &'a str)>);
 
 impl<'a> TightCommas<'a> {
     pub fn of(source: &'a str) -> Self {
         let mut commas = HashSet::new();
         for (line, text) in (1..).zip(source.lines()) {
-            for word in text.split(is_edge).filter(|word| word.contains('=')) {
+            for word in text
+                .split(is_word_boundary)
+                .filter(|word| word.contains('='))
+            {
                 commas.extend(
                     word.split(',')
                         .zip(word.split(',').skip(1))
@@ -25,7 +30,7 @@ impl<'a> TightCommas<'a> {
         Self(commas)
     }
 
-    /// Those of the cluster, a class or a machine.
+    /// Checks the `kernel_args` of the cluster, a class or a machine.
     pub fn check_kernel_args(&self, owner: &Field<'_>) {
         let Some(field) = owner.get("kernel_args") else {
             return;
@@ -40,8 +45,8 @@ impl<'a> TightCommas<'a> {
                 continue;
             };
             let (left, right) = (
-                left.rsplit(is_edge).next().unwrap_or_default(),
-                right.split(is_edge).next().unwrap_or_default(),
+                left.rsplit(is_word_boundary).next().unwrap_or_default(),
+                right.split(is_word_boundary).next().unwrap_or_default(),
             );
             if !left.contains('=')
                 || right.starts_with("glowplug.")
@@ -73,6 +78,6 @@ impl<'a> TightCommas<'a> {
     }
 }
 
-fn is_edge(letter: char) -> bool {
+fn is_word_boundary(letter: char) -> bool {
     letter.is_whitespace() || "[]{}\"'".contains(letter)
 }

@@ -1,11 +1,12 @@
-//! How the cluster's, the classes' and a machine's own values of one key become one.
+//! Merges the values that the cluster, the classes and a machine give for one key.
 
 use std::collections::{HashMap, HashSet};
 
 use glowplug_base::yaml::{Content, Node};
 use glowplug_cluster::settings::{self, Merge};
 
-/// Lists add up, maps merge, and a single value replaces.
+/// Merges `upper` over `lower`. Lists are concatenated, maps are merged, and a single value
+/// replaces the lower one.
 pub fn add(key: &str, lower: Option<&Node>, upper: &Node) -> Node {
     let content = match (lower.map(|lower| (lower, &lower.content)), &upper.content) {
         (Some((_, Content::Map(below))), Content::Map(above)) => {
@@ -19,8 +20,8 @@ pub fn add(key: &str, lower: Option<&Node>, upper: &Node) -> Node {
             Content::Map(entries.into_iter().chain(rest.cloned()).collect())
         }
         (Some((lower, _)), _) if are_lists(key, lower, upper) => {
-            let all = unanswered(key, lower, upper).chain(items(upper));
-            Content::List(all.cloned().collect())
+            let combined = not_overridden(key, lower, upper).chain(items(upper));
+            Content::List(combined.cloned().collect())
         }
         _ => return upper.clone(),
     };
@@ -30,32 +31,32 @@ pub fn add(key: &str, lower: Option<&Node>, upper: &Node) -> Node {
     }
 }
 
-/// The cluster's value without the lists that a machine's `own` replace. `dropped` is told each
-/// item that the machine loses, and its key.
+/// Returns the cluster's value without the lists that the machine's value replaces. `dropped` is
+/// called with the key and the item for each item that the machine loses.
 pub fn without_replaced(
     key: &str,
     of_cluster: &Node,
-    own: &Node,
+    of_machine: &Node,
     dropped: &mut dyn FnMut(&str, &Node),
 ) -> Option<Node> {
-    match (&of_cluster.content, &own.content) {
+    match (&of_cluster.content, &of_machine.content) {
         (Content::Map(below), Content::Map(above)) => {
             let above: HashMap<_, _> = above.iter().map(|(key, node)| (key, node)).collect();
-            let left = below.iter().filter_map(|(key, old)| {
-                let left = match above.get(key) {
-                    Some(own) => without_replaced(key, old, own, dropped)?,
+            let remaining = below.iter().filter_map(|(key, old)| {
+                let remaining = match above.get(key) {
+                    Some(of_machine) => without_replaced(key, old, of_machine, dropped)?,
                     None => old.clone(),
                 };
-                Some((key.clone(), left))
+                Some((key.clone(), remaining))
             });
             Some(Node {
                 line: of_cluster.line,
-                content: Content::Map(left.collect()),
+                content: Content::Map(remaining.collect()),
             })
         }
         _ if settings::merge_of(key) == Merge::AlwaysAppend => Some(of_cluster.clone()),
-        _ if are_lists(key, of_cluster, own) => {
-            unanswered(key, of_cluster, own).for_each(|item| dropped(key, item));
+        _ if are_lists(key, of_cluster, of_machine) => {
+            not_overridden(key, of_cluster, of_machine).for_each(|item| dropped(key, item));
             None
         }
         _ => None,
@@ -79,14 +80,22 @@ fn items(node: &Node) -> &[Node] {
     }
 }
 
-/// The items of `lower` that `upper` neither repeats nor gives another value.
-fn unanswered<'a>(key: &'a str, lower: &'a Node, upper: &Node) -> impl Iterator<Item = &'a Node> {
-    let taken: HashSet<_> = items(upper).iter().map(|own| identity(key, own)).collect();
-    let all = items(lower).iter().filter(|item| !item.is_blank());
-    all.filter(move |item| !taken.contains(&identity(key, item)))
+/// Returns the items of `lower` that `upper` neither repeats nor overrides.
+fn not_overridden<'a>(
+    key: &'a str,
+    lower: &'a Node,
+    upper: &Node,
+) -> impl Iterator<Item = &'a Node> {
+    let overridden: HashSet<_> = items(upper)
+        .iter()
+        .map(|item| identity(key, item))
+        .collect();
+    let candidates = items(lower).iter().filter(|item| !item.is_blank());
+    candidates.filter(move |item| !overridden.contains(&identity(key, item)))
 }
 
-/// A Node has one value for a label's key, and one for a taint's key and effect.
+/// Returns what makes two list items the same. A Node has one value for each label key, and one for
+/// each pair of taint key and effect.
 fn identity(key: &str, item: &Node) -> String {
     let Content::Scalar { text, .. } = &item.content else {
         return item.to_json_texts().to_string();
@@ -110,7 +119,7 @@ mod tests {
     }
 
     #[test]
-    fn lists_add_up_and_maps_merge_and_single_values_replace() {
+    fn lists_are_concatenated_maps_are_merged_and_single_values_replace() {
         for (key, lower, upper, expected) in [
             ("kernel_args", "[a, b]", "[c]", "[a, b, c]"),
             ("kernel_args", "a", "b", "[a, b]"),
@@ -130,9 +139,9 @@ mod tests {
                 "{a: 1, b: {c: [x, z], d: null, e: w}, f: 3}",
             ),
         ] {
-            let sum = add(key, Some(&tree(lower)), &tree(upper));
+            let merged = add(key, Some(&tree(lower)), &tree(upper));
             assert_eq!(
-                sum.to_json().to_string(),
+                merged.to_json().to_string(),
                 tree(expected).to_json().to_string()
             );
         }
@@ -140,7 +149,7 @@ mod tests {
 
     #[test]
     fn only_what_a_machine_neither_repeats_nor_changes_is_lost() {
-        for (key, lower, own, left, lost) in [
+        for (key, lower, of_machine, remaining, lost) in [
             ("kernel_args", "[a, b]", "[b, c]", "null", "kernel_args a"),
             ("node_labels", "[r=1]", "[r=2]", "null", ""),
             ("keep_partitions", "[a]", "[]", "[a]", ""),
@@ -152,12 +161,15 @@ mod tests {
                 "no_proxy a",
             ),
         ] {
-            let mut all = Vec::new();
-            let rest = without_replaced(key, &tree(lower), &tree(own), &mut |key, item| {
-                all.push(format!("{key} {}", item.to_json().as_str().unwrap()))
+            let mut dropped = Vec::new();
+            let rest = without_replaced(key, &tree(lower), &tree(of_machine), &mut |key, item| {
+                dropped.push(format!("{key} {}", item.to_json().as_str().unwrap()))
             });
             let rest = rest.map(|rest| rest.to_json()).unwrap_or_default();
-            assert_eq!((rest, all.join(",")), (tree(left).to_json(), lost.into()));
+            assert_eq!(
+                (rest, dropped.join(",")),
+                (tree(remaining).to_json(), lost.into())
+            );
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A cluster file's controllers and workers.
+//! Reads a cluster file's controllers and workers.
 
 use std::collections::HashSet;
 use std::net::IpAddr;
@@ -15,7 +15,7 @@ use glowplug_ignition::load::ReadBy;
 
 use super::classes::Classes;
 use super::exposure;
-use super::own_node::{MachineSettings, Pending};
+use super::machine_settings::{MachineSettings, PendingSettings};
 use super::provisioning::Provisioning;
 use super::reading::Sources;
 use super::served::{Admission, Served};
@@ -33,23 +33,24 @@ pub struct Machine {
     pub mac: Mac,
     pub node_ips: Vec<IpAddr>,
     pub is_controller: bool,
-    /// Only glowplug-server heeds it.
+    /// How the machine's key becomes trusted. Only glowplug-server uses this.
     pub admission: Admission,
     pub line: u64,
     pub provisioning: Provisioning,
-    /// Its labels, taints and address, as they were written.
+    /// The machine's labels, taints and node IP, as written in the file.
     pub settings: Map<String, Value>,
-    /// None where its other node settings are the cluster's.
+    /// The machine's other node settings, or `None` if they are the same as the cluster's.
     pub node: Option<Arc<MachineSettings>>,
 }
 
-/// The controllers, then the workers, each with the place of its node settings in `pending`.
+/// Returns the controllers and then the workers, each with the index of its node settings in
+/// `pending`.
 pub fn read<'a>(
     fields: &mut Fields<'a>,
     defaults: &Provisioning,
     served: Option<&Served>,
     sources: &Sources<'_>,
-    pending: &mut Pending<'a>,
+    pending: &mut PendingSettings<'a>,
 ) -> Vec<(Machine, Option<usize>)> {
     let classes = Classes::read(fields);
     let mut reader = Reader {
@@ -73,10 +74,10 @@ pub fn read<'a>(
         .filter_map(|(item, is_controller)| reader.machine(item, is_controller))
         .collect();
     for snippets in &reader.snippets {
-        snippets.check_rest(defaults.has_strict_snippets, &strictness, sources);
+        snippets.check_unused(defaults.has_strict_snippets, &strictness, sources);
     }
     reader.worker_lists.reject_unclaimed();
-    reader.classes.warn_of_losses();
+    reader.classes.warn_of_dropped();
     machines
 }
 
@@ -87,16 +88,16 @@ struct Reader<'a, 'r> {
     defaults: &'r Provisioning,
     served: Option<&'r Served>,
     sources: &'r Sources<'r>,
-    pending: &'r mut Pending<'a>,
-    /// The keys and values that no other machine may have.
+    pending: &'r mut PendingSettings<'a>,
+    /// The key and value pairs seen so far that must be unique among machines.
     seen: HashSet<(&'static str, String)>,
 }
 
 impl<'a> Reader<'a, '_> {
-    /// Even one that no machine has yet. Returns its `strict_snippets`.
+    /// Checks a class, even if no machine uses it yet. Returns the class's `strict_snippets`.
     fn check_class(&mut self, class: &Field<'a>, has_controllers: bool) -> bool {
-        let laid = self.classes.alone(class);
-        class.laid(&laid).fields(|fields| {
+        let merged = self.classes.merge_class(class);
+        class.laid(&merged).fields(|fields| {
             if let Some(field) = fields.get("classes") {
                 field.reject("a class takes no classes; list them all on the machine");
             }
@@ -106,29 +107,31 @@ impl<'a> Reader<'a, '_> {
                     glowplug_cluster::settings::choices("admission"),
                 );
             }
-            // A worker may be on a version that a controller may not.
+            // A class that sets a version is checked as a worker, because only workers may run a
+            // different version from the cluster's.
             let as_controller = has_controllers && !fields.has("kubernetes_version");
             let (provisioning, _) = self.settings(class, fields, as_controller);
             provisioning.has_strict_snippets
         })
     }
 
-    /// What a class and a machine can both have, but for the snippets.
+    /// Reads the settings that both a class and a machine can have, except the snippets.
     fn settings(
         &mut self,
         source: &Field<'a>,
-        laid: &mut Fields<'_>,
+        merged: &mut Fields<'_>,
         is_controller: bool,
     ) -> (Provisioning, Option<usize>) {
         if source.is_map() {
             exposure::refuse_secrets(source, self.sources.reading.by);
         }
         self.sources.commas.check_kernel_args(source);
-        SNIPPET_KEYS.iter().for_each(|(key, _)| _ = laid.get(key));
-        settings::labels_and_taints(laid);
+        SNIPPET_KEYS.iter().for_each(|(key, _)| _ = merged.get(key));
+        settings::labels_and_taints(merged);
         (
-            self.defaults.overridden(laid, self.sources),
-            self.pending.take(source, laid, is_controller, self.served),
+            self.defaults.overridden(merged, self.sources),
+            self.pending
+                .take(source, merged, is_controller, self.served),
         )
     }
 
@@ -142,10 +145,10 @@ impl<'a> Reader<'a, '_> {
         if !is_controller {
             self.worker_lists.move_into(&mut written);
         }
-        let (laid, mut lost) = self.classes.lay(&written, &classes);
+        let (merged, mut dropped) = self.classes.merge_machine(&written, &classes);
         let field = match classes.is_empty() {
-            true => source.with_node(&laid),
-            false => source.laid(&laid),
+            true => source.with_node(&merged),
+            false => source.laid(&merged),
         };
         field.fields(|fields| {
             fields.get("classes");
@@ -154,16 +157,22 @@ impl<'a> Reader<'a, '_> {
             let (mut provisioning, node) = self.settings(source, fields, is_controller);
             let name = member.as_ref().map_or("", |member| &member.name);
             let (os, is_strict) = (&mut provisioning.os, provisioning.has_strict_snippets);
-            [os.snippets, os.install_snippets] = self
-                .snippets
-                .each_mut()
-                .map(|all| all.take(name, source, &classes, is_strict, self.sources, &mut lost));
+            [os.snippets, os.install_snippets] = self.snippets.each_mut().map(|snippets| {
+                snippets.take(
+                    name,
+                    source,
+                    &classes,
+                    is_strict,
+                    self.sources,
+                    &mut dropped,
+                )
+            });
             fields.whole.check(provisioning.check());
-            mac.and_then(|mac| fields.whole.check(provisioning.settle_network(mac)));
+            mac.and_then(|mac| fields.whole.check(provisioning.resolve_network(mac)));
             for &port in &provisioning.other_ports {
                 fields.whole.check(claim(port, &mut self.seen));
             }
-            self.classes.note_losses(name, source.node.line, lost);
+            self.classes.record_dropped(name, source.node.line, dropped);
             let node_ips = network::addresses(fields);
             let admission = self.admission(fields);
             let machine = Machine {

@@ -1,4 +1,5 @@
-//! A cluster file's `extra_manifests`, whose files lie beside it and not on the nodes.
+//! Embeds a cluster file's `extra_manifests`. Their paths are relative to the cluster file, and do
+//! not refer to files on the nodes.
 
 use std::path::Path;
 
@@ -12,10 +13,10 @@ use glowplug_cluster::kube::manifests::documents::{self, word};
 
 use super::reading::Includes;
 
-/// Puts each file's text in place of its path, and returns them all as a node's settings have them.
-/// With an `exposure`, a secret is refused for that reason.
+/// Replaces each manifest's path with the file's text, and returns the list in the form that node
+/// settings use. If `exposure` is set, any secret is refused with that reason.
 pub fn embed(
-    all: &mut [Manifest],
+    manifests: &mut [Manifest],
     folder: &Path,
     exposure: Option<&'static str>,
     includes: &dyn Includes,
@@ -51,20 +52,20 @@ pub fn embed(
         *manifest = Manifest::Text(text.clone());
         Ok(text.into())
     };
-    let each = |(index, own)| embed(own).with_context(|| format!("item {index}"));
-    (1..).zip(all).map(each).collect()
+    let embed_item = |(index, manifest)| embed(manifest).with_context(|| format!("item {index}"));
+    (1..).zip(manifests).map(embed_item).collect()
 }
 
-/// The name of the first Secret that holds anything.
+/// Returns the name of the first Secret that has any data.
 fn first_secret(text: &str) -> Result<Option<String>> {
-    let has_contents = |own: &Value| {
+    let has_contents = |object: &Value| {
         ["data", "stringData"]
             .iter()
-            .any(|key| !glowplug_base::yaml::is_blank(&own[key]))
+            .any(|key| !glowplug_base::yaml::is_blank(&object[key]))
     };
     let objects = documents::objects(text)?;
     let secret = objects
         .iter()
-        .find(|own| own["kind"] == "Secret" && has_contents(own));
-    Ok(secret.map(|own| text::excerpt(word(&own["metadata"]["name"]))))
+        .find(|object| object["kind"] == "Secret" && has_contents(object));
+    Ok(secret.map(|object| text::excerpt(word(&object["metadata"]["name"]))))
 }

@@ -1,18 +1,18 @@
-//! The cluster file: node settings, Typhoon's variables, and the machines.
+//! Parses the cluster file, which holds node settings, Typhoon's variables, and the machines.
 //!
-//! `Cluster::parse` reports every mistake with its line. It reads the files of snippets,
-//! manifests and CAs, and no others.
+//! `Cluster::parse` reports every mistake with its line number. The only other files that it reads
+//! are snippets, manifests and CA certificates.
 
 mod api_address;
 mod classes;
 mod exposure;
 mod flow_lists;
 mod layers;
+mod machine_settings;
 mod machines;
 mod manifests;
 mod network;
 mod outbound;
-mod own_node;
 pub mod provisioning;
 mod reading;
 mod reserved_names;
@@ -35,8 +35,8 @@ use glowplug_cluster::kube::defaults::{Baseline, Defaults};
 use glowplug_cluster::kube::names;
 use glowplug_cluster::kube::upgrade::NodeFacts;
 
+use machine_settings::PendingSettings;
 pub use machines::Machine;
-use own_node::Pending;
 use provisioning::Provisioning;
 use reading::Sources;
 pub use reading::{Includes, OnDisk, ReadOptions};
@@ -47,29 +47,31 @@ pub const MAX_CLUSTER_BYTES: u64 = 32 << 20;
 
 pub struct Cluster {
     pub name: String,
-    /// With no final slash.
+    /// The HTTP endpoint that machines boot from, without a trailing slash.
     pub endpoint: String,
-    /// Set if glowplug-server serves it.
+    /// The server's settings, if glowplug-server serves this cluster.
     pub served: Option<Served>,
-    /// The controllers, then the workers.
+    /// The controllers, followed by the workers.
     pub machines: Vec<Machine>,
-    /// Those of a machine that has none of its own.
+    /// The kernel arguments of a machine that does not set its own.
     pub kernel_args: Vec<String>,
     pub secure_boot: bool,
     pub node: NodeSettings,
-    /// The node settings as they were written: those of every role, and a controller's own.
+    /// The node settings for every role, as written in the file.
     pub shared_settings: Map<String, Value>,
+    /// The node settings that only controllers get, as written in the file.
     pub controller_settings: Map<String, Value>,
 }
 
-/// A file that cannot be read is for `Cluster::parse` to explain.
+/// Returns whether the file is meant for glowplug-server. An invalid file gives `false`, and
+/// `Cluster::parse` then reports the error.
 pub fn is_for_server(bytes: &[u8]) -> bool {
     let tree = text::decode(bytes).and_then(yaml::parse);
     tree.is_ok_and(|tree| tree.get("server_address").is_some())
 }
 
 impl Cluster {
-    /// Other files lie in `folder`.
+    /// Parses a cluster file. Paths in it are relative to `folder`.
     pub fn parse(bytes: &[u8], folder: &Path, reading: &ReadOptions<'_>) -> Result<Self> {
         let ReadOptions { by, includes, .. } = *reading;
         let source = text::decode(bytes)?;
@@ -88,9 +90,13 @@ impl Cluster {
                 .as_mut()
                 .zip(fields.get("extra_manifests"))
             {
-                let all = &mut controller.extra_manifests;
-                let embedded =
-                    field.check(manifests::embed(all, folder, by.exposure(), includes))?;
+                let extra_manifests = &mut controller.extra_manifests;
+                let embedded = field.check(manifests::embed(
+                    extra_manifests,
+                    folder,
+                    by.exposure(),
+                    includes,
+                ))?;
                 cluster
                     .controller_settings
                     .insert("extra_manifests".into(), embedded);
@@ -99,34 +105,43 @@ impl Cluster {
         }))
     }
 
-    /// Of a controller, if it has any.
+    /// Returns the node facts of a controller, or of a worker if the cluster has no controllers.
     pub fn facts(&self) -> NodeFacts {
-        let has_controllers = self.machines.first().is_some_and(|own| own.is_controller);
+        let has_controllers = self
+            .machines
+            .first()
+            .is_some_and(|machine| machine.is_controller);
         let mut facts = self.node.facts("", has_controllers);
         facts.fixed.retain(|key, _| key != "node_name");
         facts
     }
 
-    /// Those of its classes and its own, over the cluster's.
+    /// Returns a machine's node settings: its own and its classes' values merged over the
+    /// cluster's.
     pub fn node_of<'a>(&'a self, machine: &'a Machine) -> &'a NodeSettings {
-        let own = machine.node.as_ref();
-        own.map_or(&self.node, |own| &own.settings)
+        let overrides = machine.node.as_ref();
+        overrides.map_or(&self.node, |overrides| &overrides.settings)
     }
 
     pub fn downloads_of(&self, machine: &Machine) -> impl Iterator<Item = Download> + use<> {
-        let all = self.node_of(machine).downloads.iter();
-        let own = all.filter(|own| own.is_for(machine.is_controller));
-        Vec::from_iter(own.map(|own| own.on(machine.provisioning.os.architecture))).into_iter()
+        let downloads = self.node_of(machine).downloads.iter();
+        let needed = downloads.filter(|download| download.is_for(machine.is_controller));
+        Vec::from_iter(needed.map(|download| download.on(machine.provisioning.os.architecture)))
+            .into_iter()
     }
 
     pub fn machine(&self, name: &str) -> Result<&Machine> {
         let name = name.trim().to_lowercase();
-        let all = || self.machines.iter();
-        let found = all().find(|own| own.member.name == name);
-        let found = found.or_else(|| all().find(|own| own.member.domain == name));
-        found.with_context(|| {
-            let near = text::closest(&name, all().map(|own| own.member.name.as_str()));
-            let hint = near.map(|near| format!("; did you mean {near}?"));
+        let machines = || self.machines.iter();
+        let matching = machines().find(|machine| machine.member.name == name);
+        let matching =
+            matching.or_else(|| machines().find(|machine| machine.member.domain == name));
+        matching.with_context(|| {
+            let closest = text::closest(
+                &name,
+                machines().map(|machine| machine.member.name.as_str()),
+            );
+            let hint = closest.map(|closest| format!("; did you mean {closest}?"));
             let (name, hint) = (text::excerpt(&name), hint.unwrap_or_default());
             format!("no machine has the name {name}{hint}")
         })
@@ -141,9 +156,9 @@ impl Cluster {
         fields.require("ssh_authorized_key");
         sources.commas.check_kernel_args(&fields.whole);
         let defaults = Provisioning::default().overridden(fields, sources);
-        let mut pending = Pending::default();
+        let mut pending = PendingSettings::default();
         let listed = machines::read(fields, &defaults, served.as_ref(), sources, &mut pending);
-        let (mut machines, places): (Vec<_>, Vec<_>) = listed.into_iter().unzip();
+        let (mut machines, indexes): (Vec<_>, Vec<_>) = listed.into_iter().unzip();
         let members = machines
             .iter()
             .filter(|machine| machine.is_controller)
@@ -153,18 +168,21 @@ impl Cluster {
         if served.is_none() {
             warn_of_implied_versions(fields, &baseline);
         }
-        own_node::check_feature_gates(fields, &baseline);
+        machine_settings::check_feature_gates(fields, &baseline);
         let server = api_address::read(fields, &machines);
         let fallback = served.as_ref().map(|_| IssuerSettings::this_server());
         let node =
             NodeSettings::read_shared(fields, server.clone(), Some(members), &baseline, fallback);
         if let Some(node) = &node {
             let resolved = pending.resolve(fields.whole.node, node, served.is_some());
-            for (own, place) in machines.iter_mut().zip(places) {
-                own.node = place.and_then(|place| resolved[place].clone());
-                if let Err(error) = node.networks.check(&own.node_ips, own.is_controller) {
-                    let reason = format_args!("{}: node_ip: {error}", own.member.name);
-                    fields.whole.reject_at(own.line, reason);
+            for (machine, index) in machines.iter_mut().zip(indexes) {
+                machine.node = index.and_then(|index| resolved[index].clone());
+                if let Err(error) = node
+                    .networks
+                    .check(&machine.node_ips, machine.is_controller)
+                {
+                    let reason = format_args!("{}: node_ip: {error}", machine.member.name);
+                    fields.whole.reject_at(machine.line, reason);
                 }
             }
         }
@@ -173,8 +191,8 @@ impl Cluster {
             reserved_names::check(fields, &controller.plane, &machines);
         }
         typhoon::check_others(fields);
-        let all = Vec::from_iter(machines.iter().map(|own| &own.provisioning));
-        provisioning::check_channels_are_used(fields, &all);
+        let provisionings = Vec::from_iter(machines.iter().map(|machine| &machine.provisioning));
+        provisioning::check_channels_are_used(fields, &provisionings);
         warn_of_relative_paths(fields, served.is_some());
         let (mut shared_settings, mut controller_settings) = (
             fields.as_written(&settings::SHARED_KEYS),
@@ -200,22 +218,23 @@ impl Cluster {
     }
 }
 
-/// A render into another folder would give the cluster others.
-fn warn_of_implied_versions(fields: &mut Fields<'_>, own: &Baseline) {
-    let fresh = own.defaults.baseline().kubernetes_version;
-    for (key, value, is_usual) in [
+/// Warns about versions that come only from the output folder's record. Rendering into another
+/// folder would give the cluster different versions.
+fn warn_of_implied_versions(fields: &mut Fields<'_>, baseline: &Baseline) {
+    let default_version = baseline.defaults.baseline().kubernetes_version;
+    for (key, value, is_default) in [
         (
             "defaults",
-            own.defaults.name(),
-            own.defaults == Defaults::NEWEST,
+            baseline.defaults.name(),
+            baseline.defaults == Defaults::NEWEST,
         ),
         (
             "kubernetes_version",
-            &own.kubernetes_version,
-            own.kubernetes_version == fresh,
+            &baseline.kubernetes_version,
+            baseline.kubernetes_version == default_version,
         ),
     ] {
-        if !is_usual && fields.get(key).is_none() {
+        if !is_default && fields.get(key).is_none() {
             warn!(
                 "this cluster keeps `{key}: {value}`, as it was last rendered; put that in its file"
             );
@@ -223,7 +242,8 @@ fn warn_of_implied_versions(fields: &mut Fields<'_>, own: &Baseline) {
     }
 }
 
-/// Snippets' paths are this machine's, so these are easily taken for such.
+/// Warns about relative paths that are not resolved against the cluster file's folder. Snippet
+/// paths are resolved against it, so users easily assume that these are too.
 fn warn_of_relative_paths(fields: &mut Fields<'_>, is_served: bool) {
     let sections = ["cfssl", "etcd_cfssl", "secrets"].map(|key| fields.get(key));
     for (key, field) in sections
@@ -238,7 +258,7 @@ fn warn_of_relative_paths(fields: &mut Fields<'_>, is_served: bool) {
         let is_relative = !text.is_empty() && !text.starts_with('/');
         if is_relative && is_served && key.ends_with("_file") {
             warn!(
-                "line {}: {key} does not start from the cluster file's folder; make it absolute",
+                "line {}: {key} is not resolved against the cluster file's folder; make it absolute",
                 field.node.line
             );
         } else if is_relative && (key.ends_with("_file") || key == "dir") {

@@ -1,4 +1,5 @@
-//! `network`: a machine's ports, bond, VLANs, addresses and routes, which become dracut's arguments.
+//! Reads `network`, which describes a machine's ports, bond, VLANs, addresses and routes, and turns
+//! it into dracut's kernel arguments.
 
 use std::net::IpAddr;
 
@@ -16,14 +17,14 @@ use glowplug_installer::net::plan::NetworkPlan;
 use glowplug_installer::net::words::{self, bracketed};
 
 const BOND: &str = "bond0";
-const USUAL_MTU: u32 = 1500;
+const DEFAULT_MTU: u32 = 1500;
 
 #[derive(Clone, Default)]
 pub struct Network {
     pub ports: Vec<Mac>,
-    /// Its options, each as NAME=VALUE.
+    /// The bond's options, each as NAME=VALUE.
     bond: Option<Vec<String>>,
-    /// It is on `vlan`, if there is one.
+    /// The main subnet. It is on `vlan` if that is set, and untagged otherwise.
     first: Subnet,
     vlan: Option<u16>,
     more_vlans: Vec<(u16, Subnet)>,
@@ -45,10 +46,11 @@ fn list<'a, T>(fields: &mut Fields<'a>, key: &'a str, parse: fn(&str) -> Result<
 }
 
 impl Network {
-    /// A class may have a part of one, so the whole is judged by `arguments`.
+    /// Reads the section. A class may hold only part of a network, so `arguments` validates the
+    /// whole.
     pub fn read(field: &Field<'_>) -> Self {
         field.fields(|fields| {
-            let vlans = fields.get("vlans").map(|all| all.entries());
+            let vlans = fields.get("vlans").map(|field| field.entries());
             let vlan = |(id, field): (&str, Field<'_>)| {
                 Some((field.check(vlan_id(id))?, field.fields(Subnet::read)))
             };
@@ -63,19 +65,23 @@ impl Network {
         })
     }
 
-    /// The one that the ports need, where that is above the usual.
+    /// Returns the MTU that the ports need, if that is above the default.
     fn largest_mtu(&self) -> Result<Option<u32>> {
-        let vlans = self.more_vlans.iter().filter_map(|(_, it)| it.mtu).max();
+        let vlans = self
+            .more_vlans
+            .iter()
+            .filter_map(|(_, subnet)| subnet.mtu)
+            .max();
         let is_untagged =
-            self.vlan.is_none() && (self.first.mtu.is_some() || !self.first.is_bare());
+            self.vlan.is_none() && (self.first.mtu.is_some() || !self.first.is_unconfigured());
         ensure!(
-            !is_untagged || vlans <= self.first.mtu.or(Some(USUAL_MTU)),
-            "a VLAN's mtu is above the untagged network's, which is its port's; raise that one"
+            !is_untagged || vlans <= self.first.mtu.or(Some(DEFAULT_MTU)),
+            "a VLAN's mtu is above the untagged network's, which also sets the port's mtu; raise that one"
         );
-        Ok(vlans.max(self.first.mtu).filter(|&mtu| mtu > USUAL_MTU))
+        Ok(vlans.max(self.first.mtu).filter(|&mtu| mtu > DEFAULT_MTU))
     }
 
-    /// For the machine that boots by the port `mac`.
+    /// Returns the kernel arguments for the machine that boots from the port `mac`.
     pub fn arguments(&self, mac: Mac) -> Result<Vec<String>> {
         ensure!(
             self.ports.len() < 2 || self.bond.is_some(),
@@ -83,24 +89,26 @@ impl Network {
         );
         ensure!(
             !self.ports.is_empty() || self.bond.is_none(),
-            "it has a bond; list that one's MAC addresses under ports"
+            "it has a bond; list the MAC addresses of the bond's members under ports"
         );
         let jumbo = self.largest_mtu()?;
         let name = |mac: &Mac| mac.to_string().replace(':', "-");
-        let (mut all, mut base) = (Vec::new(), name(self.ports.first().unwrap_or(&mac)));
+        let (mut arguments, mut base) = (Vec::new(), name(self.ports.first().unwrap_or(&mac)));
         if let Some(options) = &self.bond {
             let ports = Vec::from_iter(self.ports.iter().map(name)).join(",");
-            let mut primary = options.iter().filter_map(|it| it.strip_prefix("primary="));
+            let mut primary = options
+                .iter()
+                .filter_map(|option| option.strip_prefix("primary="));
             ensure!(
-                primary.all(|own| ports.contains(own)),
-                "the bond's primary is none of its ports; list it under ports"
+                primary.all(|port| ports.contains(port)),
+                "the bond's primary is not one of its ports; list it under ports"
             );
-            let (options, mtu) = (options.join(","), last_field(jumbo));
-            all.push(format!("bond={BOND}:{ports}:{options}{mtu}"));
+            let (options, mtu) = (options.join(","), mtu_suffix(jumbo));
+            arguments.push(format!("bond={BOND}:{ports}:{options}{mtu}"));
             base = BOND.to_owned();
         }
-        if self.vlan.is_none() && (self.more_vlans.is_empty() || !self.first.is_bare()) {
-            all.extend(self.first.arguments(&base, None)?);
+        if self.vlan.is_none() && (self.more_vlans.is_empty() || !self.first.is_unconfigured()) {
+            arguments.extend(self.first.arguments(&base, None)?);
         }
         let more = self.more_vlans.iter().map(|(id, subnet)| (*id, subnet));
         for (id, subnet) in self
@@ -109,18 +117,18 @@ impl Network {
             .into_iter()
             .chain(more)
         {
-            all.push(format!("vlan=vlan{id}:{base}"));
-            all.extend(subnet.arguments(&format!("vlan{id}"), jumbo.and(Some(USUAL_MTU)))?);
+            arguments.push(format!("vlan=vlan{id}:{base}"));
+            arguments.extend(subnet.arguments(&format!("vlan{id}"), jumbo.and(Some(DEFAULT_MTU)))?);
         }
         let servers = self.name_servers.iter();
-        all.extend(servers.map(|server| format!("nameserver={server}")));
-        NetworkPlan::parse(&cmdline::split(&all.join(" ")), None).map(|_| all)
+        arguments.extend(servers.map(|server| format!("nameserver={server}")));
+        NetworkPlan::parse(&cmdline::split(&arguments.join(" ")), None).map(|_| arguments)
     }
 }
 
 impl Subnet {
     fn read(fields: &mut Fields<'_>) -> Self {
-        let mut own = Self {
+        let mut subnet = Self {
             gateways: list(fields, "gateways", words::address),
             mtu: fields.parse("mtu", words::mtu),
             ..Self::default()
@@ -128,41 +136,47 @@ impl Subnet {
         for item in fields.one_or_more("addresses") {
             item.parse(|written| {
                 match Automatic::parse(written) {
-                    Some(_) => own.methods.push(written.to_lowercase()),
-                    None => own.fixed.push(fixed_address(written)?),
+                    Some(_) => subnet.methods.push(written.to_lowercase()),
+                    None => subnet.fixed.push(fixed_address(written)?),
                 }
                 Ok(())
             });
         }
         for item in fields.one_or_more("routes") {
-            own.routes.extend(item.fields(|fields| {
+            subnet.routes.extend(item.fields(|fields| {
                 let gateway = fields.parse("via", words::address);
-                Some((fields.require("to")?.parse(with_length)?.trunc(), gateway))
+                Some((
+                    fields.require("to")?.parse(address_with_prefix)?.trunc(),
+                    gateway,
+                ))
             }));
         }
-        own
+        subnet
     }
 
-    fn is_bare(&self) -> bool {
+    fn is_unconfigured(&self) -> bool {
         self.fixed.is_empty() && self.methods.is_empty() && self.routes.is_empty()
     }
 
-    /// `usual_mtu` keeps a VLAN from taking on its port's.
-    fn arguments(&self, port: &str, usual_mtu: Option<u32>) -> Result<Vec<String>> {
-        let (mtu, mut gateways) = (last_field(self.mtu.or(usual_mtu)), self.gateways.clone());
-        let mut all = Vec::new();
-        for own in &self.fixed {
-            let is_own = |it: &IpAddr| it.is_ipv4() == own.addr().is_ipv4();
-            // A machine's own comes after its class's.
-            let gateway = gateways.extract_if(.., |it| is_own(it)).last();
+    /// Returns the subnet's kernel arguments. `default_mtu` stops a VLAN from inheriting its port's
+    /// MTU.
+    fn arguments(&self, port: &str, default_mtu: Option<u32>) -> Result<Vec<String>> {
+        let (mtu, mut gateways) = (mtu_suffix(self.mtu.or(default_mtu)), self.gateways.clone());
+        let mut arguments = Vec::new();
+        for fixed in &self.fixed {
+            let is_same_family = |gateway: &IpAddr| gateway.is_ipv4() == fixed.addr().is_ipv4();
+            // The last gateway wins, because a machine's gateway comes after its class's.
+            let gateway = gateways
+                .extract_if(.., |gateway| is_same_family(gateway))
+                .last();
             ensure!(
-                gateway != Some(own.addr()),
-                "{own} is the gateway's own address; give the machine another"
+                gateway != Some(fixed.addr()),
+                "{fixed} is the gateway's own address; give the machine another"
             );
             let gateway = gateway.map(bracketed);
-            let (address, gateway) = (bracketed(own.addr()), gateway.unwrap_or_default());
-            let length = own.prefix_len();
-            all.push(format!(
+            let (address, gateway) = (bracketed(fixed.addr()), gateway.unwrap_or_default());
+            let length = fixed.prefix_len();
+            arguments.push(format!(
                 "ip={address}::{gateway}:{length}::{port}:none{mtu}"
             ));
         }
@@ -172,31 +186,33 @@ impl Subnet {
             names::joined(&gateways)
         );
         match self.methods.join(",") {
-            none if none.is_empty() && !all.is_empty() => {}
-            none if none.is_empty() => all.push(format!("ip={port}:dhcp,auto6{mtu}")),
-            methods => all.push(format!("ip={port}:{methods}{mtu}")),
+            methods if methods.is_empty() && !arguments.is_empty() => {}
+            methods if methods.is_empty() => arguments.push(format!("ip={port}:dhcp,auto6{mtu}")),
+            methods => arguments.push(format!("ip={port}:{methods}{mtu}")),
         }
         let automatic = Automatic::parse(&self.methods.join(","));
         let automatic = automatic.or(self.fixed.is_empty().then_some(Automatic::EITHER));
         for route @ (destination, _) in &self.routes {
-            let is_near = |own: &IpNet| own.addr().is_ipv4() == destination.addr().is_ipv4();
+            let is_same_family =
+                |fixed: &IpNet| fixed.addr().is_ipv4() == destination.addr().is_ipv4();
             ensure!(
-                self.fixed.iter().any(is_near)
-                    || automatic.is_some_and(|it| Assignment::automatic(it).can_carry(route)),
+                self.fixed.iter().any(is_same_family)
+                    || automatic
+                        .is_some_and(|automatic| Assignment::automatic(automatic).can_carry(route)),
                 "the route to {destination} has no address of its family to go with; add one under addresses"
             );
         }
         let routes = self.routes.iter();
-        all.extend(routes.map(|route| words::route_argument(route, port)));
-        Ok(all)
+        arguments.extend(routes.map(|route| words::route_argument(route, port)));
+        Ok(arguments)
     }
 }
 
-fn last_field(mtu: Option<u32>) -> String {
+fn mtu_suffix(mtu: Option<u32>) -> String {
     mtu.map(|mtu| format!(":{mtu}")).unwrap_or_default()
 }
 
-/// A mode alone, or a map of the kernel's options.
+/// Reads `bond`, which is either just a mode or a map of the kernel's bonding options.
 fn bond_options(field: &Field<'_>) -> Vec<String> {
     let option = |name: &str, field: &Field<'_>| {
         let value = field.parse(|written| match name {
@@ -209,10 +225,10 @@ fn bond_options(field: &Field<'_>) -> Vec<String> {
         return Vec::from_iter(option("mode", field));
     }
     field.fields(|fields| {
-        // The kernel's default suits hardly any switch.
+        // The mode is required, because the kernel's default works with hardly any switch.
         fields.require("mode");
-        let given = bond::option_names().filter_map(|name| option(name, &fields.get(name)?));
-        given.collect()
+        let options = bond::option_names().filter_map(|name| option(name, &fields.get(name)?));
+        options.collect()
     })
 }
 
@@ -221,7 +237,7 @@ fn vlan_id(written: &str) -> Result<u16> {
     id.context("a VLAN's id is a number from 1 to 4094")
 }
 
-fn with_length(written: &str) -> Result<IpNet> {
+fn address_with_prefix(written: &str) -> Result<IpNet> {
     written.parse().ok().with_context(|| {
         let written = text::excerpt(written);
         format!("{written:?} is not an address with its prefix length, such as 10.0.0.5/24")
@@ -229,10 +245,13 @@ fn with_length(written: &str) -> Result<IpNet> {
 }
 
 fn fixed_address(written: &str) -> Result<IpNet> {
-    let own = with_length(written).context("expected dhcp, auto6, dhcp6 or an address")?;
+    let address =
+        address_with_prefix(written).context("expected dhcp, auto6, dhcp6 or an address")?;
     ensure!(
-        own.addr().is_ipv6() || own.prefix_len() > 30 || own.addr() != own.network(),
-        "{own} is a network; give the machine's own address in it"
+        address.addr().is_ipv6()
+            || address.prefix_len() > 30
+            || address.addr() != address.network(),
+        "{address} is a network; give the machine's own address in it"
     );
-    names::node_address(&own.addr().to_string()).map(|_| own)
+    names::node_address(&address.addr().to_string()).map(|_| address)
 }

@@ -1,4 +1,4 @@
-//! `proxy` and `trusted_cas`: how a machine reaches what lies outside its cluster.
+//! Reads `proxy` and `trusted_cas`, which control how a machine reaches hosts outside its cluster.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ pub fn proxies(field: &Field<'_>) -> Proxies {
             .iter()
             .any(|key| field.get(key).is_some())
     {
-        field.reject("expected {http: URL}, and perhaps https and no_proxy");
+        field.reject("expected {http: URL}, and optionally https and no_proxy");
         return Proxies::default();
     }
     field.fields(read_proxies)
@@ -35,7 +35,8 @@ fn read_proxies(fields: &mut Fields<'_>) -> Proxies {
     }
 }
 
-/// It goes into a file of variables, so it holds nothing but a host, a port and a login.
+/// Parses a proxy URL. The URL is written to an environment file, so it may hold only a host, a
+/// port and a login.
 fn proxy_url(written: &str) -> Result<Url> {
     const FORM: &str = "expected a proxy's URL, such as http://proxy.example.com:3128";
     let url = web_url(written).ok().context(FORM)?;
@@ -45,9 +46,9 @@ fn proxy_url(written: &str) -> Result<Url> {
     Ok(url)
 }
 
-/// The forms that Go, curl and glowplug all know.
+/// Parses `no_proxy` entries, and accepts only the forms that Go, curl and glowplug all support.
 fn exceptions(written: &str) -> Result<Vec<String>> {
-    let one = |item: &str| {
+    let parse_item = |item: &str| {
         let name = match item.strip_prefix("*.").or(item.strip_prefix('.')) {
             _ if item == "*" => Ok(item.to_owned()),
             _ if item.contains('/') => names::cidr(item).map(|range| range.to_string()),
@@ -62,26 +63,26 @@ fn exceptions(written: &str) -> Result<Vec<String>> {
         })
     };
     let items = written.split([',', ' ']).filter(|item| !item.is_empty());
-    items.map(one).collect()
+    items.map(parse_item).collect()
 }
 
-/// Each certificate by itself, in PEM.
+/// Returns each trusted CA certificate as a separate PEM text, without duplicates.
 pub fn trusted_cas(field: &Field<'_>, sources: &Sources<'_>) -> Vec<Arc<str>> {
-    let mut all: Vec<Arc<str>> = Vec::new();
+    let mut cas: Vec<Arc<str>> = Vec::new();
     for item in field.one_or_more() {
         let Some(written) = item.text().map(str::trim) else {
             continue;
         };
-        let mut known = sources.cas.borrow_mut();
-        if !known.contains_key(written) {
-            let found = item.check(certificates(written, sources));
-            known.insert(written.to_owned(), found.unwrap_or_default());
+        let mut cache = sources.cas.borrow_mut();
+        if !cache.contains_key(written) {
+            let parsed = item.check(certificates(written, sources));
+            cache.insert(written.to_owned(), parsed.unwrap_or_default());
         }
-        all.extend(known[written].iter().cloned());
+        cas.extend(cache[written].iter().cloned());
     }
     let mut seen = HashSet::new();
-    all.retain(|own| seen.insert(own.clone()));
-    all
+    cas.retain(|certificate| seen.insert(certificate.clone()));
+    cas
 }
 
 fn certificates(written: &str, sources: &Sources<'_>) -> Result<Vec<Arc<str>>> {
@@ -95,6 +96,9 @@ fn certificates(written: &str, sources: &Sources<'_>) -> Result<Vec<Arc<str>>> {
         pem::private_key(&bytes).is_none(),
         "it holds a private key; give only the CA's certificate"
     );
-    let all = pem::certificates(&bytes)?;
-    Ok(all.iter().map(|own| pem::encode([own]).into()).collect())
+    let certificates = pem::certificates(&bytes)?;
+    Ok(certificates
+        .iter()
+        .map(|certificate| pem::encode([certificate]).into())
+        .collect())
 }

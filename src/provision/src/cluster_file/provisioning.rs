@@ -1,4 +1,4 @@
-//! A cluster file's OS and install variables, which each class and machine may override.
+//! Reads a cluster file's OS and install settings, which each class and machine may override.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -23,7 +23,8 @@ use super::network::Network;
 use super::outbound;
 use super::reading::Sources;
 
-/// Of the cluster's kernel arguments, these stay with a machine that has its own.
+/// A machine inherits these options from the cluster's kernel arguments even if it sets its own
+/// `kernel_args`.
 pub const PROTECTIONS: [&str; 7] = [
     "keep-partition",
     "keep-number",
@@ -34,25 +35,25 @@ pub const PROTECTIONS: [&str; 7] = [
     "exclude-majors",
 ];
 const DEFAULT_CHANNEL: &str = "stable";
-/// What GPT has room for.
+/// A GPT partition name holds at most this many UTF-16 code units.
 const MAX_LABEL_UNITS: usize = 36;
 
 #[derive(Clone)]
 pub struct Provisioning {
     pub os: OsSettings,
-    /// Each system's, by its key.
+    /// Each operating system's release channel, indexed by the setting that selects it.
     channels: BTreeMap<&'static str, &'static str>,
-    /// Whether the system's own PXE image runs the install.
+    /// Whether the install runs from the operating system's own PXE image.
     pub boots_live_image: bool,
     pub kernel_args: Vec<String>,
     pub kernel_args_line: u64,
     network: Option<Network>,
-    /// What `network` comes to for one machine.
+    /// The kernel arguments that `network` translates to for this machine.
     pub network_args: Vec<String>,
-    /// Those that `network` lists beside the machine's own `mac`.
+    /// The ports that `network` lists besides the machine's `mac`.
     pub other_ports: Vec<Mac>,
-    names_architecture: bool,
-    /// Whether its firmware starts only what is signed, which iPXE is not.
+    has_explicit_architecture: bool,
+    /// Whether the machine's firmware boots only signed code. iPXE is not signed.
     pub secure_boot: bool,
     pub kept_labels: Vec<String>,
     pub(super) has_strict_snippets: bool,
@@ -83,7 +84,7 @@ impl Default for Provisioning {
             network: None,
             network_args: Vec::new(),
             other_ports: Vec::new(),
-            names_architecture: false,
+            has_explicit_architecture: false,
             secure_boot: false,
             kept_labels: Vec::new(),
             has_strict_snippets: true,
@@ -92,12 +93,13 @@ impl Default for Provisioning {
 }
 
 impl Provisioning {
-    /// These settings, with those that `fields` has in their place. Snippets are read apart.
+    /// Returns these settings with the values in `fields` applied over them. Snippets are read
+    /// separately.
     pub(super) fn overridden(&self, fields: &mut Fields<'_>, sources: &Sources<'_>) -> Self {
-        let mut own = self.clone();
-        own.read_system(fields);
-        own.read_hardware(fields);
-        let os = &mut own.os;
+        let mut merged = self.clone();
+        merged.read_system(fields);
+        merged.read_hardware(fields);
+        let os = &mut merged.os;
         if let Some(field) = fields.get("ssh_authorized_key") {
             os.ssh_keys = ssh_keys(&field);
         }
@@ -112,11 +114,11 @@ impl Provisioning {
         }
         if let Some(field) = fields.get("kernel_args") {
             let items = field.one_or_more();
-            own.kernel_args = items
+            merged.kernel_args = items
                 .iter()
                 .filter_map(|item| item.parse(kernel_argument))
                 .collect();
-            own.kernel_args_line = field.node.line;
+            merged.kernel_args_line = field.node.line;
         }
         os.oem = fields
             .parse("oem_type", |written| checked_word("OEM", written))
@@ -129,21 +131,23 @@ impl Provisioning {
         }
         if let Some(field) = fields.get("keep_partitions") {
             let items = field.one_or_more();
-            own.kept_labels = items.iter().filter_map(|it| it.parse(label)).collect();
+            merged.kept_labels = items.iter().filter_map(|item| item.parse(label)).collect();
         }
-        let is_strict = fields.get("strict_snippets").and_then(|it| it.boolean());
-        own.has_strict_snippets = is_strict.unwrap_or(own.has_strict_snippets);
-        own
+        let is_strict = fields
+            .get("strict_snippets")
+            .and_then(|field| field.boolean());
+        merged.has_strict_snippets = is_strict.unwrap_or(merged.has_strict_snippets);
+        merged
     }
 
     fn read_hardware(&mut self, fields: &mut Fields<'_>) {
         let named = fields.choice("architecture", choices("architecture"));
         if let Some(architecture) = named.and_then(Architecture::named) {
-            (self.os.architecture, self.names_architecture) = (architecture, true);
+            (self.os.architecture, self.has_explicit_architecture) = (architecture, true);
         }
-        let is_secure = fields.get("secure_boot").and_then(|it| it.boolean());
+        let is_secure = fields.get("secure_boot").and_then(|field| field.boolean());
         self.secure_boot = is_secure.unwrap_or(self.secure_boot);
-        // A blank one takes back what the cluster or a class gave.
+        // A blank value clears what the cluster or a class set.
         self.os.root_mirror = (fields.parse("root_mirror", disk)).or(self
             .os
             .root_mirror
@@ -153,34 +157,38 @@ impl Provisioning {
             .or(self.network.take().filter(|_| !fields.has("network")));
     }
 
-    /// Whether glowplug is PID 1 of its install boot.
+    /// Returns whether glowplug runs as PID 1 in the machine's install boot.
     pub fn boots_glowplug(&self) -> bool {
         self.os.provisioner.netboot().is_some() && !self.boots_live_image
     }
 
     pub fn may_be_any_architecture(&self) -> bool {
-        !self.names_architecture && self.os.provisioner.netboot().is_some()
+        !self.has_explicit_architecture && self.os.provisioner.netboot().is_some()
     }
 
-    /// Works out `network_args` for the machine that boots by this port.
-    pub(super) fn settle_network(&mut self, mac: Mac) -> Result<()> {
+    /// Computes `network_args` for the machine that boots from the port `mac`.
+    pub(super) fn resolve_network(&mut self, mac: Mac) -> Result<()> {
         let Some(network) = self.network.take() else {
             return Ok(());
         };
         ensure!(
             self.boots_glowplug(),
-            "network: only glowplug's own installer follows it; use installer: glowplug"
+            "network: only glowplug's own installer supports it; use installer: glowplug"
         );
         let words = cmdline::split(&self.kernel_args.join(" "));
         if let Some((key, _)) = words.into_iter().find(is_network) {
             bail!("network: kernel_args has {key}= too; describe the network in one of the two");
         }
         self.network_args = network.arguments(mac).context("network")?;
-        self.other_ports = network.ports.into_iter().filter(|&it| it != mac).collect();
+        self.other_ports = network
+            .ports
+            .into_iter()
+            .filter(|&port| port != mac)
+            .collect();
         Ok(())
     }
 
-    /// Refuses a combination that one machine cannot be given.
+    /// Refuses settings that cannot be combined on one machine.
     pub(super) fn check(&self) -> Result<()> {
         let (provisioner, mirror) = (self.os.provisioner, self.os.root_mirror.as_ref());
         ensure!(
@@ -204,7 +212,7 @@ impl Provisioning {
             );
             ensure!(
                 self.kept_labels.is_empty(),
-                "{}'s {} erases the whole disk; move keep_partitions to a class that this machine lacks",
+                "{}'s {} erases the whole disk; move keep_partitions to a class that this machine does not use",
                 provisioner.id(),
                 installer.recipe
             );
@@ -221,7 +229,7 @@ impl Provisioning {
             ids.push(provisioner.id());
             let live = provisioner
                 .netboot()
-                .and_then(|own| own.live_image.as_ref());
+                .and_then(|netboot| netboot.live_image.as_ref());
             installers.extend(live.map(|_| provisioner.id()));
         }
         if let Some(id) = fields.choice("os", &ids) {
@@ -239,22 +247,27 @@ impl Provisioning {
         {
             let named = fields
                 .choice(channel_key, channels)
-                .and_then(|own| own.rsplit('-').next());
+                .and_then(|choice| choice.rsplit('-').next());
             self.channels
                 .extend(named.map(|channel| (*channel_key, channel)));
         }
         let netboot = self.os.provisioner.netboot();
-        let channel = netboot.and_then(|own| self.channels.get(own.channel_key));
+        let channel = netboot.and_then(|netboot| self.channels.get(netboot.channel_key));
         self.os.channel = channel.unwrap_or(&DEFAULT_CHANNEL);
-        // In a cluster of several systems, one does not inherit another's version.
-        let is_anothers = |version: &String| {
-            netboot.is_some_and(|own| !(own.is_version)(version)) && fields.has("os")
+        // In a cluster with several operating systems, a machine must not inherit the version of a
+        // different system.
+        let is_for_other_os = |version: &String| {
+            netboot.is_some_and(|netboot| !(netboot.is_version)(version)) && fields.has("os")
         };
-        let inherited = self.os.version.take().filter(|it| !is_anothers(it));
+        let inherited = self
+            .os
+            .version
+            .take()
+            .filter(|version| !is_for_other_os(version));
         self.os.version = fields.parse("os_version", version).or(inherited);
     }
 
-    /// The one that its install boots, if that is not glowplug's initramfs.
+    /// Returns the live image that the install boots, or `None` if it boots glowplug's initramfs.
     pub fn live_image(&self) -> Option<&'static LiveImage> {
         let netboot = self
             .os
@@ -264,7 +277,7 @@ impl Provisioning {
         netboot?.live_image.as_ref()
     }
 
-    /// What the machine installs, before its kernel arguments are laid over that.
+    /// Returns the machine's install options, before its kernel arguments override them.
     pub fn install_options(&self) -> InstallArgs {
         InstallArgs {
             disk: Some(self.os.disk.as_deref().unwrap_or(AUTO_DISK).to_owned()),
@@ -277,14 +290,14 @@ impl Provisioning {
 
     pub fn release(&self) -> ReleaseArgs {
         let (netboot, architecture) = (self.os.provisioner.netboot(), self.os.architecture);
-        // flatcar-install's script has none for the usual one.
+        // The board is left out for the default architecture, as in the flatcar-install script.
         let netboot = netboot.filter(|_| architecture != Architecture::default());
         let id = self.os.provisioner.id();
-        let is_other =
+        let is_non_default_os =
             self.os.provisioner.netboot().is_some() && id != os::DEFAULT_PROVISIONER.id();
         ReleaseArgs {
-            os: is_other.then(|| id.to_owned()),
-            board: netboot.map(|own| (own.board)(architecture).to_owned()),
+            os: is_non_default_os.then(|| id.to_owned()),
+            board: netboot.map(|netboot| (netboot.board)(architecture).to_owned()),
             os_version: Some(self.os.version().to_owned()),
             channel: Some(self.os.channel.to_owned()),
             oem: self.os.oem.clone(),
@@ -293,18 +306,19 @@ impl Provisioning {
     }
 }
 
-/// A channel that no machine follows is the sign of a missing `os`, and so of the wrong system.
-pub(super) fn check_channels_are_used(fields: &mut Fields<'_>, all: &[&Provisioning]) {
-    let followed = |own: &&Provisioning| Some(own.os.provisioner.netboot()?.channel_key);
-    let used: HashSet<_> = all.iter().filter_map(followed).collect();
-    for (id, netboot) in os::provisioners().filter_map(|own| Some((own.id(), own.netboot()?))) {
+/// Refuses a channel setting that no machine uses. That usually means that `os` is missing, and the
+/// wrong system would be installed.
+pub(super) fn check_channels_are_used(fields: &mut Fields<'_>, machines: &[&Provisioning]) {
+    let followed = |machine: &&Provisioning| Some(machine.os.provisioner.netboot()?.channel_key);
+    let used: HashSet<_> = machines.iter().filter_map(followed).collect();
+    for (id, netboot) in os::provisioners()
+        .filter_map(|provisioner| Some((provisioner.id(), provisioner.netboot()?)))
+    {
         let key = netboot.channel_key;
-        let is_given = all.iter().any(|own| own.channels.contains_key(key));
-        if let Some(other) = used
+        let is_set = machines
             .iter()
-            .next()
-            .filter(|_| is_given && !used.contains(key))
-        {
+            .any(|machine| machine.channels.contains_key(key));
+        if let Some(other) = used.iter().next().filter(|_| is_set && !used.contains(key)) {
             let reason =
                 format!("{key} is for `os: {id}`, which no machine has; add that, or use {other}");
             fields
@@ -319,7 +333,7 @@ pub fn is_protection(argument: &str) -> bool {
     option_name(argument).is_some_and(|name| PROTECTIONS.contains(&name.as_str()))
 }
 
-/// Whether this item of the cluster's list stays with a machine that has a list of its own.
+/// Returns whether a machine keeps this item of the cluster's list even when it sets its own list.
 pub(super) fn is_inherited(key: &str, item: &Node) -> bool {
     match &item.content {
         Content::Scalar { text, .. } if key == "kernel_args" => cmdline::split(text)
@@ -361,7 +375,8 @@ fn one_line(written: &str) -> Result<String> {
     Ok(written.to_owned())
 }
 
-/// An item may be a whole authorized_keys file. Ignition refuses a key that is repeated.
+/// Reads the SSH keys. An item may be a whole authorized_keys file. Duplicates are removed, because
+/// Ignition refuses them.
 fn ssh_keys(field: &Field<'_>) -> Vec<String> {
     let lines = |written: &str| -> Result<Vec<_>> {
         ensure!(
@@ -398,7 +413,8 @@ fn ssh_key(written: &str) -> Result<String> {
     one_line(&written)
 }
 
-/// Matchbox puts these in an iPXE script as they are.
+/// Checks a kernel argument. Matchbox puts kernel arguments into an iPXE script without escaping
+/// them.
 fn kernel_argument(written: &str) -> Result<String> {
     if let Some(word) = written.split(' ').find(|word| {
         matches!(*word, "&&" | "||" | ";") || word.starts_with('#') || word.ends_with('\\')
@@ -411,12 +427,12 @@ fn kernel_argument(written: &str) -> Result<String> {
         .is_some_and(|rate| rate.parse::<u32>().is_ok_and(|rate| rate >= 1200));
     ensure!(
         !is_baud_rate,
-        "this is the end of an argument such as console=ttyS0,115200n8; put quotes around the whole"
+        "this is the end of an argument such as console=ttyS0,115200n8; put quotes around the whole argument"
     );
     one_line(written)
 }
 
-/// `auto` takes back a disk that the cluster or a class named.
+/// Parses `install_disk`. The value `auto` clears a disk that the cluster or a class set.
 fn install_disk(written: &str) -> Result<Option<String>> {
     match written {
         AUTO_DISK => Ok(None),
@@ -425,7 +441,7 @@ fn install_disk(written: &str) -> Result<Option<String>> {
 }
 
 fn disk(written: &str) -> Result<String> {
-    // Typhoon's Fedora modules leave the folder out.
+    // Typhoon's Fedora modules name disks without the /dev/ prefix.
     let is_bare = ["sd", "vd", "xvd", "nvme", "mmcblk"]
         .iter()
         .any(|kind| written.starts_with(kind))

@@ -1,4 +1,4 @@
-//! All that a cluster file's meaning depends on, apart from its own text.
+//! The inputs, other than its own text, that a cluster file's meaning depends on.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -16,21 +16,22 @@ use super::served::ServedBy;
 
 pub struct ReadOptions<'a> {
     pub by: ServedBy,
-    /// The cluster's versions at its first use. None for a new cluster.
+    /// The versions that were recorded when the cluster was first used, or `None` for a new
+    /// cluster.
     pub recorded: Option<&'a Baseline>,
     pub includes: &'a dyn Includes,
 }
 
-/// How the cluster file, and the files that it names, are read. The defaults read from the disk.
+/// Reads the cluster file and the files that it names. The default methods read from the disk.
 pub trait Includes {
-    /// It is told of each file and folder before that is read.
+    /// This method is called with each file and folder before it is read.
     fn note(&self, _path: &Path) {}
 
     fn read(&self, path: &Path, limit: u64) -> Result<Vec<u8>> {
         files::read(path, limit)
     }
 
-    /// Gives one snippet's config. Its `name` is the same for the same snippet in every run.
+    /// Returns one snippet's config. `name` gives the same value for the same snippet in every run.
     fn snippet(
         &self,
         _name: &dyn Fn() -> String,
@@ -54,13 +55,13 @@ impl<'a> ReadOptions<'a> {
     }
 }
 
-/// What each part of one file is read with.
+/// The context that every part of one cluster file is read with.
 pub struct Sources<'a> {
-    /// Where the other files lie.
+    /// The folder that paths in the file are relative to.
     pub folder: &'a Path,
     pub reading: &'a ReadOptions<'a>,
     pub commas: TightCommas<'a>,
-    /// The certificates of each item of `trusted_cas` so far.
+    /// A cache of the certificates for each `trusted_cas` item that has been read.
     pub cas: RefCell<HashMap<String, Vec<Arc<str>>>>,
 }
 

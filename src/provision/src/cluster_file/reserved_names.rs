@@ -1,5 +1,6 @@
-//! No worker may have a name or an address of the API. Its kubelet's certificate comes from the
-//! cluster's CA, so with such a name it could pose as the API server.
+//! Checks that no worker has a name or an address of the API server or etcd. A kubelet's
+//! certificate comes from the cluster's CA, so a worker with such a name could impersonate the API
+//! server.
 
 use std::collections::HashSet;
 
@@ -17,7 +18,7 @@ pub fn check(fields: &Fields<'_>, plane: &ControlPlane, machines: &[Machine]) {
         let mut hosts = addresses.chain([worker.member.domain.clone()]);
         if let Some(host) = hosts.find(|host| reserved.contains(host)) {
             let reason = format_args!(
-                "{}: {host} also names the API or etcd, so this worker could pose as that; \
+                "{}: {host} also names the API or etcd, so this worker could pose as that service; \
                  give the worker a domain and an address of its own",
                 worker.member.name
             );

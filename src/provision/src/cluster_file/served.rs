@@ -1,4 +1,5 @@
-//! Who serves a cluster file, and the keys that only glowplug-server's has.
+//! Describes which program serves a cluster file, and reads the keys that only glowplug-server
+//! uses.
 
 use std::time::Duration;
 
@@ -12,7 +13,8 @@ use glowplug_base::yaml::Fields;
 use glowplug_cluster::kube::names;
 use glowplug_cluster::settings::{self, Reader};
 
-/// The signers that the server passes requests on to. No node is told of them.
+/// The keys for the upstream signers that the server forwards requests to. Nodes never get these
+/// keys.
 pub const UPSTREAM_KEYS: [&str; 2] = ["cfssl", "etcd_cfssl"];
 const DAY: Duration = Duration::from_secs(86_400);
 
@@ -23,13 +25,13 @@ pub enum ServedBy {
 }
 
 impl ServedBy {
-    /// For a command that reads the server's file, and serves nothing.
+    /// The default ports, for a command that reads the server's cluster file but serves nothing.
     pub const USUAL_SERVER: Self = Self::Server {
         http_port: 8080,
         tls_port: 8443,
     };
 
-    /// Why a config may hold no secret, unless it may.
+    /// Returns the reason why configs may not hold secrets, or `None` if secrets are allowed.
     pub fn exposure(self) -> Option<&'static str> {
         match self {
             Self::Matchbox { allows_secrets } => (!allows_secrets).then_some(
@@ -44,13 +46,13 @@ impl ServedBy {
     }
 }
 
-/// How a machine's key comes to be trusted.
+/// How a machine's key becomes trusted.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Admission {
     Address,
     #[default]
     Approve,
-    /// With the digest of its endorsement key.
+    /// The machine's TPM attests the key. The value is the digest of the TPM's endorsement key.
     Tpm(String),
 }
 
@@ -63,12 +65,12 @@ impl Admission {
         }
     }
 
-    /// A machine's, given the name of the cluster's.
+    /// Reads a machine's admission mode. `of_cluster` names the cluster's default mode.
     pub(super) fn read(fields: &mut Fields<'_>, of_cluster: &str) -> Self {
-        let own = fields.choice("admission", settings::choices("admission"));
-        match (fields.get("tpm_ek_sha256"), own.unwrap_or(of_cluster)) {
+        let mode = fields.choice("admission", settings::choices("admission"));
+        match (fields.get("tpm_ek_sha256"), mode.unwrap_or(of_cluster)) {
             (Some(digest), _) => {
-                if own.is_some_and(|own| own != "tpm") {
+                if mode.is_some_and(|mode| mode != "tpm") {
                     digest.reject("this implies admission: tpm; leave one of the two out");
                 }
                 Self::Tpm(digest.parse(pins::digest).unwrap_or_default())
@@ -89,18 +91,20 @@ pub struct Served {
     /// The name or address by which machines reach the server.
     pub address: String,
     pub tls_port: u16,
-    /// Of the CA behind its TLS certificate. The server fills it in once the file has passed.
+    /// The SHA-256 digest of the CA that signs the server's TLS certificate. The server fills this
+    /// in after the file has been validated.
     pub ca_sha256: String,
-    /// The name of the admission of a machine that has none of its own.
+    /// The name of the admission mode for machines that do not set their own.
     pub admission: &'static str,
     pub certificate_lifetime: Duration,
     pub takes_inventory: bool,
-    /// `UPSTREAM_KEYS` as they were written.
+    /// The values of `UPSTREAM_KEYS`, as written in the file.
     pub upstreams: Map<String, Value>,
 }
 
 impl Served {
-    /// Also returns the plain HTTP endpoint. Only Matchbox's has no `Served`.
+    /// Returns the server's settings and the plain HTTP endpoint. The settings are `None` only when
+    /// Matchbox serves the file.
     pub(super) fn read(fields: &mut Fields<'_>, by: ServedBy) -> (Option<Self>, Option<String>) {
         let ServedBy::Server {
             http_port,
@@ -114,7 +118,7 @@ impl Served {
             let field = fields.require("matchbox_http_endpoint");
             return (None, field.and_then(|field| field.parse(endpoint)));
         };
-        refuse_others(fields);
+        refuse_matchbox_only_keys(fields);
         let address = fields
             .require("server_address")
             .and_then(|field| field.parse(address));
@@ -137,13 +141,13 @@ impl Served {
         (Some(served), endpoint)
     }
 
-    /// The `server` of a node's settings.
+    /// Returns the `server` section of a node's settings.
     pub fn node_section(&self) -> Value {
         json!({ "url": names::https_url(&self.address, self.tls_port), "ca_sha256": self.ca_sha256 })
     }
 }
 
-fn refuse_others(fields: &mut Fields<'_>) {
+fn refuse_matchbox_only_keys(fields: &mut Fields<'_>) {
     for (key, reason) in [
         ("matchbox_http_endpoint", "server_address takes its place"),
         (
@@ -172,7 +176,9 @@ fn lifetime(fields: &mut Fields<'_>) -> Option<Duration> {
     let field = fields.get("certificate_lifetime")?;
     let (lifetime, line) = (field.parse(text::lifetime)?, field.node.line);
     if fields.get("cfssl").is_some() {
-        warn!("line {line}: certificate_lifetime does not bind cfssl, whose profiles set theirs");
+        warn!(
+            "line {line}: certificate_lifetime does not apply to cfssl, whose profiles set their own lifetimes"
+        );
     } else if lifetime < DAY * 7 && fields.get("cfssl_node_renew_timer").is_none() {
         warn!(
             "line {line}: certificate_lifetime is short for nodes that renew once a day; set cfssl_node_renew_timer"
@@ -181,8 +187,8 @@ fn lifetime(fields: &mut Fields<'_>) -> Option<Duration> {
     Some(lifetime)
 }
 
-/// It goes into iPXE scripts, shell scripts and kickstarts, so it holds nothing that any of them
-/// reads.
+/// Parses Matchbox's endpoint. The URL goes into iPXE scripts, shell scripts and kickstarts, so it
+/// may hold no character that is special in any of them.
 fn endpoint(written: &str) -> Result<String> {
     let url = glowplug_base::fetch::web_url(written)?;
     let is_plain = url

@@ -1,4 +1,4 @@
-//! A cluster file's Butane snippets, and which machines they are for.
+//! Reads a cluster file's Butane snippets, and works out which machines get them.
 
 use std::cell::OnceCell;
 use std::collections::{HashMap, HashSet};
@@ -18,15 +18,15 @@ use glowplug_installer::os::provisioner::Snippets as Shared;
 
 use super::reading::{ReadOptions, Sources};
 
-/// Matchbox answers with an empty config for anything newer.
+/// Matchbox serves an empty config for any spec newer than this one.
 const NEWEST_SPEC: Spec = Spec::V3(4);
 
-/// Snippets as one place of the file gives them. They are translated when first asked for, since
-/// each machine says how strictly.
+/// One list of snippets in the cluster file. The list is translated on first use, because each
+/// machine has its own `strict_snippets` setting.
 struct List<'a> {
     field: Option<Field<'a>>,
     read_by: ReadBy,
-    /// Leniently, and strictly.
+    /// The lenient translation, followed by the strict translation.
     translated: [OnceCell<Shared>; 2],
 }
 
@@ -44,34 +44,34 @@ impl<'a> List<'a> {
     }
 
     fn get(&self, is_strict: bool, sources: &Sources<'_>) -> Shared {
-        let one = |field: &Field<'_>| {
+        let translate_item = |field: &Field<'_>| {
             let config = translate(field.node, is_strict, self.read_by, sources);
-            let is_only_warned = || {
+            let has_only_warnings = || {
                 let lenient = || translate(field.node, false, self.read_by, sources).is_ok();
                 is_strict && with_default(NoSubscriber::new(), lenient)
             };
-            let config = config.map_err(|error| match is_only_warned() {
+            let config = config.map_err(|error| match has_only_warnings() {
                 true => anyhow::anyhow!("{error:#} (strict_snippets: false lets this pass)"),
                 false => error,
             });
             field.check(config).map(Arc::new)
         };
-        let all = || self.items().iter().filter_map(one).collect();
+        let translate_all = || self.items().iter().filter_map(translate_item).collect();
         let translated = &self.translated[usize::from(is_strict)];
-        translated.get_or_init(all).clone()
+        translated.get_or_init(translate_all).clone()
     }
 
     fn is_unused(&self) -> bool {
-        self.translated.iter().all(|own| own.get().is_none())
+        self.translated.iter().all(|cell| cell.get().is_none())
     }
 }
 
-/// All under one key: the cluster's, or as in Typhoon a list for each machine's name, and each
-/// class's.
+/// All the snippets under one key. The top level has either one list for the cluster or, as in
+/// Typhoon, a list for each machine name. Each class may also have a list.
 pub struct Snippets<'a> {
     key: &'static str,
     common: List<'a>,
-    /// What each of those is, and how a warning names it.
+    /// The identity of each snippet in `common`, and its name for warnings.
     common_names: OnceCell<Vec<(String, String)>>,
     by_name: HashMap<String, List<'a>>,
     of_classes: Vec<List<'a>>,
@@ -85,20 +85,24 @@ impl<'a> Snippets<'a> {
         classes: &[(&str, Field<'a>)],
     ) -> Self {
         let list = |field| List::new(field, read_by);
-        let named = field.iter().filter(|own| own.is_map());
+        let named = field.iter().filter(|field| field.is_map());
         let by_name = named.flat_map(Field::entries);
         Self {
             key,
             by_name: by_name
-                .map(|(name, own)| (name.to_lowercase(), list(Some(own))))
+                .map(|(name, field)| (name.to_lowercase(), list(Some(field))))
                 .collect(),
-            common: list(field.filter(|own| !own.is_map())),
+            common: list(field.filter(|field| !field.is_map())),
             common_names: OnceCell::new(),
-            of_classes: classes.iter().map(|(_, own)| list(own.get(key))).collect(),
+            of_classes: classes
+                .iter()
+                .map(|(_, class)| list(class.get(key)))
+                .collect(),
         }
     }
 
-    /// A machine's. Those of the cluster that it does without are added to `lost`.
+    /// Returns a machine's snippets. Any cluster snippets that the machine's own list leaves out
+    /// are added to `dropped`.
     pub fn take(
         &mut self,
         name: &str,
@@ -106,17 +110,21 @@ impl<'a> Snippets<'a> {
         classes: &[usize],
         is_strict: bool,
         sources: &Sources<'_>,
-        lost: &mut Vec<(String, String)>,
+        dropped: &mut Vec<(String, String)>,
     ) -> Shared {
-        let own = List::new(machine.get(self.key), self.common.read_by);
-        if own.field.is_some() {
-            lost.extend(self.missing_from(&own));
+        let of_machine = List::new(machine.get(self.key), self.common.read_by);
+        if of_machine.field.is_some() {
+            dropped.extend(self.missing_from(&of_machine));
         }
         let named = self.by_name.remove(name);
-        let lists = (own.field.is_none().then_some(&self.common).into_iter())
-            .chain(classes.iter().map(|&index| &self.of_classes[index]))
-            .chain(&named)
-            .chain([&own]);
+        let lists = (of_machine
+            .field
+            .is_none()
+            .then_some(&self.common)
+            .into_iter())
+        .chain(classes.iter().map(|&index| &self.of_classes[index]))
+        .chain(&named)
+        .chain([&of_machine]);
         let lists = lists.filter(|list| list.field.is_some());
         let parts: Vec<_> = lists.map(|list| list.get(is_strict, sources)).collect();
         match &parts[..] {
@@ -125,21 +133,22 @@ impl<'a> Snippets<'a> {
         }
     }
 
-    fn missing_from(&self, own: &List<'_>) -> Vec<(String, String)> {
+    fn missing_from(&self, of_machine: &List<'_>) -> Vec<(String, String)> {
         let identity = |item: &Field<'_>| item.node.to_json_texts().to_string();
         let common = self.common_names.get_or_init(|| {
             let named = |item: &Field<'_>| (identity(item), describe(item.node));
             self.common.items().iter().map(named).collect()
         });
-        let own: HashSet<_> = own.items().iter().map(identity).collect();
-        let missing = common.iter().filter(|(item, _)| !own.contains(item));
+        let of_machine: HashSet<_> = of_machine.items().iter().map(identity).collect();
+        let missing = common.iter().filter(|(item, _)| !of_machine.contains(item));
         missing
             .map(|(_, name)| (self.key.to_owned(), name.clone()))
             .collect()
     }
 
-    /// Those that no machine took, as strictly as the cluster and each class ask.
-    pub fn check_rest(&self, is_strict: bool, of_classes: &[bool], sources: &Sources<'_>) {
+    /// Checks the snippets that no machine used, each with the strictness that the cluster or its
+    /// class sets.
+    pub fn check_unused(&self, is_strict: bool, of_classes: &[bool], sources: &Sources<'_>) {
         let lists = self.of_classes.iter().zip(of_classes);
         for (list, &is_strict) in lists.chain([(&self.common, &is_strict)]) {
             if list.is_unused() {
@@ -152,12 +161,13 @@ impl<'a> Snippets<'a> {
     }
 }
 
-/// Whether it is Butane's text, and not the name of a file.
+/// Returns whether the text is inline Butane rather than a file name.
 fn is_inline(text: &str) -> bool {
     text.contains(": ") || text.contains(['\n', '{'])
 }
 
-/// An item of any list, for a warning. A text of many lines may be a snippet with a secret in it.
+/// Describes a list item for a warning. Inline text is never quoted, because it may be a snippet
+/// that holds a secret.
 pub fn describe(item: &Node) -> String {
     match &item.content {
         Content::Scalar { text, .. } if !is_inline(text) => text::shorten(text.trim(), 120),
@@ -165,7 +175,7 @@ pub fn describe(item: &Node) -> String {
     }
 }
 
-/// As a cluster file takes this text under `snippets`.
+/// Checks the text as if it were listed under `snippets` in a cluster file.
 pub fn check(text: &str, folder: &Path, reading: &ReadOptions<'_>) -> Result<Config> {
     ensure!(is_inline(text), "expected Butane");
     let (node, sources) = (

@@ -1,4 +1,4 @@
-//! Typhoon's variables that a cluster file has in another form, or has no use for.
+//! Handles the Typhoon variables that a cluster file spells differently or does not use.
 
 use std::collections::HashMap;
 
@@ -28,7 +28,7 @@ const REPLACED: [(&[&str], &str); 7] = [
     ),
     (
         &["container_linux_channel"],
-        "use os_channel, with a channel of Flatcar's",
+        "use os_channel, with a Flatcar channel",
     ),
     (&["container_linux_version"], "use os_version"),
     (&["container_linux_oem"], "use oem_type"),
@@ -42,23 +42,21 @@ pub fn check_others(fields: &mut Fields<'_>) {
     for key in settings::read_by(Reader::Nobody) {
         fields.get(key).inspect(|field| {
             warn!(
-                "line {}: {key} is Typhoon's, and has no effect here",
+                "line {}: {key} is a Typhoon variable, and has no effect here",
                 field.node.line
             )
         });
     }
-    for (keys, way_out) in REPLACED {
-        let given = keys.iter().filter_map(|key| fields.get(key));
-        for field in given.filter(|field| !glowplug_base::yaml::is_blank(&field.node.to_json())) {
-            field.reject(format_args!(
-                "this variable of Typhoon's is not read; {way_out}"
-            ));
+    for (keys, advice) in REPLACED {
+        let present = keys.iter().filter_map(|key| fields.get(key));
+        for field in present.filter(|field| !glowplug_base::yaml::is_blank(&field.node.to_json())) {
+            field.reject(format_args!("this Typhoon variable is not read; {advice}"));
         }
     }
 }
 
-/// `worker_node_labels` and `worker_node_taints`: for a node setting, each worker's list by its
-/// name.
+/// Typhoon's `worker_node_labels` and `worker_node_taints`. Each entry pairs the matching node
+/// setting with the lists, indexed by worker name.
 pub struct WorkerLists<'a>([(&'static str, HashMap<String, Field<'a>>); 2]);
 
 impl<'a> WorkerLists<'a> {
@@ -92,7 +90,7 @@ impl<'a> WorkerLists<'a> {
         ])
     }
 
-    /// Makes a worker's lists its own settings.
+    /// Moves a worker's lists into that worker's own settings.
     pub fn move_into(&mut self, worker: &mut Node) {
         let name = worker.get("name").map(Node::to_json_texts);
         let name = name.and_then(|name| names::dns_name(name.as_str()?.trim()).ok());
@@ -103,7 +101,7 @@ impl<'a> WorkerLists<'a> {
             let Some(list) = lists.remove(&name) else {
                 continue;
             };
-            entries.retain(|(other, own)| other != key || !own.is_blank());
+            entries.retain(|(other, value)| other != key || !value.is_blank());
             if entries.iter().any(|(other, _)| other == key) {
                 list.reject(format_args!(
                     "this worker has {key} of its own; give them in one place"

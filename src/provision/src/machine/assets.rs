@@ -1,4 +1,4 @@
-//! Where the asset cache has glowplug's own files.
+//! The paths of glowplug's own files in the asset cache.
 
 use glowplug_base::sys::architecture::Architecture;
 

@@ -1,5 +1,5 @@
-//! The install boot of a machine that glowplug installs. Its Ignition config has the form of
-//! Typhoon's, which glowplug reads as PID 1 and a live image runs.
+//! Builds the install boot of a machine that glowplug installs. The Ignition config has the same
+//! form as Typhoon's. Either glowplug reads it as PID 1, or a live image applies it.
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -28,63 +28,86 @@ pub fn stage(
     arguments: &KernelArgs,
     netboot: &Netboot,
 ) -> Result<(Boot, provisioner::Config)> {
-    let own = &machine.provisioning;
-    let snippets = own.os.install_snippets.iter().map(|it| Config::clone(it));
-    let (mut later, merged): (Vec<_>, Vec<_>) =
-        snippets.partition(|snippet| must_follow_image(snippet, own, arguments));
-    let script = script(cluster, machine, arguments, netboot, !later.is_empty());
+    let provisioning = &machine.provisioning;
+    let snippets = provisioning
+        .os
+        .install_snippets
+        .iter()
+        .map(|snippet| Config::clone(snippet));
+    let (mut after_image, merged): (Vec<_>, Vec<_>) =
+        snippets.partition(|snippet| must_follow_image(snippet, provisioning, arguments));
+    let script = script(
+        cluster,
+        machine,
+        arguments,
+        netboot,
+        !after_image.is_empty(),
+    );
     let installer = file(INSTALLER_PATH, 0o500, &script);
     let mut files = vec![installer.clone()];
     let outbound = payload::outbound(cluster, machine);
-    if let Some(live) = own.live_image() {
-        files.push(fetched(&payload::own_binary(cluster, machine)));
-        // There glowplug does not see this config.
-        let all = outbound.files(live.ca_folder).into_iter();
-        files.extend(all.map(|(path, mode, text)| file(&path, mode, &text)));
+    if let Some(live) = provisioning.live_image() {
+        files.push(fetched(&payload::glowplug_binary(cluster, machine)));
+        // In a live image glowplug does not see this config, so it gets the proxy and CA settings
+        // as files.
+        let outbound_files = outbound.files(live.ca_folder).into_iter();
+        files.extend(outbound_files.map(|(path, mode, text)| file(&path, mode, &text)));
     }
-    if !later.is_empty() {
-        let snippet = load::combine(later.remove(0), later)?;
+    if !after_image.is_empty() {
+        let snippet = load::combine(after_image.remove(0), after_image)?;
         storage::section::of_snippets(&snippet)?;
         files.push(file(SNIPPET_PATH, 0o600, &snippet.to_string()));
     }
-    let keys = &own.os.ssh_keys;
+    let keys = &provisioning.os.ssh_keys;
     let config = assemble(netboot.admin, keys, files, units(), &outbound, merged)?;
-    if own.boots_live_image {
+    if provisioning.boots_live_image {
         load::check_for_ignition("install_snippets", &config)?;
         netboot
             .system
-            .check_config(own.os.version(), &config, Uplink::Port)?;
+            .check_config(provisioning.os.version(), &config, Uplink::Port)?;
         let is_replaced = config
             .file(INSTALLER_PATH)
-            .is_none_or(|own| own.contents != installer.contents)
+            .is_none_or(|script| script.contents != installer.contents)
             || config.ignition.config.has(References::replace);
         ensure!(
             !is_replaced || arguments.overrides.flags.is_empty(),
             "a snippet replaces {INSTALLER_PATH}, so no glowplug.* kernel argument would reach the install; leave one of them out"
         );
-    } else if !own.os.install_snippets.is_empty() {
-        let id = netboot.live_image.as_ref().map(|_| own.os.provisioner.id());
-        let way_out = id
+    } else if !provisioning.os.install_snippets.is_empty() {
+        let id = netboot
+            .live_image
+            .as_ref()
+            .map(|_| provisioning.os.provisioner.id());
+        let hint = id
             .map(|id| format!(", unlike installer: {id}"))
             .unwrap_or_default();
         check_as_pid_1(&config, cluster.served.is_some())
-            .with_context(|| format!("glowplug's initramfs would refuse it{way_out}"))?;
+            .with_context(|| format!("glowplug's initramfs would refuse it{hint}"))?;
     }
-    let boot = boot(cluster, own, netboot, &config);
+    let boot = boot(cluster, provisioning, netboot, &config);
     Ok((boot, provisioner::Config::Ignition(config.into())))
 }
 
-/// In a live image Ignition comes first. The disk image would overwrite its partitions, and it
-/// does not know what is to be kept.
-fn must_follow_image(snippet: &Config, own: &Provisioning, arguments: &KernelArgs) -> bool {
+/// Returns whether a snippet must be applied after the disk image is written. In a live image
+/// Ignition runs first, so the disk image would overwrite the snippet's partitions. Ignition also
+/// does not know which data must be kept.
+fn must_follow_image(
+    snippet: &Config,
+    provisioning: &Provisioning,
+    arguments: &KernelArgs,
+) -> bool {
     let partitions_target = snippet.storage.disks.iter().any(|disk| {
-        // With no install_disk, any disk that a snippet names may turn out to be the chosen one.
-        let may_be_target = own.os.disk.as_ref().is_none_or(|name| disk.device == *name);
+        // Without `install_disk`, any disk that a snippet names may turn out to be the target.
+        let may_be_target = provisioning
+            .os
+            .disk
+            .as_ref()
+            .is_none_or(|name| disk.device == *name);
         disk.device == BOOT_DISK || (may_be_target && !disk.partitions.is_empty())
     });
     let may_erase = snippet.storage.has_devices() || snippet.refers_to_others();
-    let protects_data = arguments.protects_data() || !own.kept_labels.is_empty();
-    own.boots_live_image && (partitions_target || (may_erase && protects_data))
+    let protects_data = arguments.protects_data() || !provisioning.kept_labels.is_empty();
+    provisioning.boots_live_image && (partitions_target || (may_erase && protects_data))
 }
 
 fn units() -> Vec<Unit> {
@@ -93,7 +116,8 @@ fn units() -> Vec<Unit> {
          [Service]\nExecStart={INSTALLER_PATH}\nStandardOutput=journal+console\n\
          [Install]\nWantedBy=multi-user.target\n"
     );
-    // Port 22 stays shut until the installed system is up, so that secrets are not copied into RAM.
+    // Port 22 stays closed until the installed system is up, so that nobody copies secrets into the
+    // live system's RAM.
     let ssh_port = Dropin::default()
         .with(Dropin::name, "10-sshd-port.conf")
         .with(
@@ -108,16 +132,16 @@ fn units() -> Vec<Unit> {
     ]
 }
 
-/// There is no live system for units, or for files in RAM. What a config refers to is known only
-/// then.
+/// Checks that glowplug can apply the config as PID 1, where there is no live system to run units
+/// or to hold files in RAM. A config that needs remote resources can be checked only at boot.
 fn check_as_pid_1(config: &Config, is_served: bool) -> Result<()> {
     let cas = &config.ignition.security.tls.certificate_authorities;
-    let is_whole = !config.refers_to_others()
-        && cas.iter().all(|own| own.is_embedded())
+    let is_self_contained = !config.refers_to_others()
+        && cas.iter().all(|ca| ca.is_embedded())
         && config
             .file(INSTALLER_PATH)
             .is_some_and(|script| script.contents.is_embedded());
-    if !is_whole {
+    if !is_self_contained {
         return Ok(());
     }
     let profile = profile::interpret(config.clone(), &|_| bail!("render fetches nothing"))?;
@@ -131,25 +155,30 @@ fn check_as_pid_1(config: &Config, is_served: bool) -> Result<()> {
     Ok(())
 }
 
-fn boot(cluster: &Cluster, own: &Provisioning, netboot: &Netboot, config: &Config) -> Boot {
+fn boot(
+    cluster: &Cluster,
+    provisioning: &Provisioning,
+    netboot: &Netboot,
+    config: &Config,
+) -> Boot {
     let initrd = if config.storage.has_volumes() {
         STORAGE_INITRD
     } else {
         INITRD
     };
-    let architecture = own.os.architecture;
+    let architecture = provisioning.os.architecture;
     let cache = format!(
         "/assets/{}/{}/",
         (netboot.cache_folder)(architecture),
-        own.os.version()
+        provisioning.os.version()
     );
-    let (folder, names) = match (own.live_image(), own.os.is_cached) {
+    let (folder, names) = match (provisioning.live_image(), provisioning.os.is_cached) {
         (None, _) => (
             format!("/assets/{}", own_asset(architecture, "")),
             [KERNEL, initrd],
         ),
         (Some(live), true) => (cache, live.files),
-        (Some(live), false) => ((live.url)(&own.os) + "/", live.files),
+        (Some(live), false) => ((live.url)(&provisioning.os) + "/", live.files),
     };
     let [kernel, initrd] = names.map(|name| format!("{folder}{name}"));
     let (key, endpoint) = (netboot.config_url_keys[0], &cluster.endpoint);
@@ -176,19 +205,19 @@ fn script(
     netboot: &Netboot,
     has_snippet: bool,
 ) -> String {
-    let (own, endpoint, mac) = (&machine.provisioning, &cluster.endpoint, machine.mac);
-    let mut options = own.install_options();
+    let (provisioning, endpoint, mac) = (&machine.provisioning, &cluster.endpoint, machine.mac);
+    let mut options = provisioning.install_options();
     options.ignition = Some(format!("{endpoint}/ignition?mac={mac}&os=installed"));
-    if own.os.is_cached {
-        let folder = (netboot.cache_folder)(own.os.architecture);
+    if provisioning.os.is_cached {
+        let folder = (netboot.cache_folder)(provisioning.os.architecture);
         options.release.base_url = Some(format!("{endpoint}/assets/{folder}"));
     }
     if has_snippet {
         options.snippet.push(SNIPPET_PATH.to_owned());
     }
-    // As PID 1, glowplug reads its arguments from the kernel. In a live image only this script can
-    // hand them on.
-    if !own.boots_live_image {
+    // As PID 1, glowplug reads its arguments from the kernel command line. In a live image, only
+    // this script can pass them on.
+    if !provisioning.boots_live_image {
         return script::write(&options, None, Some(After::Reboot));
     }
     let after = Some(arguments.after.unwrap_or(After::Reboot))

@@ -1,4 +1,4 @@
-//! What a machine boots before the server knows which it is.
+//! Builds the boot of a machine that the server has not identified yet.
 
 use glowplug_base::mac::Mac;
 use glowplug_base::sys::architecture::Architecture;
@@ -12,12 +12,17 @@ use super::assets::own_asset;
 use super::served_boot::report_argument;
 use crate::cluster_file::Cluster;
 
-/// For a machine that the cluster file lacks, if that asks for an inventory.
+/// Returns the boot for a machine that is not in the cluster file, when the file asks for an
+/// inventory of unknown machines.
 pub fn inventory_boot(cluster: &Cluster, mac: Mac, architecture: Architecture) -> Boot {
-    // The cluster's other arguments are about machines that are known.
-    let words = cluster.kernel_args.iter().flat_map(|own| own.split(' '));
+    // Only `console=` is passed on, because the cluster's other arguments are meant for known
+    // machines.
+    let words = cluster
+        .kernel_args
+        .iter()
+        .flat_map(|argument| argument.split(' '));
     let consoles = words.filter(|word| word.starts_with("console="));
-    let own = [
+    let required = [
         format!("initrd={INITRD}"),
         "glowplug.inventory".to_owned(),
         report_argument(&cluster.endpoint, mac),
@@ -27,12 +32,16 @@ pub fn inventory_boot(cluster: &Cluster, mac: Mac, architecture: Architecture) -
     Boot {
         kernel,
         initrd,
-        arguments: own.into_iter().chain(consoles.map(str::to_owned)).collect(),
+        arguments: required
+            .into_iter()
+            .chain(consoles.map(str::to_owned))
+            .collect(),
     }
 }
 
-/// For a boot loader that is the same for all, and leaves glowplug to ask for the rest. What the
-/// kernel itself reads cannot wait for that.
+/// Returns the kernel arguments for a boot loader that all machines share, after which glowplug
+/// asks the server for the rest. Arguments that the kernel itself reads are included, because they
+/// cannot be fetched later.
 pub fn asking_arguments(cluster: &Cluster) -> Vec<Parameter> {
     let mut words = cmdline::split(&cluster.kernel_args.join(" "));
     words.retain(|word @ (key, value)| {

@@ -1,5 +1,5 @@
-//! What a machine's `kernel_args` ask of its install. Each of glowplug's own is honoured or refused
-//! here, and not on the console of each machine.
+//! Works out what a machine's `kernel_args` mean for its install. Each `glowplug.*` argument is
+//! accepted or refused here, so that mistakes do not first appear on a machine's console.
 
 use std::net::IpAddr;
 
@@ -21,29 +21,30 @@ use super::served_boot::ServedBoot;
 use crate::cluster_file::provisioning::{PROTECTIONS, Provisioning};
 
 pub struct KernelArgs {
-    /// For the profile.
+    /// All the arguments, for the boot profile.
     pub all: Vec<String>,
-    /// The install's options among them.
+    /// The install options that the arguments set.
     pub overrides: Overrides,
     pub after: Option<After>,
-    /// Of the release that is installed.
+    /// The version of the OS release to install.
     pub version: String,
     pub uplink: Uplink,
-    /// Whether the network is whole only once the installed system's units are in force.
+    /// Whether the network is fully configured only once the installed system's network units are
+    /// active.
     pub needs_units: bool,
     pub addresses: Vec<IpAddr>,
 }
 
 impl KernelArgs {
-    /// `served` is what glowplug-server wants of this boot.
+    /// Reads a machine's arguments. `served` holds what glowplug-server adds to this boot.
     pub fn read(
-        own: &Provisioning,
+        provisioning: &Provisioning,
         of_cluster: &[String],
         served: Option<&ServedBoot<'_>>,
     ) -> Result<Self> {
-        let provisioner = own.os.provisioner;
+        let provisioner = provisioning.os.provisioner;
         let mut inherited = protections(
-            &split(&own.kernel_args.join(" ")),
+            &split(&provisioning.kernel_args.join(" ")),
             split(&of_cluster.join(" ")),
         );
         if let Installer::Own(installer) = provisioner.installer()
@@ -57,7 +58,12 @@ impl KernelArgs {
             );
             inherited.clear();
         }
-        let mut all = [own.kernel_args.clone(), own.network_args.clone(), inherited].concat();
+        let mut all = [
+            provisioning.kernel_args.clone(),
+            provisioning.network_args.clone(),
+            inherited,
+        ]
+        .concat();
         if let Some(served) = served.filter(|_| provisioner.netboot().is_some()) {
             ensure!(
                 all.concat().matches('"').count().is_multiple_of(2),
@@ -67,24 +73,25 @@ impl KernelArgs {
         }
         let mut words = split(&all.join(" "));
         ensure!(
-            arguments::in_own_words(&words).is_ok_and(|own| own == words),
+            arguments::in_own_words(&words).is_ok_and(|translated| translated == words),
             "they start another installer's install; use os, install_disk and keep_partitions"
         );
         words
             .iter()
-            .try_for_each(|word| check_reaches_install(own, word))?;
-        // What iPXE is yet to expand cannot be judged.
+            .try_for_each(|word| check_reaches_install(provisioning, word))?;
+        // Arguments with iPXE variables cannot be checked, because their values are not known yet.
         words.retain(|word| !has_variable(word));
         let arguments = Arguments::parse(&words)?;
-        // The other installers know more forms than glowplug does.
+        // A parse error matters only for glowplug's installer, because other installers accept more
+        // forms.
         let network = match arguments::network(&words) {
-            Err(_) if !own.boots_glowplug() => NetworkPlan::default(),
+            Err(_) if !provisioning.boots_glowplug() => NetworkPlan::default(),
             plan => plan?,
         };
         let version = if arguments.install.flags.is_empty() {
-            own.os.version().to_owned()
+            provisioning.os.version().to_owned()
         } else {
-            let args = arguments.over(own.install_options())?;
+            let args = arguments.over(provisioning.install_options())?;
             args.install(args.source(|_| String::new())?)?
                 .source
                 .release
@@ -96,12 +103,12 @@ impl KernelArgs {
             after: arguments.after,
             version,
             uplink: network.uplink(),
-            needs_units: own.boots_glowplug() && network.needs_units(),
+            needs_units: provisioning.boots_glowplug() && network.needs_units(),
             addresses: network.fixed_addresses().collect(),
         })
     }
 
-    /// For an install that no iPXE comes before.
+    /// Returns the arguments for an install that is not booted through iPXE.
     pub fn without_ipxe(&self) -> Result<Vec<Parameter>> {
         let (unknown, words): (Vec<_>, _) = split(&self.all.join(" "))
             .into_iter()
@@ -116,7 +123,7 @@ impl KernelArgs {
         Ok(words)
     }
 
-    /// Whether something on the disks is to outlive the install.
+    /// Returns whether some data on the disks must survive the install.
     pub fn protects_data(&self) -> bool {
         let args = &self.overrides.args;
         args.dry_run
@@ -127,19 +134,21 @@ impl KernelArgs {
     }
 }
 
-/// The cluster's protections that a machine's own arguments do not speak of.
-fn protections(own: &[Parameter], of_cluster: Vec<Parameter>) -> Vec<String> {
+/// Returns the cluster's data-protecting arguments that the machine's own arguments do not already
+/// set.
+fn protections(of_machine: &[Parameter], of_cluster: Vec<Parameter>) -> Vec<String> {
     let has = |name: &str| {
-        own.iter()
+        of_machine
+            .iter()
             .any(|(key, _)| option_name(key).as_deref() == Some(name))
     };
     let is_inherited = |word: &Parameter| match option_name(&word.0).as_deref() {
-        Some("keep-partition" | "keep-number") => !own.contains(word),
-        Some("exclude-majors") => !own.contains(word) && has("smallest"),
+        Some("keep-partition" | "keep-number") => !of_machine.contains(word),
+        Some("exclude-majors") => !of_machine.contains(word) && has("smallest"),
         Some(name) => PROTECTIONS.contains(&name) && !has(name),
         None => false,
     };
-    let written = |(key, value): Parameter| match value {
+    let to_text = |(key, value): Parameter| match value {
         Some(value) if value.contains(' ') => format!("{key}=\"{value}\""),
         Some(value) => format!("{key}={value}"),
         None => key,
@@ -147,7 +156,7 @@ fn protections(own: &[Parameter], of_cluster: Vec<Parameter>) -> Vec<String> {
     of_cluster
         .into_iter()
         .filter(is_inherited)
-        .map(written)
+        .map(to_text)
         .collect()
 }
 
@@ -155,12 +164,12 @@ fn has_variable((_, value): &Parameter) -> bool {
     value.as_ref().is_some_and(|value| value.contains("${"))
 }
 
-fn check_reaches_install(own: &Provisioning, word @ (key, _): &Parameter) -> Result<()> {
+fn check_reaches_install(provisioning: &Provisioning, word @ (key, _): &Parameter) -> Result<()> {
     typos::check_name(key)?;
     let (Some(name), key) = (option_name(key), text::excerpt(key)) else {
         return Ok(());
     };
-    let id = own.os.provisioner.id();
+    let id = provisioning.os.provisioner.id();
     ensure!(
         name != "os",
         "{key} would not change the machine's config; use the key os"
@@ -171,14 +180,14 @@ fn check_reaches_install(own: &Provisioning, word @ (key, _): &Parameter) -> Res
     );
     ensure!(
         !matches!(name.as_str(), "medium" | "server"),
-        "{key} is an ISO's own; leave it out"
+        "{key} is only for booting from an ISO; leave it out"
     );
-    match own.os.provisioner.installer() {
+    match provisioning.os.provisioner.installer() {
         Installer::Own(installer) => bail!(
             "{key} cannot be honoured by {id}, whose {} erases the whole disk; give this machine other kernel_args",
             installer.recipe
         ),
-        Installer::Glowplug(netboot) if own.boots_live_image => {
+        Installer::Glowplug(netboot) if provisioning.boots_live_image => {
             ensure!(
                 !matches!(name.as_str(), "log" | "ntp"),
                 "{key} cannot be honoured by {}'s PXE image; leave it out, or use installer: glowplug",

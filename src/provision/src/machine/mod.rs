@@ -1,7 +1,7 @@
-//! What each machine boots, as a pure function of the cluster file.
+//! Works out what each machine boots, as a pure function of the cluster file.
 //!
-//! `served` answers for one machine, and `all` adds the checks across machines. Nothing here
-//! reads or writes a file, or knows Matchbox's names for them.
+//! `served` handles one machine, and `all` adds the checks across machines. This module never reads
+//! or writes a file, and does not know Matchbox's file names.
 
 mod assets;
 mod install_profile;
@@ -34,20 +34,20 @@ pub use served_boot::ServedBoot;
 pub use setup::Setups;
 pub use stages::Stages;
 
-/// One boot of a machine of glowplug-server's.
+/// Returns the stages for one boot of a machine that glowplug-server serves.
 pub fn served(cluster: &Cluster, machine: &Machine, boot: &ServedBoot<'_>) -> Result<Stages> {
     let arguments = KernelArgs::read(&machine.provisioning, &cluster.kernel_args, Some(boot))?;
     stages::of(cluster, machine, &arguments)
 }
 
-/// What a machine's install boot would be given.
+/// The kernel arguments and configs that a machine's install boot would get.
 pub struct Direct {
     pub words: Vec<Parameter>,
     pub install_config: glowplug_ignition::Config,
     pub installed_config: String,
 }
 
-/// For an install that glowplug runs by itself, with no live image around it.
+/// Returns the inputs for an install that glowplug runs directly, without a live image.
 pub fn direct(cluster: &Cluster, machine: &Machine) -> Result<Direct> {
     let mut machine = machine.clone();
     machine.provisioning.boots_live_image = false;
@@ -66,43 +66,52 @@ pub fn direct(cluster: &Cluster, machine: &Machine) -> Result<Direct> {
     }
 }
 
-/// In the order of the cluster's machines. A typed config is far larger than its text, so only what
-/// `keep` makes of each is held.
+/// Builds every machine's stages, in the cluster's order. A typed config is far larger than its
+/// text, so only the result of `keep` is held in memory.
 pub fn all<T>(cluster: &Cluster, keep: impl Fn(&Machine, Stages) -> T) -> Result<Vec<T>> {
-    let (mut all, mut mistakes) = (Vec::new(), Vec::new());
-    let (mut known, mut holders, mut releases) = (HashMap::new(), HashMap::new(), BTreeMap::new());
+    let (mut results, mut mistakes) = (Vec::new(), Vec::new());
+    let (mut parsed_arguments, mut holders, mut releases) =
+        (HashMap::new(), HashMap::new(), BTreeMap::new());
     let served = cluster
         .served
         .as_ref()
         .map(|_| ServedBoot::longest(&cluster.endpoint));
     for machine in &cluster.machines {
-        let (own, name) = (&machine.provisioning, &machine.member.name);
-        let (id, line) = (own.os.provisioner.id(), own.kernel_args_line);
-        // Most machines share theirs, which are read, and found wrong, only once.
+        let (provisioning, name) = (&machine.provisioning, &machine.member.name);
+        let (id, line) = (
+            provisioning.os.provisioner.id(),
+            provisioning.kernel_args_line,
+        );
+        // Most machines share their kernel arguments, so each set is parsed and reported only once.
         let key = (
-            (&own.kernel_args, &own.network_args),
+            (&provisioning.kernel_args, &provisioning.network_args),
             id,
-            own.boots_live_image,
-            &own.os.disk,
-            own.os.version(),
+            provisioning.boots_live_image,
+            &provisioning.os.disk,
+            provisioning.os.version(),
         );
         let read = || {
-            let note =
+            let record_mistake =
                 |error| mistakes.push(format!("line {line}: the kernel_args of {name}: {error:#}"));
-            KernelArgs::read(own, &cluster.kernel_args, served.as_ref())
-                .map_err(note)
+            KernelArgs::read(provisioning, &cluster.kernel_args, served.as_ref())
+                .map_err(record_mistake)
                 .ok()
         };
-        let Some(arguments) = known.entry(key).or_insert_with(read) else {
+        let Some(arguments) = parsed_arguments.entry(key).or_insert_with(read) else {
             continue;
         };
-        if let Some(netboot) = own.os.provisioner.netboot().filter(|_| served.is_none()) {
+        if let Some(netboot) = provisioning
+            .os
+            .provisioner
+            .netboot()
+            .filter(|_| served.is_none())
+        {
             releases.insert((id, arguments.version.clone()), netboot.system);
         }
         match claim_addresses(machine, arguments, &mut holders)
             .and_then(|()| stages::of(cluster, machine, arguments))
         {
-            Ok(stages) => all.push(keep(machine, stages)),
+            Ok(stages) => results.push(keep(machine, stages)),
             Err(error) => mistakes.push(format!("line {}: {name}: {error:#}", machine.line)),
         }
     }
@@ -110,10 +119,11 @@ pub fn all<T>(cluster: &Cluster, keep: impl Fn(&Machine, Stages) -> T) -> Result
     for ((_, version), system) in releases {
         warn_of_old_release(system, &version);
     }
-    Ok(all)
+    Ok(results)
 }
 
-/// Matchbox 0.10 serves spec 3.3, so such a release is not beyond reach.
+/// Warns if the release cannot read the spec that Matchbox serves. This is not an error, because
+/// Matchbox 0.10 serves spec 3.3.
 fn warn_of_old_release(system: &dyn System, version: &str) {
     if system
         .check_config(version, &ignition_config::as_served(), Uplink::Port)
@@ -164,8 +174,8 @@ mod tests {
     use super::*;
     use crate::cluster_file::ReadOptions;
 
-    fn stages(more: [&str; 2]) -> Result<Vec<Stages>> {
-        let [first, second] = more;
+    fn stages(settings: [&str; 2]) -> Result<Vec<Stages>> {
+        let [first, second] = settings;
         let file = format!(
             "cluster_name: a\nmatchbox_http_endpoint: http://m\nssh_authorized_key: ssh-rsa AAAA\n\
              kubeconfig: /etc/kubernetes/kubeconfig\n\
@@ -208,11 +218,11 @@ mod tests {
 
     #[test]
     fn each_machine_boots_its_own_systems_installer() {
-        let own = [
+        let settings = [
             "kernel_args: [quiet]",
             "os: fedora-atomic, install_disk: sda, kernel_args: []",
         ];
-        let [flatcar, fedora] = &stages(own).unwrap()[..] else {
+        let [flatcar, fedora] = &stages(settings).unwrap()[..] else {
             panic!()
         };
         assert_eq!(flatcar.boot.kernel, "/assets/glowplug/glowplug-vmlinuz");
@@ -229,8 +239,8 @@ mod tests {
     }
 
     #[test]
-    fn what_a_machine_could_not_honour_is_refused() {
-        for (own, cause) in [
+    fn settings_that_a_machine_cannot_apply_are_refused() {
+        for (settings, cause) in [
             (
                 ["os: fedora-atomic, install_disk: sda", ""],
                 "whose kickstart erases",
@@ -242,7 +252,7 @@ mod tests {
             ),
             (["node_ip: 192.0.2.1"; 2], "is also the address of w1"),
         ] {
-            let error = format!("{:#}", stages(own).err().unwrap());
+            let error = format!("{:#}", stages(settings).err().unwrap());
             assert!(error.contains(cause), "{error}");
         }
     }

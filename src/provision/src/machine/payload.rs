@@ -1,4 +1,4 @@
-//! What every installed machine is given, whichever OS carries it.
+//! Builds the files, downloads and units that every installed machine gets, whatever its OS.
 
 use std::collections::HashSet;
 
@@ -19,8 +19,8 @@ use glowplug_installer::os::provisioner::Payload;
 use super::assets::own_asset;
 use crate::cluster_file::{Cluster, Machine};
 
-/// glowplug itself, as `mirror` places it.
-pub fn own_binary(cluster: &Cluster, machine: &Machine) -> Fetch {
+/// Returns the download of the glowplug binary, from the path where `mirror` puts it.
+pub fn glowplug_binary(cluster: &Cluster, machine: &Machine) -> Fetch {
     let path = own_asset(machine.provisioning.os.architecture, BINARY);
     Fetch {
         url: format!("{}/assets/{path}", cluster.endpoint),
@@ -41,7 +41,7 @@ pub fn of(cluster: &Cluster, machine: &Machine) -> Result<Payload> {
     );
     let downloads: Vec<_> = cluster.downloads_of(machine).collect();
     let installed: Value = (downloads.iter())
-        .map(|own| (own.program.key(), &*own.cache_path))
+        .map(|download| (download.program.key(), &*download.cache_path))
         .collect();
     let files = [
         (DEFAULT_PATH, 0o600, settings),
@@ -73,7 +73,8 @@ pub fn of(cluster: &Cluster, machine: &Machine) -> Result<Payload> {
     Ok(payload)
 }
 
-/// Leaves the downloads to a unit, since Ignition runs before the system has its network units.
+/// Moves the downloads from Ignition to a systemd unit, because Ignition runs before the system's
+/// network units are active.
 pub fn fetching_later(mut payload: Payload) -> Result<Payload> {
     let list = serde_json::to_string(&std::mem::take(&mut payload.fetches))?;
     payload.files.push((fetches::PATH.to_owned(), 0o600, list));
@@ -81,7 +82,8 @@ pub fn fetching_later(mut payload: Payload) -> Result<Payload> {
     Ok(payload)
 }
 
-/// A proxy cannot reach the cluster's own addresses, so they are always excepted.
+/// Returns the machine's proxy and CA settings. A proxy cannot reach the cluster's own addresses,
+/// so they are always added to `no_proxy`.
 pub fn outbound(cluster: &Cluster, machine: &Machine) -> Outbound {
     let mut outbound = machine.provisioning.os.outbound.clone();
     if outbound.proxies.is_empty() {
@@ -96,12 +98,22 @@ pub fn outbound(cluster: &Cluster, machine: &Machine) -> Outbound {
         }
         Credentials::Bootstrap { server, .. } => urls.extend(server.clone()),
     }
-    if let Some(own) = node.controller.as_ref().filter(|_| machine.is_controller) {
-        signers.extend(&own.etcd_signer);
-        urls.extend(own.secrets.server.iter().map(|own| own.url.to_string()));
+    if let Some(controller) = node.controller.as_ref().filter(|_| machine.is_controller) {
+        signers.extend(&controller.etcd_signer);
+        urls.extend(
+            controller
+                .secrets
+                .server
+                .iter()
+                .map(|server| server.url.to_string()),
+        );
     }
     let signers = signers.iter().filter(|_| cluster.served.is_none());
-    urls.extend(signers.flat_map(|own| own.urls()).map(ToString::to_string));
+    urls.extend(
+        signers
+            .flat_map(|signer| signer.urls())
+            .map(ToString::to_string),
+    );
     let networks = &cluster.node.networks;
     let except = &mut outbound.proxies.except;
     except.extend(["localhost", "127.0.0.1", "::1", ".svc"].map(str::to_owned));
@@ -113,7 +125,7 @@ pub fn outbound(cluster: &Cluster, machine: &Machine) -> Outbound {
             .filter_map(|url| Some(names::host_and_port(url)?.0)),
     );
     let mut seen = HashSet::new();
-    except.retain(|own| seen.insert(own.clone()));
+    except.retain(|host| seen.insert(host.clone()));
     outbound
 }
 
@@ -123,16 +135,18 @@ pub fn has_cilium(cluster: &Cluster) -> bool {
 
 fn sysctl_settings(cluster: &Cluster) -> String {
     let mut settings = "net.ipv4.ip_forward = 1\n".to_owned();
-    // systemd turns the filter on for each new port, which drops the packets of Cilium's pods.
+    // systemd turns on reverse path filtering for each new interface, which drops the packets of
+    // Cilium's pods.
     if has_cilium(cluster) {
         settings += "net.ipv4.conf.lxc*.rp_filter = 0\nnet.ipv4.conf.cilium_*.rp_filter = 0\n";
     }
     settings
 }
 
-/// Adds what glowplug's installer would have, for a system that installs itself.
+/// Adds the node agent for an OS that installs itself. On other systems, glowplug's installer adds
+/// it.
 pub fn add_agent(payload: &mut Payload, cluster: &Cluster, machine: &Machine) {
-    payload.fetches.push(own_binary(cluster, machine));
+    payload.fetches.push(glowplug_binary(cluster, machine));
     payload.units.extend(units::NODE);
     if let Some(controller) = &cluster.node_of(machine).controller
         && machine.is_controller
@@ -163,7 +177,7 @@ fn fetch(cluster: &Cluster, machine: &Machine, download: &Download) -> Fetch {
     }
 }
 
-/// So that a change to it alone leaves workers as they are.
+/// Removes the control plane's settings, so that changing only those leaves workers untouched.
 fn leave_out_control_plane(settings: &mut Map<String, Value>) {
     let mut keep = |key: &str, is_kept: &dyn Fn(&str) -> bool| {
         if let Some(Value::Object(parts)) = settings.get_mut(key) {
@@ -180,7 +194,12 @@ fn leave_out_control_plane(settings: &mut Map<String, Value>) {
 
 pub fn node_settings(cluster: &Cluster, machine: &Machine) -> Value {
     let (mut settings, node) = (cluster.shared_settings.clone(), cluster.node_of(machine));
-    settings.extend(machine.node.iter().flat_map(|own| own.shared.clone()));
+    settings.extend(
+        machine
+            .node
+            .iter()
+            .flat_map(|overrides| overrides.shared.clone()),
+    );
     settings
         .entry("kubelet_config")
         .and_modify(|typed| *typed = node.kubelet.overrides.clone().into());
@@ -190,7 +209,7 @@ pub fn node_settings(cluster: &Cluster, machine: &Machine) -> Value {
     }
     settings.insert("node_name".into(), machine.member.domain.as_str().into());
     settings.insert("cluster_dns".into(), json!(node.kubelet.cluster_dns));
-    // Written out, so that whichever glowplug the node runs gives it the same.
+    // The versions are written out, so that every glowplug release on the node uses the same ones.
     let baseline = &node.baseline;
     settings.insert("defaults".into(), baseline.defaults.name().into());
     settings.insert(
@@ -204,7 +223,12 @@ pub fn node_settings(cluster: &Cluster, machine: &Machine) -> Value {
         Some(controller) if machine.is_controller => {
             settings.insert("role".into(), "controller".into());
             settings.extend(cluster.controller_settings.clone());
-            settings.extend(machine.node.iter().flat_map(|it| it.of_controller.clone()));
+            settings.extend(
+                machine
+                    .node
+                    .iter()
+                    .flat_map(|overrides| overrides.of_controller.clone()),
+            );
             if let Some(folder) = machine.provisioning.os.provisioner.trusted_certs_dir() {
                 settings.entry("trusted_certs_dir").or_insert(folder.into());
             }

@@ -1,5 +1,5 @@
-//! The kernel arguments that glowplug-server adds to an install boot, so that no accident erases a
-//! machine.
+//! The kernel arguments that glowplug-server adds to an install boot, so that a machine is never
+//! erased by accident.
 
 use anyhow::{Result, bail};
 
@@ -13,13 +13,14 @@ const CACHE_WAIT_SECONDS: u32 = 3600;
 pub struct ServedBoot<'a> {
     pub endpoint: &'a str,
     pub mac: Mac,
-    /// Set only while a `reinstall` is in force.
+    /// The ID of the install, which is set only while a `reinstall` is pending.
     pub install_id: Option<&'a str>,
     pub awaits_cache: bool,
 }
 
 impl<'a> ServedBoot<'a> {
-    /// One with every argument, which stands for all when a cluster file is checked.
+    /// Returns a boot with every optional argument. It stands in for all boots when a cluster file
+    /// is checked.
     pub(super) fn longest(endpoint: &'a str) -> Self {
         Self {
             endpoint,
@@ -29,8 +30,8 @@ impl<'a> ServedBoot<'a> {
         }
     }
 
-    /// Those that follow the user's `own`.
-    pub(super) fn arguments(&self, own: &[Parameter]) -> Result<Vec<String>> {
+    /// Returns the arguments to append after the user's arguments.
+    pub(super) fn arguments(&self, user_arguments: &[Parameter]) -> Result<Vec<String>> {
         let mut added = vec![
             "glowplug.if-installed=keep".to_owned(),
             report_argument(self.endpoint, self.mac),
@@ -43,17 +44,18 @@ impl<'a> ServedBoot<'a> {
             None => added.push("glowplug.first-install".to_owned()),
         }
         let mut awaits_cache = self.awaits_cache;
-        for (key, value) in own {
+        for (key, value) in user_arguments {
             let is_keep = value
                 .as_ref()
-                .is_some_and(|own| own.eq_ignore_ascii_case("keep"));
+                .is_some_and(|value| value.eq_ignore_ascii_case("keep"));
             match option_name(key).as_deref() {
                 Some("if-installed") if is_keep => {}
                 Some("if-installed" | "install-id" | "first-install" | "replace-damaged") => bail!(
                     "{key} would let an edit of this file erase machines; leave it out, and use glowplug-server reinstall"
                 ),
                 Some("report") => bail!("the server sets {key} itself; leave it out"),
-                // If install_disk changes, the finished install is one of the others.
+                // This is turned off because, if `install_disk` changes, the existing install
+                // counts as one of the other installs and would be cleared.
                 Some("clear-other-installs") if self.install_id.is_none() => {
                     added.push(format!("{key}=no"));
                 }

@@ -1,4 +1,5 @@
-//! The digests of the settings that only an install applies, by which an edit is known to take one.
+//! Computes digests of the settings that only an install applies. A changed digest shows that an
+//! edit needs a reinstall.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use crate::cluster_file::{Cluster, Machine};
 
 pub struct Setups<'a> {
     cluster: &'a Cluster,
-    /// Most machines share their snippets.
+    /// A cache of snippet digests, because most machines share their snippets.
     snippet_digests: HashMap<*const [Arc<Config>], String>,
 }
 
@@ -27,26 +28,28 @@ impl<'a> Setups<'a> {
         }
     }
 
-    /// By the keys of the table of settings. The values are stored, so none may change its form.
+    /// Returns the digests, indexed by setting name. The values are stored, so their format must
+    /// never change.
     pub fn of(&mut self, machine: &Machine) -> Digests {
         let (provisioning, os) = (&machine.provisioning, &machine.provisioning.os);
         let [snippets, install_snippets] = [&os.snippets, &os.install_snippets].map(|list| {
-            let whole = || digest(&list.iter().map(ToString::to_string).collect::<String>());
+            let digest_of_list =
+                || digest(&list.iter().map(ToString::to_string).collect::<String>());
             (self
                 .snippet_digests
                 .entry(Arc::as_ptr(list))
-                .or_insert_with(whole))
+                .or_insert_with(digest_of_list))
             .clone()
         });
         let kernel_args = provisioning.kernel_args.join(" ");
-        let typed_network = cmdline::split(&kernel_args).into_iter().filter(is_network);
-        let typed_network =
-            typed_network.map(|(key, value)| format!("{key}={}", value.unwrap_or_default()));
+        let network_in_kernel_args = cmdline::split(&kernel_args).into_iter().filter(is_network);
+        let network_in_kernel_args = network_in_kernel_args
+            .map(|(key, value)| format!("{key}={}", value.unwrap_or_default()));
         let network: Vec<_> = provisioning
             .network_args
             .iter()
             .cloned()
-            .chain(typed_network)
+            .chain(network_in_kernel_args)
             .collect();
         let outbound = payload::outbound(self.cluster, machine);
         let channel_key = os

@@ -1,4 +1,4 @@
-//! What one machine is served at each stage of its life.
+//! Builds what one machine is served for its install boot and for its installed system.
 
 use anyhow::{Context, Result, ensure};
 
@@ -11,7 +11,7 @@ use super::{install_profile, payload};
 use crate::cluster_file::{Cluster, Machine};
 
 pub struct Stages {
-    /// What it boots to be installed, with its whole command line.
+    /// The boot that installs the machine, with its complete kernel command line.
     pub boot: Boot,
     pub install_config: Config,
     pub installed_config: Config,
@@ -60,7 +60,7 @@ pub fn of(cluster: &Cluster, machine: &Machine, arguments: &KernelArgs) -> Resul
     })
 }
 
-/// Refuses now what the install would.
+/// Refuses a config now if the install would refuse it later.
 fn installable(config: Config, arguments: &KernelArgs, netboot: &Netboot) -> Result<Config> {
     if let Config::Ignition(config) = &config {
         ensure!(
@@ -74,7 +74,8 @@ fn installable(config: Config, arguments: &KernelArgs, netboot: &Netboot) -> Res
     Ok(config)
 }
 
-/// As the kernel will see the line, once iPXE has expanded it.
+/// Checks the length of the command line as the kernel will see it, after iPXE expands its
+/// variables.
 fn check_length(arguments: &[String]) -> Result<()> {
     let line = arguments
         .join(" ")
