@@ -42,7 +42,7 @@ pub fn check_others(fields: &mut Fields<'_>) {
     for key in settings::read_by(Reader::Nobody) {
         fields.get(key).inspect(|field| {
             warn!(
-                "line {}: {key} is a Typhoon variable, and has no effect here",
+                "line {}: {key} is Typhoon's variable, and has no effect here",
                 field.node.line
             )
         });
