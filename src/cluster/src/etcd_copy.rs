@@ -1,37 +1,40 @@
-//! What the server knows of one machine's copy of etcd's data.
+//! What the server knows about one machine's copy of etcd's data.
 
 use serde::{Deserialize, Serialize};
 
-/// In the order in which a copy goes through them.
+/// The state of a machine's etcd data. The variants are in the order that a machine goes through
+/// them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum EtcdCopy {
-    /// It has never had one.
+    /// The machine has never had etcd data.
     Absent,
-    /// It is a controller that may run etcd, and has not said.
+    /// The machine is a controller that may run etcd, but it has not reported whether it does.
     Unknown,
-    /// It was told that it may start a new cluster, and has not said that it did.
+    /// The server has allowed the machine to start a new etcd cluster, and the machine has not yet
+    /// reported that it did.
     Starting,
     Held,
-    /// It had one, or may have, on a disk that is gone. etcd may still count it as a member.
+    /// The machine had, or may have had, etcd data on a disk that is gone. etcd may still count the
+    /// machine as a member.
     Lost,
 }
 
-/// What a controller says of its running member.
+/// The health of an etcd member, as its controller reports it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum EtcdHealth {
-    /// It reads through a quorum of so many voting members.
+    /// The member answers quorum reads. `voters` is the number of voting members in the cluster.
     Serving { voters: u8 },
-    /// It is down, has no quorum, or is still a learner.
+    /// The member is down, has no quorum, or is still a learner.
     NotServing,
 }
 
 #[derive(Clone, Copy)]
 pub enum EtcdEvent {
-    /// It has, or may have, a controller's certificates.
+    /// The machine has, or may have, a controller's certificates.
     MayRun,
-    /// Its node has said whether it holds etcd's data.
+    /// The node has reported whether it holds etcd data.
     Reported(bool),
     ToldToStart,
     DiskReplaced,

@@ -1,4 +1,4 @@
-//! Who a machine is, and the names by which it and the API are known.
+//! A machine's identity, and the names under which the machine and the API are reached.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -7,21 +7,21 @@ use serde::{Deserialize, Serialize};
 
 use crate::kube::names;
 
-/// Only an install or an approval changes a running machine's.
+/// Who a machine is. For a running machine, only an install or an approval changes this.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Identity {
     pub domain: String,
     pub is_controller: bool,
-    /// Those of its network ports.
+    /// The MAC addresses of the machine's network ports.
     pub macs: Vec<String>,
 }
 
-/// A rollout changes these.
+/// A machine's addresses and API names. Unlike its `Identity`, a rollout can change them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Names {
-    /// Its `node_ip`.
+    /// The machine's `node_ip` setting.
     pub addresses: Vec<IpAddr>,
-    /// Where its kubelet reaches the API.
+    /// The URL at which the machine's kubelet reaches the API.
     pub api_url: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub control_plane: Option<ControlPlaneNames>,
@@ -31,11 +31,12 @@ pub struct Names {
 pub struct ControlPlaneNames {
     /// The names in the API server's certificate that all controllers share.
     pub api: BTreeSet<String>,
-    /// The same for etcd's.
+    /// The names in etcd's certificate that all controllers share.
     pub etcd: BTreeSet<String>,
-    /// The issuer of the tokens that it signs.
+    /// The issuer of the service-account tokens that this controller signs.
     pub issuer: String,
-    /// The other issuers that it accepts, each with the last time that one was known to sign.
+    /// The other issuers whose tokens this controller accepts. Each value is the last time that the
+    /// issuer was known to sign tokens.
     pub accepted_issuers: BTreeMap<String, i64>,
 }
 
@@ -58,8 +59,8 @@ impl Names {
         names::host_and_port(&self.api_url).map(|(host, _)| host)
     }
 
-    /// The names of a node that has gone from these to `new` by itself. A controller then keeps its
-    /// former API names, and goes on accepting its former issuer.
+    /// Returns the names that a node has after it changes to `new` outside a rollout. A controller
+    /// then keeps its former API names, and still accepts its former issuer.
     pub fn followed_by(&self, new: &Self, now: i64) -> Self {
         let mut next = new.clone();
         if let Some((next, old)) = next.control_plane.as_mut().zip(self.control_plane.as_ref()) {

@@ -1,11 +1,11 @@
-//! The rules for changing a cluster, with no I/O.
+//! The rules for changing a cluster. This crate does no I/O.
 //!
 //! - `settings` is the table of every key that a cluster file or a node's settings can have.
-//! - `lifecycle` and `etcd_copy` are the states of a machine and of its etcd data.
-//! - `running` describes what the cluster runs now, and what the cluster file wants.
-//! - `guard` judges an action against that. Only what it approves can be carried out.
-//! - `kube` has Kubernetes's rules for names and values, and the files that it reads.
-//! - `protocol` is what a node and the server say to each other.
+//! - `lifecycle` and `etcd_copy` are the state machines of a machine and of its etcd data.
+//! - `running` describes what the cluster runs now, and what the cluster file asks for.
+//! - `guard` checks an action against that description. Only an approved action can be carried out.
+//! - `kube` has Kubernetes's rules for names and values, and generates its config files.
+//! - `protocol` defines the messages between a node and the server.
 
 pub mod etcd_copy;
 pub mod guard;

@@ -1,39 +1,44 @@
-//! A machine's state, which only `State::apply` changes.
+//! The state machine of one machine. Only `State::apply` changes the state.
 //!
-//! The two events that take a machine away, a reinstall and a retirement, need the guard's approval.
+//! Two events take a machine out of the cluster: a reinstall and a retirement. Both need the
+//! guard's approval.
 
 use serde::{Deserialize, Serialize};
 
 use super::guard::approval::{Approved, Erasure, Retirement};
 
-/// How long a reinstall stays in force, and how long a machine's address admits a key.
+/// How long a reinstall order stays valid. It is also the length of the enrolment window, during
+/// which a key can be admitted because it comes from the machine's address.
 pub const WINDOW_SECONDS: i64 = 86_400;
-/// A clock that goes back further than this closes a window, instead of making it longer.
+/// If the clock goes back to more than this long before a window opened, the window closes instead
+/// of growing longer.
 pub const CLOCK_SLACK_SECONDS: i64 = 300;
 
-/// It is stored as JSON. Times are Unix seconds.
+/// A machine's state, which the server stores as JSON. Times are in Unix seconds.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(tag = "state", rename_all = "snake_case")]
 pub enum State {
-    /// It has not been installed. A network boot installs it if its disk is blank.
+    /// The machine has not been installed. A network boot installs it if its disk is blank.
     Listed {
-        /// When the enrolment window opened, while that is open.
+        /// When the enrolment window opened. `None` if the window is closed.
         window: Option<i64>,
-        /// When its installer started, unless that has failed since.
+        /// When the installer started. `None` if it has not started, or has failed.
         booted_at: Option<i64>,
     },
-    /// Its first install found data on the disk. It boots from that disk until a reinstall.
+    /// The first install found data on the disk. The machine boots from that disk until it is
+    /// reinstalled.
     Occupied,
-    /// It still runs the system that it had when its cluster was imported.
+    /// The machine still runs the OS that it had when its cluster was imported.
     Imported,
-    /// It has a system, and no admitted key.
+    /// The machine has been installed, but its key has not been admitted.
     Installed {
         window: Option<i64>,
     },
     Enrolled,
-    /// Its next network boot erases it.
+    /// The machine will be erased at its next network boot.
     Reinstalling(Reinstall),
-    /// Its reinstall ended without an install. It may still run, but its key stays forgotten.
+    /// The reinstall order ended before the machine was installed. The machine may still be
+    /// running, but the server no longer trusts its key.
     Lapsed {
         forgotten_key: String,
     },
@@ -44,26 +49,28 @@ pub enum State {
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Reinstall {
-    /// The installer erases a finished install only if that has another id.
+    /// The installer erases a finished install only if that install has a different id.
     pub install_id: String,
     pub ordered_at: i64,
     pub booted_at: Option<i64>,
-    /// The operator has given up the running control plane, so the other machines need not suit it.
+    /// Whether the operator is replacing the whole running control plane. If so, other machines
+    /// need not be compatible with the old one.
     pub replaces_cluster: bool,
-    /// What `reinstall --cancel` goes back to.
+    /// The state that `reinstall --cancel` restores.
     pub before: Box<State>,
     pub forgotten_key: Option<String>,
 }
 
 pub enum Event {
-    /// The cluster file lists it again, or with another name or network card.
+    /// The machine is back in the cluster file, or has a new name or network card there.
     Relisted {
         opens_window: bool,
         is_new_card: bool,
     },
-    /// The cluster file has dropped it, or given it another name or network port.
+    /// The machine was removed from the cluster file, or has a new name or MAC address there. That
+    /// ends any reinstall order.
     OrderOutdated,
-    /// The cluster file gives it another `install_disk`, which may be blank.
+    /// The cluster file gives the machine a different `install_disk`, which may be blank.
     OtherDiskNamed,
     Imported,
     InstallerStarted,
@@ -71,28 +78,28 @@ pub enum Event {
     InstallFailed,
     DiskOccupied,
     KeyAdmitted,
-    /// A restore has learnt that the machine has been installed since the backup.
+    /// A restore has found that the machine was installed after the backup was taken.
     InstalledSinceBackup,
     ReinstallOrdered {
         approval: Approved<Erasure>,
         install_id: String,
         forgotten_key: Option<String>,
     },
-    /// The operator has given up the control plane by the reinstall of another controller.
+    /// The operator has chosen to replace the control plane, by reinstalling another controller.
     ClusterReplaced,
     ReinstallCancelled,
     Retired(Approved<Retirement>),
-    /// The window has closed, or a restore has closed it.
+    /// The window has expired, or a restore has closed it.
     DeadlinePassed,
 }
 
-/// What a network boot gets.
+/// What the server tells a machine to do when it boots from the network.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BootOffer<'a> {
     Disk,
-    /// An install that goes ahead only on a blank disk.
+    /// Install, but only if the disk is blank.
     FirstInstall,
-    /// With the install id.
+    /// Erase the disk and install. The value is the install id.
     Reinstall(&'a str),
 }
 
@@ -104,7 +111,7 @@ impl State {
         }
     }
 
-    /// An event that means nothing in this state leaves it as it is.
+    /// Returns the state after `event`. An event that does not apply to this state changes nothing.
     pub fn apply(self, event: Event, now: i64) -> Self {
         match (self, event) {
             (Self::Retired { at }, Event::Retired(_)) => Self::Retired { at },
@@ -174,7 +181,7 @@ impl State {
         }
     }
 
-    /// When its enrolment window or its reinstall began, if either is open.
+    /// Returns when the open enrolment window or the pending reinstall began, if there is one.
     pub fn window(&self) -> Option<i64> {
         match self {
             Self::Listed { window, .. } | Self::Installed { window } => *window,
@@ -183,20 +190,22 @@ impl State {
         }
     }
 
-    pub fn is_overdue(&self, now: i64) -> bool {
+    pub fn has_expired(&self, now: i64) -> bool {
         let is_open = |since| (-CLOCK_SLACK_SECONDS..WINDOW_SECONDS).contains(&(now - since));
         self.window().is_some_and(|since| !is_open(since))
     }
 
-    /// With a deadline applied that has passed but is not yet stored.
+    /// Returns the state at the time `now`. This applies a deadline that has passed since the state
+    /// was stored.
     pub fn at(self, now: i64) -> Self {
-        match self.is_overdue(now) {
+        match self.has_expired(now) {
             true => self.apply(Event::DeadlinePassed, now),
             false => self,
         }
     }
 
-    /// An installer that `always_erases` cannot check for a blank disk, so it needs a reinstall.
+    /// Decides what a network boot does. An installer that `always_erases` cannot check for a blank
+    /// disk, so it is offered only for a reinstall.
     pub fn offer(&self, always_erases: bool) -> BootOffer<'_> {
         match self {
             Self::Reinstalling(order) => BootOffer::Reinstall(&order.install_id),
@@ -205,7 +214,7 @@ impl State {
         }
     }
 
-    /// When the installer started, while an install is under way.
+    /// Returns when the installer started, if an install is in progress.
     pub fn booted_at(&self) -> Option<i64> {
         match self {
             Self::Listed { booted_at, .. } => *booted_at,
@@ -214,7 +223,7 @@ impl State {
         }
     }
 
-    /// Whether its disk has, or is being given, a system of this cluster.
+    /// Whether the machine has been installed for this cluster, or is being installed now.
     pub fn has_system(&self) -> bool {
         match self {
             Self::Listed { booted_at, .. } => booted_at.is_some(),
@@ -224,7 +233,7 @@ impl State {
         }
     }
 
-    /// Whether it may still run the system that it was imported with.
+    /// Whether the machine may still run the OS that it had when it was imported.
     pub fn is_imported(&self) -> bool {
         match self {
             Self::Reinstalling(order) => order.before.is_imported(),
@@ -273,7 +282,7 @@ mod tests {
     }
 
     #[test]
-    fn a_window_lasts_a_day_whichever_way_the_clock_goes() {
+    fn a_window_closes_after_a_day_or_when_the_clock_goes_back() {
         for (seconds, is_open) in [(0, true), (86_399, true), (86_400, false), (-3600, false)] {
             let now = 1_000_000 + seconds;
             let listed = State::listed(Some(1_000_000)).at(now);
@@ -284,7 +293,7 @@ mod tests {
     }
 
     #[test]
-    fn a_cancelled_reinstall_goes_back_and_a_lapsed_one_keeps_the_key_forgotten() {
+    fn cancelling_a_reinstall_restores_the_state_but_expiry_does_not_restore_the_key() {
         let due = reinstalling(State::Enrolled, Some("key"));
         let cancel = |state: State| state.apply(Event::ReinstallCancelled, 0);
         assert_eq!(cancel(due.clone()), State::Enrolled);
@@ -297,7 +306,7 @@ mod tests {
     }
 
     #[test]
-    fn an_occupied_disk_is_left_alone_and_its_address_admits_nothing() {
+    fn an_occupied_disk_is_not_installed_and_closes_the_enrolment_window() {
         let occupied = State::listed(Some(0)).apply(Event::DiskOccupied, 1);
         assert_eq!(
             (occupied.offer(false), occupied.window()),

@@ -1,4 +1,5 @@
-//! What a node and glowplug-server say to each other over mutual TLS, beside cfssl's two calls.
+//! The messages that a node and glowplug-server exchange over mutual TLS. The bodies of the two
+//! cfssl calls are not defined here.
 
 use std::collections::BTreeMap;
 
@@ -10,13 +11,13 @@ use crate::kube::upgrade::NodeFacts;
 pub const ENROL_PATH: &str = "/v1/enrol";
 pub const RUN_PATH: &str = "/v1/run";
 pub const POLL_PATH: &str = "/v1/poll";
-/// Followed by a secret's name.
+/// The name of a secret is appended to this path.
 pub const SECRETS_PATH: &str = "/v1/secrets/";
 pub const SIGN_PATH: &str = "/api/v1/cfssl/sign";
 pub const INFO_PATH: &str = "/api/v1/cfssl/info";
 pub const ETCD_LABEL: &str = "etcd";
 
-/// Asks that the key of this connection be admitted.
+/// A request to admit the client key of this TLS connection.
 #[derive(Deserialize, Serialize)]
 pub struct Enrolment {
     pub node_name: String,
@@ -26,18 +27,18 @@ pub struct Enrolment {
     pub has_tpm: bool,
 }
 
-/// Bytes are in hex.
+/// A node's message in the TPM attestation. All binary values are hex-encoded.
 #[derive(Clone, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum TpmStep {
-    /// Each is a TPMT_PUBLIC.
+    /// The TPM's two public keys, each as a TPMT_PUBLIC structure.
     Keys {
         endorsement: String,
         attestation: String,
     },
-    /// The HMAC of the key's fingerprint, under the challenge's secret.
+    /// The HMAC of the node key's fingerprint, keyed with the challenge's secret.
     Proof(String),
-    /// Why the node can give none.
+    /// The reason why the node cannot give a proof.
     Failure(String),
 }
 
@@ -47,61 +48,62 @@ pub enum EnrolmentResponse {
     Enrolled,
     Pending {
         reason: String,
-        /// What an operator would run.
+        /// The command that an operator can run to resolve this.
         command: String,
-        /// The TPM whose proof would admit the key.
+        /// Identifies the TPM whose proof would admit the key.
         #[serde(default)]
         tpm_ek_sha256: Option<String>,
-        /// Whether the node is to prove whichever TPM it has, for the server to remember.
+        /// Whether the node should send a proof from whichever TPM it has, so that the server can
+        /// remember that TPM.
         #[serde(default)]
         asks_for_tpm: bool,
     },
-    /// TPM2_ActivateCredential's two parameters.
+    /// The two parameters that the node passes to TPM2_ActivateCredential.
     Challenge {
         blob: String,
         wrapped: String,
     },
 }
 
-/// How a run of `glowplug node` ended.
+/// The result of one run of `glowplug node`.
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct RunReport {
-    /// The certificates that it stored.
+    /// The certificates that the run stored.
     pub renewed: Vec<String>,
     pub error: Option<String>,
     /// On a controller, the digest of the service accounts' public key.
     pub signing_key: Option<String>,
-    /// The same for its `encryption.key`.
+    /// On a controller, the digest of `encryption.key`.
     pub encryption_key: Option<String>,
     pub standing: Option<NodeStatus>,
 }
 
-/// What a node runs. What it does not know is absent.
+/// A node's report of what it runs. The node leaves out whatever it does not know.
 #[derive(Clone, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(default)]
 pub struct NodeStatus {
-    /// A digest for each key of its settings.
+    /// A digest of each value in the node's settings, by key.
     pub settings: BTreeMap<String, String>,
     pub facts: Option<NodeFacts>,
-    /// The digest of its glowplug, if a rollout can replace that.
+    /// The digest of the node's glowplug binary, if a rollout can replace that binary.
     pub glowplug: Option<String>,
-    /// The programs that are not yet those of its own settings.
+    /// The installed programs that do not yet match the node's settings.
     pub programs_behind: Vec<String>,
-    /// Whether this controller has, or has had, a member of etcd.
+    /// Whether this controller is, or has ever been, a member of etcd.
     pub holds_etcd: Option<bool>,
-    /// Only `follow` reports this.
+    /// Only `glowplug follow` reports etcd's health.
     pub etcd_health: Option<EtcdHealth>,
     pub boot_id: Option<String>,
-    /// Its system has downloaded an update.
+    /// Whether the OS has downloaded an update that needs a reboot.
     pub awaits_reboot: bool,
 }
 
-/// Asks whether it is this node's turn in a rollout.
+/// A node's request for its next upgrade order, if a rollout has reached it.
 #[derive(Deserialize, Serialize)]
 pub struct Poll {
     pub standing: NodeStatus,
-    /// False for one that only wants to know of etcd.
+    /// False if the node is only asking whether the cluster has etcd.
     pub takes_orders: bool,
     #[serde(default)]
     pub progress: Option<Progress>,
@@ -109,7 +111,7 @@ pub struct Poll {
 
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Progress {
-    /// The order's id.
+    /// The id of the `UpgradeOrder` that the node is reporting on.
     pub order: String,
     pub stage: Stage,
     pub text: String,
@@ -128,28 +130,32 @@ pub enum Stage {
 pub struct PollResponse {
     pub order: Option<UpgradeOrder>,
     pub ask_again_seconds: u64,
-    /// For a controller: whether the cluster has or had etcd apart from its own, if the server can tell.
+    /// Sent to controllers: whether the cluster has or had etcd data other than this controller's
+    /// current copy. `None` if the server cannot tell.
     pub others_hold_etcd: Option<bool>,
 }
 
-/// A glowplug of any release must be able to read this, since it is how it gets a newer one. So
-/// fields are only ever added, with defaults.
+/// An instruction to a node to upgrade itself.
+///
+/// Every release of glowplug must be able to parse this, because it is how a node gets a newer
+/// release. So never remove a field, and give each new field a default.
 #[derive(Clone, Deserialize, Serialize)]
 pub struct UpgradeOrder {
     pub id: String,
     pub settings: String,
     pub glowplug: Source,
-    /// The downloads that the server's cache has, by their paths in it.
+    /// The downloads that the server has cached, keyed by their paths in the cache.
     pub cached: BTreeMap<String, Source>,
     pub limits: Limits,
-    /// The boot that is to end. A node in any other has rebooted already.
+    /// If the node must reboot, the id of the boot to end. A node with a different boot id has
+    /// already rebooted.
     pub reboot_from: Option<String>,
 }
 
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Source {
     pub url: String,
-    /// In Ignition's form.
+    /// The file's hash in Ignition's format, such as `sha256-HEX`.
     pub hash: String,
 }
 

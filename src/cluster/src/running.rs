@@ -1,5 +1,6 @@
-//! What a cluster runs now, beside what its file wants. It counts every machine that may still be
-//! running, whether that is enrolled, pending, imported, due for a reinstall or gone from the file.
+//! What a cluster runs now, and what its cluster file asks for. The state includes every machine
+//! that may still be running: enrolled, pending, imported, due for a reinstall, or removed from the
+//! file.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,18 +12,19 @@ use super::lifecycle::State;
 use super::settings::{self, ChangeTakes};
 use crate::kube::upgrade::NodeFacts;
 
-/// The kubelet renews every pod's token within a day.
+/// How long a former issuer's tokens stay valid. The kubelet renews every pod's token within a day.
 const ISSUER_OVERLAP_SECONDS: i64 = 2 * 86_400;
 
-/// A digest of each setting's value, by its key.
+/// Maps each setting's key to a digest of its value.
 pub type Digests = BTreeMap<String, String>;
 
 pub struct ClusterState {
-    /// In the file's order, after those that have left it.
+    /// The machines that were removed from the file come first, then the others in the file's
+    /// order.
     pub machines: Vec<Machine>,
-    /// The cluster had etcd before this state knew its machines.
+    /// Whether the cluster already had etcd before this server's state tracked its machines.
     pub had_etcd: bool,
-    /// Why the server does not have the cluster file as the operator now sees it.
+    /// The reason why the server has not loaded the current contents of the cluster file, if any.
     pub file_problem: Option<String>,
     pub now: i64,
 }
@@ -32,47 +34,51 @@ pub struct Machine {
     pub name: String,
     pub state: State,
     pub etcd: EtcdCopy,
-    /// None unless its node has said.
+    /// `None` until the node has reported its etcd's health.
     pub etcd_health: Option<EtcdHealth>,
     pub heard_at: Option<i64>,
-    /// What it runs, if it has a system or has asked to enrol.
+    /// What the machine runs now. `None` until it has been installed or has asked to enrol.
     pub runs: Option<Configuration>,
-    /// None if it has left the cluster file.
+    /// What the cluster file asks for. `None` if the machine was removed from the file.
     pub wanted: Option<Configuration>,
-    /// Whether a rollout would change it, which may be for its programs alone.
+    /// Whether a rollout would change the machine's settings or its binaries.
     pub is_behind: bool,
-    /// Whether it is a controller that a rollout has yet to finish with.
+    /// Whether the machine is a controller that still has an unfinished step in a rollout.
     pub is_rolling_controller: bool,
 }
 
 #[derive(Clone)]
 pub struct Configuration {
     pub identity: Identity,
-    /// None for a machine whose settings the server has never had.
+    /// `None` if the server has never had this machine's settings.
     pub names: Option<Names>,
     pub facts: NodeFacts,
-    /// Empty if they are not known.
+    /// Empty if the machine's settings are unknown.
     pub settings: Digests,
 }
 
-/// What controllers keep beside the names that the file gives them.
+/// The API names and token issuers that are in use. Controllers must keep them, even if the cluster
+/// file no longer lists them.
 #[derive(Default)]
 pub struct Overlap {
-    /// The hosts at which some node reaches the API.
+    /// Every host at which a node reaches the API.
     pub api_hosts: BTreeSet<String>,
-    /// The issuers of tokens that may be in use, each with the last time that one was known to sign.
+    /// The issuers whose tokens may still be in use. Each value is the last time that the issuer
+    /// was known to sign tokens.
     pub issuers: BTreeMap<String, i64>,
 }
 
-/// The keys whose digests differ, and that take at least `least`.
-pub fn differing(one: &Digests, other: &Digests, least: ChangeTakes) -> Vec<String> {
-    let keys: BTreeSet<_> = one.keys().chain(other.keys()).collect();
-    let differs = |key: &&String| one.get(*key) != other.get(*key) && settings::takes(key) >= least;
+/// Returns the keys whose digests differ, and whose change requires at least `minimum`.
+pub fn differing(left: &Digests, right: &Digests, minimum: ChangeTakes) -> Vec<String> {
+    let keys: BTreeSet<_> = left.keys().chain(right.keys()).collect();
+    let differs =
+        |key: &&String| left.get(*key) != right.get(*key) && settings::takes(key) >= minimum;
     keys.into_iter().filter(differs).cloned().collect()
 }
 
 impl Machine {
-    /// What it may be running now. A retired machine is the operator's to switch off.
+    /// Returns what the machine may be running now. A retired machine counts as stopped, because
+    /// the operator is responsible for switching it off.
     pub fn running(&self) -> Option<&Configuration> {
         let has_stopped = match &self.state {
             State::Retired { .. } => true,
@@ -84,9 +90,10 @@ impl Machine {
         self.runs.as_ref().filter(|_| !has_stopped)
     }
 
-    /// Whether it is a controller now, or is to be one.
+    /// Whether the machine is a controller now, or the cluster file makes it one.
     pub fn is_controller(&self) -> bool {
-        (self.runs.iter().chain(&self.wanted)).any(|side| side.identity.is_controller)
+        (self.runs.iter().chain(&self.wanted))
+            .any(|configuration| configuration.identity.is_controller)
     }
 }
 
@@ -100,7 +107,8 @@ impl ClusterState {
             .filter(|(_, runs)| runs.identity.is_controller)
     }
 
-    /// What the file wants of its first controller. All controllers agree on the fixed settings.
+    /// Returns what the file asks of its first controller. Any controller would do, because they
+    /// all have the same fixed settings.
     pub fn wanted_control_plane(&self) -> Option<&Configuration> {
         let mut wanted = (self.machines.iter()).filter_map(|machine| machine.wanted.as_ref());
         wanted.find(|wanted| wanted.identity.is_controller)
@@ -127,7 +135,8 @@ impl ClusterState {
         overlap
     }
 
-    /// The controllers that have left the file while it still sends nodes to them for the API.
+    /// Returns a warning for each controller that was removed from the cluster file while the file
+    /// still uses its address for the API.
     pub fn departed_api_hosts(&self) -> Vec<String> {
         let wanted = (self.machines.iter()).filter_map(|machine| machine.wanted.as_ref());
         let hosts: BTreeSet<_> = wanted
@@ -138,11 +147,11 @@ impl ClusterState {
             wanted.any(|wanted| wanted.identity.is_controller && wanted.hosts().contains(host))
         };
         let warning = |(machine, runs): (&Machine, &Configuration)| {
-            let mut own_hosts = runs.hosts().into_iter();
-            let host = own_hosts.find(|host| hosts.contains(host) && !is_listed(host))?;
+            let mut controller_hosts = runs.hosts().into_iter();
+            let host = controller_hosts.find(|host| hosts.contains(host) && !is_listed(host))?;
             Some(format!(
-                "nodes reach the API at {host}, which is {}, and the cluster file no longer has that controller; \
-                 change api_servers or master_address, and roll that out before you switch it off",
+                "nodes reach the API at {host}, which is the controller {}, but that is no longer in the cluster file; \
+                 change api_servers or master_address, and roll out the change before you switch the controller off",
                 machine.name
             ))
         };
@@ -151,7 +160,7 @@ impl ClusterState {
 }
 
 impl Configuration {
-    /// Its domain and its fixed addresses.
+    /// Returns the machine's static addresses and its domain.
     pub fn hosts(&self) -> Vec<String> {
         let addresses = self.names.iter().flat_map(|names| &names.addresses);
         (addresses.map(ToString::to_string))
@@ -164,14 +173,15 @@ impl Configuration {
     }
 }
 
-/// What one controller keeps beside the names that the file gives it.
+/// The API names and issuers that one controller keeps in addition to those in the cluster file.
 pub struct FormerNames {
     pub api_names: Vec<String>,
     pub issuers: Vec<String>,
 }
 
 impl Overlap {
-    /// Adds it to a controller's names, and returns what that adds.
+    /// Adds the names and issuers that are in use to a controller's names. Returns the ones that it
+    /// keeps in addition to the cluster file's.
     pub fn add_to(&self, plane: &mut ControlPlaneNames) -> FormerNames {
         let api_names: Vec<_> = self.api_hosts.difference(&plane.api).cloned().collect();
         plane.api.extend(api_names.iter().cloned());
@@ -185,7 +195,8 @@ impl Overlap {
 }
 
 impl FormerNames {
-    /// As the node's settings have it. A served node takes an absent key as an empty list.
+    /// Returns the lists as keys of the node's settings. Empty lists are left out, because a node
+    /// that the server manages treats a missing key as an empty list.
     pub fn overrides(&self) -> Vec<(&'static str, Value)> {
         let lists = [
             ("former_api_names", &self.api_names),

@@ -16,20 +16,23 @@ use glowplug_server::store::{self, Db, Folder};
 
 use super::question;
 
-/// With no other machine on its way, the question comes when no new key has for this long.
-const SETTLING_TIME: Duration = Duration::from_secs(2);
-/// The same while other machines are still being installed.
-const STRAGGLER_TIME: Duration = Duration::from_secs(300);
+/// If no other machine is being installed, the prompt appears once the pending keys have not
+/// changed for this long.
+const QUIET_PERIOD: Duration = Duration::from_secs(2);
+/// How long the prompt waits for more keys while other machines are still being installed.
+const QUIET_PERIOD_WHILE_INSTALLING: Duration = Duration::from_secs(300);
 
 #[derive(clap::Args)]
 pub struct ApproveArgs {
     /// The machines' names, domains or MAC addresses
     #[arg(value_name = "NAME", required_unless_present = "all")]
     names: Vec<String>,
-    /// Admit each key that is its machine's only claimant and comes from that machine's address
+    /// Approve every key that is the only one pending for its machine and that comes from that
+    /// machine's address
     #[arg(long, conflicts_with_all = ["names", "key"])]
     all: bool,
-    /// The key, as the machine shows it; required if several are pending, or to replace one
+    /// The key's fingerprint, as the machine's console shows it. Required if several keys are
+    /// pending, or to replace an admitted key
     #[arg(long, value_name = "FINGERPRINT")]
     key: Option<String>,
 }
@@ -49,7 +52,7 @@ pub fn run(args: &ApproveArgs, folder: &Folder) -> Result<String> {
         let records = directory.each(&args.names, Directory::listed)?;
         ensure!(
             args.key.is_none() || records.len() == 1,
-            "--key is one machine's; name only that machine"
+            "--key applies to a single machine; name only that machine"
         );
         store::transact(&mut db, |db| {
             let approve = |record: &&_| approval::approve(db, record, args.key.as_deref(), now);
@@ -57,7 +60,7 @@ pub fn run(args: &ApproveArgs, folder: &Folder) -> Result<String> {
         })?
     };
     Ok(match approvals.is_empty() {
-        true => "admitted no key\n".to_owned(),
+        true => "no key was admitted\n".to_owned(),
         false => approvals
             .iter()
             .map(|approval| describe(approval) + "\n")
@@ -80,19 +83,19 @@ fn describe(approval: &Approval) -> String {
     line.extend(
         approval
             .ends_reinstall
-            .then_some("; that ends its reinstall"),
+            .then_some("; this ends its pending reinstall"),
     );
-    line.extend(key.tpm.is_some().then_some("; its TPM is remembered"));
+    line.extend(key.tpm.is_some().then_some("; its TPM has been recorded"));
     line
 }
 
-/// Gathers the keys that wait, and asks once for all of them.
+/// Collects pending keys, and asks the operator about all of them in one question.
 pub struct Prompt {
     /// The fingerprints that the operator has been asked about.
     asked: HashSet<String>,
-    /// The pending machines and their keys as they were last seen, and since when they have been so.
+    /// The last list of pending machines and their keys, and the time when that list last changed.
     seen: (Vec<(String, String)>, Instant),
-    /// Whether the keys that were last seen have been dealt with.
+    /// Whether the keys in `seen` need no further question.
     is_answered: bool,
 }
 
@@ -105,7 +108,8 @@ impl Prompt {
         })
     }
 
-    /// `rows` are the machines that are awaited until `deadline`.
+    /// Asks the operator to approve the pending keys, if it is time to. `rows` are the machines
+    /// that `wait` is waiting for, and `deadline` is when it gives up.
     pub fn offer(&mut self, db: &mut Db, rows: &[Row], deadline: Instant) -> Result<()> {
         let pending = rows
             .iter()
@@ -118,8 +122,8 @@ impl Prompt {
         }
         let time_left = deadline.saturating_duration_since(Instant::now());
         let delay = match rows.iter().any(|row| row.is_on_its_way) {
-            true => STRAGGLER_TIME.min(time_left),
-            false => SETTLING_TIME,
+            true => QUIET_PERIOD_WHILE_INSTALLING.min(time_left),
+            false => QUIET_PERIOD,
         };
         if self.is_answered || self.seen.1.elapsed() < delay {
             return Ok(());
@@ -127,15 +131,15 @@ impl Prompt {
         self.is_answered = true;
         let awaited: HashSet<_> = rows.iter().map(|row| &row.name).collect();
         let mut claimants = approval::waiting(db, text::unix_now())?.undoubted;
-        claimants.retain(|it| {
-            awaited.contains(&it.record.listing.name)
-                && self.asked.insert(it.key.fingerprint.clone())
+        claimants.retain(|claimant| {
+            awaited.contains(&claimant.record.listing.name)
+                && self.asked.insert(claimant.key.fingerprint.clone())
         });
         if claimants.is_empty() {
             return Ok(());
         }
         let question = format!(
-            "\nThese keys wait for approval. Each machine's console shows its own.\n\n{}\nAdmit all {} of them?",
+            "\nThese keys are waiting for approval. Each machine shows its key on its console.\n\n{}\nAdmit all {} of them?",
             table(&claimants),
             claimants.len()
         );

@@ -1,4 +1,4 @@
-//! The commands that act on the state as a whole.
+//! The commands that act on the server's whole state: `reissue`, `import`, `backup` and `restore`.
 
 use std::path::Path;
 
@@ -15,21 +15,25 @@ pub fn reissue(folder: &Folder) -> Result<String> {
     let reissued = reissue::run(folder)?;
     reissued.left.iter().for_each(|reason| info!("{reason}"));
     Ok(format!(
-        "reissued {}\nstart the server, run glowplug node --force on one controller at a time, and restart every pod before the old CA ends\n",
+        "reissued {}\nstart the server, run glowplug node --force on one controller at a time, and restart every pod before the old CA expires\n",
         reissued.names.join(", ")
     ))
 }
 
 pub fn import(folder: &Folder, options: &import::Options) -> Result<(), Failure> {
-    let own = import::run(folder, options)?;
+    let imported = import::run(folder, options)?;
     let path = text::shell_word(&options.output.to_string_lossy());
-    let notes: String = own.notes.iter().map(|own| format!("- {own}\n")).collect();
+    let notes: String = imported
+        .notes
+        .iter()
+        .map(|note| format!("- {note}\n"))
+        .collect();
     print(format_args!(
-        "imported {}, with {} machine(s); none was changed\n\n\
+        "imported {}, with {} machine(s); no machine was changed\n\n\
          Not carried over, or to be checked:\n{notes}\n\
          Read {path}, then run: {}\n",
-        own.name,
-        own.machines,
+        imported.name,
+        imported.machines,
         folder.command(&format!("run {path}"))
     ));
     Ok(())
@@ -48,7 +52,7 @@ pub fn restore(folder: &Folder, file: &Path) -> Result<(), Failure> {
     let restored = restore::run(folder, file, text::unix_now())?;
     if !restored.keeps_retirements {
         warn!(
-            "there was no state to keep retirements from, so keys that were retired since the backup work again; retire them again"
+            "there was no existing state to copy retirements from, so any machine that was retired after the backup is trusted again; retire those machines again"
         );
     }
     print(format_args!(
@@ -58,7 +62,7 @@ pub fn restore(folder: &Folder, file: &Path) -> Result<(), Failure> {
     ));
     if let Some(earlier) = restored.earlier {
         print(format_args!(
-            "the state that it replaced is kept as {}\n",
+            "the previous state is kept as {}\n",
             earlier.display()
         ));
     }

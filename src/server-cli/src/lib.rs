@@ -1,4 +1,4 @@
-//! `glowplug-server`'s arguments and printing.
+//! The command line of `glowplug-server`: its arguments and its output.
 
 mod approve;
 mod changes;
@@ -23,12 +23,15 @@ use glowplug_cluster::settings::schema;
 use glowplug_server::store::{DEFAULT_FOLDER, Folder};
 use glowplug_server::{adopt, import, kubeconfig, node_settings, run};
 
-/// Takes a rack from one cluster file to a Kubernetes cluster, and keeps signing for it
+/// Turns a rack of machines into a Kubernetes cluster from one cluster file, and keeps its
+/// certificates renewed
 #[derive(Parser)]
 #[command(name = "glowplug-server", version, args_override_self = true)]
-#[command(after_help = "Exit status: 0 done, 2 refused with nothing changed, 1 any other failure.")]
+#[command(
+    after_help = "Exit status: 0 on success, 2 if the command was refused and nothing changed, 1 on any other failure."
+)]
 struct Cli {
-    /// The folder with all of the server's state
+    /// The folder that holds all of the server's state
     #[arg(long, global = true, value_name = "DIR", default_value = DEFAULT_FOLDER, display_order = 100)]
     state: PathBuf,
     /// Log in more detail
@@ -40,14 +43,15 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Serve a cluster file: boot scripts, configs, images and certificates
+    /// Run the server, which gives the machines in a cluster file their boot scripts, configs,
+    /// images and certificates
     Run(Box<run::Options>),
-    /// Report a cluster file's mistakes; needs no server, state, root or network
+    /// Check a cluster file for mistakes. This needs no server, state, root access or network
     Check {
         /// The cluster file
         file: PathBuf,
     },
-    /// Say what a cluster file would take for each machine, and change nothing
+    /// Show what it would take to apply a cluster file to each machine, without changing anything
     Plan {
         /// The cluster file
         file: PathBuf,
@@ -58,46 +62,47 @@ enum Command {
     Machines(show::MachinesArgs),
     /// Show a machine's hardware, events, install log, key and certificates
     Show(show::ShowArgs),
-    /// Wait until machines have their certificates; on a terminal, offer to approve their keys
+    /// Wait until machines have their certificates. On a terminal, also offer to approve their keys
     Wait(wait::WaitArgs),
-    /// Admit machines' pending keys
+    /// Approve machines' pending keys, so that they can get certificates
     Approve(approve::ApproveArgs),
-    /// Forget machines' keys, and have them erased at their next network boot
+    /// Erase and reinstall machines at their next network boot. Their keys are forgotten
+    /// immediately
     Reinstall(removal::ReinstallArgs),
-    /// Bring installed machines to the cluster file, one at a time
+    /// Apply the cluster file to installed machines, one machine at a time
     Rollout(rollout::RolloutArgs),
-    /// Sign nothing more for machines
+    /// Stop signing certificates for machines
     Retire(removal::RemovalArgs),
-    /// Print a kubeconfig, by default an administrator's for 24 hours
+    /// Print a kubeconfig. By default it is for an administrator, and is valid for 24 hours
     Kubeconfig(kubeconfig::Options),
-    /// Print the record of admissions, signatures, refusals and commands
-    Events(show::Form),
+    /// Print the log of admitted keys, signed certificates, refused requests and commands
+    Events(show::OutputFormat),
     /// Print a machine's /etc/glowplug/node.yaml
     Settings {
-        /// Its name, domain or MAC address
+        /// The machine's name, domain or MAC address
         name: String,
     },
-    /// Take over the secrets and CAs of a cluster that render and cfssl set up
+    /// Take over the secrets and CAs of a cluster that was set up with glowplug render and cfssl
     Adopt(adopt::Options),
-    /// Take over a running Typhoon cluster, from Terraform's state
+    /// Take over a running Typhoon cluster, using its Terraform state
     Import(import::Options),
-    /// Give the CAs ten more years with the same keys, while the server is stopped
+    /// Reissue the CA certificates for ten more years, with the same keys. Stop the server first
     Reissue,
-    /// Write all state to one file, while the server runs
+    /// Back up all of the server's state to one file. The server can keep running
     Backup {
-        /// An earlier backup of this cluster there is replaced
+        /// The file to write. If it is an earlier backup of this cluster, it is replaced
         file: PathBuf,
     },
-    /// Put a backup in place of the state, while the server is stopped
+    /// Replace the server's state with a backup. Stop the server first
     Restore {
-        /// What `backup` wrote
+        /// A file that the backup command wrote
         file: PathBuf,
     },
     #[command(flatten)]
     Manual(manual::Manual),
 }
 
-/// Runs this process's command line. `--version` prints `version`.
+/// Parses this process's arguments and runs the command. `--version` prints `version`.
 pub fn run(version: &'static str) -> ExitCode {
     let matches = Cli::command().version(version).try_get_matches();
     let parsed = matches.and_then(|matches| Cli::from_arg_matches(&matches));
@@ -125,7 +130,7 @@ fn dispatch(command: Command, folder: &Folder) -> Result<(), Failure> {
         Command::Schema => Ok(format!("{:#}\n", schema::of_cluster_file())),
         Command::Machines(args) => show::machines(&args, folder),
         Command::Show(args) => show::machine(&args, folder),
-        Command::Events(form) => show::events(&form, folder),
+        Command::Events(format) => show::events(&format, folder),
         Command::Approve(args) => approve::run(&args, folder),
         Command::Reinstall(args) => removal::reinstall(&args, folder),
         Command::Retire(args) => removal::retire(&args, folder),

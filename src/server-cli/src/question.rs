@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use crossbeam_channel::Receiver;
 
-/// How long a person gets to answer.
-pub const PATIENCE: Duration = Duration::from_secs(600);
-/// The same for an answer that comes from a pipe.
-const PIPE_PATIENCE: Duration = Duration::from_secs(5);
+/// How long to wait for an answer from a terminal.
+pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long to wait for an answer from a pipe.
+const PIPE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A thread reads them, since a read from standard input has no deadline.
+/// The lines of standard input. A separate thread reads them, because a read from standard input
+/// cannot time out.
 static LINES: LazyLock<Receiver<String>> = LazyLock::new(|| {
     let (sender, receiver) = crossbeam_channel::bounded(0);
     let read = move || {
@@ -22,12 +23,12 @@ static LINES: LazyLock<Receiver<String>> = LazyLock::new(|| {
     receiver
 });
 
-/// Anything but a yes in time is a no.
-pub fn confirms(question: &str, patience: Duration) -> bool {
+/// Asks a yes-or-no question. Any other answer than yes counts as no, and so does a timeout.
+pub fn confirms(question: &str, timeout: Duration) -> bool {
     let _ = write!(std::io::stderr(), "{question} [y/N] ");
-    let is_person = std::io::stdin().is_terminal();
-    let answer = LINES.recv_timeout(if is_person { patience } else { PIPE_PATIENCE });
-    if !is_person || answer.is_err() {
+    let is_terminal = std::io::stdin().is_terminal();
+    let answer = LINES.recv_timeout(if is_terminal { timeout } else { PIPE_TIMEOUT });
+    if !is_terminal || answer.is_err() {
         let _ = writeln!(std::io::stderr());
     }
     answer.is_ok_and(|line| ["y", "yes"].contains(&line.trim().to_lowercase().as_str()))

@@ -18,10 +18,10 @@ pub struct RemovalArgs {
     /// The machines' names, domains or MAC addresses
     #[arg(value_name = "NAME", required = true)]
     names: Vec<String>,
-    /// Do not ask first
+    /// Do not ask for confirmation
     #[arg(short, long)]
     yes: bool,
-    /// Go ahead even if etcd loses its quorum or its last copy
+    /// Continue even if etcd would lose its quorum or the last copy of its data
     #[arg(long)]
     allow_quorum_loss: bool,
 }
@@ -30,7 +30,7 @@ pub struct RemovalArgs {
 pub struct ReinstallArgs {
     #[command(flatten)]
     removal: RemovalArgs,
-    /// Take the reinstall back, and give each machine its key again
+    /// Cancel the reinstall, and trust each machine's key again
     #[arg(long, conflicts_with = "allow_quorum_loss")]
     cancel: bool,
 }
@@ -53,16 +53,17 @@ impl RemovalArgs {
     fn confirm(&self, action: &str, records: &[Record]) -> Result<()> {
         for record in records.iter().filter(|record| record.etcd().may_exist()) {
             warn!(
-                "{} is a controller, and holds a member of etcd; take a snapshot first, and see that the others are healthy with glowplug etcd members",
+                "{} is a controller and a member of etcd; take a snapshot first, and run glowplug etcd members to check that the other members are healthy",
                 record.listing.name
             );
         }
-        let shown = |record: &Record| format!("{} ({})", record.listing.name, record.listing.mac);
-        let list = Vec::from_iter(records.iter().map(shown)).join(", ");
+        let name_and_mac =
+            |record: &Record| format!("{} ({})", record.listing.name, record.listing.mac);
+        let list = Vec::from_iter(records.iter().map(name_and_mac)).join(", ");
         let names = Vec::from_iter(records.iter().map(|record| record.listing.name.clone()));
         ensure!(
-            self.yes || question::confirms(&format!("{action} {list}?"), question::PATIENCE),
-            "{} is left as it is; answer yes, or give --yes",
+            self.yes || question::confirms(&format!("{action} {list}?"), question::ANSWER_TIMEOUT),
+            "not confirmed, so nothing was done to {}; answer yes, or pass --yes",
             text::first_few(&names)
         );
         Ok(())
@@ -77,7 +78,8 @@ pub fn reinstall(args: &ReinstallArgs, folder: &Folder) -> Result<String> {
     }
     inputs::await_loaded(&db, folder)?;
     let removal = args.find(&db, Directory::listed)?;
-    // A refusal comes before the question. The guard is asked again after the answer.
+    // Ask the guard first, so that the operator is not asked to confirm something that is then
+    // refused. The guard checks again after the answer.
     removal.plan_reinstall(&db, text::unix_now())?;
     warn_of_assumptions(&db, &removal.records)?;
     args.confirm("Forget the key and erase the disk of", &removal.records)?;
@@ -100,14 +102,14 @@ pub fn reinstall(args: &ReinstallArgs, folder: &Folder) -> Result<String> {
 
 fn warn_of_assumptions(db: &Db, records: &[Record]) -> Result<()> {
     let is_imported = |record: &Record| record.state(text::unix_now()).is_imported();
-    let moves_controller = records
+    let has_imported_controller = records
         .iter()
-        .any(|it| it.listing.is_controller && is_imported(it));
+        .any(|record| record.listing.is_controller && is_imported(record));
     let assumed =
-        vault::get(db, vault::IMPORTED)?.filter(|keys| !keys.is_empty() && moves_controller);
+        vault::get(db, vault::IMPORTED)?.filter(|keys| !keys.is_empty() && has_imported_controller);
     if let Some(keys) = assumed {
         warn!(
-            "import assumed {keys}; a controller with wrong ones breaks the cluster, so check them first"
+            "the import assumed values for {keys}; check them first, because a controller with wrong values breaks the cluster"
         );
     }
     Ok(())
@@ -117,14 +119,15 @@ fn cancel(db: &mut Db, records: &[Record]) -> Result<String> {
     let cancel = |db: &Db, record: &Record| {
         let name = &record.listing.name;
         let had_booted = removal::cancel_reinstall(db, record.id, text::unix_now())?;
-        let mut line = format!("{name} goes on booting from its disk");
+        let mut line = format!("{name} will keep booting from its disk");
         line.extend(
             machines::get(db, record.id)?
                 .is_retired()
                 .then_some(", and stays retired"),
         );
         line.extend(
-            had_booted.then_some("; its installer had started, and may have erased that disk"),
+            had_booted
+                .then_some("; its installer had already started, and may have erased that disk"),
         );
         Ok(line + "\n")
     };
@@ -133,27 +136,30 @@ fn cancel(db: &mut Db, records: &[Record]) -> Result<String> {
     })
 }
 
-/// It works whatever the cluster file holds, since a stolen machine cannot wait for an edit.
+/// Retires machines. This works even if the cluster file is invalid, because retiring a stolen
+/// machine cannot wait for an edit.
 pub fn retire(args: &RemovalArgs, folder: &Folder) -> Result<String> {
     let mut db = folder.open()?;
     let removal = args.find(&db, Directory::known)?;
     removal.plan_retirement(&db, text::unix_now())?;
-    args.confirm("Sign nothing more for", &removal.records)?;
+    args.confirm("Stop signing certificates for", &removal.records)?;
     removal.retire(&mut db, text::unix_now())?;
     let mut lines = String::new();
     for record in &removal.records {
         let (name, domain) = (&record.listing.name, &record.listing.domain);
         lines += &match certificates::last_end(&db, record.id)? {
             Some(end) => format!(
-                "{name} is retired; its last certificate ends on {}\n\
-                 Kubernetes checks no revocation list, so it can act as {domain} until then\n",
+                "{name} is retired; its last certificate expires on {}\n\
+                 Kubernetes does not check for revoked certificates, so the machine can act as {domain} until then\n",
                 text::date(end)
             ),
-            None => format!("{name} is retired; this server has signed no certificate for it\n"),
+            None => {
+                format!("{name} is retired; this server has not signed any certificate for it\n")
+            }
         };
         if record.etcd() != EtcdCopy::Absent {
             lines += &format!(
-                "if {name} is gone for good, run glowplug etcd remove {name} on another controller, and take it out of the cluster file\n"
+                "if {name} is gone for good, run glowplug etcd remove {name} on another controller, and remove {name} from the cluster file\n"
             );
         }
     }

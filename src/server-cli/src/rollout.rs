@@ -18,18 +18,19 @@ use glowplug_server::store::{self, Db, Folder, events};
 
 use super::show;
 
-const INTERVAL: Duration = Duration::from_millis(300);
+const POLL_INTERVAL: Duration = Duration::from_millis(300);
 
 #[derive(clap::Args)]
 pub struct RolloutArgs {
-    /// Names, domains or MAC addresses [default: every enrolled machine]
+    /// The machines' names, domains or MAC addresses [default: every enrolled machine]
     names: Vec<String>,
     #[command(flatten)]
     step: StepArgs,
-    /// Follow the rollout that is running, or say how the last one ended
+    /// Follow the running rollout, or show how the last one ended
     #[arg(long, conflicts_with_all = ["names", "dry_run", "reboot", "cancel"])]
     watch: bool,
-    /// Give no further machine its turn; if there is none, stop waiting for the one at work
+    /// Stop the rollout after the current machine. Run it again to stop waiting for that machine
+    /// too
     #[arg(long, conflicts_with_all = ["names", "dry_run", "reboot"])]
     cancel: bool,
 }
@@ -58,14 +59,15 @@ fn cancel(db: &Db) -> Result<String> {
     };
     events::command(db, events::NO_MACHINE, "rollout --cancel")?;
     let working = steps::open(db, 1)?.pop();
-    let working = working.map(|own| format!("; {} finishes its turn", own.name));
+    let working = working.map(|step| format!("; {} will still finish its upgrade", step.name));
     Ok(format!(
         "{count} step(s) cancelled{}\n",
         working.unwrap_or_default()
     ))
 }
 
-/// Returns the rollout's number, if one was started.
+/// Starts a rollout, or prints its plan for `--dry-run`. Returns the rollout's id, if one was
+/// started.
 fn start(db: &mut Db, args: &RolloutArgs, folder: &Folder) -> Result<Option<i64>> {
     let request = Request {
         names: &args.names,
@@ -95,21 +97,34 @@ fn start(db: &mut Db, args: &RolloutArgs, folder: &Folder) -> Result<Option<i64>
 }
 
 fn watch(db: &Db, folder: &Folder, rollout: i64) -> Result<()> {
-    let (mut told, mut problems, mut served) = (HashMap::new(), Vec::new(), Instant::now());
+    let (mut printed, mut problems, mut server_last_seen) =
+        (HashMap::new(), Vec::new(), Instant::now());
     loop {
-        let all = steps::of(db, rollout)?;
-        for step in all
+        let rollout_steps = steps::of(db, rollout)?;
+        for step in rollout_steps
             .iter()
-            .filter(|own| matches!(own.state, StepState::Working | StepState::Done))
+            .filter(|step| matches!(step.state, StepState::Working | StepState::Done))
         {
             let line = format!("{}: {}", step.name, step.detail);
-            if told.insert(step.id, line.clone()).as_ref() != Some(&line) {
+            if printed.insert(step.id, line.clone()).as_ref() != Some(&line) {
                 info!("{line}");
             }
         }
-        let count = |state: StepState| all.iter().filter(|own| own.state == state).count();
-        let progress = format!("{} of {} step(s) done", count(StepState::Done), all.len());
-        if let Some(step) = all.iter().find(|own| own.state == StepState::Failed) {
+        let count = |state: StepState| {
+            rollout_steps
+                .iter()
+                .filter(|step| step.state == state)
+                .count()
+        };
+        let progress = format!(
+            "{} of {} step(s) done",
+            count(StepState::Done),
+            rollout_steps.len()
+        );
+        if let Some(step) = rollout_steps
+            .iter()
+            .find(|step| step.state == StepState::Failed)
+        {
             return Err(anyhow!(
                 "the rollout stopped at {}, with {progress}: {}",
                 step.name,
@@ -126,12 +141,12 @@ fn watch(db: &Db, folder: &Folder, rollout: i64) -> Result<()> {
         }
         show::warn_of_problems(db, folder, &mut problems)?;
         if folder.is_claimed() {
-            served = Instant::now();
+            server_last_seen = Instant::now();
         }
         anyhow::ensure!(
-            served.elapsed().as_secs() < SILENCE_SECONDS as u64,
-            "the server is not running; the rollout goes on when it is, with {progress}"
+            server_last_seen.elapsed().as_secs() < SILENCE_SECONDS as u64,
+            "the server is not running; the rollout has {progress}, and will continue when the server starts"
         );
-        std::thread::sleep(INTERVAL);
+        std::thread::sleep(POLL_INTERVAL);
     }
 }

@@ -18,14 +18,14 @@ const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 
 #[derive(clap::Args)]
-pub struct Form {
+pub struct OutputFormat {
     /// Print JSON instead of text
     #[arg(long)]
     json: bool,
 }
 
-impl Form {
-    fn of<T: Serialize + ?Sized>(
+impl OutputFormat {
+    fn render<T: Serialize + ?Sized>(
         &self,
         value: &T,
         text: impl FnOnce(&T) -> String,
@@ -41,7 +41,7 @@ impl Form {
 #[derive(clap::Args)]
 pub struct MachinesArgs {
     #[command(flatten)]
-    form: Form,
+    format: OutputFormat,
     /// Print the list again whenever it changes
     #[arg(long)]
     watch: bool,
@@ -52,11 +52,12 @@ pub struct ShowArgs {
     /// The machine's name, domain or MAC address
     name: String,
     #[command(flatten)]
-    form: Form,
+    format: OutputFormat,
 }
 
-/// Warns of the server's own problems, unless they are those that were `told` before.
-pub fn warn_of_problems(db: &Db, folder: &Folder, told: &mut Vec<String>) -> Result<()> {
+/// Warns about the server's problems, except those in `printed`. Then it stores the current
+/// problems in `printed` for the next call.
+pub fn warn_of_problems(db: &Db, folder: &Folder, printed: &mut Vec<String>) -> Result<()> {
     let problems = if folder.is_claimed() {
         vault::problems(db)?
     } else {
@@ -65,33 +66,34 @@ pub fn warn_of_problems(db: &Db, folder: &Folder, told: &mut Vec<String>) -> Res
             folder.0.display()
         )]
     };
-    for problem in problems.iter().filter(|own| !told.contains(own)) {
+    for problem in problems.iter().filter(|problem| !printed.contains(problem)) {
         warn!("{problem}");
     }
-    *told = problems;
+    *printed = problems;
     Ok(())
 }
 
 pub fn machines(args: &MachinesArgs, folder: &Folder) -> Result<String> {
-    let is_screen = args.watch && !args.form.json && std::io::stdout().is_terminal();
-    let (mut last, mut told) = (String::new(), Vec::new());
+    let is_screen = args.watch && !args.format.json && std::io::stdout().is_terminal();
+    let (mut last_json, mut printed) = (String::new(), Vec::new());
     loop {
         let db = folder.open()?;
         let rows = overview::rows(&db, folder, text::unix_now())?;
-        // Unlike the table, it does not change with the clock.
-        let facts = serde_json::to_string(&rows)?;
+        // Detect changes by comparing the JSON, because the table has relative times that change on
+        // their own.
+        let json = serde_json::to_string(&rows)?;
         if is_screen {
             print(CLEAR_SCREEN);
-            told.clear();
+            printed.clear();
         }
-        if is_screen || facts != last {
-            print(args.form.of(&rows[..], table)?);
+        if is_screen || json != last_json {
+            print(args.format.render(&rows[..], table)?);
         }
-        warn_of_problems(&db, folder, &mut told)?;
+        warn_of_problems(&db, folder, &mut printed)?;
         if !args.watch || output::finish().is_err() {
             return Ok(String::new());
         }
-        last = facts;
+        last_json = json;
         drop(db);
         std::thread::sleep(WATCH_INTERVAL);
     }
@@ -107,7 +109,7 @@ fn ago(at: Option<i64>) -> String {
     }
 }
 
-/// With the command that it waits on.
+/// Returns a row's detail, followed by the command that the operator should run, if there is one.
 pub fn detail(row: &Row) -> String {
     let command = row
         .command
@@ -134,8 +136,8 @@ fn table(rows: &[Row]) -> String {
 }
 
 pub fn machine(args: &ShowArgs, folder: &Folder) -> Result<String> {
-    args.form
-        .of(&details::of(&folder.open()?, folder, &args.name)?, describe)
+    args.format
+        .render(&details::of(&folder.open()?, folder, &args.name)?, describe)
 }
 
 fn event_line(event: &Event) -> String {
@@ -177,11 +179,14 @@ fn describe(details: &Details) -> String {
             "TPM",
             hardware
                 .tpm_ek_sha256
-                .map(|own| format!("tpm_ek_sha256: {own} (unverified; its console shows it too)"))
+                .map(|digest| format!("tpm_ek_sha256: {digest} (unverified; compare it with the machine's console)"))
                 .unwrap_or_default(),
         ),
     ];
-    let current = details.certificates.iter().filter(|own| own.current);
+    let current = details
+        .certificates
+        .iter()
+        .filter(|certificate| certificate.current);
     let lists: [(&str, Vec<String>); 7] = [
         (
             "Pending keys",
@@ -190,7 +195,9 @@ fn describe(details: &Details) -> String {
         (
             "Certificates",
             current
-                .map(|own| format!("until {}  {}", own.not_after, own.subject))
+                .map(|certificate| {
+                    format!("until {}  {}", certificate.not_after, certificate.subject)
+                })
                 .collect(),
         ),
         ("Disks", hardware.disks),
@@ -201,7 +208,7 @@ fn describe(details: &Details) -> String {
             details
                 .events
                 .iter()
-                .map(|own| format!("{}  {}", own.time, event_line(own)))
+                .map(|event| format!("{}  {}", event.time, event_line(event)))
                 .collect(),
         ),
         ("Install log", details.log.clone()),
@@ -216,11 +223,16 @@ fn describe(details: &Details) -> String {
     text
 }
 
-pub fn events(form: &Form, folder: &Folder) -> Result<String> {
-    form.of(&events::after(&folder.open()?, 0)?[..], |events| {
-        let cells = |own: &Event| {
-            let machine = own.machine.clone().unwrap_or_else(|| "-".to_owned());
-            vec![own.time.clone(), machine, own.kind.clone(), event_line(own)]
+pub fn events(format: &OutputFormat, folder: &Folder) -> Result<String> {
+    format.render(&events::after(&folder.open()?, 0)?[..], |events| {
+        let cells = |event: &Event| {
+            let machine = event.machine.clone().unwrap_or_else(|| "-".to_owned());
+            vec![
+                event.time.clone(),
+                machine,
+                event.kind.clone(),
+                event_line(event),
+            ]
         };
         text::table(
             &["TIME", "MACHINE", "KIND", "WHAT"],

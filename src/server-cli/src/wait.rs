@@ -17,65 +17,65 @@ use glowplug_server::store::{Db, Folder, vault};
 use super::approve::Prompt;
 use super::show;
 
-const INTERVAL: Duration = Duration::from_millis(500);
-/// For a server that was started a moment ago to read its file.
-const START_DEADLINE: Duration = Duration::from_secs(30);
-/// Of a larger fleet, only the machines that move are told.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// How long to wait for a server that has just been started to load its cluster file.
+const START_TIMEOUT: Duration = Duration::from_secs(30);
+/// With more machines than this, the initial state is printed only for those that need attention.
 const MAX_LISTED: usize = 20;
 
 #[derive(clap::Args)]
 pub struct WaitArgs {
-    /// Names, domains or MAC addresses [default: every machine that is not retired]
+    /// The machines' names, domains or MAC addresses [default: every machine that is not retired]
     names: Vec<String>,
-    /// How long to wait
+    /// How long to wait before failing
     #[arg(long, value_name = "SECONDS", default_value_t = 3600)]
     timeout: u32,
 }
 
 pub fn run(args: &WaitArgs, folder: &Folder) -> Result<(), Failure> {
     let timeout = Duration::from_secs(args.timeout.into());
-    let until = Instant::now() + timeout;
+    let deadline = Instant::now() + timeout;
     let open = || {
         folder
             .open()
             .and_then(|db| vault::require(&db, vault::CLUSTER_NAME).map(|_| db))
     };
-    // No wait opens a folder that is closed to this user.
+    // Do not wait if this user cannot access the folder, because waiting would not help.
     if open().is_err() && folder.database().try_exists().is_ok() {
         info!("waiting for a server to start on {}", folder.0.display());
-        wait::until(timeout.min(START_DEADLINE), || open().is_ok());
+        wait::until(timeout.min(START_TIMEOUT), || open().is_ok());
     }
     let mut db = open().map_err(Refused)?;
-    let (mut told, mut problems) = (HashMap::new(), Vec::new());
+    let (mut printed, mut problems) = (HashMap::new(), Vec::new());
     let mut prompt = Prompt::on_terminal();
     loop {
-        let rows = chosen(&db, folder, &args.names).map_err(Refused)?;
+        let rows = selected_rows(&db, folder, &args.names).map_err(Refused)?;
         show::warn_of_problems(&db, folder, &mut problems).map_err(Failed)?;
-        tell_changes(&rows, &mut told);
+        log_changes(&rows, &mut printed);
         if let Some(prompt) = &mut prompt {
-            prompt.offer(&mut db, &rows, until).map_err(Failed)?;
+            prompt.offer(&mut db, &rows, deadline).map_err(Failed)?;
         }
-        let late: Vec<_> = rows.iter().filter(|row| !row.has_certificates).collect();
-        if late.is_empty() {
+        let unfinished: Vec<_> = rows.iter().filter(|row| !row.has_certificates).collect();
+        if unfinished.is_empty() {
             print(format_args!("{} machine(s) enrolled\n", rows.len()));
             return Ok(());
         }
-        if Instant::now() >= until || late.iter().any(|row| row.state == State::Retired) {
-            let lines: String = late
+        if Instant::now() >= deadline || unfinished.iter().any(|row| row.state == State::Retired) {
+            let lines: String = unfinished
                 .iter()
                 .map(|row| format!("\n  {}", line(row)))
                 .collect();
             return Err(Failed(anyhow!(
-                "{} of {} machine(s) not enrolled with their certificates:{lines}",
-                late.len(),
+                "{} of {} machine(s) are not enrolled or do not have their certificates:{lines}",
+                unfinished.len(),
                 rows.len()
             )));
         }
-        std::thread::sleep(INTERVAL);
+        std::thread::sleep(POLL_INTERVAL);
     }
 }
 
-fn chosen(db: &Db, folder: &Folder, names: &[String]) -> Result<Vec<Row>> {
+fn selected_rows(db: &Db, folder: &Folder, names: &[String]) -> Result<Vec<Row>> {
     let directory = Directory::load(db)?;
     let named = directory.each(names, Directory::listed)?;
     let named: HashSet<_> = named
@@ -99,19 +99,20 @@ fn line(row: &Row) -> String {
     )
 }
 
-/// Each new state, each quarter of an install, and each new cause of trouble.
-fn tell_changes(rows: &[Row], told: &mut HashMap<String, String>) {
+/// Logs a line when a machine changes state, completes another quarter of its install, or has a new
+/// problem.
+fn log_changes(rows: &[Row], printed: &mut HashMap<String, String>) {
     for row in rows {
         let quarter = row.percent.map(|percent| percent / 25);
         let cause = row.needs_attention.then_some(&row.detail);
-        let step = format!("{:?} {quarter:?} {cause:?}", row.state);
-        let is_news = match told.insert(row.name.clone(), step.clone()) {
-            Some(earlier) => earlier != step,
+        let status = format!("{:?} {quarter:?} {cause:?}", row.state);
+        let should_log = match printed.insert(row.name.clone(), status.clone()) {
+            Some(earlier) => earlier != status,
             None => {
                 row.needs_attention || (rows.len() <= MAX_LISTED && row.state != State::Enrolled)
             }
         };
-        if is_news {
+        if should_log {
             info!("{}", line(row));
         }
     }

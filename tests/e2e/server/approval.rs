@@ -94,7 +94,7 @@ fn wait_asks_once_on_a_terminal_and_ends_when_there_are_certificates() {
         let question = eventually("the question", || {
             let log = sandbox.read("wait.log");
             Some(
-                log.split_once("wait for approval")?
+                log.split_once("waiting for approval")?
                     .1
                     .split_once("[y/N]")?
                     .0

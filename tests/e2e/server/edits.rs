@@ -188,7 +188,7 @@ fn the_last_good_file_and_what_it_names_stay_in_force_across_a_restart() {
         assert!(sandbox.operate("machines").stderr().contains("node_lables"));
         sandbox
             .operate("reinstall w1 --yes")
-            .refused_for("mend the cluster file");
+            .refused_for("fix the cluster file");
         drop(server);
 
         // Another file, or another cluster's, is a mistake in the command.
@@ -291,7 +291,7 @@ fn render_and_the_server_agree_on_what_each_edit_takes() {
             sandbox.write("cluster.yaml", &file);
             let plan = sandbox.operate("rollout c1 --dry-run");
             assert!(
-                !plan.stderr().contains("mend the cluster file"),
+                !plan.stderr().contains("fix the cluster file"),
                 "{}",
                 plan.stderr()
             );

@@ -40,7 +40,7 @@ fn etcd_keeps_its_quorum_and_its_last_copy_without_the_override() {
         assert_eq!(tell(&new_key, 0, json!({"holds_etcd": false})), true);
         sandbox
             .operate("reinstall c2 --yes")
-            .refused_for("c1 has not joined etcd again");
+            .refused_for("c1 has not rejoined etcd");
         tell(&new_key, 0, json!({"holds_etcd": true}));
         sandbox.operate("reinstall c2 --yes").succeeds();
 
@@ -81,7 +81,7 @@ fn the_quorum_is_counted_as_etcd_counts_it_and_again_at_the_erase() {
         says(json!("not_serving"));
         let script = boot_script(&mac(0));
         assert!(
-            script.contains("c2 says that its etcd is not serving") && script.contains("sanboot"),
+            script.contains("c2 reports that its etcd is not serving") && script.contains("sanboot"),
             "{script}"
         );
         sandbox
@@ -100,7 +100,7 @@ fn the_override_waives_only_the_quorum() {
         for (edit, cause) in [
             (
                 "kubernetes_version: v1.32.1",
-                "does not suit the kubelet of w1",
+                "does not support the kubelet of w1",
             ),
             (
                 "kubernetes_version: v1.34.3\npod_cidr: 10.4.0.0/16",
@@ -188,7 +188,7 @@ fn a_reinstall_acts_only_on_the_file_as_it_now_is() {
         assert!(!is_erased(2));
         sandbox
             .operate("reinstall w1 --yes")
-            .refused_for("mend the cluster file");
+            .refused_for("fix the cluster file");
         assert!(!is_erased(2));
         assert_eq!(
             plain(&format!("/ignition?mac={}", mac(2)), &Value::Null).0,

@@ -60,12 +60,12 @@ fn only_reinstall_gives_an_install_id_and_it_is_used_once() {
         assert!(boot_script(&mac(1)).contains("sanboot"));
         sandbox
             .operate("reinstall w1 <<< n")
-            .refused_for("left as it is");
+            .refused_for("nothing was done to");
         assert_eq!(install_id(1), None);
 
         let said = sandbox.operate("reinstall w1 --yes").succeeds().stdout();
         let undone = sandbox.sh(said.split_once("to cancel that, run: ").unwrap().1);
-        assert_eq!(undone, "w1 goes on booting from its disk");
+        assert_eq!(undone, "w1 will keep booting from its disk");
         assert_eq!(install_id(1), None);
         assert_eq!(sandbox.show("w1")["state"], "enrolled");
 

@@ -114,7 +114,7 @@ fn a_backup_replaces_only_an_earlier_backup_of_the_same_cluster() {
         let server = sandbox.start_server("");
         sandbox
             .operate("backup safe/nightly")
-            .refused_for("other CAs");
+            .refused_for("different CAs");
         sandbox.sh("cmp expected safe/nightly");
         enrolled(1);
         drop(server);

@@ -51,7 +51,7 @@ fn an_edit_shows_what_is_behind_and_what_cannot_be_done() {
                 &format!("{VERSION}\nnetworking: cilium"),
                 "networking cannot change",
             ),
-            ("kubernetes_version: soon", "mend the cluster file"),
+            ("kubernetes_version: soon", "fix the cluster file"),
         ] {
             edit(sandbox, VERSION, new);
             sandbox.operate("rollout").refused_for(cause);

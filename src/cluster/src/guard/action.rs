@@ -1,4 +1,5 @@
-//! What every action has. The module is private, so no code outside the guard can add an action.
+//! The trait that every action implements. This module is private, so that code outside the guard
+//! cannot define an action.
 
 use anyhow::{Context, Result, bail};
 
@@ -7,22 +8,23 @@ use crate::running::{ClusterState, Machine};
 pub trait Action {
     type ActionPlan;
 
-    fn judge(self, cluster: &ClusterState) -> Result<Self::ActionPlan>;
+    fn check(self, cluster: &ClusterState) -> Result<Self::ActionPlan>;
 }
 
-/// The machines with these ids, in the cluster's order.
+/// Returns the machines with these ids, in the cluster's order.
 pub fn machines<'a>(cluster: &'a ClusterState, ids: &[i64]) -> Result<Vec<&'a Machine>> {
     let ids: std::collections::HashSet<_> = ids.iter().collect();
-    let found = (cluster.machines.iter()).filter(|machine| ids.contains(&machine.id));
-    Some(Vec::from_iter(found))
-        .filter(|found| found.len() == ids.len())
-        .context("the cluster file has changed meanwhile; run the command again")
+    let matching = (cluster.machines.iter()).filter(|machine| ids.contains(&machine.id));
+    Some(Vec::from_iter(matching))
+        .filter(|matching| matching.len() == ids.len())
+        .context("the cluster file changed while this command was running; run the command again")
 }
 
-/// An erase or a rollout acts only on the file as the operator now sees it.
+/// Refuses unless the server has loaded the current cluster file. An erase or a rollout must never
+/// act on an older version than the operator sees.
 pub fn check_file(cluster: &ClusterState) -> Result<()> {
     match &cluster.file_problem {
-        Some(problem) => bail!("mend the cluster file first; {problem}"),
+        Some(problem) => bail!("fix the cluster file first; {problem}"),
         None => Ok(()),
     }
 }

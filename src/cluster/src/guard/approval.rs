@@ -1,4 +1,4 @@
-//! The proof that the guard has judged an action. Only the guard can make one.
+//! Proof that the guard has approved an action. Only the guard can construct an `Approved` value.
 
 use std::ops::Deref;
 
@@ -19,21 +19,21 @@ impl<Plan> Deref for Approved<Plan> {
 }
 
 impl<Plan> Approved<Vec<Plan>> {
-    /// Each part of an approved plan is approved.
+    /// Splits an approved list of plans into plans that are each approved.
     pub fn parts(self) -> impl Iterator<Item = Approved<Plan>> {
         self.0.into_iter().map(Approved)
     }
 }
 
-/// One machine may lose its key now, and its disk at its next network boot.
+/// Permission to forget one machine's key now, and to erase its disk at its next network boot.
 pub struct Erasure {
     pub machine: i64,
     pub replaces_cluster: bool,
 }
 
-/// Nothing more may be signed for one machine.
+/// Permission to stop signing certificates for one machine.
 pub struct Retirement {
     pub machine: i64,
-    /// The time of an earlier retirement that a restore keeps.
+    /// When a restore keeps an earlier retirement, the time of that retirement.
     pub since: Option<i64>,
 }

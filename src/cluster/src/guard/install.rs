@@ -1,4 +1,4 @@
-//! Whether a machine may be installed now, with what the cluster file gives it.
+//! Checks whether a machine may be installed now with its settings from the cluster file.
 
 use std::collections::HashMap;
 
@@ -16,19 +16,20 @@ pub struct Install {
 }
 
 pub struct InstallPlan {
-    /// Only a reinstall has one, and only an installer that has one erases a disk.
+    /// Set only for a reinstall. Without an install id, the installer does not erase a disk that
+    /// has data.
     pub install_id: Option<String>,
 }
 
 impl Action for Install {
     type ActionPlan = InstallPlan;
 
-    fn judge(self, cluster: &ClusterState) -> Result<InstallPlan> {
+    fn check(self, cluster: &ClusterState) -> Result<InstallPlan> {
         let machine = action::machines(cluster, &[self.machine])?[0];
         let mut install_id = None;
         if let State::Reinstalling(order) = &machine.state {
             action::check_file(cluster)?;
-            // The cluster may have changed since the order was given.
+            // Check again, because the cluster may have changed since the reinstall was ordered.
             check_hardware(cluster, &[machine], &|other| other.id == machine.id)?;
             let was_retired = matches!(*order.before, State::Retired { .. });
             if order.booted_at.is_none() && !order.replaces_cluster && !was_retired {
@@ -36,7 +37,7 @@ impl Action for Install {
             }
             install_id = Some(order.install_id.clone());
         }
-        Neighbours::of(cluster, &|_| false).check_fit(machine)?;
+        Neighbours::of(cluster, &|_| false).check_compatible(machine)?;
         Ok(InstallPlan { install_id })
     }
 }
@@ -46,12 +47,12 @@ pub(super) struct Neighbours<'a> {
     cluster: &'a ClusterState,
     controllers: Vec<(&'a Machine, &'a Configuration)>,
     workers: Vec<(&'a Machine, &'a Configuration)>,
-    /// The enrolled machines, by the domains that they run as.
+    /// The enrolled machines, keyed by the domain that each currently uses.
     by_domain: HashMap<&'a str, &'a Machine>,
 }
 
 impl<'a> Neighbours<'a> {
-    /// Without the machines that `is_gone` picks.
+    /// Collects the running machines, except those for which `is_gone` is true.
     pub fn of(cluster: &'a ClusterState, is_gone: &dyn Fn(&Machine) -> bool) -> Self {
         let running = || cluster.running().filter(|(machine, _)| !is_gone(machine));
         let (controllers, workers) = running().partition(|(_, runs)| runs.identity.is_controller);
@@ -66,8 +67,9 @@ impl<'a> Neighbours<'a> {
         }
     }
 
-    /// Whether `machine` would work beside the others, with what the file gives it.
-    pub fn check_fit(&self, machine: &Machine) -> Result<()> {
+    /// Checks that `machine` would work with the running machines, given its settings from the
+    /// cluster file.
+    pub fn check_compatible(&self, machine: &Machine) -> Result<()> {
         let departed = self
             .controllers
             .iter()
@@ -75,7 +77,7 @@ impl<'a> Neighbours<'a> {
         self.check_settings(machine)
             .map_err(|refusal| match departed {
                 Some((peer, _)) => anyhow!(
-                    "{refusal:#}. {} has left the cluster file, but counts until you retire it",
+                    "{refusal:#}. {} was removed from the cluster file, but still counts as a controller until you retire it",
                     peer.name
                 ),
                 None => refusal,
@@ -83,11 +85,16 @@ impl<'a> Neighbours<'a> {
     }
 
     fn check_settings(&self, machine: &Machine) -> Result<()> {
-        let wanted = (machine.wanted.as_ref()).context("the cluster file no longer has it")?;
+        let wanted =
+            (machine.wanted.as_ref()).context("the machine is no longer in the cluster file")?;
         let domain = wanted.identity.domain.as_str();
-        if let Some(holder) = self.by_domain.get(domain).filter(|it| it.id != machine.id) {
+        if let Some(holder) = self
+            .by_domain
+            .get(domain)
+            .filter(|holder| holder.id != machine.id)
+        {
             bail!(
-                "{} still runs as {domain}; reinstall or retire that first",
+                "{} still runs as {domain}; reinstall or retire that machine first",
                 holder.name
             );
         }
@@ -95,12 +102,12 @@ impl<'a> Neighbours<'a> {
         for (peer, runs) in self
             .controllers
             .iter()
-            .filter(|(it, _)| it.id != machine.id)
+            .filter(|(peer, _)| peer.id != machine.id)
         {
             let name = peer.name.as_str();
             ensure!(
                 !peer.is_rolling_controller,
-                "a rollout is changing the controller {name}; wait until that is done"
+                "a rollout is upgrading the controller {name}; wait for it to finish"
             );
             peers.push((name, runs));
         }
@@ -114,8 +121,8 @@ impl<'a> Neighbours<'a> {
         }
     }
 
-    /// With no other controller left, the workers that stay still depend on the old control plane's
-    /// version and fixed settings.
+    /// Checks a controller that is installed when no other controller is left. The remaining
+    /// workers still depend on the old control plane's version and fixed settings.
     fn check_workers(&self, machine: &Machine, wanted: &Configuration) -> Result<()> {
         let stays = |worker: &Machine| {
             worker.id != machine.id && !matches!(worker.state, State::Reinstalling(_))
@@ -129,13 +136,14 @@ impl<'a> Neighbours<'a> {
             let (version, kubelet) = (wanted.facts.version()?, runs.facts.version()?);
             ensure!(
                 suits_kubelet(version, kubelet),
-                "kubernetes_version is {version}, which does not suit the kubelet of {0}, {kubelet}; change it back, or reinstall or retire {0}",
+                "kubernetes_version is {version}, which does not support the kubelet of {0}, {kubelet}; change it back, or reinstall or retire {0}",
                 worker.name
             );
         }
+        let replaced = (self.cluster.machines.iter())
+            .filter(|other| matches!(other.state, State::Reinstalling(_)));
         let replaced =
-            (self.cluster.machines.iter()).filter(|it| matches!(it.state, State::Reinstalling(_)));
-        let replaced = replaced.filter_map(|it| Some((it.name.as_str(), it.runs.as_ref()?)));
+            replaced.filter_map(|other| Some((other.name.as_str(), other.runs.as_ref()?)));
         let mut old_controllers: Vec<_> = replaced
             .chain(
                 machine
@@ -149,8 +157,9 @@ impl<'a> Neighbours<'a> {
     }
 }
 
-/// A reinstall erases whatever boots with the MAC address, which an edit may have taken from
-/// another machine.
+/// Refuses to reinstall a machine whose MAC address belongs to another running machine. A reinstall
+/// erases whichever hardware boots with that address, and an edit to the file may have moved the
+/// address from one machine to another.
 pub(super) fn check_hardware(
     cluster: &ClusterState,
     leaving: &[&Machine],
@@ -164,12 +173,12 @@ pub(super) fn check_hardware(
     }
     for machine in leaving {
         let (name, wanted) = (&machine.name, machine.wanted.as_ref());
-        ensure!(wanted.is_some(), "the cluster file no longer has {name}");
+        ensure!(wanted.is_some(), "{name} is no longer in the cluster file");
         for mac in wanted.iter().flat_map(|wanted| &wanted.identity.macs) {
             if let Some(holder) = holders.get(mac) {
                 bail!(
-                    "the cluster file gives {name} the MAC address {mac}, but that hardware runs as {holder}, and would be erased; \
-                     correct the file, or retire {holder}. If only the network card has moved, run approve {holder} --key with its present key"
+                    "the cluster file gives {name} the MAC address {mac}, but that hardware runs as {holder} and would be erased; \
+                     correct the file, or retire {holder}. If only the network card has moved, run approve {holder} --key with its current key"
                 );
             }
         }

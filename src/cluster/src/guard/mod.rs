@@ -1,10 +1,12 @@
-//! The one judge of changes to a cluster.
+//! The guard, which decides whether a change to a cluster is safe. No other code makes that
+//! decision.
 //!
-//! `approve` takes what the cluster runs now, what its file wants, and an action. It returns an
-//! approved plan, or a refusal that names the cause and the way out. The code that carries a plan
-//! out takes only an `Approved` one.
+//! `approve` takes an action and the cluster's state: what runs now, and what the cluster file asks
+//! for. It returns an approved plan, or an error that explains the refusal and what to do next. The
+//! code that carries out a plan accepts only an `Approved` one.
 //!
-//! Each action has a file. The rules that several share are in `etcd` and `compatibility`.
+//! Each action has its own module. The rules that several actions share are in `etcd` and
+//! `compatibility`.
 
 mod action;
 pub mod approval;
@@ -22,5 +24,5 @@ use action::Action;
 use approval::Approved;
 
 pub fn approve<A: Action>(cluster: &ClusterState, action: A) -> Result<Approved<A::ActionPlan>> {
-    action.judge(cluster).map(Approved::new)
+    action.check(cluster).map(Approved::new)
 }

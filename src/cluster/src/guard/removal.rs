@@ -1,4 +1,4 @@
-//! `reinstall` and `retire`, the two actions that take a machine away from the cluster.
+//! `reinstall` and `retire`, the two actions that take a machine out of the cluster.
 
 use std::collections::HashSet;
 
@@ -23,7 +23,7 @@ pub struct Retire<'a> {
 impl Action for Reinstall<'_> {
     type ActionPlan = Vec<Erasure>;
 
-    fn judge(self, cluster: &ClusterState) -> Result<Vec<Erasure>> {
+    fn check(self, cluster: &ClusterState) -> Result<Vec<Erasure>> {
         action::check_file(cluster)?;
         let leaving = action::machines(cluster, self.machines)?;
         let ids: HashSet<_> = self.machines.iter().copied().collect();
@@ -35,21 +35,23 @@ impl Action for Reinstall<'_> {
         let loses_quorum =
             self.allows_quorum_loss && etcd::check_others_suffice(cluster, &leaving).is_err();
         let mut controllers = cluster.running_controllers().peekable();
-        let takes_all = controllers.peek().is_some() && controllers.all(|(it, _)| is_leaving(it));
+        let includes_all = controllers.peek().is_some()
+            && controllers.all(|(controller, _)| is_leaving(controller));
         let replaces_cluster = |machine: &Machine| {
-            let did_before =
+            let was_already_replacing =
                 matches!(&machine.state, State::Reinstalling(order) if order.replaces_cluster);
-            machine.is_controller() && (loses_quorum || takes_all || did_before)
+            machine.is_controller() && (loses_quorum || includes_all || was_already_replacing)
         };
-        // Its key is forgotten now, so a reinstall that could not go ahead is refused now. The other
-        // machines of this command run on until they boot, unless the whole cluster is replaced.
+        // Ordering a reinstall forgets the machine's key at once, so refuse now if the install
+        // would be refused later. The other controllers in this command keep running until they
+        // reboot, so they still count, unless the whole cluster is being replaced.
         let is_gone = |other: &Machine| {
             is_leaving(other) && (!other.is_controller() || replaces_cluster(other))
         };
         let neighbours = install::Neighbours::of(cluster, &is_gone);
         for &machine in &leaving {
             neighbours
-                .check_fit(machine)
+                .check_compatible(machine)
                 .with_context(|| format!("{} cannot be reinstalled now", machine.name))?;
         }
         let erasure = |machine: &Machine| Erasure {
@@ -63,7 +65,7 @@ impl Action for Reinstall<'_> {
 impl Action for Retire<'_> {
     type ActionPlan = Vec<Retirement>;
 
-    fn judge(self, cluster: &ClusterState) -> Result<Vec<Retirement>> {
+    fn check(self, cluster: &ClusterState) -> Result<Vec<Retirement>> {
         let leaving = action::machines(cluster, self.machines)?;
         if !self.allows_quorum_loss {
             etcd::check_can_spare(cluster, &leaving)?;

@@ -1,4 +1,4 @@
-//! Whether a backup may replace the present state, and which retirements outlive that.
+//! Checks whether a backup may replace the current state, and finds the retirements to keep.
 
 use anyhow::{Result, bail};
 
@@ -9,22 +9,23 @@ use super::approval::Retirement;
 use crate::lifecycle::State;
 use crate::running::ClusterState;
 
-/// It is judged against the state that it would replace.
+/// A restore is checked against the state that it would replace.
 pub struct Restore {
-    /// Whether the backup and that state have the same server CA, which is what nodes trust.
+    /// Whether the backup and the current state have the same server CA, which is the CA that nodes
+    /// trust.
     pub is_same_cluster: bool,
 }
 
 impl Action for Restore {
-    /// By the machines' ids in the state that is replaced.
+    /// The retirements to keep. Their machine ids are those of the state that is being replaced.
     type ActionPlan = Vec<Retirement>;
 
-    fn judge(self, cluster: &ClusterState) -> Result<Vec<Retirement>> {
+    fn check(self, cluster: &ClusterState) -> Result<Vec<Retirement>> {
         let enrolled = (cluster.machines.iter()).filter(|machine| machine.state == State::Enrolled);
         let enrolled: Vec<_> = enrolled.map(|machine| machine.name.clone()).collect();
         if !self.is_same_cluster && !enrolled.is_empty() {
             bail!(
-                "the backup has other CAs than this state, so {} could no longer renew; restore it into an empty folder",
+                "the backup has different CAs from the current state, so {} could no longer renew certificates; restore the backup into an empty folder",
                 text::first_few(&enrolled)
             );
         }

@@ -1,4 +1,4 @@
-//! The API server's flags, and the files that they name.
+//! The API server's flags, and the config files that they refer to.
 
 use std::net::IpAddr;
 
@@ -16,19 +16,21 @@ pub const ENCRYPTION_CONFIG: &str = "encryption.yaml";
 const AUTHENTICATION_CONFIG: &str = "authentication.yaml";
 const AUDIT_POLICY: &str = "audit-policy.yaml";
 
-type Own = Vec<(&'static str, String)>;
+type DefaultFlags = Vec<(&'static str, String)>;
 
-/// Whether `/livez` and `/readyz`, and they alone, answer a caller with no credentials. That takes
-/// a file, which the API server refuses beside any of these flags.
+/// Whether anonymous requests are allowed for `/livez` and `/readyz`, and for nothing else. This
+/// needs an authentication config file, which the API server refuses to combine with the flags that
+/// are checked here.
 pub fn has_open_probes(plane: &ControlPlane) -> bool {
-    let mut given = plane.extra_args.of("kube_apiserver").keys();
+    let mut user_flags = plane.extra_args.of("kube_apiserver").keys();
     is_at_least(&plane.baseline.kubernetes_version, (1, 32))
-        && !given.any(|flag| {
+        && !user_flags.any(|flag| {
             flag.starts_with("oidc-") || flag == "anonymous-auth" || flag == "authentication-config"
         })
 }
 
-/// By their names in its folder. One that these settings do not call for has no contents.
+/// Returns the API server's non-secret config files, with their names in its folder. The contents
+/// are `None` for a file that these settings do not need.
 pub fn public_files(plane: &ControlPlane) -> [(&'static str, Option<Value>); 2] {
     let is_stable = is_at_least(&plane.baseline.kubernetes_version, (1, 34));
     let authentication = json!({
@@ -45,7 +47,8 @@ pub fn public_files(plane: &ControlPlane) -> [(&'static str, Option<Value>); 2] 
     ]
 }
 
-/// The first provider writes, and either reads. `key` is in base64.
+/// Returns the EncryptionConfiguration. The API server writes Secrets with the first provider, and
+/// can read them with either. `key` is in base64.
 pub fn encryption_config(encryption: Encryption, key: &str) -> Value {
     let mut providers = [
         json!({ "secretbox": { "keys": [{ "name": "key1", "secret": key }] } }),
@@ -61,8 +64,12 @@ pub fn encryption_config(encryption: Encryption, key: &str) -> Value {
     })
 }
 
-/// With no `proxy_name` there is no aggregation.
-pub fn flags(plane: &ControlPlane, address: Option<IpAddr>, proxy_name: Option<&str>) -> Own {
+/// Returns the API server's default flags. If `proxy_name` is `None`, the aggregation layer is off.
+pub fn flags(
+    plane: &ControlPlane,
+    address: Option<IpAddr>,
+    proxy_name: Option<&str>,
+) -> DefaultFlags {
     let file = |name: &str| API_SERVER.file(name);
     let etcd_urls: Vec<_> = plane
         .etcd_servers
@@ -115,7 +122,8 @@ pub fn flags(plane: &ControlPlane, address: Option<IpAddr>, proxy_name: Option<&
         ),
     ]);
     if plane.signs_for_kubelets {
-        // Such a kubelet serves with a certificate that it has signed itself.
+        // A kubelet that bootstraps with a token has a self-signed serving certificate, which the
+        // API server cannot verify.
         flags.retain(|(name, _)| *name != "kubelet-certificate-authority");
         flags.push(("enable-bootstrap-token-auth", "true".into()));
     }
@@ -124,8 +132,8 @@ pub fn flags(plane: &ControlPlane, address: Option<IpAddr>, proxy_name: Option<&
     flags
 }
 
-/// The present issuers, then the accepted ones. The API server refuses a repeated issuer. Unless
-/// `--api-audiences` is given, it takes every issuer as an audience too.
+/// Returns the current issuers and then the accepted ones, without duplicates, which the API server
+/// refuses. Unless `--api-audiences` is set, the API server also uses every issuer as an audience.
 fn issuers(plane: &ControlPlane) -> Vec<String> {
     with_accepted_issuers(plane, &plane.present_issuers())
 }
@@ -136,8 +144,9 @@ fn with_accepted_issuers(plane: &ControlPlane, values: &[String]) -> Vec<String>
     values.iter().chain(missing).cloned().collect()
 }
 
-/// The user's `extra_args`. Where they replace the issuers or the audiences, the accepted issuers
-/// are added to them, since a token's default audience is its issuer.
+/// Returns the user's `extra_args` for the API server. If they replace the issuers or the
+/// audiences, the accepted issuers are appended. The audiences need them because a token's default
+/// audience is its issuer.
 pub fn overrides(plane: &ControlPlane) -> Overrides {
     let mut overrides = plane.extra_args.of("kube_apiserver").clone();
     for flag in [ISSUER_FLAG, "api-audiences"] {
@@ -148,7 +157,7 @@ pub fn overrides(plane: &ControlPlane) -> Overrides {
     overrides
 }
 
-fn front_proxy_flags(proxy_name: &str) -> Own {
+fn front_proxy_flags(proxy_name: &str) -> DefaultFlags {
     let [ca, certificate, key] = FRONT_PROXY_FILES.map(|name| API_SERVER.file(name));
     vec![
         ("proxy-client-cert-file", certificate),
@@ -164,8 +173,8 @@ fn front_proxy_flags(proxy_name: &str) -> Own {
     ]
 }
 
-fn optional_flags(plane: &ControlPlane) -> Own {
-    let mut flags = Own::new();
+fn optional_flags(plane: &ControlPlane) -> DefaultFlags {
+    let mut flags = DefaultFlags::new();
     if plane.encryption != Encryption::Off {
         let path = API_SERVER.file(ENCRYPTION_CONFIG);
         flags.push(("encryption-provider-config", path));
@@ -181,9 +190,10 @@ fn optional_flags(plane: &ControlPlane) -> Own {
     }
     flags.extend([
         ("profiling", "false".into()),
-        // /readyz fails at once, and requests are served until a load balancer has seen that.
+        // On shutdown, /readyz fails at once, but the API server keeps serving for this long so
+        // that a load balancer can notice.
         ("shutdown-delay-duration", "10s".into()),
-        // Otherwise open watches hold it up until it is killed.
+        // Without this flag, open watches delay the shutdown until the API server is killed.
         ("shutdown-send-retry-after", "true".into()),
     ]);
     flags

@@ -1,4 +1,4 @@
-//! What describes a control plane, and where its processes find their files.
+//! The settings of a control plane, and the paths of its components' files.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -12,32 +12,37 @@ use super::flags::ExtraArgs;
 use super::names;
 
 pub const API_PORT: u16 = 6443;
-/// The API server's name before kubelets, which the manifests give the right to their API.
+/// The user name with which the API server authenticates to kubelets. The manifests grant this user
+/// access to the kubelet API.
 pub const KUBELET_CLIENT_NAME: &str = "kube-apiserver-kubelet-client";
 pub const FRONT_PROXY_NAME: &str = "front-proxy-client";
 
-/// What cfssl cannot issue, by the names that the cfssl scripts use.
+/// The key that signs service-account tokens. cfssl cannot issue it or the other shared secrets
+/// below. Their file names are the ones that the cfssl scripts use.
 pub const SERVICE_ACCOUNT_KEY: &str = "signing-key.pem";
-/// The API server cannot take the public half out of an EC key in PKCS#8, so it gets that apart.
+/// The public key is a separate file, because the API server cannot extract it from a PKCS#8 EC
+/// key.
 pub const SERVICE_ACCOUNT_PUBLIC_KEY: &str = "signing-key.pub";
 pub const FRONT_PROXY_FILES: [&str; 3] = ["proxy-ca.pem", "proxy.pem", "proxy-key.pem"];
 pub const ENCRYPTION_KEY: &str = "encryption.key";
-/// Of the cluster's CA. Controllers have it only while they sign for kubelets.
+/// The private key of the cluster's CA. Controllers have it only while they sign certificates for
+/// kubelets.
 pub const CA_KEY: &str = "ca-key.pem";
-/// The controller manager takes that CA's certificate by itself.
+/// The certificate for `CA_KEY`. The controller manager needs it alone in a file.
 pub const SIGNING_CA: &str = "signing-ca.pem";
 pub const ISSUER_FLAG: &str = "service-account-issuer";
 pub const AUDIT_FOLDER: &str = "/var/log/kubernetes";
 
-/// A process's own folder and account. A pod mounts the whole folder, so that it sees renewals.
+/// A component's folder, and the user id that owns it. A pod mounts the whole folder, so that it
+/// sees renewed certificates.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct ComponentFolder {
     pub folder: &'static str,
     pub owner: u32,
 }
 
-/// Flatcar's etcd account. The other numbers belong to no account, and lie between systemd's
-/// ranges.
+/// The owner is Flatcar's etcd account. The ids from 61001 below belong to no account, and are
+/// outside the ranges that systemd allocates from.
 pub const ETCD: ComponentFolder = ComponentFolder {
     folder: "/etc/kubernetes/pki/etcd",
     owner: 232,
@@ -65,7 +70,8 @@ impl ComponentFolder {
     }
 }
 
-/// Of Secrets in etcd. Every API server must be able to read them before any encrypts.
+/// Whether Secrets are encrypted in etcd. Every API server must be able to read encrypted Secrets
+/// before any writes them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Encryption {
@@ -74,7 +80,7 @@ pub enum Encryption {
     On,
 }
 
-/// The parts that glowplug's own manifests provide.
+/// Which add-ons glowplug's manifests provide.
 #[derive(Clone, Copy)]
 pub struct Components {
     pub coredns: bool,
@@ -89,12 +95,12 @@ pub struct Volume {
     pub is_writable: bool,
 }
 
-/// Values that the settings no longer call for, but that clients may still use.
+/// Former API names or issuers, which clients may still be using.
 #[derive(Clone)]
 pub enum Overlap {
-    /// The settings list them.
+    /// The settings list the values explicitly.
     Listed(BTreeSet<String>),
-    /// The settings are silent, so the controller keeps what earlier settings gave it.
+    /// The settings have no list, so the controller keeps the values from its earlier settings.
     Remembered(BTreeSet<String>),
 }
 
@@ -108,33 +114,33 @@ impl Overlap {
 #[derive(Clone)]
 pub struct ControlPlane {
     pub baseline: Baseline,
-    /// Never empty.
+    /// The API's host names and addresses. There is always at least one.
     pub api_servers: Vec<String>,
-    /// Hosts that stay in the API server's certificate beside `api_servers`.
+    /// The hosts that stay in the API server's certificate in addition to `api_servers`.
     pub former_api_names: Overlap,
     pub external_port: u16,
     pub etcd_servers: Vec<String>,
-    /// One for each family, and so never empty. The first is the main one.
+    /// One range for each address family, so there is at least one. The first is the primary range.
     pub pod_cidrs: Vec<IpNet>,
     pub service_cidrs: Vec<IpNet>,
-    /// Of CoreDNS's Service.
+    /// The addresses of CoreDNS's Service.
     pub dns_addresses: Vec<IpAddr>,
     pub cluster_domain: String,
     pub has_cloud: bool,
-    /// None if the settings are silent.
+    /// The value of `enable_aggregation`, or `None` if it is not set.
     pub aggregation: Option<bool>,
     pub components: Components,
     pub trusted_certs_dir: Option<String>,
-    /// It has every key of `Baseline::images`.
+    /// The image of each component. The map has every key that `Baseline::images` has.
     pub images: BTreeMap<&'static str, String>,
     pub extra_args: ExtraArgs,
     pub extra_volumes: BTreeMap<&'static str, Vec<Volume>>,
     pub encryption: Encryption,
     pub audit_policy: Option<Value>,
     pub token_issuer: Option<String>,
-    /// Issuers whose tokens stay valid, though no new token names them.
+    /// The issuers whose tokens stay valid, although no new token uses them.
     pub accepted_issuers: Overlap,
-    /// Whether kubelets that bootstrap by a token are served too.
+    /// Whether the control plane also signs certificates for kubelets that bootstrap with a token.
     pub signs_for_kubelets: bool,
 }
 
@@ -143,15 +149,16 @@ impl ControlPlane {
         names::https_url(&self.api_servers[0], self.external_port)
     }
 
-    /// Every name by which clients anywhere reach the API, including its former names.
+    /// Returns every name at which clients reach the API, from inside or outside the cluster. This
+    /// includes its former names.
     pub fn api_names(&self) -> Vec<String> {
-        let present = self.present_api_names();
+        let current = self.present_api_names();
         let former = self.former_api_names.values().iter();
-        let former = former.filter(|name| !present.contains(name));
-        present.iter().chain(former).cloned().collect()
+        let former = former.filter(|name| !current.contains(name));
+        current.iter().chain(former).cloned().collect()
     }
 
-    /// The API's names without its former ones.
+    /// Returns the API's names, except its former ones.
     pub fn present_api_names(&self) -> Vec<String> {
         let in_cluster =
             ["kubernetes", "kubernetes.default", "kubernetes.default.svc"].map(String::from);
@@ -163,7 +170,8 @@ impl ControlPlane {
         [&self.api_servers[..], &in_cluster, &derived, &addresses].concat()
     }
 
-    /// The service-account issuers without the accepted ones. The first is named in new tokens.
+    /// Returns the service-account issuers, except those in `accepted_issuers`. New tokens use the
+    /// first one.
     pub fn present_issuers(&self) -> Vec<String> {
         if let Some(issuers) = self.extra_args.of("kube_apiserver").get(ISSUER_FLAG) {
             return issuers.clone();
@@ -172,10 +180,10 @@ impl ControlPlane {
         vec![self.token_issuer.clone().unwrap_or_else(default)]
     }
 
-    /// The one that the API server listens on.
+    /// Returns the port that the API server listens on, which may differ from `external_port`.
     pub fn api_port(&self) -> u16 {
-        let given = self.extra_args.of("kube_apiserver").get("secure-port");
-        given
+        let user_values = self.extra_args.of("kube_apiserver").get("secure-port");
+        user_values
             .and_then(|values| values.last()?.parse().ok())
             .unwrap_or(API_PORT)
     }
@@ -194,7 +202,8 @@ impl ControlPlane {
         names
     }
 
-    /// Aggregation that no setting asked for does without its secrets, by staying off.
+    /// Whether a controller can run without `secret`. If `enable_aggregation` is not set and the
+    /// front proxy's secrets are missing, aggregation simply stays off.
     pub fn can_do_without(&self, secret: &str) -> bool {
         self.aggregation.is_none() && FRONT_PROXY_FILES.contains(&secret)
     }

@@ -57,14 +57,16 @@ const EDITION_3: Edition = Edition {
 
 const EDITIONS: [Edition; 3] = [EDITION_1, EDITION_2, EDITION_3];
 
-/// One edition. A newer edition compares as greater. It is stored by its name.
+/// One edition of the defaults. A newer edition compares as greater. An edition is serialised as
+/// its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Defaults {
     row: usize,
 }
 
-/// The versions that are recorded at first use, and that apply wherever the settings name none.
+/// The versions that are recorded at first use. They apply wherever the settings do not give a
+/// version.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Baseline {
     pub defaults: Defaults,
@@ -135,8 +137,8 @@ impl From<Defaults> for String {
 }
 
 impl Baseline {
-    /// The versions of a node, rendered folder or cluster that is in use but has no record. Only
-    /// the first release kept none.
+    /// Returns the versions of a node, rendered folder or cluster that is in use but has no
+    /// recorded versions. Only the first release of glowplug recorded none.
     pub fn unrecorded() -> Self {
         Defaults { row: 0 }.baseline()
     }

@@ -1,31 +1,31 @@
-//! Durations as Go reads them.
+//! Durations in Go's format, such as `1h30m`.
 
 use anyhow::{Context, Result};
 
 use glowplug_base::text::excerpt;
 
-/// In seconds.
-pub fn parse(written: &str) -> Result<f64> {
-    let unsigned = written.strip_prefix(['+', '-']).unwrap_or(written);
+/// Parses a duration into seconds.
+pub fn parse(input: &str) -> Result<f64> {
+    let unsigned = input.strip_prefix(['+', '-']).unwrap_or(input);
     let seconds = if unsigned == "0" {
         Some(0.0)
     } else {
-        sum(unsigned).filter(|_| !unsigned.is_empty())
+        total_seconds(unsigned).filter(|_| !unsigned.is_empty())
     };
     let seconds = seconds.with_context(|| {
         format!(
             "{:?} is not a duration; write it as 30s, 5m or 1h30m",
-            excerpt(written)
+            excerpt(input)
         )
     })?;
-    Ok(if written.starts_with('-') {
+    Ok(if input.starts_with('-') {
         -seconds
     } else {
         seconds
     })
 }
 
-fn sum(mut rest: &str) -> Option<f64> {
+fn total_seconds(mut rest: &str) -> Option<f64> {
     let is_numeric = |letter: char| letter.is_ascii_digit() || letter == '.';
     let mut seconds = 0.0;
     while !rest.is_empty() {
@@ -52,7 +52,7 @@ mod tests {
     #[test]
     fn every_number_but_zero_needs_a_unit() {
         assert_eq!(
-            ["0", "1h30m", "-1.5s", "500ms"].map(|written| parse(written).unwrap()),
+            ["0", "1h30m", "-1.5s", "500ms"].map(|input| parse(input).unwrap()),
             [0.0, 5400.0, -1.5, 0.5]
         );
         for bad in ["", "30", "1d", "5 m", "1m30", "s", "5M", "9999999h"] {

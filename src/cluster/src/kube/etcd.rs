@@ -1,4 +1,4 @@
-//! etcd's environment.
+//! The environment file that configures etcd.
 
 use super::control_plane::{ControlPlane, ETCD};
 use super::names::https_url;
@@ -8,24 +8,25 @@ pub const CLIENT_PORT: u16 = 2379;
 pub const FOLDER_FLAGS: [&str; 2] = ["data-dir", "wal-dir"];
 const PEER_PORT: u16 = 2380;
 
-/// Both have been checked to be DNS names, so neither needs quoting.
+/// A member of etcd. Both fields have been validated as DNS names, so they need no quoting.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Member {
     pub name: String,
     pub domain: String,
 }
 
-/// Those that `extra_args` has it write to. They have been checked to need no quoting.
+/// Returns the data and WAL folders that `extra_args` sets for etcd. They have been validated, and
+/// need no quoting.
 pub fn own_folders(plane: &ControlPlane) -> impl Iterator<Item = &str> {
-    let given = FOLDER_FLAGS
+    let user_values = FOLDER_FLAGS
         .iter()
         .filter_map(|&flag| plane.extra_args.of("etcd").get(flag));
-    given.flatten().map(String::as_str)
+    user_values.flatten().map(String::as_str)
 }
 
 pub fn environment(
     plane: &ControlPlane,
-    own: &Member,
+    this_member: &Member,
     members: &[Member],
     joins_existing: bool,
 ) -> String {
@@ -35,10 +36,13 @@ pub fn environment(
         .map(|member| format!("{}={}", member.name, peer_url(member)))
         .collect();
     let settings = [
-        ("NAME", own.name.clone()),
+        ("NAME", this_member.name.clone()),
         ("DATA_DIR", "/var/lib/etcd".into()),
-        ("ADVERTISE_CLIENT_URLS", https_url(&own.domain, CLIENT_PORT)),
-        ("INITIAL_ADVERTISE_PEER_URLS", peer_url(own)),
+        (
+            "ADVERTISE_CLIENT_URLS",
+            https_url(&this_member.domain, CLIENT_PORT),
+        ),
+        ("INITIAL_ADVERTISE_PEER_URLS", peer_url(this_member)),
         ("INITIAL_CLUSTER", cluster.join(",")),
         (
             "INITIAL_CLUSTER_STATE",
@@ -60,8 +64,9 @@ pub fn environment(
     let mut settings = Vec::from(settings.map(|(name, value)| (name.to_owned(), value)));
     for (flag, values) in plane.extra_args.of("etcd") {
         let name = flag.to_uppercase().replace('-', "_");
-        settings.retain(|(own, _)| *own != name);
-        // A variable cannot be repeated, but etcd splits its lists at commas.
+        settings.retain(|(existing, _)| *existing != name);
+        // An environment variable cannot be repeated like a flag, but etcd accepts comma-separated
+        // lists.
         settings.extend((!values.is_empty()).then(|| (name, quoted(&values.join(",")))));
     }
     settings
@@ -70,12 +75,12 @@ pub fn environment(
         .collect()
 }
 
-/// As systemd reads an environment file.
+/// Quotes a value for a systemd environment file, if it needs quoting.
 fn quoted(value: &str) -> String {
     const ESCAPED: [char; 4] = ['\\', '"', '$', '`'];
     if !value.contains(ESCAPED) && !value.contains([' ', '\'', '#', ';']) {
         return value.to_owned();
     }
-    let escape = |text: String, sign: char| text.replace(sign, &format!("\\{sign}"));
+    let escape = |text: String, character: char| text.replace(character, &format!("\\{character}"));
     format!("\"{}\"", ESCAPED.into_iter().fold(value.to_owned(), escape))
 }

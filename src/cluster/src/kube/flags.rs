@@ -1,4 +1,4 @@
-//! A program's flags, and the user's changes to them.
+//! A component's default flags, and the user's overrides.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ pub const COMPONENTS: [&str; 6] = [
     "etcd",
 ];
 
-/// Each flag's values, without its dashes. No value at all removes the flag.
+/// Maps a flag's name, without its dashes, to its values. An empty list removes the flag.
 pub type Overrides = BTreeMap<String, Vec<String>>;
 
 #[derive(Clone, Default)]
@@ -28,8 +28,8 @@ impl ExtraArgs {
 pub struct Flags(pub Vec<(String, String)>);
 
 impl Flags {
-    pub fn merged(own: Vec<(&str, String)>, overrides: &Overrides) -> Self {
-        let kept = own
+    pub fn merged(defaults: Vec<(&str, String)>, overrides: &Overrides) -> Self {
+        let kept = defaults
             .into_iter()
             .filter(|(name, _)| !overrides.contains_key(*name))
             .map(|(name, value)| (name.to_owned(), value));
@@ -39,9 +39,9 @@ impl Flags {
         Self(kept.chain(added).collect())
     }
 
-    /// The value that counts.
+    /// Returns the flag's effective value, which is the last one.
     pub fn get(&self, name: &str) -> Option<&str> {
-        let (_, value) = self.0.iter().rfind(|(own, _)| own == name)?;
+        let (_, value) = self.0.iter().rfind(|(flag, _)| flag == name)?;
         Some(value)
     }
 
@@ -51,14 +51,20 @@ impl Flags {
             .map(|(name, value)| format!("--{name}={value}"))
     }
 
-    /// A container's command. The kubelet expands `$(NAME)` in it, but not in what the user wrote.
-    pub fn command(program: &str, own: Vec<(&str, String)>, overrides: &Overrides) -> Vec<String> {
-        let literal = |values: &Vec<String>| values.iter().map(|own| unexpanded(own)).collect();
+    /// Builds a container's command. The kubelet expands `$(NAME)` in a command, so the user's
+    /// values are escaped to keep them literal.
+    pub fn command(
+        program: &str,
+        defaults: Vec<(&str, String)>,
+        overrides: &Overrides,
+    ) -> Vec<String> {
+        let escape_all =
+            |values: &Vec<String>| values.iter().map(|value| escape_variables(value)).collect();
         let overrides = overrides
             .iter()
-            .map(|(name, values)| (name.clone(), literal(values)))
+            .map(|(name, values)| (name.clone(), escape_all(values)))
             .collect();
-        let flags = Self::merged(own, &overrides);
+        let flags = Self::merged(defaults, &overrides);
         [program.to_owned()]
             .into_iter()
             .chain(flags.words())
@@ -66,7 +72,7 @@ impl Flags {
     }
 }
 
-fn unexpanded(value: &str) -> String {
+fn escape_variables(value: &str) -> String {
     if value.contains("$(") || value.contains("$$") {
         value.replace('$', "$$")
     } else {
@@ -79,15 +85,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn overrides_replace_remove_and_repeat_and_stay_text() {
-        let own = ["a", "b", "c"].map(|name| (name, "$(POD_IP)".to_owned()));
+    fn overrides_can_replace_remove_or_repeat_a_flag_and_are_not_expanded() {
+        let defaults = ["a", "b", "c"].map(|name| (name, "$(POD_IP)".to_owned()));
         let overrides =
             [("b", &[][..]), ("c", &["$(POD_IP)", "^x$"]), ("d", &[""])].map(|(name, values)| {
                 let values = values.iter().map(|&value| value.to_owned());
                 (name.to_owned(), values.collect())
             });
         assert_eq!(
-            Flags::command("x", own.into(), &overrides.into()),
+            Flags::command("x", defaults.into(), &overrides.into()),
             ["x", "--a=$(POD_IP)", "--c=$$(POD_IP)", "--c=^x$", "--d="]
         );
     }

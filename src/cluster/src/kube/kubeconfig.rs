@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use glowplug_base::fetch::pem;
 use glowplug_base::{text, yaml};
 
-/// What a machine's own files call their cluster.
+/// The cluster's name in the kubeconfigs that are written to a machine.
 const LOCAL: &str = "local";
 
 pub enum Ca<'a> {
@@ -15,7 +15,8 @@ pub enum Ca<'a> {
     Embedded(&'a [u8]),
 }
 
-/// Refers to its certificates by path, which is what makes Kubernetes's programs reload them.
+/// Returns a kubeconfig that refers to its certificate and key by path. Kubernetes components
+/// reload renewed certificates only if they are given by path.
 pub fn with_files(
     server: &str,
     user: &str,
@@ -32,7 +33,8 @@ pub fn with_files(
     )
 }
 
-/// Holds its key, so that it is one file to carry, and can be merged with other clusters'.
+/// Returns a kubeconfig that embeds its certificates and key, so that it is a single file to copy.
+/// Its entries are named after `cluster`, so it can be merged with other clusters' kubeconfigs.
 pub fn whole(
     cluster: &str,
     server: &str,
@@ -47,7 +49,7 @@ pub fn whole(
     render(cluster, server, &user, Ca::Embedded(ca), credentials)
 }
 
-/// Uses the token and CA that every pod is given.
+/// Returns a kubeconfig that uses the service-account token and CA that are mounted into every pod.
 pub fn for_pods(server: &str) -> Result<String> {
     const FOLDER: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
     render(
@@ -89,8 +91,9 @@ pub struct Bootstrap {
 }
 
 impl Bootstrap {
-    /// Every scalar in `config` is the text that was written, since a token can look like a number.
-    /// No message here repeats a value: one of them is the token.
+    /// Validates a bootstrap kubeconfig. Every scalar in `config` must be a string, exactly as it
+    /// was written, because a token can look like a number. The errors never quote a value, because
+    /// one of the values is the token.
     pub fn new(mut config: Value) -> Result<Self> {
         restore_booleans(&mut config);
         let clusters = config["clusters"].as_array().map_or(0, Vec::len);
@@ -128,8 +131,8 @@ impl Bootstrap {
         Ok(Self { config, ca_pem })
     }
 
-    /// Typhoon's kubelet unit takes the CA out with grep and awk, so it must be one bare word on
-    /// its key's line.
+    /// Returns the kubeconfig as YAML. Typhoon's kubelet unit extracts the CA with grep and awk, so
+    /// the CA must be one unquoted word on the same line as its key.
     pub fn render(&self, server: Option<&str>) -> Result<String> {
         let mut config = self.config.clone();
         let cluster = &mut config["clusters"][0]["cluster"];
@@ -157,7 +160,7 @@ fn restore_booleans(value: &mut Value) {
                     .and_then(text::boolean)
                     .filter(|_| KEYS.contains(&key.as_str()))
                 {
-                    Some(switch) => *value = switch.into(),
+                    Some(boolean) => *value = boolean.into(),
                     None => restore_booleans(value),
                 }
             }

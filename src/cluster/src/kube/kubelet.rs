@@ -34,7 +34,7 @@ pub struct Kubelet {
     pub eviction_memory_soft: Option<String>,
     pub reserved_cpu: String,
     pub reserved_memory: String,
-    /// Merged over all the rest.
+    /// The user's `kubelet_config`, which overrides every other field.
     pub overrides: Map<String, Value>,
     pub extra_args: Overrides,
 }
@@ -47,7 +47,8 @@ pub enum Enrolment {
 }
 
 impl Kubelet {
-    /// The KubeletConfiguration. `cpu_policy` is the CPU manager's policy now in force, if any.
+    /// Returns the KubeletConfiguration. `cpu_policy` is the policy that the CPU manager currently
+    /// uses, if there is one.
     pub fn config(&self, enrolment: Enrolment, cpu_policy: Option<&str>) -> Value {
         let ssl = |name: &str| format!("{CERTIFICATE_FOLDER}/{name}.pem");
         let has_files = enrolment == Enrolment::Files;
@@ -57,7 +58,8 @@ impl Kubelet {
         } else {
             BOOTSTRAP_CA_PATH.to_owned()
         };
-        // The two periods must agree, so a user who gives either gives both.
+        // The two shutdown grace periods must be consistent. If the user sets either one, neither
+        // gets a default.
         let is_graceful = !self
             .overrides
             .keys()
@@ -73,7 +75,8 @@ impl Kubelet {
             "authorization": { "mode": "Webhook" },
             "tlsCertFile": has_files.then(|| ssl("kubelet")),
             "tlsPrivateKeyFile": has_files.then(|| ssl("kubelet-key")),
-            // With rotation on, the kubelet would stop rereading the files that are renewed for it.
+            // With rotation on, the kubelet would not reload the certificate files that glowplug
+            // renews.
             "rotateCertificates": !has_files,
             "readOnlyPort": 0,
             "cgroupDriver": "systemd",
@@ -83,14 +86,15 @@ impl Kubelet {
             "clusterDomain": self.cluster_domain,
             "resolvConf": "/run/systemd/resolve/resolv.conf",
             "staticPodPath": MANIFEST_FOLDER,
-            // The default lies in /usr, which is read-only on Flatcar.
+            // The default folder is in /usr, which is read-only on Flatcar.
             "volumePluginDir": "/var/lib/kubelet/volumeplugins",
             "serializeImagePulls": false,
             "failSwapOn": false,
             "featureGates": (!self.feature_gates.is_empty()).then_some(&self.feature_gates),
             "registerWithTaints": (!self.taints.is_empty()).then_some(&self.taints),
             "systemReserved": { "cpu": self.reserved_cpu, "memory": self.reserved_memory },
-            // Naming one signal drops the kubelet's defaults for the others, so they are repeated.
+            // Setting one signal drops the kubelet's defaults for all the others, so those defaults
+            // are repeated here.
             "evictionHard": {
                 MEMORY_SIGNAL: self.eviction_memory_hard,
                 "nodefs.available": "10%",
@@ -110,7 +114,8 @@ impl Kubelet {
         config
     }
 
-    /// Every word here has been checked to hold no space, quote or `$`, so none needs escaping.
+    /// Returns the environment file with the kubelet's flags. No value needs escaping, because all
+    /// have been validated to contain no space, quote or `$`.
     pub fn environment(
         &self,
         enrolment: Enrolment,
@@ -123,8 +128,9 @@ impl Kubelet {
             .iter()
             .map(|Label { key, value }| format!("{key}={value}"))
             .collect();
-        // The API server checks the certificate against these. The kubelet refuses a loopback one.
-        let addresses = Vec::from_iter(addresses.iter().filter(|own| !own.is_loopback()));
+        // The API server verifies the kubelet's certificate against these addresses. The kubelet
+        // refuses a loopback address.
+        let addresses = Vec::from_iter(addresses.iter().filter(|address| !address.is_loopback()));
         let flags = [
             Some(("config", CONFIG_PATH.to_owned())),
             Some(("kubeconfig", KUBECONFIG_PATH.to_owned())),
@@ -143,7 +149,7 @@ impl Kubelet {
     }
 }
 
-/// The node's addresses in a text that `environment` wrote.
+/// Extracts the node's addresses from a file that `Kubelet::environment` generated.
 pub fn addresses_in(environment: &str) -> Vec<IpAddr> {
     let (_, flags) = split_environment(environment);
     let lists = flags
@@ -155,7 +161,7 @@ pub fn addresses_in(environment: &str) -> Vec<IpAddr> {
         .collect()
 }
 
-/// What `environment` wrote, as its labels and its other flags.
+/// Splits a file that `Kubelet::environment` generated into the node's labels and the other flags.
 pub fn split_environment(environment: &str) -> (Vec<Label>, Vec<&str>) {
     const FLAG: &str = "--node-labels=";
     let words = text::assignment(environment, "KUBELET_ARGS").unwrap_or_default();
@@ -165,7 +171,8 @@ pub fn split_environment(environment: &str) -> (Vec<Label>, Vec<&str>) {
     (labels.collect(), others)
 }
 
-/// A JSON merge patch: maps merge, null removes, anything else replaces.
+/// Applies a JSON merge patch: maps are merged, null removes a key, and any other value replaces
+/// the old one.
 fn merge(base: &mut Value, patch: Value) {
     let Value::Object(patch) = patch else {
         return *base = patch;
@@ -188,7 +195,8 @@ pub fn cpu_policy(config: &Value) -> &str {
     config["cpuManagerPolicy"].as_str().unwrap_or("none")
 }
 
-/// Refuses combinations on which the kubelet stops. `capacity` is the machine's cores and bytes.
+/// Refuses combinations of fields that would stop the kubelet from starting. `capacity` is the
+/// machine's number of cores and its memory in bytes.
 pub fn check(config: &Value, capacity: Option<(usize, u64)>) -> Result<()> {
     let reserved = |resource: &str| -> Result<f64> {
         RESERVE_FIELDS
@@ -234,12 +242,12 @@ pub fn check(config: &Value, capacity: Option<(usize, u64)>) -> Result<()> {
     Ok(())
 }
 
-/// Fields that must agree with each other.
+/// Checks the pairs of fields that must be consistent with each other.
 fn check_pairs(config: &Value) -> Result<()> {
     let seconds = |field: &str| {
         config[field]
             .as_str()
-            .and_then(|written| duration::parse(written).ok())
+            .and_then(|duration_text| duration::parse(duration_text).ok())
     };
     let low = config["imageGCLowThresholdPercent"].as_i64().unwrap_or(80);
     let high = config["imageGCHighThresholdPercent"].as_i64().unwrap_or(85);
@@ -259,17 +267,18 @@ fn check_pairs(config: &Value) -> Result<()> {
             <= seconds("shutdownGracePeriod").unwrap_or(0.0),
         "shutdownGracePeriodCriticalPods is a part of shutdownGracePeriod, and cannot be longer"
     );
-    let youngest = seconds("imageMinimumGCAge")
+    let minimum_age = seconds("imageMinimumGCAge")
         .filter(|&age| age != 0.0)
         .unwrap_or(120.0);
     ensure!(
-        seconds("imageMaximumGCAge").is_none_or(|age| age == 0.0 || age > youngest),
-        "imageMaximumGCAge must be above imageMinimumGCAge ({youngest} s)"
+        seconds("imageMaximumGCAge").is_none_or(|age| age == 0.0 || age > minimum_age),
+        "imageMaximumGCAge must be above imageMinimumGCAge ({minimum_age} s)"
     );
     check_cgroups(config)
 }
 
-/// A reserve that is enforced needs a cgroup, and some cgroups need or rule out other fields.
+/// Checks the cgroup fields. An enforced reservation needs a cgroup, and some cgroup fields require
+/// or exclude other fields.
 fn check_cgroups(config: &Value) -> Result<()> {
     let is_set = |field: &str| config[field].as_str().is_some_and(|text| !text.is_empty());
     ensure!(
@@ -279,7 +288,7 @@ fn check_cgroups(config: &Value) -> Result<()> {
     ensure!(
         !is_set("reservedSystemCPUs")
             || !(is_set("systemReservedCgroup") || is_set("kubeReservedCgroup")),
-        "reservedSystemCPUs cannot go with systemReservedCgroup or kubeReservedCgroup"
+        "reservedSystemCPUs cannot be combined with systemReservedCgroup or kubeReservedCgroup"
     );
     let enforced: Vec<_> = config["enforceNodeAllocatable"]
         .as_array()
@@ -289,7 +298,7 @@ fn check_cgroups(config: &Value) -> Result<()> {
         .collect();
     ensure!(
         enforced.len() < 2 || !enforced.contains(&"none"),
-        "none must be alone in enforceNodeAllocatable"
+        "none cannot be combined with other values in enforceNodeAllocatable"
     );
     for (reserve, cgroup) in [
         ("system-reserved", "systemReservedCgroup"),

@@ -1,14 +1,14 @@
 //! The fields of a KubeletConfiguration as of Kubernetes 1.34, and the values that the kubelet
-//! takes.
+//! accepts for each.
 
 #[derive(Clone, Copy)]
 pub enum FieldKind {
     Boolean,
-    /// From the first to the second, both included.
+    /// An integer between the minimum and the maximum, inclusive.
     Integer(i64, i64),
     Number,
     Text,
-    /// Empty text means the default.
+    /// One of these strings. An empty string selects the kubelet's default.
     Choice(&'static [&'static str]),
     Duration,
     /// A duration, or a number of nanoseconds.
@@ -21,7 +21,7 @@ pub enum FieldKind {
     Networks,
     List(&'static FieldKind),
     Map(Keys, &'static FieldKind),
-    /// Each kind with the names of its fields, between spaces.
+    /// An object. Each pair is a kind, and the space-separated names of the fields of that kind.
     Object(&'static [(FieldKind, &'static str)]),
 }
 

@@ -1,4 +1,5 @@
-//! Node labels and taints, held to the rules on which the kubelet refuses to start or register.
+//! Node labels and taints. The checks here refuse whatever would stop the kubelet from starting or
+//! registering.
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
@@ -8,7 +9,7 @@ use glowplug_base::text::excerpt;
 use super::names::is_dns_name;
 
 const HOST_NAME_KEY: &str = "kubernetes.io/hostname";
-const MAX_WORD_BYTES: usize = 63;
+const MAX_SEGMENT_BYTES: usize = 63;
 /// The keys under Kubernetes's own prefixes that a kubelet may set on itself.
 const ALLOWED_KEYS: [&str; 10] = [
     HOST_NAME_KEY,
@@ -40,10 +41,10 @@ pub struct Taint {
 }
 
 impl Label {
-    /// `key=value`, or `key` alone for an empty value.
-    pub fn parse(written: &str) -> Result<Self> {
+    /// Parses `key=value`, or `key` alone for an empty value.
+    pub fn parse(input: &str) -> Result<Self> {
         let label =
-            key_and_value(written).with_context(|| format!("the label {:?}", excerpt(written)))?;
+            key_and_value(input).with_context(|| format!("the label {:?}", excerpt(input)))?;
         let prefix = label.key.split_once('/').map_or("", |(prefix, _)| prefix);
         let is_under = |domain: &str| prefix == domain || prefix.ends_with(&format!(".{domain}"));
         let is_allowed = is_under("kubelet.kubernetes.io")
@@ -60,9 +61,9 @@ impl Label {
 }
 
 impl Taint {
-    /// `key=value:Effect` or `key:Effect`.
-    pub fn parse(written: &str) -> Result<Self> {
-        let parse = || match written.rsplit_once(':') {
+    /// Parses `key=value:Effect` or `key:Effect`.
+    pub fn parse(input: &str) -> Result<Self> {
+        let parse = || match input.rsplit_once(':') {
             Some((pair, effect)) if EFFECTS.contains(&effect) => {
                 let Label { key, value } = key_and_value(pair)?;
                 Ok(Self {
@@ -73,25 +74,26 @@ impl Taint {
             }
             _ => bail!("it must end in :NoSchedule, :PreferNoSchedule or :NoExecute"),
         };
-        parse().with_context(|| format!("the taint {:?}", excerpt(written)))
+        parse().with_context(|| format!("the taint {:?}", excerpt(input)))
     }
 }
 
-/// The kubelet puts the node's name in a label, unless `labels` give that one a value.
+/// Checks that the node's name fits in a label. The kubelet uses the name as the value of
+/// `kubernetes.io/hostname`, unless `labels` sets that label.
 pub fn check_node_name(name: &str, labels: &[Label]) -> Result<()> {
     ensure!(
-        name.len() <= MAX_WORD_BYTES || labels.iter().any(|label| label.key == HOST_NAME_KEY),
+        name.len() <= MAX_SEGMENT_BYTES || labels.iter().any(|label| label.key == HOST_NAME_KEY),
         "the node's name, {name}, has {} characters, but the kubelet cannot register with more \
-         than {MAX_WORD_BYTES} in its label {HOST_NAME_KEY}; shorten the name, or give that label \
+         than {MAX_SEGMENT_BYTES} in its label {HOST_NAME_KEY}; shorten the name, or set that label \
          in node_labels",
         name.len()
     );
     Ok(())
 }
 
-fn key_and_value(written: &str) -> Result<Label> {
+fn key_and_value(input: &str) -> Result<Label> {
     const RULE: &str = "up to 63 letters, digits and - _ . with a letter or digit at each end";
-    let (key, value) = written.split_once('=').unwrap_or((written, ""));
+    let (key, value) = input.split_once('=').unwrap_or((input, ""));
     let (key, value) = (key.trim(), value.trim());
     let (prefix, name) = key
         .split_once('/')
@@ -100,9 +102,9 @@ fn key_and_value(written: &str) -> Result<Label> {
         prefix.is_none_or(is_dns_name),
         "its prefix must be a DNS name in lower case"
     );
-    ensure!(is_word(name), "its key must be {RULE}");
+    ensure!(is_valid_segment(name), "its key must be {RULE}");
     ensure!(
-        value.is_empty() || is_word(value),
+        value.is_empty() || is_valid_segment(value),
         "its value must be {RULE}"
     );
     Ok(Label {
@@ -111,14 +113,14 @@ fn key_and_value(written: &str) -> Result<Label> {
     })
 }
 
-fn is_word(word: &str) -> bool {
-    let is_end = |letter: char| letter.is_ascii_alphanumeric();
-    word.len() <= MAX_WORD_BYTES
-        && word.starts_with(is_end)
-        && word.ends_with(is_end)
-        && word
+fn is_valid_segment(segment: &str) -> bool {
+    let is_alphanumeric = |letter: char| letter.is_ascii_alphanumeric();
+    segment.len() <= MAX_SEGMENT_BYTES
+        && segment.starts_with(is_alphanumeric)
+        && segment.ends_with(is_alphanumeric)
+        && segment
             .chars()
-            .all(|letter| is_end(letter) || "-_.".contains(letter))
+            .all(|letter| is_alphanumeric(letter) || "-_.".contains(letter))
 }
 
 #[cfg(test)]

@@ -1,6 +1,8 @@
-//! Kubernetes's rules for names and values, and the files that it reads. `kubelet::Kubelet` and
-//! `control_plane::ControlPlane` go in; configs and manifests come out.
-//! Nothing here touches the machine or the network, or knows how settings are written.
+//! Kubernetes's rules for names and values, and generators for its config files. The inputs are
+//! `kubelet::Kubelet` and `control_plane::ControlPlane`, and the outputs are configs and manifests.
+//!
+//! Nothing here touches the machine or the network, or depends on the format of glowplug's
+//! settings.
 
 pub mod api_server;
 pub mod control_plane;

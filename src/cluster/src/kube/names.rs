@@ -1,4 +1,4 @@
-//! Names and addresses.
+//! Parsing and formatting of host names, addresses and URLs.
 
 use std::net::IpAddr;
 
@@ -20,28 +20,29 @@ pub fn is_dns_name(name: &str) -> bool {
     name.len() <= 253 && name.split('.').all(is_label)
 }
 
-/// The name as the kubelet would have it: trimmed and in lower case.
-pub fn dns_name(written: &str) -> Result<String> {
-    let name = written.trim().trim_end_matches('.').to_ascii_lowercase();
+/// Parses a DNS name, and normalises it as the kubelet does: trimmed and in lower case.
+pub fn dns_name(input: &str) -> Result<String> {
+    let name = input.trim().trim_end_matches('.').to_ascii_lowercase();
     ensure!(
         is_dns_name(&name),
         "{:?} is not a DNS name; use at most 253 letters, digits, hyphens and dots",
-        text::excerpt(written)
+        text::excerpt(input)
     );
     Ok(name)
 }
 
-pub fn address(written: &str) -> Result<IpAddr> {
-    written
+pub fn address(input: &str) -> Result<IpAddr> {
+    input
         .trim()
         .parse()
         .ok()
-        .with_context(|| format!("{:?} is not an IP address", text::excerpt(written)))
+        .with_context(|| format!("{:?} is not an IP address", text::excerpt(input)))
 }
 
-/// The kubelet and the API server cannot be reached at any other kind.
-pub fn node_address(written: &str) -> Result<IpAddr> {
-    let address = address(written)?.to_canonical();
+/// Parses a node's address. Unspecified, multicast and link-local addresses are refused, because
+/// the kubelet and the API server cannot be reached at them.
+pub fn node_address(input: &str) -> Result<IpAddr> {
+    let address = address(input)?.to_canonical();
     let is_link_local = match address {
         IpAddr::V4(address) => address.is_link_local(),
         IpAddr::V6(address) => address.is_unicast_link_local(),
@@ -53,21 +54,22 @@ pub fn node_address(written: &str) -> Result<IpAddr> {
     Ok(address)
 }
 
-pub fn cidr(written: &str) -> Result<IpNet> {
-    let network: IpNet = written.parse().ok().with_context(|| {
+pub fn cidr(input: &str) -> Result<IpNet> {
+    let network: IpNet = input.parse().ok().with_context(|| {
         format!(
             "{:?} is not a CIDR, such as 10.3.0.0/16",
-            text::excerpt(written)
+            text::excerpt(input)
         )
     })?;
     ensure!(
         network.max_prefix_len() - network.prefix_len() >= 4,
-        "the CIDR {network} is too small to have a tenth address, for DNS"
+        "the CIDR {network} is too small; it needs a tenth address, which is used for DNS"
     );
     Ok(network.trunc())
 }
 
-/// Terraform's `cidrhost`, for an index below 16.
+/// Returns the address at `index` in `network`, like Terraform's `cidrhost`. `index` must be below
+/// 16.
 pub fn host_in(network: IpNet, index: u8) -> IpAddr {
     match network.network() {
         IpAddr::V4(first) => IpAddr::V4((first.to_bits() | u32::from(index)).into()),
@@ -75,22 +77,22 @@ pub fn host_in(network: IpNet, index: u8) -> IpAddr {
     }
 }
 
-/// A bare host, by name or address.
-pub fn host(written: &str) -> Result<String> {
-    address(written)
+/// Parses a host name or an IP address, with no scheme or port.
+pub fn host(input: &str) -> Result<String> {
+    address(input)
         .map(|address| address.to_canonical().to_string())
-        .or_else(|_| dns_name(written))
+        .or_else(|_| dns_name(input))
 }
 
-/// A service-account issuer. Tokens are compared with it letter for letter, so it stays as it was
-/// written.
-pub fn token_issuer(written: &str) -> Result<String> {
+/// Validates a service-account issuer. It is not normalised, because a token's issuer must match it
+/// exactly.
+pub fn token_issuer(input: &str) -> Result<String> {
     let is_plain = |letter: char| letter.is_ascii_graphic() && letter != '$';
     ensure!(
-        !written.is_empty() && written.chars().all(is_plain),
+        !input.is_empty() && input.chars().all(is_plain),
         "expected a URL, such as https://kubernetes.default.svc.cluster.local"
     );
-    Ok(written.to_owned())
+    Ok(input.to_owned())
 }
 
 pub fn https_url(host: &str, port: u16) -> String {
@@ -101,7 +103,7 @@ pub fn https_url(host: &str, port: u16) -> String {
     }
 }
 
-/// The host and port of what `api_server` returns.
+/// Splits a URL that `api_server` returned into its host and port.
 pub fn host_and_port(server: &str) -> Option<(String, u16)> {
     let url = Url::parse(server).ok()?;
     Some((
@@ -110,9 +112,9 @@ pub fn host_and_port(server: &str) -> Option<(String, u16)> {
     ))
 }
 
-/// `https://HOST[:PORT]`, from the same with or without its scheme.
-pub fn api_server(written: &str) -> Result<String> {
-    let lower = written.to_ascii_lowercase();
+/// Parses `HOST[:PORT]`, with or without `https://`, and returns `https://HOST[:PORT]`.
+pub fn api_server(input: &str) -> Result<String> {
+    let lower = input.to_ascii_lowercase();
     let authority = lower
         .strip_prefix("https://")
         .unwrap_or(&lower)
@@ -128,7 +130,7 @@ pub fn api_server(written: &str) -> Result<String> {
     Ok(server)
 }
 
-/// One for each family, as flags take them.
+/// Joins addresses or ranges with commas, which is how flags take one for each address family.
 pub fn joined(items: &[impl ToString]) -> String {
     Vec::from_iter(items.iter().map(ToString::to_string)).join(",")
 }

@@ -4,9 +4,10 @@ use anyhow::{Context, Result, ensure};
 
 use glowplug_base::text::excerpt;
 
-/// The amount, in cores or bytes. Negative ones are refused, as the kubelet refuses them.
-pub fn parse(written: &str) -> Result<f64> {
-    let unsigned = written.strip_prefix('+').unwrap_or(written);
+/// Parses a quantity into cores or bytes. Negative quantities are refused, because the kubelet
+/// refuses them.
+pub fn parse(input: &str) -> Result<f64> {
+    let unsigned = input.strip_prefix('+').unwrap_or(input);
     let digits = unsigned
         .find(|letter: char| !letter.is_ascii_digit() && letter != '.')
         .unwrap_or(unsigned.len());
@@ -29,29 +30,28 @@ pub fn parse(written: &str) -> Result<f64> {
     let (number, scale) = amount.with_context(|| {
         format!(
             "{:?} is not a quantity; write it as 250m, 2, 512Mi or 1G",
-            excerpt(written)
+            excerpt(input)
         )
     })?;
     Ok(number * scale)
 }
 
-/// An eviction threshold: a quantity above zero, or a percentage of `whole`.
-pub fn threshold(written: &str, whole: f64) -> Result<f64> {
-    if let Some(number) = written.strip_suffix('%') {
+/// Parses an eviction threshold, which is a quantity above zero or a percentage of `total`.
+pub fn threshold(input: &str, total: f64) -> Result<f64> {
+    if let Some(number) = input.strip_suffix('%') {
         let percent = number
             .parse::<f64>()
             .ok()
             .filter(|percent| (0.0..=100.0).contains(percent));
-        let percent = percent.with_context(|| {
-            format!("{:?} is not a percentage from 0% to 100%", excerpt(written))
-        })?;
-        // The kubelet takes both ends to mean "never".
-        return Ok(whole * (percent % 100.0) / 100.0);
+        let percent = percent
+            .with_context(|| format!("{:?} is not a percentage from 0% to 100%", excerpt(input)))?;
+        // The kubelet treats both 0% and 100% as "never evict".
+        return Ok(total * (percent % 100.0) / 100.0);
     }
-    let amount = parse(written)?;
+    let amount = parse(input)?;
     ensure!(
         amount > 0.0,
-        "a threshold of {written:?} stops the kubelet; write 0% to turn it off"
+        "a threshold of {input:?} stops the kubelet from starting; write 0% to turn the threshold off"
     );
     Ok(amount)
 }
@@ -61,8 +61,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn reads_every_form_and_no_other() {
-        for (written, amount) in [
+    fn parses_valid_quantities_and_refuses_invalid_ones() {
+        for (input, amount) in [
             ("250m", 0.25),
             ("1.5Gi", 1_610_612_736.0),
             ("1e3", 1000.0),
@@ -70,7 +70,7 @@ mod tests {
             ("+.5k", 500.0),
             ("0", 0.0),
         ] {
-            assert_eq!(parse(written).unwrap(), amount, "{written}");
+            assert_eq!(parse(input).unwrap(), amount, "{input}");
         }
         for bad in [
             "", "1GB", "1gi", "1 Gi", "-1", "1K", "Mi", "1.2.3", "1e", "inf", "10%",

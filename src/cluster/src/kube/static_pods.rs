@@ -1,4 +1,4 @@
-//! The API server, the controller manager and the scheduler, as the kubelet runs them.
+//! The static pod manifests of the API server, the controller manager and the scheduler.
 
 use std::net::IpAddr;
 
@@ -12,14 +12,14 @@ use super::flags::Flags;
 use super::manifests::objects::field_variable;
 use super::{api_server, names};
 
-/// Where Go looks for the CAs to trust.
+/// The folder in which Go programs look for trusted CAs.
 pub const TRUST_FOLDER: &str = "/etc/ssl/certs";
 const SYSTEM_CAS: &str = "/usr/share/ca-certificates";
 
 #[derive(Clone, Copy)]
 pub struct PodKind {
     pub name: &'static str,
-    /// In `extra_args`, `extra_volumes` and `container_images`.
+    /// The component's key in `extra_args`, `extra_volumes` and `container_images`.
     pub key: &'static str,
     pub home: ComponentFolder,
     port: u16,
@@ -52,10 +52,11 @@ pub struct StaticPod {
     pub manifest: Value,
 }
 
-type Own = Vec<(&'static str, String)>;
+type DefaultFlags = Vec<(&'static str, String)>;
 
-/// With no `address`, the pods suit any controller. Only a certificate called `proxy_name` may
-/// speak for other users.
+/// Returns the three pods. If `address` is `None`, the manifests work on any controller.
+/// `proxy_name` is the only client certificate name that may make requests on behalf of other
+/// users.
 pub fn all(
     plane: &ControlPlane,
     address: Option<IpAddr>,
@@ -70,7 +71,7 @@ pub fn all(
     .map(|(kind, flags)| pod(plane, kind, flags))
 }
 
-fn client_flags(home: ComponentFolder) -> Own {
+fn client_flags(home: ComponentFolder) -> DefaultFlags {
     let kubeconfigs = [
         "kubeconfig",
         "authentication-kubeconfig",
@@ -85,8 +86,9 @@ fn client_flags(home: ComponentFolder) -> Own {
     flags
 }
 
-/// As a rule it signs no certificates: the CA's key stays with the signer.
-fn controller_manager_flags(plane: &ControlPlane) -> Own {
+/// Returns the controller manager's default flags. Unless `kubelet_bootstrap` is set, it signs no
+/// certificates, so that the CA's key stays with the signer.
+fn controller_manager_flags(plane: &ControlPlane) -> DefaultFlags {
     let mut flags = client_flags(CONTROLLER_MANAGER);
     flags.extend([
         ("client-ca-file", CONTROLLER_MANAGER.file("ca.pem")),
@@ -103,7 +105,8 @@ fn controller_manager_flags(plane: &ControlPlane) -> Own {
             "service-cluster-ip-range",
             names::joined(&plane.service_cidrs),
         ),
-        // It makes this folder at its start, which its account cannot do in the image's /usr.
+        // The controller manager creates this folder when it starts. The default is in the image's
+        // /usr, where its user cannot write.
         ("flex-volume-plugin-dir", "/tmp/volumeplugins".into()),
     ]);
     if plane.signs_for_kubelets {
@@ -121,34 +124,36 @@ fn controller_manager_flags(plane: &ControlPlane) -> Own {
     }
     flags.extend([
         ("terminated-pod-gc-threshold", "1000".into()),
-        // As the scheduler does. Otherwise it stops whenever it starts before the API server.
+        // This is already the scheduler's default. Without it, the controller manager exits
+        // whenever it starts before the API server.
         ("authentication-tolerate-lookup-failure", "true".into()),
     ]);
     flags
 }
 
-/// The host paths that the settings add to a pod, each at the same path inside.
+/// Returns the host paths that the settings add to a pod. Each is mounted at the same path in the
+/// container.
 pub fn added_volumes(plane: &ControlPlane, kind: PodKind) -> Vec<Volume> {
     let audit = Volume {
         path: AUDIT_FOLDER.to_owned(),
         is_writable: true,
     };
     let has_audit = kind.home == API_SERVER && plane.audit_policy.is_some();
-    let given = plane.extra_volumes.get(kind.key).into_iter().flatten();
-    let given = given.filter(|own| !has_audit || own.path != audit.path);
-    given
+    let user_volumes = plane.extra_volumes.get(kind.key).into_iter().flatten();
+    let user_volumes = user_volumes.filter(|volume| !has_audit || volume.path != audit.path);
+    user_volumes
         .cloned()
         .chain(has_audit.then(|| audit.clone()))
         .collect()
 }
 
-/// Each volume's name, where it is mounted, and what.
+/// Returns each volume's name, its mount path in the container, and its source on the host.
 fn volumes(plane: &ControlPlane, kind: PodKind) -> Vec<(String, String, Volume)> {
     let read_only = |path: &str| Volume {
         path: path.to_owned(),
         is_writable: false,
     };
-    // A system's own folder of CAs holds links, so where they lead is mounted too.
+    // The OS's CA folder holds symlinks, so the folder that they point into is mounted too.
     let (trusted, linked) = match plane.trusted_certs_dir.as_deref() {
         None => (TRUST_FOLDER, Some(SYSTEM_CAS)),
         Some(folder) if folder.starts_with("/etc/pki/") => (folder, Some("/etc/pki")),
@@ -163,18 +168,19 @@ fn volumes(plane: &ControlPlane, kind: PodKind) -> Vec<(String, String, Volume)>
             read_only(trusted),
         ),
     ];
-    let mut more = added_volumes(plane, kind);
-    let linked = linked.filter(|path| more.iter().all(|own| own.path != *path));
-    more.extend(linked.map(read_only));
+    let mut extra = added_volumes(plane, kind);
+    let linked = linked.filter(|path| extra.iter().all(|volume| volume.path != *path));
+    extra.extend(linked.map(read_only));
     volumes.extend(
         (1..)
-            .zip(more)
-            .map(|(number, own)| (format!("host-{number}"), own.path.clone(), own)),
+            .zip(extra)
+            .map(|(number, volume)| (format!("host-{number}"), volume.path.clone(), volume)),
     );
     volumes
 }
 
-/// They follow the flags, which the user may have changed.
+/// Returns the pod's probes. Their host and port come from `flags`, because the user may have
+/// overridden those.
 fn probes(plane: &ControlPlane, kind: PodKind, flags: &Flags) -> Vec<(&'static str, Value)> {
     let port = flags.get("secure-port").and_then(|port| port.parse().ok());
     let (port, is_api_server) = (port.unwrap_or(kind.port), kind.home == API_SERVER);
@@ -198,7 +204,8 @@ fn probes(plane: &ControlPlane, kind: PodKind, flags: &Flags) -> Vec<(&'static s
         _ if port == 0 => Vec::new(),
         true => vec![
             ("startupProbe", probe("/livez", 2, 150)),
-            // A restart does not bring etcd back.
+            // The liveness probe ignores etcd, because restarting the API server would not fix
+            // etcd.
             ("livenessProbe", probe("/livez?exclude=etcd", 10, 8)),
             ("readinessProbe", probe("/readyz", 1, 3)),
         ],
@@ -209,7 +216,7 @@ fn probes(plane: &ControlPlane, kind: PodKind, flags: &Flags) -> Vec<(&'static s
     }
 }
 
-fn pod(plane: &ControlPlane, kind: PodKind, flags: Own) -> StaticPod {
+fn pod(plane: &ControlPlane, kind: PodKind, flags: DefaultFlags) -> StaticPod {
     let PodKind { name, home, .. } = kind;
     let overrides = &match home {
         API_SERVER => api_server::overrides(plane),
@@ -217,10 +224,10 @@ fn pod(plane: &ControlPlane, kind: PodKind, flags: Own) -> StaticPod {
     };
     let (mounts, volumes): (Vec<_>, Vec<_>) = volumes(plane, kind)
         .into_iter()
-        .map(|(name, inside, own)| {
+        .map(|(name, mount_path, volume)| {
             (
-                json!({ "name": name, "mountPath": inside, "readOnly": !own.is_writable }),
-                json!({ "name": name, "hostPath": { "path": own.path } }),
+                json!({ "name": name, "mountPath": mount_path, "readOnly": !volume.is_writable }),
+                json!({ "name": name, "hostPath": { "path": volume.path } }),
             )
         })
         .collect();
@@ -232,7 +239,8 @@ fn pod(plane: &ControlPlane, kind: PodKind, flags: Own) -> StaticPod {
         "resources": { "requests": { "cpu": "150m" } },
         "securityContext": {
             "allowPrivilegeEscalation": false,
-            // The API server's file has this capability, and cannot be started without it.
+            // The API server's binary has this file capability, so it cannot be executed if the
+            // container lacks it.
             "capabilities": { "drop": ["ALL"], "add": ["NET_BIND_SERVICE"] },
         },
         "volumeMounts": mounts,
@@ -257,7 +265,8 @@ fn pod(plane: &ControlPlane, kind: PodKind, flags: Own) -> StaticPod {
             },
             "containers": [container],
             "volumes": volumes,
-            // No admission turns a static pod's class into the number that orders a shutdown.
+            // The kubelet shuts pods down in order of priority. Static pods bypass admission, which
+            // would otherwise set this number from the priority class.
             "priority": 2_000_001_000,
         },
     });

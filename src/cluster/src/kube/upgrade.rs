@@ -1,4 +1,4 @@
-//! Which changes a running cluster can make.
+//! The rules for which changes a running cluster can make.
 
 use std::collections::BTreeMap;
 
@@ -15,12 +15,12 @@ use super::version::Version;
 pub const MAX_KUBELET_LAG: u16 = 3;
 pub const VERSION_KEY: &str = "kubernetes_version";
 
-/// What the rules need to know of one node's settings.
+/// The parts of one node's settings that the upgrade rules check.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct NodeFacts {
     #[serde(flatten)]
     pub baseline: Baseline,
-    /// The settings that can never change, by their keys.
+    /// The values of the settings that can never change on a running node, by key.
     pub fixed: BTreeMap<String, String>,
     pub encryption: Encryption,
 }
@@ -33,7 +33,7 @@ impl NodeFacts {
     pub fn is_controller(&self) -> bool {
         self.fixed
             .get("role")
-            .is_some_and(|own| own == "controller")
+            .is_some_and(|role| role == "controller")
     }
 
     /// Refuses a change that a running node cannot make.
@@ -42,13 +42,13 @@ impl NodeFacts {
         first.map_or(Ok(()), |(_, reason)| Err(anyhow!(reason)))
     }
 
-    /// Each key that a running node cannot change so, with the reason. A worker's version is left
-    /// out, since its kubelet need not come from glowplug.
+    /// Returns each key that a running node cannot change to its value in `to`, with the reason. A
+    /// worker's version is not checked, because its kubelet may not be managed by glowplug.
     pub fn obstacles(&self, to: &Self) -> Vec<(String, String)> {
         let mut obstacles = self.changes_to_fixed(to);
         if self.encryption != Encryption::Off && to.encryption == Encryption::Off {
-            let reason = "without encrypt_secrets the stored Secrets could not be read; \
-                set it to read, which encrypts no more";
+            let reason = "turning off encrypt_secrets would make the stored Secrets unreadable; \
+                set it to read to stop encrypting new ones";
             obstacles.push(("encrypt_secrets".to_owned(), reason.to_owned()));
         }
         let step = || check_step(VERSION_KEY, self.version()?, to.version()?);
@@ -58,18 +58,19 @@ impl NodeFacts {
         obstacles
     }
 
-    /// The same for the fixed settings alone. A key that only one side has does not count.
+    /// Returns each fixed setting that differs in `to`, with the reason why it cannot change. A key
+    /// that only one side has is ignored.
     pub fn changes_to_fixed(&self, to: &Self) -> Vec<(String, String)> {
         let change = |(key, old): (&String, &String)| {
             let new = to.fixed.get(key).filter(|new| *new != old)?;
-            let way_out = match key.as_str() {
+            let advice = match key.as_str() {
                 "role" | "node_name" => "reinstall the machine",
                 _ => "build a new cluster",
             };
             let reason = format!(
-                "{} cannot change from {} to {new} under running pods; change it back, or {way_out}",
+                "{} cannot change from {} to {new} while pods are running; change it back, or {advice}",
                 if key == "node_name" {
-                    "node_name, its domain,"
+                    "node_name (the machine's domain)"
                 } else {
                     key
                 },
@@ -81,39 +82,43 @@ impl NodeFacts {
     }
 }
 
-/// Kubernetes's rule on version skew between an API server and a kubelet.
+/// Whether Kubernetes's version skew policy allows this kubelet with this API server.
 pub fn suits_kubelet(api_server: Version, kubelet: Version) -> bool {
     let ((api_major, api_minor), (major, minor)) = (api_server.series(), kubelet.series());
     major == api_major && minor <= api_minor && api_minor - minor <= MAX_KUBELET_LAG
 }
 
-pub fn check_no_downgrade(what: &str, from: Version, to: Version) -> Result<()> {
+pub fn check_no_downgrade(subject: &str, from: Version, to: Version) -> Result<()> {
     ensure!(
         to >= from,
-        "{what} would go from {from} to {to}, which is a downgrade; keep {from} or a later one"
+        "{subject} would go from {from} to {to}, which is a downgrade; keep {from} or use a later version"
     );
     Ok(())
 }
 
-/// The control plane and etcd move forward, by one minor version at most.
-pub fn check_step(what: &str, from: Version, to: Version) -> Result<()> {
-    check_no_downgrade(what, from, to)?;
+/// Refuses a downgrade, or an upgrade by more than one minor version. This rule applies to the
+/// control plane and to etcd.
+pub fn check_step(subject: &str, from: Version, to: Version) -> Result<()> {
+    check_no_downgrade(subject, from, to)?;
     let (major, minor) = from.series();
-    let next = minor.checked_add(1).context("no version follows it")?;
+    let next = minor
+        .checked_add(1)
+        .context("the minor version is too large to upgrade from")?;
     ensure!(
         to.series() <= (major, next),
-        "{what} would go from {from} to {to}, which skips a minor version; go to v{major}.{next} first"
+        "{subject} would go from {from} to {to}, which skips a minor version; go to v{major}.{next} first"
     );
     Ok(())
 }
 
-/// An earlier 3.5 may have kept members that were removed, which 3.6 would bring back.
+/// Checks a change of etcd's version. Releases before 3.5.26 may keep records of removed members,
+/// which 3.6 would bring back.
 pub fn check_etcd_step(from: Version, to: Version) -> Result<()> {
     check_step("etcd", from, to)?;
     let safe: Version = "3.5.26".parse()?;
     ensure!(
         from >= safe || to.series() <= safe.series(),
-        "etcd can go to {to} only from {safe} or later, and is at {from}; first roll out defaults: 2 alone, or such an etcd under downloads"
+        "etcd can go to {to} only from {safe} or later, but it is at {from}; first roll out defaults: 2 with no other change, or set downloads.etcd to such a version"
     );
     Ok(())
 }

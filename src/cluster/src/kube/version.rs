@@ -5,21 +5,21 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result};
 
-/// Without any suffix, such as `-rc.1`.
+/// A major, minor and patch number. Parsing drops any suffix, such as `-rc.1`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version([u16; 3]);
 
 impl FromStr for Version {
     type Err = anyhow::Error;
 
-    fn from_str(written: &str) -> Result<Self> {
-        let bare = written.trim_start_matches(['v', 'V']);
+    fn from_str(input: &str) -> Result<Self> {
+        let bare = input.trim_start_matches(['v', 'V']);
         let numbers = bare.split(['-', '+']).next().unwrap_or_default().split('.');
         let numbers: Option<Vec<u16>> = numbers.map(|number| number.parse().ok()).collect();
         numbers
             .and_then(|numbers| numbers.try_into().ok())
             .map(Self)
-            .context("expected a whole version, such as v1.34.3")
+            .context("expected a full version, such as v1.34.3")
     }
 }
 
@@ -31,16 +31,14 @@ impl fmt::Display for Version {
 }
 
 impl Version {
-    /// The major and minor numbers, which are all that the rules of skew look at.
+    /// Returns the major and minor numbers. The version skew rules ignore the patch number.
     pub fn series(self) -> (u16, u16) {
         (self.0[0], self.0[1])
     }
 
-    /// The first in what a program prints for `--version`.
-    pub fn find(printed: &str) -> Option<Self> {
-        printed
-            .split_whitespace()
-            .find_map(|word| word.parse().ok())
+    /// Finds the first version in a program's `--version` output.
+    pub fn find(output: &str) -> Option<Self> {
+        output.split_whitespace().find_map(|word| word.parse().ok())
     }
 }
 

@@ -1,8 +1,9 @@
-//! The table of settings. Each key has one row, which says who reads it, where it may appear, how
-//! it merges, whether it is secret, and what a change to it takes.
+//! The table of settings. Each key has one row. The row says who reads the key, where it may
+//! appear, how it merges, whether it is secret, and what it takes to apply a change.
 //!
-//! To add a setting, add its row in `table.rs` and read it where it is used. A test holds each
-//! reader to the rows that name it. The JSON Schema and the manual's reference come from the rows.
+//! To add a setting, add its row in `table.rs` and read it where it is used. A test checks that
+//! each reader reads exactly the rows that name it. The JSON Schema and the manual's reference are
+//! generated from the rows.
 
 mod row;
 pub mod schema;
@@ -14,11 +15,11 @@ use std::sync::LazyLock;
 pub use row::{ChangeTakes, Form, Merge, Reader, Scope, Secrecy, Setting};
 pub use table::TABLE;
 
-/// What to tell a user who expects `kernel_args` to reach the installed system.
+/// The advice for a user who expects `kernel_args` to apply to the installed system.
 pub const LASTING_KERNEL_ARGUMENTS: &str = "kernel_args affects only the install boot; \
     to give the installed system an argument, set kernel_arguments.should_exist in a snippet";
 
-/// The row of a key, whether it stands alone or inside a map.
+/// Finds a key's row. A key inside a map is found by its last part, such as `no_proxy`.
 pub fn find(key: &str) -> Option<&'static Setting> {
     static BY_KEY: LazyLock<HashMap<&str, &Setting>> = LazyLock::new(|| {
         let last_part = |name: &'static str| name.rsplit('.').next().unwrap_or(name);
@@ -29,7 +30,8 @@ pub fn find(key: &str) -> Option<&'static Setting> {
     BY_KEY.get(key).copied()
 }
 
-/// A key that the table lacks comes from another release, which a rollout replaces.
+/// Returns what it takes to apply a change to `key`. An unknown key comes from another release of
+/// glowplug, which a rollout replaces.
 pub fn takes(key: &str) -> ChangeTakes {
     find(key).map_or(ChangeTakes::Rollout, |setting| setting.takes)
 }
@@ -42,7 +44,7 @@ pub fn secrecy_of(key: &str) -> Secrecy {
     find(key).map_or(Secrecy::Public, |setting| setting.secrecy)
 }
 
-/// The names of the rows that `is_wanted` picks, in the table's order.
+/// Returns the names of the rows for which `is_wanted` is true, in the table's order.
 pub fn names(is_wanted: impl Fn(&Setting) -> bool) -> Vec<&'static str> {
     let rows = TABLE.iter().filter(|setting| is_wanted(setting));
     rows.map(|setting| setting.name).collect()
@@ -52,7 +54,7 @@ pub fn read_by(reader: Reader) -> Vec<&'static str> {
     names(|setting| setting.reader == reader)
 }
 
-/// The words that a setting of the form `Choice` takes.
+/// Returns the allowed values of a `Form::Choice` setting, or nothing for any other key.
 pub fn choices(key: &str) -> &'static [&'static str] {
     match find(key).map(|setting| setting.form) {
         Some(Form::Choice(words)) => words,

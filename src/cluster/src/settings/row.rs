@@ -1,7 +1,7 @@
-//! What one row of the table of settings says.
+//! The columns of the table of settings.
 
 pub struct Setting {
-    /// A key inside a map has the map's key before it, with a dot.
+    /// The key. A key inside a map is written as `map.key`.
     pub name: &'static str,
     pub form: Form,
     pub reader: Reader,
@@ -9,7 +9,7 @@ pub struct Setting {
     pub merge: Merge,
     pub secrecy: Secrecy,
     pub takes: ChangeTakes,
-    /// Empty if leaving the key out simply leaves the thing out.
+    /// The default, as the manual shows it. Empty if the setting has no default value.
     pub default: &'static str,
     pub description: &'static str,
 }
@@ -18,86 +18,89 @@ pub struct Setting {
 pub enum Form {
     Text,
     Switch,
-    /// A list, or one value that stands for a list of one.
+    /// A list. A single value is read as a list of one.
     List,
     Map,
     /// One of these words, in any letter case.
     Choice(&'static [&'static str]),
-    /// It has several forms, which its description gives.
+    /// The value has several possible forms, which the setting's description lists.
     Any,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reader {
-    /// Every node. The cluster file passes it on as it was written.
+    /// Every node reads the setting. Its value is copied from the cluster file unchanged.
     Node,
-    /// The same, for controllers only.
+    /// Only controllers read the setting. Its value is copied from the cluster file unchanged.
     Controller,
-    /// Every node, but the cluster file works out the value that the node gets.
+    /// Every node reads the setting, but its value is computed from the cluster file.
     Derived,
-    /// The code that decides what a machine is installed with.
+    /// The code that builds a machine's install config reads the setting.
     Installer,
-    /// The same, but snippets are translated once and shared between machines.
+    /// Like `Installer`, except that snippets are translated once and shared between machines.
     Snippets,
-    /// glowplug-server only.
+    /// Only glowplug-server reads the setting.
     Server,
-    /// The cluster file's own structure.
+    /// The key is part of the cluster file's structure, so the file's parser reads it.
     File,
-    /// The reader of the map that it lies in.
+    /// The key is inside a map, and has the same reader as that map.
     Parent,
-    /// It is accepted, and has no effect.
+    /// The key is accepted, but has no effect.
     Nobody,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
-    /// The top of the cluster file, a class or a machine.
+    /// At the top of the cluster file, in a class, or on a machine.
     Anywhere,
-    /// Only the top of the cluster file.
+    /// Only at the top of the cluster file.
     Top,
-    /// Only a machine.
+    /// Only on a machine.
     Machine,
-    /// Only the top, because all nodes must agree on it. They may differ during a rollout.
+    /// Only at the top, because all nodes must have the same value, except during a rollout.
     AllNodes,
-    /// As `AllNodes`, and a new controller joins only controllers that have the same value.
+    /// Like `AllNodes`. In addition, a new controller may join only if the running controllers
+    /// already have the same value.
     AllNodesBeforeJoining,
-    /// Only a node's own settings.
+    /// Only in a node's settings file, and never in the cluster file.
     NodeOnly,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Merge {
-    /// Lists add up, maps merge, and a single value replaces what it inherits.
+    /// Lists are concatenated, maps are merged, and a single value replaces the inherited one.
     Combine,
-    /// As `Combine`, but a single value is added as a list of one.
+    /// Like `Combine`, except that a single value is appended as a list of one.
     Append,
-    /// As `Append`, and a machine's own list never replaces the cluster's.
+    /// Like `Append`. In addition, a machine's list can never replace the cluster's list.
     AlwaysAppend,
-    /// As `Combine`, and a blank value takes back what is inherited.
+    /// Like `Combine`. In addition, a blank value clears the inherited one.
     Clearable,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Secrecy {
     Public,
-    /// It holds URLs, which may have a login.
+    /// The value holds URLs, which may contain a user name and password.
     MayHaveLogin,
-    /// Its value is never shown. Its reader decides whether it may be served.
+    /// The value is never printed. The setting's reader decides whether it may be served to
+    /// machines.
     Hidden,
-    /// Its value is never shown, and never served.
+    /// The value is never printed, and never served to machines.
     Secret,
 }
 
-/// What brings a changed value to a running machine, from the least to the most.
+/// What it takes to apply a changed value to a running machine, from least to most disruptive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ChangeTakes {
-    /// It matters only to the server, to the next install, or with the next rollout.
+    /// The value affects only the server or the next install, or it goes along with the next
+    /// rollout.
     Nothing,
     Rollout,
     /// A rollout that drains the node first.
     Drain,
     Reinstall,
-    /// Running pods depend on the value, so only a new cluster can have another.
+    /// Running pods depend on the value, so changing it requires a new cluster.
     Impossible,
 }
 
@@ -106,7 +109,7 @@ impl Setting {
         reader: Reader,
         name: &'static str,
         form: Form,
-        takes: ChangeTakes,
+        change_requires: ChangeTakes,
     ) -> Self {
         Self {
             name,
@@ -115,7 +118,7 @@ impl Setting {
             scope: Scope::Anywhere,
             merge: Merge::Combine,
             secrecy: Secrecy::Public,
-            takes,
+            takes: change_requires,
             default: "",
             description: "",
         }
@@ -148,7 +151,7 @@ impl Setting {
         matches!(self.scope, Scope::AllNodes | Scope::AllNodesBeforeJoining)
     }
 
-    /// Whether it ends up in a node's settings file.
+    /// Whether the setting is written to a node's settings file.
     pub fn is_for_nodes(&self) -> bool {
         matches!(
             self.reader,

@@ -1,5 +1,5 @@
-//! The JSON Schema of the cluster file. It accepts whatever the parser does, so it checks only keys
-//! and their forms.
+//! The JSON Schema of the cluster file. The schema must accept everything that the parser accepts,
+//! so it checks only the keys and the types of their values.
 
 use serde_json::{Map, Value, json};
 
@@ -20,8 +20,7 @@ pub fn of_cluster_file() -> Value {
     top["properties"]["classes"]["additionalProperties"] =
         json!({ "anyOf": [{ "$ref": "#/definitions/class" }, { "$ref": "#/definitions/blank" }] });
     top["required"] = json!(["cluster_name", "ssh_authorized_key"]);
-    top["patternProperties"] =
-        json!({ "^x-": { "description": "Ignored, so that it can hold YAML anchors." } });
+    top["patternProperties"] = json!({ "^x-": { "description": "Keys that start with x- are ignored, so you can define YAML anchors under them." } });
     let mut schema = json!({
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "glowplug's cluster file",
@@ -37,7 +36,7 @@ pub fn of_cluster_file() -> Value {
     schema
 }
 
-/// A map with the keys that `is_allowed` picks, and no others.
+/// Returns the schema of a map that allows only the settings for which `is_allowed` is true.
 fn object(is_allowed: impl Fn(&Setting) -> bool) -> Value {
     let settings = TABLE
         .iter()
@@ -48,7 +47,8 @@ fn object(is_allowed: impl Fn(&Setting) -> bool) -> Value {
     json!({ "type": "object", "properties": properties, "additionalProperties": false })
 }
 
-/// Every value may be `null` or empty, which counts as absent. YAML may read a text as a number.
+/// Returns the schema of one setting. Any value may be `null` or empty, which means that it is not
+/// set. Text also allows numbers, because YAML may parse an unquoted string as one.
 fn property(setting: &Setting) -> Value {
     let mut property = match setting.form {
         Form::Text => json!({ "type": ["string", "number", "boolean", "null"] }),
@@ -66,14 +66,15 @@ fn property(setting: &Setting) -> Value {
     property
 }
 
-/// Editors offer the words of `enum`. The pattern accepts them in any letter case, as the parser does.
+/// Returns the schema of a choice. Editors use `enum` for completion. The pattern also accepts the
+/// same words in any letter case, as the parser does.
 fn choice(words: &[&str]) -> Value {
     let in_any_case = |word: &&str| -> String {
-        let either = |letter: char| format!("[{letter}{}]", letter.to_ascii_uppercase());
+        let both_cases = |letter: char| format!("[{letter}{}]", letter.to_ascii_uppercase());
         word.chars()
             .map(|letter| {
                 if letter.is_ascii_lowercase() {
-                    either(letter)
+                    both_cases(letter)
                 } else {
                     letter.into()
                 }
@@ -91,7 +92,7 @@ fn choice(words: &[&str]) -> Value {
     json!({ "anyOf": [{ "enum": Vec::from_iter(offered) }, { "type": ["string", "null"], "pattern": pattern }] })
 }
 
-/// `[text](target)` becomes `text`.
+/// Removes Markdown links, so that `[text](target)` becomes `text`.
 fn without_links(markdown: &str) -> String {
     let mut parts = markdown.split("](");
     let mut plain = parts.next().unwrap_or_default().to_owned();

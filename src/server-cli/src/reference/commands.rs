@@ -1,4 +1,4 @@
-//! The manual's pages of commands and flags.
+//! Generates the manual's reference pages for commands and flags.
 
 use clap::{Arg, Command, CommandFactory};
 
@@ -35,7 +35,8 @@ fn row(argument: &Arg) -> String {
     )
 }
 
-/// A flag that every command takes is listed only for the program itself.
+/// Returns the section for a command and its subcommands. Global flags are listed only once, in the
+/// section for the program itself.
 fn section(command: &mut Command, is_program: bool) -> String {
     let name = command
         .get_bin_name()
@@ -51,8 +52,8 @@ fn section(command: &mut Command, is_program: bool) -> String {
         .unwrap_or_default();
     let mut text = format!("{level} {name}\n\n{about}.\n\n```text\n{usage}\n```\n");
     let is_listed = |argument: &&Arg| {
-        let is_everywhere = argument.is_global_set() || argument.get_id() == "help";
-        !argument.is_hide_set() && (is_program || !is_everywhere)
+        let is_global = argument.is_global_set() || argument.get_id() == "help";
+        !argument.is_hide_set() && (is_program || !is_global)
     };
     let rows: String = command.get_arguments().filter(is_listed).map(row).collect();
     if !rows.is_empty() {

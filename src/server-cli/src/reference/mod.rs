@@ -3,7 +3,8 @@
 mod commands;
 mod settings;
 
-/// With `GLOWPLUG_WRITE_REFERENCE` set, it writes the page instead.
+/// Asserts that the stored page matches `text`. If `GLOWPLUG_WRITE_REFERENCE` is set, it writes the
+/// page first.
 fn assert_current(name: &str, text: &str) {
     let path = format!("{}/../../docs/reference/{name}", env!("CARGO_MANIFEST_DIR"));
     let page = format!(

@@ -1,4 +1,4 @@
-//! The manual's page of settings.
+//! Generates the manual's reference page for settings.
 
 use glowplug_cluster::settings::{ChangeTakes, Form, Reader, Scope, Setting, TABLE};
 
@@ -6,10 +6,12 @@ const INTRODUCTION: &str = "# Settings
 
 These are the keys of [the cluster file](cluster-file.md) and of [a node's own settings](node.md#settings).
 
-- **Where** says where a key may appear in the cluster file. \"Anywhere\" is the top of the file, a [class](cluster-file.md#classes) or a
-  machine. All nodes must agree on a key that is marked \"All nodes\", so it may appear only at the top.
-- **A change takes** says what brings a new value to a running machine: a [rollout](rollouts.md) or a
-  [reinstall](../how-it-works/safety.md#erasing-a-disk). \"Nothing\" means that it matters only to the server or to the next install.
+- **Where** is where you can set the key in the cluster file. \"Anywhere\" means at the top of the file, in a
+  [class](cluster-file.md#classes) or on a machine. \"All nodes\" means only at the top, because every node must have the
+  same value.
+- **A change needs** is what applies a new value to a running machine: a [rollout](rollouts.md) or a
+  [reinstall](../how-it-works/safety.md#erasing-a-disk). \"Nothing\" means that the key affects only the server or the next
+  install.
 ";
 
 const SECTIONS: [(&str, &[Reader]); 6] = [
@@ -18,7 +20,7 @@ const SECTIONS: [(&str, &[Reader]); 6] = [
     ("Installing", &[Reader::Installer, Reader::Snippets]),
     ("Every node", &[Reader::Derived, Reader::Node]),
     ("Controllers", &[Reader::Controller]),
-    ("Without effect", &[Reader::Nobody]),
+    ("Ignored keys", &[Reader::Nobody]),
 ];
 
 fn line(setting: &Setting) -> String {
@@ -27,9 +29,9 @@ fn line(setting: &Setting) -> String {
         Scope::Top => "Top",
         Scope::Machine => "Machine",
         Scope::AllNodes | Scope::AllNodesBeforeJoining => "All nodes",
-        Scope::NodeOnly => "Only a node's own settings",
+        Scope::NodeOnly => "Only in a node's settings file",
     };
-    let takes = match setting.takes {
+    let requirement = match setting.takes {
         ChangeTakes::Nothing => "Nothing",
         ChangeTakes::Rollout => "A rollout",
         ChangeTakes::Drain => "A rollout with a drain",
@@ -46,7 +48,7 @@ fn line(setting: &Setting) -> String {
         description,
         ..
     } = setting;
-    format!("| `{name}` | {description}{choices} | {default} | {place} | {takes} |\n")
+    format!("| `{name}` | {description}{choices} | {default} | {place} | {requirement} |\n")
 }
 
 #[test]
@@ -54,7 +56,7 @@ fn the_reference_of_settings_is_current() {
     let mut page = INTRODUCTION.to_owned();
     for (title, readers) in SECTIONS {
         page += &format!(
-            "\n## {title}\n\n| Key | Meaning | Default | Where | A change takes |\n|---|---|---|---|---|\n"
+            "\n## {title}\n\n| Key | Meaning | Default | Where | A change needs |\n|---|---|---|---|---|\n"
         );
         for reader in readers {
             page.extend(

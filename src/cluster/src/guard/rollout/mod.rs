@@ -1,4 +1,5 @@
-//! Which machines a rollout takes, and whether it may. `order` puts their turns in order.
+//! Chooses the machines that a rollout upgrades, and checks that it is safe to. `order` then puts
+//! the steps in order.
 
 pub mod order;
 #[cfg(test)]
@@ -16,46 +17,47 @@ use crate::running::{ClusterState, Configuration, Machine};
 use order::{RolloutStep, RolloutTarget};
 
 pub struct RollOut<'a> {
-    /// Empty for every machine.
+    /// The machines to upgrade. An empty list means every machine.
     pub machines: &'a [i64],
     pub reboots: bool,
 }
 
 pub struct RolloutPlan {
     pub turns: Vec<RolloutStep>,
-    /// The machines that are left out for not being enrolled.
+    /// The machines that are skipped because they are not enrolled.
     pub absent: Vec<String>,
-    /// The workers that are left out because they cannot take the change, each with the reason.
+    /// The workers that are skipped because they cannot take the change, each with the reason.
     pub blocked: Vec<String>,
 }
 
 impl Action for RollOut<'_> {
     type ActionPlan = RolloutPlan;
 
-    fn judge(self, cluster: &ClusterState) -> Result<RolloutPlan> {
+    fn check(self, cluster: &ClusterState) -> Result<RolloutPlan> {
         action::check_file(cluster)?;
         check_names_are_known(cluster)?;
-        let (movers, absent) = self.choose(cluster)?;
+        let (targets, not_enrolled) = self.choose(cluster)?;
         let (controllers, workers): (Vec<_>, Vec<_>) =
-            (movers.into_iter()).partition(|mover| mover.runs.identity.is_controller);
+            (targets.into_iter()).partition(|target| target.runs.identity.is_controller);
         check_api_names_are_free(cluster, &controllers)?;
         let peers = check_controllers(cluster, &controllers)?;
-        // One worker's trouble, which it may have made up, does not hold the others back.
-        let (mut able, mut blocked) = (Vec::new(), Vec::new());
+        // A worker that cannot take the change must not block the others. The check relies on what
+        // the worker reported, which may be false.
+        let (mut upgradable, mut blocked) = (Vec::new(), Vec::new());
         for worker in workers {
             match check_worker(cluster, &worker, &peers).context(worker.machine.name.clone()) {
-                Ok(()) => able.push(worker),
+                Ok(()) => upgradable.push(worker),
                 Err(error) if self.machines.is_empty() => blocked.push(format!("{error:#}")),
                 Err(error) => return Err(error),
             }
         }
-        check_workers_left_out(cluster, &controllers, &able)?;
-        let turns = order::turns(cluster, &controllers, &able, self.reboots)?;
-        match blocked.first().filter(|_| turns.is_empty()) {
+        check_running_kubelets(cluster, &controllers, &upgradable)?;
+        let steps = order::steps(cluster, &controllers, &upgradable, self.reboots)?;
+        match blocked.first().filter(|_| steps.is_empty()) {
             Some(reason) => Err(anyhow!("{reason}")),
             None => Ok(RolloutPlan {
-                turns,
-                absent,
+                turns: steps,
+                absent: not_enrolled,
                 blocked,
             }),
         }
@@ -63,7 +65,8 @@ impl Action for RollOut<'_> {
 }
 
 impl RollOut<'_> {
-    /// Also returns the names of those that it would take if they were enrolled.
+    /// Returns the machines to upgrade, and the names of those that are skipped because they are
+    /// not enrolled.
     fn choose<'a>(
         &self,
         cluster: &'a ClusterState,
@@ -72,31 +75,32 @@ impl RollOut<'_> {
             [] => cluster.machines.iter().collect(),
             ids => action::machines(cluster, ids)?,
         };
-        let (mut movers, mut absent) = (Vec::new(), Vec::new());
+        let (mut targets, mut not_enrolled) = (Vec::new(), Vec::new());
         for machine in chosen {
             let Some(wanted) = &machine.wanted else {
                 continue;
             };
             match (&machine.state, &machine.runs) {
-                (State::Enrolled, Some(runs)) => movers.push(RolloutTarget {
+                (State::Enrolled, Some(runs)) => targets.push(RolloutTarget {
                     machine,
                     runs,
                     wanted,
                 }),
                 _ if !self.machines.is_empty() => bail!(
-                    "{} is not enrolled, and gets the cluster file when it is installed",
+                    "{} is not enrolled; it will get the cluster file's settings when it is installed",
                     machine.name
                 ),
                 (State::Retired { .. }, _) => {}
-                _ => absent.push(machine.name.clone()),
+                _ => not_enrolled.push(machine.name.clone()),
             }
         }
-        Ok((movers, absent))
+        Ok((targets, not_enrolled))
     }
 }
 
-/// The API's old name and the old issuer can be kept only if the server knows them. It does not
-/// for a machine that was already behind when the state was migrated from schema 3.
+/// Refuses to change the API's name or the token issuer if the server does not know the old value,
+/// because controllers could not keep it. The value is unknown for a machine that was already
+/// behind the cluster file when the state was migrated from schema 3.
 fn check_names_are_known(cluster: &ClusterState) -> Result<()> {
     for (machine, runs) in cluster.running().filter(|(_, runs)| runs.names.is_none()) {
         let Some(wanted) = machine
@@ -109,7 +113,7 @@ fn check_names_are_known(cluster: &ClusterState) -> Result<()> {
         for key in ["master_address", "api_servers", "service_account_issuer"] {
             ensure!(
                 runs.settings.get(key) == wanted.settings.get(key),
-                "the server does not know which {key} {} has; change that back, roll out, and then change it again",
+                "the server does not know the current {key} of {}; undo your change to that setting, roll out, and then make the change again",
                 machine.name
             );
         }
@@ -117,14 +121,15 @@ fn check_names_are_known(cluster: &ClusterState) -> Result<()> {
     Ok(())
 }
 
-/// A worker that the file makes a controller must be reinstalled before the API takes its name.
+/// Refuses to give the API the name of a running worker. If the file turns a worker into a
+/// controller, that machine must be reinstalled first.
 fn check_api_names_are_free(
     cluster: &ClusterState,
     controllers: &[RolloutTarget<'_>],
 ) -> Result<()> {
     let planes = controllers
         .iter()
-        .filter_map(|mover| mover.wanted.control_plane());
+        .filter_map(|target| target.wanted.control_plane());
     let api_names: HashSet<_> = planes.flat_map(|plane| &plane.api).collect();
     for (machine, runs) in cluster
         .running()
@@ -137,7 +142,7 @@ fn check_api_names_are_free(
             .find(|host| is_worker && api_names.contains(host))
         {
             bail!(
-                "{host} would name the API, but {} still runs as a worker; reinstall it first",
+                "{host} would become a name of the API, but {} still runs as a worker; reinstall it first",
                 machine.name
             );
         }
@@ -145,36 +150,46 @@ fn check_api_names_are_free(
     Ok(())
 }
 
-/// Returns what each running controller runs once the rollout is over.
+/// Checks that the controllers can take the change. Returns what each running controller will run
+/// after the rollout.
 fn check_controllers<'a>(
     cluster: &'a ClusterState,
-    movers: &[RolloutTarget<'a>],
+    targets: &[RolloutTarget<'a>],
 ) -> Result<Vec<Peer<'a>>> {
-    let mover_of = |machine: &Machine| movers.iter().find(|mover| mover.machine.id == machine.id);
+    let target_of = |machine: &Machine| {
+        targets
+            .iter()
+            .find(|target| target.machine.id == machine.id)
+    };
     let peer = |(machine, runs): (&'a Machine, &'a Configuration)| (machine.name.as_str(), runs);
     let before: Vec<_> = cluster.running_controllers().map(peer).collect();
     compatibility::check_fixed_settings(cluster, &before)?;
     let mut after = Vec::new();
     for (machine, runs) in cluster.running_controllers() {
         let name = machine.name.as_str();
-        if let Some(RolloutTarget { wanted, .. }) = mover_of(machine) {
+        if let Some(RolloutTarget { wanted, .. }) = target_of(machine) {
             runs.facts
                 .check_move(&wanted.facts)
                 .context(name.to_owned())?;
         }
-        // One that is left out must still be able to follow those that are not.
-        for mover in movers {
-            let (from, to) = (runs.facts.version()?, mover.wanted.facts.version()?);
-            if to > from && to > mover.runs.facts.version()? {
+        // A controller that this rollout skips must still be able to reach the new version in one
+        // upgrade.
+        for target in targets {
+            let (from, to) = (runs.facts.version()?, target.wanted.facts.version()?);
+            if to > from && to > target.runs.facts.version()? {
                 check_step(VERSION_KEY, from, to).context(name.to_owned())?;
             }
         }
-        after.push((name, mover_of(machine).map_or(runs, |mover| mover.wanted)));
+        after.push((
+            name,
+            target_of(machine).map_or(runs, |target| target.wanted),
+        ));
     }
     Ok(after)
 }
 
-/// A drained worker may leap to where the controllers are.
+/// Checks that a worker can take the change. Because it is drained first, it may skip minor
+/// versions to reach the controllers' version.
 fn check_worker(
     cluster: &ClusterState,
     worker: &RolloutTarget<'_>,
@@ -189,13 +204,14 @@ fn check_worker(
     compatibility::check_kubelet(cluster, worker.wanted, peers)
 }
 
-/// The controllers go first, so every kubelet must suit their new version as it is now.
-fn check_workers_left_out(
+/// Checks that the controllers' new version supports every kubelet that runs now, because the
+/// controllers are upgraded before any worker.
+fn check_running_kubelets(
     cluster: &ClusterState,
     controllers: &[RolloutTarget<'_>],
     workers: &[RolloutTarget<'_>],
 ) -> Result<()> {
-    let moving: HashSet<_> = workers.iter().map(|worker| worker.machine.id).collect();
+    let upgrading: HashSet<_> = workers.iter().map(|worker| worker.machine.id).collect();
     for controller in controllers {
         let version = controller.wanted.facts.version()?;
         if version.series() <= controller.runs.facts.version()?.series() {
@@ -203,13 +219,13 @@ fn check_workers_left_out(
         }
         for (worker, runs) in cluster.running() {
             let (name, kubelet) = (&worker.name, runs.facts.version()?);
-            let way_out = match moving.contains(&worker.id) {
-                true => "bring it to the controllers' present version first",
+            let advice = match upgrading.contains(&worker.id) {
+                true => "upgrade it to the controllers' current version first",
                 false => "upgrade it first, or retire it",
             };
             ensure!(
                 version.series().1.saturating_sub(kubelet.series().1) <= MAX_KUBELET_LAG,
-                "{name}: its kubelet, {kubelet}, would be too old for {version}; {way_out}"
+                "{name}: its kubelet, {kubelet}, would be too old for {version}; {advice}"
             );
         }
     }

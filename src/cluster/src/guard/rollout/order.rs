@@ -1,7 +1,8 @@
-//! The order of a rollout's turns, and what each turn gives its machine.
+//! Puts a rollout's steps in order, and decides which settings each step gives its machine.
 //!
-//! Some changes need every controller to be ready before any node makes them. A controller whose
-//! peers are not yet ready only gets ready in its first turn, and makes the change in a second.
+//! Some changes are safe only after every controller has been prepared for them. If other
+//! controllers are not yet prepared, a controller gets two steps: the first prepares it, and the
+//! second makes the change.
 
 use std::collections::HashSet;
 
@@ -12,7 +13,7 @@ use crate::identity::Names;
 use crate::kube::control_plane::Encryption;
 use crate::running::{ClusterState, Configuration, Machine, Overlap};
 
-/// An enrolled machine that the rollout takes.
+/// An enrolled machine that is part of the rollout.
 pub struct RolloutTarget<'a> {
     pub machine: &'a Machine,
     pub runs: &'a Configuration,
@@ -21,24 +22,25 @@ pub struct RolloutTarget<'a> {
 
 pub struct RolloutStep {
     pub machine: i64,
-    /// A controller's second, for what had to wait for the others.
+    /// Whether this is a controller's second step, which makes the changes that had to wait for the
+    /// other controllers.
     pub is_second: bool,
     pub held_back: Vec<StagedChange>,
     pub reboots: bool,
-    /// The settings that it gets in place of the file's.
+    /// The settings that the machine gets in this step instead of the cluster file's values.
     pub overrides: Vec<(&'static str, Value)>,
-    /// The names that it has afterwards.
+    /// The machine's names after this step.
     pub names: Option<Names>,
 }
 
 /// A change that is made in two steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StagedChange {
-    /// Every API server can read encrypted Secrets before any writes them.
+    /// Every API server must be able to read encrypted Secrets before any writes them.
     Encryption,
-    /// Every API server accepts the new issuer's tokens before any signs them.
+    /// Every API server must accept the new issuer's tokens before any signs them.
     TokenIssuer,
-    /// Every API server has the new name in its certificate before any kubelet uses it.
+    /// Every API server must have the new name in its certificate before any kubelet uses it.
     ApiName,
 }
 
@@ -58,7 +60,8 @@ impl StagedChange {
         }
     }
 
-    /// Whether a controller that `runs` this can work beside one that has `wanted`.
+    /// Whether a controller configured as `runs` can work with one that has made this change and is
+    /// configured as `wanted`.
     fn is_ready(self, runs: &Configuration, wanted: &Configuration) -> bool {
         let planes = runs.control_plane().zip(wanted.control_plane());
         match self {
@@ -72,86 +75,95 @@ impl StagedChange {
     }
 }
 
-/// Controllers go first. The last of them can take all at once. The others come again for their
-/// kubelets, which may not pass any API server, and for the staged changes.
-pub(super) fn turns(
+/// Returns the steps in order, with the controllers first. The last controller can make every
+/// change in one step. The others get a second step if they have a staged change, or if their new
+/// kubelet would be newer than an API server that is not yet upgraded.
+pub(super) fn steps(
     cluster: &ClusterState,
     controllers: &[RolloutTarget<'_>],
     workers: &[RolloutTarget<'_>],
     reboots: bool,
 ) -> Result<Vec<RolloutStep>> {
-    let is_due = |mover: &&RolloutTarget<'_>| reboots || mover.machine.is_behind;
+    let is_due = |target: &&RolloutTarget<'_>| reboots || target.machine.is_behind;
     let due: Vec<_> = controllers.iter().filter(is_due).collect();
-    let all_done: HashSet<_> = due.iter().map(|mover| mover.machine.id).collect();
+    let all_done: HashSet<_> = due.iter().map(|target| target.machine.id).collect();
     let overlap = cluster.overlap();
-    let (mut turns, mut second_turns, mut done) = (Vec::new(), Vec::new(), HashSet::new());
-    for (place, mover) in due.iter().enumerate() {
-        done.insert(mover.machine.id);
-        let (now, in_the_end) = (
-            held_back(cluster, mover, &done),
-            held_back(cluster, mover, &all_done),
+    let (mut steps, mut second_steps, mut done) = (Vec::new(), Vec::new(), HashSet::new());
+    for (index, target) in due.iter().enumerate() {
+        done.insert(target.machine.id);
+        let (held_now, held_at_end) = (
+            held_back(cluster, target, &done),
+            held_back(cluster, target, &all_done),
         );
-        let mut comes_again = now != in_the_end;
-        for later in &due[place + 1..] {
-            comes_again |=
-                later.runs.facts.version()?.series() < mover.wanted.facts.version()?.series();
+        let mut needs_second_step = held_now != held_at_end;
+        for later in &due[index + 1..] {
+            needs_second_step |=
+                later.runs.facts.version()?.series() < target.wanted.facts.version()?.series();
         }
-        turns.push(turn(mover, now, &overlap, reboots && !comes_again));
-        second_turns.extend(comes_again.then(|| RolloutStep {
+        steps.push(step(
+            target,
+            held_now,
+            &overlap,
+            reboots && !needs_second_step,
+        ));
+        second_steps.extend(needs_second_step.then(|| RolloutStep {
             is_second: true,
-            ..turn(mover, in_the_end, &overlap, reboots)
+            ..step(target, held_at_end, &overlap, reboots)
         }));
     }
-    turns.append(&mut second_turns);
+    steps.append(&mut second_steps);
     let workers = workers.iter().filter(is_due);
-    turns.extend(workers.map(|mover| turn(mover, Vec::new(), &overlap, reboots)));
-    Ok(turns)
+    steps.extend(workers.map(|target| step(target, Vec::new(), &overlap, reboots)));
+    Ok(steps)
 }
 
-/// The changes that must wait while only the controllers in `done` have had a turn.
+/// Returns the changes that must wait while only the controllers in `done` have had a step.
 fn held_back(
     cluster: &ClusterState,
-    mover: &RolloutTarget<'_>,
+    target: &RolloutTarget<'_>,
     done: &HashSet<i64>,
 ) -> Vec<StagedChange> {
     let must_wait = |change: &StagedChange| {
-        change.is_made(mover.runs, mover.wanted)
+        change.is_made(target.runs, target.wanted)
             && (cluster.running_controllers()).any(|(peer, runs)| {
-                !done.contains(&peer.id) && !change.is_ready(runs, mover.wanted)
+                !done.contains(&peer.id) && !change.is_ready(runs, target.wanted)
             })
     };
     StagedChange::ALL.into_iter().filter(must_wait).collect()
 }
 
-fn turn(
-    mover: &RolloutTarget<'_>,
+fn step(
+    target: &RolloutTarget<'_>,
     held_back: Vec<StagedChange>,
     overlap: &Overlap,
     reboots: bool,
 ) -> RolloutStep {
-    let (mut names, mut overrides) = (mover.wanted.names.clone(), Vec::new());
+    let (mut names, mut overrides) = (target.wanted.names.clone(), Vec::new());
     if held_back.contains(&StagedChange::Encryption) {
         overrides.push(("encrypt_secrets", json!("read")));
     }
     if let Some(names) = &mut names {
-        let (new_host, old) = (names.api_host(), mover.runs.names.as_ref());
+        let (new_host, old) = (names.api_host(), target.runs.names.as_ref());
         if let Some(old) = old.filter(|_| held_back.contains(&StagedChange::ApiName)) {
             names.api_url.clone_from(&old.api_url);
             overrides.push(("master_address", json!(old.api_url)));
         }
         if let Some(plane) = &mut names.control_plane {
-            let old = mover.runs.control_plane();
+            let old = target.runs.control_plane();
             if let Some(old) = old.filter(|_| held_back.contains(&StagedChange::TokenIssuer)) {
                 let new_issuer = std::mem::replace(&mut plane.issuer, old.issuer.clone());
-                // It has signed nothing yet, so it is dropped once the file drops it.
+                // The new issuer has signed nothing yet. With a time of 0, it is dropped as soon as
+                // the file no longer has it.
                 plane.accepted_issuers.insert(new_issuer, 0);
                 overrides.push(("service_account_issuer", json!(old.issuer)));
             }
             let mut kept = overlap.add_to(plane);
-            // The new host may have come from the master_address that was just held back.
+            // Keep the new host in the certificate, because it may have come from the
+            // `master_address` that was just held back.
             (kept.api_names)
                 .extend(new_host.filter(|_| held_back.contains(&StagedChange::ApiName)));
-            // An issuer that extra_args gives cannot be held back, so the old one is listed too.
+            // An issuer that is set in `extra_args` cannot be held back, so list the old issuer as
+            // accepted too.
             if held_back.contains(&StagedChange::TokenIssuer) {
                 kept.issuers.push(plane.issuer.clone());
             }
@@ -159,7 +171,7 @@ fn turn(
         }
     }
     RolloutStep {
-        machine: mover.machine.id,
+        machine: target.machine.id,
         is_second: false,
         held_back,
         reboots,

@@ -40,8 +40,9 @@ fn configuration(name: &str, minor: &str, staged: &[StagedChange]) -> Configurat
     }
 }
 
-/// Each word is a name and the minor version that it runs. One in brackets is not chosen, and one
-/// that ends in `?` is not enrolled.
+/// Plans a rollout. Each word of `machines` is `NAME=MINOR`: a machine and the minor version that
+/// it runs. A machine in parentheses is left out of the rollout. One that ends in `?` is not
+/// enrolled.
 fn plan(
     machines: &str,
     minor: u16,
@@ -78,26 +79,27 @@ fn plan(
     };
     let chosen = words().filter(|(_, word)| machines.contains('(') && !word.starts_with('('));
     let machines = &Vec::from_iter(chosen.map(|(id, _)| id));
-    let turns = RollOut { machines, reboots }.judge(&cluster)?.turns;
-    let named = |turn: RolloutStep| (cluster.machines[turn.machine as usize].name.clone(), turn);
-    Ok(turns.into_iter().map(named).collect())
+    let steps = RollOut { machines, reboots }.check(&cluster)?.turns;
+    let named = |step: RolloutStep| (cluster.machines[step.machine as usize].name.clone(), step);
+    Ok(steps.into_iter().map(named).collect())
 }
 
-/// A turn that holds something back ends in `-`, and one that reboots in `!`.
+/// Returns the steps as machine names, or else the error. A step that holds a change back ends in
+/// `-`, and a step that reboots ends in `!`.
 fn order(machines: &str, minor: u16, staged: &[StagedChange], reboots: bool) -> String {
-    let word = |(name, turn): &(String, RolloutStep)| {
-        let marks = [(!turn.held_back.is_empty(), "-"), (turn.reboots, "!")];
+    let word = |(name, step): &(String, RolloutStep)| {
+        let marks = [(!step.held_back.is_empty(), "-"), (step.reboots, "!")];
         let marks = marks.map(|(is_on, mark)| if is_on { mark } else { "" });
         format!("{name}{}", marks.concat())
     };
     match plan(machines, minor, staged, reboots) {
-        Ok(turns) => Vec::from_iter(turns.iter().map(word)).join(" "),
+        Ok(steps) => Vec::from_iter(steps.iter().map(word)).join(" "),
         Err(error) => format!("{error:#}"),
     }
 }
 
 #[test]
-fn controllers_go_first_and_come_again_for_what_needs_them_all() {
+fn controllers_go_first_and_get_a_second_step_for_changes_that_need_them_all() {
     let (all, encrypt) = ("c1=33 c2=33 c3=33 w1=33", &[StagedChange::Encryption]);
     assert_eq!(order(all, 33, &[], false), "");
     assert_eq!(order(all, 33, &[], true), "c1! c2! c3! w1!");
@@ -111,13 +113,13 @@ fn controllers_go_first_and_come_again_for_what_needs_them_all() {
 #[test]
 fn a_new_issuer_and_api_name_are_accepted_everywhere_before_they_are_used() {
     let staged = [StagedChange::TokenIssuer, StagedChange::ApiName];
-    let turns = plan("c1=33 c2=33 w1=33", 33, &staged, false).unwrap();
-    let overrides = |(name, turn): &(String, RolloutStep)| {
-        let values = turn.overrides.iter().map(|(_, value)| value.to_string());
+    let steps = plan("c1=33 c2=33 w1=33", 33, &staged, false).unwrap();
+    let overrides = |(name, step): &(String, RolloutStep)| {
+        let values = step.overrides.iter().map(|(_, value)| value.to_string());
         format!("{name} {}", Vec::from_iter(values).join(" ")).replace(['"'], "")
     };
     assert_eq!(
-        Vec::from_iter(turns.iter().map(overrides)),
+        Vec::from_iter(steps.iter().map(overrides)),
         [
             "c1 https://old.example.com:6443 old [old.example.com,new.example.com] [new,old]",
             "c2 [old.example.com] [old]",
@@ -152,7 +154,7 @@ fn versions_stay_within_kubernetes_skew() {
 }
 
 #[test]
-fn one_workers_version_holds_back_no_other_machine() {
+fn a_worker_with_an_unsupported_version_does_not_block_other_machines() {
     assert_eq!(order("c1=34 w1=99 w2=33", 34, &[], false), "w2");
     assert_eq!(order("(c1=34) (w1=20) w2=33", 34, &[], false), "w2");
 }

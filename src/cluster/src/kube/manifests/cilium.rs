@@ -1,5 +1,5 @@
-//! Cilium, as the pod network and in place of kube-proxy. Until it runs no service address works,
-//! so it reaches the API from outside.
+//! Cilium, which provides the pod network and replaces kube-proxy. Service addresses do not work
+//! until Cilium runs, so it reaches the API at its external address.
 
 use serde_json::{Value, json};
 
@@ -10,7 +10,7 @@ const AGENT: &str = "cilium";
 const OPERATOR: &str = "cilium-operator";
 const CONFIG: &str = "cilium-config";
 const CONFIG_FOLDER: &str = "/tmp/cilium/config-map";
-/// The host's own tree, which is of version 2 on every system that glowplug installs.
+/// Where the pod mounts the host's cgroup tree. Every OS that glowplug installs uses cgroup v2.
 const CGROUPS: &str = "/run/cilium/cgroupv2";
 const READ: &[&str] = &["get", "list", "watch"];
 
@@ -19,7 +19,8 @@ pub fn objects(plane: &ControlPlane) -> Vec<Value> {
     objects.extend(roles());
     objects.extend(workload("DaemonSet", AGENT, AGENT, agent(plane)));
     let mut operator = workload("Deployment", OPERATOR, OPERATOR, operator(plane));
-    // There may be no other node for the new pod, which needs the old one's port.
+    // Stop the old pod first. The new pod needs the same host port, and there may be no other node
+    // to run it on.
     operator[0]["spec"]["strategy"] = json!({ "type": "Recreate" });
     objects.extend(operator);
     objects
@@ -67,7 +68,7 @@ fn roles() -> [Value; 2] {
         ("", &["nodes/status"], &["patch"]),
     ];
     let definitions: &[&str] = &["customresourcedefinitions"];
-    let own_state: &[&str] = &[
+    let cilium_resources: &[&str] = &[
         "ciliumendpoints",
         "ciliumendpoints/status",
         "ciliumidentities",
@@ -80,7 +81,7 @@ fn roles() -> [Value; 2] {
         ("cilium.io", &["*"], READ),
         (
             "cilium.io",
-            own_state,
+            cilium_resources,
             &["create", "update", "patch", "delete"],
         ),
     ];
@@ -133,8 +134,9 @@ fn agent(plane: &ControlPlane) -> Value {
             ("run", "/var/run/cilium", "DirectoryOrCreate"),
         ],
     );
-    for (name, path, inside) in [
-        // systemd mounts it, so what is pinned there outlives the pod.
+    for (name, path, mount_path) in [
+        // systemd mounts this filesystem on the host, so the BPF objects that are pinned there
+        // outlive the pod.
         ("bpf", "/sys/fs/bpf", "/sys/fs/bpf"),
         ("cgroups", "/sys/fs/cgroup", CGROUPS),
         ("sysctl-net", "/proc/sys/net", "/host/proc/sys/net"),
@@ -145,7 +147,7 @@ fn agent(plane: &ControlPlane) -> Value {
             volumes.push(json!({ "name": name, "hostPath": { "path": path } }));
         }
         if let Value::Array(mounts) = &mut pod["containers"][0]["volumeMounts"] {
-            mounts.push(json!({ "name": name, "mountPath": inside }));
+            mounts.push(json!({ "name": name, "mountPath": mount_path }));
         }
     }
     pod["initContainers"] = json!([{
@@ -162,9 +164,11 @@ fn operator(plane: &ControlPlane) -> Value {
     let mut container = container(plane, OPERATOR, "cilium_operator", program, 9234);
     container["volumeMounts"] =
         json!([{ "name": "config", "mountPath": CONFIG_FOLDER, "readOnly": true }]);
-    // The scheduler then keeps an old and a new pod apart.
+    // Declaring the host port stops the scheduler from putting an old and a new pod on the same
+    // node.
     container["ports"] = json!([{ "containerPort": 9234, "hostPort": 9234, "protocol": "TCP" }]);
-    // No node is ready until the operator has run, but it must leave one that is drained.
+    // No node becomes Ready until the operator has run, so it must tolerate these taints. It must
+    // not tolerate every taint, because it has to leave a drained node.
     let tolerations = [
         crate::kube::labels::CONTROLLER_TAINT,
         "node.kubernetes.io/not-ready",

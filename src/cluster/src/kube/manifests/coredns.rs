@@ -1,4 +1,4 @@
-//! The cluster's DNS.
+//! CoreDNS, the cluster's DNS server.
 
 use serde_json::{Value, json};
 
@@ -12,7 +12,7 @@ const ROLE: &str = "system:coredns";
 
 pub fn objects(plane: &ControlPlane) -> Vec<Value> {
     let watch: &[&str] = &["list", "watch"];
-    let rights = role(
+    let cluster_role = role(
         ROLE,
         &[
             ("", &["endpoints", "services", "pods", "namespaces"], watch),
@@ -21,7 +21,7 @@ pub fn objects(plane: &ControlPlane) -> Vec<Value> {
     );
     let [mut deployment, account, binding] = workload("Deployment", NAME, ROLE, pod(plane));
     deployment["spec"]["replicas"] = plane.etcd_servers.len().max(2).into();
-    // Replicas may not share a node, so there may be no room for one more.
+    // Replicas cannot share a node, so there may be no room for an extra one during an update.
     deployment["spec"]["strategy"] =
         json!({ "rollingUpdate": { "maxUnavailable": 1, "maxSurge": 0 } });
     let mut service = json!({
@@ -39,7 +39,7 @@ pub fn objects(plane: &ControlPlane) -> Vec<Value> {
         service["spec"]["ipFamilyPolicy"] = "RequireDualStack".into();
     }
     vec![
-        rights,
+        cluster_role,
         account,
         binding,
         config_map(NAME, json!({ "Corefile": corefile(&plane.cluster_domain) })),
@@ -60,7 +60,7 @@ fn ports(key: &str) -> Value {
         .collect()
 }
 
-/// `domain` has been checked to be a DNS name.
+/// Returns CoreDNS's config. `domain` has been validated as a DNS name, so it needs no quoting.
 fn corefile(domain: &str) -> String {
     format!(
         ".:53 {{
@@ -85,20 +85,21 @@ fn corefile(domain: &str) -> String {
 }
 
 fn pod(plane: &ControlPlane) -> Value {
-    let mut apart = json!({
+    let mut one_per_node = json!({
         "labelSelector": { "matchLabels": { "k8s-app": NAME } },
         "topologyKey": "kubernetes.io/hostname",
     });
-    // A new replica may sit beside an old one. Otherwise a single node could never be updated.
+    // Allow a new replica on the same node as an old one. Otherwise a single-node cluster could
+    // never be updated.
     if is_at_least(&plane.baseline.kubernetes_version, (1, 31)) {
-        apart["matchLabelKeys"] = json!(["pod-template-hash"]);
+        one_per_node["matchLabelKeys"] = json!(["pod-template-hash"]);
     }
-    let apart = json!({ "requiredDuringSchedulingIgnoredDuringExecution": [apart] });
+    let anti_affinity = json!({ "requiredDuringSchedulingIgnoredDuringExecution": [one_per_node] });
     json!({
         "priorityClassName": "system-cluster-critical",
         "dnsPolicy": "Default",
         "tolerations": [{ "key": CONTROLLER_TAINT, "operator": "Exists" }],
-        "affinity": { "podAntiAffinity": apart },
+        "affinity": { "podAntiAffinity": anti_affinity },
         "containers": [{
             "name": NAME,
             "image": plane.images[NAME],

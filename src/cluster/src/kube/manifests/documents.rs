@@ -1,18 +1,18 @@
-//! Manifests as users write them: YAML or JSON, with any number of objects.
+//! Parses the manifests that users write: YAML or JSON, with any number of objects.
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use glowplug_base::yaml;
 
-/// Those in a List are taken out of it.
+/// Returns every object in `text`. A List is replaced by its items.
 pub fn objects(text: &str) -> Result<Vec<Value>> {
     let mut objects = Vec::new();
     for document in yaml::parse_all(text)? {
-        let whole = document.to_kubernetes_json();
-        let items = match whole["items"].as_array() {
-            Some(items) if word(&whole["kind"]).ends_with("List") => items.clone(),
-            _ => vec![whole],
+        let value = document.to_kubernetes_json();
+        let items = match value["items"].as_array() {
+            Some(items) if word(&value["kind"]).ends_with("List") => items.clone(),
+            _ => vec![value],
         };
         for object in items {
             let parts = [
@@ -24,17 +24,17 @@ pub fn objects(text: &str) -> Result<Vec<Value>> {
             ensure!(
                 parts.iter().all(|part| !word(part).is_empty())
                     && word(parts[0]).chars().all(is_plain),
-                "the object at its line {} needs an apiVersion, a kind and a metadata.name",
+                "the object on line {} needs an apiVersion, a kind and a metadata.name",
                 document.line
             );
             objects.push(object);
         }
     }
-    ensure!(!objects.is_empty(), "it holds no object");
+    ensure!(!objects.is_empty(), "the manifest contains no objects");
     Ok(objects)
 }
 
-/// Empty unless it is a string.
+/// Returns the value if it is a string, and an empty string otherwise.
 pub fn word(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }

@@ -1,4 +1,4 @@
-//! The pod network.
+//! flannel, the default pod network.
 
 use serde_json::{Value, json};
 
@@ -8,8 +8,9 @@ use crate::kube::control_plane::ControlPlane;
 const NAME: &str = "flannel";
 const CONFIG: &str = "flannel-config";
 
-/// The image's own script would replace the node's plugins with its older ones, so it is left only
-/// the config.
+/// The init container's script. The image's install script would overwrite the node's CNI plugins
+/// with older ones. So this copies only the missing plugins, and lets that script install only the
+/// config.
 const INSTALL: &str = "for plugin in /opt/cni/bin/*; do [ -e /host$plugin ] || { cp $plugin \
     /host$plugin.new; mv /host$plugin.new /host$plugin; }; done; CNI_BIN_DIR=/nowhere exec \
     /install-cni.sh";
@@ -37,7 +38,7 @@ pub fn objects(plane: &ControlPlane) -> Vec<Value> {
         CONFIG,
         json!({ "cni-conf.json": plugins.to_string(), "net-conf.json": network.to_string() }),
     );
-    let rights = role(
+    let cluster_role = role(
         NAME,
         &[
             ("", &["pods"], &["get"]),
@@ -45,7 +46,7 @@ pub fn objects(plane: &ControlPlane) -> Vec<Value> {
             ("", &["nodes/status"], &["patch"]),
         ],
     );
-    [config, rights]
+    [config, cluster_role]
         .into_iter()
         .chain(workload("DaemonSet", NAME, NAME, pod(plane)))
         .collect()
@@ -58,11 +59,11 @@ fn pod(plane: &ControlPlane) -> Value {
         "--kube-subnet-mgr",
         "--iface=$(POD_IP)",
     ];
-    // With two families, it finds no port by an IPv6 --iface alone.
+    // In a dual-stack cluster, flannel cannot find the interface from an IPv6 `--iface` alone.
     if plane
         .pod_cidrs
         .first()
-        .is_some_and(|own| own.addr().is_ipv6())
+        .is_some_and(|cidr| cidr.addr().is_ipv6())
     {
         command.push("--public-ipv6=$(POD_IP)");
     }

@@ -1,4 +1,5 @@
-//! Service routing. Until it runs no service address works, so it reaches the API from outside.
+//! kube-proxy, which routes Service addresses. Those addresses do not work until it runs, so it
+//! reaches the API at its external address.
 
 use anyhow::Result;
 use serde_json::{Value, json};

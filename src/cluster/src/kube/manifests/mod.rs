@@ -1,4 +1,5 @@
-//! The API objects that a cluster needs: DNS, service routing, the pod network and their rights.
+//! The Kubernetes objects that a cluster needs: DNS, Service routing, the pod network, and their
+//! RBAC rules.
 
 mod cilium;
 mod coredns;
@@ -15,10 +16,12 @@ use glowplug_base::yaml;
 use super::control_plane::{ControlPlane, KUBELET_CLIENT_NAME};
 use objects::{RBAC, binding};
 
-/// On a controller. The kubelet's own `manifests` folder is for pods.
+/// The folder in which a controller keeps these manifests. It is separate from the kubelet's
+/// `manifests` folder, which is for static pods.
 pub const FOLDER: &str = "/etc/kubernetes/cluster-manifests";
 
-/// Each is also the `k8s-app` label of its pods.
+/// The names of the add-ons' Deployments and DaemonSets. Each name is also the `k8s-app` label of
+/// that workload's pods.
 pub const WORKLOADS: [&str; 5] = [
     "coredns",
     "kube-proxy",
@@ -26,25 +29,26 @@ pub const WORKLOADS: [&str; 5] = [
     "cilium",
     "cilium-operator",
 ];
-/// Of one file.
+/// The maximum size of one manifest file.
 pub const MAX_BYTES: u64 = 16 << 20;
 pub const EXTRA_PREFIX: &str = "extra-";
 
-/// Of the file for an item of `extra_manifests`.
+/// Returns the file name for the item of `extra_manifests` at `index`.
 pub fn extra_name(index: usize) -> String {
     format!("{EXTRA_PREFIX}{:03}.yaml", index + 1)
 }
 
-/// Each file's name and text. One that these settings do not call for has no text.
+/// Returns each manifest's file name and contents. The contents are `None` for a manifest that
+/// these settings do not need.
 pub fn files(plane: &ControlPlane) -> Result<Vec<(String, Option<String>)>> {
     let kubelet_client = json!({ "kind": "User", "apiGroup": RBAC, "name": KUBELET_CLIENT_NAME });
-    let rights = binding(
+    let kubelet_access = binding(
         "kube-apiserver-to-kubelet",
         "system:kubelet-api-admin",
         kubelet_client,
     );
     let parts = [
-        (vec![rights], true),
+        (vec![kubelet_access], true),
         (coredns::objects(plane), plane.components.coredns),
         (kube_proxy::objects(plane)?, plane.components.kube_proxy),
         (flannel::objects(plane), plane.components.flannel),
@@ -52,7 +56,7 @@ pub fn files(plane: &ControlPlane) -> Result<Vec<(String, Option<String>)>> {
     ];
     let file = |(object, is_wanted): (Value, bool)| {
         let [name, kind] = [&object["metadata"]["name"], &object["kind"]]
-            .map(|word| word.as_str().unwrap_or_default());
+            .map(|value| value.as_str().unwrap_or_default());
         let name = format!(
             "{}-{}.yaml",
             name.trim_start_matches("system:"),
@@ -62,7 +66,7 @@ pub fn files(plane: &ControlPlane) -> Result<Vec<(String, Option<String>)>> {
     };
     parts
         .into_iter()
-        .flat_map(|(objects, is_wanted)| objects.into_iter().map(move |own| (own, is_wanted)))
+        .flat_map(|(objects, is_wanted)| objects.into_iter().map(move |object| (object, is_wanted)))
         .map(file)
         .collect()
 }

@@ -1,11 +1,11 @@
-//! The API objects and parts of them that several manifests share.
+//! Builders for the Kubernetes objects and fields that several manifests share.
 
 use serde_json::{Value, json};
 
 const NAMESPACE: &str = "kube-system";
 pub const RBAC: &str = "rbac.authorization.k8s.io";
 
-/// An environment variable that holds one of the pod's own fields.
+/// Returns an environment variable that gets its value from a field of the pod.
 pub fn field_variable(name: &str, field: &str) -> Value {
     json!({ "name": name, "valueFrom": { "fieldRef": { "fieldPath": field } } })
 }
@@ -47,7 +47,8 @@ pub fn binding(name: &str, role: &str, subject: Value) -> Value {
     })
 }
 
-/// A Deployment or DaemonSet of `pod`, with an account of its name that is bound to `role`.
+/// Returns a Deployment or DaemonSet that runs `pod`, a ServiceAccount of the same name, and a
+/// binding of that account to `role`.
 pub fn workload(kind: &str, name: &str, role: &str, mut pod: Value) -> [Value; 3] {
     pod["serviceAccountName"] = name.into();
     pod["securityContext"] = json!({ "seccompProfile": { "type": "RuntimeDefault" } });
@@ -67,8 +68,9 @@ pub fn workload(kind: &str, name: &str, role: &str, mut pod: Value) -> [Value; 3
     ]
 }
 
-/// A privileged container in the host's network, on every node whatever its taints. Each of
-/// `host_paths` is a volume's name, path and type, and is mounted at the same path.
+/// Returns the spec of a privileged pod that uses the host's network and tolerates every taint.
+/// Each item of `host_paths` is a volume's name, path and type. The volume is mounted at the same
+/// path in the container.
 pub fn node_agent(
     mut container: Value,
     config: (&str, &str),
