@@ -29,7 +29,7 @@ fn unpinned_a_reissue_is_accepted_but_no_other_key_and_no_forgery() {
                 .node("")
                 .succeeds()
                 .stderr()
-                .contains("warning: no look for a reissued CA")
+                .contains("warning: could not check for a reissued CA")
         );
 
         reissue(sandbox, "ca");
@@ -294,7 +294,7 @@ fn etcd_may_not_trust_an_intermediate_that_signs_for_workers_nor_its_root() {
                 "  ca_file: {cluster}.pem\nrole: controller\ncontrollers: [{{name: c1, domain: node1.example.com}}]\n\
                  secrets: {{dir: out/secrets}}\netcd_cfssl: {{servers: [localhost], ca_file: {etcd}.pem}}"
             ));
-            sandbox.node("").refused_for("any worker could open etcd");
+            sandbox.node("").refused_for("any worker could access etcd");
         }
     });
 }

@@ -282,7 +282,7 @@ fn unsafe_or_incomplete_controllers_are_refused_and_secrets_can_be_fetched() {
         sandbox.sh("cp -r secrets shared; cp ca.pem shared/proxy-ca.pem");
         for (from, to, cause) in [
             ("etcd_cfssl", "#", "etcd_cfssl is missing"),
-            (":8889", ":8888", "any worker could open etcd"),
+            (":8889", ":8888", "any worker could access etcd"),
             (
                 "127.0.0.1:8889",
                 "localhost:8888",

@@ -62,7 +62,7 @@ fn mistakes_are_refused_with_nothing_written() {
                 "--embed a --kernel-arg 'glowplug.smallest glowplug.ignition=/embedded/a'",
                 "a: ",
             ),
-            ("-o pipe", "no plain file"),
+            ("-o pipe", "is not a regular file"),
             (
                 "--kernel-arg glowplug.dsik=/dev/sda",
                 "did you mean glowplug.disk?",

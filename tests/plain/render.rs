@@ -117,7 +117,7 @@ downloads: {kubelet: {url: 'https://example.com/k', hash: abc}}
                 "the transports are",
             ),
             ("4459.2.1", "latest", "os_channel names the channel"),
-            (":8889", ":8888", "any worker could open etcd"),
+            (":8889", ":8888", "any worker could access etcd"),
             (
                 "name: w1,",
                 "name: w1, node_ip: 192.0.2,",

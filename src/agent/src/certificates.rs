@@ -1,4 +1,4 @@
-//! Decides which certificates to issue, and gets them. Nothing is stored here.
+//! Decides which certificates to issue, and requests them. The caller stores the results.
 
 use std::time::Duration;
 
@@ -25,7 +25,8 @@ use crate::issuer::{self, Issuer};
 pub struct Group<'a> {
     pub signer: &'a IssuerSettings,
     pub folder: &'static str,
-    /// The unit that reads the CA's file only at its start.
+    /// The unit that reads the CA file only at startup, and so needs a restart when the file
+    /// changes.
     pub reader: &'static str,
     pub members: Vec<(PairPaths, Request)>,
     pub node_name: String,
@@ -45,7 +46,7 @@ impl Group<'_> {
         format!("{}/.ca-pinned.pem", self.folder)
     }
 
-    /// What is trusted before any server is asked.
+    /// Returns the CAs that the stored files and the settings trust, without contacting a server.
     pub fn stored_trust(&self, root: &Root) -> Result<Trust> {
         let stored = |path: &str| {
             root.read_if_present(path)?
@@ -61,7 +62,7 @@ impl Group<'_> {
         };
         Ok(Trust::new(
             stored(&self.ca_path()).map_err(damage),
-            // Without these, less is trusted.
+            // Unreadable pins are safe to ignore, because fewer CAs are then trusted.
             &stored(&self.pins_path()).unwrap_or_default(),
             self.signer.pinned()?,
             &self.signer.ca_digests,
@@ -69,8 +70,9 @@ impl Group<'_> {
         ))
     }
 
-    /// As `stored_trust`, with what the signer says now. It is waited for only if something must be
-    /// issued.
+    /// Returns `stored_trust`, updated with the CAs that the signer offers now. An unreachable
+    /// signer is waited for only if a certificate must be issued, and the connection is then
+    /// returned too.
     pub fn current_trust(&self, options: &Options) -> Result<(Trust, Option<Box<dyn Issuer>>)> {
         let mut trust = self.stored_trust(&options.root)?;
         let mut issuer = None;
@@ -89,7 +91,7 @@ impl Group<'_> {
             offered
                 .inspect_err(|error| {
                     warn!(
-                        "no look for a reissued CA this time: {}",
+                        "could not check for a reissued CA this time: {}",
                         error.root_cause()
                     )
                 })
@@ -101,7 +103,7 @@ impl Group<'_> {
             .with_context(|| self.ca_path())?;
         if let Some(damage) = trust.damage.take() {
             warn!(
-                "{} cannot be read, and is to be replaced: {}",
+                "{} cannot be read, and will be replaced: {}",
                 self.ca_path(),
                 damage.cause
             );
@@ -130,7 +132,7 @@ impl Group<'_> {
         ]
     }
 
-    /// Each certificate that is to be issued, and why.
+    /// Returns each certificate that must be issued, with the reason.
     pub fn wanted(&self, trust: &Trust, options: &Options) -> Vec<(PairPaths, &Request, String)> {
         let reason = |paths: &PairPaths, request: &Request| match judge(
             &options.root,
@@ -139,11 +141,12 @@ impl Group<'_> {
             trust,
         ) {
             Err(_)
-                if options.only_renews && self.is_good_as_it_is(paths, request, trust, options) =>
+                if options.only_renews
+                    && self.can_keep_until_renewal(paths, request, trust, options) =>
             {
                 None
             }
-            Err(flaw) => Some(flaw),
+            Err(problem) => Some(problem),
             Ok(_) if options.force => Some("--force was given".to_owned()),
             Ok(_) if options.at_boot => None,
             Ok(_) if has_older_intermediate(&options.root, paths, trust) => {
@@ -158,8 +161,9 @@ impl Group<'_> {
             .collect()
     }
 
-    /// Whether it is not due, and only differs from the settings in its subject or names.
-    fn is_good_as_it_is(
+    /// Whether a renewal-only run can keep a certificate: it is not yet due for renewal, and
+    /// differs from the settings only in its subject or names.
+    fn can_keep_until_renewal(
         &self,
         paths: &PairPaths,
         request: &Request,
@@ -168,17 +172,20 @@ impl Group<'_> {
     ) -> bool {
         let (pair, now) = (pair_store::read(&options.root, paths), text::unix_now());
         pair.filter(|_| !options.force).is_some_and(|pair| {
-            let flaw = request.judge(&pair, &trust.authorities, now);
+            let problem = request.judge(&pair, &trust.authorities, now);
             matches!(
-                flaw,
+                problem,
                 Err(PairProblem::OtherSubject(_) | PairProblem::OtherNames(_))
             ) && Validity::in_pem(&pair.certificate)
                 .first()
-                .is_some_and(|own| own.includes(now) && now < own.renewal_time(&self.node_name))
+                .is_some_and(|validity| {
+                    validity.includes(now) && now < validity.renewal_time(&self.node_name)
+                })
         })
     }
 
-    /// The good pairs whose keys others can read, or their own process cannot.
+    /// Returns the pairs whose key file has the wrong mode or owner, so that other users may be
+    /// able to read it, or its own process may not.
     pub fn exposed(&self, root: &Root) -> impl Iterator<Item = PairPaths> {
         self.members
             .iter()
@@ -186,7 +193,8 @@ impl Group<'_> {
             .filter(|paths| !root.is_guarded(&paths.key(), KEY_MODE, paths.owner))
     }
 
-    /// The pairs to store: new ones, and exposed ones as they are.
+    /// Returns the pairs to write: newly issued pairs, and existing pairs whose key permissions
+    /// must be repaired.
     pub fn obtain(
         &self,
         trust: &Trust,
@@ -228,17 +236,18 @@ fn has_older_intermediate(root: &Root, paths: &PairPaths, trust: &Trust) -> bool
         .into_iter()
         .skip(1)
         .filter_map(|der| Authority::new(der).ok())
-        .any(|carried| {
+        .any(|stored_ca| {
             trust.signers().any(|ca| {
                 !ca.is_root()
-                    && ca.is_same_ca(&carried)
+                    && ca.is_same_ca(&stored_ca)
                     && ca.validity.includes(now)
-                    && ca.validity.not_after > carried.validity.not_after
+                    && ca.validity.not_after > stored_ca.validity.not_after
             })
         })
 }
 
-/// A stored certificate's dates, or what is wrong with it.
+/// Checks a stored certificate against its request. Returns its validity period, or a description
+/// of the problem.
 pub fn judge(
     root: &Root,
     paths: &PairPaths,
@@ -248,5 +257,5 @@ pub fn judge(
     let pair = pair_store::read(root, paths).ok_or("it is missing")?;
     request
         .judge(&pair, &trust.authorities, text::unix_now())
-        .map_err(|flaw| flaw.to_string())
+        .map_err(|problem| problem.to_string())
 }

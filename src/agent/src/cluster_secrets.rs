@@ -1,4 +1,5 @@
-//! The keys that an issuer cannot issue: the service accounts', the front proxy's, and CAs' own.
+//! Generates and validates the secrets that an issuer cannot provide: the service account key, the
+//! encryption key, the front proxy's files, and CA keys.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -18,11 +19,11 @@ use glowplug_cluster::kube::control_plane::{
 
 pub const MAX_SECRET_BYTES: u64 = 1 << 20;
 
-/// Files by name.
+/// The contents of each secret, by file name.
 pub type Secrets = BTreeMap<&'static str, Vec<u8>>;
 
-/// Fails on what would stop the API server, or let a certificate of `cluster_cas` speak for other
-/// users.
+/// Rejects secrets that would stop the API server, or that would let a certificate signed by one of
+/// `cluster_cas` impersonate other users.
 pub fn check(secrets: &Secrets, cluster_cas: &[Authority]) -> Result<()> {
     if let Some(key) = secrets.get(ENCRYPTION_KEY) {
         encryption_key(key)?;
@@ -60,7 +61,7 @@ pub fn check(secrets: &Secrets, cluster_cas: &[Authority]) -> Result<()> {
     let name = proxy_name(secrets);
     ensure!(
         !name.contains([',', '"', '$']),
-        "the API server cannot be told the common name of {certificate_name}; use a plain one"
+        "the common name of {certificate_name} cannot be passed to the API server; use one without a comma, a double quote or $"
     );
     Ok(())
 }
@@ -72,17 +73,22 @@ pub fn proxy_name(secrets: &Secrets) -> String {
         .unwrap_or_else(|| FRONT_PROXY_NAME.to_owned())
 }
 
-/// The key in `encryption.key`, as the API server takes it.
+/// Validates the contents of `encryption.key`, and returns the key in base64, as the API server
+/// expects it.
 pub fn encryption_key(contents: &[u8]) -> Result<String> {
-    let written = glowplug_base::text::decode(contents).map(str::trim);
-    let is_sound = |key: &&str| BASE64_STANDARD.decode(key).is_ok_and(|own| own.len() == 32);
-    let key = written.ok().filter(is_sound).map(str::to_owned);
+    let text = glowplug_base::text::decode(contents).map(str::trim);
+    let is_valid = |key: &&str| {
+        BASE64_STANDARD
+            .decode(key)
+            .is_ok_and(|bytes| bytes.len() == 32)
+    };
+    let key = text.ok().filter(is_valid).map(str::to_owned);
     key.with_context(|| {
         format!("the secret {ENCRYPTION_KEY} is not 32 bytes in base64; restore it, or for a new cluster use head -c 32 /dev/urandom | base64")
     })
 }
 
-/// It tells keys apart, and gives none away.
+/// Returns a digest that identifies the encryption key without revealing it.
 pub fn encryption_key_digest(contents: &[u8]) -> Option<String> {
     let key = encryption_key(contents).ok()?;
     Some(hex::encode(<sha2::Sha256 as sha2::Digest>::digest(key)))
@@ -96,7 +102,8 @@ pub fn new_encryption_key() -> Result<String> {
     Ok(BASE64_STANDARD.encode(key) + "\n")
 }
 
-/// As it is stored, however it was saved.
+/// Converts a secret to the canonical form in which it is stored, however the user's file was
+/// formatted.
 pub fn normalise(name: &str, contents: &[u8]) -> Result<String> {
     match name {
         ENCRYPTION_KEY => encryption_key(contents).map(|key| key + "\n"),
@@ -105,18 +112,19 @@ pub fn normalise(name: &str, contents: &[u8]) -> Result<String> {
     }
 }
 
-/// P-256, as cfssl's CAs are by default. These keys are used in every handshake and signature.
+/// Generates a P-256 key, the default for cfssl's CAs too. These keys are used in every handshake
+/// and signature.
 pub fn new_identity_key() -> Result<KeyPair> {
     KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).context("making a key")
 }
 
-/// For service accounts' tokens.
+/// Generates a key for signing service account tokens.
 pub fn new_signing_key() -> Result<String> {
     Ok(KeyPair::generate().context("making a key")?.serialize_pem())
 }
 
-/// Good from yesterday, for twenty years.
-fn named(name: &str) -> CertificateParams {
+/// Returns the parameters of a certificate that is valid from yesterday, for twenty years.
+fn certificate_parameters(name: &str) -> CertificateParams {
     const DAY: Duration = Duration::from_secs(86_400);
     let now = rcgen::date_time_ymd(1970, 1, 1)
         + Duration::from_secs(glowplug_base::text::unix_now().max(0) as u64);
@@ -127,29 +135,33 @@ fn named(name: &str) -> CertificateParams {
     parameters
 }
 
-fn authority(name: &str) -> CertificateParams {
-    let mut ca = named(name);
+fn ca_parameters(name: &str) -> CertificateParams {
+    let mut ca = certificate_parameters(name);
     ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     ca.key_usages = vec![KeyUsagePurpose::KeyCertSign];
     ca
 }
 
 pub fn self_signed(name: &str, key: &KeyPair) -> Result<String> {
-    Ok(named(name).self_signed(key)?.pem())
+    Ok(certificate_parameters(name).self_signed(key)?.pem())
 }
 
-/// A new CA, which can sign no other CA.
+/// Generates a CA that cannot sign intermediate CAs.
 pub fn new_authority(name: &str) -> Result<Pair> {
     let key = new_identity_key()?;
     Ok(Pair {
-        certificate: authority(name).self_signed(&key)?.pem().into_bytes(),
+        certificate: ca_parameters(name).self_signed(&key)?.pem().into_bytes(),
         key: key.serialize_pem().into_bytes(),
     })
 }
 
-/// The front proxy's three files. The CA's key is dropped, so it can sign nothing else.
+/// Generates the front proxy's CA certificate, client certificate and client key. The CA's key is
+/// discarded, so the CA can never sign anything else.
 pub fn new_front_proxy() -> Result<[String; 3]> {
-    let (ca, mut client) = (authority("front-proxy-ca"), named(FRONT_PROXY_NAME));
+    let (ca, mut client) = (
+        ca_parameters("front-proxy-ca"),
+        certificate_parameters(FRONT_PROXY_NAME),
+    );
     (client.key_usages, client.extended_key_usages) = (
         vec![KeyUsagePurpose::DigitalSignature],
         vec![ExtendedKeyUsagePurpose::ClientAuth],

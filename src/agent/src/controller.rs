@@ -1,4 +1,4 @@
-//! What a controller has beyond a worker's files.
+//! The files and certificates that a controller needs in addition to a worker's.
 
 use anyhow::{Context, Result, ensure};
 
@@ -29,7 +29,8 @@ use crate::systemd::units;
 
 pub const ETCD_PEER_PAIR: PairPaths = pair_in(ETCD, "peer");
 pub const ETCD_CLIENT_PAIR: PairPaths = pair_in(API_SERVER, "etcd-client");
-/// Those that reach the API by a kubeconfig: their home, file name, user and group.
+/// The components that connect to the API server with a kubeconfig. Each entry holds the folder,
+/// the certificate's file name, the user and the group.
 const CLIENTS: [(ComponentFolder, &str, &str, Option<&str>); 3] = [
     (
         CONTROLLER_MANAGER,
@@ -43,19 +44,20 @@ const CLIENTS: [(ComponentFolder, &str, &str, Option<&str>); 3] = [
 
 pub struct ControllerFiles<'a> {
     settings: &'a Controller,
-    own: &'a Member,
+    this_member: &'a Member,
     identity: Identity,
 }
 
-const fn pair_in(home: ComponentFolder, name: &'static str) -> PairPaths {
+const fn pair_in(component: ComponentFolder, name: &'static str) -> PairPaths {
     PairPaths {
-        folder: home.folder,
+        folder: component.folder,
         name,
-        owner: Some(home.owner),
+        owner: Some(component.owner),
     }
 }
 
-/// A certificate with names can serve too.
+/// Builds a client certificate request. If it has `hosts`, the certificate is also valid for a
+/// server.
 fn request(common_name: &str, organisation: Option<&str>, hosts: Vec<String>) -> Request {
     let profile = if hosts.is_empty() {
         Profile::Client
@@ -73,10 +75,10 @@ fn request(common_name: &str, organisation: Option<&str>, hosts: Vec<String>) ->
 impl<'a> ControllerFiles<'a> {
     pub fn new(settings: &'a Controller, identity: &Identity) -> Result<Self> {
         let members = || settings.members.iter();
-        let own = members()
+        let this_member = members()
             .find(|member| member.domain == identity.name)
             .or_else(|| members().find(|member| member.name == identity.name));
-        let own = own.with_context(|| {
+        let this_member = this_member.with_context(|| {
             format!(
                 "this node, {}, is not the name or domain of any of the controllers; add it, or set node_name",
                 identity.name
@@ -84,22 +86,22 @@ impl<'a> ControllerFiles<'a> {
         })?;
         Ok(Self {
             settings,
-            own,
+            this_member,
             identity: identity.clone(),
         })
     }
 
-    fn own_names(&self) -> Vec<String> {
+    fn node_names(&self) -> Vec<String> {
         self.identity
             .hosts()
-            .chain([self.own.domain.clone()])
+            .chain([self.this_member.domain.clone()])
             .collect()
     }
 
     fn serving_names(&self, shared: &[String]) -> Vec<String> {
         [
             shared,
-            &self.own_names(),
+            &self.node_names(),
             &["localhost".into(), "127.0.0.1".into()],
         ]
         .concat()
@@ -122,8 +124,8 @@ impl<'a> ControllerFiles<'a> {
         ];
         server
             .into_iter()
-            .chain(CLIENTS.map(|(home, name, user, group)| {
-                (pair_in(home, name), request(user, group, Vec::new()))
+            .chain(CLIENTS.map(|(component, name, user, group)| {
+                (pair_in(component, name), request(user, group, Vec::new()))
             }))
             .collect()
     }
@@ -140,7 +142,7 @@ impl<'a> ControllerFiles<'a> {
             ),
             (
                 ETCD_PEER_PAIR,
-                request("etcd-peer", Some("etcd"), self.own_names()),
+                request("etcd-peer", Some("etcd"), self.node_names()),
             ),
             (
                 ETCD_CLIENT_PAIR,
@@ -157,7 +159,7 @@ impl<'a> ControllerFiles<'a> {
         }
     }
 
-    /// Each process's copies of the CAs.
+    /// Returns each component's copies of the CA bundles.
     pub fn trust_files(
         &self,
         cluster: &Trust,
@@ -170,17 +172,20 @@ impl<'a> ControllerFiles<'a> {
             File::public(&API_SERVER.file("ca.pem"), cluster.clone()),
             File::public(&API_SERVER.file("etcd-ca.pem"), etcd),
         ];
-        files.extend(CLIENTS.map(|(home, ..)| File::public(&home.file("ca.pem"), cluster.clone())));
+        files.extend(
+            CLIENTS.map(|(component, ..)| File::public(&component.file("ca.pem"), cluster.clone())),
+        );
         Ok(files)
     }
 
-    /// The folders that the pods and etcd write to, each with its owner.
+    /// Returns the folders that the static pods and etcd write to, each with its owner's user ID.
     pub fn writable_folders(&self) -> impl Iterator<Item = (String, u32)> {
-        let etcd = etcd::own_folders(&self.settings.plane).map(|own| (own.to_owned(), ETCD.owner));
+        let etcd =
+            etcd::own_folders(&self.settings.plane).map(|folder| (folder.to_owned(), ETCD.owner));
         let pods = static_pods::KINDS.into_iter().flat_map(|kind| {
             let volumes = static_pods::added_volumes(&self.settings.plane, kind).into_iter();
-            let writable = volumes.filter(|own| own.is_writable);
-            writable.map(move |own| (own.path, kind.home.owner))
+            let writable = volumes.filter(|volume| volume.is_writable);
+            writable.map(move |volume| (volume.path, kind.home.owner))
         });
         pods.chain(etcd)
     }
@@ -208,8 +213,8 @@ impl<'a> ControllerFiles<'a> {
         let proxy_name = has_proxy.then(|| cluster_secrets::proxy_name(secrets));
         let address = self.identity.addresses.first().copied();
         for mut pod in static_pods::all(plane, address, proxy_name.as_deref()) {
-            // Certificates are reloaded, but these files are not. A changed manifest restarts the
-            // pod.
+            // A pod reloads its certificates but not these files. Their digest goes into the
+            // manifest, so that a change to them restarts the pod.
             let inputs = files
                 .iter()
                 .filter(|file| file.path.starts_with(&pod.home.file("")));
@@ -237,9 +242,9 @@ impl<'a> ControllerFiles<'a> {
         files.extend(
             objects
                 .into_iter()
-                .map(|own| own.read_at_start_by(units::APPLY.name)),
+                .map(|file| file.read_at_start_by(units::APPLY.name)),
         );
-        let environment = etcd::environment(plane, self.own, members, *joins_existing);
+        let environment = etcd::environment(plane, self.this_member, members, *joins_existing);
         files.push(
             File::public(etcd::ENVIRONMENT_PATH, environment).read_at_start_by(units::ETCD.name),
         );
@@ -247,7 +252,7 @@ impl<'a> ControllerFiles<'a> {
         Ok(files)
     }
 
-    /// Neither etcd nor the front proxy may trust a certificate that a worker can get.
+    /// Checks that neither etcd nor the front proxy trusts a certificate that a worker can obtain.
     fn check_separation(&self, cluster: &Trust, etcd: &Trust, secrets: &Secrets) -> Result<()> {
         ensure!(
             self.settings.may_share_ca
@@ -255,7 +260,7 @@ impl<'a> ControllerFiles<'a> {
                     .authorities
                     .iter()
                     .any(|ca| cluster.signers().any(|signer| ca.covers(signer))),
-            "etcd_cfssl has the same CA as cfssl, or the one above it, so any worker could open etcd; give etcd a CA of its own, or set etcd_shares_ca"
+            "etcd_cfssl has the same CA as cfssl, or the one above it, so any worker could access etcd; give etcd a CA of its own, or set etcd_shares_ca"
         );
         cluster_secrets::check(
             secrets,
@@ -268,7 +273,9 @@ impl<'a> ControllerFiles<'a> {
     }
 }
 
-/// With which the controller manager signs for kubelets. Once it does not, no copy of the key stays.
+/// Returns the CA certificate and key that the controller manager uses to sign kubelets'
+/// certificates. If `secrets` has no CA key, both files are removed, so that no copy of the key
+/// remains.
 fn signing_files(cluster: &Trust, secrets: &Secrets) -> Result<Vec<File>> {
     let [ca_path, key_path] = [SIGNING_CA, CA_KEY].map(|name| CONTROLLER_MANAGER.file(name));
     let Some(key) = secrets.get(CA_KEY) else {
@@ -276,9 +283,9 @@ fn signing_files(cluster: &Trust, secrets: &Secrets) -> Result<Vec<File>> {
             .map(|path| File::optional(&path, None::<String>))
             .into());
     };
-    let all = cluster.signers();
-    let all = all.filter(|ca| Some(ca.key_digest()) == leaf::key_digest(key));
-    let ca = all.max_by_key(|ca| ca.validity.not_after);
+    let signers = cluster.signers();
+    let matching = signers.filter(|ca| Some(ca.key_digest()) == leaf::key_digest(key));
+    let ca = matching.max_by_key(|ca| ca.validity.not_after);
     let ca =
         ca.with_context(|| format!("the secret {CA_KEY} is not the key of the cluster's CA"))?;
     Ok(vec![
@@ -291,12 +298,12 @@ fn signing_files(cluster: &Trust, secrets: &Secrets) -> Result<Vec<File>> {
     ])
 }
 
-/// What lies in each process's folder beside its certificates and CAs.
+/// Returns the files in each component's folder other than its certificates and CA bundles.
 fn pod_inputs(plane: &ControlPlane, secrets: &Secrets) -> Result<Vec<File>> {
-    // A controller's own clients use its own API server, so that they need no load balancer.
+    // The components connect to the API server on the same machine, so they need no load balancer.
     let (server, mut files) = (names::https_url("127.0.0.1", plane.api_port()), Vec::new());
-    for (home, name, user, _) in CLIENTS {
-        let (pair, ca) = (pair_in(home, name), home.file("ca.pem"));
+    for (component, name, user, _) in CLIENTS {
+        let (pair, ca) = (pair_in(component, name), component.file("ca.pem"));
         let config = kubeconfig::with_files(
             &server,
             user,
@@ -304,7 +311,7 @@ fn pod_inputs(plane: &ControlPlane, secrets: &Secrets) -> Result<Vec<File>> {
             &pair.certificate(),
             &pair.key(),
         )?;
-        files.push(File::public(&home.file("kubeconfig"), config));
+        files.push(File::public(&component.file("kubeconfig"), config));
     }
     for (name, contents) in api_server::public_files(plane) {
         let text = contents.as_ref().map(yaml::render).transpose()?;
@@ -322,15 +329,15 @@ fn pod_inputs(plane: &ControlPlane, secrets: &Secrets) -> Result<Vec<File>> {
         .filter(|(name, _)| ![ENCRYPTION_KEY, CA_KEY].contains(name))
     {
         let contents = cluster_secrets::normalise(name, contents)?;
-        let homes: &[ComponentFolder] = if name == SERVICE_ACCOUNT_KEY {
+        let components: &[ComponentFolder] = if name == SERVICE_ACCOUNT_KEY {
             &[API_SERVER, CONTROLLER_MANAGER]
         } else {
             &[API_SERVER]
         };
         files.extend(
-            homes
+            components
                 .iter()
-                .map(|&home| File::secret_in(home, name, contents.clone())),
+                .map(|&component| File::secret_in(component, name, contents.clone())),
         );
     }
     Ok(files)

@@ -1,4 +1,4 @@
-//! The files and certificates that a node's settings call for.
+//! The desired state of a node: the files and certificates that its settings require.
 
 use std::time::Duration;
 
@@ -42,7 +42,7 @@ pub const KUBELET: PairPaths = PairPaths {
 const CPU_STATE_PATH: &str = "/var/lib/kubelet/cpu_manager_state";
 
 pub struct Desired<'a> {
-    /// The cluster's, then etcd's.
+    /// The cluster's certificate group, followed on a controller by etcd's group.
     pub groups: Vec<Group<'a>>,
     pub kubelet_config: Value,
     pub identity: Identity,
@@ -53,12 +53,13 @@ pub struct Desired<'a> {
 }
 
 impl<'a> Desired<'a> {
-    /// With no `patience`, a bootstrap kubeconfig that is yet to be delivered is an error at once.
+    /// Computes the desired state. `timeout` is how long to wait for a bootstrap kubeconfig file to
+    /// be delivered. If it is zero, a missing file is an immediate error.
     pub fn new(
         settings: &'a NodeSettings,
         identity: Identity,
         root: &Root,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Self> {
         labels::check_node_name(&identity.name, &settings.kubelet.labels)?;
         if settings.addresses.is_empty() {
@@ -81,7 +82,7 @@ impl<'a> Desired<'a> {
             Credentials::Bootstrap { server, kubeconfig } => (
                 Enrolment::TlsBootstrap,
                 Vec::new(),
-                bootstrap_files(kubeconfig, server.as_deref(), patience)?,
+                bootstrap_files(kubeconfig, server.as_deref(), timeout)?,
             ),
         };
         let has_typhoon_unit = typhoon::kubelet_unit(root).is_some();
@@ -112,7 +113,7 @@ impl<'a> Desired<'a> {
             .collect()
     }
 
-    /// Those of `files` that a renewal may change: the CAs, and their copies.
+    /// Returns the subset of `files` that a renewal may change: the CA bundles and their copies.
     pub fn trust_files(&self, trusts: &[Trust]) -> Result<Vec<File>> {
         let mut files = self.ca_files(trusts);
         if let (Some(controller), [cluster, etcd]) = (&self.controller, trusts) {
@@ -127,8 +128,9 @@ impl<'a> Desired<'a> {
             .flat_map(ControllerFiles::writable_folders)
     }
 
-    /// In the order of writing, given each group's trust. A kubeconfig is last, since a path unit
-    /// may start the kubelet on it.
+    /// Returns all files in the order in which to write them. `trusts` has one entry for each
+    /// group. The kubeconfig is last, because a path unit may start the kubelet as soon as it
+    /// appears.
     pub fn files(
         &self,
         trusts: &[Trust],
@@ -192,7 +194,8 @@ impl<'a> Desired<'a> {
                 config(Ca::Path(&self.groups[0].ca_path()))?,
             ));
             if self.has_typhoon_unit {
-                // That unit starts when this file appears, and takes the CA out of it.
+                // Typhoon's kubelet unit starts when this file appears, and extracts the CA from
+                // it.
                 let ca = authority::bundle(&trust.authorities);
                 files.push(File::public(
                     kubelet::BOOTSTRAP_KUBECONFIG_PATH,
@@ -204,7 +207,7 @@ impl<'a> Desired<'a> {
     }
 }
 
-/// The cluster's, then a controller's for etcd.
+/// Returns the cluster's certificate group, followed on a controller by etcd's group.
 fn groups<'a>(
     signer: &'a IssuerSettings,
     controller: Option<&ControllerFiles<'a>>,
@@ -218,19 +221,20 @@ fn groups<'a>(
     [cluster].into_iter().chain(etcd).collect()
 }
 
-/// Every certificate that such a node asks for, which is all that glowplug-server signs for it.
+/// Returns every certificate request that this node makes for `purpose`. glowplug-server signs only
+/// these requests for the node.
 pub fn requests(
     controller: Option<&Controller>,
     identity: &Identity,
     purpose: Purpose,
 ) -> Result<Vec<Request>> {
     let signer = IssuerSettings::this_server();
-    let controller = controller.map(|own| ControllerFiles::new(own, identity));
+    let controller = controller.map(|settings| ControllerFiles::new(settings, identity));
     let groups = groups(&signer, controller.transpose()?.as_ref(), identity);
     let members = groups
         .into_iter()
         .nth(purpose as usize)
-        .map(|own| own.members);
+        .map(|group| group.members);
     Ok(members
         .into_iter()
         .flatten()
@@ -266,14 +270,13 @@ fn worker_group<'a>(signer: &'a IssuerSettings, identity: &Identity) -> Group<'a
 fn bootstrap_files(
     source: &BootstrapSource,
     server: Option<&str>,
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<Vec<File>> {
     let bootstrap = match source {
         BootstrapSource::Inline(bootstrap) => bootstrap.clone(),
         BootstrapSource::File(path) => {
-            let bytes =
-                files::await_first(std::slice::from_ref(path), MAX_SETTINGS_BYTES, patience)
-                    .context("kubeconfig")?;
+            let bytes = files::await_first(std::slice::from_ref(path), MAX_SETTINGS_BYTES, timeout)
+                .context("kubeconfig")?;
             text::decode(&bytes)
                 .and_then(settings::bootstrap)
                 .with_context(|| format!("the kubeconfig {}", path.display()))?
@@ -296,8 +299,9 @@ fn bootstrap_files(
     ])
 }
 
-/// The kubelet will not start with another CPU manager policy than its checkpoint's, so the one in
-/// force is kept: the checkpoint's, or else that of the config which is being replaced.
+/// Builds and validates the kubelet's config. The kubelet refuses to start if its CPU manager
+/// policy differs from the one in its checkpoint, so the current policy is kept. That policy comes
+/// from the checkpoint, or otherwise from the config that is being replaced.
 fn kubelet_config(settings: &NodeSettings, enrolment: Enrolment, root: &Root) -> Result<Value> {
     let policy_in = |path: &str, key: &str| {
         let tree = yaml::parse(text::decode(&root.read(path)?).ok()?)
@@ -306,17 +310,17 @@ fn kubelet_config(settings: &NodeSettings, enrolment: Enrolment, root: &Root) ->
         Some(tree[key].as_str()?.to_owned())
     };
     let checkpointed = policy_in(CPU_STATE_PATH, "policyName");
-    let in_force = checkpointed
+    let current_policy = checkpointed
         .clone()
         .or_else(|| policy_in(kubelet::CONFIG_PATH, "cpuManagerPolicy"));
     let config = settings.kubelet.config(
         enrolment,
-        in_force.as_deref().filter(|&policy| policy != "none"),
+        current_policy.as_deref().filter(|&policy| policy != "none"),
     );
     if let Some(policy) = checkpointed {
         ensure!(
             policy == kubelet::cpu_policy(&config),
-            "kubelet_config: cpuManagerPolicy differs from the policy in force, {policy}, \
+            "kubelet_config: cpuManagerPolicy differs from the current policy, {policy}, \
              which would stop the kubelet; to change it, drain the node and remove \
              {CPU_STATE_PATH} first"
         );

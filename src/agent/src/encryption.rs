@@ -1,4 +1,5 @@
-//! Keeps the key with which a controller's API server may have encrypted Secrets.
+//! Writes the API server's encryption config, and keeps any key that may have encrypted stored
+//! Secrets.
 
 use anyhow::{Result, ensure};
 use tracing::warn;
@@ -12,17 +13,18 @@ use super::root::Root;
 use super::settings::NodeSettings;
 use crate::cluster_secrets::{self, Secrets};
 
-fn present(root: &Root) -> Option<Vec<u8>> {
+fn current_config(root: &Root) -> Option<Vec<u8>> {
     root.read(&API_SERVER.file(ENCRYPTION_CONFIG))
 }
 
-/// Switching encryption off must not make the stored Secrets unreadable.
-pub fn keep_reading(settings: &mut NodeSettings, root: &Root) {
+/// Treats `encrypt_secrets: false` as `read` if the controller already has an encryption config, so
+/// that stored Secrets stay readable.
+pub fn keep_secrets_readable(settings: &mut NodeSettings, root: &Root) {
     if let Some(controller) = &mut settings.controller
         && controller.plane.encryption == Encryption::Off
-        && present(root).is_some()
+        && current_config(root).is_some()
     {
-        warn!("stored Secrets may be encrypted, so encrypt_secrets is taken as read");
+        warn!("stored Secrets may be encrypted, so encrypt_secrets is treated as read");
         controller.plane.encryption = Encryption::Read;
     }
 }
@@ -36,7 +38,7 @@ pub fn file(encryption: Encryption, secrets: &Secrets, root: &Root) -> Result<Op
         API_SERVER.file(ENCRYPTION_CONFIG),
     );
     ensure!(
-        present(root).is_none_or(|old| String::from_utf8_lossy(&old).contains(&key)),
+        current_config(root).is_none_or(|config| String::from_utf8_lossy(&config).contains(&key)),
         "the secret {ENCRYPTION_KEY} is not the key in {path}, so the stored Secrets could not be read; put that key back"
     );
     let config = yaml::render(&api_server::encryption_config(encryption, &key))?;

@@ -1,4 +1,5 @@
-//! The node's name and address: from the settings, else from the cloud's metadata or the host.
+//! Determines the node's name and addresses. The settings take precedence over the cloud's metadata
+//! service and the host.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
@@ -16,8 +17,9 @@ use glowplug_cluster::kube::names;
 use super::options::Options;
 use super::settings::{Cloud, Credentials, NodeSettings};
 
-/// Addresses that only a default route leads to. No packet is sent to them.
-const FAR_AWAY: [IpAddr; 2] = [
+/// Addresses that only a default route matches, used to look up the node's source address. No
+/// packet is sent to them.
+const ROUTE_PROBE_ADDRESSES: [IpAddr; 2] = [
     IpAddr::V4(Ipv4Addr::new(1, 2, 3, 4)),
     IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1)),
 ];
@@ -26,14 +28,15 @@ const MAX_ITEM_BYTES: u64 = 4096;
 #[derive(Clone)]
 pub struct Identity {
     pub name: String,
-    /// One for each family. None where no certificate needs it, and the kubelet may choose.
+    /// At most one address for each family. The list is empty if no certificate needs an address,
+    /// and the kubelet then chooses one itself.
     pub addresses: Vec<IpAddr>,
-    /// What a cloud controller knows the machine by.
+    /// The ID by which a cloud controller manager identifies the machine.
     pub provider_id: Option<String>,
 }
 
 impl Identity {
-    /// The name and address, as a certificate carries them.
+    /// Returns the addresses and the name, as a certificate's subject alternative names.
     pub fn hosts(&self) -> impl Iterator<Item = String> {
         self.addresses
             .iter()
@@ -44,21 +47,22 @@ impl Identity {
     pub fn find(settings: &NodeSettings, options: &Options) -> Result<Self> {
         let needs_address = settings.addresses.is_empty()
             && matches!(settings.credentials, Credentials::Issuer { .. });
-        let in_unit = super::typhoon::kubelet_unit(&options.root).and_then(|unit| unit.node_name);
-        if let (Some(set), Some(in_unit)) = (&settings.name, &in_unit) {
+        let name_in_unit =
+            super::typhoon::kubelet_unit(&options.root).and_then(|unit| unit.node_name);
+        if let (Some(name_in_settings), Some(name_in_unit)) = (&settings.name, &name_in_unit) {
             ensure!(
-                set == in_unit,
-                "node_name is {set}, but kubelet.service calls the node {in_unit}; make them the same"
+                name_in_settings == name_in_unit,
+                "node_name is {name_in_settings}, but kubelet.service calls the node {name_in_unit}; make them the same"
             );
         }
-        let given_name = settings.name.clone().or(in_unit);
+        let configured_name = settings.name.clone().or(name_in_unit);
         let cloud = settings
             .cloud
-            .filter(|_| given_name.is_none() || needs_address);
+            .filter(|_| configured_name.is_none() || needs_address);
         let metadata = cloud
             .map(|cloud| Metadata::open(cloud, options.timeout))
             .transpose()?;
-        let name = match (given_name, &metadata) {
+        let name = match (configured_name, &metadata) {
             (Some(name), _) => name,
             (None, Some(metadata)) => metadata
                 .name()
@@ -84,78 +88,84 @@ impl Identity {
     }
 }
 
-/// With two families of Services, or with IPv6 alone, those come first and in that order.
+/// Returns the source address of the default route for each address family of the Service ranges,
+/// in the order of those ranges. If none matches, returns the first source address that exists.
 fn routed_addresses(settings: &NodeSettings) -> Result<Vec<IpAddr>> {
-    let found: Vec<_> = FAR_AWAY
+    let source_addresses: Vec<_> = ROUTE_PROBE_ADDRESSES
         .into_iter()
         .filter_map(host::source_address)
         .collect();
     let services = &settings.networks.services;
     let of_family = |cidr: &ipnet::IpNet| {
-        found
+        source_addresses
             .iter()
-            .find(|own| own.is_ipv4() == cidr.addr().is_ipv4())
+            .find(|address| address.is_ipv4() == cidr.addr().is_ipv4())
     };
-    let mut own: Vec<_> = services.iter().filter_map(of_family).copied().collect();
-    if own.is_empty() {
-        own = Vec::from_iter(found.first().copied());
+    let mut addresses: Vec<_> = services.iter().filter_map(of_family).copied().collect();
+    if addresses.is_empty() {
+        addresses = Vec::from_iter(source_addresses.first().copied());
     }
     ensure!(
-        !own.is_empty(),
+        !addresses.is_empty(),
         "there is no default route to take the node's address from; set node_ip"
     );
-    Ok(own)
+    Ok(addresses)
 }
 
-/// A Node's can never change, so the metadata is asked only until the kubelet has one.
+/// Returns the node's provider ID. A Node's provider ID can never change, so the metadata service
+/// is queried only if the kubelet's config has none yet.
 fn provider_id(
     settings: &NodeSettings,
     metadata: Option<Metadata>,
     options: &Options,
 ) -> Option<String> {
-    let is_ours = !settings.kubelet.overrides.contains_key("providerID");
-    let cloud = settings.cloud.filter(|_| is_ours)?;
-    let present = || {
+    let needs_provider_id = !settings.kubelet.overrides.contains_key("providerID");
+    let cloud = settings.cloud.filter(|_| needs_provider_id)?;
+    let from_kubelet_config = || {
         let config = yaml::parse(text::decode(&options.root.read(CONFIG_PATH)?).ok()?).ok()?;
         Some(config.to_json()["providerID"].as_str()?.to_owned())
     };
-    present().or_else(|| {
-        // With a name and an address, the node can do without the metadata.
+    from_kubelet_config().or_else(|| {
+        // If the name and address did not need the metadata service, the node can work without the
+        // service, so it is tried only once.
         let metadata = metadata.map_or_else(|| Metadata::open(cloud, Duration::ZERO), Ok);
-        let id = metadata.and_then(|own| own.provider_id());
+        let id = metadata.and_then(|metadata| metadata.provider_id());
         id.inspect_err(|error| {
-            warn!("no provider ID (providerID under kubelet_config gives one): {error:#}")
+            warn!(
+                "no provider ID was found (you can set providerID under kubelet_config): {error:#}"
+            )
         })
         .ok()
     })
 }
 
-/// What `hostname -f` prints, as in the cfssl scripts.
+/// Returns the name that `hostname -f` prints, which is the name that the cfssl scripts used.
 fn host_name(options: &Options) -> Result<String> {
-    let own = nix::unistd::gethostname()
-        .context("reading it")?
+    let hostname = nix::unistd::gethostname()
+        .context("reading the host name")?
         .to_string_lossy()
         .into_owned();
-    if own.contains('.') {
-        return names::dns_name(&own);
+    if hostname.contains('.') {
+        return names::dns_name(&hostname);
     }
-    // If DNS is down at boot, the node must not come back under its short name.
-    let certified = || {
+    // If DNS is down at boot, take the full name from the node's certificate, so that the node does
+    // not register again under its short name.
+    let name_in_certificate = || {
         let subject = leaf::common_name(
             &options
                 .root
                 .read(&format!("{CERTIFICATE_FOLDER}/node.pem"))?,
         )?;
         let name = subject.strip_prefix("system:node:")?;
-        name.starts_with(&format!("{}.", own.to_lowercase()))
+        name.starts_with(&format!("{}.", hostname.to_lowercase()))
             .then(|| name.to_owned())
     };
-    let is_own = |name: &String| !name.starts_with("localhost") && name.contains('.');
+    let is_fully_qualified = |name: &String| !name.starts_with("localhost") && name.contains('.');
     names::dns_name(
-        &host::canonical_name(&own)
-            .filter(is_own)
-            .or_else(certified)
-            .unwrap_or(own),
+        &host::canonical_name(&hostname)
+            .filter(is_fully_qualified)
+            .or_else(name_in_certificate)
+            .unwrap_or(hostname),
     )
 }
 
@@ -167,7 +177,8 @@ struct Metadata {
 }
 
 impl Metadata {
-    /// The variables that move the service are those of each cloud's own SDK.
+    /// Connects to the cloud's metadata service. The environment variables that override its
+    /// address are the ones that each cloud's own SDK uses.
     fn open(cloud: Cloud, timeout: Duration) -> Result<Self> {
         let fetcher = Fetcher::new(timeout, Route::Direct, &[])?;
         let (base, header) = match cloud {
@@ -175,7 +186,7 @@ impl Metadata {
                 let endpoint = std::env::var("AWS_EC2_METADATA_SERVICE_ENDPOINT")
                     .unwrap_or_else(|_| "http://169.254.169.254".into());
                 let latest = format!("{}/latest", endpoint.trim_end_matches('/'));
-                let token = ask(
+                let token = request_text(
                     &fetcher,
                     Method::Put,
                     &format!("{latest}/api/token"),
@@ -212,7 +223,8 @@ impl Metadata {
         } else {
             "hostname"
         })?;
-        // A VPC with several search domains appends the others after spaces.
+        // In a VPC with several search domains, the other domains follow the name, separated by
+        // spaces.
         names::dns_name(answer.split_whitespace().next().unwrap_or_default())
     }
 
@@ -228,10 +240,11 @@ impl Metadata {
         let part = |name: &str| {
             let answer = self.item(name)?;
             let last = answer.rsplit('/').next().unwrap_or_default();
-            let is_plain = |own: char| own.is_ascii_alphanumeric() || "-_.:".contains(own);
+            let is_allowed =
+                |character: char| character.is_ascii_alphanumeric() || "-_.:".contains(character);
             ensure!(
-                !last.is_empty() && last.chars().all(is_plain),
-                "the metadata's {name} is no name"
+                !last.is_empty() && last.chars().all(is_allowed),
+                "the metadata's {name} is not a valid name"
             );
             Ok(last.to_owned())
         };
@@ -251,7 +264,7 @@ impl Metadata {
     }
 
     fn item(&self, name: &str) -> Result<String> {
-        ask(
+        request_text(
             &self.fetcher,
             Method::Get,
             &format!("{}/{name}", self.base),
@@ -260,7 +273,7 @@ impl Metadata {
     }
 }
 
-fn ask(
+fn request_text(
     fetcher: &Fetcher,
     method: Method,
     url: &str,
@@ -269,7 +282,7 @@ fn ask(
     let url = url
         .parse()
         .context("the metadata service's address is not a valid URL")?;
-    // AWS wants a length on a PUT, even of nothing.
+    // AWS requires a Content-Length header on a PUT, even if the body is empty.
     let request = Request::new(method, url)
         .header(header, value)
         .header("content-length", "0");

@@ -1,8 +1,8 @@
-//! Keeps the API names and the token issuers that a change of settings dropped, because other nodes
-//! and running pods still use them.
+//! Keeps API names and token issuers valid after they are removed from the settings, because other
+//! nodes and running pods may still use them.
 //!
-//! glowplug-server knows what its nodes use, and lists both in the settings. A controller with no
-//! server finds them in its present certificate and manifest, and records them.
+//! glowplug-server knows what its nodes use, and lists both in the settings. A controller without
+//! glowplug-server reads them from its current certificate and manifest, and records them.
 
 use std::collections::BTreeSet;
 
@@ -24,7 +24,8 @@ use super::settings::NodeSettings;
 
 const RECORD_PATH: &str = "/var/lib/glowplug/overlap.json";
 
-/// What the controller keeps by itself. The file exists only while that is anything.
+/// The names and issuers that the controller remembers without being told to. The file exists only
+/// while at least one list is not empty.
 #[derive(Default, PartialEq, Deserialize, Serialize)]
 #[serde(default)]
 struct Record {
@@ -33,13 +34,14 @@ struct Record {
 }
 
 impl Record {
-    /// A damaged record counts as empty, since the certificate and the manifest hold the same.
+    /// Treats a damaged record as empty, because the certificate and the manifest contain the same
+    /// values.
     fn read(root: &Root) -> Self {
         let bytes = root.read(RECORD_PATH).unwrap_or_default();
         serde_json::from_slice(&bytes).unwrap_or_default()
     }
 
-    fn of(plane: &ControlPlane) -> Self {
+    fn from_plane(plane: &ControlPlane) -> Self {
         let remembered = |overlap: &Overlap| match overlap {
             Overlap::Remembered(values) => values.clone(),
             Overlap::Listed(_) => BTreeSet::new(),
@@ -51,8 +53,9 @@ impl Record {
     }
 }
 
-/// Fills in the lists that the settings leave out. A node of glowplug-server remembers nothing,
-/// because the server signs only the names that it lists.
+/// Fills in `former_api_names` and `accepted_service_account_issuers` if the settings omit them. A
+/// node that glowplug-server manages remembers nothing, because the server signs only the names
+/// that it lists itself.
 pub fn recall(settings: &mut NodeSettings, root: &Root) {
     let has_server = settings.credentials.has_server();
     let Some(controller) = settings.controller.as_mut().filter(|_| !has_server) else {
@@ -76,15 +79,15 @@ pub fn recall(settings: &mut NodeSettings, root: &Root) {
 }
 
 pub fn record_file(plane: &ControlPlane) -> Result<File> {
-    let record = Record::of(plane);
+    let record = Record::from_plane(plane);
     let text = serde_json::to_string_pretty(&record)? + "\n";
     let contents = (record != Record::default()).then_some(text);
     Ok(File::optional(RECORD_PATH, contents))
 }
 
-/// Warns of each value that is kept from this run on, and says how to drop it.
+/// Warns about each name or issuer that this run starts to remember, and says how to drop it.
 pub fn announce(plane: &ControlPlane, root: &Root) {
-    let (stored, wanted) = (Record::read(root), Record::of(plane));
+    let (stored, wanted) = (Record::read(root), Record::from_plane(plane));
     for name in &wanted.former_api_names - &stored.former_api_names {
         warn!(
             "{name} stays in the API server's certificate, because other nodes may still use it; when none does, set former_api_names: []"
@@ -99,7 +102,8 @@ pub fn announce(plane: &ControlPlane, root: &Root) {
     }
 }
 
-/// The names in the API server's certificate, except this machine's own names and addresses.
+/// Returns the names in the API server's certificate, except this machine's own names and
+/// addresses.
 fn certified_api_names(root: &Root) -> BTreeSet<String> {
     let names_in = |path: String| {
         let chain = pem::certificates(&root.read(&path)?).ok()?;
@@ -115,7 +119,7 @@ fn certified_api_names(root: &Root) -> BTreeSet<String> {
     &names_in(API_SERVER.file("apiserver.pem")).unwrap_or_default() - &machine_names
 }
 
-/// The issuers in the API server's manifest.
+/// Returns the token issuers in the API server's current manifest.
 fn running_issuers(root: &Root) -> Option<Vec<String>> {
     let bytes = root.read(&format!("{MANIFEST_FOLDER}/kube-apiserver.yaml"))?;
     let manifest = yaml::parse(text::decode(&bytes).ok()?).ok()?.to_json();

@@ -1,4 +1,5 @@
-//! What a node records at first use, so that a newer glowplug never moves it.
+//! Records the versions and fixed settings that a node was set up with, so that a newer glowplug
+//! does not change them by itself.
 
 use std::path::{Path, PathBuf};
 
@@ -20,17 +21,21 @@ const PATH: &str = "/var/lib/glowplug/versions.json";
 pub fn read(root: &Root) -> Result<Option<NodeFacts>> {
     let read = || {
         let bytes = root.read_if_present(PATH)?;
-        anyhow::Ok(bytes.map(|own| serde_json::from_slice(&own)).transpose()?)
+        anyhow::Ok(
+            bytes
+                .map(|json| serde_json::from_slice(&json))
+                .transpose()?,
+        )
     };
     read().with_context(|| {
         format!(
-            "{PATH} is damaged, or a newer glowplug's; restore it, or name defaults and kubernetes_version in the settings and remove it"
+            "{PATH} is damaged, or was written by a newer glowplug; restore it, or set defaults and kubernetes_version in the settings and remove it"
         )
     })
 }
 
-/// The file that holds the node's settings: the one that `--config` names, or else the usual one
-/// under the root.
+/// Returns the path of the node's settings file: `--config` if it is given, and otherwise the
+/// default path under the root.
 pub fn config_path(config: Option<&Path>, root: &Root) -> Result<PathBuf> {
     let path = config.map_or_else(|| root.path(DEFAULT_PATH), |path| Ok(path.to_owned()))?;
     std::path::absolute(path).context("--config")
@@ -52,18 +57,19 @@ pub fn parse_settings(bytes: &[u8], root: &Root) -> Result<NodeSettings> {
     let environment = root.read(kubelet::ENVIRONMENT_PATH).unwrap_or_default();
     let addresses_in_use = kubelet::addresses_in(&String::from_utf8_lossy(&environment));
     let mut settings = NodeSettings::parse_on_node(bytes, recorded.as_ref(), &addresses_in_use)?;
-    encryption::keep_reading(&mut settings, root);
+    encryption::keep_secrets_readable(&mut settings, root);
     overlap::recall(&mut settings, root);
     Ok(settings)
 }
 
-/// Nothing where there is no record yet and the run changes no other file.
+/// Returns the record file if it must be written. If no record exists yet, one is written only when
+/// the run also changes other files.
 pub fn file(root: &Root, facts: &NodeFacts, has_other_changes: bool) -> Result<Option<File>> {
-    let present = read(root)?;
-    if let Some(Err(error)) = present.as_ref().map(|old| old.check_move(facts)) {
+    let recorded = read(root)?;
+    if let Some(Err(error)) = recorded.as_ref().map(|recorded| recorded.check_move(facts)) {
         warn!("{error}");
     }
-    let is_due = present.map_or(has_other_changes, |old| old != *facts);
+    let needs_writing = recorded.map_or(has_other_changes, |recorded| recorded != *facts);
     let text = serde_json::to_string_pretty(facts)? + "\n";
-    Ok(is_due.then(|| File::public(PATH, text)))
+    Ok(needs_writing.then(|| File::public(PATH, text)))
 }

@@ -1,5 +1,5 @@
-//! Finds a controller's shared secrets: in a folder, or at a URL or glowplug-server, from where
-//! they are copied into it.
+//! Finds the secrets that controllers share. They come from a folder, a URL or glowplug-server.
+//! Fetched secrets are copied into the default folder.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -19,26 +19,28 @@ use super::root::Root;
 use super::settings::controller::{Controller, SECRETS_FOLDER, SecretServer};
 use crate::cluster_secrets::{MAX_SECRET_BYTES, Secrets};
 
-/// A folder that the settings name is not prefixed by `--root`; the default one may be on either
-/// side.
-fn candidates(controller: &Controller, root: &Root, name: &str) -> Vec<PathBuf> {
+/// Returns the paths at which to look for a secret, in order. `--root` does not apply to a folder
+/// that the settings name. The default folder is searched both under the root and on the host.
+fn candidate_paths(controller: &Controller, root: &Root, name: &str) -> Vec<PathBuf> {
     let fetched = root.path(format!("{SECRETS_FOLDER}/{name}")).ok();
-    let given = controller
+    let configured = controller
         .secrets
         .folder
         .as_deref()
         .unwrap_or(SECRETS_FOLDER.as_ref())
         .join(name);
-    let is_only_given = controller.secrets.folder.is_some() && controller.secrets.server.is_none();
+    let uses_only_configured_folder =
+        controller.secrets.folder.is_some() && controller.secrets.server.is_none();
     fetched
-        .filter(|_| !is_only_given)
+        .filter(|_| !uses_only_configured_folder)
         .into_iter()
-        .chain([given])
+        .chain([configured])
         .collect()
 }
 
-/// The front proxy's files are of use only together.
-fn keep_whole_sets(controller: &Controller, secrets: &mut Secrets) {
+/// Drops the front proxy's optional files unless all of them are present, because they only work
+/// together.
+fn drop_incomplete_front_proxy(controller: &Controller, secrets: &mut Secrets) {
     if !FRONT_PROXY_FILES
         .iter()
         .all(|name| secrets.contains_key(name))
@@ -47,13 +49,13 @@ fn keep_whole_sets(controller: &Controller, secrets: &mut Secrets) {
     }
 }
 
-/// Those that are at hand, and the names of the others.
+/// Returns the secrets that are already on disk, and the names of the missing ones.
 pub fn stored(controller: &Controller, root: &Root) -> (Secrets, Vec<&'static str>) {
     let read = |name: &'static str| {
         Some((
             name,
             files::await_first(
-                &candidates(controller, root, name),
+                &candidate_paths(controller, root, name),
                 MAX_SECRET_BYTES,
                 Duration::ZERO,
             )
@@ -62,21 +64,22 @@ pub fn stored(controller: &Controller, root: &Root) -> (Secrets, Vec<&'static st
     };
     let mut names = controller.plane.secret_names();
     let mut secrets: Secrets = names.iter().copied().filter_map(read).collect();
-    keep_whole_sets(controller, &mut secrets);
+    drop_incomplete_front_proxy(controller, &mut secrets);
     names.retain(|name| !secrets.contains_key(name));
     (secrets, names)
 }
 
-/// All of them, and the copies to keep of those that were fetched, so that a boot needs no server.
+/// Returns all the secrets, fetching or waiting for the missing ones. Also returns the local copies
+/// to write of the fetched secrets, so that the node can boot without a server.
 pub fn obtain(
     controller: &Controller,
     cluster: Option<&Group<'_>>,
     options: &Options,
 ) -> Result<(Secrets, Vec<File>)> {
     let (mut secrets, mut missing) = stored(controller, &options.root);
-    let is_servers =
-        controller.secrets.folder.is_none() && cluster.is_some_and(|own| own.signer.is_server());
-    let are_fetched = controller.secrets.server.is_some() || is_servers;
+    let is_from_glowplug_server = controller.secrets.folder.is_none()
+        && cluster.is_some_and(|group| group.signer.is_server());
+    let are_fetched = controller.secrets.server.is_some() || is_from_glowplug_server;
     if options.force && are_fetched {
         missing = controller.plane.secret_names();
     }
@@ -88,7 +91,7 @@ pub fn obtain(
         missing.clear();
     }
     let issuer = cluster
-        .filter(|_| is_servers && !missing.is_empty())
+        .filter(|_| is_from_glowplug_server && !missing.is_empty())
         .map(|group| group.connect(&options.root, options.timeout))
         .transpose()?;
     let mut copies = Vec::new();
@@ -103,7 +106,7 @@ pub fn obtain(
             (Some(server), _) => (fetch(server, name, timeout), true),
             (None, Some(issuer)) => (issuer.secret(name), true),
             (None, None) => {
-                let paths = candidates(controller, &options.root, name);
+                let paths = candidate_paths(controller, &options.root, name);
                 (files::await_first(&paths, MAX_SECRET_BYTES, timeout), false)
             }
         };
@@ -114,7 +117,7 @@ pub fn obtain(
             Err(error) => {
                 let needed = missing
                     .iter()
-                    .filter(|own| !controller.plane.can_do_without(own));
+                    .filter(|name| !controller.plane.can_do_without(name));
                 let needed = Vec::from_iter(needed.copied()).join(", ");
                 return Err(error.context(format!("the secrets that are needed ({needed})")));
             }
@@ -129,10 +132,10 @@ pub fn obtain(
             None::<String>,
         ));
     }
-    keep_whole_sets(controller, &mut secrets);
+    drop_incomplete_front_proxy(controller, &mut secrets);
     if controller.plane.wants_aggregation() && !secrets.contains_key(FRONT_PROXY_FILES[0]) {
         warn!(
-            "aggregation is off for want of the secrets {}; deliver them, or set enable_aggregation: false",
+            "aggregation is off because it needs the secrets {}; deliver them, or set enable_aggregation: false",
             FRONT_PROXY_FILES.join(", ")
         );
     }

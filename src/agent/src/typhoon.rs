@@ -1,4 +1,5 @@
-//! Typhoon's own kubelet unit, which glowplug leaves in place and writes the files for.
+//! Detects Typhoon's kubelet unit. glowplug leaves that unit in place and writes the files that it
+//! reads.
 
 use glowplug_base::text;
 
@@ -8,7 +9,7 @@ const UNIT_PATH: &str = "/etc/systemd/system/kubelet.service";
 pub const CONFIG_PATH: &str = "/etc/kubernetes/kubelet.yaml";
 
 pub struct KubeletUnit {
-    /// The name that it gives the kubelet, which the certificate must carry.
+    /// The unit's `--hostname-override`, which the node's certificate must match.
     pub node_name: Option<String>,
 }
 

@@ -1,4 +1,4 @@
-//! The units that only some nodes have, and that `glowplug node` writes for them.
+//! The units that only some nodes need. `glowplug node` writes them.
 
 use glowplug_cluster::kube::etcd;
 
@@ -10,8 +10,9 @@ const CONTROLLER_WANTS: &str = "/etc/systemd/system/multi-user.target.d/glowplug
 const ETCD_FOLDERS: &str = "/etc/systemd/system/etcd-member.service.d/glowplug-folders.conf";
 const FOLLOW_WANTS: &str = "/etc/systemd/system/multi-user.target.d/glowplug-follow.conf";
 
-/// The units follow the binary wherever it was installed.
-fn for_this_binary(text: &str) -> String {
+/// Rewrites a unit's text to run `/usr/bin/glowplug` if the running binary is installed in
+/// `/usr/bin`.
+fn with_binary_path(text: &str) -> String {
     let binary = std::env::current_exe()
         .ok()
         .filter(|path| path.starts_with("/usr/bin"))
@@ -20,20 +21,22 @@ fn for_this_binary(text: &str) -> String {
 }
 
 fn file(unit: Unit, is_wanted: bool) -> File {
-    let contents = is_wanted.then(|| for_this_binary(unit.contents));
+    let contents = is_wanted.then(|| with_binary_path(unit.contents));
     File::optional(&unit.path(), contents).read_at_start_by(unit.name)
 }
 
-/// What runs etcd, backs it up, and applies the manifests.
+/// Returns the units and drop-ins that run etcd, back it up, and apply the manifests.
 pub fn of_controller(controller: &Controller) -> Vec<File> {
     let (count, timer) = (controller.etcd_snapshots, units::ETCD_BACKUP_TIMER);
-    let backup = for_this_binary(&units::etcd_backup(count));
-    // The unit's sandbox lets it write only to the usual folder.
+    let backup = with_binary_path(&units::etcd_backup(count));
+    // The etcd unit's sandbox allows writes only to the default data folder, so custom folders need
+    // a drop-in.
     let folders = Vec::from_iter(etcd::own_folders(&controller.plane)).join(" ");
     let folders = (!folders.is_empty()).then(|| {
         format!("[Unit]\nRequiresMountsFor={folders}\n\n[Service]\nReadWritePaths={folders}\n")
     });
-    // These come before etcd's own unit, so that an interrupted run never leaves it without them.
+    // The drop-ins are written before the etcd unit, so that an interrupted run never leaves the
+    // unit without them.
     let mut files = Vec::from(for_joining());
     files.extend([
         File::optional(ETCD_FOLDERS, folders).read_at_start_by(units::ETCD.name),
@@ -53,7 +56,7 @@ pub fn of_controller(controller: &Controller) -> Vec<File> {
 pub fn for_joining() -> [File; 2] {
     [
         file(units::ETCD_PROMOTE, true),
-        File::public(units::ETCD_JOIN_PATH, for_this_binary(units::ETCD_JOIN)),
+        File::public(units::ETCD_JOIN_PATH, with_binary_path(units::ETCD_JOIN)),
     ]
     .map(|file| file.read_at_start_by(units::ETCD.name))
 }

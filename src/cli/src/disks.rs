@@ -11,7 +11,7 @@ use super::output::print;
 
 #[derive(clap::Args)]
 pub struct DisksArgs {
-    /// Judge each disk by this selector, such as transport=nvme,size>400G
+    /// Check each disk against this selector, such as transport=nvme,size>400G
     #[arg(short, long, value_name = "SELECTOR")]
     disk: Option<String>,
     /// Print JSON instead of a table
@@ -20,11 +20,11 @@ pub struct DisksArgs {
 }
 
 pub fn run(args: &DisksArgs) -> Result<()> {
-    let selector = |written: &str| {
-        Selector::parse(&if Selector::is_one(written) {
-            written.to_owned()
+    let selector = |input: &str| {
+        Selector::parse(&if Selector::is_one(input) {
+            input.to_owned()
         } else {
-            format!("path={written}")
+            format!("path={input}")
         })
     };
     let verdicts = choose::by_selector(

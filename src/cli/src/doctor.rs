@@ -14,7 +14,7 @@ use super::output::print;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exit status: 0 all is well, 1 something is broken, 2 the settings cannot be used."
+    after_help = "Exit status: 0 healthy, 1 something is broken, 2 the settings cannot be used."
 )]
 pub struct DoctorArgs {
     /// The node's settings, in YAML or JSON
@@ -27,15 +27,17 @@ pub struct DoctorArgs {
 pub fn run(args: &DoctorArgs) -> Result<(), Failure> {
     let options = args.root_args.options();
     let settings = glowplug_agent::load_settings(&args.config, &options.root).map_err(Refused)?;
-    let line = |name: &str, state: &str, words: &str| {
-        print(without_logins(&format!("{name:<14}{state:<9}{words}\n")))
+    let print_line = |name: &str, state: &str, message: &str| {
+        print(without_logins(&format!("{name:<14}{state:<9}{message}\n")))
     };
-    let tell = |name: &str, finding| match finding {
-        Finding::Good(words) => line(name, "ok", &words),
-        Finding::Skipped(words) => line(name, "skipped", words),
+    let print_finding = |name: &str, finding| match finding {
+        Finding::Good(message) => print_line(name, "ok", &message),
+        Finding::Skipped(message) => print_line(name, "skipped", message),
     };
-    doctor::examine(&settings, &options, tell).map_err(|(name, Broken { cause, remedy })| {
-        line(name, "BROKEN", &cause);
-        Failed(anyhow!("{name}: {remedy}"))
-    })
+    doctor::examine(&settings, &options, print_finding).map_err(
+        |(name, Broken { cause, remedy })| {
+            print_line(name, "BROKEN", &cause);
+            Failed(anyhow!("{name}: {remedy}"))
+        },
+    )
 }

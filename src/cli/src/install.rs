@@ -1,4 +1,4 @@
-//! `glowplug install`, and `flatcar-install`.
+//! The command `glowplug install`, which also runs when the binary is called `flatcar-install`.
 
 use std::path::{Path, PathBuf};
 
@@ -19,30 +19,35 @@ use super::output::print;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Run the install that this cluster file gives one machine; other flags beat the file
+    /// Install one machine as this cluster file describes it; other flags override the file
     #[arg(long, value_name = "FILE", requires = "machine")]
     cluster: Option<PathBuf>,
-    /// With --cluster, that machine's name
+    /// With --cluster, the name of the machine to install
     #[arg(long, value_name = "NAME", requires = "cluster")]
     machine: Option<String>,
     #[command(flatten)]
     options: InstallArgs,
 }
 
-/// `given` tells which of `args` were on the command line.
-pub fn run(args: &Args, given: ArgMatches, as_script: bool) -> Result<(), Failure> {
+/// Runs the install. `matches` shows which of `args` were actually given on the command line.
+pub fn run(args: &Args, matches: ArgMatches, is_flatcar_install: bool) -> Result<(), Failure> {
     let (Some(path), Some(name)) = (&args.cluster, &args.machine) else {
-        return reported(&args.options, || perform(&args.options, as_script));
+        return with_reporting(&args.options, || {
+            install_from_flags(&args.options, is_flatcar_install)
+        });
     };
-    let own = Overrides::of_matches(given, Vec::new(), &[])
-        .and_then(|given| glowplug_provision::install::prepare(path, name, &given))
+    let prepared = Overrides::of_matches(matches, Vec::new(), &[])
+        .and_then(|overrides| glowplug_provision::install::prepare(path, name, &overrides))
         .map_err(Refused)?;
-    reported(&own.args, || {
-        write_disk(&Machine::this(), &own.fetcher, &own.install)
+    with_reporting(&prepared.args, || {
+        write_disk(&Machine::this(), &prepared.fetcher, &prepared.install)
     })
 }
 
-fn reported(args: &InstallArgs, work: impl FnOnce() -> Result<(), Failure>) -> Result<(), Failure> {
+fn with_reporting(
+    args: &InstallArgs,
+    work: impl FnOnce() -> Result<(), Failure>,
+) -> Result<(), Failure> {
     if let Some(url) = &args.report {
         report::listen(args.install_id.clone());
         report::start(url.clone());
@@ -50,7 +55,7 @@ fn reported(args: &InstallArgs, work: impl FnOnce() -> Result<(), Failure>) -> R
     work().inspect_err(|failure| _ = install::report_end(Err(failure)))
 }
 
-fn perform(args: &InstallArgs, as_script: bool) -> Result<(), Failure> {
+fn install_from_flags(args: &InstallArgs, is_flatcar_install: bool) -> Result<(), Failure> {
     if !args.ignored.is_empty() {
         warn!(
             "ignoring {} argument(s) that belong to no flag",
@@ -63,8 +68,9 @@ fn perform(args: &InstallArgs, as_script: bool) -> Result<(), Failure> {
     if args.download_only && args.image.is_some() {
         warn!("-D downloads the release, so -f is ignored");
     }
-    // The script's -y needs no network, so under its name a dry run does not wait for one.
-    let may_be_offline = as_script && args.dry_run;
+    // The flatcar-install script's -y works offline, so under that name a dry run does not wait for
+    // the network.
+    let may_be_offline = is_flatcar_install && args.dry_run;
     let mut network = args.network.clone();
     if may_be_offline {
         network.timeout = 0;
@@ -127,9 +133,9 @@ fn write_disk(machine: &Machine, fetcher: &Fetcher, settings: &Install) -> Resul
     Ok(())
 }
 
-/// The settings under the names that the script's -y gives them.
+/// Prints the settings with the names that `flatcar-install -y` uses.
 fn print_settings(source: &Source, install: Option<&Install>) {
-    let shown = |location: Option<&Location>| location.map(Location::to_string);
+    let to_text = |location: Option<&Location>| location.map(Location::to_string);
     let release = &source.release;
     let settings = [
         ("VERSION", Some(release.version.clone())),
@@ -138,15 +144,15 @@ fn print_settings(source: &Source, install: Option<&Install>) {
         ("OEM", release.oem.clone()),
         (
             "CLOUD",
-            shown(install.and_then(|install| install.cloud_config.as_ref())),
+            to_text(install.and_then(|install| install.cloud_config.as_ref())),
         ),
         (
             "IGNITION",
-            shown(install.and_then(|install| install.ignition.as_ref())),
+            to_text(install.and_then(|install| install.ignition.as_ref())),
         ),
-        ("BASEURL", shown(Some(&release.base))),
-        ("KEYFILE", shown(source.key.as_ref())),
-        ("IMAGE", shown(source.image.as_ref())),
+        ("BASEURL", to_text(Some(&release.base))),
+        ("KEYFILE", to_text(source.key.as_ref())),
+        ("IMAGE", to_text(source.image.as_ref())),
     ];
     for (name, value) in settings {
         print(format_args!(

@@ -17,13 +17,13 @@ pub struct IsoArgs {
     /// Where to write the ISO
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
-    /// The folder that packaging/build-pxe made [default: pxe beside this program]
+    /// The PXE folder built by packaging/build-pxe [default: pxe beside this program]
     #[arg(long, value_name = "DIR")]
     pxe: Option<PathBuf>,
     /// Kernel argument, such as glowplug.disk=/dev/sda; may be repeated
     #[arg(long, value_name = "ARG")]
     kernel_arg: Vec<String>,
-    /// Add a file, which is /embedded/NAME at boot; may be repeated
+    /// Embed a file, which appears as /embedded/NAME at boot; may be repeated
     #[arg(long, value_name = "FILE")]
     embed: Vec<PathBuf>,
 }
@@ -39,17 +39,20 @@ pub fn run(args: &IsoArgs) -> Result<(), Failure> {
 
 fn plan(args: &IsoArgs) -> Result<(Iso, BootFolder)> {
     let embedded = medium::with_signatures(&args.embed);
-    if let Ok(present) = args.output.canonicalize() {
-        let is_input = |path: &PathBuf| path.canonicalize().is_ok_and(|it| it == present);
+    if let Ok(existing_output) = args.output.canonicalize() {
+        let is_input = |path: &PathBuf| {
+            path.canonicalize()
+                .is_ok_and(|input| input == existing_output)
+        };
         ensure!(
-            present.is_file() && !embedded.iter().any(is_input),
-            "-o {} is an input, or no plain file; name a new file, and copy that to a stick with dd",
+            existing_output.is_file() && !embedded.iter().any(is_input),
+            "-o {} is an input, or is not a regular file; write to a new file, then copy that to a USB stick with dd",
             args.output.display()
         );
     }
     let arguments = medium::arguments(&args.kernel_arg, &embedded).context("--kernel-arg")?;
-    let beside = BootFolder::beside(&std::env::current_exe()?).next();
-    let folder = BootFolder::open(&args.pxe.clone().or(beside).unwrap_or_default());
+    let default_folder = BootFolder::beside(&std::env::current_exe()?).next();
+    let folder = BootFolder::open(&args.pxe.clone().or(default_folder).unwrap_or_default());
     let folder = folder.context("--pxe")?;
     let contents = Contents {
         folder: &folder,

@@ -1,6 +1,8 @@
-//! Arguments and printing, a file for each command. The entry point is `run`. Results go to
-//! standard output; logs and errors to standard error.
-//! What a command does is decided in the crates below. glowplug-server shares the logging and printing.
+//! The `glowplug` command line: argument parsing and output, with one file for each command. The
+//! entry point is `run`. Results go to standard output, and logs and errors go to standard error.
+//!
+//! The commands' logic is in the crates that this one depends on. glowplug-server reuses the
+//! logging and printing code.
 
 mod disks;
 mod doctor;
@@ -46,29 +48,30 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Fetch, verify and write an OS image, and place its config
+    /// Download, verify and write an OS image to disk, and install its config
     Install(Box<install::Args>),
     /// Bring this node's certificates, kubeconfig and kubelet config up to date
     Node(node::NodeArgs),
     /// Show what is installed, each certificate's expiry, and what `node` would change
     Status(status::StatusArgs),
-    /// Find the first thing that keeps this node from working, and say what to do
+    /// Find the first problem that stops this node from working, and say how to fix it
     Doctor(doctor::DoctorArgs),
     /// On a controller, apply the cluster's manifests once the API server answers
     Apply(node::RootArgs),
-    /// Bring this running node to new settings and programs, or back to what it had
+    /// Upgrade this running node to new settings and programs, or roll it back
     Upgrade(upgrade::UpgradeArgs),
-    /// Take this node's turn in glowplug-server's rollouts; glowplug-follow.service runs this
+    /// Upgrade this node when a glowplug-server rollout reaches it; glowplug-follow.service runs
+    /// this
     Follow(upgrade::PlaceArgs),
     /// Fetch a new node's programs over its bond or VLAN; glowplug-fetch.service runs this
     Fetch,
-    /// On a controller, see etcd's members, back it up and restore it
+    /// On a controller, list etcd's members, or back up or restore etcd
     Etcd(etcd::EtcdArgs),
     /// List the disks, and why each would or would not be chosen
     Disks(disks::DisksArgs),
-    /// Turn Butane or Ignition, with snippets, into one Ignition config
+    /// Convert a Butane or Ignition config, plus snippets, into one Ignition config
     Translate(translate::TranslateArgs),
-    /// Turn a cluster file into Matchbox's data, the control plane's assets and its secrets
+    /// Generate Matchbox's data, the control plane's assets and its secrets from a cluster file
     Render(render::RenderArgs),
     /// Fill Matchbox's asset cache with verified files
     Mirror(mirror::MirrorArgs),
@@ -87,12 +90,14 @@ pub fn run(version: &'static str) -> ExitCode {
         .first()
         .map(|path| files::name_of(Path::new(path)))
         .unwrap_or_default();
-    let as_script = name == "flatcar-install";
+    let is_flatcar_install = name == "flatcar-install";
     match name.as_str() {
-        // A container's first process is PID 1 too, but is not called init.
+        // A container's first process is also PID 1, so the program's name must be init as well.
         "init" if std::process::id() == 1 => boot::init::run(log::start),
         "modprobe" => return load_module(&arguments),
-        _ if as_script => drop(arguments.splice(..1, ["glowplug".into(), "install".into()])),
+        _ if is_flatcar_install => {
+            drop(arguments.splice(..1, ["glowplug".into(), "install".into()]))
+        }
         _ => {}
     }
     let parsed = Cli::command()
@@ -101,21 +106,21 @@ pub fn run(version: &'static str) -> ExitCode {
     let parsed = parsed.and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches)));
     log::start(parsed.as_ref().is_ok_and(|(cli, _)| cli.verbose));
     conclude(parsed, |(cli, mut matches)| {
-        let given = matches.remove_subcommand().unwrap_or_default().1;
-        dispatch(cli.command, given, as_script)
+        let command_matches = matches.remove_subcommand().unwrap_or_default().1;
+        dispatch(cli.command, command_matches, is_flatcar_install)
     })
 }
 
-/// Runs a command line that parsed, and turns whatever happens into an exit status.
+/// Runs the parsed command, or prints the usage error or help, and returns the exit status.
 pub fn conclude<T>(
     parsed: Result<T, clap::Error>,
     run: impl FnOnce(T) -> Result<(), Failure>,
 ) -> ExitCode {
     let outcome = match parsed {
         Ok(cli) => run(cli),
-        Err(mistake) if mistake.use_stderr() => {
+        Err(usage_error) if usage_error.use_stderr() => {
             let _ = std::io::stderr()
-                .write_all(without_logins(&mistake.render().to_string()).as_bytes());
+                .write_all(without_logins(&usage_error.render().to_string()).as_bytes());
             return ExitCode::from(2);
         }
         Err(help) => {
@@ -132,9 +137,13 @@ pub fn conclude<T>(
     )
 }
 
-fn dispatch(command: Command, given: ArgMatches, as_script: bool) -> Result<(), Failure> {
+fn dispatch(
+    command: Command,
+    command_matches: ArgMatches,
+    is_flatcar_install: bool,
+) -> Result<(), Failure> {
     match command {
-        Command::Install(args) => install::run(&args, given, as_script),
+        Command::Install(args) => install::run(&args, command_matches, is_flatcar_install),
         Command::Node(args) => node::run(&args),
         Command::Status(args) => status::run(&args),
         Command::Doctor(args) => doctor::run(&args),
@@ -153,7 +162,7 @@ fn dispatch(command: Command, given: ArgMatches, as_script: bool) -> Result<(), 
     }
 }
 
-/// The kernel's way to ask an initramfs for a module: `modprobe -q -- NAME`.
+/// Handles `modprobe -q -- NAME`, which the kernel runs to load a module from the initramfs.
 fn load_module(arguments: &[OsString]) -> ExitCode {
     let name = arguments.last().map(|name| name.to_string_lossy());
     let loaded = boot::modules::probe(&name.unwrap_or_default());

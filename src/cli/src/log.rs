@@ -1,4 +1,5 @@
-//! The form of log lines: plain, since consoles and the journal add what else is wanted.
+//! Formats log lines. They have no timestamp or other metadata, because consoles and the journal
+//! add their own.
 
 use std::fmt;
 
@@ -18,12 +19,12 @@ pub fn start(verbose: bool) {
 }
 
 pub fn start_as(program: &'static str, verbose: bool) {
-    // Libraries stay silent: they would log URLs and headers whole.
+    // Libraries' logs are filtered out, because they would include whole URLs and headers.
     let filter =
         Targets::new().with_target("glowplug", if verbose { Level::DEBUG } else { Level::INFO });
-    let format = Plain {
+    let format = PlainFormat {
         program,
-        erases_bar: terminal::screen_width().is_some(),
+        erases_progress_bar: terminal::screen_width().is_some(),
     };
     let lines = tracing_subscriber::fmt::layer()
         .log_internal_errors(false)
@@ -35,12 +36,12 @@ pub fn start_as(program: &'static str, verbose: bool) {
         .init();
 }
 
-struct Plain {
+struct PlainFormat {
     program: &'static str,
-    erases_bar: bool,
+    erases_progress_bar: bool,
 }
 
-impl<S, N> FormatEvent<S, N> for Plain
+impl<S, N> FormatEvent<S, N> for PlainFormat
 where
     S: Subscriber + for<'a> LookupSpan<'a>,
     N: for<'a> FormatFields<'a> + 'static,
@@ -59,10 +60,15 @@ where
         write!(
             out,
             "{}{}: {level}",
-            if self.erases_bar { "\x1b[K" } else { "" },
+            if self.erases_progress_bar {
+                "\x1b[K"
+            } else {
+                ""
+            },
             self.program
         )?;
-        // A message may quote what the user wrote, such as a proxy's URL in the wrong place.
+        // Remove credentials, because a message may quote the user's input, such as a proxy URL
+        // given in the wrong place.
         let mut message = String::new();
         context.format_fields(Writer::new(&mut message), event)?;
         let message = without_logins(&message);

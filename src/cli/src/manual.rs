@@ -1,4 +1,4 @@
-//! The completions and manual pages of either program.
+//! Generates shell completions and manual pages for glowplug and glowplug-server.
 
 use std::path::PathBuf;
 
@@ -27,7 +27,7 @@ impl Manual {
                 Ok(())
             }
             Self::Man { folder } => clap_mangen::generate_to(program, folder)
-                .context("writing the pages")
+                .context("writing the manual pages")
                 .map_err(Failure::Failed),
         }
     }

@@ -15,32 +15,33 @@ use super::output::print;
 
 #[derive(clap::Args)]
 pub struct MirrorArgs {
-    /// Mirror all that this cluster file's machines need, instead of one version
+    /// Mirror everything that the machines in this cluster file need, instead of one OS version
     #[arg(conflicts_with_all = ["os", "os_version", "channel", "oem"])]
     cluster: Option<PathBuf>,
     /// Matchbox's assets folder
     #[arg(short, long, value_name = "DIR")]
     output: PathBuf,
-    /// flatcar or fedora-coreos [default: flatcar]
+    /// The operating system: flatcar or fedora-coreos [default: flatcar]
     #[arg(long, value_name = "SYSTEM")]
     os: Option<String>,
-    /// Its version [default: current]
+    /// The operating system's version [default: current]
     #[arg(short = 'V', long, value_name = "VERSION")]
     os_version: Option<String>,
-    /// stable, beta, alpha or lts, or Fedora CoreOS's stable, testing or next [default: stable]
+    /// The channel: stable, beta, alpha or lts; for Fedora CoreOS, stable, testing or next
+    /// [default: stable]
     #[arg(short = 'C', long)]
     channel: Option<String>,
     /// Also mirror this OEM's image
     #[arg(long)]
     oem: Option<String>,
-    /// Fetch the system from this mirror instead of its own servers
+    /// Download the operating system from this mirror instead of its official servers
     #[arg(short = 'b', long, value_name = "URL")]
     base_url: Option<String>,
-    /// Trust this OpenPGP key instead of the system's
+    /// Trust this OpenPGP key instead of the operating system's official key
     #[arg(short = 'k', long, value_name = "FILE")]
     key: Option<String>,
-    /// The folder that packaging/build-pxe made; may be repeated for another architecture
-    /// [default: those beside this program]
+    /// The PXE folder built by packaging/build-pxe; may be repeated for another architecture
+    /// [default: the PXE folders beside this program]
     #[arg(long, value_name = "DIR")]
     pxe: Vec<PathBuf>,
     #[command(flatten)]
@@ -65,17 +66,17 @@ pub fn run(args: MirrorArgs) -> Result<(), Failure> {
         glowplug_provision::load_cluster(path, &ReadOptions::for_matchbox(true, recorded.as_ref()))
     };
     let cluster = cluster.as_ref().map(load).transpose().map_err(Refused)?;
-    let binary = std::env::current_exe().context("finding glowplug's own file");
-    let own = binary.and_then(|binary| GlowplugFiles::find(&binary, &pxe));
-    let own = own.map_err(Refused)?;
+    let binary = std::env::current_exe().context("finding the path of the glowplug binary");
+    let glowplug_files = binary.and_then(|binary| GlowplugFiles::find(&binary, &pxe));
+    let glowplug_files = glowplug_files.map_err(Refused)?;
     match &cluster {
-        Some(cluster) => own.check_for(cluster),
-        None => own.check_has(Default::default(), "the release"),
+        Some(cluster) => glowplug_files.check_for(cluster),
+        None => glowplug_files.check_has(Default::default(), "the release"),
     }
     .map_err(Refused)?;
     let mut wanted = mirror::Wanted {
         key: location("-k", &key).map_err(Refused)?,
-        own: Some(own),
+        own: Some(glowplug_files),
         ..mirror::Wanted::default()
     };
     match &cluster {

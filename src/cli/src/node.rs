@@ -1,4 +1,4 @@
-//! `glowplug node`, and `glowplug apply`, which follows it on a controller.
+//! The commands `glowplug node` and `glowplug apply`. On a controller, `apply` runs after `node`.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -11,10 +11,10 @@ use super::output::print;
 
 #[derive(clap::Args)]
 pub struct RootArgs {
-    /// Use the files under this folder, and touch no service
+    /// Read and write the node's files under this folder, and do not start or stop services
     #[arg(long, global = true, value_name = "DIR")]
     root: Option<PathBuf>,
-    /// How long to go on retrying with no progress
+    /// How long to keep retrying without progress
     #[arg(long, global = true, value_name = "SECONDS", default_value_t = 60)]
     timeout: u32,
 }
@@ -39,13 +39,13 @@ pub struct NodeArgs {
     /// Show what would change, with a diff, but change nothing
     #[arg(long)]
     dry_run: bool,
-    /// Issue new keys and certificates even if the present ones are good
+    /// Issue new keys and certificates even if the current ones are valid
     #[arg(long)]
     force: bool,
-    /// Leave renewals that are merely due to the timer, so that a boot does not wait for the CA
+    /// Leave routine renewals to the timer, so that booting does not wait for the CA
     #[arg(long)]
     boot: bool,
-    /// Renew certificates, and only report any other difference, as the timer does
+    /// Only renew certificates, as the timer does; report other drift without correcting it
     #[arg(long, conflicts_with = "boot")]
     renew: bool,
     #[command(flatten)]
@@ -76,13 +76,14 @@ pub fn run(args: &NodeArgs) -> Result<(), Failure> {
             .collect()
     };
     if args.renew {
-        let left = glowplug_agent::status::left_by_renewal(
+        let drifted_paths = glowplug_agent::status::left_by_renewal(
             &settings,
             args.root_args.options(),
             args.dry_run,
         );
         lines.extend(
-            left.iter()
+            drifted_paths
+                .iter()
                 .map(|path| format!("left {path}, which differs from the settings\n")),
         );
     }

@@ -1,4 +1,5 @@
-//! Standard output. A write that fails does not stop a command half-way, but fails it at its end.
+//! Writes to standard output. A failed write does not interrupt a command, but makes the command
+//! fail once it has finished.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -11,9 +12,11 @@ use glowplug_base::failure::Failure::{self, Failed};
 
 static FIRST_ERROR: OnceLock<io::Error> = OnceLock::new();
 
-/// Prints a result. After a failure nothing more is printed, so that the output has no hole.
+/// Prints a result. After a failed write nothing more is printed, so that the output never has a
+/// gap in the middle.
 pub fn print(text: impl std::fmt::Display) {
-    // `Stdout` buffers, and hides a descriptor that is not open for writing.
+    // `Stdout` is not used, because it buffers and it ignores the error from a descriptor that is
+    // not open for writing.
     let write = || {
         File::from(io::stdout().as_fd().try_clone_to_owned()?)
             .write_all(text.to_string().as_bytes())
@@ -25,7 +28,7 @@ pub fn print(text: impl std::fmt::Display) {
     }
 }
 
-/// Fails unless all that was printed has been written.
+/// Returns an error if any earlier `print` failed.
 pub fn finish() -> Result<(), Failure> {
     FIRST_ERROR.get().map_or(Ok(()), |error| {
         Err(Failed(anyhow!(

@@ -15,18 +15,19 @@ pub struct RenderArgs {
     /// Where to write matchbox/, assets/ and secrets/
     #[arg(short, long, value_name = "DIR")]
     output: PathBuf,
-    /// Let configs hold secrets, though Matchbox gives them to anyone who asks
+    /// Allow secrets in configs, even though Matchbox serves them to anyone who asks
     #[arg(long)]
     allow_secrets: bool,
-    /// Show what would change for each machine, and what that takes, but write nothing
+    /// Show what would change for each machine and how to apply it, but write nothing
     #[arg(long)]
     dry_run: bool,
 }
 
 pub fn run(args: &RenderArgs) -> Result<(), Failure> {
     let recorded = render::recorded(&args.output).map_err(Refused)?;
-    let reading = ReadOptions::for_matchbox(args.allow_secrets, recorded.as_ref());
-    let cluster = glowplug_provision::load_cluster(&args.cluster, &reading).map_err(Refused)?;
+    let read_options = ReadOptions::for_matchbox(args.allow_secrets, recorded.as_ref());
+    let cluster =
+        glowplug_provision::load_cluster(&args.cluster, &read_options).map_err(Refused)?;
     let render::Outcome {
         machines,
         written,
@@ -34,9 +35,9 @@ pub fn run(args: &RenderArgs) -> Result<(), Failure> {
         removed,
     } = render::render(&cluster, &args.cluster, &args.output, args.dry_run)?;
     let list: String = (machines.iter())
-        .map(|own| match args.dry_run {
-            true => format!("{own:#}"),
-            false => own.to_string(),
+        .map(|machine| match args.dry_run {
+            true => format!("{machine:#}"),
+            false => machine.to_string(),
         })
         .collect();
     let would = if args.dry_run { "would be " } else { "" };

@@ -16,7 +16,7 @@ use super::output::print;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "It reads files and asks no server; glowplug doctor does that.\n\nExit status: 0 healthy, 1 needs attention, 2 the settings cannot be used."
+    after_help = "This command only reads local files. To check the servers too, run glowplug doctor.\n\nExit status: 0 healthy, 1 needs attention, 2 the settings cannot be used."
 )]
 pub struct StatusArgs {
     /// The node's settings, in YAML or JSON
@@ -53,7 +53,7 @@ pub fn run(args: &StatusArgs) -> Result<(), Failure> {
         Ok(())
     } else {
         Err(Failed(anyhow!(
-            "the node needs attention: a certificate is invalid or near its end, or files differ from the settings; run glowplug node"
+            "the node needs attention: a certificate is invalid or about to expire, or files differ from the settings; run glowplug node"
         )))
     }
 }
@@ -67,10 +67,15 @@ fn table(Report { install, node }: &Report) -> String {
             record.installer
         )
     });
-    let row = |found: &glowplug_agent::status::Certificate| {
-        let [expires, renews] = [&found.not_after, &found.renews_at]
+    let row = |certificate: &glowplug_agent::status::Certificate| {
+        let [expires, renews] = [&certificate.not_after, &certificate.renews_at]
             .map(|date| date.clone().unwrap_or_else(|| "-".into()));
-        vec![found.path.clone(), found.state.to_owned(), expires, renews]
+        vec![
+            certificate.path.clone(),
+            certificate.state.to_owned(),
+            expires,
+            renews,
+        ]
     };
     let certificates = text::table(
         &["CERTIFICATE", "STATE", "EXPIRES", "RENEWS"],
@@ -87,7 +92,7 @@ fn table(Report { install, node }: &Report) -> String {
         &changes
     };
     format!(
-        "Node:       {} ({})\nInstalled:  {installed}\n\n{certificates}\n{changes}no server was asked; glowplug doctor does that\n",
+        "Node:       {} ({})\nInstalled:  {installed}\n\n{certificates}\n{changes}no server was asked; to check the servers too, run glowplug doctor\n",
         node.node_name, node.role
     )
 }

@@ -12,12 +12,12 @@ use super::output::print;
 
 #[derive(clap::Args)]
 pub struct TranslateArgs {
-    /// Butane or Ignition; - is standard input
+    /// The Butane or Ignition config; - reads standard input
     file: String,
-    /// Butane or Ignition to merge over it; may be repeated, and a later one wins
+    /// A Butane or Ignition snippet to merge into the config; may be repeated, and a later one wins
     #[arg(long, value_name = "FILE")]
     snippet: Vec<String>,
-    /// The folder that `local` paths start from
+    /// The folder that `local` paths are relative to
     #[arg(short = 'd', long, value_name = "DIR")]
     files_dir: Option<PathBuf>,
     /// Fail on any warning

@@ -1,4 +1,5 @@
-//! What glowplug needs of whoever signs its certificates. No answer is taken on its word.
+//! The interface to the service that signs glowplug's certificates. Every certificate that an
+//! issuer returns is verified before use.
 
 mod cfssl;
 pub mod server;
@@ -15,38 +16,39 @@ use glowplug_base::pki::pins::Trust;
 use glowplug_base::text;
 use glowplug_cluster::protocol::RunReport;
 
-/// The machine that asks, for an issuer that knows machines by their keys.
+/// The requesting machine's identity, for an issuer that authenticates machines by their keys.
 pub struct Caller {
     pub node_name: String,
     pub pair: Pair,
-    /// Where its TPM would be.
+    /// The path of the machine's TPM device, which may not exist.
     pub tpm: PathBuf,
 }
 
 pub trait Issuer: Send + Sync {
-    /// The CA that it signs with, then any above that one.
+    /// Returns the signing CA, followed by any CAs above it in the chain.
     fn authorities(&self) -> Result<Vec<Authority>>;
 
-    /// Waits for the credentials that signing needs, and checks their form. No server is asked.
+    /// Waits until the credentials for signing are available, and checks their format. No server is
+    /// contacted.
     fn await_credentials(&self, profile: Profile) -> Result<()>;
 
-    /// The certificate for a signing request, then any intermediates, all in PEM form.
+    /// Signs the request. Returns the certificate followed by any intermediates, in PEM format.
     fn sign(&self, request: &Request, signing_request: &str) -> Result<String>;
 
-    /// Who signs, for messages.
+    /// Names the signer, for use in messages.
     fn describe(&self, profile: Profile) -> String;
 
-    /// One of the secrets that controllers share.
+    /// Fetches one of the secrets that all controllers share.
     fn secret(&self, name: &str) -> Result<Vec<u8>> {
         bail!("this signer does not hold {name}")
     }
 
-    /// Tells it how a run ended, if it cares. No failure to do so matters.
+    /// Reports a run's result to an issuer that tracks runs. A failure to report is ignored.
     fn report(&self, _: &RunReport) {}
 }
 
-/// Makes a key and has it signed. The reply is passed on only if it is what was asked for, and then
-/// with its intermediates after it.
+/// Generates a key and gets a certificate for it. The certificate is returned only if it matches
+/// the request, and its intermediates are appended to it.
 pub fn issue(issuer: &dyn Issuer, request: &Request, trust: &Trust) -> Result<Pair> {
     let (key, signing_request) = request.new_key()?;
     let public_key = leaf::public_bits(key.as_bytes()).context("making a key")?;
@@ -56,7 +58,7 @@ pub fn issue(issuer: &dyn Issuer, request: &Request, trust: &Trust) -> Result<Pa
     })
 }
 
-/// As `issue`, for a key that is somebody else's.
+/// Gets and verifies a certificate as `issue` does, but for a key that the caller does not hold.
 pub fn certify(
     issuer: &dyn Issuer,
     request: &Request,
@@ -72,19 +74,19 @@ pub fn certify(
     };
     let mut reply = pem::certificates(issuer.sign(request, signing_request)?.as_bytes())
         .with_context(refusal)?;
-    let sent: Vec<_> = reply
+    let received_cas: Vec<_> = reply
         .drain(1..)
         .filter_map(|der| Authority::new(der).ok())
         .collect();
-    let known: Vec<_> = trust.signers().chain(&sent).collect();
+    let known_cas: Vec<_> = trust.signers().chain(&received_cas).collect();
     let now = text::unix_now();
-    let above = authority::intermediates_of(&reply[0], &known, now)
+    let intermediates = authority::intermediates_of(&reply[0], &known_cas, now)
         .into_iter()
         .map(|ca| &ca.der);
-    let chain = pem::encode(reply.iter().chain(above));
+    let chain = pem::encode(reply.iter().chain(intermediates));
     request
         .judge_chain(chain.as_bytes(), public_key, &trust.authorities, now)
-        .map_err(|flaw| anyhow!("{flaw}"))
+        .map_err(|problem| anyhow!("{problem}"))
         .with_context(refusal)?;
     Ok(chain)
 }

@@ -1,4 +1,5 @@
-//! The client for glowplug-server. It enrols the machine's key, and then signs as cfssl does.
+//! The client for glowplug-server. It enrols the machine's key, then requests certificates with the
+//! same kind of API as cfssl's.
 
 use std::path::PathBuf;
 use std::sync::OnceLock;
@@ -22,13 +23,13 @@ use glowplug_cluster::protocol::{
 
 use crate::issuer::{Caller, Issuer};
 
-/// An order holds a whole settings file.
+/// The limit is large because a rollout order contains a whole settings file.
 const MAX_REPLY_BYTES: u64 = 8 << 20;
 
 #[derive(Clone, Default)]
 pub struct Settings {
     pub(super) url: Option<Url>,
-    /// Of the CA behind the server's TLS certificate, which signs nothing else.
+    /// The digests of the CA that signed the server's TLS certificate. That CA signs nothing else.
     pins: Vec<String>,
     tpm: Option<PathBuf>,
     pub is_for_etcd: bool,
@@ -41,14 +42,14 @@ impl Settings {
         Self {
             url,
             pins: digests(fields),
-            tpm: fields.parse("tpm", |written| Ok(written.into())),
+            tpm: fields.parse("tpm", |input| Ok(input.into())),
             is_for_etcd: false,
         }
     }
 }
 
-fn url(written: &str) -> Result<Url> {
-    let url = fetch::web_url(written)?;
+fn url(input: &str) -> Result<Url> {
+    let url = fetch::web_url(input)?;
     ensure!(
         url.scheme() == "https" && url.path() == "/" && url.username().is_empty(),
         "expected glowplug-server's TLS address, such as https://pxe.example.com:8443"
@@ -69,7 +70,8 @@ pub struct Client {
 impl Client {
     pub fn new(settings: &Settings, timeout: Duration, caller: Caller) -> Result<Self> {
         let identity = tls::Identity::parse(&caller.pair.certificate, &caller.pair.key)?;
-        // A proxy would hide the machine's address, by which it may be admitted.
+        // Connect directly. The server may admit a machine by its address, which a proxy would
+        // hide.
         let fetcher = Fetcher::new(timeout, Route::Direct, &[])?;
         Ok(Self {
             url: settings.url.clone().context("the server has no url")?,
@@ -97,7 +99,7 @@ impl Client {
             .body("application/json", json!(body).to_string())
     }
 
-    fn ask(&self, request: &fetch::Request) -> Result<Vec<u8>, RetryError> {
+    fn send_once(&self, request: &fetch::Request) -> Result<Vec<u8>, RetryError> {
         let Reply { status, body, .. } = self.fetcher.exchange(request, MAX_REPLY_BYTES)?;
         if status.is_success() {
             return Ok(body);
@@ -105,54 +107,58 @@ impl Client {
         let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
         let message = answer["errors"][0]["message"].as_str();
         let message = text::shorten(message.unwrap_or("is this glowplug-server?"), 600);
-        // The server's own signer is out of reach.
+        // HTTP 424 means that the server cannot reach its upstream signer, so a retry may succeed.
         Err(match status.0 {
             424 => RetryError::transient(anyhow!(message)),
             _ => RetryError::Final(anyhow!("the server answered HTTP {status}: {message}")),
         })
     }
 
-    /// One try, with a key that has been admitted.
+    /// Polls the server once, without retrying. The machine's key must already be enrolled.
     pub fn poll(&self, poll: &Poll) -> Result<PollResponse> {
-        let body = self.ask(&self.post(protocol::POLL_PATH, poll))?;
+        let body = self.send_once(&self.post(protocol::POLL_PATH, poll))?;
         serde_json::from_slice(&body).context("the server's answer")
     }
 
-    /// Enrols first, and retries.
-    fn call(&self, request: &fetch::Request) -> Result<Vec<u8>> {
-        let shown = redacted(&self.url);
+    /// Sends a request with retries, after enrolling the machine's key if this client has not yet
+    /// done so.
+    fn send_with_retries(&self, request: &fetch::Request) -> Result<Vec<u8>> {
+        let redacted_url = redacted(&self.url);
         if self.enrolled.get().is_none() {
-            let mut failure = None;
+            let mut tpm_failure = None;
             let enrolled = self
                 .fetcher
                 .patience()
-                .retry(&shown, || self.enrol(&mut failure));
-            enrolled.with_context(|| format!("enrolling with {shown}"))?;
+                .retry(&redacted_url, || self.enrol(&mut tpm_failure));
+            enrolled.with_context(|| format!("enrolling with {redacted_url}"))?;
             self.enrolled.get_or_init(|| ());
         }
-        self.fetcher.patience().retry(&shown, || self.ask(request))
+        self.fetcher
+            .patience()
+            .retry(&redacted_url, || self.send_once(request))
     }
 
-    /// A TPM is slow, so after a `failure` it is not tried again in this run.
-    fn enrol(&self, failure: &mut Option<String>) -> Result<(), RetryError> {
-        let mut verdict = self.verdict(failure.clone().map(TpmStep::Failure))?;
+    /// Makes one attempt to enrol. `tpm_failure` remembers a TPM error between attempts, because a
+    /// TPM is slow and is not tried again in the same run.
+    fn enrol(&self, tpm_failure: &mut Option<String>) -> Result<(), RetryError> {
+        let mut response = self.send_enrolment(tpm_failure.clone().map(TpmStep::Failure))?;
         if let EnrolmentResponse::Pending {
-            tpm_ek_sha256: wanted,
+            tpm_ek_sha256: expected_key_digest,
             asks_for_tpm,
             ..
-        } = &verdict
-            && (wanted.is_some() || *asks_for_tpm)
-            && failure.is_none()
+        } = &response
+            && (expected_key_digest.is_some() || *asks_for_tpm)
+            && tpm_failure.is_none()
         {
-            verdict = match self.prove(wanted.as_deref()) {
+            response = match self.prove_tpm(expected_key_digest.as_deref()) {
                 Err(RetryError::Final(error)) => {
-                    let cause = failure.insert(format!("{error:#}")).clone();
-                    self.verdict(Some(TpmStep::Failure(cause)))?
+                    let cause = tpm_failure.insert(format!("{error:#}")).clone();
+                    self.send_enrolment(Some(TpmStep::Failure(cause)))?
                 }
                 other => other?,
             };
         }
-        match verdict {
+        match response {
             EnrolmentResponse::Enrolled => Ok(()),
             EnrolmentResponse::Pending {
                 reason, command, ..
@@ -163,49 +169,58 @@ impl Client {
                 text::shorten(&command, 600)
             ))),
             EnrolmentResponse::Challenge { .. } => Err(RetryError::Final(anyhow!(
-                "the server sent a challenge that was not asked for"
+                "the server sent an unexpected TPM challenge"
             ))),
         }
     }
 
-    fn verdict(&self, tpm: Option<TpmStep>) -> Result<EnrolmentResponse, RetryError> {
+    fn send_enrolment(&self, tpm: Option<TpmStep>) -> Result<EnrolmentResponse, RetryError> {
         let enrolment = Enrolment {
             node_name: self.node_name.clone(),
             tpm,
             has_tpm: self.tpm.exists(),
         };
-        let body = self.ask(&self.post(protocol::ENROL_PATH, &enrolment))?;
+        let body = self.send_once(&self.post(protocol::ENROL_PATH, &enrolment))?;
         serde_json::from_slice(&body)
             .context("the server's answer")
             .map_err(RetryError::Final)
     }
 
-    /// The proof goes only to the pinned server and names this key, so it cannot be relayed.
-    fn prove(&self, wanted: Option<&str>) -> Result<EnrolmentResponse, RetryError> {
+    /// Proves to the server that this machine has the expected TPM. The proof cannot be relayed,
+    /// because it is sent only to the pinned server and is bound to this machine's key.
+    fn prove_tpm(
+        &self,
+        expected_key_digest: Option<&str>,
+    ) -> Result<EnrolmentResponse, RetryError> {
         info!("proving to the server that this machine has its TPM");
         let open = || {
             let mut tpm = Tpm::open(&self.tpm)?;
-            anyhow::Ok((tpm.endorsement_key(wanted)?, tpm.attestation_key()?, tpm))
+            anyhow::Ok((
+                tpm.endorsement_key(expected_key_digest)?,
+                tpm.attestation_key()?,
+                tpm,
+            ))
         };
         let (endorsement, attestation, mut tpm) = open().map_err(RetryError::Final)?;
-        let verdict = self.verdict(Some(TpmStep::Keys {
+        let response = self.send_enrolment(Some(TpmStep::Keys {
             endorsement: hex::encode(&endorsement.public),
             attestation: hex::encode(&attestation.public),
         }))?;
-        let EnrolmentResponse::Challenge { blob, wrapped } = verdict else {
-            return Ok(verdict);
+        let EnrolmentResponse::Challenge { blob, wrapped } = response else {
+            return Ok(response);
         };
         let mut activate = || {
             let (blob, wrapped) = (hex::decode(&blob)?, hex::decode(&wrapped)?);
             let secret = tpm.activate(&attestation, &endorsement, &blob, &wrapped)?;
             anyhow::Ok(hex::encode(tpm::proof(&secret, &self.fingerprint)))
         };
-        self.verdict(Some(TpmStep::Proof(activate().map_err(RetryError::Final)?)))
+        self.send_enrolment(Some(TpmStep::Proof(activate().map_err(RetryError::Final)?)))
     }
 
     fn certificate(&self, path: &str, mut body: Value) -> Result<String> {
         body["label"] = self.label.into();
-        let answer: Value = serde_json::from_slice(&self.call(&self.post(path, &body))?)?;
+        let answer: Value =
+            serde_json::from_slice(&self.send_with_retries(&self.post(path, &body))?)?;
         match answer["result"]["certificate"].as_str() {
             Some(certificate) => Ok(certificate.to_owned()),
             None => bail!("the server's answer holds no certificate"),
@@ -233,10 +248,12 @@ impl Issuer for Client {
     }
 
     fn secret(&self, name: &str) -> Result<Vec<u8>> {
-        self.call(&self.request(Method::Get, &format!("{}{name}", protocol::SECRETS_PATH)))
+        self.send_with_retries(
+            &self.request(Method::Get, &format!("{}{name}", protocol::SECRETS_PATH)),
+        )
     }
 
     fn report(&self, run: &RunReport) {
-        let _ = self.ask(&self.post(protocol::RUN_PATH, run));
+        let _ = self.send_once(&self.post(protocol::RUN_PATH, run));
     }
 }

@@ -1,4 +1,5 @@
-//! Which issuer signs, and which CA to expect behind it. Every kind of issuer is listed here alone.
+//! The settings that choose an issuer and the CA to expect from it. This is the only file that
+//! lists every kind of issuer.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -19,7 +20,7 @@ use crate::issuer::{Caller, Issuer};
 #[derive(Clone)]
 pub struct IssuerSettings {
     kind: IssuerKind,
-    /// The CAs to accept: those in this file, and those with these digests.
+    /// A file of CAs to trust. CAs whose digests are in `ca_digests` are trusted too.
     ca_file: Option<PathBuf>,
     pub ca_digests: Vec<String>,
 }
@@ -30,14 +31,15 @@ enum IssuerKind {
     Server(server::Settings),
 }
 
-/// Also returns the digests that pin the CA.
+/// Reads the settings for one kind of issuer, and the digests that pin its CA.
 type ReadKind = fn(&mut Fields<'_>) -> (IssuerKind, Vec<String>);
 
-/// The keys of a settings file that name an issuer.
+/// The settings keys that configure an issuer.
 const KINDS: [(&str, Purpose, ReadKind); 3] = [
     ("cfssl", Purpose::Cluster, read_cfssl),
     ("etcd_cfssl", Purpose::Etcd, read_cfssl),
-    // Its `ca_sha256` pins the server, whose word on the cluster's CA can then be taken.
+    // Here `ca_sha256` pins the server's TLS CA, not the cluster's CA. The node then trusts the
+    // cluster CA that the pinned server sends.
     ("server", Purpose::Cluster, |fields| {
         (
             IssuerKind::Server(server::Settings::read(fields)),
@@ -53,14 +55,14 @@ fn read_cfssl(fields: &mut Fields<'_>) -> (IssuerKind, Vec<String>) {
     )
 }
 
-/// Whose certificates an issuer signs.
+/// Which set of certificates an issuer signs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
     Cluster,
     Etcd,
 }
 
-/// The part of a settings file that names an issuer.
+/// The section of a settings file that configures an issuer.
 pub struct IssuerSection<'a> {
     pub field: Field<'a>,
     read_kind: ReadKind,
@@ -68,12 +70,12 @@ pub struct IssuerSection<'a> {
 
 impl<'a> IssuerSection<'a> {
     pub fn find(fields: &mut Fields<'a>, purpose: Purpose) -> Option<Self> {
-        let mut given = KINDS
+        let mut sections = KINDS
             .into_iter()
             .filter(|kind| kind.1 == purpose)
             .filter_map(|(key, _, read_kind)| Some((key, fields.get(key)?, read_kind)));
-        let (first, field, read_kind) = given.next()?;
-        for (key, other, _) in given {
+        let (first, field, read_kind) = sections.next()?;
+        for (key, other, _) in sections {
             other.reject(format_args!("give {first} or {key}, not both"));
         }
         Some(Self { field, read_kind })
@@ -84,7 +86,7 @@ impl<'a> IssuerSection<'a> {
             let (kind, ca_digests) = (self.read_kind)(fields);
             IssuerSettings {
                 kind,
-                ca_file: fields.parse("ca_file", |written| Ok(written.into())),
+                ca_file: fields.parse("ca_file", |input| Ok(input.into())),
                 ca_digests,
             }
         })
@@ -92,7 +94,8 @@ impl<'a> IssuerSection<'a> {
 }
 
 impl IssuerSettings {
-    /// glowplug-server, as its own cluster file sees it.
+    /// Returns the issuer that stands for glowplug-server itself, when the server reads its own
+    /// cluster file.
     pub fn this_server() -> Self {
         Self {
             kind: IssuerKind::Server(server::Settings::default()),
@@ -101,7 +104,8 @@ impl IssuerSettings {
         }
     }
 
-    /// glowplug-server also holds the controllers' secrets, and likes to hear of each run.
+    /// Whether the issuer is glowplug-server, which also stores the controllers' secrets and
+    /// receives a report of each run.
     pub fn is_server(&self) -> bool {
         self.server().is_some()
     }
@@ -113,7 +117,7 @@ impl IssuerSettings {
         }
     }
 
-    /// Those that the settings themselves name.
+    /// Returns the server URLs in the settings. URLs in cfssl's `config_file` are not included.
     pub fn urls(&self) -> &[Url] {
         match &self.kind {
             IssuerKind::Cfssl(settings) => &settings.servers,
@@ -121,7 +125,7 @@ impl IssuerSettings {
         }
     }
 
-    /// The same issuer's CA for etcd, if it has one.
+    /// Returns the settings for this issuer's separate etcd CA. Only glowplug-server has one.
     pub fn for_etcd(&self) -> Option<Self> {
         let IssuerKind::Server(mut settings) = self.kind.clone() else {
             return None;
@@ -133,7 +137,7 @@ impl IssuerSettings {
         })
     }
 
-    /// The CAs in `ca_file`.
+    /// Reads the CAs in `ca_file`.
     pub fn pinned(&self) -> Result<Vec<Authority>> {
         self.ca_file.as_ref().map_or(Ok(Vec::new()), |path| {
             files::read(path, MAX_CA_BYTES)
@@ -142,7 +146,8 @@ impl IssuerSettings {
         })
     }
 
-    /// With no `timeout`, each of its servers gets one try of a second.
+    /// Creates a client for the issuer. If `timeout` is zero, each server is tried once, for one
+    /// second.
     pub fn connect(
         &self,
         timeout: Duration,
@@ -156,10 +161,12 @@ impl IssuerSettings {
         })
     }
 
-    /// Whether the two surely reach one CA.
+    /// Whether the settings alone show that both issuers use the same CA.
     pub fn shares_signer_with(&self, other: &Self) -> bool {
         match (&self.kind, &other.kind) {
-            (IssuerKind::Cfssl(own), IssuerKind::Cfssl(other)) => own.shares_signer_with(other),
+            (IssuerKind::Cfssl(cfssl_settings), IssuerKind::Cfssl(other)) => {
+                cfssl_settings.shares_signer_with(other)
+            }
             _ => false,
         }
     }

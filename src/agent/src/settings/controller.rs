@@ -20,14 +20,14 @@ pub const SECRETS_FOLDER: &str = "/etc/glowplug/secrets";
 
 pub struct Controller {
     pub members: Vec<Member>,
-    /// None where the cluster's own signer serves.
+    /// The issuer of etcd's certificates, or `None` if the cluster's issuer signs those too.
     pub etcd_signer: Option<IssuerSettings>,
     pub may_share_ca: bool,
     pub joins_existing: bool,
     pub secrets: Secrets,
     pub plane: ControlPlane,
     pub extra_manifests: Vec<Manifest>,
-    /// How many the timer keeps. With 0 there is no timer.
+    /// How many etcd snapshots the backup timer keeps. With 0, no timer is installed.
     pub etcd_snapshots: u8,
 }
 
@@ -45,7 +45,7 @@ pub struct SecretServer {
 }
 
 impl Controller {
-    /// `fallback` signs for etcd if the file names no issuer for it.
+    /// Reads the controller settings. `fallback` is etcd's issuer if the file names none.
     pub fn read(
         fields: &mut Fields<'_>,
         members: Vec<Member>,
@@ -59,7 +59,7 @@ impl Controller {
         if etcd_signer.is_none() && !may_share_ca && !members.is_empty() {
             fields.whole.reject(
                 "etcd_cfssl is missing: etcd needs a signer of its own, \
-                 or any worker could open it; to share one anyway, set etcd_shares_ca",
+                 or any worker could access etcd; to share one anyway, set etcd_shares_ca",
             );
         }
 
@@ -75,8 +75,8 @@ impl Controller {
 
         let plane = plane::read(fields, etcd_servers, common);
         let extra_manifests = manifests::read(fields);
-        let etcd_snapshots = fields.parse("etcd_snapshots", |written| {
-            written
+        let etcd_snapshots = fields.parse("etcd_snapshots", |input| {
+            input
                 .parse()
                 .ok()
                 .context("expected a number from 0 to 255")
@@ -93,15 +93,16 @@ impl Controller {
         })
     }
 
-    /// Notes a mistake if etcd's signer is plainly the `cluster`'s.
-    pub fn check_own_signer(&self, fields: &mut Fields<'_>, cluster: &IssuerSettings) {
+    /// Reports an error if the settings show that etcd uses the same signer as the `cluster`,
+    /// unless `etcd_shares_ca` allows that.
+    pub fn check_etcd_signer_is_separate(&self, fields: &mut Fields<'_>, cluster: &IssuerSettings) {
         if !self.may_share_ca
             && let Some(etcd) = &self.etcd_signer
             && etcd.shares_signer_with(cluster)
             && let Some(section) = IssuerSection::find(fields, Purpose::Etcd)
         {
             section.field.reject(
-                "this is cfssl's own server, so any worker could open etcd; \
+                "this is the same server as in cfssl, so any worker could access etcd; \
                  give etcd a signer of its own, or set etcd_shares_ca",
             );
         }
@@ -121,14 +122,15 @@ pub fn members(fields: &mut Fields<'_>) -> Vec<Member> {
         .collect()
 }
 
-/// `seen` holds the keys and values of earlier machines, which may not be repeated.
+/// Reads a machine's `name` and `domain`. `seen` holds the names and domains of earlier machines,
+/// so that duplicates are rejected.
 pub fn member(
     fields: &mut Fields<'_>,
     seen: &mut HashSet<(&'static str, String)>,
 ) -> Option<Member> {
     let [name, domain] = ["name", "domain"].map(|key| {
-        fields.require(key)?.parse(|written| {
-            let name = names::dns_name(written)?;
+        fields.require(key)?.parse(|input| {
+            let name = names::dns_name(input)?;
             ensure!(
                 seen.insert((key, name.clone())),
                 "{name} is repeated; each machine needs its own"
@@ -146,14 +148,14 @@ impl Secrets {
     fn read(fields: &mut Fields<'_>) -> Self {
         let url = fields.parse("url", web_url);
         let [user, password] =
-            ["user", "password"].map(|key| fields.parse(key, |written| Ok(written.to_owned())));
+            ["user", "password"].map(|key| fields.parse(key, |input| Ok(input.to_owned())));
         let password_file = fields.parse("password_file", path);
         if url.is_some() != (password.is_some() || password_file.is_some())
             || (password.is_some() && password_file.is_some())
         {
             fields
                 .whole
-                .reject("url goes with one of password and password_file");
+                .reject("set url together with either password or password_file");
         }
         let server = url.map(|url| SecretServer {
             url,
@@ -168,12 +170,16 @@ impl Secrets {
     }
 }
 
-/// As a URL. With no port that means 443, unless `is_own` says that the host leads straight to the
-/// controllers.
-pub fn master_address(fields: &mut Fields<'_>, is_own: impl Fn(&str) -> bool) -> Option<String> {
+/// Reads `master_address` as a URL. If it has no port, the port is 443, unless `is_controller_host`
+/// says that the host leads directly to the controllers. In that case the control plane's port is
+/// added.
+pub fn master_address(
+    fields: &mut Fields<'_>,
+    is_controller_host: impl Fn(&str) -> bool,
+) -> Option<String> {
     let server = fields.parse("master_address", names::api_server)?;
     let (host, _) = names::host_and_port(&server)?;
-    Some(if is_own(&host) {
+    Some(if is_controller_host(&host) {
         with_api_port(fields, server)
     } else {
         server
@@ -206,6 +212,6 @@ fn etcd_servers(fields: &mut Fields<'_>, members: &[Member]) -> Vec<String> {
     servers
 }
 
-fn path(written: &str) -> Result<PathBuf> {
-    Ok(written.into())
+fn path(input: &str) -> Result<PathBuf> {
+    Ok(input.into())
 }

@@ -15,7 +15,8 @@ pub enum Credentials {
         server: String,
         signer: Box<IssuerSettings>,
     },
-    /// A `server` replaces the kubeconfig's own.
+    /// The kubelet uses TLS bootstrap. If `server` is set, it replaces the server in the
+    /// kubeconfig.
     Bootstrap {
         server: Option<String>,
         kubeconfig: BootstrapSource,
@@ -28,14 +29,15 @@ pub enum BootstrapSource {
 }
 
 impl Credentials {
-    /// Whether they come from glowplug-server.
+    /// Whether glowplug-server issues the kubelet's certificates.
     pub fn has_server(&self) -> bool {
         matches!(self, Self::Issuer { signer, .. } if signer.is_server())
     }
 
-    /// The `whole` file must have one of `issuer` and `kubeconfig`.
+    /// Requires exactly one of `issuer` and `kubeconfig`. If both or neither are set, the error is
+    /// reported against `document`.
     pub(super) fn read(
-        whole: &Field<'_>,
+        document: &Field<'_>,
         issuer: Option<IssuerSettings>,
         kubeconfig: Option<Field<'_>>,
         server: Option<String>,
@@ -50,12 +52,12 @@ impl Credentials {
                 kubeconfig: kubeconfig.check(bootstrap_source(&kubeconfig))?,
             }),
             (Some(_), Some(_)) => {
-                whole.reject("give cfssl or kubeconfig, not both; the same goes for server");
+                document.reject("give cfssl or kubeconfig, not both; server cannot be combined with kubeconfig either");
                 None
             }
             (None, None) => {
-                whole.reject(
-                    "cfssl is missing; give its servers, or in its place glowplug's server or Typhoon's kubeconfig",
+                document.reject(
+                    "cfssl is missing; set cfssl.servers, or instead set server (for glowplug-server) or kubeconfig (for Typhoon's TLS bootstrap)",
                 );
                 None
             }

@@ -1,4 +1,4 @@
-//! The programs that Flatcar lacks, and where a node gets them.
+//! The programs that Flatcar does not ship, and where a node downloads them from.
 
 use anyhow::{Context, Result, bail};
 
@@ -10,7 +10,8 @@ use glowplug_cluster::kube::defaults::Baseline;
 
 use crate::systemd::units::{self, Unit};
 
-/// Which download each program came from, as its `cache_path` by its key.
+/// The file that records which download each installed program came from. It maps the program's key
+/// to the download's `cache_path`.
 pub const INSTALLED_PATH: &str = "/etc/glowplug/programs.json";
 const MAX_SUMS_BYTES: u64 = 1 << 20;
 
@@ -32,7 +33,7 @@ impl Program {
         }
     }
 
-    /// Where a node puts the download, and the unit that unpacks it if it is an archive.
+    /// Returns the download's path on a node and, for an archive, the unit that unpacks it.
     pub fn destination(self) -> (&'static str, Option<Unit>) {
         match self {
             Self::Kubelet => ("/opt/bin/kubelet", None),
@@ -47,17 +48,18 @@ pub struct Download {
     pub program: Program,
     pub url: Url,
     pub proof: Proof,
-    /// Under Matchbox's assets. It differs for each version, so that a cache can hold several.
+    /// The path relative to Matchbox's assets folder. Each version has a different path, so that a
+    /// cache can hold several versions.
     pub cache_path: String,
-    /// None for the user's own.
+    /// The version of the official release, or `None` if the user gave a custom URL.
     official_version: Option<String>,
 }
 
 #[derive(Clone)]
 pub enum Proof {
-    /// In Ignition's form.
+    /// A hash in Ignition's format, such as `sha256-HEX`.
     Hash(String),
-    /// The makers' list of SHA-256 sums, which Ignition cannot use.
+    /// The URL of the upstream project's SHA-256 checksum file, which Ignition cannot use directly.
     Published(Url),
 }
 
@@ -66,14 +68,16 @@ impl Download {
         is_controller || self.program != Program::Etcd
     }
 
-    /// The user's own is taken to be for the machine that it is given to.
+    /// Returns the download for `architecture`. A custom download is returned unchanged, because it
+    /// is assumed to suit the machine that it is configured for.
     pub fn on(&self, architecture: Architecture) -> Self {
         let version = self.official_version.as_deref();
         let official = version.and_then(|version| official(self.program, version, architecture));
         official.unwrap_or_else(|| self.clone())
     }
 
-    /// In Ignition's form.
+    /// Returns the download's hash in Ignition's format, fetching the published checksums if
+    /// needed.
     pub fn hash(&self, fetcher: &Fetcher) -> Result<String> {
         match &self.proof {
             Proof::Hash(hash) => Ok(hash.clone()),
@@ -81,23 +85,23 @@ impl Download {
                 let sums = fetcher.read(&Location::Url(url.clone()), MAX_SUMS_BYTES)?;
                 let name = Location::Url(self.url.clone()).file_name();
                 published_hash(text::decode(&sums)?, &name)
-                    .with_context(|| format!("{url} has no sum for it"))
+                    .with_context(|| format!("{url} has no checksum for {name}"))
             }
         }
     }
 }
 
 pub fn read(fields: &mut Fields<'_>, baseline: &Baseline) -> Vec<Download> {
-    let own = |field: Field<'_>| {
+    let read_custom = |field: Field<'_>| {
         field.fields(|fields| {
             Program::ALL.map(|program| {
                 fields
                     .get(program.key())?
-                    .fields(|fields| given(program, fields))
+                    .fields(|fields| custom_download(program, fields))
             })
         })
     };
-    let own = fields.get("downloads").map(own).unwrap_or_default();
+    let custom = fields.get("downloads").map(read_custom).unwrap_or_default();
     let etcd = fields.parse("etcd_version", super::versions::version);
     let (kubernetes, defaults) = (baseline.kubernetes_version.as_str(), baseline.defaults);
     let version = |program| match program {
@@ -108,18 +112,18 @@ pub fn read(fields: &mut Fields<'_>, baseline: &Baseline) -> Vec<Download> {
     let official = |program| official(program, version(program), Architecture::OWN);
     Program::ALL
         .into_iter()
-        .zip(own)
-        .filter_map(|(program, own)| own.or_else(|| official(program)))
+        .zip(custom)
+        .filter_map(|(program, custom)| custom.or_else(|| official(program)))
         .collect()
 }
 
 pub fn url_and_hash(fields: &mut Fields<'_>) -> Option<(Url, String)> {
     let url = fields.require("url").and_then(|field| field.parse(web_url));
-    let hash = fields.require("hash")?.parse(hash)?;
+    let hash = fields.require("hash")?.parse(parse_hash)?;
     Some((url?, hash))
 }
 
-fn given(program: Program, fields: &mut Fields<'_>) -> Option<Download> {
+fn custom_download(program: Program, fields: &mut Fields<'_>) -> Option<Download> {
     let (url, hash) = url_and_hash(fields)?;
     let cache_path = format!(
         "downloads/{0}/{1}/{0}",
@@ -136,19 +140,19 @@ fn given(program: Program, fields: &mut Fields<'_>) -> Option<Download> {
 }
 
 fn official(program: Program, version: &str, architecture: Architecture) -> Option<Download> {
-    let machine = architecture.short_name();
+    let architecture_name = architecture.short_name();
     let (folder, name) = match program {
         Program::Kubelet => (
-            format!("https://dl.k8s.io/release/{version}/bin/linux/{machine}"),
+            format!("https://dl.k8s.io/release/{version}/bin/linux/{architecture_name}"),
             "kubelet".to_owned(),
         ),
         Program::Cni => (
             format!("https://github.com/containernetworking/plugins/releases/download/{version}"),
-            format!("cni-plugins-linux-{machine}-{version}.tgz"),
+            format!("cni-plugins-linux-{architecture_name}-{version}.tgz"),
         ),
         Program::Etcd => (
             format!("https://github.com/etcd-io/etcd/releases/download/{version}"),
-            format!("etcd-{version}-linux-{machine}.tar.gz"),
+            format!("etcd-{version}-linux-{architecture_name}.tar.gz"),
         ),
     };
     let sums = if program == Program::Etcd {
@@ -162,9 +166,9 @@ fn official(program: Program, version: &str, architecture: Architecture) -> Opti
         url: url(&name)?,
         proof: Proof::Published(url(&sums)?),
         cache_path: match (program, architecture) {
-            // The others' names tell their architecture.
+            // Only the kubelet's file name does not include the architecture.
             (Program::Kubelet, Architecture::Aarch64) => {
-                format!("downloads/kubelet/{version}/{machine}/{name}")
+                format!("downloads/kubelet/{version}/{architecture_name}/{name}")
             }
             _ => format!("downloads/{}/{version}/{name}", program.key()),
         },
@@ -172,26 +176,27 @@ fn official(program: Program, version: &str, architecture: Architecture) -> Opti
     })
 }
 
-fn hash(written: &str) -> Result<String> {
-    let lower = written.to_lowercase();
-    let (kind, digits) = lower.split_once(['-', ':']).unwrap_or(("", &lower));
-    match (kind, hex::decode(digits).map(|bytes| bytes.len())) {
+fn parse_hash(input: &str) -> Result<String> {
+    let lower = input.to_lowercase();
+    let (algorithm, digits) = lower.split_once(['-', ':']).unwrap_or(("", &lower));
+    match (algorithm, hex::decode(digits).map(|bytes| bytes.len())) {
         ("" | "sha256", Ok(32)) => Ok(format!("sha256-{digits}")),
         ("" | "sha512", Ok(64)) => Ok(format!("sha512-{digits}")),
         _ => bail!("expected sha256- and 64 hex digits, or sha512- and 128"),
     }
 }
 
-/// From lines as sha256sum writes them, or from a bare sum.
+/// Finds the hash of the file `name` in `sums`, which is either sha256sum's output or a single
+/// checksum without a name.
 fn published_hash(sums: &str, name: &str) -> Option<String> {
-    let is_ours = |line: &&str| {
+    let is_for_file = |line: &&str| {
         line.split_whitespace()
             .nth(1)
             .is_none_or(|listed| listed.trim_start_matches('*').rsplit('/').next() == Some(name))
     };
     sums.lines()
-        .filter(is_ours)
-        .find_map(|line| hash(line.split_whitespace().next()?).ok())
+        .filter(is_for_file)
+        .find_map(|line| parse_hash(line.split_whitespace().next()?).ok())
 }
 
 #[cfg(test)]
@@ -199,15 +204,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_sum_is_found_bare_or_by_its_name() {
-        let (ours, other) = ("a".repeat(64), "b".repeat(64));
+    fn a_checksum_is_found_with_or_without_a_file_name() {
+        let (expected, other) = ("a".repeat(64), "b".repeat(64));
         for sums in [
-            ours.clone(),
-            format!("{other}  etcd.zip\n\n{ours} *./etcd.tar.gz\r\n"),
+            expected.clone(),
+            format!("{other}  etcd.zip\n\n{expected} *./etcd.tar.gz\r\n"),
         ] {
             assert_eq!(
                 published_hash(&sums, "etcd.tar.gz"),
-                Some(format!("sha256-{ours}"))
+                Some(format!("sha256-{expected}"))
             );
         }
         assert_eq!(

@@ -1,4 +1,4 @@
-//! `extra_args` and `extra_volumes`.
+//! Reads `extra_args` and `extra_volumes`.
 
 use std::collections::BTreeMap;
 
@@ -13,16 +13,16 @@ use glowplug_cluster::kube::static_pods::{KINDS, PodKind, TRUST_FOLDER};
 
 pub fn args(fields: &mut Fields<'_>) -> ExtraArgs {
     let read = |fields: &mut Fields<'_>| {
-        let given = COMPONENTS.map(|key| Some((key, overrides(&fields.get(key)?, key))));
-        ExtraArgs(given.into_iter().flatten().collect())
+        let by_component = COMPONENTS.map(|key| Some((key, overrides(&fields.get(key)?, key))));
+        ExtraArgs(by_component.into_iter().flatten().collect())
     };
     let field = fields.get("extra_args");
     field.map(|field| field.fields(read)).unwrap_or_default()
 }
 
 fn overrides(field: &Field<'_>, component: &str) -> Overrides {
-    let mut all = Overrides::new();
-    for (written, field) in field.entries() {
+    let mut flags = Overrides::new();
+    for (key, field) in field.entries() {
         let items = match field.node.content {
             Content::Null => Vec::new(),
             Content::List(_) => field.list(),
@@ -32,7 +32,7 @@ fn overrides(field: &Field<'_>, component: &str) -> Overrides {
             .iter()
             .filter_map(|item| item.check(value(item.text()?, component)))
             .collect();
-        let Some(name) = field.check(flag(written, component)) else {
+        let Some(name) = field.check(flag(key, component)) else {
             continue;
         };
         if let Some(risk) = field
@@ -41,32 +41,34 @@ fn overrides(field: &Field<'_>, component: &str) -> Overrides {
         {
             warn!("line {}: extra_args: {name} {risk}", field.node.line);
         }
-        if all.insert(name, values).is_some() {
+        if flags.insert(name, values).is_some() {
             field.reject("this flag is given twice; to repeat it, give a list");
         }
     }
-    all
+    flags
 }
 
-/// Returns what the flag undoes of glowplug's own, if anything.
+/// Checks a flag's values. Returns a warning if the flag would undo part of glowplug's own
+/// configuration.
 fn check_values(component: &str, name: &str, values: &[String]) -> Result<Option<&'static str>> {
-    let mentions = |word: &str| values.iter().any(|own| own.contains(word));
+    let mentions = |word: &str| values.iter().any(|value| value.contains(word));
     Ok(match (component, name) {
         ("etcd", _) if etcd::FOLDER_FLAGS.contains(&name) => {
-            let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "/._-".contains(letter);
+            let is_allowed =
+                |character: char| character.is_ascii_alphanumeric() || "/._-".contains(character);
             ensure!(
-                matches!(values, [path] if folder(path).is_ok() && path.chars().all(is_plain)),
+                matches!(values, [path] if folder(path).is_ok() && path.chars().all(is_allowed)),
                 "expected one absolute path of letters, digits and . _ -"
             );
             None
         }
         ("kube_apiserver", "enable-admission-plugins") if !mentions("NodeRestriction") => {
-            Some("lacks NodeRestriction, without which any node can change any other")
+            Some("lacks NodeRestriction, so any node could modify any other node")
         }
         (_, "service-cluster-ip-range") => {
-            Some("reaches no certificate or manifest; set service_cidr")
+            Some("does not update the certificates or manifests; set service_cidr instead")
         }
-        (_, "cluster-cidr") => Some("does not reach the pod network; set pod_cidr"),
+        (_, "cluster-cidr") => Some("does not configure the pod network; set pod_cidr instead"),
         ("kubelet", "node-labels") => {
             Some("replaces the labels of the node's role; set node_labels")
         }
@@ -74,18 +76,19 @@ fn check_values(component: &str, name: &str, values: &[String]) -> Result<Option
     })
 }
 
-fn flag(written: &str, component: &str) -> Result<String> {
-    let name = written.trim().trim_start_matches('-').to_lowercase();
-    // Kubernetes's programs take one for the other, and etcd's variables have only the first.
+fn flag(input: &str, component: &str) -> Result<String> {
+    let name = input.trim().trim_start_matches('-').to_lowercase();
+    // Kubernetes's programs treat `_` and `-` in a flag's name alike, and etcd's environment
+    // variables use only `_`.
     let name = name.replace('_', "-");
     let name = name
         .strip_prefix("etcd-")
         .filter(|_| component == "etcd")
         .unwrap_or(&name)
         .to_owned();
-    let is_plain = |letter: char| letter.is_ascii_alphanumeric() || letter == '-';
+    let is_allowed = |character: char| character.is_ascii_alphanumeric() || character == '-';
     ensure!(
-        !name.is_empty() && name.chars().all(is_plain),
+        !name.is_empty() && name.chars().all(is_allowed),
         "expected a flag's name, such as audit-log-maxage, with its value after the colon"
     );
     let setting = match (component, name.as_str()) {
@@ -96,17 +99,17 @@ fn flag(written: &str, component: &str) -> Result<String> {
     anyhow::bail!("certificates and other files depend on this flag; set {setting} instead")
 }
 
-fn value(written: &str, component: &str) -> Result<String> {
-    // A block of text in YAML ends with a line break that nobody means.
-    let value = written.trim_end_matches(['\r', '\n']);
+fn value(input: &str, component: &str) -> Result<String> {
+    // A YAML block scalar ends with a line break that is not meant to be part of the value.
+    let value = input.trim_end_matches(['\r', '\n']);
     ensure!(
         !value.contains(char::is_control),
         "a flag's value must be one line of text"
     );
-    let is_special = |letter: char| letter.is_whitespace() || "\"'\\$`".contains(letter);
+    let is_special = |character: char| character.is_whitespace() || "\"'\\$`".contains(character);
     ensure!(
         component != "kubelet" || !value.contains(is_special),
-        "a space, quote, backslash or $ would not reach the kubelet through systemd; use kubelet_config"
+        "systemd cannot pass a space, quote, backslash or $ to the kubelet; use kubelet_config"
     );
     Ok(value.to_owned())
 }
@@ -135,15 +138,18 @@ fn volumes_of(kind: PodKind, items: &[Field<'_>]) -> Vec<Volume> {
         } else {
             (Some(item.clone()), false)
         };
-        let check = |written: &str| {
-            let parts = folder(written)?;
+        let check = |input: &str| {
+            let parts = folder(input)?;
             let parts = parts.split('/').filter(|part| !["", "."].contains(part));
             let path: String = parts.map(|part| format!("/{part}")).collect();
             ensure!(
                 !path.contains(':'),
-                "it is mounted at its own path, so give that alone, or {{path, writable}}"
+                "a volume is mounted at the same path as on the host, so give only that path, or {{path, writable}}"
             );
-            ensure!(!path.is_empty(), "the whole host would hide the image");
+            ensure!(
+                !path.is_empty(),
+                "mounting / would hide the container image's files; give a more specific path"
+            );
             ensure!(
                 ![kind.home.folder, TRUST_FOLDER].contains(&&*path) && !volumes.contains_key(&path),
                 "{path} is mounted already; leave it out"
@@ -163,12 +169,12 @@ fn volumes_of(kind: PodKind, items: &[Field<'_>]) -> Vec<Volume> {
     volumes.into_iter().map(volume).collect()
 }
 
-pub fn folder(written: &str) -> Result<String> {
+pub fn folder(input: &str) -> Result<String> {
     ensure!(
-        written.starts_with('/')
-            && !written.split('/').any(|part| part == "..")
-            && !written.contains(char::is_control),
+        input.starts_with('/')
+            && !input.split('/').any(|part| part == "..")
+            && !input.contains(char::is_control),
         "expected an absolute path with no .."
     );
-    Ok(written.to_owned())
+    Ok(input.to_owned())
 }

@@ -1,4 +1,4 @@
-//! The settings that reach the kubelet's config and flags.
+//! The settings that become the kubelet's config and flags.
 
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
@@ -19,12 +19,13 @@ use super::kubelet_config;
 
 const MAX_CHECKED_GATES: usize = 500;
 
-/// All but the `overrides` and `extra_args`.
+/// Reads the kubelet's settings. The caller fills in `overrides` and `extra_args`.
 pub fn read(fields: &mut Fields<'_>, service_cidr: IpNet) -> Kubelet {
-    let reserve = |written: &str| quantity::parse(written).map(|_| written.to_owned());
-    let threshold =
-        |written: &str| quantity::threshold(in_bytes(written)?, 1.0).map(|_| written.to_owned());
-    let mut cluster_dns = distinct(fields, "cluster_dns", names::address, |&address| address);
+    let reserve = |input: &str| quantity::parse(input).map(|_| input.to_owned());
+    let threshold = |input: &str| {
+        quantity::threshold(reject_milli_suffix(input)?, 1.0).map(|_| input.to_owned())
+    };
+    let mut cluster_dns = parse_distinct(fields, "cluster_dns", names::address, |&address| address);
     if cluster_dns.is_empty() {
         cluster_dns.push(names::host_in(service_cidr, 10));
     }
@@ -53,8 +54,8 @@ pub fn read(fields: &mut Fields<'_>, service_cidr: IpNet) -> Kubelet {
             .parse("system_reserved_cpu", reserve)
             .unwrap_or_else(|| "100m".into()),
         reserved_memory: fields
-            .parse("system_reserved_memory", |written| {
-                in_bytes(written).and_then(reserve)
+            .parse("system_reserved_memory", |input| {
+                reject_milli_suffix(input).and_then(reserve)
             })
             .unwrap_or_else(|| "256Mi".into()),
         overrides: Map::new(),
@@ -69,42 +70,44 @@ pub fn overrides(fields: &mut Fields<'_>) -> Map<String, Value> {
         .unwrap_or_default()
 }
 
-/// Adds what the node's role calls for, and checks the config that results.
+/// Adds the labels and taint for the node's role, then validates the resulting kubelet config.
 pub fn complete(
     fields: &mut Fields<'_>,
     settings: &mut Kubelet,
     enrolment: Enrolment,
     is_controller: bool,
 ) -> Option<()> {
-    add_role(settings, enrolment, is_controller).ok()?;
+    add_role_labels_and_taint(settings, enrolment, is_controller).ok()?;
     let source = fields.get("kubelet_config").unwrap_or(fields.whole.clone());
     source.check(kubelet::check(&settings.config(enrolment, None), None));
     Some(())
 }
 
 pub fn labels_and_taints(fields: &mut Fields<'_>) -> (Vec<Label>, Vec<Taint>) {
-    let labels = distinct(fields, "node_labels", Label::parse, |label| {
+    let labels = parse_distinct(fields, "node_labels", Label::parse, |label| {
         label.key.clone()
     });
     (
         labels,
-        distinct(fields, "node_taints", Taint::parse, |taint| {
+        parse_distinct(fields, "node_taints", Taint::parse, |taint| {
             (taint.key.clone(), taint.effect.clone())
         }),
     )
 }
 
-/// Kubernetes reads 512m as half a byte, which nobody means.
-fn in_bytes(written: &str) -> Result<&str> {
+/// Rejects the suffix `m` in a memory size. Kubernetes reads 512m as about half a byte, which is
+/// never what the user meant.
+fn reject_milli_suffix(input: &str) -> Result<&str> {
     ensure!(
-        !written.ends_with('m'),
+        !input.ends_with('m'),
         "m is a thousandth of a byte; write Mi or M"
     );
-    Ok(written)
+    Ok(input)
 }
 
-/// A list's items. An exact repeat is dropped; two that differ but share an identity are a mistake.
-fn distinct<'a, T: PartialEq, K: Hash + Eq>(
+/// Parses the list under `key`. Exact duplicates are dropped. Two different items with the same
+/// `identity` are reported as an error.
+fn parse_distinct<'a, T: PartialEq, K: Hash + Eq>(
     fields: &mut Fields<'a>,
     key: &'a str,
     parse: fn(&str) -> Result<T>,
@@ -133,8 +136,13 @@ fn feature_gate(name: &str, field: &Field<'_>) -> Option<(String, bool)> {
     Some((name.to_owned(), field.boolean()?))
 }
 
-/// Each family of clusters selects its nodes by labels of its own.
-fn add_role(kubelet: &mut Kubelet, enrolment: Enrolment, is_controller: bool) -> Result<()> {
+/// Adds the labels and taint for the node's role. Clusters that use TLS bootstrap and clusters that
+/// use an issuer select their workers by different labels.
+fn add_role_labels_and_taint(
+    kubelet: &mut Kubelet,
+    enrolment: Enrolment,
+    is_controller: bool,
+) -> Result<()> {
     let labels: &[&str] = match enrolment {
         _ if is_controller => &["node.kubernetes.io/controller=true", "role=controller"],
         Enrolment::TlsBootstrap => &["node.kubernetes.io/node"],
@@ -142,11 +150,20 @@ fn add_role(kubelet: &mut Kubelet, enrolment: Enrolment, is_controller: bool) ->
     };
     for label in labels {
         let label = Label::parse(label)?;
-        if kubelet.labels.iter().all(|own| own.key != label.key) {
+        if kubelet
+            .labels
+            .iter()
+            .all(|existing| existing.key != label.key)
+        {
             kubelet.labels.insert(0, label);
         }
     }
-    if is_controller && kubelet.taints.iter().all(|own| own.key != CONTROLLER_TAINT) {
+    if is_controller
+        && kubelet
+            .taints
+            .iter()
+            .all(|existing| existing.key != CONTROLLER_TAINT)
+    {
         kubelet
             .taints
             .push(Taint::parse(&format!("{CONTROLLER_TAINT}:NoSchedule"))?);
@@ -154,8 +171,8 @@ fn add_role(kubelet: &mut Kubelet, enrolment: Enrolment, is_controller: bool) ->
     Ok(())
 }
 
-/// A gate that would stop the kubelet is a mistake where its `version` is known, and otherwise only
-/// likely to be.
+/// Checks for feature gates that would stop the kubelet from starting. Such a gate is an error if
+/// `version` is the one that glowplug's list of gates describes, and a warning otherwise.
 pub fn check_feature_gates(fields: &mut Fields<'_>, version: Option<&str>) {
     let overrides = fields
         .get("kubelet_config")
@@ -171,14 +188,14 @@ pub fn check_feature_gates(fields: &mut Fields<'_>, version: Option<&str>) {
         .flatten()
         .filter(Field::is_map);
     let mut seen = HashSet::new();
-    // Each hint takes a search.
+    // The number of gates is limited because each "did you mean" hint needs a slow search.
     for (name, field) in maps
         .flat_map(|map| map.entries())
         .filter(|(name, _)| seen.insert(*name))
         .take(MAX_CHECKED_GATES)
     {
-        let is_on = field.node.to_json_texts().as_str().and_then(text::boolean);
-        match is_on.map(|is_on| feature_gates::check(name, is_on)) {
+        let is_enabled = field.node.to_json_texts().as_str().and_then(text::boolean);
+        match is_enabled.map(|is_enabled| feature_gates::check(name, is_enabled)) {
             Some(Err(error)) if version == Some(feature_gates::VERSION) => field.reject(error),
             Some(Err(error)) => {
                 warn!("line {}: {}: {error}", field.node.line, text::excerpt(name))

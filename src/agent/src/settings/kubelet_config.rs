@@ -1,5 +1,5 @@
-//! `kubelet_config`: each value is read as the type that the kubelet wants there, so `no` is false
-//! in one field and a word in another.
+//! Reads `kubelet_config`. Each value is parsed as the type that the kubelet expects for its field,
+//! so `no` is the boolean false in one field and a string in another.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
@@ -30,31 +30,33 @@ pub fn read(field: &Field<'_>) -> Map<String, Value> {
 pub fn feature_gate(name: &str) -> Result<()> {
     ensure!(
         name.starts_with(|first: char| first.is_ascii_uppercase())
-            && name.chars().all(|letter| letter.is_ascii_alphanumeric()),
+            && name
+                .chars()
+                .all(|character| character.is_ascii_alphanumeric()),
         "a feature gate's name is one word that starts with a capital, such as NodeSwap"
     );
     Ok(())
 }
 
-/// Nothing where a mistake was noted.
+/// Parses a value of the given `kind`. Returns `None` if an error was reported.
 fn value(field: &Field<'_>, kind: FieldKind) -> Option<Value> {
     if matches!(field.node.content, Content::Null) {
         return Some(Value::Null);
     }
     let checked = |check: &dyn Fn(&str) -> Result<f64>| {
-        field.parse(|written| check(written).map(|_| written.into()))
+        field.parse(|input| check(input).map(|_| input.into()))
     };
     match kind {
         FieldKind::Boolean => field.boolean().map(Value::from),
-        FieldKind::Integer(min, max) => field.parse(|written| {
-            let number = integer(&field.node.to_json(), written)
-                .filter(|number| (min..=max).contains(number));
+        FieldKind::Integer(min, max) => field.parse(|input| {
+            let number =
+                integer(&field.node.to_json(), input).filter(|number| (min..=max).contains(number));
             number
                 .map(Value::from)
                 .with_context(|| format!("expected a whole number from {min} to {max}"))
         }),
-        FieldKind::Number => field.parse(|written| {
-            written
+        FieldKind::Number => field.parse(|input| {
+            input
                 .parse::<f64>()
                 .ok()
                 .filter(|number| number.is_finite())
@@ -62,19 +64,19 @@ fn value(field: &Field<'_>, kind: FieldKind) -> Option<Value> {
                 .context("expected a number")
         }),
         FieldKind::Text => field.text().map(Value::from),
-        FieldKind::Choice(words) => field.parse(|written| choice(written, words)),
+        FieldKind::Choice(words) => field.parse(|input| choice(input, words)),
         FieldKind::Interval if field.node.to_json().is_u64() => Some(field.node.to_json()),
         FieldKind::Duration | FieldKind::Interval => checked(&duration::parse),
         FieldKind::Quantity => checked(&quantity::parse),
         FieldKind::Reclaim if !field.text()?.ends_with('%') => checked(&quantity::parse),
         FieldKind::Threshold | FieldKind::Reclaim => {
-            checked(&|written| quantity::threshold(written, 1.0))
+            checked(&|input| quantity::threshold(input, 1.0))
         }
-        FieldKind::Networks => field.parse(|written| {
-            written
+        FieldKind::Networks => field.parse(|input| {
+            input
                 .split_terminator(',')
                 .try_for_each(|network| names::cidr(network).map(drop))
-                .map(|()| written.into())
+                .map(|()| input.into())
         }),
         FieldKind::List(&item) => Some(
             field
@@ -86,7 +88,9 @@ fn value(field: &Field<'_>, kind: FieldKind) -> Option<Value> {
         FieldKind::Map(keys, &item) => Some(entries(field, |key, field| {
             field.check(check_key(key, keys)).and(value(field, item))
         })),
-        FieldKind::Object(known) => Some(entries(field, |key, field| member(key, field, known))),
+        FieldKind::Object(known) => {
+            Some(entries(field, |key, field| object_field(key, field, known)))
+        }
     }
 }
 
@@ -98,8 +102,13 @@ fn entries(field: &Field<'_>, read: impl Fn(&str, &Field<'_>) -> Option<Value>) 
         .collect()
 }
 
-/// A newer kubelet may know a field that this list lacks, and one that does not only ignores it.
-fn member(key: &str, field: &Field<'_>, known: &[(FieldKind, &'static str)]) -> Option<Value> {
+/// Parses one field of an object. An unknown field is only a warning, because a newer kubelet may
+/// support it and an older kubelet ignores it.
+fn object_field(
+    key: &str,
+    field: &Field<'_>,
+    known: &[(FieldKind, &'static str)],
+) -> Option<Value> {
     if let Some(&(kind, _)) = known
         .iter()
         .find(|(_, names)| names.split(' ').any(|name| name == key))
@@ -117,29 +126,30 @@ fn member(key: &str, field: &Field<'_>, known: &[(FieldKind, &'static str)]) -> 
     Some(field.node.to_json())
 }
 
-/// Terraform writes the numbers in a map as text.
-fn integer(value: &Value, written: &str) -> Option<i64> {
+/// Accepts a whole number or a string that contains one, because Terraform writes the numbers in a
+/// map as strings.
+fn integer(value: &Value, input: &str) -> Option<i64> {
     let whole = value
         .as_f64()
         .filter(|number| number.fract() == 0.0 && number.abs() < 1e15);
     value
         .as_i64()
         .or(whole.map(|number| number as i64))
-        .or(written.parse().ok())
+        .or(input.parse().ok())
 }
 
-fn choice(written: &str, words: &[&str]) -> Result<Value> {
+fn choice(input: &str, words: &[&str]) -> Result<Value> {
     let case = if words.iter().all(|word| *word == word.to_lowercase()) {
         "in lower case"
     } else {
-        "written just so"
+        "with exactly that capitalisation"
     };
     ensure!(
-        written.is_empty() || words.contains(&written),
+        input.is_empty() || words.contains(&input),
         "the kubelet knows {}, {case}",
         words.join(" and ")
     );
-    Ok(written.into())
+    Ok(input.into())
 }
 
 fn check_key(key: &str, keys: Keys) -> Result<()> {
@@ -173,14 +183,14 @@ mod tests {
     }
 
     #[test]
-    fn the_field_decides_what_a_scalar_means() {
+    fn a_scalar_is_parsed_as_the_type_of_its_field() {
         let source = "{failSwapOn: no, serializeImagePulls: Yes, featureGates: {A: off}, \
             authentication: {anonymous: {enabled: n}}, providerID: no, \
             showHiddenMetricsForVersion: 1.10, reservedSystemCPUs: 0, \
             cpuManagerPolicyOptions: {a: true, b: 0755}, registerWithTaints: [{key: 1e3, \
             value: 0755, effect: NoExecute}], maxPods: '42', syncFrequency: 0, port: \
             null, newField: 7}";
-        let meant = json!({
+        let expected = json!({
             "failSwapOn": false, "serializeImagePulls": true,
             "featureGates": {"A": false},
             "authentication": {"anonymous": {"enabled": false}},
@@ -190,12 +200,12 @@ mod tests {
             "maxPods": 42,
             "syncFrequency": "0", "port": null, "newField": 7,
         });
-        assert_eq!(parse(source).unwrap(), meant);
-        assert_eq!(parse(&yaml::render(&meant).unwrap()).unwrap(), meant);
+        assert_eq!(parse(source).unwrap(), expected);
+        assert_eq!(parse(&yaml::render(&expected).unwrap()).unwrap(), expected);
     }
 
     #[test]
-    fn a_value_that_stops_the_kubelet_is_named() {
+    fn a_value_that_would_stop_the_kubelet_is_rejected_with_its_cause() {
         for (source, cause) in [
             ("maxPods: 1.5", "maxPods: expected a whole number"),
             (

@@ -25,7 +25,8 @@ fn round_trip<T: DeserializeOwned + Serialize>(object: &Value) -> serde_json::Re
     serde_json::to_value(serde_json::from_value::<T>(object.clone())?)
 }
 
-/// The API types drop a field that they do not know, so a misspelt field does not come back.
+/// Converts the object to its API type and back. The API types drop unknown fields, so a misspelt
+/// field is missing from the result.
 fn through_api_type(object: &Value) -> serde_json::Result<Value> {
     match documents::word(&object["kind"]) {
         "ClusterRole" => round_trip::<ClusterRole>(object),

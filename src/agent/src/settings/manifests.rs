@@ -1,4 +1,4 @@
-//! `extra_manifests`.
+//! Reads `extra_manifests`.
 
 use std::path::PathBuf;
 
@@ -10,7 +10,7 @@ use glowplug_cluster::kube::manifests::documents;
 
 use super::downloads;
 
-/// Their files are numbered with three digits.
+/// The limit exists because the manifests' file names have three-digit numbers.
 const MAX_MANIFESTS: usize = 999;
 
 pub enum Manifest {
@@ -23,7 +23,7 @@ pub fn read(fields: &mut Fields<'_>) -> Vec<Manifest> {
     let items = fields.one_or_more("extra_manifests");
     if let Some(item) = items.get(MAX_MANIFESTS) {
         item.reject(format_args!(
-            "over the limit of {MAX_MANIFESTS}; one may hold many objects"
+            "over the limit of {MAX_MANIFESTS}; combine some, because one manifest can hold many objects"
         ));
         return Vec::new();
     }
@@ -32,7 +32,8 @@ pub fn read(fields: &mut Fields<'_>) -> Vec<Manifest> {
 
 fn manifest(item: &Field<'_>) -> Option<Manifest> {
     if item.node.get("kind").is_some() {
-        return item.check(yaml::render(&item.node.to_kubernetes_json()).and_then(checked));
+        return item
+            .check(yaml::render(&item.node.to_kubernetes_json()).and_then(validated_manifest));
     }
     if item.is_map() {
         let (url, hash) = item.fields(downloads::url_and_hash)?;
@@ -40,17 +41,17 @@ fn manifest(item: &Field<'_>) -> Option<Manifest> {
     }
     let text = item.text()?;
     if text.contains(": ") || text.trim().contains(['\n', '{']) {
-        return item.check(checked(text.to_owned()));
+        return item.check(validated_manifest(text.to_owned()));
     }
-    item.parse(|written| {
+    item.parse(|input| {
         ensure!(
-            web_url(written).is_err(),
+            web_url(input).is_err(),
             "a URL needs its digest; write {{url: URL, hash: sha256-HEX}}"
         );
-        Ok(Manifest::Path(written.into()))
+        Ok(Manifest::Path(input.into()))
     })
 }
 
-fn checked(text: String) -> Result<Manifest> {
+fn validated_manifest(text: String) -> Result<Manifest> {
     documents::objects(&text).map(|_| Manifest::Text(text))
 }

@@ -1,7 +1,8 @@
-//! The node's settings file, read by `NodeSettings::parse` with no effect on the machine. Its keys
-//! are the Terraform variables that users already know.
-//! A key exists because a reader here asks for it, so each reader asks for all its keys whatever
-//! the others hold.
+//! The node's settings file. `NodeSettings::parse` reads it and changes nothing on the machine. The
+//! keys are named after the Terraform variables that users already know.
+//!
+//! A key is accepted only if a reader in this module asks for it. Each reader must therefore ask
+//! for all of its keys, whatever the other keys contain.
 
 mod audit;
 pub mod controller;
@@ -49,13 +50,13 @@ use plane::Common;
 
 pub const DEFAULT_PATH: &str = "/etc/glowplug/node.yaml";
 pub const MAX_SETTINGS_BYTES: u64 = 1 << 20;
-/// The keys that every role takes.
+/// The keys that both workers and controllers accept.
 pub static SHARED_KEYS: LazyLock<Vec<&str>> = LazyLock::new(|| table::read_by(Reader::Node));
-/// The keys that only a controller takes.
+/// The keys that only controllers accept.
 pub static CONTROLLER_KEYS: LazyLock<Vec<&str>> =
     LazyLock::new(|| table::read_by(Reader::Controller));
-const NO_CA_KEY: &str = "glowplug's controllers hold no CA key to sign kubelets \
-    that bootstrap by kubeconfig; use cfssl";
+const NO_CA_KEY: &str = "glowplug's controllers hold no CA key, so they cannot sign \
+    for kubelets that bootstrap with a kubeconfig; use cfssl";
 
 pub struct NodeSettings {
     pub credentials: Credentials,
@@ -64,9 +65,10 @@ pub struct NodeSettings {
     pub networks: Networks,
     pub baseline: Baseline,
     pub downloads: Vec<Download>,
-    /// Whether the file says which programs to have. If not, an upgrade leaves them alone.
-    pub names_programs: bool,
-    /// As `digests` gives them.
+    /// Whether the file sets `kubernetes_version` or `downloads`. If it sets neither, an upgrade
+    /// keeps the installed programs.
+    pub specifies_programs: bool,
+    /// A short digest of each top-level key's value, from the function `digests`.
     pub digests: BTreeMap<String, String>,
     pub cloud: Option<Cloud>,
     pub kubelet: Kubelet,
@@ -81,13 +83,16 @@ pub enum Cloud {
 }
 
 impl NodeSettings {
-    /// The `recorded` versions apply where the file names none.
+    /// Parses a settings file. The `recorded` versions apply unless the file sets others.
     pub fn parse(bytes: &[u8], recorded: Option<&Baseline>) -> Result<Self> {
         Self::parse_on_node(bytes, recorded, &[])
     }
 
-    /// A node that already runs with its `node_ip` must go on renewing its certificates. So if
-    /// those are the `addresses_in_use`, a clash with the cluster's ranges is only a warning.
+    /// Parses the settings of a node that may already be running.
+    ///
+    /// A `node_ip` that conflicts with the cluster's ranges is normally an error. If it equals
+    /// `addresses_in_use`, the conflict is only a warning, because the running node must still be
+    /// able to renew its certificates.
     pub fn parse_on_node(
         bytes: &[u8],
         recorded: Option<&Baseline>,
@@ -116,14 +121,14 @@ impl NodeSettings {
             if let Some(field) = fields.get("node_ip") {
                 match shared.networks.check(&addresses, is_controller) {
                     Ok(()) => {}
-                    Err(clash) if addresses == addresses_in_use => warn!("{clash}"),
-                    Err(clash) => field.reject(clash),
+                    Err(conflict) if addresses == addresses_in_use => warn!("{conflict}"),
+                    Err(conflict) => field.reject(conflict),
                 }
             }
             Some(Self {
                 name,
                 addresses,
-                names_programs: ["kubernetes_version", "downloads"]
+                specifies_programs: ["kubernetes_version", "downloads"]
                     .iter()
                     .any(|key| fields.get(key).is_some()),
                 digests: digests(&tree.to_json()),
@@ -132,8 +137,8 @@ impl NodeSettings {
         }))
     }
 
-    /// The settings that a whole cluster can share. With `members`, a controller's too.
-    /// `fallback` signs what the file names no issuer for.
+    /// Reads the settings that all nodes of a cluster can share. If `members` is given, the
+    /// controller settings are read too. `fallback` is the issuer to use if the file names none.
     pub fn read_shared(
         fields: &mut Fields<'_>,
         server: Option<String>,
@@ -180,16 +185,16 @@ impl NodeSettings {
         let credentials = Credentials::read(&fields.whole, issuer, kubeconfig, server)?;
         if let (Credentials::Issuer { signer, .. }, Some(controller)) = (&credentials, &controller)
         {
-            controller.check_own_signer(fields, signer);
+            controller.check_etcd_signer_is_separate(fields, signer);
         }
         kubelet::complete(fields, &mut kubelet, credentials.enrolment(), has_members)?;
         let networks = match &controller {
-            Some(own) if has_members => Networks {
-                pods: own.plane.pod_cidrs.clone(),
+            Some(controller) if has_members => Networks {
+                pods: controller.plane.pod_cidrs.clone(),
                 services: service_cidrs,
-                knows_family: true,
+                is_family_known: true,
             },
-            _ => Networks::of_worker(fields, &service_cidrs),
+            _ => Networks::for_worker(fields, &service_cidrs),
         };
         Some(Self {
             credentials,
@@ -198,7 +203,7 @@ impl NodeSettings {
             networks,
             baseline: baseline.clone(),
             downloads,
-            names_programs: true,
+            specifies_programs: true,
             digests: BTreeMap::new(),
             cloud,
             kubelet,
@@ -215,7 +220,8 @@ impl NodeSettings {
         }
     }
 
-    /// Of a node with these settings that has this name, and is or is not one of their controllers.
+    /// Returns the facts that upgrades are checked against, for the node `name`. The controller
+    /// settings are included only if `is_controller` is true.
     pub fn facts(&self, name: &str, is_controller: bool) -> NodeFacts {
         let controller = self.controller.as_ref().filter(|_| is_controller);
         let mut fixed = vec![
@@ -232,42 +238,52 @@ impl NodeSettings {
                 ("flannel", plane.components.flannel),
                 ("cilium", plane.components.cilium),
             ];
-            let ours = networks.into_iter().find(|(_, is_on)| *is_on);
-            fixed.extend(ours.map(|(name, _)| ("networking", name.to_owned())));
+            let enabled_network = networks.into_iter().find(|(_, is_enabled)| *is_enabled);
+            fixed.extend(enabled_network.map(|(name, _)| ("networking", name.to_owned())));
         }
         NodeFacts {
             baseline: self.baseline.clone(),
-            fixed: BTreeMap::from_iter(fixed.into_iter().map(|(key, own)| (key.to_owned(), own))),
-            encryption: controller.map_or(Encryption::Off, |own| own.plane.encryption),
+            fixed: BTreeMap::from_iter(
+                fixed
+                    .into_iter()
+                    .map(|(key, value)| (key.to_owned(), value)),
+            ),
+            encryption: controller
+                .map_or(Encryption::Off, |controller| controller.plane.encryption),
         }
     }
 
-    /// Whether its controllers need `encryption.key`.
+    /// Whether controllers with these settings need the secret `encryption.key`.
     pub fn encrypts(&self) -> bool {
         self.controller
             .as_ref()
-            .is_some_and(|own| own.plane.encryption != Encryption::Off)
+            .is_some_and(|controller| controller.plane.encryption != Encryption::Off)
     }
 
-    /// Those that this node runs.
+    /// Returns the downloads that this node's role needs, or none if the file specifies no
+    /// programs.
     pub fn own_downloads(&self) -> impl Iterator<Item = &Download> {
-        let all = self.downloads.iter();
-        all.filter(|own| self.names_programs && own.is_for(self.controller.is_some()))
+        let downloads = self.downloads.iter();
+        downloads.filter(|download| {
+            self.specifies_programs && download.is_for(self.controller.is_some())
+        })
     }
 }
 
-/// The same settings, with `encrypt_secrets: read`.
-pub fn only_reading(written: &[u8]) -> Result<String> {
-    with_overrides(written, &[("encrypt_secrets", "read".into())])
+/// Returns the settings file with `encrypt_secrets` set to `read`.
+pub fn only_reading(source: &[u8]) -> Result<String> {
+    with_overrides(source, &[("encrypt_secrets", "read".into())])
 }
 
-/// The same settings with other values for these keys. A list is added to the one that is there.
-pub fn with_overrides(written: &[u8], overrides: &[(&str, Value)]) -> Result<String> {
-    let tree = yaml::parse(text::decode(written)?)?;
+/// Returns the settings file with `overrides` applied. A list is appended to the existing list,
+/// and any other value replaces the existing value.
+pub fn with_overrides(source: &[u8], overrides: &[(&str, Value)]) -> Result<String> {
+    let tree = yaml::parse(text::decode(source)?)?;
     let Value::Object(mut settings) = tree.to_json_texts() else {
-        bail!("the settings are not keys and values");
+        bail!("the settings must be a map of keys and values");
     };
-    // The kubelet tells a number from a text. glowplug reads every other value from its text.
+    // `kubelet_config` must keep its types, because the kubelet distinguishes numbers from strings.
+    // glowplug parses every other value from a string.
     if let Some(config) = tree.get("kubelet_config") {
         settings.insert("kubelet_config".into(), config.to_kubernetes_json());
     }
@@ -278,18 +294,19 @@ pub fn with_overrides(written: &[u8], overrides: &[(&str, Value)]) -> Result<Str
 pub fn add_overrides(settings: &mut Map<String, Value>, overrides: &[(&str, Value)]) {
     for (key, value) in overrides {
         let mut value = value.clone();
-        if let (Value::Array(items), Some(old)) = (&mut value, settings.get(*key)) {
-            let old = old
+        if let (Value::Array(items), Some(existing)) = (&mut value, settings.get(*key)) {
+            let existing = existing
                 .as_array()
-                .map_or(std::slice::from_ref(old), Vec::as_slice);
-            items.retain(|item| !old.contains(item));
-            items.splice(..0, old.iter().cloned());
+                .map_or(std::slice::from_ref(existing), Vec::as_slice);
+            items.retain(|item| !existing.contains(item));
+            items.splice(..0, existing.iter().cloned());
         }
         settings.insert((*key).to_owned(), value);
     }
 }
 
-/// A short one for each key's value, by which two settings files are compared from afar.
+/// Returns a short digest of each key's value, so that two settings files can be compared without
+/// sending either of them.
 pub fn digests(settings: &Value) -> BTreeMap<String, String> {
     let entries = settings.as_object().into_iter().flatten();
     entries
@@ -311,13 +328,14 @@ fn cloud(fields: &mut Fields<'_>) -> Option<Cloud> {
     })
 }
 
-/// Holds the name in settings that `render` hands out to the rule that the node will.
+/// Checks `node_name` in the settings that `render` generates, by the same rule that the node will
+/// apply later.
 pub fn check_name(settings: &Value) -> Result<()> {
-    let written = settings["node_labels"].as_array().map_or(
+    let label_values = settings["node_labels"].as_array().map_or(
         std::slice::from_ref(&settings["node_labels"]),
         Vec::as_slice,
     );
-    let labels: Vec<_> = written
+    let labels: Vec<_> = label_values
         .iter()
         .filter_map(|label| Label::parse(label.as_str()?).ok())
         .collect();
@@ -336,7 +354,7 @@ mod tests {
     }
 
     #[test]
-    fn the_readers_ask_for_exactly_the_keys_that_the_table_gives_them() {
+    fn the_readers_ask_for_exactly_the_keys_in_the_settings_table() {
         assert_eq!(table::choices("defaults"), Defaults::names());
         assert_eq!(keys_asked_for(None), *SHARED_KEYS);
         let mut asked = Fields::asked_by(|fields| drop(controller::members(fields)));
@@ -345,7 +363,7 @@ mod tests {
         assert_eq!(asked, *CONTROLLER_KEYS);
     }
 
-    /// Another order would change the config of every machine at the next `render`.
+    /// Reordering the keys would change every machine's config at the next `render`.
     #[test]
     fn released_keys_keep_their_order_and_their_role() {
         let shared = "master_address cfssl kubeconfig cloud_provider service_cidr cluster_dns \
@@ -363,9 +381,9 @@ mod tests {
         }
     }
 
-    fn parse(more: &str) -> Result<NodeSettings> {
+    fn parse(extra_settings: &str) -> Result<NodeSettings> {
         let start = "master_address: k8s.example.com\ncfssl: {servers: [ca]}\n";
-        NodeSettings::parse(format!("{start}{more}").as_bytes(), None)
+        NodeSettings::parse(format!("{start}{extra_settings}").as_bytes(), None)
     }
 
     #[test]
@@ -382,38 +400,45 @@ mod tests {
     }
 
     #[test]
-    fn etcd_gets_a_signer_of_its_own_unless_sharing_is_asked_for() {
-        let controller = |more: &str| {
+    fn etcd_needs_a_separate_signer_unless_etcd_shares_ca_is_set() {
+        let controller = |extra_settings: &str| {
             let members = "controllers: [{name: c1, domain: c1.example.com}]";
-            let settings = parse(&format!("role: controller\n{members}\n{more}"));
+            let settings = parse(&format!("role: controller\n{members}\n{extra_settings}"));
             settings
                 .map(|settings| settings.role())
                 .map_err(|error| error.to_string())
         };
-        for (more, cause) in [
+        for (extra_settings, cause) in [
             ("", "etcd_cfssl is missing"),
             (
                 "etcd_cfssl: {servers: ['http://ca:8888']}",
-                "line 5: etcd_cfssl: this is cfssl's own",
+                "line 5: etcd_cfssl: this is the same server as in cfssl",
             ),
         ] {
-            assert!(controller(more).unwrap_err().contains(cause), "{more}");
+            assert!(
+                controller(extra_settings).unwrap_err().contains(cause),
+                "{extra_settings}"
+            );
         }
-        for more in [
+        for extra_settings in [
             "etcd_shares_ca: true",
             "etcd_cfssl: {servers: ['ca:8889']}",
             "etcd_cfssl: {servers: [ca], label: etcd}",
         ] {
-            assert_eq!(controller(more), Ok("controller"), "{more}");
+            assert_eq!(
+                controller(extra_settings),
+                Ok("controller"),
+                "{extra_settings}"
+            );
         }
     }
 
     #[test]
     fn an_override_leaves_every_other_value_as_it_was() {
-        let written =
+        let source =
             "cfssl: {auth_key: 00112233}\nkubelet_config: {a: 7, b: '7'}\nformer_api_names: a\n";
         let overrides = [("former_api_names", serde_json::json!(["a", "b"]))];
-        let result = with_overrides(written.as_bytes(), &overrides).unwrap();
+        let result = with_overrides(source.as_bytes(), &overrides).unwrap();
         assert_eq!(
             yaml::parse(&result).unwrap().to_json().to_string(),
             r#"{"cfssl":{"auth_key":"00112233"},"kubelet_config":{"a":7,"b":"7"},"former_api_names":["a","b"]}"#
@@ -421,7 +446,7 @@ mod tests {
     }
 
     #[test]
-    fn a_worker_leaves_a_controllers_keys_unread() {
+    fn a_worker_ignores_controller_keys() {
         let settings = parse("pod_cidr: nonsense\nservice_cidr: 10.9.0.0/16").unwrap();
         assert_eq!(settings.role(), "worker");
         assert_eq!(settings.kubelet.cluster_dns, [IpAddr::from([10, 9, 0, 10])]);

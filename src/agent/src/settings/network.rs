@@ -1,4 +1,5 @@
-//! The cluster's networks and a node's addresses, each with one value for an address family.
+//! The cluster's networks and a node's addresses. Each setting holds at most one IPv4 value and one
+//! IPv6 value.
 
 use std::net::IpAddr;
 
@@ -11,15 +12,15 @@ use glowplug_cluster::kube::names;
 const DEFAULT_POD_CIDR: &str = "10.2.0.0/16";
 const DEFAULT_SERVICE_CIDR: &str = "10.3.0.0/16";
 
-/// A list, or values with commas between them. Nothing where a mistake was noted.
-fn by_family<T>(
+/// Parses a list or a comma-separated string, with at most one value for each address family.
+/// Returns `None` if the list is empty or an error was reported.
+fn parse_per_family<T>(
     field: &Field<'_>,
     parse: fn(&str) -> Result<T>,
     address: fn(&T) -> IpAddr,
 ) -> Option<Vec<T>> {
-    let split = |written: &str| -> Result<Vec<T>> {
-        written.split(',').map(str::trim).map(parse).collect()
-    };
+    let split =
+        |input: &str| -> Result<Vec<T>> { input.split(',').map(str::trim).map(parse).collect() };
     let items = field.one_or_more();
     let items: Vec<_> = items.iter().map(|item| item.parse(split)).collect();
     let values = items.into_iter().collect::<Option<Vec<_>>>()?;
@@ -27,7 +28,7 @@ fn by_family<T>(
     match &values[..] {
         [] => None,
         [_] => Some(values),
-        [one, other] if address(one).is_ipv4() != address(other).is_ipv4() => Some(values),
+        [first, second] if address(first).is_ipv4() != address(second).is_ipv4() => Some(values),
         _ => {
             field.reject("give one value, or one for IPv4 and one for IPv6");
             None
@@ -38,32 +39,32 @@ fn by_family<T>(
 pub fn addresses(fields: &mut Fields<'_>) -> Vec<IpAddr> {
     fields
         .get("node_ip")
-        .and_then(|field| by_family(&field, names::node_address, |&own| own))
+        .and_then(|field| parse_per_family(&field, names::node_address, |&address| address))
         .unwrap_or_default()
 }
 
-/// Never empty.
+/// Returns `service_cidr` or its default. The result is never empty.
 pub fn service_cidrs(fields: &mut Fields<'_>) -> Vec<IpNet> {
     fields
         .get("service_cidr")
-        .and_then(|field| by_family(&field, names::cidr, IpNet::addr))
+        .and_then(|field| parse_per_family(&field, names::cidr, IpNet::addr))
         .unwrap_or_else(|| Vec::from_iter(names::cidr(DEFAULT_SERVICE_CIDR)))
 }
 
 pub fn pod_cidrs(
     fields: &mut Fields<'_>,
-    given: Option<Field<'_>>,
+    pod_cidr_field: Option<Field<'_>>,
     services: &[IpNet],
     has_flannel: bool,
 ) -> Option<Vec<IpNet>> {
-    let pods = match &given {
+    let pods = match &pod_cidr_field {
         Some(field) if field.node.to_json() != serde_json::json!([]) => {
-            by_family(field, names::cidr, IpNet::addr)?
+            parse_per_family(field, names::cidr, IpNet::addr)?
         }
         _ => Vec::from_iter(names::cidr(DEFAULT_POD_CIDR)),
     };
     let checked = check_pods(&pods, services, has_flannel).map(|()| pods);
-    match given {
+    match pod_cidr_field {
         Some(field) => field.check(checked),
         None => fields
             .get("service_cidr")
@@ -76,7 +77,7 @@ fn check_pods(pods: &[IpNet], services: &[IpNet], has_flannel: bool) -> Result<(
     let is_ipv4 = |cidr: &IpNet| cidr.addr().is_ipv4();
     ensure!(
         pods.iter().map(is_ipv4).eq(services.iter().map(is_ipv4)),
-        "pod_cidr {} and service_cidr {} are of different families; give both the same ones, in the same order",
+        "pod_cidr {} and service_cidr {} are of different families; give both the same address families, in the same order",
         names::joined(pods),
         names::joined(services)
     );
@@ -94,23 +95,25 @@ fn check_pods(pods: &[IpNet], services: &[IpNet], has_flannel: bool) -> Result<(
     }
     ensure!(
         !has_flannel || pods.iter().any(is_ipv4),
-        "flannel is set up for IPv4, alone or beside IPv6; set networking to cilium or none"
+        "flannel is set up for IPv4 or dual-stack, not for IPv6 alone; set networking to cilium or none"
     );
     Ok(())
 }
 
-/// What a node's addresses must keep clear of, as far as its settings tell.
+/// The cluster's ranges that a node's addresses must stay out of, as far as the node's settings
+/// reveal them.
 pub struct Networks {
     pub pods: Vec<IpNet>,
     pub services: Vec<IpNet>,
-    /// False where `services` is only the default that a worker assumes.
-    pub knows_family: bool,
+    /// Whether the cluster's address family is known. It is false if `services` is only the default
+    /// that a worker assumes.
+    pub is_family_known: bool,
 }
 
 impl Networks {
-    pub(super) fn of_worker(fields: &mut Fields<'_>, services: &[IpNet]) -> Self {
-        let knows_family = fields.get("service_cidr").is_some();
-        let is_in_use = knows_family || fields.get("cluster_dns").is_none();
+    pub(super) fn for_worker(fields: &mut Fields<'_>, services: &[IpNet]) -> Self {
+        let is_family_known = fields.get("service_cidr").is_some();
+        let is_in_use = is_family_known || fields.get("cluster_dns").is_none();
         Self {
             pods: Vec::new(),
             services: if is_in_use {
@@ -118,32 +121,34 @@ impl Networks {
             } else {
                 Vec::new()
             },
-            knows_family,
+            is_family_known,
         }
     }
 
-    /// Refuses addresses that lie in a range of the cluster, or that are of the wrong family.
+    /// Rejects addresses that are inside one of the cluster's ranges, or in the wrong address
+    /// family.
     pub fn check(&self, addresses: &[IpAddr], is_controller: bool) -> Result<()> {
         for (key, cidrs) in [("pod_cidr", &self.pods), ("service_cidr", &self.services)] {
-            for (cidr, own) in cidrs
+            for (cidr, address) in cidrs
                 .iter()
-                .flat_map(|cidr| addresses.iter().map(move |own| (cidr, own)))
+                .flat_map(|cidr| addresses.iter().map(move |address| (cidr, address)))
             {
                 ensure!(
-                    !cidr.contains(own),
-                    "{key} {cidr} overlaps the node's address, {own}; choose a range that no machine uses"
+                    !cidr.contains(address),
+                    "{key} {cidr} overlaps the node's address, {address}; choose a range that no machine uses"
                 );
             }
         }
-        // The API server advertises the first, and stops unless that is of the Services' family.
+        // The API server advertises the first address, and exits unless that address is in the same
+        // family as the Service range.
         let usable = &addresses[..addresses.len().min(if is_controller { 1 } else { 2 })];
-        if let (Some(cidr), Some(own)) = (self.services.first(), usable.first()) {
+        if let (Some(cidr), Some(address)) = (self.services.first(), usable.first()) {
             ensure!(
-                !self.knows_family
+                !self.is_family_known
                     || usable
                         .iter()
-                        .any(|own| own.is_ipv4() == cidr.addr().is_ipv4()),
-                "service_cidr {cidr} and the node's address, {own}, are of different families; start node_ip with one of the same"
+                        .any(|address| address.is_ipv4() == cidr.addr().is_ipv4()),
+                "service_cidr {cidr} and the node's address, {address}, are of different families; put an address of service_cidr's family first in node_ip"
             );
         }
         Ok(())

@@ -19,7 +19,7 @@ use glowplug_cluster::settings::choices;
 
 use super::{audit, extras, network};
 
-/// What the control plane takes from the settings that every node has.
+/// The settings that every node has and that the control plane also depends on.
 pub struct Common<'a> {
     pub server: Option<&'a str>,
     pub service_cidrs: &'a [IpNet],
@@ -37,10 +37,10 @@ pub fn hosts(fields: &mut Fields<'_>, key: &'static str) -> Vec<String> {
         .collect()
 }
 
-/// The names by which the API is reached from outside, and the port.
+/// Returns the host names and the port that clients outside the cluster use to reach the API.
 fn external_api(fields: &mut Fields<'_>, server: Option<&str>) -> (Vec<String>, u16) {
     let mut api_servers = hosts(fields, "api_servers");
-    // The certificate needs the name that kubelets use, too.
+    // The API server's certificate must also include the name that kubelets connect to.
     let (host, port) = server.and_then(names::host_and_port).unzip();
     let default_port = port
         .filter(|_| {
@@ -50,8 +50,8 @@ fn external_api(fields: &mut Fields<'_>, server: Option<&str>) -> (Vec<String>, 
         })
         .unwrap_or(API_PORT);
     api_servers.extend(host.filter(|host| !api_servers.contains(host)));
-    let port = fields.parse("external_apiserver_port", |written| {
-        let port = written.parse().ok().filter(|&port| port > 0);
+    let port = fields.parse("external_apiserver_port", |input| {
+        let port = input.parse().ok().filter(|&port| port > 0);
         port.context("expected a port from 1 to 65535")
     });
     (api_servers, port.unwrap_or(default_port))
@@ -101,7 +101,8 @@ pub fn read(
     (!plane.api_servers.is_empty()).then_some(plane)
 }
 
-/// An empty list differs from an absent key: it drops what the controller remembers.
+/// Reads a list of former values that must stay valid. If the key is absent, the controller uses
+/// the values that it remembers. An empty list drops those values.
 fn overlap(
     fields: &mut Fields<'_>,
     key: &'static str,
@@ -114,11 +115,11 @@ fn overlap(
     Overlap::Listed(items.iter().filter_map(|item| item.parse(parse)).collect())
 }
 
-fn encryption(written: &str) -> Result<Encryption> {
-    match text::boolean(written) {
+fn encryption(input: &str) -> Result<Encryption> {
+    match text::boolean(input) {
         Some(true) => Ok(Encryption::On),
         Some(false) => Ok(Encryption::Off),
-        None if written.eq_ignore_ascii_case("read") => Ok(Encryption::Read),
+        None if input.eq_ignore_ascii_case("read") => Ok(Encryption::Read),
         None => bail!("expected true, false or read"),
     }
 }
@@ -126,7 +127,7 @@ fn encryption(written: &str) -> Result<Encryption> {
 fn components(fields: &mut Fields<'_>) -> Components {
     let networking = fields.choice("networking", choices("networking"));
     let networking = networking.unwrap_or("flannel");
-    let is_on = |field: Option<Field<'_>>| {
+    let is_enabled = |field: Option<Field<'_>>| {
         let switch = match field {
             Some(field) if field.is_map() => field.fields(|fields| fields.get("enable")),
             other => other,
@@ -136,48 +137,50 @@ fn components(fields: &mut Fields<'_>) -> Components {
     let switches = fields.get("components").map(|field| {
         field.fields(|fields| {
             ["enable", "coredns", "kube_proxy", "flannel", "cilium"]
-                .map(|key| is_on(fields.get(key)))
+                .map(|key| is_enabled(fields.get(key)))
         })
     });
-    let [any, coredns, kube_proxy, flannel, cilium] = switches.unwrap_or([true; 5]);
+    let [are_components_enabled, coredns, kube_proxy, flannel, cilium] =
+        switches.unwrap_or([true; 5]);
     Components {
-        coredns: any && coredns,
-        kube_proxy: any && kube_proxy && networking != "cilium",
-        flannel: any && flannel && networking == "flannel",
-        cilium: any && cilium && networking == "cilium",
+        coredns: are_components_enabled && coredns,
+        kube_proxy: are_components_enabled && kube_proxy && networking != "cilium",
+        flannel: are_components_enabled && flannel && networking == "flannel",
+        cilium: are_components_enabled && cilium && networking == "cilium",
     }
 }
 
-/// An address outside the Services' range is somebody else's, such as a cache's on each node.
+/// Returns the addresses of the DNS Service. A `cluster_dns` address outside the Service range is
+/// skipped, because it belongs to something else, such as a DNS cache on each node.
 fn dns_addresses(fields: &mut Fields<'_>, common: &Common<'_>) -> Vec<IpAddr> {
     let mut addresses = Vec::new();
     for &cidr in common.service_cidrs {
-        let mut given = common.kubelet.cluster_dns.iter().copied();
-        let given = given.find(|own| cidr.contains(own));
-        let is_taken = [0, 1]
+        let mut cluster_dns = common.kubelet.cluster_dns.iter().copied();
+        let configured = cluster_dns.find(|address| cidr.contains(address));
+        let is_reserved = [0, 1]
             .iter()
-            .any(|&own| given == Some(names::host_in(cidr, own)));
-        if let Some(field) = fields.get("cluster_dns").filter(|_| is_taken) {
+            .any(|&index| configured == Some(names::host_in(cidr, index)));
+        if let Some(field) = fields.get("cluster_dns").filter(|_| is_reserved) {
             field.reject(format_args!(
-                "the first two addresses of {cidr} are the network's and the API's; choose another"
+                "the first two addresses of {cidr} are reserved for the network and the API's Service; choose another"
             ));
         }
-        addresses.extend(given.or(addresses.is_empty().then(|| names::host_in(cidr, 10))));
+        addresses.extend(configured.or(addresses.is_empty().then(|| names::host_in(cidr, 10))));
     }
     addresses
 }
 
 fn images(field: Option<Field<'_>>, baseline: &Baseline) -> BTreeMap<&'static str, String> {
     let mut images = baseline.images();
-    let reference = |written: &str| {
+    let reference = |input: &str| {
         ensure!(
-            written
+            input
                 .chars()
-                .all(|letter| letter.is_ascii_alphanumeric() || "._-/:@".contains(letter)),
-            "{:?} is not an image's name",
-            text::excerpt(written)
+                .all(|character| character.is_ascii_alphanumeric() || "._-/:@".contains(character)),
+            "{:?} is not a valid image name",
+            text::excerpt(input)
         );
-        Ok(written.to_owned())
+        Ok(input.to_owned())
     };
     let hyperkube = |_: &str| -> Result<()> {
         bail!(

@@ -1,4 +1,4 @@
-//! `defaults` and `kubernetes_version`.
+//! Reads `defaults` and `kubernetes_version`.
 
 use anyhow::{Result, ensure};
 
@@ -6,14 +6,16 @@ use glowplug_base::yaml::Fields;
 use glowplug_cluster::kube::defaults::{Baseline, Defaults};
 use glowplug_cluster::kube::version::Version;
 
-/// What the settings name, or else what is `recorded`, or else the `usual` edition.
-pub fn read(fields: &mut Fields<'_>, recorded: Option<&Baseline>, usual: Defaults) -> Baseline {
+/// Reads both settings. Each one comes from the file if it is set there, otherwise from `recorded`,
+/// and otherwise from the `fallback` edition of the defaults.
+pub fn read(fields: &mut Fields<'_>, recorded: Option<&Baseline>, fallback: Defaults) -> Baseline {
     let defaults = fields
         .choice("defaults", &Defaults::names())
         .and_then(Defaults::named)
-        .or(recorded.map(|own| own.defaults))
-        .unwrap_or(usual);
-    // Newer defaults bring no newer Kubernetes, which may be more than one step away.
+        .or(recorded.map(|baseline| baseline.defaults))
+        .unwrap_or(fallback);
+    // Changing `defaults` does not change a recorded Kubernetes version, because the new edition's
+    // version may be more than one upgrade step away.
     let implied = recorded.cloned().unwrap_or(defaults.baseline());
     Baseline {
         defaults,
@@ -23,12 +25,13 @@ pub fn read(fields: &mut Fields<'_>, recorded: Option<&Baseline>, usual: Default
     }
 }
 
-pub fn version(written: &str) -> Result<String> {
-    written.parse::<Version>()?;
-    let is_plain = |letter: char| letter.is_ascii_alphanumeric() || ".-".contains(letter);
+pub fn version(input: &str) -> Result<String> {
+    input.parse::<Version>()?;
+    let is_allowed =
+        |character: char| character.is_ascii_alphanumeric() || ".-".contains(character);
     ensure!(
-        written.chars().all(is_plain),
-        "expected a whole version that can be an image's tag"
+        input.chars().all(is_allowed),
+        "expected a full version that is valid as an image tag"
     );
-    Ok(format!("v{}", written.trim_start_matches(['v', 'V'])))
+    Ok(format!("v{}", input.trim_start_matches(['v', 'V'])))
 }

@@ -1,5 +1,8 @@
-//! systemd's calendar events: `[WEEKDAYS] [[YEAR-]MONTH-DAY] [HOUR:MINUTE[:SECOND]] [ZONE]`.
-//! A timer with one that systemd refuses never runs, and so nothing would be renewed.
+//! Validates systemd calendar events: `[WEEKDAYS] [[YEAR-]MONTH-DAY] [HOUR:MINUTE[:SECOND]]
+//! [ZONE]`.
+//!
+//! If systemd rejects the renewal timer's event, the timer never runs and no certificate is
+//! renewed.
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -19,12 +22,12 @@ const WEEKDAYS: [&str; 7] = [
     "saturday",
     "sunday",
 ];
-/// The machine that checks an event need not be the one that runs it, so its own zones do not
-/// count.
+/// The list of time zones is built in, because the machine that validates an event may not be the
+/// machine that runs it.
 const TIME_ZONES: &str = include_str!("time_zones.txt");
 const MAX_ITEMS: usize = 241;
 const MICROSECONDS: i64 = 1_000_000;
-/// The end of 2199.
+/// The Unix time of the last second of 2199.
 const LAST_TIMESTAMP: u64 = 7_258_118_399;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -35,12 +38,12 @@ enum Part {
     DayFromEnd,
     Hour,
     Minute,
-    /// In microseconds.
+    /// Seconds are counted in microseconds, because they may have a fraction.
     Second,
 }
 
 impl Part {
-    fn rule(self) -> (RangeInclusive<i64>, &'static str) {
+    fn allowed_range(self) -> (RangeInclusive<i64>, &'static str) {
         match self {
             Self::Year => (1970..=2199, "years from 1970 to 2199"),
             Self::Month => (1..=12, "months from 1 to 12"),
@@ -53,17 +56,17 @@ impl Part {
     }
 }
 
-pub fn event(written: &str) -> Result<String> {
-    check(written)
+pub fn event(input: &str) -> Result<String> {
+    check(input)
         .context("expected a systemd calendar event, such as *-*-* 05:45:00")
-        .map(|()| written.to_owned())
+        .map(|()| input.to_owned())
 }
 
-fn check(written: &str) -> Result<()> {
-    let event = written
+fn check(input: &str) -> Result<()> {
+    let event = input
         .rsplit_once(' ')
         .filter(|(_, zone)| is_time_zone(zone))
-        .map_or(written, |(event, _)| event);
+        .map_or(input, |(event, _)| event);
     if SHORTHANDS
         .split(' ')
         .any(|word| word.eq_ignore_ascii_case(event))
@@ -75,31 +78,34 @@ fn check(written: &str) -> Result<()> {
     if let Some(word) =
         words.next_if(|word| word.starts_with(|first: char| first.is_ascii_alphabetic()))
     {
-        weekdays(word).with_context(|| {
+        check_weekdays(word).with_context(|| {
             format!(
-                "{:?} is no list of weekdays, such as Mon..Fri,Sun",
+                "{:?} is not a list of weekdays, such as Mon..Fri,Sun",
                 excerpt(word)
             )
         })?;
     }
     if let Some(word) = words.next_if(|word| word.starts_with('@')) {
-        let is_sound = word[1..]
+        let is_valid = word[1..]
             .parse()
             .is_ok_and(|seconds: u64| seconds <= LAST_TIMESTAMP);
         ensure!(
-            is_sound && event.ends_with(word) && words.peek().is_none(),
-            "@ takes a Unix time and nothing more"
+            is_valid && event.ends_with(word) && words.peek().is_none(),
+            "@ must be followed by a Unix time and nothing else"
         );
     }
     words
         .next_if(|word| !word.contains(':'))
-        .map_or(Ok(()), date)?;
+        .map_or(Ok(()), check_date)?;
     if let Some(word) = words.next() {
-        time(word)?;
+        check_time(word)?;
         ensure!(!event.ends_with(' '), "only one space may follow the time");
     }
     words.next().map_or(Ok(()), |word| {
-        bail!("{:?} is no time zone, such as Europe/Berlin", excerpt(word))
+        bail!(
+            "{:?} is not a time zone, such as Europe/Berlin",
+            excerpt(word)
+        )
     })
 }
 
@@ -116,7 +122,7 @@ fn is_time_zone(name: &str) -> bool {
         })
 }
 
-fn weekdays(list: &str) -> Option<()> {
+fn check_weekdays(list: &str) -> Option<()> {
     let day = |name: &str| {
         WEEKDAYS
             .iter()
@@ -134,16 +140,16 @@ fn weekdays(list: &str) -> Option<()> {
         })
 }
 
-fn date(word: &str) -> Result<()> {
+fn check_date(word: &str) -> Result<()> {
     let split = word
         .rfind(['-', '~'])
         .with_context(|| format!("{:?} is neither a date nor a time", excerpt(word)))?;
     let (year, month) = word[..split]
         .split_once('-')
         .unwrap_or(("*", &word[..split]));
-    values(year, Part::Year)?;
-    values(month, Part::Month)?;
-    values(
+    check_values(year, Part::Year)?;
+    check_values(month, Part::Month)?;
+    check_values(
         &word[split + 1..],
         if word[split..].starts_with('~') {
             Part::DayFromEnd
@@ -153,7 +159,7 @@ fn date(word: &str) -> Result<()> {
     )
 }
 
-fn time(word: &str) -> Result<()> {
+fn check_time(word: &str) -> Result<()> {
     ensure!(
         word.contains(':'),
         "{:?} is neither a time nor a time zone",
@@ -161,14 +167,15 @@ fn time(word: &str) -> Result<()> {
     );
     word.splitn(3, ':')
         .zip([Part::Hour, Part::Minute, Part::Second])
-        .try_for_each(|(list, part)| values(list, part))
+        .try_for_each(|(list, part)| check_values(list, part))
 }
 
-/// `*`, or a list of `FIRST[..LAST][/STEP]`.
-fn values(list: &str, part: Part) -> Result<()> {
-    let (range, meaning) = part.rule();
-    let fits = |(index, &(first, last, step)): (usize, &(i64, Option<i64>, i64))| {
-        // Counting from the month's end, systemd allows three days fewer for each further item.
+/// Checks one part of a date or time, which is `*` or a list of `FIRST[..LAST][/STEP]`.
+fn check_values(list: &str, part: Part) -> Result<()> {
+    let (range, description) = part.allowed_range();
+    let is_in_range = |(index, &(first, last, step)): (usize, &(i64, Option<i64>, i64))| {
+        // When days are counted from the end of the month, systemd lowers the maximum by three days
+        // for each further item.
         let range = *range.start()
             ..=range.end()
                 - if part == Part::DayFromEnd {
@@ -176,38 +183,39 @@ fn values(list: &str, part: Part) -> Result<()> {
                 } else {
                     0
                 };
-        let second = if part == Part::DayFromEnd && last.is_none() {
+        let next_value = if part == Part::DayFromEnd && last.is_none() {
             first - step
         } else {
             first + step
         };
         range.contains(&first)
-            && range.contains(&second)
+            && range.contains(&next_value)
             && last.is_none_or(|last| range.contains(&last) && first <= last)
     };
-    let items: Option<BTreeSet<_>> = list.split(',').map(|written| item(written, part)).collect();
+    let items: Option<BTreeSet<_>> = list.split(',').map(|input| item(input, part)).collect();
     ensure!(
         list == "*"
             || (list.split(',').count() <= MAX_ITEMS
-                && items.is_some_and(|items| items.iter().enumerate().all(fits))),
-        "{:?} is not *, or a list of {meaning}",
+                && items.is_some_and(|items| items.iter().enumerate().all(is_in_range))),
+        "{:?} is not *, or a list of {description}",
         excerpt(list)
     );
     Ok(())
 }
 
-/// The first value, the last that a range reaches, and the step, which is 0 for a single value.
-fn item(written: &str, part: Part) -> Option<(i64, Option<i64>, i64)> {
-    let value = |written: &str| {
-        number(written, part).map(|value| match (part, value) {
+/// Parses `FIRST[..LAST][/STEP]`. Returns the first value, the last value that a range reaches, and
+/// the step. The step is 0 for a single value.
+fn item(input: &str, part: Part) -> Option<(i64, Option<i64>, i64)> {
+    let value = |input: &str| {
+        number(input, part).map(|value| match (part, value) {
             (Part::Year, 0..70) => value + 2000,
             (Part::Year, 70..100) => value + 1900,
             _ => value,
         })
     };
-    let (range, step) = match written.split_once('/') {
+    let (range, step) = match input.split_once('/') {
         Some((range, step)) => (range, Some(number(step, part).filter(|&step| step > 0)?)),
-        None => (written, None),
+        None => (input, None),
     };
     let Some((first, last)) = range.split_once("..") else {
         return Some((value(range)?, None, step.unwrap_or(0)));
@@ -229,14 +237,14 @@ fn item(written: &str, part: Part) -> Option<(i64, Option<i64>, i64)> {
     })
 }
 
-fn number(written: &str, part: Part) -> Option<i64> {
+fn number(input: &str, part: Part) -> Option<i64> {
     let is_digits =
         |digits: &str| !digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit());
     let pieces = if part == Part::Second { 2 } else { 1 };
-    let value: f64 = written
+    let value: f64 = input
         .splitn(pieces, '.')
         .all(is_digits)
-        .then(|| written.parse().ok())??;
+        .then(|| input.parse().ok())??;
     let value = if part == Part::Second {
         (value * MICROSECONDS as f64).round()
     } else {
@@ -250,17 +258,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn events_are_held_to_systemds_grammar() {
-        for good in [
+    fn events_must_follow_systemds_grammar() {
+        for valid in [
             "monthly",
             "Daily UTC",
             "Mon..Fri,sun 5:45",
             "*-*~1 0/6:00:00.5 America/Argentina/Salta",
             "*:0/15",
         ] {
-            assert!(event(good).is_ok(), "{good}");
+            assert!(event(valid).is_ok(), "{valid}");
         }
-        for bad in [
+        for invalid in [
             "daily at 05:45",
             "Monday 5:45 AM",
             "24:00",
@@ -272,7 +280,7 @@ mod tests {
             "Fri..Mon",
             "0 5 * * *",
         ] {
-            assert!(event(bad).is_err(), "{bad}");
+            assert!(event(invalid).is_err(), "{invalid}");
         }
     }
 }

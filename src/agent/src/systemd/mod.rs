@@ -1,6 +1,7 @@
-//! What glowplug knows of systemd: the texts of its `units`, `calendar` expressions, and
-//! `systemctl`. Each file is an entry point.
-//! Only `systemctl` touches the machine, and nothing here decides which unit is to be restarted.
+//! glowplug's interface to systemd: `units` holds the unit files, `calendar` validates calendar
+//! events, and `systemctl` controls services. Each module is used directly.
+//!
+//! Only `systemctl` changes the machine. The callers decide which units to restart.
 
 pub mod calendar;
 pub mod systemctl;

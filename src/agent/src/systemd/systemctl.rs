@@ -1,4 +1,4 @@
-//! Asks the running systemd to reload and to restart units.
+//! Runs `systemctl` to reload systemd and to start, stop and restart units.
 
 use std::path::Path;
 use std::process::Command;
@@ -8,31 +8,31 @@ use anyhow::Result;
 
 use glowplug_base::sys::process;
 
-const DEADLINE: Duration = Duration::from_secs(90);
+const TIMEOUT: Duration = Duration::from_secs(90);
 
 /// What to do with a unit. Only `Stop` waits for the result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
-    /// A unit that runs is left alone.
+    /// Starts the unit, unless it is already running.
     Start,
-    /// A unit that has stopped is started.
+    /// Restarts the unit, or starts it if it is stopped.
     Restart,
-    /// A unit that has stopped stays so.
+    /// Restarts the unit only if it is running.
     RestartIfActive,
     Stop,
 }
 
 /// A machine's service manager.
 pub trait Services {
-    /// Whether the machine was booted with it.
+    /// Whether the machine was booted with this service manager.
     fn is_running(&self) -> bool;
 
-    /// Has it read the units' files again.
+    /// Reloads the unit files, as `systemctl daemon-reload` does.
     fn reload(&self) -> Result<()>;
 
     fn is_active(&self, unit: &str) -> bool;
 
-    /// Whether a start, stop or restart of the unit is yet to finish.
+    /// Whether a start, stop or restart of the unit is still pending.
     fn has_job(&self, unit: &str) -> bool;
 
     fn control(&self, action: Action, unit: &str) -> Result<()>;
@@ -76,5 +76,5 @@ impl Services for Systemctl {
 }
 
 fn run(arguments: &[&str]) -> Result<String> {
-    process::run(Command::new("systemctl").args(arguments), b"", DEADLINE)
+    process::run(Command::new("systemctl").args(arguments), b"", TIMEOUT)
 }

@@ -1,4 +1,5 @@
-//! The systemd units in `systemd/`, and what the settings change in them.
+//! The unit files from the repository's `systemd/` folder, and the changes that settings make to
+//! them.
 
 use sha2::{Digest, Sha256};
 
@@ -27,8 +28,8 @@ macro_rules! unit {
     };
 }
 
-/// The digest and name of every text that an install has ever written for a unit. Lines are only
-/// added, since a machine may have been installed by any release.
+/// The digest and name of every version of a unit file that an install has ever written. Never
+/// remove a line, because a machine may have been installed by any release.
 const RELEASED_DIGESTS: &str = include_str!("released_units.txt");
 
 pub const FOLDER: &str = "/etc/systemd/system";
@@ -36,7 +37,7 @@ pub const BINARY_LINK: &str = "/opt/bin/glowplug";
 pub const KUBELET: Unit = unit!("kubelet.service");
 pub const RENEWAL: Unit = unit!("glowplug-renew.service");
 pub const RENEWAL_TIMER: Unit = unit!("glowplug-renew.timer");
-/// What every node runs, apart from the kubelet.
+/// The units that every node runs, apart from the kubelet.
 pub const NODE: [Unit; 4] = [
     unit!("glowplug-node.service"),
     RENEWAL,
@@ -55,7 +56,7 @@ pub const ETCD_PROMOTE: Unit = unit!("glowplug-etcd-promote.service");
 pub const ETCD_BACKUP: Unit = unit!("glowplug-etcd-backup.service");
 pub const ETCD_BACKUP_TIMER: Unit = unit!("glowplug-etcd-backup.timer");
 
-/// Its text, with this many snapshots to keep.
+/// Returns the etcd backup unit's text, set to keep `count` snapshots.
 pub fn etcd_backup(count: u8) -> String {
     ETCD_BACKUP
         .contents
@@ -63,7 +64,8 @@ pub fn etcd_backup(count: u8) -> String {
 }
 
 pub const ETCD_JOIN_PATH: &str = "/etc/systemd/system/etcd-member.service.d/glowplug-join.conf";
-/// systemd reads the environment anew for each command, so etcd sees what the first one wrote.
+/// The drop-in that joins etcd to an existing cluster. systemd reads `EnvironmentFile` again for
+/// each command, so etcd sees the variables that `glowplug etcd join` wrote.
 pub const ETCD_JOIN: &str = "[Unit]
 Wants=glowplug-etcd-promote.service
 
@@ -74,7 +76,8 @@ EnvironmentFile=-/run/glowplug/etcd.env
 
 pub const CALENDAR_PATH: &str = "/etc/systemd/system/glowplug-renew.timer.d/calendar.conf";
 
-/// The empty setting drops the timer's own calendar.
+/// Returns the drop-in that sets the renewal timer's schedule. The empty `OnCalendar=` clears the
+/// default schedule.
 pub fn calendar_dropin(calendar: &str) -> String {
     format!("[Timer]\nOnCalendar=\nOnCalendar={calendar}\n")
 }
@@ -88,7 +91,7 @@ impl Unit {
         format!("{FOLDER}/{}", self.name)
     }
 
-    /// Whether some release of glowplug had this text for the unit.
+    /// Whether any release of glowplug wrote exactly this text for the unit.
     pub fn was_released_as(&self, text: &[u8]) -> bool {
         let line = self.digest_line(text);
         RELEASED_DIGESTS.lines().any(|released| released == line)
@@ -102,7 +105,7 @@ impl Unit {
 pub const SELINUX: Unit = unit!("glowplug-selinux.service");
 pub const GROW_ROOT: Unit = unit!("glowplug-grow-root.service");
 
-/// Those that an install may write. `glowplug node` writes the others.
+/// Returns the units that an install may write. `glowplug node` writes the other units.
 pub fn written_at_install() -> impl Iterator<Item = Unit> {
     let others = [KUBELET, FETCH, UNPACK_CNI, UNPACK_ETCD, SELINUX, GROW_ROOT];
     NODE.into_iter().chain(others)
@@ -113,12 +116,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_later_release_will_know_each_present_unit_as_glowplugs_own() {
+    fn every_unit_that_an_install_writes_is_listed_as_released() {
         for unit in written_at_install() {
             let text = unit.contents.as_bytes();
             assert!(
                 unit.was_released_as(text),
-                "add this line to src/systemd/released_units.txt:\n{}",
+                "add this line to src/agent/src/systemd/released_units.txt:\n{}",
                 unit.digest_line(text)
             );
         }

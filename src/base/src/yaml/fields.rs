@@ -1,4 +1,4 @@
-//! Reads a tree against what is expected of it, noting each mistake with its line and path.
+//! Reads typed values from a YAML tree, and collects every mistake with its line and key path.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -19,7 +19,7 @@ struct Mistake {
     line: u64,
     path: String,
     reason: String,
-    may_be_repeat: bool,
+    may_be_duplicate: bool,
 }
 
 impl Report {
@@ -27,22 +27,27 @@ impl Report {
         Field {
             node,
             path: String::new(),
-            is_laid: false,
+            is_merged: false,
             report: self,
         }
     }
 
-    /// The value that was read, unless anything was wrong.
+    /// Returns `value` if no mistake was reported, and otherwise an error that lists the mistakes.
     pub fn conclude<T>(&self, value: Option<T>) -> Result<T> {
         let mut mistakes = self.mistakes.take();
-        mistakes.sort_by_key(|own| (own.line, own.may_be_repeat));
+        mistakes.sort_by_key(|mistake| (mistake.line, mistake.may_be_duplicate));
         let mut seen = HashSet::new();
         let mistakes: Vec<_> = mistakes
             .iter()
-            .filter(|own| seen.insert((own.line, &own.reason)) || !own.may_be_repeat)
-            .map(|own| {
-                let colon = if own.path.is_empty() { "" } else { ": " };
-                format!("line {}: {}{colon}{}", own.line, own.path, own.reason)
+            .filter(|mistake| {
+                seen.insert((mistake.line, &mistake.reason)) || !mistake.may_be_duplicate
+            })
+            .map(|mistake| {
+                let colon = if mistake.path.is_empty() { "" } else { ": " };
+                format!(
+                    "line {}: {}{colon}{}",
+                    mistake.line, mistake.path, mistake.reason
+                )
             })
             .collect();
         value
@@ -51,13 +56,15 @@ impl Report {
     }
 }
 
-/// A value, and where it is. Accessors note a mistake and return nothing if it has the wrong form.
+/// A YAML value and its key path. If the value has the wrong form, an accessor reports a mistake
+/// and returns `None` or an empty list.
 #[derive(Clone)]
 pub struct Field<'a> {
     pub node: &'a Node,
     path: String,
-    /// Its tree holds copies of parts that are read elsewhere too.
-    is_laid: bool,
+    /// Whether the tree was merged from parts of the file that are also read elsewhere, so that the
+    /// same mistake may be reported more than once.
+    is_merged: bool,
     report: &'a Report,
 }
 
@@ -66,13 +73,13 @@ impl<'a> Field<'a> {
         self.reject_at(self.node.line, reason);
     }
 
-    /// For a part of it that is no longer at hand.
+    /// Reports a mistake at `line`, for a nested value whose `Field` is no longer available.
     pub fn reject_at(&self, line: u64, reason: impl Display) {
         self.report.mistakes.borrow_mut().push(Mistake {
             line: line.max(1),
             path: self.path.clone(),
             reason: format!("{reason:#}"),
-            may_be_repeat: self.is_laid,
+            may_be_duplicate: self.is_merged,
         });
     }
 
@@ -82,15 +89,16 @@ impl<'a> Field<'a> {
         word: &str,
         known: impl IntoIterator<Item = &'k str>,
     ) {
-        // The search is slow, and only the first mistakes are shown.
-        let is_early = self.report.mistakes.borrow().len() < 10 * text::MAX_MISTAKES_SHOWN;
-        match is_early.then(|| text::closest(word, known)).flatten() {
+        // The search for a similar word is slow and only the first mistakes are shown, so later
+        // mistakes get no suggestion.
+        let should_suggest = self.report.mistakes.borrow().len() < 10 * text::MAX_MISTAKES_SHOWN;
+        match should_suggest.then(|| text::closest(word, known)).flatten() {
             Some(known) => self.reject(format_args!("{reason}; did you mean {known}?")),
             None => self.reject(reason),
         }
     }
 
-    /// Another tree in its place.
+    /// Returns a field with the same path and a different value.
     pub fn with_node(&self, node: &'a Node) -> Self {
         Self {
             node,
@@ -98,16 +106,17 @@ impl<'a> Field<'a> {
         }
     }
 
-    /// The same for one that is put together from parts of the file. A mistake in such a part is
-    /// reported once.
+    /// Like `with_node`, for a value that was merged from several parts of the file. A mistake in
+    /// one of those parts is reported only once.
     pub fn laid(&self, node: &'a Node) -> Self {
         Self {
-            is_laid: true,
+            is_merged: true,
             ..self.with_node(node)
         }
     }
 
-    /// One value of a map whose keys are judged elsewhere, unless it is absent or blank.
+    /// Returns a map's value for `key`, unless it is absent or blank. Unlike `fields`, this does
+    /// not check the map for unknown keys.
     pub fn get(&self, key: &str) -> Option<Self> {
         let node = self.node.get(key).filter(|node| !node.is_blank())?;
         Some(self.child(node, format_args!(".{key}")))
@@ -129,7 +138,7 @@ impl<'a> Field<'a> {
         Self {
             node,
             path,
-            is_laid: self.is_laid,
+            is_merged: self.is_merged,
             report: self.report,
         }
     }
@@ -145,7 +154,7 @@ impl<'a> Field<'a> {
         }
     }
 
-    /// Parses the text, without the space around it.
+    /// Parses the scalar's text, with surrounding whitespace removed.
     pub fn parse<T>(&self, parse: impl FnOnce(&str) -> Result<T>) -> Option<T> {
         self.check(parse(self.text()?.trim()))
     }
@@ -154,17 +163,17 @@ impl<'a> Field<'a> {
         text::boolean(self.text()?).or_else(|| self.expected("true or false"))
     }
 
-    /// One of a few words, in any case.
+    /// Returns the entry of `words` that the value matches, ignoring case.
     pub fn choice(&self, words: &[&'static str]) -> Option<&'static str> {
-        self.parse(|written| {
+        self.parse(|input| {
             let word = words
                 .iter()
                 .copied()
-                .find(|word| word.eq_ignore_ascii_case(written));
+                .find(|word| word.eq_ignore_ascii_case(input));
             word.ok_or_else(|| {
                 anyhow!(
                     "{:?} is unknown; use {}",
-                    text::excerpt(written),
+                    text::excerpt(input),
                     words.join(" or ")
                 )
             })
@@ -182,7 +191,7 @@ impl<'a> Field<'a> {
         }
     }
 
-    /// A list, or one value that stands for a list of one. Empty items are dropped.
+    /// Returns a list's items, treating a single scalar as a list of one. Blank items are dropped.
     pub fn one_or_more(&self) -> Vec<Self> {
         let items = if let Content::Scalar { .. } = self.node.content {
             vec![self.clone()]
@@ -211,7 +220,8 @@ impl<'a> Field<'a> {
         }
     }
 
-    /// Reads a map with fixed keys. Any that `read` does not ask for is a mistake.
+    /// Reads a map with a fixed set of keys. Any key that `read` does not ask for is reported as
+    /// unknown.
     pub fn fields<T>(&self, read: impl FnOnce(&mut Fields<'a>) -> T) -> T {
         let mut fields = Fields {
             whole: self.clone(),
@@ -237,7 +247,7 @@ pub struct Fields<'a> {
 }
 
 impl<'a> Fields<'a> {
-    /// The key's value, unless it is absent or blank.
+    /// Marks `key` as known, and returns its value unless that is absent or blank.
     pub fn get(&mut self, key: &'a str) -> Option<Field<'a>> {
         self.known.push(key);
         self.entries
@@ -246,7 +256,8 @@ impl<'a> Fields<'a> {
             .map(|(_, field)| field.clone())
     }
 
-    /// Scalars stay text, so that a key of 00112233 does not become a number on the way to a node.
+    /// Copies the values of `keys` to JSON. Scalars stay strings, so that an auth key such as
+    /// 00112233 does not become a number before it reaches a node.
     pub fn as_written(&mut self, keys: &'a [impl AsRef<str>]) -> Map<String, Value> {
         let copy = |key: &'a str| Some((key.to_owned(), self.get(key)?.node.to_json_texts()));
         keys.iter().map(AsRef::as_ref).filter_map(copy).collect()
@@ -264,8 +275,8 @@ impl<'a> Fields<'a> {
         self.get(key)?.parse(parse)
     }
 
-    /// The keys that `read` asks an empty map for, each once, in the order of asking. Tests compare
-    /// them with the table of settings.
+    /// Runs `read` on an empty map, and returns the keys that it asks for, in order and without
+    /// duplicates. Tests compare the result with the table of settings.
     pub fn asked_by(read: impl FnOnce(&mut Fields<'_>)) -> Vec<String> {
         let (empty, report) = (
             Node {
@@ -277,17 +288,17 @@ impl<'a> Fields<'a> {
         report.top(&empty).fields(|fields| {
             read(fields);
             let mut seen = HashSet::new();
-            let firsts = fields.known.iter().filter(|&&key| seen.insert(key));
-            firsts.map(|&key| key.to_owned()).collect()
+            let unique_keys = fields.known.iter().filter(|&&key| seen.insert(key));
+            unique_keys.map(|&key| key.to_owned()).collect()
         })
     }
 
-    /// Whether the key is there at all, even blank.
+    /// Whether the key is present, even with a blank value.
     pub fn has(&self, key: &str) -> bool {
         self.entries.iter().any(|(name, _)| *name == key)
     }
 
-    /// Off unless it is set.
+    /// Reads a boolean that defaults to false.
     pub fn switch(&mut self, key: &'a str) -> bool {
         self.get(key)
             .and_then(|field| field.boolean())

@@ -1,4 +1,4 @@
-//! The config.json of cfssl's own client.
+//! Reads the config.json file that cfssl's own client uses.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -7,11 +7,12 @@ use glowplug_base::fetch::Url;
 
 use super::settings::{AuthKey, decode_key, server_list};
 
-/// The servers and the key that `config` gives a profile. `variable` reads the environment.
+/// Returns the servers and the auth key that `config` sets for a profile. `read_variable` looks up
+/// an environment variable.
 pub fn remote(
     config: &Value,
     profile: &str,
-    variable: impl Fn(&str) -> Option<String>,
+    read_variable: impl Fn(&str) -> Option<String>,
 ) -> Result<(Vec<Url>, Option<AuthKey>)> {
     let signing = &config["signing"];
     let entry = signing["profiles"]
@@ -29,14 +30,14 @@ pub fn remote(
                 key["type"] == "standard",
                 "its auth key {name} is missing, or not of the type standard"
             );
-            let written = key["key"].as_str().unwrap_or_default();
-            match written.split_once(':') {
+            let key_text = key["key"].as_str().unwrap_or_default();
+            match key_text.split_once(':') {
                 Some(("file", path)) => Ok(AuthKey::File(path.into())),
-                Some(("env", name)) => decode_key(&variable(name).with_context(|| {
+                Some(("env", name)) => decode_key(&read_variable(name).with_context(|| {
                     format!("its key is in the variable {name}, which is not set")
                 })?)
                 .map(AuthKey::Bytes),
-                _ => decode_key(written).map(AuthKey::Bytes),
+                _ => decode_key(key_text).map(AuthKey::Bytes),
             }
         };
     Ok((

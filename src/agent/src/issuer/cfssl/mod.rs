@@ -1,4 +1,5 @@
-//! The client for cfssl's API. `Signer` is the issuer; `pki::issuer` checks what it returns.
+//! The client for cfssl's API. `Signer` implements `Issuer`, and `issuer::certify` verifies the
+//! certificates that it returns.
 
 mod client_config;
 pub mod settings;
@@ -28,17 +29,17 @@ const MAX_REPLY_BYTES: u64 = 1 << 20;
 const MAX_KEY_FILE_BYTES: u64 = 4096;
 
 pub struct Signer {
-    /// In the order of `Profile`'s variants.
+    /// One remote for each profile, in the order of `Profile`'s variants.
     remotes: [Remote; 2],
     label: Option<String>,
     fetcher: Fetcher,
     timeout: Duration,
-    /// The server that answered last is asked first.
+    /// The index of the server that last answered successfully. That server is tried first.
     preferred: AtomicUsize,
 }
 
 struct Remote {
-    /// The server's own name for the profile.
+    /// The profile's name in the cfssl server's config.
     profile: String,
     servers: Vec<Url>,
     auth_key: Option<AuthKey>,
@@ -66,15 +67,15 @@ impl Remote {
                 |name| std::env::var(name).ok(),
             )
         };
-        let (its_servers, its_key) = read().with_context(|| path.display().to_string())?;
+        let (file_servers, file_key) = read().with_context(|| path.display().to_string())?;
         Ok(Self {
             profile,
             servers: if servers.is_empty() {
-                its_servers
+                file_servers
             } else {
                 servers
             },
-            auth_key: auth_key.or(its_key),
+            auth_key: auth_key.or(file_key),
         })
     }
 }
@@ -101,7 +102,8 @@ impl Signer {
         })
     }
 
-    /// Read only when something is to be signed: a node with good certificates needs no key.
+    /// Returns the profile's auth key. A key file is read only when a certificate must be signed,
+    /// so a node with valid certificates does not need the file.
     fn auth_key(&self, profile: Profile) -> Result<Option<Vec<u8>>> {
         match &self.remotes[profile as usize].auth_key {
             None => Ok(None),
@@ -121,8 +123,8 @@ impl Signer {
         }
     }
 
-    /// With the profile and the label that choose the server's signer.
-    fn addressed(&self, profile: Profile, mut body: Value) -> Value {
+    /// Adds the profile and the label to a request body. They select the signer on the server.
+    fn with_profile_and_label(&self, profile: Profile, mut body: Value) -> Value {
         body["profile"] = self.remotes[profile as usize].profile.as_str().into();
         if let Some(label) = &self.label {
             body["label"] = label.as_str().into();
@@ -130,31 +132,32 @@ impl Signer {
         body
     }
 
-    /// Asks each server in turn, and goes round again while any failure may pass.
-    fn call(&self, profile: Profile, endpoint: &str, body: &Value) -> Result<String> {
+    /// Tries each server in order until one succeeds. If all fail and at least one failure is
+    /// transient, the whole list is retried.
+    fn post_with_failover(&self, profile: Profile, endpoint: &str, body: &Value) -> Result<String> {
         let servers = &self.remotes[profile as usize].servers;
         self.fetcher.patience().retry("cfssl", || {
             let first = self.preferred.load(Relaxed) % servers.len();
-            let (mut failures, mut may_pass) = (Vec::new(), false);
+            let (mut failures, mut has_transient_failure) = (Vec::new(), false);
             for index in (first..servers.len()).chain(0..first) {
-                let error = match self.ask(&servers[index], endpoint, body) {
+                let error = match self.post_once(&servers[index], endpoint, body) {
                     Ok(certificate) => {
                         failures
                             .iter()
-                            .for_each(|failure| warn!("passed over {failure}"));
+                            .for_each(|failure| warn!("skipped the failing server {failure}"));
                         self.preferred.store(index, Relaxed);
                         return Ok(certificate);
                     }
                     Err(RetryError::Final(error)) => error,
                     Err(RetryError::Transient(error, _)) => {
-                        may_pass = true;
+                        has_transient_failure = true;
                         error
                     }
                 };
                 failures.push(format!("{}: {error:#}", redacted(&servers[index])));
             }
             let error = anyhow!(failures.join("; "));
-            Err(if may_pass {
+            Err(if has_transient_failure {
                 RetryError::transient(error)
             } else {
                 RetryError::Final(error)
@@ -162,7 +165,7 @@ impl Signer {
         })
     }
 
-    fn ask(&self, server: &Url, endpoint: &str, body: &Value) -> Result<String, RetryError> {
+    fn post_once(&self, server: &Url, endpoint: &str, body: &Value) -> Result<String, RetryError> {
         let mut url = server.clone();
         url.set_path(&format!(
             "{}/api/v1/cfssl/{endpoint}",
@@ -180,9 +183,9 @@ impl Signer {
 
 impl Issuer for Signer {
     fn authorities(&self) -> Result<Vec<Authority>> {
-        let body = self.addressed(Profile::Client, json!({}));
+        let body = self.with_profile_and_label(Profile::Client, json!({}));
         let bundle = self
-            .call(Profile::Client, "info", &body)
+            .post_with_failover(Profile::Client, "info", &body)
             .context("asking cfssl for its CA")?;
         Authority::parse_all(bundle.as_bytes()).context("cfssl's answer to info")
     }
@@ -193,17 +196,17 @@ impl Issuer for Signer {
 
     fn sign(&self, request: &Request, signing_request: &str) -> Result<String> {
         let profile = request.profile;
-        let body = self.addressed(
+        let body = self.with_profile_and_label(
             profile,
             json!({ "certificate_request": signing_request, "hosts": request.hosts }),
         );
         let certificate = match self.auth_key(profile)? {
-            Some(key) => self.call(
+            Some(key) => self.post_with_failover(
                 profile,
                 "authsign",
-                &envelope(&key, body.to_string().as_bytes())?,
+                &authenticated_request(&key, body.to_string().as_bytes())?,
             ),
-            None => self.call(profile, "sign", &body),
+            None => self.post_with_failover(profile, "sign", &body),
         };
         certificate.with_context(|| {
             format!(
@@ -218,7 +221,7 @@ impl Issuer for Signer {
     }
 }
 
-fn envelope(key: &[u8], request: &[u8]) -> Result<Value> {
+fn authenticated_request(key: &[u8], request: &[u8]) -> Result<Value> {
     let token = Hmac::<Sha256>::new_from_slice(key)
         .context("the auth key")?
         .chain_update(request)
@@ -252,13 +255,13 @@ fn certificate_in(reply: &Reply, endpoint: &str) -> Result<String> {
             "the profile takes no key; leave auth_key and auth_key_file out"
         }
         (Status::NOT_FOUND, _, "sign") => {
-            "this endpoint is off, as it is when every profile needs a key; set auth_key_file"
+            "this endpoint is off, which happens when every profile needs a key; set auth_key_file"
         }
         (Status::NOT_FOUND, _, "authsign") => {
-            "this endpoint is off, as it is when no profile has a key or the signer failed to load; see cfssl's log"
+            "this endpoint is off, which happens when no profile has a key or the signer failed to load; see cfssl's log"
         }
         (Status::NOT_FOUND, ..) => {
-            "this endpoint is off, or this is no cfssl server; check the URL and cfssl's log"
+            "this endpoint is off, or this is not a cfssl server; check the URL and cfssl's log"
         }
         _ if message.contains("label") || message.contains("signer") => {
             "check label, which names one of multirootca's CAs"
@@ -278,10 +281,10 @@ mod tests {
     #[test]
     fn the_token_is_the_one_that_cfssl_computes() {
         let key = decode_key("00112233445566778899AABBccddeeff\r\n").unwrap();
-        let sealed = envelope(&key, br#"{"profile":"client"}"#).unwrap();
-        assert_eq!(sealed["request"], "eyJwcm9maWxlIjoiY2xpZW50In0=");
+        let body = authenticated_request(&key, br#"{"profile":"client"}"#).unwrap();
+        assert_eq!(body["request"], "eyJwcm9maWxlIjoiY2xpZW50In0=");
         assert_eq!(
-            sealed["token"],
+            body["token"],
             "VBD2amYoWFY2GDPb03Vk5Bzpr2nGvtl/otodaUUpMCk="
         );
     }

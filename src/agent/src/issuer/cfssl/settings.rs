@@ -1,4 +1,4 @@
-//! How to reach a cfssl signer.
+//! The settings for connecting to a cfssl signer.
 
 use std::path::PathBuf;
 
@@ -12,17 +12,18 @@ pub struct Cfssl {
     pub servers: Vec<Url>,
     pub auth_key: Option<AuthKey>,
     pub profiles: Profiles,
-    /// Which of multirootca's CAs signs.
+    /// Selects which of multirootca's CAs signs.
     pub label: Option<String>,
-    /// Extra CAs for HTTPS to the servers.
+    /// A file of extra CAs to trust for HTTPS connections to the servers.
     pub tls_ca_file: Option<PathBuf>,
-    /// A certificate and its key, for mutual TLS.
+    /// The client certificate and its key, for mutual TLS.
     pub tls_identity: Option<(PathBuf, PathBuf)>,
-    /// cfssl's own client config, for the servers and key that are not given here.
+    /// A config file for cfssl's own client. It supplies the servers and the auth key if these
+    /// settings omit them.
     pub config_file: Option<PathBuf>,
 }
 
-/// The server's own names for the two profiles.
+/// The names of the two profiles in the cfssl server's config.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Profiles {
     pub client: String,
@@ -32,9 +33,9 @@ pub struct Profiles {
 impl Profiles {
     fn read(field: Option<Field<'_>>) -> Self {
         const KEYS: [&str; 2] = ["client", "client-server"];
-        let given =
+        let names =
             field.map(|field| field.fields(|fields| KEYS.map(|key| fields.parse(key, name))));
-        let [client, client_server] = given.unwrap_or_default();
+        let [client, client_server] = names.unwrap_or_default();
         Self {
             client: client.unwrap_or_else(|| KEYS[0].into()),
             client_server: client_server.unwrap_or_else(|| KEYS[1].into()),
@@ -54,7 +55,7 @@ impl Cfssl {
         let config_file = fields.parse("config_file", path);
         if servers.is_empty() && config_file.is_none() {
             fields.whole.reject(
-                "servers is missing or empty; list one at least, \
+                "servers is missing or empty; list at least one, \
                  such as http://ca.example.com:8888",
             );
         }
@@ -70,7 +71,7 @@ impl Cfssl {
         }
     }
 
-    /// Whether the two surely reach one CA.
+    /// Whether both settings have the same label and a server in common, and so use the same CA.
     pub fn shares_signer_with(&self, other: &Self) -> bool {
         self.label == other.label
             && self
@@ -80,12 +81,12 @@ impl Cfssl {
     }
 }
 
-fn name(written: &str) -> Result<String> {
-    Ok(written.to_owned())
+fn name(input: &str) -> Result<String> {
+    Ok(input.to_owned())
 }
 
-fn path(written: &str) -> Result<PathBuf> {
-    Ok(written.into())
+fn path(input: &str) -> Result<PathBuf> {
+    Ok(input.into())
 }
 
 fn tls_identity(fields: &mut Fields<'_>) -> Option<(PathBuf, PathBuf)> {
@@ -96,7 +97,7 @@ fn tls_identity(fields: &mut Fields<'_>) -> Option<(PathBuf, PathBuf)> {
     if certificate.is_some() != key.is_some() {
         fields
             .whole
-            .reject("tls_cert_file and tls_key_file go together");
+            .reject("tls_cert_file and tls_key_file must be set together");
     }
     certificate.zip(key)
 }
@@ -116,34 +117,32 @@ fn auth_key(fields: &mut Fields<'_>) -> Option<AuthKey> {
     }
 }
 
-/// The error never shows any of the key.
-pub fn decode_key(written: &str) -> Result<Vec<u8>> {
-    let key = hex::decode(written.trim())
-        .ok()
-        .filter(|key| !key.is_empty());
+/// Decodes a hex auth key. The error never includes any part of the key.
+pub fn decode_key(input: &str) -> Result<Vec<u8>> {
+    let key = hex::decode(input.trim()).ok().filter(|key| !key.is_empty());
     key.context("the cfssl auth key must be an even number of hex digits, and nothing else")
 }
 
-/// The forms that cfssl's own client takes, joined by commas.
-pub fn server_list(written: &str) -> Result<Vec<Url>> {
-    written.split(',').map(str::trim).map(server).collect()
+/// Parses a comma-separated list of servers, in the formats that cfssl's own client accepts.
+pub fn server_list(input: &str) -> Result<Vec<Url>> {
+    input.split(',').map(str::trim).map(server).collect()
 }
 
-fn server(written: &str) -> Result<Url> {
-    let has_port = written
+fn server(input: &str) -> Result<Url> {
+    let has_port = input
         .rsplit_once(':')
         .is_some_and(|(_, port)| port.parse::<u16>().is_ok());
-    let url = match (written.contains("://"), has_port) {
-        (true, _) => Url::parse(written),
-        (false, true) => Url::parse(&format!("http://{written}")),
-        (false, false) => Url::parse(&format!("http://{written}:8888")),
+    let url = match (input.contains("://"), has_port) {
+        (true, _) => Url::parse(input),
+        (false, true) => Url::parse(&format!("http://{input}")),
+        (false, false) => Url::parse(&format!("http://{input}:8888")),
     };
     let Ok(url) = url else {
         bail!("expected a URL, such as http://ca.example.com:8888")
     };
     ensure!(
         matches!(url.scheme(), "http" | "https"),
-        "a cfssl server is reached by http or https"
+        "a cfssl server's URL must use http or https"
     );
     Ok(url)
 }
