@@ -50,7 +50,7 @@ fn dhcpv6_gives_settings_or_a_lease_that_the_installed_system_keeps() {
         ));
         let mut machine =
             sandbox.boot_installer(&hardware, &format!("{BY_NAME} ip=auto6 glowplug.dry-run"));
-        machine.expect("no time for the clock from fd00:1::7b");
+        machine.expect("cannot get the time from fd00:1::7b");
         machine.expect("Image:      http://mirror:8080/");
         drop((machine, stateless));
 

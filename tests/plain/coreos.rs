@@ -69,8 +69,8 @@ fn what_it_cannot_be_given_is_refused() {
             "variant: fcos\nversion: 1.5.0\nstorage: {files: [{path: /usr/bin/a}]}",
         );
         for (settings, cause) in [
-            ("os_version: 4459.2.1", "no version of Fedora CoreOS"),
-            ("os_version: 44.20260707.2.1", "of the stream testing"),
+            ("os_version: 4459.2.1", "not a version of Fedora CoreOS"),
+            ("os_version: 44.20260707.2.1", "belongs to the stream testing"),
             ("os_stream: beta", "stable"),
             ("oem_type: ami", "no OEM images"),
             ("root_mirror: /dev/sdb", "boot_device.mirror"),

@@ -1,5 +1,5 @@
-//! What must hold for any input to the parsers. `tests/tools/fuzz` drives these with libFuzzer; the
-//! test below gives them a quick seeded sample.
+//! Properties that the parsers must have for any input. `tests/tools/fuzz` checks them with
+//! libFuzzer, and the test below checks them on a quick seeded sample.
 
 use std::io::Read;
 use std::ops::ControlFlow;
@@ -23,7 +23,7 @@ struct Target {
     name: &'static str,
     /// Returns whether the input was accepted.
     check: fn(&[u8]) -> bool,
-    /// An input that is.
+    /// Returns an input that `check` accepts.
     sample: fn() -> Vec<u8>,
 }
 
@@ -45,17 +45,17 @@ const TARGETS: [Target; 9] = [
     },
     Target {
         name: "dhcp",
-        check: dhcp_is_sound,
+        check: dhcp_is_valid,
         sample: dhcp_sample,
     },
     Target {
         name: "dhcp6",
-        check: dhcp6_is_sound,
+        check: dhcp6_is_valid,
         sample: dhcp6_sample,
     },
     Target {
         name: "router-advertisement",
-        check: advertisement_is_sound,
+        check: advertisement_is_valid,
         sample: || ADVERTISEMENT.into(),
     },
     Target {
@@ -110,24 +110,24 @@ fn unpacked(mut input: &[u8]) -> Option<Vec<u8>> {
         .map(|_| output)
 }
 
-/// Whatever we decode, the `bzip2` crate decodes to the same bytes.
+/// Whatever glowplug decodes, the `bzip2` crate decodes to the same bytes.
 fn bzip2_agrees(input: &[u8]) -> bool {
     let [b'B', b'Z', b'h', b'1'..=b'9', ..] = input else {
         return false;
     };
-    let Some(ours) = unpacked(input) else {
+    let Some(decoded) = unpacked(input) else {
         return false;
     };
-    let mut theirs = Vec::new();
+    let mut reference = Vec::new();
     bzip2::read::MultiBzDecoder::new(input)
-        .read_to_end(&mut theirs)
+        .read_to_end(&mut reference)
         .unwrap();
-    assert!(ours == theirs);
+    assert!(decoded == reference);
     true
 }
 
-/// Whatever the `bzip2` crate encodes, we decode. A fuzzer's inputs are too short to fill a block,
-/// so the first byte may ask for the rest to be repeated, with a count mixed in.
+/// Whatever the `bzip2` crate encodes, glowplug decodes. A fuzzer's inputs are too short to fill a
+/// block, so the first byte may ask for the input to be repeated, with a counter mixed in.
 fn bzip2_round_trips(input: &[u8]) -> bool {
     let copies = input
         .first()
@@ -154,8 +154,8 @@ fn gpt_sample() -> Vec<u8> {
     table.layout().head[512..1536].to_vec()
 }
 
-/// A table that we accept is written, for a larger disk, as a primary and a backup that we read
-/// back.
+/// Any table that parses can be written for a larger disk, and its primary and backup copies parse
+/// to the same partitions.
 fn gpt_round_trips(input: &[u8]) -> bool {
     let sector = if input.len().is_multiple_of(2) {
         512
@@ -165,7 +165,7 @@ fn gpt_round_trips(input: &[u8]) -> bool {
     let _ = Table::parse_backup(input, sector as u64);
     let mut head = [&vec![0; sector], input].concat();
     head.resize(64 << 10, 0);
-    // No fuzzer guesses a checksum.
+    // A fuzzer would never guess the checksums, so they are filled in.
     let field =
         |at: usize| u32::from_le_bytes(*head[sector + at..].first_chunk().unwrap()) as usize;
     let entries = head
@@ -223,7 +223,7 @@ fn dhcp_sample() -> Vec<u8> {
     packet
 }
 
-fn dhcp_is_sound(input: &[u8]) -> bool {
+fn dhcp_is_valid(input: &[u8]) -> bool {
     let Some(answer) = dhcp_message::message_in(input).and_then(|message| QUESTION.answer(message))
     else {
         return false;
@@ -231,12 +231,12 @@ fn dhcp_is_sound(input: &[u8]) -> bool {
     let ((renewal, lease), addressing) = (answer.times(), answer.addressing());
     assert!(!renewal.is_zero() && renewal < lease);
     assert_eq!(addressing.address.addr(), answer.address);
-    assert_plain(&addressing.search);
+    assert_printable(&addressing.search);
     answer.is_usable()
 }
 
-/// A search list is written into resolv.conf.
-fn assert_plain(search: &[String]) {
+/// A search list is written into resolv.conf, so it must hold only printable ASCII.
+fn assert_printable(search: &[String]) {
     assert!(search.concat().bytes().all(|byte| byte.is_ascii_graphic()));
 }
 
@@ -261,12 +261,12 @@ fn dhcp6_sample() -> Vec<u8> {
     .concat()
 }
 
-/// What a server offers can also be asked for.
-fn dhcp6_is_sound(input: &[u8]) -> bool {
+/// Any address that a server offers can be put into a request.
+fn dhcp6_is_valid(input: &[u8]) -> bool {
     let Some(answer) = SOLICITATION.answer(input) else {
         return false;
     };
-    assert_plain(&answer.search);
+    assert_printable(&answer.search);
     let request = dhcp6_message::Question {
         kind: dhcp6_message::REQUEST,
         earlier: Some(&answer),
@@ -275,16 +275,20 @@ fn dhcp6_is_sound(input: &[u8]) -> bool {
     let request = request.to_bytes(Default::default());
     answer.lease.is_some_and(|lease| {
         assert!(!lease.renewal.is_zero() && lease.renewal < lease.end);
-        assert!(request.windows(16).any(|it| it == lease.address.octets()));
+        assert!(
+            request
+                .windows(16)
+                .any(|window| window == lease.address.octets())
+        );
         true
     })
 }
 
-fn advertisement_is_sound(input: &[u8]) -> bool {
-    Advertisement::parse(input, "fe80::1".parse().unwrap()).is_some_and(|own| {
-        assert_plain(&own.search);
-        assert!(own.name_servers.len() <= input.len() / 16);
-        !own.name_servers.is_empty()
+fn advertisement_is_valid(input: &[u8]) -> bool {
+    Advertisement::parse(input, "fe80::1".parse().unwrap()).is_some_and(|advertisement| {
+        assert_printable(&advertisement.search);
+        assert!(advertisement.name_servers.len() <= input.len() / 16);
+        !advertisement.name_servers.is_empty()
     })
 }
 
@@ -308,7 +312,7 @@ fn arguments_parse(input: &[u8]) -> bool {
     arguments::network(&words)
         .and(arguments::Arguments::parse(&words))
         .is_ok_and(|arguments| {
-            // No value may become an option of its own.
+            // No value may be split off to become a separate option.
             assert!(
                 arguments.install.flags.len() <= words.len()
                     && arguments
@@ -336,7 +340,8 @@ fn script_round_trips(input: &[u8]) -> bool {
     })
 }
 
-/// What Butane is turned into must pass as Ignition, and merge with itself.
+/// The Ignition config that a Butane config translates to must be valid, and must merge with
+/// itself.
 fn butane_gives_ignition(input: &[u8]) -> bool {
     let read = |bytes: &[u8]| load::load("input", bytes, load::Options::default());
     read(input).is_ok_and(|loaded| {
@@ -345,7 +350,8 @@ fn butane_gives_ignition(input: &[u8]) -> bool {
     })
 }
 
-/// A target is one of `TARGETS`, or `block-` and a path through the bzip2 decoder.
+/// The libFuzzer entry point. `GLOWPLUG_FUZZ` names one of `TARGETS`, or is `block-` followed by a
+/// code path of the bzip2 decoder.
 #[cfg(fuzzing)]
 mod driver {
     use std::sync::LazyLock;
@@ -357,15 +363,17 @@ mod driver {
     static CHOSEN: LazyLock<String> = LazyLock::new(|| std::env::var("GLOWPLUG_FUZZ").unwrap());
 
     fn target() -> &'static super::Target {
-        let found = TARGETS.iter().find(|target| target.name == *CHOSEN);
-        found.expect("no such target")
+        let chosen = TARGETS.iter().find(|target| target.name == *CHOSEN);
+        chosen.expect("no such target")
     }
 
     fn start() {
         let seeds = match CHOSEN.as_str() {
             "list" => {
                 (block::paths().iter()).for_each(|path| println!("block-{path}"));
-                TARGETS.iter().for_each(|own| println!("{}", own.name));
+                TARGETS
+                    .iter()
+                    .for_each(|target| println!("{}", target.name));
                 std::process::exit(0)
             }
             name if name.starts_with("block-") => {
@@ -387,7 +395,7 @@ mod driver {
 }
 
 #[test]
-fn every_target_takes_its_sample_and_survives_changes_to_it() {
+fn every_target_accepts_its_sample_and_survives_changes_to_it() {
     let mut rng = fastrand::Rng::with_seed(1);
     for Target {
         name,

@@ -1,4 +1,5 @@
-//! The kernel command line. `glowplug.NAME=VALUE` is the install option `--NAME=VALUE`.
+//! Parses the kernel command line. `glowplug.NAME=VALUE` stands for the install option
+//! `--NAME=VALUE`.
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
@@ -20,15 +21,16 @@ pub struct Arguments {
     pub install: Overrides,
     pub after: Option<After>,
     pub time_servers: Vec<String>,
-    /// Whether only to report the hardware.
+    /// Whether this boot only reports the hardware.
     pub is_inventory: bool,
     /// The Ignition config of a Typhoon install profile.
     pub profile: Option<Location>,
-    /// The glowplug-server that has the rest of the arguments.
+    /// The glowplug-server that supplies the remaining arguments.
     pub server: Option<Url>,
 }
 
-/// Read apart from the rest, so that mistakes in the rest reach the log server too.
+/// Returns the last value of `glowplug.NAME`. This works without parsing the other arguments, so
+/// that mistakes in those can still be reported to the log server.
 pub fn last_value(words: &[Parameter], name: &str) -> Option<String> {
     words
         .iter()
@@ -38,12 +40,12 @@ pub fn last_value(words: &[Parameter], name: &str) -> Option<String> {
         .clone()
 }
 
-/// Likewise.
+/// Returns the URL of `glowplug.report`, even if other arguments are invalid.
 pub fn report_url(words: &[Parameter]) -> Option<Url> {
     web_url(&last_value(words, "report")?).ok()
 }
 
-/// With those of a system's own installer replaced by glowplug's.
+/// Returns the arguments with those of a system's own installer translated into glowplug's.
 pub fn in_own_words(words: &[Parameter]) -> Result<Vec<Parameter>> {
     let translated = os::systems().find_map(|system| system.translate_arguments(words).transpose());
     translated.unwrap_or_else(|| Ok(words.to_vec()))
@@ -85,7 +87,7 @@ impl Arguments {
             }
         }
         Ok(Self {
-            install: Overrides::parse(flags.given, &flags.switched_off)?,
+            install: Overrides::parse(flags.flags, &flags.switched_off)?,
             after,
             time_servers,
             is_inventory,
@@ -94,30 +96,31 @@ impl Arguments {
         })
     }
 
-    /// Whether they name nothing that lies on a network. A snippet still may.
+    /// Whether the arguments name nothing on a network. A snippet may still do so.
     pub fn are_local(&self) -> bool {
         let args = &self.install.args;
         let sources = [&args.image, &args.image_url, &args.release.base_url];
-        let is_path = |it: &String| it.starts_with('/') || it.starts_with("file://");
-        let is_web = |it: &String| it.contains("http://") || it.contains("https://");
+        let is_path = |value: &String| value.starts_with('/') || value.starts_with("file://");
+        let is_web = |value: &String| value.contains("http://") || value.contains("https://");
         sources.into_iter().flatten().next().is_some_and(is_path)
             && !self.install.flags.iter().any(is_web)
-            && (self.profile.iter()).all(|it| matches!(it, Location::Path(_)))
+            && (self.profile.iter()).all(|location| matches!(location, Location::Path(_)))
             && self.server.is_none()
             && self.time_servers.is_empty()
     }
 
-    /// The install's options: those of a profile, with these arguments laid over them.
+    /// Returns the install's options: the profile's, overridden by these arguments.
     pub fn over(&self, profile: InstallArgs) -> Result<InstallArgs> {
-        let own = &self.install.args;
+        let explicit = &self.install.args;
         ensure!(
-            !(own.smallest && own.disk.is_some()),
+            !(explicit.smallest && explicit.disk.is_some()),
             "glowplug.disk and glowplug.smallest both choose the disk to erase; give one of them"
         );
         let args = self.install.over(profile)?;
         ensure!(
-            args.smallest || (own.include_majors.is_none() && own.exclude_majors.is_none()),
-            "glowplug.include-majors and glowplug.exclude-majors bind only glowplug.smallest; add that, or use a selector alone"
+            args.smallest
+                || (explicit.include_majors.is_none() && explicit.exclude_majors.is_none()),
+            "glowplug.include-majors and glowplug.exclude-majors apply only to glowplug.smallest; add that, or use a selector alone"
         );
         ensure!(
             !args.download_only,
@@ -131,10 +134,10 @@ impl Arguments {
     }
 }
 
-/// The install's options among the arguments, as its flags.
+/// Collects the install options among the kernel arguments, as command-line flags.
 #[derive(Default)]
 struct Flags {
-    given: Vec<String>,
+    flags: Vec<String>,
     /// The switches that were given as `no`.
     switched_off: Vec<String>,
 }
@@ -142,19 +145,20 @@ struct Flags {
 impl Flags {
     fn switch(&mut self, name: &str, is_on: bool) {
         let flag = format!("--{name}");
-        self.given.retain(|earlier| *earlier != flag);
+        self.flags.retain(|earlier| *earlier != flag);
         if is_on {
-            self.given.push(flag)
+            self.flags.push(flag)
         } else {
             self.switched_off.push(name.to_owned())
         }
     }
 
-    /// Of a repeated option the last counts, but no exclusion is ever dropped.
+    /// Adds an option with a value. If an option is repeated the last value wins, except that
+    /// `exclude-majors` accumulates, so that no exclusion is dropped.
     fn set(&mut self, name: &str, value: &str) {
         let start = format!("--{name}=");
         let flag = match self
-            .given
+            .flags
             .iter()
             .rev()
             .find_map(|flag| flag.strip_prefix(&start))
@@ -162,14 +166,14 @@ impl Flags {
             Some(earlier) if name == "exclude-majors" => format!("{start}{earlier},{value}"),
             Some(earlier) if earlier != value && matches!(name, "disk" | "if-installed") => {
                 warn!(
-                    "glowplug.{name} is given twice; {} counts",
+                    "glowplug.{name} is given twice; using {}",
                     text::excerpt(value)
                 );
                 start + value
             }
             _ => start + value,
         };
-        self.given.push(flag);
+        self.flags.push(flag);
     }
 }
 
@@ -240,7 +244,7 @@ mod tests {
     }
 
     #[test]
-    fn arguments_beat_the_profile_but_drop_none_of_its_protections() {
+    fn arguments_override_the_profile_but_drop_none_of_its_protections() {
         let args = over("-us -e 8 -V 1.2.3", "glowplug.disk=serial=S3Z9").unwrap();
         assert_eq!(
             (args.smallest, args.uefi, args.disk.as_deref()),
@@ -293,7 +297,7 @@ mod tests {
             ),
             (
                 "glowplug.disk=smallest glowplug.exclude-majors=8",
-                "bind only glowplug.smallest",
+                "apply only to glowplug.smallest",
             ),
         ] {
             let error = format!("{:#}", over("-d /dev/sda", line).unwrap_err());

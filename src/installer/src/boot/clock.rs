@@ -1,4 +1,4 @@
-//! Sets the clock well enough for TLS, on a machine whose battery is flat.
+//! Sets the clock accurately enough for TLS, on a machine whose clock battery is flat.
 
 use std::net::{ToSocketAddrs, UdpSocket};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -34,19 +34,20 @@ pub fn raise_to_build_date() {
     }
 }
 
-/// Takes the time from the first server that answers. Without one, the install may still work.
+/// Sets the clock from the first server that answers. If none does, the install may still work, so
+/// that is only a warning.
 pub fn synchronise(servers: &[String]) {
     let servers = &servers[..servers.len().min(MAX_SERVERS)];
     for server in servers.iter().chain(servers) {
         match ask(server) {
             Ok(now) => return set(now, server),
-            Err(error) => warn!("no time for the clock from {server}: {error:#}"),
+            Err(error) => warn!("cannot get the time from {server}: {error:#}"),
         }
     }
 }
 
-/// Writes a clock that was set to the RTC, or the installed system would start at the wrong time
-/// again.
+/// Saves the time to the hardware clock if glowplug changed it. Otherwise the installed system
+/// would start with the wrong time again.
 pub fn save() {
     if WAS_SET.load(Relaxed) {
         match rtc::set(text::unix_now()) {
@@ -68,7 +69,7 @@ fn set(seconds: i64, source: &str) {
     }
 }
 
-/// One SNTP exchange, to the second.
+/// Asks a server for the time with one SNTP request. The result is in whole seconds.
 fn ask(server: &str) -> Result<i64> {
     let address = server
         .to_socket_addrs()
@@ -82,8 +83,8 @@ fn ask(server: &str) -> Result<i64> {
     })?;
     socket.connect(address)?;
     socket.set_read_timeout(Some(ANSWER_DEADLINE))?;
-    // Version 4, as a client. The server echoes the transmit time, so a random one ties its answer
-    // to us.
+    // 0x23 marks a version 4 client request. The server echoes the transmit time, so a random value
+    // ties its answer to this request.
     let mut request = [0; 48];
     request[0] = 0x23;
     request[40..].copy_from_slice(&fastrand::u64(..).to_be_bytes());
@@ -96,13 +97,13 @@ fn ask(server: &str) -> Result<i64> {
 fn time_in(request: &[u8; 48], answer: &[u8; 48]) -> Result<i64> {
     ensure!(
         answer[0] & 7 == 4 && answer[24..32] == request[40..],
-        "its answer is not to our question"
+        "its answer does not match the request"
     );
     ensure!(
         answer[0] >> 6 != 3 && (1..16).contains(&answer[1]),
         "it is not synchronised"
     );
-    // The count wraps in 2036, so it is read as the time nearest to the build.
+    // NTP's count of seconds wraps in 2036, so it is read as the time nearest to the build date.
     let count = u32::from_be_bytes([answer[40], answer[41], answer[42], answer[43]]);
     let since_build = count.wrapping_sub((BUILD_TIME + SECONDS_FROM_1900_TO_1970) as u32) as i32;
     ensure!(

@@ -1,4 +1,4 @@
-//! Where PID 1's lines go: every console, and a syslog server.
+//! Sends PID 1's output to every console and to a syslog server.
 
 use std::fs::File;
 use std::io::Write;
@@ -8,24 +8,25 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, bounded};
 
-/// Lines kept for an outlet that is stuck, or for a network that is not up yet.
+/// The number of lines kept for an output that is stuck, or for a network that is not up yet.
 const BACKLOG: usize = 4096;
 const DRAIN_DEADLINE: Duration = Duration::from_secs(3);
 /// Turns off a virtual console's screen saver, and wakes it.
 const KEEP_SCREEN_ON: &[u8] = b"\x1b[9;0]\x1b[13]";
 
-/// Each outlet has a thread, so that a console held by flow control stops no other.
-pub struct Outlets(Vec<Sender<String>>);
+/// Each output has its own thread, so that a console blocked by flow control does not block the
+/// others.
+pub struct Outputs(Vec<Sender<String>>);
 
-impl Outlets {
+impl Outputs {
     pub fn open(syslog: Option<String>) -> Self {
-        let mut outlets = Self(Vec::new());
+        let mut outputs = Self(Vec::new());
         let active = std::fs::read_to_string("/sys/class/tty/console/active").unwrap_or_default();
         let is_screen = |name: &str| {
             name.strip_prefix("tty")
                 .is_some_and(|number| number.parse::<u8>().is_ok())
         };
-        // The screen is written to even where the kernel was told of a serial console alone.
+        // The screen gets the output even if the kernel was given only a serial console.
         let mut names: Vec<_> = active
             .split_whitespace()
             .filter(|name| !is_screen(name))
@@ -43,7 +44,7 @@ impl Outlets {
                 if is_screen(name) {
                     let _ = console.write_all(KEEP_SCREEN_ON);
                 }
-                outlets.add(move |lines| {
+                outputs.add(move |lines| {
                     lines
                         .iter()
                         .for_each(|line| drop(console.write_all(format!("{line}\n").as_bytes())))
@@ -51,9 +52,9 @@ impl Outlets {
             }
         }
         if let Some(server) = syslog {
-            outlets.add(move |lines| send_to_syslog(&server, &lines));
+            outputs.add(move |lines| send_to_syslog(&server, &lines));
         }
-        outlets
+        outputs
     }
 
     fn add(&mut self, serve: impl FnOnce(Receiver<String>) + Send + 'static) {
@@ -66,24 +67,25 @@ impl Outlets {
         }
     }
 
-    pub fn say(&self, line: &str) {
-        for outlet in &self.0 {
-            let _ = outlet.try_send(line.to_owned());
+    pub fn print(&self, line: &str) {
+        for output in &self.0 {
+            let _ = output.try_send(line.to_owned());
         }
     }
 
-    /// Gives the last lines time to leave the machine.
+    /// Waits until the last lines have left the machine, or the deadline has passed.
     pub fn drain(&self) {
         let started = Instant::now();
-        while self.0.iter().any(|outlet| !outlet.is_empty()) && started.elapsed() < DRAIN_DEADLINE {
+        while self.0.iter().any(|output| !output.is_empty()) && started.elapsed() < DRAIN_DEADLINE {
             std::thread::sleep(Duration::from_millis(20));
         }
-        // A UART is still sending what it was last handed.
+        // A UART may still be sending the last bytes that were written to it.
         std::thread::sleep(Duration::from_millis(300));
     }
 }
 
-/// RFC 5424 over UDP, with the time left to the server, whose clock is the better one.
+/// Sends lines as RFC 5424 messages over UDP. They carry no timestamp, because the server's clock
+/// is more reliable.
 fn send_to_syslog(server: &str, lines: &Receiver<String>) {
     let connect = || {
         let address = server.to_socket_addrs().ok()?.next()?;

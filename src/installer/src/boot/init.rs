@@ -1,5 +1,5 @@
-//! PID 1. The kernel panics if it exits, so it does next to nothing itself: a child does the
-//! install, and PID 1 relays what that prints and outlives whatever happens to it.
+//! PID 1. The kernel panics if PID 1 exits, so PID 1 does almost nothing itself. A child process
+//! does the install, and PID 1 relays its output and survives whatever happens to it.
 
 use std::convert::Infallible;
 use std::fs;
@@ -16,7 +16,7 @@ use glowplug_base::sys::cmdline::split;
 use glowplug_base::sys::process;
 
 use super::arguments;
-use super::console::Outlets;
+use super::console::Outputs;
 use super::installer::{self, Ending};
 use super::script::After;
 use super::served;
@@ -24,7 +24,7 @@ use crate::install;
 use crate::install::hardware::Hardware;
 use crate::install::report::{self, Phase};
 
-/// How the child tells PID 1 the way to leave.
+/// The exit statuses by which the child tells PID 1 how to end the boot.
 const ENDINGS: [(i32, Ending); 4] = [
     (10, Ending::Leave(After::Reboot)),
     (11, Ending::Leave(After::Poweroff)),
@@ -36,7 +36,7 @@ const OCCUPIED: i32 = 14;
 const ERROR: &str = "glowplug: error: ";
 const SYNC_DEADLINE: Duration = Duration::from_secs(30);
 
-/// `start_log` is called in the child, with whether to be verbose.
+/// Runs as PID 1. The child calls `start_log`, whose argument says whether to log verbosely.
 pub fn run(start_log: fn(bool)) -> ! {
     let mounted = mount_basics();
     let line = String::from_utf8_lossy(&fs::read("/proc/cmdline").unwrap_or_default()).into_owned();
@@ -45,24 +45,26 @@ pub fn run(start_log: fn(bool)) -> ! {
     {
         report::listen(arguments::last_value(&words, "install-id"));
     }
-    // The fork comes before any thread.
-    let child = mounted.and_then(|()| process::fork_with_output(|| work(&line, start_log)));
-    let outlets = Outlets::open(arguments::last_value(&words, "log"));
+    // The fork must happen before any thread is started.
+    let child = mounted.and_then(|()| process::fork_with_output(|| run_child(&line, start_log)));
+    let outputs = Outputs::open(arguments::last_value(&words, "log"));
     let (phase, cause) = child
-        .and_then(|(child, output)| supervise(child, output, &outlets))
+        .and_then(|(child, output)| supervise(child, output, &outputs))
         .unwrap_or_else(|error| (Phase::Failed, format!("{ERROR}{error:#}")));
     let hardware = Hardware::survey().lines().into_iter();
-    hardware.for_each(|line| outlets.say(&format!("glowplug: {line}")));
-    cause.lines().for_each(|line| outlets.say(line));
-    // The child may have been killed, or found the server down.
-    let given = split(&fs::read_to_string(served::GIVEN_PATH).unwrap_or_default());
-    let words = [words, given].concat();
+    hardware.for_each(|line| outputs.print(&format!("glowplug: {line}")));
+    cause.lines().for_each(|line| outputs.print(line));
+    // PID 1 reports the failure again, because the child may have been killed or found the server
+    // down.
+    let server_arguments =
+        split(&fs::read_to_string(served::SERVER_ARGUMENTS_PATH).unwrap_or_default());
+    let words = [words, server_arguments].concat();
     if let Some(url) = arguments::report_url(&words) {
         report::identify(arguments::last_value(&words, "install-id"));
         report::finish(phase, cause.trim_start_matches(ERROR));
         report::start(url);
     }
-    idle(&outlets)
+    idle(&outputs)
 }
 
 fn mount_basics() -> Result<()> {
@@ -82,12 +84,13 @@ fn mount_basics() -> Result<()> {
         )
         .with_context(|| format!("mounting {folder}"))?;
     }
-    // No helper here would answer a request for missing firmware.
+    // The initramfs has no helper to answer a request for missing firmware, so the wait is cut
+    // short.
     let _ = fs::write("/sys/class/firmware/timeout", "1");
     Ok(())
 }
 
-fn work(line: &str, start_log: fn(bool)) -> i32 {
+fn run_child(line: &str, start_log: fn(bool)) -> i32 {
     start_log(split(line).iter().any(|(key, value)| {
         key == "glowplug.verbose"
             && value.as_deref().and_then(glowplug_base::text::boolean) != Some(false)
@@ -99,9 +102,10 @@ fn work(line: &str, start_log: fn(bool)) -> i32 {
             .map_or(1, |(status, _)| *status),
         Err(failure) => {
             let status = match install::occupied(&failure) {
-                // PID 1 reports the error again, so it holds only what the server is to show.
+                // PID 1 sends the error to the server again, so the advice is logged separately and
+                // the error holds only what the server should show.
                 Some(occupied) => {
-                    tracing::warn!("{}", occupied.way_out);
+                    tracing::warn!("{}", occupied.advice);
                     tracing::error!("{}", occupied.what);
                     OCCUPIED
                 }
@@ -116,27 +120,28 @@ fn work(line: &str, start_log: fn(bool)) -> i32 {
     }
 }
 
-/// Returns only after a failure: the child's own words, or an error that it could not report.
+/// Relays the child's output and acts on its exit status. Returns only after a failure, with either
+/// the child's error message or an error that the child could not report.
 fn supervise(
     child: Pid,
     output: std::io::PipeReader,
-    outlets: &Outlets,
+    outputs: &Outputs,
 ) -> Result<(Phase, String)> {
-    // An error is held back, to come after the hardware report: the end of the screen is what gets
-    // read.
+    // An error is held back until after the hardware report, because people read the end of the
+    // screen.
     let mut cause: Vec<String> = Vec::new();
     for line in BufReader::new(output).split(b'\n').map_while(Result::ok) {
         let line = String::from_utf8_lossy(&line).into_owned();
         if line.starts_with(ERROR) || (!cause.is_empty() && !line.starts_with("glowplug: ")) {
             cause.push(line);
         } else {
-            outlets.say(&line);
+            outputs.print(&line);
         }
     }
     match waitpid(child, None).context("waiting for the installer")? {
         WaitStatus::Exited(_, status) => match ENDINGS.iter().find(|(known, _)| *known == status) {
-            Some((_, Ending::Leave(after))) => match leave(*after, outlets)? {},
-            Some((_, Ending::Stay)) => idle(outlets),
+            Some((_, Ending::Leave(after))) => match leave(*after, outputs)? {},
+            Some((_, Ending::Stay)) => idle(outputs),
             None if status == OCCUPIED => Ok((Phase::Occupied, cause.join("\n"))),
             None => Ok((Phase::Failed, cause.join("\n"))),
         },
@@ -149,31 +154,31 @@ fn supervise(
     }
 }
 
-fn leave(after: After, outlets: &Outlets) -> Result<Infallible> {
+fn leave(after: After, outputs: &Outputs) -> Result<Infallible> {
     let (action, mode) = match after {
         After::Reboot => ("rebooting", RebootMode::RB_AUTOBOOT),
         After::Poweroff => ("powering off", RebootMode::RB_POWER_OFF),
         After::Halt => ("halting", RebootMode::RB_HALT_SYSTEM),
     };
     let seconds = super::clock::uptime().as_secs_f64();
-    outlets.say(&format!(
+    outputs.print(&format!(
         "glowplug: done, {seconds:.1} s after the kernel started"
     ));
-    outlets.say(&format!("glowplug: {action}"));
+    outputs.print(&format!("glowplug: {action}"));
     let (synced, wait) = crossbeam_channel::bounded::<()>(0);
     let _ = std::thread::Builder::new().spawn(move || {
         nix::unistd::sync();
         drop(synced);
     });
     let _ = wait.recv_timeout(SYNC_DEADLINE);
-    outlets.drain();
+    outputs.drain();
     reboot(mode).with_context(|| action)
 }
 
-fn idle(outlets: &Outlets) -> ! {
-    // Kernel chatter would scroll the message away.
+fn idle(outputs: &Outputs) -> ! {
+    // Kernel messages are silenced, or they would scroll this message away.
     let _ = fs::write("/proc/sys/kernel/printk", "1");
-    outlets.say("glowplug: stopped; press Ctrl-Alt-Del or reset the machine to start again");
+    outputs.print("glowplug: stopped; press Ctrl-Alt-Del or reset the machine to start again");
     loop {
         std::thread::park();
     }

@@ -1,4 +1,5 @@
-//! What PID 1's child does: drivers, network, clock, then `glowplug install`.
+//! The work of PID 1's child: it loads drivers, brings up the network, sets the clock, and then
+//! runs the install.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -25,15 +26,16 @@ use crate::net::{self, Drivers as _, NetworkConfig};
 /// How long a disk may still take to appear once every driver has loaded.
 const SPIN_UP: Duration = Duration::from_secs(30);
 const DRIVERS_DEADLINE: Duration = Duration::from_secs(60);
-/// How long the list of disks must hold still before one is chosen from it.
+/// How long the list of disks must stay unchanged before a disk is chosen from it.
 const DISKS_QUIET: Duration = Duration::from_secs(3);
-/// The same before data is erased on a disk that may have been taken for a slower one.
+/// How long the list must stay unchanged before data is erased on a disk that may have been
+/// mistaken for one that is slower to appear.
 const LATE_DISKS_QUIET: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
     Leave(After),
-    /// There is something on the screen to be read.
+    /// Keep the machine running, because there is something on the screen to read.
     Stay,
 }
 
@@ -47,7 +49,7 @@ pub fn run(line: &str) -> Result<Ending, Failure> {
     unused::make_room();
     let drivers = Drivers::start().map_err(Refused)?;
     if efivars::is_uefi() {
-        // Without it, -u is refused by name later.
+        // If this mount fails, -u is refused later with a message that names the cause.
         let _ = nix::mount::mount(
             Some("efivarfs"),
             efivars::FOLDER,
@@ -57,13 +59,14 @@ pub fn run(line: &str) -> Result<Ending, Failure> {
         );
     }
     let refuse = |error| {
-        // The report that follows an error should show the hardware.
+        // The drivers get time to load, so that the report that follows an error shows the
+        // hardware.
         wait::until(Duration::from_secs(10), || drivers.are_settled());
         Refused(error)
     };
     let is_unanswered = || {
         let server = arguments::last_value(&cmdline::split(line), "server");
-        server.is_some() && !Path::new(served::GIVEN_PATH).exists()
+        server.is_some() && !Path::new(served::SERVER_ARGUMENTS_PATH).exists()
     };
     let (arguments, network) = match connect(line, &drivers) {
         // A server that is down must not keep an installed machine from booting.
@@ -87,15 +90,16 @@ pub fn run(line: &str) -> Result<Ending, Failure> {
         return Ok(ending(outcome, arguments.after, false));
     }
     if arguments.is_inventory {
-        let is_heard = inventory::run(&drivers);
-        // The server then has the machine boot from its disk.
-        let after = arguments.after.or(is_heard.then_some(After::Reboot));
+        let is_delivered = inventory::run(&drivers);
+        // Once the server has the inventory, it makes the machine boot from its disk, so a reboot
+        // is safe.
+        let after = arguments.after.or(is_delivered.then_some(After::Reboot));
         return Ok(after.map_or(Ending::Stay, Ending::Leave));
     }
     let (fetcher, settings, after) = prepare(&arguments, network, &drivers).map_err(refuse)?;
     let outcome = install::run(&Machine::this(), &fetcher, &settings)?;
-    let is_heard = install::report_end(Ok(&outcome));
-    Ok(ending(outcome, after, is_heard))
+    let is_delivered = install::report_end(Ok(&outcome));
+    Ok(ending(outcome, after, is_delivered))
 }
 
 fn boot_installed(drivers: &Drivers) -> Result<Outcome> {
@@ -104,8 +108,9 @@ fn boot_installed(drivers: &Drivers) -> Result<Outcome> {
     install::boot_installed(&Machine::this(), &source.release)
 }
 
-/// A server that has heard of a finished install has the machine boot from its disk.
-fn ending(outcome: Outcome, after: Option<After>, is_heard: bool) -> Ending {
+/// Decides how the boot ends. `is_delivered` says that the server knows of the finished install,
+/// and so will make the machine boot from its disk.
+fn ending(outcome: Outcome, after: Option<After>, is_delivered: bool) -> Ending {
     match outcome {
         Outcome::Planned(plan) => {
             plan.lines().for_each(|line| info!("{line}"));
@@ -116,7 +121,7 @@ fn ending(outcome: Outcome, after: Option<After>, is_heard: bool) -> Ending {
         Outcome::Kept {
             message,
             boots_next: false,
-        } if !is_heard && after.is_none_or(|after| after == After::Reboot) => {
+        } if !is_delivered && after.is_none_or(|after| after == After::Reboot) => {
             warn!(
                 "{message}; a reboot would come back here, so make the machine boot from its disk first"
             );
@@ -134,12 +139,12 @@ fn timeout(arguments: &Arguments) -> Duration {
     Duration::from_secs(arguments.install.args.network.timeout.into())
 }
 
-/// Reads the arguments, brings the network up, and sets the clock. They name a server only if that
-/// has nothing to install.
+/// Reads the arguments, brings the network up, and sets the clock. The returned arguments still
+/// name a server only if that server has nothing to install.
 fn connect(line: &str, drivers: &Drivers) -> Result<(Arguments, NetworkConfig)> {
     let mut words = cmdline::split(line);
     if arguments::last_value(&words, "server").is_some() {
-        // The server is told of every port.
+        // The request to the server lists every port, so all drivers must have loaded.
         wait::until(DRIVERS_DEADLINE, || drivers.are_settled());
         if !words.iter().any(served::is_network) {
             words.extend(served::own_network());
@@ -156,13 +161,14 @@ fn connect(line: &str, drivers: &Drivers) -> Result<(Arguments, NetworkConfig)> 
         false => net::bring_up(plan, drivers, timeout(&arguments))?,
     };
     if let Some(server) = &arguments.server
-        && let given @ [_, ..] = &served::ask(server, timeout(&arguments))?[..]
+        && let server_arguments @ [_, ..] = &served::ask(server, timeout(&arguments))?[..]
     {
-        // The installed system follows the cluster file, whatever brought the machine this far.
-        if given.iter().any(served::is_network) {
-            network.config = net::foresee(arguments::network(given)?)?;
+        // The installed system gets the network from the cluster file, whichever network the
+        // installer itself used.
+        if server_arguments.iter().any(served::is_network) {
+            network.config = net::foresee(arguments::network(server_arguments)?)?;
         }
-        words.extend_from_slice(given);
+        words.extend_from_slice(server_arguments);
         report::identify(arguments::last_value(&words, "install-id"));
         arguments = Arguments::parse(&words)?;
         arguments.server = None;
@@ -207,7 +213,8 @@ fn prepare(
     Ok((fetcher, settings, arguments.after.or(profile.after)))
 }
 
-/// A mistake in the arguments should reach the log server too, if the network's own are sound.
+/// Brings the network up if its own arguments are valid, so that a mistake in the other arguments
+/// still reaches the log server.
 fn bring_up_for_log(words: &[Parameter], drivers: &Drivers) {
     let is_awaited = ["log", "report"].map(|name| arguments::last_value(words, name).is_some());
     if let (true, Ok(plan)) = (is_awaited.contains(&true), arguments::network(words)) {
@@ -215,8 +222,8 @@ fn bring_up_for_log(words: &[Parameter], drivers: &Drivers) {
     }
 }
 
-/// Every disk is waited for, since checks and choices depend on the others too. One that never
-/// appears is left for the install to name.
+/// Waits for every disk that the install names, since the checks and the choice of a disk depend on
+/// the other disks too. If a disk never appears, the install reports it.
 fn await_disks(settings: &Install, drivers: &Drivers, timeout: Duration) {
     let in_profile = settings
         .boot_config
@@ -241,8 +248,9 @@ fn await_disks(settings: &Install, drivers: &Drivers, timeout: Duration) {
             let first = Target::examine(machine, first);
             first.is_ok_and(|first| root_mirror::second_disk(machine, choice, &first).is_ok())
         };
-        first.is_ok_and(|it| (settings.root_mirror.iter()).all(|own| has_second(&it.disk, own)))
-            && in_profile.iter().all(|name| find(name.as_ref()).is_ok())
+        first.is_ok_and(|location| {
+            (settings.root_mirror.iter()).all(|choice| has_second(&location.disk, choice))
+        }) && in_profile.iter().all(|name| find(name.as_ref()).is_ok())
     });
     if install::may_have_wrong_disk(&Machine::this(), settings) {
         info!("the disk holds data but no install, so waiting for any disk that is yet to appear");
@@ -250,7 +258,7 @@ fn await_disks(settings: &Install, drivers: &Drivers, timeout: Duration) {
     }
 }
 
-/// Waits until the list of disks has held still for `quiet`, and has all that is wanted.
+/// Waits until the list of disks has stayed unchanged for `quiet` and `has_all` is satisfied.
 fn await_quiet(
     drivers: &Drivers,
     timeout: Duration,

@@ -13,10 +13,10 @@ use crate::install::report::{self, Phase};
 use crate::net::Drivers as _;
 
 const DRIVERS_DEADLINE: Duration = Duration::from_secs(60);
-/// For disks to appear once their drivers have loaded.
+/// How long disks get to appear once their drivers have loaded.
 const SPIN_UP: Duration = Duration::from_secs(3);
 
-/// Returns whether a server has heard.
+/// Reports the hardware, and returns whether a server received the report.
 pub fn run(drivers: &Drivers) -> bool {
     wait::until(DRIVERS_DEADLINE, || drivers.are_settled());
     std::thread::sleep(SPIN_UP);

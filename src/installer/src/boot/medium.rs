@@ -1,4 +1,5 @@
-//! Booting from `glowplug iso`: the arguments that an ISO gets, and its files at /embedded.
+//! Supports booting from `glowplug iso`: checks the ISO's kernel arguments, and mounts its files at
+//! /embedded.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -23,37 +24,43 @@ const MOUNT_POINT: &str = "/run/medium";
 
 /// The paths under /embedded that glowplug's own arguments name.
 fn embedded_paths(words: &[Parameter]) -> impl Iterator<Item = &Path> {
-    let own = words.iter().filter(|(key, _)| option_name(key).is_some());
-    own.filter_map(|(_, value)| {
+    let glowplug_words = words.iter().filter(|(key, _)| option_name(key).is_some());
+    glowplug_words.filter_map(|(_, value)| {
         let value = value.as_deref()?;
         let path = Path::new(value.strip_prefix("file://").unwrap_or(value));
         path.strip_prefix("/").ok()?.strip_prefix(EMBEDDED).ok()
     })
 }
 
-/// The files, with each signature that lies beside one, and its publisher's key. Without them an
-/// image would be installed unverified.
-pub fn with_signatures(given: &[PathBuf]) -> Vec<PathBuf> {
-    let mut all = given.to_vec();
-    for path in given {
+/// Returns the files together with any signature beside them and the publisher's key. Without
+/// those, an image would be installed unverified.
+pub fn with_signatures(paths: &[PathBuf]) -> Vec<PathBuf> {
+    let mut with_signatures = paths.to_vec();
+    for path in paths {
         let signature = path.with_added_extension("sig");
         let keys = os::systems().filter_map(|system| system.publisher()?.pin());
         let keys = keys.map(|pin| path.with_file_name(pin.key_file_name));
         let is_signed = signature.exists();
-        for new in [signature].into_iter().chain(keys) {
-            if is_signed && new.exists() && all.iter().all(|it| it.file_name() != new.file_name()) {
-                info!("also embedding {}", new.display());
-                all.push(new);
+        for companion in [signature].into_iter().chain(keys) {
+            if is_signed
+                && companion.exists()
+                && with_signatures
+                    .iter()
+                    .all(|file| file.file_name() != companion.file_name())
+            {
+                info!("also embedding {}", companion.display());
+                with_signatures.push(companion);
             }
         }
     }
-    all
+    with_signatures
 }
 
-/// What an ISO boots with. Mistakes are found now, and not on a machine's console.
-pub fn arguments(given: &[String], embedded: &[PathBuf]) -> Result<Vec<Parameter>> {
-    let mut words: Vec<_> = given.iter().flat_map(|own| cmdline::split(own)).collect();
-    let own = Arguments::parse(&words)?;
+/// Returns the kernel arguments that an ISO boots with. They are checked now, so that mistakes do
+/// not first show on a machine's console.
+pub fn arguments(lines: &[String], embedded: &[PathBuf]) -> Result<Vec<Parameter>> {
+    let mut words: Vec<_> = lines.iter().flat_map(|line| cmdline::split(line)).collect();
+    let parsed = Arguments::parse(&words)?;
     arguments::network(&words)?;
     for path in embedded_paths(&words).filter(|path| !path.as_os_str().is_empty()) {
         ensure!(
@@ -62,27 +69,30 @@ pub fn arguments(given: &[String], embedded: &[PathBuf]) -> Result<Vec<Parameter
             path.display()
         );
     }
-    if own.server.is_some() || own.is_inventory {
+    if parsed.server.is_some() || parsed.is_inventory {
         return Ok(words);
     }
-    let args = &own.install.args;
-    if own.profile.is_none() && args.disk.is_none() && !args.smallest {
+    let args = &parsed.install.args;
+    if parsed.profile.is_none() && args.disk.is_none() && !args.smallest {
         warn!("no --kernel-arg gives glowplug.disk=, so the ISO will only list a machine's disks");
-    } else if own.profile.is_none() {
-        let args = own.over(InstallArgs::default())?;
+    } else if parsed.profile.is_none() {
+        let args = parsed.over(InstallArgs::default())?;
         check_inputs(&args.install(args.source(|_| String::new())?)?, embedded)?;
     }
     if arguments::last_value(&words, "if-installed").is_none() {
-        // A medium that is left in would otherwise erase the machine at every boot.
+        // Without this default, an ISO that stays attached would erase the machine at every boot.
         words.push(("glowplug.if-installed".into(), Some("keep".into())));
         if args.install_id.is_none() {
-            info!("it keeps any finished install; to replace one, give glowplug.install-id=NAME");
+            info!(
+                "the ISO keeps any finished install; to replace one, give glowplug.install-id=NAME"
+            );
         }
     }
     Ok(words)
 }
 
-/// Whether an image is sound is left to the install.
+/// Checks that the booted machine will find the install's input files. The image itself is checked
+/// only by the install.
 fn check_inputs(install: &Install, embedded: &[PathBuf]) -> Result<()> {
     let (source, folder) = (&install.source, Path::new("/").join(EMBEDDED));
     let inside = |file: &PathBuf| Location::Path(folder.join(files::name_of(file)));
@@ -96,11 +106,12 @@ fn check_inputs(install: &Install, embedded: &[PathBuf]) -> Result<()> {
     for location in named.into_iter().flatten().chain(&install.snippets) {
         ensure!(
             !matches!(location, Location::Path(path) if path.is_relative()),
-            "a machine has no {location}; embed it, and write /{EMBEDDED}/{}",
+            "the booted machine will not have {location}; embed it, and write /{EMBEDDED}/{}",
             location.file_name()
         );
     }
-    let find = |own: &Option<Location>| embedded.iter().find(|it| Some(inside(it)) == *own);
+    let find =
+        |location: &Option<Location>| embedded.iter().find(|file| Some(inside(file)) == *location);
     if let Some(config) = find(&install.ignition).filter(|_| install.files_dir.is_none()) {
         let bytes = files::read(config, MAX_CONFIG_BYTES)?;
         load::load(&config.display().to_string(), &bytes, Default::default())?;
@@ -121,7 +132,8 @@ fn check_inputs(install: &Install, embedded: &[PathBuf]) -> Result<()> {
     Ok(())
 }
 
-/// Does nothing unless an argument needs it. A BMC's drive can take long to appear.
+/// Mounts the ISO if an argument names a file under /embedded. A BMC's virtual drive can take a
+/// long time to appear, so this waits for it.
 pub fn mount_embedded(words: &[Parameter], timeout: Duration) -> Result<()> {
     let link = Path::new("/").join(EMBEDDED);
     let is_from_iso = arguments::last_value(words, "medium").is_some();

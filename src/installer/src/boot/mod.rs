@@ -1,5 +1,5 @@
-//! Being PID 1 of a PXE initramfs: mounts, modules, the clock, the kernel arguments and Typhoon's
-//! install profile.
+//! Runs as PID 1 of a PXE initramfs, and handles mounts, modules, the clock, the kernel arguments
+//! and Typhoon's install profile.
 //!
 //! `init::run` is the entry point, and never returns. This folder works out what to install, and
 //! leaves every write to a disk to `install`. It runs no shell.

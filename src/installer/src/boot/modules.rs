@@ -1,4 +1,4 @@
-//! Loads kernel modules by alias as devices appear. This is udev's job and modprobe's elsewhere.
+//! Loads kernel modules by alias as devices appear, which udev and modprobe do on a full system.
 
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
@@ -18,21 +18,22 @@ use crate::media::depmod::{Index, Module, name_of};
 use crate::net;
 
 const RESCAN_INTERVAL: Duration = Duration::from_millis(250);
-/// With less free, a module that is needed only later waits until unused ones are deleted.
+/// If less memory than this is free, a module that is needed only later is not loaded until the
+/// unused modules have been deleted.
 const ROOM_TO_LOAD_EARLY: u64 = 64 << 20;
 
-/// Does what the kernel asks of `modprobe`.
+/// Loads a module when the kernel runs `modprobe` for it.
 pub fn probe(wanted: &str) -> Result<()> {
     running_index().map(|index| load(&index, wanted))
 }
 
 fn running_index() -> Result<Index> {
     let folder = Path::new("/lib/modules").join(nix::sys::utsname::uname()?.release());
-    let others: Vec<_> = files::entries(Path::new("/lib/modules"))
+    let versions: Vec<_> = files::entries(Path::new("/lib/modules"))
         .iter()
         .map(|path| files::name_of(path))
         .collect();
-    if others.is_empty() {
+    if versions.is_empty() {
         return Ok(Index {
             folder,
             modules: BTreeMap::new(),
@@ -43,12 +44,12 @@ fn running_index() -> Result<Index> {
         folder.is_dir(),
         "the kernel is {}, but the initramfs has modules for {}; boot the kernel that it was built for",
         files::name_of(&folder),
-        others.join(", ")
+        versions.join(", ")
     );
     Index::read(&folder)
 }
 
-/// Loads whatever answers to a name or an alias. One that is built in, or absent, is no error.
+/// Loads the modules that match a name or an alias. A built-in or absent module is not an error.
 fn load(index: &Index, wanted: &str) {
     let (mut seen, mut order) = (HashSet::new(), Vec::new());
     index
@@ -74,15 +75,17 @@ fn is_live(name: &str) -> bool {
         .is_ok_and(|state| state.trim() == "live")
 }
 
-/// The kernel leaves `module.parameter=value` on its command line to whoever loads the module.
+/// Returns a module's parameters from the kernel command line. The kernel leaves
+/// `module.parameter=value` for the program that loads the module to apply.
 fn parameters(name: &str) -> std::ffi::CString {
     let line = fs::read_to_string("/proc/cmdline").unwrap_or_default();
-    let own = line
+    let parameters = line
         .split_whitespace()
         .filter_map(|word| word.split_once('.'))
         .filter(|(module, _)| module.replace('-', "_") == name);
     std::ffi::CString::new(
-        own.map(|(_, parameter)| parameter)
+        parameters
+            .map(|(_, parameter)| parameter)
             .collect::<Vec<_>>()
             .join(" "),
     )
@@ -92,13 +95,14 @@ fn parameters(name: &str) -> std::ffi::CString {
 /// Loads drivers in the background for as long as the process lives.
 pub struct Drivers {
     index: Arc<Index>,
-    /// One for each thread.
+    /// For each thread, whether it has loaded all the drivers that it currently knows to be needed.
     settled: [Arc<AtomicBool>; 3],
 }
 
 impl Drivers {
-    /// Network cards have a thread of their own, so that a slow disk controller does not delay
-    /// DHCP. Each thread goes in bus order, which keeps names such as sda the same at every boot.
+    /// Starts the threads. Network cards have their own thread, so that a slow disk controller does
+    /// not delay DHCP. Each thread works in bus order, which keeps names such as sda the same at
+    /// every boot.
     pub fn start() -> Result<Self> {
         let drivers = Self {
             index: Arc::new(running_index()?),
@@ -118,19 +122,22 @@ impl Drivers {
         Ok(drivers)
     }
 
-    /// Call it once the disks are up. A device that appears later may get no driver.
+    /// Deletes unused modules if memory is short. Call this once the disks have appeared, because a
+    /// device that appears later may get no driver.
     pub fn free_unused(&self) {
         unused::delete(&self.index, is_live);
     }
 }
 
 fn load_for_install(index: &Index, settled: &AtomicBool) {
-    // Their control devices exist only once they are loaded.
+    // These modules' control devices exist only once they are loaded, so nothing else would trigger
+    // them.
     for module in ["loop", "dm_mod", "md_mod"] {
         load(index, module);
     }
     settled.store(true, Relaxed);
-    // The kernel would ask for it later. It is the slowest to load, as it times its RAID code first.
+    // The kernel would ask for btrfs later anyway. Loading it early saves time: it is the slowest
+    // module to load, because it benchmarks its RAID code first.
     if memory::available() >= ROOM_TO_LOAD_EARLY {
         load(index, "btrfs");
     }

@@ -6,9 +6,10 @@ use glowplug_base::text;
 
 use crate::install::overrides::COMMAND;
 
-const OWN_KEYS: [&str; 6] = ["after", "inventory", "log", "medium", "ntp", "server"];
+const BOOT_KEYS: [&str; 6] = ["after", "inventory", "log", "medium", "ntp", "server"];
 
-/// The option that a key names, if it is one of glowplug's. The kernel takes `_` for `-`.
+/// Returns the option that a key names, if the key starts with `glowplug.`. As in the kernel, `_`
+/// is the same as `-`.
 pub fn option_name(key: &str) -> Option<String> {
     Some(
         key.to_lowercase()
@@ -21,12 +22,12 @@ pub fn option_names() -> impl Iterator<Item = &'static str> {
     COMMAND
         .get_arguments()
         .filter_map(clap::Arg::get_long)
-        .chain(OWN_KEYS)
+        .chain(BOOT_KEYS)
 }
 
-/// Fails if there is no such option.
+/// Whether the option takes a value. Fails if there is no such option.
 pub fn takes_value(key: &str, name: &str) -> Result<bool> {
-    if OWN_KEYS.contains(&name) {
+    if BOOT_KEYS.contains(&name) {
         return Ok(true);
     }
     if let Some(option) = COMMAND

@@ -1,5 +1,5 @@
-//! The install boot's Ignition config, as Typhoon writes it. What it asks for is done or refused;
-//! nothing is dropped.
+//! Interprets the install boot's Ignition config, as Typhoon writes it. Everything in it is either
+//! carried out or refused, never silently ignored.
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -21,7 +21,7 @@ pub struct Profile {
     pub after: Option<After>,
     /// The rest of the config, which is applied as a snippet.
     pub rest: Option<Config>,
-    /// For the install's downloads.
+    /// The proxies that the install's downloads use. They trust `cas` too.
     proxies: Proxies,
     cas: Vec<CertificateDer<'static>>,
 }
@@ -31,19 +31,20 @@ impl Profile {
         fetcher.extended(&self.proxies, &self.cas)
     }
 
-    /// With only its proxies and CAs.
+    /// Returns a profile that holds only the config's proxies and CAs.
     fn outbound(config: &Config, remote: &resource::Remote<'_>) -> Result<Self> {
         let Ignition {
             proxy, security, ..
         } = &config.ignition;
-        let [http, https] = [&proxy.http_proxy, &proxy.https_proxy].map(|own| {
-            let given = own.as_deref().filter(|own| !own.is_empty());
-            given.map(web_url).transpose().context("its proxy")
+        let [http, https] = [&proxy.http_proxy, &proxy.https_proxy].map(|proxy_url| {
+            let url = proxy_url.as_deref().filter(|url| !url.is_empty());
+            url.map(web_url).transpose().context("its proxy")
         });
         let mut cas = Vec::new();
         for ca in &security.tls.certificate_authorities {
-            let found = resource::read(ca, remote).and_then(|own| pem::certificates(&own));
-            cas.extend(found.context("its certificate authorities")?);
+            let certificates =
+                resource::read(ca, remote).and_then(|bytes| pem::certificates(&bytes));
+            cas.extend(certificates.context("its certificate authorities")?);
         }
         Ok(Self {
             proxies: Proxies {
@@ -57,7 +58,8 @@ impl Profile {
     }
 }
 
-/// What a config refers to is fetched by the config's own proxies and CAs, as Ignition does.
+/// Interprets a config. As in Ignition, whatever it refers to is fetched with its own proxies and
+/// CAs.
 pub fn follow(config: Config, fetcher: &Fetcher) -> Result<Profile> {
     let fetcher = Profile::outbound(&config, &configs::remote(fetcher))?.extend(fetcher);
     interpret(config, &configs::remote(&fetcher))
@@ -83,7 +85,7 @@ pub fn fetch(fetcher: &Fetcher, location: &Location) -> Result<Profile> {
 pub fn interpret(config: Config, remote: &resource::Remote<'_>) -> Result<Profile> {
     ensure!(
         glowplug_ignition::version::of(&config)? != glowplug_ignition::version::Spec::Legacy,
-        "it is of Ignition spec 1 or 2; serve it as spec 3"
+        "it uses Ignition spec 1 or 2; serve it as spec 3"
     );
     let mut config = resolve::resolve(config, remote, load::ReadBy::Glowplug)?;
     let read = |file: &Node| {
@@ -102,7 +104,8 @@ pub fn interpret(config: Config, remote: &resource::Remote<'_>) -> Result<Profil
         .storage
         .files
         .retain(|file| file.path != INSTALLER_PATH);
-    // Typhoon lets an administrator watch over SSH, which the console and the log server replace.
+    // Typhoon adds a user so that an administrator can watch the install over SSH. The console and
+    // the log server serve that purpose here.
     let is_admin = |name: &str| os::netboots().any(|netboot| name == netboot.admin);
     config.passwd.users.retain(|user| !is_admin(&user.name));
     let outbound = Profile::outbound(&config, remote)?;
@@ -118,7 +121,8 @@ pub fn interpret(config: Config, remote: &resource::Remote<'_>) -> Result<Profil
     })
 }
 
-/// A unit that systemd might not start is how a profile guards a disk.
+/// Fails if systemd might not have started the installer's unit. A profile can use that to protect
+/// a disk.
 fn check_would_run(unit: &Unit) -> Result<()> {
     ensure!(
         unit.enabled != Some(false) && !unit.mask,
@@ -130,7 +134,7 @@ fn check_would_run(unit: &Unit) -> Result<()> {
     };
     match unit.contents.lines().map(str::trim).find(is_condition) {
         Some(line) => bail!(
-            "{INSTALLER_UNIT}: {} cannot be honoured, as there is no systemd here; glowplug.if-installed=keep spares a finished install",
+            "{INSTALLER_UNIT}: {} cannot be honoured, as there is no systemd here; glowplug.if-installed=keep protects a finished install",
             text::excerpt(line)
         ),
         None => Ok(()),

@@ -1,6 +1,6 @@
-//! Writes Typhoon's `/opt/installer`, and reads it without running it. The disk, the version and
-//! the URL of the installed system's config exist nowhere else. Only that script's few commands are
-//! understood.
+//! Writes Typhoon's `/opt/installer` script, and parses it without running it. The script is the
+//! only source of the disk, the version and the URL of the installed system's config. Only the few
+//! commands that Typhoon uses are supported.
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
@@ -11,7 +11,7 @@ use glowplug_base::text::{self, shell_word};
 use crate::install::options::InstallArgs;
 use crate::install::overrides::Overrides;
 
-/// How a machine leaves the install boot.
+/// What the machine does when the install boot ends.
 #[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq)]
 pub enum After {
     Reboot,
@@ -26,7 +26,8 @@ pub struct Script {
     pub after: After,
 }
 
-/// Any that `write` makes, which may be one for a live image.
+/// Parses any script that `write` produces, including one for a live image, which may end in
+/// `systemctl halt`.
 pub fn parse_written(script: &str) -> Result<Script> {
     parse(&script.replacen("systemctl halt\n", "", 1))
 }
@@ -37,7 +38,7 @@ pub fn parse(script: &str) -> Result<Script> {
     for (line, words) in commands(script)? {
         let words: Vec<_> = words.iter().map(String::as_str).collect();
         let program = words[0].rsplit('/').next().unwrap_or_default();
-        let mut understand = || {
+        let mut interpret = || {
             ensure!(after.is_none(), "nothing can follow the reboot");
             match (program, &words[1..]) {
                 ("set", _) | ("udevadm", ["settle"]) | ("sync", []) => {}
@@ -56,7 +57,7 @@ pub fn parse(script: &str) -> Result<Script> {
             }
             Ok(())
         };
-        understand().with_context(|| format!("line {line}"))?;
+        interpret().with_context(|| format!("line {line}"))?;
     }
     Ok(Script {
         flags: flags.context("it does not run flatcar-install")?,
@@ -64,8 +65,9 @@ pub fn parse(script: &str) -> Result<Script> {
     })
 }
 
-/// The script that installs `options`, of which it holds those that a cluster file can set. Only
-/// glowplug itself takes `overrides` or `--os`; without them the script runs flatcar-install.
+/// Returns a script that runs an install with `options`. Only the options that a cluster file can
+/// set are included. The script runs flatcar-install, unless `overrides` or `--os` require
+/// glowplug.
 pub fn write(options: &InstallArgs, overrides: Option<&Overrides>, after: Option<After>) -> String {
     const CONFIG: &str = "ignition.json";
     let release = &options.release;
@@ -85,14 +87,14 @@ pub fn write(options: &InstallArgs, overrides: Option<&Overrides>, after: Option
         add("--snippet", Some(snippet));
     }
     for label in &options.keep_partition {
-        // In one word, since a label may start with a dash.
+        // The flag and its value form one word, because a label may start with a dash.
         flags.push(shell_word(&format!("--keep-partition={label}")));
     }
     flags.extend(options.ignition.as_ref().map(|_| format!("-i {CONFIG}")));
     flags.extend(
         overrides
             .iter()
-            .flat_map(|own| &own.flags)
+            .flat_map(|overrides| &overrides.flags)
             .map(|flag| shell_word(flag)),
     );
 
@@ -115,10 +117,11 @@ pub fn write(options: &InstallArgs, overrides: Option<&Overrides>, after: Option
     script
 }
 
-/// What a script's flags ask for.
+/// Parses a script's flags into install options.
 pub fn options(flags: &[String]) -> Result<InstallArgs> {
     let args = Overrides::parse(flags.to_vec(), &[])?.args;
-    // flatcar-install passes over such words, but here one may be a label.
+    // flatcar-install ignores extra words, but after --keep-partition such a word may be a label
+    // that the user meant to keep.
     ensure!(
         args.ignored.is_empty() || args.keep_partition.is_empty(),
         "the profile gives flatcar-install a word that belongs to no flag; give --keep-partition once for each label"
@@ -126,7 +129,7 @@ pub fn options(flags: &[String]) -> Result<InstallArgs> {
     Ok(args)
 }
 
-/// The file that a curl command saves, and its URL.
+/// Returns the file that a curl command saves, and the URL that it downloads.
 fn download(arguments: &[&str]) -> Result<(String, String)> {
     let (mut file, mut url) = (None, None);
     let mut arguments = arguments.iter().copied();
@@ -154,7 +157,7 @@ fn download(arguments: &[&str]) -> Result<(String, String)> {
         }
     }
     let (file, url) = file.zip(url).context("curl needs a URL and -o FILE")?;
-    // As curl does.
+    // Like curl, assume HTTP if the URL has no scheme.
     Ok((
         file.to_owned(),
         if url.contains("://") {
@@ -180,7 +183,8 @@ fn with_urls(arguments: &[&str], downloads: &mut Vec<(String, String)>) -> Resul
     Ok(flags)
 }
 
-/// Each command's first line and words. Whatever a shell would expand or redirect is refused.
+/// Splits a script into commands, each with its first line's number and its words. Anything that a
+/// shell would expand or redirect is refused.
 fn commands(script: &str) -> Result<Vec<(usize, Vec<String>)>> {
     let script = format!("{}\n", script.replace("\r\n", "\n"));
     let mut letters = script.chars();
@@ -249,24 +253,24 @@ mod tests {
 
     #[test]
     fn a_written_script_reads_back_as_the_same_options() {
-        let mut given = InstallArgs {
+        let mut args = InstallArgs {
             disk: Some("model=it's big,size>1T".into()),
             ignition: Some("http://m/ignition?mac=1&os=installed".into()),
             snippet: vec!["/a b".into(), "/c".into()],
             ..InstallArgs::default()
         };
-        given.release.channel = Some("lts".into());
-        given.release.oem = Some("ami".into());
-        let read = parse(&write(&given, None, Some(After::Poweroff))).unwrap();
+        args.release.channel = Some("lts".into());
+        args.release.oem = Some("ami".into());
+        let read = parse(&write(&args, None, Some(After::Poweroff))).unwrap();
         assert_eq!(
             format!("{:?}", options(&read.flags).unwrap()),
-            format!("{given:?}")
+            format!("{args:?}")
         );
         assert_eq!(read.after, After::Poweroff);
     }
 
     #[test]
-    fn nothing_else_is_dropped_in_silence() {
+    fn nothing_else_is_silently_ignored() {
         for (from, to, cause) in [
             (
                 "udevadm settle",

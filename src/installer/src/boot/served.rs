@@ -1,5 +1,5 @@
-//! `glowplug.server=`: one ISO or GRUB config for every machine, which then asks glowplug-server for
-//! its own arguments, as iPXE would have.
+//! `glowplug.server=` lets every machine boot from the same ISO or GRUB config. Each machine then
+//! asks glowplug-server for its own arguments, as iPXE would have done.
 
 use std::time::Duration;
 
@@ -13,32 +13,37 @@ use glowplug_base::text;
 use crate::net::plan::{self, Mac};
 use crate::net::ports;
 
-/// A line for each machine that needs arguments to reach the server: its MAC address, then those.
+/// A file with one line for each machine that needs network arguments to reach the server. The line
+/// holds the machine's MAC address and then those arguments.
 pub const NETWORKS_PATH: &str = "/etc/glowplug/networks";
-/// What the server gave, for PID 1 to read after a failure.
-pub const GIVEN_PATH: &str = "/run/served-arguments";
+/// The file that holds the server's arguments, so that PID 1 can read them after a failure.
+pub const SERVER_ARGUMENTS_PATH: &str = "/run/served-arguments";
 pub const MAX_PORTS: usize = 64;
 
 pub fn is_network((key, _): &Parameter) -> bool {
     plan::KEYS.contains(&key.as_str())
 }
 
-/// This machine's line of the table.
+/// Returns this machine's network arguments from `NETWORKS_PATH`.
 pub fn own_network() -> Vec<Parameter> {
     let (table, ports) = (std::fs::read_to_string(NETWORKS_PATH), ports::all());
-    let own = table.iter().flat_map(|all| all.lines()).find_map(|line| {
-        let (written, words) = line.split_once(' ')?;
-        let mac: Mac = written.parse().ok()?;
+    let arguments = table.iter().flat_map(|text| text.lines()).find_map(|line| {
+        let (mac_text, words) = line.split_once(' ')?;
+        let mac: Mac = mac_text.parse().ok()?;
         (ports.iter().any(|port| port.mac == mac)).then(|| format!("BOOTIF={mac} {words}"))
     });
-    cmdline::split(&own.unwrap_or_default())
+    cmdline::split(&arguments.unwrap_or_default())
 }
 
-/// None if the machine is to boot from its disk. One that the cluster file lacks waits to be added.
+/// Asks the server for this machine's arguments. The list is empty if the machine should boot from
+/// its disk. A machine that is not in the cluster file keeps retrying, so that it can be added.
 pub fn ask(server: &Url, timeout: Duration) -> Result<Vec<Parameter>> {
     let mut url = server.clone();
     url.set_path("/arguments");
-    let mut macs: Vec<_> = ports::all().iter().map(|it| it.mac.to_string()).collect();
+    let mut macs: Vec<_> = ports::all()
+        .iter()
+        .map(|port| port.mac.to_string())
+        .collect();
     macs.truncate(MAX_PORTS);
     (url.query_pairs_mut())
         .extend_pairs(macs.iter().map(|mac| ("mac", mac)))
@@ -46,14 +51,14 @@ pub fn ask(server: &Url, timeout: Duration) -> Result<Vec<Parameter>> {
     let fetcher = Fetcher::new(timeout, Route::Direct, &[])?;
     let line = fetcher.patience().retry("asking the server", || {
         let reply = fetcher.exchange_any(&Request::get(&url), 4096)?;
-        let said = String::from_utf8_lossy(&reply.body).trim().to_owned();
+        let body = String::from_utf8_lossy(&reply.body).trim().to_owned();
         match reply.status {
-            status if status.is_success() => Ok(Ok(said)),
-            Status::CONFLICT => Ok(Err(anyhow!(text::shorten(&said, 300)))),
-            _ => Err(RetryError::transient(anyhow!(text::shorten(&said, 300)))),
+            status if status.is_success() => Ok(Ok(body)),
+            Status::CONFLICT => Ok(Err(anyhow!(text::shorten(&body, 300)))),
+            _ => Err(RetryError::transient(anyhow!(text::shorten(&body, 300)))),
         }
     });
     let line = line.flatten().context("glowplug.server")?;
-    std::fs::write(GIVEN_PATH, &line)?;
+    std::fs::write(SERVER_ARGUMENTS_PATH, &line)?;
     Ok(cmdline::split(&line))
 }

@@ -1,5 +1,5 @@
-//! Finds kernel arguments that were meant for glowplug, and would pass unread. The kernel ignores
-//! what it does not know, so a slip in one that protects data would end with that data erased.
+//! Finds mistyped kernel arguments that were meant for glowplug. The kernel ignores arguments that
+//! it does not know, so a typo in one that protects data would get that data erased.
 
 use anyhow::{Result, bail, ensure};
 use tracing::warn;
@@ -10,8 +10,8 @@ use glowplug_base::text;
 use super::option_names::{option_name, option_names, takes_value};
 use crate::disk::selector::Selector;
 
-/// No other program has arguments that end so.
-const OURS_ALONE: [&str; 5] = [
+/// Endings that only glowplug's arguments have.
+const DISTINCTIVE_NAMES: [&str; 5] = [
     "keep-number",
     "keep-partition",
     "keep-partitions",
@@ -56,7 +56,7 @@ pub fn check(words: &[Parameter]) -> Result<()> {
     Ok(())
 }
 
-/// Fails if the key is like glowplug's, but names no option.
+/// Fails if the key looks like one of glowplug's but names no option.
 pub fn check_name(key: &str) -> Result<()> {
     match option_name(key) {
         Some(name) => takes_value(key, &name).map(drop),
@@ -65,28 +65,30 @@ pub fn check_name(key: &str) -> Result<()> {
 }
 
 fn check_foreign_key(key: &str) -> Result<()> {
-    let plain = key.to_lowercase().replace('_', "-");
+    let normalised = key.to_lowercase().replace('_', "-");
     ensure!(
-        !plain.starts_with("coreos.inst.save-part"),
+        !normalised.starts_with("coreos.inst.save-part"),
         "the kernel argument {} keeps nothing without coreos.inst.install_dev; write glowplug.keep-partition=LABEL",
         text::excerpt(key)
     );
-    let is_like_ours = |prefix: &str| {
+    let resembles_glowplug = |prefix: &str| {
         prefix.ends_with("glowplug")
             || (prefix.len() < 16 && strsim::damerau_levenshtein(prefix, "glowplug") <= 2)
     };
     let has_prefix = |name: &&str| {
-        plain
-            .strip_suffix(name)
-            .is_some_and(|prefix| is_like_ours(prefix.trim_end_matches(['.', '-', ':', ',', '/'])))
+        normalised.strip_suffix(name).is_some_and(|prefix| {
+            resembles_glowplug(prefix.trim_end_matches(['.', '-', ':', ',', '/']))
+        })
     };
     let meant = option_names()
         .find(has_prefix)
-        .or(OURS_ALONE.into_iter().find(|name| plain.ends_with(name)))
-        .or(Some("dry-run").filter(|&name| plain.trim_start_matches('-') == name))
-        .or(plain
+        .or(DISTINCTIVE_NAMES
+            .into_iter()
+            .find(|name| normalised.ends_with(name)))
+        .or(Some("dry-run").filter(|&name| normalised.trim_start_matches('-') == name))
+        .or(normalised
             .split_once('.')
-            .filter(|(prefix, _)| is_like_ours(prefix))
+            .filter(|(prefix, _)| resembles_glowplug(prefix))
             .map(|(_, name)| name));
     match meant.and_then(|name| text::closest(name, option_names())) {
         Some(name) => bail!(
@@ -98,7 +100,7 @@ fn check_foreign_key(key: &str) -> Result<()> {
 }
 
 fn check_value(name: &str, value: &str) -> Result<()> {
-    // An unset iPXE variable leaves this behind.
+    // An unset iPXE variable leaves an empty value.
     ensure!(
         !(value.trim().is_empty()
             && matches!(
@@ -116,7 +118,8 @@ fn check_value(name: &str, value: &str) -> Result<()> {
     Ok(())
 }
 
-/// A value with several parts falls apart at a space, or at a comma in a YAML list.
+/// Fails if the next argument looks like the rest of this one's value. A value with several parts
+/// is split at a space, or at a comma in a YAML list.
 fn check_next(name: &str, (key, value): &Parameter) -> Result<()> {
     let next = value
         .as_ref()
@@ -136,7 +139,7 @@ fn check_next(name: &str, (key, value): &Parameter) -> Result<()> {
         && !USUAL_SWITCHES.contains(&next.as_str())
     {
         warn!(
-            "{shown} is taken for a kernel argument; if it is a label to keep, write glowplug.{name}={shown}"
+            "{shown} is treated as a kernel argument; if it is a label to keep, write glowplug.{name}={shown}"
         );
     }
     Ok(())
@@ -148,7 +151,7 @@ mod tests {
     use glowplug_base::sys::cmdline::split;
 
     #[test]
-    fn a_protection_that_would_pass_unread_is_refused() {
+    fn a_protection_that_would_be_ignored_is_refused() {
         for (line, cause) in [
             (
                 "glowplg.keep-partition=data",

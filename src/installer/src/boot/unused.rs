@@ -1,4 +1,5 @@
-//! The initramfs lies in memory, and is mostly drivers that this machine will never load.
+//! Frees the memory that the initramfs uses. Most of it is drivers that this machine will never
+//! load.
 
 use std::collections::HashSet;
 use std::fs;
@@ -14,32 +15,35 @@ use glowplug_base::text;
 use crate::media::depmod::{FIRMWARE_TABLE, Index};
 use crate::net;
 
-/// With this much free, 20 MiB of drivers are of no account, and a device may still be plugged in.
+/// If this much memory is free, the 20 MiB of drivers are kept, in case a device is plugged in
+/// later.
 const AMPLE_BYTES: u64 = 256 << 20;
 
-/// The kernel lets the initramfs have half of the memory that it leaves, and unpacks no more.
+/// Raises the size limit of the root filesystem. The kernel limits the initramfs to half of the
+/// available memory, and stops unpacking it at that limit.
 pub fn make_room() {
     let is_full = nix::sys::statvfs::statvfs("/")
         .is_ok_and(|root| root.blocks() > 0 && root.blocks_available() == 0);
     if is_full {
         delete_unfinished(Path::new("/lib"));
         warn!(
-            "memory is too short for the whole initramfs, so the largest drivers are missing; \
+            "there is not enough memory for the whole initramfs, so the largest drivers are missing; \
              if this machine needs one, give it more memory"
         );
     }
     let none = None::<&str>;
-    // This fails on a ramfs, which has no limit.
+    // The remount fails on a ramfs, which has no limit anyway.
     let _ = mount(none, "/", none, MsFlags::MS_REMOUNT, Some("size=90%"));
 }
 
-/// Where memory is short, deletes the files of loaded modules and of devices' drivers, and the
-/// firmware of those that will never be loaded.
+/// If memory is short, deletes the files of loaded modules and of device drivers, and the firmware
+/// of drivers that will never be loaded.
 pub fn delete(index: &Index, is_live: fn(&str) -> bool) {
     if memory::available() >= AMPLE_BYTES {
         return;
     }
-    // An install from a local medium does not wait for the network.
+    // An install from a local medium does not wait for the network, so network drivers may still be
+    // needed.
     let awaits_network = !Path::new(net::READY_FLAG).exists();
     let mut needed = HashSet::new();
     for (name, module) in &index.modules {
@@ -55,25 +59,27 @@ pub fn delete(index: &Index, is_live: fn(&str) -> bool) {
         }
         unused.extend((!is_live && !is_needed).then_some(name.as_str()));
     }
-    // A card that is reset asks for its firmware again.
+    // The firmware of loaded drivers is kept, because a card that is reset asks for it again.
     let table = fs::read_to_string(index.folder.join(FIRMWARE_TABLE)).unwrap_or_default();
     let rows = table.lines().filter_map(|line| line.split_once(' '));
     let (spare, wanted): (Vec<_>, Vec<_>) = rows.partition(|(module, _)| unused.contains(module));
     for (_, path) in spare {
-        if !wanted.iter().any(|(_, own)| *own == path) {
+        if !wanted.iter().any(|(_, wanted_path)| *wanted_path == path) {
             let _ = fs::remove_file(path);
         }
     }
     debug!("{} of memory is free", text::size(memory::available()));
 }
 
-/// The file at which unpacking stopped has its full length, and a hole for its end.
+/// Deletes the file at which unpacking stopped. That file has its full length, but ends in a hole.
 fn delete_unfinished(path: &Path) {
     match path.symlink_metadata() {
-        Ok(own) if own.is_dir() => files::entries(path)
+        Ok(metadata) if metadata.is_dir() => files::entries(path)
             .iter()
-            .for_each(|it| delete_unfinished(it)),
-        Ok(own) if own.is_file() && own.blocks() * 512 < own.len() => drop(fs::remove_file(path)),
+            .for_each(|entry| delete_unfinished(entry)),
+        Ok(metadata) if metadata.is_file() && metadata.blocks() * 512 < metadata.len() => {
+            drop(fs::remove_file(path))
+        }
         _ => {}
     }
 }

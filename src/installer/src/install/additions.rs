@@ -9,19 +9,19 @@ use super::record;
 use crate::disk::gpt::Table;
 use crate::disk::target::Target;
 use crate::disk::volume::{self, Volume};
-use crate::os::addition::{Addition, Change, File, Site};
+use crate::os::addition::{Addition, Change, File, ImagePartition};
 use crate::os::system::System;
 
 pub struct Additions {
     system: &'static dyn System,
     pub all: Vec<Addition>,
-    /// Otherwise an image whose record cannot be written is installed without one.
+    /// Whether a failure to write the record fails the install. If not, it only causes a warning.
     needs_record: bool,
 }
 
 impl Additions {
-    /// Fails if the image lacks a partition that is to get files, or this machine could not mount
-    /// it.
+    /// Fails if the image lacks a partition that is to receive files, or if this machine cannot
+    /// mount that partition.
     pub fn new(
         system: &'static dyn System,
         all: Vec<Addition>,
@@ -33,23 +33,26 @@ impl Additions {
             all,
             needs_record: has_id,
         };
-        let record_site = system.record_site();
-        additions.needs_record = has_id || additions.files().any(|file| file.site == record_site);
-        for site in additions.sites() {
+        let record_location = system.record_location();
+        additions.needs_record = has_id
+            || additions
+                .files()
+                .any(|file| file.image_partition == record_location);
+        for image_partition in additions.image_partitions() {
             let first = additions
                 .files()
-                .find(|file| file.site == site)
+                .find(|file| file.image_partition == image_partition)
                 .map(|file| file.path.as_path());
             let Some(path) = first.or(additions.needs_record.then_some(record::PATH.as_ref()))
             else {
                 continue;
             };
-            let (Site { system, label, .. }, path) = (site, path.display());
+            let (ImagePartition { system, label, .. }, path) = (image_partition, path.display());
             ensure!(
                 image.labelled(label).is_some(),
                 "the image has no {label} partition for {path}; is it a {system} image?"
             );
-            volume::check_mountable(site.filesystem)
+            volume::check_mountable(image_partition.filesystem)
                 .with_context(|| format!("{path} cannot be put on {label}"))?;
         }
         Ok(additions)
@@ -59,44 +62,44 @@ impl Additions {
         self.all.iter().filter_map(Addition::as_file)
     }
 
-    /// The record's comes last.
-    fn sites(&self) -> Vec<Site> {
-        let mut sites = vec![self.system.record_site()];
+    /// Returns the partitions that receive files. The one that holds the record comes last.
+    fn image_partitions(&self) -> Vec<ImagePartition> {
+        let mut image_partitions = vec![self.system.record_location()];
         for file in self.files() {
-            if !sites.contains(&file.site) {
-                sites.insert(sites.len() - 1, file.site);
+            if !image_partitions.contains(&file.image_partition) {
+                image_partitions.insert(image_partitions.len() - 1, file.image_partition);
             }
         }
-        sites
+        image_partitions
     }
 
     pub fn apply(&self, target: &Target, image: &Table, record: Vec<u8>) -> Result<()> {
         let record = File::new(
-            self.system.record_site(),
+            self.system.record_location(),
             record::PATH,
             Change::Replace(record),
             0o644,
         );
-        for site in self.sites() {
-            let Some(partition) = image.labelled(site.label) else {
+        for image_partition in self.image_partitions() {
+            let Some(partition) = image.labelled(image_partition.label) else {
                 continue;
             };
-            let mut here = self
+            let mut files = self
                 .files()
                 .chain([&record])
-                .filter(|file| file.site == site);
+                .filter(|file| file.image_partition == image_partition);
             let part = self.system.layout().part(partition);
             match volume::edit(target, &part, |volume| {
-                here.try_for_each(|file| add(volume, file))
+                files.try_for_each(|file| add(volume, file))
             }) {
-                Err(error) if site == record.site && !self.needs_record => {
+                Err(error) if image_partition == record.image_partition && !self.needs_record => {
                     warn!("the install is not recorded on the disk: {error:#}")
                 }
                 outcome => outcome?,
             }
         }
         self.all.iter().try_for_each(|addition| match addition {
-            Addition::Searched { add, .. } => add(target, image),
+            Addition::Deferred { add, .. } => add(target, image),
             Addition::File(_) => Ok(()),
         })
     }
@@ -105,11 +108,15 @@ impl Additions {
 fn add(volume: &Volume, file: &File) -> Result<()> {
     let contents: Cow<'_, [u8]> = match &file.change {
         Change::Folder => return volume.make_folder(&file.path, file.attributes),
-        Change::Within(edit) => return edit(volume),
+        Change::InVolume(edit) => return edit(volume),
         Change::Create(_) if volume.exists(&file.path) => return Ok(()),
         Change::Create(contents) | Change::Replace(contents) => contents.into(),
         Change::Edit(edit) => edit(volume.read(&file.path)?.as_deref())?.into(),
     };
-    info!("adding {} to {}", file.path.display(), file.site.label);
+    info!(
+        "adding {} to {}",
+        file.path.display(),
+        file.image_partition.label
+    );
     volume.write(&file.path, &contents, file.attributes)
 }

@@ -1,4 +1,5 @@
-//! `--disk auto`: the machine's only disk, or the one that holds its install. It never guesses.
+//! `--disk auto` chooses the machine's only disk, or the one that holds its install. If neither is
+//! unambiguous, it fails rather than guesses.
 
 use std::path::PathBuf;
 
@@ -11,7 +12,7 @@ use crate::disk::selector::{self, Facts};
 use crate::disk::target::Target;
 use crate::disk::{choose, names};
 
-/// The disk that `root_mirror` names is left out.
+/// Chooses the install disk. The disk that `root_mirror` names is never a candidate.
 pub fn choose(machine: &Machine, root_mirror: Option<&DiskChoice>) -> Result<PathBuf> {
     let mirror = root_mirror.and_then(|choice| named_by(machine, choice));
     let disks: Vec<_> = choose::hardware(machine)
@@ -29,7 +30,8 @@ pub fn choose(machine: &Machine, root_mirror: Option<&DiskChoice>) -> Result<Pat
     pick(&disks)
 }
 
-/// Nothing for a selector that matches several disks, as that chooses among those that are left.
+/// Returns the one disk that `choice` names. A selector that matches several disks names none,
+/// because it chooses among the disks that remain once the install disk is known.
 fn named_by(machine: &Machine, choice: &DiskChoice) -> Option<PathBuf> {
     match choice {
         DiskChoice::Named(path) => {
@@ -51,7 +53,8 @@ struct Candidate {
 }
 
 impl Candidate {
-    /// A stick or a BMC's virtual drive may be attached only for a while, so it must be named.
+    /// A USB stick or a BMC's virtual drive may be attached only for a while, so it is never chosen
+    /// automatically.
     fn is_fixed(&self) -> bool {
         !self.facts.removable && self.facts.transport != "usb"
     }
@@ -72,13 +75,13 @@ fn pick(disks: &[Candidate]) -> Result<PathBuf> {
             installed.len()
         ),
     };
-    let all: Vec<_> = disks.iter().map(|disk| disk.facts.clone()).collect();
+    let all_facts: Vec<_> = disks.iter().map(|disk| disk.facts.clone()).collect();
     let lines: String = disks
         .iter()
         .map(|disk| {
             format!(
                 "\n  {}  is {}{}",
-                selector::identifying(&disk.facts, &all),
+                selector::identifying(&disk.facts, &all_facts),
                 choose::summary(&disk.facts),
                 if disk.holds_install {
                     ", which holds an install"
@@ -97,7 +100,7 @@ fn pick(disks: &[Candidate]) -> Result<PathBuf> {
 mod tests {
     use super::*;
 
-    /// Each word is a disk: `u` is on USB, and `i` holds an install.
+    /// Each word describes a disk: `u` means that it is on USB, and `i` that it holds an install.
     fn picked(words: &str) -> String {
         let candidate = |(index, word): (usize, &str)| Candidate {
             facts: Facts {

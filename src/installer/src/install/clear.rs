@@ -1,15 +1,16 @@
-//! Step 3: takes the old system away, so that a half-written disk is never mistaken for one.
+//! Step 3: removes the old system, so that a half-written disk is never mistaken for a bootable
+//! one.
 
 use anyhow::Result;
 use tracing::info;
 
-use super::guards::Judged;
+use super::guards::AllowedActs;
 use super::old_disk::Clearing;
 use super::verify_first::Checked;
 use crate::disk::mark::Origin;
 use crate::disk::target::Target;
 
-/// A disk with no partitions but the kept ones.
+/// Proof that the disk has no partitions left except the kept ones.
 pub struct Cleared<'a>(&'a Target);
 
 impl<'a> Cleared<'a> {
@@ -20,11 +21,11 @@ impl<'a> Cleared<'a> {
 
 pub fn run<'a>(
     _: &Checked,
-    judged: &Judged,
+    allowed_acts: &AllowedActs,
     clearing: &'a Clearing,
     origin: Origin,
 ) -> Result<Cleared<'a>> {
-    judged.take_disks()?;
+    allowed_acts.take_disks()?;
     info!("erasing {}", clearing.target.path.display());
     clearing.target.write_mark(origin)?;
     clearing.run()?;

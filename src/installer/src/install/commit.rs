@@ -1,4 +1,4 @@
-//! Step 6: writes the partition table, which makes the disk a system.
+//! Step 6: writes the partition table, which makes the disk bootable.
 
 use anyhow::Result;
 

@@ -1,4 +1,4 @@
-//! Fetches Ignition configs, past Matchbox's traps.
+//! Fetches Ignition configs, and copes with Matchbox's missing or wrong answers.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tracing::warn;
@@ -16,13 +16,14 @@ const INSTALL_CONFIG: &str = "it is the install boot's own config, which would m
     system install itself again; Matchbox answers os=installed with that while the \
     machine has no group for it, so create that group";
 
-/// The installed system's config: its bytes as they are to be placed, and their meaning.
+/// Fetches the installed system's config. Returns the bytes to place on the disk, and the parsed
+/// config.
 pub fn installed(
     fetcher: &Fetcher,
     location: &Location,
     install: &Install,
 ) -> Result<(Vec<u8>, Config)> {
-    let objection = |bytes: &[u8]| {
+    let reason_to_retry = |bytes: &[u8]| {
         glowplug_ignition::parse(bytes)
             .is_ok_and(|config| glowplug_ignition::is_installer(&config))
             .then_some(INSTALL_CONFIG)
@@ -30,7 +31,7 @@ pub fn installed(
     let bytes = if let Some(text) = &install.ignition_text {
         text.clone().into_bytes()
     } else if install.awaits_config {
-        await_profile(fetcher, location, objection)?
+        await_profile(fetcher, location, reason_to_retry)?
     } else {
         fetcher.read(location, MAX_CONFIG_BYTES)?
     };
@@ -51,8 +52,9 @@ pub fn installed(
     ))
 }
 
-/// The config as Ignition will see it. Others' URLs are the installed system's to fetch, and are
-/// only fetched here when kept data depends on what they say.
+/// Returns the config as Ignition will see it, with embedded configs merged in. Remote configs are
+/// normally left for the installed system to fetch. They are fetched here only if partitions are to
+/// be kept, because they might wipe those.
 fn with_references(fetcher: &Fetcher, config: Config, install: &Install) -> Result<Config> {
     const UNCHECKED: &str =
         "--keep-partition: the configs that it refers to cannot be checked for a wipe";
@@ -68,9 +70,9 @@ fn with_references(fetcher: &Fetcher, config: Config, install: &Install) -> Resu
         (true, true) => Ok(config),
         (true, false) => bail!("{UNCHECKED}; write it in Ignition spec 3"),
         (false, true) => {
-            let whole =
+            let merged =
                 resolve::resolve(config.clone(), &|_| bail!("not fetched"), ReadBy::Ignition);
-            Ok(whole.unwrap_or(config))
+            Ok(merged.unwrap_or(config))
         }
         (false, false) => {
             resolve::resolve(config, &remote(fetcher), ReadBy::Ignition).context(UNCHECKED)
@@ -78,20 +80,21 @@ fn with_references(fetcher: &Fetcher, config: Config, install: &Install) -> Resu
     }
 }
 
-/// Merges in the configs that `config` refers to, if they can be had, to learn what it reuses.
+/// Merges in the configs that `config` refers to, if they can be fetched, to learn which existing
+/// data the first boot reuses.
 pub fn look_into_references(fetcher: &Fetcher, config: &mut Config) {
     if config.refers_to_others() {
         match resolve::resolve(config.clone(), &remote(&fetcher.hasty()), ReadBy::Ignition) {
-            Ok(whole) => *config = whole,
+            Ok(merged) => *config = merged,
             Err(error) => warn!(
-                "the configs that the Ignition config refers to may reuse old data, so all beyond \
+                "the configs that the Ignition config refers to may reuse old data, so everything beyond \
                  the image is left as it is: {error:#}"
             ),
         }
     }
 }
 
-/// The storage that the install boot's config and the snippets ask for, merged in that order.
+/// Returns the storage section of the install boot's config with the snippets merged over it.
 pub fn snippets(fetcher: &Fetcher, install: &Install) -> Result<Storage> {
     let read = |location: &Location| {
         let name = location.to_string();
@@ -131,7 +134,7 @@ fn options(install: &Install, read_by: ReadBy) -> load::Options<'_> {
 pub fn await_profile(
     fetcher: &Fetcher,
     location: &Location,
-    objection: impl Fn(&[u8]) -> Option<&'static str>,
+    reason_to_retry: impl Fn(&[u8]) -> Option<&'static str>,
 ) -> Result<Vec<u8>> {
     let Location::Url(url) = location else {
         return fetcher.read(location, MAX_CONFIG_BYTES);
@@ -144,14 +147,14 @@ pub fn await_profile(
             ));
         }
         let bytes = reply.success()?;
-        objection(&bytes).map_or(Ok(bytes), |reason| {
+        reason_to_retry(&bytes).map_or(Ok(bytes), |reason| {
             Err(RetryError::transient(anyhow!(reason)))
         })
     });
     awaited.with_context(|| format!("fetching {location}"))
 }
 
-/// Fetches the resources that a config points to.
+/// Returns a function that fetches the resources that a config points to.
 pub fn remote(fetcher: &Fetcher) -> impl Fn(&Resource) -> Result<Vec<u8>> {
     |resource| {
         let Ok(Location::Url(url)) = resource.url().parse() else {

@@ -10,7 +10,7 @@ use super::record::Record;
 use super::write::Verified;
 use crate::disk::target::Target;
 
-/// A disk that lacks nothing but its partition table.
+/// Proof that the disk lacks only its partition table.
 pub struct Customised<'a>(&'a Target);
 
 impl<'a> Customised<'a> {

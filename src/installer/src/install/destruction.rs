@@ -1,5 +1,5 @@
-//! Lists all that an install destroys, and all that it must not, and has the one judged against the
-//! other.
+//! Lists everything that an install destroys and everything that it must not destroy, and passes
+//! both lists to `guards`.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use glowplug_base::fetch::Location;
 use glowplug_base::text;
 
-use super::guards::{self, Judged, Protection};
+use super::guards::{self, AllowedActs, Protection};
 use super::old_disk::{Clearing, OldDisk};
 use super::options::{DiskChoice, Install};
 use super::{existing, near_miss, protections};
@@ -22,8 +22,8 @@ use crate::storage::{self, FirstBoot, PlannedDisk};
 pub struct Destruction {
     pub clearing: Clearing,
     pub other_installs: Vec<Clearing>,
-    pub judged: Judged,
-    /// What the first boot will find as it is now.
+    pub allowed_acts: AllowedActs,
+    /// Descriptions of the existing data that is left in place for the first boot to reuse.
     pub spared: Vec<String>,
 }
 
@@ -34,36 +34,42 @@ pub struct Sources<'a> {
     pub storage: &'a storage::StoragePlan,
     pub other_installs: &'a [OldDisk],
     pub first_boot: &'a FirstBoot,
-    /// Whether the first boot will merge configs that could not be had, and may reuse anything.
+    /// Whether the first boot will merge configs that could not be fetched. They might reuse any
+    /// data.
     pub has_unseen_configs: bool,
 }
 
 /// Refuses a disk that is in use, before anything is fetched for it.
 pub fn check_free(machine: &Machine, target: &Arc<Target>, install: &Install) -> Result<()> {
     let users = protections::users(target, install.release_in_use);
-    let found = Vec::from_iter(protections::boot_media(machine).chain(users));
-    guards::judge(vec![Act::claim(target, Cause::Clearing)], &found).map(drop)
+    let in_the_way = Vec::from_iter(protections::boot_media(machine).chain(users));
+    guards::check(vec![Act::claim(target, Cause::Clearing)], &in_the_way).map(drop)
 }
 
 /// Refuses a first install on a disk that is not blank, before anything is fetched for it.
 pub fn check_blank(machine: &Machine, target: &Arc<Target>) -> Result<()> {
-    let found = protections::occupied(target)?;
-    let found = found.or_else(|| protections::installed_elsewhere(machine, target));
-    guards::judge(vec![erase_all(target, Cause::Clearing)], found.as_slice()).map(drop)
+    let in_the_way = protections::occupied(target)?;
+    let in_the_way = in_the_way.or_else(|| protections::installed_elsewhere(machine, target));
+    guards::check(
+        vec![erase_all(target, Cause::Clearing)],
+        in_the_way.as_slice(),
+    )
+    .map(drop)
 }
 
-/// Refuses a first install beside any used disk, for when the first boot's acts are not all known.
+/// Refuses a first install if any other disk holds data. This is needed when some of the first
+/// boot's actions are unknown.
 fn check_others_are_blank(machine: &Machine, target: &Target) -> Result<()> {
     for disk in existing::other_disks(machine, target) {
         let disk = Arc::new(disk);
-        let mut found = protections::occupied(&disk)?;
-        if let Some(protection) = &mut found {
+        let mut in_the_way = protections::occupied(&disk)?;
+        if let Some(protection) = &mut in_the_way {
             protection.what +=
                 ", and the Ignition config refers to one that cannot be checked for a wipe";
         }
-        guards::judge(
+        guards::check(
             vec![erase_all(&disk, Cause::FirstBoot("references"))],
-            found.as_slice(),
+            in_the_way.as_slice(),
         )?;
     }
     Ok(())
@@ -78,11 +84,12 @@ fn erase_all(disk: &Arc<Target>, cause: Cause) -> Act {
     )
 }
 
-/// Refuses an image that lands on a kept partition, before any table is planned around the two.
+/// Refuses an image that would overwrite a kept partition, before a table is planned that holds
+/// both.
 pub fn check_room(old: &OldDisk, image: &Table) -> Result<()> {
     let acts = vec![image_act(&old.target, image)];
     let kept = protections::kept(old, &acts)?;
-    guards::judge(acts, &kept).map(drop)
+    guards::check(acts, &kept).map(drop)
 }
 
 fn image_act(target: &Arc<Target>, image: &Table) -> Act {
@@ -99,7 +106,7 @@ fn image_act(target: &Arc<Target>, image: &Table) -> Act {
     )
 }
 
-/// Another install's disk as clearing leaves it.
+/// Describes another install's disk as it will be after clearing.
 pub fn cleared(other: &OldDisk) -> PlannedDisk {
     let (target, old_table) = (other.target.clone(), other.table.clone());
     let table = old_table.as_ref().map(|table| match other.keeps_table {
@@ -128,7 +135,7 @@ impl Destruction {
         let acts = list_acts(sources, &clearing, &clearings);
 
         let protections = list_protections(machine, install, sources, &acts)?;
-        let judged = guards::judge(acts, &protections)?;
+        let allowed_acts = guards::check(acts, &protections)?;
         if install.first_install && sources.has_unseen_configs && sources.old.target.is_hardware() {
             check_others_are_blank(machine, &sources.old.target)?;
         }
@@ -146,7 +153,7 @@ impl Destruction {
         Ok(Self {
             clearing,
             other_installs: clearings,
-            judged,
+            allowed_acts,
             spared,
         })
     }
@@ -184,15 +191,15 @@ fn list_acts(sources: &Sources<'_>, clearing: &Clearing, clearings: &[Clearing])
         storage
             .acts
             .iter()
-            .chain(clearings.iter().flat_map(|it| &it.acts))
+            .chain(clearings.iter().flat_map(|clearing| &clearing.acts))
             .cloned(),
     );
     acts.extend(first_boot.acts.iter().cloned());
     acts
 }
 
-/// As flatcar-install does, this leaves what the installed system's config will reuse beyond the
-/// image.
+/// Plans the clearing of the install disk. As with flatcar-install, data beyond the image is left
+/// in place if the installed system's config will reuse it.
 fn clear_install_disk(sources: &Sources<'_>) -> Result<Clearing> {
     let Sources {
         old,
@@ -207,18 +214,18 @@ fn clear_install_disk(sources: &Sources<'_>) -> Result<Clearing> {
         .filter(|reuse| reuse.is_whole)
         .flat_map(|reuse| &reuse.extents);
     let mut reused: Vec<_> = reused
-        .filter(|it| Arc::ptr_eq(&it.disk, &old.target))
-        .map(|it| it.range.clone())
+        .filter(|extent| Arc::ptr_eq(&extent.disk, &old.target))
+        .map(|extent| extent.range.clone())
         .collect();
     let staying = [&disk.kept[..], &disk.remade].concat();
     let table = disk
         .table
         .unbootable_with(&with_old_numbers(staying, old, disk.table.slots()));
-    let fresh = disk
+    let new_ranges = disk
         .new_partitions()
         .map(|partition| partition.range.clone())
         .chain(first_boot.partitions());
-    let fresh: Vec<_> = fresh.collect();
+    let new_ranges: Vec<_> = new_ranges.collect();
     if sources.has_unseen_configs
         && old
             .contents
@@ -226,13 +233,14 @@ fn clear_install_disk(sources: &Sources<'_>) -> Result<Clearing> {
             .all(|kind| matches!(*kind, "GPT" | "MBR"))
     {
         let beyond = sources.image.1.disk_size()..disk.table.usable().end;
-        reused.extend(ranges::without(vec![beyond], &fresh));
+        reused.extend(ranges::without(vec![beyond], &new_ranges));
     }
-    old.clearing(Cause::Clearing, Some(table), &reused, &fresh)
+    old.clearing(Cause::Clearing, Some(table), &reused, &new_ranges)
 }
 
-/// Partitions get their new numbers only at the commit, so that after a failure `--keep-number`
-/// still means the same ones. All keep their new numbers if the new table has no slot for an old one.
+/// Gives the partitions that stay their old numbers. They get their new numbers only at the commit,
+/// so that `--keep-number` still means the same partitions after a failed install. If the new table
+/// has no slot for one of the old numbers, all partitions get their new numbers at once.
 fn with_old_numbers(staying: Vec<Partition>, old: &OldDisk, slots: u32) -> Vec<Partition> {
     let renumbered = |partition: &Partition| {
         let mut listed = old.table.iter().flat_map(|table| &table.partitions);
@@ -244,8 +252,8 @@ fn with_old_numbers(staying: Vec<Partition>, old: &OldDisk, slots: u32) -> Vec<P
             ..partition.clone()
         })
     };
-    let all: Option<Vec<_>> = staying.iter().map(renumbered).collect();
-    all.unwrap_or(staying)
+    let with_old_numbers: Option<Vec<_>> = staying.iter().map(renumbered).collect();
+    with_old_numbers.unwrap_or(staying)
 }
 
 fn list_protections(
@@ -268,15 +276,17 @@ fn list_protections(
             .map(|disk| &disk.target)
             .chain(other_installs.iter().map(|other| &other.target))
     };
-    let mut found: Vec<_> = claimed()
+    let mut protected: Vec<_> = claimed()
         .filter_map(|disk| protections::users(disk, install.release_in_use))
         .collect();
     if !install.release_in_use {
-        let own: Vec<_> = claimed().filter_map(|disk| disk.device.clone()).collect();
-        found.extend(claimed().filter_map(|disk| protections::shared_stack(machine, disk, &own)));
+        let claimed_devices: Vec<_> = claimed().filter_map(|disk| disk.device.clone()).collect();
+        protected.extend(
+            claimed().filter_map(|disk| protections::shared_stack(machine, disk, &claimed_devices)),
+        );
     }
-    found.extend(protections::boot_media(machine));
-    found.extend(protections::inputs(machine, install, image));
+    protected.extend(protections::boot_media(machine));
+    protected.extend(protections::inputs(machine, install, image));
     let moved_install = moved_install(machine, install, &old.target);
     let mut old_disks = Vec::new();
     for disk in first_boot.disks() {
@@ -287,11 +297,11 @@ fn list_protections(
             true => OldDisk::of_install(&disk.target, install)?,
             false => OldDisk::read(&disk.target, &install.kept_labels)?,
         };
-        // `check_blank` has judged the install disk.
+        // `check_blank` has already checked the install disk.
         if install.first_install && !is_install_disk {
-            found.extend(protections::occupied(&disk.target)?);
+            protected.extend(protections::occupied(&disk.target)?);
         }
-        found.extend(protections::kept(&contents, acts)?);
+        protected.extend(protections::kept(&contents, acts)?);
         near_miss::check_other_disk(&install.kept_labels, old, &contents, acts)?;
         let name = match &install.disk {
             _ if is_other_install => None,
@@ -300,7 +310,7 @@ fn list_protections(
             DiskChoice::Auto | DiskChoice::Selected(_) | DiskChoice::Smallest(_) => None,
         };
         if !install.erase_data && (is_other_install || name.is_some()) {
-            found.extend(protections::storage_data(
+            protected.extend(protections::storage_data(
                 machine,
                 &contents,
                 name.as_deref(),
@@ -309,26 +319,27 @@ fn list_protections(
         if let Some(installed) = &moved_install
             && (is_install_disk || name.is_some_and(|name| disk.target.has_kernel_name(&name)))
         {
-            found.extend(protections::foreign_data(machine, &disk.target, installed)?);
+            protected.extend(protections::foreign_data(machine, &disk.target, installed)?);
         }
         old_disks.push(contents);
     }
     if let Some(keep) = near_miss::unmatched_keep(install, &old_disks) {
         let perhaps_kept = |disk| protections::perhaps_kept(disk, image_table, &keep);
-        found.extend(old_disks.iter().flat_map(perhaps_kept));
+        protected.extend(old_disks.iter().flat_map(perhaps_kept));
     }
-    found.extend(
+    protected.extend(
         storage
             .reused
             .iter()
             .chain(&first_boot.reused)
             .flat_map(protections::reused),
     );
-    Ok(found)
+    Ok(protected)
 }
 
-/// The disk with the old install, if the install disk is another one and was not chosen by anything
-/// that lasts from boot to boot. The kernel's names may then have moved.
+/// Returns the disk that holds the old install, if that is not the install disk and the install
+/// disk was not chosen by a stable identifier. The kernel's disk names may then have changed since
+/// the last boot.
 fn moved_install(machine: &Machine, install: &Install, target: &Target) -> Option<Target> {
     if install.disk.identifies(target) || existing::holds_install(target) {
         return None;

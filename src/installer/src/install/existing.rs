@@ -14,32 +14,33 @@ use crate::os::system::System;
 
 /// What `--if-installed keep` finds on a disk.
 pub enum Existing {
-    /// No install, or one that was never finished.
+    /// The disk holds no install, or one that was never finished.
     Nothing,
-    /// An install whose record has this id, which is not the wanted one.
+    /// The disk holds an install with this id, which is not the requested one.
     Superseded(String),
-    /// A whole install with the wanted id, if any is wanted.
+    /// The disk holds a complete install, with the requested id if one was requested.
     Finished(Table),
     Damaged(Damage),
 }
 
 pub struct Damage {
     reason: String,
-    /// Whether its record could be read, and shows that this very install has been done already.
+    /// Whether the install's record could be read and has the requested id, which means that the
+    /// requested install has already been done.
     has_wanted_id: bool,
 }
 
 impl Damage {
-    /// Fails unless the install may replace what is damaged.
+    /// Fails unless the options allow the damaged install to be replaced.
     pub fn check_replaceable(&self, install: &Install) -> Result<()> {
-        let way_out = match (self.has_wanted_id, install.replace_damaged) {
+        let advice = match (self.has_wanted_id, install.replace_damaged) {
             (false, true) => return Ok(()),
             (false, false) => "add --replace-damaged",
             (true, _) => "give a new install id",
         };
         bail!(
-            "--if-installed keep: the disk may hold a finished install, but {}; mend it, or \
-             {way_out}, as glowplug-server reinstall does",
+            "--if-installed keep: the disk may hold a finished install, but {}; repair it, or \
+             {advice}, as glowplug-server reinstall does",
             self.reason
         )
     }
@@ -73,9 +74,10 @@ pub fn examine(target: &Target, wanted_id: Option<&str>) -> Result<Existing> {
     let Some(system) = os::installed_on(&table) else {
         return Ok(Existing::Nothing);
     };
-    let is_whole = system.is_finished(target, &table)?;
-    // An installer that copies the image from its start died before it reached the backup table.
-    if has_primary && !is_whole && !target.has_backup_of(&table)? {
+    let is_complete = system.is_finished(target, &table)?;
+    // This is what remains when an installer that copies the image from its start dies before it
+    // reaches the backup table.
+    if has_primary && !is_complete && !target.has_backup_of(&table)? {
         return Ok(Existing::Nothing);
     }
     if let Some(wanted) = wanted_id {
@@ -85,7 +87,7 @@ pub fn examine(target: &Target, wanted_id: Option<&str>) -> Result<Existing> {
             Err(error) => return damaged(&format!("its record cannot be read ({error:#})"), false),
         }
     }
-    match (has_primary, is_whole) {
+    match (has_primary, is_complete) {
         (true, true) => Ok(Existing::Finished(table)),
         (true, false) => damaged("one of its filesystems is damaged", wanted_id.is_some()),
         (false, _) => damaged(BAD_TABLE, wanted_id.is_some()),
@@ -99,10 +101,13 @@ fn backup_table(target: &Target) -> Result<Option<Table>> {
     }
 }
 
-/// It is empty if the install has no record, or no id.
+/// Returns the id in the install's record, or an empty string if there is no record or no id.
 fn recorded_id(target: &Target, system: &dyn System, table: &Table) -> Result<String> {
     let Some(partition) = system.record_partition(table) else {
-        bail!("the partition {} is missing", system.record_site().label);
+        bail!(
+            "the partition {} is missing",
+            system.record_location().label
+        );
     };
     let bytes = volume::inspect(target, &system.layout().part(partition), |volume| {
         volume.read(record::PATH.as_ref())
@@ -115,7 +120,8 @@ fn recorded_id(target: &Target, system: &dyn System, table: &Table) -> Result<St
         .unwrap_or_default())
 }
 
-/// What the disk held before, if an install has begun on it and has not ended.
+/// If an install was started on the disk and never finished, returns whether the disk was blank or
+/// used before that install.
 pub fn unfinished(target: &Target) -> Result<Option<Origin>> {
     match target.read_mark()? {
         Some(origin) if !is_reused(target)? => Ok(Some(origin)),
@@ -133,13 +139,14 @@ pub fn system_on(target: &Target) -> Result<Option<&'static dyn System>> {
     Ok(table.as_ref().and_then(os::installed_on))
 }
 
-/// Whether the disk is a system's, even if the install on it is damaged or unfinished. A disk that
-/// cannot be read is not.
+/// Whether the disk holds an install, even a damaged or unfinished one. An unreadable disk counts
+/// as holding none.
 pub fn holds_install(target: &Target) -> bool {
     matches!(system_on(target), Ok(Some(_))) || matches!(unfinished(target), Ok(Some(_)))
 }
 
-/// The machine's other disks that hold an install. An image file or a loop device has none beside it.
+/// Returns the machine's other disks that hold an install. The list is empty if `target` is an
+/// image file or a loop device.
 pub fn on_other_disks(machine: &Machine, target: &Target) -> Vec<Target> {
     if !target.is_hardware() {
         return Vec::new();
@@ -149,7 +156,7 @@ pub fn on_other_disks(machine: &Machine, target: &Target) -> Vec<Target> {
     disks
 }
 
-/// Each real disk of the machine but `target`, opened for reading.
+/// Opens each of the machine's real disks for reading, except `target` and the boot medium.
 pub fn other_disks(machine: &Machine, target: &Target) -> Vec<Target> {
     let boot_media = machine.boot_media();
     let is_real = |disk: &Device| {
@@ -162,8 +169,8 @@ pub fn other_disks(machine: &Machine, target: &Target) -> Vec<Target> {
         .collect()
 }
 
-/// Whether the disk has been formatted whole or given an MBR. Either can leave what an earlier
-/// install wrote in the last sectors.
+/// Whether the whole disk has been formatted or given an MBR. Either can leave behind what an
+/// earlier install wrote in the last sectors.
 fn is_reused(target: &Target) -> Result<bool> {
     let contents = probe::contents(target, 0..target.size)?;
     let is_formatted = contents.iter().any(|kind| !matches!(*kind, "GPT" | "MBR"));

@@ -1,4 +1,5 @@
-//! The one place that decides what may be destroyed: every act of a plan against every protection.
+//! The one place that decides what may be destroyed. It checks every act of a plan against every
+//! protection.
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,42 +13,49 @@ use crate::disk::target::Target;
 pub struct Protection {
     pub kind: ProtectionKind,
     pub footprint: Footprint,
-    /// What it is, and the way out.
+    /// A description of what is protected.
     pub what: String,
-    pub way_out: String,
+    /// What the user can do about a refusal.
+    pub advice: String,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub enum ProtectionKind {
-    /// A mount, swap, a stack that reaches another disk, or another glowplug.
+    /// The disk is in use by a mount, swap, an array or volume that extends to another disk, or
+    /// another glowplug.
     InUse,
-    /// The image is read again after the first write, so even its mount must stay.
+    /// A file that the install reads. The image is read again after the first write, so its
+    /// filesystem must even stay mounted.
     Input { is_image: bool },
-    /// Doubt protects: only a range of zeros may be formatted.
+    /// A partition that the user asked to keep. To be safe, it may be formatted only if it holds
+    /// nothing but zeros.
     Kept { is_blank: bool },
-    /// What a config expects to find. The same user's wipe of it counts for more.
+    /// Data that a config expects to reuse. An explicit wipe by the same user overrides this
+    /// protection.
     Reused,
-    /// Ceph's or ZFS's, on a disk that may have been named by mistake.
+    /// Ceph or ZFS data on a disk that may have been named by mistake.
     StorageData,
-    /// Other data on such a disk, while the old install lies on another.
+    /// Any other data on a disk that may have been named by mistake, while the old install is on
+    /// another disk.
     ForeignData,
-    /// A partition that a keep which matches nothing may have been meant for.
+    /// A partition that the user may have meant with a keep option that matches nothing.
     PerhapsKept,
-    /// Whatever a first install finds on a disk.
+    /// Any data that a first install finds on a disk.
     Occupied,
 }
 
-/// The refusal of a first install, which glowplug-server shows apart from a failure.
+/// The error with which a first install refuses a used disk. glowplug-server shows it separately
+/// from a failure.
 #[derive(Debug)]
 pub struct Occupied {
-    /// Which disk holds what.
+    /// Says which disk holds what data.
     pub what: String,
-    pub way_out: String,
+    pub advice: String,
 }
 
 impl fmt::Display for Occupied {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}; {}", self.what, self.way_out)
+        write!(out, "{}; {}", self.what, self.advice)
     }
 }
 
@@ -60,7 +68,7 @@ impl ProtectionKind {
             Self::Kept { is_blank } => destroys && !(is_blank && harm == Harm::Format),
             Self::StorageData | Self::ForeignData | Self::PerhapsKept => destroys,
             Self::Occupied => harm != Harm::Claim,
-            // The others end with the install.
+            // The remaining protections apply only until the install ends.
             _ if at_first_boot => false,
             Self::InUse => true,
             Self::Input { is_image } => is_image || destroys,
@@ -69,15 +77,15 @@ impl ProtectionKind {
     }
 }
 
-/// Acts that no protection forbids.
-pub struct Judged(Vec<Act>);
+/// Proof that no protection forbids these acts.
+pub struct AllowedActs(Vec<Act>);
 
-pub fn judge(acts: Vec<Act>, protections: &[Protection]) -> Result<Judged> {
+pub fn check(acts: Vec<Act>, protections: &[Protection]) -> Result<AllowedActs> {
     for Protection {
         kind,
         footprint,
         what,
-        way_out,
+        advice,
     } in protections
     {
         let mut forbidden = acts
@@ -89,26 +97,26 @@ pub fn judge(acts: Vec<Act>, protections: &[Protection]) -> Result<Judged> {
         match (kind, act.harm) {
             (ProtectionKind::Occupied, _) => bail!(Occupied {
                 what: what.clone(),
-                way_out: way_out.clone()
+                advice: advice.clone()
             }),
-            (ProtectionKind::InUse, _) => bail!("{}: it is in use: {what}; {way_out}", act.what),
+            (ProtectionKind::InUse, _) => bail!("{}: it is in use: {what}; {advice}", act.what),
             (_, Harm::Claim | Harm::Edit) => bail!(
-                "{} needs {}, which holds {what}; {way_out}",
+                "{} needs {}, which holds {what}; {advice}",
                 act.cause,
                 act.what
             ),
-            _ => bail!("{} would wipe {what}; {way_out}", act.cause),
+            _ => bail!("{} would wipe {what}; {advice}", act.cause),
         }
     }
-    Ok(Judged(acts))
+    Ok(AllowedActs(acts))
 }
 
-impl Judged {
+impl AllowedActs {
     pub fn acts(&self) -> &[Act] {
         &self.0
     }
 
-    /// The disks that the install takes.
+    /// Returns the disks that the install claims for itself.
     pub fn claimed(&self) -> impl Iterator<Item = &Arc<Target>> {
         self.0
             .iter()
@@ -117,7 +125,8 @@ impl Judged {
             .map(|extent| &extent.disk)
     }
 
-    /// Takes each disk from its users, and opens to writing the bytes of these acts and no others.
+    /// Releases each claimed disk from whatever uses it, and permits writes to exactly the bytes
+    /// that these acts cover.
     pub fn take_disks(&self) -> Result<()> {
         for disk in self.claimed() {
             disk.release()?;
@@ -168,7 +177,7 @@ mod tests {
                 kind,
                 footprint,
                 what: String::new(),
-                way_out: String::new(),
+                advice: String::new(),
             }];
             let act = |harm| Act::new(harm, cause, "", vec![Extent::new(&disk, range.clone())]);
             [
@@ -179,7 +188,7 @@ mod tests {
                 Harm::Erase,
             ]
             .map(|harm| {
-                if judge(vec![act(harm)], &protections).is_err() {
+                if check(vec![act(harm)], &protections).is_err() {
                     'x'
                 } else {
                     '-'
@@ -211,7 +220,7 @@ mod tests {
     }
 
     #[test]
-    fn a_disk_takes_no_write_beyond_the_judged_acts() {
+    fn a_disk_accepts_no_write_beyond_the_allowed_acts() {
         let (_file, disk) = disk();
         let act = |cause, range| Act::new(Harm::Erase, cause, "", vec![Extent::new(&disk, range)]);
         let acts = vec![
@@ -219,9 +228,9 @@ mod tests {
             act(Cause::Image, 0..10),
             act(Cause::FirstBoot(""), 10..20),
         ];
-        let judged = judge(acts, &[]).unwrap();
+        let allowed_acts = check(acts, &[]).unwrap();
         assert!(disk.write_at(0, b"a").is_err());
-        judged.take_disks().unwrap();
+        allowed_acts.take_disks().unwrap();
         disk.write_at(9, b"a").unwrap();
         assert!(
             disk.write_at(9, b"bb").is_err()

@@ -1,4 +1,4 @@
-//! What the machine has, for a person who has to work out why an install failed.
+//! A summary of the machine's hardware, to help a person work out why an install failed.
 
 use serde::{Deserialize, Serialize};
 
@@ -12,17 +12,17 @@ use crate::net::ports;
 
 const MAX_ITEMS: usize = 48;
 
-/// Each item is a line for people to read.
+/// Each string is one line of text for people to read.
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct Hardware {
-    /// Its maker, model, serial number and memory.
+    /// The machine's vendor, model, serial number and memory.
     pub system: String,
     pub disks: Vec<String>,
     pub ports: Vec<String>,
-    /// Drivers and firmware files.
+    /// The drivers and firmware files that are missing.
     pub missing: Vec<String>,
-    /// Only an inventory boot looks for it.
+    /// The digest of the TPM's endorsement key. Only an inventory boot reads it.
     pub tpm_ek_sha256: Option<String>,
 }
 
@@ -30,14 +30,14 @@ impl Hardware {
     pub fn survey() -> Self {
         let disks = Machine::this().disks();
         let disks = disks.iter().filter(|disk| disk.size() > 0);
-        let named = |name: &str| {
+        let dmi_field = |name: &str| {
             let bytes = files::read(format!("/sys/class/dmi/id/{name}").as_ref(), 4096).ok()?;
             Some(text::excerpt(&String::from_utf8_lossy(&bytes))).filter(|text| !text.is_empty())
         };
         let system = [
-            named("sys_vendor"),
-            named("product_name"),
-            named("product_serial").map(|serial| format!("serial {serial}")),
+            dmi_field("sys_vendor"),
+            dmi_field("product_name"),
+            dmi_field("product_serial").map(|serial| format!("serial {serial}")),
             memory::total().map(|bytes| format!("{} of memory", text::size(bytes))),
         ];
         Self {
@@ -49,12 +49,13 @@ impl Hardware {
         }
     }
 
-    /// Cut to a size that can be sent and stored, and safe to show.
+    /// Truncates the summary to a size that can be sent and stored, and makes it safe to display.
     pub fn bounded(self) -> Self {
-        let lines = |all: Vec<String>| {
-            all.iter()
+        let lines = |lines: Vec<String>| {
+            lines
+                .iter()
                 .take(MAX_ITEMS)
-                .map(|own| text::excerpt(own))
+                .map(|line| text::excerpt(line))
                 .collect()
         };
         Self {
@@ -62,11 +63,13 @@ impl Hardware {
             disks: lines(self.disks),
             ports: lines(self.ports),
             missing: lines(self.missing),
-            tpm_ek_sha256: self.tpm_ek_sha256.and_then(|own| pins::digest(&own).ok()),
+            tpm_ek_sha256: self
+                .tpm_ek_sha256
+                .and_then(|digest| pins::digest(&digest).ok()),
         }
     }
 
-    /// For a console.
+    /// Formats the summary for a console.
     pub fn lines(&self) -> Vec<String> {
         let section = |title: &str, items: &[String]| match items {
             [] => vec![format!(

@@ -1,5 +1,5 @@
-//! Hashes what passes through a reader. The hash is the one stage that cannot be shared out among
-//! cores, so it gets a thread with nothing else to do.
+//! Hashes the bytes that pass through a reader. Hashing is the one stage that cannot be split
+//! across cores, so it runs on a dedicated thread.
 
 use std::io::{self, Read};
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,13 +12,13 @@ use super::progress::Progress;
 use super::source::Image;
 use crate::image::signature::Verifier;
 
-/// The hash is handed this much at a time, so that it is seldom woken.
+/// The hashing thread receives this many bytes at a time, so that it is seldom woken.
 const CHUNK_BYTES: usize = 512 << 10;
 const CHUNKS_WAITING: usize = 2;
 
-pub struct Hashed<'a> {
+pub struct HashingReader<'a> {
     reader: &'a mut (dyn Read + Send),
-    /// None for an unsigned image.
+    /// This is `None` for an unsigned image.
     hasher: Option<Hasher<'a>>,
     progress: &'a Progress,
 }
@@ -30,7 +30,7 @@ struct Hasher<'a> {
     thread: ScopedJoinHandle<'a, Verifier<'a>>,
 }
 
-impl<'a> Hashed<'a> {
+impl<'a> HashingReader<'a> {
     pub fn new(
         scope: &'a Scope<'a, '_>,
         image: &'a Image<'_>,
@@ -57,7 +57,7 @@ impl<'a> Hashed<'a> {
     }
 }
 
-impl Read for Hashed<'_> {
+impl Read for HashingReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.reader.read(buffer)?;
         if let Some(hasher) = &mut self.hasher {
@@ -82,7 +82,7 @@ impl<'a> Hasher<'a> {
         let thread = Builder::new()
             .name("hash".into())
             .spawn_scoped(scope, hash)
-            .context("starting the hash's thread")?;
+            .context("starting the hashing thread")?;
         Ok(Self {
             chunk: Vec::new(),
             full,
@@ -94,7 +94,7 @@ impl<'a> Hasher<'a> {
     fn update(&mut self, bytes: &[u8]) {
         self.chunk.extend_from_slice(bytes);
         if self.chunk.len() >= CHUNK_BYTES {
-            // If the thread has stopped, `finish` says so.
+            // If the thread has stopped, `finish` reports the error.
             let _ = self.full.send(std::mem::replace(
                 &mut self.chunk,
                 self.spare.try_recv().unwrap_or_default(),
@@ -107,7 +107,7 @@ impl<'a> Hasher<'a> {
         let mut verifier = self
             .thread
             .join()
-            .map_err(|_| anyhow!("the hash's thread stopped"))?;
+            .map_err(|_| anyhow!("the hashing thread stopped"))?;
         verifier.update(&self.chunk);
         verifier.finish()
     }

@@ -1,4 +1,4 @@
-//! An image in memory, from its verification until it is written.
+//! Holds an image in memory from its verification until it is written.
 
 use std::collections::VecDeque;
 use std::io::{self, Read};
@@ -9,16 +9,19 @@ use anyhow::Result;
 
 use crate::image::piece::Piece;
 
-/// Most of it is on huge pages. Small ones would take longer to fault in than the bytes take to copy.
+/// A chunk is large enough to lie mostly on huge pages. Faulting in small pages would take longer
+/// than copying the bytes.
 const CHUNK_BYTES: usize = 16 << 20;
-/// A shorter run is held as bytes, so that no image takes more memory than it has bytes.
+/// A run shorter than this is stored as plain bytes, so that no image needs more memory than its
+/// unpacked size.
 const MIN_RUN: usize = 256;
 
-/// Bytes in chunks, so that growing moves nothing and reading frees as it goes.
+/// A queue of bytes stored in chunks, so that growing it copies nothing and reading it frees
+/// memory.
 #[derive(Default)]
 pub struct HeldBytes {
     chunks: VecDeque<Vec<u8>>,
-    /// Where the bytes start and end, counted from the start of the first chunk.
+    /// `start` and `end` bound the unread bytes, counted from the start of the first chunk.
     start: usize,
     end: usize,
 }
@@ -36,13 +39,13 @@ impl HeldBytes {
         }
     }
 
-    /// The next bytes, up to `most`. They are empty only at the end.
-    fn pop(&mut self, most: usize) -> &[u8] {
+    /// Removes and returns up to `limit` bytes. The result is empty only when no bytes are left.
+    fn pop(&mut self, limit: usize) -> &[u8] {
         if self.start == CHUNK_BYTES {
             self.chunks.pop_front();
             (self.start, self.end) = (0, self.end - CHUNK_BYTES);
         }
-        let range = self.start..self.start + most.min(self.end.min(CHUNK_BYTES) - self.start);
+        let range = self.start..self.start + limit.min(self.end.min(CHUNK_BYTES) - self.start);
         self.start = range.end;
         self.chunks.front().map_or(&[], |chunk| &chunk[range])
     }
@@ -54,13 +57,13 @@ impl Read for HeldBytes {
     }
 }
 
-/// An image as the decoder gave it, with its runs still unexpanded.
+/// An image as the decoder produced it, with runs of one byte not yet expanded.
 #[derive(Default)]
 pub struct HeldPieces {
     bytes: HeldBytes,
-    /// Each one's length, and its byte if it is a run.
+    /// The length of each piece, and the repeated byte if the piece is a run.
     pieces: Vec<(u64, Option<u8>)>,
-    /// Of all but the runs.
+    /// The total length of the pieces that are not runs.
     pub data_len: u64,
 }
 
@@ -84,7 +87,7 @@ impl HeldPieces {
     }
 
     pub fn memory(&self) -> u64 {
-        // The list may have to be copied as it grows.
+        // The list of pieces counts three times, because it may have to be copied as it grows.
         self.data_len + (CHUNK_BYTES + 3 * size_of_val(&self.pieces[..])) as u64
     }
 
@@ -127,18 +130,18 @@ mod tests {
             pieces.push(piece);
             piece.append_to(&mut expected);
         }
-        let mut found = Vec::new();
+        let mut actual = Vec::new();
         let replayed = pieces.replay(|piece| {
-            piece.append_to(&mut found);
+            piece.append_to(&mut actual);
             Ok(())
         });
-        assert!(replayed.is_ok() && found == expected);
+        assert!(replayed.is_ok() && actual == expected);
 
         for len in [0, CHUNK_BYTES, CHUNK_BYTES + 1] {
-            let (mut bytes, mut found) = (HeldBytes::default(), Vec::new());
+            let (mut bytes, mut actual) = (HeldBytes::default(), Vec::new());
             bytes.push(&expected[..len]);
-            bytes.read_to_end(&mut found).unwrap();
-            assert!(found == expected[..len]);
+            bytes.read_to_end(&mut actual).unwrap();
+            assert!(actual == expected[..len]);
         }
     }
 }

@@ -1,14 +1,15 @@
 //! Puts an image on a disk. `run` does that in six steps:
 //!
 //! 1. `plan` checks everything and writes nothing.
-//! 2. `verify_first` checks the whole image, when the disk holds something to lose.
+//! 2. `verify_first` checks the whole image first, if the disk holds data to lose.
 //! 3. `clear` removes the old table. From here to the commit, the disk cannot boot.
-//! 4. `write` puts down all but the image's table, and verifies what it wrote.
+//! 4. `write` writes all of the image except its table, and verifies what it wrote.
 //! 5. `customise` adds the configs.
 //! 6. `commit` writes the table.
 //!
-//! Each step from 3 on takes a value that only the step before can make, and a disk takes only the
-//! writes that `guards` has judged. Nothing here knows one system from another: `os` says that.
+//! Each step from 3 on takes a value that only the previous step can create, and a disk accepts
+//! only the writes that `guards` has allowed. Everything specific to one operating system is in
+//! `os`.
 
 mod additions;
 mod auto_disk;
@@ -63,7 +64,7 @@ use crate::os::system::Release;
 use destruction::Destruction;
 use existing::Existing;
 pub use guards::Occupied;
-use occupant::Search;
+use occupant::SearchDepth;
 use options::DiskChoice;
 use options::IfInstalled;
 use options::Install;
@@ -72,7 +73,7 @@ use report::Phase;
 use verify_first::Checked;
 
 pub enum Outcome {
-    /// What a dry run would have done.
+    /// The plan that a dry run prints.
     Planned(String),
     Kept {
         message: String,
@@ -103,7 +104,7 @@ pub fn run(machine: &Machine, fetcher: &Fetcher, install: &Install) -> Result<Ou
     if install.dry_run {
         return Ok(Outcome::Planned(plan.to_string()));
     }
-    for disk in plan.destruction.judged.claimed() {
+    for disk in plan.destruction.allowed_acts.claimed() {
         check_spared(install, disk, Arc::ptr_eq(disk, &plan.target)).map_err(Refused)?;
     }
     plan.to_string()
@@ -113,9 +114,10 @@ pub fn run(machine: &Machine, fetcher: &Fetcher, install: &Install) -> Result<Ou
     let checked = verify_first::run(plan.strategy, &mut plan.image).map_err(Refused)?;
     allocator::set_unchanged(false);
     let written = write_disk(checked, &mut plan);
-    // After a failure too, no device node may be left for a partition that is gone.
+    // The kernel is told even after a failure, so that no device node remains for a partition that
+    // is gone.
     plan.destruction
-        .judged
+        .allowed_acts
         .claimed()
         .for_each(|disk| disk.announce_partitions());
     written.map_err(Failed)?;
@@ -134,6 +136,7 @@ pub fn run(machine: &Machine, fetcher: &Fetcher, install: &Install) -> Result<Ou
     )))
 }
 
+/// Fails if `Install::spared` forbids writing to this disk.
 fn check_spared(install: &Install, disk: &Target, is_target: bool) -> Result<()> {
     match install.spared.as_ref().filter(|_| !install.dry_run) {
         Some(spared) if disk.is_hardware() && !(is_target && spared.all_but_target) => {
@@ -147,7 +150,7 @@ fn check_spared(install: &Install, disk: &Target, is_target: bool) -> Result<()>
     }
 }
 
-/// Says how the install ended, and returns whether the server has heard.
+/// Reports how the install ended, and returns whether the server received the report.
 pub fn report_end(outcome: Result<&Outcome, &Failure>) -> bool {
     match outcome {
         Ok(Outcome::Planned(_)) => report::finish(Phase::Untouched, "a dry run passed"),
@@ -161,7 +164,7 @@ pub fn report_end(outcome: Result<&Outcome, &Failure>) -> bool {
     }
 }
 
-/// What a first install found, if that is why it was refused.
+/// Returns the data that a first install found, if that is why the install was refused.
 pub fn occupied(failure: &Failure) -> Option<&Occupied> {
     match failure {
         Refused(error) => error.downcast_ref(),
@@ -174,7 +177,7 @@ fn install_to_keep(target: &Target, install: &Install) -> Result<Option<Table>> 
     match existing::examine(target, wanted)? {
         Existing::Finished(table) => return Ok(Some(table)),
         Existing::Nothing => {}
-        // The guard refuses these, and says what is there.
+        // `destruction::check_blank` refuses these disks, and says what they hold.
         Existing::Superseded(_) | Existing::Damaged(_) if install.first_install => {}
         Existing::Superseded(id) => info!(
             "the present install has the id {id:?}, not {:?}, so it is replaced",
@@ -185,17 +188,17 @@ fn install_to_keep(target: &Target, install: &Install) -> Result<Option<Table>> 
     Ok(None)
 }
 
-/// Whether the install would erase data that is no system's, on a disk that it might not have chosen
-/// if more disks had appeared.
+/// Whether the install would erase data that is not an operating system, on a disk that it might
+/// not have chosen if more disks had appeared.
 pub fn may_have_wrong_disk(machine: &Machine, install: &Install) -> bool {
     let target = choose_disk(machine, install)
         .and_then(|path| names::locate(machine, &path))
-        .and_then(|spot| Target::examine(machine, &spot.disk));
+        .and_then(|location| Target::examine(machine, &location.disk));
     target.is_ok_and(|target| {
         !install.first_install
             && !install.disk.identifies(&target)
             && !existing::holds_install(&target)
-            && matches!(occupant::describe(&target, Search::Quick), Ok(Some(_)))
+            && matches!(occupant::describe(&target, SearchDepth::Quick), Ok(Some(_)))
     })
 }
 
@@ -213,9 +216,11 @@ pub fn choose_disk(machine: &Machine, install: &Install) -> Result<PathBuf> {
 
 fn write_disk(checked: Checked, plan: &mut InstallPlan<'_>) -> Result<()> {
     let Destruction {
-        clearing, judged, ..
+        clearing,
+        allowed_acts,
+        ..
     } = &plan.destruction;
-    let cleared = clear::run(&checked, judged, clearing, plan.origin)?;
+    let cleared = clear::run(&checked, allowed_acts, clearing, plan.origin)?;
     let left = if clearing.leaves_a_table() {
         "only its kept partitions"
     } else {
@@ -241,16 +246,20 @@ fn keep(target: &Target, table: &Table, install: &Install) -> Result<Outcome> {
             target.path.display()
         )));
     }
-    leave_to_disk(target, table, &install.source.release)
+    prepare_disk_boot(target, table, &install.source.release)
 }
 
-/// For a machine that is to install nothing, and start whichever finished install it has.
+/// Prepares to boot whichever finished install the machine has, without installing anything.
 pub fn boot_installed(machine: &Machine, release: &Release) -> Result<Outcome> {
-    for disk in machine.disks().iter().filter(|it| it.is_readable_disk()) {
+    for disk in machine
+        .disks()
+        .iter()
+        .filter(|disk| disk.is_readable_disk())
+    {
         if let Ok(target) = Target::examine(machine, &disk.path())
             && let Ok(Existing::Finished(table)) = existing::examine(&target, None)
         {
-            return leave_to_disk(&target, &table, release);
+            return prepare_disk_boot(&target, &table, release);
         }
     }
     Ok(Outcome::Kept {
@@ -259,13 +268,17 @@ pub fn boot_installed(machine: &Machine, release: &Release) -> Result<Outcome> {
     })
 }
 
-fn kept(target: &Target) -> String {
+fn kept_message(target: &Target) -> String {
     format!("Kept the finished install on {}", target.path.display())
 }
 
-fn leave_to_disk(target: &Target, table: &Table, release: &Release) -> Result<Outcome> {
-    // The machine is meant to go on booting from the network first, so the order stays.
-    let (message, boots_next) = (kept(target), boot_entry::check(target, table).is_ok());
+fn prepare_disk_boot(target: &Target, table: &Table, release: &Release) -> Result<Outcome> {
+    // The machine must keep booting from the network first, so the disk's entry goes last in the
+    // boot order and is used only for the next boot.
+    let (message, boots_next) = (
+        kept_message(target),
+        boot_entry::check(target, table).is_ok(),
+    );
     if boots_next {
         boot_entry::boot_next(table, release, Rank::Last).with_context(|| message.clone())?;
     }

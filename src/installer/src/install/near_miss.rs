@@ -1,4 +1,5 @@
-//! Finds a keep that matches nothing, and what it was probably meant to match.
+//! Finds a `--keep-partition` or `--keep-number` that matches nothing, and the partition that the
+//! user probably meant.
 
 use anyhow::{Result, bail, ensure};
 use tracing::warn;
@@ -11,8 +12,8 @@ use crate::disk::acts::Act;
 use crate::disk::gpt::Partition;
 use crate::disk::probe::{self, Found};
 
-/// The first keep that matches no partition of these disks, as its flag. A number counts only where
-/// `OldDisk::of_install` has kept by it.
+/// Returns the first keep option that matches no partition on these disks, written as a flag. A
+/// number matches only on the disks that were read with `OldDisk::of_install`.
 pub fn unmatched_keep(install: &Install, disks: &[OldDisk]) -> Option<String> {
     let kept = || disks.iter().flat_map(|disk| &disk.kept);
     let label = install.kept_labels.iter().find(|&pattern| {
@@ -30,13 +31,13 @@ pub fn unmatched_keep(install: &Install, disks: &[OldDisk]) -> Option<String> {
     })
 }
 
-/// Names the mistake in a pattern that matches nothing, but comes close to what would be erased. The
-/// guard judges the other patterns that match nothing.
+/// Fails, naming the mistake, if a pattern matches nothing but nearly matches something that would
+/// be erased. `guards` deals with the other patterns that match nothing.
 pub fn check(patterns: &[String], old: &OldDisk) -> Result<()> {
     let target = &old.target;
     ensure!(
         patterns.is_empty() || old.table.is_some() || !old.has_table(),
-        "--keep-partition: the disk has a partition table, but no sound GPT to find labels in; mend it with gdisk"
+        "--keep-partition: the disk has a partition table, but no valid GPT to find labels in; repair it with gdisk"
     );
     for pattern in unmatched(patterns, old) {
         let shown = text::excerpt(pattern);
@@ -45,11 +46,11 @@ pub fn check(patterns: &[String], old: &OldDisk) -> Result<()> {
             "--keep-partition is empty, and the disk would be erased; give a label, or leave the flag out"
         );
         check_partitions(pattern, patterns, old, true, |_| true)?;
-        if let Some(found) =
-            probe::identify(target, 0..target.size)?.filter(|found| names_content(pattern, found))
+        if let Some(content) = probe::identify(target, 0..target.size)?
+            .filter(|content| names_content(pattern, content))
         {
             bail!(
-                "--keep-partition {shown}: {found} fills the whole disk, and would be erased; use another disk"
+                "--keep-partition {shown}: {content} fills the whole disk, and would be erased; use another disk"
             );
         }
         let stray = if old.table.is_none() {
@@ -61,8 +62,8 @@ pub fn check(patterns: &[String], old: &OldDisk) -> Result<()> {
             !stray
                 .iter()
                 .flat_map(|table| &table.partitions)
-                .any(|it| is_kept(patterns, it)),
-            "--keep-partition {shown}: only a backup table in mid-disk lists it; mend the disk with \
+                .any(|partition| is_kept(patterns, partition)),
+            "--keep-partition {shown}: only a backup table in mid-disk lists it; repair the disk with \
              gdisk, or leave the flag out"
         );
         warn!("--keep-partition {shown} matches no partition");
@@ -70,7 +71,8 @@ pub fn check(patterns: &[String], old: &OldDisk) -> Result<()> {
     Ok(())
 }
 
-/// The same on a disk of which `acts` erase only some. There a number is no name for a partition.
+/// Looks for near misses as `check` does, on a disk that `acts` erase only in part. A partition
+/// number is not a near miss on such a disk.
 pub fn check_other_disk(
     patterns: &[String],
     install: &OldDisk,
@@ -82,9 +84,11 @@ pub fn check_other_disk(
         acts.iter()
             .any(|act| act.harm.destroys() && act.reaches(&footprint))
     };
-    let here: Vec<_> = unmatched(patterns, other).collect();
-    let mut nowhere = unmatched(patterns, install).filter(|pattern| here.contains(pattern));
-    nowhere.try_for_each(|pattern| check_partitions(pattern, patterns, other, false, is_lost))
+    let unmatched_here: Vec<_> = unmatched(patterns, other).collect();
+    let mut unmatched_on_both =
+        unmatched(patterns, install).filter(|pattern| unmatched_here.contains(pattern));
+    unmatched_on_both
+        .try_for_each(|pattern| check_partitions(pattern, patterns, other, false, is_lost))
 }
 
 fn unmatched<'a>(patterns: &'a [String], old: &'a OldDisk) -> impl Iterator<Item = &'a String> {
@@ -96,17 +100,19 @@ fn unmatched<'a>(patterns: &'a [String], old: &'a OldDisk) -> impl Iterator<Item
 
 fn check_partitions(
     pattern: &str,
-    all: &[String],
+    all_patterns: &[String],
     old: &OldDisk,
     by_number: bool,
     is_lost: impl Fn(&Partition) -> bool,
 ) -> Result<()> {
     let partitions = old.table.iter().flat_map(|table| &table.partitions);
-    for partition in partitions.filter(|partition| !is_kept(all, partition) && is_lost(partition)) {
+    for partition in
+        partitions.filter(|partition| !is_kept(all_patterns, partition) && is_lost(partition))
+    {
         let holds = probe::identify(&old.target, partition.range.clone())?;
-        if let Some(slip) = near_miss(pattern, partition, holds, by_number) {
+        if let Some(advice) = near_miss(pattern, partition, holds, by_number) {
             bail!(
-                "--keep-partition {} matches no label, and partition {partition} of {} would be erased; {slip}",
+                "--keep-partition {} matches no label, and partition {partition} of {} would be erased; {advice}",
                 text::excerpt(pattern),
                 old.target.path.display()
             );
@@ -115,7 +121,8 @@ fn check_partitions(
     Ok(())
 }
 
-/// Whether a name such as sda is followed by a partition's number as the kernel writes it.
+/// Whether `stem` is what the kernel writes before a partition's number, such as `sda` or
+/// `nvme0n1p`.
 fn is_disk_name(stem: &str) -> bool {
     let lettered = ["sd", "vd", "xvd"]
         .iter()
@@ -144,7 +151,7 @@ fn near_miss(
                 || stem.ends_with("part")
                 || pattern.starts_with("/dev/"))
     };
-    let slip = if is_like(pattern, label) {
+    let advice = if is_like(pattern, label) {
         "its label differs only in case, spaces or punctuation"
     } else if pattern
         .split([',', ' ', ';', '|'])
@@ -153,7 +160,7 @@ fn near_miss(
         "give the flag once for each label"
     } else if names(pattern).any(|name| is_like(name, label)) {
         "give its label alone"
-    } else if holds.is_some_and(|found| names_content(pattern, &found)) {
+    } else if holds.is_some_and(|content| names_content(pattern, &content)) {
         "that is its filesystem's label or UUID; give its name in the partition table"
     } else if names(pattern)
         .any(|name| is_number(name) || is_like(name, &partition.guid.to_string()))
@@ -163,13 +170,14 @@ fn near_miss(
         return None;
     };
     Some(if label.is_empty() {
-        format!("{slip} (it has none yet; sgdisk -c gives it one)")
+        format!("{advice} (it has none yet; sgdisk -c gives it one)")
     } else {
-        slip.to_owned()
+        advice.to_owned()
     })
 }
 
-/// The last word of each item, as in PARTLABEL=data or /dev/disk/by-label/data.
+/// Returns the last word of each item in a pattern, such as `data` for `PARTLABEL=data` or
+/// `/dev/disk/by-label/data`.
 fn names(pattern: &str) -> impl Iterator<Item = &str> {
     let items = pattern.split([',', ' ', ';', '|']).chain([pattern]);
     items.filter_map(|item| {
@@ -179,20 +187,20 @@ fn names(pattern: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-fn names_content(pattern: &str, found: &Found) -> bool {
-    names(pattern).any(|name| is_like(name, &found.label) || is_like(name, &found.uuid))
+fn names_content(pattern: &str, content: &Found) -> bool {
+    names(pattern).any(|name| is_like(name, &content.label) || is_like(name, &content.uuid))
 }
 
 fn is_like(pattern: &str, name: &str) -> bool {
-    let plain = |text: &str, also: &str| {
+    let normalised = |text: &str, also_kept: &str| {
         let text = text.replace("\\x20", "").to_lowercase();
         text.chars()
-            .filter(|&letter| letter.is_alphanumeric() || also.contains(letter))
+            .filter(|&letter| letter.is_alphanumeric() || also_kept.contains(letter))
             .collect::<String>()
     };
     let globs = |pattern: &str, name: &str| !name.is_empty() && text::glob_matches(pattern, name);
     globs(&pattern.trim().to_lowercase(), &name.to_lowercase())
-        || globs(&plain(pattern, "*?"), &plain(name, ""))
+        || globs(&normalised(pattern, "*?"), &normalised(name, ""))
 }
 
 #[cfg(test)]

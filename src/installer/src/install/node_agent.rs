@@ -1,4 +1,4 @@
-//! What makes the installed system a node: glowplug itself, its settings and its units.
+//! Adds what makes the installed system a node: the glowplug binary, its settings and its units.
 
 use anyhow::{Context, Result, ensure};
 
@@ -28,7 +28,7 @@ pub fn add(fetcher: &Fetcher, install: &Install, setup: &mut Setup) -> Result<()
             setup.files.push((DEFAULT_PATH.to_owned(), bytes, 0o600));
             Some(settings)
         }
-        // Settings that Ignition will fetch are checked by the node.
+        // Settings that Ignition fetches at the first boot are checked later, by the node.
         (None, Some(file)) if !file.contents.is_embedded() => None,
         (None, Some(file)) => {
             let settings = resource::file_contents(file, &configs::remote(fetcher))
@@ -42,8 +42,10 @@ pub fn add(fetcher: &Fetcher, install: &Install, setup: &mut Setup) -> Result<()
             .files
             .push((units::CALENDAR_PATH.to_owned(), dropin, 0o644));
     }
-    let all = units::NODE.into_iter().chain([units::KUBELET]);
-    setup.units = all.filter(|unit| !is_users(unit, &setup.config)).collect();
+    let node_units = units::NODE.into_iter().chain([units::KUBELET]);
+    setup.units = node_units
+        .filter(|unit| !is_defined_by_user(unit, &setup.config))
+        .collect();
 
     let release = &install.source.release;
     ensure!(
@@ -56,10 +58,11 @@ pub fn add(fetcher: &Fetcher, install: &Install, setup: &mut Setup) -> Result<()
     Ok(())
 }
 
-/// Merging would enable the user's own unit, as Typhoon's kubelet must not be, or clash with their
-/// file.
-fn is_users(unit: &Unit, config: &Config) -> bool {
-    let mut own = config.systemd.units.iter();
-    own.any(|own| own.name == unit.name && !own.contents.is_empty())
+/// Whether the user's config defines this unit itself. glowplug's unit is then left out: merging
+/// the two would enable the user's unit, which is wrong for Typhoon's kubelet, or clash with the
+/// user's file.
+fn is_defined_by_user(unit: &Unit, config: &Config) -> bool {
+    let mut user_units = config.systemd.units.iter();
+    user_units.any(|user_unit| user_unit.name == unit.name && !user_unit.contents.is_empty())
         || config.file(&unit.path()).is_some()
 }

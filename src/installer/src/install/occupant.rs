@@ -15,15 +15,15 @@ const MAX_NAMED_PARTITIONS: usize = 4;
 
 /// How many MiB of a disk with no known signature are searched for data.
 #[derive(Clone, Copy)]
-pub enum Search {
+pub enum SearchDepth {
     Quick = 16,
-    /// For when nothing else stands between the data and its erasure.
+    /// Used when this search is the last check before the data would be erased.
     Thorough = 512,
 }
 
-/// What the disk holds, in a few words. An empty partition table counts as nothing, and so does an
-/// unfinished install that began on a blank disk.
-pub fn describe(target: &Target, search: Search) -> Result<Option<String>> {
+/// Describes what the disk holds in a few words, or returns `None` for a blank disk. An empty
+/// partition table counts as blank, and so does an unfinished install that began on a blank disk.
+pub fn describe(target: &Target, search: SearchDepth) -> Result<Option<String>> {
     match existing::unfinished(target)? {
         Some(Origin::BlankDisk) if target.primary_table()?.is_none() => return Ok(None),
         Some(Origin::UsedDisk) => return Ok(Some("an unfinished reinstall".to_owned())),
@@ -32,9 +32,9 @@ pub fn describe(target: &Target, search: Search) -> Result<Option<String>> {
     if let Some(system) = existing::system_on(target)? {
         return Ok(Some(format!("an install of {}", system.name())));
     }
-    let whole = probe::identify(target, 0..target.size)?;
-    if let Some(found) = whole.as_ref().filter(|found| !found.is_table()) {
-        return Ok(Some(found.to_string()));
+    let whole_disk = probe::identify(target, 0..target.size)?;
+    if let Some(content) = whole_disk.as_ref().filter(|content| !content.is_table()) {
+        return Ok(Some(content.to_string()));
     }
     let table = target.table()?;
     let mut partitions = probe::mbr_partitions(target)?;
@@ -49,10 +49,10 @@ pub fn describe(target: &Target, search: Search) -> Result<Option<String>> {
     if !partitions.is_empty() {
         return list(target, &partitions).map(Some);
     }
-    let empty_table = match (&table, &whole) {
+    let empty_table = match (&table, &whole_disk) {
         (Some(table), _) => table.copies().to_vec(),
         (None, None) => Vec::new(),
-        (None, Some(found)) if found.kind == "MBR" && !probe::has_mbr_partitions(target)? => {
+        (None, Some(content)) if content.kind == "MBR" && !probe::has_mbr_partitions(target)? => {
             Vec::from_iter(std::iter::once(0..512))
         }
         (None, Some(_)) => return Ok(Some("a partition table that cannot be read".to_owned())),
@@ -65,7 +65,7 @@ fn list(target: &Target, partitions: &[(String, Range<u64>)]) -> Result<String> 
     let mut items = Vec::new();
     for (name, range) in partitions.iter().take(MAX_NAMED_PARTITIONS) {
         items.push(match probe::identify(target, range.clone())? {
-            Some(found) => format!("partition {name} with {found}"),
+            Some(content) => format!("partition {name} with {content}"),
             None => format!("partition {name}"),
         });
     }

@@ -1,4 +1,4 @@
-//! What a disk holds now, and how that is taken away.
+//! Reads what a disk holds before the install, and plans how to clear it.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -19,19 +19,19 @@ pub struct OldDisk {
     pub contents: Vec<&'static str>,
     pub table: Option<Table>,
     pub kept: Vec<Partition>,
-    /// Each other partition: what it is, and where.
+    /// The description and byte range of each partition that is not kept.
     pub others: Vec<(String, Range<u64>)>,
-    /// Whether only the contents of `others` are to go, and the table is to stay.
+    /// Whether to erase only the contents of `others` and leave the partition table.
     pub keeps_table: bool,
 }
 
-/// The removal of a disk's table and signatures, around what is to stay.
+/// A plan to remove a disk's partition table and signatures, sparing the data that must stay.
 pub struct Clearing {
     pub target: Arc<Target>,
-    /// What lists the partitions that stay, if any do.
+    /// The table of the partitions that stay, if there are any.
     table: Option<Table>,
     headers: Vec<Range<u64>>,
-    /// The bounds of whatever may have left signatures.
+    /// The byte ranges in which old signatures may remain.
     ranges: Vec<Range<u64>>,
     spared: Vec<Range<u64>>,
     /// Whether the mark of an unfinished install stays, as it does on the install disk.
@@ -46,7 +46,7 @@ pub fn is_kept(patterns: &[String], partition: &Partition) -> bool {
 }
 
 impl OldDisk {
-    /// `patterns` are the labels to keep.
+    /// Reads the disk. `patterns` match the labels of the partitions to keep.
     pub fn read(target: &Arc<Target>, patterns: &[String]) -> Result<Self> {
         let (mut contents, table) = (probe::contents(target, 0..target.size)?, target.table()?);
         if table.is_some() && !contents.contains(&"GPT") {
@@ -69,18 +69,19 @@ impl OldDisk {
         })
     }
 
-    /// The same for a disk with an install, where partitions can be kept by number too.
+    /// Reads a disk that holds or receives an install. On such a disk, partitions can be kept by
+    /// number as well as by label.
     pub fn of_install(target: &Arc<Target>, install: &Install) -> Result<Self> {
         let mut old = Self::read(target, &install.kept_labels)?;
         ensure!(
             install.kept_numbers.is_empty() || old.table.is_some() || !old.has_table(),
-            "--keep-number: the disk has a partition table, but no sound GPT; mend it with gdisk"
+            "--keep-number: the disk has a partition table, but no valid GPT; repair it with gdisk"
         );
         for partition in old.table.iter().flat_map(|table| &table.partitions) {
             let is_named = install
                 .kept_numbers
                 .iter()
-                .any(|own| own.contains(&partition.number));
+                .any(|numbers| numbers.contains(&partition.number));
             if is_named && !old.kept.contains(partition) {
                 old.others.retain(|(_, range)| *range != partition.range);
                 old.kept.push(partition.clone());
@@ -89,7 +90,7 @@ impl OldDisk {
         Ok(old)
     }
 
-    /// Removes the signatures in `others`, and nothing else.
+    /// Plans to remove the signatures in `others`, and nothing else.
     pub fn clearing_of_others(&self, cause: Cause) -> Clearing {
         let target = &self.target;
         let erase = |(what, range): &(String, Range<u64>)| {
@@ -111,14 +112,15 @@ impl OldDisk {
         }
     }
 
-    /// Sound or not.
+    /// Whether the disk has a partition table, valid or not.
     pub fn has_table(&self) -> bool {
         self.contents
             .iter()
             .any(|kind| matches!(*kind, "GPT" | "MBR"))
     }
 
-    /// The disk as a whole, and then each partition, but for what is spared.
+    /// Returns an act that erases the whole disk, and one for each partition. `spared` is left out
+    /// of them all.
     fn losses(&self, cause: Cause, spared: &[Range<u64>]) -> Result<Vec<Act>> {
         let target = &self.target;
         let erase = |what, range: &Range<u64>| {
@@ -148,7 +150,7 @@ impl OldDisk {
         }];
         for (name, range) in &self.others {
             let holds = probe::identify(target, range.clone())?
-                .map(|found| format!(", which holds {found}"));
+                .map(|content| format!(", which holds {content}"));
             acts.push(erase(
                 format!("its partition {name}{}", holds.unwrap_or_default()),
                 range,
@@ -158,14 +160,15 @@ impl OldDisk {
         Ok(acts)
     }
 
-    /// `table` lists what stays, and `unlisted` is spared too. A `fresh` partition can start where
-    /// one did in a table that is long gone.
+    /// Plans the clearing. The partitions in `table` and the ranges in `unlisted` are spared.
+    /// `new_ranges` are cleared of signatures too, because a new partition can start where one did
+    /// in a table that was erased long ago.
     pub fn clearing(
         &self,
         cause: Cause,
         table: Option<Table>,
         unlisted: &[Range<u64>],
-        fresh: &[Range<u64>],
+        new_ranges: &[Range<u64>],
     ) -> Result<Clearing> {
         let target = &self.target;
         let table = table.filter(|table| !table.partitions.is_empty());
@@ -184,7 +187,7 @@ impl OldDisk {
             .others
             .iter()
             .map(|(_, range)| range)
-            .chain(fresh)
+            .chain(new_ranges)
             .chain([&(0..target.size)])
             .cloned()
             .collect();

@@ -1,5 +1,5 @@
-//! What a machine installs. The command line, the kernel arguments, Typhoon's script and the
-//! cluster file each give an `InstallArgs`; `Install` is that value, checked.
+//! The options of an install. The command line, the kernel arguments, Typhoon's script and the
+//! cluster file each produce an `InstallArgs`. `Install` is the validated form.
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -19,7 +19,7 @@ use crate::os;
 use crate::os::release::{ReleaseArgs, checked_word};
 use crate::os::system::Release;
 
-/// The same options, for PID 1 to parse by themselves.
+/// The options of `glowplug install` as a separate command, so that PID 1 can parse them.
 #[derive(clap::Parser)]
 #[command(args_override_self = true, disable_help_flag = true)]
 pub struct InstallCommand {
@@ -32,19 +32,20 @@ pub struct InstallCommand {
 #[derive(Args, Clone, Debug, Default)]
 pub struct InstallArgs {
     /// Disk to erase: a device, a link to one, an image file, a selector such as
-    /// transport=nvme,size>400G, or auto for the only disk or the one that holds an install
+    /// transport=nvme,size>400G, or auto for the machine's only disk or the one that holds an
+    /// install
     #[arg(short = 'd', long, value_name = "DISK")]
     pub disk: Option<String>,
-    /// Choose the smallest unused disk of more than 10 GB; beats -d
+    /// Choose the smallest unused disk of more than 10 GB; overrides -d
     #[arg(short = 's', long)]
     pub smallest: bool,
-    /// With -s, only these major numbers, such as 8,259
+    /// With -s, consider only disks with these major numbers, such as 8,259
     #[arg(short = 'I', long, value_name = "MAJORS")]
     pub include_majors: Option<String>,
-    /// With -s, never these major numbers
+    /// With -s, skip disks with these major numbers
     #[arg(short = 'e', long, value_name = "MAJORS")]
     pub exclude_majors: Option<String>,
-    /// Verify the whole image before the first write; auto does when the disk is used
+    /// When to verify the whole image before the first write; auto does so if the disk holds data
     #[arg(
         long,
         value_enum,
@@ -62,46 +63,50 @@ pub struct InstallArgs {
         value_name = "WHAT"
     )]
     pub if_installed: IfInstalled,
-    /// Recorded with the install; with --if-installed keep, another id means a new install
+    /// An id to record with the install; with --if-installed keep, an install with a different id
+    /// is replaced
     #[arg(long, value_name = "TEXT")]
     pub install_id: Option<String>,
     /// With --if-installed keep, replace a damaged install unless it has this --install-id
     #[arg(long)]
     pub replace_damaged: bool,
-    /// Erase nothing: refuse unless every disk that would be written is blank
+    /// Erase nothing: refuse to install unless every disk that would be written is blank
     #[arg(long)]
     pub first_install: bool,
-    /// Carry partitions with this GPT name, or name pattern, over the install; may be repeated
+    /// Keep the partitions whose GPT name matches this name or pattern; may be repeated
     #[arg(long, value_name = "LABEL")]
     pub keep_partition: Vec<String>,
-    /// The same by number, as 5, 5-7, 6- or -7; may be repeated
+    /// Keep the partitions with these numbers, such as 5, 5-7, 6- or -7; may be repeated
     #[arg(long, value_name = "RANGE", value_parser = number_range, allow_hyphen_values = true)]
     pub keep_number: Vec<RangeInclusive<u32>>,
-    /// Butane or Ignition whose storage section is applied during the install; may be repeated
+    /// Butane or Ignition file whose storage section is applied during the install; may be repeated
     #[arg(long, value_name = "FILE")]
     pub snippet: Vec<String>,
-    /// The folder that Butane's `local` paths start from
+    /// Folder that Butane's `local` paths are relative to
     #[arg(long, value_name = "DIR")]
     pub files_dir: Option<PathBuf>,
-    /// Erase Ceph or ZFS data even on a disk that is named as /dev/sda is
+    /// Erase Ceph or ZFS data even if the disk is given by a name that can change between boots,
+    /// such as /dev/sda
     #[arg(long)]
     pub erase_data: bool,
-    /// Also release mounts, swap, and arrays or volumes that reach other disks
+    /// If a disk is in use, also unmount its filesystems, turn off its swap, and stop arrays or
+    /// volumes that extend to other disks
     #[arg(long)]
     pub release_in_use: bool,
-    /// Erase what would mislead the boot on other disks: the same system, or a filesystem with its label
+    /// Erase anything on other disks that the system could boot by mistake: another install of it,
+    /// or a filesystem with one of its labels
     #[arg(long)]
     pub clear_other_installs: bool,
-    /// Install even on a disk whose controller the release has no driver for
+    /// Install even if the release has no driver for the disk's controller
     #[arg(long)]
     pub ignore_missing_driver: bool,
-    /// Install even a system that this machine's Secure Boot would refuse
+    /// Install even if this machine's Secure Boot would refuse to start the system
     #[arg(long)]
     pub ignore_secure_boot: bool,
-    /// Erase this disk too, and put ROOT on a RAID 1 of the two; a device or a selector
+    /// Second disk to erase, as a device or a selector; ROOT goes on a RAID 1 of the two disks
     #[arg(long, value_name = "DISK")]
     pub root_mirror: Option<String>,
-    /// Read the image back from the disk, and compare it, before the disk can boot
+    /// Read the image back from the disk and compare it before making the disk bootable
     #[arg(long)]
     pub read_back: bool,
     /// Only save the verified image and its signature in the current folder
@@ -110,19 +115,20 @@ pub struct InstallArgs {
     /// Check everything and print the plan, but write nothing
     #[arg(short = 'y', long)]
     pub dry_run: bool,
-    /// Send the steps, progress, hardware and outcome to this route of glowplug-server
+    /// Report the steps, progress, hardware and outcome to this glowplug-server URL
     #[arg(long, value_name = "URL", value_parser = web_url)]
     pub report: Option<Url>,
 
     #[command(flatten)]
     pub release: ReleaseArgs,
-    /// Install this image instead of a release; it is verified if FILE.sig lies beside it
+    /// Install this image instead of a release; it is verified if FILE.sig exists
     #[arg(short = 'f', long, value_name = "FILE")]
     pub image: Option<String>,
-    /// Install any raw GPT image, which must have a signature at URL.sig; -k names its key
+    /// Install any raw GPT image; it must have a signature at URL.sig, made by the key given with
+    /// -k
     #[arg(long, value_name = "URL", conflicts_with_all = ["image", "download_only"])]
     pub image_url: Option<String>,
-    /// Trust this OpenPGP key instead of the system's
+    /// Trust this OpenPGP key instead of the operating system's signing key
     #[arg(short = 'k', long, value_name = "FILE")]
     pub key: Option<String>,
 
@@ -134,7 +140,8 @@ pub struct InstallArgs {
         help_heading = "Installed system"
     )]
     pub ignition: Option<String>,
-    /// Cloud-config: for coreos-cloudinit on Flatcar, and a NoCloud seed on any other system
+    /// Cloud-config, which goes to coreos-cloudinit on Flatcar and becomes a NoCloud seed on any
+    /// other system
     #[arg(
         short = 'c',
         long,
@@ -142,7 +149,8 @@ pub struct InstallArgs {
         help_heading = "Installed system"
     )]
     pub cloud_config: Option<String>,
-    /// Copy the units in /run/systemd/network, or to Fedora CoreOS NetworkManager's connections
+    /// Copy the running system's network configuration: the units in /run/systemd/network, or
+    /// NetworkManager's connections for Fedora CoreOS
     #[arg(short = 'n', long, help_heading = "Installed system")]
     pub copy_network: bool,
     /// Settings for `glowplug node`; glowplug and its units are installed with them
@@ -151,10 +159,10 @@ pub struct InstallArgs {
     /// Kernel argument for the installed system; may be repeated
     #[arg(long, value_name = "ARG", help_heading = "Installed system")]
     pub kernel_arg: Vec<String>,
-    /// The same for its first boot only
+    /// Kernel argument for the installed system's first boot only; may be repeated
     #[arg(long, value_name = "ARG", help_heading = "Installed system")]
     pub first_boot_arg: Vec<String>,
-    /// Fedora CoreOS's platform, such as qemu [default: metal]
+    /// Ignition platform for Fedora CoreOS, such as qemu [default: metal]
     #[arg(long, value_name = "ID", help_heading = "Installed system")]
     pub platform: Option<String>,
     /// Add a UEFI boot entry for the disk, and boot it next
@@ -163,10 +171,10 @@ pub struct InstallArgs {
 
     #[command(flatten)]
     pub network: NetworkArgs,
-    /// flatcar-install accepts and ignores this.
+    /// Ignored, as in flatcar-install.
     #[arg(short = 't', hide = true)]
     pub unused: Option<String>,
-    /// And these.
+    /// Extra words, which are ignored as in flatcar-install.
     #[arg(hide = true)]
     pub ignored: Vec<String>,
 }
@@ -174,7 +182,7 @@ pub struct InstallArgs {
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Network")]
 pub struct NetworkArgs {
-    /// How long to go on retrying with no progress
+    /// How long to keep retrying when a download makes no progress
     #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_TIMEOUT)]
     pub timeout: u32,
     /// Also trust the CAs in this PEM file for HTTPS; may be repeated
@@ -243,7 +251,8 @@ pub enum DiskChoice {
 }
 
 impl DiskChoice {
-    /// Whether it would choose the same `disk` if the kernel found the disks in another order.
+    /// Whether this choice would still select `disk` if the kernel found the disks in another
+    /// order.
     pub fn identifies(&self, disk: &Target) -> bool {
         match (self, &disk.device) {
             (Self::Auto, _) => false,
@@ -253,11 +262,11 @@ impl DiskChoice {
         }
     }
 
-    fn parse(flag: &str, written: &str) -> Result<Self> {
-        if !Selector::is_one(written) {
-            return Ok(Self::Named(written.into()));
+    fn parse(flag: &str, value: &str) -> Result<Self> {
+        if !Selector::is_one(value) {
+            return Ok(Self::Named(value.into()));
         }
-        let selector = Selector::parse(written).map(Self::Selected);
+        let selector = Selector::parse(value).map(Self::Selected);
         selector.with_context(|| format!("{flag} (write ./NAME for a file)"))
     }
 }
@@ -265,7 +274,7 @@ impl DiskChoice {
 /// Where the image comes from, and whose signature it needs.
 pub struct Source {
     pub release: Release,
-    /// Whether the user has said which system it is.
+    /// Whether the user named the system with `--os`.
     pub names_system: bool,
     pub image: Option<Location>,
     /// Whether a local image needs a signature too.
@@ -278,7 +287,8 @@ pub struct Install {
     pub root_mirror: Option<DiskChoice>,
     pub source: Source,
     pub ignition: Option<Location>,
-    /// If it is at hand already, `ignition` only names it.
+    /// The Ignition config's text, if the caller already has it. `ignition` is then only its name
+    /// in messages.
     pub ignition_text: Option<String>,
     pub cloud_config: Option<Location>,
     pub node_config: Option<Location>,
@@ -289,7 +299,7 @@ pub struct Install {
     pub kept_labels: Vec<String>,
     pub kept_numbers: Vec<RangeInclusive<u32>>,
     pub snippets: Vec<Location>,
-    /// What is left of the install boot's own config, which comes before the snippets.
+    /// The remainder of the install boot's own config. It is applied before the snippets.
     pub boot_config: Option<Config>,
     pub files_dir: Option<PathBuf>,
     pub erase_data: bool,
@@ -302,11 +312,12 @@ pub struct Install {
     pub install_id: Option<String>,
     pub replace_damaged: bool,
     pub first_install: bool,
-    /// Whether it is an install boot's, where nobody reads a warning before the machine reboots.
+    /// Whether the install is unattended, so that nobody would read a warning before the machine
+    /// reboots.
     pub is_unattended: bool,
-    /// Whether an Ignition config that is not there yet is waited for.
+    /// Whether to wait for an Ignition config that does not exist yet.
     pub awaits_config: bool,
-    /// What PID 1 was told to set up.
+    /// The network that PID 1 was told to set up.
     pub network: NetworkConfig,
     pub copy_network: bool,
     pub verify_first: VerifyFirst,
@@ -314,8 +325,9 @@ pub struct Install {
     pub spared: Option<Spared>,
 }
 
-/// Only image files and loop devices may be written, and perhaps the target.
+/// Forbids writes to real disks, so that only image files and loop devices can be written.
 pub struct Spared {
+    /// Whether the install disk may be written even if it is a real disk.
     pub all_but_target: bool,
     pub reason: String,
 }
@@ -334,7 +346,8 @@ impl Install {
 }
 
 impl InstallArgs {
-    /// `read` gives the text of a file on the running system, or nothing.
+    /// Works out where the image comes from. `read` returns the text of a file on the running
+    /// system, or an empty string.
     pub fn source(&self, read: impl Fn(&str) -> String) -> Result<Source> {
         let image = location("-f", &self.image)?
             .filter(|_| !self.download_only)
@@ -344,10 +357,10 @@ impl InstallArgs {
             self.release.os.is_some(),
         );
         if !names_system {
-            // An image's name tells whose keys to try.
+            // The image's file name may identify the system, and so the keys to try.
             let name = image.as_ref().map(Location::file_name).unwrap_or_default();
-            match os::systems().find(|own| own.version_in(&name).is_some()) {
-                Some(own) => system = own,
+            match os::systems().find(|candidate| candidate.version_in(&name).is_some()) {
+                Some(candidate) => system = candidate,
                 None => os::check_default_version(
                     self.release.os_version.as_deref().unwrap_or_default(),
                 )?,
@@ -379,7 +392,7 @@ impl InstallArgs {
         Ok(Install {
             disk,
             root_mirror: mirror
-                .map(|it| DiskChoice::parse("--root-mirror", it))
+                .map(|disk| DiskChoice::parse("--root-mirror", disk))
                 .transpose()?,
             source,
             ignition: location("-i", &self.ignition)?,
@@ -425,8 +438,8 @@ impl InstallArgs {
     }
 }
 
-/// As in the script, an empty value is no value. Clap is not left to parse these, since its errors
-/// would repeat a password in a URL.
+/// Parses an option that names a file or URL. As in flatcar-install, an empty value counts as
+/// absent. Clap does not parse these options, because its errors would repeat a password in a URL.
 pub fn location(flag: &'static str, value: &Option<String>) -> Result<Option<Location>> {
     value
         .as_deref()
@@ -436,16 +449,16 @@ pub fn location(flag: &'static str, value: &Option<String>) -> Result<Option<Loc
         .context(flag)
 }
 
-fn number_range(written: &str) -> Result<RangeInclusive<u32>> {
-    let (first, last) = written.split_once('-').unwrap_or((written, written));
-    let bound = |text: &str, open: u32| match text.trim() {
-        "" => Some(open),
+fn number_range(value: &str) -> Result<RangeInclusive<u32>> {
+    let (first, last) = value.split_once('-').unwrap_or((value, value));
+    let bound = |text: &str, default: u32| match text.trim() {
+        "" => Some(default),
         number => number.parse().ok(),
     };
     let range = bound(first, 1)
         .zip(bound(last, u32::MAX))
         .map(|(first, last)| first..=last);
-    let has_number = written.contains(|letter: char| letter.is_ascii_digit());
+    let has_number = value.contains(|letter: char| letter.is_ascii_digit());
     let range = range.filter(|range| has_number && *range.start() > 0 && !range.is_empty());
     range.context("expected partition numbers, such as 5, 5-7, 6- or -7")
 }
@@ -459,7 +472,7 @@ fn majors(flag: &str, list: &Option<String>) -> Result<Vec<u64>> {
     items
         .map(|item| {
             item.parse().ok().with_context(|| {
-                format!("{flag}: {item:?} is no major number; write them as 8,259")
+                format!("{flag}: {item:?} is not a major number; write a list such as 8,259")
             })
         })
         .collect()

@@ -1,5 +1,5 @@
-//! Other disks that carry a system which finds its filesystems by label. With two, it picks one
-//! at random or stops.
+//! Finds other disks that would confuse a system that finds its filesystems by label. If two
+//! filesystems have the same label, such a system picks one at random or fails to boot.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -20,7 +20,8 @@ use crate::disk::{choose, names, probe};
 use crate::os::system::System;
 use crate::{os, storage};
 
-/// Disks can swap names between two boots, and `keep` must not then erase a second one.
+/// Fails if another disk holds the install that `--if-installed keep` should keep. Disks can swap
+/// names between two boots, and that must not lead to a second disk being erased.
 pub fn check_none_is_kept(machine: &Machine, target: &Target, install: &Install) -> Result<()> {
     for other in existing::on_other_disks(machine, target) {
         let (name, target_name) = (other.describe(), target.path.display());
@@ -38,14 +39,15 @@ pub fn check_none_is_kept(machine: &Machine, target: &Target, install: &Install)
     Ok(())
 }
 
-/// A filesystem with a label of which the system bears no second.
+/// A filesystem with a label that the system needs to be unique on the machine.
 struct DuplicateLabel {
     label: String,
     range: Range<u64>,
 }
 
-/// The disks that are to be cleared. Without that wish, each is warned of or refused. `first_boot`
-/// is the storage of the installed system's config.
+/// Returns the other disks that `--clear-other-installs` clears. Without that option, each
+/// conflicting disk causes a warning or an error. `first_boot` is the storage section of the
+/// installed system's config.
 pub fn find(
     machine: &Machine,
     install: &Install,
@@ -61,15 +63,17 @@ pub fn find(
     else {
         return Ok(Vec::new());
     };
-    // A machine does not boot from loop devices, and an image is not booted beside the host's
-    // disks. A loop device that starts inside its file shows a partition, and is no disk.
+    // Loop devices conflict only with other loop devices: a machine does not boot from them, and an
+    // image is not booted alongside the host's disks. A loop device with an offset into its file is
+    // a partition, not a disk.
     let is_loop = |disk: &Device| disk.backing_file().is_some();
-    let is_beside = |disk: &&Device| {
+    let can_conflict = |disk: &&Device| {
         disk.is_readable_disk()
             && is_loop(disk) == is_loop(target)
             && disk.offset_in_backing_file() == 0
     };
-    // A system that moves itself finds its boot loaders by label too, and would copy another's.
+    // A system that moves itself at the first boot finds its boot loaders by label too, and could
+    // copy those of another install.
     let layout = system.layout();
     let moved = layout
         .needed
@@ -78,29 +82,29 @@ pub fn find(
     let misleads = |table: &Table| {
         system.is_misled_by(table)
             || (os::installed_on(table).is_some()
-                && moved.clone().any(|own| table.labelled(own).is_some()))
+                && moved.clone().any(|label| table.labelled(label).is_some()))
     };
-    let mut found: Vec<OldDisk> = Vec::new();
-    for disk in machine.disks().iter().filter(is_beside) {
+    let mut to_clear: Vec<OldDisk> = Vec::new();
+    for disk in machine.disks().iter().filter(can_conflict) {
         let Ok(other) = Target::examine(machine, &disk.path()) else {
             continue;
         };
         let planned = storage.disks().map(|disk| &disk.target);
-        let mut known = planned.chain(found.iter().map(|it| &it.target));
-        if known.any(|own| own.footprint.overlaps(&other.footprint)) {
+        let mut known = planned.chain(to_clear.iter().map(|old| &old.target));
+        if known.any(|target| target.footprint.overlaps(&other.footprint)) {
             continue;
         }
         let is_install = matches!(other.table(), Ok(Some(table)) if misleads(&table));
-        let namesakes = namesakes(system, &other).unwrap_or_default();
-        if !is_install && namesakes.is_empty() {
+        let duplicates = duplicate_labels(system, &other).unwrap_or_default();
+        if !is_install && duplicates.is_empty() {
             continue;
         }
         let name = choose::summary(&disk.facts());
-        if let Some(root) = namesakes
+        if let Some(root) = duplicates
             .iter()
-            .find(|it| !is_install && it.label == layout.root)
+            .find(|duplicate| !is_install && duplicate.label == layout.root)
         {
-            object(
+            report_conflict(
                 install,
                 system,
                 &name,
@@ -109,22 +113,23 @@ pub fn find(
             )?;
         }
         if !install.clear_other_installs {
-            object(
+            report_conflict(
                 install,
                 system,
                 &name,
-                namesakes.first(),
+                duplicates.first(),
                 "--clear-other-installs erases it",
             )?;
             continue;
         }
         let opened = Arc::new(names::open(machine, &disk.path(), install.access())?);
         let mut old = OldDisk::of_install(&opened, install)?;
-        if let Some(kept) = namesakes
-            .iter()
-            .find(|own| old.kept.iter().any(|it| it.range == own.range))
-        {
-            object(
+        if let Some(kept) = duplicates.iter().find(|duplicate| {
+            old.kept
+                .iter()
+                .any(|partition| partition.range == duplicate.range)
+        }) {
+            report_conflict(
                 install,
                 system,
                 &name,
@@ -133,24 +138,24 @@ pub fn find(
             )?;
         }
         if !is_install {
-            let lost = |it: DuplicateLabel| {
+            let lost = |duplicate: DuplicateLabel| {
                 (
                     format!(
                         "the filesystem labelled {} on {}",
-                        it.label,
+                        duplicate.label,
                         opened.describe()
                     ),
-                    it.range,
+                    duplicate.range,
                 )
             };
-            (old.others, old.keeps_table) = (namesakes.into_iter().map(lost).collect(), true);
+            (old.others, old.keeps_table) = (duplicates.into_iter().map(lost).collect(), true);
         }
-        found.push(old);
+        to_clear.push(old);
     }
-    Ok(found)
+    Ok(to_clear)
 }
 
-/// The same for the disks that the install writes to anyway.
+/// Checks for conflicting labels on the disks that the install writes to anyway.
 fn check_planned(
     install: &Install,
     system: &dyn System,
@@ -160,7 +165,7 @@ fn check_planned(
         .layout()
         .unique_labels
         .iter()
-        .find(|own| storage.makes_label(own))
+        .find(|label| storage.makes_label(label))
     {
         bail!(
             "a snippet makes a second filesystem labelled {label}, which would stop {}'s first boot; give it another label",
@@ -177,36 +182,38 @@ fn check_planned(
                 .acts
                 .iter()
                 .any(|act| act.harm == Harm::Erase && act.reaches(&start));
-            !is_erased && (index > 0 || kept.iter().any(|it| it.range == *range))
+            !is_erased && (index > 0 || kept.iter().any(|partition| partition.range == *range))
         };
         let is_install = index > 0
             && disk
                 .table
                 .as_ref()
-                .is_some_and(|it| system.is_misled_by(it));
-        let namesake = namesakes(system, &disk.target)?.into_iter().find(stays);
-        if is_install || namesake.is_some() {
-            let way_out = if index > 0 {
+                .is_some_and(|table| system.is_misled_by(table));
+        let duplicate = duplicate_labels(system, &disk.target)?
+            .into_iter()
+            .find(stays);
+        if is_install || duplicate.is_some() {
+            let advice = if index > 0 {
                 "give it wipe_table"
             } else {
                 "do not keep it, or change its label"
             };
-            object(install, system, &disk.name, namesake.as_ref(), way_out)?;
+            report_conflict(install, system, &disk.name, duplicate.as_ref(), advice)?;
         }
     }
     Ok(())
 }
 
-fn namesakes(system: &dyn System, disk: &Target) -> Result<Vec<DuplicateLabel>> {
-    let (labels, mut found) = (system.layout().unique_labels, Vec::new());
+fn duplicate_labels(system: &dyn System, disk: &Target) -> Result<Vec<DuplicateLabel>> {
+    let (labels, mut duplicates) = (system.layout().unique_labels, Vec::new());
     if labels.is_empty() {
-        return Ok(found);
+        return Ok(duplicates);
     }
     let listed = disk
         .table()?
         .into_iter()
         .flat_map(|table| table.partitions)
-        .map(|it| it.range);
+        .map(|partition| partition.range);
     let listed = listed.chain(
         probe::mbr_partitions(disk)?
             .into_iter()
@@ -214,34 +221,36 @@ fn namesakes(system: &dyn System, disk: &Target) -> Result<Vec<DuplicateLabel>> 
     );
     for range in listed
         .chain(std::iter::once(0..disk.size))
-        .filter(|it| it.end <= disk.size)
+        .filter(|range| range.end <= disk.size)
     {
-        let label = probe::filesystem(disk, range.clone())?.map(|it| it.label);
-        let label = label.filter(|own| labels.contains(&own.as_str()));
-        found.extend(label.map(|label| DuplicateLabel { label, range }));
+        let label = probe::filesystem(disk, range.clone())?.map(|filesystem| filesystem.label);
+        let label = label.filter(|label| labels.contains(&label.as_str()));
+        duplicates.extend(label.map(|label| DuplicateLabel { label, range }));
     }
-    Ok(found)
+    Ok(duplicates)
 }
 
-fn object(
+/// Reports a disk that conflicts with the new install. This is only a warning if the system can
+/// still boot and somebody is there to read it.
+fn report_conflict(
     install: &Install,
     system: &dyn System,
     disk: &str,
-    namesake: Option<&DuplicateLabel>,
-    way_out: &str,
+    duplicate: Option<&DuplicateLabel>,
+    advice: &str,
 ) -> Result<()> {
-    let name = system.record_site().system;
-    if let Some(DuplicateLabel { label, .. }) = namesake {
+    let name = system.record_location().system;
+    if let Some(DuplicateLabel { label, .. }) = duplicate {
         bail!(
-            "{disk} has a filesystem labelled {label} too, which would stop {name}'s first boot; {way_out}"
+            "{disk} has a filesystem labelled {label} too, which would stop {name}'s first boot; {advice}"
         );
     }
     ensure!(
         system.layout().unique_labels.is_empty(),
-        "{disk} has {name}'s labels too, which would mislead its first boot; {way_out}"
+        "{disk} has {name}'s labels too, which would mislead its first boot; {advice}"
     );
     let message =
-        format!("{disk} has {name}'s labels too, so the next boot may pick its root; {way_out}");
+        format!("{disk} has {name}'s labels too, so the next boot may pick its root; {advice}");
     ensure!(!install.is_unattended, message);
     warn!("{message}");
     Ok(())

@@ -1,4 +1,4 @@
-//! Lays one source's install options over another's.
+//! Applies the install options from one source over those from another.
 
 use std::sync::LazyLock;
 
@@ -11,69 +11,77 @@ use super::options::{InstallArgs, InstallCommand};
 pub static COMMAND: LazyLock<clap::Command> = LazyLock::new(InstallCommand::command);
 const CONTEXT: &str = "the install's options";
 
-/// Options that know which of them were given, and so can leave the others to a lower source.
+/// Install options that remember which of them were set explicitly, so that a lower-priority source
+/// can supply the rest.
 pub struct Overrides {
     pub args: InstallArgs,
-    /// As they were written and in that order, for a script to hand on.
+    /// The flags as they were written and in the same order, for a script to pass on.
     pub flags: Vec<String>,
     /// The values of `args` without the defaults.
-    given: ArgMatches,
+    explicit: ArgMatches,
 }
 
 impl Overrides {
-    /// A switch whose long name is in `switched_off` counts as given, though `flags` lacks it.
+    /// Parses `flags`. A switch whose long name is in `switched_off` counts as explicitly set,
+    /// although it is not in `flags`.
     pub fn parse(flags: Vec<String>, switched_off: &[String]) -> Result<Self> {
         let line = ["install"]
             .into_iter()
             .chain(flags.iter().map(String::as_str));
         let parsed = COMMAND.clone().try_get_matches_from(line);
-        let given = parsed.map_err(first_paragraph).context(CONTEXT)?;
-        Self::of_matches(given, flags, switched_off)
+        let explicit = parsed.map_err(first_paragraph).context(CONTEXT)?;
+        Self::of_matches(explicit, flags, switched_off)
     }
 
-    /// The same for a command line that has been parsed.
+    /// Builds the overrides from a command line that clap has already parsed.
     pub fn of_matches(
-        mut given: ArgMatches,
+        mut explicit: ArgMatches,
         flags: Vec<String>,
         switched_off: &[String],
     ) -> Result<Self> {
-        let args = InstallArgs::from_arg_matches(&given)?;
+        let args = InstallArgs::from_arg_matches(&explicit)?;
         for option in COMMAND.get_arguments() {
             let id = option.get_id().as_str();
             let is_off = switched_off
                 .iter()
                 .any(|off| option.get_long() == Some(off));
-            if given.value_source(id) != Some(ValueSource::CommandLine) && !is_off {
-                given.try_clear_id(id)?;
+            if explicit.value_source(id) != Some(ValueSource::CommandLine) && !is_off {
+                explicit.try_clear_id(id)?;
             }
         }
-        Ok(Self { args, flags, given })
+        Ok(Self {
+            args,
+            flags,
+            explicit,
+        })
     }
 
-    /// What was given wins. Lists grow instead, so that no protection of `lower` is dropped.
+    /// Applies these options over `lower`. Explicit values win, but lists are concatenated, so that
+    /// no protection in `lower` is dropped.
     pub fn over(&self, mut lower: InstallArgs) -> Result<InstallArgs> {
         if self.args.disk.is_some() {
-            // -s would beat the disk that is named.
+            // An -s in `lower` would otherwise override the disk that is named here.
             (lower.smallest, lower.include_majors, lower.exclude_majors) = (false, None, None);
         }
-        let own = &self.args;
+        let upper = &self.args;
         let mut args = lower.clone();
-        args.update_from_arg_matches(&self.given)?;
-        if let (Some(earlier), Some(later)) = (&lower.exclude_majors, &own.exclude_majors) {
+        args.update_from_arg_matches(&self.explicit)?;
+        if let (Some(earlier), Some(later)) = (&lower.exclude_majors, &upper.exclude_majors) {
             args.exclude_majors = Some(format!("{earlier},{later}"));
         }
-        args.keep_partition = [&lower.keep_partition[..], &own.keep_partition].concat();
-        args.keep_number = [&lower.keep_number[..], &own.keep_number].concat();
-        args.first_boot_arg = [&lower.first_boot_arg[..], &own.first_boot_arg].concat();
-        args.snippet = [&lower.snippet[..], &own.snippet].concat();
-        args.kernel_arg = [&lower.kernel_arg[..], &own.kernel_arg].concat();
-        args.network.ca_file = [&lower.network.ca_file[..], &own.network.ca_file].concat();
+        args.keep_partition = [&lower.keep_partition[..], &upper.keep_partition].concat();
+        args.keep_number = [&lower.keep_number[..], &upper.keep_number].concat();
+        args.first_boot_arg = [&lower.first_boot_arg[..], &upper.first_boot_arg].concat();
+        args.snippet = [&lower.snippet[..], &upper.snippet].concat();
+        args.kernel_arg = [&lower.kernel_arg[..], &upper.kernel_arg].concat();
+        args.network.ca_file = [&lower.network.ca_file[..], &upper.network.ca_file].concat();
         check_one_image(&args, lower.image_url.is_some()).context(CONTEXT)?;
         Ok(args)
     }
 }
 
-/// Clap has seen each source only by itself.
+/// Rejects options that conflict across the two sources. Clap has checked each source only by
+/// itself.
 fn check_one_image(args: &InstallArgs, is_url_first: bool) -> Result<()> {
     const URL: &str = "--image-url <URL>";
     let other = match args.image_url {
@@ -123,7 +131,7 @@ mod tests {
         );
     }
 
-    /// This holds a new option to the rule too.
+    /// This test covers every option, so a newly added option must follow the rule too.
     #[test]
     fn two_sources_give_what_one_command_line_with_both_would() {
         let flags = |number| {
@@ -142,11 +150,11 @@ mod tests {
             let shown = |args: Result<InstallArgs>| {
                 format!("{:?}", args.map_err(|error| format!("{error:#}")))
             };
-            let laid = parse(&both[1..])
+            let combined = parse(&both[1..])
                 .unwrap()
                 .over(parse(&both[..1]).unwrap().args);
             assert_eq!(
-                shown(laid),
+                shown(combined),
                 shown(parse(&both).map(|both| both.args)),
                 "{both:?}"
             );

@@ -1,4 +1,5 @@
-//! Step 1: everything that can be checked without writing. A dry run prints the result.
+//! Step 1: checks everything that can be checked without writing. A dry run prints the resulting
+//! plan.
 
 use std::fmt;
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use glowplug_base::text;
 
 use super::additions::Additions;
 use super::destruction::{self, Destruction, Sources};
-use super::occupant::{self, Search};
+use super::occupant::{self, SearchDepth};
 use super::old_disk::OldDisk;
 use super::options::Install;
 use super::record::{self, Record};
@@ -33,7 +34,7 @@ pub struct InstallPlan<'a> {
     pub(super) target: Arc<Target>,
     pub(super) image: Image<'a>,
     pub(super) additions: Additions,
-    /// As far as it is known before the image has been read.
+    /// The install's record, without the fields that are known only after the image has been read.
     pub(super) record: Record,
     pub(super) storage: storage::StoragePlan,
     pub(super) destruction: Destruction,
@@ -57,7 +58,7 @@ impl<'a> InstallPlan<'a> {
         check_fit(&target, &image)?;
         destruction::check_room(&old, &image.table)?;
         check_support(&target, &image, &setup, install)?;
-        let origin = match occupant::describe(&target, Search::Quick)? {
+        let origin = match occupant::describe(&target, SearchDepth::Quick)? {
             Some(_) => Origin::UsedDisk,
             None => Origin::BlankDisk,
         };
@@ -83,7 +84,7 @@ impl<'a> InstallPlan<'a> {
             snippets,
             &configs::remote(fetcher),
         )?;
-        let destruction = judge(machine, install, &old, &image, &setup, &mut storage)?;
+        let destruction = plan_destruction(machine, install, &old, &image, &setup, &mut storage)?;
 
         setup.root_is_resized = storage.install.root_is_resized();
         let additions = image.system.additions(&setup, &storage.install.table)?;
@@ -110,7 +111,7 @@ impl<'a> InstallPlan<'a> {
         })
     }
 
-    /// What is being installed where, in a few words.
+    /// Says in a few words what is being installed on which disk.
     pub fn summary(&self) -> String {
         let what = match &self.image.release {
             Some(release) => format!(
@@ -125,8 +126,9 @@ impl<'a> InstallPlan<'a> {
     }
 }
 
-/// Adds the other installs and the first boot to what is destroyed, and has all of it judged.
-fn judge(
+/// Adds the other installs and the first boot's actions to what is destroyed, and checks all of it
+/// against the protections.
+fn plan_destruction(
     machine: &Machine,
     install: &Install,
     old: &OldDisk,
@@ -184,7 +186,7 @@ fn record(install: &Install, image: &Image<'_>, setup: &Setup) -> Record {
     }
 }
 
-/// Refuses what the system would not boot with.
+/// Refuses a config, disk controller or Secure Boot setup with which the system would not boot.
 fn check_support(
     target: &Target,
     image: &Image<'_>,
@@ -267,11 +269,19 @@ impl fmt::Display for InstallPlan<'_> {
 
 impl InstallPlan<'_> {
     fn write_losses(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Destruction { judged, spared, .. } = &self.destruction;
-        for found in judged.claimed().flat_map(|target| &target.uses) {
-            writeln!(out, "Release:    {}", found.description)?;
+        let Destruction {
+            allowed_acts,
+            spared,
+            ..
+        } = &self.destruction;
+        for disk_use in allowed_acts.claimed().flat_map(|target| &target.uses) {
+            writeln!(out, "Release:    {}", disk_use.description)?;
         }
-        for act in judged.acts().iter().filter(|act| act.harm != Harm::Claim) {
+        for act in allowed_acts
+            .acts()
+            .iter()
+            .filter(|act| act.harm != Harm::Claim)
+        {
             writeln!(out, "{act}")?;
         }
         for partition in &self.storage.install.kept {
@@ -313,16 +323,16 @@ impl InstallPlan<'_> {
         for partition in &self.storage.install.table.partitions {
             writeln!(out, "Partition:  {partition}")?;
         }
-        let Some((now, most)) = self.storage.install.root_sizes() else {
+        let Some((size, max_size)) = self.storage.install.root_sizes() else {
             return Ok(());
         };
         let root = format!("{}:", self.image.system.layout().root);
         writeln!(
             out,
             "{root:<12}has {}, and can grow to {} ({} MiB)",
-            text::size(now),
-            text::size(most),
-            most >> 20
+            text::size(size),
+            text::size(max_size),
+            max_size >> 20
         )
     }
 }

@@ -1,4 +1,5 @@
-//! Shows how far a transfer is: a bar on a screen, plain lines on a serial console or in a log.
+//! Shows a transfer's progress, as a bar on a screen and as plain lines on a serial console or in a
+//! log.
 
 use std::io::Write;
 use std::ops::Range;
@@ -16,13 +17,13 @@ use glowplug_base::text;
 use super::report;
 use crate::disk::writer::Written;
 
-/// Marks the lines that a report's log does without.
+/// The log target of progress lines, which are left out of the log that is sent to the server.
 pub const LOG_TARGET: &str = "glowplug::progress";
 const BAR_INTERVAL: Duration = Duration::from_millis(200);
 const LINE_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Progress {
-    /// Bytes of the file as it is stored.
+    /// The number of bytes read from the file, before unpacking.
     pub read: AtomicU64,
     pub written: Written,
     read_total: Option<u64>,
@@ -30,7 +31,8 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// Reports on `work` from a thread of its own, so that a stall shows as one.
+    /// Runs `work` and shows its progress from a separate thread, so that updates continue when
+    /// `work` stalls.
     pub fn show<T>(
         verb: &str,
         len: Option<u64>,
@@ -54,21 +56,24 @@ impl Progress {
                 } else {
                     LINE_INTERVAL
                 };
-                let mut share = None;
+                let mut fraction_done = None;
                 while stopped.recv_timeout(interval) == Err(RecvTimeoutError::Timeout) {
                     let elapsed = started.elapsed();
-                    // It never goes back, though the estimate may.
-                    share = progress
-                        .share(elapsed)
-                        .map(|now| now.max(share.unwrap_or(0.0)));
-                    let line = format!("{verb} {}", progress.describe(share, elapsed));
-                    report::progress(&line, share.map(|share| (share * 100.0) as u8));
+                    // The displayed progress never decreases, although the estimate may.
+                    fraction_done = progress
+                        .fraction_done(elapsed)
+                        .map(|now| now.max(fraction_done.unwrap_or(0.0)));
+                    let line = format!("{verb} {}", progress.describe(fraction_done, elapsed));
+                    report::progress(
+                        &line,
+                        fraction_done.map(|fraction_done| (fraction_done * 100.0) as u8),
+                    );
                     match width {
                         // The cursor is left at the start, where a log line replaces the bar.
                         Some(width) => drop(write!(
                             std::io::stderr(),
                             "{}\x1b[K\r",
-                            with_bar(share, &line, width)
+                            with_bar(fraction_done, &line, width)
                         )),
                         None => info!(target: LOG_TARGET, "{line}"),
                     }
@@ -90,9 +95,10 @@ impl Progress {
         Ok(outcome)
     }
 
-    /// Of the whole time. That goes with the bytes read, but for an image's zeros, which are next to
-    /// none of those, and which one device makes at once and another must be sent.
-    fn share(&self, elapsed: Duration) -> Option<f64> {
+    /// Estimates the fraction of the total time that has passed. Time is proportional to the bytes
+    /// read, except for the image's zeros. They are a tiny part of the download, and some devices
+    /// zero a range instantly while others must be sent every byte.
+    fn fraction_done(&self, elapsed: Duration) -> Option<f64> {
         let count = |counter: &AtomicU64| counter.load(Relaxed) as f64;
         let (data, zeros) = (count(&self.written.data), count(&self.written.zeros));
         let total = self.read_total?;
@@ -105,7 +111,7 @@ impl Progress {
         Some(elapsed / (elapsed + left))
     }
 
-    fn describe(&self, share: Option<f64>, elapsed: Duration) -> String {
+    fn describe(&self, fraction_done: Option<f64>, elapsed: Duration) -> String {
         let read = self.read.load(Relaxed);
         let rate = text::size((read as f64 / elapsed.as_secs_f64()) as u64);
         let of_total = self
@@ -113,7 +119,7 @@ impl Progress {
             .map(|total| format!(" of {}", text::size(total)))
             .unwrap_or_default();
         let amount = format!("{}{of_total} at {rate}/s", text::size(read));
-        match share.filter(|&fraction| fraction > 0.001) {
+        match fraction_done.filter(|&fraction| fraction > 0.001) {
             None => amount,
             Some(fraction) => {
                 let left = (elapsed.as_secs_f64() * (1.0 - fraction) / fraction).ceil() as u64;
@@ -128,9 +134,9 @@ impl Progress {
     }
 }
 
-fn with_bar(share: Option<f64>, line: &str, width: usize) -> String {
+fn with_bar(fraction_done: Option<f64>, line: &str, width: usize) -> String {
     let cells = width.saturating_sub(66).clamp(5, 40);
-    let filled = "#".repeat((share.unwrap_or(0.0) * cells as f64) as usize);
+    let filled = "#".repeat((fraction_done.unwrap_or(0.0) * cells as f64) as usize);
     format!("[{filled:-<cells$}] {line}")
         .chars()
         .take(width - 1)
@@ -141,7 +147,8 @@ fn with_bar(share: Option<f64>, line: &str, width: usize) -> String {
 mod tests {
     use super::*;
 
-    /// In MiB and seconds, of a download of 400 MiB that has 4,000 MiB of zeros.
+    /// Returns the progress of a 400 MiB download that unpacks with 4,000 MiB of zeros. The
+    /// arguments are in MiB and seconds.
     fn after(read: u64, zeros: u64, on_zeros: u64) -> Progress {
         Progress {
             read: (read << 20).into(),
@@ -157,10 +164,11 @@ mod tests {
 
     #[test]
     fn zeros_count_for_the_time_that_the_device_takes_over_them() {
-        let share = |progress: Progress, seconds| progress.share(Duration::from_secs(seconds));
-        assert_eq!(share(after(300, 1000, 0), 30), Some(0.75));
-        assert_eq!(share(after(400, 1000, 20), 60), Some(0.5));
-        assert_eq!(share(after(100, 1000, 20), 30), Some(0.25));
+        let fraction_done =
+            |progress: Progress, seconds| progress.fraction_done(Duration::from_secs(seconds));
+        assert_eq!(fraction_done(after(300, 1000, 0), 30), Some(0.75));
+        assert_eq!(fraction_done(after(400, 1000, 20), 60), Some(0.5));
+        assert_eq!(fraction_done(after(100, 1000, 20), 30), Some(0.25));
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Finds what must survive an install. `guards` holds the acts to it.
+//! Finds everything that must survive an install. `guards` checks the planned acts against it.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use glowplug_base::fetch::Location;
 
 use super::existing;
 use super::guards::{Protection, ProtectionKind};
-use super::occupant::{self, Search};
+use super::occupant::{self, SearchDepth};
 use super::old_disk::OldDisk;
 use super::options::Install;
 use crate::disk::acts::{Act, Cause, Harm};
@@ -26,27 +26,27 @@ fn protection(
     kind: ProtectionKind,
     footprint: Footprint,
     what: impl Into<String>,
-    way_out: &str,
+    advice: &str,
 ) -> Protection {
     Protection {
         kind,
         footprint,
         what: what.into(),
-        way_out: way_out.to_owned(),
+        advice: advice.to_owned(),
     }
 }
 
-/// Whoever uses the disk now, and cannot be told to stop.
+/// Protects a disk that is in use by something that glowplug may not stop.
 pub fn users(target: &Target, may_release: bool) -> Option<Protection> {
-    let (what, way_out) = if target
+    let (what, advice) = if target
         .uses
         .iter()
-        .any(|found| found.is_obstacle(may_release))
+        .any(|disk_use| disk_use.is_obstacle(may_release))
     {
         let uses: Vec<_> = target
             .uses
             .iter()
-            .map(|found| found.description.as_str())
+            .map(|disk_use| disk_use.description.as_str())
             .collect();
         (
             uses.join("; "),
@@ -55,7 +55,7 @@ pub fn users(target: &Target, may_release: bool) -> Option<Protection> {
     } else if target.is_locked_by_another() {
         (
             "another process, perhaps another glowplug, holds its lock".to_owned(),
-            "let that one finish",
+            "wait for that process to finish",
         )
     } else {
         return None;
@@ -64,19 +64,19 @@ pub fn users(target: &Target, may_release: bool) -> Option<Protection> {
         ProtectionKind::InUse,
         target.footprint.clone(),
         what,
-        way_out,
+        advice,
     ))
 }
 
-/// A stack on the disk that reaches one outside `own`.
-pub fn shared_stack(machine: &Machine, target: &Target, own: &[Device]) -> Option<Protection> {
-    let (found, other) = target
+/// Protects a disk with an array or volume that extends to a disk outside `claimed`.
+pub fn shared_stack(machine: &Machine, target: &Target, claimed: &[Device]) -> Option<Protection> {
+    let (disk_use, other) = target
         .uses
         .iter()
-        .find_map(|found| Some((found, found.other_disk(machine, own)?)))?;
+        .find_map(|disk_use| Some((disk_use, disk_use.other_disk(machine, claimed)?)))?;
     let what = format!(
-        "{}, which lies on {} too",
-        found.description,
+        "{}, which also uses {}",
+        disk_use.description,
         other.path().display()
     );
     Some(protection(
@@ -103,12 +103,12 @@ pub fn boot_media(machine: &Machine) -> impl Iterator<Item = Protection> {
 pub fn inputs(machine: &Machine, install: &Install, image: &Location) -> Vec<Protection> {
     let input = |is_image, what: &str, path: &Path| {
         let what = format!("{what}, {}", path.display());
-        let way_out = "copy that elsewhere first, or use another disk";
+        let advice = "copy that elsewhere first, or use another disk";
         Some(protection(
             ProtectionKind::Input { is_image },
             Footprint::of(machine, path)?,
             what,
-            way_out,
+            advice,
         ))
     };
     let path = |location: &Location| {
@@ -139,19 +139,19 @@ pub fn inputs(machine: &Machine, install: &Install, image: &Location) -> Vec<Pro
         .collect()
 }
 
-/// The partitions to keep, on whichever disk they are.
+/// Protects the partitions of this disk that the user asked to keep.
 pub fn kept(old: &OldDisk, acts: &[Act]) -> Result<Vec<Protection>> {
     let mut protections = Vec::new();
     for partition in &old.kept {
         let footprint = old.target.footprint.part(&partition.range);
         let reaches = |act: &&Act| act.reaches(&footprint);
-        // Reading all of it is slow, so that is done only where it decides something.
+        // Reading the whole partition is slow, so that is done only if an act would format it.
         let is_blank = acts
             .iter()
             .filter(reaches)
             .any(|act| act.harm == Harm::Format)
             && probe::is_blank(&old.target, &partition.range)?;
-        let way_out = match acts
+        let advice = match acts
             .iter()
             .filter(reaches)
             .find(|act| act.cause == Cause::Image && act.harm == Harm::Erase)
@@ -161,28 +161,29 @@ pub fn kept(old: &OldDisk, acts: &[Act]) -> Result<Vec<Protection>> {
             }
             None => "leave that out, or do not keep that partition",
         };
-        let (label, place) = (
+        let (label, start_mib) = (
             glowplug_base::text::excerpt(&partition.label),
             partition.range.start >> 20,
         );
         let what = format!(
-            "the kept partition {label}, at {place} MiB of {}",
+            "the kept partition {label}, at {start_mib} MiB of {}",
             old.target.path.display()
         );
         protections.push(protection(
             ProtectionKind::Kept { is_blank },
             footprint,
             what,
-            way_out,
+            advice,
         ));
     }
     Ok(protections)
 }
 
-/// The partitions that are neither kept nor the system's. `keep` is the option that matches nothing.
+/// Protects the partitions that are neither kept nor part of the system, because the user may have
+/// meant to keep one. `keep` is the option that matches nothing.
 pub fn perhaps_kept(old: &OldDisk, image: &Table, keep: &str) -> Vec<Protection> {
     let system = old.table.as_ref().and_then(os::installed_on);
-    let is_systems = |partition: &Partition| {
+    let is_system_partition = |partition: &Partition| {
         let is_in_image = image.partitions.iter().any(|shipped| {
             shipped.label == partition.label
                 && shipped.range.start == partition.range.start
@@ -192,42 +193,51 @@ pub fn perhaps_kept(old: &OldDisk, image: &Table, keep: &str) -> Vec<Protection>
         is_in_image || system.is_some_and(|system| system.owns_partition(&partition.label))
     };
     let listed = old.table.iter().flat_map(|table| &table.partitions);
-    let systems: Vec<_> = listed.filter(|partition| is_systems(partition)).collect();
-    let way_out = format!(
+    let system_partitions: Vec<_> = listed
+        .filter(|partition| is_system_partition(partition))
+        .collect();
+    let advice = format!(
         "{keep} matches no partition, and may have been meant for that one; correct it, or leave \
          it out to have that partition erased"
     );
     let others = old.others.iter();
     others
-        .filter(|(_, range)| systems.iter().all(|partition| partition.range != *range))
+        .filter(|(_, range)| {
+            system_partitions
+                .iter()
+                .all(|partition| partition.range != *range)
+        })
         .map(|(name, range)| {
             let what = format!("partition {name} of {}", old.target.path.display());
             protection(
                 ProtectionKind::PerhapsKept,
                 old.target.footprint.part(range),
                 what,
-                &way_out,
+                &advice,
             )
         })
         .collect()
 }
 
-const AWAIT_REINSTALL: &str = "a first install erases nothing, so run glowplug-server reinstall, or leave out --first-install";
+const REINSTALL_ADVICE: &str = "a first install erases nothing, so run glowplug-server reinstall, or leave out --first-install";
 
-/// For a first install: all of the disk, unless it is blank.
+/// Protects the whole disk from a first install, unless the disk is blank.
 pub fn occupied(disk: &Target) -> Result<Option<Protection>> {
-    Ok(occupant::describe(disk, Search::Thorough)?.map(|occupant| {
-        let what = format!("{} holds {occupant}", disk.describe());
-        protection(
-            ProtectionKind::Occupied,
-            disk.footprint.clone(),
-            what,
-            AWAIT_REINSTALL,
-        )
-    }))
+    Ok(
+        occupant::describe(disk, SearchDepth::Thorough)?.map(|occupant| {
+            let what = format!("{} holds {occupant}", disk.describe());
+            protection(
+                ProtectionKind::Occupied,
+                disk.footprint.clone(),
+                what,
+                REINSTALL_ADVICE,
+            )
+        }),
+    )
 }
 
-/// For a first install: even a blank `target`, if the machine has an install on another disk.
+/// Protects even a blank `target` from a first install, if the machine has an install on another
+/// disk.
 pub fn installed_elsewhere(machine: &Machine, target: &Target) -> Option<Protection> {
     let other = existing::on_other_disks(machine, target)
         .into_iter()
@@ -237,12 +247,12 @@ pub fn installed_elsewhere(machine: &Machine, target: &Target) -> Option<Protect
         ProtectionKind::Occupied,
         target.footprint.clone(),
         what,
-        AWAIT_REINSTALL,
+        REINSTALL_ADVICE,
     ))
 }
 
-/// Data on a disk whose name may have moved, as the old install lies on `installed` and not on the
-/// install disk.
+/// Protects the data on a disk whose name may have changed since the last boot. The sign of that is
+/// that the old install is on `installed`, which is not the install disk.
 pub fn foreign_data(
     machine: &Machine,
     disk: &Target,
@@ -254,29 +264,29 @@ pub fn foreign_data(
     if existing::holds_install(disk) {
         return Ok(None);
     }
-    let Some(occupant) = occupant::describe(disk, Search::Thorough)? else {
+    let Some(occupant) = occupant::describe(disk, SearchDepth::Thorough)? else {
         return Ok(None);
     };
-    let all = choose::hardware(machine);
-    let way_out = format!(
+    let all_disks = choose::hardware(machine);
+    let advice = format!(
         "the old install is on {}, and such names change between boots, so name the disk by a \
          selector: {} is the old install's, and {} is this one",
         installed.path.display(),
-        selector::identifying(&installed_device.facts(), &all),
-        selector::identifying(&device.facts(), &all),
+        selector::identifying(&installed_device.facts(), &all_disks),
+        selector::identifying(&device.facts(), &all_disks),
     );
     let what = format!("{}, which holds {occupant}", disk.describe());
     Ok(Some(protection(
         ProtectionKind::ForeignData,
         disk.footprint.clone(),
         what,
-        &way_out,
+        &advice,
     )))
 }
 
 pub fn reused(reuse: &Reuse) -> impl Iterator<Item = Protection> {
-    let way_out = format!(
-        "copy its data elsewhere, or let it go with {}",
+    let advice = format!(
+        "copy its data elsewhere, or allow it to be erased with {}",
         reuse.wipe_setting
     );
     reuse.extents.iter().map(move |extent| {
@@ -284,13 +294,14 @@ pub fn reused(reuse: &Reuse) -> impl Iterator<Item = Protection> {
             ProtectionKind::Reused,
             extent.footprint(),
             &reuse.what,
-            &way_out,
+            &advice,
         )
     })
 }
 
-/// Ceph's or ZFS's data, on a disk that was not named at all, or by a name such as sda. Those move
-/// between boots, and a storage node's data disks look much like its system disk.
+/// Protects Ceph or ZFS data on a disk that the user did not name, or named by a kernel name such
+/// as sda. Those names change between boots, and a storage node's data disks look much like its
+/// system disk.
 pub fn storage_data(
     machine: &Machine,
     old: &OldDisk,
@@ -319,7 +330,7 @@ pub fn storage_data(
         "{}, which holds {kind} data; its serial is {serial}",
         target.path.display()
     );
-    let way_out = match name {
+    let advice = match name {
         Some(_) => {
             "such names change between boots, so name the disk by serial= or by its id, or add --erase-data"
         }
@@ -329,25 +340,26 @@ pub fn storage_data(
         ProtectionKind::StorageData,
         target.footprint.clone(),
         what,
-        way_out,
+        advice,
     )))
 }
 
-/// Ceph or ZFS, if the disk holds either outside its kept partitions.
+/// Returns "Ceph" or "ZFS" if the disk holds such data outside its kept partitions.
 fn storage_kind(old: &OldDisk) -> Result<Option<&'static str>> {
     let target = &old.target;
     let ranges = old.others.iter().map(|(_, range)| range.clone());
     for range in ranges.chain(std::iter::once(0..target.size)) {
-        // Seen from the whole disk, a kept partition's labels can pass for the disk's own.
-        let is_kept_ones = |kind: &&str| {
+        // When the whole disk is probed, a kept partition's labels can be mistaken for the disk's
+        // own.
+        let is_in_kept_partition = |kind: &&str| {
             let mut inside = old.kept.iter().filter(|kept| overlap(&kept.range, &range));
             inside.any(|kept| {
-                probe::contents(target, kept.range.clone()).is_ok_and(|its| its.contains(kind))
+                probe::contents(target, kept.range.clone()).is_ok_and(|kinds| kinds.contains(kind))
             })
         };
         let mut kinds = probe::contents(target, range.clone())?.into_iter();
         if let Some(kind) =
-            kinds.find(|kind| matches!(*kind, "Ceph" | "ZFS") && !is_kept_ones(kind))
+            kinds.find(|kind| matches!(*kind, "Ceph" | "ZFS") && !is_in_kept_partition(kind))
         {
             return Ok(Some(kind));
         }

@@ -18,15 +18,15 @@ pub struct Record {
     pub version: Option<String>,
     pub channel: Option<String>,
     pub image: String,
-    /// Of the file as it was signed.
+    /// The digest of the image file in the form in which it was signed.
     pub image_digest: Option<String>,
     pub signer: Option<String>,
     pub ignition_digest: Option<String>,
 }
 
-/// Where a running system may have its record.
+/// Returns the paths at which a running system may find its record.
 pub fn paths() -> impl Iterator<Item = String> {
-    let folders = os::systems().flat_map(|system| system.record_site().mount_points);
+    let folders = os::systems().flat_map(|system| system.record_location().mount_points);
     folders.map(|folder| format!("{folder}{PATH}"))
 }
 
@@ -35,7 +35,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn format_1_opens_and_unknown_fields_are_passed_over() {
+    fn format_1_opens_and_unknown_fields_are_ignored() {
         let stored = r#"{"format":1,"install_id":"a","time":"2026-01-01T00:00:00Z","installer":"glowplug 0.1.0","version":"1.2.3",
             "channel":"stable","image":"http://m/i","image_digest":"sha512-00","signer":"AB","ignition_digest":null,"later":1}"#;
         let record: Record = serde_json::from_str(stored).unwrap();

@@ -1,5 +1,5 @@
-//! Tells glowplug-server how an install goes. A thread of its own does the talking, and nothing
-//! that the server does or answers changes what is written.
+//! Reports an install's progress to glowplug-server. A separate thread sends the reports, and
+//! nothing that the server does or answers changes what is written to disk.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock, PoisonError};
@@ -19,20 +19,21 @@ pub const MAX_LINE_LETTERS: usize = 300;
 pub const MAX_DETAIL_LETTERS: usize = 2000;
 const MAX_WAITING_LINES: usize = 100;
 const INTERVAL: Duration = Duration::from_secs(1);
-/// With nothing new to say, so that silence means that the machine is gone.
+/// A report is sent at least this often even if nothing has changed, so that the server can treat
+/// silence as a machine that is gone.
 const HEARTBEAT: Duration = Duration::from_secs(15);
-/// A third of it is allowed for each answer.
-const PATIENCE: Duration = Duration::from_secs(6);
-const LAST_WORD_DEADLINE: Duration = Duration::from_secs(3);
-/// After this many failures in a row, the last word is not waited for.
-const UNREACHABLE: u32 = 2;
+/// The fetcher's total timeout. Each request gets a third of it.
+const TIMEOUT: Duration = Duration::from_secs(6);
+const FINAL_REPORT_TIMEOUT: Duration = Duration::from_secs(3);
+/// After this many failures in a row, `finish` does not wait for the final report to be delivered.
+const MAX_FAILURES: u32 = 2;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
     #[default]
     Installing,
-    /// A finished install is on the disk, new or kept.
+    /// The disk holds a finished install, whether new or kept.
     Installed,
     Failed,
     /// A first install found data on its disk, and wrote nothing.
@@ -44,21 +45,22 @@ pub enum Phase {
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct Report {
-    /// Tells one run from the next.
+    /// A random id that distinguishes one run of the installer from the next.
     pub run: String,
     pub install_id: Option<String>,
     pub phase: Phase,
-    /// The present step, or how it ended.
+    /// The current step, or how the install ended.
     pub detail: String,
     pub percent: Option<u8>,
-    /// How many lines of the log came before these.
+    /// The number of log lines that came before `lines`.
     pub offset: u32,
     pub lines: Vec<String>,
     pub hardware: Option<Hardware>,
 }
 
 impl Report {
-    /// With no more items than an installer sends, since empty ones cost more to hold than to send.
+    /// Truncates the lists to the lengths that an installer sends. Empty items are cheap to send
+    /// but cost the server memory to hold.
     pub fn bounded(mut self) -> Self {
         self.lines.truncate(MAX_WAITING_LINES);
         self.lines.shrink_to_fit();
@@ -67,34 +69,36 @@ impl Report {
     }
 }
 
-/// What the server has yet to hear. Nothing is kept before `listen`.
-static NEXT: Mutex<Option<Report>> = Mutex::new(None);
-/// Wakes the thread for the last word, and gets whether the server took it.
+/// The report that the server has not received yet. Nothing is collected before `listen` is called.
+static PENDING: Mutex<Option<Report>> = Mutex::new(None);
+/// The channels that wake the thread for the final report, and return whether the server accepted
+/// it.
 static THREAD: OnceLock<(Sender<()>, Receiver<bool>)> = OnceLock::new();
-/// A server that has never answered is one failure from unreachable.
-static FAILURES: AtomicU32 = AtomicU32::new(UNREACHABLE - 1);
+/// The number of failures in a row. A server that has never answered counts as unreachable after
+/// one failure.
+static FAILURES: AtomicU32 = AtomicU32::new(MAX_FAILURES - 1);
 
-fn next<T>(change: impl FnOnce(&mut Report) -> T) -> Option<T> {
-    let mut next = NEXT.lock().unwrap_or_else(PoisonError::into_inner);
-    next.as_mut().map(change)
+fn with_pending<T>(change: impl FnOnce(&mut Report) -> T) -> Option<T> {
+    let mut pending = PENDING.lock().unwrap_or_else(PoisonError::into_inner);
+    pending.as_mut().map(change)
 }
 
-/// Keeps the log's lines from now on.
+/// Starts collecting log lines for the report.
 pub fn listen(install_id: Option<String>) {
-    *NEXT.lock().unwrap_or_else(PoisonError::into_inner) = Some(Report {
+    *PENDING.lock().unwrap_or_else(PoisonError::into_inner) = Some(Report {
         run: uuid::Uuid::new_v4().to_string(),
         install_id,
         ..Report::default()
     });
 }
 
-/// For an id that is learnt only after `listen`.
+/// Sets an install id that became known only after `listen`.
 pub fn identify(install_id: Option<String>) {
-    next(|report| report.install_id = install_id);
+    with_pending(|report| report.install_id = install_id);
 }
 
 pub fn note(line: &str) {
-    next(|report| {
+    with_pending(|report| {
         let line = text::shorten(line, MAX_LINE_LETTERS);
         if report.phase == Phase::Installing {
             (report.detail, report.percent) = (line.clone(), None);
@@ -108,67 +112,71 @@ pub fn note(line: &str) {
 }
 
 pub fn progress(line: &str, percent: Option<u8>) {
-    next(|report| (report.detail, report.percent) = (line.to_owned(), percent));
+    with_pending(|report| (report.detail, report.percent) = (line.to_owned(), percent));
 }
 
 pub fn describe(hardware: Hardware) {
-    next(|report| report.hardware = Some(hardware));
+    with_pending(|report| report.hardware = Some(hardware));
 }
 
-/// Call it once the network is up.
+/// Starts the thread that sends reports. Call this once the network is up.
 pub fn start(url: Url) {
     let ((wake, woken), (answer, answered)) = (bounded(1), bounded(1));
     let thread = std::thread::Builder::new().name("report".into());
-    if thread.spawn(move || talk(&url, &woken, &answer)).is_ok() {
+    if thread
+        .spawn(move || send_reports(&url, &woken, &answer))
+        .is_ok()
+    {
         THREAD.get_or_init(|| (wake, answered));
     }
 }
 
-/// Returns whether the server has heard. The thread goes on trying for as long as the process lives.
+/// Sets the final outcome, and returns whether the server received it. The thread keeps retrying
+/// for as long as the process lives.
 pub fn finish(phase: Phase, detail: &str) -> bool {
     let detail = text::shorten(
         &glowplug_base::fetch::without_logins(detail),
         MAX_DETAIL_LETTERS,
     );
-    next(|report| (report.phase, report.detail, report.percent) = (phase, detail, None));
+    with_pending(|report| (report.phase, report.detail, report.percent) = (phase, detail, None));
     THREAD.get().is_some_and(|(wake, answered)| {
         wake.try_send(()).is_ok()
-            && FAILURES.load(Relaxed) < UNREACHABLE
-            && answered.recv_timeout(LAST_WORD_DEADLINE) == Ok(true)
+            && FAILURES.load(Relaxed) < MAX_FAILURES
+            && answered.recv_timeout(FINAL_REPORT_TIMEOUT) == Ok(true)
     })
 }
 
-fn talk(url: &Url, woken: &Receiver<()>, answer: &Sender<bool>) -> Option<()> {
-    let fetcher = Fetcher::new(PATIENCE, Route::Direct, &[]).ok()?;
-    let (mut said, mut said_at) = (None, Instant::now());
+fn send_reports(url: &Url, woken: &Receiver<()>, answer: &Sender<bool>) -> Option<()> {
+    let fetcher = Fetcher::new(TIMEOUT, Route::Direct, &[]).ok()?;
+    let (mut sent_detail, mut sent_at) = (None, Instant::now());
     loop {
-        let report = next(|report| report.clone())?;
+        let report = with_pending(|report| report.clone())?;
         let is_last = report.phase != Phase::Installing;
-        let is_new = !report.lines.is_empty() || said.as_ref() != Some(&report.detail);
-        if is_last || is_new || said_at.elapsed() > HEARTBEAT {
+        let is_new = !report.lines.is_empty() || sent_detail.as_ref() != Some(&report.detail);
+        if is_last || is_new || sent_at.elapsed() > HEARTBEAT {
             let (detail, end) = (
                 report.detail.clone(),
                 report.offset + report.lines.len() as u32,
             );
-            let is_heard = send(&fetcher, url, report).is_ok();
-            let failures = if is_heard {
+            let is_delivered = send(&fetcher, url, report).is_ok();
+            let failures = if is_delivered {
                 0
             } else {
                 FAILURES.load(Relaxed) + 1
             };
             FAILURES.store(failures, Relaxed);
-            if is_heard {
-                next(|report| {
+            if is_delivered {
+                with_pending(|report| {
                     report
                         .lines
                         .drain(..end.saturating_sub(report.offset) as usize);
                     report.offset = report.offset.max(end);
                 });
-                (said, said_at) = (Some(detail), Instant::now());
+                (sent_detail, sent_at) = (Some(detail), Instant::now());
             }
             if is_last {
-                let _ = answer.try_send(is_heard);
-                if is_heard {
+                let _ = answer.try_send(is_delivered);
+                if is_delivered {
                     return Some(());
                 }
             }
@@ -178,7 +186,8 @@ fn talk(url: &Url, woken: &Receiver<()>, answer: &Sender<bool>) -> Option<()> {
 }
 
 fn send(fetcher: &Fetcher, url: &Url, mut report: Report) -> Result<()> {
-    // Disks and ports appear one by one, but not while only the progress moves.
+    // Disks and ports appear one by one, so the hardware is surveyed again for each report, except
+    // for those that only update the progress.
     if !report.lines.is_empty() || report.phase != Phase::Installing {
         report
             .hardware
@@ -186,9 +195,9 @@ fn send(fetcher: &Fetcher, url: &Url, mut report: Report) -> Result<()> {
     }
     let request = Request::new(Method::Post, url.clone())
         .public_body("application/json", serde_json::to_string(&report)?);
-    let is_heard = fetcher
+    let is_delivered = fetcher
         .exchange(&request, 4096)
         .is_ok_and(|reply| reply.status.is_success());
-    anyhow::ensure!(is_heard, "the report was not taken");
+    anyhow::ensure!(is_delivered, "the server did not accept the report");
     Ok(())
 }

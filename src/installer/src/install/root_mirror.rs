@@ -1,4 +1,4 @@
-//! `--root-mirror`: the second disk, and what the system wants done with the two.
+//! `--root-mirror`: finds the second disk, and asks the system how to set up the two disks.
 
 use anyhow::{Context, Result, bail, ensure};
 use tracing::info;
@@ -14,13 +14,13 @@ use crate::disk::target::Target;
 use crate::disk::{choose, names};
 use crate::os::setup::Setup;
 
-/// With the name by which a snippet is to know it.
+/// Returns the second disk, and the name by which a storage section should refer to it.
 pub fn second_disk(
     machine: &Machine,
     choice: &DiskChoice,
     first: &Target,
 ) -> Result<(Target, String)> {
-    let (path, is_sure) = match choice {
+    let (path, is_identified) = match choice {
         DiskChoice::Named(path) => (std::path::absolute(path)?, false),
         DiskChoice::Selected(selector) => {
             let verdicts = choose::beside(machine, selector, first.device.as_ref());
@@ -30,19 +30,21 @@ pub fn second_disk(
         DiskChoice::Auto | DiskChoice::Smallest(_) => bail!("name a disk, or give a selector"),
     };
     let name = path.display().to_string();
-    let second = names::locate(machine, &path).and_then(|it| Target::examine(machine, &it.disk));
+    let second =
+        names::locate(machine, &path).and_then(|location| Target::examine(machine, &location.disk));
     let second = second.with_context(|| name.clone())?;
     ensure!(
         !second.footprint.overlaps(&first.footprint),
         "{name} is the install disk; name another"
     );
-    // The guards trust a lasting name more than one such as /dev/sdb.
-    let lasting = second.device.as_ref().filter(|_| is_sure);
-    let lasting = lasting.and_then(|device| device.links().into_iter().next());
-    Ok((second, lasting.unwrap_or(name)))
+    // The guards trust a stable name more than a kernel name such as /dev/sdb.
+    let stable_name = second.device.as_ref().filter(|_| is_identified);
+    let stable_name = stable_name.and_then(|device| device.links().into_iter().next());
+    Ok((second, stable_name.unwrap_or(name)))
 }
 
-/// Returns what to add to the snippets, and tells `setup` the rest.
+/// Returns the storage to add to the snippets, and records in `setup` what the first boot must
+/// create.
 pub fn plan(
     machine: &Machine,
     install: &Install,
@@ -56,7 +58,7 @@ pub fn plan(
     let (second, name) = second_disk(machine, choice, first)?;
     if install.if_installed == IfInstalled::Keep {
         match existing::examine(&second, install.install_id.as_deref())? {
-            // The guard refuses a first install, and says what is there.
+            // `guards` refuses a first install on a used disk, and says what the disk holds.
             _ if install.first_install => {}
             Existing::Finished(_) => bail!(
                 "the finished install that is to be kept is on {name}; make that the install disk"

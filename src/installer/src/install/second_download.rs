@@ -1,5 +1,6 @@
-//! Holds a second download to the bytes of the first, for an image that does not fit in memory. The
-//! first leaves a digest of each chunk, and the second gives out no chunk until its digest matches.
+//! Makes sure that a second download has the same bytes as the first, for an image that does not
+//! fit in memory. The first download records a digest of each chunk. The second returns no chunk
+//! until its digest matches.
 
 use std::io::{self, Cursor, Read};
 
@@ -30,8 +31,9 @@ impl Digests {
         }
     }
 
-    /// Checks the first chunk at once, so that a replaced file is found before anything is erased.
-    pub fn hold<R: Read>(mut self, reader: R) -> io::Result<SecondDownload<R>> {
+    /// Wraps the second download. The first chunk is checked at once, so that a replaced file is
+    /// noticed before anything is erased.
+    pub fn verify_against<R: Read>(mut self, reader: R) -> io::Result<SecondDownload<R>> {
         // The last chunk is always short, and may be empty, so a longer file does not match either.
         self.finished.push(self.current.finalize().into());
         let mut download = SecondDownload {
@@ -48,7 +50,7 @@ impl Digests {
 pub struct SecondDownload<R> {
     reader: R,
     expected: std::vec::IntoIter<ChunkDigest>,
-    /// Only ever holds bytes that have matched.
+    /// The current chunk. It only ever holds bytes whose digest has matched.
     chunk: Cursor<Vec<u8>>,
     has_failed: bool,
 }
@@ -85,7 +87,7 @@ impl<R: Read> Read for SecondDownload<R> {
 
 fn differs() -> io::Error {
     io::Error::other(
-        "the second download differs from the one that was verified; start again once the mirror is settled",
+        "the second download differs from the one that was verified; try again once the mirror has stopped changing",
     )
 }
 
@@ -93,15 +95,15 @@ fn differs() -> io::Error {
 mod tests {
     use super::*;
 
-    /// What the second download gives out, and whether it ends well.
+    /// Returns the bytes that the second download yields, and whether it ends without an error.
     fn replay(first: &[u8], second: &[u8]) -> (Vec<u8>, bool) {
         let mut digests = Digests::default();
         first.chunks(70_001).for_each(|part| digests.update(part));
-        let mut given = Vec::new();
+        let mut output = Vec::new();
         let outcome = digests
-            .hold(second)
-            .and_then(|mut download| download.read_to_end(&mut given));
-        (given, outcome.is_ok())
+            .verify_against(second)
+            .and_then(|mut download| download.read_to_end(&mut output));
+        (output, outcome.is_ok())
     }
 
     #[test]
@@ -115,8 +117,8 @@ mod tests {
             changed[CHUNK_BYTES + 9] ^= 1;
             assert!(replay(&first, &changed) == (first[..CHUNK_BYTES].to_vec(), false));
             for second in [&first[..len - 1], &[&first[..], &[0]].concat(), &[]] {
-                let (given, is_ok) = replay(&first, second);
-                assert!(!is_ok && first.starts_with(&given));
+                let (output, is_ok) = replay(&first, second);
+                assert!(!is_ok && first.starts_with(&output));
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Reads and checks what the installed system is to be given, before the first write.
+//! Reads and checks everything that goes into the installed system, before the first write.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -16,7 +16,7 @@ use crate::disk::volume::Attributes;
 use crate::os::addition::Change;
 use crate::os::setup::Setup;
 
-/// Drop-ins lie one folder down; much deeper means a link that leads back up.
+/// Drop-ins are one folder deep. A much greater depth means that a link leads back up the tree.
 const MAX_UNIT_DEPTH: usize = 4;
 const MAX_UNIT_BYTES: u64 = 1 << 20;
 
@@ -53,7 +53,7 @@ pub fn gather(fetcher: &Fetcher, install: &Install) -> Result<Setup> {
     Ok(setup)
 }
 
-/// The network that PID 1 was told to set up.
+/// Passes on the network that PID 1 was told to set up, including its host name.
 fn add_network(install: &Install, setup: &mut Setup) {
     const HOST_NAME_PATH: &str = "/etc/hostname";
     let network = &install.network;
@@ -80,25 +80,28 @@ fn copy_units(from: &Path, to: &Path, depth: usize, setup: &mut Setup) -> Result
         from.display()
     );
     for source in files::entries(from) {
-        let found =
+        let metadata =
             fs::metadata(&source).with_context(|| format!("reading {}", source.display()))?;
         let path = to.join(source.file_name().unwrap_or_default());
-        let own = Attributes {
-            mode: found.mode() & 0o7777,
-            user: found.uid(),
-            group: found.gid(),
-            modified: found.modified().ok(),
+        let source_attributes = Attributes {
+            mode: metadata.mode() & 0o7777,
+            user: metadata.uid(),
+            group: metadata.gid(),
+            modified: metadata.modified().ok(),
         };
-        let (change, attributes) = if found.is_dir() {
-            (Change::Folder, own)
-        } else if found.is_file() {
-            (Change::Create(files::read(&source, MAX_UNIT_BYTES)?), own)
+        let (change, attributes) = if metadata.is_dir() {
+            (Change::Folder, source_attributes)
+        } else if metadata.is_file() {
+            (
+                Change::Create(files::read(&source, MAX_UNIT_BYTES)?),
+                source_attributes,
+            )
         } else {
             // A link to /dev/null masks a unit, and so does an empty file.
             (Change::Create(Vec::new()), Attributes::root(0o644))
         };
         setup.copied_units.push((path.clone(), change, attributes));
-        if found.is_dir() {
+        if metadata.is_dir() {
             copy_units(&source, &path, depth + 1, setup)?;
         }
     }

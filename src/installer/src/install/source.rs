@@ -1,4 +1,5 @@
-//! The image to install: found, with its signer known and its table read, but not yet verified.
+//! Finds the image to install, identifies its signer and reads its partition table. The image is
+//! not verified yet.
 
 use std::io::{self, Cursor, Read};
 use std::ops::ControlFlow;
@@ -21,22 +22,23 @@ use crate::os::system::{Release, System};
 const MAX_PEEK_BYTES: usize = 32 << 20;
 
 pub struct Image<'a> {
-    /// As its table tells.
+    /// The operating system, as recognised from the image's partition table.
     pub system: &'static dyn System,
-    /// Empty where it is not known.
+    /// The version, or an empty string if it is unknown.
     pub version: String,
-    /// None for an image given with `-f`.
+    /// The release, or `None` for an image given with `-f` or `--image-url`.
     pub release: Option<Release>,
     pub location: Location,
-    /// None for an unsigned local file, which is the user's own word.
+    /// What verifies the image, or `None` for an unsigned local file, which the user vouches for.
     pub seal: Option<Seal>,
     pub table: Table,
     pub compression: Compression,
     pub len: Option<u64>,
-    /// What unpacking it may take, fixed before a copy of it fills memory.
+    /// The resources that unpacking may use. They are fixed before a copy of the image fills
+    /// memory.
     pub budget: Budget,
     fetcher: &'a Fetcher,
-    /// The file from its first byte, where that is at hand without opening it again.
+    /// A reader at the file's first byte, if one is available without opening the file again.
     ready: Option<Box<dyn Read + Send>>,
 }
 
@@ -45,17 +47,17 @@ impl<'a> Image<'a> {
         let (release, location, signature, digest) = match &source.image {
             Some(location) => (None, location.clone(), location.signature(), None),
             None => {
-                let found = source.release.clone().find_image(fetcher, sector_size)?;
+                let image = source.release.clone().find_image(fetcher, sector_size)?;
                 (
-                    Some(found.release),
-                    found.location,
-                    found.signature,
-                    found.digest,
+                    Some(image.release),
+                    image.location,
+                    image.signature,
+                    image.digest,
                 )
             }
         };
         let hint = match &release {
-            Some(own) if own.system.name() == os::DEFAULT.name() => {
+            Some(release) if release.system.name() == os::DEFAULT.name() => {
                 "the image (check -V, -o and -b: the version, the OEM and the mirror)"
             }
             Some(_) => "the image (check -V and -b: the version and the mirror)",
@@ -78,15 +80,15 @@ impl<'a> Image<'a> {
                 table.disk_size()
             );
         }
-        let (asked, named) = (source.release.system, source.release.system.name());
-        let system = if asked.claims(&table) {
-            asked
+        let (requested, requested_name) = (source.release.system, source.release.system.name());
+        let system = if requested.claims(&table) {
+            requested
         } else {
             os::of_image(&table)
         };
         ensure!(
-            !source.names_system || system.name() == named,
-            "{location} has the partitions of {}, not those of {named}; correct --os, or leave it out",
+            !source.names_system || system.name() == requested_name,
+            "{location} has the partitions of {}, not those of {requested_name}; correct --os, or leave it out",
             system.name()
         );
         let version = release.as_ref().map(|release| release.version.clone());
@@ -107,7 +109,7 @@ impl<'a> Image<'a> {
         })
     }
 
-    /// The file from its first byte.
+    /// Returns a reader at the file's first byte.
     pub fn open(&mut self) -> Result<Box<dyn Read + Send>> {
         match self.ready.take() {
             Some(reader) => Ok(reader),
@@ -115,19 +117,19 @@ impl<'a> Image<'a> {
         }
     }
 
-    /// Opens the file for the next pass now, so that its absence is found before anything is
+    /// Opens the file for the next pass now, so that a missing file is noticed before anything is
     /// erased.
     pub fn reopen(&mut self) -> Result<()> {
         self.ready = Some(self.open()?);
         Ok(())
     }
 
-    /// Makes the next `open` give this copy.
+    /// Makes the next `open` return this copy.
     pub fn keep(&mut self, copy: impl Read + Send + 'static) {
         self.ready = Some(Box::new(copy));
     }
 
-    /// Call it after a pass over the whole image has succeeded.
+    /// Logs that the signature is good. Call this after a pass over the whole image has succeeded.
     pub fn note_verified(&self) {
         if self.seal.is_some() {
             info!("the signature is good");
@@ -166,7 +168,7 @@ fn find_seal(
     };
     ensure!(
         !path.is_symlink(),
-        "the signature {} is a link that leads nowhere; mend or remove it",
+        "the signature {} is a broken link; fix or remove it",
         path.display()
     );
     if let Some(key) = &source.key {
@@ -178,19 +180,20 @@ fn find_seal(
 }
 
 fn parse_table(head: &[u8], location: &Location) -> Result<Table> {
-    let table = Table::parse(head).with_context(|| match impostor(head) {
+    let table = Table::parse(head).with_context(|| match other_format(head) {
         Some(kind) => format!("{location} is {kind}, not a raw GPT disk image"),
         None => format!("{location} is not a usable GPT disk image"),
     })?;
     // A hybrid ISO has a GPT, but boots an installer rather than being an installed system.
     ensure!(
-        impostor(head) != Some(ISO),
+        other_format(head) != Some(ISO),
         "{location} is {ISO}, not a raw GPT disk image; use the release's .bin.bz2 or .raw.xz"
     );
     Ok(table)
 }
 
-/// Decodes the image's start. What that read is put back in front, so one download serves both.
+/// Decodes the start of the image. The returned reader replays the bytes that this consumed, so the
+/// image is downloaded only once.
 fn peek(stream: Stream, budget: Budget) -> Result<(Vec<u8>, Compression, Box<dyn Read + Send>)> {
     let mut recorder = Recorder {
         reader: stream.reader,
@@ -232,7 +235,7 @@ impl Read for Recorder {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.seen.len() > MAX_PEEK_BYTES {
             return Err(io::Error::other(
-                "its first 32 MiB unpack to next to nothing, so it is no disk image",
+                "its first 32 MiB unpack to almost nothing, so it is not a disk image",
             ));
         }
         let count = self.reader.read(buffer)?;
@@ -243,8 +246,8 @@ impl Read for Recorder {
 
 const ISO: &str = "an ISO";
 
-/// What users mistake for a disk image.
-fn impostor(head: &[u8]) -> Option<&'static str> {
+/// Recognises the file formats that users mistake for a raw disk image.
+fn other_format(head: &[u8]) -> Option<&'static str> {
     let kinds: [(usize, &[u8], &str); 8] = [
         (32768, b"\x01CD001", ISO),
         (

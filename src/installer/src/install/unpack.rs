@@ -1,4 +1,5 @@
-//! One pass over the whole image: hash it, unpack it, and hold it to the table that was planned.
+//! Makes one pass over the whole image, which hashes it, unpacks it, and checks it against the
+//! planned partition table.
 
 use std::io::Read;
 use std::ops::ControlFlow;
@@ -8,7 +9,7 @@ use anyhow::{Result, ensure};
 
 use glowplug_base::text;
 
-use super::hashing_reader::Hashed;
+use super::hashing_reader::HashingReader;
 use super::progress::Progress;
 use super::source::Image;
 use crate::image::decompress::decompress;
@@ -17,8 +18,8 @@ use crate::image::piece::{Damaged, Piece};
 /// How far an image may be padded beyond its table's end, as for upload to a cloud.
 const MAX_PADDING: u64 = 2 << 30;
 
-/// Hands `body` all that lies between the image's two tables. Succeeds only if the image is whole,
-/// and is the one that was signed; then its digest is returned.
+/// Passes `body` everything between the image's primary and backup tables. Returns the image's
+/// digest, or fails if the image is incomplete or is not the one that was signed.
 pub fn run(
     image: &Image<'_>,
     reader: &mut (dyn Read + Send),
@@ -26,21 +27,22 @@ pub fn run(
     body: impl FnMut(Piece<'_>) -> Result<()>,
 ) -> Result<Option<String>> {
     thread::scope(|scope| {
-        let mut hashed = Hashed::new(scope, image, reader, progress)?;
+        let mut hashed = HashingReader::new(scope, image, reader, progress)?;
         unpack(image, &mut hashed, body)?;
         hashed.finish()
     })
 }
 
-/// As `run`, before any write. Damage is blamed on the signature where that fails too.
-pub fn rehearse(
+/// Does what `run` does, for the pass before any write. If the image is damaged and its signature
+/// is bad too, the signature error is reported.
+pub fn verify(
     image: &Image<'_>,
     reader: &mut (dyn Read + Send),
     progress: &Progress,
     mut body: impl FnMut(Piece<'_>),
 ) -> Result<Option<String>> {
     thread::scope(|scope| {
-        let mut hashed = Hashed::new(scope, image, reader, progress)?;
+        let mut hashed = HashingReader::new(scope, image, reader, progress)?;
         let unpacked = unpack(image, &mut hashed, |piece| {
             body(piece);
             Ok(())
@@ -84,7 +86,8 @@ fn unpack(
         ))
         .into());
     }
-    // The table to be committed was read on an earlier pass, which no signature covers.
+    // The table to be committed was read on an earlier pass, which the signature check did not
+    // cover.
     ensure!(
         head == table.head(),
         "the image changed while it was being read; start again"

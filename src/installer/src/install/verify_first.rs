@@ -1,6 +1,6 @@
-//! Step 2: when there is something to lose, the whole image is verified and unpacked before the
-//! first write. It is kept unpacked where memory allows, and otherwise decoded, or even
-//! downloaded, again.
+//! Step 2: if the disk holds data, the whole image is verified and unpacked before the first write.
+//! The unpacked image is kept in memory if it fits. Otherwise it is unpacked again, or even
+//! downloaded again.
 
 use std::fmt;
 use std::io::{self, Read};
@@ -20,18 +20,20 @@ use super::source::Image;
 use super::unpack;
 use crate::image::decompress::Compression;
 
-/// Left free for the writer and the kernel, and at least as much again for the decoder.
+/// The memory left free for the writer and the kernel. At least as much again is left for the
+/// decoder.
 const RESERVE_BYTES: u64 = 64 << 20;
 
 #[derive(Clone, Copy)]
 pub enum Strategy {
-    /// The reason for not verifying first.
+    /// Verify while writing. The text is the reason for not verifying first.
     Stream(&'static str),
-    /// A file, which need not be held.
+    /// Read a local file twice, so that it need not be held in memory.
     ReadTwice {
         budget: u64,
     },
-    /// A download or a pipe. One of unknown length may still turn out too large to hold.
+    /// Hold a download or a pipe in memory. If its length is unknown, it may still turn out too
+    /// large.
     HoldInMemory {
         budget: u64,
     },
@@ -42,7 +44,7 @@ pub enum Strategy {
 
 impl Strategy {
     pub fn choose(
-        wish: VerifyFirst,
+        verify_first: VerifyFirst,
         disk_is_used: bool,
         image: &Image<'_>,
         free_memory: u64,
@@ -50,7 +52,7 @@ impl Strategy {
         let budget = free_memory.saturating_sub(
             RESERVE_BYTES + image.budget.bytes(image.compression).max(RESERVE_BYTES),
         );
-        match wish {
+        match verify_first {
             VerifyFirst::Never => Self::Stream("--verify-first is never"),
             VerifyFirst::Auto if !disk_is_used => Self::Stream("the disk holds nothing to lose"),
             _ if image.is_local_file() => Self::ReadTwice { budget },
@@ -103,36 +105,37 @@ impl Checked {
 }
 
 pub fn run(strategy: Strategy, image: &mut Image<'_>) -> Result<Checked> {
-    let (room, holds_download) = match strategy {
+    let (spare_memory, holds_download) = match strategy {
         Strategy::Stream(_) => return Ok(Checked(None)),
         Strategy::ReadTwice { budget } | Strategy::DownloadTwice { budget } => (budget, false),
         Strategy::HoldInMemory { budget } => (budget, true),
     };
     let xz = u64::from(image.compression == Compression::Xz) * image.budget.xz_bytes;
-    let download = holds_download.then(|| image.len.unwrap_or(room));
-    let shares = Shares::within(room, download, xz, image.table.disk_size());
+    let download = holds_download.then(|| image.len.unwrap_or(spare_memory));
+    let shares = MemoryShares::within(spare_memory, download, xz, image.table.disk_size());
     image.budget.xz_bytes = shares.xz;
     let is_url = matches!(image.location, Location::Url(_));
     let is_sure_to_fit = holds_download && image.len.is_some();
-    let mut reader = Keeper {
+    let mut reader = FirstPassReader {
         reader: image.open()?,
-        room,
+        room: spare_memory,
         copy: shares.keeps_copy.then(HeldBytes::default),
         digests: (is_url && !is_sure_to_fit).then(Digests::default),
         overflowed: false,
     };
-    // An image is seldom smaller than its download.
+    // The unpacked image is seldom smaller than its download, so it is not held unless there is
+    // room for at least that much.
     let len = image.len.unwrap_or(0);
     let mut held = (shares.for_unpacked(len) > len).then(HeldPieces::default);
     let verified = Progress::show("verifying", image.len, None, |progress| {
-        unpack::rehearse(image, &mut reader, progress, |piece| {
+        unpack::verify(image, &mut reader, progress, |piece| {
             held.iter_mut().for_each(|pieces| pieces.push(piece));
-            let most = shares.for_unpacked(len.max(progress.read.load(Relaxed)));
-            held.take_if(|pieces| pieces.memory() > most);
+            let limit = shares.for_unpacked(len.max(progress.read.load(Relaxed)));
+            held.take_if(|pieces| pieces.memory() > limit);
         })
     });
     if reader.overflowed {
-        bail!(pipe_too_large(room));
+        bail!(pipe_too_large(spare_memory));
     }
     let digest = verified?;
     if let Some(pieces) = held {
@@ -144,9 +147,9 @@ pub fn run(strategy: Strategy, image: &mut Image<'_>) -> Result<Checked> {
         (Some(copy), _) => image.keep(copy),
         (None, Some(digests)) => {
             info!("the download does not fit either, so it is downloaded again");
-            // A server may take only one connection at a time.
+            // The first connection is closed, because a server may accept only one at a time.
             drop(reader.reader);
-            let again = digests.hold(image.open()?);
+            let again = digests.verify_against(image.open()?);
             image.keep(again.with_context(|| image.location.to_string())?);
         }
         (None, None) => image.reopen()?,
@@ -154,48 +157,52 @@ pub fn run(strategy: Strategy, image: &mut Image<'_>) -> Result<Checked> {
     Ok(Checked(None))
 }
 
-/// How the memory that can be spared is shared out: to the download, then to xz's threads, and then
+/// How the spare memory is divided: first to a copy of the download, then to xz's threads, and then
 /// to the unpacked image.
-struct Shares {
-    /// In case the unpacked image turns out too large to hold.
+struct MemoryShares {
+    /// Whether to keep a copy of the download, in case the unpacked image turns out too large to
+    /// hold.
     keeps_copy: bool,
     xz: u64,
-    /// For the copy and the unpacked image. None if that is sure to fit.
+    /// The memory for the copy and the unpacked image, or `None` if the unpacked image is certain
+    /// to fit.
     rest: Option<u64>,
 }
 
-impl Shares {
+impl MemoryShares {
     fn within(room: u64, download: Option<u64>, xz: u64, image_size: u64) -> Self {
-        let is_sure = room.saturating_sub(xz) / 2 >= image_size;
-        let copy = download.filter(|_| !is_sure);
+        let is_sure_to_fit = room.saturating_sub(xz) / 2 >= image_size;
+        let copy = download.filter(|_| !is_sure_to_fit);
         let xz = xz.min(room - copy.unwrap_or(0));
         Self {
             keeps_copy: copy.is_some(),
             xz,
-            rest: (!is_sure).then_some(room - xz),
+            rest: (!is_sure_to_fit).then_some(room - xz),
         }
     }
 
-    /// Holding the image unpacked only saves time, so other programs are left as much again.
+    /// Returns the memory that the unpacked image may use. Holding it only saves time, so half of
+    /// what remains is left for other programs.
     fn for_unpacked(&self, download: u64) -> u64 {
         let copy = u64::from(self.keeps_copy) * download;
         (self.rest).map_or(u64::MAX, |rest| rest.saturating_sub(copy) / 2)
     }
 }
 
-/// Keeps what the second pass needs of the first: a copy while there is room, or else digests.
-struct Keeper {
+/// Saves what the second pass needs from the first: a copy while there is room, and otherwise
+/// digests.
+struct FirstPassReader {
     reader: Box<dyn Read + Send>,
-    /// How much more the copy may take.
+    /// How many more bytes the copy may use.
     room: u64,
     copy: Option<HeldBytes>,
-    /// Only for a download that may have to be repeated.
+    /// The chunks' digests, collected only for a download that may have to be repeated.
     digests: Option<Digests>,
-    /// Whether the copy ran out of room, and nothing can take its place.
+    /// Whether the copy ran out of room with no digests to fall back on.
     overflowed: bool,
 }
 
-impl Read for Keeper {
+impl Read for FirstPassReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.reader.read(buffer)?;
         if let Some(digests) = &mut self.digests {
@@ -222,8 +229,8 @@ mod tests {
     #[test]
     fn the_download_is_held_unless_the_whole_image_is_sure_to_fit() {
         let within = |room, download, xz| {
-            let own = Shares::within(room, download, xz, 8000);
-            (own.keeps_copy, own.xz, own.for_unpacked(500))
+            let shares = MemoryShares::within(room, download, xz, 8000);
+            (shares.keeps_copy, shares.xz, shares.for_unpacked(500))
         };
         assert_eq!(within(16_000, Some(500), 0), (false, 0, u64::MAX));
         assert_eq!(within(16_000, Some(500), 900), (true, 900, 7300));

@@ -1,5 +1,5 @@
-//! Step 4: writes all but the image's tables, while downloading, hashing and unpacking it unless
-//! that has been done.
+//! Step 4: writes all of the image except its partition tables. Unless step 2 kept the unpacked
+//! image, this also reads, hashes and unpacks it.
 
 use std::io::Read;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,7 +15,7 @@ use crate::disk::target::Target;
 use crate::disk::writer::{Journal, Writer, read_back, write_stream};
 use crate::image::piece::Piece;
 
-/// A disk that holds the whole of an image whose signature has passed.
+/// Proof that the disk holds the whole image, and that the image passed its signature check.
 pub struct Verified<'a> {
     target: &'a Target,
     pub digest: Option<String>,
@@ -42,7 +42,7 @@ pub fn run<'a>(
     let body = image.table.body();
     let journal = reads_back.then(Journal::default);
     let (len, input) = match checked.into_unpacked() {
-        Some(own) => (Some(own.pieces.data_len), Input::Unpacked(own)),
+        Some(unpacked) => (Some(unpacked.pieces.data_len), Input::Unpacked(unpacked)),
         None => (image.len, Input::Packed(image.open()?)),
     };
     let is_packed = matches!(input, Input::Packed(_));
@@ -73,7 +73,8 @@ pub fn run<'a>(
             journal.as_ref(),
             produce,
         )?;
-        // The image's backup table would lie here, where an earlier install's may still.
+        // This range would hold the image's backup table, and may still hold that of an earlier
+        // install.
         target.zero(body.end..image.table.disk_size().min(target.mark_range().start))?;
         target.sync().map(|()| digest)
     })?;

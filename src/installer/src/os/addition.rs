@@ -12,32 +12,34 @@ use crate::disk::volume::{Attributes, Volume};
 
 pub enum Addition {
     File(File),
-    /// For a place that is found only by looking into the image, once that is verified.
-    Searched {
+    /// An addition whose place can be found only by looking into the image. It is made after the
+    /// image has been verified and written.
+    Deferred {
         what: String,
-        add: Box<Placing>,
+        add: Box<AddToImage>,
     },
 }
 
-pub type Placing = dyn Fn(&Target, &Table) -> Result<()>;
-pub type Search = dyn Fn(&Volume) -> Result<()>;
-/// Is given the file that the image has, if any.
+pub type AddToImage = dyn Fn(&Target, &Table) -> Result<()>;
+pub type EditVolume = dyn Fn(&Volume) -> Result<()>;
+/// Returns a file's new contents. The argument is its contents in the image, if it exists there.
 pub type Edit = dyn Fn(Option<&[u8]>) -> Result<Vec<u8>>;
 
-/// One of the image's partitions.
+/// A partition that a system's image is expected to have.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Site {
-    /// The system whose images have it.
+pub struct ImagePartition {
+    /// The name of the system whose images have this partition.
     pub system: &'static str,
     pub label: &'static str,
-    /// What the system has there. The image's own is not known until it has been written.
+    /// The type of filesystem that the system normally has here. The type in a given image is not
+    /// known until that image has been written.
     pub filesystem: &'static str,
-    /// Where the running system may have mounted it.
+    /// The paths at which the running system may have mounted the partition.
     pub mount_points: &'static [&'static str],
 }
 
 pub struct File {
-    pub site: Site,
+    pub image_partition: ImagePartition,
     pub path: PathBuf,
     pub change: Change,
     pub attributes: Attributes,
@@ -47,17 +49,18 @@ pub struct File {
 pub enum Change {
     Folder,
     Replace(Vec<u8>),
-    /// Leaves a file that the image already has.
+    /// Creates the file, unless the image already has one at that path.
     Create(Vec<u8>),
     Edit(Rc<Edit>),
-    /// For a file whose name is found only by looking into the filesystem. The path is for messages.
-    Within(Rc<Search>),
+    /// Edits a file whose name can be found only by looking into the filesystem. `File::path` is
+    /// then used only in messages.
+    InVolume(Rc<EditVolume>),
 }
 
 impl File {
-    pub fn new(site: Site, path: &str, change: Change, mode: u32) -> Self {
+    pub fn new(image_partition: ImagePartition, path: &str, change: Change, mode: u32) -> Self {
         Self {
-            site,
+            image_partition,
             path: path.into(),
             change,
             attributes: Attributes::root(mode),
@@ -69,7 +72,7 @@ impl Addition {
     pub fn as_file(&self) -> Option<&File> {
         match self {
             Self::File(file) => Some(file),
-            Self::Searched { .. } => None,
+            Self::Deferred { .. } => None,
         }
     }
 }
@@ -77,8 +80,13 @@ impl Addition {
 impl fmt::Display for Addition {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::File(file) => write!(out, "{} on {}", file.path.display(), file.site.label),
-            Self::Searched { what, .. } => write!(out, "{what}"),
+            Self::File(file) => write!(
+                out,
+                "{} on {}",
+                file.path.display(),
+                file.image_partition.label
+            ),
+            Self::Deferred { what, .. } => write!(out, "{what}"),
         }
     }
 }

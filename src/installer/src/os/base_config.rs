@@ -1,4 +1,5 @@
-//! What an install adds to the first boot, as an Ignition config over which the user's is merged.
+//! The Ignition config that holds what an install adds to the first boot. The user's config is
+//! merged over it.
 
 use anyhow::{Context, Result, ensure};
 
@@ -14,19 +15,20 @@ pub struct BaseConfig {
     pub files: Vec<Node>,
     pub links: Vec<Node>,
     pub units: Vec<Unit>,
-    /// Its arrays and filesystems.
+    /// The RAID arrays and filesystems that the first boot creates.
     volumes: Storage,
 }
 
 impl BaseConfig {
-    /// `first` are the paths and texts of the system's own files.
-    pub fn new(first: Vec<(String, String)>, setup: &Setup) -> Self {
+    /// `system_files` holds the path and text of each file that this system needs besides those in
+    /// `setup`.
+    pub fn new(system_files: Vec<(String, String)>, setup: &Setup) -> Self {
         let mut base = Self {
             units: setup.units.iter().map(Unit::from).collect(),
             volumes: setup.storage.clone(),
             ..Self::default()
         };
-        for (path, text) in first {
+        for (path, text) in system_files {
             base.add_file(&path, text.as_bytes(), 0o644);
         }
         for (path, contents, mode) in &setup.files {
@@ -35,8 +37,8 @@ impl BaseConfig {
         base
     }
 
-    /// A merge is field by field, so no field is set that the user's own entry could inherit to its
-    /// harm.
+    /// Ignition merges entries field by field. So this sets no field that would do harm if the
+    /// user's entry for the same path inherited it.
     fn add_file(&mut self, path: &str, contents: &[u8], mode: u32) {
         self.files
             .push(Node::file(path, mode, resource::plain(contents)));
@@ -56,41 +58,44 @@ impl BaseConfig {
             .with(Config::systemd, systemd)
     }
 
-    /// For a system that reads one config only: this, with the user's merged over it.
-    pub fn under(&self, given: Option<&[u8]>) -> Result<Vec<u8>> {
-        let mut ours = self.config();
-        ours.ignition = Config::of_version("3.0.0").ignition;
-        let mut users = Vec::new();
-        if let Some(bytes) = given {
+    /// Returns this config with the user's merged over it, for a system that reads only one config.
+    pub fn merged_under(&self, user_config: Option<&[u8]>) -> Result<Vec<u8>> {
+        let mut base = self.config();
+        base.ignition = Config::of_version("3.0.0").ignition;
+        let mut overlays = Vec::new();
+        if let Some(bytes) = user_config {
             let config = glowplug_ignition::parse(bytes)?;
-            // A replacement would take the place of the merged whole.
+            // If a config with `replace` were merged in here, Ignition would replace the base
+            // config too. So such a config is embedded as a child instead.
             if config.ignition.config.replace.is_blank() {
-                users.push(config);
+                overlays.push(config);
             } else {
-                ours.ignition.config.merge.push(resource::plain(bytes));
+                base.ignition.config.merge.push(resource::plain(bytes));
             }
         }
-        Ok(merge::merge(ours, users).to_string().into_bytes())
+        Ok(merge::merge(base, overlays).to_string().into_bytes())
     }
 
-    /// For one that reads a base config beside the user's: this, merged over the image's own.
-    pub fn over(&self, present: Option<&[u8]>) -> Result<Vec<u8>> {
+    /// Returns this config merged over the image's `base.ign`, for a system that reads a base
+    /// config as well as the user's.
+    pub fn merged_over(&self, image_config: Option<&[u8]>) -> Result<Vec<u8>> {
         let empty = Config::of_version("3.0.0");
-        let mut config = present
+        let mut config = image_config
             .map_or(Ok(empty), glowplug_ignition::parse)
             .context("the image's own base.ign")?;
-        let mut ours = self.config();
-        let storage = &mut ours.storage;
+        let mut base = self.config();
+        let storage = &mut base.storage;
         if version::of(&config)? == Spec::Legacy {
             ensure!(
                 config.given(Config::ignition).is_some(),
-                "the image's own base.ign is of Ignition spec 1"
+                "the image's own base.ign uses Ignition spec 1"
             );
             ensure!(
                 !storage.has_devices(),
-                "the image's own base.ign is of Ignition spec 2, so ROOT cannot be mirrored"
+                "the image's own base.ign uses Ignition spec 2, so ROOT cannot be mirrored"
             );
-            // Spec 2 has the same fields from 2.1 on, but each file names its filesystem.
+            // From 2.1 on, spec 2 has the same fields as spec 3, except that each file names its
+            // filesystem.
             if config.ignition.version.as_deref() == Some("2.0.0") {
                 config.ignition.version = Some("2.1.0".to_owned());
             }
@@ -98,6 +103,6 @@ impl BaseConfig {
                 node.set(Node::filesystem, "root");
             }
         }
-        Ok(format!("{:#}", merge::merge(config, vec![ours])).into_bytes())
+        Ok(format!("{:#}", merge::merge(config, vec![base])).into_bytes())
     }
 }

@@ -19,19 +19,20 @@ pub fn fetched(fetch: &Fetch) -> Node {
     Node::file(&fetch.path, fetch.mode, contents)
 }
 
-/// With a unit and what others add to it as one entry.
+/// Merges units that have the same name, so that a unit and its drop-ins form one entry.
 pub fn joined(units: Vec<Unit>) -> Vec<Unit> {
-    let mut all: Vec<Unit> = Vec::new();
+    let mut merged: Vec<Unit> = Vec::new();
     for unit in units {
-        match all.iter_mut().find(|own| own.name == unit.name) {
-            Some(own) => own.merge(vec![unit]),
-            None => all.push(unit),
+        match merged.iter_mut().find(|earlier| earlier.name == unit.name) {
+            Some(earlier) => earlier.merge(vec![unit]),
+            None => merged.push(unit),
         }
     }
-    all
+    merged
 }
 
-/// Spec 3.3 is the newest that every Matchbox since 0.10 reads. A snippet may raise it.
+/// Builds a config and merges the snippets over it. The config uses spec 3.3, the newest that every
+/// Matchbox since 0.10 reads, unless a snippet raises the version.
 pub fn assemble(
     admin: &str,
     ssh_keys: &[String],
@@ -58,39 +59,55 @@ pub fn as_served() -> Config {
     Config::of_version("3.4.0")
 }
 
-/// What one system's nodes have, and another's do not.
+/// The parts of a node's config that differ from one operating system to another.
 pub struct SystemDetails {
     pub admin: &'static str,
-    /// Its own units that download updates.
+    /// The system's units that download updates.
     pub updaters: &'static [&'static str],
-    /// Where its own tool takes more CAs from.
+    /// The folder from which the system's CA tool reads extra certificates.
     pub ca_folder: &'static str,
     pub files: Vec<Node>,
     pub units: Vec<Unit>,
 }
 
-/// The installer adds glowplug and its own units, since the config holds the node's settings.
-pub fn installed(host: &Host<'_>, payload: &Payload, own: SystemDetails) -> Result<Config> {
+/// Builds the installed system's config. glowplug and its units are left out: the installer adds
+/// them when it sees the node's settings in the config.
+pub fn installed(host: &Host<'_>, payload: &Payload, details: SystemDetails) -> Result<Config> {
     let (keys, outbound) = (&host.os.ssh_keys, &payload.outbound);
     let mut files = vec![file("/etc/hostname", 0o644, &host.member.domain)];
-    for (path, mode, text) in payload.files.iter().chain(&outbound.files(own.ca_folder)) {
+    for (path, mode, text) in payload
+        .files
+        .iter()
+        .chain(&outbound.files(details.ca_folder))
+    {
         files.push(file(path, *mode, text));
     }
-    files.extend(payload.fetches.iter().map(fetched).chain(own.files));
-    let units = payload.units.iter().map(Unit::from).chain(own.units);
-    let units = units.chain(outbound.units(own.updaters)).collect();
-    let snippets = host.os.snippets.iter().map(|own| Config::clone(own));
-    assemble(own.admin, keys, files, units, outbound, snippets.collect())
+    files.extend(payload.fetches.iter().map(fetched).chain(details.files));
+    let units = payload.units.iter().map(Unit::from).chain(details.units);
+    let units = units.chain(outbound.units(details.updaters)).collect();
+    let snippets = host
+        .os
+        .snippets
+        .iter()
+        .map(|snippet| Config::clone(snippet));
+    assemble(
+        details.admin,
+        keys,
+        files,
+        units,
+        outbound,
+        snippets.collect(),
+    )
 }
 
-/// The first file or link that would be written in /usr, but for the folder that is `writable`
-/// and the filesystems that are mounted there.
+/// Returns the first file or link that the config would write under /usr. Paths under `writable`
+/// and on filesystems that the config mounts under /usr do not count.
 pub fn path_in_usr<'a>(config: &'a Config, writable: &str) -> Option<&'a str> {
     let storage = &config.storage;
     let mounts = storage
         .filesystems
         .iter()
-        .map(|it| it.path.as_str())
+        .map(|filesystem| filesystem.path.as_str())
         .filter(|path| path.starts_with("/usr/"));
     let writable: Vec<_> = mounts.chain([writable]).collect();
     let on_root = storage

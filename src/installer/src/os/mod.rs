@@ -1,8 +1,9 @@
-//! All that glowplug knows of each system that it installs, a folder for each.
+//! Everything that glowplug knows about the operating systems that it installs, with one folder for
+//! each system.
 //!
-//! An install reaches a system through the trait `System`, by `named` or `of_image`; `render` and
-//! `mirror` through `Provisioner`. A system says what is to be done; it chooses no disk and erases
-//! nothing.
+//! An install uses a system through the `System` trait, and finds it with `named` or `of_image`.
+//! `render` and `mirror` use the `Provisioner` trait. A system only describes what must be done: it
+//! never chooses or erases a disk.
 
 pub mod addition;
 mod base_config;
@@ -25,13 +26,13 @@ use crate::disk::gpt::Table;
 use provisioner::{Netboot, Provisioner};
 use system::System;
 
-/// How glowplug installs a system, if it does, and how a cluster file provisions it, if it can.
+/// A system's installer support and its cluster-file support. Either may be absent.
 type Listed = (
     Option<&'static dyn System>,
     Option<&'static dyn Provisioner>,
 );
 
-/// The first that knows an image is that image's system.
+/// Every supported system. An image belongs to the first system that recognises it.
 const ALL: &[Listed] = &[
     (Some(&flatcar::Flatcar), Some(&flatcar::Flatcar)),
     (
@@ -41,7 +42,7 @@ const ALL: &[Listed] = &[
     (Some(&cloud_init::CloudInit), None),
     (None, Some(&fedora_atomic::FedoraAtomic)),
 ];
-/// Whose releases are meant where no system is named.
+/// The system that is installed if the user names none.
 pub const DEFAULT: &dyn System = &flatcar::Flatcar;
 pub const DEFAULT_PROVISIONER: &dyn Provisioner = &flatcar::Flatcar;
 
@@ -57,14 +58,17 @@ pub fn netboots() -> impl Iterator<Item = &'static Netboot> {
     provisioners().filter_map(Provisioner::netboot)
 }
 
-/// The system that has this value of `--os`, or `DEFAULT`.
+/// Returns the system for a value of `--os`, or `DEFAULT` if there is no value.
 pub fn named(id: Option<&str>) -> Result<&'static dyn System> {
     let Some(id) = id.map(str::trim) else {
         return Ok(DEFAULT);
     };
-    let known = || provisioners().filter_map(|own| Some((own.id(), own.netboot()?.system)));
-    let found = known().find(|(own, _)| own.eq_ignore_ascii_case(id));
-    found.map(|(_, system)| system).with_context(|| {
+    let known = || {
+        provisioners()
+            .filter_map(|provisioner| Some((provisioner.id(), provisioner.netboot()?.system)))
+    };
+    let entry = known().find(|(known_id, _)| known_id.eq_ignore_ascii_case(id));
+    entry.map(|(_, system)| system).with_context(|| {
         let ids = Vec::from_iter(known().map(|(id, _)| id)).join(" or ");
         format!(
             "--os: the system {:?} is unknown; use {ids}",
@@ -73,10 +77,15 @@ pub fn named(id: Option<&str>) -> Result<&'static dyn System> {
     })
 }
 
-/// Fails on another system's version, where no system was named.
+/// Fails if `version` belongs to a system other than the default. Call this when the user has named
+/// no system.
 pub fn check_default_version(version: &str) -> Result<()> {
-    let has_it = |own: &&dyn Provisioner| own.netboot().is_some_and(|it| (it.is_version)(version));
-    match provisioners().find(has_it).map(Provisioner::id) {
+    let has_version = |provisioner: &&dyn Provisioner| {
+        provisioner
+            .netboot()
+            .is_some_and(|netboot| (netboot.is_version)(version))
+    };
+    match provisioners().find(has_version).map(Provisioner::id) {
         Some(id) if id != DEFAULT_PROVISIONER.id() => {
             bail!("{version} is a version of {id}; add --os {id}, or `os: {id}` to a cluster file")
         }
@@ -90,7 +99,7 @@ pub fn of_image(table: &Table) -> &'static dyn System {
         .unwrap_or(DEFAULT)
 }
 
-/// The system that would take a disk with this table for its own.
+/// Returns the system that would treat a disk with this table as its own.
 pub fn installed_on(table: &Table) -> Option<&'static dyn System> {
     systems().find(|system| system.claims(table))
 }

@@ -9,7 +9,7 @@ use glowplug_ignition::resource;
 #[derive(Clone, Default)]
 pub struct Outbound {
     pub proxies: Proxies,
-    /// Each is one certificate, in PEM.
+    /// The extra CAs, as one PEM certificate each.
     pub cas: Vec<Arc<str>>,
 }
 
@@ -18,21 +18,22 @@ impl Outbound {
         self.proxies.is_empty() && self.cas.is_empty()
     }
 
-    /// For Ignition's own downloads, and glowplug's as the installer.
+    /// Sets the config's proxies and CAs, which apply to Ignition's downloads and to those of
+    /// glowplug as the installer.
     pub fn tell_ignition(&self, config: &mut Config) {
         let ignition = &mut config.ignition;
         if !self.proxies.is_empty() {
             let proxy = &mut ignition.proxy;
             [proxy.http_proxy, proxy.https_proxy] =
-                self.proxies.texts().map(|own| own.map(str::to_owned));
+                self.proxies.texts().map(|url| url.map(str::to_owned));
             proxy.no_proxy = self.proxies.except.clone();
         }
-        let cas = self.cas.iter().map(|own| resource::plain(own.as_bytes()));
+        let cas = self.cas.iter().map(|pem| resource::plain(pem.as_bytes()));
         ignition.security.tls.certificate_authorities = cas.collect();
     }
 
-    /// Each path, mode and text. glowplug reads the first two. The system's own tool takes one
-    /// certificate from each file in `ca_folder`.
+    /// Returns the path, mode and text of each file. glowplug reads the proxy file and
+    /// `trusted.pem`. The system's CA tool reads one certificate from each file in `ca_folder`.
     pub fn files(&self, ca_folder: &str) -> Vec<(String, u32, String)> {
         let mut files = Vec::new();
         if !self.proxies.is_empty() {
@@ -50,7 +51,8 @@ impl Outbound {
         files
     }
 
-    /// For those that download: containerd, and the system's `updaters`.
+    /// Returns proxy drop-ins for the services that download: containerd and the system's
+    /// `updaters`.
     pub fn units(&self, updaters: &[&str]) -> Vec<Unit> {
         let dropin = Dropin::default()
             .with(Dropin::name, "glowplug-proxy.conf")

@@ -20,15 +20,15 @@ pub trait Provisioner: Sync {
     /// The value of `os` in a cluster file.
     fn id(&self) -> &'static str;
     fn default_version(&self) -> &'static str;
-    /// Refuses a combination that one machine cannot be given.
+    /// Fails if the system does not support this machine's combination of settings.
     fn check(&self, _: &OsSettings) -> Result<()> {
         Ok(())
     }
-    /// Where it keeps the CAs that it trusts, if a node's default is not that.
+    /// The folder of the system's trusted CAs, if it differs from a node's default.
     fn trusted_certs_dir(&self) -> Option<&'static str> {
         None
     }
-    /// What the installed system reads at its first boot.
+    /// Returns the config that the installed system reads at its first boot.
     fn installed_config(&self, host: &Host<'_>, payload: Payload) -> Result<Config>;
     fn installer(&self) -> Installer;
 
@@ -41,52 +41,54 @@ pub trait Provisioner: Sync {
 }
 
 pub enum Installer {
-    /// From its own initramfs, or from the system's live image.
+    /// glowplug installs the system, from its own initramfs or from the system's live image.
     Glowplug(&'static Netboot),
+    /// The system's own installer does the install.
     Own(&'static NativeInstaller),
 }
 
 /// How a system that glowplug installs is booted over the network, and cached.
 pub struct Netboot {
     pub system: &'static dyn System,
-    /// The cluster file's key for a channel, and its values. Each is `CHANNEL` or `ID-CHANNEL`.
+    /// The cluster file's key that selects a channel.
     pub channel_key: &'static str,
+    /// The values of that key. Each has the form `CHANNEL` or `ID-CHANNEL`.
     pub channels: &'static [&'static str],
-    /// Whether a version is of this system's form.
+    /// Whether a version has the format that this system uses.
     pub is_version: fn(&str) -> bool,
     /// The account that is given the SSH keys.
     pub admin: &'static str,
     /// The kernel arguments that name an Ignition config. `render` writes the first.
     pub config_url_keys: &'static [&'static str],
     pub live_image: Option<LiveImage>,
-    /// Under Matchbox's assets.
+    /// The cache's folder for an architecture, relative to Matchbox's assets.
     pub cache_folder: fn(Architecture) -> &'static str,
-    /// How the paths of a version's files start in that folder.
+    /// The prefix that the paths of one version's files share in the cache's folder.
     pub cache_prefix: fn(&str) -> String,
     /// The system's own name for an architecture.
     pub board: fn(Architecture) -> &'static str,
-    /// Where a mirror that the user named has that architecture's releases.
+    /// Turns the URL of the user's mirror into the URL of one architecture's releases.
     pub mirror_url: fn(&str, Architecture) -> String,
-    /// What the cache holds of a release.
+    /// Lists the files that the cache needs for a release.
     pub cached: fn(&Fetcher, &Release) -> Result<Cached>,
 }
 
 /// The system's own PXE image, in which glowplug can run.
 pub struct LiveImage {
-    /// Its kernel and initramfs.
+    /// The file names of the kernel and the initramfs.
     pub files: [&'static str; 2],
-    /// The folder that holds those on the makers' own server.
+    /// The URL of the upstream folder that holds `files`.
     pub url: fn(&OsSettings) -> String,
-    /// What makes it run Ignition.
+    /// The kernel argument that makes the live image run Ignition.
     pub first_boot_argument: &'static str,
-    /// Where it takes more CAs from.
+    /// The folder from which the live image reads extra CAs.
     pub ca_folder: &'static str,
 }
 
-/// Paths start from the system's folder in the cache.
+/// A release's files in the cache. Paths are relative to the system's folder there.
 pub struct Cached {
     pub files: Vec<ReleaseFile>,
-    /// The small files that tell versions, with their contents.
+    /// The path and contents of each small file that lists versions.
     pub listings: Vec<(PathBuf, Vec<u8>)>,
     pub link: Option<VersionLink>,
 }
@@ -95,14 +97,14 @@ pub struct Cached {
 pub struct VersionLink {
     pub name: String,
     pub version: String,
-    /// The part of a version that all of one channel share.
+    /// Extracts the part of a version that all releases of one channel share.
     pub channel_mark: fn(&str) -> Option<&str>,
 }
 
 pub struct ReleaseFile {
     pub source: Location,
     pub path: PathBuf,
-    /// The first that is there counts.
+    /// The places where the signature may be. The first that exists is used.
     pub signatures: Vec<Location>,
     pub digest: Option<ListedDigest>,
     pub role: ReleaseFileRole,
@@ -111,24 +113,25 @@ pub struct ReleaseFile {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ReleaseFileRole {
     Image,
-    /// Only some machines would install it, so a mirror may lack it.
+    /// An image that only some machines install, so a mirror may lack it.
     OtherImage,
     Live,
 }
 
 /// An installer that erases the whole disk, and knows none of glowplug's arguments.
 pub struct NativeInstaller {
-    /// What drives it, for messages.
+    /// The name, for messages, of the kind of file that drives the installer, such as "kickstart".
     pub recipe: &'static str,
-    /// The part of a Matchbox profile's name between the cluster's and the machine's.
+    /// The part of a Matchbox profile's name between the cluster's name and the machine's name.
     pub profile: &'static str,
-    /// What `mirror` says in place of fetching its files.
+    /// The warning that `mirror` prints, since it does not fetch this installer's files.
     pub mirror_warning: &'static str,
-    /// What a machine boots, without the user's kernel arguments, and the recipe.
+    /// Returns what a machine boots, without the user's kernel arguments, and the installer's
+    /// config.
     pub stage: fn(&Host<'_>) -> (Boot, Config),
 }
 
-/// What a cluster file says of one machine's system.
+/// One machine's operating system settings from the cluster file.
 #[derive(Clone)]
 pub struct OsSettings {
     pub provisioner: &'static dyn Provisioner,
@@ -138,7 +141,7 @@ pub struct OsSettings {
     pub oem: Option<String>,
     pub protocol: &'static str,
     pub is_cached: bool,
-    /// None if the installer is to choose the disk.
+    /// The install disk, or `None` if the installer chooses it.
     pub disk: Option<String>,
     /// The second disk of a mirrored root.
     pub root_mirror: Option<String>,
@@ -148,7 +151,7 @@ pub struct OsSettings {
     pub install_snippets: Snippets,
 }
 
-/// Many machines share each of them, and most share the list.
+/// Many machines share each snippet, and most share the whole list, so both are reference-counted.
 pub type Snippets = Arc<[Arc<glowplug_ignition::Config>]>;
 
 impl OsSettings {
@@ -162,22 +165,23 @@ impl OsSettings {
 /// One machine of a cluster.
 pub struct Host<'a> {
     pub cluster_name: &'a str,
-    /// Matchbox's, with no final slash.
+    /// Matchbox's URL, without a trailing slash.
     pub endpoint: &'a str,
     pub member: &'a Member,
     pub mac: Mac,
     pub os: &'a OsSettings,
 }
 
-/// What makes a machine a node, whichever system carries it.
+/// The files and units that make a machine a node, on any operating system.
 pub struct Payload {
-    /// Each path, mode and text.
+    /// The path, mode and text of each file.
     pub files: Vec<(String, u32, String)>,
     pub fetches: Vec<Fetch>,
     pub units: Vec<Unit>,
-    /// The machine's own, with the cluster's addresses excepted.
+    /// The machine's proxies and CAs. The cluster's own addresses bypass the proxies.
     pub outbound: Outbound,
-    /// A controller's, where glowplug's installer is not there to add it.
+    /// A controller's etcd environment file. It is used only where glowplug's installer does not
+    /// run, and so cannot add it.
     pub etcd_environment: Option<String>,
 }
 

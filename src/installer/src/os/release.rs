@@ -1,4 +1,4 @@
-//! How a user names a release.
+//! The options that select a release.
 
 use anyhow::{Context, Result, ensure};
 
@@ -10,27 +10,30 @@ pub const CURRENT: &str = "current";
 #[derive(clap::Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Release")]
 pub struct ReleaseArgs {
-    /// flatcar or fedora-coreos [default: flatcar]
+    /// Operating system: flatcar or fedora-coreos [default: flatcar]
     #[arg(long, value_name = "SYSTEM")]
     pub os: Option<String>,
-    /// Version, `current`, or stable, beta or alpha for its current version [default: the running
-    /// Flatcar's, else current]
+    /// Version to install: a version number, `current`, or stable, beta or alpha for that channel's
+    /// current version [default: the running Flatcar's, else current]
     #[arg(short = 'V', long, value_name = "VERSION")]
     pub os_version: Option<String>,
-    /// stable, beta, alpha or lts, or Fedora CoreOS's stable, testing or next; without -V, its
-    /// current version [default: the running Flatcar's, else stable]
+    /// Release channel: stable, beta, alpha or lts for Flatcar, or stable, testing or next for
+    /// Fedora CoreOS. Without -V, its current version is used [default: the running Flatcar's, else
+    /// stable]
     #[arg(short = 'C', long)]
     pub channel: Option<String>,
-    /// amd64-usr or arm64-usr, or Fedora CoreOS's x86_64 or aarch64 [default: this machine's]
+    /// Architecture: amd64-usr or arm64-usr for Flatcar, or x86_64 or aarch64 for Fedora CoreOS
+    /// [default: this machine's]
     #[arg(short = 'B', long)]
     pub board: Option<String>,
-    /// OEM image, such as ami; '' for the generic one [default: the running Flatcar's]
+    /// Flatcar OEM image, such as ami, or '' for the generic image [default: the running Flatcar's]
     #[arg(short = 'o', long)]
     pub oem: Option<String>,
-    /// Mirror: Flatcar's holds a folder for each version, and Fedora CoreOS's streams/STREAM.json
+    /// Mirror to download from. A Flatcar mirror has a folder for each version, and a Fedora CoreOS
+    /// mirror has streams/STREAM.json
     #[arg(short = 'b', long, value_name = "URL")]
     pub base_url: Option<String>,
-    /// Folder in which Fedora CoreOS's image of that version is sought before the mirror is asked
+    /// Folder to search for the Fedora CoreOS image of the -V version before trying the mirror
     #[arg(long, value_name = "URL")]
     pub cache_url: Option<String>,
 }
@@ -46,7 +49,8 @@ impl ReleaseArgs {
     }
 }
 
-/// The script's wget takes HOST:PORT/PATH for an HTTP URL.
+/// Whether `base` is an HTTP URL without its scheme. flatcar-install uses wget, which treats
+/// HOST:PORT/PATH as one.
 fn is_bare_host(base: &str) -> bool {
     let first = base.split('/').next().unwrap_or_default();
     let has_port = first
@@ -56,7 +60,8 @@ fn is_bare_host(base: &str) -> bool {
         && !std::path::Path::new(first).exists()
 }
 
-/// These words become parts of URLs and file names, so they may not reach out of their place.
+/// Validates a value that becomes part of a URL or file name, so that it cannot point to another
+/// host or folder.
 pub fn checked_word(what: &str, word: &str) -> Result<String> {
     let word = word.trim();
     ensure!(

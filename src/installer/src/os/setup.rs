@@ -1,4 +1,4 @@
-//! What the installed system is to be given, whichever system it is.
+//! Everything that the install passes on to the installed system, whichever system that is.
 
 use std::path::PathBuf;
 
@@ -12,27 +12,29 @@ use crate::net::NetworkConfig;
 
 #[derive(Clone, Default)]
 pub struct Setup {
-    /// The Ignition config, as it was given.
+    /// The user's Ignition config, as it is to be placed on the disk.
     pub ignition: Option<Vec<u8>>,
-    /// The same, with all that it refers to merged in where that could be had; or empty.
+    /// The parsed Ignition config, with the configs that it refers to merged in if they could be
+    /// fetched. It is empty if the user gave no config.
     pub config: Config,
     /// A cloud-config or a script.
     pub user_data: Option<Vec<u8>>,
     pub kernel_arguments: Vec<String>,
     pub first_boot_arguments: Vec<String>,
-    /// Where the machine runs, by Ignition's name, if not on bare metal.
+    /// Ignition's name for the platform that the machine runs on, if that is not bare metal.
     pub platform: Option<String>,
-    /// What PID 1 was told to set up.
+    /// The network that PID 1 was told to set up.
     pub network: NetworkConfig,
     /// The running system's network units, by their paths in the installed one.
     pub copied_units: Vec<(PathBuf, Change, Attributes)>,
-    /// Each path, contents and mode. These and the units are written at the first boot, after any
-    /// reformatting of the root, and the user's config is merged over them.
+    /// The path, contents and mode of each extra file. These files and `units` are written at the
+    /// first boot, after any reformatting of the root, and the user's config is merged over them.
     pub files: Vec<(String, Vec<u8>, u32)>,
     pub units: Vec<Unit>,
-    /// Arrays and filesystems that the first boot makes, beside those of the user's config.
+    /// The arrays and filesystems that the first boot creates in addition to those in the user's
+    /// config.
     pub storage: Storage,
-    /// glowplug itself, where the node runs it.
+    /// The glowplug binary, if the installed system is to run it as a node.
     pub binary: Option<Vec<u8>>,
     /// Whether the root's partition is larger than its filesystem.
     pub root_is_resized: bool,

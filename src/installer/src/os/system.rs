@@ -9,7 +9,7 @@ use glowplug_base::sys::efivars::SecureBoot;
 use glowplug_ignition::Config;
 use glowplug_ignition::model::Storage;
 
-use super::addition::{Addition, Site};
+use super::addition::{Addition, ImagePartition};
 use super::release::ReleaseArgs;
 use super::setup::Setup;
 use crate::disk::gpt::{Partition, Table};
@@ -19,101 +19,107 @@ use crate::image::trust::Publisher;
 use crate::net::plan::Uplink;
 use crate::storage::{Kernel, Layout};
 
-/// A `version` is empty where it is not known, as for an image file.
+/// An operating system that glowplug can install. Every `version` argument is empty if the version
+/// is unknown, as it is for an image file.
 pub trait System: Sync {
-    /// Short, for messages.
+    /// The system's short name, for messages.
     fn name(&self) -> &'static str;
-    /// In full, as the firmware's boot menu shows it.
+    /// The system's full name, as the firmware's boot menu shows it.
     fn title(&self) -> &'static str {
         self.name()
     }
 
-    // Finding a release, and its trust.
+    // These methods find a release and say whose signature it needs.
 
-    /// `read` gives the text of a file on the running system, or nothing.
+    /// Chooses the release that the options ask for. `read` returns the text of a file on the
+    /// running system, or an empty string.
     fn choose_release(&self, _: &ReleaseArgs, _read: &dyn Fn(&str) -> String) -> Result<Release> {
         bail!("{} has no releases; name an image", self.name())
     }
-    /// The image for a disk with sectors of this size, where the system has several.
+    /// Finds the release's image. The sector size matters only if the system has an image for each
+    /// size.
     fn find_image(&self, _: &Fetcher, _: Release, _sector_size: u64) -> Result<ReleaseImage> {
         bail!("{} has no releases; name an image", self.name())
     }
-    /// The version that an image's file name tells.
+    /// Returns the version in an image's file name, if the name is that of this system's images.
     fn version_in(&self, _file_name: &str) -> Option<String> {
         None
     }
-    /// Whether a local image with no signature beside it is taken on the user's word.
+    /// Whether a local image may be installed without a signature beside it.
     fn takes_unsigned_files(&self) -> bool {
         true
     }
-    /// The same install in glowplug's kernel arguments, where these are its own installer's.
+    /// Translates the kernel arguments of the system's own installer into glowplug's. Returns
+    /// `None` if the arguments are not meant for that installer.
     fn translate_arguments(&self, _: &[Parameter]) -> Result<Option<Vec<Parameter>>> {
         Ok(None)
     }
-    /// Whose signature counts where the user names no key.
+    /// The publisher whose signature is trusted if the user names no key.
     fn publisher(&self) -> Option<&'static Publisher> {
         None
     }
 
-    // Its layout, and placing a config.
+    // These methods describe the image's layout and add configs to it.
 
     fn is_image(&self, table: &Table) -> bool;
     fn layout(&self) -> &'static Layout;
-    /// What must be added to the image for its first boot to bring about `setup`. `table` is the
-    /// install disk's final one.
+    /// Returns what must be added to the image so that its first boot applies `setup`. `table` is
+    /// the install disk's final partition table.
     fn additions(&self, setup: &Setup, table: &Table) -> Result<Vec<Addition>>;
     /// The folder that `-n` copies from the running system, and where its files go.
     fn network_folders(&self) -> [&'static str; 2] {
         ["/run/systemd/network", "/etc/systemd/network"]
     }
-    /// What puts its root on a RAID 1 of the install disk and a second one.
+    /// Returns the storage changes that put the root on a RAID 1 of the install disk and a second
+    /// disk.
     fn mirror_root(&self, _image: &Table, _second_disk: &str, _: &Setup) -> Result<RootMirror> {
         bail!("the root of {} cannot be mirrored", self.name())
     }
 
-    // Recognising an install.
+    // These methods recognise an existing install.
 
-    /// Whether the system would take the disk for its own, beside the one that it booted from too.
+    /// Whether the system would treat a disk with this table as its own, even if it booted from
+    /// another disk.
     fn claims(&self, _: &Table) -> bool {
         false
     }
-    /// Whether, on a disk that it claims, a partition with this label is part of the system.
+    /// Whether a partition with this label belongs to the system, on a disk that the system claims.
     fn owns_partition(&self, _label: &str) -> bool {
         false
     }
-    /// Whether another disk with this table would mislead its boot.
+    /// Whether a second disk with this table could make the system boot from the wrong partitions.
     fn is_misled_by(&self, table: &Table) -> bool {
         self.claims(table)
     }
-    /// Whether a disk that it claims holds all that a finished install has.
+    /// Whether a disk that the system claims holds a finished install.
     fn is_finished(&self, _: &Target, _: &Table) -> Result<bool> {
         Ok(false)
     }
     /// The partition that holds the record of the install.
-    fn record_site(&self) -> Site;
-    /// That partition on a disk that it claims.
+    fn record_location(&self) -> ImagePartition;
+    /// Finds the partition that holds the record, on a disk that the system claims.
     fn record_partition<'a>(&self, table: &'a Table) -> Option<&'a Partition> {
-        table.labelled(self.record_site().label)
+        table.labelled(self.record_location().label)
     }
 
-    // What its configs and its kernel support.
+    // These methods say which configs and hardware a release supports.
 
-    /// Fails if the first boot is sure to fail on the config.
+    /// Fails if the first boot is certain to fail on the config.
     fn check_config(&self, _version: &str, _config: &Config, _: Uplink) -> Result<()> {
         Ok(())
     }
-    /// Whether it turns a config of Ignition spec 2 into spec 3.
+    /// Whether the release converts an Ignition config of spec 2 to spec 3.
     fn converts_spec_2(&self, _version: &str) -> bool {
         false
     }
     fn kernel(&self, _version: &str) -> Kernel {
         None
     }
-    /// Whether it cannot reach a disk that lies behind this driver.
+    /// Whether the release lacks this storage driver, and so cannot reach a disk that needs it.
     fn lacks_driver(&self, _version: &str, _driver: &str) -> bool {
         false
     }
-    /// Fails if that firmware is sure to refuse its boot loaders.
+    /// Fails if the firmware is certain to refuse the release's boot loaders.
     fn check_secure_boot(&self, _version: &str, _: &SecureBoot) -> Result<()> {
         warn!("Secure Boot is on, so the image will boot only if its loaders are signed");
         Ok(())
@@ -121,7 +127,7 @@ pub trait System: Sync {
 }
 
 pub struct RootMirror {
-    /// It is applied as a snippet.
+    /// The storage that the install creates, in the same way as a snippet's.
     pub now: Storage,
     pub at_first_boot: Storage,
 }
@@ -133,17 +139,17 @@ pub struct Release {
     pub channel: String,
     /// The system's own name for the architecture.
     pub board: String,
-    /// As Rust names it.
+    /// The architecture as Rust names it, such as `x86_64`.
     pub architecture: String,
     pub oem: Option<String>,
-    /// The mirror.
+    /// The mirror's URL or folder.
     pub base: Location,
-    /// A folder that may hold the image too.
+    /// A folder to search for the image before the mirror.
     pub cache: Option<Location>,
 }
 
 pub struct ReleaseImage {
-    /// With a name such as `current` replaced by its version.
+    /// The release, with a name such as `current` replaced by the actual version.
     pub release: Release,
     pub location: Location,
     pub signature: Location,
@@ -151,12 +157,13 @@ pub struct ReleaseImage {
 }
 
 impl Release {
-    /// On a mirror that has a folder for each version.
+    /// Returns a file's location on a mirror that has a folder for each version.
     pub fn file(&self, name: &str) -> Location {
         self.base.child(&self.version).child(name)
     }
 
-    /// With no `sector_size`, as for a file, it is the image for 512 bytes.
+    /// Finds the release's image. Without a `sector_size`, as when the target is a file, this is
+    /// the image for 512-byte sectors.
     pub fn find_image(self, fetcher: &Fetcher, sector_size: Option<u64>) -> Result<ReleaseImage> {
         self.system
             .find_image(fetcher, self, sector_size.unwrap_or(512))

@@ -1,4 +1,4 @@
-//! A cloud-config that makes a node of any system with systemd and containerd.
+//! Writes a cloud-config that turns any system with systemd and containerd into a node.
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -10,7 +10,8 @@ use glowplug_cluster::kube::etcd;
 
 use crate::os::provisioner::{Host, Payload};
 
-/// Takes a URL, a path, a mode, and perhaps a checksum program with its digits, all as arguments.
+/// A shell script that downloads one file. Its arguments are the URL, the path and the mode,
+/// optionally followed by a checksum program and the expected digest.
 const FETCH: &str = concat!(
     r#"curl -fsSL --retry 10 --retry-connrefused --create-dirs -o "$2.part" "$1"; "#,
     r#"[ $# = 3 ] || echo "$5  $2.part" | "$4" -c; "#,
@@ -69,11 +70,11 @@ pub fn text(host: &Host<'_>, payload: Payload) -> Result<String> {
 }
 
 fn fetch_command(fetch: &Fetch) -> Value {
-    let check = fetch
+    let checksum = fetch
         .hash
         .as_ref()
         .and_then(|hash| hash.split_once('-'))
-        .map(|(kind, digits)| [format!("{kind}sum"), digits.to_owned()]);
+        .map(|(algorithm, digest)| [format!("{algorithm}sum"), digest.to_owned()]);
     let command = [
         "sh",
         "-ec",
@@ -86,6 +87,6 @@ fn fetch_command(fetch: &Fetch) -> Value {
     .map(String::from);
     command
         .into_iter()
-        .chain(check.into_iter().flatten())
+        .chain(checksum.into_iter().flatten())
         .collect()
 }

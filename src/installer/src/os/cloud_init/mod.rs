@@ -1,11 +1,12 @@
-//! Any raw image whose system runs cloud-init. It has no releases, and takes user data.
+//! Supports any raw image whose system runs cloud-init. Such a system has no releases to look up,
+//! and is configured by user data.
 
 pub mod cloud_config;
 mod nocloud;
 
 use anyhow::{Context, Result};
 
-use super::addition::{Addition, Site};
+use super::addition::{Addition, ImagePartition};
 use super::flatcar::Flatcar;
 use super::setup::Setup;
 use super::system::System;
@@ -13,8 +14,9 @@ use crate::disk::gpt::Table;
 use crate::disk::volume;
 use crate::storage::Layout;
 
-/// Nothing is known of its partitions. Any that are labelled as Flatcar's are taken to be like them,
-/// so what needs one of those is refused by that partition's name.
+/// Nothing is known about the partitions of such an image. Partitions with Flatcar's labels are
+/// treated as Flatcar's, so an option that needs one of them is refused with the missing
+/// partition's name.
 pub struct CloudInit;
 
 impl System for CloudInit {
@@ -31,18 +33,18 @@ impl System for CloudInit {
     }
 
     fn additions(&self, setup: &Setup, table: &Table) -> Result<Vec<Addition>> {
-        let (mut others, mut additions) = (setup.clone(), Vec::new());
-        if let Some(user_data) = others.user_data.take() {
+        let (mut other_setup, mut additions) = (setup.clone(), Vec::new());
+        if let Some(user_data) = other_setup.user_data.take() {
             volume::check_mountable("ext4").context("-c")?;
             let layout = self.layout();
-            additions.push(Addition::Searched {
+            additions.push(Addition::Deferred {
                 what: format!("a NoCloud seed in /var/{}", nocloud::FOLDER),
                 add: Box::new(move |target, table| {
                     nocloud::place(target, table, layout, &user_data)
                 }),
             });
         }
-        additions.extend(Flatcar.additions(&others, table)?);
+        additions.extend(Flatcar.additions(&other_setup, table)?);
         Ok(additions)
     }
 
@@ -50,7 +52,7 @@ impl System for CloudInit {
         Flatcar.claims(table)
     }
 
-    fn record_site(&self) -> Site {
-        Flatcar.record_site()
+    fn record_location(&self) -> ImagePartition {
+        Flatcar.record_location()
     }
 }

@@ -1,4 +1,4 @@
-//! Hands `-c` to cloud-init, as a NoCloud seed in its /var.
+//! Passes the file given with `-c` to cloud-init, as a NoCloud seed in the image's /var.
 
 use std::path::{Path, PathBuf};
 
@@ -16,7 +16,8 @@ pub const FOLDER: &str = "lib/cloud/seed/nocloud";
 /// The type of a /var partition in the Discoverable Partitions Specification.
 const VAR_PARTITION: uuid::Uuid = uuid::uuid!("4d21b016-b534-45c2-a9fb-5c16e091fd2d");
 
-/// Only a verified image may be looked into, so its /var is found after the write.
+/// Writes the seed. Only a verified image may be mounted, so /var is searched for after the image
+/// has been written.
 pub fn place(target: &Target, table: &Table, layout: &Layout, user_data: &[u8]) -> Result<()> {
     let (partition, var) = find_var(target, table, layout).context("-c")?;
     let folder = var.join(FOLDER);
@@ -45,12 +46,12 @@ fn find_var<'a>(
     table: &'a Table,
     layout: &Layout,
 ) -> Result<(&'a Partition, PathBuf)> {
-    if let Some(own) = table
+    if let Some(var_partition) = table
         .partitions
         .iter()
         .find(|partition| partition.kind == VAR_PARTITION)
     {
-        return Ok((own, "/".into()));
+        return Ok((var_partition, "/".into()));
     }
     let mut by_size: Vec<_> = table.partitions.iter().collect();
     by_size.sort_by_key(|partition| std::cmp::Reverse(partition.range.end - partition.range.start));
@@ -66,11 +67,12 @@ fn find_var<'a>(
     }
     let largest = largest
         .context("the image has no ext4, xfs or btrfs filesystem that can be mounted here")?;
-    warn!("no partition has an /etc, so the largest is taken for the root");
+    warn!("no partition has an /etc, so the largest is assumed to be the root");
     Ok((largest, "/var".into()))
 }
 
-/// Where /var lies, if the filesystem holds a system: plain, in OSTree's layout, or in subvolumes as Fedora's is.
+/// Returns the path of /var, if the filesystem holds an operating system. The layout may be plain,
+/// OSTree's, or made of subvolumes as Fedora's is.
 fn var_of_system(volume: &Volume) -> Option<Result<PathBuf>> {
     if let Ok((_folder, deployments)) = volume.entry(Path::new("/ostree/deploy"))
         && let [only] = &files::entries(&deployments)[..]
@@ -83,16 +85,16 @@ fn var_of_system(volume: &Volume) -> Option<Result<PathBuf>> {
         .map(Path::new)
         .into_iter()
         .find(|root| volume.exists(&root.join("etc")))?;
-    Some(var_beside(volume, root))
+    Some(var_of_root(volume, root))
 }
 
-fn var_beside(volume: &Volume, root: &Path) -> Result<PathBuf> {
+fn var_of_root(volume: &Volume, root: &Path) -> Result<PathBuf> {
     if !volume.exists(&root.join("etc/cloud")) {
         warn!("the image has no /etc/cloud, so it may lack cloud-init and ignore -c");
     }
-    let table = volume.read(&root.join("etc/fstab"))?.unwrap_or_default();
-    let table = String::from_utf8_lossy(&table);
-    let Some(mount) = table
+    let fstab = volume.read(&root.join("etc/fstab"))?.unwrap_or_default();
+    let fstab = String::from_utf8_lossy(&fstab);
+    let Some(mount) = fstab
         .lines()
         .find(|line| !line.starts_with('#') && line.split_whitespace().nth(1) == Some("/var"))
     else {
@@ -104,7 +106,7 @@ fn var_beside(volume: &Volume, root: &Path) -> Result<PathBuf> {
         .map(|name| Path::new("/").join(name));
     ensure!(
         subvolume.as_ref().is_some_and(|path| volume.exists(path)),
-        "the image mounts /var from a partition that is not marked as one; give it the type {VAR_PARTITION}"
+        "the image mounts /var from a partition that is not marked as a /var partition; give that partition the type {VAR_PARTITION}"
     );
     Ok(subvolume.unwrap_or_default())
 }

@@ -4,7 +4,8 @@ use crate::os::provisioner::Host;
 
 const NOCLOUD: &str = "/var/cloud-init";
 
-/// Every value here has been checked to be present, and to be a plain word.
+/// Returns the kickstart. `FedoraAtomic::check` and the cluster file's parser have made sure that
+/// every value used here is present and needs no quoting.
 pub fn text(host: &Host<'_>, folder: &str) -> String {
     let (name, endpoint, mac) = (host.cluster_name, host.endpoint, host.mac);
     let disk = host.os.disk.as_deref().unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Fedora Atomic, which installs itself by Typhoon's kickstart flow. Only `render` knows it.
+//! Fedora Atomic, which is installed by a kickstart as in Typhoon. Only `render` supports it.
 
 mod kickstart;
 
@@ -41,7 +41,7 @@ impl Provisioner for FedoraAtomic {
         );
         ensure!(
             os.outbound.is_empty(),
-            "fedora-atomic takes no proxy or trusted_cas; move them to a class that this machine lacks"
+            "fedora-atomic does not support proxy or trusted_cas; move them to a class that this machine is not in"
         );
         let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "/-_.:".contains(letter);
         let disk = os.disk.as_deref().context(

@@ -1,4 +1,4 @@
-//! The files on the boot partition by which Fedora CoreOS's first boot is configured.
+//! The files on the boot partition that configure Fedora CoreOS's first boot.
 
 use std::rc::Rc;
 
@@ -40,51 +40,56 @@ pub fn files(setup: &Setup) -> Result<Vec<File>> {
         add("/ignition/config.ign", Change::Replace(config), 0o600);
     }
 
-    let [lasting, mut once] = [&setup.kernel_arguments, &setup.first_boot_arguments].map(|all| {
-        Vec::from_iter(
-            all.iter()
-                .flat_map(|own| own.split(' '))
-                .filter(|own| !own.is_empty())
-                .map(str::to_owned),
-        )
-    });
-    // The first boot would drop its network for any connection that the config writes.
+    let [permanent, mut first_boot] =
+        [&setup.kernel_arguments, &setup.first_boot_arguments].map(|arguments| {
+            Vec::from_iter(
+                arguments
+                    .iter()
+                    .flat_map(|argument| argument.split(' '))
+                    .filter(|argument| !argument.is_empty())
+                    .map(str::to_owned),
+            )
+        });
+    // The first boot would discard the network that the installer passes on if the config writes
+    // any NetworkManager connection. `coreos.force_persist_ip` prevents that.
     let keyfiles = setup.network.keyfiles();
-    let has_own =
+    let writes_connections =
         (setup.config.storage.files.iter()).any(|file| file.path.starts_with(CONNECTIONS));
-    if has_own
+    if writes_connections
         && !(keyfiles.is_empty() && setup.copied_units.is_empty())
-        && !once.iter().any(|own| own.ends_with("_persist_ip"))
+        && !first_boot
+            .iter()
+            .any(|argument| argument.ends_with("_persist_ip"))
     {
-        once.push("coreos.force_persist_ip".to_owned());
+        first_boot.push("coreos.force_persist_ip".to_owned());
     }
     ensure!(
-        cmdline::fits_beside_own(&[&lasting[..], &once].concat()),
+        cmdline::fits_beside_own(&[&permanent[..], &first_boot].concat()),
         "the kernel arguments do not fit the kernel's command line; give fewer"
     );
     ensure!(
-        !cmdline::in_grub_quotes(&lasting)?.contains('$'),
-        "--kernel-arg: in a boot entry, GRUB would expand a $; leave it out"
+        !cmdline::in_grub_quotes(&permanent)?.contains('$'),
+        "--kernel-arg: in a boot entry, GRUB would expand a $; remove the $"
     );
     let platform = setup.platform.clone().filter(|id| id != "metal");
-    if !lasting.is_empty() || platform.is_some() {
-        let edit = move |boot: &Volume| boot_entry::edit(boot, platform.as_deref(), &lasting);
-        add(boot_entry::FOLDER, Change::Within(Rc::new(edit)), 0o644);
+    if !permanent.is_empty() || platform.is_some() {
+        let edit = move |boot: &Volume| boot_entry::edit(boot, platform.as_deref(), &permanent);
+        add(boot_entry::FOLDER, Change::InVolume(Rc::new(edit)), 0o644);
     }
-    if !once.is_empty() {
+    if !first_boot.is_empty() {
         let line = format!(
             "set ignition_network_kcmdline=\"{}\"\n",
-            cmdline::in_grub_quotes(&once)?
+            cmdline::in_grub_quotes(&first_boot)?
         );
-        let append = move |present: Option<&[u8]>| {
-            let present = present
+        let append = move |contents: Option<&[u8]>| {
+            let contents = contents
                 .context("the image has no ignition.firstboot, so it has been booted before")?;
-            Ok(glowplug_base::text::appended(present, &line))
+            Ok(glowplug_base::text::appended(contents, &line))
         };
         add(FIRST_BOOT_FLAG, Change::Edit(Rc::new(append)), 0o644);
     }
 
-    // NetworkManager ignores a file that others can read.
+    // NetworkManager ignores a connection file that other users can read.
     for (name, text) in keyfiles {
         add(
             &format!("{NETWORK_FOLDER}/{name}"),
@@ -97,7 +102,7 @@ pub fn files(setup: &Setup) -> Result<Vec<File>> {
         .iter()
         .filter(|(_, change, _)| !matches!(change, Change::Folder));
     files.extend(copies.cloned().map(|(path, change, _)| File {
-        site: BOOT,
+        image_partition: BOOT,
         path,
         change,
         attributes: Attributes::root(0o600),
@@ -105,20 +110,25 @@ pub fn files(setup: &Setup) -> Result<Vec<File>> {
     Ok(files)
 }
 
-/// The user's as it was given, unless something must be added to it.
+/// Returns the user's config unchanged, or merged over a base config if the install adds anything.
 fn config(setup: &Setup) -> Result<Option<Vec<u8>>> {
     let mut base = BaseConfig::new(Vec::new(), setup);
     if let Some(binary) = &setup.binary {
-        // /boot has little room to spare, and the first boot takes the config away again.
-        let own =
+        // The binary is compressed into the config because /boot has little room to spare, and the
+        // first boot deletes the config again.
+        let binary_file =
             Node::file(BINARY_LINK, 0o755, resource::packed(binary)?).with(Node::overwrite, true);
-        let is_wanted = |ours: &Node| setup.config.file(&ours.path).is_none();
-        base.files
-            .extend(node::files().into_iter().chain([own]).filter(is_wanted));
+        let is_wanted = |file: &Node| setup.config.file(&file.path).is_none();
+        base.files.extend(
+            node::files()
+                .into_iter()
+                .chain([binary_file])
+                .filter(is_wanted),
+        );
         base.units.extend(node::units());
     }
     if base.is_empty() {
         return Ok(setup.ignition.clone());
     }
-    base.under(setup.ignition.as_deref()).map(Some)
+    base.merged_under(setup.ignition.as_deref()).map(Some)
 }

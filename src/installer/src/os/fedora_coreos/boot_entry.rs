@@ -1,4 +1,4 @@
-//! The lasting kernel arguments, in the boot loader's entry, and what a platform adds to them.
+//! Edits the boot loader's entry to add the permanent kernel arguments and those of the platform.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -22,13 +22,15 @@ struct Platform {
     kernel_arguments: Vec<String>,
 }
 
-/// A console among the arguments takes the place of the platform's.
+/// Sets the platform and adds `arguments`. A `console=` among them replaces the platform's
+/// consoles.
 pub fn edit(boot: &Volume, platform: Option<&str>, arguments: &[String]) -> Result<()> {
-    let table = boot.read(PLATFORMS.as_ref())?.unwrap_or(b"{}".into());
-    let mut table: HashMap<String, Platform> = serde_json::from_slice(&table).context(PLATFORMS)?;
-    let metal = table.remove("metal").unwrap_or_default();
+    let platforms = boot.read(PLATFORMS.as_ref())?.unwrap_or(b"{}".into());
+    let mut platforms: HashMap<String, Platform> =
+        serde_json::from_slice(&platforms).context(PLATFORMS)?;
+    let metal = platforms.remove("metal").unwrap_or_default();
     let (mut wanted, commands) = (
-        platform.map(|id| table.remove(id).unwrap_or_default()),
+        platform.map(|id| platforms.remove(id).unwrap_or_default()),
         console::commands(arguments),
     );
     if !commands.is_empty() {
@@ -41,11 +43,12 @@ pub fn edit(boot: &Volume, platform: Option<&str>, arguments: &[String]) -> Resu
     let entry = String::from_utf8(boot.read(&path)?.unwrap_or_default())?;
     let edited = with_options(&entry, |options| {
         if let Some(id) = platform {
-            let own = options.iter_mut().find(|own| *own == METAL);
-            *own.context("it is not for bare metal")? = METAL.replace("metal", id);
+            let platform_option = options.iter_mut().find(|option| *option == METAL);
+            *platform_option.context("the boot entry is not for bare metal")? =
+                METAL.replace("metal", id);
         }
         if let Some(wanted) = &wanted {
-            options.retain(|own| !metal.kernel_arguments.contains(own));
+            options.retain(|option| !metal.kernel_arguments.contains(option));
             options.extend_from_slice(&wanted.kernel_arguments);
         }
         options.extend_from_slice(arguments);
@@ -57,15 +60,16 @@ pub fn edit(boot: &Volume, platform: Option<&str>, arguments: &[String]) -> Resu
             .with_context(|| path.display().to_string())?
             .as_bytes(),
     )?;
-    match wanted.filter(|own| own.grub_commands != metal.grub_commands) {
-        Some(own) => console::place(boot, &own.grub_commands),
+    match wanted.filter(|settings| settings.grub_commands != metal.grub_commands) {
+        Some(settings) => console::place(boot, &settings.grub_commands),
         None => Ok(()),
     }
 }
 
-/// OSTree gives the entry that boots the last name.
+/// Returns the path of the default boot entry. OSTree gives that entry the name that sorts last.
 fn default_entry(boot: &Volume) -> Result<PathBuf> {
-    // The name is left off again, so that links on the way resolve inside the filesystem.
+    // Resolving a dummy name inside the folder makes every link on the way resolve within the
+    // mounted filesystem. The dummy name is then dropped.
     let (_open, inside) = boot.entry(&Path::new(FOLDER).join("-")).context(FOLDER)?;
     let names = files::entries(files::folder_of(&inside))
         .into_iter()
@@ -76,9 +80,14 @@ fn default_entry(boot: &Volume) -> Result<PathBuf> {
 
 fn with_options(entry: &str, edit: impl FnOnce(&mut Vec<String>) -> Result<()>) -> Result<String> {
     let mut lines: Vec<_> = entry.lines().map(str::to_owned).collect();
-    let mut found = lines.iter_mut().filter(|line| line.starts_with("options "));
-    let line = found.next().context("it has no options")?;
-    ensure!(found.next().is_none(), "it has two lines of options");
+    let mut option_lines = lines.iter_mut().filter(|line| line.starts_with("options "));
+    let line = option_lines
+        .next()
+        .context("the boot entry has no options line")?;
+    ensure!(
+        option_lines.next().is_none(),
+        "the boot entry has more than one options line"
+    );
     let mut words = line.split_whitespace().map(str::to_owned).collect();
     edit(&mut words)?;
     *line = words.join(" ");

@@ -26,9 +26,9 @@ pub fn choose(system: &'static dyn System, args: &ReleaseArgs) -> Result<Release
     };
     ensure!(
         args.cache_url.is_none() || version != CURRENT,
-        "--cache-url is searched for one version; name that with -V, or give the folder as -b"
+        "--cache-url needs a specific version; name that with -V, or give the folder as -b"
     );
-    let named = |board: &str| {
+    let parse_board = |board: &str| {
         Architecture::named(board).with_context(|| {
             format!(
                 "-B: {NAME} has no board {:?}; use x86_64 or aarch64",
@@ -39,7 +39,7 @@ pub fn choose(system: &'static dyn System, args: &ReleaseArgs) -> Result<Release
     let architecture = args
         .board
         .as_deref()
-        .map_or(Ok(Architecture::OWN), named)?
+        .map_or(Ok(Architecture::OWN), parse_board)?
         .name();
     Ok(Release {
         system,
@@ -58,22 +58,22 @@ pub fn choose(system: &'static dyn System, args: &ReleaseArgs) -> Result<Release
     })
 }
 
-fn known_stream(written: &str) -> Option<&'static str> {
+fn known_stream(name: &str) -> Option<&'static str> {
     STREAMS
         .into_iter()
-        .find(|own| own.eq_ignore_ascii_case(written.trim()))
+        .find(|stream| stream.eq_ignore_ascii_case(name.trim()))
 }
 
-/// The one that is named, or else the version's.
+/// Returns the stream that the user named, or else the stream that the version belongs to.
 pub fn stream(named: Option<&str>, version: &str) -> Result<&'static str> {
     let parsed = Version::parse(version);
     ensure!(
         parsed.is_some() || version == CURRENT,
-        "{version} is no version of {NAME}; use one such as 44.20260707.3.1, or {CURRENT}"
+        "{version} is not a version of {NAME}; use one such as 44.20260707.3.1, or {CURRENT}"
     );
-    let own = parsed.and_then(|version| version.stream);
+    let version_stream = parsed.and_then(|version| version.stream);
     let Some(named) = named else {
-        return Ok(own.unwrap_or("stable"));
+        return Ok(version_stream.unwrap_or("stable"));
     };
     let stream = known_stream(named).with_context(|| {
         format!(
@@ -81,10 +81,10 @@ pub fn stream(named: Option<&str>, version: &str) -> Result<&'static str> {
             text::excerpt(named)
         )
     })?;
-    let own = own.unwrap_or(stream);
+    let version_stream = version_stream.unwrap_or(stream);
     ensure!(
-        own == stream,
-        "{version} is of the stream {own}, not {stream}; name that stream"
+        version_stream == stream,
+        "{version} belongs to the stream {version_stream}, not {stream}; name that stream"
     );
     Ok(stream)
 }

@@ -1,4 +1,4 @@
-//! Gives GRUB the consoles that the kernel has.
+//! Configures GRUB to use the same consoles as the kernel.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -7,17 +7,17 @@ use anyhow::{Context, Result};
 
 use crate::disk::volume::Volume;
 
-/// Older images have the markers in the second.
+/// The files that may hold the console markers. Older images have them in grub.cfg.
 const PATHS: [&str; 2] = ["/grub2/console.cfg", "/grub2/grub.cfg"];
 const START: &str = "# CONSOLE-SETTINGS-START\n";
 const END: &str = "# CONSOLE-SETTINGS-END";
 
-/// GRUB's commands for the `console=` arguments among these.
+/// Returns the GRUB commands that match the `console=` entries in `arguments`.
 pub fn commands(arguments: &[String]) -> Vec<String> {
     let (mut commands, mut terminals) = (Vec::new(), BTreeSet::new());
     for console in arguments
         .iter()
-        .filter_map(|own| own.strip_prefix("console="))
+        .filter_map(|argument| argument.strip_prefix("console="))
     {
         let serial = serial(console);
         terminals.insert(if serial.is_some() {
@@ -33,7 +33,8 @@ pub fn commands(arguments: &[String]) -> Vec<String> {
     commands
 }
 
-/// For the kernel's `ttyS0,115200n8`. GRUB has no flow control.
+/// Translates a kernel console such as `ttyS0,115200n8` into GRUB's `serial` command. Flow control
+/// is dropped because GRUB has none.
 fn serial(console: &str) -> Option<String> {
     let (device, options) = console.split_once(',').unwrap_or((console, "9600"));
     let unit: u8 = device
@@ -43,7 +44,7 @@ fn serial(console: &str) -> Option<String> {
         .ok()?;
     let (speed, rest) = options.split_at(
         options
-            .find(|it: char| !it.is_ascii_digit())
+            .find(|letter: char| !letter.is_ascii_digit())
             .unwrap_or(options.len()),
     );
     let (speed, mut rest) = (speed.parse::<u32>().ok()?, rest.chars());
@@ -71,8 +72,12 @@ pub fn place(boot: &Volume, commands: &[String]) -> Result<()> {
     let parts = text
         .split_once(START)
         .and_then(|(before, rest)| Some((before, rest.split_once(END)?.1)));
-    let (before, after) = parts
-        .with_context(|| format!("the image's {} has no place for a console", path.display()))?;
+    let (before, after) = parts.with_context(|| {
+        format!(
+            "the image's {} has no markers for the console settings",
+            path.display()
+        )
+    })?;
     let lines: String = commands
         .iter()
         .map(|command| format!("{command}\n"))

@@ -23,28 +23,36 @@ const NAMES: [&str; 10] = [
     "skip_reboot",
     "secure_ipl",
 ];
-/// coreos-installer hands these to the first boot.
+/// The network arguments that coreos-installer passes on to the first boot.
 const NETWORK_KEYS: &str = "ip ifname rd.route bootdev BOOTIF rd.bootif nameserver rd.peerdns \
     biosdevname vlan bond team bridge rd.net.timeout.carrier coreos.no_persist_ip \
     coreos.force_persist_ip ipv6.disable net.ifnames net.naming-scheme";
 
-/// None unless they ask for this system. glowplug's own come last, and so beat the others.
+/// Translates coreos-installer's arguments into glowplug's, or returns `None` if the arguments do
+/// not ask for Fedora CoreOS. Explicit `glowplug.` arguments come last, so they override the
+/// translated ones.
 pub fn translate(words: &[Parameter]) -> Result<Option<Vec<Parameter>>> {
-    let (theirs, rest): (Vec<_>, Vec<_>) = words
+    let (coreos_arguments, rest): (Vec<_>, Vec<_>) = words
         .iter()
         .partition(|(key, _)| key.starts_with(PREFIX) || key == ROOTFS);
     let last = |key: &str| {
-        let word = words.iter().rfind(|(own, _)| own == key)?;
+        let word = words.iter().rfind(|(name, _)| name == key)?;
         Some(word.1.as_deref())
     };
-    let given = |name: &str| last(&format!("{PREFIX}{name}"));
-    let value = |name: &str| given(name).flatten().filter(|own| !own.is_empty());
-    let is_named = last("glowplug.os").flatten() == Some(ID) && !theirs.is_empty();
-    if given("install_dev").is_none() && !is_named {
+    let coreos_argument = |name: &str| last(&format!("{PREFIX}{name}"));
+    let value = |name: &str| {
+        coreos_argument(name)
+            .flatten()
+            .filter(|text| !text.is_empty())
+    };
+    let is_named = last("glowplug.os").flatten() == Some(ID) && !coreos_arguments.is_empty();
+    if coreos_argument("install_dev").is_none() && !is_named {
         return Ok(None);
     }
-    theirs.iter().try_for_each(|word| check(word))?;
-    let is_on = |name| given(name).is_some_and(|own| !matches!(own, Some("" | "0" | "no" | "off")));
+    coreos_arguments.iter().try_for_each(|word| check(word))?;
+    let is_on = |name| {
+        coreos_argument(name).is_some_and(|text| !matches!(text, Some("" | "0" | "no" | "off")))
+    };
     if is_on("insecure") {
         bail!(
             "{PREFIX}insecure is refused, since nothing unsigned is installed; sign the image, and \
@@ -52,38 +60,40 @@ pub fn translate(words: &[Parameter]) -> Result<Option<Vec<Parameter>>> {
         );
     }
 
-    let mut own = Vec::new();
-    let mut add =
-        |name: &str, value: &str| own.push((format!("glowplug.{name}"), Some(value.to_owned())));
+    let mut translated = Vec::new();
+    let mut add = |name: &str, value: &str| {
+        translated.push((format!("glowplug.{name}"), Some(value.to_owned())))
+    };
     add("os", ID);
     match value("install_dev") {
         Some(name) if !name.contains('/') => add("disk", &format!("/dev/{name}")),
         Some(path) => add("disk", path),
         None => {}
     }
-    for (theirs, ours) in [
+    for (coreos_name, option) in [
         ("ignition_url", "ignition"),
         ("image_url", "image-url"),
         ("stream", "channel"),
         ("platform_id", "platform"),
     ] {
-        value(theirs)
-            .filter(|own| *own != "skip")
-            .inspect(|own| add(ours, own));
+        value(coreos_name)
+            .filter(|text| *text != "skip")
+            .inspect(|text| add(option, text));
     }
-    // coreos-installer takes only the last of each. In doubt, more is kept.
-    for (name, ours) in [
+    // coreos-installer uses only the last of each of these arguments. glowplug uses them all,
+    // because keeping too many partitions is the safer mistake.
+    for (name, option) in [
         ("save_partlabel", "keep-partition"),
         ("save_partindex", "keep-number"),
     ] {
-        let lists = theirs
+        let lists = coreos_arguments
             .iter()
             .filter(|(key, _)| key.ends_with(name))
             .filter_map(|(_, list)| list.as_deref());
         lists
             .flat_map(|list| list.split(','))
-            .filter(|it| !it.is_empty())
-            .for_each(|item| add(ours, item));
+            .filter(|item| !item.is_empty())
+            .for_each(|item| add(option, item));
     }
     if is_on("skip_reboot") {
         add("after", "halt");
@@ -99,7 +109,11 @@ pub fn translate(words: &[Parameter]) -> Result<Option<Vec<Parameter>>> {
     }
     let mut network = rest
         .iter()
-        .filter(|(key, _)| NETWORK_KEYS.split(' ').any(|own| own == key))
+        .filter(|(key, _)| {
+            NETWORK_KEYS
+                .split(' ')
+                .any(|network_key| network_key == key)
+        })
         .peekable();
     if network.peek().is_some() {
         add("first-boot-arg", "rd.neednet=1");
@@ -113,11 +127,15 @@ pub fn translate(words: &[Parameter]) -> Result<Option<Vec<Parameter>>> {
         );
     }
     Ok(Some(
-        own.into_iter().chain(rest.into_iter().cloned()).collect(),
+        translated
+            .into_iter()
+            .chain(rest.into_iter().cloned())
+            .collect(),
     ))
 }
 
-/// A slip in one that saves a partition would erase it.
+/// Rejects an unknown or incomplete argument. If a typo in an argument that saves a partition were
+/// ignored, the partition would be erased.
 fn check((key, value): &Parameter) -> Result<()> {
     match key.strip_prefix(PREFIX) {
         Some(name) if !NAMES.contains(&name) => {
@@ -135,12 +153,13 @@ fn check((key, value): &Parameter) -> Result<()> {
     }
 }
 
-/// The version that the live image would have installed, and the cache that it lies in.
+/// Returns the version that the live image at `url` would have installed, and the folder that holds
+/// it unless that is on Fedora's server.
 fn live_release(url: &str) -> Result<(String, Option<&str>)> {
     let location: Location = url.parse()?;
     let name = location.file_name();
     let version = version::in_file_name(&name).context(
-        "its file name tells no version; add coreos.inst.stream= or glowplug.os-version=",
+        "its file name contains no version; add coreos.inst.stream= or glowplug.os-version=",
     )?;
     let folder = url
         .split('?')
@@ -162,7 +181,13 @@ mod tests {
         let parsed = Arguments::parse(&split(line));
         parsed.map_or_else(
             |error| format!("{error:#}"),
-            |own| format!("{} {:?}", own.install.flags.join(" "), own.after),
+            |arguments| {
+                format!(
+                    "{} {:?}",
+                    arguments.install.flags.join(" "),
+                    arguments.after
+                )
+            },
         )
     }
 
@@ -194,7 +219,7 @@ mod tests {
             ("coreos.inst.save_partindex=7-5", "such as 5, 5-7"),
             (
                 "coreos.live.rootfs_url=http://m/rootfs.img",
-                "tells no version",
+                "contains no version",
             ),
         ] {
             let error = flags(&format!("coreos.inst.install_dev=/dev/sda {more}"));

@@ -1,21 +1,22 @@
 //! The partitions of Fedora CoreOS's image.
 
 use crate::disk::gpt::{Partition, Table};
-use crate::os::addition::Site;
+use crate::os::addition::ImagePartition;
 use crate::storage::Layout;
 
-/// The first boot replaces it.
+/// The disk GUID of an image that has never booted. The first boot replaces it.
 pub const DISK_GUID: uuid::Uuid = uuid::uuid!("00000000-0000-4000-a000-000000000001");
 pub const ESP: &str = "EFI-SYSTEM";
-/// Its XFS may be too new for the installer's kernel, so nothing is put there.
+/// The root partition's label. Its XFS may be too new for the installer's kernel, so the installer
+/// writes no files there.
 pub const ROOT: &str = "root";
-pub const BOOT: Site = Site {
+pub const BOOT: ImagePartition = ImagePartition {
     system: super::version::NAME,
     label: "boot",
     filesystem: "ext4",
     mount_points: &["/boot"],
 };
-pub const MIRROR_WAY_OUT: &str = "boot_device.mirror in its Butane config instead";
+pub const MIRROR_ADVICE: &str = "boot_device.mirror in its Butane config instead";
 
 pub const LAYOUT: Layout = Layout {
     root: ROOT,
@@ -28,7 +29,8 @@ pub const LAYOUT: Layout = Layout {
     accounts: &[("root", 0), ("core", 1000)],
 };
 
-/// The disk's parts of /boot and the root, where `boot_device.mirror` has laid it out.
+/// Returns this disk's members of the /boot and root arrays, if `boot_device.mirror` partitioned
+/// it.
 pub fn mirror_members(table: &Table) -> Option<(&Partition, &Partition)> {
     table.partitions.iter().find_map(|boot| {
         let number: u8 = boot.label.strip_prefix("boot-")?.parse().ok()?;

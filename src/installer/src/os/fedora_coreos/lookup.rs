@@ -1,4 +1,4 @@
-//! Finds a release's image, by its stream's file or by its name.
+//! Finds a release's image, either in the stream's metadata or by its file name.
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
@@ -8,24 +8,24 @@ use glowplug_base::fetch::{Fetcher, Location};
 use glowplug_base::text;
 
 use super::choice::UPSTREAM;
-use super::version::NAME_START;
+use super::version::FILE_NAME_PREFIX;
 use crate::image::signature::{ListedDigest, MAX_SIGNATURE_BYTES};
 use crate::os::release::{CURRENT, checked_word};
 use crate::os::system::{Release, ReleaseImage};
 
 const MAX_STREAM_BYTES: u64 = 4 << 20;
 
-/// A stream's file, which lists only the newest release. Nobody signs it.
+/// A stream's metadata file. It lists only the newest release, and is not signed.
 pub struct Stream {
     pub bytes: Vec<u8>,
     location: Location,
     version: String,
-    /// This architecture's images for bare metal.
+    /// The bare-metal images for the chosen architecture, by format.
     formats: Value,
 }
 
 pub fn image(fetcher: &Fetcher, release: Release, sector_size: u64) -> Result<ReleaseImage> {
-    // A cache is asked first, since a site that has one may reach nothing else.
+    // The cache is tried first, since a site that has a cache may be unable to reach anything else.
     let cached = release
         .cache
         .as_ref()
@@ -41,11 +41,11 @@ pub fn image(fetcher: &Fetcher, release: Release, sector_size: u64) -> Result<Re
                     ..release.clone()
                 },
             )?;
-            let listed = stream.filter(|own| own.has_image(sector_size));
+            let listed = stream.filter(|stream| stream.has_image(sector_size));
             let listed = listed
-                .map(|own| own.image(&release, sector_size))
+                .map(|stream| stream.image(&release, sector_size))
                 .transpose()?;
-            let digest = listed.and_then(|own| own.digest);
+            let digest = listed.and_then(|image| image.digest);
             return Ok(ReleaseImage {
                 digest,
                 ..at(release, location)
@@ -60,7 +60,7 @@ pub fn image(fetcher: &Fetcher, release: Release, sector_size: u64) -> Result<Re
     locate(fetcher, release, stream.as_ref(), sector_size)
 }
 
-/// Without `stream`, the release is one that is named.
+/// Finds the image on the mirror. If `stream` is `None`, `release` must name a specific version.
 pub fn locate(
     fetcher: &Fetcher,
     mut release: Release,
@@ -68,9 +68,11 @@ pub fn locate(
     sector_size: u64,
 ) -> Result<ReleaseImage> {
     let listed = stream
-        .map(|own| own.image(&release, sector_size))
+        .map(|stream| stream.image(&release, sector_size))
         .transpose()?;
-    release = listed.as_ref().map_or(release, |own| own.release.clone());
+    release = listed
+        .as_ref()
+        .map_or(release, |image| image.release.clone());
     let name = file_name(&release, sector_size);
     let steps = [
         "prod",
@@ -87,8 +89,9 @@ pub fn locate(
     if is_upstream(&release.base) {
         return Ok(listed.unwrap_or(at(release, in_builds)));
     }
-    // A mirror's copy of the stream still names the places that it was copied from.
-    let digest = listed.as_ref().and_then(|own| own.digest.clone());
+    // A mirror's copy of the stream still has the URLs of the server that it was copied from, so
+    // the mirror's own folders are tried before those URLs.
+    let digest = listed.as_ref().and_then(|image| image.digest.clone());
     let own = |location| ReleaseImage {
         digest: digest.clone(),
         ..at(release.clone(), location)
@@ -130,11 +133,12 @@ pub fn file_name(Release { version, board, .. }: &Release, sector_size: u64) -> 
     } else {
         "metal"
     };
-    format!("{NAME_START}{version}-{platform}.{board}.raw.xz")
+    format!("{FILE_NAME_PREFIX}{version}-{platform}.{board}.raw.xz")
 }
 
 impl Stream {
-    /// None for a named version that the stream does not list.
+    /// Fetches the stream. Returns `None` if the release names a version that the stream does not
+    /// list.
     pub fn read(fetcher: &Fetcher, release: &Release) -> Result<Option<Self>> {
         let location = release
             .base
@@ -154,18 +158,21 @@ impl Stream {
         if is_current {
             info!("the current version is {}", stream.version);
         }
-        Ok(Some(stream).filter(|own| is_current || own.version == release.version))
+        Ok(Some(stream).filter(|stream| is_current || stream.version == release.version))
     }
 
     fn parse(bytes: Vec<u8>, location: Location, architecture: &str) -> Result<Self> {
-        let whole = text::decode(&bytes).and_then(|text| Ok(serde_json::from_str::<Value>(text)?));
-        let whole = whole.context("it is not JSON; check -b")?;
-        let Some(all) = whole["architectures"].as_object() else {
-            bail!("it lists no architectures, so it is no stream of Fedora CoreOS's; check -b");
+        let document =
+            text::decode(&bytes).and_then(|text| Ok(serde_json::from_str::<Value>(text)?));
+        let document = document.context("it is not JSON; check -b")?;
+        let Some(architectures) = document["architectures"].as_object() else {
+            bail!("it lists no architectures, so it is not a Fedora CoreOS stream; check -b");
         };
-        let metal = all.get(architecture).map(|own| &own["artifacts"]["metal"]);
-        let metal = metal.filter(|own| own.is_object()).with_context(|| {
-            let listed = text::excerpt(&Vec::from_iter(all.keys().cloned()).join(", "));
+        let metal = architectures
+            .get(architecture)
+            .map(|entry| &entry["artifacts"]["metal"]);
+        let metal = metal.filter(|entry| entry.is_object()).with_context(|| {
+            let listed = text::excerpt(&Vec::from_iter(architectures.keys().cloned()).join(", "));
             format!("it has no image for the architecture {architecture} (it lists: {listed}); use another stream or mirror")
         })?;
         Ok(Self {
@@ -189,39 +196,39 @@ impl Stream {
         let field = |key: &str| {
             let text = self.formats[format]["disk"][key].as_str();
             text.with_context(|| {
-                format!("{list} gives its {format} image no {key}; mend the mirror")
+                format!("{list} gives its {format} image no {key}; fix the mirror")
             })
         };
-        let place = |key| {
-            self.place(field(key)?)
+        let resolve_location = |key| {
+            self.resolve_location(field(key)?)
                 .with_context(|| format!("{list}: {key}"))
         };
         let sha256 = field("sha256")?.to_lowercase();
         ensure!(
-            hex::decode(&sha256).is_ok_and(|own| own.len() == 32),
-            "{list} gives its {format} image a sha256 that is no digest; mend the mirror"
+            hex::decode(&sha256).is_ok_and(|bytes| bytes.len() == 32),
+            "{list} gives its {format} image a sha256 that is not a valid digest; fix the mirror"
         );
         Ok(ReleaseImage {
             release: Release {
                 version: self.version.clone(),
                 ..release.clone()
             },
-            location: place("location")?,
-            signature: place("signature")?,
+            location: resolve_location("location")?,
+            signature: resolve_location("signature")?,
             digest: Some(ListedDigest { sha256, list }),
         })
     }
 
-    fn place(&self, written: &str) -> Result<Location> {
-        match (&self.location, written.parse()?) {
+    fn resolve_location(&self, reference: &str) -> Result<Location> {
+        match (&self.location, reference.parse()?) {
             (_, url @ Location::Url(_)) => Ok(url),
-            (Location::Path(own), Location::Path(path)) => {
-                Ok(Location::Path(own.with_file_name("").join(path)))
+            (Location::Path(base), Location::Path(path)) => {
+                Ok(Location::Path(base.with_file_name("").join(path)))
             }
-            (Location::Url(own), Location::Path(_)) => {
-                let url = own.join(written)?;
+            (Location::Url(base), Location::Path(_)) => {
+                let url = base.join(reference)?;
                 ensure!(
-                    url.scheme() == own.scheme(),
+                    url.scheme() == base.scheme(),
                     "a stream from the network cannot name a local file"
                 );
                 Ok(Location::Url(url))

@@ -19,7 +19,7 @@ use glowplug_base::sys::cmdline::Parameter;
 use glowplug_base::sys::efivars::SecureBoot;
 use glowplug_ignition::Config;
 
-use super::addition::{Addition, Site};
+use super::addition::{Addition, ImagePartition};
 use super::release::ReleaseArgs;
 use super::setup::Setup;
 use super::system::{Release, ReleaseImage, RootMirror, System};
@@ -32,12 +32,12 @@ use crate::storage::Layout;
 use layout::{BOOT, ESP, ROOT};
 use version::{NAME, Version};
 
-/// Fedora has a key for each of its releases. docs/reference/fedora-coreos.md lists these.
+/// Fedora has one signing key for each of its releases. The manual lists the built-in keys.
 const PUBLISHER: Publisher = Publisher::BuiltIn {
     keys: include_str!("keys.asc"),
     missing: |file_name| {
         let version = version::in_file_name(file_name).and_then(Version::parse);
-        let number = version.map_or("N".to_owned(), |own| own.fedora.to_string());
+        let number = version.map_or("N".to_owned(), |version| version.fedora.to_string());
         format!(
             "that key is not built in; get the key of Fedora {number} (RPM-GPG-KEY-fedora-{number}-primary) \
              from https://fedoraproject.org/security, check its fingerprint there"
@@ -81,7 +81,7 @@ impl System for FedoraCoreos {
         Some(&PUBLISHER)
     }
 
-    /// Other systems' images have the same labels.
+    /// The labels alone are not enough, because other systems' images use the same ones.
     fn is_image(&self, table: &Table) -> bool {
         self.claims(table) && table.guid() == layout::DISK_GUID
     }
@@ -104,7 +104,7 @@ impl System for FedoraCoreos {
     fn mirror_root(&self, _: &Table, _: &str, _: &Setup) -> Result<RootMirror> {
         bail!(
             "{NAME} mirrors the whole of its disk; put {}",
-            layout::MIRROR_WAY_OUT
+            layout::MIRROR_ADVICE
         )
     }
 
@@ -118,17 +118,18 @@ impl System for FedoraCoreos {
         layout::is_system_label(label)
     }
 
-    /// coreos-installer writes the table last, and the first boot makes a mirror's before its contents.
+    /// coreos-installer writes the partition table last, but the first boot writes a mirror's table
+    /// before its contents. So the partitions' contents are checked too.
     fn is_finished(&self, target: &Target, table: &Table) -> Result<bool> {
-        let plain = || table.labelled(BOOT.label).zip(table.labelled(ROOT));
-        let Some((boot, root)) = layout::mirror_members(table).or_else(plain) else {
+        let unmirrored = || table.labelled(BOOT.label).zip(table.labelled(ROOT));
+        let Some((boot, root)) = layout::mirror_members(table).or_else(unmirrored) else {
             return Ok(false);
         };
         Ok(!probe::contents(target, boot.range.clone())?.is_empty()
             && !probe::contents(target, root.range.clone())?.is_empty())
     }
 
-    fn record_site(&self) -> Site {
+    fn record_location(&self) -> ImagePartition {
         BOOT
     }
 

@@ -1,4 +1,5 @@
-//! Fedora CoreOS in a cluster file, and its cache, whose files lie side by side as Typhoon has them.
+//! How a cluster file provisions Fedora CoreOS, and the layout of its cache. As in Typhoon, all
+//! versions' files share one folder.
 
 use anyhow::{Result, ensure};
 
@@ -6,9 +7,9 @@ use glowplug_base::fetch::Fetcher;
 use glowplug_base::sys::architecture::Architecture;
 use glowplug_ignition::model::{Node, Section};
 
-use super::layout::MIRROR_WAY_OUT;
+use super::layout::MIRROR_ADVICE;
 use super::lookup::{self, Stream};
-use super::version::{ID, NAME_START, STREAMS, Version};
+use super::version::{FILE_NAME_PREFIX, ID, STREAMS, Version};
 use super::{FedoraCoreos, choice, node};
 use crate::os::ignition_config::{self, SystemDetails};
 use crate::os::provisioner::{
@@ -29,7 +30,7 @@ static NETBOOT: Netboot = Netboot {
     config_url_keys: &["ignition.config.url"],
     live_image: None,
     cache_folder,
-    cache_prefix: |version| format!("{NAME_START}{version}-"),
+    cache_prefix: |version| format!("{FILE_NAME_PREFIX}{version}-"),
     board: Architecture::name,
     mirror_url: |url, architecture| match url.strip_suffix(cache_folder(Architecture::default())) {
         Some(assets) => format!("{assets}{}", cache_folder(architecture)),
@@ -38,7 +39,8 @@ static NETBOOT: Netboot = Netboot {
     cached,
 };
 
-/// Each has its own copy of a stream, which so never names an image that is yet to come.
+/// Each architecture has its own folder with its own copy of the stream, so that a cached stream
+/// never names an image that has not been downloaded yet.
 fn cache_folder(architecture: Architecture) -> &'static str {
     match architecture {
         Architecture::X86_64 => ID,
@@ -62,30 +64,31 @@ impl Provisioner for FedoraCoreos {
         );
         ensure!(
             os.root_mirror.is_none(),
-            "{ID} mirrors the whole of its disk; give this machine a blank root_mirror, and put {MIRROR_WAY_OUT}"
+            "{ID} mirrors the whole of its disk; give this machine a blank root_mirror, and put {MIRROR_ADVICE}"
         );
         choice::stream(Some(os.channel), os.version()).map(drop)
     }
 
-    /// It holds files, where /etc/ssl/certs holds links.
+    /// This folder holds the certificates as files, whereas /etc/ssl/certs holds only links.
     fn trusted_certs_dir(&self) -> Option<&'static str> {
         Some("/etc/pki/ca-trust/extracted/pem/directory-hash")
     }
 
     fn installed_config(&self, host: &Host<'_>, mut payload: Payload) -> Result<Config> {
-        // /opt lies in /var, which may be a partition that outlives a reinstall.
+        // Downloads overwrite existing files, because /opt is in /var, which may be a partition
+        // that survives a reinstall.
         let fetched = payload
             .fetches
             .drain(..)
-            .map(|own| ignition_config::fetched(&own).with(Node::overwrite, true));
-        let own = SystemDetails {
+            .map(|fetch| ignition_config::fetched(&fetch).with(Node::overwrite, true));
+        let details = SystemDetails {
             admin: ADMIN,
             updaters: &["rpm-ostreed.service", "zincati.service"],
             ca_folder: "/etc/pki/ca-trust/source/anchors",
             files: fetched.chain(node::files()).collect(),
             units: node::units(),
         };
-        ignition_config::installed(host, &payload, own)
+        ignition_config::installed(host, &payload, details)
             .map(|config| Config::Ignition(config.into()))
     }
 
@@ -94,8 +97,8 @@ impl Provisioner for FedoraCoreos {
     }
 }
 
-fn cached(fetcher: &Fetcher, asked: &Release) -> Result<Cached> {
-    let stream = Stream::read(fetcher, asked)?;
+fn cached(fetcher: &Fetcher, requested: &Release) -> Result<Cached> {
+    let stream = Stream::read(fetcher, requested)?;
     let mut files = Vec::new();
     for (sector_size, role) in [
         (512, ReleaseFileRole::Image),
@@ -104,11 +107,11 @@ fn cached(fetcher: &Fetcher, asked: &Release) -> Result<Cached> {
         if role == ReleaseFileRole::OtherImage
             && stream
                 .as_ref()
-                .is_some_and(|own| !own.has_image(sector_size))
+                .is_some_and(|stream| !stream.has_image(sector_size))
         {
             continue;
         }
-        let image = lookup::locate(fetcher, asked.clone(), stream.as_ref(), sector_size)?;
+        let image = lookup::locate(fetcher, requested.clone(), stream.as_ref(), sector_size)?;
         files.push(ReleaseFile {
             path: lookup::file_name(&image.release, sector_size).into(),
             source: image.location,
@@ -117,10 +120,10 @@ fn cached(fetcher: &Fetcher, asked: &Release) -> Result<Cached> {
             role,
         });
     }
-    let path = format!("streams/{}.json", asked.channel);
+    let path = format!("streams/{}.json", requested.channel);
     Ok(Cached {
         files,
-        listings: Vec::from_iter(stream.map(|own| (path.into(), own.bytes))),
+        listings: Vec::from_iter(stream.map(|stream| (path.into(), stream.bytes))),
         link: None,
     })
 }

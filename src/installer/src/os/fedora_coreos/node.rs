@@ -1,11 +1,12 @@
-//! What Fedora CoreOS needs to be a node.
+//! The files and units that Fedora CoreOS needs to run as a Kubernetes node.
 
 use glowplug_agent::systemd::units::SELINUX;
 use glowplug_ignition::model::{Node, Section, Unit};
 
 use crate::os::ignition_config::file;
 
-/// The image's own seeks CNI plugins under /usr, and has another cgroup driver than the kubelet.
+/// The image's containerd config looks for CNI plugins under /usr, and uses a different cgroup
+/// driver from the kubelet's. This config replaces it.
 const CONTAINERD: &str = r#"version = 2
 oom_score = -999
 
@@ -19,25 +20,27 @@ runtime_type = "io.containerd.runc.v2"
 SystemdCgroup = true
 "#;
 
-/// Otherwise every node reboots by itself after an update, undrained.
+/// Disables automatic updates. Otherwise every node would reboot after an update without being
+/// drained.
 const ZINCATI: &str = "[updates]\nenabled = false\n";
 
-/// Pods' own addresses are the network add-on's to manage.
+/// Keeps NetworkManager away from the pods' interfaces, which the network add-on manages.
 const NETWORK_MANAGER: &str = "[keyfile]
 unmanaged-devices=interface-name:cni0;interface-name:flannel*;interface-name:cilium_*;interface-name:lxc*;interface-name:veth*
 ";
 
-/// udev would change the address that flannel has announced.
+/// Stops udev from changing the MAC address that flannel has announced.
 const FLANNEL: &str = "[Match]\nOriginalName=flannel*\n\n[Link]\nMACAddressPolicy=none\n";
 
 pub fn files() -> Vec<Node> {
-    let all = [
+    let files = [
         ("/etc/containerd/config.toml", CONTAINERD),
         ("/etc/zincati/config.d/50-glowplug.toml", ZINCATI),
         ("/etc/systemd/network/50-flannel.link", FLANNEL),
         ("/etc/NetworkManager/conf.d/glowplug.conf", NETWORK_MANAGER),
     ];
-    all.map(|(path, text)| file(path, 0o644, text).with(Node::overwrite, true))
+    files
+        .map(|(path, text)| file(path, 0o644, text).with(Node::overwrite, true))
         .into()
 }
 

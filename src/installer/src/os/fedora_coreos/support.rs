@@ -1,4 +1,4 @@
-//! What each release of Fedora CoreOS can read.
+//! Checks an Ignition config against what each Fedora CoreOS release supports.
 
 use anyhow::{Result, bail, ensure};
 use tracing::warn;
@@ -10,10 +10,11 @@ use glowplug_ignition::version::{self, Spec};
 use super::version::{NAME, Version};
 use crate::os::ignition_config::path_in_usr;
 
-/// Fedora's number and a build's date.
+/// A Fedora release number and a build date.
 type Build = (u32, u32);
 
-/// For each minor version of spec 3: the first build that may read it, and the first that is known to.
+/// Each row holds a minor version of spec 3, the first build that may support it, and the first
+/// build that is known to support it.
 const FIRST_BUILDS: [(u8, Build, Build); 4] = [
     (3, (34, 0), (34, 20210725)),
     (4, (37, 20230303), (37, 20230303)),
@@ -21,18 +22,18 @@ const FIRST_BUILDS: [(u8, Build, Build); 4] = [
     (6, (43, 0), (44, 0)),
 ];
 
-/// Fails if that release's first boot is sure to fail on the config.
+/// Fails if the release's first boot is certain to fail on the config.
 pub fn check_config(release: &str, config: &Config) -> Result<()> {
     match version::of(config) {
         Ok(Spec::Legacy) if *config != Config::default() => {
-            bail!("it is of spec 1 or 2, which {NAME} never reads; write it in spec 3")
+            bail!("it uses spec 1 or 2, which {NAME} never reads; write it in spec 3")
         }
         Ok(Spec::V3(minor)) => check_spec(release, minor)?,
         _ => {}
     }
     if let Some(path) = path_in_usr(config, "/usr/local") {
         bail!(
-            "{} lies in {NAME}'s read-only /usr; use /usr/local, /opt or /etc",
+            "{} is in {NAME}'s read-only /usr; use /usr/local, /opt or /etc",
             text::excerpt(path)
         );
     }
@@ -42,38 +43,50 @@ pub fn check_config(release: &str, config: &Config) -> Result<()> {
             .disks
             .iter()
             .flat_map(|disk| &disk.partitions);
-        partitions.any(|own| own.label.as_deref() == Some(label))
+        partitions.any(|partition| partition.label.as_deref() == Some(label))
     };
-    for device in config.storage.filesystems.iter().map(|own| &own.device) {
+    for device in config
+        .storage
+        .filesystems
+        .iter()
+        .map(|filesystem| &filesystem.device)
+    {
         let is_flatcars =
             |label: &&str| device.ends_with(&format!("label/{label}")) && !is_made(label);
         if let Some(label) = ["OEM", "ROOT"].into_iter().find(is_flatcars) {
             bail!(
-                "{label} is a partition of Flatcar's, for which {NAME}'s first boot would wait in vain; leave it out"
+                "{label} is a partition that only Flatcar has, so {NAME}'s first boot would fail waiting for it; remove it from the config"
             );
         }
     }
     ensure!(
-        !config.resources().any(|own| own.url().starts_with("oem:")),
-        "an oem: URL is Flatcar's, and {NAME} has no such partition; embed the file"
+        !config
+            .resources()
+            .any(|resource| resource.url().starts_with("oem:")),
+        "an oem: URL works only on Flatcar, because {NAME} has no OEM partition; embed the file"
     );
     Ok(())
 }
 
 fn check_spec(release: &str, minor: u8) -> Result<()> {
-    let Some(build) = Version::parse(release).map(|own| (own.fedora, own.date)) else {
+    let Some(build) = Version::parse(release).map(|version| (version.fedora, version.date)) else {
         return Ok(());
     };
-    let known = FIRST_BUILDS.iter().filter(|(.., sure)| *sure <= build);
+    let known = FIRST_BUILDS
+        .iter()
+        .filter(|(.., first_certain)| *first_certain <= build);
     let newest = known.map(|(minor, ..)| *minor).max().unwrap_or(0);
-    let way_out = format!("use 3.{newest}.0 or older, or a newer release");
-    match FIRST_BUILDS.iter().find(|(own, ..)| *own == minor) {
+    let advice = format!("use 3.{newest}.0 or older, or a newer release");
+    match FIRST_BUILDS
+        .iter()
+        .find(|(row_minor, ..)| *row_minor == minor)
+    {
         Some((_, first, _)) if build < *first => {
-            bail!("it is of spec 3.{minor}.0, which is too new for {NAME} {release}; {way_out}")
+            bail!("it uses spec 3.{minor}.0, which is too new for {NAME} {release}; {advice}")
         }
-        Some((.., sure)) if build < *sure => {
+        Some((.., first_certain)) if build < *first_certain => {
             warn!(
-                "{NAME} {release} may not read spec 3.{minor}.0; if its first boot stops, {way_out}"
+                "{NAME} {release} may not read spec 3.{minor}.0; if its first boot stops, {advice}"
             )
         }
         _ => {}

@@ -1,16 +1,16 @@
-//! The system's names, a version such as 44.20260707.3.1, and the names of its files.
+//! Fedora CoreOS's names, versions such as 44.20260707.3.1, and release file names.
 
 pub const ID: &str = "fedora-coreos";
 pub const NAME: &str = "Fedora CoreOS";
-/// In the order of their numbers, from 1.
+/// The streams, in the order of the numbers (from 1) that stand for them in a version.
 pub const STREAMS: [&str; 3] = ["next", "testing", "stable"];
-pub const NAME_START: &str = "fedora-coreos-";
+pub const FILE_NAME_PREFIX: &str = "fedora-coreos-";
 
 #[derive(Clone, Copy)]
 pub struct Version {
     pub fedora: u32,
     pub date: u32,
-    /// None for a development build.
+    /// The stream, or `None` for a development build.
     pub stream: Option<&'static str>,
 }
 
@@ -22,7 +22,7 @@ impl Version {
         let index = stream
             .parse::<usize>()
             .ok()
-            .and_then(|it| it.checked_sub(1));
+            .and_then(|number| number.checked_sub(1));
         Some(Self {
             fedora: fedora.parse().ok()?,
             date: date.parse().ok().filter(|_| date.len() == 8)?,
@@ -32,6 +32,6 @@ impl Version {
 }
 
 pub fn in_file_name(name: &str) -> Option<&str> {
-    let version = name.strip_prefix(NAME_START)?.split('-').next()?;
+    let version = name.strip_prefix(FILE_NAME_PREFIX)?.split('-').next()?;
     Version::parse(version).map(|_| version)
 }

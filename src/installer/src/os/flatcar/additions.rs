@@ -1,4 +1,4 @@
-//! The files on OEM and ROOT by which Flatcar's first boot is configured.
+//! The files on the OEM and ROOT partitions that configure Flatcar's first boot.
 
 use std::rc::Rc;
 
@@ -21,7 +21,7 @@ const USER_DATA_FOLDER: &str = "/var/lib/flatcar-install";
 pub fn files(setup: &Setup, table: &Table) -> Result<Vec<File>> {
     ensure!(
         setup.platform.is_none(),
-        "--platform is Fedora CoreOS's; Flatcar has an image for each, by -o"
+        "--platform is only for Fedora CoreOS; Flatcar has an image for each platform, so choose one with -o"
     );
     Ok(on_oem(setup, table)?
         .into_iter()
@@ -32,32 +32,32 @@ pub fn files(setup: &Setup, table: &Table) -> Result<Vec<File>> {
 fn on_oem(setup: &Setup, table: &Table) -> Result<Vec<File>> {
     let mut files = Vec::new();
     let mut add = |path, change, mode| files.push(File::new(OEM, path, change, mode));
-    if let Some(given) = &setup.ignition {
+    if let Some(user_config) = &setup.ignition {
         let renamed =
-            boot_disk::renamed(given, &setup.config, table).context("the Ignition config")?;
+            boot_disk::renamed(user_config, &setup.config, table).context("the Ignition config")?;
         add(
             "/config.ign",
-            Change::Replace(renamed.unwrap_or_else(|| given.clone())),
+            Change::Replace(renamed.unwrap_or_else(|| user_config.clone())),
             0o600,
         );
     }
-    let is_needed = support::needs_network(&setup.config);
-    let mut network = ip_arguments::of(&setup.network, is_needed);
-    let given = [&setup.kernel_arguments[..], &setup.first_boot_arguments].concat();
-    if !cmdline::fits_beside_own(&[&given[..], &network].concat())
+    let needs_network = support::needs_network(&setup.config);
+    let mut network = ip_arguments::of(&setup.network, needs_network);
+    let user_arguments = [&setup.kernel_arguments[..], &setup.first_boot_arguments].concat();
+    if !cmdline::fits_beside_own(&[&user_arguments[..], &network].concat())
         && !std::mem::take(&mut network).is_empty()
     {
         ensure!(
-            !is_needed,
-            "the Ignition config fetches at the first boot, and the network does not fit the kernel's command line; embed what it fetches"
+            !needs_network,
+            "the Ignition config fetches files at the first boot, and the network configuration does not fit the kernel's command line; embed what it fetches"
         );
     }
     network.extend_from_slice(&setup.first_boot_arguments);
     let lines = grub::lines(&setup.kernel_arguments, &network)?;
     if !lines.is_empty() {
-        let append = move |present: Option<&[u8]>| {
+        let append = move |contents: Option<&[u8]>| {
             Ok(glowplug_base::text::appended(
-                present.unwrap_or_default(),
+                contents.unwrap_or_default(),
                 &lines,
             ))
         };
@@ -76,7 +76,7 @@ fn on_oem(setup: &Setup, table: &Table) -> Result<Vec<File>> {
     if !base.is_empty() {
         add(
             "/base/base.ign",
-            Change::Edit(Rc::new(move |present| base.over(present))),
+            Change::Edit(Rc::new(move |contents| base.merged_over(contents))),
             0o600,
         );
     }
@@ -95,7 +95,7 @@ fn on_root(setup: &Setup) -> Vec<File> {
     }
     let copies = setup.copied_units.iter().cloned();
     files.extend(copies.map(|(path, change, attributes)| File {
-        site: ROOT,
+        image_partition: ROOT,
         path,
         change,
         attributes,

@@ -15,7 +15,7 @@ pub fn board(architecture: Architecture) -> &'static str {
     }
 }
 
-/// What the running system was installed from, where that is Flatcar.
+/// The release that the running system was installed from, if the running system is Flatcar.
 struct Running {
     version: Option<String>,
     channel: Option<String>,
@@ -65,7 +65,8 @@ pub fn choose(
 
     let version = checked_word("version", version.as_deref().unwrap_or(CURRENT))?;
     let channel = checked_word("channel", channel.as_deref().unwrap_or("stable"))?.to_lowercase();
-    // A running system's own may be any group of its update server.
+    // Only a channel given with `-C` is checked. The running system's channel may be any group on
+    // its update server.
     let channel = if args.channel.is_some() {
         known_channel(&channel)?
     } else {
@@ -86,7 +87,7 @@ pub fn choose(
     let oem = oem.map(|oem| checked_word("OEM", &oem)).transpose()?;
     ensure!(
         args.cache_url.is_none(),
-        "--cache-url is Fedora CoreOS's; name Flatcar's cache with -b"
+        "--cache-url is only for Fedora CoreOS; name Flatcar's cache with -b"
     );
     let base = match args.mirror()? {
         Some(base) => base,
@@ -96,7 +97,7 @@ pub fn choose(
     };
     let known = Architecture::ALL
         .into_iter()
-        .find(|&it| self::board(it) == board);
+        .find(|&architecture| self::board(architecture) == board);
     let architecture = known.map_or(&*board, |known| known.name());
     Ok(Release {
         system,
@@ -110,12 +111,12 @@ pub fn choose(
     })
 }
 
-/// Typhoon's names have a prefix.
-fn known_channel(written: &str) -> Result<String> {
-    let channel = written.trim_start_matches("flatcar-");
+/// Checks a channel's name, and removes the `flatcar-` prefix that Typhoon's names have.
+fn known_channel(name: &str) -> Result<String> {
+    let channel = name.trim_start_matches("flatcar-");
     ensure!(
         ["stable", "beta", "alpha", "lts", "edge"].contains(&channel),
-        "-C: the channel {written} is unknown; use stable, beta, alpha or lts"
+        "-C: the channel {name} is unknown; use stable, beta, alpha or lts"
     );
     Ok(channel.to_owned())
 }
@@ -158,7 +159,7 @@ mod tests {
     }
 
     #[test]
-    fn version_and_channel_follow_the_script() {
+    fn version_and_channel_follow_flatcar_install() {
         for (version, channel, expected) in [
             (
                 None,
@@ -220,7 +221,7 @@ mod tests {
     }
 
     #[test]
-    fn a_mirror_needs_no_scheme_and_excuses_no_channel() {
+    fn a_mirror_needs_no_scheme_and_the_channel_is_still_checked() {
         let choose = |channel: &str, base: &str| {
             let args = ReleaseArgs {
                 channel: Some(channel.into()),

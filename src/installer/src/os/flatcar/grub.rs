@@ -6,7 +6,7 @@ use glowplug_base::sys::cmdline;
 
 pub const CONFIG_PATH: &str = "/grub.cfg";
 
-/// `first_boot_only` is for what Ignition needs before the system has its own network units.
+/// `first_boot_only` holds the arguments that Ignition needs before the system has network units.
 pub fn lines(always: &[String], first_boot_only: &[String]) -> Result<String> {
     let mut text = String::new();
     if !always.is_empty() {

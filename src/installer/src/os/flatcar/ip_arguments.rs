@@ -1,6 +1,7 @@
-//! The network as kernel arguments for the installed system's first boot, when Ignition fetches
-//! before any unit exists. Flatcar's initramfs reads fewer forms than glowplug does: it needs the
-//! method, takes name servers only inside `ip=`, and knows a port only by the name that udev picks.
+//! Describes the network as kernel arguments for the installed system's first boot, when Ignition
+//! fetches files before any network unit exists. Flatcar's initramfs accepts fewer forms than
+//! glowplug does: it requires the method, accepts name servers only inside `ip=`, and knows a port
+//! only by the name that udev picks.
 
 use std::net::IpAddr;
 
@@ -8,17 +9,27 @@ use crate::net::assignment::{Assignment, Automatic};
 use crate::net::words::{bracketed as field, route_argument};
 use crate::net::{Bonded, NetworkConfig};
 
-/// A port's argument is given once for each name that it may have, of which one will match.
+/// Returns the kernel arguments. A port's argument is repeated for each name that udev may give the
+/// port, and one of them will match.
 pub fn of(NetworkConfig { plan, ports }: &NetworkConfig, is_needed: bool) -> Vec<String> {
-    // A bond that the initramfs makes outlives it, so it is best left to the units.
+    // A bond that the initramfs creates stays after the initramfs has ended. So unless the first
+    // boot needs the network, bonds are left to the network units.
     if plan.is_plain_dhcp() || !(is_needed || ports.bonds.is_empty()) {
         return Vec::new();
     }
-    // A later ip= beats an earlier one.
-    let mut arguments = Vec::from_iter(plan.everywhere.map(|it| format!("ip={}", method(it))));
+    // The catch-all `ip=` comes first, because a later `ip=` overrides an earlier one.
+    let mut arguments = Vec::from_iter(
+        plan.everywhere
+            .map(|automatic| format!("ip={}", method(automatic))),
+    );
     arguments.extend(ports.bonds.iter().map(bond));
-    // systemd's generator drops a bond's options, which leaves it the module's defaults.
-    let options = ports.bonds.iter().take(1).flat_map(|it| &it.bond.options);
+    // systemd's network generator drops a bond's options, so the bond gets the module's defaults.
+    // The options are therefore also passed as module parameters.
+    let options = ports
+        .bonds
+        .iter()
+        .take(1)
+        .flat_map(|bonded| &bonded.bond.options);
     let parameter =
         |(key, value): &(&str, String)| format!("bonding.{key}={}", value.replace(';', ","));
     arguments.extend(options.map(parameter));
@@ -26,20 +37,29 @@ pub fn of(NetworkConfig { plan, ports }: &NetworkConfig, is_needed: bool) -> Vec
         let parents = parent.possible_names().into_iter();
         arguments.extend(parents.map(|parent| format!("vlan={}:{parent}", vlan.name)));
     }
-    // Of two for one port only the later counts, so that is IPv4's.
+    // If a port has two `ip=` arguments, only the later one applies, so IPv4 is sorted last.
     let mut assignments = Vec::from_iter(&ports.assignments);
-    assignments.sort_by_key(|(_, own)| own.has_ipv4());
+    assignments.sort_by_key(|(_, assignment)| assignment.has_ipv4());
     for (port, assignment) in assignments {
-        let bonded = ports.bonds.iter().find(|it| it.own.index == port.index);
+        let bonded = ports
+            .bonds
+            .iter()
+            .find(|bonded| bonded.own.index == port.index);
         let mut names = port.possible_names();
-        // An initramfs that knows no bonds gets by on one port. One that does ignores this.
-        names.extend(bonded.iter().flat_map(|it| it.members[0].possible_names()));
+        // An initramfs without bond support can use the bond's first port by itself. An initramfs
+        // with bond support ignores the arguments for that port.
+        names.extend(
+            bonded
+                .iter()
+                .flat_map(|bonded| bonded.members[0].possible_names()),
+        );
         for name in names {
             let mut argument = ip(assignment, &name, &plan.name_servers);
-            if let Some(Bonded { bond, .. }) = bonded.filter(|it| it.bond.name == name)
+            if let Some(Bonded { bond, .. }) = bonded.filter(|bonded| bonded.bond.name == name)
                 && assignment.fixed.is_none()
             {
-                // The generator would invent an address, and takes one only after an MTU.
+                // The generator would invent a MAC address for the bond. It accepts one only after
+                // an MTU.
                 let mtu = assignment.mtu.or(bond.mtu).unwrap_or(1500);
                 argument = format!(
                     "ip={name}:{}:{mtu}:{}",
@@ -48,9 +68,9 @@ pub fn of(NetworkConfig { plan, ports }: &NetworkConfig, is_needed: bool) -> Vec
                 );
             }
             arguments.push(argument);
-            // The generator fails on one with no gateway.
-            let routes = assignment.routes.iter().filter(|it| it.1.is_some());
-            arguments.extend(routes.map(|it| route_argument(it, &name)));
+            // The generator fails on a route that has no gateway.
+            let routes = assignment.routes.iter().filter(|route| route.1.is_some());
+            arguments.extend(routes.map(|route| route_argument(route, &name)));
         }
     }
     arguments.extend(
@@ -64,7 +84,7 @@ pub fn of(NetworkConfig { plan, ports }: &NetworkConfig, is_needed: bool) -> Vec
 fn bond(Bonded { bond, members, .. }: &Bonded) -> String {
     let mut names = Vec::new();
     for name in members.iter().flat_map(|port| port.possible_names()) {
-        // Two ports may both answer to the name of their slot.
+        // Two ports in the same slot may share a possible name.
         names.extend((!names.contains(&name)).then_some(name));
     }
     let (mode, mtu) = (&bond.options[0].1, bond.mtu.map(|mtu| format!(":{mtu}")));
@@ -72,7 +92,8 @@ fn bond(Bonded { bond, members, .. }: &Bonded) -> String {
     format!("bond={}:{names}:mode={mode}{mtu}", bond.name)
 }
 
-/// Flatcar's initramfs dies on auto6 and either6, and follows the router for dhcp6 too.
+/// Flatcar's initramfs fails on `auto6` and `either6`. With `dhcp6` it follows router
+/// advertisements too.
 fn method(Automatic { ipv4, ipv6 }: Automatic) -> &'static str {
     match (ipv4, ipv6) {
         (_, None) => "dhcp",
@@ -89,21 +110,21 @@ fn ip(assignment: &Assignment, port: &str, name_servers: &[IpAddr]) -> String {
     let Some(fixed) = &assignment.fixed else {
         return format!("ip={port}:{}{mtu}", method(assignment.automatic));
     };
-    let own = fixed.address;
-    // `ip=` cannot say that a gateway outside the subnet is on the link. As the peer, it gets a
-    // route of its own.
+    let network = fixed.address;
+    // `ip=` cannot say that a gateway outside the subnet is on the link. Naming that gateway as the
+    // peer gives it a route.
     let needs_route = |gateway: &IpAddr| {
-        !own.contains(gateway)
+        !network.contains(gateway)
             && !matches!(gateway, IpAddr::V6(gateway) if gateway.is_unicast_link_local())
     };
     let [peer, gateway] = [fixed.gateway().filter(needs_route), fixed.gateway()]
         .map(|address| address.map(field).unwrap_or_default());
-    let mask = if own.addr().is_ipv4() {
-        own.netmask().to_string()
+    let mask = if network.addr().is_ipv4() {
+        network.netmask().to_string()
     } else {
-        own.prefix_len().to_string()
+        network.prefix_len().to_string()
     };
-    // Two name servers take the place of the MTU, which matters less.
+    // The last fields hold either up to two name servers or the MTU. The name servers matter more.
     let servers: String = name_servers
         .iter()
         .chain(&fixed.name_servers)
@@ -116,7 +137,7 @@ fn ip(assignment: &Assignment, port: &str, name_servers: &[IpAddr]) -> String {
     );
     format!(
         "ip={}:{peer}:{gateway}:{mask}:{host}:{port}:none{last}",
-        field(own.addr())
+        field(network.addr())
     )
 }
 
@@ -127,7 +148,7 @@ mod tests {
     use crate::net::ports::Port;
     use glowplug_base::sys::cmdline::split;
 
-    /// Flatcar's initramfs stops at an ip= with no address.
+    /// Flatcar's initramfs fails on an `ip=` that has no address.
     #[test]
     fn an_unused_port_is_left_out() {
         let line = "ip=192.0.2.5::198.51.100.1:32:w1:eth1:none ip=eth2:off";
@@ -150,11 +171,11 @@ mod tests {
             plan: NetworkPlan::parse(&split(line), None).unwrap(),
             ..NetworkConfig::default()
         };
-        let own = Port::made_up(1).unmade("b", 0);
-        network.ports.assignments = vec![(own.clone(), network.plan.assignments[0].clone())];
+        let bond_port = Port::made_up(1).unmade("b", 0);
+        network.ports.assignments = vec![(bond_port.clone(), network.plan.assignments[0].clone())];
         network.ports.bonds = vec![Bonded {
             bond: network.plan.bonds[0].clone(),
-            own,
+            own: bond_port,
             members: vec![Port::made_up(1), Port::made_up(2)],
             primary: None,
         }];
@@ -168,7 +189,7 @@ mod tests {
 
     #[test]
     fn every_form_becomes_the_one_that_flatcar_reads() {
-        for (given, expected) in [
+        for (line, expected) in [
             ("ip=eth0:on:9000", "ip=eno1:dhcp:9000"),
             ("ip=eth0:auto6", "ip=eno1:dhcp6"),
             ("ip=eth0:either6,dhcp", "ip=eno1:any"),
@@ -193,7 +214,7 @@ mod tests {
                 "ip=[fd00::5]::[fd00::1]:64::eno1:none:[fd00::2]",
             ),
         ] {
-            let plan = NetworkPlan::parse(&split(given), None).unwrap();
+            let plan = NetworkPlan::parse(&split(line), None).unwrap();
             assert_eq!(
                 ip(&plan.assignments[0], "eno1", &plan.name_servers),
                 expected

@@ -1,23 +1,23 @@
 //! The partitions of Flatcar's image.
 
-use crate::os::addition::Site;
+use crate::os::addition::ImagePartition;
 use crate::storage::Layout;
 
 pub const USR: &str = "USR-A";
-pub const ROOT: Site = Site {
+pub const ROOT: ImagePartition = ImagePartition {
     system: "Flatcar",
     label: "ROOT",
     filesystem: "ext4",
     mount_points: &["/"],
 };
-pub const OEM: Site = Site {
+pub const OEM: ImagePartition = ImagePartition {
     system: "Flatcar",
     label: "OEM",
     filesystem: "btrfs",
     mount_points: &["/oem", "/usr/share/oem"],
 };
 
-/// Every partition of the image, and the members of a mirrored root.
+/// The labels of every partition in the image, and of the members of a mirrored root.
 pub const LABELS: [&str; 9] = [
     "EFI-SYSTEM",
     "BIOS-BOOT",
@@ -39,7 +39,7 @@ pub const LAYOUT: Layout = Layout {
         (OEM.label, OEM.filesystem),
         ("EFI-SYSTEM", "vfat"),
     ],
-    // Its format has changed over the years.
+    // The OEM partition's filesystem type has changed over the years.
     any_format: Some(OEM.label),
     unique_labels: &[],
     moves_to: None,

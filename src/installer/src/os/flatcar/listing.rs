@@ -1,4 +1,4 @@
-//! The versions that a mirror holds, from its folder or the page that a file server makes of it.
+//! Lists the versions on a mirror, from its folder or from a file server's index page.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +7,7 @@ use glowplug_base::sys::files;
 
 const MAX_LISTING_BYTES: u64 = 1 << 20;
 
-/// None where the mirror gives no listing.
+/// Returns an empty set if the mirror provides no listing.
 pub fn versions(fetcher: &Fetcher, base: &Location) -> BTreeSet<String> {
     let names = match base {
         Location::Path(folder) => files::entries(folder)
@@ -28,7 +28,7 @@ pub fn versions(fetcher: &Fetcher, base: &Location) -> BTreeSet<String> {
     names.into_iter().filter(is_version).collect()
 }
 
-/// The last part of each link's target.
+/// Returns the last path segment of each link on an HTML page.
 fn links(page: &str) -> Vec<String> {
     let targets = page
         .split("href=\"")

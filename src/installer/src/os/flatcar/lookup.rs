@@ -13,7 +13,7 @@ use crate::os::system::Release;
 pub const VERSION_FILE: &str = "version.txt";
 pub const MAX_VERSION_FILE_BYTES: u64 = 64 << 10;
 
-/// The release with `current` replaced by the version that it stands for now.
+/// Returns the release with `current` replaced by the version that it points to now.
 pub fn resolve(fetcher: &Fetcher, mut release: Release) -> Result<Release> {
     ensure!(
         release.version != "lts",
@@ -24,8 +24,8 @@ pub fn resolve(fetcher: &Fetcher, mut release: Release) -> Result<Release> {
     }
     let location = release.file(VERSION_FILE);
     let bytes = fetcher.read(&location, MAX_VERSION_FILE_BYTES);
-    // Matchbox's cache has no `current`, and its example profile names no version: on Flatcar, the
-    // running one counts.
+    // Matchbox's cache has no `current`, and its example profile names no version, because
+    // flatcar-install defaults to the running Flatcar's version.
     if bytes.as_ref().is_err_and(fetch::is_absence) {
         match &Vec::from_iter(listing::versions(fetcher, &release.base))[..] {
             [] => {}

@@ -19,7 +19,7 @@ use glowplug_base::fetch::Fetcher;
 use glowplug_base::sys::efivars::SecureBoot;
 use glowplug_ignition::Config;
 
-use super::addition::{Addition, Site};
+use super::addition::{Addition, ImagePartition};
 use super::release::ReleaseArgs;
 use super::setup::Setup;
 use super::system::{Release, ReleaseImage, RootMirror, System};
@@ -31,7 +31,7 @@ use crate::net::plan::Uplink;
 use crate::storage::{Kernel, Layout};
 use layout::{OEM, ROOT, USR};
 
-/// It adds a subkey every year or two, so no copy of its key is built in.
+/// Flatcar adds a subkey every year or two, so only its key's fingerprint is built in.
 const PUBLISHER: Publisher = Publisher::Pinned(Pin {
     name: "Flatcar",
     fingerprint: "F88CFEDEFF29A5B4D9523864E25D9AED0593B34A",
@@ -92,7 +92,7 @@ impl System for Flatcar {
         root_mirror::plan(image, second_disk, setup)
     }
 
-    /// It finds its root by label.
+    /// Flatcar finds its root filesystem by label.
     fn claims(&self, table: &Table) -> bool {
         self.is_image(table) && table.labelled(ROOT.label).is_some()
     }
@@ -101,7 +101,7 @@ impl System for Flatcar {
         layout::LABELS.contains(&label)
     }
 
-    /// Another installer may have died after writing the table first.
+    /// The table alone proves nothing: another installer may have written it first and then died.
     fn is_finished(&self, target: &Target, table: &Table) -> Result<bool> {
         let [Some(_), Some(oem), Some(root)] =
             [USR, OEM.label, ROOT.label].map(|label| table.labelled(label))
@@ -112,7 +112,7 @@ impl System for Flatcar {
             && !probe::contents(target, root.range.clone())?.is_empty())
     }
 
-    fn record_site(&self) -> Site {
+    fn record_location(&self) -> ImagePartition {
         OEM
     }
 

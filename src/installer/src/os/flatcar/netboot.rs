@@ -1,4 +1,5 @@
-//! Flatcar's PXE image, and its cache in the layout of Matchbox's own get-flatcar script.
+//! How a cluster file provisions Flatcar: its PXE image, and its cache, which has the layout that
+//! Matchbox's get-flatcar script creates.
 
 use std::path::Path;
 
@@ -20,7 +21,7 @@ use crate::os::release::CURRENT;
 use crate::os::system::Release;
 
 const ADMIN: &str = "core";
-/// Go's programs read every file there too.
+/// The folder for extra CAs. Go programs also read every file in it.
 const CA_FOLDER: &str = "/etc/ssl/certs";
 const PXE_KERNEL: &str = "flatcar_production_pxe.vmlinuz";
 const PXE_INITRD: &str = "flatcar_production_pxe_image.cpio.gz";
@@ -40,7 +41,7 @@ static NETBOOT: Netboot = Netboot {
         version
             .split('+')
             .next()
-            .is_some_and(|own| own.split('.').count() <= 3)
+            .is_some_and(|number| number.split('.').count() <= 3)
     },
     admin: ADMIN,
     config_url_keys: &["flatcar.config.url", "coreos.config.url"],
@@ -70,15 +71,15 @@ impl Provisioner for Flatcar {
     }
 
     fn installed_config(&self, host: &Host<'_>, payload: Payload) -> Result<Config> {
-        let own = SystemDetails {
+        let details = SystemDetails {
             admin: ADMIN,
             updaters: &["update-engine.service"],
             ca_folder: CA_FOLDER,
             files: Vec::new(),
-            // Otherwise every node reboots by itself after an update, undrained.
+            // Without this, every node would reboot after an update without being drained.
             units: vec![Unit::named("locksmithd.service").with(Unit::mask, true)],
         };
-        ignition_config::installed(host, &payload, own)
+        ignition_config::installed(host, &payload, details)
             .map(|config| Config::Ignition(config.into()))
     }
 
@@ -95,19 +96,20 @@ fn release_url(os: &OsSettings) -> String {
     )
 }
 
-/// An image does not tell its architecture, so one URL is never taken for both.
+/// Returns the mirror's URL for an architecture. An image's name does not include its architecture,
+/// so the two architectures never share a URL.
 fn mirror_url(url: &str, architecture: Architecture) -> String {
     let boards = Architecture::ALL.map(board);
     let url = url.trim_end_matches('/');
-    match (boards.iter().find(|it| url.contains(*it)), architecture) {
+    match (boards.iter().find(|name| url.contains(*name)), architecture) {
         (Some(named), _) => url.replace(named, board(architecture)),
         (None, Architecture::X86_64) => url.trim_end_matches("-arm64").to_owned(),
         (None, Architecture::Aarch64) => format!("{}-arm64", url.trim_end_matches("-arm64")),
     }
 }
 
-fn cached(fetcher: &Fetcher, asked: &Release) -> Result<Cached> {
-    let release = lookup::resolve(fetcher, asked.clone())?;
+fn cached(fetcher: &Fetcher, requested: &Release) -> Result<Cached> {
+    let release = lookup::resolve(fetcher, requested.clone())?;
     let generic = Release {
         oem: None,
         ..release.clone()
@@ -132,8 +134,8 @@ fn cached(fetcher: &Fetcher, asked: &Release) -> Result<Cached> {
             file(&[PXE_INITRD], ReleaseFileRole::Live),
         ],
         listings: Vec::from_iter(listing.map(|bytes| (path(VERSION_FILE), bytes))),
-        link: (asked.version != release.version).then(|| VersionLink {
-            name: asked.version.clone(),
+        link: (requested.version != release.version).then(|| VersionLink {
+            name: requested.version.clone(),
             version: release.version.clone(),
             channel_mark: |version| version.split('.').nth(1),
         }),

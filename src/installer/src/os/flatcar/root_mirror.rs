@@ -1,5 +1,5 @@
-//! ROOT on a RAID 1. The install makes a partition for it on each disk, and the first boot makes the
-//! array, since only then does ROOT get its contents.
+//! Puts ROOT on a RAID 1. The install creates a member partition on each disk. The first boot
+//! creates the array, because ROOT gets its contents only then.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
@@ -14,10 +14,11 @@ use crate::disk::names::BOOT_DISK;
 use crate::os::setup::Setup;
 use crate::os::system::RootMirror;
 
-/// Flatcar's initramfs assembles the arrays that lie on partitions of this type.
+/// Flatcar's initramfs assembles arrays whose members are partitions of this type.
 const MEMBER_TYPE: &str = "be9067b9-ea49-4f15-b4f6-f36f8c9e1818";
 
-/// mdadm takes a name for a path where that exists, as `root` does in an initramfs.
+/// The array is not called `root`, because mdadm treats a name as a path if that path exists, and
+/// `root` exists in an initramfs.
 const ARRAY: &str = "root_array";
 
 pub fn plan(image: &Table, second_disk: &str, setup: &Setup) -> Result<RootMirror> {
@@ -31,9 +32,10 @@ pub fn plan(image: &Table, second_disk: &str, setup: &Setup) -> Result<RootMirro
         let (label, guid) = (format!("ROOT-{}", index + 1), guids[index].to_string());
         json!([{"label": label, "guid": guid, "typeGuid": MEMBER_TYPE, "startMiB": start}])
     };
-    // An earlier install's array would be assembled before Ignition could make this one.
+    // The members are wiped, or an earlier install's array would be assembled before Ignition could
+    // create the new one.
     let blank = |guid| json!({"device": name(guid), "format": "none", "wipeFilesystem": true});
-    let made = |device: String, label: &str| json!({"device": device, "format": ROOT.filesystem, "label": label, "wipeFilesystem": true});
+    let formatted = |device: String, label: &str| json!({"device": device, "format": ROOT.filesystem, "label": label, "wipeFilesystem": true});
     Ok(RootMirror {
         now: storage(json!({
             "disks": [
@@ -44,7 +46,7 @@ pub fn plan(image: &Table, second_disk: &str, setup: &Setup) -> Result<RootMirro
         }))?,
         at_first_boot: storage(json!({
             "raid": [{"name": ARRAY, "level": "raid1", "devices": guids.map(name)}],
-            "filesystems": [made(format!("/dev/md/{ARRAY}"), ROOT.label), made(name(root.guid), "unused")],
+            "filesystems": [formatted(format!("/dev/md/{ARRAY}"), ROOT.label), formatted(name(root.guid), "unused")],
         }))?,
     })
 }
@@ -58,17 +60,20 @@ fn storage(section: Value) -> Result<Storage> {
 fn check(setup: &Setup) -> Result<()> {
     ensure!(
         setup.user_data.is_none() && setup.copied_units.is_empty(),
-        "-c and -n put files on the ROOT that it replaces; put them in the Ignition config"
+        "-c and -n put files on the ROOT partition that the array replaces; put them in the Ignition config"
     );
     ensure!(
         setup.ignition.is_some() && matches!(version::of(&setup.config)?, Spec::V3(_)),
         "Ignition makes the array, so it needs a config of spec 3; give one with -i"
     );
-    let is_root = |it: &Filesystem| it.label == ROOT.label || it.device.ends_with("label/ROOT");
+    let is_root = |filesystem: &Filesystem| {
+        filesystem.label == ROOT.label || filesystem.device.ends_with("label/ROOT")
+    };
     let storage = &setup.config.storage;
     ensure!(
-        !storage.filesystems.iter().any(is_root) && storage.raid.iter().all(|it| it.name != ARRAY),
-        "the Ignition config makes a ROOT of its own; leave one of the two out"
+        !storage.filesystems.iter().any(is_root)
+            && storage.raid.iter().all(|array| array.name != ARRAY),
+        "the Ignition config creates its own ROOT; leave one of the two out"
     );
     Ok(())
 }

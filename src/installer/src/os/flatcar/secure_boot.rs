@@ -1,4 +1,4 @@
-//! Whether firmware with Secure Boot on will start Flatcar.
+//! Checks whether firmware with Secure Boot enabled will start Flatcar.
 
 use anyhow::{Result, ensure};
 
@@ -11,10 +11,12 @@ pub fn check(version: &str, firmware: &SecureBoot) -> Result<()> {
         firmware.trusts("flatcar"),
         "Flatcar's shim is not signed by Microsoft, and the firmware's db has no certificate of Flatcar's"
     );
-    if let Some((own, least)) = support::grub_generation(version).zip(firmware.floor("grub")) {
+    if let Some((generation, minimum)) =
+        support::grub_generation(version).zip(firmware.floor("grub"))
+    {
         ensure!(
-            own >= least,
-            "the GRUB of Flatcar {version} is of SBAT generation {own}, and a newer shim has left this machine demanding {least}"
+            generation >= minimum,
+            "the GRUB of Flatcar {version} has SBAT generation {generation}, but a newer shim has raised this machine's minimum to {minimum}"
         );
     }
     Ok(())
@@ -25,7 +27,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_takes_flatcars_certificate_and_a_grub_that_is_not_revoked() {
+    fn booting_needs_flatcars_certificate_and_a_grub_that_is_not_revoked() {
         for (db, floor, version, cause) in [
             (
                 "Microsoft UEFI CA",
@@ -41,7 +43,9 @@ mod tests {
                 db: format!("0\u{82}{db}").into(),
                 sbat_level: format!("sbat,1,2025021800\nshim,4\ngrub,{floor}\ngrub.debian,9\n"),
             };
-            let error = check(version, &firmware).err().map(|it| it.to_string());
+            let error = check(version, &firmware)
+                .err()
+                .map(|error| error.to_string());
             assert_eq!(error.is_some(), !cause.is_empty(), "{db} {version}");
             assert!(error.unwrap_or_default().contains(cause));
         }

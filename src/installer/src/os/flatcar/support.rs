@@ -1,4 +1,5 @@
-//! What each Flatcar release can read and drive, from the release tags of flatcar/scripts.
+//! The Ignition specs, kernels and drivers of each Flatcar release, taken from the release tags of
+//! flatcar/scripts.
 
 use anyhow::{Result, bail, ensure};
 use tracing::warn;
@@ -9,9 +10,10 @@ use glowplug_ignition::version::{self, Spec};
 use crate::net::plan::Uplink;
 use crate::os::ignition_config::path_in_usr;
 
-/// Nothing is known of later releases, so they are refused nothing.
+/// The newest release that these tables cover. Nothing is refused for a later release.
 const NEWEST_KNOWN: u32 = 4790;
-/// The last release of each run, and the newest Ignition spec that the run reads.
+/// Each row holds the last release of a range, and the newest Ignition spec that the range
+/// supports.
 const NEWEST_SPEC: [(u32, Spec); 4] = [
     (3184, Spec::Legacy),
     (3534, Spec::V3(3)),
@@ -26,10 +28,11 @@ const KERNELS: [(u32, (u32, u32)); 5] = [
     (3850, (6, 6)),
     (4344, (6, 12)),
 ];
-/// Storage drivers that Debian's kernel has, and no Flatcar.
+/// The storage drivers that Debian's kernel has and that no Flatcar release has.
 const ABSENT_DRIVERS: [&str; 3] = ["vmd", "pm80xx", "hisi_sas"];
 
-/// A version's three numbers. An LTS stream's folder stands for its newest release.
+/// Parses a version's three numbers. An LTS folder such as `current-2024` counts as that stream's
+/// newest release.
 fn numbers(version: &str) -> Option<[u32; 3]> {
     let mut parts = version.split(['.', '+']).map(|part| part.parse().ok());
     match version {
@@ -40,8 +43,8 @@ fn numbers(version: &str) -> Option<[u32; 3]> {
     }
 }
 
-/// Fails if that release's first boot is sure to fail on the config, which it would do only once
-/// the disk is erased.
+/// Fails if the release's first boot is certain to fail on the config. Without this check, the
+/// failure would show only after the disk has been erased.
 pub fn check_config(version: &str, config: &Config, uplink: Uplink) -> Result<()> {
     let major = numbers(version).map(|[major, ..]| major);
     if let Some((_, newest)) = NEWEST_SPEC
@@ -56,18 +59,20 @@ pub fn check_config(version: &str, config: &Config, uplink: Uplink) -> Result<()
             "2.3.0".to_owned()
         };
         bail!(
-            "it is of spec 3.{minor}.0, which is too new for Flatcar {version}; use {newest} or older, or a newer Flatcar"
+            "it uses spec 3.{minor}.0, which is too new for Flatcar {version}; use {newest} or older, or a newer Flatcar"
         );
     }
     if let Some(path) = path_in_usr(config, "/usr/share/oem") {
         let cause = format!(
-            "{} lies in Flatcar's read-only /usr; use /opt or /etc",
+            "{} is in Flatcar's read-only /usr; use /opt or /etc",
             glowplug_base::text::excerpt(path)
         );
         ensure!(major.is_none_or(|major| major > NEWEST_KNOWN), cause);
         warn!("the Ignition config: {cause}");
     }
-    if uplink == Uplink::Lacp && major.is_none_or(|it| it <= NEWEST_KNOWN) && needs_network(config)
+    if uplink == Uplink::Lacp
+        && major.is_none_or(|major| major <= NEWEST_KNOWN)
+        && needs_network(config)
     {
         warn!(
             "the Ignition config needs the network at the first boot, when Flatcar up to {NEWEST_KNOWN} \
@@ -88,7 +93,7 @@ pub fn check_config(version: &str, config: &Config, uplink: Uplink) -> Result<()
     Ok(())
 }
 
-/// Whether the release turns a config of spec 2 into spec 3, as all do that read spec 3.
+/// Whether the release converts a spec 2 config to spec 3. Every release that reads spec 3 does.
 pub fn converts_spec_2(version: &str) -> bool {
     numbers(version).is_none_or(|[major, ..]| major > NEWEST_SPEC[0].0)
 }
@@ -105,7 +110,7 @@ pub fn needs_network(config: &Config) -> bool {
         || config.storage.luks.iter().any(asks_a_server)
 }
 
-/// The release's Linux, as its first two numbers.
+/// Returns the major and minor version of the release's Linux kernel.
 pub fn kernel(version: &str) -> Option<(u32, u32)> {
     let [major, ..] = numbers(version)?;
     KERNELS
@@ -114,15 +119,16 @@ pub fn kernel(version: &str) -> Option<(u32, u32)> {
         .map(|(_, kernel)| kernel)
 }
 
-/// Its GRUB's SBAT generation at most, where that is known.
+/// Returns the highest SBAT generation that the release's GRUB can have, if that is known.
 pub fn grub_generation(version: &str) -> Option<u32> {
     numbers(version).and_then(|[major, ..]| (major <= 4593).then_some(4))
 }
 
-/// Whether the release cannot reach a disk that lies behind this driver.
+/// Whether the release lacks this storage driver, and so cannot reach a disk that needs it.
 pub fn lacks_driver(version: &str, driver: &str) -> bool {
     let numbers = numbers(version);
-    // It came with 4116, and was then added to the branches that were still alive.
+    // mpi3mr was added in release 4116, and then backported to the branches that were still
+    // maintained.
     let lacks_mpi3mr = |numbers: [u32; 3]| {
         numbers < [4081, 1, 0] && !(numbers[0] == 3975 && numbers >= [3975, 2, 2])
     };
@@ -220,7 +226,7 @@ mod tests {
                 && !lacks_driver("", "ahci")
         );
         let lacks = ["3510.3.8", "3975.2.1", "3975.2.2", "4054.1.0", "4081.3.0"]
-            .map(|it| lacks_driver(it, "mpi3mr"));
+            .map(|version| lacks_driver(version, "mpi3mr"));
         assert_eq!(lacks, [true, true, false, true, false]);
     }
 }
