@@ -53,7 +53,20 @@ pub fn in_own_words(words: &[Parameter]) -> Result<Vec<Parameter>> {
 
 impl Arguments {
     pub fn parse(words: &[Parameter]) -> Result<Self> {
-        let words = &in_own_words(words)?;
+        Self::parse_translated(&in_own_words(words)?)
+    }
+
+    /// Returns what `parse` and `network` return, but translates the arguments only once.
+    pub fn parse_with_network(words: &[Parameter]) -> Result<(Self, NetworkPlan)> {
+        let translated = in_own_words(words)?;
+        let arguments = Self::parse_translated(&translated)?;
+        Ok((
+            arguments,
+            NetworkPlan::parse(words, mac_in_url(&translated))?,
+        ))
+    }
+
+    fn parse_translated(words: &[Parameter]) -> Result<Self> {
         typos::check(words)?;
         let (mut after, mut time_servers, mut profile) = (None, Vec::new(), None);
         let (mut flags, mut is_inventory, mut server) = (Flags::default(), false, None);
@@ -192,12 +205,17 @@ fn has_port(address: &str) -> bool {
         .is_some_and(|(_, port)| port.parse::<u16>().is_ok())
 }
 
+/// Parses the network's arguments, even if other arguments are invalid.
 pub fn network(words: &[Parameter]) -> Result<NetworkPlan> {
+    NetworkPlan::parse(words, mac_in_url(&in_own_words(words).unwrap_or_default()))
+}
+
+/// Returns the MAC address in the query of a config or report URL, which identifies the boot port.
+fn mac_in_url(translated: &[Parameter]) -> Option<Mac> {
     let is_config_url = |key: &str| {
         is_config_url_key(key) || matches!(option_name(key).as_deref(), Some("ignition" | "report"))
     };
-    let mac_in_url = in_own_words(words)
-        .unwrap_or_default()
+    translated
         .iter()
         .filter(|(key, _)| is_config_url(key))
         .find_map(|(_, url)| {
@@ -207,8 +225,7 @@ pub fn network(words: &[Parameter]) -> Result<NetworkPlan> {
                 .1
                 .parse::<Mac>()
                 .ok()
-        });
-    NetworkPlan::parse(words, mac_in_url)
+        })
 }
 
 fn is_on(key: &str, value: Option<&str>) -> Result<bool> {

@@ -152,10 +152,9 @@ fn connect(line: &str, drivers: &Drivers) -> Result<(Arguments, NetworkConfig)> 
     }
     let check = || {
         cmdline::check_length(line.len())?;
-        let arguments = Arguments::parse(&words)?;
-        anyhow::Ok((arguments::network(&words)?, arguments))
+        Arguments::parse_with_network(&words)
     };
-    let (plan, mut arguments) = check().inspect_err(|_| bring_up_for_log(&words, drivers))?;
+    let (mut arguments, plan) = check().inspect_err(|_| bring_up_for_log(&words, drivers))?;
     let mut network = match arguments.are_local() {
         true => net::start(plan, drivers, timeout(&arguments))?,
         false => net::bring_up(plan, drivers, timeout(&arguments))?,

@@ -60,8 +60,7 @@ pub fn with_signatures(paths: &[PathBuf]) -> Vec<PathBuf> {
 /// not first show on a machine's console.
 pub fn arguments(lines: &[String], embedded: &[PathBuf]) -> Result<Vec<Parameter>> {
     let mut words: Vec<_> = lines.iter().flat_map(|line| cmdline::split(line)).collect();
-    let parsed = Arguments::parse(&words)?;
-    arguments::network(&words)?;
+    let (parsed, _) = Arguments::parse_with_network(&words)?;
     for path in embedded_paths(&words).filter(|path| !path.as_os_str().is_empty()) {
         ensure!(
             (embedded.iter()).any(|file| Path::new(&files::name_of(file)) == path),

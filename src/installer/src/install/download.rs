@@ -34,9 +34,13 @@ impl<'a> Download<'a> {
     pub fn plan(fetcher: &'a Fetcher, source: &Source, folder: &Path) -> Result<Self> {
         let image = source.release.clone().find_image(fetcher, None)?;
         let (location, publisher) = (image.location, image.release.system.publisher());
-        let signature = fetcher
-            .read(&image.signature, MAX_SIGNATURE_BYTES)
-            .context("the signature (check -V, -o and -b: the version, the OEM and the mirror)")?;
+        let hint = image.release.system.release_options_hint();
+        let signature = match image.fetched_signature {
+            Some(signature) => signature,
+            None => fetcher
+                .read(&image.signature, MAX_SIGNATURE_BYTES)
+                .with_context(|| format!("the signature ({hint})"))?,
+        };
         let claim = Claim::parse(&signature).with_context(|| image.signature.to_string())?;
         let mut trusted = trust::find(fetcher, &claim, &location, source.key.as_ref(), publisher)?;
         trusted.seal = trusted.seal.with_digest(image.digest);

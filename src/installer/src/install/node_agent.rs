@@ -54,7 +54,9 @@ pub fn add(fetcher: &Fetcher, install: &Install, setup: &mut Setup) -> Result<()
         "this glowplug cannot run on the board {}, so it cannot be installed there; use a build for that board",
         release.board
     );
-    setup.binary = Some(std::fs::read("/proc/self/exe").context("reading glowplug's own file")?);
+    let binary = std::fs::read("/proc/self/exe").context("reading glowplug's own file")?;
+    // A dry run only lists the files that it would add, so it need not copy or compress the binary.
+    setup.binary = Some(if install.dry_run { Vec::new() } else { binary });
     Ok(())
 }
 

@@ -13,7 +13,7 @@ use super::existing::{self, Existing};
 use super::old_disk::OldDisk;
 use super::options::Install;
 use crate::disk::acts::Harm;
-use crate::disk::gpt::Table;
+use crate::disk::gpt::{Partition, Table};
 use crate::disk::inventory::{Device, Machine};
 use crate::disk::target::Target;
 use crate::disk::{choose, names, probe};
@@ -124,19 +124,7 @@ pub fn find(
         }
         let opened = Arc::new(names::open(machine, &disk.path(), install.access())?);
         let mut old = OldDisk::of_install(&opened, install)?;
-        if let Some(kept) = duplicates.iter().find(|duplicate| {
-            old.kept
-                .iter()
-                .any(|partition| partition.range == duplicate.range)
-        }) {
-            report_conflict(
-                install,
-                system,
-                &name,
-                Some(kept),
-                "do not keep it, or change its label",
-            )?;
-        }
+        check_none_stays(install, system, &name, &duplicates, &old.kept)?;
         if !is_install {
             let lost = |duplicate: DuplicateLabel| {
                 (
@@ -173,35 +161,60 @@ fn check_planned(
         );
     }
     for (index, disk) in storage.disks().enumerate() {
-        let stays = |DuplicateLabel { range, .. }: &DuplicateLabel| {
-            let (start, kept) = (
-                disk.target.footprint.part(&(range.start..range.start + 1)),
-                &storage.install.kept,
-            );
-            let is_erased = storage
+        let is_erased = |DuplicateLabel { range, .. }: &DuplicateLabel| {
+            let start = disk.target.footprint.part(&(range.start..range.start + 1));
+            storage
                 .acts
                 .iter()
-                .any(|act| act.harm == Harm::Erase && act.reaches(&start));
-            !is_erased && (index > 0 || kept.iter().any(|partition| partition.range == *range))
+                .any(|act| act.harm == Harm::Erase && act.reaches(&start))
         };
-        let is_install = index > 0
-            && disk
-                .table
-                .as_ref()
-                .is_some_and(|table| system.is_misled_by(table));
-        let duplicate = duplicate_labels(system, &disk.target)?
-            .into_iter()
-            .find(stays);
-        if is_install || duplicate.is_some() {
-            let advice = if index > 0 {
-                "give it wipe_table"
-            } else {
-                "do not keep it, or change its label"
-            };
-            report_conflict(install, system, &disk.name, duplicate.as_ref(), advice)?;
+        let mut duplicates = duplicate_labels(system, &disk.target)?;
+        duplicates.retain(|duplicate| !is_erased(duplicate));
+        let is_install_disk = index == 0;
+        let misleads = |table| system.is_misled_by(table);
+        if is_install_disk {
+            check_none_stays(
+                install,
+                system,
+                &disk.name,
+                &duplicates,
+                &storage.install.kept,
+            )?;
+        } else if disk.table.as_ref().is_some_and(misleads) || !duplicates.is_empty() {
+            report_conflict(
+                install,
+                system,
+                &disk.name,
+                duplicates.first(),
+                "give it wipe_table",
+            )?;
         }
     }
     Ok(())
+}
+
+/// Fails if one of the `duplicates` would survive the clearing of its disk in a kept partition.
+fn check_none_stays(
+    install: &Install,
+    system: &dyn System,
+    disk: &str,
+    duplicates: &[DuplicateLabel],
+    kept: &[Partition],
+) -> Result<()> {
+    let is_kept = |duplicate: &&DuplicateLabel| {
+        kept.iter()
+            .any(|partition| partition.range == duplicate.range)
+    };
+    match duplicates.iter().find(is_kept) {
+        Some(duplicate) => report_conflict(
+            install,
+            system,
+            disk,
+            Some(duplicate),
+            "do not keep it, or change its label",
+        ),
+        None => Ok(()),
+    }
 }
 
 fn duplicate_labels(system: &dyn System, disk: &Target) -> Result<Vec<DuplicateLabel>> {

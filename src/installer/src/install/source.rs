@@ -44,27 +44,25 @@ pub struct Image<'a> {
 
 impl<'a> Image<'a> {
     pub fn find(fetcher: &'a Fetcher, source: &Source, sector_size: Option<u64>) -> Result<Self> {
-        let (release, location, signature, digest) = match &source.image {
-            Some(location) => (None, location.clone(), location.signature(), None),
+        let (release, location, signature, fetched_signature, digest) = match &source.image {
+            Some(location) => (None, location.clone(), location.signature(), None, None),
             None => {
                 let image = source.release.clone().find_image(fetcher, sector_size)?;
                 (
                     Some(image.release),
                     image.location,
                     image.signature,
+                    image.fetched_signature,
                     image.digest,
                 )
             }
         };
         let hint = match &release {
-            Some(release) if release.system.name() == os::DEFAULT.name() => {
-                "the image (check -V, -o and -b: the version, the OEM and the mirror)"
-            }
-            Some(_) => "the image (check -V and -b: the version and the mirror)",
-            None => "the image",
+            Some(release) => format!("the image ({})", release.system.release_options_hint()),
+            None => "the image".to_owned(),
         };
         let stream = fetcher.open(&location).context(hint)?;
-        let seal = find_seal(fetcher, source, &location, &signature)?;
+        let seal = find_seal(fetcher, source, &location, &signature, fetched_signature)?;
         let seal = seal.map(|seal| seal.with_digest(digest));
 
         let len = stream.len;
@@ -147,8 +145,13 @@ fn find_seal(
     source: &Source,
     image: &Location,
     location: &Location,
+    fetched_signature: Option<Vec<u8>>,
 ) -> Result<Option<Seal>> {
-    if let Some(signature) = fetcher.read_if_present(location, MAX_SIGNATURE_BYTES)? {
+    let signature = match fetched_signature {
+        Some(signature) => Some(signature),
+        None => fetcher.read_if_present(location, MAX_SIGNATURE_BYTES)?,
+    };
+    if let Some(signature) = signature {
         let claim = Claim::parse(&signature).with_context(|| location.to_string())?;
         let publisher = source.release.system.publisher();
         return Ok(Some(

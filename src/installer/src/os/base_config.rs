@@ -7,7 +7,6 @@ use glowplug_ignition::model::{Config, Json, Node, Section, Storage, Systemd, Un
 use glowplug_ignition::version::{self, Spec};
 use glowplug_ignition::{merge, resource};
 
-use super::ignition_config::joined;
 use super::setup::Setup;
 
 #[derive(Default)]
@@ -52,7 +51,7 @@ impl BaseConfig {
         let storage = (self.volumes.clone())
             .with(Storage::files, self.files.clone())
             .with(Storage::links, self.links.clone());
-        let systemd = Systemd::default().with(Systemd::units, joined(self.units.clone()));
+        let systemd = Systemd::default().with(Systemd::units, self.units.clone());
         Config::default()
             .with(Config::storage, storage)
             .with(Config::systemd, systemd)

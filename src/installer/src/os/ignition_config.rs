@@ -20,7 +20,7 @@ pub fn fetched(fetch: &Fetch) -> Node {
 }
 
 /// Merges units that have the same name, so that a unit and its drop-ins form one entry.
-pub fn joined(units: Vec<Unit>) -> Vec<Unit> {
+fn merge_same_names(units: Vec<Unit>) -> Vec<Unit> {
     let mut merged: Vec<Unit> = Vec::new();
     for unit in units {
         match merged.iter_mut().find(|earlier| earlier.name == unit.name) {
@@ -47,7 +47,7 @@ pub fn assemble(
     let mut config = Config::of_version("3.3.0");
     config.passwd.users.push(user);
     config.storage.files = files;
-    config.systemd.units = joined(units);
+    config.systemd.units = merge_same_names(units);
     outbound.tell_ignition(&mut config);
     let config = load::combine(config, snippets)?;
     // Matchbox 0.11 serves every config as 3.4, whose rules are stricter.

@@ -58,21 +58,37 @@ pub fn netboots() -> impl Iterator<Item = &'static Netboot> {
     provisioners().filter_map(Provisioner::netboot)
 }
 
+/// Returns how `system` is booted over the network, if a cluster file can provision it.
+pub fn netboot_of(system: &dyn System) -> Option<&'static Netboot> {
+    netboots().find(|netboot| netboot.system.name() == system.name())
+}
+
+/// Returns each value of `--os`, with its system.
+fn choices() -> impl Iterator<Item = (&'static str, &'static dyn System)> {
+    provisioners().filter_map(|provisioner| Some((provisioner.id(), provisioner.netboot()?.system)))
+}
+
+fn choices_text() -> String {
+    Vec::from_iter(choices().map(|(id, _)| id)).join(" or ")
+}
+
+/// The help text of `--os`.
+pub fn option_help() -> String {
+    let (choices, default) = (choices_text(), DEFAULT_PROVISIONER.id());
+    format!("Operating system: {choices} [default: {default}]")
+}
+
 /// Returns the system for a value of `--os`, or `DEFAULT` if there is no value.
 pub fn named(id: Option<&str>) -> Result<&'static dyn System> {
     let Some(id) = id.map(str::trim) else {
         return Ok(DEFAULT);
     };
-    let known = || {
-        provisioners()
-            .filter_map(|provisioner| Some((provisioner.id(), provisioner.netboot()?.system)))
-    };
-    let entry = known().find(|(known_id, _)| known_id.eq_ignore_ascii_case(id));
-    entry.map(|(_, system)| system).with_context(|| {
-        let ids = Vec::from_iter(known().map(|(id, _)| id)).join(" or ");
+    let choice = choices().find(|(known_id, _)| known_id.eq_ignore_ascii_case(id));
+    choice.map(|(_, system)| system).with_context(|| {
         format!(
-            "--os: the system {:?} is unknown; use {ids}",
-            text::excerpt(id)
+            "--os: the system {:?} is unknown; use {}",
+            text::excerpt(id),
+            choices_text()
         )
     })
 }

@@ -10,8 +10,7 @@ pub const CURRENT: &str = "current";
 #[derive(clap::Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Release")]
 pub struct ReleaseArgs {
-    /// Operating system: flatcar or fedora-coreos [default: flatcar]
-    #[arg(long, value_name = "SYSTEM")]
+    #[arg(long, value_name = "SYSTEM", help = super::option_help())]
     pub os: Option<String>,
     /// Version to install: a version number, `current`, or stable, beta or alpha for that channel's
     /// current version [default: the running Flatcar's, else current]

@@ -34,7 +34,8 @@ pub struct Setup {
     /// The arrays and filesystems that the first boot creates in addition to those in the user's
     /// config.
     pub storage: Storage,
-    /// The glowplug binary, if the installed system is to run it as a node.
+    /// The glowplug binary, if the installed system is to run it as a node. It is empty in a
+    /// dry run.
     pub binary: Option<Vec<u8>>,
     /// Whether the root's partition is larger than its filesystem.
     pub root_is_resized: bool,

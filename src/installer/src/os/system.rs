@@ -13,6 +13,7 @@ use super::addition::{Addition, ImagePartition};
 use super::release::ReleaseArgs;
 use super::setup::Setup;
 use crate::disk::gpt::{Partition, Table};
+use crate::disk::probe;
 use crate::disk::target::Target;
 use crate::image::signature::ListedDigest;
 use crate::image::trust::Publisher;
@@ -40,6 +41,10 @@ pub trait System: Sync {
     /// size.
     fn find_image(&self, _: &Fetcher, _: Release, _sector_size: u64) -> Result<ReleaseImage> {
         bail!("{} has no releases; name an image", self.name())
+    }
+    /// The options that select a release's files, for the error when a file cannot be fetched.
+    fn release_options_hint(&self) -> &'static str {
+        "check -V and -b: the version and the mirror"
     }
     /// Returns the version in an image's file name, if the name is that of this system's images.
     fn version_in(&self, _file_name: &str) -> Option<String> {
@@ -126,6 +131,16 @@ pub trait System: Sync {
     }
 }
 
+/// Whether each of the partitions holds recognisable data, such as a filesystem.
+pub(super) fn all_have_contents(target: &Target, partitions: &[&Partition]) -> Result<bool> {
+    for partition in partitions {
+        if probe::contents(target, partition.range.clone())?.is_empty() {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
 pub struct RootMirror {
     /// The storage that the install creates, in the same way as a snippet's.
     pub now: Storage,
@@ -153,7 +168,22 @@ pub struct ReleaseImage {
     pub release: Release,
     pub location: Location,
     pub signature: Location,
+    /// The signature's contents, if they were already fetched in the search for the image.
+    pub fetched_signature: Option<Vec<u8>>,
     pub digest: Option<ListedDigest>,
+}
+
+impl ReleaseImage {
+    /// An image whose signature is beside it, and for which no digest is listed.
+    pub fn at(release: Release, location: Location) -> Self {
+        Self {
+            release,
+            signature: location.signature(),
+            location,
+            fetched_signature: None,
+            digest: None,
+        }
+    }
 }
 
 impl Release {

@@ -114,17 +114,18 @@ pub fn files(setup: &Setup) -> Result<Vec<File>> {
 fn config(setup: &Setup) -> Result<Option<Vec<u8>>> {
     let mut base = BaseConfig::new(Vec::new(), setup);
     if let Some(binary) = &setup.binary {
-        // The binary is compressed into the config because /boot has little room to spare, and the
-        // first boot deletes the config again.
-        let binary_file =
-            Node::file(BINARY_LINK, 0o755, resource::packed(binary)?).with(Node::overwrite, true);
-        let is_wanted = |file: &Node| setup.config.file(&file.path).is_none();
+        let is_wanted = |path: &str| setup.config.file(path).is_none();
         base.files.extend(
             node::files()
                 .into_iter()
-                .chain([binary_file])
-                .filter(is_wanted),
+                .filter(|file| is_wanted(&file.path)),
         );
+        if is_wanted(BINARY_LINK) {
+            // The binary is compressed into the config because /boot has little room to spare, and
+            // the first boot deletes the config again.
+            let file = Node::file(BINARY_LINK, 0o755, resource::packed(binary)?);
+            base.files.push(file.with(Node::overwrite, true));
+        }
         base.units.extend(node::units());
     }
     if base.is_empty() {

@@ -26,13 +26,9 @@ pub struct Stream {
 
 pub fn image(fetcher: &Fetcher, release: Release, sector_size: u64) -> Result<ReleaseImage> {
     // The cache is tried first, since a site that has a cache may be unable to reach anything else.
-    let cached = release
-        .cache
-        .as_ref()
-        .filter(|_| release.version != CURRENT);
-    if let Some(folder) = cached {
+    if let Some(folder) = &release.cache {
         let location = folder.child(&file_name(&release, sector_size));
-        if is_signed(fetcher, &location)? {
+        if let Some(image) = signed_image(fetcher, &release, &location)? {
             let base = folder.clone();
             let stream = Stream::read(
                 fetcher,
@@ -46,10 +42,7 @@ pub fn image(fetcher: &Fetcher, release: Release, sector_size: u64) -> Result<Re
                 .map(|stream| stream.image(&release, sector_size))
                 .transpose()?;
             let digest = listed.and_then(|image| image.digest);
-            return Ok(ReleaseImage {
-                digest,
-                ..at(release, location)
-            });
+            return Ok(ReleaseImage { digest, ..image });
         }
         info!(
             "the cache lacks {location}, so the image comes from {}",
@@ -87,23 +80,21 @@ pub fn locate(
         .iter()
         .fold(release.base.clone(), |folder, step| folder.child(step));
     if is_upstream(&release.base) {
-        return Ok(listed.unwrap_or(at(release, in_builds)));
+        return Ok(listed.unwrap_or(ReleaseImage::at(release, in_builds)));
     }
     // A mirror's copy of the stream still has the URLs of the server that it was copied from, so
     // the mirror's own folders are tried before those URLs.
     let digest = listed.as_ref().and_then(|image| image.digest.clone());
-    let own = |location| ReleaseImage {
-        digest: digest.clone(),
-        ..at(release.clone(), location)
-    };
-    let beside = release.base.child(&name);
+    let with_digest = |image| ReleaseImage { digest, ..image };
+    if let Some(image) = signed_image(fetcher, &release, &release.base.child(&name))? {
+        return Ok(with_digest(image));
+    }
     Ok(match listed {
-        _ if is_signed(fetcher, &beside)? => own(beside),
         Some(listed) if listed.location == in_builds => listed,
-        Some(listed) if !is_upstream(&listed.location) && !is_signed(fetcher, &in_builds)? => {
-            listed
+        Some(listed) if !is_upstream(&listed.location) => {
+            signed_image(fetcher, &release, &in_builds)?.map_or(listed, with_digest)
         }
-        _ => own(in_builds),
+        _ => with_digest(ReleaseImage::at(release, in_builds)),
     })
 }
 
@@ -112,19 +103,15 @@ pub fn is_upstream(location: &Location) -> bool {
     matches!(location, Location::Url(url) if url.host_str() == Some(host))
 }
 
-fn is_signed(fetcher: &Fetcher, image: &Location) -> Result<bool> {
-    Ok(fetcher
-        .read_if_present(&image.signature(), MAX_SIGNATURE_BYTES)?
-        .is_some())
-}
-
-fn at(release: Release, location: Location) -> ReleaseImage {
-    ReleaseImage {
-        release,
-        signature: location.signature(),
-        location,
-        digest: None,
-    }
+/// Returns the image at `location` if there is a signature beside it.
+fn signed_image(
+    fetcher: &Fetcher,
+    release: &Release,
+    location: &Location,
+) -> Result<Option<ReleaseImage>> {
+    let mut image = ReleaseImage::at(release.clone(), location.clone());
+    image.fetched_signature = fetcher.read_if_present(&image.signature, MAX_SIGNATURE_BYTES)?;
+    Ok(image.fetched_signature.is_some().then_some(image))
 }
 
 pub fn file_name(Release { version, board, .. }: &Release, sector_size: u64) -> String {
@@ -215,6 +202,7 @@ impl Stream {
             },
             location: resolve_location("location")?,
             signature: resolve_location("signature")?,
+            fetched_signature: None,
             digest: Some(ListedDigest { sha256, list }),
         })
     }

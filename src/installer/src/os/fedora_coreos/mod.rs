@@ -22,9 +22,8 @@ use glowplug_ignition::Config;
 use super::addition::{Addition, ImagePartition};
 use super::release::ReleaseArgs;
 use super::setup::Setup;
-use super::system::{Release, ReleaseImage, RootMirror, System};
+use super::system::{Release, ReleaseImage, RootMirror, System, all_have_contents};
 use crate::disk::gpt::{Partition, Table};
-use crate::disk::probe;
 use crate::disk::target::Target;
 use crate::image::trust::Publisher;
 use crate::net::plan::Uplink;
@@ -125,8 +124,7 @@ impl System for FedoraCoreos {
         let Some((boot, root)) = layout::mirror_members(table).or_else(unmirrored) else {
             return Ok(false);
         };
-        Ok(!probe::contents(target, boot.range.clone())?.is_empty()
-            && !probe::contents(target, root.range.clone())?.is_empty())
+        all_have_contents(target, &[boot, root])
     }
 
     fn record_location(&self) -> ImagePartition {

@@ -22,9 +22,8 @@ use glowplug_ignition::Config;
 use super::addition::{Addition, ImagePartition};
 use super::release::ReleaseArgs;
 use super::setup::Setup;
-use super::system::{Release, ReleaseImage, RootMirror, System};
+use super::system::{Release, ReleaseImage, RootMirror, System, all_have_contents};
 use crate::disk::gpt::Table;
-use crate::disk::probe;
 use crate::disk::target::Target;
 use crate::image::trust::{Pin, Publisher};
 use crate::net::plan::Uplink;
@@ -61,12 +60,11 @@ impl System for Flatcar {
     fn find_image(&self, fetcher: &Fetcher, release: Release, _: u64) -> Result<ReleaseImage> {
         let release = lookup::resolve(fetcher, release)?;
         let location = release.file(&lookup::image_name(&release));
-        Ok(ReleaseImage {
-            release,
-            signature: location.signature(),
-            location,
-            digest: None,
-        })
+        Ok(ReleaseImage::at(release, location))
+    }
+
+    fn release_options_hint(&self) -> &'static str {
+        "check -V, -o and -b: the version, the OEM and the mirror"
     }
 
     fn publisher(&self) -> Option<&'static Publisher> {
@@ -108,8 +106,7 @@ impl System for Flatcar {
         else {
             return Ok(false);
         };
-        Ok(!probe::contents(target, oem.range.clone())?.is_empty()
-            && !probe::contents(target, root.range.clone())?.is_empty())
+        all_have_contents(target, &[oem, root])
     }
 
     fn record_location(&self) -> ImagePartition {

@@ -44,7 +44,11 @@ static NETBOOT: Netboot = Netboot {
             .is_some_and(|number| number.split('.').count() <= 3)
     },
     admin: ADMIN,
-    config_url_keys: &["flatcar.config.url", "coreos.config.url"],
+    config_url_keys: &[
+        "flatcar.config.url",
+        "coreos.config.url",
+        "ignition.config.url",
+    ],
     live_image: Some(LiveImage {
         files: [PXE_KERNEL, PXE_INITRD],
         url: release_url,
