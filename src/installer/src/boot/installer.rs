@@ -147,7 +147,7 @@ fn connect(line: &str, drivers: &Drivers) -> Result<(Arguments, NetworkConfig)> 
         // The request to the server lists every port, so all drivers must have loaded.
         wait::until(DRIVERS_DEADLINE, || drivers.are_settled());
         if !words.iter().any(served::is_network) {
-            words.extend(served::own_network());
+            words.extend(served::network_of_this_machine());
         }
     }
     let check = || {

@@ -25,7 +25,7 @@ pub fn is_network((key, _): &Parameter) -> bool {
 }
 
 /// Returns this machine's network arguments from `NETWORKS_PATH`.
-pub fn own_network() -> Vec<Parameter> {
+pub fn network_of_this_machine() -> Vec<Parameter> {
     let (table, ports) = (std::fs::read_to_string(NETWORKS_PATH), ports::all());
     let arguments = table.iter().flat_map(|text| text.lines()).find_map(|line| {
         let (mac_text, words) = line.split_once(' ')?;

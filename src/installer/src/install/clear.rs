@@ -4,7 +4,7 @@
 use anyhow::Result;
 use tracing::info;
 
-use super::guards::AllowedActs;
+use super::guards::AllowedOperations;
 use super::old_disk::Clearing;
 use super::verify_first::Checked;
 use crate::disk::mark::Origin;
@@ -21,11 +21,11 @@ impl<'a> Cleared<'a> {
 
 pub fn run<'a>(
     _: &Checked,
-    allowed_acts: &AllowedActs,
+    allowed: &AllowedOperations,
     clearing: &'a Clearing,
     origin: Origin,
 ) -> Result<Cleared<'a>> {
-    allowed_acts.take_disks()?;
+    allowed.take_disks()?;
     info!("erasing {}", clearing.target.path.display());
     clearing.target.write_mark(origin)?;
     clearing.run()?;

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use glowplug_base::fetch::Location;
 use glowplug_base::text;
 
-use super::guards::{self, AllowedActs, Protection};
+use super::guards::{self, AllowedOperations, Protection};
 use super::old_disk::{Clearing, OldDisk};
 use super::options::{DiskChoice, Install};
 use super::{existing, near_miss, protections};
@@ -22,7 +22,7 @@ use crate::storage::{self, FirstBoot, PlannedDisk};
 pub struct Destruction {
     pub clearing: Clearing,
     pub other_installs: Vec<Clearing>,
-    pub allowed_acts: AllowedActs,
+    pub allowed: AllowedOperations,
     /// Descriptions of the existing data that is left in place for the first boot to reuse.
     pub spared: Vec<String>,
 }
@@ -87,12 +87,12 @@ fn erase_all(disk: &Arc<Target>, cause: Cause) -> Act {
 /// Refuses an image that would overwrite a kept partition, before a table is planned that holds
 /// both.
 pub fn check_room(old: &OldDisk, image: &Table) -> Result<()> {
-    let acts = vec![image_act(&old.target, image)];
-    let kept = protections::kept(old, &acts)?;
-    guards::check(acts, &kept).map(drop)
+    let operations = vec![image_operation(&old.target, image)];
+    let kept = protections::kept(old, &operations)?;
+    guards::check(operations, &kept).map(drop)
 }
 
-fn image_act(target: &Arc<Target>, image: &Table) -> Act {
+fn image_operation(target: &Arc<Target>, image: &Table) -> Act {
     let [_, backup] = image.for_disk(target.size).copies();
     let what = format!(
         "the first {} of it, and its last sectors",
@@ -132,10 +132,10 @@ impl Destruction {
         });
         let clearings = clearings.collect::<Result<Vec<_>>>()?;
 
-        let acts = list_acts(sources, &clearing, &clearings);
+        let operations = list_operations(sources, &clearing, &clearings);
 
-        let protections = list_protections(machine, install, sources, &acts)?;
-        let allowed_acts = guards::check(acts, &protections)?;
+        let protections = list_protections(machine, install, sources, &operations)?;
+        let allowed = guards::check(operations, &protections)?;
         if install.first_install && sources.has_unseen_configs && sources.old.target.is_hardware() {
             check_others_are_blank(machine, &sources.old.target)?;
         }
@@ -153,13 +153,13 @@ impl Destruction {
         Ok(Self {
             clearing,
             other_installs: clearings,
-            allowed_acts,
+            allowed,
             spared,
         })
     }
 }
 
-fn list_acts(sources: &Sources<'_>, clearing: &Clearing, clearings: &[Clearing]) -> Vec<Act> {
+fn list_operations(sources: &Sources<'_>, clearing: &Clearing, clearings: &[Clearing]) -> Vec<Act> {
     let Sources {
         old,
         image: (_, image),
@@ -168,34 +168,34 @@ fn list_acts(sources: &Sources<'_>, clearing: &Clearing, clearings: &[Clearing])
         first_boot,
         ..
     } = sources;
-    let mut acts = vec![Act::claim(&old.target, Cause::Clearing)];
-    acts.extend(
+    let mut operations = vec![Act::claim(&old.target, Cause::Clearing)];
+    operations.extend(
         storage
             .disks()
             .skip(1)
             .map(|disk| Act::claim(&disk.target, Cause::Snippet("storage section"))),
     );
-    acts.extend(
+    operations.extend(
         other_installs
             .iter()
             .map(|other| Act::claim(&other.target, Cause::OtherInstall)),
     );
-    acts.extend(
+    operations.extend(
         clearing
-            .acts
+            .operations
             .iter()
             .cloned()
-            .chain([image_act(&old.target, image)]),
+            .chain([image_operation(&old.target, image)]),
     );
-    acts.extend(
+    operations.extend(
         storage
             .acts
             .iter()
-            .chain(clearings.iter().flat_map(|clearing| &clearing.acts))
+            .chain(clearings.iter().flat_map(|clearing| &clearing.operations))
             .cloned(),
     );
-    acts.extend(first_boot.acts.iter().cloned());
-    acts
+    operations.extend(first_boot.acts.iter().cloned());
+    operations
 }
 
 /// Plans the clearing of the install disk. As with flatcar-install, data beyond the image is left
@@ -260,7 +260,7 @@ fn list_protections(
     machine: &Machine,
     install: &Install,
     sources: &Sources<'_>,
-    acts: &[Act],
+    operations: &[Act],
 ) -> Result<Vec<Protection>> {
     let Sources {
         old,
@@ -301,8 +301,8 @@ fn list_protections(
         if install.first_install && !is_install_disk {
             protected.extend(protections::occupied(&disk.target)?);
         }
-        protected.extend(protections::kept(&contents, acts)?);
-        near_miss::check_other_disk(&install.kept_labels, old, &contents, acts)?;
+        protected.extend(protections::kept(&contents, operations)?);
+        near_miss::check_other_disk(&install.kept_labels, old, &contents, operations)?;
         let name = match &install.disk {
             _ if is_other_install => None,
             _ if !is_install_disk => Some(disk.name.clone()),

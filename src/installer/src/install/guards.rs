@@ -1,5 +1,5 @@
-//! The one place that decides what may be destroyed. It checks every act of a plan against every
-//! protection.
+//! The one place that decides what may be destroyed. It checks every operation of a plan against
+//! every protection.
 
 use std::fmt;
 use std::sync::Arc;
@@ -77,10 +77,10 @@ impl ProtectionKind {
     }
 }
 
-/// Proof that no protection forbids these acts.
-pub struct AllowedActs(Vec<Act>);
+/// Proof that no protection forbids these operations.
+pub struct AllowedOperations(Vec<Act>);
 
-pub fn check(acts: Vec<Act>, protections: &[Protection]) -> Result<AllowedActs> {
+pub fn check(operations: Vec<Act>, protections: &[Protection]) -> Result<AllowedOperations> {
     for Protection {
         kind,
         footprint,
@@ -88,31 +88,33 @@ pub fn check(acts: Vec<Act>, protections: &[Protection]) -> Result<AllowedActs> 
         advice,
     } in protections
     {
-        let mut forbidden = acts
+        let mut forbidden = operations
             .iter()
-            .filter(|act| kind.forbids(act.harm, act.is_at_first_boot()));
-        let Some(act) = forbidden.find(|act| act.reaches(footprint)) else {
+            .filter(|operation| kind.forbids(operation.harm, operation.is_at_first_boot()));
+        let Some(operation) = forbidden.find(|operation| operation.reaches(footprint)) else {
             continue;
         };
-        match (kind, act.harm) {
+        match (kind, operation.harm) {
             (ProtectionKind::Occupied, _) => bail!(Occupied {
                 what: what.clone(),
                 advice: advice.clone()
             }),
-            (ProtectionKind::InUse, _) => bail!("{}: it is in use: {what}; {advice}", act.what),
+            (ProtectionKind::InUse, _) => {
+                bail!("{}: it is in use: {what}; {advice}", operation.what)
+            }
             (_, Harm::Claim | Harm::Edit) => bail!(
                 "{} needs {}, which holds {what}; {advice}",
-                act.cause,
-                act.what
+                operation.cause,
+                operation.what
             ),
-            _ => bail!("{} would wipe {what}; {advice}", act.cause),
+            _ => bail!("{} would wipe {what}; {advice}", operation.cause),
         }
     }
-    Ok(AllowedActs(acts))
+    Ok(AllowedOperations(operations))
 }
 
-impl AllowedActs {
-    pub fn acts(&self) -> &[Act] {
+impl AllowedOperations {
+    pub fn operations(&self) -> &[Act] {
         &self.0
     }
 
@@ -120,22 +122,22 @@ impl AllowedActs {
     pub fn claimed(&self) -> impl Iterator<Item = &Arc<Target>> {
         self.0
             .iter()
-            .filter(|act| act.harm == Harm::Claim)
-            .flat_map(|act| &act.extents)
+            .filter(|operation| operation.harm == Harm::Claim)
+            .flat_map(|operation| &operation.extents)
             .map(|extent| &extent.disk)
     }
 
     /// Releases each claimed disk from whatever uses it, and permits writes to exactly the bytes
-    /// that these acts cover.
+    /// that these operations cover.
     pub fn take_disks(&self) -> Result<()> {
         for disk in self.claimed() {
             disk.release()?;
             let writes = self
                 .0
                 .iter()
-                .filter(|act| act.harm != Harm::Claim && !act.is_at_first_boot());
+                .filter(|operation| operation.harm != Harm::Claim && !operation.is_at_first_boot());
             let extents = writes
-                .flat_map(|act| &act.extents)
+                .flat_map(|operation| &operation.extents)
                 .filter(|extent| Arc::ptr_eq(&extent.disk, disk));
             disk.permit(extents.map(|extent| extent.range.clone()).collect());
         }
@@ -169,7 +171,7 @@ mod tests {
     }
 
     #[test]
-    fn each_protection_stops_the_acts_that_reach_it() {
+    fn each_protection_stops_the_operations_that_reach_it() {
         let (_file, disk) = disk();
         let stops = |kind, cause, range: std::ops::Range<u64>| {
             let footprint = disk.footprint.part(&(100..200));
@@ -179,7 +181,8 @@ mod tests {
                 what: String::new(),
                 advice: String::new(),
             }];
-            let act = |harm| Act::new(harm, cause, "", vec![Extent::new(&disk, range.clone())]);
+            let operation =
+                |harm| Act::new(harm, cause, "", vec![Extent::new(&disk, range.clone())]);
             [
                 Harm::Claim,
                 Harm::Edit,
@@ -188,7 +191,7 @@ mod tests {
                 Harm::Erase,
             ]
             .map(|harm| {
-                if check(vec![act(harm)], &protections).is_err() {
+                if check(vec![operation(harm)], &protections).is_err() {
                     'x'
                 } else {
                     '-'
@@ -220,17 +223,18 @@ mod tests {
     }
 
     #[test]
-    fn a_disk_accepts_no_write_beyond_the_allowed_acts() {
+    fn a_disk_accepts_no_write_beyond_the_allowed_operations() {
         let (_file, disk) = disk();
-        let act = |cause, range| Act::new(Harm::Erase, cause, "", vec![Extent::new(&disk, range)]);
-        let acts = vec![
+        let operation =
+            |cause, range| Act::new(Harm::Erase, cause, "", vec![Extent::new(&disk, range)]);
+        let operations = vec![
             Act::claim(&disk, Cause::Image),
-            act(Cause::Image, 0..10),
-            act(Cause::FirstBoot(""), 10..20),
+            operation(Cause::Image, 0..10),
+            operation(Cause::FirstBoot(""), 10..20),
         ];
-        let allowed_acts = check(acts, &[]).unwrap();
+        let allowed = check(operations, &[]).unwrap();
         assert!(disk.write_at(0, b"a").is_err());
-        allowed_acts.take_disks().unwrap();
+        allowed.take_disks().unwrap();
         disk.write_at(9, b"a").unwrap();
         assert!(
             disk.write_at(9, b"bb").is_err()

@@ -104,7 +104,7 @@ pub fn run(machine: &Machine, fetcher: &Fetcher, install: &Install) -> Result<Ou
     if install.dry_run {
         return Ok(Outcome::Planned(plan.to_string()));
     }
-    for disk in plan.destruction.allowed_acts.claimed() {
+    for disk in plan.destruction.allowed.claimed() {
         check_spared(install, disk, Arc::ptr_eq(disk, &plan.target)).map_err(Refused)?;
     }
     plan.to_string()
@@ -117,7 +117,7 @@ pub fn run(machine: &Machine, fetcher: &Fetcher, install: &Install) -> Result<Ou
     // The kernel is told even after a failure, so that no device node remains for a partition that
     // is gone.
     plan.destruction
-        .allowed_acts
+        .allowed
         .claimed()
         .for_each(|disk| disk.announce_partitions());
     written.map_err(Failed)?;
@@ -216,11 +216,9 @@ pub fn choose_disk(machine: &Machine, install: &Install) -> Result<PathBuf> {
 
 fn write_disk(checked: Checked, plan: &mut InstallPlan<'_>) -> Result<()> {
     let Destruction {
-        clearing,
-        allowed_acts,
-        ..
+        clearing, allowed, ..
     } = &plan.destruction;
-    let cleared = clear::run(&checked, allowed_acts, clearing, plan.origin)?;
+    let cleared = clear::run(&checked, allowed, clearing, plan.origin)?;
     let left = if clearing.leaves_a_table() {
         "only its kept partitions"
     } else {

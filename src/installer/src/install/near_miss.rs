@@ -71,18 +71,19 @@ pub fn check(patterns: &[String], old: &OldDisk) -> Result<()> {
     Ok(())
 }
 
-/// Looks for near misses as `check` does, on a disk that `acts` erase only in part. A partition
-/// number is not a near miss on such a disk.
+/// Looks for near misses as `check` does, on a disk that `operations` erase only in part. A
+/// partition number is not a near miss on such a disk.
 pub fn check_other_disk(
     patterns: &[String],
     install: &OldDisk,
     other: &OldDisk,
-    acts: &[Act],
+    operations: &[Act],
 ) -> Result<()> {
     let is_lost = |partition: &Partition| {
         let footprint = other.target.footprint.part(&partition.range);
-        acts.iter()
-            .any(|act| act.harm.destroys() && act.reaches(&footprint))
+        operations
+            .iter()
+            .any(|operation| operation.harm.destroys() && operation.reaches(&footprint))
     };
     let unmatched_here: Vec<_> = unmatched(patterns, other).collect();
     let mut unmatched_on_both =

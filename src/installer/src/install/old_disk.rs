@@ -36,7 +36,7 @@ pub struct Clearing {
     spared: Vec<Range<u64>>,
     /// Whether the mark of an unfinished install stays, as it does on the install disk.
     keeps_mark: bool,
-    pub acts: Vec<Act>,
+    pub operations: Vec<Act>,
 }
 
 pub fn is_kept(patterns: &[String], partition: &Partition) -> bool {
@@ -108,7 +108,7 @@ impl OldDisk {
             ranges: self.others.iter().map(|(_, range)| range.clone()).collect(),
             spared: Vec::new(),
             keeps_mark: false,
-            acts: self.others.iter().map(erase).collect(),
+            operations: self.others.iter().map(erase).collect(),
         }
     }
 
@@ -119,8 +119,8 @@ impl OldDisk {
             .any(|kind| matches!(*kind, "GPT" | "MBR"))
     }
 
-    /// Returns an act that erases the whole disk, and one for each partition. `spared` is left out
-    /// of them all.
+    /// Returns an operation that erases the whole disk, and one for each partition. `spared` is
+    /// left out of them all.
     fn losses(&self, cause: Cause, spared: &[Range<u64>]) -> Result<Vec<Act>> {
         let target = &self.target;
         let erase = |what, range: &Range<u64>| {
@@ -138,7 +138,7 @@ impl OldDisk {
             self.contents.join(", ")
         };
         let whole = 0..target.size;
-        let mut acts = vec![match cause {
+        let mut operations = vec![match cause {
             Cause::OtherInstall => erase(
                 format!("the other install on {}", target.describe()),
                 &whole,
@@ -151,13 +151,13 @@ impl OldDisk {
         for (name, range) in &self.others {
             let holds = probe::identify(target, range.clone())?
                 .map(|content| format!(", which holds {content}"));
-            acts.push(erase(
+            operations.push(erase(
                 format!("its partition {name}{}", holds.unwrap_or_default()),
                 range,
             ));
         }
-        acts.retain(|act| !act.extents.is_empty());
-        Ok(acts)
+        operations.retain(|operation| !operation.extents.is_empty());
+        Ok(operations)
     }
 
     /// Plans the clearing. The partitions in `table` and the ranges in `unlisted` are spared.
@@ -177,7 +177,7 @@ impl OldDisk {
             .flat_map(|table| &table.partitions)
             .map(|partition| partition.range.clone());
         let mut spared: Vec<_> = listed.chain(unlisted.iter().cloned()).collect();
-        let acts = self.losses(cause, &spared)?;
+        let operations = self.losses(cause, &spared)?;
 
         spared.extend(table.iter().flat_map(Table::copies));
         let is_install_disk = cause == Cause::Clearing;
@@ -198,7 +198,7 @@ impl OldDisk {
             ranges,
             spared,
             keeps_mark: is_install_disk,
-            acts,
+            operations,
         })
     }
 }

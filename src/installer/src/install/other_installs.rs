@@ -166,7 +166,7 @@ fn check_planned(
             storage
                 .acts
                 .iter()
-                .any(|act| act.harm == Harm::Erase && act.reaches(&start))
+                .any(|operation| operation.harm == Harm::Erase && operation.reaches(&start))
         };
         let mut duplicates = duplicate_labels(system, &disk.target)?;
         duplicates.retain(|duplicate| !is_erased(duplicate));

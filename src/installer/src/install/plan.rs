@@ -270,19 +270,17 @@ impl fmt::Display for InstallPlan<'_> {
 impl InstallPlan<'_> {
     fn write_losses(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Destruction {
-            allowed_acts,
-            spared,
-            ..
+            allowed, spared, ..
         } = &self.destruction;
-        for disk_use in allowed_acts.claimed().flat_map(|target| &target.uses) {
+        for disk_use in allowed.claimed().flat_map(|target| &target.uses) {
             writeln!(out, "Release:    {}", disk_use.description)?;
         }
-        for act in allowed_acts
-            .acts()
+        for operation in allowed
+            .operations()
             .iter()
-            .filter(|act| act.harm != Harm::Claim)
+            .filter(|operation| operation.harm != Harm::Claim)
         {
-            writeln!(out, "{act}")?;
+            writeln!(out, "{operation}")?;
         }
         for partition in &self.storage.install.kept {
             writeln!(out, "Keep:       its partition {partition}")?;

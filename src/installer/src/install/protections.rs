@@ -1,4 +1,5 @@
-//! Finds everything that must survive an install. `guards` checks the planned acts against it.
+//! Finds everything that must survive an install. `guards` checks the planned operations against
+//! it.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -140,21 +141,22 @@ pub fn inputs(machine: &Machine, install: &Install, image: &Location) -> Vec<Pro
 }
 
 /// Protects the partitions of this disk that the user asked to keep.
-pub fn kept(old: &OldDisk, acts: &[Act]) -> Result<Vec<Protection>> {
+pub fn kept(old: &OldDisk, operations: &[Act]) -> Result<Vec<Protection>> {
     let mut protections = Vec::new();
     for partition in &old.kept {
         let footprint = old.target.footprint.part(&partition.range);
-        let reaches = |act: &&Act| act.reaches(&footprint);
-        // Reading the whole partition is slow, so that is done only if an act would format it.
-        let is_blank = acts
+        let reaches = |operation: &&Act| operation.reaches(&footprint);
+        // Reading the whole partition is slow, so that is done only if an operation would format
+        // it.
+        let is_blank = operations
             .iter()
             .filter(reaches)
-            .any(|act| act.harm == Harm::Format)
+            .any(|operation| operation.harm == Harm::Format)
             && probe::is_blank(&old.target, &partition.range)?;
-        let advice = match acts
+        let advice = match operations
             .iter()
             .filter(reaches)
-            .find(|act| act.cause == Cause::Image && act.harm == Harm::Erase)
+            .find(|operation| operation.cause == Cause::Image && operation.harm == Harm::Erase)
         {
             Some(_) => {
                 "it is in the way of the image, so it cannot be kept; copy its data elsewhere first"
