@@ -136,7 +136,7 @@ pub fn run(machine: &Machine, fetcher: &Fetcher, install: &Install) -> Result<Ou
     )))
 }
 
-/// Fails if `Install::spared` forbids writing to this disk.
+/// Fails if the install's guard on real disks forbids writing to this disk.
 fn check_spared(install: &Install, disk: &Target, is_target: bool) -> Result<()> {
     match install.spared.as_ref().filter(|_| !install.dry_run) {
         Some(spared) if disk.is_hardware() && !(is_target && spared.all_but_target) => {
