@@ -4,6 +4,7 @@
 //! uncordon. The settings are stored last, so that a boot after a crash starts from the old ones.
 //! Under `--root` only the files change.
 
+mod archive;
 mod drain;
 mod health;
 mod install;

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -13,10 +12,10 @@ use tracing::info;
 use glowplug_base::fetch::{Fetcher, Location, Route, web_url};
 use glowplug_base::hash::{check_hash, sha256_of};
 use glowplug_base::sys::files::{self, TemporaryFile};
-use glowplug_base::sys::process;
 use glowplug_cluster::kube::version::Version;
 use glowplug_cluster::protocol::Source;
 
+use super::archive;
 use crate::host::Host;
 use crate::options::Options;
 use crate::root::Root;
@@ -25,7 +24,6 @@ use crate::settings::downloads::{Download, INSTALLED_PATH, Program};
 
 pub const ETCD_PATH: &str = "/opt/bin/etcd";
 const MAX_DOWNLOAD_BYTES: u64 = 1 << 30;
-const DEADLINE: Duration = Duration::from_secs(300);
 const ETCD_PROGRAMS: [&str; 3] = ["etcd", "etcdctl", "etcdutl"];
 
 /// A file that is ready to take another's place.
@@ -156,22 +154,12 @@ pub fn replacement(staged: PathBuf, target: PathBuf, root: &Root) -> Option<Repl
     (sha256_of(&staged).ok() != installed).then_some(Replacement { staged, target })
 }
 
-/// Each plain file at that depth, and its place in `target`.
-fn unpack(archive: &Path, target: &str, depth: u8) -> Result<Vec<(PathBuf, PathBuf)>> {
-    let folder = archive.with_added_extension("d");
-    files::make_folders(&folder)?;
-    let mut tar = Command::new("tar");
-    tar.args([
-        "--no-same-owner",
-        &format!("--strip-components={depth}"),
-        "-xzf",
-    ]);
-    process::run(tar.arg(archive).arg("-C").arg(&folder), b"", DEADLINE)?;
-    let plain = files::entries(&folder)
-        .into_iter()
-        .filter(|own| own.is_file() && !own.is_symlink());
-    let place = |own: PathBuf| (own.clone(), Path::new(target).join(files::name_of(&own)));
-    Ok(plain.map(place).collect())
+/// Unpacks the files that lie `depth` folders deep in an archive. Returns the path of each, and the
+/// path that it gets in the folder `target`.
+fn unpack(download: &Path, target: &str, depth: usize) -> Result<Vec<(PathBuf, PathBuf)>> {
+    let unpacked = archive::unpack(download, depth, &download.with_added_extension("d"))?;
+    let with_target = |path: PathBuf| (path.clone(), Path::new(target).join(files::name_of(&path)));
+    Ok(unpacked.into_iter().map(with_target).collect())
 }
 
 impl Staged {
