@@ -1,5 +1,7 @@
 //! `glowplug upgrade --root`, with a fault at each system call by which it changes the disk.
 
+use serde_json::{Value, json};
+
 use crate::support::tracer::Fault;
 use crate::support::{Sandbox, checkout, sandboxed};
 
@@ -12,6 +14,47 @@ fn files(sandbox: &Sandbox) -> String {
             openssl x509 -in root/etc/kubernetes/ssl/$name.pem -noout -ext subjectAltName
         done
         glowplug status --root root --config present.yaml >&2")
+}
+
+#[test]
+fn progress_and_the_result_are_json_events_only_when_the_parent_asks() {
+    sandboxed(|sandbox| {
+        let _signer = sandbox.start_cfssl("");
+        sandbox.sh(
+            "mkdir root; cp node.yaml present.yaml; printf 'one: 1\\ntwo: 2\\n' > invalid.yaml",
+        );
+        let run = |settings: &str| {
+            let ran = sandbox.run(&format!(
+                "GLOWPLUG_UPGRADE_EVENTS=json {UPGRADE} {settings}"
+            ));
+            let events: Vec<Value> = (ran.stdout().lines())
+                .map(|line| serde_json::from_str(line).unwrap())
+                .collect();
+            (events, ran.stderr())
+        };
+
+        let (events, log) = run("node.yaml");
+        let (result, progress) = events.split_last().unwrap();
+        assert!(!progress.is_empty());
+        for event in progress {
+            assert_eq!(event["event"], "progress");
+            assert!(log.contains(event["message"].as_str().unwrap()), "{log}");
+        }
+        let message = sandbox.sh(UPGRADE);
+        assert_eq!(*result, json!({ "event": "succeeded", "message": message }));
+
+        let (events, log) = run("invalid.yaml");
+        let result = events.last().unwrap();
+        let message = result["message"].as_str().unwrap();
+        assert!(
+            result["event"] == "failed" && log.contains("error: refused"),
+            "{log}"
+        );
+        assert!(
+            message.starts_with("refused") && message.contains("two") && !message.contains('\n'),
+            "{message}"
+        );
+    });
 }
 
 #[test]

@@ -17,8 +17,10 @@ use super::identity::Identity;
 use super::options::Options;
 use super::root::RUNTIME_FOLDER;
 use super::settings::NodeSettings;
+use super::upgrade::events::UpgradeEvent;
 use super::upgrade::{self, programs};
 use super::{record, standing};
+use crate::systemd::units;
 
 /// How often the server hears from a node that is at work.
 const PROGRESS_PAUSE: Duration = Duration::from_secs(1);
@@ -143,29 +145,34 @@ impl<'a> Follower<'a> {
             reboots,
         };
         files::replace(&request.path, order.settings.as_bytes(), 0o600)?;
-        let (mut message, mut reported_at) = ("starting".to_owned(), self.host.instant());
-        let end = self.host.run_upgrade(&program, &request, &mut |line| {
-            if let Some(line) = line {
-                add_line(&mut message, line);
+        let mut activity = "starting".to_owned();
+        let (mut result, mut reported_at) = (None, self.host.instant());
+        let end = self.host.run_upgrade(&program, &request, &mut |event| {
+            match event {
+                Some(UpgradeEvent::Progress { message }) => activity = message,
+                Some(event) => result = Some(event),
+                None => {}
             }
             if self.host.instant() >= reported_at + PROGRESS_PAUSE {
-                self.report_work(order, &message);
+                self.report_work(order, &activity);
                 reported_at = self.host.instant();
             }
         })?;
+        let message = match (end, result) {
+            (ChildEnd::Succeeded, Some(UpgradeEvent::Succeeded { message })) => {
+                info!("{message}");
+                message
+            }
+            (ChildEnd::Failed, Some(UpgradeEvent::Failed { message })) => message,
+            (ChildEnd::Killed, _) => activity,
+            // An older glowplug reports no events, so only its exit status is known.
+            (ChildEnd::Succeeded, _) => "upgraded".to_owned(),
+            (ChildEnd::Failed, _) => format!(
+                "glowplug upgrade failed; see journalctl -u {} on the node for the cause",
+                units::FOLLOW.name
+            ),
+        };
         Ok((end, message))
-    }
-}
-
-/// Logs a line of the child's output, and keeps its last message.
-fn add_line(message: &mut String, line: &str) {
-    let text = line.trim_start_matches("glowplug: ");
-    info!("{text}");
-    // The later lines of a list of mistakes are indented.
-    if line.starts_with(' ') {
-        message.push_str(text);
-    } else {
-        *message = text.trim_start_matches("error: ").to_owned();
     }
 }
 

@@ -15,6 +15,7 @@ use glowplug_cluster::protocol::{Limits, Poll, PollResponse, Source};
 use super::api::{Api, User};
 use super::desired::Desired;
 use super::settings::NodeSettings;
+use super::upgrade::events::UpgradeEvent;
 use crate::systemd::systemctl::Services;
 
 /// One run of `glowplug upgrade`.
@@ -53,13 +54,14 @@ pub trait Host: Clock {
         poll: &Poll,
     ) -> Result<Option<PollResponse>>;
 
-    /// Runs `program upgrade` to its end. `on_output` gets each line that it prints, and nothing
-    /// after each second in which it prints none.
+    /// Runs `program upgrade` to completion, and passes each event that the child reports to
+    /// `on_event`. While the child reports nothing, `on_event` gets `None` about once a second. The
+    /// child writes its log to this process's standard error.
     fn run_upgrade(
         &self,
         program: &Path,
         request: &UpgradeRequest,
-        on_output: &mut dyn FnMut(Option<&str>),
+        on_event: &mut dyn FnMut(Option<UpgradeEvent>),
     ) -> Result<ChildEnd>;
 
     /// Nothing under `--root`, where no service runs from the node's files.

@@ -27,6 +27,7 @@ use super::etcd::{membership, snapshot};
 use super::host::{ChildEnd, Host, RunningNode, UpgradeRequest};
 use super::root::Root;
 use super::settings::NodeSettings;
+use super::upgrade::events::{self, UpgradeEvent};
 use super::{machine_key, serving};
 use crate::systemd::systemctl::{Services, Systemctl};
 
@@ -63,6 +64,7 @@ impl ThisHost {
         let limits = request.limits;
         let mut command = Command::new(program.canonicalize().unwrap_or(program.to_owned()));
         command.arg("upgrade").arg(&request.path);
+        command.env(events::VARIABLE, events::FORMAT);
         command.arg("--sources").arg(sources);
         command.arg(format!("--timeout={}", limits.health_seconds));
         command.arg(format!("--drain-timeout={}", limits.drain_seconds));
@@ -104,11 +106,11 @@ impl Host for ThisHost {
         &self,
         program: &Path,
         request: &UpgradeRequest,
-        on_output: &mut dyn FnMut(Option<&str>),
+        on_event: &mut dyn FnMut(Option<UpgradeEvent>),
     ) -> Result<ChildEnd> {
         let (output, writer) = std::io::pipe()?;
         let (sender, lines) = mpsc::channel();
-        // A thread reads the pipe, so that a slow `on_output` never holds the child up.
+        // A thread reads the pipe, so that a slow `on_event` never holds the child up.
         std::thread::Builder::new().spawn(move || {
             let mut lines = BufReader::new(output).split(b'\n').map_while(Result::ok);
             lines.try_for_each(|line| sender.send(line))
@@ -116,14 +118,13 @@ impl Host for ThisHost {
         let mut child = self
             .upgrade_command(program, request)?
             .stdin(Stdio::null())
-            .stdout(writer.try_clone()?)
-            .stderr(writer)
+            .stdout(writer)
             .spawn()
             .context("starting glowplug upgrade")?;
         loop {
             match lines.recv_timeout(OUTPUT_PAUSE) {
-                Ok(line) => on_output(Some(&String::from_utf8_lossy(&line))),
-                Err(RecvTimeoutError::Timeout) => on_output(None),
+                Ok(line) => on_event(serde_json::from_slice(&line).ok()),
+                Err(RecvTimeoutError::Timeout) => on_event(None),
                 Err(RecvTimeoutError::Disconnected) => break,
             }
         }

@@ -4,10 +4,16 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
+use tracing::{Dispatch, Event, Level, Subscriber};
+use tracing_subscriber::fmt::FormatFields;
+use tracing_subscriber::fmt::format::{DefaultFields, Writer};
+use tracing_subscriber::layer::{self, Layer, SubscriberExt};
 
 use glowplug_agent::settings::MAX_SETTINGS_BYTES;
+use glowplug_agent::upgrade::events::{self, UpgradeEvent};
 use glowplug_agent::{Options, Root, ThisHost, UpgradeRequest, follow, upgrade};
 use glowplug_base::failure::Failure::{self, Failed, Refused};
+use glowplug_base::fetch::without_logins;
 use glowplug_base::sys::files;
 use glowplug_cluster::protocol::Limits;
 
@@ -84,6 +90,60 @@ pub struct UpgradeArgs {
 }
 
 pub fn run(args: UpgradeArgs) -> Result<(), Failure> {
+    if !events::are_requested() {
+        return upgrade_or_preview(args).map(print);
+    }
+    let log = tracing::dispatcher::get_default(Dispatch::clone);
+    let subscriber = tracing_subscriber::registry().with(ProgressEvents { log });
+    let result = tracing::subscriber::with_default(subscriber, || upgrade_or_preview(args));
+    print_event(&match &result {
+        Ok(output) => UpgradeEvent::Succeeded {
+            message: event_message(output),
+        },
+        Err(failure) => UpgradeEvent::Failed {
+            message: event_message(&failure.to_string()),
+        },
+    });
+    result.map(drop)
+}
+
+/// Puts a message on one line, and removes the user and password from any URL in it.
+fn event_message(message: &str) -> String {
+    without_logins(message).lines().collect()
+}
+
+fn print_event(event: &UpgradeEvent) {
+    if let Ok(line) = serde_json::to_string(event) {
+        print(format_args!("{line}\n"));
+    }
+}
+
+/// Passes each log message on to the usual log, and also reports it as a progress event.
+struct ProgressEvents {
+    log: Dispatch,
+}
+
+impl<S: Subscriber> Layer<S> for ProgressEvents {
+    fn on_event(&self, event: &Event<'_>, _: layer::Context<'_, S>) {
+        if !self.log.enabled(event.metadata()) {
+            return;
+        }
+        self.log.event(event);
+        let is_warning = *event.metadata().level() == Level::WARN;
+        let mut message = String::from(if is_warning { "warning: " } else { "" });
+        if DefaultFields::new()
+            .format_fields(Writer::new(&mut message), event)
+            .is_ok()
+        {
+            print_event(&UpgradeEvent::Progress {
+                message: event_message(&message),
+            });
+        }
+    }
+}
+
+/// Returns the text for standard output.
+fn upgrade_or_preview(args: UpgradeArgs) -> Result<String, Failure> {
     let (host, options) = args.place.host_and_options();
     let read = |path: PathBuf| {
         anyhow::Ok(serde_json::from_slice(&files::read(
@@ -100,20 +160,15 @@ pub fn run(args: UpgradeArgs) -> Result<(), Failure> {
         limits: args.step.limits(),
         reboots: args.step.reboot,
     };
-    if args.step.dry_run {
-        let lines = upgrade::preview(&host, &request, &options).map_err(Refused)?;
-        print(if lines.is_empty() {
-            "up to date\n"
-        } else {
-            &lines
-        });
-    } else {
-        print(format_args!(
-            "{}\n",
-            upgrade::run(&host, &request, &options)?
-        ));
+    if !args.step.dry_run {
+        return Ok(format!("{}\n", upgrade::run(&host, &request, &options)?));
     }
-    Ok(())
+    let preview = upgrade::preview(&host, &request, &options).map_err(Refused)?;
+    Ok(if preview.is_empty() {
+        "up to date\n".to_owned()
+    } else {
+        preview
+    })
 }
 
 pub fn follow(place: &PlaceArgs) -> Result<(), Failure> {

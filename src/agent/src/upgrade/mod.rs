@@ -6,6 +6,7 @@
 
 mod archive;
 mod drain;
+pub mod events;
 mod health;
 mod install;
 mod journal;

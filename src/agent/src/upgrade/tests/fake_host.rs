@@ -31,6 +31,8 @@ use crate::settings::NodeSettings;
 use crate::systemd::systemctl::{Action, Services};
 use crate::systemd::units;
 use crate::upgrade;
+use crate::upgrade::events::UpgradeEvent;
+use glowplug_cluster::kube::manifests::documents::word;
 
 pub const NODE_NAME: &str = "n1.example.com";
 /// A kubelet with this flag runs and renews its lease, but its Node is not ready.
@@ -60,6 +62,8 @@ pub struct State {
     is_rebooting: bool,
     pub node: Value,
     pub has_pod_network: bool,
+    /// Whether the `upgrade` child reports no events, as an older glowplug does not.
+    pub child_is_silent: bool,
     /// Whether a Deployment's pod is on the node.
     pub has_pod: bool,
     applied: BTreeMap<String, Value>,
@@ -195,7 +199,7 @@ impl Host for FakeHost {
         &self,
         program: &Path,
         request: &UpgradeRequest,
-        on_output: &mut dyn FnMut(Option<&str>),
+        on_event: &mut dyn FnMut(Option<UpgradeEvent>),
     ) -> Result<ChildEnd> {
         self.call("start the child")?;
         // As /proc/self/exe does, this stays the same while the installed file is replaced.
@@ -204,13 +208,24 @@ impl Host for FakeHost {
         let parent = self.own_program.replace(image);
         let ended = faults::survive(|| upgrade::run(self, request, &self.options));
         self.own_program.replace(parent);
-        let (end, line) = match ended {
-            Ok(Ok(outcome)) => (ChildEnd::Succeeded, outcome.to_string()),
-            Ok(Err(failure)) => (ChildEnd::Failed, format!("glowplug: error: {failure}")),
+        let (end, event) = match ended {
+            Ok(Ok(outcome)) => (
+                ChildEnd::Succeeded,
+                UpgradeEvent::Succeeded {
+                    message: outcome.to_string(),
+                },
+            ),
+            Ok(Err(failure)) => (
+                ChildEnd::Failed,
+                UpgradeEvent::Failed {
+                    message: failure.to_string(),
+                },
+            ),
             Err(Fault::Kill) => return Ok(ChildEnd::Killed),
             Err(fault) => faults::crash(fault),
         };
-        on_output(Some(&line));
+        let is_silent = self.state.borrow().child_is_silent;
+        on_event((!is_silent).then_some(event));
         Ok(end)
     }
 

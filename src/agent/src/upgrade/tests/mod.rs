@@ -428,6 +428,23 @@ fn a_node_that_was_ready_must_be_ready_again_whichever_call_fails() {
 }
 
 #[test]
+fn follow_goes_by_the_exit_status_of_a_glowplug_that_reports_no_events() {
+    let mut fixture = Fixture::new(Role::Worker);
+    fixture.state.child_is_silent = true;
+    for (settings, expected_stage, expected_message) in [
+        (fixture.new_settings(), Stage::Done, "upgraded"),
+        (fixture.unready_settings(), Stage::Failed, "see journalctl"),
+    ] {
+        let host = fixture.host(Faults::default());
+        let (stage, message) = fixture.follow(&host, &settings, false);
+        assert!(
+            stage == expected_stage && message.contains(expected_message),
+            "{message}"
+        );
+    }
+}
+
+#[test]
 fn a_node_with_no_pod_network_can_be_upgraded() {
     let fixture = Fixture::new(Role::Worker);
     let host = fixture.host(Faults::default());
