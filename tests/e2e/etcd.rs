@@ -17,17 +17,20 @@ fn join(host: &Host<'_>) -> Daemon {
     etcd
 }
 
-/// etcdctl repeats a learner's refusal for seconds, in which API servers are refused too.
+/// Joins, and checks that `promote` sends the learner nothing before promoting it. A learner refuses
+/// requests, the API servers' among them, so the promotion must not wait on it.
 fn join_without_asking_the_learner(host: &Host<'_>) -> Daemon {
     soon(host, "glowplug etcd join");
     let etcd = start_etcd(host);
-    let calls = host.sh(
-        r#"mkdir noting; printf '#!/bin/sh\necho "$*" >> %s/calls\nexec %s "$@"\n' $PWD $(command -v etcdctl) > noting/etcdctl
-        chmod +x noting/etcdctl; PATH=$PWD/noting:$PATH glowplug etcd promote --timeout 120 >&2; cat calls"#,
-    );
-    let (as_learner, _) = calls.split_once("member promote").unwrap();
-    assert!(!as_learner.contains("127.0.0.1"), "{calls}");
+    let log = host.sh("glowplug --verbose etcd promote --timeout 120 2>&1");
+    let (as_learner, _) = log.split_once("/v3/cluster/member/promote").unwrap();
+    assert!(!as_learner.contains("127.0.0.1"), "{log}");
     etcd
+}
+
+/// Makes glowplug find an etcdctl that always fails.
+fn break_etcdctl(host: &Host<'_>) {
+    host.sh("mount -t tmpfs none /opt; install -D /bin/false /opt/bin/etcdctl");
 }
 
 fn start_all(hosts: &[Host<'_>]) -> Vec<Option<Daemon>> {
@@ -50,6 +53,7 @@ fn a_blank_controller_joins_and_never_starts_a_second_cluster() {
         let hosts = sandbox.start_hosts(&["c1", "c2", "c3"]);
         let [c1, c2, c3] = hosts.first_chunk().unwrap();
         let _signers = set_up(sandbox, &hosts, "");
+        hosts.iter().for_each(break_etcdctl);
         // At first it is a cluster of two.
         for host in [c1, c2] {
             host.sh("sed -i 's/, {name: c3[^}]*}//' /etc/glowplug/node.yaml; glowplug node");
@@ -59,6 +63,10 @@ fn a_blank_controller_joins_and_never_starts_a_second_cluster() {
         let before = members(c1);
         assert_eq!(before.len(), 3);
         assert_eq!(before.iter().filter(|own| own["leader"] == true).count(), 1);
+        for member in &before {
+            assert!(member["version"].as_str().unwrap().starts_with("3."));
+            assert!(member["database_bytes"].as_u64().unwrap() > 0);
+        }
         c1.run("glowplug etcd remove c3").refused_for("is alive");
 
         running[2] = None;
@@ -148,6 +156,32 @@ fn a_snapshot_brings_back_a_cluster_that_has_lost_its_quorum() {
             soon(c3, &format!("{own} get key --print-value-only")),
             "latest\n"
         );
+    });
+}
+
+#[test]
+fn a_quorum_is_noticed_even_when_the_gateway_cannot_be_used() {
+    sandboxed(|sandbox| {
+        let hosts = sandbox.start_hosts(&["c1", "c2"]);
+        let [c1, c2] = hosts.first_chunk().unwrap();
+        let _signers = set_up(sandbox, &hosts, "");
+        c1.sh("sed -i 's/, {name: c2[^}]*}//' /etc/glowplug/node.yaml; glowplug node");
+        let check_without_gateway = || {
+            assert_eq!(members(c1)[0]["healthy"], true);
+            c2.run("glowplug etcd join --new")
+                .refused_for("second cluster");
+            c2.run("glowplug etcd join")
+                .fails(1, "etcd's JSON gateway answered");
+        };
+
+        c1.sh("glowplug etcd join; echo ETCD_ENABLE_GRPC_GATEWAY=false >> /run/glowplug/etcd.env");
+        let etcd = start_etcd(c1);
+        check_without_gateway();
+        drop(etcd);
+
+        let _etcd = join(c1);
+        c1.sh(&format!("{ETCDCTL} user add root:password; {ETCDCTL} user grant-role root root; {ETCDCTL} auth enable"));
+        check_without_gateway();
     });
 }
 

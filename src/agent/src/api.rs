@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use glowplug_base::fetch::{Fetcher, Location, Method, Request, RetryError, Route, Status};
@@ -12,8 +14,8 @@ use glowplug_cluster::kube::kubelet::{BOOTSTRAP_CA_PATH, KUBECONFIG_PATH};
 use glowplug_cluster::kube::names;
 use glowplug_cluster::kube::version::Version;
 
+use super::objects::{self, ErrorStatus, Kubeconfig, Node, Pod, PodList, VersionInfo};
 use super::root::Root;
-pub use glowplug_cluster::kube::manifests::documents::word;
 
 const BOOTSTRAPPED_PATH: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 const MAX_ANSWER_BYTES: u64 = 64 << 20;
@@ -59,8 +61,14 @@ pub trait Api {
         found(self.ask(Method::Get, path, None)?)
     }
 
-    fn node(&self, name: &str) -> Result<Option<Value>, RetryError> {
-        self.get(&format!("/api/v1/nodes/{name}"))
+    fn node(&self, name: &str) -> Result<Option<Node>, RetryError> {
+        read(self, &format!("/api/v1/nodes/{name}"))
+    }
+
+    /// Lists the pods at `path`, which may include a selector.
+    fn pods(&self, path: &str) -> Result<Vec<Pod>, RetryError> {
+        let list: PodList = read(self, path)?.unwrap_or_default();
+        Ok(list.items)
     }
 
     fn patch_node(&self, name: &str, patch: &Value) -> Result<(), RetryError> {
@@ -73,7 +81,11 @@ pub trait Api {
         let (own_host, port) = names::host_and_port(self.server())?;
         let server = names::https_url(host.unwrap_or(&own_host), port);
         let (_, answer) = self.ask_at(&server, Method::Get, "/version", None).ok()?;
-        word(&answer["gitVersion"]).parse().ok()
+        VersionInfo::deserialize(answer)
+            .ok()?
+            .git_version?
+            .parse()
+            .ok()
     }
 }
 
@@ -93,26 +105,36 @@ pub fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-pub fn is_ready(object: &Value) -> bool {
-    let mut conditions = items(&object["status"]["conditions"]).iter();
-    conditions.any(|own| own["type"] == "Ready" && own["status"] == "True")
+/// Gets the object at `path` as a `T`. Returns `None` if there is no such object.
+pub fn read<T: DeserializeOwned>(
+    api: &(impl Api + ?Sized),
+    path: &str,
+) -> Result<Option<T>, RetryError> {
+    let object = api.get(path)?.map(T::deserialize).transpose();
+    object.map_err(|error| {
+        RetryError::transient(anyhow!("invalid response from the API server: {error}"))
+    })
 }
 
-fn kubeconfig(root: &Root, path: &str) -> Result<Value> {
+fn kubeconfig(root: &Root, path: &str) -> Result<Kubeconfig> {
     let bytes = root.read_if_present(path)?.context("it is missing")?;
-    Ok(yaml::parse(text::decode(&bytes)?)?.to_json_texts())
+    let document = yaml::parse(text::decode(&bytes)?)?.to_json_texts();
+    Ok(objects::read_or_default(&document))
 }
 
+/// Returns the API server's URL in the kubeconfig at `path`.
 pub fn server_in(root: &Root, path: &str) -> Option<String> {
-    let config = kubeconfig(root, path).ok()?;
-    Some(config["clusters"][0]["cluster"]["server"].as_str()?.into())
+    Some(kubeconfig(root, path).ok()?.cluster()?.server.clone())
 }
 
-/// The file that the kubelet knows itself by, or would after a TLS bootstrap.
+/// Returns the path of the kubelet's client certificate. If the kubeconfig names none, that is the
+/// path which a TLS bootstrap will write.
 pub fn kubelet_certificate(root: &Root) -> String {
     let config = kubeconfig(root, KUBECONFIG_PATH).unwrap_or_default();
-    let named = config["users"][0]["user"]["client-certificate"].as_str();
-    named.unwrap_or(BOOTSTRAPPED_PATH).to_owned()
+    let path = config
+        .user()
+        .and_then(|user| user.client_certificate.as_deref());
+    path.unwrap_or(BOOTSTRAPPED_PATH).to_owned()
 }
 
 impl Client {
@@ -123,19 +145,22 @@ impl Client {
         };
         let open = || {
             let config = kubeconfig(root, path)?;
-            let (cluster, user) = (
-                &config["clusters"][0]["cluster"],
-                &config["users"][0]["user"],
-            );
-            // The one that a kubelet writes after its TLS bootstrap embeds the CA.
-            let ca = cluster["certificate-authority"].as_str();
+            let cluster = config.cluster().context("it names no API server")?;
+            let (certificate, key) = (config.user())
+                .and_then(|user| {
+                    user.client_certificate
+                        .as_ref()
+                        .zip(user.client_key.as_ref())
+                })
+                .context("it has no client-certificate and client-key")?;
+            // The kubeconfig that a kubelet writes after its TLS bootstrap names no CA file,
+            // because it embeds the CA.
+            let ca = cluster.certificate_authority.as_deref();
             let ca = Location::Path(root.path(ca.unwrap_or(BOOTSTRAP_CA_PATH))?);
-            let [certificate, key] =
-                ["client-certificate", "client-key"].map(|key| root.path(word(&user[key])));
             anyhow::Ok(Self {
                 fetcher: Fetcher::new(PATIENCE, Route::Direct, &[ca])?
-                    .with_identity(&certificate?, &key?)?,
-                server: word(&cluster["server"]).trim_end_matches('/').to_owned(),
+                    .with_identity(&root.path(certificate)?, &root.path(key)?)?,
+                server: cluster.server.trim_end_matches('/').to_owned(),
             })
         };
         open().with_context(|| format!("the kubeconfig {path}"))
@@ -183,8 +208,12 @@ impl Api for Client {
     }
 }
 
+fn error_message(answer: &Value) -> String {
+    objects::read_or_default::<ErrorStatus>(answer).message
+}
+
 pub fn refusal(status: Status, answer: &Value) -> anyhow::Error {
-    let message = text::shorten(word(&answer["message"]), 600);
+    let message = text::shorten(&error_message(answer), 600);
     anyhow!("the API server answered HTTP {status}: {message}")
 }
 
@@ -195,7 +224,7 @@ pub fn found((status, answer): (Status, Value)) -> Result<Option<Value>, RetryEr
         // One that has just started may not know its roles yet.
         Status(403) | Status::CONFLICT => Err(RetryError::transient(refusal(status, &answer))),
         // It has no other status for an object that does not fit its kind.
-        Status(500) if word(&answer["message"]).contains("typed patch object") => {
+        Status(500) if error_message(&answer).contains("typed patch object") => {
             Err(RetryError::Final(refusal(status, &answer)))
         }
         status if status.is_transient() => Err(RetryError::transient(refusal(status, &answer))),

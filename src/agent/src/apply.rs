@@ -15,37 +15,45 @@ use glowplug_base::text;
 use glowplug_cluster::kube::manifests::{self, documents};
 use glowplug_cluster::kube::version::Version;
 
-use super::api::{self, Api, Client, User, items, segment, word};
-use super::etcd::local::Local;
+use super::api::{self, Api, Client, User, segment};
+use super::etcd::local::LocalMember;
+use super::objects::{self, ObjectSummary, ResourceList};
 use super::root::Root;
 
 /// One failed request does not show that another controller is down.
 const VERSION_TRIES: usize = 3;
 
-/// An object's kind and name.
-pub fn label(object: &Value) -> String {
-    let (kind, name) = (word(&object["kind"]), word(&object["metadata"]["name"]));
-    text::excerpt(&format!("{kind} {name}"))
+/// One object to apply.
+pub struct Manifest {
+    pub(crate) summary: ObjectSummary,
+    /// The whole object, which is sent to the API server unchanged.
+    body: Value,
+}
+
+/// Returns a manifest's kind and name, for messages.
+pub fn label(manifest: &Manifest) -> String {
+    let ObjectSummary { kind, metadata, .. } = &manifest.summary;
+    text::excerpt(&format!("{kind} {}", metadata.name))
 }
 
 /// Returns the objects that were applied.
-pub fn run(root: &Root, timeout: Duration) -> Result<Vec<Value>, Failure> {
+pub fn run(root: &Root, timeout: Duration) -> Result<Vec<Manifest>, Failure> {
     let open = || Ok((read(root)?, Client::open(root, User::Admin)?));
     let (objects, api) = open().map_err(Refused)?;
     apply_all(&api, root, objects, timeout)
 }
 
 /// As `run`, through this API.
-pub fn run_with(api: &dyn Api, root: &Root, timeout: Duration) -> Result<Vec<Value>, Failure> {
+pub fn run_with(api: &dyn Api, root: &Root, timeout: Duration) -> Result<Vec<Manifest>, Failure> {
     apply_all(api, root, read(root).map_err(Refused)?, timeout)
 }
 
 fn apply_all(
     api: &dyn Api,
     root: &Root,
-    objects: Vec<Value>,
+    objects: Vec<Manifest>,
     timeout: Duration,
-) -> Result<Vec<Value>, Failure> {
+) -> Result<Vec<Manifest>, Failure> {
     Backoff::new(timeout)
         .retry("the API server", || api.get("/readyz"))
         .context("waiting for the API server")
@@ -63,17 +71,25 @@ fn apply_all(
 }
 
 /// With the objects that others need first.
-fn read(root: &Root) -> Result<Vec<Value>> {
+fn read(root: &Root) -> Result<Vec<Manifest>> {
     let mut objects = Vec::new();
     for path in files::entries(&root.path(manifests::FOLDER)?) {
         let read = || {
-            let own = root.path(Path::new(manifests::FOLDER).join(files::name_of(&path)))?;
-            documents::objects(text::decode(&files::read(&own, manifests::MAX_BYTES)?)?)
+            let resolved = root.path(Path::new(manifests::FOLDER).join(files::name_of(&path)))?;
+            documents::objects(text::decode(&files::read(
+                &resolved,
+                manifests::MAX_BYTES,
+            )?)?)
         };
-        if path.extension().is_some_and(|own| own == "yaml") {
+        if path
+            .extension()
+            .is_some_and(|extension| extension == "yaml")
+        {
             let is_extra = files::name_of(&path).starts_with(manifests::EXTRA_PREFIX);
-            let own = read().with_context(|| path.display().to_string())?;
-            objects.extend(own.into_iter().map(|object| (is_extra, object)));
+            for body in read().with_context(|| path.display().to_string())? {
+                let summary = objects::read_or_default(&body);
+                objects.push((is_extra, Manifest { summary, body }));
+            }
         }
     }
     ensure!(
@@ -83,41 +99,41 @@ fn read(root: &Root) -> Result<Vec<Value>> {
     );
     // The cluster's own come before the user's, so that a mistake in those keeps no network down.
     objects.sort_by_key(|(is_extra, object)| {
-        let is_needed = ["Namespace", "CustomResourceDefinition"].contains(&word(&object["kind"]));
+        let is_needed =
+            ["Namespace", "CustomResourceDefinition"].contains(&object.summary.kind.as_str());
         (*is_extra, !is_needed)
     });
     Ok(objects.into_iter().map(|(_, object)| object).collect())
 }
 
 /// Returns false for one that must wait for other controllers.
-fn apply(api: &dyn Api, root: &Root, object: &Value) -> Result<bool, RetryError> {
-    let path = path_of(api, object)?;
-    let is = |kind: &str, name: &str| {
-        let own = &object["metadata"];
-        object["kind"] == kind && own["name"] == name && own["namespace"] == "kube-system"
+fn apply(api: &dyn Api, root: &Root, manifest: &Manifest) -> Result<bool, RetryError> {
+    let Manifest { summary, body } = manifest;
+    let path = path_of(api, summary)?;
+    let is_system_object = |kind: &str, name: &str| {
+        summary.kind == kind && summary.metadata.name == name && summary.is_in_kube_system()
     };
-    if is("DaemonSet", "kube-proxy")
-        && let Some(host) = older_controller(api, root, object)
+    if is_system_object("DaemonSet", "kube-proxy")
+        && let Some(host) = older_controller(api, root, summary)
         && api.get(&path)?.is_some()
     {
         info!("kube-proxy stays as it is until the API server on {host} is as new");
         return Ok(false);
     }
     // A Service's address cannot be changed in place.
-    let address = &object["spec"]["clusterIP"];
-    let moves = is("Service", "coredns")
-        && address.is_string()
-        && api
-            .get(&path)?
-            .is_some_and(|old| old["spec"]["clusterIP"] != *address);
-    if moves {
-        // Only a new one shows whether the address is free.
-        let mut trial = object.clone();
+    let address = &summary.spec.cluster_ip;
+    let address_changes = is_system_object("Service", "coredns")
+        && address.is_some()
+        && api::read::<ObjectSummary>(api, &path)?
+            .is_some_and(|current| current.spec.cluster_ip != *address);
+    if address_changes {
+        // Only a dry run that creates a new Service shows whether the address is free.
+        let mut trial = body.clone();
         trial["metadata"]["name"] = "coredns-moved".into();
         patch(api, &format!("{path}-moved"), "&dryRun=All", &trial)?;
         api::found(api.ask(Method::Delete, &path, None)?)?;
     }
-    patch(api, &path, "", object).map(|()| true)
+    patch(api, &path, "", body).map(|()| true)
 }
 
 fn patch(api: &dyn Api, path: &str, more: &str, object: &Value) -> Result<(), RetryError> {
@@ -134,40 +150,39 @@ fn patch(api: &dyn Api, path: &str, more: &str, object: &Value) -> Result<(), Re
     }
 }
 
-fn path_of(api: &dyn Api, object: &Value) -> Result<String, RetryError> {
-    let version = word(&object["apiVersion"]);
+fn path_of(api: &dyn Api, object: &ObjectSummary) -> Result<String, RetryError> {
+    let version = &object.api_version;
     let group = if version.contains('/') {
         format!("/apis/{version}")
     } else {
         format!("/api/{version}")
     };
-    let known = api.get(&group)?.unwrap_or_default();
-    let resource = items(&known["resources"]).iter().find(|resource| {
-        resource["kind"] == object["kind"] && !word(&resource["name"]).contains('/')
-    });
+    let discovery: ResourceList = api::read(api, &group)?.unwrap_or_default();
+    let resource = (discovery.resources.iter())
+        .find(|resource| resource.kind == object.kind && !resource.name.contains('/'));
     // Its definition may have been applied a moment ago.
     let resource = resource
         .ok_or_else(|| RetryError::transient(anyhow!("the API server does not know its kind")))?;
-    let namespace = object["metadata"]["namespace"].as_str();
-    let scope = if resource["namespaced"] == true {
+    let namespace = object.metadata.namespace.as_deref();
+    let scope = if resource.namespaced {
         format!("/namespaces/{}", segment(namespace.unwrap_or("default")))
     } else {
         String::new()
     };
-    let name = segment(word(&object["metadata"]["name"]));
-    Ok(format!("{group}{scope}/{}/{name}", word(&resource["name"])))
+    let name = segment(&object.metadata.name);
+    Ok(format!("{group}{scope}/{}/{name}", resource.name))
 }
 
 /// kube-proxy may not be of a later minor version than any API server.
-fn older_controller(api: &dyn Api, root: &Root, proxy: &Value) -> Option<String> {
-    let image = word(&proxy["spec"]["template"]["spec"]["containers"][0]["image"]);
+fn older_controller(api: &dyn Api, root: &Root, proxy: &ObjectSummary) -> Option<String> {
+    let image = &proxy.main_container()?.image;
     let tag = image.split('@').next()?.rsplit(':').next()?;
     controller_before(api, root, tag.parse().ok()?)
 }
 
 /// Another controller whose API server answers, and is of an earlier minor version.
 pub fn controller_before(api: &dyn Api, root: &Root, version: Version) -> Option<String> {
-    Local::open(root).ok()?.other_hosts().find(|host| {
+    LocalMember::open(root).ok()?.other_hosts().find(|host| {
         (0..VERSION_TRIES)
             .find_map(|_| api.version(Some(host)))
             .is_some_and(|running| running.series() < version.series())

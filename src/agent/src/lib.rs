@@ -24,6 +24,7 @@ pub mod issuer;
 mod labels;
 mod machine_key;
 mod metrics;
+mod objects;
 mod options;
 mod overlap;
 mod pair_store;

@@ -11,6 +11,7 @@ use glowplug_cluster::kube::quantity;
 
 use super::desired::Desired;
 use super::file::File;
+use super::objects::{self, KubeletConfig};
 use super::root::Root;
 use super::settings::NodeSettings;
 use super::status;
@@ -82,10 +83,11 @@ fn expiries(certificates: Vec<status::Certificate>) -> impl Iterator<Item = (Str
 
 /// The higher of the two for memory, in bytes.
 fn eviction_threshold(kubelet_config: &Value) -> Option<i64> {
-    ["evictionHard", "evictionSoft"]
+    let config: KubeletConfig = objects::read_or_default(kubelet_config);
+    [config.eviction_hard, config.eviction_soft]
         .into_iter()
-        .filter_map(|field| {
-            let amount = kubelet_config[field]["memory.available"].as_str()?;
+        .filter_map(|thresholds| {
+            let amount = thresholds.memory_available.as_deref()?;
             quantity::threshold(amount, memory::total().unwrap_or(0) as f64)
                 .ok()
                 .map(|bytes| bytes as i64)

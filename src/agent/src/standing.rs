@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use glowplug_base::hash::sha256_of;
 use glowplug_cluster::protocol::NodeStatus;
 
-use super::etcd::local::Local;
+use super::etcd::local::LocalMember;
 use super::record;
 use super::root::Root;
 use super::settings::NodeSettings;
@@ -45,7 +45,8 @@ pub fn of(
         facts: recorded.or_else(|| Some(settings.facts(name, is_controller))),
         glowplug,
         programs_behind: programs::behind(settings, root),
-        holds_etcd: is_controller.then(|| Local::open(root).is_ok_and(|own| own.has_been_member())),
+        holds_etcd: is_controller
+            .then(|| LocalMember::open(root).is_ok_and(|own| own.has_been_member())),
         etcd_health: None,
         boot_id: boot_id(root),
         awaits_reboot: root.read(REBOOT_MARK).is_some(),

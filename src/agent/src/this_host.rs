@@ -20,9 +20,9 @@ use glowplug_cluster::kube::names;
 use glowplug_cluster::kube::version::Version;
 use glowplug_cluster::protocol::{Poll, PollResponse};
 
-use super::api::{Api, Client, User, word};
+use super::api::{Api, Client, User};
 use super::desired::Desired;
-use super::etcd::local::Local;
+use super::etcd::local::LocalMember;
 use super::etcd::{membership, snapshot};
 use super::host::{ChildEnd, Host, RunningNode, UpgradeRequest};
 use super::root::Root;
@@ -163,11 +163,11 @@ impl RunningNode for ThisHost {
     }
 
     fn etcd_is_healthy(&self) -> bool {
-        Local::open(&self.root).is_ok_and(|etcd| etcd.is_healthy(&etcd.client_url))
+        LocalMember::open(&self.root).is_ok_and(|etcd| etcd.is_healthy(&etcd.client_url))
     }
 
     fn etcd_health(&self) -> EtcdHealth {
-        let etcd = Local::open(&self.root).ok();
+        let etcd = LocalMember::open(&self.root).ok();
         let serving = etcd.filter(|etcd| etcd.is_healthy(&etcd.client_url));
         match serving.and_then(|etcd| etcd.members_at(&etcd.peer_url).ok()) {
             Some(members) => {
@@ -181,13 +181,13 @@ impl RunningNode for ThisHost {
     }
 
     fn etcd_version(&self) -> Result<Version> {
-        let etcd = Local::open(&self.root)?;
-        word(&etcd.status(&etcd.client_url)?["version"]).parse()
+        let etcd = LocalMember::open(&self.root)?;
+        etcd.gateway(&etcd.client_url)?.status()?.version.parse()
     }
 
     /// A member that is down already, or is one of two, can do no better than to go.
     fn check_etcd_can_spare_member(&self) -> Result<()> {
-        let etcd = Local::open(&self.root)?;
+        let etcd = LocalMember::open(&self.root)?;
         if !(0..ETCD_HEALTH_TRIES).any(|_| etcd.is_healthy(&etcd.client_url)) {
             return Ok(());
         }
@@ -201,6 +201,6 @@ impl RunningNode for ThisHost {
     }
 
     fn snapshot_etcd(&self, path: &Path) -> Result<()> {
-        snapshot::take(&Local::open(&self.root)?, path).map_err(Failure::into_error)
+        snapshot::take(&LocalMember::open(&self.root)?, path).map_err(Failure::into_error)
     }
 }

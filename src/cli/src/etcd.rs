@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use anyhow::anyhow;
 
 use glowplug_agent::Options;
-use glowplug_agent::etcd::cluster::Row;
-use glowplug_agent::etcd::local::Local;
+use glowplug_agent::etcd::cluster::MemberRow;
+use glowplug_agent::etcd::local::LocalMember;
 use glowplug_agent::etcd::{join, snapshot};
 use glowplug_agent::settings::DEFAULT_PATH;
 use glowplug_base::failure::Failure::{self, Failed, Refused};
@@ -69,7 +69,7 @@ enum Command {
 
 pub fn run(args: &EtcdArgs) -> Result<(), Failure> {
     let options = args.root_args.options();
-    let local = Local::open(&options.root).map_err(Refused)?;
+    let local = LocalMember::open(&options.root).map_err(Refused)?;
     let said = match &args.command {
         Command::Members { json } => return members(&local, *json),
         Command::Backup { file, keep } => {
@@ -116,7 +116,11 @@ pub fn run(args: &EtcdArgs) -> Result<(), Failure> {
 }
 
 /// Waits for the member that now has other data.
-fn restarted(local: &Local, kept: Option<PathBuf>, options: &Options) -> Result<String, Failure> {
+fn restarted(
+    local: &LocalMember,
+    kept: Option<PathBuf>,
+    options: &Options,
+) -> Result<String, Failure> {
     if let Some(kept) = kept {
         tracing::info!("the old data is kept in {}", kept.display());
     }
@@ -127,9 +131,9 @@ fn restarted(local: &Local, kept: Option<PathBuf>, options: &Options) -> Result<
     Ok(format!("{} is a voting member\n", local.name))
 }
 
-fn members(local: &Local, as_json: bool) -> Result<(), Failure> {
+fn members(local: &LocalMember, as_json: bool) -> Result<(), Failure> {
     let rows = local.rows().map_err(Failed)?;
-    let cells = |row: &Row| {
+    let cells = |row: &MemberRow| {
         let role = match (row.leader, row.learner) {
             (true, _) => "leader",
             (_, true) => "learner",

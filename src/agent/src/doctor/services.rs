@@ -2,17 +2,16 @@
 
 use std::os::unix::net::UnixStream;
 
-use serde_json::Value;
-
 use glowplug_base::fetch::{Fetcher, Request, Route, Url};
 use glowplug_base::{text, yaml};
 use glowplug_cluster::kube::kubelet::CONFIG_PATH;
 use glowplug_cluster::kube::names;
 
 use super::finding::{Checked, CheckedNode, Finding, broken};
-use crate::api::{self, Api, Client, User, items, word};
-use crate::etcd::local::Local;
+use crate::api::{Api, Client, User};
+use crate::etcd::local::LocalMember;
 use crate::identity::Identity;
+use crate::objects::{self, KubeletConfig};
 use crate::status;
 use crate::systemd::systemctl::{Services, Systemctl};
 use crate::systemd::units;
@@ -21,15 +20,17 @@ const NOT_LIVE: Finding = Finding::Skipped("no service is asked under --root");
 const USUAL_SOCKET: &str = "/run/containerd/containerd.sock";
 
 /// As the kubelet has it, which may not be as the settings have it.
-fn kubelet_config(patient: &CheckedNode<'_>) -> Option<Value> {
+fn kubelet_config(patient: &CheckedNode<'_>) -> Option<KubeletConfig> {
     let bytes = patient.options.root.read(CONFIG_PATH)?;
-    Some(yaml::parse(text::decode(&bytes).ok()?).ok()?.to_json())
+    let document = yaml::parse(text::decode(&bytes).ok()?).ok()?.to_json();
+    Some(objects::read_or_default(&document))
 }
 
 pub fn containerd(patient: &CheckedNode<'_>) -> Checked {
     const REMEDY: &str = "run systemctl restart containerd, and see journalctl -u containerd";
     let (root, config) = (&patient.options.root, kubelet_config(patient));
-    let endpoint = (config.as_ref()).and_then(|own| own["containerRuntimeEndpoint"].as_str());
+    let endpoint =
+        (config.as_ref()).and_then(|config| config.container_runtime_endpoint.as_deref());
     let socket = endpoint.map_or(USUAL_SOCKET, |own| own.trim_start_matches("unix://"));
     let path = root.path(socket).or_else(|error| broken(error, REMEDY))?;
     if !root.is_live() && !path.exists() {
@@ -57,8 +58,11 @@ pub fn kubelet(patient: &CheckedNode<'_>) -> Checked {
         return broken("kubelet.service is not running", REMEDY);
     }
     let config = kubelet_config(patient).unwrap_or_default();
-    let port = config["healthzPort"].as_u64().unwrap_or(10248);
-    let host = config["healthzBindAddress"].as_str().unwrap_or("127.0.0.1");
+    let port = config.healthz_port.unwrap_or(10248);
+    let host = config
+        .healthz_bind_address
+        .as_deref()
+        .unwrap_or("127.0.0.1");
     let Some(port) = u16::try_from(port).ok().filter(|&port| port > 0) else {
         return Ok(Finding::Skipped("its health check is switched off"));
     };
@@ -99,13 +103,9 @@ pub fn api_server(patient: &CheckedNode<'_>) -> Checked {
     })?;
     match node {
         _ if !root.is_live() => Ok(Finding::Good(server.to_owned())),
-        Some(node) if api::is_ready(&node) => {
-            Ok(Finding::Good(format!("{server}: {name} is Ready")))
-        }
+        Some(node) if node.is_ready() => Ok(Finding::Good(format!("{server}: {name} is Ready"))),
         Some(node) => {
-            let mut conditions = items(&node["status"]["conditions"]).iter();
-            let ready = conditions.find(|own| own["type"] == "Ready");
-            let reason = text::shorten(ready.map_or("", |own| word(&own["message"])), 400);
+            let reason = text::shorten(node.status.conditions.ready_message(), 400);
             broken(
                 format!("{server} answers, and says that {name} is not Ready: {reason}"),
                 "see kubectl -n kube-system get pods -o wide for the network's pod on this node",
@@ -123,7 +123,7 @@ fn own_control_plane(patient: &CheckedNode<'_>) -> Checked {
     const ETCD: &str =
         "see journalctl -u etcd-member, and glowplug etcd members on another controller";
     let root = &patient.options.root;
-    let etcd = Local::open(root).or_else(|error| broken(error, ETCD))?;
+    let etcd = LocalMember::open(root).or_else(|error| broken(error, ETCD))?;
     if !etcd.is_healthy(&etcd.client_url) {
         return broken("this controller's etcd is not healthy", ETCD);
     }

@@ -1,31 +1,33 @@
-//! What etcd's members say of themselves and of each other.
+//! Asks etcd's members about themselves and about each other.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde::Serialize;
 
 use glowplug_base::fetch::{Fetcher, Location, Request, Route};
 use glowplug_base::sys::threads;
 use glowplug_cluster::kube::control_plane::ETCD;
 
-use super::local::{self, Local};
+use super::gateway::Gateway;
+use super::local::{self, LocalMember};
 use super::membership::{Member, PeerProbe};
-use crate::controller::ETCD_PEER_PAIR;
+use crate::controller::{ETCD_CLIENT_PAIR, ETCD_PEER_PAIR};
+use crate::pair_store::PairPaths;
 
-/// Of which one try gets a third.
-const PATIENCE: Duration = Duration::from_secs(15);
+/// The fetcher's timeout. Each request gets a third of it.
+const FETCH_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// A cluster that has a quorum, through one of its members.
+/// A cluster that has a quorum, and the member through which it was reached.
 pub struct Quorum {
     pub peer_url: String,
-    pub endpoint: String,
+    pub client_url: String,
     pub members: Vec<Member>,
 }
 
+/// One row of `glowplug etcd members`.
 #[derive(Serialize)]
-pub struct Row {
+pub struct MemberRow {
     pub name: String,
     pub id: String,
     pub peer_url: String,
@@ -36,141 +38,134 @@ pub struct Row {
     pub database_bytes: Option<u64>,
 }
 
-impl Local {
-    /// The peer port answers even with no quorum, which the client port may not.
-    pub fn members_at(&self, peer_url: &str) -> Result<Vec<Member>> {
-        let path = |path: String| self.root.path(path);
-        let ca = Location::Path(path(ETCD.file("ca.pem"))?);
-        let fetcher = Fetcher::new(PATIENCE, Route::Direct, &[ca])?.with_identity(
-            &path(ETCD_PEER_PAIR.certificate())?,
-            &path(ETCD_PEER_PAIR.key())?,
-        )?;
-        let request = Request::get(&format!("{peer_url}/members").parse()?);
-        let body = fetcher
-            .exchange(&request, 1 << 20)
-            .and_then(|own| own.success());
-        Ok(serde_json::from_slice(&body.map_err(anyhow::Error::from)?)?)
+impl LocalMember {
+    /// Returns a fetcher that trusts etcd's CA and presents the given certificate.
+    fn fetcher(&self, identity: PairPaths) -> Result<Fetcher> {
+        let ca = Location::Path(self.root.path(ETCD.file("ca.pem"))?);
+        Fetcher::new(FETCH_TIMEOUT, Route::Direct, &[ca])?.with_identity(
+            &self.root.path(identity.certificate())?,
+            &self.root.path(identity.key())?,
+        )
     }
 
-    /// In the order of `other_peer_urls`.
-    pub fn look_around(&self) -> Result<Vec<PeerProbe>> {
+    pub fn gateway(&self, client_url: &str) -> Result<Gateway> {
+        let url = client_url.parse().context("invalid client URL of etcd")?;
+        Ok(Gateway::new(self.fetcher(ETCD_CLIENT_PAIR)?, url))
+    }
+
+    /// Gets the member list from a peer port. Unlike the client port, the peer port always answers
+    /// without a quorum.
+    pub fn members_at(&self, peer_url: &str) -> Result<Vec<Member>> {
+        let request = Request::get(&format!("{peer_url}/members").parse()?);
+        let reply = self.fetcher(ETCD_PEER_PAIR)?.exchange(&request, 1 << 20)?;
+        Ok(serde_json::from_slice(&reply.success()?)?)
+    }
+
+    /// Probes the other controllers. The results are in the order of `other_peer_urls`.
+    pub fn probe_peers(&self) -> Result<Vec<PeerProbe>> {
         threads::each(&self.other_peer_urls, |url| {
-            let look = || match local::is_listening(url)? {
+            let probe = || match local::is_listening(url)? {
                 true => self
                     .members_at(url)
                     .map(PeerProbe::Members)
                     .context(url.clone()),
                 false => Ok(PeerProbe::NoEtcd),
             };
-            Ok(look().unwrap_or_else(|error| PeerProbe::Unknown(format!("{error:#}"))))
+            Ok(probe().unwrap_or_else(|error| PeerProbe::Unknown(format!("{error:#}"))))
         })
     }
 
-    /// Whether it can read through a quorum.
-    pub fn is_healthy(&self, endpoint: &str) -> bool {
-        // With --write-out=json, 3.4 succeeds whatever it finds.
-        local::is_listening(endpoint).unwrap_or(false)
-            && self.call(endpoint, &["get", "health"]).is_ok()
+    /// Whether the member at `client_url` can serve a read through a quorum.
+    pub fn is_healthy(&self, client_url: &str) -> bool {
+        local::is_listening(client_url).unwrap_or(false)
+            && (self.gateway(client_url)).is_ok_and(|gateway| gateway.is_healthy())
     }
 
-    /// Through another controller.
-    pub fn find_quorum(&self, sightings: &[PeerProbe]) -> Option<Quorum> {
-        let through = |(url, sighting): (&String, &PeerProbe)| {
-            let PeerProbe::Members(members) = sighting else {
-                return None;
-            };
-            let own = members.iter().find(|own| own.is_at(url))?;
-            let endpoint = own.client_urls.first().filter(|own| self.is_healthy(own))?;
+    /// Finds another controller whose member has a quorum.
+    pub fn find_quorum(&self, probes: &[PeerProbe]) -> Option<Quorum> {
+        let quorum_at = |(peer_url, probe): (&String, &PeerProbe)| {
+            let mut members = probe.members()?.iter();
+            let peer = members.find(|member| member.is_at(peer_url))?;
+            let client_url = peer
+                .client_urls
+                .first()
+                .filter(|url| self.is_healthy(url))?;
             Some(Quorum {
-                peer_url: url.clone(),
-                endpoint: endpoint.clone(),
-                // It has caught up now.
-                members: self.members_at(url).ok()?,
+                peer_url: peer_url.clone(),
+                client_url: client_url.clone(),
+                // The health check made the peer catch up, so its member list is now current.
+                members: self.members_at(peer_url).ok()?,
             })
         };
-        self.other_peer_urls.iter().zip(sightings).find_map(through)
+        self.other_peer_urls.iter().zip(probes).find_map(quorum_at)
     }
 
+    /// Pairs each member with whether it is healthy.
     pub fn with_health(&self, members: &[Member]) -> Result<Vec<(Member, bool)>> {
-        threads::each(members, |own| {
-            let is_healthy = self
-                .endpoint_of(own)
-                .is_some_and(|url| self.is_healthy(url));
-            Ok((own.clone(), is_healthy))
+        threads::each(members, |member| {
+            let client_url = self.client_url_of(member);
+            let is_healthy = client_url.is_some_and(|url| self.is_healthy(url));
+            Ok((member.clone(), is_healthy))
         })
     }
 
-    fn endpoint_of<'a>(&'a self, member: &'a Member) -> Option<&'a str> {
-        let given = member.client_urls.first().filter(|_| !member.is_learner)?;
+    /// Returns `None` for a learner, and for a member that has not started.
+    fn client_url_of<'a>(&'a self, member: &'a Member) -> Option<&'a str> {
+        let advertised = member.client_urls.first().filter(|_| !member.is_learner)?;
         Some(if member.is_at(&self.peer_url) {
             &self.client_url
         } else {
-            given
+            advertised
         })
     }
 
-    pub fn status(&self, endpoint: &str) -> Result<Value> {
-        let mut printed: Value =
-            serde_json::from_str(&self.call(endpoint, &["endpoint", "status"])?)?;
-        let status = printed.pointer_mut("/0/Status").map(Value::take);
-        status.context("etcdctl printed no status")
-    }
-
-    /// As this controller's member knows them, or else as another's does.
+    /// Gets the member list from this controller's member, or else from another controller's.
     pub fn members(&self) -> Result<Vec<Member>> {
-        #[derive(Deserialize)]
-        struct List {
-            members: Vec<Member>,
+        if self.is_healthy(&self.client_url)
+            && let Ok(members) = self.gateway(&self.client_url)?.members()
+        {
+            return Ok(members);
         }
-        if self.is_healthy(&self.client_url) {
-            let printed = self.call(&self.client_url, &["member", "list"])?;
-            return Ok(serde_json::from_str::<List>(&printed)?.members);
-        }
-        let sightings = self.look_around()?;
-        if let Some(quorum) = self.find_quorum(&sightings) {
+        let probes = self.probe_peers()?;
+        if let Some(quorum) = self.find_quorum(&probes) {
             return Ok(quorum.members);
         }
-        let others = sightings.into_iter().find_map(|own| match own {
-            PeerProbe::Members(members) => Some(members),
-            _ => None,
-        });
         self.members_at(&self.peer_url).or_else(|error| {
-            others.ok_or(anyhow!(
-                "no member of etcd answers; see journalctl -u etcd-member: {error:#}"
+            let from_peer = probes.iter().find_map(PeerProbe::members);
+            from_peer.map(<[Member]>::to_vec).ok_or(anyhow!(
+                "no etcd member answers; see journalctl -u etcd-member: {error:#}"
             ))
         })
     }
 
-    /// In order of name.
-    pub fn rows(&self) -> Result<Vec<Row>> {
-        self.program("etcdctl")?;
-        let mut rows = threads::each(&self.with_health(&self.members()?)?, |(own, healthy)| {
-            let endpoint = self
-                .endpoint_of(own)
-                .filter(|url| local::is_listening(url).unwrap_or(false));
-            let status = endpoint
-                .and_then(|url| self.status(url).ok())
-                .unwrap_or_default();
-            Ok(Row {
-                name: own.label(),
-                id: format!("{:x}", own.id),
-                peer_url: own.peer_urls.join(","),
-                learner: own.is_learner,
+    /// Describes every member, sorted by name.
+    pub fn rows(&self) -> Result<Vec<MemberRow>> {
+        let members = self.with_health(&self.members()?)?;
+        let mut rows = threads::each(&members, |(member, healthy)| {
+            let status = self
+                .client_url_of(member)
+                .filter(|url| local::is_listening(url).unwrap_or(false))
+                .and_then(|url| self.gateway(url).ok()?.status().ok());
+            Ok(MemberRow {
+                name: member.label(),
+                id: format!("{:x}", member.id),
+                peer_url: member.peer_urls.join(","),
+                learner: member.is_learner,
                 healthy: *healthy,
-                leader: status["leader"] == own.id,
-                version: status["version"].as_str().map(str::to_owned),
-                database_bytes: status["dbSize"].as_u64(),
+                leader: (status.as_ref()).is_some_and(|status| status.leader_id == member.id),
+                database_bytes: status.as_ref().map(|status| status.database_bytes),
+                version: status.map(|status| status.version),
             })
         })?;
-        rows.sort_by(|one, other| one.name.cmp(&other.name));
+        rows.sort_by(|left, right| left.name.cmp(&right.name));
         Ok(rows)
     }
 
-    /// Fails if another controller could go on serving what this one is about to replace.
+    /// Fails if other controllers could keep serving the cluster that this one is about to replace.
     pub fn check_no_quorum_elsewhere(&self) -> Result<()> {
-        if let Some(quorum) = self.find_quorum(&self.look_around()?) {
+        if let Some(quorum) = self.find_quorum(&self.probe_peers()?) {
             bail!(
-                "etcd has a quorum on {}, so this would make a second cluster; stop etcd-member.service on every controller first, or run glowplug etcd rejoin here",
+                "etcd has a quorum on {}, so this would create a second cluster; stop etcd-member.service on every controller first, or run glowplug etcd rejoin here",
                 local::host_of(&quorum.peer_url)
             );
         }

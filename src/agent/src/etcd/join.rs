@@ -12,7 +12,8 @@ use glowplug_base::sys::files;
 use glowplug_cluster::protocol::Poll;
 
 use super::cluster::Quorum;
-use super::local::{self, Local};
+use super::gateway::Promotion;
+use super::local::{self, LocalMember};
 use super::membership::{self, History, Member, PeerProbe, ServerView, Start};
 use crate::identity::Identity;
 use crate::options::Options;
@@ -30,7 +31,7 @@ const LEARNER_PAUSE: Duration = Duration::from_millis(100);
 const LEARNER_WATCH: Duration = Duration::from_secs(5);
 
 /// Runs before each start of etcd, which must not start unless this succeeds.
-pub fn prepare(local: &Local, ask_server: impl FnOnce() -> ServerView) -> Result<String> {
+pub fn prepare(local: &LocalMember, ask_server: impl FnOnce() -> ServerView) -> Result<String> {
     let (start_path, anew_path) = (local.root.path(START_PATH)?, local.root.path(ANEW_PATH)?);
     let _ = std::fs::remove_file(&start_path);
     if local.has_data() {
@@ -38,20 +39,13 @@ pub fn prepare(local: &Local, ask_server: impl FnOnce() -> ServerView) -> Result
         check_still_member(local)?;
         return Ok("etcd starts from its data".to_owned());
     }
-    let sightings = local.look_around()?;
-    // Without it, a quorum would be taken for none.
-    if sightings
-        .iter()
-        .any(|own| matches!(own, PeerProbe::Members(_)))
-    {
-        local.program("etcdctl")?;
-    }
+    let probes = local.probe_peers()?;
     let seen_path = local.root.path(SEEN_PATH)?;
-    let has_started = |own: &PeerProbe| matches!(own, PeerProbe::Members(all) if all.iter().any(Member::has_started));
-    if sightings.iter().any(has_started) {
+    let mut seen_members = probes.iter().filter_map(PeerProbe::members).flatten();
+    if seen_members.any(Member::has_started) {
         files::refresh(&seen_path, b"", 0o644)?;
     }
-    let start = match local.find_quorum(&sightings) {
+    let start = match local.find_quorum(&probes) {
         Some(quorum) => Start::Existing(enter(local, &quorum)?),
         None => {
             let history = History {
@@ -60,7 +54,7 @@ pub fn prepare(local: &Local, ask_server: impl FnOnce() -> ServerView) -> Result
                 has_seen_cluster: seen_path.exists(),
                 may_start_anew: anew_path.exists(),
             };
-            membership::start_without_quorum(&local.peer_url, &sightings, history)?
+            membership::start_without_quorum(&local.peer_url, &probes, history)?
         }
     };
     // A database without its log is of no member.
@@ -108,11 +102,11 @@ pub fn ask_server(config: &Path, options: &Options) -> ServerView {
 }
 
 /// Members that were away during a restore could otherwise bring the old cluster back beside it.
-fn check_still_member(local: &Local) -> Result<()> {
+fn check_still_member(local: &LocalMember) -> Result<()> {
     let Some(id) = local.marked_id() else {
         return Ok(());
     };
-    let quorum = local.find_quorum(&local.look_around().unwrap_or_default());
+    let quorum = local.find_quorum(&local.probe_peers().unwrap_or_default());
     if let Some(quorum) = quorum.filter(|own| own.members.iter().all(|own| own.id != id)) {
         bail!(
             "the cluster on {} does not have this member, which was removed or is from before a restore; run glowplug etcd rejoin",
@@ -123,7 +117,7 @@ fn check_still_member(local: &Local) -> Result<()> {
 }
 
 /// etcd insists on being told the very members that the cluster has.
-fn existing(local: &Local, members: &[Member]) -> Result<String> {
+fn existing(local: &LocalMember, members: &[Member]) -> Result<String> {
     let mut entries = Vec::new();
     for member in members {
         let name = match member.is_at(&local.peer_url) {
@@ -143,7 +137,7 @@ fn existing(local: &Local, members: &[Member]) -> Result<String> {
 }
 
 /// Returns the members, with this one among them.
-fn enter(local: &Local, quorum: &Quorum) -> Result<Vec<Member>> {
+fn enter(local: &LocalMember, quorum: &Quorum) -> Result<Vec<Member>> {
     for old in &quorum.members {
         let is_here = old.is_at(&local.peer_url);
         // One of the first members, which has yet to come.
@@ -151,19 +145,18 @@ fn enter(local: &Local, quorum: &Quorum) -> Result<Vec<Member>> {
             return Ok(quorum.members.clone());
         }
         if is_here || old.name == local.name {
-            remove_dead(local, &quorum.endpoint, &quorum.members, old)?;
+            remove_dead(local, &quorum.client_url, &quorum.members, old)?;
         }
     }
     info!("adding {} to etcd as a learner", local.name);
-    let peer_urls = format!("--peer-urls={}", local.peer_url);
-    let add = ["member", "add", &local.name, "--learner", &peer_urls];
     local
-        .call(&quorum.endpoint, &add)
+        .gateway(&quorum.client_url)?
+        .add_learner(&local.peer_url)
         .context("adding this member")?;
     local.members_at(&quorum.peer_url)
 }
 
-fn check_dead(local: &Local, members: &[Member], member: &Member) -> Result<()> {
+fn check_dead(local: &LocalMember, members: &[Member], member: &Member) -> Result<()> {
     let name = member.label();
     for url in &member.peer_urls {
         ensure!(
@@ -175,15 +168,19 @@ fn check_dead(local: &Local, members: &[Member], member: &Member) -> Result<()> 
         .with_context(|| format!("the member {name} cannot be removed"))
 }
 
-fn remove_dead(local: &Local, endpoint: &str, members: &[Member], member: &Member) -> Result<()> {
+fn remove_dead(
+    local: &LocalMember,
+    endpoint: &str,
+    members: &[Member],
+    member: &Member,
+) -> Result<()> {
     check_dead(local, members, member)?;
     info!("removing the dead member {} from etcd", member.label());
-    let remove = ["member", "remove", &format!("{:x}", member.id)];
-    local.call(endpoint, &remove).map(drop)
+    local.gateway(endpoint)?.remove_member(member.id)
 }
 
 /// For a controller that is gone for good.
-pub fn remove(local: &Local, name: &str) -> Result<(), Failure> {
+pub fn remove(local: &LocalMember, name: &str) -> Result<(), Failure> {
     let find = || {
         let members = local.members()?;
         let is_it =
@@ -198,7 +195,7 @@ pub fn remove(local: &Local, name: &str) -> Result<(), Failure> {
 }
 
 /// Lets the next start make an empty cluster, where none can be seen.
-pub fn allow_new(local: &Local) -> Result<(), Failure> {
+pub fn allow_new(local: &LocalMember) -> Result<(), Failure> {
     let check = || {
         ensure!(
             !local.has_data(),
@@ -212,25 +209,23 @@ pub fn allow_new(local: &Local) -> Result<(), Failure> {
 }
 
 /// Returns once this member votes.
-pub fn promote(local: &Local, timeout: Duration) -> Result<()> {
+pub fn promote(local: &LocalMember, timeout: Duration) -> Result<()> {
     let look = || {
-        // The others are asked first. etcdctl would repeat a learner's refusal for seconds.
-        let sightings = local.look_around()?;
-        let shows_learner = |own: &PeerProbe| matches!(own, PeerProbe::Members(all) if as_learner(local, all).is_some());
-        if sightings.iter().any(shows_learner) {
-            match local.find_quorum(&sightings) {
+        // The other members are asked first, because a learner refuses nearly every request.
+        let probes = local.probe_peers()?;
+        let mut member_lists = probes.iter().filter_map(PeerProbe::members);
+        if member_lists.any(|members| as_learner(local, members).is_some()) {
+            match local.find_quorum(&probes) {
                 Some(quorum) => promote_when_caught_up(local, quorum, timeout.min(LEARNER_WATCH))?,
                 // That list may be from before a restore.
                 None => ensure!(knows_that_it_votes(local), "etcd has no quorum"),
             }
         }
         if local.is_healthy(&local.client_url) {
-            let status = local.status(&local.client_url)?;
-            return Ok(status["header"]["member_id"].as_u64());
+            let status = local.gateway(&local.client_url)?.status()?;
+            return Ok(Some(status.header.member_id).filter(|&id| id != 0));
         }
-        local
-            .find_quorum(&sightings)
-            .context("etcd has no quorum")?;
+        local.find_quorum(&probes).context("etcd has no quorum")?;
         Err(anyhow!("this member does not serve yet"))
     };
     local.mark(poll_until_ready(timeout, || {
@@ -238,12 +233,12 @@ pub fn promote(local: &Local, timeout: Duration) -> Result<()> {
     })?)
 }
 
-fn as_learner<'a>(local: &Local, members: &'a [Member]) -> Option<&'a Member> {
+fn as_learner<'a>(local: &LocalMember, members: &'a [Member]) -> Option<&'a Member> {
     let own = members.iter().find(|own| own.is_at(&local.peer_url));
     own.filter(|own| own.is_learner)
 }
 
-fn knows_that_it_votes(local: &Local) -> bool {
+fn knows_that_it_votes(local: &LocalMember) -> bool {
     let votes = |own: &Member| own.is_at(&local.peer_url) && !own.is_learner;
     let members = local.members_at(&local.peer_url);
     members.is_ok_and(|all| all.iter().any(votes))
@@ -251,20 +246,14 @@ fn knows_that_it_votes(local: &Local) -> bool {
 
 /// A learner that has caught up refuses the API servers' requests, and not every API server then asks
 /// another member. So it is watched closely.
-fn promote_when_caught_up(local: &Local, mut quorum: Quorum, limit: Duration) -> Result<()> {
+fn promote_when_caught_up(local: &LocalMember, mut quorum: Quorum, limit: Duration) -> Result<()> {
     let started = Instant::now();
-    while let Some(own) = as_learner(local, &quorum.members) {
-        if own.has_started() {
-            let promote = ["member", "promote", &format!("{:x}", own.id)];
-            match local.call(&quorum.endpoint, &promote) {
-                Ok(_) => {
-                    info!("promoted {} to a voting member", local.name);
-                    break;
-                }
-                // It announces its URLs before it has the whole log.
-                Err(error) if format!("{error:#}").contains("in sync with leader") => {}
-                Err(error) => return Err(error),
-            }
+    let gateway = local.gateway(&quorum.client_url)?;
+    while let Some(learner) = as_learner(local, &quorum.members) {
+        // A learner announces its URLs before it has the whole log, so etcd may still refuse.
+        if learner.has_started() && gateway.promote_learner(learner.id)? == Promotion::Promoted {
+            info!("promoted {} to a voting member", local.name);
+            break;
         }
         ensure!(
             started.elapsed() < limit,
@@ -277,10 +266,10 @@ fn promote_when_caught_up(local: &Local, mut quorum: Quorum, limit: Duration) ->
 }
 
 /// Gives up this member's data for the cluster's. Returns where the data is kept.
-pub fn rejoin(local: &Local) -> Result<Option<PathBuf>, Failure> {
+pub fn rejoin(local: &LocalMember) -> Result<Option<PathBuf>, Failure> {
     let check = || {
         local.check_can_stop()?;
-        let quorum = local.find_quorum(&local.look_around()?);
+        let quorum = local.find_quorum(&local.probe_peers()?);
         let quorum = quorum.context("no other controller has a quorum, so this data may be all there is; see glowplug etcd restore")?;
         match quorum.members.iter().find(|own| own.is_at(&local.peer_url)) {
             Some(own) => membership::check_spare(&local.with_health(&quorum.members)?, own.id),

@@ -3,7 +3,6 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
@@ -21,9 +20,8 @@ use crate::systemd::units;
 
 /// It outlives the data, and has the member's id while that is known.
 const MARK_PATH: &str = "/var/lib/glowplug/etcd-member";
-const CALL_DEADLINE: Duration = Duration::from_secs(20);
 
-pub struct Local {
+pub struct LocalMember {
     pub root: Root,
     pub name: String,
     pub peer_url: String,
@@ -48,7 +46,7 @@ pub fn is_listening(url: &str) -> Result<bool> {
     host::is_listening(&host, port).with_context(|| format!("{host} cannot be reached"))
 }
 
-impl Local {
+impl LocalMember {
     pub fn open(root: &Root) -> Result<Self> {
         let bytes = root.read_if_present(ENVIRONMENT_PATH)?.with_context(|| {
             format!("{ENVIRONMENT_PATH} is missing; run this on a controller, after glowplug node")
@@ -160,7 +158,7 @@ impl Local {
         Ok(command)
     }
 
-    pub fn etcdctl(&self, endpoint: &str) -> Result<Command> {
+    pub fn etcdctl(&self) -> Result<Command> {
         let mut command = self.program("etcdctl")?;
         for (flag, path) in [
             ("--cacert", ETCD.file("ca.pem")),
@@ -169,16 +167,7 @@ impl Local {
         ] {
             command.arg(flag).arg(self.root.path(path)?);
         }
-        command.args(["--endpoints", endpoint]);
+        command.args(["--endpoints", &self.client_url]);
         Ok(command)
-    }
-
-    /// What etcdctl prints, in JSON where it can.
-    pub fn call(&self, endpoint: &str, arguments: &[&str]) -> Result<String> {
-        let mut command = self.etcdctl(endpoint)?;
-        command
-            .args(["--write-out=json", "--command-timeout=5s"])
-            .args(arguments);
-        process::result_of(&mut command, CALL_DEADLINE)
     }
 }

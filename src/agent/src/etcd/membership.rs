@@ -6,7 +6,7 @@ use serde::Deserialize;
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Member {
-    #[serde(alias = "ID")]
+    #[serde(alias = "ID", deserialize_with = "super::gateway::integer")]
     pub id: u64,
     pub name: String,
     #[serde(rename = "peerURLs")]
@@ -46,6 +46,15 @@ pub enum PeerProbe {
     Unknown(String),
 }
 
+impl PeerProbe {
+    pub fn members(&self) -> Option<&[Member]> {
+        match self {
+            Self::Members(members) => Some(members),
+            Self::NoEtcd | Self::Unknown(_) => None,
+        }
+    }
+}
+
 /// What glowplug-server says of the cluster's etcd.
 #[derive(Clone, Debug, Default)]
 pub enum ServerView {
@@ -83,24 +92,18 @@ pub fn start_without_quorum(
     others: &[PeerProbe],
     history: History,
 ) -> Result<Start> {
-    let lists: Vec<_> = others
-        .iter()
-        .filter_map(|own| match own {
-            PeerProbe::Members(members) => Some(members),
-            _ => None,
-        })
-        .collect();
-    let awaits_us = |members: &&Vec<Member>| {
+    let lists: Vec<_> = others.iter().filter_map(PeerProbe::members).collect();
+    let awaits_us = |members: &&[Member]| {
         members
             .iter()
-            .any(|own| own.is_at(peer_url) && !own.has_started())
+            .any(|member| member.is_at(peer_url) && !member.has_started())
     };
     ensure!(
         lists.iter().all(awaits_us),
         "another controller has etcd's data but no quorum; bring the others back, or run glowplug etcd restore there"
     );
     if let Some(&members) = lists.iter().find(|own| own.iter().any(Member::has_started)) {
-        return Ok(Start::Existing(members.clone()));
+        return Ok(Start::Existing(members.to_vec()));
     }
     if history.may_start_anew {
         return Ok(Start::New);

@@ -1,10 +1,15 @@
-//! A controller's member of etcd. `join` and `snapshot` change it, through etcd's own programs;
-//! `cluster` only looks, and `membership` has the rules. All know the member from its environment
-//! file, not from the settings.
+//! Manages a controller's etcd member.
+//!
+//! `join` changes the cluster's membership, `snapshot` backs up and restores, `cluster` only reads,
+//! and `membership` holds the rules. They talk to etcd through `gateway`, and run etcd's programs
+//! only for snapshots. All of them take the member's configuration from etcd's environment file,
+//! not from the node's settings.
 
 pub mod cluster;
+mod gateway;
 pub mod join;
 pub mod local;
 pub mod membership;
 mod origin;
 pub mod snapshot;
+mod snapshot_tool;

@@ -4,7 +4,6 @@ use std::fs::{self, File};
 use std::io::{ErrorKind, Read, Seek, SeekFrom};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -16,8 +15,9 @@ use glowplug_base::sys::{files, process};
 use glowplug_base::text;
 use glowplug_cluster::kube::control_plane::ETCD;
 
-use super::local::{self, Local};
+use super::local::{self, LocalMember};
 use super::origin::Origin;
+use super::snapshot_tool::SnapshotTool;
 use crate::root;
 
 pub const FOLDER: &str = "/var/lib/etcd-snapshots";
@@ -52,34 +52,16 @@ fn check_digest(path: &Path) -> Result<()> {
         .context("it is damaged: it does not match its own digest")
 }
 
-/// etcdutl, or the etcdctl of a release that did this work itself. With its help for `restore`.
-fn utility(local: &Local) -> Result<(impl Fn() -> Result<Command>, String)> {
-    let help = |name: &str| {
-        let mut command = local.program(name)?;
-        process::run(
-            command.args(["snapshot", "restore", "--help"]),
-            b"",
-            DEADLINE,
-        )
-    };
-    let (name, help) = match help("etcdutl") {
-        Ok(help) => ("etcdutl", help),
-        Err(error) => {
-            let help = help("etcdctl")
-                .ok()
-                .filter(|own| own.contains("--data-dir"));
-            ("etcdctl", help.ok_or(error)?)
-        }
-    };
-    Ok((move || local.program(name), help))
-}
-
-fn check_contents(local: &Local, path: &Path) -> Result<()> {
+fn check_contents(local: &LocalMember, path: &Path) -> Result<()> {
     // A controller of the first release has no program for this.
-    let Ok((program, _)) = utility(local) else {
+    let Ok(tool) = SnapshotTool::find(local) else {
         return Ok(());
     };
-    process::result_of(program()?.args(["snapshot", "status"]).arg(path), DEADLINE).map(drop)
+    process::result_of(
+        tool.command()?.args(["snapshot", "status"]).arg(path),
+        DEADLINE,
+    )
+    .map(drop)
 }
 
 /// A folder that only root can open, and the lock that keeps other runs out of its parent. What a
@@ -128,12 +110,12 @@ fn check_same_cluster(path: &Path, earlier: Option<Origin>, later: &Origin) -> R
 }
 
 /// Replaces an earlier snapshot of this cluster, and no other file.
-pub fn take(local: &Local, path: &Path) -> Result<(), Failure> {
+pub fn take(local: &LocalMember, path: &Path) -> Result<(), Failure> {
     save(local, path).map(drop)
 }
 
 /// As `take`, and returns the new snapshot's origin.
-fn save(local: &Local, path: &Path) -> Result<Origin, Failure> {
+fn save(local: &LocalMember, path: &Path) -> Result<Origin, Failure> {
     let occupied = |error| Refused(anyhow!("{error:#}; move it away, or name another file"));
     let prepare = || {
         ensure!(
@@ -144,10 +126,7 @@ fn save(local: &Local, path: &Path) -> Result<Origin, Failure> {
             local::is_listening(&local.client_url)?,
             "etcd is not running here; take the snapshot on another controller"
         );
-        Ok((
-            local.etcdctl(&local.client_url)?,
-            scratch_in(files::folder_of(path))?,
-        ))
+        Ok((local.etcdctl()?, scratch_in(files::folder_of(path))?))
     };
     let (mut etcdctl, (scratch, _lock)) = prepare().map_err(Refused)?;
     let earlier = origin_at(path).map_err(occupied)?;
@@ -171,7 +150,7 @@ fn save(local: &Local, path: &Path) -> Result<Origin, Failure> {
 
 /// Names it by the time. The oldest snapshots of this cluster with such names then go, until
 /// `keep` are left.
-pub fn take_into(local: &Local, folder: &Path, keep: u8) -> Result<PathBuf, Failure> {
+pub fn take_into(local: &LocalMember, folder: &Path, keep: u8) -> Result<PathBuf, Failure> {
     let made = fs::DirBuilder::new()
         .recursive(true)
         .mode(0o700)
@@ -200,7 +179,11 @@ pub fn take_into(local: &Local, folder: &Path, keep: u8) -> Result<PathBuf, Fail
 
 /// Makes this member a cluster of its own, which the others then join. Returns where its old data
 /// is kept. A copy of a member's own database has no digest.
-pub fn restore(local: &Local, path: &Path, has_digest: bool) -> Result<Option<PathBuf>, Failure> {
+pub fn restore(
+    local: &LocalMember,
+    path: &Path,
+    has_digest: bool,
+) -> Result<Option<PathBuf>, Failure> {
     let prepare = || {
         let path = std::path::absolute(path)?;
         let check = || match has_digest {
@@ -212,18 +195,18 @@ pub fn restore(local: &Local, path: &Path, has_digest: bool) -> Result<Option<Pa
             local.wal.is_none(),
             "etcd has a wal-dir of its own; restore with etcdutl, or leave that flag out"
         );
-        let utility = utility(local)?;
+        let tool = SnapshotTool::find(local)?;
         local.check_can_stop()?;
         local.check_no_quorum_elsewhere()?;
         fs::DirBuilder::new()
             .recursive(true)
             .mode(0o700)
             .create(&local.data)?;
-        Ok((path, utility, scratch_in(&local.data)?))
+        Ok((path, tool, scratch_in(&local.data)?))
     };
-    let (path, (program, help), (scratch, _lock)) = prepare().map_err(Refused)?;
+    let (path, tool, (scratch, _lock)) = prepare().map_err(Refused)?;
     let replace = || {
-        let (mut command, new) = (program()?, scratch.path().join("data"));
+        let (mut command, new) = (tool.command()?, scratch.path().join("data"));
         command
             .args(["snapshot", "restore"])
             .arg(&path)
@@ -237,7 +220,7 @@ pub fn restore(local: &Local, path: &Path, has_digest: bool) -> Result<Option<Pa
             format!("--initial-cluster-token={}", uuid::Uuid::new_v4()),
         ]);
         command.args((!has_digest).then_some("--skip-hash-check"));
-        if help.contains("--bump-revision") {
+        if tool.can_bump_revision() {
             // Kubernetes's watchers would otherwise miss that time has gone back.
             command.args([
                 &format!("--bump-revision={}", revision_bump()),

@@ -4,33 +4,31 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use glowplug_base::fetch::{Method, RetryError, Status, poll_until_ready_with_clock};
 use glowplug_base::sys::wait::Clock;
 
-use crate::api::{self, Api, User, items, segment, word};
+use crate::api::{self, Api, User, segment};
 use crate::host::RunningNode;
+use crate::objects::{Metadata, Node, Pod};
 
 /// On a Node that glowplug has cordoned, so that it opens no other. It says whether the Node was
 /// ready.
 const MARK: &str = "glowplug/cordoned";
 const API_PATIENCE: Duration = Duration::from_secs(60);
 
-pub fn was_ready(node: &Value) -> bool {
-    node["metadata"]["annotations"][MARK] == "ready"
+pub fn was_ready(node: &Node) -> bool {
+    node.metadata.annotations.cordoned.as_deref() == Some("ready")
 }
 
 /// Evictions honour disruption budgets, and are asked for again until `timeout`.
 pub fn drain(clock: &dyn Clock, api: &dyn Api, name: &str, timeout: Duration) -> Result<()> {
     poll_until_ready_with_clock(clock, API_PATIENCE.min(timeout), || {
-        let Some(node) = api
-            .node(name)?
-            .filter(|node| node["spec"]["unschedulable"] != true)
-        else {
+        let Some(node) = api.node(name)?.filter(|node| !node.spec.unschedulable) else {
             return Ok(());
         };
-        let state = if api::is_ready(&node) {
+        let state = if node.is_ready() {
             "ready"
         } else {
             "not-ready"
@@ -54,27 +52,17 @@ fn evict_all(
     first: &mut Option<HashSet<String>>,
 ) -> Result<(), RetryError> {
     let selector = segment(&format!("spec.nodeName={name}"));
-    let list = api.get(&format!("/api/v1/pods?fieldSelector={selector}"))?;
-    let list = list.unwrap_or_default();
-    let (all, id) = (items(&list["items"]), |pod: &Value| {
-        word(&pod["metadata"]["uid"]).to_owned()
-    });
-    let first = first.get_or_insert_with(|| all.iter().map(id).collect());
-    let pods: Vec<_> = all
+    let on_node = api.pods(&format!("/api/v1/pods?fieldSelector={selector}"))?;
+    let first =
+        first.get_or_insert_with(|| on_node.iter().map(|pod| pod.metadata.uid.clone()).collect());
+    let pods: Vec<_> = on_node
         .iter()
-        .filter(|pod| must_go(pod) && first.contains(&id(pod)))
+        .filter(|pod| must_go(pod) && first.contains(&pod.metadata.uid))
         .collect();
-    let label = |pod: &Value| {
-        let metadata = &pod["metadata"];
-        format!(
-            "{}/{}",
-            word(&metadata["namespace"]),
-            word(&metadata["name"])
-        )
-    };
+    let label = |pod: &Pod| format!("{}/{}", pod.metadata.namespace, pod.metadata.name);
     if let Some(pod) = pods
         .iter()
-        .find(|pod| owner(pod).is_none() && !is_leaving(pod))
+        .find(|pod| pod.controller_kind().is_none() && !pod.is_terminating())
     {
         return Err(RetryError::Final(anyhow!(
             "nothing would bring the pod {} back; delete it, or use --no-drain",
@@ -84,8 +72,10 @@ fn evict_all(
     let mut cause = pods
         .first()
         .map(|pod| format!("the pod {} is still here", label(pod)));
-    for pod in pods.iter().filter(|pod| !is_leaving(pod)) {
-        let [namespace, name] = ["namespace", "name"].map(|key| word(&pod["metadata"][key]));
+    for pod in pods.iter().filter(|pod| !pod.is_terminating()) {
+        let Metadata {
+            namespace, name, ..
+        } = &pod.metadata;
         let eviction = json!({
             "apiVersion": "policy/v1",
             "kind": "Eviction",
@@ -111,21 +101,10 @@ fn evict_all(
     cause.map_or(Ok(()), |cause| Err(RetryError::transient(anyhow!(cause))))
 }
 
-fn owner(pod: &Value) -> Option<&str> {
-    let mut owners = items(&pod["metadata"]["ownerReferences"]).iter();
-    owners
-        .find(|owner| owner["controller"] == true)
-        .map(|owner| word(&owner["kind"]))
-}
-
-fn is_leaving(pod: &Value) -> bool {
-    !pod["metadata"]["deletionTimestamp"].is_null()
-}
-
 /// Static pods and those of DaemonSets belong to the node.
-fn must_go(pod: &Value) -> bool {
-    !matches!(owner(pod), Some("Node" | "DaemonSet"))
-        && !matches!(word(&pod["status"]["phase"]), "Succeeded" | "Failed")
+fn must_go(pod: &Pod) -> bool {
+    !matches!(pod.controller_kind(), Some("Node" | "DaemonSet"))
+        && !matches!(pod.status.phase.as_str(), "Succeeded" | "Failed")
 }
 
 pub fn uncordon(clock: &dyn Clock, node: &dyn RunningNode, name: &str) -> Result<()> {
@@ -133,7 +112,7 @@ pub fn uncordon(clock: &dyn Clock, node: &dyn RunningNode, name: &str) -> Result
         let api = node.api(User::Kubelet).map_err(RetryError::Final)?;
         if api
             .node(name)?
-            .is_none_or(|node| node["metadata"]["annotations"][MARK].is_null())
+            .is_none_or(|node| node.metadata.annotations.cordoned.is_none())
         {
             return Ok(());
         }

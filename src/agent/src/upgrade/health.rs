@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use serde_json::Value;
 use tracing::warn;
 
 use glowplug_base::fetch::{RetryError, poll_until_ready_with_clock};
@@ -16,9 +15,10 @@ use glowplug_cluster::kube::static_pods::KINDS;
 use glowplug_cluster::kube::version::Version;
 
 use super::drain;
-use crate::api::{self, Api, User, items, word};
+use crate::api::{self, Api, User};
 use crate::host::{Host, RunningNode};
 use crate::labels;
+use crate::objects::{self, Lease, Pod};
 use crate::root::Root;
 use crate::settings::downloads::Program;
 use crate::systemd::units;
@@ -34,7 +34,7 @@ const POD_LOGS: &str = "/var/log/pods";
 /// beforehand excuses it.
 pub fn may_be_ready(clock: &dyn Clock, api: &dyn Api, name: &str) -> bool {
     match poll_until_ready_with_clock(clock, API_PATIENCE, || api.node(name)) {
-        Ok(node) => node.is_some_and(|node| api::is_ready(&node)),
+        Ok(node) => node.is_some_and(|node| node.is_ready()),
         Err(error) => {
             warn!(
                 "the API does not say whether the Node is ready, so it must be afterwards: {error:#}"
@@ -100,15 +100,13 @@ impl Watch<'_> {
         };
         let node = api.node(self.name).map_err(anyhow::Error::from)?;
         let node = node.context("the kubelet has not registered its Node")?;
-        let running = word(&node["status"]["nodeInfo"]["kubeletVersion"])
-            .parse()
-            .ok();
+        let running = node.status.node_info.kubelet_version.parse().ok();
         ensure!(
             kubelet.is_none() || kubelet == running,
             "the Node still has the old kubelet's version"
         );
         ensure!(
-            api::is_ready(&node) || !(self.must_be_ready || drain::was_ready(&node)),
+            node.is_ready() || !(self.must_be_ready || drain::was_ready(&node)),
             "the Node is not ready"
         );
         if labels::are_noted(self.root) {
@@ -119,11 +117,8 @@ impl Watch<'_> {
             "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{}",
             self.name
         );
-        let lease = api
-            .get(&path)
-            .map_err(anyhow::Error::from)?
-            .unwrap_or_default();
-        Ok(word(&lease["spec"]["renewTime"]).to_owned())
+        let lease: Lease = api::read(&*api, &path)?.unwrap_or_default();
+        Ok(lease.spec.renew_time)
     }
 
     fn look_at_control_plane(&self) -> Result<Box<dyn Api + '_>> {
@@ -141,16 +136,16 @@ impl Watch<'_> {
                 .read(&format!("{MANIFEST_FOLDER}/{name}.yaml"))
                 .unwrap_or_default();
             let manifest = yaml::parse(text::decode(&manifest)?)?.to_json();
-            let pod = api.get(&format!(
-                "/api/v1/namespaces/kube-system/pods/{name}-{}",
-                self.name
-            ));
+            let pod = api::read::<Pod>(
+                &*api,
+                &format!("/api/v1/namespaces/kube-system/pods/{name}-{}", self.name),
+            );
             let pod = pod.map_err(anyhow::Error::from)?.unwrap_or_default();
             ensure!(
-                outline(&pod) == outline(&manifest),
+                matches_manifest(&pod, &objects::read_or_default(&manifest)),
                 "the kubelet has not started the new {name}"
             );
-            ensure!(api::is_ready(&pod), failure(name));
+            ensure!(pod.is_ready(), failure(name));
         }
         Ok(api)
     }
@@ -205,23 +200,10 @@ fn last_error(log: &Path) -> Option<String> {
         .map(|line| text::shorten(line, 400))
 }
 
-/// Enough of a pod to tell one manifest's from another's, and nothing that the API fills in.
-fn outline(pod: &Value) -> (Vec<&Value>, Vec<(&Value, bool)>) {
-    let (container, volumes) = (
-        &pod["spec"]["containers"][0],
-        items(&pod["spec"]["volumes"]),
-    );
-    let mut parts = vec![
-        &pod["metadata"]["annotations"]["glowplug/inputs"],
-        &container["image"],
-        &container["command"],
-    ];
-    parts.extend(volumes.iter().map(|volume| &volume["hostPath"]["path"]));
-    let mounts = items(&container["volumeMounts"]).iter();
-    (
-        parts,
-        mounts
-            .map(|mount| (&mount["mountPath"], mount["readOnly"] == true))
-            .collect(),
-    )
+/// Whether a mirror pod comes from this manifest. Only fields that the API server does not fill in
+/// are compared.
+fn matches_manifest(pod: &Pod, manifest: &Pod) -> bool {
+    pod.metadata.annotations.inputs == manifest.metadata.annotations.inputs
+        && pod.spec.containers.first() == manifest.spec.containers.first()
+        && pod.spec.volumes == manifest.spec.volumes
 }

@@ -15,6 +15,7 @@ use glowplug_cluster::kube::names;
 use crate::api::{self, User};
 use crate::desired::Desired;
 use crate::host::{Host, RunningNode};
+use crate::objects::{self, VersionInfo};
 use crate::options::Options;
 use crate::root::Root;
 use crate::settings::{Credentials, NodeSettings};
@@ -92,8 +93,9 @@ fn listening_port(root: &Root) -> Option<u16> {
 
 fn ask_as_kubelet(node: &dyn RunningNode, server: &str) -> Result<(), RetryError> {
     let api = node.api(User::Kubelet).map_err(RetryError::Final)?;
-    match api::found(api.ask_at(server, Method::Get, "/version", None)?)? {
-        Some(answer) if answer["gitVersion"].is_string() => Ok(()),
+    let answer = api::found(api.ask_at(server, Method::Get, "/version", None)?)?;
+    match objects::read_or_default::<VersionInfo>(&answer.unwrap_or_default()).git_version {
+        Some(_) => Ok(()),
         _ => Err(RetryError::Final(anyhow!(
             "what answers there is no API server"
         ))),

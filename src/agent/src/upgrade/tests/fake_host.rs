@@ -22,7 +22,7 @@ use glowplug_cluster::protocol::{Poll, PollResponse, Progress, Stage, UpgradeOrd
 
 use super::faults::{self, Fault, Faults};
 use super::site::{BROKEN_ETCD, NEW_KUBERNETES};
-use crate::api::{Api, Body, User, segment, word};
+use crate::api::{Api, Body, User, segment};
 use crate::desired::Desired;
 use crate::host::{ChildEnd, Host, RunningNode, UpgradeRequest};
 use crate::options::Options;

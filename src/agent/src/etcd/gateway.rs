@@ -1,0 +1,263 @@
+//! A client for etcd's JSON gateway, which serves the v3 gRPC API under `/v3/` on the client port.
+//!
+//! etcd 3.4, 3.5 and 3.6 agree on everything that is used here. The gateway writes 64-bit integers
+//! as strings, and leaves out fields that have their default value.
+
+use std::fmt;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use base64::prelude::*;
+use serde::de::{DeserializeOwned, Error as _, IgnoredAny};
+use serde::{Deserialize, Deserializer};
+use serde_json::{Value, json};
+use tracing::debug;
+
+use glowplug_base::fetch::{
+    Fetcher, Method, Request, RetryError, Status, Url, poll_until_ready, redacted,
+};
+use glowplug_base::text;
+
+use super::membership::Member;
+
+const MAX_RESPONSE_BYTES: u64 = 1 << 20;
+/// How long a health check is retried while etcd is briefly unavailable, as in a leader election.
+const HEALTH_RETRY_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The gRPC status code `FAILED_PRECONDITION`.
+const FAILED_PRECONDITION: u32 = 9;
+/// The gRPC status code `UNAVAILABLE`.
+const UNAVAILABLE: u32 = 14;
+
+// Several of etcd's errors share a status code, so etcd's own client also tells them apart by their
+// exact messages. These come from api/v3rpc/rpctypes/error.go.
+
+/// `ErrGRPCLearnerNotReady`, which has the code `FAILED_PRECONDITION`.
+const LEARNER_NOT_READY: &str =
+    "etcdserver: can only promote a learner member which is in sync with leader";
+/// `ErrGRPCNotSupportedForLearner`. Its code is `UNAVAILABLE` until etcd 3.5, and
+/// `FAILED_PRECONDITION` from 3.6.
+const NOT_SUPPORTED_FOR_LEARNER: &str = "etcdserver: rpc not supported for learner";
+
+/// The gateway of one etcd member.
+pub struct Gateway {
+    fetcher: Fetcher,
+    client_url: Url,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct MemberStatus {
+    pub header: ResponseHeader,
+    pub version: String,
+    #[serde(rename = "dbSize", deserialize_with = "integer")]
+    pub database_bytes: u64,
+    /// The leader's member id, or 0 if there is no leader.
+    #[serde(rename = "leader", deserialize_with = "integer")]
+    pub leader_id: u64,
+}
+
+#[derive(Debug, Default, Deserialize)]
+pub struct ResponseHeader {
+    /// The id of the member that answered.
+    #[serde(deserialize_with = "integer")]
+    pub member_id: u64,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Promotion {
+    Promoted,
+    /// The learner does not have enough of the leader's log yet.
+    NotCaughtUp,
+}
+
+/// An error that etcd's gRPC API returned.
+#[derive(Debug, Deserialize)]
+struct RpcError {
+    code: u32,
+    message: String,
+}
+
+impl fmt::Display for RpcError {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&text::excerpt(&self.message))
+    }
+}
+
+impl std::error::Error for RpcError {}
+
+/// etcd answered, but the request never reached its gRPC API. A disabled gateway answers 404. While
+/// etcd's own authentication is enabled, the gateway answers 400 to any client certificate that has
+/// a common name, as glowplug's does.
+#[derive(Debug)]
+struct GatewayUnavailable(Status);
+
+impl fmt::Display for GatewayUnavailable {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            out,
+            "etcd's JSON gateway answered HTTP {}; glowplug needs enable-grpc-gateway on, and etcd's user authentication off",
+            self.0
+        )
+    }
+}
+
+impl std::error::Error for GatewayUnavailable {}
+
+/// Reads an integer that is either a string, as the gateway writes it, or a number, as the peer
+/// port does.
+pub fn integer<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+    match Value::deserialize(deserializer)? {
+        Value::String(digits) => digits.parse().map_err(D::Error::custom),
+        number => u64::deserialize(number).map_err(D::Error::custom),
+    }
+}
+
+fn parse_response<T: DeserializeOwned>(status: Status, body: &[u8]) -> Result<T> {
+    if status.is_success() {
+        return serde_json::from_slice(body)
+            .map_err(|error| anyhow!("invalid response from etcd: {error}"));
+    }
+    Err(match serde_json::from_slice::<RpcError>(body) {
+        Ok(error) => error.into(),
+        Err(_) => GatewayUnavailable(status).into(),
+    })
+}
+
+impl Gateway {
+    pub fn new(fetcher: Fetcher, client_url: Url) -> Self {
+        Self {
+            fetcher,
+            client_url,
+        }
+    }
+
+    /// Sends one request, with no retry.
+    fn call<T: DeserializeOwned>(&self, path: &str, body: &Value) -> Result<T> {
+        let url = self.client_url.join(path)?;
+        debug!("calling etcd at {}", redacted(&url));
+        let request = Request::new(Method::Post, url).body("application/json", body.to_string());
+        let reply = self.fetcher.exchange_any(&request, MAX_RESPONSE_BYTES)?;
+        parse_response(reply.status, &reply.body)
+    }
+
+    /// Whether the member can serve a linearizable read, which needs a quorum. A learner cannot.
+    pub fn is_healthy(&self) -> bool {
+        let range = json!({ "key": BASE64_STANDARD.encode("health") });
+        let read = || {
+            let response = self.call::<IgnoredAny>("/v3/kv/range", &range);
+            response.map_err(|error| match error.downcast_ref() {
+                Some(RpcError {
+                    code: UNAVAILABLE,
+                    message,
+                }) if message != NOT_SUPPORTED_FOR_LEARNER => RetryError::transient(error),
+                _ => RetryError::Final(error),
+            })
+        };
+        match poll_until_ready(HEALTH_RETRY_TIMEOUT, read) {
+            Ok(_) => true,
+            // A quorum must not go unnoticed, because a restore is only allowed without one.
+            Err(error) => error.is::<GatewayUnavailable>() && self.passes_health_endpoint(),
+        }
+    }
+
+    /// Asks `/health`, which works without the gateway. That endpoint is only the fallback because
+    /// it also fails on an alarm, when the cluster still has its quorum.
+    fn passes_health_endpoint(&self) -> bool {
+        self.client_url.join("/health").is_ok_and(|url| {
+            let reply = self
+                .fetcher
+                .exchange_any(&Request::get(&url), MAX_RESPONSE_BYTES);
+            reply.is_ok_and(|reply| reply.status.is_success())
+        })
+    }
+
+    pub fn status(&self) -> Result<MemberStatus> {
+        self.call("/v3/maintenance/status", &json!({}))
+    }
+
+    pub fn members(&self) -> Result<Vec<Member>> {
+        #[derive(Deserialize)]
+        struct MemberList {
+            members: Vec<Member>,
+        }
+        // etcd 3.4 does not know the field `linearizable`, and ignores it.
+        let body = json!({ "linearizable": true });
+        let list: MemberList = self.call("/v3/cluster/member/list", &body)?;
+        Ok(list.members)
+    }
+
+    pub fn add_learner(&self, peer_url: &str) -> Result<()> {
+        let body = json!({ "peerURLs": [peer_url], "isLearner": true });
+        self.call::<IgnoredAny>("/v3/cluster/member/add", &body)
+            .map(drop)
+    }
+
+    pub fn remove_member(&self, id: u64) -> Result<()> {
+        let body = json!({ "ID": id.to_string() });
+        self.call::<IgnoredAny>("/v3/cluster/member/remove", &body)
+            .map(drop)
+    }
+
+    pub fn promote_learner(&self, id: u64) -> Result<Promotion> {
+        let body = json!({ "ID": id.to_string() });
+        promotion(self.call("/v3/cluster/member/promote", &body))
+    }
+}
+
+fn promotion(response: Result<IgnoredAny>) -> Result<Promotion> {
+    let Err(error) = response else {
+        return Ok(Promotion::Promoted);
+    };
+    match error.downcast_ref() {
+        Some(RpcError {
+            code: FAILED_PRECONDITION,
+            message,
+        }) if message == LEARNER_NOT_READY => Ok(Promotion::NotCaughtUp),
+        _ => Err(error),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn member_ids_keep_all_64_bits_as_strings_and_as_numbers() {
+        for body in [
+            r#"{"ID":"18446744073709551615","peerURLs":["a"],"isLearner":true}"#,
+            r#"{"id":18446744073709551615,"peerURLs":["a"],"isLearner":true}"#,
+        ] {
+            let member: Member = parse_response(Status(200), body.as_bytes()).unwrap();
+            assert!(member.id == u64::MAX && member.is_learner && !member.has_started());
+        }
+        assert!(parse_response::<Member>(Status(200), br#"{"ID":"-1"}"#).is_err());
+    }
+
+    #[test]
+    fn only_a_learner_that_is_behind_is_worth_another_promotion() {
+        let promote = |status, body: Value| {
+            promotion(parse_response(Status(status), body.to_string().as_bytes()))
+        };
+        // etcd 3.4 and 3.5 repeat the message as `error`, and 3.6 does not.
+        let message = LEARNER_NOT_READY;
+        for body in [
+            json!({ "error": message, "message": message, "code": 9 }),
+            json!({ "code": 9, "message": message }),
+        ] {
+            assert_eq!(promote(400, body).unwrap(), Promotion::NotCaughtUp);
+        }
+        let message = "etcdserver: can only promote a learner member";
+        let error = promote(400, json!({ "code": 9, "message": message })).unwrap_err();
+        assert_eq!(error.to_string(), message);
+        assert_eq!(promote(200, json!({})).unwrap(), Promotion::Promoted);
+    }
+
+    #[test]
+    fn an_answer_without_a_grpc_status_means_that_the_gateway_is_unavailable() {
+        for (status, body) in [(404, "404 page not found"), (400, "CommonName of client")] {
+            let error = parse_response::<IgnoredAny>(Status(status), body.as_bytes()).unwrap_err();
+            assert!(error.is::<GatewayUnavailable>(), "{error}");
+        }
+    }
+}
