@@ -243,7 +243,7 @@ impl Cluster<'_> {
         let before = files();
         w1.sh("(cat /etc/glowplug/node.yaml; echo 'extra_args: {kubelet: {no-such-flag: x}}') > /root/bad.yaml");
         w1.run("glowplug upgrade /root/bad.yaml --timeout 25")
-            .fails(1, "went back to what it had");
+            .fails(1, "was rolled back");
         assert_eq!(files(), before);
         self.assert_none_cordoned();
 

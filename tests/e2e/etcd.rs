@@ -1,4 +1,5 @@
-//! Real etcd on three hosts, started as its unit starts it. vm-tests/years.rs has systemd too.
+//! Runs real etcd on three hosts, started the way its unit starts it. vm-tests/years.rs also covers
+//! systemd.
 
 use serde_json::Value;
 
@@ -38,11 +39,11 @@ fn start_all(hosts: &[Host<'_>]) -> Vec<Option<Daemon>> {
         soon(host, "glowplug etcd join");
         Some(start_etcd(host))
     };
-    let all = hosts.iter().map(start).collect();
+    let members = hosts.iter().map(start).collect();
     for host in hosts {
         host.sh("glowplug etcd promote --timeout 120");
     }
-    all
+    members
 }
 
 const WIPE: &str = "rm -rf /var/lib/etcd /var/lib/glowplug/etcd-*";
@@ -54,7 +55,7 @@ fn a_blank_controller_joins_and_never_starts_a_second_cluster() {
         let [c1, c2, c3] = hosts.first_chunk().unwrap();
         let _signers = set_up(sandbox, &hosts, "");
         hosts.iter().for_each(break_etcdctl);
-        // At first it is a cluster of two.
+        // The cluster starts with two members.
         for host in [c1, c2] {
             host.sh("sed -i 's/, {name: c3[^}]*}//' /etc/glowplug/node.yaml; glowplug node");
         }
@@ -62,7 +63,13 @@ fn a_blank_controller_joins_and_never_starts_a_second_cluster() {
         running.push(Some(join_without_asking_the_learner(c3)));
         let before = members(c1);
         assert_eq!(before.len(), 3);
-        assert_eq!(before.iter().filter(|own| own["leader"] == true).count(), 1);
+        assert_eq!(
+            before
+                .iter()
+                .filter(|member| member["leader"] == true)
+                .count(),
+            1
+        );
         for member in &before {
             assert!(member["version"].as_str().unwrap().starts_with("3."));
             assert!(member["database_bytes"].as_u64().unwrap() > 0);
@@ -70,13 +77,14 @@ fn a_blank_controller_joins_and_never_starts_a_second_cluster() {
         c1.run("glowplug etcd remove c3").refused_for("is alive");
 
         running[2] = None;
-        c1.run("glowplug etcd members").fails(1, "do not serve");
+        c1.run("glowplug etcd members").fails(1, "are unhealthy");
         c3.sh(WIPE);
         running[2] = Some(join(c3));
         let after = members(c1);
         assert!(after[2]["id"] != before[2]["id"] && after[2]["learner"] == false);
 
-        // Two are wiped, and the third has no quorum, then is stopped, and then is out of reach.
+        // Two members are wiped. The third first has no quorum, is then stopped, and is finally
+        // unreachable.
         running.truncate(1);
         for host in [c2, c3] {
             host.sh(WIPE);
@@ -106,7 +114,7 @@ fn a_snapshot_brings_back_a_cluster_that_has_lost_its_quorum() {
         c1.sh("ETCDCTL_ENDPOINTS=elsewhere glowplug etcd backup snapshot; glowplug etcd backup snapshot");
         assert_eq!(sandbox.sh("stat -c %a snapshot"), "600");
         c1.run("glowplug etcd backup cluster.yaml")
-            .refused_for("is no snapshot");
+            .refused_for("is not a snapshot");
         sandbox.sh("mkdir kept; touch kept/mine.db; for day in 1 2 3; do cp snapshot kept/etcd-2020010${day}T000000Z.db; done");
         c1.sh("glowplug etcd backup kept --keep 2");
         let kept = sandbox.sh("ls -A kept | xargs");
@@ -125,13 +133,13 @@ fn a_snapshot_brings_back_a_cluster_that_has_lost_its_quorum() {
         running.clear();
         sandbox.sh("head -c 5000 snapshot > short; cp snapshot bent; printf bent | dd of=bent bs=1 seek=9000 conv=notrunc");
         c1.run("glowplug etcd restore short")
-            .refused_for("cut short");
+            .refused_for("truncated");
         c1.run("glowplug etcd restore bent").refused_for("damaged");
         c2.sh("rm -r /var/lib/etcd");
         c2.run("glowplug etcd join")
-            .fails(1, "there has been a cluster");
+            .fails(1, "a cluster existed before");
         c3.run("glowplug etcd rejoin")
-            .refused_for("may be all there is");
+            .refused_for("may be the only copy");
 
         c1.sh("glowplug etcd restore snapshot; test -s /var/lib/etcd/replaced-*/snap/db");
         let others = [join(c1), join(c2)];
@@ -145,15 +153,15 @@ fn a_snapshot_brings_back_a_cluster_that_has_lost_its_quorum() {
             "before\n"
         );
 
-        // A survivor's own database is newer than any snapshot.
+        // A surviving member's database is newer than any snapshot.
         soon(c3, &format!("{ETCDCTL} put key latest"));
         soon(c3, "grep -q latest /var/lib/etcd/member/snap/db");
         drop((others, third));
         c3.sh("glowplug etcd restore --skip-hash-check /var/lib/etcd/member/snap/db");
         let _alone = join(c3);
-        let own = ETCDCTL.replace("//c1.", "//c3.");
+        let etcdctl = ETCDCTL.replace("//c1.", "//c3.");
         assert_eq!(
-            soon(c3, &format!("{own} get key --print-value-only")),
+            soon(c3, &format!("{etcdctl} get key --print-value-only")),
             "latest\n"
         );
     });
@@ -197,11 +205,11 @@ fn a_backup_replaces_only_an_earlier_one_of_the_same_cluster() {
         let hosts = sandbox.start_hosts(&["c1"]);
         let (c1, _signers) = (&hosts[0], set_up(sandbox, &hosts, ""));
         let refuses = |name: &str, cause: &str| {
-            let look = || sandbox.sh(&format!("stat -c '%i %s %y' {name}"));
-            let before = look();
+            let stat = || sandbox.sh(&format!("stat -c '%i %s %y' {name}"));
+            let before = stat();
             c1.run(&format!("glowplug etcd backup {name}"))
                 .refused_for(cause);
-            assert_eq!(look(), before);
+            assert_eq!(stat(), before);
         };
         let etcd = join(c1);
         c1.sh("glowplug etcd backup first");
@@ -211,10 +219,10 @@ fn a_backup_replaces_only_an_earlier_one_of_the_same_cluster() {
             "head -c 32 /dev/urandom > key; head -c 4128 /dev/urandom > sized; ln -s nowhere link",
         );
         for name in ["key", "sized", "link"] {
-            refuses(name, "is no snapshot");
+            refuses(name, "is not a snapshot");
         }
 
-        // An empty cluster on the same controller has the same member.
+        // An empty cluster on the same controller has the same member id.
         drop(etcd);
         c1.sh(WIPE);
         let etcd = join(c1);
@@ -228,7 +236,7 @@ fn a_backup_replaces_only_an_earlier_one_of_the_same_cluster() {
             "etcd-20200101T000000Z.db etcd-20200102T000000Z.db"
         );
 
-        // A restored cluster has another member, and is the same cluster.
+        // A restored cluster has a new member id, but still counts as the same cluster.
         drop(etcd);
         c1.sh("glowplug etcd restore first");
         let _etcd = join(c1);

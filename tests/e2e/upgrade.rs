@@ -7,7 +7,8 @@ use crate::support::{Sandbox, checkout, sandboxed};
 
 const UPGRADE: &str = "glowplug upgrade --root root --config present.yaml";
 
-/// A new address gives the node new certificates, which count here by their names.
+/// Lists the node's files with their digests. A new address gives the node new certificates, so
+/// certificates are compared by their subject names.
 fn files(sandbox: &Sandbox) -> String {
     sandbox.sh("find root/etc present.yaml -name '.*' -prune -o -type f ! -name '*.pem' ! -name '*.prom' -exec sha256sum {} + | sort
         for name in node kubelet; do
@@ -97,7 +98,7 @@ fn a_kill_or_a_full_disk_at_any_write_leaves_the_node_wholly_old_or_wholly_new()
                         assert_eq!(files(sandbox), new, "{context}")
                     }
                     Some(_) => assert_eq!(files(sandbox), old, "{context}"),
-                    // Even a run that goes no further undoes what the killed one left.
+                    // Even a run with invalid settings rolls back what the killed run left.
                     None => {
                         sandbox.run(&format!("{UPGRADE} invalid.yaml"));
                         assert!([&old, &new].contains(&&files(sandbox)), "{context}");

@@ -1,4 +1,4 @@
-//! The Kubernetes API, as one of this node's kubeconfigs reaches it.
+//! A client for the Kubernetes API, using one of this node's kubeconfigs.
 
 use std::time::Duration;
 
@@ -17,29 +17,29 @@ use glowplug_cluster::kube::version::Version;
 use super::objects::{self, ErrorStatus, Kubeconfig, Node, Pod, PodList, VersionInfo};
 use super::root::Root;
 
-const BOOTSTRAPPED_PATH: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
+const BOOTSTRAPPED_CERTIFICATE_PATH: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 const MAX_ANSWER_BYTES: u64 = 64 << 20;
-/// Of which one try gets a third.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// The fetcher's timeout. Each request gets a third of it.
+const FETCH_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Whose kubeconfig to use.
 #[derive(Clone, Copy, Debug)]
 pub enum User {
-    /// A controller's own API server, with every right.
+    /// Full rights on this controller's own API server.
     Admin,
     Kubelet,
 }
 
-/// A media type, and what is sent as it.
+/// A request's media type and body, if it has one.
 pub type Body<'a> = Option<(&'static str, &'a Value)>;
 
-/// Each call gets one try.
+/// The Kubernetes API. No call is retried.
 pub trait Api {
     /// The URL in the kubeconfig.
     fn server(&self) -> &str;
 
-    /// Asks the API server at the URL `server`, with this kubeconfig's credentials.
-    fn ask_at(
+    /// Sends a request to the API server at the URL `server`, with this kubeconfig's credentials.
+    fn request_at(
         &self,
         server: &str,
         method: Method,
@@ -47,18 +47,18 @@ pub trait Api {
         body: Body<'_>,
     ) -> Result<(Status, Value), RetryError>;
 
-    fn ask(
+    fn request(
         &self,
         method: Method,
         path: &str,
         body: Body<'_>,
     ) -> Result<(Status, Value), RetryError> {
-        self.ask_at(self.server(), method, path, body)
+        self.request_at(self.server(), method, path, body)
     }
 
-    /// Nothing if there is no such object.
+    /// Returns `None` if there is no such object.
     fn get(&self, path: &str) -> Result<Option<Value>, RetryError> {
-        found(self.ask(Method::Get, path, None)?)
+        check_response(self.request(Method::Get, path, None)?)
     }
 
     fn node(&self, name: &str) -> Result<Option<Node>, RetryError> {
@@ -73,14 +73,17 @@ pub trait Api {
 
     fn patch_node(&self, name: &str, patch: &Value) -> Result<(), RetryError> {
         let body = Some(("application/merge-patch+json", patch));
-        found(self.ask(Method::Patch, &format!("/api/v1/nodes/{name}"), body)?).map(drop)
+        check_response(self.request(Method::Patch, &format!("/api/v1/nodes/{name}"), body)?)
+            .map(drop)
     }
 
-    /// Of the API server on `host`, or of this kubeconfig's own.
+    /// Returns the version of the API server on `host`, or by default of the one in the kubeconfig.
     fn version(&self, host: Option<&str>) -> Option<Version> {
-        let (own_host, port) = names::host_and_port(self.server())?;
-        let server = names::https_url(host.unwrap_or(&own_host), port);
-        let (_, answer) = self.ask_at(&server, Method::Get, "/version", None).ok()?;
+        let (default_host, port) = names::host_and_port(self.server())?;
+        let server = names::https_url(host.unwrap_or(&default_host), port);
+        let (_, answer) = self
+            .request_at(&server, Method::Get, "/version", None)
+            .ok()?;
         VersionInfo::deserialize(answer)
             .ok()?
             .git_version?
@@ -95,12 +98,12 @@ pub struct Client {
     server: String,
 }
 
-/// One part of a path or of a query.
+/// Percent-encodes one path segment or query value.
 pub fn segment(text: &str) -> String {
     percent_encoding::utf8_percent_encode(text, percent_encoding::NON_ALPHANUMERIC).to_string()
 }
 
-/// None unless it is a list.
+/// Returns the elements of an array, or an empty slice for any other value.
 pub fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
@@ -134,7 +137,7 @@ pub fn kubelet_certificate(root: &Root) -> String {
     let path = config
         .user()
         .and_then(|user| user.client_certificate.as_deref());
-    path.unwrap_or(BOOTSTRAPPED_PATH).to_owned()
+    path.unwrap_or(BOOTSTRAPPED_CERTIFICATE_PATH).to_owned()
 }
 
 impl Client {
@@ -158,7 +161,7 @@ impl Client {
             let ca = cluster.certificate_authority.as_deref();
             let ca = Location::Path(root.path(ca.unwrap_or(BOOTSTRAP_CA_PATH))?);
             anyhow::Ok(Self {
-                fetcher: Fetcher::new(PATIENCE, Route::Direct, &[ca])?
+                fetcher: Fetcher::new(FETCH_TIMEOUT, Route::Direct, &[ca])?
                     .with_identity(&root.path(certificate)?, &root.path(key)?)?,
                 server: cluster.server.trim_end_matches('/').to_owned(),
             })
@@ -166,10 +169,10 @@ impl Client {
         open().with_context(|| format!("the kubeconfig {path}"))
     }
 
-    /// The same, for somebody who is waiting for the answer.
-    pub fn hasty(self) -> Self {
+    /// Halves the timeout, for commands where a person is waiting for the answer.
+    pub fn with_short_timeout(self) -> Self {
         Self {
-            fetcher: self.fetcher.with_timeout(PATIENCE / 2),
+            fetcher: self.fetcher.with_timeout(FETCH_TIMEOUT / 2),
             ..self
         }
     }
@@ -187,7 +190,7 @@ impl Api for Client {
         &self.server
     }
 
-    fn ask_at(
+    fn request_at(
         &self,
         server: &str,
         method: Method,
@@ -197,7 +200,7 @@ impl Api for Client {
         let url = format!("{server}{path}").parse();
         let mut request = Request::new(
             method,
-            url.map_err(|_| RetryError::Final(anyhow!("{server} is no URL")))?,
+            url.map_err(|_| RetryError::Final(anyhow!("{server} is not a valid URL")))?,
         );
         if let Some((media_type, body)) = body {
             request = request.body(media_type, body.to_string());
@@ -212,22 +215,28 @@ fn error_message(answer: &Value) -> String {
     objects::read_or_default::<ErrorStatus>(answer).message
 }
 
-pub fn refusal(status: Status, answer: &Value) -> anyhow::Error {
+pub fn response_error(status: Status, answer: &Value) -> anyhow::Error {
     let message = text::shorten(&error_message(answer), 600);
     anyhow!("the API server answered HTTP {status}: {message}")
 }
 
-pub fn found((status, answer): (Status, Value)) -> Result<Option<Value>, RetryError> {
+/// Returns the body of a successful response, or `None` for a 404. Other statuses become errors
+/// that say whether a retry may help.
+pub fn check_response((status, answer): (Status, Value)) -> Result<Option<Value>, RetryError> {
     match status {
         status if status.is_success() => Ok(Some(answer)),
         Status::NOT_FOUND => Ok(None),
-        // One that has just started may not know its roles yet.
-        Status(403) | Status::CONFLICT => Err(RetryError::transient(refusal(status, &answer))),
-        // It has no other status for an object that does not fit its kind.
-        Status(500) if error_message(&answer).contains("typed patch object") => {
-            Err(RetryError::Final(refusal(status, &answer)))
+        // An API server that has just started may not have loaded its RBAC roles yet.
+        Status(403) | Status::CONFLICT => {
+            Err(RetryError::transient(response_error(status, &answer)))
         }
-        status if status.is_transient() => Err(RetryError::transient(refusal(status, &answer))),
-        _ => Err(RetryError::Final(refusal(status, &answer))),
+        // The API server answers 500 to an object that does not match its kind's schema.
+        Status(500) if error_message(&answer).contains("typed patch object") => {
+            Err(RetryError::Final(response_error(status, &answer)))
+        }
+        status if status.is_transient() => {
+            Err(RetryError::transient(response_error(status, &answer)))
+        }
+        _ => Err(RetryError::Final(response_error(status, &answer))),
     }
 }

@@ -1,5 +1,5 @@
-//! Hands the cluster's manifests to this controller's API server. Server-side apply makes a second
-//! time harmless, and needs no kubectl.
+//! Applies the cluster's manifests through this controller's API server. Server-side apply is
+//! idempotent, and needs no kubectl.
 
 use std::path::Path;
 use std::time::Duration;
@@ -36,14 +36,14 @@ pub fn label(manifest: &Manifest) -> String {
     text::excerpt(&format!("{kind} {}", metadata.name))
 }
 
-/// Returns the objects that were applied.
+/// Applies every manifest, and returns those that were applied.
 pub fn run(root: &Root, timeout: Duration) -> Result<Vec<Manifest>, Failure> {
     let open = || Ok((read(root)?, Client::open(root, User::Admin)?));
     let (objects, api) = open().map_err(Refused)?;
     apply_all(&api, root, objects, timeout)
 }
 
-/// As `run`, through this API.
+/// Does the same as `run`, through the given API client.
 pub fn run_with(api: &dyn Api, root: &Root, timeout: Duration) -> Result<Vec<Manifest>, Failure> {
     apply_all(api, root, read(root).map_err(Refused)?, timeout)
 }
@@ -70,7 +70,8 @@ fn apply_all(
     Ok(applied)
 }
 
-/// With the objects that others need first.
+/// Reads the manifests in the order to apply them. Namespaces and CRDs come before the objects that
+/// need them.
 fn read(root: &Root) -> Result<Vec<Manifest>> {
     let mut objects = Vec::new();
     for path in files::entries(&root.path(manifests::FOLDER)?) {
@@ -97,7 +98,8 @@ fn read(root: &Root) -> Result<Vec<Manifest>> {
         "there are no manifests in {}; run glowplug node with role: controller first",
         manifests::FOLDER
     );
-    // The cluster's own come before the user's, so that a mistake in those keeps no network down.
+    // glowplug's manifests come before the user's, so that a mistake in the user's cannot keep the
+    // pod network down.
     objects.sort_by_key(|(is_extra, object)| {
         let is_needed =
             ["Namespace", "CustomResourceDefinition"].contains(&object.summary.kind.as_str());
@@ -106,7 +108,7 @@ fn read(root: &Root) -> Result<Vec<Manifest>> {
     Ok(objects.into_iter().map(|(_, object)| object).collect())
 }
 
-/// Returns false for one that must wait for other controllers.
+/// Returns false if the manifest was skipped because other controllers must be upgraded first.
 fn apply(api: &dyn Api, root: &Root, manifest: &Manifest) -> Result<bool, RetryError> {
     let Manifest { summary, body } = manifest;
     let path = path_of(api, summary)?;
@@ -117,7 +119,7 @@ fn apply(api: &dyn Api, root: &Root, manifest: &Manifest) -> Result<bool, RetryE
         && let Some(host) = older_controller(api, root, summary)
         && api.get(&path)?.is_some()
     {
-        info!("kube-proxy stays as it is until the API server on {host} is as new");
+        info!("kube-proxy is not upgraded until the API server on {host} is upgraded too");
         return Ok(false);
     }
     // A Service's address cannot be changed in place.
@@ -131,22 +133,25 @@ fn apply(api: &dyn Api, root: &Root, manifest: &Manifest) -> Result<bool, RetryE
         let mut trial = body.clone();
         trial["metadata"]["name"] = "coredns-moved".into();
         patch(api, &format!("{path}-moved"), "&dryRun=All", &trial)?;
-        api::found(api.ask(Method::Delete, &path, None)?)?;
+        api::check_response(api.request(Method::Delete, &path, None)?)?;
     }
     patch(api, &path, "", body).map(|()| true)
 }
 
-fn patch(api: &dyn Api, path: &str, more: &str, object: &Value) -> Result<(), RetryError> {
-    let path = format!("{path}?fieldManager=glowplug&force=true&fieldValidation=Strict{more}");
+fn patch(api: &dyn Api, path: &str, extra_query: &str, object: &Value) -> Result<(), RetryError> {
+    let path =
+        format!("{path}?fieldManager=glowplug&force=true&fieldValidation=Strict{extra_query}");
     let body = Some(("application/apply-patch+yaml", object));
-    match api.ask(Method::Patch, &path, body)? {
-        // A new cluster is still making its namespaces.
-        (Status::NOT_FOUND, answer) => Err(RetryError::transient(api::refusal(
+    match api.request(Method::Patch, &path, body)? {
+        // A new cluster may still be creating its namespaces.
+        (Status::NOT_FOUND, answer) => Err(RetryError::transient(api::response_error(
             Status::NOT_FOUND,
             &answer,
         ))),
-        (status @ Status(403), answer) => Err(RetryError::Final(api::refusal(status, &answer))),
-        other => api::found(other).map(drop),
+        (status @ Status(403), answer) => {
+            Err(RetryError::Final(api::response_error(status, &answer)))
+        }
+        other => api::check_response(other).map(drop),
     }
 }
 
@@ -160,7 +165,7 @@ fn path_of(api: &dyn Api, object: &ObjectSummary) -> Result<String, RetryError> 
     let discovery: ResourceList = api::read(api, &group)?.unwrap_or_default();
     let resource = (discovery.resources.iter())
         .find(|resource| resource.kind == object.kind && !resource.name.contains('/'));
-    // Its definition may have been applied a moment ago.
+    // The kind's CRD may have been applied only a moment ago, so this is worth a retry.
     let resource = resource
         .ok_or_else(|| RetryError::transient(anyhow!("the API server does not know its kind")))?;
     let namespace = object.metadata.namespace.as_deref();
@@ -173,14 +178,15 @@ fn path_of(api: &dyn Api, object: &ObjectSummary) -> Result<String, RetryError> 
     Ok(format!("{group}{scope}/{}/{name}", resource.name))
 }
 
-/// kube-proxy may not be of a later minor version than any API server.
+/// Finds a controller that is too old for this kube-proxy. kube-proxy must not have a newer minor
+/// version than any API server.
 fn older_controller(api: &dyn Api, root: &Root, proxy: &ObjectSummary) -> Option<String> {
     let image = &proxy.main_container()?.image;
     let tag = image.split('@').next()?.rsplit(':').next()?;
     controller_before(api, root, tag.parse().ok()?)
 }
 
-/// Another controller whose API server answers, and is of an earlier minor version.
+/// Finds another controller whose API server answers with an older minor version than `version`.
 pub fn controller_before(api: &dyn Api, root: &Root, version: Version) -> Option<String> {
     LocalMember::open(root).ok()?.other_hosts().find(|host| {
         (0..VERSION_TRIES)
@@ -203,7 +209,7 @@ mod tests {
             "https://127.0.0.1:6443"
         }
 
-        fn ask_at(
+        fn request_at(
             &self,
             _: &str,
             _: Method,
@@ -230,12 +236,12 @@ mod tests {
         .unwrap();
         let root = Root(Some(folder.path().into()));
         for (failure_count, older) in [(1, Some("c2")), (100, None)] {
-            let found = controller_before(
+            let actual = controller_before(
                 &Flaky(failure_count.into()),
                 &root,
                 "v1.34.3".parse().unwrap(),
             );
-            assert_eq!(found.as_deref(), older);
+            assert_eq!(actual.as_deref(), older);
         }
     }
 }

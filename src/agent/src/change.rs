@@ -1,4 +1,4 @@
-//! One change of a node's files: all of it is got and checked first, and then stored.
+//! One change to a node's files. Everything is fetched and checked first, and only then stored.
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::PermissionsExt;
@@ -31,7 +31,8 @@ pub struct Change {
 }
 
 impl Change {
-    /// Nothing is signed until the CAs and secrets have passed.
+    /// Gathers everything to write. No certificate is requested until the CAs and secrets have
+    /// passed their checks.
     pub fn prepare(desired: &Desired<'_>, options: &Options) -> Result<Self> {
         let (settings, root) = (desired.settings, &options.root);
         let controller = settings.controller.as_ref();
@@ -61,7 +62,8 @@ impl Change {
             if let Some(controller) = controller {
                 overlap::announce(&controller.plane, root);
             }
-            // First, since a node that has files and no record is taken for an old one.
+            // The record is written first, because a node with files but no record is treated as
+            // one that an old release set up.
             let facts = settings.facts(&desired.identity.name, controller.is_some());
             files.splice(..0, record::file(root, &facts, !files.is_empty())?);
         }
@@ -77,18 +79,18 @@ impl Change {
         })
     }
 
-    /// Each with the unit that reads it only at its start.
+    /// Lists the paths that change, each with the unit that must restart to read it.
     pub fn paths(&self) -> impl Iterator<Item = (String, Option<&'static str>)> {
         let pairs = self.pairs.iter();
         let pairs = pairs.flat_map(|(paths, _)| [(paths.certificate(), None), (paths.key(), None)]);
         pairs.chain(
             self.files
                 .iter()
-                .map(|own| (own.path.clone(), own.restarts)),
+                .map(|file| (file.path.clone(), file.restarts)),
         )
     }
 
-    /// It notes the restarts that the files need, and leaves them to the caller.
+    /// Stores the change. The restarts that it needs are recorded, and the caller carries them out.
     pub fn carry_out(
         &self,
         desired: &Desired<'_>,
@@ -106,8 +108,8 @@ impl Change {
         if !desired.has_typhoon_unit {
             labels::note_change(root, files)?;
         }
-        // Flushes that wait side by side share the filesystem's commits. Files that name a pair
-        // come after it.
+        // Concurrent flushes share the filesystem's journal commits. Files that refer to a key pair
+        // are published after the pair.
         let store_pairs = || {
             threads::each(pairs, |(paths, pair)| {
                 pair_store::replace(root, paths, pair)
@@ -117,7 +119,8 @@ impl Change {
         root.put(files, drafts)
     }
 
-    /// Removes what a killed run left, even where this one has nothing to write.
+    /// Removes temporary files that a killed run left, even in folders where this run writes
+    /// nothing.
     fn sweep(&self, desired: &Desired<'_>, root: &Root) -> Result<()> {
         self.folders
             .iter()
@@ -127,7 +130,8 @@ impl Change {
     }
 }
 
-/// The container runtime would make it root's. A folder of the user's that exists is left alone.
+/// Creates a folder that `owner` can write to, because the container runtime would create it for
+/// root. An existing folder that the user chose is left alone.
 fn make_writable(root: &Root, path: &str, owner: u32) -> Result<()> {
     let folder = root.path(path)?;
     if !folder.exists() {

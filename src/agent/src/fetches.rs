@@ -1,4 +1,4 @@
-//! The downloads of a first boot, on a machine whose bond or VLAN is not there while Ignition runs.
+//! Does the first boot's downloads on a machine whose bond or VLAN is not up while Ignition runs.
 
 use std::path::Path;
 use std::time::Duration;
@@ -12,8 +12,9 @@ use super::settings::MAX_SETTINGS_BYTES;
 use super::upgrade::programs;
 
 pub const PATH: &str = "/etc/glowplug/fetches.json";
-/// The node can do nothing without them, and the next boot tries again.
-const PATIENCE: Duration = Duration::from_secs(3600);
+/// The timeout is long because the node cannot work without these files. After a failure, the next
+/// boot tries again.
+const RETRY_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// One file to download.
 #[derive(Deserialize, Serialize)]
@@ -26,9 +27,15 @@ pub struct Fetch {
 
 pub fn run() -> Result<()> {
     let list = files::read(PATH.as_ref(), MAX_SETTINGS_BYTES)?;
-    for own in serde_json::from_slice::<Vec<Fetch>>(&list).context(PATH)? {
-        let path = Path::new(&own.path);
-        programs::download(&own.url, own.hash.as_deref(), path, own.mode, PATIENCE)?;
+    for fetch in serde_json::from_slice::<Vec<Fetch>>(&list).context(PATH)? {
+        let path = Path::new(&fetch.path);
+        programs::download(
+            &fetch.url,
+            fetch.hash.as_deref(),
+            path,
+            fetch.mode,
+            RETRY_TIMEOUT,
+        )?;
         files::sync_folder_of(path)?;
     }
     std::fs::remove_file(PATH).with_context(|| format!("removing {PATH}"))

@@ -1,16 +1,16 @@
-//! A file as it should be.
+//! The desired state of one file.
 
 use glowplug_cluster::kube::control_plane::ComponentFolder;
 
 #[derive(Clone)]
 pub struct File {
     pub path: String,
-    /// None for a file that should not exist.
+    /// `None` if the file must not exist.
     pub contents: Option<Vec<u8>>,
     pub mode: u32,
-    /// None for whoever runs glowplug.
+    /// `None` means the user who runs glowplug.
     pub owner: Option<u32>,
-    /// The unit that reads it only at its start.
+    /// The unit that must restart when this file changes.
     pub restarts: Option<&'static str>,
 }
 
@@ -50,7 +50,8 @@ impl File {
         }
     }
 
-    /// How it differs from `present`, with nothing secret in it.
+    /// Returns a unified diff from `present` to the desired contents, with secrets hidden. The diff
+    /// is empty for a file that is not world-readable.
     pub fn diff(&self, present: Option<&[u8]>) -> String {
         let masked = |bytes: Option<&[u8]>| -> String {
             let line = |line: &str| match line.split_once(':') {

@@ -1,5 +1,5 @@
-//! Asks glowplug-server whether it is this node's turn in a rollout, and has `glowplug upgrade`
-//! take it. That runs as another process, since it may have to be a newer glowplug.
+//! Polls glowplug-server for this node's order in a rollout, and runs `glowplug upgrade` to carry
+//! it out. The upgrade is a separate process, because it may have to be a newer glowplug.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -19,18 +19,19 @@ use super::root::RUNTIME_FOLDER;
 use super::settings::NodeSettings;
 use super::upgrade::events::UpgradeEvent;
 use super::upgrade::{self, programs};
-use super::{record, standing};
+use super::{node_status, record};
 use crate::systemd::units;
 
-/// How often the server hears from a node that is at work.
-const PROGRESS_PAUSE: Duration = Duration::from_secs(1);
-const FAILURE_PAUSE: Duration = Duration::from_secs(5);
-/// Between tries to clear up after an upgrade that did not finish.
-const RECOVERY_PAUSE: Duration = Duration::from_secs(300);
-/// How long a reboot that was asked for may take to begin.
-const REBOOT_DEADLINE: Duration = Duration::from_secs(600);
-/// Between looks at a member of etcd that was serving. One that was not is looked at for each poll.
-const ETCD_PAUSE: Duration = Duration::from_secs(20);
+/// How often a node reports progress during an upgrade.
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
+const POLL_RETRY_INTERVAL: Duration = Duration::from_secs(5);
+/// The time between attempts to recover from an upgrade that did not finish.
+const RECOVERY_RETRY_INTERVAL: Duration = Duration::from_secs(300);
+/// How long a requested reboot may take to begin.
+const REBOOT_TIMEOUT: Duration = Duration::from_secs(600);
+/// The time between health checks of a healthy etcd member. An unhealthy member is checked before
+/// every poll.
+const ETCD_CHECK_INTERVAL: Duration = Duration::from_secs(20);
 const NEWER_GLOWPLUG: &str = "/var/lib/glowplug/newer/glowplug";
 
 /// The node as it was when its settings were last read.
@@ -39,12 +40,13 @@ struct Follower<'a> {
     options: &'a Options,
     config: Option<&'a Path>,
     config_path: PathBuf,
-    /// The file is parsed again only when it differs from this, so that warnings are not repeated.
+    /// The settings file is parsed again only when it differs from these bytes, so that its
+    /// warnings are not repeated.
     config_bytes: Vec<u8>,
     settings: NodeSettings,
     name: String,
     glowplug_digest: Option<String>,
-    /// On a controller, what etcd last said, and when.
+    /// On a controller, the result and time of the last etcd health check.
     etcd: Option<(EtcdHealth, Instant)>,
 }
 
@@ -59,7 +61,7 @@ impl<'a> Follower<'a> {
             options,
             config,
             name: Identity::find(&settings, options)?.name,
-            glowplug_digest: standing::glowplug(&options.root),
+            glowplug_digest: node_status::glowplug_digest(&options.root),
             etcd: None,
             config_path,
             config_bytes,
@@ -71,11 +73,11 @@ impl<'a> Follower<'a> {
         !record::read_settings(&self.config_path).is_ok_and(|bytes| bytes == self.config_bytes)
     }
 
-    /// The server lets a controller be reinstalled only while the others' members serve.
-    fn look_at_etcd(&mut self) {
+    /// The server needs etcd's health, because it allows a controller to be reinstalled only while
+    /// the other controllers' members are healthy.
+    fn refresh_etcd_health(&mut self) {
         let now = self.host.instant();
-        let is_fresh =
-            matches!(self.etcd, Some((EtcdHealth::Serving { .. }, at)) if now < at + ETCD_PAUSE);
+        let is_fresh = matches!(self.etcd, Some((EtcdHealth::Serving { .. }, at)) if now < at + ETCD_CHECK_INTERVAL);
         if self.settings.controller.is_some() && !is_fresh {
             self.etcd = (self.host.running_node()).map(|node| (node.etcd_health(), now));
         }
@@ -86,7 +88,7 @@ impl<'a> Follower<'a> {
         let poll = Poll {
             standing: NodeStatus {
                 etcd_health: self.etcd.map(|(health, _)| health),
-                ..standing::of(&self.settings, &self.name, glowplug, root)
+                ..node_status::collect(&self.settings, &self.name, glowplug, root)
             },
             takes_orders: true,
             progress,
@@ -94,15 +96,15 @@ impl<'a> Follower<'a> {
         self.host.poll_server(&self.settings, &self.name, &poll)
     }
 
-    /// The work goes on whether or not the server hears of it.
-    fn report_work(&self, order: &UpgradeOrder, message: &str) {
+    /// Errors are ignored, because the upgrade continues whether or not the server gets the report.
+    fn report_progress(&self, order: &UpgradeOrder, message: &str) {
         let _ = self.poll(Some(progress(order, Stage::Working, message)));
     }
 
-    /// Returns how the turn ended. After a kill there is nothing to report, so that the server gives
-    /// the order again.
-    fn take_turn(&self, order: &UpgradeOrder) -> Option<Progress> {
-        let boot_id = standing::boot_id(&self.options.root);
+    /// Carries out an order, and returns the final report. Returns `None` if the child was killed,
+    /// so that the server sends the order again.
+    fn carry_out(&self, order: &UpgradeOrder) -> Option<Progress> {
+        let boot_id = node_status::boot_id(&self.options.root);
         let reboots =
             self.host.running_node().is_some() && boot_id.is_some() && boot_id == order.reboot_from;
         let ended = self.upgrade(order, reboots);
@@ -111,16 +113,16 @@ impl<'a> Follower<'a> {
         }
         let (stage, message) = match ended {
             Ok((ChildEnd::Succeeded, _)) if reboots => {
-                // The order is given again after the boot, and is then seen to its end.
-                self.report_work(order, "rebooting");
-                self.host.sleep(REBOOT_DEADLINE);
+                // The server sends the order again after the boot, and the upgrade finishes then.
+                self.report_progress(order, "rebooting");
+                self.host.sleep(REBOOT_TIMEOUT);
                 (Stage::Failed, "the machine did not reboot".to_owned())
             }
             Ok((ChildEnd::Succeeded, message)) => (Stage::Done, message),
             Ok((ChildEnd::Failed, message)) => (Stage::Failed, message),
             Ok((ChildEnd::Killed, message)) => {
                 warn!("glowplug upgrade was killed at: {message}");
-                self.report_work(order, &format!("killed at: {message}"));
+                self.report_progress(order, &format!("killed at: {message}"));
                 return None;
             }
             Err(error) => (Stage::Failed, format!("{error:#}")),
@@ -128,12 +130,12 @@ impl<'a> Follower<'a> {
         Some(progress(order, stage, &message))
     }
 
-    /// Returns how the child ended, and its last message.
+    /// Runs the child. Returns how it ended, and the message to report.
     fn upgrade(&self, order: &UpgradeOrder, reboots: bool) -> Result<(ChildEnd, String)> {
         let root = &self.options.root;
-        let mut program = self.host.own_program();
+        let mut program = self.host.running_program();
         if (self.glowplug_digest.as_ref()).is_some_and(|digest| *digest != order.glowplug.hash) {
-            self.report_work(order, "fetching the new glowplug");
+            self.report_progress(order, "fetching the new glowplug");
             program = root.path(NEWER_GLOWPLUG)?;
             programs::fetch(&order.glowplug, &program, self.options).context("the new glowplug")?;
         }
@@ -153,8 +155,8 @@ impl<'a> Follower<'a> {
                 Some(event) => result = Some(event),
                 None => {}
             }
-            if self.host.instant() >= reported_at + PROGRESS_PAUSE {
-                self.report_work(order, &activity);
+            if self.host.instant() >= reported_at + PROGRESS_INTERVAL {
+                self.report_progress(order, &activity);
                 reported_at = self.host.instant();
             }
         })?;
@@ -184,28 +186,30 @@ fn progress(order: &UpgradeOrder, stage: Stage, message: &str) -> Progress {
     }
 }
 
-/// Returns once glowplug has been replaced, for systemd to start the new one. It also ends if it
-/// cannot read the settings that a newer glowplug stored; that one then gets the order again.
+/// Follows rollouts until glowplug itself has been replaced, and then returns so that systemd
+/// starts the new one. It also ends if it cannot read the settings that a newer glowplug stored.
+/// The newer glowplug then gets the order again.
 pub fn run(host: &dyn Host, config: Option<&Path>, options: &Options) -> Result<()> {
     let mut node = Follower::load(host, config, options)?;
     let running_digest = node.glowplug_digest.clone();
     let (mut unreported, mut last_error) = (None, String::new());
-    // An upgrade may have been cut short before this start, and by any turn.
+    // Recovery is due at the start and after every order, because an upgrade may have been
+    // interrupted.
     let mut recovery_due = Some(host.instant());
     while unreported.is_some() || node.glowplug_digest == running_digest {
-        node.look_at_etcd();
+        node.refresh_etcd_health();
         let (order, pause) = match node.poll(unreported.clone()) {
             Ok(None) => bail!(
                 "{} names no server, so there is no rollout to follow",
                 node.config_path.display()
             ),
-            Ok(Some(turn)) => {
+            Ok(Some(response)) => {
                 last_error.clear();
                 if unreported.take().is_some() {
                     continue;
                 }
-                let pause = Duration::from_secs(turn.ask_again_seconds.clamp(1, 600));
-                (turn.order, pause)
+                let pause = Duration::from_secs(response.ask_again_seconds.clamp(1, 600));
+                (response.order, pause)
             }
             Err(error) => {
                 let error = format!("asking the server: {error:#}");
@@ -213,25 +217,26 @@ pub fn run(host: &dyn Host, config: Option<&Path>, options: &Options) -> Result<
                     warn!("{error}");
                 }
                 last_error = error;
-                (None, FAILURE_PAUSE.mul_f64(0.5 + fastrand::f64()))
+                (None, POLL_RETRY_INTERVAL.mul_f64(0.5 + fastrand::f64()))
             }
         };
         let recovers = recovery_due.is_some_and(|due| host.instant() >= due);
         let may_have_changed = order.is_some() || recovers;
         if let Some(order) = order {
-            unreported = node.take_turn(&order);
+            unreported = node.carry_out(&order);
             recovery_due = Some(host.instant());
         } else {
             if recovers {
                 recovery_due = None;
                 if let Err(error) = upgrade::recover(host, config, options) {
                     warn!("{error:#}");
-                    recovery_due = Some(host.instant() + RECOVERY_PAUSE);
+                    recovery_due = Some(host.instant() + RECOVERY_RETRY_INTERVAL);
                 }
             }
             host.sleep(pause);
         }
-        let glowplug_has_changed = || standing::glowplug(&options.root) != node.glowplug_digest;
+        let glowplug_has_changed =
+            || node_status::glowplug_digest(&options.root) != node.glowplug_digest;
         if node.config_has_changed() || (may_have_changed && glowplug_has_changed()) {
             node = Follower::load(host, config, options)?;
         }

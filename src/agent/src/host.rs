@@ -1,5 +1,6 @@
-//! What `upgrade` and `follow` ask of the machine that they run on. The node's files are not part
-//! of it: they go through `Root`. Nor are certificates and downloads, whose sources the settings name.
+//! The operations that `upgrade` and `follow` need from the machine that they run on. The node's
+//! files go through `Root` instead, and certificates and downloads come from the sources in the
+//! settings.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -21,11 +22,11 @@ use crate::systemd::systemctl::Services;
 /// One run of `glowplug upgrade`.
 #[derive(Clone)]
 pub struct UpgradeRequest {
-    /// The new settings.
+    /// The file with the new settings.
     pub path: PathBuf,
     /// Where the node keeps its settings, if not at the usual path under the root.
     pub config: Option<PathBuf>,
-    /// Where to get downloads instead, by their paths in a cache.
+    /// Alternative sources for downloads, keyed by each download's path in the server's cache.
     pub cached: BTreeMap<String, Source>,
     pub limits: Limits,
     pub reboots: bool,
@@ -35,18 +36,18 @@ pub struct UpgradeRequest {
 pub enum ChildEnd {
     Succeeded,
     Failed,
-    /// A signal ended it, so it had no chance to go back.
+    /// A signal killed the child, so it had no chance to roll back.
     Killed,
 }
 
 pub trait Host: Clock {
-    /// The file of the glowplug that is running.
-    fn own_program(&self) -> PathBuf;
+    /// The path of the running glowplug executable.
+    fn running_program(&self) -> PathBuf;
 
     /// Runs a program with `--version`.
     fn program_version(&self, program: &Path) -> Result<Version>;
 
-    /// One try. Returns nothing if the settings name no glowplug-server.
+    /// Polls glowplug-server once. Returns `None` if the settings name no server.
     fn poll_server(
         &self,
         settings: &NodeSettings,
@@ -64,15 +65,15 @@ pub trait Host: Clock {
         on_event: &mut dyn FnMut(Option<UpgradeEvent>),
     ) -> Result<ChildEnd>;
 
-    /// Nothing under `--root`, where no service runs from the node's files.
+    /// Returns `None` under `--root`, where no service runs from the node's files.
     fn running_node(&self) -> Option<&dyn RunningNode>;
 }
 
-/// What runs from the node's files, and the cluster that it belongs to.
+/// The services that run from the node's files, and the cluster that the node belongs to.
 pub trait RunningNode {
     fn services(&self) -> &dyn Services;
 
-    /// As that user's kubeconfig reaches it at this moment.
+    /// Opens the API with that user's current kubeconfig.
     fn api(&self, user: User) -> Result<Box<dyn Api + '_>>;
 
     /// The certificate that is served at an HTTPS URL, whether or not it can be trusted.
@@ -84,14 +85,14 @@ pub trait RunningNode {
     /// Whether this controller's member can read through a quorum.
     fn etcd_is_healthy(&self) -> bool;
 
-    /// The same, with the number of voting members that it knows of.
+    /// Checks the same as `etcd_is_healthy`, and also counts the voting members.
     fn etcd_health(&self) -> EtcdHealth;
 
     /// The version that this controller's member is running.
     fn etcd_version(&self) -> Result<Version>;
 
-    /// Fails if etcd would lose its quorum while this controller's member is away.
-    fn check_etcd_can_spare_member(&self) -> Result<()>;
+    /// Fails if etcd would lose its quorum while this controller's member is down.
+    fn check_etcd_member_may_stop(&self) -> Result<()>;
 
     fn snapshot_etcd(&self, path: &Path) -> Result<()>;
 }

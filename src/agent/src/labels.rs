@@ -1,4 +1,4 @@
-//! Brings changed labels to the Node. A kubelet gives its labels only when it first registers.
+//! Sends changed labels to the Node object. A kubelet sets its labels only when it first registers.
 
 use std::collections::BTreeSet;
 
@@ -13,30 +13,32 @@ use super::api::Api;
 use super::file::File;
 use super::root::Root;
 
-/// It exists until the Node has been told, and lists the keys that the Node may have from before.
-const NOTE_PATH: &str = "/var/lib/glowplug/labels-pending";
+/// This file exists until the Node has been updated. It lists the label keys that the Node may
+/// still have from earlier settings.
+const PENDING_PATH: &str = "/var/lib/glowplug/labels-pending";
 
 fn labels_in(environment: &[u8]) -> Vec<Label> {
     kubelet::split_environment(&String::from_utf8_lossy(environment)).0
 }
 
-fn noted(root: &Root) -> Option<BTreeSet<String>> {
-    let note = root.read(NOTE_PATH)?;
+fn pending_keys(root: &Root) -> Option<BTreeSet<String>> {
+    let note = root.read(PENDING_PATH)?;
     Some(BTreeSet::from_iter(
         String::from_utf8_lossy(&note).lines().map(str::to_owned),
     ))
 }
 
 pub fn are_noted(root: &Root) -> bool {
-    noted(root).is_some()
+    pending_keys(root).is_some()
 }
 
-/// Files under `--root` need not belong to any Node yet.
+/// Whether the Node still needs new labels. This is never so under `--root`, where the files may
+/// not belong to any Node yet.
 pub fn are_pending(root: &Root) -> bool {
     root.is_live() && are_noted(root)
 }
 
-/// Called before these files are stored.
+/// Records a pending update if the changed files alter the labels. Call this before storing them.
 pub fn note_change(root: &Root, changed: &[File]) -> Result<()> {
     let new = changed.iter().find(|file| file.path == ENVIRONMENT_PATH);
     let (Some(old), Some(new)) = (root.read(ENVIRONMENT_PATH), new) else {
@@ -48,24 +50,24 @@ pub fn note_change(root: &Root, changed: &[File]) -> Result<()> {
     note(root)
 }
 
-/// Called before the kubelet's flags are replaced by others.
+/// Records the current label keys as pending. Call this before replacing the kubelet's flags.
 pub fn note(root: &Root) -> Result<()> {
-    let mut keys = noted(root).unwrap_or_default();
+    let mut keys = pending_keys(root).unwrap_or_default();
     let present = labels_in(&root.read(ENVIRONMENT_PATH).unwrap_or_default());
     keys.extend(present.into_iter().map(|label| label.key));
     let lines: String = keys.iter().map(|key| format!("{key}\n")).collect();
-    files::refresh(&root.path(NOTE_PATH)?, lines.as_bytes(), 0o644)
+    files::refresh(&root.path(PENDING_PATH)?, lines.as_bytes(), 0o644)
 }
 
-/// One try. Labels that others gave the Node are left alone.
+/// Sends any pending labels, with no retry. Labels that others set on the Node are left alone.
 pub fn send(api: &dyn Api, root: &Root, node_name: &str) -> Result<()> {
-    let Some(old) = noted(root) else {
+    let Some(old) = pending_keys(root) else {
         return Ok(());
     };
     let mut labels: Map<_, _> = old.into_iter().map(|key| (key, Value::Null)).collect();
     let new = labels_in(&root.read(ENVIRONMENT_PATH).unwrap_or_default());
-    labels.extend(new.into_iter().map(|own| (own.key, own.value.into())));
+    labels.extend(new.into_iter().map(|label| (label.key, label.value.into())));
     api.patch_node(node_name, &json!({ "metadata": { "labels": labels } }))
         .map_err(anyhow::Error::from)?;
-    std::fs::remove_file(root.path(NOTE_PATH)?).context(NOTE_PATH)
+    std::fs::remove_file(root.path(PENDING_PATH)?).context(PENDING_PATH)
 }

@@ -1,8 +1,14 @@
-//! Keeps a node's files as its `settings` want them. `update` compares, gets what is missing, then
-//! changes; `status::inspect` only compares; `apply::run` sends a controller's manifests to the
-//! API. `upgrade` is an update that drains, waits for health and goes back, and `follow` runs that
-//! when glowplug-server says so. Both reach the machine through a `Host`. `etcd` looks after a controller's member.
-//! `doctor` finds what keeps a node from working. It touches no disk's layout.
+//! Keeps a node's files in line with its `settings`. This crate never changes a disk's layout.
+//!
+//! `update` compares the files with the settings, fetches what is missing, and then writes the
+//! changes. `status::inspect` only compares. `apply::run` sends a controller's manifests to the
+//! API.
+//!
+//! `upgrade` is an update that also drains the node, waits for it to be healthy, and rolls back if
+//! it is not. `follow` runs an upgrade when glowplug-server orders one. Both reach the machine
+//! through a `Host`.
+//!
+//! `etcd` manages a controller's etcd member, and `doctor` finds what keeps a node from working.
 
 mod api;
 pub mod apply;
@@ -24,6 +30,7 @@ pub mod issuer;
 mod labels;
 mod machine_key;
 mod metrics;
+mod node_status;
 mod objects;
 mod options;
 mod overlap;
@@ -34,7 +41,6 @@ mod secrets;
 mod services;
 mod serving;
 pub mod settings;
-mod standing;
 pub mod status;
 pub mod systemd;
 mod this_host;
@@ -99,13 +105,14 @@ fn change(
             .and_then(|api| labels::send(&api, root, &desired.identity.name))
     {
         warn!(
-            "the Node lacks the new labels; run glowplug node again once the API answers: {error:#}"
+            "the Node does not have the new labels yet; run glowplug node again once the API answers: {error:#}"
         );
     }
-    // These are not glowplug's to renew, so they stop neither the rest of the work nor a boot.
+    // glowplug cannot renew the front proxy's certificates. A problem with them is therefore
+    // reported only after the other work is done, and never fails a boot.
     for (path, problem) in status::front_proxy(settings, root)
         .into_iter()
-        .filter_map(|found| Some((found.path, found.problem?)))
+        .filter_map(|certificate| Some((certificate.path, certificate.problem?)))
     {
         if !options.at_boot {
             return Err(Failed(anyhow!(
@@ -120,7 +127,8 @@ fn change(
     Ok(changed)
 }
 
-/// Tells glowplug-server how the run ended. A boot with nothing to do asks no server.
+/// Tells glowplug-server how the run ended. A successful run at boot that renewed nothing does not
+/// contact the server.
 fn report(
     settings: &NodeSettings,
     desired: &Desired<'_>,
@@ -131,19 +139,22 @@ fn report(
     let members = desired.groups.iter().flat_map(|group| &group.members);
     let mut renewed: Vec<_> = members.map(|(paths, _)| paths.certificate()).collect();
     renewed.retain(|path| changed.contains(path));
-    if let Some(group) = desired.groups.first().filter(|own| own.signer.is_server())
+    if let Some(group) = desired
+        .groups
+        .first()
+        .filter(|group| group.signer.is_server())
         && !(options.at_boot && outcome.is_ok() && renewed.is_empty())
         && let Ok(server) = group.connect(&options.root, Duration::ZERO)
     {
         let (root, controller) = (&options.root, settings.controller.as_ref());
         let (stored, _) = controller
-            .map(|own| secrets::stored(own, root))
+            .map(|controller| secrets::stored(controller, root))
             .unwrap_or_default();
-        let standing = || {
-            standing::of(
+        let current_status = || {
+            node_status::collect(
                 settings,
                 &desired.identity.name,
-                standing::glowplug(root),
+                node_status::glowplug_digest(root),
                 root,
             )
         };
@@ -159,7 +170,7 @@ fn report(
             encryption_key: stored
                 .get(ENCRYPTION_KEY)
                 .and_then(|key| encryption_key_digest(key)),
-            standing: (outcome.is_ok() && !options.only_renews).then(standing),
+            standing: (outcome.is_ok() && !options.only_renews).then(current_status),
         });
     }
 }

@@ -1,4 +1,4 @@
-//! The key by which glowplug-server knows this machine. It is made once, and never replaced.
+//! The key that identifies this machine to glowplug-server. It is created once, and never replaced.
 
 use anyhow::{Context, Result};
 
@@ -12,27 +12,28 @@ use crate::cluster_secrets;
 use crate::issuer::Caller;
 use crate::issuer::server::Client;
 
-const CALL_PATIENCE: std::time::Duration = std::time::Duration::from_secs(30);
+const CALL_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
 const KEY_PATH: &str = "/var/lib/glowplug/machine-key.pem";
-/// Self-signed. It only carries the key through TLS.
+/// A self-signed certificate, whose only purpose is to present the key in TLS.
 const CERTIFICATE_PATH: &str = "/var/lib/glowplug/machine.pem";
 
-/// Nothing unless the settings name glowplug-server. Its calls get one try.
+/// Returns a client for glowplug-server, or `None` if the settings name no server. The client does
+/// not retry its calls.
 pub fn server(settings: &NodeSettings, root: &Root, node_name: &str) -> Result<Option<Client>> {
     let Credentials::Issuer { signer, .. } = &settings.credentials else {
         return Ok(None);
     };
-    let connect = |own| Client::new(own, CALL_PATIENCE, caller(root, node_name)?);
+    let connect = |server| Client::new(server, CALL_TIMEOUT, caller(root, node_name)?);
     signer.server().map(connect).transpose()
 }
 
-pub fn is_made(root: &Root) -> bool {
+pub fn exists(root: &Root) -> bool {
     [KEY_PATH, CERTIFICATE_PATH]
         .iter()
         .all(|path| root.read(path).is_some())
 }
 
-/// The key is on the disk before any server has seen it.
+/// Loads or creates the machine's key. A new key is stored on disk before any server sees it.
 pub fn caller(root: &Root, node_name: &str) -> Result<Caller> {
     let key = match root.read_if_present(KEY_PATH).context(KEY_PATH)? {
         Some(key) => key,
@@ -42,7 +43,7 @@ pub fn caller(root: &Root, node_name: &str) -> Result<Caller> {
     };
     let signer = leaf::read_key(&key).with_context(|| {
         format!(
-            "{KEY_PATH} is no private key; restore it, or remove it and have a new one admitted"
+            "{KEY_PATH} is not a valid private key; restore it, or remove it and have the server admit a new key"
         )
     })?;
     files::refresh(&root.path(KEY_PATH)?, &key, 0o600)?;

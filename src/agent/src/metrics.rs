@@ -1,5 +1,6 @@
-//! Text metrics for Prometheus's node exporter. The role and the thresholds keep the file names
-//! that the cfssl scripts gave them, since a series may not be in two files.
+//! Writes metrics for the textfile collector of Prometheus's node exporter. The role and the
+//! eviction threshold keep the file names that the cfssl scripts used, because a series must not
+//! appear in two files.
 
 use anyhow::Result;
 use serde_json::Value;
@@ -18,7 +19,7 @@ use super::status;
 
 const FOLDER: &str = "/etc/prom-text-collectors";
 
-/// Called after a run that succeeded.
+/// Writes the metrics after a successful run, if the collector's folder exists.
 pub fn write(
     settings: &NodeSettings,
     desired: &Desired<'_>,
@@ -31,9 +32,10 @@ pub fn write(
     }
     files::remove_drafts(&folder);
     let expiries = expiries(status::certificates(settings, desired, trusts, root));
-    // The scripts' series has no labels, so that alerts can compare it with the node exporter's.
+    // As in the cfssl scripts, this series has no labels, so that alerts can compare it with the
+    // node exporter's series.
     let threshold = eviction_threshold(&desired.kubelet_config).map(|bytes| (String::new(), bytes));
-    let own = [
+    let glowplug_gauges = [
         gauge(
             "glowplug_certificate_expiry_timestamp_seconds",
             "When a certificate expires.",
@@ -46,7 +48,7 @@ pub fn write(
         ),
     ];
     let files = [
-        ("glowplug", own.concat()),
+        ("glowplug", glowplug_gauges.concat()),
         (
             "machine_role",
             gauge(
@@ -71,17 +73,20 @@ pub fn write(
 }
 
 fn expiries(certificates: Vec<status::Certificate>) -> impl Iterator<Item = (String, i64)> {
-    certificates.into_iter().filter_map(|found| {
-        // One file can hold two CAs.
-        let key = found
+    certificates.into_iter().filter_map(|certificate| {
+        // The key label tells two CAs in one file apart.
+        let key = certificate
             .key_sha256
             .map(|digest| format!(",key=\"{}\"", &digest[..16]))
             .unwrap_or_default();
-        Some((format!("{{path=\"{}\"{key}}}", found.path), found.expiry?))
+        Some((
+            format!("{{path=\"{}\"{key}}}", certificate.path),
+            certificate.expiry?,
+        ))
     })
 }
 
-/// The higher of the two for memory, in bytes.
+/// Returns the higher of the hard and soft memory eviction thresholds, in bytes.
 fn eviction_threshold(kubelet_config: &Value) -> Option<i64> {
     let config: KubeletConfig = objects::read_or_default(kubelet_config);
     [config.eviction_hard, config.eviction_soft]

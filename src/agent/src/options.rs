@@ -1,4 +1,4 @@
-//! How one run is to behave, as against what the settings want.
+//! The options of one run, as opposed to the node's settings.
 
 use std::time::Duration;
 

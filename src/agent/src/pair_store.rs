@@ -54,7 +54,7 @@ pub fn read(root: &Root, paths: &PairPaths) -> Option<Pair> {
     })
 }
 
-/// At every moment the two names lead to the old pair or to the new one.
+/// Replaces a pair atomically: at every moment, both names lead to the old pair or both to the new.
 pub fn replace(root: &Root, paths: &PairPaths, pair: &Pair) -> Result<()> {
     let folder = root.path(paths.folder)?;
     let links = paths
@@ -66,13 +66,13 @@ pub fn replace(root: &Root, paths: &PairPaths, pair: &Pair) -> Result<()> {
         .collect();
     let switched = (|| {
         if !unlinked.is_empty() {
-            // Plain files, as the cfssl scripts leave them, become links to a copy of themselves
-            // first.
+            // Regular files, such as the cfssl scripts leave, first become links to a copy of
+            // themselves.
             if let Some(present) = read(root, paths) {
                 switch(&folder, paths, &present)?;
             }
             files::make_folders(&folder)?;
-            // Making the next generation flushes this folder, so these are on the disk before the
+            // Creating the next generation syncs this folder, so these links are on disk before the
             // swap.
             unlinked
                 .iter()
@@ -80,7 +80,7 @@ pub fn replace(root: &Root, paths: &PairPaths, pair: &Pair) -> Result<()> {
         }
         switch(&folder, paths, pair)
     })();
-    // The kubelet watches the files themselves, and looks again only when they are removed.
+    // The kubelet watches the links' targets, and reloads only when the old targets are removed.
     switched.and(sweep(&folder, paths))
 }
 

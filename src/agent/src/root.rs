@@ -12,22 +12,22 @@ use glowplug_cluster::kube::manifests;
 
 use super::file::File;
 
-/// For what must not outlive a boot.
+/// The folder for state that must not survive a reboot.
 pub const RUNTIME_FOLDER: &str = "/run/glowplug";
 const MAX_FILE_BYTES: u64 = 4 << 20;
-/// The kernel's own limit.
+/// The kernel's limit on symbolic links in one path.
 const MAX_LINKS: usize = 40;
 
 #[derive(Clone)]
 pub struct Root(pub Option<PathBuf>);
 
 impl Root {
-    /// Whether these are the files of the machine that is running, with its services.
+    /// Whether these are the running machine's own files, so that its services use them.
     pub fn is_live(&self) -> bool {
         self.0.is_none()
     }
 
-    /// Where a path leads. No link takes it out of the root.
+    /// Resolves a path on the node to a real path. No symbolic link can lead out of the root.
     pub fn path(&self, absolute: impl AsRef<Path>) -> Result<PathBuf> {
         self.0.as_ref().map_or_else(
             || Ok(absolute.as_ref().to_owned()),
@@ -35,7 +35,8 @@ impl Root {
         )
     }
 
-    /// As `path`, but a link at the end is not followed: it is what gets replaced or removed.
+    /// Resolves like `path`, but does not follow a final link, so that the link itself can be
+    /// replaced or removed.
     pub(super) fn entry(&self, absolute: impl AsRef<Path>) -> Result<PathBuf> {
         let path = absolute.as_ref();
         Ok(self
@@ -43,54 +44,55 @@ impl Root {
             .join(files::name_of(path)))
     }
 
-    /// Nothing only if there is no such name at all.
+    /// Reads a file. Returns `None` only if the name does not exist; a broken link is an error.
     pub(super) fn read_if_present(&self, absolute: &str) -> Result<Option<Vec<u8>>> {
         let limit = match absolute.starts_with(manifests::FOLDER) {
             true => manifests::MAX_BYTES,
             false => MAX_FILE_BYTES,
         };
-        let found = files::read_if_present(&self.path(absolute)?, limit)?;
+        let contents = files::read_if_present(&self.path(absolute)?, limit)?;
         ensure!(
-            found.is_some() || !self.entry(absolute)?.is_symlink(),
-            "it is a link that leads nowhere"
+            contents.is_some() || !self.entry(absolute)?.is_symlink(),
+            "it is a broken symbolic link"
         );
-        // As when a folder was moved to a disk that is not mounted yet.
+        // A parent folder may be a broken link too, for example to a disk that is not mounted yet.
         for folder in Path::new(absolute)
             .ancestors()
             .skip(1)
-            .filter(|_| found.is_none())
+            .filter(|_| contents.is_none())
         {
             let is_dangling = self.entry(folder)?.is_symlink() && !self.path(folder)?.exists();
             ensure!(
                 !is_dangling,
-                "{} is a link that leads nowhere",
+                "{} is a broken symbolic link",
                 folder.display()
             );
         }
-        Ok(found)
+        Ok(contents)
     }
 
-    /// A file that cannot be read is as good as missing: it gets replaced.
+    /// Reads a file. An unreadable file counts as missing, so that it gets replaced.
     pub fn read(&self, absolute: &str) -> Option<Vec<u8>> {
         self.read_if_present(absolute).ok().flatten()
     }
 
+    /// Whether the file already has the desired contents, mode and owner.
     pub(super) fn has(&self, file: &File) -> bool {
         self.is_guarded(&file.path, file.mode, file.owner) && self.read(&file.path) == file.contents
     }
 
-    /// Whether the file, if it exists, has this mode and owner.
+    /// Whether the file has this mode and owner. A missing file passes.
     pub(super) fn is_guarded(&self, absolute: &str, mode: u32, owner: Option<u32>) -> bool {
         self.path(absolute)
             .ok()
             .and_then(|path| fs::metadata(path).ok())
-            .is_none_or(|found| {
-                found.mode() & 0o7777 == mode
-                    && givable(owner).is_none_or(|owner| found.uid() == owner)
+            .is_none_or(|metadata| {
+                metadata.mode() & 0o7777 == mode
+                    && givable(owner).is_none_or(|owner| metadata.uid() == owner)
             })
     }
 
-    /// Gets the files onto the disk, but leaves them nameless until `put`.
+    /// Writes the files to disk under temporary names. `put` gives them their real names.
     pub(super) fn draft(&self, files: &[File]) -> Result<Vec<TemporaryFile>> {
         let draft = |file: &File| {
             let contents = file.contents.as_ref()?;
@@ -101,6 +103,7 @@ impl Root {
         files.iter().filter_map(draft).collect()
     }
 
+    /// Removes the files that must not exist, and renames the drafts into place.
     pub(super) fn put(&self, files: &[File], drafts: Vec<TemporaryFile>) -> Result<()> {
         for file in files.iter().filter(|file| file.contents.is_none()) {
             let path = self.entry(&file.path)?;
@@ -109,20 +112,20 @@ impl Root {
         files::publish_all(drafts)
     }
 
-    /// Keeps other runs out until the result is dropped.
-    pub fn lock(&self, patience: Duration) -> Result<fs::File> {
+    /// Locks out other runs until the returned file is dropped.
+    pub fn lock(&self, timeout: Duration) -> Result<fs::File> {
         let folder = self.0.as_deref().unwrap_or(Path::new(RUNTIME_FOLDER));
         files::make_folders(folder)?;
         let opened = match &self.0 {
             Some(folder) => fs::File::open(folder),
-            // Anyone who can open a file can lock it, so this one is root's alone.
+            // Anyone who can open a file can lock it, so only root may open this one.
             None => fs::File::options()
                 .append(true)
                 .create(true)
                 .mode(0o600)
                 .open(folder.join("node.lock")),
         };
-        let lock = |file: fs::File| files::lock(&file, patience).map(|()| file);
+        let lock = |file: fs::File| files::lock(&file, timeout).map(|()| file);
         opened
             .map_err(Into::into)
             .and_then(lock)
@@ -130,7 +133,7 @@ impl Root {
     }
 }
 
-/// Follows links as if `root` were `/`. What does not exist yet is taken as it is written.
+/// Follows links as if `root` were `/`. Components that do not exist yet are kept as written.
 fn resolve(root: &Path, path: &Path) -> Result<PathBuf> {
     let (mut inside, mut rest, mut links) = (PathBuf::new(), path.to_owned(), 0);
     loop {
@@ -144,7 +147,7 @@ fn resolve(root: &Path, path: &Path) -> Result<PathBuf> {
                 links += 1;
                 ensure!(
                     links <= MAX_LINKS,
-                    "the links on the way to {} form a loop under --root",
+                    "the symbolic links in the path {} form a loop under --root",
                     path.display()
                 );
                 next = fs::read_link(root.join(&inside).join(name))?.join(next);
@@ -158,7 +161,8 @@ fn resolve(root: &Path, path: &Path) -> Result<PathBuf> {
     }
 }
 
-/// Only root can give a file away. Anyone else is looking at files under `--root`.
+/// Returns `owner` if this process may change a file's owner, which only root may. Other users can
+/// only be working under `--root`.
 pub fn givable(owner: Option<u32>) -> Option<u32> {
     owner.filter(|_| nix::unistd::geteuid().is_root())
 }

@@ -1,4 +1,4 @@
-//! Restarts services after a change to a file that they read only at their start.
+//! Restarts services after a change to a file that they read only when they start.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ use super::root::{RUNTIME_FOLDER, Root};
 use crate::systemd::systemctl::{Action, Services, Systemctl};
 use crate::systemd::units;
 
-/// Nothing but glowplug starts these before the next boot.
+/// Until the next boot, these units start only if glowplug starts them.
 const STARTED_BY_GLOWPLUG: [units::Unit; 4] = [
     units::ETCD,
     units::APPLY,
@@ -20,12 +20,12 @@ const STARTED_BY_GLOWPLUG: [units::Unit; 4] = [
     units::FOLLOW,
 ];
 
-/// Restarts are noted on the disk before the change, so that a run which dies after the change still
-/// leads to them.
+/// The pending restarts. Each is recorded on disk before the file changes, so that it still happens
+/// if the run dies after the change.
 #[derive(Clone, Copy)]
 pub struct Restarts<'a> {
     root: &'a Root,
-    /// None where no services run from these files. Then nothing is noted or restarted.
+    /// `None` if no services run from these files. In that case nothing is recorded or restarted.
     services: Option<&'a dyn Services>,
 }
 
@@ -38,7 +38,7 @@ impl<'a> Restarts<'a> {
         Self { root, services }
     }
 
-    /// With this machine's systemd, if the files are this machine's.
+    /// Uses this machine's systemd, unless the files are under `--root` or systemd is not running.
     pub fn on_this_machine(root: &'a Root) -> Self {
         Self::new(root, has_services(root).then_some(&Systemctl))
     }
@@ -47,6 +47,7 @@ impl<'a> Restarts<'a> {
         self.root.path(format!("{RUNTIME_FOLDER}/restart"))
     }
 
+    /// Records that these units must be restarted.
     pub fn note<'u>(&self, units: impl IntoIterator<Item = &'u str>) -> Result<()> {
         if self.services.is_none() {
             return Ok(());
@@ -57,8 +58,8 @@ impl<'a> Restarts<'a> {
             .try_for_each(|unit| files::replace(&folder.join(unit), b"", 0o644))
     }
 
-    /// Notes the kubelet if only a restart would make it serve its new certificate. `is_stale` may
-    /// take seconds, so it is asked only if the answer matters.
+    /// Schedules a restart of the kubelet if it would otherwise keep serving its old certificate.
+    /// `is_stale` may take seconds, so it is called only if the answer matters.
     pub fn note_stale_kubelet(&self, is_stale: impl FnOnce() -> bool) -> Result<()> {
         let kubelet = units::KUBELET.name;
         if self.services.is_some() && !self.notes_folder()?.join(kubelet).exists() && is_stale() {
@@ -68,20 +69,20 @@ impl<'a> Restarts<'a> {
         Ok(())
     }
 
-    /// For changed units that need no restart.
+    /// Reloads systemd, for changed units that need no restart.
     pub fn reload(&self) -> Result<()> {
         self.services.map_or(Ok(()), Services::reload)
     }
 
-    /// Restarts every unit that was noted, by this run or by an earlier one.
+    /// Restarts every unit that this run or an earlier one recorded.
     pub fn carry_out(&self) -> Result<()> {
         let Some(services) = self.services else {
             return Ok(());
         };
         let mut notes = files::entries(&self.notes_folder()?);
         notes.retain(|note| !files::name_of(note).starts_with('.'));
-        // NeedDaemonReload misses a new file that hides a vendor's unit, as ours hides Flatcar's
-        // etcd-member.service.
+        // Always reload, because systemd's NeedDaemonReload misses a new file that overrides a
+        // vendor's unit, as glowplug's overrides Flatcar's etcd-member.service.
         if !notes.is_empty() {
             services.reload()?;
         }
@@ -92,13 +93,14 @@ impl<'a> Restarts<'a> {
         Ok(())
     }
 
-    /// Services are ordered after glowplug's own unit, so waiting for one would never end.
+    /// Queues the restart without waiting. Services are ordered after glowplug's own unit, so
+    /// waiting for one would deadlock.
     fn restart(&self, services: &dyn Services, name: &str) -> Result<()> {
         let action = match STARTED_BY_GLOWPLUG.iter().find(|unit| unit.name == name) {
             Some(unit) if !self.root.path(unit.path())?.exists() => {
                 services.is_active(name).then_some(Action::Stop)
             }
-            // This very run may be its child.
+            // `follow` is never restarted, because this run may be its child.
             Some(_) if name == units::FOLLOW.name => Some(Action::Start),
             Some(_) => {
                 info!("starting {name}");

@@ -1,4 +1,5 @@
-//! The node as it is, and what a run would change. No server is asked, and nothing is written.
+//! Reports the node's state, and what a run would change. No server is contacted, and nothing is
+//! written.
 
 use std::time::Duration;
 
@@ -21,9 +22,9 @@ use super::root::Root;
 use super::settings::{Credentials, NodeSettings};
 use super::{api, labels, secrets};
 
-/// How long before its end a certificate that glowplug cannot renew needs attention.
+/// How long before expiry a certificate that glowplug cannot renew is reported as expiring.
 const NOTICE_SECONDS: i64 = 30 * 86_400;
-/// A kubelet that bootstrapped renews at some time between these shares of a certificate's life.
+/// A kubelet that used TLS bootstrap renews between these fractions of its certificate's lifetime.
 const KUBELET_ROTATION: [f64; 2] = [0.7, 0.9];
 
 #[derive(Serialize)]
@@ -38,12 +39,12 @@ pub struct Status {
 #[derive(Serialize)]
 pub struct Certificate {
     pub path: String,
-    /// ok, due, overdue, expiring, unused or invalid.
+    /// One of `ok`, `due`, `overdue`, `expiring`, `unused` and `invalid`.
     pub state: &'static str,
     pub problem: Option<String>,
     pub not_after: Option<String>,
     pub renews_at: Option<String>,
-    /// For a CA: what `ca_sha256` takes.
+    /// For a CA, the digest that the `ca_sha256` setting takes.
     pub key_sha256: Option<String>,
     #[serde(skip)]
     pub expiry: Option<i64>,
@@ -63,13 +64,14 @@ impl Certificate {
         }
     }
 
-    /// A renewal that has just come due is the timer's next job, and no cause for alarm.
+    /// Whether the certificate needs no attention. One that is merely due counts as good, because
+    /// the timer renews it on its next run.
     pub fn is_good(&self) -> bool {
         matches!(self.state, "ok" | "due" | "unused")
     }
 
-    /// One that glowplug cannot renew.
-    fn unrenewed(path: String, validity: Validity, now: i64) -> Self {
+    /// Describes a certificate that glowplug cannot renew.
+    fn not_renewable(path: String, validity: Validity, now: i64) -> Self {
         if validity.includes(now) {
             Self::new(
                 path,
@@ -97,7 +99,7 @@ fn is_expiring(validity: Validity, now: i64) -> bool {
 
 #[derive(Serialize)]
 pub struct Change {
-    /// issue, secure, get, write, remove or send.
+    /// One of `issue`, `secure`, `get`, `write`, `remove` and `send`.
     pub action: &'static str,
     pub path: String,
     pub reason: Option<String>,
@@ -120,15 +122,16 @@ impl Change {
     }
 }
 
-/// The paths that a whole run would change. That they cannot be told does not fail a renewal.
+/// Returns the paths that a full run would change after a renewal. Errors are only logged, because
+/// they must not fail the renewal.
 pub fn left_by_renewal(
     settings: &NodeSettings,
-    whole: Options,
-    is_yet_to_run: bool,
+    full_run: Options,
+    renewal_is_pending: bool,
 ) -> Vec<String> {
-    let status = inspect(settings, &whole).inspect_err(|error| tracing::warn!("{error:#}"));
+    let status = inspect(settings, &full_run).inspect_err(|error| tracing::warn!("{error:#}"));
     let changes = status.into_iter().flat_map(|status| status.changes);
-    let left = changes.filter(|change| !(is_yet_to_run && change.is_renewal()));
+    let left = changes.filter(|change| !(renewal_is_pending && change.is_renewal()));
     left.map(|change| change.path).collect()
 }
 
@@ -159,7 +162,10 @@ pub fn inspect(settings: &NodeSettings, options: &Options) -> Result<Status> {
         .as_ref()
         .map(|controller| secrets::stored(controller, root))
         .unwrap_or_default();
-    let plane = settings.controller.as_ref().map(|own| &own.plane);
+    let plane = settings
+        .controller
+        .as_ref()
+        .map(|controller| &controller.plane);
     let mut changes: Vec<_> = missing
         .iter()
         .filter(|name| !plane.is_some_and(|plane| plane.can_do_without(name)))
@@ -177,7 +183,7 @@ pub fn inspect(settings: &NodeSettings, options: &Options) -> Result<Status> {
     let files = desired.files(&trusts, &secrets, root, None)?.into_iter();
     changes.extend(files.filter_map(|file| file_change(file, root)));
     changes.extend(labels::are_pending(root).then(|| {
-        let reason = Some("the Node has not been told of their change".into());
+        let reason = Some("the Node does not have the changed labels yet".into());
         Change::new("send", "node_labels".into(), reason)
     }));
     let certificates = certificates(settings, &desired, &trusts, root);
@@ -194,7 +200,8 @@ pub fn inspect(settings: &NodeSettings, options: &Options) -> Result<Status> {
 
 fn pair_changes(group: &Group<'_>, trust: &Trust, options: &Options) -> Vec<Change> {
     let wanted = group.wanted(trust, options);
-    // The server needs no credentials but the machine's key, which connecting would make.
+    // This check is skipped for glowplug-server. Its only credential is the machine key, and
+    // connecting would create that key.
     if !wanted.is_empty()
         && !group.signer.is_server()
         && let Err(error) = group
@@ -238,42 +245,44 @@ pub(super) fn certificates(
     root: &Root,
 ) -> Vec<Certificate> {
     let now = text::unix_now();
-    let mut all = Vec::new();
+    let mut certificates = Vec::new();
     for (group, trust) in desired.groups.iter().zip(trusts) {
         let members: Vec<_> = group
             .members
             .iter()
             .map(|(paths, request)| member(group, paths, request, trust, root))
             .collect();
-        let all_chain = members.iter().all(|found| found.state != "invalid");
-        all.extend(trust.damage.iter().map(|damage| Certificate {
+        let all_members_valid = members
+            .iter()
+            .all(|certificate| certificate.state != "invalid");
+        certificates.extend(trust.damage.iter().map(|damage| Certificate {
             problem: Some(damage.cause.clone()),
             ..Certificate::new(group.ca_path(), "invalid", None)
         }));
-        all.extend(trust.authorities.iter().map(|ca| {
-            let found = Certificate::unrenewed(group.ca_path(), ca.validity, now);
+        certificates.extend(trust.authorities.iter().map(|ca| {
+            let certificate = Certificate::not_renewable(group.ca_path(), ca.validity, now);
             // Before and after a rotation, the file holds a CA that no certificate needs.
-            let state = if found.state == "invalid" && all_chain {
+            let state = if certificate.state == "invalid" && all_members_valid {
                 "unused"
             } else {
-                found.state
+                certificate.state
             };
             Certificate {
                 state,
                 key_sha256: Some(ca.key_digest()),
-                ..found
+                ..certificate
             }
         }));
-        all.extend(members);
+        certificates.extend(members);
     }
-    all.extend(front_proxy(settings, root));
+    certificates.extend(front_proxy(settings, root));
     if let Credentials::Bootstrap { .. } = settings.credentials {
-        all.extend(bootstrapped(root));
+        certificates.extend(bootstrapped(root));
     }
-    all
+    certificates
 }
 
-/// The one that a kubelet got from the cluster, if it has got that far.
+/// Describes the certificate that the kubelet got through TLS bootstrap, if it has one yet.
 fn bootstrapped(root: &Root) -> Option<Certificate> {
     let (path, now) = (api::kubelet_certificate(root), text::unix_now());
     let Some(&validity) = Validity::in_pem(&root.read(&path)?).first() else {
@@ -284,7 +293,9 @@ fn bootstrapped(root: &Root) -> Option<Certificate> {
     };
     let [first, last] = KUBELET_ROTATION.map(|share| validity.time_at(share));
     let state = match now {
-        _ if !validity.includes(now) => return Some(Certificate::unrenewed(path, validity, now)),
+        _ if !validity.includes(now) => {
+            return Some(Certificate::not_renewable(path, validity, now));
+        }
         _ if now > last => "overdue",
         _ if now >= first => "due",
         _ => "ok",
@@ -306,9 +317,9 @@ fn member(
     let chain = dates(root, &path);
     let validity = match certificates::judge(root, paths, request, trust) {
         Ok(validity) => validity,
-        Err(flaw) => {
+        Err(problem) => {
             return Certificate {
-                problem: Some(flaw),
+                problem: Some(problem),
                 ..Certificate::new(path, "invalid", chain.first().copied())
             };
         }
@@ -333,7 +344,8 @@ fn member(
     }
 }
 
-/// The front proxy's CA file is as good as its best certificate, and its chain as its worst.
+/// Describes the front proxy's files. The CA file is rated by its longest-lived valid certificate,
+/// and the client's chain by the certificate that fails first.
 pub(super) fn front_proxy(settings: &NodeSettings, root: &Root) -> Vec<Certificate> {
     if !settings
         .controller
@@ -349,7 +361,7 @@ pub(super) fn front_proxy(settings: &NodeSettings, root: &Root) -> Vec<Certifica
     let worst = dates(root, &client).into_iter().min_by_key(rank);
     [(ca, best), (client, worst)]
         .into_iter()
-        .filter_map(|(path, validity)| Some(Certificate::unrenewed(path, validity?, now)))
+        .filter_map(|(path, validity)| Some(Certificate::not_renewable(path, validity?, now)))
         .collect()
 }
 

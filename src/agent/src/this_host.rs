@@ -1,4 +1,4 @@
-//! The `Host` that is this machine.
+//! The implementation of `Host` for the real machine.
 
 use std::io::{BufRead, BufReader};
 use std::net::ToSocketAddrs;
@@ -31,9 +31,9 @@ use super::upgrade::events::{self, UpgradeEvent};
 use super::{machine_key, serving};
 use crate::systemd::systemctl::{Services, Systemctl};
 
-const VERSION_DEADLINE: Duration = Duration::from_secs(300);
-const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(5);
-const OUTPUT_PAUSE: Duration = Duration::from_secs(1);
+const VERSION_TIMEOUT: Duration = Duration::from_secs(300);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+const EVENT_WAIT: Duration = Duration::from_secs(1);
 /// One failed request does not show that a member is down.
 const ETCD_HEALTH_TRIES: usize = 3;
 
@@ -56,8 +56,8 @@ impl Clock for ThisHost {
 }
 
 impl ThisHost {
-    /// The program may be of another release, so the flags here never change, and a newer flag is
-    /// given only where it is needed.
+    /// Builds the child's command line. The program may be from another release, so these flags
+    /// must never change, and a newer flag may be passed only when it is needed.
     fn upgrade_command(&self, program: &Path, request: &UpgradeRequest) -> Result<Command> {
         let sources = request.path.with_file_name("sources.json");
         files::replace(&sources, &serde_json::to_vec(&request.cached)?, 0o600)?;
@@ -80,17 +80,19 @@ impl ThisHost {
 }
 
 impl Host for ThisHost {
-    fn own_program(&self) -> PathBuf {
+    fn running_program(&self) -> PathBuf {
         "/proc/self/exe".into()
     }
 
     fn program_version(&self, program: &Path) -> Result<Version> {
         let mut command = Command::new(program);
-        let printed = process::result_of(command.env_clear().arg("--version"), VERSION_DEADLINE)?;
-        Version::find(&printed).with_context(|| format!("{} tells no version", program.display()))
+        let printed = process::result_of(command.env_clear().arg("--version"), VERSION_TIMEOUT)?;
+        Version::find(&printed)
+            .with_context(|| format!("{} --version printed no version", program.display()))
     }
 
-    /// On a new connection, since the server cannot hold one for each machine of a large fleet.
+    /// Each poll opens a new connection, because the server cannot keep one open for every machine
+    /// of a large fleet.
     fn poll_server(
         &self,
         settings: &NodeSettings,
@@ -101,7 +103,7 @@ impl Host for ThisHost {
         server.map(|server| server.poll(poll)).transpose()
     }
 
-    /// The child has no deadline as a whole, since each of its own waits has one.
+    /// The child has no overall deadline, because each of its own waits has one.
     fn run_upgrade(
         &self,
         program: &Path,
@@ -110,7 +112,7 @@ impl Host for ThisHost {
     ) -> Result<ChildEnd> {
         let (output, writer) = std::io::pipe()?;
         let (sender, lines) = mpsc::channel();
-        // A thread reads the pipe, so that a slow `on_event` never holds the child up.
+        // A thread reads the pipe, so that a slow `on_event` never blocks the child.
         std::thread::Builder::new().spawn(move || {
             let mut lines = BufReader::new(output).split(b'\n').map_while(Result::ok);
             lines.try_for_each(|line| sender.send(line))
@@ -122,7 +124,7 @@ impl Host for ThisHost {
             .spawn()
             .context("starting glowplug upgrade")?;
         loop {
-            match lines.recv_timeout(OUTPUT_PAUSE) {
+            match lines.recv_timeout(EVENT_WAIT) {
                 Ok(line) => on_event(serde_json::from_slice(&line).ok()),
                 Err(RecvTimeoutError::Timeout) => on_event(None),
                 Err(RecvTimeoutError::Disconnected) => break,
@@ -154,8 +156,8 @@ impl RunningNode for ThisHost {
         let addresses = (host.as_str(), port).to_socket_addrs();
         addresses
             .with_context(|| format!("looking up {host}"))?
-            .find_map(|address| tls::served_certificate(address, &host, HANDSHAKE_DEADLINE))
-            .context("nothing answers there with TLS")
+            .find_map(|address| tls::served_certificate(address, &host, HANDSHAKE_TIMEOUT))
+            .context("no TLS server answers at that address")
     }
 
     fn kubelet_is_stale(&self, desired: &Desired<'_>) -> bool {
@@ -185,8 +187,9 @@ impl RunningNode for ThisHost {
         etcd.gateway(&etcd.client_url)?.status()?.version.parse()
     }
 
-    /// A member that is down already, or is one of two, can do no better than to go.
-    fn check_etcd_can_spare_member(&self) -> Result<()> {
+    /// Always allows a member that is already down, or whose cluster has at most two voting
+    /// members. Waiting would not protect the quorum in either case.
+    fn check_etcd_member_may_stop(&self) -> Result<()> {
         let etcd = LocalMember::open(&self.root)?;
         if !(0..ETCD_HEALTH_TRIES).any(|_| etcd.is_healthy(&etcd.client_url)) {
             return Ok(());
@@ -195,7 +198,9 @@ impl RunningNode for ThisHost {
         let listed = || members.iter().map(|(member, _)| member);
         let voter_count = listed().filter(|member| !member.is_learner).count();
         match listed().find(|member| member.is_at(&etcd.peer_url)) {
-            Some(member) if voter_count > 2 => membership::check_spare(&members, member.id),
+            Some(member) if voter_count > 2 => {
+                membership::check_quorum_without(&members, member.id)
+            }
             _ => Ok(()),
         }
     }

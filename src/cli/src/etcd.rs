@@ -1,4 +1,4 @@
-//! `glowplug etcd`.
+//! The `glowplug etcd` commands.
 
 use std::path::PathBuf;
 
@@ -19,7 +19,7 @@ use super::output::print;
 pub struct EtcdArgs {
     #[command(subcommand)]
     command: Command,
-    /// The node's settings, which only `join` reads
+    /// The node's settings file; only `join` reads it
     #[arg(long, global = true, value_name = "FILE", default_value = DEFAULT_PATH)]
     config: PathBuf,
     #[command(flatten)]
@@ -28,7 +28,7 @@ pub struct EtcdArgs {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Show each member's health, and the leader; fails unless all are healthy and vote
+    /// Show each member's health and role; fail unless all are healthy voting members
     Members {
         /// Print JSON instead of a table
         #[arg(long)]
@@ -36,41 +36,41 @@ enum Command {
     },
     /// Write a snapshot, and verify it
     Backup {
-        /// An earlier snapshot of this cluster there is replaced
+        /// Where to write the snapshot; only an earlier snapshot of this cluster is overwritten
         file: PathBuf,
-        /// Take FILE for a folder of snapshots named by their times, and keep this many
+        /// Treat FILE as a folder of timestamped snapshots, and keep this many
         #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u8).range(1..))]
         keep: Option<u8>,
     },
-    /// Start a cluster from a snapshot on this controller, for the others to join
+    /// Restore a snapshot on this controller, as a cluster that the other controllers then join
     Restore {
-        /// What `backup` wrote
+        /// A snapshot that `backup` wrote
         file: PathBuf,
-        /// FILE is a member's own database, member/snap/db, which has no digest
+        /// Accept a copy of a member's database (member/snap/db), which has no checksum
         #[arg(long)]
         skip_hash_check: bool,
     },
-    /// Set this member's data aside, and join the other controllers' cluster anew
+    /// Set this member's data aside, and join the other controllers' cluster again
     Rejoin,
-    /// Remove the member of a controller that is gone for good
+    /// Remove the member of a controller that is permanently gone
     Remove {
-        /// Its name or id
+        /// The member's name or id
         name: String,
     },
-    /// Decide how etcd starts, and add it as a learner if need be; etcd-member.service runs this
+    /// Decide how etcd starts, and add it as a learner if needed; etcd-member.service runs this
     Join {
-        /// Let it start an empty cluster, though there may have been one
+        /// Allow etcd to start an empty cluster, even if a cluster may have existed before
         #[arg(long)]
         new: bool,
     },
-    /// Make a learner a voting member; glowplug-etcd-promote.service runs this
+    /// Promote this learner to a voting member; glowplug-etcd-promote.service runs this
     Promote,
 }
 
 pub fn run(args: &EtcdArgs) -> Result<(), Failure> {
     let options = args.root_args.options();
     let local = LocalMember::open(&options.root).map_err(Refused)?;
-    let said = match &args.command {
+    let message = match &args.command {
         Command::Members { json } => return members(&local, *json),
         Command::Backup { file, keep } => {
             let path = match keep {
@@ -88,12 +88,12 @@ pub fn run(args: &EtcdArgs) -> Result<(), Failure> {
         } => {
             let kept = snapshot::restore(&local, file, !skip_hash_check)?;
             format!(
-                "restored {}\n{}controllers with no data of etcd's join by themselves; on any other, run glowplug etcd rejoin",
+                "restored {}\n{}controllers with no etcd data join automatically; on the others, run glowplug etcd rejoin",
                 file.display(),
-                restarted(&local, kept, &options)?
+                await_restart(&local, kept, &options)?
             )
         }
-        Command::Rejoin => restarted(&local, join::rejoin(&local)?, &options)?
+        Command::Rejoin => await_restart(&local, join::rejoin(&local)?, &options)?
             .trim_end()
             .to_owned(),
         Command::Remove { name } => {
@@ -111,12 +111,13 @@ pub fn run(args: &EtcdArgs) -> Result<(), Failure> {
             format!("{} is a voting member", local.name)
         }
     };
-    print(format_args!("{said}\n"));
+    print(format_args!("{message}\n"));
     Ok(())
 }
 
-/// Waits for the member that now has other data.
-fn restarted(
+/// Waits until the member, whose data was just replaced, is a voting member. Returns a line to
+/// print.
+fn await_restart(
     local: &LocalMember,
     kept: Option<PathBuf>,
     options: &Options,
@@ -124,7 +125,7 @@ fn restarted(
     if let Some(kept) = kept {
         tracing::info!("the old data is kept in {}", kept.display());
     }
-    if !local.has_service() {
+    if !local.is_systemd_service() {
         return Ok("start etcd here now\n".to_owned());
     }
     join::promote(local, options.timeout).map_err(Failed)?;
@@ -158,7 +159,7 @@ fn members(local: &LocalMember, as_json: bool) -> Result<(), Failure> {
     match rows.iter().filter(|row| !row.healthy).count() {
         0 => Ok(()),
         count => Err(Failed(anyhow!(
-            "{count} of {} member(s) do not serve",
+            "{count} of {} member(s) are unhealthy",
             rows.len()
         ))),
     }

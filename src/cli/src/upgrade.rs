@@ -1,4 +1,5 @@
-//! `glowplug upgrade`, and `glowplug follow`, which runs it for glowplug-server.
+//! `glowplug upgrade`, and `glowplug follow`, which runs an upgrade when glowplug-server orders
+//! one.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -19,22 +20,22 @@ use glowplug_cluster::protocol::Limits;
 
 use super::output::print;
 
-/// What `glowplug-server rollout` takes too.
+/// The flags that `glowplug upgrade` shares with `glowplug-server rollout`.
 #[derive(clap::Args)]
 pub struct StepArgs {
-    /// Say what would be done, and do nothing
+    /// Show what would be done, and change nothing
     #[arg(long)]
     pub dry_run: bool,
-    /// Also drain and reboot, as an update of the system needs
+    /// Also drain and reboot the machine, which an operating system update needs
     #[arg(long)]
     pub reboot: bool,
-    /// How long a machine may take to be healthy again
+    /// How long a machine may take to become healthy again
     #[arg(long, value_name = "SECONDS", default_value_t = 300)]
     timeout: u32,
-    /// How long its pods may take to leave
+    /// How long draining a machine's pods may take
     #[arg(long, value_name = "SECONDS", default_value_t = 600)]
     drain_timeout: u32,
-    /// Leave the pods where they are
+    /// Do not drain; leave the pods running on the machine
     #[arg(long)]
     no_drain: bool,
 }
@@ -52,10 +53,10 @@ impl StepArgs {
 /// Where the node's files are.
 #[derive(clap::Args)]
 pub struct PlaceArgs {
-    /// Where the node keeps its settings [default: /etc/glowplug/node.yaml, under --root]
+    /// The node's settings file [default: /etc/glowplug/node.yaml, under --root]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Change only the files under this folder: touch no service, and do not ask the Kubernetes API
+    /// Change only the files under this folder; do not touch services or call the Kubernetes API
     #[arg(long, value_name = "DIR")]
     root: Option<PathBuf>,
 }
@@ -76,15 +77,15 @@ impl PlaceArgs {
 
 #[derive(clap::Args)]
 pub struct UpgradeArgs {
-    /// The new settings, which take the place of the present ones once the node is healthy
-    /// [default: the present ones]
+    /// The new settings, which replace the current ones once the node is healthy [default: the
+    /// current settings]
     #[arg(value_name = "FILE")]
     settings: Option<PathBuf>,
     #[command(flatten)]
     step: StepArgs,
     #[command(flatten)]
     place: PlaceArgs,
-    /// What the server's cache has, in JSON
+    /// A JSON file that lists the downloads in the server's cache
     #[arg(long, value_name = "FILE", hide = true)]
     sources: Option<PathBuf>,
 }
@@ -152,9 +153,9 @@ fn upgrade_or_preview(args: UpgradeArgs) -> Result<String, Failure> {
         )?)?)
     };
     let cached = args.sources.map(read).transpose().context("--sources");
-    let present = glowplug_agent::config_path(args.place.config.as_deref(), &options.root);
+    let current = glowplug_agent::config_path(args.place.config.as_deref(), &options.root);
     let request = UpgradeRequest {
-        path: args.settings.unwrap_or(present.map_err(Refused)?),
+        path: args.settings.unwrap_or(current.map_err(Refused)?),
         config: args.place.config,
         cached: cached.map_err(Refused)?.unwrap_or_default(),
         limits: args.step.limits(),

@@ -1,4 +1,4 @@
-//! A controller of glowplug-server decides how its real etcd starts.
+//! How a controller that glowplug-server manages decides to start its real etcd.
 
 use super::configure;
 use crate::controllers::{ETCDCTL, soon, start_etcd};
@@ -16,7 +16,7 @@ controllers:
 ";
 
 #[track_caller]
-fn waits(host: &Host<'_>, cause: &str) {
+fn assert_etcd_waits(host: &Host<'_>, cause: &str) {
     let message = host.run("glowplug etcd join").fails(1, cause).stderr();
     for way_out in ["glowplug etcd restore", "glowplug etcd join --new"] {
         assert!(message.contains(way_out), "{message}");
@@ -34,7 +34,7 @@ fn a_new_controller_of_an_old_cluster_waits_for_a_restore_or_for_the_operator() 
         configure(sandbox, c1);
         c1.sh("glowplug node");
         drop(server);
-        waits(c1, "the server cannot be asked");
+        assert_etcd_waits(c1, "the server cannot be asked");
         let _server = sandbox.start_server("");
         c1.sh("glowplug etcd join | grep 'new cluster'");
         let etcd = start_etcd(c1);
@@ -46,9 +46,9 @@ fn a_new_controller_of_an_old_cluster_waits_for_a_restore_or_for_the_operator() 
         sandbox.edit_cluster("c1", "c2");
         configure(sandbox, c2);
         c2.sh("glowplug node");
-        waits(c2, "the server knows of a cluster");
+        assert_etcd_waits(c2, "the server knows of a cluster");
         c2.sh("glowplug etcd join --new; glowplug etcd join | grep 'new cluster'");
-        waits(c2, "the server knows of a cluster");
+        assert_etcd_waits(c2, "the server knows of a cluster");
 
         c2.sh("glowplug etcd restore snapshot; glowplug etcd join");
         let _etcd = start_etcd(c2);

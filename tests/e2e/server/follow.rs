@@ -16,12 +16,14 @@ api_servers: [c1.example.com]
 node_labels: [example.com/rack=old]
 ";
 const RENEWAL_UNIT: &str = "etc/systemd/system/glowplug-renew.service";
-/// It records each call, and kills the next caller that restarts a unit if the file `kill` exists.
+/// A fake systemctl that records each call. If the file `kill` exists, it kills the next caller
+/// that restarts a unit.
 const SYSTEMCTL: &str = "#!/bin/sh
 echo \"$*\" >> ~/asked
 if [ $1 = try-restart ] && rm ~/kill 2>/dev/null; then kill -KILL $PPID; fi
 ";
-/// What a kubelet does for the API: a ready Node, its lease, and ready mirrors of the static pods.
+/// A fake kubelet. It creates a ready Node, renews its lease, and keeps ready mirror pods of the
+/// static pods.
 const KUBELET: &str = r#"
 name=$1 ready='{"status":{"conditions":[{"type":"Ready","status":"True"}]}}'
 k() { kubectl --kubeconfig /etc/kubernetes/pki/admin/kubeconfig "$@"; }
@@ -89,7 +91,8 @@ fn assert_upgraded(host: &Host<'_>, root: &str) {
     ));
 }
 
-/// The binaries under test, with other digests.
+/// Copies the binaries under test, and changes glowplug's digest so that it counts as another
+/// release.
 fn pretend_older(sandbox: &Sandbox) -> PathBuf {
     let program = binary().display().to_string();
     sandbox.sh(&format!(
@@ -123,7 +126,7 @@ fn a_rollout_drives_follow_under_a_root_and_stops_at_a_wrong_server_address() {
             host.sh("test ! -e /etc/glowplug; test ! -e /var/lib/glowplug; test ! -e /run/glowplug; test ! -e asked");
         }
 
-        // Something else has this address, and refuses the connection.
+        // Another host has this address, and refuses the connection.
         let files = || sandbox.sh("find {c1,w1}/{etc,opt} -type f -exec sha256sum {} + | sort");
         let before = files();
         sandbox.edit_cluster(

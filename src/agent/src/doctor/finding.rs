@@ -1,9 +1,9 @@
-//! What a check is given, and what it gives.
+//! The input and the result of a check.
 
 use crate::options::Options;
 use crate::settings::NodeSettings;
 
-/// What a check that did not fail has to say.
+/// The result of a check that did not fail.
 pub enum Finding {
     Good(String),
     Skipped(&'static str),
@@ -15,7 +15,7 @@ pub struct Broken {
     pub remedy: String,
 }
 
-pub type Checked = Result<Finding, Broken>;
+pub type CheckResult = Result<Finding, Broken>;
 
 pub fn broken<T>(cause: impl std::fmt::Display, remedy: impl Into<String>) -> Result<T, Broken> {
     Err(Broken {

@@ -1,5 +1,5 @@
-//! Finds the first thing that keeps a node from working. Each check leans on those before it, so
-//! none runs after a broken one. Nothing is written, and nothing is signed.
+//! Finds the first problem that keeps a node from working. Each check depends on the earlier ones,
+//! so the first failure ends the run. Nothing is written, and no certificate is requested.
 
 mod finding;
 mod network;
@@ -9,9 +9,9 @@ mod trust;
 use super::options::Options;
 use super::settings::NodeSettings;
 pub use finding::{Broken, Finding};
-use finding::{Checked, CheckedNode};
+use finding::{CheckResult, CheckedNode};
 
-type Check = fn(&CheckedNode<'_>) -> Checked;
+type Check = fn(&CheckedNode<'_>) -> CheckResult;
 
 const CHECKS: [(&str, Check); 8] = [
     ("clock", network::clock),
@@ -24,15 +24,16 @@ const CHECKS: [(&str, Check); 8] = [
     ("API server", services::api_server),
 ];
 
-/// `tell` hears of each check that passes, as it does. Returns the name of the one that did not.
+/// Runs the checks in order, and calls `report` after each one that passes or is skipped. The error
+/// has the name of the check that failed.
 pub fn examine(
     settings: &NodeSettings,
     options: &Options,
-    mut tell: impl FnMut(&str, Finding),
+    mut report: impl FnMut(&str, Finding),
 ) -> Result<(), (&'static str, Broken)> {
-    let patient = CheckedNode { settings, options };
+    let node = CheckedNode { settings, options };
     CHECKS.into_iter().try_for_each(|(name, check)| {
-        tell(name, check(&patient).map_err(|broken| (name, broken))?);
+        report(name, check(&node).map_err(|broken| (name, broken))?);
         Ok(())
     })
 }

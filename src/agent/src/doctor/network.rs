@@ -1,4 +1,4 @@
-//! The clock, DNS and the proxy.
+//! Checks the clock, DNS and the proxy.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
@@ -16,103 +16,120 @@ use glowplug_cluster::kube::kubelet::{
 };
 use glowplug_cluster::kube::names;
 
-use super::finding::{Broken, Checked, CheckedNode, Finding, broken};
+use super::finding::{Broken, CheckResult, CheckedNode, Finding, broken};
 use crate::api::{self, Client, User};
 use crate::settings::Credentials;
 
-const DEADLINE: Duration = Duration::from_secs(5);
-/// cfssl and Kubernetes date a certificate back by as much.
+const TIMEOUT: Duration = Duration::from_secs(5);
+/// cfssl and Kubernetes backdate certificates by this much, so a smaller skew is harmless.
 const MAX_SKEW_SECONDS: i64 = 300;
-const SET_CLOCK: &str =
-    "set it with timedatectl set-ntp true, or with date --set, and see that a time server answers";
+const SET_CLOCK: &str = "set it with timedatectl set-ntp true, or with date --set, and check that a time server answers";
 
-fn signer_urls<'a>(patient: &CheckedNode<'a>) -> Vec<&'a Url> {
-    let (settings, mut urls) = (patient.settings, Vec::new());
+fn signer_urls<'a>(node: &CheckedNode<'a>) -> Vec<&'a Url> {
+    let (settings, mut urls) = (node.settings, Vec::new());
     if let Credentials::Issuer { signer, .. } = &settings.credentials {
         urls.extend(signer.urls());
     }
-    let etcd = settings.controller.iter().flat_map(|own| &own.etcd_signer);
-    urls.extend(etcd.flat_map(|own| own.urls()));
+    let etcd = settings
+        .controller
+        .iter()
+        .flat_map(|controller| &controller.etcd_signer);
+    urls.extend(etcd.flat_map(|signer| signer.urls()));
     urls
 }
 
-fn proxies(patient: &CheckedNode<'_>) -> Result<Proxies> {
-    match Proxies::of_file(&patient.options.root.path(PROXY_PATH)?)? {
-        Some(own) => Ok(own),
+fn proxies(node: &CheckedNode<'_>) -> Result<Proxies> {
+    match Proxies::of_file(&node.options.root.path(PROXY_PATH)?)? {
+        Some(proxies) => Ok(proxies),
         None => Proxies::of_environment(),
     }
 }
 
-pub fn clock(patient: &CheckedNode<'_>) -> Checked {
-    let (now, root) = (text::unix_now(), &patient.options.root);
-    let says = format!("it says {}", text::date(now));
+pub fn clock(node: &CheckedNode<'_>) -> CheckResult {
+    let (now, root) = (text::unix_now(), &node.options.root);
+    let local_time = format!("the clock says {}", text::date(now));
     if now + MAX_SKEW_SECONDS < BUILD_TIME {
-        return broken(format!("{says}, before glowplug was built"), SET_CLOCK);
+        return broken(
+            format!("{local_time}, which is before glowplug was built"),
+            SET_CLOCK,
+        );
     }
-    let own = format!("{CERTIFICATE_FOLDER}/node.pem");
-    for path in [&own, BOOTSTRAP_CA_PATH, &api::kubelet_certificate(root)] {
+    let node_certificate = format!("{CERTIFICATE_FOLDER}/node.pem");
+    for path in [
+        &node_certificate,
+        BOOTSTRAP_CA_PATH,
+        &api::kubelet_certificate(root),
+    ] {
         let dates = Validity::in_pem(&root.read(path).unwrap_or_default());
-        if let Some(first) = dates.first().filter(|own| now < own.not_before) {
+        if let Some(first) = dates.first().filter(|validity| now < validity.not_before) {
             let start = text::date(first.not_before);
-            return broken(format!("{says}, and {path} starts on {start}"), SET_CLOCK);
-        }
-    }
-    Ok(Finding::Good(match other_clock(patient) {
-        Some((whose, time)) if (text::unix_now() - time).abs() > MAX_SKEW_SECONDS => {
-            let cause = format!("{says}, and {whose} says {}", text::date(time));
             return broken(
-                cause,
-                format!("{SET_CLOCK}; if this one is right, set that one"),
+                format!("{local_time}, but {path} is not valid before {start}"),
+                SET_CLOCK,
             );
         }
-        Some((whose, _)) => format!("{}, as on {whose}", text::date(now)),
+    }
+    Ok(Finding::Good(match other_clock(node) {
+        Some((source, time)) if (text::unix_now() - time).abs() > MAX_SKEW_SECONDS => {
+            let cause = format!("{local_time}, but {source} says {}", text::date(time));
+            return broken(
+                cause,
+                format!("{SET_CLOCK}; if this clock is right, correct the other one"),
+            );
+        }
+        Some((source, _)) => format!("{}, in step with {source}", text::date(now)),
         None => text::date(now),
     }))
 }
 
-/// By the `Date` of an answer. One that does not come is a later check's to explain.
-fn other_clock(patient: &CheckedNode<'_>) -> Option<(&'static str, i64)> {
-    let of_api = || {
-        Client::open(&patient.options.root, User::Kubelet)
+/// Reads another machine's time from the `Date` header of a response. If nothing answers, a later
+/// check reports why.
+fn other_clock(node: &CheckedNode<'_>) -> Option<(&'static str, i64)> {
+    let api_time = || {
+        Client::open(&node.options.root, User::Kubelet)
             .ok()?
-            .hasty()
+            .with_short_timeout()
             .time()
     };
-    let of_signer = || {
-        let urls = signer_urls(patient);
+    let signer_time = || {
+        let urls = signer_urls(node);
         let plain = urls.into_iter().find(|url| url.scheme() == "http")?;
         let fetcher = Fetcher::new(Duration::ZERO, Route::Environment, &[]).ok()?;
         let reply = fetcher.exchange_any(&Request::get(plain), 1 << 20);
         reply.ok()?.date
     };
-    (of_api().map(|time| ("the API server", time))).or_else(|| Some(("the signer", of_signer()?)))
+    (api_time().map(|time| ("the API server", time)))
+        .or_else(|| Some(("the signer", signer_time()?)))
 }
 
 fn resolve(host: &str, port: u16) -> Result<Vec<SocketAddr>> {
     let name = (host.to_owned(), port);
-    let found = threads::within(DEADLINE, move || name.to_socket_addrs());
-    Ok(found.context("no name server answers")??.collect())
+    let addresses = threads::within(TIMEOUT, move || name.to_socket_addrs());
+    Ok(addresses.context("no name server answers")??.collect())
 }
 
 fn host_of(url: &str) -> Option<String> {
     names::host_and_port(url).map(|(host, _)| host)
 }
 
-pub fn dns(patient: &CheckedNode<'_>) -> Checked {
-    let (settings, root) = (patient.settings, &patient.options.root);
+pub fn dns(node: &CheckedNode<'_>) -> CheckResult {
+    let (settings, root) = (node.settings, &node.options.root);
     let api = match &settings.credentials {
         Credentials::Issuer { server, .. } => Some(server.clone()),
         Credentials::Bootstrap { server, .. } => server
             .clone()
             .or_else(|| api::server_in(root, BOOTSTRAP_KUBECONFIG_PATH)),
     };
-    let proxies = proxies(patient).unwrap_or_default();
+    let proxies = proxies(node).unwrap_or_default();
     let mut hosts: BTreeSet<_> = api.iter().filter_map(|url| host_of(url)).collect();
     hosts.extend(proxies.texts().into_iter().flatten().filter_map(host_of));
-    let members = settings.controller.iter().flat_map(|own| &own.members);
+    let members = settings
+        .controller
+        .iter()
+        .flat_map(|controller| &controller.members);
     hosts.extend(members.map(|member| member.domain.clone()));
-    // A proxy may know a signer's name where the node does not.
-    let signers = signer_urls(patient).into_iter();
+    // A proxy may be able to resolve a signer's name even if the node cannot.
+    let signers = signer_urls(node).into_iter();
     let signers = signers.filter_map(|url| host_of(url.as_str()));
     hosts.extend(signers.filter(|host| proxies.is_empty() || proxies.except.contains(host)));
     hosts.retain(|host| host.parse::<IpAddr>().is_err());
@@ -120,19 +137,19 @@ pub fn dns(patient: &CheckedNode<'_>) -> Checked {
         if let Err(error) = resolve(host, 0) {
             return broken(
                 format!("{host} does not resolve: {error}"),
-                "give it a record, or correct the name in the settings; /etc/resolv.conf lists the name servers",
+                "add a DNS record for it, or correct the name in the settings; /etc/resolv.conf lists the name servers",
             );
         }
     }
     Ok(match hosts.is_empty() {
-        true => Finding::Skipped("the settings have only addresses"),
+        true => Finding::Skipped("the settings have only IP addresses"),
         false => Finding::Good(Vec::from_iter(hosts).join(", ")),
     })
 }
 
-pub fn proxy(patient: &CheckedNode<'_>) -> Checked {
+pub fn proxy(node: &CheckedNode<'_>) -> CheckResult {
     let remedy = format!("start the proxy, or correct it in {PROXY_PATH} or the environment");
-    let proxies = proxies(patient).or_else(|error| broken(error, &remedy))?;
+    let proxies = proxies(node).or_else(|error| broken(error, &remedy))?;
     let urls: BTreeSet<_> = [proxies.http, proxies.https]
         .into_iter()
         .flatten()
@@ -141,7 +158,7 @@ pub fn proxy(patient: &CheckedNode<'_>) -> Checked {
         let connect = || {
             let (host, port) = names::host_and_port(url.as_str()).context("it has no host")?;
             let addresses = resolve(&host, port)?.into_iter();
-            let tries = addresses.map(|own| TcpStream::connect_timeout(&own, DEADLINE));
+            let tries = addresses.map(|address| TcpStream::connect_timeout(&address, TIMEOUT));
             let best = tries.take(3).reduce(|first, next| first.or(next));
             anyhow::Ok(best.context("it has no address")??)
         };
@@ -152,7 +169,7 @@ pub fn proxy(patient: &CheckedNode<'_>) -> Checked {
     };
     let reached: Vec<_> = urls.iter().map(reach).collect::<Result<_, _>>()?;
     Ok(match reached.is_empty() {
-        true => Finding::Skipped("there is none"),
+        true => Finding::Skipped("no proxy is configured"),
         false => Finding::Good(reached.join(", ")),
     })
 }

@@ -1,40 +1,42 @@
-//! The signer, and the certificates.
+//! Checks the signer and the certificates.
 
 use std::time::Duration;
 
 use glowplug_base::pki::leaf::Profile;
 use glowplug_base::text;
 
-use super::finding::{Broken, Checked, CheckedNode, Finding, broken};
+use super::finding::{Broken, CheckResult, CheckedNode, Finding, broken};
 use crate::desired::Desired;
 use crate::identity::Identity;
 use crate::settings::Credentials;
 use crate::{machine_key, status};
 
-/// Enough for one try, and no second.
-const PATIENCE: Duration = Duration::ZERO;
-const RUN_NODE: &str = "run glowplug node, and read what it says";
+/// A timeout of zero allows one attempt and no retry.
+const NO_RETRY: Duration = Duration::ZERO;
+const RUN_NODE: &str = "run glowplug node, and read its output";
 
-fn desired<'a>(patient: &CheckedNode<'a>) -> Result<Desired<'a>, Broken> {
-    let CheckedNode { settings, options } = patient;
+fn desired<'a>(node: &CheckedNode<'a>) -> Result<Desired<'a>, Broken> {
+    let CheckedNode { settings, options } = node;
     Identity::find(settings, options)
         .and_then(|identity| Desired::new(settings, identity, &options.root, Duration::ZERO))
         .or_else(|error| broken(error, "correct the settings, then run glowplug node"))
 }
 
-pub fn signer(patient: &CheckedNode<'_>) -> Checked {
-    if let Credentials::Bootstrap { .. } = patient.settings.credentials {
-        return Ok(Finding::Skipped("the cluster signs for this kubelet"));
+pub fn signer(node: &CheckedNode<'_>) -> CheckResult {
+    if let Credentials::Bootstrap { .. } = node.settings.credentials {
+        return Ok(Finding::Skipped(
+            "this kubelet gets its certificate through TLS bootstrap",
+        ));
     }
-    let (root, mut names) = (&patient.options.root, Vec::new());
-    for group in &desired(patient)?.groups {
+    let (root, mut names) = (&node.options.root, Vec::new());
+    for group in &desired(node)?.groups {
         let is_server = group.signer.is_server();
-        // Connecting would make one.
-        if is_server && !machine_key::is_made(root) {
-            return broken("this machine has never asked glowplug-server", RUN_NODE);
+        // Connecting would create the machine key, and the doctor must write nothing.
+        if is_server && !machine_key::exists(root) {
+            return broken("this machine has never contacted glowplug-server", RUN_NODE);
         }
         let issuer = group
-            .connect(root, PATIENCE)
+            .connect(root, NO_RETRY)
             .and_then(|issuer| issuer.await_credentials(Profile::Client).map(|()| issuer));
         let issuer = issuer.or_else(|error| {
             broken(
@@ -45,9 +47,9 @@ pub fn signer(patient: &CheckedNode<'_>) -> Checked {
         let name = issuer.describe(Profile::Client);
         let remedy = match is_server {
             true => {
-                "see that glowplug-server runs at server.url, and what glowplug-server machines says of this one"
+                "check that glowplug-server is running at server.url, and what glowplug-server machines shows for this machine"
             }
-            false => "see that cfssl runs and can be reached, or correct cfssl in the settings",
+            false => "check that cfssl is running and reachable, or correct cfssl in the settings",
         };
         let offered = issuer.authorities();
         let offered =
@@ -65,37 +67,43 @@ pub fn signer(patient: &CheckedNode<'_>) -> Checked {
     Ok(Finding::Good(names.join(", ")))
 }
 
-pub fn certificates(patient: &CheckedNode<'_>) -> Checked {
-    let status = status::inspect(patient.settings, patient.options);
+pub fn certificates(node: &CheckedNode<'_>) -> CheckResult {
+    let status = status::inspect(node.settings, node.options);
     let status = status.or_else(|error| broken(error, RUN_NODE))?;
-    let has_bootstrapped = matches!(patient.settings.credentials, Credentials::Bootstrap { .. });
-    if let Some(found) = status.certificates.iter().find(|own| !own.is_good()) {
-        let end = found.not_after.as_deref().unwrap_or_default();
-        let problem = (found.problem.clone())
-            .unwrap_or_else(|| format!("it is {}, and ends on {end}", found.state));
-        let remedy = match found.state {
+    let has_bootstrapped = matches!(node.settings.credentials, Credentials::Bootstrap { .. });
+    if let Some(certificate) = status
+        .certificates
+        .iter()
+        .find(|certificate| !certificate.is_good())
+    {
+        let expiry = certificate.not_after.as_deref().unwrap_or_default();
+        let problem = (certificate.problem.clone())
+            .unwrap_or_else(|| format!("it is {}, and expires on {expiry}", certificate.state));
+        let remedy = match certificate.state {
             _ if has_bootstrapped => {
-                "see journalctl -u kubelet, and kubectl get csr for a request that waits; once it has ended, restart the kubelet to bootstrap again"
+                "see journalctl -u kubelet, and kubectl get csr for a pending request; if the certificate has expired, restart the kubelet to bootstrap again"
             }
             "expiring" => {
-                "glowplug cannot renew this one; have it reissued, then run glowplug node"
+                "glowplug cannot renew this certificate; have it reissued, then run glowplug node"
             }
-            _ => "run glowplug node, and see why systemctl status glowplug-renew.timer did not",
+            _ => {
+                "run glowplug node, and see systemctl status glowplug-renew.timer for why it was not renewed"
+            }
         };
-        return broken(format!("{}: {problem}", found.path), remedy);
+        return broken(format!("{}: {problem}", certificate.path), remedy);
     }
     let mut urgent = status.changes.iter();
-    if let Some(change) = urgent.find(|own| matches!(own.action, "get" | "secure")) {
+    if let Some(change) = urgent.find(|change| matches!(change.action, "get" | "secure")) {
         let reason = change.reason.as_deref().unwrap_or_default();
         return broken(format!("{}: {reason}", change.path), RUN_NODE);
     }
     let first = status
         .certificates
         .iter()
-        .filter_map(|own| own.expiry)
+        .filter_map(|certificate| certificate.expiry)
         .min();
     Ok(match first {
-        Some(end) => Finding::Good(format!("the first ends on {}", text::date(end))),
-        None => Finding::Skipped("the kubelet has none yet"),
+        Some(expiry) => Finding::Good(format!("the first expires on {}", text::date(expiry))),
+        None => Finding::Skipped("the kubelet has no certificate yet"),
     })
 }

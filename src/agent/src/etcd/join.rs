@@ -1,4 +1,4 @@
-//! Takes a controller into etcd's cluster, and out of it.
+//! Adds a controller to the etcd cluster, and removes one from it.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -17,25 +17,31 @@ use super::local::{self, LocalMember};
 use super::membership::{self, History, Member, PeerProbe, ServerView, Start};
 use crate::identity::Identity;
 use crate::options::Options;
-use crate::{machine_key, record, standing, unit_files};
+use crate::{machine_key, node_status, record, unit_files};
 
-/// etcd-member.service reads it after the member's own environment.
+/// Says how etcd starts. etcd-member.service reads this file after the member's environment file.
 const START_PATH: &str = "/run/glowplug/etcd.env";
-/// It holds `--new` for the unit's next start of etcd.
-const ANEW_PATH: &str = "/run/glowplug/etcd-new";
+/// Records `etcd join --new` until the unit next starts etcd.
+const ALLOW_NEW_PATH: &str = "/run/glowplug/etcd-new";
 
-/// A controller whose etcd is stopped for a restore looks just like a blank one.
+/// Records that another controller was seen with data. Without this record, a controller whose etcd
+/// is stopped for a restore would look just like a blank one.
 const SEEN_PATH: &str = "/var/lib/glowplug/etcd-seen";
-const LEARNER_PAUSE: Duration = Duration::from_millis(100);
-/// Then a quorum is sought anew, since a member that is cut off goes on giving its old list.
-const LEARNER_WATCH: Duration = Duration::from_secs(5);
+const LEARNER_POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// How long to watch a learner through one member before looking for a quorum again. A member that
+/// is cut off keeps returning its old member list.
+const LEARNER_WATCH_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Runs before each start of etcd, which must not start unless this succeeds.
+/// Decides how etcd starts. This runs before each start of etcd, and etcd must not start unless it
+/// succeeds.
 pub fn prepare(local: &LocalMember, ask_server: impl FnOnce() -> ServerView) -> Result<String> {
-    let (start_path, anew_path) = (local.root.path(START_PATH)?, local.root.path(ANEW_PATH)?);
+    let (start_path, allow_new_path) = (
+        local.root.path(START_PATH)?,
+        local.root.path(ALLOW_NEW_PATH)?,
+    );
     let _ = std::fs::remove_file(&start_path);
     if local.has_data() {
-        let _ = std::fs::remove_file(anew_path);
+        let _ = std::fs::remove_file(allow_new_path);
         check_still_member(local)?;
         return Ok("etcd starts from its data".to_owned());
     }
@@ -46,39 +52,43 @@ pub fn prepare(local: &LocalMember, ask_server: impl FnOnce() -> ServerView) -> 
         files::refresh(&seen_path, b"", 0o644)?;
     }
     let start = match local.find_quorum(&probes) {
-        Some(quorum) => Start::Existing(enter(local, &quorum)?),
+        Some(quorum) => Start::Existing(add_to_cluster(local, &quorum)?),
         None => {
             let history = History {
                 knows_of_cluster: local.joins_existing || local.has_been_member(),
                 server: ask_server(),
                 has_seen_cluster: seen_path.exists(),
-                may_start_anew: anew_path.exists(),
+                may_start_empty: allow_new_path.exists(),
             };
             membership::start_without_quorum(&local.peer_url, &probes, history)?
         }
     };
-    // A database without its log is of no member.
+    // A database without its write-ahead log belongs to no member.
     local.set_data_aside()?;
-    let (environment, said) = match start {
+    let (environment, message) = match start {
         Start::New => (
             "ETCD_INITIAL_CLUSTER_STATE=new\n".to_owned(),
             "etcd starts a new cluster",
         ),
-        Start::Existing(members) => (existing(local, &members)?, "etcd joins the cluster"),
+        Start::Existing(members) => (
+            existing_cluster_environment(local, &members)?,
+            "etcd joins the cluster",
+        ),
     };
     files::replace(&start_path, environment.as_bytes(), 0o644)?;
-    // The operator allowed one empty cluster, and not another after a later loss of the data.
-    let _ = std::fs::remove_file(anew_path);
-    Ok(said.to_owned())
+    // The operator allowed one empty cluster, not another if the data is lost again later.
+    let _ = std::fs::remove_file(allow_new_path);
+    Ok(message.to_owned())
 }
 
-/// Asks the server that the settings in `config` name.
+/// Asks the glowplug-server in the settings file `config` whether the cluster has ever had etcd
+/// data.
 pub fn ask_server(config: &Path, options: &Options) -> ServerView {
     let root = &options.root;
     let settings = match record::load_settings(config, root) {
         Ok(settings) => settings,
-        // Only a node of glowplug-server has a machine key.
-        Err(_) if !machine_key::is_made(root) => return ServerView::Unknown,
+        // Only a node that glowplug-server manages has a machine key.
+        Err(_) if !machine_key::exists(root) => return ServerView::Unknown,
         Err(error) => return ServerView::Unreachable(format!("{error:#}")),
     };
     if !settings.credentials.has_server() {
@@ -88,12 +98,17 @@ pub fn ask_server(config: &Path, options: &Options) -> ServerView {
         let name = Identity::find(&settings, options)?.name;
         let server = machine_key::server(&settings, root, &name)?;
         server.context("the settings name no server")?.poll(&Poll {
-            standing: standing::of(&settings, &name, standing::glowplug(root), root),
+            standing: node_status::collect(
+                &settings,
+                &name,
+                node_status::glowplug_digest(root),
+                root,
+            ),
             takes_orders: false,
             progress: None,
         })
     };
-    match ask().map(|turn| turn.others_hold_etcd) {
+    match ask().map(|response| response.others_hold_etcd) {
         Ok(Some(true)) => ServerView::HasHadEtcd,
         Ok(Some(false)) => ServerView::NeverHadEtcd,
         Ok(None) => ServerView::Unknown,
@@ -101,23 +116,26 @@ pub fn ask_server(config: &Path, options: &Options) -> ServerView {
     }
 }
 
-/// Members that were away during a restore could otherwise bring the old cluster back beside it.
+/// Fails if the running cluster no longer lists this member. Members that were offline during a
+/// restore could otherwise bring the old cluster back beside the restored one.
 fn check_still_member(local: &LocalMember) -> Result<()> {
     let Some(id) = local.marked_id() else {
         return Ok(());
     };
     let quorum = local.find_quorum(&local.probe_peers().unwrap_or_default());
-    if let Some(quorum) = quorum.filter(|own| own.members.iter().all(|own| own.id != id)) {
+    if let Some(quorum) =
+        quorum.filter(|quorum| quorum.members.iter().all(|member| member.id != id))
+    {
         bail!(
-            "the cluster on {} does not have this member, which was removed or is from before a restore; run glowplug etcd rejoin",
+            "the cluster on {} does not list this member, which was removed or predates a restore; run glowplug etcd rejoin",
             local::host_of(&quorum.peer_url)
         );
     }
     Ok(())
 }
 
-/// etcd insists on being told the very members that the cluster has.
-fn existing(local: &LocalMember, members: &[Member]) -> Result<String> {
+/// Returns the environment for joining. etcd requires it to list exactly the cluster's members.
+fn existing_cluster_environment(local: &LocalMember, members: &[Member]) -> Result<String> {
     let mut entries = Vec::new();
     for member in members {
         let name = match member.is_at(&local.peer_url) {
@@ -129,18 +147,19 @@ fn existing(local: &LocalMember, members: &[Member]) -> Result<String> {
     let cluster = entries.join(",");
     ensure!(
         !cluster.contains(|letter: char| !letter.is_ascii_graphic() || "\"'\\".contains(letter)),
-        "a member of etcd has a peer URL that is none"
+        "an etcd member has an invalid peer URL"
     );
     Ok(format!(
         "ETCD_INITIAL_CLUSTER_STATE=existing\nETCD_INITIAL_CLUSTER={cluster}\n"
     ))
 }
 
-/// Returns the members, with this one among them.
-fn enter(local: &LocalMember, quorum: &Quorum) -> Result<Vec<Member>> {
+/// Adds this member as a learner, in place of any dead member with its name or URL. Returns the new
+/// member list.
+fn add_to_cluster(local: &LocalMember, quorum: &Quorum) -> Result<Vec<Member>> {
     for old in &quorum.members {
         let is_here = old.is_at(&local.peer_url);
-        // One of the first members, which has yet to come.
+        // This is one of the initial members and has never started, so its place is still reserved.
         if is_here && !old.has_started() && !old.is_learner {
             return Ok(quorum.members.clone());
         }
@@ -156,7 +175,7 @@ fn enter(local: &LocalMember, quorum: &Quorum) -> Result<Vec<Member>> {
     local.members_at(&quorum.peer_url)
 }
 
-fn check_dead(local: &LocalMember, members: &[Member], member: &Member) -> Result<()> {
+fn check_removable(local: &LocalMember, members: &[Member], member: &Member) -> Result<()> {
     let name = member.label();
     for url in &member.peer_urls {
         ensure!(
@@ -164,60 +183,63 @@ fn check_dead(local: &LocalMember, members: &[Member], member: &Member) -> Resul
             "the member {name} is alive at {url}; stop etcd there first"
         );
     }
-    membership::check_spare(&local.with_health(members)?, member.id)
+    membership::check_quorum_without(&local.with_health(members)?, member.id)
         .with_context(|| format!("the member {name} cannot be removed"))
 }
 
 fn remove_dead(
     local: &LocalMember,
-    endpoint: &str,
+    client_url: &str,
     members: &[Member],
     member: &Member,
 ) -> Result<()> {
-    check_dead(local, members, member)?;
+    check_removable(local, members, member)?;
     info!("removing the dead member {} from etcd", member.label());
-    local.gateway(endpoint)?.remove_member(member.id)
+    local.gateway(client_url)?.remove_member(member.id)
 }
 
-/// For a controller that is gone for good.
+/// Removes the member of a controller that is permanently gone.
 pub fn remove(local: &LocalMember, name: &str) -> Result<(), Failure> {
     let find = || {
         let members = local.members()?;
-        let is_it =
-            |own: &&Member| [own.label(), format!("{:x}", own.id)].contains(&name.to_lowercase());
-        let member = members.iter().find(is_it).cloned();
+        let is_named = |member: &&Member| {
+            [member.label(), format!("{:x}", member.id)].contains(&name.to_lowercase())
+        };
+        let member = members.iter().find(is_named).cloned();
         let member = member.context("etcd has no such member; glowplug etcd members lists them")?;
-        check_dead(local, &members, &member)?;
+        check_removable(local, &members, &member)?;
         Ok((members, member))
     };
     let (members, member) = find().map_err(Refused)?;
     remove_dead(local, &local.client_url, &members, &member).map_err(Failed)
 }
 
-/// Lets the next start make an empty cluster, where none can be seen.
+/// Allows the next start of etcd to create an empty cluster, unless a running cluster is visible.
 pub fn allow_new(local: &LocalMember) -> Result<(), Failure> {
     let check = || {
         ensure!(
             !local.has_data(),
-            "this member has data, from which etcd starts"
+            "this member already has data, and etcd will start from that data"
         );
         local.check_no_quorum_elsewhere()
     };
     check().map_err(Refused)?;
-    let allow = || files::replace(&local.root.path(ANEW_PATH)?, b"", 0o644);
+    let allow = || files::replace(&local.root.path(ALLOW_NEW_PATH)?, b"", 0o644);
     allow().and_then(|()| local.start()).map_err(Failed)
 }
 
-/// Returns once this member votes.
+/// Waits until this member is a voting member, and promotes it if it is a learner.
 pub fn promote(local: &LocalMember, timeout: Duration) -> Result<()> {
-    let look = || {
+    let check_voting = || {
         // The other members are asked first, because a learner refuses nearly every request.
         let probes = local.probe_peers()?;
         let mut member_lists = probes.iter().filter_map(PeerProbe::members);
         if member_lists.any(|members| as_learner(local, members).is_some()) {
             match local.find_quorum(&probes) {
-                Some(quorum) => promote_when_caught_up(local, quorum, timeout.min(LEARNER_WATCH))?,
-                // That list may be from before a restore.
+                Some(quorum) => {
+                    promote_when_caught_up(local, quorum, timeout.min(LEARNER_WATCH_TIMEOUT))?
+                }
+                // The list that shows a learner may date from before a restore.
                 None => ensure!(knows_that_it_votes(local), "etcd has no quorum"),
             }
         }
@@ -226,26 +248,26 @@ pub fn promote(local: &LocalMember, timeout: Duration) -> Result<()> {
             return Ok(Some(status.header.member_id).filter(|&id| id != 0));
         }
         local.find_quorum(&probes).context("etcd has no quorum")?;
-        Err(anyhow!("this member does not serve yet"))
+        Err(anyhow!("this member is not serving requests yet"))
     };
     local.mark(poll_until_ready(timeout, || {
-        look().map_err(RetryError::transient)
+        check_voting().map_err(RetryError::transient)
     })?)
 }
 
 fn as_learner<'a>(local: &LocalMember, members: &'a [Member]) -> Option<&'a Member> {
-    let own = members.iter().find(|own| own.is_at(&local.peer_url));
-    own.filter(|own| own.is_learner)
+    let member = members.iter().find(|member| member.is_at(&local.peer_url));
+    member.filter(|member| member.is_learner)
 }
 
 fn knows_that_it_votes(local: &LocalMember) -> bool {
-    let votes = |own: &Member| own.is_at(&local.peer_url) && !own.is_learner;
+    let votes = |member: &Member| member.is_at(&local.peer_url) && !member.is_learner;
     let members = local.members_at(&local.peer_url);
-    members.is_ok_and(|all| all.iter().any(votes))
+    members.is_ok_and(|members| members.iter().any(votes))
 }
 
-/// A learner that has caught up refuses the API servers' requests, and not every API server then asks
-/// another member. So it is watched closely.
+/// Polls the learner often, to promote it as soon as it has caught up. Until then it refuses the
+/// API servers' requests, and not every API server retries with another member.
 fn promote_when_caught_up(local: &LocalMember, mut quorum: Quorum, limit: Duration) -> Result<()> {
     let started = Instant::now();
     let gateway = local.gateway(&quorum.client_url)?;
@@ -259,26 +281,33 @@ fn promote_when_caught_up(local: &LocalMember, mut quorum: Quorum, limit: Durati
             started.elapsed() < limit,
             "this member is a learner that has not caught up; see journalctl -u etcd-member"
         );
-        std::thread::sleep(LEARNER_PAUSE);
+        std::thread::sleep(LEARNER_POLL_INTERVAL);
         quorum.members = local.members_at(&quorum.peer_url)?;
     }
     Ok(())
 }
 
-/// Gives up this member's data for the cluster's. Returns where the data is kept.
+/// Sets this member's data aside, so that it gets the cluster's data instead. Returns where the old
+/// data is kept.
 pub fn rejoin(local: &LocalMember) -> Result<Option<PathBuf>, Failure> {
     let check = || {
         local.check_can_stop()?;
         let quorum = local.find_quorum(&local.probe_peers()?);
-        let quorum = quorum.context("no other controller has a quorum, so this data may be all there is; see glowplug etcd restore")?;
-        match quorum.members.iter().find(|own| own.is_at(&local.peer_url)) {
-            Some(own) => membership::check_spare(&local.with_health(&quorum.members)?, own.id),
+        let quorum = quorum.context("no other controller has a quorum, so this member's data may be the only copy; see glowplug etcd restore")?;
+        match quorum
+            .members
+            .iter()
+            .find(|member| member.is_at(&local.peer_url))
+        {
+            Some(member) => {
+                membership::check_quorum_without(&local.with_health(&quorum.members)?, member.id)
+            }
             None => Ok(()),
         }
     };
     check().map_err(Refused)?;
     let change = || {
-        // The first release's unit lacks them.
+        // The etcd unit of release 0.1 lacks the steps for joining.
         let (root, files) = (&local.root, unit_files::for_joining());
         root.put(&files, root.draft(&files)?)?;
         local.stop()?;

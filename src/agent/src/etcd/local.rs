@@ -1,4 +1,4 @@
-//! This controller's member: its environment, its data, and etcd's programs.
+//! This controller's etcd member: its environment file, its data, and etcd's programs.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -18,21 +18,22 @@ use crate::services::{self, Restarts};
 use crate::systemd::systemctl::{Action, Services, Systemctl};
 use crate::systemd::units;
 
-/// It outlives the data, and has the member's id while that is known.
+/// Records that this machine has been a member, even after its data is gone. The file holds the
+/// member's id while that is known.
 const MARK_PATH: &str = "/var/lib/glowplug/etcd-member";
 
 pub struct LocalMember {
     pub root: Root,
     pub name: String,
     pub peer_url: String,
-    /// Of the other controllers.
+    /// The peer URLs of the other controllers.
     pub other_peer_urls: Vec<String>,
-    /// On loopback.
+    /// The member's client URL on the loopback address.
     pub client_url: String,
     /// Whether the settings say that the cluster exists.
     pub joins_existing: bool,
     pub data: PathBuf,
-    /// Where its log is, if not among the data.
+    /// The folder of the write-ahead log, if that is outside the data folder.
     pub wal: Option<PathBuf>,
 }
 
@@ -40,9 +41,10 @@ pub fn host_of(url: &str) -> String {
     names::host_and_port(url).map_or(url.to_owned(), |(host, _)| host)
 }
 
-/// It is an error if the host itself does not answer.
+/// Whether the port in `url` accepts connections. Fails if the host itself does not answer.
 pub fn is_listening(url: &str) -> Result<bool> {
-    let (host, port) = names::host_and_port(url).with_context(|| format!("{url} is no URL"))?;
+    let (host, port) =
+        names::host_and_port(url).with_context(|| format!("{url} is not a valid URL"))?;
     host::is_listening(&host, port).with_context(|| format!("{host} cannot be reached"))
 }
 
@@ -52,26 +54,28 @@ impl LocalMember {
             format!("{ENVIRONMENT_PATH} is missing; run this on a controller, after glowplug node")
         })?;
         let environment = text::decode(&bytes).context(ENVIRONMENT_PATH)?;
-        let given = |name: &str| text::assignment(environment, &format!("ETCD_{name}"));
-        let value = |name: &str| {
-            given(name).with_context(|| format!("{ENVIRONMENT_PATH} lacks ETCD_{name}"))
+        let optional = |name: &str| text::assignment(environment, &format!("ETCD_{name}"));
+        let required = |name: &str| {
+            optional(name).with_context(|| format!("{ENVIRONMENT_PATH} lacks ETCD_{name}"))
         };
-        let peer_url = value("INITIAL_ADVERTISE_PEER_URLS")?;
-        let all = value("INITIAL_CLUSTER")?.split(',');
-        let all = all.filter_map(|member| Some(member.split_once('=')?.1));
-        let port = given("ADVERTISE_CLIENT_URLS").and_then(names::host_and_port);
+        let peer_url = required("INITIAL_ADVERTISE_PEER_URLS")?;
+        let peer_urls = required("INITIAL_CLUSTER")?.split(',');
+        let peer_urls = peer_urls.filter_map(|member| Some(member.split_once('=')?.1));
+        let port = optional("ADVERTISE_CLIENT_URLS").and_then(names::host_and_port);
         Ok(Self {
             root: root.clone(),
-            name: value("NAME")?.to_owned(),
+            name: required("NAME")?.to_owned(),
             peer_url: peer_url.to_owned(),
-            other_peer_urls: all
-                .filter(|&own| own != peer_url)
+            other_peer_urls: peer_urls
+                .filter(|&url| url != peer_url)
                 .map(str::to_owned)
                 .collect(),
-            client_url: names::https_url("127.0.0.1", port.map_or(CLIENT_PORT, |(_, own)| own)),
-            joins_existing: given("INITIAL_CLUSTER_STATE") == Some("existing"),
-            data: root.path(value("DATA_DIR")?)?,
-            wal: given("WAL_DIR").map(|own| root.path(own)).transpose()?,
+            client_url: names::https_url("127.0.0.1", port.map_or(CLIENT_PORT, |(_, port)| port)),
+            joins_existing: optional("INITIAL_CLUSTER_STATE") == Some("existing"),
+            data: root.path(required("DATA_DIR")?)?,
+            wal: optional("WAL_DIR")
+                .map(|folder| root.path(folder))
+                .transpose()?,
         })
     }
 
@@ -80,11 +84,12 @@ impl LocalMember {
         urls.into_iter().map(|url| host_of(&url))
     }
 
-    /// By etcd's own test, after which it ignores how it is told to start.
+    /// Whether a write-ahead log exists. etcd makes the same check, and if there is a log it
+    /// ignores its initial cluster settings.
     pub fn has_data(&self) -> bool {
         let folder = self.wal.clone().unwrap_or(self.data.join("member/wal"));
         let mut logs = files::entries(&folder).into_iter();
-        logs.any(|path| path.extension().is_some_and(|own| own == "wal"))
+        logs.any(|path| path.extension().is_some_and(|extension| extension == "wal"))
     }
 
     pub fn has_been_member(&self) -> bool {
@@ -101,7 +106,8 @@ impl LocalMember {
         files::refresh(&self.root.path(MARK_PATH)?, text.as_bytes(), 0o644)
     }
 
-    /// Returns where the data now is. That is inside its folder, which may be a disk of its own.
+    /// Moves the member's data aside, and returns its new path. That path is inside the data
+    /// folder, because the folder may be a separate disk.
     pub fn set_data_aside(&self) -> Result<Option<PathBuf>> {
         if self.root.read(MARK_PATH).is_some() || self.has_data() {
             self.mark(None)?;
@@ -110,7 +116,7 @@ impl LocalMember {
         let logs = self
             .wal
             .iter()
-            .map(|own| (own.clone(), own.with_added_extension(&name)));
+            .map(|folder| (folder.clone(), folder.with_added_extension(&name)));
         let member = (self.data.join("member"), self.data.join(&name));
         let kept = member.0.exists().then(|| member.1.clone());
         for (from, to) in logs.chain([member]).filter(|(from, _)| from.exists()) {
@@ -121,21 +127,21 @@ impl LocalMember {
         Ok(kept)
     }
 
-    /// Whether glowplug can stop and start it.
-    pub fn has_service(&self) -> bool {
+    /// Whether glowplug can stop and start etcd through systemd.
+    pub fn is_systemd_service(&self) -> bool {
         services::has_services(&self.root)
     }
 
     pub fn check_can_stop(&self) -> Result<()> {
         ensure!(
-            self.has_service() || !is_listening(&self.client_url)?,
-            "etcd is running, and not as a service of this system; stop it first"
+            self.is_systemd_service() || !is_listening(&self.client_url)?,
+            "etcd is running, but not as a systemd service of this machine; stop it first"
         );
         Ok(())
     }
 
     pub fn stop(&self) -> Result<()> {
-        match self.has_service() {
+        match self.is_systemd_service() {
             true => Systemctl.control(Action::Stop, units::ETCD.name),
             false => Ok(()),
         }
@@ -147,10 +153,14 @@ impl LocalMember {
         restarts.carry_out()
     }
 
-    /// It gets none of the caller's `ETCDCTL_*`, which it would refuse beside flags.
+    /// Returns a command for one of etcd's programs. The environment is cleared, because etcdctl
+    /// rejects `ETCDCTL_*` variables that repeat its flags.
     pub fn program(&self, name: &str) -> Result<Command> {
-        let own = self.root.path(Path::new("/opt/bin").join(name))?;
-        let path = own.is_file().then_some(own).or_else(|| process::find(name));
+        let installed = self.root.path(Path::new("/opt/bin").join(name))?;
+        let path = installed
+            .is_file()
+            .then_some(installed)
+            .or_else(|| process::find(name));
         let mut command = Command::new(path.with_context(|| {
             format!("{name} is not in /opt/bin or on PATH; take it from etcd's archive, as glowplug upgrade does")
         })?);
@@ -158,6 +168,7 @@ impl LocalMember {
         Ok(command)
     }
 
+    /// Returns an etcdctl command that connects to this member.
     pub fn etcdctl(&self) -> Result<Command> {
         let mut command = self.program("etcdctl")?;
         for (flag, path) in [

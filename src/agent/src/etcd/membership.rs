@@ -1,4 +1,5 @@
-//! When a member may start, and when one may go. Nothing here asks anybody.
+//! The rules for when a member may start, and when one may be stopped or removed. This module does
+//! no I/O.
 
 use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
@@ -11,7 +12,8 @@ pub struct Member {
     pub name: String,
     #[serde(rename = "peerURLs")]
     pub peer_urls: Vec<String>,
-    /// It announces these through the log, so having any proves that the cluster has had a quorum.
+    /// A member announces its client URLs through the Raft log, so having any proves that the
+    /// cluster once had a quorum.
     #[serde(rename = "clientURLs")]
     pub client_urls: Vec<String>,
     #[serde(rename = "isLearner")]
@@ -24,10 +26,10 @@ impl Member {
     }
 
     pub fn is_at(&self, peer_url: &str) -> bool {
-        self.peer_urls.iter().any(|own| own == peer_url)
+        self.peer_urls.iter().any(|url| url == peer_url)
     }
 
-    /// One that was added has no name until it starts.
+    /// Returns the member's name, or else its id. A newly added member has no name until it starts.
     pub fn label(&self) -> String {
         match self.name.as_str() {
             "" => format!("{:x}", self.id),
@@ -36,13 +38,13 @@ impl Member {
     }
 }
 
-/// What another controller's peer port shows.
+/// The result of asking another controller's peer port for its member list.
 #[derive(Clone, Debug)]
 pub enum PeerProbe {
     Members(Vec<Member>),
     /// The host refuses the connection.
     NoEtcd,
-    /// With the cause.
+    /// The probe failed for this reason.
     Unknown(String),
 }
 
@@ -55,7 +57,7 @@ impl PeerProbe {
     }
 }
 
-/// What glowplug-server says of the cluster's etcd.
+/// What glowplug-server knows about the cluster's etcd.
 #[derive(Clone, Debug, Default)]
 pub enum ServerView {
     /// This node has no server, or the server does not know of every controller.
@@ -63,70 +65,73 @@ pub enum ServerView {
     Unknown,
     NeverHadEtcd,
     HasHadEtcd,
-    /// This node has a server, which could not be asked. With the cause.
+    /// This node has a server, but asking it failed for this reason.
     Unreachable(String),
 }
 
-/// What is known beside the sightings.
+/// What is known about earlier clusters, apart from the probes.
 #[derive(Clone, Default)]
 pub struct History {
     /// This machine has been a member, or its settings say that the cluster exists.
     pub knows_of_cluster: bool,
-    /// It has seen another controller with data.
+    /// This machine has seen another controller with data.
     pub has_seen_cluster: bool,
     pub server: ServerView,
-    /// The operator's word that there is no cluster.
-    pub may_start_anew: bool,
+    /// The operator has confirmed, with `etcd join --new`, that there is no cluster.
+    pub may_start_empty: bool,
 }
 
 #[derive(Debug)]
 pub enum Start {
     New,
-    /// In the place that these members keep for it.
+    /// Join the cluster of these members, which has a place reserved for this one.
     Existing(Vec<Member>),
 }
 
-/// How a member with no data starts, where no other has a quorum.
+/// Decides how a member with no data starts when no other member has a quorum.
 pub fn start_without_quorum(
     peer_url: &str,
     others: &[PeerProbe],
     history: History,
 ) -> Result<Start> {
     let lists: Vec<_> = others.iter().filter_map(PeerProbe::members).collect();
-    let awaits_us = |members: &&[Member]| {
+    let awaits_this_member = |members: &&[Member]| {
         members
             .iter()
             .any(|member| member.is_at(peer_url) && !member.has_started())
     };
     ensure!(
-        lists.iter().all(awaits_us),
-        "another controller has etcd's data but no quorum; bring the others back, or run glowplug etcd restore there"
+        lists.iter().all(awaits_this_member),
+        "another controller has etcd data but no quorum; bring the others back, or run glowplug etcd restore there"
     );
-    if let Some(&members) = lists.iter().find(|own| own.iter().any(Member::has_started)) {
+    if let Some(&members) = lists
+        .iter()
+        .find(|members| members.iter().any(Member::has_started))
+    {
         return Ok(Start::Existing(members.to_vec()));
     }
-    if history.may_start_anew {
+    if history.may_start_empty {
         return Ok(Start::New);
     }
-    let unknown = others.iter().find_map(|sighting| match sighting {
+    let unknown = others.iter().find_map(|probe| match probe {
         PeerProbe::Unknown(cause) => Some(cause),
         _ => None,
     });
     let reason = match (&history.server, unknown) {
         _ if history.knows_of_cluster => {
-            "there has been a cluster, and none of it answers".to_owned()
+            "a cluster existed before, but none of its members answers".to_owned()
         }
         (ServerView::Unreachable(cause), _) => {
-            format!("the server cannot be asked whether there has been a cluster ({cause})")
+            format!("the server cannot be asked whether a cluster existed before ({cause})")
         }
         // Another controller was allowed to start the cluster, and waits for this one. The server
         // may already have heard of that controller's data.
         _ if !lists.is_empty() => return Ok(Start::New),
         (ServerView::HasHadEtcd, _) => {
-            "the server knows of a cluster, and none of it answers".to_owned()
+            "the server knows of a cluster, but none of its members answers".to_owned()
         }
         (ServerView::Unknown, _) if history.has_seen_cluster => {
-            "another controller had etcd's data, and no longer answers".to_owned()
+            "another controller had etcd data, but no longer answers".to_owned()
         }
         (ServerView::Unknown, Some(cause)) => format!("{cause}, and it may hold a cluster"),
         (ServerView::Unknown | ServerView::NeverHadEtcd, _) => return Ok(Start::New),
@@ -136,16 +141,17 @@ pub fn start_without_quorum(
     )
 }
 
-/// Whether the cluster can go on while member `id` is away. Each member comes with its health.
-pub fn check_spare(members: &[(Member, bool)], id: u64) -> Result<()> {
-    let voters = || members.iter().filter(|(own, _)| !own.is_learner);
-    let left = voters()
-        .filter(|(own, is_healthy)| own.id != id && *is_healthy)
+/// Fails unless the cluster keeps its quorum while member `id` is down. Each member is paired with
+/// whether it is healthy.
+pub fn check_quorum_without(members: &[(Member, bool)], id: u64) -> Result<()> {
+    let voters = || members.iter().filter(|(member, _)| !member.is_learner);
+    let healthy_others = voters()
+        .filter(|(member, is_healthy)| member.id != id && *is_healthy)
         .count();
     let (count, quorum) = (voters().count(), voters().count() / 2 + 1);
     ensure!(
-        left >= quorum,
-        "etcd needs {quorum} of its {count} voting members, and only {left} other(s) are healthy"
+        healthy_others >= quorum,
+        "etcd needs {quorum} of its {count} voting members, and only {healthy_others} other(s) are healthy"
     );
     Ok(())
 }
@@ -155,7 +161,8 @@ mod tests {
     use super::ServerView::*;
     use super::*;
 
-    /// A letter for each member: Started, Unstarted, Healthy or Learner. The first is this one.
+    /// Builds one member for each letter: Started, Unstarted, Healthy or Learner. The first is the
+    /// local member.
     fn members(states: &str) -> Vec<Member> {
         let member = |(id, state): (u64, char)| Member {
             id,
@@ -171,10 +178,10 @@ mod tests {
     fn a_blank_member_starts_a_cluster_only_where_there_can_be_none() {
         let (blank, away) = (PeerProbe::NoEtcd, PeerProbe::Unknown("away".into()));
         let seen = |states| PeerProbe::Members(members(states));
-        let history = |knows_of_cluster, server, may_start_anew| History {
+        let history = |knows_of_cluster, server, may_start_empty| History {
             knows_of_cluster,
             server,
-            may_start_anew,
+            may_start_empty,
             has_seen_cluster: false,
         };
         let none = History::default;
@@ -192,7 +199,7 @@ mod tests {
             (
                 blank.clone(),
                 history(true, NeverHadEtcd, false),
-                "there has been",
+                "existed before",
             ),
             (
                 blank.clone(),
@@ -206,7 +213,7 @@ mod tests {
                 "cannot be asked",
             ),
             (seen("UUU"), history(false, HasHadEtcd, false), "New"),
-            (seen("UUU"), history(true, Unknown, false), "there has been"),
+            (seen("UUU"), history(true, Unknown, false), "existed before"),
             (seen("USS"), none(), "Existing"),
             (seen("SSS"), history(false, NeverHadEtcd, true), "no quorum"),
             (
@@ -216,13 +223,14 @@ mod tests {
             ),
         ] {
             let start = start_without_quorum("peer0", &[blank.clone(), other.clone()], history);
-            let said = start.map_or_else(|error| error.to_string(), |own| format!("{own:?}"));
-            assert!(said.contains(outcome), "{other:?}: {said}");
+            let message =
+                start.map_or_else(|error| error.to_string(), |start| format!("{start:?}"));
+            assert!(message.contains(outcome), "{other:?}: {message}");
         }
     }
 
     #[test]
-    fn a_member_is_spare_only_beside_a_quorum() {
+    fn a_member_may_stop_only_if_the_others_keep_a_quorum() {
         for (states, is_spare) in [
             ("SHH", true),
             ("HHS", false),
@@ -234,7 +242,11 @@ mod tests {
         ] {
             let health = states.chars().map(|state| "HL".contains(state));
             let members: Vec<_> = members(states).into_iter().zip(health).collect();
-            assert_eq!(check_spare(&members, 0).is_ok(), is_spare, "{states}");
+            assert_eq!(
+                check_quorum_without(&members, 0).is_ok(),
+                is_spare,
+                "{states}"
+            );
         }
     }
 }

@@ -1,8 +1,10 @@
-//! Tells which cluster a snapshot is from, so that a backup replaces no other cluster's.
+//! Identifies the cluster that a snapshot comes from, so that a backup never overwrites the
+//! snapshot of another cluster.
 //!
-//! A snapshot does not hold etcd's cluster id, which a restore changes anyway. It does hold the UID
-//! that Kubernetes gave the kube-system namespace, and the ids of etcd's members. The database
-//! stores each record in one piece, so a search finds both without a reader for its format.
+//! A snapshot does not hold etcd's cluster id, and a restore changes that id anyway. It does hold
+//! the UID that Kubernetes gave the kube-system namespace, and the ids of etcd's members. The
+//! database stores each record contiguously, so a byte search finds both without parsing the
+//! format.
 
 use std::collections::BTreeSet;
 use std::io::{self, Read};
@@ -13,7 +15,7 @@ const NAMESPACE_RECORD: &[u8] = b"\x0a\x20/registry/namespaces/kube-system\x10";
 const UID_TAG: &[u8] = b"\x2a\x24";
 const UID_BYTES: usize = 36;
 const MEMBER_RECORD: &[u8] = b"{\"id\":";
-/// What is looked for ends within this many bytes of its record's start.
+/// A UID or member id ends within this many bytes of the start of its record.
 const RECORD_BYTES: usize = 256;
 const CHUNK_BYTES: u64 = 1 << 20;
 
@@ -36,15 +38,16 @@ impl Origin {
                     origin.member_ids.extend(member_id(&window[start..]));
                 }
             }
-            // A record that the chunk cut short is read whole in the next round.
+            // Keep the tail, so that a record which spans two chunks is read whole in the next
+            // round.
             window.drain(..window.len().saturating_sub(RECORD_BYTES));
         }
         Ok(origin)
     }
 
-    /// Whether a snapshot of this origin is a later one of the cluster that `earlier` is from.
-    /// Members count only before Kubernetes has run: their ids come from their URLs, so an empty
-    /// cluster on the same controllers has the same ones.
+    /// Whether this snapshot is a later one of the cluster that `earlier` comes from. Member ids
+    /// decide only if Kubernetes had not run yet. They are derived from the members' URLs, so a
+    /// new, empty cluster on the same controllers has the same ids.
     pub fn continues(&self, earlier: &Self) -> bool {
         if !earlier.namespace_uids.is_empty() {
             return !self.namespace_uids.is_disjoint(&earlier.namespace_uids);
@@ -76,7 +79,7 @@ fn member_id(bytes: &[u8]) -> Option<u64> {
 mod tests {
     use super::*;
 
-    /// The records lie across the end of the first chunk.
+    /// Builds a database whose records span the end of the first chunk.
     fn origin(member_ids: &[u64], namespace_uid: Option<u128>) -> Origin {
         let mut database = vec![0; CHUNK_BYTES as usize - 50];
         if let Some(uid) = namespace_uid {

@@ -1,4 +1,4 @@
-//! Snapshots of etcd: taking them, and starting from one.
+//! Takes snapshots of etcd, and restores them.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Read, Seek, SeekFrom};
@@ -21,25 +21,27 @@ use super::snapshot_tool::SnapshotTool;
 use crate::root;
 
 pub const FOLDER: &str = "/var/lib/etcd-snapshots";
-const DEADLINE: Duration = Duration::from_secs(1200);
+const PROGRAM_TIMEOUT: Duration = Duration::from_secs(1200);
 const DIGEST_BYTES: u64 = 32;
 const SCRATCH_PREFIX: &str = ".glowplug-etcd-";
 
-/// More than a busy cluster uses up between a snapshot and its restore. It grows with the time, so
-/// that a second restore also passes the first.
+/// Returns how far a restore advances etcd's revision. The amount is more than a busy cluster uses
+/// between a snapshot and its restore. It grows with time, so that a second restore also gets past
+/// the revisions of the first.
 fn revision_bump() -> i64 {
     const START_OF_2026: i64 = 1_767_225_600;
     ((text::unix_now() - START_OF_2026) * 1000).max(1_000_000_000)
 }
 
-/// A snapshot is a database of whole pages, and then its SHA-256.
+/// Verifies a snapshot's checksum. A snapshot is a database of whole pages, followed by its
+/// SHA-256.
 fn check_digest(path: &Path) -> Result<()> {
     let mut file = File::open(path)?;
     let size = file.metadata()?.len();
     ensure!(!path.is_dir(), "it is a folder; name one of its files");
     ensure!(
         size > DIGEST_BYTES && size % 512 == DIGEST_BYTES,
-        "it is cut short, packed, or no snapshot of etcd; a member's own database needs --skip-hash-check"
+        "it is truncated, compressed, or not an etcd snapshot; a member's own database needs --skip-hash-check"
     );
     let mut digest = [0; DIGEST_BYTES as usize];
     file.seek(SeekFrom::Start(size - DIGEST_BYTES))?;
@@ -49,29 +51,30 @@ fn check_digest(path: &Path) -> Result<()> {
     let checked = check_hash(file.take(size - DIGEST_BYTES), &wanted);
     checked
         .ok()
-        .context("it is damaged: it does not match its own digest")
+        .context("it is damaged: it does not match its checksum")
 }
 
 fn check_contents(local: &LocalMember, path: &Path) -> Result<()> {
-    // A controller of the first release has no program for this.
+    // A controller that release 0.1 installed may have no program for this check.
     let Ok(tool) = SnapshotTool::find(local) else {
         return Ok(());
     };
     process::result_of(
         tool.command()?.args(["snapshot", "status"]).arg(path),
-        DEADLINE,
+        PROGRAM_TIMEOUT,
     )
     .map(drop)
 }
 
-/// A folder that only root can open, and the lock that keeps other runs out of its parent. What a
-/// killed run left there goes first.
+/// Creates a private scratch folder in `folder`, and locks `folder` against other runs. Scratch
+/// folders that a killed run left behind are removed first.
 fn scratch_in(folder: &Path) -> Result<(tempfile::TempDir, File)> {
     let make = || {
         let lock = File::open(folder)?;
         files::lock(&lock, Duration::from_secs(600))?;
-        let left = files::entries(folder).into_iter();
-        left.filter(|path| files::name_of(path).starts_with(SCRATCH_PREFIX))
+        let leftovers = files::entries(folder).into_iter();
+        leftovers
+            .filter(|path| files::name_of(path).starts_with(SCRATCH_PREFIX))
             .try_for_each(|path| files::remove_folder(&path))?;
         let mut builder = tempfile::Builder::new();
         builder.prefix(SCRATCH_PREFIX);
@@ -81,8 +84,8 @@ fn scratch_in(folder: &Path) -> Result<(tempfile::TempDir, File)> {
     make().with_context(|| format!("the folder {}", folder.display()))
 }
 
-/// The origin of the snapshot at `path`, or nothing if no data would be lost by replacing it.
-/// Anything else there is an error.
+/// Returns the origin of the snapshot at `path`, or `None` if the path is missing or an empty file.
+/// Fails if anything else is there, because replacing that would lose data.
 fn origin_at(path: &Path) -> Result<Option<Origin>> {
     let metadata = match path.symlink_metadata() {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
@@ -93,7 +96,7 @@ fn origin_at(path: &Path) -> Result<Option<Origin>> {
     }
     ensure!(
         metadata.is_file() && check_digest(path).is_ok(),
-        "{} exists, and is no snapshot, or a damaged one",
+        "{} exists and is not a snapshot, or is a damaged one",
         path.display()
     );
     let origin = File::open(path).and_then(Origin::of);
@@ -109,18 +112,19 @@ fn check_same_cluster(path: &Path, earlier: Option<Origin>, later: &Origin) -> R
     Ok(())
 }
 
-/// Replaces an earlier snapshot of this cluster, and no other file.
+/// Writes a snapshot to `path`. It may replace an earlier snapshot of this cluster, but no other
+/// file.
 pub fn take(local: &LocalMember, path: &Path) -> Result<(), Failure> {
     save(local, path).map(drop)
 }
 
-/// As `take`, and returns the new snapshot's origin.
+/// Does the work of `take`, and returns the new snapshot's origin.
 fn save(local: &LocalMember, path: &Path) -> Result<Origin, Failure> {
     let occupied = |error| Refused(anyhow!("{error:#}; move it away, or name another file"));
     let prepare = || {
         ensure!(
             path != Path::new("-") && !path.is_dir(),
-            "a snapshot cannot go to standard output or over a folder; name a file, or a folder with --keep"
+            "a snapshot cannot be written to standard output or replace a folder; name a file, or a folder with --keep"
         );
         ensure!(
             local::is_listening(&local.client_url)?,
@@ -134,7 +138,10 @@ fn save(local: &LocalMember, path: &Path) -> Result<Origin, Failure> {
         |error: anyhow::Error| Failed(error.context(format!("the snapshot {}", path.display())));
     let mut write_draft = || {
         let draft = std::path::absolute(scratch.path().join("snapshot.db"))?;
-        process::result_of(etcdctl.args(["snapshot", "save"]).arg(&draft), DEADLINE)?;
+        process::result_of(
+            etcdctl.args(["snapshot", "save"]).arg(&draft),
+            PROGRAM_TIMEOUT,
+        )?;
         check_digest(&draft).and_then(|()| check_contents(local, &draft))?;
         let file = File::open(&draft)?;
         file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o600))?;
@@ -148,22 +155,23 @@ fn save(local: &LocalMember, path: &Path) -> Result<Origin, Failure> {
     Ok(origin)
 }
 
-/// Names it by the time. The oldest snapshots of this cluster with such names then go, until
-/// `keep` are left.
+/// Writes a snapshot into `folder`, named after the current time. Then removes this cluster's
+/// oldest snapshots with such names until `keep` are left.
 pub fn take_into(local: &LocalMember, folder: &Path, keep: u8) -> Result<PathBuf, Failure> {
-    let made = fs::DirBuilder::new()
+    let created = fs::DirBuilder::new()
         .recursive(true)
         .mode(0o700)
         .create(folder);
-    made.with_context(|| format!("making {}", folder.display()))
+    created
+        .with_context(|| format!("creating {}", folder.display()))
         .map_err(Refused)?;
     let name = |time: i64| format!("etcd-{}.db", text::date(time).replace([':', '-'], ""));
     let path = folder.join(name(text::unix_now()));
     let origin = save(local, &path)?;
-    let shape = |name: String| name.replace(|own: char| own.is_ascii_digit(), "0");
+    let shape = |name: String| name.replace(|letter: char| letter.is_ascii_digit(), "0");
     let mut older = files::entries(folder);
-    // The new one stays even if the clock was set back.
-    older.retain(|own| shape(files::name_of(own)) == shape(name(0)) && *own != path);
+    // The new snapshot is kept even if the clock was set back.
+    older.retain(|entry| shape(files::name_of(entry)) == shape(name(0)) && *entry != path);
     older.retain(|old| {
         let checked = origin_at(old).and_then(|earlier| check_same_cluster(old, earlier, &origin));
         checked
@@ -177,8 +185,9 @@ pub fn take_into(local: &LocalMember, folder: &Path, keep: u8) -> Result<PathBuf
     Ok(path)
 }
 
-/// Makes this member a cluster of its own, which the others then join. Returns where its old data
-/// is kept. A copy of a member's own database has no digest.
+/// Restores a snapshot as a new one-member cluster, which the other controllers then join. Returns
+/// where this member's old data is kept. `has_digest` is false for a copy of a member's database,
+/// which has no checksum.
 pub fn restore(
     local: &LocalMember,
     path: &Path,
@@ -193,7 +202,7 @@ pub fn restore(
         check().with_context(|| format!("the snapshot {}", path.display()))?;
         ensure!(
             local.wal.is_none(),
-            "etcd has a wal-dir of its own; restore with etcdutl, or leave that flag out"
+            "etcd uses a separate wal-dir; restore with etcdutl, or remove that flag"
         );
         let tool = SnapshotTool::find(local)?;
         local.check_can_stop()?;
@@ -216,23 +225,25 @@ pub fn restore(
             format!("--name={}", local.name),
             format!("--initial-cluster={}={}", local.name, local.peer_url),
             format!("--initial-advertise-peer-urls={}", local.peer_url),
-            // It gives the cluster a new id, so that no member of the old one can speak to it.
+            // A new token gives the cluster a new id, so that no member of the old cluster can talk
+            // to it.
             format!("--initial-cluster-token={}", uuid::Uuid::new_v4()),
         ]);
         command.args((!has_digest).then_some("--skip-hash-check"));
         if tool.can_bump_revision() {
-            // Kubernetes's watchers would otherwise miss that time has gone back.
+            // Without these flags, Kubernetes's watchers would not notice that the data was rolled
+            // back.
             command.args([
                 &format!("--bump-revision={}", revision_bump()),
                 "--mark-compacted",
             ]);
         } else {
             warn!(
-                "this etcd is too old to tell Kubernetes of a restore, so reboot every node afterwards"
+                "this etcd is too old to make Kubernetes notice a restore, so reboot every node afterwards"
             );
         }
         local.stop()?;
-        process::result_of(&mut command, DEADLINE)?;
+        process::result_of(&mut command, PROGRAM_TIMEOUT)?;
         give_to_etcd(&new)?;
         nix::unistd::syncfs(File::open(&new)?).context("flushing the data")?;
         let kept = local.set_data_aside()?;
@@ -255,5 +266,5 @@ fn give_to_etcd(path: &Path) -> Result<()> {
     std::os::unix::fs::lchown(path, owner, owner).with_context(|| path.display().to_string())?;
     files::entries(path)
         .iter()
-        .try_for_each(|own| give_to_etcd(own))
+        .try_for_each(|entry| give_to_etcd(entry))
 }

@@ -1,4 +1,4 @@
-//! Empties a node and opens it again, with the node's own rights.
+//! Drains and uncordons a node, using the kubelet's credentials.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -13,18 +13,19 @@ use crate::api::{self, Api, User, segment};
 use crate::host::RunningNode;
 use crate::objects::{Metadata, Node, Pod};
 
-/// On a Node that glowplug has cordoned, so that it opens no other. It says whether the Node was
-/// ready.
-const MARK: &str = "glowplug/cordoned";
-const API_PATIENCE: Duration = Duration::from_secs(60);
+/// The annotation on a Node that glowplug cordoned, so that glowplug never lifts somebody else's
+/// cordon. Its value says whether the Node was ready.
+const CORDON_ANNOTATION: &str = "glowplug/cordoned";
+const API_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn was_ready(node: &Node) -> bool {
     node.metadata.annotations.cordoned.as_deref() == Some("ready")
 }
 
-/// Evictions honour disruption budgets, and are asked for again until `timeout`.
+/// Cordons the node and evicts its pods. Evictions honour disruption budgets, and are retried until
+/// `timeout`.
 pub fn drain(clock: &dyn Clock, api: &dyn Api, name: &str, timeout: Duration) -> Result<()> {
-    poll_until_ready_with_clock(clock, API_PATIENCE.min(timeout), || {
+    poll_until_ready_with_clock(clock, API_TIMEOUT.min(timeout), || {
         let Some(node) = api.node(name)?.filter(|node| !node.spec.unschedulable) else {
             return Ok(());
         };
@@ -34,30 +35,31 @@ pub fn drain(clock: &dyn Clock, api: &dyn Api, name: &str, timeout: Duration) ->
             "not-ready"
         };
         let patch = json!({
-            "metadata": { "annotations": { MARK: state } },
+            "metadata": { "annotations": { CORDON_ANNOTATION: state } },
             "spec": { "unschedulable": true },
         });
         api.patch_node(name, &patch)
     })
-    .context("cordoning the node (--no-drain does without)")?;
-    let mut first = None;
-    poll_until_ready_with_clock(clock, timeout, || evict_all(api, name, &mut first))
+    .context("cordoning the node (--no-drain skips this)")?;
+    let mut initial_uids = None;
+    poll_until_ready_with_clock(clock, timeout, || evict_all(api, name, &mut initial_uids))
         .context("draining the node")
 }
 
-/// Only the pods that were there at `first` must go. One that tolerates a cordon may come back.
+/// Asks once to evict each pod, and fails while any remains. Only the pods that the first call saw
+/// must leave, because a pod that tolerates the cordon may be scheduled here again.
 fn evict_all(
     api: &dyn Api,
     name: &str,
-    first: &mut Option<HashSet<String>>,
+    initial_uids: &mut Option<HashSet<String>>,
 ) -> Result<(), RetryError> {
     let selector = segment(&format!("spec.nodeName={name}"));
     let on_node = api.pods(&format!("/api/v1/pods?fieldSelector={selector}"))?;
-    let first =
-        first.get_or_insert_with(|| on_node.iter().map(|pod| pod.metadata.uid.clone()).collect());
+    let initial_uids = initial_uids
+        .get_or_insert_with(|| on_node.iter().map(|pod| pod.metadata.uid.clone()).collect());
     let pods: Vec<_> = on_node
         .iter()
-        .filter(|pod| must_go(pod) && first.contains(&pod.metadata.uid))
+        .filter(|pod| must_be_evicted(pod) && initial_uids.contains(&pod.metadata.uid))
         .collect();
     let label = |pod: &Pod| format!("{}/{}", pod.metadata.namespace, pod.metadata.name);
     if let Some(pod) = pods
@@ -65,13 +67,13 @@ fn evict_all(
         .find(|pod| pod.controller_kind().is_none() && !pod.is_terminating())
     {
         return Err(RetryError::Final(anyhow!(
-            "nothing would bring the pod {} back; delete it, or use --no-drain",
+            "the pod {} has no controller to recreate it; delete it, or use --no-drain",
             label(pod)
         )));
     }
     let mut cause = pods
         .first()
-        .map(|pod| format!("the pod {} is still here", label(pod)));
+        .map(|pod| format!("the pod {} is still on the node", label(pod)));
     for pod in pods.iter().filter(|pod| !pod.is_terminating()) {
         let Metadata {
             namespace, name, ..
@@ -86,11 +88,14 @@ fn evict_all(
             segment(namespace),
             segment(name)
         );
-        match api.ask(Method::Post, &path, Some(("application/json", &eviction)))? {
+        match api.request(Method::Post, &path, Some(("application/json", &eviction)))? {
             (Status(429), _) => {
-                cause = Some(format!("a disruption budget keeps the pod {}", label(pod)))
+                cause = Some(format!(
+                    "a disruption budget blocks the eviction of the pod {}",
+                    label(pod)
+                ))
             }
-            other => match api::found(other) {
+            other => match api::check_response(other) {
                 Err(RetryError::Transient(error, _)) => {
                     cause = Some(format!("evicting the pod {}: {error}", label(pod)))
                 }
@@ -101,14 +106,14 @@ fn evict_all(
     cause.map_or(Ok(()), |cause| Err(RetryError::transient(anyhow!(cause))))
 }
 
-/// Static pods and those of DaemonSets belong to the node.
-fn must_go(pod: &Pod) -> bool {
+/// Static pods and DaemonSet pods belong to the node, and finished pods need no eviction.
+fn must_be_evicted(pod: &Pod) -> bool {
     !matches!(pod.controller_kind(), Some("Node" | "DaemonSet"))
         && !matches!(pod.status.phase.as_str(), "Succeeded" | "Failed")
 }
 
 pub fn uncordon(clock: &dyn Clock, node: &dyn RunningNode, name: &str) -> Result<()> {
-    poll_until_ready_with_clock(clock, API_PATIENCE, || {
+    poll_until_ready_with_clock(clock, API_TIMEOUT, || {
         let api = node.api(User::Kubelet).map_err(RetryError::Final)?;
         if api
             .node(name)?
@@ -117,10 +122,10 @@ pub fn uncordon(clock: &dyn Clock, node: &dyn RunningNode, name: &str) -> Result
             return Ok(());
         }
         let patch = json!({
-            "metadata": { "annotations": { MARK: null } },
+            "metadata": { "annotations": { CORDON_ANNOTATION: null } },
             "spec": { "unschedulable": null },
         });
         api.patch_node(name, &patch)
     })
-    .with_context(|| format!("opening the node again (kubectl uncordon {name} does that)"))
+    .with_context(|| format!("uncordoning the node (run kubectl uncordon {name} to do it by hand)"))
 }

@@ -1,4 +1,4 @@
-//! Whether a node runs what its files say, and runs it well.
+//! Checks that a node is running what its files describe, and is healthy.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
@@ -23,28 +23,30 @@ use crate::root::Root;
 use crate::settings::downloads::Program;
 use crate::systemd::units;
 
-/// A program that is about to fail may look well for a moment.
-const STEADY: Duration = Duration::from_secs(5);
-/// The other two stop by design if they start before the API server.
+/// How long the node must stay healthy. A program that is about to fail may look healthy for a
+/// moment.
+const STABLE_PERIOD: Duration = Duration::from_secs(5);
+/// Only the API server's restarts are limited. The controller manager and the scheduler exit by
+/// design if they start before it.
 const MAX_API_SERVER_RESTARTS: u32 = 2;
-const API_PATIENCE: Duration = Duration::from_secs(15);
+const API_TIMEOUT: Duration = Duration::from_secs(15);
 const POD_LOGS: &str = "/var/log/pods";
 
-/// Whether the Node must be ready after the upgrade. Only the API's own word that it is not ready
-/// beforehand excuses it.
-pub fn may_be_ready(clock: &dyn Clock, api: &dyn Api, name: &str) -> bool {
-    match poll_until_ready_with_clock(clock, API_PATIENCE, || api.node(name)) {
+/// Whether the Node must be ready after the upgrade. It must, unless the API reports beforehand
+/// that the Node is not ready or does not exist.
+pub fn must_end_ready(clock: &dyn Clock, api: &dyn Api, name: &str) -> bool {
+    match poll_until_ready_with_clock(clock, API_TIMEOUT, || api.node(name)) {
         Ok(node) => node.is_some_and(|node| node.is_ready()),
         Err(error) => {
             warn!(
-                "the API does not say whether the Node is ready, so it must be afterwards: {error:#}"
+                "the API did not report whether the Node is ready, so it must be ready after the upgrade: {error:#}"
             );
             true
         }
     }
 }
 
-pub struct Watch<'a> {
+pub struct HealthCheck<'a> {
     pub host: &'a dyn Host,
     pub node: &'a dyn RunningNode,
     pub root: &'a Root,
@@ -52,12 +54,13 @@ pub struct Watch<'a> {
     pub is_controller: bool,
     /// A node with no pod network is never ready, and can still be upgraded.
     pub must_be_ready: bool,
-    /// Containers that ended before this are of no interest.
+    /// Container logs that were last written before this time are ignored.
     pub since: SystemTime,
 }
 
-impl Watch<'_> {
-    /// Returns once all has been well for a while, in which the kubelet has renewed its lease.
+impl HealthCheck<'_> {
+    /// Waits until the node has stayed healthy for `STABLE_PERIOD`, and the kubelet has renewed its
+    /// lease in that time.
     pub fn wait(&self, timeout: Duration) -> Result<()> {
         let kubelet = self
             .host
@@ -65,21 +68,22 @@ impl Watch<'_> {
             .ok();
         let mut first: Option<(Instant, String)> = None;
         poll_until_ready_with_clock(self.host, timeout, || {
-            self.check_api_server_stays().map_err(RetryError::Final)?;
-            let renewed = self.look(kubelet).inspect_err(|_| first = None);
+            self.check_no_crash_loop().map_err(RetryError::Final)?;
+            let renewed = self.check_once(kubelet).inspect_err(|_| first = None);
             let renewed = renewed.map_err(RetryError::transient)?;
             let (since, first) = first.get_or_insert((self.host.instant(), renewed.clone()));
-            match self.host.instant() - *since >= STEADY && *first != renewed {
+            match self.host.instant() - *since >= STABLE_PERIOD && *first != renewed {
                 true => Ok(()),
                 false => Err(RetryError::transient(anyhow!(
-                    "the kubelet has yet to renew its lease"
+                    "the kubelet has not renewed its lease yet"
                 ))),
             }
         })
     }
 
-    /// Returns when the kubelet last renewed its lease.
-    fn look(&self, kubelet: Option<Version>) -> Result<String> {
+    /// Checks the node's health once, and returns the time at which the kubelet last renewed its
+    /// lease.
+    fn check_once(&self, kubelet: Option<Version>) -> Result<String> {
         let (services, units) = (self.node.services(), [units::KUBELET, units::ETCD]);
         for unit in &units[..1 + usize::from(self.is_controller)] {
             let is_up = !services.has_job(unit.name) && services.is_active(unit.name);
@@ -94,7 +98,7 @@ impl Watch<'_> {
                 self.node.etcd_is_healthy(),
                 "etcd is not healthy; see journalctl -u etcd-member"
             );
-            self.look_at_control_plane()?
+            self.check_control_plane()?
         } else {
             self.node.api(User::Kubelet)?
         };
@@ -103,7 +107,7 @@ impl Watch<'_> {
         let running = node.status.node_info.kubelet_version.parse().ok();
         ensure!(
             kubelet.is_none() || kubelet == running,
-            "the Node still has the old kubelet's version"
+            "the Node still reports the old kubelet version"
         );
         ensure!(
             node.is_ready() || !(self.must_be_ready || drain::was_ready(&node)),
@@ -111,7 +115,7 @@ impl Watch<'_> {
         );
         if labels::are_noted(self.root) {
             labels::send(&*self.node.api(User::Kubelet)?, self.root, self.name)
-                .context("giving the Node its labels")?;
+                .context("updating the Node's labels")?;
         }
         let path = format!(
             "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{}",
@@ -121,13 +125,13 @@ impl Watch<'_> {
         Ok(lease.spec.renew_time)
     }
 
-    fn look_at_control_plane(&self) -> Result<Box<dyn Api + '_>> {
+    fn check_control_plane(&self) -> Result<Box<dyn Api + '_>> {
         let api = self.node.api(User::Admin)?;
         let failure = |name: &str| {
-            let words = self
-                .last_ending(name)
-                .map(|(_, words)| format!(": {words}"));
-            anyhow!("{name} is not ready{}", words.unwrap_or_default())
+            let message = self
+                .last_crash(name)
+                .map(|(_, message)| format!(": {message}"));
+            anyhow!("{name} is not ready{}", message.unwrap_or_default())
         };
         ensure!(api.get("/readyz").is_ok(), failure(KINDS[0].name));
         for name in KINDS.map(|kind| kind.name) {
@@ -150,41 +154,43 @@ impl Watch<'_> {
         Ok(api)
     }
 
-    /// There is no need to wait for one that stops each time that it starts.
-    fn check_api_server_stays(&self) -> Result<()> {
+    /// Fails if the API server exits each time that it starts, because waiting longer would not
+    /// help.
+    fn check_no_crash_loop(&self) -> Result<()> {
         let name = KINDS[0].name;
-        match self.last_ending(name).filter(|_| self.is_controller) {
-            Some((count, words))
-                if count >= MAX_API_SERVER_RESTARTS && words.starts_with("Error:") =>
+        match self.last_crash(name).filter(|_| self.is_controller) {
+            Some((count, message))
+                if count >= MAX_API_SERVER_RESTARTS && message.starts_with("Error:") =>
             {
-                Err(anyhow!("{name} keeps stopping: {words}"))
+                Err(anyhow!("{name} keeps crashing: {message}"))
             }
             _ => Ok(()),
         }
     }
 
-    /// How often a static pod's container has been started again, and the last words in its log.
-    /// The kubelet names each log by that count.
-    fn last_ending(&self, name: &str) -> Option<(u32, String)> {
+    /// Returns the restart count of a static pod's container, and the fatal error in its latest
+    /// log. The kubelet names each log file after the restart count.
+    fn last_crash(&self, name: &str) -> Option<(u32, String)> {
         let pods = files::entries(&self.root.path(POD_LOGS).ok()?).into_iter();
         let pods = pods.filter(|pod| {
             files::name_of(pod).starts_with(&format!("kube-system_{name}-{}_", self.name))
         });
-        let made = |path: &PathBuf| {
+        let modified = |path: &PathBuf| {
             path.metadata()
                 .and_then(|metadata| metadata.modified())
                 .ok()
         };
         let logs = pods.flat_map(|pod| files::entries(&pod.join(name)));
         let log = logs
-            .filter(|log| made(log) > Some(self.since))
-            .max_by_key(made)?;
+            .filter(|log| modified(log) > Some(self.since))
+            .max_by_key(modified)?;
         let count = files::name_of(&log).strip_suffix(".log")?.parse().ok()?;
         Some((count, last_error(&log)?))
     }
 }
 
-/// Each line starts with its time, its stream and a tag. A long log is of a program that runs.
+/// Finds the last fatal error in a container's log. Each line starts with a time, a stream and a
+/// tag. A log of over 1 MiB is skipped, because it comes from a program that did start.
 fn last_error(log: &Path) -> Option<String> {
     let bytes = files::read(log, 1 << 20).ok()?;
     let text = String::from_utf8_lossy(&bytes);
@@ -192,11 +198,11 @@ fn last_error(log: &Path) -> Option<String> {
         .lines()
         .rev()
         .filter_map(|line| line.splitn(4, ' ').nth(3));
-    let is_last_word =
+    let is_fatal_error =
         |line: &&str| line.starts_with("Error:") || line.contains("\"command failed\"");
     lines
         .clone()
-        .find(is_last_word)
+        .find(is_fatal_error)
         .map(|line| text::shorten(line, 400))
 }
 

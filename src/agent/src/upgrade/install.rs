@@ -1,4 +1,4 @@
-//! Writes a plan's programs and files. Each file goes into the journal before it changes.
+//! Writes a plan's programs and files. Each file is saved in the journal before it changes.
 
 use std::path::Path;
 
@@ -26,7 +26,7 @@ pub struct Installer<'a> {
     pub options: &'a Options,
     /// Where the node keeps its settings, if not at the usual path under the root.
     pub config: Option<&'a Path>,
-    /// None if that file holds them already.
+    /// The settings to store, or `None` if the node's settings file already holds them.
     pub new_settings: Option<&'a [u8]>,
 }
 
@@ -36,10 +36,12 @@ impl Installer<'_> {
         Restarts::new(&self.options.root, services)
     }
 
-    /// Restarts what reads the files, without waiting for it.
+    /// Installs everything except etcd's programs, and restarts the affected services without
+    /// waiting.
     pub fn install_all_but_etcd(&self, journal: &mut Journal) -> Result<()> {
         let (change, restarts) = (&self.plan.change, self.restarts());
-        // First, since new units may run commands that the old one lacks.
+        // glowplug is replaced first, because new units may run commands that the old glowplug
+        // lacks.
         self.replace(self.plan.glowplug.as_slice(), None, journal)?;
         self.refresh_units(journal)?;
         self.install(Program::Cni, None, journal)?;
@@ -47,7 +49,7 @@ impl Installer<'_> {
         let paths: Vec<_> = change.paths().collect();
         if !paths.is_empty() {
             info!("writing {} file(s)", paths.len());
-            journal.keep(paths)?;
+            journal.save(paths)?;
         }
         change.carry_out(self.desired, self.options, restarts)?;
         if let Some(node) = self.host.running_node() {
@@ -56,26 +58,26 @@ impl Installer<'_> {
         restarts.carry_out()
     }
 
-    /// Does not restart it.
+    /// Installs etcd's programs, but does not restart etcd.
     pub fn install_etcd(&self, journal: &mut Journal) -> Result<()> {
         self.install(Program::Etcd, None, journal)
     }
 
-    /// Stores the settings. After this the upgrade is no longer undone.
+    /// Stores the settings. After this, the upgrade can no longer be rolled back.
     pub fn commit(&self, journal: &mut Journal) -> Result<()> {
         let root = &self.options.root;
         let mut installed = programs::installed(root);
         for staged in &self.plan.programs {
             installed.insert(staged.program.key().to_owned(), staged.cache_path.clone());
         }
-        journal.keep([(INSTALLED_PATH, None)])?;
+        journal.save([(INSTALLED_PATH, None)])?;
         let record = serde_json::to_vec(&installed)?;
         files::refresh(&root.entry(INSTALLED_PATH)?, &record, 0o644)?;
         if let Some(settings) = self.new_settings {
             let path = record::config_path(self.config, root)?;
             match self.config {
-                Some(_) => journal.keep_outside_root(&path)?,
-                None => journal.keep([(DEFAULT_PATH, None)])?,
+                Some(_) => journal.save_outside_root(&path)?,
+                None => journal.save([(DEFAULT_PATH, None)])?,
             }
             files::refresh(&path, settings, 0o600)?;
         }
@@ -88,7 +90,7 @@ impl Installer<'_> {
             return Ok(());
         }
         info!("refreshing {} systemd unit(s)", units.len());
-        journal.keep(units.iter().map(|unit| (&unit.path, unit.restarts)))?;
+        journal.save(units.iter().map(|unit| (&unit.path, unit.restarts)))?;
         let restarts = self.restarts();
         restarts.note(units.iter().filter_map(|unit| unit.restarts))?;
         root.put(units, root.draft(units)?)?;
@@ -118,7 +120,7 @@ impl Installer<'_> {
         journal: &mut Journal,
     ) -> Result<()> {
         for Replacement { staged, target } in replacements {
-            journal.keep([(target, unit)])?;
+            journal.save([(target, unit)])?;
             files::copy(staged, &self.options.root.entry(target)?, 0o755, None)?;
         }
         Ok(())

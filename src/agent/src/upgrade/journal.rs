@@ -1,8 +1,8 @@
-//! Copies of the files that an upgrade replaces, from which it goes back, even after a crash.
+//! Keeps copies of the files that an upgrade replaces, so that it can roll back even after a crash.
 //!
 //! A journal is open from before the cordon until after the uncordon, and has entries while there
-//! are files to put back. An upgrade may open one that another release wrote, so fields are only
-//! ever added to an entry, with defaults.
+//! are files to restore. An upgrade may open a journal that another release wrote, so an entry's
+//! fields may only be added, and new ones need defaults.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -17,9 +17,9 @@ use crate::root::{self, Root};
 #[derive(Deserialize, Serialize)]
 pub struct Entry {
     pub path: PathBuf,
-    /// Its mode and owner. None if there was no such file.
+    /// The file's original mode and owner, or `None` if the file did not exist.
     was: Option<(u32, u32)>,
-    /// The unit that reads it only at its start.
+    /// The unit that must restart when the file is restored.
     pub restarts: Option<String>,
     /// `--root` does not apply to the file that `--config` names.
     #[serde(default)]
@@ -33,7 +33,7 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// It is open already if an earlier upgrade did not finish.
+    /// Loads the journal. It is already open if an earlier upgrade did not finish.
     pub fn open(root: &Root, folder: &str) -> Result<Self> {
         let mut journal = Self {
             root: root.clone(),
@@ -63,12 +63,13 @@ impl Journal {
         self.index().exists()
     }
 
-    /// Whether the Node counted as ready before the unfinished upgrade, which may have changed that.
+    /// Whether the Node counted as ready before the unfinished upgrade, which may have made it
+    /// unready.
     pub fn must_be_ready(&self) -> bool {
         self.is_open() && self.ready_mark().exists()
     }
 
-    /// Called before the node is cordoned.
+    /// Opens the journal. Call this before cordoning the node.
     pub fn begin(&mut self, must_be_ready: bool) -> Result<()> {
         if !self.is_open() {
             files::remove_folder(&self.folder)?;
@@ -79,9 +80,9 @@ impl Journal {
         self.write_index()
     }
 
-    /// Called before the files change, each with the unit to restart. A file that the journal has
-    /// already stays as it was then.
-    pub fn keep(
+    /// Saves files before they change. Each path comes with the unit to restart. A file that is
+    /// already in the journal keeps its first copy.
+    pub fn save(
         &mut self,
         paths: impl IntoIterator<Item = (impl AsRef<Path>, Option<&'static str>)>,
     ) -> Result<()> {
@@ -91,7 +92,7 @@ impl Journal {
         self.write_index()
     }
 
-    pub fn keep_outside_root(&mut self, path: &Path) -> Result<()> {
+    pub fn save_outside_root(&mut self, path: &Path) -> Result<()> {
         self.add(path, None, true)?;
         self.write_index()
     }
@@ -123,7 +124,7 @@ impl Journal {
         Ok(())
     }
 
-    /// Puts back those that are `chosen`, the last first. It may be done again.
+    /// Restores the `chosen` entries in reverse order. This is safe to repeat.
     pub fn undo(&self, chosen: impl Fn(&Entry) -> bool) -> Result<()> {
         let numbered = self.entries.iter().enumerate().rev();
         for (number, entry) in numbered.filter(|(_, entry)| chosen(entry)) {
@@ -142,7 +143,7 @@ impl Journal {
         Ok(())
     }
 
-    /// After this, no file goes back. The journal stays open.
+    /// Drops all entries, so that no file can be rolled back. The journal stays open.
     pub fn forget_files(&mut self) -> Result<()> {
         files::replace(&self.index(), b"[]", 0o600)?;
         self.entries.clear();
@@ -173,7 +174,7 @@ mod tests {
         let mut journal = Journal::open(&root, "/undo").unwrap();
         for contents in [b"second", b"third!"] {
             journal
-                .keep([("/old", Some("a.service")), ("/new", None)])
+                .save([("/old", Some("a.service")), ("/new", None)])
                 .unwrap();
             files::replace(&old, contents, 0o644).unwrap();
             files::replace(&new, contents, 0o644).unwrap();

@@ -1,8 +1,8 @@
-//! Brings a running node to new settings and programs, or else back to what it had.
+//! Upgrades a running node to new settings and programs, and rolls back if that fails.
 //!
-//! The steps are: plan, drain, switch all but etcd, wait for health, switch etcd, wait again, and
-//! uncordon. The settings are stored last, so that a boot after a crash starts from the old ones.
-//! Under `--root` only the files change.
+//! The steps are: plan, drain, switch everything but etcd, wait for health, switch etcd, wait
+//! again, and uncordon. The settings are stored last, so that a boot after a crash starts from the
+//! old ones. Under `--root`, only the files change.
 
 mod archive;
 mod drain;
@@ -36,7 +36,7 @@ use super::identity::Identity;
 use super::options::Options;
 use super::settings::{self, NodeSettings};
 use super::{record, status};
-use health::Watch;
+use health::HealthCheck;
 use install::Installer;
 use journal::Journal;
 use plan::UpgradePlan;
@@ -44,15 +44,15 @@ pub use switch::Outcome;
 
 const JOURNAL_FOLDER: &str = "/var/lib/glowplug/undo";
 const STAGING_FOLDER: &str = "/var/lib/glowplug/staged";
-/// How long a node may take to be healthy after an unfinished upgrade has been undone. The lock is
-/// held meanwhile, so this is less than other runs wait for it.
+/// How long a node may take to become healthy after an unfinished upgrade is rolled back. The lock
+/// is held meanwhile, so this is shorter than the time that other runs wait for the lock.
 const RECOVERY_TIMEOUT: Duration = Duration::from_secs(45);
 
-/// The new settings, which the node can go to from its present ones.
+/// New settings, which have been checked to be a valid step from the current ones.
 struct Target {
     settings: NodeSettings,
     identity: Identity,
-    /// Whether they take the node from no encryption at all to encrypting.
+    /// Whether the new settings turn the encryption of Secrets from off to on.
     starts_encrypting: bool,
 }
 
@@ -65,9 +65,9 @@ impl Target {
         let from = match record::read(root)? {
             Some(facts) => facts,
             None => {
-                let present = present_settings(request.config.as_deref(), options)?;
-                let name = Identity::find(&present, options)?.name;
-                present.facts(&name, present.controller.is_some())
+                let current = current_settings(request.config.as_deref(), options)?;
+                let name = Identity::find(&current, options)?.name;
+                current.facts(&name, current.controller.is_some())
             }
         };
         let to = settings.facts(&identity.name, settings.controller.is_some());
@@ -81,11 +81,11 @@ impl Target {
     }
 }
 
-fn present_settings(config: Option<&Path>, options: &Options) -> Result<NodeSettings> {
+fn current_settings(config: Option<&Path>, options: &Options) -> Result<NodeSettings> {
     record::load_settings(&record::config_path(config, &options.root)?, &options.root)
 }
 
-/// What a run would do, as far as that can be told with no download.
+/// Describes what a run would do, as far as that is known without downloading anything.
 pub fn preview(host: &dyn Host, request: &UpgradeRequest, options: &Options) -> Result<String> {
     let root = &options.root;
     let settings = Target::load(&record::read_settings(&request.path)?, request, options)?.settings;
@@ -102,7 +102,7 @@ pub fn preview(host: &dyn Host, request: &UpgradeRequest, options: &Options) -> 
         let url = glowplug_base::fetch::redacted(&download.url);
         lines.push(format!("would fetch {url}\n"));
     }
-    if let Some(glowplug) = plan::own_replacement(host, root) {
+    if let Some(glowplug) = plan::glowplug_replacement(host, root) {
         lines.push(format!("would write {}\n", glowplug.target.display()));
     }
     let reboots = request.reboots && host.running_node().is_some();
@@ -119,7 +119,7 @@ pub fn run(
     let open = || {
         ensure!(
             (host.running_node()).is_none_or(|node| node.services().is_running()),
-            "an upgrade restarts services, and this system runs no systemd; --root changes only files"
+            "an upgrade restarts services, but systemd is not running here; --root changes only files"
         );
         Ok((
             root.lock(options.timeout)?,
@@ -128,55 +128,58 @@ pub fn run(
     };
     let (_lock, mut journal) = open().map_err(Refused)?;
     let follows_unfinished = journal.is_open();
-    undo_unfinished(host, &mut journal, options).map_err(Failed)?;
+    roll_back_unfinished(host, &mut journal, options).map_err(Failed)?;
     match upgrade(host, request, &mut journal, options) {
         Err(Refused(error)) if follows_unfinished => {
-            let reopened = reopen(host, request.config.as_deref(), &mut journal, options);
-            Err(Failed(match reopened {
-                Ok(()) => anyhow!("{error:#}; only an earlier, unfinished upgrade was cleared up"),
-                Err(second) => anyhow!("{error:#}; {second:#}"),
+            let uncordoned =
+                uncordon_when_healthy(host, request.config.as_deref(), &mut journal, options);
+            Err(Failed(match uncordoned {
+                Ok(()) => anyhow!("{error:#}; only an earlier, unfinished upgrade was cleaned up"),
+                Err(uncordon_error) => anyhow!("{error:#}; {uncordon_error:#}"),
             }))
         }
         outcome => outcome,
     }
 }
 
-/// Undoes an upgrade that was cut short, and uncordons the node. It does nothing if there was none.
+/// Rolls back an interrupted upgrade, if there is one, and uncordons the node.
 pub fn recover(host: &dyn Host, config: Option<&Path>, options: &Options) -> Result<()> {
     let root = &options.root;
     if !Journal::open(root, JOURNAL_FOLDER)?.is_open() && !root.path(STAGING_FOLDER)?.exists() {
         return Ok(());
     }
     let _lock = root.lock(options.timeout)?;
-    // The journal may have been that of an upgrade which has finished meanwhile.
+    // Open the journal again, because its upgrade may have finished while this run waited for the
+    // lock.
     let mut journal = Journal::open(root, JOURNAL_FOLDER)?;
-    undo_unfinished(host, &mut journal, options)?;
+    roll_back_unfinished(host, &mut journal, options)?;
     if journal.is_open() {
-        reopen(host, config, &mut journal, options)?;
+        uncordon_when_healthy(host, config, &mut journal, options)?;
     }
     Ok(())
 }
 
-fn undo_unfinished(host: &dyn Host, journal: &mut Journal, options: &Options) -> Result<()> {
+fn roll_back_unfinished(host: &dyn Host, journal: &mut Journal, options: &Options) -> Result<()> {
     files::remove_folder(&options.root.path(STAGING_FOLDER)?)?;
     if !journal.entries.is_empty() {
-        warn!("an earlier upgrade did not finish, and is undone first");
-        let undone = undo::run(host, journal, &options.root).context("undoing it")?;
-        info!("{undone}");
+        warn!("an earlier upgrade did not finish; rolling it back first");
+        let rollback = undo::run(host, journal, &options.root)
+            .context("rolling back the unfinished upgrade")?;
+        info!("{rollback}");
     }
     Ok(())
 }
 
-/// Uncordons the node once it is healthy with its present settings.
-fn reopen(
+/// Uncordons the node once it is healthy with its current settings.
+fn uncordon_when_healthy(
     host: &dyn Host,
     config: Option<&Path>,
     journal: &mut Journal,
     options: &Options,
 ) -> Result<()> {
     if let Some(node) = host.running_node() {
-        let settings = present_settings(config, options)?;
-        let watch = Watch {
+        let settings = current_settings(config, options)?;
+        let health_check = HealthCheck {
             host,
             node,
             root: &options.root,
@@ -185,10 +188,10 @@ fn reopen(
             must_be_ready: journal.must_be_ready(),
             since: host.time(),
         };
-        watch.wait(RECOVERY_TIMEOUT).context(
-            "the node is unhealthy after an earlier, unfinished upgrade, so any cordon stays",
+        health_check.wait(RECOVERY_TIMEOUT).context(
+            "the node is unhealthy after an earlier, unfinished upgrade, so it is not uncordoned",
         )?;
-        drain::uncordon(host, node, watch.name)?;
+        drain::uncordon(host, node, health_check.name)?;
     }
     journal.close()
 }
@@ -204,7 +207,8 @@ fn upgrade(
     if !target.starts_encrypting {
         return step(host, request, &target, &bytes, journal, options);
     }
-    // Going back must never take the key from an API server that has encrypted with it.
+    // A rollback must never take the key away from an API server that has encrypted with it. So a
+    // first step only lets the API server read with the key, and a second step starts encrypting.
     let reading = settings::only_reading(&bytes).map_err(Refused)?;
     let first_target = Target::load(reading.as_bytes(), request, options).map_err(Refused)?;
     let first_request = UpgradeRequest {
@@ -223,7 +227,7 @@ fn upgrade(
         .map_err(|failure| Failed(failure.into_error()))
 }
 
-/// Takes the node to `target`, whose settings file is `bytes`.
+/// Upgrades the node to `target`. `bytes` is the contents of the target's settings file.
 fn step(
     host: &dyn Host,
     request: &UpgradeRequest,
@@ -244,9 +248,9 @@ fn step(
     )
     .map_err(Refused)?;
     let make_plan = || {
-        // Present settings that cannot be read count as different ones.
-        let present = present_settings(config, options).ok();
-        reach::check_signers(&desired, present.as_ref(), options)?;
+        // Current settings that cannot be read are treated as different from the new ones.
+        let current = current_settings(config, options).ok();
+        reach::check_signers(&desired, current.as_ref(), options)?;
         let plan = UpgradePlan::make(host, &desired, &request.cached, &staging, options)?;
         reach::check_api(host, &desired, &plan.change.trusts, root)?;
         Ok(plan)
@@ -265,7 +269,7 @@ fn step(
     let _ = files::remove_folder(&staging);
     outcome.map_err(|failure| match failure {
         Failed(error) if is_in_place => Failed(anyhow!(
-            "{error:#}; its next boot will follow {}",
+            "{error:#}; the node's next boot will still apply {}",
             config_path.display()
         )),
         other => other,

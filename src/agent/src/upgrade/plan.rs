@@ -1,4 +1,4 @@
-//! All that one upgrade will do, got and checked before the first change.
+//! Everything that one upgrade will do, downloaded and checked before the first change.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -21,24 +21,29 @@ use crate::options::Options;
 use crate::root::Root;
 use crate::settings::downloads::Program;
 use crate::systemd::units;
-use crate::{apply, standing};
+use crate::{apply, node_status};
 
 pub struct UpgradePlan {
     pub change: Change,
-    /// The program that is running, if it is not the installed one.
+    /// The running glowplug, if it differs from the installed one.
     pub glowplug: Option<Replacement>,
     pub programs: Vec<Staged>,
-    /// Those of the install's systemd units that this glowplug has newer texts for.
+    /// The systemd units from the install of which this glowplug has newer versions.
     pub units: Vec<File>,
 }
 
-/// Nothing where a package brought the installed one.
-pub fn own_replacement(host: &dyn Host, root: &Root) -> Option<Replacement> {
-    programs::replacement(host.own_program(), standing::glowplug_path(root)?, root)
+/// Plans to replace the installed glowplug with the running one. Returns `None` if they are
+/// identical, or if a package installed it.
+pub fn glowplug_replacement(host: &dyn Host, root: &Root) -> Option<Replacement> {
+    programs::replacement(
+        host.running_program(),
+        node_status::glowplug_path(root)?,
+        root,
+    )
 }
 
 impl UpgradePlan {
-    /// Downloads go into `folder`.
+    /// Makes the plan, and downloads the new programs into `folder`.
     pub fn make(
         host: &dyn Host,
         desired: &Desired<'_>,
@@ -56,7 +61,7 @@ impl UpgradePlan {
                 (Program::Etcd, Some((from, to))) => check_etcd_step(from, to)?,
                 (Program::Kubelet, Some((from, to))) => {
                     check_no_downgrade(key, from, to)?;
-                    if !kubelet_may_move(host, desired, from, to, root)? {
+                    if !kubelet_may_upgrade(host, desired, from, to, root)? {
                         continue;
                     }
                 }
@@ -66,7 +71,7 @@ impl UpgradePlan {
         }
         Ok(Self {
             change: Change::prepare(desired, options)?,
-            glowplug: own_replacement(host, root),
+            glowplug: glowplug_replacement(host, root),
             units: super::units::outdated(root),
             programs,
         })
@@ -77,7 +82,8 @@ impl UpgradePlan {
         programs.any(|staged| staged.program == program && staged.main_file().is_some())
     }
 
-    /// New labels alone disturb no pod.
+    /// Whether the kubelet's program, flags or configuration change. Labels do not count, because
+    /// changing them disturbs no pod.
     pub fn changes_kubelet(&self, root: &Root) -> bool {
         let flags = |bytes: Option<Vec<u8>>| {
             let text = String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned();
@@ -102,9 +108,9 @@ impl UpgradePlan {
     }
 }
 
-/// No kubelet may be of a later minor version than an API server. A controller's waits for the
-/// other controllers, whose turn comes next.
-fn kubelet_may_move(
+/// A kubelet must not have a newer minor version than any API server. On a controller, this returns
+/// false until the other controllers have been upgraded too.
+fn kubelet_may_upgrade(
     host: &dyn Host,
     desired: &Desired<'_>,
     from: Version,
@@ -114,7 +120,7 @@ fn kubelet_may_move(
     let Some(node) = host.running_node().filter(|_| to.series() != from.series()) else {
         return Ok(true);
     };
-    let (plane, other) = match &desired.settings.controller {
+    let (api_version, older_controller) = match &desired.settings.controller {
         Some(controller) => (
             controller.plane.baseline.kubernetes_version.parse()?,
             apply::controller_before(&*node.api(User::Admin)?, root, to),
@@ -123,20 +129,20 @@ fn kubelet_may_move(
             let version = node.api(User::Kubelet)?.version(None);
             (
                 version.context(
-                    "the API server does not tell its version, which a kubelet may not pass",
+                    "the API server did not report its version, and the kubelet must not be newer than the API server",
                 )?,
                 None,
             )
         }
     };
     ensure!(
-        to.series() <= plane.series(),
-        "the kubelet {to} would be newer than the API server, {plane}; upgrade the controllers first"
+        to.series() <= api_version.series(),
+        "the kubelet {to} would be newer than the API server, {api_version}; upgrade the controllers first"
     );
-    if let Some(controller) = &other {
+    if let Some(controller) = &older_controller {
         warn!(
-            "the kubelet stays at {from} until the API server on {controller} is as new; then upgrade this node again"
+            "the kubelet stays at {from} until the API server on {controller} is upgraded too; then upgrade this node again"
         );
     }
-    Ok(other.is_none())
+    Ok(older_controller.is_none())
 }

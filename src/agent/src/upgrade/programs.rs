@@ -1,4 +1,4 @@
-//! Gets the programs that the settings name, and finds which of the installed files they replace.
+//! Downloads the programs that the settings name, and finds the installed files that they replace.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -26,55 +26,58 @@ pub const ETCD_PATH: &str = "/opt/bin/etcd";
 const MAX_DOWNLOAD_BYTES: u64 = 1 << 30;
 const ETCD_PROGRAMS: [&str; 3] = ["etcd", "etcdctl", "etcdutl"];
 
-/// A file that is ready to take another's place.
+/// A staged file, and the installed file that it will replace.
 pub struct Replacement {
     pub staged: PathBuf,
-    /// As the node names it, whatever the root.
+    /// The path on the node, without any `--root` prefix.
     pub target: PathBuf,
 }
 
 pub struct Staged {
     pub program: Program,
     pub cache_path: String,
-    /// Only those that differ.
+    /// The files that differ from the installed ones.
     pub files: Vec<Replacement>,
 }
 
-/// Each program's download, by its path in a cache.
+/// Maps each installed program to the cache path of the download that it came from.
 pub fn installed(root: &Root) -> BTreeMap<String, String> {
     let record = root.read(INSTALLED_PATH).unwrap_or_default();
     serde_json::from_slice(&record).unwrap_or_default()
 }
 
-/// Those that are known to be other than the settings say.
-pub fn behind(settings: &NodeSettings, root: &Root) -> Vec<String> {
+/// Names the programs that are known to have drifted from the settings.
+pub fn outdated(settings: &NodeSettings, root: &Root) -> Vec<String> {
     let installed = installed(root);
-    let differs = |own: &&Download| {
+    let differs = |download: &&Download| {
         installed
-            .get(own.program.key())
-            .is_some_and(|old| *old != own.cache_path)
+            .get(download.program.key())
+            .is_some_and(|old| *old != download.cache_path)
     };
-    let behind = settings.own_downloads().filter(differs);
-    behind.map(|own| own.program.key().to_owned()).collect()
+    let outdated = settings.own_downloads().filter(differs);
+    outdated
+        .map(|download| download.program.key().to_owned())
+        .collect()
 }
 
-/// Those that are not known to be in place. One that glowplug did not put there, such as Typhoon's
-/// kubelet, is left alone.
+/// Lists the downloads that are not known to be installed. A program that glowplug did not install,
+/// such as Typhoon's kubelet, is left alone.
 pub fn wanted<'a>(settings: &'a NodeSettings, root: &Root) -> Vec<&'a Download> {
     let installed = installed(root);
-    let is_ours = |download: &&Download| {
+    let is_managed = |download: &&Download| {
         let path = match download.program {
             Program::Etcd => ETCD_PATH,
             Program::Kubelet | Program::Cni => Program::Kubelet.destination().0,
         };
         root.path(path).is_ok_and(|path| path.exists())
     };
-    let ours = settings.own_downloads().filter(is_ours);
-    ours.filter(|download| installed.get(download.program.key()) != Some(&download.cache_path))
+    let managed = settings.own_downloads().filter(is_managed);
+    managed
+        .filter(|download| installed.get(download.program.key()) != Some(&download.cache_path))
         .collect()
 }
 
-/// The file gets its name only if it has the digest.
+/// Downloads `source` to `path`. The file appears there only if its digest matches.
 pub fn fetch(source: &Source, path: &Path, options: &Options) -> Result<()> {
     download(
         &source.url,
@@ -121,31 +124,31 @@ pub fn stage(
     };
     let path = folder.join(download.program.key());
     fetch(&source, &path, options)?;
-    let all = match download.program {
+    let unpacked = match download.program {
         Program::Kubelet => vec![(path, download.program.destination().0.into())],
         Program::Cni => unpack(&path, "/opt/cni/bin", 0)?,
         Program::Etcd => {
-            let mut all = unpack(&path, "/opt/bin", 1)?;
-            all.retain(|(own, _)| ETCD_PROGRAMS.contains(&&*files::name_of(own)));
-            let has = |name| all.iter().any(|(own, _)| own.ends_with(name));
+            let mut unpacked = unpack(&path, "/opt/bin", 1)?;
+            unpacked.retain(|(path, _)| ETCD_PROGRAMS.contains(&&*files::name_of(path)));
+            let has = |name| unpacked.iter().any(|(path, _)| path.ends_with(name));
             ensure!(
                 has("etcd") && has("etcdctl"),
                 "the archive lacks FOLDER/etcd or FOLDER/etcdctl"
             );
-            all
+            unpacked
         }
     };
     Ok(Staged {
         program: download.program,
         cache_path: download.cache_path.clone(),
-        files: all
+        files: unpacked
             .into_iter()
             .filter_map(|(staged, target)| replacement(staged, target, &options.root))
             .collect(),
     })
 }
 
-/// Nothing if the two are the same.
+/// Returns `None` if the staged file is identical to the installed one.
 pub fn replacement(staged: PathBuf, target: PathBuf, root: &Root) -> Option<Replacement> {
     let installed = root
         .path(&target)
@@ -163,13 +166,13 @@ fn unpack(download: &Path, target: &str, depth: usize) -> Result<Vec<(PathBuf, P
 }
 
 impl Staged {
-    /// The program itself, if it changes, and not only its helpers.
+    /// The replacement of the main program, or `None` if at most its helper programs change.
     pub fn main_file(&self) -> Option<&Replacement> {
         let mut files = self.files.iter();
         files.find(|file| file.target.ends_with(self.program.key()))
     }
 
-    /// From the installed one to the new one, if the program itself changes.
+    /// Returns the installed version and the new version, if the main program changes.
     pub fn versions(&self, host: &dyn Host, root: &Root) -> Result<Option<(Version, Version)>> {
         let Some(Replacement { staged, target }) = self.main_file() else {
             return Ok(None);

@@ -1,5 +1,5 @@
-//! Proves that the node reaches its signer and the API where its new settings say that they are. A
-//! node that stored a wrong address could never be told of the right one.
+//! Checks that the node can reach its signer and the API at the addresses in its new settings. A
+//! node that stored a wrong address could never be sent the right one.
 
 use std::time::Duration;
 
@@ -21,25 +21,26 @@ use crate::root::Root;
 use crate::settings::{Credentials, NodeSettings};
 
 const SIGNER_KEYS: [&str; 3] = ["server", "cfssl", "etcd_cfssl"];
-const PATIENCE: Duration = Duration::from_secs(15);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// A signer is the node's own if it offers a CA that the node accepts. glowplug-server must also
-/// have the pinned TLS CA, and must have admitted this machine's key.
+/// Checks the signers, if their settings changed. A signer passes if it offers a CA that the node
+/// accepts. glowplug-server must also have the pinned TLS CA, and must have admitted this machine's
+/// key.
 pub fn check_signers(
     desired: &Desired<'_>,
-    present: Option<&NodeSettings>,
+    current: Option<&NodeSettings>,
     options: &Options,
 ) -> Result<()> {
-    let is_unchanged = |present: &NodeSettings| {
+    let is_unchanged = |current: &NodeSettings| {
         let wanted = &desired.settings.digests;
-        (SIGNER_KEYS.iter()).all(|&key| present.digests.get(key) == wanted.get(key))
+        (SIGNER_KEYS.iter()).all(|&key| current.digests.get(key) == wanted.get(key))
     };
-    if present.is_some_and(is_unchanged) {
+    if current.is_some_and(is_unchanged) {
         return Ok(());
     }
     for group in &desired.groups {
         let check = || {
-            let signer = group.connect(&options.root, options.timeout.min(PATIENCE))?;
+            let signer = group.connect(&options.root, options.timeout.min(CHECK_TIMEOUT))?;
             let mut trust = group.stored_trust(&options.root)?;
             trust.accept(&signer.authorities()?, glowplug_base::text::unix_now())
         };
@@ -57,7 +58,7 @@ pub fn check_signers(
     Ok(())
 }
 
-/// `trusts` starts with the cluster's.
+/// Checks the API's address, if it changed. The first of `trusts` must be that of the cluster's CA.
 pub fn check_api(
     host: &dyn Host,
     desired: &Desired<'_>,
@@ -70,14 +71,14 @@ pub fn check_api(
     else {
         return Ok(());
     };
-    if api::server_in(root, KUBECONFIG_PATH).is_none_or(|present| present == *server) {
+    if api::server_in(root, KUBECONFIG_PATH).is_none_or(|current| current == *server) {
         return Ok(());
     }
     let checked = match &desired.settings.controller {
-        None => poll_until_ready_with_clock(host, PATIENCE, || ask_as_kubelet(node, server)),
+        None => poll_until_ready_with_clock(host, CHECK_TIMEOUT, || ask_as_kubelet(node, server)),
         // Nothing listens on a new port before the switch, so only the health check can tell.
         Some(controller) if listening_port(root) != Some(controller.plane.api_port()) => Ok(()),
-        Some(_) => poll_until_ready_with_clock(host, PATIENCE, || {
+        Some(_) => poll_until_ready_with_clock(host, CHECK_TIMEOUT, || {
             check_certificate(node, server, trust).map_err(RetryError::transient)
         }),
     };
@@ -87,29 +88,29 @@ pub fn check_api(
 }
 
 fn listening_port(root: &Root) -> Option<u16> {
-    let own_server = api::server_in(root, &ADMIN.file("kubeconfig"))?;
-    names::host_and_port(&own_server).map(|(_, port)| port)
+    let local_server = api::server_in(root, &ADMIN.file("kubeconfig"))?;
+    names::host_and_port(&local_server).map(|(_, port)| port)
 }
 
 fn ask_as_kubelet(node: &dyn RunningNode, server: &str) -> Result<(), RetryError> {
     let api = node.api(User::Kubelet).map_err(RetryError::Final)?;
-    let answer = api::found(api.ask_at(server, Method::Get, "/version", None)?)?;
+    let answer = api::check_response(api.request_at(server, Method::Get, "/version", None)?)?;
     match objects::read_or_default::<VersionInfo>(&answer.unwrap_or_default()).git_version {
         Some(_) => Ok(()),
         _ => Err(RetryError::Final(anyhow!(
-            "what answers there is no API server"
+            "the server at that address is not an API server"
         ))),
     }
 }
 
-/// The first controller to switch finds no API server that has the new name yet. So it checks who
-/// signed the certificate there, and not whether it has that name.
+/// Checks who signed the certificate at `server`, but not whether it has that host name. When the
+/// first controller switches, no API server's certificate has the new name yet.
 fn check_certificate(node: &dyn RunningNode, server: &str, trust: &Trust) -> Result<()> {
     let certificate = node.served_certificate(server)?;
     ensure!(
         trust.signers().any(|ca| ca.has_signed(&certificate))
             && leaf::names_in(&certificate).contains("kubernetes.default.svc"),
-        "what answers there is not one of this cluster's API servers"
+        "the server at that address is not one of this cluster's API servers"
     );
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Carries a plan out, between a drain and an uncordon, and goes back if the node is not healthy.
+//! Carries out a plan between a drain and an uncordon, and rolls back if the node is unhealthy.
 
 use std::fmt;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use glowplug_base::failure::Failure::{self, Failed, Refused};
 use glowplug_base::fetch::{RetryError, poll_until_ready_with_clock};
 use glowplug_base::sys::files;
 
-use super::health::{self, Watch};
+use super::health::{self, HealthCheck};
 use super::install::Installer;
 use super::journal::Journal;
 use super::{drain, undo, workloads};
@@ -21,16 +21,16 @@ use crate::host::{RunningNode, UpgradeRequest};
 use crate::settings::downloads::Program;
 use crate::systemd::units;
 
-const QUORUM_PATIENCE: Duration = Duration::from_secs(60);
+const QUORUM_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long to wait for health again after a failure that left nothing to undo.
-const SECOND_LOOK: Duration = Duration::from_secs(30);
+const RECHECK_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// What became of the node.
+/// The node's state after a successful upgrade.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Healthy,
     Rebooting,
-    /// Under `--root`.
+    /// Only files were written, because of `--root`.
     FilesWritten,
 }
 
@@ -38,7 +38,7 @@ impl fmt::Display for Outcome {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(match self {
             Self::Healthy => "healthy",
-            Self::Rebooting => "rebooting; the next upgrade opens the node to pods again",
+            Self::Rebooting => "rebooting; the next upgrade uncordons the node",
             Self::FilesWritten => "the files are up to date; --root restarts nothing",
         })
     }
@@ -68,28 +68,26 @@ fn write_files(installer: &Installer<'_>, journal: &mut Journal) -> Result<Outco
     let outcome = match written {
         Ok(()) => Ok(Outcome::FilesWritten),
         Err(cause) => {
-            let undone = go_back(installer, &cause, journal)?;
-            Err(anyhow!("{cause:#}; {undone}"))
+            let rollback = restore_files(installer, &cause, journal)?;
+            Err(anyhow!("{cause:#}; {rollback}"))
         }
     };
     close(journal);
     outcome
 }
 
-fn go_back(
+fn restore_files(
     installer: &Installer<'_>,
     cause: &anyhow::Error,
     journal: &mut Journal,
-) -> Result<undo::Undone> {
-    warn!("{cause:#}; going back");
+) -> Result<undo::Rollback> {
+    warn!("{cause:#}; rolling back");
     undo::run(installer.host, journal, &installer.options.root).map_err(|error| {
-        anyhow!(
-            "{cause:#}; going back failed too, and the next upgrade tries that again: {error:#}"
-        )
+        anyhow!("{cause:#}; the rollback failed too, and the next upgrade will retry it: {error:#}")
     })
 }
 
-/// A journal that stays open has nothing left to undo, so this failure changes no outcome.
+/// Closes the journal. A failure is only logged, because the journal has nothing left to roll back.
 fn close(journal: &mut Journal) {
     if let Err(error) = journal.close() {
         warn!("{error:#}");
@@ -105,9 +103,9 @@ struct Switch<'a> {
 impl Switch<'_> {
     fn run(&self, journal: &mut Journal) -> Result<Outcome, Failure> {
         let (host, name) = (self.installer.host, self.name());
-        self.await_spare_member().map_err(Refused)?;
+        self.wait_until_etcd_may_stop().map_err(Refused)?;
         let api = self.node.api(User::Kubelet).map_err(Refused)?;
-        let must_be_ready = journal.must_be_ready() || health::may_be_ready(host, &*api, name);
+        let must_be_ready = journal.must_be_ready() || health::must_end_ready(host, &*api, name);
         let drains = self.needs_drain();
         let may_be_cordoned = drains || journal.is_open();
         journal.begin(must_be_ready).map_err(Refused)?;
@@ -116,17 +114,17 @@ impl Switch<'_> {
             let timeout = Duration::from_secs(self.request.limits.drain_seconds.into());
             // Another member of etcd may fail while the drain takes its time.
             drain::drain(host, &*api, name, timeout)
-                .and_then(|()| self.await_spare_member())
-                .map_err(|error| self.give_up(error, journal))?;
+                .and_then(|()| self.wait_until_etcd_may_stop())
+                .map_err(|error| self.fail_and_uncordon(error, journal))?;
         }
-        if let Err(cause) = self.switch(journal, &self.watch(must_be_ready)) {
+        if let Err(cause) = self.switch(journal, &self.health_check(must_be_ready)) {
             return Err(Failed(self.roll_back(&cause, may_be_cordoned, journal)));
         }
         if self.request.reboots {
-            self.await_spare_member()
+            self.wait_until_etcd_may_stop()
                 .and_then(|()| self.node.services().reboot())
                 .context("the node has its new settings, but did not reboot")
-                .map_err(|error| self.give_up(error, journal))?;
+                .map_err(|error| self.fail_and_uncordon(error, journal))?;
             return Ok(Outcome::Rebooting);
         }
         self.uncordon(journal)
@@ -153,8 +151,8 @@ impl Switch<'_> {
             && !self.request.limits.skips_drain
     }
 
-    fn watch(&self, must_be_ready: bool) -> Watch<'_> {
-        Watch {
+    fn health_check(&self, must_be_ready: bool) -> HealthCheck<'_> {
+        HealthCheck {
             host: self.installer.host,
             node: self.node,
             root: &self.installer.options.root,
@@ -165,22 +163,22 @@ impl Switch<'_> {
         }
     }
 
-    /// The journal stays open if this fails, so that it is tried again.
+    /// Uncordons the node. If that fails, the journal stays open so that a later run retries.
     fn uncordon(&self, journal: &mut Journal) -> Result<()> {
         drain::uncordon(self.installer.host, self.node, self.name())?;
         close(journal);
         Ok(())
     }
 
-    /// For a failure that leaves no file to put back.
-    fn give_up(&self, cause: anyhow::Error, journal: &mut Journal) -> Failure {
+    /// Uncordons the node after a failure that leaves no file to restore.
+    fn fail_and_uncordon(&self, cause: anyhow::Error, journal: &mut Journal) -> Failure {
         Failed(match self.uncordon(journal) {
             Ok(()) => cause,
             Err(error) => anyhow!("{cause:#}; {error:#}"),
         })
     }
 
-    /// Returns the error to report, which says what state the node is in.
+    /// Rolls back, and returns an error that says what state the node is now in.
     fn roll_back(
         &self,
         cause: &anyhow::Error,
@@ -188,42 +186,44 @@ impl Switch<'_> {
         journal: &mut Journal,
     ) -> anyhow::Error {
         let timeout = match journal.entries.is_empty() {
-            true => self.health_timeout().min(SECOND_LOOK),
+            true => self.health_timeout().min(RECHECK_TIMEOUT),
             false => self.health_timeout(),
         };
-        let watch = self.watch(journal.must_be_ready());
-        let undone = match go_back(self.installer, cause, journal) {
-            Ok(undone) => undone,
+        let health_check = self.health_check(journal.must_be_ready());
+        let rollback = match restore_files(self.installer, cause, journal) {
+            Ok(rollback) => rollback,
             Err(error) => return error,
         };
-        if let Err(error) = watch.wait(timeout) {
-            // An open journal has the cordon lifted once the node is healthy.
+        if let Err(error) = health_check.wait(timeout) {
+            // If the node may be cordoned, the journal stays open, so that a later run uncordons
+            // the node once it is healthy.
             if !may_be_cordoned {
                 close(journal);
             }
             return anyhow!(
-                "{cause:#}; {undone}, but it is still unhealthy, so any cordon stays: {error:#}"
+                "{cause:#}; {rollback}, but it is still unhealthy, so it is not uncordoned: {error:#}"
             );
         }
-        self.give_up(anyhow!("{cause:#}; {undone}"), journal)
+        self.fail_and_uncordon(anyhow!("{cause:#}; {rollback}"), journal)
             .into_error()
     }
 
-    /// Waits until etcd can do without this member, if the upgrade stops it.
-    fn await_spare_member(&self) -> Result<()> {
+    /// If the upgrade stops this etcd member, waits until the cluster can keep its quorum without
+    /// it.
+    fn wait_until_etcd_may_stop(&self) -> Result<()> {
         if !self.is_controller() || !(self.request.reboots || self.installer.plan.restarts_etcd()) {
             return Ok(());
         }
         let check = || {
             self.node
-                .check_etcd_can_spare_member()
+                .check_etcd_member_may_stop()
                 .map_err(RetryError::transient)
         };
-        poll_until_ready_with_clock(self.installer.host, QUORUM_PATIENCE, check)
+        poll_until_ready_with_clock(self.installer.host, QUORUM_TIMEOUT, check)
             .context("this controller's etcd cannot be stopped now")
     }
 
-    fn switch(&self, journal: &mut Journal, watch: &Watch<'_>) -> Result<()> {
+    fn switch(&self, journal: &mut Journal, health_check: &HealthCheck<'_>) -> Result<()> {
         let (installer, timeout) = (self.installer, self.health_timeout());
         let Installer { host, options, .. } = *installer;
         let serving = match self.is_controller() {
@@ -231,19 +231,20 @@ impl Switch<'_> {
             false => Vec::new(),
         };
         installer.install_all_but_etcd(journal)?;
-        watch.wait(timeout)?;
+        health_check.wait(timeout)?;
         if self.is_controller() {
             let api = self.node.api(User::Admin)?;
             let applied = apply::run_with(&*api, &options.root, options.timeout)
                 .map_err(Failure::into_error)?;
             workloads::await_new_pods(host, &*api, &applied, &serving, timeout)?;
         }
-        self.switch_etcd(journal, watch)?;
+        self.switch_etcd(journal, health_check)?;
         installer.commit(journal)
     }
 
-    /// It comes last, since an etcd that has run may be past going back.
-    fn switch_etcd(&self, journal: &mut Journal, watch: &Watch<'_>) -> Result<()> {
+    /// Upgrades etcd. This is the last step, because a new etcd that has run may be impossible to
+    /// roll back.
+    fn switch_etcd(&self, journal: &mut Journal, health_check: &HealthCheck<'_>) -> Result<()> {
         let installer = self.installer;
         if !installer.plan.replaces(Program::Etcd) {
             return installer.install_etcd(journal);
@@ -251,10 +252,10 @@ impl Switch<'_> {
         let folder = installer.options.root.path(snapshot::FOLDER)?;
         files::make_folders(&folder)?;
         self.node.snapshot_etcd(&folder.join("before-upgrade.db"))?;
-        self.await_spare_member()?;
+        self.wait_until_etcd_may_stop()?;
         installer.install_etcd(journal)?;
         installer.restarts().note([units::ETCD.name])?;
         installer.restarts().carry_out()?;
-        watch.wait(self.health_timeout())
+        health_check.wait(self.health_timeout())
     }
 }

@@ -1,4 +1,4 @@
-//! Finds the systemd units that the install wrote and that this glowplug has newer texts for.
+//! Finds the systemd units from the install of which this glowplug has newer versions.
 
 use crate::file::File;
 use crate::root::Root;
@@ -14,7 +14,7 @@ pub fn outdated(root: &Root) -> Vec<File> {
     };
     let refreshed = |unit: Unit| {
         let file = File::public(&unit.path(), unit.contents);
-        // The others run once, at a boot or by the timer.
+        // The other units need no restart, because they run once, at boot or from the timer.
         match [units::KUBELET.name, units::RENEWAL_TIMER.name].contains(&unit.name) {
             true => file.read_at_start_by(unit.name),
             false => file,

@@ -1,4 +1,4 @@
-//! Whether the cluster's own workloads, such as kube-proxy, still work with their new manifests.
+//! Checks that the cluster's built-in workloads, such as kube-proxy, work with their new manifests.
 
 use std::time::Duration;
 
@@ -13,12 +13,13 @@ use crate::apply::Manifest;
 use crate::host::RunningNode;
 use crate::objects::{Container, Pod};
 
-/// A container with no probe is ready for the moment before it fails.
-const STEADY: Duration = Duration::from_secs(10);
-const API_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a new pod must have been running. A container with no probe counts as ready until the
+/// moment when it fails.
+const STABLE_PERIOD: Duration = Duration::from_secs(10);
+const API_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Those that are ready, and are to stay.
-fn pods(api: &dyn Api, name: &str) -> Result<Vec<Pod>, RetryError> {
+/// Lists a workload's pods that are ready and not terminating.
+fn ready_pods(api: &dyn Api, name: &str) -> Result<Vec<Pod>, RetryError> {
     let selector = segment(&format!("k8s-app={name}"));
     let path = format!("/api/v1/namespaces/kube-system/pods?labelSelector={selector}");
     let mut pods = api.pods(&path)?;
@@ -26,20 +27,20 @@ fn pods(api: &dyn Api, name: &str) -> Result<Vec<Pod>, RetryError> {
     Ok(pods)
 }
 
-/// The names of those that may have a ready pod. One that is known to have none is not the
-/// upgrade's to mend.
+/// Names the workloads that have a ready pod, or all workloads if the API does not answer. An
+/// upgrade is not expected to repair a workload that was already down.
 pub fn serving(clock: &dyn Clock, node: &dyn RunningNode) -> Vec<&'static str> {
-    let look = || {
+    let list_serving = || {
         let (api, mut serving) = (
             node.api(User::Admin).map_err(RetryError::Final)?,
             Vec::new(),
         );
         for name in WORKLOADS {
-            serving.extend((!pods(&*api, name)?.is_empty()).then_some(name));
+            serving.extend((!ready_pods(&*api, name)?.is_empty()).then_some(name));
         }
         Ok(serving)
     };
-    poll_until_ready_with_clock(clock, API_PATIENCE, look).unwrap_or(WORKLOADS.into())
+    poll_until_ready_with_clock(clock, API_TIMEOUT, list_serving).unwrap_or(WORKLOADS.into())
 }
 
 pub fn await_new_pods(
@@ -61,7 +62,8 @@ pub fn await_new_pods(
     Ok(())
 }
 
-/// One pod shows that the manifest is sound. Kubernetes replaces the others at its own pace.
+/// Waits for one new pod, which shows that the manifest works. Kubernetes replaces the other pods
+/// at its own pace.
 fn await_new_pod(
     clock: &dyn Clock,
     api: &dyn Api,
@@ -72,14 +74,14 @@ fn await_new_pod(
     let is_new = |container: &Container| {
         container.image == wanted.image && container.command == wanted.command
     };
-    let is_new_and_steady = |pod: &Pod| {
+    let is_new_and_stable = |pod: &Pod| {
         pod.spec.containers.first().is_some_and(is_new)
             && pod
                 .running_since()
-                .is_some_and(|started| started + STEADY < clock.time())
+                .is_some_and(|started| started + STABLE_PERIOD < clock.time())
     };
     poll_until_ready_with_clock(clock, timeout, || {
-        match pods(api, name)?.iter().any(is_new_and_steady) {
+        match ready_pods(api, name)?.iter().any(is_new_and_stable) {
             true => Ok(()),
             false => Err(RetryError::transient(anyhow!(
                 "no new pod of {name} stays ready"

@@ -1,5 +1,5 @@
-//! A machine, a cluster and a server in memory. Its services run whatever the node's files held when
-//! they last started.
+//! An in-memory machine, cluster and server. The fake services run whatever the node's files held
+//! when the services last started.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -62,7 +62,7 @@ pub struct State {
     is_rebooting: bool,
     pub node: Value,
     pub has_pod_network: bool,
-    /// Whether the `upgrade` child reports no events, as an older glowplug does not.
+    /// Whether the `upgrade` child reports no events, like an older glowplug.
     pub child_is_silent: bool,
     /// Whether a Deployment's pod is on the node.
     pub has_pod: bool,
@@ -77,7 +77,7 @@ pub struct State {
 pub struct FakeHost {
     pub options: Options,
     pub state: RefCell<State>,
-    pub own_program: RefCell<PathBuf>,
+    pub running_program: RefCell<PathBuf>,
     started: Instant,
 }
 
@@ -92,7 +92,7 @@ impl FakeHost {
                 timeout: Duration::from_secs(60),
             },
             state: state.into(),
-            own_program: root.join("opt/bin/glowplug").into(),
+            running_program: root.join("opt/bin/glowplug").into(),
             started: Instant::now(),
         }
     }
@@ -128,7 +128,7 @@ impl FakeHost {
     }
 
     fn call(&self, name: &str) -> Result<()> {
-        self.state.borrow_mut().faults.pass(name)
+        self.state.borrow_mut().faults.intercept(name)
     }
 
     fn change(&self, name: &str) -> Result<()> {
@@ -147,7 +147,7 @@ impl Clock for FakeHost {
         SystemTime::now() + self.state.borrow().elapsed
     }
 
-    /// It oversleeps, so that a wait takes few rounds.
+    /// Advances the clock by at least five seconds, so that a wait takes few rounds.
     fn sleep(&self, duration: Duration) {
         self.state.borrow_mut().elapsed += duration.max(Duration::from_secs(5));
         if self.state.borrow().is_rebooting {
@@ -157,8 +157,8 @@ impl Clock for FakeHost {
 }
 
 impl Host for FakeHost {
-    fn own_program(&self) -> PathBuf {
-        self.own_program.borrow().clone()
+    fn running_program(&self) -> PathBuf {
+        self.running_program.borrow().clone()
     }
 
     fn program_version(&self, program: &Path) -> Result<Version> {
@@ -178,7 +178,7 @@ impl Host for FakeHost {
             state.faults.heal();
         }
         polled?;
-        let mut turn = PollResponse {
+        let mut response = PollResponse {
             ask_again_seconds: 600,
             ..PollResponse::default()
         };
@@ -188,13 +188,13 @@ impl Host for FakeHost {
                 state.order = None;
                 state.reports.extend(poll.progress.clone());
             }
-            None if state.order.is_some() => turn.order = state.order.clone(),
+            None if state.order.is_some() => response.order = state.order.clone(),
             None => state.idle_polls += 1,
         }
-        Ok((state.idle_polls < 3).then_some(turn))
+        Ok((state.idle_polls < 3).then_some(response))
     }
 
-    /// The child is `upgrade::run` in this process, and prints only its last line.
+    /// The child is `upgrade::run` in this process, and reports only its final event.
     fn run_upgrade(
         &self,
         program: &Path,
@@ -202,12 +202,12 @@ impl Host for FakeHost {
         on_event: &mut dyn FnMut(Option<UpgradeEvent>),
     ) -> Result<ChildEnd> {
         self.call("start the child")?;
-        // As /proc/self/exe does, this stays the same while the installed file is replaced.
+        // Like /proc/self/exe, this copy stays the same while the installed file is replaced.
         let image = self.path("/run/child-image");
         std::fs::copy(program, &image)?;
-        let parent = self.own_program.replace(image);
+        let parent = self.running_program.replace(image);
         let ended = faults::survive(|| upgrade::run(self, request, &self.options));
-        self.own_program.replace(parent);
+        self.running_program.replace(parent);
         let (end, event) = match ended {
             Ok(Ok(outcome)) => (
                 ChildEnd::Succeeded,
@@ -309,7 +309,7 @@ impl RunningNode for FakeHost {
         self.state.borrow().running.etcd_version.parse()
     }
 
-    fn check_etcd_can_spare_member(&self) -> Result<()> {
+    fn check_etcd_member_may_stop(&self) -> Result<()> {
         self.call("count etcd's members")
     }
 
@@ -325,7 +325,7 @@ impl Api for FakeApi<'_> {
         "https://k8s.example.com:6443"
     }
 
-    fn ask_at(
+    fn request_at(
         &self,
         server: &str,
         method: Method,
@@ -389,7 +389,7 @@ impl FakeApi<'_> {
                 json!({ "resources": Vec::from_iter(KINDS.split(' ').map(resource)) }),
             ));
         }
-        // The static pods are one step, and so are the workloads.
+        // All requests for static pods count as one step, and so do all requests for workloads.
         let name = path.split("/kube-system/").next().unwrap();
         let suffix = if path.contains("labelSelector") {
             " by label"

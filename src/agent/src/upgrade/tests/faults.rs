@@ -1,4 +1,4 @@
-//! Counts the calls that reach a host, and spoils one of them.
+//! Records the calls that reach a host, and injects a fault into one of them.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
@@ -16,8 +16,8 @@ pub enum Fault {
     PowerLoss,
 }
 
-/// The first call with this name after so many changes to the machine or the cluster. Waiting
-/// repeats calls, and the repeats are not steps of their own.
+/// The first call with this name after a given number of changes to the machine or the cluster. A
+/// wait repeats its calls, and the repeats do not count as separate steps.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Step {
     pub call: String,
@@ -40,7 +40,7 @@ impl Faults {
         }
     }
 
-    pub fn has_struck(&self) -> bool {
+    pub fn was_injected(&self) -> bool {
         self.planned.is_none()
     }
 
@@ -52,7 +52,7 @@ impl Faults {
         self.change_count += 1;
     }
 
-    pub fn pass(&mut self, call: &str) -> Result<()> {
+    pub fn intercept(&mut self, call: &str) -> Result<()> {
         let step = Step {
             call: call.to_owned(),
             changes_before: self.change_count,
@@ -74,7 +74,7 @@ impl Faults {
     }
 }
 
-/// Unwinds to `survive`. The code under test does no clearing up as it unwinds, except to unlock.
+/// Unwinds to `survive`. The code under test does no cleanup while it unwinds, except to unlock.
 pub fn crash(fault: Fault) -> ! {
     resume_unwind(Box::new(fault))
 }

@@ -29,7 +29,7 @@ use site::*;
 
 const RENEWAL_UNIT_OF_0_1: &str =
     include_str!("../../../../../tests/data/glowplug-renew-0.1.service");
-const WENT_BACK: &str = "went back to what it had";
+const ROLLED_BACK: &str = "was rolled back";
 const LIMITS: Limits = Limits {
     health_seconds: 20,
     drain_seconds: 20,
@@ -112,19 +112,19 @@ impl Fixture {
                 "etcd": self.site.source(&format!("etcd-{etcd}")),
             },
         });
-        let of_controller = json!({
+        let controller_settings = json!({
             "role": "controller",
             "controllers": [{ "name": "n1", "domain": NODE_NAME }],
             "etcd_shares_ca": true,
             "enable_aggregation": false,
             "secrets": { "dir": self.folder.path() },
         });
-        let of_role = (self.role == Role::Controller).then_some(of_controller);
-        for more in of_role.into_iter().chain([changes]) {
+        let role_settings = (self.role == Role::Controller).then_some(controller_settings);
+        for overrides in role_settings.into_iter().chain([changes]) {
             settings
                 .as_object_mut()
                 .unwrap()
-                .extend(more.as_object().unwrap().clone());
+                .extend(overrides.as_object().unwrap().clone());
         }
         settings
     }
@@ -133,7 +133,8 @@ impl Fixture {
         self.settings(OLD_KUBERNETES, OLD_ETCD, json!({}))
     }
 
-    /// They change every program, the labels, the API's name, and a controller's certificate.
+    /// These settings change every program, the labels, the API's name, and a controller's
+    /// certificate.
     fn new_settings(&self) -> Value {
         let changes = json!({ "master_address": "api.example.com:6443", "node_labels": ["example.com/rack=2"] });
         self.settings(NEW_KUBERNETES, NEW_ETCD, changes)
@@ -170,7 +171,7 @@ impl Fixture {
     ) -> Result<Outcome, Failure> {
         let path = self.folder.path().join("new.yaml");
         std::fs::write(&path, settings.to_string()).unwrap();
-        host.own_program
+        host.running_program
             .replace(self.folder.path().join("glowplug"));
         super::run(
             host,
@@ -182,7 +183,8 @@ impl Fixture {
         )
     }
 
-    /// Runs `follow` as systemd does, until the server has no more to say. Returns the one report.
+    /// Runs `follow` as systemd does, until the server has no more orders. Returns the only final
+    /// report.
     fn follow(&self, host: &FakeHost, settings: &Value, reboots: bool) -> (Stage, String) {
         let boot_id = host.state.borrow().boot_count.to_string();
         host.state.borrow_mut().order = Some(UpgradeOrder {
@@ -202,12 +204,12 @@ impl Fixture {
     /// Checks that the node is in service with the old or the new files, and runs what they say.
     /// Returns whether they are the new ones.
     #[track_caller]
-    fn assert_whole(&self, host: &FakeHost, new_files: &Files, context: &str) -> bool {
+    fn assert_consistent(&self, host: &FakeHost, new_files: &Files, context: &str) -> bool {
         let mut files = files_of(host);
         let is_new = files == *new_files;
         let state = host.state.borrow();
         if state.running.etcd_version == NEW_ETCD {
-            // An etcd that has run stays when all else goes back.
+            // A new etcd that has run stays when everything else is rolled back.
             let is_etcd = |path: &Path| path.to_string_lossy().starts_with("opt/bin/etcd");
             for (path, contents) in files.iter_mut().filter(|(path, _)| is_etcd(path)) {
                 assert_eq!(contents, NEW_ETCD, "{context}");
@@ -229,7 +231,7 @@ impl Fixture {
 
     #[track_caller]
     fn assert_old(&self, host: &FakeHost) {
-        self.assert_whole(host, &Files::new(), "");
+        self.assert_consistent(host, &Files::new(), "");
         assert_eq!(files_of(host), self.old_files);
     }
 }
@@ -250,7 +252,7 @@ fn stored_settings(host: &FakeHost) -> crate::settings::NodeSettings {
 
 fn follow_until_idle(host: &FakeHost) {
     for _start in 0..6 {
-        host.own_program.replace(host.path("/opt/bin/glowplug"));
+        host.running_program.replace(host.path("/opt/bin/glowplug"));
         match faults::survive(|| follow::run(host, None, &host.options)) {
             Ok(Err(error)) => {
                 return assert!(error.to_string().contains("names no server"), "{error:#}");
@@ -262,9 +264,10 @@ fn follow_until_idle(host: &FakeHost) {
     panic!("follow keeps ending");
 }
 
-/// Keys are new in each trial, so they are left out, and a certificate counts by its names.
+/// Reads the node's files. Keys differ in each trial, so they are left out, and a certificate is
+/// compared by its subject names.
 fn files_of(host: &FakeHost) -> Files {
-    let (top, mut found) = (host.path("/"), Files::new());
+    let (top, mut contents_by_path) = (host.path("/"), Files::new());
     let mut pending = Vec::from(["etc", "opt", "var"].map(|name| top.join(name)));
     while let Some(path) = pending.pop() {
         let name = files::name_of(&path);
@@ -276,13 +279,13 @@ fn files_of(host: &FakeHost) -> Files {
             if let Ok(chain) = pem::certificates(contents.as_bytes()) {
                 contents = format!("{:?}", leaf::names_in(&chain[0]));
             }
-            found.insert(path.strip_prefix(&top).unwrap().to_owned(), contents);
+            contents_by_path.insert(path.strip_prefix(&top).unwrap().to_owned(), contents);
         }
     }
-    found
+    contents_by_path
 }
 
-/// Each step with each fault.
+/// Returns every combination of a step and a fault, with a description.
 fn trials(steps: &[Step]) -> impl Iterator<Item = (Faults, String)> {
     steps.iter().flat_map(|step| {
         ALL_FAULTS.map(|fault| (Faults::plan(step, fault), format!("{fault:?} at {step:?}")))
@@ -307,7 +310,7 @@ fn upgrade_with_each_fault(role: Role, least_step_count: usize) {
     assert_eq!(host.read(DEFAULT_PATH), settings.to_string());
     assert!(!host.state.borrow().has_pod);
     let new_files = files_of(&host);
-    assert!(fixture.assert_whole(&host, &new_files, "with no fault"));
+    assert!(fixture.assert_consistent(&host, &new_files, "with no fault"));
 
     let steps = host.state.take().faults.steps;
     assert!(steps.len() >= least_step_count, "{steps:#?}");
@@ -315,16 +318,16 @@ fn upgrade_with_each_fault(role: Role, least_step_count: usize) {
         let host = fixture.host(faults);
         let ended = faults::survive(|| fixture.upgrade(&host, &settings, LIMITS));
         let context = format!("{trial}: {ended:?}");
-        assert!(host.state.borrow().faults.has_struck(), "{context}");
+        assert!(host.state.borrow().faults.was_injected(), "{context}");
         match &ended {
-            Ok(Ok(_)) => assert!(fixture.assert_whole(&host, &new_files, &context)),
+            Ok(Ok(_)) => assert!(fixture.assert_consistent(&host, &new_files, &context)),
             Ok(Err(Failure::Refused(_))) => fixture.assert_old(&host),
             Err(Fault::PowerLoss) => host.boot(),
             Ok(Err(Failure::Failed(_))) | Err(_) => {}
         }
         host.state.borrow_mut().faults.heal();
         super::recover(&host, None, &host.options).expect(&context);
-        let is_new = fixture.assert_whole(&host, &new_files, &context);
+        let is_new = fixture.assert_consistent(&host, &new_files, &context);
         if let Ok(Err(failure)) = &ended {
             let message = failure.to_string();
             assert_eq!(
@@ -333,7 +336,7 @@ fn upgrade_with_each_fault(role: Role, least_step_count: usize) {
                 "{context}"
             );
             let keeps_etcd = host.state.borrow().running.etcd_version == NEW_ETCD;
-            if message.contains(WENT_BACK) {
+            if message.contains(ROLLED_BACK) {
                 assert_eq!(
                     keeps_etcd,
                     message.contains("except for the new etcd"),
@@ -363,15 +366,15 @@ fn follow_reports_what_became_of_the_node_whichever_step_fails() {
     assert_eq!(host.read("/opt/bin/glowplug"), NEW_GLOWPLUG);
     assert_eq!(host.state.borrow().boot_count, fixture.state.boot_count + 1);
     let new_files = files_of(&host);
-    assert!(fixture.assert_whole(&host, &new_files, "with no fault"));
+    assert!(fixture.assert_consistent(&host, &new_files, "with no fault"));
 
     for (faults, trial) in trials(&host.state.take().faults.steps) {
         let host = fixture.host(faults);
         let (stage, message) = fixture.follow(&host, &settings, true);
         let context = format!("{trial}: {message}");
-        let is_new = fixture.assert_whole(&host, &new_files, &context);
+        let is_new = fixture.assert_consistent(&host, &new_files, &context);
         let state = host.state.borrow();
-        assert!(state.faults.has_struck(), "{context}");
+        assert!(state.faults.was_injected(), "{context}");
         if stage == Stage::Done {
             assert!(
                 is_new && state.boot_count > fixture.state.boot_count,
@@ -385,12 +388,12 @@ fn follow_reports_what_became_of_the_node_whichever_step_fails() {
 }
 
 #[test]
-fn a_crash_while_going_back_still_ends_in_the_old_node() {
+fn a_crash_during_a_rollback_still_ends_in_the_old_node() {
     let fixture = Fixture::new(Role::Worker);
     let (host, settings) = (fixture.host(Faults::default()), fixture.unready_settings());
     let (stage, message) = fixture.follow(&host, &settings, false);
     assert!(
-        stage == Stage::Failed && message.ends_with(WENT_BACK),
+        stage == Stage::Failed && message.ends_with(ROLLED_BACK),
         "{message}"
     );
     fixture.assert_old(&host);
@@ -398,11 +401,11 @@ fn a_crash_while_going_back_still_ends_in_the_old_node() {
         let host = fixture.host(faults);
         let (stage, message) = fixture.follow(&host, &settings, false);
         assert!(stage == Stage::Failed, "{trial}: {message}");
-        fixture.assert_whole(&host, &Files::new(), &trial);
+        fixture.assert_consistent(&host, &Files::new(), &trial);
     }
 }
 
-/// With no drain there is no mark on the Node that says that it was ready.
+/// Without a drain, no annotation on the Node records that it was ready.
 #[test]
 fn a_node_that_was_ready_must_be_ready_again_whichever_call_fails() {
     let limits = Limits {
@@ -416,7 +419,7 @@ fn a_node_that_was_ready_must_be_ready_again_whichever_call_fails() {
         .unwrap_err()
         .to_string();
     assert!(
-        message.contains("not ready") && message.ends_with(WENT_BACK),
+        message.contains("not ready") && message.ends_with(ROLLED_BACK),
         "{message}"
     );
     for (faults, trial) in trials(&host.state.take().faults.steps) {
@@ -470,12 +473,12 @@ fn a_refusal_after_a_crash_still_uncordons_the_node_and_says_what_changed() {
     let failure = fixture
         .upgrade(&host, &json!({ "no_such_key": 1 }), LIMITS)
         .unwrap_err();
-    assert!(matches!(failure, Failure::Failed(_)) && failure.to_string().ends_with("cleared up"));
+    assert!(matches!(failure, Failure::Failed(_)) && failure.to_string().ends_with("cleaned up"));
     fixture.assert_old(&host);
 }
 
 #[test]
-fn an_etcd_that_does_not_come_up_goes_back() {
+fn an_etcd_that_does_not_start_is_rolled_back() {
     let fixture = Fixture::new(Role::Controller);
     let host = fixture.host(Faults::default());
     let settings = fixture.settings(NEW_KUBERNETES, BROKEN_ETCD, json!({}));
@@ -484,14 +487,14 @@ fn an_etcd_that_does_not_come_up_goes_back() {
         .unwrap_err()
         .to_string();
     assert!(
-        message.contains("etcd is not healthy") && message.ends_with(WENT_BACK),
+        message.contains("etcd is not healthy") && message.ends_with(ROLLED_BACK),
         "{message}"
     );
     fixture.assert_old(&host);
 }
 
 #[test]
-fn going_back_from_encrypting_keeps_the_key() {
+fn a_rollback_from_encrypting_keeps_the_key() {
     let fixture = Fixture::new(Role::Controller);
     let settings = fixture.settings(OLD_KUBERNETES, OLD_ETCD, json!({ "encrypt_secrets": true }));
     let host = fixture.host(Faults::default());
@@ -560,11 +563,11 @@ fn a_unit_that_the_user_changed_masked_or_removed_is_left_alone() {
                 .unwrap()
         };
         assert!(shell(edit).status.success());
-        let look = || shell("stat -c '%N %i %s' $0; cat $0");
-        let before = look();
+        let inspect_unit = || shell("stat -c '%N %i %s' $0; cat $0");
+        let before = inspect_unit();
         fixture
             .upgrade(&host, &fixture.new_settings(), LIMITS)
             .unwrap();
-        assert_eq!(look(), before, "{edit}");
+        assert_eq!(inspect_unit(), before, "{edit}");
     }
 }

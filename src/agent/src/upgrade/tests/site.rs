@@ -57,14 +57,14 @@ impl Site {
         site
     }
 
-    /// The `{url, hash}` of a download.
+    /// Returns the `{url, hash}` setting of a download.
     pub fn source(&self, name: &str) -> Value {
         let hash = sha256(&self.contents.downloads[name]);
         json!({ "url": format!("{}/{name}", self.url), "hash": hash })
     }
 }
 
-/// Each stand-in for a program holds nothing but its version.
+/// Builds the downloads. Each fake program contains only its version.
 fn downloads() -> HashMap<String, Vec<u8>> {
     let mut downloads = HashMap::from([("glowplug".to_owned(), NEW_GLOWPLUG.into())]);
     for version in [OLD_KUBERNETES, NEW_KUBERNETES] {
@@ -148,7 +148,7 @@ impl Contents {
     }
 }
 
-/// A node's keys are all of one kind.
+/// The public key of a certificate request. A node's keys are all ECDSA P-384.
 struct RequestedKey(Vec<u8>);
 
 impl PublicKeyData for RequestedKey {

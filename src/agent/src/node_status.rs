@@ -1,4 +1,4 @@
-//! What a node tells glowplug-server of itself, so that the server can tell whether it is behind.
+//! The status that a node reports to glowplug-server, from which the server detects drift.
 
 use std::path::{Path, PathBuf};
 
@@ -12,18 +12,18 @@ use super::settings::NodeSettings;
 use super::upgrade::programs;
 use crate::systemd::units::BINARY_LINK;
 
-/// Flatcar makes it once an update has been written to the other partition.
+/// Flatcar creates this file once an OS update has been written to the other partition.
 const REBOOT_MARK: &str = "/run/reboot-required";
 
-/// Where the installed glowplug's file is on the node, unless a package brought it.
+/// The path of the installed glowplug on the node. Returns `None` if a package installed it.
 pub fn glowplug_path(root: &Root) -> Option<PathBuf> {
     let [top, file] = ["/", BINARY_LINK].map(|path| root.path(path).ok()?.canonicalize().ok());
     let path = Path::new("/").join(file?.strip_prefix(top?).ok()?);
     (!path.starts_with("/usr")).then_some(path)
 }
 
-/// That file's digest.
-pub fn glowplug(root: &Root) -> Option<String> {
+/// The digest of the file at `glowplug_path`.
+pub fn glowplug_digest(root: &Root) -> Option<String> {
     sha256_of(&root.path(glowplug_path(root)?).ok()?).ok()
 }
 
@@ -32,7 +32,7 @@ pub fn boot_id(root: &Root) -> Option<String> {
     Some(String::from_utf8_lossy(&id).trim().to_owned())
 }
 
-pub fn of(
+pub fn collect(
     settings: &NodeSettings,
     name: &str,
     glowplug: Option<String>,
@@ -44,9 +44,9 @@ pub fn of(
         settings: settings.digests.clone(),
         facts: recorded.or_else(|| Some(settings.facts(name, is_controller))),
         glowplug,
-        programs_behind: programs::behind(settings, root),
+        programs_behind: programs::outdated(settings, root),
         holds_etcd: is_controller
-            .then(|| LocalMember::open(root).is_ok_and(|own| own.has_been_member())),
+            .then(|| LocalMember::open(root).is_ok_and(|etcd| etcd.has_been_member())),
         etcd_health: None,
         boot_id: boot_id(root),
         awaits_reboot: root.read(REBOOT_MARK).is_some(),
