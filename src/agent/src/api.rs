@@ -22,7 +22,7 @@ const MAX_ANSWER_BYTES: u64 = 64 << 20;
 /// The fetcher's timeout. Each request gets a third of it.
 const FETCH_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Whose kubeconfig to use.
+/// The user whose kubeconfig to use.
 #[derive(Clone, Copy, Debug)]
 pub enum User {
     /// Full rights on this controller's own API server.

@@ -104,9 +104,9 @@ impl Change {
                 warn!("uid {owner} must be able to write to {path}: {error:#}");
             }
         }
-        restarts.note(files.iter().filter_map(|file| file.restarts))?;
+        restarts.schedule(files.iter().filter_map(|file| file.restarts))?;
         if !desired.has_typhoon_unit {
-            labels::note_change(root, files)?;
+            labels::mark_pending_if_changed(root, files)?;
         }
         // Concurrent flushes share the filesystem's journal commits. Files that refer to a key pair
         // are published after the pair.
@@ -140,6 +140,6 @@ fn make_writable(root: &Root, path: &str, owner: u32) -> Result<()> {
     } else if path != AUDIT_FOLDER {
         return Ok(());
     }
-    let owner = root::givable(Some(owner));
+    let owner = root::owner_if_root(Some(owner));
     std::os::unix::fs::chown(&folder, owner, owner).context("setting its owner")
 }

@@ -22,24 +22,24 @@ fn labels_in(environment: &[u8]) -> Vec<Label> {
 }
 
 fn pending_keys(root: &Root) -> Option<BTreeSet<String>> {
-    let note = root.read(PENDING_PATH)?;
+    let lines = root.read(PENDING_PATH)?;
     Some(BTreeSet::from_iter(
-        String::from_utf8_lossy(&note).lines().map(str::to_owned),
+        String::from_utf8_lossy(&lines).lines().map(str::to_owned),
     ))
 }
 
-pub fn are_noted(root: &Root) -> bool {
+pub fn are_marked_pending(root: &Root) -> bool {
     pending_keys(root).is_some()
 }
 
 /// Whether the Node still needs new labels. This is never so under `--root`, where the files may
 /// not belong to any Node yet.
 pub fn are_pending(root: &Root) -> bool {
-    root.is_live() && are_noted(root)
+    root.is_live() && are_marked_pending(root)
 }
 
 /// Records a pending update if the changed files alter the labels. Call this before storing them.
-pub fn note_change(root: &Root, changed: &[File]) -> Result<()> {
+pub fn mark_pending_if_changed(root: &Root, changed: &[File]) -> Result<()> {
     let new = changed.iter().find(|file| file.path == ENVIRONMENT_PATH);
     let (Some(old), Some(new)) = (root.read(ENVIRONMENT_PATH), new) else {
         return Ok(());
@@ -47,11 +47,11 @@ pub fn note_change(root: &Root, changed: &[File]) -> Result<()> {
     if labels_in(&old) == labels_in(new.contents.as_deref().unwrap_or_default()) {
         return Ok(());
     }
-    note(root)
+    mark_pending(root)
 }
 
 /// Records the current label keys as pending. Call this before replacing the kubelet's flags.
-pub fn note(root: &Root) -> Result<()> {
+pub fn mark_pending(root: &Root) -> Result<()> {
     let mut keys = pending_keys(root).unwrap_or_default();
     let present = labels_in(&root.read(ENVIRONMENT_PATH).unwrap_or_default());
     keys.extend(present.into_iter().map(|label| label.key));

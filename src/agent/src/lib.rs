@@ -95,12 +95,12 @@ fn change(
     let restarts = Restarts::on_this_machine(root);
     change
         .carry_out(desired, options, restarts)
-        .and_then(|()| restarts.note_stale_kubelet(|| serving::is_stale(desired, root)))
+        .and_then(|()| restarts.schedule_stale_kubelet(|| serving::is_stale(desired, root)))
         .and_then(|()| restarts.carry_out())
         .map_err(Failed)?;
     let changed: Vec<_> = change.paths().map(|(path, _)| path).collect();
     if !options.only_renews
-        && labels::are_noted(root)
+        && labels::are_marked_pending(root)
         && let Err(error) = Client::open(root, User::Kubelet)
             .and_then(|api| labels::send(&api, root, &desired.identity.name))
     {

@@ -91,7 +91,7 @@ fn switch(folder: &Path, paths: &PairPaths, pair: &Pair) -> Result<()> {
         .map(|name| folder.join(&generation).join(name));
     files::publish_all(vec![
         TemporaryFile::flushed(&certificate, &pair.certificate, 0o644, None)?,
-        TemporaryFile::flushed(&key, &pair.key, KEY_MODE, root::givable(paths.owner))?,
+        TemporaryFile::flushed(&key, &pair.key, KEY_MODE, root::owner_if_root(paths.owner))?,
     ])?;
     files::replace_link(&folder.join(paths.link_name()), &generation)
 }

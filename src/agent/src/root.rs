@@ -88,7 +88,7 @@ impl Root {
             .and_then(|path| fs::metadata(path).ok())
             .is_none_or(|metadata| {
                 metadata.mode() & 0o7777 == mode
-                    && givable(owner).is_none_or(|owner| metadata.uid() == owner)
+                    && owner_if_root(owner).is_none_or(|owner| metadata.uid() == owner)
             })
     }
 
@@ -97,7 +97,7 @@ impl Root {
         let draft = |file: &File| {
             let contents = file.contents.as_ref()?;
             Some(self.entry(&file.path).and_then(|path| {
-                TemporaryFile::flushed(&path, contents, file.mode, givable(file.owner))
+                TemporaryFile::flushed(&path, contents, file.mode, owner_if_root(file.owner))
             }))
         };
         files.iter().filter_map(draft).collect()
@@ -163,7 +163,7 @@ fn resolve(root: &Path, path: &Path) -> Result<PathBuf> {
 
 /// Returns `owner` if this process may change a file's owner, which only root may. Other users can
 /// only be working under `--root`.
-pub fn givable(owner: Option<u32>) -> Option<u32> {
+pub fn owner_if_root(owner: Option<u32>) -> Option<u32> {
     owner.filter(|_| nix::unistd::geteuid().is_root())
 }
 

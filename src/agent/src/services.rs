@@ -43,16 +43,16 @@ impl<'a> Restarts<'a> {
         Self::new(root, has_services(root).then_some(&Systemctl))
     }
 
-    fn notes_folder(&self) -> Result<PathBuf> {
+    fn markers_folder(&self) -> Result<PathBuf> {
         self.root.path(format!("{RUNTIME_FOLDER}/restart"))
     }
 
     /// Records that these units must be restarted.
-    pub fn note<'u>(&self, units: impl IntoIterator<Item = &'u str>) -> Result<()> {
+    pub fn schedule<'u>(&self, units: impl IntoIterator<Item = &'u str>) -> Result<()> {
         if self.services.is_none() {
             return Ok(());
         }
-        let folder = self.notes_folder()?;
+        let folder = self.markers_folder()?;
         BTreeSet::from_iter(units)
             .into_iter()
             .try_for_each(|unit| files::replace(&folder.join(unit), b"", 0o644))
@@ -60,11 +60,11 @@ impl<'a> Restarts<'a> {
 
     /// Schedules a restart of the kubelet if it would otherwise keep serving its old certificate.
     /// `is_stale` may take seconds, so it is called only if the answer matters.
-    pub fn note_stale_kubelet(&self, is_stale: impl FnOnce() -> bool) -> Result<()> {
+    pub fn schedule_stale_kubelet(&self, is_stale: impl FnOnce() -> bool) -> Result<()> {
         let kubelet = units::KUBELET.name;
-        if self.services.is_some() && !self.notes_folder()?.join(kubelet).exists() && is_stale() {
+        if self.services.is_some() && !self.markers_folder()?.join(kubelet).exists() && is_stale() {
             info!("the kubelet still serves an old certificate");
-            self.note([kubelet])?;
+            self.schedule([kubelet])?;
         }
         Ok(())
     }
@@ -79,16 +79,17 @@ impl<'a> Restarts<'a> {
         let Some(services) = self.services else {
             return Ok(());
         };
-        let mut notes = files::entries(&self.notes_folder()?);
-        notes.retain(|note| !files::name_of(note).starts_with('.'));
+        let mut markers = files::entries(&self.markers_folder()?);
+        markers.retain(|marker| !files::name_of(marker).starts_with('.'));
         // Always reload, because systemd's NeedDaemonReload misses a new file that overrides a
         // vendor's unit, as glowplug's overrides Flatcar's etcd-member.service.
-        if !notes.is_empty() {
+        if !markers.is_empty() {
             services.reload()?;
         }
-        for note in notes {
-            self.restart(services, &files::name_of(&note))?;
-            std::fs::remove_file(&note).with_context(|| format!("removing {}", note.display()))?;
+        for marker in markers {
+            self.restart(services, &files::name_of(&marker))?;
+            std::fs::remove_file(&marker)
+                .with_context(|| format!("removing {}", marker.display()))?;
         }
         Ok(())
     }

@@ -240,7 +240,7 @@ pub fn promote(local: &LocalMember, timeout: Duration) -> Result<()> {
                     promote_when_caught_up(local, quorum, timeout.min(LEARNER_WATCH_TIMEOUT))?
                 }
                 // The list that shows a learner may date from before a restore.
-                None => ensure!(knows_that_it_votes(local), "etcd has no quorum"),
+                None => ensure!(lists_itself_as_voter(local), "etcd has no quorum"),
             }
         }
         if local.is_healthy(&local.client_url) {
@@ -260,7 +260,7 @@ fn as_learner<'a>(local: &LocalMember, members: &'a [Member]) -> Option<&'a Memb
     member.filter(|member| member.is_learner)
 }
 
-fn knows_that_it_votes(local: &LocalMember) -> bool {
+fn lists_itself_as_voter(local: &LocalMember) -> bool {
     let votes = |member: &Member| member.is_at(&local.peer_url) && !member.is_learner;
     let members = local.members_at(&local.peer_url);
     members.is_ok_and(|members| members.iter().any(votes))

@@ -149,7 +149,7 @@ impl LocalMember {
 
     pub fn start(&self) -> Result<()> {
         let restarts = Restarts::on_this_machine(&self.root);
-        restarts.note([units::ETCD.name])?;
+        restarts.schedule([units::ETCD.name])?;
         restarts.carry_out()
     }
 

@@ -248,7 +248,10 @@ pub fn restore(
         nix::unistd::syncfs(File::open(&new)?).context("flushing the data")?;
         let kept = local.set_data_aside()?;
         local.mark(None)?;
-        let (owner, member) = (root::givable(Some(ETCD.owner)), local.data.join("member"));
+        let (owner, member) = (
+            root::owner_if_root(Some(ETCD.owner)),
+            local.data.join("member"),
+        );
         std::os::unix::fs::chown(&local.data, owner, owner)?;
         fs::rename(new.join("member"), &member)?;
         anyhow::Ok(files::sync_folder_of(&member).map(|()| kept)?)
@@ -262,7 +265,7 @@ pub fn restore(
 }
 
 fn give_to_etcd(path: &Path) -> Result<()> {
-    let owner = root::givable(Some(ETCD.owner));
+    let owner = root::owner_if_root(Some(ETCD.owner));
     std::os::unix::fs::lchown(path, owner, owner).with_context(|| path.display().to_string())?;
     files::entries(path)
         .iter()

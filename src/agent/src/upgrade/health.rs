@@ -113,7 +113,7 @@ impl HealthCheck<'_> {
             node.is_ready() || !(self.must_be_ready || drain::was_ready(&node)),
             "the Node is not ready"
         );
-        if labels::are_noted(self.root) {
+        if labels::are_marked_pending(self.root) {
             labels::send(&*self.node.api(User::Kubelet)?, self.root, self.name)
                 .context("updating the Node's labels")?;
         }

@@ -53,7 +53,7 @@ impl Installer<'_> {
         }
         change.carry_out(self.desired, self.options, restarts)?;
         if let Some(node) = self.host.running_node() {
-            restarts.note_stale_kubelet(|| node.kubelet_is_stale(self.desired))?;
+            restarts.schedule_stale_kubelet(|| node.kubelet_is_stale(self.desired))?;
         }
         restarts.carry_out()
     }
@@ -92,7 +92,7 @@ impl Installer<'_> {
         info!("refreshing {} systemd unit(s)", units.len());
         journal.save(units.iter().map(|unit| (&unit.path, unit.restarts)))?;
         let restarts = self.restarts();
-        restarts.note(units.iter().filter_map(|unit| unit.restarts))?;
+        restarts.schedule(units.iter().filter_map(|unit| unit.restarts))?;
         root.put(units, root.draft(units)?)?;
         restarts.reload()
     }
@@ -106,7 +106,7 @@ impl Installer<'_> {
         for staged in &self.plan.programs {
             if staged.program == program && !staged.files.is_empty() {
                 info!("installing the new {}", program.key());
-                self.restarts().note(unit)?;
+                self.restarts().schedule(unit)?;
                 self.replace(&staged.files, unit, journal)?;
             }
         }

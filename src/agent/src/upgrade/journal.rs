@@ -132,7 +132,7 @@ impl Journal {
             let target = self.root_for(entry.is_outside_root).entry(&entry.path)?;
             match entry.was {
                 Some((mode, owner)) => {
-                    files::copy(&copy, &target, mode, root::givable(Some(owner)))?
+                    files::copy(&copy, &target, mode, root::owner_if_root(Some(owner)))?
                 }
                 None if target.symlink_metadata().is_ok() => std::fs::remove_file(&target)
                     .and_then(|()| files::sync_folder_of(&target))

@@ -254,7 +254,7 @@ impl Switch<'_> {
         self.node.snapshot_etcd(&folder.join("before-upgrade.db"))?;
         self.wait_until_etcd_may_stop()?;
         installer.install_etcd(journal)?;
-        installer.restarts().note([units::ETCD.name])?;
+        installer.restarts().schedule([units::ETCD.name])?;
         installer.restarts().carry_out()?;
         health_check.wait(self.health_timeout())
     }

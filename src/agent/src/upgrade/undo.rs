@@ -49,10 +49,10 @@ pub fn run(host: &dyn Host, journal: &mut Journal, root: &Root) -> Result<Rollba
     let restarts = Restarts::new(root, node.map(|node| node.services()));
     let entries = || journal.entries.iter();
     if entries().any(|entry| entry.path == Path::new(ENVIRONMENT_PATH)) {
-        labels::note(root)?;
+        labels::mark_pending(root)?;
     }
     let is_restored_first = |entry: &Entry| node.is_none() || !is_etcd(entry);
-    restarts.note(entries().filter_map(|entry| entry.restarts.as_deref()))?;
+    restarts.schedule(entries().filter_map(|entry| entry.restarts.as_deref()))?;
     journal.undo(is_restored_first)?;
     if entries().any(|entry| entry.path.starts_with(units::FOLDER)) {
         restarts.reload()?;
@@ -94,7 +94,7 @@ fn undo_etcd(
     let restarts = Restarts::new(root, Some(node.services()));
     let restart = || {
         restarts
-            .note([units::ETCD.name])
+            .schedule([units::ETCD.name])
             .and_then(|()| restarts.carry_out())
     };
     let mut redo = Journal::open(root, REDO_FOLDER)?;
