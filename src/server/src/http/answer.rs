@@ -13,7 +13,6 @@ use serde_json::json;
 use glowplug_base::fetch::without_logins;
 use glowplug_base::text;
 
-use super::wire;
 use crate::shared::Server;
 use crate::store::events::{self, EventKind};
 
@@ -25,7 +24,6 @@ pub struct Peer {
     pub address: IpAddr,
     /// Of the key that it has shown to hold, by TLS.
     pub fingerprint: Option<String>,
-    pub outbox: wire::Outbox,
 }
 
 /// Any answer but a success. It has cfssl's form, so that its clients show the cause.

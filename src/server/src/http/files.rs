@@ -1,59 +1,46 @@
-//! `/assets/`: the cache's files, with ranges.
+//! `/assets/`: serves the files in the asset cache, with support for resuming a download.
 
-use std::fs::{File, Metadata};
-use std::ops::{Bound, Range};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-
-use axum::Extension;
+use axum::body::Body;
 use axum::extract::{Path, State};
-use axum::http::{HeaderMap, StatusCode, header};
-use axum::response::IntoResponse;
-use headers::{
-    AcceptRanges, ContentLength, ContentRange, ContentType, ETag, HeaderMapExt, IfRange,
-    LastModified,
-};
+use axum::http::{HeaderMap, HeaderValue, Method, Request, StatusCode, Uri, header};
+use axum::response::{IntoResponse, Response};
+use tower_http::services::ServeDir;
+use tower_service::Service;
 
 use glowplug_installer::media::boot_folder::{INITRD, KERNEL, STORAGE_INITRD};
 
-use super::answer::{Answer, Peer, Problem, Shared};
+use super::answer::{Answer, Problem, Shared};
+use super::open_file::OpenFile;
 use crate::shared::Server;
 use crate::store::{Db, vault};
 
+/// How much of a file is read at a time. Each download holds one chunk in memory. A smaller chunk
+/// costs more system calls, and a larger one leaves the CPU's cache before it is sent.
+const CHUNK_BYTES: usize = 256 << 10;
+
 pub async fn asset(
     State(server): Shared,
-    Extension(peer): Extension<Peer>,
     Path(path): Path<String>,
-    asked: HeaderMap,
+    method: Method,
+    headers: HeaderMap,
 ) -> Answer {
     let parts: Vec<_> = path.split('/').filter(|part| !part.is_empty()).collect();
     let path = parts.join("/");
-    // That covers `..`, and files that are not yet verified.
+    // A leading dot covers both `..` and downloads that are not yet verified.
     let is_hidden = parts.iter().any(|part| part.starts_with('.'));
-    let open = || {
-        let mut options = File::options();
-        // Opening a pipe would wait for ever.
-        let file = options
-            .read(true)
-            .custom_flags(libc::O_NONBLOCK)
-            .open(server.assets.folder.join(&path))
-            .ok()?;
-        Some((file.metadata().ok().filter(Metadata::is_file)?, file))
-    };
-    let opened = (!is_hidden).then(open).flatten();
+    let open = || OpenFile::at(&server.assets.folder.join(&path));
+    let file = (!is_hidden).then(open).flatten();
     if let ["glowplug", KERNEL | INITRD | STORAGE_INITRD]
     | ["glowplug", "aarch64", KERNEL | INITRD | STORAGE_INITRD] = parts[..]
     {
-        note_boot_file(&server, &parts[1..].join("/"), opened.is_some());
+        record_boot_file(&server, &parts[1..].join("/"), file.is_some());
     }
-    match opened {
-        Some((found, file)) => {
-            let (status, headers, range) = head(&found, &asked);
-            Ok((status, headers, peer.outbox.body(file, range)).into_response())
-        }
+    match file {
+        Some(file) => Ok(serve(file, method, headers).await),
         None if !is_hidden && server.assets.awaits(&path) => {
             let problem = Problem::new(
                 StatusCode::SERVICE_UNAVAILABLE,
-                "the server is still fetching this",
+                "the server is still fetching this file",
             );
             Ok(([(header::RETRY_AFTER, "2")], problem).into_response())
         }
@@ -61,71 +48,140 @@ pub async fn asset(
     }
 }
 
-/// A machine that cannot load its installer has no way to report that.
-fn note_boot_file(server: &Server, name: &str, is_there: bool) {
-    let problem = (!is_there).then(|| {
+/// Records or clears the problem of a missing boot file. A machine that cannot load its installer
+/// has no way to report that itself.
+fn record_boot_file(server: &Server, name: &str, exists: bool) {
+    let problem = (!exists).then(|| {
         format!(
-            "a machine cannot boot, as the server lacks {name}; build it with packaging/build-pxe, and name its folder with --pxe"
+            "a machine cannot boot, because the server lacks {name}; build it with packaging/build-pxe, and name its folder with --pxe"
         )
     });
     let store = move |db: &Db| vault::set(db, vault::BOOT_PROBLEM, problem.as_deref());
     server.store.note(store);
 }
 
-fn head(found: &Metadata, asked: &HeaderMap) -> (StatusCode, HeaderMap, Range<u64>) {
-    let (size, mut headers) = (found.len(), HeaderMap::new());
-    let tag = format!(
-        "\"{:x}-{size:x}-{:x}.{:x}\"",
-        found.ino(),
-        found.mtime(),
-        found.mtime_nsec()
-    );
-    let tag = tag.parse::<ETag>().ok();
-    // The form of dates ends with the year 9999.
-    let is_plausible = (0..1 << 37).contains(&found.mtime());
-    let modified = found
-        .modified()
-        .ok()
-        .filter(|_| is_plausible)
-        .map(LastModified::from);
-    let has_changed = asked
-        .typed_get::<IfRange>()
-        .is_some_and(|own| own.is_modified(tag.as_ref(), modified.as_ref()));
-    let wanted = asked.typed_get::<headers::Range>().filter(|_| !has_changed);
-    let (status, range) = match wanted.and_then(|own| single_range(&own, size)) {
-        None => (StatusCode::OK, 0..size),
-        Some(range) => match (!range.is_empty())
-            .then(|| ContentRange::bytes(range.clone(), size).ok())
-            .flatten()
-        {
-            Some(header) => {
-                headers.typed_insert(header);
-                (StatusCode::PARTIAL_CONTENT, range)
-            }
-            None => {
-                headers.typed_insert(ContentRange::unsatisfied_bytes(size));
-                (StatusCode::RANGE_NOT_SATISFIABLE, 0..0)
-            }
-        },
-    };
-    headers.typed_insert(AcceptRanges::bytes());
-    headers.typed_insert(ContentType::octet_stream());
-    headers.typed_insert(ContentLength(range.end - range.start));
-    tag.into_iter().for_each(|tag| headers.typed_insert(tag));
-    modified
-        .into_iter()
-        .for_each(|date| headers.typed_insert(date));
-    (status, headers, range)
+async fn serve(file: OpenFile, method: Method, mut headers: HeaderMap) -> Response {
+    let mut response = respond(file.clone(), method.clone(), headers.clone()).await;
+    if must_ignore_range(&headers, &response) {
+        headers.remove(header::RANGE);
+        response = respond(file, method, headers).await;
+    }
+    response
 }
 
-/// Several ranges get the whole file, as HTTP allows.
-fn single_range(wanted: &headers::Range, size: u64) -> Option<Range<u64>> {
-    let mut ranges = wanted.satisfiable_ranges(size);
-    match (ranges.next()?, ranges.next()) {
-        ((Bound::Included(start), Bound::Included(last)), None) => {
-            Some(start..last.saturating_add(1).min(size))
+async fn respond(file: OpenFile, method: Method, headers: HeaderMap) -> Response {
+    let mut request = Request::new(Body::empty());
+    // The backend ignores the path. A name with no extension gets application/octet-stream.
+    *request.uri_mut() = Uri::from_static("/asset");
+    (*request.method_mut(), *request.headers_mut()) = (method, headers);
+    let mut service = ServeDir::with_backend("", file)
+        .with_buf_chunk_size(CHUNK_BYTES)
+        .ignore_multi_range_requests(true);
+    let Ok(response) = service.call(request).await;
+    response.map(Body::new)
+}
+
+/// Whether the client must get the whole file although it asked for a range. tower-http does not
+/// implement `If-Range`, without which a resumed download could join parts of two different files.
+/// It also refuses ranges that HTTP says to ignore, such as one in an unknown unit.
+fn must_ignore_range(request: &HeaderMap, response: &Response) -> bool {
+    let Some(range) = request.get(header::RANGE) else {
+        return false;
+    };
+    let is_current = |validator: &HeaderValue| {
+        let current =
+            [header::ETAG, header::LAST_MODIFIED].map(|name| response.headers().get(name));
+        current.contains(&Some(validator))
+    };
+    let start = range.as_bytes().strip_prefix(b"bytes=");
+    let has_start = start
+        .and_then(<[u8]>::first)
+        .is_some_and(u8::is_ascii_digit);
+    !request.get(header::IF_RANGE).is_none_or(is_current)
+        || (response.status() == StatusCode::RANGE_NOT_SATISFIABLE && !has_start)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, UNIX_EPOCH};
+
+    use super::*;
+
+    const DIGITS: &str = "0123456789";
+
+    fn fetch(
+        path: &std::path::Path,
+        method: Method,
+        headers: &[(&str, &str)],
+    ) -> (u16, HeaderMap, String) {
+        let parse = |&(name, value): &(&str, &str)| (name.parse().unwrap(), value.parse().unwrap());
+        let headers = headers.iter().map(parse).collect();
+        let runtime = tokio::runtime::Builder::new_current_thread().build();
+        runtime.unwrap().block_on(async {
+            let response = serve(OpenFile::at(path).unwrap(), method, headers).await;
+            let (head, body) = response.into_parts();
+            let body = axum::body::to_bytes(body, usize::MAX).await.unwrap();
+            let body = String::from_utf8(body.into()).unwrap();
+            (head.status.as_u16(), head.headers, body)
+        })
+    }
+
+    fn file_of_digits() -> tempfile::NamedTempFile {
+        let file = tempfile::NamedTempFile::with_suffix(".html").unwrap();
+        std::fs::write(&file, DIGITS).unwrap();
+        file
+    }
+
+    #[test]
+    fn a_single_range_is_served_and_an_unusable_one_gets_the_whole_file() {
+        let file = file_of_digits();
+        for (range, expected) in [
+            ("bytes=2-4", (206, "234")),
+            ("bytes=7-", (206, "789")),
+            ("bytes=7-99", (206, "789")),
+            ("bytes=-2", (206, "89")),
+            ("bytes=10-", (416, "")),
+            ("bytes=0-1,4-5", (200, DIGITS)),
+            ("bytes=x", (200, DIGITS)),
+            ("lines=1-2", (200, DIGITS)),
+        ] {
+            let (status, _, body) = fetch(file.path(), Method::GET, &[("range", range)]);
+            assert_eq!((status, &*body), expected, "{range}");
         }
-        ((Bound::Included(start), _), None) => Some(start..size),
-        _ => None,
+    }
+
+    #[test]
+    fn a_download_resumes_only_while_the_file_is_unchanged() {
+        let file = file_of_digits();
+        let (_, head, body) = fetch(file.path(), Method::HEAD, &[]);
+        assert_eq!(head["content-length"], "10");
+        assert_eq!(head["content-type"], "application/octet-stream");
+        assert_eq!(body, "");
+        let resume = |range: &str, validator: &str| {
+            let headers = [
+                ("range", range),
+                ("if-range", head[validator].to_str().unwrap()),
+            ];
+            let (status, _, body) = fetch(file.path(), Method::GET, &headers);
+            (status, body)
+        };
+        for validator in ["etag", "last-modified"] {
+            assert_eq!(resume("bytes=8-", validator), (206, "89".into()));
+        }
+        file.as_file().set_modified(UNIX_EPOCH).unwrap();
+        for validator in ["etag", "last-modified"] {
+            assert_eq!(resume("bytes=8-", validator), (200, DIGITS.into()));
+            assert_eq!(resume("bytes=50-", validator), (200, DIGITS.into()));
+        }
+    }
+
+    #[test]
+    fn a_file_dated_before_1970_is_served_without_a_date() {
+        let file = file_of_digits();
+        let date = UNIX_EPOCH - Duration::from_secs(86_400);
+        file.as_file().set_modified(date).unwrap();
+        let (status, head, body) = fetch(file.path(), Method::GET, &[]);
+        assert_eq!((status, &*body), (200, DIGITS));
+        assert!(!head.contains_key("last-modified"));
     }
 }

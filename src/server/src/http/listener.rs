@@ -23,7 +23,6 @@ use tower_service::Service;
 
 use super::answer::{Peer, Problem};
 use super::tls;
-use super::wire::Wire;
 use crate::rates;
 use crate::shared::Server;
 
@@ -31,6 +30,8 @@ use crate::shared::Server;
 const HEAD_DEADLINE: Duration = Duration::from_secs(15);
 /// For a request's body and the start of its answer.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(30);
+/// A client that accepts no data for this long is disconnected.
+const STALL_DEADLINE: Duration = Duration::from_secs(60);
 /// A download that takes longer can be resumed.
 const CONNECTION_DEADLINE: Duration = Duration::from_secs(2 * 3600);
 const MAX_HEAD_BYTES: usize = 16 << 10;
@@ -130,17 +131,22 @@ pub async fn serve(port: TcpListener, routes: Router, tls: Option<Arc<Server>>, 
     }
 }
 
+/// Has the kernel close the connection once the client has accepted no data for `deadline`.
+fn close_when_stalled(stream: &TcpStream, deadline: Duration) -> std::io::Result<()> {
+    socket2::SockRef::from(stream).set_tcp_user_timeout(Some(deadline))
+}
+
 async fn connection(stream: TcpStream, address: IpAddr, routes: Router, tls: Option<TlsAcceptor>) {
-    let wire = Wire::new(stream);
+    let _ = stream.set_nodelay(true);
+    let _ = close_when_stalled(&stream, STALL_DEADLINE);
     let mut peer = Peer {
         address,
         fingerprint: None,
-        outbox: wire.outbox.clone(),
     };
     match tls {
-        None => Box::pin(requests(wire, peer, routes)).await,
+        None => Box::pin(requests(stream, peer, routes)).await,
         Some(tls) => {
-            if let Ok(Ok(stream)) = timeout(HEAD_DEADLINE, Box::pin(tls.accept(wire))).await {
+            if let Ok(Ok(stream)) = timeout(HEAD_DEADLINE, Box::pin(tls.accept(stream))).await {
                 peer.fingerprint = tls::fingerprint(stream.get_ref().1);
                 Box::pin(requests(Box::new(stream), peer, routes)).await;
             }
@@ -163,10 +169,37 @@ async fn requests(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, route
         .timer(TokioTimer::new())
         .header_read_timeout(HEAD_DEADLINE)
         .max_buf_size(MAX_HEAD_BYTES)
-        // So that `Wire` is handed each piece of a body itself, and no copy.
+        // Vectored writes send each chunk of a file without copying it into hyper's buffer.
         .writev(true)
         // Some firmware reads headers only as Go's server spells them.
         .title_case_headers(true)
         .serve_connection(TokioIo::new(stream), answer)
         .await;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_client_that_stops_reading_is_disconnected() {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build();
+        runtime.unwrap().block_on(async {
+            let port = bind("--listen", ([127, 0, 0, 1], 0).into()).unwrap();
+            let _client = TcpStream::connect(port.local_addr().unwrap())
+                .await
+                .unwrap();
+            let (mut stream, _) = port.accept().await.unwrap();
+            close_when_stalled(&stream, Duration::from_millis(500)).unwrap();
+            let mut endless = tokio::io::repeat(0);
+            let sending = tokio::io::copy(&mut endless, &mut stream);
+            let error = timeout(Duration::from_secs(30), sending)
+                .await
+                .unwrap()
+                .unwrap_err();
+            assert_eq!(error.kind(), std::io::ErrorKind::TimedOut);
+        });
+    }
 }

@@ -1,5 +1,5 @@
-//! The three ports. `listener` and `wire` carry requests within limits, and the other files answer
-//! them.
+//! The server's three HTTP ports. `listener` accepts connections and enforces their limits, and the
+//! other modules answer the requests.
 
 mod admin;
 mod answer;
@@ -8,12 +8,12 @@ mod enrolment;
 mod files;
 pub mod listener;
 mod metrics;
+mod open_file;
 mod plain;
 mod polls;
 mod reporter;
 mod secure;
 pub mod tls;
-mod wire;
 
 use std::sync::Arc;
 
