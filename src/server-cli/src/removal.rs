@@ -9,7 +9,7 @@ use glowplug_server::inputs;
 use glowplug_server::removal::{self, Removal};
 use glowplug_server::store::directory::Directory;
 use glowplug_server::store::machines::{self, Record};
-use glowplug_server::store::{self, Db, Folder, certificates, vault};
+use glowplug_server::store::{self, Db, Folder, certificates, cluster_facts};
 
 use super::question;
 
@@ -106,7 +106,7 @@ fn warn_of_assumptions(db: &Db, records: &[Record]) -> Result<()> {
         .iter()
         .any(|record| record.listing.is_controller && is_imported(record));
     let assumed =
-        vault::get(db, vault::IMPORTED)?.filter(|keys| !keys.is_empty() && has_imported_controller);
+        cluster_facts::assumed_settings(db)?.filter(|keys| !keys.is_empty() && has_imported_controller);
     if let Some(keys) = assumed {
         warn!(
             "the import assumed values for {keys}; check them first, because a controller with wrong values breaks the cluster"

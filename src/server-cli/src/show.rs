@@ -12,7 +12,7 @@ use glowplug_cli::output::{self, print};
 use glowplug_server::details::{self, Details, ShownKey};
 use glowplug_server::overview::{self, Row};
 use glowplug_server::store::events::{self, Event};
-use glowplug_server::store::{Db, Folder, vault};
+use glowplug_server::store::{Db, Folder, problems};
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
@@ -59,7 +59,7 @@ pub struct ShowArgs {
 /// problems in `printed` for the next call.
 pub fn warn_of_problems(db: &Db, folder: &Folder, printed: &mut Vec<String>) -> Result<()> {
     let problems = if folder.is_claimed() {
-        vault::problems(db)?
+        problems::every(db)?
     } else {
         vec![format!(
             "no server runs on {}, so no machine can boot, enrol or renew; start glowplug-server run",

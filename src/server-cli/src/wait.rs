@@ -12,7 +12,7 @@ use glowplug_base::text;
 use glowplug_cli::output::print;
 use glowplug_server::overview::{self, Row, State};
 use glowplug_server::store::directory::Directory;
-use glowplug_server::store::{Db, Folder, vault};
+use glowplug_server::store::{Db, Folder, cluster_facts};
 
 use super::approve::Prompt;
 use super::show;
@@ -38,7 +38,7 @@ pub fn run(args: &WaitArgs, folder: &Folder) -> Result<(), Failure> {
     let open = || {
         folder
             .open()
-            .and_then(|db| vault::require(&db, vault::CLUSTER_NAME).map(|_| db))
+            .and_then(|db| cluster_facts::name(&db).map(|_| db))
     };
     // Do not wait if this user cannot access the folder, because waiting would not help.
     if open().is_err() && folder.database().try_exists().is_ok() {

@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use glowplug_agent::cluster_secrets;
-use glowplug_agent::issuer::settings::Purpose;
 use glowplug_base::fetch::{MAX_CA_BYTES, pem};
 use glowplug_base::pki::leaf::{self, Pair};
 use glowplug_base::sys::files;
@@ -17,7 +16,8 @@ use glowplug_provision::secrets::Stored;
 
 use super::signing::ca::Ca;
 use super::store::events::{self, NO_MACHINE};
-use super::store::{self, Db, Folder, certificates, keys, vault, versions};
+use super::store::secrets::{self, CaName};
+use super::store::{self, Db, Folder, certificates, cluster_facts, keys, versions};
 
 #[derive(clap::Args)]
 #[group(required = true, multiple = true)]
@@ -42,14 +42,13 @@ pub struct Options {
 /// Returns the names of what was stored.
 pub fn run(folder: &Folder, options: &Options) -> Result<Vec<String>> {
     let (mut items, mut authorities) = (Vec::new(), Vec::new());
-    for (purpose, certificate, key) in [
-        (Purpose::Cluster, &options.ca, &options.ca_key),
-        (Purpose::Etcd, &options.etcd_ca, &options.etcd_ca_key),
+    for (name, certificate, key) in [
+        (CaName::Cluster, &options.ca, &options.ca_key),
+        (CaName::Etcd, &options.etcd_ca, &options.etcd_ca_key),
     ] {
         if let Some((certificate, key)) = certificate.as_ref().zip(key.as_ref()) {
-            let name = vault::ca_name(purpose);
             let (ca, key) = read_ca(certificate, key).with_context(|| format!("--{name}"))?;
-            items.extend(vault::pair_names(name).into_iter().zip([ca.bundle, key]));
+            items.extend([(name.certificate_file(), ca.bundle), (name.key_file(), key)]);
             authorities.push(ca.authority);
         }
     }
@@ -79,10 +78,12 @@ pub fn run(folder: &Folder, options: &Options) -> Result<Vec<String>> {
         // The cluster is the one that render made, not one that this state may have begun.
         if options.secrets.is_some() && !keys::any_was_admitted(db)? {
             versions::adopt(db, rendered)?;
-            vault::set(db, vault::ADOPTED, Some("yes"))?;
-            vault::set(db, vault::HAD_ETCD, Some("yes"))?;
+            cluster_facts::change(db, |facts| {
+                facts.is_newly_adopted = true;
+                facts.had_etcd = true;
+            })?;
             if !names.iter().any(|name| name == ENCRYPTION_KEY) {
-                vault::set(db, ENCRYPTION_KEY, None)?;
+                secrets::remove(db, ENCRYPTION_KEY)?;
             }
         }
         events::command(db, NO_MACHINE, &format!("adopt {}", names.join(", ")))?;
@@ -116,17 +117,17 @@ fn keep(db: &Db, name: &str, pem: &str) -> Result<()> {
         leaf::key_digest(text.as_bytes())
             .or(cluster_secrets::encryption_key_digest(text.as_bytes()))
     };
-    if let Some(old) = vault::get(db, name)?.and_then(|old| digest(&old)) {
+    if let Some(old) = secrets::get(db, name)?.and_then(|old| digest(&old)) {
         ensure!(
             !is_in_use || Some(old) == digest(pem) || is_unsent(db, name)?,
             "the state has another {name}, which machines may hold; it is never replaced, so adopt into an empty state folder"
         );
     }
-    vault::set(db, name, Some(pem))
+    secrets::set(db, name, pem)
 }
 
 /// Whether it is a controllers' secret that none of them has fetched.
 fn is_unsent(db: &Db, name: &str) -> Result<bool> {
     let is_ca_key = name.ends_with("ca-key.pem");
-    Ok(!is_ca_key && vault::get(db, vault::SECRETS_SENT)?.is_none())
+    Ok(!is_ca_key && !cluster_facts::get(db)?.has_sent_secrets)
 }

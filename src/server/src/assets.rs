@@ -22,7 +22,7 @@ use glowplug_provision::own_files::GlowplugFiles;
 
 use super::iso;
 use super::store::pool::Pool;
-use super::store::vault;
+use super::store::problems::{self, ProblemKind};
 
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
@@ -164,7 +164,7 @@ impl Assets {
                     Err(_) => continue,
                 }
                 let problem = jobs.iter().find_map(|job| job.problem.clone());
-                store.note(move |db| vault::set(db, vault::ASSETS_PROBLEM, problem.as_deref()));
+                store.note(move |db| problems::set(db, ProblemKind::Assets, problem.as_deref()));
             }
         })
     }

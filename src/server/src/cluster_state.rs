@@ -10,7 +10,8 @@ use glowplug_cluster::running::{ClusterState, Configuration, Machine};
 
 use super::store::keys::{self, Key};
 use super::store::machines::{self, Record};
-use super::store::{Db, certificates, installs, node_status, steps, vault};
+use super::store::problems::{self, ProblemKind};
+use super::store::{Db, certificates, cluster_facts, installs, node_status, steps};
 
 /// How long an installer may take from its boot to its first report.
 const INSTALLER_START_SECONDS: i64 = 600;
@@ -84,8 +85,13 @@ fn listed_may_run(db: &Db, record: &Record, state: &State, now: i64) -> Result<b
 }
 
 fn read(db: &Db, records: Vec<Record>, now: i64) -> Result<ClusterState> {
-    let assumed = vault::get(db, vault::IMPORTED)?.unwrap_or_default();
-    let assumed: HashSet<_> = assumed.split(", ").collect();
+    let facts = cluster_facts::get(db)?;
+    let assumed: HashSet<_> = facts
+        .assumed_by_import
+        .iter()
+        .flatten()
+        .map(String::as_str)
+        .collect();
     let machine = |record: Record| {
         let (state, entry) = (record.state(now), node_status::get(db, record.id)?);
         let may_run = match record.is_listed() {
@@ -118,9 +124,9 @@ fn read(db: &Db, records: Vec<Record>, now: i64) -> Result<ClusterState> {
     let not_loaded = "no server has loaded it since the restore; start glowplug-server run";
     Ok(ClusterState {
         machines: records.into_iter().map(machine).collect::<Result<_>>()?,
-        had_etcd: vault::has(db, vault::HAD_ETCD)?,
-        file_problem: vault::get(db, vault::CLUSTER_PROBLEM)?
-            .or(vault::has(db, vault::RESTORED)?.then(|| not_loaded.to_owned())),
+        had_etcd: facts.had_etcd,
+        file_problem: problems::get(db, ProblemKind::Cluster)?
+            .or(facts.is_newly_restored.then(|| not_loaded.to_owned())),
         now,
     })
 }

@@ -25,11 +25,16 @@ use glowplug_provision::cluster_file::served::Served;
 use glowplug_provision::cluster_file::{Cluster, Machine};
 use glowplug_provision::machine;
 
-use super::rollout::wanted::{BinaryDigests, DesiredState};
+use super::cluster_state;
+use super::rollout::wanted::DesiredState;
 use super::signing::{self, Signer, ca::Ca};
+use super::store::last_load::BinaryDigests;
 use super::store::machines::{self, Listing};
-use super::store::{Db, Folder, certificates, keys, listing, node_status, vault, versions};
-use super::{architectures, cluster_state};
+use super::store::secrets::{self, CaName};
+use super::store::{
+    Db, Folder, architectures, certificates, cluster_facts, keys, listing, node_status,
+    server_addresses, versions,
+};
 
 /// The TLS key lives only in memory, so its certificate may last as long as its CA.
 const TLS_LIFETIME: Duration = Duration::from_secs(100 * 365 * 86_400);
@@ -80,18 +85,15 @@ impl Fleet {
         check_imported(db, &cluster, now)?;
         architectures::apply(db, &mut cluster)?;
         versions::offer(db, &cluster.node.baseline)?;
-        let server_ca = signing::own_ca(db, vault::SERVER_CA)?;
+        let server_ca = signing::own_ca(db, CaName::Server)?;
         let served = cluster
             .served
             .as_mut()
             .context("server_address is missing")?;
         served.ca_sha256 = server_ca.authority.key_digest();
         let tls = tls_pair(db, &server_ca, served)?;
-        vault::set(
-            db,
-            vault::UPSTREAMS,
-            Some(&serde_json::to_string(&served.upstreams)?),
-        )?;
+        let cfssl_settings = serde_json::to_string(&served.upstreams)?;
+        cluster_facts::change(db, |facts| facts.cfssl_settings = Some(cfssl_settings))?;
         let (takes_inventory, certificate_lifetime) =
             (served.takes_inventory, served.certificate_lifetime);
         let signers = signers(db, folder, &cluster)?;
@@ -144,14 +146,16 @@ impl Fleet {
 }
 
 fn claim_for(db: &Db, name: &str) -> Result<()> {
-    let known = vault::get(db, vault::CLUSTER_NAME)?.unwrap_or_else(|| name.to_owned());
+    let known = cluster_facts::get(db)?
+        .name
+        .unwrap_or_else(|| name.to_owned());
     ensure!(
         known == name,
         OtherCluster(format!(
             "cluster_name is {name}, and the state folder is {known}'s; change it back, or give this cluster a folder of its own with --state"
         ))
     );
-    vault::set(db, vault::CLUSTER_NAME, Some(name))
+    cluster_facts::change(db, |facts| facts.name = Some(known))
 }
 
 /// Until the last imported machine has gone, the file must suit Typhoon's too.
@@ -160,7 +164,7 @@ fn check_imported(db: &Db, cluster: &Cluster, now: i64) -> Result<()> {
     let signs = plane.is_some_and(|own| own.signs_for_kubelets);
     // With another state, every machine of an imported cluster would be taken for a blank one.
     ensure!(
-        !signs || vault::get(db, vault::IMPORTED)?.is_some(),
+        !signs || cluster_facts::get(db)?.assumed_by_import.is_some(),
         "kubelet_bootstrap is for an imported cluster, and this state is of none; name the folder that import filled with --state"
     );
     let listed: HashSet<_> = cluster
@@ -188,21 +192,17 @@ fn check_imported(db: &Db, cluster: &Cluster, now: i64) -> Result<()> {
 }
 
 fn tls_pair(db: &Db, ca: &Ca, served: &Served) -> Result<Pair> {
-    let earlier = vault::get(db, vault::SERVER_NAMES)?.unwrap_or_default();
-    if !earlier.lines().any(|name| name == served.address) && keys::any_was_admitted(db)? {
+    if server_addresses::add(db, &served.address)? && keys::any_was_admitted(db)? {
         warn!(
             "server_address is new, and installed machines renew at the one that they were given; keep that working until a rollout has given them the new one"
         );
     }
-    let hosts = earlier.lines().chain([served.address.as_str()]);
     let request = Request {
         common_name: "glowplug-server".to_owned(),
         organisation: None,
-        hosts: hosts.map(str::to_owned).collect(),
+        hosts: server_addresses::every(db)?,
         profile: Profile::ClientServer,
     };
-    let names = Vec::from_iter(request.hosts.iter().cloned()).join("\n");
-    vault::set(db, vault::SERVER_NAMES, Some(&names))?;
     let key = cluster_secrets::new_identity_key()?;
     let own = ca.sign(&request, &[], &key.subject_public_key_info(), TLS_LIFETIME)?;
     Ok(Pair {
@@ -215,7 +215,7 @@ fn signers(db: &Db, folder: &Folder, cluster: &Cluster) -> Result<[Arc<Signer>; 
     let Credentials::Issuer { server, signer } = &cluster.node.credentials else {
         bail!("the server signs for every node; leave kubeconfig out");
     };
-    vault::set(db, vault::API_URL, Some(server))?;
+    cluster_facts::change(db, |facts| facts.api_url = Some(server.clone()))?;
     let own = Arc::new(Signer::open(db, folder, signer, Purpose::Cluster).context("cfssl")?);
     let (controller, this) = (
         cluster.node.controller.as_ref(),
@@ -226,11 +226,10 @@ fn signers(db: &Db, folder: &Folder, cluster: &Cluster) -> Result<[Arc<Signer>; 
         .unwrap_or(&this);
     let may_share_ca = controller.is_some_and(|own| own.may_share_ca);
     ensure!(
-        certificates::count(db)? == 0
-            || vault::get(db, vault::ETCD_SHARES_CA)?.is_some() == may_share_ca,
+        certificates::count(db)? == 0 || cluster_facts::get(db)?.etcd_shares_ca == may_share_ca,
         "etcd_shares_ca cannot change once certificates are signed; change it back"
     );
-    vault::set(db, vault::ETCD_SHARES_CA, may_share_ca.then_some("yes"))?;
+    cluster_facts::change(db, |facts| facts.etcd_shares_ca = may_share_ca)?;
     let etcd = if settings.is_server() && may_share_ca {
         own.clone()
     } else {
@@ -241,38 +240,36 @@ fn signers(db: &Db, folder: &Folder, cluster: &Cluster) -> Result<[Arc<Signer>; 
 
 /// A new state gets the encryption key whether or not it is used, so that every backup has it.
 fn complete_secrets(db: &Db, encrypts: bool) -> Result<()> {
-    let is_new = !vault::has(db, SERVICE_ACCOUNT_KEY)?;
-    if (is_new || encrypts) && !vault::has(db, ENCRYPTION_KEY)? {
-        let may_lack_one = vault::has(db, vault::ADOPTED)? || vault::has(db, vault::RESTORED)?;
+    let is_new = !secrets::has(db, SERVICE_ACCOUNT_KEY)?;
+    if (is_new || encrypts) && !secrets::has(db, ENCRYPTION_KEY)? {
+        let facts = cluster_facts::get(db)?;
+        let may_lack_one = facts.is_newly_adopted || facts.is_newly_restored;
         ensure!(
             is_new || !(may_lack_one || node_status::any_encrypts(db)?),
             "the state lacks {ENCRYPTION_KEY}, and Secrets may be encrypted with one; adopt a secrets folder that has it, or if there never was one, start once with encrypt_secrets: false"
         );
-        vault::set(
-            db,
-            ENCRYPTION_KEY,
-            Some(&cluster_secrets::new_encryption_key()?),
-        )?;
+        secrets::set(db, ENCRYPTION_KEY, &cluster_secrets::new_encryption_key()?)?;
     }
-    if vault::get(db, SERVICE_ACCOUNT_KEY)?.is_none() {
-        vault::set(
+    if is_new {
+        secrets::set(
             db,
             SERVICE_ACCOUNT_KEY,
-            Some(&cluster_secrets::new_signing_key()?),
+            &cluster_secrets::new_signing_key()?,
         )?;
     }
-    if vault::get(db, FRONT_PROXY_FILES[0])?.is_none() {
+    if !secrets::has(db, FRONT_PROXY_FILES[0])? {
         for (name, pem) in FRONT_PROXY_FILES
             .into_iter()
             .zip(cluster_secrets::new_front_proxy()?)
         {
-            vault::set(db, name, Some(&pem))?;
+            secrets::set(db, name, &pem)?;
         }
     }
     Ok(())
 }
 
 fn list(db: &Db, cluster: &Cluster, glowplug: &BinaryDigests, now: i64) -> Result<Vec<i64>> {
+    let facts = cluster_facts::get(db)?;
     let listing = |(machine, position): (&Machine, u32)| Listing {
         position: Some(position),
         name: machine.member.name.clone(),
@@ -283,9 +280,8 @@ fn list(db: &Db, cluster: &Cluster, glowplug: &BinaryDigests, now: i64) -> Resul
         always_erases: machine.provisioning.os.provisioner.netboot().is_none(),
     };
     // After a restore, a machine that looks new may have enrolled since the backup.
-    let is_restored = vault::has(db, vault::RESTORED)?;
-    let may_run_unseen =
-        (is_restored || vault::has(db, vault::ADOPTED)?) && vault::has(db, vault::HAD_ETCD)?;
+    let is_restored = facts.is_newly_restored;
+    let may_run_unseen = (is_restored || facts.is_newly_adopted) && facts.had_etcd;
     let listings = cluster.machines.iter().zip(0..).map(listing).collect();
     // A new MAC address lists an installed machine anew, but its old hardware may still enrol.
     let mut installed = machines::installed(db)?;
@@ -324,8 +320,10 @@ fn list(db: &Db, cluster: &Cluster, glowplug: &BinaryDigests, now: i64) -> Resul
             machines::apply_to_etcd(db, id, EtcdEvent::MayRun)?;
         }
     }
-    vault::set(db, vault::RESTORED, None)?;
-    vault::set(db, vault::ADOPTED, None)?;
+    cluster_facts::change(db, |facts| {
+        facts.is_newly_restored = false;
+        facts.is_newly_adopted = false;
+    })?;
     Ok(ids)
 }
 

@@ -14,7 +14,7 @@ use glowplug_cluster::kube::kubeconfig;
 use super::signing::{Signer, csr::Csr};
 use super::store::certificates::{self, Signed};
 use super::store::events::{self, NO_MACHINE};
-use super::store::{self, Db, Folder, vault};
+use super::store::{self, Folder, cluster_facts, missing};
 
 const DEFAULT_TTL: Duration = Duration::from_secs(86_400);
 
@@ -56,8 +56,17 @@ pub fn make(folder: &Folder, options: &Options) -> Result<String> {
         options.ttl.unwrap_or(DEFAULT_TTL),
     );
     let (key, csr) = request.new_key()?;
-    let (csr, server) = (Csr::parse(&csr)?, vault::require(&db, vault::API_URL)?);
-    let signer = Signer::open(&db, folder, &issuer_settings(&db)?, Purpose::Cluster)?;
+    let (csr, facts) = (Csr::parse(&csr)?, cluster_facts::get(&db)?);
+    let server = facts.api_url.with_context(|| missing("API address"))?;
+    let cfssl_settings = facts
+        .cfssl_settings
+        .with_context(|| missing("signer settings"))?;
+    let signer = Signer::open(
+        &db,
+        folder,
+        &issuer_settings(&cfssl_settings)?,
+        Purpose::Cluster,
+    )?;
     let certificate = match &signer {
         Signer::Own(ca) => ca.sign(&request, more_groups, &csr.public_key, ttl)?,
         Signer::Upstream(_) => {
@@ -80,7 +89,7 @@ pub fn make(folder: &Folder, options: &Options) -> Result<String> {
         certificates::record(db, NO_MACHINE, &signed)
     })?;
     kubeconfig::whole(
-        &vault::require(&db, vault::CLUSTER_NAME)?,
+        &cluster_facts::name(&db)?,
         &server,
         &request.common_name,
         ca.as_bytes(),
@@ -104,11 +113,8 @@ fn check_end(end: i64, ttl: Option<Duration>) -> Result<()> {
     Ok(())
 }
 
-fn issuer_settings(db: &Db) -> Result<IssuerSettings> {
-    let (tree, report) = (
-        yaml::parse(&vault::require(db, vault::UPSTREAMS)?)?,
-        Report::default(),
-    );
+fn issuer_settings(cfssl_settings: &str) -> Result<IssuerSettings> {
+    let (tree, report) = (yaml::parse(cfssl_settings)?, Report::default());
     let settings = report.top(&tree).fields(|fields| {
         IssuerSection::find(fields, Purpose::Etcd);
         IssuerSection::find(fields, Purpose::Cluster).map(|section| section.read())

@@ -7,7 +7,6 @@
 mod admission;
 pub mod adopt;
 pub mod approval;
-mod architectures;
 mod assets;
 mod challenge;
 mod cluster_state;

@@ -14,10 +14,11 @@ use glowplug_provision::cluster_file::{Cluster, Includes, ReadOptions};
 use glowplug_provision::machine;
 
 use super::fleet::{Fleet, OtherCluster};
-use super::inputs::{self, Inputs, stamp};
-use super::rollout::wanted::BinaryDigests;
+use super::inputs::{self, stamp};
 use super::store::good_inputs::{self, Contents};
-use super::store::{self, Db, Folder, vault, versions};
+use super::store::last_load::{self, BinaryDigests, FileStamps};
+use super::store::problems::{self, ProblemKind};
+use super::store::{self, Db, Folder, cluster_facts, versions};
 
 /// A last check of a cluster file, against what lies outside it.
 pub type Check = Box<dyn Fn(&Cluster) -> Result<()>>;
@@ -28,7 +29,7 @@ pub struct Loader {
     glowplug: BinaryDigests,
     check: Check,
     /// The files of the last reading, whether that was good or not.
-    pub inputs: Inputs,
+    pub inputs: FileStamps,
 }
 
 /// A cluster file that has passed the checks that need no write to the state.
@@ -44,13 +45,13 @@ impl Loader {
             by,
             glowplug,
             check,
-            inputs: Inputs::new(),
+            inputs: FileStamps::new(),
         }
     }
 
     /// With the ports and the binaries of the server that last ran on this state.
     pub fn like_last_server(db: &Db, path: &Path) -> Result<Self> {
-        let (by, glowplug) = serde_json::from_str(&vault::require(db, vault::LAST_SERVER)?)?;
+        let (by, glowplug) = last_load::server(db)?;
         Ok(Self::new(path, by, glowplug, Box::new(|_| Ok(()))))
     }
 
@@ -98,11 +99,10 @@ impl Loader {
         now: i64,
     ) -> Result<Fleet> {
         store::transact(db, |db| {
-            let server = serde_json::to_string(&(self.by, &self.glowplug))?;
-            vault::set(db, vault::LAST_SERVER, Some(&server))?;
+            last_load::set_server(db, self.by, &self.glowplug)?;
             good_inputs::set(db, &candidate.contents)?;
             inputs::record(db, &self.inputs)?;
-            vault::set(db, vault::CLUSTER_PROBLEM, None)?;
+            problems::set(db, ProblemKind::Cluster, None)?;
             Fleet::reload(db, folder, candidate.cluster, &self.glowplug, now)
         })
     }
@@ -112,7 +112,7 @@ impl Loader {
     pub fn has_last_good(&self, folder: &Folder) -> bool {
         let has = |db: &Db| {
             let is_kept = good_inputs::get(db)?.contains_key(&name_of(&self.path));
-            Ok(is_kept && !vault::has(db, vault::RESTORED)?)
+            Ok(is_kept && !cluster_facts::get(db)?.is_newly_restored)
         };
         folder.peek(has).is_ok_and(|found| found == Some(true))
     }
@@ -146,7 +146,7 @@ impl Loader {
     /// Stores why the files as they are now are not in force, and returns that.
     pub fn note_refusal(&self, db: &Db, error: &Error) -> Result<String> {
         let problem = describe_refusal(error);
-        vault::set(db, vault::CLUSTER_PROBLEM, Some(&problem))?;
+        problems::set(db, ProblemKind::Cluster, Some(&problem))?;
         inputs::record(db, &self.inputs).map(|()| problem)
     }
 }
@@ -172,7 +172,7 @@ fn name_of(path: &Path) -> String {
 /// Reads from the disk, and keeps what it has read.
 #[derive(Default)]
 struct Recorder {
-    inputs: RefCell<Inputs>,
+    inputs: RefCell<FileStamps>,
     contents: RefCell<Contents>,
     note_count: Cell<usize>,
 }

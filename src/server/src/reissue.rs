@@ -3,14 +3,14 @@
 use anyhow::{Result, ensure};
 
 use glowplug_agent::cluster_secrets;
-use glowplug_agent::issuer::settings::Purpose;
 use glowplug_base::pki::validity::Validity;
 use glowplug_base::text;
 use glowplug_cluster::kube::control_plane::FRONT_PROXY_FILES;
 
 use super::signing::ca::{Ca, REISSUE_SECONDS};
 use super::store::events::{self, NO_MACHINE};
-use super::store::{self, Db, Folder, vault};
+use super::store::secrets::{self, CaName};
+use super::store::{self, Db, Folder, upstream_cas};
 
 #[derive(Default)]
 pub struct Reissued {
@@ -25,16 +25,15 @@ pub fn run(folder: &Folder) -> Result<Reissued> {
     let _claim = folder.claim()?;
     store::transact(&mut db, |db| {
         let mut reissued = Reissued::default();
-        for purpose in [Purpose::Cluster, Purpose::Etcd] {
-            let name = vault::ca_name(purpose);
-            match vault::has(db, &vault::upstream_name(purpose))? {
+        for name in [CaName::Cluster, CaName::Etcd] {
+            match upstream_cas::get(db, name)?.is_some() {
                 true => (reissued.left).push(format!("cfssl holds {name}; reissue it there")),
                 false => reissued.extend(db, name, None)?,
             }
         }
-        reissued.extend(db, vault::SERVER_CA, None)?;
-        match vault::pair(db, vault::PROXY_CA)? {
-            Some(_) => reissued.extend(db, vault::PROXY_CA, Some(FRONT_PROXY_FILES[1]))?,
+        reissued.extend(db, CaName::Server, None)?;
+        match secrets::ca(db, CaName::FrontProxy)? {
+            Some(_) => reissued.extend(db, CaName::FrontProxy, Some(FRONT_PROXY_FILES[1]))?,
             None => reissued.replace_front_proxy(db)?,
         }
         ensure!(
@@ -48,8 +47,8 @@ pub fn run(folder: &Folder) -> Result<Reissued> {
 
 impl Reissued {
     /// `client` names a certificate that the CA has signed, and that no node renews.
-    fn extend(&mut self, db: &Db, name: &str, client: Option<&str>) -> Result<()> {
-        let Some(pair) = vault::pair(db, name)? else {
+    fn extend(&mut self, db: &Db, name: CaName, client: Option<&str>) -> Result<()> {
+        let Some(pair) = secrets::ca(db, name)? else {
             return Ok(());
         };
         let ca = Ca::new(&pair)?;
@@ -59,10 +58,12 @@ impl Reissued {
             ));
             return Ok(());
         }
-        let [certificate, _] = vault::pair_names(name);
-        for name in [certificate].into_iter().chain(client.map(str::to_owned)) {
-            let old = vault::require(db, &name)?;
-            vault::set(db, &name, Some(&ca.sign_again(old.as_bytes())?))?;
+        for name in [name.certificate_file()]
+            .into_iter()
+            .chain(client.map(str::to_owned))
+        {
+            let old = secrets::require(db, &name)?;
+            secrets::set(db, &name, &ca.sign_again(old.as_bytes())?)?;
             self.names.push(name);
         }
         Ok(())
@@ -71,7 +72,7 @@ impl Reissued {
     /// The front proxy's CA signed one certificate, and its key was not kept. So it gets a new one,
     /// but only when it needs more time.
     fn replace_front_proxy(&mut self, db: &Db) -> Result<()> {
-        let certificates = [0, 1].map(|index| vault::get(db, FRONT_PROXY_FILES[index]));
+        let certificates = [0, 1].map(|index| secrets::get(db, FRONT_PROXY_FILES[index]));
         let pem: String = certificates
             .into_iter()
             .filter_map(Result::transpose)
@@ -89,7 +90,7 @@ impl Reissued {
                     .into_iter()
                     .zip(cluster_secrets::new_front_proxy()?)
                 {
-                    vault::set(db, name, Some(&pem))?;
+                    secrets::set(db, name, &pem)?;
                 }
                 self.names
                     .extend(FRONT_PROXY_FILES[..2].iter().map(|&name| name.to_owned()));

@@ -13,7 +13,7 @@ use glowplug_cluster::protocol::{NodeStatus, RunReport};
 use super::cluster_state;
 use super::store::events::{self, EventKind};
 use super::store::machines::{self, FirstRun};
-use super::store::{Db, node_status, steps, vault};
+use super::store::{Db, node_status, secrets, steps};
 
 const AWAITS_ETCD: &str = "the cluster has had etcd, and no controller has its data; \
     on a controller, run glowplug etcd restore FILE, or glowplug etcd join --new for an empty cluster";
@@ -48,8 +48,8 @@ pub fn answer_about_etcd(db: &Db, machine: i64, now: i64) -> Result<Option<bool>
 }
 
 pub fn hear_run(db: &Db, machine: i64, run: RunReport, now: i64) -> Result<()> {
-    let signing_key = leaf::key_digest(vault::require(db, SERVICE_ACCOUNT_KEY)?.as_bytes());
-    let encryption_key = vault::get(db, ENCRYPTION_KEY)?;
+    let signing_key = leaf::key_digest(secrets::require(db, SERVICE_ACCOUNT_KEY)?.as_bytes());
+    let encryption_key = secrets::get(db, ENCRYPTION_KEY)?;
     let encryption_key = encryption_key.and_then(|key| encryption_key_digest(key.as_bytes()));
     let keys = [
         (SERVICE_ACCOUNT_KEY, run.signing_key, signing_key),

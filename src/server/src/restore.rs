@@ -1,7 +1,7 @@
 //! Puts a backup in place of the state. The machines have moved on since the backup, so it opens
 //! no enrolment window, and keeps what the replaced state knew of retirements and of etcd.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -18,11 +18,10 @@ use super::store::events::{self, NO_MACHINE};
 use super::store::keys::{self, Key, Status};
 use super::store::machines::{self, Listing, Record};
 use super::store::node_status::{self, StatusRecord};
-use super::store::{Db, Folder, backup, certificates, steps, vault};
+use super::store::{
+    Db, Folder, backup, certificates, cluster_facts, secrets, server_addresses, steps,
+};
 use super::{cluster_state, removal};
-
-/// What nodes may depend on, and a backup may be too old to have.
-const KEPT_VALUES: [&str; 3] = [ENCRYPTION_KEY, vault::HAD_ETCD, vault::SERVER_NAMES];
 
 pub struct Restored {
     pub cancelled_reinstalls: usize,
@@ -38,7 +37,11 @@ struct Replaced {
     cluster: ClusterState,
     machines: Vec<(Record, Option<StatusRecord>)>,
     keys: HashMap<i64, Vec<Key>>,
-    values: Vec<(&'static str, Option<String>)>,
+    /// Nodes may depend on this key and on the next two fields, and a backup may be too old to have
+    /// them.
+    encryption_key: Option<String>,
+    had_etcd: bool,
+    server_addresses: BTreeSet<String>,
 }
 
 pub fn run(folder: &Folder, path: &Path, now: i64) -> Result<Restored, Failure> {
@@ -52,10 +55,10 @@ pub fn run(folder: &Folder, path: &Path, now: i64) -> Result<Restored, Failure> 
             machines::apply(db, record.id, Event::DeadlinePassed, now)?;
         }
         let is_kept = replaced.map_or(Ok(false), |replaced| replaced.carry_over(db, now))?;
-        if !is_kept {
-            vault::set(db, vault::HAD_ETCD, Some("yes"))?;
-        }
-        vault::set(db, vault::RESTORED, Some("yes"))?;
+        cluster_facts::change(db, |facts| {
+            facts.had_etcd |= !is_kept;
+            facts.is_newly_restored = true;
+        })?;
         events::command(db, NO_MACHINE, &format!("restore {}", path.display()))?;
         Ok((cancelled, is_kept))
     };
@@ -72,13 +75,14 @@ impl Replaced {
     fn read(db: &Db, now: i64) -> Result<Self> {
         let with_entry =
             |record: Record| node_status::get(db, record.id).map(|entry| (record, entry));
-        let value = |&name: &&'static str| Ok((name, vault::get(db, name)?));
         Ok(Self {
             cluster_id: backup::cluster_id(db)?,
             cluster: cluster_state::whole(db, now)?,
             machines: (machines::every(db)?.into_iter().map(with_entry)).collect::<Result<_>>()?,
             keys: keys::by_machine(db)?,
-            values: KEPT_VALUES.iter().map(value).collect::<Result<_>>()?,
+            encryption_key: secrets::get(db, ENCRYPTION_KEY)?,
+            had_etcd: cluster_facts::get(db)?.had_etcd,
+            server_addresses: server_addresses::every(db)?,
         })
     }
 
@@ -89,10 +93,14 @@ impl Replaced {
         if !is_same_cluster {
             return Ok(false);
         }
-        for (name, value) in self.values.iter().filter(|(_, value)| value.is_some()) {
-            if *name == vault::SERVER_NAMES || !vault::has(db, name)? {
-                vault::set(db, name, value.as_deref())?;
-            }
+        if let Some(key) = &self.encryption_key
+            && !secrets::has(db, ENCRYPTION_KEY)?
+        {
+            secrets::set(db, ENCRYPTION_KEY, key)?;
+        }
+        cluster_facts::change(db, |facts| facts.had_etcd |= self.had_etcd)?;
+        if !self.server_addresses.is_empty() {
+            server_addresses::replace_all(db, &self.server_addresses)?;
         }
         let mut ids = self.ids_in_backup(db)?;
         for (record, entry) in &self.machines {

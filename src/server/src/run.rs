@@ -29,7 +29,9 @@ use super::loader::Loader;
 use super::pxe::{self, loaders::Loaders};
 use super::shared::Server;
 use super::store::pool::Pool;
-use super::store::{Folder, steps, vault};
+use super::store::problems::{self, ProblemKind};
+use super::store::secrets::{self, CaName};
+use super::store::{Folder, steps};
 use super::{deadlines, watch};
 
 /// For DNS and cfssl, which block.
@@ -153,14 +155,14 @@ fn serve(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
             candidate = Ok(candidate?);
         }
         let (claim, mut db, now) = (folder.claim()?, folder.create()?, text::unix_now());
-        let is_new = vault::get(&db, SERVICE_ACCOUNT_KEY)?.is_none()
-            && vault::pair(&db, vault::SERVER_CA)?.is_none();
+        let is_new =
+            !secrets::has(&db, SERVICE_ACCOUNT_KEY)? && secrets::ca(&db, CaName::Server)?.is_none();
         // No machine is to blame for the time that the server was down.
         steps::restart_clock(&db, now)?;
         deadlines::store_passed(&mut db, now)?;
         let (fleet, problem) = loader.load_at_start(&mut db, folder, candidate, now)?;
         folder.mark_served(&fleet.cluster.name)?;
-        vault::set(&db, vault::BOOT_PROBLEM, None)?;
+        problems::set(&db, ProblemKind::Boot, None)?;
         if is_new {
             warn!(
                 "{} had no keys, so new ones were made; if this cluster has run under this server before, stop it and restore a backup",

@@ -10,9 +10,10 @@ use glowplug_base::sys::lease;
 use glowplug_base::text;
 
 use super::deadlines;
-use super::inputs::{Stamp, stamp};
+use super::inputs::stamp;
 use super::loader::{self, Loader};
 use super::shared::Server;
+use super::store::last_load::Stamp;
 use super::store::{self, Db, events};
 
 const INTERVAL: Duration = Duration::from_millis(250);

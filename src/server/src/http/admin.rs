@@ -18,7 +18,7 @@ use glowplug_base::text;
 use super::answer::{Answer, Problem, Shared, as_json, blocking};
 use super::metrics;
 use crate::shared::Server;
-use crate::store::{Db, vault};
+use crate::store::{Db, cluster_facts, problems};
 use crate::{details, overview};
 
 const PAGE: &str = include_str!("page/index.html");
@@ -72,7 +72,7 @@ async fn read(
 
 async fn machines(State(server): Shared) -> Answer {
     let answer = read(server, |server, db| {
-        let mut problems = vault::problems(db)?;
+        let mut problems = problems::every(db)?;
         problems.extend(server.store.is_failing().then(|| UNWRITABLE.to_owned()));
         let head = json!({ "cluster": server.fleet().cluster.name, "now": text::date(text::unix_now()), "problems": problems });
         Ok(as_json(&Overview {
@@ -110,9 +110,7 @@ async fn metrics(State(server): Shared) -> Answer {
 const UNWRITABLE: &str = "the state cannot be written; is its disk full?";
 
 async fn health(State(server): Shared) -> Answer {
-    server
-        .store
-        .read(|db| vault::require(db, vault::CLUSTER_NAME))?;
+    server.store.read(cluster_facts::name)?;
     match server.store.is_failing() {
         true => Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, UNWRITABLE)),
         false => Ok("ok\n".into_response()),

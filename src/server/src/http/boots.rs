@@ -18,11 +18,11 @@ use glowplug_provision::cluster_file::Machine;
 use glowplug_provision::machine::{self, ServedBoot, Stages};
 
 use super::answer::{Answer, Peer, Problem, Shared};
-use crate::architectures;
 use crate::fleet::Fleet;
 use crate::installs::{self, Next};
 use crate::shared::Server;
-use crate::store::{self, machines, vault};
+use crate::store::problems::{self, ProblemKind};
+use crate::store::{self, architectures, machines};
 
 pub const CHAIN: &str = "#!ipxe\nchain ipxe?uuid=${uuid}&mac=${mac:hexhyp}&arch=${buildarch}\n";
 /// Not every BIOS goes on to its disk when iPXE exits. UEFI does, but after a success it may show
@@ -147,12 +147,12 @@ async fn correct(server: &Server, machine: &Machine, real: Architecture) -> Resu
             machine.member.name
         );
         let stored = problem.clone();
-        (server.store).note(move |db| vault::set(db, vault::BOOT_PROBLEM, Some(&stored)));
+        (server.store).note(move |db| problems::set(db, ProblemKind::Boot, Some(&stored)));
         return Ok(Step::Refused(problem));
     }
     if server.reports.allows(mac) {
-        let note = move |db: &store::Db| architectures::note(db, mac, real);
-        server.store.write(note).await?;
+        let record = move |db: &store::Db| architectures::record(db, mac, real);
+        server.store.write(record).await?;
         server.mark_stale();
     }
     Ok(Step::Later)

@@ -12,7 +12,8 @@ use glowplug_installer::media::boot_folder::{INITRD, KERNEL, STORAGE_INITRD};
 use super::answer::{Answer, Problem, Shared};
 use super::open_file::OpenFile;
 use crate::shared::Server;
-use crate::store::{Db, vault};
+use crate::store::Db;
+use crate::store::problems::{self, ProblemKind};
 
 /// How much of a file is read at a time. Each download holds one chunk in memory. A smaller chunk
 /// costs more system calls, and a larger one leaves the CPU's cache before it is sent.
@@ -56,7 +57,7 @@ fn record_boot_file(server: &Server, name: &str, exists: bool) {
             "a machine cannot boot, because the server lacks {name}; build it with packaging/build-pxe, and name its folder with --pxe"
         )
     });
-    let store = move |db: &Db| vault::set(db, vault::BOOT_PROBLEM, problem.as_deref());
+    let store = move |db: &Db| problems::set(db, ProblemKind::Boot, problem.as_deref());
     server.store.note(store);
 }
 

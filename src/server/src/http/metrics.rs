@@ -2,26 +2,21 @@
 
 use anyhow::Result;
 
-use glowplug_agent::issuer::settings::Purpose;
 use glowplug_base::pki::validity::Validity;
 use glowplug_base::text;
 
 use crate::overview::{self, Row, State};
 use crate::shared::Server;
-use crate::store::{Db, certificates, vault};
+use crate::store::problems::{self, ProblemKind};
+use crate::store::secrets::{self, CaName};
+use crate::store::{Db, certificates, upstream_cas};
 
 type Samples = Vec<(String, i64)>;
 
 fn authorities(db: &Db) -> Result<Samples> {
     let mut samples = Vec::new();
-    for purpose in [Some(Purpose::Cluster), Some(Purpose::Etcd), None] {
-        let name = purpose.map_or(vault::SERVER_CA, vault::ca_name);
-        let upstream = purpose
-            .map(|own| vault::get(db, &vault::upstream_name(own)))
-            .transpose()?;
-        let bundle = upstream
-            .flatten()
-            .or(vault::get(db, &vault::pair_names(name)[0])?);
+    for name in [CaName::Cluster, CaName::Etcd, CaName::Server] {
+        let bundle = upstream_cas::get(db, name)?.or(secrets::get(db, &name.certificate_file())?);
         let ends = Validity::in_pem(bundle.unwrap_or_default().as_bytes());
         let end = ends.iter().map(|own| own.not_after).min();
         samples.extend(end.map(|end| (format!("{{ca=\"{name}\"}}"), end)));
@@ -49,7 +44,7 @@ pub fn text(server: &Server, db: &Db) -> Result<String> {
             .collect()
     };
     let one = |value: i64| vec![(String::new(), value)];
-    let is_file_good = vault::get(db, vault::CLUSTER_PROBLEM)?.is_none();
+    let is_file_good = problems::get(db, ProblemKind::Cluster)?.is_none();
     let families = [
         ("machines", "Machines in each state", states.into()),
         (

@@ -31,7 +31,7 @@ use crate::signing::policy::{self, Asker, Entitlement};
 use crate::store::certificates::{self, MAX_CERTIFICATES, Signed};
 use crate::store::events::{self, EventKind};
 use crate::store::keys::Key;
-use crate::store::{machines, node_status, vault};
+use crate::store::{cluster_facts, machines, node_status, secrets};
 use crate::{reports, resolver};
 
 const MAX_BODY_BYTES: usize = 32 << 10;
@@ -224,8 +224,8 @@ async fn secret(
     }
     let secret = server.store.write(move |db| {
         events::record(db, id, EventKind::Secret, &format!("fetched {name}"))?;
-        vault::set(db, vault::SECRETS_SENT, Some("yes"))?;
-        vault::require(db, &name)
+        cluster_facts::change(db, |facts| facts.has_sent_secrets = true)?;
+        secrets::require(db, &name)
     });
     Ok(secret.await?.into_response())
 }

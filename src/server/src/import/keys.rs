@@ -6,7 +6,6 @@ use anyhow::{Context, Result, bail, ensure};
 use x509_parser::prelude::{FromDer, X509Certificate};
 
 use glowplug_agent::cluster_secrets::{self, Secrets};
-use glowplug_agent::issuer::settings::Purpose;
 use glowplug_base::fetch::pem;
 use glowplug_base::pki::authority::Authority;
 use glowplug_base::pki::leaf::{self, Pair};
@@ -16,7 +15,7 @@ use glowplug_cluster::kube::control_plane::{FRONT_PROXY_FILES, SERVICE_ACCOUNT_K
 
 use super::state::{Resource, State, around};
 use crate::adopt;
-use crate::store::vault;
+use crate::store::secrets::CaName;
 
 const CA: &str = "tls_self_signed_cert";
 const LEAF: &str = "tls_locally_signed_cert";
@@ -24,7 +23,7 @@ const KEY: &str = "tls_private_key";
 const INCOMPLETE: &str = "the state is incomplete; use one from after a whole terraform apply";
 
 pub struct Keys {
-    /// By their names in the vault.
+    /// The file name and contents of each CA and secret to store.
     pub items: Vec<(String, String)>,
     /// The DNS names and addresses in the API server's certificate, in its order.
     pub api_names: Vec<String>,
@@ -109,16 +108,16 @@ pub fn read(state: &State<'_>, module: &str) -> Result<Keys> {
         module.pair(own.kind, own.name)?;
     }
     let mut items = Vec::new();
-    let mut take_ca = |name: &str, purpose: Purpose| {
+    let mut take_ca = |name: &str, stored_as: CaName| {
         let pair = module.pair(CA, name)?;
         let (ca, key) = adopt::check_ca(&pair).with_context(|| format!("{CA}.{name}"))?;
-        let names = vault::pair_names(vault::ca_name(purpose));
+        let names = [stored_as.certificate_file(), stored_as.key_file()];
         items.extend(names.into_iter().zip([ca.bundle, key]));
         anyhow::Ok(ca.authority)
     };
     let cas = [
-        take_ca("kube-ca", Purpose::Cluster)?,
-        take_ca("etcd-ca", Purpose::Etcd)?,
+        take_ca("kube-ca", CaName::Cluster)?,
+        take_ca("etcd-ca", CaName::Etcd)?,
     ];
     let mut shared = Secrets::from([(SERVICE_ACCOUNT_KEY, service_account_key(&module)?)]);
     let mut ends = Vec::from(cas.each_ref().map(|ca| ca.validity.not_after));
@@ -128,8 +127,7 @@ pub fn read(state: &State<'_>, module: &str) -> Result<Keys> {
             certificate: ca,
             key,
         } = module.pair(CA, "aggregation-ca")?;
-        let [_, name] = vault::pair_names(vault::PROXY_CA);
-        items.push((name, pem::normalise(&key)?));
+        items.push((CaName::FrontProxy.key_file(), pem::normalise(&key)?));
         let Pair { certificate, key } = module.pair(LEAF, "aggregation-client")?;
         ends.extend(Validity::in_pem(&ca).iter().map(|own| own.not_after));
         shared.extend(FRONT_PROXY_FILES.into_iter().zip([ca, certificate, key]));

@@ -24,7 +24,7 @@ use glowplug_provision::machine;
 
 use super::fleet::Fleet;
 use super::store::events::{self, NO_MACHINE};
-use super::store::{self, Folder, vault, versions};
+use super::store::{self, Folder, cluster_facts, secrets, versions};
 use state::State;
 
 const MAX_STATE_BYTES: u64 = 128 << 20;
@@ -72,7 +72,7 @@ pub fn run(folder: &Folder, options: &Options) -> Result<Imported, Failure> {
             output.display()
         );
         ensure!(
-            !folder.database().exists() || vault::is_empty(&folder.open()?)?,
+            !folder.database().exists() || !store::holds_cluster(&folder.open()?)?,
             "{} holds a state already; import into an empty folder, which --state names",
             folder.0.display()
         );
@@ -88,9 +88,10 @@ pub fn run(folder: &Folder, options: &Options) -> Result<Imported, Failure> {
     let store = || {
         store::transact(&mut folder.create()?, |db| {
             for (name, pem) in &plan.items {
-                vault::set(db, name, Some(pem))?;
+                secrets::set(db, name, pem)?;
             }
-            vault::set(db, vault::IMPORTED, Some(&plan.assumed.join(", ")))?;
+            let assumed = plan.assumed.iter().map(|&key| key.to_owned()).collect();
+            cluster_facts::change(db, |facts| facts.assumed_by_import = Some(assumed))?;
             versions::adopt(db, Some(plan.cluster.node.baseline.clone()))?;
             let now = text::unix_now();
             Fleet::reload(db, folder, plan.cluster, &Default::default(), now)?;

@@ -5,15 +5,12 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use glowplug_agent::settings::{Credentials, NodeSettings, digests};
-use glowplug_base::sys::architecture::Architecture;
 use glowplug_cluster::identity::{ControlPlaneNames, Identity, Names};
 use glowplug_provision::cluster_file::{Cluster, Machine};
 use glowplug_provision::machine::Setups;
 
+use crate::store::last_load::BinaryDigests;
 use crate::store::node_status::DesiredConfig;
-
-/// Of the nodes' binaries.
-pub type BinaryDigests = BTreeMap<Architecture, String>;
 
 pub struct DesiredState<'a> {
     cluster: &'a Cluster,

@@ -15,7 +15,8 @@ use glowplug_agent::issuer::settings::{IssuerSettings, Purpose};
 use glowplug_base::pki::authority::Authority;
 use glowplug_base::pki::leaf::Request;
 
-use super::store::{Db, Folder, certificates, keys, vault};
+use super::store::secrets::{self, CaName};
+use super::store::{Db, Folder, certificates, cluster_facts, keys, upstream_cas};
 use ca::Ca;
 use csr::Csr;
 use upstream::Upstream;
@@ -27,13 +28,13 @@ pub enum Signer {
 }
 
 /// The stored CA of this name, made now if there is none.
-pub fn own_ca(db: &Db, name: &str) -> Result<Ca> {
-    if let Some(pair) = vault::pair(db, name)? {
+pub fn own_ca(db: &Db, name: CaName) -> Result<Ca> {
+    if let Some(pair) = secrets::ca(db, name)? {
         return Ca::new(&pair).with_context(|| format!("the stored {name}"));
     }
-    let cluster = vault::require(db, vault::CLUSTER_NAME)?;
+    let cluster = cluster_facts::name(db)?;
     let pair = cluster_secrets::new_authority(&format!("{cluster:.40}-{name}"))?;
-    vault::set_pair(db, name, &pair)?;
+    secrets::set_ca(db, name, &pair)?;
     Ca::new(&pair)
 }
 
@@ -45,11 +46,8 @@ impl Signer {
         settings: &IssuerSettings,
         purpose: Purpose,
     ) -> Result<Self> {
-        let (name, is_in_use) = (vault::ca_name(purpose), certificates::count(db)? > 0);
-        let (own, shown) = (
-            vault::pair(db, name)?,
-            vault::get(db, &vault::upstream_name(purpose))?,
-        );
+        let (name, is_in_use) = (CaName::from(purpose), certificates::count(db)? > 0);
+        let (own, shown) = (secrets::ca(db, name)?, upstream_cas::get(db, name)?);
         if !settings.is_server() {
             let own = own.filter(|_| is_in_use).map(|pair| pair.certificate);
             let trusted = shown.map(String::into_bytes).or(own);
@@ -67,7 +65,7 @@ impl Signer {
                 "cfssl holds this cluster's {name}; keep it in the file, or hand its key over with glowplug-server adopt --{name}"
             );
         }
-        vault::set(db, &vault::upstream_name(purpose), None)?;
+        upstream_cas::set(db, name, None)?;
         Ok(Self::Own(ca.into()))
     }
 

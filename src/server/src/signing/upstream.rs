@@ -13,7 +13,7 @@ use glowplug_base::pki::pins::Trust;
 use glowplug_base::text;
 
 use super::csr::Csr;
-use crate::store::{Folder, vault};
+use crate::store::{Folder, upstream_cas};
 
 /// Shorter than a node's wait for an answer, so that the node hears the cause.
 const PATIENCE: Duration = Duration::from_secs(6);
@@ -94,11 +94,8 @@ impl Upstream {
             now,
         );
         trust.accept(&offered, now)?;
-        let (name, bundle) = (
-            vault::upstream_name(self.purpose),
-            authority::bundle(&trust.authorities),
-        );
-        vault::set(&self.folder.open()?, &name, Some(&bundle))?;
+        let bundle = authority::bundle(&trust.authorities);
+        upstream_cas::set(&self.folder.open()?, self.purpose.into(), Some(&bundle))?;
         trusted.clone_from(&trust.authorities);
         // A node takes the server's word, so it hears only of CAs that have passed.
         let vetted = offered

@@ -13,7 +13,9 @@ use glowplug_base::sys::files::{self, TemporaryFile};
 use glowplug_base::text;
 
 use super::events::{self, NO_MACHINE};
-use super::{DATABASE, Db, Folder, connect, explain, migrate, transact, vault, version_of};
+use super::migrations::{migrate, read_migrated, version_of};
+use super::secrets::{self, CaName};
+use super::{DATABASE, Db, Folder, cluster_facts, connect, explain, transact};
 
 /// A consistent copy, which only its owner can read.
 fn copy(db: &Db, path: &Path) -> Result<TemporaryFile> {
@@ -41,7 +43,7 @@ pub fn copy_in_memory(db: &Db) -> Result<Db> {
 
 /// The digest of the key of the CA that nodes pin. Two states of one cluster have the same.
 pub fn cluster_id(db: &Db) -> Result<Option<String>> {
-    let pair = vault::pair(db, vault::SERVER_CA)?;
+    let pair = read_migrated(db, |db| secrets::ca(db, CaName::Server))?;
     Ok(pair.and_then(|pair| leaf::key_digest(&pair.key)))
 }
 
@@ -145,7 +147,7 @@ fn checked(path: &Path) -> Result<Db> {
         "it is damaged: {}",
         text::excerpt(&verdict)
     );
-    vault::require(&db, vault::CLUSTER_NAME)?;
+    read_migrated(&db, cluster_facts::name)?;
     Ok(db)
 }
 

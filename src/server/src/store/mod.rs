@@ -1,21 +1,28 @@
 //! The state folder and its SQLite database, with a file for each table. The server and an
 //! operator's commands open it side by side.
 
+pub mod architectures;
 pub mod backup;
 pub mod certificates;
+pub mod cluster_facts;
 mod columns;
 pub mod directory;
 pub mod events;
 pub mod good_inputs;
 pub mod installs;
 pub mod keys;
+pub mod last_load;
 pub mod listing;
 pub mod machines;
+mod migrations;
 pub mod node_status;
 pub mod pool;
+pub mod problems;
+pub mod secrets;
+pub mod server_addresses;
 pub mod steps;
 pub mod unknown;
-pub mod vault;
+pub mod upstream_cas;
 pub mod versions;
 
 use std::fs::{self, File};
@@ -31,19 +38,12 @@ use rusqlite::{
 use glowplug_base::sys::files;
 use glowplug_base::text;
 
+use migrations::{NEWEST_VERSION, migrate, version_of};
+
 pub const DEFAULT_FOLDER: &str = "/var/lib/glowplug-server";
 const DATABASE: &str = "state.db";
 /// It holds the cluster's name, and shows that the folder has been served from.
 const SERVED_MARK: &str = "cluster-name";
-/// "glow"
-const APPLICATION_ID: i32 = 0x676c_6f77;
-/// The database's version is the number of these that it has had. None may ever change.
-const MIGRATIONS: [&str; 4] = [
-    include_str!("schema.sql"),
-    include_str!("rollouts.sql"),
-    include_str!("imports.sql"),
-    include_str!("lifecycle.sql"),
-];
 const BUSY_DEADLINE: Duration = Duration::from_secs(20);
 
 pub type Db = Connection;
@@ -120,10 +120,8 @@ impl Folder {
         let is_cut_short = self.database().metadata().is_ok_and(|file| file.len() == 0);
         let was_served =
             self.0.join(SERVED_MARK).exists() || (is_cut_short && self.0.join("assets").exists());
-        let sql = "SELECT 1 FROM vault LIMIT 1";
-        let has_keys = || self.peek(|db| one(db, sql, [], |_| Ok(())));
         ensure!(
-            !was_served || has_keys()?.flatten().is_some(),
+            !was_served || self.peek(holds_cluster)? == Some(true),
             "{} is missing or empty, but a cluster has been served from its folder; restore a backup, or remove the whole folder to start a new cluster",
             self.database().display()
         );
@@ -148,7 +146,7 @@ impl Folder {
             }
             // It is rolled back when it is dropped.
             let transaction = db.transaction()?;
-            transaction.execute_batch(&MIGRATIONS[version..].concat())?;
+            migrations::run_scripts(&transaction, version)?;
             read(&transaction).map(Some)
         };
         let found = path.exists().then(peek).transpose().map_err(explain);
@@ -156,7 +154,7 @@ impl Folder {
     }
 
     pub fn open(&self) -> Result<Db> {
-        self.open_from_version(MIGRATIONS.len())
+        self.open_from_version(NEWEST_VERSION)
     }
 
     fn open_from_version(&self, oldest: usize) -> Result<Db> {
@@ -186,15 +184,14 @@ impl Folder {
     }
 }
 
-fn migrate(db: &mut Db, version: usize) -> Result<()> {
-    if version == MIGRATIONS.len() {
-        return Ok(());
-    }
-    transact(db, |db| {
-        db.execute_batch(&MIGRATIONS[version..].concat())?;
-        db.pragma_update(None, "application_id", APPLICATION_ID)?;
-        Ok(db.pragma_update(None, "user_version", MIGRATIONS.len() as u32)?)
-    })
+/// Whether the database has been given a cluster, by `run`, `import` or `adopt`.
+pub fn holds_cluster(db: &Db) -> Result<bool> {
+    Ok(!secrets::is_empty(db)? || cluster_facts::get(db)?.name.is_some())
+}
+
+/// The error message for a value that the server stores when it first loads a cluster file.
+pub(crate) fn missing(value: &str) -> String {
+    format!("the state has no {value}; start glowplug-server run first")
 }
 
 fn connect(path: &Path) -> Result<Db> {
@@ -224,22 +221,6 @@ fn explain(error: Error) -> Error {
         _ => return error,
     };
     error.context(advice)
-}
-
-/// 0 for a database with nothing in it.
-fn version_of(db: &Db) -> Result<usize> {
-    let number = |name: &str| db.pragma_query_value(None, name, |row| row.get::<_, i32>(0));
-    let (version, is_empty) = (number("user_version")?, number("schema_version")? == 0);
-    ensure!(
-        is_empty || number("application_id")? == APPLICATION_ID,
-        "it is not glowplug-server's"
-    );
-    ensure!(
-        (0..=MIGRATIONS.len() as i32).contains(&version),
-        "its schema version {version} is newer than this glowplug-server's, {}; use the newer program",
-        MIGRATIONS.len()
-    );
-    Ok(version as usize)
 }
 
 /// All of `work` or none of it, with no other writer in between.

@@ -14,7 +14,7 @@ use glowplug_cluster::running::{Configuration, Digests, differing};
 use glowplug_cluster::settings::{self, ChangeTakes};
 
 use super::columns::Json;
-use super::{Db, all, execute, one};
+use super::{Db, all, execute, migrations, one};
 
 #[derive(Clone, PartialEq, Eq, Deserialize, Serialize)]
 pub struct DesiredConfig {
@@ -159,7 +159,7 @@ impl StatusRecord {
     }
 
     /// A machine that has the wanted settings has the wanted names, however it came by them.
-    fn settle_names(&mut self, now: i64) {
+    pub(super) fn settle_names(&mut self, now: i64) {
         let (Some(present), Some((_, names)), Some(wanted)) =
             (&self.present, &mut self.given, &self.wanted.names)
         else {
@@ -250,36 +250,8 @@ pub fn want(
     }
     entry.freeze();
     entry.wanted = wanted;
-    if earlier.names.is_none() {
-        migrate_from_schema_3(&mut entry, &earlier, now);
-    }
+    migrations::complete_status_of_schema_3(&mut entry, &earlier, now);
     save(db, machine, &entry).map(|()| Some(earlier))
-}
-
-/// Schema 3 had no names, and measured these parts of the setup otherwise or not at all. SQL cannot
-/// fill them in, since they come from the cluster file.
-fn migrate_from_schema_3(entry: &mut StatusRecord, earlier: &DesiredConfig, now: i64) {
-    entry.settle_names(now);
-    let installed = entry.installed_with.get_or_insert_default();
-    for key in [
-        "architecture",
-        "network",
-        "networking",
-        "os_channel",
-        "os_stream",
-        "proxy",
-    ] {
-        if installed.get(key) == earlier.setup.get(key) {
-            installed.remove(key);
-            installed.extend(
-                entry
-                    .wanted
-                    .setup
-                    .get(key)
-                    .map(|it| (key.to_owned(), it.clone())),
-            );
-        }
-    }
 }
 
 /// Stores what a node says of itself. It has no say in its role or its name, and what it leaves

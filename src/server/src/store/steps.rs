@@ -27,7 +27,6 @@ pub struct Task {
     /// How often it has been given out.
     pub starts: u32,
     /// The names that the settings give the machine.
-    #[serde(default)]
     pub names: Option<Names>,
 }
 

@@ -7,29 +7,35 @@ use glowplug_cluster::kube::control_plane::SERVICE_ACCOUNT_KEY;
 use glowplug_cluster::kube::defaults::Baseline;
 use glowplug_cluster::kube::upgrade::NodeFacts;
 
-use super::{Db, Folder, all, machines, vault};
+use super::{Db, Folder, all, execute, machines, one, secrets};
 
 /// Those that stood when a file was last taken up.
-const RECORDED: &str = "versions";
+const RECORDED: &str = "recorded";
 /// Those of that file, which the first machines get.
-const OFFERED: &str = "offered-versions";
+const OFFERED: &str = "offered";
 
 fn get(db: &Db, name: &str) -> Result<Option<Baseline>> {
     let parse = |text: String| serde_json::from_str(&text);
-    let baseline = vault::get(db, name)?.map(parse).transpose();
+    let sql = "SELECT baseline FROM versions WHERE name = ?";
+    let baseline = one(db, sql, [name], |row| row.get(0))?
+        .map(parse)
+        .transpose();
     baseline.context("its versions are a newer glowplug-server's")
 }
 
 fn set(db: &Db, name: &str, baseline: Option<&Baseline>) -> Result<()> {
-    let text = baseline.map(serde_json::to_string).transpose()?;
-    vault::set(db, name, text.as_deref())
+    match baseline.map(serde_json::to_string).transpose()? {
+        Some(json) => execute(db, "REPLACE INTO versions VALUES (?, ?)", [name, &json]),
+        None => execute(db, "DELETE FROM versions WHERE name = ?", [name]),
+    }
+    .map(drop)
 }
 
 /// None until a machine is installed.
 fn standing(db: &Db) -> Result<Option<Baseline>> {
     let Some(offered) = get(db, OFFERED)? else {
         // Secrets that came with no versions are of a cluster of the first release.
-        let assumed = vault::get(db, SERVICE_ACCOUNT_KEY)?.map(|_| Baseline::unrecorded());
+        let assumed = secrets::get(db, SERVICE_ACCOUNT_KEY)?.map(|_| Baseline::unrecorded());
         return Ok(get(db, RECORDED)?.or(assumed));
     };
     let sql = "SELECT present ->> '$.facts' FROM standings JOIN machines ON id = machine
