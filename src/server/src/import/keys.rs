@@ -13,7 +13,7 @@ use glowplug_base::pki::validity::Validity;
 use glowplug_base::text;
 use glowplug_cluster::kube::control_plane::{FRONT_PROXY_FILES, SERVICE_ACCOUNT_KEY};
 
-use super::state::{Resource, State, around};
+use super::state::{Resource, State, Tls, parent_module};
 use crate::adopt;
 use crate::store::secrets::CaName;
 
@@ -34,19 +34,28 @@ pub struct Keys {
     pub end: i64,
 }
 
-/// The address of the bootstrap module. `wanted` is that of the module around it.
-pub fn module<'a>(state: &State<'a>, wanted: Option<&str>) -> Result<&'a str> {
-    let all = state.resources.iter();
-    let all = all.filter(|own| own.kind.starts_with("tls_") && own.name == "kube-ca");
-    let all: BTreeSet<_> = all.map(|own| own.module).collect();
-    let is_wanted = |own: &&&'a str| {
-        wanted.is_none_or(|name| [name, &format!("module.{name}")].contains(&around(own)))
+/// Returns the address of the cluster's bootstrap module. `wanted` is the value of `--module`, which
+/// names the module that contains the bootstrap module.
+pub fn module<'a>(state: &'a State, wanted: Option<&str>) -> Result<&'a str> {
+    let cluster_cas = state
+        .tls
+        .iter()
+        .filter(|resource| resource.name == "kube-ca");
+    let modules: BTreeSet<_> = cluster_cas
+        .map(|resource| resource.module.as_str())
+        .collect();
+    let is_wanted = |module: &&&'a str| {
+        wanted.is_none_or(|name| [name, &format!("module.{name}")].contains(&parent_module(module)))
     };
-    let listed = || text::excerpt(&Vec::from_iter(all.iter().map(|own| around(own))).join(", "));
-    match all.iter().filter(is_wanted).collect::<Vec<_>>()[..] {
+    let listed = || {
+        text::excerpt(
+            &Vec::from_iter(modules.iter().map(|module| parent_module(module))).join(", "),
+        )
+    };
+    match modules.iter().filter(is_wanted).collect::<Vec<_>>()[..] {
         [only] => Ok(only),
-        [] if all.is_empty() => bail!(
-            "it has no kube-ca of terraform-render-bootstrap's, so it is of another module or incomplete; give a Typhoon bare-metal cluster's"
+        [] if modules.is_empty() => bail!(
+            "it has no kube-ca from terraform-render-bootstrap, so it is incomplete or comes from another module; give the state of a Typhoon bare-metal cluster"
         ),
         [] => bail!(
             "--module names no cluster of this state, which has {}",
@@ -59,26 +68,29 @@ pub fn module<'a>(state: &State<'a>, wanted: Option<&str>) -> Result<&'a str> {
     }
 }
 
-struct Module<'s, 'a>(Vec<&'s Resource<'a>>);
+/// The keys and certificates of one bootstrap module.
+struct Module<'a>(Vec<&'a Resource<Tls>>);
 
-impl Module<'_, '_> {
-    fn find(&self, kind: &str, name: &str) -> Option<&Resource<'_>> {
-        let mut all = self.0.iter().copied();
-        all.find(|own| own.kind == kind && own.name == name)
-    }
-
-    fn pem(&self, kind: &str, name: &str, key: &str) -> Result<Vec<u8>> {
-        let text = self.find(kind, name).map(|own| own.text(key));
-        let text = text.filter(|text| text.contains("-----BEGIN"));
-        Ok(text
+impl Module<'_> {
+    fn pem(
+        &self,
+        kind: &str,
+        name: &str,
+        attribute: fn(&Tls) -> &Option<String>,
+    ) -> Result<Vec<u8>> {
+        let mut resources = self.0.iter();
+        let resource = resources.find(|resource| resource.kind == kind && resource.name == name);
+        let pem = resource.and_then(|resource| attribute(&resource.attributes).as_deref());
+        let pem = pem.filter(|pem| pem.contains("-----BEGIN"));
+        Ok(pem
             .with_context(|| format!("{kind}.{name} is missing, so {INCOMPLETE}"))?
             .into())
     }
 
     fn pair(&self, kind: &str, name: &str) -> Result<Pair> {
         let pair = Pair {
-            certificate: self.pem(kind, name, "cert_pem")?,
-            key: self.pem(KEY, name, "private_key_pem")?,
+            certificate: self.pem(kind, name, |tls| &tls.cert_pem)?,
+            key: self.pem(KEY, name, |tls| &tls.private_key_pem)?,
         };
         ensure!(
             pair.belongs_together(),
@@ -101,11 +113,18 @@ impl Module<'_, '_> {
     }
 }
 
-pub fn read(state: &State<'_>, module: &str) -> Result<Keys> {
-    let all = state.resources.iter().filter(|own| own.module == module);
-    let module = Module(all.collect());
-    for own in module.0.iter().filter(|own| [CA, LEAF].contains(&own.kind)) {
-        module.pair(own.kind, own.name)?;
+pub fn read(state: &State, module: &str) -> Result<Keys> {
+    let resources = state
+        .tls
+        .iter()
+        .filter(|resource| resource.module == module);
+    let module = Module(resources.collect());
+    for certificate in module
+        .0
+        .iter()
+        .filter(|resource| [CA, LEAF].contains(&resource.kind.as_str()))
+    {
+        module.pair(&certificate.kind, &certificate.name)?;
     }
     let mut items = Vec::new();
     let mut take_ca = |name: &str, stored_as: CaName| {
@@ -149,10 +168,10 @@ pub fn read(state: &State<'_>, module: &str) -> Result<Keys> {
 }
 
 /// The API servers check tokens with the public half that the state has beside it.
-fn service_account_key(module: &Module<'_, '_>) -> Result<Vec<u8>> {
+fn service_account_key(module: &Module<'_>) -> Result<Vec<u8>> {
     const NAME: &str = "service-account";
-    let key = module.pem(KEY, NAME, "private_key_pem")?;
-    if let Ok(public) = module.pem(KEY, NAME, "public_key_pem") {
+    let key = module.pem(KEY, NAME, |tls| &tls.private_key_pem)?;
+    if let Ok(public) = module.pem(KEY, NAME, |tls| &tls.public_key_pem) {
         let own = leaf::read_key(&key).map(|own| own.public_key_pem());
         let der = |text: &[u8]| ::pem::parse(text).ok().map(::pem::Pem::into_contents);
         ensure!(

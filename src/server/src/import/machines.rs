@@ -15,7 +15,7 @@ use glowplug_installer::boot::arguments::Arguments;
 use glowplug_installer::boot::script;
 use glowplug_installer::install::options::Source;
 
-use super::state::{Resource, State};
+use super::state::{MatchboxGroup, MatchboxProfile, State};
 
 /// What Typhoon puts before the user's own kernel arguments.
 const TYPHOONS_ARGUMENTS: [&str; 6] = [
@@ -62,85 +62,101 @@ impl Machine {
     }
 }
 
-/// A profile `CLUSTER-ROLE-NAME` is given by the group `CLUSTER-NAME`.
-fn split<'a>(group: &Resource<'a>) -> Option<(&'a str, bool, &'a str)> {
-    let profile = group.text("profile");
+/// What the names of a machine's Matchbox group and profile say about the machine.
+struct GroupNames<'a> {
+    cluster: &'a str,
+    machine: &'a str,
+    is_controller: bool,
+}
+
+/// Typhoon names a machine's profile `CLUSTER-ROLE-NAME`, and its group `CLUSTER-NAME`.
+fn parse_names(group: &MatchboxGroup) -> Option<GroupNames<'_>> {
+    let profile = &group.profile;
     ["-controller-", "-worker-"].into_iter().find_map(|role| {
-        let mut all = profile.match_indices(role).map(|(at, _)| {
-            let (cluster, name) = (&profile[..at], &profile[at + role.len()..]);
-            (cluster, role == "-controller-", name)
+        let mut candidates = profile.match_indices(role).map(|(start, _)| GroupNames {
+            cluster: &profile[..start],
+            machine: &profile[start + role.len()..],
+            is_controller: role == "-controller-",
         });
-        all.find(|(cluster, _, name)| group.text("name") == format!("{cluster}-{name}"))
+        candidates.find(|names| group.name == format!("{}-{}", names.cluster, names.machine))
     })
 }
 
-/// The cluster's name, and its machines with the controllers first. `module` holds the
-/// controllers; a worker may be a module of its own anywhere.
+/// Returns the cluster's name and its machines, controllers first. `module` is the module that holds
+/// the controllers. A worker may be in a module of its own, anywhere in the state.
 pub fn read(
-    state: &State<'_>,
+    state: &State,
     module: &str,
     notes: &mut Vec<String>,
 ) -> Result<(String, Vec<Machine>)> {
-    // Two clusters may each have an install-node1.
-    let by_name = |kind| -> HashMap<_, _> {
-        let all = state.of_kind(kind);
-        all.map(|own| ((own.module, own.text("name")), own))
-            .collect()
-    };
-    let (groups, profiles) = (by_name("matchbox_group"), by_name("matchbox_profile"));
-    let named = || {
-        state
-            .of_kind("matchbox_group")
-            .filter_map(|own| Some((own, split(own)?)))
-    };
-    let first = named().find(|(own, (_, is_controller, _))| own.module == module && *is_controller);
-    let (_, (cluster, ..)) = first.context(
-        "its cluster has no controller in Matchbox, so it is incomplete, or not of Typhoon's bare-metal module",
-    )?;
-    let snippets: HashMap<_, _> = (state.of_kind("ct_config"))
-        .map(|own| ((own.module, own.text("rendered")), own))
+    // Each key includes the module, because two clusters may both have an install-node1.
+    let groups: HashMap<_, _> = (state.groups.iter())
+        .map(|group| ((&*group.module, &*group.attributes.name), &group.attributes))
         .collect();
-    let (mut machines, mut used, mut lacks) = (Vec::new(), BTreeSet::new(), Lacks::default());
-    for (group, (_, is_controller, name)) in named().filter(|(_, own)| own.0 == cluster) {
+    let profiles: HashMap<_, _> = (state.profiles.iter())
+        .map(|profile| {
+            (
+                (&*profile.module, &*profile.attributes.name),
+                &profile.attributes,
+            )
+        })
+        .collect();
+    let configs: HashMap<_, _> = (state.configs.iter())
+        .map(|config| {
+            (
+                (&*config.module, &*config.attributes.rendered),
+                &config.attributes,
+            )
+        })
+        .collect();
+    let machine_groups =
+        || (state.groups.iter()).filter_map(|group| Some((group, parse_names(&group.attributes)?)));
+    let controller =
+        machine_groups().find(|(group, names)| group.module == module && names.is_controller);
+    let (_, GroupNames { cluster, .. }) = controller.context(
+        "its cluster has no controller in Matchbox, so it is incomplete, or does not come from Typhoon's bare-metal module",
+)?;
+    let (mut machines, mut lacks) = (Vec::new(), Lacks::default());
+    for (group, names) in machine_groups().filter(|(_, names)| names.cluster == cluster) {
+        let (module, group, name) = (&*group.module, &group.attributes, names.machine);
         let mut read = || {
-            let module = group.module;
-            let profile = profiles.get(&(module, group.text("profile")));
-            let raw = profile
-                .context("its profile is missing")?
-                .text("raw_ignition");
-            used.insert(group.text("profile"));
-            let mut machine = installed(name, is_controller, group, raw)?;
-            match snippets.get(&(module, raw)) {
-                Some(own) => {
-                    machine.snippets = own
-                        .texts("snippets")
-                        .map(|own| own.replace("\r\n", "\n"))
-                        .collect()
+            let profile = profiles.get(&(module, &*group.profile));
+            let profile = profile.context("its profile is missing")?;
+            let mut machine = installed(name, names.is_controller, group, &profile.raw_ignition)?;
+            match configs.get(&(module, &*profile.raw_ignition)) {
+                Some(config) => {
+                    let snippets = config.snippets.iter();
+                    machine.snippets = snippets
+                        .map(|snippet| snippet.replace("\r\n", "\n"))
+                        .collect();
                 }
                 None => lacks.add("the state has no ct_config, so any snippets are lost", name),
             }
-            let install = format!("install-{name}");
-            let install = groups.get(&(module, &*install));
-            let install = install.and_then(|own| profiles.get(&(module, own.text("profile"))));
-            add_install(&mut machine, install.or(profile).copied(), &mut lacks);
+            let install_name = format!("install-{name}");
+            let install_group = groups.get(&(module, &*install_name));
+            let install_profile =
+                install_group.and_then(|group| profiles.get(&(module, &*group.profile)));
+            add_install(&mut machine, install_profile.unwrap_or(profile), &mut lacks);
             anyhow::Ok(machine)
         };
-        let shown = || format!("the machine {} is incomplete", text::excerpt(name));
-        machines.push(read().with_context(shown)?);
+        let context = || format!("the machine {} is incomplete", text::excerpt(name));
+        machines.push(read().with_context(context)?);
     }
-    let is_ours = |name: &&str| {
+    let is_of_cluster = |name: &&str| {
         let rest = name.strip_prefix(cluster).unwrap_or_default();
         rest.starts_with("-controller-") || rest.starts_with("-worker-")
     };
-    let is_in_use = |name: &&str| named().any(|(own, _)| own.text("profile") == *name);
-    let mut left = profiles.keys().map(|(_, name)| *name).filter(is_ours);
-    if let Some(name) = left.find(|name| !used.contains(name) && !is_in_use(name)) {
+    let used: BTreeSet<_> = machine_groups()
+        .map(|(group, _)| &*group.attributes.profile)
+        .collect();
+    let mut profile_names = profiles.keys().map(|(_, name)| *name).filter(is_of_cluster);
+    if let Some(name) = profile_names.find(|name| !used.contains(name)) {
         bail!(
             "no group has the profile {}, so the state is incomplete; use one from after a whole terraform apply",
             text::excerpt(name)
         );
     }
-    machines.sort_by_key(|own| !own.is_controller);
+    machines.sort_by_key(|machine| !machine.is_controller);
     notes.extend(lacks.lines());
     Ok((cluster.to_owned(), machines))
 }
@@ -160,12 +176,12 @@ impl Lacks {
     }
 }
 
-fn installed(name: &str, is_controller: bool, group: &Resource<'_>, raw: &str) -> Result<Machine> {
+fn installed(name: &str, is_controller: bool, group: &MatchboxGroup, raw: &str) -> Result<Machine> {
     let config = glowplug_ignition::parse(raw.as_bytes()).ok();
     let config = config.context("its profile has no Ignition config")?;
     let domain = Machine::kubelet_flag(&config, "--hostname-override").pop();
     let domain = domain.or_else(|| resource::text_at(&config, "/etc/hostname"));
-    let mac = group.values["selector"]["mac"].as_str().unwrap_or_default();
+    let mac = &group.selector.mac;
     ensure!(!mac.is_empty(), "its group selects no MAC address");
     let users = config.passwd.users.iter().filter(|own| own.name == "core");
     // Typhoon's own comes first, and the others are in snippets.
@@ -192,8 +208,8 @@ fn installed(name: &str, is_controller: bool, group: &Resource<'_>, raw: &str) -
     })
 }
 
-fn add_install(machine: &mut Machine, profile: Option<&Resource<'_>>, lacks: &mut Lacks) {
-    let words = || profile.iter().flat_map(|own| own.texts("args"));
+fn add_install(machine: &mut Machine, profile: &MatchboxProfile, lacks: &mut Lacks) {
+    let words = || profile.args.iter().map(String::as_str);
     let value = |key: &str| words().find_map(|own| own.strip_prefix(key)?.strip_prefix('='));
     let url = value("flatcar.config.url").or(value("coreos.inst.ignition_url"));
     let host = url.and_then(|url| Some(web_url(url).ok()?.host_str()?.to_owned()));
@@ -205,8 +221,8 @@ fn add_install(machine: &mut Machine, profile: Option<&Resource<'_>>, lacks: &mu
             machine.settings.insert(key.to_owned(), value);
         }
     };
-    let script = profile
-        .and_then(|own| glowplug_ignition::parse(own.text("raw_ignition").as_bytes()).ok())
+    let script = glowplug_ignition::parse(profile.raw_ignition.as_bytes())
+        .ok()
         .and_then(|config| script::parse(&resource::text_at(&config, INSTALLER_PATH)?).ok());
     if let Some(args) = script.and_then(|own| script::options(&own.flags).ok()) {
         let release = args.release;
@@ -216,7 +232,7 @@ fn add_install(machine: &mut Machine, profile: Option<&Resource<'_>>, lacks: &mu
         set("oem_type", json!(release.oem));
         set("cached_install", json!(release.base_url.map(|_| true)));
         set("install_disk", json!(args.disk));
-        let is_plain = profile.is_some_and(|own| own.text("kernel").starts_with("http://"));
+        let is_plain = profile.kernel.starts_with("http://");
         set("download_protocol", json!(is_plain.then_some("http")));
     } else if let Some(disk) = value("coreos.inst.install_dev") {
         set("install_disk", json!(disk));

@@ -11,7 +11,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Map, Value};
+use serde_json::Map;
 
 use glowplug_base::failure::Failure::{self, Failed, Refused};
 use glowplug_base::sys::files::{self, TemporaryFile};
@@ -110,11 +110,9 @@ pub fn run(folder: &Folder, options: &Options) -> Result<Imported, Failure> {
 }
 
 fn plan(bytes: &[u8], options: &Options) -> Result<ImportPlan> {
-    let whole: Value =
-        serde_json::from_str(text::decode(bytes)?).context("it is not whole JSON")?;
-    let (state, mut notes) = (State::read(&whole)?, Vec::new());
+    let (state, mut notes) = (State::parse(text::decode(bytes)?)?, Vec::new());
     let module = keys::module(&state, options.module.as_deref())?;
-    let (name, mut machines) = machines::read(&state, state::around(module), &mut notes)?;
+    let (name, mut machines) = machines::read(&state, state::parent_module(module), &mut notes)?;
     let keys = keys::read(&state, module)?;
     let controllers = machines.iter().filter(|own| own.is_controller);
     let domains: BTreeSet<_> = controllers.map(|own| own.domain.clone()).collect();

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use glowplug_base::{text, yaml};
@@ -24,46 +25,69 @@ const IN_CLUSTER: &str = "kubernetes.default.svc.";
 
 type Flags = BTreeMap<String, String>;
 
-/// Each static pod's, where the state has the manifests of the cluster with this etcd.
-fn flags(state: &State<'_>, etcd_host: &str) -> Option<[Flags; 3]> {
-    let in_outputs = state.outputs.iter().filter_map(|own| own.as_object());
-    let mut folders: Vec<Vec<(&str, &str)>> = in_outputs
-        .map(|own| {
-            own.iter()
-                .filter_map(|(path, text)| Some((&**path, text.as_str()?)))
+/// The part of a static pod's manifest that holds its flags.
+#[derive(Deserialize)]
+struct Pod {
+    spec: PodSpec,
+}
+
+#[derive(Deserialize)]
+struct PodSpec {
+    containers: Vec<Container>,
+}
+
+#[derive(Deserialize)]
+struct Container {
+    #[serde(default)]
+    command: Vec<Option<String>>,
+}
+
+/// Returns one static pod's flags, from the paths and contents of a folder of assets.
+fn pod_flags(files: &[(&str, &str)], kind: static_pods::PodKind) -> Option<Flags> {
+    let name = format!("static-manifests/{}.yaml", kind.name);
+    let (_, manifest) = files.iter().find(|(path, _)| path.ends_with(&name))?;
+    let pod = Pod::deserialize(yaml::parse(manifest).ok()?.to_json_texts()).ok()?;
+    let words = pod.spec.containers.first()?.command.iter().flatten();
+    let flags = words.filter_map(|word| word.strip_prefix("--")?.split_once('='));
+    Some(
+        flags
+            .map(|(flag, value)| (flag.into(), value.into()))
+            .collect(),
+    )
+}
+
+/// Returns the flags of each static pod, if the state has the manifests of the cluster that uses
+/// this etcd host.
+fn flags(state: &State, etcd_host: &str) -> Option<[Flags; 3]> {
+    let mut folders: Vec<Vec<(&str, &str)>> = (state.outputs.iter())
+        .map(|files| {
+            files
+                .iter()
+                .map(|(path, text)| (&**path, &**text))
+                .collect()
         })
-        .map(Vec::from_iter)
         .collect();
-    let files = state
-        .resources
-        .iter()
-        .filter(|own| own.kind.starts_with("local_"));
     let mut by_folder: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for (path, text) in files.map(|own| (own.text("filename"), own.text("content"))) {
-        let folder = path.rsplit_once('/').map(|(folder, _)| folder);
-        by_folder.entry(folder).or_default().push((path, text));
+    for file in state.files.iter().map(|file| &file.attributes) {
+        let folder = file.filename.rsplit_once('/').map(|(folder, _)| folder);
+        by_folder
+            .entry(folder)
+            .or_default()
+            .push((&*file.filename, &*file.content));
     }
     folders.extend(by_folder.into_values());
-    let of = |files: &[(&str, &str)], kind: static_pods::PodKind| -> Option<Flags> {
-        let name = format!("static-manifests/{}.yaml", kind.name);
-        let (_, text) = files.iter().find(|(path, _)| path.ends_with(&name))?;
-        let pod = yaml::parse(text).ok()?.to_json_texts();
-        let words = pod["spec"]["containers"][0]["command"].as_array()?.iter();
-        let flags = words.filter_map(|own| own.as_str()?.strip_prefix("--")?.split_once('='));
-        Some(flags.map(|(key, own)| (key.into(), own.into())).collect())
-    };
-    let all = folders.iter();
-    let mut all = all.map(|files| KINDS.map(|kind| of(files, kind).unwrap_or_default()));
+    let mut candidates =
+        (folders.iter()).map(|files| KINDS.map(|kind| pod_flags(files, kind).unwrap_or_default()));
     let host = format!("//{etcd_host}:");
-    all.find(|[api, ..]| {
+    candidates.find(|[api, ..]| {
         api.get("etcd-servers")
-            .is_some_and(|own| own.to_lowercase().contains(&host))
+            .is_some_and(|servers| servers.to_lowercase().contains(&host))
     })
 }
 
 /// Also returns the keys whose values are assumed.
 pub fn settings(
-    state: &State<'_>,
+    state: &State,
     keys: &Keys,
     controller: &Machine,
     notes: &mut Vec<String>,
