@@ -287,3 +287,21 @@ fn the_cache_fills_once_its_mirror_is_up_and_serves_ranges() {
         }
     });
 }
+
+#[test]
+fn a_file_that_shrinks_during_a_download_ends_only_that_download() {
+    sandboxed(|sandbox| {
+        const SIZE: u64 = 1 << 30;
+        let _server = start(sandbox, 1, "");
+        sandbox.sh(&format!("truncate -s {SIZE} state/assets/large"));
+        let mut client = std::net::TcpStream::connect("127.0.0.1:8080").unwrap();
+        let timeout = std::time::Duration::from_secs(60);
+        client.set_read_timeout(Some(timeout)).unwrap();
+        let request = b"GET /assets/large HTTP/1.1\r\nHost: server\r\n\r\n";
+        client.write_all(request).unwrap();
+        client.read_exact(&mut [0; 4096]).unwrap();
+        sandbox.sh("truncate -s 0 state/assets/large");
+        assert!(std::io::copy(&mut client, &mut std::io::sink()).unwrap() < SIZE / 2);
+        assert_eq!(sandbox.sh("curl -fs 127.0.0.1:8081/healthz"), "ok");
+    });
+}

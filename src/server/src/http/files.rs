@@ -1,5 +1,7 @@
 //! `/assets/`: serves the files in the asset cache, with support for resuming a download.
 
+use std::ops::Range;
+
 use axum::body::Body;
 use axum::extract::{Path, State};
 use axum::http::{HeaderMap, HeaderValue, Method, Request, StatusCode, Uri, header};
@@ -15,9 +17,9 @@ use crate::shared::Server;
 use crate::store::Db;
 use crate::store::problems::{self, ProblemKind};
 
-/// How much of a file is read at a time. Each download holds one chunk in memory. A smaller chunk
-/// costs more system calls, and a larger one leaves the CPU's cache before it is sent.
-const CHUNK_BYTES: usize = 256 << 10;
+/// How much of a large file each download maps into memory at a time. A larger window costs fewer
+/// system calls, but blocks its thread for longer when the file is not in the page cache.
+const WINDOW_BYTES: u64 = 2 << 20;
 
 pub async fn asset(
     State(server): Shared,
@@ -71,15 +73,42 @@ async fn serve(file: OpenFile, method: Method, mut headers: HeaderMap) -> Respon
 }
 
 async fn respond(file: OpenFile, method: Method, headers: HeaderMap) -> Response {
+    let has_body = method == Method::GET;
     let mut request = Request::new(Body::empty());
     // The backend ignores the path. A name with no extension gets application/octet-stream.
     *request.uri_mut() = Uri::from_static("/asset");
     (*request.method_mut(), *request.headers_mut()) = (method, headers);
-    let mut service = ServeDir::with_backend("", file)
-        .with_buf_chunk_size(CHUNK_BYTES)
-        .ignore_multi_range_requests(true);
+    let mut service = ServeDir::with_backend("", file.clone()).ignore_multi_range_requests(true);
     let Ok(response) = service.call(request).await;
-    response.map(Body::new)
+    // tower-http's own body copies each byte twice, which halves the rate of a large download.
+    match body_range(response.headers()).filter(|_| has_body) {
+        Some(range) if range.end - range.start > WINDOW_BYTES => {
+            response.map(|_| file.mapped_body(range, WINDOW_BYTES))
+        }
+        _ => response.map(Body::new),
+    }
+}
+
+/// Returns the part of the file that a response's headers announce.
+fn body_range(headers: &HeaderMap) -> Option<Range<u64>> {
+    let length: u64 = headers
+        .get(header::CONTENT_LENGTH)?
+        .to_str()
+        .ok()?
+        .parse()
+        .ok()?;
+    let start = match headers.get(header::CONTENT_RANGE) {
+        Some(range) => {
+            let (start, _) = range
+                .to_str()
+                .ok()?
+                .strip_prefix("bytes ")?
+                .split_once('-')?;
+            start.parse().ok()?
+        }
+        None => 0,
+    };
+    Some(start..start + length)
 }
 
 /// Whether the client must get the whole file although it asked for a range. tower-http does not
@@ -174,6 +203,17 @@ mod tests {
             assert_eq!(resume("bytes=8-", validator), (200, DIGITS.into()));
             assert_eq!(resume("bytes=50-", validator), (200, DIGITS.into()));
         }
+    }
+
+    #[test]
+    fn a_large_file_arrives_intact_from_any_offset() {
+        let file = file_of_digits();
+        let contents = DIGITS.repeat(WINDOW_BYTES as usize / 4);
+        std::fs::write(&file, &contents).unwrap();
+        assert!(fetch(file.path(), Method::GET, &[]).2 == contents);
+        let (status, _, body) = fetch(file.path(), Method::GET, &[("range", "bytes=4097-5000002")]);
+        assert!(status == 206 && body == contents[4097..5_000_003]);
+        assert_eq!(fetch(file.path(), Method::HEAD, &[]).2, "");
     }
 
     #[test]

@@ -169,7 +169,7 @@ async fn requests(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, route
         .timer(TokioTimer::new())
         .header_read_timeout(HEAD_DEADLINE)
         .max_buf_size(MAX_HEAD_BYTES)
-        // Vectored writes send each chunk of a file without copying it into hyper's buffer.
+        // `OpenFile::mapped_body` relies on this: hyper must not copy a body into its own buffer.
         .writev(true)
         // Some firmware reads headers only as Go's server spells them.
         .title_case_headers(true)

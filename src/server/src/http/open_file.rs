@@ -7,6 +7,7 @@
 use std::fs::File;
 use std::future::{Ready, ready};
 use std::io::{self, SeekFrom};
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
@@ -14,11 +15,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::SystemTime;
 
+use axum::body::{Body, Bytes};
+use memmap2::MmapOptions;
 use tokio::io::{AsyncRead, AsyncSeek, ReadBuf};
 use tower_http::services::fs as backend;
 
 /// The Unix times that an HTTP date can express. Its format ends with the year 9999.
-const HTTP_DATE_RANGE: std::ops::Range<i64> = 0..1 << 37;
+const HTTP_DATE_RANGE: Range<i64> = 0..1 << 37;
 
 #[derive(Clone)]
 pub struct OpenFile {
@@ -43,6 +46,23 @@ impl OpenFile {
             modified: metadata.modified().ok().filter(|_| has_valid_date),
             position: 0,
         })
+    }
+
+    /// Returns a body that maps `range` into memory one window at a time, so that the kernel copies
+    /// it straight from the page cache to the socket. Use it only on a port without TLS.
+    #[allow(unsafe_code)]
+    pub fn mapped_body(self, range: Range<u64>, window_bytes: u64) -> Body {
+        let end = range.end;
+        let windows = range.step_by(window_bytes as usize).map(move |start| {
+            let mut options = MmapOptions::new();
+            let length = (end - start).min(window_bytes) as usize;
+            options.offset(start).len(length).populate();
+            // SAFETY: Reading a mapping is unsound if its file changes, and raises SIGBUS if the file
+            // has shrunk. This process never reads the mapping: without TLS, and with `writev(true)`,
+            // hyper only passes its address to the kernel, which fails the write with EFAULT.
+            unsafe { options.map(&*self.file) }.map(Bytes::from_owner)
+        });
+        Body::from_stream(futures_util::stream::iter(windows))
     }
 }
 
