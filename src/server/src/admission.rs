@@ -1,5 +1,5 @@
-//! Whether a key is admitted for a machine. `decide` is the rule, and `enrol` applies it inside one
-//! transaction, so that of many keys that race one at most is bound.
+//! Decides whether a key is admitted for a machine. `decide` holds the rules, and `enrol` applies
+//! them inside one transaction, so that at most one of several racing keys is admitted.
 
 use std::net::IpAddr;
 
@@ -13,15 +13,15 @@ use super::store::keys::{self, Key, Status};
 use super::store::machines::{self, FirstRun, Record};
 use super::store::{Db, certificates, node_status};
 
-/// What a request has shown.
+/// What a request offers as proof of the machine's identity.
 pub enum Evidence {
-    /// The machine's own addresses, under `admission: address`.
+    /// The machine's known addresses, under `admission: address`.
     Addresses(Vec<IpAddr>),
     Nothing,
     Tpm {
         /// The digest of the TPM that would admit the key, if one would.
         expected: Option<String>,
-        /// The digest of the TPM that it has proved to have, or why it has proved none.
+        /// The digest of the TPM that the node proved to have, or why the proof failed.
         proved: Result<String, String>,
     },
 }
@@ -36,11 +36,11 @@ pub struct Claim {
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Decision {
-    /// It was admitted before.
+    /// The key is already admitted.
     Known,
-    /// With how.
+    /// The key is admitted now. The text says how.
     Admit(String),
-    /// With why.
+    /// The key stays pending. The text says why.
     Wait(String),
     /// The machine has another key.
     Conflict,
@@ -51,10 +51,10 @@ pub const UNPROVED: &str = "it has yet to prove its TPM";
 pub const CONFLICT: &str = "the machine has enrolled with another key";
 const BY_APPROVAL: &str = "its admission is by approval";
 
-/// `history` is the claimed key's, for any machine.
+/// `history` is the claimed key's row as an admitted or former key, for any machine.
 fn decide(record: &Record, history: Option<&Key>, claim: &Claim, now: i64) -> Decision {
     let (name, address, state) = (&record.listing.name, claim.address, record.state(now));
-    let wait = |why: &str| Decision::Wait(why.to_owned());
+    let wait = |reason: &str| Decision::Wait(reason.to_owned());
     let admitted = history.filter(|key| key.status == Status::Admitted);
     match (&state, admitted) {
         _ if !record.is_listed() => {
@@ -72,7 +72,7 @@ fn decide(record: &Record, history: Option<&Key>, claim: &Claim, now: i64) -> De
         }
         (_, Some(_)) => return Decision::Known,
         (State::Enrolled, None) => return Decision::Conflict,
-        // Or the old system, still running, would take the place of the new one.
+        // Otherwise the old system, which is still running, would take the place of the new one.
         (State::Reinstalling(_), None) if history.is_some() => {
             return wait("the key was forgotten for a reinstall, which approving it would cancel");
         }
@@ -92,7 +92,7 @@ fn decide(record: &Record, history: Option<&Key>, claim: &Claim, now: i64) -> De
             (Some(expected), Ok(proved)) if expected == proved => {
                 Decision::Admit("by its TPM".to_owned())
             }
-            (_, Err(why)) if expected.is_some() || why == UNPROVED => wait(why),
+            (_, Err(reason)) if expected.is_some() || reason == UNPROVED => wait(reason),
             _ => wait(BY_APPROVAL),
         },
         Evidence::Addresses(known) if known.is_empty() => {
@@ -136,45 +136,46 @@ pub fn enrol(db: &Db, machine: i64, claim: &Claim, now: i64) -> Result<Decision>
         is_controller: record.listing.is_controller,
         tpm: (proved_tpm.clone()).or(earlier.as_ref().and_then(|key| key.tpm.clone())),
     };
-    let note = |why: &str| {
+    let record_refusal = |reason: &str| {
         let text = format!(
-            "the key {fingerprint} from {} is not admitted: {why}",
+            "the key {fingerprint} from {} is not admitted: {reason}",
             claim.address
         );
         events::record(db, machine, EventKind::Refusal, &text)
     };
-    let wait = |why: &str| {
-        if earlier.as_ref().is_none_or(|key| key.reason != why) {
-            note(why)?;
+    let wait = |reason: &str| {
+        if earlier.as_ref().is_none_or(|key| key.reason != reason) {
+            record_refusal(reason)?;
         }
-        keys::keep_waiting(db, &key(why))
+        keys::record_pending(db, &key(reason))
     };
     match &decision {
         Decision::Known => Ok(()),
         Decision::Admit(how) => admit(db, &key(how), now),
-        Decision::Wait(why) => wait(why),
+        Decision::Wait(reason) => wait(reason),
         Decision::Conflict => wait(CONFLICT),
-        Decision::Refuse(why) => note(why),
+        Decision::Refuse(reason) => record_refusal(reason),
     }?;
     Ok(decision)
 }
 
-/// Makes `key` the machine's only key. Its `reason` says how it was admitted. A machine with a key
-/// has a system on its disk, so any reinstall is over.
+/// Makes `key` the machine's only key. The key's `reason` says how it was admitted. A machine with
+/// a key has a system on its disk, so this ends any reinstall.
 pub fn admit(db: &Db, key: &Key, now: i64) -> Result<()> {
     let (machine, Key { fingerprint, .. }) = (key.machine, key);
-    let was_admitted = keys::history(db, fingerprint)?.is_some_and(|it| it.machine == machine);
+    let was_admitted =
+        keys::history(db, fingerprint)?.is_some_and(|earlier| earlier.machine == machine);
     let replaced = keys::forget(db, machine)?;
     if was_admitted && replaced.is_none() {
-        certificates::take_back(db, machine)?;
+        certificates::mark_current_again(db, machine)?;
         node_status::end_install(db, machine, true)?;
     } else if !was_admitted {
-        // A new key comes with a new disk.
-        certificates::set_aside(db, machine)?;
+        // A new key means that the machine has a new disk.
+        certificates::mark_superseded(db, machine)?;
         machines::change(db, machine, |record| record.first_run = FirstRun::Awaited)?;
         if keys::of(db, machine)?
             .iter()
-            .any(|it| it.status == Status::Former)
+            .any(|earlier| earlier.status == Status::Former)
         {
             machines::apply_to_etcd(db, machine, EtcdEvent::DiskReplaced)?;
         }
@@ -193,7 +194,7 @@ pub fn admit(db: &Db, key: &Key, now: i64) -> Result<()> {
     if key.is_controller {
         machines::apply_to_etcd(db, machine, EtcdEvent::MayRun)?;
     }
-    node_status::identify(db, machine, &key.domain, key.is_controller)?;
+    node_status::set_identity(db, machine, &key.domain, key.is_controller)?;
     machines::change(db, machine, |record| {
         (record.heard_at, record.problem) = (Some(now), None);
         record.tpm.clone_from(&key.tpm);
@@ -207,25 +208,26 @@ pub fn admit(db: &Db, key: &Key, now: i64) -> Result<()> {
     events::record(db, machine, EventKind::Admission, &text)
 }
 
-/// An admitted key, and the machine that it speaks for.
+/// An admitted key, and the machine that it belongs to.
 pub struct Holder {
     pub record: Record,
     pub key: Key,
 }
 
-/// The holder of this key, or why it speaks for no machine and which machine that concerns.
+/// Returns the key's holder. If there is none, returns the id of the machine concerned and the
+/// reason.
 pub fn holder(db: &Db, fingerprint: &str) -> Result<Result<Holder, (i64, String)>> {
     let Some(key) = keys::history(db, fingerprint)? else {
-        let why = "this key has not been admitted".to_owned();
-        return Ok(Err((events::NO_MACHINE, why)));
+        let reason = "this key has not been admitted".to_owned();
+        return Ok(Err((events::NO_MACHINE, reason)));
     };
     let record = machines::get(db, key.machine)?;
     let name = &record.listing.name;
-    let why = match key.status {
+    let reason = match key.status {
         _ if record.is_retired() => format!("{name} is retired"),
         _ if !record.is_listed() => format!("the cluster file no longer has {name}"),
         Status::Admitted => return Ok(Ok(Holder { record, key })),
         _ => format!("this key is no longer {name}'s"),
     };
-    Ok(Err((record.id, why)))
+    Ok(Err((record.id, reason)))
 }

@@ -1,5 +1,5 @@
-//! Takes over the secrets that `render` made and the CAs that cfssl holds, so that a running
-//! cluster moves to the server as it is.
+//! Takes over the secrets that `render` created and the CAs that cfssl holds, so that a running
+//! cluster can move to the server unchanged.
 
 use std::path::{Path, PathBuf};
 
@@ -25,16 +25,16 @@ pub struct Options {
     /// The secrets folder that `glowplug render` made
     #[arg(long, value_name = "DIR")]
     secrets: Option<PathBuf>,
-    /// The cluster's CA, for the server to sign with in place of cfssl
+    /// The certificate of the cluster's CA, so that the server can sign in place of cfssl
     #[arg(long, value_name = "FILE", requires = "ca_key")]
     ca: Option<PathBuf>,
-    /// Its key
+    /// The private key of the cluster's CA
     #[arg(long, value_name = "FILE", requires = "ca")]
     ca_key: Option<PathBuf>,
-    /// The same for etcd
+    /// The certificate of etcd's CA, so that the server can sign in place of cfssl
     #[arg(long, value_name = "FILE", requires = "etcd_ca_key")]
     etcd_ca: Option<PathBuf>,
-    /// Its key
+    /// The private key of etcd's CA
     #[arg(long, value_name = "FILE", requires = "etcd_ca")]
     etcd_ca_key: Option<PathBuf>,
 }
@@ -74,8 +74,8 @@ pub fn run(folder: &Folder, options: &Options) -> Result<Vec<String>> {
         let names: Vec<_> = items.iter().map(|(name, _)| name.clone()).collect();
         items
             .iter()
-            .try_for_each(|(name, pem)| keep(db, name, pem))?;
-        // The cluster is the one that render made, not one that this state may have begun.
+            .try_for_each(|(name, pem)| store_secret(db, name, pem))?;
+        // The state now describes the cluster that `render` created, even if it had begun another.
         if options.secrets.is_some() && !keys::any_was_admitted(db)? {
             versions::adopt(db, rendered)?;
             cluster_facts::change(db, |facts| {
@@ -99,7 +99,7 @@ fn read_ca(certificate: &Path, key: &Path) -> Result<(Ca, String)> {
     })
 }
 
-/// Also returns its key as that is stored.
+/// Checks that the CA can sign now. Returns it, and its key in the form that is stored.
 pub fn check_ca(pair: &Pair) -> Result<(Ca, String)> {
     let (ca, now) = (Ca::new(pair)?, text::unix_now());
     ensure!(
@@ -110,8 +110,9 @@ pub fn check_ca(pair: &Pair) -> Result<(Ca, String)> {
     Ok((ca, pem::normalise(&pair.key)?))
 }
 
-/// What machines may have been given is not replaced, but a CA may be reissued with the same key.
-fn keep(db: &Db, name: &str, pem: &str) -> Result<()> {
+/// Stores a secret. One that machines may already hold is never replaced, but a CA's certificate
+/// may be reissued with the same key.
+fn store_secret(db: &Db, name: &str, pem: &str) -> Result<()> {
     let is_in_use = keys::any_was_admitted(db)? || certificates::count(db)? > 0;
     let digest = |text: &str| {
         leaf::key_digest(text.as_bytes())
@@ -126,7 +127,7 @@ fn keep(db: &Db, name: &str, pem: &str) -> Result<()> {
     secrets::set(db, name, pem)
 }
 
-/// Whether it is a controllers' secret that none of them has fetched.
+/// Whether this is a secret for controllers, and no controller has fetched any secret yet.
 fn is_unsent(db: &Db, name: &str) -> Result<bool> {
     let is_ca_key = name.ends_with("ca-key.pem");
     Ok(!is_ca_key && !cluster_facts::get(db)?.has_sent_secrets)

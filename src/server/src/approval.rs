@@ -1,4 +1,5 @@
-//! An operator's approval of keys: by name, or all those about which there is no doubt.
+//! Lets an operator approve pending keys, either by machine name or all the unambiguous ones at
+//! once.
 
 use std::net::IpAddr;
 
@@ -13,18 +14,18 @@ use super::store::keys::{self, Key, Status};
 use super::store::machines::{self, Record};
 use super::store::{Db, events, node_status};
 
-/// A node proves its TPM within seconds of asking.
+/// How long to wait for a TPM proof. A node normally sends it within seconds of its first request.
 pub const PROOF_SECONDS: i64 = 300;
 
 pub struct Approval {
     pub name: String,
     pub key: Key,
     pub ends_reinstall: bool,
-    /// The key that it took the place of.
+    /// The fingerprint of the key that this one replaced.
     pub replaced: Option<String>,
 }
 
-/// Runs inside a transaction.
+/// Approves a key for the machine. Call this inside a transaction.
 pub fn approve(db: &Db, record: &Record, fingerprint: Option<&str>, now: i64) -> Result<Approval> {
     let record = machines::get(db, record.id)?;
     let (name, known) = (&record.listing.name, keys::of(db, record.id)?);
@@ -44,7 +45,7 @@ pub fn approve(db: &Db, record: &Record, fingerprint: Option<&str>, now: i64) ->
     let key = Key {
         reason: "by approval".to_owned(),
         is_controller: record.listing.is_controller,
-        // A key that has asked keeps the name that it asked with, even if the file has changed since.
+        // A pending key keeps the domain that it asked with, even if the file has changed since.
         domain: match chosen.status {
             Status::Pending => chosen.domain.clone(),
             _ => record.listing.domain.clone(),
@@ -54,9 +55,9 @@ pub fn approve(db: &Db, record: &Record, fingerprint: Option<&str>, now: i64) ->
     let admitted = known.iter().find(|key| key.status == Status::Admitted);
     let replaced = admitted.filter(|old| old.fingerprint != key.fingerprint);
     let ends_reinstall = matches!(record.state(now), State::Reinstalling(_));
-    let entry = node_status::get(db, record.id)?;
-    let is_as_listed = entry.is_some_and(|entry| *entry.identity() == entry.wanted.identity);
-    // So that a script may run twice.
+    let status = node_status::get(db, record.id)?;
+    let is_as_listed = status.is_some_and(|status| *status.identity() == status.wanted.identity);
+    // Approving an admitted key again changes nothing, so that a script can safely run twice.
     if chosen.status != Status::Admitted || !is_as_listed {
         events::command(db, record.id, &format!("approve --key {}", key.fingerprint))?;
         admission::admit(db, &key, now)?;
@@ -72,16 +73,18 @@ pub fn approve(db: &Db, record: &Record, fingerprint: Option<&str>, now: i64) ->
     })
 }
 
-/// Only a key that is `named` replaces another, or comes back after it was forgotten.
+/// Chooses the key to approve. A key replaces another, or is admitted again after it was revoked,
+/// only if the operator `named` it.
 fn choose<'a>(name: &str, known: &'a [Key], named: Option<&str>, now: i64) -> Result<&'a Key> {
     let waiting: Vec<_> = known.iter().filter(|key| key.is_waiting(now)).collect();
     let line = |key: &&Key| format!("\n  {} from {}", key.fingerprint, key.address);
     let list: String = waiting.iter().map(line).collect();
-    // A forgotten key need not have asked, which it does only once a day.
+    // A revoked key can be named without having asked, because its node asks only once a day.
     let can_be_named = |key: &&Key| key.status != Status::Pending || key.is_waiting(now);
-    let found = (known.iter().filter(can_be_named)).find(|key| Some(&*key.fingerprint) == named);
+    let named_key =
+        (known.iter().filter(can_be_named)).find(|key| Some(&*key.fingerprint) == named);
     let admitted = known.iter().find(|key| key.status == Status::Admitted);
-    match (found, named, admitted, &waiting[..]) {
+    match (named_key, named, admitted, &waiting[..]) {
         (Some(key), ..) => Ok(key),
         (_, None, Some(key), []) => bail!("{name} has the key {} already", key.fingerprint),
         (_, None, Some(key), _) => bail!(
@@ -101,7 +104,7 @@ fn choose<'a>(name: &str, known: &'a [Key], named: Option<&str>, now: i64) -> Re
     }
 }
 
-/// A machine without a key, and the only key that claims it.
+/// A machine without an admitted key, and the only key that claims it.
 #[derive(Clone)]
 pub struct Claimant {
     pub record: Record,
@@ -110,14 +113,14 @@ pub struct Claimant {
 
 #[derive(Default)]
 pub struct Waiting {
-    /// Each comes from its machine's address.
+    /// The keys that come from their machine's own address, which `approve --all` admits.
     pub undoubted: Vec<Claimant>,
-    /// For each other machine with a waiting key, why it must be approved by name.
+    /// For each other machine with a pending key, why that key must be approved by name.
     pub doubted: Vec<String>,
 }
 
-/// The machines that have a waiting key and none that is admitted. It may ask DNS, so it must not
-/// run inside a transaction.
+/// Returns the machines that have a pending key and no admitted one. It may query DNS, so it must
+/// not run inside a transaction.
 pub fn waiting(db: &Db, now: i64) -> Result<Waiting> {
     let (keys, mut waiting) = (keys::by_machine(db)?, Waiting::default());
     let (mut claimants, mut fixed_addresses) = (Vec::new(), Vec::new());
@@ -126,14 +129,14 @@ pub fn waiting(db: &Db, now: i64) -> Result<Waiting> {
         match sole_claimant(&record, keys, now) {
             Ok(None) => {}
             Ok(Some(key)) => {
-                let names = node_status::get(db, record.id)?.and_then(|entry| entry.wanted.names);
+                let names = node_status::get(db, record.id)?.and_then(|status| status.wanted.names);
                 fixed_addresses.push(names.map(|names| names.addresses).unwrap_or_default());
                 claimants.push(Claimant {
                     record,
                     key: key.clone(),
                 });
             }
-            Err(why) => (waiting.doubted).push(format!("{}: {why}", record.listing.name)),
+            Err(reason) => (waiting.doubted).push(format!("{}: {reason}", record.listing.name)),
         }
     }
     let unfixed = (claimants.iter().zip(&fixed_addresses)).filter(|(_, fixed)| fixed.is_empty());
@@ -163,16 +166,17 @@ pub fn waiting(db: &Db, now: i64) -> Result<Waiting> {
     Ok(waiting)
 }
 
-/// The one key that waits for this machine, if any does. An error says why it is in doubt.
+/// Returns the machine's only pending key, if it has one. An error says why the key must be
+/// approved by name.
 fn sole_claimant<'a>(
     record: &Record,
     keys: &'a [Key],
     now: i64,
 ) -> Result<Option<&'a Key>, String> {
     let waiting: Vec<_> = keys.iter().filter(|key| key.is_waiting(now)).collect();
-    let doubt = match (record.state(now), &waiting[..]) {
+    let reason = match (record.state(now), &waiting[..]) {
         (State::Enrolled | State::Retired { .. }, _) | (_, []) => return Ok(None),
-        // The old system asks until it is erased.
+        // The old system keeps asking until it is erased.
         (State::Reinstalling(order), [key])
             if order.booted_at.is_none() && key.status == Status::Former =>
         {
@@ -192,18 +196,19 @@ fn sole_claimant<'a>(
         }
         (_, [key]) => return Ok(Some(key)),
     };
-    Err(doubt)
+    Err(reason)
 }
 
-/// Admits those of `shown` that are still their machines' only claimants. Runs inside a transaction.
+/// Admits those of `shown` that are still their machines' only claimants. Call this inside a
+/// transaction.
 pub fn approve_all(db: &Db, shown: &[Claimant], now: i64) -> Result<Vec<Approval>> {
     let mut approvals = Vec::new();
     for Claimant { record, key } in shown {
         let (present, keys) = (machines::get(db, record.id)?, keys::of(db, record.id)?);
         let sole = sole_claimant(&present, &keys, now).ok().flatten();
         let is_as_shown = present.listing == record.listing
-            && sole.is_some_and(|it| {
-                (&it.fingerprint, &it.address) == (&key.fingerprint, &key.address)
+            && sole.is_some_and(|pending| {
+                (&pending.fingerprint, &pending.address) == (&key.fingerprint, &key.address)
             })
             && keys::history(db, &key.fingerprint)?.is_none();
         if is_as_shown {

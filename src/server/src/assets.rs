@@ -1,5 +1,5 @@
 //! Fills the asset cache in the background, as `glowplug mirror` would. Each release and download
-//! is tried on a thread of its own until it is there, so that a slow one holds up no other.
+//! is retried on its own thread until it succeeds, so that a slow one does not hold up the others.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -30,7 +30,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 pub struct Source {
     pub base_url: Option<String>,
     pub key: Option<Location>,
-    /// It gives up soon, so that a mirror that is down is soon shown as a problem.
+    /// This fetcher has a short timeout, so that a mirror that is down is soon reported as a
+    /// problem.
     pub fetcher: Fetcher,
 }
 
@@ -38,24 +39,24 @@ pub struct Assets {
     pub folder: PathBuf,
     source: Source,
     boot_folders: Vec<BootFolder>,
-    /// The prefix of each part that has never been whole, by its name.
+    /// The path prefix of each part that has never been completely downloaded, by the part's name.
     awaited: Mutex<BTreeMap<String, String>>,
     events: (Sender<Event>, Receiver<Event>),
 }
 
 enum Event {
-    /// These take the place of all that was wanted before.
+    /// These parts replace all those that were wanted before.
     Wanted(Vec<Part>),
     Ended(Arc<Part>, Result<()>),
 }
 
-/// A part that is wanted, and has not been fetched since it was last asked for.
+/// A part that is wanted, and has not been fetched since it was last requested.
 struct Job {
     part: Arc<Part>,
     state: JobState,
     /// How long to wait after the next failure.
     pause: Duration,
-    /// Why the last try failed, if the cache has never had the part.
+    /// Why the last attempt failed. None if the cache already has an earlier copy of the part.
     problem: Option<String>,
 }
 
@@ -69,17 +70,17 @@ fn locked<T>(value: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Assets {
-    /// Places glowplug's own files.
-    pub fn new(folder: PathBuf, source: Source, own: GlowplugFiles) -> Result<Self> {
+    /// Creates the cache, and copies glowplug's own files into it.
+    pub fn new(folder: PathBuf, source: Source, glowplug_files: GlowplugFiles) -> Result<Self> {
         let assets = Self {
             folder,
             source,
-            boot_folders: own.folders.clone(),
+            boot_folders: glowplug_files.folders.clone(),
             awaited: Mutex::default(),
             events: unbounded(),
         };
         let wanted = Wanted {
-            own: Some(own),
+            own: Some(glowplug_files),
             ..Wanted::default()
         };
         mirror::run(&assets.source.fetcher, &wanted, &assets.folder)
@@ -87,11 +88,15 @@ impl Assets {
         Ok(assets)
     }
 
-    /// What machines with `cached_install` need; given a mirror, what all do.
+    /// Requests the files that machines with `cached_install` need. With `--base-url`, it requests
+    /// the files of every machine.
     pub fn want(&self, cluster: &Cluster) {
         for folder in &self.boot_folders {
             if let Err(error) = iso::refresh(cluster, folder, &self.folder) {
-                warn!("the ISO for {} is not made: {error:#}", folder.architecture);
+                warn!(
+                    "the ISO for {} could not be made: {error:#}",
+                    folder.architecture
+                );
             }
         }
         let Source { base_url, key, .. } = &self.source;
@@ -105,30 +110,33 @@ impl Assets {
         };
         wanted.add_cluster(
             cluster,
-            |own| base_url.is_some() || is_cached(own),
+            |machine| base_url.is_some() || is_cached(machine),
             base_url,
         );
         let parts = wanted.into_parts();
-        let missing = parts.iter().filter(|part| !self.mark(part).exists());
+        let missing = parts
+            .iter()
+            .filter(|part| !self.completion_marker(part).exists());
         *locked(&self.awaited) = missing
-            .map(|own| (own.name.clone(), own.prefix.clone()))
+            .map(|part| (part.name.clone(), part.prefix.clone()))
             .collect();
         let _ = self.events.0.send(Event::Wanted(parts));
     }
 
-    /// Whether a file with this path, or one that starts so, is yet to come.
+    /// Whether this path belongs to a part that has not been downloaded yet.
     pub fn awaits(&self, path: &str) -> bool {
         locked(&self.awaited)
             .values()
             .any(|prefix| path.starts_with(prefix))
     }
 
-    pub fn is_whole(&self) -> bool {
+    pub fn is_complete(&self) -> bool {
         locked(&self.awaited).is_empty()
     }
 
-    /// It says that the part has been whole, so that a restart with the mirror down loses nothing.
-    fn mark(&self, part: &Part) -> PathBuf {
+    /// Returns the path of the file that records a part's complete download. With it, the server
+    /// keeps serving the part after a restart while the mirror is down.
+    fn completion_marker(&self, part: &Part) -> PathBuf {
         self.folder
             .join(".whole")
             .join(sha256(part.name.as_bytes()))
@@ -136,10 +144,10 @@ impl Assets {
 
     fn fetch(&self, part: &Part, cancellation: &Cancellation) -> Result<()> {
         mirror::fetch_part(&self.source.fetcher, part, &self.folder, cancellation)?;
-        files::refresh(&self.mark(part), part.name.as_bytes(), 0o644)
+        files::refresh(&self.completion_marker(part), part.name.as_bytes(), 0o644)
     }
 
-    /// Runs for ever.
+    /// Downloads the wanted parts. This function never returns.
     pub fn fill(&self, store: &Pool) {
         let mut jobs: Vec<Job> = Vec::new();
         thread::scope(|scope| {
@@ -164,7 +172,9 @@ impl Assets {
                     Err(_) => continue,
                 }
                 let problem = jobs.iter().find_map(|job| job.problem.clone());
-                store.note(move |db| problems::set(db, ProblemKind::Assets, problem.as_deref()));
+                store.write_best_effort(move |db| {
+                    problems::set(db, ProblemKind::Assets, problem.as_deref())
+                });
             }
         })
     }
@@ -204,7 +214,8 @@ impl Assets {
             without_logins(&format!("{}: {error:#}", part.name)),
         );
         warn!("{error}");
-        job.problem = (!self.mark(part).exists()).then(|| format!("the asset cache lacks {error}"));
+        job.problem = (!self.completion_marker(part).exists())
+            .then(|| format!("the asset cache lacks {error}"));
         job.state = JobState::Due(Instant::now() + job.pause);
         job.pause = (job.pause * 2).min(LONGEST_PAUSE);
     }
@@ -219,7 +230,8 @@ impl Job {
     }
 }
 
-/// A download that is still wanted goes on, and one that is not is cancelled. All else is due now.
+/// Returns the jobs for a new list of parts. A running download continues if it is still wanted,
+/// and is cancelled if not. Every other part is due at once.
 fn replace_jobs(mut old_jobs: Vec<Job>, parts: Vec<Part>) -> Vec<Job> {
     let mut jobs = Vec::new();
     for part in parts {

@@ -1,5 +1,5 @@
-//! The server's side of credential activation: TPM2_MakeCredential, and the challenges that are
-//! open. They live in memory, since a node whose challenge is lost asks for another.
+//! The server's side of TPM credential activation: TPM2_MakeCredential, and the open challenges.
+//! Challenges are kept only in memory, because a node whose challenge is lost asks for another.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -17,28 +17,28 @@ use glowplug_base::pki::tpm::public::{self, Endorsement, sized};
 use glowplug_cluster::protocol::EnrolmentResponse;
 
 const LIFETIME: Duration = Duration::from_secs(300);
-/// For one machine.
+/// The limit on open challenges for one machine.
 const MAX_OPEN: usize = 16;
 const LABEL: &[u8] = b"IDENTITY\0";
 
-struct Open {
+struct OpenChallenge {
     fingerprint: String,
-    /// The TPM that it was made for.
+    /// The digest of the TPM that the challenge was made for.
     digest: String,
     secret: [u8; 32],
     since: Instant,
 }
 
 #[derive(Default)]
-pub struct Challenges(Mutex<HashMap<i64, Vec<Open>>>);
+pub struct Challenges(Mutex<HashMap<i64, Vec<OpenChallenge>>>);
 
 impl Challenges {
-    fn all(&self) -> MutexGuard<'_, HashMap<i64, Vec<Open>>> {
+    fn lock(&self) -> MutexGuard<'_, HashMap<i64, Vec<OpenChallenge>>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// One that only the TPM with these keys can answer. With `wanted`, that must be its digest. The
-    /// keys are in hex.
+    /// Creates a challenge that only the TPM with these keys can answer. The keys are in hex. If
+    /// `wanted` is given, the TPM must have that digest.
     pub fn open(
         &self,
         machine: i64,
@@ -47,7 +47,7 @@ impl Challenges {
         endorsement: &str,
         attestation: &str,
     ) -> Result<EnrolmentResponse> {
-        // The key that is checked is the key that is used.
+        // The key is parsed once, so that the key whose digest is checked is the key that is used.
         let endorsement = Endorsement::parse(&hex::decode(endorsement)?)?;
         let digest = endorsement.digest();
         ensure!(
@@ -55,19 +55,19 @@ impl Challenges {
             "its TPM is another one, whose endorsement key has the digest {digest}"
         );
         let name = public::attestation_name(&hex::decode(attestation)?)?;
-        let made = random()
+        let credential = random()
             .and_then(|secret| Ok((secret, make_credential(&endorsement, &name, &secret)?)));
-        let (secret, (blob, wrapped)) = made
+        let (secret, (blob, wrapped)) = credential
             .ok()
             .context("its endorsement key is not a valid key")?;
-        let mut all = self.all();
-        let open = all.entry(machine).or_default();
-        open.retain(|own| own.fingerprint != fingerprint);
+        let mut by_machine = self.lock();
+        let open = by_machine.entry(machine).or_default();
+        open.retain(|challenge| challenge.fingerprint != fingerprint);
         open.truncate(MAX_OPEN - 1);
         let (fingerprint, since) = (fingerprint.to_owned(), Instant::now());
         open.insert(
             0,
-            Open {
+            OpenChallenge {
                 fingerprint,
                 digest,
                 secret,
@@ -80,8 +80,8 @@ impl Challenges {
         })
     }
 
-    /// Returns the digest of the TPM that has answered. A challenge serves once, whether the answer
-    /// is right or wrong.
+    /// Checks an answer, and returns the digest of the TPM that gave it. A challenge can be
+    /// answered only once, whether the answer is right or wrong.
     pub fn close(
         &self,
         machine: i64,
@@ -89,13 +89,16 @@ impl Challenges {
         wanted: Option<&str>,
         answer: &str,
     ) -> Result<String> {
-        let open = self.all().get_mut(&machine).and_then(|open| {
-            let index = open.iter().position(|own| own.fingerprint == fingerprint)?;
+        let open = self.lock().get_mut(&machine).and_then(|open| {
+            let index = open
+                .iter()
+                .position(|challenge| challenge.fingerprint == fingerprint)?;
             Some(open.remove(index))
         });
         let open = open
-            .filter(|own| {
-                own.since.elapsed() < LIFETIME && wanted.is_none_or(|it| it == own.digest)
+            .filter(|challenge| {
+                challenge.since.elapsed() < LIFETIME
+                    && wanted.is_none_or(|digest| digest == challenge.digest)
             })
             .context("its proof answers no open challenge")?;
         let answer = hex::decode(answer).unwrap_or_default();
@@ -126,7 +129,7 @@ fn derive(seed: &[u8], label: &[u8], context: &[u8], bits: u32) -> Vec<u8> {
     key
 }
 
-/// A seed, and the form of it that only this key's TPM can open.
+/// Returns a seed, and an encrypted form of it that only this key's TPM can open.
 fn share_seed(endorsement: &Endorsement) -> Result<(Vec<u8>, Vec<u8>), Unspecified> {
     match endorsement {
         Endorsement::Rsa(_) => {
@@ -137,12 +140,12 @@ fn share_seed(endorsement: &Endorsement) -> Result<(Vec<u8>, Vec<u8>), Unspecifi
             Ok((seed.to_vec(), wrapped))
         }
         Endorsement::P256(point) => {
-            let own = agreement::PrivateKey::generate(&agreement::ECDH_P256)?;
-            let own_point = own.compute_public_key()?;
-            let (x, y) = own_point.as_ref()[1..].split_at(32);
+            let ephemeral_key = agreement::PrivateKey::generate(&agreement::ECDH_P256)?;
+            let ephemeral_point = ephemeral_key.compute_public_key()?;
+            let (x, y) = ephemeral_point.as_ref()[1..].split_at(32);
             let peer = agreement::UnparsedPublicKey::new(&agreement::ECDH_P256, point);
             // The TPM's KDFe.
-            let seed = agreement::agree(&own, peer, Unspecified, |shared| {
+            let seed = agreement::agree(&ephemeral_key, peer, Unspecified, |shared| {
                 Ok(Sha256::digest(
                     [&1u32.to_be_bytes(), shared, LABEL, x, &point[1..33]].concat(),
                 ))

@@ -1,4 +1,4 @@
-//! Reads what the guard needs from the database.
+//! Reads the `ClusterState` that the guard needs from the database.
 
 use std::collections::HashSet;
 
@@ -16,18 +16,18 @@ use super::store::{Db, certificates, cluster_facts, installs, node_status, steps
 /// How long an installer may take from its boot to its first report.
 const INSTALLER_START_SECONDS: i64 = 600;
 
-/// Every machine that the cluster file lists, or once did.
+/// Reads every machine that the cluster file lists, or once listed.
 pub fn whole(db: &Db, now: i64) -> Result<ClusterState> {
     read(db, machines::every(db)?, now)
 }
 
-/// The controllers alone.
+/// Reads only the controllers.
 pub fn of_controllers(db: &Db, now: i64) -> Result<ClusterState> {
     read(db, machines::controllers(db)?, now)
 }
 
-/// All that matters to one machine's install. Only the install of a controller that has no running
-/// peer depends on the size of the fleet.
+/// Reads the machines that matter to one machine's install. The cost grows with the size of the
+/// fleet only for a controller that has no running peer.
 pub fn around(db: &Db, machine: &Record, now: i64) -> Result<ClusterState> {
     let mut cluster = of_controllers(db, now)?;
     let mut ids = keys::holders_of_domain(db, &machine.listing.domain)?;
@@ -42,7 +42,7 @@ pub fn around(db: &Db, machine: &Record, now: i64) -> Result<ClusterState> {
     if machine.listing.is_controller
         && cluster
             .running_controllers()
-            .all(|(it, _)| it.id == machine.id)
+            .all(|(controller, _)| controller.id == machine.id)
     {
         others.append(&mut machines::installed(db)?);
     }
@@ -58,7 +58,8 @@ pub fn around(db: &Db, machine: &Record, now: i64) -> Result<ClusterState> {
 pub fn may_still_run(db: &Db, record: &Record, now: i64) -> Result<bool> {
     Ok(match certificates::last_end(db, record.id)? {
         Some(end) => end > now,
-        // Another signer has given it its certificates.
+        // The server has signed nothing for this machine, so its certificates came from another
+        // signer.
         None => matches!(record.state(now), State::Enrolled | State::Imported),
     })
 }
@@ -76,7 +77,8 @@ fn listed_may_run(db: &Db, record: &Record, state: &State, now: i64) -> Result<b
     else {
         return Ok(state.has_system() || may_have_system(state, &keys::of(db, record.id)?, now));
     };
-    // An installer that has never reported has installed nothing. One that has may have finished unheard.
+    // An installer that never reported has installed nothing. One that did report may have
+    // finished, and its last report may have been lost.
     Ok(now - booted_at < INSTALLER_START_SECONDS
         || installs::get(db, &record.listing.mac)?.is_some()
         || keys::of(db, record.id)?
@@ -93,29 +95,31 @@ fn read(db: &Db, records: Vec<Record>, now: i64) -> Result<ClusterState> {
         .map(String::as_str)
         .collect();
     let machine = |record: Record| {
-        let (state, entry) = (record.state(now), node_status::get(db, record.id)?);
+        let (state, status) = (record.state(now), node_status::get(db, record.id)?);
         let may_run = match record.is_listed() {
             true => listed_may_run(db, &record, &state, now)?,
             false => may_still_run(db, &record, now)?,
         };
-        let wanted = entry.as_ref().map(|entry| entry.wanted.configuration());
-        let mut runs = (entry.as_ref().filter(|_| may_run)).map(|entry| entry.running());
+        let wanted = status.as_ref().map(|status| status.wanted.configuration());
+        let mut runs = (status.as_ref().filter(|_| may_run)).map(|status| status.running());
         if let Some((runs, wanted)) = runs.as_mut().zip(wanted.as_ref())
             && state.is_imported()
         {
             keep_what_import_knew(runs, wanted, &assumed);
         }
-        let is_controller = runs.as_ref().is_some_and(|it| it.identity.is_controller);
+        let is_controller = runs
+            .as_ref()
+            .is_some_and(|config| config.identity.is_controller);
         Ok(Machine {
             id: record.id,
             etcd: record.etcd(),
-            etcd_health: entry
+            etcd_health: status
                 .as_ref()
-                .and_then(|entry| entry.present.as_ref()?.etcd_health),
+                .and_then(|status| status.present.as_ref()?.etcd_health),
             heard_at: record.heard_at,
             wanted: wanted.filter(|_| record.is_listed()),
             runs,
-            is_behind: entry.is_some_and(|entry| !entry.gap().behind.is_empty()),
+            is_behind: status.is_some_and(|status| !status.drift().behind.is_empty()),
             is_rolling_controller: is_controller && steps::has_open(db, record.id)?,
             name: record.listing.name,
             state,
@@ -131,7 +135,8 @@ fn read(db: &Db, records: Vec<Record>, now: i64) -> Result<ClusterState> {
     })
 }
 
-/// An imported machine has no settings of glowplug's, and the operator corrects what import assumed.
+/// Reduces an imported machine's config to what `import` really knew. The machine has no glowplug
+/// settings, and the operator may correct any value that `import` assumed.
 fn keep_what_import_knew(
     runs: &mut Configuration,
     wanted: &Configuration,

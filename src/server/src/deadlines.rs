@@ -1,4 +1,4 @@
-//! Stores each deadline that has passed, so that a clock which goes back cannot undo it.
+//! Records each deadline that has passed, so that a clock that jumps back cannot reopen it.
 
 use anyhow::Result;
 
@@ -8,7 +8,7 @@ use super::rollout::turns;
 use super::store::events::{self, EventKind};
 use super::store::{self, Db, machines, steps};
 
-/// It takes the write lock only if there may be something to store.
+/// Applies the deadlines that have passed. It takes the write lock only if there may be any.
 pub fn store_passed(db: &mut Db, now: i64) -> Result<()> {
     if machines::overdue(db, now)?.is_empty() && steps::open(db, 1)?.is_empty() {
         return Ok(());
@@ -25,6 +25,6 @@ pub fn store_passed(db: &mut Db, now: i64) -> Result<()> {
             }
             machines::apply(db, record.id, Event::DeadlinePassed, now)?;
         }
-        turns::give_up_if_overdue(db, now)
+        turns::fail_if_timed_out(db, now)
     })
 }

@@ -1,4 +1,4 @@
-//! All that is known of one machine, for `show` and the page.
+//! Everything that is known about one machine, for `show` and the status page.
 
 use anyhow::Result;
 use serde::Serialize;
@@ -19,9 +19,9 @@ use super::store::{Db, Folder, installs, node_status, unknown};
 pub struct ShownKey {
     pub fingerprint: String,
     pub address: String,
-    /// When it was admitted, or last asked to be.
+    /// When the key was admitted, or last asked to be.
     pub time: Option<String>,
-    /// How it was admitted, or why it is not.
+    /// How the key was admitted, or why it is not.
     pub reason: String,
     pub command: Option<String>,
 }
@@ -31,10 +31,10 @@ pub struct Details {
     #[serde(flatten)]
     pub row: Row,
     pub admission: Option<String>,
-    /// The digest of the TPM that admits its key after a reinstall.
+    /// The digest of the TPM that admits the machine's new key after a reinstall.
     pub remembered_tpm: Option<String>,
     pub key: Option<ShownKey>,
-    /// Beside an admitted key, these are conflicts.
+    /// If the machine has an admitted key, these keys conflict with it.
     pub pending_keys: Vec<ShownKey>,
     pub certificates: Vec<Certificate>,
     pub hardware: Option<Hardware>,
@@ -42,34 +42,34 @@ pub struct Details {
     pub log: Vec<String>,
 }
 
-/// By its name, domain or MAC address. One that has left the cluster file is still known.
+/// Finds a machine by its name, domain or MAC address, even if it has left the cluster file.
 pub fn of(db: &Db, folder: &Folder, written: &str) -> Result<Details> {
     let db = &*db.unchecked_transaction()?;
     let mac = written.parse::<Mac>().map(|mac| mac.to_string()).ok();
     let directory = Directory::load(db)?;
     let known = directory.known(written);
-    let mut strangers = unknown::every(db)?.into_iter();
-    if let Some(stranger) = strangers.find(|stranger| Some(&stranger.mac) == mac.as_ref()) {
-        let install = installs::get(db, &stranger.mac)?;
-        return reported(db, overview::unknown_row(&stranger, install.as_ref()));
+    let mut unknown_machines = unknown::every(db)?.into_iter();
+    if let Some(machine) = unknown_machines.find(|machine| Some(&machine.mac) == mac.as_ref()) {
+        let install = installs::get(db, &machine.mac)?;
+        return reported(db, overview::unknown_row(&machine, install.as_ref()));
     }
     let (record, now) = (known?.clone(), text::unix_now());
     let (keys, install) = (
         keys::of(db, record.id)?,
         installs::get(db, &record.listing.mac)?,
     );
-    let facts = MachineRecords {
+    let records = MachineRecords {
         record: &record,
         keys: &keys,
         install: install.as_ref(),
-        validity: certificates::first_to_end(db)?.remove(&record.id),
-        gap: node_status::get(db, record.id)?
-            .map(|own| own.gap())
+        validity: certificates::first_to_expire(db)?.remove(&record.id),
+        drift: node_status::get(db, record.id)?
+            .map(|status| status.drift())
             .unwrap_or_default(),
         may_still_run: cluster_state::may_still_run(db, &record, now)?,
         now,
     };
-    let row = facts.row(folder);
+    let row = records.row(folder);
     let admitted = keys.iter().find(|key| key.status == Status::Admitted);
     let shown = |key: &Key| ShownKey {
         fingerprint: key.fingerprint.clone(),
@@ -85,7 +85,7 @@ pub fn of(db: &Db, folder: &Folder, written: &str) -> Result<Details> {
         key: admitted.map(shown),
         pending_keys: keys
             .iter()
-            .filter(|key| key.is_waiting(facts.now))
+            .filter(|key| key.is_waiting(records.now))
             .map(shown)
             .collect(),
         certificates: certificates::of(db, record.id)?,
@@ -94,7 +94,7 @@ pub fn of(db: &Db, folder: &Folder, written: &str) -> Result<Details> {
     })
 }
 
-/// With only what installers have said.
+/// Returns details that hold only what installers have reported.
 fn reported(db: &Db, row: Row) -> Result<Details> {
     Ok(Details {
         admission: None,

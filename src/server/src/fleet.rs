@@ -1,4 +1,5 @@
-//! A cluster file that is in force: its machines with their rows, its signers and its TLS identity.
+//! The cluster file that the server is using, with its machines' row ids, its signers and its TLS
+//! identity.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
@@ -43,11 +44,13 @@ pub struct Fleet {
     pub cluster: Cluster,
     pub takes_inventory: bool,
     pub certificate_lifetime: Duration,
-    /// In the order of `Purpose`'s variants.
+    /// The signers, in the order of `Purpose`'s variants.
     signers: [Arc<Signer>; 2],
-    /// With its CA after it, which is what nodes pin.
+    /// The server's TLS key and certificate. The certificate is followed by its CA, which nodes
+    /// pin.
     pub tls: Pair,
-    /// Each machine's row, and the machines' places by what they are asked for.
+    /// Each machine's row id, in the file's order. The three maps below hold indexes into this
+    /// list.
     ids: Vec<i64>,
     by_id: HashMap<i64, usize>,
     by_mac: HashMap<Mac, usize>,
@@ -60,7 +63,7 @@ pub struct Fleet {
 /// A machine, and the id of its row.
 pub type Listed<'a> = (&'a Machine, i64);
 
-/// The cluster file is not an edit of the state's, but another cluster's.
+/// The error for a cluster file that belongs to another cluster than the state does.
 #[derive(Debug)]
 pub struct OtherCluster(String);
 
@@ -73,7 +76,8 @@ impl std::fmt::Display for OtherCluster {
 impl std::error::Error for OtherCluster {}
 
 impl Fleet {
-    /// Stores what commands need of the file, and makes the CAs and secrets that are missing.
+    /// Stores what commands need from the cluster file, and creates any CAs and secrets that are
+    /// missing.
     pub fn reload(
         db: &Db,
         folder: &Folder,
@@ -81,11 +85,11 @@ impl Fleet {
         glowplug: &BinaryDigests,
         now: i64,
     ) -> Result<Self> {
-        claim_for(db, &cluster.name)?;
+        check_and_store_name(db, &cluster.name)?;
         check_imported(db, &cluster, now)?;
         architectures::apply(db, &mut cluster)?;
         versions::offer(db, &cluster.node.baseline)?;
-        let server_ca = signing::own_ca(db, CaName::Server)?;
+        let server_ca = signing::stored_or_new_ca(db, CaName::Server)?;
         let served = cluster
             .served
             .as_mut()
@@ -98,22 +102,28 @@ impl Fleet {
             (served.takes_inventory, served.certificate_lifetime);
         let signers = signers(db, folder, &cluster)?;
         complete_secrets(db, cluster.node.encrypts())?;
-        let ids = list(db, &cluster, glowplug, now)?;
-        let former_api_names = suit_running_machines(db, &mut cluster, now)?;
+        let ids = store_machines(db, &cluster, glowplug, now)?;
+        let former_api_names = keep_running_machines_working(db, &mut cluster, now)?;
         let machines = || cluster.machines.iter();
         Ok(Self {
             by_id: ids.iter().copied().zip(0..).collect(),
             by_mac: (machines().zip(0..))
-                .flat_map(|(own, place)| {
-                    let ports = own.provisioning.other_ports.iter().chain([&own.mac]);
-                    ports.map(move |&mac| (mac, place))
+                .flat_map(|(machine, index)| {
+                    let ports = machine
+                        .provisioning
+                        .other_ports
+                        .iter()
+                        .chain([&machine.mac]);
+                    ports.map(move |&mac| (mac, index))
                 })
                 .collect(),
             by_domain: machines()
-                .map(|own| own.member.domain.clone())
+                .map(|machine| machine.member.domain.clone())
                 .zip(0..)
                 .collect(),
-            fixed_addresses: machines().flat_map(|own| own.node_ips.clone()).collect(),
+            fixed_addresses: machines()
+                .flat_map(|machine| machine.node_ips.clone())
+                .collect(),
             cluster,
             former_api_names,
             takes_inventory,
@@ -145,7 +155,7 @@ impl Fleet {
     }
 }
 
-fn claim_for(db: &Db, name: &str) -> Result<()> {
+fn check_and_store_name(db: &Db, name: &str) -> Result<()> {
     let known = cluster_facts::get(db)?
         .name
         .unwrap_or_else(|| name.to_owned());
@@ -158,34 +168,40 @@ fn claim_for(db: &Db, name: &str) -> Result<()> {
     cluster_facts::change(db, |facts| facts.name = Some(known))
 }
 
-/// Until the last imported machine has gone, the file must suit Typhoon's too.
+/// Checks that the cluster file still works for Typhoon's machines, until the last of them is gone.
 fn check_imported(db: &Db, cluster: &Cluster, now: i64) -> Result<()> {
-    let plane = cluster.node.controller.as_ref().map(|own| &own.plane);
-    let signs = plane.is_some_and(|own| own.signs_for_kubelets);
-    // With another state, every machine of an imported cluster would be taken for a blank one.
+    let plane = cluster
+        .node
+        .controller
+        .as_ref()
+        .map(|controller| &controller.plane);
+    let signs = plane.is_some_and(|plane| plane.signs_for_kubelets);
+    // With any other state, every machine of an imported cluster would be treated as a blank one.
     ensure!(
         !signs || cluster_facts::get(db)?.assumed_by_import.is_some(),
-        "kubelet_bootstrap is for an imported cluster, and this state is of none; name the folder that import filled with --state"
+        "kubelet_bootstrap is for an imported cluster, and this state was not created by import; name the folder that import filled with --state"
     );
     let listed: HashSet<_> = cluster
         .machines
         .iter()
-        .map(|own| &own.member.name)
+        .map(|machine| &machine.member.name)
         .collect();
-    let mut left = machines::every(db)?;
-    left.retain(|own| own.state(now).is_imported());
-    left.retain(|own| listed.contains(&own.listing.name));
-    if let Some(own) = left.first().filter(|_| !signs) {
+    let mut imported = machines::every(db)?;
+    imported.retain(|record| record.state(now).is_imported());
+    imported.retain(|record| listed.contains(&record.listing.name));
+    if let Some(record) = imported.first().filter(|_| !signs) {
         bail!(
             "{} is still as it was imported, and its kubelet renews through the cluster; keep kubelet_bootstrap until it is reinstalled or retired",
-            own.listing.name
+            record.listing.name
         );
     }
-    let mut controllers = left.iter().filter(|own| own.listing.is_controller);
-    if let Some(own) = controllers.next().filter(|_| cluster.node.encrypts()) {
+    let mut controllers = imported
+        .iter()
+        .filter(|record| record.listing.is_controller);
+    if let Some(record) = controllers.next().filter(|_| cluster.node.encrypts()) {
         bail!(
             "{} is still as it was imported, and could not read encrypted Secrets; set encrypt_secrets once it is reinstalled",
-            own.listing.name
+            record.listing.name
         );
     }
     Ok(())
@@ -204,9 +220,9 @@ fn tls_pair(db: &Db, ca: &Ca, served: &Served) -> Result<Pair> {
         profile: Profile::ClientServer,
     };
     let key = cluster_secrets::new_identity_key()?;
-    let own = ca.sign(&request, &[], &key.subject_public_key_info(), TLS_LIFETIME)?;
+    let certificate = ca.sign(&request, &[], &key.subject_public_key_info(), TLS_LIFETIME)?;
     Ok(Pair {
-        certificate: (own + &pem::encode([&ca.authority.der])).into_bytes(),
+        certificate: (certificate + &pem::encode([&ca.authority.der])).into_bytes(),
         key: key.serialize_pem().into_bytes(),
     })
 }
@@ -216,29 +232,29 @@ fn signers(db: &Db, folder: &Folder, cluster: &Cluster) -> Result<[Arc<Signer>; 
         bail!("the server signs for every node; leave kubeconfig out");
     };
     cluster_facts::change(db, |facts| facts.api_url = Some(server.clone()))?;
-    let own = Arc::new(Signer::open(db, folder, signer, Purpose::Cluster).context("cfssl")?);
-    let (controller, this) = (
-        cluster.node.controller.as_ref(),
-        IssuerSettings::this_server(),
-    );
+    let cluster_signer =
+        Arc::new(Signer::open(db, folder, signer, Purpose::Cluster).context("cfssl")?);
+    let controller = cluster.node.controller.as_ref();
+    let this_server = IssuerSettings::this_server();
     let settings = controller
-        .and_then(|own| own.etcd_signer.as_ref())
-        .unwrap_or(&this);
-    let may_share_ca = controller.is_some_and(|own| own.may_share_ca);
+        .and_then(|controller| controller.etcd_signer.as_ref())
+        .unwrap_or(&this_server);
+    let may_share_ca = controller.is_some_and(|controller| controller.may_share_ca);
     ensure!(
         certificates::count(db)? == 0 || cluster_facts::get(db)?.etcd_shares_ca == may_share_ca,
         "etcd_shares_ca cannot change once certificates are signed; change it back"
     );
     cluster_facts::change(db, |facts| facts.etcd_shares_ca = may_share_ca)?;
-    let etcd = if settings.is_server() && may_share_ca {
-        own.clone()
+    let etcd_signer = if settings.is_server() && may_share_ca {
+        cluster_signer.clone()
     } else {
         Arc::new(Signer::open(db, folder, settings, Purpose::Etcd).context("etcd_cfssl")?)
     };
-    Ok([own, etcd])
+    Ok([cluster_signer, etcd_signer])
 }
 
-/// A new state gets the encryption key whether or not it is used, so that every backup has it.
+/// Creates the secrets that are missing. A new state gets an encryption key even if encryption is
+/// off, so that every backup has the key.
 fn complete_secrets(db: &Db, encrypts: bool) -> Result<()> {
     let is_new = !secrets::has(db, SERVICE_ACCOUNT_KEY)?;
     if (is_new || encrypts) && !secrets::has(db, ENCRYPTION_KEY)? {
@@ -268,7 +284,12 @@ fn complete_secrets(db: &Db, encrypts: bool) -> Result<()> {
     Ok(())
 }
 
-fn list(db: &Db, cluster: &Cluster, glowplug: &BinaryDigests, now: i64) -> Result<Vec<i64>> {
+fn store_machines(
+    db: &Db,
+    cluster: &Cluster,
+    glowplug: &BinaryDigests,
+    now: i64,
+) -> Result<Vec<i64>> {
     let facts = cluster_facts::get(db)?;
     let listing = |(machine, position): (&Machine, u32)| Listing {
         position: Some(position),
@@ -283,12 +304,12 @@ fn list(db: &Db, cluster: &Cluster, glowplug: &BinaryDigests, now: i64) -> Resul
     let is_restored = facts.is_newly_restored;
     let may_run_unseen = (is_restored || facts.is_newly_adopted) && facts.had_etcd;
     let listings = cluster.machines.iter().zip(0..).map(listing).collect();
-    // A new MAC address lists an installed machine anew, but its old hardware may still enrol.
+    // A new MAC address makes an installed machine look new, but its old hardware may still enrol.
     let mut installed = machines::installed(db)?;
     installed.retain(|record| record.state(now).has_system());
     let installed: HashSet<_> = installed.iter().map(|record| record.id).collect();
     let ids = listing::sync(db, listings, !is_restored, now)?;
-    let (mut wishes, keys) = (DesiredState::new(cluster, glowplug), keys::by_machine(db)?);
+    let (mut desired_state, keys) = (DesiredState::new(cluster, glowplug), keys::by_machine(db)?);
     for (machine, &id) in cluster.machines.iter().zip(&ids) {
         let settings = machine::node_settings(cluster, machine);
         machines::set_settings(db, id, &yaml::render(&settings)?)?;
@@ -298,14 +319,15 @@ fn list(db: &Db, cluster: &Cluster, glowplug: &BinaryDigests, now: i64) -> Resul
         );
         let has_system = installed.contains(&id)
             || cluster_state::may_have_system(&record.state(now), keys, now);
-        let wanted = wishes.of(machine, &settings);
+        let wanted = desired_state.of(machine, &settings);
         let (macs, disk) = (
             wanted.identity.macs.clone(),
             wanted.setup.get("install_disk").cloned(),
         );
-        let earlier = node_status::want(db, id, wanted, has_system, now)?;
+        let earlier = node_status::set_desired(db, id, wanted, has_system, now)?;
         if let Some(earlier) = earlier.filter(|earlier| earlier.names.is_some()) {
-            // Any of its ports can boot the installer, and the reinstall was judged for the old ones.
+            // Any of the machine's ports can boot the installer, and the reinstall was approved for
+            // the old ports only.
             if earlier.identity.macs != macs {
                 machines::apply(db, id, Event::OrderOutdated, now)?;
             }
@@ -327,9 +349,9 @@ fn list(db: &Db, cluster: &Cluster, glowplug: &BinaryDigests, now: i64) -> Resul
     Ok(ids)
 }
 
-/// Has a newly installed controller serve the API names and accept the tokens that running machines
-/// still use. Returns those names.
-fn suit_running_machines(db: &Db, cluster: &mut Cluster, now: i64) -> Result<Vec<String>> {
+/// Makes a newly installed controller serve the API names and accept the tokens that running
+/// machines still use. Returns those API names.
+fn keep_running_machines_working(db: &Db, cluster: &mut Cluster, now: i64) -> Result<Vec<String>> {
     let state = cluster_state::whole(db, now)?;
     for warning in state.departed_api_hosts() {
         warn!("{warning}");

@@ -1,4 +1,4 @@
-//! The files that the server last read, by which it and a command tell that they were edited.
+//! Tracks the files that the server last read, so that the server and commands can detect edits.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -14,8 +14,13 @@ use super::store::{Db, Folder};
 const LOAD_DEADLINE: Duration = Duration::from_secs(60);
 
 pub fn stamp(path: &Path) -> Stamp {
-    let found = path.metadata().ok()?;
-    Some((found.ino(), found.len(), found.ctime(), found.ctime_nsec()))
+    let metadata = path.metadata().ok()?;
+    Some((
+        metadata.ino(),
+        metadata.len(),
+        metadata.ctime(),
+        metadata.ctime_nsec(),
+    ))
 }
 
 pub fn record(db: &Db, stamps: &FileStamps) -> Result<()> {
@@ -29,19 +34,20 @@ pub fn record(db: &Db, stamps: &FileStamps) -> Result<()> {
 
 /// Whether the server has loaded or refused the files as they are now.
 pub fn are_loaded(db: &Db) -> Result<bool> {
-    // This user may not see a file that the server does.
+    // The user who runs a command may be unable to see a file that the server can.
     let is_same = |(path, old): (&PathBuf, &Stamp)| stamp(path).is_none_or(|new| Some(new) == *old);
     Ok(last_load::file_stamps(db)?.iter().all(is_same))
 }
 
-/// So that a command which follows an edit at once acts on that edit.
+/// Waits until the server has seen the last edit, so that a command run right after an edit acts on
+/// that edit.
 pub fn await_loaded(db: &Db, folder: &Folder) -> Result<()> {
     wait::until(LOAD_DEADLINE, || {
         are_loaded(db).unwrap_or(true) || !folder.is_claimed()
     });
     ensure!(
         are_loaded(db)?,
-        "no server has taken up the last edit of the cluster file; start glowplug-server run"
+        "no server has loaded the last edit of the cluster file; start glowplug-server run"
     );
     Ok(())
 }

@@ -1,5 +1,5 @@
-//! What a machine boots, and what its installer's reports can change. A report is anyone's word,
-//! so it can stop an install from being offered and can never bring one about.
+//! Decides what a machine boots, and applies its installer's reports. A report is not
+//! authenticated, so it can stop an install from being offered, but can never cause one.
 
 use anyhow::Result;
 
@@ -18,12 +18,13 @@ use super::{cluster_state, inputs};
 pub enum Next {
     Disk,
     Installer(Approved<InstallPlan>),
-    /// The guard has refused its install for now.
+    /// The guard has refused the machine's install for now.
     Held {
         reason: String,
         is_first_install: bool,
     },
-    /// The server is about to load an edit, which an erasing install must not miss.
+    /// The server is about to load an edit. A reinstall erases the disk, so it must wait for that
+    /// edit.
     Later,
 }
 
@@ -31,7 +32,7 @@ pub fn next_boot(db: &Db, record: &Record, now: i64) -> Result<Next> {
     match record.state(now).offer(record.listing.always_erases) {
         BootOffer::Disk => Ok(Next::Disk),
         BootOffer::Reinstall(_) if !inputs::are_loaded(db)? => Ok(Next::Later),
-        offer => Ok(match judge(db, record, now)? {
+        offer => Ok(match check_install(db, record, now)? {
             Ok(plan) => Next::Installer(plan),
             Err(reason) => Next::Held {
                 reason,
@@ -41,21 +42,25 @@ pub fn next_boot(db: &Db, record: &Record, now: i64) -> Result<Next> {
     }
 }
 
-/// The guard's verdict on installing the machine with what the file gives it.
-fn judge(db: &Db, record: &Record, now: i64) -> Result<Result<Approved<InstallPlan>, String>> {
+/// Asks the guard whether the machine may be installed with the config that the file gives it.
+fn check_install(
+    db: &Db,
+    record: &Record,
+    now: i64,
+) -> Result<Result<Approved<InstallPlan>, String>> {
     let cluster = cluster_state::around(db, record, now)?;
     let verdict = guard::approve(&cluster, Install { machine: record.id });
     Ok(verdict.map_err(|refusal| format!("its install waits: {refusal:#}")))
 }
 
-/// Notes that the machine asks what to boot, and returns that.
+/// Records that the machine has asked what to boot, and returns the answer.
 pub fn boot(db: &Db, machine: i64, now: i64) -> Result<Next> {
     let record = machines::get(db, machine)?;
     let next = next_boot(db, &record, now)?;
     match &next {
         Next::Installer(_) => {
             start(db, machine, now)?;
-            // That installer reports nothing, and would erase the disk again at each boot.
+            // This kind of installer sends no reports, and would erase the disk again at each boot.
             if record.listing.always_erases {
                 machines::apply(db, machine, Event::InstallFinished, now)?;
             }
@@ -67,25 +72,27 @@ pub fn boot(db: &Db, machine: i64, now: i64) -> Result<Next> {
         }
         Next::Disk | Next::Later => {}
     }
-    // Anyone can ask, and the guard counts on an enrolled machine that has been heard.
+    // Anyone can send this request, and the guard relies on `heard_at` of an enrolled machine.
     if !record.is_enrolled() {
         machines::change(db, machine, |record| record.heard_at = Some(now))?;
     }
     Ok(next)
 }
 
-/// From here on the machine has what the file wants, and only its new system's key counts.
+/// Records that the installer has started. From now on the machine has the desired config, and only
+/// its new system's key counts.
 fn start(db: &Db, machine: i64, now: i64) -> Result<()> {
     let (before, _) = machines::apply(db, machine, Event::InstallerStarted, now)?;
     if matches!(&before, State::Reinstalling(order) if order.booted_at.is_none()) {
-        keys::stop_waiting(db, machine)?;
+        keys::clear_pending(db, machine)?;
     }
     machines::change(db, machine, |record| record.problem = None)?;
     let has_system = matches!(&before, State::Reinstalling(order) if order.before.has_system());
     node_status::begin_install(db, machine, has_system)
 }
 
-/// Notes that an installer has fetched the machine's config, which may be newer than its boot.
+/// Records that an installer has fetched the machine's config. The cluster file may have changed
+/// since the installer booted.
 pub fn config_fetched(db: &Db, machine: i64, now: i64) -> Result<()> {
     match machines::get(db, machine)?.state(now).booted_at() {
         Some(_) => node_status::begin_install(db, machine, false),
@@ -93,8 +100,9 @@ pub fn config_fetched(db: &Db, machine: i64, now: i64) -> Result<()> {
     }
 }
 
-/// Returns whether the report was taken. `machine` is None for a MAC that the file lacks.
-pub fn take_report(
+/// Returns whether the report was accepted. `machine` is None for a MAC address that the cluster
+/// file does not list.
+pub fn record_report(
     db: &Db,
     machine: Option<i64>,
     mac: &str,
@@ -103,9 +111,11 @@ pub fn take_report(
 ) -> Result<bool> {
     report.run = text::shorten(&report.run, 64);
     let earlier = installs::get(db, mac)?.filter(|earlier| earlier.run == report.run);
-    let was = earlier.as_ref().map(|earlier| earlier.phase);
-    // One that was delayed must not undo the last word.
-    if was.is_some_and(|was| was != Phase::Installing && was != report.phase) {
+    let previous_phase = earlier.as_ref().map(|earlier| earlier.phase);
+    // A delayed report must not overwrite the run's final result.
+    if previous_phase.is_some_and(|previous_phase| {
+        previous_phase != Phase::Installing && previous_phase != report.phase
+    }) {
         return Ok(true);
     }
     if let Some(id) = machine {
@@ -114,7 +124,8 @@ pub fn take_report(
         match state.offer(record.listing.always_erases) {
             BootOffer::FirstInstall => {}
             BootOffer::Reinstall(wanted) if Some(wanted) == report.install_id.as_deref() => {}
-            // An installer that was not asked for, or one from before a reinstall.
+            // The report comes from an installer that the server did not offer, or from before a
+            // reinstall.
             _ => {
                 return Ok(match report.phase {
                     Phase::Installed => state.has_system(),
@@ -139,7 +150,7 @@ pub fn take_report(
             machines::apply(db, id, event, now)?;
         }
         machines::change(db, id, |record| record.heard_at = Some(now))?;
-        if was != Some(report.phase) {
+        if previous_phase != Some(report.phase) {
             events::record(db, id, EventKind::Install, &text)?;
         }
     }

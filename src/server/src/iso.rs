@@ -1,4 +1,4 @@
-//! The server's own ISO, one for each architecture. It is the same for every machine.
+//! The ISO that the server offers, one for each architecture. It is the same for every machine.
 
 use std::path::Path;
 
@@ -15,12 +15,12 @@ use glowplug_provision::machine;
 
 pub const NAME: &str = "glowplug.iso";
 
-/// Under the assets.
+/// Returns the ISO's path within the asset cache.
 pub fn path(architecture: Architecture) -> String {
     machine::own_asset(architecture, NAME)
 }
 
-/// A BMC may be reading it, so it is written only if it would differ.
+/// Writes the ISO, but only if its contents would change, because a BMC may be reading it.
 pub fn refresh(cluster: &Cluster, folder: &BootFolder, assets: &Path) -> Result<()> {
     let [shim, _] = shim_and_grub(folder.architecture);
     if !folder.path.join(shim).exists() {
@@ -43,11 +43,17 @@ pub fn refresh(cluster: &Cluster, folder: &BootFolder, assets: &Path) -> Result<
 }
 
 fn network_line(machine: &Machine) -> Option<String> {
-    let own = &machine.provisioning;
-    let words = own.kernel_args.iter().chain(&own.network_args);
-    let words = words.flat_map(|own| cmdline::split(own)).filter(is_network);
+    let provisioning = &machine.provisioning;
+    let words = provisioning
+        .kernel_args
+        .iter()
+        .chain(&provisioning.network_args);
+    let words = words
+        .flat_map(|argument| cmdline::split(argument))
+        .filter(is_network);
     let words = words.map(|(key, value)| format!(" {key}={}", value.unwrap_or_default()));
     // Only iPXE could expand a variable.
-    let line = Some(words.collect::<String>()).filter(|it| !it.is_empty() && !it.contains("${"));
+    let line =
+        Some(words.collect::<String>()).filter(|line| !line.is_empty() && !line.contains("${"));
     Some(format!("{}{}\n", machine.mac, line?))
 }

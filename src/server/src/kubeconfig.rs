@@ -1,4 +1,4 @@
-//! A kubeconfig for a person, with a new key that the server does not keep.
+//! Creates a kubeconfig for a person, with a new key that the server does not keep.
 
 use std::time::Duration;
 
@@ -26,7 +26,7 @@ pub struct Options {
     /// One of the user's groups; may be repeated [default: system:masters, unless --user is given]
     #[arg(long, value_name = "NAME", value_parser = name)]
     group: Vec<String>,
-    /// How long it is good for, such as 8h or 30d [default: 24h]
+    /// How long the certificate is valid, such as 8h or 30d [default: 24h]
     #[arg(long, value_name = "DURATION", value_parser = text::lifetime)]
     ttl: Option<Duration>,
 }
@@ -98,17 +98,21 @@ pub fn make(folder: &Folder, options: &Options) -> Result<String> {
     )
 }
 
-/// cfssl's profile sets the lifetime, and a CA's own end cuts it short.
+/// Checks the certificate's expiry against `--ttl`. They can differ because cfssl's profile sets
+/// the lifetime, or because the CA expires sooner.
 fn check_end(end: i64, ttl: Option<Duration>) -> Result<()> {
     const SLACK_SECONDS: i64 = 600;
     let excess = end - text::unix_now() - ttl.unwrap_or(DEFAULT_TTL).as_secs() as i64;
     ensure!(
         ttl.is_none() || excess < SLACK_SECONDS,
-        "cfssl's profile makes it good until {}, in spite of --ttl; leave that out to accept it",
+        "cfssl's profile makes the certificate valid until {}, in spite of --ttl; leave out --ttl to accept it",
         text::date(end)
     );
     if excess.abs() >= SLACK_SECONDS {
-        warn!("its signer makes it good until {}", text::date(end));
+        warn!(
+            "the signer made the certificate valid until {}",
+            text::date(end)
+        );
     }
     Ok(())
 }

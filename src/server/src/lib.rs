@@ -1,8 +1,11 @@
 //! glowplug-server: one process, one cluster file, one state folder.
 //!
-//! `run::run` serves. An operator's commands, in `approval`, `removal`, `rollout`, `restore`
-//! and others, act on the folder's database, so no route changes anything for an operator.
-//! Whether a change is safe is `cluster::guard`'s to say. What a machine boots is `provision`'s to say, and what it may be signed is `node`'s.
+//! `run::run` starts the server. An operator's commands (`approval`, `removal`, `rollout`, `restore`
+//! and others) work directly on the state folder's database, so the server has no HTTP route by
+//! which an operator changes anything.
+//!
+//! Other crates make three decisions: `glowplug_cluster::guard` decides whether a change is safe,
+//! `glowplug_provision` what a machine boots, and `glowplug_agent` which certificates a node needs.
 
 mod admission;
 pub mod adopt;

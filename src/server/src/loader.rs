@@ -1,5 +1,5 @@
-//! Reads the cluster file and brings it into force. It keeps a copy of the last good one, which a
-//! server that starts beside a broken file loads instead.
+//! Reads and loads the cluster file. The loader keeps a copy of the last good file, and falls back
+//! to that copy if the file is broken when the server starts.
 
 use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
@@ -20,7 +20,7 @@ use super::store::last_load::{self, BinaryDigests, FileStamps};
 use super::store::problems::{self, ProblemKind};
 use super::store::{self, Db, Folder, cluster_facts, versions};
 
-/// A last check of a cluster file, against what lies outside it.
+/// A final check of a cluster file, against things outside the file.
 pub type Check = Box<dyn Fn(&Cluster) -> Result<()>>;
 
 pub struct Loader {
@@ -28,7 +28,7 @@ pub struct Loader {
     by: ServedBy,
     glowplug: BinaryDigests,
     check: Check,
-    /// The files of the last reading, whether that was good or not.
+    /// The files that were last read, whether or not they were valid.
     pub inputs: FileStamps,
 }
 
@@ -49,18 +49,18 @@ impl Loader {
         }
     }
 
-    /// With the ports and the binaries of the server that last ran on this state.
+    /// Creates a loader with the ports and binaries of the server that last ran on this state.
     pub fn like_last_server(db: &Db, path: &Path) -> Result<Self> {
         let (by, glowplug) = last_load::server(db)?;
         Ok(Self::new(path, by, glowplug, Box::new(|_| Ok(()))))
     }
 
-    /// Stores nothing.
+    /// Reads and checks the cluster file, but stores nothing.
     pub fn read(&mut self, folder: &Folder) -> Result<Candidate> {
         let recorder = Recorder::default();
         let cluster = self.parse(folder, &recorder);
         self.inputs = recorder.inputs.take();
-        // A file that is half written may be a good one with fewer machines or weaker settings.
+        // A half-written file may be valid, but with fewer machines or weaker settings.
         if let Some(path) = self.unfinished_file() {
             bail!(
                 "{} is still being written; it is loaded once it is closed",
@@ -75,20 +75,20 @@ impl Loader {
 
     fn parse(&self, folder: &Folder, includes: &dyn Includes) -> Result<Cluster> {
         let recorded = versions::of(folder)?;
-        let reading = ReadOptions {
+        let options = ReadOptions {
             by: self.by,
             recorded: recorded.as_ref(),
             includes,
         };
-        let cluster = read_cluster(&self.path, &reading)?;
+        let cluster = read_cluster(&self.path, &options)?;
         (self.check)(&cluster).map(|()| cluster)
     }
 
-    /// A file of the last reading that is open for writing, or has changed since.
+    /// Returns a file from the last read that is open for writing, or has changed since.
     pub fn unfinished_file(&self) -> Option<&Path> {
         let mut inputs = self.inputs.iter();
-        let found = inputs.find(|(path, old)| lease::has_writer(path) || stamp(path) != **old);
-        found.map(|(path, _)| path.as_path())
+        let unfinished = inputs.find(|(path, old)| lease::has_writer(path) || stamp(path) != **old);
+        unfinished.map(|(path, _)| path.as_path())
     }
 
     pub fn load(
@@ -107,17 +107,20 @@ impl Loader {
         })
     }
 
-    /// Whether this file has been good for this state. After a restore, the copy may lack machines
-    /// that run, so it is not used.
+    /// Whether the state has a good copy of this file. After a restore the copy is not used,
+    /// because it may lack machines that are running.
     pub fn has_last_good(&self, folder: &Folder) -> bool {
-        let has = |db: &Db| {
+        let has_copy = |db: &Db| {
             let is_kept = good_inputs::get(db)?.contains_key(&name_of(&self.path));
             Ok(is_kept && !cluster_facts::get(db)?.is_newly_restored)
         };
-        folder.peek(has).is_ok_and(|found| found == Some(true))
+        folder
+            .peek(has_copy)
+            .is_ok_and(|outcome| outcome == Some(true))
     }
 
-    /// Loads what `read` gave, or else the last good file. Then it also returns the problem.
+    /// Loads the candidate, or else the last good file. In the second case it also returns why the
+    /// candidate was refused.
     pub fn load_at_start(
         &self,
         db: &mut Db,
@@ -143,7 +146,7 @@ impl Loader {
         fall_back().map_err(|_| refusal)
     }
 
-    /// Stores why the files as they are now are not in force, and returns that.
+    /// Stores and returns the reason why the current files were refused.
     pub fn note_refusal(&self, db: &Db, error: &Error) -> Result<String> {
         let problem = describe_refusal(error);
         problems::set(db, ProblemKind::Cluster, Some(&problem))?;
@@ -151,9 +154,9 @@ impl Loader {
     }
 }
 
-/// Refuses all that `render` would.
-pub fn read_cluster(path: &Path, reading: &ReadOptions<'_>) -> Result<Cluster> {
-    let cluster = glowplug_provision::load_cluster(path, reading)?;
+/// Reads a cluster file, and refuses everything that `render` would refuse.
+pub fn read_cluster(path: &Path, options: &ReadOptions<'_>) -> Result<Cluster> {
+    let cluster = glowplug_provision::load_cluster(path, options)?;
     machine::all(&cluster, |_, _| ()).with_context(|| path.display().to_string())?;
     Ok(cluster)
 }
@@ -169,7 +172,7 @@ fn name_of(path: &Path) -> String {
     absolute.to_string_lossy().into_owned()
 }
 
-/// Reads from the disk, and keeps what it has read.
+/// Reads files from the disk, and keeps a copy of each.
 #[derive(Default)]
 struct Recorder {
     inputs: RefCell<FileStamps>,
@@ -192,7 +195,8 @@ impl Includes for Recorder {
         Ok(bytes)
     }
 
-    /// A snippet may embed whole folders, so what is kept is its translation.
+    /// Keeps the snippet's translation, and not its files, because a snippet may embed whole
+    /// folders.
     fn snippet(
         &self,
         name: &dyn Fn() -> String,
@@ -207,7 +211,7 @@ impl Includes for Recorder {
     }
 }
 
-/// Reads from what a `Recorder` kept.
+/// Reads files from the copies that a `Recorder` kept.
 struct Replay(Contents);
 
 impl Includes for Replay {

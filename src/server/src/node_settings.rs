@@ -8,11 +8,12 @@ use super::cluster_state;
 use super::store::directory::Directory;
 use super::store::{Db, machines, node_status};
 
-/// A controller's also has the API names and token issuers that are still in use.
+/// Returns a machine's node.yaml. A controller's also has the API names and token issuers that are
+/// still in use.
 pub fn of(db: &Db, written: &str, now: i64) -> Result<String> {
     let id = Directory::load(db)?.listed(written)?.id;
     let settings = machines::settings(db, id)?;
-    let names = node_status::get(db, id)?.and_then(|entry| entry.wanted.names);
+    let names = node_status::get(db, id)?.and_then(|status| status.wanted.names);
     let Some(mut plane) = names.and_then(|names| names.control_plane) else {
         return Ok(settings);
     };

@@ -1,4 +1,4 @@
-//! Each machine's state, as a pure function of what is stored of it.
+//! Computes each machine's displayed state, as a pure function of what is stored about it.
 
 use std::collections::HashSet;
 
@@ -21,7 +21,8 @@ use super::store::node_status::{self, Drift};
 use super::store::unknown::{self, Unknown};
 use super::store::{Db, Folder, certificates};
 
-/// An installer reports every 15 seconds at least.
+/// An installer that is silent for this long has failed. It normally reports at least every 15
+/// seconds.
 const SILENCE_SECONDS: i64 = 300;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,7 +64,7 @@ impl Serialize for State {
 
 #[derive(Serialize)]
 pub struct Row {
-    /// Empty for an unknown machine, as its domain and role are.
+    /// Empty for an unknown machine, as are `domain` and `role`.
     pub name: String,
     pub mac: String,
     pub state: State,
@@ -72,19 +73,19 @@ pub struct Row {
     pub domain: String,
     pub role: &'static str,
     pub percent: Option<u8>,
-    /// Whether it will stay as it is, or get worse, unless somebody acts.
+    /// Whether the machine is stuck, or will get worse, unless somebody acts.
     pub needs_attention: bool,
-    /// What it waits for an operator to run.
+    /// The command that an operator needs to run for this machine.
     pub command: Option<String>,
-    /// When the first of its certificates ends.
+    /// When the first of the machine's certificates expires.
     pub expires: Option<String>,
-    /// Empty unless it is enrolled.
+    /// Empty unless the machine is enrolled.
     #[serde(flatten)]
-    pub gap: Drift,
-    /// Whether it is enrolled, and its node has got its certificates.
+    pub drift: Drift,
+    /// Whether the machine is enrolled, and its node has received its certificates.
     #[serde(skip)]
     pub has_certificates: bool,
-    /// Whether its installer has started, and no key has asked for it yet.
+    /// Whether the machine's installer has started, and it is expected to enrol without help.
     #[serde(skip)]
     pub is_on_its_way: bool,
     #[serde(skip)]
@@ -97,12 +98,12 @@ struct StateSummary {
     state: State,
     detail: String,
     needs_attention: bool,
-    /// The arguments of the command that it waits on.
+    /// The arguments of the command that an operator needs to run.
     arguments: Option<String>,
 }
 
 impl StateSummary {
-    fn calm(state: State, detail: impl Into<String>) -> Self {
+    fn normal(state: State, detail: impl Into<String>) -> Self {
         Self {
             state,
             detail: detail.into(),
@@ -111,7 +112,7 @@ impl StateSummary {
         }
     }
 
-    fn urgent(state: State, detail: String, arguments: Option<String>) -> Self {
+    fn needing_attention(state: State, detail: String, arguments: Option<String>) -> Self {
         Self {
             state,
             detail,
@@ -125,24 +126,25 @@ pub struct MachineRecords<'a> {
     pub record: &'a Record,
     pub keys: &'a [Key],
     pub install: Option<&'a Install>,
-    /// Of the certificate that ends first.
+    /// The validity of the certificate that expires first.
     pub validity: Option<Validity>,
-    pub gap: Drift,
-    /// For a machine that has left the cluster file.
+    pub drift: Drift,
+    /// Whether a machine that has left the cluster file can still act as a node.
     pub may_still_run: bool,
     pub now: i64,
 }
 
-fn describe(gap: &Drift) -> String {
+fn describe(drift: &Drift) -> String {
     let lists = [
-        ("behind", &gap.behind),
-        ("needs reinstall", &gap.needs_reinstall),
+        ("behind", &drift.behind),
+        ("needs reinstall", &drift.needs_reinstall),
     ];
     let lists = lists.iter().filter(|(_, keys)| !keys.is_empty());
     let lists = lists.map(|(what, keys)| format!("; {what}: {}", text::excerpt(&keys.join(", "))));
     lists
         .chain(
-            gap.awaits_reboot
+            drift
+                .awaits_reboot
                 .then(|| "; an update awaits a reboot".to_owned()),
         )
         .collect()
@@ -154,39 +156,39 @@ pub fn approval(name: &str, fingerprint: &str) -> String {
 
 impl MachineRecords<'_> {
     pub fn row(&self, folder: &Folder) -> Row {
-        let (standing, own) = (self.standing(), &self.record.listing);
+        let (summary, listing) = (self.summary(), &self.record.listing);
         let asked_at = self.waiting().iter().filter_map(|key| key.at).max();
         let heard_at = self
             .record
             .heard_at
-            .max(asked_at.filter(|_| standing.state == State::Pending));
+            .max(asked_at.filter(|_| summary.state == State::Pending));
         let expires_at = self.validity.map(|validity| validity.not_after);
-        let gap = Some(self.gap.clone())
-            .filter(|_| standing.state == State::Enrolled)
+        let drift = Some(self.drift.clone())
+            .filter(|_| summary.state == State::Enrolled)
             .unwrap_or_default();
         Row {
-            has_certificates: standing.state == State::Enrolled && self.has_certificates(),
-            is_on_its_way: match standing.state {
-                State::Installing | State::Installed | State::Pending => !standing.needs_attention,
+            has_certificates: summary.state == State::Enrolled && self.has_certificates(),
+            is_on_its_way: match summary.state {
+                State::Installing | State::Installed | State::Pending => !summary.needs_attention,
                 State::Expected => {
-                    self.record.state(self.now).booted_at().is_some() && !standing.needs_attention
+                    self.record.state(self.now).booted_at().is_some() && !summary.needs_attention
                 }
                 _ => false,
             },
-            name: own.name.clone(),
-            mac: own.mac.clone(),
-            state: standing.state,
-            detail: standing.detail + &describe(&gap),
-            gap,
+            name: listing.name.clone(),
+            mac: listing.mac.clone(),
+            state: summary.state,
+            detail: summary.detail + &describe(&drift),
+            drift,
             last_heard: heard_at.map(text::date),
-            domain: own.domain.clone(),
-            role: role_name(own.is_controller),
+            domain: listing.domain.clone(),
+            role: role_name(listing.is_controller),
             percent: self
                 .install
-                .and_then(|own| own.percent)
-                .filter(|_| standing.state == State::Installing),
-            needs_attention: standing.needs_attention,
-            command: standing
+                .and_then(|install| install.percent)
+                .filter(|_| summary.state == State::Installing),
+            needs_attention: summary.needs_attention,
+            command: summary
                 .arguments
                 .map(|arguments| folder.command(&arguments)),
             expires: expires_at.map(text::date),
@@ -195,7 +197,8 @@ impl MachineRecords<'_> {
         }
     }
 
-    /// A machine that moved from cfssl has certificates that this server did not sign.
+    /// A machine that moved from cfssl counts too, although this server did not sign its
+    /// certificates.
     fn has_certificates(&self) -> bool {
         match (self.record.first_run, self.validity) {
             (FirstRun::Failed, _) => false,
@@ -204,27 +207,27 @@ impl MachineRecords<'_> {
         }
     }
 
-    /// The old system's key is of no interest until its reinstall is over.
+    /// Returns the pending keys. The old system's key is left out until its reinstall is over.
     fn waiting(&self) -> Vec<&Key> {
-        let is_to_go = matches!(
+        let is_being_replaced = matches!(
             self.record.state(self.now),
             Lifecycle::Reinstalling(_) | Lifecycle::Lapsed { .. }
         );
         let keys = self.keys.iter().filter(|key| key.is_waiting(self.now));
-        keys.filter(|key| !(is_to_go && key.status == Status::Former))
+        keys.filter(|key| !(is_being_replaced && key.status == Status::Former))
             .collect()
     }
 
-    fn standing(&self) -> StateSummary {
-        let is_at_work =
+    fn summary(&self) -> StateSummary {
+        let is_running =
             |run: &&Install| run.phase == Phase::Installing && self.now - run.at < SILENCE_SECONDS;
-        match (self.record.state(self.now), self.install.filter(is_at_work)) {
+        match (self.record.state(self.now), self.install.filter(is_running)) {
             (Lifecycle::Retired { at }, _) => {
-                StateSummary::calm(State::Retired, format!("since {}", text::date(at)))
+                StateSummary::normal(State::Retired, format!("since {}", text::date(at)))
             }
             _ if !self.record.is_listed() => self.departed(),
             (Lifecycle::Enrolled, _) => self.enrolled(),
-            (_, Some(install)) => StateSummary::calm(State::Installing, &install.detail),
+            (_, Some(install)) => StateSummary::normal(State::Installing, &install.detail),
             (state, None) => self.pending().unwrap_or_else(|| self.without_key(state)),
         }
     }
@@ -232,12 +235,12 @@ impl MachineRecords<'_> {
     fn departed(&self) -> StateSummary {
         let detail = "it has left the cluster file".to_owned();
         if !self.may_still_run {
-            return StateSummary::calm(State::Unknown, detail);
+            return StateSummary::normal(State::Unknown, detail);
         }
         let until = self
             .validity
-            .map(|it| format!(" until {:.10}", text::date(it.not_after)));
-        StateSummary::urgent(
+            .map(|validity| format!(" until {:.10}", text::date(validity.not_after)));
+        StateSummary::needing_attention(
             State::Unknown,
             format!(
                 "{detail}, and gets no new certificates, but can act as a node{}; list it again, or retire it",
@@ -256,14 +259,14 @@ impl MachineRecords<'_> {
         });
         let late = self
             .validity
-            .filter(|own| self.now >= own.time_at(OVERDUE_SHARE))
-            .map(|own| {
-                let verb = if self.now > own.not_after {
+            .filter(|validity| self.now >= validity.time_at(OVERDUE_SHARE))
+            .map(|validity| {
+                let verb = if self.now > validity.not_after {
                     "expired"
                 } else {
                     "is overdue for renewal, and ends"
                 };
-                format!("a certificate {verb} on {}", text::date(own.not_after))
+                format!("a certificate {verb} on {}", text::date(validity.not_after))
             });
         let problems: Vec<_> = [conflict, late, self.record.problem.clone()]
             .into_iter()
@@ -271,16 +274,16 @@ impl MachineRecords<'_> {
             .collect();
         match self.validity {
             _ if !problems.is_empty() => {
-                StateSummary::urgent(State::Enrolled, problems.join("; "), None)
+                StateSummary::needing_attention(State::Enrolled, problems.join("; "), None)
             }
-            Some(own) => StateSummary::calm(
+            Some(validity) => StateSummary::normal(
                 State::Enrolled,
-                format!("certificates until {:.10}", text::date(own.not_after)),
+                format!("certificates until {:.10}", text::date(validity.not_after)),
             ),
             None if self.has_certificates() => {
-                StateSummary::calm(State::Enrolled, "its key is admitted")
+                StateSummary::normal(State::Enrolled, "its key is admitted")
             }
-            None => StateSummary::calm(
+            None => StateSummary::normal(
                 State::Enrolled,
                 "its key is admitted, and it has no certificates yet",
             ),
@@ -291,9 +294,9 @@ impl MachineRecords<'_> {
         let name = &self.record.listing.name;
         let (detail, arguments) = match self.waiting()[..] {
             [] => return None,
-            // The proof follows by itself, and an approval now would go round it.
+            // The proof follows automatically, and an approval now would bypass it.
             [key] if key.reason == UNPROVED && key.at > Some(self.now - PROOF_SECONDS) => {
-                return Some(StateSummary::calm(State::Pending, UNPROVED));
+                return Some(StateSummary::normal(State::Pending, UNPROVED));
             }
             [key] => (
                 format!(
@@ -310,7 +313,7 @@ impl MachineRecords<'_> {
                 format!("show {name}"),
             ),
         };
-        Some(StateSummary::urgent(
+        Some(StateSummary::needing_attention(
             State::Pending,
             detail,
             Some(arguments),
@@ -324,10 +327,10 @@ impl MachineRecords<'_> {
             .install
             .map(|install| (install.phase, install.detail.clone()));
         let expected = |detail: &str| match state.booted_at() {
-            None => StateSummary::calm(State::Expected, detail),
+            None => StateSummary::normal(State::Expected, detail),
             Some(at) => StateSummary {
                 needs_attention: self.now - at > SILENCE_SECONDS,
-                ..StateSummary::calm(
+                ..StateSummary::normal(
                     State::Expected,
                     format!(
                         "asked for its installer at {}, which has not reported",
@@ -337,29 +340,29 @@ impl MachineRecords<'_> {
             },
         };
         match (&state, last_report) {
-            (Lifecycle::Lapsed { .. }, _) => StateSummary::urgent(
+            (Lifecycle::Lapsed { .. }, _) => StateSummary::needing_attention(
                 State::Installed,
                 "its reinstall lapsed, and it has no key; reinstall it again, or give it its key back".to_owned(),
                 Some(format!("reinstall {name} --cancel")),
             ),
             (Lifecycle::Occupied, report) => {
                 let contents = report.map_or("its disk is not blank".to_owned(), |(_, detail)| detail);
-                StateSummary::urgent(State::Failed, contents, reinstall)
+                StateSummary::needing_attention(State::Failed, contents, reinstall)
             }
             (Lifecycle::Installed { .. }, _) => {
-                StateSummary::calm(State::Installed, "waiting for its first boot to enrol")
+                StateSummary::normal(State::Installed, "waiting for its first boot to enrol")
             }
-            _ if let Some(reason) = &record.problem => StateSummary::urgent(State::Expected, reason.clone(), None),
-            (_, Some((Phase::Failed | Phase::Occupied, cause))) => StateSummary::urgent(State::Failed, cause, None),
+            _ if let Some(reason) = &record.problem => StateSummary::needing_attention(State::Expected, reason.clone(), None),
+            (_, Some((Phase::Failed | Phase::Occupied, cause))) => StateSummary::needing_attention(State::Failed, cause, None),
             (_, Some((Phase::Installing, step))) => {
-                StateSummary::urgent(State::Failed, format!("its installer fell silent at: {step}"), None)
+                StateSummary::needing_attention(State::Failed, format!("its installer stopped reporting at: {step}"), None)
             }
-            (_, Some((Phase::Untouched, detail))) => StateSummary::calm(State::Expected, detail),
-            (Lifecycle::Imported, _) => StateSummary::calm(State::Imported, "it runs as it did, until a reinstall"),
+            (_, Some((Phase::Untouched, detail))) => StateSummary::normal(State::Expected, detail),
+            (Lifecycle::Imported, _) => StateSummary::normal(State::Imported, "it runs as it did, until a reinstall"),
             (Lifecycle::Reinstalling(_), _) => expected("it is erased at its next network boot"),
             _ if record.listing.always_erases => {
                 let detail = "its installer erases whatever the disk holds, so only a reinstall starts it";
-                StateSummary::urgent(State::Expected, detail.to_owned(), reinstall)
+                StateSummary::needing_attention(State::Expected, detail.to_owned(), reinstall)
             }
             _ => expected("waiting for a network boot"),
         }
@@ -367,12 +370,12 @@ impl MachineRecords<'_> {
 }
 
 pub fn unknown_row(unknown: &Unknown, install: Option<&Install>) -> Row {
-    let said = install.map_or("the cluster file lacks it", |install| &install.detail);
+    let detail = install.map_or("the cluster file lacks it", |install| &install.detail);
     Row {
         name: String::new(),
         mac: unknown.mac.clone(),
         state: State::Unknown,
-        detail: format!("{said}; heard from {}", unknown.address),
+        detail: format!("{detail}; heard from {}", unknown.address),
         last_heard: Some(text::date(unknown.heard_at)),
         domain: String::new(),
         role: "",
@@ -380,7 +383,7 @@ pub fn unknown_row(unknown: &Unknown, install: Option<&Install>) -> Row {
         needs_attention: false,
         command: None,
         expires: None,
-        gap: Drift::default(),
+        drift: Drift::default(),
         has_certificates: false,
         is_on_its_way: false,
         heard_at: Some(unknown.heard_at),
@@ -388,12 +391,13 @@ pub fn unknown_row(unknown: &Unknown, install: Option<&Install>) -> Row {
     }
 }
 
-/// In the cluster file's order, then those that have left it and may still run, then the unknown ones.
+/// Returns the listed machines in the cluster file's order, then those that have left the file and
+/// may still run, then the unknown ones.
 pub fn rows(db: &Db, folder: &Folder, now: i64) -> Result<Vec<Row>> {
-    // All from one moment.
+    // The transaction makes every query see the same snapshot.
     let db = &*db.unchecked_transaction()?;
-    let (installs, validities) = (installs::every(db)?, certificates::first_to_end(db)?);
-    let (keys, gaps) = (keys::by_machine(db)?, node_status::gaps(db)?);
+    let (installs, validities) = (installs::every(db)?, certificates::first_to_expire(db)?);
+    let (keys, drifts) = (keys::by_machine(db)?, node_status::drifts(db)?);
     let (mut shown, departed): (Vec<_>, Vec<_>) = machines::every(db)?
         .into_iter()
         .partition(Record::is_listed);
@@ -401,22 +405,22 @@ pub fn rows(db: &Db, folder: &Folder, now: i64) -> Result<Vec<Row>> {
         shown.extend(cluster_state::may_still_run(db, &record, now)?.then_some(record));
     }
     let row = |record: &Record| {
-        let facts = MachineRecords {
+        let records = MachineRecords {
             record,
             keys: keys.get(&record.id).map_or(&[], Vec::as_slice),
             install: installs.get(&record.listing.mac),
             validity: validities.get(&record.id).copied(),
-            gap: gaps.get(&record.id).cloned().unwrap_or_default(),
+            drift: drifts.get(&record.id).cloned().unwrap_or_default(),
             may_still_run: true,
             now,
         };
-        facts.row(folder)
+        records.row(folder)
     };
-    let mut strangers = unknown::every(db)?;
+    let mut unknown_machines = unknown::every(db)?;
     let shown_macs: HashSet<_> = shown.iter().map(|record| &record.listing.mac).collect();
-    strangers.retain(|stranger| !shown_macs.contains(&stranger.mac));
-    let strangers = strangers
+    unknown_machines.retain(|machine| !shown_macs.contains(&machine.mac));
+    let unknown_machines = unknown_machines
         .iter()
-        .map(|it| unknown_row(it, installs.get(&it.mac)));
-    Ok(shown.iter().map(row).chain(strangers).collect())
+        .map(|machine| unknown_row(machine, installs.get(&machine.mac)));
+    Ok(shown.iter().map(row).chain(unknown_machines).collect())
 }

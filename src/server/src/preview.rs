@@ -1,4 +1,4 @@
-//! Says what a cluster file would do, and changes nothing.
+//! Reports what loading a cluster file would do, without changing anything.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -16,14 +16,14 @@ use super::rollout::start::{self, Request, Summary};
 use super::store::machines::{self, Record};
 use super::store::{Db, Folder, backup};
 
-/// Makes the checks that need no state.
+/// Runs the checks that need no state.
 pub fn check(path: &Path) -> Result<Cluster> {
-    let reading = ReadOptions {
+    let options = ReadOptions {
         by: ServedBy::USUAL_SERVER,
         recorded: None,
         includes: &OnDisk,
     };
-    loader::read_cluster(path, &reading)
+    loader::read_cluster(path, &options)
 }
 
 /// Loads the file into a copy of the state, just as the server would load it into the real one.
@@ -55,7 +55,7 @@ pub fn plan(path: &Path, folder: &Folder, now: i64) -> Result<Summary> {
     Ok(summary)
 }
 
-/// What the file does to a machine, apart from its settings.
+/// Describes what the file does to a machine, apart from changing its settings.
 fn listing_changes(db: &Db, old: Option<&Record>, new: &Record, now: i64) -> Result<Vec<String>> {
     let mut changes = Vec::new();
     match (old.filter(|old| old.is_listed()), new.is_listed()) {

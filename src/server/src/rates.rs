@@ -12,7 +12,8 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 pub struct Rates<K> {
     cost: Duration,
     credit: Duration,
-    /// When each sender will have paid for what it has done, and when the others were last dropped.
+    /// For each sender, the time by which its past requests are paid off; and the time at which
+    /// senders with no debt were last removed.
     debts: Mutex<(HashMap<K, Instant>, Instant)>,
 }
 
@@ -50,12 +51,13 @@ impl<K: Eq + Hash> Rates<K> {
     }
 }
 
-/// One host can take any address in its IPv6 network, so the lower half hardly counts: what is
-/// left of it only spreads a rack over a few senders.
+/// Returns the address under which a client is rate-limited. One host can take any address in its
+/// IPv6 /64, so only the last two bits of the host part count. They spread a rack over four
+/// senders.
 pub fn sender(address: IpAddr) -> IpAddr {
     match address {
         IpAddr::V4(_) => address,
-        IpAddr::V6(own) => Ipv6Addr::from_bits(own.to_bits() & (!0 << 64 | 3)).into(),
+        IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() & (!0 << 64 | 3)).into(),
     }
 }
 

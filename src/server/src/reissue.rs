@@ -1,4 +1,5 @@
-//! Gives every CA ten more years. Their names and keys stay, so all that they have signed stays good.
+//! Extends every CA by ten years. Their names and keys stay the same, so everything that they have
+//! signed stays valid.
 
 use anyhow::{Result, ensure};
 
@@ -16,7 +17,7 @@ use super::store::{self, Db, Folder, upstream_cas};
 pub struct Reissued {
     /// The names of the new certificates.
     pub names: Vec<String>,
-    /// Why each other CA was left as it is.
+    /// For each CA that was not reissued, the reason.
     pub left: Vec<String>,
 }
 
@@ -46,7 +47,8 @@ pub fn run(folder: &Folder) -> Result<Reissued> {
 }
 
 impl Reissued {
-    /// `client` names a certificate that the CA has signed, and that no node renews.
+    /// Reissues one CA. `client` names a certificate of that CA that no node renews, which is
+    /// reissued too.
     fn extend(&mut self, db: &Db, name: CaName, client: Option<&str>) -> Result<()> {
         let Some(pair) = secrets::ca(db, name)? else {
             return Ok(());
@@ -69,8 +71,8 @@ impl Reissued {
         Ok(())
     }
 
-    /// The front proxy's CA signed one certificate, and its key was not kept. So it gets a new one,
-    /// but only when it needs more time.
+    /// Replaces the front proxy's CA and certificate, if they expire within ten years. They cannot
+    /// be reissued, because the CA's key was discarded after it signed that one certificate.
     fn replace_front_proxy(&mut self, db: &Db) -> Result<()> {
         let certificates = [0, 1].map(|index| secrets::get(db, FRONT_PROXY_FILES[index]));
         let pem: String = certificates

@@ -12,14 +12,15 @@ use super::cluster_state;
 use super::store::machines::{self, Record};
 use super::store::{self, Db, certificates, events, installs, keys, node_status};
 
-/// The machines that an operator was shown, and whether etcd may lose its quorum with them.
+/// The machines that the operator confirmed, and whether removing them may cost etcd its quorum.
 pub struct Removal {
     pub records: Vec<Record>,
     pub allows_quorum_loss: bool,
 }
 
 impl Removal {
-    /// Refuses if the cluster file has changed a machine since it was shown.
+    /// Reads the cluster's state and the machines' ids. Fails if an edit of the cluster file has
+    /// changed a machine since it was shown to the operator.
     fn cluster_and_ids(&self, db: &Db, now: i64) -> Result<(ClusterState, Vec<i64>)> {
         for shown in &self.records {
             let present = machines::get(db, shown.id)?.listing;
@@ -100,11 +101,11 @@ fn order_reinstall(db: &Db, approval: Approved<Erasure>, now: i64) -> Result<()>
         forgotten_key: keys::forget(db, machine)?.map(|key| key.fingerprint),
     };
     machines::apply(db, machine, event, now)?;
-    certificates::set_aside(db, machine)?;
+    certificates::mark_superseded(db, machine)?;
     let mut record = machines::get(db, machine)?;
-    // The old hardware's TPM must not speak for the new.
-    let entry = node_status::get(db, machine)?;
-    if entry.is_some_and(|entry| !entry.identity().macs.contains(&record.listing.mac)) {
+    // The old hardware's TPM must not admit a key for the new hardware.
+    let status = node_status::get(db, machine)?;
+    if status.is_some_and(|status| !status.identity().macs.contains(&record.listing.mac)) {
         record.tpm = None;
     }
     record.problem = None;
@@ -112,16 +113,17 @@ fn order_reinstall(db: &Db, approval: Approved<Erasure>, now: i64) -> Result<()>
     machines::save(db, &record)
 }
 
-/// `machine` is its id in this database, which after a restore may differ from the approval's.
+/// Retires a machine. `machine` is its id in this database, which after a restore may differ from
+/// the id in the approval.
 pub fn retire(db: &Db, machine: i64, approval: Approved<Retirement>, now: i64) -> Result<()> {
     keys::forget(db, machine)?;
-    certificates::set_aside(db, machine)?;
+    certificates::mark_superseded(db, machine)?;
     machines::apply(db, machine, Event::Retired(approval), now)?;
     machines::change(db, machine, |record| record.tpm = None)
 }
 
-/// Gives the machine back what it had before the reinstall. Returns whether its installer had
-/// started. Runs inside a transaction.
+/// Gives the machine back the key and state that it had before the reinstall. Returns whether its
+/// installer had started. Call this inside a transaction.
 pub fn cancel_reinstall(db: &Db, machine: i64, now: i64) -> Result<bool> {
     let record = machines::get(db, machine)?;
     let (name, state) = (&record.listing.name, record.state(now));
@@ -129,7 +131,7 @@ pub fn cancel_reinstall(db: &Db, machine: i64, now: i64) -> Result<bool> {
     let forgotten_key = match state {
         State::Reinstalling(order) => order.forgotten_key,
         State::Lapsed { forgotten_key } => Some(forgotten_key),
-        // Its reinstall has lapsed, or there was none. Either way it is as the operator wants.
+        // The reinstall has lapsed, or there was none. Either way there is nothing to undo.
         State::Imported => return Ok(false),
         _ => bail!("no reinstall of {name} is waiting; if one has finished, it cannot be undone"),
     };
@@ -137,7 +139,7 @@ pub fn cancel_reinstall(db: &Db, machine: i64, now: i64) -> Result<bool> {
     if let Some(key) = known.find(|key| Some(&key.fingerprint) == forgotten_key.as_ref()) {
         ensure!(
             keys::history(db, &key.fingerprint)?
-                .is_none_or(|it| it.status != keys::Status::Admitted),
+                .is_none_or(|latest| latest.status != keys::Status::Admitted),
             "the key of {name} has since been admitted for another machine; retire {name} instead"
         );
         let reason = "given back by reinstall --cancel".to_owned();
@@ -149,13 +151,14 @@ pub fn cancel_reinstall(db: &Db, machine: i64, now: i64) -> Result<bool> {
                 ..key.clone()
             },
         )?;
-        certificates::take_back(db, machine)?;
+        certificates::mark_current_again(db, machine)?;
     }
     machines::apply(db, machine, Event::ReinstallCancelled, now)?;
     installs::forget_run(db, &record.listing.mac)?;
     machines::change(db, machine, |record| {
         record.problem = None;
-        // Its disk may be half erased, so it counts for etcd again only once it has been heard.
+        // The disk may be half erased, so the machine counts towards etcd's quorum only once it
+        // reports again.
         record.heard_at = record.heard_at.filter(|_| !has_booted);
     })?;
     events::command(db, machine, "reinstall --cancel").map(|()| has_booted)

@@ -1,4 +1,4 @@
-//! Stores what an enrolled node says of itself. Each runs inside a transaction.
+//! Stores what an enrolled node reports about itself. Call these functions inside a transaction.
 
 use anyhow::Result;
 
@@ -18,10 +18,10 @@ use super::store::{Db, node_status, secrets, steps};
 const AWAITS_ETCD: &str = "the cluster has had etcd, and no controller has its data; \
     on a controller, run glowplug etcd restore FILE, or glowplug etcd join --new for an empty cluster";
 
-pub fn hear_standing(db: &Db, machine: i64, standing: NodeStatus, now: i64) -> Result<()> {
-    // During its turn a node may still go back, so only the turn's end gives it new names.
+pub fn record_status(db: &Db, machine: i64, status: NodeStatus, now: i64) -> Result<()> {
+    // A node may still roll back during its step, so it gets new names only when the step ends.
     let is_in_rollout = steps::working_task(db, machine)?.is_some();
-    let holds_etcd = node_status::hear(db, machine, standing, is_in_rollout, now)?;
+    let holds_etcd = node_status::record_report(db, machine, status, is_in_rollout, now)?;
     if let Some(holds_etcd) = holds_etcd {
         machines::apply_to_etcd(db, machine, EtcdEvent::Reported(holds_etcd))?;
     }
@@ -33,7 +33,8 @@ pub fn hear_standing(db: &Db, machine: i64, standing: NodeStatus, now: i64) -> R
     })
 }
 
-/// Answers a controller that is about to start or join etcd, and remembers if it may start one.
+/// Tells a controller that is about to start or join etcd whether etcd exists elsewhere. If the
+/// controller may start a new etcd, that is recorded.
 pub fn answer_about_etcd(db: &Db, machine: i64, now: i64) -> Result<Option<bool>> {
     let cluster = cluster_state::of_controllers(db, now)?;
     let answer = etcd::exists_elsewhere(&cluster, machine);
@@ -47,7 +48,7 @@ pub fn answer_about_etcd(db: &Db, machine: i64, now: i64) -> Result<Option<bool>
     Ok(answer)
 }
 
-pub fn hear_run(db: &Db, machine: i64, run: RunReport, now: i64) -> Result<()> {
+pub fn record_run(db: &Db, machine: i64, run: RunReport, now: i64) -> Result<()> {
     let signing_key = leaf::key_digest(secrets::require(db, SERVICE_ACCOUNT_KEY)?.as_bytes());
     let encryption_key = secrets::get(db, ENCRYPTION_KEY)?;
     let encryption_key = encryption_key.and_then(|key| encryption_key_digest(key.as_bytes()));
@@ -66,8 +67,8 @@ pub fn hear_run(db: &Db, machine: i64, run: RunReport, now: i64) -> Result<()> {
         )),
         _ => None,
     };
-    if let Some(standing) = run.standing {
-        hear_standing(db, machine, standing, now)?;
+    if let Some(status) = run.standing {
+        record_status(db, machine, status, now)?;
     }
     let renewed = (!run.renewed.is_empty()).then(|| format!("renewed {}", run.renewed.join(", ")));
     for text in renewed.iter().chain(&problem) {

@@ -1,5 +1,6 @@
-//! Puts a backup in place of the state. The machines have moved on since the backup, so it opens
-//! no enrolment window, and keeps what the replaced state knew of retirements and of etcd.
+//! Replaces the state with a backup. The machines have changed since the backup was taken, so a
+//! restore opens no enrolment window, and keeps what the replaced state knew about retirements and
+//! etcd.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -25,9 +26,9 @@ use super::{cluster_state, removal};
 
 pub struct Restored {
     pub cancelled_reinstalls: usize,
-    /// False if there was no readable state of this cluster to keep them from.
+    /// False if there was no readable state of this cluster from which to keep the retirements.
     pub keeps_retirements: bool,
-    /// Where the state that was replaced now is.
+    /// The path at which the replaced state is kept.
     pub earlier: Option<PathBuf>,
 }
 
@@ -46,7 +47,7 @@ struct Replaced {
 
 pub fn run(folder: &Folder, path: &Path, now: i64) -> Result<Restored, Failure> {
     let adjust = |db: &Db| {
-        // A damaged state is the usual reason for a restore.
+        // A damaged state is the usual reason for a restore, so an error here is ignored.
         let replaced = folder.peek(|db| Replaced::read(db, now)).ok().flatten();
         steps::drop_open(db, true)?;
         let mut cancelled = 0;
@@ -73,12 +74,12 @@ pub fn run(folder: &Folder, path: &Path, now: i64) -> Result<Restored, Failure> 
 
 impl Replaced {
     fn read(db: &Db, now: i64) -> Result<Self> {
-        let with_entry =
-            |record: Record| node_status::get(db, record.id).map(|entry| (record, entry));
+        let with_status =
+            |record: Record| node_status::get(db, record.id).map(|status| (record, status));
         Ok(Self {
             cluster_id: backup::cluster_id(db)?,
             cluster: cluster_state::whole(db, now)?,
-            machines: (machines::every(db)?.into_iter().map(with_entry)).collect::<Result<_>>()?,
+            machines: (machines::every(db)?.into_iter().map(with_status)).collect::<Result<_>>()?,
             keys: keys::by_machine(db)?,
             encryption_key: secrets::get(db, ENCRYPTION_KEY)?,
             had_etcd: cluster_facts::get(db)?.had_etcd,
@@ -86,7 +87,8 @@ impl Replaced {
         })
     }
 
-    /// Returns whether it is of the backup's cluster. If not, nothing is kept.
+    /// Copies what must outlive the restore into the backup's database. Returns false, and copies
+    /// nothing, if the backup belongs to another cluster.
     fn carry_over(self, db: &Db, now: i64) -> Result<bool> {
         let is_same_cluster = self.cluster_id == backup::cluster_id(db)?;
         let retirements = guard::approve(&self.cluster, Restore { is_same_cluster })?;
@@ -103,7 +105,7 @@ impl Replaced {
             server_addresses::replace_all(db, &self.server_addresses)?;
         }
         let mut ids = self.ids_in_backup(db)?;
-        for (record, entry) in &self.machines {
+        for (record, status) in &self.machines {
             let keys = self.keys.get(&record.id).map_or(&[][..], Vec::as_slice);
             let id = match ids.get(&record.id).copied() {
                 Some(id) => id,
@@ -118,8 +120,8 @@ impl Replaced {
                 )?,
             };
             ids.insert(record.id, id);
-            if let Some(entry) = entry {
-                node_status::save(db, id, entry)?;
+            if let Some(status) = status {
+                node_status::save(db, id, status)?;
                 // The restore cancels any reinstall.
                 node_status::end_install(db, id, true)?;
             }
@@ -133,8 +135,9 @@ impl Replaced {
         Ok(true)
     }
 
-    /// Each machine's id in the backup, by its id here. It is found by a key that it has had, or else
-    /// by its name and network card, or else by one of those two. No two get the same.
+    /// Maps each machine's id in the replaced state to its id in the backup. A machine is matched
+    /// by a key that was ever admitted for it, then by name and MAC address, then by either of the
+    /// two. No id is used twice.
     fn ids_in_backup(&self, db: &Db) -> Result<HashMap<i64, i64>> {
         let (mut ids, mut taken) = (HashMap::new(), HashSet::new());
         for key in self
@@ -150,23 +153,23 @@ impl Replaced {
                 ids.insert(key.machine, known.machine);
             }
         }
-        type Mark = fn(&Listing) -> (&str, &str);
-        let marks: [Mark; 3] = [
-            |it| (&it.name, &it.mac),
-            |it| (&it.name, ""),
-            |it| ("", &it.mac),
+        type MatchKey = fn(&Listing) -> (&str, &str);
+        let match_keys: [MatchKey; 3] = [
+            |listing| (&listing.name, &listing.mac),
+            |listing| (&listing.name, ""),
+            |listing| ("", &listing.mac),
         ];
         let in_backup = machines::every(db)?;
-        for mark in marks {
+        for match_key in match_keys {
             let free = in_backup
                 .iter()
                 .filter(|record| !taken.contains(&record.id));
             let mut free: HashMap<_, _> = free
-                .map(|record| (mark(&record.listing), record.id))
+                .map(|record| (match_key(&record.listing), record.id))
                 .collect();
             for (record, _) in &self.machines {
                 if !ids.contains_key(&record.id)
-                    && let Some(id) = free.remove(&mark(&record.listing))
+                    && let Some(id) = free.remove(&match_key(&record.listing))
                 {
                     ids.insert(record.id, id);
                     taken.insert(id);
@@ -177,7 +180,8 @@ impl Replaced {
     }
 }
 
-/// A key that was admitted after the backup is not carried over, and needs approving again.
+/// Copies one machine's revoked keys, etcd state and listing. A key that was admitted after the
+/// backup is not copied, and must be approved again.
 fn carry_machine(db: &Db, id: i64, replaced: &Record, keys: &[Key], now: i64) -> Result<()> {
     let state = replaced.state(now);
     // The restore cancels a reinstall that has not been carried out.
@@ -186,9 +190,9 @@ fn carry_machine(db: &Db, id: i64, replaced: &Record, keys: &[Key], now: i64) ->
         State::Lapsed { forgotten_key } => Some(forgotten_key),
         _ => None,
     };
-    let is_dead =
+    let is_revoked =
         |key: &&Key| key.status == Status::Former && Some(&key.fingerprint) != cancelled_key;
-    for key in keys.iter().filter(is_dead) {
+    for key in keys.iter().filter(is_revoked) {
         keys::revoke(
             db,
             &Key {
@@ -198,16 +202,16 @@ fn carry_machine(db: &Db, id: i64, replaced: &Record, keys: &[Key], now: i64) ->
         )?;
     }
     let restored = machines::get(db, id)?.state(now);
-    let has_moved_on = match &restored {
+    let is_installed_since_backup = match &restored {
         State::Enrolled => keys::admitted(db, id)?.is_none(),
         State::Lapsed { forgotten_key } => {
-            (keys.iter().filter(is_dead)).any(|key| key.fingerprint == *forgotten_key)
+            (keys.iter().filter(is_revoked)).any(|key| key.fingerprint == *forgotten_key)
         }
         State::Installed { .. } => false,
         _ => matches!(state, State::Enrolled | State::Installed { .. }) || cancelled_key.is_some(),
     };
-    if has_moved_on {
-        certificates::set_aside(db, id)?;
+    if is_installed_since_backup {
+        certificates::mark_superseded(db, id)?;
         machines::apply(db, id, Event::InstalledSinceBackup, now)?;
     }
     let etcd_events: &[_] = match replaced.etcd() {
@@ -219,7 +223,8 @@ fn carry_machine(db: &Db, id: i64, replaced: &Record, keys: &[Key], now: i64) ->
     for &event in etcd_events {
         machines::apply_to_etcd(db, id, event)?;
     }
-    // The next load pairs the file with these names and cards, so an edit since the backup stands.
+    // The next load matches the cluster file against these names and MAC addresses, so edits made
+    // since the backup are not applied twice.
     machines::change(db, id, |record| {
         record.listing.clone_from(&replaced.listing);
         record.tpm.clone_from(&replaced.tpm);

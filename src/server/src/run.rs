@@ -34,10 +34,10 @@ use super::store::secrets::{self, CaName};
 use super::store::{Folder, steps};
 use super::{deadlines, watch};
 
-/// For DNS and cfssl, which block.
+/// The threads for DNS lookups and calls to cfssl, which block.
 const MAX_BLOCKING_THREADS: usize = 64;
-/// The cache tries again by itself.
-const MAX_FETCH_PATIENCE_SECONDS: u32 = 20;
+/// This timeout can be short, because the asset cache retries failed downloads itself.
+const FETCH_TIMEOUT_SECONDS: u32 = 20;
 /// How long a first start waits for a cluster file that is still being written.
 const WRITER_DEADLINE: Duration = Duration::from_secs(30);
 
@@ -45,18 +45,18 @@ const WRITER_DEADLINE: Duration = Duration::from_secs(30);
 pub struct Options {
     /// The cluster file, in YAML or JSON
     cluster: PathBuf,
-    /// Plain HTTP: iPXE scripts, configs, assets and installers' reports [default: 0.0.0.0:8080,
-    /// and the same for IPv6]
+    /// The address for plain HTTP: iPXE scripts, configs, assets and installers' reports [default:
+    /// 0.0.0.0:8080, and the same for IPv6]
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<SocketAddr>,
-    /// Mutual TLS: enrolment, signing and controllers' secrets [default: 0.0.0.0:8443, and the same
-    /// for IPv6]
+    /// The address for mutual TLS: enrolment, signing and controllers' secrets [default:
+    /// 0.0.0.0:8443, and the same for IPv6]
     #[arg(long, value_name = "ADDRESS")]
     tls_listen: Option<SocketAddr>,
-    /// The page, /metrics and /healthz, with no authentication
+    /// The address for the status page, /metrics and /healthz, which have no authentication
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8081")]
     admin_listen: SocketAddr,
-    /// Answer PXE firmware on this interface, beside the site's own DHCP server
+    /// Answer PXE firmware on this interface, alongside the site's own DHCP server
     #[arg(long, value_name = "INTERFACE")]
     proxy_dhcp: Option<String>,
     /// The folder with iPXE's files, for --proxy-dhcp
@@ -66,10 +66,10 @@ pub struct Options {
     /// [default: those beside this program]
     #[arg(long, value_name = "DIR")]
     pxe: Vec<PathBuf>,
-    /// Fetch the systems from this mirror instead of their own servers
+    /// Download the operating systems from this mirror instead of from their official servers
     #[arg(short = 'b', long, value_name = "URL")]
     base_url: Option<String>,
-    /// Trust this OpenPGP key instead of the systems' own
+    /// Trust this OpenPGP key instead of the operating systems' built-in keys
     #[arg(short = 'k', long, value_name = "FILE")]
     key: Option<String>,
     /// Also trust the CAs in this PEM file for HTTPS to mirrors; may be repeated
@@ -80,7 +80,7 @@ pub struct Options {
 impl Options {
     fn source(&self) -> Result<Source> {
         let network = NetworkArgs {
-            timeout: MAX_FETCH_PATIENCE_SECONDS,
+            timeout: FETCH_TIMEOUT_SECONDS,
             ca_file: self.ca_file.clone(),
             proxy: None,
         };
@@ -96,7 +96,7 @@ impl Options {
         })
     }
 
-    fn own_files(&self) -> Result<GlowplugFiles> {
+    fn glowplug_files(&self) -> Result<GlowplugFiles> {
         let binary = std::env::current_exe()?.with_file_name("glowplug");
         GlowplugFiles::find(&binary, &self.pxe)
     }
@@ -112,14 +112,14 @@ pub fn run(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
         let _inside = runtime.enter();
         serve(options, folder)
     };
-    // Dropping it would wait for DNS and cfssl.
+    // Dropping the runtime would wait for DNS and cfssl.
     runtime.shutdown_background();
     stopped
 }
 
 fn serve(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
     let prepare = || {
-        let bind = |flag, given: Option<SocketAddr>, port| match given {
+        let bind = |flag, address: Option<SocketAddr>, port| match address {
             Some(address) => listener::bind(flag, address),
             None => listener::bind_all(flag, port),
         };
@@ -138,12 +138,12 @@ fn serve(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
             .map(pxe::Ports::bind)
             .transpose();
         let proxy = proxy.context("--proxy-dhcp")?;
-        let (source, own) = (options.source()?, options.own_files()?);
+        let (source, files) = (options.source()?, options.glowplug_files()?);
         let loaders = proxy
             .as_ref()
-            .map(|_| Loaders::read(&options.ipxe, &own.folders))
+            .map(|_| Loaders::read(&options.ipxe, &files.folders))
             .transpose()?;
-        let mut loader = loader(options, by, own.clone())?;
+        let mut loader = loader(options, by, files.clone())?;
         let mut candidate = loader.read(folder);
         if loader.unfinished_file().is_some() && !loader.has_last_good(folder) {
             wait::until(WRITER_DEADLINE, || {
@@ -157,7 +157,7 @@ fn serve(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
         let (claim, mut db, now) = (folder.claim()?, folder.create()?, text::unix_now());
         let is_new =
             !secrets::has(&db, SERVICE_ACCOUNT_KEY)? && secrets::ca(&db, CaName::Server)?.is_none();
-        // No machine is to blame for the time that the server was down.
+        // The time that the server was down must not count towards a rollout step's timeout.
         steps::restart_clock(&db, now)?;
         deadlines::store_passed(&mut db, now)?;
         let (fleet, problem) = loader.load_at_start(&mut db, folder, candidate, now)?;
@@ -169,7 +169,7 @@ fn serve(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
                 folder.0.display()
             );
         }
-        let assets = Assets::new(folder.0.join("assets"), source, own)?;
+        let assets = Assets::new(folder.0.join("assets"), source, files)?;
         assets.want(&fleet.cluster);
         let server = Server::new(
             Pool::start(folder.clone())?,
@@ -196,10 +196,10 @@ fn start(
     ports: [tokio::net::TcpListener; 3],
     proxy: Option<pxe::Ports>,
 ) -> Result<()> {
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    let (_, max_open_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, max_open_files, max_open_files)?;
     let [plain, secure, admin] = [0, 1, 2].map(|index| ports[index].local_addr());
-    http::start(server, ports, most_files);
+    http::start(server, ports, max_open_files);
     if let Some(proxy) = proxy {
         proxy.start(server);
     }

@@ -1,4 +1,4 @@
-//! What every route of the running server has.
+//! The state that every route of the running server shares.
 
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -25,17 +25,20 @@ pub struct Server {
     pub loaders: Loaders,
     pub resolver: Arc<Resolver>,
     pub challenges: Challenges,
-    /// Changes that need no admitted key, by address. A whole rack may lie behind one.
-    pub strangers: Rates<IpAddr>,
+    /// Limits unauthenticated writes by source address. A whole rack may share one address.
+    pub anonymous_writes: Rates<IpAddr>,
+    /// Limits installers' reports and boot requests for each machine.
     pub reports: Rates<Mac>,
-    /// Apart from installers' reports, which anyone can send in a machine's name.
+    /// Limits nodes' reports. This is separate from `reports`, which anyone can use up in a
+    /// machine's name.
     pub node_reports: Rates<Mac>,
     pub loader_requests: Rates<IpAddr>,
-    in_force: RwLock<InForce>,
+    current: RwLock<FleetAndTls>,
     is_stale: AtomicBool,
     is_loading: AtomicBool,
 }
 
+/// While this guard exists, the cluster file is being reloaded.
 pub struct Loading<'a>(&'a Server);
 
 impl Drop for Loading<'_> {
@@ -44,9 +47,9 @@ impl Drop for Loading<'_> {
     }
 }
 
-type InForce = (Arc<Fleet>, Arc<ServerConfig>);
+type FleetAndTls = (Arc<Fleet>, Arc<ServerConfig>);
 
-fn in_force(fleet: Fleet) -> Result<InForce> {
+fn with_tls(fleet: Fleet) -> Result<FleetAndTls> {
     let config = tls::server_config(&fleet.tls)?;
     Ok((fleet.into(), config.into()))
 }
@@ -59,55 +62,53 @@ impl Server {
             loaders,
             resolver: Arc::default(),
             challenges: Challenges::default(),
-            strangers: Rates::new(500, 3000),
+            anonymous_writes: Rates::new(500, 3000),
             reports: Rates::new(5, 30),
             node_reports: Rates::new(5, 30),
             loader_requests: Rates::new(2, 20),
-            in_force: RwLock::new(in_force(fleet)?),
+            current: RwLock::new(with_tls(fleet)?),
             is_stale: AtomicBool::new(false),
             is_loading: AtomicBool::new(false),
         })
     }
 
-    fn both(&self) -> InForce {
-        self.in_force
+    fn fleet_and_tls(&self) -> FleetAndTls {
+        self.current
             .read()
             .unwrap_or_else(PoisonError::into_inner)
             .clone()
     }
 
     pub fn fleet(&self) -> Arc<Fleet> {
-        self.both().0
+        self.fleet_and_tls().0
     }
 
     pub fn tls(&self) -> Arc<ServerConfig> {
-        self.both().1
+        self.fleet_and_tls().1
     }
 
     pub fn replace(&self, fleet: Fleet) -> Result<()> {
-        let new = in_force(fleet)?;
-        let mut guard = self
-            .in_force
-            .write()
-            .unwrap_or_else(PoisonError::into_inner);
+        let new = with_tls(fleet)?;
+        let mut guard = self.current.write().unwrap_or_else(PoisonError::into_inner);
         let old = std::mem::replace(&mut *guard, new);
-        // Freeing a large fleet takes a while.
+        // Freeing a large fleet takes a while, so the lock is released first.
         drop((guard, old));
         Ok(())
     }
 
-    /// Until the result is dropped, the database may be of a newer cluster file than `fleet` is.
+    /// Marks the start of a reload. Until the result is dropped, the database may reflect a newer
+    /// cluster file than `fleet` does.
     pub fn begin_loading(&self) -> Loading<'_> {
         self.is_loading.store(true, SeqCst);
         Loading(self)
     }
 
-    /// Whether what was just read from the database belongs with this fleet.
-    pub fn is_in_force(&self, fleet: &Fleet) -> bool {
+    /// Whether this fleet matches what was just read from the database.
+    pub fn is_current(&self, fleet: &Fleet) -> bool {
         !self.is_loading.load(SeqCst) && std::ptr::eq(fleet, &*self.fleet())
     }
 
-    /// Asks for the cluster file to be taken up again, though it has not changed.
+    /// Requests a reload of the cluster file, even though the file has not changed.
     pub fn mark_stale(&self) {
         self.is_stale.store(true, SeqCst);
     }
@@ -117,14 +118,15 @@ impl Server {
     }
 
     pub fn allows(&self, address: IpAddr) -> bool {
-        self.strangers.allows(rates::sender(address))
+        self.anonymous_writes.allows(rates::sender(address))
     }
 
-    /// Lists a machine that the cluster file lacks.
-    pub fn hear_unknown(&self, mac: Mac, address: IpAddr) {
+    /// Records a request from a machine that the cluster file does not list.
+    pub fn record_unknown(&self, mac: Mac, address: IpAddr) {
         if self.allows(address) {
-            self.store
-                .note(move |db| unknown::hear(db, &mac.to_string(), &address.to_string()));
+            self.store.write_best_effort(move |db| {
+                unknown::record(db, &mac.to_string(), &address.to_string())
+            });
         }
     }
 }

@@ -1,5 +1,5 @@
-//! Keeps the running server in step with its cluster file and the clock, and copies the record to
-//! its log.
+//! The running server's background loop. It reloads the cluster file after an edit, applies
+//! deadlines that have passed, and copies new events to the log.
 
 use std::time::{Duration, Instant};
 
@@ -17,16 +17,17 @@ use super::store::last_load::Stamp;
 use super::store::{self, Db, events};
 
 const INTERVAL: Duration = Duration::from_millis(250);
-/// A file may be refused for a cause outside it, such as a full disk or a missing key file.
-const RETRY: Duration = Duration::from_secs(15);
+/// A refused file is retried this often, because the cause may lie outside it, such as a full disk
+/// or a missing key file.
+const RETRY_INTERVAL: Duration = Duration::from_secs(15);
 /// A file that stays open for writing longer than this is reported.
-const WRITER_PATIENCE: Duration = Duration::from_secs(10);
+const WRITER_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Why the cluster file as it now is has not been loaded.
+/// Why the current cluster file has not been loaded.
 struct Refusal {
     at: Instant,
     problem: String,
-    /// A file was open for writing, so its closing is the time to try again.
+    /// A file was open for writing, so the load is retried as soon as it is closed.
     awaits_writer: bool,
 }
 
@@ -34,11 +35,12 @@ struct Watch<'a> {
     server: &'a Server,
     loader: Loader,
     refusal: Option<Refusal>,
-    /// The files' stamps at the last look, and since when they have been so.
+    /// The files' stamps at the last check, and the time at which they last changed.
     seen: (Vec<Stamp>, Instant),
 }
 
-/// Returns only when the server must stop. `problem` is why it started with the last good file.
+/// Returns only when the server must stop. `problem` says why the server started with the last good
+/// file, if it did.
 pub fn run(server: &Server, loader: Loader, mut db: Db, problem: Option<String>) -> Error {
     let database = server.store.folder.database();
     let identity = || stamp(&database).map(|(inode, ..)| inode);
@@ -56,10 +58,10 @@ pub fn run(server: &Server, loader: Loader, mut db: Db, problem: Option<String>)
         std::thread::sleep(INTERVAL);
         let _ = deadlines::store_passed(&mut db, text::unix_now());
         log_events(&db, &mut logged);
-        watch.look(&mut db);
+        watch.reload_if_due(&mut db);
     }
     anyhow!(
-        "{} was removed or replaced, so nothing more could be remembered; restore a backup",
+        "{} was removed or replaced, so no more changes can be stored; restore a backup",
         database.display()
     )
 }
@@ -72,18 +74,19 @@ impl Watch<'_> {
             .any(|path| lease::has_writer(path))
     }
 
-    fn look(&mut self, db: &mut Db) {
+    fn reload_if_due(&mut self, db: &mut Db) {
         let stamps: Vec<_> = self.loader.inputs.keys().map(|path| stamp(path)).collect();
-        // Not every writer can be seen, so a file is also left alone until it has stopped changing.
+        // Not every writer can be detected, so a file is also left alone until it has stopped
+        // changing.
         if stamps != self.seen.0 {
             self.seen = (stamps, Instant::now());
             return;
         }
         let is_edited = !stamps.iter().eq(self.loader.inputs.values());
         let is_due = match &self.refusal {
-            _ if is_edited => self.seen.1.elapsed() > WRITER_PATIENCE || !self.has_writer(),
+            _ if is_edited => self.seen.1.elapsed() > WRITER_TIMEOUT || !self.has_writer(),
             Some(refusal) if refusal.awaits_writer => !self.has_writer(),
-            Some(refusal) if refusal.at.elapsed() > RETRY => true,
+            Some(refusal) if refusal.at.elapsed() > RETRY_INTERVAL => true,
             _ => self.server.take_stale(),
         };
         if !is_due {
@@ -99,8 +102,8 @@ impl Watch<'_> {
         }
     }
 
-    fn refuse(&mut self, problem: String, is_news: bool) {
-        if is_news
+    fn refuse(&mut self, problem: String, is_new_edit: bool) {
+        if is_new_edit
             || self
                 .refusal
                 .as_ref()
@@ -133,7 +136,8 @@ impl Watch<'_> {
     }
 }
 
-/// From the database, so that the log has only what was stored, and operators' commands too.
+/// Logs the events after `logged`. They come from the database, so that the log shows only what was
+/// stored, and includes operators' commands.
 fn log_events(db: &Db, logged: &mut i64) {
     for event in events::after(db, *logged).unwrap_or_default() {
         info!("{}: {}", event.machine.unwrap_or(event.kind), event.text);

@@ -1,4 +1,4 @@
-//! Whose key is admitted.
+//! Which keys the server admits for a machine.
 
 use super::*;
 use crate::support::{eventually, sandboxed};
@@ -7,24 +7,26 @@ use crate::support::{eventually, sandboxed};
 fn an_address_admits_the_first_key_and_no_other() {
     sandboxed(|sandbox| {
         let _server = start(sandbox, 2, "");
-        let stranger = Key::generate();
-        let (_, verdict) = session(&stranger, 2).enrol(&domain(1)).unwrap();
+        let unknown_key = Key::generate();
+        let (_, verdict) = session(&unknown_key, 2).enrol(&domain(1)).unwrap();
         has(
             &verdict,
             "it comes from 10.1.0.3, and the machine's address is 10.1.0.2",
         );
         assert_eq!(sandbox.show("w1")["state"], "pending");
         refused(
-            session(&stranger, 1).call(SIGN, &node_request(1)).unwrap(),
+            session(&unknown_key, 1)
+                .call(SIGN, &node_request(1))
+                .unwrap(),
             "not been admitted",
         );
 
-        let (own, second) = (enrolled(1), Key::generate());
+        let (admitted, second) = (enrolled(1), Key::generate());
         assert_eq!(enrol(&second, 1)["state"], "pending");
         let shown = sandbox.show("w1");
         assert_eq!(
             (&shown["state"], &shown["key"]["fingerprint"]),
-            (&json!("enrolled"), &json!(own.fingerprint))
+            (&json!("enrolled"), &json!(admitted.fingerprint))
         );
         has(&shown["detail"], "conflict");
         sandbox.operate("approve w1").refused_for("to replace it");
@@ -33,15 +35,18 @@ fn an_address_admits_the_first_key_and_no_other() {
             "not been admitted",
         );
         refused(
-            session(&own, 2).enrol(&domain(2)).unwrap(),
+            session(&admitted, 2).enrol(&domain(2)).unwrap(),
             "another machine's",
         );
         refused(
-            session(&own, 2).enrol("nobody.example.com").unwrap(),
+            session(&admitted, 2).enrol("nobody.example.com").unwrap(),
             "no machine",
         );
         assert_eq!(
-            session(&own, 1).call(SIGN, &node_request(1)).unwrap().0,
+            session(&admitted, 1)
+                .call(SIGN, &node_request(1))
+                .unwrap()
+                .0,
             200
         );
         let anonymous = sandbox
@@ -68,7 +73,7 @@ fn of_fifty_keys_that_race_exactly_one_is_admitted() {
                 let racers: Vec<_> = (0..50).map(|_| scope.spawn(race)).collect();
                 racers
                     .into_iter()
-                    .filter_map(|own| own.join().unwrap())
+                    .filter_map(|thread| thread.join().unwrap())
                     .collect()
             });
             assert_eq!(
@@ -167,9 +172,9 @@ fn a_retired_machine_gets_nothing_even_on_a_connection_that_is_open() {
         sandbox
             .operate("retire w11 --yes")
             .refused_for("did you mean w1?");
-        let said = sandbox.operate("retire w1 <<< yes").succeeds().stdout();
+        let output = sandbox.operate("retire w1 <<< yes").succeeds().stdout();
         let end = sandbox.show("w1")["certificates"][0]["not_after"].clone();
-        assert!(said.contains(end.as_str().unwrap()), "{said}");
+        assert!(output.contains(end.as_str().unwrap()), "{output}");
         refused(open.call(SIGN, &node_request(1)).unwrap(), "w1 is retired");
         refused(
             session(&Key::generate(), 1).enrol(&domain(1)).unwrap(),

@@ -116,7 +116,7 @@ fn wait_asks_once_on_a_terminal_and_ends_when_there_are_certificates() {
         assert!(eventually("wait", || wait.child.try_wait().unwrap()).success());
         assert_eq!(sandbox.read("wait.log").matches("[y/N]").count(), 1);
 
-        // A first run that fails stores none of the certificates that it was signed.
+        // A node whose first run fails stores none of the certificates that were signed for it.
         let run = |error: Value| {
             session(&keys[0], 1)
                 .call("/v1/run", &json!({ "error": error }))

@@ -1,4 +1,4 @@
-//! A cluster of two systems.
+//! A cluster with both Flatcar and Fedora CoreOS machines.
 
 use super::*;
 use crate::support::release::COREOS_VERSION;
@@ -24,7 +24,7 @@ fn a_machine_installs_fedora_coreos_from_the_servers_cache_and_is_heard() {
         has(&config(1, ""), "--os%20fedora-coreos");
         has(&config(1, "&os=installed"), "zincati");
 
-        // Flatcar is not on this mirror, which holds up no other system.
+        // This mirror lacks Flatcar, which must not hold up the other operating system.
         let install = format!(
             "glowplug install --os fedora-coreos -d disk -k key.asc -b 127.0.0.1:8080/assets/fedora-coreos \
             -i 'http://127.0.0.1:8080/ignition?mac={0}&os=installed' --report 'http://127.0.0.1:8080/report?mac={0}'",

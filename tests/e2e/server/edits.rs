@@ -1,4 +1,4 @@
-//! An edit of the cluster file changes nothing on a running machine, and trusts no stranger.
+//! An edit of the cluster file changes nothing on a running machine, and admits no unknown key.
 
 use std::io::Write;
 
@@ -177,7 +177,7 @@ fn the_last_good_file_and_what_it_names_stay_in_force_across_a_restart() {
         // A file that a snippet embeds is watched too.
         sandbox.write("motd", "second\n");
         let before = eventually("the edit", || {
-            Some(config()).filter(|(_, it)| it.to_string().contains("second"))
+            Some(config()).filter(|(_, config)| config.to_string().contains("second"))
         });
         drop(server);
 
@@ -191,7 +191,7 @@ fn the_last_good_file_and_what_it_names_stay_in_force_across_a_restart() {
             .refused_for("fix the cluster file");
         drop(server);
 
-        // Another file, or another cluster's, is a mistake in the command.
+        // Starting with another file, or with another cluster's file, is a mistake in the command.
         sandbox
             .run("cp cluster.yaml other.yaml; glowplug-server run other.yaml --state state")
             .refused_for("node_lables");
@@ -301,7 +301,7 @@ fn render_and_the_server_agree_on_what_each_edit_takes() {
                 lines if lines.starts_with("c1: ") => "a rollout",
                 _ => "nothing",
             };
-            let of_render = Some(render(&file, "--dry-run")).filter(|it| !it.is_empty());
+            let of_render = Some(render(&file, "--dry-run")).filter(|output| !output.is_empty());
             assert_eq!(
                 (of_server, of_render.as_deref().unwrap_or("nothing")),
                 (expected, expected),

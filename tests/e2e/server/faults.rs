@@ -6,9 +6,10 @@ use super::*;
 use crate::support::client::{SIGN, connect};
 use crate::support::{checkout, eventually, sandboxed};
 
-/// Enrols machines in turn until the server fails. Returns each key, and how often it was signed for.
+/// Enrols one machine after another until the server fails. Returns each key, and how many
+/// certificates were signed for it.
 fn until_it_fails(numbers: impl Iterator<Item = u16>) -> Vec<(u16, String, usize)> {
-    let one = |number| {
+    let enrol_and_sign = |number| {
         let key = Key::generate();
         let mut session = key.connect(address(number), 8443).ok()?;
         session
@@ -26,7 +27,7 @@ fn until_it_fails(numbers: impl Iterator<Item = u16>) -> Vec<(u16, String, usize
             (0..2).take_while(is_signed).count(),
         ))
     };
-    numbers.map_while(one).collect()
+    numbers.map_while(enrol_and_sign).collect()
 }
 
 fn nothing_is_lost(answered: &[(u16, String, usize)]) {
@@ -57,7 +58,11 @@ fn a_kill_at_any_instant_loses_nothing_that_was_answered() {
                     .collect();
                 std::thread::sleep(std::time::Duration::from_millis(random.u64(20..400)));
                 drop(server);
-                answered.extend(clients.into_iter().flat_map(|own| own.join().unwrap()));
+                answered.extend(
+                    clients
+                        .into_iter()
+                        .flat_map(|client| client.join().unwrap()),
+                );
             });
         }
         let _server = sandbox.start_server("");
@@ -148,7 +153,7 @@ fn reports_fill_neither_the_disk_nor_the_table() {
         let body = json!({"run": "r", "detail": long, "lines": vec![&long; 60], "hardware": {"disks": vec![&long; 60]}});
         let statuses: Vec<_> = (0..2000)
             .map(|_| report(&mac(1), body.clone()))
-            .take_while(|&own| own == 204)
+            .take_while(|&status| status == 204)
             .collect();
         assert!((1..2000).contains(&statuses.len()), "{}", statuses.len());
         let shown = sandbox.operate("show w1").succeeds().stdout();
@@ -174,7 +179,7 @@ fn reports_fill_neither_the_disk_nor_the_table() {
     });
 }
 
-/// The archive is never made anew; its keys protect nothing.
+/// The archive is never regenerated. The keys in it protect nothing.
 #[test]
 fn a_database_of_schema_1_opens_whole_and_a_newer_one_is_refused() {
     sandboxed(|sandbox| {
@@ -184,7 +189,7 @@ fn a_database_of_schema_1_opens_whole_and_a_newer_one_is_refused() {
         ));
         let server = sandbox.start_server("");
         let mut stored: Value = serde_json::from_str(&sandbox.read("w1.json")).unwrap();
-        // Installers of that time did not report this.
+        // Installers of that release did not report missing hardware.
         stored["hardware"]["missing"] = json!([]);
         for key in ["key", "certificates", "hardware", "events", "log"] {
             assert_eq!(sandbox.show("w1")[key], stored[key]);

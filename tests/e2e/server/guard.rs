@@ -125,11 +125,11 @@ fn the_override_waives_only_the_quorum() {
 fn no_cancel_or_enrolment_moves_a_machine_to_other_hardware() {
     sandboxed(|sandbox| {
         let _server = start(sandbox, 4, "");
-        let swap = |one: u16, other: u16| {
+        let swap = |first: u16, second: u16| {
             let file = sandbox.read("cluster.yaml");
             let swapped = file
-                .replace(&mac(one), "x:x")
-                .replace(&mac(other), &mac(one))
+                .replace(&mac(first), "x:x")
+                .replace(&mac(second), &mac(first))
                 .replace("x:x", &mac(other));
             sandbox.edit_cluster(&file, &swapped);
         };
@@ -159,7 +159,7 @@ fn a_new_cluster_may_start_etcd_and_a_replacement_may_not() {
     sandboxed(|sandbox| {
         let _server = start(sandbox, 0, "");
         assert_eq!(tell(&enrolled(0), 0, json!({"holds_etcd": false})), false);
-        // c1 leaves before it has said that it started one.
+        // c1 leaves the file before it has reported that it started etcd.
         sandbox.edit_cluster(&line(0), &line(CONTROLLERS[1]));
         let warning = "nodes reach the API at c1.example.com";
         assert!(sandbox.read("server.log").contains(warning));
@@ -211,7 +211,7 @@ fn a_reinstall_acts_only_on_the_file_as_it_now_is() {
         sandbox.write("cluster.yaml", &good);
         sandbox
             .operate("reinstall w1 --yes")
-            .refused_for("no server has taken up the last edit");
+            .refused_for("no server has loaded the last edit");
     });
 }
 

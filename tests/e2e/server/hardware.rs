@@ -33,7 +33,7 @@ fn a_machine_that_is_to_be_installed_tells_its_architecture() {
         assert!(as_arm(2).contains("w2 is arm64"));
         sandbox.sh("for name in glowplug glowplug-vmlinuz; do curl -fs 127.0.0.1:8080/assets/glowplug/aarch64/$name | cmp - arm/$name; done");
 
-        // An installed machine stays what it was, whoever says otherwise.
+        // An installed machine keeps its architecture, whatever a later request claims.
         assert_eq!(
             report(&mac(3), json!({"run": "a", "phase": "installed"})),
             204

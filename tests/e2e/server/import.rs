@@ -6,19 +6,19 @@ use crate::support::typhoon::{ISSUER, REGISTRY_SNIPPET, mac};
 use crate::support::{Sandbox, sandboxed};
 
 fn find<'a>(state: &'a mut Value, kind: &str, name: &str) -> &'a mut Value {
-    let mut all = state["resources"].as_array_mut().unwrap().iter_mut();
-    let own = all.find(|own| own["type"] == kind && own["name"] == name);
-    &mut own.unwrap()["instances"]
+    let mut resources = state["resources"].as_array_mut().unwrap().iter_mut();
+    let resource = resources.find(|resource| resource["type"] == kind && resource["name"] == name);
+    &mut resource.unwrap()["instances"]
 }
 
-/// The same in the form of `terraform show -json`.
+/// Converts a state to the format of `terraform show -json`.
 fn shown(state: &Value) -> Value {
-    let module = |own: &Value| {
-        let instances = own["instances"].as_array().unwrap().iter();
+    let module = |resource: &Value| {
+        let instances = resource["instances"].as_array().unwrap().iter();
         let resources: Vec<_> = instances
-            .map(|it| json!({"type": own["type"], "name": own["name"], "values": it["attributes"]}))
+            .map(|instance| json!({"type": resource["type"], "name": resource["name"], "values": instance["attributes"]}))
             .collect();
-        json!({"address": own["module"], "resources": resources})
+        json!({"address": resource["module"], "resources": resources})
     };
     let modules: Vec<_> = state["resources"]
         .as_array()
@@ -37,10 +37,10 @@ fn forget(sandbox: &Sandbox) {
 fn both_forms_of_a_state_give_one_file_and_the_same_keys() {
     sandboxed(|sandbox| {
         let mut state = sandbox.make_typhoon();
-        let said = sandbox.import(&shown(&state)).succeeds().stdout();
+        let output = sandbox.import(&shown(&state)).succeeds().stdout();
         assert!(
-            said.contains("CoreDNS") && !said.contains("ASSUMED"),
-            "{said}"
+            output.contains("CoreDNS") && !output.contains("ASSUMED"),
+            "{output}"
         );
         let first = sandbox.read("cluster.yaml");
         forget(sandbox);
@@ -91,16 +91,16 @@ fn both_forms_of_a_state_give_one_file_and_the_same_keys() {
         let secret = "variant: flatcar\nversion: 1.0.0\npasswd: {users: [{name: core, password_hash: $6$hunter2}]}";
         find(&mut state, "ct_config", "worker")[0]["attributes"]["snippets"] =
             json!([secret, array]);
-        let said = sandbox.import(&state).succeeds().stdout();
+        let output = sandbox.import(&state).succeeds().stdout();
         for note in [
             "pod_cidr is not in the state, so 10.20.0.0/14 is ASSUMED",
             "10.3.0.0/16 is ASSUMED",
             "w1: snippet 1 is left out",
             "w1: snippet 2 makes an array",
         ] {
-            assert!(said.contains(note), "{said}");
+            assert!(output.contains(note), "{output}");
         }
-        assert!(!(said + &sandbox.read("cluster.yaml")).contains("hunter2"));
+        assert!(!(output + &sandbox.read("cluster.yaml")).contains("hunter2"));
     });
 }
 
@@ -113,13 +113,13 @@ fn a_state_that_is_foreign_or_incomplete_or_at_odds_leaves_nothing() {
             other["private_key_pem"].clone();
     }
     fn drop_kinds(state: &mut Value, start: &str) {
-        let all = state["resources"].as_array_mut().unwrap();
-        all.retain(|own| !own["type"].as_str().unwrap().starts_with(start));
+        let resources = state["resources"].as_array_mut().unwrap();
+        resources.retain(|resource| !resource["type"].as_str().unwrap().starts_with(start));
     }
     let edits: [(Edit, &str); 11] = [
         (
-            |it| {
-                *it = it
+            |state| {
+                *state = state
                     .to_string()
                     .replace("kubelet:v1.34", "kubelet:v1.26")
                     .parse()
@@ -127,31 +127,31 @@ fn a_state_that_is_foreign_or_incomplete_or_at_odds_leaves_nothing() {
             },
             "1.27 or later",
         ),
-        (|it| *it = json!([1]), "no state of Terraform"),
-        (|it| it["planned_values"] = json!({}), "is a plan"),
-        (|it| drop_kinds(it, "tls_"), "another module"),
-        (|it| drop_kinds(it, "matchbox_"), "bare-metal module"),
-        (|it| swap_key(it, "kube-ca"), "kube-ca does not match"),
-        (|it| swap_key(it, "peer"), "peer does not match"),
+        (|state| *state = json!([1]), "no state of Terraform"),
+        (|state| state["planned_values"] = json!({}), "is a plan"),
+        (|state| drop_kinds(state, "tls_"), "another module"),
+        (|state| drop_kinds(state, "matchbox_"), "bare-metal module"),
+        (|state| swap_key(state, "kube-ca"), "kube-ca does not match"),
+        (|state| swap_key(state, "peer"), "peer does not match"),
         (
-            |it| swap_key(it, "service-account"),
+            |state| swap_key(state, "service-account"),
             "does not match its public key",
         ),
         (
-            |it| *find(it, "tls_private_key", "etcd-ca") = json!([]),
+            |state| *find(state, "tls_private_key", "etcd-ca") = json!([]),
             "etcd-ca is missing",
         ),
         (
-            |it| *find(it, "matchbox_group", "worker") = json!([]),
+            |state| *find(state, "matchbox_group", "worker") = json!([]),
             "no group has the profile",
         ),
         (
-            |it| {
+            |state| {
                 for (kind, name) in [
                     ("matchbox_group", "controller"),
                     ("matchbox_profile", "controllers"),
                 ] {
-                    find(it, kind, name).as_array_mut().unwrap().pop();
+                    find(state, kind, name).as_array_mut().unwrap().pop();
                 }
             },
             "etcd's certificate is for",
@@ -162,8 +162,8 @@ fn a_state_that_is_foreign_or_incomplete_or_at_odds_leaves_nothing() {
         for (edit, cause) in edits {
             let mut state = whole.clone();
             edit(&mut state);
-            let said = sandbox.import(&state).refused_for(cause).stderr();
-            assert!(!said.contains("MII"), "{said}");
+            let output = sandbox.import(&state).refused_for(cause).stderr();
+            assert!(!output.contains("MII"), "{output}");
             assert_eq!(sandbox.sh("ls -A | xargs"), "terraform.tfstate typhoon");
         }
     });
@@ -215,10 +215,11 @@ fn a_machine_of_fedora_coreos_keeps_its_stream_version_and_disk() {
     sandboxed(|sandbox| {
         let mut state = sandbox.make_typhoon();
         let resources = state["resources"].as_array_mut().unwrap().iter_mut();
-        let all = resources.flat_map(|own| own["instances"].as_array_mut().unwrap());
-        for profile in all
-            .map(|own| &mut own["attributes"])
-            .filter(|own| own["name"] == "mercury-install-w1")
+        let instances =
+            resources.flat_map(|resource| resource["instances"].as_array_mut().unwrap());
+        for profile in instances
+            .map(|instance| &mut instance["attributes"])
+            .filter(|attributes| attributes["name"] == "mercury-install-w1")
         {
             profile["raw_ignition"] = "".into();
             profile["args"] = json!([
@@ -230,7 +231,7 @@ fn a_machine_of_fedora_coreos_keeps_its_stream_version_and_disk() {
         }
         sandbox.import(&state).succeeds();
         let file = sandbox.yaml("cluster.yaml");
-        let own = [
+        let settings = [
             "os",
             "os_stream",
             "os_version",
@@ -239,7 +240,7 @@ fn a_machine_of_fedora_coreos_keeps_its_stream_version_and_disk() {
         ]
         .map(|key| &file["workers"][0][key]);
         assert_eq!(
-            json!(own),
+            json!(settings),
             json!(["fedora-coreos", "testing", "44.20260707.2.1", "sdc", true])
         );
         assert!(file["os"].is_null());

@@ -1,4 +1,4 @@
-//! Installers' reports, and the rules by which no accident erases a machine.
+//! Installers' reports, and the rules that keep a machine from being erased by accident.
 
 use super::*;
 use crate::support::sandboxed;
@@ -35,7 +35,7 @@ fn a_real_installer_reports_its_failure_and_its_success_and_needs_no_server() {
         has(&shown["log"], "signature");
         assert!(boot_script(&mac(1)).contains("sanboot"));
 
-        // It takes connections, and never answers.
+        // A stopped server accepts connections, but never answers.
         sandbox.sh(&format!("kill -STOP {}", server.child.id()));
         sandbox.blank_file("disk");
         sandbox.sh(&format!("{install} disk"));
@@ -63,15 +63,15 @@ fn only_reinstall_gives_an_install_id_and_it_is_used_once() {
             .refused_for("nothing was done to");
         assert_eq!(install_id(1), None);
 
-        let said = sandbox.operate("reinstall w1 --yes").succeeds().stdout();
-        let undone = sandbox.sh(said.split_once("to cancel that, run: ").unwrap().1);
+        let output = sandbox.operate("reinstall w1 --yes").succeeds().stdout();
+        let undone = sandbox.sh(output.split_once("to cancel that, run: ").unwrap().1);
         assert_eq!(undone, "w1 will keep booting from its disk");
         assert_eq!(install_id(1), None);
         assert_eq!(sandbox.show("w1")["state"], "enrolled");
 
         sandbox.operate("reinstall w1 --yes").succeeds();
         let id = install_id(1).unwrap();
-        // An older installer's last word does not end it, and nor does a failure.
+        // Neither an older installer's final report nor a failure ends the reinstall.
         report(&mac(1), json!({"run": "old", "phase": "installed"}));
         report(
             &mac(1),
@@ -92,7 +92,7 @@ fn only_reinstall_gives_an_install_id_and_it_is_used_once() {
         assert!(boot_script(&mac(1)).contains("sanboot"));
         assert_eq!(sandbox.show("w1")["key"], Value::Null);
 
-        // It does not follow a name to other hardware, or hardware to another name.
+        // A reinstall does not follow a name to other hardware, or hardware to another name.
         sandbox.operate("reinstall w2 --yes").succeeds();
         sandbox.operate("reinstall w3 --yes").succeeds();
         sandbox.edit_cluster(&mac(2), &mac(9));
@@ -148,10 +148,10 @@ fn a_backup_brings_back_the_cluster_and_no_reinstall() {
             .refused_for("or no backup");
         sandbox.sh("head -c 9000 saved > cut");
         sandbox.operate("restore cut").refused_for("the backup cut");
-        let said = sandbox.operate("restore saved").succeeds().stdout();
+        let output = sandbox.operate("restore saved").succeeds().stdout();
         assert!(
-            said.contains("1 reinstall(s) cancelled") && said.contains("is kept as"),
-            "{said}"
+            output.contains("1 reinstall(s) cancelled") && output.contains("is kept as"),
+            "{output}"
         );
         let _server = sandbox.start_server("");
         assert_eq!(

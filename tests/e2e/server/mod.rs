@@ -39,12 +39,12 @@ api_servers: [c1.example.com]
 admission: address
 ";
 
-/// Those of `Sandbox::start_hosts`, known by DNS.
+/// The machines that `Sandbox::start_hosts` starts. Their addresses come from DNS.
 const HOSTS: &str = "controllers: [{name: c1, mac: '52:54:00:00:00:c1', domain: c1.example.com}]
 workers: [{name: w1, mac: '52:54:00:00:00:01', domain: w1.example.com}]
 ";
 
-/// The machines with these numbers are the controllers c1, c2 and c3.
+/// The numbers of the controllers c1, c2 and c3.
 const CONTROLLERS: [u16; 3] = [0, 20_002, 20_003];
 
 /// Machine 0 is the controller c1, and N is the worker wN.
@@ -89,7 +89,7 @@ fn start(sandbox: &Sandbox, workers: u16, more: &str) -> Daemon {
     sandbox.start_server("")
 }
 
-/// With all of `CONTROLLERS`.
+/// Starts the server with all of `CONTROLLERS` in its file.
 fn start_three_controllers(sandbox: &Sandbox, workers: u16, more: &str) -> Daemon {
     list(sandbox, workers, more);
     let file = sandbox.read("cluster.yaml");
@@ -104,7 +104,7 @@ fn session(key: &Key, number: u16) -> Session {
     key.connect(address(number), 8443).unwrap()
 }
 
-/// What the server says to this key, from the machine's own address.
+/// Returns the server's response to this key, sent from the machine's own address.
 fn enrol(key: &Key, number: u16) -> Value {
     session(key, number).enrol(&domain(number)).unwrap().1
 }
@@ -130,12 +130,12 @@ fn renews(key: &Key, number: u16) -> bool {
     answer.unwrap().0 == 200
 }
 
-/// Says what a node runs, as `glowplug etcd join` does. Returns `others_hold_etcd`.
-fn tell(key: &Key, number: u16, standing: Value) -> Value {
-    let poll = json!({ "standing": standing, "takes_orders": false });
-    let (status, mut turn) = session(key, number).call("/v1/poll", &poll).unwrap();
-    assert_eq!(status, 200, "{turn}");
-    turn["others_hold_etcd"].take()
+/// Reports what a node runs, as `glowplug etcd join` does. Returns `others_hold_etcd`.
+fn tell(key: &Key, number: u16, node_status: Value) -> Value {
+    let poll = json!({ "standing": node_status, "takes_orders": false });
+    let (status, mut response) = session(key, number).call("/v1/poll", &poll).unwrap();
+    assert_eq!(status, 200, "{response}");
+    response["others_hold_etcd"].take()
 }
 
 #[track_caller]

@@ -1,4 +1,4 @@
-//! The page, in a real browser.
+//! The status page, in a real browser.
 
 use base64::prelude::*;
 
@@ -23,7 +23,7 @@ fn a_thousand_machines_are_read_by_keyboard_and_on_a_phone_and_markup_stays_text
         let mut browser = sandbox.browse("http://127.0.0.1:8081/");
         browser.until(&format!("{ROWS}.length == 1000"));
 
-        // All of this arrives with no reload.
+        // The page shows all of the following without being reloaded.
         let hardware = json!({"system": MARKUP, "disks": [MARKUP]});
         report(
             &mac(900),
@@ -33,8 +33,8 @@ fn a_thousand_machines_are_read_by_keyboard_and_on_a_phone_and_markup_stays_text
             &mac(700),
             json!({"run": "r", "detail": "writing", "percent": 40}),
         );
-        let stranger = Key::generate();
-        session(&stranger, 1).enrol(&domain(800)).unwrap();
+        let unknown_key = Key::generate();
+        session(&unknown_key, 1).enrol(&domain(800)).unwrap();
         session(&enrolled(5), 5)
             .call(SIGN, &node_request(5))
             .unwrap();
@@ -52,7 +52,7 @@ fn a_thousand_machines_are_read_by_keyboard_and_on_a_phone_and_markup_stays_text
         assert!(
             sandbox
                 .sh(command.as_str().unwrap())
-                .contains(&stranger.fingerprint)
+                .contains(&unknown_key.fingerprint)
         );
         browser.until("document.title.startsWith('2 of 1000 enrolled, 1 failed')");
 
@@ -73,7 +73,7 @@ fn a_thousand_machines_are_read_by_keyboard_and_on_a_phone_and_markup_stays_text
         );
 
         browser.resize(360, 740);
-        let fits = "[document.documentElement, document.querySelector('dialog')].every(own => own.scrollWidth <= 360)";
+        let fits = "[document.documentElement, document.querySelector('dialog')].every(element => element.scrollWidth <= 360)";
         assert_eq!(browser.value(fits), true);
         browser.press("Escape", 27);
         browser.until("!document.querySelector('dialog').open && document.activeElement.textContent == 'w900'");

@@ -36,7 +36,7 @@ fn listed_firmware_is_told_its_file_and_given_no_address() {
         sandbox
             .operate("run cluster.yaml --proxy-dhcp nothing")
             .refused_for("no interface nothing");
-        // A dist/pxe beside the binary would give it shim to serve.
+        // A dist/pxe folder beside the binary would give the server a shim to serve.
         sandbox.make_boot_folder("bare", "x86_64");
         sandbox.sh("rm bare/*.efi");
         sandbox
@@ -49,8 +49,8 @@ fn listed_firmware_is_told_its_file_and_given_no_address() {
         socket
             .set_read_timeout(Some(Duration::from_secs(60)))
             .unwrap();
-        let (all, ipxe) = ("255.255.255.255:67", b"\x4d\x04iPXE\xaf\x03\x13\x01\x01");
-        // None of these is answered, so the first answer is to the question after them.
+        let (broadcast, ipxe) = ("255.255.255.255:67", b"\x4d\x04iPXE\xaf\x03\x13\x01\x01");
+        // None of these requests is answered, so the first reply belongs to the request after them.
         for silent in [
             question(1, 7, "PXEClient", 0, &[]),
             question(1, 1, "MSFT 5.0", 7, &[]),
@@ -58,18 +58,26 @@ fn listed_firmware_is_told_its_file_and_given_no_address() {
             vec![1; 300],
             vec![],
         ] {
-            socket.send_to(&silent, all).unwrap();
+            socket.send_to(&silent, broadcast).unwrap();
         }
         for (to, question, file) in [
             (
-                all,
+                broadcast,
                 question(1, 1, "PXEClient:Arch", 0, &[]),
                 "undionly.kpxe",
             ),
-            (all, question(1, 1, "PXEClient", 7, &[]), "snponly.efi"),
-            (all, question(1, 1, "PXEClient", 11, &[]), "shimaa64.efi"),
             (
-                all,
+                broadcast,
+                question(1, 1, "PXEClient", 7, &[]),
+                "snponly.efi",
+            ),
+            (
+                broadcast,
+                question(1, 1, "PXEClient", 11, &[]),
+                "shimaa64.efi",
+            ),
+            (
+                broadcast,
                 question(1, 1, "HTTPClient", 19, &[]),
                 "http://192.0.2.1:8080/assets/glowplug/aarch64/glowplug.iso",
             ),
@@ -79,12 +87,12 @@ fn listed_firmware_is_told_its_file_and_given_no_address() {
                 "snponly.efi",
             ),
             (
-                all,
+                broadcast,
                 question(1, 1, "PXEClient", 0, ipxe),
                 "http://192.0.2.1:8080/boot.ipxe",
             ),
             (
-                all,
+                broadcast,
                 question(1, 1, "HTTPClient", 16, &[]),
                 "http://192.0.2.1:8080/loaders/snponly.efi",
             ),

@@ -1,4 +1,5 @@
-//! What release 650c61d stored, in schema 3. The archive is never made anew; its keys protect nothing.
+//! The state that release 650c61d stored, in schema 3. The archive is never regenerated. The keys
+//! in it protect nothing.
 //!
 //! c1 and w1 are enrolled, w2 is retired, w3 was due for a reinstall, w4 has a pending key, and w5 has
 //! never been seen. NAME.json is what `show` printed, and NAME.yaml what `settings` did.
@@ -27,7 +28,8 @@ fn assert_whole(sandbox: &Sandbox) {
         );
     }
     assert_eq!(sandbox.show("w2")["state"], "retired");
-    // The default admission has changed, and no machine has lost its key by that.
+    // The default admission has changed since that release, which must not cost any machine its
+    // key.
     for (name, number) in [("c1", 0), ("w1", 1)] {
         assert_eq!(sandbox.show(name)["behind"], json!([]));
         assert!(renews(&machine_key(sandbox, name), number));

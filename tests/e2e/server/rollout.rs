@@ -1,4 +1,4 @@
-//! The server's side of a rollout, with nodes that only talk. vm-tests/years.rs has real ones.
+//! The server's side of a rollout, with simulated nodes. vm-tests/years.rs has real ones.
 
 use serde_json::{Value, json};
 
@@ -12,9 +12,9 @@ const VERSION: &str = "kubernetes_version: v1.33.4";
 pub(super) fn poll(key: &Key, number: u16, progress: Value) -> Value {
     let body =
         json!({ "standing": { "boot_id": "first" }, "takes_orders": true, "progress": progress });
-    let (status, mut turn) = session(key, number).call("/v1/poll", &body).unwrap();
-    assert_eq!(status, 200, "{turn}");
-    turn["order"].take()
+    let (status, mut response) = session(key, number).call("/v1/poll", &body).unwrap();
+    assert_eq!(status, 200, "{response}");
+    response["order"].take()
 }
 
 pub(super) fn finish(key: &Key, number: u16, order: &Value, stage: &str) {
@@ -25,7 +25,7 @@ pub(super) fn finish(key: &Key, number: u16, order: &Value, stage: &str) {
     );
 }
 
-/// With no wait for the server, since the command does that.
+/// Edits the cluster file without waiting for the server, because the next command does that.
 fn edit(sandbox: &Sandbox, old: &str, new: &str) {
     sandbox.write(
         "cluster.yaml",
@@ -83,7 +83,8 @@ fn an_edit_shows_what_is_behind_and_what_cannot_be_done() {
             &plan().stdout().into(),
             "w1: kubernetes_version v1.33.4 to v1.34.3",
         );
-        // A silent file gets what the cluster runs, not what was last typed.
+        // A file that names no version gets the one that the cluster runs, not the one that was
+        // last typed.
         edit(sandbox, "kubernetes_version: v1.34.3", "");
         assert!(!plan().succeeds().stdout().contains("kubernetes_version"));
         has(&sandbox.operate("settings w2").stdout().into(), VERSION);
@@ -105,7 +106,7 @@ fn machines_take_turns_across_a_restart_until_one_fails() {
             .operate("rollout")
             .refused_for("a rollout is running");
         drop((command, server));
-        // It goes on with the file as it was checked.
+        // The rollout continues with the file as it was when the rollout was checked.
         edit(sandbox, "v1.34.3", "v1.36.0");
         let _server = sandbox.start_server("");
 
@@ -117,7 +118,7 @@ fn machines_take_turns_across_a_restart_until_one_fails() {
             &order["glowplug"]["hash"],
             &sandbox.sh("sha256sum < own/glowplug")[..64],
         );
-        // Nobody ends another's turn.
+        // No machine can end another machine's step.
         finish(&keys[1], 1, &order, "done");
         assert_eq!(order_of(0)["id"], order["id"]);
         finish(&keys[0], 0, &order, "done");
@@ -128,8 +129,8 @@ fn machines_take_turns_across_a_restart_until_one_fails() {
         sandbox
             .operate("rollout --watch")
             .fails(1, "stopped at w1, with 1 of 3 step(s) done: its last words");
-        let stranger = session(&Key::generate(), 1).call("/v1/poll", &json!({}));
-        assert_eq!(stranger.unwrap().0, 403);
+        let unknown_key_response = session(&Key::generate(), 1).call("/v1/poll", &json!({}));
+        assert_eq!(unknown_key_response.unwrap().0, 403);
     });
 }
 

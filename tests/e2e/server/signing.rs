@@ -1,4 +1,4 @@
-//! What an admitted machine may have, from the server's own CA and from cfssl behind it.
+//! Which certificates an admitted machine may have, from the server's own CA and from cfssl.
 
 use super::*;
 use crate::controllers::{COMPONENTS, start_etcd, start_pod};
@@ -6,7 +6,7 @@ use crate::support::cfssl::{self, AUTH_KEY};
 use crate::support::client::{INFO, SIGN};
 use crate::support::{eventually, sandboxed};
 
-/// Two of them, with the keys that the cluster file needs for them.
+/// Starts two cfssl servers. Also returns the settings that the cluster file needs to use them.
 pub fn start_cfssl(sandbox: &Sandbox) -> ([Daemon; 2], String) {
     let signers = [("ca", 8888), ("etcd", 8889)].map(|(name, port)| {
         sandbox.make_ca(name);
@@ -23,7 +23,7 @@ pub fn start_cfssl(sandbox: &Sandbox) -> ([Daemon; 2], String) {
 
 fn a_worker_gets_its_own_and_nothing_else(sandbox: &Sandbox) {
     let mut worker = session(&enrolled(1), 1);
-    let (own, host) = (
+    let (subject, host) = (
         ["system:node:w1.example.com", "system:nodes"],
         "w1.example.com",
     );
@@ -34,16 +34,16 @@ fn a_worker_gets_its_own_and_nothing_else(sandbox: &Sandbox) {
     };
     let ca = sandbox.sh(&format!(
         "openssl req -new -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -keyout /dev/null -subj /CN={}/O=system:nodes -addext basicConstraints=CA:true",
-        own[0]
+        subject[0]
     ));
     let two_groups = sandbox.sh(&format!(
         "openssl req -new -newkey ed25519 -noenc -keyout /dev/null -subj /CN={}/O=system:nodes/O=system:masters",
-        own[0]
+        subject[0]
     ));
     for (body, cause) in [
         (node_request(2), "may not have the subject"),
         (
-            signing(&request([own[0], "system:masters"], &[host])),
+            signing(&request([subject[0], "system:masters"], &[host])),
             "may not have the subject",
         ),
         (
@@ -55,11 +55,11 @@ fn a_worker_gets_its_own_and_nothing_else(sandbox: &Sandbox) {
             "may not have the subject",
         ),
         (
-            signing(&request(own, &[host, "c1.example.com"])),
+            signing(&request(subject, &[host, "c1.example.com"])),
             "may not have the name c1.example.com",
         ),
         (
-            signing(&request(own, &[host, "10.1.0.3"])),
+            signing(&request(subject, &[host, "10.1.0.3"])),
             "may not have the name 10.1.0.3",
         ),
         (

@@ -46,7 +46,7 @@ fn tools(sandbox: &Sandbox, tpm: &str, script: &str) {
     ));
 }
 
-/// The step that names both of a TPM's keys.
+/// Returns the enrolment step that presents both of a TPM's keys.
 fn keys(sandbox: &Sandbox, tpm: &str) -> Value {
     tools(
         sandbox,
@@ -103,15 +103,15 @@ fn a_challenge_serves_once_and_for_one_key() {
             "its TPM is another one",
         );
 
-        let own = keys(sandbox, "own");
-        let first = secret(sandbox, &step(&node, &own));
+        let node_keys = keys(sandbox, "own");
+        let first = secret(sandbox, &step(&node, &node_keys));
         has(&step(&thief, &proof(&first, &thief)), "no open challenge");
-        assert_eq!(step(&thief, &own)["state"], "challenge");
+        assert_eq!(step(&thief, &node_keys)["state"], "challenge");
         has(&step(&thief, &proof(&first, &node)), "its proof is wrong");
         has(&step(&node, &json!({"proof": "00"})), "its proof is wrong");
         has(&step(&node, &proof(&first, &node)), "no open challenge");
 
-        let second = secret(sandbox, &step(&node, &own));
+        let second = secret(sandbox, &step(&node, &node_keys));
         assert_eq!(step(&node, &proof(&second, &node))["state"], "enrolled");
         sandbox.operate("reinstall w1 --yes").succeeds();
         boot_script(&mac(1));

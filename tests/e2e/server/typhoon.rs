@@ -16,7 +16,7 @@ use crate::support::{Daemon, Sandbox, sandboxed};
 const ADMIN: &str = "kubectl --kubeconfig typhoon/admin.conf --request-timeout 30s";
 const KUBELET_PAIR: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 
-/// It gives each connection to the next controller that is not `resting`.
+/// A load balancer that gives each connection to the next controller that is not `resting`.
 fn start_balancer(resting: Arc<AtomicUsize>) {
     let listener = TcpListener::bind((HUB, 6443)).unwrap();
     let pass = |mut from: TcpStream, mut to: TcpStream| {
@@ -26,8 +26,8 @@ fn start_balancer(resting: Arc<AtomicUsize>) {
         })
     };
     thread::spawn(move || {
-        for (turn, client) in listener.incoming().flatten().enumerate() {
-            let mut order = (0..3).map(|step| (turn + step) % 3);
+        for (connection_number, client) in listener.incoming().flatten().enumerate() {
+            let mut order = (0..3).map(|step| (connection_number + step) % 3);
             let server = order.find_map(|index| {
                 let address = format!("192.0.2.{}:6443", 11 + index);
                 (index != resting.load(Relaxed)).then(|| TcpStream::connect(address).ok())?
@@ -43,7 +43,7 @@ fn start_balancer(resting: Arc<AtomicUsize>) {
 fn start_old_etcd(host: &Host<'_>) -> Daemon {
     host.sh("mkdir -p /etc/kubernetes; cp -r typhoon /etc/kubernetes/pki");
     let url = |name: &str, port: u16| format!("https://{name}.example.com:{port}");
-    let members = ["c1", "c2", "c3"].map(|own| format!("{own}={}", url(own, 2380)));
+    let members = ["c1", "c2", "c3"].map(|name| format!("{name}={}", url(name, 2380)));
     let (name, members) = (&host.name, members.join(","));
     let (client, peer) = (url(name, 2379), url(name, 2380));
     host.start(
@@ -63,7 +63,7 @@ fn start_old(host: &Host<'_>, name: &str) -> Daemon {
     host.start(&format!("old-{name}"), &format!("{name} '{flags}'"))
 }
 
-/// What Typhoon's manifests give to kubelets, and things of the user's.
+/// Creates what Typhoon's manifests give to kubelets, and some objects of the user's.
 fn fill(first: &Host<'_>) {
     let ([id, secret], requests) = (
         TOKEN,
@@ -107,13 +107,13 @@ fn replace(sandbox: &Sandbox, host: &Host<'_>) -> Vec<Daemon> {
         "rm -r /var/lib/etcd /etc/kubernetes; mkdir -p /etc/glowplug
         glowplug-server --state state settings {name} > /etc/glowplug/node.yaml"
     ));
-    // It has not booted from the network, so its address does not admit it.
+    // The machine has not booted from the network, so it is not admitted by its address.
     host.run("glowplug node --timeout 0").exits(2);
     sandbox.operate(&format!("approve {name}")).succeeds();
     host.sh("glowplug node");
     soon(host, "glowplug etcd join | grep 'joins the cluster'");
     let mut running = vec![start_etcd(host)];
-    // The second command tells the server that it has joined, as `follow` would.
+    // The second command tells the server that the controller has joined, as `follow` would.
     host.sh("glowplug etcd promote --timeout 120; glowplug node");
     running.push(start_pod(host, COMPONENTS[0]));
     host.sh("glowplug apply --timeout 180");
@@ -121,8 +121,9 @@ fn replace(sandbox: &Sandbox, host: &Host<'_>) -> Vec<Daemon> {
     running
 }
 
-/// As the old administrator and as the old token's account. Clients repeat a request that fails: one
-/// may at a change of etcd's leader, and any that reaches a learner before it is promoted.
+/// Checks that the API answers both the old administrator and the old token's account. Clients
+/// retry a failed request, which can happen when etcd changes its leader, or when the request
+/// reaches a learner before it is promoted.
 fn both_answer(sandbox: &Sandbox) -> Result<(), String> {
     let script = format!(
         "past_learner() {{
@@ -144,7 +145,7 @@ fn both_answer(sandbox: &Sandbox) -> Result<(), String> {
         .ok_or(ran.stderr())
 }
 
-/// Ends the client's thread when a step panics too.
+/// Stops the client's thread, even when a step of the test panics.
 struct Raise<'a>(&'a AtomicBool);
 
 impl Drop for Raise<'_> {
@@ -163,7 +164,7 @@ fn every_controller_is_replaced_while_old_credentials_and_workers_go_on() {
         start_balancer(resting.clone());
         let mut running: Vec<_> = controllers
             .iter()
-            .map(|own| vec![start_old_etcd(own)])
+            .map(|host| vec![start_old_etcd(host)])
             .collect();
         for name in &COMPONENTS[..2] {
             for (host, daemons) in controllers.iter().zip(&mut running) {

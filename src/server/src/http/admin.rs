@@ -1,4 +1,5 @@
-//! The admin port: the page and its data, /metrics and /healthz. It changes nothing.
+//! The admin port: the status page and its data, /metrics and /healthz. No route here changes
+//! anything.
 
 use std::sync::Arc;
 
@@ -25,8 +26,8 @@ const PAGE: &str = include_str!("page/index.html");
 const STYLE: &str = include_str!("page/style.css");
 const SCRIPT: &str = include_str!("page/script.js");
 
-/// Reading a large fleet takes time and memory, so open pages take turns.
-static TURN: Semaphore = Semaphore::const_new(1);
+/// Reading a large fleet takes time and memory, so only one request reads at a time.
+static READ_PERMIT: Semaphore = Semaphore::const_new(1);
 
 pub fn routes() -> Router<Arc<Server>> {
     Router::new()
@@ -37,9 +38,10 @@ pub fn routes() -> Router<Arc<Server>> {
         .route("/healthz", get(health))
 }
 
-/// The policy lets nothing run or load but the page's own script and style.
+/// Serves the status page. Its content security policy allows only the page's own script and style.
 async fn page() -> Response {
-    let [style, script] = [STYLE, SCRIPT].map(|own| BASE64_STANDARD.encode(Sha256::digest(own)));
+    let [style, script] =
+        [STYLE, SCRIPT].map(|source| BASE64_STANDARD.encode(Sha256::digest(source)));
     let policy = format!(
         "default-src 'none'; connect-src 'self'; img-src data:; style-src 'sha256-{style}'; \
          script-src 'sha256-{script}'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
@@ -62,9 +64,9 @@ async fn read(
     server: Arc<Server>,
     work: impl FnOnce(&Server, &Db) -> Result<Response> + Send + 'static,
 ) -> Result<Response> {
-    let turn = TURN.acquire().await?;
+    let permit = READ_PERMIT.acquire().await?;
     blocking(move || {
-        let _turn = turn;
+        let _permit = permit;
         server.store.read(|db| work(&server, db))
     })
     .await
@@ -100,9 +102,9 @@ async fn machine(State(server): Shared, Path(name): Path<String>) -> Answer {
 }
 
 async fn metrics(State(server): Shared) -> Answer {
-    let kind = [(header::CONTENT_TYPE, "text/plain; version=0.0.4")];
+    let content_type = [(header::CONTENT_TYPE, "text/plain; version=0.0.4")];
     Ok(read(server, move |server, db| {
-        Ok((kind, metrics::text(server, db)?).into_response())
+        Ok((content_type, metrics::text(server, db)?).into_response())
     })
     .await?)
 }

@@ -1,4 +1,4 @@
-//! What every route is given, and how it answers or refuses.
+//! What every route receives, and how it builds a response or an error.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -18,15 +18,15 @@ use crate::store::events::{self, EventKind};
 
 pub type Shared = axum::extract::State<Arc<Server>>;
 
-/// Who sent a request.
+/// The client that sent a request.
 #[derive(Clone)]
 pub struct Peer {
     pub address: IpAddr,
-    /// Of the key that it has shown to hold, by TLS.
+    /// The fingerprint of the key that the client proved to hold in the TLS handshake.
     pub fingerprint: Option<String>,
 }
 
-/// Any answer but a success. It has cfssl's form, so that its clients show the cause.
+/// An error response. The body has cfssl's format, so that cfssl's clients show the cause.
 pub struct Problem(StatusCode, String);
 
 impl Problem {
@@ -38,7 +38,7 @@ impl Problem {
         Self::new(StatusCode::NOT_FOUND, message)
     }
 
-    pub fn too_often() -> Self {
+    pub fn too_many_requests() -> Self {
         Self::new(
             StatusCode::TOO_MANY_REQUESTS,
             "too many requests; slow down",
@@ -46,7 +46,7 @@ impl Problem {
     }
 }
 
-/// The server's own trouble, which may pass.
+/// An internal error becomes a 503, because a retry may succeed.
 impl From<anyhow::Error> for Problem {
     fn from(error: anyhow::Error) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, error)
@@ -68,7 +68,7 @@ pub fn as_json(value: &impl Serialize) -> Response {
     ([(header::CONTENT_TYPE, "application/json")], body).into_response()
 }
 
-/// Whatever its media type claims, as cfssl has it.
+/// Parses the body as JSON whatever its content type says, as cfssl does.
 pub fn parse<T: DeserializeOwned>(body: &Bytes) -> Result<T, Problem> {
     serde_json::from_slice(body).map_err(|error| {
         let cause = text::excerpt(&error.to_string());
@@ -79,7 +79,7 @@ pub fn parse<T: DeserializeOwned>(body: &Bytes) -> Result<T, Problem> {
     })
 }
 
-/// Runs what may block, away from the threads that answer others.
+/// Runs work that may block on a separate thread, so that other requests are not held up.
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
 ) -> anyhow::Result<T> {
@@ -96,20 +96,21 @@ pub fn fingerprint(peer: &Peer) -> Result<&str, Problem> {
     peer.fingerprint.as_deref().ok_or_else(missing)
 }
 
-/// Records it first, unless the sender is refused too often for that.
+/// Records the refusal as an event and returns a 403. A client that is over its rate limit gets a
+/// 429 instead, and nothing is recorded.
 pub async fn refuse(
     server: &Server,
     peer: &Peer,
     machine: i64,
-    why: impl std::fmt::Display,
+    reason: impl std::fmt::Display,
 ) -> Problem {
     if !server.allows(peer.address) {
-        return Problem::too_often();
+        return Problem::too_many_requests();
     }
-    let text = format!("refused a request from {}: {why:#}", peer.address);
+    let text = format!("refused a request from {}: {reason:#}", peer.address);
     let _ = server
         .store
         .write(move |db| events::record(db, machine, EventKind::Refusal, &text))
         .await;
-    Problem::new(StatusCode::FORBIDDEN, why)
+    Problem::new(StatusCode::FORBIDDEN, reason)
 }

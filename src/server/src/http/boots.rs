@@ -1,4 +1,5 @@
-//! What a machine is to boot: as a script for iPXE, or as arguments for a glowplug that is running.
+//! Tells a machine what to boot, either as an iPXE script or as arguments for a glowplug that is
+//! already running.
 
 use anyhow::Result;
 use axum::Extension;
@@ -25,28 +26,29 @@ use crate::store::problems::{self, ProblemKind};
 use crate::store::{self, architectures, machines};
 
 pub const CHAIN: &str = "#!ipxe\nchain ipxe?uuid=${uuid}&mac=${mac:hexhyp}&arch=${buildarch}\n";
-/// Not every BIOS goes on to its disk when iPXE exits. UEFI does, but after a success it may show
-/// its menu instead.
+/// Boots from the disk. A BIOS needs `sanboot`, because not every BIOS tries its disk when iPXE
+/// exits. UEFI needs a failing exit status, because after a success it may show its menu instead.
 const FROM_DISK: &str = "#!ipxe\necho glowplug: booting from the disk\n\
     iseq ${platform} pcbios && sanboot --no-describe --drive 0x80 ||\nexit 1\n";
 
 pub type Labels = Query<Vec<(String, String)>>;
 
-enum Step {
+enum BootAction {
     Boot(Boot),
     Disk,
-    /// The cluster file lacks it.
+    /// The cluster file does not list the machine.
     Unknown,
-    /// The server is taking up an edit, or the machine's architecture.
+    /// The server is reloading the cluster file, after an edit or to apply the machine's
+    /// architecture.
     Later,
-    /// Its first install must wait, for this reason. It has no system to boot meanwhile.
+    /// The machine's first install is blocked for this reason. It has no system to boot meanwhile.
     Held(String),
     Refused(String),
 }
 
 fn values<'a>(Query(labels): &'a Labels, wanted: &'a str) -> impl Iterator<Item = &'a str> {
-    let found = labels.iter().filter(move |(name, _)| name == wanted);
-    found.map(|(_, value)| value.as_str())
+    let matching = labels.iter().filter(move |(name, _)| name == wanted);
+    matching.map(|(_, value)| value.as_str())
 }
 
 pub fn label<'a>(labels: &'a Labels, wanted: &'a str) -> Option<&'a str> {
@@ -68,7 +70,7 @@ pub fn stages(
         endpoint: &fleet.cluster.endpoint,
         mac: machine.mac,
         install_id: plan.and_then(|plan| plan.install_id.as_deref()),
-        awaits_cache: !server.assets.is_whole(),
+        awaits_cache: !server.assets.is_complete(),
     };
     // Its warnings were given when the file was read.
     tracing::dispatcher::with_default(&tracing::Dispatch::none(), || {
@@ -76,25 +78,32 @@ pub fn stages(
     })
 }
 
-/// Just after an edit the row may be another MAC's already, and its reinstall is not for this one.
+/// Returns what the machine should boot next, or `Later` while the cluster file is being reloaded.
+/// During a reload the row may already belong to another MAC address, whose reinstall must not
+/// reach this machine.
 pub fn next_boot(server: &Server, fleet: &Fleet, id: i64) -> Result<Next> {
     let next = server.store.read(|db| {
-        let moment = db.unchecked_transaction()?;
-        installs::next_boot(&moment, &machines::get(&moment, id)?, text::unix_now())
+        let snapshot = db.unchecked_transaction()?;
+        installs::next_boot(&snapshot, &machines::get(&snapshot, id)?, text::unix_now())
     })?;
-    Ok(if server.is_in_force(fleet) {
+    Ok(if server.is_current(fleet) {
         next
     } else {
         Next::Later
     })
 }
 
-async fn step(server: &Server, peer: &Peer, mac: Mac, labels: &Labels) -> Result<Step> {
-    let (fleet, said) = (server.fleet(), label(labels, "arch"));
-    let architecture = said.and_then(Architecture::named);
+async fn boot_action(
+    server: &Server,
+    peer: &Peer,
+    mac: Mac,
+    labels: &Labels,
+) -> Result<BootAction> {
+    let (fleet, reported_architecture) = (server.fleet(), label(labels, "arch"));
+    let architecture = reported_architecture.and_then(Architecture::named);
     let Some((machine, id)) = fleet.with_mac(mac) else {
-        server.hear_unknown(mac, peer.address);
-        return stranger(server, &fleet, mac, architecture.unwrap_or_default());
+        server.record_unknown(mac, peer.address);
+        return action_for_unknown(server, &fleet, mac, architecture.unwrap_or_default());
     };
     let mac = machine.mac;
     let mut next = next_boot(server, &fleet, id)?;
@@ -103,29 +112,32 @@ async fn step(server: &Server, peer: &Peer, mac: Mac, labels: &Labels) -> Result
         matches!(next, Next::Installer(_)),
     );
     if let Some(real) = architecture.filter(|&real| real != listed && is_install) {
-        return correct(server, machine, real).await;
+        return correct_architecture(server, machine, real).await;
     }
     let boot = move |db: &store::Db| installs::boot(db, id, text::unix_now());
     let always_erases = machine.provisioning.os.provisioner.netboot().is_none();
     if always_erases && is_install {
         next = server.store.write(boot).await?;
     } else if !matches!(next, Next::Later) && server.reports.allows(mac) {
-        server.store.note(move |db| boot(db).map(drop));
+        server.store.write_best_effort(move |db| boot(db).map(drop));
     }
     let name = &machine.member.name;
     Ok(match next {
-        Next::Disk => Step::Disk,
-        Next::Later => Step::Later,
-        Next::Installer(plan) => Step::Boot(stages(server, &fleet, machine, Some(&plan))?.boot),
+        Next::Disk => BootAction::Disk,
+        Next::Later => BootAction::Later,
+        Next::Installer(plan) => {
+            BootAction::Boot(stages(server, &fleet, machine, Some(&plan))?.boot)
+        }
         Next::Held {
             reason,
             is_first_install: true,
-        } => Step::Held(format!("{name}: {reason}")),
-        Next::Held { reason, .. } => Step::Refused(format!("{name}: {reason}")),
+        } => BootAction::Held(format!("{name}: {reason}")),
+        Next::Held { reason, .. } => BootAction::Refused(format!("{name}: {reason}")),
     })
 }
 
-/// A command for iPXE that prints the text. iPXE would run or expand some words and characters.
+/// Returns an iPXE command that prints the text, without the characters that iPXE would run or
+/// expand.
 fn echo(text: &str) -> String {
     let is_plain = |letter: &char| letter.is_ascii_alphanumeric() || " .,:-_/()".contains(*letter);
     let plain: String = text
@@ -137,35 +149,46 @@ fn echo(text: &str) -> String {
     format!("echo glowplug: {}", text::shorten(&plain, 600))
 }
 
-/// Only a machine that is about to be installed is taken at its word.
-async fn correct(server: &Server, machine: &Machine, real: Architecture) -> Result<Step> {
-    let (own, mac) = (&machine.provisioning, machine.mac);
-    if !own.may_be_any_architecture() {
-        let [real, listed] = [real, own.os.architecture].map(Architecture::short_name);
+/// Handles a machine that reports another architecture than the server expected. The report is not
+/// authenticated, so call this only for a machine that is about to be installed.
+async fn correct_architecture(
+    server: &Server,
+    machine: &Machine,
+    real: Architecture,
+) -> Result<BootAction> {
+    let (provisioning, mac) = (&machine.provisioning, machine.mac);
+    if !provisioning.may_be_any_architecture() {
+        let [real, listed] = [real, provisioning.os.architecture].map(Architecture::short_name);
         let problem = format!(
             "{} is {real}, and its os or architecture in the cluster file is for {listed}; change that",
             machine.member.name
         );
         let stored = problem.clone();
-        (server.store).note(move |db| problems::set(db, ProblemKind::Boot, Some(&stored)));
-        return Ok(Step::Refused(problem));
+        (server.store)
+            .write_best_effort(move |db| problems::set(db, ProblemKind::Boot, Some(&stored)));
+        return Ok(BootAction::Refused(problem));
     }
     if server.reports.allows(mac) {
         let record = move |db: &store::Db| architectures::record(db, mac, real);
         server.store.write(record).await?;
         server.mark_stale();
     }
-    Ok(Step::Later)
+    Ok(BootAction::Later)
 }
 
-fn stranger(server: &Server, fleet: &Fleet, mac: Mac, architecture: Architecture) -> Result<Step> {
-    let last = || (server.store).read(|db| store::installs::get(db, &mac.to_string()));
+fn action_for_unknown(
+    server: &Server,
+    fleet: &Fleet,
+    mac: Mac,
+    architecture: Architecture,
+) -> Result<BootAction> {
+    let last_install = || (server.store).read(|db| store::installs::get(db, &mac.to_string()));
     let is_done = |phase: Phase| matches!(phase, Phase::Untouched | Phase::Installed);
-    if fleet.takes_inventory && !last()?.is_some_and(|own| is_done(own.phase)) {
+    if fleet.takes_inventory && !last_install()?.is_some_and(|install| is_done(install.phase)) {
         let boot = machine::inventory_boot(&fleet.cluster, mac, architecture);
-        return Ok(Step::Boot(boot));
+        return Ok(BootAction::Boot(boot));
     }
-    Ok(Step::Unknown)
+    Ok(BootAction::Unknown)
 }
 
 pub async fn ipxe(
@@ -173,24 +196,27 @@ pub async fn ipxe(
     Extension(peer): Extension<Peer>,
     labels: Labels,
 ) -> Answer {
-    let script = match step(&server, &peer, mac_in(&labels)?, &labels).await? {
-        Step::Boot(boot) => {
+    let script = match boot_action(&server, &peer, mac_in(&labels)?, &labels).await? {
+        BootAction::Boot(boot) => {
             let (kernel, arguments) = (&boot.kernel, boot.arguments.join(" "));
             let initrd = &boot.initrd;
             format!("#!ipxe\nkernel {kernel} {arguments}\ninitrd {initrd}\nboot\n")
         }
-        Step::Disk | Step::Unknown => FROM_DISK.to_owned(),
-        Step::Later => CHAIN.replace("chain", "sleep 2\nchain --replace"),
-        Step::Held(why) => CHAIN.replace(
+        BootAction::Disk | BootAction::Unknown => FROM_DISK.to_owned(),
+        BootAction::Later => CHAIN.replace("chain", "sleep 2\nchain --replace"),
+        BootAction::Held(reason) => CHAIN.replace(
             "chain",
-            &format!("{}\nsleep 30\nchain --replace", echo(&why)),
+            &format!("{}\nsleep 30\nchain --replace", echo(&reason)),
         ),
-        Step::Refused(why) => FROM_DISK.replacen("echo", &format!("{}\necho", echo(&why)), 1),
+        BootAction::Refused(reason) => {
+            FROM_DISK.replacen("echo", &format!("{}\necho", echo(&reason)), 1)
+        }
     };
     Ok(script.into_response())
 }
 
-/// The query has the address of each port. The answer is empty if there is nothing to install.
+/// Returns the installer's arguments, or an empty body if there is nothing to install. The query
+/// lists the MAC address of each of the machine's network ports.
 pub async fn arguments(
     State(server): Shared,
     Extension(peer): Extension<Peer>,
@@ -199,27 +225,30 @@ pub async fn arguments(
     let (first, fleet) = (mac_in(&labels)?, server.fleet());
     let mut macs = values(&labels, "mac").take(MAX_PORTS);
     let listed = macs.find_map(|mac| fleet.with_mac(mac.parse().ok()?));
-    let refuse = |why: String| Err(Problem::new(StatusCode::CONFLICT, why));
+    let refuse = |reason: String| Err(Problem::new(StatusCode::CONFLICT, reason));
     let mac = listed.map_or(first, |(machine, _)| machine.mac);
-    if let Some((machine, _)) = listed.filter(|(own, _)| !own.provisioning.boots_glowplug()) {
+    if let Some((machine, _)) = listed.filter(|(machine, _)| !machine.provisioning.boots_glowplug())
+    {
         let name = &machine.member.name;
         return refuse(format!(
             "{name} has another installer, which only iPXE can boot"
         ));
     }
-    let line = match step(&server, &peer, mac, &labels).await? {
-        Step::Boot(boot) => boot.arguments.join(" "),
-        Step::Disk => String::new(),
-        Step::Refused(why) => return refuse(why),
-        Step::Unknown => {
-            let why = "the cluster file has no machine with one of these MAC addresses";
-            return Err(Problem::not_found(why));
+    let line = match boot_action(&server, &peer, mac, &labels).await? {
+        BootAction::Boot(boot) => boot.arguments.join(" "),
+        BootAction::Disk => String::new(),
+        BootAction::Refused(reason) => return refuse(reason),
+        BootAction::Unknown => {
+            let reason = "the cluster file has no machine with one of these MAC addresses";
+            return Err(Problem::not_found(reason));
         }
-        Step::Later => {
-            let why = "the server is taking up an edit, or this machine's architecture";
-            return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, why));
+        BootAction::Later => {
+            let reason = "the server is reloading the cluster file, after an edit or to apply this machine's architecture";
+            return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, reason));
         }
-        Step::Held(why) => return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, why)),
+        BootAction::Held(reason) => {
+            return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, reason));
+        }
     };
     let hyphenated = mac.to_string().replace(':', "-");
     match line
@@ -227,7 +256,7 @@ pub async fn arguments(
         .replace("${uuid}", "")
     {
         line if line.contains("${") => {
-            refuse("its kernel_args have a variable of iPXE's; write the value out".to_owned())
+            refuse("its kernel_args have an iPXE variable, which only iPXE can expand; write the value out".to_owned())
         }
         line => Ok(line.into_response()),
     }

@@ -19,21 +19,21 @@ use crate::store::machines;
 
 pub async fn enrol(State(server): Shared, Extension(peer): Extension<Peer>, body: Bytes) -> Answer {
     let (fingerprint, fleet) = (fingerprint(&peer)?, server.fleet());
-    let asked: Enrolment = parse(&body)?;
-    // A machine keeps the domain that it was admitted with, whatever the file says now.
+    let enrolment: Enrolment = parse(&body)?;
+    // A machine keeps the domain that it was admitted with, whatever the cluster file says now.
     let holder = server.store.read(|db| admission::holder(db, fingerprint))?;
-    if holder.is_ok_and(|holder| holder.key.domain == asked.node_name) {
+    if holder.is_ok_and(|holder| holder.key.domain == enrolment.node_name) {
         return Ok(as_json(&EnrolmentResponse::Enrolled));
     }
-    let Some((machine, id)) = fleet.with_domain(&asked.node_name) else {
-        let why = format!(
+    let Some((machine, id)) = fleet.with_domain(&enrolment.node_name) else {
+        let reason = format!(
             "the cluster file has no machine with the domain {}",
-            text::excerpt(&asked.node_name)
+            text::excerpt(&enrolment.node_name)
         );
-        return Err(refuse(&server, &peer, NO_MACHINE, why).await);
+        return Err(refuse(&server, &peer, NO_MACHINE, reason).await);
     };
     if !server.allows(peer.address) {
-        return Err(Problem::too_often());
+        return Err(Problem::too_many_requests());
     }
     let (remembered_tpm, has_proved) = server.store.read(|db| {
         let has_proved = |key: &Key| key.fingerprint == fingerprint && key.tpm.is_some();
@@ -52,14 +52,14 @@ pub async fn enrol(State(server): Shared, Extension(peer): Extension<Peer>, body
         expected: expected.clone(),
         proved,
     };
-    let evidence = match asked.tpm {
+    let evidence = match enrolment.tpm {
         _ if machine.admission == Admission::Address => {
             Evidence::Addresses(match &machine.node_ips[..] {
                 [] => server.resolver.addresses(&machine.member.domain).await,
                 fixed => fixed.to_vec(),
             })
         }
-        None if expected.is_some() || (asked.has_tpm && !has_proved) => {
+        None if expected.is_some() || (enrolment.has_tpm && !has_proved) => {
             needs_proof = true;
             tpm(Err(UNPROVED.to_owned()))
         }
@@ -82,23 +82,24 @@ pub async fn enrol(State(server): Shared, Extension(peer): Extension<Peer>, body
     };
     let claim = Claim {
         fingerprint: fingerprint.to_owned(),
-        domain: asked.node_name,
+        domain: enrolment.node_name,
         address: peer.address,
         evidence,
     };
-    let (name, in_force) = (&machine.member.name, (server.clone(), fleet.clone()));
+    let (name, server_handle, checked_fleet) =
+        (&machine.member.name, server.clone(), fleet.clone());
     let decision = server.store.write(move |db| {
-        // The evidence was judged by that file's kind of admission.
+        // The evidence was checked against that cluster file's `admission`, which may have changed.
         ensure!(
-            in_force.0.is_in_force(&in_force.1),
-            "the cluster file is being taken up"
+            server_handle.is_current(&checked_fleet),
+            "the cluster file is being reloaded; try again"
         );
         admission::enrol(db, id, &claim, text::unix_now())
     });
     let (reason, arguments) = match decision.await? {
         Decision::Known | Decision::Admit(_) => return Ok(as_json(&EnrolmentResponse::Enrolled)),
-        Decision::Refuse(why) => return Err(Problem::new(StatusCode::FORBIDDEN, why)),
-        Decision::Wait(why) => (why, overview::approval(name, fingerprint)),
+        Decision::Refuse(reason) => return Err(Problem::new(StatusCode::FORBIDDEN, reason)),
+        Decision::Wait(reason) => (reason, overview::approval(name, fingerprint)),
         Decision::Conflict => {
             needs_proof = false;
             (CONFLICT.to_owned(), format!("show {name}"))

@@ -60,7 +60,7 @@ fn record_boot_file(server: &Server, name: &str, exists: bool) {
         )
     });
     let store = move |db: &Db| problems::set(db, ProblemKind::Boot, problem.as_deref());
-    server.store.note(store);
+    server.store.write_best_effort(store);
 }
 
 async fn serve(file: OpenFile, method: Method, mut headers: HeaderMap) -> Response {

@@ -1,5 +1,6 @@
-//! Accepts connections, and gives every stage of each a deadline. When a port is full, the address
-//! that holds the most of it loses its oldest connection, so that no client can starve the others.
+//! Accepts connections, and puts a timeout on every stage of each. When a port reaches its limit,
+//! the client with the most connections loses its oldest one, so that no client can starve the
+//! others.
 
 use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
@@ -26,18 +27,20 @@ use super::tls;
 use crate::rates;
 use crate::shared::Server;
 
-/// For a handshake, for a request's head, and between two requests.
+/// The timeout for a TLS handshake, for a request's headers, and for the idle time between
+/// requests.
 const HEAD_DEADLINE: Duration = Duration::from_secs(15);
-/// For a request's body and the start of its answer.
+/// The timeout for reading a request's body and starting the response.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(30);
 /// A client that accepts no data for this long is disconnected.
 const STALL_DEADLINE: Duration = Duration::from_secs(60);
 /// A download that takes longer can be resumed.
+/// The longest that a connection stays open.
 const CONNECTION_DEADLINE: Duration = Duration::from_secs(2 * 3600);
 const MAX_HEAD_BYTES: usize = 16 << 10;
 const BACKLOG: u32 = 4096;
 
-/// For both families, or for IPv4 on a system that has no other.
+/// Listens on all IPv4 and IPv6 addresses, or only on IPv4 if the system has no IPv6.
 pub fn bind_all(flag: &str, port: u16) -> Result<TcpListener> {
     let address = match TcpSocket::new_v6() {
         Ok(_) => (std::net::Ipv6Addr::UNSPECIFIED, port).into(),
@@ -64,7 +67,7 @@ pub fn bind(flag: &str, address: SocketAddr) -> Result<TcpListener> {
     })
 }
 
-/// The open connections of each sender, by the order of their arrival.
+/// The open connections of each client address, in order of arrival.
 #[derive(Default)]
 struct ConnectionTable {
     senders: HashMap<IpAddr, BTreeMap<u64, AbortHandle>>,
@@ -73,46 +76,53 @@ struct ConnectionTable {
 
 impl ConnectionTable {
     fn remove(&mut self, sender: IpAddr, number: u64) -> Option<AbortHandle> {
-        let own = self.senders.get_mut(&sender)?;
-        let handle = own.remove(&number)?;
-        if own.is_empty() {
+        let connections = self.senders.get_mut(&sender)?;
+        let handle = connections.remove(&number)?;
+        if connections.is_empty() {
             self.senders.remove(&sender);
         }
         self.count -= 1;
         Some(handle)
     }
 
-    fn take_greediest(&mut self) -> Option<AbortHandle> {
-        let oldest = |own: &BTreeMap<u64, AbortHandle>| own.keys().next().copied();
+    fn take_oldest_of_busiest(&mut self) -> Option<AbortHandle> {
+        let oldest = |connections: &BTreeMap<u64, AbortHandle>| connections.keys().next().copied();
         let senders = self.senders.iter();
-        let (&sender, own) =
-            senders.max_by_key(|(_, own)| (own.len(), std::cmp::Reverse(oldest(own))))?;
-        self.remove(sender, oldest(own)?)
+        let (&sender, connections) = senders.max_by_key(|(_, connections)| {
+            (connections.len(), std::cmp::Reverse(oldest(connections)))
+        })?;
+        self.remove(sender, oldest(connections)?)
     }
 }
 
-fn lock(crowd: &Mutex<ConnectionTable>) -> MutexGuard<'_, ConnectionTable> {
-    crowd.lock().unwrap_or_else(PoisonError::into_inner)
+fn lock(table: &Mutex<ConnectionTable>) -> MutexGuard<'_, ConnectionTable> {
+    table.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// With `tls`, the server whose certificate to show.
-pub async fn serve(port: TcpListener, routes: Router, tls: Option<Arc<Server>>, most: usize) {
-    let crowd = Arc::new(Mutex::new(ConnectionTable::default()));
+/// Serves the routes on a port for ever. If `tls` is given, the port uses that server's
+/// certificate.
+pub async fn serve(
+    port: TcpListener,
+    routes: Router,
+    tls: Option<Arc<Server>>,
+    max_connections: usize,
+) {
+    let table = Arc::new(Mutex::new(ConnectionTable::default()));
     for number in 0.. {
         let Ok((stream, from)) = port.accept().await else {
-            // It is out of files, which closing connections give back.
+            // The process is out of file descriptors. Some are freed as connections close.
             tokio::time::sleep(Duration::from_millis(20)).await;
             continue;
         };
-        let (address, routes, shared) = (from.ip().to_canonical(), routes.clone(), crowd.clone());
+        let (address, routes, shared) = (from.ip().to_canonical(), routes.clone(), table.clone());
         let (sender, acceptor) = (
             rates::sender(address),
-            tls.as_ref().map(|own| own.tls().into()),
+            tls.as_ref().map(|server| server.tls().into()),
         );
-        // Held until the task is listed, since it may end at once.
-        let mut crowd = lock(&crowd);
-        if crowd.count >= most {
-            crowd.take_greediest().inspect(AbortHandle::abort);
+        // The lock is held until the task is in the table, because the task may end at once.
+        let mut table = lock(&table);
+        if table.count >= max_connections {
+            table.take_oldest_of_busiest().inspect(AbortHandle::abort);
         }
         let task = tokio::spawn(async move {
             let _ = timeout(
@@ -122,12 +132,12 @@ pub async fn serve(port: TcpListener, routes: Router, tls: Option<Arc<Server>>, 
             .await;
             lock(&shared).remove(sender, number);
         });
-        crowd
+        table
             .senders
             .entry(sender)
             .or_default()
             .insert(number, task.abort_handle());
-        crowd.count += 1;
+        table.count += 1;
     }
 }
 
@@ -159,10 +169,11 @@ async fn requests(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, route
         request.extensions_mut().insert(peer.clone());
         let answer = timeout(ANSWER_DEADLINE, routes.clone().call(request));
         async move {
-            let late = || Problem::new(StatusCode::REQUEST_TIMEOUT, "the request took too long");
+            let timed_out =
+                || Problem::new(StatusCode::REQUEST_TIMEOUT, "the request took too long");
             answer
                 .await
-                .unwrap_or_else(|_| Ok::<_, Infallible>(late().into_response()))
+                .unwrap_or_else(|_| Ok::<_, Infallible>(timed_out().into_response()))
         }
     });
     let _ = http1::Builder::new()
@@ -171,7 +182,7 @@ async fn requests(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, route
         .max_buf_size(MAX_HEAD_BYTES)
         // `OpenFile::mapped_body` relies on this: hyper must not copy a body into its own buffer.
         .writev(true)
-        // Some firmware reads headers only as Go's server spells them.
+        // Some firmware accepts header names only in title case, as Go's server writes them.
         .title_case_headers(true)
         .serve_connection(TokioIo::new(stream), answer)
         .await;

@@ -1,4 +1,5 @@
-//! Prometheus's text format. Every label is a DNS name or a fixed word, so none needs escaping.
+//! Metrics in Prometheus's text format. Every label is a DNS name or a fixed word, so none needs
+//! escaping.
 
 use anyhow::Result;
 
@@ -17,8 +18,8 @@ fn authorities(db: &Db) -> Result<Samples> {
     let mut samples = Vec::new();
     for name in [CaName::Cluster, CaName::Etcd, CaName::Server] {
         let bundle = upstream_cas::get(db, name)?.or(secrets::get(db, &name.certificate_file())?);
-        let ends = Validity::in_pem(bundle.unwrap_or_default().as_bytes());
-        let end = ends.iter().map(|own| own.not_after).min();
+        let validities = Validity::in_pem(bundle.unwrap_or_default().as_bytes());
+        let end = validities.iter().map(|validity| validity.not_after).min();
         samples.extend(end.map(|end| (format!("{{ca=\"{name}\"}}"), end)));
     }
     Ok(samples)
@@ -29,13 +30,13 @@ pub fn text(server: &Server, db: &Db) -> Result<String> {
     let count = |is_counted: &dyn Fn(&Row) -> bool| {
         rows.iter().filter(|row| is_counted(row)).count() as i64
     };
-    let states = State::ALL.map(|own| {
+    let states = State::ALL.map(|state| {
         (
-            format!("{{state=\"{}\"}}", own.name()),
-            count(&|row| row.state == own),
+            format!("{{state=\"{}\"}}", state.name()),
+            count(&|row| row.state == state),
         )
     });
-    let each = |value: fn(&Row) -> Option<i64>| -> Samples {
+    let per_machine = |value: fn(&Row) -> Option<i64>| -> Samples {
         let listed = rows
             .iter()
             .filter(|row| !matches!(row.state, State::Unknown | State::Retired));
@@ -43,49 +44,49 @@ pub fn text(server: &Server, db: &Db) -> Result<String> {
             .filter_map(|row| Some((format!("{{machine=\"{}\"}}", row.name), value(row)?)))
             .collect()
     };
-    let one = |value: i64| vec![(String::new(), value)];
+    let single = |value: i64| vec![(String::new(), value)];
     let is_file_good = problems::get(db, ProblemKind::Cluster)?.is_none();
     let families = [
         ("machines", "Machines in each state", states.into()),
         (
             "machines_needing_attention",
             "Machines that wait for an operator",
-            one(count(&|row| row.needs_attention)),
+            single(count(&|row| row.needs_attention)),
         ),
         (
             "machine_last_heard_timestamp_seconds",
-            "When it was last heard",
-            each(|row| row.heard_at),
+            "When the server last heard from a machine",
+            per_machine(|row| row.heard_at),
         ),
         (
             "certificate_expiry_timestamp_seconds",
-            "When a machine's first certificate ends",
-            each(|row| row.expires_at),
+            "When the first of a machine's certificates expires",
+            per_machine(|row| row.expires_at),
         ),
         (
             "ca_expiry_timestamp_seconds",
-            "When a CA ends",
+            "When a CA expires",
             authorities(db)?,
         ),
         (
             "signatures_total",
             "Certificates signed",
-            one(certificates::count(db)?),
+            single(certificates::count(db)?),
         ),
         (
             "cluster_file_ok",
-            "Whether the last edit was taken up",
-            one(is_file_good.into()),
+            "Whether the last edit of the cluster file was loaded",
+            single(is_file_good.into()),
         ),
         (
             "assets_ok",
-            "Whether the asset cache is whole",
-            one(server.assets.is_whole().into()),
+            "Whether the asset cache is complete",
+            single(server.assets.is_complete().into()),
         ),
         (
             "state_ok",
             "Whether the state can be written",
-            one((!server.store.is_failing()).into()),
+            single((!server.store.is_failing()).into()),
         ),
     ];
     let mut text = String::new();

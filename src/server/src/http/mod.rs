@@ -23,18 +23,19 @@ use super::shared::Server;
 
 const MAX_CONNECTIONS: [usize; 3] = [4096, 4096, 256];
 
-/// The plain port, the TLS port and the admin port. `most_files` is how many may be open at once.
-pub fn start(server: &Arc<Server>, ports: [TcpListener; 3], most_files: u64) {
+/// Starts serving. `ports` holds the plain port, the TLS port and the admin port, in that order.
+/// `max_open_files` is the process's limit on file descriptors.
+pub fn start(server: &Arc<Server>, ports: [TcpListener; 3], max_open_files: u64) {
     let routes = [plain::routes(), secure::routes(), admin::routes()];
     for (index, (port, routes)) in ports.into_iter().zip(routes).enumerate() {
         // A download holds a file open as well as its socket.
-        let most = MAX_CONNECTIONS[index].min(most_files as usize / 5);
+        let max_connections = MAX_CONNECTIONS[index].min(max_open_files as usize / 5);
         let tls = (index == 1).then(|| server.clone());
         tokio::spawn(listener::serve(
             port,
             routes.with_state(server.clone()),
             tls,
-            most,
+            max_connections,
         ));
     }
 }

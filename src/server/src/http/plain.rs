@@ -1,4 +1,5 @@
-//! The plain port: Matchbox's routes, and installers' reports. No answer here holds a secret.
+//! The plain HTTP port: Matchbox's routes, and installers' reports. No response here holds a
+//! secret.
 
 use std::sync::Arc;
 
@@ -42,19 +43,21 @@ fn config(server: &Server, labels: &Labels) -> Result<Config, Problem> {
     let (machine, id) = listed.ok_or_else(|| {
         Problem::not_found("the cluster file has no machine with this MAC address")
     })?;
-    // An installer fetches these after its boot, so the file may have changed in between.
+    // An installer fetches its configs after it boots, so the cluster file may have changed in
+    // between.
     let plan = match next_boot(server, &fleet, id)? {
         Next::Installer(plan) => Some(plan),
         Next::Disk => None,
         Next::Held { reason, .. } => return Err(anyhow!(reason).into()),
-        Next::Later => return Err(anyhow!("the cluster file is being taken up").into()),
+        Next::Later => return Err(anyhow!("the cluster file is being reloaded; try again").into()),
     };
     if label(labels, "os") != Some("installed") {
-        // A live image has its install id from here.
+        // A live image gets its install id from this config.
         return Ok(stages(server, &fleet, machine, plan.as_ref())?.install_config);
     }
     if plan.is_some() && server.reports.allows(mac) {
-        (server.store).note(move |db| installs::config_fetched(db, id, text::unix_now()));
+        (server.store)
+            .write_best_effort(move |db| installs::config_fetched(db, id, text::unix_now()));
     }
     Ok(stages(server, &fleet, machine, None)?.installed_config)
 }
@@ -92,20 +95,20 @@ async fn report(
     body: Bytes,
 ) -> Answer {
     let mac = mac_in(&labels)?;
-    if server.store.is_crowded() || !server.allows(peer.address) || !server.reports.allows(mac) {
-        return Err(Problem::too_often());
+    if server.store.is_backlogged() || !server.allows(peer.address) || !server.reports.allows(mac) {
+        return Err(Problem::too_many_requests());
     }
     let (report, id) = (
         parse::<Report>(&body)?.bounded(),
         server.fleet().with_mac(mac).map(|(_, id)| id),
     );
-    let taken = server.store.write(move |db| {
+    let is_accepted = server.store.write(move |db| {
         if id.is_none() {
-            unknown::hear(db, &mac.to_string(), &peer.address.to_string())?;
+            unknown::record(db, &mac.to_string(), &peer.address.to_string())?;
         }
-        installs::take_report(db, id, &mac.to_string(), report, text::unix_now())
+        installs::record_report(db, id, &mac.to_string(), report, text::unix_now())
     });
-    match taken.await? {
+    match is_accepted.await? {
         true => Ok(StatusCode::NO_CONTENT.into_response()),
         false => Err(Problem::new(
             StatusCode::CONFLICT,

@@ -1,4 +1,4 @@
-//! The route by which a node asks for its turn in a rollout.
+//! The route that a node polls to learn whether a rollout has work for it.
 
 use std::collections::BTreeMap;
 
@@ -22,11 +22,11 @@ use crate::rollout::turns;
 use crate::store::steps::{self, Task};
 use crate::store::{machines, node_status};
 
-/// Those that are this near their turn ask every second.
+/// This many machines at the front of a rollout's queue poll every second.
 const NEXT_IN_LINE: u32 = 5;
-/// A fleet of any size up to 6,000 asks no more often than this.
+/// The total rate of polls that the server aims for. It holds for fleets of up to 6,000 machines.
 const POLLS_A_SECOND: usize = 100;
-/// How stale `last_heard` may get, so that not every poll is a write.
+/// How stale `last_heard` may become, so that not every poll causes a write.
 const HEARD_SECONDS: i64 = 60;
 
 pub async fn poll(State(server): Shared, Extension(peer): Extension<Peer>, body: Bytes) -> Answer {
@@ -34,16 +34,18 @@ pub async fn poll(State(server): Shared, Extension(peer): Extension<Peer>, body:
     let (machine, key) = reporter(&server, &fleet, &peer)?;
     let (id, poll, now) = (key.machine, parse::<Poll>(&body)?, text::unix_now());
     let asks_about_etcd = !poll.takes_orders;
-    let (next, is_news, cached) = server.store.read(|db| {
+    let (next, needs_write, cached) = server.store.read(|db| {
         let next = steps::open(db, NEXT_IN_LINE)?;
-        let own = next.first().filter(|step| step.machine == id);
-        let cached = own.map(|step| steps::task(db, step.id)).transpose()?;
+        let current_step = next.first().filter(|step| step.machine == id);
+        let cached = current_step
+            .map(|step| steps::task(db, step.id))
+            .transpose()?;
         let is_known = node_status::get(db, id)?
-            .is_some_and(|entry| entry.present == Some(entry.credited(poll.standing.clone())));
+            .is_some_and(|status| status.present == Some(status.sanitised(poll.standing.clone())));
         let is_stale = machines::get(db, id)?.heard_at < Some(now - HEARD_SECONDS);
         Ok((next, !is_known || is_stale, cached.map(|task| task.cached)))
     })?;
-    let mut turn = PollResponse {
+    let mut response = PollResponse {
         ask_again_seconds: match next.iter().any(|step| step.machine == id) {
             true => 1,
             false => (fleet.cluster.machines.len() / POLLS_A_SECOND).clamp(3, 60) as u64,
@@ -52,15 +54,15 @@ pub async fn poll(State(server): Shared, Extension(peer): Extension<Peer>, body:
     };
     let is_ready = |paths: &Vec<String>| !paths.iter().any(|path| server.assets.awaits(path));
     let may_start = poll.takes_orders && cached.as_ref().is_some_and(is_ready);
-    if is_news || cached.is_some() || asks_about_etcd {
+    if needs_write || cached.is_some() || asks_about_etcd {
         let task = server
             .store
-            .write(move |db| turns::hear(db, id, poll, may_start, now))
+            .write(move |db| turns::handle_poll(db, id, poll, may_start, now))
             .await?;
         if let Some(task) = task {
             let (server, fleet) = (server.clone(), fleet.clone());
             let architecture = machine.provisioning.os.architecture;
-            turn.order = Some(
+            response.order = Some(
                 blocking(move || order(task, &fleet, architecture, &server.assets.folder)).await?,
             );
         }
@@ -69,12 +71,13 @@ pub async fn poll(State(server): Shared, Extension(peer): Extension<Peer>, body:
         let answer = server
             .store
             .write(move |db| reports::answer_about_etcd(db, id, now));
-        turn.others_hold_etcd = answer.await?;
+        response.others_hold_etcd = answer.await?;
     }
-    Ok::<_, Problem>(as_json(&turn))
+    Ok::<_, Problem>(as_json(&response))
 }
 
-/// The cache is served with no TLS, so the digests go this way. Its files were verified as they came.
+/// Builds the upgrade order for a task. The cache is served without TLS, so the order carries each
+/// file's digest. The cached files were verified when they were downloaded.
 fn order(
     task: Task,
     fleet: &Fleet,

@@ -1,4 +1,4 @@
-//! Who sends a node's routine reports.
+//! Identifies the node that sent a routine report.
 
 use axum::http::StatusCode;
 
@@ -10,7 +10,8 @@ use crate::fleet::Fleet;
 use crate::shared::Server;
 use crate::store::keys::Key;
 
-/// A pending node reports its wait, which is no news, and no refusal worth a record.
+/// Returns the sender's machine and key. A refusal is not recorded as an event, because a node
+/// whose key is pending sends these reports too.
 pub fn reporter<'a>(
     server: &Server,
     fleet: &'a Fleet,
@@ -26,6 +27,6 @@ pub fn reporter<'a>(
         .ok_or_else(|| Problem::new(StatusCode::FORBIDDEN, "this key has not been admitted"))?;
     match server.node_reports.allows(machine.mac) {
         true => Ok((machine, key)),
-        false => Err(Problem::too_often()),
+        false => Err(Problem::too_many_requests()),
     }
 }

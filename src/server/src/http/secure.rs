@@ -1,4 +1,4 @@
-//! The TLS port: what an admitted key may do.
+//! The TLS port: the routes that an admitted key may use.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -27,7 +27,7 @@ use crate::fleet::Fleet;
 use crate::shared::Server;
 use crate::signing::Signer;
 use crate::signing::csr::Csr;
-use crate::signing::policy::{self, Asker, Entitlement};
+use crate::signing::policy::{self, Entitlement, Requester};
 use crate::store::certificates::{self, MAX_CERTIFICATES, Signed};
 use crate::store::events::{self, EventKind};
 use crate::store::keys::Key;
@@ -47,15 +47,15 @@ pub fn routes() -> Router<Arc<Server>> {
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
 }
 
-/// The body of cfssl's calls. Its `subject`, `profile` and the rest have no effect.
+/// The body of a request to cfssl's API. Its `subject`, `profile` and other fields are ignored.
 #[derive(Deserialize)]
-struct Call {
+struct CfsslRequest {
     certificate_request: Option<String>,
     hosts: Option<Vec<String>>,
     label: Option<String>,
 }
 
-/// The peer's key, and the machine that it speaks for.
+/// Returns the client's admitted key, and the machine that the key belongs to.
 async fn admitted<'a>(
     server: &Server,
     fleet: &'a Fleet,
@@ -64,15 +64,15 @@ async fn admitted<'a>(
     let fingerprint = fingerprint(peer)?;
     match server.store.read(|db| admission::holder(db, fingerprint))? {
         Ok(Holder { record, key }) => {
-            let (machine, _) =
-                (fleet.with_id(record.id)).context("the cluster file is being taken up")?;
+            let (machine, _) = (fleet.with_id(record.id))
+                .context("the cluster file is being reloaded; try again")?;
             Ok((machine, key))
         }
-        Err((machine, why)) => Err(refuse(server, peer, machine, why).await),
+        Err((machine, reason)) => Err(refuse(server, peer, machine, reason).await),
     }
 }
 
-fn purpose(call: &Call, machine: &Machine, key: &Key) -> Result<Purpose> {
+fn purpose(call: &CfsslRequest, machine: &Machine, key: &Key) -> Result<Purpose> {
     match call.label.as_deref().unwrap_or_default() {
         "" => Ok(Purpose::Cluster),
         ETCD_LABEL if key.is_controller => Ok(Purpose::Etcd),
@@ -93,8 +93,9 @@ fn certificate(pem: &str) -> Response {
     )
 }
 
-/// A failure gets a status whose body the node reads, and after which it tries again.
-async fn ask(
+/// Runs `work` on the signer. A failure becomes a 424, because a node reads the body of that status
+/// and then retries.
+async fn call_signer(
     signer: Arc<Signer>,
     work: impl FnOnce(&Signer) -> Result<String> + Send + 'static,
 ) -> Result<String, Problem> {
@@ -116,14 +117,15 @@ async fn info(State(server): Shared, Extension(peer): Extension<Peer>, body: Byt
     let id = key.machine;
     match purpose(&parse(&body)?, machine, &key) {
         Ok(purpose) => Ok(certificate(
-            &ask(fleet.signer(purpose), Signer::bundle).await?,
+            &call_signer(fleet.signer(purpose), Signer::bundle).await?,
         )),
-        Err(why) => Err(refuse(&server, &peer, id, why).await),
+        Err(reason) => Err(refuse(&server, &peer, id, reason).await),
     }
 }
 
-/// Its `node_ip`. If it has none, or runs with none: what its domain resolves to, or where it asks
-/// from, unless that is known to be another machine's or a Service's.
+/// Returns the machine's `node_ip` addresses. If it has none, or still runs without one, the result
+/// also has the addresses of its domain and the request's source address, except those that belong
+/// to another machine or to a Service.
 async fn listed_addresses(
     server: &Server,
     fleet: &Fleet,
@@ -131,28 +133,28 @@ async fn listed_addresses(
     entitlement: &Entitlement,
     from: IpAddr,
 ) -> Vec<IpAddr> {
-    let mut found = Vec::new();
+    let mut discovered = Vec::new();
     if machine.node_ips.is_empty() || entitlement.finds_its_address {
-        found = server.resolver.addresses(&key.domain).await;
+        discovered = server.resolver.addresses(&key.domain).await;
         let is_service =
             (fleet.cluster.node.networks.services.iter()).any(|range| range.contains(&from));
-        found.extend((!from.is_loopback() && !is_service).then_some(from));
-        found.retain(|address| !fleet.fixed_addresses.contains(address));
+        discovered.extend((!from.is_loopback() && !is_service).then_some(from));
+        discovered.retain(|address| !fleet.fixed_addresses.contains(address));
     }
-    [machine.node_ips.clone(), found].concat()
+    [machine.node_ips.clone(), discovered].concat()
 }
 
 async fn sign(State(server): Shared, Extension(peer): Extension<Peer>, body: Bytes) -> Answer {
     let fleet = server.fleet();
     let (machine, key) = admitted(&server, &fleet, &peer).await?;
     let id = key.machine;
-    let call: Call = parse(&body)?;
+    let call: CfsslRequest = parse(&body)?;
     let mut entitlement =
         (server.store).read(|db| Entitlement::read(db, &key, text::unix_now()))?;
-    let judged = async {
+    let checked = async {
         let purpose = purpose(&call, machine, &key)?;
         let csr = Csr::parse(call.certificate_request.as_deref().unwrap_or_default())?;
-        let asked = policy::asked_names(&csr, call.hosts.as_deref().unwrap_or_default());
+        let asked = policy::requested_names(&csr, call.hosts.as_deref().unwrap_or_default());
         let listed =
             listed_addresses(&server, &fleet, (machine, &key), &entitlement, peer.address).await;
         let unresolved = entitlement.unresolved.iter().cloned().collect();
@@ -161,30 +163,31 @@ async fn sign(State(server): Shared, Extension(peer): Extension<Peer>, body: Byt
         entitlement
             .serving_names
             .extend(fleet.former_api_names.iter().cloned());
-        let asker = Asker {
+        let requester = Requester {
             machine,
             key: &key,
             entitlement: &entitlement,
             listed_addresses: &listed,
         };
-        let request = policy::grant(&fleet.cluster, &asker, purpose, &csr, asked)?;
+        let request = policy::grant(&fleet.cluster, &requester, purpose, &csr, asked)?;
         anyhow::Ok((purpose, request, csr))
     };
-    let (purpose, request, csr) = match judged.await {
+    let (purpose, request, csr) = match checked.await {
         Ok(granted) => granted,
-        Err(why) => return Err(refuse(&server, &peer, id, why).await),
+        Err(reason) => return Err(refuse(&server, &peer, id, reason).await),
     };
     let lifetime = fleet.certificate_lifetime;
-    let chain = ask(fleet.signer(purpose), move |signer| {
+    let chain = call_signer(fleet.signer(purpose), move |signer| {
         signer.sign(&request, &csr, lifetime)
     })
     .await?;
     let (signed, key) = (Signed::read(&chain)?, key.fingerprint);
-    // It is handed over only once it is on record, and only if no `retire` came in between.
+    // The certificate is returned only after it is recorded, and only if the machine has not been
+    // retired in the meantime.
     let recorded = server
         .store
         .write(move |db| match admission::holder(db, &key)? {
-            Err((_, why)) => Ok(Err(why)),
+            Err((_, reason)) => Ok(Err(reason)),
             Ok(_) if !certificates::has_room(db, id)? => Ok(Err(format!(
                 "the machine holds {MAX_CERTIFICATES} certificates already"
             ))),
@@ -196,7 +199,7 @@ async fn sign(State(server): Shared, Extension(peer): Extension<Peer>, body: Byt
         });
     match recorded.await? {
         Ok(()) => Ok(certificate(&chain)),
-        Err(why) => Err(refuse(&server, &peer, id, why).await),
+        Err(reason) => Err(refuse(&server, &peer, id, reason).await),
     }
 }
 
@@ -208,19 +211,20 @@ async fn secret(
     let fleet = server.fleet();
     let (machine, key) = admitted(&server, &fleet, &peer).await?;
     let id = key.machine;
-    // An edit that turns encryption off does not take the key from a controller that uses it.
-    let entry = server.store.read(|db| node_status::get(db, id))?;
-    let encrypts = entry.is_some_and(|entry| entry.facts().encryption != Encryption::Off);
+    // An edit that turns encryption off does not take the key from a controller that still uses it.
+    let status = server.store.read(|db| node_status::get(db, id))?;
+    let encrypts = status.is_some_and(|status| status.facts().encryption != Encryption::Off);
     let controller = fleet.cluster.node.controller.as_ref();
-    let is_needed = controller.is_some_and(|it| it.plane.secret_names().contains(&name.as_str()))
+    let is_needed = controller
+        .is_some_and(|controller| controller.plane.secret_names().contains(&name.as_str()))
         || (encrypts && name == ENCRYPTION_KEY);
     if !key.is_controller || !is_needed {
-        let why = format!(
+        let reason = format!(
             "{} may not have the secret {}",
             machine.member.name,
             text::excerpt(&name)
         );
-        return Err(refuse(&server, &peer, id, why).await);
+        return Err(refuse(&server, &peer, id, reason).await);
     }
     let secret = server.store.write(move |db| {
         events::record(db, id, EventKind::Secret, &format!("fetched {name}"))?;
@@ -235,7 +239,7 @@ async fn run(State(server): Shared, Extension(peer): Extension<Peer>, body: Byte
     let (_, key) = reporter(&server, &fleet, &peer)?;
     let run: RunReport = parse(&body)?;
     let stored =
-        (server.store).write(move |db| reports::hear_run(db, key.machine, run, text::unix_now()));
+        (server.store).write(move |db| reports::record_run(db, key.machine, run, text::unix_now()));
     stored.await?;
     Ok(StatusCode::NO_CONTENT.into_response())
 }

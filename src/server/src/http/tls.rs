@@ -1,5 +1,5 @@
-//! Mutual TLS, in which a client's certificate only carries its key. The handshake proves that the
-//! client holds that key, and each route decides what the key may do.
+//! Mutual TLS, in which a client's certificate serves only to carry its public key. The handshake
+//! proves that the client holds that key, and each route decides what the key may do.
 
 use std::sync::Arc;
 
@@ -23,7 +23,7 @@ pub fn server_config(pair: &Pair) -> Result<ServerConfig> {
         .with_safe_default_protocol_versions()?
         .with_client_cert_verifier(verifier)
         .with_single_cert(pem::certificates(&pair.certificate)?, key)?;
-    // A node comes once a day, so no session is worth keeping.
+    // A node connects once a day, so TLS sessions are not worth keeping.
     config.session_storage = Arc::new(NoServerSessionStorage {});
     config.send_tls13_tickets = 0;
     Ok(config)
@@ -38,7 +38,7 @@ pub fn fingerprint(connection: &ServerConnection) -> Option<String> {
 struct AnyKey(WebPkiSupportedAlgorithms);
 
 impl ClientCertVerifier for AnyKey {
-    /// A client with none is told so in words.
+    /// A client without a certificate is let in, so that the route can send it a readable error.
     fn client_auth_mandatory(&self) -> bool {
         false
     }
@@ -59,19 +59,19 @@ impl ClientCertVerifier for AnyKey {
     fn verify_tls12_signature(
         &self,
         message: &[u8],
-        own: &CertificateDer<'_>,
+        certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls12_signature(message, own, signature, &self.0)
+        verify_tls12_signature(message, certificate, signature, &self.0)
     }
 
     fn verify_tls13_signature(
         &self,
         message: &[u8],
-        own: &CertificateDer<'_>,
+        certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        verify_tls13_signature(message, own, signature, &self.0)
+        verify_tls13_signature(message, certificate, signature, &self.0)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -1,4 +1,4 @@
-//! The keys and certificates that terraform-render-bootstrap made.
+//! Reads the keys and certificates that terraform-render-bootstrap created.
 
 use std::collections::BTreeSet;
 
@@ -30,7 +30,7 @@ pub struct Keys {
     /// The controllers' domains, as etcd's certificate has them.
     pub etcd_names: BTreeSet<String>,
     pub has_front_proxy: bool,
-    /// When the first CA ends.
+    /// When the first of the CAs expires.
     pub end: i64,
 }
 
@@ -99,16 +99,20 @@ impl Module<'_> {
         Ok(pair)
     }
 
-    /// Its names, in their order.
+    /// Checks that `ca` signed this certificate, and returns the certificate's names in order.
     fn signed(&self, name: &str, ca: &Authority) -> Result<Vec<String>> {
         let der = pem::certificates(&self.pair(LEAF, name)?.certificate)?.remove(0);
         ensure!(
             ca.has_signed(&der),
             "{LEAF}.{name} does not match its CA; use the state that the cluster runs with"
         );
-        let (_, leaf) = X509Certificate::from_der(&der).ok().context("its form")?;
+        let (_, leaf) = X509Certificate::from_der(&der)
+            .ok()
+            .context("parsing the certificate")?;
         let names = leaf.subject_alternative_name().ok().flatten();
-        let names = names.iter().flat_map(|own| &own.value.general_names);
+        let names = names
+            .iter()
+            .flat_map(|extension| &extension.value.general_names);
         Ok(names.map(leaf::name_text).collect())
     }
 }
@@ -140,7 +144,10 @@ pub fn read(state: &State, module: &str) -> Result<Keys> {
     ];
     let mut shared = Secrets::from([(SERVICE_ACCOUNT_KEY, service_account_key(&module)?)]);
     let mut ends = Vec::from(cas.each_ref().map(|ca| ca.validity.not_after));
-    let has_front_proxy = module.0.iter().any(|own| own.name == "aggregation-ca");
+    let has_front_proxy = module
+        .0
+        .iter()
+        .any(|resource| resource.name == "aggregation-ca");
     if has_front_proxy {
         let Pair {
             certificate: ca,
@@ -148,7 +155,11 @@ pub fn read(state: &State, module: &str) -> Result<Keys> {
         } = module.pair(CA, "aggregation-ca")?;
         items.push((CaName::FrontProxy.key_file(), pem::normalise(&key)?));
         let Pair { certificate, key } = module.pair(LEAF, "aggregation-client")?;
-        ends.extend(Validity::in_pem(&ca).iter().map(|own| own.not_after));
+        ends.extend(
+            Validity::in_pem(&ca)
+                .iter()
+                .map(|validity| validity.not_after),
+        );
         shared.extend(FRONT_PROXY_FILES.into_iter().zip([ca, certificate, key]));
     }
     cluster_secrets::check(&shared, &cas)?;
@@ -167,15 +178,16 @@ pub fn read(state: &State, module: &str) -> Result<Keys> {
     })
 }
 
-/// The API servers check tokens with the public half that the state has beside it.
+/// Returns the service accounts' private key. It must match the public key beside it in the state,
+/// because the API servers verify tokens with that.
 fn service_account_key(module: &Module<'_>) -> Result<Vec<u8>> {
     const NAME: &str = "service-account";
     let key = module.pem(KEY, NAME, |tls| &tls.private_key_pem)?;
     if let Ok(public) = module.pem(KEY, NAME, |tls| &tls.public_key_pem) {
-        let own = leaf::read_key(&key).map(|own| own.public_key_pem());
+        let derived = leaf::read_key(&key).map(|pair| pair.public_key_pem());
         let der = |text: &[u8]| ::pem::parse(text).ok().map(::pem::Pem::into_contents);
         ensure!(
-            own.and_then(|own| der(own.as_bytes())) == der(&public),
+            derived.and_then(|pem| der(pem.as_bytes())) == der(&public),
             "{KEY}.{NAME} does not match its public key; use the state that the cluster runs with"
         );
     }

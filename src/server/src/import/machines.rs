@@ -1,4 +1,4 @@
-//! A Typhoon cluster's machines, from its Matchbox groups and profiles.
+//! Reads a Typhoon cluster's machines from its Matchbox groups and profiles.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -17,7 +17,7 @@ use glowplug_installer::install::options::Source;
 
 use super::state::{MatchboxGroup, MatchboxProfile, State};
 
-/// What Typhoon puts before the user's own kernel arguments.
+/// The kernel arguments that Typhoon puts before the user's own.
 const TYPHOONS_ARGUMENTS: [&str; 6] = [
     "initrd",
     "flatcar.config.url",
@@ -32,29 +32,31 @@ pub struct Machine {
     pub mac: String,
     pub domain: String,
     pub is_controller: bool,
-    /// Of how it is installed, by the cluster file's keys.
+    /// The install settings, by their keys in the cluster file.
     pub settings: Map<String, Value>,
     pub labels: Vec<String>,
     pub taints: Vec<String>,
     pub snippets: Vec<String>,
-    /// Matchbox's.
+    /// The host name or address of Matchbox.
     pub host: Option<String>,
-    /// What it runs with.
+    /// The Ignition config of the installed system.
     pub config: Config,
 }
 
 impl Machine {
-    /// The values that its kubelet's unit gives a flag.
+    /// Returns the values of a flag in the kubelet's unit.
     fn kubelet_flag(config: &Config, flag: &str) -> Vec<String> {
         let unit = config.unit("kubelet.service");
-        let words = unit.iter().flat_map(|own| own.contents.split_whitespace());
+        let words = unit
+            .iter()
+            .flat_map(|unit| unit.contents.split_whitespace());
         let values = words.filter_map(|word| word.strip_prefix(flag)?.strip_prefix('='));
         let items = values.flat_map(|value| value.split(','));
         let items = items.map(|item| item.replace('"', ""));
         items.filter(|item| !item.is_empty()).collect()
     }
 
-    /// The tag of the image that a unit runs.
+    /// Returns the tag of the image that a unit runs.
     pub fn version_of(&self, unit: &str, image: &str) -> Option<Version> {
         let words = self.config.unit(unit)?.contents.split_whitespace();
         let mut tags = words.filter_map(|word| Some(word.rsplit_once(&format!("/{image}:"))?.1));
@@ -116,7 +118,7 @@ pub fn read(
     let (_, GroupNames { cluster, .. }) = controller.context(
         "its cluster has no controller in Matchbox, so it is incomplete, or does not come from Typhoon's bare-metal module",
 )?;
-    let (mut machines, mut lacks) = (Vec::new(), Lacks::default());
+    let (mut machines, mut machine_notes) = (Vec::new(), MachineNotes::default());
     for (group, names) in machine_groups().filter(|(_, names)| names.cluster == cluster) {
         let (module, group, name) = (&*group.module, &group.attributes, names.machine);
         let mut read = || {
@@ -130,13 +132,19 @@ pub fn read(
                         .map(|snippet| snippet.replace("\r\n", "\n"))
                         .collect();
                 }
-                None => lacks.add("the state has no ct_config, so any snippets are lost", name),
+                None => {
+                    machine_notes.add("the state has no ct_config, so any snippets are lost", name)
+                }
             }
             let install_name = format!("install-{name}");
             let install_group = groups.get(&(module, &*install_name));
             let install_profile =
                 install_group.and_then(|group| profiles.get(&(module, &*group.profile)));
-            add_install(&mut machine, install_profile.unwrap_or(profile), &mut lacks);
+            add_install(
+                &mut machine,
+                install_profile.unwrap_or(profile),
+                &mut machine_notes,
+            );
             anyhow::Ok(machine)
         };
         let context = || format!("the machine {} is incomplete", text::excerpt(name));
@@ -157,22 +165,22 @@ pub fn read(
         );
     }
     machines.sort_by_key(|machine| !machine.is_controller);
-    notes.extend(lacks.lines());
+    notes.extend(machine_notes.lines());
     Ok((cluster.to_owned(), machines))
 }
 
-/// For each thing that is wrong with some machines, their names.
+/// Notes for the operator, each with the names of the machines that it applies to.
 #[derive(Default)]
-pub struct Lacks(BTreeMap<String, Vec<String>>);
+pub struct MachineNotes(BTreeMap<String, Vec<String>>);
 
-impl Lacks {
-    pub fn add(&mut self, what: impl Into<String>, name: &str) {
-        self.0.entry(what.into()).or_default().push(name.to_owned());
+impl MachineNotes {
+    pub fn add(&mut self, note: impl Into<String>, name: &str) {
+        self.0.entry(note.into()).or_default().push(name.to_owned());
     }
 
     pub fn lines(self) -> impl Iterator<Item = String> {
-        let all = self.0.into_iter();
-        all.map(|(what, names)| format!("{}: {what}", text::first_few(&names)))
+        let notes = self.0.into_iter();
+        notes.map(|(note, names)| format!("{}: {note}", text::first_few(&names)))
     }
 }
 
@@ -183,14 +191,18 @@ fn installed(name: &str, is_controller: bool, group: &MatchboxGroup, raw: &str) 
     let domain = domain.or_else(|| resource::text_at(&config, "/etc/hostname"));
     let mac = &group.selector.mac;
     ensure!(!mac.is_empty(), "its group selects no MAC address");
-    let users = config.passwd.users.iter().filter(|own| own.name == "core");
-    // Typhoon's own comes first, and the others are in snippets.
-    let key = users.flat_map(|own| &own.ssh_authorized_keys).next();
+    let users = config
+        .passwd
+        .users
+        .iter()
+        .filter(|user| user.name == "core");
+    // Typhoon's key comes first. Any others come from snippets, which are carried over.
+    let key = users.flat_map(|user| &user.ssh_authorized_keys).next();
     let mut labels = Machine::kubelet_flag(&config, "--node-labels");
     let mut taints = Machine::kubelet_flag(&config, "--register-with-taints");
-    // A controller gets these by its role.
-    labels.retain(|own| !own.starts_with("node.kubernetes.io/controller="));
-    taints.retain(|own| !own.starts_with(glowplug_cluster::kube::labels::CONTROLLER_TAINT));
+    // A controller gets this label and this taint from its role.
+    labels.retain(|label| !label.starts_with("node.kubernetes.io/controller="));
+    taints.retain(|taint| !taint.starts_with(glowplug_cluster::kube::labels::CONTROLLER_TAINT));
     Ok(Machine {
         name: name.to_lowercase(),
         mac: mac.to_owned(),
@@ -208,14 +220,15 @@ fn installed(name: &str, is_controller: bool, group: &MatchboxGroup, raw: &str) 
     })
 }
 
-fn add_install(machine: &mut Machine, profile: &MatchboxProfile, lacks: &mut Lacks) {
+fn add_install(machine: &mut Machine, profile: &MatchboxProfile, machine_notes: &mut MachineNotes) {
     let words = || profile.args.iter().map(String::as_str);
-    let value = |key: &str| words().find_map(|own| own.strip_prefix(key)?.strip_prefix('='));
+    let value = |key: &str| words().find_map(|word| word.strip_prefix(key)?.strip_prefix('='));
     let url = value("flatcar.config.url").or(value("coreos.inst.ignition_url"));
     let host = url.and_then(|url| Some(web_url(url).ok()?.host_str()?.to_owned()));
     machine.host = host;
-    let is_users = |own: &&str| !TYPHOONS_ARGUMENTS.contains(&own.split('=').next().unwrap_or(own));
-    let arguments: Vec<_> = words().filter(is_users).collect();
+    let is_from_user =
+        |word: &&str| !TYPHOONS_ARGUMENTS.contains(&word.split('=').next().unwrap_or(word));
+    let arguments: Vec<_> = words().filter(is_from_user).collect();
     let mut set = |key: &str, value: Value| {
         if !glowplug_base::yaml::is_blank(&value) {
             machine.settings.insert(key.to_owned(), value);
@@ -224,9 +237,9 @@ fn add_install(machine: &mut Machine, profile: &MatchboxProfile, lacks: &mut Lac
     let script = glowplug_ignition::parse(profile.raw_ignition.as_bytes())
         .ok()
         .and_then(|config| script::parse(&resource::text_at(&config, INSTALLER_PATH)?).ok());
-    if let Some(args) = script.and_then(|own| script::options(&own.flags).ok()) {
+    if let Some(args) = script.and_then(|script| script::options(&script.flags).ok()) {
         let release = args.release;
-        let channel = release.channel.map(|own| format!("flatcar-{own}"));
+        let channel = release.channel.map(|channel| format!("flatcar-{channel}"));
         set("os_channel", json!(channel));
         set("os_version", json!(release.os_version));
         set("oem_type", json!(release.oem));
@@ -236,18 +249,19 @@ fn add_install(machine: &mut Machine, profile: &MatchboxProfile, lacks: &mut Lac
         set("download_protocol", json!(is_plain.then_some("http")));
     } else if let Some(disk) = value("coreos.inst.install_dev") {
         set("install_disk", json!(disk));
-        let own = words()
-            .filter(|own| !is_users(own))
+        let typhoon_arguments = words()
+            .filter(|word| !is_from_user(word))
             .flat_map(cmdline::split);
-        let args = Arguments::parse(&Vec::from_iter(own)).map(|own| own.install.args);
+        let args =
+            Arguments::parse(&Vec::from_iter(typhoon_arguments)).map(|parsed| parsed.install.args);
         set("os", json!("fedora-coreos"));
-        if let Ok(Source { release, .. }) = args.and_then(|own| own.source(|_| String::new())) {
+        if let Ok(Source { release, .. }) = args.and_then(|args| args.source(|_| String::new())) {
             set("os_stream", json!(release.channel));
             set("os_version", json!(release.version));
             set("cached_install", json!(release.cache.map(|_| true)));
         }
     } else {
-        lacks.add(
+        machine_notes.add(
             "the state has no install profile, so check install_disk, os_version and kernel_args",
             &machine.name,
         );

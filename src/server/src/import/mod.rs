@@ -1,5 +1,6 @@
-//! Adopts a running Typhoon cluster from Terraform's state. `run` reads and checks all of it, and
-//! then writes a cluster file and the server's state. No machine is asked or changed.
+//! Imports a running Typhoon cluster from Terraform's state. `run` reads and checks the whole
+//! state, and then writes a cluster file and the server's state. No machine is contacted or
+//! changed.
 
 mod keys;
 mod layout;
@@ -37,7 +38,7 @@ pub struct Options {
     /// The cluster file to write
     #[arg(short, long, value_name = "FILE")]
     pub output: PathBuf,
-    /// Which cluster, in a state that has several
+    /// The module of the cluster to import, if the state has several clusters
     #[arg(long, value_name = "NAME")]
     module: Option<String>,
     /// The name or address by which machines reach this server [default: Matchbox's]
@@ -102,7 +103,8 @@ pub fn run(folder: &Folder, options: &Options) -> Result<Imported, Failure> {
                 }
             }
             events::command(db, NO_MACHINE, "import")?;
-            // A server refuses the file without its state, so the file may come first.
+            // The cluster file can safely be published before the commit, because a server refuses
+            // that file without its state.
             draft.publish()
         })
     };
@@ -114,8 +116,8 @@ fn plan(bytes: &[u8], options: &Options) -> Result<ImportPlan> {
     let module = keys::module(&state, options.module.as_deref())?;
     let (name, mut machines) = machines::read(&state, state::parent_module(module), &mut notes)?;
     let keys = keys::read(&state, module)?;
-    let controllers = machines.iter().filter(|own| own.is_controller);
-    let domains: BTreeSet<_> = controllers.map(|own| own.domain.clone()).collect();
+    let controllers = machines.iter().filter(|machine| machine.is_controller);
+    let domains: BTreeSet<_> = controllers.map(|machine| machine.domain.clone()).collect();
     ensure!(
         domains == keys.etcd_names,
         "etcd's certificate is for {}, and the controllers are {}, so the state is incomplete; use one from after a whole terraform apply",
@@ -137,7 +139,7 @@ fn plan(bytes: &[u8], options: &Options) -> Result<ImportPlan> {
         includes: &cluster_file::OnDisk,
     };
     let translate = |text: &str| cluster_file::check_snippet(text, folder, &reading).ok();
-    layout::sift(&mut machines, translate, &mut notes);
+    layout::drop_invalid(&mut machines, translate, &mut notes);
     layout::add(&mut file, &mut machines);
     notes.extend([
         "the network add-on, CoreDNS and kube-proxy are left as they are, and no rollout upgrades them".to_owned(),
@@ -146,7 +148,7 @@ fn plan(bytes: &[u8], options: &Options) -> Result<ImportPlan> {
     ]);
     let heading = notes
         .iter()
-        .map(|own| format!("# - {}\n", text::shorten(own, 600)));
+        .map(|note| format!("# - {}\n", text::shorten(note, 600)));
     let heading: String = heading.collect();
     let body = yaml::render_for_people(&file.into())?;
     let text =
@@ -156,7 +158,7 @@ fn plan(bytes: &[u8], options: &Options) -> Result<ImportPlan> {
         machine::all(&cluster, |_, _| ()).map(|_| cluster)
     };
     Ok(ImportPlan {
-        cluster: check().context("the cluster file that it stands for would be refused")?,
+        cluster: check().context("the cluster file made from it would be refused")?,
         text,
         items: keys.items,
         assumed,

@@ -1,5 +1,5 @@
-//! The control plane's settings. A module's variables are not in its state, so some can be read
-//! only from the assets, which are there if the root module has `assets_dist` as an output.
+//! Reads the control plane's settings. A module's variables are not in the state, so some settings
+//! can be read only from the assets. The state has those if the root module outputs `assets_dist`.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -19,7 +19,7 @@ use super::keys::Keys;
 use super::machines::Machine;
 use super::state::State;
 
-/// The flags of Typhoon's that glowplug does not set, and that name no file.
+/// Flags that Typhoon sets and glowplug does not, and that name no file.
 const CARRIED_FLAGS: [&str; 3] = ["feature-gates", "runtime-config", "controllers"];
 const IN_CLUSTER: &str = "kubernetes.default.svc.";
 
@@ -85,7 +85,7 @@ fn flags(state: &State, etcd_host: &str) -> Option<[Flags; 3]> {
     })
 }
 
-/// Also returns the keys whose values are assumed.
+/// Returns the cluster-wide settings, and the keys whose values had to be assumed.
 pub fn settings(
     state: &State,
     keys: &Keys,
@@ -96,7 +96,7 @@ pub fn settings(
     let version =
         version.context("its kubelet's unit names no image that gives Kubernetes's version")?;
     let is_from = |series| is_at_least(&version.to_string(), series);
-    // Before that, a kubelet's config cannot name the container runtime.
+    // Before 1.27, the kubelet's config file cannot name the container runtime.
     ensure!(
         is_from((1, 27)),
         "it runs Kubernetes {version}, and glowplug's nodes need 1.27 or later; upgrade it with Typhoon first"
@@ -106,28 +106,28 @@ pub fn settings(
             "glowplug has not been run with a Kubernetes as old as {version}; move a worker first"
         ));
     }
-    let is_own = |name: &&String| {
+    let is_external_name = |name: &&String| {
         !["kubernetes", "kubernetes.default", "kubernetes.default.svc"].contains(&name.as_str())
             && !name.starts_with(IN_CLUSTER)
             && name.parse::<IpAddr>().is_err()
     };
-    // Even an address in api_servers is listed among the names, which come first.
+    // An address in api_servers is also listed as a DNS name, and the DNS names come first.
     let api_name = keys
         .api_names
         .iter()
-        .find(is_own)
+        .find(is_external_name)
         .or(keys.api_names.first());
     let api_name = api_name.context("the API server's certificate has no name")?;
     let mut names = keys.api_names.iter();
-    let domain = names.find_map(|own| own.strip_prefix(IN_CLUSTER));
+    let domain = names.find_map(|name| name.strip_prefix(IN_CLUSTER));
     let api_address = keys
         .api_names
         .last()
-        .and_then(|own| own.parse::<IpAddr>().ok());
+        .and_then(|name| name.parse::<IpAddr>().ok());
     let api_address = api_address.context("the API server's certificate has no Service address")?;
 
-    let found = flags(state, &controller.domain).unwrap_or_default();
-    let [api, manager, _] = &found;
+    let pod_flags = flags(state, &controller.domain).unwrap_or_default();
+    let [api, manager, _] = &pod_flags;
     let (mut settings, mut assumed) = (Map::new(), Vec::new());
     let mut set = |key: &str, value: Value| drop(settings.insert(key.to_owned(), value));
     set("master_address", format!("{api_name}:{API_PORT}").into());
@@ -136,7 +136,7 @@ pub fn settings(
     if let Some(etcd) = etcd_version(controller) {
         set("etcd_version", etcd.to_string().into());
     }
-    if let Some(domain) = domain.filter(|&own| own != "cluster.local") {
+    if let Some(domain) = domain.filter(|&domain| domain != "cluster.local") {
         set("cluster_domain_suffix", domain.into());
     }
     let usual_pods = match is_from((1, 32)) {
@@ -174,7 +174,7 @@ pub fn settings(
         "components",
         json!({ "coredns": false, "kube_proxy": false }),
     );
-    let extra_args = extra_args(&found);
+    let extra_args = extra_args(&pod_flags);
     if api.is_empty() {
         notes.push("the control plane's flags are not in the state; give any --feature-gates and --runtime-config that you rely on in extra_args".into());
     } else if !extra_args.is_empty() {
@@ -184,14 +184,15 @@ pub fn settings(
     let services = settings["service_cidr"].as_str().unwrap_or_default();
     let first = names::cidr(services.split(',').next().unwrap_or_default());
     ensure!(
-        first.is_ok_and(|own| names::host_in(own, 1) == api_address),
+        first.is_ok_and(|range| names::host_in(range, 1) == api_address),
         "the API server's certificate is for {api_address}, which does not match the Services' range {}",
         text::excerpt(services)
     );
     Ok((settings, assumed))
 }
 
-/// The range that starts just before the API's address, and is as near Typhoon's /16 as can be.
+/// Guesses the Service range. It starts just before the API's address, and is as close to Typhoon's
+/// /16 as that start allows.
 fn usual_services(api: IpAddr) -> String {
     match api {
         IpAddr::V4(api) => {
@@ -206,26 +207,29 @@ fn usual_services(api: IpAddr) -> String {
     }
 }
 
-/// New members stay in the cluster's series, at a release from which the next can be reached.
+/// Chooses the etcd version for new members. It stays in the running minor version, at a patch
+/// release from which the next minor version can be reached.
 fn etcd_version(controller: &Machine) -> Option<Version> {
     let running = controller.version_of("etcd-member.service", "etcd")?;
     let known =
         ["v1.33.0", "v1.34.0"].map(|own| Defaults::WITHOUT_KEY.etcd_version(own).parse().ok());
     let known = known.into_iter().flatten();
-    let alike = known.filter(|own: &Version| own.series() == running.series());
+    let alike = known.filter(|version: &Version| version.series() == running.series());
     alike.chain([running]).max()
 }
 
-fn extra_args(found: &[Flags; 3]) -> Map<String, Value> {
+fn extra_args(pod_flags: &[Flags; 3]) -> Map<String, Value> {
     let carried = |flags: &Flags| -> Map<String, Value> {
-        let all = flags.iter().filter(|(key, _)| {
+        let kept = flags.iter().filter(|(key, _)| {
             CARRIED_FLAGS.contains(&key.as_str()) || *key == "service-account-jwks-uri"
         });
-        all.map(|(key, own)| (key.clone(), json!(own))).collect()
+        kept.map(|(key, value)| (key.clone(), json!(value)))
+            .collect()
     };
-    let all = KINDS.iter().zip(found.iter().map(carried));
-    all.filter(|(_, own)| !own.is_empty())
-        .map(|(kind, own)| (kind.key.to_owned(), own.into()))
+    let by_pod = KINDS.iter().zip(pod_flags.iter().map(carried));
+    by_pod
+        .filter(|(_, flags)| !flags.is_empty())
+        .map(|(kind, flags)| (kind.key.to_owned(), flags.into()))
         .collect()
 }
 

@@ -10,7 +10,7 @@ pub const NAMES: [&str; 7] = ["c1", "c2", "c3", "c4", "w1", "w2", "w3"];
 #[derive(Clone, PartialEq)]
 pub struct Entry {
     pub name: &'static str,
-    /// Its place in the rack, which its MAC address ends in.
+    /// The machine's slot in the rack, which determines the end of its MAC address.
     pub hardware: usize,
     pub is_controller: bool,
     domain_suffix: u8,
@@ -60,7 +60,7 @@ impl File {
 
     pub fn edited(&self, random: &mut Rng) -> Self {
         let mut file = self.clone();
-        let [one, other] = [(); 2].map(|()| random.usize(..file.machines.len()));
+        let [first, second] = [(); 2].map(|()| random.usize(..file.machines.len()));
         file.has_mistake = false;
         match random.u8(..20) {
             0..5 => file.minor_version += 1,
@@ -71,18 +71,19 @@ impl File {
             10 => file.api_name ^= 1,
             11 => file.label += 1,
             12 => file.has_mistake = true,
-            13 => file.machines[one].domain_suffix ^= 1,
-            14 => file.machines[one].address ^= 1,
-            15 => file.machines[one].is_controller ^= true,
+            13 => file.machines[first].domain_suffix ^= 1,
+            14 => file.machines[first].address ^= 1,
+            15 => file.machines[first].is_controller ^= true,
             16 => {
-                let hardware = file.machines[one].hardware;
-                file.machines[one].hardware =
-                    std::mem::replace(&mut file.machines[other].hardware, hardware);
+                let hardware = file.machines[first].hardware;
+                file.machines[first].hardware =
+                    std::mem::replace(&mut file.machines[second].hardware, hardware);
             }
-            17 if file.machines.len() > 1 => drop(file.machines.remove(one)),
+            17 if file.machines.len() > 1 => drop(file.machines.remove(first)),
             _ => {
                 let new = entry(random.usize(..NAMES.len()));
-                let is_taken = |it: &Entry| it.name == new.name || it.hardware == new.hardware;
+                let is_taken =
+                    |entry: &Entry| entry.name == new.name || entry.hardware == new.hardware;
                 if !file.machines.iter().any(is_taken) {
                     file.machines.push(new);
                 }
@@ -91,7 +92,7 @@ impl File {
         file
     }
 
-    /// With the cluster-wide settings that a controller with these facts has.
+    /// Returns this file with the cluster-wide settings of a controller that has these facts.
     pub fn matching(&self, facts: &NodeFacts) -> Self {
         Self {
             minor_version: facts.version().unwrap().series().1,
@@ -111,7 +112,7 @@ impl File {
             let machines = self
                 .machines
                 .iter()
-                .filter(|it| it.is_controller == is_controller);
+                .filter(|entry| entry.is_controller == is_controller);
             let line = |Entry {
                             name,
                             hardware,

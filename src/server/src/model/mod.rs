@@ -1,8 +1,8 @@
 //! A seeded model test. It drives the server's own code, on a real state folder, through random
 //! edits, commands, boots, enrolments, reports, restarts, restores and clock jumps.
 //!
-//! The machines are simulated, and keep their own account of what is true. The checks compare that
-//! account with what the server allows:
+//! The machines are simulated, and keep their own record of what is true. The checks compare that
+//! record with what the server allows:
 //!
 //! - no machine is erased without its own `reinstall`;
 //! - etcd's quorum is never given up without the override;
@@ -69,12 +69,13 @@ fn run(seed: u64) -> BTreeMap<&'static str, usize> {
 #[test]
 fn no_sequence_of_events_breaks_a_promise() {
     let mut counts = BTreeMap::<_, usize>::new();
-    for (what, count) in seeds().flat_map(run) {
-        *counts.entry(what).or_default() += count;
+    for (event, count) in seeds().flat_map(run) {
+        *counts.entry(event).or_default() += count;
     }
     println!("{counts:#?}");
-    // A guard that refused everything would break no promise either.
-    for what in [
+    // A guard that refused everything would also pass the checks, so each of these must have
+    // happened.
+    for event in [
         "erase",
         "reinstall of a member",
         "refusal for quorum",
@@ -86,8 +87,8 @@ fn no_sequence_of_events_breaks_a_promise() {
         "start with the last good file",
     ] {
         assert!(
-            seeds().count() < 20 || counts.contains_key(what),
-            "no {what} happened"
+            seeds().count() < 20 || counts.contains_key(event),
+            "no {event} happened"
         );
     }
 }

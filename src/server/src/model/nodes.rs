@@ -1,4 +1,4 @@
-//! What the machines do. Each calls what the server's routes call.
+//! The simulated machines' actions. Each calls the functions that the server's routes call.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use crate::admission::{self, Claim, Decision, Evidence};
 use crate::installs::{self, Next};
 use crate::rollout::turns;
 use crate::signing::csr::Csr;
-use crate::signing::policy::{self, Asker, Entitlement};
+use crate::signing::policy::{self, Entitlement, Requester};
 use crate::store::certificates::{self, Signed};
 use crate::store::keys::Key;
 use crate::{reports, store};
@@ -34,7 +34,7 @@ static SIGNING_REQUEST: std::sync::LazyLock<String> = std::sync::LazyLock::new(|
     request.new_key().unwrap().1
 });
 
-fn standing(system: &System) -> NodeStatus {
+fn node_status(system: &System) -> NodeStatus {
     NodeStatus {
         settings: system.settings.digests.clone(),
         facts: Some(system.facts()),
@@ -55,7 +55,7 @@ impl World {
         }
     }
 
-    /// The server has had time to miss a machine that is switched off.
+    /// Switches a machine on or off, and lets enough time pass for the server to notice.
     pub fn switch_power(&mut self, hardware: usize) {
         if let Disk::System(system) = &mut self.rack[hardware] {
             system.is_on ^= true;
@@ -91,11 +91,13 @@ impl World {
                 "{name} is erased, and no reinstall is in force"
             );
             if let Disk::System(old) = &self.rack[hardware] {
-                let is_its_own = self.has_order(&old.name) || old.is_retired || self.has_lost_track;
-                // A machine that left the file before it was signed anything is nobody's any more.
+                let may_be_erased =
+                    self.has_order(&old.name) || old.is_retired || self.has_lost_track;
+                // A machine that left the file before it got any certificate no longer belongs to
+                // anyone.
                 let is_abandoned = !old.has_certificates && !old.is_trusted;
                 assert!(
-                    is_its_own || is_abandoned,
+                    may_be_erased || is_abandoned,
                     "the reinstall of {name} erases {}",
                     old.name
                 );
@@ -104,7 +106,8 @@ impl World {
         let phase = match (&self.rack[hardware], &install_id) {
             _ if self.random.u8(..10) == 0 => Phase::Failed,
             (Disk::Foreign, None) => Phase::Occupied,
-            // It keeps a finished install, of which the server knows nothing under this name.
+            // The installer keeps a finished install, which the server does not know under this
+            // name.
             (Disk::System(old), None) => {
                 self.is_given_up |= old.name != name
                     || old.settings.digests
@@ -130,7 +133,7 @@ impl World {
                 ..Report::default()
             };
             store::transact(&mut self.db, |db| {
-                installs::take_report(db, Some(id), &mac, report, now)
+                installs::record_report(db, Some(id), &mac, report, now)
             })
             .unwrap();
         }
@@ -140,7 +143,7 @@ impl World {
         if !matches!(self.rack[hardware], Disk::Blank) {
             self.count("erase");
         }
-        // The system that had this name on other hardware is now the operator's to switch off.
+        // The operator is expected to switch off the system that had this name on other hardware.
         for old in self.systems_mut().filter(|system| system.name == name) {
             (old.is_retired, old.is_on) = (true, false);
         }
@@ -169,7 +172,7 @@ impl World {
         self.orders.remove(name);
     }
 
-    /// The system's key, if the server admits it.
+    /// Returns the system's key, if the server admits it.
     fn enrol(&mut self, hardware: usize) -> Option<Key> {
         let system = self.system(hardware)?;
         let (fingerprint, domain) = (system.key.clone(), system.domain().to_owned());
@@ -199,11 +202,11 @@ impl World {
         holder(self).map(|holder| holder.key)
     }
 
-    /// Asks for every certificate that its own settings call for.
+    /// Requests every certificate that the system's own settings call for.
     fn renew(&self, system: &System, key: &Key) -> anyhow::Result<()> {
         let (machine, _) = self.fleet.with_id(key.machine).unwrap();
         let entitlement = Entitlement::read(&self.db, key, self.now)?;
-        let asker = Asker {
+        let requester = Requester {
             machine,
             key,
             entitlement: &entitlement,
@@ -221,8 +224,13 @@ impl World {
             {
                 csr.common_names = vec![request.common_name.clone()];
                 csr.organisations = Vec::from_iter(request.organisation.clone());
-                let granted =
-                    policy::grant(&self.fleet.cluster, &asker, purpose, &csr, request.hosts)?;
+                let granted = policy::grant(
+                    &self.fleet.cluster,
+                    &requester,
+                    purpose,
+                    &csr,
+                    request.hosts,
+                )?;
                 if !system.has_certificates && granted.common_name.starts_with("system:node:") {
                     let year = Duration::from_secs(365 * 86_400);
                     let chain = self.fleet.signer(purpose).sign(&granted, &csr, year)?;
@@ -233,7 +241,7 @@ impl World {
         Ok(())
     }
 
-    /// One run of `glowplug node`, and of the units beside it.
+    /// Simulates one run of `glowplug node`, and of the units that run with it.
     pub fn run_node(&mut self, hardware: usize) {
         let key = self.enrol(hardware);
         let Disk::System(system) = &self.rack[hardware] else {
@@ -261,13 +269,13 @@ impl World {
         let (machine, _) = self.fleet.with_id(key.machine).unwrap();
         let is_behind =
             machine.node_ips != system.settings.addresses || machine.member.domain != key.domain;
-        let (standing, needs_etcd) = (
-            standing(system),
+        let (status, needs_etcd) = (
+            node_status(system),
             system.settings.controller.is_some() && !system.holds_etcd,
         );
         let now = self.now;
         store::transact(&mut self.db, |db| {
-            reports::hear_standing(db, key.machine, standing, now)
+            reports::record_status(db, key.machine, status, now)
         })
         .unwrap();
         self.system(hardware).unwrap().has_certificates = true;
@@ -277,10 +285,10 @@ impl World {
         if needs_etcd {
             self.join_etcd(hardware, key.machine, name);
         }
-        self.take_turn(hardware);
+        self.poll_and_upgrade(hardware);
     }
 
-    /// It tells the server that it has joined only at its next run.
+    /// Starts or joins etcd. The node tells the server that it has joined only at its next run.
     fn join_etcd(&mut self, hardware: usize, id: i64, name: String) {
         let now = self.now;
         let answer =
@@ -316,8 +324,8 @@ impl World {
         }
     }
 
-    /// One poll of `glowplug follow`, and the upgrade that it is told to make, if any.
-    pub fn take_turn(&mut self, hardware: usize) {
+    /// Simulates one poll of `glowplug follow`, and the upgrade that the server orders, if any.
+    pub fn poll_and_upgrade(&mut self, hardware: usize) {
         let Some(fingerprint) = self.system(hardware).map(|system| system.key.clone()) else {
             return;
         };
@@ -325,17 +333,17 @@ impl World {
             return;
         };
         let poll = |world: &mut Self, progress| {
-            let standing = standing(world.system(hardware).unwrap());
+            let status = node_status(world.system(hardware).unwrap());
             let (poll, now) = (
                 Poll {
-                    standing,
+                    standing: status,
                     takes_orders: true,
                     progress,
                 },
                 world.now,
             );
             store::transact(&mut world.db, |db| {
-                turns::hear(db, holder.record.id, poll, true, now)
+                turns::handle_poll(db, holder.record.id, poll, true, now)
             })
             .unwrap()
         };

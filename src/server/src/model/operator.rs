@@ -1,4 +1,4 @@
-//! What the operator does.
+//! The simulated operator's actions.
 
 use glowplug_cluster::kube::upgrade::NodeFacts;
 use glowplug_cluster::lifecycle::State;
@@ -14,7 +14,7 @@ use crate::store::{self, backup};
 use crate::{approval, inputs, restore};
 
 impl World {
-    /// Often a revert. The server may see it only later.
+    /// Edits the cluster file, often by reverting it. The server may see the edit only later.
     pub fn edit(&mut self) {
         let running = self
             .systems()
@@ -32,7 +32,7 @@ impl World {
         }
     }
 
-    /// As a command waits for the server to see the last edit.
+    /// Loads the last edit, because a real command waits for the server to do that.
     fn await_loaded(&mut self) {
         if !inputs::are_loaded(&self.db).unwrap() {
             self.load_file();
@@ -88,7 +88,7 @@ impl World {
             )
             .replace('\n', " "),
         );
-        if !self.judge_removal(&removal, &names, outcome) {
+        if !self.check_removal(&removal, &names, outcome) {
             return;
         }
         assert!(
@@ -118,7 +118,7 @@ impl World {
         }
     }
 
-    /// As an operator who reinstalls a machine and then boots it.
+    /// Reinstalls machines and then boots them, sometimes with an edit in between.
     pub fn reinstall_and_boot(&mut self) {
         self.reinstall();
         if self.random.u8(..3) == 0 {
@@ -137,7 +137,7 @@ impl World {
             )
             .replace('\n', " "),
         );
-        if self.judge_removal(&removal, &names, outcome) {
+        if self.check_removal(&removal, &names, outcome) {
             self.orders.retain(|name, _| !names.contains(name));
             for system in self
                 .systems_mut()
@@ -148,8 +148,8 @@ impl World {
         }
     }
 
-    /// Returns whether the command was carried out.
-    fn judge_removal(
+    /// Checks that the command kept etcd's quorum. Returns whether the command was carried out.
+    fn check_removal(
         &mut self,
         removal: &Removal,
         names: &[String],
@@ -203,7 +203,7 @@ impl World {
         }
     }
 
-    /// `approve --all`
+    /// Runs `approve --all`.
     pub fn approve(&mut self) {
         let (now, waiting) = (self.now, approval::waiting(&self.db, self.now).unwrap());
         let approve = |db: &store::Db| approval::approve_all(db, &waiting.undoubted, now);
@@ -242,10 +242,11 @@ impl World {
             .map(|(summary, _)| summary.lines)
             .map_err(|error| format!("{error:#}"));
         self.log(format!("rollout {names:?}: {outcome:?}"));
-        // Some rollouts run to their end at once, and other events come between the turns of the rest.
+        // Some rollouts run to their end at once. In the others, further events happen between the
+        // steps.
         for _ in 0..self.random.usize(..4) {
             for hardware in 0..self.rack.len() {
-                self.take_turn(hardware);
+                self.poll_and_upgrade(hardware);
                 self.check_compatibility();
             }
         }
@@ -253,7 +254,7 @@ impl World {
 
     pub fn back_up(&mut self) {
         backup::take(&self.folder, &self.path("backup"))
-            .map_err(|it| it.into_error())
+            .map_err(|failure| failure.into_error())
             .unwrap();
         let trusted = self.systems().filter(|system| system.is_trusted);
         self.backup = Some(trusted.map(|system| system.key.clone()).collect());
@@ -280,7 +281,7 @@ impl World {
         self.orders.clear();
         for system in self.systems_mut() {
             system.is_trusted &= trusted.contains(&system.key);
-            // Nothing is left to say that it was retired.
+            // No record of the retirement is left.
             system.is_retired &= !loses_state;
         }
     }

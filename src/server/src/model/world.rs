@@ -27,19 +27,19 @@ pub enum Disk {
 }
 
 pub struct System {
-    /// The name of the machine that it was installed or approved as.
+    /// The name of the machine that this system was installed or approved as.
     pub name: String,
     pub settings: NodeSettings,
     pub key: String,
     pub is_on: bool,
     pub has_certificates: bool,
     pub holds_etcd: bool,
-    /// Whether the server has admitted its key, and no command has taken that back.
+    /// Whether the server has admitted the system's key, and no command has revoked it.
     pub is_trusted: bool,
     pub is_retired: bool,
 }
 
-/// A `reinstall` that has been accepted, and has not lapsed or been taken back.
+/// A `reinstall` that was accepted, and has not lapsed or been cancelled.
 pub struct Order {
     pub at: i64,
     /// Whether the machine had a key that a cancellation gives back.
@@ -55,7 +55,7 @@ pub struct World {
     loader: Loader,
     pub fleet: Fleet,
     pub now: i64,
-    /// As it is on the disk, and as the server last loaded it.
+    /// The cluster file on the disk. `loaded_file` is the version that the server last loaded.
     pub file: File,
     pub loaded_file: File,
     pub earlier_files: Vec<File>,
@@ -66,7 +66,8 @@ pub struct World {
     pub has_had_etcd: bool,
     /// The keys that were trusted at the last backup.
     pub backup: Option<BTreeSet<String>>,
-    /// The operator has given up the running control plane, so new machines need not suit it.
+    /// The operator has abandoned the running control plane, so new machines need not be compatible
+    /// with it.
     pub is_given_up: bool,
     /// The state was lost, or a machine was renamed.
     pub has_lost_track: bool,
@@ -84,7 +85,7 @@ impl System {
     }
 }
 
-/// As `glowplug-server run` starts.
+/// Starts the server as `glowplug-server run` does.
 fn start(
     path: &std::path::Path,
     folder: &Folder,
@@ -103,7 +104,8 @@ fn start(
     Ok((db, loader, fleet, problem.is_none()))
 }
 
-/// Each version gets a new inode, so that its stamp differs however soon it follows the last.
+/// Writes the cluster file. Each version gets a new inode, so that its stamp differs however soon
+/// it follows the last.
 fn write(path: &std::path::Path, file: &File, version: usize) {
     let draft = path.with_extension(version.to_string());
     std::fs::write(&draft, file.text()).unwrap();
@@ -155,8 +157,8 @@ impl World {
         self.history.push(line);
     }
 
-    pub fn count(&mut self, what: &'static str) {
-        *self.counts.entry(what).or_default() += 1;
+    pub fn count(&mut self, event: &'static str) {
+        *self.counts.entry(event).or_default() += 1;
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -193,11 +195,14 @@ impl World {
         self.file = file;
     }
 
-    /// As the running server does when it sees an edit.
+    /// Reloads the cluster file, as the running server does when it sees an edit.
     pub fn load_file(&mut self) {
         let before = machines::every(&self.db).unwrap();
         let candidate = self.loader.read(&self.folder);
-        match candidate.and_then(|it| self.loader.load(&mut self.db, &self.folder, it, self.now)) {
+        match candidate.and_then(|candidate| {
+            self.loader
+                .load(&mut self.db, &self.folder, candidate, self.now)
+        }) {
             Ok(fleet) => {
                 self.fleet = fleet;
                 self.log("the file is loaded".to_owned());
@@ -210,8 +215,9 @@ impl World {
         }
     }
 
-    /// A new name for a network card renames its machine, and a name that comes back with another
-    /// card is a new machine. The model knows machines by their names, so it follows neither.
+    /// Updates the model after a load. A new name for a network card renames its machine, and a
+    /// name that returns with another card is a new machine. The model identifies machines by name,
+    /// so it loses track in both cases.
     fn note_loaded(&mut self, before: &[machines::Record]) {
         self.loaded_file = self.file.clone();
         let after = machines::every(&self.db).unwrap();
@@ -223,11 +229,12 @@ impl World {
         }
         // The manual has the operator remove a member from etcd before it leaves the file for good.
         let is_controller = |name: &String| {
-            (self.loaded_file.machines.iter()).any(|it| it.name == name && it.is_controller)
+            (self.loaded_file.machines.iter())
+                .any(|entry| entry.name == name && entry.is_controller)
         };
         let is_alive = |name: &String| {
             self.systems()
-                .any(|it| it.name == *name && it.holds_etcd && !it.is_retired)
+                .any(|system| system.name == *name && system.holds_etcd && !system.is_retired)
         };
         let members = self
             .members
@@ -236,7 +243,7 @@ impl World {
         self.members = members.cloned().collect();
     }
 
-    /// From here on, only the checks that need no account of who is who are made.
+    /// Turns off the checks that depend on knowing which machine is which.
     pub fn lose_track(&mut self) {
         if !std::mem::replace(&mut self.has_lost_track, true) {
             self.count("seeds in which the model lost track");
@@ -255,7 +262,7 @@ impl World {
         let before = self.folder.peek(machines::every).unwrap().unwrap();
         let path = self.path("cluster.yaml");
         let started = start(&path, &self.folder, self.now).or_else(|error| {
-            // Only after a restore does the server insist on a good file.
+            // The server refuses to start with a bad file only after a restore.
             assert!(
                 self.history.last().unwrap().starts_with("restore"),
                 "{error:#}"
@@ -303,7 +310,7 @@ impl World {
             .is_some_and(|order| self.now - order.at < 86_400)
     }
 
-    /// Every machine that can join the cluster suits every controller.
+    /// Checks that every machine that can join the cluster is compatible with every controller.
     pub fn check_compatibility(&self) {
         if self.is_given_up {
             return;

@@ -1,4 +1,4 @@
-//! A proxy's DHCP messages, as pure functions of the firmware's.
+//! Builds a proxy DHCP server's replies, as pure functions of the firmware's requests.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -17,7 +17,7 @@ const ARCHITECTURE: u8 = 93;
 const MACHINE_ID: u8 = 97;
 const IPXE_FEATURES: u8 = 175;
 const IPXE_HAS_HTTP: u8 = 19;
-/// Boot the named file, with no menu and no search for a boot server.
+/// Tells the firmware to boot the named file, with no menu and no search for a boot server.
 const SKIP_DISCOVERY: [u8; 4] = [6, 1, 8, END];
 const FILE: std::ops::Range<usize> = 108..236;
 
@@ -30,7 +30,7 @@ pub enum Firmware {
     Ipxe,
 }
 
-pub struct Question {
+pub struct BootRequest {
     pub mac: Mac,
     fixed: Vec<u8>,
     options: BTreeMap<u8, Vec<u8>>,
@@ -38,8 +38,9 @@ pub struct Question {
     is_discovery: bool,
 }
 
-impl Question {
-    /// Nothing unless network-boot firmware sent it, and it is of the kind that this port takes.
+impl BootRequest {
+    /// Returns None unless network-boot firmware sent the message, and it has the type that this
+    /// port expects.
     pub fn parse(bytes: &[u8], is_discovery: bool) -> Option<Self> {
         let (fixed, rest) = bytes.split_at_checked(OPTIONS_START)?;
         let mut options = BTreeMap::new();
@@ -48,24 +49,25 @@ impl Question {
         if fixed[..3] != [1, 1, 6] || fixed[236..] != COOKIE || options.get(&KIND)?[..] != [kind] {
             return None;
         }
-        let own = options.get(&VENDOR_CLASS)?;
+        let vendor_class = options.get(&VENDOR_CLASS)?;
         Some(Self {
             mac: Mac(fixed[28..34].try_into().ok()?),
             class: ["PXEClient", "HTTPClient"]
                 .into_iter()
-                .find(|class| own.starts_with(class.as_bytes()))?,
+                .find(|class| vendor_class.starts_with(class.as_bytes()))?,
             fixed: fixed.to_vec(),
             options,
             is_discovery,
         })
     }
 
-    /// iPXE asks again once it is loaded, and would be offered itself for ever.
-    fn is_able_ipxe(&self) -> bool {
+    /// Whether the request comes from an iPXE with HTTP support. iPXE asks again once it is loaded,
+    /// and would otherwise be offered itself for ever.
+    fn is_ipxe_with_http(&self) -> bool {
         let mut features = BTreeMap::new();
         self.options
             .get(&IPXE_FEATURES)
-            .and_then(|own| read_options(own, &mut features));
+            .and_then(|bytes| read_options(bytes, &mut features));
         self.options
             .get(&USER_CLASS)
             .is_some_and(|class| class == b"iPXE")
@@ -74,12 +76,12 @@ impl Question {
 
     fn architecture(&self) -> u16 {
         let code = self.options.get(&ARCHITECTURE);
-        (code.and_then(|own| own.first_chunk())).map_or(0, |&own| u16::from_be_bytes(own))
+        (code.and_then(|bytes| bytes.first_chunk())).map_or(0, |&bytes| u16::from_be_bytes(bytes))
     }
 
     pub fn firmware(&self) -> Option<Firmware> {
         Some(match self.architecture() {
-            0 | 7 | 9 | 11 if self.is_able_ipxe() => Firmware::Ipxe,
+            0 | 7 | 9 | 11 if self.is_ipxe_with_http() => Firmware::Ipxe,
             0 => Firmware::Bios,
             7 | 9 => Firmware::Uefi(Architecture::X86_64),
             11 => Firmware::Uefi(Architecture::Aarch64),
@@ -89,24 +91,26 @@ impl Question {
         })
     }
 
-    pub fn answer(&self, own: Ipv4Addr, file: &str) -> Option<Vec<u8>> {
-        // The name goes in its field alone, since old ROMs read past the end of option 67.
+    pub fn answer(&self, server_address: Ipv4Addr, file: &str) -> Option<Vec<u8>> {
+        // The file name goes only in its fixed field, because old ROMs read past the end of option
+        // 67.
         let mut bytes = vec![0; OPTIONS_START];
         bytes[..44].copy_from_slice(&self.fixed[..44]);
         bytes[0] = 2;
         bytes[16..20].fill(0);
-        bytes[20..24].copy_from_slice(&own.octets());
+        bytes[20..24].copy_from_slice(&server_address.octets());
         bytes[FILE].get_mut(..=file.len())?[..file.len()].copy_from_slice(file.as_bytes());
         bytes[236..].copy_from_slice(&COOKIE);
         let mut add =
             |code: u8, value: &[u8]| bytes.extend([&[code, value.len() as u8], value].concat());
         add(KIND, &[if self.is_discovery { OFFER } else { ACK }]);
-        add(SERVER, &own.octets());
+        add(SERVER, &server_address.octets());
         add(VENDOR_CLASS, self.class.as_bytes());
         if let Some(id) = self.options.get(&MACHINE_ID).filter(|id| id.len() == 17) {
             add(MACHINE_ID, id);
         }
-        // Some UEFI firmware ignores an offer that has it, and asks on port 4011 without.
+        // Only a BIOS gets this option. Some UEFI firmware ignores an offer that has it, and
+        // without it asks on port 4011.
         if self.architecture() == 0 {
             add(VENDOR_OPTIONS, &SKIP_DISCOVERY);
         }

@@ -1,5 +1,5 @@
-//! What firmware loads first: iPXE, or shim and GRUB with the files that they go on to. They are
-//! under the GPL, so none is built in.
+//! The boot loaders that firmware loads first: iPXE, or shim and GRUB with the files that they load
+//! next. They are under the GPL, so none is built in.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -21,7 +21,8 @@ pub const BIOS: &str = "undionly.kpxe";
 const MAX_BYTES: u64 = 16 << 20;
 const GRUB_CONFIG: &str = "grub/grub.cfg";
 
-/// The first drives the card through the firmware, so it works wherever that has.
+/// Returns the name of iPXE's file for UEFI. snponly.efi drives the network card through the
+/// firmware, so it works with any card that the firmware supports.
 pub fn uefi(architecture: Architecture) -> &'static str {
     match architecture {
         Architecture::X86_64 => "snponly.efi",
@@ -32,31 +33,31 @@ pub fn uefi(architecture: Architecture) -> &'static str {
 #[derive(Default)]
 pub struct Loaders {
     ipxe: Vec<(&'static str, Bytes)>,
-    /// Too large to hold.
+    /// Files that are too large to keep in memory.
     files: BTreeMap<String, PathBuf>,
 }
 
 pub enum Content {
-    Held(Bytes),
+    InMemory(Bytes),
     File(File, usize),
 }
 
 impl Content {
     pub fn len(&self) -> usize {
         match self {
-            Self::Held(bytes) => bytes.len(),
+            Self::InMemory(bytes) => bytes.len(),
             Self::File(_, len) => *len,
         }
     }
 
-    /// It is shorter at the end.
+    /// Returns `size` bytes from `start`, or fewer at the end of the file.
     pub fn block(&self, start: usize, size: usize) -> Option<Vec<u8>> {
         let mut block = vec![0; size.min(self.len().checked_sub(start)?)];
         match self {
-            Self::Held(bytes) => block
+            Self::InMemory(bytes) => block
                 .iter_mut()
                 .zip(&bytes[start..])
-                .for_each(|it| *it.0 = *it.1),
+                .for_each(|(target, source)| *target = *source),
             Self::File(file, _) => file.read_exact_at(&mut block, start as u64).ok()?,
         }
         Some(block)
@@ -65,28 +66,30 @@ impl Content {
 
 impl Loaders {
     pub fn read(ipxe: &Path, boot_folders: &[BootFolder]) -> Result<Self> {
-        let (mut own, rare) = (Self::default(), uefi(Architecture::Aarch64));
-        for name in [BIOS, uefi(Architecture::X86_64), rare] {
+        let (mut loaders, optional) = (Self::default(), uefi(Architecture::Aarch64));
+        for name in [BIOS, uefi(Architecture::X86_64), optional] {
             match files::read_if_present(&ipxe.join(name), MAX_BYTES)? {
-                Some(bytes) => own.ipxe.push((name, bytes.into())),
-                None if name == rare => {}
+                Some(bytes) => loaders.ipxe.push((name, bytes.into())),
+                None if name == optional => {}
                 None => warn!(
                     "{} lacks {name}, so firmware that needs it is not answered",
                     ipxe.display()
                 ),
             }
         }
-        boot_folders.iter().for_each(|folder| own.add_grub(folder));
+        boot_folders
+            .iter()
+            .for_each(|folder| loaders.add_grub(folder));
         ensure!(
-            !own.ipxe.is_empty() || !own.files.is_empty(),
+            !loaders.ipxe.is_empty() || !loaders.files.is_empty(),
             "--proxy-dhcp needs iPXE; install the package ipxe, or name its folder with --ipxe"
         );
-        Ok(own)
+        Ok(loaders)
     }
 
     fn add_grub(&mut self, folder: &BootFolder) {
         let loaders =
-            shim_and_grub(folder.architecture).map(|it| (it.clone(), folder.path.join(it)));
+            shim_and_grub(folder.architecture).map(|name| (name.clone(), folder.path.join(name)));
         if loaders.iter().all(|(_, path)| path.exists()) {
             let cpu = folder.architecture.name().replace("aarch64", "arm64");
             self.files.extend(loaders);
@@ -98,8 +101,11 @@ impl Loaders {
     }
 
     pub fn ipxe(&self, name: &str) -> Option<Bytes> {
-        let found = self.ipxe.iter().find(|(own, _)| *own == name);
-        found.map(|(_, bytes)| bytes.clone())
+        let loader = self
+            .ipxe
+            .iter()
+            .find(|(loader_name, _)| *loader_name == name);
+        loader.map(|(_, bytes)| bytes.clone())
     }
 
     pub fn shim(&self, architecture: Architecture) -> Option<String> {
@@ -112,13 +118,13 @@ impl Loaders {
             let arguments = machine::asking_arguments(cluster);
             let [kernel, initrd] = [KERNEL, INITRD].map(|name| format!("/$grub_cpu/{name}"));
             let config = grub::config(&kernel, &initrd, &arguments).ok()?;
-            return Some(Content::Held(config.into()));
+            return Some(Content::InMemory(config.into()));
         }
         let from_disk = || {
             let file = File::open(self.files.get(name)?).ok()?;
             let len = file.metadata().ok()?.len().try_into().ok()?;
             Some(Content::File(file, len))
         };
-        self.ipxe(name).map(Content::Held).or_else(from_disk)
+        self.ipxe(name).map(Content::InMemory).or_else(from_disk)
     }
 }

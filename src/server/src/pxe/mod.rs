@@ -1,5 +1,5 @@
-//! `--proxy-dhcp`: tells PXE firmware where to boot from, beside the site's own DHCP server, and
-//! hands it a boot loader. It gives out no addresses.
+//! `--proxy-dhcp`: tells PXE firmware where to boot from, alongside the site's own DHCP server, and
+//! serves it a boot loader. It assigns no addresses.
 
 mod dhcp;
 pub mod loaders;
@@ -20,9 +20,9 @@ use super::fleet::Fleet;
 use super::iso;
 use super::shared::Server;
 use super::store::machines;
-use dhcp::{Firmware, Question};
+use dhcp::{BootRequest, Firmware};
 
-/// Where firmware asks for the file, once it has an address.
+/// The port on which firmware asks for the boot file, once it has an address.
 const BOOT_SERVER_PORT: u16 = 4011;
 const TFTP_PORT: u16 = 69;
 
@@ -35,8 +35,9 @@ pub struct Ports {
 
 impl Ports {
     pub fn bind(interface: &str) -> Result<Self> {
-        let mut own = nix::ifaddrs::getifaddrs()?.filter(|entry| entry.interface_name == interface);
-        let address = own.find_map(|entry| Some(entry.address?.as_sockaddr_in()?.ip()));
+        let mut entries =
+            nix::ifaddrs::getifaddrs()?.filter(|entry| entry.interface_name == interface);
+        let address = entries.find_map(|entry| Some(entry.address?.as_sockaddr_in()?.ip()));
         let address = address.with_context(|| {
             format!(
                 "there is no interface {interface} with an IPv4 address; `ip address` lists them"
@@ -60,7 +61,8 @@ impl Ports {
         };
         Ok(Self {
             address,
-            // Only broadcasts, so that a DHCP server on this machine still gets its renewals.
+            // This socket receives only broadcasts, so that a DHCP server on this machine still
+            // gets its renewals.
             discovery: bind(Ipv4Addr::BROADCAST, SERVER_PORT)?,
             boot_server: bind(address, BOOT_SERVER_PORT)?,
             tftp: bind(address, TFTP_PORT)?,
@@ -70,9 +72,9 @@ impl Ports {
     pub fn start(self, server: &Arc<Server>) {
         info!("answering PXE firmware as {}", self.address);
         let fleet = server.fleet();
-        if (fleet.cluster.machines.iter()).any(|own| own.provisioning.secure_boot) {
+        if (fleet.cluster.machines.iter()).any(|machine| machine.provisioning.secure_boot) {
             info!(
-                "GRUB heeds no proxy, so for secure_boot the DHCP server must give {} as next-server",
+                "GRUB ignores proxy DHCP, so for secure_boot the DHCP server must give {} as next-server",
                 self.address
             );
         }
@@ -87,18 +89,23 @@ impl Ports {
     }
 }
 
-async fn answer(server: Arc<Server>, socket: UdpSocket, own: Ipv4Addr, is_discovery: bool) {
+async fn answer(
+    server: Arc<Server>,
+    socket: UdpSocket,
+    server_address: Ipv4Addr,
+    is_discovery: bool,
+) {
     let mut buffer = [0; 1500];
     loop {
         let Ok((count, from)) = socket.recv_from(&mut buffer).await else {
             continue;
         };
-        let Some(question) = Question::parse(&buffer[..count], is_discovery) else {
+        let Some(request) = BootRequest::parse(&buffer[..count], is_discovery) else {
             continue;
         };
         let fleet = server.fleet();
-        if fleet.with_mac(question.mac).is_none() {
-            server.hear_unknown(question.mac, from.ip());
+        if fleet.with_mac(request.mac).is_none() {
+            server.record_unknown(request.mac, from.ip());
             if !fleet.takes_inventory {
                 continue;
             }
@@ -107,27 +114,33 @@ async fn answer(server: Arc<Server>, socket: UdpSocket, own: Ipv4Addr, is_discov
             true => SocketAddr::from((Ipv4Addr::BROADCAST, CLIENT_PORT)),
             false => from,
         };
-        match boot_file(&server, &fleet, &question).and_then(|file| question.answer(own, &file)) {
+        match boot_file(&server, &fleet, &request)
+            .and_then(|file| request.answer(server_address, &file))
+        {
             Some(answer) => drop(socket.send_to(&answer, to).await),
-            None => debug!("there is no loader for the firmware of {}", question.mac),
+            None => debug!("there is no loader for the firmware of {}", request.mac),
         }
     }
 }
 
-/// iPXE where it can run, since it is the quickest and can boot any installer.
-fn boot_file(server: &Server, fleet: &Fleet, question: &Question) -> Option<String> {
-    let (endpoint, listed) = (&fleet.cluster.endpoint, fleet.with_mac(question.mac));
-    let own = listed.map(|(machine, _)| &machine.provisioning);
-    let is_secure = own.map_or(fleet.cluster.secure_boot, |own| own.secure_boot);
+/// Chooses the file that the firmware should boot. iPXE is preferred wherever it can run, because
+/// it is the fastest and can boot any installer.
+fn boot_file(server: &Server, fleet: &Fleet, request: &BootRequest) -> Option<String> {
+    let (endpoint, listed) = (&fleet.cluster.endpoint, fleet.with_mac(request.mac));
+    let provisioning = listed.map(|(machine, _)| &machine.provisioning);
+    let is_secure = provisioning.map_or(fleet.cluster.secure_boot, |provisioning| {
+        provisioning.secure_boot
+    });
     let ipxe = |name: &str| server.loaders.ipxe(name).map(|_| name.to_owned());
-    // Only iPXE can leave a machine to its disk at once, so otherwise that machine is not answered.
+    // Only iPXE can send a machine straight on to its disk. With any other loader, a machine that
+    // should boot from its disk gets no answer.
     let wants_glowplug = || {
         let record = listed.and_then(|(_, id)| server.store.read(|db| machines::get(db, id)).ok());
-        record.is_none_or(|it| !it.boots_from_disk(text::unix_now()))
-            && own.is_none_or(|own| own.boots_glowplug())
+        record.is_none_or(|record| !record.boots_from_disk(text::unix_now()))
+            && provisioning.is_none_or(|provisioning| provisioning.boots_glowplug())
     };
     let for_uefi = |architecture| ipxe(loaders::uefi(architecture)).filter(|_| !is_secure);
-    match question.firmware()? {
+    match request.firmware()? {
         Firmware::Ipxe => Some(format!("{endpoint}/boot.ipxe")),
         Firmware::Bios => ipxe(loaders::BIOS),
         Firmware::Uefi(architecture) => for_uefi(architecture)

@@ -1,6 +1,6 @@
-//! Brings installed machines to the cluster file, one at a time. `wanted` says what the file asks
-//! of each, `start` has the guard plan the steps, and `turns` gives each machine its order and hears
-//! how it went. The work itself is `glowplug upgrade`'s, on the node.
+//! Rolls the cluster file out to installed machines, one at a time. `wanted` computes each
+//! machine's desired config, `start` has the guard plan the steps, and `turns` sends each machine
+//! its order and records the result. The upgrade itself is done by `glowplug upgrade` on the node.
 
 pub mod start;
 pub mod turns;

@@ -22,28 +22,28 @@ use crate::store::steps::{self, Task};
 use crate::store::{self, Db, Folder, events, machines};
 
 pub struct Request<'a> {
-    /// Empty for every machine.
+    /// The machines to include. If it is empty, every machine is included.
     pub names: &'a [String],
     pub reboots: bool,
     pub limits: Limits,
 }
 
-/// What an operator is told of a plan.
+/// The description of a plan that the operator sees.
 #[derive(Default)]
 pub struct Summary {
-    /// One for each turn, then one for each machine that needs a reinstall.
+    /// A line for each step, then a line for each machine that needs a reinstall.
     pub lines: Vec<String>,
     pub notes: Vec<String>,
     pub warnings: Vec<String>,
     pub turn_count: usize,
 }
 
-/// Changes nothing, and takes no lock.
+/// Plans a rollout, but changes nothing and takes no lock.
 pub fn dry_run(db: &mut Db, request: &Request<'_>, now: i64) -> Result<Summary> {
     plan(&*db.transaction()?, request, now).map(|(_, summary)| summary)
 }
 
-/// Also returns the rollout's number, unless there is nothing to roll out.
+/// Starts a rollout. Returns its summary, and its number unless there is nothing to roll out.
 pub fn start(
     db: &mut Db,
     folder: &Folder,
@@ -85,27 +85,27 @@ fn plan(db: &Db, request: &Request<'_>, now: i64) -> Result<(Approved<RolloutPla
     Ok((plan, summary))
 }
 
-fn entry(db: &Db, machine: i64) -> Result<StatusRecord> {
+fn status_of(db: &Db, machine: i64) -> Result<StatusRecord> {
     node_status::get(db, machine)?.context("the state lacks a machine's settings")
 }
 
 fn tasks(db: &Db, plan: &Approved<RolloutPlan>, limits: Limits) -> Result<Vec<(i64, Task)>> {
-    let task = |turn: &RolloutStep| {
-        let mut settings = machines::settings(db, turn.machine)?;
-        if !turn.overrides.is_empty() {
-            settings = with_overrides(settings.as_bytes(), &turn.overrides)?;
+    let task = |step: &RolloutStep| {
+        let mut settings = machines::settings(db, step.machine)?;
+        if !step.overrides.is_empty() {
+            settings = with_overrides(settings.as_bytes(), &step.overrides)?;
         }
         let task = Task {
             id: uuid::Uuid::new_v4().to_string(),
             settings,
-            cached: entry(db, turn.machine)?.wanted.cached,
+            cached: status_of(db, step.machine)?.wanted.cached,
             limits,
-            reboots: turn.reboots,
+            reboots: step.reboots,
             boot_id: None,
             starts: 0,
-            names: turn.names.clone(),
+            names: step.names.clone(),
         };
-        Ok((turn.machine, task))
+        Ok((step.machine, task))
     };
     plan.turns.iter().map(task).collect()
 }
@@ -135,12 +135,12 @@ fn summarise(
             summary.notes.push(text.to_owned());
         }
     };
-    for turn in &plan.turns {
-        let (name, entry) = (
-            machines::get(db, turn.machine)?.listing.name,
-            entry(db, turn.machine)?,
+    for step in &plan.turns {
+        let (name, status) = (
+            machines::get(db, step.machine)?.listing.name,
+            status_of(db, step.machine)?,
         );
-        let (runs, wanted) = (entry.running(), entry.wanted.configuration());
+        let (runs, wanted) = (status.running(), status.wanted.configuration());
         if StagedChange::TokenIssuer.is_made(&runs, &wanted) {
             note(
                 "the tokens of the old issuer stay valid; a rollout that changes the controllers two days or more later drops that issuer",
@@ -151,20 +151,20 @@ fn summarise(
                 "the API keeps its old name in its certificate until no node uses it; a later rollout that changes the controllers drops it",
             );
         }
-        if !turn.held_back.is_empty() {
+        if !step.held_back.is_empty() {
             note(
                 "the change takes effect only once every controller is prepared for it, so include them all; retire one that is down",
             );
         }
-        let mut parts = match turn.is_second {
+        let mut parts = match step.is_second {
             true => vec!["what had to wait for the other controllers".to_owned()],
-            false => changes(&entry),
+            false => changes(&status),
         };
         let drains = |key: &String| settings::takes(key) == ChangeTakes::Drain;
-        if entry.gap().behind.iter().any(drains) {
+        if status.drift().behind.iter().any(drains) {
             note("each node whose kubelet changes is drained first");
         }
-        parts.extend(turn.reboots.then(|| "reboot".to_owned()));
+        parts.extend(step.reboots.then(|| "reboot".to_owned()));
         (summary.lines).push(format!(
             "{name}: {}",
             text::shorten(&parts.join(", "), 1000)
@@ -175,24 +175,25 @@ fn summarise(
         if !is_chosen || machine.state != State::Enrolled || machine.wanted.is_none() {
             continue;
         }
-        let entry = entry(db, machine.id)?;
-        let keys = entry.gap().needs_reinstall.join(", ");
+        let status = status_of(db, machine.id)?;
+        let keys = status.drift().needs_reinstall.join(", ");
         if !keys.is_empty() {
             let name = &machine.name;
             (summary.lines).push(format!(
                 "{name}: needs reinstall for {keys}, which a rollout leaves"
             ));
         }
-        if entry.has_other_kernel_args() {
+        if status.has_other_kernel_args() {
             note(LASTING_KERNEL_ARGUMENTS);
         }
     }
     Ok(summary)
 }
 
-/// What a machine is behind by. Versions are shown with their values.
-fn changes(entry: &StatusRecord) -> Vec<String> {
-    let (from, to) = (&entry.facts().baseline, &entry.wanted.facts.baseline);
+/// Lists the settings in which a machine has drifted. Versions are shown with their old and new
+/// values.
+fn changes(status: &StatusRecord) -> Vec<String> {
+    let (from, to) = (&status.facts().baseline, &status.wanted.facts.baseline);
     let shown = |key: String| match key.as_str() {
         "kubernetes_version" => format!(
             "{key} {} to {}",
@@ -201,5 +202,5 @@ fn changes(entry: &StatusRecord) -> Vec<String> {
         "defaults" => format!("{key} {} to {}", from.defaults.name(), to.defaults.name()),
         _ => key,
     };
-    entry.gap().behind.into_iter().map(shown).collect()
+    status.drift().behind.into_iter().map(shown).collect()
 }

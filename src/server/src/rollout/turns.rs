@@ -1,4 +1,5 @@
-//! Moves a rollout on. Each runs inside a transaction, so a kill of the server loses no step.
+//! Advances a rollout. Call these functions inside a transaction, so that no step is lost if the
+//! server is killed.
 
 use anyhow::Result;
 
@@ -9,18 +10,27 @@ use crate::store::events::{self, EventKind};
 use crate::store::steps::{self, Step, StepState, Task};
 use crate::store::{Db, machines, node_status};
 
-/// Machines ask at least once a minute.
-const ASKING_SECONDS: i64 = 180;
-/// A machine at work speaks every second, but a large one takes long to boot.
+/// How long a machine has to start its step. Machines poll at least once a minute.
+const START_TIMEOUT_SECONDS: i64 = 180;
+/// How long a machine may stay silent during its step. It normally reports every second, but a
+/// large machine takes a long time to reboot.
 pub const SILENCE_SECONDS: i64 = 1200;
 
-/// A reboot and a new glowplug each take one more, and a machine that keeps crashing takes them all.
+/// How often a step may be started. A reboot and a new glowplug binary each use one more start, and
+/// a machine that keeps crashing uses them all.
 const MAX_STARTS: u32 = 6;
 
-/// Stores what a node says. Returns its task if it has the turn, and has not started on it.
-pub fn hear(db: &Db, machine: i64, poll: Poll, may_start: bool, now: i64) -> Result<Option<Task>> {
+/// Stores a node's poll. Returns the node's task if the current step is this node's, and the node
+/// is not already working on it.
+pub fn handle_poll(
+    db: &Db,
+    machine: i64,
+    poll: Poll,
+    may_start: bool,
+    now: i64,
+) -> Result<Option<Task>> {
     let boot_id = poll.standing.boot_id.clone();
-    reports::hear_standing(db, machine, poll.standing, now)?;
+    reports::record_status(db, machine, poll.standing, now)?;
     let Some(step) = steps::open(db, 1)?
         .pop()
         .filter(|step| step.machine == machine)
@@ -34,19 +44,19 @@ pub fn hear(db: &Db, machine: i64, poll: Poll, may_start: bool, now: i64) -> Res
             Stage::Failed => fail(db, &step, &progress.text, now)?,
             Stage::Done => {
                 if let Some(names) = task.names {
-                    node_status::give_names(db, machine, names)?;
+                    node_status::set_names(db, machine, names)?;
                 }
                 steps::set(db, step.id, StepState::Done, &progress.text, now)?;
                 let text = format!("rollout done: {}", progress.text);
                 events::record(db, machine, EventKind::Rollout, &text)?;
             }
         },
-        // It is still at an order that was given up on.
+        // The node is still working on an order that the server has abandoned.
         Some(_) => {}
         None if !may_start => {}
         None if task.starts >= MAX_STARTS => {
             let cause = format!(
-                "it began {MAX_STARTS} times, and was last at: {}",
+                "it started its step {MAX_STARTS} times, and was last at: {}",
                 step.detail
             );
             fail(db, &step, &cause, now)?;
@@ -73,22 +83,22 @@ fn fail(db: &Db, step: &Step, cause: &str, now: i64) -> Result<()> {
     )
 }
 
-/// Why the step that has the turn will never end, if so.
+/// Returns why the current step can no longer finish, or None if it still can.
 fn overdue(db: &Db, step: &Step, now: i64) -> Result<Option<String>> {
     let (record, silence) = (machines::get(db, step.machine)?, now - step.at);
     Ok(match step.state {
         _ if !record.is_listed() || !record.is_enrolled() => {
             Some("it is no longer enrolled".to_owned())
         }
-        StepState::Waiting if silence > ASKING_SECONDS => Some(format!(
-            "it did not take its turn in {ASKING_SECONDS} s; see that it is up and runs glowplug-follow.service, and that the server's cache is whole"
+        StepState::Waiting if silence > START_TIMEOUT_SECONDS => Some(format!(
+            "it did not start its step within {START_TIMEOUT_SECONDS} s; check that it is up and runs glowplug-follow.service, and that the server's cache is complete"
         )),
-        _ if silence > SILENCE_SECONDS => Some(format!("it fell silent at: {}", step.detail)),
+        _ if silence > SILENCE_SECONDS => Some(format!("it stopped reporting at: {}", step.detail)),
         _ => None,
     })
 }
 
-pub fn give_up_if_overdue(db: &Db, now: i64) -> Result<()> {
+pub fn fail_if_timed_out(db: &Db, now: i64) -> Result<()> {
     for step in steps::open(db, 1)? {
         if let Some(cause) = overdue(db, &step, now)? {
             fail(db, &step, &cause, now)?;

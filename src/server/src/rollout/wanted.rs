@@ -1,4 +1,5 @@
-//! What the cluster file asks of a machine, in a form that can be compared with what it has.
+//! Computes the config that the cluster file asks for on a machine, in a form that can be compared
+//! with the config that the machine has.
 
 use std::collections::BTreeMap;
 

@@ -1,6 +1,6 @@
-//! A CA whose key the server holds. Each certificate is built from nothing but a `Request` and a
-//! public key. rcgen is not used for that: its names hold one O, so it can neither give a user two
-//! groups nor repeat the name of every adopted CA.
+//! A CA whose key the server holds. Each certificate is built only from a `Request` and a public
+//! key. rcgen cannot do that job: its names hold a single O, so it can neither give a user two
+//! groups nor reproduce the name of every adopted CA.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -29,22 +29,23 @@ use glowplug_base::pki::authority::{self, Authority};
 use glowplug_base::pki::leaf::{self, Pair, Profile, Request};
 use glowplug_base::text;
 
-/// For clocks that are behind: a hundredth of the lifetime, up to this.
+/// A certificate is backdated by a hundredth of its lifetime, up to this limit, to allow for clocks
+/// that are behind.
 const MAX_BACKDATING: Duration = Duration::from_secs(3600);
 
-/// What a reissue adds to a CA.
+/// How much time a reissue adds to a CA.
 pub const REISSUE_SECONDS: i64 = 10 * 365 * 86_400;
 
 fn new_serial() -> Result<SerialNumber> {
     let mut serial = *uuid::Uuid::new_v4().as_bytes();
-    // Positive, and of full length.
+    // The top bits make the number positive, with no leading zero byte.
     serial[0] = serial[0] & 0x3f | 0x40;
     Ok(SerialNumber::new(&serial)?)
 }
 
 pub struct Ca {
     pub authority: Authority,
-    /// With any CAs above it, in PEM form.
+    /// The CA's certificate and those of any CAs above it, in PEM form.
     pub bundle: String,
     key: KeyPair,
     algorithm: AlgorithmIdentifierOwned,
@@ -59,18 +60,21 @@ impl Ca {
             "its key is not an RSA, ECDSA or Ed25519 private key in PEM form, with no password",
         )?;
         ensure!(pair.belongs_together(), "its key is another certificate's");
-        let own = Certificate::from_der(&chain[0].der)?.tbs_certificate;
+        let certificate = Certificate::from_der(&chain[0].der)?.tbs_certificate;
         Ok(Self {
             bundle: authority::bundle(&chain),
             authority: chain[0].clone(),
             algorithm: signature_algorithm(&key)?,
             key,
-            key_id: own.get::<SubjectKeyIdentifier>()?.map(|(_, id)| id.0),
-            subject: own.subject,
+            key_id: certificate
+                .get::<SubjectKeyIdentifier>()?
+                .map(|(_, id)| id.0),
+            subject: certificate.subject,
         })
     }
 
-    /// `public_key` is a SubjectPublicKeyInfo. No certificate outlasts the CA.
+    /// Signs a certificate that expires no later than the CA. `public_key` is a
+    /// SubjectPublicKeyInfo.
     pub fn sign(
         &self,
         request: &Request,
@@ -78,22 +82,22 @@ impl Ca {
         public_key: &[u8],
         lifetime: Duration,
     ) -> Result<String> {
-        let (now, own) = (text::unix_now(), self.authority.validity);
+        let (now, ca_validity) = (text::unix_now(), self.authority.validity);
         ensure!(
-            own.includes(now),
+            ca_validity.includes(now),
             "the CA ({}) {}",
             self.authority.name,
-            own.lapse(now)
+            ca_validity.lapse(now)
         );
-        let early = (lifetime / 100).min(MAX_BACKDATING).as_secs() as i64;
+        let backdating = (lifetime / 100).min(MAX_BACKDATING).as_secs() as i64;
         let body = TbsCertificate {
             version: Version::V3,
             serial_number: new_serial()?,
             signature: self.algorithm.clone(),
             issuer: self.subject.clone(),
             validity: Validity {
-                not_before: time((now - early).max(own.not_before))?,
-                not_after: time((now + lifetime.as_secs() as i64).min(own.not_after))?,
+                not_before: time((now - backdating).max(ca_validity.not_before))?,
+                not_after: time((now + lifetime.as_secs() as i64).min(ca_validity.not_after))?,
             },
             subject: subject(request, more_groups)?,
             subject_public_key_info: SubjectPublicKeyInfoOwned::from_der(public_key)?,
@@ -101,24 +105,25 @@ impl Ca {
             subject_unique_id: None,
             extensions: Some(self.extensions(request)?),
         };
-        self.seal(body)
+        self.sign_body(body)
     }
 
-    /// One that this CA has signed, or its own, with a later end.
+    /// Reissues a certificate with a later expiry. It must be this CA's own, or one that this CA
+    /// signed.
     pub fn sign_again(&self, certificate: &[u8]) -> Result<String> {
         let (der, now) = (pem::certificates(certificate)?.remove(0), text::unix_now());
         ensure!(self.authority.has_signed(&der), "another CA has signed it");
         let mut body = Certificate::from_der(&der)?.tbs_certificate;
         (body.serial_number, body.signature) = (new_serial()?, self.algorithm.clone());
-        // Nodes tell the newer of two by both of its dates.
+        // Nodes compare both dates to tell which of two certificates is newer.
         let start = body.validity.not_before.to_unix_duration().as_secs() as i64;
         body.validity.not_before = time(start + 1)?;
         let end = body.validity.not_after.to_unix_duration().as_secs() as i64;
         body.validity.not_after = time(end.max(now) + REISSUE_SECONDS)?;
-        self.seal(body)
+        self.sign_body(body)
     }
 
-    fn seal(&self, body: TbsCertificate) -> Result<String> {
+    fn sign_body(&self, body: TbsCertificate) -> Result<String> {
         let certificate = Certificate {
             signature: BitString::from_bytes(&self.key.sign(&body.to_der()?)?)?,
             signature_algorithm: self.algorithm.clone(),
@@ -136,7 +141,7 @@ impl Ca {
             ca: false,
             path_len_constraint: None,
         };
-        let mut all = vec![
+        let mut extensions = vec![
             extension(&KeyUsage(KeyUsages::DigitalSignature.into()), true)?,
             extension(&ExtendedKeyUsage(usages), false)?,
             extension(&no_ca, true)?,
@@ -146,7 +151,7 @@ impl Ca {
                 key_identifier: self.key_id.clone(),
                 ..Default::default()
             };
-            all.push(extension(&id, false)?);
+            extensions.push(extension(&id, false)?);
         }
         if !request.hosts.is_empty() {
             let name = |host: &String| match host.parse::<IpAddr>() {
@@ -154,9 +159,9 @@ impl Ca {
                 Err(_) => Ia5String::new(host).map(GeneralName::DnsName),
             };
             let names = request.hosts.iter().map(name).collect::<Result<_, _>>()?;
-            all.push(extension(&SubjectAltName(names), false)?);
+            extensions.push(extension(&SubjectAltName(names), false)?);
         }
-        Ok(all)
+        Ok(extensions)
     }
 }
 
@@ -179,7 +184,7 @@ fn subject(request: &Request, more_groups: &[String]) -> Result<Name> {
     Ok(RdnSequence(parts.collect::<Result<_, _>>()?))
 }
 
-/// RFC 5280 wants the short form until 2049.
+/// RFC 5280 requires UTCTime for dates up to 2049, and GeneralizedTime after that.
 fn time(unix_seconds: i64) -> Result<Time> {
     let since = Duration::from_secs(unix_seconds.try_into()?);
     let short = UtcTime::from_unix_duration(since).map(Time::from);
@@ -210,7 +215,10 @@ fn signature_algorithm(key: &KeyPair) -> Result<AlgorithmIdentifierOwned> {
         ),
         (&rcgen::PKCS_ED25519, rfc8410::ID_ED_25519, None),
     ];
-    match known.into_iter().find(|(own, ..)| *own == key.algorithm()) {
+    match known
+        .into_iter()
+        .find(|(algorithm, ..)| *algorithm == key.algorithm())
+    {
         Some((_, oid, parameters)) => Ok(AlgorithmIdentifierOwned { oid, parameters }),
         None => bail!("its key is of a kind that the server cannot sign with"),
     }

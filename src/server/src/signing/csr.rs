@@ -1,5 +1,5 @@
-//! Reads a signing request. It may hold a subject of CN and O, names and usages, and nothing else,
-//! since cfssl would copy the rest.
+//! Parses a certificate signing request. It may hold only a subject of CN and O, names and usages,
+//! because cfssl would copy anything else into the certificate.
 
 use std::collections::BTreeSet;
 
@@ -17,9 +17,10 @@ use glowplug_base::pki::leaf;
 use glowplug_base::text;
 
 pub struct Csr {
-    /// Written anew from what was read, so that cfssl can see nothing else in it.
+    /// The request, encoded again from the bytes that were checked, so that cfssl sees nothing
+    /// else.
     pub pem: String,
-    /// Its SubjectPublicKeyInfo, and the key's own bits in that.
+    /// The SubjectPublicKeyInfo. `key_bits` is the bare public key inside it.
     pub public_key: Vec<u8>,
     pub key_bits: Vec<u8>,
     pub common_names: Vec<String>,
@@ -64,7 +65,10 @@ impl Csr {
         }
         let strict = CertReq::from_der(&der).ok().context(UNREADABLE)?;
         let mut attributes = strict.info.attributes.iter();
-        ensure!(attributes.all(|own| own.values.len() == 1), UNREADABLE);
+        ensure!(
+            attributes.all(|attribute| attribute.values.len() == 1),
+            UNREADABLE
+        );
         csr.check_signature(&strict, info.raw)?;
         Ok(csr)
     }
@@ -76,14 +80,14 @@ impl Csr {
                     let shown = leaf::name_text(name);
                     ensure!(
                         matches!(name, GeneralName::DNSName(_) | GeneralName::IPAddress(_)),
-                        "the name {} is no host's",
+                        "the name {} is not a DNS name or an IP address",
                         text::excerpt(&shown)
                     );
                     self.names.insert(shown);
                 }
             }
             ParsedExtension::BasicConstraints(wanted) => ensure!(!wanted.ca, "it asks to be a CA"),
-            // Every signer sets these by itself.
+            // Every signer sets these extensions itself.
             ParsedExtension::KeyUsage(_)
             | ParsedExtension::ExtendedKeyUsage(_)
             | ParsedExtension::SubjectKeyIdentifier(_) => {}
@@ -92,7 +96,8 @@ impl Csr {
         Ok(())
     }
 
-    /// It shows that the sender has the key, and that the key is of a sound kind and size.
+    /// The signature proves that the sender holds the key, and that the key's type and size are
+    /// acceptable.
     fn check_signature(&self, request: &CertReq, signed: &[u8]) -> Result<()> {
         let contents = |id: &AlgorithmIdentifierOwned| {
             anyhow::Ok(AnyRef::from_der(&id.to_der()?)?.value().to_vec())

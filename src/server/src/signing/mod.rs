@@ -1,5 +1,5 @@
-//! Signing: `policy` says what a machine may have, and a `Signer` makes it, with the server's own
-//! CA or by cfssl.
+//! Signing. `policy` decides which certificates a machine may have, and a `Signer` issues them,
+//! either with the server's own CA or through cfssl.
 
 pub mod ca;
 pub mod csr;
@@ -23,12 +23,12 @@ use upstream::Upstream;
 
 pub enum Signer {
     Own(Box<Ca>),
-    /// Its calls wait for the network.
+    /// Calls to this signer block on the network.
     Upstream(Upstream),
 }
 
-/// The stored CA of this name, made now if there is none.
-pub fn own_ca(db: &Db, name: CaName) -> Result<Ca> {
+/// Returns the stored CA of this name, and creates it if there is none.
+pub fn stored_or_new_ca(db: &Db, name: CaName) -> Result<Ca> {
     if let Some(pair) = secrets::ca(db, name)? {
         return Ca::new(&pair).with_context(|| format!("the stored {name}"));
     }
@@ -39,7 +39,8 @@ pub fn own_ca(db: &Db, name: CaName) -> Result<Ca> {
 }
 
 impl Signer {
-    /// No edit of the cluster file moves a cluster that has certificates to another CA.
+    /// Opens the signer that the settings ask for. Once a cluster has certificates, no edit of the
+    /// cluster file can move it to another CA.
     pub fn open(
         db: &Db,
         folder: &Folder,
@@ -47,19 +48,20 @@ impl Signer {
         purpose: Purpose,
     ) -> Result<Self> {
         let (name, is_in_use) = (CaName::from(purpose), certificates::count(db)? > 0);
-        let (own, shown) = (secrets::ca(db, name)?, upstream_cas::get(db, name)?);
+        let (stored_ca, cfssl_bundle) = (secrets::ca(db, name)?, upstream_cas::get(db, name)?);
         if !settings.is_server() {
-            let own = own.filter(|_| is_in_use).map(|pair| pair.certificate);
-            let trusted = shown.map(String::into_bytes).or(own);
+            let stored_ca = stored_ca.filter(|_| is_in_use).map(|pair| pair.certificate);
+            let trusted = cfssl_bundle.map(String::into_bytes).or(stored_ca);
             return Upstream::new(settings, trusted.as_deref(), folder, purpose)
                 .map(Self::Upstream);
         }
-        let ca = own_ca(db, name)?;
-        // Machines that have moved over hold cfssl's certificates, and may have asked for none.
+        let ca = stored_or_new_ca(db, name)?;
+        // Machines that have moved to the server hold cfssl's certificates, even if they have not
+        // asked the server for any.
         let is_held = is_in_use || keys::any_was_admitted(db)?;
-        if let Some(shown) = shown.filter(|_| is_held) {
+        if let Some(cfssl_bundle) = cfssl_bundle.filter(|_| is_held) {
             ensure!(
-                Authority::parse_all(shown.as_bytes())?
+                Authority::parse_all(cfssl_bundle.as_bytes())?
                     .iter()
                     .any(|known| known.covers(&ca.authority)),
                 "cfssl holds this cluster's {name}; keep it in the file, or hand its key over with glowplug-server adopt --{name}"
@@ -69,7 +71,7 @@ impl Signer {
         Ok(Self::Own(ca.into()))
     }
 
-    /// The CA that signs, then any above it, in PEM form.
+    /// Returns the signing CA's certificate and then those of any CAs above it, in PEM form.
     pub fn bundle(&self) -> Result<String> {
         match self {
             Self::Own(ca) => Ok(ca.bundle.clone()),
@@ -77,7 +79,8 @@ impl Signer {
         }
     }
 
-    /// Of `csr`, only the key counts. cfssl's profile sets a lifetime of its own.
+    /// Signs `request`. Only the public key is taken from `csr`. cfssl ignores `lifetime`, because
+    /// its profile sets one.
     pub fn sign(&self, request: &Request, csr: &Csr, lifetime: Duration) -> Result<String> {
         match self {
             Self::Own(ca) => ca.sign(request, &[], &csr.public_key, lifetime),

@@ -1,7 +1,8 @@
-//! What a key may be signed: what `glowplug node` would ask for on its machine, and nothing else.
+//! Decides which certificates a key may get: those that `glowplug node` would request on its
+//! machine, and no others.
 //!
-//! A machine may have the names that it has now and those that the cluster file gives it, so an edit
-//! never stops its renewals. Its domain and role are those that its key was admitted with.
+//! A machine may have both the names that it has now and those that the cluster file gives it, so
+//! an edit never stops its renewals. Its domain and role are those that its key was admitted with.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -21,8 +22,8 @@ use crate::cluster_state;
 use crate::store::keys::{self, Key};
 use crate::store::{Db, certificates, node_status, steps};
 
-/// Every name that the request asks for, in cfssl's `hosts` or by itself.
-pub fn asked_names(csr: &Csr, hosts: &[String]) -> BTreeSet<String> {
+/// Returns every name that is requested, in cfssl's `hosts` field or in the CSR itself.
+pub fn requested_names(csr: &Csr, hosts: &[String]) -> BTreeSet<String> {
     let plain = |host: &String| names::host(host).unwrap_or_else(|_| host.clone());
     hosts
         .iter()
@@ -31,35 +32,38 @@ pub fn asked_names(csr: &Csr, hosts: &[String]) -> BTreeSet<String> {
         .collect()
 }
 
-/// What the state allows a key, beside what the cluster file does.
+/// What the stored state allows a key to have, in addition to what the cluster file allows.
 #[derive(Default)]
 pub struct Entitlement {
-    /// The fixed addresses that the machine has, or that its turn in a rollout gives it.
+    /// The fixed addresses that the machine has, or that its current rollout step gives it.
     pub addresses: Vec<IpAddr>,
-    /// Whether it runs without a `node_ip`, and so finds its address by itself.
+    /// Whether the machine runs without a `node_ip`, and so detects its address itself.
     pub finds_its_address: bool,
     /// Further names for a controller's serving certificates.
     pub serving_names: BTreeSet<String>,
-    /// For a worker, the names and addresses of the API and of the controllers.
+    /// The names and addresses of the API and of the controllers, which a worker may not have.
     pub reserved: BTreeSet<String>,
-    /// Those of the reserved names whose addresses only DNS knows.
+    /// The reserved names whose addresses must be looked up in DNS.
     pub unresolved: BTreeSet<String>,
 }
 
 impl Entitlement {
     pub fn read(db: &Db, key: &Key, now: i64) -> Result<Self> {
-        let entry = node_status::get(db, key.machine)?;
-        let present = entry.as_ref().and_then(|entry| entry.names());
-        let coming = steps::working_task(db, key.machine)?.and_then(|task| task.names);
-        let all = || present.into_iter().chain(&coming);
+        let status = node_status::get(db, key.machine)?;
+        let present = status.as_ref().and_then(|status| status.names());
+        let upcoming = steps::working_task(db, key.machine)?.and_then(|task| task.names);
+        let name_sets = || present.into_iter().chain(&upcoming);
         let mut entitlement = Self {
-            addresses: all().flat_map(|names| names.addresses.clone()).collect(),
-            finds_its_address: all().any(|names: &Names| names.addresses.is_empty()),
+            addresses: name_sets()
+                .flat_map(|names| names.addresses.clone())
+                .collect(),
+            finds_its_address: name_sets().any(|names: &Names| names.addresses.is_empty()),
             ..Self::default()
         };
         if present.is_none() || key.is_controller {
             let held = certificates::valid_names(db, key.machine, now)?;
-            // Where the server does not know its settings, its certificates show its addresses.
+            // If the server does not know the machine's settings, its certificates show its
+            // addresses.
             let addresses = held.iter().filter_map(|name| name.parse::<IpAddr>().ok());
             entitlement
                 .addresses
@@ -68,14 +72,15 @@ impl Entitlement {
                 .serving_names
                 .extend(held.into_iter().filter(|_| key.is_controller));
         }
-        for plane in all().filter_map(|names| names.control_plane.as_ref()) {
+        for plane in name_sets().filter_map(|names| names.control_plane.as_ref()) {
             (entitlement.serving_names).extend(plane.api.iter().chain(&plane.etcd).cloned());
         }
         if !key.is_controller {
-            // Until its reinstall, a worker that the file makes a controller keeps its own names.
-            let promoted = entry.filter(|entry| entry.wanted.identity.is_controller);
+            // A worker that the file turns into a controller keeps its own names until it is
+            // reinstalled.
+            let promoted = status.filter(|status| status.wanted.identity.is_controller);
             let own_hosts = promoted
-                .map(|entry| entry.running().hosts())
+                .map(|status| status.running().hosts())
                 .unwrap_or_default();
             entitlement.reserve_control_plane(db, key.machine, &own_hosts, now)?;
         }
@@ -85,7 +90,7 @@ impl Entitlement {
     fn reserve_control_plane(
         &mut self,
         db: &Db,
-        asker: i64,
+        requester: i64,
         own_hosts: &[String],
         now: i64,
     ) -> Result<()> {
@@ -94,22 +99,23 @@ impl Entitlement {
         for machine in cluster
             .machines
             .iter()
-            .filter(|machine| machine.id != asker)
+            .filter(|machine| machine.id != requester)
         {
-            let sides = machine.running().into_iter().chain(&machine.wanted);
-            for side in sides.filter(|side| side.identity.is_controller) {
-                self.reserved.extend(side.hosts());
+            let configs = machine.running().into_iter().chain(&machine.wanted);
+            for config in configs.filter(|config| config.identity.is_controller) {
+                self.reserved.extend(config.hosts());
                 self.reserved.extend(
-                    side.control_plane()
+                    config
+                        .control_plane()
                         .iter()
                         .flat_map(|plane| plane.api.clone()),
                 );
-                if side
+                if config
                     .names
                     .as_ref()
                     .is_some_and(|names| !names.addresses.is_empty())
                 {
-                    with_address.insert(side.identity.domain.clone());
+                    with_address.insert(config.identity.domain.clone());
                 } else if machine.running().is_some() {
                     self.reserved
                         .extend(certificates::valid_names(db, machine.id, now)?);
@@ -122,7 +128,9 @@ impl Entitlement {
             let mut running = cluster.running_controllers();
             running.any(|(_, runs)| {
                 runs.hosts().contains(host)
-                    || runs.control_plane().is_some_and(|it| it.api.contains(host))
+                    || runs
+                        .control_plane()
+                        .is_some_and(|plane| plane.api.contains(host))
             })
         };
         self.reserved
@@ -138,23 +146,24 @@ impl Entitlement {
     }
 }
 
-pub struct Asker<'a> {
+/// The machine that asks for a certificate.
+pub struct Requester<'a> {
     pub machine: &'a Machine,
     pub key: &'a Key,
     pub entitlement: &'a Entitlement,
-    /// The addresses that the cluster file or DNS gives it.
+    /// The addresses that the cluster file or DNS gives the machine.
     pub listed_addresses: &'a [IpAddr],
 }
 
 pub fn grant(
     cluster: &Cluster,
-    asker: &Asker<'_>,
+    requester: &Requester<'_>,
     purpose: Purpose,
     csr: &Csr,
     asked: BTreeSet<String>,
 ) -> Result<Request> {
-    let name = &asker.machine.member.name;
-    let needed = asker
+    let name = &requester.machine.member.name;
+    let needed = requester
         .requests(cluster, purpose, &asked)?
         .into_iter()
         .find(|request| {
@@ -173,16 +182,16 @@ pub fn grant(
         )
     })?;
     if let Some(extra) = asked.difference(&needed.hosts).next() {
-        let way_out = match extra.parse::<IpAddr>() {
+        let advice = match extra.parse::<IpAddr>() {
             Ok(_) => "; if that is its address, give it as node_ip in the cluster file",
             Err(_) => "",
         };
         bail!(
-            "{name} may not have the name {}{way_out}",
+            "{name} may not have the name {}{advice}",
             text::excerpt(extra)
         );
     }
-    if let Some(reserved) = asked.intersection(&asker.entitlement.reserved).next() {
+    if let Some(reserved) = asked.intersection(&requester.entitlement.reserved).next() {
         bail!(
             "{name} may not have the name {reserved}, which belongs to the API or to a controller; give the worker an address and a domain of its own"
         );
@@ -193,8 +202,8 @@ pub fn grant(
     })
 }
 
-impl Asker<'_> {
-    /// Each certificate that its node needs, with all the names that it may ask for.
+impl Requester<'_> {
+    /// Returns each certificate that the node needs, with all the names that it may request.
     fn requests(
         &self,
         cluster: &Cluster,
@@ -202,13 +211,15 @@ impl Asker<'_> {
         asked: &BTreeSet<String>,
     ) -> Result<Vec<Request>> {
         let address_of_family = |is_ipv4: bool| {
-            let mut all = self
+            let mut addresses = self
                 .entitlement
                 .addresses
                 .iter()
                 .chain(self.listed_addresses)
                 .copied();
-            all.find(|it| it.is_ipv4() == is_ipv4 && asked.contains(&it.to_string()))
+            addresses.find(|address| {
+                address.is_ipv4() == is_ipv4 && asked.contains(&address.to_string())
+            })
         };
         let identity = |name: &str| Identity {
             name: name.to_owned(),
@@ -225,7 +236,8 @@ impl Asker<'_> {
         let Some(controller) = controller.filter(|_| self.key.is_controller) else {
             return Ok(requests);
         };
-        // The file may no longer list it under this domain, and every controller's subjects are alike.
+        // If the file no longer lists this domain, any member will do, because all controllers
+        // share these subjects.
         let member = controller
             .members
             .iter()

@@ -1,4 +1,4 @@
-//! cfssl behind the server. It is trusted as a node would trust it, and its answers are checked.
+//! Signs through cfssl. The server trusts cfssl exactly as a node would, and checks its responses.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -15,17 +15,18 @@ use glowplug_base::text;
 use super::csr::Csr;
 use crate::store::{Folder, upstream_cas};
 
-/// Shorter than a node's wait for an answer, so that the node hears the cause.
-const PATIENCE: Duration = Duration::from_secs(6);
-/// How long cfssl's word on its CA, or its silence, is good for.
-const MEMORY: Duration = Duration::from_secs(2);
+/// This is shorter than a node's own timeout, so that the node receives the cause of a failure.
+const TIMEOUT: Duration = Duration::from_secs(6);
+/// How long cfssl's CA certificates, or a failure to get them, are cached.
+const CACHE_LIFETIME: Duration = Duration::from_secs(2);
 
+/// The CAs that cfssl currently presents, after they have been verified.
 struct Offer {
     bundle: String,
     trust: Trust,
 }
 
-struct Known {
+struct CaCache {
     trusted: Vec<Authority>,
     last: Option<(Instant, Result<Arc<Offer>, String>)>,
 }
@@ -34,33 +35,38 @@ pub struct Upstream {
     issuer: Box<dyn Issuer>,
     pinned: Vec<Authority>,
     digests: Vec<String>,
-    known: Mutex<Known>,
+    cache: Mutex<CaCache>,
     folder: Folder,
     purpose: Purpose,
 }
 
 impl Upstream {
-    /// Reads the files that `settings` name, and asks no server.
+    /// Reads the files that `settings` name, but does not contact cfssl.
     pub fn new(
         settings: &IssuerSettings,
         trusted: Option<&[u8]>,
         folder: &Folder,
         purpose: Purpose,
     ) -> Result<Self> {
-        let connect =
-            |timeout| settings.connect(timeout, || Err(anyhow!("the server is no machine")));
-        let hasty = connect(Duration::ZERO)?;
-        hasty.await_credentials(Profile::Client)?;
-        hasty.await_credentials(Profile::ClientServer)?;
+        let connect = |timeout| {
+            settings.connect(timeout, || {
+                Err(anyhow!(
+                    "the server has no machine key to authenticate with"
+                ))
+            })
+        };
+        let without_waiting = connect(Duration::ZERO)?;
+        without_waiting.await_credentials(Profile::Client)?;
+        without_waiting.await_credentials(Profile::ClientServer)?;
         let trusted = trusted
             .map(Authority::parse_all)
             .transpose()?
             .unwrap_or_default();
         Ok(Self {
-            issuer: connect(PATIENCE)?,
+            issuer: connect(TIMEOUT)?,
             pinned: settings.pinned()?,
             digests: settings.ca_digests.clone(),
-            known: Mutex::new(Known {
+            cache: Mutex::new(CaCache {
                 trusted,
                 last: None,
             }),
@@ -70,21 +76,25 @@ impl Upstream {
     }
 
     fn offer(&self) -> Result<Arc<Offer>> {
-        let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
-        let (at, offer) = match known.last.take().filter(|(at, _)| at.elapsed() < MEMORY) {
+        let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
+        let (at, offer) = match cache
+            .last
+            .take()
+            .filter(|(at, _)| at.elapsed() < CACHE_LIFETIME)
+        {
             Some(recent) => recent,
             None => {
                 let offer = self
-                    .ask(&mut known.trusted)
+                    .fetch_offer(&mut cache.trusted)
                     .map_err(|error| format!("{error:#}"));
                 (Instant::now(), offer)
             }
         };
-        known.last = Some((at, offer.clone()));
+        cache.last = Some((at, offer.clone()));
         offer.map_err(|cause| anyhow!(cause))
     }
 
-    fn ask(&self, trusted: &mut Vec<Authority>) -> Result<Arc<Offer>> {
+    fn fetch_offer(&self, trusted: &mut Vec<Authority>) -> Result<Arc<Offer>> {
         let (offered, now) = (self.issuer.authorities()?, text::unix_now());
         let mut trust = Trust::new(
             Ok(trusted.clone()),
@@ -97,10 +107,11 @@ impl Upstream {
         let bundle = authority::bundle(&trust.authorities);
         upstream_cas::set(&self.folder.open()?, self.purpose.into(), Some(&bundle))?;
         trusted.clone_from(&trust.authorities);
-        // A node takes the server's word, so it hears only of CAs that have passed.
+        // A node trusts whatever the server sends, so it is sent only the CAs that passed
+        // verification.
         let vetted = offered
             .iter()
-            .filter_map(|ca| trust.signers().find(|own| own.key == ca.key));
+            .filter_map(|ca| trust.signers().find(|signer| signer.key == ca.key));
         let bundle = authority::bundle(&vetted.cloned().collect::<Vec<_>>());
         Ok(Arc::new(Offer { bundle, trust }))
     }

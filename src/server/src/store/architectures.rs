@@ -9,7 +9,7 @@ use glowplug_base::mac::Mac;
 use glowplug_base::sys::architecture::Architecture;
 use glowplug_provision::cluster_file::Cluster;
 
-use super::{Db, all, execute};
+use super::{Db, execute, query_all};
 
 /// Records a machine's architecture. It takes effect when the cluster file is next loaded.
 pub fn record(db: &Db, mac: Mac, architecture: Architecture) -> Result<()> {
@@ -22,7 +22,7 @@ pub fn record(db: &Db, mac: Mac, architecture: Architecture) -> Result<()> {
 
 /// Gives each machine that has no architecture in the cluster file the one that was recorded.
 pub fn apply(db: &Db, cluster: &mut Cluster) -> Result<()> {
-    let macs: Vec<String> = all(db, "SELECT mac FROM arm64_machines", [], |row| row.get(0))?;
+    let macs: Vec<String> = query_all(db, "SELECT mac FROM arm64_machines", [], |row| row.get(0))?;
     let arm64_macs: HashSet<_> = macs.into_iter().collect();
     for machine in &mut cluster.machines {
         let provisioning = &mut machine.provisioning;

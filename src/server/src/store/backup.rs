@@ -1,4 +1,4 @@
-//! All state as one file. The asset cache is left out, since it fills again.
+//! Backs up the whole state as one file. The asset cache is left out, because it fills again.
 
 use std::fs;
 use std::os::unix::fs::FileExt;
@@ -17,7 +17,7 @@ use super::migrations::{migrate, read_migrated, version_of};
 use super::secrets::{self, CaName};
 use super::{DATABASE, Db, Folder, cluster_facts, connect, explain, transact};
 
-/// A consistent copy, which only its owner can read.
+/// Writes a consistent copy of the database, which only its owner can read.
 fn copy(db: &Db, path: &Path) -> Result<TemporaryFile> {
     let draft = TemporaryFile::new(path, 0o600)?;
     let target = draft
@@ -29,10 +29,10 @@ fn copy(db: &Db, path: &Path) -> Result<TemporaryFile> {
     Ok(draft)
 }
 
-/// A consistent copy that never reaches a disk.
+/// Returns a consistent copy of the database that never reaches a disk.
 pub fn copy_in_memory(db: &Db) -> Result<Db> {
     let mut copy = Db::open_in_memory()?;
-    // All in one step, so that the server's writes do not make it start again.
+    // The copy is made in one step, so that the server's writes do not make it start again.
     let outcome = Backup::new(db, &mut copy)?.step(-1)?;
     ensure!(
         outcome == StepResult::Done,
@@ -41,16 +41,18 @@ pub fn copy_in_memory(db: &Db) -> Result<Db> {
     Ok(copy)
 }
 
-/// The digest of the key of the CA that nodes pin. Two states of one cluster have the same.
+/// Returns the digest of the key of the CA that nodes pin. It is equal for all states of one
+/// cluster.
 pub fn cluster_id(db: &Db) -> Result<Option<String>> {
     let pair = read_migrated(db, |db| secrets::ca(db, CaName::Server))?;
     Ok(pair.and_then(|pair| leaf::key_digest(&pair.key)))
 }
 
-/// Replaces an earlier backup of the same cluster, and no other file.
+/// Writes a backup. It replaces an earlier backup of the same cluster, but never any other file.
 pub fn take(folder: &Folder, path: &Path) -> Result<(), Failure> {
     let check = || {
-        // A backup is wanted most before a newer server migrates the state.
+        // An older schema is accepted, because a backup matters most before an upgrade migrates the
+        // state.
         let db = folder.open_from_version(1)?;
         ensure!(
             path != Path::new("-"),
@@ -71,7 +73,8 @@ pub fn take(folder: &Folder, path: &Path) -> Result<(), Failure> {
         Ok(db)
     };
     let db = check().map_err(Refused)?;
-    // A full disk is when a backup is wanted most.
+    // A failure to record the event is ignored, so that a backup works when the state's disk is
+    // full.
     let _ = events::command(&db, NO_MACHINE, &format!("backup {}", path.display()));
     copy(&db, path)
         .and_then(TemporaryFile::publish)
@@ -80,31 +83,32 @@ pub fn take(folder: &Folder, path: &Path) -> Result<(), Failure> {
 }
 
 fn check_replaceable(path: &Path, db: &Db) -> Result<()> {
-    const WAY_OUT: &str = "move it away, or name another file";
+    const ADVICE: &str = "move it away, or name another file";
     let Ok(file) = path.metadata() else {
         return Ok(());
     };
-    // As mktemp leaves it.
+    // An empty file, such as mktemp creates, may be replaced.
     if file.is_file() && file.len() == 0 {
         return Ok(());
     }
     let earlier = || {
         ensure!(file.is_file() && !is_working_database(path)?);
-        cluster_id(&checked(path)?)
+        cluster_id(&open_backup(path)?)
     };
     let earlier = earlier().ok();
     let earlier = earlier
-        .with_context(|| format!("{} exists, and is no backup; {WAY_OUT}", path.display()))?;
+        .with_context(|| format!("{} exists, and is no backup; {ADVICE}", path.display()))?;
     ensure!(
         earlier == cluster_id(db)?,
         "{} is a backup with other CAs than this state has, and may be their only copy; \
-         if this state is new by mistake, restore that backup; otherwise {WAY_OUT}",
+         if this state is new by mistake, restore that backup; otherwise {ADVICE}",
         path.display()
     );
     Ok(())
 }
 
-/// A server's own database is in WAL mode, which SQLite's header shows. A backup never is.
+/// Whether this is a server's live database. That is in WAL mode, which SQLite's header shows, and
+/// a backup never is.
 fn is_working_database(path: &Path) -> Result<bool> {
     const WRITE_VERSION_OFFSET: u64 = 18;
     let mut version = [0];
@@ -112,14 +116,14 @@ fn is_working_database(path: &Path) -> Result<bool> {
     Ok(version == [2])
 }
 
-/// Puts the backup in place of the state, once `adjust` has changed a copy of it. Returns what
-/// `adjust` does, and where the state that was replaced now is.
+/// Replaces the state with a copy of the backup, after `adjust` has changed that copy. Returns the
+/// result of `adjust`, and the path at which the replaced state is kept.
 pub fn put_in_place<T>(
     folder: &Folder,
     path: &Path,
     adjust: impl FnOnce(&Db) -> Result<T>,
 ) -> Result<(T, Option<PathBuf>), Failure> {
-    let backup = checked(path).with_context(|| format!("the backup {}", path.display()));
+    let backup = open_backup(path).with_context(|| format!("the backup {}", path.display()));
     let backup = backup.map_err(Refused)?;
     let _claim = folder.claim().map_err(Refused)?;
     let prepare = || {
@@ -127,7 +131,7 @@ pub fn put_in_place<T>(
         let mut db = connect(draft.temporary_path())?;
         migrate(&mut db, version_of(&backup)?)?;
         let outcome = transact(&mut db, adjust)?;
-        folder.hand_over(draft.temporary_path())?;
+        folder.chown_to_owner(draft.temporary_path())?;
         anyhow::Ok((draft, outcome))
     };
     let (draft, outcome) = prepare().map_err(Refused)?;
@@ -136,7 +140,7 @@ pub fn put_in_place<T>(
     Ok((outcome, earlier))
 }
 
-fn checked(path: &Path) -> Result<Db> {
+fn open_backup(path: &Path) -> Result<Db> {
     ensure!(path.metadata()?.is_file(), "it is not a file");
     fs::File::open(path)?;
     let db = connect(path).ok().context("it is damaged, or no backup")?;
@@ -151,11 +155,12 @@ fn checked(path: &Path) -> Result<Db> {
     Ok(db)
 }
 
-/// Keeps the present database, even a damaged one, with its journal. The database itself stays
-/// until it is replaced, so that a server that starts after a crash here makes no new CA.
+/// Keeps the current database under another name, with its journal, even if it is damaged. The
+/// original name stays until it is replaced, so that a server that starts after a crash here does
+/// not create new CAs.
 fn set_aside(folder: &Folder) -> Result<Option<PathBuf>> {
     let present = folder.database();
-    // Closing it moves the journal's changes into it.
+    // Opening and closing the database moves the journal's changes into it.
     drop(folder.peek(|_| Ok(())));
     let name = format!("replaced-{}-{:08x}.db", text::unix_now(), fastrand::u32(..));
     let kept = present.exists().then(|| folder.0.join(&name));

@@ -1,4 +1,4 @@
-//! Every certificate that was handed out.
+//! Every certificate that the server has issued.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -13,9 +13,9 @@ use glowplug_base::pki::validity::Validity;
 use glowplug_base::text;
 
 use super::events::{self, EventKind};
-use super::{Db, all, execute, one};
+use super::{Db, execute, query_all, query_one};
 
-/// For one machine. Past it, those that have expired are dropped.
+/// The limit for one machine. When it is reached, the expired certificates are deleted.
 pub const MAX_CERTIFICATES: u32 = 10_000;
 
 pub struct Signed {
@@ -42,17 +42,17 @@ impl Signed {
 pub struct Certificate {
     pub subject: String,
     pub names: Vec<String>,
-    /// In hex.
+    /// The serial number, in hex.
     pub serial: String,
     pub not_before: String,
     pub not_after: String,
-    /// Whether it is the newest with its subject, for the machine's present key.
+    /// Whether this is the newest certificate with its subject, for the machine's current key.
     pub current: bool,
 }
 
 pub fn has_room(db: &Db, machine: i64) -> Result<bool> {
     let sql = "SELECT 1 FROM certificates WHERE machine = ? LIMIT 1 OFFSET ?";
-    let is_full = || one(db, sql, params![machine, MAX_CERTIFICATES - 1], |_| Ok(()));
+    let is_full = || query_one(db, sql, params![machine, MAX_CERTIFICATES - 1], |_| Ok(()));
     let prune = "DELETE FROM certificates WHERE machine = ? AND not_after < ?";
     Ok(is_full()?.is_none() || execute(db, prune, [machine, text::unix_now()])? > 0)
 }
@@ -81,25 +81,27 @@ pub fn record(db: &Db, machine: i64, signed: &Signed) -> Result<()> {
     events::record(db, machine, EventKind::Signature, &text)
 }
 
-/// They are still valid, but their expiry is no longer a worry.
-pub fn set_aside(db: &Db, machine: i64) -> Result<()> {
+/// Marks all of the machine's certificates as no longer current. They are still valid, but nobody
+/// is warned when they expire.
+pub fn mark_superseded(db: &Db, machine: i64) -> Result<()> {
     let sql = "UPDATE certificates SET is_current = 0 WHERE machine = ? AND is_current";
     execute(db, sql, [machine]).map(drop)
 }
 
-/// For a key that is admitted again. Its current certificates are the newest with each subject
-/// since the machine's last admission. A signer dates a certificate back by an hour at most.
-pub fn take_back(db: &Db, machine: i64) -> Result<()> {
+/// Marks certificates as current again, for a key that is admitted again. These are the newest with
+/// each subject since the machine's last admission. A signer backdates a certificate by an hour at
+/// most.
+pub fn mark_current_again(db: &Db, machine: i64) -> Result<()> {
     let sql = "UPDATE certificates SET is_current = 1
         WHERE id IN (SELECT max(id) FROM certificates WHERE machine = ?1 GROUP BY subject)
         AND not_before + 3600 >= (SELECT max(at) FROM events WHERE machine = ?1 AND kind = 'admission')";
     execute(db, sql, [machine]).map(drop)
 }
 
-/// The names in the machine's certificates that have not expired.
+/// Returns the names in those of the machine's certificates that have not expired.
 pub fn valid_names(db: &Db, machine: i64, now: i64) -> Result<BTreeSet<String>> {
     let sql = "SELECT DISTINCT names FROM certificates WHERE machine = ? AND not_after > ?";
-    let lists: Vec<String> = all(db, sql, [machine, now], |row| row.get(0))?;
+    let lists: Vec<String> = query_all(db, sql, [machine, now], |row| row.get(0))?;
     let names = lists.iter().flat_map(|list| list.split_whitespace());
     Ok(names.map(str::to_owned).collect())
 }
@@ -107,7 +109,7 @@ pub fn valid_names(db: &Db, machine: i64, now: i64) -> Result<BTreeSet<String>> 
 pub fn of(db: &Db, machine: i64) -> Result<Vec<Certificate>> {
     let sql = "SELECT subject, names, serial, not_before, not_after, is_current
         FROM certificates WHERE machine = ? ORDER BY id";
-    all(db, sql, [machine], |row| {
+    query_all(db, sql, [machine], |row| {
         let names: String = row.get(1)?;
         Ok(Certificate {
             subject: row.get(0)?,
@@ -120,10 +122,10 @@ pub fn of(db: &Db, machine: i64) -> Result<Vec<Certificate>> {
     })
 }
 
-/// For each machine, the current certificate that ends first.
-pub fn first_to_end(db: &Db) -> Result<HashMap<i64, Validity>> {
+/// Returns, for each machine, the validity of the current certificate that expires first.
+pub fn first_to_expire(db: &Db) -> Result<HashMap<i64, Validity>> {
     let sql = "SELECT machine, not_before, min(not_after) FROM certificates WHERE is_current GROUP BY machine";
-    let rows = all(db, sql, [], |row| {
+    let rows = query_all(db, sql, [], |row| {
         let (not_before, not_after) = (row.get(1)?, row.get(2)?);
         Ok((
             row.get(0)?,
@@ -138,10 +140,10 @@ pub fn first_to_end(db: &Db) -> Result<HashMap<i64, Validity>> {
 
 pub fn last_end(db: &Db, machine: i64) -> Result<Option<i64>> {
     let sql = "SELECT max(not_after) FROM certificates WHERE machine = ?";
-    Ok(one(db, sql, [machine], |row| row.get(0))?.flatten())
+    Ok(query_one(db, sql, [machine], |row| row.get(0))?.flatten())
 }
 
 pub fn count(db: &Db) -> Result<i64> {
     let sql = "SELECT id FROM certificates ORDER BY id DESC LIMIT 1";
-    Ok(one(db, sql, [], |row| row.get(0))?.unwrap_or_default())
+    Ok(query_one(db, sql, [], |row| row.get(0))?.unwrap_or_default())
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use rusqlite::params;
 
 use super::columns::Json;
-use super::{Db, execute, missing, one};
+use super::{Db, execute, missing, query_one};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ClusterFacts {
@@ -30,7 +30,7 @@ pub struct ClusterFacts {
 pub fn get(db: &Db) -> Result<ClusterFacts> {
     let sql = "SELECT name, api_url, cfssl_settings, assumed_by_import, etcd_shares_ca,
         has_sent_secrets, had_etcd, is_newly_restored, is_newly_adopted FROM cluster_facts";
-    let facts = one(db, sql, [], |row| {
+    let facts = query_one(db, sql, [], |row| {
         Ok(ClusterFacts {
             name: row.get(0)?,
             api_url: row.get(1)?,

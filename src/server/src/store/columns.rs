@@ -11,14 +11,14 @@ pub struct Json<T>(pub T);
 /// An enum that is stored as the name of its variant.
 pub struct Word<T>(pub T);
 
-fn unwritable(error: serde_json::Error) -> rusqlite::Error {
+fn conversion_error(error: serde_json::Error) -> rusqlite::Error {
     rusqlite::Error::ToSqlConversionFailure(error.into())
 }
 
 impl<T: Serialize> ToSql for Json<T> {
     fn to_sql(&self, column: Assign) -> rusqlite::Result<()> {
         serde_json::to_string(&self.0)
-            .map_err(unwritable)?
+            .map_err(conversion_error)?
             .to_sql(column)
     }
 }
@@ -32,7 +32,7 @@ impl<T: DeserializeOwned> FromSql for Json<T> {
 
 impl<T: Serialize> ToSql for Word<T> {
     fn to_sql(&self, column: Assign) -> rusqlite::Result<()> {
-        let value = serde_json::to_value(&self.0).map_err(unwritable)?;
+        let value = serde_json::to_value(&self.0).map_err(conversion_error)?;
         value.as_str().to_sql(column)
     }
 }

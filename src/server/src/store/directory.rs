@@ -12,28 +12,30 @@ use super::machines::{self, Record};
 
 pub struct Directory {
     records: Vec<Record>,
-    places: HashMap<String, usize>,
+    indexes: HashMap<String, usize>,
 }
 
 impl Directory {
     pub fn load(db: &Db) -> Result<Self> {
-        let (records, mut places) = (machines::every(db)?, HashMap::new());
-        // A later entry wins: a listed machine over one that has left, and a name over a domain.
+        let (records, mut indexes) = (machines::every(db)?, HashMap::new());
+        // A later entry wins: a listed machine beats one that has left the file, and a name beats a
+        // domain.
         for is_listed in [false, true] {
-            let chosen = || (records.iter().zip(0..)).filter(|(it, _)| it.is_listed() == is_listed);
-            places.extend(chosen().map(|(record, place)| (record.listing.mac.clone(), place)));
-            places.extend(chosen().map(|(record, place)| (record.listing.domain.clone(), place)));
-            places.extend(chosen().map(|(record, place)| (record.listing.name.clone(), place)));
+            let chosen =
+                || (records.iter().zip(0..)).filter(|(record, _)| record.is_listed() == is_listed);
+            indexes.extend(chosen().map(|(record, index)| (record.listing.mac.clone(), index)));
+            indexes.extend(chosen().map(|(record, index)| (record.listing.domain.clone(), index)));
+            indexes.extend(chosen().map(|(record, index)| (record.listing.name.clone(), index)));
         }
-        Ok(Self { records, places })
+        Ok(Self { records, indexes })
     }
 
-    /// It may have left the cluster file.
+    /// Finds a machine, including one that has left the cluster file.
     pub fn known(&self, written: &str) -> Result<&Record> {
         let word = written.trim().to_lowercase();
         let mac = word.parse::<Mac>().map(|mac| mac.to_string()).ok();
-        let place = (self.places.get(&word)).or_else(|| self.places.get(&mac?));
-        (place.map(|&place| &self.records[place])).ok_or_else(|| self.not_found(written))
+        let index = (self.indexes.get(&word)).or_else(|| self.indexes.get(&mac?));
+        (index.map(|&index| &self.records[index])).ok_or_else(|| self.not_found(written))
     }
 
     pub fn listed(&self, written: &str) -> Result<&Record> {
@@ -46,21 +48,21 @@ impl Directory {
         Ok(record)
     }
 
-    /// The machines that `find` gives for these words, each once.
+    /// Looks up each word with `find`, and returns the machines without duplicates.
     pub fn each<'a>(
         &'a self,
         words: &[String],
         find: fn(&'a Self, &str) -> Result<&'a Record>,
     ) -> Result<Vec<&'a Record>> {
-        let found = words.iter().map(|word| find(self, word));
-        let (mut found, mut seen) = (found.collect::<Result<Vec<_>>>()?, HashSet::new());
-        found.retain(|record| seen.insert(record.id));
-        Ok(found)
+        let records = words.iter().map(|word| find(self, word));
+        let (mut records, mut seen) = (records.collect::<Result<Vec<_>>>()?, HashSet::new());
+        records.retain(|record| seen.insert(record.id));
+        Ok(records)
     }
 
     fn not_found(&self, written: &str) -> anyhow::Error {
         let listed = self.records.iter().filter(|record| record.is_listed());
-        let hint = match text::closest(written, listed.map(|it| it.listing.name.as_str())) {
+        let hint = match text::closest(written, listed.map(|record| record.listing.name.as_str())) {
             Some(name) => format!("did you mean {name}?"),
             None => "glowplug-server machines lists them".to_owned(),
         };

@@ -6,11 +6,12 @@ use serde::Serialize;
 
 use glowplug_base::text;
 
-use super::{Db, all, execute, one};
+use super::{Db, execute, query_all, query_one};
 
-/// Where an event concerns no listed machine.
+/// The machine id of an event that concerns no listed machine.
 pub const NO_MACHINE: i64 = 0;
-/// Of each kind that a machine can cause at will, for each machine.
+/// How many events of each kind are kept for each machine, since a machine can cause any number.
+/// Commands and admissions are kept for ever.
 const KEPT: u32 = 200;
 const MAX_LETTERS: usize = 600;
 
@@ -47,7 +48,7 @@ impl EventKind {
 pub struct Event {
     #[serde(skip)]
     pub id: i64,
-    /// Of the last time that it happened.
+    /// When the event last happened.
     pub time: String,
     pub machine: Option<String>,
     pub kind: String,
@@ -55,7 +56,7 @@ pub struct Event {
     pub times: u32,
 }
 
-/// The same thing again only adds to a count.
+/// Records an event. If it repeats the machine's last event of that kind, only the count goes up.
 pub fn record(db: &Db, machine: i64, kind: EventKind, text: &str) -> Result<()> {
     let (name, now) = (kind.name(), text::unix_now());
     let text = text::shorten(text, MAX_LETTERS);
@@ -79,7 +80,7 @@ pub fn record(db: &Db, machine: i64, kind: EventKind, text: &str) -> Result<()> 
     Ok(())
 }
 
-/// An operator's, with who gave it.
+/// Records an operator's command, with the user who ran it.
 pub fn command(db: &Db, machine: i64, text: &str) -> Result<()> {
     let user =
         std::env::var("SUDO_USER").unwrap_or_else(|_| format!("uid {}", nix::unistd::getuid()));
@@ -107,15 +108,15 @@ fn read(row: &Row<'_>) -> rusqlite::Result<Event> {
 
 pub fn of(db: &Db, machine: i64) -> Result<Vec<Event>> {
     let sql = format!("{SELECT} WHERE machine = ? ORDER BY at, events.id");
-    all(db, &sql, [machine], read)
+    query_all(db, &sql, [machine], read)
 }
 
 pub fn after(db: &Db, id: i64) -> Result<Vec<Event>> {
     let sql = format!("{SELECT} WHERE events.id > ? ORDER BY events.id");
-    all(db, &sql, [id], read)
+    query_all(db, &sql, [id], read)
 }
 
 pub fn last_id(db: &Db) -> Result<i64> {
     let sql = "SELECT id FROM events ORDER BY id DESC LIMIT 1";
-    Ok(one(db, sql, [], |row| row.get(0))?.unwrap_or_default())
+    Ok(query_one(db, sql, [], |row| row.get(0))?.unwrap_or_default())
 }

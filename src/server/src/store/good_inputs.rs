@@ -1,19 +1,19 @@
-//! The last cluster file that was loaded, and what it took from other files. A server that starts
-//! beside a broken file loads these instead.
+//! The last cluster file that was loaded, and what it included from other files. If the cluster
+//! file is broken when the server starts, the server loads these instead.
 
 use std::collections::BTreeMap;
 
 use anyhow::Result;
 use rusqlite::params;
 
-use super::{Db, all, execute};
+use super::{Db, execute, query_all};
 
-/// By a file's absolute path, or by a snippet's digest.
+/// The contents of each input, by a file's absolute path or by a snippet's digest.
 pub type Contents = BTreeMap<String, Vec<u8>>;
 
 pub fn get(db: &Db) -> Result<Contents> {
     let sql = "SELECT name, contents FROM good_inputs";
-    let rows = all(db, sql, [], |row| Ok((row.get(0)?, row.get(1)?)))?;
+    let rows = query_all(db, sql, [], |row| Ok((row.get(0)?, row.get(1)?)))?;
     Ok(rows.into_iter().collect())
 }
 

@@ -1,4 +1,5 @@
-//! What installers have reported, by MAC address. Every part has a limit, since anyone can report.
+//! What installers have reported, by MAC address. Every field has a size limit, because anyone can
+//! send a report.
 
 use std::collections::HashMap;
 
@@ -9,7 +10,7 @@ use glowplug_base::text;
 use glowplug_installer::install::hardware::Hardware;
 use glowplug_installer::install::report::{MAX_DETAIL_LETTERS, MAX_LINE_LETTERS, Phase, Report};
 
-use super::{Db, all, execute, one};
+use super::{Db, execute, query_all, query_one};
 
 const MAX_LOG_BYTES: usize = 16 << 10;
 const PHASES: [(Phase, &str); 5] = [
@@ -20,7 +21,7 @@ const PHASES: [(Phase, &str); 5] = [
     (Phase::Untouched, "untouched"),
 ];
 
-/// The last run's last report.
+/// The latest report of the latest installer run.
 #[derive(Clone, Default)]
 pub struct Install {
     pub run: String,
@@ -35,7 +36,7 @@ const SELECT: &str = "SELECT mac, run, phase, detail, percent, at, line_count FR
 
 fn read(row: &Row<'_>) -> rusqlite::Result<(String, Install)> {
     let name = row.get_ref(2)?.as_str()?;
-    let phase = PHASES.iter().find(|(_, own)| *own == name);
+    let phase = PHASES.iter().find(|(_, stored_name)| *stored_name == name);
     let install = Install {
         run: row.get(1)?,
         phase: phase.map_or(Phase::Failed, |(phase, _)| *phase),
@@ -48,18 +49,18 @@ fn read(row: &Row<'_>) -> rusqlite::Result<(String, Install)> {
 }
 
 pub fn get(db: &Db, mac: &str) -> Result<Option<Install>> {
-    let found = one(db, &format!("{SELECT} WHERE mac = ?"), [mac], read)?;
-    Ok(found.map(|(_, install)| install))
+    let row = query_one(db, &format!("{SELECT} WHERE mac = ?"), [mac], read)?;
+    Ok(row.map(|(_, install)| install))
 }
 
 pub fn every(db: &Db) -> Result<HashMap<String, Install>> {
-    Ok(all(db, SELECT, [], read)?.into_iter().collect())
+    Ok(query_all(db, SELECT, [], read)?.into_iter().collect())
 }
 
-/// `earlier` is the last report of the same run.
+/// Stores a report. `earlier` is the previous report of the same run.
 pub fn save(db: &Db, mac: &str, report: Report, earlier: Option<&Install>) -> Result<()> {
     let seen = earlier.map_or(0, |earlier| earlier.line_count);
-    // A report whose answer was lost is sent again.
+    // An installer sends a report again if the response was lost, so some lines may be repeats.
     let repeated = seen.saturating_sub(report.offset) as usize;
     let lines = report.lines.get(repeated..).unwrap_or_default();
     if earlier.is_none() || !lines.is_empty() {
@@ -91,7 +92,7 @@ pub fn save(db: &Db, mac: &str, report: Report, earlier: Option<&Install>) -> Re
         report.run,
         PHASES
             .iter()
-            .find(|(own, _)| *own == report.phase)
+            .find(|(phase, _)| *phase == report.phase)
             .map(|(_, name)| name),
         text::shorten(&report.detail, MAX_DETAIL_LETTERS),
         report.percent.map(|percent| percent.min(100)),
@@ -108,11 +109,11 @@ pub fn save(db: &Db, mac: &str, report: Report, earlier: Option<&Install>) -> Re
 
 pub fn log(db: &Db, mac: &str) -> Result<String> {
     let sql = "SELECT log FROM install_logs WHERE mac = ?";
-    Ok(one(db, sql, [mac], |row| row.get(0))?.unwrap_or_default())
+    Ok(query_one(db, sql, [mac], |row| row.get(0))?.unwrap_or_default())
 }
 
 pub fn hardware(db: &Db, mac: &str) -> Result<Option<Hardware>> {
-    let json: Option<String> = one(
+    let json: Option<String> = query_one(
         db,
         "SELECT json FROM hardware WHERE mac = ?",
         [mac],
@@ -121,7 +122,7 @@ pub fn hardware(db: &Db, mac: &str) -> Result<Option<Hardware>> {
     Ok(json.and_then(|json| serde_json::from_str(&json).ok()))
 }
 
-/// Its hardware and log stay.
+/// Deletes the latest report, but keeps the machine's hardware and log.
 pub fn forget_run(db: &Db, mac: &str) -> Result<()> {
     execute(db, "DELETE FROM installs WHERE mac = ?", [mac]).map(drop)
 }

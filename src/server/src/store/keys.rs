@@ -7,11 +7,11 @@ use rusqlite::{Row, params};
 use serde::Deserialize;
 
 use super::columns::Word;
-use super::{Db, all, execute, one};
+use super::{Db, execute, query_all, query_one};
 
-/// For one machine. Anyone can add one.
+/// The limit on pending keys for one machine. Anyone can add a pending key.
 const MAX_PENDING: u32 = 8;
-/// A node with good certificates asks once a day.
+/// How long a request keeps a key pending. A node with valid certificates asks only once a day.
 const PENDING_SECONDS: i64 = 2 * 86_400;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -19,7 +19,7 @@ const PENDING_SECONDS: i64 = 2 * 86_400;
 pub enum Status {
     Admitted,
     Pending,
-    /// It was admitted once. Only an operator admits it again.
+    /// The key was admitted once, and then revoked. Only an operator can admit it again.
     Former,
 }
 
@@ -29,14 +29,15 @@ pub struct Key {
     pub fingerprint: String,
     pub status: Status,
     pub address: String,
-    /// When it was admitted, or last asked to be.
+    /// When the key was admitted, or last asked to be.
     pub at: Option<i64>,
-    /// How it was admitted, or why it is not.
+    /// How the key was admitted, or why it is not.
     pub reason: String,
-    /// What it was admitted as, or asks to be. An edit of the cluster file changes neither.
+    /// The domain that the key was admitted with, or asks for. An edit of the cluster file changes
+    /// neither this nor `is_controller`.
     pub domain: String,
     pub is_controller: bool,
-    /// The digest of the endorsement key of the TPM that it has proved to have.
+    /// The digest of the endorsement key of the TPM that the key's holder has proved to have.
     pub tpm: Option<String>,
 }
 
@@ -64,12 +65,12 @@ fn read(row: &Row<'_>) -> rusqlite::Result<Key> {
 
 pub fn of(db: &Db, machine: i64) -> Result<Vec<Key>> {
     let sql = format!("{SELECT} WHERE machine = ? ORDER BY rowid");
-    all(db, &sql, [machine], read)
+    query_all(db, &sql, [machine], read)
 }
 
 pub fn by_machine(db: &Db) -> Result<HashMap<i64, Vec<Key>>> {
     let mut keys = HashMap::<_, Vec<_>>::new();
-    for key in all(db, &format!("{SELECT} ORDER BY rowid"), [], read)? {
+    for key in query_all(db, &format!("{SELECT} ORDER BY rowid"), [], read)? {
         keys.entry(key.machine).or_default().push(key);
     }
     Ok(keys)
@@ -77,25 +78,25 @@ pub fn by_machine(db: &Db) -> Result<HashMap<i64, Vec<Key>>> {
 
 pub fn admitted(db: &Db, machine: i64) -> Result<Option<Key>> {
     let sql = format!("{SELECT} WHERE machine = ? AND status = 'admitted'");
-    one(db, &sql, [machine], read)
+    query_one(db, &sql, [machine], read)
 }
 
-/// The machines whose keys were admitted with this domain.
+/// Returns the machines whose keys were admitted with this domain.
 pub fn holders_of_domain(db: &Db, domain: &str) -> Result<Vec<i64>> {
     let sql = "SELECT machine FROM keys WHERE domain = ? AND status = 'admitted'";
-    all(db, sql, [domain], |row| row.get(0))
+    query_all(db, sql, [domain], |row| row.get(0))
 }
 
-/// Its row as an admitted key, or else as a former one, of any machine.
+/// Returns the key's row as an admitted key, or else as a former one, for any machine.
 pub fn history(db: &Db, fingerprint: &str) -> Result<Option<Key>> {
     let sql =
         format!("{SELECT} WHERE fingerprint = ? AND status != 'pending' ORDER BY status LIMIT 1");
-    one(db, &sql, [fingerprint], read)
+    query_one(db, &sql, [fingerprint], read)
 }
 
 pub fn any_was_admitted(db: &Db) -> Result<bool> {
     let sql = "SELECT 1 FROM keys WHERE status != 'pending' LIMIT 1";
-    Ok(one(db, sql, [], |_| Ok(()))?.is_some())
+    Ok(query_one(db, sql, [], |_| Ok(()))?.is_some())
 }
 
 fn put(db: &Db, key: &Key, status: &str) -> Result<()> {
@@ -116,14 +117,15 @@ fn put(db: &Db, key: &Key, status: &str) -> Result<()> {
     execute(db, sql, values).map(drop)
 }
 
-/// The database refuses a second key for a machine, and a second machine for a key.
+/// Stores the key as admitted. The database refuses a second key for a machine, and a second
+/// machine for a key.
 pub fn admit(db: &Db, key: &Key) -> Result<()> {
     put(db, key, "admitted")?;
-    // Those that go on asking come back as conflicts.
-    stop_waiting(db, key.machine)
+    // Any other key that keeps asking will reappear as a conflict.
+    clear_pending(db, key.machine)
 }
 
-/// Stores it as a key that only an operator admits again.
+/// Stores the key as a former key, which only an operator can admit again.
 pub fn revoke(db: &Db, key: &Key) -> Result<()> {
     let key = Key {
         at: None,
@@ -132,9 +134,9 @@ pub fn revoke(db: &Db, key: &Key) -> Result<()> {
     put(db, &key, "former")
 }
 
-/// Notes that it has asked. A key that has been admitted before keeps what it was admitted as.
-/// To make room, the address with the most keys loses its stalest.
-pub fn keep_waiting(db: &Db, key: &Key) -> Result<()> {
+/// Records that the key has asked to be admitted. A key that was admitted before keeps its domain
+/// and role. If there are too many pending keys, the address with the most loses its oldest.
+pub fn record_pending(db: &Db, key: &Key) -> Result<()> {
     let sql = "UPDATE keys SET address = ?, at = ?, reason = ? WHERE machine = ? AND fingerprint = ? AND status != 'pending'";
     let values = params![
         key.address,
@@ -153,17 +155,17 @@ pub fn keep_waiting(db: &Db, key: &Key) -> Result<()> {
     execute(db, trim, params![key.machine, MAX_PENDING]).map(drop)
 }
 
-/// Forgets which keys have asked. Those that still run ask again.
-pub fn stop_waiting(db: &Db, machine: i64) -> Result<()> {
+/// Clears the machine's pending requests. Nodes that are still running will ask again.
+pub fn clear_pending(db: &Db, machine: i64) -> Result<()> {
     let sql = "DELETE FROM keys WHERE machine = ? AND status = 'pending'";
     execute(db, sql, [machine])?;
     let sql = "UPDATE keys SET at = NULL WHERE machine = ? AND status = 'former'";
     execute(db, sql, [machine]).map(drop)
 }
 
-/// Leaves the machine with no key, and returns the one that it had.
+/// Revokes the machine's admitted key and returns it, and clears the pending requests.
 pub fn forget(db: &Db, machine: i64) -> Result<Option<Key>> {
     let forgotten = admitted(db, machine)?;
     forgotten.iter().try_for_each(|key| revoke(db, key))?;
-    stop_waiting(db, machine).map(|()| forgotten)
+    clear_pending(db, machine).map(|()| forgotten)
 }

@@ -9,7 +9,7 @@ use glowplug_base::sys::architecture::Architecture;
 use glowplug_provision::cluster_file::served::ServedBy;
 
 use super::columns::Json;
-use super::{Db, execute, missing, one};
+use super::{Db, execute, missing, query_one};
 
 /// A file's inode, size and change time, which differ once it has been written or replaced. None
 /// if the file is missing.
@@ -22,7 +22,7 @@ pub type BinaryDigests = BTreeMap<Architecture, String>;
 /// Returns the stamps of the files that the server last loaded or refused.
 pub fn file_stamps(db: &Db) -> Result<FileStamps> {
     let sql = "SELECT file_stamps FROM last_load WHERE file_stamps IS NOT NULL";
-    let stamps = one(db, sql, [], |row| Ok(row.get::<_, Json<_>>(0)?.0))?;
+    let stamps = query_one(db, sql, [], |row| Ok(row.get::<_, Json<_>>(0)?.0))?;
     Ok(stamps.unwrap_or_default())
 }
 
@@ -34,7 +34,7 @@ pub fn set_file_stamps(db: &Db, stamps: &FileStamps) -> Result<()> {
 /// Returns the ports and binaries of the server that last loaded the cluster file.
 pub fn server(db: &Db) -> Result<(ServedBy, BinaryDigests)> {
     let sql = "SELECT server FROM last_load WHERE server IS NOT NULL";
-    let server = one(db, sql, [], |row| Ok(row.get::<_, Json<_>>(0)?.0))?;
+    let server = query_one(db, sql, [], |row| Ok(row.get::<_, Json<_>>(0)?.0))?;
     server.with_context(|| missing("record of the last server"))
 }
 

@@ -8,23 +8,24 @@ use glowplug_cluster::etcd_copy::{EtcdCopy, EtcdEvent};
 use glowplug_cluster::lifecycle::{BootOffer, CLOCK_SLACK_SECONDS, Event, State, WINDOW_SECONDS};
 
 use super::columns::{Json, Word};
-use super::{Db, all, execute, node_status, one};
+use super::{Db, execute, node_status, query_all, query_one};
 
-/// What the cluster file says of it.
+/// What the cluster file says about a machine.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Listing {
-    /// None if the file no longer has it.
+    /// The machine's position in the cluster file, or None if the file no longer lists it.
     pub position: Option<u32>,
     pub name: String,
     pub mac: String,
     pub domain: String,
     pub is_controller: bool,
     pub admission: String,
-    /// Its installer cannot keep a finished install.
+    /// The machine's installer cannot detect a finished install, so it erases the disk at every
+    /// boot.
     pub always_erases: bool,
 }
 
-/// How the first run of `glowplug node` with the admitted key has ended.
+/// The outcome of the first run of `glowplug node` with the admitted key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FirstRun {
@@ -37,14 +38,14 @@ pub enum FirstRun {
 pub struct Record {
     pub id: i64,
     pub listing: Listing,
-    /// As it is stored. Only `apply` writes it.
+    /// The lifecycle state as it is stored, without regard to deadlines. Only `apply` writes it.
     state: State,
     etcd: EtcdCopy,
     pub first_run: FirstRun,
-    /// The digest of the endorsement key of the TPM that it was approved with.
+    /// The digest of the endorsement key of the TPM that the machine was approved with.
     pub tpm: Option<String>,
     pub heard_at: Option<i64>,
-    /// What its node last said was wrong, or why its install waits.
+    /// The last problem that the node reported, or why the machine's install is blocked.
     pub problem: Option<String>,
 }
 
@@ -69,7 +70,7 @@ impl Record {
         matches!(self.state, State::Retired { .. })
     }
 
-    /// Even one whose deadline has passed.
+    /// Whether a reinstall is stored, even one whose deadline has passed.
     pub fn has_stored_reinstall(&self) -> bool {
         matches!(self.state, State::Reinstalling(_))
     }
@@ -109,23 +110,23 @@ pub fn get(db: &Db, id: i64) -> Result<Record> {
     Ok(statement.query_row([id], read)?)
 }
 
-/// Those that are not listed, then the others in the file's order.
+/// Returns the machines that have left the cluster file, and then the others in the file's order.
 pub fn every(db: &Db) -> Result<Vec<Record>> {
-    all(db, &format!("{SELECT} ORDER BY position, id"), [], read)
+    query_all(db, &format!("{SELECT} ORDER BY position, id"), [], read)
 }
 
-/// The machines that are controllers in the file, or may be running as one.
+/// Returns the machines that are controllers in the cluster file, or may be running as controllers.
 pub fn controllers(db: &Db) -> Result<Vec<Record>> {
     let sql = format!(
         "{SELECT} WHERE id IN (SELECT id FROM machines WHERE is_controller OR etcd != 'absent'
             UNION SELECT machine FROM standings WHERE identity ->> 'is_controller') ORDER BY position, id"
     );
-    all(db, &sql, [], read)
+    query_all(db, &sql, [], read)
 }
 
-/// The machines that have, or have had, a system of this cluster.
+/// Returns the machines on which a system of this cluster is installed, or once was.
 pub fn installed(db: &Db) -> Result<Vec<Record>> {
-    all(
+    query_all(
         db,
         &format!("{SELECT} WHERE lifecycle ->> 'state' != 'listed'"),
         [],
@@ -133,15 +134,15 @@ pub fn installed(db: &Db) -> Result<Vec<Record>> {
     )
 }
 
-/// The machines whose stored state has a deadline that has passed.
+/// Returns the machines whose stored state has a deadline that has passed.
 pub fn overdue(db: &Db, now: i64) -> Result<Vec<Record>> {
     let sql =
         format!("{SELECT} WHERE opened_at != 0 AND (opened_at <= ?1 - ?2 OR opened_at > ?1 + ?3)");
     let limits = [now, WINDOW_SECONDS, CLOCK_SLACK_SECONDS];
-    all(db, &sql, limits, read)
+    query_all(db, &sql, limits, read)
 }
 
-/// Moves the machine's lifecycle on, and returns its state before and after.
+/// Applies an event to the machine's lifecycle, and returns the state before and after.
 pub fn apply(db: &Db, id: i64, event: Event, now: i64) -> Result<(State, State)> {
     let record = get(db, id)?;
     let before = record.state(now);
@@ -171,7 +172,7 @@ pub fn apply_to_etcd(db: &Db, id: i64, event: EtcdEvent) -> Result<()> {
     execute(db, sql, params![id, Word(get(db, id)?.etcd.apply(event))]).map(drop)
 }
 
-/// Stores all but its lifecycle and its settings.
+/// Stores the record, except for its lifecycle state and its etcd state.
 pub fn save(db: &Db, record: &Record) -> Result<()> {
     let sql = "UPDATE machines SET position = ?, name = ?, mac = ?, domain = ?, is_controller = ?,
         admission = ?, always_erases = ?, first_run = ?, tpm = ?, heard_at = ?, problem = ? WHERE id = ?";
@@ -199,7 +200,8 @@ pub fn change(db: &Db, id: i64, change: impl FnOnce(&mut Record)) -> Result<()> 
     save(db, &record)
 }
 
-/// Returns its id. With a `window`, its address admits a key from that time on.
+/// Adds a machine and returns its id. If `window` is given, the enrolment window opens at that
+/// time.
 pub fn add(db: &Db, listing: Listing, window: Option<i64>) -> Result<i64> {
     let sql = "INSERT INTO machines (name, mac, domain, is_controller, admission, always_erases, settings, opened_at, lifecycle)
         VALUES ('', '', '', 0, '', 0, '', ?, ?)";
@@ -212,10 +214,10 @@ pub fn add(db: &Db, listing: Listing, window: Option<i64>) -> Result<i64> {
     change(db, id, |record| record.listing = listing).map(|()| id)
 }
 
-/// Its node.yaml.
+/// Returns the machine's node.yaml.
 pub fn settings(db: &Db, id: i64) -> Result<String> {
     let sql = "SELECT settings FROM machines WHERE id = ?";
-    Ok(one(db, sql, [id], |row| row.get(0))?.unwrap_or_default())
+    Ok(query_one(db, sql, [id], |row| row.get(0))?.unwrap_or_default())
 }
 
 pub fn set_settings(db: &Db, id: i64, settings: &str) -> Result<()> {

@@ -1,5 +1,5 @@
-//! The state folder and its SQLite database, with a file for each table. The server and an
-//! operator's commands open it side by side.
+//! The state folder and its SQLite database, with a module for each table. The server and an
+//! operator's commands can have the database open at the same time.
 
 pub mod architectures;
 pub mod backup;
@@ -42,7 +42,7 @@ use migrations::{NEWEST_VERSION, migrate, version_of};
 
 pub const DEFAULT_FOLDER: &str = "/var/lib/glowplug-server";
 const DATABASE: &str = "state.db";
-/// It holds the cluster's name, and shows that the folder has been served from.
+/// This file holds the cluster's name, and shows that a server has run on the folder.
 const SERVED_MARK: &str = "cluster-name";
 const BUSY_DEADLINE: Duration = Duration::from_secs(20);
 
@@ -56,7 +56,7 @@ impl Folder {
         self.0.join(DATABASE)
     }
 
-    /// The command line for `arguments` on this folder.
+    /// Returns the command line that runs `arguments` on this folder.
     pub fn command(&self, arguments: &str) -> String {
         if self.0 == Path::new(DEFAULT_FOLDER) {
             return format!("glowplug-server {arguments}");
@@ -65,12 +65,12 @@ impl Folder {
         format!("glowplug-server {arguments} --state {folder}")
     }
 
-    /// Makes the folder, and keeps every server out of it until the result is dropped.
+    /// Creates the folder, and locks every server out of it until the result is dropped.
     pub fn claim(&self) -> Result<File> {
         files::make_folders(&self.0)?;
         let claim = || {
             let handle = File::open(&self.0)?;
-            // A folder that holds other things is not this program's to close.
+            // The permissions of a folder that holds unrelated files are left alone.
             if self.database().exists() || files::entries(&self.0).is_empty() {
                 handle.set_permissions(fs::Permissions::from_mode(0o700))?;
             }
@@ -81,13 +81,14 @@ impl Folder {
         claim().with_context(|| format!("the state folder {}", self.0.display()))
     }
 
-    /// Whether a server runs on it.
+    /// Whether a server is running on this folder.
     pub fn is_claimed(&self) -> bool {
         File::open(&self.0).is_ok_and(|handle| handle.try_lock_shared().is_err())
     }
 
-    /// Root may act on the folder of a server that runs as another user.
-    fn hand_over(&self, file: &Path) -> Result<()> {
+    /// Gives the file to the folder's owner. Root may run commands on the folder of a server that
+    /// runs as another user.
+    fn chown_to_owner(&self, file: &Path) -> Result<()> {
         let owner = self.0.metadata()?;
         if nix::unistd::geteuid().is_root() && owner.uid() != 0 {
             std::os::unix::fs::chown(file, Some(owner.uid()), Some(owner.gid()))?;
@@ -95,14 +96,15 @@ impl Folder {
         Ok(())
     }
 
-    /// Makes the database, or brings it up to this version. The caller has claimed the folder.
+    /// Creates the database, or migrates it to the newest version. The caller must have claimed the
+    /// folder.
     pub fn create(&self) -> Result<Db> {
         let path = self.database();
         self.check_not_emptied()?;
         let create = || {
             let mut options = File::options();
             options.append(true).create(true).mode(0o600).open(&path)?;
-            self.hand_over(&path)?;
+            self.chown_to_owner(&path)?;
             files::sync_folder_of(&path)?;
             let mut db = connect(&path)?;
             let version = version_of(&db)?;
@@ -115,7 +117,8 @@ impl Folder {
             .with_context(|| path.display().to_string())
     }
 
-    /// An empty database in a folder that has been served from is a lost one, not a new cluster.
+    /// Fails if the database is empty although a server has run on the folder. That means the state
+    /// was lost, and must not be taken for a new cluster.
     fn check_not_emptied(&self) -> Result<()> {
         let is_cut_short = self.database().metadata().is_ok_and(|file| file.len() == 0);
         let was_served =
@@ -131,7 +134,7 @@ impl Folder {
     pub fn mark_served(&self, cluster_name: &str) -> Result<()> {
         let path = self.0.join(SERVED_MARK);
         files::refresh(&path, format!("{cluster_name}\n").as_bytes(), 0o600)?;
-        self.hand_over(&path)
+        self.chown_to_owner(&path)
     }
 
     /// Reads a database of this or an older version as if it were migrated, and changes nothing.
@@ -144,13 +147,15 @@ impl Folder {
             if version == 0 {
                 return Ok(None);
             }
-            // It is rolled back when it is dropped.
+            // The transaction is rolled back when it is dropped.
             let transaction = db.transaction()?;
             migrations::run_scripts(&transaction, version)?;
             read(&transaction).map(Some)
         };
-        let found = path.exists().then(peek).transpose().map_err(explain);
-        Ok(found.with_context(|| path.display().to_string())?.flatten())
+        let outcome = path.exists().then(peek).transpose().map_err(explain);
+        Ok(outcome
+            .with_context(|| path.display().to_string())?
+            .flatten())
     }
 
     pub fn open(&self) -> Result<Db> {
@@ -159,14 +164,14 @@ impl Folder {
 
     fn open_from_version(&self, oldest: usize) -> Result<Db> {
         let path = self.database();
-        let is_there = path
+        let exists = path
             .try_exists()
             .with_context(|| format!("{} is closed to this user; use sudo", self.0.display()))?;
         if !path.metadata().is_ok_and(|file| file.len() > 0) {
             self.check_not_emptied()?;
         }
         ensure!(
-            is_there,
+            exists,
             "{} holds no state; start glowplug-server run first, or name its folder with --state",
             self.0.display()
         );
@@ -174,7 +179,7 @@ impl Folder {
             let db = connect(&path)?;
             ensure!(
                 version_of(&db)? >= oldest,
-                "it is of an older version, or not yet made; start glowplug-server run first"
+                "it has an older schema version, or is not yet initialised; start glowplug-server run first"
             );
             Ok(db)
         };
@@ -204,7 +209,7 @@ fn connect(path: &Path) -> Result<Db> {
     Ok(db)
 }
 
-/// Adds the cause and the way out to an error of SQLite's.
+/// Adds the likely cause and the remedy to an SQLite error.
 fn explain(error: Error) -> Error {
     let cause = (error.chain()).find_map(|cause| cause.downcast_ref::<rusqlite::Error>());
     let advice = match cause.and_then(rusqlite::Error::sqlite_error_code) {
@@ -223,7 +228,7 @@ fn explain(error: Error) -> Error {
     error.context(advice)
 }
 
-/// All of `work` or none of it, with no other writer in between.
+/// Runs `work` in a transaction that holds the write lock from its start.
 pub fn transact<T>(db: &mut Db, work: impl FnOnce(&Db) -> Result<T>) -> Result<T> {
     let run = || {
         let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
@@ -234,23 +239,23 @@ pub fn transact<T>(db: &mut Db, work: impl FnOnce(&Db) -> Result<T>) -> Result<T
     run().map_err(explain)
 }
 
-/// Makes a plan from one moment's state, without the write lock. Then takes the lock and carries the
-/// plan out, or plans again if the state has changed meanwhile.
+/// Makes a plan from a snapshot of the state, without the write lock. Then takes the lock and
+/// carries the plan out, or plans again if the state has changed in the meantime.
 pub fn plan_then_act<Plan, T>(
     db: &mut Db,
     plan: impl Fn(&Db) -> Result<Plan>,
     act: impl Fn(&Db, Plan) -> Result<T>,
 ) -> Result<T> {
     let revision = |db: &Db| {
-        one(db, "SELECT number FROM revision", [], |row| {
+        query_one(db, "SELECT number FROM revision", [], |row| {
             row.get::<_, i64>(0)
         })
     };
     let started = Instant::now();
     loop {
         let (planned_at, plan) = {
-            let moment = db.transaction()?;
-            (revision(&moment)?, plan(&moment)?)
+            let snapshot = db.transaction()?;
+            (revision(&snapshot)?, plan(&snapshot)?)
         };
         let act = |db: &Db| {
             (revision(db)? == planned_at)
@@ -274,11 +279,11 @@ fn execute(db: &Db, sql: &str, values: impl Params) -> Result<usize> {
 
 type Read<T> = fn(&Row<'_>) -> rusqlite::Result<T>;
 
-fn one<T>(db: &Db, sql: &str, values: impl Params, read: Read<T>) -> Result<Option<T>> {
+fn query_one<T>(db: &Db, sql: &str, values: impl Params, read: Read<T>) -> Result<Option<T>> {
     Ok(db.prepare_cached(sql)?.query_row(values, read).optional()?)
 }
 
-fn all<T>(db: &Db, sql: &str, values: impl Params, read: Read<T>) -> Result<Vec<T>> {
+fn query_all<T>(db: &Db, sql: &str, values: impl Params, read: Read<T>) -> Result<Vec<T>> {
     let mut statement = db.prepare_cached(sql)?;
     let rows = statement.query_map(values, read)?;
     Ok(rows.collect::<rusqlite::Result<_>>()?)

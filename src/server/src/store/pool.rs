@@ -1,5 +1,5 @@
-//! The running server's way to the database. One thread writes, and all that waits for it shares
-//! one commit, so a thousand machines do not wait for a thousand flushes.
+//! The running server's access to the database. One thread does all the writing, and commits the
+//! waiting writes together, so that a thousand machines do not wait for a thousand flushes.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -12,13 +12,13 @@ use tracing::{error, info};
 use super::{Db, Folder, transact};
 
 const MAX_WAITING: usize = 8192;
-const CROWDED: usize = 1024;
+const BACKLOG_THRESHOLD: usize = 1024;
 const MAX_BATCH: usize = 512;
 
-/// Does the work, and returns whether it stands, and what to call once the commit has been tried.
-type Job = Box<dyn FnOnce(&Db) -> (bool, Answer) + Send>;
-/// Is given whether the commit succeeded.
-type Answer = Box<dyn FnOnce(bool)>;
+/// A write. It returns whether it succeeded, and a callback for when the commit has been attempted.
+type Job = Box<dyn FnOnce(&Db) -> (bool, OnCommit) + Send>;
+/// A callback that receives whether the commit succeeded.
+type OnCommit = Box<dyn FnOnce(bool)>;
 
 pub struct Pool {
     pub folder: Folder,
@@ -48,9 +48,10 @@ impl Pool {
         self.is_failing.load(Relaxed)
     }
 
-    /// Whether what strangers send should make way for admissions and signatures.
-    pub fn is_crowded(&self) -> bool {
-        self.jobs.len() >= CROWDED
+    /// Whether so many writes are waiting that unauthenticated ones should be dropped, to leave
+    /// room for admissions and signatures.
+    pub fn is_backlogged(&self) -> bool {
+        self.jobs.len() >= BACKLOG_THRESHOLD
     }
 
     pub fn read<T>(&self, work: impl FnOnce(&Db) -> Result<T>) -> Result<T> {
@@ -62,7 +63,7 @@ impl Pool {
         value
     }
 
-    /// Returns once the change is on the disk.
+    /// Runs `work` on the writer thread, and returns once the change is on the disk.
     pub async fn write<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Db) -> Result<T> + Send + 'static,
@@ -71,22 +72,22 @@ impl Pool {
         let (answer, answered) = oneshot::channel();
         let job: Job = Box::new(move |db| {
             let value = work(db);
-            let stands = value.is_ok();
+            let succeeded = value.is_ok();
             let answer = move |is_stored: bool| {
                 if is_stored {
                     let _ = answer.send(value);
                 }
             };
-            (stands, Box::new(answer))
+            (succeeded, Box::new(answer))
         });
         let sent = self.jobs.try_send(job);
         sent.map_err(|_| anyhow!("too many changes are waiting"))?;
         answered.await.context(LOST)?
     }
 
-    /// For a change that may be lost.
-    pub fn note(&self, work: impl FnOnce(&Db) -> Result<()> + Send + 'static) {
-        if !self.is_crowded() {
+    /// Queues a write without waiting for it. The write is dropped if the queue is backlogged.
+    pub fn write_best_effort(&self, work: impl FnOnce(&Db) -> Result<()> + Send + 'static) {
+        if !self.is_backlogged() {
             let job: Job = Box::new(move |db| (work(db).is_ok(), Box::new(drop)));
             let _ = self.jobs.try_send(job);
         }
@@ -103,11 +104,11 @@ fn write_all(mut db: Db, waiting: &Receiver<Job>, is_failing: &AtomicBool) {
                 .take(MAX_BATCH)
             {
                 super::execute(db, "SAVEPOINT job", [])?;
-                let (stands, answer) = job(db);
+                let (succeeded, answer) = job(db);
                 answers.push(answer);
                 // A full disk can end the whole transaction.
                 ensure!(!db.is_autocommit(), "the disk is full, or has failed");
-                if !stands {
+                if !succeeded {
                     super::execute(db, "ROLLBACK TO job", [])?;
                 }
                 super::execute(db, "RELEASE job", [])?;

@@ -5,7 +5,7 @@ use rusqlite::params;
 use serde::Serialize;
 
 use super::columns::Word;
-use super::{Db, execute, one};
+use super::{Db, execute, query_one};
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -20,7 +20,7 @@ pub enum ProblemKind {
 
 pub fn get(db: &Db, kind: ProblemKind) -> Result<Option<String>> {
     let sql = "SELECT message FROM problems WHERE kind = ?";
-    one(db, sql, [Word(kind)], |row| row.get(0))
+    query_one(db, sql, [Word(kind)], |row| row.get(0))
 }
 
 /// Records or clears a problem. It takes no write lock if nothing changes.

@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use glowplug_agent::issuer::settings::Purpose;
 use glowplug_base::pki::leaf::Pair;
 
-use super::{Db, execute, missing, one};
+use super::{Db, execute, missing, query_one};
 
 /// A CA that the server can hold.
 #[derive(Clone, Copy)]
@@ -50,7 +50,7 @@ impl CaName {
 
 pub fn get(db: &Db, name: &str) -> Result<Option<String>> {
     let sql = "SELECT contents FROM secrets WHERE name = ?";
-    one(db, sql, [name], |row| row.get(0))
+    query_one(db, sql, [name], |row| row.get(0))
 }
 
 pub fn has(db: &Db, name: &str) -> Result<bool> {
@@ -58,7 +58,7 @@ pub fn has(db: &Db, name: &str) -> Result<bool> {
 }
 
 pub fn is_empty(db: &Db) -> Result<bool> {
-    Ok(one(db, "SELECT 1 FROM secrets LIMIT 1", [], |_| Ok(()))?.is_none())
+    Ok(query_one(db, "SELECT 1 FROM secrets LIMIT 1", [], |_| Ok(()))?.is_none())
 }
 
 pub fn require(db: &Db, name: &str) -> Result<String> {

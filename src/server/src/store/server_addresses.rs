@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use super::{Db, all, execute};
+use super::{Db, execute, query_all};
 
 pub fn every(db: &Db) -> Result<BTreeSet<String>> {
-    let addresses = all(db, "SELECT address FROM server_addresses", [], |row| {
+    let addresses = query_all(db, "SELECT address FROM server_addresses", [], |row| {
         row.get(0)
     })?;
     Ok(addresses.into_iter().collect())

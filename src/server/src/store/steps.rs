@@ -1,4 +1,4 @@
-//! A rollout, as a step for each turn of a machine.
+//! Rollouts. Each step of a rollout upgrades one machine.
 
 use anyhow::{Context, Result};
 use rusqlite::{Row, params};
@@ -9,22 +9,22 @@ use glowplug_cluster::identity::Names;
 use glowplug_cluster::protocol::Limits;
 
 use super::columns::{Json, Word};
-use super::{Db, all, execute, one};
+use super::{Db, execute, query_all, query_one};
 
 const OPEN: &str = "state IN ('waiting', 'working')";
 
-/// What an order is made of.
+/// The data from which a step's upgrade order is built.
 #[derive(Deserialize, Serialize)]
 pub struct Task {
-    /// Unlike a row's number, it is not used again after a restore.
+    /// A unique id. Unlike a row number, it is not reused after a restore.
     pub id: String,
     pub settings: String,
     pub cached: Vec<String>,
     pub limits: Limits,
     pub reboots: bool,
-    /// The boot that the machine was in when it took its turn.
+    /// The machine's boot id when it started the step.
     pub boot_id: Option<String>,
-    /// How often it has been given out.
+    /// How many times the order has been sent to the machine.
     pub starts: u32,
     /// The names that the settings give the machine.
     pub names: Option<Names>,
@@ -37,7 +37,7 @@ pub enum StepState {
     Working,
     Done,
     Failed,
-    /// The rollout ended before its turn did.
+    /// The rollout ended before this step did.
     Dropped,
 }
 
@@ -67,9 +67,9 @@ fn read(row: &Row<'_>) -> rusqlite::Result<Step> {
     })
 }
 
-/// The one that has the turn, and those that come next.
+/// Returns up to `count` unfinished steps, starting with the current one.
 pub fn open(db: &Db, count: u32) -> Result<Vec<Step>> {
-    all(
+    query_all(
         db,
         &format!("{SELECT} WHERE {OPEN} ORDER BY steps.id LIMIT ?"),
         [count],
@@ -80,10 +80,10 @@ pub fn open(db: &Db, count: u32) -> Result<Vec<Step>> {
 /// Whether the machine has a step that is waiting or working.
 pub fn has_open(db: &Db, machine: i64) -> Result<bool> {
     let sql = format!("SELECT 1 FROM steps WHERE machine = ? AND {OPEN}");
-    Ok(one(db, &sql, [machine], |_| Ok(()))?.is_some())
+    Ok(query_one(db, &sql, [machine], |_| Ok(()))?.is_some())
 }
 
-/// The task that this machine is at work on.
+/// Returns the task that this machine is working on.
 pub fn working_task(db: &Db, machine: i64) -> Result<Option<Task>> {
     let first = open(db, 1)?.pop();
     let step = first.filter(|step| step.machine == machine && step.state == StepState::Working);
@@ -91,7 +91,7 @@ pub fn working_task(db: &Db, machine: i64) -> Result<Option<Task>> {
 }
 
 pub fn of(db: &Db, rollout: i64) -> Result<Vec<Step>> {
-    all(
+    query_all(
         db,
         &format!("{SELECT} WHERE rollout = ? ORDER BY steps.id"),
         [rollout],
@@ -100,7 +100,7 @@ pub fn of(db: &Db, rollout: i64) -> Result<Vec<Step>> {
 }
 
 pub fn last_rollout(db: &Db) -> Result<Option<i64>> {
-    one(
+    query_one(
         db,
         "SELECT rollout FROM steps ORDER BY id DESC LIMIT 1",
         [],
@@ -108,7 +108,8 @@ pub fn last_rollout(db: &Db) -> Result<Option<i64>> {
     )
 }
 
-/// Returns the rollout's number. The one before stays, for whoever still watches it.
+/// Stores a new rollout and returns its number. The previous rollout is kept, for any command that
+/// is still watching it.
 pub fn start(db: &Db, tasks: &[(i64, Task)], now: i64) -> Result<i64> {
     let last = last_rollout(db)?.unwrap_or_default();
     execute(db, "DELETE FROM steps WHERE rollout < ?", [last])?;
@@ -124,9 +125,10 @@ pub fn start(db: &Db, tasks: &[(i64, Task)], now: i64) -> Result<i64> {
 }
 
 pub fn task(db: &Db, step: i64) -> Result<Task> {
-    let task: Option<String> = one(db, "SELECT task FROM steps WHERE id = ?", [step], |row| {
-        row.get(0)
-    })?;
+    let task: Option<String> =
+        query_one(db, "SELECT task FROM steps WHERE id = ?", [step], |row| {
+            row.get(0)
+        })?;
     Ok(serde_json::from_str(
         &task.context("there is no such step")?,
     )?)
@@ -147,14 +149,15 @@ pub fn set(db: &Db, step: i64, state: StepState, detail: &str, now: i64) -> Resu
     restart_clock(db, now)
 }
 
-/// Of the step that has the turn.
+/// Restarts the timeout of the current step.
 pub fn restart_clock(db: &Db, now: i64) -> Result<()> {
     let sql =
         format!("UPDATE steps SET at = ? WHERE id = (SELECT min(id) FROM steps WHERE {OPEN})");
     execute(db, &sql, [now]).map(drop)
 }
 
-/// Returns how many there were. One that is at work goes on, unless `even_working`.
+/// Drops the waiting steps, and returns how many were dropped. A step in progress is dropped only
+/// with `even_working`.
 pub fn drop_open(db: &Db, even_working: bool) -> Result<usize> {
     let sql =
         format!("UPDATE steps SET state = 'dropped' WHERE {OPEN} AND (? OR state = 'waiting')");

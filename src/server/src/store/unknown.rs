@@ -1,12 +1,12 @@
-//! Machines that have been heard, and that the cluster file lacks. Anyone can make one up, so the
-//! table is bounded, and one address cannot push out the others' rows.
+//! Machines that have contacted the server, but that the cluster file does not list. Anyone can
+//! invent one, so the table is bounded, and one address cannot push out the rows of others.
 
 use anyhow::Result;
 use rusqlite::params;
 
 use glowplug_base::text;
 
-use super::{Db, all, execute, installs};
+use super::{Db, execute, installs, query_all};
 
 const MAX_ROWS: u32 = 1000;
 const MAX_ROWS_FOR_ADDRESS: u32 = 250;
@@ -17,16 +17,20 @@ pub struct Unknown {
     pub heard_at: i64,
 }
 
-pub fn hear(db: &Db, mac: &str, address: &str) -> Result<()> {
+pub fn record(db: &Db, mac: &str, address: &str) -> Result<()> {
     let sql = "REPLACE INTO unknown VALUES (NULL, ?, ?, ?)";
     execute(db, sql, params![mac, address, text::unix_now()])?;
-    let own = "SELECT mac FROM unknown WHERE address = ? ORDER BY id DESC LIMIT -1 OFFSET ?";
-    let mut surplus: Vec<String> = all(db, own, params![address, MAX_ROWS_FOR_ADDRESS], |row| {
-        row.get(0)
-    })?;
+    let surplus_of_address =
+        "SELECT mac FROM unknown WHERE address = ? ORDER BY id DESC LIMIT -1 OFFSET ?";
+    let mut surplus: Vec<String> = query_all(
+        db,
+        surplus_of_address,
+        params![address, MAX_ROWS_FOR_ADDRESS],
+        |row| row.get(0),
+    )?;
     if surplus.is_empty() {
-        let any = "SELECT mac FROM unknown ORDER BY id DESC LIMIT -1 OFFSET ?";
-        surplus = all(db, any, [MAX_ROWS], |row| row.get(0))?;
+        let surplus_of_table = "SELECT mac FROM unknown ORDER BY id DESC LIMIT -1 OFFSET ?";
+        surplus = query_all(db, surplus_of_table, [MAX_ROWS], |row| row.get(0))?;
     }
     surplus
         .iter()
@@ -38,7 +42,7 @@ pub fn remove(db: &Db, mac: &str) -> Result<()> {
 }
 
 pub fn every(db: &Db) -> Result<Vec<Unknown>> {
-    all(
+    query_all(
         db,
         "SELECT mac, address, heard_at FROM unknown ORDER BY mac",
         [],

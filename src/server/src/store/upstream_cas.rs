@@ -3,12 +3,12 @@
 use anyhow::Result;
 
 use super::secrets::CaName;
-use super::{Db, execute, one};
+use super::{Db, execute, query_one};
 
 /// Returns the certificates in PEM form.
 pub fn get(db: &Db, name: CaName) -> Result<Option<String>> {
     let sql = "SELECT bundle FROM upstream_cas WHERE name = ?";
-    one(db, sql, [name.to_string()], |row| row.get(0))
+    query_one(db, sql, [name.to_string()], |row| row.get(0))
 }
 
 /// Stores or removes the certificates. It takes no write lock if nothing changes.

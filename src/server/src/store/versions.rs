@@ -1,5 +1,5 @@
-//! The versions that stand where the cluster file is silent. They are those that the cluster runs,
-//! so an edit that never reached a machine leaves no trace.
+//! The versions that apply where the cluster file names none. They follow what the cluster runs, so
+//! an edit that never reached a machine leaves no trace.
 
 use anyhow::{Context, Result};
 
@@ -7,17 +7,17 @@ use glowplug_cluster::kube::control_plane::SERVICE_ACCOUNT_KEY;
 use glowplug_cluster::kube::defaults::Baseline;
 use glowplug_cluster::kube::upgrade::NodeFacts;
 
-use super::{Db, Folder, all, execute, machines, one, secrets};
+use super::{Db, Folder, execute, machines, query_all, query_one, secrets};
 
-/// Those that stood when a file was last taken up.
+/// The versions that were in effect when a cluster file was last loaded.
 const RECORDED: &str = "recorded";
-/// Those of that file, which the first machines get.
+/// The versions of that cluster file, which the first machines are installed with.
 const OFFERED: &str = "offered";
 
 fn get(db: &Db, name: &str) -> Result<Option<Baseline>> {
     let parse = |text: String| serde_json::from_str(&text);
     let sql = "SELECT baseline FROM versions WHERE name = ?";
-    let baseline = one(db, sql, [name], |row| row.get(0))?
+    let baseline = query_one(db, sql, [name], |row| row.get(0))?
         .map(parse)
         .transpose();
     baseline.context("its versions are a newer glowplug-server's")
@@ -31,20 +31,20 @@ fn set(db: &Db, name: &str, baseline: Option<&Baseline>) -> Result<()> {
     .map(drop)
 }
 
-/// None until a machine is installed.
-fn standing(db: &Db) -> Result<Option<Baseline>> {
+/// Returns the versions in effect, or None until a machine is installed.
+fn in_effect(db: &Db) -> Result<Option<Baseline>> {
     let Some(offered) = get(db, OFFERED)? else {
-        // Secrets that came with no versions are of a cluster of the first release.
+        // Secrets that came with no versions belong to a cluster of the first release.
         let assumed = secrets::get(db, SERVICE_ACCOUNT_KEY)?.map(|_| Baseline::unrecorded());
         return Ok(get(db, RECORDED)?.or(assumed));
     };
     let sql = "SELECT present ->> '$.facts' FROM standings JOIN machines ON id = machine
         WHERE coalesce(identity, wanted -> 'identity') ->> 'is_controller' AND position IS NOT NULL
         AND lifecycle ->> 'state' != 'retired' AND present ->> '$.facts' IS NOT NULL";
-    let reported: Vec<String> = all(db, sql, [], |row| row.get(0))?;
+    let reported: Vec<String> = query_all(db, sql, [], |row| row.get(0))?;
     let reported = reported
         .iter()
-        .filter_map(|own| serde_json::from_str::<NodeFacts>(own).ok());
+        .filter_map(|json| serde_json::from_str::<NodeFacts>(json).ok());
     let newest = reported.max_by_key(|own| (own.version().ok(), own.baseline.defaults));
     let has_system =
         |record: &machines::Record| record.state(glowplug_base::text::unix_now()).has_system();
@@ -53,18 +53,19 @@ fn standing(db: &Db) -> Result<Option<Baseline>> {
         .any(has_system)
         .then_some(offered);
     Ok(newest
-        .map(|own| own.baseline)
+        .map(|facts| facts.baseline)
         .or(get(db, RECORDED)?)
         .or(first))
 }
 
-/// Called as a file with these is taken up, before anything else is stored.
+/// Records the versions of a cluster file that is being loaded. Call this before storing the
+/// machines.
 pub fn offer(db: &Db, baseline: &Baseline) -> Result<()> {
-    set(db, RECORDED, standing(db)?.as_ref())?;
+    set(db, RECORDED, in_effect(db)?.as_ref())?;
     set(db, OFFERED, Some(baseline))
 }
 
-/// For a cluster that was made elsewhere.
+/// Records the versions of a cluster that was created elsewhere.
 pub fn adopt(db: &Db, baseline: Option<Baseline>) -> Result<()> {
     set(
         db,
@@ -73,7 +74,7 @@ pub fn adopt(db: &Db, baseline: Option<Baseline>) -> Result<()> {
     )
 }
 
-/// It changes nothing, so that a cluster file can be checked first.
+/// Returns the versions in effect. It changes nothing, so that a cluster file can be checked first.
 pub fn of(folder: &Folder) -> Result<Option<Baseline>> {
-    Ok(folder.peek(standing)?.flatten())
+    Ok(folder.peek(in_effect)?.flatten())
 }

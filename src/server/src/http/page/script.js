@@ -1,5 +1,5 @@
 // @ts-check
-// Anyone can send a report, so every value becomes a text node and none is read as markup.
+// Anyone can send a report, so every value is inserted as a text node, and never parsed as markup.
 
 /**
  * @typedef {{name: string, mac: string, state: string, detail: string, domain: string,
@@ -15,7 +15,7 @@
  * @typedef {Node | string | null | undefined | false} Child
  */
 
-/** In the order in which they are listed, after whatever needs attention. */
+/** The order in which states are listed. Machines that need attention come before all others. */
 const STATES = ["failed", "pending", "installing", "installed", "expected", "imported", "enrolled", "unknown", "retired"];
 const PAGE_ROWS = 1000;
 const POLL_MS = 1000;
@@ -47,20 +47,20 @@ function make(tag, properties = {}, ...children) {
 }
 
 /**
- * Draws only when `facts` have changed, so that the focus and a selection outlast each poll.
+ * Redraws only when `facts` have changed, so that the focus and any selection survive each poll.
  * @param {Element} element
  * @param {unknown} facts
  * @param {() => Child[]} children
  */
 function draw(element, facts, children) {
-  const mark = JSON.stringify(facts);
-  if (drawn.get(element) === mark) return;
-  drawn.set(element, mark);
+  const snapshot = JSON.stringify(facts);
+  if (drawn.get(element) === snapshot) return;
+  drawn.set(element, snapshot);
   element.replaceChildren(...children().flatMap((child) => child || []));
 }
 
 /** @param {string} time */
-function span(time) {
+function distanceFromNow(time) {
   const seconds = Math.abs(Date.parse(overview.now) - Date.parse(time)) / 1000;
   if (seconds < 120) return `${seconds} s`;
   if (seconds < 7200) return `${Math.floor(seconds / 60)} min`;
@@ -68,10 +68,10 @@ function span(time) {
 }
 
 /** @param {?string} time */
-const heard = (time) => (time ? `${span(time)} ago` : "never");
+const heard = (time) => (time ? `${distanceFromNow(time)} ago` : "never");
 
 /** @param {?string} time */
-const ends = (time) => (time ? (time > overview.now ? `in ${span(time)}` : `${span(time)} ago`) : "");
+const ends = (time) => (time ? (time > overview.now ? `in ${distanceFromNow(time)}` : `${distanceFromNow(time)} ago`) : "");
 
 /** @param {?string} text */
 function command(text) {
@@ -108,7 +108,7 @@ function drawRow(row) {
     command(row.command),
   ]);
   const texts = [row.state, ends(row.expires), heard(row.last_heard)];
-  [state, expiry, lastHeard].forEach((own, index) => draw(own, texts[index], () => [texts[index]]));
+  [state, expiry, lastHeard].forEach((element, index) => draw(element, texts[index], () => [texts[index]]));
   return line;
 }
 
@@ -126,7 +126,7 @@ function chosenRows() {
   const rank = (/** @type {Row} */ row) => STATES.indexOf(row.state) - (row.needs_attention ? STATES.length : 0);
   return overview.machines
     .filter((row) => (!onlyState || isIn(row, onlyState)) && matches(row))
-    .sort((one, other) => rank(one) - rank(other));
+    .sort((first, second) => rank(first) - rank(second));
 }
 
 function drawRows() {
@@ -163,12 +163,12 @@ const chips = ["attention", ...STATES].map((state) => {
 function drawAll() {
   const count = (/** @type {string} */ state) => overview.machines.filter((row) => isIn(row, state)).length;
   for (const { state, chip, part } of chips) {
-    const own = count(state);
-    chip.textContent = `${own} ${state === "attention" ? "to look at" : state}`;
+    const machines = count(state);
+    chip.textContent = `${machines} ${state === "attention" ? "to look at" : state}`;
     chip.ariaPressed = String(state === onlyState);
-    chip.hidden = own === 0 && state !== onlyState;
-    part.hidden = own === 0;
-    part.style.flexGrow = String(own);
+    chip.hidden = machines === 0 && state !== onlyState;
+    part.hidden = machines === 0;
+    part.style.flexGrow = String(machines);
   }
   const wanted = overview.machines.length - count("unknown") - count("retired");
   const summary = `${count("enrolled")} of ${wanted} enrolled${count("failed") ? `, ${count("failed")} failed` : ""}`;
@@ -184,51 +184,51 @@ function drawProblems(problems) {
 }
 
 /**
- * @param {Details} own
+ * @param {Details} details
  * @returns {Record<string, [string, ...Child[]][]>} Each section's terms, with their descriptions.
  */
-function describe(own) {
+function describe(details) {
   /** @type {(key: Key) => [string, ...Child[]]} */
   const key = (key) => [`from ${key.address}`, make("code", {}, key.fingerprint), ` ${key.reason}`, command(key.command)];
   /** @type {(term: string, texts: (string | null | undefined)[]) => [string, string][]} */
   const each = (term, texts) => texts.flatMap((text) => (text ? [[term, text]] : []));
   return {
     Machine: [
-      ["State", own.state],
-      ["Detail", own.detail, command(own.command)],
-      ["MAC", own.mac],
-      ...each("Domain", [own.domain]),
-      ...each("Role", [own.role]),
-      ...each("Admission", [own.admission]),
-      ...each("Last heard", [own.last_heard]),
+      ["State", details.state],
+      ["Detail", details.detail, command(details.command)],
+      ["MAC", details.mac],
+      ...each("Domain", [details.domain]),
+      ...each("Role", [details.role]),
+      ...each("Admission", [details.admission]),
+      ...each("Last heard", [details.last_heard]),
     ],
-    Key: own.key ? [key(own.key)] : [],
-    "Pending keys": own.pending_keys.map(key),
-    Certificates: own.certificates.filter((one) => one.current).map((one) => [`until ${one.not_after.slice(0, 10)}`, one.subject]),
+    Key: details.key ? [key(details.key)] : [],
+    "Pending keys": details.pending_keys.map(key),
+    Certificates: details.certificates.filter((certificate) => certificate.current).map((certificate) => [`until ${certificate.not_after.slice(0, 10)}`, certificate.subject]),
     Hardware: [
-      ...each("System", [own.hardware?.system]),
-      ...each("Disk", own.hardware?.disks ?? []),
-      ...each("Port", own.hardware?.ports ?? []),
-      ...each("Missing", own.hardware?.missing ?? []),
-      ...each("tpm_ek_sha256 (unverified)", [own.hardware?.tpm_ek_sha256]),
+      ...each("System", [details.hardware?.system]),
+      ...each("Disk", details.hardware?.disks ?? []),
+      ...each("Port", details.hardware?.ports ?? []),
+      ...each("Missing", details.hardware?.missing ?? []),
+      ...each("tpm_ek_sha256 (unverified)", [details.hardware?.tpm_ek_sha256]),
     ],
-    Events: own.events.map((one) => [one.time, one.text, one.times > 1 && ` (${one.times} times)`]),
+    Events: details.events.map((event) => [event.time, event.text, event.times > 1 && ` (${event.times} times)`]),
   };
 }
 
-/** @param {Details} own */
-function drawDetails(own) {
+/** @param {Details} details */
+function drawDetails(details) {
   const sections = byId("sections");
   const section = (/** @type {number} */ index) => sections.children[index] ?? sections.appendChild(make("section"));
-  byId("name").textContent = own.name || own.mac;
-  const all = Object.entries(describe(own));
-  all.forEach(([title, terms], index) => {
+  byId("name").textContent = details.name || details.mac;
+  const described = Object.entries(describe(details));
+  described.forEach(([title, terms], index) => {
     const texts = terms.flat().map((part) => (part instanceof Node ? part.textContent : part));
     const items = terms.flatMap(([term, ...parts]) => [make("dt", {}, term), make("dd", {}, ...parts)]);
     draw(section(index), texts, () => (terms.length ? [make("h3", {}, title), make("dl", {}, ...items)] : []));
   });
-  draw(section(all.length), own.log, () =>
-    own.log.length ? [make("h3", {}, "Install log"), make("pre", {}, own.log.join("\n"))] : [],
+  draw(section(described.length), details.log, () =>
+    details.log.length ? [make("h3", {}, "Install log"), make("pre", {}, details.log.join("\n"))] : [],
   );
 }
 
@@ -270,10 +270,10 @@ async function poll() {
     await pollDetails();
     document.body.classList.remove("stale");
   } catch {
-    drawProblems([`The server does not answer${overview.now && `; this is how things stood at ${overview.now}`}.`]);
+    drawProblems([`The server does not answer${overview.now && `; this is the state as of ${overview.now}`}.`]);
     document.body.classList.add("stale");
   }
-  // A large fleet, a slow phone and a hidden tab all ask less often.
+  // The page polls less often for a large fleet, on a slow device, and in a hidden tab.
   setTimeout(poll, Math.max(POLL_MS * (document.hidden ? 5 : 1), Math.min(4 * (performance.now() - started), DEADLINE_MS)));
 }
 

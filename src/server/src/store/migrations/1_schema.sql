@@ -3,24 +3,24 @@
 -- CAs, the cluster's secrets, and what commands need to know of the cluster file.
 CREATE TABLE vault (name TEXT PRIMARY KEY, value TEXT NOT NULL) STRICT;
 
--- A row outlives its machine's listing, so that an edit by mistake loses nothing.
+-- A row stays after its machine leaves the cluster file, so that a mistaken edit loses nothing.
 CREATE TABLE machines (
     id INTEGER PRIMARY KEY,
-    -- Its place in the cluster file, or NULL if the file lacks it.
+    -- The machine's position in the cluster file, or NULL if the file does not list it.
     position INTEGER,
     name TEXT NOT NULL,
     mac TEXT NOT NULL,
     domain TEXT NOT NULL,
     is_controller INTEGER NOT NULL,
     admission TEXT NOT NULL,
-    -- Its installer cannot keep a finished install.
+    -- The machine's installer cannot detect a finished install.
     always_erases INTEGER NOT NULL,
     settings TEXT NOT NULL,
-    -- When the day began in which its address admits a key.
+    -- When the 24-hour enrolment window opened.
     opened_at INTEGER NOT NULL,
     retired_at INTEGER,
     is_installed INTEGER NOT NULL DEFAULT 0,
-    -- Set by a reinstall, until that is used.
+    -- Set by a reinstall, until that is carried out.
     install_id TEXT,
     booted_at INTEGER,
     heard_at INTEGER,
@@ -34,7 +34,8 @@ CREATE TABLE keys (
     fingerprint TEXT NOT NULL,
     status TEXT NOT NULL CHECK (status IN ('admitted', 'pending', 'former')),
     address TEXT NOT NULL,
-    -- When it was admitted, or last asked to be. NULL for a former key that has not asked again.
+    -- When the key was admitted, or last asked to be. NULL for a former key that has not asked
+    -- again.
     at INTEGER,
     reason TEXT NOT NULL,
     PRIMARY KEY (machine, fingerprint)
@@ -43,7 +44,7 @@ CREATE INDEX keys_by_fingerprint ON keys (fingerprint);
 CREATE UNIQUE INDEX one_key_for_a_machine ON keys (machine) WHERE status = 'admitted';
 CREATE UNIQUE INDEX one_machine_for_a_key ON keys (fingerprint) WHERE status = 'admitted';
 
--- Here and in events, machine 0 is none.
+-- In this table and in events, machine 0 means no machine.
 CREATE TABLE certificates (
     id INTEGER PRIMARY KEY,
     machine INTEGER NOT NULL,
@@ -67,7 +68,7 @@ CREATE TABLE events (
 ) STRICT;
 CREATE INDEX events_by_machine ON events (machine, kind);
 
--- What the last installer said. Nothing in it is authenticated.
+-- The latest installer's report. Nothing in it is authenticated.
 CREATE TABLE installs (
     mac TEXT PRIMARY KEY,
     run TEXT NOT NULL,
@@ -78,7 +79,7 @@ CREATE TABLE installs (
     line_count INTEGER NOT NULL
 ) STRICT;
 
--- Apart from the above, which changes every second.
+-- These are separate from installs, whose rows change every second.
 CREATE TABLE install_logs (mac TEXT PRIMARY KEY, log TEXT NOT NULL) STRICT;
 CREATE TABLE hardware (mac TEXT PRIMARY KEY, json TEXT NOT NULL) STRICT;
 

@@ -1,27 +1,27 @@
 -- Version 2.
 
--- What the cluster file wants of a machine, and what it has. All but the first are JSON.
+-- Each machine's desired and actual config. Every column but the first is JSON.
 CREATE TABLE standings (
     machine INTEGER PRIMARY KEY REFERENCES machines,
     wanted TEXT NOT NULL,
-    -- What its node last said. NULL while it is taken to be as wanted.
+    -- The node's latest report. NULL while the machine is assumed to match the cluster file.
     present TEXT,
-    -- Likewise for what only an install sets.
+    -- The settings that only an install applies. NULL while they are assumed to match.
     installed_with TEXT,
-    -- How they differ, so that a list of machines need not compare them.
+    -- The drift, stored so that listing the machines does not have to compute it.
     gap TEXT NOT NULL
 ) STRICT;
 
--- The last two rollouts. The first step that is waiting or working has the turn.
+-- The last two rollouts. The current step is the first that is waiting or working.
 CREATE TABLE steps (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     rollout INTEGER NOT NULL,
     machine INTEGER NOT NULL REFERENCES machines,
-    -- In JSON, as it was when the rollout was checked.
+    -- The task in JSON, as it was when the rollout was checked.
     task TEXT NOT NULL,
     state TEXT NOT NULL CHECK (state IN ('waiting', 'working', 'done', 'failed', 'dropped')),
     detail TEXT NOT NULL,
-    -- When its turn came, or its node was last heard.
+    -- When the step became the current one, or when its node last reported.
     at INTEGER NOT NULL
 ) STRICT;
 CREATE INDEX open_steps ON steps (id) WHERE state IN ('waiting', 'working');

@@ -1,4 +1,4 @@
 -- Version 3.
 
--- It still runs the system that it had when its cluster was imported.
+-- The machine still runs the system that it had when its cluster was imported.
 ALTER TABLE machines ADD COLUMN is_imported INTEGER NOT NULL DEFAULT 0;

@@ -1,7 +1,8 @@
 -- Version 4.
 
--- A machine's state in JSON, in place of the flags from which it was worked out. From here on,
--- opened_at repeats when the state's window opened, or is 0, so that deadlines can be found.
+-- A machine's lifecycle state in JSON, which replaces the flags from which it was derived. From
+-- this version on, opened_at repeats when the state's window opened, or is 0, so that deadlines can
+-- be found by index.
 ALTER TABLE machines ADD COLUMN lifecycle TEXT NOT NULL DEFAULT '';
 UPDATE machines SET lifecycle = CASE
     WHEN retired_at IS NOT NULL THEN json_object('state', 'retired', 'at', retired_at)
@@ -10,7 +11,8 @@ UPDATE machines SET lifecycle = CASE
     WHEN is_installed THEN json_object('state', 'installed', 'window', iif(install_id IS NULL, nullif(opened_at, 0), NULL))
     ELSE json_object('state', 'listed', 'window', iif(install_id IS NULL, nullif(opened_at, 0), NULL), 'booted_at', booted_at)
 END;
--- The key that a reinstall forgot is the machine's newest former one, unless it was ever retired.
+-- The key that a reinstall revoked is the machine's newest former key, unless the machine was ever
+-- retired.
 CREATE TEMP TABLE forgotten AS SELECT machine, fingerprint, max(rowid) FROM keys
     WHERE status = 'former' AND machine NOT IN (SELECT machine FROM events WHERE kind = 'command' AND text LIKE 'retire%')
     GROUP BY machine;
@@ -24,7 +26,7 @@ DROP TABLE forgotten;
 UPDATE machines SET opened_at = coalesce(lifecycle ->> 'window', lifecycle ->> 'ordered_at', 0);
 CREATE INDEX open_windows ON machines (opened_at) WHERE opened_at != 0;
 
--- What is known of its copy of etcd's data.
+-- What is known about the machine's copy of etcd's data.
 ALTER TABLE machines ADD COLUMN etcd TEXT NOT NULL DEFAULT 'absent';
 UPDATE machines SET etcd = CASE (SELECT present ->> 'holds_etcd' FROM standings WHERE machine = id)
     WHEN 1 THEN 'held'
@@ -34,7 +36,7 @@ UPDATE machines SET etcd = CASE (SELECT present ->> 'holds_etcd' FROM standings 
         ELSE 'absent' END
 END WHERE is_controller;
 
--- How its node's first run with the admitted key has ended.
+-- The outcome of the node's first run with the admitted key.
 ALTER TABLE machines ADD COLUMN first_run TEXT NOT NULL DEFAULT 'awaited';
 UPDATE machines SET first_run = iif(problem LIKE 'glowplug node failed%', 'failed', 'succeeded')
     WHERE problem IS NOT NULL OR id IN (SELECT machine FROM standings WHERE present ->> 'boot_id' IS NOT NULL);
@@ -44,17 +46,18 @@ UPDATE machines SET first_run = iif(problem LIKE 'glowplug node failed%', 'faile
 ALTER TABLE machines ADD COLUMN tpm TEXT;
 ALTER TABLE keys ADD COLUMN tpm TEXT;
 
--- What a key was admitted as, or asks to be. An edit of the cluster file does not change it.
+-- The domain and role that a key was admitted with, or asks for. An edit of the cluster file does
+-- not change them.
 ALTER TABLE keys ADD COLUMN domain TEXT NOT NULL DEFAULT '';
 ALTER TABLE keys ADD COLUMN is_controller INTEGER NOT NULL DEFAULT 0;
 UPDATE keys SET (domain, is_controller) = (SELECT domain, is_controller FROM machines WHERE id = machine);
 CREATE INDEX admitted_domains ON keys (domain) WHERE status = 'admitted';
 
--- Who the machine is, and the names that it has, in JSON. The identity is NULL while the machine is
--- taken to be as wanted. Beside an identity, NULL names are not known.
+-- The machine's identity and names, in JSON. The identity is NULL while the machine is assumed to
+-- match the cluster file. If there is an identity, NULL names mean that they are unknown.
 ALTER TABLE standings ADD COLUMN identity TEXT;
 ALTER TABLE standings ADD COLUMN names TEXT;
--- What it had before a reinstall's installer started, until that reinstall is over.
+-- The machine's config from before a reinstall's installer started, kept until that reinstall ends.
 ALTER TABLE standings ADD COLUMN before_install TEXT;
 UPDATE standings SET wanted = json_set(wanted, '$.identity', json((
     SELECT json_object('domain', domain, 'is_controller', json(iif(is_controller, 'true', 'false')), 'macs', json_array(mac))
@@ -76,9 +79,9 @@ ALTER TABLE machines DROP COLUMN booted_at;
 -- The last cluster file that was loaded, and what it took from other files.
 CREATE TABLE good_inputs (name TEXT PRIMARY KEY, contents BLOB NOT NULL) STRICT;
 
--- It rises with every change to the cluster file, a controller or a rollout, so that a command can
--- plan without the write lock, and then see whether its plan still holds. Workers do not count, or a
--- busy fleet would hold every command up.
+-- This number rises with every change to the cluster file, a controller or a rollout. A command can
+-- therefore plan without the write lock, and then check that its plan still holds. Changes to
+-- workers do not count, or a busy fleet would hold up every command.
 CREATE TABLE revision (number INTEGER NOT NULL) STRICT;
 INSERT INTO revision VALUES (0);
 CREATE TRIGGER controller_changed AFTER UPDATE ON machines

@@ -73,7 +73,7 @@ pub fn complete_status_of_schema_3(status: &mut StatusRecord, earlier: &DesiredC
     if earlier.names.is_some() {
         return;
     }
-    status.settle_names(now);
+    status.assign_desired_names(now);
     let installed = status.installed_with.get_or_insert_default();
     for key in [
         "architecture",
@@ -97,7 +97,7 @@ mod tests {
     use crate::store::cluster_facts::{self, ClusterFacts};
     use crate::store::problems::{self, ProblemKind};
     use crate::store::secrets::{self, CaName};
-    use crate::store::{all, last_load, server_addresses, upstream_cas};
+    use crate::store::{last_load, query_all, server_addresses, upstream_cas};
 
     fn database_of_version_4(vault: &[(&str, &str)]) -> Db {
         let db = Db::open_in_memory().unwrap();
@@ -113,7 +113,7 @@ mod tests {
     }
 
     fn texts(db: &Db, sql: &str) -> Vec<String> {
-        all(db, sql, [], |row| row.get(0)).unwrap()
+        query_all(db, sql, [], |row| row.get(0)).unwrap()
     }
 
     #[test]
