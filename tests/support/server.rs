@@ -72,7 +72,7 @@ impl Sandbox {
 
     /// Returns once the server has taken the file up.
     pub fn edit_cluster(&self, old: &str, new: &str) {
-        let count = || self.read("server.log").matches("took up").count();
+        let count = || self.read("server.log").matches("reloaded").count();
         let (before, text) = (count(), self.read("cluster.yaml"));
         assert!(text.contains(old), "{text}");
         self.write("cluster.yaml", text.replace(old, new));

@@ -62,7 +62,9 @@ fn decide(record: &Record, history: Option<&Key>, claim: &Claim, now: i64) -> De
         }
         (State::Retired { .. }, _) => return Decision::Refuse(format!("{name} is retired")),
         (_, Some(key)) if key.machine != record.id => {
-            return Decision::Refuse(format!("this key is another machine's, not {name}'s"));
+            return Decision::Refuse(format!(
+                "this key belongs to another machine, not to {name}"
+            ));
         }
         (_, Some(key)) if key.domain != claim.domain => {
             return Decision::Refuse(format!(
@@ -103,7 +105,7 @@ fn decide(record: &Record, history: Option<&Key>, claim: &Claim, now: i64) -> De
             known[0]
         )),
         Evidence::Addresses(_) if state.window().is_none() => {
-            wait("the 24-hour window in which its address admits a key is closed")
+            wait("the 24-hour window for enrolment by address is closed")
         }
         Evidence::Addresses(_) => Decision::Admit("by its address".to_owned()),
     }
@@ -227,7 +229,7 @@ pub fn holder(db: &Db, fingerprint: &str) -> Result<Result<Holder, (i64, String)
         _ if record.is_retired() => format!("{name} is retired"),
         _ if !record.is_listed() => format!("the cluster file no longer has {name}"),
         Status::Admitted => return Ok(Ok(Holder { record, key })),
-        _ => format!("this key is no longer {name}'s"),
+        _ => format!("this key is no longer admitted for {name}"),
     };
     Ok(Err((record.id, reason)))
 }

@@ -121,7 +121,7 @@ fn store_secret(db: &Db, name: &str, pem: &str) -> Result<()> {
     if let Some(old) = secrets::get(db, name)?.and_then(|old| digest(&old)) {
         ensure!(
             !is_in_use || Some(old) == digest(pem) || is_unsent(db, name)?,
-            "the state has another {name}, which machines may hold; it is never replaced, so adopt into an empty state folder"
+            "the state already has another {name}, which machines may hold; it is never replaced, so adopt into an empty state folder"
         );
     }
     secrets::set(db, name, pem)

@@ -52,7 +52,7 @@ impl Challenges {
         let digest = endorsement.digest();
         ensure!(
             wanted.is_none_or(|wanted| wanted == digest),
-            "its TPM is another one, whose endorsement key has the digest {digest}"
+            "it has a different TPM, whose endorsement key has the digest {digest}"
         );
         let name = public::attestation_name(&hex::decode(attestation)?)?;
         let credential = random()
@@ -100,7 +100,7 @@ impl Challenges {
                 challenge.since.elapsed() < LIFETIME
                     && wanted.is_none_or(|digest| digest == challenge.digest)
             })
-            .context("its proof answers no open challenge")?;
+            .context("its proof matches no open challenge")?;
         let answer = hex::decode(answer).unwrap_or_default();
         constant_time::verify_slices_are_equal(&answer, &proof(&open.secret, fingerprint))
             .ok()

@@ -191,7 +191,7 @@ fn check_imported(db: &Db, cluster: &Cluster, now: i64) -> Result<()> {
     imported.retain(|record| listed.contains(&record.listing.name));
     if let Some(record) = imported.first().filter(|_| !signs) {
         bail!(
-            "{} is still as it was imported, and its kubelet renews through the cluster; keep kubelet_bootstrap until it is reinstalled or retired",
+            "{} has not been reinstalled since the import, and its kubelet renews through the cluster; keep kubelet_bootstrap until it is reinstalled or retired",
             record.listing.name
         );
     }
@@ -200,7 +200,7 @@ fn check_imported(db: &Db, cluster: &Cluster, now: i64) -> Result<()> {
         .filter(|record| record.listing.is_controller);
     if let Some(record) = controllers.next().filter(|_| cluster.node.encrypts()) {
         bail!(
-            "{} is still as it was imported, and could not read encrypted Secrets; set encrypt_secrets once it is reinstalled",
+            "{} has not been reinstalled since the import, and could not read encrypted Secrets; set encrypt_secrets once it is reinstalled",
             record.listing.name
         );
     }

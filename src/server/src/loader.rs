@@ -163,7 +163,7 @@ pub fn read_cluster(path: &Path, options: &ReadOptions<'_>) -> Result<Cluster> {
 
 pub fn describe_refusal(error: &Error) -> String {
     without_logins(&format!(
-        "the last good cluster file stays in force: {error:#}"
+        "the last good cluster file stays in use: {error:#}"
     ))
 }
 

@@ -264,7 +264,7 @@ impl MachineRecords<'_> {
                 let verb = if self.now > validity.not_after {
                     "expired"
                 } else {
-                    "is overdue for renewal, and ends"
+                    "is overdue for renewal, and expires"
                 };
                 format!("a certificate {verb} on {}", text::date(validity.not_after))
             });
@@ -300,14 +300,14 @@ impl MachineRecords<'_> {
             }
             [key] => (
                 format!(
-                    "the key {:.16} from {} waits: {}",
+                    "the key {:.16} from {} is pending: {}",
                     key.fingerprint, key.address, key.reason
                 ),
                 approval(name, &key.fingerprint),
             ),
             ref keys => (
                 format!(
-                    "{} keys wait; compare them with the one that the machine shows",
+                    "{} keys are pending; compare them with the one that the machine shows",
                     keys.len()
                 ),
                 format!("show {name}"),
@@ -333,7 +333,7 @@ impl MachineRecords<'_> {
                 ..StateSummary::normal(
                     State::Expected,
                     format!(
-                        "asked for its installer at {}, which has not reported",
+                        "asked for its installer at {}, but the installer has not reported",
                         text::date(at)
                     ),
                 )
@@ -358,7 +358,7 @@ impl MachineRecords<'_> {
                 StateSummary::needing_attention(State::Failed, format!("its installer stopped reporting at: {step}"), None)
             }
             (_, Some((Phase::Untouched, detail))) => StateSummary::normal(State::Expected, detail),
-            (Lifecycle::Imported, _) => StateSummary::normal(State::Imported, "it runs as it did, until a reinstall"),
+            (Lifecycle::Imported, _) => StateSummary::normal(State::Imported, "it keeps running its old system until a reinstall"),
             (Lifecycle::Reinstalling(_), _) => expected("it is erased at its next network boot"),
             _ if record.listing.always_erases => {
                 let detail = "its installer erases whatever the disk holds, so only a reinstall starts it";
@@ -370,12 +370,14 @@ impl MachineRecords<'_> {
 }
 
 pub fn unknown_row(unknown: &Unknown, install: Option<&Install>) -> Row {
-    let detail = install.map_or("the cluster file lacks it", |install| &install.detail);
+    let detail = install.map_or("the cluster file does not list it", |install| {
+        &install.detail
+    });
     Row {
         name: String::new(),
         mac: unknown.mac.clone(),
         state: State::Unknown,
-        detail: format!("{detail}; heard from {}", unknown.address),
+        detail: format!("{detail}; last seen at {}", unknown.address),
         last_heard: Some(text::date(unknown.heard_at)),
         domain: String::new(),
         role: "",

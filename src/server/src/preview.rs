@@ -49,8 +49,8 @@ pub fn plan(path: &Path, folder: &Folder, now: i64) -> Result<Summary> {
         // A dry run gives no machine an order.
         limits: Limits::default(),
     };
-    let mut summary =
-        start::dry_run(&mut db, &request, now).context("a rollout of it would be refused")?;
+    let mut summary = start::dry_run(&mut db, &request, now)
+        .context("a rollout of this file would be refused")?;
     summary.lines.splice(..0, lines);
     Ok(summary)
 }
@@ -76,7 +76,7 @@ fn listing_changes(db: &Db, old: Option<&Record>, new: &Record, now: i64) -> Res
     }
     let is_due = |record: &Record| matches!(record.state(now), State::Reinstalling(_));
     if old.is_some_and(is_due) && !is_due(new) {
-        changes.push("its reinstall is withdrawn".to_owned());
+        changes.push("its reinstall is cancelled".to_owned());
     }
     if new.is_listed()
         && let Next::Held { reason, .. } = installs::next_boot(db, new, now)?

@@ -56,7 +56,7 @@ impl Reissued {
         let ca = Ca::new(&pair)?;
         if !ca.authority.is_root() {
             (self.left).push(format!(
-                "{name} is another CA's to reissue; give the new certificate to adopt"
+                "{name} was signed by another CA, which must reissue it; give the new certificate to glowplug-server adopt"
             ));
             return Ok(());
         }

@@ -63,7 +63,7 @@ pub fn record_run(db: &Db, machine: i64, run: RunReport, now: i64) -> Result<()>
             text::shorten(error, 500)
         )),
         (None, Some((name, ..))) => Some(format!(
-            "its {name} is not the server's, which a new controller would get; see glowplug-server adopt"
+            "its {name} is not the server's, so a new controller would get a different one; see glowplug-server adopt"
         )),
         _ => None,
     };

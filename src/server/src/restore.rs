@@ -224,7 +224,7 @@ fn carry_machine(db: &Db, id: i64, replaced: &Record, keys: &[Key], now: i64) ->
         machines::apply_to_etcd(db, id, event)?;
     }
     // The next load matches the cluster file against these names and MAC addresses, so edits made
-    // since the backup are not applied twice.
+    // since the backup stay in effect.
     machines::change(db, id, |record| {
         record.listing.clone_from(&replaced.listing);
         record.tpm.clone_from(&replaced.tpm);

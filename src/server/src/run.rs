@@ -165,7 +165,7 @@ fn serve(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
         problems::set(&db, ProblemKind::Boot, None)?;
         if is_new {
             warn!(
-                "{} had no keys, so new ones were made; if this cluster has run under this server before, stop it and restore a backup",
+                "{} had no keys, so new ones were created; if this cluster has run under this server before, stop it and restore a backup",
                 folder.0.display()
             );
         }

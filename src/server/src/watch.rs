@@ -129,7 +129,7 @@ impl Watch<'_> {
         server.replace(fleet)?;
         drop(loading);
         info!(
-            "took up {}, with {count} machine(s)",
+            "reloaded {}, with {count} machine(s)",
             self.loader.path.display()
         );
         Ok(())

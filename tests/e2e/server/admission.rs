@@ -36,7 +36,7 @@ fn an_address_admits_the_first_key_and_no_other() {
         );
         refused(
             session(&admitted, 2).enrol(&domain(2)).unwrap(),
-            "another machine's",
+            "belongs to another machine",
         );
         refused(
             session(&admitted, 2).enrol("nobody.example.com").unwrap(),

@@ -127,7 +127,7 @@ fn a_state_that_is_foreign_or_incomplete_or_at_odds_leaves_nothing() {
             },
             "1.27 or later",
         ),
-        (|state| *state = json!([1]), "no state of Terraform"),
+        (|state| *state = json!([1]), "not a state of Terraform"),
         (|state| state["planned_values"] = json!({}), "is a plan"),
         (|state| drop_kinds(state, "tls_"), "another module"),
         (|state| drop_kinds(state, "matchbox_"), "bare-metal module"),

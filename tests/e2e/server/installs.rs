@@ -127,7 +127,7 @@ fn a_backup_brings_back_the_cluster_and_no_reinstall() {
         sandbox.operate("reinstall w2 --yes").succeeds();
         sandbox
             .operate("backup cluster.yaml")
-            .refused_for("is no backup");
+            .refused_for("is not a backup");
         sandbox.operate("backup -").refused_for("name a file");
         sandbox.operate("backup saved").succeeds();
         assert_eq!(sandbox.sh("stat -c %a saved"), "600");
@@ -145,7 +145,7 @@ fn a_backup_brings_back_the_cluster_and_no_reinstall() {
         sandbox.operate("restore <(head -c 9000 saved)").exits(2);
         sandbox
             .operate("restore cluster.yaml")
-            .refused_for("or no backup");
+            .refused_for("or not a backup");
         sandbox.sh("head -c 9000 saved > cut");
         sandbox.operate("restore cut").refused_for("the backup cut");
         let output = sandbox.operate("restore saved").succeeds().stdout();

@@ -50,7 +50,7 @@ fn a_rendered_cluster_moves_over_with_no_new_certificate_and_then_drops_cfssl() 
         drop((server, signers));
         sandbox
             .operate("adopt --ca ca.pem --ca-key etcd-key.pem")
-            .refused_for("another certificate's");
+            .refused_for("belongs to another certificate");
         sandbox.operate("adopt --ca ca.pem --ca-key ca-key.pem --etcd-ca etcd.pem --etcd-ca-key etcd-key.pem").succeeds();
         let _server = sandbox.start_server("");
         hosts[0].sh("glowplug node --force; cd /etc/kubernetes/pki; openssl verify -CAfile ~/ca.pem apiserver/apiserver.pem

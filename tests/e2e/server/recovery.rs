@@ -64,7 +64,7 @@ fn a_restore_opens_no_window_and_revives_no_key() {
         for number in [0, 6] {
             has(
                 &enrol(&Key::generate(), number),
-                "window in which its address admits a key is closed",
+                "window for enrolment by address is closed",
             );
         }
         for (key, number) in [(&replacement, 2), (&later, 4)] {
@@ -109,7 +109,7 @@ fn a_backup_replaces_only_an_earlier_backup_of_the_same_cluster() {
         sandbox.sh("cp -r state copy; cp safe/nightly expected");
         sandbox
             .operate("backup copy/state.db")
-            .refused_for("is no backup");
+            .refused_for("is not a backup");
         sandbox.sh("rm -r state");
         let server = sandbox.start_server("");
         sandbox

@@ -67,14 +67,14 @@ fn a_worker_gets_its_own_and_nothing_else(sandbox: &Sandbox) {
             "may not have the name kubernetes",
         ),
         (json!({"certificate_request": ca}), "asks to be a CA"),
-        (with("label", json!("etcd")), "nothing of etcd's"),
+        (with("label", json!("etcd")), "may not use etcd's CA"),
         (with("certificate_request", json!("x")), "not a CSR"),
     ] {
         refused(worker.call(SIGN, &body).unwrap(), cause);
     }
     refused(
         worker.call(INFO, &json!({"label": "etcd"})).unwrap(),
-        "nothing of etcd's",
+        "may not use etcd's CA",
     );
     refused(
         worker

@@ -27,7 +27,7 @@ fn a_node_is_admitted_by_the_named_tpm_and_by_no_other() {
             };
             for (tpm, cause) in [
                 ("absent", "is a TPM 2.0 switched on"),
-                ("other", "its TPM is another one"),
+                ("other", "it has a different TPM"),
             ] {
                 node(tpm).refused_for(cause);
                 let shown = sandbox.show("w1");
@@ -100,7 +100,7 @@ fn a_challenge_serves_once_and_for_one_key() {
         assert_eq!(sandbox.show("w1")["command"], Value::Null);
         has(
             &step(&thief, &keys(sandbox, "other")),
-            "its TPM is another one",
+            "it has a different TPM",
         );
 
         let node_keys = keys(sandbox, "own");

@@ -89,7 +89,7 @@ case_fleet() {
             # The peak covers an open page, and an edit, which holds two files at once.
             curl -fs -o /dev/null 127.0.0.1:8081/machines
             echo 'certificate_lifetime: 30d' >>"$scratch/cluster.yaml"
-            timeout 120 grep -q 'took up' <(tail --pid="$server" -f "$scratch/server.log")
+            timeout 120 grep -q 'reloaded' <(tail --pid="$server" -f "$scratch/server.log")
             record "start-$machines" "$seconds" "$server"
             stop "$server"
         done

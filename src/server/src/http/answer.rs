@@ -74,7 +74,7 @@ pub fn parse<T: DeserializeOwned>(body: &Bytes) -> Result<T, Problem> {
         let cause = text::excerpt(&error.to_string());
         Problem::new(
             StatusCode::BAD_REQUEST,
-            format!("the body is not the JSON that this route takes: {cause}"),
+            format!("the body is not the JSON that this route expects: {cause}"),
         )
     })
 }

@@ -231,7 +231,7 @@ pub async fn arguments(
     {
         let name = &machine.member.name;
         return refuse(format!(
-            "{name} has another installer, which only iPXE can boot"
+            "{name} uses an installer other than glowplug, which only iPXE can boot"
         ));
     }
     let line = match boot_action(&server, &peer, mac, &labels).await? {

@@ -77,11 +77,11 @@ fn purpose(call: &CfsslRequest, machine: &Machine, key: &Key) -> Result<Purpose>
         "" => Ok(Purpose::Cluster),
         ETCD_LABEL if key.is_controller => Ok(Purpose::Etcd),
         ETCD_LABEL => anyhow::bail!(
-            "{} is a worker, and gets nothing of etcd's",
+            "{} is a worker, and may not use etcd's CA",
             machine.member.name
         ),
         other => anyhow::bail!(
-            "the label {:?} is unknown; give none, or {ETCD_LABEL}",
+            "the label {:?} is unknown; give no label, or {ETCD_LABEL}",
             text::excerpt(other)
         ),
     }

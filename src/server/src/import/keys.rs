@@ -20,7 +20,7 @@ use crate::store::secrets::CaName;
 const CA: &str = "tls_self_signed_cert";
 const LEAF: &str = "tls_locally_signed_cert";
 const KEY: &str = "tls_private_key";
-const INCOMPLETE: &str = "the state is incomplete; use one from after a whole terraform apply";
+const INCOMPLETE: &str = "the state is incomplete; use one from after a complete terraform apply";
 
 pub struct Keys {
     /// The file name and contents of each CA and secret to store.

@@ -23,7 +23,7 @@ const WORKER_LABEL: &str = "node.kubernetes.io/node";
 const CHANGED_PARTS: [&str; 4] = ["kubelet", "etcd", "/etc/kubernetes", "bootstrap.service"];
 const SECRET_WORDS: [&str; 3] = ["password", "token", "secret"];
 const LEFT_OUT: &str = "is left out, since it holds a key or is Butane that glowplug does not accept; add it to the file to see which";
-/// This is well below the limit on a machine's classes.
+/// The most snippet classes that a machine is given, which is well below the limit on its classes.
 const MAX_SNIPPET_CLASSES: usize = 24;
 
 /// Removes the labels, taints and snippets that a cluster file would refuse, and adds a note about

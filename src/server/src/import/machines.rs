@@ -160,7 +160,7 @@ pub fn read(
     let mut profile_names = profiles.keys().map(|(_, name)| *name).filter(is_of_cluster);
     if let Some(name) = profile_names.find(|name| !used.contains(name)) {
         bail!(
-            "no group has the profile {}, so the state is incomplete; use one from after a whole terraform apply",
+            "no group has the profile {}, so the state is incomplete; use one from after a complete terraform apply",
             text::excerpt(name)
         );
     }

@@ -120,7 +120,7 @@ fn plan(bytes: &[u8], options: &Options) -> Result<ImportPlan> {
     let domains: BTreeSet<_> = controllers.map(|machine| machine.domain.clone()).collect();
     ensure!(
         domains == keys.etcd_names,
-        "etcd's certificate is for {}, and the controllers are {}, so the state is incomplete; use one from after a whole terraform apply",
+        "etcd's certificate is for {}, and the controllers are {}, so the state is incomplete; use one from after a complete terraform apply",
         text::first_few(&Vec::from_iter(keys.etcd_names.clone())),
         text::first_few(&Vec::from_iter(domains))
     );
@@ -144,7 +144,7 @@ fn plan(bytes: &[u8], options: &Options) -> Result<ImportPlan> {
     notes.extend([
         "the network add-on, CoreDNS and kube-proxy are left as they are, and no rollout upgrades them".to_owned(),
         "Docker is not enabled on a reinstalled machine, and the kubelet and etcd run outside containers".to_owned(),
-        format!("Typhoon's CAs end on {:.10}; run glowplug-server reissue before then", text::date(keys.end)),
+        format!("Typhoon's CAs expire on {:.10}; run glowplug-server reissue before then", text::date(keys.end)),
     ]);
     let heading = notes
         .iter()

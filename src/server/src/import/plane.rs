@@ -93,8 +93,8 @@ pub fn settings(
     notes: &mut Vec<String>,
 ) -> Result<(Map<String, Value>, Vec<&'static str>)> {
     let version = controller.version_of("kubelet.service", "kubelet");
-    let version =
-        version.context("its kubelet's unit names no image that gives Kubernetes's version")?;
+    let version = version
+        .context("its kubelet's unit names no image from which to read the Kubernetes version")?;
     let is_from = |series| is_at_least(&version.to_string(), series);
     // Before 1.27, the kubelet's config file cannot name the container runtime.
     ensure!(

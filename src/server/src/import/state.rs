@@ -198,7 +198,7 @@ fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
 impl State {
     pub fn parse(json: &str) -> Result<Self> {
         // A syntax error quotes nothing from the input.
-        serde_json::from_str::<IgnoredAny>(json).context("it is not whole JSON")?;
+        serde_json::from_str::<IgnoredAny>(json).context("it is not complete, valid JSON")?;
         let header: Header = parse(json).unwrap_or_default();
         ensure!(
             header.planned_values.is_none(),
@@ -216,7 +216,7 @@ impl State {
                 .try_for_each(|resource| state.add_stored(resource))?;
             outputs
         } else {
-            bail!("it is no state of Terraform 0.12 or later; {ADVICE}");
+            bail!("it is not a state of Terraform 0.12 or later; {ADVICE}");
         };
         for output in outputs
             .values()

@@ -72,7 +72,7 @@ impl Loaders {
                 Some(bytes) => loaders.ipxe.push((name, bytes.into())),
                 None if name == optional => {}
                 None => warn!(
-                    "{} lacks {name}, so firmware that needs it is not answered",
+                    "{} lacks {name}, so firmware that needs it gets no answer",
                     ipxe.display()
                 ),
             }

@@ -53,7 +53,7 @@ pub fn start(
     let prepare = |db: &Db| {
         if let Some(step) = steps::open(db, 1)?.pop() {
             bail!(
-                "a rollout is running, and it is {}'s turn; follow it with `{}`, or stop it with --cancel",
+                "a rollout is running, and has reached {}; follow it with `{}`, or stop it with --cancel",
                 step.name,
                 folder.command("rollout --watch")
             );
@@ -157,7 +157,7 @@ fn summarise(
             );
         }
         let mut parts = match step.is_second {
-            true => vec!["what had to wait for the other controllers".to_owned()],
+            true => vec!["the changes that had to wait for the other controllers".to_owned()],
             false => changes(&status),
         };
         let drains = |key: &String| settings::takes(key) == ChangeTakes::Drain;
@@ -180,7 +180,7 @@ fn summarise(
         if !keys.is_empty() {
             let name = &machine.name;
             (summary.lines).push(format!(
-                "{name}: needs reinstall for {keys}, which a rollout leaves"
+                "{name}: needs reinstall for {keys}, which a rollout cannot change"
             ));
         }
         if status.has_other_kernel_args() {

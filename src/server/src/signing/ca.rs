@@ -59,7 +59,10 @@ impl Ca {
         let key = leaf::read_key(&pair.key).context(
             "its key is not an RSA, ECDSA or Ed25519 private key in PEM form, with no password",
         )?;
-        ensure!(pair.belongs_together(), "its key is another certificate's");
+        ensure!(
+            pair.belongs_together(),
+            "its key belongs to another certificate"
+        );
         let certificate = Certificate::from_der(&chain[0].der)?.tbs_certificate;
         Ok(Self {
             bundle: authority::bundle(&chain),
@@ -112,7 +115,10 @@ impl Ca {
     /// signed.
     pub fn sign_again(&self, certificate: &[u8]) -> Result<String> {
         let (der, now) = (pem::certificates(certificate)?.remove(0), text::unix_now());
-        ensure!(self.authority.has_signed(&der), "another CA has signed it");
+        ensure!(
+            self.authority.has_signed(&der),
+            "another CA signed the certificate"
+        );
         let mut body = Certificate::from_der(&der)?.tbs_certificate;
         (body.serial_number, body.signature) = (new_serial()?, self.algorithm.clone());
         // Nodes compare both dates to tell which of two certificates is newer.
@@ -220,6 +226,6 @@ fn signature_algorithm(key: &KeyPair) -> Result<AlgorithmIdentifierOwned> {
         .find(|(algorithm, ..)| *algorithm == key.algorithm())
     {
         Some((_, oid, parameters)) => Ok(AlgorithmIdentifierOwned { oid, parameters }),
-        None => bail!("its key is of a kind that the server cannot sign with"),
+        None => bail!("the server cannot sign with this type of key"),
     }
 }

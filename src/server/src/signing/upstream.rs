@@ -15,7 +15,8 @@ use glowplug_base::text;
 use super::csr::Csr;
 use crate::store::{Folder, upstream_cas};
 
-/// This is shorter than a node's own timeout, so that the node receives the cause of a failure.
+/// The timeout for cfssl. It is shorter than a node's own, so that the node receives the cause of a
+/// failure.
 const TIMEOUT: Duration = Duration::from_secs(6);
 /// How long cfssl's CA certificates, or a failure to get them, are cached.
 const CACHE_LIFETIME: Duration = Duration::from_secs(2);

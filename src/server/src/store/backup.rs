@@ -61,7 +61,7 @@ pub fn take(folder: &Folder, path: &Path) -> Result<(), Failure> {
         ensure!(
             files::folder_of(path).canonicalize().ok() != folder.0.canonicalize().ok()
                 || !files::name_of(path).starts_with(DATABASE),
-            "{} is the state itself; name a file outside its folder",
+            "{} is the state itself; name a file outside the state folder",
             path.display()
         );
         ensure!(
@@ -97,7 +97,7 @@ fn check_replaceable(path: &Path, db: &Db) -> Result<()> {
     };
     let earlier = earlier().ok();
     let earlier = earlier
-        .with_context(|| format!("{} exists, and is no backup; {ADVICE}", path.display()))?;
+        .with_context(|| format!("{} exists, and is not a backup; {ADVICE}", path.display()))?;
     ensure!(
         earlier == cluster_id(db)?,
         "{} is a backup with other CAs than this state has, and may be their only copy; \
@@ -143,7 +143,9 @@ pub fn put_in_place<T>(
 fn open_backup(path: &Path) -> Result<Db> {
     ensure!(path.metadata()?.is_file(), "it is not a file");
     fs::File::open(path)?;
-    let db = connect(path).ok().context("it is damaged, or no backup")?;
+    let db = connect(path)
+        .ok()
+        .context("it is damaged, or not a backup")?;
     ensure!(version_of(&db)? > 0, "it is empty");
     let verdict: String = db.pragma_query_value(None, "integrity_check", |row| row.get(0))?;
     ensure!(

@@ -164,9 +164,12 @@ impl Folder {
 
     fn open_from_version(&self, oldest: usize) -> Result<Db> {
         let path = self.database();
-        let exists = path
-            .try_exists()
-            .with_context(|| format!("{} is closed to this user; use sudo", self.0.display()))?;
+        let exists = path.try_exists().with_context(|| {
+            format!(
+                "{} is not accessible to this user; use sudo",
+                self.0.display()
+            )
+        })?;
         if !path.metadata().is_ok_and(|file| file.len() > 0) {
             self.check_not_emptied()?;
         }
@@ -214,7 +217,7 @@ fn explain(error: Error) -> Error {
     let cause = (error.chain()).find_map(|cause| cause.downcast_ref::<rusqlite::Error>());
     let advice = match cause.and_then(rusqlite::Error::sqlite_error_code) {
         Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => {
-            "it is damaged, or no database; restore a backup"
+            "it is damaged, or not a database; restore a backup"
         }
         Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure) => {
             "the disk is full, or cannot be written; make room, and try again"
@@ -267,7 +270,7 @@ pub fn plan_then_act<Plan, T>(
         }
         ensure!(
             started.elapsed() < BUSY_DEADLINE,
-            "the controllers keep changing their state while this is planned; try again when they have settled"
+            "the controllers' state keeps changing while this command is planned; try again when they have settled"
         );
     }
 }

@@ -81,7 +81,7 @@ impl Pool {
             (succeeded, Box::new(answer))
         });
         let sent = self.jobs.try_send(job);
-        sent.map_err(|_| anyhow!("too many changes are waiting"))?;
+        sent.map_err(|_| anyhow!("too many writes to the state are waiting; try again"))?;
         answered.await.context(LOST)?
     }
 

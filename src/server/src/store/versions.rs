@@ -20,7 +20,7 @@ fn get(db: &Db, name: &str) -> Result<Option<Baseline>> {
     let baseline = query_one(db, sql, [name], |row| row.get(0))?
         .map(parse)
         .transpose();
-    baseline.context("its versions are a newer glowplug-server's")
+    baseline.context("its versions were stored by a newer glowplug-server")
 }
 
 fn set(db: &Db, name: &str, baseline: Option<&Baseline>) -> Result<()> {

@@ -26,7 +26,7 @@ pub fn version_of(db: &Db) -> Result<usize> {
     let (version, is_empty) = (number("user_version")?, number("schema_version")? == 0);
     ensure!(
         is_empty || number("application_id")? == APPLICATION_ID,
-        "it is not glowplug-server's"
+        "it is not a database of glowplug-server"
     );
     ensure!(
         (0..=NEWEST_VERSION as i32).contains(&version),
