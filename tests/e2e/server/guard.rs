@@ -130,7 +130,7 @@ fn no_cancel_or_enrolment_moves_a_machine_to_other_hardware() {
             let swapped = file
                 .replace(&mac(first), "x:x")
                 .replace(&mac(second), &mac(first))
-                .replace("x:x", &mac(other));
+                .replace("x:x", &mac(second));
             sandbox.edit_cluster(&file, &swapped);
         };
         let keys = [1, 2].map(enrolled);
