@@ -13,9 +13,10 @@ use glowplug_base::sys::files::{self, TemporaryFile};
 use glowplug_base::text;
 
 use super::events::{self, NO_MACHINE};
+use super::folder::DATABASE;
 use super::migrations::{migrate, read_migrated, version_of};
 use super::secrets::{self, CaName};
-use super::{DATABASE, Db, Folder, cluster_facts, connect, explain, transact};
+use super::{Db, Folder, cluster_facts, connect, explain, transact};
 
 /// Writes a consistent copy of the database, which only its owner can read.
 fn copy(db: &Db, path: &Path) -> Result<TemporaryFile> {

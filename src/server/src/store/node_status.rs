@@ -1,195 +1,16 @@
-//! The config that the cluster file asks for on each machine, the config that the machine has, and
-//! the drift between them.
+//! Stores each machine's `StatusRecord`, in the table `standings`.
 
 use std::collections::HashMap;
 
 use anyhow::Result;
 use rusqlite::params;
-use serde::{Deserialize, Serialize};
 
 use glowplug_cluster::identity::{Identity, Names};
-use glowplug_cluster::kube::control_plane::Encryption;
-use glowplug_cluster::kube::upgrade::NodeFacts;
 use glowplug_cluster::protocol::NodeStatus;
-use glowplug_cluster::running::{Configuration, Digests, differing};
-use glowplug_cluster::settings::{self, ChangeTakes};
 
 use super::columns::Json;
+pub use super::status_record::{DesiredConfig, Drift, StatusRecord};
 use super::{Db, execute, migrations, query_all, query_one};
-
-#[derive(Clone, PartialEq, Eq, Deserialize, Serialize)]
-pub struct DesiredConfig {
-    pub identity: Identity,
-    /// None in a row of schema 3, until the cluster file is next loaded.
-    pub names: Option<Names>,
-    pub settings: Digests,
-    pub facts: NodeFacts,
-    pub glowplug: String,
-    /// Digests of the settings that only an install applies.
-    pub setup: Digests,
-    /// The paths of the downloads that the machine fetches from the server's cache.
-    pub cached: Vec<String>,
-}
-
-#[derive(Clone, Default, PartialEq, Eq, Deserialize, Serialize)]
-pub struct Drift {
-    /// The settings and programs that a rollout would change.
-    pub behind: Vec<String>,
-    /// The keys of the cluster file whose changes only a reinstall would apply.
-    pub needs_reinstall: Vec<String>,
-    /// The operating system has downloaded an update.
-    pub awaits_reboot: bool,
-}
-
-/// A machine's desired and actual config. A field about the actual config is None while the machine
-/// is assumed to match the desired one.
-#[derive(Clone, PartialEq, Eq)]
-pub struct StatusRecord {
-    pub wanted: DesiredConfig,
-    /// The node's latest report about itself.
-    pub present: Option<NodeStatus>,
-    pub installed_with: Option<Digests>,
-    /// The identity and names that the server has assigned. A node's report cannot set these.
-    assigned: Option<Assigned>,
-    /// The previous three fields as they were before a reinstall's installer started. They are kept
-    /// until the reinstall ends.
-    before_install: Option<(Option<NodeStatus>, Option<Digests>, Option<Assigned>)>,
-}
-
-type Assigned = (Identity, Option<Names>);
-
-impl DesiredConfig {
-    pub fn configuration(&self) -> Configuration {
-        Configuration {
-            identity: self.identity.clone(),
-            names: self.names.clone(),
-            facts: self.facts.clone(),
-            settings: self.settings.clone(),
-        }
-    }
-}
-
-impl StatusRecord {
-    fn new(wanted: DesiredConfig) -> Self {
-        Self {
-            wanted,
-            present: None,
-            installed_with: None,
-            assigned: None,
-            before_install: None,
-        }
-    }
-
-    /// Returns the facts about what the machine runs.
-    pub fn facts(&self) -> &NodeFacts {
-        let present = self
-            .present
-            .as_ref()
-            .and_then(|report| report.facts.as_ref());
-        present.unwrap_or(&self.wanted.facts)
-    }
-
-    pub fn identity(&self) -> &Identity {
-        (self.assigned.as_ref()).map_or(&self.wanted.identity, |(identity, _)| identity)
-    }
-
-    pub fn names(&self) -> Option<&Names> {
-        (self.assigned.as_ref()).map_or(self.wanted.names.as_ref(), |(_, names)| names.as_ref())
-    }
-
-    pub fn running(&self) -> Configuration {
-        let settings = self.present.as_ref().map(|present| &present.settings);
-        Configuration {
-            identity: self.identity().clone(),
-            names: self.names().cloned(),
-            facts: self.facts().clone(),
-            settings: settings.unwrap_or(&self.wanted.settings).clone(),
-        }
-    }
-
-    pub fn drift(&self) -> Drift {
-        let mut drift = Drift::default();
-        if let Some(present) = &self.present {
-            drift.behind = differing(
-                &present.settings,
-                &self.wanted.settings,
-                ChangeTakes::Rollout,
-            );
-            // `needs_reinstall` names these as the cluster file does.
-            drift
-                .behind
-                .retain(|key| settings::takes(key) != ChangeTakes::Reinstall);
-            let glowplug = present.glowplug.as_ref();
-            let has_other_binary = glowplug.is_some_and(|digest| *digest != self.wanted.glowplug);
-            drift
-                .behind
-                .extend(has_other_binary.then(|| "glowplug".to_owned()));
-            drift.behind.extend(present.programs_behind.iter().cloned());
-            drift.awaits_reboot = present.awaits_reboot;
-        }
-        let (identity, wanted) = (self.identity(), &self.wanted.identity);
-        let name_digest = |settings: &Digests| settings.get("node_name").cloned();
-        let has_other_name = (self.present.as_ref())
-            .and_then(|present| name_digest(&present.settings))
-            .is_some_and(|digest| Some(digest) != name_digest(&self.wanted.settings));
-        let identity_keys = [
-            ("domain", identity.domain != wanted.domain || has_other_name),
-            ("role", identity.is_controller != wanted.is_controller),
-        ];
-        let identity_keys = identity_keys.into_iter().filter(|(_, differs)| *differs);
-        drift.needs_reinstall = identity_keys.map(|(key, _)| key.to_owned()).collect();
-        if let Some(installed) = &self.installed_with {
-            let mut keys = differing(installed, &self.wanted.setup, ChangeTakes::Rollout);
-            // If the file names no disk, whichever disk holds the install is the right one.
-            keys.retain(|key| key != "install_disk" || self.wanted.setup.contains_key(key));
-            drift.needs_reinstall.append(&mut keys);
-        }
-        drift
-    }
-
-    /// Whether the file has other `kernel_args` than the machine was installed with.
-    pub fn has_other_kernel_args(&self) -> bool {
-        let digest = |setup: &Digests| setup.get("kernel_args").cloned();
-        (self.installed_with.as_ref()).is_some_and(|old| digest(old) != digest(&self.wanted.setup))
-    }
-
-    /// Records that the machine has the currently desired config, so that a later edit shows as
-    /// drift.
-    fn pin_current_config(&mut self) {
-        let wanted = &self.wanted;
-        self.present.get_or_insert_with(|| NodeStatus {
-            settings: wanted.settings.clone(),
-            facts: Some(wanted.facts.clone()),
-            glowplug: Some(wanted.glowplug.clone()),
-            ..NodeStatus::default()
-        });
-        self.installed_with
-            .get_or_insert_with(|| wanted.setup.clone());
-        (self.assigned).get_or_insert_with(|| (wanted.identity.clone(), wanted.names.clone()));
-    }
-
-    /// Assigns the desired names if the machine has the desired settings, however it got them.
-    pub(super) fn assign_desired_names(&mut self, now: i64) {
-        let (Some(present), Some((_, names)), Some(wanted)) =
-            (&self.present, &mut self.assigned, &self.wanted.names)
-        else {
-            return;
-        };
-        if differing(
-            &present.settings,
-            &self.wanted.settings,
-            ChangeTakes::Rollout,
-        )
-        .is_empty()
-        {
-            *names = Some(
-                names
-                    .as_ref()
-                    .map_or(wanted.clone(), |old| old.followed_by(wanted, now)),
-            );
-        }
-    }
-}
 
 const SELECT: &str = "SELECT machine, wanted, present, installed_with, identity, names, before_install FROM standings";
 
@@ -285,38 +106,6 @@ pub fn record_report(
         }
     })?;
     Ok(holds_etcd)
-}
-
-impl StatusRecord {
-    /// Returns the report with the role and name that the server assigned, and with anything
-    /// missing or invalid filled in from earlier reports.
-    pub fn sanitised(&self, mut report: NodeStatus) -> NodeStatus {
-        let identity = self.identity();
-        let reported_facts = report.facts.filter(|facts| facts.version().is_ok());
-        let mut facts = reported_facts.unwrap_or_else(|| self.facts().clone());
-        facts
-            .fixed
-            .insert("role".to_owned(), identity.role().to_owned());
-        facts
-            .fixed
-            .insert("node_name".to_owned(), identity.domain.clone());
-        if !identity.is_controller {
-            (facts.encryption, report.holds_etcd) = (Encryption::Off, None);
-        }
-        report.facts = Some(facts);
-        let earlier_health = self
-            .present
-            .as_ref()
-            .and_then(|present| present.etcd_health);
-        report.etcd_health = report
-            .etcd_health
-            .or(earlier_health)
-            .filter(|_| identity.is_controller);
-        if report.settings.is_empty() {
-            report.settings = self.running().settings;
-        }
-        report
-    }
 }
 
 /// Records the names that a rollout has given the machine.
