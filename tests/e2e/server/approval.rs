@@ -159,7 +159,7 @@ fn an_approved_machines_tpm_admits_it_after_a_reinstall() {
         assert_eq!(sandbox.show("w1")["remembered_tpm"], digest);
 
         reinstall();
-        node("other").refused_for("it has a different TPM");
+        node("other").refused_for("its TPM is another one");
         sandbox.operate("approve --all").succeeds();
         assert_eq!(sandbox.show("w1")["state"], "pending");
         node("own").succeeds();

@@ -50,7 +50,7 @@ fn plan_says_what_a_file_would_take_and_changes_nothing() {
             format!(
                 "w2: leaves the cluster file, and gets no more certificates\nw4: is new\nw4: {waits}\nw3: {waits}\n\
                  c1: kubernetes_version v1.34.3 to v1.35.0\nw1: kubernetes_version v1.34.3 to v1.35.0\n\
-                 w1: needs reinstall for install_disk, which a rollout leaves\n"
+                 w1: needs reinstall for install_disk, which a rollout cannot change\n"
             )
         );
         plan(&[("v1.34.3", "v1.36.0")]).refused_for("skips a minor version");

@@ -66,8 +66,8 @@ fn an_edit_shows_what_is_behind_and_what_cannot_be_done() {
         );
         assert_eq!(
             plan().succeeds().stdout(),
-            "c1: extra_args\nc1: needs reinstall for install_disk, which a rollout leaves\n\
-             w1: needs reinstall for install_disk, which a rollout leaves\n"
+            "c1: extra_args\nc1: needs reinstall for install_disk, which a rollout cannot change\n\
+             w1: needs reinstall for install_disk, which a rollout cannot change\n"
         );
         let rows = sandbox.ask_server("machines");
         assert_eq!(

@@ -27,7 +27,7 @@ fn a_node_is_admitted_by_the_named_tpm_and_by_no_other() {
             };
             for (tpm, cause) in [
                 ("absent", "is a TPM 2.0 switched on"),
-                ("other", "it has a different TPM"),
+                ("other", "its TPM is another one"),
             ] {
                 node(tpm).refused_for(cause);
                 let shown = sandbox.show("w1");
