@@ -147,7 +147,10 @@ fn a_file_that_is_still_being_written_is_not_loaded() {
 
         drop(writer);
         eventually("the edit", || {
-            sandbox.read("server.log").contains("reloaded").then_some(())
+            sandbox
+                .read("server.log")
+                .contains("reloaded")
+                .then_some(())
         });
         enrolled(1);
     });
