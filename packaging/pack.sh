@@ -4,7 +4,7 @@
 # start_tree BINARY: makes $usr, with the program's manual and completions. Sets $name, $version and $work.
 start_tree() {
     local program
-    read -r program version < <("$1" --version)
+    read -r program version _ < <("$1" --version)
     name=$program-$version-$(uname -m)
     work=$(mktemp -d)
     trap 'rm -rf "$work"' EXIT

@@ -23,7 +23,7 @@ fn the_server_learns_the_architecture_and_installs_under_uefi() {
         assert!(machine.expect("BdsDxe: starting Boot").contains("Flatcar"));
         assert_eq!(
             machine.expect("REPORT "),
-            "aarch64 glowplug 0.1.0 192.0.2.50 glowplug-server"
+            format!("aarch64 {} 192.0.2.50 glowplug-server", sandbox.sh("glowplug --version"))
         );
     });
 }
