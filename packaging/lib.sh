@@ -1,14 +1,20 @@
 # shellcheck shell=bash
-# Helpers shared by the build and test scripts. Source it; it changes to the top of the checkout.
+# Functions shared by the build and test scripts. Sourcing this file changes the current folder to
+# the top of the checkout.
 
+[[ ! ${GLOWPLUG_BINARY-} ]] || GLOWPLUG_BINARY=$(realpath -sm "$GLOWPLUG_BINARY")
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
-# Downloads that outlive a checkout: Rust's sources, Kubernetes, kernels and VM images.
+# The cache holds downloads that all checkouts share: Rust's sources, Kubernetes, kernels and VM images.
 cache=${GLOWPLUG_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/glowplug}
 mkdir -p "$cache"
 
-# What snippets may need, and the packages that have it.
-# shellcheck disable=SC2034 # for the scripts that source this
+# Where `packaging/build-static --quick` puts its binaries.
+# shellcheck disable=SC2034 # used by the scripts that source this file
+quick_binaries=$PWD/target/quick-static
+
+# The programs that a storage snippet may need, and the Debian packages that provide them.
+# shellcheck disable=SC2034 # used by the scripts that source this file
 storage_programs=(mkfs.ext4 mkfs.xfs mkfs.btrfs mkfs.vfat mkswap mdadm cryptsetup)
 # shellcheck disable=SC2034
 storage_packages=(e2fsprogs xfsprogs btrfs-progs dosfstools mdadm cryptsetup-bin util-linux)
@@ -26,7 +32,7 @@ need_root() {
     ((EUID == 0)) || die "$0 makes loop devices and mounts, so it needs root: sudo -E env \"PATH=\$PATH\" $0"
 }
 
-# Installs those of the named Debian packages that are missing.
+# need_packages PACKAGE...: installs any of these Debian packages that are missing.
 need_packages() {
     local package missing=()
     command -v dpkg-query >/dev/null || {
@@ -42,24 +48,51 @@ need_packages() {
     as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends "${missing[@]}" >&2
 }
 
+# short_hash FILE...: prints eight hex digits that identify the contents of the files.
+short_hash() {
+    cat "$@" | sha256sum | cut -c1-8
+}
+
+# debian_arch x86_64|aarch64: prints Debian's name for the architecture.
 debian_arch() {
     case $1 in
     aarch64) echo arm64 ;;
     x86_64) echo amd64 ;;
-    *) die "the architecture is x86_64 or aarch64, not $1" ;;
+    *) die "the architecture must be x86_64 or aarch64, not $1" ;;
     esac
 }
 
-# use_musl x86_64|aarch64: installs the C compiler for that musl target, and points cargo at it.
+# folder_for_arch FOLDER ARCH: prints FOLDER for this machine's architecture, and FOLDER/ARCH for
+# any other.
+folder_for_arch() {
+    debian_arch "$2" >/dev/null
+    if [[ $2 == "$(uname -m)" ]]; then echo "$1"; else echo "$1/$2"; fi
+}
+
+# static_binary [--quick]: prints the path of the static glowplug, which has glowplug-server beside
+# it. That is GLOWPLUG_BINARY if it is set. Otherwise both programs are built first.
+# shellcheck disable=SC2120 # most callers want the release build
+static_binary() {
+    local folder=$PWD/dist
+    if [[ ${GLOWPLUG_BINARY-} ]]; then
+        [[ -x $GLOWPLUG_BINARY ]] || die "GLOWPLUG_BINARY is $GLOWPLUG_BINARY, which is not a program; correct it or unset it"
+        echo "$GLOWPLUG_BINARY"
+        return
+    fi
+    [[ ${1-} != --quick ]] || folder=$quick_binaries
+    packaging/build-static "$@" >&2 && echo "$folder/glowplug"
+}
+
+# use_musl x86_64|aarch64: installs the C compiler for that musl target, and tells cargo to use it.
 use_musl() {
-    local debian_arch variable=$1_unknown_linux_musl
+    local debian_arch target=$1_unknown_linux_musl
     debian_arch=$(debian_arch "$1") || return
     need_packages build-essential musl-tools
-    export "CC_$variable=musl-gcc"
+    export "CC_$target=musl-gcc"
     [[ $1 != "$(uname -m)" ]] || return 0
     as_root dpkg --add-architecture "$debian_arch"
     need_packages "gcc-${1//_/-}-linux-gnu" "musl-dev:$debian_arch"
-    export "CC_$variable=$1-linux-musl-gcc" "CARGO_TARGET_${variable^^}_LINKER=$1-linux-gnu-gcc"
+    export "CC_$target=$1-linux-musl-gcc" "CARGO_TARGET_${target^^}_LINKER=$1-linux-gnu-gcc"
 }
 
 # conda_prefix NAME PACKAGE...: installs conda-forge packages once, and prints their prefix.
@@ -74,17 +107,18 @@ conda_prefix() {
     echo "$prefix"
 }
 
-# debian_apt RELEASE ARCH ARGUMENT...: apt-get for any release and architecture, with non-free firmware.
-# It has lists of its own, so it needs no root, and the system's apt never hears of them.
+# debian_apt RELEASE ARCH ARGUMENT...: runs apt-get for any Debian release and architecture,
+# including non-free firmware. The package lists are kept in the cache, so this needs no root and
+# does not affect the system's apt.
 debian_apt() {
     local release=$1 arch=$2 state=$cache/apt-$1-$2 main security
     shift 2
     local apt=(apt-get -qq -o "APT::Sandbox::User=$(id -un)" -o Acquire::Languages=none -o "APT::Architecture=$arch"
         -o "APT::Architectures=$arch" -o "Dir::Cache=$state" -o "Dir::State::Lists=$state/lists" -o Debug::NoLocking=1
         -o "Dir::State::Status=$state/status" -o "Dir::Etc::SourceList=$state/sources.list" -o Dir::Etc::SourceParts=-)
-    # Lists that are a day old may name files that the archive has dropped.
+    # Refresh the lists daily, because older ones may name files that the archive has removed.
     if [[ ! $(find "$state/status" -mtime -1 2>/dev/null) ]]; then
-        # shellcheck disable=SC2016 # apt expands it
+        # shellcheck disable=SC2016 # apt expands the variable
         main=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
         # shellcheck disable=SC2016
         security=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian-Security' | sed -n 1p)
@@ -98,12 +132,13 @@ debian_apt() {
     "${apt[@]}" "$@"
 }
 
-# debian_files RELEASE ARCH PACKAGE...: unpacks the packages once for each version, and prints the folder.
+# debian_files RELEASE ARCH PACKAGE...: unpacks the packages into the cache without installing them,
+# and prints the folder. The folder is reused until one of the packages has a new version.
 debian_files() {
     local apt=(debian_apt "$1" "$2") names folder deb
     shift 2
     names=$("${apt[@]}" download --print-uris "$@" | cut -d' ' -f2 | sort) && [[ $names ]] || return
-    folder=$cache/files-$1-$(sha256sum <<<"$names" | cut -c1-8)
+    folder=$cache/files-$1-$(short_hash - <<<"$names")
     if [[ ! -e $folder/.complete ]]; then
         rm -rf "$folder"
         mkdir -p "$folder"/usr/{bin,lib,sbin}
@@ -116,12 +151,13 @@ debian_files() {
     echo "$folder"
 }
 
-# debian_needs ARCH PACKAGE...: prints Debian 12's packages with all that they depend on.
+# debian_needs ARCH PACKAGE...: prints the names of these Debian 12 packages and their dependencies.
 debian_needs() {
     debian_apt bookworm "$1" install --print-uris --no-install-recommends "${@:2}" | cut -d' ' -f2 | cut -d_ -f1
 }
 
-# debian_kernel [x86_64|aarch64]: prints a folder with Debian's signed Linux 6.12, in boot/ and lib/modules/.
+# debian_kernel [x86_64|aarch64]: prints a folder that holds Debian's signed Linux 6.12, in boot/
+# and lib/modules/.
 # shellcheck disable=SC2120 # most callers take the default
 debian_kernel() {
     local arch package folder

@@ -1,10 +1,11 @@
 # shellcheck shell=bash
-# Helpers for the scripts that test. Source it after packaging/lib.sh.
+# Functions shared by the test scripts. Source this file after packaging/lib.sh.
 
-# cached_release small|full [coreos]: builds that test release once, and prints its folder.
+# cached_release small|full [coreos]: builds a test release of Flatcar or Fedora CoreOS, unless the
+# cache already has it, and prints its folder.
 cached_release() {
     local folder flags=() maker=tests/tools/make-${2:+$2-}release
-    folder=${cache:?}/${2:+$2-}release-$1-$(sha256sum "$maker" | cut -c1-8)
+    folder=${cache:?}/${2:+$2-}release-$1-$(short_hash "$maker")
     [[ $1 == small ]] || flags=(--full)
     if [[ ! -e $folder/assets/flatcar/current && ! -e $folder/mirror/streams/stable.json ]]; then
         echo "Building the $1 ${2:+$2 }test release" >&2
@@ -13,7 +14,8 @@ cached_release() {
     echo "$folder"
 }
 
-# Makes $scratch. On exit it is removed, with its loop devices and all background jobs.
+# Makes the temporary folder $scratch. When the script exits, its background jobs are killed, the
+# loop devices of $scratch/disk are detached, and the folder is removed.
 start_scratch() {
     scratch=$(mktemp -d -p /var/tmp glowplug.XXXXXX)
     trap 'jobs -p | xargs -r kill 2>/dev/null; wait; detach_disks; rm -rf "$scratch"' EXIT
@@ -38,10 +40,10 @@ await_port() {
         is_listening "$1" && return
         sleep 0.05
     done
-    die "nothing listens on port $1"
+    die "timed out waiting for a server to listen on port $1"
 }
 
-# Serves a folder with nginx on loopback, and sets $mirror to its URL.
+# serve FOLDER: serves the folder with nginx on loopback, and sets $mirror to its URL.
 serve() {
     local port
     port=$(free_port)
@@ -55,7 +57,7 @@ CONF
 }
 
 # start_cfssl BITS: starts cfssl on loopback with a new ECDSA CA, and sets $cfssl_url.
-# Its key is in $scratch/cfssl.key.
+# The key that authenticates clients is in $scratch/cfssl.key.
 start_cfssl() {
     local port key
     port=$(free_port)
@@ -69,7 +71,8 @@ start_cfssl() {
     export cfssl_url=http://127.0.0.1:$port
 }
 
-# Prints a folder that holds pykickstart's ksvalidator, and no Python that would hide the system's.
+# Prints a folder that holds pykickstart's ksvalidator and nothing else. The virtual environment's
+# own bin/ cannot go on PATH, because its Python would hide the system's.
 ksvalidator_program() {
     local folder=${cache:?}/pykickstart
     if [[ ! -e $folder/only/ksvalidator ]]; then
@@ -79,25 +82,47 @@ ksvalidator_program() {
     echo "$folder/only"
 }
 
-# Prints a folder that holds nmcli. Its package is not installed, since that would start NetworkManager.
+# Prints a folder that holds nmcli. The package is only unpacked, because installing it would start
+# NetworkManager.
 nmcli_program() {
     local folder
     need_packages libnm0 libpolkit-agent-1-0 libreadline8
     folder=$(debian_files bookworm amd64 network-manager) && echo "$folder/usr/bin"
 }
 
-# Prints a folder that holds CoreDNS.
-coredns_program() {
-    local version=1.13.1 folder
+# program_folder NAME[=VERSION] URL [TAR_OPTION...]: prints a folder that holds the program NAME. It
+# comes from conda-forge if micromamba is installed, and otherwise from the gzipped tarball at URL.
+program_folder() {
+    local folder
     if command -v micromamba >/dev/null; then
-        folder=$(conda_prefix coredns coredns)/bin || return
+        folder=$(conda_prefix "${1/=/-}" "$1")/bin || return
     else
-        folder=${cache:?}/coredns-$version
-        mkdir -p "$folder"
-        [[ -x $folder/coredns ]] ||
-            curl -fsSL "https://github.com/coredns/coredns/releases/download/v$version/coredns_${version}_linux_amd64.tgz" | tar -C "$folder" -xz || return
+        folder=${cache:?}/unpacked-${2##*/}
+        if [[ ! -e $folder/.complete ]]; then
+            need_packages curl
+            mkdir -p "$folder"
+            curl -fsSL "$2" | tar -C "$folder" -xz "${@:3}" || return
+            touch "$folder/.complete"
+        fi
     fi
     echo "$folder"
+}
+
+coredns_program() {
+    local version=1.13.1
+    program_folder coredns "https://github.com/coredns/coredns/releases/download/v$version/coredns_${version}_linux_amd64.tgz"
+}
+
+cargo_deny_program() {
+    local version=0.19.0
+    program_folder "cargo-deny=$version" \
+        "https://github.com/EmbarkStudios/cargo-deny/releases/download/$version/cargo-deny-$version-x86_64-unknown-linux-musl.tar.gz" \
+        --strip-components 1
+}
+
+actionlint_program() {
+    local version=1.7.12
+    program_folder "actionlint=$version" "https://github.com/rhysd/actionlint/releases/download/v$version/actionlint_${version}_linux_amd64.tar.gz"
 }
 
 # Prints a folder that holds etcd, etcdctl and etcdutl 3.5, from Debian 13. Debian 12 has 3.4.
