@@ -1,7 +1,8 @@
 # shellcheck shell=bash
 # The benchmark's cases for `glowplug node` and `glowplug render`.
 
-# P-256 is cfssl's default. The cfssl scripts' CA is P-521, whose signatures keep the server busy.
+# P-256 is cfssl's default curve. The cfssl scripts that glowplug replaces use a P-521 CA, whose
+# signatures take the server much longer.
 case_certificates() {
     time_certificates 256
     time_certificates 521
@@ -20,7 +21,7 @@ JSON
     for name in node kubelet; do
         echo "{\"CN\":\"system:$name:node1\",\"names\":[{\"O\":\"system:${name}s\"}],\"key\":{\"algo\":\"ecdsa\",\"size\":384}}" >"$scratch/$name.csr.json"
     done
-    # As the scripts do, each certificate is followed by the CA's.
+    # Like the scripts that glowplug replaces, this fetches the CA's certificate after each signing.
     cat >"$scratch/scripts" <<'SCRIPT'
 set -euo pipefail
 ssl=root/etc/kubernetes/ssl

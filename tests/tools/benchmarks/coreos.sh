@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The benchmark's case for Fedora CoreOS. It uses the disks of install.sh.
+# The benchmark's case for Fedora CoreOS. It uses the disk functions in install.sh.
 
 cat >"${scratch:?}/xz-pipeline" <<'SCRIPT'
 set -euo pipefail
@@ -10,7 +10,7 @@ curl -fsS "$1" | tee "$3/fifo" | xz -d $4 | dd bs=1M iflag=fullblock conv=nocrea
 wait $!
 SCRIPT
 
-# time_coreos NAME COMMAND...: the disk is the last argument.
+# time_coreos NAME COMMAND...: times COMMAND, with a blank disk added as its last argument.
 time_coreos() {
     blank_disk
     measure "$@" "${disk:?}"
@@ -20,16 +20,17 @@ time_coreos() {
 case_coreos() {
     local coreos image url
     coreos=$(cached_release full coreos)
-    # shellcheck disable=SC2034 # for check_partitions
+    # shellcheck disable=SC2034 # check_partitions reads it
     image=$coreos/metal.raw
     ln -sfn "$coreos/mirror" "$scratch/mirror/coreos"
     url=${mirror:?}/coreos/$(cd "$coreos/mirror" && find prod -name '*.xz')
     gpg --batch --quiet --import "$coreos/key.asc" 2>/dev/null
     echo "$(stat -c %s "$coreos"/mirror/prod/streams/*/builds/*/*/*.xz) bytes, by $(xz --version | head -1)"
     local ours=("${binary:?}" install --os fedora-coreos -b "$mirror/coreos" -k "$coreos/key.asc" -i "$scratch/config.ign" -d)
-    # shellcheck disable=SC2016 # for the inner shell
+    # shellcheck disable=SC2016 # the inner shell expands these
     local pipeline=(bash -c 'bash "$0/xz-pipeline" "$1" "$3" "$0" "$2"' "$scratch" "$url")
-    # coreos-installer trusts Fedora's keys alone, so it is spared the signature. It also wants udev.
+    # coreos-installer trusts only Fedora's keys, so it runs without checking a signature. It also
+    # needs udev, which is faked here.
     ln -sf "$coreos"/mirror/prod/streams/*/builds/*/*/*.xz "$scratch/mirror/unsigned.raw.xz"
     mkdir -p "$scratch/no-udev"
     ln -sf /usr/bin/true "$scratch/no-udev/udevadm"
@@ -41,7 +42,7 @@ case_coreos() {
         time_coreos glowplug "${ours[@]}"
         time_coreos pipeline "${pipeline[@]}" ""
     done
-    # These are run once.
+    # The remaining variants are timed only once.
     measure glowplug-used-disk "${ours[@]}" "$disk"
     time_coreos glowplug-one-thread prlimit --data=$((256 << 20)) "${ours[@]}"
     time_coreos pipeline-threaded "${pipeline[@]}" -T0

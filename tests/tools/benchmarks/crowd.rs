@@ -1,7 +1,7 @@
-//! A crowd of machines, for the benchmark. Each has a connection of its own, and all start at once.
-//! Prints the seconds until the last has its two certificates, and panics if one fails.
+//! Simulates many machines that enrol at the same moment, each on its own connection, for the
+//! benchmark. Prints the seconds until all have their two certificates, and panics if one fails.
 //!
-//!     crowd PORT COUNT [AUTH_KEY]      with a key, the port is cfssl's
+//!     crowd PORT COUNT [AUTH_KEY]      with a key, PORT is cfssl's instead of glowplug-server's
 
 #[allow(dead_code)]
 #[path = "../../support/client.rs"]
@@ -17,9 +17,9 @@ use serde_json::{Value, json};
 
 use client::{Key, SIGN, Session};
 
-/// As cfssl's `authsign` takes it.
+/// Wraps a signing request with the token that cfssl's `authsign` endpoint requires.
 fn with_token(body: &Value, key: &str) -> Value {
-    let byte = |at: usize| u8::from_str_radix(&key[at..at + 2], 16).unwrap();
+    let byte = |index: usize| u8::from_str_radix(&key[index..index + 2], 16).unwrap();
     let key: Vec<u8> = (0..key.len()).step_by(2).map(byte).collect();
     let token = hmac::sign(
         &hmac::Key::new(hmac::HMAC_SHA256, &key),
@@ -28,8 +28,9 @@ fn with_token(body: &Value, key: &str) -> Value {
     json!({"token": BASE64_STANDARD.encode(token), "request": BASE64_STANDARD.encode(body.to_string())})
 }
 
-/// Returns when it started and ended. Its keys are made before the gate opens.
-fn machine(number: u32, port: u16, cfssl_key: Option<&str>, gate: &Barrier) -> [Instant; 2] {
+/// Gets one machine's certificates, and returns the start and end times. The machine's keys are
+/// generated before the barrier, so they are not timed.
+fn machine(number: u32, port: u16, cfssl_key: Option<&str>, barrier: &Barrier) -> [Instant; 2] {
     let (domain, address) = (
         format!("w{number}.example.com"),
         Ipv4Addr::from_bits(0x0a01_0000 + number),
@@ -42,7 +43,7 @@ fn machine(number: u32, port: u16, cfssl_key: Option<&str>, gate: &Barrier) -> [
         cfssl_key.map_or(body.clone(), |key| with_token(&body, key))
     });
     let key = Key::generate();
-    gate.wait();
+    barrier.wait();
     let start = Instant::now();
     let (mut session, path) = match cfssl_key {
         Some(_) => (
@@ -67,17 +68,17 @@ fn machine(number: u32, port: u16, cfssl_key: Option<&str>, gate: &Barrier) -> [
 fn main() {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let (port, count): (u16, u32) = (arguments[0].parse().unwrap(), arguments[1].parse().unwrap());
-    let (key, gate) = (
+    let (key, barrier) = (
         arguments.get(2).map(String::as_str),
         &Barrier::new(count as usize),
     );
     let times: Vec<Instant> = std::thread::scope(|scope| {
         let machines =
-            (1..=count).map(|number| scope.spawn(move || machine(number, port, key, gate)));
+            (1..=count).map(|number| scope.spawn(move || machine(number, port, key, barrier)));
         let machines: Vec<_> = machines.collect();
         machines
             .into_iter()
-            .flat_map(|own| own.join().unwrap())
+            .flat_map(|thread| thread.join().unwrap())
             .collect()
     });
     let span = *times.iter().max().unwrap() - *times.iter().min().unwrap();

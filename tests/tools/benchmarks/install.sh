@@ -12,7 +12,8 @@ mkdir -m 700 "$GNUPGHOME"
 gpg --batch --quiet --import "$release/secret-key.gpg" 2>/dev/null
 gpgconf --kill all
 
-# What flatcar-install runs to write a disk, without its probing, its udev waits or its mount of OEM.
+# This is the pipeline with which flatcar-install writes a disk. It leaves out that script's probing,
+# its waits for udev and its mount of the OEM partition.
 cat >"$scratch/pipeline" <<'SCRIPT'
 set -euo pipefail
 wget -q -O "$3/image.sig" "$1.sig"
@@ -23,7 +24,7 @@ wait $!
 SCRIPT
 install=("${binary:?}" install -b "${mirror:?}" -k "$release/key.asc")
 
-# Cases change these by declaring them local.
+# A case overrides these defaults by declaring local variables with the same names.
 version=full image=$release/image.bin disk_size=10G disk_folder=$scratch direct_io=on
 
 blank_disk() {
@@ -33,11 +34,12 @@ blank_disk() {
     ln -s "$disk_folder/backing" "$scratch/disk"
     disk=$(losetup --find --show --partscan --direct-io="$direct_io" "$scratch/disk")
     sync
-    # The server's own disk is no part of any case.
+    # Load the image into the page cache, so that no case measures the mirror's disk.
     [[ ! -e $scratch/mirror/$version/$packed_name ]] || cat "$scratch/mirror/$version/$packed_name" >/dev/null
 }
 
-# qemu-img passes over holes, where cmp would read 8 GiB.
+# check_partitions NUMBER...: compares these partitions with the image. qemu-img skips holes, whereas
+# cmp would read all 8 GiB.
 check_partitions() {
     local number first last part
     for number; do
@@ -56,7 +58,7 @@ time_pipeline() {
 time_glowplug() {
     measure "$@" "${install[@]}" -V "$version" -i "$scratch/config.ign" -d "$disk"
     check_partitions 1 2 3 4 7 9
-    sgdisk -v "$disk" | grep -q 'No problems found' || die "sgdisk finds problems"
+    sgdisk -v "$disk" | grep -q 'No problems found' || die "sgdisk found problems in the partition table"
 }
 
 side_by_side() {
@@ -70,7 +72,7 @@ side_by_side() {
     compare glowplug pipeline
 }
 
-# Puts standard input on the mirror as $version, signed.
+# Puts standard input on the mirror as the image of release $version, and signs it.
 publish() {
     mkdir -p "$scratch/mirror/$version"
     cat >"$scratch/mirror/$version/$packed_name"
@@ -93,9 +95,10 @@ case_cores() {
     compare two-cores one-core
 }
 
-# Samples the build that still has its symbols. Threads are named for their stage.
+# Profiles the copy of the release build that still has its symbols. Each thread is named after its
+# stage. The stages inside the bzip2 threads are told apart by their symbols.
 case_stages() {
-    local install=("target/$(uname -m)-unknown-linux-musl/release/glowplug" "${install[@]:1}")
+    local install=("${CARGO_TARGET_DIR:-target}/$(uname -m)-unknown-linux-musl/release/glowplug" "${install[@]:1}")
     blank_disk
     time_glowplug profiled perf record -e cpu-clock -F 1000 -o "$scratch/profile"
     perf report -i "$scratch/profile" --stdio -q -F sample,comm,sym 2>/dev/null | awk '
@@ -105,13 +108,13 @@ case_stages() {
         END { for (stage in samples) printf "  %-22s %6.2f s CPU\n", stage, samples[stage] / 1000 }' | sort
 }
 
-# A loop device on ramfs can make no zeros, so the kernel must write them all.
+# A loop device on ramfs has no command for zeroing, so the kernel must write every zero.
 case_no_zeroing() {
     local disk_folder=$scratch/ram direct_io=off
     mkdir "$disk_folder"
     mount -t ramfs none "$disk_folder"
     side_by_side
-    (($(cat "/sys/block/${disk#/dev/}/queue/write_zeroes_max_bytes") == 0)) || die "the device can zero after all"
+    (($(cat "/sys/block/${disk#/dev/}/queue/write_zeroes_max_bytes") == 0)) || die "the loop device supports zeroing, so this case did not measure a disk without it"
     detach_disks
     umount "$disk_folder"
 }
@@ -129,7 +132,8 @@ case_gigabit() {
     }'
 }
 
-# Holds each share that a terminal is shown against the share of the whole command's time that has gone.
+# Compares each percentage in the progress bar with the percentage of the install's time that had
+# passed when it was shown, and prints the largest difference.
 watch_progress() {
     local line started
     for ((round = 1; round <= rounds; round++)); do
@@ -143,8 +147,8 @@ watch_progress() {
             echo "$EPOCHREALTIME 100"
         } | awk -v name="$1" -v started="$started" '{ time[NR] = $1 - started; shown[NR] = $2 } END {
             for (at in time) {
-                gap = shown[at] - 100 * time[at] / time[NR]
-                if (gap ^ 2 > worst ^ 2) worst = gap
+                error = shown[at] - 100 * time[at] / time[NR]
+                if (error ^ 2 > worst ^ 2) worst = error
             }
             printf "  %-22s %3d readings in %.2f s, at most %+.1f points off\n", name, NR - 1, time[NR], worst
         }'
@@ -156,7 +160,8 @@ case_progress() {
     at_a_gigabit watch_progress gigabit
 }
 
-# The full image, with this machine's text files in the place of USR-A's contents.
+# Publishes the full image with the contents of its USR-A partition replaced by text files from this
+# machine.
 publish_text() {
     [[ ! -e $image ]] || return 0
     cp --sparse=always "$release/image.bin" "$image"
@@ -176,7 +181,8 @@ case_text() {
     side_by_side
 }
 
-# One partition holds ten copies of the full image. A bzip2 file may be many files end to end.
+# Installs an image whose one partition holds ten copies of the full image. The copies need no new
+# compression, because concatenated bzip2 files are a valid bzip2 file.
 case_large() {
     local size
     size=$(stat -c %s "$image")
@@ -196,13 +202,14 @@ case_large() {
     rm -r "$scratch/mirror/large"
 }
 
-# With no signature beside it, the trial pass of --verify-first only decodes. It logs its own time.
+# For an image without a signature, the first pass of --verify-first does nothing but decode, so the
+# time that glowplug logs for that pass is the decoder's.
 time_decoders() {
     ln -sf "$scratch/mirror/$version/$packed_name" "$scratch/unsigned.bz2"
     echo "the $version image, $(stat -Lc %s "$scratch/unsigned.bz2") bytes:"
     for ((round = 1; round <= rounds; round++)); do
         measure lbzip2 lbzip2 -t "$scratch/unsigned.bz2"
-        # shellcheck disable=SC2016 # for the inner shell
+        # shellcheck disable=SC2016 # the inner shell expands these
         measure mibz2 sh -c 'exec "$0" "$(nproc)" <"$1" >/dev/null' "${cache:?}/mibz2/bin/bzcat" "$scratch/unsigned.bz2"
         blank_disk
         "$binary" install -f "$scratch/unsigned.bz2" --verify-first always -d "$disk" 2>&1 |

@@ -11,7 +11,7 @@ list_machines() {
     }' >"${scratch:?}/cluster.yaml"
 }
 
-# Starts it on a new state folder, and returns once it answers.
+# Starts glowplug-server with a new state folder, sets $server to its PID, and waits until it answers.
 start_server() {
     rm -rf "${scratch:?}/state"
     "${binary:?}-server" run "$scratch/cluster.yaml" --state "$scratch/state" 2>"$scratch/server.log" &
@@ -29,13 +29,13 @@ peak_kib() {
     awk '$1 == "VmHWM:" { print $2 }' "/proc/$1/status"
 }
 
-# record NAME SECONDS PID: as `measure` does, for a server that goes on running.
+# record NAME SECONDS PID: records a result as `measure` does, for a server that is still running.
 record() {
     echo "$2 0 0 $(peak_kib "$3")" >>"$scratch/$1.times"
     awk -v name="$1" 'END { printf "  %-22s %6.2f s  %6.1f MiB\n", name, $1, $4 / 1024 }' "$scratch/$1.times"
 }
 
-# Both CAs are P-256.
+# glowplug-server and cfssl both sign with a P-256 CA.
 case_enrolment() {
     local crowd=${CARGO_TARGET_DIR:-target}/debug/examples/crowd seconds
     ip route replace local 10.1.0.0/16 dev lo
@@ -68,11 +68,11 @@ case_images() {
     for ((round = 1; round <= rounds; round++)); do
         for url in glowplug-server=http://127.0.0.1:8080 "nginx=${mirror:?}"; do
             measure "${url%%=*}" xargs -a <(seq 20) -P 20 -I{} curl -fs -o /dev/null -w '%{size_download}\n' "${url#*=}/assets/image"
-            [[ $(grep -cx "$size" "$scratch/log") == 20 ]] || die "${url%%=*} sent too little"
+            [[ $(grep -cx "$size" "$scratch/log") == 20 ]] || die "${url%%=*} did not send 20 complete copies of the image"
         done
     done
     compare glowplug-server nginx
-    echo "That memory is curl's. The server's: $(($(peak_kib "$server") / 1024)) MiB"
+    echo "The memory above is curl's. The server's peak: $(($(peak_kib "$server") / 1024)) MiB"
     stop "$server"
 }
 
@@ -86,7 +86,8 @@ case_fleet() {
             seconds=$(($(date +%s%3N) - started))e-3
             measure "ipxe-$machines" ab -k -n 5000 'http://127.0.0.1:8080/ipxe?mac=52-54-00-00-00-09'
             ! grep -E 'Non-2xx|Failed requests: +[1-9]' "$scratch/log" || die "/ipxe failed"
-            # The peak covers an open page, and an edit, which holds two files at once.
+            # The peak memory should include a view of the status page, and a reload, during which
+            # the server holds two versions of the cluster file.
             curl -fs -o /dev/null 127.0.0.1:8081/machines
             echo 'certificate_lifetime: 30d' >>"$scratch/cluster.yaml"
             timeout 120 grep -q 'reloaded' <(tail --pid="$server" -f "$scratch/server.log")
