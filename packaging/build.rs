@@ -10,7 +10,8 @@ fn git(arguments: &[&str]) -> Option<String> {
 
 fn main() {
     println!("cargo::rerun-if-changed=packaging/build.rs");
-    // Git appends to this log at every commit and checkout.
+    // Git appends to the reflog at every commit and checkout, so watching it keeps the commit
+    // current.
     let reflog = git(&["rev-parse", "--git-path", "logs/HEAD"]);
     if let Some(reflog) = reflog.filter(|path| std::path::Path::new(path).exists()) {
         println!("cargo::rerun-if-changed={reflog}");

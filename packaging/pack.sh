@@ -1,10 +1,36 @@
 # shellcheck shell=bash
-# What the packages of both programs share. Source it after lib.sh, and set $out.
+# Functions shared by the scripts that build packages. Source this file after packaging/lib.sh, and
+# set $out to the folder for the packages.
+#
+# Those scripts read these environment variables:
+#   GLOWPLUG_BINARY     a glowplug to pack instead of building one, with glowplug-server beside it
+#   GLOWPLUG_NOTICES    a file from packaging/licence-notices, to pack instead of generating one
+#   GLOWPLUG_PACKAGES   another folder for the packages
 
-# start_tree BINARY: makes $usr, with the program's manual and completions. Sets $name, $version and $work.
+notices_name=THIRD-PARTY-NOTICES.txt
+
+# version_of BINARY: prints the version without the commit. `--version` prints a line such as
+# "glowplug 0.2.0 (1a2b3c4)".
+version_of() {
+    "$1" --version | cut -d' ' -f2
+}
+
+# archive FOLDER TAR_ARGUMENT...: runs `tar -c` in FOLDER so that the same files give the same bytes.
+archive() {
+    tar -C "$1" -c --sort=name --owner=0 --group=0 --numeric-owner --mtime="@$SOURCE_DATE_EPOCH" "${@:2}"
+}
+
+# write_checksums FILE...: writes and prints $out/SHA256SUMS, for these files in $out.
+write_checksums() {
+    (cd "${out:?}" && sha256sum "$@" | tee SHA256SUMS)
+}
+
+# start_tree BINARY: makes a package's /usr in $usr, with the documentation, the licence notices, and
+# the program's manual pages and completions. Also sets $name, $version and the scratch folder $work.
 start_tree() {
     local program
-    read -r program version _ < <("$1" --version)
+    program=$("$1" --version | cut -d' ' -f1)
+    version=$(version_of "$1")
     name=$program-$version-$(uname -m)
     work=$(mktemp -d)
     trap 'rm -rf "$work"' EXIT
@@ -14,7 +40,12 @@ start_tree() {
     usr=$work/tree/usr
     mkdir -p "${out:?}" "$usr"/{bin,lib/systemd/system} \
         "$usr"/share/{doc/"$program",man/man1,bash-completion/completions,zsh/vendor-completions,fish/vendor_completions.d}
-    cp -r README.md LICENSE docs "$usr/share/doc/$program/"
+    cp -r README.md CHANGELOG.md CONTRIBUTING.md SECURITY.md LICENSE docs "$usr/share/doc/$program/"
+    if [[ ${GLOWPLUG_NOTICES-} ]]; then
+        cat "$GLOWPLUG_NOTICES"
+    else
+        packaging/licence-notices
+    fi >"$usr/share/doc/$program/$notices_name"
     "$1" man "$usr/share/man/man1"
     gzip -9n "$usr"/share/man/man1/*
     "$1" completions bash >"$usr/share/bash-completion/completions/$program"
@@ -22,9 +53,10 @@ start_tree() {
     "$1" completions fish >"$usr/share/fish/vendor_completions.d/$program.fish"
 }
 
-# pack_tree PROGRAM DESCRIPTION [FIELD]: writes the tarball and the .deb. Sets $architecture.
+# pack_tree PROGRAM DESCRIPTION [FIELD]: writes $usr as a tarball and as a .deb. FIELD is an extra
+# line for the .deb's control file. Sets $architecture to Debian's name for this machine's.
 pack_tree() {
-    tar -C "$work/tree" --sort=name --owner=0 --group=0 --mtime="@$SOURCE_DATE_EPOCH" --transform="s/^usr/$name/" -czf "$out/$name.tar.gz" usr
+    archive "$work/tree" --transform="s/^usr/$name/" --gzip usr >"$out/$name.tar.gz"
 
     architecture=$(dpkg --print-architecture)
     cp -a "$work/tree" "$work/deb"
