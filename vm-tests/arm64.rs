@@ -23,7 +23,10 @@ fn the_server_learns_the_architecture_and_installs_under_uefi() {
         assert!(machine.expect("BdsDxe: starting Boot").contains("Flatcar"));
         assert_eq!(
             machine.expect("REPORT "),
-            format!("aarch64 {} 192.0.2.50 glowplug-server", sandbox.sh("glowplug --version"))
+            format!(
+                "aarch64 {} 192.0.2.50 glowplug-server",
+                sandbox.sh("glowplug --version")
+            )
         );
     });
 }

@@ -157,7 +157,10 @@ fn the_scripts_files_and_config_are_adopted_and_an_open_key_is_closed() {
                 ))
                 .succeeds()
                 .stderr();
-            assert!(log.contains("skipped the failing server http://localhost:1/"), "{log}");
+            assert!(
+                log.contains("skipped the failing server http://localhost:1/"),
+                "{log}"
+            );
         }
         sandbox
             .node("--force")

@@ -70,7 +70,10 @@ fn what_it_cannot_be_given_is_refused() {
         );
         for (settings, cause) in [
             ("os_version: 4459.2.1", "not a version of Fedora CoreOS"),
-            ("os_version: 44.20260707.2.1", "belongs to the stream testing"),
+            (
+                "os_version: 44.20260707.2.1",
+                "belongs to the stream testing",
+            ),
             ("os_stream: beta", "stable"),
             ("oem_type: ami", "no OEM images"),
             ("root_mirror: /dev/sdb", "boot_device.mirror"),

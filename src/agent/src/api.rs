@@ -180,7 +180,7 @@ impl Client {
     /// The API server's time, from its Date header.
     pub fn time(&self) -> Option<i64> {
         let request = Request::get(&format!("{}/version", self.server).parse().ok()?);
-        let reply = self.fetcher.exchange_any(&request, MAX_ANSWER_BYTES);
+        let reply = self.fetcher.exchange_any_status(&request, MAX_ANSWER_BYTES);
         reply.ok()?.date
     }
 }
@@ -205,7 +205,9 @@ impl Api for Client {
         if let Some((media_type, body)) = body {
             request = request.body(media_type, body.to_string());
         }
-        let reply = self.fetcher.exchange_any(&request, MAX_ANSWER_BYTES)?;
+        let reply = self
+            .fetcher
+            .exchange_any_status(&request, MAX_ANSWER_BYTES)?;
         let answer = serde_json::from_slice(&reply.body).unwrap_or_default();
         Ok((reply.status, answer))
     }

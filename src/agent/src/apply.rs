@@ -191,7 +191,7 @@ pub fn controller_before(api: &dyn Api, root: &Root, version: Version) -> Option
     LocalMember::open(root).ok()?.other_hosts().find(|host| {
         (0..VERSION_TRIES)
             .find_map(|_| api.version(Some(host)))
-            .is_some_and(|running| running.series() < version.series())
+            .is_some_and(|running| running.major_minor() < version.major_minor())
     })
 }
 

@@ -64,7 +64,7 @@ impl Group<'_> {
             stored(&self.ca_path()).map_err(damage),
             // Unreadable pins are safe to ignore, because fewer CAs are then trusted.
             &stored(&self.pins_path()).unwrap_or_default(),
-            self.signer.pinned()?,
+            self.signer.read_ca_file()?,
             &self.signer.ca_digests,
             text::unix_now(),
         ))
@@ -76,7 +76,7 @@ impl Group<'_> {
     pub fn current_trust(&self, options: &Options) -> Result<(Trust, Option<Box<dyn Issuer>>)> {
         let mut trust = self.stored_trust(&options.root)?;
         let mut issuer = None;
-        let offered = if !self.wanted(&trust, options).is_empty() {
+        let offered = if !self.to_issue(&trust, options).is_empty() {
             Some(
                 issuer
                     .insert(self.connect(&options.root, options.timeout)?)
@@ -117,7 +117,7 @@ impl Group<'_> {
                 "{}: the CA ({}) {}",
                 self.ca_path(),
                 ca.name,
-                ca.validity.lapse(now)
+                ca.validity.explain_invalid(now)
             );
         }
         Ok((trust, issuer))
@@ -133,8 +133,8 @@ impl Group<'_> {
     }
 
     /// Returns each certificate that must be issued, with the reason.
-    pub fn wanted(&self, trust: &Trust, options: &Options) -> Vec<(PairPaths, &Request, String)> {
-        let reason = |paths: &PairPaths, request: &Request| match judge(
+    pub fn to_issue(&self, trust: &Trust, options: &Options) -> Vec<(PairPaths, &Request, String)> {
+        let reason = |paths: &PairPaths, request: &Request| match check_stored(
             &options.root,
             paths,
             request,
@@ -172,7 +172,7 @@ impl Group<'_> {
     ) -> bool {
         let (pair, now) = (pair_store::read(&options.root, paths), text::unix_now());
         pair.filter(|_| !options.force).is_some_and(|pair| {
-            let problem = request.judge(&pair, &trust.authorities, now);
+            let problem = request.check(&pair, &trust.authorities, now);
             matches!(
                 problem,
                 Err(PairProblem::OtherSubject(_) | PairProblem::OtherNames(_))
@@ -186,11 +186,11 @@ impl Group<'_> {
 
     /// Returns the pairs whose key file has the wrong mode or owner, so that other users may be
     /// able to read it, or its own process may not.
-    pub fn exposed(&self, root: &Root) -> impl Iterator<Item = PairPaths> {
+    pub fn with_wrong_permissions(&self, root: &Root) -> impl Iterator<Item = PairPaths> {
         self.members
             .iter()
             .map(|(paths, _)| *paths)
-            .filter(|paths| !root.is_guarded(&paths.key(), KEY_MODE, paths.owner))
+            .filter(|paths| !root.has_mode_and_owner(&paths.key(), KEY_MODE, paths.owner))
     }
 
     /// Returns the pairs to write: newly issued pairs, and existing pairs whose key permissions
@@ -201,10 +201,10 @@ impl Group<'_> {
         issuer: Option<Box<dyn Issuer>>,
         options: &Options,
     ) -> Result<Vec<(PairPaths, Pair)>> {
-        let wanted = self.wanted(trust, options);
+        let wanted = self.to_issue(trust, options);
         let is_kept =
             |paths: &PairPaths| wanted.iter().all(|(other, ..)| other.key() != paths.key());
-        let exposed = self.exposed(&options.root).filter(is_kept);
+        let exposed = self.with_wrong_permissions(&options.root).filter(is_kept);
         let mut pairs: Vec<_> = exposed
             .filter_map(|paths| Some((paths, pair_store::read(&options.root, &paths)?)))
             .collect();
@@ -213,7 +213,7 @@ impl Group<'_> {
         }
         let issuer = issuer.map_or_else(|| self.connect(&options.root, options.timeout), Ok)?;
         for (paths, request, reason) in &wanted {
-            issuer.await_credentials(request.profile)?;
+            issuer.wait_for_credentials(request.profile)?;
             info!("issuing {}: {reason}", paths.certificate());
         }
         pairs.extend(threads::each(&wanted, |(paths, request, _)| {
@@ -248,7 +248,7 @@ fn has_older_intermediate(root: &Root, paths: &PairPaths, trust: &Trust) -> bool
 
 /// Checks a stored certificate against its request. Returns its validity period, or a description
 /// of the problem.
-pub fn judge(
+pub fn check_stored(
     root: &Root,
     paths: &PairPaths,
     request: &Request,
@@ -256,6 +256,6 @@ pub fn judge(
 ) -> Result<Validity, String> {
     let pair = pair_store::read(root, paths).ok_or("it is missing")?;
     request
-        .judge(&pair, &trust.authorities, text::unix_now())
+        .check(&pair, &trust.authorities, text::unix_now())
         .map_err(|problem| problem.to_string())
 }

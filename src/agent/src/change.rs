@@ -20,7 +20,7 @@ use super::pair_store::{self, PairPaths};
 use super::root::{self, Root};
 use super::services::Restarts;
 use super::settings::controller::SECRETS_FOLDER;
-use super::{labels, overlap, record, secrets};
+use super::{former_names, labels, record, secrets};
 
 pub struct Change {
     pub trusts: Vec<Trust>,
@@ -60,7 +60,7 @@ impl Change {
         files.retain(|file| !root.has(file));
         if !options.only_renews {
             if let Some(controller) = controller {
-                overlap::announce(&controller.plane, root);
+                former_names::warn_about_remembered(&controller.plane, root);
             }
             // The record is written first, because a node with files but no record is treated as
             // one that an old release set up.
@@ -124,7 +124,7 @@ impl Change {
     fn sweep(&self, desired: &Desired<'_>, root: &Root) -> Result<()> {
         self.folders
             .iter()
-            .for_each(|folder| files::remove_drafts(folder));
+            .for_each(|folder| files::remove_abandoned_temporary_files(folder));
         let mut members = desired.groups.iter().flat_map(|group| &group.members);
         members.try_for_each(|(paths, _)| pair_store::sweep(&root.path(paths.folder)?, paths))
     }

@@ -23,7 +23,7 @@ use super::identity::Identity;
 use super::pair_store::PairPaths;
 use super::root::Root;
 use super::settings::controller::Controller;
-use super::{encryption, extra_manifests, overlap, unit_files};
+use super::{encryption, extra_manifests, former_names, unit_files};
 use crate::cluster_secrets::{self, Secrets};
 use crate::systemd::units;
 
@@ -180,8 +180,8 @@ impl<'a> ControllerFiles<'a> {
 
     /// Returns the folders that the static pods and etcd write to, each with its owner's user ID.
     pub fn writable_folders(&self) -> impl Iterator<Item = (String, u32)> {
-        let etcd =
-            etcd::own_folders(&self.settings.plane).map(|folder| (folder.to_owned(), ETCD.owner));
+        let etcd = etcd::custom_folders(&self.settings.plane)
+            .map(|folder| (folder.to_owned(), ETCD.owner));
         let pods = static_pods::KINDS.into_iter().flat_map(|kind| {
             let volumes = static_pods::added_volumes(&self.settings.plane, kind).into_iter();
             let writable = volumes.filter(|volume| volume.is_writable);
@@ -204,7 +204,7 @@ impl<'a> ControllerFiles<'a> {
             ..
         } = self.settings;
         let mut files = self.trust_files(cluster, etcd, secrets)?;
-        files.push(overlap::record_file(plane)?);
+        files.push(former_names::record_file(plane)?);
         files.extend(pod_inputs(plane, secrets)?);
         files.extend(signing_files(cluster, secrets)?);
         files.extend(encryption::file(plane.encryption, secrets, root)?);
@@ -248,7 +248,7 @@ impl<'a> ControllerFiles<'a> {
         files.push(
             File::public(etcd::ENVIRONMENT_PATH, environment).read_at_start_by(units::ETCD.name),
         );
-        files.extend(unit_files::of_controller(self.settings));
+        files.extend(unit_files::for_controller(self.settings));
         Ok(files)
     }
 

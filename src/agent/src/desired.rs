@@ -275,8 +275,9 @@ fn bootstrap_files(
     let bootstrap = match source {
         BootstrapSource::Inline(bootstrap) => bootstrap.clone(),
         BootstrapSource::File(path) => {
-            let bytes = files::await_first(std::slice::from_ref(path), MAX_SETTINGS_BYTES, timeout)
-                .context("kubeconfig")?;
+            let bytes =
+                files::wait_for_first(std::slice::from_ref(path), MAX_SETTINGS_BYTES, timeout)
+                    .context("kubeconfig")?;
             text::decode(&bytes)
                 .and_then(settings::bootstrap)
                 .with_context(|| format!("the kubeconfig {}", path.display()))?
@@ -287,7 +288,7 @@ fn bootstrap_files(
         .into_iter()
         .max_by_key(|validity| validity.includes(now));
     if let Some(validity) = best.filter(|validity| !validity.includes(now)) {
-        bail!("kubeconfig: its CA {}", validity.lapse(now));
+        bail!("kubeconfig: its CA {}", validity.explain_invalid(now));
     }
     let config = File::secret(
         kubelet::BOOTSTRAP_KUBECONFIG_PATH,

@@ -51,7 +51,7 @@ pub fn caller(root: &Root, node_name: &str) -> Result<Caller> {
         certificate,
         key: key.clone(),
     });
-    let pair = match stored.filter(Pair::belongs_together) {
+    let pair = match stored.filter(Pair::key_matches_certificate) {
         Some(pair) => pair,
         None => {
             let certificate = cluster_secrets::self_signed(node_name, &signer)?.into_bytes();

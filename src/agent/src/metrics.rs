@@ -30,7 +30,7 @@ pub fn write(
     if !folder.is_dir() {
         return Ok(());
     }
-    files::remove_drafts(&folder);
+    files::remove_abandoned_temporary_files(&folder);
     let expiries = expiries(status::certificates(settings, desired, trusts, root));
     // As in the cfssl scripts, this series has no labels, so that alerts can compare it with the
     // node exporter's series.

@@ -90,8 +90,8 @@ fn switch(folder: &Path, paths: &PairPaths, pair: &Pair) -> Result<()> {
         .file_names()
         .map(|name| folder.join(&generation).join(name));
     files::publish_all(vec![
-        TemporaryFile::flushed(&certificate, &pair.certificate, 0o644, None)?,
-        TemporaryFile::flushed(&key, &pair.key, KEY_MODE, root::owner_if_root(paths.owner))?,
+        TemporaryFile::with_contents(&certificate, &pair.certificate, 0o644, None)?,
+        TemporaryFile::with_contents(&key, &pair.key, KEY_MODE, root::owner_if_root(paths.owner))?,
     ])?;
     files::replace_link(&folder.join(paths.link_name()), &generation)
 }

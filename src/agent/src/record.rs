@@ -14,7 +14,7 @@ use glowplug_cluster::kube::upgrade::NodeFacts;
 use super::file::File;
 use super::root::Root;
 use super::settings::{DEFAULT_PATH, MAX_SETTINGS_BYTES, NodeSettings};
-use super::{encryption, overlap};
+use super::{encryption, former_names};
 
 const PATH: &str = "/var/lib/glowplug/versions.json";
 
@@ -58,7 +58,7 @@ pub fn parse_settings(bytes: &[u8], root: &Root) -> Result<NodeSettings> {
     let addresses_in_use = kubelet::addresses_in(&String::from_utf8_lossy(&environment));
     let mut settings = NodeSettings::parse_on_node(bytes, recorded.as_ref(), &addresses_in_use)?;
     encryption::keep_secrets_readable(&mut settings, root);
-    overlap::recall(&mut settings, root);
+    former_names::add_remembered(&mut settings, root);
     Ok(settings)
 }
 
@@ -66,7 +66,10 @@ pub fn parse_settings(bytes: &[u8], root: &Root) -> Result<NodeSettings> {
 /// the run also changes other files.
 pub fn file(root: &Root, facts: &NodeFacts, has_other_changes: bool) -> Result<Option<File>> {
     let recorded = read(root)?;
-    if let Some(Err(error)) = recorded.as_ref().map(|recorded| recorded.check_move(facts)) {
+    if let Some(Err(error)) = recorded
+        .as_ref()
+        .map(|recorded| recorded.check_change(facts))
+    {
         warn!("{error}");
     }
     let needs_writing = recorded.map_or(has_other_changes, |recorded| recorded != *facts);

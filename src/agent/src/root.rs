@@ -78,11 +78,12 @@ impl Root {
 
     /// Whether the file already has the desired contents, mode and owner.
     pub(super) fn has(&self, file: &File) -> bool {
-        self.is_guarded(&file.path, file.mode, file.owner) && self.read(&file.path) == file.contents
+        self.has_mode_and_owner(&file.path, file.mode, file.owner)
+            && self.read(&file.path) == file.contents
     }
 
     /// Whether the file has this mode and owner. A missing file passes.
-    pub(super) fn is_guarded(&self, absolute: &str, mode: u32, owner: Option<u32>) -> bool {
+    pub(super) fn has_mode_and_owner(&self, absolute: &str, mode: u32, owner: Option<u32>) -> bool {
         self.path(absolute)
             .ok()
             .and_then(|path| fs::metadata(path).ok())
@@ -97,7 +98,7 @@ impl Root {
         let draft = |file: &File| {
             let contents = file.contents.as_ref()?;
             Some(self.entry(&file.path).and_then(|path| {
-                TemporaryFile::flushed(&path, contents, file.mode, owner_if_root(file.owner))
+                TemporaryFile::with_contents(&path, contents, file.mode, owner_if_root(file.owner))
             }))
         };
         files.iter().filter_map(draft).collect()

@@ -45,7 +45,7 @@ fn drop_incomplete_front_proxy(controller: &Controller, secrets: &mut Secrets) {
         .iter()
         .all(|name| secrets.contains_key(name))
     {
-        secrets.retain(|name, _| !controller.plane.can_do_without(name));
+        secrets.retain(|name, _| !controller.plane.is_optional_secret(name));
     }
 }
 
@@ -54,7 +54,7 @@ pub fn stored(controller: &Controller, root: &Root) -> (Secrets, Vec<&'static st
     let read = |name: &'static str| {
         Some((
             name,
-            files::await_first(
+            files::wait_for_first(
                 &candidate_paths(controller, root, name),
                 MAX_SECRET_BYTES,
                 Duration::ZERO,
@@ -86,7 +86,7 @@ pub fn obtain(
     if options.at_boot
         && missing
             .iter()
-            .all(|name| controller.plane.can_do_without(name))
+            .all(|name| controller.plane.is_optional_secret(name))
     {
         missing.clear();
     }
@@ -96,7 +96,7 @@ pub fn obtain(
         .transpose()?;
     let mut copies = Vec::new();
     for name in &missing {
-        let is_optional = controller.plane.can_do_without(name) && issuer.is_none();
+        let is_optional = controller.plane.is_optional_secret(name) && issuer.is_none();
         let timeout = if is_optional {
             Duration::ZERO
         } else {
@@ -107,7 +107,10 @@ pub fn obtain(
             (None, Some(issuer)) => (issuer.secret(name), true),
             (None, None) => {
                 let paths = candidate_paths(controller, &options.root, name);
-                (files::await_first(&paths, MAX_SECRET_BYTES, timeout), false)
+                (
+                    files::wait_for_first(&paths, MAX_SECRET_BYTES, timeout),
+                    false,
+                )
             }
         };
         let contents = match contents {
@@ -117,7 +120,7 @@ pub fn obtain(
             Err(error) => {
                 let needed = missing
                     .iter()
-                    .filter(|name| !controller.plane.can_do_without(name));
+                    .filter(|name| !controller.plane.is_optional_secret(name));
                 let needed = Vec::from_iter(needed.copied()).join(", ");
                 return Err(error.context(format!("the secrets that are needed ({needed})")));
             }
@@ -145,7 +148,7 @@ pub fn obtain(
 fn fetch(server: &SecretServer, name: &str, timeout: Duration) -> Result<Vec<u8>> {
     let password = match &server.password_file {
         Some(path) => Some(
-            text::decode(&files::await_first(
+            text::decode(&files::wait_for_first(
                 std::slice::from_ref(path),
                 MAX_SECRET_BYTES,
                 timeout,
@@ -163,7 +166,7 @@ fn fetch(server: &SecretServer, name: &str, timeout: Duration) -> Result<Vec<u8>
         return fetcher.read(&location, MAX_SECRET_BYTES);
     };
     let request = Request::get(url).login(&server.user, &password.unwrap_or_default());
-    fetcher.patience().retry(&location.to_string(), || {
+    fetcher.backoff().retry(&location.to_string(), || {
         let reply = fetcher.exchange(&request, MAX_SECRET_BYTES)?;
         match reply.status {
             Status::NOT_FOUND => Err(RetryError::transient(anyhow!(

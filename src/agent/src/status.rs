@@ -84,7 +84,7 @@ impl Certificate {
             )
         } else {
             Self {
-                problem: Some(format!("it {}", validity.lapse(now))),
+                problem: Some(format!("it {}", validity.explain_invalid(now))),
                 ..Self::new(path, "invalid", Some(validity))
             }
         }
@@ -168,7 +168,7 @@ pub fn inspect(settings: &NodeSettings, options: &Options) -> Result<Status> {
         .map(|controller| &controller.plane);
     let mut changes: Vec<_> = missing
         .iter()
-        .filter(|name| !plane.is_some_and(|plane| plane.can_do_without(name)))
+        .filter(|name| !plane.is_some_and(|plane| plane.is_optional_secret(name)))
         .map(|&name| {
             Change::new(
                 "get",
@@ -199,21 +199,21 @@ pub fn inspect(settings: &NodeSettings, options: &Options) -> Result<Status> {
 }
 
 fn pair_changes(group: &Group<'_>, trust: &Trust, options: &Options) -> Vec<Change> {
-    let wanted = group.wanted(trust, options);
+    let wanted = group.to_issue(trust, options);
     // This check is skipped for glowplug-server. Its only credential is the machine key, and
     // connecting would create that key.
     if !wanted.is_empty()
         && !group.signer.is_server()
         && let Err(error) = group
             .connect(&options.root, Duration::ZERO)
-            .and_then(|issuer| issuer.await_credentials(Profile::Client))
+            .and_then(|issuer| issuer.wait_for_credentials(Profile::Client))
     {
         tracing::warn!("{error:#}");
     }
     let issued = wanted
         .into_iter()
         .map(|(paths, _, reason)| Change::new("issue", paths.certificate(), Some(reason)));
-    let secured = group.exposed(&options.root).map(|paths| {
+    let secured = group.with_wrong_permissions(&options.root).map(|paths| {
         Change::new(
             "secure",
             paths.key(),
@@ -315,7 +315,7 @@ fn member(
 ) -> Certificate {
     let (path, now) = (paths.certificate(), text::unix_now());
     let chain = dates(root, &path);
-    let validity = match certificates::judge(root, paths, request, trust) {
+    let validity = match certificates::check_stored(root, paths, request, trust) {
         Ok(validity) => validity,
         Err(problem) => {
             return Certificate {

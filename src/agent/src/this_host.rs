@@ -86,7 +86,8 @@ impl Host for ThisHost {
 
     fn program_version(&self, program: &Path) -> Result<Version> {
         let mut command = Command::new(program);
-        let printed = process::result_of(command.env_clear().arg("--version"), VERSION_TIMEOUT)?;
+        let printed =
+            process::run_for_stdout(command.env_clear().arg("--version"), VERSION_TIMEOUT)?;
         Version::find(&printed)
             .with_context(|| format!("{} --version printed no version", program.display()))
     }

@@ -26,12 +26,12 @@ fn file(unit: Unit, is_wanted: bool) -> File {
 }
 
 /// Returns the units and drop-ins that run etcd, back it up, and apply the manifests.
-pub fn of_controller(controller: &Controller) -> Vec<File> {
+pub fn for_controller(controller: &Controller) -> Vec<File> {
     let (count, timer) = (controller.etcd_snapshots, units::ETCD_BACKUP_TIMER);
     let backup = with_binary_path(&units::etcd_backup(count));
     // The etcd unit's sandbox allows writes only to the default data folder, so custom folders need
     // a drop-in.
-    let folders = Vec::from_iter(etcd::own_folders(&controller.plane)).join(" ");
+    let folders = Vec::from_iter(etcd::custom_folders(&controller.plane)).join(" ");
     let folders = (!folders.is_empty()).then(|| {
         format!("[Unit]\nRequiresMountsFor={folders}\n\n[Service]\nReadWritePaths={folders}\n")
     });

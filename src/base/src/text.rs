@@ -66,7 +66,7 @@ pub fn shorten(text: &str, max_chars: usize) -> String {
 }
 
 /// Quotes text, if necessary, so that a shell reads it as one word.
-pub fn shell_word(text: &str) -> String {
+pub fn shell_quote(text: &str) -> String {
     let is_plain = text
         .chars()
         .all(|character| character.is_ascii_alphanumeric() || "/:.-_+=,".contains(character));

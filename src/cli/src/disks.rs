@@ -21,7 +21,7 @@ pub struct DisksArgs {
 
 pub fn run(args: &DisksArgs) -> Result<()> {
     let selector = |input: &str| {
-        Selector::parse(&if Selector::is_one(input) {
+        Selector::parse(&if Selector::is_selector(input) {
             input.to_owned()
         } else {
             format!("path={input}")

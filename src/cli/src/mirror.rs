@@ -8,8 +8,8 @@ use glowplug_base::failure::Failure::{self, Refused};
 use glowplug_installer::install::options::{NetworkArgs, location};
 use glowplug_installer::os::release::ReleaseArgs;
 use glowplug_provision::cluster_file::ReadOptions;
+use glowplug_provision::glowplug_files::GlowplugFiles;
 use glowplug_provision::mirror;
-use glowplug_provision::own_files::GlowplugFiles;
 
 use super::output::print;
 
@@ -76,7 +76,7 @@ pub fn run(args: MirrorArgs) -> Result<(), Failure> {
     .map_err(Refused)?;
     let mut wanted = mirror::Wanted {
         key: location("-k", &key).map_err(Refused)?,
-        own: Some(glowplug_files),
+        glowplug_files: Some(glowplug_files),
         ..mirror::Wanted::default()
     };
     match &cluster {

@@ -61,7 +61,7 @@ impl Names {
 
     /// Returns the names that a node has after it changes to `new` outside a rollout. A controller
     /// then keeps its former API names, and still accepts its former issuer.
-    pub fn followed_by(&self, new: &Self, now: i64) -> Self {
+    pub fn after_change_to(&self, new: &Self, now: i64) -> Self {
         let mut next = new.clone();
         if let Some((next, old)) = next.control_plane.as_mut().zip(self.control_plane.as_ref()) {
             next.api.extend(old.api.iter().cloned());

@@ -69,7 +69,7 @@ pub enum Event {
     },
     /// The machine was removed from the cluster file, or has a new name or MAC address there. That
     /// ends any reinstall order.
-    OrderOutdated,
+    ReinstallOutdated,
     /// The cluster file gives the machine a different `install_disk`, which may be blank.
     OtherDiskNamed,
     Imported,
@@ -257,7 +257,7 @@ impl Reinstall {
                 window: Some(self.ordered_at),
             },
             Event::ReinstallCancelled => *self.before,
-            Event::DeadlinePassed | Event::OrderOutdated => match self.forgotten_key {
+            Event::DeadlinePassed | Event::ReinstallOutdated => match self.forgotten_key {
                 Some(forgotten_key) => State::Lapsed { forgotten_key },
                 None => *self.before,
             },

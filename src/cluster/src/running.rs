@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::etcd_copy::{EtcdCopy, EtcdHealth};
 use super::identity::{ControlPlaneNames, Identity, Names};
 use super::lifecycle::State;
-use super::settings::{self, ChangeTakes};
+use super::settings::{self, ChangeRequires};
 use crate::kube::upgrade::NodeFacts;
 
 /// How long a former issuer's tokens stay valid. The kubelet renews every pod's token within a day.
@@ -69,10 +69,11 @@ pub struct Overlap {
 }
 
 /// Returns the keys whose digests differ, and whose change requires at least `minimum`.
-pub fn differing(left: &Digests, right: &Digests, minimum: ChangeTakes) -> Vec<String> {
+pub fn changed_keys(left: &Digests, right: &Digests, minimum: ChangeRequires) -> Vec<String> {
     let keys: BTreeSet<_> = left.keys().chain(right.keys()).collect();
-    let differs =
-        |key: &&String| left.get(*key) != right.get(*key) && settings::takes(key) >= minimum;
+    let differs = |key: &&String| {
+        left.get(*key) != right.get(*key) && settings::change_requires(key) >= minimum
+    };
     keys.into_iter().filter(differs).cloned().collect()
 }
 

@@ -38,7 +38,7 @@ fn children(section: &References) -> Vec<(String, &Resource)> {
     if section.replace.source.is_some() {
         return vec![("ignition.config.replace".to_owned(), &section.replace)];
     }
-    let (key, list) = match section.given(References::append) {
+    let (key, list) = match section.if_present(References::append) {
         Some(list) => ("append", list),
         None => ("merge", &section.merge),
     };

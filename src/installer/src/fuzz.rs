@@ -16,7 +16,7 @@ use crate::image::decompress::{Budget, decompress};
 use crate::image::piece::Damaged;
 use crate::install::options::InstallCommand;
 use crate::net::advertisement::Advertisement;
-use crate::net::dhcp_message::{self, Question};
+use crate::net::dhcp_message::{self, ClientMessage};
 use crate::net::dhcp6_message::{self, option};
 
 struct Target {
@@ -151,7 +151,7 @@ fn gpt_sample() -> Vec<u8> {
     let table = Table::blank(512, 8 << 20)
         .unwrap()
         .unbootable_with(&[partition(1), partition(3)]);
-    table.layout().head[512..1536].to_vec()
+    table.encode().head[512..1536].to_vec()
 }
 
 /// Any table that parses can be written for a larger disk, and its primary and backup copies parse
@@ -189,7 +189,7 @@ fn gpt_round_trips(input: &[u8]) -> bool {
             .all(|partition| partition.range.end <= table.body().end)
     );
     let size = table.disk_size() + table.sector_size * (input.len() as u64 % 3);
-    let layout = table.for_disk(size).layout();
+    let layout = table.for_disk(size).encode();
     assert_eq!(layout.backup_offset + layout.backup.len() as u64, size);
     if let Ok(again) = Table::parse(&layout.head).inspect_err(|_| assert!(size >> 48 > 0)) {
         assert_eq!(again.partitions, table.partitions);
@@ -203,7 +203,7 @@ fn gpt_round_trips(input: &[u8]) -> bool {
     true
 }
 
-const QUESTION: Question = Question {
+const QUESTION: ClientMessage = ClientMessage {
     kind: dhcp_message::DISCOVER,
     id: 7,
     mac: Mac([2; 6]),
@@ -224,7 +224,8 @@ fn dhcp_sample() -> Vec<u8> {
 }
 
 fn dhcp_is_valid(input: &[u8]) -> bool {
-    let Some(answer) = dhcp_message::message_in(input).and_then(|message| QUESTION.answer(message))
+    let Some(answer) =
+        dhcp_message::message_in(input).and_then(|message| QUESTION.parse_reply(message))
     else {
         return false;
     };
@@ -240,7 +241,7 @@ fn assert_printable(search: &[String]) {
     assert!(search.concat().bytes().all(|byte| byte.is_ascii_graphic()));
 }
 
-const SOLICITATION: dhcp6_message::Question = dhcp6_message::Question {
+const SOLICITATION: dhcp6_message::ClientMessage = dhcp6_message::ClientMessage {
     kind: dhcp6_message::SOLICIT,
     id: [7; 3],
     mac: Mac([2; 6]),
@@ -263,11 +264,11 @@ fn dhcp6_sample() -> Vec<u8> {
 
 /// Any address that a server offers can be put into a request.
 fn dhcp6_is_valid(input: &[u8]) -> bool {
-    let Some(answer) = SOLICITATION.answer(input) else {
+    let Some(answer) = SOLICITATION.parse_reply(input) else {
         return false;
     };
     assert_printable(&answer.search);
-    let request = dhcp6_message::Question {
+    let request = dhcp6_message::ClientMessage {
         kind: dhcp6_message::REQUEST,
         earlier: Some(&answer),
         ..SOLICITATION

@@ -15,7 +15,7 @@ use tracing::{info, warn};
 
 use glowplug_base::fetch::{Fetcher, Location};
 use glowplug_base::sys::{files, wait};
-use glowplug_installer::image::signature::Seal;
+use glowplug_installer::image::signature::TrustedSignature;
 use glowplug_installer::install::progress::Progress;
 
 const RESERVATION_TIMEOUT: Duration = Duration::from_secs(60);
@@ -66,7 +66,7 @@ impl Drop for Reservation {
 
 pub enum Proof {
     /// A signature. The raw signature bytes are stored next to the file.
-    Signed(Box<Seal>, Vec<u8>),
+    Signed(Box<TrustedSignature>, Vec<u8>),
     Hash(String),
 }
 

@@ -17,13 +17,13 @@ use glowplug_base::{text, yaml};
 use glowplug_cluster::kube::etcd;
 use glowplug_cluster::kube::version::Version;
 use glowplug_cluster::settings::{
-    self, ChangeTakes, Form, LASTING_KERNEL_ARGUMENTS, Secrecy, takes,
+    self, ChangeRequires, Form, LASTING_KERNEL_ARGUMENTS, Secrecy, change_requires,
 };
 use glowplug_ignition::model::Config;
 use glowplug_ignition::{INSTALLER_PATH, resource};
 use glowplug_installer::boot::option_names::option_name;
 use glowplug_installer::boot::script;
-use glowplug_installer::boot::served::is_network;
+use glowplug_installer::boot::server_arguments::is_network;
 use glowplug_installer::install::options::AUTO_DISK;
 use glowplug_installer::os;
 
@@ -35,7 +35,7 @@ pub enum Change {
     New,
     Removed,
     /// The changed settings, with the most disruptive first.
-    Edited(Vec<(ChangeTakes, String)>),
+    Edited(Vec<(ChangeRequires, String)>),
 }
 
 pub struct MachineChange {
@@ -54,7 +54,7 @@ struct Item {
 }
 
 #[derive(Default)]
-struct Items(BTreeMap<(ChangeTakes, String), Item>);
+struct Items(BTreeMap<(ChangeRequires, String), Item>);
 
 /// Compares a machine's old and new files. Returns `None` if they are equivalent. `refused` lists
 /// the keys that a running cluster cannot change.
@@ -88,27 +88,27 @@ pub fn between(
 impl Items {
     fn of(stored: &Stored) -> Self {
         let mut items = Self::default();
-        items.add_shown(takes("mac"), "mac", Some(&stored.mac));
+        items.add_shown(change_requires("mac"), "mac", Some(&stored.mac));
         items.add_boot(&stored.boot);
         for (text, is_install) in [(&stored.install, true), (&stored.installed, false)] {
             match glowplug_ignition::parse(text.as_bytes()) {
                 Ok(config) if is_install => items.add_install(config),
                 Ok(config) => items.add_installed(config),
-                Err(_) => items.add_hidden(ChangeTakes::Reinstall, "its config", text),
+                Err(_) => items.add_hidden(ChangeRequires::Reinstall, "its config", text),
             }
         }
         items
     }
 
-    fn entry(&mut self, action: ChangeTakes, name: &str) -> &mut Item {
+    fn entry(&mut self, action: ChangeRequires, name: &str) -> &mut Item {
         self.0.entry((action, name.to_owned())).or_default()
     }
 
-    fn add_hidden(&mut self, action: ChangeTakes, name: &str, value: impl ToString) {
+    fn add_hidden(&mut self, action: ChangeRequires, name: &str, value: impl ToString) {
         self.entry(action, name).values.push(value.to_string());
     }
 
-    fn add_shown(&mut self, action: ChangeTakes, name: &str, value: Option<impl ToString>) {
+    fn add_shown(&mut self, action: ChangeRequires, name: &str, value: Option<impl ToString>) {
         if let Some(value) = value {
             self.add_hidden(action, name, value);
             self.entry(action, name).is_shown = true;
@@ -117,7 +117,7 @@ impl Items {
 
     fn add_list(
         &mut self,
-        action: ChangeTakes,
+        action: ChangeRequires,
         name: &str,
         values: impl IntoIterator<Item = impl ToString>,
     ) {
@@ -128,8 +128,12 @@ impl Items {
     }
 
     fn add_boot(&mut self, boot: &Value) {
-        self.add_shown(ChangeTakes::Nothing, "kernel", boot["kernel"].as_str());
-        self.add_shown(ChangeTakes::Nothing, "initrd", boot["initrd"][0].as_str());
+        self.add_shown(ChangeRequires::Nothing, "kernel", boot["kernel"].as_str());
+        self.add_shown(
+            ChangeRequires::Nothing,
+            "initrd",
+            boot["initrd"][0].as_str(),
+        );
         let words = boot["args"].as_array().into_iter().flatten();
         for word in words.filter_map(Value::as_str) {
             // Network arguments count as `network`, because the installer writes the network config
@@ -138,7 +142,7 @@ impl Items {
                 true => "network",
                 false => "kernel_args",
             };
-            self.add_list(takes(key), key, [word]);
+            self.add_list(change_requires(key), key, [word]);
         }
     }
 
@@ -147,20 +151,40 @@ impl Items {
         let parsed = script.and_then(|text| script::parse_written(&text).ok());
         if let Some(args) = parsed.and_then(|script| script::options(&script.flags).ok()) {
             let release = args.release;
-            self.add_shown(takes("install_disk"), "install_disk", args.disk);
-            self.add_shown(takes("root_mirror"), "root_mirror", args.root_mirror);
-            self.add_shown(takes("architecture"), "architecture", release.board);
+            self.add_shown(change_requires("install_disk"), "install_disk", args.disk);
+            self.add_shown(
+                change_requires("root_mirror"),
+                "root_mirror",
+                args.root_mirror,
+            );
+            self.add_shown(
+                change_requires("architecture"),
+                "architecture",
+                release.board,
+            );
             let system = os::named(release.os.as_deref()).unwrap_or(os::DEFAULT);
             let netboot = os::netboots().find(|netboot| netboot.system.name() == system.name());
-            self.add_shown(takes("os"), "os", Some(system.name()));
+            self.add_shown(change_requires("os"), "os", Some(system.name()));
             let channel_key = netboot.map_or("", |netboot| netboot.channel_key);
-            self.add_shown(takes(channel_key), channel_key, release.channel);
-            self.add_shown(takes("os_version"), "os_version", release.os_version);
-            self.add_shown(takes("oem_type"), "oem_type", release.oem);
-            self.add_shown(ChangeTakes::Nothing, "the image's source", release.base_url);
-            self.add_shown(ChangeTakes::Nothing, "its config's source", args.ignition);
+            self.add_shown(change_requires(channel_key), channel_key, release.channel);
+            self.add_shown(
+                change_requires("os_version"),
+                "os_version",
+                release.os_version,
+            );
+            self.add_shown(change_requires("oem_type"), "oem_type", release.oem);
+            self.add_shown(
+                ChangeRequires::Nothing,
+                "the image's source",
+                release.base_url,
+            );
+            self.add_shown(
+                ChangeRequires::Nothing,
+                "its config's source",
+                args.ignition,
+            );
             self.add_list(
-                takes("keep_partitions"),
+                change_requires("keep_partitions"),
                 "keep_partitions",
                 args.keep_partition,
             );
@@ -177,18 +201,22 @@ impl Items {
         let json: Value = serde_json::from_str(&config.to_string()).unwrap_or_default();
         if !yaml::is_blank(&json["storage"]) {
             self.add_hidden(
-                takes("install_snippets"),
+                change_requires("install_snippets"),
                 "install_snippets",
                 &json["storage"],
             );
         }
         self.add_hidden(
-            takes("install_snippets"),
+            change_requires("install_snippets"),
             "install_snippets",
             &json["systemd"],
         );
         let references = &json["ignition"]["config"];
-        self.add_hidden(takes("install_snippets"), "install_snippets", references);
+        self.add_hidden(
+            change_requires("install_snippets"),
+            "install_snippets",
+            references,
+        );
     }
 
     fn add_installed(&mut self, mut config: Config) {
@@ -204,7 +232,11 @@ impl Items {
         let keys: Vec<_> = users
             .flat_map(|user| user.ssh_authorized_keys.drain(..))
             .collect();
-        self.add_list(takes("ssh_authorized_key"), "ssh_authorized_key", keys);
+        self.add_list(
+            change_requires("ssh_authorized_key"),
+            "ssh_authorized_key",
+            keys,
+        );
         let json: Value = serde_json::from_str(&config.to_string()).unwrap_or_default();
         for (section, parts) in json.as_object().into_iter().flatten() {
             for (kind, part) in parts.as_object().into_iter().flatten() {
@@ -235,13 +267,17 @@ impl Items {
                         .any(|program| program.destination().0 == path) =>
                 {
                     self.add_hidden(
-                        ChangeTakes::Nothing,
+                        ChangeRequires::Nothing,
                         &format!("the source of {path}"),
                         entry,
                     )
                 }
-                Some(name) => self.add_hidden(takes("snippets"), &format!("{label} {name}"), entry),
-                None => self.add_hidden(takes("snippets"), &label, entry),
+                Some(name) => self.add_hidden(
+                    change_requires("snippets"),
+                    &format!("{label} {name}"),
+                    entry,
+                ),
+                None => self.add_hidden(change_requires("snippets"), &label, entry),
             }
         }
     }
@@ -250,8 +286,8 @@ impl Items {
         let (key, last_part) = (path.split('.').next(), path.rsplit('.').next());
         // A setting that cannot change may only be spelled differently. `compare` marks it as
         // impossible only if its meaning changed.
-        let action = match takes(key.unwrap_or_default()) {
-            ChangeTakes::Impossible => ChangeTakes::Rollout,
+        let action = match change_requires(key.unwrap_or_default()) {
+            ChangeRequires::Impossible => ChangeRequires::Rollout,
             action => action,
         };
         let secrecy = settings::secrecy_of(last_part.unwrap_or_default());
@@ -270,18 +306,18 @@ impl Items {
         }
     }
 
-    fn compare(&self, new: &Self, refused: &[String]) -> Vec<(ChangeTakes, String)> {
+    fn compare(&self, new: &Self, refused: &[String]) -> Vec<(ChangeRequires, String)> {
         let keys: BTreeSet<_> = self.0.keys().chain(new.0.keys()).collect();
-        let line = |key @ (action, name): &(ChangeTakes, String)| {
+        let line = |key @ (action, name): &(ChangeRequires, String)| {
             let (old, new) = (self.0.get(key), new.0.get(key));
             let description = (old != new).then(|| describe(old, new))?;
             let description = description + &caveat(name, old, new);
             let action = match name.as_str() {
-                _ if refused.contains(name) => ChangeTakes::Impossible,
-                "kubernetes_version" if is_downgrade(old, new) => ChangeTakes::Impossible,
+                _ if refused.contains(name) => ChangeRequires::Impossible,
+                "kubernetes_version" if is_downgrade(old, new) => ChangeRequires::Impossible,
                 // If no disk is named, the disk that already holds the install is acceptable.
                 "install_disk" if new.is_none_or(|item| item.values == [AUTO_DISK]) => {
-                    ChangeTakes::Nothing
+                    ChangeRequires::Nothing
                 }
                 _ => *action,
             };
@@ -346,12 +382,12 @@ fn describe(old: Option<&Item>, new: Option<&Item>) -> String {
     }
 }
 
-fn action_name(takes: ChangeTakes) -> &'static str {
+fn action_name(takes: ChangeRequires) -> &'static str {
     match takes {
-        ChangeTakes::Nothing => "nothing",
-        ChangeTakes::Rollout | ChangeTakes::Drain => "rollout",
-        ChangeTakes::Reinstall => "reinstall",
-        ChangeTakes::Impossible => "impossible",
+        ChangeRequires::Nothing => "nothing",
+        ChangeRequires::Rollout | ChangeRequires::Drain => "rollout",
+        ChangeRequires::Reinstall => "reinstall",
+        ChangeRequires::Impossible => "impossible",
     }
 }
 
@@ -365,8 +401,8 @@ impl fmt::Display for MachineChange {
             Change::Edited(lines) => lines,
         };
         match lines.first().map(|(action, _)| *action) {
-            Some(ChangeTakes::Nothing) | None => writeln!(out, "{name}: takes nothing")?,
-            Some(ChangeTakes::Impossible) => writeln!(out, "{name}: takes a new cluster")?,
+            Some(ChangeRequires::Nothing) | None => writeln!(out, "{name}: takes nothing")?,
+            Some(ChangeRequires::Impossible) => writeln!(out, "{name}: takes a new cluster")?,
             Some(action) => writeln!(out, "{name}: takes a {}", action_name(action))?,
         }
         let is_detailed = out.alternate();

@@ -10,7 +10,7 @@ use glowplug_base::sys::files;
 use glowplug_installer::boot::arguments::{self, Arguments};
 use glowplug_installer::boot::{profile, script};
 use glowplug_installer::disk::names::BOOT_DISK;
-use glowplug_installer::install::options::{AUTO_DISK, Install, InstallArgs, Spared};
+use glowplug_installer::install::options::{AUTO_DISK, Install, InstallArgs, RealDiskGuard};
 use glowplug_installer::install::overrides::Overrides;
 use glowplug_installer::net::plan::NetworkPlan;
 use glowplug_installer::net::{self, NetworkConfig, ports};
@@ -73,7 +73,7 @@ pub fn prepare(path: &Path, name: &str, overrides: &Overrides) -> Result<Prepare
     for disk in disks.filter(|disk| names_disk && Some(&disk.device) == install_disk) {
         disk.device = BOOT_DISK.to_owned();
     }
-    install.spared = spared(
+    install.real_disk_guard = spared(
         machine,
         cluster.served.is_some(),
         is_this_machine,
@@ -96,25 +96,25 @@ fn spared(
     is_served: bool,
     is_this_machine: bool,
     names_disk: bool,
-) -> Option<Spared> {
+) -> Option<RealDiskGuard> {
     let (name, mac) = (&machine.member.name, machine.mac);
     let rehearse = "rehearse with -y, or with -d and an image file";
     if is_served {
         warn!("only glowplug-server knows its CA, so this config has zeros for ca_sha256");
-        return Some(Spared {
-            all_but_target: false,
+        return Some(RealDiskGuard {
+            allows_target: false,
             reason: format!("{name} must be installed by glowplug-server; {rehearse}"),
         });
     }
-    (!is_this_machine).then(|| Spared {
-        all_but_target: names_disk,
+    (!is_this_machine).then(|| RealDiskGuard {
+        allows_target: names_disk,
         reason: format!("this is not {name}, since no port has the address {mac}; {rehearse}"),
     })
 }
 
 fn network(plan: NetworkPlan, name: &str, is_this_machine: bool) -> Result<NetworkConfig> {
     if is_this_machine {
-        return net::foresee(plan);
+        return net::predict(plan);
     }
     if plan.names_ports() {
         warn!("ip=, bond= and vlan= need the ports of {name}, so their network units are left out");

@@ -8,13 +8,13 @@
 mod cache;
 pub mod changes;
 pub mod cluster_file;
+pub mod glowplug_files;
 pub mod install;
 mod ledger;
 pub mod machine;
 mod matchbox;
 pub mod mirror;
 mod output;
-pub mod own_files;
 pub mod render;
 pub mod secrets;
 

@@ -84,7 +84,7 @@ pub fn files(cluster: &Cluster, machine: &Machine, stages: Stages) -> Vec<Render
 pub fn install_profile_kind(provisioner: &dyn Provisioner) -> &'static str {
     match provisioner.installer() {
         Installer::Glowplug(_) => "install",
-        Installer::Own(installer) => installer.profile,
+        Installer::Native(installer) => installer.profile,
     }
 }
 

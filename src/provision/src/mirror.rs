@@ -13,18 +13,18 @@ use glowplug_base::failure::Failure::{self, Failed, Refused};
 use glowplug_base::fetch::{self, Fetcher, Location};
 use glowplug_base::sys::architecture::Architecture;
 use glowplug_base::sys::{files, wait};
-use glowplug_installer::image::signature::{Claim, MAX_SIGNATURE_BYTES};
+use glowplug_installer::image::signature::{MAX_SIGNATURE_BYTES, UncheckedSignatures};
 use glowplug_installer::image::trust::{self, Publisher};
 use glowplug_installer::os;
 use glowplug_installer::os::provisioner::{
-    Cached, Installer, Netboot, ReleaseFileRole, VersionLink,
+    CachedRelease, Installer, Netboot, ReleaseFileRole, VersionLink,
 };
 use glowplug_installer::os::release::{CURRENT, ReleaseArgs};
 
 pub use super::cache::Cancellation;
 use super::cache::{Asset, Proof, Reservation};
 use super::cluster_file::{Cluster, Machine};
-use super::own_files::GlowplugFiles;
+use super::glowplug_files::GlowplugFiles;
 
 const MAX_BOOT_FILE_BYTES: u64 = 1 << 30;
 const LOCK_TIMEOUT: Duration = Duration::from_secs(60);
@@ -46,7 +46,7 @@ pub struct Wanted {
     pub releases: Vec<WantedRelease>,
     pub key: Option<Location>,
     pub downloads: Vec<Download>,
-    pub own: Option<GlowplugFiles>,
+    pub glowplug_files: Option<GlowplugFiles>,
 }
 
 /// A release or a download that can be fetched independently of the others.
@@ -92,9 +92,9 @@ impl Wanted {
         });
         let downloads = self.downloads.into_iter().map(|download| Part {
             name: download.cache_path.clone(),
-            origin: match &download.proof {
-                downloads::Proof::Hash(hash) => format!("{} {hash}", download.url),
-                downloads::Proof::Published(sums) => format!("{} {sums}", download.url),
+            origin: match &download.checksum {
+                downloads::Checksum::Hash(hash) => format!("{} {hash}", download.url),
+                downloads::Checksum::Published(sums) => format!("{} {sums}", download.url),
             },
             prefix: download.cache_path.clone(),
             wanted: Self {
@@ -156,7 +156,7 @@ impl Wanted {
             );
             match os.provisioner.installer() {
                 Installer::Glowplug(netboot) => _ = releases.insert(key, (netboot, provisioning)),
-                Installer::Own(installer) => _ = warnings.insert(installer.mirror_warning),
+                Installer::Native(installer) => _ = warnings.insert(installer.mirror_warning),
             }
         }
         for ((.., needs_live_files), (netboot, provisioning)) in releases {
@@ -231,7 +231,7 @@ pub fn fetch_part(
 impl MirrorPlan {
     fn make(fetcher: &Fetcher, wanted: &Wanted, folder: &Path) -> Result<Self> {
         let mut plan = Self::default();
-        if let Some(glowplug_files) = &wanted.own {
+        if let Some(glowplug_files) = &wanted.glowplug_files {
             plan.add_glowplug_files(glowplug_files, folder)?;
         }
         for release in &wanted.releases {
@@ -266,7 +266,7 @@ impl MirrorPlan {
     ) -> Result<()> {
         let (netboot, system) = (wanted.netboot, wanted.netboot.system);
         let release = system.choose_release(&wanted.args, &|_| String::new())?;
-        let Cached {
+        let CachedRelease {
             files,
             listings,
             link,
@@ -296,13 +296,14 @@ impl MirrorPlan {
                 report_unsigned(&source, is_image, is_needed)?;
                 continue;
             };
-            let claim = Claim::parse(&signature).with_context(|| source.signature().to_string())?;
+            let claim = UncheckedSignatures::parse(&signature)
+                .with_context(|| source.signature().to_string())?;
             let trusted = trust::find(fetcher, &claim, &source, key, system.publisher())?;
             if let Some(pin) = system.publisher().and_then(Publisher::pin) {
                 let path = path.with_file_name(pin.key_file_name);
                 self.copies.insert(path, (trusted.key_file, 0o644));
             }
-            let proof = Proof::Signed(trusted.seal.with_digest(file.digest).into(), signature);
+            let proof = Proof::Signed(trusted.signature.with_digest(file.digest).into(), signature);
             self.add_asset(Asset {
                 source,
                 path,
@@ -347,7 +348,7 @@ impl MirrorPlan {
         let mut lines = Vec::new();
         for asset in self.assets.values() {
             match asset.ensure(fetcher, cancellation) {
-                Err(error) if !asset.is_needed && fetch::is_absence(&error) => {
+                Err(error) if !asset.is_needed && fetch::is_not_found(&error) => {
                     warn!("{} is left out, as the mirror lacks it", asset.source)
                 }
                 fetched => lines.push(format!(
@@ -380,7 +381,7 @@ fn check_link(link: &Path, wanted: &VersionLink) -> Result<()> {
         "{} is a folder, but should be a link to the version; remove it",
         link.display()
     );
-    let (channel, version) = (wanted.channel_mark, wanted.version.as_str());
+    let (channel, version) = (wanted.channel_part, wanted.version.as_str());
     let present = link
         .read_link()
         .map(|target| files::name_of(&target))

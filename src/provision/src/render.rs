@@ -73,7 +73,10 @@ pub fn render(
     let (facts, old) = (cluster.facts(), ledger.versions.as_ref());
     let old = old.filter(|old| old.is_controller() == facts.is_controller());
     let mut refused = Vec::new();
-    for (key, reason) in old.map(|old| old.obstacles(&facts)).unwrap_or_default() {
+    for (key, reason) in old
+        .map(|old| old.forbidden_changes(&facts))
+        .unwrap_or_default()
+    {
         tracing::warn!("if this cluster is running: {reason}");
         refused.push(key);
     }
@@ -112,7 +115,7 @@ pub fn render(
             .map(|path| files::folder_of(path.as_ref()))
             .collect();
         for subfolder in folders {
-            files::remove_drafts(&folder.join(subfolder));
+            files::remove_abandoned_temporary_files(&folder.join(subfolder));
         }
         // Files are listed in the ledger before they are written, so that a crash leaves no file
         // without an owner.

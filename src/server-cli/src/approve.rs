@@ -41,11 +41,11 @@ pub fn run(args: &ApproveArgs, folder: &Folder) -> Result<String> {
     let (mut db, now) = (folder.open()?, text::unix_now());
     let approvals = if args.all {
         let waiting = approval::waiting(&db, now)?;
-        for reason in &waiting.doubted {
+        for reason in &waiting.needs_review {
             warn!("{reason}; check the key that the machine shows, and approve it by name");
         }
         store::transact(&mut db, |db| {
-            approval::approve_all(db, &waiting.undoubted, now)
+            approval::approve_all(db, &waiting.approvable, now)
         })?
     } else {
         let directory = Directory::load(&db)?;
@@ -121,7 +121,7 @@ impl Prompt {
             (self.is_answered, self.seen) = (pending.is_empty(), (pending, Instant::now()));
         }
         let time_left = deadline.saturating_duration_since(Instant::now());
-        let delay = match rows.iter().any(|row| row.is_on_its_way) {
+        let delay = match rows.iter().any(|row| row.is_provisioning) {
             true => QUIET_PERIOD_WHILE_INSTALLING.min(time_left),
             false => QUIET_PERIOD,
         };
@@ -130,7 +130,7 @@ impl Prompt {
         }
         self.is_answered = true;
         let awaited: HashSet<_> = rows.iter().map(|row| &row.name).collect();
-        let mut claimants = approval::waiting(db, text::unix_now())?.undoubted;
+        let mut claimants = approval::waiting(db, text::unix_now())?.approvable;
         claimants.retain(|claimant| {
             awaited.contains(&claimant.record.listing.name)
                 && self.asked.insert(claimant.key.fingerprint.clone())

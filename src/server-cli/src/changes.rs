@@ -22,7 +22,7 @@ pub fn reissue(folder: &Folder) -> Result<String> {
 
 pub fn import(folder: &Folder, options: &import::Options) -> Result<(), Failure> {
     let imported = import::run(folder, options)?;
-    let path = text::shell_word(&options.output.to_string_lossy());
+    let path = text::shell_quote(&options.output.to_string_lossy());
     let notes: String = imported
         .notes
         .iter()

@@ -105,8 +105,8 @@ fn warn_of_assumptions(db: &Db, records: &[Record]) -> Result<()> {
     let has_imported_controller = records
         .iter()
         .any(|record| record.listing.is_controller && is_imported(record));
-    let assumed =
-        cluster_facts::assumed_settings(db)?.filter(|keys| !keys.is_empty() && has_imported_controller);
+    let assumed = cluster_facts::assumed_settings(db)?
+        .filter(|keys| !keys.is_empty() && has_imported_controller);
     if let Some(keys) = assumed {
         warn!(
             "the import assumed values for {keys}; check them first, because a controller with wrong values breaks the cluster"
@@ -147,7 +147,7 @@ pub fn retire(args: &RemovalArgs, folder: &Folder) -> Result<String> {
     let mut lines = String::new();
     for record in &removal.records {
         let (name, domain) = (&record.listing.name, &record.listing.domain);
-        lines += &match certificates::last_end(&db, record.id)? {
+        lines += &match certificates::last_expiry(&db, record.id)? {
             Some(end) => format!(
                 "{name} is retired; its last certificate expires on {}\n\
                  Kubernetes does not check for revoked certificates, so the machine can act as {domain} until then\n",

@@ -11,8 +11,8 @@ use glowplug_base::text;
 use glowplug_cli::output::print;
 use glowplug_cli::upgrade::StepArgs;
 use glowplug_server::inputs;
+use glowplug_server::rollout::progress::SILENCE_SECONDS;
 use glowplug_server::rollout::start::{self, Request};
-use glowplug_server::rollout::turns::SILENCE_SECONDS;
 use glowplug_server::store::steps::{self, StepState};
 use glowplug_server::store::{self, Db, Folder, events};
 
@@ -89,7 +89,7 @@ fn start(db: &mut Db, args: &RolloutArgs, folder: &Folder) -> Result<Option<i64>
             .map(|line| format!("{line}\n"))
             .collect::<String>(),
     );
-    if summary.turn_count == 0 {
+    if summary.step_count == 0 {
         print("nothing to roll out\n");
     }
     summary.notes.iter().for_each(|note| info!("{note}"));

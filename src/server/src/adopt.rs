@@ -105,7 +105,7 @@ pub fn check_ca(pair: &Pair) -> Result<(Ca, String)> {
     ensure!(
         ca.authority.validity.includes(now),
         "it {}",
-        ca.authority.validity.lapse(now)
+        ca.authority.validity.explain_invalid(now)
     );
     Ok((ca, pem::normalise(&pair.key)?))
 }

@@ -114,9 +114,9 @@ pub struct Claimant {
 #[derive(Default)]
 pub struct Waiting {
     /// The keys that come from their machine's own address, which `approve --all` admits.
-    pub undoubted: Vec<Claimant>,
+    pub approvable: Vec<Claimant>,
     /// For each other machine with a pending key, why that key must be approved by name.
-    pub doubted: Vec<String>,
+    pub needs_review: Vec<String>,
 }
 
 /// Returns the machines that have a pending key and no admitted one. It may query DNS, so it must
@@ -136,7 +136,9 @@ pub fn waiting(db: &Db, now: i64) -> Result<Waiting> {
                     key: key.clone(),
                 });
             }
-            Err(reason) => (waiting.doubted).push(format!("{}: {reason}", record.listing.name)),
+            Err(reason) => {
+                (waiting.needs_review).push(format!("{}: {reason}", record.listing.name))
+            }
         }
     }
     let unfixed = (claimants.iter().zip(&fixed_addresses)).filter(|(_, fixed)| fixed.is_empty());
@@ -153,12 +155,12 @@ pub fn waiting(db: &Db, now: i64) -> Result<Waiting> {
                 .parse()
                 .is_ok_and(|from: IpAddr| addresses.contains(&from)) =>
             {
-                waiting.undoubted.push(claimant)
+                waiting.approvable.push(claimant)
             }
-            Some(address) => waiting.doubted.push(format!(
+            Some(address) => waiting.needs_review.push(format!(
                 "{name}: its key comes from {from}, and the machine's address is {address}"
             )),
-            None => waiting.doubted.push(format!(
+            None => waiting.needs_review.push(format!(
                 "{name}: its domain does not resolve, and it has no node_ip to compare {from} with"
             )),
         }

@@ -17,8 +17,8 @@ use glowplug_base::hash::sha256;
 use glowplug_base::sys::files;
 use glowplug_installer::media::boot_folder::BootFolder;
 use glowplug_provision::cluster_file::{Cluster, Machine};
+use glowplug_provision::glowplug_files::GlowplugFiles;
 use glowplug_provision::mirror::{self, Cancellation, Part, Wanted};
-use glowplug_provision::own_files::GlowplugFiles;
 
 use super::iso;
 use super::store::pool::Pool;
@@ -80,7 +80,7 @@ impl Assets {
             events: unbounded(),
         };
         let wanted = Wanted {
-            own: Some(glowplug_files),
+            glowplug_files: Some(glowplug_files),
             ..Wanted::default()
         };
         mirror::run(&assets.source.fetcher, &wanted, &assets.folder)

@@ -56,7 +56,7 @@ pub fn around(db: &Db, machine: &Record, now: i64) -> Result<ClusterState> {
 
 /// Whether a machine that has left the cluster file can still act as a node of the cluster.
 pub fn may_still_run(db: &Db, record: &Record, now: i64) -> Result<bool> {
-    Ok(match certificates::last_end(db, record.id)? {
+    Ok(match certificates::last_expiry(db, record.id)? {
         Some(end) => end > now,
         // The server has signed nothing for this machine, so its certificates came from another
         // signer.

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use glowplug_cluster::lifecycle::Event;
 
-use super::rollout::turns;
+use super::rollout::progress;
 use super::store::events::{self, EventKind};
 use super::store::{self, Db, machines, steps};
 
@@ -25,6 +25,6 @@ pub fn store_passed(db: &mut Db, now: i64) -> Result<()> {
             }
             machines::apply(db, record.id, Event::DeadlinePassed, now)?;
         }
-        turns::fail_if_timed_out(db, now)
+        progress::fail_if_timed_out(db, now)
     })
 }

@@ -329,7 +329,7 @@ fn store_machines(
             // Any of the machine's ports can boot the installer, and the reinstall was approved for
             // the old ports only.
             if earlier.identity.macs != macs {
-                machines::apply(db, id, Event::OrderOutdated, now)?;
+                machines::apply(db, id, Event::ReinstallOutdated, now)?;
             }
             if earlier.setup.get("install_disk") != disk.as_ref() {
                 machines::apply(db, id, Event::OtherDiskNamed, now)?;

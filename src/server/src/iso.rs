@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use glowplug_base::sys::architecture::Architecture;
 use glowplug_base::sys::{cmdline, files};
-use glowplug_installer::boot::served::{NETWORKS_PATH, is_network};
+use glowplug_installer::boot::server_arguments::{NETWORKS_PATH, is_network};
 use glowplug_installer::media::boot_folder::{BootFolder, shim_and_grub};
 use glowplug_installer::media::initrd;
 use glowplug_installer::media::iso::{Contents, Iso};
@@ -17,7 +17,7 @@ pub const NAME: &str = "glowplug.iso";
 
 /// Returns the ISO's path within the asset cache.
 pub fn path(architecture: Architecture) -> String {
-    machine::own_asset(architecture, NAME)
+    machine::glowplug_asset_path(architecture, NAME)
 }
 
 /// Writes the ISO, but only if its contents would change, because a BMC may be reading it.
@@ -29,7 +29,7 @@ pub fn refresh(cluster: &Cluster, folder: &BootFolder, assets: &Path) -> Result<
     let networks: String = cluster.machines.iter().filter_map(network_line).collect();
     let iso = Iso::plan(Contents {
         folder,
-        arguments: machine::asking_arguments(cluster),
+        arguments: machine::shared_loader_arguments(cluster),
         overlay: initrd::overlay(NETWORKS_PATH, networks.into_bytes())?,
         embedded: &[],
     })?;

@@ -88,7 +88,7 @@ pub fn make(folder: &Folder, options: &Options) -> Result<String> {
         )?;
         certificates::record(db, NO_MACHINE, &signed)
     })?;
-    kubeconfig::whole(
+    kubeconfig::self_contained(
         &cluster_facts::name(&db)?,
         &server,
         &request.common_name,

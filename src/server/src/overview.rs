@@ -87,7 +87,7 @@ pub struct Row {
     pub has_certificates: bool,
     /// Whether the machine's installer has started, and it is expected to enrol without help.
     #[serde(skip)]
-    pub is_on_its_way: bool,
+    pub is_provisioning: bool,
     #[serde(skip)]
     pub heard_at: Option<i64>,
     #[serde(skip)]
@@ -168,7 +168,7 @@ impl MachineRecords<'_> {
             .unwrap_or_default();
         Row {
             has_certificates: summary.state == State::Enrolled && self.has_certificates(),
-            is_on_its_way: match summary.state {
+            is_provisioning: match summary.state {
                 State::Installing | State::Installed | State::Pending => !summary.needs_attention,
                 State::Expected => {
                     self.record.state(self.now).booted_at().is_some() && !summary.needs_attention
@@ -387,7 +387,7 @@ pub fn unknown_row(unknown: &Unknown, install: Option<&Install>) -> Row {
         expires: None,
         drift: Drift::default(),
         has_certificates: false,
-        is_on_its_way: false,
+        is_provisioning: false,
         heard_at: Some(unknown.heard_at),
         expires_at: None,
     }

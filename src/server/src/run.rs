@@ -21,7 +21,7 @@ use glowplug_installer::image::keys::MAX_KEY_BYTES;
 use glowplug_installer::install::options::{NetworkArgs, location};
 use glowplug_provision::cluster_file::Cluster;
 use glowplug_provision::cluster_file::served::ServedBy;
-use glowplug_provision::own_files::GlowplugFiles;
+use glowplug_provision::glowplug_files::GlowplugFiles;
 
 use super::assets::{Assets, Source};
 use super::http::{self, listener};

@@ -81,7 +81,8 @@ fn the_quorum_is_counted_as_etcd_counts_it_and_again_at_the_erase() {
         says(json!("not_serving"));
         let script = boot_script(&mac(0));
         assert!(
-            script.contains("c2 reports that its etcd is not serving") && script.contains("sanboot"),
+            script.contains("c2 reports that its etcd is not serving")
+                && script.contains("sanboot"),
             "{script}"
         );
         sandbox

@@ -39,9 +39,9 @@ fn signer_urls<'a>(node: &CheckedNode<'a>) -> Vec<&'a Url> {
 }
 
 fn proxies(node: &CheckedNode<'_>) -> Result<Proxies> {
-    match Proxies::of_file(&node.options.root.path(PROXY_PATH)?)? {
+    match Proxies::from_file(&node.options.root.path(PROXY_PATH)?)? {
         Some(proxies) => Ok(proxies),
-        None => Proxies::of_environment(),
+        None => Proxies::from_environment(),
     }
 }
 
@@ -95,7 +95,7 @@ fn other_clock(node: &CheckedNode<'_>) -> Option<(&'static str, i64)> {
         let urls = signer_urls(node);
         let plain = urls.into_iter().find(|url| url.scheme() == "http")?;
         let fetcher = Fetcher::new(Duration::ZERO, Route::Environment, &[]).ok()?;
-        let reply = fetcher.exchange_any(&Request::get(plain), 1 << 20);
+        let reply = fetcher.exchange_any_status(&Request::get(plain), 1 << 20);
         reply.ok()?.date
     };
     (api_time().map(|time| ("the API server", time)))
@@ -122,7 +122,13 @@ pub fn dns(node: &CheckedNode<'_>) -> CheckResult {
     };
     let proxies = proxies(node).unwrap_or_default();
     let mut hosts: BTreeSet<_> = api.iter().filter_map(|url| host_of(url)).collect();
-    hosts.extend(proxies.texts().into_iter().flatten().filter_map(host_of));
+    hosts.extend(
+        proxies
+            .url_strings()
+            .into_iter()
+            .flatten()
+            .filter_map(host_of),
+    );
     let members = settings
         .controller
         .iter()

@@ -70,7 +70,7 @@ pub fn kubelet(checked: &CheckedNode<'_>) -> CheckResult {
     };
     let url = names::https_url(host, port).replacen("https", "http", 1) + "/healthz";
     let ask = || {
-        let fetcher = Fetcher::new(options.timeout, Route::Direct, &[])?.hasty();
+        let fetcher = Fetcher::new(options.timeout, Route::Direct, &[])?.with_short_timeout();
         let reply = fetcher.exchange(&Request::get(&url.parse::<Url>()?), 1 << 20)?;
         anyhow::Ok(reply.success()?)
     };

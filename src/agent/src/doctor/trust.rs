@@ -35,9 +35,11 @@ pub fn signer(node: &CheckedNode<'_>) -> CheckResult {
         if is_server && !machine_key::exists(root) {
             return broken("this machine has never contacted glowplug-server", RUN_NODE);
         }
-        let issuer = group
-            .connect(root, NO_RETRY)
-            .and_then(|issuer| issuer.await_credentials(Profile::Client).map(|()| issuer));
+        let issuer = group.connect(root, NO_RETRY).and_then(|issuer| {
+            issuer
+                .wait_for_credentials(Profile::Client)
+                .map(|()| issuer)
+        });
         let issuer = issuer.or_else(|error| {
             broken(
                 error,

@@ -137,7 +137,9 @@ impl Gateway {
         let url = self.client_url.join(path)?;
         debug!("calling etcd at {}", redacted(&url));
         let request = Request::new(Method::Post, url).body("application/json", body.to_string());
-        let reply = self.fetcher.exchange_any(&request, MAX_RESPONSE_BYTES)?;
+        let reply = self
+            .fetcher
+            .exchange_any_status(&request, MAX_RESPONSE_BYTES)?;
         parse_response(reply.status, &reply.body)
     }
 
@@ -167,7 +169,7 @@ impl Gateway {
         self.client_url.join("/health").is_ok_and(|url| {
             let reply = self
                 .fetcher
-                .exchange_any(&Request::get(&url), MAX_RESPONSE_BYTES);
+                .exchange_any_status(&Request::get(&url), MAX_RESPONSE_BYTES);
             reply.is_ok_and(|reply| reply.status.is_success())
         })
     }

@@ -59,7 +59,7 @@ fn check_contents(local: &LocalMember, path: &Path) -> Result<()> {
     let Ok(tool) = SnapshotTool::find(local) else {
         return Ok(());
     };
-    process::result_of(
+    process::run_for_stdout(
         tool.command()?.args(["snapshot", "status"]).arg(path),
         PROGRAM_TIMEOUT,
     )
@@ -138,7 +138,7 @@ fn save(local: &LocalMember, path: &Path) -> Result<Origin, Failure> {
         |error: anyhow::Error| Failed(error.context(format!("the snapshot {}", path.display())));
     let mut write_draft = || {
         let draft = std::path::absolute(scratch.path().join("snapshot.db"))?;
-        process::result_of(
+        process::run_for_stdout(
             etcdctl.args(["snapshot", "save"]).arg(&draft),
             PROGRAM_TIMEOUT,
         )?;
@@ -243,7 +243,7 @@ pub fn restore(
             );
         }
         local.stop()?;
-        process::result_of(&mut command, PROGRAM_TIMEOUT)?;
+        process::run_for_stdout(&mut command, PROGRAM_TIMEOUT)?;
         give_to_etcd(&new)?;
         nix::unistd::syncfs(File::open(&new)?).context("flushing the data")?;
         let kept = local.set_data_aside()?;

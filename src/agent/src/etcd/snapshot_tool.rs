@@ -25,7 +25,8 @@ impl<'a> SnapshotTool<'a> {
     pub fn find(local: &'a LocalMember) -> Result<Self> {
         Self::named(local, "etcdutl").or_else(|error| {
             let etcdctl = Self::named(local, "etcdctl").ok();
-            let can_restore = |version: Version| version.series() < FIRST_WITHOUT_ETCDCTL_RESTORE;
+            let can_restore =
+                |version: Version| version.major_minor() < FIRST_WITHOUT_ETCDCTL_RESTORE;
             etcdctl
                 .filter(|tool| tool.version.is_some_and(can_restore))
                 .ok_or(error)
@@ -33,7 +34,7 @@ impl<'a> SnapshotTool<'a> {
     }
 
     fn named(local: &'a LocalMember, name: &'static str) -> Result<Self> {
-        let output = process::result_of(local.program(name)?.arg("version"), VERSION_TIMEOUT)?;
+        let output = process::run_for_stdout(local.program(name)?.arg("version"), VERSION_TIMEOUT)?;
         Ok(Self {
             local,
             name,
@@ -53,7 +54,7 @@ impl<'a> SnapshotTool<'a> {
 
 /// The flag came with etcd 3.6.0, and was backported to 3.4.27 and 3.5.10.
 fn has_bump_revision(version: Version) -> bool {
-    let first = match version.series() {
+    let first = match version.major_minor() {
         (3, 4) => "3.4.27",
         _ => "3.5.10",
     };

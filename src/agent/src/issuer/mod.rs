@@ -30,7 +30,7 @@ pub trait Issuer: Send + Sync {
 
     /// Waits until the credentials for signing are available, and checks their format. No server is
     /// contacted.
-    fn await_credentials(&self, profile: Profile) -> Result<()>;
+    fn wait_for_credentials(&self, profile: Profile) -> Result<()>;
 
     /// Signs the request. Returns the certificate followed by any intermediates, in PEM format.
     fn sign(&self, request: &Request, signing_request: &str) -> Result<String>;
@@ -51,7 +51,7 @@ pub trait Issuer: Send + Sync {
 /// the request, and its intermediates are appended to it.
 pub fn issue(issuer: &dyn Issuer, request: &Request, trust: &Trust) -> Result<Pair> {
     let (key, signing_request) = request.new_key()?;
-    let public_key = leaf::public_bits(key.as_bytes()).context("making a key")?;
+    let public_key = leaf::public_key_bits(key.as_bytes()).context("making a key")?;
     Ok(Pair {
         certificate: certify(issuer, request, &signing_request, &public_key, trust)?.into_bytes(),
         key: key.into_bytes(),
@@ -85,7 +85,7 @@ pub fn certify(
         .map(|ca| &ca.der);
     let chain = pem::encode(reply.iter().chain(intermediates));
     request
-        .judge_chain(chain.as_bytes(), public_key, &trust.authorities, now)
+        .check_chain(chain.as_bytes(), public_key, &trust.authorities, now)
         .map_err(|problem| anyhow!("{problem}"))
         .with_context(refusal)?;
     Ok(chain)

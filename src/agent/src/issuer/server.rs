@@ -128,13 +128,13 @@ impl Client {
             let mut tpm_failure = None;
             let enrolled = self
                 .fetcher
-                .patience()
+                .backoff()
                 .retry(&redacted_url, || self.enrol(&mut tpm_failure));
             enrolled.with_context(|| format!("enrolling with {redacted_url}"))?;
             self.enrolled.get_or_init(|| ());
         }
         self.fetcher
-            .patience()
+            .backoff()
             .retry(&redacted_url, || self.send_once(request))
     }
 
@@ -234,7 +234,7 @@ impl Issuer for Client {
         Authority::parse_all(bundle.as_bytes()).context("the server's answer to info")
     }
 
-    fn await_credentials(&self, _: Profile) -> Result<()> {
+    fn wait_for_credentials(&self, _: Profile) -> Result<()> {
         Ok(())
     }
 

@@ -138,7 +138,7 @@ impl IssuerSettings {
     }
 
     /// Reads the CAs in `ca_file`.
-    pub fn pinned(&self) -> Result<Vec<Authority>> {
+    pub fn read_ca_file(&self) -> Result<Vec<Authority>> {
         self.ca_file.as_ref().map_or(Ok(Vec::new()), |path| {
             files::read(path, MAX_CA_BYTES)
                 .and_then(|bundle| Authority::parse_all(&bundle))

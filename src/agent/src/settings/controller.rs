@@ -12,8 +12,8 @@ use glowplug_cluster::kube::etcd::Member;
 use glowplug_cluster::kube::names;
 use glowplug_cluster::settings::choices;
 
+use super::control_plane::{self, Common};
 use super::manifests::{self, Manifest};
-use super::plane::{self, Common};
 use crate::issuer::settings::{IssuerSection, IssuerSettings, Purpose};
 
 pub const SECRETS_FOLDER: &str = "/etc/glowplug/secrets";
@@ -73,7 +73,7 @@ impl Controller {
             .map(|field| field.fields(Secrets::read))
             .unwrap_or_default();
 
-        let plane = plane::read(fields, etcd_servers, common);
+        let plane = control_plane::read(fields, etcd_servers, common);
         let extra_manifests = manifests::read(fields);
         let etcd_snapshots = fields.parse("etcd_snapshots", |input| {
             input
@@ -205,7 +205,7 @@ pub fn with_api_port(fields: &mut Fields<'_>, server: String) -> String {
 }
 
 fn etcd_servers(fields: &mut Fields<'_>, members: &[Member]) -> Vec<String> {
-    let mut servers = plane::hosts(fields, "etcd_servers");
+    let mut servers = control_plane::hosts(fields, "etcd_servers");
     if servers.is_empty() {
         servers.extend(members.iter().map(|member| member.domain.clone()));
     }

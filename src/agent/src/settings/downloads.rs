@@ -47,7 +47,7 @@ impl Program {
 pub struct Download {
     pub program: Program,
     pub url: Url,
-    pub proof: Proof,
+    pub checksum: Checksum,
     /// The path relative to Matchbox's assets folder. Each version has a different path, so that a
     /// cache can hold several versions.
     pub cache_path: String,
@@ -56,7 +56,7 @@ pub struct Download {
 }
 
 #[derive(Clone)]
-pub enum Proof {
+pub enum Checksum {
     /// A hash in Ignition's format, such as `sha256-HEX`.
     Hash(String),
     /// The URL of the upstream project's SHA-256 checksum file, which Ignition cannot use directly.
@@ -70,7 +70,7 @@ impl Download {
 
     /// Returns the download for `architecture`. A custom download is returned unchanged, because it
     /// is assumed to suit the machine that it is configured for.
-    pub fn on(&self, architecture: Architecture) -> Self {
+    pub fn for_architecture(&self, architecture: Architecture) -> Self {
         let version = self.official_version.as_deref();
         let official = version.and_then(|version| official(self.program, version, architecture));
         official.unwrap_or_else(|| self.clone())
@@ -79,9 +79,9 @@ impl Download {
     /// Returns the download's hash in Ignition's format, fetching the published checksums if
     /// needed.
     pub fn hash(&self, fetcher: &Fetcher) -> Result<String> {
-        match &self.proof {
-            Proof::Hash(hash) => Ok(hash.clone()),
-            Proof::Published(url) => {
+        match &self.checksum {
+            Checksum::Hash(hash) => Ok(hash.clone()),
+            Checksum::Published(url) => {
                 let sums = fetcher.read(&Location::Url(url.clone()), MAX_SUMS_BYTES)?;
                 let name = Location::Url(self.url.clone()).file_name();
                 published_hash(text::decode(&sums)?, &name)
@@ -109,7 +109,7 @@ pub fn read(fields: &mut Fields<'_>, baseline: &Baseline) -> Vec<Download> {
         Program::Cni => defaults.cni_version(),
         Program::Etcd => etcd.as_deref().unwrap_or(defaults.etcd_version(kubernetes)),
     };
-    let official = |program| official(program, version(program), Architecture::OWN);
+    let official = |program| official(program, version(program), Architecture::NATIVE);
     Program::ALL
         .into_iter()
         .zip(custom)
@@ -133,7 +133,7 @@ fn custom_download(program: Program, fields: &mut Fields<'_>) -> Option<Download
     Some(Download {
         program,
         url,
-        proof: Proof::Hash(hash),
+        checksum: Checksum::Hash(hash),
         cache_path,
         official_version: None,
     })
@@ -164,7 +164,7 @@ fn official(program: Program, version: &str, architecture: Architecture) -> Opti
     Some(Download {
         program,
         url: url(&name)?,
-        proof: Proof::Published(url(&sums)?),
+        checksum: Checksum::Published(url(&sums)?),
         cache_path: match (program, architecture) {
             // Only the kubelet's file name does not include the architecture.
             (Program::Kubelet, Architecture::Aarch64) => {

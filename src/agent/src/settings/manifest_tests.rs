@@ -28,7 +28,7 @@ fn round_trip<T: DeserializeOwned + Serialize>(object: &Value) -> serde_json::Re
 /// Converts the object to its API type and back. The API types drop unknown fields, so a misspelt
 /// field is missing from the result.
 fn through_api_type(object: &Value) -> serde_json::Result<Value> {
-    match documents::word(&object["kind"]) {
+    match documents::string_or_empty(&object["kind"]) {
         "ClusterRole" => round_trip::<ClusterRole>(object),
         "ClusterRoleBinding" => round_trip::<ClusterRoleBinding>(object),
         "ConfigMap" => round_trip::<ConfigMap>(object),
@@ -66,7 +66,7 @@ fn every_manifest_has_only_fields_and_types_that_kubernetes_knows() {
     ] {
         for object in objects_for(settings) {
             assert_eq!(through_api_type(&object).unwrap(), object, "{settings}");
-            workloads.insert(documents::word(&object["metadata"]["name"]).to_owned());
+            workloads.insert(documents::string_or_empty(&object["metadata"]["name"]).to_owned());
         }
     }
     for name in manifests::WORKLOADS {

@@ -5,6 +5,7 @@
 //! for all of its keys, whatever the other keys contain.
 
 mod audit;
+mod control_plane;
 pub mod controller;
 mod credentials;
 pub mod downloads;
@@ -15,7 +16,6 @@ mod kubelet_config;
 mod manifest_tests;
 pub mod manifests;
 pub mod network;
-mod plane;
 pub mod versions;
 
 use std::collections::BTreeMap;
@@ -41,12 +41,12 @@ use glowplug_cluster::settings::Reader;
 
 use crate::issuer::settings::{IssuerSection, IssuerSettings, Purpose};
 use crate::systemd::calendar;
+use control_plane::Common;
 use controller::Controller;
 pub use credentials::{BootstrapSource, Credentials, bootstrap};
 use downloads::Download;
 pub use kubelet::{check_feature_gates, labels_and_taints};
 use network::Networks;
-use plane::Common;
 
 pub const DEFAULT_PATH: &str = "/etc/glowplug/node.yaml";
 pub const MAX_SETTINGS_BYTES: u64 = 1 << 20;
@@ -262,7 +262,7 @@ impl NodeSettings {
 
     /// Returns the downloads that this node's role needs, or none if the file specifies no
     /// programs.
-    pub fn own_downloads(&self) -> impl Iterator<Item = &Download> {
+    pub fn downloads_for_role(&self) -> impl Iterator<Item = &Download> {
         let downloads = self.downloads.iter();
         downloads.filter(|download| {
             self.specifies_programs && download.is_for(self.controller.is_some())
@@ -271,7 +271,7 @@ impl NodeSettings {
 }
 
 /// Returns the settings file with `encrypt_secrets` set to `read`.
-pub fn only_reading(source: &[u8]) -> Result<String> {
+pub fn with_encryption_read_only(source: &[u8]) -> Result<String> {
     with_overrides(source, &[("encrypt_secrets", "read".into())])
 }
 

@@ -11,7 +11,7 @@ use glowplug_cluster::kube::version::Version;
 pub fn read(fields: &mut Fields<'_>, recorded: Option<&Baseline>, fallback: Defaults) -> Baseline {
     let defaults = fields
         .choice("defaults", &Defaults::names())
-        .and_then(Defaults::named)
+        .and_then(Defaults::from_name)
         .or(recorded.map(|baseline| baseline.defaults))
         .unwrap_or(fallback);
     // Changing `defaults` does not change a recorded Kubernetes version, because the new edition's

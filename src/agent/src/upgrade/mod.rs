@@ -71,7 +71,7 @@ impl Target {
             }
         };
         let to = settings.facts(&identity.name, settings.controller.is_some());
-        from.check_move(&to)?;
+        from.check_change(&to)?;
         Ok(Self {
             settings,
             identity,
@@ -209,7 +209,7 @@ fn upgrade(
     }
     // A rollback must never take the key away from an API server that has encrypted with it. So a
     // first step only lets the API server read with the key, and a second step starts encrypting.
-    let reading = settings::only_reading(&bytes).map_err(Refused)?;
+    let reading = settings::with_encryption_read_only(&bytes).map_err(Refused)?;
     let first_target = Target::load(reading.as_bytes(), request, options).map_err(Refused)?;
     let first_request = UpgradeRequest {
         reboots: false,

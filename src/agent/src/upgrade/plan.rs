@@ -117,7 +117,10 @@ fn kubelet_may_upgrade(
     to: Version,
     root: &Root,
 ) -> Result<bool> {
-    let Some(node) = host.running_node().filter(|_| to.series() != from.series()) else {
+    let Some(node) = host
+        .running_node()
+        .filter(|_| to.major_minor() != from.major_minor())
+    else {
         return Ok(true);
     };
     let (api_version, older_controller) = match &desired.settings.controller {
@@ -136,7 +139,7 @@ fn kubelet_may_upgrade(
         }
     };
     ensure!(
-        to.series() <= api_version.series(),
+        to.major_minor() <= api_version.major_minor(),
         "the kubelet {to} would be newer than the API server, {api_version}; upgrade the controllers first"
     );
     if let Some(controller) = &older_controller {

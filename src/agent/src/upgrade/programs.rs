@@ -54,7 +54,7 @@ pub fn outdated(settings: &NodeSettings, root: &Root) -> Vec<String> {
             .get(download.program.key())
             .is_some_and(|old| *old != download.cache_path)
     };
-    let outdated = settings.own_downloads().filter(differs);
+    let outdated = settings.downloads_for_role().filter(differs);
     outdated
         .map(|download| download.program.key().to_owned())
         .collect()
@@ -71,7 +71,7 @@ pub fn wanted<'a>(settings: &'a NodeSettings, root: &Root) -> Vec<&'a Download> 
         };
         root.path(path).is_ok_and(|path| path.exists())
     };
-    let managed = settings.own_downloads().filter(is_managed);
+    let managed = settings.downloads_for_role().filter(is_managed);
     managed
         .filter(|download| installed.get(download.program.key()) != Some(&download.cache_path))
         .collect()
@@ -99,7 +99,7 @@ pub fn download(
     info!("fetching {location}");
     let stream = Fetcher::new(timeout, Route::Environment, &[])?.open(&location)?;
     let part = path.with_added_extension("part");
-    TemporaryFile::filled(&part, stream.reader.take(MAX_DOWNLOAD_BYTES), 0o600, None)?
+    TemporaryFile::from_reader(&part, stream.reader.take(MAX_DOWNLOAD_BYTES), 0o600, None)?
         .publish_unsynced()?;
     if let Some(hash) = hash {
         let checked = check_hash(File::open(&part)?, hash).with_context(|| location.to_string());

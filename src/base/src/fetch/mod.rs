@@ -125,7 +125,7 @@ impl Fetcher {
     }
 
     /// Returns a copy that gives up within seconds. The copy has no client certificate or pins.
-    pub fn hasty(&self) -> Self {
+    pub fn with_short_timeout(&self) -> Self {
         Self {
             timeout: self.timeout.min(Duration::from_secs(6)),
             ..self.without_identity_or_pins()
@@ -134,7 +134,7 @@ impl Fetcher {
 
     /// Returns a copy that also trusts `cas`, and uses `proxies` unless a route was set explicitly.
     /// The copy has no client certificate or pins.
-    pub fn extended(&self, proxies: &Proxies, cas: &[CertificateDer<'static>]) -> Self {
+    pub fn with_proxies_and_cas(&self, proxies: &Proxies, cas: &[CertificateDer<'static>]) -> Self {
         let mut fetcher = self.without_identity_or_pins();
         fetcher.extra_cas.extend_from_slice(cas);
         if matches!(fetcher.route, Route::Environment) && !proxies.is_empty() {
@@ -163,7 +163,7 @@ impl Fetcher {
         }
     }
 
-    pub fn patience(&self) -> Backoff {
+    pub fn backoff(&self) -> Backoff {
         Backoff::new(self.timeout)
     }
 
@@ -180,7 +180,7 @@ impl Fetcher {
         let redacted_url = redacted(&request.url);
         debug!("fetching {redacted_url}");
         let attempt = || self.exchange(request, limit)?.success();
-        self.patience()
+        self.backoff()
             .retry(&redacted_url, attempt)
             .with_context(|| format!("fetching {redacted_url}"))
     }
@@ -191,7 +191,7 @@ impl Fetcher {
             return files::read_if_present(path, limit);
         }
         match self.read(location, limit) {
-            Err(error) if is_absence(&error) => Ok(None),
+            Err(error) if is_not_found(&error) => Ok(None),
             other => other.map(Some),
         }
     }
@@ -209,7 +209,7 @@ impl Fetcher {
                 let download = Download::start(
                     self.client()?.clone(),
                     url.clone(),
-                    self.patience(),
+                    self.backoff(),
                     existing,
                 )?;
                 Ok(Stream {
@@ -256,7 +256,7 @@ impl Fetcher {
 
     /// Like `exchange`, but a transient status is a `Reply` too. Use this for servers whose error
     /// bodies explain the failure.
-    pub fn exchange_any(&self, request: &Request, limit: u64) -> Result<Reply, RetryError> {
+    pub fn exchange_any_status(&self, request: &Request, limit: u64) -> Result<Reply, RetryError> {
         self.exchange_once(request, limit, true)
     }
 
@@ -303,7 +303,7 @@ impl Fetcher {
             .timeout(self.stall_limit())
             .redirect(redirect::Policy::none());
         let builder = match &self.route {
-            Route::Environment => match Proxies::of_file(PROXY_PATH.as_ref())? {
+            Route::Environment => match Proxies::from_file(PROXY_PATH.as_ref())? {
                 Some(proxies) => proxies.apply(builder)?,
                 None => builder,
             },
@@ -316,7 +316,7 @@ impl Fetcher {
 }
 
 /// Whether the error means that a file does not exist. Object stores answer 403 for a missing file.
-pub fn is_absence(error: &anyhow::Error) -> bool {
+pub fn is_not_found(error: &anyhow::Error) -> bool {
     error
         .downcast_ref()
         .is_some_and(|Rejected(status)| matches!(status.0, 403 | 404 | 410))

@@ -30,7 +30,7 @@ impl Proxies {
 
     /// Uses one proxy for both HTTP and HTTPS, except for the hosts in the environment's
     /// `NO_PROXY`.
-    pub fn one(url: Url) -> Self {
+    pub fn for_both_schemes(url: Url) -> Self {
         let except = ["NO_PROXY", "no_proxy"].map(|name| std::env::var(name).ok());
         Self {
             http: Some(url.clone()),
@@ -40,14 +40,14 @@ impl Proxies {
     }
 
     /// Reads the proxies from the environment variables.
-    pub fn of_environment() -> Result<Self> {
+    pub fn from_environment() -> Result<Self> {
         Self::read(|name| std::env::var(name).ok())
     }
 
     /// Reads the proxies from a file. Returns `None` if the file does not exist, or if the
     /// environment sets a proxy, which takes precedence.
-    pub fn of_file(path: &Path) -> Result<Option<Self>> {
-        if !Self::of_environment().is_ok_and(|proxies| proxies.is_empty()) {
+    pub fn from_file(path: &Path) -> Result<Option<Self>> {
+        if !Self::from_environment().is_ok_and(|proxies| proxies.is_empty()) {
             return Ok(None);
         }
         let read = |bytes: Vec<u8>| {
@@ -76,14 +76,14 @@ impl Proxies {
     }
 
     /// Returns the HTTP and HTTPS proxy URLs without a trailing slash, as other programs expect.
-    pub fn texts(&self) -> [Option<&str>; 2] {
+    pub fn url_strings(&self) -> [Option<&str>; 2] {
         [&self.http, &self.https].map(|url| Some(url.as_ref()?.as_str().trim_end_matches('/')))
     }
 
     /// Formats the settings file. Programs disagree on whether the variables are upper or lower
     /// case, so the file sets both.
     pub fn to_file(&self) -> String {
-        let ([http, https], except) = (self.texts(), self.except.join(","));
+        let ([http, https], except) = (self.url_strings(), self.except.join(","));
         let values = VARIABLES.iter().zip([http, https, Some(&except)]);
         let lines = values.filter_map(|(name, value)| {
             let (upper, value) = (name.to_uppercase(), value?);

@@ -86,13 +86,17 @@ impl fmt::Display for PairProblem {
             ),
             Self::OtherIssuer => write!(formatter, "it does not chain to the CA"),
             Self::OutsideValidity { validity, now } => {
-                write!(formatter, "it {}", validity.lapse(*now))
+                write!(formatter, "it {}", validity.explain_invalid(*now))
             }
             Self::CaOutsideValidity {
                 name,
                 validity,
                 now,
-            } => write!(formatter, "its CA ({name}) {}", validity.lapse(*now)),
+            } => write!(
+                formatter,
+                "its CA ({name}) {}",
+                validity.explain_invalid(*now)
+            ),
         }
     }
 }
@@ -123,18 +127,18 @@ impl Request {
 
     /// Checks that a pair satisfies this request and chains to one of `authorities`. Newly issued
     /// pairs and stored pairs get the same checks.
-    pub fn judge(
+    pub fn check(
         &self,
         pair: &Pair,
         authorities: &[Authority],
         now: i64,
     ) -> Result<Validity, PairProblem> {
-        let public_key = public_bits(&pair.key).ok_or(PairProblem::Unreadable)?;
-        self.judge_chain(&pair.certificate, &public_key, authorities, now)
+        let public_key = public_key_bits(&pair.key).ok_or(PairProblem::Unreadable)?;
+        self.check_chain(&pair.certificate, &public_key, authorities, now)
     }
 
     /// Like `check`, for callers that have only the bits of the public key.
-    pub fn judge_chain(
+    pub fn check_chain(
         &self,
         chain: &[u8],
         public_key: &[u8],
@@ -230,7 +234,7 @@ pub fn read_key(key: &[u8]) -> Option<KeyPair> {
 }
 
 /// Returns a private key's public key, encoded like the bit string in a certificate.
-pub fn public_bits(key: &[u8]) -> Option<Vec<u8>> {
+pub fn public_key_bits(key: &[u8]) -> Option<Vec<u8>> {
     Some(read_key(key)?.der_bytes().to_vec())
 }
 
@@ -241,10 +245,10 @@ pub fn key_digest(key: &[u8]) -> Option<String> {
 }
 
 impl Pair {
-    pub fn belongs_together(&self) -> bool {
+    pub fn key_matches_certificate(&self) -> bool {
         let chain = pem::certificates(&self.certificate).unwrap_or_default();
         let leaf = chain.first().map(|der| X509Certificate::from_der(der));
-        matches!((leaf, public_bits(&self.key)), (Some(Ok((_, leaf))), Some(bits))
+        matches!((leaf, public_key_bits(&self.key)), (Some(Ok((_, leaf))), Some(bits))
             if leaf.public_key().subject_public_key.data == bits)
     }
 }
@@ -261,7 +265,8 @@ pub fn is_client_of(pair: &Pair, authorities: &[Authority]) -> bool {
         .map(|validity| validity.not_after)
         .min()
         .unwrap_or_default();
-    pair.belongs_together() && verify_chain(&chain, authorities.iter(), earliest_expiry).is_ok()
+    pair.key_matches_certificate()
+        && verify_chain(&chain, authorities.iter(), earliest_expiry).is_ok()
 }
 
 /// The common name of the first certificate in a PEM file.

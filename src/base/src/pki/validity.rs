@@ -45,7 +45,7 @@ impl Validity {
 
     /// Explains why the certificate is invalid at `now`, which must be outside the period. The
     /// caller supplies the subject of the sentence.
-    pub fn lapse(&self, now: i64) -> String {
+    pub fn explain_invalid(&self, now: i64) -> String {
         let [from, to, clock] = [self.not_before, self.not_after, now].map(text::date);
         if now < self.not_before {
             format!(

@@ -23,7 +23,7 @@ pub enum Architecture {
 
 impl Architecture {
     pub const ALL: [Self; 2] = [Self::X86_64, Self::Aarch64];
-    pub const OWN: Self = match cfg!(target_arch = "aarch64") {
+    pub const NATIVE: Self = match cfg!(target_arch = "aarch64") {
         true => Self::Aarch64,
         false => Self::X86_64,
     };
@@ -45,7 +45,7 @@ impl Architecture {
 
     /// Parses either form of the name. i386 counts as x86_64, because iPXE's BIOS build reports
     /// i386 on any processor.
-    pub fn named(input: &str) -> Option<Self> {
+    pub fn from_name(input: &str) -> Option<Self> {
         let name = input.to_lowercase().replace("i386", "amd64");
         let has_name = |architecture: &Self| {
             [architecture.name(), architecture.short_name()].contains(&&*name)

@@ -37,7 +37,7 @@ pub fn check_length(bytes: usize) -> Result<()> {
 
 /// Whether the arguments fit on the command line together with an installed system's default
 /// arguments.
-pub fn fits_beside_own(arguments: &[String]) -> bool {
+pub fn fits_with_default_arguments(arguments: &[String]) -> bool {
     const DEFAULT_ARGUMENTS_BYTES: usize = 500;
     check_length(
         DEFAULT_ARGUMENTS_BYTES
@@ -53,16 +53,16 @@ pub fn fits_beside_own(arguments: &[String]) -> bool {
 pub fn in_grub_quotes(arguments: &[String]) -> Result<String> {
     let joined = arguments.join(" ");
     ensure!(
-        passes_grub(&joined),
-        "--kernel-arg {:?}: {GRUB_CHANGES}",
+        is_safe_for_grub(&joined),
+        "--kernel-arg {:?}: {GRUB_UNSAFE_REASON}",
         crate::text::excerpt(&joined)
     );
     Ok(joined.replace('$', "\\$"))
 }
 
-pub const GRUB_CHANGES: &str =
+pub const GRUB_UNSAFE_REASON: &str =
     "GRUB does not pass quotes, backslashes or control characters on unchanged";
 
-pub fn passes_grub(words: &str) -> bool {
+pub fn is_safe_for_grub(words: &str) -> bool {
     !words.contains(|character: char| character.is_control() || "\"'\\".contains(character))
 }

@@ -87,7 +87,7 @@ impl SecureBoot {
         windows.any(|window| window.eq_ignore_ascii_case(name.as_bytes()))
     }
 
-    pub fn floor(&self, component: &str) -> Option<u32> {
+    pub fn minimum_generation(&self, component: &str) -> Option<u32> {
         let mut entries = self
             .sbat_level
             .lines()

@@ -43,7 +43,7 @@ pub fn read_if_present(path: &Path, limit: u64) -> Result<Option<Vec<u8>>> {
 
 /// Reads the first of `paths` that exists and is not empty, waiting up to `timeout` for one to
 /// appear.
-pub fn await_first(paths: &[PathBuf], limit: u64, timeout: Duration) -> Result<Vec<u8>> {
+pub fn wait_for_first(paths: &[PathBuf], limit: u64, timeout: Duration) -> Result<Vec<u8>> {
     let (mut contents, mut has_warned) = (Ok(None), false);
     let name = paths
         .first()
@@ -136,12 +136,22 @@ impl TemporaryFile {
 
     /// Creates a temporary file with `contents`, and flushes it to disk. `owner` is used as both
     /// the user ID and the group ID.
-    pub fn flushed(path: &Path, contents: &[u8], mode: u32, owner: Option<u32>) -> Result<Self> {
-        Self::filled(path, contents, mode, owner)
+    pub fn with_contents(
+        path: &Path,
+        contents: &[u8],
+        mode: u32,
+        owner: Option<u32>,
+    ) -> Result<Self> {
+        Self::from_reader(path, contents, mode, owner)
     }
 
     /// Like `with_contents`, but streams an input of any size.
-    pub fn filled(path: &Path, input: impl Read, mode: u32, owner: Option<u32>) -> Result<Self> {
+    pub fn from_reader(
+        path: &Path,
+        input: impl Read,
+        mode: u32,
+        owner: Option<u32>,
+    ) -> Result<Self> {
         let mut temporary = Self::new(path, mode)?;
         if owner.is_some() {
             std::os::unix::fs::fchown(temporary.file.as_file(), owner, owner)
@@ -213,13 +223,13 @@ fn clean_up_once(folder: &Path) {
     static CLEANED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
     let mut cleaned = CLEANED.lock().unwrap_or_else(PoisonError::into_inner);
     if cleaned.insert(folder.to_owned()) {
-        remove_drafts(folder);
+        remove_abandoned_temporary_files(folder);
     }
 }
 
 /// Removes the temporary files that a killed run left in a folder. Files that are still locked by
 /// their writer are kept.
-pub fn remove_drafts(folder: &Path) {
+pub fn remove_abandoned_temporary_files(folder: &Path) {
     for path in entries(folder)
         .iter()
         .filter(|path| name_of(path).starts_with(TEMPORARY_PREFIX))
@@ -253,13 +263,15 @@ pub fn publish_all(files: Vec<TemporaryFile>) -> Result<()> {
 }
 
 pub fn replace(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
-    publish_all(vec![TemporaryFile::flushed(path, contents, mode, None)?])
+    publish_all(vec![TemporaryFile::with_contents(
+        path, contents, mode, None,
+    )?])
 }
 
 /// Like `replace`, but takes the contents from another file.
 pub fn copy(from: &Path, to: &Path, mode: u32, owner: Option<u32>) -> Result<()> {
     let input = File::open(from).with_context(|| format!("reading {}", from.display()))?;
-    publish_all(vec![TemporaryFile::filled(to, input, mode, owner)?])
+    publish_all(vec![TemporaryFile::from_reader(to, input, mode, owner)?])
 }
 
 /// Removes a folder and everything in it. A missing folder is not an error.
@@ -346,8 +358,8 @@ mod tests {
         );
 
         let in_use =
-            TemporaryFile::flushed(&folder.path().join("second"), b"2", 0o644, None).unwrap();
-        remove_drafts(folder.path());
+            TemporaryFile::with_contents(&folder.path().join("second"), b"2", 0o644, None).unwrap();
+        remove_abandoned_temporary_files(folder.path());
         in_use.publish().unwrap();
         assert_eq!(
             names(),

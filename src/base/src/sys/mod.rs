@@ -13,7 +13,7 @@ pub mod host;
 pub mod lease;
 pub mod loopdev;
 pub mod memory;
-pub mod missing;
+pub mod missing_drivers;
 pub mod mount;
 pub mod netlink;
 pub mod packet;

@@ -74,7 +74,7 @@ fn on_interface(
     Ok(descriptor)
 }
 
-pub fn udp6_on_port(interface: &str, port: u16) -> io::Result<UdpSocket> {
+pub fn udp6_on_interface(interface: &str, port: u16) -> io::Result<UdpSocket> {
     let descriptor = on_interface(interface, AddressFamily::Inet6, None)?;
     let address = SockaddrIn6::from(SocketAddrV6::new(Ipv6Addr::UNSPECIFIED, port, 0, 0));
     socket::bind(descriptor.as_raw_fd(), &address)?;
@@ -82,14 +82,14 @@ pub fn udp6_on_port(interface: &str, port: u16) -> io::Result<UdpSocket> {
 }
 
 /// Opens a raw socket whose datagrams are ICMPv6 messages.
-pub fn icmp6_on_port(interface: &str) -> io::Result<UdpSocket> {
+pub fn icmp6_on_interface(interface: &str) -> io::Result<UdpSocket> {
     let descriptor = on_interface(interface, AddressFamily::Inet6, Some(SockProtocol::IcmpV6))?;
     // Routers require a hop limit of 255, which proves that the packet came from the local link.
     socket::setsockopt(&descriptor, sockopt::Ipv6MulticastHops, &255)?;
     Ok(descriptor.into())
 }
 
-pub fn udp_on_port(interface: &str, port: u16) -> io::Result<UdpSocket> {
+pub fn udp_on_interface(interface: &str, port: u16) -> io::Result<UdpSocket> {
     let descriptor = on_interface(interface, AddressFamily::Inet, None)?;
     socket::setsockopt(&descriptor, sockopt::Broadcast, &true)?;
     socket::bind(descriptor.as_raw_fd(), &SockaddrIn::new(0, 0, 0, 0, port))?;
@@ -97,16 +97,16 @@ pub fn udp_on_port(interface: &str, port: u16) -> io::Result<UdpSocket> {
 }
 
 /// Waits up to `limit` for a datagram that `parse` accepts, and returns the parsed value.
-pub fn await_match<T>(
+pub fn receive_matching<T>(
     socket: &impl AsFd,
     limit: Duration,
     parse: impl Fn(&[u8]) -> Option<T>,
 ) -> Option<T> {
-    await_sender(socket, limit, |bytes, _| parse(bytes))
+    receive_matching_with_sender(socket, limit, |bytes, _| parse(bytes))
 }
 
 /// Like `receive_matching`, but also passes `parse` the sender of an IPv6 datagram.
-pub fn await_sender<T>(
+pub fn receive_matching_with_sender<T>(
     socket: &impl AsFd,
     limit: Duration,
     parse: impl Fn(&[u8], Option<Ipv6Addr>) -> Option<T>,

@@ -17,7 +17,7 @@ pub fn run(command: &mut Command, input: &[u8], timeout: Duration) -> Result<Str
 
 /// Like `run`, for a program that logs to stderr. Returns only stdout. If the program fails, the
 /// error shows the last line of stderr.
-pub fn result_of(command: &mut Command, timeout: Duration) -> Result<String> {
+pub fn run_for_stdout(command: &mut Command, timeout: Duration) -> Result<String> {
     run_with(command, b"", timeout, true)
 }
 

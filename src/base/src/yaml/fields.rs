@@ -108,7 +108,7 @@ impl<'a> Field<'a> {
 
     /// Like `with_node`, for a value that was merged from several parts of the file. A mistake in
     /// one of those parts is reported only once.
-    pub fn laid(&self, node: &'a Node) -> Self {
+    pub fn with_merged_node(&self, node: &'a Node) -> Self {
         Self {
             is_merged: true,
             ..self.with_node(node)

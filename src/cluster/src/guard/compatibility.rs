@@ -4,7 +4,7 @@
 use anyhow::{Result, bail, ensure};
 
 use crate::kube::control_plane::Encryption;
-use crate::kube::upgrade::{MAX_KUBELET_LAG, VERSION_KEY, suits_kubelet};
+use crate::kube::upgrade::{MAX_KUBELET_LAG, VERSION_KEY, supports_kubelet};
 use crate::running::{ClusterState, Configuration};
 use crate::settings::{self, Scope};
 
@@ -55,11 +55,11 @@ pub fn check_kubelet(
     for (name, runs) in peers {
         let api_version = runs.facts.version()?;
         ensure!(
-            version.series() <= api_version.series(),
+            version.major_minor() <= api_version.major_minor(),
             "its kubelet, {version}, would be newer than the API server on {name}, {api_version}; roll out to the controllers first"
         );
         ensure!(
-            suits_kubelet(api_version, version),
+            supports_kubelet(api_version, version),
             "its kubelet, {version}, would be more than {MAX_KUBELET_LAG} minor versions behind the API server on {name}, {api_version}; raise kubernetes_version"
         );
         if let Some(host) = api_host
@@ -83,7 +83,7 @@ pub fn check_joining(wanted: &Configuration, peers: &[Peer<'_>]) -> Result<()> {
     let must_match = settings::names(|setting| setting.scope == Scope::AllNodesBeforeJoining);
     for (name, runs) in peers {
         // A rollout would refuse these changes too, so do not suggest one.
-        let mut obstacles = runs.facts.obstacles(&wanted.facts).into_iter();
+        let mut obstacles = runs.facts.forbidden_changes(&wanted.facts).into_iter();
         if let Some((_, reason)) =
             obstacles.find(|(key, _)| key == VERSION_KEY || !is_per_machine(key))
         {
@@ -91,7 +91,7 @@ pub fn check_joining(wanted: &Configuration, peers: &[Peer<'_>]) -> Result<()> {
         }
         let running_version = runs.facts.version()?;
         ensure!(
-            version.series() == running_version.series(),
+            version.major_minor() == running_version.major_minor(),
             "kubernetes_version is {version}, but {name} runs {running_version}; {ADVICE}"
         );
         ensure!(

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use super::action::{self, Action};
 use super::compatibility::{self, Peer};
 use super::etcd;
-use crate::kube::upgrade::suits_kubelet;
+use crate::kube::upgrade::supports_kubelet;
 use crate::lifecycle::State;
 use crate::running::{ClusterState, Configuration, Machine};
 
@@ -135,7 +135,7 @@ impl<'a> Neighbours<'a> {
         for (worker, runs) in &staying {
             let (version, kubelet) = (wanted.facts.version()?, runs.facts.version()?);
             ensure!(
-                suits_kubelet(version, kubelet),
+                supports_kubelet(version, kubelet),
                 "kubernetes_version is {version}, which does not support the kubelet of {0}, {kubelet}; change it back, or reinstall or retire {0}",
                 worker.name
             );

@@ -204,7 +204,7 @@ impl ControlPlane {
 
     /// Whether a controller can run without `secret`. If `enable_aggregation` is not set and the
     /// front proxy's secrets are missing, aggregation simply stays off.
-    pub fn can_do_without(&self, secret: &str) -> bool {
+    pub fn is_optional_secret(&self, secret: &str) -> bool {
         self.aggregation.is_none() && FRONT_PROXY_FILES.contains(&secret)
     }
 }

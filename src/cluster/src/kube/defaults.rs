@@ -85,7 +85,7 @@ impl Defaults {
         EDITIONS.map(|edition| edition.name)
     }
 
-    pub fn named(name: &str) -> Option<Self> {
+    pub fn from_name(name: &str) -> Option<Self> {
         let row = EDITIONS.iter().position(|edition| edition.name == name)?;
         Some(Self { row })
     }
@@ -126,7 +126,7 @@ impl TryFrom<String> for Defaults {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {
-        Self::named(&name).ok_or_else(|| format!("unknown edition of defaults: {name}"))
+        Self::from_name(&name).ok_or_else(|| format!("unknown edition of defaults: {name}"))
     }
 }
 

@@ -17,7 +17,7 @@ pub struct Member {
 
 /// Returns the data and WAL folders that `extra_args` sets for etcd. They have been validated, and
 /// need no quoting.
-pub fn own_folders(plane: &ControlPlane) -> impl Iterator<Item = &str> {
+pub fn custom_folders(plane: &ControlPlane) -> impl Iterator<Item = &str> {
     let user_values = FOLDER_FLAGS
         .iter()
         .filter_map(|&flag| plane.extra_args.of("etcd").get(flag));

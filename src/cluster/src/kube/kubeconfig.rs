@@ -35,7 +35,7 @@ pub fn with_files(
 
 /// Returns a kubeconfig that embeds its certificates and key, so that it is a single file to copy.
 /// Its entries are named after `cluster`, so it can be merged with other clusters' kubeconfigs.
-pub fn whole(
+pub fn self_contained(
     cluster: &str,
     server: &str,
     user: &str,

@@ -37,14 +37,14 @@ impl NodeFacts {
     }
 
     /// Refuses a change that a running node cannot make.
-    pub fn check_move(&self, to: &Self) -> Result<()> {
-        let first = self.obstacles(to).into_iter().next();
+    pub fn check_change(&self, to: &Self) -> Result<()> {
+        let first = self.forbidden_changes(to).into_iter().next();
         first.map_or(Ok(()), |(_, reason)| Err(anyhow!(reason)))
     }
 
     /// Returns each key that a running node cannot change to its value in `to`, with the reason. A
     /// worker's version is not checked, because its kubelet may not be managed by glowplug.
-    pub fn obstacles(&self, to: &Self) -> Vec<(String, String)> {
+    pub fn forbidden_changes(&self, to: &Self) -> Vec<(String, String)> {
         let mut obstacles = self.changes_to_fixed(to);
         if self.encryption != Encryption::Off && to.encryption == Encryption::Off {
             let reason = "turning off encrypt_secrets would make the stored Secrets unreadable; \
@@ -83,8 +83,9 @@ impl NodeFacts {
 }
 
 /// Whether Kubernetes's version skew policy allows this kubelet with this API server.
-pub fn suits_kubelet(api_server: Version, kubelet: Version) -> bool {
-    let ((api_major, api_minor), (major, minor)) = (api_server.series(), kubelet.series());
+pub fn supports_kubelet(api_server: Version, kubelet: Version) -> bool {
+    let ((api_major, api_minor), (major, minor)) =
+        (api_server.major_minor(), kubelet.major_minor());
     major == api_major && minor <= api_minor && api_minor - minor <= MAX_KUBELET_LAG
 }
 
@@ -100,12 +101,12 @@ pub fn check_no_downgrade(subject: &str, from: Version, to: Version) -> Result<(
 /// control plane and to etcd.
 pub fn check_step(subject: &str, from: Version, to: Version) -> Result<()> {
     check_no_downgrade(subject, from, to)?;
-    let (major, minor) = from.series();
+    let (major, minor) = from.major_minor();
     let next = minor
         .checked_add(1)
         .context("the minor version is too large to upgrade from")?;
     ensure!(
-        to.series() <= (major, next),
+        to.major_minor() <= (major, next),
         "{subject} would go from {from} to {to}, which skips a minor version; go to v{major}.{next} first"
     );
     Ok(())
@@ -117,7 +118,7 @@ pub fn check_etcd_step(from: Version, to: Version) -> Result<()> {
     check_step("etcd", from, to)?;
     let safe: Version = "3.5.26".parse()?;
     ensure!(
-        from >= safe || to.series() <= safe.series(),
+        from >= safe || to.major_minor() <= safe.major_minor(),
         "etcd can go to {to} only from {safe} or later, but it is at {from}; first roll out defaults: 2 with no other change, or set downloads.etcd to such a version"
     );
     Ok(())

@@ -32,7 +32,7 @@ impl fmt::Display for Version {
 
 impl Version {
     /// Returns the major and minor numbers. The version skew rules ignore the patch number.
-    pub fn series(self) -> (u16, u16) {
+    pub fn major_minor(self) -> (u16, u16) {
         (self.0[0], self.0[1])
     }
 
@@ -45,5 +45,5 @@ impl Version {
 pub fn is_at_least(version: &str, series: (u16, u16)) -> bool {
     version
         .parse::<Version>()
-        .is_ok_and(|version| version.series() >= series)
+        .is_ok_and(|version| version.major_minor() >= series)
 }

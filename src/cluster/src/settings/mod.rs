@@ -12,7 +12,7 @@ mod table;
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-pub use row::{ChangeTakes, Form, Merge, Reader, Scope, Secrecy, Setting};
+pub use row::{ChangeRequires, Form, Merge, Reader, Scope, Secrecy, Setting};
 pub use table::TABLE;
 
 /// The advice for a user who expects `kernel_args` to apply to the installed system.
@@ -32,8 +32,8 @@ pub fn find(key: &str) -> Option<&'static Setting> {
 
 /// Returns what it takes to apply a change to `key`. An unknown key comes from another release of
 /// glowplug, which a rollout replaces.
-pub fn takes(key: &str) -> ChangeTakes {
-    find(key).map_or(ChangeTakes::Rollout, |setting| setting.takes)
+pub fn change_requires(key: &str) -> ChangeRequires {
+    find(key).map_or(ChangeRequires::Rollout, |setting| setting.change_requires)
 }
 
 pub fn merge_of(key: &str) -> Merge {

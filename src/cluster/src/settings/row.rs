@@ -8,7 +8,7 @@ pub struct Setting {
     pub scope: Scope,
     pub merge: Merge,
     pub secrecy: Secrecy,
-    pub takes: ChangeTakes,
+    pub change_requires: ChangeRequires,
     /// The default, as the manual shows it. Empty if the setting has no default value.
     pub default: &'static str,
     pub description: &'static str,
@@ -92,7 +92,7 @@ pub enum Secrecy {
 
 /// What it takes to apply a changed value to a running machine, from least to most disruptive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum ChangeTakes {
+pub enum ChangeRequires {
     /// The value affects only the server or the next install, or it goes along with the next
     /// rollout.
     Nothing,
@@ -109,7 +109,7 @@ impl Setting {
         reader: Reader,
         name: &'static str,
         form: Form,
-        change_requires: ChangeTakes,
+        change_requires: ChangeRequires,
     ) -> Self {
         Self {
             name,
@@ -118,7 +118,7 @@ impl Setting {
             scope: Scope::Anywhere,
             merge: Merge::Combine,
             secrecy: Secrecy::Public,
-            takes: change_requires,
+            change_requires,
             default: "",
             description: "",
         }

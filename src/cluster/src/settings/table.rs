@@ -1,7 +1,7 @@
 //! The rows of the table of settings. Defaults and descriptions are in Markdown, because the
 //! manual's reference is generated from them.
 
-use super::row::ChangeTakes::{self, Drain, Impossible, Nothing, Reinstall, Rollout};
+use super::row::ChangeRequires::{self, Drain, Impossible, Nothing, Reinstall, Rollout};
 use super::row::Form::{self, Any, Choice, List, Map, Switch, Text};
 use super::row::Merge::{AlwaysAppend, Append, Clearable};
 use super::row::Reader::{
@@ -11,7 +11,7 @@ use super::row::Scope::{AllNodes, AllNodesBeforeJoining, Machine, NodeOnly, Top}
 use super::row::Secrecy::{Hidden, MayHaveLogin, Secret};
 use super::row::Setting;
 
-const fn row(reader: Reader, name: &'static str, form: Form, requires: ChangeTakes) -> Setting {
+const fn row(reader: Reader, name: &'static str, form: Form, requires: ChangeRequires) -> Setting {
     Setting::new(reader, name, form, requires)
 }
 

@@ -7,7 +7,7 @@
 use std::io::Read;
 use std::sync::{LazyLock, Mutex};
 
-use super::MAX_IN_STEP;
+use super::MAX_BLOCKS_PER_WORKER;
 use super::bits::word_at;
 use super::block::BlockDecoder;
 use super::buffers::MAX_SYMBOLS;
@@ -68,12 +68,15 @@ pub fn check_block(path: &str, input: &[u8]) -> bool {
 
     // The input's length picks its lane and the number of other lanes. The other lanes include
     // altered copies, which end at different positions.
-    let (segment, lanes) = (Segment::whole(bytes), 1 + input.len() % MAX_IN_STEP);
+    let (segment, lanes) = (
+        Segment::whole(bytes),
+        1 + input.len() % MAX_BLOCKS_PER_WORKER,
+    );
     let mut changed = segment.clone();
     changed.bytes[bytes.len() / 2..].reverse();
     let small = Segment::whole(&bytes[..bytes.len() / 3]);
     let mut segments = [&changed, &segment, &small, &segment];
-    let lane = input.len() / MAX_IN_STEP % lanes;
+    let lane = input.len() / MAX_BLOCKS_PER_WORKER % lanes;
     segments[lane] = &segment;
 
     let mut decoders = DECODERS.lock().expect("nothing has panicked");

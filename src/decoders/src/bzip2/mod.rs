@@ -40,7 +40,7 @@ use runs::Block;
 use split::{MarkerKind, Segment, Splitter};
 
 /// The maximum number of blocks that a worker decodes at the same time.
-pub const MAX_IN_STEP: usize = 4;
+pub const MAX_BLOCKS_PER_WORKER: usize = 4;
 
 /// Resident memory that each worker adds, with its share of the blocks in flight.
 pub const fn bytes_per_worker(blocks_per_worker: usize) -> u64 {
@@ -64,7 +64,7 @@ struct Job {
 pub struct Limits {
     pub workers: usize,
     /// How many blocks each worker decodes at the same time, up to `MAX_BLOCKS_PER_WORKER`.
-    pub in_step: usize,
+    pub blocks_per_worker: usize,
     /// If false, no block is decoded until the sink has received the previous one.
     pub works_ahead: bool,
 }
@@ -73,7 +73,7 @@ pub struct Limits {
 pub fn decode(input: &mut (dyn Read + Send), limits: Limits, sink: &mut Sink<'_>) -> Result<()> {
     let Limits {
         workers,
-        in_step: blocks_per_worker,
+        blocks_per_worker,
         works_ahead,
     } = limits;
     // Queue a few extra blocks, so that a worker that finishes out of order still finds work.

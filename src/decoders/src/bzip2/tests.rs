@@ -27,7 +27,7 @@ impl Read for UnevenReader<'_> {
 fn limits(seed: usize) -> super::Limits {
     super::Limits {
         workers: 1 + seed % 3,
-        in_step: 1 + seed % super::MAX_IN_STEP,
+        blocks_per_worker: 1 + seed % super::MAX_BLOCKS_PER_WORKER,
         works_ahead: !seed.is_multiple_of(5),
     }
 }

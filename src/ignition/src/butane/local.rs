@@ -134,7 +134,7 @@ impl Files<'_> {
         let Some(name) = entry.remove(local) else {
             return;
         };
-        if at.given(contents).is_some() {
+        if at.if_present(contents).is_some() {
             at.get(local)
                 .error("give contents or contents_local, not both");
         } else if let Some(text) = at.check(local, self.read_text(&name)) {

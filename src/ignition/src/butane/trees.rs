@@ -66,7 +66,7 @@ fn add_tree(local: &Files<'_>, tree: &Tree, nodes: &mut Nodes<'_>) -> Result<()>
         let destination = clean_path(&format!("{base}/{}", utf8(path.strip_prefix(&source)?)?));
         let entry = nodes.entry(list, &destination, tree);
         ensure!(
-            entry.given(Node::target).is_none() && entry.contents.source.is_none(),
+            entry.if_present(Node::target).is_none() && entry.contents.source.is_none(),
             "{destination:?} already has contents or a target from another entry"
         );
         entry.merge(vec![fields]);

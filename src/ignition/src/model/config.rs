@@ -99,7 +99,7 @@ sections! {
     }
     impl {
         fn identity(&self) -> Option<String> {
-            self.given(Self::name).cloned()
+            self.if_present(Self::name).cloned()
         }
     }
 
@@ -112,7 +112,7 @@ sections! {
     }
     impl {
         fn identity(&self) -> Option<String> {
-            self.given(Self::name).cloned()
+            self.if_present(Self::name).cloned()
         }
     }
 
@@ -133,7 +133,7 @@ sections! {
     }
     impl {
         fn identity(&self) -> Option<String> {
-            self.given(Self::name).cloned()
+            self.if_present(Self::name).cloned()
         }
     }
 
@@ -145,7 +145,7 @@ sections! {
     }
     impl {
         fn identity(&self) -> Option<String> {
-            self.given(Self::name).cloned()
+            self.if_present(Self::name).cloned()
         }
     }
 }
@@ -203,7 +203,7 @@ impl Config {
 
     /// Lists everything that the config sets, for use in a message. Each item is a `section.key`,
     /// and a list gives one item for each entry.
-    pub fn demands(&self) -> Vec<String> {
+    pub fn describe_settings(&self) -> Vec<String> {
         let (json, mut names) = (self.to_json(), Vec::new());
         for (section, fields) in json.as_object().into_iter().flatten() {
             let fields = fields.as_object().into_iter().flatten();

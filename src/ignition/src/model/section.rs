@@ -124,13 +124,13 @@ pub trait Section: Part {
     fn fields(&self) -> Fields<'_>;
 
     /// Returns the field unless it is absent. An explicit empty list or `false` counts as present.
-    fn given<T: Part>(&self, key: Key<Self, T>) -> Option<&T> {
+    fn if_present<T: Part>(&self, key: Key<Self, T>) -> Option<&T> {
         Some((key.get)(self)).filter(|value| self.layout().has(key.name) || **value != T::default())
     }
 
     /// Returns whether the field is present and not empty.
     fn has<T: Part>(&self, key: Key<Self, T>) -> bool {
-        self.given(key).is_some_and(|value| !value.is_blank())
+        self.if_present(key).is_some_and(|value| !value.is_blank())
     }
 
     /// Returns the key's JSON value if that value is not a `T`.
@@ -224,7 +224,7 @@ macro_rules! sections {
             }
 
             fn fields(&self) -> section::Fields<'_> {
-                [$(self.given(Self::$field).map(|value| (Self::$field.name, value as &dyn Json))),*]
+                [$(self.if_present(Self::$field).map(|value| (Self::$field.name, value as &dyn Json))),*]
                     .into_iter()
                     .flatten()
                     .collect()

@@ -23,7 +23,7 @@ sections! {
     }
     impl {
         fn identity(&self) -> Option<String> {
-            self.given(Self::device).cloned()
+            self.if_present(Self::device).cloned()
         }
     }
 
@@ -61,7 +61,7 @@ sections! {
     }
     impl {
         fn identity(&self) -> Option<String> {
-            self.given(Self::name).cloned()
+            self.if_present(Self::name).cloned()
         }
     }
 
@@ -80,7 +80,7 @@ sections! {
     }
     impl {
         fn identity(&self) -> Option<String> {
-            self.given(Self::name).cloned()
+            self.if_present(Self::name).cloned()
         }
     }
 
@@ -98,7 +98,7 @@ sections! {
     }
     impl {
         fn identity(&self) -> Option<String> {
-            self.given(Self::url).cloned()
+            self.if_present(Self::url).cloned()
         }
     }
 
@@ -132,7 +132,7 @@ sections! {
     }
     impl {
         fn identity(&self) -> Option<String> {
-            self.given(Self::device).cloned()
+            self.if_present(Self::device).cloned()
         }
     }
 
@@ -159,7 +159,7 @@ sections! {
     }
     impl {
         fn identity(&self) -> Option<String> {
-            self.given(Self::path).cloned()
+            self.if_present(Self::path).cloned()
         }
     }
 
@@ -201,7 +201,7 @@ sections! {
     }
     impl {
         fn identity(&self) -> Option<String> {
-            self.given(Self::name).cloned()
+            self.if_present(Self::name).cloned()
         }
 
         fn is_removal(&self) -> bool {
@@ -261,7 +261,7 @@ impl Raid {
 
 impl Luks {
     /// Returns whether opening the volume stores options in its LUKS header.
-    pub fn has_lasting_options(&self) -> bool {
+    pub fn has_persistent_options(&self) -> bool {
         self.discard || !self.open_options.is_empty()
     }
 }

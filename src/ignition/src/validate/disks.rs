@@ -221,7 +221,7 @@ fn pins(clevis: &At<'_, Clevis>, spec: Spec) {
     let is_custom = !custom.pin.is_empty() || !custom.config.is_empty() || custom.needs_network;
     // In spec 3.2, even an empty `custom` section conflicts with the other pins.
     let excludes_pins =
-        is_custom || (spec == Spec::V3(2) && clevis.given(Clevis::custom).is_some());
+        is_custom || (spec == Spec::V3(2) && clevis.if_present(Clevis::custom).is_some());
     clevis.error_if(
         excludes_pins && has_pins(clevis),
         Clevis::custom,

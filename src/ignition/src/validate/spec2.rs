@@ -104,7 +104,7 @@ fn filesystems<'a>(storage: &At<'a, Storage>) -> HashSet<&'a str> {
     for entry in storage.each(Storage::filesystems) {
         let (name, has_path) = (
             entry.value.name.as_str(),
-            entry.given(Filesystem::path).is_some(),
+            entry.if_present(Filesystem::path).is_some(),
         );
         entry.error_if(
             has_path,

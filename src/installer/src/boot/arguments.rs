@@ -46,19 +46,19 @@ pub fn report_url(words: &[Parameter]) -> Option<Url> {
 }
 
 /// Returns the arguments with those of a system's own installer translated into glowplug's.
-pub fn in_own_words(words: &[Parameter]) -> Result<Vec<Parameter>> {
+pub fn translate_foreign_arguments(words: &[Parameter]) -> Result<Vec<Parameter>> {
     let translated = os::systems().find_map(|system| system.translate_arguments(words).transpose());
     translated.unwrap_or_else(|| Ok(words.to_vec()))
 }
 
 impl Arguments {
     pub fn parse(words: &[Parameter]) -> Result<Self> {
-        Self::parse_translated(&in_own_words(words)?)
+        Self::parse_translated(&translate_foreign_arguments(words)?)
     }
 
     /// Returns what `parse` and `network` return, but translates the arguments only once.
     pub fn parse_with_network(words: &[Parameter]) -> Result<(Self, NetworkPlan)> {
-        let translated = in_own_words(words)?;
+        let translated = translate_foreign_arguments(words)?;
         let arguments = Self::parse_translated(&translated)?;
         Ok((
             arguments,
@@ -207,7 +207,10 @@ fn has_port(address: &str) -> bool {
 
 /// Parses the network's arguments, even if other arguments are invalid.
 pub fn network(words: &[Parameter]) -> Result<NetworkPlan> {
-    NetworkPlan::parse(words, mac_in_url(&in_own_words(words).unwrap_or_default()))
+    NetworkPlan::parse(
+        words,
+        mac_in_url(&translate_foreign_arguments(words).unwrap_or_default()),
+    )
 }
 
 /// Returns the MAC address in the query of a config or report URL, which identifies the boot port.

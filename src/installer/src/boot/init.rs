@@ -19,7 +19,7 @@ use super::arguments;
 use super::console::Outputs;
 use super::installer::{self, Ending};
 use super::script::After;
-use super::served;
+use super::server_arguments;
 use crate::install;
 use crate::install::hardware::Hardware;
 use crate::install::report::{self, Phase};
@@ -57,7 +57,7 @@ pub fn run(start_log: fn(bool)) -> ! {
     // PID 1 reports the failure again, because the child may have been killed or found the server
     // down.
     let server_arguments =
-        split(&fs::read_to_string(served::SERVER_ARGUMENTS_PATH).unwrap_or_default());
+        split(&fs::read_to_string(server_arguments::SERVER_ARGUMENTS_PATH).unwrap_or_default());
     let words = [words, server_arguments].concat();
     if let Some(url) = arguments::report_url(&words) {
         report::identify(arguments::last_value(&words, "install-id"));

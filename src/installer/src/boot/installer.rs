@@ -15,7 +15,7 @@ use glowplug_base::sys::{efivars, wait};
 use super::arguments::{self, Arguments};
 use super::modules::Drivers;
 use super::script::{self, After};
-use super::{clock, inventory, medium, profile, served, unused};
+use super::{clock, free_memory, inventory, medium, profile, server_arguments};
 use crate::disk::inventory::Machine;
 use crate::disk::names;
 use crate::disk::target::Target;
@@ -46,7 +46,7 @@ pub fn run(line: &str) -> Result<Ending, Failure> {
         clock::uptime().as_secs_f64()
     );
     clock::raise_to_build_date();
-    unused::make_room();
+    free_memory::make_room();
     let drivers = Drivers::start().map_err(Refused)?;
     if efivars::is_uefi() {
         // If this mount fails, -u is refused later with a message that names the cause.
@@ -66,7 +66,7 @@ pub fn run(line: &str) -> Result<Ending, Failure> {
     };
     let is_unanswered = || {
         let server = arguments::last_value(&cmdline::split(line), "server");
-        server.is_some() && !Path::new(served::SERVER_ARGUMENTS_PATH).exists()
+        server.is_some() && !Path::new(server_arguments::SERVER_ARGUMENTS_PATH).exists()
     };
     let (arguments, network) = match connect(line, &drivers) {
         // A server that is down must not keep an installed machine from booting.
@@ -146,8 +146,8 @@ fn connect(line: &str, drivers: &Drivers) -> Result<(Arguments, NetworkConfig)> 
     if arguments::last_value(&words, "server").is_some() {
         // The request to the server lists every port, so all drivers must have loaded.
         wait::until(DRIVERS_DEADLINE, || drivers.are_settled());
-        if !words.iter().any(served::is_network) {
-            words.extend(served::network_of_this_machine());
+        if !words.iter().any(server_arguments::is_network) {
+            words.extend(server_arguments::network_of_this_machine());
         }
     }
     let check = || {
@@ -160,12 +160,12 @@ fn connect(line: &str, drivers: &Drivers) -> Result<(Arguments, NetworkConfig)> 
         false => net::bring_up(plan, drivers, timeout(&arguments))?,
     };
     if let Some(server) = &arguments.server
-        && let server_arguments @ [_, ..] = &served::ask(server, timeout(&arguments))?[..]
+        && let server_arguments @ [_, ..] = &server_arguments::ask(server, timeout(&arguments))?[..]
     {
         // The installed system gets the network from the cluster file, whichever network the
         // installer itself used.
-        if server_arguments.iter().any(served::is_network) {
-            network.config = net::foresee(arguments::network(server_arguments)?)?;
+        if server_arguments.iter().any(server_arguments::is_network) {
+            network.config = net::predict(arguments::network(server_arguments)?)?;
         }
         words.extend_from_slice(server_arguments);
         report::identify(arguments::last_value(&words, "install-id"));
@@ -244,7 +244,7 @@ fn await_disks(settings: &Install, drivers: &Drivers, timeout: Duration) {
         let find = |path: &Path| names::locate(machine, path);
         let first = install::choose_disk(machine, settings).and_then(|path| find(&path));
         let has_second = |first: &Path, choice| {
-            let first = Target::examine(machine, first);
+            let first = Target::open_for_planning(machine, first);
             first.is_ok_and(|first| root_mirror::second_disk(machine, choice, &first).is_ok())
         };
         first.is_ok_and(|location| {

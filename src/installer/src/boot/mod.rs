@@ -7,6 +7,7 @@
 pub mod arguments;
 mod clock;
 mod console;
+mod free_memory;
 pub mod init;
 mod installer;
 mod inventory;
@@ -15,6 +16,5 @@ pub mod modules;
 pub mod option_names;
 pub mod profile;
 pub mod script;
-pub mod served;
+pub mod server_arguments;
 pub mod typos;
-mod unused;

@@ -13,7 +13,7 @@ use tracing::{debug, warn};
 
 use glowplug_base::sys::{files, memory};
 
-use super::unused;
+use super::free_memory;
 use crate::media::depmod::{Index, Module, name_of};
 use crate::net;
 
@@ -55,7 +55,7 @@ fn load(index: &Index, wanted: &str) {
     index
         .find(wanted)
         .into_iter()
-        .for_each(|name| index.with_needs(name, &mut seen, &mut order));
+        .for_each(|name| index.add_with_dependencies(name, &mut seen, &mut order));
     for name in order.into_iter().filter(|name| !is_live(name)) {
         debug!("loading {name}");
         match index
@@ -125,7 +125,7 @@ impl Drivers {
     /// Deletes unused modules if memory is short. Call this once the disks have appeared, because a
     /// device that appears later may get no driver.
     pub fn free_unused(&self) {
-        unused::delete(&self.index, is_live);
+        free_memory::delete(&self.index, is_live);
     }
 }
 

@@ -28,7 +28,7 @@ pub struct Profile {
 
 impl Profile {
     pub fn extend(&self, fetcher: &Fetcher) -> Fetcher {
-        fetcher.extended(&self.proxies, &self.cas)
+        fetcher.with_proxies_and_cas(&self.proxies, &self.cas)
     }
 
     /// Returns a profile that holds only the config's proxies and CAs.

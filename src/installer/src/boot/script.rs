@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 
 use glowplug_agent::systemd::units::BINARY_LINK;
-use glowplug_base::text::{self, shell_word};
+use glowplug_base::text::{self, shell_quote};
 
 use crate::install::options::InstallArgs;
 use crate::install::overrides::Overrides;
@@ -73,7 +73,7 @@ pub fn write(options: &InstallArgs, overrides: Option<&Overrides>, after: Option
     let release = &options.release;
     let mut flags = Vec::new();
     let mut add = |flag: &str, value: Option<&str>| {
-        flags.extend(value.map(|value| format!("{flag} {}", shell_word(value))));
+        flags.extend(value.map(|value| format!("{flag} {}", shell_quote(value))));
     };
     add("--os", release.os.as_deref());
     add("-d", options.disk.as_deref());
@@ -88,14 +88,14 @@ pub fn write(options: &InstallArgs, overrides: Option<&Overrides>, after: Option
     }
     for label in &options.keep_partition {
         // The flag and its value form one word, because a label may start with a dash.
-        flags.push(shell_word(&format!("--keep-partition={label}")));
+        flags.push(shell_quote(&format!("--keep-partition={label}")));
     }
     flags.extend(options.ignition.as_ref().map(|_| format!("-i {CONFIG}")));
     flags.extend(
         overrides
             .iter()
             .flat_map(|overrides| &overrides.flags)
-            .map(|flag| shell_word(flag)),
+            .map(|flag| shell_quote(flag)),
     );
 
     let mut script = "#!/bin/bash -ex\n".to_owned();

@@ -125,7 +125,7 @@ fn check_next(name: &str, (key, value): &Parameter) -> Result<()> {
         .as_ref()
         .map_or(key.clone(), |value| format!("{key}={value}"));
     let is_rest = match name {
-        "disk" | "root-mirror" => Selector::is_one(&next) && Selector::parse(&next).is_ok(),
+        "disk" | "root-mirror" => Selector::is_selector(&next) && Selector::parse(&next).is_ok(),
         "include-majors" | "exclude-majors" => next.parse::<u32>().is_ok(),
         _ => false,
     };

@@ -12,7 +12,7 @@ use glowplug_base::text;
 
 use super::holders;
 use super::inventory::{Device, Machine};
-use super::selector::{Facts, Selector};
+use super::selector::{DiskInfo, Selector};
 
 const MIN_BYTES: u64 = 10_000_000_000;
 
@@ -33,7 +33,7 @@ impl Majors {
 #[derive(Serialize)]
 pub struct Verdict {
     #[serde(flatten)]
-    pub facts: Facts,
+    pub facts: DiskInfo,
     pub chosen: bool,
     pub matches: bool,
     pub reason: String,
@@ -41,17 +41,17 @@ pub struct Verdict {
 }
 
 pub fn by_selector(machine: &Machine, selector: &Selector) -> Vec<Verdict> {
-    beside(machine, selector, None)
+    by_selector_except(machine, selector, None)
 }
 
 /// Like `by_selector`, but rejects `install_disk` and every other path to it.
-pub fn beside(
+pub fn by_selector_except(
     machine: &Machine,
     selector: &Selector,
     install_disk: Option<&Device>,
 ) -> Vec<Verdict> {
     let mut candidates: Vec<Device> = Vec::new();
-    let reject_reason = |disk: &Device, facts: &Facts| {
+    let reject_reason = |disk: &Device, facts: &DiskInfo| {
         if install_disk
             .is_some_and(|install_disk| install_disk == disk || install_disk.is_path_to(disk))
         {
@@ -84,9 +84,9 @@ pub fn beside(
 
 /// Lists the disks that firmware could boot from and an install could write to. A disk with several
 /// paths is listed once.
-pub fn hardware(machine: &Machine) -> Vec<Facts> {
+pub fn hardware(machine: &Machine) -> Vec<DiskInfo> {
     let mut seen: Vec<Device> = Vec::new();
-    let reject_reason = |disk: &Device, facts: &Facts| {
+    let reject_reason = |disk: &Device, facts: &DiskInfo| {
         let is_virtual = disk.backing_file().is_some() || facts.transport == "virtual";
         let is_second_path = seen.iter().any(|first| first.is_path_to(disk));
         seen.push(disk.clone());
@@ -102,7 +102,7 @@ pub fn hardware(machine: &Machine) -> Vec<Facts> {
 
 /// Implements flatcar-install's `-s`, which picks the smallest unused disk larger than 10 GB.
 pub fn by_smallest(machine: &Machine, majors: &Majors) -> Vec<Verdict> {
-    let reject_reason = |disk: &Device, _: &Facts| {
+    let reject_reason = |disk: &Device, _: &DiskInfo| {
         if !majors.allows(major(disk.number())) {
             Some(format!(
                 "its major number {} is left out by -I or -e",
@@ -129,7 +129,7 @@ pub fn by_smallest(machine: &Machine, majors: &Majors) -> Vec<Verdict> {
 fn evaluate_disks(
     machine: &Machine,
     prefers: Option<Ordering>,
-    mut reject_reason: impl FnMut(&Device, &Facts) -> Option<String>,
+    mut reject_reason: impl FnMut(&Device, &DiskInfo) -> Option<String>,
 ) -> Vec<Verdict> {
     let (mut verdicts, boot_media) = (Vec::new(), machine.boot_media());
     for disk in machine
@@ -137,7 +137,7 @@ fn evaluate_disks(
         .iter()
         .filter(|disk| disk.size() > 0 && disk.attribute("hidden").as_deref() != Some("1"))
     {
-        let facts = disk.facts();
+        let facts = disk.info();
         let rejection = match disk.holders().iter().find(|holder| holder.is_multipath()) {
             Some(map) => Some(format!(
                 "it is a path of the multipath device {}",
@@ -211,7 +211,7 @@ pub fn chosen(verdicts: &[Verdict], rule: &str) -> Result<PathBuf> {
     }
 }
 
-pub fn summary(facts: &Facts) -> String {
+pub fn summary(facts: &DiskInfo) -> String {
     let details = [
         Some(text::size(facts.size)),
         Some(facts.transport.clone()),

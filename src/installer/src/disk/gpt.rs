@@ -43,7 +43,7 @@ pub struct Table {
 }
 
 /// The bytes of a table's primary and backup copies, ready to be written to a disk.
-pub struct Layout {
+pub struct EncodedTable {
     pub head: Vec<u8>,
     pub backup_offset: u64,
     pub backup: Vec<u8>,
@@ -133,10 +133,10 @@ impl Table {
 
     /// Creates an empty table with the usual 128 entries and a random disk GUID.
     pub fn blank(sector_size: u64, size: u64) -> Result<Self> {
-        Self::named(Uuid::new_v4(), sector_size, size)
+        Self::with_guid(Uuid::new_v4(), sector_size, size)
     }
 
-    pub fn named(guid: Uuid, sector_size: u64, size: u64) -> Result<Self> {
+    pub fn with_guid(guid: Uuid, sector_size: u64, size: u64) -> Result<Self> {
         let entries = vec![0; 128 * ENTRY_BYTES as usize];
         let (entry_sectors, last_lba) = (
             entries.len() as u64 / sector_size,
@@ -234,7 +234,7 @@ impl Table {
         &self.head[(self.header.part_start * self.sector_size) as usize..]
     }
 
-    pub fn layout(&self) -> Layout {
+    pub fn encode(&self) -> EncodedTable {
         let mut entries = self.entries().to_vec();
         let slot = |partition: &Partition| {
             (partition.number as usize - 1) * ENTRY_BYTES as usize
@@ -281,7 +281,7 @@ impl Table {
         let mut head = [&self.head[..self.head.len() - entries.len()], &entries].concat();
         head[sector..2 * sector].copy_from_slice(&header(1, *backup_lba, *part_start));
         extend_protective_entry(&mut head[446..510], *backup_lba);
-        Layout {
+        EncodedTable {
             head,
             backup_offset: backup_entries * self.sector_size,
             backup: [entries, header(*backup_lba, 1, backup_entries)].concat(),
@@ -331,7 +331,7 @@ impl Partition {
         self.range.start == old.start && self.range.end >= old.end
     }
 
-    pub fn bears(&self, tag: Tag, value: &str) -> bool {
+    pub fn has_tag(&self, tag: Tag, value: &str) -> bool {
         (tag == Tag::PartitionLabel && self.label == value)
             || (tag == Tag::PartitionGuid && value.parse() == Ok(self.guid))
     }

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use glowplug_base::sys::files::{entries, name_of};
 
 use super::inventory::Device;
-use super::selector::Facts;
+use super::selector::DiskInfo;
 
 impl Device {
-    pub fn facts(&self) -> Facts {
+    pub fn info(&self) -> DiskInfo {
         // A multipath map takes its identity from the disk that its paths lead to.
         let hardware = self
             .members()
@@ -16,7 +16,7 @@ impl Device {
             .next()
             .filter(|_| self.is_multipath())
             .unwrap_or_else(|| self.clone());
-        Facts {
+        DiskInfo {
             path: self.path().display().to_string(),
             size: self.size(),
             serial: hardware.serial(),

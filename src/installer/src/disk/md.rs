@@ -25,7 +25,7 @@ pub struct Member {
     /// lower value.
     pub events: u64,
     /// The minimum size of a partition or disk that replaces this member.
-    pub least_bytes: u64,
+    pub min_bytes: u64,
     /// The byte range in which this member stores the array's data.
     pub data: Range<u64>,
 }
@@ -76,7 +76,7 @@ fn parse(block: &[u8], range: &Range<u64>) -> Option<Member> {
         is_rebuilding: read_u32(8) & HAS_RECOVERY_OFFSET != 0,
         events: u64::from_le_bytes(std::array::from_fn(|index| block[200 + index])),
         // With version 1.0 the superblock comes after the data.
-        least_bytes: read_sectors_as_bytes(80)?
+        min_bytes: read_sectors_as_bytes(80)?
             .checked_add((start - range.start).max(2 * SUPERBLOCK_BYTES))?,
         data: start
             ..start

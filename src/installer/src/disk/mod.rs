@@ -3,7 +3,7 @@
 //! `names::open` returns a `Target`, which only accepts writes to ranges that have been permitted.
 //! This module knows nothing about operating systems, and does not decide what may be destroyed.
 
-pub mod acts;
+pub mod boot_medium;
 mod btrfs;
 pub mod choose;
 pub mod footprint;
@@ -13,8 +13,8 @@ mod identity;
 pub mod inventory;
 pub mod mark;
 pub mod md;
-pub mod medium;
 pub mod names;
+pub mod operations;
 pub mod probe;
 pub mod ranges;
 pub mod selector;

@@ -15,7 +15,7 @@ pub const BOOT_DISK: &str = "/dev/disk/by-id/coreos-boot-disk";
 
 /// A disk or image file, and optionally one of its partitions. The partition need not exist yet.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Spot {
+pub struct DiskLocation {
     pub disk: PathBuf,
     pub partition: Option<u32>,
 }
@@ -40,7 +40,7 @@ pub fn is_hardware(machine: &Machine, path: &Path) -> bool {
 
 /// Opens the whole disk that `name` refers to.
 pub fn open(machine: &Machine, name: &Path, access: Access) -> Result<Target> {
-    let open = |Spot { disk, partition }: Spot| {
+    let open = |DiskLocation { disk, partition }: DiskLocation| {
         ensure!(
             partition.is_none(),
             "it is a partition, and an image needs a whole disk, such as {}",
@@ -53,10 +53,10 @@ pub fn open(machine: &Machine, name: &Path, access: Access) -> Result<Target> {
         .with_context(|| format!("the target {}", name.display()))
 }
 
-pub fn locate(machine: &Machine, name: &Path) -> Result<Spot> {
+pub fn locate(machine: &Machine, name: &Path) -> Result<DiskLocation> {
     let text = name.to_string_lossy();
     if let Some((tag, value)) = tag::parse(&text) {
-        return only(tagged(machine, tag, &value, &|_| true), &text);
+        return require_unique(tagged(machine, tag, &value, &|_| true), &text);
     }
     if let Some(location) = existing(machine, name) {
         return Ok(location);
@@ -79,10 +79,10 @@ pub fn locate(machine: &Machine, name: &Path) -> Result<Spot> {
         "it cannot be found (`glowplug disks` lists disks; \
          `truncate -s 10G FILE` makes an image file)",
     )?;
-    Ok(Spot { partition, ..disk })
+    Ok(DiskLocation { partition, ..disk })
 }
 
-fn existing(machine: &Machine, name: &Path) -> Option<Spot> {
+fn existing(machine: &Machine, name: &Path) -> Option<DiskLocation> {
     let device = match name.metadata() {
         Ok(metadata) if metadata.file_type().is_block_device() => machine.device(metadata.rdev()),
         Ok(_) => None,
@@ -98,7 +98,7 @@ fn existing(machine: &Machine, name: &Path) -> Option<Spot> {
                 .first()
                 .and_then(|path| path.holders().into_iter().find(Device::is_multipath));
             matching.truncate(1);
-            return Some(Spot {
+            return Some(DiskLocation {
                 disk: map.or(matching.pop())?.path(),
                 partition: None,
             });
@@ -109,11 +109,11 @@ fn existing(machine: &Machine, name: &Path) -> Option<Spot> {
             .as_ref()
             .and_then(|device| device.parent().zip(device.partition_number()))
         {
-            Some((disk, number)) => Spot {
+            Some((disk, number)) => DiskLocation {
                 disk: disk.path(),
                 partition: Some(number),
             },
-            None => Spot {
+            None => DiskLocation {
                 disk: name.to_owned(),
                 partition: None,
             },
@@ -131,7 +131,7 @@ fn has_name(disk: &Device, name: &str) -> bool {
 /// Reads an array's name, which is stored only in its members' superblocks, after the name of the
 /// host that created it.
 fn array_name(array: &Device) -> Option<String> {
-    let member = Target::peek(&array.members().first()?.path()).ok()?;
+    let member = Target::open_read_only(&array.members().first()?.path()).ok()?;
     Some(md::member(&member, &(0..member.size)).ok()??.array_name)
 }
 
@@ -141,21 +141,21 @@ pub fn tagged(
     tag: Tag,
     value: &str,
     is_candidate: &dyn Fn(&Device) -> bool,
-) -> Vec<Spot> {
+) -> Vec<DiskLocation> {
     let mut locations = Vec::new();
     for disk in machine
         .disks()
         .iter()
         .filter(|disk| disk.is_readable_disk() && is_candidate(disk))
     {
-        let Ok(target) = Target::peek(&disk.path()) else {
+        let Ok(target) = Target::open_read_only(&disk.path()) else {
             continue;
         };
         let content_has_tag = |range| {
             probe::identify(&target, range)
                 .ok()
                 .flatten()
-                .is_some_and(|content| content.bears(tag, value))
+                .is_some_and(|content| content.has_tag(tag, value))
         };
         let partitions = target
             .table()
@@ -166,13 +166,13 @@ pub fn tagged(
         let matching = partitions
             .iter()
             .filter(|partition| {
-                partition.bears(tag, value) || content_has_tag(partition.range.clone())
+                partition.has_tag(tag, value) || content_has_tag(partition.range.clone())
             })
             .map(|partition| Some(partition.number));
         locations.extend(
             matching
                 .chain(content_has_tag(0..target.size).then_some(None))
-                .map(|partition| Spot {
+                .map(|partition| DiskLocation {
                     disk: disk.path(),
                     partition,
                 }),
@@ -181,7 +181,7 @@ pub fn tagged(
     locations
 }
 
-pub fn only(mut locations: Vec<Spot>, name: &str) -> Result<Spot> {
+pub fn require_unique(mut locations: Vec<DiskLocation>, name: &str) -> Result<DiskLocation> {
     if locations.len() > 1 {
         let disks: Vec<_> = locations
             .iter()

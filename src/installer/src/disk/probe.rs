@@ -110,14 +110,14 @@ fn is_zeros(bytes: &[u8]) -> bool {
 
 /// The most significant content of a range, with its label and UUID.
 #[derive(Clone)]
-pub struct Found {
+pub struct Content {
     pub kind: &'static str,
     pub label: String,
     /// The UUID in lower-case hex, without hyphens.
     pub uuid: String,
 }
 
-pub fn identify(target: &Target, range: Range<u64>) -> Result<Option<Found>> {
+pub fn identify(target: &Target, range: Range<u64>) -> Result<Option<Content>> {
     let kind = contents(target, range.clone())?.first().copied();
     kind.map(|kind| read_label_and_uuid(target, range, kind))
         .transpose()
@@ -125,7 +125,7 @@ pub fn identify(target: &Target, range: Range<u64>) -> Result<Option<Found>> {
 
 /// Like `identify`, but ignores md RAID superblocks. A mirror's member with its superblock at the
 /// end then shows what the mirror contains.
-pub fn filesystem(target: &Target, range: Range<u64>) -> Result<Option<Found>> {
+pub fn filesystem(target: &Target, range: Range<u64>) -> Result<Option<Content>> {
     let kind = contents(target, range.clone())?
         .into_iter()
         .find(|&kind| kind != "md RAID");
@@ -137,7 +137,7 @@ fn read_label_and_uuid(
     target: &Target,
     range: Range<u64>,
     mut kind: &'static str,
-) -> Result<Found> {
+) -> Result<Content> {
     let start = target.read_at(
         range.start,
         (range.end - range.start).min(68 << 10) as usize,
@@ -181,22 +181,22 @@ fn read_label_and_uuid(
     {
         kind = if compatible & 4 == 0 { "ext2" } else { "ext3" };
     }
-    Ok(Found { kind, label, uuid })
+    Ok(Content { kind, label, uuid })
 }
 
-impl Found {
+impl Content {
     pub fn is_table(&self) -> bool {
         matches!(self.kind, "GPT" | "MBR" | "a partition table")
     }
 
-    pub fn bears(&self, tag: Tag, value: &str) -> bool {
+    pub fn has_tag(&self, tag: Tag, value: &str) -> bool {
         // udev does not create a by-label link from an array's name to its members.
         (tag == Tag::Label && self.label == value && self.kind != "md RAID")
             || (tag == Tag::Uuid && self.uuid.eq_ignore_ascii_case(&value.replace('-', "")))
     }
 }
 
-impl std::fmt::Display for Found {
+impl std::fmt::Display for Content {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let label = if self.label.is_empty() {
             String::new()

@@ -33,7 +33,7 @@ const OPERATORS: [(&str, &[Ordering]); 6] = [
 
 /// The properties of a disk that a selector can test.
 #[derive(Clone, Debug, Default, Serialize)]
-pub struct Facts {
+pub struct DiskInfo {
     pub path: String,
     pub size: u64,
     pub serial: Option<String>,
@@ -64,7 +64,7 @@ struct Term {
 
 impl Selector {
     /// Whether the value of `--disk` is a selector rather than a path.
-    pub fn is_one(input: &str) -> bool {
+    pub fn is_selector(input: &str) -> bool {
         !input.starts_with(['/', '.'])
             && (input.contains(['=', '<', '>'])
                 || matches!(input.trim().to_lowercase().as_str(), "smallest" | "largest"))
@@ -98,7 +98,7 @@ impl Selector {
     }
 
     /// Returns the first term that the disk does not match.
-    pub fn failed_term(&self, disk: &Facts) -> Option<&str> {
+    pub fn failed_term(&self, disk: &DiskInfo) -> Option<&str> {
         self.terms
             .iter()
             .find(|term| !term.accepts(disk))
@@ -107,8 +107,8 @@ impl Selector {
 
     /// Whether a term matches the disk by a kernel name such as sda, which can change between
     /// boots.
-    pub fn uses_kernel_name(&self, disk: &Facts) -> bool {
-        let without_links = Facts {
+    pub fn uses_kernel_name(&self, disk: &DiskInfo) -> bool {
+        let without_links = DiskInfo {
             links: Vec::new(),
             ..disk.clone()
         };
@@ -130,13 +130,13 @@ impl Selector {
 
 /// Returns a selector that matches `disk` and no other disk in `all`, using the most stable
 /// identifier that is unique.
-pub fn identifying(disk: &Facts, all: &[Facts]) -> String {
+pub fn unique_selector_for(disk: &DiskInfo, all: &[DiskInfo]) -> String {
     let serial = disk.serial.iter().map(|serial| format!("serial={serial}"));
     let wwn = disk.wwn.iter().map(|wwn| format!("wwn={wwn}"));
     let links = disk.links.iter().map(|link| format!("path={link}"));
     let is_unique = |input: &String| {
         Selector::parse(input).is_ok_and(|selector| {
-            let matches = |facts: &Facts| selector.failed_term(facts).is_none();
+            let matches = |facts: &DiskInfo| selector.failed_term(facts).is_none();
             matches(disk) && all.iter().filter(|facts| matches(facts)).count() == 1
         })
     };
@@ -201,7 +201,7 @@ impl Term {
         })
     }
 
-    fn accepts(&self, disk: &Facts) -> bool {
+    fn accepts(&self, disk: &DiskInfo) -> bool {
         // udev and lsblk replace spaces with underscores.
         let glob_matches = |pattern: &str, fact: &str| {
             text::glob_matches(
@@ -289,11 +289,11 @@ mod tests {
 
     #[test]
     fn a_suggested_selector_skips_names_that_two_disks_share() {
-        let disk = |name: &str, serial: &str, links: &[&str]| Facts {
+        let disk = |name: &str, serial: &str, links: &[&str]| DiskInfo {
             path: format!("/dev/{name}"),
             serial: Some(serial.to_owned()),
             links: links.iter().map(|link| link.to_string()).collect(),
-            ..Facts::default()
+            ..DiskInfo::default()
         };
         let all = [
             disk("sda", "WD 1,2", &[]),
@@ -301,7 +301,7 @@ mod tests {
             disk("sdc", "0000", &[]),
         ];
         assert_eq!(
-            all.each_ref().map(|disk| identifying(disk, &all)),
+            all.each_ref().map(|disk| unique_selector_for(disk, &all)),
             [
                 "serial=WD_1?2",
                 "path=/dev/disk/by-path/pci-1",
@@ -312,7 +312,7 @@ mod tests {
 
     #[test]
     fn terms_match_as_people_write_them() {
-        let disk = Facts {
+        let disk = DiskInfo {
             path: "/dev/sdb".into(),
             size: 480_103_981_056,
             serial: Some("S3Z9NB0K".into()),
@@ -320,7 +320,7 @@ mod tests {
             model: Some("Samsung SSD 860".into()),
             transport: "sata".into(),
             links: vec!["/dev/disk/by-path/pci-0000:00:17.0-ata-2".into()],
-            ..Facts::default()
+            ..DiskInfo::default()
         };
         let failed = |input: &str| {
             Selector::parse(input)

@@ -131,17 +131,17 @@ impl Target {
     }
 
     pub fn write_table(&self, table: &Table) -> Result<()> {
-        self.write_layout(&table.layout(), table.sector_size)
+        self.write_layout(&table.encode(), table.sector_size)
     }
 
     /// Like `write_table`, but preserves the marker of an unfinished install.
     pub fn write_interim_table(&self, table: &Table) -> Result<()> {
-        let mut layout = table.layout();
+        let mut layout = table.encode();
         self.preserve_mark(&mut layout)?;
         self.write_layout(&layout, table.sector_size)
     }
 
-    fn preserve_mark(&self, layout: &mut gpt::Layout) -> Result<()> {
+    fn preserve_mark(&self, layout: &mut gpt::EncodedTable) -> Result<()> {
         if let Some(mark) = self.read_mark()?.map(Origin::mark) {
             let start = layout.backup.len() - mark.len();
             layout.backup[start..].copy_from_slice(&mark);
@@ -152,7 +152,7 @@ impl Target {
     /// Like `write_table`, but for the final table that makes the disk bootable. The last write
     /// removes the markers of an unfinished install.
     pub fn commit_table(&self, table: &Table) -> Result<()> {
-        let (mut layout, sector) = (table.layout(), table.sector_size as usize);
+        let (mut layout, sector) = (table.encode(), table.sector_size as usize);
         let header_offset = layout.backup.len() - sector;
         let header = layout.backup[header_offset..].to_vec();
         layout.backup[header_offset + gpt::HEADER_BYTES..][..UNFINISHED.len()]
@@ -181,7 +181,7 @@ impl Target {
 
     /// Writes both copies so that one of them is intact at every moment. The primary copy, which
     /// the machine boots from, is written last.
-    fn write_layout(&self, layout: &gpt::Layout, sector_size: u64) -> Result<()> {
+    fn write_layout(&self, layout: &gpt::EncodedTable, sector_size: u64) -> Result<()> {
         let (mbr_and_header, entries) = layout.head.split_at(2 * sector_size as usize);
         self.sync()?;
         self.write_at(layout.backup_offset, &layout.backup)?;

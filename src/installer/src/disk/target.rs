@@ -58,7 +58,7 @@ pub struct Target {
 
 impl Target {
     /// Opens a disk read-only, for planning an operation that happens only after the install.
-    pub fn examine(machine: &Machine, path: &Path) -> Result<Self> {
+    pub fn open_for_planning(machine: &Machine, path: &Path) -> Result<Self> {
         Self::open_with_footprint(machine, path, false)
     }
 
@@ -162,12 +162,12 @@ impl Target {
     }
 
     /// Opens a disk read-only, to look at a disk that the install does not change.
-    pub fn peek(path: &Path) -> Result<Self> {
+    pub fn open_read_only(path: &Path) -> Result<Self> {
         Self::open_file(path, false)
     }
 
     /// Opens a device that glowplug has just created, and permits writes to all of it.
-    pub fn borrow(path: &Path) -> Result<Self> {
+    pub fn open_writable(path: &Path) -> Result<Self> {
         Self::open_file(path, true)
             .inspect(|device| device.permit(Vec::from_iter(std::iter::once(0..device.size))))
     }
@@ -237,7 +237,7 @@ impl Target {
     }
 
     /// Attaches a loop device that exposes one range of this disk.
-    pub fn window(&self, range: &Range<u64>, writable: bool) -> Result<LoopDevice> {
+    pub fn attach_loop(&self, range: &Range<u64>, writable: bool) -> Result<LoopDevice> {
         if writable {
             self.check_permitted(range.clone())?;
         }
@@ -350,7 +350,7 @@ impl Target {
 
     /// Makes the kernel reread the partition table, so that no device node remains for an old
     /// partition.
-    pub fn announce_partitions(&self) {
+    pub fn reread_partitions(&self) {
         let Some(device) = &self.device else { return };
         let is_busy = |error: &std::io::Error| error.raw_os_error() == Some(libc::EBUSY);
         let mut outcome = Ok(());

@@ -63,14 +63,14 @@ pub fn check_mountable(kind: &str) -> Result<()> {
 }
 
 /// A range of a disk that holds a filesystem.
-pub struct Part {
+pub struct FilesystemRange {
     range: Range<u64>,
     /// The partition's label, if it is one of the image's partitions.
     image_label: Option<String>,
     options: Vec<String>,
 }
 
-impl Part {
+impl FilesystemRange {
     /// `subvolume` is used only if the partition holds btrfs.
     pub fn of_image(partition: &Partition, subvolume: Option<&str>) -> Self {
         Self {
@@ -123,7 +123,7 @@ impl Part {
             "vfat" => &["ro"],
             _ => &["ro", "norecovery"],
         });
-        let device = target.window(&self.range, writable)?;
+        let device = target.attach_loop(&self.range, writable)?;
         let root_dir = mount::detached(kind, device.path(), &options)
             .with_context(|| format!("mounting it as {kind}"))?;
         Ok((Volume { root_dir }, device))
@@ -131,7 +131,11 @@ impl Part {
 }
 
 /// Mounts a filesystem read-write while `work` runs, and then flushes the changes to the disk.
-pub fn edit<T>(target: &Target, part: &Part, work: impl FnOnce(&Volume) -> Result<T>) -> Result<T> {
+pub fn edit<T>(
+    target: &Target,
+    part: &FilesystemRange,
+    work: impl FnOnce(&Volume) -> Result<T>,
+) -> Result<T> {
     let edited = part.kind(target).and_then(|kind| {
         let mounted = || {
             let (volume, _device) = part.mount(target, kind, true)?;
@@ -155,7 +159,7 @@ pub fn edit<T>(target: &Target, part: &Part, work: impl FnOnce(&Volume) -> Resul
 /// Mounts a filesystem through a read-only loop device while `work` runs.
 pub fn inspect<T>(
     target: &Target,
-    part: &Part,
+    part: &FilesystemRange,
     work: impl FnOnce(&Volume) -> Result<T>,
 ) -> Result<T> {
     part.kind(target)

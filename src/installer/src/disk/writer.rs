@@ -292,7 +292,7 @@ mod tests {
             let file = tempfile::NamedTempFile::new().unwrap();
             let mut expected = vec![0xaa; 12 << 20];
             std::fs::write(&file, &expected).unwrap();
-            let target = Target::borrow(file.path()).unwrap();
+            let target = Target::open_writable(file.path()).unwrap();
             let start = rng.usize(..40) * 512;
             let (mut position, done) = (start, Written::default());
             let journal = Journal::default();

@@ -96,7 +96,7 @@ impl Budget {
             |&blocks: &usize| workers as u64 * bzip2::bytes_per_worker(blocks) <= free_memory / 4;
         Ok(Self {
             workers,
-            in_step: (1..=bzip2::MAX_IN_STEP).rfind(fits).unwrap_or(1),
+            in_step: (1..=bzip2::MAX_BLOCKS_PER_WORKER).rfind(fits).unwrap_or(1),
             works_ahead: true,
             window_log,
             // Room for one extra block lets a thread continue while the previous block's output is
@@ -149,7 +149,7 @@ pub fn decompress(
         Compression::Bzip2 => {
             let limits = bzip2::Limits {
                 workers: budget.workers,
-                in_step: budget.in_step,
+                blocks_per_worker: budget.in_step,
                 works_ahead: budget.works_ahead,
             };
             bzip2::decode(&mut input, limits, sink)

@@ -15,10 +15,10 @@ use super::sha2::Sha2;
 pub const MAX_SIGNATURE_BYTES: u64 = 64 << 10;
 
 /// The signatures of one file, before their issuers have been looked up.
-pub struct Claim(Vec<Signature>);
+pub struct UncheckedSignatures(Vec<Signature>);
 
 /// A signature whose issuer is trusted. The file still has to be hashed and verified against it.
-pub struct Seal {
+pub struct TrustedSignature {
     signature: Signature,
     hash: HashAlgorithm,
     signer: Signer,
@@ -36,14 +36,14 @@ pub struct ListedDigest {
 }
 
 pub struct Verifier<'a> {
-    seal: &'a Seal,
+    trusted_signature: &'a TrustedSignature,
     hasher: Box<dyn DynDigest + Send>,
     /// A second hasher for the listed SHA-256 digest, used if the signature has a different hash
     /// algorithm.
     listed_hasher: Option<Hasher>,
 }
 
-impl Claim {
+impl UncheckedSignatures {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let signatures = keys::parse_all::<DetachedSignature>(bytes)
             .context("it is not a detached OpenPGP signature")?;
@@ -71,10 +71,14 @@ impl Claim {
 
     /// Returns `None` if none of `keys` issued a signature. Fails if some did, but none of those
     /// signatures is acceptable.
-    pub fn seal_with(&self, keys: &[SignedPublicKey], revoked: &[&str]) -> Result<Option<Seal>> {
+    pub fn find_trusted(
+        &self,
+        keys: &[SignedPublicKey],
+        revoked: &[&str],
+    ) -> Result<Option<TrustedSignature>> {
         let mut last_error = None;
         for signature in &self.0 {
-            match seal(signature, keys, revoked) {
+            match check_signature(signature, keys, revoked) {
                 Ok(None) => {}
                 Ok(seal) => return Ok(seal),
                 Err(error) => last_error = Some(error),
@@ -84,7 +88,11 @@ impl Claim {
     }
 }
 
-fn seal(signature: &Signature, keys: &[SignedPublicKey], revoked: &[&str]) -> Result<Option<Seal>> {
+fn check_signature(
+    signature: &Signature,
+    keys: &[SignedPublicKey],
+    revoked: &[&str],
+) -> Result<Option<TrustedSignature>> {
     ensure!(
         signature.version() == SignatureVersion::V4,
         "the signature is not an OpenPGP version 4 signature"
@@ -128,7 +136,7 @@ fn seal(signature: &Signature, keys: &[SignedPublicKey], revoked: &[&str]) -> Re
             text::date(expired)
         );
     }
-    Ok(Some(Seal {
+    Ok(Some(TrustedSignature {
         signature: signature.clone(),
         hash,
         signer,
@@ -137,7 +145,7 @@ fn seal(signature: &Signature, keys: &[SignedPublicKey], revoked: &[&str]) -> Re
     }))
 }
 
-impl Seal {
+impl TrustedSignature {
     pub fn signer(&self) -> &str {
         &self.signer.fingerprint
     }
@@ -151,7 +159,7 @@ impl Seal {
         let needs_listed_hasher = self.listed.is_some() && self.hash != HashAlgorithm::Sha256;
         let listed_hasher = needs_listed_hasher.then(|| Hasher::new(&SHA256));
         Ok(Verifier {
-            seal: self,
+            trusted_signature: self,
             hasher,
             listed_hasher,
         })
@@ -166,7 +174,7 @@ impl Seal {
     }
 }
 
-impl std::fmt::Display for Seal {
+impl std::fmt::Display for TrustedSignature {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(
             formatter,
@@ -187,13 +195,13 @@ impl Verifier<'_> {
 
     /// Checks the signature, and returns the file's digest in the form `sha512-HEX`.
     pub fn finish(mut self) -> Result<String> {
-        let Seal {
+        let TrustedSignature {
             signature,
             hash,
             signer,
             listed,
             ..
-        } = self.seal;
+        } = self.trusted_signature;
         let digest = self.hasher.box_clone().finalize();
         let (config, value) = signature
             .config()

@@ -11,7 +11,7 @@ use glowplug_base::fetch::{Fetcher, Location};
 use glowplug_base::sys::files;
 
 use super::keys::{self, MAX_KEY_BYTES};
-use super::signature::{Claim, Seal};
+use super::signature::{TrustedSignature, UncheckedSignatures};
 
 /// The machine's owner put the keys in this folder, so they need no pinned fingerprint.
 pub const KEY_FOLDER: &str = "/etc/glowplug/keys";
@@ -50,7 +50,7 @@ impl Publisher {
 }
 
 pub struct Trusted {
-    pub seal: Seal,
+    pub signature: TrustedSignature,
     /// The contents of the file that the key came from.
     pub key_file: Vec<u8>,
 }
@@ -58,7 +58,7 @@ pub struct Trusted {
 /// Finds the trusted key that issued the signature of the file at `signed`.
 pub fn find(
     fetcher: &Fetcher,
-    claim: &Claim,
+    claim: &UncheckedSignatures,
     signed: &Location,
     user_key: Option<&Location>,
     publisher: Option<&Publisher>,
@@ -116,7 +116,7 @@ pub fn find(
 }
 
 struct Search<'a> {
-    claim: &'a Claim,
+    claim: &'a UncheckedSignatures,
     signed: &'a Location,
     revoked: &'a [&'a str],
 }
@@ -147,18 +147,21 @@ impl Search<'_> {
             pin.is_none_or(|pin| keys::fingerprint(&key.primary_key) == pin.fingerprint)
         });
         let seal = claim
-            .seal_with(&trusted, revoked)
+            .find_trusted(&trusted, revoked)
             .with_context(|| format!("the signature of {signed}"))?;
         if let Some(seal) = seal {
             info!("signed by {seal}, with the key in {location}");
-            return Ok(Some(Trusted { seal, key_file }));
+            return Ok(Some(Trusted {
+                signature: seal,
+                key_file,
+            }));
         }
         // A subkey of another key cannot also belong to the publisher, so there is no point in
         // searching further.
         if let Some(Pin {
             name, fingerprint, ..
         }) = pin
-            && !matches!(claim.seal_with(&others, revoked), Ok(None))
+            && !matches!(claim.find_trusted(&others, revoked), Ok(None))
         {
             bail!(
                 "unknown issuer: {signed} is signed by {}, whose key in {location} does not have \

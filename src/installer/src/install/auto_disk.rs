@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use super::existing;
 use super::options::DiskChoice;
 use crate::disk::inventory::Machine;
-use crate::disk::selector::{self, Facts};
+use crate::disk::selector::{self, DiskInfo};
 use crate::disk::target::Target;
 use crate::disk::{choose, names};
 
@@ -19,7 +19,7 @@ pub fn choose(machine: &Machine, root_mirror: Option<&DiskChoice>) -> Result<Pat
         .into_iter()
         .filter(|facts| mirror.as_deref() != Some(facts.path.as_ref()))
         .map(|facts| {
-            let target = Target::examine(machine, facts.path.as_ref());
+            let target = Target::open_for_planning(machine, facts.path.as_ref());
             let holds_install = target.is_ok_and(|target| existing::holds_install(&target));
             Candidate {
                 facts,
@@ -35,7 +35,9 @@ pub fn choose(machine: &Machine, root_mirror: Option<&DiskChoice>) -> Result<Pat
 fn named_by(machine: &Machine, choice: &DiskChoice) -> Option<PathBuf> {
     match choice {
         DiskChoice::Named(path) => {
-            let target = Target::examine(machine, &names::locate(machine, path).ok()?.disk).ok()?;
+            let target =
+                Target::open_for_planning(machine, &names::locate(machine, path).ok()?.disk)
+                    .ok()?;
             Some(target.device?.path())
         }
         DiskChoice::Selected(selector) => {
@@ -48,7 +50,7 @@ fn named_by(machine: &Machine, choice: &DiskChoice) -> Option<PathBuf> {
 }
 
 struct Candidate {
-    facts: Facts,
+    facts: DiskInfo,
     holds_install: bool,
 }
 
@@ -81,7 +83,7 @@ fn pick(disks: &[Candidate]) -> Result<PathBuf> {
         .map(|disk| {
             format!(
                 "\n  {}  is {}{}",
-                selector::identifying(&disk.facts, &all_facts),
+                selector::unique_selector_for(&disk.facts, &all_facts),
                 choose::summary(&disk.facts),
                 if disk.holds_install {
                     ", which holds an install"
@@ -103,11 +105,11 @@ mod tests {
     /// Each word describes a disk: `u` means that it is on USB, and `i` that it holds an install.
     fn picked(words: &str) -> String {
         let candidate = |(index, word): (usize, &str)| Candidate {
-            facts: Facts {
+            facts: DiskInfo {
                 path: format!("/dev/disk{index}"),
                 serial: Some(format!("S{index}")),
                 transport: if word.contains('u') { "usb" } else { "sata" }.to_owned(),
-                ..Facts::default()
+                ..DiskInfo::default()
             },
             holds_install: word.contains('i'),
         };

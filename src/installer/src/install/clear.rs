@@ -29,6 +29,6 @@ pub fn run<'a>(
     info!("erasing {}", clearing.target.path.display());
     clearing.target.write_mark(origin)?;
     clearing.run()?;
-    clearing.target.announce_partitions();
+    clearing.target.reread_partitions();
     Ok(Cleared(&clearing.target))
 }

@@ -84,7 +84,11 @@ fn with_references(fetcher: &Fetcher, config: Config, install: &Install) -> Resu
 /// data the first boot reuses.
 pub fn look_into_references(fetcher: &Fetcher, config: &mut Config) {
     if config.refers_to_others() {
-        match resolve::resolve(config.clone(), &remote(&fetcher.hasty()), ReadBy::Ignition) {
+        match resolve::resolve(
+            config.clone(),
+            &remote(&fetcher.with_short_timeout()),
+            ReadBy::Ignition,
+        ) {
             Ok(merged) => *config = merged,
             Err(error) => warn!(
                 "the configs that the Ignition config refers to may reuse old data, so everything beyond \
@@ -139,7 +143,7 @@ pub fn await_profile(
     let Location::Url(url) = location else {
         return fetcher.read(location, MAX_CONFIG_BYTES);
     };
-    let awaited = fetcher.patience().retry(&location.to_string(), || {
+    let awaited = fetcher.backoff().retry(&location.to_string(), || {
         let reply = fetcher.exchange(&Request::get(url), MAX_CONFIG_BYTES)?;
         if reply.status == Status::NOT_FOUND {
             return Err(RetryError::transient(

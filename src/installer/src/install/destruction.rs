@@ -12,9 +12,9 @@ use super::guards::{self, AllowedOperations, Protection};
 use super::old_disk::{Clearing, OldDisk};
 use super::options::{DiskChoice, Install};
 use super::{existing, near_miss, protections};
-use crate::disk::acts::{Act, Cause, Extent, Harm};
 use crate::disk::gpt::{Partition, Table};
 use crate::disk::inventory::Machine;
+use crate::disk::operations::{Cause, Extent, Impact, Operation};
 use crate::disk::ranges;
 use crate::disk::target::Target;
 use crate::storage::{self, FirstBoot, PlannedDisk};
@@ -43,7 +43,7 @@ pub struct Sources<'a> {
 pub fn check_free(machine: &Machine, target: &Arc<Target>, install: &Install) -> Result<()> {
     let users = protections::users(target, install.release_in_use);
     let in_the_way = Vec::from_iter(protections::boot_media(machine).chain(users));
-    guards::check(vec![Act::claim(target, Cause::Clearing)], &in_the_way).map(drop)
+    guards::check(vec![Operation::claim(target, Cause::Clearing)], &in_the_way).map(drop)
 }
 
 /// Refuses a first install on a disk that is not blank, before anything is fetched for it.
@@ -75,9 +75,9 @@ fn check_others_are_blank(machine: &Machine, target: &Target) -> Result<()> {
     Ok(())
 }
 
-fn erase_all(disk: &Arc<Target>, cause: Cause) -> Act {
-    Act::new(
-        Harm::Erase,
+fn erase_all(disk: &Arc<Target>, cause: Cause) -> Operation {
+    Operation::new(
+        Impact::Erase,
         cause,
         disk.describe(),
         vec![Extent::whole(disk)],
@@ -92,14 +92,14 @@ pub fn check_room(old: &OldDisk, image: &Table) -> Result<()> {
     guards::check(operations, &kept).map(drop)
 }
 
-fn image_operation(target: &Arc<Target>, image: &Table) -> Act {
+fn image_operation(target: &Arc<Target>, image: &Table) -> Operation {
     let [_, backup] = image.for_disk(target.size).copies();
     let what = format!(
         "the first {} of it, and its last sectors",
         text::size(image.disk_size())
     );
-    Act::new(
-        Harm::Erase,
+    Operation::new(
+        Impact::Erase,
         Cause::Image,
         what,
         Extent::all(target, [0..image.disk_size(), backup]),
@@ -159,7 +159,11 @@ impl Destruction {
     }
 }
 
-fn list_operations(sources: &Sources<'_>, clearing: &Clearing, clearings: &[Clearing]) -> Vec<Act> {
+fn list_operations(
+    sources: &Sources<'_>,
+    clearing: &Clearing,
+    clearings: &[Clearing],
+) -> Vec<Operation> {
     let Sources {
         old,
         image: (_, image),
@@ -168,17 +172,17 @@ fn list_operations(sources: &Sources<'_>, clearing: &Clearing, clearings: &[Clea
         first_boot,
         ..
     } = sources;
-    let mut operations = vec![Act::claim(&old.target, Cause::Clearing)];
+    let mut operations = vec![Operation::claim(&old.target, Cause::Clearing)];
     operations.extend(
         storage
             .disks()
             .skip(1)
-            .map(|disk| Act::claim(&disk.target, Cause::Snippet("storage section"))),
+            .map(|disk| Operation::claim(&disk.target, Cause::Snippet("storage section"))),
     );
     operations.extend(
         other_installs
             .iter()
-            .map(|other| Act::claim(&other.target, Cause::OtherInstall)),
+            .map(|other| Operation::claim(&other.target, Cause::OtherInstall)),
     );
     operations.extend(
         clearing
@@ -189,12 +193,12 @@ fn list_operations(sources: &Sources<'_>, clearing: &Clearing, clearings: &[Clea
     );
     operations.extend(
         storage
-            .acts
+            .operations
             .iter()
             .chain(clearings.iter().flat_map(|clearing| &clearing.operations))
             .cloned(),
     );
-    operations.extend(first_boot.acts.iter().cloned());
+    operations.extend(first_boot.operations.iter().cloned());
     operations
 }
 
@@ -217,7 +221,7 @@ fn clear_install_disk(sources: &Sources<'_>) -> Result<Clearing> {
         .filter(|extent| Arc::ptr_eq(&extent.disk, &old.target))
         .map(|extent| extent.range.clone())
         .collect();
-    let staying = [&disk.kept[..], &disk.remade].concat();
+    let staying = [&disk.kept[..], &disk.recreated].concat();
     let table = disk
         .table
         .unbootable_with(&with_old_numbers(staying, old, disk.table.slots()));
@@ -260,7 +264,7 @@ fn list_protections(
     machine: &Machine,
     install: &Install,
     sources: &Sources<'_>,
-    operations: &[Act],
+    operations: &[Operation],
 ) -> Result<Vec<Protection>> {
     let Sources {
         old,

@@ -11,7 +11,7 @@ use glowplug_base::sys::files::{self, TemporaryFile};
 
 use super::options::Source;
 use super::progress::Progress;
-use crate::image::signature::{Claim, MAX_SIGNATURE_BYTES};
+use crate::image::signature::{MAX_SIGNATURE_BYTES, UncheckedSignatures};
 use crate::image::trust::{self, Trusted};
 
 /// flatcar-install saves its files with a umask of 077.
@@ -41,9 +41,10 @@ impl<'a> Download<'a> {
                 .read(&image.signature, MAX_SIGNATURE_BYTES)
                 .with_context(|| format!("the signature ({hint})"))?,
         };
-        let claim = Claim::parse(&signature).with_context(|| image.signature.to_string())?;
+        let claim =
+            UncheckedSignatures::parse(&signature).with_context(|| image.signature.to_string())?;
         let mut trusted = trust::find(fetcher, &claim, &location, source.key.as_ref(), publisher)?;
-        trusted.seal = trusted.seal.with_digest(image.digest);
+        trusted.signature = trusted.signature.with_digest(image.digest);
         let path = folder.join(location.file_name());
         Ok(Self {
             fetcher,
@@ -60,7 +61,7 @@ impl<'a> Download<'a> {
     pub fn fetch(self) -> Result<Fetched<'a>> {
         let mut stream = self.fetcher.open(&self.location)?;
         let mut temporary = TemporaryFile::new(&self.path, MODE)?;
-        let mut verifier = self.trusted.seal.verifier()?;
+        let mut verifier = self.trusted.signature.verifier()?;
         let mut buffer = vec![0; 1 << 20];
         Progress::show("downloading", stream.len, None, |progress| {
             while let count @ 1.. = stream.reader.read(&mut buffer)? {

@@ -164,7 +164,7 @@ pub fn other_disks(machine: &Machine, target: &Target) -> Vec<Target> {
     };
     let disks = machine.disks().into_iter().filter(is_real);
     disks
-        .filter_map(|disk| Target::examine(machine, &disk.path()).ok())
+        .filter_map(|disk| Target::open_for_planning(machine, &disk.path()).ok())
         .filter(|other| !other.footprint.overlaps(&target.footprint))
         .collect()
 }

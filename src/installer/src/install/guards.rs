@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 
-use crate::disk::acts::{Act, Harm};
 use crate::disk::footprint::Footprint;
+use crate::disk::operations::{Impact, Operation};
 use crate::disk::target::Target;
 
 pub struct Protection {
@@ -62,25 +62,25 @@ impl fmt::Display for Occupied {
 impl std::error::Error for Occupied {}
 
 impl ProtectionKind {
-    fn forbids(self, harm: Harm, at_first_boot: bool) -> bool {
-        let destroys = harm.destroys();
+    fn forbids(self, harm: Impact, at_first_boot: bool) -> bool {
+        let destroys = harm.destroys_data();
         match self {
-            Self::Kept { is_blank } => destroys && !(is_blank && harm == Harm::Format),
+            Self::Kept { is_blank } => destroys && !(is_blank && harm == Impact::Format),
             Self::StorageData | Self::ForeignData | Self::PerhapsKept => destroys,
-            Self::Occupied => harm != Harm::Claim,
+            Self::Occupied => harm != Impact::Claim,
             // The remaining protections apply only until the install ends.
             _ if at_first_boot => false,
             Self::InUse => true,
             Self::Input { is_image } => is_image || destroys,
-            Self::Reused => harm == Harm::Erase,
+            Self::Reused => harm == Impact::Erase,
         }
     }
 }
 
 /// Proof that no protection forbids these operations.
-pub struct AllowedOperations(Vec<Act>);
+pub struct AllowedOperations(Vec<Operation>);
 
-pub fn check(operations: Vec<Act>, protections: &[Protection]) -> Result<AllowedOperations> {
+pub fn check(operations: Vec<Operation>, protections: &[Protection]) -> Result<AllowedOperations> {
     for Protection {
         kind,
         footprint,
@@ -90,11 +90,11 @@ pub fn check(operations: Vec<Act>, protections: &[Protection]) -> Result<Allowed
     {
         let mut forbidden = operations
             .iter()
-            .filter(|operation| kind.forbids(operation.harm, operation.is_at_first_boot()));
-        let Some(operation) = forbidden.find(|operation| operation.reaches(footprint)) else {
+            .filter(|operation| kind.forbids(operation.impact, operation.is_at_first_boot()));
+        let Some(operation) = forbidden.find(|operation| operation.overlaps(footprint)) else {
             continue;
         };
-        match (kind, operation.harm) {
+        match (kind, operation.impact) {
             (ProtectionKind::Occupied, _) => bail!(Occupied {
                 what: what.clone(),
                 advice: advice.clone()
@@ -102,7 +102,7 @@ pub fn check(operations: Vec<Act>, protections: &[Protection]) -> Result<Allowed
             (ProtectionKind::InUse, _) => {
                 bail!("{}: it is in use: {what}; {advice}", operation.what)
             }
-            (_, Harm::Claim | Harm::Edit) => bail!(
+            (_, Impact::Claim | Impact::Edit) => bail!(
                 "{} needs {}, which holds {what}; {advice}",
                 operation.cause,
                 operation.what
@@ -114,7 +114,7 @@ pub fn check(operations: Vec<Act>, protections: &[Protection]) -> Result<Allowed
 }
 
 impl AllowedOperations {
-    pub fn operations(&self) -> &[Act] {
+    pub fn operations(&self) -> &[Operation] {
         &self.0
     }
 
@@ -122,7 +122,7 @@ impl AllowedOperations {
     pub fn claimed(&self) -> impl Iterator<Item = &Arc<Target>> {
         self.0
             .iter()
-            .filter(|operation| operation.harm == Harm::Claim)
+            .filter(|operation| operation.impact == Impact::Claim)
             .flat_map(|operation| &operation.extents)
             .map(|extent| &extent.disk)
     }
@@ -132,10 +132,9 @@ impl AllowedOperations {
     pub fn take_disks(&self) -> Result<()> {
         for disk in self.claimed() {
             disk.release()?;
-            let writes = self
-                .0
-                .iter()
-                .filter(|operation| operation.harm != Harm::Claim && !operation.is_at_first_boot());
+            let writes = self.0.iter().filter(|operation| {
+                operation.impact != Impact::Claim && !operation.is_at_first_boot()
+            });
             let extents = writes
                 .flat_map(|operation| &operation.extents)
                 .filter(|extent| Arc::ptr_eq(&extent.disk, disk));
@@ -148,8 +147,8 @@ impl AllowedOperations {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::disk::acts::{Cause, Extent};
     use crate::disk::inventory::Machine;
+    use crate::disk::operations::{Cause, Extent};
     use crate::disk::target::Access;
 
     fn disk() -> (tempfile::NamedTempFile, Arc<Target>) {
@@ -182,13 +181,13 @@ mod tests {
                 advice: String::new(),
             }];
             let operation =
-                |harm| Act::new(harm, cause, "", vec![Extent::new(&disk, range.clone())]);
+                |harm| Operation::new(harm, cause, "", vec![Extent::new(&disk, range.clone())]);
             [
-                Harm::Claim,
-                Harm::Edit,
-                Harm::Relist,
-                Harm::Format,
-                Harm::Erase,
+                Impact::Claim,
+                Impact::Edit,
+                Impact::Relist,
+                Impact::Format,
+                Impact::Erase,
             ]
             .map(|harm| {
                 if check(vec![operation(harm)], &protections).is_err() {
@@ -225,10 +224,11 @@ mod tests {
     #[test]
     fn a_disk_accepts_no_write_beyond_the_allowed_operations() {
         let (_file, disk) = disk();
-        let operation =
-            |cause, range| Act::new(Harm::Erase, cause, "", vec![Extent::new(&disk, range)]);
+        let operation = |cause, range| {
+            Operation::new(Impact::Erase, cause, "", vec![Extent::new(&disk, range)])
+        };
         let operations = vec![
-            Act::claim(&disk, Cause::Image),
+            Operation::claim(&disk, Cause::Image),
             operation(Cause::Image, 0..10),
             operation(Cause::FirstBoot(""), 10..20),
         ];
@@ -239,7 +239,7 @@ mod tests {
         assert!(
             disk.write_at(9, b"bb").is_err()
                 && disk.zero(5..11).is_err()
-                && disk.window(&(0..512), true).is_err()
+                && disk.attach_loop(&(0..512), true).is_err()
         );
         assert_eq!(disk.read_at(9, 2).unwrap(), b"a\0");
     }

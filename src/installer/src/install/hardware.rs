@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use glowplug_base::pki::pins;
-use glowplug_base::sys::{files, memory, missing};
+use glowplug_base::sys::{files, memory, missing_drivers};
 use glowplug_base::text;
 
 use crate::disk::choose;
@@ -42,9 +42,9 @@ impl Hardware {
         ];
         Self {
             system: system.into_iter().flatten().collect::<Vec<_>>().join(", "),
-            disks: disks.map(|disk| choose::summary(&disk.facts())).collect(),
+            disks: disks.map(|disk| choose::summary(&disk.info())).collect(),
             ports: ports::all().iter().map(|port| port.describe()).collect(),
-            missing: missing::all(),
+            missing: missing_drivers::all(),
             tpm_ek_sha256: None,
         }
     }

@@ -38,7 +38,7 @@ impl<'a> HashingReader<'a> {
         progress: &'a Progress,
     ) -> Result<Self> {
         let hasher = image
-            .seal
+            .signature
             .as_ref()
             .map(|seal| Hasher::start(scope, seal.verifier()?))
             .transpose()?;

@@ -19,15 +19,15 @@ mod commit;
 pub mod configs;
 mod customise;
 mod destruction;
+mod disk_contents;
 pub mod download;
 mod existing;
 mod guards;
 pub mod hardware;
 mod hashing_reader;
-mod held;
+mod memory_buffer;
 mod near_miss;
 mod node_agent;
-mod occupant;
 mod old_disk;
 pub mod options;
 mod other_installs;
@@ -62,9 +62,9 @@ use crate::disk::uefi::Rank;
 use crate::disk::{choose, names};
 use crate::os::system::Release;
 use destruction::Destruction;
+use disk_contents::SearchDepth;
 use existing::Existing;
 pub use guards::Occupied;
-use occupant::SearchDepth;
 use options::DiskChoice;
 use options::IfInstalled;
 use options::Install;
@@ -119,7 +119,7 @@ pub fn run(machine: &Machine, fetcher: &Fetcher, install: &Install) -> Result<Ou
     plan.destruction
         .allowed
         .claimed()
-        .for_each(|disk| disk.announce_partitions());
+        .for_each(|disk| disk.reread_partitions());
     written.map_err(Failed)?;
     if install.uefi {
         let entry = boot_entry::boot_next(&plan.image.table, &install.source.release, Rank::First);
@@ -138,8 +138,12 @@ pub fn run(machine: &Machine, fetcher: &Fetcher, install: &Install) -> Result<Ou
 
 /// Fails if the install's guard on real disks forbids writing to this disk.
 fn check_spared(install: &Install, disk: &Target, is_target: bool) -> Result<()> {
-    match install.spared.as_ref().filter(|_| !install.dry_run) {
-        Some(spared) if disk.is_hardware() && !(is_target && spared.all_but_target) => {
+    match install
+        .real_disk_guard
+        .as_ref()
+        .filter(|_| !install.dry_run)
+    {
+        Some(spared) if disk.is_hardware() && !(is_target && spared.allows_target) => {
             bail!(
                 "{} is a real disk, and {}",
                 disk.path.display(),
@@ -193,12 +197,15 @@ fn install_to_keep(target: &Target, install: &Install) -> Result<Option<Table>> 
 pub fn may_have_wrong_disk(machine: &Machine, install: &Install) -> bool {
     let target = choose_disk(machine, install)
         .and_then(|path| names::locate(machine, &path))
-        .and_then(|location| Target::examine(machine, &location.disk));
+        .and_then(|location| Target::open_for_planning(machine, &location.disk));
     target.is_ok_and(|target| {
         !install.first_install
             && !install.disk.identifies(&target)
             && !existing::holds_install(&target)
-            && matches!(occupant::describe(&target, SearchDepth::Quick), Ok(Some(_)))
+            && matches!(
+                disk_contents::describe(&target, SearchDepth::Quick),
+                Ok(Some(_))
+            )
     })
 }
 
@@ -254,7 +261,7 @@ pub fn boot_installed(machine: &Machine, release: &Release) -> Result<Outcome> {
         .iter()
         .filter(|disk| disk.is_readable_disk())
     {
-        if let Ok(target) = Target::examine(machine, &disk.path())
+        if let Ok(target) = Target::open_for_planning(machine, &disk.path())
             && let Ok(Existing::Finished(table)) = existing::examine(&target, None)
         {
             return prepare_disk_boot(&target, &table, release);

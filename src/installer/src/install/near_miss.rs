@@ -8,9 +8,9 @@ use glowplug_base::text;
 
 use super::old_disk::{OldDisk, is_kept};
 use super::options::Install;
-use crate::disk::acts::Act;
 use crate::disk::gpt::Partition;
-use crate::disk::probe::{self, Found};
+use crate::disk::operations::Operation;
+use crate::disk::probe::{self, Content};
 
 /// Returns the first keep option that matches no partition on these disks, written as a flag. A
 /// number matches only on the disks that were read with `OldDisk::of_install`.
@@ -77,13 +77,13 @@ pub fn check_other_disk(
     patterns: &[String],
     install: &OldDisk,
     other: &OldDisk,
-    operations: &[Act],
+    operations: &[Operation],
 ) -> Result<()> {
     let is_lost = |partition: &Partition| {
         let footprint = other.target.footprint.part(&partition.range);
         operations
             .iter()
-            .any(|operation| operation.harm.destroys() && operation.reaches(&footprint))
+            .any(|operation| operation.impact.destroys_data() && operation.overlaps(&footprint))
     };
     let unmatched_here: Vec<_> = unmatched(patterns, other).collect();
     let mut unmatched_on_both =
@@ -139,7 +139,7 @@ fn is_disk_name(stem: &str) -> bool {
 fn near_miss(
     pattern: &str,
     partition: &Partition,
-    holds: Option<Found>,
+    holds: Option<Content>,
     by_number: bool,
 ) -> Option<String> {
     let label = &partition.label;
@@ -188,7 +188,7 @@ fn names(pattern: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-fn names_content(pattern: &str, content: &Found) -> bool {
+fn names_content(pattern: &str, content: &Content) -> bool {
     names(pattern).any(|name| is_like(name, &content.label) || is_like(name, &content.uuid))
 }
 
@@ -219,7 +219,7 @@ mod tests {
             attributes: 0,
             range: 0..1,
         };
-        let holds = Found {
+        let holds = Content {
             kind: "ext4",
             label: "store".into(),
             uuid: "12ab34cd".into(),

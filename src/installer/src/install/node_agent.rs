@@ -50,7 +50,7 @@ pub fn add(fetcher: &Fetcher, install: &Install, setup: &mut Setup) -> Result<()
     let release = &install.source.release;
     ensure!(
         release.architecture == std::env::consts::ARCH
-            || (install.dry_run && install.spared.is_some()),
+            || (install.dry_run && install.real_disk_guard.is_some()),
         "this glowplug cannot run on the board {}, so it cannot be installed there; use a build for that board",
         release.board
     );

@@ -8,8 +8,8 @@ use anyhow::{Result, ensure};
 use glowplug_base::text;
 
 use super::options::Install;
-use crate::disk::acts::{Act, Cause, Extent, Harm};
 use crate::disk::gpt::{Partition, Table};
+use crate::disk::operations::{Cause, Extent, Impact, Operation};
 use crate::disk::target::Target;
 use crate::disk::{probe, ranges, wipe};
 
@@ -36,7 +36,7 @@ pub struct Clearing {
     spared: Vec<Range<u64>>,
     /// Whether the mark of an unfinished install stays, as it does on the install disk.
     keeps_mark: bool,
-    pub operations: Vec<Act>,
+    pub operations: Vec<Operation>,
 }
 
 pub fn is_kept(patterns: &[String], partition: &Partition) -> bool {
@@ -94,8 +94,8 @@ impl OldDisk {
     pub fn clearing_of_others(&self, cause: Cause) -> Clearing {
         let target = &self.target;
         let erase = |(what, range): &(String, Range<u64>)| {
-            Act::new(
-                Harm::Erase,
+            Operation::new(
+                Impact::Erase,
                 cause,
                 what,
                 vec![Extent::new(target, range.clone())],
@@ -121,11 +121,11 @@ impl OldDisk {
 
     /// Returns an operation that erases the whole disk, and one for each partition. `spared` is
     /// left out of them all.
-    fn losses(&self, cause: Cause, spared: &[Range<u64>]) -> Result<Vec<Act>> {
+    fn losses(&self, cause: Cause, spared: &[Range<u64>]) -> Result<Vec<Operation>> {
         let target = &self.target;
         let erase = |what, range: &Range<u64>| {
-            Act::new(
-                Harm::Erase,
+            Operation::new(
+                Impact::Erase,
                 cause,
                 what,
                 Extent::all(target, ranges::without(vec![range.clone()], spared)),

@@ -209,7 +209,7 @@ impl NetworkArgs {
     pub fn fetcher(&self) -> Result<Fetcher> {
         let route = match location("--proxy", &self.proxy)? {
             None => Route::Environment,
-            Some(Location::Url(url)) => Route::Through(Proxies::one(url)),
+            Some(Location::Url(url)) => Route::Through(Proxies::for_both_schemes(url)),
             Some(Location::Path(_)) => {
                 bail!("--proxy takes a URL, such as http://proxy.example.com:3128")
             }
@@ -257,13 +257,13 @@ impl DiskChoice {
         match (self, &disk.device) {
             (Self::Auto, _) => false,
             (Self::Named(path), _) => !disk.has_kernel_name(&path.to_string_lossy()),
-            (Self::Selected(selector), Some(device)) => !selector.uses_kernel_name(&device.facts()),
+            (Self::Selected(selector), Some(device)) => !selector.uses_kernel_name(&device.info()),
             (Self::Selected(_) | Self::Smallest(_), _) => true,
         }
     }
 
     fn parse(flag: &str, value: &str) -> Result<Self> {
-        if !Selector::is_one(value) {
+        if !Selector::is_selector(value) {
             return Ok(Self::Named(value.into()));
         }
         let selector = Selector::parse(value).map(Self::Selected);
@@ -322,13 +322,13 @@ pub struct Install {
     pub copy_network: bool,
     pub verify_first: VerifyFirst,
     pub dry_run: bool,
-    pub spared: Option<Spared>,
+    pub real_disk_guard: Option<RealDiskGuard>,
 }
 
 /// Forbids writes to real disks, so that only image files and loop devices can be written.
-pub struct Spared {
+pub struct RealDiskGuard {
     /// Whether the install disk may be written even if it is a real disk.
-    pub all_but_target: bool,
+    pub allows_target: bool,
     pub reason: String,
 }
 
@@ -433,7 +433,7 @@ impl InstallArgs {
             copy_network: self.copy_network,
             verify_first: self.verify_first,
             dry_run: self.dry_run,
-            spared: None,
+            real_disk_guard: None,
         })
     }
 }

@@ -12,9 +12,9 @@ use glowplug_ignition::model::Storage;
 use super::existing::{self, Existing};
 use super::old_disk::OldDisk;
 use super::options::Install;
-use crate::disk::acts::Harm;
 use crate::disk::gpt::{Partition, Table};
 use crate::disk::inventory::{Device, Machine};
+use crate::disk::operations::Impact;
 use crate::disk::target::Target;
 use crate::disk::{choose, names, probe};
 use crate::os::system::System;
@@ -86,7 +86,7 @@ pub fn find(
     };
     let mut to_clear: Vec<OldDisk> = Vec::new();
     for disk in machine.disks().iter().filter(can_conflict) {
-        let Ok(other) = Target::examine(machine, &disk.path()) else {
+        let Ok(other) = Target::open_for_planning(machine, &disk.path()) else {
             continue;
         };
         let planned = storage.disks().map(|disk| &disk.target);
@@ -99,7 +99,7 @@ pub fn find(
         if !is_install && duplicates.is_empty() {
             continue;
         }
-        let name = choose::summary(&disk.facts());
+        let name = choose::summary(&disk.info());
         if let Some(root) = duplicates
             .iter()
             .find(|duplicate| !is_install && duplicate.label == layout.root)
@@ -164,9 +164,9 @@ fn check_planned(
         let is_erased = |DuplicateLabel { range, .. }: &DuplicateLabel| {
             let start = disk.target.footprint.part(&(range.start..range.start + 1));
             storage
-                .acts
+                .operations
                 .iter()
-                .any(|operation| operation.harm == Harm::Erase && operation.reaches(&start))
+                .any(|operation| operation.impact == Impact::Erase && operation.overlaps(&start))
         };
         let mut duplicates = duplicate_labels(system, &disk.target)?;
         duplicates.retain(|duplicate| !is_erased(duplicate));

@@ -14,16 +14,16 @@ use glowplug_base::text;
 
 use super::additions::Additions;
 use super::destruction::{self, Destruction, Sources};
-use super::occupant::{self, SearchDepth};
+use super::disk_contents::{self, SearchDepth};
 use super::old_disk::OldDisk;
 use super::options::Install;
 use super::record::{self, Record};
 use super::source::Image;
 use super::verify_first::Strategy;
 use super::{boot_entry, configs, near_miss, other_installs, root_mirror, setup};
-use crate::disk::acts::Harm;
 use crate::disk::inventory::Machine;
 use crate::disk::mark::Origin;
+use crate::disk::operations::Impact;
 use crate::disk::target::Target;
 use crate::os::addition::Change;
 use crate::os::setup::Setup;
@@ -58,7 +58,7 @@ impl<'a> InstallPlan<'a> {
         check_fit(&target, &image)?;
         destruction::check_room(&old, &image.table)?;
         check_support(&target, &image, &setup, install)?;
-        let origin = match occupant::describe(&target, SearchDepth::Quick)? {
+        let origin = match disk_contents::describe(&target, SearchDepth::Quick)? {
             Some(_) => Origin::UsedDisk,
             None => Origin::BlankDisk,
         };
@@ -70,8 +70,8 @@ impl<'a> InstallPlan<'a> {
         snippets.disks.append(&mut mirror.disks);
         snippets.filesystems.append(&mut mirror.filesystems);
 
-        let base = storage::Base {
-            disk: PlannedDisk::as_it_is(target.clone(), &target.path.display().to_string())?,
+        let base = storage::InstallBase {
+            disk: PlannedDisk::unchanged(target.clone(), &target.path.display().to_string())?,
             image: &image.table,
             layout: image.system.layout(),
             kept: &old.kept,
@@ -149,7 +149,7 @@ fn plan_destruction(
         config
             .filesystems
             .extend_from_slice(&setup.storage.filesystems);
-        FirstBoot::foresee(storage, cleared, &config)
+        FirstBoot::predict(storage, cleared, &config)
     });
     let first_boot = &first_boot.context("the Ignition config")?;
     let image = (&image.location, &image.table);
@@ -180,7 +180,10 @@ fn record(install: &Install, image: &Image<'_>, setup: &Setup) -> Record {
             .as_ref()
             .map(|release| release.channel.clone()),
         image: image.location.to_string(),
-        signer: image.seal.as_ref().map(|seal| seal.signer().to_owned()),
+        signer: image
+            .signature
+            .as_ref()
+            .map(|seal| seal.signer().to_owned()),
         ignition_digest: setup.ignition.as_deref().map(glowplug_base::hash::sha256),
         ..Record::default()
     }
@@ -278,7 +281,7 @@ impl InstallPlan<'_> {
         for operation in allowed
             .operations()
             .iter()
-            .filter(|operation| operation.harm != Harm::Claim)
+            .filter(|operation| operation.impact != Impact::Claim)
         {
             writeln!(out, "{operation}")?;
         }
@@ -304,14 +307,14 @@ impl InstallPlan<'_> {
             image.compression.name(),
             text::size(image.table.disk_size())
         )?;
-        match &image.seal {
+        match &image.signature {
             Some(seal) => writeln!(
                 out,
                 "Signed by:  {seal}, which is checked as the image is read"
             )?,
             None => writeln!(out, "Signed by:  nobody; it will not be verified")?,
         }
-        if let Some(listed) = image.seal.as_ref().and_then(|seal| seal.listed()) {
+        if let Some(listed) = image.signature.as_ref().and_then(|seal| seal.listed()) {
             writeln!(out, "SHA-256:    {}, by {}", listed.sha256, listed.list)?;
         }
         writeln!(out, "Order:      {strategy}")

@@ -8,15 +8,15 @@ use anyhow::Result;
 
 use glowplug_base::fetch::Location;
 
+use super::disk_contents::{self, SearchDepth};
 use super::existing;
 use super::guards::{Protection, ProtectionKind};
-use super::occupant::{self, SearchDepth};
 use super::old_disk::OldDisk;
 use super::options::Install;
-use crate::disk::acts::{Act, Cause, Harm};
 use crate::disk::footprint::Footprint;
 use crate::disk::gpt::{Partition, Table};
 use crate::disk::inventory::{Device, Machine};
+use crate::disk::operations::{Cause, Impact, Operation};
 use crate::disk::ranges::overlap;
 use crate::disk::target::Target;
 use crate::disk::{choose, probe, selector};
@@ -141,22 +141,22 @@ pub fn inputs(machine: &Machine, install: &Install, image: &Location) -> Vec<Pro
 }
 
 /// Protects the partitions of this disk that the user asked to keep.
-pub fn kept(old: &OldDisk, operations: &[Act]) -> Result<Vec<Protection>> {
+pub fn kept(old: &OldDisk, operations: &[Operation]) -> Result<Vec<Protection>> {
     let mut protections = Vec::new();
     for partition in &old.kept {
         let footprint = old.target.footprint.part(&partition.range);
-        let reaches = |operation: &&Act| operation.reaches(&footprint);
+        let reaches = |operation: &&Operation| operation.overlaps(&footprint);
         // Reading the whole partition is slow, so that is done only if an operation would format
         // it.
         let is_blank = operations
             .iter()
             .filter(reaches)
-            .any(|operation| operation.harm == Harm::Format)
+            .any(|operation| operation.impact == Impact::Format)
             && probe::is_blank(&old.target, &partition.range)?;
         let advice = match operations
             .iter()
             .filter(reaches)
-            .find(|operation| operation.cause == Cause::Image && operation.harm == Harm::Erase)
+            .find(|operation| operation.cause == Cause::Image && operation.impact == Impact::Erase)
         {
             Some(_) => {
                 "it is in the way of the image, so it cannot be kept; copy its data elsewhere first"
@@ -226,7 +226,7 @@ const REINSTALL_ADVICE: &str = "a first install erases nothing, so run glowplug-
 /// Protects the whole disk from a first install, unless the disk is blank.
 pub fn occupied(disk: &Target) -> Result<Option<Protection>> {
     Ok(
-        occupant::describe(disk, SearchDepth::Thorough)?.map(|occupant| {
+        disk_contents::describe(disk, SearchDepth::Thorough)?.map(|occupant| {
             let what = format!("{} holds {occupant}", disk.describe());
             protection(
                 ProtectionKind::Occupied,
@@ -266,7 +266,7 @@ pub fn foreign_data(
     if existing::holds_install(disk) {
         return Ok(None);
     }
-    let Some(occupant) = occupant::describe(disk, SearchDepth::Thorough)? else {
+    let Some(occupant) = disk_contents::describe(disk, SearchDepth::Thorough)? else {
         return Ok(None);
     };
     let all_disks = choose::hardware(machine);
@@ -274,8 +274,8 @@ pub fn foreign_data(
         "the old install is on {}, and such names change between boots, so name the disk by a \
          selector: {} is the old install's, and {} is this one",
         installed.path.display(),
-        selector::identifying(&installed_device.facts(), &all_disks),
-        selector::identifying(&device.facts(), &all_disks),
+        selector::unique_selector_for(&installed_device.info(), &all_disks),
+        selector::unique_selector_for(&device.info(), &all_disks),
     );
     let what = format!("{}, which holds {occupant}", disk.describe());
     Ok(Some(protection(

@@ -15,8 +15,8 @@ use glowplug_base::text;
 use super::hardware::Hardware;
 
 pub const MAX_REPORT_BYTES: usize = 128 << 10;
-pub const MAX_LINE_LETTERS: usize = 300;
-pub const MAX_DETAIL_LETTERS: usize = 2000;
+pub const MAX_LINE_CHARS: usize = 300;
+pub const MAX_DETAIL_CHARS: usize = 2000;
 const MAX_WAITING_LINES: usize = 100;
 const INTERVAL: Duration = Duration::from_secs(1);
 /// A report is sent at least this often even if nothing has changed, so that the server can treat
@@ -99,7 +99,7 @@ pub fn identify(install_id: Option<String>) {
 
 pub fn note(line: &str) {
     with_pending(|report| {
-        let line = text::shorten(line, MAX_LINE_LETTERS);
+        let line = text::shorten(line, MAX_LINE_CHARS);
         if report.phase == Phase::Installing {
             (report.detail, report.percent) = (line.clone(), None);
         }
@@ -136,7 +136,7 @@ pub fn start(url: Url) {
 pub fn finish(phase: Phase, detail: &str) -> bool {
     let detail = text::shorten(
         &glowplug_base::fetch::without_logins(detail),
-        MAX_DETAIL_LETTERS,
+        MAX_DETAIL_CHARS,
     );
     with_pending(|report| (report.phase, report.detail, report.percent) = (phase, detail, None));
     THREAD.get().is_some_and(|(wake, answered)| {

@@ -23,15 +23,15 @@ pub fn second_disk(
     let (path, is_identified) = match choice {
         DiskChoice::Named(path) => (std::path::absolute(path)?, false),
         DiskChoice::Selected(selector) => {
-            let verdicts = choose::beside(machine, selector, first.device.as_ref());
+            let verdicts = choose::by_selector_except(machine, selector, first.device.as_ref());
             let path = choose::chosen(&verdicts, &selector.to_string())?;
             (path, selector.names_a_disk())
         }
         DiskChoice::Auto | DiskChoice::Smallest(_) => bail!("name a disk, or give a selector"),
     };
     let name = path.display().to_string();
-    let second =
-        names::locate(machine, &path).and_then(|location| Target::examine(machine, &location.disk));
+    let second = names::locate(machine, &path)
+        .and_then(|location| Target::open_for_planning(machine, &location.disk));
     let second = second.with_context(|| name.clone())?;
     ensure!(
         !second.footprint.overlaps(&first.footprint),

@@ -13,7 +13,7 @@ use glowplug_base::sys::memory;
 use super::options::Source;
 use crate::disk::gpt::{HEAD_BYTES, Table};
 use crate::image::decompress::{Budget, Compression, decompress};
-use crate::image::signature::{Claim, MAX_SIGNATURE_BYTES, Seal};
+use crate::image::signature::{MAX_SIGNATURE_BYTES, TrustedSignature, UncheckedSignatures};
 use crate::image::{keys, trust};
 use crate::os;
 use crate::os::system::{Release, System};
@@ -30,7 +30,7 @@ pub struct Image<'a> {
     pub release: Option<Release>,
     pub location: Location,
     /// What verifies the image, or `None` for an unsigned local file, which the user vouches for.
-    pub seal: Option<Seal>,
+    pub signature: Option<TrustedSignature>,
     pub table: Table,
     pub compression: Compression,
     pub len: Option<u64>,
@@ -97,7 +97,7 @@ impl<'a> Image<'a> {
                 .unwrap_or_default(),
             release,
             location,
-            seal,
+            signature: seal,
             table,
             compression,
             len,
@@ -129,7 +129,7 @@ impl<'a> Image<'a> {
 
     /// Logs that the signature is good. Call this after a pass over the whole image has succeeded.
     pub fn note_verified(&self) {
-        if self.seal.is_some() {
+        if self.signature.is_some() {
             info!("the signature is good");
         }
     }
@@ -146,16 +146,16 @@ fn find_seal(
     image: &Location,
     location: &Location,
     fetched_signature: Option<Vec<u8>>,
-) -> Result<Option<Seal>> {
+) -> Result<Option<TrustedSignature>> {
     let signature = match fetched_signature {
         Some(signature) => Some(signature),
         None => fetcher.read_if_present(location, MAX_SIGNATURE_BYTES)?,
     };
     if let Some(signature) = signature {
-        let claim = Claim::parse(&signature).with_context(|| location.to_string())?;
+        let claim = UncheckedSignatures::parse(&signature).with_context(|| location.to_string())?;
         let publisher = source.release.system.publisher();
         return Ok(Some(
-            trust::find(fetcher, &claim, image, source.key.as_ref(), publisher)?.seal,
+            trust::find(fetcher, &claim, image, source.key.as_ref(), publisher)?.signature,
         ));
     }
     let may_be_unsigned = source.image.is_some() && !source.must_be_signed;

@@ -48,7 +48,7 @@ pub fn verify(
             Ok(())
         });
         match unpacked {
-            Err(damage) if damage.is::<Damaged>() && image.seal.is_some() => {
+            Err(damage) if damage.is::<Damaged>() && image.signature.is_some() => {
                 Err(hashed.finish().err().unwrap_or(damage))
             }
             other => other.and_then(|()| hashed.finish()),

@@ -12,7 +12,7 @@ use tracing::info;
 use glowplug_base::fetch::Location;
 use glowplug_base::text;
 
-use super::held::{HeldBytes, HeldPieces};
+use super::memory_buffer::{HeldBytes, HeldPieces};
 use super::options::VerifyFirst;
 use super::progress::Progress;
 use super::second_download::Digests;

@@ -34,7 +34,7 @@ impl BootFolder {
     /// architecture, starting with this program's architecture.
     pub fn beside(program: &Path) -> impl Iterator<Item = PathBuf> {
         let others = Architecture::ALL.into_iter();
-        let others = others.filter(|architecture| *architecture != Architecture::OWN);
+        let others = others.filter(|architecture| *architecture != Architecture::NATIVE);
         let names = ["pxe".to_owned()].into_iter();
         (names.chain(others.map(|architecture| format!("{architecture}/pxe"))))
             .map(|name| program.with_file_name(name))

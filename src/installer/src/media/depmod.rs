@@ -110,7 +110,7 @@ impl Index {
     }
 
     /// Appends a module to `order`, after all of its dependencies. Modules in `seen` are skipped.
-    pub fn with_needs<'a>(
+    pub fn add_with_dependencies<'a>(
         &'a self,
         name: &str,
         seen: &mut HashSet<&'a str>,
@@ -128,7 +128,7 @@ impl Index {
             .iter()
             .flat_map(|wanted| self.find(wanted));
         for needed in soft.chain(module.dependencies.iter().rev().map(String::as_str)) {
-            self.with_needs(needed, seen, order);
+            self.add_with_dependencies(needed, seen, order);
         }
         order.push(name);
     }

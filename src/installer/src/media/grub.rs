@@ -12,10 +12,10 @@ pub fn config(kernel: &str, initrd: &str, arguments: &[Parameter]) -> Result<Str
             .as_ref()
             .map_or(key.clone(), |value| format!("{key}={value}"));
         ensure!(
-            cmdline::passes_grub(&word),
+            cmdline::is_safe_for_grub(&word),
             "the kernel argument {}: {}",
             text::excerpt(key),
-            cmdline::GRUB_CHANGES
+            cmdline::GRUB_UNSAFE_REASON
         );
         // GRUB removes these single quotes, and itself puts double quotes around an argument that
         // contains a space.

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use glowplug_base::mac::Mac;
 use glowplug_base::text;
 
-use super::words::{self, port_name};
+use super::syntax::{self, port_name};
 
 pub const LACP: &str = "802.3ad";
 const ACTIVE_BACKUP: &str = "active-backup";
@@ -104,7 +104,7 @@ pub fn option_value(name: &str, input: &str) -> Result<String> {
 
 impl Bond {
     pub fn parse(value: &str) -> Result<Self> {
-        let fields = words::fields(value);
+        let fields = syntax::fields(value);
         ensure!(
             fields.len() <= 4,
             "expected NAME:PORT,PORT:OPTION=VALUE,...:MTU; write a MAC address with hyphens"
@@ -147,7 +147,7 @@ impl Bond {
                 .filter_map(|name| Some((name, values.remove(name)?)))
                 .collect(),
             primary: values.remove("primary"),
-            mtu: field(3).map(words::mtu).transpose()?,
+            mtu: field(3).map(syntax::mtu).transpose()?,
         };
         bond.check().map(|()| bond)
     }

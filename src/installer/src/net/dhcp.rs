@@ -10,7 +10,8 @@ use glowplug_base::sys::{netlink, packet};
 
 use super::addressing::Addressing;
 use super::dhcp_message::{
-    self as message, ACK, Answer, CLIENT_PORT, DISCOVER, NAK, OFFER, Question, REQUEST, SERVER_PORT,
+    self as message, ACK, CLIENT_PORT, ClientMessage, DISCOVER, NAK, OFFER, REQUEST, SERVER_PORT,
+    ServerMessage,
 };
 use super::ports::Port;
 
@@ -38,25 +39,26 @@ pub fn hold_lease(port: &Port, apply: impl Fn(&Addressing) -> Result<()>) -> Res
     }
 }
 
-fn acquire(port: &Port) -> Result<Answer> {
+fn acquire(port: &Port) -> Result<ServerMessage> {
     // A packet socket also receives replies that a server sends to the address that it is offering.
     let socket = packet::Socket::open(port.index)?;
     let started = Instant::now();
-    let exchange = |question: &Question, wait: Duration, is_wanted: &dyn Fn(&Answer) -> bool| {
-        // Sending fails while the link is down. The error is ignored, because the next round
-        // retries.
-        let _ = socket.broadcast(&message::broadcast_packet(&question.to_bytes()));
-        packet::await_match(&socket, wait, |packet| {
-            question
-                .answer(message::message_in(packet)?)
-                .filter(is_wanted)
-        })
-    };
+    let exchange =
+        |question: &ClientMessage, wait: Duration, is_wanted: &dyn Fn(&ServerMessage) -> bool| {
+            // Sending fails while the link is down. The error is ignored, because the next round
+            // retries.
+            let _ = socket.broadcast(&message::broadcast_packet(&question.to_bytes()));
+            packet::receive_matching(&socket, wait, |packet| {
+                question
+                    .parse_reply(message::message_in(packet)?)
+                    .filter(is_wanted)
+            })
+        };
     // All attempts use the same transaction ID, so that a slow server's offer is still accepted.
     let (id, mut wait) = (fastrand::u32(..), FIRST_WAIT);
     loop {
         let seconds = u16::try_from(started.elapsed().as_secs()).unwrap_or(u16::MAX);
-        let discover = Question {
+        let discover = ClientMessage {
             kind: DISCOVER,
             id,
             mac: port.mac,
@@ -67,14 +69,14 @@ fn acquire(port: &Port) -> Result<Answer> {
         if let Some(offer) = exchange(&discover, wait, &|answer| {
             answer.kind == OFFER && answer.is_usable() && answer.server().is_some()
         }) {
-            let request = Question {
+            let request = ClientMessage {
                 kind: REQUEST,
                 offer: Some(offer.address).zip(offer.server()),
                 ..discover
             };
             // A second server may NAK the first server's offer, so only the offering server's reply
             // counts.
-            let is_final_reply = |answer: &Answer| {
+            let is_final_reply = |answer: &ServerMessage| {
                 matches!(answer.kind, ACK | NAK)
                     && answer
                         .server()
@@ -91,11 +93,11 @@ fn acquire(port: &Port) -> Result<Answer> {
 
 /// Sleeps until the renewal is due, and then renews the lease. Returns `None` if the renewal was
 /// refused or the lease expired.
-fn renew(port: &Port, lease: &Answer) -> Result<Option<Answer>> {
+fn renew(port: &Port, lease: &ServerMessage) -> Result<Option<ServerMessage>> {
     let (started, (renewal, end)) = (Instant::now(), lease.times());
     std::thread::sleep(renewal);
-    let socket = packet::udp_on_port(&port.name, CLIENT_PORT)?;
-    let question = Question {
+    let socket = packet::udp_on_interface(&port.name, CLIENT_PORT)?;
+    let question = ClientMessage {
         kind: REQUEST,
         id: fastrand::u32(..),
         mac: port.mac,
@@ -114,9 +116,9 @@ fn renew(port: &Port, lease: &Answer) -> Result<Option<Answer>> {
             SocketAddr::from((server, SERVER_PORT)),
         );
         let wait = (remaining / 2).clamp(FIRST_WAIT, LONGEST_RENEWAL_PAUSE);
-        if let Some(answer) = packet::await_match(&socket, wait, |bytes| {
+        if let Some(answer) = packet::receive_matching(&socket, wait, |bytes| {
             question
-                .answer(bytes)
+                .parse_reply(bytes)
                 .filter(|answer| matches!(answer.kind, ACK | NAK))
         }) {
             return Ok(

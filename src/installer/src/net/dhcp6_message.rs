@@ -34,16 +34,16 @@ const NTP_SERVER: u16 = 56;
 /// A suboption of `NTP_SERVER`.
 const NTP_ADDRESS: u16 = 1;
 
-pub struct Question<'a> {
+pub struct ClientMessage<'a> {
     pub kind: u8,
     pub id: [u8; 3],
     pub mac: Mac,
     /// The server's earlier message, whose lease is being accepted or renewed.
-    pub earlier: Option<&'a Answer>,
+    pub earlier: Option<&'a ServerMessage>,
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Answer {
+pub struct ServerMessage {
     server: Vec<u8>,
     pub lease: Option<Lease>,
     pub name_servers: Vec<IpAddr>,
@@ -87,7 +87,7 @@ fn is_success(options: &[u8]) -> bool {
     values(options, STATUS).all(|status| status.starts_with(&[0, 0]))
 }
 
-impl Question<'_> {
+impl ClientMessage<'_> {
     /// Returns the client's DUID, which is of the link-layer type for Ethernet.
     fn client(&self) -> Vec<u8> {
         [&[0, 3, 0, 1], &self.mac.0[..]].concat()
@@ -115,7 +115,7 @@ impl Question<'_> {
     }
 
     /// Parses `bytes`, if they are a reply to this message.
-    pub fn answer(&self, bytes: &[u8]) -> Option<Answer> {
+    pub fn parse_reply(&self, bytes: &[u8]) -> Option<ServerMessage> {
         let (&[kind, id @ ..], options) = bytes.split_first_chunk::<4>()?;
         let expected = if self.kind == SOLICIT {
             ADVERTISE
@@ -129,7 +129,7 @@ impl Question<'_> {
         let ntp =
             values(options, NTP_SERVER).flat_map(|suboptions| values(suboptions, NTP_ADDRESS));
         let time_servers = ntp.chain(values(options, SNTP_SERVERS));
-        Some(Answer {
+        Some(ServerMessage {
             server: values(options, SERVER_ID).next()?.to_vec(),
             lease: values(options, ASSOCIATION).find_map(|association| self.lease_in(association)),
             name_servers: values(options, NAME_SERVERS).flat_map(addresses).collect(),
@@ -168,7 +168,7 @@ impl Question<'_> {
 mod tests {
     use super::*;
 
-    const SOLICITATION: Question = Question {
+    const SOLICITATION: ClientMessage = ClientMessage {
         kind: SOLICIT,
         id: [1, 2, 3],
         mac: Mac([2; 6]),
@@ -193,7 +193,7 @@ mod tests {
             let value = [&address.octets()[..], &[0, 0, 0, 0, 0, 0, 0, end]].concat();
             option(ADDRESS, &value)
         };
-        let lease = |inside: &[u8]| SOLICITATION.answer(&advertised(inside)).unwrap().lease;
+        let lease = |inside: &[u8]| SOLICITATION.parse_reply(&advertised(inside)).unwrap().lease;
         let [renewal, end] = [30, 60].map(Duration::from_secs);
         assert_eq!(
             lease(&with_lifetime(60)),
@@ -208,13 +208,13 @@ mod tests {
             lease(&[with_lifetime(60), option(STATUS, &[0, 2])].concat()),
             None
         );
-        let other_client = Question {
+        let other_client = ClientMessage {
             mac: Mac([4; 6]),
             ..SOLICITATION
         };
         assert!(
             other_client
-                .answer(&advertised(&with_lifetime(60)))
+                .parse_reply(&advertised(&with_lifetime(60)))
                 .is_none()
         );
     }

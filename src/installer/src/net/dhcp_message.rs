@@ -47,7 +47,7 @@ pub mod option {
 }
 use option::*;
 
-pub struct Question {
+pub struct ClientMessage {
     pub kind: u8,
     pub id: u32,
     pub mac: Mac,
@@ -58,13 +58,13 @@ pub struct Question {
     pub offer: Option<(Ipv4Addr, Ipv4Addr)>,
 }
 
-pub struct Answer {
+pub struct ServerMessage {
     pub kind: u8,
     pub address: Ipv4Addr,
     options: BTreeMap<u8, Vec<u8>>,
 }
 
-impl Question {
+impl ClientMessage {
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut bytes = vec![0; OPTIONS_START];
         bytes[..3].copy_from_slice(&[1, 1, 6]);
@@ -102,7 +102,7 @@ impl Question {
     }
 
     /// Parses `bytes`, if they are a reply to this message.
-    pub fn answer(&self, bytes: &[u8]) -> Option<Answer> {
+    pub fn parse_reply(&self, bytes: &[u8]) -> Option<ServerMessage> {
         let (fixed, rest) = bytes.split_at_checked(OPTIONS_START)?;
         if fixed[0] != 2
             || fixed[4..8] != self.id.to_be_bytes()
@@ -123,7 +123,7 @@ impl Question {
         {
             read_options(&fixed[field], &mut options)?;
         }
-        Some(Answer {
+        Some(ServerMessage {
             kind: *options.get(&KIND)?.first()?,
             address: address_in(&fixed[16..])?,
             options,
@@ -150,7 +150,7 @@ fn address_in(bytes: &[u8]) -> Option<Ipv4Addr> {
     bytes.first_chunk::<4>().copied().map(Ipv4Addr::from)
 }
 
-impl Answer {
+impl ServerMessage {
     fn addresses(&self, code: u8) -> impl Iterator<Item = Ipv4Addr> {
         self.options
             .get(&code)
@@ -303,7 +303,7 @@ pub fn message_in(packet: &[u8]) -> Option<&[u8]> {
 mod tests {
     use super::*;
 
-    const QUESTION: Question = Question {
+    const QUESTION: ClientMessage = ClientMessage {
         kind: DISCOVER,
         id: 7,
         mac: Mac([2; 6]),
@@ -326,7 +326,7 @@ mod tests {
 
     #[test]
     fn reads_split_options_and_prefers_classless_routes() {
-        let answer = QUESTION.answer(&answer_bytes(OPTIONS)).unwrap();
+        let answer = QUESTION.parse_reply(&answer_bytes(OPTIONS)).unwrap();
         assert_eq!(
             answer.addressing().to_string(),
             "address 192.0.2.9/23, gateway 192.0.2.1, DNS 192.0.2.53"
@@ -336,7 +336,7 @@ mod tests {
             (Duration::from_secs(30), Duration::from_secs(60))
         );
         let routed = QUESTION
-            .answer(&answer_bytes(
+            .parse_reply(&answer_bytes(
                 &[OPTIONS, &[121, 11, 8, 10, 0, 0, 0, 0, 0, 192, 0, 2, 2]].concat(),
             ))
             .unwrap();
@@ -348,8 +348,8 @@ mod tests {
             ]
         );
         assert!(
-            Question { id: 8, ..QUESTION }
-                .answer(&answer_bytes(OPTIONS))
+            ClientMessage { id: 8, ..QUESTION }
+                .parse_reply(&answer_bytes(OPTIONS))
                 .is_none()
         );
     }
@@ -358,7 +358,7 @@ mod tests {
     fn a_search_list_in_two_pieces_overrides_the_domain() {
         let search = |more: &[u8]| {
             let options = [OPTIONS, b"\x0f\x03lan", more].concat();
-            let answer = QUESTION.answer(&answer_bytes(&options)).unwrap();
+            let answer = QUESTION.parse_reply(&answer_bytes(&options)).unwrap();
             answer.addressing().search.join(" ")
         };
         assert_eq!(search(b""), "lan");
@@ -379,7 +379,7 @@ mod tests {
                 options[index] = rng.u8(..);
             }
             let packet = broadcast_packet(&answer_bytes(&options[..rng.usize(..=options.len())]));
-            if let Some(answer) = QUESTION.answer(&packet[28..]) {
+            if let Some(answer) = QUESTION.parse_reply(&packet[28..]) {
                 let (renewal, end) = answer.times();
                 assert!(
                     answer.addressing().address.addr() == answer.address

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 
 use super::addressing::Addressing;
-use super::words::{self, address, with_mask};
+use super::syntax::{self, address, with_mask};
 
 /// The value of `ip=`: either METHOD, or PORT:METHOD[:MTU], or the long form,
 /// `ADDRESS:PEER:GATEWAY:MASK:NAME:PORT:METHOD[:MTU | :DNS[:DNS[:NTP]]]`.
@@ -22,11 +22,11 @@ pub const HOST_NAME: usize = 4;
 
 impl<'a> IpFields<'a> {
     pub fn split(value: &'a str) -> Self {
-        let all = words::fields(value);
+        let all = syntax::fields(value);
         let (address, prefix) = all[0]
             .split_once('/')
             .map_or((all[0], None), |(address, prefix)| (address, Some(prefix)));
-        let is_long = all.len() >= 4 && (all[0].is_empty() || words::address(address).is_ok());
+        let is_long = all.len() >= 4 && (all[0].is_empty() || syntax::address(address).is_ok());
         let method_index = if is_long { 6 } else { all.len().min(2) - 1 };
         Self {
             all,

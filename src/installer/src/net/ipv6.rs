@@ -14,8 +14,8 @@ use super::addressing::Addressing;
 use super::advertisement::{Advertisement, SOLICITATION};
 use super::assignment::Ipv6;
 use super::dhcp6_message::{
-    ALL_SERVERS, Answer, CLIENT_PORT, INFORMATION_REQUEST, Lease, Question, REBIND, RENEW, REQUEST,
-    SERVER_PORT, SOLICIT,
+    ALL_SERVERS, CLIENT_PORT, ClientMessage, INFORMATION_REQUEST, Lease, REBIND, RENEW, REQUEST,
+    SERVER_PORT, SOLICIT, ServerMessage,
 };
 use super::ports::Port;
 
@@ -32,9 +32,9 @@ pub fn hold(
     metric: u32,
     announce: impl Fn(&Addressing) -> Result<()>,
 ) -> Result<()> {
-    let routers = packet::icmp6_on_port(&port.name).context("listening for routers")?;
+    let routers = packet::icmp6_on_interface(&port.name).context("listening for routers")?;
     let client = Client {
-        socket: packet::udp6_on_port(&port.name, CLIENT_PORT).context("DHCPv6")?,
+        socket: packet::udp6_on_interface(&port.name, CLIENT_PORT).context("DHCPv6")?,
         port,
     };
     let (mut information, mut announced) = (None, None);
@@ -92,7 +92,11 @@ pub fn hold(
     Ok(())
 }
 
-fn addressing(address: IpNet, router: &Advertisement, server: Option<&Answer>) -> Addressing {
+fn addressing(
+    address: IpNet,
+    router: &Advertisement,
+    server: Option<&ServerMessage>,
+) -> Addressing {
     let server = server.cloned().unwrap_or_default();
     let mut name_servers = server.name_servers;
     name_servers.retain(|name_server| !router.name_servers.contains(name_server));
@@ -125,9 +129,11 @@ fn send_until_reply<T>(
         if socket.send_to(&question(started.elapsed()), to).is_ok() {
             wait = (wait * 2).min(LONGEST_WAIT);
         }
-        let reply = packet::await_sender(socket, remaining.min(wait / 2), |bytes, sender| {
-            read(bytes, sender?)
-        });
+        let reply = packet::receive_matching_with_sender(
+            socket,
+            remaining.min(wait / 2),
+            |bytes, sender| read(bytes, sender?),
+        );
         if reply.is_some() {
             return reply;
         }
@@ -147,7 +153,7 @@ fn await_advertisement(socket: &UdpSocket, port: &Port, solicits: bool) -> Optio
         let to = SocketAddrV6::new(ALL_ROUTERS, 0, 0, port.index);
         let _ = socket.send_to(&SOLICITATION, to);
     }
-    packet::await_sender(socket, ROUND_TIMEOUT, |bytes, sender| {
+    packet::receive_matching_with_sender(socket, ROUND_TIMEOUT, |bytes, sender| {
         Advertisement::parse(bytes, sender?)
     })
 }
@@ -161,11 +167,11 @@ impl Client<'_> {
     fn ask(
         &self,
         kind: u8,
-        earlier: Option<&Answer>,
+        earlier: Option<&ServerMessage>,
         limit: Duration,
-        is_wanted: fn(&Answer) -> bool,
-    ) -> Option<Answer> {
-        let question = Question {
+        is_wanted: fn(&ServerMessage) -> bool,
+    ) -> Option<ServerMessage> {
+        let question = ClientMessage {
             kind,
             id: std::array::from_fn(|_| fastrand::u8(..)),
             mac: self.port.mac,
@@ -176,18 +182,18 @@ impl Client<'_> {
             SocketAddrV6::new(ALL_SERVERS, SERVER_PORT, 0, self.port.index),
             limit,
             |elapsed| question.to_bytes(elapsed),
-            |bytes, _| question.answer(bytes).filter(is_wanted),
+            |bytes, _| question.parse_reply(bytes).filter(is_wanted),
         )
     }
 
-    fn acquire(&self) -> Option<Answer> {
-        let has_lease = |answer: &Answer| answer.lease.is_some();
+    fn acquire(&self) -> Option<ServerMessage> {
+        let has_lease = |answer: &ServerMessage| answer.lease.is_some();
         let offer = self.ask(SOLICIT, None, ROUND_TIMEOUT, has_lease)?;
         self.ask(REQUEST, Some(&offer), ROUND_TIMEOUT, has_lease)
     }
 
     /// Keeps renewing the lease, and returns once a renewal is refused or the lease expires.
-    fn keep_renewing(&self, mut answer: Answer, Lease { address, .. }: Lease) {
+    fn keep_renewing(&self, mut answer: ServerMessage, Lease { address, .. }: Lease) {
         while let Some(lease) = answer.lease.filter(|lease| lease.address == address) {
             std::thread::sleep(lease.renewal);
             let half = (lease.end - lease.renewal) / 2;

@@ -209,11 +209,11 @@ mod tests {
         let line = "bond=bond0:eth1,eth2:mode=802.3ad,lacp_rate=fast vlan=vlan7:bond0 vlan=vlan8:eth3 nameserver=192.0.2.53 \
             ip=192.0.2.5::192.0.2.1:24::vlan7:none:9000 ip=vlan7:dhcp6 rd.route=[fd00:9::/48]::vlan7";
         let plan = NetworkPlan::parse(&split(line), None).unwrap();
-        let [first, second, third] = [1, 2, 3].map(Port::made_up);
+        let [first, second, third] = [1, 2, 3].map(Port::fake);
         let (bond, on_bond, on_port) = (
-            first.unmade("bond0", 0),
-            first.unmade("vlan7", 1),
-            third.unmade("vlan8", 2),
+            first.placeholder("bond0", 0),
+            first.placeholder("vlan7", 1),
+            third.placeholder("vlan8", 2),
         );
         let mut named = NamedPorts {
             assignments: plan
@@ -223,7 +223,7 @@ mod tests {
                 .collect(),
             bonds: vec![Bonded {
                 bond: plan.bonds[0].clone(),
-                own: bond.clone(),
+                interface: bond.clone(),
                 members: vec![first, second],
                 primary: None,
             }],

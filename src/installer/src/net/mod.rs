@@ -25,9 +25,9 @@ pub mod plan;
 pub mod ports;
 mod profiles;
 mod setup;
-pub mod words;
+pub mod syntax;
 
 pub use config::NetworkConfig;
 pub use monitor::READY_FLAG;
 pub use named_ports::{Bonded, Drivers};
-pub use setup::{bring_up, foresee, start};
+pub use setup::{bring_up, predict, start};

@@ -34,7 +34,7 @@ pub struct NamedPorts {
 pub struct Bonded {
     pub bond: Bond,
     /// The bond's own interface.
-    pub own: Port,
+    pub interface: Port,
     pub members: Vec<Port>,
     pub primary: Option<Port>,
 }
@@ -89,7 +89,8 @@ impl NamedPorts {
 
     /// Whether the port is one of the plan's bonds or VLANs.
     pub(super) fn is_bond_or_vlan(&self, port: &Port) -> bool {
-        self.made().any(|interface| interface.index == port.index)
+        self.bonds_and_vlans()
+            .any(|interface| interface.index == port.index)
     }
 
     fn add_bond(&mut self, search: &Search<'_>, bond: &Bond) -> Result<()> {
@@ -118,11 +119,11 @@ impl NamedPorts {
                 .context("its ports may not support this MTU")?;
             interface
         } else {
-            members[0].unmade(&bond.name, self.made().count())
+            members[0].placeholder(&bond.name, self.bonds_and_vlans().count())
         };
         self.bonds.push(Bonded {
             bond: bond.clone(),
-            own: interface,
+            interface,
             members,
             primary,
         });
@@ -147,7 +148,7 @@ impl NamedPorts {
             netlink::add_vlan(&vlan.name, parent.index, vlan.id)?;
             search.named(&vlan.name)?
         } else {
-            parent.unmade(&vlan.name, self.made().count())
+            parent.placeholder(&vlan.name, self.bonds_and_vlans().count())
         };
         self.vlans.push((vlan.clone(), interface, parent));
         Ok(())
@@ -194,8 +195,8 @@ impl NamedPorts {
     }
 
     /// Returns the interfaces of the bonds and VLANs.
-    pub fn made(&self) -> impl Iterator<Item = &Port> {
-        let bonds = self.bonds.iter().map(|bonded| &bonded.own);
+    pub fn bonds_and_vlans(&self) -> impl Iterator<Item = &Port> {
+        let bonds = self.bonds.iter().map(|bonded| &bonded.interface);
         bonds.chain(self.vlans.iter().map(|(_, interface, _)| interface))
     }
 
@@ -206,7 +207,7 @@ impl NamedPorts {
                 .iter()
                 .any(|(_, _, parent)| parent.index == bond.index)
         };
-        let bonds = self.bonds.iter().map(|bonded| &bonded.own);
+        let bonds = self.bonds.iter().map(|bonded| &bonded.interface);
         let vlans = self.vlans.iter().map(|(_, interface, _)| interface);
         (bonds.filter(|bond| !is_parent(bond)).chain(vlans).cloned()).collect()
     }
@@ -220,7 +221,10 @@ impl NamedPorts {
     /// Returns the port that `name` refers to, or the default port if there is no name.
     fn port(&self, search: &Search<'_>, name: Option<&str>) -> Result<Port> {
         let port = match (name, &self.top_level()[..], search.plan.boot_mac) {
-            (Some(name), ..) => match self.made().find(|interface| interface.name == name) {
+            (Some(name), ..) => match self
+                .bonds_and_vlans()
+                .find(|interface| interface.name == name)
+            {
                 Some(port) => port.clone(),
                 None => search.named(name)?,
             },

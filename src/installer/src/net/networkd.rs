@@ -22,9 +22,7 @@ pub fn files(plan: &NetworkPlan, named: &NamedPorts) -> Vec<(String, String)> {
         files.push((format!("{PREFIX}-{name}.netdev"), text));
     };
     for Bonded {
-        bond,
-        own: interface,
-        ..
+        bond, interface, ..
     } in &named.bonds
     {
         // Without a fixed MAC address, networkd generates one, and the machine loses its lease.
@@ -36,7 +34,10 @@ pub fn files(plan: &NetworkPlan, named: &NamedPorts) -> Vec<(String, String)> {
         add_device(&vlan.name, format!("Kind=vlan\n\n[VLAN]\nId={}\n", vlan.id));
     }
     let name_servers = dns_lines(&plan.name_servers);
-    if named.assignments.is_empty() && named.made().next().is_none() && !name_servers.is_empty() {
+    if named.assignments.is_empty()
+        && named.bonds_and_vlans().next().is_none()
+        && !name_servers.is_empty()
+    {
         files.push((
             "/etc/systemd/resolved.conf.d/10-glowplug.conf".to_owned(),
             format!("[Resolve]\n{name_servers}"),
@@ -144,8 +145,8 @@ mod tests {
     fn a_port_gets_the_mtu_of_its_vlan() {
         let line = "vlan=vlan7:eth1 ip=vlan7:dhcp6:9000 rd.route=[fd00:9::/48]::vlan7";
         let plan = NetworkPlan::parse(&split(line), None).unwrap();
-        let (port, mut assignment) = (Port::made_up(1), plan.assignments[0].clone());
-        let interface = port.unmade("vlan7", 0);
+        let (port, mut assignment) = (Port::fake(1), plan.assignments[0].clone());
+        let interface = port.placeholder("vlan7", 0);
         assignment.routes.push(plan.routes[0].route);
         let named = NamedPorts {
             assignments: vec![(interface.clone(), assignment)],
@@ -167,8 +168,8 @@ mod tests {
         )
         .unwrap();
         let named = NamedPorts {
-            assignments: vec![(Port::made_up(1), plan.assignments[0].clone())],
-            unused: vec![Port::made_up(2)],
+            assignments: vec![(Port::fake(1), plan.assignments[0].clone())],
+            unused: vec![Port::fake(2)],
             ..NamedPorts::default()
         };
         let files = files(&plan, &named);

@@ -14,7 +14,7 @@ use super::addressing::Route;
 use super::assignment::{Assignment, Automatic};
 use super::bond::Bond;
 use super::ip_fields::{GATEWAY, HOST_NAME, IpFields, MASK};
-use super::words::{self, address, port_name, with_mask};
+use super::syntax::{self, address, port_name, with_mask};
 pub use glowplug_base::mac::Mac;
 
 /// The kernel arguments that configure the network.
@@ -262,7 +262,7 @@ impl NetworkPlan {
 /// Parses `NETWORK/MASK:GATEWAY[:PORT]`. If there is no gateway, the network is on the port's link.
 fn route(value: &str) -> Result<StaticRoute> {
     const FORM: &str = "expected NETWORK/MASK:GATEWAY[:PORT], with IPv6 in brackets";
-    let fields = words::fields(value);
+    let fields = syntax::fields(value);
     let field = |index: usize| fields.get(index).copied().filter(|field| !field.is_empty());
     ensure!(fields.len() <= 3 && field(1).or(field(2)).is_some(), FORM);
     let (network, mask) = fields[0].split_once('/').context(FORM)?;

@@ -59,7 +59,7 @@ fn read(path: &Path) -> Option<String> {
 
 impl Port {
     #[cfg(test)]
-    pub fn made_up(number: u8) -> Self {
+    pub fn fake(number: u8) -> Self {
         let (name, mac) = (format!("eth{number}"), Mac([2, 0, 0, 0, 0, number]));
         Self {
             name,
@@ -70,7 +70,7 @@ impl Port {
     }
 
     /// Returns a placeholder for a bond or VLAN on this port, with an index that no real port has.
-    pub fn unmade(&self, name: &str, number: usize) -> Self {
+    pub fn placeholder(&self, name: &str, number: usize) -> Self {
         Self {
             name: name.to_owned(),
             index: u32::MAX - number as u32,

@@ -53,7 +53,7 @@ pub fn of<'a>(plan: &NetworkPlan, named: &'a NamedPorts) -> BTreeMap<String, Pro
     }
     for bonded in &named.bonds {
         profiles.add_bond(bonded);
-        profiles.fall_back(&bonded.own, plan.everywhere);
+        profiles.fall_back(&bonded.interface, plan.everywhere);
     }
     for (vlan, port, parent) in &named.vlans {
         profiles.of(port).kind = ProfileKind::Vlan(vlan, parent);
@@ -89,7 +89,7 @@ impl<'a> Profiles<'a> {
     }
 
     fn add_bond(&mut self, bonded: &'a Bonded) {
-        let profile = self.of(&bonded.own);
+        let profile = self.of(&bonded.interface);
         (profile.kind, profile.mtu) = (ProfileKind::Bond(bonded), profile.mtu.or(bonded.bond.mtu));
         for member in &bonded.members {
             self.of(member).kind = ProfileKind::Member {

@@ -73,7 +73,7 @@ fn keep_ipv6_identity(config: &mut NetworkConfig, ranked: &[Configured]) {
 
 /// Computes the same config as `bring_up` on a running system, without changing that system's
 /// network.
-pub fn foresee(plan: NetworkPlan) -> Result<NetworkConfig> {
+pub fn predict(plan: NetworkPlan) -> Result<NetworkConfig> {
     let ports = NamedPorts::find(&plan, None, Instant::now())?;
     Ok(NetworkConfig { plan, ports })
 }
@@ -81,7 +81,7 @@ pub fn foresee(plan: NetworkPlan) -> Result<NetworkConfig> {
 fn likely_cause(NetworkConfig { plan, ports }: &NetworkConfig) -> String {
     let all = ports::all();
     let is_unanswered = |bonded: &&super::named_ports::Bonded| {
-        bonded.own.lacks_lacp_partner() && bonded.members.iter().any(Port::has_carrier)
+        bonded.interface.lacks_lacp_partner() && bonded.members.iter().any(Port::has_carrier)
     };
     if let Some(bonded) = ports.bonds.iter().find(is_unanswered) {
         return format!(

@@ -86,7 +86,7 @@ impl BaseConfig {
         let storage = &mut base.storage;
         if version::of(&config)? == Spec::Legacy {
             ensure!(
-                config.given(Config::ignition).is_some(),
+                config.if_present(Config::ignition).is_some(),
                 "the image's own base.ign uses Ignition spec 1"
             );
             ensure!(

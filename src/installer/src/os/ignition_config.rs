@@ -48,14 +48,14 @@ pub fn assemble(
     config.passwd.users.push(user);
     config.storage.files = files;
     config.systemd.units = merge_same_names(units);
-    outbound.tell_ignition(&mut config);
+    outbound.apply_to(&mut config);
     let config = load::combine(config, snippets)?;
     // Matchbox 0.11 serves every config as 3.4, whose rules are stricter.
-    load::combine(config.clone(), vec![as_served()])?;
+    load::combine(config.clone(), vec![matchbox_base_config()])?;
     Ok(config)
 }
 
-pub fn as_served() -> Config {
+pub fn matchbox_base_config() -> Config {
     Config::of_version("3.4.0")
 }
 

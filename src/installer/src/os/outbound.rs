@@ -20,12 +20,12 @@ impl Outbound {
 
     /// Sets the config's proxies and CAs, which apply to Ignition's downloads and to those of
     /// glowplug as the installer.
-    pub fn tell_ignition(&self, config: &mut Config) {
+    pub fn apply_to(&self, config: &mut Config) {
         let ignition = &mut config.ignition;
         if !self.proxies.is_empty() {
             let proxy = &mut ignition.proxy;
             [proxy.http_proxy, proxy.https_proxy] =
-                self.proxies.texts().map(|url| url.map(str::to_owned));
+                self.proxies.url_strings().map(|url| url.map(str::to_owned));
             proxy.no_proxy = self.proxies.except.clone();
         }
         let cas = self.cas.iter().map(|pem| resource::plain(pem.as_bytes()));

@@ -35,7 +35,7 @@ pub trait Provisioner: Sync {
     fn netboot(&self) -> Option<&'static Netboot> {
         match self.installer() {
             Installer::Glowplug(netboot) => Some(netboot),
-            Installer::Own(_) => None,
+            Installer::Native(_) => None,
         }
     }
 }
@@ -44,7 +44,7 @@ pub enum Installer {
     /// glowplug installs the system, from its own initramfs or from the system's live image.
     Glowplug(&'static Netboot),
     /// The system's own installer does the install.
-    Own(&'static NativeInstaller),
+    Native(&'static NativeInstaller),
 }
 
 /// How a system that glowplug installs is booted over the network, and cached.
@@ -70,7 +70,7 @@ pub struct Netboot {
     /// Turns the URL of the user's mirror into the URL of one architecture's releases.
     pub mirror_url: fn(&str, Architecture) -> String,
     /// Lists the files that the cache needs for a release.
-    pub cached: fn(&Fetcher, &Release) -> Result<Cached>,
+    pub cached: fn(&Fetcher, &Release) -> Result<CachedRelease>,
 }
 
 /// The system's own PXE image, in which glowplug can run.
@@ -86,7 +86,7 @@ pub struct LiveImage {
 }
 
 /// A release's files in the cache. Paths are relative to the system's folder there.
-pub struct Cached {
+pub struct CachedRelease {
     pub files: Vec<ReleaseFile>,
     /// The path and contents of each small file that lists versions.
     pub listings: Vec<(PathBuf, Vec<u8>)>,
@@ -98,7 +98,7 @@ pub struct VersionLink {
     pub name: String,
     pub version: String,
     /// Extracts the part of a version that all releases of one channel share.
-    pub channel_mark: fn(&str) -> Option<&str>,
+    pub channel_part: fn(&str) -> Option<&str>,
 }
 
 pub struct ReleaseFile {

@@ -15,7 +15,7 @@ use super::layers::{INSTALL, Layer};
 use super::plan::{Action, Array, Step, StoragePlan};
 use super::programs::{self, Running};
 use crate::disk::target::Target;
-use crate::disk::volume::{self, Part};
+use crate::disk::volume::{self, FilesystemRange};
 use crate::disk::{probe, wipe};
 
 /// The devices that are passed to external programs. Each partition is a loop device at the
@@ -57,7 +57,7 @@ impl StoragePlan {
             self.open(Layer::Raid(index), devices)?;
         }
         for (index, (wanted, volume)) in self.storage.luks.iter().zip(&self.volumes).enumerate() {
-            if volume.step.action != Action::Reuse || wanted.has_lasting_options() {
+            if volume.step.action != Action::Reuse || wanted.has_persistent_options() {
                 self.open(Layer::Luks(index), devices)?;
             }
         }
@@ -101,10 +101,10 @@ impl StoragePlan {
         if items.is_empty() {
             return Ok(());
         }
-        let device = Target::borrow(&path)?;
+        let device = Target::open_writable(&path)?;
         volume::edit(
             &device,
-            &Part::data(0..device.size, &wanted.mount_options),
+            &FilesystemRange::data(0..device.size, &wanted.mount_options),
             write,
         )?;
         device.sync()
@@ -136,7 +136,7 @@ impl StoragePlan {
                     .context("a planned partition is missing")?;
                 devices
                     .loop_devices
-                    .push_mut(extent.disk.window(&extent.range, true)?)
+                    .push_mut(extent.disk.attach_loop(&extent.range, true)?)
                     .path()
                     .to_owned()
             }
@@ -163,7 +163,7 @@ impl StoragePlan {
             if !new.is_empty() {
                 info!("rebuilding the array {}", wanted.name);
                 for path in &new {
-                    remove_signatures(&Target::borrow(path)?)?;
+                    remove_signatures(&Target::open_writable(path)?)?;
                 }
                 programs::rebuild_array(&array, &new)?;
             }
@@ -198,7 +198,7 @@ fn prepare(
     desired: &DesiredContent<'_>,
     make: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    let device = Target::borrow(path)?;
+    let device = Target::open_writable(path)?;
     let reuses = match (step.action, probe::identify(&device, 0..device.size)?) {
         (Action::Reuse, _) => true,
         (Action::Make, _) | (_, None) => false,

@@ -12,9 +12,9 @@ use super::layers::{INSTALL, Layer};
 use super::plan::{Action, Array, StoragePlan};
 use super::programs;
 use super::section;
-use crate::disk::acts::Harm;
 use crate::disk::md::{self, Member};
-use crate::disk::probe::{self, Found};
+use crate::disk::operations::Impact;
+use crate::disk::probe::{self, Content};
 
 /// Each member's superblock, or `None` for a member that has no superblock.
 type Superblocks = Vec<Option<Member>>;
@@ -70,7 +70,7 @@ impl StoragePlan {
         &mut self,
         wanted: &Raid,
         members: &[Layer],
-        contents: &[Option<Found>],
+        contents: &[Option<Content>],
         survivors: &Survivors,
     ) -> Result<Array> {
         for (index, (&member, name)) in members.iter().zip(&wanted.devices).enumerate() {
@@ -84,7 +84,7 @@ impl StoragePlan {
                 self.add_reuse(member, name, "the array", "wipe_filesystem");
                 if !survivors.missing.is_empty() {
                     let what = format!("the array's superblock on {name}");
-                    self.add_operation(Harm::Edit, "RAID array", what, member);
+                    self.add_operation(Impact::Edit, "RAID array", what, member);
                 }
                 continue;
             }
@@ -93,9 +93,9 @@ impl StoragePlan {
                 .extent(member)
                 .map(|extent| extent.range.end - extent.range.start);
             ensure!(
-                size.is_none_or(|size| size >= survivors.least_bytes),
+                size.is_none_or(|size| size >= survivors.min_bytes),
                 "{name} is too small to replace the lost member; it needs at least {} bytes",
-                survivors.least_bytes
+                survivors.min_bytes
             );
             self.add_member(wanted, member, name, contents[index].as_ref())?;
             self.lines.push(format!(
@@ -115,10 +115,10 @@ impl StoragePlan {
         wanted: &Raid,
         member: Layer,
         name: &str,
-        content: Option<&Found>,
+        content: Option<&Content>,
     ) -> Result<()> {
         self.add_format(member, name, content, "RAID array")?;
-        let new_content = Found {
+        let new_content = Content {
             kind: "md RAID",
             label: wanted.name.clone(),
             uuid: String::new(),
@@ -134,7 +134,7 @@ impl StoragePlan {
         &self,
         storage: &Storage,
         members: &[Layer],
-    ) -> Result<(Superblocks, Vec<Option<Found>>)> {
+    ) -> Result<(Superblocks, Vec<Option<Content>>)> {
         let (mut superblocks, mut contents) = (Vec::new(), vec![None; members.len()]);
         let counts_unlisted = !self.disks.all[INSTALL].wipes_table
             && members.iter().any(|&member| self.may_reuse(member));
@@ -154,7 +154,7 @@ impl StoragePlan {
         &mut self,
         wanted: &Raid,
         members: &[Layer],
-        contents: &[Option<Found>],
+        contents: &[Option<Content>],
         wipes_all: bool,
     ) -> Result<Array> {
         let mut is_wiped = true;
@@ -265,7 +265,7 @@ struct Survivors {
     missing: Vec<usize>,
     /// The members that have dropped out of the array and are out of date.
     stale: Vec<usize>,
-    least_bytes: u64,
+    min_bytes: u64,
 }
 
 impl Survivors {
@@ -310,7 +310,7 @@ impl Survivors {
             first: first.map(|(_, &index)| index),
             is_mirror: level == 1,
             missing,
-            least_bytes: newest.least_bytes,
+            min_bytes: newest.min_bytes,
         })
     }
 }
@@ -336,7 +336,7 @@ mod tests {
                 role: letter.to_digit(10).unwrap_or(position) as u16,
                 is_rebuilding: letter == 'r',
                 events: if letter == 'o' { 5 } else { 9 },
-                least_bytes: 0,
+                min_bytes: 0,
                 data: 0..0,
             })
         };

@@ -13,11 +13,11 @@ use super::files::Item;
 use super::layers::Layer;
 use super::plan::{Action, Array, Step, StoragePlan, Volume};
 use super::programs;
-use crate::disk::acts::Harm;
 use crate::disk::md;
-use crate::disk::probe::{self, Found};
+use crate::disk::operations::Impact;
+use crate::disk::probe::{self, Content};
 use crate::disk::target::Target;
-use crate::disk::volume::{self, Part};
+use crate::disk::volume::{self, FilesystemRange};
 
 /// A callback that receives a read-only device and the range of it to inspect.
 type Inspector<'a> = dyn FnMut(&Target, Range<u64>) -> Result<()> + 'a;
@@ -58,14 +58,14 @@ impl StoragePlan {
                 self.volumes[index].step.layer,
                 true,
                 &mut |target, range| {
-                    let device = target.window(&range, false)?;
+                    let device = target.attach_loop(&range, false)?;
                     let open = programs::open_volume(
                         &storage.luks[index],
                         &self.volumes[index].key,
                         device.path(),
                         false,
                     )?;
-                    let inside = Target::peek(&open.path)?;
+                    let inside = Target::open_read_only(&open.path)?;
                     inspector(&inside, 0..inside.size)
                 },
             ),
@@ -75,7 +75,7 @@ impl StoragePlan {
 
     /// Returns what a layer will hold at the time that it is set up, and the action to take if no
     /// content is recognised.
-    fn content(&self, storage: &Storage, layer: Layer) -> Result<(Option<Found>, Action)> {
+    fn content(&self, storage: &Storage, layer: Layer) -> Result<(Option<Content>, Action)> {
         let fallback = match layer {
             Layer::OnDisk(..) if !self.may_reuse(layer) => return Ok((None, Action::Make)),
             Layer::OnDisk(..) => return Ok((self.disks.content(layer)?, Action::Make)),
@@ -109,7 +109,7 @@ impl StoragePlan {
         layer: Layer,
         name: &str,
         desired: &DesiredContent<'_>,
-    ) -> Result<(Action, Option<Found>)> {
+    ) -> Result<(Action, Option<Content>)> {
         let (content, fallback) = self.content(storage, layer)?;
         let action = match &content {
             _ if desired.wipes => Action::Make,
@@ -173,9 +173,9 @@ impl StoragePlan {
             key,
         });
         self.disks.volumes.push((wanted.name.clone(), layer));
-        if action == Action::Reuse && wanted.has_lasting_options() {
+        if action == Action::Reuse && wanted.has_persistent_options() {
             self.add_operation(
-                Harm::Edit,
+                Impact::Edit,
                 "open_options",
                 format!("the LUKS header of {}", wanted.device),
                 layer,
@@ -253,7 +253,7 @@ impl StoragePlan {
         self.inspect(storage, layer, true, &mut |target, range| {
             volume::inspect(
                 target,
-                &Part::data(range, &wanted.mount_options),
+                &FilesystemRange::data(range, &wanted.mount_options),
                 |volume| {
                     folder_removals = find_folder_removals(Some(volume));
                     items
@@ -263,14 +263,14 @@ impl StoragePlan {
             )
         })?;
         self.add_operation(
-            Harm::Edit,
+            Impact::Edit,
             "files",
             format!("the filesystem on {}", wanted.device),
             layer,
         );
         for item in folder_removals {
             self.add_operation(
-                Harm::Format,
+                Impact::Format,
                 "overwrite of a folder",
                 format!("all under {}", item.name),
                 layer,

@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use glowplug_ignition::model::{Filesystem, Luks};
 
 use super::layout::Layout;
-use crate::disk::probe::Found;
+use crate::disk::probe::Content;
 use crate::disk::tag::Tag;
 
 pub struct DesiredContent<'a> {
@@ -49,10 +49,10 @@ impl<'a> DesiredContent<'a> {
         }
     }
 
-    pub fn is_satisfied_by(&self, content: &Found) -> bool {
+    pub fn is_satisfied_by(&self, content: &Content) -> bool {
         (content.kind == self.kind || self.any_format == Some(&content.label))
-            && (self.label.is_empty() || content.bears(Tag::Label, self.label))
-            && (self.uuid.is_empty() || content.bears(Tag::Uuid, self.uuid))
+            && (self.label.is_empty() || content.has_tag(Tag::Label, self.label))
+            && (self.uuid.is_empty() || content.has_tag(Tag::Uuid, self.uuid))
     }
 
     /// Fails if the UUID is in a form that mkfs or cryptsetup would reject.
@@ -86,7 +86,7 @@ impl<'a> DesiredContent<'a> {
         }
     }
 
-    pub fn mismatch(&self, content: &Found) -> String {
+    pub fn mismatch(&self, content: &Content) -> String {
         format!(
             "it holds {content}, which does not match; set {} to erase that",
             self.wipe_setting
@@ -98,11 +98,11 @@ impl<'a> DesiredContent<'a> {
     }
 
     /// Returns what the device will hold once it has been formatted.
-    pub fn planned_content(&self) -> Option<Found> {
+    pub fn planned_content(&self) -> Option<Content> {
         let kind = ["ext4", "xfs", "btrfs", "vfat", "swap", "LUKS"]
             .into_iter()
             .find(|kind| *kind == self.kind)?;
-        Some(Found {
+        Some(Content {
             kind,
             label: self.label.to_owned(),
             uuid: self.uuid.replace('-', ""),

@@ -114,7 +114,7 @@ fn item(
 
 /// Fails if a file is on none of the snippets' filesystems, because it would be written only to
 /// RAM.
-pub fn check_files_last(storage: &Storage) -> Result<()> {
+pub fn check_files_persist(storage: &Storage) -> Result<()> {
     let lists = [&storage.files, &storage.directories, &storage.links];
     for node in lists.into_iter().flatten() {
         require_filesystem(storage, &node.path).with_context(|| node.path.clone())?;

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, bail, ensure};
 use glowplug_ignition::model::{Disk, Partition as Entry};
 
 use super::partitions::{self, MIB, free_blocks};
-use crate::disk::acts::{Act, Cause, Extent, Harm};
 use crate::disk::gpt::{Partition, Table};
+use crate::disk::operations::{Cause, Extent, Impact, Operation};
 use crate::disk::target::Target;
 
 pub struct InstallDisk {
@@ -17,13 +17,13 @@ pub struct InstallDisk {
     root: &'static str,
     pub table: Table,
     /// The partitions as they are in the image.
-    pub shipped: Vec<Partition>,
+    pub image_partitions: Vec<Partition>,
     /// The kept partitions, with their new numbers.
     pub kept: Vec<Partition>,
     /// The partitions that a snippet recreates over data that it reuses.
-    pub remade: Vec<Partition>,
+    pub recreated: Vec<Partition>,
     /// The operations that the snippets' partitioning performs on the kept partitions.
-    pub acts: Vec<Act>,
+    pub operations: Vec<Operation>,
 }
 
 impl InstallDisk {
@@ -39,10 +39,10 @@ impl InstallDisk {
         let mut disk = Self {
             root,
             table,
-            shipped,
+            image_partitions: shipped,
             kept: Vec::new(),
-            remade: Vec::new(),
-            acts: Vec::new(),
+            recreated: Vec::new(),
+            operations: Vec::new(),
         };
         disk.add_kept(image, kept, snippets)?;
         for snippet in snippets {
@@ -60,8 +60,8 @@ impl InstallDisk {
             .filter(|old| wipes_table || !disk.table.partitions.contains(old))
         {
             let extent = Extent::new(target, old.range.clone());
-            disk.acts.push(Act::new(
-                Harm::Erase,
+            disk.operations.push(Operation::new(
+                Impact::Erase,
                 cause,
                 format!("its partition {old}"),
                 vec![extent],
@@ -139,7 +139,7 @@ impl InstallDisk {
             "it clashes with the image's own partitions, a kept one, or another snippet's",
         )?;
         let with_number = |number: u32| result.iter().find(|partition| partition.number == number);
-        for old in &self.shipped {
+        for old in &self.image_partitions {
             let is_grown_root = |new: &Partition| {
                 old.label == self.root
                     && new.range.end > old.range.end
@@ -162,7 +162,7 @@ impl InstallDisk {
 
     fn check_root_can_grow(&self, entries: &[Entry], result: &[Partition]) -> Result<()> {
         if let Some(root) = self
-            .shipped
+            .image_partitions
             .iter()
             .find(|partition| partition.label == self.root)
         {
@@ -198,7 +198,7 @@ impl InstallDisk {
     fn adapt_entry(&self, entry: &Entry, wipes_table: bool) -> Result<Entry> {
         let mut entry = entry.clone();
         if let Some(same_label) = self
-            .shipped
+            .image_partitions
             .iter()
             .chain(&self.kept)
             .find(|partition| Some(&partition.label) == entry.label.as_ref())
@@ -209,7 +209,7 @@ impl InstallDisk {
             );
             entry.number = same_label.number.into();
         }
-        if self.shipped.iter().any(|partition| {
+        if self.image_partitions.iter().any(|partition| {
             partition.number == entry.table_number() && partition.label == self.root
         }) && entry.should_exist != Some(false)
         {
@@ -238,13 +238,13 @@ impl InstallDisk {
     pub fn root_is_resized(&self) -> bool {
         self.table
             .labelled(self.root)
-            .is_some_and(|root| !self.shipped.contains(root))
+            .is_some_and(|root| !self.image_partitions.contains(root))
     }
 
     /// Returns the partitions that come neither from the image nor from the old disk.
     pub fn new_partitions(&self) -> impl Iterator<Item = &Partition> {
         self.table.partitions.iter().filter(|new| {
-            self.shipped
+            self.image_partitions
                 .iter()
                 .chain(&self.kept)
                 .all(|old| old.number != new.number)

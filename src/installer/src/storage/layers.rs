@@ -12,12 +12,12 @@ use glowplug_ignition::model;
 use super::layout::Layout;
 use super::partitions;
 use super::stack_names::{is_array_name, is_volume_name};
-use crate::disk::acts::{Act, Cause, Extent, Harm};
 use crate::disk::footprint::Footprint;
 use crate::disk::gpt::{Partition, Table};
 use crate::disk::inventory::Machine;
-use crate::disk::names::{self, Spot};
-use crate::disk::probe::{self, Found};
+use crate::disk::names::{self, DiskLocation};
+use crate::disk::operations::{Cause, Extent, Impact, Operation};
+use crate::disk::probe::{self, Content};
 use crate::disk::tag::{self, Tag};
 use crate::disk::target::{Access, Target};
 
@@ -53,7 +53,7 @@ pub struct Disks {
     /// Each encrypted volume's name and the layer that stores it.
     pub volumes: Vec<(String, Layer)>,
     /// The image's partitions.
-    pub shipped: Vec<Partition>,
+    pub image_partitions: Vec<Partition>,
     pub layout: &'static Layout,
     pub machine: Machine,
     /// How disks are opened, or `None` if they are only inspected.
@@ -61,7 +61,7 @@ pub struct Disks {
 }
 
 impl PlannedDisk {
-    pub fn as_it_is(target: Arc<Target>, name: &str) -> Result<Self> {
+    pub fn unchanged(target: Arc<Target>, name: &str) -> Result<Self> {
         let table = target.table()?;
         Ok(Self {
             target,
@@ -113,19 +113,20 @@ impl PlannedDisk {
 
     /// Returns the operations on the partition table, and on each partition in `before` that
     /// neither stays the same nor grows.
-    pub fn table_acts(
+    pub fn table_operations(
         &self,
         before: &[Partition],
         cause: fn(&'static str) -> Cause,
-    ) -> Result<Vec<Act>> {
+    ) -> Result<Vec<Operation>> {
         let (target, name) = (&self.target, self.target.describe());
         let cause = cause(if self.wipes_table {
             "wipe_table"
         } else {
             "change to partitions"
         });
-        let operation =
-            |harm, what, ranges: Vec<_>| Act::new(harm, cause, what, Extent::all(target, ranges));
+        let operation = |harm, what, ranges: Vec<_>| {
+            Operation::new(harm, cause, what, Extent::all(target, ranges))
+        };
         let mut operations = Vec::new();
         if self.wipes_table || self.partitions() != before {
             let sectors = self
@@ -133,9 +134,9 @@ impl PlannedDisk {
                 .as_ref()
                 .map_or_else(|| target.table_sectors(), |table| Ok(table.copies().into()));
             let harm = if self.wipes_table {
-                Harm::Erase
+                Impact::Erase
             } else {
-                Harm::Relist
+                Impact::Relist
             };
             operations.push(operation(
                 harm,
@@ -146,8 +147,8 @@ impl PlannedDisk {
         for old in before {
             let harm = match self.partitions().iter().find(|new| new.covers(&old.range)) {
                 Some(new) if new.guid == old.guid && !self.wipes_table => continue,
-                Some(_) => Harm::Relist,
-                None => Harm::Erase,
+                Some(_) => Impact::Relist,
+                None => Impact::Erase,
             };
             operations.push(operation(
                 harm,
@@ -158,9 +159,9 @@ impl PlannedDisk {
         for (what, range) in self.wiped_without_gpt()? {
             let is_covered = self.partitions().iter().any(|new| new.covers(&range));
             let harm = if is_covered {
-                Harm::Relist
+                Impact::Relist
             } else {
-                Harm::Erase
+                Impact::Erase
             };
             operations.push(operation(harm, format!("{what} of {name}"), vec![range]));
         }
@@ -196,7 +197,7 @@ impl Disks {
             all: vec![install],
             arrays: Vec::new(),
             volumes: Vec::new(),
-            shipped,
+            image_partitions: shipped,
             layout,
             machine,
             access: Some(access),
@@ -205,7 +206,7 @@ impl Disks {
 
     /// Returns the index of a whole disk, opening the disk on first use.
     pub fn open_whole_disk(&mut self, name: &str) -> Result<usize> {
-        let spot = self.spot(name)?;
+        let spot = self.locate(name)?;
         ensure!(
             spot.partition.is_none(),
             "it is a partition, not a whole disk"
@@ -213,9 +214,9 @@ impl Disks {
         self.open(&spot.disk, name)
     }
 
-    pub fn spot(&self, name: &str) -> Result<Spot> {
+    pub fn locate(&self, name: &str) -> Result<DiskLocation> {
         match names::on_boot_disk(name) {
-            Some(partition) => Ok(Spot {
+            Some(partition) => Ok(DiskLocation {
                 disk: self.all[INSTALL].target.path.clone(),
                 partition,
             }),
@@ -234,7 +235,7 @@ impl Disks {
         if let Some(index) = self.index_of(path) {
             return Ok(index);
         }
-        let mut target = Target::examine(&self.machine, path)?;
+        let mut target = Target::open_for_planning(&self.machine, path)?;
         if let Some(access) = self.access {
             if let Some(other) = self
                 .all
@@ -249,7 +250,7 @@ impl Disks {
             target = names::open(&self.machine, path, access)?;
         }
         self.all
-            .push(PlannedDisk::as_it_is(Arc::new(target), name)?);
+            .push(PlannedDisk::unchanged(Arc::new(target), name)?);
         Ok(self.all.len() - 1)
     }
 
@@ -273,8 +274,8 @@ impl Disks {
             return Ok(layer);
         }
         let spot = match tag::parse(name) {
-            None => self.spot(name)?,
-            Some((tag, value)) => names::only(self.tagged(tag, &value, true)?, name)?,
+            None => self.locate(name)?,
+            Some((tag, value)) => names::require_unique(self.tagged(tag, &value, true)?, name)?,
         };
         let layer = Layer::OnDisk(self.open(&spot.disk, name)?, spot.partition);
         self.extent(layer)
@@ -284,13 +285,18 @@ impl Disks {
 
     /// Finds the devices that have the tag. A match on a planned disk wins, even if an unrelated
     /// disk has the same tag.
-    pub fn tagged(&self, tag: Tag, value: &str, searches_other_disks: bool) -> Result<Vec<Spot>> {
+    pub fn tagged(
+        &self,
+        tag: Tag,
+        value: &str,
+        searches_other_disks: bool,
+    ) -> Result<Vec<DiskLocation>> {
         let mut locations = Vec::new();
         for (index, disk) in self.all.iter().enumerate() {
             let content_has_tag = |range: Range<u64>| {
                 anyhow::Ok(
                     probe::identify(&disk.target, range)?
-                        .is_some_and(|content| content.bears(tag, value)),
+                        .is_some_and(|content| content.has_tag(tag, value)),
                 )
             };
             for partition in disk.partitions() {
@@ -305,18 +311,18 @@ impl Disks {
                             .iter()
                             .any(|old| old.guid == partition.guid));
                 let matches_new_label = is_new && tag == Tag::Label && partition.label == value;
-                if partition.bears(tag, value)
+                if partition.has_tag(tag, value)
                     || matches_new_label
                     || (!is_from_image && content_has_tag(partition.range.clone())?)
                 {
-                    locations.push(Spot {
+                    locations.push(DiskLocation {
                         disk: disk.target.path.clone(),
                         partition: Some(partition.number),
                     });
                 }
             }
             if index != INSTALL && content_has_tag(0..disk.target.size)? {
-                locations.push(Spot {
+                locations.push(DiskLocation {
                     disk: disk.target.path.clone(),
                     partition: None,
                 });
@@ -366,13 +372,13 @@ impl Disks {
         let extent = self
             .extent(layer)
             .filter(|_| matches!(layer, Layer::OnDisk(INSTALL, Some(_))))?;
-        self.shipped
+        self.image_partitions
             .iter()
             .find(|partition| partition.range.start == extent.range.start)
     }
 
     /// Returns what a disk or partition holds now, or what it will hold once the image is written.
-    pub fn content(&self, layer: Layer) -> Result<Option<Found>> {
+    pub fn content(&self, layer: Layer) -> Result<Option<Content>> {
         let (Some(Extent { disk, range }), Layer::OnDisk(index, number)) =
             (self.extent(layer), layer)
         else {
@@ -381,14 +387,15 @@ impl Disks {
         if let Some(Partition { label, .. }) = self.image_partition_at(layer) {
             let known = self.layout.formats.iter().find(|(known, _)| known == label);
             let kind = known.map_or("the image's data", |(_, format)| format);
-            return Ok(Some(Found {
+            return Ok(Some(Content {
                 kind,
                 label: label.clone(),
                 uuid: String::new(),
             }));
         }
-        let is_wiped_table =
-            |content: &Found| number.is_none() && self.all[index].wipes_table && content.is_table();
+        let is_wiped_table = |content: &Content| {
+            number.is_none() && self.all[index].wipes_table && content.is_table()
+        };
         Ok(probe::identify(&disk, range)?.filter(|content| !is_wiped_table(content)))
     }
 

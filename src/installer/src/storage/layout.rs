@@ -4,7 +4,7 @@ use glowplug_ignition::model::Storage;
 
 use super::section;
 use crate::disk::gpt::Partition;
-use crate::disk::volume::Part;
+use crate::disk::volume::FilesystemRange;
 
 pub struct Layout {
     /// The label of the root partition, which is the only one that may grow.
@@ -38,8 +38,8 @@ impl Layout {
     }
 
     /// Describes one of the image's partitions so that it can be mounted.
-    pub fn part(&self, partition: &Partition) -> Part {
-        Part::of_image(
+    pub fn part(&self, partition: &Partition) -> FilesystemRange {
+        FilesystemRange::of_image(
             partition,
             self.root_subvolume.filter(|_| partition.label == self.root),
         )

@@ -10,23 +10,23 @@ use glowplug_base::sys::loopdev::LoopDevice;
 use glowplug_ignition::model::Storage;
 use glowplug_ignition::resource;
 
-use super::features::{self, Kernel};
 use super::files::{self, Item};
 use super::install_disk::InstallDisk;
 use super::layers::{Disks, INSTALL, Layer, PlannedDisk, Reuse};
 use super::layout::Layout;
+use super::mkfs_features::{self, Kernel};
 use super::programs;
 use super::stack_names;
-use crate::disk::acts::{Act, Cause, Extent, Harm};
 use crate::disk::gpt::{Partition, Table};
 use crate::disk::inventory::Machine;
-use crate::disk::probe::Found;
+use crate::disk::operations::{Cause, Extent, Impact, Operation};
+use crate::disk::probe::Content;
 use crate::disk::target::Access;
 
 pub struct StoragePlan {
     pub install: InstallDisk,
     /// Every operation except clearing the install disk and writing the image.
-    pub acts: Vec<Act>,
+    pub operations: Vec<Operation>,
     pub reused: Vec<Reuse>,
     pub(super) storage: Storage,
     pub(super) disks: Disks,
@@ -35,7 +35,7 @@ pub struct StoragePlan {
     pub(super) volumes: Vec<Volume>,
     pub(super) filesystems: Vec<(Step, Vec<Item>)>,
     /// What each layer will hold, for the layers whose content a snippet determines.
-    pub(super) planned_content: HashMap<Layer, Option<Found>>,
+    pub(super) planned_content: HashMap<Layer, Option<Content>>,
     /// The lines of the printed plan, which say what each device will be used for.
     pub(super) lines: Vec<String>,
     /// The layers that are already in use, each with the name that claimed it.
@@ -43,7 +43,7 @@ pub struct StoragePlan {
 }
 
 /// What the install puts on its disk, apart from the snippets.
-pub struct Base<'a> {
+pub struct InstallBase<'a> {
     pub disk: PlannedDisk,
     pub image: &'a Table,
     pub layout: &'static Layout,
@@ -98,7 +98,7 @@ impl StoragePlan {
     pub fn make(
         machine: &Machine,
         access: Access,
-        base: Base<'_>,
+        base: InstallBase<'_>,
         mut storage: Storage,
         remote: &resource::Remote<'_>,
     ) -> Result<Self> {
@@ -136,13 +136,13 @@ impl StoragePlan {
             on_install_disk.iter().any(|wanted| wanted.wipe_table),
         );
 
-        let mut acts = install.acts.clone();
+        let mut acts = install.operations.clone();
         for disk in &disks.all[1..] {
-            acts.extend(disk.table_acts(disk.old_partitions(), Cause::Snippet)?);
+            acts.extend(disk.table_operations(disk.old_partitions(), Cause::Snippet)?);
         }
         let mut plan = Self {
             install,
-            acts,
+            operations: acts,
             reused: Vec::new(),
             storage: Storage::default(),
             disks,
@@ -167,7 +167,7 @@ impl StoragePlan {
                     .disks
                     .extent(step.layer)
                     .map(|extent| extent.range.end - extent.range.start);
-                features::limit_to_kernel(wanted, kernel)
+                mkfs_features::limit_to_kernel(wanted, kernel)
                     .and_then(|()| size.map_or(Ok(()), |size| programs::dry_run_mkfs(wanted, size)))
                     .with_context(|| format!("the filesystem on {}", wanted.device))?;
             }
@@ -287,7 +287,7 @@ impl StoragePlan {
             .new_partitions()
             .find(|new| layer == Layer::OnDisk(INSTALL, Some(new.number)));
         self.install
-            .remade
+            .recreated
             .extend(remade.filter(|_| reuse.is_whole).cloned());
         self.reused.push(reuse);
     }
@@ -309,12 +309,12 @@ impl StoragePlan {
 
     pub(super) fn add_operation(
         &mut self,
-        harm: Harm,
+        harm: Impact,
         setting: &'static str,
         what: String,
         layer: Layer,
     ) {
-        self.acts.push(Act::new(
+        self.operations.push(Operation::new(
             harm,
             Cause::Snippet(setting),
             what,
@@ -327,7 +327,7 @@ impl StoragePlan {
         &mut self,
         layer: Layer,
         name: &str,
-        content: Option<&Found>,
+        content: Option<&Content>,
         setting: &'static str,
     ) -> Result<()> {
         if let Some(partition) = self.disks.image_partition_at(layer) {
@@ -335,9 +335,9 @@ impl StoragePlan {
                 "it clashes with the image's partition {partition}, which cannot be wiped at install time; do that in the installed system's config"
             );
         }
-        let holds = content.map_or("nothing known".to_owned(), Found::to_string);
+        let holds = content.map_or("nothing known".to_owned(), Content::to_string);
         self.add_operation(
-            Harm::Format,
+            Impact::Format,
             setting,
             format!("{name}, which holds {holds}"),
             layer,
@@ -349,8 +349,8 @@ impl StoragePlan {
                     format!("partition {old} of {name}"),
                     Extent::new(&disk.target, old.range.clone()),
                 );
-                self.acts.push(Act::new(
-                    Harm::Erase,
+                self.operations.push(Operation::new(
+                    Impact::Erase,
                     Cause::Snippet(setting),
                     what,
                     vec![extent],

@@ -72,7 +72,7 @@ pub fn of_snippets(config: &Config) -> Result<Storage> {
     rest.ignition.remove(Ignition::version);
     // Timeouts are ignored, because `--timeout` sets them.
     rest.ignition.remove(Ignition::timeouts);
-    let names = rest.demands();
+    let names = rest.describe_settings();
     ensure!(
         names.is_empty(),
         "only storage is applied at install time, so these cannot be honoured: {}; move them to the installed system's config",

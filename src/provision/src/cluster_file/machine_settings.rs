@@ -11,7 +11,7 @@ use glowplug_agent::settings::{self, Credentials, NodeSettings, controller, vers
 use glowplug_base::yaml::{Content, Field, Fields, Node};
 use glowplug_cluster::kube::defaults::Baseline;
 use glowplug_cluster::kube::manifests;
-use glowplug_cluster::kube::upgrade::{MAX_KUBELET_LAG, suits_kubelet};
+use glowplug_cluster::kube::upgrade::{MAX_KUBELET_LAG, supports_kubelet};
 use glowplug_cluster::kube::version::Version;
 use glowplug_cluster::settings as table;
 use glowplug_cluster::settings::{Scope, Setting};
@@ -99,7 +99,7 @@ impl<'a> PendingSettings<'a> {
         is_served: bool,
     ) -> Vec<Option<Arc<MachineSettings>>> {
         let resolve = |(source, overrides, is_controller): (Field<'_>, Node, bool)| {
-            let (shared, of_controller) = source.laid(&overrides).fields(|fields| {
+            let (shared, of_controller) = source.with_merged_node(&overrides).fields(|fields| {
                 fields.get(VERSION_KEY);
                 (
                     fields.as_written(&settings::SHARED_KEYS),
@@ -107,7 +107,7 @@ impl<'a> PendingSettings<'a> {
                 )
             });
             let combined = with_cluster_settings(top, overrides, is_controller);
-            let settings = source.laid(&combined).fields(|fields| {
+            let settings = source.with_merged_node(&combined).fields(|fields| {
                 let has_address = shared.contains_key("master_address");
                 read(fields, cluster, is_controller, has_address, is_served)
             })?;
@@ -194,7 +194,7 @@ fn check_skew(machine: &Baseline, cluster: &Baseline, is_controller: bool) -> Re
         "controllers run the cluster's version, {of_cluster}; only workers can stay behind"
     );
     ensure!(
-        suits_kubelet(of_cluster.parse()?, of_machine.parse::<Version>()?),
+        supports_kubelet(of_cluster.parse()?, of_machine.parse::<Version>()?),
         "a kubelet may be up to {MAX_KUBELET_LAG} minor versions behind the controllers' {of_cluster}, and never ahead"
     );
     Ok(())

@@ -97,7 +97,7 @@ impl<'a> Reader<'a, '_> {
     /// Checks a class, even if no machine uses it yet. Returns the class's `strict_snippets`.
     fn check_class(&mut self, class: &Field<'a>, has_controllers: bool) -> bool {
         let merged = self.classes.merge_class(class);
-        class.laid(&merged).fields(|fields| {
+        class.with_merged_node(&merged).fields(|fields| {
             if let Some(field) = fields.get("classes") {
                 field.reject("a class takes no classes; list them all on the machine");
             }
@@ -148,7 +148,7 @@ impl<'a> Reader<'a, '_> {
         let (merged, mut dropped) = self.classes.merge_machine(&written, &classes);
         let field = match classes.is_empty() {
             true => source.with_node(&merged),
-            false => source.laid(&merged),
+            false => source.with_merged_node(&merged),
         };
         field.fields(|fields| {
             fields.get("classes");

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use glowplug_agent::settings::MAX_SETTINGS_BYTES;
 use glowplug_agent::settings::manifests::Manifest;
 use glowplug_base::text;
-use glowplug_cluster::kube::manifests::documents::{self, word};
+use glowplug_cluster::kube::manifests::documents::{self, string_or_empty};
 
 use super::reading::Includes;
 
@@ -67,5 +67,5 @@ fn first_secret(text: &str) -> Result<Option<String>> {
     let secret = objects
         .iter()
         .find(|object| object["kind"] == "Secret" && has_contents(object));
-    Ok(secret.map(|object| text::excerpt(word(&object["metadata"]["name"]))))
+    Ok(secret.map(|object| text::excerpt(string_or_empty(&object["metadata"]["name"]))))
 }

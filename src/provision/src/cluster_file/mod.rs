@@ -126,8 +126,10 @@ impl Cluster {
     pub fn downloads_of(&self, machine: &Machine) -> impl Iterator<Item = Download> + use<> {
         let downloads = self.node_of(machine).downloads.iter();
         let needed = downloads.filter(|download| download.is_for(machine.is_controller));
-        Vec::from_iter(needed.map(|download| download.on(machine.provisioning.os.architecture)))
-            .into_iter()
+        Vec::from_iter(
+            needed.map(|download| download.for_architecture(machine.provisioning.os.architecture)),
+        )
+        .into_iter()
     }
 
     pub fn machine(&self, name: &str) -> Result<&Machine> {

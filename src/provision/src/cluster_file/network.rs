@@ -14,7 +14,7 @@ use glowplug_cluster::kube::names;
 use glowplug_installer::net::assignment::{Assignment, Automatic};
 use glowplug_installer::net::bond;
 use glowplug_installer::net::plan::NetworkPlan;
-use glowplug_installer::net::words::{self, bracketed};
+use glowplug_installer::net::syntax::{self, bracketed};
 
 const BOND: &str = "bond0";
 const DEFAULT_MTU: u32 = 1500;
@@ -59,7 +59,7 @@ impl Network {
                 bond: fields.get("bond").map(|field| bond_options(&field)),
                 vlan: fields.parse("vlan", vlan_id),
                 more_vlans: vlans.into_iter().flatten().filter_map(vlan).collect(),
-                name_servers: list(fields, "name_servers", words::address),
+                name_servers: list(fields, "name_servers", syntax::address),
                 first: Subnet::read(fields),
             }
         })
@@ -129,8 +129,8 @@ impl Network {
 impl Subnet {
     fn read(fields: &mut Fields<'_>) -> Self {
         let mut subnet = Self {
-            gateways: list(fields, "gateways", words::address),
-            mtu: fields.parse("mtu", words::mtu),
+            gateways: list(fields, "gateways", syntax::address),
+            mtu: fields.parse("mtu", syntax::mtu),
             ..Self::default()
         };
         for item in fields.one_or_more("addresses") {
@@ -144,7 +144,7 @@ impl Subnet {
         }
         for item in fields.one_or_more("routes") {
             subnet.routes.extend(item.fields(|fields| {
-                let gateway = fields.parse("via", words::address);
+                let gateway = fields.parse("via", syntax::address);
                 Some((
                     fields.require("to")?.parse(address_with_prefix)?.trunc(),
                     gateway,
@@ -203,7 +203,7 @@ impl Subnet {
             );
         }
         let routes = self.routes.iter();
-        arguments.extend(routes.map(|route| words::route_argument(route, port)));
+        arguments.extend(routes.map(|route| syntax::route_argument(route, port)));
         Ok(arguments)
     }
 }

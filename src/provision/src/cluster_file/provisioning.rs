@@ -11,7 +11,7 @@ use glowplug_base::sys::cmdline;
 use glowplug_base::yaml::{Content, Field, Fields, Node};
 use glowplug_cluster::settings::choices;
 use glowplug_installer::boot::option_names::option_name;
-use glowplug_installer::boot::served::is_network;
+use glowplug_installer::boot::server_arguments::is_network;
 use glowplug_installer::disk::selector::Selector;
 use glowplug_installer::install::options::{AUTO_DISK, InstallArgs};
 use glowplug_installer::os;
@@ -142,7 +142,7 @@ impl Provisioning {
 
     fn read_hardware(&mut self, fields: &mut Fields<'_>) {
         let named = fields.choice("architecture", choices("architecture"));
-        if let Some(architecture) = named.and_then(Architecture::named) {
+        if let Some(architecture) = named.and_then(Architecture::from_name) {
             (self.os.architecture, self.has_explicit_architecture) = (architecture, true);
         }
         let is_secure = fields.get("secure_boot").and_then(|field| field.boolean());
@@ -192,7 +192,9 @@ impl Provisioning {
     pub(super) fn check(&self) -> Result<()> {
         let (provisioner, mirror) = (self.os.provisioner, self.os.root_mirror.as_ref());
         ensure!(
-            mirror.is_none_or(|name| Some(name) != self.os.disk.as_ref() || Selector::is_one(name)),
+            mirror.is_none_or(
+                |name| Some(name) != self.os.disk.as_ref() || Selector::is_selector(name)
+            ),
             "root_mirror is the install_disk; name a second disk"
         );
         ensure!(
@@ -204,7 +206,7 @@ impl Provisioning {
             "only glowplug's own installer installs {}; use installer: glowplug",
             provisioner.id()
         );
-        if let Installer::Own(installer) = provisioner.installer() {
+        if let Installer::Native(installer) = provisioner.installer() {
             ensure!(
                 mirror.is_none() && self.os.architecture == Architecture::X86_64,
                 "{} takes no root_mirror, and no architecture but amd64",
@@ -451,7 +453,7 @@ fn disk(written: &str) -> Result<String> {
     } else {
         written.to_owned()
     };
-    if Selector::is_one(written) {
+    if Selector::is_selector(written) {
         Selector::parse(written)?;
     } else {
         ensure!(

@@ -2,7 +2,7 @@
 
 use glowplug_base::sys::architecture::Architecture;
 
-pub fn own_asset(architecture: Architecture, name: &str) -> String {
+pub fn glowplug_asset_path(architecture: Architecture, name: &str) -> String {
     match architecture {
         Architecture::X86_64 => format!("glowplug/{name}"),
         other => format!("glowplug/{other}/{name}"),

@@ -14,7 +14,7 @@ use glowplug_installer::os::ignition_config::{assemble, fetched, file};
 use glowplug_installer::os::provisioner::{self, Boot, Netboot};
 use glowplug_installer::storage;
 
-use super::assets::own_asset;
+use super::assets::glowplug_asset_path;
 use super::kernel_args::KernelArgs;
 use super::payload;
 use crate::cluster_file::provisioning::Provisioning;
@@ -150,7 +150,7 @@ fn check_as_pid_1(config: &Config, is_served: bool) -> Result<()> {
         "--install-id would let an edit of this file erase machines; use glowplug-server reinstall"
     );
     if let Some(rest) = profile.rest {
-        storage::check_files_last(&storage::section::of_snippets(&rest)?)?;
+        storage::check_files_persist(&storage::section::of_snippets(&rest)?)?;
     }
     Ok(())
 }
@@ -174,7 +174,7 @@ fn boot(
     );
     let (folder, names) = match (provisioning.live_image(), provisioning.os.is_cached) {
         (None, _) => (
-            format!("/assets/{}", own_asset(architecture, "")),
+            format!("/assets/{}", glowplug_asset_path(architecture, "")),
             [KERNEL, initrd],
         ),
         (Some(live), true) => (cache, live.files),

@@ -4,11 +4,11 @@ use glowplug_base::mac::Mac;
 use glowplug_base::sys::architecture::Architecture;
 use glowplug_base::sys::cmdline::{self, Parameter};
 use glowplug_installer::boot::option_names::option_name;
-use glowplug_installer::boot::served::is_network;
+use glowplug_installer::boot::server_arguments::is_network;
 use glowplug_installer::media::boot_folder::{INITRD, KERNEL};
 use glowplug_installer::os::provisioner::Boot;
 
-use super::assets::own_asset;
+use super::assets::glowplug_asset_path;
 use super::served_boot::report_argument;
 use crate::cluster_file::Cluster;
 
@@ -28,7 +28,7 @@ pub fn inventory_boot(cluster: &Cluster, mac: Mac, architecture: Architecture) -
         report_argument(&cluster.endpoint, mac),
     ];
     let [kernel, initrd] =
-        [KERNEL, INITRD].map(|name| format!("/assets/{}", own_asset(architecture, name)));
+        [KERNEL, INITRD].map(|name| format!("/assets/{}", glowplug_asset_path(architecture, name)));
     Boot {
         kernel,
         initrd,
@@ -42,11 +42,11 @@ pub fn inventory_boot(cluster: &Cluster, mac: Mac, architecture: Architecture) -
 /// Returns the kernel arguments for a boot loader that all machines share, after which glowplug
 /// asks the server for the rest. Arguments that the kernel itself reads are included, because they
 /// cannot be fetched later.
-pub fn asking_arguments(cluster: &Cluster) -> Vec<Parameter> {
+pub fn shared_loader_arguments(cluster: &Cluster) -> Vec<Parameter> {
     let mut words = cmdline::split(&cluster.kernel_args.join(" "));
     words.retain(|word @ (key, value)| {
         let text = format!("{key}={}", value.as_deref().unwrap_or_default());
-        let is_plain = cmdline::passes_grub(&text) && !text.contains("${");
+        let is_plain = cmdline::is_safe_for_grub(&text) && !text.contains("${");
         is_plain && option_name(key).is_none() && !is_network(word) && !key.ends_with(".url")
     });
     words.push(("glowplug.server".into(), Some(cluster.endpoint.clone())));

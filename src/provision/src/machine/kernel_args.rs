@@ -47,7 +47,7 @@ impl KernelArgs {
             &split(&provisioning.kernel_args.join(" ")),
             split(&of_cluster.join(" ")),
         );
-        if let Installer::Own(installer) = provisioner.installer()
+        if let Installer::Native(installer) = provisioner.installer()
             && !inherited.is_empty()
         {
             warn!(
@@ -73,7 +73,8 @@ impl KernelArgs {
         }
         let mut words = split(&all.join(" "));
         ensure!(
-            arguments::in_own_words(&words).is_ok_and(|translated| translated == words),
+            arguments::translate_foreign_arguments(&words)
+                .is_ok_and(|translated| translated == words),
             "they start another installer's install; use os, install_disk and keep_partitions"
         );
         words
@@ -183,7 +184,7 @@ fn check_reaches_install(provisioning: &Provisioning, word @ (key, _): &Paramete
         "{key} is only for booting from an ISO; leave it out"
     );
     match provisioning.os.provisioner.installer() {
-        Installer::Own(installer) => bail!(
+        Installer::Native(installer) => bail!(
             "{key} cannot be honoured by {id}, whose {} erases the whole disk; give this machine other kernel_args",
             installer.recipe
         ),

@@ -4,12 +4,12 @@
 //! or writes a file, and does not know Matchbox's file names.
 
 mod assets;
+mod install_digests;
 mod install_profile;
 mod inventory_boot;
 mod kernel_args;
 mod payload;
 mod served_boot;
-mod setup;
 mod stages;
 
 use std::collections::{BTreeMap, HashMap};
@@ -26,12 +26,12 @@ use glowplug_installer::os::provisioner::Config;
 use glowplug_installer::os::system::System;
 
 use super::cluster_file::{Cluster, Machine};
-pub use assets::own_asset;
-pub use inventory_boot::{asking_arguments, inventory_boot};
+pub use assets::glowplug_asset_path;
+pub use install_digests::InstallDigests;
+pub use inventory_boot::{inventory_boot, shared_loader_arguments};
 use kernel_args::KernelArgs;
 pub use payload::node_settings;
 pub use served_boot::ServedBoot;
-pub use setup::Setups;
 pub use stages::Stages;
 
 /// Returns the stages for one boot of a machine that glowplug-server serves.
@@ -126,7 +126,11 @@ pub fn all<T>(cluster: &Cluster, keep: impl Fn(&Machine, Stages) -> T) -> Result
 /// Matchbox 0.10 serves spec 3.3.
 fn warn_of_old_release(system: &dyn System, version: &str) {
     if system
-        .check_config(version, &ignition_config::as_served(), Uplink::Port)
+        .check_config(
+            version,
+            &ignition_config::matchbox_base_config(),
+            Uplink::Port,
+        )
         .is_err()
     {
         warn!(

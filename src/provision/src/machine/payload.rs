@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use glowplug_agent::fetches;
 use glowplug_agent::fetches::Fetch;
-use glowplug_agent::settings::downloads::{Download, INSTALLED_PATH, Program, Proof};
+use glowplug_agent::settings::downloads::{Checksum, Download, INSTALLED_PATH, Program};
 use glowplug_agent::settings::{self, Credentials, DEFAULT_PATH, MAX_SETTINGS_BYTES};
 use glowplug_agent::systemd::units;
 use glowplug_base::yaml;
@@ -16,12 +16,12 @@ use glowplug_installer::media::boot_folder::BINARY;
 use glowplug_installer::os::outbound::Outbound;
 use glowplug_installer::os::provisioner::Payload;
 
-use super::assets::own_asset;
+use super::assets::glowplug_asset_path;
 use crate::cluster_file::{Cluster, Machine};
 
 /// Returns the download of the glowplug binary, from the path where `mirror` puts it.
 pub fn glowplug_binary(cluster: &Cluster, machine: &Machine) -> Fetch {
-    let path = own_asset(machine.provisioning.os.architecture, BINARY);
+    let path = glowplug_asset_path(machine.provisioning.os.architecture, BINARY);
     Fetch {
         url: format!("{}/assets/{path}", cluster.endpoint),
         hash: None,
@@ -168,9 +168,9 @@ fn fetch(cluster: &Cluster, machine: &Machine, download: &Download) -> Fetch {
         } else {
             download.url.to_string()
         },
-        hash: match &download.proof {
-            Proof::Hash(hash) => Some(hash.clone()),
-            Proof::Published(_) => None,
+        hash: match &download.checksum {
+            Checksum::Hash(hash) => Some(hash.clone()),
+            Checksum::Published(_) => None,
         },
         path: path.to_owned(),
         mode: if unpacker.is_some() { 0o644 } else { 0o755 },

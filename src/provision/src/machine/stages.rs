@@ -27,7 +27,7 @@ pub fn of(cluster: &Cluster, machine: &Machine, arguments: &KernelArgs) -> Resul
     };
     let provisioner = host.os.provisioner;
     let ((mut boot, install_config), installed_config) = match provisioner.installer() {
-        Installer::Own(installer) => {
+        Installer::Native(installer) => {
             let mut payload = payload::of(cluster, machine)?;
             payload::add_agent(&mut payload, cluster, machine);
             (

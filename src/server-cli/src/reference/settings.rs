@@ -1,6 +1,6 @@
 //! Generates the manual's reference page for settings.
 
-use glowplug_cluster::settings::{ChangeTakes, Form, Reader, Scope, Setting, TABLE};
+use glowplug_cluster::settings::{ChangeRequires, Form, Reader, Scope, Setting, TABLE};
 
 const INTRODUCTION: &str = "# Settings
 
@@ -31,12 +31,12 @@ fn line(setting: &Setting) -> String {
         Scope::AllNodes | Scope::AllNodesBeforeJoining => "All nodes",
         Scope::NodeOnly => "Only in a node's settings file",
     };
-    let requirement = match setting.takes {
-        ChangeTakes::Nothing => "Nothing",
-        ChangeTakes::Rollout => "A rollout",
-        ChangeTakes::Drain => "A rollout with a drain",
-        ChangeTakes::Reinstall => "A reinstall",
-        ChangeTakes::Impossible => "A new cluster",
+    let requirement = match setting.change_requires {
+        ChangeRequires::Nothing => "Nothing",
+        ChangeRequires::Rollout => "A rollout",
+        ChangeRequires::Drain => "A rollout with a drain",
+        ChangeRequires::Reinstall => "A reinstall",
+        ChangeRequires::Impossible => "A new cluster",
     };
     let choices = match setting.form {
         Form::Choice(words) => format!(" One of `{}`.", words.join("`, `")),

@@ -16,8 +16,8 @@ use tokio::sync::Semaphore;
 
 use glowplug_base::text;
 
-use super::answer::{Answer, Problem, Shared, as_json, blocking};
 use super::metrics;
+use super::response::{Answer, Problem, Shared, as_json, blocking};
 use crate::shared::Server;
 use crate::store::{Db, cluster_facts, problems};
 use crate::{details, overview};

@@ -12,13 +12,13 @@ use glowplug_base::sys::architecture::Architecture;
 use glowplug_base::text;
 use glowplug_cluster::guard::approval::Approved;
 use glowplug_cluster::guard::install::InstallPlan;
-use glowplug_installer::boot::served::MAX_PORTS;
+use glowplug_installer::boot::server_arguments::MAX_PORTS;
 use glowplug_installer::install::report::Phase;
 use glowplug_installer::os::provisioner::Boot;
 use glowplug_provision::cluster_file::Machine;
 use glowplug_provision::machine::{self, ServedBoot, Stages};
 
-use super::answer::{Answer, Peer, Problem, Shared};
+use super::response::{Answer, Peer, Problem, Shared};
 use crate::fleet::Fleet;
 use crate::installs::{self, Next};
 use crate::shared::Server;
@@ -100,7 +100,7 @@ async fn boot_action(
     labels: &Labels,
 ) -> Result<BootAction> {
     let (fleet, reported_architecture) = (server.fleet(), label(labels, "arch"));
-    let architecture = reported_architecture.and_then(Architecture::named);
+    let architecture = reported_architecture.and_then(Architecture::from_name);
     let Some((machine, id)) = fleet.with_mac(mac) else {
         server.record_unknown(mac, peer.address);
         return action_for_unknown(server, &fleet, mac, architecture.unwrap_or_default());

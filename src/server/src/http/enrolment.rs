@@ -10,7 +10,7 @@ use glowplug_base::text;
 use glowplug_cluster::protocol::{Enrolment, EnrolmentResponse, TpmStep};
 use glowplug_provision::cluster_file::served::Admission;
 
-use super::answer::{Answer, Peer, Problem, Shared, as_json, fingerprint, parse, refuse};
+use super::response::{Answer, Peer, Problem, Shared, as_json, fingerprint, parse, refuse};
 use crate::admission::{self, CONFLICT, Claim, Decision, Evidence, UNPROVED};
 use crate::overview;
 use crate::store::events::NO_MACHINE;

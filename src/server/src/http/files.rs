@@ -11,8 +11,8 @@ use tower_service::Service;
 
 use glowplug_installer::media::boot_folder::{INITRD, KERNEL, STORAGE_INITRD};
 
-use super::answer::{Answer, Problem, Shared};
 use super::open_file::OpenFile;
+use super::response::{Answer, Problem, Shared};
 use crate::shared::Server;
 use crate::store::Db;
 use crate::store::problems::{self, ProblemKind};

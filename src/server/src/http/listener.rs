@@ -22,7 +22,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tower_service::Service;
 
-use super::answer::{Peer, Problem};
+use super::response::{Peer, Problem};
 use super::tls;
 use crate::rates;
 use crate::shared::Server;

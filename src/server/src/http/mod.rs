@@ -2,7 +2,6 @@
 //! other modules answer the requests.
 
 mod admin;
-mod answer;
 mod boots;
 mod enrolment;
 mod files;
@@ -12,6 +11,7 @@ mod open_file;
 mod plain;
 mod polls;
 mod reporter;
+mod response;
 mod secure;
 pub mod tls;
 

@@ -15,9 +15,9 @@ use glowplug_base::text;
 use glowplug_installer::install::report::{MAX_REPORT_BYTES, Report};
 use glowplug_installer::os::provisioner::Config;
 
-use super::answer::{Answer, Peer, Problem, Shared, parse};
 use super::boots::{self, CHAIN, Labels, label, mac_in, next_boot, stages};
 use super::files;
+use super::response::{Answer, Peer, Problem, Shared, parse};
 use crate::installs::{self, Next};
 use crate::shared::Server;
 use crate::store::unknown;

@@ -12,13 +12,13 @@ use glowplug_base::sys::architecture::Architecture;
 use glowplug_base::text;
 use glowplug_cluster::protocol::{Poll, PollResponse, Source, UpgradeOrder};
 use glowplug_installer::media::boot_folder::BINARY;
-use glowplug_provision::machine::own_asset;
+use glowplug_provision::machine::glowplug_asset_path;
 
-use super::answer::{Answer, Peer, Problem, Shared, as_json, blocking, parse};
 use super::reporter::reporter;
+use super::response::{Answer, Peer, Problem, Shared, as_json, blocking, parse};
 use crate::fleet::Fleet;
 use crate::reports;
-use crate::rollout::turns;
+use crate::rollout::progress;
 use crate::store::steps::{self, Task};
 use crate::store::{machines, node_status};
 
@@ -57,7 +57,7 @@ pub async fn poll(State(server): Shared, Extension(peer): Extension<Peer>, body:
     if needs_write || cached.is_some() || asks_about_etcd {
         let task = server
             .store
-            .write(move |db| turns::handle_poll(db, id, poll, may_start, now))
+            .write(move |db| progress::handle_poll(db, id, poll, may_start, now))
             .await?;
         if let Some(task) = task {
             let (server, fleet) = (server.clone(), fleet.clone());
@@ -95,7 +95,7 @@ fn order(
         .iter()
         .filter_map(|path| Some((path.clone(), source(path).ok()?)));
     Ok(UpgradeOrder {
-        glowplug: source(&own_asset(architecture, BINARY))?,
+        glowplug: source(&glowplug_asset_path(architecture, BINARY))?,
         cached: BTreeMap::from_iter(cached),
         id: task.id,
         settings: task.settings,

@@ -4,7 +4,7 @@ use axum::http::StatusCode;
 
 use glowplug_provision::cluster_file::Machine;
 
-use super::answer::{Peer, Problem};
+use super::response::{Peer, Problem};
 use crate::admission;
 use crate::fleet::Fleet;
 use crate::shared::Server;

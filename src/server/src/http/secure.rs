@@ -19,8 +19,10 @@ use glowplug_cluster::kube::control_plane::{ENCRYPTION_KEY, Encryption};
 use glowplug_cluster::protocol::{self, ETCD_LABEL, RunReport};
 use glowplug_provision::cluster_file::Machine;
 
-use super::answer::{Answer, Peer, Problem, Shared, as_json, blocking, fingerprint, parse, refuse};
 use super::reporter::reporter;
+use super::response::{
+    Answer, Peer, Problem, Shared, as_json, blocking, fingerprint, parse, refuse,
+};
 use super::{enrolment, polls};
 use crate::admission::{self, Holder};
 use crate::fleet::Fleet;

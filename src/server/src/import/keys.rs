@@ -93,7 +93,7 @@ impl Module<'_> {
             key: self.pem(KEY, name, |tls| &tls.private_key_pem)?,
         };
         ensure!(
-            pair.belongs_together(),
+            pair.key_matches_certificate(),
             "{KEY}.{name} does not match its certificate; use the state that the cluster runs with"
         );
         Ok(pair)

@@ -77,7 +77,7 @@ pub fn run(folder: &Folder, options: &Options) -> Result<Imported, Failure> {
             "{} holds a state already; import into an empty folder, which --state names",
             folder.0.display()
         );
-        let draft = TemporaryFile::flushed(output, plan.text.as_bytes(), 0o644, None)?;
+        let draft = TemporaryFile::with_contents(output, plan.text.as_bytes(), 0o644, None)?;
         Ok((plan, draft, folder.claim()?))
     };
     let (plan, draft, _claim) = check().map_err(Refused)?;

@@ -214,7 +214,7 @@ fn etcd_version(controller: &Machine) -> Option<Version> {
     let known =
         ["v1.33.0", "v1.34.0"].map(|own| Defaults::WITHOUT_KEY.etcd_version(own).parse().ok());
     let known = known.into_iter().flatten();
-    let alike = known.filter(|version: &Version| version.series() == running.series());
+    let alike = known.filter(|version: &Version| version.major_minor() == running.major_minor());
     alike.chain([running]).max()
 }
 

@@ -95,7 +95,7 @@ impl File {
     /// Returns this file with the cluster-wide settings of a controller that has these facts.
     pub fn matching(&self, facts: &NodeFacts) -> Self {
         Self {
-            minor_version: facts.version().unwrap().series().1,
+            minor_version: facts.version().unwrap().major_minor().1,
             service_range: facts.fixed["service_cidr"][3..4].parse().unwrap(),
             encrypt_secrets: match facts.encryption {
                 Encryption::Off => "false",

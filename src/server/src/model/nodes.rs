@@ -16,7 +16,7 @@ use super::file::mac;
 use super::world::{Disk, System, World};
 use crate::admission::{self, Claim, Decision, Evidence};
 use crate::installs::{self, Next};
-use crate::rollout::turns;
+use crate::rollout::progress;
 use crate::signing::csr::Csr;
 use crate::signing::policy::{self, Entitlement, Requester};
 use crate::store::certificates::{self, Signed};
@@ -343,7 +343,7 @@ impl World {
                 world.now,
             );
             store::transact(&mut world.db, |db| {
-                turns::handle_poll(db, holder.record.id, poll, true, now)
+                progress::handle_poll(db, holder.record.id, poll, true, now)
             })
             .unwrap()
         };

@@ -206,7 +206,7 @@ impl World {
     /// Runs `approve --all`.
     pub fn approve(&mut self) {
         let (now, waiting) = (self.now, approval::waiting(&self.db, self.now).unwrap());
-        let approve = |db: &store::Db| approval::approve_all(db, &waiting.undoubted, now);
+        let approve = |db: &store::Db| approval::approve_all(db, &waiting.approvable, now);
         for approval in store::transact(&mut self.db, approve).unwrap() {
             self.log(format!(
                 "{} is approved for {}",

@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use glowplug_agent::settings::NodeSettings;
 use glowplug_base::text;
 use glowplug_cluster::kube::control_plane::Encryption;
-use glowplug_cluster::kube::upgrade::{NodeFacts, suits_kubelet};
+use glowplug_cluster::kube::upgrade::{NodeFacts, supports_kubelet};
 use glowplug_provision::cluster_file::served::ServedBy;
 
 use super::file::{File, NAMES};
@@ -329,7 +329,11 @@ impl World {
                 let (api_version, version) = (api.version().unwrap(), facts.version().unwrap());
                 if facts.is_controller() {
                     assert!(
-                        api_version.series().1.abs_diff(version.series().1) <= 1,
+                        api_version
+                            .major_minor()
+                            .1
+                            .abs_diff(version.major_minor().1)
+                            <= 1,
                         "skew of {pair}"
                     );
                     assert_eq!(
@@ -340,7 +344,7 @@ impl World {
                         (api.encryption, facts.encryption) == (Encryption::On, Encryption::Off);
                     assert!(!is_unreadable, "encryption of {pair}");
                 } else {
-                    assert!(suits_kubelet(api_version, version), "skew of {pair}");
+                    assert!(supports_kubelet(api_version, version), "skew of {pair}");
                 }
             }
         }

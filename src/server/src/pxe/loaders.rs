@@ -115,7 +115,7 @@ impl Loaders {
 
     pub fn open(&self, name: &str, cluster: &Cluster) -> Option<Content> {
         if name == GRUB_CONFIG && !self.files.is_empty() {
-            let arguments = machine::asking_arguments(cluster);
+            let arguments = machine::shared_loader_arguments(cluster);
             let [kernel, initrd] = [KERNEL, INITRD].map(|name| format!("/$grub_cpu/{name}"));
             let config = grub::config(&kernel, &initrd, &arguments).ok()?;
             return Some(Content::InMemory(config.into()));

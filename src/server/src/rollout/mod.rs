@@ -2,6 +2,6 @@
 //! machine's desired config, `start` has the guard plan the steps, and `turns` sends each machine
 //! its order and records the result. The upgrade itself is done by `glowplug upgrade` on the node.
 
+pub mod progress;
 pub mod start;
-pub mod turns;
 pub(super) mod wanted;

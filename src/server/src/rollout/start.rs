@@ -13,7 +13,7 @@ use glowplug_cluster::guard::rollout::{RollOut, RolloutPlan};
 use glowplug_cluster::lifecycle::State;
 use glowplug_cluster::protocol::Limits;
 use glowplug_cluster::running::ClusterState;
-use glowplug_cluster::settings::{self, ChangeTakes, LASTING_KERNEL_ARGUMENTS};
+use glowplug_cluster::settings::{self, ChangeRequires, LASTING_KERNEL_ARGUMENTS};
 
 use crate::cluster_state;
 use crate::store::directory::Directory;
@@ -35,7 +35,7 @@ pub struct Summary {
     pub lines: Vec<String>,
     pub notes: Vec<String>,
     pub warnings: Vec<String>,
-    pub turn_count: usize,
+    pub step_count: usize,
 }
 
 /// Plans a rollout, but changes nothing and takes no lock.
@@ -107,7 +107,7 @@ fn tasks(db: &Db, plan: &Approved<RolloutPlan>, limits: Limits) -> Result<Vec<(i
         };
         Ok((step.machine, task))
     };
-    plan.turns.iter().map(task).collect()
+    plan.steps.iter().map(task).collect()
 }
 
 fn summarise(
@@ -117,12 +117,12 @@ fn summarise(
     named: &HashSet<i64>,
 ) -> Result<Summary> {
     let mut summary = Summary {
-        turn_count: plan.turns.len(),
+        step_count: plan.steps.len(),
         warnings: cluster.departed_api_hosts(),
         ..Summary::default()
     };
-    if !plan.absent.is_empty() {
-        let names = text::shorten(&plan.absent.join(", "), 1000);
+    if !plan.not_enrolled.is_empty() {
+        let names = text::shorten(&plan.not_enrolled.join(", "), 1000);
         (summary.warnings).push(format!("left out, as they are not enrolled: {names}"));
     }
     (summary.warnings).extend(
@@ -135,18 +135,18 @@ fn summarise(
             summary.notes.push(text.to_owned());
         }
     };
-    for step in &plan.turns {
+    for step in &plan.steps {
         let (name, status) = (
             machines::get(db, step.machine)?.listing.name,
             status_of(db, step.machine)?,
         );
         let (runs, wanted) = (status.running(), status.wanted.configuration());
-        if StagedChange::TokenIssuer.is_made(&runs, &wanted) {
+        if StagedChange::TokenIssuer.is_made_between(&runs, &wanted) {
             note(
                 "the tokens of the old issuer stay valid; a rollout that changes the controllers two days or more later drops that issuer",
             );
         }
-        if StagedChange::ApiName.is_made(&runs, &wanted) {
+        if StagedChange::ApiName.is_made_between(&runs, &wanted) {
             note(
                 "the API keeps its old name in its certificate until no node uses it; a later rollout that changes the controllers drops it",
             );
@@ -160,7 +160,7 @@ fn summarise(
             true => vec!["the changes that had to wait for the other controllers".to_owned()],
             false => changes(&status),
         };
-        let drains = |key: &String| settings::takes(key) == ChangeTakes::Drain;
+        let drains = |key: &String| settings::change_requires(key) == ChangeRequires::Drain;
         if status.drift().behind.iter().any(drains) {
             note("each node whose kubelet changes is drained first");
         }

@@ -8,7 +8,7 @@ use serde_json::Value;
 use glowplug_agent::settings::{Credentials, NodeSettings, digests};
 use glowplug_cluster::identity::{ControlPlaneNames, Identity, Names};
 use glowplug_provision::cluster_file::{Cluster, Machine};
-use glowplug_provision::machine::Setups;
+use glowplug_provision::machine::InstallDigests;
 
 use crate::store::last_load::BinaryDigests;
 use crate::store::node_status::DesiredConfig;
@@ -16,7 +16,7 @@ use crate::store::node_status::DesiredConfig;
 pub struct DesiredState<'a> {
     cluster: &'a Cluster,
     glowplug: &'a BinaryDigests,
-    setups: Setups<'a>,
+    setups: InstallDigests<'a>,
 }
 
 impl<'a> DesiredState<'a> {
@@ -24,7 +24,7 @@ impl<'a> DesiredState<'a> {
         Self {
             cluster,
             glowplug,
-            setups: Setups::new(cluster),
+            setups: InstallDigests::new(cluster),
         }
     }
 

@@ -60,7 +60,7 @@ impl Ca {
             "its key is not an RSA, ECDSA or Ed25519 private key in PEM form, with no password",
         )?;
         ensure!(
-            pair.belongs_together(),
+            pair.key_matches_certificate(),
             "its key belongs to another certificate"
         );
         let certificate = Certificate::from_der(&chain[0].der)?.tbs_certificate;
@@ -90,7 +90,7 @@ impl Ca {
             ca_validity.includes(now),
             "the CA ({}) {}",
             self.authority.name,
-            ca_validity.lapse(now)
+            ca_validity.explain_invalid(now)
         );
         let backdating = (lifetime / 100).min(MAX_BACKDATING).as_secs() as i64;
         let body = TbsCertificate {

@@ -57,15 +57,15 @@ impl Upstream {
             })
         };
         let without_waiting = connect(Duration::ZERO)?;
-        without_waiting.await_credentials(Profile::Client)?;
-        without_waiting.await_credentials(Profile::ClientServer)?;
+        without_waiting.wait_for_credentials(Profile::Client)?;
+        without_waiting.wait_for_credentials(Profile::ClientServer)?;
         let trusted = trusted
             .map(Authority::parse_all)
             .transpose()?
             .unwrap_or_default();
         Ok(Self {
             issuer: connect(TIMEOUT)?,
-            pinned: settings.pinned()?,
+            pinned: settings.read_ca_file()?,
             digests: settings.ca_digests.clone(),
             cache: Mutex::new(CaCache {
                 trusted,

@@ -138,7 +138,7 @@ pub fn first_to_expire(db: &Db) -> Result<HashMap<i64, Validity>> {
     Ok(rows.into_iter().collect())
 }
 
-pub fn last_end(db: &Db, machine: i64) -> Result<Option<i64>> {
+pub fn last_expiry(db: &Db, machine: i64) -> Result<Option<i64>> {
     let sql = "SELECT max(not_after) FROM certificates WHERE machine = ?";
     Ok(query_one(db, sql, [machine], |row| row.get(0))?.flatten())
 }

@@ -31,7 +31,7 @@ impl Folder {
         if self.0 == Path::new(DEFAULT_FOLDER) {
             return format!("glowplug-server {arguments}");
         }
-        let folder = text::shell_word(&self.0.to_string_lossy());
+        let folder = text::shell_quote(&self.0.to_string_lossy());
         format!("glowplug-server {arguments} --state {folder}")
     }
 

@@ -8,7 +8,7 @@ use rusqlite::{Row, params};
 
 use glowplug_base::text;
 use glowplug_installer::install::hardware::Hardware;
-use glowplug_installer::install::report::{MAX_DETAIL_LETTERS, MAX_LINE_LETTERS, Phase, Report};
+use glowplug_installer::install::report::{MAX_DETAIL_CHARS, MAX_LINE_CHARS, Phase, Report};
 
 use super::{Db, execute, query_all, query_one};
 
@@ -68,7 +68,7 @@ pub fn save(db: &Db, mac: &str, report: Report, earlier: Option<&Install>) -> Re
         log.extend(
             lines
                 .iter()
-                .map(|line| text::shorten(line, MAX_LINE_LETTERS) + "\n"),
+                .map(|line| text::shorten(line, MAX_LINE_CHARS) + "\n"),
         );
         let mut starts = log.match_indices('\n').map(|(index, _)| index + 1);
         let start = match log.len().checked_sub(MAX_LOG_BYTES) {
@@ -94,7 +94,7 @@ pub fn save(db: &Db, mac: &str, report: Report, earlier: Option<&Install>) -> Re
             .iter()
             .find(|(phase, _)| *phase == report.phase)
             .map(|(_, name)| name),
-        text::shorten(&report.detail, MAX_DETAIL_LETTERS),
+        text::shorten(&report.detail, MAX_DETAIL_CHARS),
         report.percent.map(|percent| percent.min(100)),
         text::unix_now(),
         seen.max(report.offset.saturating_add(report.lines.len() as u32)),

@@ -33,7 +33,7 @@ pub fn sync(db: &Db, listings: Vec<Listing>, opens_windows: bool, now: i64) -> R
     for mut record in unmatched.into_iter().flatten() {
         if record.listing.position.take().is_some() {
             machines::save(db, &record)?;
-            machines::apply(db, record.id, Event::OrderOutdated, now)?;
+            machines::apply(db, record.id, Event::ReinstallOutdated, now)?;
             events::record(db, record.id, EventKind::Listing, "left the cluster file")?;
         }
     }
@@ -81,7 +81,7 @@ fn edit(
     if is_renamed_or_moved {
         let text = format!("was {} with the MAC address {}", old.name, old.mac);
         events::record(db, id, EventKind::Listing, &text)?;
-        machines::apply(db, id, Event::OrderOutdated, now)?;
+        machines::apply(db, id, Event::ReinstallOutdated, now)?;
     }
     let was_ever_admitted =
         (keys::of(db, id)?.iter()).any(|key| key.status != keys::Status::Pending);

@@ -7,8 +7,8 @@ use glowplug_cluster::identity::{Identity, Names};
 use glowplug_cluster::kube::control_plane::Encryption;
 use glowplug_cluster::kube::upgrade::NodeFacts;
 use glowplug_cluster::protocol::NodeStatus;
-use glowplug_cluster::running::{Configuration, Digests, differing};
-use glowplug_cluster::settings::{self, ChangeTakes};
+use glowplug_cluster::running::{Configuration, Digests, changed_keys};
+use glowplug_cluster::settings::{self, ChangeRequires};
 
 #[derive(Clone, PartialEq, Eq, Deserialize, Serialize)]
 pub struct DesiredConfig {
@@ -103,15 +103,15 @@ impl StatusRecord {
     pub fn drift(&self) -> Drift {
         let mut drift = Drift::default();
         if let Some(present) = &self.present {
-            drift.behind = differing(
+            drift.behind = changed_keys(
                 &present.settings,
                 &self.wanted.settings,
-                ChangeTakes::Rollout,
+                ChangeRequires::Rollout,
             );
             // `needs_reinstall` names these as the cluster file does.
             drift
                 .behind
-                .retain(|key| settings::takes(key) != ChangeTakes::Reinstall);
+                .retain(|key| settings::change_requires(key) != ChangeRequires::Reinstall);
             let glowplug = present.glowplug.as_ref();
             let has_other_binary = glowplug.is_some_and(|digest| *digest != self.wanted.glowplug);
             drift
@@ -132,7 +132,7 @@ impl StatusRecord {
         let identity_keys = identity_keys.into_iter().filter(|(_, differs)| *differs);
         drift.needs_reinstall = identity_keys.map(|(key, _)| key.to_owned()).collect();
         if let Some(installed) = &self.installed_with {
-            let mut keys = differing(installed, &self.wanted.setup, ChangeTakes::Rollout);
+            let mut keys = changed_keys(installed, &self.wanted.setup, ChangeRequires::Rollout);
             // If the file names no disk, whichever disk holds the install is the right one.
             keys.retain(|key| key != "install_disk" || self.wanted.setup.contains_key(key));
             drift.needs_reinstall.append(&mut keys);
@@ -168,17 +168,17 @@ impl StatusRecord {
         else {
             return;
         };
-        if differing(
+        if changed_keys(
             &present.settings,
             &self.wanted.settings,
-            ChangeTakes::Rollout,
+            ChangeRequires::Rollout,
         )
         .is_empty()
         {
             *names = Some(
                 names
                     .as_ref()
-                    .map_or(wanted.clone(), |old| old.followed_by(wanted, now)),
+                    .map_or(wanted.clone(), |old| old.after_change_to(wanted, now)),
             );
         }
     }

@@ -109,7 +109,7 @@ impl Signer {
             None => Ok(None),
             Some(AuthKey::Bytes(key)) => Ok(Some(key.clone())),
             Some(AuthKey::File(path)) => {
-                let bytes = files::await_first(
+                let bytes = files::wait_for_first(
                     std::slice::from_ref(path),
                     MAX_KEY_FILE_BYTES,
                     self.timeout,
@@ -136,7 +136,7 @@ impl Signer {
     /// transient, the whole list is retried.
     fn post_with_failover(&self, profile: Profile, endpoint: &str, body: &Value) -> Result<String> {
         let servers = &self.remotes[profile as usize].servers;
-        self.fetcher.patience().retry("cfssl", || {
+        self.fetcher.backoff().retry("cfssl", || {
             let first = self.preferred.load(Relaxed) % servers.len();
             let (mut failures, mut has_transient_failure) = (Vec::new(), false);
             for index in (first..servers.len()).chain(0..first) {
@@ -190,7 +190,7 @@ impl Issuer for Signer {
         Authority::parse_all(bundle.as_bytes()).context("cfssl's answer to info")
     }
 
-    fn await_credentials(&self, profile: Profile) -> Result<()> {
+    fn wait_for_credentials(&self, profile: Profile) -> Result<()> {
         self.auth_key(profile).map(drop)
     }
 

@@ -32,7 +32,7 @@ use crate::systemd::systemctl::{Action, Services};
 use crate::systemd::units;
 use crate::upgrade;
 use crate::upgrade::events::UpgradeEvent;
-use glowplug_cluster::kube::manifests::documents::word;
+use glowplug_cluster::kube::manifests::documents::string_or_empty;
 
 pub const NODE_NAME: &str = "n1.example.com";
 /// A kubelet with this flag runs and renews its lease, but its Node is not ready.
@@ -354,7 +354,7 @@ impl FakeApi<'_> {
         self.0.call("apply a manifest")?;
         if object["spec"]["template"].is_object() {
             self.0.change("apply a workload")?;
-            let name = word(&object["metadata"]["name"]).to_owned();
+            let name = string_or_empty(&object["metadata"]["name"]).to_owned();
             self.0
                 .state
                 .borrow_mut()

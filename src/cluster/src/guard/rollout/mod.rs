@@ -23,9 +23,9 @@ pub struct RollOut<'a> {
 }
 
 pub struct RolloutPlan {
-    pub turns: Vec<RolloutStep>,
+    pub steps: Vec<RolloutStep>,
     /// The machines that are skipped because they are not enrolled.
-    pub absent: Vec<String>,
+    pub not_enrolled: Vec<String>,
     /// The workers that are skipped because they cannot take the change, each with the reason.
     pub blocked: Vec<String>,
 }
@@ -56,8 +56,8 @@ impl Action for RollOut<'_> {
         match blocked.first().filter(|_| steps.is_empty()) {
             Some(reason) => Err(anyhow!("{reason}")),
             None => Ok(RolloutPlan {
-                turns: steps,
-                absent: not_enrolled,
+                steps,
+                not_enrolled,
                 blocked,
             }),
         }
@@ -169,7 +169,7 @@ fn check_controllers<'a>(
         let name = machine.name.as_str();
         if let Some(RolloutTarget { wanted, .. }) = target_of(machine) {
             runs.facts
-                .check_move(&wanted.facts)
+                .check_change(&wanted.facts)
                 .context(name.to_owned())?;
         }
         // A controller that this rollout skips must still be able to reach the new version in one
@@ -196,7 +196,7 @@ fn check_worker(
     peers: &[Peer<'_>],
 ) -> Result<()> {
     let (from, to) = (&worker.runs.facts, &worker.wanted.facts);
-    from.check_move(to)?;
+    from.check_change(to)?;
     match peers {
         [] => check_step(VERSION_KEY, from.version()?, to.version()?)?,
         _ => check_no_downgrade(VERSION_KEY, from.version()?, to.version()?)?,
@@ -214,7 +214,7 @@ fn check_running_kubelets(
     let upgrading: HashSet<_> = workers.iter().map(|worker| worker.machine.id).collect();
     for controller in controllers {
         let version = controller.wanted.facts.version()?;
-        if version.series() <= controller.runs.facts.version()?.series() {
+        if version.major_minor() <= controller.runs.facts.version()?.major_minor() {
             continue;
         }
         for (worker, runs) in cluster.running() {
@@ -224,7 +224,11 @@ fn check_running_kubelets(
                 false => "upgrade it first, or retire it",
             };
             ensure!(
-                version.series().1.saturating_sub(kubelet.series().1) <= MAX_KUBELET_LAG,
+                version
+                    .major_minor()
+                    .1
+                    .saturating_sub(kubelet.major_minor().1)
+                    <= MAX_KUBELET_LAG,
                 "{name}: its kubelet, {kubelet}, would be too old for {version}; {advice}"
             );
         }

@@ -48,7 +48,7 @@ impl StagedChange {
     const ALL: [Self; 3] = [Self::Encryption, Self::TokenIssuer, Self::ApiName];
 
     /// Whether going from `runs` to `wanted` makes this change.
-    pub fn is_made(self, runs: &Configuration, wanted: &Configuration) -> bool {
+    pub fn is_made_between(self, runs: &Configuration, wanted: &Configuration) -> bool {
         match self {
             Self::Encryption => {
                 wanted.facts.encryption == Encryption::On && runs.facts.encryption != Encryption::On
@@ -97,8 +97,8 @@ pub(super) fn steps(
         );
         let mut needs_second_step = held_now != held_at_end;
         for later in &due[index + 1..] {
-            needs_second_step |=
-                later.runs.facts.version()?.series() < target.wanted.facts.version()?.series();
+            needs_second_step |= later.runs.facts.version()?.major_minor()
+                < target.wanted.facts.version()?.major_minor();
         }
         steps.push(step(
             target,
@@ -124,7 +124,7 @@ fn held_back(
     done: &HashSet<i64>,
 ) -> Vec<StagedChange> {
     let must_wait = |change: &StagedChange| {
-        change.is_made(target.runs, target.wanted)
+        change.is_made_between(target.runs, target.wanted)
             && (cluster.running_controllers()).any(|(peer, runs)| {
                 !done.contains(&peer.id) && !change.is_ready(runs, target.wanted)
             })

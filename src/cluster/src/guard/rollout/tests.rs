@@ -79,7 +79,7 @@ fn plan(
     };
     let chosen = words().filter(|(_, word)| machines.contains('(') && !word.starts_with('('));
     let machines = &Vec::from_iter(chosen.map(|(id, _)| id));
-    let steps = RollOut { machines, reboots }.check(&cluster)?.turns;
+    let steps = RollOut { machines, reboots }.check(&cluster)?.steps;
     let named = |step: RolloutStep| (cluster.machines[step.machine as usize].name.clone(), step);
     Ok(steps.into_iter().map(named).collect())
 }

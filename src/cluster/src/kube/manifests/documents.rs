@@ -11,7 +11,7 @@ pub fn objects(text: &str) -> Result<Vec<Value>> {
     for document in yaml::parse_all(text)? {
         let value = document.to_kubernetes_json();
         let items = match value["items"].as_array() {
-            Some(items) if word(&value["kind"]).ends_with("List") => items.clone(),
+            Some(items) if string_or_empty(&value["kind"]).ends_with("List") => items.clone(),
             _ => vec![value],
         };
         for object in items {
@@ -22,8 +22,8 @@ pub fn objects(text: &str) -> Result<Vec<Value>> {
             ];
             let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "./-".contains(letter);
             ensure!(
-                parts.iter().all(|part| !word(part).is_empty())
-                    && word(parts[0]).chars().all(is_plain),
+                parts.iter().all(|part| !string_or_empty(part).is_empty())
+                    && string_or_empty(parts[0]).chars().all(is_plain),
                 "the object on line {} needs an apiVersion, a kind and a metadata.name",
                 document.line
             );
@@ -35,6 +35,6 @@ pub fn objects(text: &str) -> Result<Vec<Value>> {
 }
 
 /// Returns the value if it is a string, and an empty string otherwise.
-pub fn word(value: &Value) -> &str {
+pub fn string_or_empty(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }

@@ -216,7 +216,7 @@ fn choose<'a>(index: &'a Index, extra: &[String]) -> Result<BTreeSet<&'a str>> {
     let (mut seen, mut order) = (HashSet::new(), Vec::new());
     usual
         .chain(named)
-        .for_each(|name| index.with_needs(name, &mut seen, &mut order));
+        .for_each(|name| index.add_with_dependencies(name, &mut seen, &mut order));
     for name in &order {
         let path = &index.modules[*name].path;
         ensure!(

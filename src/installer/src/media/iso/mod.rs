@@ -18,8 +18,8 @@ use glowplug_base::sys::files::{self, TemporaryFile};
 
 use super::boot_folder::{BootFolder, KERNEL};
 use super::grub;
+use crate::disk::boot_medium;
 use crate::disk::gpt::{Partition, SYSTEM_PARTITION, Table};
-use crate::disk::medium;
 use loaders::Bios;
 use volume::{Extent, FIRST_DESCRIPTOR, MAX_NAME_BYTES, SECTOR, Volume};
 
@@ -78,8 +78,8 @@ impl Iso {
             .for_each(|bytes| digest.update(bytes));
         (embedded.iter()).for_each(|(path, body)| digest.update(format!("{path} {}", body.len())));
         let digest = digest.finalize();
-        let id = hex::encode_upper(&digest[..medium::ID_BYTES / 2]);
-        (contents.arguments).push((medium::ARGUMENT.to_owned(), Some(id.clone())));
+        let id = hex::encode_upper(&digest[..boot_medium::ID_BYTES / 2]);
+        (contents.arguments).push((boot_medium::ARGUMENT.to_owned(), Some(id.clone())));
         let config = grub::config("/boot/vmlinuz", "/boot/initrd", &contents.arguments)?;
 
         let boot_files = [
@@ -113,7 +113,7 @@ impl Iso {
         // Leave room after the files for the backup GPT, and for drives that read ahead and fail at
         // the end of the medium.
         let len = (u64::from(volume.end) * SECTOR + (512 << 10)).next_multiple_of(1 << 20);
-        let mut table = table(len, guids, volume.extent(ESP))?.layout();
+        let mut table = table(len, guids, volume.extent(ESP))?.encode();
         let bios = bios.map(|bios| {
             let (image, code) = bios.placed_at(volume.extent(BIOS), FIRST_DESCRIPTOR);
             files[0].1 = Body::Bytes(image);
@@ -157,7 +157,7 @@ impl Iso {
 }
 
 fn table(len: u64, [disk, guid]: [Uuid; 2], esp: Extent) -> Result<Table> {
-    let mut table = Table::named(disk, 512, len)?;
+    let mut table = Table::with_guid(disk, 512, len)?;
     table.partitions.push(Partition {
         number: 1,
         label: "glowplug".to_owned(),

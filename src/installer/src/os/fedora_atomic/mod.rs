@@ -63,7 +63,7 @@ impl Provisioner for FedoraAtomic {
     }
 
     fn installer(&self) -> Installer {
-        Installer::Own(&ANACONDA)
+        Installer::Native(&ANACONDA)
     }
 }
 

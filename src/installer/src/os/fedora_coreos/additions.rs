@@ -64,7 +64,7 @@ pub fn files(setup: &Setup) -> Result<Vec<File>> {
         first_boot.push("coreos.force_persist_ip".to_owned());
     }
     ensure!(
-        cmdline::fits_beside_own(&[&permanent[..], &first_boot].concat()),
+        cmdline::fits_with_default_arguments(&[&permanent[..], &first_boot].concat()),
         "the kernel arguments do not fit the kernel's command line; give fewer"
     );
     ensure!(

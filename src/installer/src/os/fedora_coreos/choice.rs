@@ -29,7 +29,7 @@ pub fn choose(system: &'static dyn System, args: &ReleaseArgs) -> Result<Release
         "--cache-url needs a specific version; name that with -V, or give the folder as -b"
     );
     let parse_board = |board: &str| {
-        Architecture::named(board).with_context(|| {
+        Architecture::from_name(board).with_context(|| {
             format!(
                 "-B: {NAME} has no board {:?}; use x86_64 or aarch64",
                 text::excerpt(board)
@@ -39,7 +39,7 @@ pub fn choose(system: &'static dyn System, args: &ReleaseArgs) -> Result<Release
     let architecture = args
         .board
         .as_deref()
-        .map_or(Ok(Architecture::OWN), parse_board)?
+        .map_or(Ok(Architecture::NATIVE), parse_board)?
         .name();
     Ok(Release {
         system,

@@ -13,7 +13,7 @@ use super::version::{FILE_NAME_PREFIX, ID, STREAMS, Version};
 use super::{FedoraCoreos, choice, node};
 use crate::os::ignition_config::{self, SystemDetails};
 use crate::os::provisioner::{
-    Cached, Config, Host, Installer, Netboot, OsSettings, Payload, Provisioner, ReleaseFile,
+    CachedRelease, Config, Host, Installer, Netboot, OsSettings, Payload, Provisioner, ReleaseFile,
     ReleaseFileRole,
 };
 use crate::os::release::CURRENT;
@@ -97,7 +97,7 @@ impl Provisioner for FedoraCoreos {
     }
 }
 
-fn cached(fetcher: &Fetcher, requested: &Release) -> Result<Cached> {
+fn cached(fetcher: &Fetcher, requested: &Release) -> Result<CachedRelease> {
     let stream = Stream::read(fetcher, requested)?;
     let mut files = Vec::new();
     for (sector_size, role) in [
@@ -121,7 +121,7 @@ fn cached(fetcher: &Fetcher, requested: &Release) -> Result<Cached> {
         });
     }
     let path = format!("streams/{}.json", requested.channel);
-    Ok(Cached {
+    Ok(CachedRelease {
         files,
         listings: Vec::from_iter(stream.map(|stream| (path.into(), stream.bytes))),
         link: None,

@@ -44,7 +44,7 @@ fn on_oem(setup: &Setup, table: &Table) -> Result<Vec<File>> {
     let needs_network = support::needs_network(&setup.config);
     let mut network = ip_arguments::of(&setup.network, needs_network);
     let user_arguments = [&setup.kernel_arguments[..], &setup.first_boot_arguments].concat();
-    if !cmdline::fits_beside_own(&[&user_arguments[..], &network].concat())
+    if !cmdline::fits_with_default_arguments(&[&user_arguments[..], &network].concat())
         && !std::mem::take(&mut network).is_empty()
     {
         ensure!(

@@ -77,7 +77,7 @@ pub fn choose(
         args.board
             .as_deref()
             .or(running.board.as_deref())
-            .unwrap_or(board(Architecture::OWN)),
+            .unwrap_or(board(Architecture::NATIVE)),
     )?;
     let oem = args
         .oem

@@ -6,7 +6,7 @@
 use std::net::IpAddr;
 
 use crate::net::assignment::{Assignment, Automatic};
-use crate::net::words::{bracketed as field, route_argument};
+use crate::net::syntax::{bracketed as field, route_argument};
 use crate::net::{Bonded, NetworkConfig};
 
 /// Returns the kernel arguments. A port's argument is repeated for each name that udev may give the
@@ -44,7 +44,7 @@ pub fn of(NetworkConfig { plan, ports }: &NetworkConfig, is_needed: bool) -> Vec
         let bonded = ports
             .bonds
             .iter()
-            .find(|bonded| bonded.own.index == port.index);
+            .find(|bonded| bonded.interface.index == port.index);
         let mut names = port.possible_names();
         // An initramfs without bond support can use the bond's first port by itself. An initramfs
         // with bond support ignores the arguments for that port.
@@ -156,8 +156,8 @@ mod tests {
             plan: NetworkPlan::parse(&split(line), None).unwrap(),
             ..NetworkConfig::default()
         };
-        network.ports.assignments = vec![(Port::made_up(1), network.plan.assignments[0].clone())];
-        network.ports.unused = vec![Port::made_up(2)];
+        network.ports.assignments = vec![(Port::fake(1), network.plan.assignments[0].clone())];
+        network.ports.unused = vec![Port::fake(2)];
         assert_eq!(
             of(&network, false),
             ["ip=192.0.2.5:198.51.100.1:198.51.100.1:255.255.255.255:w1:eth1:none"]
@@ -171,12 +171,12 @@ mod tests {
             plan: NetworkPlan::parse(&split(line), None).unwrap(),
             ..NetworkConfig::default()
         };
-        let bond_port = Port::made_up(1).unmade("b", 0);
+        let bond_port = Port::fake(1).placeholder("b", 0);
         network.ports.assignments = vec![(bond_port.clone(), network.plan.assignments[0].clone())];
         network.ports.bonds = vec![Bonded {
             bond: network.plan.bonds[0].clone(),
-            own: bond_port,
-            members: vec![Port::made_up(1), Port::made_up(2)],
+            interface: bond_port,
+            members: vec![Port::fake(1), Port::fake(2)],
             primary: None,
         }];
         assert_eq!(

@@ -26,7 +26,7 @@ pub fn resolve(fetcher: &Fetcher, mut release: Release) -> Result<Release> {
     let bytes = fetcher.read(&location, MAX_VERSION_FILE_BYTES);
     // Matchbox's cache has no `current`, and its example profile names no version, because
     // flatcar-install defaults to the running Flatcar's version.
-    if bytes.as_ref().is_err_and(fetch::is_absence) {
+    if bytes.as_ref().is_err_and(fetch::is_not_found) {
         match &Vec::from_iter(listing::versions(fetcher, &release.base))[..] {
             [] => {}
             [only] => {

@@ -14,7 +14,7 @@ use super::choice::{board, channel_url};
 use super::lookup::{self, MAX_VERSION_FILE_BYTES, VERSION_FILE, image_name};
 use crate::os::ignition_config::{self, SystemDetails};
 use crate::os::provisioner::{
-    Cached, Config, Host, Installer, LiveImage, Netboot, OsSettings, Payload, Provisioner,
+    CachedRelease, Config, Host, Installer, LiveImage, Netboot, OsSettings, Payload, Provisioner,
     ReleaseFile, ReleaseFileRole, VersionLink,
 };
 use crate::os::release::CURRENT;
@@ -112,7 +112,7 @@ fn mirror_url(url: &str, architecture: Architecture) -> String {
     }
 }
 
-fn cached(fetcher: &Fetcher, requested: &Release) -> Result<Cached> {
+fn cached(fetcher: &Fetcher, requested: &Release) -> Result<CachedRelease> {
     let release = lookup::resolve(fetcher, requested.clone())?;
     let generic = Release {
         oem: None,
@@ -130,7 +130,7 @@ fn cached(fetcher: &Fetcher, requested: &Release) -> Result<Cached> {
         role,
     };
     let listing = fetcher.read_if_present(&release.file(VERSION_FILE), MAX_VERSION_FILE_BYTES)?;
-    Ok(Cached {
+    Ok(CachedRelease {
         files: vec![
             file(&[&image_name(&release)], ReleaseFileRole::Image),
             file(&[&image_name(&generic)], ReleaseFileRole::OtherImage),
@@ -141,7 +141,7 @@ fn cached(fetcher: &Fetcher, requested: &Release) -> Result<Cached> {
         link: (requested.version != release.version).then(|| VersionLink {
             name: requested.version.clone(),
             version: release.version.clone(),
-            channel_mark: |version| version.split('.').nth(1),
+            channel_part: |version| version.split('.').nth(1),
         }),
     })
 }

@@ -12,7 +12,7 @@ pub fn check(version: &str, firmware: &SecureBoot) -> Result<()> {
         "Flatcar's shim is not signed by Microsoft, and the firmware's db has no certificate of Flatcar's"
     );
     if let Some((generation, minimum)) =
-        support::grub_generation(version).zip(firmware.floor("grub"))
+        support::grub_generation(version).zip(firmware.minimum_generation("grub"))
     {
         ensure!(
             generation >= minimum,

@@ -14,14 +14,14 @@ use glowplug_ignition::model::{Disk, Filesystem, Luks, Raid, Section, Storage};
 use super::desired::DesiredContent;
 use super::layers::{Disks, INSTALL, Layer, PlannedDisk, Reuse};
 use super::plan::{Action, StoragePlan};
-use crate::disk::acts::{Act, Cause, Harm};
 use crate::disk::gpt::{Partition, Table};
 use crate::disk::names::BOOT_DISK;
-use crate::disk::probe::Found;
+use crate::disk::operations::{Cause, Impact, Operation};
+use crate::disk::probe::Content;
 use crate::storage::section;
 
 pub struct FirstBoot {
-    pub acts: Vec<Act>,
+    pub operations: Vec<Operation>,
     pub reused: Vec<Reuse>,
     /// The reasons why the first boot would fail.
     pub failures: Vec<String>,
@@ -30,7 +30,7 @@ pub struct FirstBoot {
     disks: Disks,
     kept: Vec<Partition>,
     /// What each layer will hold, for the layers whose content a snippet or the config determines.
-    planned_content: HashMap<Layer, Option<Found>>,
+    planned_content: HashMap<Layer, Option<Content>>,
     /// The layers that the config puts something on.
     used_layers: Vec<Layer>,
     /// The number of arrays that the snippets define. They come first in `disks`.
@@ -54,7 +54,7 @@ struct Candidate {
 impl FirstBoot {
     /// `cleared` holds the disks of other installs, in the state that this install will leave them
     /// in.
-    pub fn foresee(
+    pub fn predict(
         plan: &StoragePlan,
         cleared: Vec<PlannedDisk>,
         config: &Storage,
@@ -68,7 +68,7 @@ impl FirstBoot {
         let mut boot = Self {
             moves_system: layout.is_moved_by(config),
             has_unknown_disks: false,
-            acts: Vec::new(),
+            operations: Vec::new(),
             reused: Vec::new(),
             failures: Vec::new(),
             table: plan.install.table.clone(),
@@ -122,7 +122,7 @@ impl FirstBoot {
     pub fn partitions(&self) -> Vec<Range<u64>> {
         let is_new = |partition: &&Partition| {
             self.disks
-                .shipped
+                .image_partitions
                 .iter()
                 .all(|in_image| in_image.range.start != partition.range.start)
         };
@@ -148,8 +148,8 @@ impl FirstBoot {
         let before = disk.partitions().to_vec();
         disk.wipes_table = false;
         let outcome = disk.partition(wanted);
-        self.acts
-            .extend(disk.table_acts(&before, Cause::FirstBoot)?);
+        self.operations
+            .extend(disk.table_operations(&before, Cause::FirstBoot)?);
         let survives = |number: u32| {
             let old = before.iter().find(|old| old.number == number);
             disk.partitions()
@@ -186,7 +186,7 @@ impl FirstBoot {
         let by_name = format!("label/{}", layout.root);
         for old in before.iter().filter(|old| {
             self.disks
-                .shipped
+                .image_partitions
                 .iter()
                 .any(|in_image| in_image.guid == old.guid)
         }) {
@@ -224,7 +224,7 @@ impl FirstBoot {
             let is_made = section::recreates_label(config, label);
             let is_kept = |partition: &Partition| {
                 partition.label == *label
-                    && self.disks.shipped.contains(partition)
+                    && self.disks.image_partitions.contains(partition)
                     && !self
                         .used_layers
                         .contains(&Layer::OnDisk(INSTALL, Some(partition.number)))
@@ -251,7 +251,7 @@ impl FirstBoot {
                 {
                     self.add_reuse(layer, name, "the array", "wipe_filesystem");
                 }
-                self.add_operation(Harm::Erase, "RAID array", name, content, layer);
+                self.add_operation(Impact::Erase, "RAID array", name, content, layer);
                 members.push(layer);
             }
         }
@@ -352,8 +352,9 @@ impl FirstBoot {
         for name in words.filter(|word| word.starts_with("/dev/") && !word.ends_with("random")) {
             for Candidate { layer, .. } in self.candidates(name)? {
                 let extents = self.disks.underlying(layer);
-                self.acts.extend(
-                    (!extents.is_empty()).then(|| Act::new(Harm::Format, cause, name, extents)),
+                self.operations.extend(
+                    (!extents.is_empty())
+                        .then(|| Operation::new(Impact::Format, cause, name, extents)),
                 );
             }
         }
@@ -394,7 +395,7 @@ impl FirstBoot {
         }
         match content {
             _ if desired.wipes => {
-                self.add_operation(Harm::Erase, desired.wipe_setting, name, content, layer)
+                self.add_operation(Impact::Erase, desired.wipe_setting, name, content, layer)
             }
             // The labels and UUIDs in the image are not known until the image has been written.
             Some(content) if self.holds_image_data(layer) => {
@@ -416,7 +417,7 @@ impl FirstBoot {
                     .extend(is_certain.then(|| format!("{name}: {}", desired.mismatch(&content))));
                 return Ok(false);
             }
-            _ if is_known => self.add_operation(Harm::Format, "format", name, None, layer),
+            _ if is_known => self.add_operation(Impact::Format, "format", name, None, layer),
             // The content cannot be inspected, and Ignition formats the device only if it
             // recognises nothing on it.
             _ => {
@@ -447,7 +448,7 @@ impl FirstBoot {
 
     /// Returns the layer's content as Ignition sees it. Ignition treats a device that holds only a
     /// partition table as blank.
-    fn content(&self, layer: Layer) -> Result<Option<Found>> {
+    fn content(&self, layer: Layer) -> Result<Option<Content>> {
         let on_disk = || {
             Ok(self
                 .disks
@@ -473,16 +474,16 @@ impl FirstBoot {
 
     fn add_operation(
         &mut self,
-        harm: Harm,
+        harm: Impact,
         setting: &'static str,
         name: &str,
-        content: Option<Found>,
+        content: Option<Content>,
         layer: Layer,
     ) {
         let holds = content
             .map(|content| format!(", which holds {content}"))
             .unwrap_or_default();
-        self.acts.push(Act::new(
+        self.operations.push(Operation::new(
             harm,
             Cause::FirstBoot(setting),
             format!("{name}{holds}"),

@@ -6,10 +6,10 @@ use anyhow::Result;
 use tracing::debug;
 
 use super::{Candidate, FirstBoot};
-use crate::disk::acts::{Act, Cause, Extent, Harm};
 use crate::disk::gpt::Partition;
-use crate::disk::names::{self, Spot};
-use crate::disk::probe::{self, Found};
+use crate::disk::names::{self, DiskLocation};
+use crate::disk::operations::{Cause, Extent, Impact, Operation};
+use crate::disk::probe::{self, Content};
 use crate::disk::tag;
 use crate::storage::layers::{INSTALL, Layer};
 use crate::storage::stack_names;
@@ -28,9 +28,10 @@ impl FirstBoot {
     fn locate(&mut self, name: &str) -> Option<Candidate> {
         let is_hardware = self.disks.all[INSTALL].target.is_hardware();
         // An image file will not be booted on this host, so the host's disks will not be there.
-        let is_there =
-            |spot: &Spot| is_hardware || !names::is_hardware(&self.disks.machine, &spot.disk);
-        if let Some(spot) = self.disks.spot(name).ok().filter(is_there) {
+        let is_there = |spot: &DiskLocation| {
+            is_hardware || !names::is_hardware(&self.disks.machine, &spot.disk)
+        };
+        if let Some(spot) = self.disks.locate(name).ok().filter(is_there) {
             let index = self
                 .disks
                 .open(&spot.disk, name)
@@ -72,10 +73,10 @@ impl FirstBoot {
             };
             return Ok(Vec::from_iter(self.locate(name).filter(is_likely)));
         };
-        let has_tag = |content: &Option<Found>| {
+        let has_tag = |content: &Option<Content>| {
             content
                 .as_ref()
-                .is_some_and(|content| content.bears(tag, &value))
+                .is_some_and(|content| content.has_tag(tag, &value))
         };
         let mut layers: Vec<_> = self
             .planned_content
@@ -135,9 +136,10 @@ impl FirstBoot {
         } else if let Some(setting) = wipe.filter(|_| missing.is_empty() && may_be_stacked(name)) {
             let extents = self.kept_stack_extents()?;
             let what = format!("{name}, which may be inside an array or a volume");
-            self.acts.extend(
-                (!extents.is_empty())
-                    .then(|| Act::new(Harm::Erase, Cause::FirstBoot(setting), what, extents)),
+            self.operations.extend(
+                (!extents.is_empty()).then(|| {
+                    Operation::new(Impact::Erase, Cause::FirstBoot(setting), what, extents)
+                }),
             );
         }
         Ok(existing)
@@ -156,12 +158,12 @@ impl FirstBoot {
             for old in disk.old_partitions().iter().filter(is_gone) {
                 let old_content = probe::identify(&disk.target, old.range.clone())?;
                 let has_tag = |(tag, value): &(tag::Tag, String)| {
-                    old.bears(*tag, value)
+                    old.has_tag(*tag, value)
                         || old_content
                             .as_ref()
-                            .is_some_and(|content| content.bears(*tag, value))
+                            .is_some_and(|content| content.has_tag(*tag, value))
                 };
-                let is_member = |content: &Found| {
+                let is_member = |content: &Content| {
                     content.kind == "md RAID" && stack_names::is_array_name(name, &content.label)
                 };
                 if tag.as_ref().is_some_and(has_tag)

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use glowplug_ignition::model::{Node, Storage};
 
 use super::{Candidate, FirstBoot};
-use crate::disk::acts::{Act, Cause, Harm};
-use crate::disk::volume::{self, Part};
+use crate::disk::operations::{Cause, Impact, Operation};
+use crate::disk::volume::{self, FilesystemRange};
 use crate::storage::files;
 use crate::storage::layers::{INSTALL, Layer};
 
@@ -58,7 +58,7 @@ impl FirstBoot {
             };
             volume::inspect(
                 &extent.disk,
-                &Part::data(extent.range, &wanted.mount_options),
+                &FilesystemRange::data(extent.range, &wanted.mount_options),
                 inspector,
             )
             .ok()
@@ -92,8 +92,8 @@ impl FirstBoot {
             Cause::FirstBoot("overwrite of a folder"),
             format!("all under {path}"),
         );
-        self.acts.push(Act::new(
-            Harm::Format,
+        self.operations.push(Operation::new(
+            Impact::Format,
             cause,
             what,
             self.disks.underlying(layer),

@@ -56,7 +56,7 @@ impl Record {
 /// Fills in `former_api_names` and `accepted_service_account_issuers` if the settings omit them. A
 /// node that glowplug-server manages remembers nothing, because the server signs only the names
 /// that it lists itself.
-pub fn recall(settings: &mut NodeSettings, root: &Root) {
+pub fn add_remembered(settings: &mut NodeSettings, root: &Root) {
     let has_server = settings.credentials.has_server();
     let Some(controller) = settings.controller.as_mut().filter(|_| !has_server) else {
         return;
@@ -86,7 +86,7 @@ pub fn record_file(plane: &ControlPlane) -> Result<File> {
 }
 
 /// Warns about each name or issuer that this run starts to remember, and says how to drop it.
-pub fn announce(plane: &ControlPlane, root: &Root) {
+pub fn warn_about_remembered(plane: &ControlPlane, root: &Root) {
     let (stored, wanted) = (Record::read(root), Record::from_plane(plane));
     for name in &wanted.former_api_names - &stored.former_api_names {
         warn!(

@@ -47,10 +47,10 @@ pub fn ask(server: &Url, timeout: Duration) -> Result<Vec<Parameter>> {
     macs.truncate(MAX_PORTS);
     (url.query_pairs_mut())
         .extend_pairs(macs.iter().map(|mac| ("mac", mac)))
-        .append_pair("arch", Architecture::OWN.name());
+        .append_pair("arch", Architecture::NATIVE.name());
     let fetcher = Fetcher::new(timeout, Route::Direct, &[])?;
-    let line = fetcher.patience().retry("asking the server", || {
-        let reply = fetcher.exchange_any(&Request::get(&url), 4096)?;
+    let line = fetcher.backoff().retry("asking the server", || {
+        let reply = fetcher.exchange_any_status(&Request::get(&url), 4096)?;
         let body = String::from_utf8_lossy(&reply.body).trim().to_owned();
         match reply.status {
             status if status.is_success() => Ok(Ok(body)),

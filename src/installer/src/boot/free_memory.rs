@@ -48,7 +48,7 @@ pub fn delete(index: &Index, is_live: fn(&str) -> bool) {
     let mut needed = HashSet::new();
     for (name, module) in &index.modules {
         if !module.is_for_device() || (awaits_network && module.is_for_network()) {
-            index.with_needs(name, &mut needed, &mut Vec::new());
+            index.add_with_dependencies(name, &mut needed, &mut Vec::new());
         }
     }
     let mut unused = HashSet::new();

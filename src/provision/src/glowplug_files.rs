@@ -10,7 +10,7 @@ use glowplug_base::sys::architecture::Architecture;
 use glowplug_installer::media::boot_folder::{BINARY, BootFolder, INITRD, KERNEL, STORAGE_INITRD};
 
 use super::cluster_file::Cluster;
-use super::machine::own_asset;
+use super::machine::glowplug_asset_path;
 
 #[derive(Clone)]
 pub struct GlowplugFiles {
@@ -44,7 +44,9 @@ impl GlowplugFiles {
             .map(|(&architecture, folder)| (architecture, folder.path.join(BINARY)));
         let inside = inside.filter(|(_, path)| path.exists());
         Ok(Self {
-            binaries: inside.chain([(Architecture::OWN, binary.into())]).collect(),
+            binaries: inside
+                .chain([(Architecture::NATIVE, binary.into())])
+                .collect(),
             folders: folders.into_values().collect(),
             are_named: !named.is_empty(),
         })
@@ -80,10 +82,15 @@ impl GlowplugFiles {
     /// Returns each file's path in the cache, its source path and its mode.
     pub fn assets(&self) -> Vec<(String, PathBuf, u32)> {
         let binaries = self.binaries.iter();
-        let binaries = binaries
-            .map(|(&architecture, path)| (own_asset(architecture, BINARY), path.clone(), 0o755));
+        let binaries = binaries.map(|(&architecture, path)| {
+            (
+                glowplug_asset_path(architecture, BINARY),
+                path.clone(),
+                0o755,
+            )
+        });
         let boot_files = self.folders.iter().flat_map(|folder| {
-            let cache_path = |name| own_asset(folder.architecture, name);
+            let cache_path = |name| glowplug_asset_path(folder.architecture, name);
             [KERNEL, INITRD, STORAGE_INITRD]
                 .map(|name| (cache_path(name), folder.path.join(name), 0o644))
         });

@@ -17,7 +17,7 @@ pub struct Extent {
 
 /// How an operation affects the data that it touches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Harm {
+pub enum Impact {
     /// The disk is taken away from whatever is using it.
     Claim,
     /// Files are written, or a volume is opened for writing.
@@ -43,8 +43,8 @@ pub enum Cause {
 
 /// One planned operation on disk data.
 #[derive(Clone)]
-pub struct Act {
-    pub harm: Harm,
+pub struct Operation {
+    pub impact: Impact,
     pub cause: Cause,
     /// What the operation applies to, as the user would name it.
     pub what: String,
@@ -52,8 +52,8 @@ pub struct Act {
     pub extents: Vec<Extent>,
 }
 
-impl Harm {
-    pub fn destroys(self) -> bool {
+impl Impact {
+    pub fn destroys_data(self) -> bool {
         matches!(self, Self::Relist | Self::Format | Self::Erase)
     }
 }
@@ -82,10 +82,10 @@ impl Extent {
     }
 }
 
-impl Act {
-    pub fn new(harm: Harm, cause: Cause, what: impl Into<String>, extents: Vec<Extent>) -> Self {
+impl Operation {
+    pub fn new(harm: Impact, cause: Cause, what: impl Into<String>, extents: Vec<Extent>) -> Self {
         Self {
-            harm,
+            impact: harm,
             cause,
             what: what.into(),
             extents,
@@ -94,14 +94,14 @@ impl Act {
 
     pub fn claim(disk: &Arc<Target>, cause: Cause) -> Self {
         Self::new(
-            Harm::Claim,
+            Impact::Claim,
             cause,
             disk.path.display().to_string(),
             vec![Extent::whole(disk)],
         )
     }
 
-    pub fn reaches(&self, footprint: &Footprint) -> bool {
+    pub fn overlaps(&self, footprint: &Footprint) -> bool {
         self.extents
             .iter()
             .any(|extent| extent.footprint().overlaps(footprint))
@@ -127,13 +127,13 @@ impl fmt::Display for Cause {
 }
 
 /// Formats the operation as one line of the install plan.
-impl fmt::Display for Act {
+impl fmt::Display for Operation {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let verb = match self.harm {
-            Harm::Claim => "Claim:",
-            Harm::Edit => "Edit:",
-            Harm::Relist => "Relist:",
-            Harm::Format | Harm::Erase => "Erase:",
+        let verb = match self.impact {
+            Impact::Claim => "Claim:",
+            Impact::Edit => "Edit:",
+            Impact::Relist => "Relist:",
+            Impact::Format | Impact::Erase => "Erase:",
         };
         let bytes = |Extent { disk, range }: &Extent| {
             format!("{}..{} of {}", range.start, range.end, disk.path.display())

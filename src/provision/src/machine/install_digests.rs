@@ -9,18 +9,18 @@ use glowplug_base::sys::architecture::Architecture;
 use glowplug_base::sys::cmdline;
 use glowplug_cluster::running::Digests;
 use glowplug_ignition::Config;
-use glowplug_installer::boot::served::is_network;
+use glowplug_installer::boot::server_arguments::is_network;
 
 use super::payload;
 use crate::cluster_file::{Cluster, Machine};
 
-pub struct Setups<'a> {
+pub struct InstallDigests<'a> {
     cluster: &'a Cluster,
     /// A cache of snippet digests, because most machines share their snippets.
     snippet_digests: HashMap<*const [Arc<Config>], String>,
 }
 
-impl<'a> Setups<'a> {
+impl<'a> InstallDigests<'a> {
     pub fn new(cluster: &'a Cluster) -> Self {
         Self {
             cluster,
