@@ -5,7 +5,7 @@
 # cache already has it, and prints its folder.
 cached_release() {
     local folder flags=() maker=tests/tools/make-${2:+$2-}release
-    folder=${cache:?}/${2:+$2-}release-$1-$(short_hash "$maker")
+    folder=${cache:?}/${2:+$2-}release-$1-$(short_hash "$maker" tests/tools/add-grub)
     [[ $1 == small ]] || flags=(--full)
     if [[ ! -e $folder/assets/flatcar/current && ! -e $folder/mirror/streams/stable.json ]]; then
         echo "Building the $1 ${2:+$2 }test release" >&2
