@@ -15,6 +15,15 @@ fn unpack(sandbox: &Sandbox, name: &str, folder: &str) {
 fn its_settings_certificates_and_record_open_whole() {
     in_folder(|sandbox| {
         unpack(sandbox, "node", "root");
+        // Hardening adds the kubelet's graceful shutdown, and changes nothing else that was stored.
+        let changed_lines = sandbox.sh(&format!(
+            "cp -a root before; glowplug node --boot {NODE} > /dev/null
+            (diff -r -x versions.json -x '*.prom' before root || true) | grep '^[<>]'"
+        ));
+        assert_eq!(
+            changed_lines,
+            "> shutdownGracePeriod: 45s\n> shutdownGracePeriodCriticalPods: 30s"
+        );
         let status: serde_json::Value =
             serde_json::from_str(&sandbox.sh(&format!("glowplug status --json {NODE}"))).unwrap();
         let record: serde_json::Value =

@@ -50,7 +50,7 @@ pub fn environment(
         ),
         ("LISTEN_CLIENT_URLS", https_url("0.0.0.0", CLIENT_PORT)),
         ("LISTEN_PEER_URLS", https_url("0.0.0.0", PEER_PORT)),
-        ("LISTEN_METRICS_URLS", format!("http://127.0.0.1:2381")),
+        ("LISTEN_METRICS_URLS", "http://127.0.0.1:2381".into()),
         ("STRICT_RECONFIG_CHECK", "true".into()),
         ("CLIENT_CERT_AUTH", "true".into()),
         ("TRUSTED_CA_FILE", ETCD.file("ca.pem")),
