@@ -103,11 +103,6 @@ pub fn segment(text: &str) -> String {
     percent_encoding::utf8_percent_encode(text, percent_encoding::NON_ALPHANUMERIC).to_string()
 }
 
-/// Returns the elements of an array, or an empty slice for any other value.
-pub fn items(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
-}
-
 /// Gets the object at `path` as a `T`. Returns `None` if there is no such object.
 pub fn read<T: DeserializeOwned>(
     api: &(impl Api + ?Sized),

@@ -17,8 +17,8 @@ use glowplug_cluster::kube::control_plane::{API_SERVER, ControlPlane, ETCD, ISSU
 use glowplug_cluster::kube::kubelet::{CERTIFICATE_FOLDER, MANIFEST_FOLDER};
 use glowplug_cluster::kube::names;
 
-use super::api::items;
 use super::file::File;
+use super::objects::Pod;
 use super::root::Root;
 use super::settings::NodeSettings;
 
@@ -123,8 +123,9 @@ fn certified_api_names(root: &Root) -> BTreeSet<String> {
 fn running_issuers(root: &Root) -> Option<Vec<String>> {
     let bytes = root.read(&format!("{MANIFEST_FOLDER}/kube-apiserver.yaml"))?;
     let manifest = yaml::parse(text::decode(&bytes).ok()?).ok()?.to_json();
+    let pod: Pod = serde_json::from_value(manifest).ok()?;
     let prefix = format!("--{ISSUER_FLAG}=");
-    let arguments = items(&manifest["spec"]["containers"][0]["command"]).iter();
-    let issuers = arguments.filter_map(|argument| argument.as_str()?.strip_prefix(&prefix));
+    let arguments = pod.spec.containers.first()?.command.iter();
+    let issuers = arguments.filter_map(|argument| argument.strip_prefix(&prefix));
     Some(issuers.map(str::to_owned).collect())
 }

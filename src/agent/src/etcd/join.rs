@@ -307,7 +307,7 @@ pub fn rejoin(local: &LocalMember) -> Result<Option<PathBuf>, Failure> {
     };
     check().map_err(Refused)?;
     let change = || {
-        // The etcd unit of release 0.1 lacks the steps for joining.
+        // Without these units, a member with no data would start a second cluster.
         let (root, files) = (&local.root, unit_files::for_joining());
         root.put(&files, root.draft(&files)?)?;
         local.stop()?;
