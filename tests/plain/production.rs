@@ -147,6 +147,10 @@ fn what_would_stop_or_expose_the_cluster_is_refused() {
                 "overlap",
             ),
             ("cluster_dns: 10.3.0.1", "the API's"),
+            (
+                "extra_args: {etcd: {listen-client-http-urls: 'https://0.0.0.0:2382'}}",
+                "checks etcd's quorum",
+            ),
             ("defaults: 4", "use 1 or 2 or 3"),
         ] {
             let refusal = render(sandbox, &format!("{CLUSTER}{setting}\n"), "").refused_for(cause);

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use tracing::warn;
 
 use glowplug_base::sys::files;
+use glowplug_base::warnings;
 use glowplug_cluster::kube::defaults::Baseline;
 use glowplug_cluster::kube::kubelet;
 use glowplug_cluster::kube::upgrade::NodeFacts;
@@ -57,6 +58,7 @@ pub fn parse_settings(bytes: &[u8], root: &Root) -> Result<NodeSettings> {
     let environment = root.read(kubelet::ENVIRONMENT_PATH).unwrap_or_default();
     let addresses_in_use = kubelet::addresses_in(&String::from_utf8_lossy(&environment));
     let mut settings = NodeSettings::parse_on_node(bytes, recorded.as_ref(), &addresses_in_use)?;
+    warnings::log(&settings.warnings);
     encryption::keep_secrets_readable(&mut settings, root);
     former_names::add_remembered(&mut settings, root);
     Ok(settings)

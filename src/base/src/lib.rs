@@ -8,4 +8,5 @@ pub mod mac;
 pub mod pki;
 pub mod sys;
 pub mod text;
+pub mod warnings;
 pub mod yaml;

@@ -37,7 +37,9 @@ use output::print;
 /// First-boot agent for bare-metal Kubernetes nodes
 #[derive(Parser)]
 #[command(name = "glowplug", version, args_override_self = true)]
-#[command(after_help = "Exit status: 0 done, 2 refused with nothing changed, 1 any other failure.")]
+#[command(
+    after_help = "Exit status: 0 on success, 2 if the command was refused and nothing changed, 1 on any other failure."
+)]
 pub struct Cli {
     /// Log in more detail
     #[arg(short, long, global = true, help_heading = "Logging")]

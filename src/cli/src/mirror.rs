@@ -21,8 +21,7 @@ pub struct MirrorArgs {
     /// Matchbox's assets folder
     #[arg(short, long, value_name = "DIR")]
     output: PathBuf,
-    /// The operating system: flatcar or fedora-coreos [default: flatcar]
-    #[arg(long, value_name = "SYSTEM")]
+    #[arg(long, value_name = "SYSTEM", help = glowplug_installer::os::option_help())]
     os: Option<String>,
     /// The operating system's version [default: current]
     #[arg(short = 'V', long, value_name = "VERSION")]

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use glowplug_base::fetch::Location;
+use glowplug_base::warnings::Warnings;
 use glowplug_ignition::{MAX_CONFIG_BYTES, load};
 use glowplug_installer::install::options::NetworkArgs;
 
@@ -38,11 +39,14 @@ pub fn run(args: &TranslateArgs) -> Result<()> {
     };
     let read = |name: &String| {
         let location: Location = if name == "-" { "/dev/stdin" } else { name }.parse()?;
-        load::load(
-            &location.to_string(),
-            &fetcher.read(&location, MAX_CONFIG_BYTES)?,
-            options,
-        )
+        Warnings::logged(|warnings| {
+            load::load(
+                &location.to_string(),
+                &fetcher.read(&location, MAX_CONFIG_BYTES)?,
+                options,
+                warnings,
+            )
+        })
     };
     let mut loaded = load::all([&args.file].into_iter().chain(&args.snippet).map(read))?;
     let first = loaded.remove(0);

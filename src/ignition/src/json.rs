@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use glowplug_base::text;
+use glowplug_base::warnings::Warnings;
 use glowplug_base::yaml::{self, Node};
 
 use super::model::{Config, Part};
@@ -34,7 +35,13 @@ pub fn child_tree(bytes: &[u8]) -> Result<Node> {
         .context("it is not Ignition JSON; Butane must be translated before it is embedded")
 }
 
-pub fn read(name: &str, tree: &Node, strict: bool, last_check: &Check<'_>) -> Result<Config> {
+pub fn read(
+    name: &str,
+    tree: &Node,
+    strict: bool,
+    last_check: &Check<'_>,
+    warnings: &Warnings,
+) -> Result<Config> {
     let problems = Problems::default();
     let config = read_and_validate(tree, &problems).with_context(|| name.to_owned())?;
     last_check(&config, &problems);
@@ -43,7 +50,9 @@ pub fn read(name: &str, tree: &Node, strict: bool, last_check: &Check<'_>) -> Re
         tree: Some(tree),
         is_butane: false,
     };
-    problems.conclude(&origin, strict).map(|()| config)
+    problems
+        .conclude(&origin, strict, warnings)
+        .map(|()| config)
 }
 
 /// Reads and validates the config. Fails only if the spec version is unknown, and reports every

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use glowplug_base::text;
+use glowplug_base::warnings::Warnings;
 use glowplug_base::yaml::{self, Node};
 
 pub use super::merge::combine;
@@ -45,8 +46,8 @@ pub struct Loaded {
 }
 
 /// Loads and validates a config. Every error starts with the file's `name`.
-pub fn load(name: &str, bytes: &[u8], options: Options<'_>) -> Result<Loaded> {
-    load_for(name, bytes, options, true)
+pub fn load(name: &str, bytes: &[u8], options: Options<'_>, warnings: &Warnings) -> Result<Loaded> {
+    load_for(name, bytes, options, true, warnings)
 }
 
 /// Loads a config for a release that may not convert spec 2. Flatcar before 3185 does not convert
@@ -57,18 +58,30 @@ pub fn load_for(
     bytes: &[u8],
     options: Options<'_>,
     converts_spec_2: bool,
+    warnings: &Warnings,
 ) -> Result<Loaded> {
-    read(name, bytes, options, &|config, problems| {
-        check_children(config, problems, options);
-        if !converts_spec_2 && matches!(version::of(config), Ok(Spec::Legacy)) {
-            problems.turn_errors_into_warnings();
-        }
-    })
+    read(
+        name,
+        bytes,
+        options,
+        &|config, problems| {
+            check_children(config, problems, options);
+            if !converts_spec_2 && matches!(version::of(config), Ok(Spec::Legacy)) {
+                problems.turn_errors_into_warnings();
+            }
+        },
+        warnings,
+    )
 }
 
 /// Loads a config that is nested in another YAML file. Errors keep the outer file's line numbers,
 /// and text values keep their exact spelling.
-pub fn load_tree(name: &str, tree: &Node, options: Options<'_>) -> Result<Config> {
+pub fn load_tree(
+    name: &str,
+    tree: &Node,
+    options: Options<'_>,
+    warnings: &Warnings,
+) -> Result<Config> {
     let check = |config: &Config, problems: &Problems| check_children(config, problems, options);
     if is_butane(tree) {
         butane::translate(
@@ -78,13 +91,20 @@ pub fn load_tree(name: &str, tree: &Node, options: Options<'_>) -> Result<Config
             options.note,
             options.strict,
             &check,
+            warnings,
         )
     } else {
-        json::read(name, tree, options.strict, &check)
+        json::read(name, tree, options.strict, &check, warnings)
     }
 }
 
-fn read(name: &str, bytes: &[u8], options: Options<'_>, check: &Check<'_>) -> Result<Loaded> {
+fn read(
+    name: &str,
+    bytes: &[u8],
+    options: Options<'_>,
+    check: &Check<'_>,
+    warnings: &Warnings,
+) -> Result<Loaded> {
     let in_file = || name.to_owned();
     let source = text::decode(bytes).with_context(in_file)?;
     lookalike::refuse_by_start(source).with_context(in_file)?;
@@ -93,7 +113,7 @@ fn read(name: &str, bytes: &[u8], options: Options<'_>, check: &Check<'_>) -> Re
     let tree = match looks_like_json.then(|| yaml::parse_json(source)) {
         Some(Ok(tree)) if !is_butane(&tree) => {
             return Ok(Loaded {
-                config: json::read(name, &tree, options.strict, check)?,
+                config: json::read(name, &tree, options.strict, check, warnings)?,
                 json: source.to_owned(),
             });
         }
@@ -108,6 +128,7 @@ fn read(name: &str, bytes: &[u8], options: Options<'_>, check: &Check<'_>) -> Re
         options.note,
         options.strict,
         check,
+        warnings,
     )?;
     Ok(Loaded {
         json: config.to_string(),
@@ -117,15 +138,12 @@ fn read(name: &str, bytes: &[u8], options: Options<'_>, check: &Check<'_>) -> Re
 
 fn check_children(config: &Config, problems: &Problems, options: Options<'_>) {
     let strict = options.strict;
-    let drop_warnings_unless_strict = |_: &Config, problems: &Problems| {
-        if !strict {
-            problems.drop_warnings();
-        }
-    };
+    // Unless they are errors, the warnings about a child are given when it is resolved.
+    let (warnings, no_more_checks) = (&Warnings::default(), |_: &Config, _: &Problems| ());
     references::check_embedded(config, problems, &|name, bytes| match options.read_by {
         ReadBy::Ignition => {
             let tree = json::child_tree(bytes).with_context(|| name.to_owned())?;
-            json::read(name, &tree, strict, &drop_warnings_unless_strict)
+            json::read(name, &tree, strict, &no_more_checks, warnings)
         }
         ReadBy::Glowplug => {
             // A child config gets no local files here, because it gets none when it is resolved.
@@ -137,7 +155,8 @@ fn check_children(config: &Config, problems: &Problems, options: Options<'_>) {
                     files_dir,
                     ..options
                 },
-                &drop_warnings_unless_strict,
+                &no_more_checks,
+                warnings,
             )?
             .config)
         }
@@ -148,7 +167,7 @@ fn check_children(config: &Config, problems: &Problems, options: Options<'_>) {
 pub fn check_for_ignition(name: &str, config: &Config) -> Result<()> {
     let problems = Problems::default();
     check_children(config, &problems, Options::default());
-    problems.conclude(&Origin::without_lines(name), false)
+    problems.conclude(&Origin::without_lines(name), false, &Warnings::default())
 }
 
 fn is_butane(tree: &Node) -> bool {

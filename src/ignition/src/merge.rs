@@ -4,6 +4,8 @@ use std::collections::HashMap;
 
 use anyhow::{Result, bail, ensure};
 
+use glowplug_base::warnings::Warnings;
+
 use super::model::{Config, KernelArguments, Key, Part, Storage};
 use super::problems::{At, Origin, Problems};
 use super::validate;
@@ -76,8 +78,11 @@ pub fn combine(parent: Config, children: Vec<Config>) -> Result<Config> {
     };
     let problems = Problems::default();
     validate::spec3::config(&At::top(&merged, &problems), minor);
-    problems.drop_warnings();
-    problems.conclude(&Origin::without_lines("the merged config"), false)?;
+    problems.conclude(
+        &Origin::without_lines("the merged config"),
+        false,
+        &Warnings::default(),
+    )?;
     Ok(merged)
 }
 

@@ -6,9 +6,9 @@ use std::fmt::Display;
 use std::ops::Deref;
 
 use anyhow::{Result, ensure};
-use tracing::warn;
 
 use glowplug_base::text;
+use glowplug_base::warnings::Warnings;
 use glowplug_base::yaml::{Content, Node};
 
 use super::model::{Config, Key, Part, Section};
@@ -107,31 +107,27 @@ impl Problems {
         self.skipped.borrow_mut().insert(trail);
     }
 
-    pub fn drop_warnings(&self) {
-        self.warnings.take();
-    }
-
     pub fn turn_errors_into_warnings(&self) {
         self.warnings.borrow_mut().join(self.errors.take());
     }
 
-    /// Logs the warnings, and fails with all the errors if there are any. If `strict` is set,
+    /// Adds the warnings to `warnings`, and fails with all the errors if there are any. If `strict` is set,
     /// warnings count as errors.
-    pub fn conclude(self, origin: &Origin<'_>, strict: bool) -> Result<()> {
-        let (mut errors, warnings) = (self.errors.into_inner(), self.warnings.into_inner());
+    pub fn conclude(self, origin: &Origin<'_>, strict: bool, warnings: &Warnings) -> Result<()> {
+        let (mut errors, found) = (self.errors.into_inner(), self.warnings.into_inner());
         if strict {
-            errors.join(warnings);
+            errors.join(found);
         } else {
-            warnings
+            found
                 .messages(origin)
                 .iter()
-                .for_each(|message| warn!("{message}"));
-            if warnings.count > warnings.kept.len() {
-                warn!(
+                .for_each(|message| warnings.add(message));
+            if found.count > found.kept.len() {
+                warnings.add(format_args!(
                     "{}: {} more warnings",
                     origin.name,
-                    warnings.count - warnings.kept.len()
-                );
+                    found.count - found.kept.len()
+                ));
             }
         }
         ensure!(

@@ -2,19 +2,26 @@
 
 use anyhow::Result;
 
+use glowplug_base::warnings::Warnings;
+
 use super::load::{self, ReadBy};
 use super::model::Config;
 use super::references;
 use super::resource::Remote;
 
 /// Returns the config with every config that it refers to merged in.
-pub fn resolve(config: Config, remote: &Remote<'_>, read_by: ReadBy) -> Result<Config> {
+pub fn resolve(
+    config: Config,
+    remote: &Remote<'_>,
+    read_by: ReadBy,
+    warnings: &Warnings,
+) -> Result<Config> {
     let options = load::Options {
         read_by,
         ..Default::default()
     };
     references::follow(config, remote, &|name, bytes| {
-        Ok(load::load(name, bytes, options)?.config)
+        Ok(load::load(name, bytes, options, warnings)?.config)
     })
 }
 
@@ -45,7 +52,12 @@ mod tests {
     fn follows_references_with_hashes_checked_and_loops_cut() {
         let merging = |reference: Value| {
             let top = config(json!({"merge": [reference]}), "top");
-            resolve(Config::from_json(top), &server, ReadBy::Ignition)
+            resolve(
+                Config::from_json(top),
+                &server,
+                ReadBy::Ignition,
+                &Warnings::default(),
+            )
         };
         assert_eq!(
             merging(json!({"source": "http://a"}))

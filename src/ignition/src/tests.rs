@@ -4,6 +4,7 @@
 use base64::prelude::*;
 use serde_json::{Value, json};
 
+use glowplug_base::warnings::Warnings;
 use glowplug_base::yaml;
 
 use super::load::{self, Options, ReadBy};
@@ -29,7 +30,9 @@ fn config(version: &str, body: &str) -> String {
 /// Asserts that loading fails with `cause`, or that it succeeds if `cause` is empty.
 #[track_caller]
 fn assert_load(source: &str, cause: &str) {
-    match load::load("a", source.as_bytes(), STRICT).map_err(|error| format!("{error:#}")) {
+    match load::load("a", source.as_bytes(), STRICT, &Warnings::default())
+        .map_err(|error| format!("{error:#}"))
+    {
         Ok(_) => assert!(cause.is_empty(), "{source} was accepted"),
         Err(error) => assert!(
             !cause.is_empty() && error.contains(cause),
@@ -138,7 +141,16 @@ fn spec_2_must_pass_its_own_rules_and_those_of_flatcars_converter() {
         "storage: {disks: [{device: /dev/a, partitions: [{label: a}]}]}",
     );
     assert_load(&old, "spec 2.3 or later");
-    assert!(load::load_for("a", old.as_bytes(), Options::default(), false).is_ok());
+    assert!(
+        load::load_for(
+            "a",
+            old.as_bytes(),
+            Options::default(),
+            false,
+            &Warnings::default()
+        )
+        .is_ok()
+    );
 }
 
 #[test]
@@ -245,7 +257,7 @@ fn an_embedded_child_may_be_butane_only_for_glowplug() {
         read_by: ReadBy::Glowplug,
         ..STRICT
     };
-    let load = |source: &str| load::load("a", source.as_bytes(), options);
+    let load = |source: &str| load::load("a", source.as_bytes(), options, &Warnings::default());
     let merging =
         |child: &str| format!("{BUTANE}ignition: {{config: {{merge: [{{inline: {child:?}}}]}}}}");
     let replaced_by = |child: &str| {
@@ -264,7 +276,12 @@ fn an_embedded_child_may_be_butane_only_for_glowplug() {
         assert_load(&parent, "Butane must be translated");
         let config = load(&parent).unwrap().config;
         assert!(load::check_for_ignition("a", &config).is_err());
-        let resolved = super::resolve::resolve(config, &|_| unreachable!(), ReadBy::Glowplug);
+        let resolved = super::resolve::resolve(
+            config,
+            &|_| unreachable!(),
+            ReadBy::Glowplug,
+            &Warnings::default(),
+        );
         assert_eq!(resolved.unwrap().storage.disks[0].device, "/dev/a");
     }
     let error = load(&merging(&child.replace("/dev/a", "a"))).err().unwrap();
@@ -301,11 +318,16 @@ fn json_is_read_as_go_reads_it() {
     let source = r#"{"Ignition": {"VERSION": "3.3.0"},
         "storage": {"disks": [{"device": "/dev/a", "WipeTable": true}]},
         "storage": {"files": [{"path": "/a"}]}}"#;
-    let storage = load::load("a", source.as_bytes(), Options::default())
-        .unwrap()
-        .config
-        .storage
-        .to_json();
+    let storage = load::load(
+        "a",
+        source.as_bytes(),
+        Options::default(),
+        &Warnings::default(),
+    )
+    .unwrap()
+    .config
+    .storage
+    .to_json();
     assert_eq!(
         storage,
         json!({"disks": [{"device": "/dev/a", "wipeTable": true}], "files": [{"path": "/a"}]})
@@ -335,7 +357,7 @@ fn text_in_butane_stays_text_even_inside_another_file() {
         ))
         .unwrap();
         assert_eq!(
-            load::load_tree("a", &tree, STRICT)
+            load::load_tree("a", &tree, STRICT, &Warnings::default())
                 .unwrap()
                 .passwd
                 .users

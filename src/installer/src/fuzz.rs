@@ -8,6 +8,7 @@ use clap::Parser;
 use uuid::Uuid;
 
 use glowplug_base::mac::Mac;
+use glowplug_base::warnings::Warnings;
 use glowplug_ignition::load;
 
 use crate::boot::{arguments, script};
@@ -344,7 +345,14 @@ fn script_round_trips(input: &[u8]) -> bool {
 /// The Ignition config that a Butane config translates to must be valid, and must merge with
 /// itself.
 fn butane_gives_ignition(input: &[u8]) -> bool {
-    let read = |bytes: &[u8]| load::load("input", bytes, load::Options::default());
+    let read = |bytes: &[u8]| {
+        load::load(
+            "input",
+            bytes,
+            load::Options::default(),
+            &Warnings::default(),
+        )
+    };
     read(input).is_ok_and(|loaded| {
         let again = read(loaded.json.as_bytes()).unwrap();
         load::combine(loaded.config, vec![again.config]).is_ok()

@@ -163,7 +163,7 @@ impl Items {
                 release.board,
             );
             let system = os::named(release.os.as_deref()).unwrap_or(os::DEFAULT);
-            let netboot = os::netboots().find(|netboot| netboot.system.name() == system.name());
+            let netboot = os::netboot_of(system);
             self.add_shown(change_requires("os"), "os", Some(system.name()));
             let channel_key = netboot.map_or("", |netboot| netboot.channel_key);
             self.add_shown(change_requires(channel_key), channel_key, release.channel);

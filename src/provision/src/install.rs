@@ -7,6 +7,7 @@ use tracing::warn;
 
 use glowplug_base::fetch::{Fetcher, Location};
 use glowplug_base::sys::files;
+use glowplug_base::warnings::Warnings;
 use glowplug_installer::boot::arguments::{self, Arguments};
 use glowplug_installer::boot::{profile, script};
 use glowplug_installer::disk::names::BOOT_DISK;
@@ -35,7 +36,8 @@ pub fn prepare(path: &Path, name: &str, overrides: &Overrides) -> Result<Prepare
     let cluster = super::load_cluster(path, &reading)?;
     let machine = cluster.machine(name)?;
     let name = &machine.member.name;
-    let direct = machine::direct(&cluster, machine).with_context(|| name.clone())?;
+    let direct = Warnings::logged(|warnings| machine::direct(&cluster, machine, warnings))
+        .with_context(|| name.clone())?;
 
     let from_file = Arguments::parse(&direct.words)?;
     let profile_fetcher = overrides

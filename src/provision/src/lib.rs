@@ -24,13 +24,17 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use glowplug_base::sys::files;
+use glowplug_base::warnings;
 
 use cluster_file::{Cluster, MAX_CLUSTER_BYTES, ReadOptions};
 
+/// Reads the cluster file, and logs its warnings.
 pub fn load_cluster(path: &Path, reading: &ReadOptions<'_>) -> Result<Cluster> {
     let bytes = reading.includes.read(path, MAX_CLUSTER_BYTES)?;
-    Cluster::parse(&bytes, files::folder_of(path), reading)
-        .with_context(|| path.display().to_string())
+    let cluster = Cluster::parse(&bytes, files::folder_of(path), reading)
+        .with_context(|| path.display().to_string())?;
+    warnings::log(&cluster.warnings);
+    Ok(cluster)
 }
 
 /// Creates the folder and locks it against other runs, until the returned file is dropped.

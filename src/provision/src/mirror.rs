@@ -107,8 +107,7 @@ impl Wanted {
 
     pub fn add_release(&mut self, args: ReleaseArgs) -> Result<()> {
         let system = os::named(args.os.as_deref())?;
-        if let Some(netboot) = os::netboots().find(|netboot| netboot.system.name() == system.name())
-        {
+        if let Some(netboot) = os::netboot_of(system) {
             self.add(netboot, args, Architecture::default(), false);
         }
         Ok(())

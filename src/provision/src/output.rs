@@ -6,6 +6,7 @@ use std::collections::HashSet;
 use anyhow::{Result, ensure};
 
 use glowplug_agent::settings::manifests::Manifest;
+use glowplug_base::warnings::Warnings;
 use glowplug_base::yaml;
 use glowplug_cluster::kube::control_plane::ControlPlane;
 use glowplug_cluster::kube::{api_server, manifests, static_pods};
@@ -26,8 +27,10 @@ fn control_plane(cluster: &Cluster) -> Option<&ControlPlane> {
 
 /// Returns all the files, in the order in which they must be written.
 pub fn files(cluster: &Cluster, proxy_name: &str) -> Result<Vec<Rendered>> {
-    let machine_files = machine::all(cluster, |machine, stages| {
-        matchbox::files(cluster, machine, stages)
+    let machine_files = Warnings::logged(|warnings| {
+        machine::all(cluster, warnings, |machine, stages| {
+            matchbox::files(cluster, machine, stages)
+        })
     })?;
     let mut files: Vec<_> = machine_files.into_iter().flatten().collect();
     if let Some(plane) = control_plane(cluster) {

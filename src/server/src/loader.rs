@@ -8,6 +8,7 @@ use anyhow::{Context, Error, Result, bail};
 
 use glowplug_base::fetch::without_logins;
 use glowplug_base::sys::{files, lease};
+use glowplug_base::warnings::Warnings;
 use glowplug_ignition::Config;
 use glowplug_provision::cluster_file::served::ServedBy;
 use glowplug_provision::cluster_file::{Cluster, Includes, ReadOptions};
@@ -157,7 +158,8 @@ impl Loader {
 /// Reads a cluster file, and refuses everything that `render` would refuse.
 pub fn read_cluster(path: &Path, options: &ReadOptions<'_>) -> Result<Cluster> {
     let cluster = glowplug_provision::load_cluster(path, options)?;
-    machine::all(&cluster, |_, _| ()).with_context(|| path.display().to_string())?;
+    Warnings::logged(|warnings| machine::all(&cluster, warnings, |_, _| ()))
+        .with_context(|| path.display().to_string())?;
     Ok(cluster)
 }
 

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-use tracing::warn;
 
 use glowplug_base::yaml::{Content, Field, Fields};
 use glowplug_cluster::kube::control_plane::Volume;
@@ -39,7 +38,10 @@ fn overrides(field: &Field<'_>, component: &str) -> Overrides {
             .check(check_values(component, &name, &values))
             .flatten()
         {
-            warn!("line {}: extra_args: {name} {risk}", field.node.line);
+            field.warnings().add(format_args!(
+                "line {}: extra_args: {name} {risk}",
+                field.node.line
+            ));
         }
         if flags.insert(name, values).is_some() {
             field.reject("this flag is given twice; to repeat it, give a list");
@@ -62,6 +64,9 @@ fn check_values(component: &str, name: &str, values: &[String]) -> Result<Option
             );
             None
         }
+        ("etcd", "listen-client-http-urls") => anyhow::bail!(
+            "glowplug checks etcd's quorum over HTTP on the client port, which this flag turns off; remove it"
+        ),
         ("kube_apiserver", "enable-admission-plugins") if !mentions("NodeRestriction") => {
             Some("lacks NodeRestriction, so any node could modify any other node")
         }

@@ -6,7 +6,6 @@ use std::hash::Hash;
 use anyhow::{Result, ensure};
 use ipnet::IpNet;
 use serde_json::{Map, Value};
-use tracing::warn;
 
 use glowplug_base::text;
 use glowplug_base::yaml::{Field, Fields};
@@ -197,9 +196,11 @@ pub fn check_feature_gates(fields: &mut Fields<'_>, version: Option<&str>) {
         let is_enabled = field.node.to_json_texts().as_str().and_then(text::boolean);
         match is_enabled.map(|is_enabled| feature_gates::check(name, is_enabled)) {
             Some(Err(error)) if version == Some(feature_gates::VERSION) => field.reject(error),
-            Some(Err(error)) => {
-                warn!("line {}: {}: {error}", field.node.line, text::excerpt(name))
-            }
+            Some(Err(error)) => field.warnings().add(format_args!(
+                "line {}: {}: {error}",
+                field.node.line,
+                text::excerpt(name)
+            )),
             _ => {}
         }
     }

@@ -3,7 +3,6 @@
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
-use tracing::warn;
 
 use glowplug_base::text;
 use glowplug_base::yaml::{Content, Field};
@@ -116,13 +115,13 @@ fn object_field(
         return value(field, kind);
     }
     let hint = text::closest(key, known.iter().flat_map(|(_, names)| names.split(' ')));
-    warn!(
+    field.warnings().add(format_args!(
         "line {}: kubelet_config: {} is unknown to kubelet 1.34, which would ignore it{}",
         field.node.line,
         text::excerpt(key),
         hint.map(|name| format!("; did you mean {name}?"))
             .unwrap_or_default()
-    );
+    ));
     Some(field.node.to_json())
 }
 

@@ -24,7 +24,6 @@ use std::sync::LazyLock;
 
 use anyhow::{Result, bail};
 use serde_json::{Map, Value};
-use tracing::warn;
 
 use glowplug_base::hash::sha256;
 use glowplug_base::text;
@@ -74,6 +73,8 @@ pub struct NodeSettings {
     pub kubelet: Kubelet,
     pub renewal_calendar: Option<String>,
     pub controller: Option<Controller>,
+    /// What `parse` accepted but found suspect, for the caller to show.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,7 +108,9 @@ impl NodeSettings {
                 .iter()
                 .filter(|&key| !is_controller && fields.get(key).is_some())
             {
-                warn!("{key} has no effect without role: controller");
+                report
+                    .warnings
+                    .add(format_args!("{key} has no effect without role: controller"));
             }
             let name = fields.parse("node_name", names::dns_name);
             let addresses = network::addresses(fields);
@@ -121,7 +124,9 @@ impl NodeSettings {
             if let Some(field) = fields.get("node_ip") {
                 match shared.networks.check(&addresses, is_controller) {
                     Ok(()) => {}
-                    Err(conflict) if addresses == addresses_in_use => warn!("{conflict}"),
+                    Err(conflict) if addresses == addresses_in_use => {
+                        fields.warnings().add(conflict)
+                    }
                     Err(conflict) => field.reject(conflict),
                 }
             }
@@ -132,6 +137,7 @@ impl NodeSettings {
                     .iter()
                     .any(|key| fields.get(key).is_some()),
                 digests: digests(&tree.to_json()),
+                warnings: fields.warnings().take(),
                 ..shared
             })
         }))
@@ -209,6 +215,7 @@ impl NodeSettings {
             kubelet,
             renewal_calendar,
             controller,
+            warnings: Vec::new(),
         })
     }
 
@@ -320,7 +327,9 @@ pub fn digest(text: &str) -> String {
 
 fn cloud(fields: &mut Fields<'_>) -> Option<Cloud> {
     let name = fields.choice("cloud_provider", table::choices("cloud_provider"))?;
-    warn!("with cloud_provider, a new Node stays tainted until a cloud controller manager runs");
+    fields
+        .warnings()
+        .add("with cloud_provider, a new Node stays tainted until a cloud controller manager runs");
     Some(if name == "aws" {
         Cloud::Aws
     } else {

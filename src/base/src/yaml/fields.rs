@@ -9,10 +9,12 @@ use serde_json::{Map, Value};
 
 use super::node::{Content, Node};
 use crate::text;
+use crate::warnings::Warnings;
 
 #[derive(Default)]
 pub struct Report {
     mistakes: RefCell<Vec<Mistake>>,
+    pub warnings: Warnings,
 }
 
 struct Mistake {
@@ -69,6 +71,11 @@ pub struct Field<'a> {
 }
 
 impl<'a> Field<'a> {
+    /// The warnings about the whole file that this value is in.
+    pub fn warnings(&self) -> &'a Warnings {
+        &self.report.warnings
+    }
+
     pub fn reject(&self, reason: impl Display) {
         self.reject_at(self.node.line, reason);
     }
@@ -247,6 +254,10 @@ pub struct Fields<'a> {
 }
 
 impl<'a> Fields<'a> {
+    pub fn warnings(&self) -> &'a Warnings {
+        self.whole.warnings()
+    }
+
     /// Marks `key` as known, and returns its value unless that is absent or blank.
     pub fn get(&mut self, key: &'a str) -> Option<Field<'a>> {
         self.known.push(key);

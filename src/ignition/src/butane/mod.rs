@@ -14,6 +14,7 @@ use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
 use glowplug_base::text;
+use glowplug_base::warnings::Warnings;
 use glowplug_base::yaml::{Content, Node};
 
 use super::model::{Config, Json, Part, Partition, Section};
@@ -90,6 +91,7 @@ pub fn translate(
     note: Option<&dyn Fn(&Path)>,
     strict: bool,
     last_check: &Check<'_>,
+    warnings: &Warnings,
 ) -> Result<Config> {
     let (variant, version, minor) = header(name, tree)?;
     let problems = Problems::default();
@@ -130,7 +132,7 @@ pub fn translate(
         tree: Some(tree),
         is_butane: true,
     };
-    problems.conclude(&origin, strict)?;
+    problems.conclude(&origin, strict, warnings)?;
     let mut json = expanded.unwrap_or(config).to_json();
     tidy(&mut json);
     Ok(Config::from_json(json))

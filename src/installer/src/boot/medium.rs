@@ -11,6 +11,7 @@ use tracing::{info, warn};
 use glowplug_base::fetch::Location;
 use glowplug_base::sys::cmdline::{self, Parameter};
 use glowplug_base::sys::{files, wait};
+use glowplug_base::warnings::Warnings;
 use glowplug_ignition::{MAX_CONFIG_BYTES, load};
 
 use super::arguments::{self, Arguments};
@@ -113,7 +114,14 @@ fn check_inputs(install: &Install, embedded: &[PathBuf]) -> Result<()> {
         |location: &Option<Location>| embedded.iter().find(|file| Some(inside(file)) == *location);
     if let Some(config) = find(&install.ignition).filter(|_| install.files_dir.is_none()) {
         let bytes = files::read(config, MAX_CONFIG_BYTES)?;
-        load::load(&config.display().to_string(), &bytes, Default::default())?;
+        Warnings::logged(|warnings| {
+            load::load(
+                &config.display().to_string(),
+                &bytes,
+                Default::default(),
+                warnings,
+            )
+        })?;
     }
     let signature = source.image.as_ref().map(Location::signature);
     if find(&source.image).is_some() && find(&signature).is_none() {

@@ -7,6 +7,7 @@ use rustls::pki_types::CertificateDer;
 
 use glowplug_base::fetch::{Fetcher, Location, Proxies, pem, web_url};
 use glowplug_base::text;
+use glowplug_base::warnings::Warnings;
 use glowplug_ignition::model::{Config, Ignition, Node, Section, Unit};
 use glowplug_ignition::{INSTALLER_PATH, INSTALLER_UNIT, load, resolve, resource};
 
@@ -68,14 +69,17 @@ pub fn follow(config: Config, fetcher: &Fetcher) -> Result<Profile> {
 pub fn fetch(fetcher: &Fetcher, location: &Location) -> Result<Profile> {
     let name = location.to_string();
     let read = || {
-        let config = load::load(
-            &name,
-            &configs::await_profile(fetcher, location, |_| None)?,
-            load::Options {
-                read_by: load::ReadBy::Glowplug,
-                ..Default::default()
-            },
-        )?
+        let config = Warnings::logged(|warnings| {
+            load::load(
+                &name,
+                &configs::await_profile(fetcher, location, |_| None)?,
+                load::Options {
+                    read_by: load::ReadBy::Glowplug,
+                    ..Default::default()
+                },
+                warnings,
+            )
+        })?
         .config;
         follow(config, fetcher)
     };
@@ -87,7 +91,9 @@ pub fn interpret(config: Config, remote: &resource::Remote<'_>) -> Result<Profil
         glowplug_ignition::version::of(&config)? != glowplug_ignition::version::Spec::Legacy,
         "it uses Ignition spec 1 or 2; serve it as spec 3"
     );
-    let mut config = resolve::resolve(config, remote, load::ReadBy::Glowplug)?;
+    let mut config = Warnings::logged(|warnings| {
+        resolve::resolve(config, remote, load::ReadBy::Glowplug, warnings)
+    })?;
     let read = |file: &Node| {
         resource::file_contents(file, remote).and_then(|bytes| script::parse(text::decode(&bytes)?))
     };

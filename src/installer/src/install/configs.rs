@@ -4,6 +4,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use tracing::warn;
 
 use glowplug_base::fetch::{Fetcher, Location, Rejected, Request, RetryError, Status};
+use glowplug_base::warnings::Warnings;
 use glowplug_ignition::load::{self, Loaded, ReadBy};
 use glowplug_ignition::model::{Config, Resource, Storage};
 use glowplug_ignition::version::{self, Spec};
@@ -37,12 +38,15 @@ pub fn installed(
     };
     let release = &install.source.release;
     let converts = release.system.converts_spec_2(&release.version);
-    let Loaded { config, json } = load::load_for(
-        &location.to_string(),
-        &bytes,
-        options(install, ReadBy::Ignition),
-        converts,
-    )?;
+    let Loaded { config, json } = Warnings::logged(|warnings| {
+        load::load_for(
+            &location.to_string(),
+            &bytes,
+            options(install, ReadBy::Ignition),
+            converts,
+            warnings,
+        )
+    })?;
     if glowplug_ignition::is_installer(&config) {
         bail!(INSTALL_CONFIG);
     }
@@ -70,13 +74,20 @@ fn with_references(fetcher: &Fetcher, config: Config, install: &Install) -> Resu
         (true, true) => Ok(config),
         (true, false) => bail!("{UNCHECKED}; write it in Ignition spec 3"),
         (false, true) => {
-            let merged =
-                resolve::resolve(config.clone(), &|_| bail!("not fetched"), ReadBy::Ignition);
+            let merged = Warnings::logged(|warnings| {
+                resolve::resolve(
+                    config.clone(),
+                    &|_| bail!("not fetched"),
+                    ReadBy::Ignition,
+                    warnings,
+                )
+            });
             Ok(merged.unwrap_or(config))
         }
-        (false, false) => {
-            resolve::resolve(config, &remote(fetcher), ReadBy::Ignition).context(UNCHECKED)
-        }
+        (false, false) => Warnings::logged(|warnings| {
+            resolve::resolve(config, &remote(fetcher), ReadBy::Ignition, warnings)
+        })
+        .context(UNCHECKED),
     }
 }
 
@@ -84,11 +95,14 @@ fn with_references(fetcher: &Fetcher, config: Config, install: &Install) -> Resu
 /// data the first boot reuses.
 pub fn look_into_references(fetcher: &Fetcher, config: &mut Config) {
     if config.refers_to_others() {
-        match resolve::resolve(
-            config.clone(),
-            &remote(&fetcher.with_short_timeout()),
-            ReadBy::Ignition,
-        ) {
+        match Warnings::logged(|warnings| {
+            resolve::resolve(
+                config.clone(),
+                &remote(&fetcher.with_short_timeout()),
+                ReadBy::Ignition,
+                warnings,
+            )
+        }) {
             Ok(merged) => *config = merged,
             Err(error) => warn!(
                 "the configs that the Ignition config refers to may reuse old data, so everything beyond \
@@ -102,16 +116,22 @@ pub fn look_into_references(fetcher: &Fetcher, config: &mut Config) {
 pub fn snippets(fetcher: &Fetcher, install: &Install) -> Result<Storage> {
     let read = |location: &Location| {
         let name = location.to_string();
-        let loaded = load::load(
-            &name,
-            &fetcher.read(location, MAX_CONFIG_BYTES)?,
-            options(install, ReadBy::Glowplug),
-        )?;
+        let loaded = Warnings::logged(|warnings| {
+            load::load(
+                &name,
+                &fetcher.read(location, MAX_CONFIG_BYTES)?,
+                options(install, ReadBy::Glowplug),
+                warnings,
+            )
+        })?;
         ensure!(
             version::of(&loaded.config)? != Spec::Legacy,
             "{name}: a snippet must be of Ignition spec 3"
         );
-        resolve::resolve(loaded.config, &remote(fetcher), ReadBy::Glowplug).context(name)
+        Warnings::logged(|warnings| {
+            resolve::resolve(loaded.config, &remote(fetcher), ReadBy::Glowplug, warnings)
+        })
+        .context(name)
     };
     let mut configs = install
         .boot_config

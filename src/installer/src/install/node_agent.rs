@@ -5,6 +5,7 @@ use anyhow::{Context, Result, ensure};
 use glowplug_agent::settings::{DEFAULT_PATH, MAX_SETTINGS_BYTES, NodeSettings};
 use glowplug_agent::systemd::units::{self, Unit};
 use glowplug_base::fetch::Fetcher;
+use glowplug_base::warnings;
 use glowplug_ignition::{Config, resource};
 
 use super::configs;
@@ -36,6 +37,9 @@ pub fn add(fetcher: &Fetcher, install: &Install, setup: &mut Setup) -> Result<()
             Some(settings.with_context(|| format!("{DEFAULT_PATH} in the Ignition config"))?)
         }
     };
+    if let Some(settings) = &settings {
+        warnings::log(&settings.warnings);
+    }
     if let Some(calendar) = settings.and_then(|settings| settings.renewal_calendar) {
         let dropin = units::calendar_dropin(&calendar).into_bytes();
         setup

@@ -11,6 +11,7 @@ use glowplug_base::fetch::Fetcher;
 use glowplug_base::sys::efivars::{self, SecureBoot};
 use glowplug_base::sys::memory;
 use glowplug_base::text;
+use glowplug_base::warnings::Warnings;
 
 use super::additions::Additions;
 use super::destruction::{self, Destruction, Sources};
@@ -197,8 +198,8 @@ fn check_support(
     install: &Install,
 ) -> Result<()> {
     let (system, version) = (image.system, &image.version);
-    system
-        .check_config(version, &setup.config, install.network.plan.uplink())
+    let uplink = install.network.plan.uplink();
+    Warnings::logged(|warnings| system.check_config(version, &setup.config, uplink, warnings))
         .context("the Ignition config")?;
     let device = target
         .device

@@ -6,6 +6,7 @@ use tracing::warn;
 use glowplug_base::fetch::{Fetcher, Location};
 use glowplug_base::sys::cmdline::Parameter;
 use glowplug_base::sys::efivars::SecureBoot;
+use glowplug_base::warnings::Warnings;
 use glowplug_ignition::Config;
 use glowplug_ignition::model::Storage;
 
@@ -110,7 +111,13 @@ pub trait System: Sync {
     // These methods say which configs and hardware a release supports.
 
     /// Fails if the first boot is certain to fail on the config.
-    fn check_config(&self, _version: &str, _config: &Config, _: Uplink) -> Result<()> {
+    fn check_config(
+        &self,
+        _version: &str,
+        _config: &Config,
+        _: Uplink,
+        _: &Warnings,
+    ) -> Result<()> {
         Ok(())
     }
     /// Whether the release converts an Ignition config of spec 2 to spec 3.

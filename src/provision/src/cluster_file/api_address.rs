@@ -1,7 +1,6 @@
 //! Reads the API server's address from `master_address` or Typhoon's `k8s_domain_name`.
 
 use serde_json::{Map, Value};
-use tracing::warn;
 
 use glowplug_agent::settings::controller;
 use glowplug_base::yaml::Fields;
@@ -48,13 +47,11 @@ pub fn read(fields: &mut Fields<'_>, machines: &[Machine]) -> Option<String> {
     let ((host, port), field) = (names::host_and_port(&server)?, fields.get(key)?);
     let (line, is_port_implied) = (field.node.line, field.parse(names::api_server)? != server);
     if is_controller(&host) && port != API_PORT {
-        warn!(
-            "line {line}: {key}: {host} is a controller, whose API server listens on {API_PORT}, not on {port}"
-        );
+        fields.warnings().add(format_args!(
+            "line {line}: {key}: {host} is a controller, whose API server listens on {API_PORT}, not on {port}"));
     } else if !is_controller(&host) && is_port_implied && key == "master_address" {
-        warn!(
-            "line {line}: {key} has no port, so nodes use {port}; write {host}:443 for a load balancer there"
-        );
+        fields.warnings().add(format_args!(
+            "line {line}: {key} has no port, so nodes use {port}; write {host}:443 for a load balancer there"));
     }
     Some(server)
 }

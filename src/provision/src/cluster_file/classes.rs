@@ -3,9 +3,8 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::LazyLock;
 
-use tracing::warn;
-
 use glowplug_base::text;
+use glowplug_base::warnings::Warnings;
 use glowplug_base::yaml::{Content, Field, Fields, Node};
 use glowplug_cluster::settings::{self, Merge, Reader, Scope, Setting};
 
@@ -147,15 +146,14 @@ impl<'a> Classes<'a> {
         }
     }
 
-    pub fn warn_of_dropped(&self) {
+    pub fn warn_of_dropped(&self, warnings: &Warnings) {
         for ((key, items), machines) in &self.dropped {
             let names: Vec<_> = machines.iter().map(|(name, _)| name.clone()).collect();
-            warn!(
+            warnings.add(format_args!(
                 "line {}: {key} of {} replaces the cluster's, and so drops {}; to add to the cluster's, give it in a class",
                 machines[0].1,
                 text::first_few(&names),
-                text::first_few(items)
-            );
+                text::first_few(items)));
         }
     }
 }

@@ -3,8 +3,6 @@
 
 use std::collections::HashSet;
 
-use tracing::warn;
-
 use glowplug_base::text;
 use glowplug_base::yaml::{Content, Field};
 
@@ -69,10 +67,9 @@ impl<'a> TightCommas<'a> {
                     "{cause}; give glowplug.keep-partition once for each label"
                 ));
             } else {
-                warn!(
+                field.warnings().add(format_args!(
                     "line {}: kernel_args: {cause}; put quotes around one argument, or a space between two",
-                    after.line
-                );
+                    after.line));
             }
         }
     }

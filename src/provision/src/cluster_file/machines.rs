@@ -77,7 +77,7 @@ pub fn read<'a>(
         snippets.check_unused(defaults.has_strict_snippets, &strictness, sources);
     }
     reader.worker_lists.reject_unclaimed();
-    reader.classes.warn_of_dropped();
+    reader.classes.warn_of_dropped(fields.warnings());
     machines
 }
 

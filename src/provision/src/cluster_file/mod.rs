@@ -24,7 +24,6 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde_json::{Map, Value};
-use tracing::warn;
 
 use glowplug_agent::issuer::settings::IssuerSettings;
 use glowplug_agent::settings::downloads::Download;
@@ -61,6 +60,8 @@ pub struct Cluster {
     pub shared_settings: Map<String, Value>,
     /// The node settings that only controllers get, as written in the file.
     pub controller_settings: Map<String, Value>,
+    /// What `parse` accepted but found suspect, for the caller to show.
+    pub warnings: Vec<String>,
 }
 
 /// Returns whether the file is meant for glowplug-server. An invalid file gives `false`, and
@@ -101,6 +102,7 @@ impl Cluster {
                     .controller_settings
                     .insert("extra_manifests".into(), embedded);
             }
+            cluster.warnings = fields.warnings().take();
             Some(cluster)
         }))
     }
@@ -216,6 +218,7 @@ impl Cluster {
             node,
             shared_settings,
             controller_settings,
+            warnings: Vec::new(),
         })
     }
 }
@@ -237,9 +240,9 @@ fn warn_of_implied_versions(fields: &mut Fields<'_>, baseline: &Baseline) {
         ),
     ] {
         if !is_default && fields.get(key).is_none() {
-            warn!(
+            fields.warnings().add(format_args!(
                 "this cluster keeps `{key}: {value}`, as it was last rendered; put that in its file"
-            );
+            ));
         }
     }
 }
@@ -259,15 +262,13 @@ fn warn_of_relative_paths(fields: &mut Fields<'_>, is_served: bool) {
         };
         let is_relative = !text.is_empty() && !text.starts_with('/');
         if is_relative && is_served && key.ends_with("_file") {
-            warn!(
+            fields.warnings().add(format_args!(
                 "line {}: {key} is not resolved against the cluster file's folder; make it absolute",
-                field.node.line
-            );
+                field.node.line));
         } else if is_relative && (key.ends_with("_file") || key == "dir") {
-            warn!(
+            fields.warnings().add(format_args!(
                 "line {}: {key} is a path on the node, and render does not deliver the file; make it absolute",
-                field.node.line
-            );
+                field.node.line));
         }
     }
 }

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
-use tracing::warn;
 
 use glowplug_base::pki::pins;
 use glowplug_base::text;
@@ -176,13 +175,11 @@ fn lifetime(fields: &mut Fields<'_>) -> Option<Duration> {
     let field = fields.get("certificate_lifetime")?;
     let (lifetime, line) = (field.parse(text::lifetime)?, field.node.line);
     if fields.get("cfssl").is_some() {
-        warn!(
-            "line {line}: certificate_lifetime does not apply to cfssl, whose profiles set their own lifetimes"
-        );
+        fields.warnings().add(format_args!(
+            "line {line}: certificate_lifetime does not apply to cfssl, whose profiles set their own lifetimes"));
     } else if lifetime < DAY * 7 && fields.get("cfssl_node_renew_timer").is_none() {
-        warn!(
-            "line {line}: certificate_lifetime is short for nodes that renew once a day; set cfssl_node_renew_timer"
-        );
+        fields.warnings().add(format_args!(
+            "line {line}: certificate_lifetime is short for nodes that renew once a day; set cfssl_node_renew_timer"));
     }
     Some(lifetime)
 }

@@ -6,10 +6,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use tracing::subscriber::{NoSubscriber, with_default};
 
 use glowplug_base::sys::files;
 use glowplug_base::text;
+use glowplug_base::warnings::Warnings;
 use glowplug_base::yaml::{Content, Field, Node};
 use glowplug_ignition::load::{self, ReadBy};
 use glowplug_ignition::version::{self, Spec};
@@ -45,10 +45,16 @@ impl<'a> List<'a> {
 
     fn get(&self, is_strict: bool, sources: &Sources<'_>) -> Shared {
         let translate_item = |field: &Field<'_>| {
-            let config = translate(field.node, is_strict, self.read_by, sources);
+            let config = translate(
+                field.node,
+                is_strict,
+                self.read_by,
+                sources,
+                field.warnings(),
+            );
             let has_only_warnings = || {
-                let lenient = || translate(field.node, false, self.read_by, sources).is_ok();
-                is_strict && with_default(NoSubscriber::new(), lenient)
+                let ignored = &Warnings::default();
+                is_strict && translate(field.node, false, self.read_by, sources, ignored).is_ok()
             };
             let config = config.map_err(|error| match has_only_warnings() {
                 true => anyhow::anyhow!("{error:#} (strict_snippets: false lets this pass)"),
@@ -182,10 +188,22 @@ pub fn check(text: &str, folder: &Path, reading: &ReadOptions<'_>) -> Result<Con
         Node::from_json(text.into()),
         Sources::new("", folder, reading),
     );
-    translate(&node, true, ReadBy::Ignition, &sources)
+    translate(
+        &node,
+        true,
+        ReadBy::Ignition,
+        &sources,
+        &Warnings::default(),
+    )
 }
 
-fn translate(node: &Node, strict: bool, read_by: ReadBy, sources: &Sources<'_>) -> Result<Config> {
+fn translate(
+    node: &Node,
+    strict: bool,
+    read_by: ReadBy,
+    sources: &Sources<'_>,
+    warnings: &Warnings,
+) -> Result<Config> {
     let (folder, ReadOptions { by, includes, .. }) = (sources.folder, sources.reading);
     let note = |path: &Path| includes.note(path);
     let options = load::Options {
@@ -197,7 +215,7 @@ fn translate(node: &Node, strict: bool, read_by: ReadBy, sources: &Sources<'_>) 
     let load = || {
         Ok(match &node.content {
             Content::Scalar { text, .. } if is_inline(text) => {
-                load::load("the snippet", text.as_bytes(), options)?.config
+                load::load("the snippet", text.as_bytes(), options, warnings)?.config
             }
             Content::Scalar { text, .. } => {
                 note(&folder.join(text));
@@ -205,10 +223,11 @@ fn translate(node: &Node, strict: bool, read_by: ReadBy, sources: &Sources<'_>) 
                     text,
                     &files::read(&folder.join(text), MAX_CONFIG_BYTES)?,
                     options,
+                    warnings,
                 )?
                 .config
             }
-            Content::Map(_) => load::load_tree("the snippet", node, options)?,
+            Content::Map(_) => load::load_tree("the snippet", node, options, warnings)?,
             _ => bail!("expected Butane, or the name of a file that holds it"),
         })
     };

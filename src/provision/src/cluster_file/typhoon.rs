@@ -2,8 +2,6 @@
 
 use std::collections::HashMap;
 
-use tracing::warn;
-
 use glowplug_base::yaml::{Content, Field, Fields, Node};
 use glowplug_cluster::kube::labels::{Label, Taint};
 use glowplug_cluster::kube::names;
@@ -41,10 +39,10 @@ const REPLACED: [(&[&str], &str); 7] = [
 pub fn check_others(fields: &mut Fields<'_>) {
     for key in settings::read_by(Reader::Nobody) {
         fields.get(key).inspect(|field| {
-            warn!(
+            fields.warnings().add(format_args!(
                 "line {}: {key} is Typhoon's variable, and has no effect here",
                 field.node.line
-            )
+            ))
         });
     }
     for (keys, advice) in REPLACED {

@@ -3,6 +3,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
+use glowplug_base::warnings::Warnings;
 use glowplug_ignition::model::{Config, Dropin, References, Section, Unit};
 use glowplug_ignition::{INSTALLER_PATH, INSTALLER_UNIT, load};
 use glowplug_installer::boot::profile;
@@ -27,6 +28,7 @@ pub fn stage(
     machine: &Machine,
     arguments: &KernelArgs,
     netboot: &Netboot,
+    warnings: &Warnings,
 ) -> Result<(Boot, provisioner::Config)> {
     let provisioning = &machine.provisioning;
     let snippets = provisioning
@@ -64,7 +66,7 @@ pub fn stage(
         load::check_for_ignition("install_snippets", &config)?;
         netboot
             .system
-            .check_config(provisioning.os.version(), &config, Uplink::Port)?;
+            .check_config(provisioning.os.version(), &config, Uplink::Port, warnings)?;
         let is_replaced = config
             .file(INSTALLER_PATH)
             .is_none_or(|script| script.contents != installer.contents)

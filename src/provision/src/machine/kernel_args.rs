@@ -4,10 +4,10 @@
 use std::net::IpAddr;
 
 use anyhow::{Result, bail, ensure};
-use tracing::warn;
 
 use glowplug_base::sys::cmdline::{Parameter, split};
 use glowplug_base::text;
+use glowplug_base::warnings::Warnings;
 use glowplug_installer::boot::arguments::{self, Arguments};
 use glowplug_installer::boot::option_names::option_name;
 use glowplug_installer::boot::script::After;
@@ -41,6 +41,7 @@ impl KernelArgs {
         provisioning: &Provisioning,
         of_cluster: &[String],
         served: Option<&ServedBoot<'_>>,
+        warnings: &Warnings,
     ) -> Result<Self> {
         let provisioner = provisioning.os.provisioner;
         let mut inherited = protections(
@@ -50,12 +51,12 @@ impl KernelArgs {
         if let Installer::Native(installer) = provisioner.installer()
             && !inherited.is_empty()
         {
-            warn!(
+            warnings.add(format_args!(
                 "a {} machine's {} erases its whole disk, in spite of {}",
                 provisioner.id(),
                 installer.recipe,
                 inherited.join(" ")
-            );
+            ));
             inherited.clear();
         }
         let mut all = [
@@ -110,7 +111,7 @@ impl KernelArgs {
     }
 
     /// Returns the arguments for an install that is not booted through iPXE.
-    pub fn without_ipxe(&self) -> Result<Vec<Parameter>> {
+    pub fn without_ipxe(&self, warnings: &Warnings) -> Result<Vec<Parameter>> {
         let (unknown, words): (Vec<_>, _) = split(&self.all.join(" "))
             .into_iter()
             .partition(has_variable);
@@ -119,7 +120,9 @@ impl KernelArgs {
                 option_name(&key).is_none(),
                 "kernel_args: only iPXE can expand {key}; write its value out"
             );
-            warn!("kernel_args: {key} is left out, since only iPXE can expand it");
+            warnings.add(format_args!(
+                "kernel_args: {key} is left out, since only iPXE can expand it"
+            ));
         }
         Ok(words)
     }

@@ -16,10 +16,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 
 use anyhow::{Result, bail, ensure};
-use tracing::warn;
 
 use glowplug_base::sys::cmdline::Parameter;
 use glowplug_base::text;
+use glowplug_base::warnings::Warnings;
 use glowplug_installer::net::plan::Uplink;
 use glowplug_installer::os::ignition_config;
 use glowplug_installer::os::provisioner::Config;
@@ -36,8 +36,15 @@ pub use stages::Stages;
 
 /// Returns the stages for one boot of a machine that glowplug-server serves.
 pub fn served(cluster: &Cluster, machine: &Machine, boot: &ServedBoot<'_>) -> Result<Stages> {
-    let arguments = KernelArgs::read(&machine.provisioning, &cluster.kernel_args, Some(boot))?;
-    stages::of(cluster, machine, &arguments)
+    // `all` found the same warnings when the cluster file was loaded.
+    let warnings = &Warnings::default();
+    let arguments = KernelArgs::read(
+        &machine.provisioning,
+        &cluster.kernel_args,
+        Some(boot),
+        warnings,
+    )?;
+    stages::of(cluster, machine, &arguments, warnings)
 }
 
 /// The kernel arguments and configs that a machine's install boot would get.
@@ -48,14 +55,14 @@ pub struct Direct {
 }
 
 /// Returns the inputs for an install that glowplug runs directly, without a live image.
-pub fn direct(cluster: &Cluster, machine: &Machine) -> Result<Direct> {
+pub fn direct(cluster: &Cluster, machine: &Machine, warnings: &Warnings) -> Result<Direct> {
     let mut machine = machine.clone();
     machine.provisioning.boots_live_image = false;
-    let arguments = KernelArgs::read(&machine.provisioning, &cluster.kernel_args, None)?;
-    let stages = stages::of(cluster, &machine, &arguments)?;
+    let arguments = KernelArgs::read(&machine.provisioning, &cluster.kernel_args, None, warnings)?;
+    let stages = stages::of(cluster, &machine, &arguments, warnings)?;
     match (stages.install_config, stages.installed_config) {
         (Config::Ignition(install), Config::Ignition(installed)) => Ok(Direct {
-            words: arguments.without_ipxe()?,
+            words: arguments.without_ipxe(warnings)?,
             install_config: *install,
             installed_config: format!("{installed}\n"),
         }),
@@ -68,7 +75,11 @@ pub fn direct(cluster: &Cluster, machine: &Machine) -> Result<Direct> {
 
 /// Builds every machine's stages, in the cluster's order. A typed config is far larger than its
 /// text, so only the result of `keep` is held in memory.
-pub fn all<T>(cluster: &Cluster, keep: impl Fn(&Machine, Stages) -> T) -> Result<Vec<T>> {
+pub fn all<T>(
+    cluster: &Cluster,
+    warnings: &Warnings,
+    keep: impl Fn(&Machine, Stages) -> T,
+) -> Result<Vec<T>> {
     let (mut results, mut mistakes) = (Vec::new(), Vec::new());
     let (mut parsed_arguments, mut holders, mut releases) =
         (HashMap::new(), HashMap::new(), BTreeMap::new());
@@ -93,9 +104,14 @@ pub fn all<T>(cluster: &Cluster, keep: impl Fn(&Machine, Stages) -> T) -> Result
         let read = || {
             let record_mistake =
                 |error| mistakes.push(format!("line {line}: the kernel_args of {name}: {error:#}"));
-            KernelArgs::read(provisioning, &cluster.kernel_args, served.as_ref())
-                .map_err(record_mistake)
-                .ok()
+            KernelArgs::read(
+                provisioning,
+                &cluster.kernel_args,
+                served.as_ref(),
+                warnings,
+            )
+            .map_err(record_mistake)
+            .ok()
         };
         let Some(arguments) = parsed_arguments.entry(key).or_insert_with(read) else {
             continue;
@@ -109,7 +125,7 @@ pub fn all<T>(cluster: &Cluster, keep: impl Fn(&Machine, Stages) -> T) -> Result
             releases.insert((id, arguments.version.clone()), netboot.system);
         }
         match claim_addresses(machine, arguments, &mut holders)
-            .and_then(|()| stages::of(cluster, machine, arguments))
+            .and_then(|()| stages::of(cluster, machine, arguments, warnings))
         {
             Ok(stages) => results.push(keep(machine, stages)),
             Err(error) => mistakes.push(format!("line {}: {name}: {error:#}", machine.line)),
@@ -117,26 +133,26 @@ pub fn all<T>(cluster: &Cluster, keep: impl Fn(&Machine, Stages) -> T) -> Result
     }
     ensure!(mistakes.is_empty(), text::mistakes(&mistakes));
     for ((_, version), system) in releases {
-        warn_of_old_release(system, &version);
+        warn_of_old_release(system, &version, warnings);
     }
     Ok(results)
 }
 
 /// Warns if the release cannot read the spec that Matchbox serves. This is not an error, because
 /// Matchbox 0.10 serves spec 3.3.
-fn warn_of_old_release(system: &dyn System, version: &str) {
+fn warn_of_old_release(system: &dyn System, version: &str, warnings: &Warnings) {
     if system
         .check_config(
             version,
             &ignition_config::matchbox_base_config(),
             Uplink::Port,
+            warnings,
         )
         .is_err()
     {
-        warn!(
+        warnings.add(format_args!(
             "{} {version} cannot read Ignition spec 3.4, which Matchbox serves from 0.11 on; use Matchbox 0.10",
-            system.name()
-        );
+            system.name()));
     }
 }
 
@@ -192,7 +208,7 @@ mod tests {
             "/nonexistent".as_ref(),
             &ReadOptions::for_matchbox(false, None),
         )?;
-        all(&cluster, |_, stages| stages)
+        all(&cluster, &Warnings::default(), |_, stages| stages)
     }
 
     #[test]
@@ -211,7 +227,7 @@ mod tests {
                 "/nonexistent".as_ref(),
                 &ReadOptions::for_matchbox(false, None),
             )?;
-            all(&cluster, |_, stages| stages)
+            all(&cluster, &Warnings::default(), |_, stages| stages)
         };
         with("installer: glowplug, install_snippets").unwrap();
         for key in ["installer: flatcar, install_snippets", "snippets"] {

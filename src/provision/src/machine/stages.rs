@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 
 use glowplug_base::sys::cmdline;
+use glowplug_base::warnings::Warnings;
 use glowplug_ignition::{INSTALLER_PATH, INSTALLER_UNIT};
 use glowplug_installer::os::provisioner::{Boot, Config, Host, Installer, Netboot};
 
@@ -17,7 +18,12 @@ pub struct Stages {
     pub installed_config: Config,
 }
 
-pub fn of(cluster: &Cluster, machine: &Machine, arguments: &KernelArgs) -> Result<Stages> {
+pub fn of(
+    cluster: &Cluster,
+    machine: &Machine,
+    arguments: &KernelArgs,
+    warnings: &Warnings,
+) -> Result<Stages> {
     let host = Host {
         cluster_name: &cluster.name,
         endpoint: &cluster.endpoint,
@@ -36,7 +42,7 @@ pub fn of(cluster: &Cluster, machine: &Machine, arguments: &KernelArgs) -> Resul
             )
         }
         Installer::Glowplug(netboot) => (
-            install_profile::stage(cluster, machine, arguments, netboot)
+            install_profile::stage(cluster, machine, arguments, netboot, warnings)
                 .context("its install config (install_snippets)")?,
             payload::of(cluster, machine)
                 .and_then(|payload| match arguments.needs_units {
@@ -44,7 +50,7 @@ pub fn of(cluster: &Cluster, machine: &Machine, arguments: &KernelArgs) -> Resul
                     false => Ok(payload),
                 })
                 .and_then(|payload| provisioner.installed_config(&host, payload))
-                .and_then(|config| installable(config, arguments, netboot))
+                .and_then(|config| installable(config, arguments, netboot, warnings))
                 .context("its config")?,
         ),
     };
@@ -61,7 +67,12 @@ pub fn of(cluster: &Cluster, machine: &Machine, arguments: &KernelArgs) -> Resul
 }
 
 /// Refuses a config now if the install would refuse it later.
-fn installable(config: Config, arguments: &KernelArgs, netboot: &Netboot) -> Result<Config> {
+fn installable(
+    config: Config,
+    arguments: &KernelArgs,
+    netboot: &Netboot,
+    warnings: &Warnings,
+) -> Result<Config> {
     if let Config::Ignition(config) = &config {
         ensure!(
             !glowplug_ignition::is_installer(config),
@@ -69,7 +80,7 @@ fn installable(config: Config, arguments: &KernelArgs, netboot: &Netboot) -> Res
         );
         netboot
             .system
-            .check_config(&arguments.version, config, arguments.uplink)?;
+            .check_config(&arguments.version, config, arguments.uplink, warnings)?;
     }
     Ok(config)
 }

@@ -72,10 +72,7 @@ pub fn stages(
         install_id: plan.and_then(|plan| plan.install_id.as_deref()),
         awaits_cache: !server.assets.is_complete(),
     };
-    // Its warnings were given when the file was read.
-    tracing::dispatcher::with_default(&tracing::Dispatch::none(), || {
-        machine::served(&fleet.cluster, machine, &boot)
-    })
+    machine::served(&fleet.cluster, machine, &boot)
 }
 
 /// Returns what the machine should boot next, or `Later` while the cluster file is being reloaded.

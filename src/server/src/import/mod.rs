@@ -16,6 +16,7 @@ use serde_json::Map;
 
 use glowplug_base::failure::Failure::{self, Failed, Refused};
 use glowplug_base::sys::files::{self, TemporaryFile};
+use glowplug_base::warnings::{self, Warnings};
 use glowplug_base::{text, yaml};
 use glowplug_cluster::etcd_copy::EtcdEvent;
 use glowplug_cluster::lifecycle::Event;
@@ -155,7 +156,8 @@ fn plan(bytes: &[u8], options: &Options) -> Result<ImportPlan> {
         format!("# Imported from Typhoon. Not carried over, or to be checked:\n{heading}{body}");
     let check = || {
         let cluster = Cluster::parse(text.as_bytes(), folder, &reading)?;
-        machine::all(&cluster, |_, _| ()).map(|_| cluster)
+        warnings::log(&cluster.warnings);
+        Warnings::logged(|warnings| machine::all(&cluster, warnings, |_, _| ())).map(|_| cluster)
     };
     Ok(ImportPlan {
         cluster: check().context("the cluster file made from it would be refused")?,

@@ -211,8 +211,8 @@ fn usual_services(api: IpAddr) -> String {
 /// release from which the next minor version can be reached.
 fn etcd_version(controller: &Machine) -> Option<Version> {
     let running = controller.version_of("etcd-member.service", "etcd")?;
-    let known =
-        ["v1.33.0", "v1.34.0"].map(|own| Defaults::WITHOUT_KEY.etcd_version(own).parse().ok());
+    let known = ["v1.33.0", "v1.34.0"]
+        .map(|version| Defaults::WITHOUT_KEY.etcd_version(version).parse().ok());
     let known = known.into_iter().flatten();
     let alike = known.filter(|version: &Version| version.major_minor() == running.major_minor());
     alike.chain([running]).max()

@@ -45,7 +45,7 @@ fn in_effect(db: &Db) -> Result<Option<Baseline>> {
     let reported = reported
         .iter()
         .filter_map(|json| serde_json::from_str::<NodeFacts>(json).ok());
-    let newest = reported.max_by_key(|own| (own.version().ok(), own.baseline.defaults));
+    let newest = reported.max_by_key(|facts| (facts.version().ok(), facts.baseline.defaults));
     let has_system =
         |record: &machines::Record| record.state(glowplug_base::text::unix_now()).has_system();
     let first = machines::every(db)?

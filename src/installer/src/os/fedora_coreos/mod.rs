@@ -17,6 +17,7 @@ use anyhow::{Result, bail, ensure};
 use glowplug_base::fetch::Fetcher;
 use glowplug_base::sys::cmdline::Parameter;
 use glowplug_base::sys::efivars::SecureBoot;
+use glowplug_base::warnings::Warnings;
 use glowplug_ignition::Config;
 
 use super::addition::{Addition, ImagePartition};
@@ -136,8 +137,14 @@ impl System for FedoraCoreos {
         member.or(table.labelled(BOOT.label))
     }
 
-    fn check_config(&self, version: &str, config: &Config, _: Uplink) -> Result<()> {
-        support::check_config(version, config)
+    fn check_config(
+        &self,
+        version: &str,
+        config: &Config,
+        _: Uplink,
+        warnings: &Warnings,
+    ) -> Result<()> {
+        support::check_config(version, config, warnings)
     }
 
     fn check_secure_boot(&self, _: &str, firmware: &SecureBoot) -> Result<()> {

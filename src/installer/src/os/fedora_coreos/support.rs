@@ -1,9 +1,9 @@
 //! Checks an Ignition config against what each Fedora CoreOS release supports.
 
 use anyhow::{Result, bail, ensure};
-use tracing::warn;
 
 use glowplug_base::text;
+use glowplug_base::warnings::Warnings;
 use glowplug_ignition::Config;
 use glowplug_ignition::version::{self, Spec};
 
@@ -23,12 +23,12 @@ const FIRST_BUILDS: [(u8, Build, Build); 4] = [
 ];
 
 /// Fails if the release's first boot is certain to fail on the config.
-pub fn check_config(release: &str, config: &Config) -> Result<()> {
+pub fn check_config(release: &str, config: &Config, warnings: &Warnings) -> Result<()> {
     match version::of(config) {
         Ok(Spec::Legacy) if *config != Config::default() => {
             bail!("it uses spec 1 or 2, which {NAME} never reads; write it in spec 3")
         }
-        Ok(Spec::V3(minor)) => check_spec(release, minor)?,
+        Ok(Spec::V3(minor)) => check_spec(release, minor, warnings)?,
         _ => {}
     }
     if let Some(path) = path_in_usr(config, "/usr/local") {
@@ -68,7 +68,7 @@ pub fn check_config(release: &str, config: &Config) -> Result<()> {
     Ok(())
 }
 
-fn check_spec(release: &str, minor: u8) -> Result<()> {
+fn check_spec(release: &str, minor: u8, warnings: &Warnings) -> Result<()> {
     let Some(build) = Version::parse(release).map(|version| (version.fedora, version.date)) else {
         return Ok(());
     };
@@ -84,11 +84,9 @@ fn check_spec(release: &str, minor: u8) -> Result<()> {
         Some((_, first, _)) if build < *first => {
             bail!("it uses spec 3.{minor}.0, which is too new for {NAME} {release}; {advice}")
         }
-        Some((.., first_certain)) if build < *first_certain => {
-            warn!(
-                "{NAME} {release} may not read spec 3.{minor}.0; if its first boot stops, {advice}"
-            )
-        }
+        Some((.., first_certain)) if build < *first_certain => warnings.add(format_args!(
+            "{NAME} {release} may not read spec 3.{minor}.0; if its first boot stops, {advice}"
+        )),
         _ => {}
     }
     Ok(())
@@ -107,9 +105,11 @@ mod tests {
             ("44.20260707.3.1", "3.6.0", "2.3.0"),
             ("", "3.6.0", "2.2.0"),
         ] {
-            let reads = |spec| check_config(release, &Config::of_version(spec)).is_ok();
+            let reads = |spec| {
+                check_config(release, &Config::of_version(spec), &Warnings::default()).is_ok()
+            };
             assert!(reads(read) && !reads(unread), "{release}");
         }
-        check_config("", &Config::default()).unwrap();
+        check_config("", &Config::default(), &Warnings::default()).unwrap();
     }
 }

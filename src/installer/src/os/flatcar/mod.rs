@@ -17,6 +17,7 @@ use anyhow::Result;
 
 use glowplug_base::fetch::Fetcher;
 use glowplug_base::sys::efivars::SecureBoot;
+use glowplug_base::warnings::Warnings;
 use glowplug_ignition::Config;
 
 use super::addition::{Addition, ImagePartition};
@@ -113,8 +114,14 @@ impl System for Flatcar {
         OEM
     }
 
-    fn check_config(&self, version: &str, config: &Config, uplink: Uplink) -> Result<()> {
-        support::check_config(version, config, uplink)
+    fn check_config(
+        &self,
+        version: &str,
+        config: &Config,
+        uplink: Uplink,
+        warnings: &Warnings,
+    ) -> Result<()> {
+        support::check_config(version, config, uplink, warnings)
     }
 
     fn converts_spec_2(&self, version: &str) -> bool {

@@ -2,8 +2,8 @@
 //! flatcar/scripts.
 
 use anyhow::{Result, bail, ensure};
-use tracing::warn;
 
+use glowplug_base::warnings::Warnings;
 use glowplug_ignition::model::{Config, Luks};
 use glowplug_ignition::version::{self, Spec};
 
@@ -45,7 +45,12 @@ fn numbers(version: &str) -> Option<[u32; 3]> {
 
 /// Fails if the release's first boot is certain to fail on the config. Without this check, the
 /// failure would show only after the disk has been erased.
-pub fn check_config(version: &str, config: &Config, uplink: Uplink) -> Result<()> {
+pub fn check_config(
+    version: &str,
+    config: &Config,
+    uplink: Uplink,
+    warnings: &Warnings,
+) -> Result<()> {
     let major = numbers(version).map(|[major, ..]| major);
     if let Some((_, newest)) = NEWEST_SPEC
         .into_iter()
@@ -68,16 +73,15 @@ pub fn check_config(version: &str, config: &Config, uplink: Uplink) -> Result<()
             glowplug_base::text::excerpt(path)
         );
         ensure!(major.is_none_or(|major| major > NEWEST_KNOWN), cause);
-        warn!("the Ignition config: {cause}");
+        warnings.add(format_args!("the Ignition config: {cause}"));
     }
     if uplink == Uplink::Lacp
         && major.is_none_or(|major| major <= NEWEST_KNOWN)
         && needs_network(config)
     {
-        warn!(
+        warnings.add(format_args!(
             "the Ignition config needs the network at the first boot, when Flatcar up to {NEWEST_KNOWN} \
-             has no bond; let the switch fall back to a single port, or embed what it fetches"
-        );
+             has no bond; let the switch fall back to a single port, or embed what it fetches"));
     }
     if uplink == Uplink::Vlan && needs_network(config) {
         const CAUSE: &str =
@@ -86,9 +90,8 @@ pub fn check_config(version: &str, config: &Config, uplink: Uplink) -> Result<()
             major.is_none_or(|major| major > NEWEST_KNOWN),
             "{CAUSE}, which Flatcar {version} does not set up before Ignition runs; embed what it fetches"
         );
-        warn!(
-            "the Ignition config: {CAUSE}, which Flatcar up to {NEWEST_KNOWN} ignores; embed files if it hangs"
-        );
+        warnings.add(format_args!(
+            "the Ignition config: {CAUSE}, which Flatcar up to {NEWEST_KNOWN} ignores; embed files if it hangs"));
     }
     Ok(())
 }
@@ -161,8 +164,15 @@ mod tests {
             ("9999.0.0", "3.6.0", ""),
             ("mine", "3.6.0", ""),
         ] {
-            let reads =
-                |spec: &str| check_config(release, &Config::of_version(spec), Uplink::Port).is_ok();
+            let reads = |spec: &str| {
+                check_config(
+                    release,
+                    &Config::of_version(spec),
+                    Uplink::Port,
+                    &Warnings::default(),
+                )
+                .is_ok()
+            };
             assert!(
                 reads(newest) && (too_new.is_empty() || !reads(too_new)),
                 "{release}"
@@ -187,6 +197,7 @@ mod tests {
                 } else {
                     Uplink::Port
                 },
+                &Warnings::default(),
             )
             .is_ok()
         };
@@ -205,6 +216,7 @@ mod tests {
                 "4459.2.1",
                 &glowplug_ignition::parse(text.as_bytes()).unwrap(),
                 Uplink::Port,
+                &Warnings::default(),
             )
             .is_ok()
         };
