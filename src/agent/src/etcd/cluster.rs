@@ -163,6 +163,11 @@ impl LocalMember {
 
     /// Fails if other controllers could keep serving the cluster that this one is about to replace.
     pub fn check_no_quorum_elsewhere(&self) -> Result<()> {
+        if self.serves_only_grpc {
+            bail!(
+                "etcd's listen-client-http-urls hides whether another controller has a quorum; remove it from extra_args, and run glowplug node on every controller"
+            );
+        }
         if let Some(quorum) = self.find_quorum(&self.probe_peers()?) {
             bail!(
                 "etcd has a quorum on {}, so this would create a second cluster; stop etcd-member.service on every controller first, or run glowplug etcd rejoin here",

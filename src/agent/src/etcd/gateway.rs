@@ -32,6 +32,8 @@ const UNAVAILABLE: u32 = 14;
 // Several of etcd's errors share a status code, so etcd's own client also tells them apart by their
 // exact messages. These come from api/v3rpc/rpctypes/error.go.
 
+/// Every error of etcd itself starts with this, and no error of the gRPC connection does.
+const ETCD_ERROR_PREFIX: &str = "etcdserver:";
 /// `ErrGRPCLearnerNotReady`, which has the code `FAILED_PRECONDITION`.
 const LEARNER_NOT_READY: &str =
     "etcdserver: can only promote a learner member which is in sync with leader";
@@ -88,7 +90,8 @@ impl std::error::Error for RpcError {}
 
 /// etcd answered, but the request never reached its gRPC API. A disabled gateway answers 404. While
 /// etcd's own authentication is enabled, the gateway answers 400 to any client certificate that has
-/// a common name, as glowplug's does.
+/// a common name, as glowplug's does. It answers 503 if etcd's serving certificate is not also valid
+/// for clients, because the gateway connects with that certificate.
 #[derive(Debug)]
 struct GatewayUnavailable(Status);
 
@@ -96,7 +99,7 @@ impl fmt::Display for GatewayUnavailable {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             out,
-            "etcd's JSON gateway answered HTTP {}; glowplug needs enable-grpc-gateway on, and etcd's user authentication off",
+            "etcd's JSON gateway answered HTTP {}; glowplug needs enable-grpc-gateway on, a cert-file that is also valid for clients, and etcd's user authentication off",
             self.0
         )
     }
@@ -119,8 +122,11 @@ fn parse_response<T: DeserializeOwned>(status: Status, body: &[u8]) -> Result<T>
             .map_err(|error| anyhow!("invalid response from etcd: {error}"));
     }
     Err(match serde_json::from_slice::<RpcError>(body) {
-        Ok(error) => error.into(),
-        Err(_) => GatewayUnavailable(status).into(),
+        Ok(error) if error.code != UNAVAILABLE || error.message.starts_with(ETCD_ERROR_PREFIX) => {
+            error.into()
+        }
+        // The gateway also answers `UNAVAILABLE` when it cannot connect to its own member.
+        _ => GatewayUnavailable(status).into(),
     })
 }
 
@@ -164,14 +170,17 @@ impl Gateway {
     }
 
     /// Asks `/health`, which works without the gateway. That endpoint is only the fallback because
-    /// it also fails on an alarm, when the cluster still has its quorum.
+    /// it also fails on an alarm, when the cluster still has its quorum. A full database is the
+    /// usual alarm, so that one is excluded.
     fn passes_health_endpoint(&self) -> bool {
-        self.client_url.join("/health").is_ok_and(|url| {
-            let reply = self
-                .fetcher
-                .exchange_any_status(&Request::get(&url), MAX_RESPONSE_BYTES);
-            reply.is_ok_and(|reply| reply.status.is_success())
-        })
+        self.client_url
+            .join("/health?exclude=NOSPACE")
+            .is_ok_and(|url| {
+                let reply = self
+                    .fetcher
+                    .exchange_any_status(&Request::get(&url), MAX_RESPONSE_BYTES);
+                reply.is_ok_and(|reply| reply.status.is_success())
+            })
     }
 
     pub fn status(&self) -> Result<MemberStatus> {
@@ -223,6 +232,20 @@ fn promotion(response: Result<IgnoredAny>) -> Result<Promotion> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_gateway_that_cannot_reach_its_member_is_not_taken_for_a_lost_quorum() {
+        let is_gateway_failure = |message: &str| {
+            let body = json!({ "code": UNAVAILABLE, "message": message }).to_string();
+            let response = parse_response::<IgnoredAny>(Status(503), body.as_bytes());
+            response.unwrap_err().is::<GatewayUnavailable>()
+        };
+        assert!(is_gateway_failure(
+            "connection error: desc = \"transport: bad certificate\""
+        ));
+        assert!(!is_gateway_failure("etcdserver: no leader"));
+        assert!(!is_gateway_failure(NOT_SUPPORTED_FOR_LEARNER));
+    }
 
     #[test]
     fn member_ids_keep_all_64_bits_as_strings_and_as_numbers() {

@@ -32,6 +32,8 @@ pub struct LocalMember {
     pub client_url: String,
     /// Whether the settings say that the cluster exists.
     pub joins_existing: bool,
+    /// Whether the members serve only gRPC on their client port, so that their health is unknown.
+    pub serves_only_grpc: bool,
     pub data: PathBuf,
     /// The folder of the write-ahead log, if that is outside the data folder.
     pub wal: Option<PathBuf>,
@@ -72,6 +74,7 @@ impl LocalMember {
                 .collect(),
             client_url: names::https_url("127.0.0.1", port.map_or(CLIENT_PORT, |(_, port)| port)),
             joins_existing: optional("INITIAL_CLUSTER_STATE") == Some("existing"),
+            serves_only_grpc: optional("LISTEN_CLIENT_HTTP_URLS").is_some(),
             data: root.path(required("DATA_DIR")?)?,
             wal: optional("WAL_DIR")
                 .map(|folder| root.path(folder))
