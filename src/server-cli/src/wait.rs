@@ -46,6 +46,9 @@ pub fn run(args: &WaitArgs, folder: &Folder) -> Result<(), Failure> {
         wait::until(timeout.min(START_TIMEOUT), || open().is_ok());
     }
     let mut db = open().map_err(Refused)?;
+    // A machine that was just added is known only after the reload. If the edit is refused, the
+    // loop reports that.
+    let _ = glowplug_server::inputs::await_loaded(&db, folder);
     let (mut printed, mut problems) = (HashMap::new(), Vec::new());
     let mut prompt = Prompt::on_terminal();
     loop {

@@ -22,6 +22,32 @@ fn check_needs_nothing_but_the_file_and_names_each_mistakes_line() {
 }
 
 #[test]
+fn a_mistake_at_the_top_of_the_file_is_not_also_blamed_on_a_class() {
+    sandboxed(|sandbox| {
+        list(
+            sandbox,
+            1,
+            "pod_cidr: 10.2.0.0\nclasses: {large: {system_reserved_cpu: 1}}",
+        );
+        let check = sandbox.run("glowplug-server check cluster.yaml");
+        let message = check.refused_for("is not a CIDR").stderr();
+        assert!(!message.contains("classes"), "{message}");
+    });
+}
+
+#[test]
+fn wait_knows_a_machine_that_was_added_just_before() {
+    sandboxed(|sandbox| {
+        list(sandbox, 1, "");
+        let _server = sandbox.start_server("");
+        list(sandbox, 2, "");
+        sandbox
+            .operate("wait w2 --timeout 0")
+            .fails(1, "w2: expected");
+    });
+}
+
+#[test]
 fn plan_says_what_a_file_would_take_and_changes_nothing() {
     sandboxed(|sandbox| {
         list(sandbox, 3, "kubernetes_version: v1.34.3");
@@ -119,7 +145,7 @@ fn a_validator_accepts_good_files_by_the_schema_and_refuses_mistakes() {
         let schema: Value = serde_json::from_str(&sandbox.read("schema.json")).unwrap();
         assert_eq!(
             schema["properties"]["admission"]["description"],
-            "How a machine's key comes to be trusted. Default: `approve`."
+            "How the server decides to trust a machine's key. Default: `approve`."
         );
     });
 }

@@ -99,6 +99,10 @@ impl<'a> PendingSettings<'a> {
         is_served: bool,
     ) -> Vec<Option<Arc<MachineSettings>>> {
         let resolve = |(source, overrides, is_controller): (Field<'_>, Node, bool)| {
+            if is_controller && cluster.controller.is_none() {
+                // The cluster's own controller settings have a mistake, which is already reported.
+                return None;
+            }
             let (shared, of_controller) = source.with_merged_node(&overrides).fields(|fields| {
                 fields.get(VERSION_KEY);
                 (
