@@ -34,7 +34,7 @@ use glowplug_installer::boot;
 
 use output::print;
 
-/// First-boot agent for bare-metal Kubernetes nodes
+/// Installer and node agent for bare-metal Kubernetes
 #[derive(Parser)]
 #[command(name = "glowplug", version, args_override_self = true)]
 #[command(
@@ -60,7 +60,7 @@ enum Command {
     Doctor(doctor::DoctorArgs),
     /// On a controller, apply the cluster's manifests once the API server answers
     Apply(node::RootArgs),
-    /// Upgrade this running node to new settings and programs, or roll it back
+    /// Upgrade this running node to new settings and programs, and roll back if that fails
     Upgrade(upgrade::UpgradeArgs),
     /// Upgrade this node when a glowplug-server rollout reaches it; glowplug-follow.service runs
     /// this

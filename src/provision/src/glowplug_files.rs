@@ -36,7 +36,7 @@ impl GlowplugFiles {
         }
         if folders.is_empty() {
             warn!(
-                "{KERNEL} and {INITRD} are not added to the cache, and `installer: glowplug` needs them: build them with packaging/build-pxe, and name their folder with --pxe"
+                "{KERNEL} and {INITRD} were not found, and `installer: glowplug` needs them: build them with packaging/build-pxe, and name their folder with --pxe"
             );
         }
         let inside = folders

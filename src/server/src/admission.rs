@@ -49,7 +49,7 @@ pub enum Decision {
 
 pub const UNPROVED: &str = "it has yet to prove its TPM";
 pub const CONFLICT: &str = "the machine has enrolled with another key";
-const BY_APPROVAL: &str = "its admission is by approval";
+const BY_APPROVAL: &str = "it needs your approval";
 
 /// `history` is the claimed key's row as an admitted or former key, for any machine.
 fn decide(record: &Record, history: Option<&Key>, claim: &Claim, now: i64) -> Decision {

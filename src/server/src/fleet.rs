@@ -210,7 +210,7 @@ fn check_imported(db: &Db, cluster: &Cluster, now: i64) -> Result<()> {
 fn tls_pair(db: &Db, ca: &Ca, served: &Served) -> Result<Pair> {
     if server_addresses::add(db, &served.address)? && keys::any_was_admitted(db)? {
         warn!(
-            "server_address is new, and installed machines renew at the one that they were given; keep that working until a rollout has given them the new one"
+            "server_address has changed, but installed machines still renew at the old address; keep that working until a rollout has given them the new one"
         );
     }
     let request = Request {

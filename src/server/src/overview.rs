@@ -359,7 +359,7 @@ impl MachineRecords<'_> {
             }
             (_, Some((Phase::Untouched, detail))) => StateSummary::normal(State::Expected, detail),
             (Lifecycle::Imported, _) => StateSummary::normal(State::Imported, "it keeps running its old system until a reinstall"),
-            (Lifecycle::Reinstalling(_), _) => expected("it is erased at its next network boot"),
+            (Lifecycle::Reinstalling(_), _) => expected("will be erased at its next network boot"),
             _ if record.listing.always_erases => {
                 let detail = "its installer erases whatever the disk holds, so only a reinstall starts it";
                 StateSummary::needing_attention(State::Expected, detail.to_owned(), reinstall)

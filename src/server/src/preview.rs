@@ -69,9 +69,12 @@ fn listing_changes(db: &Db, old: Option<&Record>, new: &Record, now: i64) -> Res
             changes.extend(
                 (old.name != new.listing.name).then(|| format!("is renamed from {}", old.name)),
             );
-            changes.extend(
-                (old.mac != new.listing.mac).then(|| format!("had the MAC address {}", old.mac)),
-            );
+            changes.extend((old.mac != new.listing.mac).then(|| {
+                format!(
+                    "its MAC address changes from {} to {}",
+                    old.mac, new.listing.mac
+                )
+            }));
         }
     }
     let is_due = |record: &Record| matches!(record.state(now), State::Reinstalling(_));

@@ -83,7 +83,7 @@ impl Reissued {
         match validities.iter().map(|validity| validity.not_after).min() {
             None => {}
             Some(end) if end > text::unix_now() + REISSUE_SECONDS => self.left.push(format!(
-                "{} lasts until {:.10}, so it needs no more time",
+                "{} lasts until {:.10}, so it was not reissued",
                 FRONT_PROXY_FILES[0],
                 text::date(end)
             )),

@@ -242,6 +242,10 @@ fn an_edit_gives_an_admitted_key_no_other_name_or_role() {
         assert_eq!(sandbox.ask_server("machines")[2]["detail"], before);
 
         sandbox.edit_cluster("192.0.2.1", "192.0.2.2");
-        assert!(sandbox.read("server.log").contains("server_address is new"));
+        assert!(
+            sandbox
+                .read("server.log")
+                .contains("server_address has changed")
+        );
     });
 }

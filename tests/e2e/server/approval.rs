@@ -153,7 +153,7 @@ fn an_approved_machines_tpm_admits_it_after_a_reinstall() {
             assert!(boot_script("52:54:00:00:00:01").contains("install-id"));
             hosts[0].sh("rm -rf /var/lib/glowplug /etc/kubernetes");
         };
-        node("own").refused_for("its admission is by approval");
+        node("own").refused_for("it needs your approval");
         sandbox.operate("approve --all").succeeds();
         node("own").succeeds();
         assert_eq!(sandbox.show("w1")["remembered_tpm"], digest);
@@ -168,6 +168,6 @@ fn an_approved_machines_tpm_admits_it_after_a_reinstall() {
         // A stolen machine takes its TPM with it.
         sandbox.operate("retire w1 --yes").succeeds();
         reinstall();
-        node("own").refused_for("its admission is by approval");
+        node("own").refused_for("it needs your approval");
     });
 }

@@ -332,7 +332,10 @@ fn a_slow_reader_of_a_plan_holds_up_no_enrolment() {
             sandbox.write("pager.sh", script);
             let _pager = sandbox.start("pager", "unshare --pid --kill-child bash pager.sh");
             eventually("the warning before the plan", || {
-                sandbox.read("pager.log").contains("left out").then_some(())
+                sandbox
+                    .read("pager.log")
+                    .contains("skipping machines")
+                    .then_some(())
             });
             enrolled(number);
         }

@@ -135,7 +135,7 @@ impl Networks {
             {
                 ensure!(
                     !cidr.contains(address),
-                    "{key} {cidr} overlaps the node's address, {address}; choose a range that no machine uses"
+                    "{key} {cidr} overlaps the node's address, {address}; change node_ip or the range"
                 );
             }
         }

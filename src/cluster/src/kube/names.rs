@@ -57,7 +57,7 @@ pub fn node_address(input: &str) -> Result<IpAddr> {
 pub fn cidr(input: &str) -> Result<IpNet> {
     let network: IpNet = input.parse().ok().with_context(|| {
         format!(
-            "{:?} is not a CIDR, such as 10.3.0.0/16",
+            "{:?} is not a CIDR, such as 10.32.0.0/16",
             text::excerpt(input)
         )
     })?;

@@ -36,7 +36,7 @@ pub fn embed(
                     .read(&folder.join(&path), MAX_SETTINGS_BYTES)
                     .map_err(|error| {
                         anyhow!(
-                            "{error:#}; name a small file on this machine, or give {{url, hash}}"
+                            "{error:#}; give the path of a small local file, or give {{url, hash}}"
                         )
                     })?;
                 let text = text::decode(&bytes).with_context(|| path.display().to_string())?;

@@ -148,7 +148,10 @@ impl Served {
 
 fn refuse_matchbox_only_keys(fields: &mut Fields<'_>) {
     for (key, reason) in [
-        ("matchbox_http_endpoint", "server_address takes its place"),
+        (
+            "matchbox_http_endpoint",
+            "glowplug-server does not use this key; set server_address instead",
+        ),
         (
             "server",
             "the server writes this for each node; leave it out",

@@ -123,7 +123,7 @@ fn summarise(
     };
     if !plan.not_enrolled.is_empty() {
         let names = text::shorten(&plan.not_enrolled.join(", "), 1000);
-        (summary.warnings).push(format!("left out, as they are not enrolled: {names}"));
+        (summary.warnings).push(format!("skipping machines that are not enrolled: {names}"));
     }
     (summary.warnings).extend(
         plan.blocked
@@ -157,7 +157,7 @@ fn summarise(
             );
         }
         let mut parts = match step.is_second {
-            true => vec!["the changes that had to wait for the other controllers".to_owned()],
+            true => vec!["second pass, after all controllers are updated".to_owned()],
             false => changes(&status),
         };
         let drains = |key: &String| settings::change_requires(key) == ChangeRequires::Drain;

@@ -45,7 +45,7 @@ impl Folder {
                 handle.set_permissions(fs::Permissions::from_mode(0o700))?;
             }
             let lock = files::lock(&handle, Duration::from_secs(2)).ok();
-            lock.context("a glowplug-server runs on it; stop that first")?;
+            lock.context("a running glowplug-server is using it; stop that first")?;
             anyhow::Ok(handle)
         };
         claim().with_context(|| format!("the state folder {}", self.0.display()))
