@@ -14,7 +14,7 @@ use super::installs::{self, Next};
 use super::loader::{self, Loader};
 use super::rollout::start::{self, Request, Summary};
 use super::store::machines::{self, Record};
-use super::store::{Db, Folder, backup};
+use super::store::{Db, Folder, copy_in_memory};
 
 /// Runs the checks that need no state.
 pub fn check(path: &Path) -> Result<Cluster> {
@@ -28,7 +28,7 @@ pub fn check(path: &Path) -> Result<Cluster> {
 
 /// Loads the file into a copy of the state, just as the server would load it into the real one.
 pub fn plan(path: &Path, folder: &Folder, now: i64) -> Result<Summary> {
-    let mut db = backup::copy_in_memory(&folder.open()?)?;
+    let mut db = copy_in_memory(&folder.open()?)?;
     let before = machines::every(&db)?;
     let before: HashMap<_, _> = before.iter().map(|record| (record.id, record)).collect();
     let mut loader = Loader::like_last_server(&db, path)?;

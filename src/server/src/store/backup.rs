@@ -5,7 +5,6 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use rusqlite::backup::{Backup, StepResult};
 
 use glowplug_base::failure::Failure::{self, Failed, Refused};
 use glowplug_base::pki::leaf;
@@ -28,18 +27,6 @@ fn copy(db: &Db, path: &Path) -> Result<TemporaryFile> {
     db.execute("VACUUM INTO ?", [target])
         .map_err(|error| explain(error.into()))?;
     Ok(draft)
-}
-
-/// Returns a consistent copy of the database that never reaches a disk.
-pub fn copy_in_memory(db: &Db) -> Result<Db> {
-    let mut copy = Db::open_in_memory()?;
-    // The copy is made in one step, so that the server's writes do not make it start again.
-    let outcome = Backup::new(db, &mut copy)?.step(-1)?;
-    ensure!(
-        outcome == StepResult::Done,
-        "the state is locked; try again"
-    );
-    Ok(copy)
 }
 
 /// Returns the digest of the key of the CA that nodes pin. It is equal for all states of one
@@ -101,7 +88,7 @@ fn check_replaceable(path: &Path, db: &Db) -> Result<()> {
         .with_context(|| format!("{} exists, and is not a backup; {ADVICE}", path.display()))?;
     ensure!(
         earlier == cluster_id(db)?,
-        "{} is a backup with other CAs than this state has, and may be their only copy; \
+        "{} is a backup with different CAs from this state, and may be their only copy; \
          if this state is new by mistake, restore that backup; otherwise {ADVICE}",
         path.display()
     );

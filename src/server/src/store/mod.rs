@@ -31,6 +31,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, ensure};
+use rusqlite::backup::{Backup, StepResult};
 use rusqlite::{
     Connection, ErrorCode, OpenFlags, OptionalExtension, Params, Row, TransactionBehavior,
 };
@@ -89,6 +90,18 @@ pub fn transact<T>(db: &mut Db, work: impl FnOnce(&Db) -> Result<T>) -> Result<T
         Ok(value)
     };
     run().map_err(explain)
+}
+
+/// Returns a consistent copy of the database that never reaches a disk.
+pub fn copy_in_memory(db: &Db) -> Result<Db> {
+    let mut copy = Db::open_in_memory()?;
+    // The copy is made in one step, so that the server's writes do not make it start again.
+    let outcome = Backup::new(db, &mut copy)?.step(-1)?;
+    ensure!(
+        outcome == StepResult::Done,
+        "the state is locked; try again"
+    );
+    Ok(copy)
 }
 
 /// Makes a plan from a snapshot of the state, without the write lock. Then takes the lock and

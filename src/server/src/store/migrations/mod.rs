@@ -2,8 +2,8 @@
 
 use anyhow::{Result, ensure};
 
-use super::node_status::{DesiredConfig, StatusRecord};
-use super::{Db, backup, transact};
+use super::status_record::{DesiredConfig, StatusRecord};
+use super::{Db, copy_in_memory, transact};
 
 /// "glow" in ASCII, which marks a database as this program's.
 const APPLICATION_ID: i32 = 0x676c_6f77;
@@ -59,7 +59,7 @@ pub fn read_migrated<T>(db: &Db, read: impl FnOnce(&Db) -> Result<T>) -> Result<
     if version == NEWEST_VERSION {
         return read(db);
     }
-    let mut copy = backup::copy_in_memory(db)?;
+    let mut copy = copy_in_memory(db)?;
     migrate(&mut copy, version)?;
     read(&copy)
 }
