@@ -358,7 +358,7 @@ fn no_link_leads_out_of_the_root() {
         sandbox.sh("mv root/host/ssl root/host/away");
         sandbox
             .node("")
-            .refused_for("ssl is a link that leads nowhere");
+            .refused_for("ssl is a broken symbolic link");
     });
 }
 

@@ -134,7 +134,8 @@ fn wait_asks_once_on_a_terminal_and_ends_when_there_are_certificates() {
 #[test]
 fn an_approved_machines_tpm_admits_it_after_a_reinstall() {
     sandboxed(|sandbox| {
-        let hosts = sandbox.start_hosts(&["w1"]);
+        // Before the server signs for a worker, it looks up the controller's name too.
+        let hosts = sandbox.start_hosts(&["w1", "c1"]);
         let [(_own, digest), (_other, _)] =
             ["own", "other"].map(|name| sandbox.start_tpm(name, "ecc"));
         sandbox.write(

@@ -10,7 +10,8 @@ use crate::support::sandboxed;
 fn a_node_is_admitted_by_the_named_tpm_and_by_no_other() {
     for kind in ["ecc", "rsa"] {
         sandboxed(|sandbox| {
-            let hosts = sandbox.start_hosts(&["w1"]);
+            // Before the server signs for a worker, it looks up the controller's name too.
+            let hosts = sandbox.start_hosts(&["w1", "c1"]);
             let [(_own, digest), (_other, _)] =
                 ["own", "other"].map(|name| sandbox.start_tpm(name, kind));
             let machines = HOSTS.replace(
