@@ -243,3 +243,38 @@ fn a_backup_replaces_only_an_earlier_one_of_the_same_cluster() {
         c1.sh("glowplug etcd backup first");
     });
 }
+
+#[test]
+fn the_ids_that_etcd_runs_with_get_accounts_on_every_system() {
+    sandboxed(|sandbox| {
+        let hosts = sandbox.start_hosts(&["c1"]);
+        let (c1, _signers) = (&hosts[0], set_up(sandbox, &hosts, ""));
+        let value = |unit: &str, key: &str| {
+            c1.sh(&format!(
+                "sed -n s/^{key}=//p /etc/systemd/system/{unit}.service"
+            ))
+        };
+        for key in ["Wants", "After"] {
+            assert!(value("etcd-member", key).contains("glowplug-etcd-account.service"));
+        }
+        let command = value("glowplug-etcd-account", "ExecStart");
+        let (uid, gid) = (value("etcd-member", "User"), value("etcd-member", "Group"));
+        // These are Fedora CoreOS's ids, Flatcar's, and those of systems that have only one of ours.
+        for (user, group) in [(998, 997), (232, 232), (998, 232), (232, 997)] {
+            let account = format!("etcd:x:{user}:{group}::/:/bin/false");
+            c1.sh(&format!(
+                "rm -rf os; mkdir -p os/etc; cp -r /etc/sysusers.d os/etc; echo {account} > os/etc/passwd; echo etcd:x:{group}: > os/etc/group"
+            ));
+            let accounts_after_boot = || {
+                c1.sh(&format!("{command} --root $PWD/os 2>&1"));
+                c1.sh("cat os/etc/passwd os/etc/group")
+            };
+            assert_eq!(accounts_after_boot(), accounts_after_boot());
+            c1.sh(&format!("grep -x {account} os/etc/passwd"));
+            for (file, id) in [("passwd", &uid), ("group", &gid)] {
+                let count = c1.sh(&format!("cut -d: -f3 os/etc/{file} | grep -cx {id}"));
+                assert_eq!(count, "1", "{file} beside {account}");
+            }
+        }
+    });
+}

@@ -88,6 +88,9 @@ pub trait RunningNode {
     /// Checks the same as `etcd_is_healthy`, and also counts the voting members.
     fn etcd_health(&self) -> EtcdHealth;
 
+    /// Whether this controller's member has never run, and no other member has a quorum.
+    fn etcd_awaits_first_start(&self) -> bool;
+
     /// The version that this controller's member is running.
     fn etcd_version(&self) -> Result<Version>;
 

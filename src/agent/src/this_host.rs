@@ -183,6 +183,11 @@ impl RunningNode for ThisHost {
         }
     }
 
+    fn etcd_awaits_first_start(&self) -> bool {
+        LocalMember::open(&self.root)
+            .is_ok_and(|etcd| !etcd.has_been_member() && etcd.check_no_quorum_elsewhere().is_ok())
+    }
+
     fn etcd_version(&self) -> Result<Version> {
         let etcd = LocalMember::open(&self.root)?;
         etcd.gateway(&etcd.client_url)?.status()?.version.parse()

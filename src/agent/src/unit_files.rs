@@ -1,5 +1,6 @@
 //! The units that only some nodes need. `glowplug node` writes them.
 
+use glowplug_cluster::kube::control_plane::ETCD;
 use glowplug_cluster::kube::etcd;
 
 use super::file::File;
@@ -7,6 +8,7 @@ use super::settings::controller::Controller;
 use crate::systemd::units::{self, Unit};
 
 const CONTROLLER_WANTS: &str = "/etc/systemd/system/multi-user.target.d/glowplug-controller.conf";
+const ETCD_SYSUSERS: &str = "/etc/sysusers.d/glowplug-etcd.conf";
 const ETCD_FOLDERS: &str = "/etc/systemd/system/etcd-member.service.d/glowplug-folders.conf";
 const FOLLOW_WANTS: &str = "/etc/systemd/system/multi-user.target.d/glowplug-follow.conf";
 
@@ -38,6 +40,7 @@ pub fn for_controller(controller: &Controller) -> Vec<File> {
     // The drop-ins are written before the etcd unit, so that an interrupted run never leaves the
     // unit without them.
     let mut files = Vec::from(for_joining());
+    files.extend(for_etcd_account());
     files.extend([
         File::optional(ETCD_FOLDERS, folders).read_at_start_by(units::ETCD.name),
         file(units::ETCD, true),
@@ -51,6 +54,18 @@ pub fn for_controller(controller: &Controller) -> Vec<File> {
     let wants = format!("[Unit]\nWants={}\n", wanted.join(" "));
     files.push(File::public(CONTROLLER_WANTS, wants));
     files
+}
+
+/// Returns the files that make sure that etcd's user id and group id have accounts. Only Flatcar
+/// ships them. The name is not `etcd`, because other systems have that name with another id.
+fn for_etcd_account() -> [File; 2] {
+    let id = ETCD.owner;
+    let accounts = format!("g glowplug-etcd {id}\nu glowplug-etcd {id}:{id} \"etcd\"\n");
+    [
+        File::public(ETCD_SYSUSERS, accounts),
+        file(units::ETCD_ACCOUNT, true),
+    ]
+    .map(|file| file.read_at_start_by(units::ETCD.name))
 }
 
 pub fn for_joining() -> [File; 2] {

@@ -32,6 +32,8 @@ pub enum Outcome {
     Rebooting,
     /// Only files were written, because of `--root`.
     FilesWritten,
+    /// The controller's cluster has never run, so its health was not checked.
+    AwaitingCluster,
 }
 
 impl fmt::Display for Outcome {
@@ -40,6 +42,9 @@ impl fmt::Display for Outcome {
             Self::Healthy => "healthy",
             Self::Rebooting => "rebooting; the next upgrade uncordons the node",
             Self::FilesWritten => "the files are up to date; --root restarts nothing",
+            Self::AwaitingCluster => {
+                "the files are up to date; etcd has never run here, so health was not checked"
+            }
         })
     }
 }
@@ -49,24 +54,35 @@ pub fn run(
     request: &UpgradeRequest,
     journal: &mut Journal,
 ) -> Result<Outcome, Failure> {
+    let is_controller = installer.desired.settings.controller.is_some();
     match installer.host.running_node() {
+        // One controller cannot become healthy before the others have started etcd too. Waiting
+        // would roll back the very change that lets etcd start.
+        Some(node) if is_controller && !request.reboots && node.etcd_awaits_first_start() => {
+            write_files(installer, journal).map_err(Failed)?;
+            Ok(Outcome::AwaitingCluster)
+        }
         Some(node) => Switch {
             installer,
             node,
             request,
         }
         .run(journal),
-        None => write_files(installer, journal).map_err(Failed),
+        None => {
+            write_files(installer, journal).map_err(Failed)?;
+            Ok(Outcome::FilesWritten)
+        }
     }
 }
 
-fn write_files(installer: &Installer<'_>, journal: &mut Journal) -> Result<Outcome> {
+fn write_files(installer: &Installer<'_>, journal: &mut Journal) -> Result<()> {
+    // etcd's programs come first, because the other files may be what lets etcd start.
     let written = installer
-        .install_all_but_etcd(journal)
-        .and_then(|()| installer.install_etcd(journal))
+        .install_etcd(journal)
+        .and_then(|()| installer.install_all_but_etcd(journal))
         .and_then(|()| installer.commit(journal));
     let outcome = match written {
-        Ok(()) => Ok(Outcome::FilesWritten),
+        Ok(()) => Ok(()),
         Err(cause) => {
             let rollback = restore_files(installer, &cause, journal)?;
             Err(anyhow!("{cause:#}; {rollback}"))

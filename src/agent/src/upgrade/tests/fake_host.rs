@@ -62,6 +62,8 @@ pub struct State {
     is_rebooting: bool,
     pub node: Value,
     pub has_pod_network: bool,
+    /// Whether etcd has never run, here or on another controller.
+    pub etcd_is_new: bool,
     /// Whether the `upgrade` child reports no events, like an older glowplug.
     pub child_is_silent: bool,
     /// Whether a Deployment's pod is on the node.
@@ -299,10 +301,15 @@ impl RunningNode for FakeHost {
     fn etcd_is_healthy(&self) -> bool {
         self.call("ask for etcd's health").is_ok()
             && self.state.borrow().running.etcd_version != BROKEN_ETCD
+            && !self.etcd_awaits_first_start()
     }
 
     fn etcd_health(&self) -> EtcdHealth {
         EtcdHealth::Serving { voters: 1 }
+    }
+
+    fn etcd_awaits_first_start(&self) -> bool {
+        self.state.borrow().etcd_is_new
     }
 
     fn etcd_version(&self) -> Result<Version> {

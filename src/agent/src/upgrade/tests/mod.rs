@@ -494,6 +494,21 @@ fn an_etcd_that_does_not_start_is_rolled_back() {
 }
 
 #[test]
+fn a_controller_whose_etcd_has_never_started_keeps_the_files_that_let_it_start() {
+    let fixture = Fixture::new(Role::Controller);
+    let host = fixture.host(Faults::default());
+    let account_unit = host.path(&units::ETCD_ACCOUNT.path());
+    std::fs::remove_file(&account_unit).unwrap();
+    host.state.borrow_mut().etcd_is_new = true;
+    let settings = fixture.settings(OLD_KUBERNETES, NEW_ETCD, json!({}));
+    let outcome = fixture.upgrade(&host, &settings, LIMITS).unwrap();
+    assert_eq!(outcome, Outcome::AwaitingCluster);
+    assert!(account_unit.exists());
+    assert_eq!(host.state.borrow().running.etcd_version, NEW_ETCD);
+    assert_eq!(host.read(DEFAULT_PATH), settings.to_string());
+}
+
+#[test]
 fn a_rollback_from_encrypting_keeps_the_key() {
     let fixture = Fixture::new(Role::Controller);
     let settings = fixture.settings(OLD_KUBERNETES, OLD_ETCD, json!({ "encrypt_secrets": true }));
