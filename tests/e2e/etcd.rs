@@ -278,3 +278,108 @@ fn the_ids_that_etcd_runs_with_get_accounts_on_every_system() {
         }
     });
 }
+
+const SMALL_QUOTA: &str = "extra_args: {etcd: {quota-backend-bytes: 8000000}}\n";
+
+/// Writes `count` values of 200 kB, or fewer if etcd becomes full. `key` may use the counter `$n`.
+fn fill(host: &Host<'_>, key: &str, count: u32) {
+    host.sh(&format!(
+        "head -c 200000 /dev/zero | tr '\\0' x > /run/value
+        for n in $(seq {count}); do ({ETCDCTL} put {key} < /run/value) || break; done"
+    ));
+}
+
+fn leader(host: &Host<'_>) -> Value {
+    let mut members = members(host).into_iter();
+    members.find(|member| member["leader"] == true).unwrap()["name"].clone()
+}
+
+#[test]
+fn one_controller_defragments_the_members_in_turn_and_cures_their_alarms() {
+    sandboxed(|sandbox| {
+        let hosts = sandbox.start_hosts(&["c1", "c2", "c3"]);
+        let [c1, c2, c3] = hosts.first_chunk().unwrap();
+        let _signers = set_up(sandbox, &hosts, SMALL_QUOTA);
+        c1.sh("grep -r Wants=.*glowplug-etcd-defragment.timer /etc/systemd/system/multi-user.target.d");
+        let mut running = start_all(&hosts);
+        let defragment = "glowplug etcd defragment 2>&1";
+        assert_eq!(c1.sh(defragment), "defragmented 0 of 3 member(s)");
+
+        // Compacted history leaves unused space, which etcd counts only after further commits.
+        fill(c1, "key", 15);
+        c1.sh(&format!(
+            "{ETCDCTL} compact --physical 16; for n in 1 2 3; do {ETCDCTL} put small $n; sleep .3; done"
+        ));
+        assert!(c2.sh(defragment).contains("c1 defragments every member"));
+        let old_leader = leader(c1);
+        let log = c1.sh(defragment);
+        assert!(log.ends_with("defragmented 3 of 3 member(s)"), "{log}");
+        let (_, after_handover) = log.split_once("moving the leadership").unwrap();
+        assert!(
+            after_handover.contains(&format!("defragmenting {}", old_leader.as_str().unwrap()))
+        );
+        assert_ne!(leader(c1), old_leader);
+        for member in members(c1) {
+            assert!(member["database_bytes"].as_u64().unwrap() < 1_000_000);
+        }
+
+        fill(c1, "key", 100);
+        let cure = "run glowplug etcd defragment on c1";
+        c2.run("glowplug etcd members").fails(1, "NOSPACE");
+        c2.run("glowplug etcd defragment").refused_for(cure);
+        assert!(c1.sh(defragment).ends_with("disarmed the alarm NOSPACE"));
+        c1.sh(&format!("{ETCDCTL} put key cured"));
+
+        // A corrupt member takes its alarm with it when it is replaced.
+        let id = u64::from_str_radix(members(c1)[2]["id"].as_str().unwrap(), 16).unwrap();
+        c1.sh(&format!(
+            r#"cd /etc/kubernetes/pki/apiserver; curl -sf --cacert etcd-ca.pem --cert etcd-client.pem --key etcd-client-key.pem \
+            https://127.0.0.1:2379/v3/maintenance/alarm -d '{{"action": "ACTIVATE", "alarm": "CORRUPT", "memberID": "{id}"}}'"#
+        ));
+        c1.run("glowplug etcd members").fails(1, "rejoin on c3");
+        c1.run("glowplug etcd defragment").refused_for("CORRUPT");
+        running[2] = None;
+        soon(c1, "glowplug etcd promote");
+        c1.run("glowplug etcd defragment")
+            .refused_for("c3 is unhealthy");
+        soon(c3, "glowplug etcd rejoin");
+        running[2] = Some(join(c3));
+        assert_eq!(members(c1).len(), 3);
+        c1.sh(&format!("{ETCDCTL} put key rejoined"));
+    });
+}
+
+#[test]
+fn an_alarm_stays_until_there_is_room_and_is_not_restored() {
+    sandboxed(|sandbox| {
+        let hosts = sandbox.start_hosts(&["c1"]);
+        let (c1, _signers) = (&hosts[0], set_up(sandbox, &hosts, SMALL_QUOTA));
+        let etcd = join(c1);
+        fill(c1, "key$n", 100);
+        // With a lower quota, the data itself is too large.
+        drop(etcd);
+        c1.sh("sed -i s/8000000/3000000/ /etc/glowplug/node.yaml; glowplug node");
+        let etcd = join(c1);
+        c1.run("glowplug etcd defragment")
+            .fails(1, "raise etcd's quota-backend-bytes");
+        let listing = c1.run("glowplug etcd members --json").fails(1, "NOSPACE");
+        let listing: Value = serde_json::from_str(&listing.stdout()).unwrap();
+        assert!(listing[0]["healthy"] == false && listing[0]["alarm"] == "NOSPACE");
+        c1.run("glowplug doctor --root /")
+            .fails(1, "glowplug etcd defragment on c1");
+
+        // The snapshot has the alarm, and is larger than the quota although little of it is in use.
+        c1.sh(&format!(
+            "{ETCDCTL} del key1 key4; {ETCDCTL} compact --physical $({ETCDCTL} get none -w fields | sed -n 's/.*Revision. : //p')"
+        ));
+        c1.sh("glowplug etcd backup snapshot");
+        drop(etcd);
+        c1.sh("glowplug etcd restore snapshot");
+        let _etcd = join(c1);
+        assert_eq!(c1.sh(&format!("{ETCDCTL} alarm list")), "");
+        fill(c1, "key", 2);
+        c1.sh(&format!(
+            "{ETCDCTL} put key small; {ETCDCTL} get key5 --keys-only | grep key5"
+        ));
+    });
+}

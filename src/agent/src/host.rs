@@ -85,7 +85,10 @@ pub trait RunningNode {
     /// Whether this controller's member can read through a quorum.
     fn etcd_is_healthy(&self) -> bool;
 
-    /// Checks the same as `etcd_is_healthy`, and also counts the voting members.
+    /// Fails if etcd has an alarm, and therefore refuses writes.
+    fn check_no_etcd_alarm(&self) -> Result<()>;
+
+    /// Checks both of the above, and also counts the voting members.
     fn etcd_health(&self) -> EtcdHealth;
 
     /// Whether this controller's member has never run, and no other member has a quorum.

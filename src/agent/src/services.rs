@@ -13,10 +13,11 @@ use crate::systemd::systemctl::{Action, Services, Systemctl};
 use crate::systemd::units;
 
 /// Until the next boot, these units start only if glowplug starts them.
-const STARTED_BY_GLOWPLUG: [units::Unit; 4] = [
+const STARTED_BY_GLOWPLUG: [units::Unit; 5] = [
     units::ETCD,
     units::APPLY,
     units::ETCD_BACKUP_TIMER,
+    units::ETCD_DEFRAGMENT_TIMER,
     units::FOLLOW,
 ];
 

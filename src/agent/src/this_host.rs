@@ -169,9 +169,18 @@ impl RunningNode for ThisHost {
         LocalMember::open(&self.root).is_ok_and(|etcd| etcd.is_healthy(&etcd.client_url))
     }
 
+    fn check_no_etcd_alarm(&self) -> Result<()> {
+        let etcd = LocalMember::open(&self.root).ok();
+        let alarm = etcd.and_then(|etcd| etcd.alarm());
+        alarm.map_or(Ok(()), |alarm| Err(alarm.into()))
+    }
+
     fn etcd_health(&self) -> EtcdHealth {
         let etcd = LocalMember::open(&self.root).ok();
         let serving = etcd.filter(|etcd| etcd.is_healthy(&etcd.client_url));
+        if let Some(alarm) = serving.as_ref().and_then(LocalMember::alarm) {
+            return EtcdHealth::Alarm(alarm.kind);
+        }
         match serving.and_then(|etcd| etcd.members_at(&etcd.peer_url).ok()) {
             Some(members) => {
                 let voters = members.iter().filter(|member| !member.is_learner).count();

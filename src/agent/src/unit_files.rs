@@ -27,7 +27,7 @@ fn file(unit: Unit, is_wanted: bool) -> File {
     File::optional(&unit.path(), contents).read_at_start_by(unit.name)
 }
 
-/// Returns the units and drop-ins that run etcd, back it up, and apply the manifests.
+/// Returns the units and drop-ins that run etcd, maintain it, and apply the manifests.
 pub fn for_controller(controller: &Controller) -> Vec<File> {
     let (count, timer) = (controller.etcd_snapshots, units::ETCD_BACKUP_TIMER);
     let backup = with_binary_path(&units::etcd_backup(count));
@@ -48,8 +48,14 @@ pub fn for_controller(controller: &Controller) -> Vec<File> {
         File::optional(&units::ETCD_BACKUP.path(), (count > 0).then_some(backup))
             .read_at_start_by(timer.name),
         file(timer, count > 0),
+        file(units::ETCD_DEFRAGMENT, true).read_at_start_by(units::ETCD_DEFRAGMENT_TIMER.name),
+        file(units::ETCD_DEFRAGMENT_TIMER, true),
     ]);
-    let mut wanted = vec![units::ETCD.name, units::APPLY.name];
+    let mut wanted = vec![
+        units::ETCD.name,
+        units::APPLY.name,
+        units::ETCD_DEFRAGMENT_TIMER.name,
+    ];
     wanted.extend((count > 0).then_some(timer.name));
     let wants = format!("[Unit]\nWants={}\n", wanted.join(" "));
     files.push(File::public(CONTROLLER_WANTS, wants));

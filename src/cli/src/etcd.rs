@@ -7,7 +7,7 @@ use anyhow::anyhow;
 use glowplug_agent::Options;
 use glowplug_agent::etcd::cluster::MemberRow;
 use glowplug_agent::etcd::local::LocalMember;
-use glowplug_agent::etcd::{join, snapshot};
+use glowplug_agent::etcd::{defragment, join, snapshot};
 use glowplug_agent::settings::DEFAULT_PATH;
 use glowplug_base::failure::Failure::{self, Failed, Refused};
 use glowplug_base::text;
@@ -28,7 +28,7 @@ pub struct EtcdArgs {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Show each member's health and role; fail unless all are healthy voting members
+    /// Show each member's health and role; fail on an alarm, or unless all are healthy voting members
     Members {
         /// Print JSON instead of a table
         #[arg(long)]
@@ -50,6 +50,8 @@ enum Command {
         #[arg(long)]
         skip_hash_check: bool,
     },
+    /// Free unused space, one member at a time, and cure the NOSPACE alarm; a timer runs this
+    Defragment,
     /// Set this member's data aside, and join the other controllers' cluster again
     Rejoin,
     /// Remove the member of a controller that is permanently gone
@@ -93,6 +95,7 @@ pub fn run(args: &EtcdArgs) -> Result<(), Failure> {
                 await_restart(&local, kept, &options)?
             )
         }
+        Command::Defragment => defragment::run(&local, options.timeout)?,
         Command::Rejoin => await_restart(&local, join::rejoin(&local)?, &options)?
             .trim_end()
             .to_owned(),
@@ -156,6 +159,9 @@ fn members(local: &LocalMember, as_json: bool) -> Result<(), Failure> {
         let headings = ["NAME", "ID", "ROLE", "HEALTH", "VERSION", "SIZE", "PEER"];
         text::table(&headings, rows.iter().map(cells).collect())
     });
+    if let Some(alarm) = rows.iter().find_map(|row| row.alarm.clone()) {
+        return Err(Failed(alarm.into()));
+    }
     match rows.iter().filter(|row| !row.healthy).count() {
         0 => Ok(()),
         count => Err(Failed(anyhow!(

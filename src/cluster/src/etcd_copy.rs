@@ -28,6 +28,26 @@ pub enum EtcdHealth {
     Serving { voters: u8 },
     /// The member is down, has no quorum, or is still a learner.
     NotServing,
+    /// The member answers quorum reads, but the cluster refuses writes because of this alarm.
+    Alarm(EtcdAlarm),
+}
+
+/// An alarm that one member of etcd raises for the whole cluster. The more serious alarm compares
+/// as greater.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum EtcdAlarm {
+    NoSpace,
+    Corrupt,
+}
+
+impl EtcdAlarm {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::NoSpace => "NOSPACE",
+            Self::Corrupt => "CORRUPT",
+        }
+    }
 }
 
 #[derive(Clone, Copy)]

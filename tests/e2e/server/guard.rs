@@ -75,6 +75,10 @@ fn the_quorum_is_counted_as_etcd_counts_it_and_again_at_the_erase() {
         sandbox
             .operate("reinstall c1 --yes")
             .refused_for("still counts a controller that is gone");
+        says(json!({"alarm": "NOSPACE"}));
+        sandbox
+            .operate("reinstall c1 --yes")
+            .refused_for("c2 reports etcd's NOSPACE alarm");
         says(json!({"serving": {"voters": 3}}));
         sandbox.operate("reinstall c1 --yes").succeeds();
 

@@ -82,8 +82,13 @@ pub fn kubelet(checked: &CheckedNode<'_>) -> CheckResult {
 
 pub fn api_server(checked: &CheckedNode<'_>) -> CheckResult {
     let (settings, root) = (checked.settings, &checked.options.root);
-    if settings.controller.is_some() && root.is_live() {
-        local_control_plane(checked)?;
+    if settings.controller.is_some() {
+        if let Some(alarm) = LocalMember::open(root).ok().and_then(|etcd| etcd.alarm()) {
+            return broken(alarm.cause, alarm.remedy);
+        }
+        if root.is_live() {
+            local_control_plane(checked)?;
+        }
     }
     let api = Client::open(root, User::Kubelet).or_else(|error| {
         let remedy = "the kubelet writes this file once the cluster has issued its certificate; see journalctl -u kubelet, and kubectl get csr";

@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use glowplug_base::fetch::{Fetcher, Location, Request, Route};
 use glowplug_base::sys::threads;
+use glowplug_cluster::etcd_copy::EtcdAlarm;
 use glowplug_cluster::kube::control_plane::ETCD;
 
+use super::alarm::AlarmReport;
 use super::gateway::Gateway;
 use super::local::{self, LocalMember};
 use super::membership::{Member, PeerProbe};
@@ -33,9 +35,17 @@ pub struct MemberRow {
     pub peer_url: String,
     pub learner: bool,
     pub healthy: bool,
+    /// The cluster's most serious alarm, as far as this member knows.
+    #[serde(serialize_with = "kind_of_alarm")]
+    pub alarm: Option<AlarmReport>,
     pub leader: bool,
     pub version: Option<String>,
     pub database_bytes: Option<u64>,
+}
+
+fn kind_of_alarm<S: Serializer>(alarm: &Option<AlarmReport>, out: S) -> Result<S::Ok, S::Error> {
+    let kind: Option<EtcdAlarm> = alarm.as_ref().map(|alarm| alarm.kind);
+    kind.serialize(out)
 }
 
 impl LocalMember {
@@ -75,10 +85,22 @@ impl LocalMember {
         })
     }
 
-    /// Whether the member at `client_url` can serve a read through a quorum.
+    /// Whether the member at `client_url` can serve a read through a quorum. An alarm does not
+    /// change that, so the rules that protect the quorum ignore alarms.
     pub fn is_healthy(&self, client_url: &str) -> bool {
         local::is_listening(client_url).unwrap_or(false)
             && (self.gateway(client_url)).is_ok_and(|gateway| gateway.is_healthy())
+    }
+
+    /// Explains the cluster's most serious alarm. Returns `None` if there is none, or if this
+    /// controller's member does not answer.
+    pub fn alarm(&self) -> Option<AlarmReport> {
+        let alarms = self.gateway(&self.client_url).ok()?.alarms().ok()?;
+        if alarms.is_empty() {
+            return None;
+        }
+        let members = self.members_at(&self.peer_url).unwrap_or_default();
+        AlarmReport::of(&alarms, &members)
     }
 
     /// Finds another controller whose member has a quorum.
@@ -110,7 +132,7 @@ impl LocalMember {
     }
 
     /// Returns `None` for a learner, and for a member that has not started.
-    fn client_url_of<'a>(&'a self, member: &'a Member) -> Option<&'a str> {
+    pub fn client_url_of<'a>(&'a self, member: &'a Member) -> Option<&'a str> {
         let advertised = member.client_urls.first().filter(|_| !member.is_learner)?;
         Some(if member.is_at(&self.peer_url) {
             &self.client_url
@@ -140,18 +162,21 @@ impl LocalMember {
 
     /// Describes every member, sorted by name.
     pub fn rows(&self) -> Result<Vec<MemberRow>> {
-        let members = self.with_health(&self.members()?)?;
-        let mut rows = threads::each(&members, |(member, healthy)| {
-            let status = self
+        let members = self.members()?;
+        let mut rows = threads::each(&self.with_health(&members)?, |(member, has_quorum)| {
+            let gateway = self
                 .client_url_of(member)
                 .filter(|url| local::is_listening(url).unwrap_or(false))
-                .and_then(|url| self.gateway(url).ok()?.status().ok());
+                .and_then(|url| self.gateway(url).ok());
+            let status = gateway.as_ref().and_then(|gateway| gateway.status().ok());
+            let alarms = gateway.and_then(|gateway| gateway.alarms().ok());
             Ok(MemberRow {
                 name: member.label(),
                 id: format!("{:x}", member.id),
                 peer_url: member.peer_urls.join(","),
                 learner: member.is_learner,
-                healthy: *healthy,
+                healthy: *has_quorum && alarms.as_ref().is_some_and(Vec::is_empty),
+                alarm: alarms.and_then(|alarms| AlarmReport::of(&alarms, &members)),
                 leader: (status.as_ref()).is_some_and(|status| status.leader_id == member.id),
                 database_bytes: status.as_ref().map(|status| status.database_bytes),
                 version: status.map(|status| status.version),

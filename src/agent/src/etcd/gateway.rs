@@ -6,7 +6,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use base64::prelude::*;
 use serde::de::{DeserializeOwned, Error as _, IgnoredAny};
 use serde::{Deserialize, Deserializer};
@@ -17,10 +17,18 @@ use glowplug_base::fetch::{
     Fetcher, Method, Request, RetryError, Status, Url, poll_until_ready, redacted,
 };
 use glowplug_base::text;
+use glowplug_cluster::etcd_copy::EtcdAlarm;
 
+use super::alarm::Alarm;
 use super::membership::Member;
 
 const MAX_RESPONSE_BYTES: u64 = 1 << 20;
+const MAX_METRICS_BYTES: u64 = 16 << 20;
+/// How long a compaction or a defragmentation may take. etcd answers only when it has finished.
+const MAINTENANCE_TIMEOUT: Duration = Duration::from_secs(600);
+const EXCEPT_NOSPACE: &str = "?exclude=NOSPACE";
+const QUOTA_METRIC: &str = "etcd_server_quota_backend_bytes ";
+const DEFAULT_QUOTA_BYTES: u64 = 2 << 30;
 /// How long a health check is retried while etcd is briefly unavailable, as in a leader election.
 const HEALTH_RETRY_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -40,6 +48,8 @@ const LEARNER_NOT_READY: &str =
 /// `ErrGRPCNotSupportedForLearner`. Its code is `UNAVAILABLE` until etcd 3.5, and
 /// `FAILED_PRECONDITION` from 3.6.
 const NOT_SUPPORTED_FOR_LEARNER: &str = "etcdserver: rpc not supported for learner";
+/// `ErrGRPCCompacted`.
+const ALREADY_COMPACTED: &str = "etcdserver: mvcc: required revision has been compacted";
 
 /// The gateway of one etcd member.
 pub struct Gateway {
@@ -54,9 +64,20 @@ pub struct MemberStatus {
     pub version: String,
     #[serde(rename = "dbSize", deserialize_with = "integer")]
     pub database_bytes: u64,
+    #[serde(rename = "dbSizeInUse", deserialize_with = "integer")]
+    pub database_bytes_in_use: u64,
     /// The leader's member id, or 0 if there is no leader.
     #[serde(rename = "leader", deserialize_with = "integer")]
     pub leader_id: u64,
+    errors: Vec<String>,
+}
+
+impl MemberStatus {
+    /// The alarms of the whole cluster, as far as this member knows them.
+    pub fn alarms(&self) -> Vec<Alarm> {
+        let errors = self.errors.iter();
+        errors.filter_map(|error| Alarm::parse(error)).collect()
+    }
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -64,6 +85,8 @@ pub struct ResponseHeader {
     /// The id of the member that answered.
     #[serde(deserialize_with = "integer")]
     pub member_id: u64,
+    #[serde(default, deserialize_with = "integer")]
+    pub revision: u64,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -165,22 +188,94 @@ impl Gateway {
         match poll_until_ready(HEALTH_RETRY_TIMEOUT, read) {
             Ok(_) => true,
             // A quorum must not go unnoticed, because a restore is only allowed without one.
-            Err(error) => error.is::<GatewayUnavailable>() && self.passes_health_endpoint(),
+            Err(error) => {
+                error.is::<GatewayUnavailable>() && self.passes_health_endpoint(EXCEPT_NOSPACE)
+            }
         }
     }
 
     /// Asks `/health`, which works without the gateway. That endpoint is only the fallback because
-    /// it also fails on an alarm, when the cluster still has its quorum. A full database is the
-    /// usual alarm, so that one is excluded.
-    fn passes_health_endpoint(&self) -> bool {
+    /// it also fails on an alarm that `query` does not exclude, when the cluster still has its
+    /// quorum.
+    fn passes_health_endpoint(&self, query: &str) -> bool {
         self.client_url
-            .join("/health?exclude=NOSPACE")
+            .join(&format!("/health{query}"))
             .is_ok_and(|url| {
                 let reply = self
                     .fetcher
                     .exchange_any_status(&Request::get(&url), MAX_RESPONSE_BYTES);
                 reply.is_ok_and(|reply| reply.status.is_success())
             })
+    }
+
+    /// Returns the cluster's alarms. Without the gateway, only NOSPACE can be recognised, and any
+    /// other alarm makes `is_healthy` fail.
+    pub fn alarms(&self) -> Result<Vec<Alarm>> {
+        match self.status() {
+            Err(error) if error.is::<GatewayUnavailable>() => {
+                let is_full =
+                    !self.passes_health_endpoint("") && self.passes_health_endpoint(EXCEPT_NOSPACE);
+                Ok(Vec::from_iter(is_full.then_some(Alarm {
+                    kind: EtcdAlarm::NoSpace,
+                    member_id: 0,
+                })))
+            }
+            status => Ok(status?.alarms()),
+        }
+    }
+
+    pub fn disarm(&self, alarm: Alarm) -> Result<()> {
+        let (id, name) = (alarm.member_id.to_string(), alarm.kind.name());
+        let body = json!({ "action": "DEACTIVATE", "memberID": id, "alarm": name });
+        self.call::<IgnoredAny>("/v3/maintenance/alarm", &body)
+            .map(drop)
+    }
+
+    /// Returns the quota that the member is running with. Before etcd 3.6, only its metrics tell.
+    /// A member whose quota is turned off counts as having the default one.
+    pub fn quota(&self) -> Result<u64> {
+        let request = Request::get(&self.client_url.join("/metrics")?);
+        let reply = self.fetcher.exchange(&request, MAX_METRICS_BYTES)?;
+        let metrics = String::from_utf8(reply.success()?)?;
+        let quota: f64 = metrics
+            .lines()
+            .find_map(|line| line.strip_prefix(QUOTA_METRIC)?.parse().ok())
+            .context("etcd's metrics do not give its quota")?;
+        Ok(match quota as u64 {
+            0 => DEFAULT_QUOTA_BYTES,
+            bytes => bytes,
+        })
+    }
+
+    /// Returns a gateway that waits long enough for `compact` and `defragment`.
+    pub fn for_maintenance(self) -> Self {
+        Self {
+            fetcher: self.fetcher.with_stall_limit(MAINTENANCE_TIMEOUT),
+            ..self
+        }
+    }
+
+    /// Drops the cluster's history before `revision`, and waits until this member has done so. The
+    /// member also waits if another member was already asked for the same compaction.
+    pub fn compact(&self, revision: u64) -> Result<()> {
+        let body = json!({ "revision": revision.to_string(), "physical": true });
+        let is_repeated = |error: &RpcError| error.message == ALREADY_COMPACTED;
+        match self.call::<IgnoredAny>("/v3/kv/compaction", &body) {
+            Err(error) if error.downcast_ref().is_some_and(is_repeated) => Ok(()),
+            response => response.map(drop),
+        }
+    }
+
+    pub fn defragment(&self) -> Result<()> {
+        self.call::<IgnoredAny>("/v3/maintenance/defragment", &json!({}))
+            .map(drop)
+    }
+
+    /// Makes another member the leader. Only the leader accepts this.
+    pub fn move_leader(&self, successor_id: u64) -> Result<()> {
+        let body = json!({ "targetID": successor_id.to_string() });
+        self.call::<IgnoredAny>("/v3/maintenance/transfer-leadership", &body)
+            .map(drop)
     }
 
     pub fn status(&self) -> Result<MemberStatus> {

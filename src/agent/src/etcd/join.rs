@@ -9,8 +9,10 @@ use tracing::info;
 use glowplug_base::failure::Failure::{self, Failed, Refused};
 use glowplug_base::fetch::{RetryError, poll_until_ready};
 use glowplug_base::sys::files;
+use glowplug_cluster::etcd_copy::EtcdAlarm;
 use glowplug_cluster::protocol::Poll;
 
+use super::alarm::Alarm;
 use super::cluster::Quorum;
 use super::gateway::Promotion;
 use super::local::{self, LocalMember};
@@ -27,6 +29,7 @@ const ALLOW_NEW_PATH: &str = "/run/glowplug/etcd-new";
 /// Records that another controller was seen with data. Without this record, a controller whose etcd
 /// is stopped for a restore would look just like a blank one.
 const SEEN_PATH: &str = "/var/lib/glowplug/etcd-seen";
+const DISARM_TIMEOUT: Duration = Duration::from_secs(15);
 const LEARNER_POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How long to watch a learner through one member before looking for a quorum again. A member that
 /// is cut off keeps returning its old member list.
@@ -195,7 +198,17 @@ fn remove_dead(
 ) -> Result<()> {
     check_removable(local, members, member)?;
     info!("removing the dead member {} from etcd", member.label());
-    local.gateway(client_url)?.remove_member(member.id)
+    let gateway = local.gateway(client_url)?;
+    gateway.remove_member(member.id)?;
+    // The corrupt data has left with the member, but etcd would keep the alarm about it.
+    let alarm = Alarm {
+        kind: EtcdAlarm::Corrupt,
+        member_id: member.id,
+    };
+    poll_until_ready(DISARM_TIMEOUT, || {
+        gateway.disarm(alarm).map_err(RetryError::transient)
+    })
+    .context("disarming any CORRUPT alarm about the removed member")
 }
 
 /// Removes the member of a controller that is permanently gone.

@@ -141,6 +141,14 @@ pub fn start_without_quorum(
     )
 }
 
+/// Returns the member whose controller defragments every member. It is the first voting member by
+/// name. Because only one controller does this, no two members are ever defragmented at once. A
+/// lock in etcd would not do, because a full etcd refuses to write one.
+pub fn defragmenter(members: &[Member]) -> Option<&Member> {
+    let voters = members.iter().filter(|member| !member.is_learner);
+    voters.min_by_key(|member| (member.name.is_empty(), &member.name, member.id))
+}
+
 /// Fails unless the cluster keeps its quorum while member `id` is down. Each member is paired with
 /// whether it is healthy.
 pub fn check_quorum_without(members: &[(Member, bool)], id: u64) -> Result<()> {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use tracing::warn;
+use tracing::{info, warn};
 
 use glowplug_base::failure::Failure::{self, Failed, Refused};
 use glowplug_base::hash::check_hash;
@@ -15,6 +15,7 @@ use glowplug_base::sys::{files, process};
 use glowplug_base::text;
 use glowplug_cluster::kube::control_plane::ETCD;
 
+use super::database;
 use super::local::{self, LocalMember};
 use super::origin::Origin;
 use super::snapshot_tool::SnapshotTool;
@@ -244,6 +245,9 @@ pub fn restore(
         }
         local.stop()?;
         process::run_for_stdout(&mut command, PROGRAM_TIMEOUT)?;
+        if let Err(error) = make_writable(&tool, &new) {
+            warn!("the restored etcd may have an alarm; see glowplug etcd members: {error:#}");
+        }
         give_to_etcd(&new)?;
         nix::unistd::syncfs(File::open(&new)?).context("flushing the data")?;
         let kept = local.set_data_aside()?;
@@ -262,6 +266,17 @@ pub fn restore(
     replaced
         .and_then(|kept| started.map(|()| kept))
         .map_err(Failed)
+}
+
+/// Removes what would make the restored data in `folder` refuse writes: the old cluster's alarms,
+/// and the unused space that may have filled its quota.
+fn make_writable(tool: &SnapshotTool<'_>, folder: &Path) -> Result<()> {
+    if database::clear_alarms(&folder.join("member/snap/db"))? {
+        info!("etcd had an alarm when the snapshot was taken, and the alarm is not restored");
+    }
+    let mut command = tool.command()?;
+    command.args(["defrag", "--data-dir"]).arg(folder);
+    process::run_for_stdout(&mut command, PROGRAM_TIMEOUT).map(drop)
 }
 
 fn give_to_etcd(path: &Path) -> Result<()> {

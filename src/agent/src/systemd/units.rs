@@ -54,6 +54,8 @@ pub const APPLY: Unit = unit!("glowplug-apply.service");
 pub const FOLLOW: Unit = unit!("glowplug-follow.service");
 pub const ETCD_ACCOUNT: Unit = unit!("glowplug-etcd-account.service");
 pub const ETCD_PROMOTE: Unit = unit!("glowplug-etcd-promote.service");
+pub const ETCD_DEFRAGMENT: Unit = unit!("glowplug-etcd-defragment.service");
+pub const ETCD_DEFRAGMENT_TIMER: Unit = unit!("glowplug-etcd-defragment.timer");
 pub const ETCD_BACKUP: Unit = unit!("glowplug-etcd-backup.service");
 pub const ETCD_BACKUP_TIMER: Unit = unit!("glowplug-etcd-backup.timer");
 

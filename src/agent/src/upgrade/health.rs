@@ -98,6 +98,7 @@ impl HealthCheck<'_> {
                 self.node.etcd_is_healthy(),
                 "etcd is not healthy; see journalctl -u etcd-member"
             );
+            self.node.check_no_etcd_alarm()?;
             self.check_control_plane()?
         } else {
             self.node.api(User::Kubelet)?

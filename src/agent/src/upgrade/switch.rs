@@ -119,6 +119,9 @@ struct Switch<'a> {
 impl Switch<'_> {
     fn run(&self, journal: &mut Journal) -> Result<Outcome, Failure> {
         let (host, name) = (self.installer.host, self.name());
+        if self.is_controller() {
+            self.node.check_no_etcd_alarm().map_err(Refused)?;
+        }
         self.wait_until_etcd_may_stop().map_err(Refused)?;
         let api = self.node.api(User::Kubelet).map_err(Refused)?;
         let must_be_ready = journal.must_be_ready() || health::must_end_ready(host, &*api, name);

@@ -55,6 +55,8 @@ pub enum Route {
 pub struct Fetcher {
     /// How long to keep retrying without progress.
     timeout: Duration,
+    /// How long one request may stall, if that does not follow from `timeout`.
+    stall_limit: Option<Duration>,
     route: Route,
     extra_cas: Vec<CertificateDer<'static>>,
     identity: Option<tls::Identity>,
@@ -81,6 +83,7 @@ impl Fetcher {
     pub fn new(timeout: Duration, route: Route, ca_files: &[Location]) -> Result<Self> {
         let mut fetcher = Self {
             timeout,
+            stall_limit: None,
             route,
             extra_cas: Vec::new(),
             identity: None,
@@ -146,6 +149,7 @@ impl Fetcher {
     fn without_identity_or_pins(&self) -> Self {
         Self {
             timeout: self.timeout,
+            stall_limit: None,
             route: self.route.clone(),
             extra_cas: self.extra_cas.clone(),
             identity: None,
@@ -158,6 +162,15 @@ impl Fetcher {
     pub fn with_timeout(self, timeout: Duration) -> Self {
         Self {
             timeout,
+            client: OnceLock::new(),
+            ..self
+        }
+    }
+
+    /// Lets each request stall for `limit`, for a server that answers only after long work.
+    pub fn with_stall_limit(self, limit: Duration) -> Self {
+        Self {
+            stall_limit: Some(limit),
             client: OnceLock::new(),
             ..self
         }
@@ -289,7 +302,8 @@ impl Fetcher {
 
     /// How long a request may stall. The limit leaves time to retry before the overall timeout.
     fn stall_limit(&self) -> Duration {
-        (self.timeout / 3).clamp(Duration::from_secs(1), MAX_STALL)
+        let share = (self.timeout / 3).clamp(Duration::from_secs(1), MAX_STALL);
+        self.stall_limit.unwrap_or(share)
     }
 
     fn client(&self) -> Result<&Client> {

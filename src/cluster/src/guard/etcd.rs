@@ -3,7 +3,7 @@
 
 use anyhow::{Result, bail};
 
-use crate::etcd_copy::{EtcdCopy, EtcdHealth};
+use crate::etcd_copy::{EtcdAlarm, EtcdCopy, EtcdHealth};
 use crate::lifecycle::State;
 use crate::running::{ClusterState, Machine};
 
@@ -45,10 +45,16 @@ fn why_unavailable(member: &Machine, best: EtcdCopy, now: i64) -> Option<&'stati
         State::Enrolled if member.etcd < best.min(EtcdCopy::Held) => {
             Some("has not joined etcd yet")
         }
-        State::Enrolled if member.etcd_health == Some(EtcdHealth::NotServing) => {
-            Some("reports that its etcd is not serving")
-        }
-        State::Enrolled => is_silent.then_some("has not contacted the server for five minutes"),
+        State::Enrolled => match member.etcd_health {
+            Some(EtcdHealth::NotServing) => Some("reports that its etcd is not serving"),
+            Some(EtcdHealth::Alarm(EtcdAlarm::NoSpace)) => {
+                Some("reports etcd's NOSPACE alarm (cure it with glowplug etcd defragment)")
+            }
+            Some(EtcdHealth::Alarm(EtcdAlarm::Corrupt)) => {
+                Some("reports etcd's CORRUPT alarm (glowplug etcd members names the cure)")
+            }
+            _ => is_silent.then_some("has not contacted the server for five minutes"),
+        },
         _ => Some("is not enrolled"),
     })
 }
@@ -92,7 +98,7 @@ pub(super) fn check_others_suffice(cluster: &ClusterState, leaving: &[&Machine])
         EtcdHealth::Serving { voters } => describe_unavailable(member)
             .is_none()
             .then_some(usize::from(voters)),
-        EtcdHealth::NotServing => None,
+        EtcdHealth::NotServing | EtcdHealth::Alarm(_) => None,
     };
     let size = staying.iter().filter_map(voters).fold(known, usize::max);
     let quorum = size / 2 + 1;

@@ -64,6 +64,8 @@ pub struct State {
     pub has_pod_network: bool,
     /// Whether etcd has never run, here or on another controller.
     pub etcd_is_new: bool,
+    /// etcd has an alarm while it runs this version.
+    pub alarmed_etcd: Option<&'static str>,
     /// Whether the `upgrade` child reports no events, like an older glowplug.
     pub child_is_silent: bool,
     /// Whether a Deployment's pod is on the node.
@@ -302,6 +304,15 @@ impl RunningNode for FakeHost {
         self.call("ask for etcd's health").is_ok()
             && self.state.borrow().running.etcd_version != BROKEN_ETCD
             && !self.etcd_awaits_first_start()
+    }
+
+    fn check_no_etcd_alarm(&self) -> Result<()> {
+        let state = self.state.borrow();
+        ensure!(
+            state.alarmed_etcd != Some(state.running.etcd_version.as_str()),
+            "etcd has an alarm"
+        );
+        Ok(())
     }
 
     fn etcd_health(&self) -> EtcdHealth {

@@ -509,6 +509,20 @@ fn a_controller_whose_etcd_has_never_started_keeps_the_files_that_let_it_start()
 }
 
 #[test]
+fn an_alarm_in_etcd_refuses_an_upgrade_or_fails_it() {
+    let fixture = Fixture::new(Role::Controller);
+    let settings = fixture.settings(OLD_KUBERNETES, NEW_ETCD, json!({}));
+    for alarmed_etcd in [OLD_ETCD, NEW_ETCD] {
+        let host = fixture.host(Faults::default());
+        host.state.borrow_mut().alarmed_etcd = Some(alarmed_etcd);
+        let failure = fixture.upgrade(&host, &settings, LIMITS).unwrap_err();
+        assert!(failure.to_string().contains("etcd has an alarm"));
+        let is_refused = matches!(failure, Failure::Refused(_));
+        assert_eq!(is_refused, alarmed_etcd == OLD_ETCD);
+    }
+}
+
+#[test]
 fn a_rollback_from_encrypting_keeps_the_key() {
     let fixture = Fixture::new(Role::Controller);
     let settings = fixture.settings(OLD_KUBERNETES, OLD_ETCD, json!({ "encrypt_secrets": true }));
