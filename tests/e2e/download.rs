@@ -310,3 +310,45 @@ fn a_proxys_password_reaches_no_log() {
         );
     });
 }
+
+#[test]
+fn a_proxy_that_fails_is_named_instead_of_the_server() {
+    sandboxed(|sandbox| {
+        let refusing = Server::start(|_| Response::new(407, ""));
+        let (dead, down) = (
+            "http://127.0.0.1:1",
+            "the proxy http://127.0.0.1:1 cannot be reached",
+        );
+        let install = |base: &str| format!("glowplug install -D -b {base} --timeout 0");
+        for scheme in ["http", "https"] {
+            let install = install(&format!("{scheme}://127.0.0.1:2"));
+            for command in [
+                format!("{install} --proxy {dead}"),
+                format!("{scheme}_proxy={dead} {install}"),
+                format!("ALL_PROXY={dead} {install}"),
+            ] {
+                sandbox.run(&command).refused_for(down);
+            }
+            let exempt = format!("{scheme}_proxy={dead} no_proxy=127.0.0.0/8 {install}");
+            let direct = sandbox.run(&exempt).refused_for("Connection refused");
+            assert!(!direct.stderr().contains("proxy"));
+        }
+        let tunnel = format!(
+            "{} --proxy {}",
+            install("https://127.0.0.1:2"),
+            refusing.url
+        );
+        sandbox
+            .run(&tunnel)
+            .refused_for("the proxy requires a user and password");
+
+        sandbox.write(
+            "node.yaml",
+            "master_address: k8s\nnode_name: n1\nnode_ip: 192.0.2.7\ncfssl: {servers: ['http://127.0.0.1:2']}\n",
+        );
+        let node = "glowplug node --config node.yaml --root root --timeout 0";
+        sandbox
+            .run(&format!("http_proxy={dead} {node}"))
+            .refused_for(down);
+    });
+}

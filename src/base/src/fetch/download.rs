@@ -3,11 +3,12 @@
 use std::io::{self, Read};
 
 use anyhow::{Context, Result, anyhow};
-use reqwest::blocking::{Client, Response};
+use reqwest::blocking::Response;
 use reqwest::header::{self, HeaderMap, HeaderValue};
 use reqwest::{StatusCode, Url};
 use tracing::warn;
 
+use super::client::Client;
 use super::location::redacted;
 use super::request::Request;
 use super::response::ends_with_connection;

@@ -4,6 +4,7 @@
 //! This module writes no files and does not interpret what it fetches. No other module uses the
 //! HTTP client crate directly.
 
+mod client;
 mod download;
 mod location;
 pub mod pem;
@@ -20,12 +21,13 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use reqwest::blocking::{Client, Response};
+use reqwest::blocking::{ClientBuilder, Response};
 use reqwest::{header, redirect};
 use rustls::pki_types::CertificateDer;
 use tracing::debug;
 
 use crate::sys::files;
+use client::Client;
 use download::Download;
 pub use location::{Location, redacted, web_url, without_logins};
 pub use pem::MAX_CA_BYTES;
@@ -311,20 +313,12 @@ impl Fetcher {
             return Ok(client);
         }
         let tls = tls::client_config(&self.extra_cas, &self.pins, self.identity.as_ref())?;
-        let builder = Client::builder()
+        let builder = ClientBuilder::new()
             .user_agent(concat!("glowplug/", env!("CARGO_PKG_VERSION")))
             .tls_backend_preconfigured(tls)
             .timeout(self.stall_limit())
             .redirect(redirect::Policy::none());
-        let builder = match &self.route {
-            Route::Environment => match Proxies::from_file(PROXY_PATH.as_ref())? {
-                Some(proxies) => proxies.apply(builder)?,
-                None => builder,
-            },
-            Route::Direct => builder.no_proxy(),
-            Route::Through(proxies) => proxies.apply(builder)?,
-        };
-        let client = builder.build().context("setting up HTTP")?;
+        let client = Client::new(builder, &self.route)?;
         Ok(self.client.get_or_init(|| client))
     }
 }

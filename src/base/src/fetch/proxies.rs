@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use hyper_util::client::proxy::matcher::Matcher;
 use reqwest::blocking::ClientBuilder;
 use reqwest::{NoProxy, Proxy, Url};
 
@@ -90,6 +91,12 @@ impl Proxies {
             Some(format!("{name}=\"{value}\"\n{upper}=\"{value}\"\n"))
         });
         lines.collect()
+    }
+
+    pub(super) fn matcher(&self) -> Matcher {
+        let [http, https] = self.url_strings().map(Option::unwrap_or_default);
+        let builder = Matcher::builder().http(http).https(https);
+        builder.no(self.except.join(",")).build()
     }
 
     pub(super) fn apply(&self, mut builder: ClientBuilder) -> Result<ClientBuilder> {

@@ -2,9 +2,10 @@
 
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::prelude::*;
-use reqwest::blocking::{Client, Response};
+use reqwest::blocking::Response;
 use reqwest::{Url, header};
 
+use super::client::Client;
 use super::location::redacted;
 use super::response::Status;
 use super::retry::RetryError;
@@ -87,7 +88,7 @@ impl Request {
         for _ in 0..=MAX_REDIRECTS {
             let response = request
                 .send_once(client, common_headers)
-                .map_err(RetryError::of_request)?;
+                .map_err(|error| RetryError::of_request(error, client.proxy_for(&request.url)))?;
             match (
                 Status::of(&response),
                 response.headers().get(header::LOCATION),
@@ -119,6 +120,7 @@ impl Request {
             Method::Put => reqwest::Method::PUT,
         };
         let request = client
+            .http
             .request(method, self.url.clone())
             .headers(common_headers.clone());
         let request = self.headers.iter().fold(request, |request, (name, value)| {

@@ -27,7 +27,28 @@ impl RetryError {
         Self::Transient(error, None)
     }
 
-    pub(super) fn of_request(error: reqwest::Error) -> Self {
+    /// Classifies the failure of a request, and names the proxy if it went through one.
+    pub(super) fn of_request(error: reqwest::Error, proxy: Option<String>) -> Self {
+        let Some(proxy) = proxy else {
+            return Self::of_connection(error);
+        };
+        // The proxy is the only host that this machine looks up and connects to.
+        let is_unreachable = error.is_dns()
+            || (causes(&error).iter()).any(|cause| cause.to_string() == "tcp connect error");
+        let context = if is_unreachable {
+            format!("the proxy {proxy} cannot be reached")
+        } else if error.is_timeout() {
+            format!("no answer from the proxy {proxy}, or from the server behind it")
+        } else {
+            format!("through the proxy {proxy}")
+        };
+        match Self::of_connection(error) {
+            Self::Transient(error, pause) => Self::Transient(error.context(context), pause),
+            Self::Final(error) => Self::Final(error.context(context)),
+        }
+    }
+
+    fn of_connection(error: reqwest::Error) -> Self {
         // The URL may contain a secret. Callers add a redacted URL to the error instead.
         let error = error.without_url();
         if error.is_builder() {
@@ -55,7 +76,7 @@ impl RetryError {
         if error.is_dns() && !resolver_is_down {
             return Self::Final(anyhow!(root_cause).context(NoSuchHost));
         }
-        if root_cause.contains("proxy authentication required") {
+        if root_cause.contains("proxy authorization required") {
             return Self::Final(anyhow!(
                 "the proxy requires a user and password; put them in its URL"
             ));
