@@ -238,7 +238,8 @@ fn text_stays_text_from_the_cluster_file_to_the_kubelets_config() {
 #[test]
 fn render_takes_the_feature_gates_that_the_kubelet_takes() {
     sandboxed(|sandbox| {
-        let known = include_str!("../../src/cluster/src/kube/feature_gates.txt").split_whitespace();
+        let known =
+            include_str!("../../src/cluster/src/kube/feature_gates/1.34.txt").split_whitespace();
         let names: Vec<_> = known.filter_map(|gate| gate.split('=').next()).collect();
         for value in [true, false] {
             let flag: Vec<_> = names.iter().map(|name| format!("{name}={value}")).collect();
@@ -287,5 +288,110 @@ fn render_takes_the_feature_gates_that_the_kubelet_takes() {
                     .contains("did you mean NodeSwap?")
             );
         }
+    });
+}
+
+#[test]
+fn render_refuses_exactly_the_audit_policies_on_which_the_api_server_exits() {
+    sandboxed(|sandbox| {
+        sandbox.shield_host();
+        sandbox.sh("openssl ecparam -name prime256v1 -genkey -noout -out key.pem");
+        let with_group = |group: &str| format!("rules: [{{level: None, resources: [{group}]}}]");
+        let with_rule = |rule: &str| format!("rules: [{{level: None, {rule}}}]");
+        let with_top = |keys: &str| format!("{keys}, rules: [{{level: None}}]");
+        for (policy, is_valid) in [
+            (with_group("{group: rbac.authorization.k8s.io}"), true),
+            (with_group("{resources: ['*'], resourceNames: [a]}"), true),
+            (with_group("{group: apps/v1}"), false),
+            (with_group("{group: Apps}"), false),
+            (with_group("{group: apps.}"), false),
+            (with_group("{group: '*'}"), false),
+            (with_group("{resources: [], resourceNames: [a]}"), false),
+            (with_rule("nonResourceURLs: ['/a*']"), true),
+            (with_rule("nonResourceURLs: [/a], resources: []"), true),
+            (with_rule("nonResourceURLs: ['/*/a']"), false),
+            (with_rule("nonResourceURLs: [/a], namespaces: [b]"), false),
+            (with_top("omitStages: [Never]"), false),
+            (with_top("metadata: {name: a, labels: {b: c}}"), true),
+            (with_top("metadata: {labels: [a]}"), false),
+            (with_top("metadata: a"), false),
+        ] {
+            sandbox.write(
+                "policy.yaml",
+                format!("---\n{{apiVersion: audit.k8s.io/v1, kind: Policy, {policy}}}"),
+            );
+            // The API server reads the policy before it opens the log, which cannot be created.
+            let api_server = sandbox.run(
+                "timeout 60 kube-apiserver --etcd-servers http://127.0.0.1:1 --cert-dir certs --advertise-address 192.0.2.1 \
+                --service-account-issuer a --service-account-key-file key.pem --service-account-signing-key-file key.pem \
+                --audit-policy-file policy.yaml --audit-log-path key.pem/log",
+            );
+            let said = api_server.exits(1).stderr();
+            let cause = if is_valid { "key.pem" } else { "policy.yaml" };
+            assert!(
+                said.lines().last().unwrap().contains(cause),
+                "{policy}: {said}"
+            );
+            let cluster =
+                format!("{CLUSTER}kubernetes_version: 1.34.3\naudit_policy: {{{policy}}}");
+            let rendered = render(sandbox, &cluster, "");
+            match is_valid {
+                true => rendered.succeeds(),
+                false => rendered.refused_for("audit_policy"),
+            };
+        }
+        let any_group = with_group("{group: '*'}");
+        let cluster = format!("{CLUSTER}kubernetes_version: 1.36.0\naudit_policy: {{{any_group}}}");
+        render(sandbox, &cluster, "").succeeds();
+    });
+}
+
+#[test]
+fn kubeadms_config_is_refused_only_where_it_undoes_glowplugs() {
+    sandboxed(|sandbox| {
+        let printed = sandbox
+            .sh("kubeadm config print init-defaults --component-configs KubeletConfiguration");
+        let config = printed
+            .rsplit("---\n")
+            .next()
+            .unwrap()
+            .replace('\n', "\n  ");
+        let setting = format!("kubelet_config:\n  {config}\n");
+        sandbox.write_settings(&setting);
+        let conflicts = ["clientCAFile", "rotateCertificates", "clusterDNS"];
+        for ran in [
+            sandbox.node("--dry-run"),
+            render(sandbox, &format!("{CLUSTER}{setting}"), ""),
+        ] {
+            let refusal = ran.refused_for("3 mistakes").stderr();
+            assert!(
+                conflicts.iter().all(|field| refusal.contains(field)),
+                "{refusal}"
+            );
+        }
+        let corrected = setting
+            .replace("pki/ca.crt", "ssl/ca.pem")
+            .replace("rotateCertificates: true", "rotateCertificates: false");
+        let cluster = format!("{CLUSTER}service_cidr: 10.96.0.0/12\n{corrected}");
+        render(sandbox, &cluster, "").succeeds();
+    });
+}
+
+#[test]
+fn a_node_that_already_runs_with_a_refused_override_still_renews() {
+    sandboxed(|sandbox| {
+        let _cfssl =
+            sandbox.start_cfssl("kubernetes_version: 1.35.0\nfeature_gates: {ImageVolume: false}");
+        sandbox.node("").succeeds();
+        sandbox.sh("sed -i s/1.35.0/1.36.0/ node.yaml");
+        sandbox.node("").refused_for("ImageVolume locked to true");
+        sandbox.write_settings("kubelet_config: {serverTLSBootstrap: true}\nextra_args: {kubelet: {anonymous-auth: true}}");
+        sandbox.node("").refused_for("2 mistakes");
+        sandbox.sh(&format!(
+            "echo 'serverTLSBootstrap: true' >> {KUBELET_CONFIG}
+            sed -i 's/--config/--anonymous-auth=true &/' root/etc/kubernetes/config/kubelet.env"
+        ));
+        let renewal = sandbox.node("--renew").succeeds();
+        assert!(renewal.stderr().contains("nobody signs"));
     });
 }

@@ -165,3 +165,55 @@ fn what_would_stop_or_expose_the_cluster_is_refused() {
         }
     });
 }
+
+#[test]
+fn an_override_that_undoes_the_kubelets_setup_is_refused() {
+    in_folder(|sandbox| {
+        let field = |text: &str| format!("kubelet_config: {{{text}}}");
+        let flag = |text: &str| format!("extra_args: {{kubelet: {{{text}}}}}");
+        let gates =
+            |list: &str| format!("extra_args: {{kube_scheduler: {{feature-gates: '{list}'}}}}");
+        for (setting, cause) in [
+            (field("authentication: null"), "x509.clientCAFile"),
+            (field("authorization: {mode: AlwaysAllow}"), "get Webhook"),
+            (field("tlsCertFile: /a.pem"), "tlsCertFile"),
+            (field("serverTLSBootstrap: true"), "nobody signs"),
+            (field("staticPodPath: null"), "control plane"),
+            (field("clusterDNS: []"), "set cluster_dns"),
+            (field("clusterDomain: a.local"), "set cluster_domain_suffix"),
+            (flag("anonymous-auth: true"), "from anyone"),
+            (flag("rotate-certificates: 1"), "would expire"),
+            (
+                flag("cluster-dns: [10.3.0.10, 10.96.0.10]"),
+                "--cluster-dns",
+            ),
+            (flag("config: null"), "--config"),
+            (
+                flag("kubeconfig: /etc/kubernetes/kubelet.conf"),
+                "--kubeconfig",
+            ),
+            (flag("bootstrap-kubeconfig: /a"), "--bootstrap-kubeconfig"),
+            (flag("pod-infra-container-image: pause"), "1.35 or later"),
+            (flag("feature-gates: NodeSwap=false"), "locked to true"),
+            (
+                gates("MemoryQoS=true,CSIMigrationPortworx=true"),
+                "no longer has",
+            ),
+            (gates("MemoryQoS"), "write NAME=true"),
+            ("feature_gates: {NodeSwop: true}".into(), "mean NodeSwap?"),
+        ] {
+            render(sandbox, &format!("{CLUSTER}{setting}\n"), "").refused_for(cause);
+        }
+        for setting in [
+            field("staticPodPath: /etc/kubernetes/manifests/, clusterDomain: Cluster.local."),
+            field("authorization: null, rotateCertificates: null, serverTLSBootstrap: false"),
+            field("clusterDNS: [169.254.20.10, 10.3.0.53]"),
+            flag(
+                "anonymous-auth: 0, client-ca-file: /etc/kubernetes/ssl/ca.pem, cluster-dns: null",
+            ),
+            gates("kube:MemoryQoS=true, AllBeta=false"),
+        ] {
+            render(sandbox, &format!("{CLUSTER}{setting}\n"), "").succeeds();
+        }
+    });
+}

@@ -7,14 +7,14 @@ use anyhow::{Context, Result};
 use tracing::warn;
 
 use glowplug_base::sys::files;
-use glowplug_base::warnings;
+use glowplug_base::{text, warnings, yaml};
 use glowplug_cluster::kube::defaults::Baseline;
 use glowplug_cluster::kube::kubelet;
 use glowplug_cluster::kube::upgrade::NodeFacts;
 
 use super::file::File;
 use super::root::Root;
-use super::settings::{DEFAULT_PATH, MAX_SETTINGS_BYTES, NodeSettings};
+use super::settings::{DEFAULT_PATH, InstalledKubelet, MAX_SETTINGS_BYTES, NodeSettings};
 use super::{encryption, former_names};
 
 const PATH: &str = "/var/lib/glowplug/versions.json";
@@ -56,8 +56,13 @@ pub fn parse_settings(bytes: &[u8], root: &Root) -> Result<NodeSettings> {
         is_set_up.then(Baseline::unrecorded)
     });
     let environment = root.read(kubelet::ENVIRONMENT_PATH).unwrap_or_default();
-    let addresses_in_use = kubelet::addresses_in(&String::from_utf8_lossy(&environment));
-    let mut settings = NodeSettings::parse_on_node(bytes, recorded.as_ref(), &addresses_in_use)?;
+    let config = || yaml::parse(text::decode(&root.read(kubelet::CONFIG_PATH)?).ok()?).ok();
+    let installed = InstalledKubelet {
+        config: config().map(|tree| tree.to_json()).unwrap_or_default(),
+        environment: String::from_utf8_lossy(&environment).into_owned(),
+        version: (recorded.as_ref()).map(|baseline| baseline.kubernetes_version.clone()),
+    };
+    let mut settings = NodeSettings::parse_on_node(bytes, recorded.as_ref(), &installed)?;
     warnings::log(&settings.warnings);
     encryption::keep_secrets_readable(&mut settings, root);
     former_names::add_remembered(&mut settings, root);

@@ -5,6 +5,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Map, Value, json};
 
 use glowplug_base::yaml::{Field, Fields};
+use glowplug_cluster::kube::{names, version};
 
 const API_VERSION: &str = "audit.k8s.io/v1";
 const LEVELS: [&str; 4] = ["None", "Metadata", "Request", "RequestResponse"];
@@ -14,8 +15,9 @@ const STAGES: [&str; 4] = [
     "ResponseComplete",
     "Panic",
 ];
+const FIRST_WITH_ANY_GROUP: (u16, u16) = (1, 36);
 
-pub fn policy(field: &Field<'_>) -> Value {
+pub fn policy(field: &Field<'_>, kubernetes_version: &str) -> Value {
     if !field.is_map() {
         field.reject("write the policy here as keys and values, not as a path or a string");
         return Value::Null;
@@ -24,14 +26,14 @@ pub fn policy(field: &Field<'_>) -> Value {
         fields.choice("apiVersion", &[API_VERSION]);
         fields.choice("kind", &["Policy"]);
         let mut policy = json!({ "apiVersion": API_VERSION, "kind": "Policy" });
-        if let Some(metadata) = fields.get("metadata") {
-            policy["metadata"] = metadata.node.to_json_texts();
+        if let Some(field) = fields.get("metadata") {
+            policy["metadata"] = metadata(&field).into();
         }
         let rules = fields.get("rules").map(|rules| rules.list());
         let rules: Vec<_> = rules
             .iter()
             .flatten()
-            .map(|item| item.fields(rule))
+            .map(|item| item.fields(|fields| rule(fields, kubernetes_version)))
             .collect();
         if rules.is_empty() {
             field.reject("a policy needs rules, such as [{level: Metadata}]");
@@ -44,7 +46,23 @@ pub fn policy(field: &Field<'_>) -> Value {
     })
 }
 
-fn rule(fields: &mut Fields<'_>) -> Map<String, Value> {
+/// Reads the policy's metadata. The API server uses none of it, but exits if a value has the wrong
+/// type. So only the values that are strings are checked and kept.
+fn metadata(field: &Field<'_>) -> Map<String, Value> {
+    let string = |(key, field): (&str, Field<'_>)| Some((key.to_owned(), field.text()?.into()));
+    let keep = |(key, field): (&str, Field<'_>)| match key {
+        _ if field.node.is_blank() => None,
+        "name" | "namespace" => string((key, field)),
+        "labels" | "annotations" => {
+            let strings = field.entries().into_iter().filter_map(string);
+            Some((key.to_owned(), Value::Object(strings.collect())))
+        }
+        _ => None,
+    };
+    field.entries().into_iter().filter_map(keep).collect()
+}
+
+fn rule(fields: &mut Fields<'_>, kubernetes_version: &str) -> Map<String, Value> {
     fields.require("level");
     let mut rule = Map::from_iter([("level".into(), fields.choice("level", &LEVELS).into())]);
     rule.extend(string_lists(
@@ -52,25 +70,19 @@ fn rule(fields: &mut Fields<'_>) -> Map<String, Value> {
         &["users", "userGroups", "verbs", "namespaces"],
     ));
     if let Some(groups) = fields.get("resources") {
-        let group = |fields: &mut Fields<'_>| {
-            let name = fields.parse("group", |input| Ok(input.to_owned()));
-            let mut group = Map::from_iter([("group".into(), name.unwrap_or_default().into())]);
-            group.extend(string_lists(fields, &["resources", "resourceNames"]));
-            group
-        };
         let groups = groups
             .list()
             .iter()
-            .map(|item| item.fields(group))
+            .map(|item| item.fields(|fields| group_resources(fields, kubernetes_version)))
             .collect();
         rule.insert("resources".into(), groups);
     }
     if let Some(urls) = fields.get("nonResourceURLs") {
-        if rule.contains_key("resources") || rule.contains_key("namespaces") {
+        let items = urls.list();
+        if !items.is_empty() && (has_items(&rule, "resources") || has_items(&rule, "namespaces")) {
             urls.reject("a rule can match nonResourceURLs or resources, not both");
         }
-        let urls = urls
-            .list()
+        let urls = items
             .iter()
             .filter_map(|item| item.parse(non_resource_url))
             .collect();
@@ -78,6 +90,44 @@ fn rule(fields: &mut Fields<'_>) -> Map<String, Value> {
     }
     rule.extend(omit_options(fields));
     rule
+}
+
+fn group_resources(fields: &mut Fields<'_>, kubernetes_version: &str) -> Map<String, Value> {
+    let name = (fields.get("group")).and_then(|field| group_name(&field, kubernetes_version));
+    let mut group = Map::from_iter([("group".into(), name.unwrap_or_default().into())]);
+    group.extend(string_lists(fields, &["resources", "resourceNames"]));
+    if let Some(names) = fields.get("resourceNames")
+        && has_items(&group, "resourceNames")
+        && !has_items(&group, "resources")
+    {
+        names.reject("names need a kind of resource; add resources, such as [configmaps]");
+    }
+    group
+}
+
+fn group_name(field: &Field<'_>, kubernetes_version: &str) -> Option<String> {
+    field.parse(|input| {
+        if input == "*" {
+            ensure!(
+                version::is_at_least(kubernetes_version, FIRST_WITH_ANY_GROUP),
+                "an API server before 1.36 does not accept *; list the groups, or leave resources out to match them all"
+            );
+            field.warnings().add(format_args!(
+                "line {}: audit_policy: the group * works only while every API server is 1.36 or later",
+                field.node.line
+            ));
+        } else {
+            ensure!(
+                input.is_empty() || names::is_dns_name(input),
+                "expected an API group in lower case and without its version, such as apps, or \"\" for the core group"
+            );
+        }
+        Ok(input.to_owned())
+    })
+}
+
+fn has_items(map: &Map<String, Value>, key: &str) -> bool {
+    (map.get(key).and_then(Value::as_array)).is_some_and(|items| !items.is_empty())
 }
 
 fn non_resource_url(input: &str) -> Result<String> {

@@ -87,7 +87,8 @@ pub fn read(
                 false => Encryption::Off,
             },
         ),
-        audit_policy: fields.get("audit_policy").as_ref().map(audit::policy),
+        audit_policy: (fields.get("audit_policy"))
+            .map(|field| audit::policy(&field, &common.baseline.kubernetes_version)),
         token_issuer: fields.parse("service_account_issuer", names::token_issuer),
         signs_for_kubelets: fields.switch("kubelet_bootstrap"),
         former_api_names: overlap(fields, "former_api_names", names::host),

@@ -74,6 +74,9 @@ fn check_values(component: &str, name: &str, values: &[String]) -> Result<Option
             Some("does not update the certificates or manifests; set service_cidr instead")
         }
         (_, "cluster-cidr") => Some("does not configure the pod network; set pod_cidr instead"),
+        ("kubelet", "node-ip") => {
+            Some("does not change the address in the kubelet's certificate; set node_ip instead")
+        }
         ("kubelet", "node-labels") => {
             Some("replaces the labels of the node's role; set node_labels")
         }

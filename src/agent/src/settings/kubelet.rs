@@ -1,22 +1,19 @@
 //! The settings that become the kubelet's config and flags.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::hash::Hash;
 
 use anyhow::{Result, ensure};
 use ipnet::IpNet;
 use serde_json::{Map, Value};
 
-use glowplug_base::text;
 use glowplug_base::yaml::{Field, Fields};
 use glowplug_cluster::kube::flags::Overrides;
 use glowplug_cluster::kube::kubelet::{self, Enrolment, Kubelet};
 use glowplug_cluster::kube::labels::{CONTROLLER_TAINT, Label, Taint};
-use glowplug_cluster::kube::{feature_gates, names, quantity};
+use glowplug_cluster::kube::{names, quantity};
 
 use super::kubelet_config;
-
-const MAX_CHECKED_GATES: usize = 500;
 
 /// Reads the kubelet's settings. The caller fills in `overrides` and `extra_args`.
 pub fn read(fields: &mut Fields<'_>, service_cidr: IpNet) -> Kubelet {
@@ -168,40 +165,4 @@ fn add_role_labels_and_taint(
             .push(Taint::parse(&format!("{CONTROLLER_TAINT}:NoSchedule"))?);
     }
     Ok(())
-}
-
-/// Checks for feature gates that would stop the kubelet from starting. Such a gate is an error if
-/// `version` is the one that glowplug's list of gates describes, and a warning otherwise.
-pub fn check_feature_gates(fields: &mut Fields<'_>, version: Option<&str>) {
-    let overrides = fields
-        .get("kubelet_config")
-        .filter(Field::is_map)
-        .map(|field| field.entries())
-        .unwrap_or_default();
-    let overrides = overrides
-        .into_iter()
-        .find(|(key, _)| *key == "featureGates")
-        .map(|(_, field)| field);
-    let maps = [overrides, fields.get("feature_gates")]
-        .into_iter()
-        .flatten()
-        .filter(Field::is_map);
-    let mut seen = HashSet::new();
-    // The number of gates is limited because each "did you mean" hint needs a slow search.
-    for (name, field) in maps
-        .flat_map(|map| map.entries())
-        .filter(|(name, _)| seen.insert(*name))
-        .take(MAX_CHECKED_GATES)
-    {
-        let is_enabled = field.node.to_json_texts().as_str().and_then(text::boolean);
-        match is_enabled.map(|is_enabled| feature_gates::check(name, is_enabled)) {
-            Some(Err(error)) if version == Some(feature_gates::VERSION) => field.reject(error),
-            Some(Err(error)) => field.warnings().add(format_args!(
-                "line {}: {}: {error}",
-                field.node.line,
-                text::excerpt(name)
-            )),
-            _ => {}
-        }
-    }
 }

@@ -5,6 +5,7 @@
 //! for all of its keys, whatever the other keys contain.
 
 mod audit;
+mod components;
 mod control_plane;
 pub mod controller;
 mod credentials;
@@ -31,7 +32,8 @@ use glowplug_base::yaml::{self, Fields, Report};
 use glowplug_cluster::kube::control_plane::Encryption;
 use glowplug_cluster::kube::defaults::{Baseline, Defaults};
 use glowplug_cluster::kube::etcd::Member;
-use glowplug_cluster::kube::kubelet::Kubelet;
+use glowplug_cluster::kube::kubelet::{Kubelet, addresses_in};
+use glowplug_cluster::kube::kubelet_conflicts::NodeContext;
 use glowplug_cluster::kube::labels::{self, Label};
 use glowplug_cluster::kube::names;
 use glowplug_cluster::kube::upgrade::NodeFacts;
@@ -40,11 +42,13 @@ use glowplug_cluster::settings::Reader;
 
 use crate::issuer::settings::{IssuerSection, IssuerSettings, Purpose};
 use crate::systemd::calendar;
+use components::ComponentCheck;
+pub use components::InstalledKubelet;
 use control_plane::Common;
 use controller::Controller;
 pub use credentials::{BootstrapSource, Credentials, bootstrap};
 use downloads::Download;
-pub use kubelet::{check_feature_gates, labels_and_taints};
+pub use kubelet::labels_and_taints;
 use network::Networks;
 
 pub const DEFAULT_PATH: &str = "/etc/glowplug/node.yaml";
@@ -86,19 +90,20 @@ pub enum Cloud {
 impl NodeSettings {
     /// Parses a settings file. The `recorded` versions apply unless the file sets others.
     pub fn parse(bytes: &[u8], recorded: Option<&Baseline>) -> Result<Self> {
-        Self::parse_on_node(bytes, recorded, &[])
+        Self::parse_on_node(bytes, recorded, &InstalledKubelet::default())
     }
 
     /// Parses the settings of a node that may already be running.
     ///
-    /// A `node_ip` that conflicts with the cluster's ranges is normally an error. If it equals
-    /// `addresses_in_use`, the conflict is only a warning, because the running node must still be
-    /// able to renew its certificates.
+    /// A `node_ip` that conflicts with the cluster's ranges is normally an error. If the
+    /// installed kubelet has that address, the conflict is only a warning, because the running node
+    /// must still be able to renew its certificates.
     pub fn parse_on_node(
         bytes: &[u8],
         recorded: Option<&Baseline>,
-        addresses_in_use: &[IpAddr],
+        installed: &InstalledKubelet,
     ) -> Result<Self> {
+        let addresses_in_use = addresses_in(&installed.environment);
         let tree = yaml::parse(text::decode(bytes)?)?;
         let report = Report::default();
         report.conclude(report.top(&tree).fields(|fields| {
@@ -114,13 +119,13 @@ impl NodeSettings {
             }
             let name = fields.parse("node_name", names::dns_name);
             let addresses = network::addresses(fields);
-            check_feature_gates(fields, None);
             let baseline = versions::read(fields, recorded, Defaults::WITHOUT_KEY);
             fields.get("cluster_name");
             let is_member =
                 |host: &str| members.iter().flatten().any(|member| member.domain == host);
             let server = controller::master_address(fields, is_member);
-            let shared = Self::read_shared(fields, server, members, &baseline, None)?;
+            let shared =
+                Self::read_shared(fields, server, members, &baseline, None, Some(installed))?;
             if let Some(field) = fields.get("node_ip") {
                 match shared.networks.check(&addresses, is_controller) {
                     Ok(()) => {}
@@ -133,9 +138,6 @@ impl NodeSettings {
             Some(Self {
                 name,
                 addresses,
-                specifies_programs: ["kubernetes_version", "downloads"]
-                    .iter()
-                    .any(|key| fields.get(key).is_some()),
                 digests: digests(&tree.to_json()),
                 warnings: fields.warnings().take(),
                 ..shared
@@ -145,12 +147,14 @@ impl NodeSettings {
 
     /// Reads the settings that all nodes of a cluster can share. If `members` is given, the
     /// controller settings are read too. `fallback` is the issuer to use if the file names none.
+    /// `installed` is `None` for a cluster file.
     pub fn read_shared(
         fields: &mut Fields<'_>,
         server: Option<String>,
         members: Option<Vec<Member>>,
         baseline: &Baseline,
         fallback: Option<IssuerSettings>,
+        installed: Option<&InstalledKubelet>,
     ) -> Option<Self> {
         let has_address = fields.get("master_address").is_some();
         let issuer = IssuerSection::find(fields, Purpose::Cluster).map(|section| section.read());
@@ -194,6 +198,26 @@ impl NodeSettings {
             controller.check_etcd_signer_is_separate(fields, signer);
         }
         kubelet::complete(fields, &mut kubelet, credentials.enrolment(), has_members)?;
+        let [version, own_downloads] =
+            ["kubernetes_version", "downloads"].map(|key| fields.whole.get(key));
+        let specifies_programs =
+            installed.is_none() || version.is_some() || own_downloads.is_some();
+        let has_official_kubelet = specifies_programs
+            && own_downloads.is_none_or(|downloads| downloads.get("kubelet").is_none());
+        ComponentCheck {
+            settings: &fields.whole,
+            kubelet: &kubelet,
+            extra_args: &extra_args,
+            node: NodeContext {
+                enrolment: credentials.enrolment(),
+                is_controller: has_members,
+                service_cidrs: &service_cidrs,
+                version: has_official_kubelet.then_some(&baseline.kubernetes_version),
+            },
+            kubernetes_version: &baseline.kubernetes_version,
+            installed: installed.unwrap_or(&InstalledKubelet::default()),
+        }
+        .run();
         let networks = match &controller {
             Some(controller) if has_members => Networks {
                 pods: controller.plane.pod_cidrs.clone(),
@@ -209,7 +233,7 @@ impl NodeSettings {
             networks,
             baseline: baseline.clone(),
             downloads,
-            specifies_programs: true,
+            specifies_programs,
             digests: BTreeMap::new(),
             cloud,
             kubelet,
@@ -358,7 +382,7 @@ mod tests {
     fn keys_asked_for(members: Option<Vec<Member>>) -> Vec<String> {
         let baseline = Defaults::NEWEST.baseline();
         Fields::asked_by(|fields| {
-            NodeSettings::read_shared(fields, None, members, &baseline, None);
+            NodeSettings::read_shared(fields, None, members, &baseline, None, None);
         })
     }
 
@@ -400,8 +424,11 @@ mod tests {
         let source = b"master_address: k8s\ncfssl: {servers: [ca]}\nnode_ip: 10.3.0.77\n";
         let parse_with = |in_use: &str| {
             let environment = format!("KUBELET_ARGS=\"--config=a --node-ip={in_use}\"\n");
-            let in_use = glowplug_cluster::kube::kubelet::addresses_in(&environment);
-            NodeSettings::parse_on_node(source, None, &in_use).map(|_| ())
+            let installed = InstalledKubelet {
+                environment,
+                ..InstalledKubelet::default()
+            };
+            NodeSettings::parse_on_node(source, None, &installed).map(|_| ())
         };
         parse_with("10.3.0.77").unwrap();
         let refusal = parse_with("192.0.2.7").unwrap_err().to_string();

@@ -72,6 +72,15 @@ impl Flags {
     }
 }
 
+/// Parses a boolean as Go's programs do in their flags.
+pub fn boolean(input: &str) -> Option<bool> {
+    match input {
+        "1" | "t" | "T" | "true" | "True" | "TRUE" => Some(true),
+        "0" | "f" | "F" | "false" | "False" | "FALSE" => Some(false),
+        _ => None,
+    }
+}
+
 fn escape_variables(value: &str) -> String {
     if value.contains("$(") || value.contains("$$") {
         value.replace('$', "$$")

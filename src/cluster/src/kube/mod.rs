@@ -13,6 +13,7 @@ pub mod feature_gates;
 pub mod flags;
 pub mod kubeconfig;
 pub mod kubelet;
+pub mod kubelet_conflicts;
 pub mod kubelet_fields;
 pub mod labels;
 pub mod manifests;

@@ -36,6 +36,10 @@ impl Version {
         (self.0[0], self.0[1])
     }
 
+    pub fn patch(self) -> u16 {
+        self.0[2]
+    }
+
     /// Finds the first version in a program's `--version` output.
     pub fn find(output: &str) -> Option<Self> {
         output.split_whitespace().find_map(|word| word.parse().ok())

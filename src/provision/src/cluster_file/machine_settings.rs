@@ -155,7 +155,6 @@ fn read(
     {
         field.check(check_skew(&baseline, &cluster.baseline, is_controller));
     }
-    check_feature_gates(fields, &baseline);
     let members = cluster_controller
         .filter(|_| is_controller)
         .map(|controller| &controller.members);
@@ -168,7 +167,8 @@ fn read(
         _ => cluster_controller.map(|controller| controller.plane.external_url()),
     };
     let fallback = is_served.then(IssuerSettings::this_server);
-    let node = NodeSettings::read_shared(fields, server, members.cloned(), &baseline, fallback)?;
+    let node =
+        NodeSettings::read_shared(fields, server, members.cloned(), &baseline, fallback, None)?;
     if let Some((controller, cluster_controller)) = node.controller.as_ref().zip(cluster_controller)
         && manifests::files(&controller.plane).ok()
             != manifests::files(&cluster_controller.plane).ok()
@@ -178,17 +178,6 @@ fn read(
         );
     }
     Some(node)
-}
-
-/// Checks the feature gates against the kubelet's version. That version is unknown if the user
-/// supplies a custom kubelet download.
-pub fn check_feature_gates(fields: &mut Fields<'_>, baseline: &Baseline) {
-    let downloads = fields.get("downloads");
-    let has_custom_kubelet = downloads.is_some_and(|field| field.node.get("kubelet").is_some());
-    settings::check_feature_gates(
-        fields,
-        (!has_custom_kubelet).then_some(&baseline.kubernetes_version),
-    );
 }
 
 fn check_skew(machine: &Baseline, cluster: &Baseline, is_controller: bool) -> Result<()> {

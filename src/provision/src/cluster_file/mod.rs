@@ -172,11 +172,16 @@ impl Cluster {
         if served.is_none() {
             warn_of_implied_versions(fields, &baseline);
         }
-        machine_settings::check_feature_gates(fields, &baseline);
         let server = api_address::read(fields, &machines);
         let fallback = served.as_ref().map(|_| IssuerSettings::this_server());
-        let node =
-            NodeSettings::read_shared(fields, server.clone(), Some(members), &baseline, fallback);
+        let node = NodeSettings::read_shared(
+            fields,
+            server.clone(),
+            Some(members),
+            &baseline,
+            fallback,
+            None,
+        );
         if let Some(node) = &node {
             let resolved = pending.resolve(fields.whole.node, node, served.is_some());
             for (machine, index) in machines.iter_mut().zip(indexes) {
