@@ -75,9 +75,38 @@ fn node_config_plants_the_binary_and_merges_with_what_oem_has() {
             ),
         );
         assert_eq!(
-            sandbox.inside("disk", "OEM", "cat grub.cfg"),
+            sandbox.inside("disk", "OEM", "sed '/first_boot/,/^fi$/d' grub.cfg"),
             "set oem_id=ec2\nset linux_append=\"$linux_append console=ttyS1 a=\\$b\""
         );
+    });
+}
+
+#[test]
+fn a_node_asks_dhcp_by_its_mac_address_in_the_initramfs_and_in_the_real_root() {
+    sandboxed(|sandbox| {
+        sandbox.lay_out_release();
+        sandbox.write("node.yaml", SETTINGS);
+        sandbox.blank_file("disk");
+        sandbox.sh(
+            "glowplug install -d disk -f image.bin --node-config node.yaml --kernel-arg ip=eno1:dhcp",
+        );
+        let base = base_config(sandbox);
+        let path = "/etc/systemd/network/zz-default.network.d/10-glowplug.conf";
+        assert!(names(&base["storage"]["files"], "path").contains(&path));
+
+        sandbox.write("grub.cfg", sandbox.inside("disk", "OEM", "cat grub.cfg"));
+        sandbox.sh(
+            "mkdir initramfs; grep -oP 'systemd.set_credential_binary=tmpfiles.extra:\\K[^\"]*' grub.cfg |
+            base64 -d | systemd-tmpfiles --create --root $PWD/initramfs -",
+        );
+        for unit in ["zz-default", "10-dracut-cmdline-99", "70-eno1"] {
+            assert_eq!(
+                sandbox.sh(&format!(
+                    "cat initramfs/run/systemd/network/{unit}.network.d/*"
+                )),
+                "[DHCPv4]\nClientIdentifier=mac\n[DHCPv6]\nDUIDType=link-layer"
+            );
+        }
     });
 }
 
@@ -135,7 +164,12 @@ fn settings_in_the_config_are_checked_and_its_own_kubelet_unit_is_left() {
         assert!(!names(&base["systemd"]["units"], "name").contains(&"kubelet.service"));
         assert_eq!(
             names(&base["storage"]["files"], "path"),
-            ["/etc/systemd/system/glowplug-renew.timer.d/calendar.conf"]
+            [
+                "/etc/systemd/network/zz-default.network.d/10-glowplug.conf",
+                "/etc/systemd/network/yy-vmware.network.d/10-glowplug.conf",
+                "/etc/systemd/network/71-default.network.d/10-glowplug.conf",
+                "/etc/systemd/system/glowplug-renew.timer.d/calendar.conf"
+            ]
         );
     });
 }

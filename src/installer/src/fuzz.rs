@@ -210,7 +210,8 @@ const QUESTION: ClientMessage = ClientMessage {
     mac: Mac([2; 6]),
     seconds: 0,
     held: None,
-    offer: None,
+    offered: None,
+    server: None,
 };
 
 fn dhcp_sample() -> Vec<u8> {

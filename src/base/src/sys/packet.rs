@@ -92,6 +92,8 @@ pub fn icmp6_on_interface(interface: &str) -> io::Result<UdpSocket> {
 pub fn udp_on_interface(interface: &str, port: u16) -> io::Result<UdpSocket> {
     let descriptor = on_interface(interface, AddressFamily::Inet, None)?;
     socket::setsockopt(&descriptor, sockopt::Broadcast, &true)?;
+    // A lease may be released while another socket waits for its renewal.
+    socket::setsockopt(&descriptor, sockopt::ReuseAddr, &true)?;
     socket::bind(descriptor.as_raw_fd(), &SockaddrIn::new(0, 0, 0, 0, port))?;
     Ok(descriptor.into())
 }

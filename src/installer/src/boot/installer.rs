@@ -94,11 +94,18 @@ pub fn run(line: &str) -> Result<Ending, Failure> {
         // Once the server has the inventory, it makes the machine boot from its disk, so a reboot
         // is safe.
         let after = arguments.after.or(is_delivered.then_some(After::Reboot));
+        if after.is_some() {
+            net::release_leases();
+        }
         return Ok(after.map_or(Ending::Stay, Ending::Leave));
     }
     let (fetcher, settings, after) = prepare(&arguments, network, &drivers).map_err(refuse)?;
     let outcome = install::run(&Machine::this(), &fetcher, &settings)?;
     let is_delivered = install::report_end(Ok(&outcome));
+    // A system that was kept may share this lease, and would lose an address from a pool with it.
+    if matches!(outcome, Outcome::Installed(_)) {
+        net::release_leases();
+    }
     Ok(ending(outcome, after, is_delivered))
 }
 

@@ -34,6 +34,8 @@ pub fn gather(fetcher: &Fetcher, install: &Install) -> Result<Setup> {
     }
     add_network(install, &mut setup);
     node_agent::add(fetcher, install, &mut setup)?;
+    // Any other install from a shell leaves the system's defaults as its own installer does.
+    setup.asks_dhcp_by_mac = install.is_unattended || setup.binary.is_some();
     if let Some(location) = &install.cloud_config {
         let bytes = fetcher
             .read(location, MAX_CONFIG_BYTES)

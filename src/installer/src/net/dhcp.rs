@@ -10,9 +10,10 @@ use glowplug_base::sys::{netlink, packet};
 
 use super::addressing::Addressing;
 use super::dhcp_message::{
-    self as message, ACK, CLIENT_PORT, ClientMessage, DISCOVER, NAK, OFFER, REQUEST, SERVER_PORT,
-    ServerMessage,
+    self as message, ACK, CLIENT_PORT, ClientMessage, DISCOVER, NAK, OFFER, RELEASE, REQUEST,
+    SERVER_PORT, ServerMessage,
 };
+use super::leases::HeldLease;
 use super::ports::Port;
 
 /// The first timeout is short, because a switch drops the first packets after a link comes up.
@@ -27,7 +28,11 @@ pub fn hold_lease(port: &Port, apply: impl Fn(&Addressing) -> Result<()>) -> Res
         let mut lease = acquire(port).context("DHCP")?;
         let addressing = lease.addressing();
         apply(&addressing)?;
-        while let Some(renewed) = renew(port, &lease).context("renewing the lease")? {
+        loop {
+            let _held = track(port, &lease);
+            let Some(renewed) = renew(port, &lease).context("renewing the lease")? else {
+                break;
+            };
             debug!("{}: renewed the lease of {}", port.name, renewed.address);
             lease = renewed;
         }
@@ -37,6 +42,25 @@ pub fn hold_lease(port: &Port, apply: impl Fn(&Addressing) -> Result<()>) -> Res
         );
         netlink::remove_address(port.index, addressing.address).context("removing the address")?;
     }
+}
+
+fn track(port: &Port, lease: &ServerMessage) -> HeldLease {
+    let (port_name, server) = (port.name.clone(), lease.server());
+    let message = ClientMessage {
+        kind: RELEASE,
+        id: fastrand::u32(..),
+        mac: port.mac,
+        seconds: 0,
+        held: Some(lease.address),
+        offered: None,
+        server,
+    };
+    // A server does not answer a release.
+    HeldLease::new(port.index, lease.address.into(), move || {
+        let to = SocketAddr::from((server.unwrap_or(Ipv4Addr::BROADCAST), SERVER_PORT));
+        let socket = packet::udp_on_interface(&port_name, CLIENT_PORT)?;
+        socket.send_to(&message.to_bytes(), to).map(drop)
+    })
 }
 
 fn acquire(port: &Port) -> Result<ServerMessage> {
@@ -64,14 +88,16 @@ fn acquire(port: &Port) -> Result<ServerMessage> {
             mac: port.mac,
             seconds,
             held: None,
-            offer: None,
+            offered: None,
+            server: None,
         };
         if let Some(offer) = exchange(&discover, wait, &|answer| {
             answer.kind == OFFER && answer.is_usable() && answer.server().is_some()
         }) {
             let request = ClientMessage {
                 kind: REQUEST,
-                offer: Some(offer.address).zip(offer.server()),
+                offered: Some(offer.address),
+                server: offer.server(),
                 ..discover
             };
             // A second server may NAK the first server's offer, so only the offering server's reply
@@ -103,7 +129,8 @@ fn renew(port: &Port, lease: &ServerMessage) -> Result<Option<ServerMessage>> {
         mac: port.mac,
         seconds: 0,
         held: Some(lease.address),
-        offer: None,
+        offered: None,
+        server: None,
     };
     while let Some(remaining) = end.checked_sub(started.elapsed()) {
         // Near the end of the lease, the request is broadcast so that any server can extend it.

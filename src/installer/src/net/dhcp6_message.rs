@@ -18,6 +18,7 @@ pub const REQUEST: u8 = 3;
 pub const RENEW: u8 = 5;
 pub const REBIND: u8 = 6;
 const REPLY: u8 = 7;
+pub const RELEASE: u8 = 8;
 pub const INFORMATION_REQUEST: u8 = 11;
 
 const CLIENT_ID: u16 = 1;
@@ -38,7 +39,7 @@ pub struct ClientMessage<'a> {
     pub kind: u8,
     pub id: [u8; 3],
     pub mac: Mac,
-    /// The server's earlier message, whose lease is being accepted or renewed.
+    /// The server's earlier message, whose lease is being accepted, renewed or released.
     pub earlier: Option<&'a ServerMessage>,
 }
 
@@ -99,7 +100,9 @@ impl ClientMessage<'_> {
         let mut bytes = [&[self.kind], &self.id[..]].concat();
         bytes.extend(option(CLIENT_ID, &self.client()));
         bytes.extend(option(ELAPSED_TIME, &hundredths.to_be_bytes()));
-        bytes.extend(option(WANTED_OPTIONS, wanted.as_flattened()));
+        if self.kind != RELEASE {
+            bytes.extend(option(WANTED_OPTIONS, wanted.as_flattened()));
+        }
         if let Some(earlier) = self.earlier.filter(|_| self.kind != REBIND) {
             bytes.extend(option(SERVER_ID, &earlier.server));
         }

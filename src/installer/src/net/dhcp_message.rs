@@ -20,6 +20,7 @@ pub const OFFER: u8 = 2;
 pub const REQUEST: u8 = 3;
 pub const ACK: u8 = 5;
 pub const NAK: u8 = 6;
+pub const RELEASE: u8 = 7;
 
 pub const OPTIONS_START: usize = 240;
 pub const COOKIE: [u8; 4] = [99, 130, 83, 99];
@@ -52,10 +53,12 @@ pub struct ClientMessage {
     pub id: u32,
     pub mac: Mac,
     pub seconds: u16,
-    /// The address being renewed.
+    /// The address being renewed or released.
     pub held: Option<Ipv4Addr>,
-    /// The address being accepted, and the server that offered it.
-    pub offer: Option<(Ipv4Addr, Ipv4Addr)>,
+    /// The address being accepted.
+    pub offered: Option<Ipv4Addr>,
+    /// The server whose offer is being accepted, or whose lease is being released.
+    pub server: Option<Ipv4Addr>,
 }
 
 pub struct ServerMessage {
@@ -77,23 +80,28 @@ impl ClientMessage {
             |code: u8, value: &[u8]| bytes.extend([&[code, value.len() as u8], value].concat());
         add(KIND, &[self.kind]);
         add(CLIENT_ID, &[&[1], &self.mac.0[..]].concat());
-        add(
-            WANTED_OPTIONS,
-            &[
-                NETMASK,
-                ROUTES,
-                ROUTERS,
-                NAME_SERVERS,
-                DOMAIN,
-                SEARCH_LIST,
-                MTU,
-                TIME_SERVERS,
-                LEASE_TIME,
-                RENEWAL_TIME,
-            ],
-        );
-        if let Some((address, server)) = self.offer {
+        // RFC 2131 forbids this option in a release.
+        if self.kind != RELEASE {
+            add(
+                WANTED_OPTIONS,
+                &[
+                    NETMASK,
+                    ROUTES,
+                    ROUTERS,
+                    NAME_SERVERS,
+                    DOMAIN,
+                    SEARCH_LIST,
+                    MTU,
+                    TIME_SERVERS,
+                    LEASE_TIME,
+                    RENEWAL_TIME,
+                ],
+            );
+        }
+        if let Some(address) = self.offered {
             add(WANTED_ADDRESS, &address.octets());
+        }
+        if let Some(server) = self.server {
             add(SERVER, &server.octets());
         }
         bytes.push(END);
@@ -309,7 +317,8 @@ mod tests {
         mac: Mac([2; 6]),
         seconds: 0,
         held: None,
-        offer: None,
+        offered: None,
+        server: None,
     };
 
     fn answer_bytes(options: &[u8]) -> Vec<u8> {

@@ -14,9 +14,10 @@ use super::addressing::Addressing;
 use super::advertisement::{Advertisement, SOLICITATION};
 use super::assignment::Ipv6;
 use super::dhcp6_message::{
-    ALL_SERVERS, CLIENT_PORT, ClientMessage, INFORMATION_REQUEST, Lease, REBIND, RENEW, REQUEST,
-    SERVER_PORT, SOLICIT, ServerMessage,
+    ALL_SERVERS, CLIENT_PORT, ClientMessage, INFORMATION_REQUEST, Lease, REBIND, RELEASE, RENEW,
+    REQUEST, SERVER_PORT, SOLICIT, ServerMessage,
 };
+use super::leases::HeldLease;
 use super::ports::Port;
 
 const ALL_ROUTERS: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 2);
@@ -24,6 +25,7 @@ const FIRST_WAIT: Duration = Duration::from_secs(1);
 const LONGEST_WAIT: Duration = Duration::from_secs(4);
 /// How long to wait for one source before going on with what the other sources have provided.
 const ROUND_TIMEOUT: Duration = Duration::from_secs(6);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Calls `announce` whenever the port's addressing changes, after the change has been applied.
 pub fn hold(
@@ -192,9 +194,22 @@ impl Client<'_> {
         self.ask(REQUEST, Some(&offer), ROUND_TIMEOUT, has_lease)
     }
 
+    fn track(&self, answer: &ServerMessage, address: Ipv6Addr) -> HeldLease {
+        let (socket, port, answer) = (self.socket.try_clone(), self.port.clone(), answer.clone());
+        HeldLease::new(port.index, address.into(), move || {
+            let client = Client {
+                socket: socket?,
+                port: &port,
+            };
+            let reply = client.ask(RELEASE, Some(&answer), RELEASE_TIMEOUT, |_| true);
+            reply.map(drop).ok_or(std::io::ErrorKind::TimedOut.into())
+        })
+    }
+
     /// Keeps renewing the lease, and returns once a renewal is refused or the lease expires.
     fn keep_renewing(&self, mut answer: ServerMessage, Lease { address, .. }: Lease) {
         while let Some(lease) = answer.lease.filter(|lease| lease.address == address) {
+            let _held = self.track(&answer, address);
             std::thread::sleep(lease.renewal);
             let half = (lease.end - lease.renewal) / 2;
             // Near the end of the lease, REBIND lets any server extend it.

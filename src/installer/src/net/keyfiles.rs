@@ -72,10 +72,12 @@ fn section(is_ipv4: bool, method: Option<&str>, name_servers: &[IpAddr]) -> Stri
     if !servers.is_empty() {
         text += &format!("dns={servers}\n");
     }
-    if !is_ipv4 && method.is_some() {
-        // These match the install boot's behaviour, so that the machine keeps its addresses.
-        text += "addr-gen-mode=eui64\ndhcp-duid=ll\n";
-    }
+    // These match the install boot's behaviour, so that the machine keeps its addresses.
+    text += match (is_ipv4, method) {
+        (true, Some("auto")) => "dhcp-client-id=mac\n",
+        (false, Some(_)) => "addr-gen-mode=eui64\ndhcp-duid=ll\n",
+        _ => "",
+    };
     text
 }
 
@@ -240,7 +242,7 @@ mod tests {
             "mac-address=02:00:00:00:00:03 method=disabled",
             "mode=802.3ad lacp_rate=fast miimon=100 mtu=9000 cloned-mac-address=02:00:00:00:00:01 method=disabled",
             "parent=bond0 id=7 method=manual dns=192.0.2.53; address1=192.0.2.5/24 route1=0.0.0.0/0,192.0.2.1 method=auto route1=fd00:9::/48",
-            "id=8 mac-address=02:00:00:00:00:03 method=auto",
+            "id=8 mac-address=02:00:00:00:00:03 method=auto dhcp-client-id=mac",
         ];
         assert_files(&plan, &named, &expected);
     }
@@ -251,7 +253,7 @@ mod tests {
             ("ip=dhcp", &[][..]),
             (
                 "nameserver=192.0.2.53",
-                &["multi-connect=3 dns=192.0.2.53;"],
+                &["multi-connect=3 dns=192.0.2.53; dhcp-client-id=mac"],
             ),
             ("ip=auto6", &["method=disabled method=auto"]),
         ] {

@@ -108,7 +108,7 @@ impl Profile<'_> {
     }
 
     /// Returns the DHCP and router advertisement settings. `UseDomains` matches the system's
-    /// default unit, which these units replace.
+    /// default unit, which these units replace. The client's identifiers are the installer's.
     fn lease_lines(&self, Automatic { ipv4, ipv6 }: Automatic) -> String {
         let mut text = match (ipv4, ipv6) {
             (_, None) => "DHCP=ipv4\n",
@@ -119,7 +119,8 @@ impl Profile<'_> {
         .to_owned();
         if ipv4 {
             let takes_mtu = self.mtu.is_none();
-            text += &format!("\n[DHCPv4]\nUseDomains=yes\nUseMTU={takes_mtu}\n");
+            text +=
+                &format!("\n[DHCPv4]\nClientIdentifier=mac\nUseDomains=yes\nUseMTU={takes_mtu}\n");
         }
         if ipv6.is_some() {
             text += &format!(
@@ -143,7 +144,7 @@ mod tests {
 
     #[test]
     fn a_port_gets_the_mtu_of_its_vlan() {
-        let line = "vlan=vlan7:eth1 ip=vlan7:dhcp6:9000 rd.route=[fd00:9::/48]::vlan7";
+        let line = "vlan=vlan7:eth1 ip=vlan7:dhcp,dhcp6:9000 rd.route=[fd00:9::/48]::vlan7";
         let plan = NetworkPlan::parse(&split(line), None).unwrap();
         let (port, mut assignment) = (Port::fake(1), plan.assignments[0].clone());
         let interface = port.placeholder("vlan7", 0);
@@ -157,6 +158,10 @@ mod tests {
             panic!()
         };
         assert!(port.contains("MTUBytes=9000\nRequiredForOnline=carrier"));
+        assert!(
+            vlan.contains("\n[DHCPv4]\nClientIdentifier=mac\n"),
+            "{vlan}"
+        );
         assert!(vlan.ends_with("WithoutRA=solicit\n\n[Route]\nDestination=fd00:9::/48\n"));
     }
 

@@ -25,6 +25,8 @@ pub struct Setup {
     pub platform: Option<String>,
     /// The network that PID 1 was told to set up.
     pub network: NetworkConfig,
+    /// Whether the system's default network settings are to identify it by its MAC address.
+    pub asks_dhcp_by_mac: bool,
     /// The running system's network units, by their paths in the installed one.
     pub copied_units: Vec<(PathBuf, Change, Attributes)>,
     /// The path, contents and mode of each extra file. These files and `units` are written at the

@@ -13,6 +13,7 @@ use super::layout::BOOT;
 use super::version::NAME;
 use super::{boot_entry, node};
 use crate::disk::volume::{Attributes, Volume};
+use crate::net::client_id;
 use crate::os::addition::{Change, File};
 use crate::os::base_config::BaseConfig;
 use crate::os::setup::Setup;
@@ -130,6 +131,11 @@ fn config(setup: &Setup) -> Result<Option<Vec<u8>>> {
     }
     if base.is_empty() {
         return Ok(setup.ignition.clone());
+    }
+    // NetworkManager asks for IPv4 by MAC address anyway, so this alone is no reason for a config.
+    if setup.asks_dhcp_by_mac {
+        let (path, text) = client_id::NETWORK_MANAGER_DEFAULTS;
+        (base.files).push(Node::file(path, 0o644, resource::plain(text.as_bytes())));
     }
     base.merged_under(setup.ignition.as_deref()).map(Some)
 }

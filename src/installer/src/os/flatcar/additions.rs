@@ -9,7 +9,7 @@ use glowplug_base::sys::cmdline;
 use glowplug_ignition::model::Node;
 
 use super::layout::{OEM, ROOT};
-use super::{boot_disk, grub, ip_arguments, support};
+use super::{boot_disk, client_id, grub, ip_arguments, support};
 use crate::disk::gpt::Table;
 use crate::os::addition::{Change, File};
 use crate::os::base_config::BaseConfig;
@@ -53,6 +53,15 @@ fn on_oem(setup: &Setup, table: &Table) -> Result<Vec<File>> {
         );
     }
     network.extend_from_slice(&setup.first_boot_arguments);
+    let mut network_files = setup.network.networkd_files();
+    if setup.asks_dhcp_by_mac && table.labelled(OEM.label).is_some() {
+        network_files.extend(client_id::drop_ins());
+        let mut arguments = [&setup.kernel_arguments[..], &network].concat();
+        if let Some(argument) = client_id::first_boot_argument(&arguments) {
+            arguments.push(argument.clone());
+            network.extend(cmdline::fits_with_default_arguments(&arguments).then_some(argument));
+        }
+    }
     let lines = grub::lines(&setup.kernel_arguments, &network)?;
     if !lines.is_empty() {
         let append = move |contents: Option<&[u8]>| {
@@ -64,7 +73,7 @@ fn on_oem(setup: &Setup, table: &Table) -> Result<Vec<File>> {
         add(grub::CONFIG_PATH, Change::Edit(Rc::new(append)), 0o644);
     }
 
-    let mut base = BaseConfig::new(setup.network.networkd_files(), setup);
+    let mut base = BaseConfig::new(network_files, setup);
     if let Some(binary) = &setup.binary {
         add(BINARY_PATH, Change::Replace(binary.clone()), 0o755);
         let target = format!("{}{BINARY_PATH}", OEM.mount_points[0]);

@@ -3,6 +3,7 @@
 mod additions;
 mod boot_disk;
 mod choice;
+mod client_id;
 mod grub;
 mod ip_arguments;
 mod layout;
