@@ -9,7 +9,7 @@ use tracing::warn;
 
 use glowplug_base::fetch::{Fetcher, Method, Request, Route};
 use glowplug_base::pki::leaf;
-use glowplug_base::sys::host;
+use glowplug_base::sys::{host, wait};
 use glowplug_base::{text, yaml};
 use glowplug_cluster::kube::kubelet::{CERTIFICATE_FOLDER, CONFIG_PATH};
 use glowplug_cluster::kube::names;
@@ -23,6 +23,8 @@ const ROUTE_PROBE_ADDRESSES: [IpAddr; 2] = [
     IpAddr::V4(Ipv4Addr::new(1, 2, 3, 4)),
     IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1)),
 ];
+/// How long a boot waits for the default route of an address family that the cluster uses.
+const ROUTE_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_ITEM_BYTES: u64 = 4096;
 
 #[derive(Clone)]
@@ -78,7 +80,12 @@ impl Identity {
                     .address()
                     .context("the address in the cloud's metadata (node_ip overrides it)")?,
             ],
-            None => routed_addresses(settings)?,
+            None => {
+                if options.at_boot {
+                    await_routes(settings);
+                }
+                routed_addresses(settings)?
+            }
         };
         Ok(Self {
             name,
@@ -86,6 +93,17 @@ impl Identity {
             provider_id: provider_id(settings, metadata, options),
         })
     }
+}
+
+/// Waits for a default route in each address family of the Service ranges. On a dual-stack network,
+/// the machine counts as online once either family is up, and that may be the wrong one.
+fn await_routes(settings: &NodeSettings) {
+    let services = &settings.networks.services;
+    let is_ready = |probe: &IpAddr| {
+        let is_used = (services.iter()).any(|cidr| cidr.addr().is_ipv4() == probe.is_ipv4());
+        !is_used || host::source_address(*probe).is_some()
+    };
+    wait::until(ROUTE_TIMEOUT, || ROUTE_PROBE_ADDRESSES.iter().all(is_ready));
 }
 
 /// Returns the source address of the default route for each address family of the Service ranges,

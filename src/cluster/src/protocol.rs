@@ -2,6 +2,7 @@
 //! cfssl calls are not defined here.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +26,9 @@ pub struct Enrolment {
     pub tpm: Option<TpmStep>,
     #[serde(default)]
     pub has_tpm: bool,
+    /// Whether the server may answer with `OtherSource`.
+    #[serde(default)]
+    pub can_change_source: bool,
 }
 
 /// A node's message in the TPM attestation. All binary values are hex-encoded.
@@ -57,6 +61,11 @@ pub enum EnrolmentResponse {
         /// remember that TPM.
         #[serde(default)]
         asks_for_tpm: bool,
+    },
+    /// The request came from none of these addresses, by which the server knows the machine. The
+    /// server has recorded nothing, and the node asks again, from one of them if it can.
+    OtherSource {
+        addresses: Vec<IpAddr>,
     },
     /// The two parameters that the node passes to TPM2_ActivateCredential.
     Challenge {

@@ -100,15 +100,26 @@ fn decide(record: &Record, history: Option<&Key>, claim: &Claim, now: i64) -> De
         Evidence::Addresses(known) if known.is_empty() => {
             wait("the server cannot resolve the machine's domain, and it has no node_ip")
         }
-        Evidence::Addresses(known) if !known.contains(&address) => Decision::Wait(format!(
-            "it comes from {address}, and the machine's address is {}",
-            known[0]
-        )),
+        Evidence::Addresses(known) if !known.contains(&address) => {
+            Decision::Wait(format!("it {}", describe_other_source(address, known)))
+        }
         Evidence::Addresses(_) if state.window().is_none() => {
             wait("the 24-hour window for enrolment by address is closed")
         }
         Evidence::Addresses(_) => Decision::Admit("by its address".to_owned()),
     }
+}
+
+/// Says that a key comes from none of its machine's addresses, of which there must be at least one.
+/// The caller supplies the subject of the sentence.
+pub fn describe_other_source(source: IpAddr, known: &[IpAddr]) -> String {
+    let same_family = (known.iter()).find(|address| address.is_ipv4() == source.is_ipv4());
+    let advice = match same_family {
+        Some(_) => "",
+        None => "; server_address must be reachable in that address family",
+    };
+    let address = same_family.unwrap_or(&known[0]);
+    format!("comes from {source}, and the machine's address is {address}{advice}")
 }
 
 pub fn enrol(db: &Db, machine: i64, claim: &Claim, now: i64) -> Result<Decision> {

@@ -150,17 +150,13 @@ pub fn waiting(db: &Db, now: i64) -> Result<Waiting> {
             false => fixed,
         };
         let (name, from) = (&claimant.record.listing.name, &claimant.key.address);
-        match addresses.first() {
-            _ if from
-                .parse()
-                .is_ok_and(|from: IpAddr| addresses.contains(&from)) =>
-            {
-                waiting.approvable.push(claimant)
-            }
-            Some(address) => waiting.needs_review.push(format!(
-                "{name}: its key comes from {from}, and the machine's address is {address}"
+        match from.parse::<IpAddr>() {
+            Ok(source) if addresses.contains(&source) => waiting.approvable.push(claimant),
+            Ok(source) if !addresses.is_empty() => waiting.needs_review.push(format!(
+                "{name}: its key {}",
+                admission::describe_other_source(source, &addresses)
             )),
-            None => waiting.needs_review.push(format!(
+            _ => waiting.needs_review.push(format!(
                 "{name}: its domain does not resolve, and it has no node_ip to compare {from} with"
             )),
         }

@@ -16,6 +16,7 @@ use super::http::tls;
 use super::pxe::loaders::Loaders;
 use super::rates::{self, Rates};
 use super::resolver::Resolver;
+use super::signing::sources::RecentSources;
 use super::store::pool::Pool;
 use super::store::unknown;
 
@@ -25,6 +26,7 @@ pub struct Server {
     pub loaders: Loaders,
     pub resolver: Arc<Resolver>,
     pub challenges: Challenges,
+    pub recent_sources: RecentSources,
     /// Limits unauthenticated writes by source address. A whole rack may share one address.
     pub anonymous_writes: Rates<IpAddr>,
     /// Limits installers' reports and boot requests for each machine.
@@ -62,6 +64,7 @@ impl Server {
             loaders,
             resolver: Arc::default(),
             challenges: Challenges::default(),
+            recent_sources: RecentSources::default(),
             anonymous_writes: Rates::new(500, 3000),
             reports: Rates::new(5, 30),
             node_reports: Rates::new(5, 30),

@@ -3,6 +3,7 @@
 mod admission;
 mod approval;
 mod coreos;
+mod dual_stack;
 mod edits;
 mod etcd;
 mod faults;

@@ -1,6 +1,7 @@
 //! The client for glowplug-server. It enrols the machine's key, then requests certificates with the
 //! same kind of API as cfssl's.
 
+use std::net::{IpAddr, UdpSocket};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -100,18 +101,19 @@ impl Client {
     }
 
     fn send_once(&self, request: &fetch::Request) -> Result<Vec<u8>, RetryError> {
-        let Reply { status, body, .. } = self.fetcher.exchange(request, MAX_REPLY_BYTES)?;
-        if status.is_success() {
-            return Ok(body);
-        }
-        let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
-        let message = answer["errors"][0]["message"].as_str();
-        let message = text::shorten(message.unwrap_or("is this glowplug-server?"), 600);
-        // HTTP 424 means that the server cannot reach its upstream signer, so a retry may succeed.
-        Err(match status.0 {
-            424 => RetryError::transient(anyhow!(message)),
-            _ => RetryError::Final(anyhow!("the server answered HTTP {status}: {message}")),
-        })
+        exchange(&self.fetcher, request)
+    }
+
+    /// Returns a fetcher that connects from each of those `addresses` that this machine has. The
+    /// server believes that a machine has an address only if a request comes from it, and the
+    /// kernel may prefer another one, such as a SLAAC address on a dual-stack network.
+    fn fetchers_from(&self, addresses: &[IpAddr]) -> Vec<Fetcher> {
+        let is_local =
+            |address: &&IpAddr| !address.is_loopback() && UdpSocket::bind((**address, 0)).is_ok();
+        let local_addresses = addresses.iter().filter(is_local);
+        local_addresses
+            .map(|&address| self.fetcher.with_source(address))
+            .collect()
     }
 
     /// Polls the server once, without retrying. The machine's key must already be enrolled.
@@ -121,8 +123,12 @@ impl Client {
     }
 
     /// Sends a request with retries, after enrolling the machine's key if this client has not yet
-    /// done so.
-    fn send_with_retries(&self, request: &fetch::Request) -> Result<Vec<u8>> {
+    /// done so. If the server refuses it, it is sent from each of `claimed_addresses` too.
+    fn send_with_retries(
+        &self,
+        request: &fetch::Request,
+        claimed_addresses: &[IpAddr],
+    ) -> Result<Vec<u8>> {
         let redacted_url = redacted(&self.url);
         if self.enrolled.get().is_none() {
             let mut tpm_failure = None;
@@ -133,15 +139,21 @@ impl Client {
             enrolled.with_context(|| format!("enrolling with {redacted_url}"))?;
             self.enrolled.get_or_init(|| ());
         }
-        self.fetcher
-            .backoff()
-            .retry(&redacted_url, || self.send_once(request))
+        let attempt = || match self.send_once(request) {
+            Err(refusal @ RetryError::Final(_)) => (self.fetchers_from(claimed_addresses).iter())
+                .find_map(|fetcher| exchange(fetcher, request).ok())
+                .ok_or(refusal),
+            outcome => outcome,
+        };
+        self.fetcher.backoff().retry(&redacted_url, attempt)
     }
 
     /// Makes one attempt to enrol. `tpm_failure` remembers a TPM error between attempts, because a
     /// TPM is slow and is not tried again in the same run.
     fn enrol(&self, tpm_failure: &mut Option<String>) -> Result<(), RetryError> {
-        let mut response = self.send_enrolment(tpm_failure.clone().map(TpmStep::Failure))?;
+        let (bound_fetcher, mut response) =
+            self.begin_enrolment(tpm_failure.clone().map(TpmStep::Failure))?;
+        let fetcher = bound_fetcher.as_ref().unwrap_or(&self.fetcher);
         if let EnrolmentResponse::Pending {
             tpm_ek_sha256: expected_key_digest,
             asks_for_tpm,
@@ -150,10 +162,10 @@ impl Client {
             && (expected_key_digest.is_some() || *asks_for_tpm)
             && tpm_failure.is_none()
         {
-            response = match self.prove_tpm(expected_key_digest.as_deref()) {
+            response = match self.prove_tpm(fetcher, expected_key_digest.as_deref()) {
                 Err(RetryError::Final(error)) => {
                     let cause = tpm_failure.insert(format!("{error:#}")).clone();
-                    self.send_enrolment(Some(TpmStep::Failure(cause)))?
+                    self.send_tpm_step(fetcher, TpmStep::Failure(cause))?
                 }
                 other => other?,
             };
@@ -168,19 +180,56 @@ impl Client {
                 text::shorten(&reason, 600),
                 text::shorten(&command, 600)
             ))),
-            EnrolmentResponse::Challenge { .. } => Err(RetryError::Final(anyhow!(
-                "the server sent an unexpected TPM challenge"
-            ))),
+            EnrolmentResponse::Challenge { .. } | EnrolmentResponse::OtherSource { .. } => Err(
+                RetryError::Final(anyhow!("the server's answer does not fit the request")),
+            ),
         }
     }
 
-    fn send_enrolment(&self, tpm: Option<TpmStep>) -> Result<EnrolmentResponse, RetryError> {
-        let enrolment = Enrolment {
+    /// Sends an attempt's first request, from an address by which the server knows this machine if
+    /// that is possible. Also returns the fetcher that it used, unless that is the usual one.
+    fn begin_enrolment(
+        &self,
+        tpm: Option<TpmStep>,
+    ) -> Result<(Option<Fetcher>, EnrolmentResponse), RetryError> {
+        let mut enrolment = self.enrolment(tpm);
+        enrolment.can_change_source = true;
+        let addresses = match self.send_enrolment(&self.fetcher, &enrolment)? {
+            EnrolmentResponse::OtherSource { addresses } => addresses,
+            response => return Ok((None, response)),
+        };
+        enrolment.can_change_source = false;
+        for fetcher in self.fetchers_from(&addresses) {
+            if let Ok(response) = self.send_enrolment(&fetcher, &enrolment) {
+                return Ok((Some(fetcher), response));
+            }
+        }
+        Ok((None, self.send_enrolment(&self.fetcher, &enrolment)?))
+    }
+
+    fn enrolment(&self, tpm: Option<TpmStep>) -> Enrolment {
+        Enrolment {
             node_name: self.node_name.clone(),
             tpm,
             has_tpm: self.tpm.exists(),
-        };
-        let body = self.send_once(&self.post(protocol::ENROL_PATH, &enrolment))?;
+            can_change_source: false,
+        }
+    }
+
+    fn send_tpm_step(
+        &self,
+        fetcher: &Fetcher,
+        step: TpmStep,
+    ) -> Result<EnrolmentResponse, RetryError> {
+        self.send_enrolment(fetcher, &self.enrolment(Some(step)))
+    }
+
+    fn send_enrolment(
+        &self,
+        fetcher: &Fetcher,
+        enrolment: &Enrolment,
+    ) -> Result<EnrolmentResponse, RetryError> {
+        let body = exchange(fetcher, &self.post(protocol::ENROL_PATH, enrolment))?;
         serde_json::from_slice(&body)
             .context("the server's answer")
             .map_err(RetryError::Final)
@@ -190,6 +239,7 @@ impl Client {
     /// because it is sent only to the pinned server and is bound to this machine's key.
     fn prove_tpm(
         &self,
+        fetcher: &Fetcher,
         expected_key_digest: Option<&str>,
     ) -> Result<EnrolmentResponse, RetryError> {
         info!("proving to the server that this machine has its TPM");
@@ -202,10 +252,13 @@ impl Client {
             ))
         };
         let (endorsement, attestation, mut tpm) = open().map_err(RetryError::Final)?;
-        let response = self.send_enrolment(Some(TpmStep::Keys {
-            endorsement: hex::encode(&endorsement.public),
-            attestation: hex::encode(&attestation.public),
-        }))?;
+        let response = self.send_tpm_step(
+            fetcher,
+            TpmStep::Keys {
+                endorsement: hex::encode(&endorsement.public),
+                attestation: hex::encode(&attestation.public),
+            },
+        )?;
         let EnrolmentResponse::Challenge { blob, wrapped } = response else {
             return Ok(response);
         };
@@ -214,13 +267,16 @@ impl Client {
             let secret = tpm.activate(&attestation, &endorsement, &blob, &wrapped)?;
             anyhow::Ok(hex::encode(tpm::proof(&secret, &self.fingerprint)))
         };
-        self.send_enrolment(Some(TpmStep::Proof(activate().map_err(RetryError::Final)?)))
+        self.send_tpm_step(
+            fetcher,
+            TpmStep::Proof(activate().map_err(RetryError::Final)?),
+        )
     }
 
-    fn certificate(&self, path: &str, mut body: Value) -> Result<String> {
+    fn certificate(&self, path: &str, mut body: Value, addresses: &[IpAddr]) -> Result<String> {
         body["label"] = self.label.into();
         let answer: Value =
-            serde_json::from_slice(&self.send_with_retries(&self.post(path, &body))?)?;
+            serde_json::from_slice(&self.send_with_retries(&self.post(path, &body), addresses)?)?;
         match answer["result"]["certificate"].as_str() {
             Some(certificate) => Ok(certificate.to_owned()),
             None => bail!("the server's answer holds no certificate"),
@@ -228,9 +284,24 @@ impl Client {
     }
 }
 
+fn exchange(fetcher: &Fetcher, request: &fetch::Request) -> Result<Vec<u8>, RetryError> {
+    let Reply { status, body, .. } = fetcher.exchange(request, MAX_REPLY_BYTES)?;
+    if status.is_success() {
+        return Ok(body);
+    }
+    let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
+    let message = answer["errors"][0]["message"].as_str();
+    let message = text::shorten(message.unwrap_or("is this glowplug-server?"), 600);
+    // HTTP 424 means that the server cannot reach its upstream signer, so a retry may succeed.
+    Err(match status.0 {
+        424 => RetryError::transient(anyhow!(message)),
+        _ => RetryError::Final(anyhow!("the server answered HTTP {status}: {message}")),
+    })
+}
+
 impl Issuer for Client {
     fn authorities(&self) -> Result<Vec<Authority>> {
-        let bundle = self.certificate(protocol::INFO_PATH, json!({}))?;
+        let bundle = self.certificate(protocol::INFO_PATH, json!({}), &[])?;
         Authority::parse_all(bundle.as_bytes()).context("the server's answer to info")
     }
 
@@ -240,7 +311,8 @@ impl Issuer for Client {
 
     fn sign(&self, request: &Request, signing_request: &str) -> Result<String> {
         let body = json!({ "certificate_request": signing_request, "hosts": request.hosts });
-        self.certificate(protocol::SIGN_PATH, body)
+        let addresses = request.hosts.iter().filter_map(|host| host.parse().ok());
+        self.certificate(protocol::SIGN_PATH, body, &Vec::from_iter(addresses))
     }
 
     fn describe(&self, _: Profile) -> String {
@@ -250,6 +322,7 @@ impl Issuer for Client {
     fn secret(&self, name: &str) -> Result<Vec<u8>> {
         self.send_with_retries(
             &self.request(Method::Get, &format!("{}{name}", protocol::SECRETS_PATH)),
+            &[],
         )
     }
 

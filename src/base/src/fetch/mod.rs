@@ -16,6 +16,7 @@ pub mod tls;
 
 use std::fs::File;
 use std::io::Read;
+use std::net::IpAddr;
 use std::path::Path;
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -64,6 +65,8 @@ pub struct Fetcher {
     identity: Option<tls::Identity>,
     /// SHA-256 digests of pinned CAs. If the list is not empty, no other CA is trusted.
     pins: Vec<String>,
+    /// The local address to connect from, instead of the one that the kernel would choose.
+    source: Option<IpAddr>,
     client: OnceLock<Client>,
 }
 
@@ -90,6 +93,7 @@ impl Fetcher {
             extra_cas: Vec::new(),
             identity: None,
             pins: Vec::new(),
+            source: None,
             client: OnceLock::new(),
         };
         let installed = files::entries(Path::new(CA_FOLDER))
@@ -129,6 +133,17 @@ impl Fetcher {
         }
     }
 
+    /// Returns a copy that connects from this local address, and so only to a server's addresses of
+    /// the same family.
+    pub fn with_source(&self, source: IpAddr) -> Self {
+        Self {
+            identity: self.identity.clone(),
+            pins: self.pins.clone(),
+            source: Some(source),
+            ..self.without_identity_or_pins()
+        }
+    }
+
     /// Returns a copy that gives up within seconds. The copy has no client certificate or pins.
     pub fn with_short_timeout(&self) -> Self {
         Self {
@@ -156,6 +171,7 @@ impl Fetcher {
             extra_cas: self.extra_cas.clone(),
             identity: None,
             pins: Vec::new(),
+            source: self.source,
             client: OnceLock::new(),
         }
     }
@@ -317,6 +333,7 @@ impl Fetcher {
             .user_agent(concat!("glowplug/", env!("CARGO_PKG_VERSION")))
             .tls_backend_preconfigured(tls)
             .timeout(self.stall_limit())
+            .local_address(self.source)
             .redirect(redirect::Policy::none());
         let client = Client::new(builder, &self.route)?;
         Ok(self.client.get_or_init(|| client))

@@ -22,6 +22,12 @@ use crate::sys::files;
 /// A client certificate chain and its key, for servers that ask for one.
 pub struct Identity(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
 
+impl Clone for Identity {
+    fn clone(&self) -> Self {
+        Self(self.0.clone(), self.1.clone_key())
+    }
+}
+
 impl Identity {
     pub fn parse(certificate: &[u8], key: &[u8]) -> Result<Self> {
         let key = pem::private_key(key).context("the key is not a PEM private key")?;

@@ -35,6 +35,20 @@ pub async fn enrol(State(server): Shared, Extension(peer): Extension<Peer>, body
     if !server.allows(peer.address) {
         return Err(Problem::too_many_requests());
     }
+    // Under `approve`, the address decides whether `approve --all` admits the key.
+    let needs_addresses = match machine.admission {
+        Admission::Address => true,
+        Admission::Approve => enrolment.can_change_source,
+        Admission::Tpm(_) => false,
+    };
+    let addresses = match &machine.node_ips[..] {
+        _ if !needs_addresses => Vec::new(),
+        [] => server.resolver.addresses(&machine.member.domain).await,
+        fixed => fixed.to_vec(),
+    };
+    if enrolment.can_change_source && !addresses.is_empty() && !addresses.contains(&peer.address) {
+        return Ok(as_json(&EnrolmentResponse::OtherSource { addresses }));
+    }
     let (remembered_tpm, has_proved) = server.store.read(|db| {
         let has_proved = |key: &Key| key.fingerprint == fingerprint && key.tpm.is_some();
         Ok((
@@ -53,12 +67,7 @@ pub async fn enrol(State(server): Shared, Extension(peer): Extension<Peer>, body
         proved,
     };
     let evidence = match enrolment.tpm {
-        _ if machine.admission == Admission::Address => {
-            Evidence::Addresses(match &machine.node_ips[..] {
-                [] => server.resolver.addresses(&machine.member.domain).await,
-                fixed => fixed.to_vec(),
-            })
-        }
+        _ if machine.admission == Admission::Address => Evidence::Addresses(addresses),
         None if expected.is_some() || (enrolment.has_tpm && !has_proved) => {
             needs_proof = true;
             tpm(Err(UNPROVED.to_owned()))

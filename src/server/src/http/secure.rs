@@ -126,8 +126,8 @@ async fn info(State(server): Shared, Extension(peer): Extension<Peer>, body: Byt
 }
 
 /// Returns the machine's `node_ip` addresses. If it has none, or still runs without one, the result
-/// also has the addresses of its domain and the request's source address, except those that belong
-/// to another machine or to a Service.
+/// also has the addresses of its domain and the sources of its latest requests, except those that
+/// belong to another machine or to a Service.
 async fn listed_addresses(
     server: &Server,
     fleet: &Fleet,
@@ -138,9 +138,12 @@ async fn listed_addresses(
     let mut discovered = Vec::new();
     if machine.node_ips.is_empty() || entitlement.finds_its_address {
         discovered = server.resolver.addresses(&key.domain).await;
-        let is_service =
-            (fleet.cluster.node.networks.services.iter()).any(|range| range.contains(&from));
-        discovered.extend((!from.is_loopback() && !is_service).then_some(from));
+        let services = &fleet.cluster.node.networks.services;
+        let mut sources = server.recent_sources.record(key, from);
+        sources.retain(|source| {
+            !source.is_loopback() && !services.iter().any(|range| range.contains(source))
+        });
+        discovered.extend(sources);
         discovered.retain(|address| !fleet.fixed_addresses.contains(address));
     }
     [machine.node_ips.clone(), discovered].concat()

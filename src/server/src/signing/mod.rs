@@ -4,6 +4,7 @@
 pub mod ca;
 pub mod csr;
 pub mod policy;
+pub mod sources;
 mod upstream;
 
 use std::time::Duration;
