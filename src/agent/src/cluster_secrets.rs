@@ -13,6 +13,8 @@ use rcgen::{
 
 use glowplug_base::pki::authority::Authority;
 use glowplug_base::pki::leaf::{self, Pair};
+use glowplug_base::pki::validity::Validity;
+use glowplug_base::sys::rtc::BUILD_TIME;
 use glowplug_cluster::kube::control_plane::{
     ENCRYPTION_KEY, FRONT_PROXY_FILES, FRONT_PROXY_NAME, SERVICE_ACCOUNT_KEY,
 };
@@ -123,15 +125,26 @@ pub fn new_signing_key() -> Result<String> {
     Ok(KeyPair::generate().context("making a key")?.serialize_pem())
 }
 
-/// Returns the parameters of a certificate that is valid from yesterday, for twenty years.
+/// Returns the validity of a new CA: from two days ago, for twenty years. The clock may be wrong, so
+/// the period also covers the same span around the time when glowplug was built.
+pub fn ca_validity(now: i64) -> Validity {
+    const DAY: i64 = 86_400;
+    Validity {
+        not_before: (now.min(BUILD_TIME) - 2 * DAY).max(0),
+        not_after: now.max(BUILD_TIME) + 7305 * DAY,
+    }
+}
+
+/// Returns the parameters of a certificate that lasts as long as a CA.
 fn certificate_parameters(name: &str) -> CertificateParams {
-    const DAY: Duration = Duration::from_secs(86_400);
-    let now = rcgen::date_time_ymd(1970, 1, 1)
-        + Duration::from_secs(glowplug_base::text::unix_now().max(0) as u64);
+    let validity = ca_validity(glowplug_base::text::unix_now());
+    let date =
+        |seconds: i64| rcgen::date_time_ymd(1970, 1, 1) + Duration::from_secs(seconds as u64);
     let mut parameters = CertificateParams::default();
     parameters.distinguished_name = DistinguishedName::new();
     parameters.distinguished_name.push(DnType::CommonName, name);
-    (parameters.not_before, parameters.not_after) = (now - DAY, now + DAY * 7305);
+    (parameters.not_before, parameters.not_after) =
+        (date(validity.not_before), date(validity.not_after));
     parameters
 }
 
@@ -176,4 +189,18 @@ pub fn new_front_proxy() -> Result<[String; 3]> {
         client.signed_by(&key, &issuer)?.pem(),
         key.serialize_pem(),
     ])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ca_from_a_wrong_clock_is_valid_both_then_and_at_the_right_time() {
+        let right_time = BUILD_TIME + 86_400;
+        for wrong_time in [0, right_time - 9800 * 86_400, right_time + 3 * 86_400] {
+            let validity = ca_validity(wrong_time);
+            assert!(validity.includes(wrong_time) && validity.includes(right_time));
+        }
+    }
 }

@@ -5,14 +5,17 @@
 
 use serde::{Deserialize, Serialize};
 
+use glowplug_base::pki::validity::MAX_CLOCK_ERROR_SECONDS;
+
 use super::guard::approval::{Approved, Erasure, Retirement};
 
 /// How long a reinstall order stays valid. It is also the length of the enrolment window, during
 /// which a key can be admitted because it comes from the machine's address.
 pub const WINDOW_SECONDS: i64 = 86_400;
-/// If the clock goes back to more than this long before a window opened, the window closes instead
-/// of growing longer.
-pub const CLOCK_SLACK_SECONDS: i64 = 300;
+/// A window stays open if the clock goes back to this long before the window opened.
+pub const CLOCK_SLACK_SECONDS: i64 = MAX_CLOCK_ERROR_SECONDS;
+/// The start of 2025. No server ran before then, so an earlier time comes from a wrong clock.
+const EARLIEST_REAL_TIME: i64 = 1_735_689_600;
 
 /// A machine's state, which the server stores as JSON. Times are in Unix seconds.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -91,6 +94,8 @@ pub enum Event {
     Retired(Approved<Retirement>),
     /// The window has expired, or a restore has closed it.
     DeadlinePassed,
+    /// Nothing has happened, but the state at the present time is to be stored.
+    TimePassed,
 }
 
 /// What the server tells a machine to do when it boots from the network.
@@ -196,8 +201,21 @@ impl State {
     }
 
     /// Returns the state at the time `now`. This applies a deadline that has passed since the state
-    /// was stored.
-    pub fn at(self, now: i64) -> Self {
+    /// was stored. An enrolment window that was opened under a wrong clock starts again, but an
+    /// order to erase a disk does not.
+    pub fn at(mut self, now: i64) -> Self {
+        if let Self::Listed {
+            window: Some(since),
+            ..
+        }
+        | Self::Installed {
+            window: Some(since),
+        } = &mut self
+            && now >= EARLIEST_REAL_TIME
+            && !(EARLIEST_REAL_TIME..=now + CLOCK_SLACK_SECONDS).contains(since)
+        {
+            *since = now;
+        }
         match self.has_expired(now) {
             true => self.apply(Event::DeadlinePassed, now),
             false => self,
@@ -282,8 +300,23 @@ mod tests {
     }
 
     #[test]
-    fn a_window_closes_after_a_day_or_when_the_clock_goes_back() {
-        for (seconds, is_open) in [(0, true), (86_399, true), (86_400, false), (-3600, false)] {
+    fn a_window_from_a_wrong_clock_starts_again_but_a_reinstall_lapses() {
+        let now = 1_800_000_000;
+        for opened_at in [1_000_000, now + 3 * 86_400] {
+            assert_eq!(State::listed(Some(opened_at)).at(now).window(), Some(now));
+        }
+        assert_eq!(State::listed(Some(now - 90_000)).at(now).window(), None);
+        assert_eq!(State::listed(None).at(now).window(), None);
+        assert_eq!(reinstalling(State::Occupied, None).at(now), State::Occupied);
+    }
+
+    #[test]
+    fn a_window_closes_after_a_day_or_when_the_clock_goes_back_by_more_than_a_time_zone() {
+        let earlier = [(-14 * 3600, true), (-16 * 3600, false)];
+        for (seconds, is_open) in [(0, true), (86_399, true), (86_400, false)]
+            .into_iter()
+            .chain(earlier)
+        {
             let now = 1_000_000 + seconds;
             let listed = State::listed(Some(1_000_000)).at(now);
             assert_eq!(listed.window().is_some(), is_open, "{seconds}");

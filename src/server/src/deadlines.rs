@@ -23,7 +23,11 @@ pub fn store_passed(db: &mut Db, now: i64) -> Result<()> {
                     "its reinstall has lapsed",
                 )?;
             }
-            machines::apply(db, record.id, Event::DeadlinePassed, now)?;
+            machines::apply(db, record.id, Event::TimePassed, now)?;
+        }
+        // After the clock has gone back, the step's timeout would otherwise be that much longer.
+        if steps::open(db, 1)?.iter().any(|step| step.at > now) {
+            steps::restart_clock(db, now)?;
         }
         progress::fail_if_timed_out(db, now)
     })

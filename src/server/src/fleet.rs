@@ -28,7 +28,10 @@ use glowplug_provision::machine;
 
 use super::cluster_state;
 use super::rollout::wanted::DesiredState;
-use super::signing::{self, Signer, ca::Ca};
+use super::signing::{
+    self, Signer,
+    ca::{Ca, Term},
+};
 use super::store::last_load::BinaryDigests;
 use super::store::machines::{self, Listing};
 use super::store::secrets::{self, CaName};
@@ -36,9 +39,6 @@ use super::store::{
     Db, Folder, architectures, certificates, cluster_facts, keys, listing, node_status,
     server_addresses, versions,
 };
-
-/// The TLS key lives only in memory, so its certificate may last as long as its CA.
-const TLS_LIFETIME: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 pub struct Fleet {
     pub cluster: Cluster,
@@ -220,7 +220,14 @@ fn tls_pair(db: &Db, ca: &Ca, served: &Served) -> Result<Pair> {
         profile: Profile::ClientServer,
     };
     let key = cluster_secrets::new_identity_key()?;
-    let certificate = ca.sign(&request, &[], &key.subject_public_key_info(), TLS_LIFETIME)?;
+    // The key lives only in memory, so its certificate may be valid whenever its CA is. It then
+    // does not depend on what the clock says now.
+    let certificate = ca.sign(
+        &request,
+        &[],
+        &key.subject_public_key_info(),
+        Term::UNLIMITED,
+    )?;
     Ok(Pair {
         certificate: (certificate + &pem::encode([&ca.authority.der])).into_bytes(),
         key: key.serialize_pem().into_bytes(),

@@ -11,7 +11,7 @@ use glowplug_base::text;
 use glowplug_base::yaml::{self, Report};
 use glowplug_cluster::kube::kubeconfig;
 
-use super::signing::{Signer, csr::Csr};
+use super::signing::{Signer, ca::Term, csr::Csr};
 use super::store::certificates::{self, Signed};
 use super::store::events::{self, NO_MACHINE};
 use super::store::{self, Folder, cluster_facts, missing};
@@ -68,7 +68,7 @@ pub fn make(folder: &Folder, options: &Options) -> Result<String> {
         Purpose::Cluster,
     )?;
     let certificate = match &signer {
-        Signer::Own(ca) => ca.sign(&request, more_groups, &csr.public_key, ttl)?,
+        Signer::Own(ca) => ca.sign(&request, more_groups, &csr.public_key, Term::once(ttl))?,
         Signer::Upstream(_) => {
             ensure!(
                 more_groups.is_empty(),

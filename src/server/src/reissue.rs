@@ -1,17 +1,19 @@
-//! Extends every CA by ten years. Their names and keys stay the same, so everything that they have
-//! signed stays valid.
+//! Extends every CA by ten years, and corrects one that was made under a wrong clock. Their names
+//! and keys stay the same, so everything that they have signed stays valid, and so do nodes' pins.
 
 use anyhow::{Result, ensure};
+use tracing::warn;
 
 use glowplug_agent::cluster_secrets;
-use glowplug_base::pki::validity::Validity;
+use glowplug_base::pki::validity::{MAX_CLOCK_ERROR_SECONDS, Validity};
+use glowplug_base::sys::rtc::BUILD_TIME;
 use glowplug_base::text;
 use glowplug_cluster::kube::control_plane::FRONT_PROXY_FILES;
 
 use super::signing::ca::{Ca, REISSUE_SECONDS};
 use super::store::events::{self, NO_MACHINE};
 use super::store::secrets::{self, CaName};
-use super::store::{self, Db, Folder, upstream_cas};
+use super::store::{self, Db, Folder, certificates, cluster_facts, keys, upstream_cas};
 
 #[derive(Default)]
 pub struct Reissued {
@@ -25,18 +27,7 @@ pub fn run(folder: &Folder) -> Result<Reissued> {
     let mut db = folder.open()?;
     let _claim = folder.claim()?;
     store::transact(&mut db, |db| {
-        let mut reissued = Reissued::default();
-        for name in [CaName::Cluster, CaName::Etcd] {
-            match upstream_cas::get(db, name)?.is_some() {
-                true => (reissued.left).push(format!("cfssl holds {name}; reissue it there")),
-                false => reissued.extend(db, name, None)?,
-            }
-        }
-        reissued.extend(db, CaName::Server, None)?;
-        match secrets::ca(db, CaName::FrontProxy)? {
-            Some(_) => reissued.extend(db, CaName::FrontProxy, Some(FRONT_PROXY_FILES[1]))?,
-            None => reissued.replace_front_proxy(db)?,
-        }
+        let reissued = reissue_all(db)?;
         ensure!(
             !reissued.names.is_empty(),
             "the state has no CA to reissue; start glowplug-server run first"
@@ -44,6 +35,48 @@ pub fn run(folder: &Folder) -> Result<Reissued> {
         events::command(db, NO_MACHINE, "reissue")?;
         Ok(reissued)
     })
+}
+
+/// Reissues the CAs if the first start made them with dates that exclude the present. It does so
+/// only while no machine can hold one of them, and otherwise leaves the decision to the operator.
+pub fn correct_unused_cas(db: &mut Db, now: i64) -> Result<()> {
+    let certificate = secrets::get(db, &CaName::Server.certificate_file())?.unwrap_or_default();
+    let validities = Validity::in_pem(certificate.as_bytes());
+    let Some(validity) = validities
+        .first()
+        .filter(|validity| !validity.includes(now))
+    else {
+        return Ok(());
+    };
+    let facts = cluster_facts::get(db)?;
+    let is_taken_over = facts.had_etcd || facts.assumed_by_import.is_some();
+    let is_in_use = is_taken_over || keys::any_was_admitted(db)? || certificates::count(db)? > 0;
+    if is_in_use || now < BUILD_TIME - MAX_CLOCK_ERROR_SECONDS {
+        return Ok(());
+    }
+    let reissued = store::transact(db, |db| reissue_all(db))?;
+    warn!(
+        "the server's CA {}; nothing has been signed yet, so these were reissued: {}",
+        validity.explain_invalid(now),
+        reissued.names.join(", ")
+    );
+    Ok(())
+}
+
+fn reissue_all(db: &Db) -> Result<Reissued> {
+    let mut reissued = Reissued::default();
+    for name in [CaName::Cluster, CaName::Etcd] {
+        match upstream_cas::get(db, name)?.is_some() {
+            true => (reissued.left).push(format!("cfssl holds {name}; reissue it there")),
+            false => reissued.extend(db, name, None)?,
+        }
+    }
+    reissued.extend(db, CaName::Server, None)?;
+    match secrets::ca(db, CaName::FrontProxy)? {
+        Some(_) => reissued.extend(db, CaName::FrontProxy, Some(FRONT_PROXY_FILES[1]))?,
+        None => reissued.replace_front_proxy(db)?,
+    }
+    Ok(reissued)
 }
 
 impl Reissued {
@@ -71,8 +104,9 @@ impl Reissued {
         Ok(())
     }
 
-    /// Replaces the front proxy's CA and certificate, if they expire within ten years. They cannot
-    /// be reissued, because the CA's key was discarded after it signed that one certificate.
+    /// Replaces the front proxy's CA and certificate, if they are not valid yet or expire within ten
+    /// years. They cannot be reissued, because the CA's key was discarded after it signed that one
+    /// certificate.
     fn replace_front_proxy(&mut self, db: &Db) -> Result<()> {
         let certificates = [0, 1].map(|index| secrets::get(db, FRONT_PROXY_FILES[index]));
         let pem: String = certificates
@@ -80,9 +114,11 @@ impl Reissued {
             .filter_map(Result::transpose)
             .collect::<Result<_>>()?;
         let validities = Validity::in_pem(pem.as_bytes());
+        let now = text::unix_now();
+        let are_valid = validities.iter().all(|validity| validity.includes(now));
         match validities.iter().map(|validity| validity.not_after).min() {
             None => {}
-            Some(end) if end > text::unix_now() + REISSUE_SECONDS => self.left.push(format!(
+            Some(end) if are_valid && end > now + REISSUE_SECONDS => self.left.push(format!(
                 "{} lasts until {:.10}, so it was not reissued",
                 FRONT_PROXY_FILES[0],
                 text::date(end)

@@ -14,6 +14,8 @@ use tracing::{info, warn};
 use glowplug_base::failure::Failure::{self, Failed, Refused};
 use glowplug_base::fetch::Location;
 use glowplug_base::hash::sha256_of;
+use glowplug_base::pki::validity::MAX_CLOCK_ERROR_SECONDS;
+use glowplug_base::sys::rtc::BUILD_TIME;
 use glowplug_base::sys::wait;
 use glowplug_base::text;
 use glowplug_cluster::kube::control_plane::SERVICE_ACCOUNT_KEY;
@@ -32,7 +34,7 @@ use super::store::pool::Pool;
 use super::store::problems::{self, ProblemKind};
 use super::store::secrets::{self, CaName};
 use super::store::{Folder, steps};
-use super::{deadlines, watch};
+use super::{deadlines, reissue, watch};
 
 /// The threads for DNS lookups and calls to cfssl, which block.
 const MAX_BLOCKING_THREADS: usize = 64;
@@ -160,6 +162,13 @@ fn serve(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
         // The time that the server was down must not count towards a rollout step's timeout.
         steps::restart_clock(&db, now)?;
         deadlines::store_passed(&mut db, now)?;
+        reissue::correct_unused_cas(&mut db, now)?;
+        if now < BUILD_TIME - MAX_CLOCK_ERROR_SECONDS {
+            warn!(
+                "the clock says {}, which is before glowplug was built; set it, or nodes will refuse the certificates that are signed",
+                text::date(now)
+            );
+        }
         let (fleet, problem) = loader.load_at_start(&mut db, folder, candidate, now)?;
         folder.mark_served(&fleet.cluster.name)?;
         problems::set(&db, ProblemKind::Boot, None)?;

@@ -2,6 +2,7 @@
 
 mod admission;
 mod approval;
+mod clocks;
 mod coreos;
 mod dual_stack;
 mod edits;

@@ -11,6 +11,10 @@ use crate::text;
 /// shows that renewal is failing.
 pub const OVERDUE_SHARE: f64 = 0.8;
 
+/// How far apart two clocks may be without harm. A hardware clock that keeps local time is up to 14
+/// hours off.
+pub const MAX_CLOCK_ERROR_SECONDS: i64 = 15 * 3600;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Validity {
     pub not_before: i64,

@@ -36,7 +36,10 @@ fn why_out_of_service(member: &Machine) -> Option<&'static str> {
 /// If a member cannot be counted towards the quorum, returns the reason. `best` is the most
 /// advanced state of any member's data.
 fn why_unavailable(member: &Machine, best: EtcdCopy, now: i64) -> Option<&'static str> {
-    let is_silent = member.heard_at.is_none_or(|at| now - at > SILENCE_SECONDS);
+    // A time in the future dates from before the clock was set back.
+    let is_silent = member
+        .heard_at
+        .is_none_or(|at| (now - at).abs() > SILENCE_SECONDS);
     why_out_of_service(member).or(match member.state {
         _ if member.wanted.is_none() => {
             Some("was removed from the cluster file, but is not retired")

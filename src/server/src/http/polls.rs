@@ -42,7 +42,9 @@ pub async fn poll(State(server): Shared, Extension(peer): Extension<Peer>, body:
             .transpose()?;
         let is_known = node_status::get(db, id)?
             .is_some_and(|status| status.present == Some(status.sanitised(poll.standing.clone())));
-        let is_stale = machines::get(db, id)?.heard_at < Some(now - HEARD_SECONDS);
+        // The stored time lies in the future if the clock has gone back.
+        let heard_at = machines::get(db, id)?.heard_at;
+        let is_stale = heard_at.is_none_or(|at| (now - at).abs() > HEARD_SECONDS);
         Ok((next, !is_known || is_stale, cached.map(|task| task.cached)))
     })?;
     let mut response = PollResponse {

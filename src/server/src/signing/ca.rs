@@ -24,17 +24,49 @@ use x509_cert::spki::{AlgorithmIdentifierOwned, SubjectPublicKeyInfoOwned};
 use x509_cert::time::{Time, Validity};
 use x509_cert::{Certificate, TbsCertificate, Version};
 
+use glowplug_agent::cluster_secrets;
 use glowplug_base::fetch::pem;
 use glowplug_base::pki::authority::{self, Authority};
 use glowplug_base::pki::leaf::{self, Pair, Profile, Request};
+use glowplug_base::pki::validity::MAX_CLOCK_ERROR_SECONDS;
 use glowplug_base::text;
-
-/// A certificate is backdated by a hundredth of its lifetime, up to this limit, to allow for clocks
-/// that are behind.
-const MAX_BACKDATING: Duration = Duration::from_secs(3600);
 
 /// How much time a reissue adds to a CA.
 pub const REISSUE_SECONDS: i64 = 10 * 365 * 86_400;
+
+/// How far a new certificate's validity reaches before and after the present. It starts in the past
+/// because a client's clock may be behind, or the server's ahead.
+#[derive(Clone, Copy)]
+pub struct Term {
+    backdating_seconds: i64,
+    lifetime_seconds: i64,
+}
+
+impl Term {
+    /// The whole validity of the CA.
+    pub const UNLIMITED: Self = Self {
+        backdating_seconds: i64::MAX,
+        lifetime_seconds: i64::MAX,
+    };
+
+    /// For a certificate that is never renewed.
+    pub fn once(lifetime: Duration) -> Self {
+        Self {
+            backdating_seconds: MAX_CLOCK_ERROR_SECONDS,
+            lifetime_seconds: lifetime.as_secs().try_into().unwrap_or(i64::MAX),
+        }
+    }
+
+    /// For a node's certificate. A node renews after a share of the whole validity, so the
+    /// backdating is limited to a tenth of the lifetime.
+    pub fn renewed(lifetime: Duration) -> Self {
+        let term = Self::once(lifetime);
+        Self {
+            backdating_seconds: term.backdating_seconds.min(term.lifetime_seconds / 10),
+            ..term
+        }
+    }
+}
 
 fn new_serial() -> Result<SerialNumber> {
     let mut serial = *uuid::Uuid::new_v4().as_bytes();
@@ -83,24 +115,25 @@ impl Ca {
         request: &Request,
         more_groups: &[String],
         public_key: &[u8],
-        lifetime: Duration,
+        term: Term,
     ) -> Result<String> {
         let (now, ca_validity) = (text::unix_now(), self.authority.validity);
         ensure!(
             ca_validity.includes(now),
-            "the CA ({}) {}",
+            "the CA ({}) {}; if this clock is right, stop the server and run glowplug-server reissue",
             self.authority.name,
             ca_validity.explain_invalid(now)
         );
-        let backdating = (lifetime / 100).min(MAX_BACKDATING).as_secs() as i64;
+        let start = now.saturating_sub(term.backdating_seconds);
+        let end = now.saturating_add(term.lifetime_seconds);
         let body = TbsCertificate {
             version: Version::V3,
             serial_number: new_serial()?,
             signature: self.algorithm.clone(),
             issuer: self.subject.clone(),
             validity: Validity {
-                not_before: time((now - backdating).max(ca_validity.not_before))?,
-                not_after: time((now + lifetime.as_secs() as i64).min(ca_validity.not_after))?,
+                not_before: time(start.max(ca_validity.not_before))?,
+                not_after: time(end.min(ca_validity.not_after))?,
             },
             subject: subject(request, more_groups)?,
             subject_public_key_info: SubjectPublicKeyInfoOwned::from_der(public_key)?,
@@ -111,8 +144,8 @@ impl Ca {
         self.sign_body(body)
     }
 
-    /// Reissues a certificate with a later expiry. It must be this CA's own, or one that this CA
-    /// signed.
+    /// Reissues a certificate with a later expiry, and with an earlier start if it is not valid yet.
+    /// It must be this CA's own, or one that this CA signed.
     pub fn sign_again(&self, certificate: &[u8]) -> Result<String> {
         let (der, now) = (pem::certificates(certificate)?.remove(0), text::unix_now());
         ensure!(
@@ -123,7 +156,10 @@ impl Ca {
         (body.serial_number, body.signature) = (new_serial()?, self.algorithm.clone());
         // Nodes compare both dates to tell which of two certificates is newer.
         let start = body.validity.not_before.to_unix_duration().as_secs() as i64;
-        body.validity.not_before = time(start + 1)?;
+        body.validity.not_before = time(match start < now {
+            true => start + 1,
+            false => cluster_secrets::ca_validity(now).not_before,
+        })?;
         let end = body.validity.not_after.to_unix_duration().as_secs() as i64;
         body.validity.not_after = time(end.max(now) + REISSUE_SECONDS)?;
         self.sign_body(body)

@@ -18,7 +18,7 @@ use glowplug_base::pki::leaf::Request;
 
 use super::store::secrets::{self, CaName};
 use super::store::{Db, Folder, certificates, cluster_facts, keys, upstream_cas};
-use ca::Ca;
+use ca::{Ca, Term};
 use csr::Csr;
 use upstream::Upstream;
 
@@ -84,7 +84,7 @@ impl Signer {
     /// its profile sets one.
     pub fn sign(&self, request: &Request, csr: &Csr, lifetime: Duration) -> Result<String> {
         match self {
-            Self::Own(ca) => ca.sign(request, &[], &csr.public_key, lifetime),
+            Self::Own(ca) => ca.sign(request, &[], &csr.public_key, Term::renewed(lifetime)),
             Self::Upstream(upstream) => upstream.sign(request, csr),
         }
     }

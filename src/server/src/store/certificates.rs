@@ -9,7 +9,7 @@ use x509_parser::prelude::{FromDer, X509Certificate};
 
 use glowplug_base::fetch::pem;
 use glowplug_base::pki::leaf;
-use glowplug_base::pki::validity::Validity;
+use glowplug_base::pki::validity::{MAX_CLOCK_ERROR_SECONDS, Validity};
 use glowplug_base::text;
 
 use super::events::{self, EventKind};
@@ -89,13 +89,13 @@ pub fn mark_superseded(db: &Db, machine: i64) -> Result<()> {
 }
 
 /// Marks certificates as current again, for a key that is admitted again. These are the newest with
-/// each subject since the machine's last admission. A signer backdates a certificate by an hour at
-/// most.
+/// each subject since the machine's last admission. A certificate may have been signed some hours
+/// after its validity starts.
 pub fn mark_current_again(db: &Db, machine: i64) -> Result<()> {
     let sql = "UPDATE certificates SET is_current = 1
         WHERE id IN (SELECT max(id) FROM certificates WHERE machine = ?1 GROUP BY subject)
-        AND not_before + 3600 >= (SELECT max(at) FROM events WHERE machine = ?1 AND kind = 'admission')";
-    execute(db, sql, [machine]).map(drop)
+        AND not_before + ?2 >= (SELECT max(at) FROM events WHERE machine = ?1 AND kind = 'admission')";
+    execute(db, sql, [machine, MAX_CLOCK_ERROR_SECONDS]).map(drop)
 }
 
 /// Returns the names in those of the machine's certificates that have not expired.
