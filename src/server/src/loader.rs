@@ -35,7 +35,7 @@ pub struct Loader {
 
 /// A cluster file that has passed the checks that need no write to the state.
 pub struct Candidate {
-    cluster: Cluster,
+    pub cluster: Cluster,
     contents: Contents,
 }
 

@@ -19,7 +19,10 @@ pub struct Rates<K> {
 
 impl<K: Eq + Hash> Rates<K> {
     pub fn new(per_second: u32, burst: u32) -> Self {
-        let cost = Duration::from_secs(1) / per_second;
+        Self::one_every(Duration::from_secs(1) / per_second, burst)
+    }
+
+    pub fn one_every(cost: Duration, burst: u32) -> Self {
         Self {
             cost,
             credit: cost * burst,

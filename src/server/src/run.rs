@@ -134,14 +134,15 @@ fn serve(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
             http_port: ports[0].local_addr()?.port(),
             tls_port: ports[1].local_addr()?.port(),
         };
-        let proxy = options
-            .proxy_dhcp
-            .as_deref()
-            .map(pxe::Ports::bind)
-            .transpose();
-        let proxy = proxy.context("--proxy-dhcp")?;
+        let interface = options.proxy_dhcp.as_deref().map(pxe::Interface::find);
+        let interface = interface.transpose().context("--proxy-dhcp")?;
+        let bind_proxy = |cluster: &Cluster| {
+            let server_address = cluster.served.as_ref().map_or("", |served| &served.address);
+            let ports = (interface.as_ref()).map(|interface| interface.bind(server_address));
+            ports.transpose().context("--proxy-dhcp")
+        };
         let (source, files) = (options.source()?, options.glowplug_files()?);
-        let loaders = proxy
+        let loaders = interface
             .as_ref()
             .map(|_| Loaders::read(&options.ipxe, &files.folders))
             .transpose()?;
@@ -156,6 +157,10 @@ fn serve(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
         if !loader.has_last_good(folder) {
             candidate = Ok(candidate?);
         }
+        let mut proxy = match &candidate {
+            Ok(candidate) => bind_proxy(&candidate.cluster)?,
+            Err(_) => None,
+        };
         let (claim, mut db, now) = (folder.claim()?, folder.create()?, text::unix_now());
         let is_new =
             !secrets::has(&db, SERVICE_ACCOUNT_KEY)? && secrets::ca(&db, CaName::Server)?.is_none();
@@ -170,6 +175,11 @@ fn serve(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
             );
         }
         let (fleet, problem) = loader.load_at_start(&mut db, folder, candidate, now)?;
+        if problem.is_some() {
+            // The last good file may have another server_address, or need the same ports again.
+            drop(proxy);
+            proxy = bind_proxy(&fleet.cluster)?;
+        }
         folder.mark_served(&fleet.cluster.name)?;
         problems::set(&db, ProblemKind::Boot, None)?;
         if is_new {
@@ -210,7 +220,7 @@ fn start(
     let [plain, secure, admin] = [0, 1, 2].map(|index| ports[index].local_addr());
     http::start(server, ports, max_open_files);
     if let Some(proxy) = proxy {
-        proxy.start(server);
+        pxe::start(server, proxy);
     }
     let filler = server.clone();
     std::thread::Builder::new()

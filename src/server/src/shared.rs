@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, PoisonError, RwLock};
+use std::time::Duration;
 
 use anyhow::Result;
 use rustls::ServerConfig;
@@ -35,6 +36,8 @@ pub struct Server {
     /// machine's name.
     pub node_reports: Rates<Mac>,
     pub loader_requests: Rates<IpAddr>,
+    /// Limits how often a machine's unanswered firmware is recorded.
+    pub unanswered_boots: Rates<Mac>,
     current: RwLock<FleetAndTls>,
     is_stale: AtomicBool,
     is_loading: AtomicBool,
@@ -69,6 +72,7 @@ impl Server {
             reports: Rates::new(5, 30),
             node_reports: Rates::new(5, 30),
             loader_requests: Rates::new(2, 20),
+            unanswered_boots: Rates::one_every(Duration::from_secs(60), 5),
             current: RwLock::new(with_tls(fleet)?),
             is_stale: AtomicBool::new(false),
             is_loading: AtomicBool::new(false),

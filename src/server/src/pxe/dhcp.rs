@@ -13,12 +13,14 @@ use glowplug_installer::net::dhcp_message::{
 const VENDOR_OPTIONS: u8 = 43;
 const VENDOR_CLASS: u8 = 60;
 const USER_CLASS: u8 = 77;
+const RELAY_INFORMATION: u8 = 82;
 const ARCHITECTURE: u8 = 93;
 const MACHINE_ID: u8 = 97;
 const IPXE_FEATURES: u8 = 175;
 const IPXE_HAS_HTTP: u8 = 19;
 /// Tells the firmware to boot the named file, with no menu and no search for a boot server.
 const SKIP_DISCOVERY: [u8; 4] = [6, 1, 8, END];
+const BROADCAST_FLAG: u8 = 0x80;
 const FILE: std::ops::Range<usize> = 108..236;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,6 +34,8 @@ pub enum Firmware {
 
 pub struct BootRequest {
     pub mac: Mac,
+    /// The address of the relay agent that forwarded the request from another network.
+    pub relay: Option<Ipv4Addr>,
     fixed: Vec<u8>,
     options: BTreeMap<u8, Vec<u8>>,
     class: &'static str,
@@ -50,8 +54,13 @@ impl BootRequest {
             return None;
         }
         let vendor_class = options.get(&VENDOR_CLASS)?;
+        let relay = Ipv4Addr::from(*fixed[24..].first_chunk::<4>()?);
+        if relay.is_loopback() || relay.is_multicast() || relay.is_broadcast() {
+            return None;
+        }
         Some(Self {
             mac: Mac(fixed[28..34].try_into().ok()?),
+            relay: (!relay.is_unspecified()).then_some(relay),
             class: ["PXEClient", "HTTPClient"]
                 .into_iter()
                 .find(|class| vendor_class.starts_with(class.as_bytes()))?,
@@ -74,7 +83,8 @@ impl BootRequest {
             && features.contains_key(&IPXE_HAS_HTTP)
     }
 
-    fn architecture(&self) -> u16 {
+    /// Returns the number that IANA gives the firmware's processor architecture type.
+    pub fn architecture(&self) -> u16 {
         let code = self.options.get(&ARCHITECTURE);
         (code.and_then(|bytes| bytes.first_chunk())).map_or(0, |&bytes| u16::from_be_bytes(bytes))
     }
@@ -91,12 +101,17 @@ impl BootRequest {
         })
     }
 
+    /// Returns None if the file's name is too long for the message.
     pub fn answer(&self, server_address: Ipv4Addr, file: &str) -> Option<Vec<u8>> {
         // The file name goes only in its fixed field, because old ROMs read past the end of option
         // 67.
         let mut bytes = vec![0; OPTIONS_START];
         bytes[..44].copy_from_slice(&self.fixed[..44]);
-        bytes[0] = 2;
+        (bytes[0], bytes[3]) = (2, 0);
+        // The offer holds no address for a relay agent to send it to.
+        if self.is_discovery && self.relay.is_some() {
+            bytes[10] |= BROADCAST_FLAG;
+        }
         bytes[16..20].fill(0);
         bytes[20..24].copy_from_slice(&server_address.octets());
         bytes[FILE].get_mut(..=file.len())?[..file.len()].copy_from_slice(file.as_bytes());
@@ -113,6 +128,11 @@ impl BootRequest {
         // without it asks on port 4011.
         if self.architecture() == 0 {
             add(VENDOR_OPTIONS, &SKIP_DISCOVERY);
+        }
+        // A relay agent may drop a reply that does not end with its own option (RFC 3046).
+        let relay_information = self.options.get(&RELAY_INFORMATION).into_iter();
+        for part in relay_information.flat_map(|value| value.chunks(255)) {
+            add(RELAY_INFORMATION, part);
         }
         bytes.push(END);
         bytes.resize(bytes.len().max(MIN_BYTES), 0);
