@@ -15,7 +15,7 @@ fn groups_profiles_and_configs_are_what_matchbox_and_ignition_take() {
             "motd.bu",
             format!("{BUTANE}storage: {{files: [{{path: /etc/motd, contents: {{inline: hi}}}}]}}"),
         );
-        let more = "  - {name: w2, mac: '52:54:00:00:00:02', domain: w2.example.com, installer: flatcar, os_channel: flatcar-lts, download_protocol: http, kernel_args: []}
+        let more = "  - {name: w2, mac: '52:54:00:00:00:02', domain: w2.example.com, installer: flatcar, os_channel: flatcar-lts, download_protocol: http, replace: [kernel_args]}
   - name: w3
     mac: 525400000003
     domain: w3.example.com

@@ -45,7 +45,7 @@ classes:
 ";
 
 #[test]
-fn classes_add_up_and_a_machines_own_list_says_what_it_drops() {
+fn the_lists_of_classes_and_machines_add_up_unless_they_replace() {
     in_folder(|sandbox| {
         for name in ["all", "dense", "own"] {
             snippet(sandbox, name);
@@ -56,8 +56,7 @@ fn classes_add_up_and_a_machines_own_list_says_what_it_drops() {
                 .unwrap()[3..]
                 .to_vec()
         };
-        let said = render(sandbox, &cluster(LAYERS, "classes: [dense, GPU]"), "").succeeds();
-        assert!(!said.stderr().contains("drops"), "{}", said.stderr());
+        render(sandbox, &cluster(LAYERS, "classes: [dense, GPU]"), "").succeeds();
         let worker = settings(sandbox, "worker-w1");
         assert_eq!(worker["node_labels"], json!(["site=a", "rack=7"]));
         assert_eq!(worker["system_reserved_memory"], "2Gi");
@@ -78,29 +77,78 @@ fn classes_add_up_and_a_machines_own_list_says_what_it_drops() {
         assert!(source(sandbox, "install-w1", "/opt/installer").contains("-d /dev/nvme0n1"));
         assert_eq!(has(sandbox, ["all", "dense", "own"]), [true, true, false]);
 
+        let labels = || settings(sandbox, "worker-w1")["node_labels"].clone();
         let worker_keys =
-            "classes: dense, kernel_args: [ro], snippets: [own.bu], node_labels: [rack=9, site=a]";
-        let said = render(sandbox, &cluster(LAYERS, worker_keys), "")
-            .succeeds()
-            .stderr();
-        assert!(
-            said.contains("kernel_args of w1 replaces the cluster's, and so drops quiet;"),
-            "{said}"
+            "classes: dense, kernel_args: [ro], snippets: [own.bu], node_labels: [rack=9, a=b]";
+        render(sandbox, &cluster(LAYERS, worker_keys), "").succeeds();
+        assert_eq!(
+            arguments(),
+            ["quiet", "glowplug.keep-partition=OLD", "nosmt", "ro"]
         );
-        assert!(
-            said.contains("drops all.bu;") && !said.contains("node_labels"),
-            "{said}"
-        );
-        assert_eq!(arguments(), ["nosmt", "ro", "glowplug.keep-partition=OLD"]);
+        assert_eq!(has(sandbox, ["all", "dense", "own"]), [true; 3]);
+        assert_eq!(labels(), json!(["site=a", "rack=9", "a=b"]));
+
+        let replacing = format!("{worker_keys}, replace: [kernel_args, Snippets, node_labels]");
+        render(sandbox, &cluster(LAYERS, &replacing), "").succeeds();
+        assert_eq!(arguments(), ["ro", "glowplug.keep-partition=OLD"]);
+        assert_eq!(has(sandbox, ["all", "dense", "own"]), [false, false, true]);
+        assert_eq!(labels(), json!(["rack=9", "a=b"]));
+
+        let layers = LAYERS.replace("Dense: {", "Dense: {replace: [snippets, node_labels], ");
+        render(sandbox, &cluster(&layers, worker_keys), "").succeeds();
         assert_eq!(has(sandbox, ["all", "dense", "own"]), [false, true, true]);
+        assert_eq!(labels(), json!(["rack=9", "a=b"]));
+
+        for (keys, cause) in [
+            ("node_label", "did you mean node_labels?"),
+            ("install_disk", "holds a list"),
+            ("keep_partitions", "protects data"),
+            ("proxy", "proxy is not set here"),
+            ("ssh_authorized_key", "at least one"),
+        ] {
+            render(sandbox, &cluster(LAYERS, &format!("replace: {keys}")), "").refused_for(cause);
+        }
 
         render(
             sandbox,
-            &cluster("snippets: {w1: [all.bu]}\n", "snippets: own.bu"),
+            &cluster(
+                "snippets: {w1: [all.bu]}\n",
+                "snippets: own.bu, replace: snippets",
+            ),
             "",
         )
         .succeeds();
         assert_eq!(has(sandbox, ["all", "dense", "own"]), [true, false, true]);
+    });
+}
+
+#[test]
+fn a_machine_with_its_own_snippets_must_say_whether_it_wants_one_that_erases() {
+    in_folder(|sandbox| {
+        snippet(sandbox, "own");
+        for storage in [
+            "disks: [{device: /dev/sdb, wipe_table: true}]",
+            "filesystems: [{device: /dev/sdb, format: xfs, wipe_filesystem: true}]",
+        ] {
+            sandbox.write("wipe.bu", format!("{BUTANE}storage: {{{storage}}}"));
+            for (key, profile) in [("snippets", "worker"), ("install_snippets", "install")] {
+                let with = |worker_keys: &str| {
+                    let worker_keys = worker_keys.replace("KEY", key);
+                    let top = format!("installer: flatcar\n{key}: [wipe.bu]\n");
+                    render(sandbox, &cluster(&top, &worker_keys), "")
+                };
+                let erases = || {
+                    let path = format!("out/matchbox/ignition/mercury-{profile}-w1.ign");
+                    sandbox.read(&path).contains("/dev/sdb")
+                };
+                with("KEY: [own.bu]").refused_for("the cluster's snippet wipe.bu, which may wipe");
+                with("KEY: []").refused_for(&format!("replace: [{key}]"));
+                with("KEY: [own.bu, wipe.bu]").succeeds();
+                assert!(erases());
+                with("KEY: [own.bu], replace: [KEY]").succeeds();
+                assert!(!erases());
+            }
+        }
     });
 }
 

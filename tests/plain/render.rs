@@ -145,7 +145,10 @@ fn what_protects_data_reaches_the_install_or_is_refused() {
         );
         render(
             sandbox,
-            &with(&top, "kernel_args: [quiet, glowplug.dry-run],"),
+            &with(
+                &top,
+                "kernel_args: [quiet, glowplug.dry-run], replace: kernel_args,",
+            ),
             "",
         )
         .succeeds();
@@ -165,7 +168,7 @@ fn what_protects_data_reaches_the_install_or_is_refused() {
             sandbox,
             &with(
                 "kernel_args: [glowplug.keep-partition=data]",
-                "kernel_args: [quiet],",
+                "kernel_args: [quiet], replace: kernel_args,",
             ),
             "",
         )

@@ -55,6 +55,8 @@ pub enum Scope {
     Anywhere,
     /// Only at the top of the cluster file.
     Top,
+    /// In a class, or on a machine.
+    BelowTop,
     /// Only on a machine.
     Machine,
     /// Only at the top, because all nodes must have the same value, except during a rollout.
@@ -72,7 +74,7 @@ pub enum Merge {
     Combine,
     /// Like `Combine`, except that a single value is appended as a list of one.
     Append,
-    /// Like `Append`. In addition, a machine's list can never replace the cluster's list.
+    /// Like `Append`. In addition, `replace` cannot drop the inherited list.
     AlwaysAppend,
     /// Like `Combine`. In addition, a blank value clears the inherited one.
     Clearable,

@@ -7,10 +7,16 @@ use super::row::{Form, Reader, Scope, Setting};
 use super::table::TABLE;
 
 pub fn of_cluster_file() -> Value {
-    let at_top = |setting: &Setting| !matches!(setting.scope, Scope::Machine | Scope::NodeOnly);
-    let in_class =
-        |setting: &Setting| setting.scope == Scope::Anywhere && setting.name != "classes";
-    let on_machine = |setting: &Setting| matches!(setting.scope, Scope::Anywhere | Scope::Machine);
+    let at_top = |setting: &Setting| {
+        !matches!(
+            setting.scope,
+            Scope::BelowTop | Scope::Machine | Scope::NodeOnly
+        )
+    };
+    let is_overridable =
+        |setting: &Setting| matches!(setting.scope, Scope::Anywhere | Scope::BelowTop);
+    let in_class = |setting: &Setting| is_overridable(setting) && setting.name != "classes";
+    let on_machine = |setting: &Setting| is_overridable(setting) || setting.scope == Scope::Machine;
     let (mut top, mut machine) = (object(at_top), object(on_machine));
     machine["required"] = json!(["name", "mac", "domain"]);
     let machines = json!({ "anyOf": [{ "$ref": "#/definitions/machine" }, { "$ref": "#/definitions/blank" }] });

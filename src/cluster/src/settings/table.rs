@@ -7,7 +7,7 @@ use super::row::Merge::{AlwaysAppend, Append, Clearable};
 use super::row::Reader::{
     self, Controller, Derived, File, Installer, Nobody, Node, Parent, Server, Snippets,
 };
-use super::row::Scope::{AllNodes, AllNodesBeforeJoining, Machine, NodeOnly, Top};
+use super::row::Scope::{AllNodes, AllNodesBeforeJoining, BelowTop, Machine, NodeOnly, Top};
 use super::row::Secrecy::{Hidden, MayHaveLogin, Secret};
 use super::row::Setting;
 
@@ -309,6 +309,9 @@ pub static TABLE: &[Setting] = &[
         .about("At the top of the file, this defines [named sets of \
             settings](cluster-file.md#classes). On a machine, it lists the classes that the \
             machine uses."),
+    row(File, "replace", List, Nothing).scope(BelowTop)
+        .about("The keys whose lists [replace the inherited ones](cluster-file.md#classes), \
+            instead of adding to them."),
     row(File, "name", Text, Nothing).scope(Machine)
         .default("Required")
         .about("The name that you use for the machine in commands. For a controller, it is also \

@@ -1,14 +1,12 @@
 //! Reads `classes`, and combines cluster, class and machine values into each machine's settings.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::sync::LazyLock;
 
-use glowplug_base::text;
-use glowplug_base::warnings::Warnings;
 use glowplug_base::yaml::{Content, Field, Fields, Node};
-use glowplug_cluster::settings::{self, Merge, Reader, Scope, Setting};
+use glowplug_cluster::settings::{self, Form, Merge, Reader, Scope, Setting};
 
-use super::{layers, provisioning, snippets};
+use super::layers;
 
 const MAX_CLASSES_OF_MACHINE: usize = 32;
 
@@ -25,16 +23,70 @@ static LAYERED: LazyLock<HashSet<&str>> = LazyLock::new(|| {
     settings::names(is_layered).into_iter().collect()
 });
 
-/// A key, and the items of the cluster's value that a machine's own value drops.
-type DroppedItems = (String, Vec<String>);
+/// The keys that can hold a list, and that a class or a machine may set.
+static REPLACEABLE: LazyLock<Vec<&str>> = LazyLock::new(|| {
+    settings::names(|setting| {
+        let holds_lists = matches!(setting.form, Form::List | Form::Map);
+        setting.reader == Reader::Snippets || (holds_lists && LAYERED.contains(setting.name))
+    })
+});
+
+/// The settings of one class or one machine.
+#[derive(Clone)]
+pub struct Layer<'a> {
+    pub field: Field<'a>,
+    /// The keys that the layer lists under `replace`.
+    replaced: Vec<&'static str>,
+}
+
+impl<'a> Layer<'a> {
+    pub fn read(field: &Field<'a>) -> Self {
+        let items = field.get("replace").map(|list| list.one_or_more());
+        let items = items.unwrap_or_default();
+        let keys = items.iter().filter_map(|item| replaced_key(item, field));
+        Self {
+            field: field.clone(),
+            replaced: keys.collect(),
+        }
+    }
+
+    /// Whether the layer's list for `key` replaces the inherited list.
+    pub fn replaces(&self, key: &str) -> bool {
+        self.replaced.contains(&key)
+    }
+}
+
+fn replaced_key(item: &Field<'_>, layer: &Field<'_>) -> Option<&'static str> {
+    let written = item.text()?.trim().to_lowercase();
+    let key = REPLACEABLE.iter().find(|key| **key == written);
+    let Some(setting) = key.and_then(|key| settings::find(key)) else {
+        item.reject_as_unknown(
+            "expected a key that a class or a machine can set, and that holds a list, such as node_labels or proxy",
+            &written,
+            REPLACEABLE.iter().copied(),
+        );
+        return None;
+    };
+    let key = setting.name;
+    if setting.merge == Merge::AlwaysAppend {
+        item.reject(format_args!(
+            "{key} protects data, so every machine inherits it; move it to a class that this machine does not use"
+        ));
+    } else if setting.form == Form::Map && layer.get(key).is_none() {
+        item.reject(format_args!(
+            "{key} is not set here; give the lists in it that replace the inherited ones"
+        ));
+    } else {
+        return Some(key);
+    }
+    None
+}
 
 pub struct Classes<'a> {
     cluster: HashMap<&'a str, &'a Node>,
     /// The classes, in file order.
-    pub all: Vec<(&'a str, Field<'a>)>,
+    pub all: Vec<(&'a str, Layer<'a>)>,
     indexes: HashMap<String, usize>,
-    /// For each set of dropped items, the name and line of each machine that drops it.
-    dropped: BTreeMap<DroppedItems, Vec<(String, u64)>>,
 }
 
 impl<'a> Classes<'a> {
@@ -46,13 +98,18 @@ impl<'a> Classes<'a> {
                 field.reject("another class has this name, apart from its letter case");
             }
         }
+        if let Some(field) = fields.get("replace") {
+            field.reject(
+                "the top of the file inherits nothing; give this in a class or on a machine",
+            );
+        }
+        let all = all.iter().map(|(name, field)| (*name, Layer::read(field)));
         let cluster = entries(fields.whole.node).iter();
         let cluster = cluster.filter(|(_, node)| !node.is_blank());
         Self {
             cluster: cluster.map(|(key, node)| (key.as_str(), node)).collect(),
-            all,
+            all: all.collect(),
             indexes,
-            dropped: BTreeMap::new(),
         }
     }
 
@@ -84,77 +141,50 @@ impl<'a> Classes<'a> {
         indexes
     }
 
-    /// Merges a class over the cluster's values, as for a machine that has only that class.
-    pub fn merge_class(&self, class: &Field<'_>) -> Node {
-        let merged = entries(class.node).iter().map(|(key, node)| {
-            let lower = self.cluster.get(key.as_str()).copied();
-            let lower = lower.filter(|_| LAYERED.contains(key.as_str()));
-            (key.clone(), layers::add(key, lower, node))
-        });
-        with_entries(class.node, merged.collect())
-    }
-
-    /// Returns the keys that the machine or its classes set, each merged over the layers below it.
-    /// Also returns the cluster's items that the machine drops, each with its key.
-    pub fn merge_machine(
-        &self,
-        machine: &Node,
-        classes: &[usize],
-    ) -> (Node, Vec<(String, String)>) {
-        let classes = classes.iter().map(|&index| self.all[index].1.node);
-        let mut stacks: Vec<(&str, Vec<&Node>)> = Vec::new();
-        for (key, node) in classes.chain([machine]).flat_map(entries) {
-            let may_be_blank = settings::merge_of(key) == Merge::Clearable;
-            if LAYERED.contains(key.as_str()) && (!node.is_blank() || may_be_blank) {
-                match stacks.iter_mut().find(|(other, _)| other == key) {
-                    Some((_, stack)) => stack.push(node),
-                    None => stacks.push((key, vec![node])),
+    /// Returns the keys that `upper` or one of the `classes` below it sets, each merged over the
+    /// cluster's value. `written` holds the keys of `upper`.
+    pub fn merge(&self, classes: &[usize], upper: &Layer<'_>, written: &Node) -> Node {
+        let classes = classes.iter().map(|&index| &self.all[index].1);
+        let all_layers = classes.map(|class| (class, class.field.node));
+        let mut merged = entries(written).to_vec();
+        merged.retain(|(key, _)| !LAYERED.contains(key.as_str()));
+        for (layer, node) in all_layers.chain([(upper, written)]) {
+            let no_items = Node {
+                line: node.line,
+                content: Content::List(Vec::new()),
+            };
+            let is_set = |(key, value): &(&str, &Node)| {
+                !value.is_blank() || settings::merge_of(key) == Merge::Clearable
+            };
+            let values = entries(node).iter().map(|(key, value)| (&**key, value));
+            // A key that is named only under `replace` is set to an empty list.
+            let emptied = (layer.replaced.iter())
+                .filter(|key| node.get(key).is_none_or(Node::is_blank))
+                .map(|&key| (key, &no_items));
+            for (key, value) in values.filter(is_set).chain(emptied) {
+                if LAYERED.contains(key) {
+                    self.merge_value(&mut merged, key, value, layer.replaces(key));
                 }
             }
         }
-        let (mut merged, mut dropped) = (entries(machine).to_vec(), Vec::new());
-        merged.retain(|(key, _)| !LAYERED.contains(key.as_str()));
-        for (key, stack) in stacks {
-            let mut record_drop = |key: &str, item: &Node| {
-                if !provisioning::is_inherited(key, item) {
-                    dropped.push((key.to_owned(), snippets::describe(item)));
-                }
-            };
-            let of_machine = machine.get(key).filter(|of_machine| !of_machine.is_blank());
-            let lowest = self.cluster.get(key).and_then(|&lower| match of_machine {
-                Some(of_machine) => {
-                    layers::without_replaced(key, lower, of_machine, &mut record_drop)
-                }
-                None => Some(lower.clone()),
-            });
-            let value = stack.into_iter().fold(lowest, |lower, upper| {
-                Some(layers::add(key, lower.as_ref(), upper))
-            });
-            merged.extend(value.map(|value| (key.to_owned(), value)));
-        }
-        (with_entries(machine, merged), dropped)
+        with_entries(written, merged)
     }
 
-    pub fn record_dropped(&mut self, name: &str, line: u64, dropped: Vec<(String, String)>) {
-        let mut by_key: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for (key, item) in dropped {
-            by_key.entry(key).or_default().push(item);
-        }
-        for dropped_items in by_key {
-            let machines = self.dropped.entry(dropped_items).or_default();
-            machines.push((name.to_owned(), line));
-        }
-    }
-
-    pub fn warn_of_dropped(&self, warnings: &Warnings) {
-        for ((key, items), machines) in &self.dropped {
-            let names: Vec<_> = machines.iter().map(|(name, _)| name.clone()).collect();
-            warnings.add(format_args!(
-                "line {}: {key} of {} replaces the cluster's, and so drops {}; to add to the cluster's, give it in a class",
-                machines[0].1,
-                text::first_few(&names),
-                text::first_few(items)));
-        }
+    fn merge_value(
+        &self,
+        merged: &mut Vec<(String, Node)>,
+        key: &str,
+        value: &Node,
+        replaces: bool,
+    ) {
+        let position = merged.iter().position(|(other, _)| other == key);
+        let of_classes = position.map(|position| merged.remove(position).1);
+        let lower = of_classes.as_ref().or(self.cluster.get(key).copied());
+        let value = match lower.filter(|_| replaces) {
+            Some(lower) => layers::add(key, layers::without_replaced(lower, value).as_ref(), value),
+            None => layers::add(key, lower, value),
+        };
+        merged.push((key.to_owned(), value));
     }
 }
 

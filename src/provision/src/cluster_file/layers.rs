@@ -31,36 +31,23 @@ pub fn add(key: &str, lower: Option<&Node>, upper: &Node) -> Node {
     }
 }
 
-/// Returns the cluster's value without the lists that the machine's value replaces. `dropped` is
-/// called with the key and the item for each item that the machine loses.
-pub fn without_replaced(
-    key: &str,
-    of_cluster: &Node,
-    of_machine: &Node,
-    dropped: &mut dyn FnMut(&str, &Node),
-) -> Option<Node> {
-    match (&of_cluster.content, &of_machine.content) {
-        (Content::Map(below), Content::Map(above)) => {
-            let above: HashMap<_, _> = above.iter().map(|(key, node)| (key, node)).collect();
-            let remaining = below.iter().filter_map(|(key, old)| {
-                let remaining = match above.get(key) {
-                    Some(of_machine) => without_replaced(key, old, of_machine, dropped)?,
-                    None => old.clone(),
-                };
-                Some((key.clone(), remaining))
-            });
-            Some(Node {
-                line: of_cluster.line,
-                content: Content::Map(remaining.collect()),
-            })
-        }
-        _ if settings::merge_of(key) == Merge::AlwaysAppend => Some(of_cluster.clone()),
-        _ if are_lists(key, of_cluster, of_machine) => {
-            not_overridden(key, of_cluster, of_machine).for_each(|item| dropped(key, item));
-            None
-        }
-        _ => None,
-    }
+/// Returns what remains of `lower` when the lists in `upper` replace its own, at any depth.
+pub fn without_replaced(lower: &Node, upper: &Node) -> Option<Node> {
+    let (Content::Map(below), Content::Map(above)) = (&lower.content, &upper.content) else {
+        return None;
+    };
+    let above: HashMap<_, _> = above.iter().map(|(key, node)| (key, node)).collect();
+    let remaining = below.iter().filter_map(|(key, old)| {
+        let remaining = match above.get(key) {
+            Some(new) => without_replaced(old, new)?,
+            None => old.clone(),
+        };
+        Some((key.clone(), remaining))
+    });
+    Some(Node {
+        line: lower.line,
+        content: Content::Map(remaining.collect()),
+    })
 }
 
 fn are_lists(key: &str, lower: &Node, upper: &Node) -> bool {
@@ -148,28 +135,15 @@ mod tests {
     }
 
     #[test]
-    fn only_what_a_machine_neither_repeats_nor_changes_is_lost() {
-        for (key, lower, of_machine, remaining, lost) in [
-            ("kernel_args", "[a, b]", "[b, c]", "null", "kernel_args a"),
-            ("node_labels", "[r=1]", "[r=2]", "null", ""),
-            ("keep_partitions", "[a]", "[]", "[a]", ""),
-            (
-                "proxy",
-                "{http: h, no_proxy: [a]}",
-                "{no_proxy: b}",
-                "{http: h}",
-                "no_proxy a",
-            ),
+    fn a_replacement_drops_only_the_values_that_it_gives() {
+        for (lower, upper, remaining) in [
+            ("[a, b]", "[b, c]", "null"),
+            ("{http: h, no_proxy: [a]}", "{no_proxy: b}", "{http: h}"),
+            ("{a: {b: [c], d: [e]}}", "{a: {b: []}}", "{a: {d: [e]}}"),
         ] {
-            let mut dropped = Vec::new();
-            let rest = without_replaced(key, &tree(lower), &tree(of_machine), &mut |key, item| {
-                dropped.push(format!("{key} {}", item.to_json().as_str().unwrap()))
-            });
+            let rest = without_replaced(&tree(lower), &tree(upper));
             let rest = rest.map(|rest| rest.to_json()).unwrap_or_default();
-            assert_eq!(
-                (rest, dropped.join(",")),
-                (tree(remaining).to_json(), lost.into())
-            );
+            assert_eq!(rest, tree(remaining).to_json());
         }
     }
 }

@@ -13,7 +13,7 @@ use glowplug_base::yaml::{Field, Fields};
 use glowplug_cluster::kube::etcd::Member;
 use glowplug_ignition::load::ReadBy;
 
-use super::classes::Classes;
+use super::classes::{Classes, Layer};
 use super::exposure;
 use super::machine_settings::{MachineSettings, PendingSettings};
 use super::provisioning::Provisioning;
@@ -77,7 +77,6 @@ pub fn read<'a>(
         snippets.check_unused(defaults.has_strict_snippets, &strictness, sources);
     }
     reader.worker_lists.reject_unclaimed();
-    reader.classes.warn_of_dropped(fields.warnings());
     machines
 }
 
@@ -95,8 +94,9 @@ struct Reader<'a, 'r> {
 
 impl<'a> Reader<'a, '_> {
     /// Checks a class, even if no machine uses it yet. Returns the class's `strict_snippets`.
-    fn check_class(&mut self, class: &Field<'a>, has_controllers: bool) -> bool {
-        let merged = self.classes.merge_class(class);
+    fn check_class(&mut self, layer: &Layer<'a>, has_controllers: bool) -> bool {
+        let class = &layer.field;
+        let merged = self.classes.merge(&[], layer, class.node);
         class.with_merged_node(&merged).fields(|fields| {
             if let Some(field) = fields.get("classes") {
                 field.reject("a class takes no classes; list them all on the machine");
@@ -127,6 +127,7 @@ impl<'a> Reader<'a, '_> {
         }
         self.sources.commas.check_kernel_args(source);
         SNIPPET_KEYS.iter().for_each(|(key, _)| _ = merged.get(key));
+        merged.get("replace");
         settings::labels_and_taints(merged);
         (
             self.defaults.overridden(merged, self.sources),
@@ -145,34 +146,24 @@ impl<'a> Reader<'a, '_> {
         if !is_controller {
             self.worker_lists.move_into(&mut written);
         }
-        let (merged, mut dropped) = self.classes.merge_machine(&written, &classes);
-        let field = match classes.is_empty() {
-            true => source.with_node(&merged),
-            false => source.with_merged_node(&merged),
-        };
-        field.fields(|fields| {
+        let layer = Layer::read(source);
+        let merged = self.classes.merge(&classes, &layer, &written);
+        source.with_merged_node(&merged).fields(|fields| {
             fields.get("classes");
             let member = controller::member(fields, &mut self.seen);
             let mac = mac(fields, &mut self.seen);
             let (mut provisioning, node) = self.settings(source, fields, is_controller);
             let name = member.as_ref().map_or("", |member| &member.name);
             let (os, is_strict) = (&mut provisioning.os, provisioning.has_strict_snippets);
-            [os.snippets, os.install_snippets] = self.snippets.each_mut().map(|snippets| {
-                snippets.take(
-                    name,
-                    source,
-                    &classes,
-                    is_strict,
-                    self.sources,
-                    &mut dropped,
-                )
-            });
+            [os.snippets, os.install_snippets] = self
+                .snippets
+                .each_mut()
+                .map(|snippets| snippets.take(name, &layer, &classes, is_strict, self.sources));
             fields.whole.check(provisioning.check());
             mac.and_then(|mac| fields.whole.check(provisioning.resolve_network(mac)));
             for &port in &provisioning.other_ports {
                 fields.whole.check(claim(port, &mut self.seen));
             }
-            self.classes.record_dropped(name, source.node.line, dropped);
             let node_ips = network::addresses(fields);
             let admission = self.admission(fields);
             let machine = Machine {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use glowplug_base::mac::Mac;
 use glowplug_base::sys::architecture::Architecture;
 use glowplug_base::sys::cmdline;
-use glowplug_base::yaml::{Content, Field, Fields, Node};
+use glowplug_base::yaml::{Field, Fields};
 use glowplug_cluster::settings::choices;
 use glowplug_installer::boot::option_names::option_name;
 use glowplug_installer::boot::server_arguments::is_network;
@@ -23,8 +23,8 @@ use super::network::Network;
 use super::outbound;
 use super::reading::Sources;
 
-/// A machine inherits these options from the cluster's kernel arguments even if it sets its own
-/// `kernel_args`.
+/// A machine inherits these options from the cluster's kernel arguments even if its own
+/// `kernel_args` replace the cluster's.
 pub const PROTECTIONS: [&str; 7] = [
     "keep-partition",
     "keep-number",
@@ -335,16 +335,6 @@ pub fn is_protection(argument: &str) -> bool {
     option_name(argument).is_some_and(|name| PROTECTIONS.contains(&name.as_str()))
 }
 
-/// Returns whether a machine keeps this item of the cluster's list even when it sets its own list.
-pub(super) fn is_inherited(key: &str, item: &Node) -> bool {
-    match &item.content {
-        Content::Scalar { text, .. } if key == "kernel_args" => cmdline::split(text)
-            .iter()
-            .all(|(key, _)| is_protection(key)),
-        _ => false,
-    }
-}
-
 fn label(written: &str) -> Result<String> {
     ensure!(
         !written.contains(','),
@@ -393,6 +383,9 @@ fn ssh_keys(field: &Field<'_>) -> Vec<String> {
             .collect()
     };
     let (items, mut seen) = (field.one_or_more(), HashSet::new());
+    if items.is_empty() {
+        field.reject("give at least one key, or nobody could log in");
+    }
     items
         .iter()
         .filter_map(|item| item.parse(lines))

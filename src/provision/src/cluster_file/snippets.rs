@@ -16,6 +16,7 @@ use glowplug_ignition::version::{self, Spec};
 use glowplug_ignition::{Config, MAX_CONFIG_BYTES};
 use glowplug_installer::os::provisioner::Snippets as Shared;
 
+use super::classes::Layer;
 use super::reading::{ReadOptions, Sources};
 
 /// Matchbox serves an empty config for any spec newer than this one.
@@ -26,6 +27,8 @@ const NEWEST_SPEC: Spec = Spec::V3(4);
 struct List<'a> {
     field: Option<Field<'a>>,
     read_by: ReadBy,
+    /// Whether this list replaces the inherited ones.
+    replaces: bool,
     /// The lenient translation, followed by the strict translation.
     translated: [OnceCell<Shared>; 2],
 }
@@ -35,7 +38,15 @@ impl<'a> List<'a> {
         Self {
             field,
             read_by,
+            replaces: false,
             translated: Default::default(),
+        }
+    }
+
+    fn of_layer(layer: &Layer<'a>, key: &str, read_by: ReadBy) -> Self {
+        Self {
+            replaces: layer.replaces(key),
+            ..Self::new(layer.field.get(key), read_by)
         }
     }
 
@@ -77,8 +88,6 @@ impl<'a> List<'a> {
 pub struct Snippets<'a> {
     key: &'static str,
     common: List<'a>,
-    /// The identity of each snippet in `common`, and its name for warnings.
-    common_names: OnceCell<Vec<(String, String)>>,
     by_name: HashMap<String, List<'a>>,
     of_classes: Vec<List<'a>>,
 }
@@ -88,7 +97,7 @@ impl<'a> Snippets<'a> {
         key: &'static str,
         read_by: ReadBy,
         field: Option<Field<'a>>,
-        classes: &[(&str, Field<'a>)],
+        classes: &[(&str, Layer<'a>)],
     ) -> Self {
         let list = |field| List::new(field, read_by);
         let named = field.iter().filter(|field| field.is_map());
@@ -99,57 +108,80 @@ impl<'a> Snippets<'a> {
                 .map(|(name, field)| (name.to_lowercase(), list(Some(field))))
                 .collect(),
             common: list(field.filter(|field| !field.is_map())),
-            common_names: OnceCell::new(),
             of_classes: classes
                 .iter()
-                .map(|(_, class)| list(class.get(key)))
+                .map(|(_, class)| List::of_layer(class, key, read_by))
                 .collect(),
         }
     }
 
-    /// Returns a machine's snippets. Any cluster snippets that the machine's own list leaves out
-    /// are added to `dropped`.
+    /// Returns a machine's snippets, in the order in which they are merged.
     pub fn take(
         &mut self,
         name: &str,
-        machine: &Field<'a>,
+        machine: &Layer<'a>,
         classes: &[usize],
         is_strict: bool,
         sources: &Sources<'_>,
-        dropped: &mut Vec<(String, String)>,
     ) -> Shared {
-        let of_machine = List::new(machine.get(self.key), self.common.read_by);
-        if of_machine.field.is_some() {
-            dropped.extend(self.missing_from(&of_machine));
-        }
+        let of_machine = List::of_layer(machine, self.key, self.common.read_by);
         let named = self.by_name.remove(name);
-        let lists = (of_machine
-            .field
+        let mut lists: Vec<_> = classes
+            .iter()
+            .map(|&index| &self.of_classes[index])
+            .collect();
+        let last_replacing = (lists.iter().chain([&&of_machine]).enumerate())
+            .filter_map(|(position, list)| list.replaces.then_some(position))
+            .last();
+        lists.drain(..last_replacing.unwrap_or(0));
+        let common = last_replacing
             .is_none()
-            .then_some(&self.common)
-            .into_iter())
-        .chain(classes.iter().map(|&index| &self.of_classes[index]))
-        .chain(&named)
-        .chain([&of_machine]);
-        let lists = lists.filter(|list| list.field.is_some());
-        let parts: Vec<_> = lists.map(|list| list.get(is_strict, sources)).collect();
+            .then(|| self.inherited_by(&of_machine, is_strict, sources));
+        let lists = lists.into_iter().chain(&named).chain([&of_machine]);
+        let parts = lists.map(|list| list.get(is_strict, sources));
+        let parts = common.into_iter().chain(parts);
+        let parts: Vec<_> = parts.filter(|part| !part.is_empty()).collect();
         match &parts[..] {
             [only] => only.clone(),
             parts => parts.concat().into(),
         }
     }
 
-    fn missing_from(&self, of_machine: &List<'_>) -> Vec<(String, String)> {
+    /// Returns the cluster's snippets that a machine's own list does not repeat.
+    ///
+    /// A machine with snippets of its own may well have other disks, so it is refused if it would
+    /// inherit a snippet that erases some.
+    fn inherited_by(
+        &self,
+        of_machine: &List<'_>,
+        is_strict: bool,
+        sources: &Sources<'_>,
+    ) -> Shared {
+        let (common, items) = (self.common.get(is_strict, sources), self.common.items());
+        // If a snippet has a mistake, which is already reported, the items and configs do not match.
+        let Some(field) = of_machine
+            .field
+            .as_ref()
+            .filter(|_| items.len() == common.len())
+        else {
+            return common;
+        };
         let identity = |item: &Field<'_>| item.node.to_json_texts().to_string();
-        let common = self.common_names.get_or_init(|| {
-            let named = |item: &Field<'_>| (identity(item), describe(item.node));
-            self.common.items().iter().map(named).collect()
+        let repeated: HashSet<_> = of_machine.items().iter().map(identity).collect();
+        let inherited = (items.iter().zip(common.iter()))
+            .filter(|(item, _)| !repeated.contains(&identity(item)));
+        let checked = inherited.map(|(item, config)| {
+            if may_erase(config) {
+                field.reject(format_args!(
+                    "this machine would also get the cluster's snippet {}, which may wipe or partition a disk; \
+                     list it here too if it should, or else add `replace: [{}]`",
+                    describe(item.node),
+                    self.key
+                ));
+            }
+            config.clone()
         });
-        let of_machine: HashSet<_> = of_machine.items().iter().map(identity).collect();
-        let missing = common.iter().filter(|(item, _)| !of_machine.contains(item));
-        missing
-            .map(|(_, name)| (self.key.to_owned(), name.clone()))
-            .collect()
+        checked.collect()
     }
 
     /// Checks the snippets that no machine used, each with the strictness that the cluster or its
@@ -172,13 +204,21 @@ fn is_inline(text: &str) -> bool {
     text.contains(": ") || text.contains(['\n', '{'])
 }
 
-/// Describes a list item for a warning. Inline text is never quoted, because it may be a snippet
-/// that holds a secret.
-pub fn describe(item: &Node) -> String {
+/// Describes a snippet in a message. Inline text is never quoted, because it may hold a secret.
+fn describe(item: &Node) -> String {
     match &item.content {
         Content::Scalar { text, .. } if !is_inline(text) => text::shorten(text.trim(), 120),
-        _ => format!("the one on line {}", item.line),
+        _ => format!("on line {}", item.line),
     }
+}
+
+/// Whether the config may wipe or partition a disk. A config that refers to others may do anything.
+fn may_erase(config: &Config) -> bool {
+    let storage = &config.storage;
+    let lays_out_disks =
+        !(storage.disks.is_empty() && storage.raid.is_empty() && storage.luks.is_empty());
+    let wipes = (storage.filesystems.iter()).any(|filesystem| filesystem.wipe_filesystem);
+    lays_out_disks || wipes || config.refers_to_others()
 }
 
 /// Checks the text as if it were listed under `snippets` in a cluster file.

@@ -188,7 +188,7 @@ fn check_reaches_install(provisioning: &Provisioning, word @ (key, _): &Paramete
     );
     match provisioning.os.provisioner.installer() {
         Installer::Native(installer) => bail!(
-            "{key} cannot be honoured by {id}, whose {} erases the whole disk; give this machine other kernel_args",
+            "{key} cannot be honoured by {id}, whose {} erases the whole disk; give this machine `replace: [kernel_args]`",
             installer.recipe
         ),
         Installer::Glowplug(netboot) if provisioning.boots_live_image => {

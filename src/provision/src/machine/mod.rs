@@ -239,8 +239,8 @@ mod tests {
     #[test]
     fn each_machine_boots_its_own_systems_installer() {
         let settings = [
-            "kernel_args: [quiet]",
-            "os: fedora-atomic, install_disk: sda, kernel_args: []",
+            "kernel_args: [quiet], replace: kernel_args",
+            "os: fedora-atomic, install_disk: sda, replace: kernel_args",
         ];
         let [flatcar, fedora] = &stages(settings).unwrap()[..] else {
             panic!()

@@ -27,6 +27,7 @@ fn line(setting: &Setting) -> String {
     let place = match setting.scope {
         Scope::Anywhere => "Anywhere",
         Scope::Top => "Top",
+        Scope::BelowTop => "Class or machine",
         Scope::Machine => "Machine",
         Scope::AllNodes | Scope::AllNodesBeforeJoining => "All nodes",
         Scope::NodeOnly => "Only in a node's settings file",

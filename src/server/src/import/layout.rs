@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use serde_json::{Map, Value, json};
 
 use glowplug_cluster::kube::labels::{Label, Taint};
+use glowplug_cluster::settings::{self, Form};
 use glowplug_ignition::{Config, resource};
 
 use super::machines::{Machine, MachineNotes};
@@ -172,6 +173,10 @@ pub fn add(file: &mut Map<String, Value>, machines: &mut [Machine]) {
         ];
         entry.extend(named.map(|(key, value)| (key.to_owned(), value)));
         entry.insert("snippets".into(), json!(unshared));
+        // A machine's own lists are complete, so they must not be added to the usual ones.
+        let is_list = |key: &&String| settings::find(key).is_some_and(|row| row.form == Form::List);
+        let complete_lists = machine.settings.keys().filter(is_list);
+        entry.insert("replace".into(), json!(Vec::from_iter(complete_lists)));
         entry.retain(|_, value| !glowplug_base::yaml::is_blank(value));
         entry.extend(machine.settings.clone());
         lists[usize::from(!machine.is_controller)].push(Value::from(entry));
