@@ -45,7 +45,7 @@ fn cluster_file(sandbox: &Sandbox, upstream: &Server) -> String {
 server_address: 192.0.2.1
 os_version: 9999.0.0
 cached_install: true
-ssh_authorized_key: ssh-ed25519 AAAA
+ssh_authorized_key: ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKYN0jacfkgeGNYUn8WJE1xFC92+bEs5qNUCLQod2s73
 api_servers: [c1.example.com]
 kubernetes_version: v1.34.3
 networking: none

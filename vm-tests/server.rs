@@ -10,7 +10,7 @@ use crate::support::{Sandbox, eventually, sandboxed};
 
 const HEAD: &str = "cluster_name: mercury
 os_version: 9999.0.0
-ssh_authorized_key: ssh-ed25519 AAAA
+ssh_authorized_key: ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKYN0jacfkgeGNYUn8WJE1xFC92+bEs5qNUCLQod2s73
 master_address: k8s.example.com:6443
 workers: [{name: w1, mac: '02:00:00:00:00:01', domain: w1.example.com}]
 ";

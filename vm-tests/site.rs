@@ -77,7 +77,7 @@ impl Sandbox {
         });
         self.write("cluster.yaml", format!(
             "cluster_name: mercury\nserver_address: {ROUTER}\nos_version: 9999.0.0\ncached_install: true
-ssh_authorized_key: ssh-ed25519 AAAA\nmaster_address: k8s.example.com:6443\ninstall_disk: /dev/vda
+ssh_authorized_key: ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKYN0jacfkgeGNYUn8WJE1xFC92+bEs5qNUCLQod2s73\nmaster_address: k8s.example.com:6443\ninstall_disk: /dev/vda
 admission: address
 downloads: {{kubelet: {kubelet}, cni: {cni}}}
 workers: [{{name: w1, mac: '{MAC}', domain: w1.example.com, node_ip: 192.0.2.50}}]\n{more}"

@@ -128,7 +128,7 @@ refused 'whole or can be rebuilt' -d /dev/vda --snippet /array.bu
 
 # The file's disk is not this computer's.
 cat > /cluster.yaml <<END
-{cluster_name: m, matchbox_http_endpoint: 'http://m', ssh_authorized_key: ssh-ed25519 AAAA, install_disk: /dev/vda,
+{cluster_name: m, matchbox_http_endpoint: 'http://m', ssh_authorized_key: ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKYN0jacfkgeGNYUn8WJE1xFC92+bEs5qNUCLQod2s73, install_disk: /dev/vda,
  master_address: k8s, cfssl: {servers: [ca]}, workers: [{name: w1, mac: '52:54:00:00:00:99', domain: w1}]}
 END
 refused 'this is not w1' --cluster /cluster.yaml --machine w1

@@ -227,7 +227,7 @@ fn fedoras_kickstart_and_cloud_configs_pass_their_real_validators() {
             );
             assert_eq!(
                 sandbox.yaml("user-data")["ssh_authorized_keys"][0],
-                "ssh-ed25519 AAAA {{ me }}"
+                "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKYN0jacfkgeGNYUn8WJE1xFC92+bEs5qNUCLQod2s73 {{ me }}"
             );
             assert_eq!(
                 sandbox

@@ -8,6 +8,7 @@ mod manual;
 mod production;
 mod render;
 mod settings;
+mod ssh_keys;
 mod stored;
 // Each of the three test targets uses a part of it.
 #[allow(dead_code)]

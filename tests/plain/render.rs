@@ -2,7 +2,9 @@
 
 use serde_json::json;
 
-use crate::support::configs::{CLUSTER, data, installer_arguments, render, source};
+use crate::support::configs::{
+    CLUSTER, data, installer_arguments, render, source, with_readable_ssh_key,
+};
 use crate::support::{checkout, in_folder};
 
 /// `CLUSTER`, with more keys for the whole and for its worker.
@@ -316,7 +318,7 @@ fn what_would_not_boot_is_refused() {
             ),
             (
                 "",
-                "ssh_authorized_key: [command=\"a b\",no-pty ssh-rsa AAAA],",
+                "ssh_authorized_key: [command=\"a b\",no-pty ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKYN0jacfkgeGNYUn8WJE1xFC92+bEs5qNUCLQod2s73],",
                 "put quotes",
             ),
         ] {
@@ -369,7 +371,7 @@ fn typhoons_variables_mean_what_they_do_there() {
         let more = "worker_node_labels: {W1: [zone=a], gone: []}\nworker_node_taints: {w1: ['gpu=yes:NoSchedule']}
 components: {enable: null}\nnetwork_mtu: 1480\ninstall_disk: vda\ninstaller: flatcar
 service_account_issuer: https://kubernetes.default.svc.cluster.local";
-        let keys = "ssh_authorized_key: [\"ssh-rsa A a\\r\\n# b\\nssh-rsa B b\\n\", ssh-rsa A a],";
+        let keys = "ssh_authorized_key: [\"ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKYN0jacfkgeGNYUn8WJE1xFC92+bEs5qNUCLQod2s73 a\\r\\n# b\\nssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIPa5uKa1e2/Qc5FDonqxFwWb5weSSvYA7Lj0dt1ZNKpk b\\n\", ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKYN0jacfkgeGNYUn8WJE1xFC92+bEs5qNUCLQod2s73 a], replace: ssh_authorized_key,";
         let cluster = with(more, keys).replace("4459.2.1", "current-2024");
         assert!(
             render(sandbox, &cluster, "")
@@ -393,7 +395,10 @@ service_account_issuer: https://kubernetes.default.svc.cluster.local";
         let user = data(sandbox, "ignition/mercury-worker-w1.ign")["passwd"]["users"][0].clone();
         assert_eq!(
             user["sshAuthorizedKeys"],
-            json!(["ssh-rsa A a", "ssh-rsa B b"])
+            json!([
+                "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKYN0jacfkgeGNYUn8WJE1xFC92+bEs5qNUCLQod2s73 a",
+                "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIPa5uKa1e2/Qc5FDonqxFwWb5weSSvYA7Lj0dt1ZNKpk b"
+            ])
         );
         for (top, worker, cause) in [
             (
@@ -424,6 +429,7 @@ fn the_first_releases_folder_opens_whole_and_for_its_own_cluster_only() {
         let stored = format!("{}/tests/data/rendered-0.1", checkout());
         sandbox.sh(&format!("cp -r {stored}/out ."));
         let cluster = sandbox.read(&format!("{stored}/cluster.yaml"));
+        let cluster = with_readable_ssh_key(&cluster);
         let other = cluster.replace("mercury", "venus").replace("w1", "v1");
         render(sandbox, &other, "").refused_for("secrets of the cluster mercury");
         sandbox.sh(&format!("diff -r {stored}/out out"));

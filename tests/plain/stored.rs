@@ -1,5 +1,6 @@
 //! What earlier releases stored on a node. The files are never made anew; their keys protect nothing.
 
+use crate::support::configs::with_readable_ssh_key;
 use crate::support::{Sandbox, checkout, in_folder};
 
 const NODE: &str = "--root root --config root/etc/glowplug/node.yaml";
@@ -40,6 +41,10 @@ fn its_settings_certificates_and_record_open_whole() {
 fn its_controller_and_its_rendered_cluster_keep_their_versions_and_are_hardened() {
     in_folder(|sandbox| {
         unpack(sandbox, "controller", ".");
+        sandbox.write(
+            "cluster.yaml",
+            with_readable_ssh_key(&sandbox.read("cluster.yaml")),
+        );
         let images = "grep -rhoE 'image: .*' out/assets | sort";
         let images_before = sandbox.sh(images);
         sandbox.sh("glowplug render cluster.yaml -o out --allow-secrets");

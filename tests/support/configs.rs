@@ -10,7 +10,7 @@ use super::{Ran, Sandbox, checkout};
 pub const CLUSTER: &str = "cluster_name: mercury
 matchbox_http_endpoint: http://matchbox.example.com:8080/
 os_version: 4459.2.1
-ssh_authorized_key: ssh-ed25519 AAAA {{ me }}
+ssh_authorized_key: ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKYN0jacfkgeGNYUn8WJE1xFC92+bEs5qNUCLQod2s73 {{ me }}
 api_servers: [k8s.example.com]
 cfssl: {servers: [127.0.0.1], auth_key_file: cfssl.key}
 etcd_cfssl: {servers: ['127.0.0.1:8889'], auth_key_file: cfssl.key}
@@ -23,6 +23,16 @@ workers:
 pub const BUTANE: &str = "variant: flatcar\nversion: 1.0.0\n";
 
 pub const KUBELET_CONFIG: &str = "root/etc/kubernetes/config/node-kubelet-conf.yaml";
+
+/// Replaces the placeholder key in a cluster file that was kept beside a release's stored files.
+pub fn with_readable_ssh_key(cluster: &str) -> String {
+    let key_line = |file: &str| {
+        let mut lines = file.lines();
+        let line = lines.find(|line| line.starts_with("ssh_authorized_key:"));
+        line.unwrap().to_owned()
+    };
+    cluster.replace(&key_line(cluster), &key_line(CLUSTER))
+}
 
 pub fn render(sandbox: &Sandbox, cluster: &str, flags: &str) -> Ran {
     sandbox.write("cluster.yaml", cluster);

@@ -70,7 +70,7 @@ fn file(path: &str, text: &str) -> Value {
 fn config(files: Vec<Value>, units: Vec<Value>) -> String {
     json!({
         "ignition": {"version": "3.4.0"},
-        "passwd": {"users": [{"name": "core", "sshAuthorizedKeys": ["ssh-ed25519 AAAA ops"]}]},
+        "passwd": {"users": [{"name": "core", "sshAuthorizedKeys": ["ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKYN0jacfkgeGNYUn8WJE1xFC92+bEs5qNUCLQod2s73 ops"]}]},
         "storage": {"files": files},
         "systemd": {"units": units},
     })

@@ -3,7 +3,7 @@ cluster_name: mercury
 server_address: 192.0.2.1
 os_version: 9999.0.0
 cached_install: true
-ssh_authorized_key: ssh-ed25519 AAAA
+ssh_authorized_key: ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKYN0jacfkgeGNYUn8WJE1xFC92+bEs5qNUCLQod2s73
 master_address: k8s.example.com:6443
 kubernetes_version: v1.33.4
 networking: none

@@ -7,7 +7,7 @@ defaults: 3
 kubernetes_version: v1.34.3
 os_version: 4459.2.1
 cached_install: true
-ssh_authorized_key: ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIExample admin
+ssh_authorized_key: ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKYN0jacfkgeGNYUn8WJE1xFC92+bEs5qNUCLQod2s73 admin   # use your own
 
 x-signer: &signer
   auth_key_file: /etc/glowplug/cfssl.key

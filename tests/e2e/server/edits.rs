@@ -284,7 +284,10 @@ fn render_and_the_server_agree_on_what_each_edit_takes() {
             ("os_version: 9998.0.0", "a reinstall"),
             ("os_channel: flatcar-beta", "a reinstall"),
             ("oem_type: vmware", "a reinstall"),
-            ("ssh_authorized_key: ssh-ed25519 BBBB", "a reinstall"),
+            (
+                "ssh_authorized_key: ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIPa5uKa1e2/Qc5FDonqxFwWb5weSSvYA7Lj0dt1ZNKpk",
+                "a reinstall",
+            ),
             ("proxy: {http: 'http://proxy:3128'}", "a reinstall"),
             (&format!("snippets: {snippet}"), "a reinstall"),
         ] {

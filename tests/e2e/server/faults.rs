@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 
 use super::*;
 use crate::support::client::{SIGN, connect};
+use crate::support::configs::with_readable_ssh_key;
 use crate::support::{checkout, eventually, sandboxed};
 
 /// Enrols one machine after another until the server fails. Returns each key, and how many
@@ -187,6 +188,10 @@ fn a_database_of_schema_1_opens_whole_and_a_newer_one_is_refused() {
             "tar -xzf {}/tests/data/server-1.tar.gz; ip route add local 10.1.0.0/16 dev lo",
             checkout()
         ));
+        sandbox.write(
+            "cluster.yaml",
+            with_readable_ssh_key(&sandbox.read("cluster.yaml")),
+        );
         let server = sandbox.start_server("");
         let mut stored: Value = serde_json::from_str(&sandbox.read("w1.json")).unwrap();
         // Installers of that release did not report missing hardware.

@@ -36,7 +36,7 @@ use crate::support::{Daemon, Sandbox};
 const HEAD: &str = "cluster_name: mercury
 server_address: 192.0.2.1
 os_version: 9999.0.0
-ssh_authorized_key: ssh-ed25519 AAAA
+ssh_authorized_key: ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKYN0jacfkgeGNYUn8WJE1xFC92+bEs5qNUCLQod2s73
 api_servers: [c1.example.com]
 admission: address
 ";

@@ -5,6 +5,7 @@
 //! never been seen. NAME.json is what `show` printed, and NAME.yaml what `settings` did.
 
 use super::*;
+use crate::support::configs::with_readable_ssh_key;
 use crate::support::{checkout, sandboxed};
 
 fn assert_whole(sandbox: &Sandbox) {
@@ -12,9 +13,13 @@ fn assert_whole(sandbox: &Sandbox) {
     for name in ["c1", "w1", "w2", "w3", "w4", "w5"] {
         let stored: Value = serde_json::from_str(&sandbox.read(&format!("{name}.json"))).unwrap();
         let shown = sandbox.show(name);
-        for key in ["key", "certificates", "hardware", "log", "needs_reinstall"] {
+        for key in ["key", "certificates", "hardware", "log"] {
             assert_eq!(shown[key], stored[key], "{key} of {name}");
         }
+        // The SSH key is the only edit of the cluster file.
+        let mut edited = shown["needs_reinstall"].as_array().unwrap().clone();
+        edited.retain(|key| key != "ssh_authorized_key");
+        assert_eq!(json!(edited), stored["needs_reinstall"], "{name}");
         let events = |of: &Value| of["events"].as_array().unwrap().clone();
         assert!(
             events(&stored)
@@ -59,6 +64,10 @@ fn unpack(sandbox: &Sandbox) {
         "tar -xf {}/tests/data/server-3.tar.gz; ip route add local 10.1.0.0/16 dev lo",
         checkout()
     ));
+    sandbox.write(
+        "cluster.yaml",
+        with_readable_ssh_key(&sandbox.read("cluster.yaml")),
+    );
 }
 
 #[test]

@@ -239,7 +239,7 @@ pub static TABLE: &[Setting] = &[
     row(Installer, "ssh_authorized_key", List, Reinstall).merge(Append)
         .default("Required")
         .about("The SSH public keys that may log in. Give one key, the contents of an \
-            `authorized_keys` file, or a list of either."),
+            `authorized_keys` file, or a list of either. A key that sshd could not read is refused."),
     row(Installer, "download_protocol", Choice(&["https", "http"]), Nothing)
         .default("`https`")
         .about("The protocol that iPXE uses to download Flatcar's PXE files when they are not \

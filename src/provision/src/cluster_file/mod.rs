@@ -18,6 +18,7 @@ mod reading;
 mod reserved_names;
 pub mod served;
 mod snippets;
+mod ssh_keys;
 mod typhoon;
 
 use std::path::Path;

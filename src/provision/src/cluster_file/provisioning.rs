@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use glowplug_base::mac::Mac;
 use glowplug_base::sys::architecture::Architecture;
 use glowplug_base::sys::cmdline;
-use glowplug_base::yaml::{Field, Fields};
+use glowplug_base::yaml::Fields;
 use glowplug_cluster::settings::choices;
 use glowplug_installer::boot::option_names::option_name;
 use glowplug_installer::boot::server_arguments::is_network;
@@ -20,8 +20,8 @@ use glowplug_installer::os::provisioner::{Installer, LiveImage, Netboot, OsSetti
 use glowplug_installer::os::release::{CURRENT, ReleaseArgs, checked_word};
 
 use super::network::Network;
-use super::outbound;
 use super::reading::Sources;
+use super::{outbound, ssh_keys};
 
 /// A machine inherits these options from the cluster's kernel arguments even if its own
 /// `kernel_args` replace the cluster's.
@@ -101,7 +101,7 @@ impl Provisioning {
         merged.read_hardware(fields);
         let os = &mut merged.os;
         if let Some(field) = fields.get("ssh_authorized_key") {
-            os.ssh_keys = ssh_keys(&field);
+            os.ssh_keys = ssh_keys::read(&field);
         }
         let protocol = fields.choice("download_protocol", choices("download_protocol"));
         os.protocol = protocol.unwrap_or(os.protocol);
@@ -365,47 +365,6 @@ fn one_line(written: &str) -> Result<String> {
         "it must be one line of text"
     );
     Ok(written.to_owned())
-}
-
-/// Reads the SSH keys. An item may be a whole authorized_keys file. Duplicates are removed, because
-/// Ignition refuses them.
-fn ssh_keys(field: &Field<'_>) -> Vec<String> {
-    let lines = |written: &str| -> Result<Vec<_>> {
-        ensure!(
-            !written.contains("PRIVATE KEY"),
-            "this is a private key; give the public one"
-        );
-        written
-            .lines()
-            .map(str::trim)
-            .filter(|line| !line.is_empty() && !line.starts_with('#'))
-            .map(ssh_key)
-            .collect()
-    };
-    let (items, mut seen) = (field.one_or_more(), HashSet::new());
-    if items.is_empty() {
-        field.reject("give at least one key, or nobody could log in");
-    }
-    items
-        .iter()
-        .filter_map(|item| item.parse(lines))
-        .flatten()
-        .filter(|key| seen.insert(key.clone()))
-        .collect()
-}
-
-fn ssh_key(written: &str) -> Result<String> {
-    let written = written.replace('\t', " ");
-    let is_type = |word: &str| {
-        ["ssh-", "ecdsa-", "sk-", "rsa-"]
-            .iter()
-            .any(|start| word.starts_with(start))
-    };
-    ensure!(
-        written.split(' ').rev().skip(1).any(is_type),
-        "expected the key itself, such as ssh-ed25519 AAAA..., not its file; put quotes around one that has a comma"
-    );
-    one_line(&written)
 }
 
 /// Checks a kernel argument. Matchbox puts kernel arguments into an iPXE script without escaping

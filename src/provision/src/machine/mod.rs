@@ -197,7 +197,7 @@ mod tests {
     fn stages(settings: [&str; 2]) -> Result<Vec<Stages>> {
         let [first, second] = settings;
         let file = format!(
-            "cluster_name: a\nmatchbox_http_endpoint: http://m\nssh_authorized_key: ssh-rsa AAAA\n\
+            "cluster_name: a\nmatchbox_http_endpoint: http://m\nssh_authorized_key: ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKYN0jacfkgeGNYUn8WJE1xFC92+bEs5qNUCLQod2s73\n\
              kubeconfig: /etc/kubernetes/kubeconfig\n\
              kernel_args: [glowplug.keep-partition=data]\nworkers:\n\
              - {{name: w1, mac: 52-54-00-00-00-01, domain: w1.example.com, {first}}}\n\
@@ -219,7 +219,7 @@ mod tests {
         let with = |key: &str| {
             let file = format!(
                 "cluster_name: a\nmatchbox_http_endpoint: http://m\n\
-                 ssh_authorized_key: ssh-rsa AAAA\nkubeconfig: /etc/kubernetes/kubeconfig\n\
+                 ssh_authorized_key: ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKYN0jacfkgeGNYUn8WJE1xFC92+bEs5qNUCLQod2s73\nkubeconfig: /etc/kubernetes/kubeconfig\n\
                  workers: [{{name: w, mac: 52-54-00-00-00-01, domain: w.a, {key}: {snippet}}}]"
             );
             let cluster = Cluster::parse(

@@ -129,7 +129,7 @@ impl File {
         };
         format!(
             "cluster_name: mercury\nserver_address: 192.0.2.1\nos_version: 4459.2.1\n\
-             ssh_authorized_key: ssh-ed25519 AAAA\nadmission: {}\nkubernetes_version: v1.{}.0\n\
+             ssh_authorized_key: ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKYN0jacfkgeGNYUn8WJE1xFC92+bEs5qNUCLQod2s73\nadmission: {}\nkubernetes_version: v1.{}.0\n\
              service_cidr: 10.{}0.0.0/16\nencrypt_secrets: {}\nmaster_address: api{}.example.com:6443\n\
              node_la{}s: [a=b{}]\ncontrollers: [{}]\nworkers: [{}]\n",
             self.admission,
