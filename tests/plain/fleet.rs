@@ -394,3 +394,22 @@ fn the_manuals_fleet_renders_with_nothing_dropped() {
         sandbox.sh("glowplug render classes.yaml -o other");
     });
 }
+
+#[test]
+fn only_matchbox_and_the_release_limit_a_snippets_version() {
+    in_folder(|sandbox| {
+        let coreos = |release: &str| {
+            let more = "os: fedora-coreos\nsnippets: [{variant: fcos, version: 1.7.0}]\n";
+            CLUSTER.replace("4459.2.1", release) + more
+        };
+        render(sandbox, &coreos("44.20260707.3.1"), "").refused_for("Matchbox passes on");
+        let check = |release: &str| {
+            let matchbox = "matchbox_http_endpoint: http://matchbox.example.com:8080/";
+            let served = coreos(release).replace(matchbox, "server_address: 192.0.2.1");
+            sandbox.write("served.yaml", served);
+            sandbox.run("glowplug-server check served.yaml")
+        };
+        check("44.20260707.3.1").succeeds();
+        check("40.20240701.3.0").refused_for("3.6.0");
+    });
+}

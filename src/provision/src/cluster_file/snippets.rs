@@ -18,9 +18,10 @@ use glowplug_installer::os::provisioner::Snippets as Shared;
 
 use super::classes::Layer;
 use super::reading::{ReadOptions, Sources};
+use super::served::ServedBy;
 
 /// Matchbox serves an empty config for any spec newer than this one.
-const NEWEST_SPEC: Spec = Spec::V3(4);
+const NEWEST_MATCHBOX_SPEC: Spec = Spec::V3(4);
 
 /// One list of snippets in the cluster file. The list is translated on first use, because each
 /// machine has its own `strict_snippets` setting.
@@ -274,17 +275,28 @@ fn translate(
     let name = || glowplug_base::hash::sha256(node.to_json_texts().to_string().as_bytes());
     let config = includes.snippet(&name, &load)?;
     ensure!(
-        (Spec::V3(0)..=NEWEST_SPEC).contains(&version::of(&config)?),
-        "Matchbox passes on Ignition spec 3.0 to 3.4 only; use flatcar 1.1.0 or fcos 1.5.0 at most"
+        version::of(&config)? != Spec::Legacy,
+        "Ignition spec 2 cannot be merged into a machine's config; write the snippet in Butane"
     );
-    ensure!(
-        !has_oem_source(&config),
-        "Matchbox does not know Flatcar's oem: URLs, and would serve an empty config; embed the file, or fetch it over HTTP"
-    );
+    if let ServedBy::Matchbox { .. } = by {
+        check_matchbox_serves(&config)?;
+    }
     match glowplug_ignition::secrets::first_in(&config).zip(by.exposure()) {
         Some((secret, exposure)) => Err(anyhow::anyhow!(exposure)).context(secret),
         None => Ok(config),
     }
+}
+
+fn check_matchbox_serves(config: &Config) -> Result<()> {
+    ensure!(
+        version::of(config)? <= NEWEST_MATCHBOX_SPEC,
+        "Matchbox passes on Ignition spec 3.0 to 3.4 only; use flatcar 1.1.0 or fcos 1.5.0 at most"
+    );
+    ensure!(
+        !has_oem_source(config),
+        "Matchbox does not know Flatcar's oem: URLs, and would serve an empty config; embed the file, or fetch it over HTTP"
+    );
+    Ok(())
 }
 
 fn has_oem_source(config: &Config) -> bool {
