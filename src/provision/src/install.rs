@@ -48,6 +48,7 @@ pub fn prepare(path: &Path, name: &str, overrides: &Overrides) -> Result<Prepare
     let mut file_args = from_file.over(script::options(&profile.flags)?)?;
     let is_this_machine = ports::all().iter().any(|port| port.mac == machine.mac);
     file_args.uefi &= is_this_machine;
+    file_args.add_boot_entry &= is_this_machine;
     let args = overrides.over(file_args)?;
     ensure!(
         !args.download_only,

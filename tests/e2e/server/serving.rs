@@ -223,6 +223,7 @@ fn a_listed_machine_gets_a_first_install_that_no_argument_or_login_undermines() 
         let _server = start(sandbox, 1, "");
         let script = boot_script(&mac(1));
         assert!(script.contains(" glowplug.first-install"), "{script}");
+        assert!(script.contains(" glowplug.add-boot-entry"), "{script}");
         sandbox.operate("reinstall w1 --yes").succeeds();
         let script = boot_script(&mac(1));
         assert!(

@@ -19,12 +19,14 @@ pub struct Entry<'a> {
     pub loader: &'a str,
 }
 
-/// Whether the entry goes first in the boot order, or leaves the machine's current boot order as it
-/// is.
+/// The entry's place in the boot order.
 #[derive(Clone, Copy)]
 pub enum Rank {
     First,
-    Last,
+    /// Right after the entry that started this boot, so that the network or the virtual CD is still
+    /// tried first. If that entry is not in the boot order, the new one goes last. An entry that is
+    /// already in the boot order keeps its place.
+    AfterCurrent,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -34,9 +36,25 @@ struct Changes {
     order: Vec<u16>,
 }
 
-/// Creates or updates the boot entry, and makes the next boot use it.
-pub fn boot_next(entry: &Entry<'_>, rank: Rank) -> Result<()> {
-    let variable = |number: u16| format!("Boot{number:04X}");
+fn variable(number: u16) -> String {
+    format!("Boot{number:04X}")
+}
+
+/// Reads a variable that holds entries' numbers. The list is empty if the variable is not set.
+fn read_numbers(name: &str) -> Result<Vec<u16>> {
+    let bytes = efivars::read(name)?.unwrap_or_default();
+    let pairs = bytes.as_chunks().0.iter();
+    Ok(pairs.copied().map(u16::from_le_bytes).collect())
+}
+
+pub fn boot_next(number: u16) -> Result<()> {
+    efivars::write("BootNext", &number.to_le_bytes())?;
+    info!("the UEFI entry {} boots next", variable(number));
+    Ok(())
+}
+
+/// Creates or updates the boot entry, and returns its number.
+pub fn add(entry: &Entry<'_>, rank: Rank) -> Result<u16> {
     let mut existing = BTreeMap::new();
     for name in efivars::names() {
         if let Some(number) = name
@@ -47,15 +65,11 @@ pub fn boot_next(entry: &Entry<'_>, rank: Rank) -> Result<()> {
             existing.insert(number, efivars::read(&name)?.unwrap_or_default());
         }
     }
-    let order = efivars::read("BootOrder")?.unwrap_or_default();
-    let order: Vec<_> = order
-        .as_chunks()
-        .0
-        .iter()
-        .copied()
-        .map(u16::from_le_bytes)
-        .collect();
-    let changes = plan(&existing, &order, rank, entry.family)
+    let (order, current) = (
+        read_numbers("BootOrder")?,
+        read_numbers("BootCurrent")?.pop(),
+    );
+    let changes = plan(&existing, &order, current, rank, entry.family)
         .context("the firmware has no free boot entry")?;
     efivars::write(&variable(changes.number), &entry.to_bytes())?;
     efivars::write(
@@ -70,14 +84,14 @@ pub fn boot_next(entry: &Entry<'_>, rank: Rank) -> Result<()> {
         .duplicates
         .iter()
         .try_for_each(|&number| efivars::remove(&variable(number)))?;
-    efivars::write("BootNext", &changes.number.to_le_bytes())?;
-    info!("the UEFI entry {} boots next", variable(changes.number));
-    Ok(())
+    info!("the disk's UEFI entry is {}", variable(changes.number));
+    Ok(changes.number)
 }
 
 fn plan(
     existing: &BTreeMap<u16, Vec<u8>>,
     order: &[u16],
+    current: Option<u16>,
     rank: Rank,
     family: &str,
 ) -> Option<Changes> {
@@ -106,7 +120,8 @@ fn plan(
         }
     }
     if !new_order.contains(&number) {
-        new_order.push(number);
+        let current = new_order.iter().position(|&listed| Some(listed) == current);
+        new_order.insert(current.map_or(new_order.len(), |index| index + 1), number);
     }
     Some(Changes {
         number,
@@ -169,7 +184,7 @@ mod tests {
     #[test]
     fn one_entry_is_kept_and_ranked_and_duplicates_are_removed() {
         let plan = |present: &_, order: &[u16], rank| {
-            plan(present, order, rank, "Flatcar Container Linux")
+            plan(present, order, Some(7), rank, "Flatcar Container Linux")
         };
         let option = |label: &str| {
             [
@@ -188,8 +203,14 @@ mod tests {
             })
         );
         assert_eq!(
-            plan(&present, &[0, 2], Rank::Last).unwrap().order,
+            plan(&present, &[0, 2], Rank::AfterCurrent).unwrap().order,
             [0, 2, 1]
+        );
+        assert_eq!(
+            plan(&present, &[0, 7, 2], Rank::AfterCurrent)
+                .unwrap()
+                .order,
+            [0, 7, 1, 2]
         );
         present.extend([
             (4, option("Flatcar Container Linux stable")),
@@ -204,7 +225,9 @@ mod tests {
             })
         );
         assert_eq!(
-            plan(&present, &[0, 5, 2], Rank::Last).unwrap().order,
+            plan(&present, &[0, 5, 2], Rank::AfterCurrent)
+                .unwrap()
+                .order,
             [0, 5, 2]
         );
     }

@@ -121,15 +121,7 @@ pub fn run(machine: &Machine, fetcher: &Fetcher, install: &Install) -> Result<Ou
         .claimed()
         .for_each(|disk| disk.reread_partitions());
     written.map_err(Failed)?;
-    if install.uefi {
-        let entry = boot_entry::boot_next(&plan.image.table, &install.source.release, Rank::First);
-        entry
-            .context(
-                "the disk is installed, but has no UEFI entry; \
-                 choose it in the firmware's boot menu",
-            )
-            .map_err(Failed)?;
-    }
+    boot_entry::after_install(install, &plan.target, &plan.image.table).map_err(Failed)?;
     Ok(Outcome::Installed(format!(
         "Success! Installed {}",
         plan.summary()
@@ -278,14 +270,15 @@ fn kept_message(target: &Target) -> String {
 }
 
 fn prepare_disk_boot(target: &Target, table: &Table, release: &Release) -> Result<Outcome> {
-    // The machine must keep booting from the network first, so the disk's entry goes last in the
-    // boot order and is used only for the next boot.
+    // The machine must keep booting from the network first, so the disk's entry does not go first
+    // in the boot order, and is chosen only for the next boot.
     let (message, boots_next) = (
         kept_message(target),
         boot_entry::check(target, table).is_ok(),
     );
     if boots_next {
-        boot_entry::boot_next(table, release, Rank::Last).with_context(|| message.clone())?;
+        boot_entry::boot_next(table, release, Rank::AfterCurrent)
+            .with_context(|| message.clone())?;
     }
     Ok(Outcome::Kept {
         message,

@@ -168,6 +168,9 @@ pub struct InstallArgs {
     /// Add a UEFI boot entry for the disk, and boot it next
     #[arg(short = 'u', long, help_heading = "Installed system")]
     pub uefi: bool,
+    /// Under UEFI, add a boot entry for the disk after the entry that started this boot
+    #[arg(long, help_heading = "Installed system")]
+    pub add_boot_entry: bool,
 
     #[command(flatten)]
     pub network: NetworkArgs,
@@ -296,6 +299,7 @@ pub struct Install {
     pub first_boot_arguments: Vec<String>,
     pub platform: Option<String>,
     pub uefi: bool,
+    pub add_boot_entry: bool,
     pub kept_labels: Vec<String>,
     pub kept_numbers: Vec<RangeInclusive<u32>>,
     pub snippets: Vec<Location>,
@@ -405,6 +409,7 @@ impl InstallArgs {
                 .map(|id| checked_word("platform", id))
                 .transpose()?,
             uefi: self.uefi,
+            add_boot_entry: self.add_boot_entry,
             kept_numbers: self.keep_number.clone(),
             kept_labels: self.keep_partition.clone(),
             snippets: self

@@ -43,7 +43,7 @@ impl<'a> ServedBoot<'a> {
             ]),
             None => added.push("glowplug.first-install".to_owned()),
         }
-        let mut awaits_cache = self.awaits_cache;
+        let (mut awaits_cache, mut adds_boot_entry) = (self.awaits_cache, true);
         for (key, value) in user_arguments {
             let is_keep = value
                 .as_ref()
@@ -59,10 +59,12 @@ impl<'a> ServedBoot<'a> {
                 Some("clear-other-installs") if self.install_id.is_none() => {
                     added.push(format!("{key}=no"));
                 }
+                Some("add-boot-entry") => adds_boot_entry = false,
                 Some("timeout") => awaits_cache = false,
                 _ => {}
             }
         }
+        added.extend(adds_boot_entry.then(|| "glowplug.add-boot-entry".to_owned()));
         added.extend(awaits_cache.then(|| format!("glowplug.timeout={CACHE_WAIT_SECONDS}")));
         Ok(added)
     }
