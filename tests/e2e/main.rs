@@ -9,6 +9,7 @@ mod download;
 mod etcd;
 mod faults;
 mod first_boot;
+mod first_downloads;
 mod first_install;
 mod install;
 mod interruption;

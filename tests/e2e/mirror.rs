@@ -30,7 +30,8 @@ fn a_cluster_is_cached_in_matchboxs_layout_and_only_what_is_bad_is_fetched_again
             server.url
         );
         assert_eq!(sandbox.sh(&mirror).matches("fetched").count(), 7);
-        sandbox.sh(&format!("cmp assets/glowplug/glowplug {}; diff -r -x glowplug pxe assets/glowplug; cmp assets/downloads/etcd/*/etcd mirror/program
+        sandbox.sh(&format!("cmp assets/glowplug/glowplug {}; diff -r -x glowplug -x glowplug.sha256 pxe assets/glowplug
+            (cd assets/glowplug; sha256sum -c glowplug.sha256); cmp assets/downloads/etcd/*/etcd mirror/program
             cd assets/flatcar/current; test -s version.txt; gpg -q --dearmor < Flatcar_Image_Signing_Key.asc > ~/ring
             for signature in *.sig; do gpgv --keyring ~/ring $signature ${{signature%.sig}}; done; test $(ls -A | wc -l) = 10", binary().display()));
 

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::support::cfssl::{self, AUTH_KEY};
 use crate::support::configs::{
-    BUTANE, CLUSTER, KUBELET_CONFIG, data, installer_arguments, render, source,
+    BUTANE, CLUSTER, KUBELET_CONFIG, data, download_url, installer_arguments, render, source,
 };
 use crate::support::sandboxed;
 
@@ -86,15 +86,15 @@ install_snippets: [{variant: flatcar, version: 1.0.0, storage: {filesystems: [{d
             "w1.example.com"
         );
         assert_eq!(
-            source(sandbox, "worker-w1", "/opt/bin/kubelet"),
+            download_url(sandbox, "worker-w1", "/opt/bin/kubelet"),
             "https://dl.k8s.io/release/v1.36.5/bin/linux/amd64/kubelet"
         );
         assert_eq!(
-            source(sandbox, "worker-w3", "/opt/bin/kubelet"),
+            download_url(sandbox, "worker-w3", "/opt/bin/kubelet"),
             "http://matchbox.example.com:8080/assets/downloads/kubelet/v1.36.5/kubelet"
         );
         assert_eq!(
-            ["controller-c1", "worker-w1"].map(|profile| source(
+            ["controller-c1", "worker-w1"].map(|profile| download_url(
                 sandbox,
                 profile,
                 "/opt/downloads/etcd.tar.gz"

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::support::configs::{
-    BUTANE, CLUSTER, data, first_yaml, installer_arguments, render, source,
+    BUTANE, CLUSTER, data, download_url, first_yaml, installer_arguments, render, source,
 };
 use crate::support::{Sandbox, checkout, in_folder};
 
@@ -65,7 +65,7 @@ fn the_lists_of_classes_and_machines_add_up_unless_they_replace() {
             worker["kubelet_config"],
             json!({"maxPods": 250, "kubeReserved": {"cpu": "1", "memory": "1Gi"}})
         );
-        assert!(source(sandbox, "worker-w1", "/opt/bin/kubelet").contains("v1.35.0"));
+        assert!(download_url(sandbox, "worker-w1", "/opt/bin/kubelet").contains("v1.35.0"));
         assert_eq!(
             settings(sandbox, "controller-c1")["kubelet_config"]["maxPods"],
             50

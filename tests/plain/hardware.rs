@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::support::configs::{CLUSTER, data, first_yaml, render, source};
+use crate::support::configs::{CLUSTER, data, download_url, first_yaml, render, source};
 use crate::support::{Sandbox, in_folder};
 
 fn with_worker(worker_keys: &str) -> String {
@@ -26,6 +26,10 @@ fn the_manuals_network_becomes_arguments_and_leaves_ignition_nothing_to_fetch() 
     in_folder(|sandbox| {
         let head = CLUSTER.split("workers:").next().unwrap();
         let head = head.replace("c1.example.com}", "c1.example.com, network: null}");
+        // Ignition fetches a download whose digest is known, unless the network is in its way.
+        let hash = "a".repeat(64);
+        let download = format!("downloads: {{kubelet: {{url: 'https://a/k', hash: {hash}}}}}\n");
+        let head = head + &download;
         render(
             sandbox,
             &(head + &first_yaml(sandbox, "reference/network")),
@@ -39,12 +43,14 @@ fn the_manuals_network_becomes_arguments_and_leaves_ignition_nothing_to_fetch() 
              rd.route=10.9.0.0/16:10.0.0.254:vlan100 vlan=vlan200:bond0 ip=10.8.0.21:::24::vlan200:none:1500 nameserver=10.0.0.53"
         );
         assert_eq!(source(sandbox, "worker-w1", "/opt/bin/kubelet"), "");
-        let later = source(sandbox, "worker-w1", "/etc/glowplug/fetches.json");
-        assert!(later.contains("amd64/kubelet"), "{later}");
+        assert_eq!(
+            download_url(sandbox, "worker-w1", "/opt/bin/kubelet"),
+            "https://a/k"
+        );
         assert!(source(sandbox, "controller-c1", "/opt/bin/kubelet").starts_with("https://"));
 
         let worker_keys = "network: {addresses: [10.1.0.2/24, auto6], gateways: [10.0.0.1, 10.1.0.1], routes: [{to: 'fd00::/8', via: 'fe80::1'}]}";
-        render(sandbox, &with_worker(worker_keys), "").succeeds();
+        render(sandbox, &(with_worker(worker_keys) + &download), "").succeeds();
         let arguments = own_arguments(sandbox);
         assert!(
             arguments.contains("::10.1.0.1:24:")
@@ -136,7 +142,7 @@ fn a_cluster_mixes_architectures_and_mirrors_a_root() {
             assert!(script.contains(flag), "{script}");
         }
         for path in ["/opt/bin/kubelet", "/opt/downloads/cni.tar.gz"] {
-            let urls = ["controller-c1", "worker-w1"].map(|it| source(sandbox, it, path));
+            let urls = ["controller-c1", "worker-w1"].map(|name| download_url(sandbox, name, path));
             assert_eq!(urls.map(|url| url.contains("arm64")), [false, true]);
         }
     });

@@ -55,6 +55,16 @@ pub fn source(sandbox: &Sandbox, profile: &str, path: &str) -> String {
     })
 }
 
+/// The URL from which a machine's first boot downloads `path`, or nothing if it does not.
+pub fn download_url(sandbox: &Sandbox, profile: &str, path: &str) -> String {
+    let list = source(sandbox, profile, "/etc/glowplug/fetches.json");
+    let fetches: Vec<Value> = serde_json::from_str(&list).unwrap();
+    let fetch = fetches.iter().find(|fetch| fetch["path"] == path);
+    fetch.map_or(String::new(), |fetch| {
+        fetch["url"].as_str().unwrap().to_owned()
+    })
+}
+
 /// The words that a real shell hands to glowplug, and then to systemctl, in Flatcar's PXE image.
 pub fn installer_arguments(sandbox: &Sandbox, machine: &str) -> String {
     let script = source(sandbox, &format!("install-{machine}"), "/opt/installer");

@@ -1,4 +1,5 @@
-//! Does the first boot's downloads on a machine whose bond or VLAN is not up while Ignition runs.
+//! Does the first boot's downloads that Ignition cannot do: those whose digest must be looked up,
+//! and all of them on a machine whose bond or VLAN is not up while Ignition runs.
 
 use std::path::Path;
 use std::time::Duration;
@@ -6,9 +7,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use glowplug_base::fetch::{Fetcher, Route, web_url};
 use glowplug_base::sys::files;
 
-use super::settings::MAX_SETTINGS_BYTES;
+use super::settings::{MAX_SETTINGS_BYTES, downloads};
 use super::upgrade::programs;
 
 pub const PATH: &str = "/etc/glowplug/fetches.json";
@@ -21,6 +23,8 @@ const RETRY_TIMEOUT: Duration = Duration::from_secs(3600);
 pub struct Fetch {
     pub url: String,
     pub hash: Option<String>,
+    /// The URL of a file that lists the download's SHA-256 digest, if `hash` is not known.
+    pub checksums_url: Option<String>,
     pub path: String,
     pub mode: u32,
 }
@@ -29,13 +33,15 @@ pub fn run() -> Result<()> {
     let list = files::read(PATH.as_ref(), MAX_SETTINGS_BYTES)?;
     for fetch in serde_json::from_slice::<Vec<Fetch>>(&list).context(PATH)? {
         let path = Path::new(&fetch.path);
-        programs::download(
-            &fetch.url,
-            fetch.hash.as_deref(),
-            path,
-            fetch.mode,
-            RETRY_TIMEOUT,
-        )?;
+        let hash = match &fetch.checksums_url {
+            Some(checksums) => {
+                let fetcher = Fetcher::new(RETRY_TIMEOUT, Route::Environment, &[])?;
+                let (url, checksums) = (web_url(&fetch.url)?, web_url(checksums)?);
+                Some(downloads::look_up_hash(&fetcher, &url, &checksums)?)
+            }
+            None => fetch.hash,
+        };
+        programs::download(&fetch.url, hash.as_deref(), path, fetch.mode, RETRY_TIMEOUT)?;
         files::sync_folder_of(path)?;
     }
     std::fs::remove_file(PATH).with_context(|| format!("removing {PATH}"))

@@ -10,7 +10,7 @@ use serde_json::Value;
 use glowplug_agent::fetches;
 use glowplug_agent::settings::DEFAULT_PATH;
 use glowplug_agent::settings::downloads::{INSTALLED_PATH, Program};
-use glowplug_agent::systemd::units::BINARY_LINK;
+use glowplug_agent::systemd::units::{self, BINARY_LINK};
 use glowplug_base::fetch::without_logins;
 use glowplug_base::sys::cmdline;
 use glowplug_base::{text, yaml};
@@ -261,6 +261,8 @@ impl Items {
             match names.find_map(|key| entry[key].as_str()) {
                 // These files are skipped, because a rollout derives them from the settings.
                 Some(INSTALLED_PATH | fetches::PATH | BINARY_LINK | etcd::ENVIRONMENT_PATH) => {}
+                // This unit runs only at the first boot.
+                Some(name) if name == units::FETCH.name => {}
                 Some(path)
                     if Program::ALL
                         .iter()

@@ -11,10 +11,12 @@ use tracing::warn;
 use glowplug_agent::settings::downloads::{self, Download};
 use glowplug_base::failure::Failure::{self, Failed, Refused};
 use glowplug_base::fetch::{self, Fetcher, Location};
+use glowplug_base::hash::{sha256, sha256_of};
 use glowplug_base::sys::architecture::Architecture;
 use glowplug_base::sys::{files, wait};
 use glowplug_installer::image::signature::{MAX_SIGNATURE_BYTES, UncheckedSignatures};
 use glowplug_installer::image::trust::{self, Publisher};
+use glowplug_installer::media::boot_folder::BINARY;
 use glowplug_installer::os;
 use glowplug_installer::os::provisioner::{
     CachedRelease, Installer, Netboot, ReleaseFileRole, VersionLink,
@@ -26,6 +28,8 @@ use super::cache::{Asset, Proof, Reservation};
 use super::cluster_file::{Cluster, Machine};
 use super::glowplug_files::GlowplugFiles;
 
+/// Beside each program in the cache is a file with this extension, against which nodes check it.
+pub const CHECKSUM_EXTENSION: &str = "sha256";
 const MAX_BOOT_FILE_BYTES: u64 = 1 << 30;
 const LOCK_TIMEOUT: Duration = Duration::from_secs(60);
 const ONE_CURRENT: &str =
@@ -216,6 +220,9 @@ pub fn fetch_part(
     folder: &Path,
     cancellation: &Cancellation,
 ) -> Result<()> {
+    for download in &part.wanted.downloads {
+        add_missing_checksum(download, folder)?;
+    }
     let plan = MirrorPlan::make(fetcher, &part.wanted, folder)?;
     let shared_lock =
         File::open(folder).with_context(|| format!("opening {}", folder.display()))?;
@@ -225,6 +232,25 @@ pub fn fetch_part(
         folder.display()
     );
     plan.apply(fetcher, cancellation).map(drop)
+}
+
+/// Returns the path and the contents of the checksum file for `path`, as `sha256sum` writes it.
+fn checksum_file(path: &Path, hash: &str) -> (PathBuf, Vec<u8>) {
+    let (digits, name) = (hash.trim_start_matches("sha256-"), files::name_of(path));
+    let line = format!("{digits}  {name}\n");
+    (path.with_added_extension(CHECKSUM_EXTENSION), line.into())
+}
+
+/// Writes the checksum file of a cached download that lacks one, without asking its publisher, whom
+/// the server may no longer reach. A file gets its name in the cache only once it is verified.
+fn add_missing_checksum(download: &Download, folder: &Path) -> Result<()> {
+    let path = folder.join(&download.cache_path);
+    let is_needed = matches!(download.checksum, downloads::Checksum::Published(_));
+    if is_needed && path.exists() && !path.with_added_extension(CHECKSUM_EXTENSION).exists() {
+        let (path, line) = checksum_file(&path, &sha256_of(&path)?);
+        files::refresh(&path, &line, 0o644)?;
+    }
+    Ok(())
 }
 
 impl MirrorPlan {
@@ -251,9 +277,18 @@ impl MirrorPlan {
     fn add_glowplug_files(&mut self, glowplug_files: &GlowplugFiles, folder: &Path) -> Result<()> {
         for (cache_path, source, mode) in glowplug_files.assets() {
             let bytes = files::read(&source, MAX_BOOT_FILE_BYTES)?;
-            self.copies.insert(folder.join(cache_path), (bytes, mode));
+            let path = folder.join(cache_path);
+            if path.ends_with(BINARY) {
+                self.add_checksum(&path, &sha256(&bytes));
+            }
+            self.copies.insert(path, (bytes, mode));
         }
         Ok(())
+    }
+
+    fn add_checksum(&mut self, path: &Path, hash: &str) {
+        let (path, line) = checksum_file(path, hash);
+        self.copies.insert(path, (line, 0o644));
     }
 
     fn add_release(
@@ -334,10 +369,14 @@ impl MirrorPlan {
         download: &Download,
         folder: &Path,
     ) -> Result<()> {
+        let (path, hash) = (folder.join(&download.cache_path), download.hash(fetcher)?);
+        if let downloads::Checksum::Published(_) = download.checksum {
+            self.add_checksum(&path, &hash);
+        }
         self.add_asset(Asset {
             source: Location::Url(download.url.clone()),
-            path: folder.join(&download.cache_path),
-            proof: Proof::Hash(download.hash(fetcher)?),
+            path,
+            proof: Proof::Hash(hash),
             is_needed: true,
         });
         Ok(())

@@ -1,6 +1,7 @@
 //! Machines of two architectures, with and without iPXE, and over IPv6.
 
 use super::*;
+use crate::support::configs::meaning;
 use crate::support::{eventually, sandboxed};
 
 fn arguments(query: &str) -> (u16, String) {
@@ -42,11 +43,8 @@ fn a_machine_that_is_to_be_installed_tells_its_architecture() {
         drop(server);
         let _server = start();
         let config = |number| {
-            plain(
-                &format!("/ignition?mac={}&os=installed", mac(number)),
-                &Value::Null,
-            )
-            .1
+            let path = format!("/ignition?mac={}&os=installed", mac(number));
+            meaning(&plain(&path, &Value::Null).1)
         };
         has(&config(1), "linux/arm64/kubelet");
         has(&config(3), "linux/amd64/kubelet");

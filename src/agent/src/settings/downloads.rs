@@ -81,14 +81,17 @@ impl Download {
     pub fn hash(&self, fetcher: &Fetcher) -> Result<String> {
         match &self.checksum {
             Checksum::Hash(hash) => Ok(hash.clone()),
-            Checksum::Published(url) => {
-                let sums = fetcher.read(&Location::Url(url.clone()), MAX_SUMS_BYTES)?;
-                let name = Location::Url(self.url.clone()).file_name();
-                published_hash(text::decode(&sums)?, &name)
-                    .with_context(|| format!("{url} has no checksum for {name}"))
-            }
+            Checksum::Published(checksums) => look_up_hash(fetcher, &self.url, checksums),
         }
     }
+}
+
+/// Fetches the file `checksums`, and returns the hash that it lists for the download at `url`.
+pub fn look_up_hash(fetcher: &Fetcher, url: &Url, checksums: &Url) -> Result<String> {
+    let sums = fetcher.read(&Location::Url(checksums.clone()), MAX_SUMS_BYTES)?;
+    let name = Location::Url(url.clone()).file_name();
+    published_hash(text::decode(&sums)?, &name)
+        .with_context(|| format!("{checksums} has no checksum for {name}"))
 }
 
 pub fn read(fields: &mut Fields<'_>, baseline: &Baseline) -> Vec<Download> {

@@ -18,12 +18,15 @@ use glowplug_installer::os::provisioner::Payload;
 
 use super::assets::glowplug_asset_path;
 use crate::cluster_file::{Cluster, Machine};
+use crate::mirror::CHECKSUM_EXTENSION;
 
 /// Returns the download of the glowplug binary, from the path where `mirror` puts it.
 pub fn glowplug_binary(cluster: &Cluster, machine: &Machine) -> Fetch {
     let path = glowplug_asset_path(machine.provisioning.os.architecture, BINARY);
+    let url = format!("{}/assets/{path}", cluster.endpoint);
     Fetch {
-        url: format!("{}/assets/{path}", cluster.endpoint),
+        checksums_url: Some(format!("{url}.{CHECKSUM_EXTENSION}")),
+        url,
         hash: None,
         path: units::BINARY_LINK.to_owned(),
         mode: 0o755,
@@ -73,12 +76,25 @@ pub fn of(cluster: &Cluster, machine: &Machine) -> Result<Payload> {
     Ok(payload)
 }
 
-/// Moves the downloads from Ignition to a systemd unit, because Ignition runs before the system's
-/// network units are active.
-pub fn fetching_later(mut payload: Payload) -> Result<Payload> {
-    let list = serde_json::to_string(&std::mem::take(&mut payload.fetches))?;
-    payload.files.push((fetches::PATH.to_owned(), 0o600, list));
-    payload.units.push(units::FETCH);
+/// Moves the downloads that Ignition cannot do to a systemd unit.
+///
+/// Ignition cannot look a digest up, and it runs before the system's network units are active. If a
+/// snippet describes a download's file, Ignition merges the two, so that download stays with it.
+pub fn fetching_later(
+    mut payload: Payload,
+    machine: &Machine,
+    needs_units: bool,
+) -> Result<Payload> {
+    let snippets = &machine.provisioning.os.snippets;
+    let is_in_snippet = |path: &str| snippets.iter().any(|snippet| snippet.file(path).is_some());
+    let is_later =
+        |fetch: &mut Fetch| needs_units || (fetch.hash.is_none() && !is_in_snippet(&fetch.path));
+    let later: Vec<_> = payload.fetches.extract_if(.., is_later).collect();
+    if !later.is_empty() {
+        let list = serde_json::to_string(&later)?;
+        payload.files.push((fetches::PATH.to_owned(), 0o600, list));
+        payload.units.push(units::FETCH);
+    }
     Ok(payload)
 }
 
@@ -162,16 +178,17 @@ pub fn add_agent(payload: &mut Payload, cluster: &Cluster, machine: &Machine) {
 
 fn fetch(cluster: &Cluster, machine: &Machine, download: &Download) -> Fetch {
     let (path, unpacker) = download.program.destination();
+    let cached = (machine.provisioning.os.is_cached)
+        .then(|| format!("{}/assets/{}", cluster.endpoint, download.cache_path));
+    let (hash, checksums_url) = match (&download.checksum, &cached) {
+        (Checksum::Hash(hash), _) => (Some(hash.clone()), None),
+        (Checksum::Published(_), Some(url)) => (None, Some(format!("{url}.{CHECKSUM_EXTENSION}"))),
+        (Checksum::Published(url), None) => (None, Some(url.to_string())),
+    };
     Fetch {
-        url: if machine.provisioning.os.is_cached {
-            format!("{}/assets/{}", cluster.endpoint, download.cache_path)
-        } else {
-            download.url.to_string()
-        },
-        hash: match &download.checksum {
-            Checksum::Hash(hash) => Some(hash.clone()),
-            Checksum::Published(_) => None,
-        },
+        url: cached.unwrap_or_else(|| download.url.to_string()),
+        hash,
+        checksums_url,
         path: path.to_owned(),
         mode: if unpacker.is_some() { 0o644 } else { 0o755 },
     }

@@ -45,9 +45,8 @@ pub fn of(
             install_profile::stage(cluster, machine, arguments, netboot, warnings)
                 .context("its install config (install_snippets)")?,
             payload::of(cluster, machine)
-                .and_then(|payload| match arguments.needs_units {
-                    true => payload::fetching_later(payload),
-                    false => Ok(payload),
+                .and_then(|payload| {
+                    payload::fetching_later(payload, machine, arguments.needs_units)
                 })
                 .and_then(|payload| provisioner.installed_config(&host, payload))
                 .and_then(|config| installable(config, arguments, netboot, warnings))

@@ -10,11 +10,13 @@ use glowplug_cluster::kube::etcd;
 
 use crate::os::provisioner::{Host, Payload};
 
-/// A shell script that downloads one file. Its arguments are the URL, the path and the mode,
-/// optionally followed by a checksum program and the expected digest.
+/// A shell script that downloads one file and checks it. Its arguments are the URL, the path and the
+/// mode. Then comes either the URL of a list of SHA-256 digests, or a checksum program and a digest.
 const FETCH: &str = concat!(
-    r#"curl -fsSL --retry 10 --retry-connrefused --create-dirs -o "$2.part" "$1"; "#,
-    r#"[ $# = 3 ] || echo "$5  $2.part" | "$4" -c; "#,
+    r#"get() { curl -fsSL --retry 10 --retry-connrefused "$@"; }; "#,
+    r#"get --create-dirs -o "$2.part" "$1"; "#,
+    r#"if [ $# = 4 ]; then get "$4" | grep -w "$(sha256sum <"$2.part" | cut -c1-64)"; "#,
+    r#"else echo "$5  $2.part" | "$4" -c; fi; "#,
     r#"chmod "$3" "$2.part"; mv "$2.part" "$2""#,
 );
 
@@ -88,5 +90,6 @@ fn fetch_command(fetch: &Fetch) -> Value {
     command
         .into_iter()
         .chain(checksum.into_iter().flatten())
+        .chain(fetch.checksums_url.clone())
         .collect()
 }
