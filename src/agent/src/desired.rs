@@ -64,9 +64,14 @@ impl<'a> Desired<'a> {
         labels::check_node_name(&identity.name, &settings.kubelet.labels)?;
         if settings.addresses.is_empty() {
             let is_controller = settings.controller.is_some();
-            settings
-                .networks
-                .check(&identity.addresses, is_controller)?;
+            let addresses = &identity.addresses;
+            // A node that already runs with these addresses must still renew its certificates.
+            match settings.networks.check(addresses, is_controller) {
+                Err(conflict) if *addresses == settings.addresses_in_use => {
+                    tracing::warn!("{conflict}")
+                }
+                checked => checked?,
+            }
         }
         let controller = settings
             .controller

@@ -78,10 +78,18 @@ fn line(number: u16) -> String {
 
 /// Writes a file of machines with fixed addresses, from any of which the sandbox can connect.
 fn list(sandbox: &Sandbox, workers: u16, more: &str) {
+    let room = if workers > 250 {
+        "pod_cidr: 10.64.0.0/10\n"
+    } else {
+        ""
+    };
     let workers: String = (1..=workers).map(line).collect();
     sandbox.write(
         "cluster.yaml",
-        format!("{HEAD}{more}\ncontrollers:\n{}workers:\n{workers}", line(0)),
+        format!(
+            "{HEAD}{room}{more}\ncontrollers:\n{}workers:\n{workers}",
+            line(0)
+        ),
     );
     sandbox.sh("ip route replace local 10.1.0.0/16 dev lo");
 }

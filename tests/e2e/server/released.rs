@@ -4,6 +4,8 @@
 //! c1 and w1 are enrolled, w2 is retired, w3 was due for a reinstall, w4 has a pending key, and w5 has
 //! never been seen. NAME.json is what `show` printed, and NAME.yaml what `settings` did.
 
+use std::collections::BTreeSet;
+
 use super::*;
 use crate::support::configs::with_readable_ssh_key;
 use crate::support::{checkout, sandboxed};
@@ -27,9 +29,16 @@ fn assert_whole(sandbox: &Sandbox) {
                 .all(|event| events(&shown).contains(event)),
             "{name}"
         );
+        // That release did not tell workers the cluster's ranges.
+        let ranges = if name == "c1" {
+            ""
+        } else {
+            "service_cidr: 10.3.0.0/16\npod_cidr: 10.2.0.0/16\n"
+        };
+        let lines = |text: String| BTreeSet::from_iter(text.lines().map(str::to_owned));
         assert_eq!(
-            sandbox.operate(&format!("settings {name}")).stdout(),
-            sandbox.read(&format!("{name}.yaml"))
+            lines(sandbox.operate(&format!("settings {name}")).stdout()),
+            lines(sandbox.read(&format!("{name}.yaml")) + ranges)
         );
     }
     assert_eq!(sandbox.show("w2")["state"], "retired");

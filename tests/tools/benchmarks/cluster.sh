@@ -38,7 +38,7 @@ SCRIPT
 case_render() {
     for machines in 1000 10000; do
         awk -v count="$machines" 'BEGIN {
-            print "cluster_name: many\nmatchbox_http_endpoint: http://matchbox:8080\nos_version: 4459.2.1"
+            print "cluster_name: many\nmatchbox_http_endpoint: http://matchbox:8080\nos_version: 4459.2.1\npod_cidr: 10.64.0.0/10"
             print "ssh_authorized_key: ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKYN0jacfkgeGNYUn8WJE1xFC92+bEs5qNUCLQod2s73\napi_servers: [k8s]\ncfssl: {servers: [ca]}\netcd_cfssl: {servers: [etcd-ca]}"
             print "controllers: [{name: c, mac: 52-54-01-00-00-00, domain: c.example.com}]\nworkers:"
             for (i = 1; i < count; i++) printf "- {name: w%d, mac: 52-54-00-00-%02x-%02x, domain: w%d.example.com}\n", i, i / 256, i % 256, i

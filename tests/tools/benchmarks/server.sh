@@ -4,7 +4,7 @@
 # list_machines COUNT: writes a cluster file, in which the worker wN has the address 10.1.0.0 + N.
 list_machines() {
     awk -v count="$1" 'BEGIN {
-        print "cluster_name: many\nserver_address: 127.0.0.1\nos_version: 4459.2.1\nssh_authorized_key: ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKYN0jacfkgeGNYUn8WJE1xFC92+bEs5qNUCLQod2s73\napi_servers: [k8s]\nadmission: address"
+        print "cluster_name: many\nserver_address: 127.0.0.1\nos_version: 4459.2.1\nssh_authorized_key: ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKYN0jacfkgeGNYUn8WJE1xFC92+bEs5qNUCLQod2s73\napi_servers: [k8s]\nadmission: address\npod_cidr: 10.64.0.0/10"
         print "controllers: [{name: c, mac: 52-54-01-00-00-00, domain: c.example.com}]\nworkers:"
         for (i = 1; i <= count; i++)
             printf "- {name: w%d, mac: 52-54-00-00-%02x-%02x, domain: w%d.example.com, node_ip: 10.1.%d.%d}\n", i, i / 256, i % 256, i, i / 256, i % 256

@@ -97,7 +97,13 @@ pub fn read(
             "accepted_service_account_issuers",
             names::token_issuer,
         ),
-        pod_cidrs: network::pod_cidrs(fields, pods, common.service_cidrs, components.flannel)?,
+        pod_cidrs: network::pod_cidrs(
+            fields,
+            pods,
+            common.service_cidrs,
+            components.flannel,
+            common.extra_args,
+        )?,
     };
     (!plane.api_servers.is_empty()).then_some(plane)
 }

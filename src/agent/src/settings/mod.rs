@@ -65,6 +65,8 @@ pub struct NodeSettings {
     pub credentials: Credentials,
     pub name: Option<String>,
     pub addresses: Vec<IpAddr>,
+    /// The addresses that the installed kubelet was last given.
+    pub addresses_in_use: Vec<IpAddr>,
     pub networks: Networks,
     pub baseline: Baseline,
     pub downloads: Vec<Download>,
@@ -138,6 +140,7 @@ impl NodeSettings {
             Some(Self {
                 name,
                 addresses,
+                addresses_in_use,
                 digests: digests(&tree.to_json()),
                 warnings: fields.warnings().take(),
                 ..shared
@@ -172,6 +175,8 @@ impl NodeSettings {
         let extra_args = extras::args(fields);
         kubelet.extra_args = extra_args.of("kubelet").clone();
         let downloads = downloads::read(fields, baseline);
+        // Controllers read this with the control plane, and workers with their `Networks`.
+        fields.get("pod_cidr");
         let common = Common {
             server: server.as_deref(),
             service_cidrs: &service_cidrs,
@@ -230,6 +235,7 @@ impl NodeSettings {
             credentials,
             name: None,
             addresses: Vec::new(),
+            addresses_in_use: Vec::new(),
             networks,
             baseline: baseline.clone(),
             downloads,
@@ -404,7 +410,7 @@ mod tests {
             eviction_threshold_memory_hard eviction_threshold_memory_soft system_reserved_cpu \
             system_reserved_memory cfssl_node_renew_timer kubelet_config";
         let controllers = "controllers etcd_cfssl etcd_shares_ca etcd_initial_cluster_state \
-            etcd_servers secrets api_servers external_apiserver_port pod_cidr enable_aggregation \
+            etcd_servers secrets api_servers external_apiserver_port enable_aggregation \
             networking trusted_certs_dir container_images";
         for (released, keys) in [(shared, &*SHARED_KEYS), (controllers, &*CONTROLLER_KEYS)] {
             let released: Vec<_> = released.split(' ').collect();
@@ -483,7 +489,7 @@ mod tests {
 
     #[test]
     fn a_worker_ignores_controller_keys() {
-        let settings = parse("pod_cidr: nonsense\nservice_cidr: 10.9.0.0/16").unwrap();
+        let settings = parse("networking: nonsense\nservice_cidr: 10.9.0.0/16").unwrap();
         assert_eq!(settings.role(), "worker");
         assert_eq!(settings.kubelet.cluster_dns, [IpAddr::from([10, 9, 0, 10])]);
     }

@@ -89,6 +89,11 @@ pub static TABLE: &[Setting] = &[
     row(Node, "etcd_version", Text, Rollout)
         .default("Set by [`defaults`](defaults.md)")
         .about("The version of the official etcd release to install on controllers."),
+    row(Node, "pod_cidr", List, Impossible).scope(AllNodes)
+        .default("`10.2.0.0/16`")
+        .about("The address range for pods. It must have the same [address \
+            families](node.md#addresses) as `service_cidr`, and room for every machine. The \
+            default has room for 256."),
     row(Controller, "controllers", List, Rollout).scope(AllNodes)
         .about("The machines that run the control plane and etcd. In a cluster file, write each as \
             `{name, mac, domain}`. In a node's settings file, write each as `{name, domain}`. If \
@@ -126,10 +131,6 @@ pub static TABLE: &[Setting] = &[
         .default("The port of `master_address`, or 6443")
         .about("The port at which clients reach the hosts in `api_servers`. The API server itself \
             listens on 6443."),
-    row(Controller, "pod_cidr", List, Impossible).scope(AllNodes)
-        .default("`10.2.0.0/16`")
-        .about("The address range for pods. It must have the same [address \
-            families](node.md#addresses) as `service_cidr`."),
     row(Controller, "enable_aggregation", Switch, Rollout).scope(AllNodesBeforeJoining)
         .default("On if the front proxy's secrets are available")
         .about("Whether to enable the API aggregation layer, which metrics-server needs. The front \

@@ -108,13 +108,13 @@ impl Cluster {
         }))
     }
 
+    pub fn has_controllers(&self) -> bool {
+        (self.machines.first()).is_some_and(|machine| machine.is_controller)
+    }
+
     /// Returns the node facts of a controller, or of a worker if the cluster has no controllers.
     pub fn facts(&self) -> NodeFacts {
-        let has_controllers = self
-            .machines
-            .first()
-            .is_some_and(|machine| machine.is_controller);
-        let mut facts = self.node.facts("", has_controllers);
+        let mut facts = self.node.facts("", self.has_controllers());
         facts.fixed.retain(|key, _| key != "node_name");
         facts
     }
@@ -199,6 +199,11 @@ impl Cluster {
         let controller = node.as_ref().and_then(|node| node.controller.as_ref());
         if let Some(controller) = controller.filter(|controller| !controller.members.is_empty()) {
             reserved_names::check(fields, &controller.plane, &machines);
+            let field = fields.get("pod_cidr").unwrap_or(fields.whole.clone());
+            field.check(settings::network::check_room_for(
+                machines.len(),
+                &controller.plane,
+            ));
         }
         typhoon::check_others(fields);
         let provisionings = Vec::from_iter(machines.iter().map(|machine| &machine.provisioning));

@@ -8,6 +8,7 @@ use serde_json::{Map, Value, json};
 use glowplug_agent::fetches;
 use glowplug_agent::fetches::Fetch;
 use glowplug_agent::settings::downloads::{Checksum, Download, INSTALLED_PATH, Program};
+use glowplug_agent::settings::network::Networks;
 use glowplug_agent::settings::{self, Credentials, DEFAULT_PATH, MAX_SETTINGS_BYTES};
 use glowplug_agent::systemd::units;
 use glowplug_base::yaml;
@@ -235,6 +236,15 @@ pub fn node_settings(cluster: &Cluster, machine: &Machine) -> Value {
     );
     if !machine.is_controller {
         leave_out_control_plane(&mut settings);
+        // A worker checks its address against both ranges, and cannot assume their defaults.
+        let Networks { pods, services, .. } = &cluster.node.networks;
+        for (key, ranges) in [("service_cidr", services), ("pod_cidr", pods)] {
+            if cluster.has_controllers() {
+                settings
+                    .entry(key)
+                    .or_insert_with(|| names::joined(ranges).into());
+            }
+        }
     }
     match &cluster.node.controller {
         Some(controller) if machine.is_controller => {

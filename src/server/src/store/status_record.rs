@@ -100,14 +100,24 @@ impl StatusRecord {
         }
     }
 
+    /// Returns the keys in which a node's settings differ from the desired ones. A worker is not
+    /// behind merely because it has not yet been told a value that can never change.
+    fn changed_settings(&self, present: &NodeStatus) -> Vec<String> {
+        let (present, wanted) = (&present.settings, &self.wanted.settings);
+        let is_only_untold = |key: &String| {
+            !self.identity().is_controller
+                && !present.contains_key(key)
+                && settings::change_requires(key) == ChangeRequires::Impossible
+        };
+        let mut keys = changed_keys(present, wanted, ChangeRequires::Rollout);
+        keys.retain(|key| !is_only_untold(key));
+        keys
+    }
+
     pub fn drift(&self) -> Drift {
         let mut drift = Drift::default();
         if let Some(present) = &self.present {
-            drift.behind = changed_keys(
-                &present.settings,
-                &self.wanted.settings,
-                ChangeRequires::Rollout,
-            );
+            drift.behind = self.changed_settings(present);
             // `needs_reinstall` names these as the cluster file does.
             drift
                 .behind
@@ -163,17 +173,10 @@ impl StatusRecord {
 
     /// Assigns the desired names if the machine has the desired settings, however it got them.
     pub(super) fn assign_desired_names(&mut self, now: i64) {
-        let (Some(present), Some((_, names)), Some(wanted)) =
-            (&self.present, &mut self.assigned, &self.wanted.names)
-        else {
-            return;
-        };
-        if changed_keys(
-            &present.settings,
-            &self.wanted.settings,
-            ChangeRequires::Rollout,
-        )
-        .is_empty()
+        let has_settings = (self.present.as_ref())
+            .is_some_and(|present| self.changed_settings(present).is_empty());
+        if has_settings
+            && let (Some((_, names)), Some(wanted)) = (&mut self.assigned, &self.wanted.names)
         {
             *names = Some(
                 names
