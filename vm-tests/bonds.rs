@@ -125,7 +125,7 @@ fn the_servers_iso_needs_no_dhcp_for_a_vlan_on_a_bond_and_a_mirrored_root() {
         sandbox.write("report.ign", reporting(&script).to_string());
         let upstream = sandbox.list_worker("STAND_IN", &format!(
             "kernel_args: [console=ttyS0, quiet, cryptomgr.notests]\nsnippets: report.ign\nroot_mirror: transport=virtio
-network: {{ports: ['{MAC}', '{SECOND_MAC}'], bond: {{mode: lacp, lacp_rate: fast}}, vlan: 7, mtu: 1400, addresses: 192.0.2.50/24, gateways: {ROUTER},
+network: {{ports: ['{MAC}', '{SECOND_MAC}'], bond: {{mode: lacp, lacp_rate: fast}}, vlan: 7, mtu: 1400, addresses: 192.0.2.50/24, gateways: {ROUTER}, name_servers: {ROUTER},
   routes: [{{to: 10.9.0.0/16, via: 192.0.2.9}}]}}"
         ));
         let _server = sandbox.serve_worker(&upstream, "PXE", "");

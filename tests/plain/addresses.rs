@@ -69,3 +69,149 @@ fn a_worker_knows_both_ranges_and_stays_out_of_them() {
         }
     });
 }
+
+fn with_worker(top: &str, worker_keys: &str) -> String {
+    let worker = format!("w1.example.com, {worker_keys}}}");
+    CLUSTER.replace("W1.example.com}", &worker) + top
+}
+
+fn with_network(top: &str, network_keys: &str) -> String {
+    with_worker(
+        top,
+        &format!("network: {{name_servers: [192.0.2.53, '2001:db8::53'], {network_keys}}}"),
+    )
+}
+
+#[test]
+fn a_fixed_address_is_the_node_ip_unless_the_default_route_may_be_elsewhere() {
+    in_folder(|sandbox| {
+        let dual = "service_cidr: fd00:3::/112,10.3.0.0/16\npod_cidr: fd00:2::/56,10.2.0.0/16";
+        let storage = "vlans: {7: {addresses: 198.51.100.5/24}}";
+        let routed = "vlans: {7: {addresses: 198.51.100.5/24, gateways: 198.51.100.1}}";
+        for (cluster, node_ip) in [
+            (
+                with_network("", "addresses: 192.0.2.5/24"),
+                json!(["192.0.2.5"]),
+            ),
+            (
+                with_network("", "addresses: ['2001:db8::5/64', 192.0.2.5/24]"),
+                json!(["192.0.2.5"]),
+            ),
+            (
+                with_network("", &format!("addresses: 192.0.2.5/24, {storage}")),
+                json!(["192.0.2.5"]),
+            ),
+            (
+                with_network("", &format!("addresses: 192.0.2.5/24, {routed}")),
+                json!(["198.51.100.5"]),
+            ),
+            (
+                with_network("", &format!("addresses: dhcp, {storage}")),
+                json!(null),
+            ),
+            (
+                with_network(dual, "addresses: [192.0.2.5/24, '2001:db8::5/64']"),
+                json!(["2001:db8::5", "192.0.2.5"]),
+            ),
+            (
+                with_network(dual, "addresses: [192.0.2.5/24, auto6]"),
+                json!(null),
+            ),
+            (
+                with_worker(
+                    "",
+                    "kernel_args: ['ip=192.0.2.5:::24::eno1:none:192.0.2.53']",
+                ),
+                json!(["192.0.2.5"]),
+            ),
+            (
+                with_worker(
+                    "",
+                    "kernel_args: ['ip=192.0.2.5:::24::eno1:none'], installer: flatcar",
+                ),
+                json!(null),
+            ),
+        ] {
+            sandbox.sh("rm -rf out");
+            render(sandbox, &cluster, "").succeeds();
+            assert_eq!(worker_settings(sandbox)["node_ip"], node_ip, "{cluster}");
+        }
+    });
+}
+
+#[test]
+fn addresses_that_cannot_work_are_refused() {
+    in_folder(|sandbox| {
+        let fixed = "network: {addresses: 192.0.2.5/24}";
+        let by_address = |cluster: String| cluster.replace("matchbox.example.com", "192.0.2.1");
+        let hosts = "snippets: [{variant: flatcar, version: 1.0.0, storage: {files: [{path: /etc/hosts}]}}]";
+        let cached = "cached_install: true\n";
+        for (cluster, cause) in [
+            (
+                with_network("", "addresses: 10.3.0.5/24"),
+                "service_cidr 10.3.0.0/16 contains 10.3.0.5",
+            ),
+            (
+                with_network("", "addresses: dhcp, vlans: {7: {addresses: 10.2.0.5/24}}"),
+                "pod_cidr 10.2.0.0/16 contains 10.2.0.5",
+            ),
+            (
+                with_network("", "addresses: 10.0.0.5/8, gateways: 10.2.0.1"),
+                "contains 10.2.0.1",
+            ),
+            (with_network("", "addresses: 192.0.2.255/24"), "broadcast"),
+            (
+                with_network("", "addresses: '2001:db8::5/64'"),
+                "same family as service_cidr",
+            ),
+            (
+                with_network("", "addresses: 192.0.2.5/24")
+                    .replace("k8s.example.com", "'2001:db8::1'"),
+                "same family as 2001:db8::1, the API",
+            ),
+            (
+                CLUSTER.replace("k8s.example.com", "10.3.0.50"),
+                "10.3.0.50, the address of the API",
+            ),
+            (
+                CLUSTER.replace("matchbox.example.com", "10.2.0.9"),
+                "the address of the boot server",
+            ),
+            (
+                with_worker("", &format!("{fixed}, node_ip: 192.0.2.6")),
+                "192.0.2.6 is not one of",
+            ),
+            (
+                with_worker(hosts, fixed),
+                "must look up matchbox.example.com",
+            ),
+            (
+                by_address(with_worker("", fixed)),
+                "unless you set cached_install",
+            ),
+            (
+                by_address(with_worker(cached, fixed)),
+                "must look up k8s.example.com",
+            ),
+            (
+                with_worker(
+                    "",
+                    "network: {addresses: 192.0.2.5/24, name_servers: 'fd00::53'}",
+                ),
+                "no name server that it can reach",
+            ),
+            (
+                with_network("", "addresses: 192.0.2.5/24").replace("k8s.example.com", "192.0.2.5"),
+                "could pose as that service",
+            ),
+        ] {
+            render(sandbox, &cluster, "").refused_for(cause);
+        }
+        render(
+            sandbox,
+            &by_address(with_worker(&format!("{cached}{hosts}"), fixed)),
+            "",
+        )
+        .succeeds();
+    });
+}

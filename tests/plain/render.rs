@@ -263,7 +263,7 @@ fn what_would_not_boot_is_refused() {
         let snippet = |key: &str, body: &str| {
             format!("{key}: [{{variant: flatcar, version: 1.0.0, {body}}}]")
         };
-        let fixed = "kernel_args: ['ip=192.0.2.5:::24::eno1:none']";
+        let fixed = "kernel_args: ['ip=192.0.2.5:::24::eno1:none', nameserver=192.0.2.53]";
         let second = "  - {name: w2, mac: '52:54:00:00:00:02', domain: w2.example.com, node_ip: '::ffff:192.0.2.5'}";
         for (top, worker, cause) in [
             (

@@ -73,7 +73,7 @@ fn its_iso_changes_only_with_a_machines_network() {
         assert_eq!(tag(), first);
         sandbox.edit_cluster(
             "name: w1,",
-            "name: w1, network: {addresses: 10.1.0.2/16, ports: 02-00-00-00-00-07},",
+            "name: w1, network: {addresses: 10.1.0.2/16, ports: 02-00-00-00-00-07, name_servers: 10.1.0.53},",
         );
         eventually("a new ISO", || (tag() != first).then_some(()));
         assert!(boot_script("02-00-00-00-00-07").contains(&format!("report?mac={}", mac(1))));
@@ -81,7 +81,10 @@ fn its_iso_changes_only_with_a_machines_network() {
             tail -c +$(($(stat -c %s pxe/glowplug-initrd.gz) + 1)) initrd | zcat | cpio -i --to-stdout etc/glowplug/networks");
         assert_eq!(
             networks,
-            format!("{} ip=10.1.0.2:::16::02-00-00-00-00-07:none", mac(1))
+            format!(
+                "{} ip=10.1.0.2:::16::02-00-00-00-00-07:none nameserver=10.1.0.53",
+                mac(1)
+            )
         );
     });
 }

@@ -29,6 +29,21 @@ pub enum BootstrapSource {
 }
 
 impl Credentials {
+    /// The API server's URL, unless only a bootstrap kubeconfig knows it.
+    pub fn api_url(&self) -> Option<&str> {
+        match self {
+            Self::Issuer { server, .. } => Some(server),
+            Self::Bootstrap { server, .. } => server.as_deref(),
+        }
+    }
+
+    pub fn signer(&self) -> Option<&IssuerSettings> {
+        match self {
+            Self::Issuer { signer, .. } => Some(signer),
+            Self::Bootstrap { .. } => None,
+        }
+    }
+
     /// Whether glowplug-server issues the kubelet's certificates.
     pub fn has_server(&self) -> bool {
         matches!(self, Self::Issuer { signer, .. } if signer.is_server())

@@ -194,7 +194,7 @@ pub static TABLE: &[Setting] = &[
         .about("The version of Kubernetes. It selects the control plane's images and the official \
             kubelet. A worker may set its own version, up to three minor versions older."),
     row(Derived, "node_ip", List, Drain).scope(Machine)
-        .default("The default route's source address")
+        .default("The machine's [fixed address](network.md#fixed-addresses), or else the default route's source address")
         .about("The node's [addresses](node.md#addresses), which go into its certificates and the \
             kubelet's `--node-ip`."),
     row(Derived, "node_name", Text, Reinstall).scope(NodeOnly)

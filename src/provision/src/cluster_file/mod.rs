@@ -3,6 +3,7 @@
 //! `Cluster::parse` reports every mistake with its line number. The only other files that it reads
 //! are snippets, manifests and CA certificates.
 
+mod addresses;
 mod api_address;
 mod classes;
 mod exposure;
@@ -187,23 +188,7 @@ impl Cluster {
             let resolved = pending.resolve(fields.whole.node, node, served.is_some());
             for (machine, index) in machines.iter_mut().zip(indexes) {
                 machine.node = index.and_then(|index| resolved[index].clone());
-                if let Err(error) = node
-                    .networks
-                    .check(&machine.node_ips, machine.is_controller)
-                {
-                    let reason = format_args!("{}: node_ip: {error}", machine.member.name);
-                    fields.whole.reject_at(machine.line, reason);
-                }
             }
-        }
-        let controller = node.as_ref().and_then(|node| node.controller.as_ref());
-        if let Some(controller) = controller.filter(|controller| !controller.members.is_empty()) {
-            reserved_names::check(fields, &controller.plane, &machines);
-            let field = fields.get("pod_cidr").unwrap_or(fields.whole.clone());
-            field.check(settings::network::check_room_for(
-                machines.len(),
-                &controller.plane,
-            ));
         }
         typhoon::check_others(fields);
         let provisionings = Vec::from_iter(machines.iter().map(|machine| &machine.provisioning));
@@ -219,7 +204,7 @@ impl Cluster {
         }
         api_address::tell_workers(server, &mut shared_settings);
         let (name, endpoint, node, kernel_args) = (name?, endpoint?, node?, defaults.kernel_args);
-        Some(Self {
+        let mut cluster = Self {
             name,
             endpoint,
             served,
@@ -230,7 +215,18 @@ impl Cluster {
             shared_settings,
             controller_settings,
             warnings: Vec::new(),
-        })
+        };
+        addresses::resolve(fields, &mut cluster);
+        let (controller, machines) = (cluster.node.controller.as_ref(), &cluster.machines);
+        if let Some(controller) = controller.filter(|_| cluster.has_controllers()) {
+            reserved_names::check(fields, &controller.plane, machines);
+            let field = fields.get("pod_cidr").unwrap_or(fields.whole.clone());
+            field.check(settings::network::check_room_for(
+                machines.len(),
+                &controller.plane,
+            ));
+        }
+        Some(cluster)
     }
 }
 

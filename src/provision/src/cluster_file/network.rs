@@ -250,8 +250,8 @@ fn fixed_address(written: &str) -> Result<IpNet> {
     ensure!(
         address.addr().is_ipv6()
             || address.prefix_len() > 30
-            || address.addr() != address.network(),
-        "{address} is a network; give the machine's own address in it"
+            || ![address.network(), address.broadcast()].contains(&address.addr()),
+        "{address} is a network or its broadcast address; give the machine's own address in it"
     );
     names::node_address(&address.addr().to_string()).map(|_| address)
 }

@@ -1,8 +1,6 @@
 //! Works out what a machine's `kernel_args` mean for its install. Each `glowplug.*` argument is
 //! accepted or refused here, so that mistakes do not first appear on a machine's console.
 
-use std::net::IpAddr;
-
 use anyhow::{Result, bail, ensure};
 
 use glowplug_base::sys::cmdline::{Parameter, split};
@@ -32,7 +30,6 @@ pub struct KernelArgs {
     /// Whether the network is fully configured only once the installed system's network units are
     /// active.
     pub needs_units: bool,
-    pub addresses: Vec<IpAddr>,
 }
 
 impl KernelArgs {
@@ -106,7 +103,6 @@ impl KernelArgs {
             version,
             uplink: network.uplink(),
             needs_units: provisioning.boots_glowplug() && network.needs_units(),
-            addresses: network.fixed_addresses().collect(),
         })
     }
 

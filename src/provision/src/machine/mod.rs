@@ -13,7 +13,6 @@ mod served_boot;
 mod stages;
 
 use std::collections::{BTreeMap, HashMap};
-use std::net::IpAddr;
 
 use anyhow::{Result, bail, ensure};
 
@@ -81,8 +80,7 @@ pub fn all<T>(
     keep: impl Fn(&Machine, Stages) -> T,
 ) -> Result<Vec<T>> {
     let (mut results, mut mistakes) = (Vec::new(), Vec::new());
-    let (mut parsed_arguments, mut holders, mut releases) =
-        (HashMap::new(), HashMap::new(), BTreeMap::new());
+    let (mut parsed_arguments, mut releases) = (HashMap::new(), BTreeMap::new());
     let served = cluster
         .served
         .as_ref()
@@ -124,9 +122,7 @@ pub fn all<T>(
         {
             releases.insert((id, arguments.version.clone()), netboot.system);
         }
-        match claim_addresses(machine, arguments, &mut holders)
-            .and_then(|()| stages::of(cluster, machine, arguments, warnings))
-        {
+        match stages::of(cluster, machine, arguments, warnings) {
             Ok(stages) => results.push(keep(machine, stages)),
             Err(error) => mistakes.push(format!("line {}: {name}: {error:#}", machine.line)),
         }
@@ -154,39 +150,6 @@ fn warn_of_old_release(system: &dyn System, version: &str, warnings: &Warnings) 
             "{} {version} cannot read Ignition spec 3.4, which Matchbox serves from 0.11 on; use Matchbox 0.10",
             system.name()));
     }
-}
-
-fn claim_addresses<'a>(
-    machine: &'a Machine,
-    arguments: &KernelArgs,
-    holders: &mut HashMap<IpAddr, &'a Machine>,
-) -> Result<()> {
-    let source = match machine.provisioning.network_args[..] {
-        [] => "kernel_args",
-        _ => "network",
-    };
-    let fixed = arguments.addresses.iter().map(|&address| (source, address));
-    for (key, address) in machine
-        .node_ips
-        .iter()
-        .map(|&address| ("node_ip", address))
-        .chain(fixed)
-    {
-        let is_link_local = match address {
-            IpAddr::V4(address) => address.is_link_local(),
-            IpAddr::V6(address) => address.is_unicast_link_local(),
-        };
-        let Machine {
-            member, line, mac, ..
-        } = holders.entry(address).or_insert(machine);
-        if *mac != machine.mac && !is_link_local {
-            bail!(
-                "{key}: {address} is also the address of {}, on line {line}; each machine needs its own",
-                member.name
-            );
-        }
-    }
-    Ok(())
 }
 
 #[cfg(test)]

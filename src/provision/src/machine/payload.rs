@@ -9,7 +9,7 @@ use glowplug_agent::fetches;
 use glowplug_agent::fetches::Fetch;
 use glowplug_agent::settings::downloads::{Checksum, Download, INSTALLED_PATH, Program};
 use glowplug_agent::settings::network::Networks;
-use glowplug_agent::settings::{self, Credentials, DEFAULT_PATH, MAX_SETTINGS_BYTES};
+use glowplug_agent::settings::{self, DEFAULT_PATH, MAX_SETTINGS_BYTES};
 use glowplug_agent::systemd::units;
 use glowplug_base::yaml;
 use glowplug_cluster::kube::{etcd, names};
@@ -107,14 +107,9 @@ pub fn outbound(cluster: &Cluster, machine: &Machine) -> Outbound {
         return outbound;
     }
     let node = cluster.node_of(machine);
-    let (mut urls, mut signers) = (vec![cluster.endpoint.clone()], Vec::new());
-    match &node.credentials {
-        Credentials::Issuer { server, signer } => {
-            urls.push(server.clone());
-            signers.push(&**signer);
-        }
-        Credentials::Bootstrap { server, .. } => urls.extend(server.clone()),
-    }
+    let mut urls = vec![cluster.endpoint.clone()];
+    urls.extend(node.credentials.api_url().map(str::to_owned));
+    let mut signers = Vec::from_iter(node.credentials.signer());
     if let Some(controller) = node.controller.as_ref().filter(|_| machine.is_controller) {
         signers.extend(&controller.etcd_signer);
         urls.extend(

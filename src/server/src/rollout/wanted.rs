@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use glowplug_agent::settings::{Credentials, NodeSettings, digests};
+use glowplug_agent::settings::{NodeSettings, digests};
 use glowplug_cluster::identity::{ControlPlaneNames, Identity, Names};
 use glowplug_provision::cluster_file::{Cluster, Machine};
 use glowplug_provision::machine::InstallDigests;
@@ -56,10 +56,7 @@ fn names(machine: &Machine, node: &NodeSettings) -> Names {
     let controller = node.controller.as_ref().filter(|_| machine.is_controller);
     Names {
         addresses: machine.node_ips.clone(),
-        api_url: match &node.credentials {
-            Credentials::Issuer { server, .. } => server.clone(),
-            Credentials::Bootstrap { server, .. } => server.clone().unwrap_or_default(),
-        },
+        api_url: node.credentials.api_url().unwrap_or_default().to_owned(),
         control_plane: controller.map(|controller| ControlPlaneNames {
             api: controller.plane.api_names().into_iter().collect(),
             etcd: controller.plane.etcd_servers.iter().cloned().collect(),

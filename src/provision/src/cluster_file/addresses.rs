@@ -1,0 +1,282 @@
+//! Takes each machine's `node_ip` from its fixed addresses, and checks the file's addresses against
+//! each other and against the cluster's ranges. Without these checks, a mistake would show only
+//! after the machine's disk was erased.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use anyhow::{Result, bail, ensure};
+use serde_json::json;
+
+use glowplug_agent::settings::network::Networks;
+use glowplug_base::sys::cmdline;
+use glowplug_base::yaml::Fields;
+use glowplug_cluster::kube::names;
+use glowplug_installer::boot::server_arguments::is_network;
+use glowplug_installer::net::addressing::Addressing;
+use glowplug_installer::net::assignment::Automatic;
+use glowplug_installer::net::plan::NetworkPlan;
+
+use super::{Cluster, Machine};
+
+/// The paths at which a snippet can give the installed system more addresses.
+const NETWORK_PATHS: [&str; 2] = ["/etc/systemd/network/", "/etc/NetworkManager/"];
+/// The paths at which a snippet can let the installed system resolve names.
+const RESOLVER_PATHS: [&str; 3] = ["/etc/hosts", "/etc/resolv.conf", "/etc/systemd/resolved"];
+
+/// Sets the `node_ip` of each machine that has a fixed address, and reports every mistake.
+pub fn resolve(fields: &mut Fields<'_>, cluster: &mut Cluster) {
+    let plans: Vec<_> = cluster.machines.iter().map(network_plan).collect();
+    for (machine, plan) in cluster.machines.iter_mut().zip(&plans) {
+        if let Some(plan) = lasting(plan, machine)
+            && machine.node_ips.is_empty()
+        {
+            machine.node_ips = node_ips(plan, &cluster.node.networks);
+            if !machine.node_ips.is_empty() {
+                machine
+                    .settings
+                    .insert("node_ip".into(), json!(machine.node_ips));
+            }
+        }
+    }
+    let mut holders = HashMap::new();
+    for (machine, plan) in cluster.machines.iter().zip(&plans) {
+        let checked = claim(machine, plan.as_ref(), &mut holders)
+            .and_then(|()| {
+                lasting(plan, machine).map_or(Ok(()), |plan| check(cluster, machine, plan))
+            })
+            .and_then(|()| (cluster.node.networks).check(&machine.node_ips, machine.is_controller));
+        if let Err(error) = checked {
+            let reason = format_args!("{}: {error}", machine.member.name);
+            fields.whole.reject_at(machine.line, reason);
+        }
+    }
+    let api = cluster
+        .node
+        .credentials
+        .api_url()
+        .map(|url| ("the API", url));
+    for (role, url) in [("the boot server", &*cluster.endpoint)]
+        .into_iter()
+        .chain(api)
+    {
+        let address = names::host_and_port(url).and_then(|(host, _)| host.parse().ok());
+        let range = address.and_then(|address| cluster.node.networks.range_with(address));
+        if let Some((address, (key, range))) = address.zip(range) {
+            fields.get(key).unwrap_or(fields.whole.clone()).reject(format_args!(
+                "{key} {range} contains {address}, the address of {role}; change the address or the range"
+            ));
+        }
+    }
+}
+
+/// Returns the machine's network, if the file describes one. Invalid kernel arguments are reported
+/// when the machine's boot is worked out, and those with iPXE's variables cannot be checked.
+fn network_plan(machine: &Machine) -> Option<NetworkPlan> {
+    let provisioning = &machine.provisioning;
+    let arguments = [&provisioning.kernel_args[..], &provisioning.network_args].concat();
+    let mut words = cmdline::split(&arguments.join(" "));
+    words.retain(is_network);
+    let has_variable =
+        |(_, value): &cmdline::Parameter| value.iter().any(|value| value.contains("${"));
+    let is_known = !words.is_empty() && !words.iter().any(has_variable);
+    is_known.then(|| NetworkPlan::parse(&words, None).ok())?
+}
+
+/// Returns the plan if the installed system gets it. Only glowplug's own installer passes it on.
+fn lasting<'a>(plan: &'a Option<NetworkPlan>, machine: &Machine) -> Option<&'a NetworkPlan> {
+    plan.as_ref()
+        .filter(|_| machine.provisioning.boots_glowplug())
+}
+
+fn fixed(plan: &NetworkPlan) -> impl Iterator<Item = &Addressing> + Clone {
+    (plan.assignments.iter()).filter_map(|assignment| assignment.fixed.as_ref())
+}
+
+/// Whether DHCP or a router may give the machine an address of the same family as `peer`.
+fn is_automatic(plan: &NetworkPlan, peer: IpAddr) -> bool {
+    let without_fixed = (plan.assignments.iter()).filter(|assignment| assignment.fixed.is_none());
+    let by_default = plan.assignments.is_empty().then_some(Automatic::EITHER);
+    without_fixed
+        .map(|assignment| assignment.automatic)
+        .chain(plan.everywhere.or(by_default))
+        .any(|automatic| match peer {
+            IpAddr::V4(_) => automatic.ipv4,
+            IpAddr::V6(_) => automatic.ipv6.is_some(),
+        })
+}
+
+fn is_link_local(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => address.is_link_local(),
+        IpAddr::V6(address) => address.is_unicast_link_local(),
+    }
+}
+
+/// Returns the machine's fixed addresses of the same family as `peer`, except link-local ones.
+fn fixed_like(plan: &NetworkPlan, peer: IpAddr) -> impl Iterator<Item = &Addressing> + Clone {
+    fixed(plan).filter(move |fixed| {
+        let address = fixed.address.addr();
+        address.is_ipv4() == peer.is_ipv4() && !is_link_local(address)
+    })
+}
+
+/// Returns a fixed address for each of the cluster's families: the one with a gateway, or else the
+/// first. The list is empty if the default route of a family may come from DHCP or from a router.
+/// The node then finds its addresses itself.
+fn node_ips(plan: &NetworkPlan, networks: &Networks) -> Vec<IpAddr> {
+    let mut addresses = Vec::new();
+    for family in networks.services.iter().map(|range| range.addr()) {
+        let mut candidates = fixed_like(plan, family);
+        match candidates.clone().find(|fixed| fixed.gateway().is_some()) {
+            Some(routed) => addresses.push(routed.address.addr()),
+            None if is_automatic(plan, family) => return Vec::new(),
+            None => addresses.extend(candidates.next().map(|fixed| fixed.address.addr())),
+        }
+    }
+    addresses
+}
+
+/// Returns the key under which the file gives the machine's fixed addresses.
+fn network_key(machine: &Machine) -> &'static str {
+    match machine.provisioning.network_args[..] {
+        [] => "kernel_args",
+        _ => "network",
+    }
+}
+
+/// Records the machine as the holder of its addresses. Fails if another machine holds one.
+fn claim<'a>(
+    machine: &'a Machine,
+    plan: Option<&NetworkPlan>,
+    holders: &mut HashMap<IpAddr, &'a Machine>,
+) -> Result<()> {
+    let fixed = plan.into_iter().flat_map(NetworkPlan::fixed_addresses);
+    let fixed = fixed.map(|address| (network_key(machine), address));
+    let node_ips = machine.node_ips.iter().map(|&address| ("node_ip", address));
+    for (key, address) in fixed.chain(node_ips) {
+        let holder = holders.entry(address).or_insert(machine);
+        ensure!(
+            holder.mac == machine.mac || is_link_local(address),
+            "{key}: {address} is also the address of {}, on line {}; each machine needs its own",
+            holder.member.name,
+            holder.line
+        );
+    }
+    Ok(())
+}
+
+fn check(cluster: &Cluster, machine: &Machine, plan: &NetworkPlan) -> Result<()> {
+    let (key, networks) = (network_key(machine), &cluster.node.networks);
+    let routers = plan.routes.iter().filter_map(|route| route.route.1);
+    let gateways = fixed(plan).filter_map(Addressing::gateway).chain(routers);
+    for address in plan.fixed_addresses().chain(gateways) {
+        if let Some((range_key, range)) = networks.range_with(address) {
+            bail!("{key}: {range_key} {range} contains {address}; change the address or the range");
+        }
+    }
+    let has_family = |peer| is_automatic(plan, peer) || fixed_like(plan, peer).next().is_some();
+    if !snippets_write(machine, &NETWORK_PATHS) {
+        for &address in &machine.node_ips {
+            ensure!(
+                is_automatic(plan, address) || plan.fixed_addresses().any(|fixed| fixed == address),
+                "node_ip {address} is not one of the addresses under {key}; correct it, or leave node_ip out"
+            );
+        }
+        if let Some(range) = networks
+            .services
+            .first()
+            .filter(|_| networks.is_family_known)
+        {
+            ensure!(
+                has_family(range.addr()),
+                "{key} gives it no address of the same family as service_cidr {range}; add one"
+            );
+        }
+    }
+    let servers_in_ip = fixed(plan).flat_map(|fixed| &fixed.name_servers);
+    let mut name_servers = plan.name_servers.iter().chain(servers_in_ip);
+    let families = [IpAddr::from([0; 4]), IpAddr::from([0; 16])];
+    let resolves_names = families.iter().any(|&family| is_automatic(plan, family))
+        || name_servers.any(|&server| has_family(server));
+    for peer in peers(cluster, machine) {
+        let is_up_to_snippets = |paths| !peer.is_for_install && snippets_write(machine, paths);
+        let Peer { role, host, .. } = &peer;
+        match host.parse() {
+            Ok(address) => ensure!(
+                has_family(address) || is_up_to_snippets(&NETWORK_PATHS),
+                "{key} gives it no address of the same family as {host}, {role}; add one"
+            ),
+            Err(_) => ensure!(
+                resolves_names
+                    || is_up_to_snippets(&NETWORK_PATHS)
+                    || is_up_to_snippets(&RESOLVER_PATHS),
+                "{key} gives it no name server that it can reach, and it must look up {host}, {role}; add {}",
+                if key == "network" {
+                    "name_servers"
+                } else {
+                    "nameserver=ADDRESS"
+                }
+            ),
+        }
+    }
+    Ok(())
+}
+
+fn snippets_write(machine: &Machine, paths: &[&str]) -> bool {
+    let snippets = machine.provisioning.os.snippets.iter();
+    let mut files = snippets.flat_map(|snippet| &snippet.storage.files);
+    files.any(|file| paths.iter().any(|path| file.path.starts_with(path)))
+}
+
+/// A host that a machine must reach.
+struct Peer {
+    role: &'static str,
+    host: String,
+    /// Whether the install boot must reach the host. No snippet applies to that boot's network.
+    is_for_install: bool,
+}
+
+fn peers(cluster: &Cluster, machine: &Machine) -> Vec<Peer> {
+    let (node, os) = (cluster.node_of(machine), &machine.provisioning.os);
+    let at = |role, url: &str, is_for_install| {
+        let (host, _) = names::host_and_port(url)?;
+        Some(Peer {
+            role,
+            host,
+            is_for_install,
+        })
+    };
+    let mut peers = Vec::from_iter(at("the boot server", &cluster.endpoint, true));
+    let proxies = os.outbound.proxies.url_strings().into_iter().flatten();
+    peers.extend(proxies.filter_map(|url| at("the proxy", url, true)));
+    if !os.is_cached && os.outbound.proxies.is_empty() {
+        peers.push(Peer {
+            role: "unless you set cached_install",
+            host: "the OS's download server".to_owned(),
+            is_for_install: true,
+        });
+    }
+    peers.extend(
+        node.credentials
+            .api_url()
+            .and_then(|url| at("the API", url, false)),
+    );
+    let signer = node
+        .credentials
+        .signer()
+        .filter(|_| cluster.served.is_none());
+    let signers = signer.iter().flat_map(|signer| signer.urls());
+    peers.extend(signers.filter_map(|url| at("a signer", url.as_str(), false)));
+    let controller = node.controller.iter().filter(|_| machine.is_controller);
+    peers.extend(
+        controller
+            .flat_map(|controller| &controller.members)
+            .map(|member| Peer {
+                role: "a member of etcd",
+                host: member.domain.clone(),
+                is_for_install: false,
+            }),
+    );
+    peers
+}
