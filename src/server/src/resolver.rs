@@ -17,7 +17,8 @@ const MAX_LOOKUPS: usize = 32;
 /// needs threads too.
 static LOOKUPS: Semaphore = Semaphore::const_new(MAX_LOOKUPS);
 
-type Lookup = (Instant, Arc<OnceCell<Vec<IpAddr>>>);
+/// The time at which a lookup ended, and its result. The cell is empty while the lookup runs.
+type Lookup = Arc<OnceCell<(Instant, Vec<IpAddr>)>>;
 
 /// The cache is bounded, because only names from the cluster file are looked up.
 #[derive(Default)]
@@ -28,18 +29,17 @@ impl Resolver {
     pub async fn addresses(&self, host: &str) -> Vec<IpAddr> {
         let cell = {
             let mut cache = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-            let fresh = || (Instant::now(), Arc::default());
-            let lookup = cache.entry(host.to_owned()).or_insert_with(fresh);
-            if lookup.0.elapsed() > CACHE_LIFETIME {
-                *lookup = fresh();
+            let lookup = cache.entry(host.to_owned()).or_default();
+            if (lookup.get()).is_some_and(|(ended, _)| ended.elapsed() > CACHE_LIFETIME) {
+                *lookup = Arc::default();
             }
-            lookup.1.clone()
+            lookup.clone()
         };
         let look_up = || async {
             let addresses = tokio::time::timeout(DEADLINE, look_up(host.to_owned())).await;
-            addresses.ok().flatten().unwrap_or_default()
+            (Instant::now(), addresses.ok().flatten().unwrap_or_default())
         };
-        cell.get_or_init(look_up).await.clone()
+        cell.get_or_init(look_up).await.1.clone()
     }
 }
 
