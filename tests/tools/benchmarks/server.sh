@@ -57,7 +57,7 @@ case_enrolment() {
 }
 
 case_images() {
-    local image url size
+    local image url size mirror
     image=$(cached_release full)/assets/flatcar/current/flatcar_production_image.bin.bz2
     list_machines 1
     start_server
