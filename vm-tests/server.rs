@@ -93,7 +93,7 @@ kernel_args: [console=ttyS0, quiet, cryptomgr.notests]\ndownloads: {{kubelet: {p
         drop(server);
         sandbox
             .sh("rm -r state; sed -i 's|install_disk: auto|install_disk: /dev/vda|' cluster.yaml");
-        let _server = start();
+        let server = start();
         // The disks have changed places, so /dev/vda is a blank one.
         sandbox.blank_file("other");
         let mut machine = network_boot(
@@ -103,6 +103,11 @@ kernel_args: [console=ttyS0, quiet, cryptomgr.notests]\ndownloads: {{kubelet: {p
         machine.expect("glowplug: stopped;");
         await_row(["w1", "/dev/vdb"]);
         drop(machine);
+        boots_from_its_disk();
+
+        drop(server);
+        sandbox.sh("rm -r state");
+        let _server = start();
         let mut machine = network_boot(sandbox, DISK);
         machine.expect("Kept the finished install");
         machine.goes_off();

@@ -52,7 +52,7 @@ install -d /dev/vda
 test -z \"$(ls /sys/block | grep -e dm- -e md0)\"
 
 mdadm --create /dev/md1 --run --level 1 --raid-devices 2 --assume-clean /dev/vda /dev/vdb
-refused 'lies on /dev/vdb too' -d /dev/vda
+refused 'which also uses /dev/vdb' -d /dev/vda
 install -d /dev/vda --release-in-use
 ",
         );
