@@ -41,6 +41,9 @@ case_enrolment() {
     ip route replace local 10.1.0.0/16 dev lo
     ulimit -n "$(ulimit -Hn)"
     list_machines 1000
+    # The server looks the API's name up before it signs for a worker, and there is no DNS here.
+    printf '127.0.0.1 localhost\n192.0.2.1 k8s c.example.com\n' >"$scratch/hosts"
+    mount --bind "$scratch/hosts" /etc/hosts
     for ((round = 1; round <= ${rounds:?}; round++)); do
         start_server
         seconds=$("$crowd" 8443 1000)
@@ -53,6 +56,7 @@ case_enrolment() {
         record cfssl "$seconds" $!
         stop $!
     done
+    umount /etc/hosts
     compare glowplug-server cfssl
 }
 
