@@ -54,7 +54,7 @@ pub fn correct_unused_cas(db: &mut Db, now: i64) -> Result<()> {
     if is_in_use || now < BUILD_TIME - MAX_CLOCK_ERROR_SECONDS {
         return Ok(());
     }
-    let reissued = store::transact(db, |db| reissue_all(db))?;
+    let reissued = store::transact(db, reissue_all)?;
     warn!(
         "the server's CA {}; nothing has been signed yet, so these were reissued: {}",
         validity.explain_invalid(now),
