@@ -161,5 +161,7 @@ fn disarm_if_there_is_room(local: &LocalMember, members: &[ServingMember]) -> Re
         );
     }
     let gateway = local.gateway(&local.client_url)?;
-    (alarms(members).into_iter()).try_for_each(|alarm| gateway.disarm(alarm))
+    let mut alarms = alarms(members).into_iter();
+    let disarmed = alarms.try_for_each(|alarm| gateway.disarm(alarm));
+    disarmed.context("disarming the alarm NOSPACE")
 }

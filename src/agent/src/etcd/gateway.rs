@@ -26,6 +26,7 @@ const MAX_RESPONSE_BYTES: u64 = 1 << 20;
 const MAX_METRICS_BYTES: u64 = 16 << 20;
 /// How long a compaction or a defragmentation may take. etcd answers only when it has finished.
 const MAINTENANCE_TIMEOUT: Duration = Duration::from_secs(600);
+const DISARM_TIMEOUT: Duration = Duration::from_secs(30);
 const EXCEPT_NOSPACE: &str = "?exclude=NOSPACE";
 const QUOTA_METRIC: &str = "etcd_server_quota_backend_bytes ";
 const DEFAULT_QUOTA_BYTES: u64 = 2 << 30;
@@ -224,11 +225,14 @@ impl Gateway {
         }
     }
 
+    /// Disarms an alarm, and retries while etcd is busy. An alarm that is not raised is no error.
     pub fn disarm(&self, alarm: Alarm) -> Result<()> {
         let (id, name) = (alarm.member_id.to_string(), alarm.kind.name());
         let body = json!({ "action": "DEACTIVATE", "memberID": id, "alarm": name });
-        self.call::<IgnoredAny>("/v3/maintenance/alarm", &body)
-            .map(drop)
+        poll_until_ready(DISARM_TIMEOUT, || {
+            let response = self.call::<IgnoredAny>("/v3/maintenance/alarm", &body);
+            response.map(drop).map_err(RetryError::transient)
+        })
     }
 
     /// Returns the quota that the member is running with. Before etcd 3.6, only its metrics tell.

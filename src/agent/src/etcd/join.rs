@@ -29,7 +29,6 @@ const ALLOW_NEW_PATH: &str = "/run/glowplug/etcd-new";
 /// Records that another controller was seen with data. Without this record, a controller whose etcd
 /// is stopped for a restore would look just like a blank one.
 const SEEN_PATH: &str = "/var/lib/glowplug/etcd-seen";
-const DISARM_TIMEOUT: Duration = Duration::from_secs(15);
 const LEARNER_POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How long to watch a learner through one member before looking for a quorum again. A member that
 /// is cut off keeps returning its old member list.
@@ -205,10 +204,9 @@ fn remove_dead(
         kind: EtcdAlarm::Corrupt,
         member_id: member.id,
     };
-    poll_until_ready(DISARM_TIMEOUT, || {
-        gateway.disarm(alarm).map_err(RetryError::transient)
-    })
-    .context("disarming any CORRUPT alarm about the removed member")
+    gateway
+        .disarm(alarm)
+        .context("disarming any CORRUPT alarm about the removed member")
 }
 
 /// Removes the member of a controller that is permanently gone.
