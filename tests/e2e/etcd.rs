@@ -305,10 +305,28 @@ fn one_controller_defragments_the_members_in_turn_and_cures_their_alarms() {
         let defragment = "glowplug etcd defragment 2>&1";
         assert_eq!(c1.sh(defragment), "defragmented 0 of 3 member(s)");
 
+        // A corrupt member takes its alarm with it when it is replaced. This comes first, because a
+        // new member replays the log, and the large values below would fill its quota.
+        let id = u64::from_str_radix(members(c1)[2]["id"].as_str().unwrap(), 16).unwrap();
+        c1.sh(&format!(
+            r#"cd /etc/kubernetes/pki/apiserver; curl -sf --cacert etcd-ca.pem --cert etcd-client.pem --key etcd-client-key.pem \
+            https://127.0.0.1:2379/v3/maintenance/alarm -d '{{"action": "ACTIVATE", "alarm": "CORRUPT", "memberID": "{id}"}}'"#
+        ));
+        c1.run("glowplug etcd members").fails(1, "rejoin on c3");
+        c1.run("glowplug etcd defragment").refused_for("CORRUPT");
+        running[2] = None;
+        soon(c1, "glowplug etcd promote");
+        c1.run("glowplug etcd defragment")
+            .refused_for("c3 is unhealthy");
+        soon(c3, "glowplug etcd rejoin");
+        running[2] = Some(join(c3));
+        assert_eq!(members(c1).len(), 3);
+        c1.sh(&format!("{ETCDCTL} put key rejoined"));
+
         // Compacted history leaves unused space, which etcd counts only after further commits.
         fill(c1, "key", 15);
         c1.sh(&format!(
-            "{ETCDCTL} compact --physical 16; for n in 1 2 3; do {ETCDCTL} put small $n; sleep .3; done"
+            "{ETCDCTL} compact --physical 17; for n in 1 2 3; do {ETCDCTL} put small $n; sleep .3; done"
         ));
         assert!(c2.sh(defragment).contains("c1 defragments every member"));
         let old_leader = leader(c1);
@@ -329,23 +347,6 @@ fn one_controller_defragments_the_members_in_turn_and_cures_their_alarms() {
         c2.run("glowplug etcd defragment").refused_for(cure);
         assert!(c1.sh(defragment).ends_with("disarmed the alarm NOSPACE"));
         c1.sh(&format!("{ETCDCTL} put key cured"));
-
-        // A corrupt member takes its alarm with it when it is replaced.
-        let id = u64::from_str_radix(members(c1)[2]["id"].as_str().unwrap(), 16).unwrap();
-        c1.sh(&format!(
-            r#"cd /etc/kubernetes/pki/apiserver; curl -sf --cacert etcd-ca.pem --cert etcd-client.pem --key etcd-client-key.pem \
-            https://127.0.0.1:2379/v3/maintenance/alarm -d '{{"action": "ACTIVATE", "alarm": "CORRUPT", "memberID": "{id}"}}'"#
-        ));
-        c1.run("glowplug etcd members").fails(1, "rejoin on c3");
-        c1.run("glowplug etcd defragment").refused_for("CORRUPT");
-        running[2] = None;
-        soon(c1, "glowplug etcd promote");
-        c1.run("glowplug etcd defragment")
-            .refused_for("c3 is unhealthy");
-        soon(c3, "glowplug etcd rejoin");
-        running[2] = Some(join(c3));
-        assert_eq!(members(c1).len(), 3);
-        c1.sh(&format!("{ETCDCTL} put key rejoined"));
     });
 }
 
