@@ -140,6 +140,20 @@ fn a_fixed_address_is_the_node_ip_unless_the_default_route_may_be_elsewhere() {
 }
 
 #[test]
+fn a_forgotten_gateway_gets_a_warning() {
+    in_folder(|sandbox| {
+        for (gateways, is_missed) in [("[]", true), ("198.51.100.1", false)] {
+            let network = format!("addresses: 198.51.100.5/24, gateways: {gateways}");
+            let outcome = render(sandbox, &with_network("", &network), "--dry-run").succeeds();
+            assert_eq!(
+                outcome.stderr().contains("w1 has no route to 192.0.2.53"),
+                is_missed
+            );
+        }
+    });
+}
+
+#[test]
 fn addresses_that_cannot_work_are_refused() {
     in_folder(|sandbox| {
         let fixed = "network: {addresses: 192.0.2.5/24}";

@@ -50,6 +50,13 @@ pub fn resolve(fields: &mut Fields<'_>, cluster: &mut Cluster) {
             let reason = format_args!("{}: {error}", machine.member.name);
             fields.whole.reject_at(machine.line, reason);
         }
+        let plan = lasting(plan, machine);
+        if let Some(server) = plan.and_then(|plan| unroutable_server(cluster, machine, plan)) {
+            fields.warnings().add(format_args!(
+                "line {}: {} has no route to {server}; give it a gateway",
+                machine.line, machine.member.name
+            ));
+        }
     }
     let api = cluster
         .node
@@ -170,7 +177,7 @@ fn check(cluster: &Cluster, machine: &Machine, plan: &NetworkPlan) -> Result<()>
     let (key, networks) = (network_key(machine), &cluster.node.networks);
     let routers = plan.routes.iter().filter_map(|route| route.route.1);
     let gateways = fixed(plan).filter_map(Addressing::gateway).chain(routers);
-    for address in plan.fixed_addresses().chain(gateways) {
+    for address in (plan.fixed_addresses().chain(gateways)).chain(name_servers(plan)) {
         if let Some((range_key, range)) = networks.range_with(address) {
             bail!("{key}: {range_key} {range} contains {address}; change the address or the range");
         }
@@ -194,11 +201,9 @@ fn check(cluster: &Cluster, machine: &Machine, plan: &NetworkPlan) -> Result<()>
             );
         }
     }
-    let servers_in_ip = fixed(plan).flat_map(|fixed| &fixed.name_servers);
-    let mut name_servers = plan.name_servers.iter().chain(servers_in_ip);
     let families = [IpAddr::from([0; 4]), IpAddr::from([0; 16])];
     let resolves_names = families.iter().any(|&family| is_automatic(plan, family))
-        || name_servers.any(|&server| has_family(server));
+        || name_servers(plan).any(has_family);
     for peer in peers(cluster, machine) {
         let is_up_to_snippets = |paths| !peer.is_for_install && snippets_write(machine, paths);
         let Peer { role, host, .. } = &peer;
@@ -221,6 +226,25 @@ fn check(cluster: &Cluster, machine: &Machine, plan: &NetworkPlan) -> Result<()>
         }
     }
     Ok(())
+}
+
+fn name_servers(plan: &NetworkPlan) -> impl Iterator<Item = IpAddr> {
+    let in_ip_arguments = fixed(plan).flat_map(|fixed| &fixed.name_servers);
+    plan.name_servers.iter().chain(in_ip_arguments).copied()
+}
+
+/// Returns a server that the machine has no route to. That usually means a forgotten gateway.
+fn unroutable_server(cluster: &Cluster, machine: &Machine, plan: &NetworkPlan) -> Option<IpAddr> {
+    let peers = peers(cluster, machine);
+    let by_address = peers.iter().filter_map(|peer| peer.host.parse().ok());
+    let routes = fixed(plan).flat_map(|fixed| &fixed.routes);
+    let routes = routes.chain(plan.routes.iter().map(|route| &route.route));
+    let subnets = fixed(plan).map(|fixed| fixed.address);
+    let reached: Vec<_> = subnets.chain(routes.map(|route| route.0)).collect();
+    name_servers(plan).chain(by_address).find(|&server| {
+        let is_routed = reached.iter().any(|range| range.contains(&server));
+        fixed_like(plan, server).next().is_some() && !is_routed && !is_automatic(plan, server)
+    })
 }
 
 fn snippets_write(machine: &Machine, paths: &[&str]) -> bool {
