@@ -18,12 +18,16 @@ fn pod_cidr_must_have_a_range_for_each_machine() {
             (
                 "pod_cidr: 10.2.0.0/24",
                 "",
-                "a /24 for 1 of the 2 machines; choose a /23",
+                "only 1 of the 2 machines, since each gets a /24; choose a /23",
             ),
             ("pod_cidr: 10.2.0.0/24", "node-cidr-mask-size: 25", ""),
             ("pod_cidr: 10.2.0.0/25", "node-cidr-mask-size-ipv4: 26", ""),
             ("pod_cidr: 10.2.0.0/24", "allocate-node-cidrs: false", ""),
-            ("", "node-cidr-mask-size: 16", "a /16 for 1 of the 2"),
+            (
+                "",
+                "node-cidr-mask-size: 16",
+                "only 1 of the 2 machines, since each gets a /16",
+            ),
             ("", "node-cidr-mask-size: 15", "must be from /0 to /15"),
             ("", "node-cidr-mask-size: 33", "must be a prefix length"),
             ("", "node-cidr-mask-size-ipv6: 64", "would stop on"),
@@ -32,7 +36,11 @@ fn pod_cidr_must_have_a_range_for_each_machine() {
                 "node-cidr-mask-size: 25, node-cidr-mask-size-ipv4: 25",
                 "would stop on",
             ),
-            (&format!("{dual}/64"), "", "a /64 for 1 of the 2"),
+            (
+                &format!("{dual}/64"),
+                "",
+                "only 1 of the 2 machines, since each gets a /64",
+            ),
             (&format!("{dual}/64"), "node-cidr-mask-size-ipv6: 80", ""),
             (
                 &format!("{dual}/64"),

@@ -168,8 +168,8 @@ pub fn check_room_for(node_count: usize, plane: &ControlPlane) -> Result<()> {
         let needed_bits = node_count.next_power_of_two().ilog2();
         ensure!(
             node_count as u64 <= room,
-            "pod_cidr {range} has a /{size} for {room} of the {node_count} machines; \
-             choose a /{} or larger before the cluster is built, since pod_cidr can never change",
+            "pod_cidr {range} has room for only {room} of the {node_count} machines, since each gets a /{size}; \
+             choose a /{} or larger outside service_cidr before the cluster is built, because it can never change",
             u32::from(size).saturating_sub(needed_bits)
         );
     }

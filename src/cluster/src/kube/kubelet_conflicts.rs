@@ -116,7 +116,7 @@ const RULES: [Rule; 11] = [
         ..Rule::new(
             "/rotateCertificates",
             "rotate-certificates",
-            "the kubelet's certificate would expire, because CSRs are signed only for a kubelet that bootstraps with a kubeconfig, and glowplug renews only for the others",
+            "the kubelet's certificate would expire: with cfssl or the server, glowplug renews it and nobody signs the kubelet's CSRs, and with a kubeconfig, only the kubelet renews it",
         )
     },
     Rule {

@@ -62,7 +62,7 @@ fn replaced_key(item: &Field<'_>, layer: &Field<'_>) -> Option<&'static str> {
     let Some(setting) = key.and_then(|key| settings::find(key)) else {
         item.reject_as_unknown(
             "expected a key that a class or a machine can set, and that holds a list, such as node_labels or proxy",
-            &written,
+            written.split('.').next().unwrap_or_default(),
             REPLACEABLE.iter().copied(),
         );
         return None;

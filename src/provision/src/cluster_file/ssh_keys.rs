@@ -74,7 +74,7 @@ fn check_line(line: &str) -> Result<()> {
         [kind, data, ..] if is_type(&kind) => ("", kind, data),
         [options, kind, data, ..] if is_type(&kind) => (options, kind, data),
         _ => bail!(
-            "expected the key itself, as in ~/.ssh/id_ed25519.pub, with plain spaces between its parts; \
+            "expected the key itself; paste the contents of its .pub file, with plain spaces between its parts; \
              put quotes around a key that has a comma"
         ),
     };
