@@ -148,6 +148,10 @@ fn what_would_stop_or_expose_the_cluster_is_refused() {
             ),
             ("cluster_dns: 10.3.0.1", "the API's"),
             (
+                "extra_args: {etcd: {quota-backend-bytes: 8GiB}}",
+                "number of bytes",
+            ),
+            (
                 "extra_args: {etcd: {listen-client-http-urls: 'https://0.0.0.0:2382'}}",
                 "checks etcd's quorum",
             ),

@@ -64,6 +64,13 @@ fn check_values(component: &str, name: &str, values: &[String]) -> Result<Option
             );
             None
         }
+        ("etcd", "quota-backend-bytes") => {
+            ensure!(
+                values.iter().all(|value| value.parse::<i64>().is_ok()),
+                "etcd takes only a number of bytes, such as 8589934592 for 8 GiB"
+            );
+            None
+        }
         ("etcd", "listen-client-http-urls") => anyhow::bail!(
             "glowplug checks etcd's quorum over HTTP on the client port, which this flag turns off; remove it"
         ),
