@@ -153,6 +153,25 @@ fn a_machine_with_its_own_snippets_must_say_whether_it_wants_one_that_erases() {
 }
 
 #[test]
+fn a_machine_with_its_own_arguments_must_say_whether_it_wants_one_that_picks_the_disk() {
+    in_folder(|sandbox| {
+        let with = |worker_keys: &str| {
+            let file = cluster("kernel_args: [glowplug.smallest]\n", worker_keys);
+            render(sandbox, &file, "")
+        };
+        let picks_smallest = || {
+            let profile = sandbox.read("out/matchbox/profiles/mercury-install-w1.json");
+            profile.contains("glowplug.smallest")
+        };
+        with("kernel_args: [quiet]").refused_for("the cluster's glowplug.smallest, which decides");
+        with("kernel_args: [quiet, glowplug.smallest]").succeeds();
+        assert!(picks_smallest());
+        with("kernel_args: [quiet], replace: kernel_args").succeeds();
+        assert!(!picks_smallest());
+    });
+}
+
+#[test]
 fn a_mistake_in_a_class_is_named_once_at_its_own_line() {
     in_folder(|sandbox| {
         let second = "  - {name: w2, mac: 52:54:00:00:00:02, domain: w2.example.com, classes: a}\n";

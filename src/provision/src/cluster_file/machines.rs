@@ -14,13 +14,13 @@ use glowplug_cluster::kube::etcd::Member;
 use glowplug_ignition::load::ReadBy;
 
 use super::classes::{Classes, Layer};
-use super::exposure;
 use super::machine_settings::{MachineSettings, PendingSettings};
 use super::provisioning::Provisioning;
 use super::reading::Sources;
 use super::served::{Admission, Served};
 use super::snippets::Snippets;
 use super::typhoon::WorkerLists;
+use super::{exposure, inherited_arguments};
 
 const SNIPPET_KEYS: [(&str, ReadBy); 2] = [
     ("snippets", ReadBy::Ignition),
@@ -159,6 +159,11 @@ impl<'a> Reader<'a, '_> {
                 .snippets
                 .each_mut()
                 .map(|snippets| snippets.take(name, &layer, &classes, is_strict, self.sources));
+            inherited_arguments::check(
+                source,
+                &self.defaults.kernel_args,
+                &provisioning.kernel_args,
+            );
             fields.whole.check(provisioning.check());
             mac.and_then(|mac| fields.whole.check(provisioning.resolve_network(mac)));
             for &port in &provisioning.other_ports {

@@ -8,6 +8,7 @@ mod api_address;
 mod classes;
 mod exposure;
 mod flow_lists;
+mod inherited_arguments;
 mod layers;
 mod machine_settings;
 mod machines;

@@ -37,7 +37,7 @@ impl Provisioner for FedoraAtomic {
         );
         ensure!(
             os.snippets.is_empty() && os.install_snippets.is_empty(),
-            "fedora-atomic runs no Ignition; give this machine empty snippets and install_snippets"
+            "fedora-atomic runs no Ignition; give this machine `replace: [snippets, install_snippets]`, and no snippets of its own"
         );
         ensure!(
             os.outbound.is_empty(),
