@@ -237,3 +237,29 @@ fn addresses_that_cannot_work_are_refused() {
         .succeeds();
     });
 }
+
+#[test]
+fn what_a_running_cluster_may_rely_on_is_not_refused_or_changed() {
+    in_folder(|sandbox| {
+        let unit = "{path: /etc/systemd/network/00-eth0.network}";
+        let snippets = format!(
+            "snippets: [{{variant: flatcar, version: 1.0.0, storage: {{files: [{unit}]}}}}]"
+        );
+        render(
+            sandbox,
+            &with_network(&snippets, "addresses: 192.0.2.5/24"),
+            "",
+        )
+        .succeeds();
+        assert_eq!(worker_settings(sandbox)["node_ip"], json!(null));
+
+        let overlapping = CLUSTER.replace("matchbox.example.com", "10.2.200.5");
+        let warnings = render(sandbox, &overlapping, "").succeeds().stderr();
+        assert!(warnings.contains("contains 10.2.200.5"), "{warnings}");
+
+        let keys =
+            "network: {addresses: 192.0.2.5/24}, kernel_args: glowplug.base-url=http://192.0.2.1/";
+        let file = with_worker("", keys).replace("matchbox.example.com", "192.0.2.1");
+        render(sandbox, &file.replace("k8s.example.com", "192.0.2.2"), "").succeeds();
+    });
+}

@@ -2,7 +2,7 @@
 //! each other and against the cluster's ranges. Without these checks, a mistake would show only
 //! after the machine's disk was erased.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 
 use anyhow::{Result, bail, ensure};
@@ -12,6 +12,7 @@ use glowplug_agent::settings::network::Networks;
 use glowplug_base::sys::cmdline;
 use glowplug_base::yaml::Fields;
 use glowplug_cluster::kube::names;
+use glowplug_installer::boot::option_names::option_name;
 use glowplug_installer::boot::server_arguments::is_network;
 use glowplug_installer::net::addressing::Addressing;
 use glowplug_installer::net::assignment::Automatic;
@@ -23,13 +24,17 @@ use super::{Cluster, Machine};
 const NETWORK_PATHS: [&str; 2] = ["/etc/systemd/network/", "/etc/NetworkManager/"];
 /// The paths at which a snippet can let the installed system resolve names.
 const RESOLVER_PATHS: [&str; 3] = ["/etc/hosts", "/etc/resolv.conf", "/etc/systemd/resolved"];
+/// The install options with which the OS image does not come straight from its publisher.
+const SOURCE_OPTIONS: [&str; 5] = ["base-url", "cache-url", "image", "image-url", "proxy"];
 
 /// Sets the `node_ip` of each machine that has a fixed address, and reports every mistake.
-pub fn resolve(fields: &mut Fields<'_>, cluster: &mut Cluster) {
+/// `is_in_use` says that the cluster has been rendered or served before.
+pub fn resolve(fields: &mut Fields<'_>, cluster: &mut Cluster, is_in_use: bool) {
     let plans: Vec<_> = cluster.machines.iter().map(network_plan).collect();
     for (machine, plan) in cluster.machines.iter_mut().zip(&plans) {
         if let Some(plan) = lasting(plan, machine)
             && machine.node_ips.is_empty()
+            && !snippets_write(machine, &NETWORK_PATHS)
         {
             machine.node_ips = node_ips(plan, &cluster.node.networks);
             if !machine.node_ips.is_empty() {
@@ -58,21 +63,26 @@ pub fn resolve(fields: &mut Fields<'_>, cluster: &mut Cluster) {
             ));
         }
     }
-    let api = cluster
-        .node
-        .credentials
-        .api_url()
-        .map(|url| ("the API", url));
-    for (role, url) in [("the boot server", &*cluster.endpoint)]
+    let host_address = |url: &str| names::host_and_port(url)?.0.parse().ok();
+    let api = cluster.node.credentials.api_url().and_then(host_address);
+    let name_servers = plans.iter().flatten().flat_map(name_servers);
+    let servers = (host_address(&cluster.endpoint).map(|address| (address, "the boot server")))
         .into_iter()
-        .chain(api)
-    {
-        let address = names::host_and_port(url).and_then(|(host, _)| host.parse().ok());
-        let range = address.and_then(|address| cluster.node.networks.range_with(address));
-        if let Some((address, (key, range))) = address.zip(range) {
-            fields.get(key).unwrap_or(fields.whole.clone()).reject(format_args!(
-                "{key} {range} contains {address}, the address of {role}; change the address or the range"
-            ));
+        .chain(api.map(|address| (address, "the API")))
+        .chain(name_servers.map(|address| (address, "a name server")));
+    for (address, role) in BTreeSet::from_iter(servers) {
+        let Some((key, range)) = cluster.node.networks.range_with(address) else {
+            continue;
+        };
+        let overlap = format!("{key} {range} contains {address}, the address of {role}");
+        // A running cluster's ranges cannot change, and it works until the address is handed out.
+        if is_in_use {
+            fields
+                .warnings()
+                .add(format_args!("{overlap}; move that server"));
+        } else {
+            let field = fields.get(key).unwrap_or(fields.whole.clone());
+            field.reject(format_args!("{overlap}; change the address or the range"));
         }
     }
 }
@@ -177,7 +187,7 @@ fn check(cluster: &Cluster, machine: &Machine, plan: &NetworkPlan) -> Result<()>
     let (key, networks) = (network_key(machine), &cluster.node.networks);
     let routers = plan.routes.iter().filter_map(|route| route.route.1);
     let gateways = fixed(plan).filter_map(Addressing::gateway).chain(routers);
-    for address in (plan.fixed_addresses().chain(gateways)).chain(name_servers(plan)) {
+    for address in plan.fixed_addresses().chain(gateways) {
         if let Some((range_key, range)) = networks.range_with(address) {
             bail!("{key}: {range_key} {range} contains {address}; change the address or the range");
         }
@@ -274,7 +284,10 @@ fn peers(cluster: &Cluster, machine: &Machine) -> Vec<Peer> {
     let mut peers = Vec::from_iter(at("the boot server", &cluster.endpoint, true));
     let proxies = os.outbound.proxies.url_strings().into_iter().flatten();
     peers.extend(proxies.filter_map(|url| at("the proxy", url, true)));
-    if !os.is_cached && os.outbound.proxies.is_empty() {
+    let words = cmdline::split(&machine.provisioning.kernel_args.join(" "));
+    let mut options = words.iter().filter_map(|(key, _)| option_name(key));
+    let has_other_source = options.any(|name| SOURCE_OPTIONS.contains(&name.as_str()));
+    if !os.is_cached && os.outbound.proxies.is_empty() && !has_other_source {
         peers.push(Peer {
             role: "unless you set cached_install",
             host: "the OS's download server".to_owned(),

@@ -217,7 +217,7 @@ impl Cluster {
             controller_settings,
             warnings: Vec::new(),
         };
-        addresses::resolve(fields, &mut cluster);
+        addresses::resolve(fields, &mut cluster, reading.recorded.is_some());
         let (controller, machines) = (cluster.node.controller.as_ref(), &cluster.machines);
         if let Some(controller) = controller.filter(|_| cluster.has_controllers()) {
             reserved_names::check(fields, &controller.plane, machines);

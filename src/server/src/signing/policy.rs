@@ -53,11 +53,15 @@ impl Entitlement {
         let present = status.as_ref().and_then(|status| status.names());
         let upcoming = steps::working_task(db, key.machine)?.and_then(|task| task.names);
         let name_sets = || present.into_iter().chain(&upcoming);
+        // If the machine's names are unknown, its settings still show whether it has a `node_ip`.
+        let lacks_node_ip = (status.as_ref().filter(|_| present.is_none()))
+            .is_some_and(|status| !status.running().settings.contains_key("node_ip"));
         let mut entitlement = Self {
             addresses: name_sets()
                 .flat_map(|names| names.addresses.clone())
                 .collect(),
-            finds_its_address: name_sets().any(|names: &Names| names.addresses.is_empty()),
+            finds_its_address: lacks_node_ip
+                || name_sets().any(|names: &Names| names.addresses.is_empty()),
             ..Self::default()
         };
         if present.is_none() || key.is_controller {
