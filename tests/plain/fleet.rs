@@ -432,3 +432,29 @@ fn only_matchbox_and_the_release_limit_a_snippets_version() {
         check("40.20240701.3.0").refused_for("3.6.0");
     });
 }
+
+#[test]
+fn a_snippet_cannot_leave_a_download_unchecked_or_without_its_proxy() {
+    in_folder(|sandbox| {
+        let with = |body: &str, more: &str| {
+            let snippets = format!("snippets: [{{variant: flatcar, version: 1.0.0, {body}}}]");
+            render(sandbox, &cluster(more, &snippets), "")
+        };
+        let kubelet =
+            |keys: &str| format!("storage: {{files: [{{path: /opt/bin/kubelet, {keys}}}]}}");
+        let is_left_to_ignition =
+            || download_url(sandbox, "worker-w1", "/opt/bin/kubelet").is_empty();
+        with(&kubelet("contents: {inline: mine}"), "").succeeds();
+        assert!(is_left_to_ignition());
+        with(&kubelet("mode: 0700"), "").succeeds();
+        assert!(!is_left_to_ignition());
+
+        let proxy = "ignition: {proxy: {https_proxy: 'http://proxy:3128'}}";
+        with(proxy, "strict_snippets: false").succeeds();
+        let environment = source(sandbox, "worker-w1", "/etc/glowplug/fetches.env");
+        assert!(
+            environment.contains("https_proxy=\"http://proxy:3128\""),
+            "{environment}"
+        );
+    });
+}

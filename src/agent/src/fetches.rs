@@ -14,6 +14,8 @@ use super::settings::{MAX_SETTINGS_BYTES, downloads};
 use super::upgrade::programs;
 
 pub const PATH: &str = "/etc/glowplug/fetches.json";
+/// The unit's environment, with any proxy that a snippet gives to Ignition's downloads.
+pub const ENVIRONMENT_PATH: &str = "/etc/glowplug/fetches.env";
 /// The timeout is long because the node cannot work without these files. After a failure, the next
 /// boot tries again.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(3600);

@@ -261,8 +261,8 @@ impl Items {
             match names.find_map(|key| entry[key].as_str()) {
                 // These files are skipped, because a rollout derives them from the settings.
                 Some(INSTALLED_PATH | fetches::PATH | BINARY_LINK | etcd::ENVIRONMENT_PATH) => {}
-                // This unit runs only at the first boot.
-                Some(name) if name == units::FETCH.name => {}
+                // These are used only at the first boot.
+                Some(name) if [units::FETCH.name, fetches::ENVIRONMENT_PATH].contains(&name) => {}
                 Some(path)
                     if Program::ALL
                         .iter()

@@ -1,6 +1,7 @@
 //! Builds the files, downloads and units that every installed machine gets, whatever its OS.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
@@ -11,8 +12,10 @@ use glowplug_agent::settings::downloads::{Checksum, Download, INSTALLED_PATH, Pr
 use glowplug_agent::settings::network::Networks;
 use glowplug_agent::settings::{self, DEFAULT_PATH, MAX_SETTINGS_BYTES};
 use glowplug_agent::systemd::units;
+use glowplug_base::fetch::{Proxies, web_url};
 use glowplug_base::yaml;
 use glowplug_cluster::kube::{etcd, names};
+use glowplug_ignition::model::{Config, Node};
 use glowplug_installer::media::boot_folder::BINARY;
 use glowplug_installer::os::outbound::Outbound;
 use glowplug_installer::os::provisioner::Payload;
@@ -80,23 +83,53 @@ pub fn of(cluster: &Cluster, machine: &Machine) -> Result<Payload> {
 /// Moves the downloads that Ignition cannot do to a systemd unit.
 ///
 /// Ignition cannot look a digest up, and it runs before the system's network units are active. If a
-/// snippet describes a download's file, Ignition merges the two, so that download stays with it.
+/// snippet gives a download's source or hash, Ignition merges the two, so that download stays with it.
 pub fn fetching_later(
     mut payload: Payload,
     machine: &Machine,
     needs_units: bool,
 ) -> Result<Payload> {
     let snippets = &machine.provisioning.os.snippets;
-    let is_in_snippet = |path: &str| snippets.iter().any(|snippet| snippet.file(path).is_some());
+    let has_source =
+        |file: &Node| !file.contents.url().is_empty() || file.contents.verification.hash.is_some();
+    let is_in_snippet = |path: &str| {
+        snippets
+            .iter()
+            .filter_map(|snippet| snippet.file(path))
+            .any(has_source)
+    };
     let is_later =
         |fetch: &mut Fetch| needs_units || (fetch.hash.is_none() && !is_in_snippet(&fetch.path));
     let later: Vec<_> = payload.fetches.extract_if(.., is_later).collect();
     if !later.is_empty() {
+        if let Some(proxies) = ignition_proxies(snippets) {
+            let path = fetches::ENVIRONMENT_PATH.to_owned();
+            payload.files.push((path, 0o600, proxies.to_file()));
+        }
         let list = serde_json::to_string(&later)?;
         payload.files.push((fetches::PATH.to_owned(), 0o600, list));
         payload.units.push(units::FETCH);
     }
     Ok(payload)
+}
+
+/// Returns the proxies that the last snippet with any gives to Ignition's downloads.
+fn ignition_proxies(snippets: &[Arc<Config>]) -> Option<Proxies> {
+    snippets.iter().rev().find_map(|snippet| {
+        let proxy = &snippet.ignition.proxy;
+        let [http, https] =
+            [&proxy.http_proxy, &proxy.https_proxy].map(|url| web_url(url.as_ref()?).ok());
+        let is_plain = |host: &&String| {
+            !host.contains(|letter: char| letter.is_control() || "\"'\\".contains(letter))
+        };
+        let proxies = Proxies {
+            // Ignition also sends HTTPS through the HTTP proxy, if there is no other.
+            https: https.or(http.clone()),
+            http,
+            except: proxy.no_proxy.iter().filter(is_plain).cloned().collect(),
+        };
+        (!proxies.is_empty()).then_some(proxies)
+    })
 }
 
 /// Returns the machine's proxy and CA settings. A proxy cannot reach the cluster's own addresses,
