@@ -7,6 +7,7 @@ mod fleet;
 mod hardware;
 mod manual;
 mod production;
+mod releases;
 mod render;
 mod settings;
 mod ssh_keys;

@@ -98,6 +98,8 @@ pub struct NodeStatus {
 #[serde(default, rename_all = "camelCase")]
 pub struct NodeInfo {
     pub kubelet_version: String,
+    /// Such as `containerd://2.1.5`.
+    pub container_runtime_version: String,
 }
 
 impl Node {

@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use tracing::warn;
 
+use glowplug_cluster::kube::containerd;
 use glowplug_cluster::kube::kubelet::{self, CONFIG_PATH, ENVIRONMENT_PATH};
 use glowplug_cluster::kube::upgrade::{check_etcd_step, check_no_downgrade};
 use glowplug_cluster::kube::version::Version;
@@ -61,6 +62,7 @@ impl UpgradePlan {
                 (Program::Etcd, Some((from, to))) => check_etcd_step(from, to)?,
                 (Program::Kubelet, Some((from, to))) => {
                     check_no_downgrade(key, from, to)?;
+                    check_containerd(host, &desired.identity.name, from, to)?;
                     if !kubelet_may_upgrade(host, desired, from, to, root)? {
                         continue;
                     }
@@ -105,6 +107,29 @@ impl UpgradePlan {
     pub fn restarts_etcd(&self) -> bool {
         let mut files = self.change.files.iter();
         self.replaces(Program::Etcd) || files.any(|file| file.restarts == Some(units::ETCD.name))
+    }
+}
+
+/// Refuses a kubelet that cannot work with the containerd that the Node reports. The cluster file's
+/// check is not enough, because the machine may run another release than the file names.
+fn check_containerd(host: &dyn Host, name: &str, from: Version, to: Version) -> Result<()> {
+    let needs_newer = containerd::oldest_for(to) > containerd::oldest_for(from);
+    let Some(running) = host.running_node().filter(|_| needs_newer) else {
+        return Ok(());
+    };
+    let node = (running.api(User::Kubelet)?.node(name))
+        .map_err(anyhow::Error::from)
+        .context("asking the API for the version of this node's containerd")?;
+    let node_info = node.unwrap_or_default().status.node_info;
+    let runtime = node_info.container_runtime_version;
+    match runtime.strip_prefix("containerd://").map(str::parse) {
+        Some(Ok(version)) => containerd::check(
+            to,
+            version,
+            "this machine",
+            "update its operating system first",
+        ),
+        _ => Ok(()),
     }
 }
 

@@ -221,7 +221,7 @@ pub static TABLE: &[Setting] = &[
             CoreOS."),
     row(Installer, "os_version", Text, Reinstall)
         .default("`current`, or 27 for Fedora Atomic")
-        .about("The release to install: a version, `current`, or an LTS stream such as `current-2024`."),
+        .about("The release to install: a version, `current`, or an LTS stream such as `current-2024`. A machine [stays on a named version](../guides/upgrades.md#update-the-operating-system)."),
     row(Installer, "architecture", Choice(&["amd64", "arm64", "x86_64", "aarch64"]), Reinstall)
         .default("`amd64`")
         .about("The machine's CPU architecture. See [arm64](media.md#arm64)."),

@@ -8,6 +8,7 @@
 pub mod addition;
 mod base_config;
 mod cloud_init;
+pub mod containerd;
 mod fedora_atomic;
 mod fedora_coreos;
 mod flatcar;

@@ -7,6 +7,7 @@ use glowplug_base::fetch::{Fetcher, Location};
 use glowplug_base::sys::cmdline::Parameter;
 use glowplug_base::sys::efivars::SecureBoot;
 use glowplug_base::warnings::Warnings;
+use glowplug_cluster::kube::version::Version;
 use glowplug_ignition::Config;
 use glowplug_ignition::model::Storage;
 
@@ -127,6 +128,13 @@ pub trait System: Sync {
     fn kernel(&self, _version: &str) -> Kernel {
         None
     }
+    /// The oldest containerd that the release may have, if that is known.
+    fn containerd(&self, _version: &str) -> Option<Version> {
+        None
+    }
+    /// Changes a node's finished config so that the machine stays on this release. A system whose
+    /// nodes never update by themselves has nothing to change.
+    fn pin_release(&self, _version: &str, _: &mut Config, _: &Warnings) {}
     /// Whether the release lacks this storage driver, and so cannot reach a disk that needs it.
     fn lacks_driver(&self, _version: &str, _driver: &str) -> bool {
         false

@@ -5,6 +5,7 @@ use anyhow::{Context, Result, ensure};
 use glowplug_base::sys::cmdline;
 use glowplug_base::warnings::Warnings;
 use glowplug_ignition::{INSTALLER_PATH, INSTALLER_UNIT};
+use glowplug_installer::os::containerd;
 use glowplug_installer::os::provisioner::{Boot, Config, Host, Installer, Netboot};
 
 use super::kernel_args::KernelArgs;
@@ -32,6 +33,7 @@ pub fn of(
         os: &machine.provisioning.os,
     };
     let provisioner = host.os.provisioner;
+    let kubernetes = &cluster.node_of(machine).baseline.kubernetes_version;
     let ((mut boot, install_config), installed_config) = match provisioner.installer() {
         Installer::Native(installer) => {
             let mut payload = payload::of(cluster, machine)?;
@@ -49,7 +51,7 @@ pub fn of(
                     payload::fetching_later(payload, machine, arguments.needs_units)
                 })
                 .and_then(|payload| provisioner.installed_config(&host, payload))
-                .and_then(|config| installable(config, arguments, netboot, warnings))
+                .and_then(|config| installable(config, kubernetes, arguments, netboot, warnings))
                 .context("its config")?,
         ),
     };
@@ -65,21 +67,23 @@ pub fn of(
     })
 }
 
-/// Refuses a config now if the install would refuse it later.
+/// Pins the release, and refuses a config now if the install or the node would fail on it later.
 fn installable(
-    config: Config,
+    mut config: Config,
+    kubernetes: &str,
     arguments: &KernelArgs,
     netboot: &Netboot,
     warnings: &Warnings,
 ) -> Result<Config> {
-    if let Config::Ignition(config) = &config {
+    if let Config::Ignition(config) = &mut config {
         ensure!(
             !glowplug_ignition::is_installer(config),
             "{INSTALLER_PATH} and {INSTALLER_UNIT} mark an install boot's config, which is never installed; rename one"
         );
-        netboot
-            .system
-            .check_config(&arguments.version, config, arguments.uplink, warnings)?;
+        let (system, version) = (netboot.system, &arguments.version);
+        system.pin_release(version, config, warnings);
+        system.check_config(version, config, arguments.uplink, warnings)?;
+        containerd::check(system, version, config, kubernetes)?;
     }
     Ok(config)
 }

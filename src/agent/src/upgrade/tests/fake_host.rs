@@ -432,7 +432,10 @@ impl FakeApi<'_> {
             let mut node = state.node.clone();
             node["status"] = json!({
                 "conditions": ready(is_ready),
-                "nodeInfo": { "kubeletVersion": state.running.kubelet_version },
+                "nodeInfo": {
+                    "kubeletVersion": state.running.kubelet_version,
+                    "containerRuntimeVersion": "containerd://1.7.21",
+                },
             });
             node
         } else if path.contains("fieldSelector") {

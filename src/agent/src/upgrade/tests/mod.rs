@@ -358,6 +358,22 @@ fn a_controller_ends_wholly_old_or_wholly_new_whichever_step_fails() {
 }
 
 #[test]
+fn a_kubelet_that_the_nodes_containerd_cannot_serve_is_refused() {
+    let fixture = Fixture::new(Role::Worker);
+    let host = fixture.host(Faults::default());
+    let settings = fixture.settings(FUTURE_KUBERNETES, OLD_ETCD, json!({}));
+    let failure = fixture.upgrade(&host, &settings, LIMITS).unwrap_err();
+    assert!(
+        matches!(failure, Failure::Refused(_))
+            && failure
+                .to_string()
+                .contains("this machine has containerd 1.7"),
+        "{failure}"
+    );
+    fixture.assert_old(&host);
+}
+
+#[test]
 fn follow_reports_what_became_of_the_node_whichever_step_fails() {
     let fixture = Fixture::new(Role::Worker);
     let (host, settings) = (fixture.host(Faults::default()), fixture.new_settings());

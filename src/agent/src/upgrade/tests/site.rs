@@ -17,6 +17,8 @@ use glowplug_base::hash::sha256;
 
 pub const OLD_KUBERNETES: &str = "v1.33.4";
 pub const NEW_KUBERNETES: &str = "v1.34.3";
+/// A Kubernetes that needs a newer containerd than the fake host has.
+pub const FUTURE_KUBERNETES: &str = "v1.38.0";
 pub const OLD_ETCD: &str = "3.5.26";
 pub const NEW_ETCD: &str = "3.6.5";
 /// An etcd that never becomes healthy.
@@ -67,7 +69,7 @@ impl Site {
 /// Builds the downloads. Each fake program contains only its version.
 fn downloads() -> HashMap<String, Vec<u8>> {
     let mut downloads = HashMap::from([("glowplug".to_owned(), NEW_GLOWPLUG.into())]);
-    for version in [OLD_KUBERNETES, NEW_KUBERNETES] {
+    for version in [OLD_KUBERNETES, NEW_KUBERNETES, FUTURE_KUBERNETES] {
         downloads.insert(format!("kubelet-{version}"), version.into());
         downloads.insert(format!("cni-{version}"), archive(&["bridge"], version));
     }

@@ -18,6 +18,7 @@ use glowplug_base::fetch::Fetcher;
 use glowplug_base::sys::cmdline::Parameter;
 use glowplug_base::sys::efivars::SecureBoot;
 use glowplug_base::warnings::Warnings;
+use glowplug_cluster::kube;
 use glowplug_ignition::Config;
 
 use super::addition::{Addition, ImagePartition};
@@ -145,6 +146,10 @@ impl System for FedoraCoreos {
         warnings: &Warnings,
     ) -> Result<()> {
         support::check_config(version, config, warnings)
+    }
+
+    fn containerd(&self, version: &str) -> Option<kube::version::Version> {
+        support::containerd(version)
     }
 
     fn check_secure_boot(&self, _: &str, firmware: &SecureBoot) -> Result<()> {

@@ -1,13 +1,17 @@
 //! Checks an Ignition config against what each Fedora CoreOS release supports.
 
+use std::sync::LazyLock;
+
 use anyhow::{Result, bail, ensure};
 
 use glowplug_base::text;
 use glowplug_base::warnings::Warnings;
+use glowplug_cluster::kube;
 use glowplug_ignition::Config;
 use glowplug_ignition::version::{self, Spec};
 
 use super::version::{NAME, Version};
+use crate::os::containerd;
 use crate::os::ignition_config::path_in_usr;
 
 /// A Fedora release number and a build date.
@@ -21,6 +25,12 @@ const FIRST_BUILDS: [(u8, Build, Build); 4] = [
     (5, (41, 0), (42, 0)),
     (6, (43, 0), (44, 0)),
 ];
+static CONTAINERD: LazyLock<Option<containerd::Versions>> =
+    LazyLock::new(|| containerd::Versions::parse(include_str!("provides.yaml")));
+
+pub fn containerd(release: &str) -> Option<kube::version::Version> {
+    CONTAINERD.as_ref()?.of(Version::parse(release)?.fedora)
+}
 
 /// Fails if the release's first boot is certain to fail on the config.
 pub fn check_config(release: &str, config: &Config, warnings: &Warnings) -> Result<()> {

@@ -13,12 +13,14 @@ mod netboot;
 mod root_mirror;
 mod secure_boot;
 mod support;
+mod updates;
 
 use anyhow::Result;
 
 use glowplug_base::fetch::Fetcher;
 use glowplug_base::sys::efivars::SecureBoot;
 use glowplug_base::warnings::Warnings;
+use glowplug_cluster::kube::version::Version;
 use glowplug_ignition::Config;
 
 use super::addition::{Addition, ImagePartition};
@@ -131,6 +133,14 @@ impl System for Flatcar {
 
     fn kernel(&self, version: &str) -> Kernel {
         support::kernel(version)
+    }
+
+    fn containerd(&self, version: &str) -> Option<Version> {
+        support::containerd(version)
+    }
+
+    fn pin_release(&self, version: &str, config: &mut Config, warnings: &Warnings) {
+        updates::pin(version, config, warnings);
     }
 
     fn lacks_driver(&self, version: &str, driver: &str) -> bool {

@@ -1,13 +1,17 @@
 //! The Ignition specs, kernels and drivers of each Flatcar release, taken from the release tags of
 //! flatcar/scripts.
 
+use std::sync::LazyLock;
+
 use anyhow::{Result, bail, ensure};
 
 use glowplug_base::warnings::Warnings;
+use glowplug_cluster::kube::version::Version;
 use glowplug_ignition::model::{Config, Luks};
 use glowplug_ignition::version::{self, Spec};
 
 use crate::net::plan::Uplink;
+use crate::os::containerd;
 use crate::os::ignition_config::path_in_usr;
 
 /// The newest release that these tables cover. Nothing is refused for a later release.
@@ -30,6 +34,8 @@ const KERNELS: [(u32, (u32, u32)); 5] = [
 ];
 /// The storage drivers that Debian's kernel has and that no Flatcar release has.
 const ABSENT_DRIVERS: [&str; 3] = ["vmd", "pm80xx", "hisi_sas"];
+static CONTAINERD: LazyLock<Option<containerd::Versions>> =
+    LazyLock::new(|| containerd::Versions::parse(include_str!("provides.yaml")));
 
 /// Parses a version's three numbers. An LTS folder such as `current-2024` counts as that stream's
 /// newest release.
@@ -120,6 +126,11 @@ pub fn kernel(version: &str) -> Option<(u32, u32)> {
         .into_iter()
         .rfind(|&(first, _)| first <= major)
         .map(|(_, kernel)| kernel)
+}
+
+pub fn containerd(version: &str) -> Option<Version> {
+    let [major, ..] = numbers(version)?;
+    CONTAINERD.as_ref()?.of(major)
 }
 
 /// Returns the highest SBAT generation that the release's GRUB can have, if that is known.
