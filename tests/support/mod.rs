@@ -5,6 +5,7 @@ pub mod cfssl;
 pub mod client;
 pub mod cluster;
 pub mod configs;
+pub mod contract;
 pub mod disk;
 pub mod gpg;
 pub mod hosts;

@@ -16,6 +16,7 @@ mod installs;
 mod moving;
 mod page;
 mod preview;
+mod provided;
 mod pxe;
 mod recovery;
 mod released;
