@@ -120,9 +120,11 @@ pub fn new_identity_key() -> Result<KeyPair> {
     KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).context("making a key")
 }
 
-/// Generates a key for signing service account tokens.
+/// Generates a key for signing service account tokens. It is an RSA key, because RS256 is the one
+/// algorithm that every OpenID Connect verifier accepts. A larger key would take seconds to make.
 pub fn new_signing_key() -> Result<String> {
-    Ok(KeyPair::generate().context("making a key")?.serialize_pem())
+    let key = KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, rcgen::RsaKeySize::_2048);
+    Ok(key.context("making a key")?.serialize_pem())
 }
 
 /// Returns the validity of a new CA: from two days ago, for twenty years. The clock may be wrong, so
