@@ -82,7 +82,7 @@ impl Cluster<'_> {
         self.kubectl("apply -f web.yaml");
         self.await_workloads();
         self.resolves_a_service();
-        let hosts = self.each("pods -n kube-system -l k8s-app=coredns", ".spec.nodeName");
+        let hosts = self.each("pods -n kube-system -l k8s-app=kube-dns", ".spec.nodeName");
         let distinct: BTreeSet<_> = hosts.iter().collect();
         assert!(
             hosts.len() > 1 && distinct.len() == hosts.len(),
@@ -451,7 +451,7 @@ impl Cluster<'_> {
 
     #[track_caller]
     fn await_workloads(&self) {
-        self.kubectl("rollout status -n kube-system daemonset/kube-proxy deployment/coredns");
+        self.kubectl("rollout status -n kube-system daemonset/kube-proxy deployment/kube-dns");
         self.kubectl("rollout status deployment/web");
     }
 

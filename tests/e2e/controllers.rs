@@ -153,7 +153,7 @@ fn three_controllers_and_a_worker_come_up_and_renew_while_the_api_answers() {
         first.sh(&format!("{KUBECTL} apply --dry-run=server --validate=strict -f /etc/kubernetes/manifests -f /etc/kubernetes/cluster-manifests"));
         assert_eq!(
             first.sh(&format!(
-                "{KUBECTL} -n kube-system get deploy coredns -o jsonpath={{.spec.replicas}}"
+                "{KUBECTL} -n kube-system get deploy kube-dns -o jsonpath={{.spec.replicas}}"
             )),
             "3"
         );
@@ -196,6 +196,11 @@ fn dns_answers(controller: &Host<'_>, worker: &Host<'_>) {
         worker,
         "busybox nslookup -type=a coredns.kube-system.svc.k8s.test 127.0.0.1 | grep -w 10.3.0.10",
     );
+    worker
+        .sh("busybox nslookup -type=a kube-dns.kube-system.svc.k8s.test 127.0.0.1 | grep -F 10.3.");
+    let token = controller.sh("cut -d . -f 1 account/token");
+    let header = String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(token).unwrap()).unwrap();
+    assert!(header.contains(r#""alg":"RS256""#), "{header}");
 }
 
 fn a_node_cannot_open_etcd_or_pose_as_the_proxy(worker: &Host<'_>) {

@@ -1,5 +1,6 @@
 //! The binary against real peers. `tests/run` installs them and names the binary to test.
 
+mod add_ons;
 mod authority;
 mod controllers;
 mod coreos;

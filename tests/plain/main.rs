@@ -1,5 +1,6 @@
 //! The binary's planning: no root, no peers and no network.
 
+mod add_ons;
 mod addresses;
 mod coreos;
 mod dry_run;

@@ -68,6 +68,10 @@ fn its_controller_and_its_rendered_cluster_keep_their_versions_and_are_hardened(
         let hardened = pod();
         assert!(hardened.contains("--profiling=false"));
         assert!(hardened.contains("kube-apiserver:v1.34.3"));
+        let manifests = sandbox.sh("ls root/etc/kubernetes/cluster-manifests out/assets/manifests");
+        assert!(
+            manifests.contains("kube-dns-deployment") && !manifests.contains("coredns-deployment")
+        );
         assert_eq!(run_with(""), "up to date");
         run_with("defaults: 2");
         assert_eq!(pod(), hardened);

@@ -5,6 +5,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
+use glowplug_cluster::kube::manifests;
+use glowplug_cluster::kube::version::Version;
+
 /// Reads `value` as a `T`, or returns the default if it does not fit.
 pub fn read_or_default<T: DeserializeOwned + Default>(value: &Value) -> T {
     T::deserialize(value).unwrap_or_default()
@@ -35,7 +38,7 @@ pub struct Annotations {
     /// Marks a Node that glowplug cordoned, and says whether the Node was ready at that time.
     #[serde(rename = "glowplug/cordoned")]
     pub cordoned: Option<String>,
-    /// A digest that changes when a static pod must restart to read its files again.
+    /// A digest that changes when a pod must restart to read its files again.
     #[serde(rename = "glowplug/inputs")]
     pub inputs: Option<String>,
 }
@@ -149,6 +152,13 @@ pub struct VolumeMount {
 #[serde(rename_all = "camelCase")]
 pub struct Volume {
     host_path: Option<HostPath>,
+    config_map: Option<ConfigMapSource>,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(default)]
+struct ConfigMapSource {
+    name: String,
 }
 
 #[derive(Deserialize, PartialEq)]
@@ -226,7 +236,7 @@ pub struct ObjectSummary {
     pub spec: SpecSummary,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, PartialEq)]
 #[serde(default)]
 pub struct ObjectName {
     pub name: String,
@@ -246,6 +256,8 @@ pub struct SpecSummary {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct PodTemplate {
+    #[serde(deserialize_with = "lenient")]
+    pub metadata: Metadata,
     pub spec: PodSpec,
 }
 
@@ -257,6 +269,18 @@ impl ObjectSummary {
     /// The first container of a workload's pod template.
     pub fn main_container(&self) -> Option<&Container> {
         self.spec.template.as_ref()?.spec.containers.first()
+    }
+
+    /// The version in the tag of the main container's image.
+    pub fn image_version(&self) -> Option<Version> {
+        manifests::image_version(&self.main_container()?.image)
+    }
+
+    /// Whether a workload's pods mount the ConfigMap `name`.
+    pub fn mounts_config_map(&self, name: &str) -> bool {
+        let volumes = self.spec.template.iter().flat_map(|pod| &pod.spec.volumes);
+        let mut sources = volumes.filter_map(|volume| volume.config_map.as_ref());
+        sources.any(|source| source.name == name)
     }
 }
 

@@ -54,6 +54,7 @@ fn both_forms_of_a_state_give_one_file_and_the_same_keys() {
             ("/pod_cidr", json!("10.40.0.0/14")),
             ("/service_cidr", json!("10.3.0.0/20")),
             ("/service_account_issuer", json!(ISSUER)),
+            ("/extra_args/kube_proxy/proxy-mode", json!("ipvs")),
             ("/kernel_args", json!(["console=ttyS0,115200n8"])),
             ("/classes/snippet-1/snippets/0", json!(REGISTRY_SNIPPET)),
             (

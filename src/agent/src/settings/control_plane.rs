@@ -67,6 +67,7 @@ pub fn read(
     let aggregation = fields.get("enable_aggregation");
     let components = components(fields);
     let plane = ControlPlane {
+        flannel_interfaces: flannel_interfaces(fields, components),
         baseline: common.baseline.clone(),
         api_servers,
         external_port,
@@ -155,6 +156,31 @@ fn components(fields: &mut Fields<'_>) -> Components {
         flannel: are_components_enabled && flannel && networking == "flannel",
         cilium: are_components_enabled && cilium && networking == "cilium",
     }
+}
+
+fn flannel_interfaces(fields: &mut Fields<'_>, components: Components) -> Vec<String> {
+    let items = fields.one_or_more("flannel_interface");
+    let interface_name = |input: &str| {
+        ensure!(
+            components.flannel,
+            "glowplug does not run flannel in this cluster; remove this key"
+        );
+        ensure!(
+            input.parse::<IpAddr>().is_err(),
+            "an address belongs to one node only; give an interface's name, or set each node's node_ip"
+        );
+        let is_allowed =
+            |character: char| character.is_ascii_alphanumeric() || "._-".contains(character);
+        ensure!(
+            (1..=15).contains(&input.len()) && input.chars().all(is_allowed),
+            "expected an interface's name of up to 15 characters, such as eth1 or bond0.20"
+        );
+        Ok(input.to_owned())
+    };
+    items
+        .iter()
+        .filter_map(|item| item.parse(interface_name))
+        .collect()
 }
 
 /// Returns the addresses of the DNS Service. A `cluster_dns` address outside the Service range is

@@ -59,6 +59,7 @@ fn every_manifest_has_only_fields_and_types_that_kubernetes_knows() {
     for settings in [
         "",
         dual_stack,
+        "flannel_interface: [bond0.20, eth1]",
         "networking: cilium",
         &format!("{dual_stack}networking: cilium"),
         "kubernetes_version: v1.30.0\ncloud_provider: aws\nencrypt_secrets: true",

@@ -253,7 +253,8 @@ impl Switch<'_> {
         health_check.wait(timeout)?;
         if self.is_controller() {
             let api = self.node.api(User::Admin)?;
-            let applied = apply::run_with(&*api, &options.root, options.timeout)
+            // `apply` may have to wait for new pods, such as CoreDNS's.
+            let applied = apply::run_with(&*api, &options.root, options.timeout.max(timeout))
                 .map_err(Failure::into_error)?;
             workloads::await_new_pods(host, &*api, &applied, &serving, timeout)?;
         }

@@ -6,12 +6,12 @@ use anyhow::{Result, anyhow};
 
 use glowplug_base::fetch::{RetryError, poll_until_ready_with_clock};
 use glowplug_base::sys::wait::Clock;
-use glowplug_cluster::kube::manifests::WORKLOADS;
+use glowplug_cluster::kube::manifests::{WORKLOADS, cilium};
 
 use crate::api::{Api, User, segment};
 use crate::apply::Manifest;
 use crate::host::RunningNode;
-use crate::objects::{Container, Pod};
+use crate::objects::{Container, Pod, PodTemplate};
 
 /// How long a new pod must have been running. A container with no probe counts as ready until the
 /// moment when it fails.
@@ -20,7 +20,11 @@ const API_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Lists a workload's pods that are ready and not terminating.
 fn ready_pods(api: &dyn Api, name: &str) -> Result<Vec<Pod>, RetryError> {
-    let selector = segment(&format!("k8s-app={name}"));
+    let selector = segment(&match name {
+        // A DaemonSet that was taken over from Typhoon keeps Typhoon's label.
+        cilium::AGENT => format!("k8s-app in ({name},cilium-agent)"),
+        _ => format!("k8s-app={name}"),
+    });
     let path = format!("/api/v1/namespaces/kube-system/pods?labelSelector={selector}");
     let mut pods = api.pods(&path)?;
     pods.retain(|pod| pod.is_ready() && !pod.is_terminating());
@@ -52,11 +56,11 @@ pub fn await_new_pods(
 ) -> Result<()> {
     for Manifest { summary, .. } in applied {
         let name = summary.metadata.name.as_str();
-        if let Some(container) = summary.main_container()
+        if let Some(template) = &summary.spec.template
             && summary.is_in_kube_system()
             && serving.contains(&name)
         {
-            await_new_pod(clock, api, name, container, timeout)?;
+            await_new_pod(clock, api, name, template, timeout)?;
         }
     }
     Ok(())
@@ -68,14 +72,17 @@ fn await_new_pod(
     clock: &dyn Clock,
     api: &dyn Api,
     name: &str,
-    wanted: &Container,
+    wanted: &PodTemplate,
     timeout: Duration,
 ) -> Result<()> {
     let is_new = |container: &Container| {
-        container.image == wanted.image && container.command == wanted.command
+        (wanted.spec.containers.first()).is_some_and(|wanted| {
+            container.image == wanted.image && container.command == wanted.command
+        })
     };
     let is_new_and_stable = |pod: &Pod| {
         pod.spec.containers.first().is_some_and(is_new)
+            && pod.metadata.annotations.inputs == wanted.metadata.annotations.inputs
             && pod
                 .running_since()
                 .is_some_and(|started| started + STABLE_PERIOD < clock.time())

@@ -130,6 +130,9 @@ pub struct ControlPlane {
     /// The value of `enable_aggregation`, or `None` if it is not set.
     pub aggregation: Option<bool>,
     pub components: Components,
+    /// The interfaces that flannel tries, in order. If there are none, it uses the one that has the
+    /// node's address.
+    pub flannel_interfaces: Vec<String>,
     pub trusted_certs_dir: Option<String>,
     /// The image of each component. The map has every key that `Baseline::images` has.
     pub images: BTreeMap<&'static str, String>,

@@ -51,6 +51,8 @@ const EDITION_2: Edition = Edition {
 
 const EDITION_3: Edition = Edition {
     name: "3",
+    cilium_agent_image: "quay.io/cilium/cilium:v1.19.8",
+    cilium_operator_image: "quay.io/cilium/operator-generic:v1.19.8",
     encrypt_secrets: true,
     ..EDITION_2
 };

@@ -143,6 +143,10 @@ pub static TABLE: &[Setting] = &[
         .about("Which add-ons to run. For example, `{coredns: {enable: false}}` turns off CoreDNS. \
             The other add-ons are `kube_proxy`, `flannel` and `cilium`. `{enable: false}` turns \
             off all of them."),
+    row(Controller, "flannel_interface", List, Rollout).scope(AllNodes)
+        .default("The interface that has the node's `node_ip`")
+        .about("The name of the [interface that flannel uses](add-ons.md#flannel) between nodes. If \
+            you list several, each node uses the first one that it has."),
     row(Controller, "trusted_certs_dir", Text, Rollout)
         .default("`/etc/ssl/certs`")
         .about("The host folder of root CAs to mount into the control plane's pods. With a cluster \

@@ -28,6 +28,10 @@ pub trait Provisioner: Sync {
     fn trusted_certs_dir(&self) -> Option<&'static str> {
         None
     }
+    /// Whether the system's releases move to each new version of Linux within weeks.
+    fn follows_mainline_linux(&self) -> bool {
+        false
+    }
     /// Returns the config that the installed system reads at its first boot.
     fn installed_config(&self, host: &Host<'_>, payload: Payload) -> Result<Config>;
     fn installer(&self) -> Installer;

@@ -3,6 +3,7 @@
 //! `Cluster::parse` reports every mistake with its line number. The only other files that it reads
 //! are snippets, manifests and CA certificates.
 
+mod add_ons;
 mod addresses;
 mod api_address;
 mod classes;
@@ -221,6 +222,7 @@ impl Cluster {
         let (controller, machines) = (cluster.node.controller.as_ref(), &cluster.machines);
         if let Some(controller) = controller.filter(|_| cluster.has_controllers()) {
             reserved_names::check(fields, &controller.plane, machines);
+            add_ons::warn_of_old_cilium(fields, &controller.plane, machines);
             let field = fields.get("pod_cidr").unwrap_or(fields.whole.clone());
             field.check(settings::network::check_room_for(
                 machines.len(),

@@ -143,7 +143,7 @@ fn plan(bytes: &[u8], options: &Options) -> Result<ImportPlan> {
     layout::drop_invalid(&mut machines, translate, &mut notes);
     layout::add(&mut file, &mut machines);
     notes.extend([
-        "the network add-on, CoreDNS and kube-proxy are left as they are, and no rollout upgrades them".to_owned(),
+        "the network add-on, CoreDNS and kube-proxy are left as they are; no rollout upgrades them until you set networking and remove components".to_owned(),
         "Docker is not enabled on a reinstalled machine, and the kubelet and etcd run outside containers".to_owned(),
         format!("Typhoon's CAs expire on {:.10}; run glowplug-server reissue before then", text::date(keys.end)),
     ]);

@@ -174,13 +174,15 @@ pub fn settings(
         "components",
         json!({ "coredns": false, "kube_proxy": false }),
     );
-    let extra_args = extra_args(&pod_flags);
+    let mut extra_args = extra_args(&pod_flags);
     if api.is_empty() {
         notes.push("the control plane's flags are not in the state; give any --feature-gates and --runtime-config that you rely on in extra_args".into());
     } else if !extra_args.is_empty() {
         notes.push("extra_args has Typhoon's flags for this version of Kubernetes; review them before each upgrade".into());
-        set("extra_args", extra_args.into());
     }
+    // Typhoon's kube-proxy uses IPVS, and one in iptables mode would not remove its rules.
+    extra_args.insert("kube_proxy".into(), json!({ "proxy-mode": "ipvs" }));
+    set("extra_args", extra_args.into());
     let services = settings["service_cidr"].as_str().unwrap_or_default();
     let first = names::cidr(services.split(',').next().unwrap_or_default());
     ensure!(

@@ -415,7 +415,11 @@ impl FakeApi<'_> {
             ""
         };
         let called = self.0.call(&format!("get {name}{suffix}"));
-        called.map_err(if path == "/readyz" {
+        let is_for_apply = path == "/readyz"
+            || path.starts_with("/apis/apps/")
+            || path.contains("/configmaps/")
+            || path.contains("/objects/");
+        called.map_err(if is_for_apply {
             RetryError::Final
         } else {
             RetryError::transient
@@ -448,7 +452,8 @@ impl FakeApi<'_> {
             let status = json!({ "conditions": ready(true), "containerStatuses": running });
             let pods = (state.applied.iter())
                 .filter(|(name, _)| path.ends_with(&segment(&format!("k8s-app={name}"))))
-                .map(|(_, workload)| json!({ "spec": workload["spec"]["template"]["spec"], "status": status }));
+                .map(|(_, workload)| &workload["spec"]["template"])
+                .map(|pod| json!({ "metadata": pod["metadata"], "spec": pod["spec"], "status": status }));
             json!({ "items": Vec::from_iter(pods) })
         } else if let Some((_, pod)) = path.split_once("/pods/") {
             let name = pod

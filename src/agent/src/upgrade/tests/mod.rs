@@ -547,7 +547,7 @@ fn a_rollback_from_encrypting_keeps_the_key() {
     assert_eq!(host.read(DEFAULT_PATH), settings.to_string());
     let mut steps = host.state.take().faults.steps;
     steps.retain(|step| step.call == "apply a manifest");
-    let host = fixture.host(Faults::plan(steps.last().unwrap(), Fault::FailsOnce));
+    let host = fixture.host(Faults::plan(steps.last().unwrap(), Fault::KeepsFailing));
     fixture.upgrade(&host, &settings, LIMITS).unwrap_err();
     assert!(host.read(DEFAULT_PATH).contains("read"));
     let config = host.read("/etc/kubernetes/pki/apiserver/encryption.yaml");

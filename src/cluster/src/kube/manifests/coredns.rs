@@ -1,16 +1,23 @@
 //! CoreDNS, the cluster's DNS server.
+//!
+//! Monitoring and network policies select DNS pods by the label `k8s-app=kube-dns`. A Deployment's
+//! selector cannot change, so the pods with that label belong to a Deployment of that name, which
+//! `apply` puts in the place of an older one named `coredns`.
 
 use serde_json::{Value, json};
 
-use super::objects::{config_map, metadata, role, workload};
+use super::objects::{account, config_map, metadata, role, workload};
 use crate::kube::control_plane::ControlPlane;
 use crate::kube::labels::CONTROLLER_TAINT;
 use crate::kube::version::is_at_least;
 
-const NAME: &str = "coredns";
+/// The name of the Service that holds the cluster's DNS address.
+pub const NAME: &str = "coredns";
+/// The name of the Deployment and of a second Service, and the pods' `k8s-app` label.
+pub const KUBE_DNS: &str = "kube-dns";
 const ROLE: &str = "system:coredns";
 
-pub fn objects(plane: &ControlPlane) -> Vec<Value> {
+pub(super) fn objects(plane: &ControlPlane) -> Vec<Value> {
     let watch: &[&str] = &["list", "watch"];
     let cluster_role = role(
         ROLE,
@@ -19,24 +26,19 @@ pub fn objects(plane: &ControlPlane) -> Vec<Value> {
             ("discovery.k8s.io", &["endpointslices"], watch),
         ],
     );
-    let [mut deployment, account, binding] = workload("Deployment", NAME, ROLE, pod(plane));
+    let [account, binding] = account(NAME, ROLE);
+    // CoreDNS reloads its Corefile, so a change to it needs no new pods.
+    let mut deployment = workload("Deployment", KUBE_DNS, NAME, pod(plane), None);
     deployment["spec"]["replicas"] = plane.etcd_servers.len().max(2).into();
     // Replicas cannot share a node, so there may be no room for an extra one during an update.
     deployment["spec"]["strategy"] =
         json!({ "rollingUpdate": { "maxUnavailable": 1, "maxSurge": 0 } });
-    let mut service = json!({
-        "apiVersion": "v1",
-        "kind": "Service",
-        "metadata": metadata(NAME),
-        "spec": {
-            "selector": { "k8s-app": NAME },
-            "clusterIP": plane.dns_addresses.first(),
-            "ports": ports("port"),
-        },
-    });
+    // A Service's address cannot move to another Service without a gap, so `kube-dns` gets an
+    // address of its own.
+    let [mut service, alias] = [NAME, KUBE_DNS].map(|name| service(plane, name));
+    service["spec"]["clusterIP"] = json!(plane.dns_addresses.first());
     if plane.dns_addresses.len() > 1 {
         service["spec"]["clusterIPs"] = json!(plane.dns_addresses);
-        service["spec"]["ipFamilyPolicy"] = "RequireDualStack".into();
     }
     vec![
         cluster_role,
@@ -45,7 +47,21 @@ pub fn objects(plane: &ControlPlane) -> Vec<Value> {
         config_map(NAME, json!({ "Corefile": corefile(&plane.cluster_domain) })),
         deployment,
         service,
+        alias,
     ]
+}
+
+/// Names the Deployment whose manifest earlier releases wrote, so that its file is removed.
+pub(super) fn former_deployment() -> Value {
+    json!({ "kind": "Deployment", "metadata": metadata(NAME) })
+}
+
+fn service(plane: &ControlPlane, name: &str) -> Value {
+    let mut spec = json!({ "selector": { "k8s-app": KUBE_DNS }, "ports": ports("port") });
+    if plane.dns_addresses.len() > 1 {
+        spec["ipFamilyPolicy"] = "RequireDualStack".into();
+    }
+    json!({ "apiVersion": "v1", "kind": "Service", "metadata": metadata(name), "spec": spec })
 }
 
 fn ports(key: &str) -> Value {
@@ -86,7 +102,7 @@ fn corefile(domain: &str) -> String {
 
 fn pod(plane: &ControlPlane) -> Value {
     let mut one_per_node = json!({
-        "labelSelector": { "matchLabels": { "k8s-app": NAME } },
+        "labelSelector": { "matchLabels": { "k8s-app": KUBE_DNS } },
         "topologyKey": "kubernetes.io/hostname",
     });
     // Allow a new replica on the same node as an old one. Otherwise a single-node cluster could

@@ -4,11 +4,12 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::objects::{config_map, field_variable, node_agent, workload};
+use super::objects::{account, config_map, field_variable, node_agent, workload};
 use crate::kube::control_plane::ControlPlane;
 use crate::kube::flags::Flags;
 use crate::kube::{kubeconfig, names};
 
+const NAME: &str = "kube-proxy";
 const CONFIG: &str = "kubeconfig-in-cluster";
 
 pub fn objects(plane: &ControlPlane) -> Result<Vec<Value>> {
@@ -20,9 +21,9 @@ pub fn objects(plane: &ControlPlane) -> Result<Vec<Value>> {
         ("proxy-mode", "iptables".to_owned()),
     ];
     let container = json!({
-        "name": "kube-proxy",
+        "name": NAME,
         "image": plane.images["kube_proxy"],
-        "command": Flags::command("kube-proxy", flags, plane.extra_args.of("kube_proxy")),
+        "command": Flags::command(NAME, flags, plane.extra_args.of("kube_proxy")),
         "env": [field_variable("NODE_NAME", "spec.nodeName")],
     });
     let pod = node_agent(
@@ -34,13 +35,7 @@ pub fn objects(plane: &ControlPlane) -> Result<Vec<Value>> {
         CONFIG,
         json!({ "kubeconfig": kubeconfig::for_pods(&plane.external_url())? }),
     );
-    Ok([config]
-        .into_iter()
-        .chain(workload(
-            "DaemonSet",
-            "kube-proxy",
-            "system:node-proxier",
-            pod,
-        ))
-        .collect())
+    let daemon_set = workload("DaemonSet", NAME, NAME, pod, Some(&config));
+    let [account, binding] = account(NAME, "system:node-proxier");
+    Ok(vec![config, daemon_set, account, binding])
 }

@@ -1,10 +1,10 @@
 //! The Kubernetes objects that a cluster needs: DNS, Service routing, the pod network, and their
 //! RBAC rules.
 
-mod cilium;
-mod coredns;
+pub mod cilium;
+pub mod coredns;
 pub mod documents;
-mod flannel;
+pub mod flannel;
 mod kube_proxy;
 pub(super) mod objects;
 
@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use glowplug_base::yaml;
 
 use super::control_plane::{ControlPlane, KUBELET_CLIENT_NAME};
+use super::version::Version;
 use objects::{RBAC, binding};
 
 /// The folder in which a controller keeps these manifests. It is separate from the kubelet's
@@ -23,11 +24,11 @@ pub const FOLDER: &str = "/etc/kubernetes/cluster-manifests";
 /// The names of the add-ons' Deployments and DaemonSets. Each name is also the `k8s-app` label of
 /// that workload's pods.
 pub const WORKLOADS: [&str; 5] = [
-    "coredns",
+    coredns::KUBE_DNS,
     "kube-proxy",
-    "flannel",
-    "cilium",
-    "cilium-operator",
+    flannel::NAME,
+    cilium::AGENT,
+    cilium::OPERATOR,
 ];
 /// The maximum size of one manifest file.
 pub const MAX_BYTES: u64 = 16 << 20;
@@ -36,6 +37,11 @@ pub const EXTRA_PREFIX: &str = "extra-";
 /// Returns the file name for the item of `extra_manifests` at `index`.
 pub fn extra_name(index: usize) -> String {
     format!("{EXTRA_PREFIX}{:03}.yaml", index + 1)
+}
+
+/// Returns the version in an image's tag, if the tag is one.
+pub fn image_version(image: &str) -> Option<Version> {
+    image.split('@').next()?.rsplit(':').next()?.parse().ok()
 }
 
 /// Returns each manifest's file name and contents. The contents are `None` for a manifest that
@@ -50,6 +56,7 @@ pub fn files(plane: &ControlPlane) -> Result<Vec<(String, Option<String>)>> {
     let parts = [
         (vec![kubelet_access], true),
         (coredns::objects(plane), plane.components.coredns),
+        (vec![coredns::former_deployment()], false),
         (kube_proxy::objects(plane)?, plane.components.kube_proxy),
         (flannel::objects(plane), plane.components.flannel),
         (cilium::objects(plane), plane.components.cilium),

@@ -2,6 +2,8 @@
 
 use serde_json::{Value, json};
 
+use glowplug_base::hash::sha256;
+
 const NAMESPACE: &str = "kube-system";
 pub const RBAC: &str = "rbac.authorization.k8s.io";
 
@@ -47,25 +49,48 @@ pub fn binding(name: &str, role: &str, subject: Value) -> Value {
     })
 }
 
-/// Returns a Deployment or DaemonSet that runs `pod`, a ServiceAccount of the same name, and a
-/// binding of that account to `role`.
-pub fn workload(kind: &str, name: &str, role: &str, mut pod: Value) -> [Value; 3] {
-    pod["serviceAccountName"] = name.into();
+/// Returns a ServiceAccount, and its binding to `role`.
+pub fn account(name: &str, role: &str) -> [Value; 2] {
+    let subject = json!({ "kind": "ServiceAccount", "name": name, "namespace": NAMESPACE });
+    [
+        json!({ "apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata(name) }),
+        binding(name, role, subject),
+    ]
+}
+
+/// Returns a Deployment or DaemonSet that runs `pod` under the ServiceAccount `account`.
+///
+/// `startup_config` is a ConfigMap that the pod reads only when it starts. Its digest goes into the
+/// pod template, so that a change to it replaces the pods.
+pub fn workload(
+    kind: &str,
+    name: &str,
+    account: &str,
+    mut pod: Value,
+    startup_config: Option<&Value>,
+) -> Value {
+    pod["serviceAccountName"] = account.into();
     pod["securityContext"] = json!({ "seccompProfile": { "type": "RuntimeDefault" } });
     let labels = json!({ "k8s-app": name });
-    let spec = json!({
-        "selector": { "matchLabels": labels },
-        "template": { "metadata": { "labels": labels }, "spec": pod },
-    });
-    [
-        json!({ "apiVersion": "apps/v1", "kind": kind, "metadata": metadata(name), "spec": spec }),
-        json!({ "apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata(name) }),
-        binding(
-            name,
-            role,
-            json!({ "kind": "ServiceAccount", "name": name, "namespace": NAMESPACE }),
-        ),
-    ]
+    let mut template = json!({ "metadata": { "labels": labels }, "spec": pod });
+    if let Some(config) = startup_config {
+        let digest = sha256(config["data"].to_string().as_bytes());
+        template["metadata"]["annotations"] = json!({ "glowplug/inputs": digest });
+    }
+    let spec = json!({ "selector": { "matchLabels": labels }, "template": template });
+    json!({ "apiVersion": "apps/v1", "kind": kind, "metadata": metadata(name), "spec": spec })
+}
+
+/// Returns an init container that installs CNI files on the host. It is privileged because SELinux
+/// lets no confined container write to the host's folders.
+pub fn cni_installer(image: &str, command: &[&str], mounts: Value) -> Value {
+    json!({
+        "name": "install-cni",
+        "image": image,
+        "command": command,
+        "securityContext": { "privileged": true },
+        "volumeMounts": mounts,
+    })
 }
 
 /// Returns the spec of a privileged pod that uses the host's network and tolerates every taint.

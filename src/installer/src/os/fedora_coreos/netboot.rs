@@ -74,6 +74,10 @@ impl Provisioner for FedoraCoreos {
         Some("/etc/pki/ca-trust/extracted/pem/directory-hash")
     }
 
+    fn follows_mainline_linux(&self) -> bool {
+        true
+    }
+
     fn installed_config(&self, host: &Host<'_>, mut payload: Payload) -> Result<Config> {
         // Downloads overwrite existing files, because /opt is in /var, which may be a partition
         // that survives a reinstall.

@@ -1,6 +1,11 @@
 //! Applies the cluster's manifests through this controller's API server. Server-side apply is
 //! idempotent, and needs no kubectl.
 
+mod dns;
+mod pod_network;
+mod rounds;
+mod takeover;
+
 use std::path::Path;
 use std::time::Duration;
 
@@ -12,7 +17,7 @@ use glowplug_base::failure::Failure::{self, Failed, Refused};
 use glowplug_base::fetch::{Backoff, Method, RetryError, Status};
 use glowplug_base::sys::files;
 use glowplug_base::text;
-use glowplug_cluster::kube::manifests::{self, documents};
+use glowplug_cluster::kube::manifests::{self, cilium, coredns, documents, flannel};
 use glowplug_cluster::kube::version::Version;
 
 use super::api::{self, Api, Client, User, segment};
@@ -20,14 +25,30 @@ use super::etcd::local::LocalMember;
 use super::objects::{self, ObjectSummary, ResourceList};
 use super::root::Root;
 
+/// The name under which the API server records the fields that glowplug sets.
+const FIELD_MANAGER: &str = "glowplug";
 /// One failed request does not show that another controller is down.
 const VERSION_TRIES: usize = 3;
 
 /// One object to apply.
 pub struct Manifest {
     pub(crate) summary: ObjectSummary,
-    /// The whole object, which is sent to the API server unchanged.
     body: Value,
+    /// Whether it comes from `extra_manifests`. Such an object is sent exactly as it was written.
+    is_extra: bool,
+}
+
+impl Manifest {
+    /// Whether this is the object of that kind and name in kube-system.
+    fn is(&self, kind: &str, name: &str) -> bool {
+        let summary = &self.summary;
+        summary.kind == kind && summary.metadata.name == name && summary.is_in_kube_system()
+    }
+
+    fn is_add_on_workload(&self) -> bool {
+        let is_named = |name| self.is("DaemonSet", name) || self.is("Deployment", name);
+        !self.is_extra && manifests::WORKLOADS.into_iter().any(is_named)
+    }
 }
 
 /// Returns a manifest's kind and name, for messages.
@@ -36,7 +57,7 @@ pub fn label(manifest: &Manifest) -> String {
     text::excerpt(&format!("{kind} {}", metadata.name))
 }
 
-/// Applies every manifest, and returns those that were applied.
+/// Applies every manifest, and returns those that were applied. An error lists all that failed.
 pub fn run(root: &Root, timeout: Duration) -> Result<Vec<Manifest>, Failure> {
     let open = || Ok((read(root)?, Client::open(root, User::Admin)?));
     let (objects, api) = open().map_err(Refused)?;
@@ -58,20 +79,15 @@ fn apply_all(
         .retry("the API server", || api.get("/readyz"))
         .context("waiting for the API server")
         .map_err(Refused)?;
-    let mut applied = Vec::new();
-    for object in objects {
-        let name = label(&object);
-        let is_applied = Backoff::new(timeout)
-            .retry(&name, || apply(api, root, &object))
-            .with_context(|| format!("applying the {name}"))
-            .map_err(Failed)?;
-        applied.extend(is_applied.then_some(object));
-    }
-    Ok(applied)
+    let user_runs_dns = (objects.iter()).any(|object| object.is("Deployment", coredns::NAME));
+    rounds::run(objects, timeout, |object| {
+        apply(api, root, object, user_runs_dns)
+    })
+    .map_err(Failed)
 }
 
 /// Reads the manifests in the order to apply them. Namespaces and CRDs come before the objects that
-/// need them.
+/// need them, and an add-on's pods after their accounts and ConfigMaps.
 fn read(root: &Root) -> Result<Vec<Manifest>> {
     let mut objects = Vec::new();
     for path in files::entries(&root.path(manifests::FOLDER)?) {
@@ -89,7 +105,11 @@ fn read(root: &Root) -> Result<Vec<Manifest>> {
             let is_extra = files::name_of(&path).starts_with(manifests::EXTRA_PREFIX);
             for body in read().with_context(|| path.display().to_string())? {
                 let summary = objects::read_or_default(&body);
-                objects.push((is_extra, Manifest { summary, body }));
+                objects.push(Manifest {
+                    summary,
+                    body,
+                    is_extra,
+                });
             }
         }
     }
@@ -100,47 +120,72 @@ fn read(root: &Root) -> Result<Vec<Manifest>> {
     );
     // glowplug's manifests come before the user's, so that a mistake in the user's cannot keep the
     // pod network down.
-    objects.sort_by_key(|(is_extra, object)| {
+    objects.sort_by_key(|object| {
         let is_needed =
             ["Namespace", "CustomResourceDefinition"].contains(&object.summary.kind.as_str());
-        (*is_extra, !is_needed)
+        (
+            object.is_extra,
+            !is_needed,
+            dns::is_service(object),
+            object.is_add_on_workload(),
+        )
     });
-    Ok(objects.into_iter().map(|(_, object)| object).collect())
+    Ok(objects)
 }
 
 /// Returns false if the manifest was skipped because other controllers must be upgraded first.
-fn apply(api: &dyn Api, root: &Root, manifest: &Manifest) -> Result<bool, RetryError> {
-    let Manifest { summary, body } = manifest;
-    let path = path_of(api, summary)?;
-    let is_system_object = |kind: &str, name: &str| {
-        summary.kind == kind && summary.metadata.name == name && summary.is_in_kube_system()
-    };
-    if is_system_object("DaemonSet", "kube-proxy")
-        && let Some(host) = older_controller(api, root, summary)
+/// `user_runs_dns` says that the user's manifests have a Deployment named coredns, which must stay.
+fn apply(
+    api: &dyn Api,
+    root: &Root,
+    manifest: &Manifest,
+    user_runs_dns: bool,
+) -> Result<bool, RetryError> {
+    let path = path_of(api, &manifest.summary)?;
+    if manifest.is("DaemonSet", "kube-proxy")
+        && let Some(host) = older_controller(api, root, &manifest.summary)
         && api.get(&path)?.is_some()
     {
         info!("kube-proxy is not upgraded until the API server on {host} is upgraded too");
         return Ok(false);
     }
-    // A Service's address cannot be changed in place.
-    let address = &summary.spec.cluster_ip;
-    let address_changes = is_system_object("Service", "coredns")
-        && address.is_some()
-        && api::read::<ObjectSummary>(api, &path)?
-            .is_some_and(|current| current.spec.cluster_ip != *address);
-    if address_changes {
-        // Only a dry run that creates a new Service shows whether the address is free.
-        let mut trial = body.clone();
-        trial["metadata"]["name"] = "coredns-moved".into();
-        patch(api, &format!("{path}-moved"), "&dryRun=All", &trial)?;
-        api::check_response(api.request(Method::Delete, &path, None)?)?;
+    let mut body = manifest.body.clone();
+    if manifest.is_add_on_workload() {
+        if let Some(live) = api.get(&path)? {
+            pod_network::check_cilium_step(&manifest.summary, &live)?;
+            takeover::keep_selector(&live, &mut body);
+            takeover::claim_fields(api, &path, &live)?;
+        }
+    } else if manifest.is("ConfigMap", flannel::CONFIG) && !manifest.is_extra {
+        pod_network::fit_flannel_config(api, &mut body)?;
+    } else if manifest.is("ConfigMap", cilium::CONFIG) && !manifest.is_extra {
+        pod_network::fit_cilium_config(api, &mut body)?;
     }
-    patch(api, &path, "", body).map(|()| true)
+    let moves_dns = dns::is_service(manifest) && !user_runs_dns && dns::prepare_move(api)?;
+    let holds_dns_address = manifest.is("Service", coredns::NAME);
+    if holds_dns_address {
+        dns::free_address(api, &path, manifest)?;
+    }
+    patch(api, &path, "", &body)?;
+    if moves_dns && holds_dns_address {
+        dns::finish_move(api)?;
+    }
+    Ok(true)
+}
+
+/// Returns the path of an object in kube-system. `resource` is a plural, such as `daemonsets`.
+fn system_path(resource: &str, name: &str) -> String {
+    let group = match resource {
+        "configmaps" => "api/v1",
+        _ => "apis/apps/v1",
+    };
+    format!("/{group}/namespaces/kube-system/{resource}/{name}")
 }
 
 fn patch(api: &dyn Api, path: &str, extra_query: &str, object: &Value) -> Result<(), RetryError> {
-    let path =
-        format!("{path}?fieldManager=glowplug&force=true&fieldValidation=Strict{extra_query}");
+    let path = format!(
+        "{path}?fieldManager={FIELD_MANAGER}&force=true&fieldValidation=Strict{extra_query}"
+    );
     let body = Some(("application/apply-patch+yaml", object));
     match api.request(Method::Patch, &path, body)? {
         // A new cluster may still be creating its namespaces.
@@ -181,9 +226,7 @@ fn path_of(api: &dyn Api, object: &ObjectSummary) -> Result<String, RetryError> 
 /// Finds a controller that is too old for this kube-proxy. kube-proxy must not have a newer minor
 /// version than any API server.
 fn older_controller(api: &dyn Api, root: &Root, proxy: &ObjectSummary) -> Option<String> {
-    let image = &proxy.main_container()?.image;
-    let tag = image.split('@').next()?.rsplit(':').next()?;
-    controller_before(api, root, tag.parse().ok()?)
+    controller_before(api, root, proxy.image_version()?)
 }
 
 /// Finds another controller whose API server answers with an older minor version than `version`.
