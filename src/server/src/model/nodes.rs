@@ -163,10 +163,18 @@ impl World {
     }
 
     pub fn note_admitted(&mut self, key: &str, name: &str) {
+        let admitted = admission::holder(&self.db, key).unwrap().ok();
+        let as_controller = admitted.map(|holder| holder.key.is_controller);
         let mut is_in_doubt = false;
         for system in self.systems_mut().filter(|system| system.key == key) {
-            is_in_doubt = system.name != name || system.is_retired;
-            (system.is_trusted, system.is_retired, system.name) = (true, false, name.to_owned());
+            // A key that a restore forgot is approved with the role that the file has now. If the
+            // machine runs in the other role, it needs a reinstall before it can renew.
+            let has_other_role = system.has_certificates
+                && !system.is_trusted
+                && as_controller == Some(system.settings.controller.is_none());
+            is_in_doubt = system.name != name || system.is_retired || has_other_role;
+            (system.is_trusted, system.is_retired) = (!has_other_role, false);
+            system.name = name.to_owned();
         }
         self.is_given_up |= is_in_doubt;
         self.orders.remove(name);
