@@ -7,8 +7,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::net::TcpSocket;
 use tracing::{info, warn};
 
 use glowplug_base::failure::Failure::{self, Failed, Refused};
@@ -130,9 +131,16 @@ fn serve(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
             bind("--tls-listen", options.tls_listen, 8443)?,
             listener::bind("--admin-listen", options.admin_listen)?,
         ];
+        let [plain, secure, admin] = ports.each_ref().map(TcpSocket::local_addr);
+        let (plain, secure, admin) = (plain?, secure?, admin?);
+        // Sockets that do not listen yet may share an address.
+        ensure!(
+            plain != secure && ![plain, secure].contains(&admin),
+            "--listen, --tls-listen and --admin-listen each need a port of their own"
+        );
         let by = ServedBy::Server {
-            http_port: ports[0].local_addr()?.port(),
-            tls_port: ports[1].local_addr()?.port(),
+            http_port: plain.port(),
+            tls_port: secure.port(),
         };
         let interface = options.proxy_dhcp.as_deref().map(pxe::Interface::find);
         let interface = interface.transpose().context("--proxy-dhcp")?;
@@ -196,6 +204,9 @@ fn serve(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
             loaders.unwrap_or_default(),
             fleet,
         )?;
+        // The ports open last, so that a script that waits for one finds the state ready.
+        let [plain, secure, admin] = ports.map(listener::listen);
+        let ports = [plain?, secure?, admin?];
         anyhow::Ok((ports, proxy, (loader, problem), claim, db, Arc::new(server)))
     };
     let (ports, proxy, (loader, problem), _claim, db, server) = prepare().map_err(Refused)?;

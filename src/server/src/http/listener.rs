@@ -40,8 +40,8 @@ const CONNECTION_DEADLINE: Duration = Duration::from_secs(2 * 3600);
 const MAX_HEAD_BYTES: usize = 16 << 10;
 const BACKLOG: u32 = 4096;
 
-/// Listens on all IPv4 and IPv6 addresses, or only on IPv4 if the system has no IPv6.
-pub fn bind_all(flag: &str, port: u16) -> Result<TcpListener> {
+/// Reserves the port on all IPv4 and IPv6 addresses, or only on IPv4 if the system has no IPv6.
+pub fn bind_all(flag: &str, port: u16) -> Result<TcpSocket> {
     let address = match TcpSocket::new_v6() {
         Ok(_) => (std::net::Ipv6Addr::UNSPECIFIED, port).into(),
         Err(_) => (std::net::Ipv4Addr::UNSPECIFIED, port).into(),
@@ -49,7 +49,8 @@ pub fn bind_all(flag: &str, port: u16) -> Result<TcpListener> {
     bind(flag, address)
 }
 
-pub fn bind(flag: &str, address: SocketAddr) -> Result<TcpListener> {
+/// Reserves the address. Connections are refused until `listen` is called.
+pub fn bind(flag: &str, address: SocketAddr) -> Result<TcpSocket> {
     let bind = || {
         let socket = match address {
             SocketAddr::V4(_) => TcpSocket::new_v4()?,
@@ -59,12 +60,17 @@ pub fn bind(flag: &str, address: SocketAddr) -> Result<TcpListener> {
             socket2::SockRef::from(&socket).set_only_v6(false)?;
         }
         socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        socket.listen(BACKLOG)
+        socket.bind(address).map(|()| socket)
     };
     bind().with_context(|| {
         format!("listening on {address}; stop what holds that port, or change {flag}")
     })
+}
+
+pub fn listen(socket: TcpSocket) -> Result<TcpListener> {
+    let address = socket.local_addr()?;
+    (socket.listen(BACKLOG))
+        .with_context(|| format!("listening on {address}; stop what holds that port"))
 }
 
 /// The open connections of each client address, in order of arrival.
@@ -198,7 +204,7 @@ mod tests {
             .enable_all()
             .build();
         runtime.unwrap().block_on(async {
-            let port = bind("--listen", ([127, 0, 0, 1], 0).into()).unwrap();
+            let port = listen(bind("--listen", ([127, 0, 0, 1], 0).into()).unwrap()).unwrap();
             let _client = TcpStream::connect(port.local_addr().unwrap())
                 .await
                 .unwrap();
