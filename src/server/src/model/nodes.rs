@@ -167,11 +167,10 @@ impl World {
         let as_controller = admitted.map(|holder| holder.key.is_controller);
         let mut is_in_doubt = false;
         for system in self.systems_mut().filter(|system| system.key == key) {
-            // A key that a restore forgot is approved with the role that the file has now. If the
-            // machine runs in the other role, it needs a reinstall before it can renew.
-            let has_other_role = system.has_certificates
-                && !system.is_trusted
-                && as_controller == Some(system.settings.controller.is_none());
+            // A new key, or one that a restore forgot, gets the role that the file has now. If the
+            // machine was installed in the other role, it needs a reinstall before it can work.
+            let has_other_role =
+                !system.is_trusted && as_controller == Some(system.settings.controller.is_none());
             is_in_doubt = system.name != name || system.is_retired || has_other_role;
             (system.is_trusted, system.is_retired) = (!has_other_role, false);
             system.name = name.to_owned();
@@ -239,7 +238,10 @@ impl World {
                     &csr,
                     request.hosts,
                 )?;
-                if !system.has_certificates && granted.common_name.starts_with("system:node:") {
+                // Signing is slow, so only the certificates that the server's rules read are signed.
+                let is_read = granted.common_name.starts_with("system:node:")
+                    || granted.common_name == "kube-apiserver";
+                if !system.has_certificates && is_read {
                     let year = Duration::from_secs(365 * 86_400);
                     let chain = self.fleet.signer(purpose).sign(&granted, &csr, year)?;
                     certificates::record(&self.db, key.machine, &Signed::read(&chain)?)?;
