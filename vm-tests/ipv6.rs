@@ -58,12 +58,14 @@ fn dhcpv6_gives_settings_or_a_lease_that_the_installed_system_keeps() {
         let mut machine = sandbox.boot_installer(&hardware, &format!("{BY_NAME} ip=ens5:auto6"));
         let leased = machine.expect("eth0: address ");
         let (address, _) = leased.split_once("/128, gateway fe80::").unwrap();
-        machine.installs();
         assert!(
             sandbox
                 .read("leases")
                 .contains(&format!("{address} * 00:03:00:01:{MAC}"))
         );
+        machine.expect(&format!("released the lease of {address}"));
+        machine.goes_off();
+        assert!(!sandbox.read("leases").contains(address));
         let report = sandbox.power_on(&hardware).expect("]: REPORT ");
         assert!(
             report.starts_with("hello hello ") && report.contains(&format!("{address}/128")),
