@@ -1,6 +1,6 @@
 //! Replaces the state with a backup. The machines have changed since the backup was taken, so a
-//! restore opens no enrolment window, and keeps what the replaced state knew about retirements and
-//! etcd.
+//! restore opens no enrolment window, and keeps what the replaced state knew about retirements,
+//! etcd and certificates.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -38,6 +38,8 @@ struct Replaced {
     cluster: ClusterState,
     machines: Vec<(Record, Option<StatusRecord>)>,
     keys: HashMap<i64, Vec<Key>>,
+    /// These show which machines may still be running, and which names a controller may renew.
+    certificates: Vec<(i64, certificates::Signed)>,
     /// Nodes may depend on this key and on the next two fields, and a backup may be too old to have
     /// them.
     encryption_key: Option<String>,
@@ -81,6 +83,7 @@ impl Replaced {
             cluster: cluster_state::whole(db, now)?,
             machines: (machines::every(db)?.into_iter().map(with_status)).collect::<Result<_>>()?,
             keys: keys::by_machine(db)?,
+            certificates: certificates::unexpired(db, now)?,
             encryption_key: secrets::get(db, ENCRYPTION_KEY)?,
             had_etcd: cluster_facts::get(db)?.had_etcd,
             server_addresses: server_addresses::every(db)?,
@@ -126,6 +129,11 @@ impl Replaced {
                 node_status::end_install(db, id, true)?;
             }
             carry_machine(db, id, record, keys, now)?;
+        }
+        for (machine, signed) in &self.certificates {
+            if let Some(&id) = ids.get(machine) {
+                certificates::add_if_unknown(db, id, signed)?;
+            }
         }
         for retirement in retirements.parts() {
             if let Some(&id) = ids.get(&retirement.machine) {

@@ -81,6 +81,40 @@ pub fn record(db: &Db, machine: i64, signed: &Signed) -> Result<()> {
     events::record(db, machine, EventKind::Signature, &text)
 }
 
+/// Returns each machine's certificates that have not expired, oldest first.
+pub fn unexpired(db: &Db, now: i64) -> Result<Vec<(i64, Signed)>> {
+    let sql = "SELECT machine, subject, names, serial, not_before, not_after
+        FROM certificates WHERE not_after > ? ORDER BY id";
+    query_all(db, sql, [now], |row| {
+        let signed = Signed {
+            subject: row.get(1)?,
+            names: row.get(2)?,
+            serial: row.get(3)?,
+            validity: Validity {
+                not_before: row.get(4)?,
+                not_after: row.get(5)?,
+            },
+        };
+        Ok((row.get(0)?, signed))
+    })
+}
+
+/// Adds a certificate that this state does not know yet, without making it a current one.
+pub fn add_if_unknown(db: &Db, machine: i64, signed: &Signed) -> Result<()> {
+    let sql = "INSERT INTO certificates SELECT NULL, ?1, ?2, ?3, ?4, ?5, ?6, 0 WHERE NOT EXISTS
+        (SELECT 1 FROM certificates WHERE machine = ?1 AND not_after = ?6 AND serial = ?4)";
+    let (from, until) = (signed.validity.not_before, signed.validity.not_after);
+    let values = params![
+        machine,
+        signed.subject,
+        signed.names,
+        signed.serial,
+        from,
+        until
+    ];
+    execute(db, sql, values).map(drop)
+}
+
 /// Marks all of the machine's certificates as no longer current. They are still valid, but nobody
 /// is warned when they expire.
 pub fn mark_superseded(db: &Db, machine: i64) -> Result<()> {
