@@ -22,6 +22,8 @@ use std::collections::BTreeMap;
 use world::World;
 
 const USUAL_SEEDS: std::ops::Range<u64> = 0..20;
+/// Seeds that have shown a fault. They run beside the usual ones.
+const FAULT_SEEDS: [u64; 3] = [608, 624, 741];
 const STEPS: usize = 70;
 
 fn seeds() -> std::ops::Range<u64> {
@@ -69,7 +71,7 @@ fn run(seed: u64) -> BTreeMap<&'static str, usize> {
 #[test]
 fn no_sequence_of_events_breaks_a_promise() {
     let mut counts = BTreeMap::<_, usize>::new();
-    for (event, count) in seeds().flat_map(run) {
+    for (event, count) in seeds().chain(FAULT_SEEDS).flat_map(run) {
         *counts.entry(event).or_default() += count;
     }
     println!("{counts:#?}");

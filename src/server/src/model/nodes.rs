@@ -240,7 +240,7 @@ impl World {
                 )?;
                 // Signing is slow, so only the certificates that the server's rules read are signed.
                 let is_read = granted.common_name.starts_with("system:node:")
-                    || granted.common_name == "kube-apiserver";
+                    || (key.is_controller && !granted.hosts.is_empty());
                 if !system.has_certificates && is_read {
                     let year = Duration::from_secs(365 * 86_400);
                     let chain = self.fleet.signer(purpose).sign(&granted, &csr, year)?;

@@ -316,7 +316,10 @@ impl World {
             return;
         }
         let nodes = || self.systems().filter(|system| !system.is_retired);
-        for controller in nodes().filter(|system| system.settings.controller.is_some()) {
+        let controllers = || nodes().filter(|system| system.settings.controller.is_some());
+        // A cluster's first controller does not wait for workers that are due to be reinstalled.
+        let is_only_controller = controllers().count() == 1;
+        for controller in controllers() {
             let api = controller.facts();
             for node in nodes().filter(|node| node.has_certificates || self.is_listed(&node.name)) {
                 if !controller.has_certificates && !self.is_listed(&controller.name) {
@@ -343,7 +346,7 @@ impl World {
                     let is_unreadable =
                         (api.encryption, facts.encryption) == (Encryption::On, Encryption::Off);
                     assert!(!is_unreadable, "encryption of {pair}");
-                } else {
+                } else if !(is_only_controller && self.has_order(&node.name)) {
                     assert!(supports_kubelet(api_version, version), "skew of {pair}");
                 }
             }
