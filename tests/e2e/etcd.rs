@@ -370,8 +370,9 @@ fn an_alarm_stays_until_there_is_room_and_is_not_restored() {
             .fails(1, "glowplug etcd defragment on c1");
 
         // The snapshot has the alarm, and is larger than the quota although little of it is in use.
+        // How many keys fitted depends on timing, so only key5 is kept.
         c1.sh(&format!(
-            "{ETCDCTL} del key1 key4; {ETCDCTL} compact --physical $({ETCDCTL} get none -w fields | sed -n 's/.*Revision. : //p')"
+            "{ETCDCTL} del key1 key5; {ETCDCTL} del key50 keyz; {ETCDCTL} compact --physical $({ETCDCTL} get none -w fields | sed -n 's/.*Revision. : //p')"
         ));
         c1.sh("glowplug etcd backup snapshot");
         drop(etcd);
