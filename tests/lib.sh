@@ -131,6 +131,13 @@ newer_etcd_programs() {
     folder=$(debian_files trixie amd64 etcd-{server,client}) && echo "$folder/usr/bin"
 }
 
+# Prints a folder that holds containerd 2, its shim and ctr, from Debian 14. Debian 12 has 1.6, and
+# 13 has 1.7.
+containerd_programs() {
+    local folder
+    folder=$(debian_files forky amd64 containerd) && echo "$folder/usr/bin"
+}
+
 # kubernetes_programs [VERSION]: prints a folder that holds the kubelet, kubectl and the control plane.
 # shellcheck disable=SC2120 # most callers take the default
 kubernetes_programs() {

@@ -1,10 +1,15 @@
-//! Fedora CoreOS's stand-in, from Typhoon's own kernel arguments to a registered node.
+//! Fedora CoreOS's stand-in, from Typhoon's own kernel arguments to a registered node, and from
+//! glowplug-server to a controller.
 
 use serde_json::{Value, json};
 
-use crate::life::{NODE, start_cluster, worker_config};
+use crate::life::{
+    NODE, assert_grown_disk_and_containerd_2, await_node_with_disk, start_cluster, worker_config,
+};
 use crate::machine::{DISK, MAC, Machine, NIC, UEFI, built};
 use crate::matchbox::ENDPOINT;
+use crate::rack;
+use crate::support::http::Server;
 use crate::support::release::COREOS_VERSION as VERSION;
 use crate::support::{Sandbox, sandboxed};
 
@@ -58,13 +63,9 @@ fn typhoons_arguments_install_it_with_256_mib_and_ignition_runs_once() {
                 " rw ignition.firstboot mitigations",
             ],
         );
-        machine.until("the kubelet", |_| {
-            sandbox.kubectl(&format!("get --raw {NODE}"))
-        });
-        assert_eq!(
-            sandbox.await_object(NODE)["metadata"]["labels"]["rack"],
-            "a1"
-        );
+        let node = await_node_with_disk(sandbox, &mut machine, NODE);
+        assert_eq!(node["metadata"]["labels"]["rack"], "a1");
+        assert_grown_disk_and_containerd_2(&node);
         machine.expect("]: SYNCED");
         drop(machine);
 
@@ -107,5 +108,43 @@ fn on_4096_byte_sectors_it_boots_by_uefi_with_its_console_and_a_bond() {
             let node = sandbox.kubectl(&format!("get --raw {NODE}"));
             node.filter(|node| node.contains("\"10.0.2.77\""))
         });
+    });
+}
+
+#[test]
+fn a_blank_machine_becomes_a_ready_controller() {
+    sandboxed(|sandbox| {
+        let _site = rack::start_site(sandbox);
+        sandbox.sh(&format!(
+            "cp -rs {0}/mirror .; ln -s {0}/key.asc .",
+            built("COREOS_STAND_IN").display()
+        ));
+        rack::stock_mirror(sandbox);
+        let upstream = Server::mirror(&sandbox.path("mirror"), |_| None);
+        sandbox.write("cluster.yaml", rack::cluster_file(sandbox, &upstream));
+        sandbox.sh(
+            "sed -i 's/^os_version.*/os: fedora-coreos\\nadmission: address/; s/, w1: .*/}/; /^workers/d' cluster.yaml
+            sed -i 's/^variant: flatcar/variant: fcos/' *.bu",
+        );
+        let _server = sandbox.start_server(&format!(
+            "--proxy-dhcp rack --pxe {} -k key.asc -b {}",
+            built("PXE").display(),
+            upstream.url
+        ));
+        let mut machine = rack::power_on(sandbox, rack::MACHINES[0], "", "-m 2560");
+        machine.expect(&format!(
+            "Success! Installed Fedora CoreOS stable {VERSION}"
+        ));
+        sandbox.operate("kubeconfig > admin.conf").succeeds();
+
+        // The API server answers only if etcd runs, under an account that this system does not ship.
+        machine.until("a ready controller", |console| {
+            assert!(!console.contains("217/USER"), "{console}");
+            std::thread::sleep(std::time::Duration::from_secs(3));
+            let nodes = sandbox.kubectl("get nodes");
+            nodes.filter(|nodes| nodes.contains(" Ready "))
+        });
+        let node = await_node_with_disk(sandbox, &mut machine, "/api/v1/nodes/c1.example.com");
+        assert_grown_disk_and_containerd_2(&node);
     });
 }

@@ -3,7 +3,7 @@
 use base64::prelude::*;
 use serde_json::{Value, json};
 
-use crate::machine::{DISK, HOST, NIC, UEFI, built};
+use crate::machine::{DISK, HOST, Machine, NIC, UEFI, built};
 use crate::matchbox::{ENDPOINT, pxe_nic};
 use crate::support::cfssl::AUTH_KEY;
 use crate::support::{Daemon, Sandbox, sandboxed};
@@ -12,6 +12,32 @@ pub const NODE: &str = "/api/v1/nodes/node1.example.com";
 
 pub fn inline_file(path: &str, contents: &str) -> Value {
     json!({"path": path, "contents": {"source": format!("data:;base64,{}", BASE64_STANDARD.encode(contents))}})
+}
+
+/// Checks what the kubelet found when it started: containerd 2, and a root that had already grown to
+/// fill its 4 GiB disk. The stand-ins' roots have at most 1 GiB before that.
+#[track_caller]
+pub fn assert_grown_disk_and_containerd_2(node: &Value) {
+    let status = &node["status"];
+    let disk = status["capacity"]["ephemeral-storage"].as_str();
+    let kibibytes = disk.and_then(|size| size.strip_suffix("Ki")?.parse::<u64>().ok());
+    assert!(kibibytes > Some(2 << 20), "{status:#}");
+    let runtime = status["nodeInfo"]["containerRuntimeVersion"].as_str();
+    assert!(
+        runtime.unwrap().starts_with("containerd://2."),
+        "{status:#}"
+    );
+}
+
+/// Waits until the Node has reported its disk, which may be after it has registered.
+#[track_caller]
+pub fn await_node_with_disk(sandbox: &Sandbox, machine: &mut Machine<'_>, path: &str) -> Value {
+    machine.until("the Node's disk", |_| {
+        let node: Value =
+            serde_json::from_str(&sandbox.kubectl(&format!("get --raw {path}"))?).unwrap();
+        let has_disk = node["status"]["capacity"]["ephemeral-storage"].is_string();
+        has_disk.then_some(node)
+    })
 }
 
 /// cfssl and a control plane, which the guest reaches at `HOST`.
@@ -28,7 +54,7 @@ pub fn worker_config(sandbox: &Sandbox) -> Value {
     );
     let kubelet = json!({"path": "/opt/bin/kubelet", "mode": 0o755, "contents": {"source": format!("{ENDPOINT}/assets/kubelet")}});
     let report = "[Unit]\nAfter=glowplug-node.service\n[Service]\nExecStart=sh -c 'systemctl start glowplug-renew.service && \
-        echo REPORT $$(systemctl show --value -p TimersCalendar -p ActiveState glowplug-renew.timer) $$(stat -fc %%T /etc/prom-text-collectors) $$(cat /proc/cmdline)'\n\
+        echo REPORT $$(systemctl show --value -p TimersCalendar -p ActiveState glowplug-renew.timer) $$(stat -fc %%T /etc/prom-text-collectors /sys/fs/cgroup) $$(cat /proc/cmdline)'\n\
         [Install]\nWantedBy=multi-user.target\n";
     json!({
         "ignition": {"version": "3.3.0"},
@@ -57,15 +83,17 @@ fn whole_life_under_bios_from_an_unchanged_typhoon_profile() {
         assert!(
             report.contains("OnCalendar=Sun *-*-* 03:00:00")
                 && !report.contains("05:45")
-                && report.contains("active tmpfs"),
+                && report.contains("active tmpfs cgroup2fs"),
             "{report}"
         );
-        machine.until("the kubelet", |_| {
-            sandbox.kubectl(&format!("get --raw {NODE}"))
-        });
-        assert_eq!(
-            sandbox.await_object(NODE)["metadata"]["labels"]["rack"],
-            "a1"
+        let node = await_node_with_disk(sandbox, &mut machine, NODE);
+        assert_eq!(node["metadata"]["labels"]["rack"], "a1");
+        assert_grown_disk_and_containerd_2(&node);
+        drop(machine);
+        let table = sandbox.sh("sgdisk --verify --print disk");
+        assert!(
+            table.contains("No problems found") && !table.contains("00000000-0000-"),
+            "{table}"
         );
     });
 }
@@ -99,6 +127,7 @@ fn whole_life_under_uefi_with_a_fixed_address_and_root_reformatted() {
                 .filter(|node| node.contains("\"10.0.2.77\""))
         };
         machine.until("the node at its fixed address", has_address);
+        assert_grown_disk_and_containerd_2(&await_node_with_disk(sandbox, &mut machine, NODE));
         drop(machine);
         assert_eq!(
             sandbox

@@ -1,18 +1,19 @@
 //! A rack behind glowplug-server, with no SSH, cfssl or Matchbox. `vm-tests/demo` shows its steps.
 
+use crate::life::{assert_grown_disk_and_containerd_2, await_node_with_disk};
 use crate::machine::{Machine, UEFI};
 use crate::support::http::Server;
 use crate::support::{Daemon, Sandbox, checkout, sandboxed};
 
 /// Each has 52:54:00:00:00:NUMBER and 192.0.2.NUMBER.
-const MACHINES: [(&str, u8); 2] = [("c1", 11), ("w1", 12)];
+pub const MACHINES: [(&str, u8); 2] = [("c1", 11), ("w1", 12)];
 
 fn step(text: &str) {
     text.lines().for_each(|line| eprintln!("» {line}"));
 }
 
 /// The site's own DHCP and DNS, which know nothing of booting.
-fn start_site(sandbox: &Sandbox) -> Daemon {
+pub fn start_site(sandbox: &Sandbox) -> Daemon {
     sandbox.sh("ip link add rack up type bridge; ip address add 192.0.2.1/24 dev rack; echo 127.0.0.1 localhost > hosts; mount --bind hosts /etc/hosts");
     for (name, number) in MACHINES {
         sandbox.sh(&format!(
@@ -26,18 +27,23 @@ fn start_site(sandbox: &Sandbox) -> Daemon {
     )
 }
 
-fn start_upstream(sandbox: &Sandbox) -> Server {
-    sandbox.lay_out_for_mirroring("STAND_IN");
+/// Adds a node's programs to mirror/, and the API server's images to the server's assets.
+pub fn stock_mirror(sandbox: &Sandbox) {
     sandbox.sh(&format!(
         "ln -s $(command -v kubelet) mirror; tar -C /usr/lib/cni -czf mirror/cni.tgz loopback
         tar -C /usr -c bin/etcd bin/etcdctl | gzip -1 > mirror/etcd.tgz
         cp {0}/vm-tests/pods/*.bu .; {0}/vm-tests/pods/build state/assets/pods",
         checkout()
     ));
+}
+
+fn start_upstream(sandbox: &Sandbox) -> Server {
+    sandbox.lay_out_for_mirroring("STAND_IN");
+    stock_mirror(sandbox);
     Server::mirror(&sandbox.path("mirror"), |_| None)
 }
 
-fn cluster_file(sandbox: &Sandbox, upstream: &Server) -> String {
+pub fn cluster_file(sandbox: &Sandbox, upstream: &Server) -> String {
     let [kubelet, cni, etcd] =
         ["kubelet", "cni.tgz", "etcd.tgz"].map(|name| sandbox.download(upstream, name));
     format!(
@@ -59,7 +65,7 @@ workers: [{{name: w1, mac: '52:54:00:00:00:12', domain: w1.example.com}}]"
 }
 
 /// It always tries the network first.
-fn power_on<'a>(
+pub fn power_on<'a>(
     sandbox: &'a Sandbox,
     (name, number): (&str, u8),
     card: &str,
@@ -148,7 +154,9 @@ fn two_blank_machines_become_a_cluster() {
             sandbox.operate("machines").succeeds().stdout()
         ));
         step(&format!("$ kubectl get nodes\n{nodes}"));
-        for machine in &machines {
+        for (machine, (name, _)) in machines.iter_mut().zip(MACHINES) {
+            let path = format!("/api/v1/nodes/{name}.example.com");
+            assert_grown_disk_and_containerd_2(&await_node_with_disk(sandbox, machine, &path));
             assert_eq!(machine.console().matches("Success! Installed").count(), 1);
         }
     });

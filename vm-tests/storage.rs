@@ -277,7 +277,7 @@ fn real_ignition_makes_the_same_table_and_udev_the_same_names() {
         let mut theirs = config("/dev/nvme0n1", &partitions);
         let report = "[Service]\nExecStart=sh -c 'udevadm settle; /oem/glowplug/glowplug disks --json | grep -o \"/dev/disk/[^\\\\\"]*\" | xargs echo OURS; \
             echo UDEV /dev/disk/by-id/* /dev/disk/by-path/*; echo ROOT $$(df -m --output=size /); sleep 1; poweroff -f'\n[Install]\nWantedBy=multi-user.target\n";
-        theirs["systemd"] = json!({"units": [{"name": "report.service", "enabled": true, "contents": report}, {"name": "kubelet.service", "contents": "[Unit]"}, {"name": "glowplug-node.service", "contents": "[Unit]"}]});
+        theirs["systemd"] = json!({"units": [{"name": "report.service", "enabled": true, "contents": report}, {"name": "extend-filesystems.service", "mask": true}, {"name": "kubelet.service", "contents": "[Unit]"}, {"name": "glowplug-node.service", "contents": "[Unit]"}]});
         sandbox.write("ours.ign", ours.to_string());
         sandbox.write("theirs.ign", theirs.to_string());
         sandbox.write("node.yaml", "master_address: k8s\ncfssl: {servers: [ca]}");

@@ -22,8 +22,9 @@ JSON
     rm -r work
 }
 
+# pause_image NAME
 pause_image() {
     echo '#include <unistd.h>
 int main(void) { for (;;) pause(); }' | cc -static -o pause -xc -
-    image registry.k8s.io/pause:3.10 pause
+    image "$1" pause
 }

@@ -1,15 +1,16 @@
 # shellcheck shell=bash
-# The Debian system that the stand-ins are made of. Source it after packaging/lib.sh.
+# The Debian system that the stand-ins are made of. Source it after packaging/lib.sh and
+# tests/lib.sh.
 
 need_root
-need_packages mmdebstrap grub-pc-bin grub-efi-amd64-bin grub-common zstd
+need_packages mmdebstrap grub-pc-bin grub-efi-amd64-bin grub-common zstd squashfs-tools
 work=$(mktemp -d -p /var/tmp)
 trap 'rm -rf --one-file-system "$work"' EXIT
 root=$work/root
 
 # make_debian KERNEL DRACUT_MODULE PACKAGE: fills $root, and gives it an /initrd that runs Ignition.
 make_debian() {
-    local kernel=$1 packages debian version modules drivers
+    local kernel=$1 packages debian containerd version modules drivers
     packages=systemd,systemd-sysv,systemd-resolved,udev,dbus,kmod,containerd,iptables,ignition,dracut-core,dracut-network
     packages+=,gdisk,e2fsprogs,btrfs-progs,xfsprogs,dosfstools,mdadm,cryptsetup-bin,iproute2,procps,zstd,openssh-server,sudo,$3,curl
     debian=${cache:?}/debian-$(sha256sum <<<"$packages" | cut -c1-8).tar
@@ -23,12 +24,19 @@ make_debian() {
     tar -C "$root" -xf "$debian"
     version=$(ls "$kernel/lib/modules")
 
+    # Debian 12's containerd is 1.6, so only its unit and its runc stay.
+    containerd=$(containerd_programs)
+    rm "$root"/usr/bin/containerd*
+    cp "$containerd"/{containerd,containerd-shim-runc-v2,ctr} "$root/usr/bin/"
+    chroot "$root" containerd --version >&2
+    install -D vm-tests/stand-in/grow-filesystem "$root/usr/lib/stand-in/grow-filesystem"
+
     # Only the drivers that the test machines need, to keep the image quick to install under emulation.
     modules=$root/usr/lib/modules/$version
     mkdir -p "$modules"
     cp "$kernel/lib/modules/$version"/modules.{order,builtin,builtin.modinfo} "$modules"
     drivers=(virtio_pci virtio_blk virtio_net virtio_rng e1000 nvme ahci sd_mod ext4 btrfs xfs vfat nls_cp437 nls_ascii nls_utf8
-        efivarfs overlay 8021q bonding autofs4 loop raid1 dm_crypt dm_log_writes crc32c_generic xts nft_compat nft_chain_nat xt_conntrack xt_comment)
+        efivarfs overlay squashfs 8021q bonding autofs4 loop raid1 dm_crypt dm_log_writes crc32c_generic xts nft_compat nft_chain_nat xt_conntrack xt_comment)
     modprobe -d "$kernel" -S "$version" --show-depends -a "${drivers[@]}" | awk '$1 == "insmod" { print $2 }' | sort -u |
         xargs cp -t "$modules"
     depmod -b "$root" "$version" 2>/dev/null
@@ -47,18 +55,45 @@ make_debian() {
             /initrd $version"
 }
 
-# make_node_system UID PRESET: gives $root the account core, and takes away what no test needs.
+# listed_accounts PROVIDES users|groups: prints the name and id of each account in a provides.yaml.
+listed_accounts() {
+    sed -n "/^$2:/,/^[^ ]/ s/^  \(.*\): /\1 /p" "$1" | grep -v '^root '
+}
+
+# put_account FILE NAME ID REST: adds a line to /etc/FILE, in place of any with that name or id.
+put_account() {
+    sed -i -E "/^$2:/d; /^[^:]*:[^:]*:$3:/d" "$root/etc/$1"
+    echo "$2:*:$3:$4" >>"$root/etc/$1"
+}
+
+# copy_accounts PROVIDES: gives $root the real system's accounts, with their real ids.
+copy_accounts() {
+    local name id home_and_shell
+    local -A group_ids
+    while read -r name id; do
+        group_ids[$name]=$id
+        put_account group "$name" "$id" ''
+    done < <(listed_accounts "$1" groups)
+    while read -r name id; do
+        home_and_shell=/:/usr/sbin/nologin
+        [[ $name != core ]] || home_and_shell=/home/core:/bin/bash
+        put_account passwd "$name" "$id" "${group_ids[$name]}::$home_and_shell"
+    done < <(listed_accounts "$1" users)
+    chroot "$root" pwconv
+    chroot "$root" grpconv
+}
+
+# make_node_system PROVIDES PRESET: gives $root the accounts that a system's provides.yaml lists, and
+# takes away what no test needs.
 make_node_system() {
-    chroot "$root" useradd --uid "$1" --user-group --password '*' --no-create-home core
-    chroot "$root" groupadd --gid 232 etcd
-    chroot "$root" useradd --system --uid 232 --gid 232 etcd
+    copy_accounts "$1"
     echo 'core ALL=(ALL) NOPASSWD: ALL' >"$root/etc/sudoers.d/core"
     echo 'AuthorizedKeysFile .ssh/authorized_keys.d/ignition' >"$root/etc/ssh/sshd_config.d/ignition.conf"
     rm -rf "$root"/usr/lib/{python3*,systemd/system-generators/cloud-init*,systemd/system/cloud-*,udev/rules.d/*cloud*} "$root"/usr/share/i18n
     # Ignition's units are enabled by presets, so no others may be.
     rm -rf "$root"/etc/{machine-id,hostname,resolv.conf,containerd/config.toml} "$root"/var/{cache,lib/dpkg,lib/apt,log}/* \
         "$root"/etc/systemd/system/* "$root"/usr/lib/{dracut,x86_64-linux-gnu/gconv,systemd/system-preset/*} \
-        "$root"/usr/bin/{ctr,runc,containerd-shim*,containerd-stress,ignition-validate,perl*} "$root"/usr/sbin/runc
+        "$root"/usr/bin/{ignition-validate,perl*}
     cp "$2" "$root/usr/lib/systemd/system-preset/90-stand-in.preset"
     ln -s ../run/systemd/resolve/resolv.conf "$root/etc/resolv.conf"
     mkdir -p "$root/etc/selinux"

@@ -4,7 +4,7 @@
 # install_first_boot UNIT...: what each stand-in's dracut module adds, with its own units.
 install_first_boot() {
     local unit
-    inst_multiple tar chown cp mkdir rm mount umount
+    inst_multiple tar chown cp mkdir rm mount umount blkid lsblk sgdisk
     # Debian's Ignition always relabels for SELinux, which the stand-in lacks.
     inst_simple /usr/bin/true /usr/sbin/setfiles
     # udev can miss a new filesystem's label. Ignition has it look again since 2.17; Debian's is older.

@@ -5,6 +5,6 @@
 install() {
     # shellcheck source=vm-tests/stand-in/first-boot.sh
     source "$moddir/first-boot.sh"
-    install_first_boot before-ignition after-ignition
-    inst_multiple blkid lsblk sgdisk sort wc ip
+    install_first_boot before-ignition grow-root after-ignition
+    inst_multiple sort wc ip findmnt resizepart xfs_growfs /usr/lib/stand-in/grow-filesystem
 }
