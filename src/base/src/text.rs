@@ -65,6 +65,19 @@ pub fn shorten(text: &str, max_chars: usize) -> String {
         .collect()
 }
 
+/// Like `shorten`, but keeps the line breaks, for a cause that may be a list. Blank lines and
+/// indentation are dropped.
+pub fn shorten_lines(text: &str, max_chars: usize) -> String {
+    let start: String = text.trim().chars().take(max_chars).collect();
+    let lines = start.lines().map(|line| shorten(line, max_chars));
+    Vec::from_iter(lines.filter(|line| !line.is_empty())).join("\n")
+}
+
+/// Joins lines with semicolons, for a table or a log. A line that ends in a colon needs none.
+pub fn one_line(text: &str) -> String {
+    text.replace(":\n", ": ").replace('\n', "; ")
+}
+
 /// Quotes text, if necessary, so that a shell reads it as one word.
 pub fn shell_quote(text: &str) -> String {
     let is_plain = text
@@ -234,6 +247,13 @@ mod tests {
                 "{cause}"
             );
         }
+    }
+
+    #[test]
+    fn a_cause_keeps_its_lines_and_no_other_control_character() {
+        let cause = shorten_lines("2 mistakes:\r\n  a\x1b[J\n\n  b\rc and more", 26);
+        assert_eq!(cause, "2 mistakes:\na [J\nb c");
+        assert_eq!(one_line(&cause), "2 mistakes: a [J; b c");
     }
 
     #[test]

@@ -134,7 +134,7 @@ pub fn start(url: Url) {
 /// Sets the final outcome, and returns whether the server received it. The thread keeps retrying
 /// for as long as the process lives.
 pub fn finish(phase: Phase, detail: &str) -> bool {
-    let detail = text::shorten(
+    let detail = text::shorten_lines(
         &glowplug_base::fetch::without_logins(detail),
         MAX_DETAIL_CHARS,
     );
