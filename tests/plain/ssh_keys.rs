@@ -62,6 +62,16 @@ fn a_key_that_sshd_would_skip_is_refused() {
 }
 
 #[test]
+fn render_requires_a_key() {
+    in_folder(|sandbox| {
+        let without_key = CLUSTER.replace("ssh_authorized_key:", "x-key:");
+        render(sandbox, &without_key, "").refused_for("ssh_authorized_key");
+        let empty_list = without_key + "ssh_authorized_key: []\n";
+        render(sandbox, &empty_list, "").refused_for("at least one key");
+    });
+}
+
+#[test]
 fn the_old_manuals_example_gets_a_warning() {
     in_folder(|sandbox| {
         let example = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIExample admin";

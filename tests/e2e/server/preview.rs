@@ -22,6 +22,29 @@ fn check_needs_nothing_but_the_file_and_names_each_mistakes_line() {
 }
 
 #[test]
+fn the_server_needs_no_ssh_key() {
+    sandboxed(|sandbox| {
+        list(sandbox, 3, "");
+        sandbox.sh(
+            "sed -i -e /^ssh_authorized_key/d -e 's/name: w2,/& ssh_authorized_key: [],/' \
+            -e 's/name: w3,/& os: fedora-atomic, os_version: 27, install_disk: sda,/' cluster.yaml",
+        );
+        let _server = sandbox.start_server("");
+        let fetch = |path: &str, number: u16, stage: &str| {
+            let url = format!("127.0.0.1:8080/{path}?mac={}{stage}", mac(number));
+            sandbox.sh(&format!("curl -fsS '{url}' > config"));
+            assert!(!sandbox.read("config").contains("ssh-ed25519"));
+        };
+        for (number, stage) in [(1, ""), (1, "&os=installed"), (2, "&os=installed")] {
+            fetch("ignition", number, stage);
+            sandbox.sh("ignition-validate config");
+        }
+        fetch("generic", 3, "&os=installed");
+        sandbox.sh("cloud-init schema -c config");
+    });
+}
+
+#[test]
 fn a_mistake_at_the_top_of_the_file_is_not_also_blamed_on_a_class() {
     sandboxed(|sandbox| {
         list(

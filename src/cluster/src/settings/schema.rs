@@ -25,7 +25,7 @@ pub fn of_cluster_file() -> Value {
     }
     top["properties"]["classes"]["additionalProperties"] =
         json!({ "anyOf": [{ "$ref": "#/definitions/class" }, { "$ref": "#/definitions/blank" }] });
-    top["required"] = json!(["cluster_name", "ssh_authorized_key"]);
+    top["required"] = json!(["cluster_name"]);
     top["patternProperties"] = json!({ "^x-": { "description": "Keys that start with x- are ignored, so you can define YAML anchors under them." } });
     let mut schema = json!({
         "$schema": "http://json-schema.org/draft-07/schema#",

@@ -242,7 +242,7 @@ pub static TABLE: &[Setting] = &[
     row(Parent, "network.name_servers", List, Reinstall).merge(Append)
         .about("The machine's DNS servers."),
     row(Installer, "ssh_authorized_key", List, Reinstall).merge(Append)
-        .default("Required")
+        .default("None. `render` requires one")
         .about("The SSH public keys that may log in. Give one key, the contents of an \
             `authorized_keys` file, or a list of either. A key that sshd could not read is refused."),
     row(Installer, "download_protocol", Choice(&["https", "http"]), Nothing)

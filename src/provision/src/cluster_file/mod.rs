@@ -161,7 +161,10 @@ impl Cluster {
             .require("cluster_name")
             .and_then(|field| field.parse(names::dns_name));
         let (served, endpoint) = Served::read(fields, reading.by);
-        fields.require("ssh_authorized_key");
+        // Without the server, SSH is the only way to give a machine its secrets.
+        if served.is_none() {
+            fields.require("ssh_authorized_key");
+        }
         sources.commas.check_kernel_args(&fields.whole);
         let defaults = Provisioning::default().overridden(fields, sources);
         let mut pending = PendingSettings::default();

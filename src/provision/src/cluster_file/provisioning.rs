@@ -101,7 +101,7 @@ impl Provisioning {
         merged.read_hardware(fields);
         let os = &mut merged.os;
         if let Some(field) = fields.get("ssh_authorized_key") {
-            os.ssh_keys = ssh_keys::read(&field);
+            os.ssh_keys = ssh_keys::read(&field, sources.reading.by);
         }
         let protocol = fields.choice("download_protocol", choices("download_protocol"));
         os.protocol = protocol.unwrap_or(os.protocol);

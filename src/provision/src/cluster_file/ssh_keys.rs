@@ -10,6 +10,8 @@ use ssh_key::public::KeyData;
 use glowplug_base::text;
 use glowplug_base::yaml::Field;
 
+use super::served::ServedBy;
+
 /// The key in the example files of release 0.1's manual. It is visibly nobody's key, so a file
 /// that has it is being tried out, and gets only a warning.
 const EXAMPLE_KEY: &str = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIExample admin";
@@ -21,9 +23,12 @@ const OPTIONS: &str = "agent-forwarding cert-authority command environment expir
     user-rc verify-required x11-forwarding";
 
 /// Returns the lines for `authorized_keys`. An item may be a whole such file. Duplicates are
-/// removed, because Ignition refuses them.
-pub fn read(field: &Field<'_>) -> Vec<String> {
+/// removed, because Ignition refuses them. With the server, the list may be empty.
+pub fn read(field: &Field<'_>, by: ServedBy) -> Vec<String> {
     let items = field.one_or_more();
+    if items.is_empty() && matches!(by, ServedBy::Server { .. }) {
+        return Vec::new();
+    }
     let mut keys = Vec::new();
     let (mut seen, mut has_mistake) = (HashSet::new(), false);
     for item in &items {

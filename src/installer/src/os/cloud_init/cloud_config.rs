@@ -60,7 +60,7 @@ pub fn text(host: &Host<'_>, payload: Payload) -> Result<String> {
         json!({ "path": path, "permissions": permissions, "content": text })
     };
     let files: Vec<_> = files.iter().map(entry).collect();
-    let config = json!({
+    let mut config = json!({
         "hostname": host.member.domain,
         "fqdn": host.member.domain,
         "prefer_fqdn_over_hostname": true,
@@ -68,6 +68,10 @@ pub fn text(host: &Host<'_>, payload: Payload) -> Result<String> {
         "write_files": files,
         "runcmd": commands,
     });
+    // cloud-init's schema refuses an empty list.
+    if let Some(config) = (config.as_object_mut()).filter(|_| host.os.ssh_keys.is_empty()) {
+        config.shift_remove("ssh_authorized_keys");
+    }
     Ok(format!("#cloud-config\n{}", yaml::render(&config)?))
 }
 
