@@ -14,6 +14,7 @@ use glowplug_cluster::protocol::{NodeStatus, Poll, PollResponse, Progress, Stage
 
 use super::host::{ChildEnd, Host, UpgradeRequest};
 use super::identity::Identity;
+use super::monitor::Monitor;
 use super::options::Options;
 use super::root::RUNTIME_FOLDER;
 use super::settings::NodeSettings;
@@ -38,6 +39,7 @@ const NEWER_GLOWPLUG: &str = "/var/lib/glowplug/newer/glowplug";
 struct Follower<'a> {
     host: &'a dyn Host,
     options: &'a Options,
+    monitor: Option<&'a Monitor>,
     config: Option<&'a Path>,
     config_path: PathBuf,
     /// The settings file is parsed again only when it differs from these bytes, so that its
@@ -51,16 +53,24 @@ struct Follower<'a> {
 }
 
 impl<'a> Follower<'a> {
-    fn load(host: &'a dyn Host, config: Option<&'a Path>, options: &'a Options) -> Result<Self> {
+    fn load(
+        host: &'a dyn Host,
+        config: Option<&'a Path>,
+        options: &'a Options,
+        monitor: Option<&'a Monitor>,
+    ) -> Result<Self> {
         let config_path = record::config_path(config, &options.root)?;
         let config_bytes = record::read_settings(&config_path)?;
         let settings = record::parse_settings(&config_bytes, &options.root)
             .with_context(|| config_path.display().to_string())?;
+        let identity = Identity::find(&settings, options)?;
+        monitor.inspect(|monitor| monitor.set_identity(&identity));
         Ok(Self {
             host,
+            monitor,
             options,
             config,
-            name: Identity::find(&settings, options)?.name,
+            name: identity.name,
             glowplug_digest: node_status::glowplug_digest(&options.root),
             etcd: None,
             config_path,
@@ -92,6 +102,7 @@ impl<'a> Follower<'a> {
             },
             takes_orders: true,
             progress,
+            health: self.monitor.map(Monitor::report),
         };
         self.host.poll_server(&self.settings, &self.name, &poll)
     }
@@ -107,7 +118,9 @@ impl<'a> Follower<'a> {
         let boot_id = node_status::boot_id(&self.options.root);
         let reboots =
             self.host.running_node().is_some() && boot_id.is_some() && boot_id == order.reboot_from;
+        self.monitor.inspect(|monitor| monitor.set_upgrading(true));
         let ended = self.upgrade(order, reboots);
+        self.monitor.inspect(|monitor| monitor.set_upgrading(false));
         if let Ok(download) = self.options.root.path(NEWER_GLOWPLUG) {
             let _ = std::fs::remove_file(download);
         }
@@ -189,8 +202,13 @@ fn progress(order: &UpgradeOrder, stage: Stage, message: &str) -> Progress {
 /// Follows rollouts until glowplug itself has been replaced, and then returns so that systemd
 /// starts the new one. It also ends if it cannot read the settings that a newer glowplug stored.
 /// The newer glowplug then gets the order again.
-pub fn run(host: &dyn Host, config: Option<&Path>, options: &Options) -> Result<()> {
-    let mut node = Follower::load(host, config, options)?;
+pub fn run(
+    host: &dyn Host,
+    config: Option<&Path>,
+    options: &Options,
+    monitor: Option<&Monitor>,
+) -> Result<()> {
+    let mut node = Follower::load(host, config, options, monitor)?;
     let running_digest = node.glowplug_digest.clone();
     let (mut unreported, mut last_error) = (None, String::new());
     // Recovery is due at the start and after every order, because an upgrade may have been
@@ -209,6 +227,7 @@ pub fn run(host: &dyn Host, config: Option<&Path>, options: &Options) -> Result<
                     continue;
                 }
                 let pause = Duration::from_secs(response.ask_again_seconds.clamp(1, 600));
+                monitor.inspect(|monitor| monitor.set_poll_interval(pause));
                 (response.order, pause)
             }
             Err(error) => {
@@ -238,7 +257,7 @@ pub fn run(host: &dyn Host, config: Option<&Path>, options: &Options) -> Result<
         let glowplug_has_changed =
             || node_status::glowplug_digest(&options.root) != node.glowplug_digest;
         if node.config_has_changed() || (may_have_changed && glowplug_has_changed()) {
-            node = Follower::load(host, config, options)?;
+            node = Follower::load(host, config, options, monitor)?;
         }
     }
     Ok(())

@@ -31,6 +31,7 @@ pub mod issuer;
 mod labels;
 mod machine_key;
 mod metrics;
+pub mod monitor;
 mod node_status;
 mod objects;
 mod options;

@@ -95,6 +95,15 @@ pub struct NodeSpec {
 pub struct NodeStatus {
     pub conditions: Conditions,
     pub node_info: NodeInfo,
+    #[serde(deserialize_with = "lenient")]
+    addresses: Vec<NodeAddress>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct NodeAddress {
+    r#type: String,
+    address: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -106,6 +115,12 @@ pub struct NodeInfo {
 }
 
 impl Node {
+    pub fn internal_ip(&self) -> Option<std::net::IpAddr> {
+        let mut addresses = self.status.addresses.iter();
+        let internal = addresses.find(|address| address.r#type == "InternalIP")?;
+        internal.address.parse().ok()
+    }
+
     pub fn is_ready(&self) -> bool {
         self.status.conditions.is_ready()
     }

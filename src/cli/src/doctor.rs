@@ -20,6 +20,9 @@ pub struct DoctorArgs {
     /// The node's settings, in YAML or JSON
     #[arg(long, value_name = "FILE", default_value = DEFAULT_PATH)]
     config: PathBuf,
+    /// For glowplug follow: run the routine checks, and print the first failure as JSON
+    #[arg(long, hide = true)]
+    routine: bool,
     #[command(flatten)]
     root_args: RootArgs,
 }
@@ -27,6 +30,10 @@ pub struct DoctorArgs {
 pub fn run(args: &DoctorArgs) -> Result<(), Failure> {
     let options = args.root_args.options();
     let settings = glowplug_agent::load_settings(&args.config, &options.root).map_err(Refused)?;
+    if args.routine {
+        print(serde_json::json!(doctor::routine(&settings, &options)));
+        return Ok(());
+    }
     let print_line = |name: &str, state: &str, message: &str| {
         print(without_logins(&format!("{name:<14}{state:<9}{message}\n")))
     };

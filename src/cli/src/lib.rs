@@ -109,7 +109,7 @@ pub fn run(version: &'static str) -> ExitCode {
     log::start(parsed.as_ref().is_ok_and(|(cli, _)| cli.verbose));
     conclude(parsed, |(cli, mut matches)| {
         let command_matches = matches.remove_subcommand().unwrap_or_default().1;
-        dispatch(cli.command, command_matches, is_flatcar_install)
+        dispatch(cli.command, command_matches, is_flatcar_install, version)
     })
 }
 
@@ -143,6 +143,7 @@ fn dispatch(
     command: Command,
     command_matches: ArgMatches,
     is_flatcar_install: bool,
+    version: &str,
 ) -> Result<(), Failure> {
     match command {
         Command::Install(args) => install::run(&args, command_matches, is_flatcar_install),
@@ -151,7 +152,7 @@ fn dispatch(
         Command::Doctor(args) => doctor::run(&args),
         Command::Apply(args) => node::apply(&args),
         Command::Upgrade(args) => upgrade::run(args),
-        Command::Follow(args) => upgrade::follow(&args),
+        Command::Follow(args) => upgrade::follow(&args, version),
         Command::Fetch => glowplug_agent::fetches::run().map_err(Failure::Failed),
         Command::Etcd(args) => etcd::run(&args),
         Command::Disks(args) => disks::run(&args).map_err(Failure::Refused),

@@ -10,6 +10,7 @@ use tracing_subscriber::fmt::FormatFields;
 use tracing_subscriber::fmt::format::{DefaultFields, Writer};
 use tracing_subscriber::layer::{self, Layer, SubscriberExt};
 
+use glowplug_agent::monitor::Monitor;
 use glowplug_agent::settings::MAX_SETTINGS_BYTES;
 use glowplug_agent::upgrade::events::{self, UpgradeEvent};
 use glowplug_agent::{Options, Root, ThisHost, UpgradeRequest, follow, upgrade};
@@ -172,7 +173,11 @@ fn upgrade_or_preview(args: UpgradeArgs) -> Result<String, Failure> {
     })
 }
 
-pub fn follow(place: &PlaceArgs) -> Result<(), Failure> {
+pub fn follow(place: &PlaceArgs, version: &str) -> Result<(), Failure> {
     let (host, options) = place.host_and_options();
-    follow::run(&host, place.config.as_deref(), &options).map_err(Failed)
+    let config = place.config.as_deref();
+    let monitor = glowplug_agent::config_path(config, &options.root)
+        .and_then(|path| Monitor::start(path, &options.root, version))
+        .map_err(Failed)?;
+    follow::run(&host, config, &options, Some(&monitor)).map_err(Failed)
 }

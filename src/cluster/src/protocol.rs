@@ -6,6 +6,8 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+use glowplug_base::text;
+
 use crate::etcd_copy::EtcdHealth;
 use crate::kube::upgrade::NodeFacts;
 
@@ -116,6 +118,64 @@ pub struct Poll {
     pub takes_orders: bool,
     #[serde(default)]
     pub progress: Option<Progress>,
+    /// Only `glowplug follow` sends this, and only since version 0.2.0.
+    #[serde(default)]
+    pub health: Option<HealthReport>,
+}
+
+/// What a node has most recently found out about its own health.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(default)]
+pub struct HealthReport {
+    /// Whether the API says that the Node is Ready. `None` until the node has asked for the first
+    /// time. A node that cannot reach the API is not ready.
+    pub is_ready: Option<bool>,
+    /// Why the node is not ready.
+    pub reason: String,
+    pub address: Option<IpAddr>,
+    pub versions: Versions,
+    pub doctor_failure: Option<DoctorFailure>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Versions {
+    /// The operating system's id and version, such as `flatcar 4459.2.1`.
+    pub system: Option<String>,
+    /// The version that the kubelet has registered in its Node.
+    pub kubelet: Option<String>,
+    pub glowplug: Option<String>,
+}
+
+/// The first check of `glowplug doctor` that failed.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(default)]
+pub struct DoctorFailure {
+    pub check: String,
+    pub cause: String,
+    pub remedy: String,
+}
+
+impl HealthReport {
+    /// Returns the report with each text cut to a bounded length, and safe to print on one line.
+    pub fn sanitised(self) -> Self {
+        let name = |name: &str| text::shorten(name, 64);
+        let sentence = |sentence: &str| text::shorten(sentence, 500);
+        Self {
+            reason: sentence(&self.reason),
+            versions: Versions {
+                system: self.versions.system.as_deref().map(name),
+                kubelet: self.versions.kubelet.as_deref().map(name),
+                glowplug: self.versions.glowplug.as_deref().map(name),
+            },
+            doctor_failure: self.doctor_failure.map(|failure| DoctorFailure {
+                check: name(&failure.check),
+                cause: sentence(&failure.cause),
+                remedy: sentence(&failure.remedy),
+            }),
+            ..self
+        }
+    }
 }
 
 #[derive(Clone, Deserialize, Serialize)]

@@ -62,7 +62,8 @@ enum Command {
     Machines(show::MachinesArgs),
     /// Show a machine's hardware, events, install log, key and certificates
     Show(show::ShowArgs),
-    /// Wait until machines have their certificates. On a terminal, also offer to approve their keys
+    /// Wait until machines have their certificates, or are ready. On a terminal, also offer to
+    /// approve their keys
     Wait(wait::WaitArgs),
     /// Approve machines' pending keys, so that they can get certificates
     Approve(approve::ApproveArgs),

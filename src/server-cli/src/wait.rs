@@ -10,9 +10,10 @@ use glowplug_base::failure::Failure::{self, Failed, Refused};
 use glowplug_base::sys::wait;
 use glowplug_base::text;
 use glowplug_cli::output::print;
+use glowplug_server::health::{self, Health};
 use glowplug_server::overview::{self, Row, State};
 use glowplug_server::store::directory::Directory;
-use glowplug_server::store::{Db, Folder, cluster_facts};
+use glowplug_server::store::{Db, Folder, cluster_facts, machines};
 
 use super::approve::Prompt;
 use super::show;
@@ -27,6 +28,9 @@ const MAX_LISTED: usize = 20;
 pub struct WaitArgs {
     /// The machines' names, domains or MAC addresses [default: every machine that is not retired]
     names: Vec<String>,
+    /// Also wait until each machine reports that its Node is Ready
+    #[arg(long)]
+    ready: bool,
     /// How long to wait before failing
     #[arg(long, value_name = "SECONDS", default_value_t = 3600)]
     timeout: u32,
@@ -50,6 +54,7 @@ pub fn run(args: &WaitArgs, folder: &Folder) -> Result<(), Failure> {
     // loop reports that.
     let _ = glowplug_server::inputs::await_loaded(&db, folder);
     let (mut printed, mut problems) = (HashMap::new(), Vec::new());
+    let mut printed_reasons = HashMap::new();
     let mut prompt = Prompt::on_terminal();
     loop {
         let rows = selected_rows(&db, folder, &args.names).map_err(Refused)?;
@@ -58,20 +63,35 @@ pub fn run(args: &WaitArgs, folder: &Folder) -> Result<(), Failure> {
         if let Some(prompt) = &mut prompt {
             prompt.offer(&mut db, &rows, deadline).map_err(Failed)?;
         }
-        let unfinished: Vec<_> = rows.iter().filter(|row| !row.has_certificates).collect();
+        let not_ready = match args.ready {
+            true => reasons_not_ready(&db, folder).map_err(Failed)?,
+            false => HashMap::new(),
+        };
+        if args.ready {
+            log_readiness(&rows, &not_ready, &mut printed_reasons);
+        }
+        let unfinished_line = |row: &Row| match row.has_certificates {
+            true => Some(format!("\n  {}: {}", row.name, not_ready.get(&row.name)?)),
+            false => Some(format!("\n  {}", line(row))),
+        };
+        let unfinished: Vec<_> = rows.iter().filter_map(unfinished_line).collect();
+        let (goal, shortfall) = match args.ready {
+            true => ("ready", "are not ready"),
+            false => (
+                "enrolled",
+                "are not enrolled or do not have their certificates",
+            ),
+        };
         if unfinished.is_empty() {
-            print(format_args!("{} machine(s) enrolled\n", rows.len()));
+            print(format_args!("{} machine(s) {goal}\n", rows.len()));
             return Ok(());
         }
-        if Instant::now() >= deadline || unfinished.iter().any(|row| row.state == State::Retired) {
-            let lines: String = unfinished
-                .iter()
-                .map(|row| format!("\n  {}", line(row)))
-                .collect();
+        if Instant::now() >= deadline || rows.iter().any(|row| row.state == State::Retired) {
             return Err(Failed(anyhow!(
-                "{} of {} machine(s) are not enrolled or do not have their certificates:{lines}",
+                "{} of {} machine(s) {shortfall}:{}",
                 unfinished.len(),
-                rows.len()
+                rows.len(),
+                unfinished.concat()
             )));
         }
         std::thread::sleep(POLL_INTERVAL);
@@ -91,6 +111,43 @@ fn selected_rows(db: &Db, folder: &Folder, names: &[String]) -> Result<Vec<Row>>
         false => named.contains(&(&row.name, &row.mac)),
     });
     Ok(rows)
+}
+
+/// Returns, by name, why each listed machine does not count as ready. A report counts only while a
+/// running server is hearing from the machine.
+fn reasons_not_ready(db: &Db, folder: &Folder) -> Result<HashMap<String, String>> {
+    let db = &*db.unchecked_transaction()?;
+    let (mut healths, has_server) = (health::every(db, text::unix_now())?, folder.is_claimed());
+    let with_reason = |record: machines::Record| {
+        let health = healths.remove(&record.id).filter(|_| record.is_listed())?;
+        let reason = match health.health {
+            Some(Health::Ready) if has_server && record.is_polling => return None,
+            Some(Health::Ready) => "it was ready, but the server is not hearing from it".to_owned(),
+            _ => health.health_reason.unwrap_or_default(),
+        };
+        Some((record.listing.name, reason))
+    };
+    Ok(machines::every(db)?
+        .into_iter()
+        .filter_map(with_reason)
+        .collect())
+}
+
+/// Logs a line when an enrolled machine becomes ready, or has a new reason not to be.
+fn log_readiness(
+    rows: &[Row],
+    not_ready: &HashMap<String, String>,
+    printed: &mut HashMap<String, Option<String>>,
+) {
+    for row in rows.iter().filter(|row| row.has_certificates) {
+        let reason = not_ready.get(&row.name);
+        match (printed.insert(row.name.clone(), reason.cloned()), reason) {
+            (Some(earlier), _) if earlier.as_ref() == reason => {}
+            (_, Some(reason)) => info!("{}: not ready: {reason}", row.name),
+            (Some(_), None) => info!("{}: ready", row.name),
+            (None, None) => {}
+        }
+    }
 }
 
 fn line(row: &Row) -> String {

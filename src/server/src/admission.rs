@@ -7,11 +7,12 @@ use anyhow::Result;
 
 use glowplug_cluster::etcd_copy::EtcdEvent;
 use glowplug_cluster::lifecycle::{Event, State};
+use glowplug_cluster::protocol::HealthReport;
 
 use super::store::events::{self, EventKind};
 use super::store::keys::{self, Key, Status};
 use super::store::machines::{self, FirstRun, Record};
-use super::store::{Db, certificates, node_status};
+use super::store::{Db, certificates, health_reports, node_status};
 
 /// What a request offers as proof of the machine's identity.
 pub enum Evidence {
@@ -208,6 +209,8 @@ pub fn admit(db: &Db, key: &Key, now: i64) -> Result<()> {
         machines::apply_to_etcd(db, machine, EtcdEvent::MayRun)?;
     }
     node_status::set_identity(db, machine, &key.domain, key.is_controller)?;
+    // What the machine's previous system reported no longer holds.
+    health_reports::set(db, machine, Some(&HealthReport::default()))?;
     machines::change(db, machine, |record| {
         (record.heard_at, record.problem) = (Some(now), None);
         record.tpm.clone_from(&key.tpm);

@@ -16,6 +16,8 @@ mod cluster_state;
 mod deadlines;
 pub mod details;
 mod fleet;
+pub mod health;
+mod heartbeat;
 mod http;
 pub mod import;
 pub mod inputs;

@@ -8,15 +8,57 @@ use glowplug_base::text;
 use glowplug_cluster::etcd_copy::EtcdEvent;
 use glowplug_cluster::guard::etcd;
 use glowplug_cluster::kube::control_plane::{ENCRYPTION_KEY, SERVICE_ACCOUNT_KEY};
-use glowplug_cluster::protocol::{NodeStatus, RunReport};
+use glowplug_cluster::protocol::{HealthReport, NodeStatus, Poll, RunReport};
 
 use super::cluster_state;
 use super::store::events::{self, EventKind};
 use super::store::machines::{self, FirstRun};
-use super::store::{Db, node_status, secrets, steps};
+use super::store::{Db, health_reports, node_status, secrets, steps};
 
 const AWAITS_ETCD: &str = "the cluster has had etcd, and no controller has its data; \
     on a controller, run glowplug etcd restore FILE, or glowplug etcd join --new for an empty cluster";
+
+/// Whether storing this poll of `glowplug follow` would change anything but the time at which the
+/// machine was last heard. The machine must not be at its step of a rollout.
+pub fn has_news(db: &Db, machine: i64, poll: &Poll, now: i64) -> Result<bool> {
+    let (record, Some(stored)) = (machines::get(db, machine)?, node_status::get(db, machine)?)
+    else {
+        return Ok(true);
+    };
+    let mut status = stored.clone();
+    let holds_etcd = status.accept_report(poll.standing.clone(), false, now);
+    let etcd = holds_etcd.map(|holds_etcd| record.etcd().apply(EtcdEvent::Reported(holds_etcd)));
+    Ok(!record.is_polling
+        || status != stored
+        || etcd.is_some_and(|etcd| etcd != record.etcd())
+        || (holds_etcd == Some(true) && record.problem.as_deref() == Some(AWAITS_ETCD))
+        || health_after(db, machine, poll)? != health_reports::get(db, machine)?)
+}
+
+/// Returns the health to store after this poll. When `glowplug follow` has just restarted and has
+/// checked nothing yet, what it found earlier in the same boot still stands.
+fn health_after(db: &Db, machine: i64, poll: &Poll) -> Result<Option<HealthReport>> {
+    let report = poll.health.clone().map(HealthReport::sanitised);
+    if report
+        .as_ref()
+        .is_some_and(|report| report.is_ready.is_none())
+        && let Some(earlier) = health_reports::get(db, machine)?
+        && earlier.is_ready.is_some()
+        && let Some(present) = node_status::get(db, machine)?.and_then(|status| status.present)
+        && present.boot_id == poll.standing.boot_id
+    {
+        return Ok(Some(earlier));
+    }
+    Ok(report)
+}
+
+pub fn record_poll(db: &Db, machine: i64, poll: &Poll, now: i64) -> Result<()> {
+    if poll.takes_orders {
+        health_reports::set(db, machine, health_after(db, machine, poll)?.as_ref())?;
+        machines::change(db, machine, |record| record.is_polling = true)?;
+    }
+    record_status(db, machine, poll.standing.clone(), now)
+}
 
 pub fn record_status(db: &Db, machine: i64, status: NodeStatus, now: i64) -> Result<()> {
     // A node may still roll back during its step, so it gets new names only when the step ends.

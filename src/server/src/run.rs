@@ -34,8 +34,8 @@ use super::shared::Server;
 use super::store::pool::Pool;
 use super::store::problems::{self, ProblemKind};
 use super::store::secrets::{self, CaName};
-use super::store::{Folder, steps};
-use super::{deadlines, reissue, watch};
+use super::store::{self, Folder, steps};
+use super::{deadlines, heartbeat, reissue, watch};
 
 /// The threads for DNS lookups and calls to cfssl, which block.
 const MAX_BLOCKING_THREADS: usize = 64;
@@ -174,6 +174,8 @@ fn serve(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
             !secrets::has(&db, SERVICE_ACCOUNT_KEY)? && secrets::ca(&db, CaName::Server)?.is_none();
         // The time that the server was down must not count towards a rollout step's timeout.
         steps::restart_clock(&db, now)?;
+        // On a full disk this fails, and the first heartbeat makes up for it.
+        let _ = store::transact(&mut db, |db| heartbeat::resume(db, now));
         deadlines::store_passed(&mut db, now)?;
         reissue::correct_unused_cas(&mut db, now)?;
         if now < BUILD_TIME - MAX_CLOCK_ERROR_SECONDS {

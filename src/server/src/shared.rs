@@ -13,6 +13,7 @@ use glowplug_base::mac::Mac;
 use super::assets::Assets;
 use super::challenge::Challenges;
 use super::fleet::Fleet;
+use super::heartbeat::LastPolls;
 use super::http::tls;
 use super::pxe::loaders::Loaders;
 use super::rates::{self, Rates};
@@ -28,6 +29,7 @@ pub struct Server {
     pub resolver: Arc<Resolver>,
     pub challenges: Challenges,
     pub recent_sources: RecentSources,
+    pub last_polls: LastPolls,
     /// Limits unauthenticated writes by source address. A whole rack may share one address.
     pub anonymous_writes: Rates<IpAddr>,
     /// Limits installers' reports and boot requests for each machine.
@@ -68,6 +70,7 @@ impl Server {
             resolver: Arc::default(),
             challenges: Challenges::default(),
             recent_sources: RecentSources::default(),
+            last_polls: LastPolls::default(),
             anonymous_writes: Rates::new(500, 3000),
             reports: Rates::new(5, 30),
             node_reports: Rates::new(5, 30),

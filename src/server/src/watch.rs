@@ -1,5 +1,5 @@
 //! The running server's background loop. It reloads the cluster file after an edit, applies
-//! deadlines that have passed, and copies new events to the log.
+//! deadlines that have passed, stores the heartbeat, and copies new events to the log.
 
 use std::time::{Duration, Instant};
 
@@ -9,12 +9,12 @@ use tracing::{error, info};
 use glowplug_base::sys::lease;
 use glowplug_base::text;
 
-use super::deadlines;
 use super::inputs::stamp;
 use super::loader::{self, Loader};
 use super::shared::Server;
 use super::store::last_load::Stamp;
-use super::store::{self, Db, events};
+use super::store::{self, Db, events, uptime};
+use super::{deadlines, heartbeat};
 
 const INTERVAL: Duration = Duration::from_millis(250);
 /// A refused file is retried this often, because the cause may lie outside it, such as a full disk
@@ -54,9 +54,15 @@ pub fn run(server: &Server, loader: Loader, mut db: Db, problem: Option<String>)
     problem
         .into_iter()
         .for_each(|problem| watch.refuse(problem, true));
+    let mut heartbeat_at = text::unix_now();
     while identity() == first_identity {
         std::thread::sleep(INTERVAL);
-        let _ = deadlines::store_passed(&mut db, text::unix_now());
+        let now = text::unix_now();
+        if !(0..uptime::HEARTBEAT_SECONDS).contains(&(now - heartbeat_at)) {
+            let _ = store::transact(&mut db, |db| heartbeat::store(db, &server.last_polls, now));
+            heartbeat_at = now;
+        }
+        let _ = deadlines::store_passed(&mut db, now);
         log_events(&db, &mut logged);
         watch.reload_if_due(&mut db);
     }

@@ -11,6 +11,7 @@ mod faults;
 mod follow;
 mod guard;
 mod hardware;
+mod health;
 mod import;
 mod installs;
 mod moving;

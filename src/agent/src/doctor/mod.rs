@@ -6,6 +6,9 @@ mod network;
 mod services;
 mod trust;
 
+use glowplug_base::fetch::without_logins;
+use glowplug_cluster::protocol::DoctorFailure;
+
 use super::options::Options;
 use super::settings::NodeSettings;
 pub use finding::{Broken, Finding};
@@ -13,11 +16,13 @@ use finding::{CheckResult, CheckedNode};
 
 type Check = fn(&CheckedNode<'_>) -> CheckResult;
 
+const SIGNER: &str = "signer";
+
 const CHECKS: [(&str, Check); 8] = [
     ("clock", network::clock),
     ("DNS", network::dns),
     ("proxy", network::proxy),
-    ("signer", trust::signer),
+    (SIGNER, trust::signer),
     ("certificates", trust::certificates),
     ("containerd", services::containerd),
     ("kubelet", services::kubelet),
@@ -35,5 +40,18 @@ pub fn examine(
     CHECKS.into_iter().try_for_each(|(name, check)| {
         report(name, check(&node).map_err(|broken| (name, broken))?);
         Ok(())
+    })
+}
+
+/// Runs the checks that every node of a fleet can repeat regularly. That leaves out the signer,
+/// which each poll reaches anyway.
+pub fn routine(settings: &NodeSettings, options: &Options) -> Option<DoctorFailure> {
+    let node = CheckedNode { settings, options };
+    let mut checks = CHECKS.into_iter().filter(|(name, _)| *name != SIGNER);
+    let (name, broken) = checks.find_map(|(name, check)| Some((name, check(&node).err()?)))?;
+    Some(DoctorFailure {
+        check: name.to_owned(),
+        cause: without_logins(&broken.cause),
+        remedy: without_logins(&broken.remedy),
     })
 }

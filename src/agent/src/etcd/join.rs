@@ -108,6 +108,7 @@ pub fn ask_server(config: &Path, options: &Options) -> ServerView {
             ),
             takes_orders: false,
             progress: None,
+            health: None,
         })
     };
     match ask().map(|response| response.others_hold_etcd) {

@@ -20,32 +20,25 @@ use crate::fleet::Fleet;
 use crate::reports;
 use crate::rollout::progress;
 use crate::store::steps::{self, Task};
-use crate::store::{machines, node_status};
 
 /// This many machines at the front of a rollout's queue poll every second.
 const NEXT_IN_LINE: u32 = 5;
 /// The total rate of polls that the server aims for. It holds for fleets of up to 6,000 machines.
 const POLLS_A_SECOND: usize = 100;
-/// How stale `last_heard` may become, so that not every poll causes a write.
-const HEARD_SECONDS: i64 = 60;
 
 pub async fn poll(State(server): Shared, Extension(peer): Extension<Peer>, body: Bytes) -> Answer {
     let fleet = server.fleet();
     let (machine, key) = reporter(&server, &fleet, &peer)?;
     let (id, poll, now) = (key.machine, parse::<Poll>(&body)?, text::unix_now());
     let asks_about_etcd = !poll.takes_orders;
-    let (next, needs_write, cached) = server.store.read(|db| {
+    let (next, has_news, cached) = server.store.read(|db| {
         let next = steps::open(db, NEXT_IN_LINE)?;
         let current_step = next.first().filter(|step| step.machine == id);
         let cached = current_step
             .map(|step| steps::task(db, step.id))
             .transpose()?;
-        let is_known = node_status::get(db, id)?
-            .is_some_and(|status| status.present == Some(status.sanitised(poll.standing.clone())));
-        // The stored time lies in the future if the clock has gone back.
-        let heard_at = machines::get(db, id)?.heard_at;
-        let is_stale = heard_at.is_none_or(|at| (now - at).abs() > HEARD_SECONDS);
-        Ok((next, !is_known || is_stale, cached.map(|task| task.cached)))
+        let has_news = reports::has_news(db, id, &poll, now)?;
+        Ok((next, has_news, cached.map(|task| task.cached)))
     })?;
     let mut response = PollResponse {
         ask_again_seconds: match next.iter().any(|step| step.machine == id) {
@@ -54,9 +47,12 @@ pub async fn poll(State(server): Shared, Extension(peer): Extension<Peer>, body:
         },
         ..PollResponse::default()
     };
+    if poll.takes_orders {
+        (server.last_polls).record(id, response.ask_again_seconds as i64, now);
+    }
     let is_ready = |paths: &Vec<String>| !paths.iter().any(|path| server.assets.awaits(path));
     let may_start = poll.takes_orders && cached.as_ref().is_some_and(is_ready);
-    if needs_write || cached.is_some() || asks_about_etcd {
+    if has_news || cached.is_some() || asks_about_etcd {
         let task = server
             .store
             .write(move |db| progress::handle_poll(db, id, poll, may_start, now))

@@ -349,6 +349,7 @@ impl World {
                     standing: status,
                     takes_orders: true,
                     progress,
+                    health: None,
                 },
                 world.now,
             );

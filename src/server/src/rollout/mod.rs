@@ -2,6 +2,7 @@
 //! machine's desired config, `start` has the guard plan the steps, and `turns` sends each machine
 //! its order and records the result. The upgrade itself is done by `glowplug upgrade` on the node.
 
+mod obstacles;
 pub mod progress;
 pub mod start;
 pub(super) mod wanted;

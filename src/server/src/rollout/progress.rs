@@ -30,7 +30,7 @@ pub fn handle_poll(
     now: i64,
 ) -> Result<Option<Task>> {
     let boot_id = poll.standing.boot_id.clone();
-    reports::record_status(db, machine, poll.standing, now)?;
+    reports::record_poll(db, machine, &poll, now)?;
     let Some(step) = steps::open(db, 1)?
         .pop()
         .filter(|step| step.machine == machine)

@@ -15,6 +15,7 @@ use glowplug_cluster::protocol::Limits;
 use glowplug_cluster::running::ClusterState;
 use glowplug_cluster::settings::{self, ChangeRequires, LASTING_KERNEL_ARGUMENTS};
 
+use super::obstacles;
 use crate::cluster_state;
 use crate::store::directory::Directory;
 use crate::store::node_status::{self, StatusRecord};
@@ -130,6 +131,7 @@ fn summarise(
             .iter()
             .map(|reason| format!("left out: {reason}")),
     );
+    (summary.warnings).extend(obstacles::describe(db, cluster, plan)?);
     let mut note = |text: &str| {
         if !summary.notes.iter().any(|earlier| earlier == text) {
             summary.notes.push(text.to_owned());

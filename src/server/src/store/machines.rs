@@ -44,7 +44,11 @@ pub struct Record {
     pub first_run: FirstRun,
     /// The digest of the endorsement key of the TPM that the machine was approved with.
     pub tpm: Option<String>,
+    /// The machine was last heard at this time or, if it `is_polling`, up to two minutes or so
+    /// later. It is never too late, so the guard can rely on it.
     pub heard_at: Option<i64>,
+    /// Whether the running server found, at its last heartbeat or since, that the machine polls.
+    pub is_polling: bool,
     /// The last problem that the node reported, or why the machine's install is blocked.
     pub problem: Option<String>,
 }
@@ -82,7 +86,9 @@ impl Record {
 
 const SELECT: &str =
     "SELECT id, position, name, mac, domain, is_controller, admission, always_erases,
-    lifecycle, etcd, first_run, tpm, heard_at, problem FROM machines";
+    lifecycle, etcd, first_run, tpm,
+    iif(is_polling, max(heard_at, (SELECT polled_at FROM heartbeat)), heard_at),
+    problem, is_polling AND heard_at IS NOT NULL FROM machines";
 
 fn read(row: &Row<'_>) -> rusqlite::Result<Record> {
     Ok(Record {
@@ -102,6 +108,7 @@ fn read(row: &Row<'_>) -> rusqlite::Result<Record> {
         tpm: row.get(11)?,
         heard_at: row.get(12)?,
         problem: row.get(13)?,
+        is_polling: row.get(14)?,
     })
 }
 
@@ -172,10 +179,17 @@ pub fn apply_to_etcd(db: &Db, id: i64, event: EtcdEvent) -> Result<()> {
     execute(db, sql, params![id, Word(get(db, id)?.etcd.apply(event))]).map(drop)
 }
 
+/// Returns the ids of the machines that are stored as polling.
+pub fn polling(db: &Db) -> Result<Vec<i64>> {
+    let sql = "SELECT id FROM machines WHERE is_polling";
+    query_all(db, sql, [], |row| row.get(0))
+}
+
 /// Stores the record, except for its lifecycle state and its etcd state.
 pub fn save(db: &Db, record: &Record) -> Result<()> {
     let sql = "UPDATE machines SET position = ?, name = ?, mac = ?, domain = ?, is_controller = ?,
-        admission = ?, always_erases = ?, first_run = ?, tpm = ?, heard_at = ?, problem = ? WHERE id = ?";
+        admission = ?, always_erases = ?, first_run = ?, tpm = ?, heard_at = ?, problem = ?,
+        is_polling = ? WHERE id = ?";
     let listing = &record.listing;
     let values = params![
         listing.position,
@@ -189,6 +203,7 @@ pub fn save(db: &Db, record: &Record) -> Result<()> {
         record.tpm,
         record.heard_at,
         record.problem,
+        record.is_polling,
         record.id
     ];
     execute(db, sql, values).map(drop)

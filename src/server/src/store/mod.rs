@@ -10,6 +10,7 @@ pub mod directory;
 pub mod events;
 mod folder;
 pub mod good_inputs;
+pub mod health_reports;
 pub mod installs;
 pub mod keys;
 pub mod last_load;
@@ -25,6 +26,7 @@ mod status_record;
 pub mod steps;
 pub mod unknown;
 pub mod upstream_cas;
+pub mod uptime;
 pub mod versions;
 
 use std::path::Path;

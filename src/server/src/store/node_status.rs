@@ -98,12 +98,7 @@ pub fn record_report(
 ) -> Result<Option<bool>> {
     let mut holds_etcd = None;
     change(db, machine, |record| {
-        let report = record.sanitised(report);
-        holds_etcd = report.holds_etcd;
-        record.present = Some(report);
-        if !is_in_rollout {
-            record.assign_desired_names(now);
-        }
+        holds_etcd = record.accept_report(report, is_in_rollout, now);
     })?;
     Ok(holds_etcd)
 }

@@ -186,6 +186,23 @@ impl StatusRecord {
         }
     }
 
+    /// Takes a node's report into this record. Returns whether the node holds etcd's data, if it is
+    /// a controller and reports that.
+    pub fn accept_report(
+        &mut self,
+        report: NodeStatus,
+        is_in_rollout: bool,
+        now: i64,
+    ) -> Option<bool> {
+        let report = self.sanitised(report);
+        let holds_etcd = report.holds_etcd;
+        self.present = Some(report);
+        if !is_in_rollout {
+            self.assign_desired_names(now);
+        }
+        holds_etcd
+    }
+
     /// Returns the report with the role and name that the server assigned, and with anything
     /// missing or invalid filled in from earlier reports.
     pub fn sanitised(&self, mut report: NodeStatus) -> NodeStatus {

@@ -253,7 +253,7 @@ fn stored_settings(host: &FakeHost) -> crate::settings::NodeSettings {
 fn follow_until_idle(host: &FakeHost) {
     for _start in 0..6 {
         host.running_program.replace(host.path("/opt/bin/glowplug"));
-        match faults::survive(|| follow::run(host, None, &host.options)) {
+        match faults::survive(|| follow::run(host, None, &host.options, None)) {
             Ok(Err(error)) => {
                 return assert!(error.to_string().contains("names no server"), "{error:#}");
             }

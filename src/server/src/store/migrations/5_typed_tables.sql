@@ -77,3 +77,18 @@ CREATE TRIGGER file_read AFTER UPDATE OF file_stamps ON last_load
     BEGIN UPDATE revision SET number = number + 1; END;
 CREATE TRIGGER file_refused AFTER INSERT ON problems WHEN new.kind = 'cluster'
     BEGIN UPDATE revision SET number = number + 1; END;
+
+-- What each node last reported about its health, in JSON. A node that runs an older glowplug has no
+-- row.
+CREATE TABLE health_reports (machine INTEGER PRIMARY KEY, report TEXT NOT NULL) STRICT;
+
+-- Whether the machine polls regularly. While it does, its own heard_at is not kept up to date.
+ALTER TABLE machines ADD COLUMN is_polling INTEGER NOT NULL DEFAULT 0;
+
+-- Exactly one row. The server was running at alive_at, and every machine that is_polling has polled
+-- at or after polled_at.
+CREATE TABLE heartbeat (alive_at INTEGER NOT NULL, polled_at INTEGER NOT NULL) STRICT;
+INSERT INTO heartbeat SELECT coalesce(max(heard_at), 0), 0 FROM machines;
+
+-- The latest periods in which no server ran.
+CREATE TABLE downtimes (began_at INTEGER NOT NULL, ended_at INTEGER NOT NULL) STRICT;
