@@ -64,7 +64,7 @@ impl<'a> Follower<'a> {
         let settings = record::parse_settings(&config_bytes, &options.root)
             .with_context(|| config_path.display().to_string())?;
         let identity = Identity::find(&settings, options)?;
-        monitor.inspect(|monitor| monitor.set_identity(&identity));
+        monitor.inspect(|monitor| monitor.set_node(&settings, &identity));
         Ok(Self {
             host,
             monitor,
@@ -104,7 +104,11 @@ impl<'a> Follower<'a> {
             progress,
             health: self.monitor.map(Monitor::report),
         };
-        self.host.poll_server(&self.settings, &self.name, &poll)
+        let response = self.host.poll_server(&self.settings, &self.name, &poll);
+        if let Some(monitor) = self.monitor {
+            monitor.after_poll(response.as_ref().ok().and_then(Option::as_ref));
+        }
+        response
     }
 
     /// Errors are ignored, because the upgrade continues whether or not the server gets the report.
@@ -227,7 +231,6 @@ pub fn run(
                     continue;
                 }
                 let pause = Duration::from_secs(response.ask_again_seconds.clamp(1, 600));
-                monitor.inspect(|monitor| monitor.set_poll_interval(pause));
                 (response.order, pause)
             }
             Err(error) => {

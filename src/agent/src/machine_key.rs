@@ -10,7 +10,7 @@ use super::root::Root;
 use super::settings::{Credentials, NodeSettings};
 use crate::cluster_secrets;
 use crate::issuer::Caller;
-use crate::issuer::server::Client;
+use crate::issuer::server::{self, Client};
 
 const CALL_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
 const KEY_PATH: &str = "/var/lib/glowplug/machine-key.pem";
@@ -20,11 +20,19 @@ const CERTIFICATE_PATH: &str = "/var/lib/glowplug/machine.pem";
 /// Returns a client for glowplug-server, or `None` if the settings name no server. The client does
 /// not retry its calls.
 pub fn server(settings: &NodeSettings, root: &Root, node_name: &str) -> Result<Option<Client>> {
-    let Credentials::Issuer { signer, .. } = &settings.credentials else {
-        return Ok(None);
-    };
-    let connect = |server| Client::new(server, CALL_TIMEOUT, caller(root, node_name)?);
-    signer.server().map(connect).transpose()
+    let connect = |server| connect(server, root, node_name);
+    server_settings(settings).map(connect).transpose()
+}
+
+pub fn server_settings(settings: &NodeSettings) -> Option<&server::Settings> {
+    match &settings.credentials {
+        Credentials::Issuer { signer, .. } => signer.server(),
+        Credentials::Bootstrap { .. } => None,
+    }
+}
+
+pub fn connect(server: &server::Settings, root: &Root, node_name: &str) -> Result<Client> {
+    Client::new(server, CALL_TIMEOUT, caller(root, node_name)?)
 }
 
 pub fn exists(root: &Root) -> bool {

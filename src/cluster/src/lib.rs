@@ -7,6 +7,7 @@
 //! - `kube` has Kubernetes's rules for names and values, and generates its config files.
 //! - `protocol` defines the messages between a node and the server.
 
+pub mod diagnostics;
 pub mod etcd_copy;
 pub mod guard;
 pub mod identity;

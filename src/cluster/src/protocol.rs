@@ -8,12 +8,14 @@ use serde::{Deserialize, Serialize};
 
 use glowplug_base::text;
 
+use crate::diagnostics::DiagnosticRequest;
 use crate::etcd_copy::EtcdHealth;
 use crate::kube::upgrade::NodeFacts;
 
 pub const ENROL_PATH: &str = "/v1/enrol";
 pub const RUN_PATH: &str = "/v1/run";
 pub const POLL_PATH: &str = "/v1/poll";
+pub const DIAGNOSTICS_PATH: &str = "/v1/diagnostics";
 /// The name of a secret is appended to this path.
 pub const SECRETS_PATH: &str = "/v1/secrets/";
 pub const SIGN_PATH: &str = "/api/v1/cfssl/sign";
@@ -202,6 +204,8 @@ pub struct PollResponse {
     /// Sent to controllers: whether the cluster has or had etcd data other than this controller's
     /// current copy. `None` if the server cannot tell.
     pub others_hold_etcd: Option<bool>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub diagnostics: Vec<DiagnosticRequest>,
 }
 
 /// An instruction to a node to upgrade itself.

@@ -3,6 +3,7 @@
 mod approve;
 mod changes;
 mod cluster_file;
+mod diagnostics;
 mod question;
 #[cfg(test)]
 mod reference;
@@ -62,6 +63,13 @@ enum Command {
     Machines(show::MachinesArgs),
     /// Show a machine's hardware, events, install log, key and certificates
     Show(show::ShowArgs),
+    /// Print the end of a machine's journal. This needs no SSH
+    Logs(diagnostics::LogsArgs),
+    /// Run glowplug doctor on a machine, and print what it finds. This needs no SSH
+    Doctor {
+        /// The machine's name, domain or MAC address
+        name: String,
+    },
     /// Wait until machines have their certificates, or are ready. On a terminal, also offer to
     /// approve their keys
     Wait(wait::WaitArgs),
@@ -121,6 +129,8 @@ fn dispatch(command: Command, folder: &Folder) -> Result<(), Failure> {
     let result = match command {
         Command::Run(options) => match run::run(&options, folder)? {},
         Command::Wait(args) => return wait::run(&args, folder),
+        Command::Logs(args) => return diagnostics::logs(args, folder),
+        Command::Doctor { name } => return diagnostics::doctor(&name, folder),
         Command::Rollout(args) => return rollout::run(&args, folder),
         Command::Import(options) => return changes::import(folder, &options),
         Command::Backup { file } => return changes::backup(folder, &file),

@@ -13,7 +13,14 @@ use anyhow::Result;
 use super::store::{Db, machines, uptime};
 
 /// A machine has stopped polling once a poll is this late.
-const LATE_SECONDS: i64 = 20;
+pub const LATE_SECONDS: i64 = 20;
+/// The total rate of polls that the server aims for. It holds for fleets of up to 6,000 machines.
+const POLLS_A_SECOND: usize = 100;
+
+/// Returns the time between an idle machine's polls.
+pub fn poll_seconds(machine_count: usize) -> i64 {
+    (machine_count / POLLS_A_SECOND).clamp(3, 60) as i64
+}
 
 #[derive(Clone, Copy)]
 struct LastPoll {

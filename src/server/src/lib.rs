@@ -15,6 +15,7 @@ mod challenge;
 mod cluster_state;
 mod deadlines;
 pub mod details;
+pub mod diagnostics;
 mod fleet;
 pub mod health;
 mod heartbeat;

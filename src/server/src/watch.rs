@@ -13,7 +13,7 @@ use super::inputs::stamp;
 use super::loader::{self, Loader};
 use super::shared::Server;
 use super::store::last_load::Stamp;
-use super::store::{self, Db, events, uptime};
+use super::store::{self, Db, diagnostics, events, uptime};
 use super::{deadlines, heartbeat};
 
 const INTERVAL: Duration = Duration::from_millis(250);
@@ -60,6 +60,7 @@ pub fn run(server: &Server, loader: Loader, mut db: Db, problem: Option<String>)
         let now = text::unix_now();
         if !(0..uptime::HEARTBEAT_SECONDS).contains(&(now - heartbeat_at)) {
             let _ = store::transact(&mut db, |db| heartbeat::store(db, &server.last_polls, now));
+            let _ = diagnostics::remove_expired(&db, now);
             heartbeat_at = now;
         }
         let _ = deadlines::store_passed(&mut db, now);

@@ -4,6 +4,7 @@ mod admission;
 mod approval;
 mod clocks;
 mod coreos;
+mod diagnostics;
 mod dual_stack;
 mod edits;
 mod etcd;

@@ -18,6 +18,7 @@ use glowplug_base::pki::pins::digests;
 use glowplug_base::pki::tpm::{self, Tpm};
 use glowplug_base::text;
 use glowplug_base::yaml::Fields;
+use glowplug_cluster::diagnostics::{DiagnosticAnswer, DiagnosticRequest};
 use glowplug_cluster::protocol::{
     self, Enrolment, EnrolmentResponse, Poll, PollResponse, RunReport, TpmStep,
 };
@@ -119,6 +120,15 @@ impl Client {
     /// Polls the server once, without retrying. The machine's key must already be enrolled.
     pub fn poll(&self, poll: &Poll) -> Result<PollResponse> {
         let body = self.send_once(&self.post(protocol::POLL_PATH, poll))?;
+        serde_json::from_slice(&body).context("the server's answer")
+    }
+
+    /// Sends the answer to a diagnostic request, if there is one, and returns any new requests.
+    pub fn exchange_diagnostics(
+        &self,
+        answer: Option<&DiagnosticAnswer>,
+    ) -> Result<Vec<DiagnosticRequest>> {
+        let body = self.send_once(&self.post(protocol::DIAGNOSTICS_PATH, &answer))?;
         serde_json::from_slice(&body).context("the server's answer")
     }
 

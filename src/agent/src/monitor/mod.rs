@@ -1,8 +1,10 @@
-//! Watches the node's health for `glowplug follow`. Every check runs on a thread of its own, and a
-//! poll only copies the latest results, so a check that hangs delays neither a poll nor a rollout.
+//! Watches the node's health for `glowplug follow`, and answers diagnostic requests. All of that
+//! runs on other threads, and a poll only copies the latest results, so a check that hangs delays
+//! neither a poll nor a rollout.
 
 mod programs;
 mod readiness;
+mod responder;
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -12,12 +14,15 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use glowplug_base::text;
-use glowplug_cluster::protocol::{DoctorFailure, HealthReport, Versions};
+use glowplug_cluster::protocol::{DoctorFailure, HealthReport, PollResponse, Versions};
 
 use crate::identity::Identity;
+use crate::machine_key;
 use crate::root::Root;
-use programs::Doctor;
+use crate::settings::NodeSettings;
+use programs::Programs;
 use readiness::{NodeReader, Readiness};
+use responder::Responder;
 
 /// How often each thread looks whether its check is due.
 const TICK: Duration = Duration::from_millis(500);
@@ -30,8 +35,11 @@ const MAX_POLL_INTERVAL: Duration = Duration::from_secs(60);
 const READ_TIMEOUT: Duration = Duration::from_secs(20);
 const DOCTOR_INTERVAL_WHEN_WELL: Duration = Duration::from_secs(300);
 const DOCTOR_INTERVAL_WHEN_UNWELL: Duration = Duration::from_secs(30);
+/// Once a poll is this late, `follow` is busy with something else, such as a recovery.
+const POLL_DELAY_WHEN_BUSY: Duration = Duration::from_secs(6);
 
 pub struct Monitor {
+    programs: Arc<Programs>,
     state: Arc<Mutex<State>>,
 }
 
@@ -42,6 +50,9 @@ struct State {
     /// The address to report until the API gives one.
     own_address: Option<IpAddr>,
     poll_interval: Duration,
+    /// When the node last tried to ask the server for diagnostic requests, in a poll or otherwise.
+    asked_at: Option<Instant>,
+    responder: Option<Responder>,
     is_upgrading: bool,
     readiness: Option<Readiness>,
     reading_since: Option<Instant>,
@@ -52,8 +63,8 @@ struct State {
     doctor_ran_at: Option<Instant>,
 }
 
-fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
-    state.lock().unwrap_or_else(PoisonError::into_inner)
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Monitor {
@@ -69,20 +80,36 @@ impl Monitor {
         }));
         let (shared, reader) = (state.clone(), NodeReader::new(root.clone()));
         std::thread::Builder::new().spawn(move || watch_node(&shared, reader))?;
-        let (shared, root) = (state.clone(), root.clone());
-        std::thread::Builder::new()
-            .spawn(move || watch_doctor(&shared, &Doctor { config, root }))?;
-        Ok(Self { state })
+        let root = root.clone();
+        let programs = Arc::new(Programs { config, root });
+        let (shared, doctor) = (state.clone(), programs.clone());
+        std::thread::Builder::new().spawn(move || watch_doctor(&shared, &doctor))?;
+        let shared = state.clone();
+        std::thread::Builder::new().spawn(move || fetch_requests_while_busy(&shared))?;
+        Ok(Self { programs, state })
     }
 
-    pub(crate) fn set_identity(&self, identity: &Identity) {
+    pub(crate) fn set_node(&self, settings: &NodeSettings, identity: &Identity) {
         let mut state = lock(&self.state);
         state.name = Some(identity.name.clone());
         state.own_address = identity.addresses.first().copied();
+        state.responder = machine_key::server_settings(settings).map(|server| Responder {
+            programs: self.programs.clone(),
+            server: server.clone(),
+            node_name: identity.name.clone(),
+        });
     }
 
-    pub(crate) fn set_poll_interval(&self, interval: Duration) {
-        lock(&self.state).poll_interval = interval;
+    /// Takes what concerns the monitor from the response to a poll, if there was one.
+    pub(crate) fn after_poll(&self, response: Option<&PollResponse>) {
+        let mut state = lock(&self.state);
+        state.asked_at = Some(Instant::now());
+        if let Some(response) = response {
+            state.poll_interval = Duration::from_secs(response.ask_again_seconds);
+            if let Some(responder) = &state.responder {
+                responder.start(response.diagnostics.clone());
+            }
+        }
     }
 
     /// The doctor pauses during an upgrade, because it would find the files half replaced. It runs
@@ -117,8 +144,12 @@ impl State {
         self.readiness == Some(Readiness::Ready)
     }
 
+    fn poll_interval(&self) -> Duration {
+        (self.poll_interval).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL)
+    }
+
     fn read_interval(&self) -> Duration {
-        let interval = (self.poll_interval).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL);
+        let interval = self.poll_interval();
         match self.is_ready() {
             true => interval * POLLS_BETWEEN_READS,
             false => interval,
@@ -170,7 +201,7 @@ fn watch_node(shared: &Mutex<State>, mut reader: NodeReader) {
     }
 }
 
-fn watch_doctor(shared: &Mutex<State>, doctor: &Doctor) {
+fn watch_doctor(shared: &Mutex<State>, programs: &Programs) {
     loop {
         std::thread::sleep(TICK);
         let mut state = lock(shared);
@@ -179,11 +210,27 @@ fn watch_doctor(shared: &Mutex<State>, doctor: &Doctor) {
         }
         state.doctor_ran_at = Some(Instant::now());
         drop(state);
-        let failure = doctor.first_failure();
+        let failure = programs.first_doctor_failure();
         let mut state = lock(shared);
         // Otherwise the node has changed while the doctor ran, and the result is already outdated.
         if state.doctor_ran_at.is_some() {
             (state.doctor_failure, state.doctor_ran_at) = (failure, Some(Instant::now()));
+        }
+    }
+}
+
+/// An operator is most likely to ask for a node's journal while that node is stuck.
+fn fetch_requests_while_busy(shared: &Mutex<State>) {
+    loop {
+        std::thread::sleep(TICK);
+        let mut state = lock(shared);
+        let interval = state.poll_interval() + POLL_DELAY_WHEN_BUSY;
+        if state.asked_at.get_or_insert_with(Instant::now).elapsed() > interval
+            && let Some(responder) = state.responder.clone()
+        {
+            state.asked_at = Some(Instant::now());
+            drop(state);
+            responder.fetch_requests();
         }
     }
 }

@@ -3,6 +3,7 @@
 
 mod admin;
 mod boots;
+mod diagnostics;
 mod enrolment;
 mod files;
 pub mod listener;

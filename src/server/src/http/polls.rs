@@ -14,17 +14,16 @@ use glowplug_cluster::protocol::{Poll, PollResponse, Source, UpgradeOrder};
 use glowplug_installer::media::boot_folder::BINARY;
 use glowplug_provision::machine::glowplug_asset_path;
 
+use super::diagnostics;
 use super::reporter::reporter;
 use super::response::{Answer, Peer, Problem, Shared, as_json, blocking, parse};
 use crate::fleet::Fleet;
-use crate::reports;
 use crate::rollout::progress;
 use crate::store::steps::{self, Task};
+use crate::{heartbeat, reports};
 
 /// This many machines at the front of a rollout's queue poll every second.
 const NEXT_IN_LINE: u32 = 5;
-/// The total rate of polls that the server aims for. It holds for fleets of up to 6,000 machines.
-const POLLS_A_SECOND: usize = 100;
 
 pub async fn poll(State(server): Shared, Extension(peer): Extension<Peer>, body: Bytes) -> Answer {
     let fleet = server.fleet();
@@ -43,12 +42,16 @@ pub async fn poll(State(server): Shared, Extension(peer): Extension<Peer>, body:
     let mut response = PollResponse {
         ask_again_seconds: match next.iter().any(|step| step.machine == id) {
             true => 1,
-            false => (fleet.cluster.machines.len() / POLLS_A_SECOND).clamp(3, 60) as u64,
+            false => heartbeat::poll_seconds(fleet.cluster.machines.len()) as u64,
         },
         ..PollResponse::default()
     };
     if poll.takes_orders {
         (server.last_polls).record(id, response.ask_again_seconds as i64, now);
+    }
+    if poll.health.is_some() {
+        // A failure here must not keep the node from its order.
+        response.diagnostics = (diagnostics::new_requests(&server, id).await).unwrap_or_default();
     }
     let is_ready = |paths: &Vec<String>| !paths.iter().any(|path| server.assets.awaits(path));
     let may_start = poll.takes_orders && cached.as_ref().is_some_and(is_ready);

@@ -23,7 +23,7 @@ use super::reporter::reporter;
 use super::response::{
     Answer, Peer, Problem, Shared, as_json, blocking, fingerprint, parse, refuse,
 };
-use super::{enrolment, polls};
+use super::{diagnostics, enrolment, polls};
 use crate::admission::{self, Holder};
 use crate::fleet::Fleet;
 use crate::shared::Server;
@@ -46,6 +46,7 @@ pub fn routes() -> Router<Arc<Server>> {
         .route(&format!("{}{{name}}", protocol::SECRETS_PATH), get(secret))
         .route(protocol::RUN_PATH, post(run))
         .route(protocol::POLL_PATH, post(polls::poll))
+        .route(protocol::DIAGNOSTICS_PATH, post(diagnostics::exchange))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
 }
 

@@ -6,6 +6,7 @@ pub mod backup;
 pub mod certificates;
 pub mod cluster_facts;
 mod columns;
+pub mod diagnostics;
 pub mod directory;
 pub mod events;
 mod folder;

@@ -92,3 +92,14 @@ INSERT INTO heartbeat SELECT coalesce(max(heard_at), 0), 0 FROM machines;
 
 -- The latest periods in which no server ran.
 CREATE TABLE downtimes (began_at INTEGER NOT NULL, ended_at INTEGER NOT NULL) STRICT;
+
+-- Operators' requests for a node's journal or doctor, and their answers, in JSON. A row lasts only
+-- until the command has read the answer.
+CREATE TABLE diagnostics (
+    id TEXT PRIMARY KEY,
+    machine INTEGER NOT NULL,
+    asked_at INTEGER NOT NULL,
+    is_delivered INTEGER NOT NULL DEFAULT 0,
+    request TEXT NOT NULL,
+    answer TEXT
+) STRICT;
