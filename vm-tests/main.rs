@@ -14,6 +14,7 @@ mod network;
 mod nodes;
 mod power_loss;
 mod rack;
+mod relay;
 mod rendered;
 mod secure_boot;
 mod server;
