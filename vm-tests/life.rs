@@ -19,9 +19,12 @@ pub fn inline_file(path: &str, contents: &str) -> Value {
 #[track_caller]
 pub fn assert_grown_disk_and_containerd_2(node: &Value) {
     let status = &node["status"];
-    let disk = status["capacity"]["ephemeral-storage"].as_str();
-    let kibibytes = disk.and_then(|size| size.strip_suffix("Ki")?.parse::<u64>().ok());
-    assert!(kibibytes > Some(2 << 20), "{status:#}");
+    // Kubernetes prints a quantity in the largest unit that divides it.
+    let disk = status["capacity"]["ephemeral-storage"].as_str().unwrap();
+    let bytes = [("Ki", 10), ("Mi", 20), ("Gi", 30)]
+        .into_iter()
+        .find_map(|(unit, shift)| Some(disk.strip_suffix(unit)?.parse::<u64>().ok()? << shift));
+    assert!(bytes > Some(2 << 30), "{status:#}");
     let runtime = status["nodeInfo"]["containerRuntimeVersion"].as_str();
     assert!(
         runtime.unwrap().starts_with("containerd://2."),
