@@ -9,6 +9,7 @@ use crate::life::{
 use crate::machine::{DISK, MAC, Machine, NIC, UEFI, built};
 use crate::matchbox::ENDPOINT;
 use crate::rack;
+use crate::site::reporting;
 use crate::support::http::Server;
 use crate::support::release::COREOS_VERSION as VERSION;
 use crate::support::{Sandbox, sandboxed};
@@ -16,6 +17,10 @@ use crate::support::{Sandbox, sandboxed};
 const REPORT: &str = "[Unit]\nAfter=glowplug-node.service\n[Service]\nExecStart=sh -c 'echo REPORT \
     runs=$$(wc -l < /var/ignition-runs) $$(nmcli -g NAME connection show --active | sort) $$(ip -4 route) \
     $$(head -1 /etc/containerd/config.toml) $$(ls /boot) $$(cat /proc/cmdline); sync; echo SYNCED'\n[Install]\nWantedBy=multi-user.target\n";
+
+/// Runs the defragment unit as its timer would, once etcd answers.
+const ETCD_REPORT: &str = "until systemctl start glowplug-etcd-defragment.service 2>/dev/null; do sleep 20; done
+    echo timer=$(systemctl is-active glowplug-etcd-defragment.timer) shipped=$(id -u etcd) $(stat -c data=%u:%U /var/lib/etcd/member)";
 
 /// Lays out Matchbox as for Typhoon's cached install, and returns the arguments that iPXE makes of
 /// its profile.
@@ -122,8 +127,9 @@ fn a_blank_machine_becomes_a_ready_controller() {
         rack::stock_mirror(sandbox);
         let upstream = Server::mirror(&sandbox.path("mirror"), |_| None);
         sandbox.write("cluster.yaml", rack::cluster_file(sandbox, &upstream));
+        sandbox.write("report.ign", reporting(ETCD_REPORT).to_string());
         sandbox.sh(
-            "sed -i 's/^os_version.*/os: fedora-coreos\\nadmission: address/; s/, w1: .*/}/; /^workers/d' cluster.yaml
+            "sed -i 's/^os_version.*/os: fedora-coreos\\nadmission: address/; s/], w1: .*/, report.ign]}/; /^workers/d' cluster.yaml
             sed -i 's/^variant: flatcar/variant: fcos/' *.bu",
         );
         let _server = sandbox.start_server(&format!(
@@ -146,5 +152,10 @@ fn a_blank_machine_becomes_a_ready_controller() {
         });
         let node = await_node_with_disk(sandbox, &mut machine, "/api/v1/nodes/c1.example.com");
         assert_grown_disk_and_containerd_2(&node);
+        machine.expect("defragmented 0 of 1 member(s)");
+        reports(
+            &mut machine,
+            &["timer=active shipped=998 data=232:glowplug-etcd"],
+        );
     });
 }
