@@ -47,11 +47,11 @@ make_debian() {
     printf '[Manager]\nDefaultDeviceTimeoutSec=600\n' >"$root/usr/lib/systemd/system.conf.d/patience.conf"
     cp -r "$2" "$root/usr/lib/dracut/modules.d/35stand-in"
     cp vm-tests/stand-in/first-boot.sh "$root/usr/lib/dracut/modules.d/35stand-in"
-    # Ignition fetches by itself, and networkd is all the network that it needs.
+    # Ignition fetches by itself, and networkd and resolved are all the network that it needs.
     sed -i 's/echo qemu systemd url-lib network/echo systemd/' "$root/usr/lib/dracut/modules.d/30ignition/module-setup.sh"
     unshare -m bash -ec "mount -t proc proc $root/proc; mount --rbind /dev $root/dev; mount -t sysfs sys $root/sys
         chroot $root dracut --quiet --no-hostonly --compress 'zstd -3' --no-early-microcode --add-drivers '${drivers[*]}' \
-            --modules 'bash systemd systemd-initrd dracut-systemd systemd-networkd udev-rules base fs-lib rootfs-block usrmount mdraid ignition stand-in' \
+            --modules 'bash systemd systemd-initrd dracut-systemd systemd-networkd systemd-resolved udev-rules base fs-lib rootfs-block usrmount mdraid ignition stand-in' \
             /initrd $version"
 }
 
@@ -89,7 +89,8 @@ make_node_system() {
     copy_accounts "$1"
     echo 'core ALL=(ALL) NOPASSWD: ALL' >"$root/etc/sudoers.d/core"
     echo 'AuthorizedKeysFile .ssh/authorized_keys.d/ignition' >"$root/etc/ssh/sshd_config.d/ignition.conf"
-    rm -rf "$root"/usr/lib/{python3*,systemd/system-generators/cloud-init*,systemd/system/cloud-*,udev/rules.d/*cloud*} "$root"/usr/share/i18n
+    rm -rf "$root"/usr/lib/{python3*,systemd/system-generators/cloud-init*,systemd/system/cloud-*,udev/rules.d/*cloud*} \
+        "$root"/{usr/share/i18n,etc/init.d/cloud-*}
     # Ignition's units are enabled by presets, so no others may be.
     rm -rf "$root"/etc/{machine-id,hostname,resolv.conf,containerd/config.toml} "$root"/var/{cache,lib/dpkg,lib/apt,log}/* \
         "$root"/etc/systemd/system/* "$root"/usr/lib/{dracut,x86_64-linux-gnu/gconv,systemd/system-preset/*} \
