@@ -62,7 +62,11 @@ fn a_relayed_machine_keeps_its_reserved_address_and_enrols_from_it_beside_ipv6()
     sandboxed(|sandbox| {
         let hosts = sandbox.start_hosts(&["router"]);
         let _router = start_router(sandbox, &hosts[0]);
-        let snippet = reporting("ip -br address show scope global");
+        let snippet = reporting(
+            "ip -br address show scope global
+            curl -6 -fso /dev/null -w 'from=%{local_ip}\\n' pxe.example.com:8080/boot.ipxe
+            cat /etc/flatcar/update.conf",
+        );
         sandbox.write("report.ign", snippet.to_string());
         let upstream = sandbox.list_worker(
             "STAND_IN",
@@ -92,19 +96,26 @@ fn a_relayed_machine_keeps_its_reserved_address_and_enrols_from_it_beside_ipv6()
 
         // The stand-in's systemd is too old to take a binary credential from the kernel's command
         // line, so it gets the same one from the firmware.
-        let credential = sandbox.inside(
-            "disk",
-            "OEM",
-            "grep -oP 'systemd.set_credential_binary=tmpfiles.extra:\\K[A-Za-z0-9+/=]*' grub.cfg",
-        );
+        let grub_config = sandbox.inside("disk", "OEM", "cat grub.cfg");
+        let credential = (grub_config.split([' ', '"', '\'', '\n']))
+            .find_map(|word| word.strip_prefix("systemd.set_credential_binary=tmpfiles.extra:"))
+            .expect(&grub_config);
         let mut machine = power_on(&format!(
             " -smbios type=11,value=io.systemd.credential.binary:tmpfiles.extra={credential}"
         ));
+        let boot_entry = machine.expect("BdsDxe: starting Boot");
         let report = machine.expect("]: REPORT ");
+        // The machine could have enrolled over IPv6, from an address that the server does not know.
         assert!(
-            report.contains(&format!("{RESERVED}/24")) && report.contains(SLAAC),
+            report.contains(&format!("{RESERVED}/24")) && report.contains(&format!("from={SLAAC}")),
             "{report}"
         );
+        // The server's installs make a UEFI entry, and hold the release that the file names.
+        assert!(
+            boot_entry.contains("\"Flatcar Container Linux stable\""),
+            "{boot_entry}"
+        );
+        assert!(report.ends_with(" SERVER=disabled"), "{report}");
         let w1 = sandbox.show("w1");
         assert_eq!(
             (&w1["key"]["address"], &w1["key"]["reason"]),
@@ -112,14 +123,13 @@ fn a_relayed_machine_keeps_its_reserved_address_and_enrols_from_it_beside_ipv6()
         );
         assert!(w1["certificates"].to_string().contains(RESERVED), "{w1}");
         let kea_log = sandbox.read("kea.log");
-        let mut later_leases = (kea_log
-            .rsplit("was released properly")
-            .next()
-            .unwrap()
-            .lines())
-        .filter(|line| line.contains("DHCP4_LEASE_ALLOC"));
+        let (_, first_boot_log) = kea_log.rsplit_once("was released properly").unwrap();
+        let leases: Vec<_> = (first_boot_log.lines())
+            .filter(|line| line.contains("DHCP4_LEASE_ALLOC"))
+            .collect();
+        let is_by_mac = |lease: &&str| lease.contains(&format!("cid=[01:{MAC}]"));
         assert!(
-            later_leases.all(|line| line.contains(&format!("cid=[01:{MAC}]"))),
+            !leases.is_empty() && leases.iter().all(is_by_mac),
             "{kea_log}"
         );
     });
