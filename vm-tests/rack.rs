@@ -129,7 +129,8 @@ fn two_blank_machines_become_a_cluster() {
             "-m 1024 {UEFI} -chardev socket,id=tpm,path=qemu.sock -tpmdev emulator,id=own,chardev=tpm -device tpm-tis,tpmdev=own"
         );
         let mut machines = [
-            power_on(sandbox, MACHINES[0], "", "-m 2560 -smp 2"),
+            // With two emulated processors, the kernel sometimes panics while it patches its code.
+            power_on(sandbox, MACHINES[0], "", "-m 2560"),
             // With no ROM of iPXE's, the firmware fetches that by TFTP.
             power_on(sandbox, MACHINES[1], ",romfile=", &uefi),
         ];
