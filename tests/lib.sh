@@ -90,6 +90,13 @@ nmcli_program() {
     folder=$(debian_files bookworm amd64 network-manager) && echo "$folder/usr/bin"
 }
 
+# Prints a folder that holds promtool. The package is only unpacked, because installing it would
+# start Prometheus.
+promtool_program() {
+    local folder
+    folder=$(debian_files bookworm amd64 prometheus) && echo "$folder/usr/bin"
+}
+
 # program_folder NAME[=VERSION] URL [TAR_OPTION...]: prints a folder that holds the program NAME. It
 # comes from conda-forge if micromamba is installed, and otherwise from the gzipped tarball at URL.
 program_folder() {

@@ -180,6 +180,7 @@ fn the_servers_packages_serve_all_that_a_machine_boots() {
             sandbox.sh(&format!(
                 "zgrep proxy {usr}/share/man/man1/glowplug-server-run.1.gz; grep reinstall {usr}/share/bash-completion/completions/glowplug-server
                 cmp notices {usr}/share/doc/glowplug-server/{NOTICES_NAME}
+                grep GlowplugServerDown {usr}/share/glowplug-server/glowplug-server.rules.yml
                 systemd-analyze security --offline=yes --threshold=20 {usr}/lib/systemd/system/glowplug-server.service"
             ));
         }
