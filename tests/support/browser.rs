@@ -1,8 +1,10 @@
 //! Headless Chromium, driven through its DevTools pipe.
 
 use std::io::{BufRead, BufReader, Write};
+use std::path::Path;
 use std::process::{Child, ChildStdout, Stdio};
 
+use base64::prelude::*;
 use serde_json::{Value, json};
 
 use super::{Sandbox, eventually};
@@ -95,6 +97,44 @@ impl Browser {
             let event =
                 json!({"type": kind, "key": key, "text": text, "windowsVirtualKeyCode": code});
             self.call("Input.dispatchKeyEvent", event);
+        }
+    }
+
+    pub fn type_text(&mut self, text: &str) {
+        text.chars()
+            .for_each(|letter| self.press(&letter.to_string(), 0));
+    }
+
+    /// Waits until an element is wholly on the screen, is not covered, and contains `text`.
+    #[track_caller]
+    pub fn sees(&mut self, selector: &str, text: &str) {
+        self.until(&format!(
+            "[...document.querySelectorAll({})].some(element => {{
+                const box = element.getBoundingClientRect();
+                const onTop = document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2);
+                return box.top >= 0 && box.bottom <= innerHeight && element.contains(onTop)
+                    && element.innerText.includes({});
+            }})",
+            json!(selector),
+            json!(text)
+        ));
+    }
+
+    #[track_caller]
+    pub fn click(&mut self, selector: &str) {
+        self.until(&format!(
+            "document.querySelector({}).click() ?? true",
+            json!(selector)
+        ));
+    }
+
+    /// Saves a screenshot as NAME.png, if GLOWPLUG_PICTURES names a folder for it.
+    pub fn picture(&mut self, name: &str) {
+        if let Some(folder) = std::env::var_os("GLOWPLUG_PICTURES") {
+            let picture = self.call("Page.captureScreenshot", json!({}));
+            let bytes = BASE64_STANDARD.decode(picture["data"].as_str().unwrap());
+            let path = Path::new(&folder).join(format!("{name}.png"));
+            std::fs::write(path, bytes.unwrap()).unwrap();
         }
     }
 

@@ -199,7 +199,7 @@ fn progress(order: &UpgradeOrder, stage: Stage, message: &str) -> Progress {
     Progress {
         order: order.id.clone(),
         stage,
-        text: text::shorten(message, 1000),
+        text: text::shorten_lines(message, 1000),
     }
 }
 

@@ -11,7 +11,7 @@ use glowplug_base::text;
 use glowplug_cli::output::print;
 use glowplug_cli::upgrade::StepArgs;
 use glowplug_server::inputs;
-use glowplug_server::rollout::progress::SILENCE_SECONDS;
+use glowplug_server::rollout::progress::{self, SILENCE_SECONDS};
 use glowplug_server::rollout::start::{self, Request};
 use glowplug_server::store::steps::{self, StepState};
 use glowplug_server::store::{self, Db, Folder, events};
@@ -30,7 +30,7 @@ pub struct RolloutArgs {
     #[arg(long, conflicts_with_all = ["names", "dry_run", "reboot", "cancel"])]
     watch: bool,
     /// Stop the rollout after the current machine. Run it again to stop waiting for that machine
-    /// too
+    /// too. After a failure, stop showing that failure
     #[arg(long, conflicts_with_all = ["names", "dry_run", "reboot"])]
     cancel: bool,
 }
@@ -53,6 +53,12 @@ pub fn run(args: &RolloutArgs, folder: &Folder) -> Result<(), Failure> {
 }
 
 fn cancel(db: &Db) -> Result<String> {
+    if let Some(name) = progress::dismiss_failure(db, text::unix_now())? {
+        events::command(db, events::NO_MACHINE, "rollout --cancel")?;
+        return Ok(format!(
+            "the rollout that stopped at {name} is no longer shown\n"
+        ));
+    }
     let count = match steps::drop_open(db, false)? {
         0 => steps::drop_open(db, true)?,
         count => count,
@@ -105,7 +111,7 @@ fn watch(db: &Db, folder: &Folder, rollout: i64) -> Result<()> {
             .iter()
             .filter(|step| matches!(step.state, StepState::Working | StepState::Done))
         {
-            let line = format!("{}: {}", step.name, step.detail);
+            let line = format!("{}: {}", step.name, text::one_line(&step.detail));
             if printed.insert(step.id, line.clone()).as_ref() != Some(&line) {
                 info!("{line}");
             }
@@ -128,7 +134,7 @@ fn watch(db: &Db, folder: &Folder, rollout: i64) -> Result<()> {
             return Err(anyhow!(
                 "the rollout stopped at {}, with {progress}: {}",
                 step.name,
-                step.detail
+                text::one_line(&step.detail)
             ));
         }
         if count(StepState::Waiting) + count(StepState::Working) == 0 {

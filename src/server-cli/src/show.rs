@@ -5,13 +5,16 @@ use std::time::Duration;
 
 use anyhow::Result;
 use serde::Serialize;
-use tracing::warn;
+use tracing::{info, warn};
 
 use glowplug_base::text;
 use glowplug_cli::output::{self, print};
 use glowplug_server::details::{self, Details, ShownKey};
-use glowplug_server::overview::{self, Row};
+use glowplug_server::health::Health;
+use glowplug_server::overview::{Overview, Row};
+use glowplug_server::rollout::status::RolloutStatus;
 use glowplug_server::store::events::{self, Event};
+use glowplug_server::store::steps::StepState;
 use glowplug_server::store::{Db, Folder, problems};
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
@@ -78,16 +81,19 @@ pub fn machines(args: &MachinesArgs, folder: &Folder) -> Result<String> {
     let (mut last_json, mut printed) = (String::new(), Vec::new());
     loop {
         let db = folder.open()?;
-        let rows = overview::rows(&db, folder, text::unix_now())?;
+        let overview = Overview::read(&db, folder, text::unix_now())?;
         // Detect changes by comparing the JSON, because the table has relative times that change on
         // their own.
-        let json = serde_json::to_string(&rows)?;
+        let json = serde_json::to_string(&overview)?;
         if is_screen {
             print(CLEAR_SCREEN);
             printed.clear();
         }
         if is_screen || json != last_json {
-            print(args.format.render(&rows[..], table)?);
+            print(args.format.render(&overview.machines[..], table)?);
+            if let Some(rollout) = &overview.rollout {
+                log_rollout(rollout, folder);
+            }
         }
         warn_of_problems(&db, folder, &mut printed)?;
         if !args.watch || output::finish().is_err() {
@@ -96,6 +102,16 @@ pub fn machines(args: &MachinesArgs, folder: &Folder) -> Result<String> {
         last_json = json;
         drop(db);
         std::thread::sleep(WATCH_INTERVAL);
+    }
+}
+
+fn log_rollout(rollout: &RolloutStatus, folder: &Folder) {
+    let line = format!("{}: {}", rollout.headline, text::one_line(&rollout.detail));
+    if rollout.is_stopped {
+        let command = folder.command("rollout");
+        warn!("{line}; fix the cause and run `{command}` again, or add --cancel to dismiss this");
+    } else {
+        info!("{line}");
     }
 }
 
@@ -109,29 +125,38 @@ fn ago(at: Option<i64>) -> String {
     }
 }
 
-/// Returns a row's detail, followed by the command that the operator should run, if there is one.
+/// Returns a row's detail on one line, followed by the command that the operator should run, if
+/// there is one.
 pub fn detail(row: &Row) -> String {
-    let command = row
-        .command
-        .as_ref()
-        .map(|command| format!("; run: {command}"));
+    text::one_line(&detail_lines(row))
+}
+
+fn detail_lines(row: &Row) -> String {
+    let command = (row.command.as_ref()).map(|command| format!("\nrun: {command}"));
     row.detail.clone() + &command.unwrap_or_default()
 }
 
+/// The machine at which a rollout stopped comes first, and then the others that need attention.
 fn table(rows: &[Row]) -> String {
+    let mut rows = Vec::from_iter(rows);
+    rows.sort_by_key(|row| (row.rollout != Some(StepState::Failed), !row.needs_attention));
     let cells = |row: &Row| {
         let name = if row.name.is_empty() { "-" } else { &row.name };
         vec![
             name.to_owned(),
             row.mac.clone(),
             row.state.name(),
+            row.health.health.map_or("-", Health::name).to_owned(),
+            (row.addresses.first()).map_or("-".to_owned(), ToString::to_string),
             ago(row.heard_at),
             detail(row),
         ]
     };
     text::table(
-        &["NAME", "MAC", "STATE", "HEARD", "DETAIL"],
-        rows.iter().map(cells).collect(),
+        &[
+            "NAME", "MAC", "STATE", "HEALTH", "ADDRESS", "HEARD", "DETAIL",
+        ],
+        rows.into_iter().map(cells).collect(),
     )
 }
 
@@ -160,13 +185,35 @@ fn describe(details: &Details) -> String {
             command.unwrap_or_default()
         )
     };
+    let (health, versions) = (&row.health, row.health.versions.clone());
+    let reason = (health.health_reason.as_deref()).filter(|reason| !row.detail.contains(reason));
+    let health_line = Vec::from_iter(health.health.map(Health::name).into_iter().chain(reason));
+    let age = match health.health {
+        Some(Health::Unreachable) => " (when last heard)",
+        _ => "",
+    };
+    let etcd = health.etcd.map(|state| format!("{state}{age}"));
+    let doctor = (health.doctor_failure.as_ref()).map(|failure| {
+        format!(
+            "{}: {}{age}\n{}",
+            failure.check, failure.cause, failure.remedy
+        )
+    });
+    let addresses = Vec::from_iter(row.addresses.iter().map(ToString::to_string));
     let facts = [
         ("Name", row.name.clone()),
         ("Domain", row.domain.clone()),
         ("MAC", row.mac.clone()),
+        ("Address", addresses.join(", ")),
         ("Role", row.role.to_owned()),
         ("State", row.state.name()),
-        ("Detail", detail(row)),
+        ("Detail", detail_lines(row)),
+        ("Health", health_line.join(": ")),
+        ("Doctor", doctor.unwrap_or_default()),
+        ("etcd", etcd.unwrap_or_default()),
+        ("OS", versions.system.unwrap_or_default()),
+        ("kubelet", versions.kubelet.unwrap_or_default()),
+        ("glowplug", versions.glowplug.unwrap_or_default()),
         ("Heard", ago(row.heard_at)),
         ("Admission", details.admission.clone().unwrap_or_default()),
         ("Key", details.key.as_ref().map(key).unwrap_or_default()),
@@ -215,6 +262,7 @@ fn describe(details: &Details) -> String {
     ];
     let mut text = String::new();
     for (name, value) in facts.iter().filter(|(_, value)| !value.is_empty()) {
+        let value = value.replace('\n', &format!("\n{:11}", ""));
         text += &format!("{:<11}{value}\n", format!("{name}:"));
     }
     for (title, lines) in lists.iter().filter(|(_, lines)| !lines.is_empty()) {

@@ -8,7 +8,9 @@ use glowplug_base::text;
 use glowplug_installer::install::hardware::Hardware;
 
 use super::cluster_state;
+use super::health::{self, Uptime};
 use super::overview::{self, MachineRecords, Row};
+use super::rollout::status::RolloutStatus;
 use super::store::certificates::{self, Certificate};
 use super::store::directory::Directory;
 use super::store::events::{self, Event};
@@ -58,6 +60,7 @@ pub fn of(db: &Db, folder: &Folder, written: &str) -> Result<Details> {
         keys::of(db, record.id)?,
         installs::get(db, &record.listing.mac)?,
     );
+    let (rollout, uptime) = (RolloutStatus::read(db)?, Uptime::read(db)?);
     let records = MachineRecords {
         record: &record,
         keys: &keys,
@@ -66,10 +69,14 @@ pub fn of(db: &Db, folder: &Folder, written: &str) -> Result<Details> {
         drift: node_status::get(db, record.id)?
             .map(|status| status.drift())
             .unwrap_or_default(),
+        health: health::of(db, &record, now)?,
+        fixed_addresses: (node_status::fixed_addresses(db)?.remove(&record.id)).unwrap_or_default(),
+        rollout: rollout.as_ref(),
+        uptime: &uptime,
         may_still_run: cluster_state::may_still_run(db, &record, now)?,
         now,
     };
-    let row = records.row(folder);
+    let row = records.into_row(folder);
     let admitted = keys.iter().find(|key| key.status == Status::Admitted);
     let shown = |key: &Key| ShownKey {
         fingerprint: key.fingerprint.clone(),
@@ -85,7 +92,7 @@ pub fn of(db: &Db, folder: &Folder, written: &str) -> Result<Details> {
         key: admitted.map(shown),
         pending_keys: keys
             .iter()
-            .filter(|key| key.is_waiting(records.now))
+            .filter(|key| key.is_waiting(now))
             .map(shown)
             .collect(),
         certificates: certificates::of(db, record.id)?,

@@ -102,7 +102,7 @@ pub fn record_run(db: &Db, machine: i64, run: RunReport, now: i64) -> Result<()>
     let problem = match (&run.error, other_key) {
         (Some(error), _) => Some(format!(
             "glowplug node failed: {}",
-            text::shorten(error, 500)
+            text::shorten_lines(error, 500)
         )),
         (None, Some((name, ..))) => Some(format!(
             "its {name} is not the server's, so a new controller would get a different one; see glowplug-server adopt"

@@ -3,7 +3,7 @@
 use super::*;
 use crate::support::sandboxed;
 
-const SQLITE: &str = "sqlite3 -cmd '.timeout 60000' state/state.db";
+pub(super) const SQLITE: &str = "sqlite3 -cmd '.timeout 60000' state/state.db";
 
 /// Gives each CA the validity that a server would have given it in this year.
 fn date_cas(sandbox: &Sandbox, year: i32) {

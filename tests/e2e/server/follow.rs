@@ -7,7 +7,7 @@ use crate::controllers::{KUBECTL, soon, start_etcd, start_pod};
 use crate::support::hosts::Host;
 use crate::support::{Daemon, Sandbox, binary, checkout, eventually, sandboxed};
 
-const CLUSTER: &str = "cluster_name: mercury
+pub(super) const CLUSTER: &str = "cluster_name: mercury
 server_address: 192.0.2.1
 os_version: 9999.0.0
 ssh_authorized_key: ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKYN0jacfkgeGNYUn8WJE1xFC92+bEs5qNUCLQod2s73
@@ -44,7 +44,7 @@ while sleep 1; do
 done"#;
 
 /// Puts `program` and the first release's renewal unit under `root`, and sets the node up.
-fn install(sandbox: &Sandbox, host: &Host<'_>, server: &str, program: &str, root: &str) {
+pub(super) fn install(sandbox: &Sandbox, host: &Host<'_>, server: &str, program: &str, root: &str) {
     sandbox.write("systemctl", SYSTEMCTL);
     let (name, data) = (&host.name, format!("{}/tests/data", checkout()));
     host.sh(&format!(

@@ -15,6 +15,7 @@ mod hardware;
 mod health;
 mod import;
 mod installs;
+mod metrics;
 mod moving;
 mod page;
 mod preview;
@@ -149,6 +150,14 @@ fn tell(key: &Key, number: u16, node_status: Value) -> Value {
     let (status, mut response) = session(key, number).call("/v1/poll", &poll).unwrap();
     assert_eq!(status, 200, "{response}");
     response["others_hold_etcd"].take()
+}
+
+/// Reports a node's health, as `glowplug follow` does.
+fn tell_health(key: &Key, number: u16, health: Value) {
+    let poll =
+        json!({ "standing": { "boot_id": "first" }, "takes_orders": true, "health": health });
+    let (status, response) = session(key, number).call("/v1/poll", &poll).unwrap();
+    assert_eq!(status, 200, "{response}");
 }
 
 #[track_caller]

@@ -9,55 +9,29 @@ use axum::extract::{Path, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use base64::prelude::*;
 use serde_json::json;
-use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
 
 use glowplug_base::text;
 
-use super::metrics;
 use super::response::{Answer, Problem, Shared, as_json, blocking};
+use super::{metrics, page};
+use crate::details;
+use crate::overview::Overview;
 use crate::shared::Server;
 use crate::store::{Db, cluster_facts, problems};
-use crate::{details, overview};
-
-const PAGE: &str = include_str!("page/index.html");
-const STYLE: &str = include_str!("page/style.css");
-const SCRIPT: &str = include_str!("page/script.js");
 
 /// Reading a large fleet takes time and memory, so only one request reads at a time.
 static READ_PERMIT: Semaphore = Semaphore::const_new(1);
 
 pub fn routes() -> Router<Arc<Server>> {
     Router::new()
-        .route("/", get(page))
+        .route("/", get(page::index))
+        .route("/page/{name}", get(page::file))
         .route("/machines", get(machines))
         .route("/machines/{name}", get(machine))
         .route("/metrics", get(metrics))
         .route("/healthz", get(health))
-}
-
-/// Serves the status page. Its content security policy allows only the page's own script and style.
-async fn page() -> Response {
-    let [style, script] =
-        [STYLE, SCRIPT].map(|source| BASE64_STANDARD.encode(Sha256::digest(source)));
-    let policy = format!(
-        "default-src 'none'; connect-src 'self'; img-src data:; style-src 'sha256-{style}'; \
-         script-src 'sha256-{script}'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-    );
-    let headers = [
-        (header::CONTENT_TYPE, "text/html; charset=utf-8"),
-        (header::CONTENT_SECURITY_POLICY, &policy),
-        (header::CACHE_CONTROL, "no-cache"),
-    ];
-    let page = PAGE
-        .replace("<!-- style -->", &format!("<style>{STYLE}</style>"))
-        .replace(
-            "<!-- script -->",
-            &format!("<script type=\"module\">{SCRIPT}</script>"),
-        );
-    (headers, page).into_response()
 }
 
 async fn read(
@@ -77,19 +51,20 @@ async fn machines(State(server): Shared) -> Answer {
         let mut problems = problems::every(db)?;
         problems.extend(server.store.is_failing().then(|| UNWRITABLE.to_owned()));
         let head = json!({ "cluster": server.fleet().cluster.name, "now": text::date(text::unix_now()), "problems": problems });
-        Ok(as_json(&Overview {
+        Ok(as_json(&PageData {
             head,
-            machines: overview::rows(db, &server.store.folder, text::unix_now())?,
+            overview: Overview::read(db, &server.store.folder, text::unix_now())?,
         }))
     });
     Ok(answer.await?)
 }
 
 #[derive(serde::Serialize)]
-struct Overview {
+struct PageData {
     #[serde(flatten)]
     head: serde_json::Value,
-    machines: Vec<overview::Row>,
+    #[serde(flatten)]
+    overview: Overview,
 }
 
 async fn machine(State(server): Shared, Path(name): Path<String>) -> Answer {

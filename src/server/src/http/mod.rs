@@ -9,6 +9,7 @@ mod files;
 pub mod listener;
 mod metrics;
 mod open_file;
+mod page;
 mod plain;
 mod polls;
 mod reporter;

@@ -1,8 +1,10 @@
 //! Rolls the cluster file out to installed machines, one at a time. `wanted` computes each
-//! machine's desired config, `start` has the guard plan the steps, and `turns` sends each machine
-//! its order and records the result. The upgrade itself is done by `glowplug upgrade` on the node.
+//! machine's desired config, `start` has the guard plan the steps, `progress` sends each machine its
+//! order and records the result, and `status` describes how far it has got. The upgrade itself is
+//! done by `glowplug upgrade` on the node.
 
 mod obstacles;
 pub mod progress;
 pub mod start;
+pub mod status;
 pub(super) mod wanted;

@@ -83,6 +83,17 @@ fn fail(db: &Db, step: &Step, cause: &str, now: i64) -> Result<()> {
     )
 }
 
+/// Stops showing that the last rollout failed, and returns the name of the machine at which it did.
+/// The cause stays in that machine's events.
+pub fn dismiss_failure(db: &Db, now: i64) -> Result<Option<String>> {
+    let last_steps = steps::of(db, steps::last_rollout(db)?.unwrap_or_default())?;
+    let Some(step) = (last_steps.into_iter()).find(|step| step.state == StepState::Failed) else {
+        return Ok(None);
+    };
+    steps::set(db, step.id, StepState::Dropped, &step.detail, now)?;
+    Ok(Some(step.name))
+}
+
 /// Returns why the current step can no longer finish, or None if it still can.
 fn overdue(db: &Db, step: &Step, now: i64) -> Result<Option<String>> {
     let (record, silence) = (machines::get(db, step.machine)?, now - step.at);

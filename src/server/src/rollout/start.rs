@@ -64,6 +64,10 @@ pub fn start(
     };
     store::plan_then_act(db, prepare, |db, (tasks, summary)| {
         if tasks.is_empty() {
+            // No machine is behind any more, so nothing is left of a rollout that failed.
+            if request.names.is_empty() {
+                super::progress::dismiss_failure(db, now)?;
+            }
             return Ok((summary, None));
         }
         let command = format!("rollout, of {} step(s)", tasks.len());

@@ -94,7 +94,7 @@ pub fn save(db: &Db, mac: &str, report: Report, earlier: Option<&Install>) -> Re
             .iter()
             .find(|(phase, _)| *phase == report.phase)
             .map(|(_, name)| name),
-        text::shorten(&report.detail, MAX_DETAIL_CHARS),
+        text::shorten_lines(&report.detail, MAX_DETAIL_CHARS),
         report.percent.map(|percent| percent.min(100)),
         text::unix_now(),
         seen.max(report.offset.saturating_add(report.lines.len() as u32)),

@@ -175,6 +175,15 @@ pub fn any_encrypts(db: &Db) -> Result<bool> {
     Ok(query_one(db, sql, [], |_| Ok(()))?.is_some())
 }
 
+/// Returns the fixed addresses that the cluster file gives each machine.
+pub fn fixed_addresses(db: &Db) -> Result<HashMap<i64, Vec<std::net::IpAddr>>> {
+    let sql = "SELECT machine, coalesce(wanted -> '$.names.addresses', '[]') FROM standings";
+    let rows = query_all(db, sql, [], |row| {
+        Ok((row.get(0)?, row.get::<_, Json<_>>(1)?.0))
+    })?;
+    Ok(rows.into_iter().collect())
+}
+
 pub fn drifts(db: &Db) -> Result<HashMap<i64, Drift>> {
     let sql = "SELECT machine, gap FROM standings";
     let rows = query_all(db, sql, [], |row| {

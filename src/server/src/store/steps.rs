@@ -144,7 +144,7 @@ pub fn set(db: &Db, step: i64, state: StepState, detail: &str, now: i64) -> Resu
     execute(
         db,
         sql,
-        params![step, Word(state), text::shorten(detail, 1000)],
+        params![step, Word(state), text::shorten_lines(detail, 1000)],
     )?;
     restart_clock(db, now)
 }

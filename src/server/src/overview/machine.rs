@@ -1,9 +1,6 @@
-//! Computes each machine's displayed state, as a pure function of what is stored about it.
+//! Computes a machine's displayed state, as a pure function of what is stored about it.
 
-use std::collections::HashSet;
-
-use anyhow::Result;
-use serde::Serialize;
+use std::net::IpAddr;
 
 use glowplug_base::pki::validity::{OVERDUE_SHARE, Validity};
 use glowplug_base::text;
@@ -11,88 +8,21 @@ use glowplug_cluster::identity::role_name;
 use glowplug_cluster::lifecycle::State as Lifecycle;
 use glowplug_installer::install::report::Phase;
 
-use super::admission::UNPROVED;
-use super::approval::PROOF_SECONDS;
-use super::cluster_state;
-use super::store::installs::{self, Install};
-use super::store::keys::{self, Key, Status};
-use super::store::machines::{self, FirstRun, Record};
-use super::store::node_status::{self, Drift};
-use super::store::unknown::{self, Unknown};
-use super::store::{Db, Folder, certificates};
+use super::{Row, State};
+use crate::admission::UNPROVED;
+use crate::approval::PROOF_SECONDS;
+use crate::health::{Health, MachineHealth, Uptime};
+use crate::rollout::status::RolloutStatus;
+use crate::store::Folder;
+use crate::store::installs::Install;
+use crate::store::keys::{Key, Status};
+use crate::store::machines::{FirstRun, Record};
+use crate::store::node_status::Drift;
+use crate::store::steps::StepState;
 
 /// An installer that is silent for this long has failed. It normally reports at least every 15
 /// seconds.
 const SILENCE_SECONDS: i64 = 300;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
-    Imported,
-    Expected,
-    Installing,
-    Failed,
-    Installed,
-    Pending,
-    Enrolled,
-    Retired,
-    Unknown,
-}
-
-impl State {
-    pub const ALL: [Self; 9] = [
-        Self::Imported,
-        Self::Expected,
-        Self::Installing,
-        Self::Failed,
-        Self::Installed,
-        Self::Pending,
-        Self::Enrolled,
-        Self::Retired,
-        Self::Unknown,
-    ];
-
-    pub fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
-    }
-}
-
-impl Serialize for State {
-    fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        out.serialize_str(&self.name())
-    }
-}
-
-#[derive(Serialize)]
-pub struct Row {
-    /// Empty for an unknown machine, as are `domain` and `role`.
-    pub name: String,
-    pub mac: String,
-    pub state: State,
-    pub detail: String,
-    pub last_heard: Option<String>,
-    pub domain: String,
-    pub role: &'static str,
-    pub percent: Option<u8>,
-    /// Whether the machine is stuck, or will get worse, unless somebody acts.
-    pub needs_attention: bool,
-    /// The command that an operator needs to run for this machine.
-    pub command: Option<String>,
-    /// When the first of the machine's certificates expires.
-    pub expires: Option<String>,
-    /// Empty unless the machine is enrolled.
-    #[serde(flatten)]
-    pub drift: Drift,
-    /// Whether the machine is enrolled, and its node has received its certificates.
-    #[serde(skip)]
-    pub has_certificates: bool,
-    /// Whether the machine's installer has started, and it is expected to enrol without help.
-    #[serde(skip)]
-    pub is_provisioning: bool,
-    #[serde(skip)]
-    pub heard_at: Option<i64>,
-    #[serde(skip)]
-    pub expires_at: Option<i64>,
-}
 
 struct StateSummary {
     state: State,
@@ -129,23 +59,27 @@ pub struct MachineRecords<'a> {
     /// The validity of the certificate that expires first.
     pub validity: Option<Validity>,
     pub drift: Drift,
+    pub health: MachineHealth,
+    pub fixed_addresses: Vec<IpAddr>,
+    pub rollout: Option<&'a RolloutStatus>,
     /// Whether a machine that has left the cluster file can still act as a node.
     pub may_still_run: bool,
+    pub uptime: &'a Uptime,
     pub now: i64,
 }
 
-fn describe(drift: &Drift) -> String {
+fn describe(drift: &Drift) -> Vec<String> {
     let lists = [
         ("behind", &drift.behind),
         ("needs reinstall", &drift.needs_reinstall),
     ];
     let lists = lists.iter().filter(|(_, keys)| !keys.is_empty());
-    let lists = lists.map(|(what, keys)| format!("; {what}: {}", text::excerpt(&keys.join(", "))));
+    let lists = lists.map(|(what, keys)| format!("{what}: {}", text::excerpt(&keys.join(", "))));
     lists
         .chain(
             drift
                 .awaits_reboot
-                .then(|| "; an update awaits a reboot".to_owned()),
+                .then(|| "an update awaits a reboot".to_owned()),
         )
         .collect()
 }
@@ -155,7 +89,7 @@ pub fn approval(name: &str, fingerprint: &str) -> String {
 }
 
 impl MachineRecords<'_> {
-    pub fn row(&self, folder: &Folder) -> Row {
+    pub fn into_row(self, folder: &Folder) -> Row {
         let (summary, listing) = (self.summary(), &self.record.listing);
         let asked_at = self.waiting().iter().filter_map(|key| key.at).max();
         let heard_at = self
@@ -166,6 +100,7 @@ impl MachineRecords<'_> {
         let drift = Some(self.drift.clone())
             .filter(|_| summary.state == State::Enrolled)
             .unwrap_or_default();
+        let separator = if summary.needs_attention { "\n" } else { "; " };
         Row {
             has_certificates: summary.state == State::Enrolled && self.has_certificates(),
             is_provisioning: match summary.state {
@@ -178,8 +113,12 @@ impl MachineRecords<'_> {
             name: listing.name.clone(),
             mac: listing.mac.clone(),
             state: summary.state,
-            detail: summary.detail + &describe(&drift),
+            detail: [vec![summary.detail], describe(&drift)]
+                .concat()
+                .join(separator),
             drift,
+            addresses: self.addresses(),
+            rollout: self.step_state(),
             last_heard: heard_at.map(text::date),
             domain: listing.domain.clone(),
             role: role_name(listing.is_controller),
@@ -194,7 +133,49 @@ impl MachineRecords<'_> {
             expires: expires_at.map(text::date),
             heard_at,
             expires_at,
+            health: self.health,
         }
+    }
+
+    fn admitted_key(&self) -> Option<&Key> {
+        self.keys.iter().find(|key| key.status == Status::Admitted)
+    }
+
+    fn addresses(&self) -> Vec<IpAddr> {
+        let reported = self.health.address;
+        let fixed = self.fixed_addresses.iter().copied();
+        let others = fixed.filter(|&address| Some(address) != reported);
+        let mut addresses = Vec::from_iter(reported.into_iter().chain(others));
+        if addresses.is_empty() {
+            addresses.extend(
+                self.admitted_key()
+                    .and_then(|key| key.address.parse::<IpAddr>().ok()),
+            );
+        }
+        addresses
+    }
+
+    /// A step says nothing about a machine that has been retired or reinstalled since.
+    fn step_state(&self) -> Option<StepState> {
+        let step = self.rollout?.step_of(self.record.id)?;
+        let is_same_system = self.record.is_listed() && self.admitted_key()?.at <= Some(step.at);
+        is_same_system.then_some(step.state)
+    }
+
+    /// The time for which the server was down is not held against an installer.
+    fn is_long_ago(&self, at: i64) -> bool {
+        self.uptime.seconds_since(at, self.now) >= SILENCE_SECONDS
+    }
+
+    /// Returns the installer's last report, unless the machine has asked for another installer since.
+    fn current_install(&self) -> Option<&Install> {
+        let state = self.record.state(self.now);
+        self.install.filter(|install| {
+            // The end of a first install clears `booted_at`, so no times need to be compared.
+            let has_ended =
+                matches!(state, Lifecycle::Listed { .. }) && install.phase != Phase::Installing;
+            (state.booted_at()).is_none_or(|booted_at| !has_ended && booted_at <= install.at)
+        })
     }
 
     /// A machine that moved from cfssl counts too, although this server did not sign its
@@ -220,15 +201,39 @@ impl MachineRecords<'_> {
 
     fn summary(&self) -> StateSummary {
         let is_running =
-            |run: &&Install| run.phase == Phase::Installing && self.now - run.at < SILENCE_SECONDS;
-        match (self.record.state(self.now), self.install.filter(is_running)) {
+            |run: &&Install| run.phase == Phase::Installing && !self.is_long_ago(run.at);
+        match (
+            self.record.state(self.now),
+            self.current_install().filter(is_running),
+        ) {
             (Lifecycle::Retired { at }, _) => {
                 StateSummary::normal(State::Retired, format!("since {}", text::date(at)))
             }
             _ if !self.record.is_listed() => self.departed(),
             (Lifecycle::Enrolled, _) => self.enrolled(),
             (_, Some(install)) => StateSummary::normal(State::Installing, &install.detail),
-            (state, None) => self.pending().unwrap_or_else(|| self.without_key(state)),
+            (state, None) => match self.pending() {
+                Some(pending) => self.with_install_failure(&state, pending),
+                None => self.without_key(state),
+            },
+        }
+    }
+
+    /// Anyone can add a pending key, so it must not hide that the install has failed.
+    fn with_install_failure(&self, state: &Lifecycle, pending: StateSummary) -> StateSummary {
+        match self.current_install() {
+            Some(install) if install.phase == Phase::Failed => StateSummary::needing_attention(
+                State::Failed,
+                format!("{}\n{}", install.detail, pending.detail),
+                Some(format!("show {}", self.record.listing.name)),
+            ),
+            // The key may belong to the system that the installer found, and rightly kept.
+            Some(install) if *state == Lifecycle::Occupied => StateSummary::needing_attention(
+                State::Pending,
+                format!("{}\nits install failed: {}", pending.detail, install.detail),
+                pending.arguments,
+            ),
+            _ => pending,
         }
     }
 
@@ -268,26 +273,31 @@ impl MachineRecords<'_> {
                 };
                 format!("a certificate {verb} on {}", text::date(validity.not_after))
             });
-        let problems: Vec<_> = [conflict, late, self.record.problem.clone()]
-            .into_iter()
-            .flatten()
-            .collect();
-        match self.validity {
-            _ if !problems.is_empty() => {
-                StateSummary::needing_attention(State::Enrolled, problems.join("; "), None)
-            }
-            Some(validity) => StateSummary::normal(
-                State::Enrolled,
-                format!("certificates until {:.10}", text::date(validity.not_after)),
-            ),
-            None if self.has_certificates() => {
-                StateSummary::normal(State::Enrolled, "its key is admitted")
-            }
-            None => StateSummary::normal(
-                State::Enrolled,
-                "its key is admitted, and it has no certificates yet",
-            ),
+        let step = self.rollout.zip(self.step_state());
+        let step_in = |wanted: StepState| {
+            let (rollout, _) = step.filter(|(_, state)| *state == wanted)?;
+            Some(format!("{}: {}", rollout.headline, rollout.detail))
+        };
+        let (failure, activity) = (step_in(StepState::Failed), step_in(StepState::Working));
+        // An upgrade restarts the node's services, and watches their health itself.
+        let is_excused = activity.is_some() && self.health.health != Some(Health::Unreachable);
+        let unwell = self.health_problem().filter(|_| !is_excused);
+        let problems = [failure, unwell, conflict, late, self.record.problem.clone()];
+        let mut problems = Vec::from_iter(problems.into_iter().flatten());
+        if !problems.is_empty() {
+            problems.extend(activity);
+            return StateSummary::needing_attention(State::Enrolled, problems.join("\n"), None);
         }
+        let detail = activity.unwrap_or_else(|| match self.validity {
+            Some(validity) => format!("certificates until {:.10}", text::date(validity.not_after)),
+            None if self.has_certificates() => "its key is admitted".to_owned(),
+            None => "its key is admitted, and it has no certificates yet".to_owned(),
+        });
+        StateSummary::normal(State::Enrolled, detail)
+    }
+
+    fn health_problem(&self) -> Option<String> {
+        (self.health.health_reason.clone()).filter(|_| self.health.needs_attention)
     }
 
     fn pending(&self) -> Option<StateSummary> {
@@ -324,12 +334,12 @@ impl MachineRecords<'_> {
         let (record, name) = (self.record, &self.record.listing.name);
         let reinstall = Some(format!("reinstall {name}"));
         let last_report = self
-            .install
+            .current_install()
             .map(|install| (install.phase, install.detail.clone()));
         let expected = |detail: &str| match state.booted_at() {
             None => StateSummary::normal(State::Expected, detail),
             Some(at) => StateSummary {
-                needs_attention: self.now - at > SILENCE_SECONDS,
+                needs_attention: self.is_long_ago(at),
                 ..StateSummary::normal(
                     State::Expected,
                     format!(
@@ -349,9 +359,10 @@ impl MachineRecords<'_> {
                 let contents = report.map_or("its disk is not blank".to_owned(), |(_, detail)| detail);
                 StateSummary::needing_attention(State::Failed, contents, reinstall)
             }
-            (Lifecycle::Installed { .. }, _) => {
-                StateSummary::normal(State::Installed, "waiting for its first boot to enrol")
-            }
+            (Lifecycle::Installed { .. }, _) => match self.health_problem() {
+                Some(problem) => StateSummary::needing_attention(State::Installed, problem, None),
+                None => StateSummary::normal(State::Installed, "waiting for its first boot to enrol"),
+            },
             _ if let Some(reason) = &record.problem => StateSummary::needing_attention(State::Expected, reason.clone(), None),
             (_, Some((Phase::Failed | Phase::Occupied, cause))) => StateSummary::needing_attention(State::Failed, cause, None),
             (_, Some((Phase::Installing, step))) => {
@@ -367,62 +378,4 @@ impl MachineRecords<'_> {
             _ => expected("waiting for a network boot"),
         }
     }
-}
-
-pub fn unknown_row(unknown: &Unknown, install: Option<&Install>) -> Row {
-    let detail = install.map_or("the cluster file does not list it", |install| {
-        &install.detail
-    });
-    Row {
-        name: String::new(),
-        mac: unknown.mac.clone(),
-        state: State::Unknown,
-        detail: format!("{detail}; last seen at {}", unknown.address),
-        last_heard: Some(text::date(unknown.heard_at)),
-        domain: String::new(),
-        role: "",
-        percent: None,
-        needs_attention: false,
-        command: None,
-        expires: None,
-        drift: Drift::default(),
-        has_certificates: false,
-        is_provisioning: false,
-        heard_at: Some(unknown.heard_at),
-        expires_at: None,
-    }
-}
-
-/// Returns the listed machines in the cluster file's order, then those that have left the file and
-/// may still run, then the unknown ones.
-pub fn rows(db: &Db, folder: &Folder, now: i64) -> Result<Vec<Row>> {
-    // The transaction makes every query see the same snapshot.
-    let db = &*db.unchecked_transaction()?;
-    let (installs, validities) = (installs::every(db)?, certificates::first_to_expire(db)?);
-    let (keys, drifts) = (keys::by_machine(db)?, node_status::drifts(db)?);
-    let (mut shown, departed): (Vec<_>, Vec<_>) = machines::every(db)?
-        .into_iter()
-        .partition(Record::is_listed);
-    for record in departed {
-        shown.extend(cluster_state::may_still_run(db, &record, now)?.then_some(record));
-    }
-    let row = |record: &Record| {
-        let records = MachineRecords {
-            record,
-            keys: keys.get(&record.id).map_or(&[], Vec::as_slice),
-            install: installs.get(&record.listing.mac),
-            validity: validities.get(&record.id).copied(),
-            drift: drifts.get(&record.id).cloned().unwrap_or_default(),
-            may_still_run: true,
-            now,
-        };
-        records.row(folder)
-    };
-    let mut unknown_machines = unknown::every(db)?;
-    let shown_macs: HashSet<_> = shown.iter().map(|record| &record.listing.mac).collect();
-    unknown_machines.retain(|machine| !shown_macs.contains(&machine.mac));
-    let unknown_machines = unknown_machines
-        .iter()
-        .map(|machine| unknown_row(machine, installs.get(&machine.mac)));
-    Ok(shown.iter().map(row).chain(unknown_machines).collect())
 }
