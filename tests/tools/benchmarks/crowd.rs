@@ -2,6 +2,7 @@
 //! benchmark. Prints the seconds until all have their two certificates, and panics if one fails.
 //!
 //!     crowd PORT COUNT [AUTH_KEY]      with a key, PORT is cfssl's instead of glowplug-server's
+//!     crowd PORT COUNT --poll          enrol, and then poll until killed
 
 #[allow(dead_code)]
 #[path = "../../support/client.rs"]
@@ -9,7 +10,7 @@ mod client;
 
 use std::net::Ipv4Addr;
 use std::sync::Barrier;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use aws_lc_rs::hmac;
 use base64::prelude::*;
@@ -65,6 +66,21 @@ fn machine(number: u32, port: u16, cfssl_key: Option<&str>, barrier: &Barrier) -
     [start, Instant::now()]
 }
 
+/// Enrols, and then polls every ten seconds with nothing new to report. The machines' polls are
+/// spread evenly.
+fn poll_for_ever(number: u32, count: u32, port: u16) {
+    const INTERVAL: Duration = Duration::from_secs(10);
+    std::thread::sleep(INTERVAL * number / count);
+    let (key, address) = (Key::generate(), Ipv4Addr::from_bits(0x0a01_0000 + number));
+    let mut session = key.connect(address, port).unwrap();
+    session.enrol(&format!("w{number}.example.com")).unwrap();
+    let poll = json!({"standing": {}, "takes_orders": true, "health": {"is_ready": true}});
+    loop {
+        assert_eq!(session.call("/v1/poll", &poll).unwrap().0, 200);
+        std::thread::sleep(INTERVAL);
+    }
+}
+
 fn main() {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let (port, count): (u16, u32) = (arguments[0].parse().unwrap(), arguments[1].parse().unwrap());
@@ -72,6 +88,18 @@ fn main() {
         arguments.get(2).map(String::as_str),
         &Barrier::new(count as usize),
     );
+    if key == Some("--poll") {
+        // A machine that fails would make the figure look better than it is.
+        std::panic::set_hook(Box::new(|panic| {
+            eprintln!("{panic}");
+            std::process::exit(1)
+        }));
+        return std::thread::scope(|scope| {
+            for number in 1..=count {
+                scope.spawn(move || poll_for_ever(number, count, port));
+            }
+        });
+    }
     let times: Vec<Instant> = std::thread::scope(|scope| {
         let machines =
             (1..=count).map(|number| scope.spawn(move || machine(number, port, key, barrier)));

@@ -60,6 +60,26 @@ case_enrolment() {
     compare glowplug-server cfssl
 }
 
+# The bytes that the server sends to its disk while 1,000 machines poll and nothing changes.
+case_polls() {
+    local crowd before
+    ip route replace local 10.1.0.0/16 dev lo
+    ulimit -n "$(ulimit -Hn)"
+    list_machines 1000
+    start_server
+    "${CARGO_TARGET_DIR:-target}/debug/examples/crowd" 8443 1000 --poll &
+    crowd=$!
+    sleep 45
+    before=$(awk '$1 == "write_bytes:" { print $2 }' "/proc/$server/io")
+    sleep 180
+    kill -0 "$crowd" || die "a machine's poll failed"
+    awk -v before="$before" '$1 == "write_bytes:" {
+        printf "polls: %d bytes in three minutes, or %.1f MB a day\n", $2 - before, ($2 - before) * 480 / 1e6
+    }' "/proc/$server/io"
+    stop "$crowd"
+    stop "$server"
+}
+
 case_images() {
     local image url size mirror
     image=$(cached_release full)/assets/flatcar/current/flatcar_production_image.bin.bz2
