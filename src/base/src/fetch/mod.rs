@@ -41,6 +41,7 @@ pub use retry::{
     Backoff, GaveUp, NoSuchHost, Rejected, RetryError, poll_until_ready,
     poll_until_ready_with_clock,
 };
+use tls::Anchors;
 
 /// Every PEM file in this folder is trusted for TLS.
 pub const CA_FOLDER: &str = "/etc/glowplug/ca";
@@ -63,8 +64,7 @@ pub struct Fetcher {
     route: Route,
     extra_cas: Vec<CertificateDer<'static>>,
     identity: Option<tls::Identity>,
-    /// SHA-256 digests of pinned CAs. If the list is not empty, no other CA is trusted.
-    pins: Vec<String>,
+    anchors: Anchors,
     /// The local address to connect from, instead of the one that the kernel would choose.
     source: Option<IpAddr>,
     client: OnceLock<Client>,
@@ -92,7 +92,7 @@ impl Fetcher {
             route,
             extra_cas: Vec::new(),
             identity: None,
-            pins: Vec::new(),
+            anchors: Anchors::Public,
             source: None,
             client: OnceLock::new(),
         };
@@ -127,10 +127,22 @@ impl Fetcher {
     pub fn pinned(self, pins: &[String], identity: tls::Identity) -> Self {
         Self {
             identity: Some(identity),
-            pins: pins.to_vec(),
+            anchors: Anchors::Pinned(pins.to_vec()),
             client: OnceLock::new(),
             ..self
         }
+    }
+
+    /// Trusts only a server whose certificate has the address `name` and comes from one of the CAs in
+    /// `ca_file`, whatever host the request goes to.
+    pub fn expecting(self, name: IpAddr, ca_file: &Path) -> Result<Self> {
+        let cas = pem::certificates(&files::read(ca_file, MAX_CA_BYTES)?);
+        Ok(Self {
+            extra_cas: cas.with_context(|| ca_file.display().to_string())?,
+            anchors: Anchors::PrivateFor(name.into()),
+            client: OnceLock::new(),
+            ..self
+        })
     }
 
     /// Returns a copy that connects from this local address, and so only to a server's addresses of
@@ -138,7 +150,7 @@ impl Fetcher {
     pub fn with_source(&self, source: IpAddr) -> Self {
         Self {
             identity: self.identity.clone(),
-            pins: self.pins.clone(),
+            anchors: self.anchors.clone(),
             source: Some(source),
             ..self.without_identity_or_pins()
         }
@@ -170,7 +182,7 @@ impl Fetcher {
             route: self.route.clone(),
             extra_cas: self.extra_cas.clone(),
             identity: None,
-            pins: Vec::new(),
+            anchors: Anchors::Public,
             source: self.source,
             client: OnceLock::new(),
         }
@@ -328,7 +340,7 @@ impl Fetcher {
         if let Some(client) = self.client.get() {
             return Ok(client);
         }
-        let tls = tls::client_config(&self.extra_cas, &self.pins, self.identity.as_ref())?;
+        let tls = tls::client_config(&self.extra_cas, &self.anchors, self.identity.as_ref())?;
         let builder = ClientBuilder::new()
             .user_agent(concat!("glowplug/", env!("CARGO_PKG_VERSION")))
             .tls_backend_preconfigured(tls)

@@ -1,5 +1,4 @@
-//! TLS client settings. A client trusts either pinned CAs alone, or else the built-in roots, the
-//! system's roots and any that the user adds.
+//! TLS client settings. `Anchors` says which servers a client trusts.
 
 use std::net::{SocketAddr, TcpStream};
 use std::sync::{Arc, OnceLock};
@@ -35,12 +34,24 @@ impl Identity {
     }
 }
 
+/// Which CAs may vouch for a server.
+#[derive(Clone, Debug, Default)]
+pub enum Anchors {
+    /// The built-in roots, the system's roots, and any that the user adds.
+    #[default]
+    Public,
+    /// Only a CA whose public key or certificate has one of these SHA-256 digests.
+    Pinned(Vec<String>),
+    /// Only the added CAs. The certificate must have this name, whatever host the URL has.
+    PrivateFor(ServerName<'static>),
+}
+
 pub fn client_config(
     extra_cas: &[CertificateDer<'static>],
-    pins: &[String],
+    anchors: &Anchors,
     identity: Option<&Identity>,
 ) -> Result<ClientConfig> {
-    configure(extra_cas, pins, identity, None)
+    configure(extra_cas, anchors, identity, None)
 }
 
 /// Returns the certificate that a server presents for `name`, whether or not it is trusted. The
@@ -51,7 +62,7 @@ pub fn served_certificate(
     deadline: Duration,
 ) -> Option<CertificateDer<'static>> {
     let (capture, captured) = crossbeam_channel::unbounded();
-    let config = configure(&[], &[], None, Some(capture)).ok()?;
+    let config = configure(&[], &Anchors::Public, None, Some(capture)).ok()?;
     let mut socket = TcpStream::connect_timeout(&address, deadline).ok()?;
     socket.set_read_timeout(Some(deadline)).ok()?;
     let _ = ClientConnection::new(config.into(), name.to_owned().try_into().ok()?)
@@ -64,7 +75,7 @@ type CertificateSender = crossbeam_channel::Sender<CertificateDer<'static>>;
 
 fn configure(
     extra_cas: &[CertificateDer<'static>],
-    pins: &[String],
+    anchors: &Anchors,
     identity: Option<&Identity>,
     capture: Option<CertificateSender>,
 ) -> Result<ClientConfig> {
@@ -77,7 +88,7 @@ fn configure(
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let verifier = LazyRoots {
         extra,
-        pins: pins.to_vec(),
+        anchors: anchors.clone(),
         provider: provider.clone(),
         verifier: OnceLock::new(),
         capture,
@@ -112,7 +123,7 @@ fn ssl_cert_file_roots() -> Vec<CertificateDer<'static>> {
 #[derive(Debug)]
 struct LazyRoots {
     extra: RootCertStore,
-    pins: Vec<String>,
+    anchors: Anchors,
     provider: Arc<CryptoProvider>,
     verifier: OnceLock<Result<Arc<WebPkiServerVerifier>, rustls::Error>>,
     /// If set, the server's certificate is sent to this channel and the handshake is aborted.
@@ -128,8 +139,11 @@ impl LazyRoots {
         roots
     }
 
-    fn pinned_among(&self, offered: &[CertificateDer<'_>]) -> Result<RootCertStore, rustls::Error> {
-        let is_pin = |bytes: &[u8]| self.pins.contains(&hex::encode(Sha256::digest(bytes)));
+    fn pinned_among(
+        pins: &[String],
+        offered: &[CertificateDer<'_>],
+    ) -> Result<RootCertStore, rustls::Error> {
+        let is_pin = |bytes: &[u8]| pins.contains(&hex::encode(Sha256::digest(bytes)));
         let pinned = offered
             .iter()
             .filter(|der| is_pin(der) || public_key(der).is_ok_and(|key| is_pin(&key)));
@@ -171,12 +185,16 @@ impl ServerCertVerifier for LazyRoots {
                 "the handshake was only to read the certificate".into(),
             ));
         }
-        let verifier = if self.pins.is_empty() {
-            self.verifier
-                .get_or_init(|| self.verifier_for(self.all_roots()))
-                .clone()
-        } else {
-            self.verifier_for(self.pinned_among(intermediates)?)
+        let (verifier, name) = match &self.anchors {
+            Anchors::Public => {
+                let build = || self.verifier_for(self.all_roots());
+                (self.verifier.get_or_init(build).clone(), name)
+            }
+            Anchors::Pinned(pins) => (
+                self.verifier_for(Self::pinned_among(pins, intermediates)?),
+                name,
+            ),
+            Anchors::PrivateFor(name) => (self.verifier_for(self.extra.clone()), name),
         };
         verifier?.verify_server_cert(leaf, intermediates, name, ocsp, now)
     }

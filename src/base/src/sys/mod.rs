@@ -7,6 +7,7 @@ pub mod allocator;
 pub mod architecture;
 pub mod block;
 pub mod cmdline;
+pub mod daemon;
 pub mod efivars;
 pub mod files;
 pub mod host;

@@ -60,6 +60,18 @@ pub fn add_address(index: u32, address: IpNet, metric: u32) -> io::Result<()> {
     )
 }
 
+/// Adds an address that the kernel removes after `seconds`, unless it is added again before then.
+/// The address is deprecated from the start, so that IPv6 never chooses it as a source.
+pub fn add_expiring_address(index: u32, address: IpNet, seconds: u32) -> io::Result<()> {
+    // The fields of `struct ifa_cacheinfo` are the preferred and valid lifetimes, and two timestamps.
+    let lifetimes = [0, seconds, 0, 0].map(u32::to_ne_bytes).concat();
+    let body = [
+        address_body(index, address),
+        attribute(libc::IFA_CACHEINFO, &lifetimes),
+    ];
+    request(libc::RTM_NEWADDR, CREATE, &body.concat())
+}
+
 pub fn remove_address(index: u32, address: IpNet) -> io::Result<()> {
     request(libc::RTM_DELADDR, 0, &address_body(index, address))
 }

@@ -1,4 +1,4 @@
-//! Sockets that are bound to one network interface, for DHCP and router discovery.
+//! Sockets that are bound to one network interface, for DHCP, ARP and neighbour discovery.
 
 use std::io;
 use std::net::{Ipv6Addr, SocketAddrV6, UdpSocket};
@@ -11,17 +11,25 @@ use nix::sys::socket::{
     SockaddrIn6, SockaddrLike, SockaddrStorage, sockopt,
 };
 
-/// Sends and receives IPv4 packets on an interface that has no address yet.
+/// Sends and receives the packets of one protocol on an interface, which needs no address.
 pub struct Socket {
     descriptor: OwnedFd,
     broadcast_address: LinkAddr,
 }
 
 impl Socket {
-    pub fn open(index: u32) -> io::Result<Self> {
+    pub fn ipv4(index: u32) -> io::Result<Self> {
+        Self::open(index, libc::ETH_P_IP)
+    }
+
+    pub fn arp(index: u32) -> io::Result<Self> {
+        Self::open(index, libc::ETH_P_ARP)
+    }
+
+    fn open(index: u32, protocol: libc::c_int) -> io::Result<Self> {
         let raw = libc::sockaddr_ll {
             sll_family: libc::AF_PACKET as u16,
-            sll_protocol: (libc::ETH_P_IP as u16).to_be(),
+            sll_protocol: (protocol as u16).to_be(),
             sll_ifindex: index as i32,
             sll_hatype: 0,
             sll_pkttype: 0,

@@ -65,7 +65,7 @@ fn track(port: &Port, lease: &ServerMessage) -> HeldLease {
 
 fn acquire(port: &Port) -> Result<ServerMessage> {
     // A packet socket also receives replies that a server sends to the address that it is offering.
-    let socket = packet::Socket::open(port.index)?;
+    let socket = packet::Socket::ipv4(port.index)?;
     let started = Instant::now();
     let exchange =
         |question: &ClientMessage, wait: Duration, is_wanted: &dyn Fn(&ServerMessage) -> bool| {
