@@ -44,7 +44,8 @@ fn a_changed_config_map_replaces_only_the_pods_that_do_not_reload_it() {
                 false,
             ),
         ] {
-            let cluster = format!("{CLUSTER}networking: {networking}\n");
+            let direct = CLUSTER.replace("api_servers: [k8s.example.com]", "master_address: k8s");
+            let cluster = format!("{direct}networking: {networking}\n");
             let before = pod_template(sandbox, &cluster, workload);
             let after = pod_template(sandbox, &format!("{cluster}{change}\n"), workload);
             assert_eq!(before != after, restarts, "{workload} after {change}");

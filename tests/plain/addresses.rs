@@ -187,8 +187,10 @@ fn addresses_that_cannot_work_are_refused() {
                 "same family as service_cidr",
             ),
             (
-                with_network("", "addresses: 192.0.2.5/24")
-                    .replace("k8s.example.com", "'2001:db8::1'"),
+                with_network("", "addresses: 192.0.2.5/24").replace(
+                    "api_servers: [k8s.example.com]",
+                    "master_address: '[2001:db8::1]:6443'",
+                ),
                 "same family as 2001:db8::1, the API",
             ),
             (
@@ -213,7 +215,7 @@ fn addresses_that_cannot_work_are_refused() {
             ),
             (
                 by_address(with_worker(cached, fixed)),
-                "must look up k8s.example.com",
+                "must look up c1.example.com",
             ),
             (
                 with_worker(

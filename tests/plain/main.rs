@@ -2,6 +2,7 @@
 
 mod add_ons;
 mod addresses;
+mod api_access;
 mod coreos;
 mod dry_run;
 mod fleet;

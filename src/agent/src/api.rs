@@ -1,5 +1,6 @@
 //! A client for the Kubernetes API, using one of this node's kubeconfigs.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -135,14 +136,28 @@ pub fn kubelet_certificate(root: &Root) -> String {
     path.unwrap_or(BOOTSTRAPPED_CERTIFICATE_PATH).to_owned()
 }
 
-impl Client {
-    pub fn open(root: &Root, user: User) -> Result<Self> {
-        let path = &match user {
-            User::Admin => ADMIN.file("kubeconfig"),
-            User::Kubelet => KUBECONFIG_PATH.to_owned(),
-        };
-        let open = || {
-            let config = kubeconfig(root, path)?;
+impl User {
+    pub fn kubeconfig_path(self) -> String {
+        match self {
+            Self::Admin => ADMIN.file("kubeconfig"),
+            Self::Kubelet => KUBECONFIG_PATH.to_owned(),
+        }
+    }
+}
+
+/// What a kubeconfig says about the connection to the API server.
+pub struct Access {
+    pub server: String,
+    pub ca: PathBuf,
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+}
+
+impl Access {
+    pub fn read(root: &Root, user: User) -> Result<Self> {
+        let path = user.kubeconfig_path();
+        let read = || {
+            let config = kubeconfig(root, &path)?;
             let cluster = config.cluster().context("it names no API server")?;
             let (certificate, key) = (config.user())
                 .and_then(|user| {
@@ -154,14 +169,27 @@ impl Client {
             // The kubeconfig that a kubelet writes after its TLS bootstrap names no CA file,
             // because it embeds the CA.
             let ca = cluster.certificate_authority.as_deref();
-            let ca = Location::Path(root.path(ca.unwrap_or(BOOTSTRAP_CA_PATH))?);
             anyhow::Ok(Self {
-                fetcher: Fetcher::new(FETCH_TIMEOUT, Route::Direct, &[ca])?
-                    .with_identity(&root.path(certificate)?, &root.path(key)?)?,
                 server: cluster.server.trim_end_matches('/').to_owned(),
+                ca: root.path(ca.unwrap_or(BOOTSTRAP_CA_PATH))?,
+                certificate: root.path(certificate)?,
+                key: root.path(key)?,
             })
         };
-        open().with_context(|| format!("the kubeconfig {path}"))
+        read().with_context(|| format!("the kubeconfig {path}"))
+    }
+}
+
+impl Client {
+    pub fn open(root: &Root, user: User) -> Result<Self> {
+        let access = Access::read(root, user)?;
+        let fetcher = Fetcher::new(FETCH_TIMEOUT, Route::Direct, &[Location::Path(access.ca)])
+            .and_then(|fetcher| fetcher.with_identity(&access.certificate, &access.key))
+            .with_context(|| format!("the kubeconfig {}", user.kubeconfig_path()))?;
+        Ok(Self {
+            fetcher,
+            server: access.server,
+        })
     }
 
     /// Halves the timeout, for commands where a person is waiting for the answer.

@@ -1,6 +1,6 @@
 //! The files and certificates that a controller needs in addition to a worker's.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use glowplug_base::fetch::Fetcher;
 use glowplug_base::hash::sha256;
@@ -84,6 +84,14 @@ impl<'a> ControllerFiles<'a> {
                 identity.name
             )
         })?;
+        let virtual_addresses = &settings.plane.virtual_addresses;
+        if let Some(address) =
+            (identity.addresses.iter()).find(|address| virtual_addresses.contains(address))
+        {
+            bail!(
+                "api_vip {address} is this node's own address; choose an address that nothing else uses"
+            );
+        }
         Ok(Self {
             settings,
             this_member,
@@ -234,6 +242,10 @@ impl<'a> ControllerFiles<'a> {
             .into_iter()
             .map(|(name, text)| File::optional(&format!("{}/{name}", manifests::FOLDER), text))
             .collect();
+        for (name, text) in manifests::files_without_balancer(plane)? {
+            let path = format!("{}/{name}", manifests::WITHOUT_BALANCER_FOLDER);
+            objects.push(File::optional(&path, text));
+        }
         objects.extend(extra_manifests::files(
             &self.settings.extra_manifests,
             root,

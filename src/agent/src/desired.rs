@@ -25,7 +25,7 @@ use super::pair_store::PairPaths;
 use super::root::Root;
 use super::settings::controller::Controller;
 use super::settings::{self, BootstrapSource, Credentials, MAX_SETTINGS_BYTES, NodeSettings};
-use super::{typhoon, unit_files};
+use super::{balancer, typhoon, unit_files};
 use crate::cluster_secrets::Secrets;
 use crate::issuer::settings::{IssuerSettings, Purpose};
 use crate::systemd::units;
@@ -158,6 +158,9 @@ impl<'a> Desired<'a> {
         }
         let has_server = self.settings.credentials.has_server();
         files.extend(unit_files::for_rollouts(has_server));
+        let backends = self.settings.balanced_urls();
+        files.push(balancer::backends::file(&backends));
+        files.extend(unit_files::for_balancer(!backends.is_empty()));
         files.extend(
             self.kubelet_files(trusts)?
                 .into_iter()

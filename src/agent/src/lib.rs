@@ -8,10 +8,13 @@
 //! it is not. `follow` runs an upgrade when glowplug-server orders one. Both reach the machine
 //! through a `Host`.
 //!
+//! `balancer` and `virtual_address` keep the API reachable when a controller is lost.
+//!
 //! `etcd` manages a controller's etcd member, and `doctor` finds what keeps a node from working.
 
 mod api;
 pub mod apply;
+pub mod balancer;
 mod certificates;
 mod change;
 pub mod cluster_secrets;
@@ -36,6 +39,7 @@ mod node_status;
 mod objects;
 mod options;
 mod pair_store;
+mod readiness;
 mod record;
 mod root;
 mod secrets;
@@ -48,6 +52,7 @@ mod this_host;
 mod typhoon;
 mod unit_files;
 pub mod upgrade;
+pub mod virtual_address;
 
 use std::time::Duration;
 

@@ -85,6 +85,12 @@ pub struct Node {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
+pub struct NodeList {
+    pub items: Vec<Node>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
 pub struct NodeSpec {
     #[serde(deserialize_with = "lenient")]
     pub unschedulable: bool,

@@ -12,13 +12,19 @@ use super::root::{RUNTIME_FOLDER, Root};
 use crate::systemd::systemctl::{Action, Services, Systemctl};
 use crate::systemd::units;
 
-/// Until the next boot, these units start only if glowplug starts them.
-const STARTED_BY_GLOWPLUG: [units::Unit; 5] = [
-    units::ETCD,
-    units::APPLY,
-    units::ETCD_BACKUP_TIMER,
-    units::ETCD_DEFRAGMENT_TIMER,
-    units::FOLLOW,
+/// The units that `glowplug node` writes, each with what to do when one of its files has changed.
+/// Until the next boot, they start only if glowplug starts them.
+const MANAGED_UNITS: [(units::Unit, Action); 8] = [
+    (units::ETCD, Action::Restart),
+    (units::APPLY, Action::Restart),
+    (units::ETCD_BACKUP_TIMER, Action::Restart),
+    (units::ETCD_DEFRAGMENT_TIMER, Action::Restart),
+    (units::VIRTUAL_ADDRESS, Action::Restart),
+    // `follow` is never restarted, because this run may be its child.
+    (units::FOLLOW, Action::Start),
+    // A restart of the socket would refuse connections. The socket starts the balancer.
+    (units::BALANCER_SOCKET, Action::Start),
+    (units::BALANCER, Action::RestartIfActive),
 ];
 
 /// The pending restarts. Each is recorded on disk before the file changes, so that it still happens
@@ -98,21 +104,20 @@ impl<'a> Restarts<'a> {
     /// Queues the restart without waiting. Services are ordered after glowplug's own unit, so
     /// waiting for one would deadlock.
     fn restart(&self, services: &dyn Services, name: &str) -> Result<()> {
-        let action = match STARTED_BY_GLOWPLUG.iter().find(|unit| unit.name == name) {
-            Some(unit) if !self.root.path(unit.path())?.exists() => {
+        let action = match MANAGED_UNITS.iter().find(|(unit, _)| unit.name == name) {
+            Some((unit, _)) if !self.root.path(unit.path())?.exists() => {
                 services.is_active(name).then_some(Action::Stop)
             }
-            // `follow` is never restarted, because this run may be its child.
-            Some(_) if name == units::FOLLOW.name => Some(Action::Start),
-            Some(_) => {
+            Some((_, Action::Start)) => Some(Action::Start),
+            Some((_, Action::Restart)) => {
                 info!("starting {name}");
                 Some(Action::Restart)
             }
-            None if services.is_active(name) => {
+            _ if services.is_active(name) => {
                 info!("restarting {name}");
                 Some(Action::RestartIfActive)
             }
-            None => None,
+            _ => None,
         };
         action.map_or(Ok(()), |action| services.control(action, name))
     }

@@ -1,5 +1,7 @@
 //! The units that only some nodes need. `glowplug node` writes them.
 
+use std::net::IpAddr;
+
 use glowplug_cluster::kube::control_plane::ETCD;
 use glowplug_cluster::kube::etcd;
 
@@ -10,6 +12,8 @@ use crate::systemd::units::{self, Unit};
 const CONTROLLER_WANTS: &str = "/etc/systemd/system/multi-user.target.d/glowplug-controller.conf";
 const ETCD_SYSUSERS: &str = "/etc/sysusers.d/glowplug-etcd.conf";
 const ETCD_FOLDERS: &str = "/etc/systemd/system/etcd-member.service.d/glowplug-folders.conf";
+const BALANCER_WANTS: &str = "/etc/systemd/system/multi-user.target.d/glowplug-balance.conf";
+const ETCD_VIRTUAL_ADDRESS: &str = "/etc/systemd/system/etcd-member.service.d/glowplug-vip.conf";
 const FOLLOW_WANTS: &str = "/etc/systemd/system/multi-user.target.d/glowplug-follow.conf";
 
 /// Rewrites a unit's text to run `/usr/bin/glowplug` if the running binary is installed in
@@ -59,7 +63,37 @@ pub fn for_controller(controller: &Controller) -> Vec<File> {
     wanted.extend((count > 0).then_some(timer.name));
     let wants = format!("[Unit]\nWants={}\n", wanted.join(" "));
     files.push(File::public(CONTROLLER_WANTS, wants));
+    files.extend(for_virtual_addresses(&controller.plane.virtual_addresses));
     files
+}
+
+/// Returns the unit that holds `api_vip`, and the drop-in that ties it to etcd.
+fn for_virtual_addresses(addresses: &[IpAddr]) -> [File; 2] {
+    let (unit, is_wanted) = (units::VIRTUAL_ADDRESS, !addresses.is_empty());
+    let text = is_wanted.then(|| with_binary_path(&units::virtual_address(addresses)));
+    [
+        File::optional(&unit.path(), text).read_at_start_by(unit.name),
+        File::optional(
+            ETCD_VIRTUAL_ADDRESS,
+            is_wanted.then_some(units::ETCD_VIRTUAL_ADDRESS),
+        ),
+    ]
+}
+
+pub fn for_balancer(is_wanted: bool) -> [File; 3] {
+    [
+        file(units::BALANCER, is_wanted),
+        file(units::BALANCER_SOCKET, is_wanted),
+        wants(BALANCER_WANTS, units::BALANCER_SOCKET, is_wanted),
+    ]
+}
+
+/// Returns a drop-in at `path` that pulls `unit` in.
+fn wants(path: &str, unit: Unit, is_wanted: bool) -> File {
+    File::optional(
+        path,
+        is_wanted.then(|| format!("[Unit]\nWants={}\n", unit.name)),
+    )
 }
 
 /// Returns the files that make sure that etcd's user id and group id have accounts. Only Flatcar
@@ -83,9 +117,8 @@ pub fn for_joining() -> [File; 2] {
 }
 
 pub fn for_rollouts(has_server: bool) -> [File; 2] {
-    let wants = has_server.then(|| format!("[Unit]\nWants={}\n", units::FOLLOW.name));
     [
         file(units::FOLLOW, has_server),
-        File::optional(FOLLOW_WANTS, wants),
+        wants(FOLLOW_WANTS, units::FOLLOW, has_server),
     ]
 }

@@ -4,6 +4,7 @@
 //! The commands' logic is in the crates that this one depends on. glowplug-server reuses the
 //! logging and printing code.
 
+mod api_access;
 mod disks;
 mod doctor;
 mod etcd;
@@ -65,6 +66,12 @@ enum Command {
     /// Upgrade this node when a glowplug-server rollout reaches it; glowplug-follow.service runs
     /// this
     Follow(upgrade::PlaceArgs),
+    /// Relay this node's connections from 127.0.0.1:7445 to an API server that is ready;
+    /// glowplug-balance.service runs this
+    Balance(api_access::BalanceArgs),
+    /// On a controller, hold the API's virtual addresses while it is elected; glowplug-vip.service
+    /// runs this
+    Vip(api_access::VipArgs),
     /// Fetch a new node's programs over its bond or VLAN; glowplug-fetch.service runs this
     Fetch,
     /// On a controller, list etcd's members, or back up or restore etcd
@@ -153,6 +160,8 @@ fn dispatch(
         Command::Apply(args) => node::apply(&args),
         Command::Upgrade(args) => upgrade::run(args),
         Command::Follow(args) => upgrade::follow(&args, version),
+        Command::Balance(args) => api_access::balance(args),
+        Command::Vip(args) => api_access::vip(args),
         Command::Fetch => glowplug_agent::fetches::run().map_err(Failure::Failed),
         Command::Etcd(args) => etcd::run(&args),
         Command::Disks(args) => disks::run(&args).map_err(Failure::Refused),

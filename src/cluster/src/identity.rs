@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::kube::names;
+use crate::kube::{balancer, names};
 
 /// Who a machine is. For a running machine, only an install or an approval changes this.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
@@ -55,8 +55,11 @@ pub fn role_name(is_controller: bool) -> &'static str {
 }
 
 impl Names {
+    /// Returns the name that this machine needs in the API's certificate. A machine that uses its
+    /// balancer needs none.
     pub fn api_host(&self) -> Option<String> {
-        names::host_and_port(&self.api_url).map(|(host, _)| host)
+        let (host, _) = names::host_and_port(&self.api_url)?;
+        (self.api_url != balancer::URL).then_some(host)
     }
 
     /// Returns the names that a node has after it changes to `new` outside a rollout. A controller

@@ -10,6 +10,7 @@ use super::etcd_copy::{EtcdCopy, EtcdHealth};
 use super::identity::{ControlPlaneNames, Identity, Names};
 use super::lifecycle::State;
 use super::settings::{self, ChangeRequires};
+use crate::kube::balancer;
 use crate::kube::upgrade::NodeFacts;
 
 /// How long a former issuer's tokens stay valid. The kubelet renews every pod's token within a day.
@@ -167,6 +168,10 @@ impl Configuration {
         (addresses.map(ToString::to_string))
             .chain([self.identity.domain.clone()])
             .collect()
+    }
+
+    pub fn has_balancer(&self) -> bool {
+        self.settings.contains_key(balancer::BACKENDS_KEY)
     }
 
     pub fn control_plane(&self) -> Option<&ControlPlaneNames> {

@@ -235,10 +235,10 @@ fn tls_pair(db: &Db, ca: &Ca, served: &Served) -> Result<Pair> {
 }
 
 fn signers(db: &Db, folder: &Folder, cluster: &Cluster) -> Result<[Arc<Signer>; 2]> {
-    let Credentials::Issuer { server, signer } = &cluster.node.credentials else {
+    let Credentials::Issuer { signer, .. } = &cluster.node.credentials else {
         bail!("the server signs for every node; leave kubeconfig out");
     };
-    cluster_facts::change(db, |facts| facts.api_url = Some(server.clone()))?;
+    cluster_facts::change(db, |facts| facts.api_url = cluster.node.url_for_people())?;
     let cluster_signer =
         Arc::new(Signer::open(db, folder, signer, Purpose::Cluster).context("cfssl")?);
     let controller = cluster.node.controller.as_ref();

@@ -1,6 +1,7 @@
 //! Applies the cluster's manifests through this controller's API server. Server-side apply is
 //! idempotent, and needs no kubectl.
 
+mod balancers;
 mod dns;
 mod pod_network;
 mod rounds;
@@ -59,26 +60,27 @@ pub fn label(manifest: &Manifest) -> String {
 
 /// Applies every manifest, and returns those that were applied. An error lists all that failed.
 pub fn run(root: &Root, timeout: Duration) -> Result<Vec<Manifest>, Failure> {
-    let open = || Ok((read(root)?, Client::open(root, User::Admin)?));
+    let open = || Ok((read_all(root)?, Client::open(root, User::Admin)?));
     let (objects, api) = open().map_err(Refused)?;
     apply_all(&api, root, objects, timeout)
 }
 
 /// Does the same as `run`, through the given API client.
 pub fn run_with(api: &dyn Api, root: &Root, timeout: Duration) -> Result<Vec<Manifest>, Failure> {
-    apply_all(api, root, read(root).map_err(Refused)?, timeout)
+    apply_all(api, root, read_all(root).map_err(Refused)?, timeout)
 }
 
 fn apply_all(
     api: &dyn Api,
     root: &Root,
-    objects: Vec<Manifest>,
+    mut objects: Vec<Manifest>,
     timeout: Duration,
 ) -> Result<Vec<Manifest>, Failure> {
     Backoff::new(timeout)
         .retry("the API server", || api.get("/readyz"))
         .context("waiting for the API server")
         .map_err(Refused)?;
+    balancers::bypass_if_missing(api, root, &mut objects, timeout).map_err(Refused)?;
     let user_runs_dns = (objects.iter()).any(|object| object.is("Deployment", coredns::NAME));
     rounds::run(objects, timeout, |object| {
         apply(api, root, object, user_runs_dns)
@@ -86,13 +88,23 @@ fn apply_all(
     .map_err(Failed)
 }
 
+fn read_all(root: &Root) -> Result<Vec<Manifest>> {
+    let objects = read(root, manifests::FOLDER)?;
+    ensure!(
+        !objects.is_empty(),
+        "there are no manifests in {}; run glowplug node with role: controller first",
+        manifests::FOLDER
+    );
+    Ok(objects)
+}
+
 /// Reads the manifests in the order to apply them. Namespaces and CRDs come before the objects that
 /// need them, and an add-on's pods after their accounts and ConfigMaps.
-fn read(root: &Root) -> Result<Vec<Manifest>> {
+fn read(root: &Root, folder: &str) -> Result<Vec<Manifest>> {
     let mut objects = Vec::new();
-    for path in files::entries(&root.path(manifests::FOLDER)?) {
+    for path in files::entries(&root.path(folder)?) {
         let read = || {
-            let resolved = root.path(Path::new(manifests::FOLDER).join(files::name_of(&path)))?;
+            let resolved = root.path(Path::new(folder).join(files::name_of(&path)))?;
             documents::objects(text::decode(&files::read(
                 &resolved,
                 manifests::MAX_BYTES,
@@ -113,11 +125,6 @@ fn read(root: &Root) -> Result<Vec<Manifest>> {
             }
         }
     }
-    ensure!(
-        !objects.is_empty(),
-        "there are no manifests in {}; run glowplug node with role: controller first",
-        manifests::FOLDER
-    );
     // glowplug's manifests come before the user's, so that a mistake in the user's cannot keep the
     // pod network down.
     objects.sort_by_key(|object| {

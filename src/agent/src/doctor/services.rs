@@ -1,11 +1,12 @@
 //! Checks containerd, the kubelet and the API server.
 
+use std::net::IpAddr;
 use std::os::unix::net::UnixStream;
 
 use glowplug_base::fetch::{Fetcher, Request, Route, Url};
 use glowplug_base::{text, yaml};
 use glowplug_cluster::kube::kubelet::CONFIG_PATH;
-use glowplug_cluster::kube::names;
+use glowplug_cluster::kube::{balancer, names};
 
 use super::finding::{CheckResult, CheckedNode, Finding, broken};
 use crate::api::{Api, Client, User};
@@ -15,6 +16,7 @@ use crate::objects::{self, KubeletConfig};
 use crate::status;
 use crate::systemd::systemctl::{Services, Systemctl};
 use crate::systemd::units;
+use crate::virtual_address::Interface;
 
 const NOT_LIVE: Finding = Finding::Skipped("services are not checked under --root");
 const DEFAULT_SOCKET: &str = "/run/containerd/containerd.sock";
@@ -82,12 +84,13 @@ pub fn kubelet(checked: &CheckedNode<'_>) -> CheckResult {
 
 pub fn api_server(checked: &CheckedNode<'_>) -> CheckResult {
     let (settings, root) = (checked.settings, &checked.options.root);
-    if settings.controller.is_some() {
+    if let Some(controller) = &settings.controller {
         if let Some(alarm) = LocalMember::open(root).ok().and_then(|etcd| etcd.alarm()) {
             return broken(alarm.cause, alarm.remedy);
         }
         if root.is_live() {
             local_control_plane(checked)?;
+            virtual_addresses(&controller.plane.virtual_addresses)?;
         }
     }
     let api = Client::open(root, User::Kubelet).or_else(|error| {
@@ -101,8 +104,10 @@ pub fn api_server(checked: &CheckedNode<'_>) -> CheckResult {
         .or_else(|error| broken(error, "set node_name"))?
         .name;
     let node = api.node(&name).or_else(|error| {
-        let remedy =
-            "correct master_address or its load balancer, or run glowplug doctor on a controller";
+        let remedy = match server {
+            balancer::URL => "see journalctl -u glowplug-balance and systemctl status glowplug-balance.socket, or run glowplug doctor on a controller",
+            _ => "correct master_address or its load balancer, or run glowplug doctor on a controller",
+        };
         broken(
             anyhow::Error::from(error).context(server.to_owned()),
             remedy,
@@ -144,4 +149,19 @@ fn local_control_plane(checked: &CheckedNode<'_>) -> CheckResult {
             "read its log, in /var/log/pods/kube-system_kube-apiserver-*",
         ),
     }
+}
+
+/// Checks that this controller could take over each address of `api_vip`.
+fn virtual_addresses(addresses: &[IpAddr]) -> CheckResult {
+    for &address in addresses {
+        if let Err(error) = Interface::for_address(address) {
+            let remedy = "set api_vip to a free address in the controllers' subnet";
+            return broken(error.context(format!("api_vip {address}")), remedy);
+        }
+        if Systemctl.is_running() && !Systemctl.is_active(units::VIRTUAL_ADDRESS.name) {
+            let remedy = "see journalctl -u glowplug-vip, then run systemctl restart glowplug-vip";
+            return broken("glowplug-vip.service is not running", remedy);
+        }
+    }
+    Ok(Finding::Good(String::new()))
 }

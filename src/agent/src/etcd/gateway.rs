@@ -253,10 +253,41 @@ impl Gateway {
 
     /// Returns a gateway that waits long enough for `compact` and `defragment`.
     pub fn for_maintenance(self) -> Self {
+        self.with_stall_limit(MAINTENANCE_TIMEOUT)
+    }
+
+    /// Returns a gateway that waits `limit` for each answer.
+    pub fn with_stall_limit(self, limit: Duration) -> Self {
         Self {
-            fetcher: self.fetcher.with_stall_limit(MAINTENANCE_TIMEOUT),
+            fetcher: self.fetcher.with_stall_limit(limit),
             ..self
         }
+    }
+
+    /// Returns a key's value in this member's own copy, which may be out of date.
+    pub fn local_value(&self, key: &str) -> Result<Option<String>> {
+        let body = json!({ "key": BASE64_STANDARD.encode(key), "serializable": true });
+        let range: Value = self.call("/v3/kv/range", &body)?;
+        let decode = |entry: &Value| {
+            let bytes = BASE64_STANDARD.decode(entry["value"].as_str().unwrap_or_default())?;
+            Ok(String::from_utf8(bytes)?)
+        };
+        range["kvs"].get(0).map(decode).transpose()
+    }
+
+    /// Sets a key if its value is still `old`, or if it is still missing and `old` is `None`.
+    /// Returns whether it was set.
+    pub fn compare_and_put(&self, key: &str, old: Option<&str>, new: &str) -> Result<bool> {
+        let [key, new] = [key, new].map(|text| BASE64_STANDARD.encode(text));
+        let is_unchanged = match old {
+            Some(old) => {
+                json!({ "key": key, "target": "VALUE", "value": BASE64_STANDARD.encode(old) })
+            }
+            None => json!({ "key": key, "target": "CREATE", "create_revision": "0" }),
+        };
+        let put = json!({ "request_put": { "key": key, "value": new } });
+        let body = json!({ "compare": [is_unchanged], "success": [put] });
+        Ok(self.call::<Value>("/v3/kv/txn", &body)?["succeeded"] == true)
     }
 
     /// Drops the cluster's history before `revision`, and waits until this member has done so. The

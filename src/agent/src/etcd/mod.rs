@@ -9,7 +9,7 @@ pub mod alarm;
 pub mod cluster;
 mod database;
 pub mod defragment;
-mod gateway;
+pub(crate) mod gateway;
 pub mod join;
 pub mod local;
 pub mod membership;

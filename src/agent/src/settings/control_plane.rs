@@ -12,16 +12,18 @@ use glowplug_cluster::kube::control_plane::{
     API_PORT, Components, ControlPlane, Encryption, Overlap,
 };
 use glowplug_cluster::kube::defaults::Baseline;
+use glowplug_cluster::kube::etcd::Member;
 use glowplug_cluster::kube::flags::ExtraArgs;
 use glowplug_cluster::kube::kubelet::Kubelet;
 use glowplug_cluster::kube::names;
 use glowplug_cluster::settings::choices;
 
+use super::api_access::ApiAccess;
 use super::{audit, extras, network};
 
 /// The settings that every node has and that the control plane also depends on.
 pub struct Common<'a> {
-    pub server: Option<&'a str>,
+    pub api: &'a ApiAccess,
     pub service_cidrs: &'a [IpNet],
     pub kubelet: &'a Kubelet,
     pub has_cloud: bool,
@@ -59,19 +61,34 @@ fn external_api(fields: &mut Fields<'_>, server: Option<&str>) -> (Vec<String>, 
 
 pub fn read(
     fields: &mut Fields<'_>,
+    members: &[Member],
     etcd_servers: Vec<String>,
     common: &Common<'_>,
 ) -> Option<ControlPlane> {
-    let (api_servers, external_port) = external_api(fields, common.server);
+    let master_address = common.api.master_address.as_deref();
+    let (api_servers, external_port) = external_api(fields, master_address);
+    let virtual_addresses = network::addresses(fields, "api_vip");
+    let domains = Vec::from_iter(members.iter().map(|member| member.domain.clone()));
+    let external_host = api_servers.first().or(domains.first()).cloned();
+    let has_balancers =
+        !common.api.backends.is_empty() || (master_address.is_none() && !members.is_empty());
     let pods = fields.get("pod_cidr");
     let aggregation = fields.get("enable_aggregation");
     let components = components(fields);
-    let plane = ControlPlane {
+    let mut plane = ControlPlane {
         flannel_interfaces: flannel_interfaces(fields, components),
         baseline: common.baseline.clone(),
         api_servers,
+        virtual_addresses,
+        has_balancers,
+        external_host: external_host.unwrap_or_default(),
         external_port,
-        etcd_servers,
+        uses_local_etcd: has_balancers && etcd_servers.is_empty() && members.len() > 1,
+        etcd_servers: if etcd_servers.is_empty() {
+            domains
+        } else {
+            etcd_servers
+        },
         service_cidrs: common.service_cidrs.to_vec(),
         dns_addresses: dns_addresses(fields, common),
         cluster_domain: common.kubelet.cluster_domain.clone(),
@@ -106,7 +123,37 @@ pub fn read(
             common.extra_args,
         )?,
     };
-    (!plane.api_servers.is_empty()).then_some(plane)
+    if plane.api_servers.is_empty() {
+        plane.external_port = plane.api_port();
+    }
+    if let Some(field) = fields.get("api_vip") {
+        field.check(check_virtual_addresses(&plane, members));
+    }
+    (!plane.external_host.is_empty()).then_some(plane)
+}
+
+fn check_virtual_addresses(plane: &ControlPlane, members: &[Member]) -> Result<()> {
+    for address in &plane.virtual_addresses {
+        ensure!(
+            !members.is_empty(),
+            "only a controller can hold {address}, and this file lists none; remove this key"
+        );
+        ensure!(
+            !address.is_loopback() && *address != IpAddr::from([255; 4]),
+            "{address} cannot move between machines; choose a free address in the controllers' subnet"
+        );
+        for (key, ranges) in [
+            ("pod_cidr", &plane.pod_cidrs),
+            ("service_cidr", &plane.service_cidrs),
+        ] {
+            if let Some(range) = ranges.iter().find(|range| range.contains(address)) {
+                bail!(
+                    "{key} {range} contains {address}; choose a free address in the controllers' subnet"
+                );
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Reads a list of former values that must stay valid. If the key is absent, the controller uses

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use glowplug_base::fetch::{Url, web_url};
 use glowplug_base::yaml::Fields;
+use glowplug_cluster::kube::balancer::MAX_BACKENDS;
 use glowplug_cluster::kube::control_plane::{API_PORT, ControlPlane};
 use glowplug_cluster::kube::etcd::Member;
 use glowplug_cluster::kube::names;
@@ -67,13 +68,13 @@ impl Controller {
             "etcd_initial_cluster_state",
             choices("etcd_initial_cluster_state"),
         ) == Some("existing");
-        let etcd_servers = etcd_servers(fields, &members);
+        let etcd_servers = control_plane::hosts(fields, "etcd_servers");
         let secrets = fields
             .get("secrets")
             .map(|field| field.fields(Secrets::read))
             .unwrap_or_default();
 
-        let plane = control_plane::read(fields, etcd_servers, common);
+        let plane = control_plane::read(fields, &members, etcd_servers, common);
         let extra_manifests = manifests::read(fields);
         let etcd_snapshots = fields.parse("etcd_snapshots", |input| {
             input
@@ -91,6 +92,14 @@ impl Controller {
             extra_manifests,
             etcd_snapshots: etcd_snapshots.unwrap_or(8),
         })
+    }
+
+    /// Returns the URL of each controller's API server.
+    pub fn api_urls(&self) -> Vec<String> {
+        let members = self.members.iter().take(MAX_BACKENDS);
+        members
+            .map(|member| names::https_url(&member.domain, self.plane.api_port()))
+            .collect()
     }
 
     /// Reports an error if the settings show that etcd uses the same signer as the `cluster`,
@@ -188,28 +197,11 @@ pub fn master_address(
 
 /// Adds the control plane's port to a URL that has none.
 pub fn with_api_port(fields: &mut Fields<'_>, server: String) -> String {
-    if server
-        .rsplit_once(':')
-        .is_some_and(|(_, port)| port.parse::<u16>().is_ok())
-    {
-        return server;
-    }
     let port = fields
         .get("external_apiserver_port")
         .map(|field| field.node.to_json_texts());
-    format!(
-        "{server}:{}",
-        port.and_then(|port| port.as_str()?.trim().parse().ok())
-            .unwrap_or(API_PORT)
-    )
-}
-
-fn etcd_servers(fields: &mut Fields<'_>, members: &[Member]) -> Vec<String> {
-    let mut servers = control_plane::hosts(fields, "etcd_servers");
-    if servers.is_empty() {
-        servers.extend(members.iter().map(|member| member.domain.clone()));
-    }
-    servers
+    let port = port.and_then(|port| port.as_str()?.trim().parse().ok());
+    names::with_default_port(server, port.unwrap_or(API_PORT))
 }
 
 fn path(input: &str) -> Result<PathBuf> {

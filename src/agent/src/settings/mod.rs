@@ -4,6 +4,7 @@
 //! A key is accepted only if a reader in this module asks for it. Each reader must therefore ask
 //! for all of its keys, whatever the other keys contain.
 
+mod api_access;
 mod audit;
 mod components;
 mod control_plane;
@@ -35,13 +36,14 @@ use glowplug_cluster::kube::etcd::Member;
 use glowplug_cluster::kube::kubelet::{Kubelet, addresses_in};
 use glowplug_cluster::kube::kubelet_conflicts::NodeContext;
 use glowplug_cluster::kube::labels::{self, Label};
-use glowplug_cluster::kube::names;
 use glowplug_cluster::kube::upgrade::NodeFacts;
+use glowplug_cluster::kube::{balancer, names};
 use glowplug_cluster::settings as table;
 use glowplug_cluster::settings::Reader;
 
 use crate::issuer::settings::{IssuerSection, IssuerSettings, Purpose};
 use crate::systemd::calendar;
+pub use api_access::ApiAccess;
 use components::ComponentCheck;
 pub use components::InstalledKubelet;
 use control_plane::Common;
@@ -63,6 +65,8 @@ const NO_CA_KEY: &str = "glowplug's controllers hold no CA key, so they cannot s
 
 pub struct NodeSettings {
     pub credentials: Credentials,
+    /// The URLs of the API servers behind the node's balancer. Empty if the node is not told them.
+    pub api_backends: Vec<String>,
     pub name: Option<String>,
     pub addresses: Vec<IpAddr>,
     /// The addresses that the installed kubelet was last given.
@@ -120,14 +124,16 @@ impl NodeSettings {
                     .add(format_args!("{key} has no effect without role: controller"));
             }
             let name = fields.parse("node_name", names::dns_name);
-            let addresses = network::addresses(fields);
+            let addresses = network::addresses(fields, "node_ip");
             let baseline = versions::read(fields, recorded, Defaults::WITHOUT_KEY);
             fields.get("cluster_name");
             let is_member =
                 |host: &str| members.iter().flatten().any(|member| member.domain == host);
-            let server = controller::master_address(fields, is_member);
-            let shared =
-                Self::read_shared(fields, server, members, &baseline, None, Some(installed))?;
+            let api = ApiAccess {
+                master_address: controller::master_address(fields, is_member),
+                ..ApiAccess::default()
+            };
+            let shared = Self::read_shared(fields, api, members, &baseline, None, Some(installed))?;
             if let Some(field) = fields.get("node_ip") {
                 match shared.networks.check(&addresses, is_controller) {
                     Ok(()) => {}
@@ -153,13 +159,14 @@ impl NodeSettings {
     /// `installed` is `None` for a cluster file.
     pub fn read_shared(
         fields: &mut Fields<'_>,
-        server: Option<String>,
+        api: ApiAccess,
         members: Option<Vec<Member>>,
         baseline: &Baseline,
         fallback: Option<IssuerSettings>,
         installed: Option<&InstalledKubelet>,
     ) -> Option<Self> {
-        let has_address = fields.get("master_address").is_some();
+        let has_address = fields.get("master_address").is_some()
+            && api.master_address.as_deref() != Some(balancer::URL);
         let issuer = IssuerSection::find(fields, Purpose::Cluster).map(|section| section.read());
         let etcd_signer = issuer
             .iter()
@@ -177,8 +184,9 @@ impl NodeSettings {
         let downloads = downloads::read(fields, baseline);
         // Controllers read this with the control plane, and workers with their `Networks`.
         fields.get("pod_cidr");
+        let mut api = api.read(fields);
         let common = Common {
-            server: server.as_deref(),
+            api: &api,
             service_cidrs: &service_cidrs,
             kubelet: &kubelet,
             has_cloud: cloud.is_some(),
@@ -186,23 +194,38 @@ impl NodeSettings {
             extra_args: &extra_args,
         };
         let has_members = members.as_ref().is_some_and(|members| !members.is_empty());
-        let is_controller = members.is_some();
         let controller =
             members.and_then(|members| Controller::read(fields, members, etcd_signer, &common));
-        let has_api_servers = is_controller && !fields.one_or_more("api_servers").is_empty();
-        if issuer.is_some() && server.is_none() && !has_api_servers && !has_address {
+        if let Some(controller) = &controller
+            && controller.plane.has_balancers
+            && api.backends.is_empty()
+        {
+            api.backends = controller.api_urls();
+        }
+        let server =
+            (api.kubelet_url()).or_else(|| Some(controller.as_ref()?.plane.external_url()));
+        // An address with a mistake in it has been reported already.
+        if issuer.is_some() && server.is_none() && !has_members && !has_address {
             fields.whole.reject("master_address is missing");
         }
         if let Some(field) = kubeconfig.as_ref().filter(|_| has_members) {
             field.reject(NO_CA_KEY);
         }
-        let server = server.or_else(|| Some(controller.as_ref()?.plane.external_url()));
         let credentials = Credentials::read(&fields.whole, issuer, kubeconfig, server)?;
         if let (Credentials::Issuer { signer, .. }, Some(controller)) = (&credentials, &controller)
         {
             controller.check_etcd_signer_is_separate(fields, signer);
         }
         kubelet::complete(fields, &mut kubelet, credentials.enrolment(), has_members)?;
+        if !api.backends.is_empty() {
+            kubelet
+                .labels
+                .retain(|label| label.key != balancer::NODE_LABEL);
+            kubelet.labels.push(Label {
+                key: balancer::NODE_LABEL.to_owned(),
+                value: "true".to_owned(),
+            });
+        }
         let [version, own_downloads] =
             ["kubernetes_version", "downloads"].map(|key| fields.whole.get(key));
         let specifies_programs =
@@ -233,6 +256,7 @@ impl NodeSettings {
         };
         Some(Self {
             credentials,
+            api_backends: api.backends,
             name: None,
             addresses: Vec::new(),
             addresses_in_use: Vec::new(),
@@ -247,6 +271,32 @@ impl NodeSettings {
             controller,
             warnings: Vec::new(),
         })
+    }
+
+    /// Returns the URL at which the API is reached without a balancer, if the settings give one.
+    pub fn direct_api_url(&self) -> Option<String> {
+        match self.credentials.api_url()? {
+            balancer::URL => (self.controller.as_ref())
+                .map(|controller| controller.plane.external_url())
+                .or_else(|| self.api_backends.first().cloned()),
+            master_address => Some(master_address.to_owned()),
+        }
+    }
+
+    /// Returns the URL for the kubeconfigs of people and programs outside the cluster.
+    pub fn url_for_people(&self) -> Option<String> {
+        (self.controller.as_ref())
+            .and_then(|controller| controller.plane.virtual_url())
+            .or_else(|| self.direct_api_url())
+    }
+
+    /// Returns the URLs that the node's balancer relays to. A node that is not told the controllers
+    /// has a balancer too, because the cluster's add-ons may expect one on every node.
+    pub fn balanced_urls(&self) -> Vec<String> {
+        match self.api_backends.is_empty() {
+            true => Vec::from_iter(self.direct_api_url()),
+            false => self.api_backends.clone(),
+        }
     }
 
     pub fn role(&self) -> &'static str {
@@ -388,7 +438,7 @@ mod tests {
     fn keys_asked_for(members: Option<Vec<Member>>) -> Vec<String> {
         let baseline = Defaults::NEWEST.baseline();
         Fields::asked_by(|fields| {
-            NodeSettings::read_shared(fields, None, members, &baseline, None, None);
+            NodeSettings::read_shared(fields, ApiAccess::default(), members, &baseline, None, None);
         })
     }
 

@@ -42,9 +42,9 @@ fn parse_per_family<T>(
     }
 }
 
-pub fn addresses(fields: &mut Fields<'_>) -> Vec<IpAddr> {
+pub fn addresses(fields: &mut Fields<'_>, key: &'static str) -> Vec<IpAddr> {
     fields
-        .get("node_ip")
+        .get(key)
         .and_then(|field| parse_per_family(&field, names::node_address, |&address| address))
         .unwrap_or_default()
 }

@@ -1,6 +1,8 @@
 //! The unit files from the repository's `systemd/` folder, and the changes that settings make to
 //! them.
 
+use std::net::IpAddr;
+
 use sha2::{Digest, Sha256};
 
 use glowplug_ignition::model::{self, Section};
@@ -52,6 +54,9 @@ pub const ETCD: Unit = unit!("etcd-member.service");
 pub const APPLY: Unit = unit!("glowplug-apply.service");
 
 pub const FOLLOW: Unit = unit!("glowplug-follow.service");
+pub const BALANCER: Unit = unit!("glowplug-balance.service");
+pub const BALANCER_SOCKET: Unit = unit!("glowplug-balance.socket");
+pub const VIRTUAL_ADDRESS: Unit = unit!("glowplug-vip.service");
 pub const ETCD_ACCOUNT: Unit = unit!("glowplug-etcd-account.service");
 pub const ETCD_PROMOTE: Unit = unit!("glowplug-etcd-promote.service");
 pub const ETCD_DEFRAGMENT: Unit = unit!("glowplug-etcd-defragment.service");
@@ -65,6 +70,21 @@ pub fn etcd_backup(count: u8) -> String {
         .contents
         .replace("--keep 8", &format!("--keep {count}"))
 }
+
+/// Returns the text of the unit that holds these virtual addresses.
+pub fn virtual_address(addresses: &[IpAddr]) -> String {
+    let addresses = Vec::from_iter(addresses.iter().map(IpAddr::to_string)).join(" ");
+    (VIRTUAL_ADDRESS.contents).replace("glowplug vip", &format!("glowplug vip {addresses}"))
+}
+
+/// The drop-in that starts that unit with etcd. etcd logs a warning for each request to its JSON
+/// gateway, and the unit sends several a second.
+pub const ETCD_VIRTUAL_ADDRESS: &str = "[Unit]
+Wants=glowplug-vip.service
+
+[Service]
+LogFilterPatterns=~ignoring common name in gRPC-gateway proxy request
+";
 
 pub const ETCD_JOIN_PATH: &str = "/etc/systemd/system/etcd-member.service.d/glowplug-join.conf";
 /// The drop-in that joins etcd to an existing cluster. systemd reads `EnvironmentFile` again for

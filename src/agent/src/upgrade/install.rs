@@ -43,6 +43,12 @@ impl Installer<'_> {
         // glowplug is replaced first, because new units may run commands that the old glowplug
         // lacks.
         self.replace(self.plan.glowplug.as_slice(), None, journal)?;
+        if self.plan.glowplug.is_some() {
+            // These units run glowplug for as long as the machine is up.
+            let daemons = [units::BALANCER, units::VIRTUAL_ADDRESS];
+            journal.save(daemons.map(|unit| (unit.path(), Some(unit.name))))?;
+            restarts.schedule(daemons.map(|unit| unit.name))?;
+        }
         self.refresh_units(journal)?;
         self.install(Program::Cni, None, journal)?;
         self.install(Program::Kubelet, Some(units::KUBELET.name), journal)?;

@@ -10,9 +10,10 @@ use glowplug_base::pki::leaf;
 use glowplug_base::pki::pins::Trust;
 use glowplug_cluster::kube::control_plane::ADMIN;
 use glowplug_cluster::kube::kubelet::KUBECONFIG_PATH;
-use glowplug_cluster::kube::names;
+use glowplug_cluster::kube::{balancer, names};
 
 use crate::api::{self, User};
+use crate::balancer::backends;
 use crate::desired::Desired;
 use crate::host::{Host, RunningNode};
 use crate::objects::{self, VersionInfo};
@@ -71,7 +72,18 @@ pub fn check_api(
     else {
         return Ok(());
     };
-    if api::server_in(root, KUBECONFIG_PATH).is_none_or(|current| current == *server) {
+    let current = api::server_in(root, KUBECONFIG_PATH);
+    if server == balancer::URL {
+        let backends = &desired.settings.api_backends;
+        let is_unchanged =
+            current.as_ref() == Some(server) && backends::read(root).as_ref() == Some(backends);
+        // A controller is among its own backends, and its API server may be what the upgrade mends.
+        if is_unchanged || current.is_none() || desired.settings.controller.is_some() {
+            return Ok(());
+        }
+        return check_backends(host, node, backends);
+    }
+    if current.is_none_or(|current| current == *server) {
         return Ok(());
     }
     let checked = match &desired.settings.controller {
@@ -85,6 +97,23 @@ pub fn check_api(
     checked.with_context(|| {
         format!("this node does not reach its API at the new address {server} (check master_address and api_servers)")
     })
+}
+
+/// Checks that at least one of the balancer's backends answers.
+fn check_backends(host: &dyn Host, node: &dyn RunningNode, backends: &[String]) -> Result<()> {
+    let ask_each = || {
+        let mut failures = Vec::new();
+        for backend in backends {
+            match ask_as_kubelet(node, backend) {
+                Ok(()) => return Ok(()),
+                Err(error) => failures.push(format!("{backend}: {:#}", anyhow::Error::from(error))),
+            }
+        }
+        Err(RetryError::transient(anyhow!(failures.join("; "))))
+    };
+    poll_until_ready_with_clock(host, CHECK_TIMEOUT, ask_each).context(
+        "this node reaches none of the controllers itself (open their port to it, or set master_address to your load balancer)",
+    )
 }
 
 fn listening_port(root: &Root) -> Option<u16> {

@@ -71,8 +71,11 @@ pub fn flags(
     proxy_name: Option<&str>,
 ) -> DefaultFlags {
     let file = |name: &str| API_SERVER.file(name);
-    let etcd_urls: Vec<_> = plane
-        .etcd_servers
+    let etcd_hosts = match plane.uses_local_etcd {
+        true => &["127.0.0.1".to_owned()][..],
+        false => &plane.etcd_servers,
+    };
+    let etcd_urls: Vec<_> = etcd_hosts
         .iter()
         .map(|host| names::https_url(host, etcd::CLIENT_PORT))
         .collect();

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::defaults::Baseline;
 use super::flags::ExtraArgs;
-use super::names;
+use super::{balancer, names};
 
 pub const API_PORT: u16 = 6443;
 /// The user name with which the API server authenticates to kubelets. The manifests grant this user
@@ -114,12 +114,22 @@ impl Overlap {
 #[derive(Clone)]
 pub struct ControlPlane {
     pub baseline: Baseline,
-    /// The API's host names and addresses. There is always at least one.
+    /// The API's host names and addresses, which every controller's certificate has.
     pub api_servers: Vec<String>,
+    /// The addresses that move from one controller to another, at most one for each family.
+    pub virtual_addresses: Vec<IpAddr>,
+    /// Whether the add-ons reach the API through the balancer on their node.
+    pub has_balancers: bool,
     /// The hosts that stay in the API server's certificate in addition to `api_servers`.
     pub former_api_names: Overlap,
+    /// Where a client with no balancer reaches the API: the first of `api_servers`, or else the
+    /// first controller.
+    pub external_host: String,
     pub external_port: u16,
     pub etcd_servers: Vec<String>,
+    /// Whether each API server uses only the etcd member on its own machine. With all members, a
+    /// silent one would stall a share of every API server's requests until its connections time out.
+    pub uses_local_etcd: bool,
     /// One range for each address family, so there is at least one. The first is the primary range.
     pub pod_cidrs: Vec<IpNet>,
     pub service_cidrs: Vec<IpNet>,
@@ -149,7 +159,21 @@ pub struct ControlPlane {
 
 impl ControlPlane {
     pub fn external_url(&self) -> String {
-        names::https_url(&self.api_servers[0], self.external_port)
+        names::https_url(&self.external_host, self.external_port)
+    }
+
+    pub fn virtual_url(&self) -> Option<String> {
+        let address = self.virtual_addresses.first()?;
+        Some(names::https_url(&address.to_string(), self.api_port()))
+    }
+
+    /// Returns the host and port at which kube-proxy and the pod network reach the API. They cannot
+    /// use its Service, because they are what makes Services work.
+    pub fn address_for_add_ons(&self) -> (String, u16) {
+        match self.has_balancers {
+            true => (balancer::ADDRESS.ip().to_string(), balancer::ADDRESS.port()),
+            false => (self.external_host.clone(), self.external_port),
+        }
     }
 
     /// Returns every name at which clients reach the API, from inside or outside the cluster. This
@@ -168,7 +192,9 @@ impl ControlPlane {
         let derived = [format!("kubernetes.default.svc.{}", self.cluster_domain)];
         let addresses = self.service_cidrs.iter();
         let addresses: Vec<_> = addresses
-            .map(|&cidr| names::host_in(cidr, 1).to_string())
+            .map(|&cidr| names::host_in(cidr, 1))
+            .chain(self.virtual_addresses.iter().copied())
+            .map(|address| address.to_string())
             .collect();
         [&self.api_servers[..], &in_cluster, &derived, &addresses].concat()
     }

@@ -5,6 +5,7 @@
 //! settings.
 
 pub mod api_server;
+pub mod balancer;
 pub mod containerd;
 pub mod control_plane;
 pub mod defaults;

@@ -130,6 +130,14 @@ pub fn api_server(input: &str) -> Result<String> {
     Ok(server)
 }
 
+/// Adds `port` to a URL that `api_server` returned, unless it has one.
+pub fn with_default_port(server: String, port: u16) -> String {
+    match server.rsplit_once(':') {
+        Some((_, written)) if written.parse::<u16>().is_ok() => server,
+        _ => format!("{server}:{port}"),
+    }
+}
+
 /// Joins addresses or ranges with commas, which is how flags take one for each address family.
 pub fn joined(items: &[impl ToString]) -> String {
     Vec::from_iter(items.iter().map(ToString::to_string)).join(",")

@@ -20,9 +20,10 @@ const fn row(reader: Reader, name: &'static str, form: Form, requires: ChangeReq
 #[rustfmt::skip]
 pub static TABLE: &[Setting] = &[
     row(Node, "master_address", Text, Rollout)
-        .about("The address at which nodes reach the API server, as `HOST` or `HOST:PORT`. If the file lists \
-            controllers and you give no port, the port is `external_apiserver_port` (default 6443). \
-            Write `HOST:443` for a load balancer on that port."),
+        .default("Each node's own [balancer](api-access.md#the-balancer), if the file lists controllers")
+        .about("The address of your load balancer for the API, or of an existing cluster, as `HOST` or \
+            `HOST:PORT`. If the file lists controllers and you give no port, the port is \
+            `external_apiserver_port` (default 6443). Write `HOST:443` for a load balancer on that port."),
     row(Node, "cfssl", Map, Rollout).secrecy(MayHaveLogin)
         .about("The [cfssl servers](cfssl.md#reaching-cfssl) that sign the cluster's certificates. \
             If you leave this out, glowplug-server signs them itself."),
@@ -94,6 +95,10 @@ pub static TABLE: &[Setting] = &[
         .about("The address range for pods. It must have the same [address \
             families](node.md#addresses) as `service_cidr`, and room for every machine. The \
             default has room for 256."),
+    row(Node, "api_backends", List, Rollout).scope(AllNodes)
+        .default("The controllers, unless you set `master_address`")
+        .about("The API servers behind each node's [balancer](api-access.md#the-balancer), as `HOST` or \
+            `HOST:PORT`. The default port is 6443. You can list up to 16."),
     row(Controller, "controllers", List, Rollout).scope(AllNodes)
         .about("The machines that run the control plane and etcd. In a cluster file, write each as \
             `{name, mac, domain}`. In a node's settings file, write each as `{name, domain}`. If \
@@ -113,7 +118,7 @@ pub static TABLE: &[Setting] = &[
         .about("Whether a controller may start a new etcd cluster. With `existing`, it [never \
             starts an empty etcd](etcd.md#joining)."),
     row(Controller, "etcd_servers", List, Rollout)
-        .default("The controllers' domains")
+        .default("The controller's own member, or all controllers if you set `master_address`")
         .about("The hosts that run etcd. The API server connects to each at `https://HOST:2379`."),
     row(Controller, "secrets", Map, Rollout).secrecy(MayHaveLogin)
         .default("`{dir: /etc/glowplug/secrets}`")
@@ -124,13 +129,18 @@ pub static TABLE: &[Setting] = &[
     row(Parent, "secrets.password", Text, Rollout).secrecy(Secret)
         .about("The password for `secrets.url`."),
     row(Controller, "api_servers", List, Rollout).scope(AllNodes)
-        .default("The host of `master_address`")
-        .about("The host names and addresses of the API. All of them go into the API server's \
-            certificate. Pods use the first one. So do nodes, unless you set `master_address`."),
+        .default("The host of `master_address`, if you set that")
+        .about("More host names and addresses of the API. All of them go into the API server's \
+            certificate. `glowplug-server kubeconfig` uses the first one, unless you set `api_vip` or \
+            `master_address`."),
     row(Controller, "external_apiserver_port", Text, Rollout).scope(AllNodes)
         .default("The port of `master_address`, or 6443")
         .about("The port at which clients reach the hosts in `api_servers`. The API server itself \
             listens on 6443."),
+    row(Controller, "api_vip", List, Rollout).scope(AllNodes)
+        .about("A free address in the controllers' subnet, [which one healthy controller \
+            holds](api-access.md#the-virtual-address) for clients outside the cluster. For dual stack, \
+            give one for each address family."),
     row(Controller, "enable_aggregation", Switch, Rollout).scope(AllNodesBeforeJoining)
         .default("On if the front proxy's secrets are available")
         .about("Whether to enable the API aggregation layer, which metrics-server needs. The front \

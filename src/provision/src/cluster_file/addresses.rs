@@ -11,14 +11,14 @@ use serde_json::json;
 use glowplug_agent::settings::network::Networks;
 use glowplug_base::sys::cmdline;
 use glowplug_base::yaml::Fields;
-use glowplug_cluster::kube::names;
+use glowplug_cluster::kube::{balancer, names};
 use glowplug_installer::boot::option_names::option_name;
 use glowplug_installer::boot::server_arguments::is_network;
 use glowplug_installer::net::addressing::Addressing;
 use glowplug_installer::net::assignment::Automatic;
 use glowplug_installer::net::plan::NetworkPlan;
 
-use super::{Cluster, Machine};
+use super::{Cluster, Machine, api_address};
 
 /// The paths at which a snippet can give the installed system more addresses.
 const NETWORK_PATHS: [&str; 2] = ["/etc/systemd/network/", "/etc/NetworkManager/"];
@@ -32,7 +32,7 @@ const SOURCE_OPTIONS: [&str; 5] = ["base-url", "cache-url", "image", "image-url"
 pub fn resolve(fields: &mut Fields<'_>, cluster: &mut Cluster, is_in_use: bool) {
     let plans: Vec<_> = cluster.machines.iter().map(network_plan).collect();
     for (machine, plan) in cluster.machines.iter_mut().zip(&plans) {
-        if let Some(plan) = lasting(plan, machine)
+        if let Some(plan) = installed_plan(plan, machine)
             && machine.node_ips.is_empty()
             && !snippets_write(machine, &NETWORK_PATHS)
         {
@@ -47,15 +47,16 @@ pub fn resolve(fields: &mut Fields<'_>, cluster: &mut Cluster, is_in_use: bool) 
     let mut holders = HashMap::new();
     for (machine, plan) in cluster.machines.iter().zip(&plans) {
         let checked = claim(machine, plan.as_ref(), &mut holders)
+            .and_then(|()| check_virtual_addresses(cluster, machine, plan.as_ref()))
             .and_then(|()| {
-                lasting(plan, machine).map_or(Ok(()), |plan| check(cluster, machine, plan))
+                installed_plan(plan, machine).map_or(Ok(()), |plan| check(cluster, machine, plan))
             })
             .and_then(|()| (cluster.node.networks).check(&machine.node_ips, machine.is_controller));
         if let Err(error) = checked {
             let reason = format_args!("{}: {error}", machine.member.name);
             fields.whole.reject_at(machine.line, reason);
         }
-        let plan = lasting(plan, machine);
+        let plan = installed_plan(plan, machine);
         if let Some(server) = plan.and_then(|plan| unroutable_server(cluster, machine, plan)) {
             fields.warnings().add(format_args!(
                 "line {}: {} has no route to {server}; give it a gateway",
@@ -64,7 +65,7 @@ pub fn resolve(fields: &mut Fields<'_>, cluster: &mut Cluster, is_in_use: bool) 
         }
     }
     let host_address = |url: &str| names::host_and_port(url)?.0.parse().ok();
-    let api = cluster.node.credentials.api_url().and_then(host_address);
+    let api = (cluster.node.direct_api_url()).and_then(|url| host_address(&url));
     let name_servers = plans.iter().flatten().flat_map(name_servers);
     let servers = (host_address(&cluster.endpoint).map(|address| (address, "the boot server")))
         .into_iter()
@@ -101,7 +102,7 @@ fn network_plan(machine: &Machine) -> Option<NetworkPlan> {
 }
 
 /// Returns the plan if the installed system gets it. Only glowplug's own installer passes it on.
-fn lasting<'a>(plan: &'a Option<NetworkPlan>, machine: &Machine) -> Option<&'a NetworkPlan> {
+fn installed_plan<'a>(plan: &'a Option<NetworkPlan>, machine: &Machine) -> Option<&'a NetworkPlan> {
     plan.as_ref()
         .filter(|_| machine.provisioning.boots_glowplug())
 }
@@ -131,7 +132,10 @@ fn is_link_local(address: IpAddr) -> bool {
 }
 
 /// Returns the machine's fixed addresses of the same family as `peer`, except link-local ones.
-fn fixed_like(plan: &NetworkPlan, peer: IpAddr) -> impl Iterator<Item = &Addressing> + Clone {
+fn fixed_in_family_of(
+    plan: &NetworkPlan,
+    peer: IpAddr,
+) -> impl Iterator<Item = &Addressing> + Clone {
     fixed(plan).filter(move |fixed| {
         let address = fixed.address.addr();
         address.is_ipv4() == peer.is_ipv4() && !is_link_local(address)
@@ -144,7 +148,7 @@ fn fixed_like(plan: &NetworkPlan, peer: IpAddr) -> impl Iterator<Item = &Address
 fn node_ips(plan: &NetworkPlan, networks: &Networks) -> Vec<IpAddr> {
     let mut addresses = Vec::new();
     for family in networks.services.iter().map(|range| range.addr()) {
-        let mut candidates = fixed_like(plan, family);
+        let mut candidates = fixed_in_family_of(plan, family);
         match candidates.clone().find(|fixed| fixed.gateway().is_some()) {
             Some(routed) => addresses.push(routed.address.addr()),
             None if is_automatic(plan, family) => return Vec::new(),
@@ -183,6 +187,41 @@ fn claim<'a>(
     Ok(())
 }
 
+/// Checks that no address of `api_vip` is one that the machine has or depends on, and that a
+/// controller with only fixed addresses is on its subnet.
+fn check_virtual_addresses(
+    cluster: &Cluster,
+    machine: &Machine,
+    plan: Option<&NetworkPlan>,
+) -> Result<()> {
+    let controller = cluster.node.controller.iter();
+    for &address in controller.flat_map(|controller| &controller.plane.virtual_addresses) {
+        let boot_server = names::host_and_port(&cluster.endpoint);
+        let boot_server = boot_server.and_then(|(host, _)| host.parse().ok());
+        let mut taken: Vec<_> = (machine.node_ips.iter().map(|&own| (own, "its own address")))
+            .chain(boot_server.map(|server| (server, "its boot server")))
+            .collect();
+        if let Some(plan) = plan {
+            let gateways = fixed(plan).filter_map(Addressing::gateway);
+            taken.extend(plan.fixed_addresses().map(|own| (own, "its own address")));
+            taken.extend(gateways.map(|gateway| (gateway, "its gateway")));
+            taken.extend(name_servers(plan).map(|server| (server, "its name server")));
+        }
+        if let Some((_, role)) = taken.iter().find(|(taken, _)| *taken == address) {
+            bail!("api_vip {address} is also {role}; choose an address that nothing else uses");
+        }
+        if let Some(plan) = plan.filter(|_| machine.is_controller) {
+            ensure!(
+                fixed(plan).any(|fixed| fixed.address.contains(&address))
+                    || is_automatic(plan, address)
+                    || snippets_write(machine, &NETWORK_PATHS),
+                "api_vip {address} is in none of this controller's subnets; choose an address in a subnet that all controllers share"
+            );
+        }
+    }
+    Ok(())
+}
+
 fn check(cluster: &Cluster, machine: &Machine, plan: &NetworkPlan) -> Result<()> {
     let (key, networks) = (network_key(machine), &cluster.node.networks);
     let routers = plan.routes.iter().filter_map(|route| route.route.1);
@@ -192,7 +231,8 @@ fn check(cluster: &Cluster, machine: &Machine, plan: &NetworkPlan) -> Result<()>
             bail!("{key}: {range_key} {range} contains {address}; change the address or the range");
         }
     }
-    let has_family = |peer| is_automatic(plan, peer) || fixed_like(plan, peer).next().is_some();
+    let has_family =
+        |peer| is_automatic(plan, peer) || fixed_in_family_of(plan, peer).next().is_some();
     if !snippets_write(machine, &NETWORK_PATHS) {
         for &address in &machine.node_ips {
             ensure!(
@@ -215,17 +255,19 @@ fn check(cluster: &Cluster, machine: &Machine, plan: &NetworkPlan) -> Result<()>
     let resolves_names = families.iter().any(|&family| is_automatic(plan, family))
         || name_servers(plan).any(has_family);
     for peer in peers(cluster, machine) {
-        let is_up_to_snippets = |paths| !peer.is_for_install && snippets_write(machine, paths);
-        let Peer { role, host, .. } = &peer;
-        match host.parse() {
-            Ok(address) => ensure!(
-                has_family(address) || is_up_to_snippets(&NETWORK_PATHS),
-                "{key} gives it no address of the same family as {host}, {role}; add one"
-            ),
-            Err(_) => ensure!(
-                resolves_names
-                    || is_up_to_snippets(&NETWORK_PATHS)
-                    || is_up_to_snippets(&RESOLVER_PATHS),
+        let is_left_to_snippets = |paths| !peer.is_for_install && snippets_write(machine, paths);
+        let is_reachable = |host: &String| match host.parse() {
+            _ if is_left_to_snippets(&NETWORK_PATHS) => true,
+            Ok(address) => has_family(address),
+            Err(_) => resolves_names || is_left_to_snippets(&RESOLVER_PATHS),
+        };
+        let Peer { role, hosts, .. } = &peer;
+        match hosts.first().filter(|_| !hosts.iter().any(is_reachable)) {
+            None => {}
+            Some(host) if host.parse::<IpAddr>().is_ok() => {
+                bail!("{key} gives it no address of the same family as {host}, {role}; add one")
+            }
+            Some(host) => bail!(
                 "{key} gives it no name server that it can reach, and it must look up {host}, {role}; add {}",
                 if key == "network" {
                     "name_servers"
@@ -246,14 +288,18 @@ fn name_servers(plan: &NetworkPlan) -> impl Iterator<Item = IpAddr> {
 /// Returns a server that the machine has no route to. That usually means a forgotten gateway.
 fn unroutable_server(cluster: &Cluster, machine: &Machine, plan: &NetworkPlan) -> Option<IpAddr> {
     let peers = peers(cluster, machine);
-    let by_address = peers.iter().filter_map(|peer| peer.host.parse().ok());
+    let hosts = peers.iter().flat_map(|peer| &peer.hosts);
+    let by_address =
+        (hosts.filter_map(|host| host.parse().ok())).filter(|host: &IpAddr| !host.is_loopback());
     let routes = fixed(plan).flat_map(|fixed| &fixed.routes);
     let routes = routes.chain(plan.routes.iter().map(|route| &route.route));
     let subnets = fixed(plan).map(|fixed| fixed.address);
     let reached: Vec<_> = subnets.chain(routes.map(|route| route.0)).collect();
     name_servers(plan).chain(by_address).find(|&server| {
         let is_routed = reached.iter().any(|range| range.contains(&server));
-        fixed_like(plan, server).next().is_some() && !is_routed && !is_automatic(plan, server)
+        fixed_in_family_of(plan, server).next().is_some()
+            && !is_routed
+            && !is_automatic(plan, server)
     })
 }
 
@@ -263,11 +309,12 @@ fn snippets_write(machine: &Machine, paths: &[&str]) -> bool {
     files.any(|file| paths.iter().any(|path| file.path.starts_with(path)))
 }
 
-/// A host that a machine must reach.
+/// A service that a machine must reach.
 struct Peer {
     role: &'static str,
-    host: String,
-    /// Whether the install boot must reach the host. No snippet applies to that boot's network.
+    /// Any one of these is enough.
+    hosts: Vec<String>,
+    /// Whether the install boot must reach the service. No snippet applies to that boot's network.
     is_for_install: bool,
 }
 
@@ -277,7 +324,7 @@ fn peers(cluster: &Cluster, machine: &Machine) -> Vec<Peer> {
         let (host, _) = names::host_and_port(url)?;
         Some(Peer {
             role,
-            host,
+            hosts: vec![host],
             is_for_install,
         })
     };
@@ -290,15 +337,23 @@ fn peers(cluster: &Cluster, machine: &Machine) -> Vec<Peer> {
     if !os.is_cached && os.outbound.proxies.is_empty() && !has_other_source {
         peers.push(Peer {
             role: "unless you set cached_install",
-            host: "the OS's download server".to_owned(),
+            hosts: vec!["the OS's download server".to_owned()],
             is_for_install: true,
         });
     }
-    peers.extend(
-        node.credentials
-            .api_url()
-            .and_then(|url| at("the API", url, false)),
-    );
+    let api_urls = match node.credentials.api_url() {
+        Some(balancer::URL) => api_address::backends(cluster),
+        url => Vec::from_iter(url.map(str::to_owned)),
+    };
+    peers.push(Peer {
+        role: "the API",
+        hosts: Vec::from_iter(
+            api_urls
+                .iter()
+                .filter_map(|url| Some(names::host_and_port(url)?.0)),
+        ),
+        is_for_install: false,
+    });
     let signer = node
         .credentials
         .signer()
@@ -311,7 +366,7 @@ fn peers(cluster: &Cluster, machine: &Machine) -> Vec<Peer> {
             .flat_map(|controller| &controller.members)
             .map(|member| Peer {
                 role: "a member of etcd",
-                host: member.domain.clone(),
+                hosts: vec![member.domain.clone()],
                 is_for_install: false,
             }),
     );

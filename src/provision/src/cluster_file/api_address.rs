@@ -1,13 +1,15 @@
-//! Reads the API server's address from `master_address` or Typhoon's `k8s_domain_name`.
+//! Works out how nodes reach the API: at `master_address` or Typhoon's `k8s_domain_name`, or else
+//! through their balancers.
 
 use serde_json::{Map, Value};
 
 use glowplug_agent::settings::controller;
 use glowplug_base::yaml::Fields;
+use glowplug_cluster::kube::balancer::{BACKENDS_KEY, MAX_BACKENDS};
 use glowplug_cluster::kube::control_plane::API_PORT;
 use glowplug_cluster::kube::names;
 
-use super::machines::Machine;
+use super::{Cluster, Machine};
 
 /// Returns the URL at which nodes reach the API server, if the file sets one.
 pub fn read(fields: &mut Fields<'_>, machines: &[Machine]) -> Option<String> {
@@ -49,6 +51,9 @@ pub fn read(fields: &mut Fields<'_>, machines: &[Machine]) -> Option<String> {
     if is_controller(&host) && port != API_PORT {
         fields.warnings().add(format_args!(
             "line {line}: {key}: {host} is a controller, whose API server listens on {API_PORT}, not on {port}"));
+    } else if is_controller(&host) && controllers.len() > 1 {
+        fields.warnings().add(format_args!(
+            "line {line}: {key}: every node depends on the one controller {host}; remove this key, so that nodes use all the controllers"));
     } else if !is_controller(&host) && is_port_implied && key == "master_address" {
         fields.warnings().add(format_args!(
             "line {line}: {key} has no port, so nodes use {port}; write {host}:443 for a load balancer there"));
@@ -67,5 +72,48 @@ pub fn tell_workers(server: Option<String>, shared_settings: &mut Map<String, Va
             "master_address".into(),
             server.trim_start_matches("https://").into(),
         );
+    }
+}
+
+/// Returns the URLs behind every node's balancer. A controller with a fixed address is listed by
+/// that, so that nodes need no DNS to reach it.
+pub fn backends(cluster: &Cluster) -> Vec<String> {
+    if cluster.node.api_backends.is_empty() || cluster.shared_settings.contains_key(BACKENDS_KEY) {
+        return cluster.node.api_backends.clone();
+    }
+    let url = |machine: &Machine| {
+        let port = cluster
+            .node_of(machine)
+            .controller
+            .as_ref()?
+            .plane
+            .api_port();
+        let address = machine.node_ips.first().map(ToString::to_string);
+        Some(names::https_url(
+            address.as_ref().unwrap_or(&machine.member.domain),
+            port,
+        ))
+    };
+    let controllers = (cluster.machines.iter()).take_while(|machine| machine.is_controller);
+    let mut urls = Vec::from_iter(controllers.take(MAX_BACKENDS - 1).filter_map(url));
+    // A file that names the API by its address may have nodes with no name server.
+    let is_address = |url: &String| {
+        names::host_and_port(url).is_some_and(|(host, _)| names::address(&host).is_ok())
+    };
+    let external =
+        (cluster.node.controller.iter()).map(|controller| controller.plane.external_url());
+    if !urls.iter().any(is_address) {
+        urls.extend(external.filter(is_address));
+    }
+    urls
+}
+
+/// Writes the balancers' backends into the shared settings, because a worker does not know the
+/// controllers.
+pub fn list_backends(cluster: &mut Cluster) {
+    let urls = backends(cluster);
+    if !urls.is_empty() {
+        let hosts = urls.iter().map(|url| url.trim_start_matches("https://"));
+        (cluster.shared_settings).insert(BACKENDS_KEY.into(), hosts.collect());
     }
 }

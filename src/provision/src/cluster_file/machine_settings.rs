@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Map, Value};
 
 use glowplug_agent::issuer::settings::IssuerSettings;
-use glowplug_agent::settings::{self, Credentials, NodeSettings, controller, versions};
+use glowplug_agent::settings::{self, ApiAccess, NodeSettings, controller, versions};
 use glowplug_base::yaml::{Content, Field, Fields, Node};
 use glowplug_cluster::kube::defaults::Baseline;
 use glowplug_cluster::kube::manifests;
@@ -161,14 +161,15 @@ fn read(
     let is_member = |host: &str| {
         members.is_some_and(|members| members.iter().any(|member| member.domain == host))
     };
-    let server = match &cluster.credentials {
-        _ if has_address => controller::master_address(fields, is_member),
-        Credentials::Issuer { server, .. } => Some(server.clone()),
-        _ => cluster_controller.map(|controller| controller.plane.external_url()),
+    let api = ApiAccess {
+        master_address: match has_address {
+            true => controller::master_address(fields, is_member),
+            false => cluster.credentials.api_url().map(str::to_owned),
+        },
+        backends: cluster.api_backends.clone(),
     };
     let fallback = is_served.then(IssuerSettings::this_server);
-    let node =
-        NodeSettings::read_shared(fields, server, members.cloned(), &baseline, fallback, None)?;
+    let node = NodeSettings::read_shared(fields, api, members.cloned(), &baseline, fallback, None)?;
     if let Some((controller, cluster_controller)) = node.controller.as_ref().zip(cluster_controller)
         && manifests::files(&controller.plane).ok()
             != manifests::files(&cluster_controller.plane).ok()

@@ -169,7 +169,7 @@ impl<'a> Reader<'a, '_> {
             for &port in &provisioning.other_ports {
                 fields.whole.check(claim(port, &mut self.seen));
             }
-            let node_ips = network::addresses(fields);
+            let node_ips = network::addresses(fields, "node_ip");
             let admission = self.admission(fields);
             let machine = Machine {
                 settings: fields.as_written(&["node_labels", "node_taints", "node_ip"]),

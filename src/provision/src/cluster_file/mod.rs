@@ -31,7 +31,7 @@ use serde_json::{Map, Value};
 
 use glowplug_agent::issuer::settings::IssuerSettings;
 use glowplug_agent::settings::downloads::Download;
-use glowplug_agent::settings::{self, NodeSettings, versions};
+use glowplug_agent::settings::{self, ApiAccess, NodeSettings, versions};
 use glowplug_base::text;
 use glowplug_base::yaml::{self, Content, Field, Fields, Report};
 use glowplug_cluster::kube::defaults::{Baseline, Defaults};
@@ -183,7 +183,10 @@ impl Cluster {
         let fallback = served.as_ref().map(|_| IssuerSettings::this_server());
         let node = NodeSettings::read_shared(
             fields,
-            server.clone(),
+            ApiAccess {
+                master_address: server.clone(),
+                ..ApiAccess::default()
+            },
             Some(members),
             &baseline,
             fallback,
@@ -222,6 +225,7 @@ impl Cluster {
             warnings: Vec::new(),
         };
         addresses::resolve(fields, &mut cluster, reading.recorded.is_some());
+        api_address::list_backends(&mut cluster);
         let (controller, machines) = (cluster.node.controller.as_ref(), &cluster.machines);
         if let Some(controller) = controller.filter(|_| cluster.has_controllers()) {
             reserved_names::check(fields, &controller.plane, machines);

@@ -14,7 +14,7 @@ use glowplug_agent::settings::{self, DEFAULT_PATH, MAX_SETTINGS_BYTES};
 use glowplug_agent::systemd::units;
 use glowplug_base::fetch::{Proxies, web_url};
 use glowplug_base::yaml;
-use glowplug_cluster::kube::{etcd, names};
+use glowplug_cluster::kube::{balancer, etcd, names};
 use glowplug_ignition::model::{Config, Node};
 use glowplug_installer::media::boot_folder::BINARY;
 use glowplug_installer::os::outbound::Outbound;
@@ -141,7 +141,10 @@ pub fn outbound(cluster: &Cluster, machine: &Machine) -> Outbound {
     }
     let node = cluster.node_of(machine);
     let mut urls = vec![cluster.endpoint.clone()];
-    urls.extend(node.credentials.api_url().map(str::to_owned));
+    urls.extend(match node.credentials.api_url() {
+        Some(balancer::URL) => cluster.node.direct_api_url(),
+        _ => node.direct_api_url(),
+    });
     let mut signers = Vec::from_iter(node.credentials.signer());
     if let Some(controller) = node.controller.as_ref().filter(|_| machine.is_controller) {
         signers.extend(&controller.etcd_signer);
@@ -296,7 +299,7 @@ pub fn node_settings(cluster: &Cluster, machine: &Machine) -> Value {
                     .collect(),
             );
         }
-        Some(controller) => drop(
+        Some(controller) if !controller.plane.has_balancers => drop(
             settings.entry("master_address").or_insert(
                 controller
                     .plane
@@ -305,7 +308,7 @@ pub fn node_settings(cluster: &Cluster, machine: &Machine) -> Value {
                     .into(),
             ),
         ),
-        None => {}
+        _ => {}
     }
     settings.into()
 }

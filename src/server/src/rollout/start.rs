@@ -8,7 +8,7 @@ use glowplug_agent::settings::with_overrides;
 use glowplug_base::text;
 use glowplug_cluster::guard;
 use glowplug_cluster::guard::approval::Approved;
-use glowplug_cluster::guard::rollout::order::{RolloutStep, StagedChange};
+use glowplug_cluster::guard::rollout::order::{Pass, RolloutStep, StagedChange};
 use glowplug_cluster::guard::rollout::{RollOut, RolloutPlan};
 use glowplug_cluster::lifecycle::State;
 use glowplug_cluster::protocol::Limits;
@@ -157,14 +157,22 @@ fn summarise(
                 "the API keeps its old name in its certificate until no node uses it; a later rollout that changes the controllers drops it",
             );
         }
-        if !step.held_back.is_empty() {
+        if step.held_back.contains(&StagedChange::LocalEtcd) {
+            note("the controllers finish the move to the balancers only once every worker has one");
+        }
+        if (step.held_back.iter()).any(|&change| change != StagedChange::LocalEtcd) {
             note(
                 "the change takes effect only once every controller is prepared for it, so include them all; retire one that is down",
             );
         }
-        let mut parts = match step.is_second {
-            true => vec!["second pass, after all controllers are updated".to_owned()],
-            false => changes(&status),
+        let mut parts = match step.pass {
+            Pass::First => changes(&status),
+            Pass::AfterControllers => {
+                vec!["second pass, after all controllers are updated".to_owned()]
+            }
+            Pass::AfterWorkers => {
+                vec!["last pass, after all workers have a balancer".to_owned()]
+            }
         };
         let drains = |key: &String| settings::change_requires(key) == ChangeRequires::Drain;
         if status.drift().behind.iter().any(drains) {

@@ -111,8 +111,10 @@ fn check_names_are_known(cluster: &ClusterState) -> Result<()> {
             continue;
         };
         for key in ["master_address", "api_servers", "service_account_issuer"] {
+            // Such a worker's `master_address` was the first of the controllers' `api_servers`.
+            let is_implied = !runs.identity.is_controller && wanted.has_balancer();
             ensure!(
-                runs.settings.get(key) == wanted.settings.get(key),
+                is_implied || runs.settings.get(key) == wanted.settings.get(key),
                 "the server does not know the current {key} of {}; undo your change to that setting, roll out, and then make the change again",
                 machine.name
             );

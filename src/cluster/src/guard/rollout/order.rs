@@ -2,7 +2,8 @@
 //!
 //! Some changes are safe only after every controller has been prepared for them. If other
 //! controllers are not yet prepared, a controller gets two steps: the first prepares it, and the
-//! second makes the change.
+//! second makes the change. A change that needs the workers' balancers gets a step after the
+//! workers.
 
 use std::collections::HashSet;
 
@@ -11,7 +12,10 @@ use serde_json::{Value, json};
 
 use crate::identity::Names;
 use crate::kube::control_plane::Encryption;
+use crate::lifecycle::State;
 use crate::running::{ClusterState, Configuration, Machine, Overlap};
+
+const ETCD_KEY: &str = "etcd_servers";
 
 /// An enrolled machine that is part of the rollout.
 pub struct RolloutTarget<'a> {
@@ -22,15 +26,24 @@ pub struct RolloutTarget<'a> {
 
 pub struct RolloutStep {
     pub machine: i64,
-    /// Whether this is a controller's second step, which makes the changes that had to wait for the
-    /// other controllers.
-    pub is_second: bool,
+    pub pass: Pass,
     pub held_back: Vec<StagedChange>,
     pub reboots: bool,
     /// The settings that the machine gets in this step instead of the cluster file's values.
     pub overrides: Vec<(&'static str, Value)>,
     /// The machine's names after this step.
     pub names: Option<Names>,
+}
+
+/// Which of a machine's steps this is. A worker has only a first one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pass {
+    First,
+    /// Makes the changes that had to wait for the other controllers.
+    AfterControllers,
+    /// Makes the changes that had to wait until every worker has a balancer. One of them is to apply
+    /// the add-ons again, so that they use the balancers.
+    AfterWorkers,
 }
 
 /// A change that is made in two steps.
@@ -42,10 +55,18 @@ pub enum StagedChange {
     TokenIssuer,
     /// Every API server must have the new name in its certificate before any kubelet uses it.
     ApiName,
+    /// An API server restarts to use only its own member of etcd. Until a worker has a balancer,
+    /// that restart would cut the worker off.
+    LocalEtcd,
 }
 
 impl StagedChange {
-    const ALL: [Self; 3] = [Self::Encryption, Self::TokenIssuer, Self::ApiName];
+    const ALL: [Self; 4] = [
+        Self::Encryption,
+        Self::TokenIssuer,
+        Self::ApiName,
+        Self::LocalEtcd,
+    ];
 
     /// Whether going from `runs` to `wanted` makes this change.
     pub fn is_made_between(self, runs: &Configuration, wanted: &Configuration) -> bool {
@@ -57,14 +78,19 @@ impl StagedChange {
                 .is_some_and(|(old, new)| old.issuer != new.issuer),
             Self::ApiName => (runs.names.as_ref().zip(wanted.names.as_ref()))
                 .is_some_and(|(old, new)| old.api_host() != new.api_host()),
+            Self::LocalEtcd => uses_local_etcd(wanted) && !uses_local_etcd(runs),
         }
     }
 
-    /// Whether a controller configured as `runs` can work with one that has made this change and is
-    /// configured as `wanted`.
-    fn is_ready(self, runs: &Configuration, wanted: &Configuration) -> bool {
+    /// Whether `peer`, which is configured as `runs`, can work with a controller that has made this
+    /// change and is configured as `wanted`.
+    fn is_ready(self, peer: &Machine, runs: &Configuration, wanted: &Configuration) -> bool {
         let planes = runs.control_plane().zip(wanted.control_plane());
         match self {
+            Self::LocalEtcd => !(peer.wanted.as_ref()).is_some_and(|wanted| {
+                peer.state == State::Enrolled && gains_balancer(runs, wanted)
+            }),
+            _ if !runs.identity.is_controller => true,
             Self::Encryption => runs.facts.encryption != Encryption::Off,
             Self::TokenIssuer => planes.is_none_or(|(old, new)| {
                 old.issuer == new.issuer || old.accepted_issuers.contains_key(&new.issuer)
@@ -73,6 +99,16 @@ impl StagedChange {
                 .is_none_or(|((old, _), host)| old.api.contains(&host)),
         }
     }
+}
+
+fn uses_local_etcd(configuration: &Configuration) -> bool {
+    let has_peers = (configuration.control_plane()).is_some_and(|plane| plane.etcd.len() > 1);
+    configuration.has_balancer() && has_peers && !configuration.settings.contains_key(ETCD_KEY)
+}
+
+/// Whether this is a worker that has no balancer yet, and is to get one.
+fn gains_balancer(runs: &Configuration, wanted: &Configuration) -> bool {
+    !runs.identity.is_controller && wanted.has_balancer() && !runs.has_balancer()
 }
 
 /// Returns the steps in order, with the controllers first. The last controller can make every
@@ -88,6 +124,9 @@ pub(super) fn steps(
     let due: Vec<_> = controllers.iter().filter(is_due).collect();
     let all_done: HashSet<_> = due.iter().map(|target| target.machine.id).collect();
     let overlap = cluster.overlap();
+    let step = |target: &RolloutTarget<'_>, held_back, reboots| {
+        step(cluster, target, held_back, &overlap, reboots)
+    };
     let (mut steps, mut second_steps, mut done) = (Vec::new(), Vec::new(), HashSet::new());
     for (index, target) in due.iter().enumerate() {
         done.insert(target.machine.id);
@@ -100,24 +139,59 @@ pub(super) fn steps(
             needs_second_step |= later.runs.facts.version()?.major_minor()
                 < target.wanted.facts.version()?.major_minor();
         }
-        steps.push(step(
-            target,
-            held_now,
-            &overlap,
-            reboots && !needs_second_step,
-        ));
+        steps.push(step(target, held_now, reboots && !needs_second_step));
         second_steps.extend(needs_second_step.then(|| RolloutStep {
-            is_second: true,
-            ..step(target, held_at_end, &overlap, reboots)
+            pass: Pass::AfterControllers,
+            ..step(target, held_at_end, reboots)
         }));
     }
     steps.append(&mut second_steps);
-    let workers = workers.iter().filter(is_due);
-    steps.extend(workers.map(|target| step(target, Vec::new(), &overlap, reboots)));
+    let workers: Vec<_> = workers.iter().filter(is_due).collect();
+    steps.extend((workers.iter()).map(|target| step(target, Vec::new(), reboots)));
+    if (workers.iter()).any(|worker| gains_balancer(worker.runs, worker.wanted)) {
+        done.extend(workers.iter().map(|worker| worker.machine.id));
+        let last_step = |target: &RolloutTarget<'_>| RolloutStep {
+            pass: Pass::AfterWorkers,
+            ..step(target, held_back(cluster, target, &done), false)
+        };
+        let has_waited = |target: &&RolloutTarget<'_>| {
+            held_back(cluster, target, &all_done) != held_back(cluster, target, &done)
+        };
+        // The first controller goes last, because the add-ons may use its address until one of these
+        // steps has moved them.
+        let mut last_steps =
+            Vec::from_iter(due.into_iter().rev().filter(has_waited).map(last_step));
+        if last_steps.is_empty() {
+            last_steps.extend(
+                settled_controller(cluster, &all_done)
+                    .as_ref()
+                    .map(last_step),
+            );
+        }
+        steps.append(&mut last_steps);
+    }
     Ok(steps)
 }
 
-/// Returns the changes that must wait while only the controllers in `done` have had a step.
+/// Returns a controller that is up to date once the controllers in `done` have had their steps.
+fn settled_controller<'a>(
+    cluster: &'a ClusterState,
+    done: &HashSet<i64>,
+) -> Option<RolloutTarget<'a>> {
+    cluster.running_controllers().find_map(|(machine, runs)| {
+        let is_settled = done.contains(&machine.id) || !machine.is_behind;
+        let wanted = machine.wanted.as_ref()?;
+        (machine.state == State::Enrolled && wanted.identity.is_controller && is_settled).then_some(
+            RolloutTarget {
+                machine,
+                runs,
+                wanted,
+            },
+        )
+    })
+}
+
+/// Returns the changes that must wait while only the machines in `done` have had a step.
 fn held_back(
     cluster: &ClusterState,
     target: &RolloutTarget<'_>,
@@ -125,14 +199,15 @@ fn held_back(
 ) -> Vec<StagedChange> {
     let must_wait = |change: &StagedChange| {
         change.is_made_between(target.runs, target.wanted)
-            && (cluster.running_controllers()).any(|(peer, runs)| {
-                !done.contains(&peer.id) && !change.is_ready(runs, target.wanted)
+            && cluster.running().any(|(peer, runs)| {
+                !done.contains(&peer.id) && !change.is_ready(peer, runs, target.wanted)
             })
     };
     StagedChange::ALL.into_iter().filter(must_wait).collect()
 }
 
 fn step(
+    cluster: &ClusterState,
     target: &RolloutTarget<'_>,
     held_back: Vec<StagedChange>,
     overlap: &Overlap,
@@ -141,6 +216,15 @@ fn step(
     let (mut names, mut overrides) = (target.wanted.names.clone(), Vec::new());
     if held_back.contains(&StagedChange::Encryption) {
         overrides.push(("encrypt_secrets", json!("read")));
+    }
+    if held_back.contains(&StagedChange::LocalEtcd) {
+        // This list is the former default, in the same order, so that the API server's flags stay.
+        let wanted = (cluster.machines.iter()).filter_map(|machine| machine.wanted.as_ref());
+        let controllers = wanted.filter(|wanted| wanted.identity.is_controller);
+        overrides.push((
+            ETCD_KEY,
+            controllers.map(|wanted| &*wanted.identity.domain).collect(),
+        ));
     }
     if let Some(names) = &mut names {
         let (new_host, old) = (names.api_host(), target.runs.names.as_ref());
@@ -172,7 +256,7 @@ fn step(
     }
     RolloutStep {
         machine: target.machine.id,
-        is_second: false,
+        pass: Pass::First,
         held_back,
         reboots,
         overrides,

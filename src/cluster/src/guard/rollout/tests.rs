@@ -2,9 +2,11 @@ use super::order::StagedChange;
 use super::*;
 use crate::etcd_copy::EtcdCopy;
 use crate::identity::{ControlPlaneNames, Identity, Names, role_name};
+use crate::kube::balancer::BACKENDS_KEY;
 use crate::kube::control_plane::Encryption;
 use crate::kube::defaults::{Baseline, Defaults};
 use crate::kube::upgrade::NodeFacts;
+use crate::running::Digests;
 
 fn configuration(name: &str, minor: &str, staged: &[StagedChange]) -> Configuration {
     let is_controller = name.starts_with('c');
@@ -21,6 +23,7 @@ fn configuration(name: &str, minor: &str, staged: &[StagedChange]) -> Configurat
             api_url: format!("https://{api_host}:6443"),
             control_plane: is_controller.then(|| ControlPlaneNames {
                 api: [api_host].into(),
+                etcd: ["c1".into(), "c2".into()].into(),
                 issuer: pick(StagedChange::TokenIssuer).into(),
                 ..Default::default()
             }),
@@ -36,7 +39,10 @@ fn configuration(name: &str, minor: &str, staged: &[StagedChange]) -> Configurat
                 false => Encryption::Off,
             },
         },
-        settings: [].into(),
+        settings: Digests::from_iter(
+            (staged.contains(&StagedChange::LocalEtcd))
+                .then(|| (BACKENDS_KEY.into(), String::new())),
+        ),
     }
 }
 
@@ -51,7 +57,9 @@ fn plan(
 ) -> Result<Vec<(String, RolloutStep)>> {
     let machine = |(id, word): (i64, &str)| {
         let (name, old) = word.trim_matches(['(', ')', '?']).split_once('=').unwrap();
-        let changes_all = staged.contains(&StagedChange::ApiName);
+        let changes_all = [StagedChange::ApiName, StagedChange::LocalEtcd]
+            .iter()
+            .any(|change| staged.contains(change));
         Machine {
             id,
             name: name.into(),
@@ -129,6 +137,20 @@ fn a_new_issuer_and_api_name_are_accepted_everywhere_before_they_are_used() {
     );
     let alone = order("(c1=33) w1=33", 33, &staged, false);
     assert!(alone.contains("the certificate of c1 lacks"), "{alone}");
+}
+
+#[test]
+fn no_api_server_restarts_for_the_balancers_until_every_worker_has_one() {
+    let order = |machines| order(machines, 33, &[StagedChange::LocalEtcd], false);
+    assert_eq!(order("c1=33 c2=33 w1=33 w2=33"), "c1- c2- w1 w2 c2 c1");
+    assert_eq!(order("c1=33 c2=33"), "c1 c2");
+    // With w2 left out, one controller still applies the add-ons again.
+    assert_eq!(order("c1=33 c2=33 w1=33 (w2=33)"), "c1- c2- w1 c1-");
+    let steps = plan("c2=33 c1=33 w1=33", 33, &[StagedChange::LocalEtcd], false).unwrap();
+    assert_eq!(
+        steps[0].1.overrides,
+        [("etcd_servers", ["c2", "c1"].into())]
+    );
 }
 
 #[test]

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::image_version;
 use super::objects::{
-    account, cni_installer, config_map, field_variable, node_agent, role, workload,
+    account, api_variables, cni_installer, config_map, field_variable, node_agent, role, workload,
 };
 use crate::kube::control_plane::ControlPlane;
 use crate::kube::version::Version;
@@ -168,6 +168,7 @@ fn allow_one(role: &mut Value, (group, resource, name): (&str, &str, &str), verb
 }
 
 fn container(plane: &ControlPlane, name: &str, key: &str, program: &str) -> Value {
+    let [api_host, api_port] = api_variables(plane.address_for_add_ons());
     json!({
         "name": name,
         "image": plane.images[key],
@@ -175,8 +176,8 @@ fn container(plane: &ControlPlane, name: &str, key: &str, program: &str) -> Valu
         "env": [
             field_variable("K8S_NODE_NAME", "spec.nodeName"),
             field_variable("CILIUM_K8S_NAMESPACE", "metadata.namespace"),
-            { "name": "KUBERNETES_SERVICE_HOST", "value": plane.api_servers[0] },
-            { "name": "KUBERNETES_SERVICE_PORT", "value": plane.external_port.to_string() },
+            api_host,
+            api_port,
         ],
         "resources": { "requests": { "cpu": "100m" } },
         "terminationMessagePolicy": "FallbackToLogsOnError",

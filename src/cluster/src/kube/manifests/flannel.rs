@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::image_version;
 use super::objects::{
-    account, cni_installer, config_map, field_variable, node_agent, role, workload,
+    account, api_variables, cni_installer, config_map, field_variable, node_agent, role, workload,
 };
 use crate::kube::control_plane::ControlPlane;
 
@@ -86,15 +86,20 @@ fn pod(plane: &ControlPlane) -> Value {
     command.extend(interface_flags(plane));
     let check = |path: &str| json!({ "host": "127.0.0.1", "port": HEALTH_PORT, "path": path });
     let has_readyz = image_version(&plane.images[NAME]) >= FIRST_WITH_READYZ.parse().ok();
+    let mut environment = vec![
+        field_variable("POD_NAME", "metadata.name"),
+        field_variable("POD_NAMESPACE", "metadata.namespace"),
+        field_variable("POD_IP", "status.podIP"),
+    ];
+    // Without a balancer, the API's Service serves flannel better than a single address would.
+    if plane.has_balancers {
+        environment.extend(api_variables(plane.address_for_add_ons()));
+    }
     let container = json!({
         "name": NAME,
         "image": plane.images[NAME],
         "command": command,
-        "env": [
-            field_variable("POD_NAME", "metadata.name"),
-            field_variable("POD_NAMESPACE", "metadata.namespace"),
-            field_variable("POD_IP", "status.podIP"),
-        ],
+        "env": environment,
         "resources": { "requests": { "cpu": "100m", "memory": "50Mi" } },
         // flanneld listens only once it has listed the Nodes, which may take minutes.
         "startupProbe": { "httpGet": check("/healthz"), "periodSeconds": 2, "failureThreshold": 300 },

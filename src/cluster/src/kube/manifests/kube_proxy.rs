@@ -1,5 +1,4 @@
-//! kube-proxy, which routes Service addresses. Those addresses do not work until it runs, so it
-//! reaches the API at its external address.
+//! kube-proxy, which routes Service addresses.
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -31,9 +30,10 @@ pub fn objects(plane: &ControlPlane) -> Result<Vec<Value>> {
         (CONFIG, "/etc/kubernetes"),
         &[("modules", "/lib/modules", "Directory")],
     );
+    let (host, port) = plane.address_for_add_ons();
     let config = config_map(
         CONFIG,
-        json!({ "kubeconfig": kubeconfig::for_pods(&plane.external_url())? }),
+        json!({ "kubeconfig": kubeconfig::for_pods(&names::https_url(&host, port))? }),
     );
     let daemon_set = workload("DaemonSet", NAME, NAME, pod, Some(&config));
     let [account, binding] = account(NAME, "system:node-proxier");

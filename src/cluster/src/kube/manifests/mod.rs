@@ -20,6 +20,8 @@ use objects::{RBAC, binding};
 /// The folder in which a controller keeps these manifests. It is separate from the kubelet's
 /// `manifests` folder, which is for static pods.
 pub const FOLDER: &str = "/etc/kubernetes/cluster-manifests";
+/// The folder of the manifests that replace their namesakes in `FOLDER` while a Node has no balancer.
+pub const WITHOUT_BALANCER_FOLDER: &str = "/etc/kubernetes/cluster-manifests-without-balancer";
 
 /// The names of the add-ons' Deployments and DaemonSets. Each name is also the `k8s-app` label of
 /// that workload's pods.
@@ -42,6 +44,21 @@ pub fn extra_name(index: usize) -> String {
 /// Returns the version in an image's tag, if the tag is one.
 pub fn image_version(image: &str) -> Option<Version> {
     image.split('@').next()?.rsplit(':').next()?.parse().ok()
+}
+
+/// Returns the files of `WITHOUT_BALANCER_FOLDER`. The contents are `None` for a manifest that
+/// does not depend on the balancer.
+pub fn files_without_balancer(plane: &ControlPlane) -> Result<Vec<(String, Option<String>)>> {
+    let direct = ControlPlane {
+        has_balancers: false,
+        ..plane.clone()
+    };
+    let pairs = files(&direct)?.into_iter().zip(files(plane)?);
+    let if_different =
+        |((name, direct), (_, usual)): ((String, Option<String>), (_, Option<String>))| {
+            (name, direct.filter(|direct| Some(direct) != usual.as_ref()))
+        };
+    Ok(pairs.map(if_different).collect())
 }
 
 /// Returns each manifest's file name and contents. The contents are `None` for a manifest that

@@ -8,6 +8,14 @@ const NAMESPACE: &str = "kube-system";
 pub const RBAC: &str = "rbac.authorization.k8s.io";
 
 /// Returns an environment variable that gets its value from a field of the pod.
+/// Returns the variables that make a client in a pod connect to this host and port.
+pub fn api_variables((host, port): (String, u16)) -> [Value; 2] {
+    [
+        json!({ "name": "KUBERNETES_SERVICE_HOST", "value": host }),
+        json!({ "name": "KUBERNETES_SERVICE_PORT", "value": port.to_string() }),
+    ]
+}
+
 pub fn field_variable(name: &str, field: &str) -> Value {
     json!({ "name": name, "valueFrom": { "fieldRef": { "fieldPath": field } } })
 }
