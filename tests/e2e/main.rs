@@ -8,6 +8,7 @@ mod disk_choice;
 mod doctor;
 mod download;
 mod etcd;
+mod failover;
 mod faults;
 mod first_boot;
 mod first_downloads;

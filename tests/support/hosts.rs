@@ -75,6 +75,11 @@ impl Host<'_> {
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 
+    /// The id of a process that is always in this machine's namespaces.
+    pub fn process(&self) -> u32 {
+        self.holder.child.id()
+    }
+
     pub fn run(&self, script: &str) -> super::Ran {
         let sandbox = self.sandbox;
         self.enter(|| sandbox.run(script))

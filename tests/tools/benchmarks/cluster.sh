@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The benchmark's cases for `glowplug node` and `glowplug render`.
+# The benchmark's cases for `glowplug node`, `render`, `balance` and `vip`.
 
 # P-256 is cfssl's default curve. The cfssl scripts that glowplug replaces use a P-521 CA, whose
 # signatures take the server much longer.
@@ -50,4 +50,8 @@ case_render() {
         done
     done
     compare 1000-machines 10000-machines
+}
+
+case_failover() {
+    GLOWPLUG_BINARY=$binary "${CARGO_TARGET_DIR:-target}/debug/examples/failover" "$rounds"
 }
