@@ -2,6 +2,7 @@
 
 mod arm64;
 mod bonds;
+mod cluster;
 mod coreos;
 mod failures;
 mod hardware;
@@ -12,6 +13,7 @@ mod matchbox;
 mod media;
 mod network;
 mod nodes;
+mod outage;
 mod power_loss;
 mod rack;
 mod relay;

@@ -12,7 +12,7 @@ use crate::support::hosts::HUB;
 use crate::support::{Daemon, Ran, Sandbox, checkout};
 
 /// NAME.example.com has the address 192.0.2.11 and the MAC address 52:54:00:00:00:11, and so on.
-pub const NAMES: [&str; 4] = ["c1", "c2", "c3", "w1"];
+pub const NAMES: [&str; 5] = ["c1", "c2", "c3", "w1", "w2"];
 /// What glowplug's installer adds to a machine's config.
 const AGENT_UNITS: &str = "glowplug-node.service glowplug-renew.service glowplug-renew.timer \
     prometheus-tmpfs-dir.service";
@@ -35,22 +35,17 @@ pub fn within(seconds: u64, mut attempt: impl FnMut() -> Ran) -> String {
     }
 }
 
-/// The bridge, with the release pages on port 80 and a balancer of the API at k8s.example.com.
+/// The bridge, with the release pages on port 80.
 pub fn start_site(sandbox: &Sandbox) -> Daemon {
-    let mut hosts = format!("127.0.0.1 localhost\n{HUB} k8s.example.com\n");
+    let mut hosts = "127.0.0.1 localhost\n".to_owned();
     for (name, number) in NAMES.iter().zip(11..) {
         hosts += &format!("192.0.2.{number} {name}.example.com\n");
     }
     sandbox.write("hosts", hosts);
-    let controllers = [11, 12, 13].map(|last| format!("server 192.0.2.{last}:6443 max_fails=0;"));
     let config = format!(
-        "load_module /usr/lib/nginx/modules/ngx_stream_module.so;
-        daemon off; master_process off; pid /run/nginx.pid; events {{}}
-        http {{ access_log off; sendfile on; server {{ listen 80; root {}; }} }}
-        stream {{ upstream api {{ {} }}
-            server {{ listen 6443; proxy_pass api; proxy_connect_timeout 1s; }} }}",
+        "daemon off; master_process off; pid /run/nginx.pid; events {{}}
+        http {{ access_log off; sendfile on; server {{ listen 80; root {}; }} }}",
         built("STOCK").display(),
-        controllers.concat()
     );
     let config = sandbox.write("nginx.conf", config);
     // A bridge with no address of its own would change it as machines come and go.
@@ -65,13 +60,17 @@ pub fn start_site(sandbox: &Sandbox) -> Daemon {
 pub struct Node<'a> {
     sandbox: &'a Sandbox,
     pub name: &'static str,
-    power: Daemon,
+    power: Option<Daemon>,
+}
+
+fn number_of(name: &str) -> usize {
+    11 + NAMES.iter().position(|known| *known == name).unwrap()
 }
 
 impl<'a> Node<'a> {
     /// Boots from the network, installs on a blank disk, and starts from that.
     pub fn install(sandbox: &'a Sandbox, name: &'static str) -> Self {
-        let number = 11 + NAMES.iter().position(|known| *known == name).unwrap();
+        let number = number_of(name);
         let pods = format!("{}/vm-tests/pods", checkout());
         let ask = |route: &str, more: &str| {
             sandbox.sh(&format!(
@@ -93,23 +92,51 @@ impl<'a> Node<'a> {
         let id = id.map(|(_, rest)| &rest[..36]);
         let report = json!({"run": name, "phase": "installed", "detail": "done", "install_id": id});
         ask("report?", &format!("--json '{report}'"));
-        // The signal comes even if this process is killed.
-        let power = format!("setpriv --pdeathsig TERM {pods}/power {name} {number}");
-        Self {
+        let mut node = Self {
             sandbox,
             name,
-            power: sandbox.start(name, &power),
+            power: None,
+        };
+        node.power_on();
+        node
+    }
+
+    pub fn power_on(&mut self) {
+        let (name, number) = (self.name, number_of(self.name));
+        // The signal comes even if this process is killed.
+        let power = format!(
+            "setpriv --pdeathsig TERM {}/vm-tests/pods/power {name} {number}",
+            checkout()
+        );
+        self.power = Some(self.sandbox.start(name, &power));
+    }
+
+    pub fn cut_power(&mut self) {
+        // Killed outright, it would leave its cgroups behind. Its own wait for them is bounded.
+        if let Some(mut power) = self.power.take() {
+            self.sandbox.run(&format!("kill {}", power.child.id()));
+            let _ = power.child.wait();
         }
+    }
+
+    /// Starts a command on the machine's network, with its output in the sandbox's `LOG.log`.
+    pub fn start_on_network(&self, log: &str, command: &str) -> Daemon {
+        let command = format!("nsenter --net=/run/netns/{} {command}", self.name);
+        self.sandbox.start(log, &command)
     }
 
     /// Imports what the machine would pull for this version of Kubernetes.
     pub fn pull_images(&self, version: &str) {
         let stock = built("STOCK");
-        let images = if self.name == "w1" { "kube-proxy" } else { "*" };
+        let images = if self.name.starts_with('w') {
+            "kube-proxy"
+        } else {
+            "*"
+        };
         within(60, || self.run("ctr version"));
         self.sandbox.sh(&format!(
             "for image in {0}/*.tar {0}/{version}/{images}.tar; do
-                timeout 120 {1} ctr -n k8s.io images import - < $image
+                timeout 120 {1} ctr -n k8s.io images import --local - < $image
             done",
             stock.display(),
             self.entrance()
@@ -149,9 +176,7 @@ impl<'a> Node<'a> {
 
 impl Drop for Node<'_> {
     fn drop(&mut self) {
-        // Killed outright, it would leave its cgroups behind. Its own wait for them is bounded.
-        self.sandbox.run(&format!("kill {}", self.power.child.id()));
-        let _ = self.power.child.wait();
+        self.cut_power();
     }
 }
 
@@ -211,7 +236,10 @@ pub fn post_mortem(sandbox: &Sandbox, nodes: &[Node<'_>]) {
     for node in nodes {
         say(&format!("  {}: {}", node.name, node.entrance()));
     }
-    if let Some(hub) = nodes.first().map(|node| node.power.child.id()) {
+    if let Some(hub) = nodes
+        .iter()
+        .find_map(|node| Some(node.power.as_ref()?.child.id()))
+    {
         say(&format!(
             "  kubectl and the server: nsenter -m -n -t {hub} env -C {folder} HOME={folder} bash"
         ));

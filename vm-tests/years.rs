@@ -1,42 +1,23 @@
 //! What happens to a cluster over the years: upgrades, mistakes, a lost controller and a lost etcd.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::machine::built;
-use crate::nodes::{NAMES, Node, post_mortem, say, start_site, within};
-use crate::support::hosts::HUB;
-use crate::support::{Daemon, Ran, Sandbox, checkout, sandboxed};
+use crate::cluster::{Cluster, NEW, OLD, ROLLOUT};
+use crate::nodes::{NAMES, Node, start_site, within};
+use crate::support::{checkout, sandboxed};
 
-const OLD: &str = "v1.33.4";
-const NEW: &str = "v1.34.3";
-const SERVER_FLAGS: &str = "-k key.asc -b mirror";
 const SECRET: &str = "swordfish-in-the-clear";
-const ROLLOUT: &str = "timeout 900 setpriv --pdeathsig KILL glowplug-server --state state rollout";
 const ETCDCTL: &str = "cd /etc/kubernetes/pki/apiserver; etcdctl --endpoints https://127.0.0.1:2379 \
     --cacert etcd-ca.pem --cert etcd-client.pem --key etcd-client-key.pem";
-
-struct Cluster<'a> {
-    sandbox: &'a Sandbox,
-    /// In the order of `NAMES`.
-    nodes: Vec<Node<'a>>,
-    server: Option<Daemon>,
-    started: Instant,
-}
 
 #[test]
 fn a_cluster_outlives_upgrades_and_losses() {
     sandboxed(|sandbox| {
         let _site = start_site(sandbox);
-        let mut cluster = Cluster {
-            sandbox,
-            nodes: Vec::new(),
-            server: None,
-            started: Instant::now(),
-        };
-        cluster.install();
+        let mut cluster = Cluster::install(sandbox, &NAMES[..4], OLD, |file| file);
         cluster.runs_pods();
         cluster.upgrades_under_load();
         cluster.guards_secrets();
@@ -51,25 +32,6 @@ fn a_cluster_outlives_upgrades_and_losses() {
 }
 
 impl Cluster<'_> {
-    fn install(&mut self) {
-        self.stage("Installing four machines");
-        let sandbox = self.sandbox;
-        sandbox.lay_out_release();
-        sandbox.add_pxe_files();
-        sandbox.sh(&format!("cp {}/vm-tests/pods/*.yaml .", checkout()));
-        sandbox.write(
-            "cluster.yaml",
-            sandbox.read("cluster.yaml") + &self.downloads(OLD),
-        );
-        self.server = Some(sandbox.start_server(SERVER_FLAGS));
-        self.nodes
-            .extend(NAMES.map(|name| Node::install(sandbox, name)));
-        self.pull_images(OLD);
-        self.approve();
-        sandbox.sh("mkdir .kube; glowplug-server --state state kubeconfig > .kube/config");
-        self.await_nodes();
-    }
-
     fn runs_pods(&self) {
         self.stage("Static pods, DNS, anonymous requests and extra manifests");
         for node in self.controllers() {
@@ -78,6 +40,9 @@ impl Cluster<'_> {
                     node.run(&format!("pgrep -u {uid} -f '^kube-{program} '"))
                 });
             }
+        }
+        for runtime in self.each("nodes", ".status.nodeInfo.containerRuntimeVersion") {
+            assert!(runtime.starts_with("containerd://2."), "{runtime}");
         }
         self.kubectl("apply -f web.yaml");
         self.await_workloads();
@@ -128,11 +93,12 @@ impl Cluster<'_> {
         let new = new.replace("encrypt_secrets: false", "encrypt_secrets: true");
         sandbox.edit_cluster(&old, &new.replace(OLD, NEW).replace("rack=old", "rack=new"));
         self.restart_server("echo >> own/glowplug");
-        self.await_behind(60, |behind| behind == NAMES);
+        self.await_behind(60, |behind| behind == &NAMES[..4]);
         let pod = self.web_pod();
 
         self.kubectl("create configmap counter");
         let client = sandbox.start("client", &format!("{}/vm-tests/pods/client", checkout()));
+        let kubelet_client = self.start_kubelet_client("w1");
         let mut rollout = sandbox.start("rollout", ROLLOUT);
         self.await_behind(600, |behind| {
             !behind.contains(&"c1") || rollout.child.try_wait().unwrap().is_some()
@@ -143,19 +109,12 @@ impl Cluster<'_> {
             rollout.child.wait().unwrap().success(),
             "the rollout failed"
         );
-        drop(client);
-        let requests = sandbox.read("client.log");
-        let failed: Vec<_> = requests
-            .lines()
-            .filter(|line| !line.starts_with("served"))
-            .collect();
-        assert!(failed.is_empty(), "{failed:#?}");
-        assert!(requests.contains("served by c2"), "c1 was never away");
-
-        self.stage(&format!(
-            "All {} requests were served; checking versions",
-            requests.lines().count()
-        ));
+        drop((client, kubelet_client));
+        self.assert_all_served("client");
+        self.assert_all_served("kubelet-client");
+        let handovers = "journalctl -u glowplug-vip | grep 'gave up'";
+        let has_handed_over = |node: &Node<'_>| node.run(handovers).output.status.success();
+        assert!(self.controllers().iter().any(has_handed_over));
         self.await_behind(0, |behind| behind.is_empty());
         assert_eq!(
             self.each("nodes", ".status.nodeInfo.kubeletVersion"),
@@ -351,146 +310,4 @@ impl Cluster<'_> {
 fn local_api(path: &str) -> String {
     let keys = "--cacert ca.pem --cert admin.pem --key admin-key.pem";
     format!("cd /etc/kubernetes/pki/admin; curl -fsSm 10 {keys} https://127.0.0.1:6443/{path}")
-}
-
-impl Cluster<'_> {
-    fn stage(&self, text: &str) {
-        say(&format!("{:4} s  {text}", self.started.elapsed().as_secs()));
-    }
-
-    /// As a script admits machines.
-    fn approve(&self) {
-        let script = "glowplug-server --state state approve --all; glowplug-server --state state wait --timeout 5";
-        within(300, || self.sandbox.run(script));
-    }
-
-    fn controllers(&self) -> &[Node<'_>] {
-        &self.nodes[..3]
-    }
-
-    /// The cluster file's line for them.
-    fn downloads(&self, version: &str) -> String {
-        let download = |path: &str| {
-            let sum = format!(
-                "sha256sum < {} | cut -c-64",
-                built("STOCK").join(path).display()
-            );
-            format!(
-                "{{url: 'http://{HUB}/{path}', hash: sha256-{}}}",
-                self.sandbox.sh(&sum)
-            )
-        };
-        let [kubelet, etcd] =
-            ["kubelet", "etcd.tar.gz"].map(|name| download(&format!("{version}/{name}")));
-        format!(
-            "downloads: {{kubelet: {kubelet}, etcd: {etcd}, cni: {}}}\n",
-            download("cni.tar.gz")
-        )
-    }
-
-    fn pull_images(&self, version: &str) {
-        std::thread::scope(|scope| {
-            for node in &self.nodes {
-                scope.spawn(|| node.pull_images(version));
-            }
-        });
-    }
-
-    fn restart_server(&mut self, meanwhile: &str) {
-        self.server = None;
-        self.sandbox.sh(meanwhile);
-        self.server = Some(self.sandbox.start_server(SERVER_FLAGS));
-    }
-
-    fn rollout(&self, arguments: &str) -> Ran {
-        self.sandbox.run(&format!("{ROLLOUT} {arguments}"))
-    }
-
-    /// It is tried again, since the balancer may pick an API server that is not ready.
-    #[track_caller]
-    fn kubectl(&self, arguments: &str) -> String {
-        within(180, || {
-            self.sandbox.run(&format!("timeout 60 kubectl {arguments}"))
-        })
-    }
-
-    /// A field of each of the objects that have it.
-    #[track_caller]
-    fn each(&self, objects: &str, field: &str) -> Vec<String> {
-        let all = self.kubectl(&format!("get {objects} -o 'jsonpath={{.items[*]{field}}}'"));
-        all.split_whitespace().map(str::to_owned).collect()
-    }
-
-    #[track_caller]
-    fn web_pod(&self) -> Vec<String> {
-        self.each("pods -l app=web", ".metadata.name")
-    }
-
-    #[track_caller]
-    fn resolves_a_service(&self) {
-        let lookup = "busybox nslookup -type=a web.default.svc.cluster.local";
-        let answer = self.kubectl(&format!("exec deployment/web -- {lookup}"));
-        assert!(
-            answer.contains("10.3.0.10:53") && answer.contains("10.3.0.80"),
-            "{answer}"
-        );
-    }
-
-    #[track_caller]
-    fn assert_none_cordoned(&self) {
-        assert_eq!(
-            self.kubectl("get nodes --field-selector spec.unschedulable=true -o name"),
-            ""
-        );
-    }
-
-    #[track_caller]
-    fn await_nodes(&self) {
-        self.kubectl("wait --for condition=Ready node/{c1,c2,c3,w1}.example.com");
-    }
-
-    #[track_caller]
-    fn await_workloads(&self) {
-        self.kubectl("rollout status -n kube-system daemonset/kube-proxy deployment/kube-dns");
-        self.kubectl("rollout status deployment/web");
-    }
-
-    /// Waits until etcd has three healthy voters, and returns them in order.
-    #[track_caller]
-    fn await_members(&self) -> Vec<Value> {
-        let all = r#"glowplug etcd members --json | tee /run/members
-            for name in c1 c2 c3; do grep -q "$name.example.com" /run/members; done"#;
-        let listed = within(180, || self.nodes[0].run(all));
-        let mut members: Vec<Value> = serde_json::from_str(&listed).unwrap();
-        members.sort_by_key(|member| member["name"].to_string());
-        let votes = |member: &Value| member["healthy"] == true && member["learner"] == false;
-        assert!(members.len() == 3 && members.iter().all(votes), "{listed}");
-        members
-    }
-
-    /// Waits until the names of the machines that are behind are as `wanted`.
-    #[track_caller]
-    fn await_behind(&self, seconds: u64, mut wanted: impl FnMut(&[&str]) -> bool) {
-        let end = Instant::now() + Duration::from_secs(seconds);
-        loop {
-            let machines = self.sandbox.ask_server("machines");
-            let rows = machines.as_array().unwrap().iter();
-            let behind = rows.filter(|row| !row["behind"].as_array().unwrap().is_empty());
-            let mut names: Vec<_> = behind.map(|row| row["name"].as_str().unwrap()).collect();
-            names.sort_unstable();
-            if wanted(&names) {
-                return;
-            }
-            assert!(Instant::now() < end, "{machines:#}");
-            std::thread::sleep(Duration::from_secs(1));
-        }
-    }
-}
-
-impl Drop for Cluster<'_> {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            post_mortem(self.sandbox, &self.nodes);
-        }
-    }
 }

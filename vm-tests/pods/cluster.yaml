@@ -1,10 +1,10 @@
-# The cluster of years.rs, which adds `downloads`.
+# The cluster of cluster.rs, which adds `downloads`.
 cluster_name: mercury
 server_address: 192.0.2.1
 os_version: 9999.0.0
 cached_install: true
 ssh_authorized_key: ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKYN0jacfkgeGNYUn8WJE1xFC92+bEs5qNUCLQod2s73
-master_address: k8s.example.com:6443
+api_vip: 192.0.2.100
 kubernetes_version: v1.33.4
 networking: none
 container_images: {coredns: "localhost/coredns:1"}
