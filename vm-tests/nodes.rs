@@ -185,21 +185,13 @@ fn ignite(sandbox: &Sandbox, root: &str, config: &Value) {
     let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
     for file in list(&config["storage"]["files"]) {
         let path = format!("{root}{}", file["path"].as_str().unwrap());
-        let source = file["contents"]["source"].as_str().unwrap();
-        let embedded = source.strip_prefix("data:").map(|url| url.split_once(','));
-        if let Some((kind, data)) = embedded.flatten() {
-            let mut bytes: Vec<_> = percent_encoding::percent_decode_str(data).collect();
-            if kind.ends_with("base64") {
-                bytes = BASE64_STANDARD.decode(bytes).unwrap();
-            }
-            sandbox.write(&path, bytes);
-        } else {
-            // The server may still be filling its cache.
-            let fetch = format!("curl -fsSm 60 --create-dirs -o {path} '{source}'");
-            within(60, || sandbox.run(&fetch));
-        }
-        if file["contents"]["compression"] == "gzip" {
-            sandbox.sh(&format!("mv {path}{{,.gz}}; gunzip {path}.gz"));
+        let parts = [file["contents"].clone()]
+            .into_iter()
+            .chain(list(&file["append"]));
+        sandbox.write(&path, "");
+        for part in parts.filter(|part| part["source"].is_string()) {
+            fetch_part(sandbox, &part);
+            sandbox.sh(&format!("cat part >> {path}"));
         }
         let mode = file["mode"].as_u64().unwrap_or(0o644);
         sandbox.sh(&format!("chmod {mode:o} {path}"));
@@ -219,6 +211,27 @@ fn ignite(sandbox: &Sandbox, root: &str, config: &Value) {
                 sandbox.sh(&format!("systemctl --root {root} {verb} {name}"));
             }
         }
+    }
+}
+
+/// Writes the contents of one of a config's resources to the file `part`.
+fn fetch_part(sandbox: &Sandbox, resource: &Value) {
+    let source = resource["source"].as_str().unwrap();
+    let embedded = source.strip_prefix("data:").map(|url| url.split_once(','));
+    if let Some((kind, data)) = embedded.flatten() {
+        let mut bytes: Vec<_> = percent_encoding::percent_decode_str(data).collect();
+        if kind.ends_with("base64") {
+            bytes = BASE64_STANDARD.decode(bytes).unwrap();
+        }
+        sandbox.write("part", bytes);
+    } else {
+        // The server may still be filling its cache.
+        within(60, || {
+            sandbox.run(&format!("curl -fsSm 60 -o part '{source}'"))
+        });
+    }
+    if resource["compression"] == "gzip" {
+        sandbox.sh("mv part part.gz; gunzip part.gz");
     }
 }
 
