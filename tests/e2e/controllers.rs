@@ -3,13 +3,11 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use base64::prelude::*;
-use serde_json::Value;
 
-use crate::support::cfssl::{self, AUTH_KEY};
 pub use crate::support::control_plane::*;
 use crate::support::hosts::{HUB, Host};
 use crate::support::http::{Response, Server};
-use crate::support::{Daemon, Sandbox, eventually, sandboxed};
+use crate::support::{Sandbox, sandboxed};
 
 #[test]
 fn three_controllers_and_a_worker_come_up_and_renew_while_the_api_answers() {

@@ -127,6 +127,11 @@ impl Node {
         internal.address.parse().ok()
     }
 
+    /// Whether the kubelet has stopped reporting.
+    pub fn is_silent(&self) -> bool {
+        (self.status.conditions.ready()).is_some_and(|ready| ready.status == "Unknown")
+    }
+
     pub fn is_ready(&self) -> bool {
         self.status.conditions.is_ready()
     }
@@ -154,12 +159,30 @@ pub struct PodSpec {
 }
 
 /// The fields of a container that the API server returns as they were written.
-#[derive(Default, Deserialize, PartialEq)]
+#[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Container {
     pub image: String,
     pub command: Vec<String>,
     pub volume_mounts: Vec<VolumeMount>,
+    #[serde(deserialize_with = "lenient")]
+    env: Vec<Variable>,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(default)]
+struct Variable {
+    name: String,
+    value: String,
+}
+
+impl Container {
+    /// Whether this container runs what `wanted` describes. Admission may have added variables.
+    pub fn runs_as(&self, wanted: &Self) -> bool {
+        self.image == wanted.image
+            && self.command == wanted.command
+            && (wanted.env.iter()).all(|variable| self.env.contains(variable))
+    }
 }
 
 #[derive(Default, Deserialize, PartialEq)]

@@ -1,5 +1,6 @@
 //! Keeps the add-ons off the balancers while a Node has none. An add-on has one manifest for all
-//! nodes, and on such a node it would not reach the API at all.
+//! nodes, and on such a node it would not reach the API at all. A Node whose kubelet has gone silent
+//! does not count, because one forgotten Node would otherwise tie every add-on to one controller.
 
 use std::time::Duration;
 
@@ -15,7 +16,9 @@ use crate::api::{self, Api, segment};
 use crate::objects::NodeList;
 use crate::root::Root;
 
-/// If a Node has no balancer, replaces each manifest that depends on one.
+const MAX_NODES: usize = 100;
+
+/// If a running Node has no balancer, replaces each manifest that depends on one.
 pub fn bypass_if_missing(
     api: &dyn Api,
     root: &Root,
@@ -27,11 +30,14 @@ pub fn bypass_if_missing(
         return Ok(());
     }
     let selector = segment(&format!("!{NODE_LABEL}"));
-    let path = format!("/api/v1/nodes?limit=1&labelSelector={selector}");
+    let path = format!("/api/v1/nodes?limit={MAX_NODES}&labelSelector={selector}");
     let without_balancer = Backoff::new(timeout)
         .retry("the API server", || api::read::<NodeList>(api, &path))
         .context("listing the Nodes that have no balancer")?;
-    let Some(node) = without_balancer.and_then(|list| list.items.into_iter().next()) else {
+    let nodes = without_balancer.unwrap_or_default().items;
+    // The list may be incomplete if it is full.
+    let is_full = nodes.len() == MAX_NODES;
+    let Some(node) = nodes.iter().find(|node| is_full || !node.is_silent()) else {
         return Ok(());
     };
     warn!(

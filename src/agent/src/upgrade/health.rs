@@ -210,7 +210,10 @@ fn last_error(log: &Path) -> Option<String> {
 /// Whether a mirror pod comes from this manifest. Only fields that the API server does not fill in
 /// are compared.
 fn matches_manifest(pod: &Pod, manifest: &Pod) -> bool {
+    let containers = (pod.spec.containers.first()).zip(manifest.spec.containers.first());
     pod.metadata.annotations.inputs == manifest.metadata.annotations.inputs
-        && pod.spec.containers.first() == manifest.spec.containers.first()
+        && containers.is_some_and(|(running, wanted)| {
+            running.runs_as(wanted) && running.volume_mounts == wanted.volume_mounts
+        })
         && pod.spec.volumes == manifest.spec.volumes
 }

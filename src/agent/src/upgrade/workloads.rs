@@ -76,9 +76,7 @@ fn await_new_pod(
     timeout: Duration,
 ) -> Result<()> {
     let is_new = |container: &Container| {
-        (wanted.spec.containers.first()).is_some_and(|wanted| {
-            container.image == wanted.image && container.command == wanted.command
-        })
+        (wanted.spec.containers.first()).is_some_and(|wanted| container.runs_as(wanted))
     };
     let is_new_and_stable = |pod: &Pod| {
         pod.spec.containers.first().is_some_and(is_new)

@@ -157,10 +157,10 @@ fn summarise(
                 "the API keeps its old name in its certificate until no node uses it; a later rollout that changes the controllers drops it",
             );
         }
-        if step.held_back.contains(&StagedChange::LocalEtcd) {
+        if (step.held_back.iter()).any(|change| change.waits_for_workers()) {
             note("the controllers finish the move to the balancers only once every worker has one");
         }
-        if (step.held_back.iter()).any(|&change| change != StagedChange::LocalEtcd) {
+        if (step.held_back.iter()).any(|change| !change.waits_for_workers()) {
             note(
                 "the change takes effect only once every controller is prepared for it, so include them all; retire one that is down",
             );

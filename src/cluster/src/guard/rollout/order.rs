@@ -12,10 +12,12 @@ use serde_json::{Value, json};
 
 use crate::identity::Names;
 use crate::kube::control_plane::Encryption;
+use crate::kube::names::host_and_port;
 use crate::lifecycle::State;
 use crate::running::{ClusterState, Configuration, Machine, Overlap};
 
 const ETCD_KEY: &str = "etcd_servers";
+const API_SERVERS_KEY: &str = "api_servers";
 
 /// An enrolled machine that is part of the rollout.
 pub struct RolloutTarget<'a> {
@@ -58,15 +60,24 @@ pub enum StagedChange {
     /// An API server restarts to use only its own member of etcd. Until a worker has a balancer,
     /// that restart would cut the worker off.
     LocalEtcd,
+    /// Until every worker has a balancer, the add-ons must go on using the workers' load balancer.
+    /// They would otherwise all depend on the first controller.
+    AddOnAddress,
 }
 
 impl StagedChange {
-    const ALL: [Self; 4] = [
+    const ALL: [Self; 5] = [
         Self::Encryption,
         Self::TokenIssuer,
         Self::ApiName,
         Self::LocalEtcd,
+        Self::AddOnAddress,
     ];
+
+    /// Whether the change waits for the workers' balancers, and not for the other controllers.
+    pub fn waits_for_workers(self) -> bool {
+        matches!(self, Self::LocalEtcd | Self::AddOnAddress)
+    }
 
     /// Whether going from `runs` to `wanted` makes this change.
     pub fn is_made_between(self, runs: &Configuration, wanted: &Configuration) -> bool {
@@ -79,6 +90,9 @@ impl StagedChange {
             Self::ApiName => (runs.names.as_ref().zip(wanted.names.as_ref()))
                 .is_some_and(|(old, new)| old.api_host() != new.api_host()),
             Self::LocalEtcd => uses_local_etcd(wanted) && !uses_local_etcd(runs),
+            Self::AddOnAddress => {
+                wanted.has_balancer() && !wanted.settings.contains_key(API_SERVERS_KEY)
+            }
         }
     }
 
@@ -90,6 +104,7 @@ impl StagedChange {
             Self::LocalEtcd => !(peer.wanted.as_ref()).is_some_and(|wanted| {
                 peer.state == State::Enrolled && gains_balancer(runs, wanted)
             }),
+            Self::AddOnAddress => load_balancer_of(peer, runs, wanted).is_none(),
             _ if !runs.identity.is_controller => true,
             Self::Encryption => runs.facts.encryption != Encryption::Off,
             Self::TokenIssuer => planes.is_none_or(|(old, new)| {
@@ -109,6 +124,20 @@ fn uses_local_etcd(configuration: &Configuration) -> bool {
 /// Whether this is a worker that has no balancer yet, and is to get one.
 fn gains_balancer(runs: &Configuration, wanted: &Configuration) -> bool {
     !runs.identity.is_controller && wanted.has_balancer() && !runs.has_balancer()
+}
+
+/// Returns the host and port at which a worker that awaits its balancer reaches the API, unless that
+/// host is one of the controllers.
+fn load_balancer_of(
+    worker: &Machine,
+    runs: &Configuration,
+    controller: &Configuration,
+) -> Option<(String, u16)> {
+    let (host, port) = host_and_port(&runs.names.as_ref()?.api_url)?;
+    (worker.state == State::Enrolled
+        && gains_balancer(runs, worker.wanted.as_ref()?)
+        && !controller.control_plane()?.etcd.contains(&host))
+    .then_some((host, port))
 }
 
 /// Returns the steps in order, with the controllers first. The last controller can make every
@@ -225,6 +254,13 @@ fn step(
             ETCD_KEY,
             controllers.map(|wanted| &*wanted.identity.domain).collect(),
         ));
+    }
+    if held_back.contains(&StagedChange::AddOnAddress)
+        && let Some((host, port)) =
+            (cluster.running()).find_map(|(peer, runs)| load_balancer_of(peer, runs, target.wanted))
+    {
+        overrides.push((API_SERVERS_KEY, json!([host])));
+        overrides.push(("external_apiserver_port", json!(port.to_string())));
     }
     if let Some(names) = &mut names {
         let (new_host, old) = (names.api_host(), target.runs.names.as_ref());

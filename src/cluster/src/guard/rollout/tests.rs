@@ -149,8 +149,13 @@ fn no_api_server_restarts_for_the_balancers_until_every_worker_has_one() {
     let steps = plan("c2=33 c1=33 w1=33", 33, &[StagedChange::LocalEtcd], false).unwrap();
     assert_eq!(
         steps[0].1.overrides,
-        [("etcd_servers", ["c2", "c1"].into())]
+        [
+            ("etcd_servers", ["c2", "c1"].into()),
+            ("api_servers", ["old.example.com"].into()),
+            ("external_apiserver_port", "6443".into()),
+        ]
     );
+    assert_eq!(steps.last().unwrap().1.overrides, []);
 }
 
 #[test]
