@@ -43,7 +43,9 @@ fn add_ons_wait_for_every_node_to_have_a_balancer(rack: &Rack<'_>) {
     soon(
         c1,
         &format!(
-            r#"echo '{{"apiVersion": "v1", "kind": "Node", "metadata": {{"name": "old"}}}}' | {KUBECTL} apply -f -"#
+            r#"echo '{{"apiVersion": "v1", "kind": "Node", "metadata": {{"name": "old"}}}}' | {KUBECTL} apply -f -
+            echo '{{"apiVersion": "v1", "kind": "Node", "metadata": {{"name": "dead"}},
+                "status": {{"conditions": [{{"type": "Ready", "status": "Unknown"}}]}}}}' | {KUBECTL} apply -f -"#
         ),
     );
     let objects = applied();
@@ -108,7 +110,13 @@ fn the_kernel_takes_the_address_from_a_holder_that_hangs(rack: &mut Rack<'_>) {
 fn a_clean_stop_releases_the_address(rack: &mut Rack<'_>, sandbox: &Sandbox) {
     let address = VIRTUAL_ADDRESSES[0];
     let stopped = rack.holder(address, None);
+    // This client keeps its connection open, and sends nothing more.
+    let watch = format!("{CURL} -N 'https://{address}:6443/api/v1/services?watch=1'");
+    let mut watch = rack.worker.start("idle", &watch);
+    let has_begun = || sandbox.read("w1-idle.log").contains("ADDED");
+    eventually("the watch", || has_begun().then_some(()));
     rack.signal(&rack.controllers[stopped].vip, "TERM");
+    await_exit(&mut watch);
     let mut vip = rack.controllers[stopped].vip.take().unwrap();
     assert!(await_exit(&mut vip).success() && !rack.holds(stopped, address));
 

@@ -15,6 +15,7 @@ use glowplug_cluster::kube::defaults::Baseline;
 use glowplug_cluster::kube::etcd::Member;
 use glowplug_cluster::kube::flags::ExtraArgs;
 use glowplug_cluster::kube::kubelet::Kubelet;
+use glowplug_cluster::kube::manifests::flannel;
 use glowplug_cluster::kube::names;
 use glowplug_cluster::settings::choices;
 
@@ -141,6 +142,10 @@ fn check_virtual_addresses(plane: &ControlPlane, members: &[Member]) -> Result<(
         ensure!(
             !address.is_loopback() && *address != IpAddr::from([255; 4]),
             "{address} cannot move between machines; choose a free address in the controllers' subnet"
+        );
+        ensure!(
+            address.is_ipv4() || !flannel::may_take_virtual_ipv6_address(plane),
+            "this flannel could take {address} for a controller's own address; set defaults: 2 or later, or a newer flannel in container_images"
         );
         for (key, ranges) in [
             ("pod_cidr", &plane.pod_cidrs),

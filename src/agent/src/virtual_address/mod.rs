@@ -3,11 +3,12 @@
 //! `election` has the rules and their timing, `lease` keeps the lease in etcd, and `interface` puts
 //! the address on the network.
 
+mod connections;
 mod election;
 mod interface;
 mod lease;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
@@ -18,7 +19,7 @@ use tracing::{info, warn};
 
 use glowplug_base::failure::Failure::{self, Failed, Refused};
 use glowplug_base::sys::daemon::StopSignals;
-use glowplug_base::sys::wait;
+use glowplug_base::sys::{netlink, wait};
 use glowplug_cluster::kube::names;
 
 use crate::api::{Access, User};
@@ -177,9 +178,13 @@ impl Candidate<'_> {
     /// Removes the address, once it has no connection or `patience` has run out.
     fn let_go(&mut self, patience: Duration) -> Result<()> {
         if let Some(interface) = &self.held_on {
-            wait::until(patience, || {
-                !interface::has_connections(self.address, self.api_port)
-            });
+            let server = SocketAddr::new(self.address, self.api_port);
+            wait::until(patience, || connections::clients_of(server).is_empty());
+            // A client that keeps its connection open would otherwise learn of the move only when
+            // its next request failed. The address must go even if the kernel cannot do this.
+            for client in connections::clients_of(server) {
+                let _ = netlink::reset_connection(server, client);
+            }
             interface.remove(self.address)?;
             info!("gave up {}", self.address);
             (self.held_on, self.renewals) = (None, 0);

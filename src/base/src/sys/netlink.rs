@@ -1,7 +1,7 @@
-//! The few rtnetlink requests that are needed to configure a network interface.
+//! The few netlink requests that are needed to configure a network interface.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 
 use ipnet::IpNet;
@@ -12,6 +12,7 @@ use nix::sys::socket::{
 const IFA_RT_PRIORITY: u16 = 9;
 const IFLA_VLAN_ID: u16 = 1;
 const IFA_F_NODAD: u8 = 2;
+const SOCK_DESTROY: u16 = 21;
 const RTNH_F_ONLINK: u32 = 4;
 const CREATE: libc::c_int = libc::NLM_F_CREATE | libc::NLM_F_REPLACE;
 
@@ -111,6 +112,31 @@ pub fn add_route(
     request(libc::RTM_NEWROUTE, CREATE, &body.concat())
 }
 
+/// Resets a TCP connection of any process. The kernel must have CONFIG_INET_DIAG_DESTROY.
+pub fn reset_connection(local: SocketAddr, remote: SocketAddr) -> io::Result<()> {
+    const EVERY_STATE: [u8; 4] = [0xff; 4];
+    const ANY_INTERFACE: [u8; 4] = [0; 4];
+    const NO_COOKIE: [u8; 8] = [0xff; 8];
+    let padded = |end: SocketAddr| [octets(end.ip()), vec![0; 12]].concat()[..16].to_vec();
+    // This is a `struct inet_diag_req_v2`.
+    let body = [
+        &[family(local.ip().into()), libc::IPPROTO_TCP as u8, 0, 0][..],
+        &EVERY_STATE,
+        &local.port().to_be_bytes(),
+        &remote.port().to_be_bytes(),
+        &padded(local),
+        &padded(remote),
+        &ANY_INTERFACE,
+        &NO_COOKIE,
+    ];
+    send_request(
+        SockProtocol::NetlinkSockDiag,
+        SOCK_DESTROY,
+        0,
+        &body.concat(),
+    )
+}
+
 /// Builds a `struct ifinfomsg` that sets `flags` and leaves the other flags unchanged.
 fn link_header(index: u32, flags: u32) -> Vec<u8> {
     [0, index, flags, flags].map(u32::to_ne_bytes).concat()
@@ -161,14 +187,23 @@ fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     bytes
 }
 
+fn request(kind: u16, flags: libc::c_int, body: &[u8]) -> io::Result<()> {
+    send_request(SockProtocol::NetlinkRoute, kind, flags, body)
+}
+
 /// Sends a request and checks the answer. The kernel handles the request during `send`, so there is
 /// no need to wait for the answer.
-fn request(kind: u16, flags: libc::c_int, body: &[u8]) -> io::Result<()> {
+fn send_request(
+    protocol: SockProtocol,
+    kind: u16,
+    flags: libc::c_int,
+    body: &[u8],
+) -> io::Result<()> {
     let netlink = socket(
         AddressFamily::Netlink,
         SockType::Raw,
         SockFlag::SOCK_CLOEXEC,
-        SockProtocol::NetlinkRoute,
+        protocol,
     )?;
     let flags = (flags | libc::NLM_F_REQUEST | libc::NLM_F_ACK) as u16;
     let message = [

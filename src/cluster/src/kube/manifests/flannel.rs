@@ -16,6 +16,7 @@ pub const NETWORK_KEY: &str = "net-conf.json";
 /// the host's network use too.
 const HEALTH_PORT: u16 = 8471;
 const FIRST_WITH_READYZ: &str = "v0.28.9";
+const FIRST_TO_SKIP_DEPRECATED_ADDRESSES: &str = "v0.28.0";
 
 /// The init container's script. The image's install script would overwrite the node's CNI plugins
 /// with older ones. So this copies only the missing plugins, and lets that script install only the
@@ -58,6 +59,15 @@ pub(super) fn objects(plane: &ControlPlane) -> Vec<Value> {
     let daemon_set = workload("DaemonSet", NAME, NAME, pod(plane), Some(&config));
     let [account, binding] = account(NAME, NAME);
     vec![config, cluster_role, daemon_set, account, binding]
+}
+
+/// Whether flannel takes its interface's newest IPv6 address for its tunnels, even a virtual one.
+pub fn may_take_virtual_ipv6_address(plane: &ControlPlane) -> bool {
+    let version = image_version(&plane.images[NAME]);
+    plane.components.flannel
+        && plane.pod_cidrs.iter().any(|cidr| cidr.addr().is_ipv6())
+        && version.is_some()
+        && version < FIRST_TO_SKIP_DEPRECATED_ADDRESSES.parse().ok()
 }
 
 /// Returns the flags that choose the interface for traffic between nodes. By default it is the one
