@@ -378,6 +378,24 @@ fn kubeadms_config_is_refused_only_where_it_undoes_glowplugs() {
 }
 
 #[test]
+fn overrides_that_depend_on_the_machine_get_what_they_need_or_a_warning() {
+    sandboxed(|sandbox| {
+        let _cfssl = sandbox.start_cfssl(
+            "node_taints: ['gpu=yes:NoSchedule']\nkubelet_config: {protectKernelDefaults: true, \
+            resolvConf: /etc/resolv.conf, cgroupDriver: cgroupfs, registerWithTaints: [], \
+            containerRuntimeEndpoint: 'unix:///run/crio/crio.sock'}",
+        );
+        let warnings = sandbox.node("").succeeds().stderr();
+        assert_eq!(warnings.matches("with this ").count(), 4, "{warnings}");
+        let sysctls = "root/etc/sysctl.d/glowplug-kubelet.conf";
+        assert!(sandbox.read(sysctls).contains("vm.overcommit_memory = 1"));
+        sandbox.sh("sed -i 's/protectKernelDefaults: true,//' node.yaml");
+        sandbox.node("").succeeds();
+        assert!(!sandbox.path(sysctls).exists());
+    });
+}
+
+#[test]
 fn a_node_that_already_runs_with_a_refused_override_still_renews() {
     sandboxed(|sandbox| {
         let _cfssl =

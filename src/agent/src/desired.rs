@@ -161,6 +161,11 @@ impl<'a> Desired<'a> {
         let backends = self.settings.balanced_urls();
         files.push(balancer::backends::file(&backends));
         files.extend(unit_files::for_balancer(!backends.is_empty()));
+        let sysctls = self.settings.kubelet.required_sysctls();
+        files.push(
+            File::optional(kubelet::SYSCTL_PATH, sysctls)
+                .read_at_start_by("systemd-sysctl.service"),
+        );
         files.extend(
             self.kubelet_files(trusts)?
                 .into_iter()

@@ -91,7 +91,8 @@ impl<'a> ComponentCheck<'a> {
                     self.has_installed_flag(name),
                 ),
             };
-            report(&field, &conflict.message, is_new_version || !is_installed);
+            let is_refused = conflict.is_certain && (is_new_version || !is_installed);
+            report(&field, &conflict.message, is_refused);
         }
     }
 

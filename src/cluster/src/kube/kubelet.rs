@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use glowplug_base::text;
 
-use super::flags::{Flags, Overrides};
+use super::flags::{self, Flags, Overrides};
 use super::labels::{Label, Taint};
 use super::{duration, names, quantity};
 
@@ -19,6 +19,16 @@ pub const BOOTSTRAP_KUBECONFIG_PATH: &str = "/etc/kubernetes/kubeconfig";
 pub const BOOTSTRAP_CA_PATH: &str = "/etc/kubernetes/ca.crt";
 pub const MANIFEST_FOLDER: &str = "/etc/kubernetes/manifests";
 pub const CERTIFICATE_FOLDER: &str = "/etc/kubernetes/ssl";
+
+pub const SYSCTL_PATH: &str = "/etc/sysctl.d/glowplug-kubelet.conf";
+/// The kubelet sets these itself. With `protectKernelDefaults`, it exits unless they are already set.
+const KERNEL_TUNABLES: &str = "vm.overcommit_memory = 1
+vm.panic_on_oom = 0
+kernel.panic = 10
+kernel.panic_on_oops = 1
+kernel.keys.root_maxkeys = 1000000
+kernel.keys.root_maxbytes = 25000000
+";
 
 const RESERVE_FIELDS: [&str; 2] = ["systemReserved", "kubeReserved"];
 const MEMORY_SIGNAL: &str = "memory.available";
@@ -112,6 +122,15 @@ impl Kubelet {
         merge(&mut config, fields);
         merge(&mut config, self.overrides.clone().into());
         config
+    }
+
+    /// Returns the sysctl settings without which this kubelet would not start.
+    pub fn required_sysctls(&self) -> Option<&'static str> {
+        let flag =
+            (self.extra_args.get("protect-kernel-defaults")).and_then(|values| values.last());
+        let field = self.overrides.get("protectKernelDefaults");
+        let is_protected = flag.map_or(field.and_then(Value::as_bool), |flag| flags::boolean(flag));
+        is_protected?.then_some(KERNEL_TUNABLES)
     }
 
     /// Returns the environment file with the kubelet's flags. No value needs escaping, because all

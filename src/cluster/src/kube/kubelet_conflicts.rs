@@ -30,6 +30,8 @@ pub enum Override {
 pub struct Conflict {
     pub source: Override,
     pub message: String,
+    /// False if the override works on a machine that the user has set up for it.
+    pub is_certain: bool,
 }
 
 /// An option of the kubelet that glowplug's setup depends on.
@@ -43,6 +45,7 @@ struct Rule {
     setting: Option<&'static str>,
     /// Whether a value other than glowplug's works too.
     also_allows: fn(&str, &NodeContext<'_>) -> bool,
+    is_certain: bool,
 }
 
 impl Rule {
@@ -54,6 +57,7 @@ impl Rule {
             consequence,
             setting: None,
             also_allows: |_, _| false,
+            is_certain: true,
         }
     }
 }
@@ -73,7 +77,7 @@ fn are_cluster_addresses(list: &str, node: &NodeContext<'_>) -> bool {
 }
 
 const NOT_SERVED: &str = "the kubelet would not serve the certificate that glowplug renews";
-const RULES: [Rule; 11] = [
+const RULES: [Rule; 15] = [
     Rule::new(
         "/authentication/x509/clientCAFile",
         "client-ca-file",
@@ -153,6 +157,42 @@ const RULES: [Rule; 11] = [
             "pods would look Services up in a domain that the cluster's DNS does not serve",
         )
     },
+    Rule {
+        is_certain: false,
+        also_allows: |path, _| path != "/etc/resolv.conf" && !path.ends_with("/stub-resolv.conf"),
+        ..Rule::new(
+            "/resolvConf",
+            "resolv-conf",
+            "CoreDNS would forward to itself and stop, if that file names systemd-resolved's local address as it does on Fedora CoreOS",
+        )
+    },
+    Rule {
+        is_certain: false,
+        default: "cgroupfs",
+        ..Rule::new(
+            "/cgroupDriver",
+            "cgroup-driver",
+            "no pod would start, unless containerd is of version 2 or is set to the same driver",
+        )
+    },
+    Rule {
+        is_certain: false,
+        also_allows: |endpoint, _| endpoint.is_empty() || endpoint.ends_with("/containerd.sock"),
+        ..Rule::new(
+            "/containerRuntimeEndpoint",
+            "container-runtime-endpoint",
+            "the kubelet would not start, unless you install that runtime",
+        )
+    },
+    Rule {
+        is_certain: false,
+        setting: Some("node_taints"),
+        ..Rule::new(
+            "/registerWithTaints",
+            "register-with-taints",
+            "a new Node would get neither node_taints nor a controller's taint",
+        )
+    },
 ];
 
 /// The flags that kubeadm has written, each with the first minor version that refuses it.
@@ -178,7 +218,10 @@ pub fn find(kubelet: &Kubelet, node: &NodeContext<'_>) -> Vec<Conflict> {
             .map(|values| (Override::Flag(rule.flag), values.join(",")));
         for (source, value) in [field].into_iter().chain(flag) {
             if !rule.is_same(&value, &own_value) && !(rule.also_allows)(&value, node) {
-                conflicts.push(conflict(source, rule.consequence, &own_value, rule.setting));
+                conflicts.push(Conflict {
+                    is_certain: rule.is_certain,
+                    ..conflict(source, rule.consequence, &own_value, rule.setting)
+                });
             }
         }
     }
@@ -194,7 +237,9 @@ impl Rule {
             Some(Value::Bool(value)) => value.to_string(),
             Some(Value::String(value)) if !value.is_empty() => value.clone(),
             Some(Value::Array(items)) => {
-                Vec::from_iter(items.iter().filter_map(Value::as_str)).join(",")
+                let texts =
+                    (items.iter()).filter_map(|item| item.as_str().or(item["key"].as_str()));
+                Vec::from_iter(texts).join(",")
             }
             _ => self.default.to_owned(),
         }
@@ -205,6 +250,9 @@ impl Rule {
             Some(own_value) => flags::boolean(value) == Some(own_value),
             None if self.field == "/clusterDomain" => {
                 value.trim_end_matches('.').eq_ignore_ascii_case(own_value)
+            }
+            None if self.field == "/registerWithTaints" => {
+                own_value.split(',').all(|key| value.contains(key))
             }
             None => is_same_path(value, own_value),
         }
@@ -229,6 +277,7 @@ fn conflict(source: Override, consequence: &str, own: &str, setting: Option<&str
     Conflict {
         source,
         message: format!("with this {name}, {consequence}; {remedy}"),
+        is_certain: true,
     }
 }
 

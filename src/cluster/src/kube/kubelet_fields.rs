@@ -213,10 +213,7 @@ pub const CONFIGURATION: FieldKind = Object(&[
     (AUTHORIZATION, "authorization"),
     (LOGGING, "logging"),
     (
-        Object(&[(
-            Choice(&["NoSwap", "LimitedSwap", "UnlimitedSwap"]),
-            "swapBehavior",
-        )]),
+        Object(&[(Choice(&["NoSwap", "LimitedSwap"]), "swapBehavior")]),
         "memorySwap",
     ),
     (
