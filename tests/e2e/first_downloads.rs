@@ -72,6 +72,20 @@ fn a_download_is_checked_against_the_publishers_digest_or_the_caches() {
 }
 
 #[test]
+fn a_live_image_checks_glowplug_before_it_runs_it() {
+    sandboxed(|sandbox| {
+        let _publisher = start_publisher(sandbox);
+        let (_matchbox, cluster) = start_matchbox(sandbox);
+        render(sandbox, &(cluster + "installer: flatcar"), "").succeeds();
+        sandbox.sh("mkdir -p assets/glowplug; cd assets/glowplug; echo genuine > glowplug; sha256sum glowplug > glowplug.sha256");
+        let check = "eval \"$(jq -r .systemd.units[0].contents out/matchbox/ignition/mercury-install-w1.ign | sed -n s/^ExecStartPre=//p)\"";
+        sandbox.sh("echo tampered > /opt/bin/glowplug");
+        sandbox.run(check).exits(1);
+        sandbox.sh(&format!("echo genuine > /opt/bin/glowplug; {check}"));
+    });
+}
+
+#[test]
 fn a_cloud_config_checks_its_downloads_too() {
     sandboxed(|sandbox| {
         let _publisher = start_publisher(sandbox);

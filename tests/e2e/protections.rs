@@ -320,6 +320,15 @@ fn another_install_is_cleared_under_the_same_guards() {
             assert_refused(sandbox, &target, &flags, "kept");
         }
         sandbox.sh(&format!(
+            r"printf '\0\0\0\7version\0' | dd of={} bs=1 seek=$(((40 << 20) + 16404)) conv=fsync",
+            twin.path
+        ));
+        assert_refused(sandbox, &target, flags, "holds ZFS data");
+        sandbox.sh(&format!(
+            "dd if=/dev/zero of={} bs=1M seek=40 count=1 conv=fsync",
+            twin.path
+        ));
+        sandbox.sh(&format!(
             "echo bluestore block device | dd of={} bs=1M seek=40 conv=fsync",
             twin.path
         ));

@@ -27,12 +27,14 @@ fn a_named_release_gets_no_updates_and_a_channel_does() {
     in_folder(|sandbox| {
         // With no contents, Ignition keeps whatever the image has in the file, such as its channel.
         let appended = json!({"path": UPDATE_CONF, "mode": 0o644, "append": [{"source": PIN}]});
+        let mut in_stream = appended.clone();
+        in_stream["append"][0]["source"] = "\nGROUP=lts-2024\n".into();
         for (keys, wanted) in [
             ("os_version: 4593.2.5", &appended),
             ("os_version: current", &Value::Null),
             (
                 "os_version: current-2024, os_channel: flatcar-lts",
-                &Value::Null,
+                &in_stream,
             ),
             (
                 "os_version: current, kernel_args: [glowplug.os-version=4593.2.5]",
@@ -66,7 +68,7 @@ fn a_snippets_update_settings_stay() {
             let appended = file["append"].as_array().into_iter().flatten();
             let parts = [&file["contents"]].into_iter().chain(appended);
             let texts: String = parts.map(|part| part["source"].as_str().unwrap()).collect();
-            (texts, ran.stderr().contains("chooses the update server"))
+            (texts, ran.stderr().contains("chooses the updates"))
         };
         assert_eq!(
             with_contents("{inline: GROUP=beta}"),

@@ -39,6 +39,8 @@ pub fn add(fetcher: &Fetcher, install: &Install, setup: &mut Setup) -> Result<()
     };
     if let Some(settings) = &settings {
         warnings::log(&settings.warnings);
+        let version = &settings.baseline.kubernetes_version;
+        setup.kubernetes_version = settings.specifies_programs.then(|| version.clone());
     }
     if let Some(calendar) = settings.and_then(|settings| settings.renewal_calendar) {
         let dropin = units::calendar_dropin(&calendar).into_bytes();

@@ -27,6 +27,7 @@ use crate::disk::mark::Origin;
 use crate::disk::operations::Impact;
 use crate::disk::target::Target;
 use crate::os::addition::Change;
+use crate::os::containerd;
 use crate::os::setup::Setup;
 use crate::storage;
 use crate::storage::{FirstBoot, PlannedDisk};
@@ -201,6 +202,9 @@ fn check_support(
     let uplink = install.network.plan.uplink();
     Warnings::logged(|warnings| system.check_config(version, &setup.config, uplink, warnings))
         .context("the Ignition config")?;
+    if let Some(kubernetes) = &setup.kubernetes_version {
+        containerd::check(system, version, &setup.config, kubernetes)?;
+    }
     let device = target
         .device
         .iter()

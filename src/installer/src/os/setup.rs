@@ -39,6 +39,8 @@ pub struct Setup {
     /// The glowplug binary, if the installed system is to run it as a node. It is empty in a
     /// dry run.
     pub binary: Option<Vec<u8>>,
+    /// The node's version of Kubernetes, if its settings choose the kubelet.
+    pub kubernetes_version: Option<String>,
     /// Whether the root's partition is larger than its filesystem.
     pub root_is_resized: bool,
 }

@@ -48,8 +48,11 @@ pub fn stage(
     let installer = file(INSTALLER_PATH, 0o500, &script);
     let mut files = vec![installer.clone()];
     let outbound = payload::outbound(cluster, machine);
+    let mut checksums_url = None;
     if let Some(live) = provisioning.live_image() {
-        files.push(fetched(&payload::glowplug_binary(cluster, machine)));
+        let binary = payload::glowplug_binary(cluster, machine);
+        files.push(fetched(&binary));
+        checksums_url = binary.checksums_url;
         // In a live image glowplug does not see this config, so it gets the proxy and CA settings
         // as files.
         let outbound_files = outbound.files(live.ca_folder).into_iter();
@@ -61,7 +64,8 @@ pub fn stage(
         files.push(file(SNIPPET_PATH, 0o600, &snippet.to_string()));
     }
     let keys = &provisioning.os.ssh_keys;
-    let config = assemble(netboot.admin, keys, files, units(), &outbound, merged)?;
+    let units = units(checksums_url.as_deref());
+    let config = assemble(netboot.admin, keys, files, units, &outbound, merged)?;
     if provisioning.boots_live_image {
         load::check_for_ignition("install_snippets", &config)?;
         netboot
@@ -112,10 +116,18 @@ fn must_follow_image(
     provisioning.boots_live_image && (partitions_target || (may_erase && protects_data))
 }
 
-fn units() -> Vec<Unit> {
+/// `checksums_url` lists the digest of a glowplug that Ignition downloads. Ignition cannot look a
+/// digest up, so the unit does.
+fn units(checksums_url: Option<&str>) -> Vec<Unit> {
+    let check = checksums_url.map(|url| {
+        format!(
+            "ExecStartPre=/bin/sh -c 'cd /opt/bin && curl -fgsS --retry 10 {url} | sha256sum -c'\n"
+        )
+    });
+    let check = check.unwrap_or_default();
     let installer = format!(
         "[Unit]\nRequires=network-online.target\nAfter=network-online.target\n\
-         [Service]\nExecStart={INSTALLER_PATH}\nStandardOutput=journal+console\n\
+         [Service]\n{check}ExecStart={INSTALLER_PATH}\nStandardOutput=journal+console\n\
          [Install]\nWantedBy=multi-user.target\n"
     );
     // Port 22 stays closed until the installed system is up, so that nobody copies secrets into the

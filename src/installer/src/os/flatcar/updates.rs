@@ -8,29 +8,32 @@ use glowplug_ignition::resource;
 use crate::os::release::CURRENT;
 
 const PATH: &str = "/etc/flatcar/update.conf";
-/// update-engine must still run, because it also marks each boot as good. So it is given no server,
-/// and is not masked. The first newline ends the user's last line, if that has none.
-const NO_SERVER: &str = "\nSERVER=disabled\n";
 
-/// Stops update-engine from staging another release, unless `version` stands for the newest release
-/// of a channel or an LTS stream. The line is appended, so that the file's other settings stay.
+/// Stops update-engine from staging another release, or keeps it within an LTS stream such as
+/// `current-2024`. Only `current` follows its channel. The line is appended, so that the file's other
+/// settings stay.
 pub fn pin(version: &str, config: &mut Config, warnings: &Warnings) {
-    if version.starts_with(CURRENT) {
-        return;
-    }
+    let (key, value) = match version.strip_prefix(CURRENT) {
+        Some("") => return,
+        Some(year) => ("GROUP", format!("lts{year}")),
+        // update-engine must still run, because it also marks each boot as good. So it is given no
+        // server, and is not masked.
+        None => ("SERVER", "disabled".to_owned()),
+    };
     let user_text = resource::text_at(config, PATH);
-    let user_server = (user_text.as_deref()).and_then(|text| text::assignment(text, "SERVER"));
+    let user_value = (user_text.as_deref()).and_then(|text| text::assignment(text, key));
     let is_link = config.storage.links.iter().any(|link| link.path == PATH);
-    if user_server == Some("disabled") {
+    if user_value == Some(&value) {
         return;
     }
-    if user_server.is_some() || is_link {
+    if user_value.is_some() || is_link {
         return warnings.add(format_args!(
-            "a snippet's {PATH} chooses the update server, so os_version {version} only chooses the release to install; \
-             to hold that release, take SERVER out of the snippet"
+            "a snippet's {PATH} chooses the updates, so os_version {version} only chooses the release to install; \
+             to hold that release, take {key} out of the snippet"
         ));
     }
-    let line = resource::plain(NO_SERVER.as_bytes());
+    // The first newline ends the user's last line, if that has none.
+    let line = resource::plain(format!("\n{key}={value}\n").as_bytes());
     let files = &mut config.storage.files;
     match files.iter_mut().find(|file| file.path == PATH) {
         None => files.push(
@@ -40,7 +43,7 @@ pub fn pin(version: &str, config: &mut Config, warnings: &Warnings) {
                 .with(Node::append, [line]),
         ),
         Some(file) if user_text.is_some() => file.append.push(line),
-        // The first boot downloads the user's text, which may name a server. The last SERVER line
+        // The first boot downloads the user's text, which may set the same key. The last line
         // wins, so glowplug's line goes first.
         Some(file) => put_first(file, line),
     }
