@@ -111,7 +111,8 @@ fn a_clean_stop_releases_the_address(rack: &mut Rack<'_>, sandbox: &Sandbox) {
     let address = VIRTUAL_ADDRESSES[0];
     let stopped = rack.holder(address, None);
     // This client keeps its connection open, and sends nothing more.
-    let watch = format!("{CURL} -N 'https://{address}:6443/api/v1/services?watch=1'");
+    let watch =
+        format!("{CURL} -N 'https://{address}:6443/api/v1/services?watch=1&resourceVersion=0'");
     let mut watch = rack.worker.start("idle", &watch);
     let has_begun = || sandbox.read("w1-idle.log").contains("ADDED");
     eventually("the watch", || has_begun().then_some(()));
@@ -125,7 +126,11 @@ fn a_clean_stop_releases_the_address(rack: &mut Rack<'_>, sandbox: &Sandbox) {
     rack.signal(&rack.controllers[leaving].api_server, "TERM");
     assert_ne!(rack.holder(address, Some(leaving)), stopped);
     let log = format!("{}-glowplug-vip.log", rack.controllers[leaving].host.name);
-    assert!(sandbox.read(&log).contains(&format!("gave up {address}")));
+    let log = sandbox.read(&log);
+    assert!(
+        log.contains(&format!("gave up {address}")) && !log.contains("cannot be held back"),
+        "{log}"
+    );
     rack.controllers[leaving].api_server = None;
     rack.repair();
 }

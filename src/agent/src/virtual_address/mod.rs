@@ -19,7 +19,7 @@ use tracing::{info, warn};
 
 use glowplug_base::failure::Failure::{self, Failed, Refused};
 use glowplug_base::sys::daemon::StopSignals;
-use glowplug_base::sys::{netlink, wait};
+use glowplug_base::sys::{netfilter, netlink, wait};
 use glowplug_cluster::kube::names;
 
 use crate::api::{Access, User};
@@ -31,7 +31,7 @@ pub(crate) use interface::Interface;
 use lease::Lease;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
-/// Moving the address resets its connections, so a handover waits this long for a moment with none.
+/// Moving the address resets its connections, so a handover waits this long for them to end.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(1);
 /// An announcement can be lost, so it is repeated at the first few renewals, and then now and again.
 const FIRST_ANNOUNCEMENTS: u64 = 3;
@@ -179,6 +179,9 @@ impl Candidate<'_> {
     fn let_go(&mut self, patience: Duration) -> Result<()> {
         if let Some(interface) = &self.held_on {
             let server = SocketAddr::new(self.address, self.api_port);
+            // A client that connects from now on tries again, and then reaches the next holder.
+            let _barrier = netfilter::drop_new_connections(server)
+                .inspect_err(|error| warn!("new connections cannot be held back: {error}"));
             wait::until(patience, || connections::clients_of(server).is_empty());
             // A client that keeps its connection open would otherwise learn of the move only when
             // its next request failed. The address must go even if the kernel cannot do this.

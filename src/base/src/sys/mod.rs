@@ -16,6 +16,7 @@ pub mod loopdev;
 pub mod memory;
 pub mod missing_drivers;
 pub mod mount;
+pub mod netfilter;
 pub mod netlink;
 pub mod packet;
 pub mod process;

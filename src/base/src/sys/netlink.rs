@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 
 use ipnet::IpNet;
 use nix::sys::socket::{
@@ -129,12 +129,8 @@ pub fn reset_connection(local: SocketAddr, remote: SocketAddr) -> io::Result<()>
         &ANY_INTERFACE,
         &NO_COOKIE,
     ];
-    send_request(
-        SockProtocol::NetlinkSockDiag,
-        SOCK_DESTROY,
-        0,
-        &body.concat(),
-    )
+    let message = message(SOCK_DESTROY, libc::NLM_F_ACK, &body.concat());
+    exchange(SockProtocol::NetlinkSockDiag, &message).map(drop)
 }
 
 /// Builds a `struct ifinfomsg` that sets `flags` and leaves the other flags unchanged.
@@ -161,7 +157,7 @@ fn address_body(index: u32, address: IpNet) -> Vec<u8> {
     .concat()
 }
 
-fn family(network: IpNet) -> u8 {
+pub(super) fn family(network: IpNet) -> u8 {
     (if network.addr().is_ipv4() {
         libc::AF_INET
     } else {
@@ -169,14 +165,14 @@ fn family(network: IpNet) -> u8 {
     }) as u8
 }
 
-fn octets(address: IpAddr) -> Vec<u8> {
+pub(super) fn octets(address: IpAddr) -> Vec<u8> {
     match address {
         IpAddr::V4(address) => address.octets().into(),
         IpAddr::V6(address) => address.octets().into(),
     }
 }
 
-fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+pub(super) fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     let mut bytes = [
         &(value.len() as u16 + 4).to_ne_bytes(),
         &kind.to_ne_bytes(),
@@ -188,37 +184,31 @@ fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
 }
 
 fn request(kind: u16, flags: libc::c_int, body: &[u8]) -> io::Result<()> {
-    send_request(SockProtocol::NetlinkRoute, kind, flags, body)
+    let message = message(kind, flags | libc::NLM_F_ACK, body);
+    exchange(SockProtocol::NetlinkRoute, &message).map(drop)
 }
 
-/// Sends a request and checks the answer. The kernel handles the request during `send`, so there is
-/// no need to wait for the answer.
-fn send_request(
-    protocol: SockProtocol,
-    kind: u16,
-    flags: libc::c_int,
-    body: &[u8],
-) -> io::Result<()> {
-    let netlink = socket(
-        AddressFamily::Netlink,
-        SockType::Raw,
-        SockFlag::SOCK_CLOEXEC,
-        protocol,
-    )?;
-    let flags = (flags | libc::NLM_F_REQUEST | libc::NLM_F_ACK) as u16;
-    let message = [
+pub(super) fn message(kind: u16, flags: libc::c_int, body: &[u8]) -> Vec<u8> {
+    [
         &(body.len() as u32 + 16).to_ne_bytes()[..],
         &kind.to_ne_bytes(),
-        &flags.to_ne_bytes(),
+        &((flags | libc::NLM_F_REQUEST) as u16).to_ne_bytes(),
         &[0; 8],
         body,
     ]
-    .concat();
-    send(netlink.as_raw_fd(), &message, MsgFlags::empty())?;
+    .concat()
+}
+
+/// Sends messages on a new socket, checks the first answer, and returns the socket. The kernel
+/// handles the messages during `send`, so there is no need to wait for the answer.
+pub(super) fn exchange(protocol: SockProtocol, messages: &[u8]) -> io::Result<OwnedFd> {
+    let flags = SockFlag::SOCK_CLOEXEC;
+    let netlink = socket(AddressFamily::Netlink, SockType::Raw, flags, protocol)?;
+    send(netlink.as_raw_fd(), messages, MsgFlags::empty())?;
     let mut answer = [0; 20];
     recv(netlink.as_raw_fd(), &mut answer, MsgFlags::MSG_DONTWAIT)?;
     match i32::from_ne_bytes([answer[16], answer[17], answer[18], answer[19]]) {
-        0 => Ok(()),
+        0 => Ok(netlink),
         negated => Err(io::Error::from_raw_os_error(-negated)),
     }
 }
