@@ -20,7 +20,7 @@ use glowplug_cluster::settings::{
     self, ChangeRequires, Form, LASTING_KERNEL_ARGUMENTS, Secrecy, change_requires,
 };
 use glowplug_ignition::model::Config;
-use glowplug_ignition::{INSTALLER_PATH, resource};
+use glowplug_ignition::{INSTALLER_PATH, INSTALLER_UNIT, resource};
 use glowplug_installer::boot::option_names::option_name;
 use glowplug_installer::boot::script;
 use glowplug_installer::boot::server_arguments::is_network;
@@ -192,6 +192,12 @@ impl Items {
                 .storage
                 .files
                 .retain(|file| file.path != INSTALLER_PATH);
+        }
+        // This unit's text depends only on how glowplug reaches the install boot.
+        for unit in &mut config.systemd.units {
+            if unit.name == INSTALLER_UNIT {
+                unit.contents.clear();
+            }
         }
         // These files only serve the live image, and disappear with it.
         let is_live = |path: &str| path == BINARY_LINK || path.starts_with("/etc/");
