@@ -135,7 +135,7 @@ fn nodes_accept_their_settings_and_secrets_and_write_the_same_manifests() {
             assert!(
                 sandbox
                     .read("root/var/lib/kubelet/kubeconfig")
-                    .contains("https://k8s.example.com:6443")
+                    .contains("https://127.0.0.1:7445")
             );
         }
         assert!(

@@ -13,7 +13,7 @@ fn signs(key: &Key, number: u16, subject: [&str; 2], names: &[&str]) -> (u16, Va
 #[test]
 fn a_machine_renews_its_old_names_until_a_rollout_gives_it_new_ones() {
     sandboxed(|sandbox| {
-        let _server = start(sandbox, 1, "");
+        let _server = start(sandbox, 1, "master_address: c1.example.com:6443");
         let keys = [0, 1].map(enrolled);
         let serves = |name: &str| signs(&keys[0], 0, ["kube-apiserver", ""], &[name]).0 == 200;
         sandbox.edit_cluster("node_ip: 10.1.0.2", "node_ip: 10.1.0.9");
@@ -21,6 +21,7 @@ fn a_machine_renews_its_old_names_until_a_rollout_gives_it_new_ones() {
             "api_servers: [c1.example.com]",
             "api_servers: [k8s.example.com]",
         );
+        sandbox.edit_cluster("c1.example.com:6443", "k8s.example.com:6443");
         assert!(renews(&keys[1], 1) && serves("k8s.example.com") && !serves("other.example.com"));
         sandbox
             .operate("rollout w1")

@@ -168,6 +168,9 @@ fn upgrade_live_nodes_from(sandbox: &Sandbox, older: PathBuf) {
         &format!("{KUBECTL} -n kube-node-lease get lease c1.example.com w1.example.com"),
     );
 
+    // systemd would start these. An older glowplug does not use them until the rollout.
+    let _balancers = [c1, w1].map(|host| host.start("balance", "glowplug balance"));
+
     // The older glowplug leaves a journal and a cordon behind.
     w1.run("(cat /etc/glowplug/node.yaml; echo 'system_reserved_cpu: 123m') > next.yaml; touch kill; /opt/bin/glowplug upgrade next.yaml; true")
         .exits(137);

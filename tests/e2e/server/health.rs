@@ -46,6 +46,7 @@ fn a_real_node_reports_its_readiness_and_keeps_polling_while_the_api_hangs() {
         }
         await_reason(sandbox, "w1", "has not yet reported");
         let (_etcd, api) = (start_etcd(c1), start_pod(c1, "kube-apiserver"));
+        let _balancer = w1.start("balance", "glowplug balance");
         let _follow = w1.start("follow", "glowplug follow");
         // The doctor's failure would take the place of the Node's own reason.
         let await_report = |text: &str| {

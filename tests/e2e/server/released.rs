@@ -29,7 +29,7 @@ fn assert_whole(sandbox: &Sandbox) {
                 .all(|event| events(&shown).contains(event)),
             "{name}"
         );
-        // That release did not tell workers the cluster's ranges.
+        // That release did not tell workers the cluster's ranges, or any node the controllers.
         let ranges = if name == "c1" {
             ""
         } else {
@@ -38,14 +38,16 @@ fn assert_whole(sandbox: &Sandbox) {
         let lines = |text: String| BTreeSet::from_iter(text.lines().map(str::to_owned));
         assert_eq!(
             lines(sandbox.operate(&format!("settings {name}")).stdout()),
-            lines(sandbox.read(&format!("{name}.yaml")) + ranges)
+            lines(
+                sandbox.read(&format!("{name}.yaml")) + ranges + "api_backends:\n- 10.1.0.1:6443\n"
+            )
         );
     }
     assert_eq!(sandbox.show("w2")["state"], "retired");
     // The default admission has changed since that release, which must not cost any machine its
     // key.
     for (name, number) in [("c1", 0), ("w1", 1)] {
-        assert_eq!(sandbox.show(name)["behind"], json!([]));
+        assert_eq!(sandbox.show(name)["behind"][0], "api_backends");
         assert!(renews(&machine_key(sandbox, name), number));
     }
     sandbox

@@ -188,6 +188,7 @@ fn a_controller_and_a_worker_become_a_cluster_with_nothing_but_their_settings() 
         hosts[0].sh("glowplug node --boot");
         let _plane = (start_etcd(&hosts[0]), start_pod(&hosts[0], COMPONENTS[0]));
         hosts[0].sh("glowplug apply --timeout 180");
+        let _balancer = hosts[1].start("balance", "glowplug balance");
         let _kubelet = hosts[1].enter(|| sandbox.start_kubelet());
         sandbox.await_object("/api/v1/nodes/w1.example.com/proxy/configz");
         let groups = eventually("jo", || {

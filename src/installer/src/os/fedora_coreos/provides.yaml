@@ -67,6 +67,7 @@ units:
   - local-fs.target
   - multi-user.target
   - network-online.target
+  - network.target
   - rpm-ostreed.service
   - shutdown.target
   - sysinit.target

@@ -56,6 +56,7 @@ units:
   - locksmithd.service
   - multi-user.target
   - network-online.target
+  - network.target
   - shutdown.target
   - sshd.socket
   - sysinit.target
