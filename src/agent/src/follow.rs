@@ -230,7 +230,7 @@ pub fn run(
                 if unreported.take().is_some() {
                     continue;
                 }
-                let pause = Duration::from_secs(response.ask_again_seconds.clamp(1, 600));
+                let pause = Duration::from_secs(response.ask_again_seconds.min(600));
                 (response.order, pause)
             }
             Err(error) => {

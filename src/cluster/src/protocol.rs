@@ -200,6 +200,7 @@ pub enum Stage {
 #[serde(default)]
 pub struct PollResponse {
     pub order: Option<UpgradeOrder>,
+    /// Zero if the server has already held this answer back.
     pub ask_again_seconds: u64,
     /// Sent to controllers: whether the cluster has or had etcd data other than this controller's
     /// current copy. `None` if the server cannot tell.

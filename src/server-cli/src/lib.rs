@@ -3,6 +3,7 @@
 mod approve;
 mod changes;
 mod cluster_file;
+mod deadline;
 mod diagnostics;
 mod question;
 #[cfg(test)]
@@ -78,7 +79,7 @@ enum Command {
     /// Erase and reinstall machines at their next network boot. Their keys are forgotten
     /// immediately
     Reinstall(removal::ReinstallArgs),
-    /// Apply the cluster file to installed machines, one machine at a time
+    /// Apply the cluster file to installed machines, without erasing them
     Rollout(rollout::RolloutArgs),
     /// Stop signing certificates for machines
     Retire(removal::RemovalArgs),

@@ -10,15 +10,19 @@ use glowplug_base::failure::Failure::{self, Failed, Refused};
 use glowplug_base::text;
 use glowplug_cli::output::print;
 use glowplug_cli::upgrade::StepArgs;
+use glowplug_cluster::guard::rollout::pace::Parallel;
 use glowplug_server::inputs;
 use glowplug_server::rollout::progress::{self, SILENCE_SECONDS};
 use glowplug_server::rollout::start::{self, Request};
 use glowplug_server::store::steps::{self, StepState};
 use glowplug_server::store::{self, Db, Folder, events};
 
-use super::show;
+use super::{deadline, show};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(300);
+const STARTING_ARGUMENTS: [&str; 7] = [
+    "names", "dry_run", "reboot", "parallel", "by", "skip", "until",
+];
 
 #[derive(clap::Args)]
 pub struct RolloutArgs {
@@ -26,12 +30,26 @@ pub struct RolloutArgs {
     names: Vec<String>,
     #[command(flatten)]
     step: StepArgs,
+    /// How many workers go at once after the first, as a number or a share such as 10% [default: 1
+    /// if their turns may drain them, and otherwise 25%]
+    #[arg(long, value_name = "N[%]")]
+    parallel: Option<Parallel>,
+    /// Finish the workers that have one value of this label, such as a rack, before the next
+    #[arg(long, value_name = "LABEL")]
+    by: Option<String>,
+    /// Leave this machine out; may be repeated
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    skip: Vec<String>,
+    /// Start no turn after this time, such as 05:30, 2027-03-01T05:30 or 2h. Run the command again
+    /// to go on
+    #[arg(long, value_name = "TIME", value_parser = deadline::parse)]
+    until: Option<i64>,
     /// Follow the running rollout, or show how the last one ended
-    #[arg(long, conflicts_with_all = ["names", "dry_run", "reboot", "cancel"])]
+    #[arg(long, conflicts_with_all = STARTING_ARGUMENTS, conflicts_with = "cancel")]
     watch: bool,
-    /// Stop the rollout after the current machine. Run it again to stop waiting for that machine
-    /// too. After a failure, stop showing that failure
-    #[arg(long, conflicts_with_all = ["names", "dry_run", "reboot"])]
+    /// Stop the rollout after the machines that are at their turn. Run it again to stop waiting for
+    /// those too. After a failure, stop showing that failure
+    #[arg(long, conflicts_with_all = STARTING_ARGUMENTS)]
     cancel: bool,
 }
 
@@ -59,13 +77,18 @@ fn cancel(db: &Db) -> Result<String> {
             "the rollout that stopped at {name} is no longer shown\n"
         ));
     }
-    let count = match steps::drop_open(db, false)? {
+    let count = match steps::drop_open(db, false)? + steps::drop_postponed(db)? {
         0 => steps::drop_open(db, true)?,
         count => count,
     };
     events::command(db, events::NO_MACHINE, "rollout --cancel")?;
-    let working = steps::open(db, 1)?.pop();
-    let working = working.map(|step| format!("; {} will still finish its upgrade", step.name));
+    let working = Vec::from_iter(steps::due(db)?.into_iter().map(|step| step.name));
+    let working = (!working.is_empty()).then(|| {
+        format!(
+            "; {} will still finish upgrading",
+            text::first_few(&working)
+        )
+    });
     Ok(format!(
         "{count} step(s) cancelled{}\n",
         working.unwrap_or_default()
@@ -77,6 +100,10 @@ fn cancel(db: &Db) -> Result<String> {
 fn start(db: &mut Db, args: &RolloutArgs, folder: &Folder) -> Result<Option<i64>> {
     let request = Request {
         names: &args.names,
+        skipped: &args.skip,
+        parallel: args.parallel,
+        by: args.by.as_deref(),
+        until: args.until,
         reboots: args.step.reboot,
         limits: args.step.limits(),
     };
@@ -127,22 +154,28 @@ fn watch(db: &Db, folder: &Folder, rollout: i64) -> Result<()> {
             count(StepState::Done),
             rollout_steps.len()
         );
-        if let Some(step) = rollout_steps
-            .iter()
-            .find(|step| step.state == StepState::Failed)
-        {
-            return Err(anyhow!(
-                "the rollout stopped at {}, with {progress}: {}",
-                step.name,
-                text::one_line(&step.detail)
-            ));
-        }
         if count(StepState::Waiting) + count(StepState::Working) == 0 {
+            let mut failed = (rollout_steps.iter()).filter(|step| step.state == StepState::Failed);
+            if let Some(first) = failed.next() {
+                for step in failed {
+                    warn!("{} failed too: {}", step.name, text::one_line(&step.detail));
+                }
+                return Err(anyhow!(
+                    "the rollout stopped at {}, with {progress}: {}",
+                    first.name,
+                    text::one_line(&first.detail)
+                ));
+            }
             anyhow::ensure!(
                 count(StepState::Dropped) == 0,
                 "the rollout was cancelled, with {progress}"
             );
-            print(format_args!("{progress}\n"));
+            match count(StepState::Postponed) {
+                0 => print(format_args!("{progress}\n")),
+                _ => print(format_args!(
+                    "{progress}, and the time is up; run the same command again to go on\n"
+                )),
+            }
             return Ok(());
         }
         show::warn_of_problems(db, folder, &mut problems)?;

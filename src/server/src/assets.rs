@@ -1,7 +1,7 @@
 //! Fills the asset cache in the background, as `glowplug mirror` would. Each release and download
 //! is retried on its own thread until it succeeds, so that a slow one does not hold up the others.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Scope};
@@ -13,14 +13,16 @@ use tracing::{info, warn};
 
 use glowplug_base::failure::Failure;
 use glowplug_base::fetch::{Fetcher, Location, without_logins};
-use glowplug_base::hash::sha256;
+use glowplug_base::hash::{sha256, sha256_of};
 use glowplug_base::sys::files;
 use glowplug_installer::media::boot_folder::BootFolder;
 use glowplug_provision::cluster_file::{Cluster, Machine};
 use glowplug_provision::glowplug_files::GlowplugFiles;
 use glowplug_provision::mirror::{self, Cancellation, Part, Wanted};
 
+use super::inputs::stamp;
 use super::iso;
+use super::store::last_load::Stamp;
 use super::store::pool::Pool;
 use super::store::problems::{self, ProblemKind};
 
@@ -41,6 +43,8 @@ pub struct Assets {
     boot_folders: Vec<BootFolder>,
     /// The path prefix of each part that has never been completely downloaded, by the part's name.
     awaited: Mutex<BTreeMap<String, String>>,
+    /// The digest of each file that an order has named, and the file's stamp at that time.
+    digests: Mutex<HashMap<String, (Stamp, String)>>,
     events: (Sender<Event>, Receiver<Event>),
 }
 
@@ -77,6 +81,7 @@ impl Assets {
             source,
             boot_folders: glowplug_files.folders.clone(),
             awaited: Mutex::default(),
+            digests: Mutex::default(),
             events: unbounded(),
         };
         let wanted = Wanted {
@@ -128,6 +133,16 @@ impl Assets {
         locked(&self.awaited)
             .values()
             .any(|prefix| path.starts_with(prefix))
+    }
+
+    /// Returns a cached file's digest. The file is hashed again only if it has changed.
+    pub fn digest_of(&self, path: &str) -> Result<String> {
+        let (file, mut digests) = (self.folder.join(path), locked(&self.digests));
+        let stamp = stamp(&file);
+        if digests.get(path).is_none_or(|(known, _)| *known != stamp) {
+            digests.insert(path.to_owned(), (stamp, sha256_of(&file)?));
+        }
+        Ok(digests[path].1.clone())
     }
 
     pub fn is_complete(&self) -> bool {

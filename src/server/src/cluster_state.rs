@@ -120,7 +120,7 @@ fn read(db: &Db, records: Vec<Record>, now: i64) -> Result<ClusterState> {
             wanted: wanted.filter(|_| record.is_listed()),
             runs,
             is_behind: status.is_some_and(|status| !status.drift().behind.is_empty()),
-            is_rolling_controller: is_controller && steps::has_open(db, record.id)?,
+            is_rolling_controller: is_controller && steps::next_of(db, record.id)?.is_some(),
             name: record.listing.name,
             state,
         })

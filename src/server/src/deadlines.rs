@@ -10,7 +10,7 @@ use super::store::{self, Db, machines, steps};
 
 /// Applies the deadlines that have passed. It takes the write lock only if there may be any.
 pub fn store_passed(db: &mut Db, now: i64) -> Result<()> {
-    if machines::overdue(db, now)?.is_empty() && steps::open(db, 1)?.is_empty() {
+    if machines::overdue(db, now)?.is_empty() && steps::due(db)?.is_empty() {
         return Ok(());
     }
     store::transact(db, |db| {
@@ -25,10 +25,6 @@ pub fn store_passed(db: &mut Db, now: i64) -> Result<()> {
             }
             machines::apply(db, record.id, Event::TimePassed, now)?;
         }
-        // After the clock has gone back, the step's timeout would otherwise be that much longer.
-        if steps::open(db, 1)?.iter().any(|step| step.at > now) {
-            steps::restart_clock(db, now)?;
-        }
-        progress::fail_if_timed_out(db, now)
+        progress::apply_deadlines(db, now)
     })
 }

@@ -6,7 +6,6 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use glowplug_cluster::lifecycle::State;
-use glowplug_cluster::protocol::Limits;
 use glowplug_provision::cluster_file::served::ServedBy;
 use glowplug_provision::cluster_file::{Cluster, OnDisk, ReadOptions};
 
@@ -43,13 +42,7 @@ pub fn plan(path: &Path, folder: &Folder, now: i64) -> Result<Summary> {
                 .map(|change| format!("{}: {change}", record.listing.name)),
         );
     }
-    let request = Request {
-        names: &[],
-        reboots: false,
-        // A dry run gives no machine an order.
-        limits: Limits::default(),
-    };
-    let mut summary = start::dry_run(&mut db, &request, now)
+    let mut summary = start::dry_run(&mut db, &Request::default(), now)
         .context("a rollout of this file would be refused")?;
     summary.lines.splice(..0, lines);
     Ok(summary)

@@ -62,7 +62,7 @@ pub fn record_poll(db: &Db, machine: i64, poll: &Poll, now: i64) -> Result<()> {
 
 pub fn record_status(db: &Db, machine: i64, status: NodeStatus, now: i64) -> Result<()> {
     // A node may still roll back during its step, so it gets new names only when the step ends.
-    let is_in_rollout = steps::working_task(db, machine)?.is_some();
+    let is_in_rollout = steps::working(db, machine)?.is_some();
     let holds_etcd = node_status::record_report(db, machine, status, is_in_rollout, now)?;
     if let Some(holds_etcd) = holds_etcd {
         machines::apply_to_etcd(db, machine, EtcdEvent::Reported(holds_etcd))?;

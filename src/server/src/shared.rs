@@ -30,6 +30,8 @@ pub struct Server {
     pub challenges: Challenges,
     pub recent_sources: RecentSources,
     pub last_polls: LastPolls,
+    /// Wakes the polls that wait for their machines' turns.
+    pub ended_steps: tokio::sync::watch::Sender<()>,
     /// Limits unauthenticated writes by source address. A whole rack may share one address.
     pub anonymous_writes: Rates<IpAddr>,
     /// Limits installers' reports and boot requests for each machine.
@@ -71,6 +73,7 @@ impl Server {
             challenges: Challenges::default(),
             recent_sources: RecentSources::default(),
             last_polls: LastPolls::default(),
+            ended_steps: Default::default(),
             anonymous_writes: Rates::new(500, 3000),
             reports: Rates::new(5, 30),
             node_reports: Rates::new(5, 30),

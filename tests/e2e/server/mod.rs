@@ -28,6 +28,7 @@ mod serving;
 mod signing;
 mod tpm;
 mod typhoon;
+mod waves;
 
 use std::net::Ipv4Addr;
 

@@ -234,8 +234,8 @@ impl World {
         };
         let request = Request {
             names: &names,
-            reboots: false,
             limits,
+            ..Request::default()
         };
         let outcome = start::start(&mut self.db, &self.folder, &request, self.now);
         let outcome = outcome

@@ -273,10 +273,9 @@ impl MachineRecords<'_> {
                 };
                 format!("a certificate {verb} on {}", text::date(validity.not_after))
             });
-        let step = self.rollout.zip(self.step_state());
         let step_in = |wanted: StepState| {
-            let (rollout, _) = step.filter(|(_, state)| *state == wanted)?;
-            Some(format!("{}: {}", rollout.headline, rollout.detail))
+            let step = self.rollout?.step_of(self.record.id)?;
+            (self.step_state() == Some(wanted)).then_some(self.rollout?.describe(step))
         };
         let (failure, activity) = (step_in(StepState::Failed), step_in(StepState::Working));
         // An upgrade restarts the node's services, and watches their health itself.

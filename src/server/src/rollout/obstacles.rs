@@ -13,7 +13,7 @@ use crate::store::Db;
 
 pub fn describe(db: &Db, cluster: &ClusterState, plan: &RolloutPlan) -> Result<Vec<String>> {
     let healths = health::every(db, cluster.now)?;
-    let with_step: HashSet<_> = plan.steps.iter().map(|step| step.machine).collect();
+    let with_step: HashSet<_> = plan.steps().map(|step| step.machine).collect();
     let changes_controller =
         (cluster.running_controllers()).any(|(controller, _)| with_step.contains(&controller.id));
     let mut warnings = Vec::new();

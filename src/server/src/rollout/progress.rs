@@ -16,12 +16,12 @@ const START_TIMEOUT_SECONDS: i64 = 180;
 /// large machine takes a long time to reboot.
 pub const SILENCE_SECONDS: i64 = 1200;
 
-/// How often a step may be started. A reboot and a new glowplug binary each use one more start, and
-/// a machine that keeps crashing uses them all.
+/// How often a step may be started. Each reboot and a new glowplug binary use one more start, and a
+/// machine that keeps crashing uses them all.
 const MAX_STARTS: u32 = 6;
 
-/// Stores a node's poll. Returns the node's task if the current step is this node's, and the node
-/// is not already working on it.
+/// Stores a node's poll. Returns the node's task if its step is due, and the node is not already
+/// working on it.
 pub fn handle_poll(
     db: &Db,
     machine: i64,
@@ -31,10 +31,8 @@ pub fn handle_poll(
 ) -> Result<Option<Task>> {
     let boot_id = poll.standing.boot_id.clone();
     reports::record_poll(db, machine, &poll, now)?;
-    let Some(step) = steps::open(db, 1)?
-        .pop()
-        .filter(|step| step.machine == machine)
-    else {
+    steps::postpone_if_late(db, now)?;
+    let Some(step) = steps::next_of(db, machine)?.filter(|step| step.is_due) else {
         return Ok(None);
     };
     let mut task = steps::task(db, step.id)?;
@@ -42,14 +40,7 @@ pub fn handle_poll(
         Some(progress) if progress.order == task.id => match progress.stage {
             Stage::Working => steps::set(db, step.id, StepState::Working, &progress.text, now)?,
             Stage::Failed => fail(db, &step, &progress.text, now)?,
-            Stage::Done => {
-                if let Some(names) = task.names {
-                    node_status::set_names(db, machine, names)?;
-                }
-                steps::set(db, step.id, StepState::Done, &progress.text, now)?;
-                let text = format!("rollout done: {}", progress.text);
-                events::record(db, machine, EventKind::Rollout, &text)?;
-            }
+            Stage::Done => finish(db, &step, task, &progress.text, now)?,
         },
         // The node is still working on an order that the server has abandoned.
         Some(_) => {}
@@ -72,9 +63,20 @@ pub fn handle_poll(
     Ok(None)
 }
 
+fn finish(db: &Db, step: &Step, task: Task, outcome: &str, now: i64) -> Result<()> {
+    if let Some(names) = task.names {
+        node_status::set_names(db, step.machine, names)?;
+    }
+    steps::set(db, step.id, StepState::Done, outcome, now)?;
+    steps::advance(db, now)?;
+    let text = format!("rollout done: {outcome}");
+    events::record(db, step.machine, EventKind::Rollout, &text)
+}
+
+/// Stops the rollout. The other machines that are at their turn still finish it.
 fn fail(db: &Db, step: &Step, cause: &str, now: i64) -> Result<()> {
     steps::set(db, step.id, StepState::Failed, cause, now)?;
-    steps::drop_open(db, true)?;
+    steps::drop_open(db, false)?;
     events::record(
         db,
         step.machine,
@@ -83,18 +85,18 @@ fn fail(db: &Db, step: &Step, cause: &str, now: i64) -> Result<()> {
     )
 }
 
-/// Stops showing that the last rollout failed, and returns the name of the machine at which it did.
-/// The cause stays in that machine's events.
+/// Stops showing that the last rollout failed, and returns the name of the first machine at which it
+/// did. The cause stays in that machine's events.
 pub fn dismiss_failure(db: &Db, now: i64) -> Result<Option<String>> {
-    let last_steps = steps::of(db, steps::last_rollout(db)?.unwrap_or_default())?;
-    let Some(step) = (last_steps.into_iter()).find(|step| step.state == StepState::Failed) else {
-        return Ok(None);
-    };
-    steps::set(db, step.id, StepState::Dropped, &step.detail, now)?;
-    Ok(Some(step.name))
+    let mut failed = steps::of(db, steps::last_rollout(db)?.unwrap_or_default())?;
+    failed.retain(|step| step.state == StepState::Failed);
+    for step in &failed {
+        steps::set(db, step.id, StepState::Dropped, &step.detail, now)?;
+    }
+    Ok(failed.into_iter().next().map(|step| step.name))
 }
 
-/// Returns why the current step can no longer finish, or None if it still can.
+/// Returns why a due step can no longer finish, or None if it still can.
 fn overdue(db: &Db, step: &Step, now: i64) -> Result<Option<String>> {
     let (record, silence) = (machines::get(db, step.machine)?, now - step.at);
     Ok(match step.state {
@@ -109,8 +111,13 @@ fn overdue(db: &Db, step: &Step, now: i64) -> Result<Option<String>> {
     })
 }
 
-pub fn fail_if_timed_out(db: &Db, now: i64) -> Result<()> {
-    for step in steps::open(db, 1)? {
+pub fn apply_deadlines(db: &Db, now: i64) -> Result<()> {
+    steps::postpone_if_late(db, now)?;
+    // After the clock has gone back, a step's timeout would otherwise be that much longer.
+    if steps::due(db)?.iter().any(|step| step.at > now) {
+        steps::restart_clock(db, now)?;
+    }
+    for step in steps::due(db)? {
         if let Some(cause) = overdue(db, &step, now)? {
             fail(db, &step, &cause, now)?;
         }

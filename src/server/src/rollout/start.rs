@@ -1,6 +1,6 @@
 //! Has the guard plan a rollout, and stores its steps.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, bail};
 
@@ -9,24 +9,32 @@ use glowplug_base::text;
 use glowplug_cluster::guard;
 use glowplug_cluster::guard::approval::Approved;
 use glowplug_cluster::guard::rollout::order::{Pass, RolloutStep, StagedChange};
+use glowplug_cluster::guard::rollout::pace::{Pace, Parallel, Wave};
 use glowplug_cluster::guard::rollout::{RollOut, RolloutPlan};
 use glowplug_cluster::lifecycle::State;
 use glowplug_cluster::protocol::Limits;
 use glowplug_cluster::running::ClusterState;
 use glowplug_cluster::settings::{self, ChangeRequires, LASTING_KERNEL_ARGUMENTS};
 
-use super::obstacles;
+use super::{groups, obstacles};
 use crate::cluster_state;
 use crate::store::directory::Directory;
 use crate::store::node_status::{self, StatusRecord};
-use crate::store::steps::{self, Task};
+use crate::store::steps::{self, StepState, Task, WaveOfTasks};
 use crate::store::{self, Db, Folder, events, machines};
 
+#[derive(Default)]
 pub struct Request<'a> {
     /// The machines to include. If it is empty, every machine is included.
     pub names: &'a [String],
+    pub skipped: &'a [String],
     pub reboots: bool,
     pub limits: Limits,
+    pub parallel: Option<Parallel>,
+    /// The label whose values the workers are taken by.
+    pub by: Option<&'a str>,
+    /// The time after which no step starts.
+    pub until: Option<i64>,
 }
 
 /// The description of a plan that the operator sees.
@@ -52,7 +60,7 @@ pub fn start(
     now: i64,
 ) -> Result<(Summary, Option<i64>)> {
     let prepare = |db: &Db| {
-        if let Some(step) = steps::open(db, 1)?.pop() {
+        if let Some(step) = steps::due(db)?.first() {
             bail!(
                 "a rollout is running, and has reached {}; follow it with `{}`, or stop it with --cancel",
                 step.name,
@@ -62,39 +70,89 @@ pub fn start(
         let (plan, summary) = plan(db, request, now)?;
         Ok((tasks(db, &plan, request.limits)?, summary))
     };
-    store::plan_then_act(db, prepare, |db, (tasks, summary)| {
-        if tasks.is_empty() {
+    store::plan_then_act(db, prepare, |db, (waves, summary)| {
+        if waves.is_empty() {
             // No machine is behind any more, so nothing is left of a rollout that failed.
             if request.names.is_empty() {
                 super::progress::dismiss_failure(db, now)?;
             }
             return Ok((summary, None));
         }
-        let command = format!("rollout, of {} step(s)", tasks.len());
+        let command = format!("rollout, of {} step(s)", summary.step_count);
         events::command(db, events::NO_MACHINE, &command)?;
-        Ok((summary, Some(steps::start(db, &tasks, now)?)))
+        Ok((summary, Some(steps::start(db, &waves, request.until, now)?)))
     })
 }
 
 fn plan(db: &Db, request: &Request<'_>, now: i64) -> Result<(Approved<RolloutPlan>, Summary)> {
     let directory = Directory::load(db)?;
-    let named = directory.each(request.names, Directory::listed)?;
-    let ids: Vec<_> = named.iter().map(|record| record.id).collect();
+    let ids_of = |names| {
+        let records = directory.each(names, Directory::listed)?;
+        anyhow::Ok(Vec::from_iter(records.iter().map(|record| record.id)))
+    };
+    let (named, skipped) = (ids_of(request.names)?, ids_of(request.skipped)?);
     let cluster = cluster_state::whole(db, now)?;
+    let mut draining = HashSet::new();
+    for machine in cluster.machines.iter().filter(|machine| machine.is_behind) {
+        let behind = status_of(db, machine.id)?.drift().behind;
+        draining.extend(
+            behind
+                .iter()
+                .any(|key| may_drain(key))
+                .then_some(machine.id),
+        );
+    }
+    let pace = Pace {
+        parallel: request.parallel,
+        draining,
+        groups: match request.by {
+            Some(label) => groups::by_label(db, &cluster, label)?,
+            None => HashMap::new(),
+        },
+    };
+    let postponed_reboots = postponed_reboots(db)?;
+    let goes_on = request.reboots && !postponed_reboots.is_empty() && named.is_empty();
+    let everyone = cluster.machines.iter().map(|machine| machine.id);
     let action = RollOut {
-        machines: &ids,
-        reboots: request.reboots,
+        machines: &named,
+        skipped: &skipped,
+        reboots: &match goes_on {
+            true => postponed_reboots,
+            false => everyone.filter(|_| request.reboots).collect(),
+        },
+        pace: &pace,
     };
     let plan = guard::approve(&cluster, action)?;
-    let summary = summarise(db, &cluster, &plan, &ids.into_iter().collect())?;
+    let mut summary = summarise(db, &cluster, &plan, &named.into_iter().collect())?;
+    summary.notes.extend(goes_on.then(|| {
+        "only the machines that the last rollout had no time for are rebooted; to reboot all, run rollout --cancel first".to_owned()
+    }));
     Ok((plan, summary))
+}
+
+/// Whether a worker may be drained for being behind in this. The node decides, by whether the
+/// kubelet changes, and a new glowplug may give the kubelet another config.
+fn may_drain(key: &str) -> bool {
+    settings::change_requires(key) == ChangeRequires::Drain
+        || ["extra_args", "downloads", "kubelet", "glowplug"].contains(&key)
+}
+
+/// Returns the machines that the last rollout would have rebooted, had its time not run out.
+fn postponed_reboots(db: &Db) -> Result<HashSet<i64>> {
+    let mut machines = HashSet::new();
+    for step in steps::of(db, steps::last_rollout(db)?.unwrap_or_default())? {
+        if step.state == StepState::Postponed && steps::task(db, step.id)?.reboots {
+            machines.insert(step.machine);
+        }
+    }
+    Ok(machines)
 }
 
 fn status_of(db: &Db, machine: i64) -> Result<StatusRecord> {
     node_status::get(db, machine)?.context("the state lacks a machine's settings")
 }
 
-fn tasks(db: &Db, plan: &Approved<RolloutPlan>, limits: Limits) -> Result<Vec<(i64, Task)>> {
+fn tasks(db: &Db, plan: &Approved<RolloutPlan>, limits: Limits) -> Result<Vec<WaveOfTasks>> {
     let task = |step: &RolloutStep| {
         let mut settings = machines::settings(db, step.machine)?;
         if !step.overrides.is_empty() {
@@ -112,7 +170,13 @@ fn tasks(db: &Db, plan: &Approved<RolloutPlan>, limits: Limits) -> Result<Vec<(i
         };
         Ok((step.machine, task))
     };
-    plan.steps.iter().map(task).collect()
+    let wave = |wave: &Wave| {
+        Ok(WaveOfTasks {
+            tasks: wave.steps.iter().map(task).collect::<Result<_>>()?,
+            parallel: wave.parallel,
+        })
+    };
+    plan.waves.iter().map(wave).collect()
 }
 
 fn summarise(
@@ -122,7 +186,7 @@ fn summarise(
     named: &HashSet<i64>,
 ) -> Result<Summary> {
     let mut summary = Summary {
-        step_count: plan.steps.len(),
+        step_count: plan.steps().count(),
         warnings: cluster.departed_api_hosts(),
         ..Summary::default()
     };
@@ -141,7 +205,13 @@ fn summarise(
             summary.notes.push(text.to_owned());
         }
     };
-    for step in &plan.steps {
+    let at_once = |wave: &Wave| wave.parallel.min(wave.steps.len());
+    if let Some(most @ 2..) = plan.waves.iter().map(at_once).max() {
+        note(&format!(
+            "one worker goes first, and then up to {most} go at once"
+        ));
+    }
+    for step in plan.steps() {
         let (name, status) = (
             machines::get(db, step.machine)?.listing.name,
             status_of(db, step.machine)?,

@@ -14,7 +14,7 @@ pub struct RolloutStatus {
     pub is_stopped: bool,
     pub done: usize,
     pub total: usize,
-    /// The name of the machine whose step is the current one, or has failed.
+    /// The name of the machine whose step has failed, or else of the first that is at its turn.
     pub machine: String,
     pub headline: String,
     /// What that machine is doing, or why it failed.
@@ -25,7 +25,8 @@ pub struct RolloutStatus {
 }
 
 impl RolloutStatus {
-    /// Returns None if there has been no rollout, or if the last one finished or was cancelled.
+    /// Returns None if there has been no rollout, or if the last one finished, was cancelled or ran out
+    /// of time.
     pub fn read(db: &Db) -> Result<Option<Self>> {
         let steps = steps::last_rollout(db)?.map(|rollout| steps::of(db, rollout));
         Ok(steps.transpose()?.and_then(Self::of))
@@ -33,9 +34,9 @@ impl RolloutStatus {
 
     fn of(steps: Vec<Step>) -> Option<Self> {
         let is_done = |step: &Step| step.state == StepState::Done;
-        let current = (steps.iter())
-            .find(|step| !is_done(step) && step.state != StepState::Dropped)?
-            .clone();
+        let first_in = |state| steps.iter().find(|step| step.state == state);
+        let states = [StepState::Failed, StepState::Working, StepState::Waiting];
+        let current = states.into_iter().find_map(first_in)?.clone();
         let done = steps.iter().filter(|step| is_done(step)).count();
         let (total, is_stopped) = (steps.len(), current.state == StepState::Failed);
         let mut by_machine = HashMap::new();
@@ -44,15 +45,11 @@ impl RolloutStatus {
                 by_machine.insert(step.machine, step);
             }
         }
-        let verb = if is_stopped { "stopped" } else { "is" };
         Some(Self {
             is_stopped,
             done,
             total,
-            headline: format!(
-                "the rollout {verb} at {}, with {done} of {total} done",
-                current.name
-            ),
+            headline: headline(&current, done, total),
             detail: match current.state {
                 StepState::Waiting => "waiting for it to start its upgrade".to_owned(),
                 _ => current.detail,
@@ -62,9 +59,25 @@ impl RolloutStatus {
         })
     }
 
+    /// Describes the rollout as it concerns the machine of this step.
+    pub fn describe(&self, step: &Step) -> String {
+        format!("{}: {}", headline(step, self.done, self.total), step.detail)
+    }
+
     pub fn step_of(&self, machine: i64) -> Option<&Step> {
         self.steps.get(&machine)
     }
+}
+
+fn headline(step: &Step, done: usize, total: usize) -> String {
+    let verb = match step.state {
+        StepState::Failed => "stopped",
+        _ => "is",
+    };
+    format!(
+        "the rollout {verb} at {}, with {done} of {total} done",
+        step.name
+    )
 }
 
 #[cfg(test)]
@@ -81,6 +94,7 @@ mod tests {
             state,
             detail: String::new(),
             at: 0,
+            is_due: true,
         };
         RolloutStatus::of(steps.iter().map(step).collect())
     }

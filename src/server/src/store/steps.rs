@@ -1,4 +1,5 @@
-//! Rollouts. Each step of a rollout upgrades one machine.
+//! Rollouts. Each step of a rollout upgrades one machine. A step is open while it is waiting or
+//! working, and due once its machine may start it.
 
 use anyhow::{Context, Result};
 use rusqlite::{Row, params};
@@ -39,6 +40,8 @@ pub enum StepState {
     Failed,
     /// The rollout ended before this step did.
     Dropped,
+    /// The time for new steps ran out. The same command, run again, takes this machine up.
+    Postponed,
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -50,9 +53,16 @@ pub struct Step {
     pub state: StepState,
     pub detail: String,
     pub at: i64,
+    pub is_due: bool,
 }
 
-const SELECT: &str = "SELECT steps.id, rollout, machine, name, state, detail, at
+/// The tasks of steps that may run together, each with its machine.
+pub struct WaveOfTasks {
+    pub tasks: Vec<(i64, Task)>,
+    pub parallel: usize,
+}
+
+const SELECT: &str = "SELECT steps.id, rollout, machine, name, state, detail, at, is_due
     FROM steps JOIN machines ON machines.id = machine";
 
 fn read(row: &Row<'_>) -> rusqlite::Result<Step> {
@@ -64,30 +74,48 @@ fn read(row: &Row<'_>) -> rusqlite::Result<Step> {
         state: row.get::<_, Word<_>>(4)?.0,
         detail: row.get(5)?,
         at: row.get(6)?,
+        is_due: row.get(7)?,
     })
 }
 
-/// Returns up to `count` unfinished steps, starting with the current one.
-pub fn open(db: &Db, count: u32) -> Result<Vec<Step>> {
-    query_all(
-        db,
-        &format!("{SELECT} WHERE {OPEN} ORDER BY steps.id LIMIT ?"),
-        [count],
-        read,
-    )
+/// Selects the open steps of the current wave.
+fn in_current_wave() -> String {
+    format!("{OPEN} AND wave = (SELECT min(wave) FROM steps WHERE {OPEN})")
 }
 
-/// Whether the machine has a step that is waiting or working.
-pub fn has_open(db: &Db, machine: i64) -> Result<bool> {
-    let sql = format!("SELECT 1 FROM steps WHERE machine = ? AND {OPEN}");
-    Ok(query_one(db, &sql, [machine], |_| Ok(()))?.is_some())
+/// Returns the open steps that are due. There are some as long as a rollout is running.
+pub fn due(db: &Db) -> Result<Vec<Step>> {
+    let sql = format!(
+        "{SELECT} WHERE {} AND is_due ORDER BY steps.id",
+        in_current_wave()
+    );
+    query_all(db, &sql, [], read)
+}
+
+/// Returns the id of the last step that is due. The steps that wait behind it have the next ids.
+pub fn last_due(db: &Db) -> Result<i64> {
+    let sql = format!(
+        "SELECT max(id) FROM steps WHERE {} AND is_due = 1",
+        in_current_wave()
+    );
+    let id: Option<Option<i64>> = query_one(db, &sql, [], |row| row.get(0))?;
+    Ok(id.flatten().unwrap_or_default())
+}
+
+/// Returns the machine's first open step.
+pub fn next_of(db: &Db, machine: i64) -> Result<Option<Step>> {
+    let sql = format!("{SELECT} WHERE machine = ? AND {OPEN} ORDER BY steps.id LIMIT 1");
+    query_one(db, &sql, [machine], read)
+}
+
+/// Returns the step that this machine is working on.
+pub fn working(db: &Db, machine: i64) -> Result<Option<Step>> {
+    Ok(next_of(db, machine)?.filter(|step| step.state == StepState::Working))
 }
 
 /// Returns the task that this machine is working on.
 pub fn working_task(db: &Db, machine: i64) -> Result<Option<Task>> {
-    let first = open(db, 1)?.pop();
-    let step = first.filter(|step| step.machine == machine && step.state == StepState::Working);
-    step.map(|step| task(db, step.id)).transpose()
+    (working(db, machine)?.map(|step| task(db, step.id))).transpose()
 }
 
 pub fn of(db: &Db, rollout: i64) -> Result<Vec<Step>> {
@@ -110,18 +138,45 @@ pub fn last_rollout(db: &Db) -> Result<Option<i64>> {
 
 /// Stores a new rollout and returns its number. The previous rollout is kept, for any command that
 /// is still watching it.
-pub fn start(db: &Db, tasks: &[(i64, Task)], now: i64) -> Result<i64> {
+pub fn start(db: &Db, waves: &[WaveOfTasks], not_after: Option<i64>, now: i64) -> Result<i64> {
     let last = last_rollout(db)?.unwrap_or_default();
     execute(db, "DELETE FROM steps WHERE rollout < ?", [last])?;
-    for (machine, task) in tasks {
-        let values = params![last + 1, machine, Json(task), now];
-        execute(
-            db,
-            "INSERT INTO steps VALUES (NULL, ?, ?, ?, 'waiting', '', ?)",
-            values,
-        )?;
+    let sql = "INSERT INTO steps VALUES (NULL, ?, ?, 'waiting', '', ?, ?, ?, 0, ?, ?)";
+    for (number, wave) in (0_i64..).zip(waves) {
+        for (machine, task) in &wave.tasks {
+            let (parallel, task) = (wave.parallel as i64, Json(task));
+            let values = params![last + 1, machine, now, number, parallel, not_after, task];
+            execute(db, sql, values)?;
+        }
     }
-    Ok(last + 1)
+    advance(db, now).map(|()| last + 1)
+}
+
+/// Makes as many steps of the current wave due as its limit allows.
+pub fn advance(db: &Db, now: i64) -> Result<()> {
+    let wave = in_current_wave();
+    let sql = format!(
+        "UPDATE steps SET is_due = 1, at = ? WHERE id IN (
+            SELECT id FROM steps WHERE {wave} AND is_due = 0 ORDER BY id
+            LIMIT coalesce((SELECT parallel FROM steps WHERE {wave} LIMIT 1), 0)
+                - (SELECT count(*) FROM steps WHERE {wave} AND is_due = 1))"
+    );
+    execute(db, &sql, [now]).map(drop)
+}
+
+/// Postpones every waiting step if the rollout's time for new steps has run out.
+pub fn postpone_if_late(db: &Db, now: i64) -> Result<()> {
+    let sql = format!("SELECT not_after FROM steps WHERE {OPEN} ORDER BY wave LIMIT 1");
+    let not_after: Option<Option<i64>> = query_one(db, &sql, [], |row| row.get(0))?;
+    if not_after
+        .flatten()
+        .is_some_and(|not_after| now >= not_after)
+    {
+        let sql =
+            format!("UPDATE steps SET state = 'postponed' WHERE {OPEN} AND state = 'waiting'");
+        execute(db, &sql, [])?;
+    }
+    Ok(())
 }
 
 pub fn task(db: &Db, step: i64) -> Result<Task> {
@@ -140,20 +195,24 @@ pub fn set_task(db: &Db, step: i64, task: &Task) -> Result<()> {
 }
 
 pub fn set(db: &Db, step: i64, state: StepState, detail: &str, now: i64) -> Result<()> {
-    let sql = "UPDATE steps SET state = ?2, detail = ?3 WHERE id = ?1";
-    execute(
-        db,
-        sql,
-        params![step, Word(state), text::shorten_lines(detail, 1000)],
-    )?;
-    restart_clock(db, now)
+    let sql = "UPDATE steps SET state = ?2, detail = ?3, at = ?4 WHERE id = ?1";
+    let values = params![step, Word(state), text::shorten_lines(detail, 1000), now];
+    execute(db, sql, values).map(drop)
 }
 
-/// Restarts the timeout of the current step.
+/// Restarts the timeouts of the steps that are due.
 pub fn restart_clock(db: &Db, now: i64) -> Result<()> {
-    let sql =
-        format!("UPDATE steps SET at = ? WHERE id = (SELECT min(id) FROM steps WHERE {OPEN})");
+    let sql = format!(
+        "UPDATE steps SET at = ? WHERE {} AND is_due",
+        in_current_wave()
+    );
     execute(db, &sql, [now]).map(drop)
+}
+
+/// Forgets the steps that were postponed, and returns how many the last rollout had.
+pub fn drop_postponed(db: &Db) -> Result<usize> {
+    let sql = "UPDATE steps SET state = 'dropped' WHERE state = 'postponed' AND rollout = ?";
+    execute(db, sql, [last_rollout(db)?])
 }
 
 /// Drops the waiting steps, and returns how many were dropped. A step in progress is dropped only

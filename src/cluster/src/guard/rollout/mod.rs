@@ -1,7 +1,8 @@
 //! Chooses the machines that a rollout upgrades, and checks that it is safe to. `order` then puts
-//! the steps in order.
+//! the steps in order, and `pace` decides which of them run together.
 
 pub mod order;
+pub mod pace;
 #[cfg(test)]
 mod tests;
 
@@ -15,19 +16,30 @@ use crate::kube::upgrade::{MAX_KUBELET_LAG, VERSION_KEY, check_no_downgrade, che
 use crate::lifecycle::State;
 use crate::running::{ClusterState, Configuration, Machine};
 use order::{RolloutStep, RolloutTarget};
+use pace::{Pace, Wave};
 
 pub struct RollOut<'a> {
     /// The machines to upgrade. An empty list means every machine.
     pub machines: &'a [i64],
-    pub reboots: bool,
+    /// The machines to leave out.
+    pub skipped: &'a [i64],
+    /// The machines to reboot, even if they are not behind.
+    pub reboots: &'a HashSet<i64>,
+    pub pace: &'a Pace,
 }
 
 pub struct RolloutPlan {
-    pub steps: Vec<RolloutStep>,
+    pub waves: Vec<Wave>,
     /// The machines that are skipped because they are not enrolled.
     pub not_enrolled: Vec<String>,
     /// The workers that are skipped because they cannot take the change, each with the reason.
     pub blocked: Vec<String>,
+}
+
+impl RolloutPlan {
+    pub fn steps(&self) -> impl Iterator<Item = &RolloutStep> {
+        self.waves.iter().flat_map(|wave| &wave.steps)
+    }
 }
 
 impl Action for RollOut<'_> {
@@ -53,10 +65,11 @@ impl Action for RollOut<'_> {
         }
         check_running_kubelets(cluster, &controllers, &upgradable)?;
         let steps = order::steps(cluster, &controllers, &upgradable, self.reboots)?;
+        let workers = upgradable.iter().map(|worker| worker.machine.id).collect();
         match blocked.first().filter(|_| steps.is_empty()) {
             Some(reason) => Err(anyhow!("{reason}")),
             None => Ok(RolloutPlan {
-                steps,
+                waves: self.pace.waves(steps, &workers),
                 not_enrolled,
                 blocked,
             }),
@@ -76,8 +89,10 @@ impl RollOut<'_> {
             ids => action::machines(cluster, ids)?,
         };
         let (mut targets, mut not_enrolled) = (Vec::new(), Vec::new());
+        let skipped: HashSet<_> = self.skipped.iter().collect();
         for machine in chosen {
-            let Some(wanted) = &machine.wanted else {
+            let wanted = machine.wanted.as_ref();
+            let Some(wanted) = wanted.filter(|_| !skipped.contains(&machine.id)) else {
                 continue;
             };
             match (&machine.state, &machine.runs) {

@@ -147,9 +147,10 @@ pub(super) fn steps(
     cluster: &ClusterState,
     controllers: &[RolloutTarget<'_>],
     workers: &[RolloutTarget<'_>],
-    reboots: bool,
+    reboots: &HashSet<i64>,
 ) -> Result<Vec<RolloutStep>> {
-    let is_due = |target: &&RolloutTarget<'_>| reboots || target.machine.is_behind;
+    let reboots = |target: &RolloutTarget<'_>| reboots.contains(&target.machine.id);
+    let is_due = |target: &&RolloutTarget<'_>| reboots(target) || target.machine.is_behind;
     let due: Vec<_> = controllers.iter().filter(is_due).collect();
     let all_done: HashSet<_> = due.iter().map(|target| target.machine.id).collect();
     let overlap = cluster.overlap();
@@ -168,15 +169,19 @@ pub(super) fn steps(
             needs_second_step |= later.runs.facts.version()?.major_minor()
                 < target.wanted.facts.version()?.major_minor();
         }
-        steps.push(step(target, held_now, reboots && !needs_second_step));
+        steps.push(step(
+            target,
+            held_now,
+            reboots(target) && !needs_second_step,
+        ));
         second_steps.extend(needs_second_step.then(|| RolloutStep {
             pass: Pass::AfterControllers,
-            ..step(target, held_at_end, reboots)
+            ..step(target, held_at_end, reboots(target))
         }));
     }
     steps.append(&mut second_steps);
     let workers: Vec<_> = workers.iter().filter(is_due).collect();
-    steps.extend((workers.iter()).map(|target| step(target, Vec::new(), reboots)));
+    steps.extend((workers.iter()).map(|target| step(target, Vec::new(), reboots(target))));
     if (workers.iter()).any(|worker| gains_balancer(worker.runs, worker.wanted)) {
         done.extend(workers.iter().map(|worker| worker.machine.id));
         let last_step = |target: &RolloutTarget<'_>| RolloutStep {

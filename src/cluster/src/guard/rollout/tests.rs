@@ -87,9 +87,16 @@ fn plan(
     };
     let chosen = words().filter(|(_, word)| machines.contains('(') && !word.starts_with('('));
     let machines = &Vec::from_iter(chosen.map(|(id, _)| id));
-    let steps = RollOut { machines, reboots }.check(&cluster)?.steps;
+    let action = RollOut {
+        machines,
+        skipped: &[],
+        reboots: &words().filter(|_| reboots).map(|(id, _)| id).collect(),
+        pace: &Pace::default(),
+    };
+    let waves = action.check(&cluster)?.waves;
+    let steps = waves.into_iter().flat_map(|wave| wave.steps);
     let named = |step: RolloutStep| (cluster.machines[step.machine as usize].name.clone(), step);
-    Ok(steps.into_iter().map(named).collect())
+    Ok(steps.map(named).collect())
 }
 
 /// Returns the steps as machine names, or else the error. A step that holds a change back ends in

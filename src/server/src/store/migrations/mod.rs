@@ -10,12 +10,13 @@ const APPLICATION_ID: i32 = 0x676c_6f77;
 
 /// A database's version is the number of these scripts that it has run. Never change the
 /// statements of a script: add a new script at the end.
-const MIGRATIONS: [&str; 5] = [
+const MIGRATIONS: [&str; 6] = [
     include_str!("1_schema.sql"),
     include_str!("2_rollouts.sql"),
     include_str!("3_imports.sql"),
     include_str!("4_lifecycle.sql"),
     include_str!("5_typed_tables.sql"),
+    include_str!("6_waves.sql"),
 ];
 
 pub const NEWEST_VERSION: usize = MIGRATIONS.len();
