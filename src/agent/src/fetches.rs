@@ -4,11 +4,12 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
-use glowplug_base::fetch::{Fetcher, Route, web_url};
+use glowplug_base::fetch::{Fetcher, Location, Request, Route, web_url};
 use glowplug_base::sys::files;
+use glowplug_ignition::model::Resource;
 
 use super::settings::{MAX_SETTINGS_BYTES, downloads};
 use super::upgrade::programs;
@@ -47,4 +48,21 @@ pub fn run() -> Result<()> {
         files::sync_folder_of(path)?;
     }
     std::fs::remove_file(PATH).with_context(|| format!("removing {PATH}"))
+}
+
+/// Returns a function that fetches the resources that a config points to.
+pub fn remote(fetcher: &Fetcher, limit: u64) -> impl Fn(&Resource) -> Result<Vec<u8>> {
+    move |resource| {
+        let Ok(Location::Url(url)) = resource.url().parse() else {
+            bail!("only data, http and https URLs can be fetched by glowplug");
+        };
+        let headers = resource
+            .http_headers
+            .iter()
+            .filter_map(|header| Some((header.name.as_str(), header.value.as_deref()?)));
+        let request = headers.fold(Request::get(&url), |request, (name, value)| {
+            request.header(name, value)
+        });
+        fetcher.get(&request, limit)
+    }
 }

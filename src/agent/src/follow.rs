@@ -19,7 +19,7 @@ use super::options::Options;
 use super::root::RUNTIME_FOLDER;
 use super::settings::NodeSettings;
 use super::upgrade::events::UpgradeEvent;
-use super::upgrade::{self, programs};
+use super::upgrade::{self, REBOOT_TIMEOUT, programs};
 use super::{node_status, record};
 use crate::systemd::units;
 
@@ -28,8 +28,6 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 const POLL_RETRY_INTERVAL: Duration = Duration::from_secs(5);
 /// The time between attempts to recover from an upgrade that did not finish.
 const RECOVERY_RETRY_INTERVAL: Duration = Duration::from_secs(300);
-/// How long a requested reboot may take to begin.
-const REBOOT_TIMEOUT: Duration = Duration::from_secs(600);
 /// The time between health checks of a healthy etcd member. An unhealthy member is checked before
 /// every poll.
 const ETCD_CHECK_INTERVAL: Duration = Duration::from_secs(20);
@@ -162,6 +160,7 @@ impl<'a> Follower<'a> {
             cached: order.cached.clone(),
             limits: order.limits,
             reboots,
+            ..UpgradeRequest::default()
         };
         files::replace(&request.path, order.settings.as_bytes(), 0o600)?;
         let mut activity = "starting".to_owned();

@@ -4,6 +4,8 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
 
 use anyhow::Result;
 use rustls::pki_types::CertificateDer;
@@ -12,15 +14,17 @@ use glowplug_base::sys::wait::Clock;
 use glowplug_cluster::etcd_copy::EtcdHealth;
 use glowplug_cluster::kube::version::Version;
 use glowplug_cluster::protocol::{Limits, Poll, PollResponse, Source};
+use glowplug_cluster::turn::Turn;
 
 use super::api::{Api, User};
 use super::desired::Desired;
 use super::settings::NodeSettings;
 use super::upgrade::events::UpgradeEvent;
+use crate::system::network::NetworkFiles;
 use crate::systemd::systemctl::Services;
 
 /// One run of `glowplug upgrade`.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct UpgradeRequest {
     /// The file with the new settings.
     pub path: PathBuf,
@@ -30,6 +34,10 @@ pub struct UpgradeRequest {
     pub cached: BTreeMap<String, Source>,
     pub limits: Limits,
     pub reboots: bool,
+    /// The changes to the operating system. `follow` leaves this empty, and its child fetches it.
+    pub turn: Turn,
+    /// The files for `turn.network`.
+    pub network_files: Option<NetworkFiles>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,6 +80,9 @@ pub trait Host: Clock {
 /// The services that run from the node's files, and the cluster that the node belongs to.
 pub trait RunningNode {
     fn services(&self) -> &dyn Services;
+
+    /// Runs one of the operating system's own programs, and returns what it prints.
+    fn run(&self, command: &mut Command, timeout: Duration) -> Result<String>;
 
     /// Opens the API with that user's current kubeconfig.
     fn api(&self, user: User) -> Result<Box<dyn Api + '_>>;

@@ -8,6 +8,8 @@
 //! it is not. `follow` runs an upgrade when glowplug-server orders one. Both reach the machine
 //! through a `Host`.
 //!
+//! `system` lets an upgrade change what Ignition wrote, and the release of the operating system.
+//!
 //! `balancer` and `virtual_address` keep the API reachable when a controller is lost.
 //!
 //! `etcd` manages a controller's etcd member, and `doctor` finds what keeps a node from working.
@@ -47,6 +49,7 @@ mod services;
 mod serving;
 pub mod settings;
 pub mod status;
+pub mod system;
 pub mod systemd;
 mod this_host;
 mod typhoon;

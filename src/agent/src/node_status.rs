@@ -13,7 +13,7 @@ use super::upgrade::programs;
 use crate::systemd::units::BINARY_LINK;
 
 /// Flatcar creates this file once an OS update has been written to the other partition.
-const REBOOT_MARK: &str = "/run/reboot-required";
+pub const REBOOT_MARK: &str = "/run/reboot-required";
 
 /// The path of the installed glowplug on the node. Returns `None` if a package installed it.
 pub fn glowplug_path(root: &Root) -> Option<PathBuf> {

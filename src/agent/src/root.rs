@@ -115,23 +115,29 @@ impl Root {
 
     /// Locks out other runs until the returned file is dropped.
     pub fn lock(&self, timeout: Duration) -> Result<fs::File> {
-        let folder = self.0.as_deref().unwrap_or(Path::new(RUNTIME_FOLDER));
-        files::make_folders(folder)?;
-        let opened = match &self.0 {
-            Some(folder) => fs::File::open(folder),
-            // Anyone who can open a file can lock it, so only root may open this one.
-            None => fs::File::options()
-                .append(true)
-                .create(true)
-                .mode(0o600)
-                .open(folder.join("node.lock")),
+        let Some(folder) = &self.0 else {
+            return self.lock_file(&Path::new(RUNTIME_FOLDER).join("node.lock"), timeout);
         };
-        let lock = |file: fs::File| files::lock(&file, timeout).map(|()| file);
-        opened
-            .map_err(Into::into)
-            .and_then(lock)
-            .with_context(|| folder.display().to_string())
+        files::make_folders(folder)?;
+        locked(fs::File::open(folder), timeout).with_context(|| folder.display().to_string())
     }
+
+    pub(super) fn lock_file(&self, path: &Path, timeout: Duration) -> Result<fs::File> {
+        let folder = files::folder_of(path);
+        files::make_folders(folder)?;
+        // Anyone who can open a file can lock it, so only root may open this one.
+        let opened = fs::File::options()
+            .append(true)
+            .create(true)
+            .mode(0o600)
+            .open(path);
+        locked(opened, timeout).with_context(|| folder.display().to_string())
+    }
+}
+
+fn locked(opened: std::io::Result<fs::File>, timeout: Duration) -> Result<fs::File> {
+    let file = opened?;
+    files::lock(&file, timeout).map(|()| file)
 }
 
 /// Follows links as if `root` were `/`. Components that do not exist yet are kept as written.

@@ -148,6 +148,10 @@ impl RunningNode for ThisHost {
         &Systemctl
     }
 
+    fn run(&self, command: &mut Command, timeout: Duration) -> Result<String> {
+        process::run_for_stdout(command, timeout)
+    }
+
     fn api(&self, user: User) -> Result<Box<dyn Api + '_>> {
         Ok(Box::new(Client::open(&self.root, user)?))
     }

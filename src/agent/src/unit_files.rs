@@ -26,7 +26,7 @@ fn with_binary_path(text: &str) -> String {
     text.replace(units::BINARY_LINK, binary)
 }
 
-fn file(unit: Unit, is_wanted: bool) -> File {
+pub fn file(unit: Unit, is_wanted: bool) -> File {
     let contents = is_wanted.then(|| with_binary_path(unit.contents));
     File::optional(&unit.path(), contents).read_at_start_by(unit.name)
 }
@@ -89,7 +89,7 @@ pub fn for_balancer(is_wanted: bool) -> [File; 3] {
 }
 
 /// Returns a drop-in at `path` that pulls `unit` in.
-fn wants(path: &str, unit: Unit, is_wanted: bool) -> File {
+pub fn wants(path: &str, unit: Unit, is_wanted: bool) -> File {
     File::optional(
         path,
         is_wanted.then(|| format!("[Unit]\nWants={}\n", unit.name)),

@@ -18,6 +18,7 @@ mod node;
 pub mod output;
 mod render;
 mod status;
+mod system_args;
 mod translate;
 pub mod upgrade;
 
@@ -66,6 +67,9 @@ enum Command {
     /// Upgrade this node when a glowplug-server rollout reaches it; glowplug-follow.service runs
     /// this
     Follow(upgrade::PlaceArgs),
+    /// Keep the upgrade that this boot tries out, or roll it back; glowplug-confirm.service runs
+    /// this
+    Confirm,
     /// Relay this node's connections from 127.0.0.1:7445 to an API server that is ready;
     /// glowplug-balance.service runs this
     Balance(api_access::BalanceArgs),
@@ -160,6 +164,7 @@ fn dispatch(
         Command::Apply(args) => node::apply(&args),
         Command::Upgrade(args) => upgrade::run(args),
         Command::Follow(args) => upgrade::follow(&args, version),
+        Command::Confirm => upgrade::confirm(),
         Command::Balance(args) => api_access::balance(args),
         Command::Vip(args) => api_access::vip(args),
         Command::Fetch => glowplug_agent::fetches::run().map_err(Failure::Failed),

@@ -20,6 +20,7 @@ use glowplug_base::sys::files;
 use glowplug_cluster::protocol::Limits;
 
 use super::output::print;
+use super::system_args::{self, SystemArgs};
 
 /// The flags that `glowplug upgrade` shares with `glowplug-server rollout`.
 #[derive(clap::Args)]
@@ -52,7 +53,7 @@ impl StepArgs {
 }
 
 /// Where the node's files are.
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct PlaceArgs {
     /// The node's settings file [default: /etc/glowplug/node.yaml, under --root]
     #[arg(long, value_name = "FILE")]
@@ -78,10 +79,12 @@ impl PlaceArgs {
 
 #[derive(clap::Args)]
 pub struct UpgradeArgs {
-    /// The new settings, which replace the current ones once the node is healthy [default: the
-    /// current settings]
+    /// The new settings, which replace the current ones once the node is healthy [default: those
+    /// in --ignition, or else the current settings]
     #[arg(value_name = "FILE")]
     settings: Option<PathBuf>,
+    #[command(flatten)]
+    system: SystemArgs,
     #[command(flatten)]
     step: StepArgs,
     #[command(flatten)]
@@ -153,15 +156,35 @@ fn upgrade_or_preview(args: UpgradeArgs) -> Result<String, Failure> {
             MAX_SETTINGS_BYTES,
         )?)?)
     };
-    let cached = args.sources.map(read).transpose().context("--sources");
-    let current = glowplug_agent::config_path(args.place.config.as_deref(), &options.root);
-    let request = UpgradeRequest {
-        path: args.settings.unwrap_or(current.map_err(Refused)?),
-        config: args.place.config,
-        cached: cached.map_err(Refused)?.unwrap_or_default(),
-        limits: args.step.limits(),
-        reboots: args.step.reboot,
+    let config = args.place.config.as_deref();
+    let prepare = || {
+        let turn = match &args.sources {
+            Some(_) => upgrade::fetch_turn(config, &options).context("asking the server")?,
+            None => args.system.turn()?,
+        };
+        // The file holds the settings in an Ignition config, for as long as the upgrade runs.
+        let embedded = system_args::settings_in(&turn).filter(|_| args.settings.is_none());
+        let embedded = embedded
+            .map(|text| system_args::temporary(&text))
+            .transpose()?;
+        let path = (args.settings.clone()).or(embedded.as_ref().map(|(_, path)| path.clone()));
+        let cached = args.sources.clone().map(read).transpose();
+        let request = UpgradeRequest {
+            path: path.unwrap_or(glowplug_agent::config_path(config, &options.root)?),
+            config: args.place.config.clone(),
+            cached: cached.context("--sources")?.unwrap_or_default(),
+            limits: args.step.limits(),
+            reboots: args.step.reboot,
+            network_files: turn
+                .network
+                .as_ref()
+                .map(system_args::network_files)
+                .transpose()?,
+            turn,
+        };
+        anyhow::Ok((request, embedded))
     };
+    let (request, _embedded) = prepare().map_err(Refused)?;
     if !args.step.dry_run {
         return Ok(format!("{}\n", upgrade::run(&host, &request, &options)?));
     }
@@ -171,6 +194,11 @@ fn upgrade_or_preview(args: UpgradeArgs) -> Result<String, Failure> {
     } else {
         preview
     })
+}
+
+pub fn confirm() -> Result<(), Failure> {
+    let (host, options) = PlaceArgs::default().host_and_options();
+    upgrade::confirm(&host, None, &options)
 }
 
 pub fn follow(place: &PlaceArgs, version: &str) -> Result<(), Failure> {

@@ -16,3 +16,4 @@ pub mod lifecycle;
 pub mod protocol;
 pub mod running;
 pub mod settings;
+pub mod turn;

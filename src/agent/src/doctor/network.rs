@@ -39,7 +39,7 @@ fn signer_urls<'a>(node: &CheckedNode<'a>) -> Vec<&'a Url> {
 }
 
 fn proxies(node: &CheckedNode<'_>) -> Result<Proxies> {
-    match Proxies::from_file(&node.options.root.path(PROXY_PATH)?)? {
+    match Proxies::of_machine(|path| node.options.root.path(path))? {
         Some(proxies) => Ok(proxies),
         None => Proxies::from_environment(),
     }

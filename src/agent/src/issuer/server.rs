@@ -22,8 +22,10 @@ use glowplug_cluster::diagnostics::{DiagnosticAnswer, DiagnosticRequest};
 use glowplug_cluster::protocol::{
     self, Enrolment, EnrolmentResponse, Poll, PollResponse, RunReport, TpmStep,
 };
+use glowplug_cluster::turn::{self, Turn};
 
 use crate::issuer::{Caller, Issuer};
+use crate::system::configs;
 
 /// The limit is large because a rollout order contains a whole settings file.
 const MAX_REPLY_BYTES: u64 = 8 << 20;
@@ -121,6 +123,15 @@ impl Client {
     pub fn poll(&self, poll: &Poll) -> Result<PollResponse> {
         let body = self.send_once(&self.post(protocol::POLL_PATH, poll))?;
         serde_json::from_slice(&body).context("the server's answer")
+    }
+
+    /// Fetches the rest of this machine's turn in a rollout. An older server has nothing more.
+    pub fn turn(&self) -> Result<Turn> {
+        let request = self.request(Method::Get, turn::PATH);
+        match self.fetcher.get(&request, configs::MAX_BYTES * 2) {
+            Err(error) if fetch::is_not_found(&error) => Ok(Turn::default()),
+            body => serde_json::from_slice(&body?).context("the server's answer"),
+        }
     }
 
     /// Sends the answer to a diagnostic request, if there is one, and returns any new requests.

@@ -13,13 +13,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use glowplug_base::text;
 use glowplug_cluster::protocol::{DoctorFailure, HealthReport, PollResponse, Versions};
 
 use crate::identity::Identity;
 use crate::machine_key;
 use crate::root::Root;
 use crate::settings::NodeSettings;
+use crate::system::os;
 use programs::Programs;
 use readiness::{NodeReader, Readiness};
 use responder::Responder;
@@ -168,11 +168,11 @@ impl State {
 }
 
 fn system_version(root: &Root) -> Option<String> {
-    let release = (root.read("/etc/os-release")).or_else(|| root.read("/usr/lib/os-release"))?;
-    let value = |key| text::assignment(text::decode(&release).ok()?, key);
-    // Fedora CoreOS's VERSION_ID is only Fedora's major version.
-    let version = value("OSTREE_VERSION").or_else(|| value("VERSION_ID"))?;
-    Some(format!("{} {version}", value("ID")?))
+    Some(format!(
+        "{} {}",
+        os::running_id(root)?,
+        os::running_version(root)?
+    ))
 }
 
 fn watch_node(shared: &Mutex<State>, mut reader: NodeReader) {

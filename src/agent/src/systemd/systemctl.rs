@@ -35,6 +35,9 @@ pub trait Services {
     /// Whether a start, stop or restart of the unit is still pending.
     fn has_job(&self, unit: &str) -> bool;
 
+    /// Whether the unit's last run failed, even if it is about to be started again.
+    fn has_failed(&self, unit: &str) -> bool;
+
     fn control(&self, action: Action, unit: &str) -> Result<()>;
 
     fn reboot(&self) -> Result<()>;
@@ -58,6 +61,11 @@ impl Services for Systemctl {
 
     fn has_job(&self, unit: &str) -> bool {
         run(&["show", "--property=Job", "--value", unit]).is_ok_and(|job| !job.is_empty())
+    }
+
+    fn has_failed(&self, unit: &str) -> bool {
+        let result = run(&["show", "--property=Result", "--value", unit]);
+        result.is_ok_and(|result| !["", "success"].contains(&result.as_str()))
     }
 
     fn control(&self, action: Action, unit: &str) -> Result<()> {

@@ -36,6 +36,8 @@ const RELEASED_DIGESTS: &str = include_str!("released_units.txt");
 
 pub const FOLDER: &str = "/etc/systemd/system";
 pub const BINARY_LINK: &str = "/opt/bin/glowplug";
+pub const CONTAINERD: &str = "containerd.service";
+
 pub const KUBELET: Unit = unit!("kubelet.service");
 pub const RENEWAL: Unit = unit!("glowplug-renew.service");
 pub const RENEWAL_TIMER: Unit = unit!("glowplug-renew.timer");
@@ -54,6 +56,7 @@ pub const ETCD: Unit = unit!("etcd-member.service");
 pub const APPLY: Unit = unit!("glowplug-apply.service");
 
 pub const FOLLOW: Unit = unit!("glowplug-follow.service");
+pub const CONFIRM: Unit = unit!("glowplug-confirm.service");
 pub const BALANCER: Unit = unit!("glowplug-balance.service");
 pub const BALANCER_SOCKET: Unit = unit!("glowplug-balance.socket");
 pub const VIRTUAL_ADDRESS: Unit = unit!("glowplug-vip.service");
@@ -103,6 +106,13 @@ pub const CALENDAR_PATH: &str = "/etc/systemd/system/glowplug-renew.timer.d/cale
 /// default schedule.
 pub fn calendar_dropin(calendar: &str) -> String {
     format!("[Timer]\nOnCalendar=\nOnCalendar={calendar}\n")
+}
+
+/// Splits the name of an instance, such as `getty@tty1.service`, into its template and `tty1`.
+pub fn template_of(name: &str) -> Option<(String, &str)> {
+    let (prefix, rest) = name.split_once('@')?;
+    let (instance, kind) = rest.rsplit_once('.')?;
+    Some((format!("{prefix}@.{kind}"), instance))
 }
 
 impl Unit {

@@ -11,12 +11,13 @@ use super::journal::Journal;
 use super::plan::UpgradePlan;
 use super::programs::{self, Replacement};
 use crate::desired::Desired;
-use crate::host::Host;
+use crate::host::{Host, RunningNode};
 use crate::options::Options;
 use crate::record;
 use crate::services::Restarts;
 use crate::settings::DEFAULT_PATH;
 use crate::settings::downloads::{INSTALLED_PATH, Program};
+use crate::system::restart;
 use crate::systemd::units;
 
 pub struct Installer<'a> {
@@ -32,13 +33,19 @@ pub struct Installer<'a> {
 
 impl Installer<'_> {
     pub fn restarts(&self) -> Restarts<'_> {
-        let services = self.host.running_node().map(|node| node.services());
+        let services = self.node_to_restart().map(|node| node.services());
         Restarts::new(&self.options.root, services)
     }
 
+    /// Nothing restarts before a reboot, because the new files may work only after it.
+    fn node_to_restart(&self) -> Option<&dyn RunningNode> {
+        let node = self.host.running_node();
+        node.filter(|_| !self.plan.system.effects.reboots())
+    }
+
     /// Installs everything except etcd's programs, and restarts the affected services without
-    /// waiting.
-    pub fn install_all_but_etcd(&self, journal: &mut Journal) -> Result<()> {
+    /// waiting. Returns the units that were restarted for the system's new config.
+    pub fn install_all_but_etcd(&self, journal: &mut Journal) -> Result<Vec<String>> {
         let (change, restarts) = (&self.plan.change, self.restarts());
         // glowplug is replaced first, because new units may run commands that the old glowplug
         // lacks.
@@ -50,6 +57,15 @@ impl Installer<'_> {
             restarts.schedule(daemons.map(|unit| unit.name))?;
         }
         self.refresh_units(journal)?;
+        let (system, root) = (&self.plan.system, &self.options.root);
+        if let Some(node) = self
+            .node_to_restart()
+            .filter(|_| !system.effects.units.is_empty())
+        {
+            system.prepare_rollback(journal)?;
+            restart::before_writing(&system.effects, node, root)?;
+        }
+        system.write(root, journal)?;
         self.install(Program::Cni, None, journal)?;
         self.install(Program::Kubelet, Some(units::KUBELET.name), journal)?;
         let paths: Vec<_> = change.paths().collect();
@@ -58,10 +74,12 @@ impl Installer<'_> {
             journal.save(paths)?;
         }
         change.carry_out(self.desired, self.options, restarts)?;
-        if let Some(node) = self.host.running_node() {
-            restarts.schedule_stale_kubelet(|| node.kubelet_is_stale(self.desired))?;
-        }
-        restarts.carry_out()
+        let Some(node) = self.node_to_restart() else {
+            return Ok(Vec::new());
+        };
+        restarts.schedule_stale_kubelet(|| node.kubelet_is_stale(self.desired))?;
+        let restarted = restart::after_writing(&system.effects, node, root)?;
+        restarts.carry_out().map(|()| restarted)
     }
 
     /// Installs etcd's programs, but does not restart etcd.
@@ -71,6 +89,11 @@ impl Installer<'_> {
 
     /// Stores the settings. After this, the upgrade can no longer be rolled back.
     pub fn commit(&self, journal: &mut Journal) -> Result<()> {
+        self.store_settings(journal)?;
+        journal.forget_files()
+    }
+
+    pub fn store_settings(&self, journal: &mut Journal) -> Result<()> {
         let root = &self.options.root;
         let mut installed = programs::installed(root);
         for staged in &self.plan.programs {
@@ -87,7 +110,7 @@ impl Installer<'_> {
             }
             files::refresh(&path, settings, 0o600)?;
         }
-        journal.forget_files()
+        Ok(())
     }
 
     fn refresh_units(&self, journal: &mut Journal) -> Result<()> {

@@ -13,8 +13,11 @@ use serde::{Deserialize, Serialize};
 use glowplug_base::sys::files;
 
 use crate::root::{self, Root};
+use crate::system::effects::Effects;
+use crate::system::enablement::{self, Links};
+use crate::system::path_state::{MAX_FILE_BYTES, PathState};
 
-#[derive(Deserialize, Serialize)]
+#[derive(Default, Deserialize, Serialize)]
 pub struct Entry {
     pub path: PathBuf,
     /// The file's original mode and owner, or `None` if the file did not exist.
@@ -24,6 +27,15 @@ pub struct Entry {
     /// `--root` does not apply to the file that `--config` names.
     #[serde(default)]
     is_outside_root: bool,
+    /// What was at a path that may hold more than a file. A file's contents are in the copy.
+    #[serde(default)]
+    exact_state: Option<PathState>,
+    /// The links that enable units. An entry that has these restores nothing else.
+    #[serde(default)]
+    unit_links: Option<Links>,
+    /// What to stop and restart in a rollback. An entry that has these restores nothing.
+    #[serde(default)]
+    pub effects: Option<Effects>,
 }
 
 pub struct Journal {
@@ -92,6 +104,39 @@ impl Journal {
         self.write_index()
     }
 
+    /// Saves whatever is at each path, be it a file, a folder or a link.
+    pub fn save_exactly<'a>(&mut self, paths: impl Iterator<Item = &'a str>) -> Result<()> {
+        for path in paths {
+            let mut state = PathState::read(&self.root, path)?;
+            if let PathState::File(_, contents) = &mut state {
+                let copy = self.folder.join(self.entries.len().to_string());
+                files::replace(&copy, &std::mem::take(contents), 0o600)?;
+            }
+            self.entries.push(Entry {
+                path: path.into(),
+                exact_state: Some(state),
+                ..Entry::default()
+            });
+        }
+        self.write_index()
+    }
+
+    pub fn save_unit_links(&mut self) -> Result<()> {
+        self.entries.push(Entry {
+            unit_links: Some(enablement::links(&self.root)?),
+            ..Entry::default()
+        });
+        self.write_index()
+    }
+
+    pub fn save_effects(&mut self, effects: &Effects) -> Result<()> {
+        self.entries.push(Entry {
+            effects: Some(effects.clone()),
+            ..Entry::default()
+        });
+        self.write_index()
+    }
+
     pub fn save_outside_root(&mut self, path: &Path) -> Result<()> {
         self.add(path, None, true)?;
         self.write_index()
@@ -120,6 +165,7 @@ impl Journal {
             was: metadata.map(|metadata| (metadata.mode() & 0o7777, metadata.uid())),
             restarts: restarts.map(str::to_owned),
             is_outside_root,
+            ..Entry::default()
         });
         Ok(())
     }
@@ -129,6 +175,18 @@ impl Journal {
         let numbered = self.entries.iter().enumerate().rev();
         for (number, entry) in numbered.filter(|(_, entry)| chosen(entry)) {
             let copy = self.folder.join(number.to_string());
+            if let Some(links) = &entry.unit_links {
+                enablement::restore_links(&self.root, links)?;
+            }
+            if let Some(mut state) = entry.exact_state.clone() {
+                if let PathState::File(_, contents) = &mut state {
+                    *contents = files::read(&copy, MAX_FILE_BYTES)?;
+                }
+                state.write(&self.root, &entry.path)?;
+            }
+            if entry.exact_state.is_some() || entry.path.as_os_str().is_empty() {
+                continue;
+            }
             let target = self.root_for(entry.is_outside_root).entry(&entry.path)?;
             match entry.was {
                 Some((mode, owner)) => {

@@ -2,20 +2,21 @@
 //!
 //! The steps are: plan, drain, switch everything but etcd, wait for health, switch etcd, wait
 //! again, and uncordon. The settings are stored last, so that a boot after a crash starts from the
-//! old ones. Under `--root`, only the files change.
+//! old ones. A change that needs a reboot becomes a `trial` instead. Under `--root`, only the files change.
 
 mod archive;
 mod drain;
 pub mod events;
 mod health;
 mod install;
-mod journal;
+pub(super) mod journal;
 mod plan;
 pub(super) mod programs;
 mod reach;
 mod switch;
 #[cfg(test)]
 mod tests;
+mod trial;
 mod undo;
 mod units;
 mod workloads;
@@ -29,19 +30,24 @@ use tracing::{info, warn};
 use glowplug_base::failure::Failure::{self, Failed, Refused};
 use glowplug_base::sys::files;
 use glowplug_cluster::kube::control_plane::Encryption;
+use glowplug_cluster::turn::Turn;
 
 use super::desired::Desired;
 use super::host::{Host, UpgradeRequest};
 use super::identity::Identity;
 use super::options::Options;
 use super::settings::{self, NodeSettings};
-use super::{record, status};
+use super::system::plan::SystemPlan;
+use super::{machine_key, record, status};
 use health::HealthCheck;
 use install::Installer;
 use journal::Journal;
 use plan::UpgradePlan;
 pub use switch::Outcome;
+use trial::Settled;
 
+/// How long a requested reboot may take to begin.
+pub(crate) const REBOOT_TIMEOUT: Duration = Duration::from_secs(600);
 const JOURNAL_FOLDER: &str = "/var/lib/glowplug/undo";
 const STAGING_FOLDER: &str = "/var/lib/glowplug/staged";
 /// How long a node may take to become healthy after an unfinished upgrade is rolled back. The lock
@@ -105,12 +111,58 @@ pub fn preview(host: &dyn Host, request: &UpgradeRequest, options: &Options) -> 
     if let Some(glowplug) = plan::glowplug_replacement(host, root) {
         lines.push(format!("would write {}\n", glowplug.target.display()));
     }
+    lines.append(&mut SystemPlan::make(request, None, options)?.describe());
     let reboots = request.reboots && host.running_node().is_some();
     lines.extend(reboots.then(|| "would reboot\n".to_owned()));
     Ok(lines.concat())
 }
 
+/// Asks the server what else this node's turn in a rollout holds.
+pub fn fetch_turn(config: Option<&Path>, options: &Options) -> Result<Turn> {
+    let settings = current_settings(config, options)?;
+    let name = Identity::find(&settings, options)?.name;
+    let server = machine_key::server(&settings, &options.root, &name)?;
+    server.map_or(Ok(Turn::default()), |server| server.turn())
+}
+
 pub fn run(
+    host: &dyn Host,
+    request: &UpgradeRequest,
+    options: &Options,
+) -> Result<Outcome, Failure> {
+    let outcome = match trial::settle(host, request.config.as_deref(), options).map_err(Failed)? {
+        Settled::Rebooting => Outcome::OnTrial,
+        Settled::Failed { order, message } if order.is_some() && order == request.turn.order => {
+            return Err(Failed(anyhow!(message)));
+        }
+        Settled::Failed { message, .. } => {
+            warn!("the last upgrade failed: {message}");
+            trial::forget(&options.root).map_err(Refused)?;
+            run_with_lock(host, request, options)?
+        }
+        Settled::Closed => run_with_lock(host, request, options)?,
+    };
+    // `follow` would report this process's end as the end of the turn. The server sends the order
+    // again after the boot.
+    if outcome == Outcome::OnTrial && request.turn.order.is_some() {
+        host.sleep(REBOOT_TIMEOUT);
+        return Err(Failed(anyhow!(
+            "the machine did not reboot; it tries the upgrade out at its next boot"
+        )));
+    }
+    Ok(outcome)
+}
+
+/// Keeps or rolls back the upgrade that this boot tries out. A refusal means that it was not kept.
+pub fn confirm(host: &dyn Host, config: Option<&Path>, options: &Options) -> Result<(), Failure> {
+    match trial::settle(host, config, options).map_err(Failed)? {
+        Settled::Closed => recover(host, config, options).map_err(Failed),
+        Settled::Rebooting => Ok(()),
+        Settled::Failed { message, .. } => Err(Refused(anyhow!(message))),
+    }
+}
+
+fn run_with_lock(
     host: &dyn Host,
     request: &UpgradeRequest,
     options: &Options,
@@ -145,6 +197,9 @@ pub fn run(
 /// Rolls back an interrupted upgrade, if there is one, and uncordons the node.
 pub fn recover(host: &dyn Host, config: Option<&Path>, options: &Options) -> Result<()> {
     let root = &options.root;
+    if let Settled::Rebooting = trial::settle(host, config, options)? {
+        return Ok(());
+    }
     if !Journal::open(root, JOURNAL_FOLDER)?.is_open() && !root.path(STAGING_FOLDER)?.exists() {
         return Ok(());
     }
@@ -213,6 +268,11 @@ fn upgrade(
     let first_target = Target::load(reading.as_bytes(), request, options).map_err(Refused)?;
     let first_request = UpgradeRequest {
         reboots: false,
+        turn: Turn {
+            order: request.turn.order.clone(),
+            ..Turn::default()
+        },
+        network_files: None,
         ..request.clone()
     };
     step(
@@ -251,7 +311,7 @@ fn step(
         // Current settings that cannot be read are treated as different from the new ones.
         let current = current_settings(config, options).ok();
         reach::check_signers(&desired, current.as_ref(), options)?;
-        let plan = UpgradePlan::make(host, &desired, &request.cached, &staging, options)?;
+        let plan = UpgradePlan::make(host, &desired, request, &staging, options)?;
         reach::check_api(host, &desired, &plan.change.trusts, root)?;
         Ok(plan)
     };

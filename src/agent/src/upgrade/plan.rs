@@ -1,26 +1,25 @@
 //! Everything that one upgrade will do, downloaded and checked before the first change.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tracing::warn;
 
 use glowplug_cluster::kube::containerd;
 use glowplug_cluster::kube::kubelet::{self, CONFIG_PATH, ENVIRONMENT_PATH};
 use glowplug_cluster::kube::upgrade::{check_etcd_step, check_no_downgrade};
 use glowplug_cluster::kube::version::Version;
-use glowplug_cluster::protocol::Source;
 
 use super::programs::{self, Replacement, Staged};
 use crate::api::User;
 use crate::change::Change;
 use crate::desired::Desired;
 use crate::file::File;
-use crate::host::Host;
+use crate::host::{Host, UpgradeRequest};
 use crate::options::Options;
 use crate::root::Root;
 use crate::settings::downloads::Program;
+use crate::system::plan::SystemPlan;
 use crate::systemd::units;
 use crate::{apply, node_status};
 
@@ -31,6 +30,7 @@ pub struct UpgradePlan {
     pub programs: Vec<Staged>,
     /// The systemd units from the install of which this glowplug has newer versions.
     pub units: Vec<File>,
+    pub system: SystemPlan,
 }
 
 /// Plans to replace the installed glowplug with the running one. Returns `None` if they are
@@ -48,21 +48,35 @@ impl UpgradePlan {
     pub fn make(
         host: &dyn Host,
         desired: &Desired<'_>,
-        cached: &BTreeMap<String, Source>,
+        request: &UpgradeRequest,
         folder: &Path,
         options: &Options,
     ) -> Result<Self> {
         let (root, mut programs) = (&options.root, Vec::new());
+        let system = SystemPlan::make(request, Some(folder), options)?;
+        let is_tried_by_reboot = system.effects.reboots() && host.running_node().is_some();
+        check_system_plan(host, &system, request)?;
         for download in programs::wanted(desired.settings, root) {
+            // A new etcd may be impossible to roll back, so it waits for the upgrade after the boot.
+            if download.program == Program::Etcd && is_tried_by_reboot {
+                continue;
+            }
             let key = download.program.key();
-            let staged =
-                programs::stage(download, cached.get(&download.cache_path), folder, options)
-                    .with_context(|| format!("the download {key}"))?;
+            let staged = programs::stage(
+                download,
+                request.cached.get(&download.cache_path),
+                folder,
+                options,
+            )
+            .with_context(|| format!("the download {key}"))?;
             match (staged.program, staged.versions(host, root)?) {
                 (Program::Etcd, Some((from, to))) => check_etcd_step(from, to)?,
                 (Program::Kubelet, Some((from, to))) => {
                     check_no_downgrade(key, from, to)?;
-                    check_containerd(host, &desired.identity.name, from, to)?;
+                    // A new release brings its own containerd.
+                    if request.turn.release.is_none() || system.update.is_none() {
+                        check_containerd(host, &desired.identity.name, from, to)?;
+                    }
                     if !kubelet_may_upgrade(host, desired, from, to, root)? {
                         continue;
                     }
@@ -76,7 +90,17 @@ impl UpgradePlan {
             glowplug: glowplug_replacement(host, root),
             units: super::units::outdated(root),
             programs,
+            system,
         })
+    }
+
+    /// Whether nothing that runs is affected, so that the node's health cannot change.
+    pub fn changes_only_ssh_keys(&self) -> bool {
+        self.system.has_only_keys
+            && self.change.paths().next().is_none()
+            && self.glowplug.is_none()
+            && self.units.is_empty()
+            && self.programs.iter().all(|staged| staged.files.is_empty())
     }
 
     pub fn replaces(&self, program: Program) -> bool {
@@ -106,7 +130,23 @@ impl UpgradePlan {
 
     pub fn restarts_etcd(&self) -> bool {
         let mut files = self.change.files.iter();
-        self.replaces(Program::Etcd) || files.any(|file| file.restarts == Some(units::ETCD.name))
+        self.replaces(Program::Etcd)
+            || self.system.effects.units.contains_key(units::ETCD.name)
+            || files.any(|file| file.restarts == Some(units::ETCD.name))
+    }
+}
+
+fn check_system_plan(host: &dyn Host, system: &SystemPlan, request: &UpgradeRequest) -> Result<()> {
+    let is_running = host.running_node().is_some();
+    ensure!(
+        is_running || system.update.is_none(),
+        "this change needs the system's own updater, and --root changes only files"
+    );
+    match &system.effects.reboot_cause {
+        Some(cause) if is_running && request.turn.forbids_reboot => bail!(
+            "the machine's own config differs in {cause}, which needs a reboot that the rollout did not plan; roll out to it with --reboot"
+        ),
+        _ => Ok(()),
     }
 }
 

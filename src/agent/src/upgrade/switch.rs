@@ -13,12 +13,15 @@ use glowplug_base::sys::files;
 use super::health::{self, HealthCheck};
 use super::install::Installer;
 use super::journal::Journal;
+use super::trial::{self, Trial};
 use super::{drain, undo, workloads};
-use crate::api::User;
+use crate::api::{Api, User};
 use crate::apply;
 use crate::etcd::snapshot;
 use crate::host::{RunningNode, UpgradeRequest};
 use crate::settings::downloads::Program;
+use crate::system::os::flatcar;
+use crate::system::restart;
 use crate::systemd::units;
 
 const QUORUM_TIMEOUT: Duration = Duration::from_secs(60);
@@ -30,6 +33,9 @@ const RECHECK_TIMEOUT: Duration = Duration::from_secs(30);
 pub enum Outcome {
     Healthy,
     Rebooting,
+    /// The machine reboots, and keeps the upgrade only if it is healthy then.
+    OnTrial,
+    KeysChanged,
     /// Only files were written, because of `--root`.
     FilesWritten,
     /// The controller's cluster has never run, so its health was not checked.
@@ -41,6 +47,8 @@ impl fmt::Display for Outcome {
         out.write_str(match self {
             Self::Healthy => "healthy",
             Self::Rebooting => "rebooting; the next upgrade uncordons the node",
+            Self::OnTrial => "rebooting; the node then keeps the upgrade if it is healthy, and otherwise rolls back",
+            Self::KeysChanged => "the SSH keys are up to date",
             Self::FilesWritten => "the files are up to date; --root restarts nothing",
             Self::AwaitingCluster => {
                 "the files are up to date; etcd has never run here, so health was not checked"
@@ -55,10 +63,16 @@ pub fn run(
     journal: &mut Journal,
 ) -> Result<Outcome, Failure> {
     let is_controller = installer.desired.settings.controller.is_some();
+    let reboots = request.reboots || installer.plan.system.effects.reboots();
     match installer.host.running_node() {
+        // A key must be removed even from a node that is unhealthy.
+        Some(_) if installer.plan.changes_only_ssh_keys() && !reboots && !journal.is_open() => {
+            write_files(installer, journal).map_err(Failed)?;
+            Ok(Outcome::KeysChanged)
+        }
         // One controller cannot become healthy before the others have started etcd too. Waiting
         // would roll back the very change that lets etcd start.
-        Some(node) if is_controller && !request.reboots && node.etcd_awaits_first_start() => {
+        Some(node) if is_controller && !reboots && node.etcd_awaits_first_start() => {
             write_files(installer, journal).map_err(Failed)?;
             Ok(Outcome::AwaitingCluster)
         }
@@ -66,6 +80,7 @@ pub fn run(
             installer,
             node,
             request,
+            reboots,
         }
         .run(journal),
         None => {
@@ -80,7 +95,7 @@ fn write_files(installer: &Installer<'_>, journal: &mut Journal) -> Result<()> {
     let written = installer
         .install_etcd(journal)
         .and_then(|()| installer.install_all_but_etcd(journal))
-        .and_then(|()| installer.commit(journal));
+        .and_then(|_| installer.commit(journal));
     let outcome = match written {
         Ok(()) => Ok(()),
         Err(cause) => {
@@ -114,6 +129,8 @@ struct Switch<'a> {
     installer: &'a Installer<'a>,
     node: &'a dyn RunningNode,
     request: &'a UpgradeRequest,
+    /// Whether a reboot was asked for, or the change needs one.
+    reboots: bool,
 }
 
 impl Switch<'_> {
@@ -125,17 +142,13 @@ impl Switch<'_> {
         self.wait_until_etcd_may_stop().map_err(Refused)?;
         let api = self.node.api(User::Kubelet).map_err(Refused)?;
         let must_be_ready = journal.must_be_ready() || health::must_end_ready(host, &*api, name);
-        let drains = self.needs_drain();
-        let may_be_cordoned = drains || journal.is_open();
+        let may_be_cordoned = self.needs_drain() || journal.is_open();
         journal.begin(must_be_ready).map_err(Refused)?;
-        if drains {
-            info!("draining {name}");
-            let timeout = Duration::from_secs(self.request.limits.drain_seconds.into());
-            // Another member of etcd may fail while the drain takes its time.
-            drain::drain(host, &*api, name, timeout)
-                .and_then(|()| self.wait_until_etcd_may_stop())
-                .map_err(|error| self.fail_and_uncordon(error, journal))?;
+        if self.installer.plan.system.effects.reboots() {
+            return self.start_trial(&*api, journal);
         }
+        self.drain(&*api)
+            .map_err(|error| self.fail_and_uncordon(error, journal))?;
         if let Err(cause) = self.switch(journal, &self.health_check(must_be_ready)) {
             return Err(Failed(self.roll_back(&cause, may_be_cordoned, journal)));
         }
@@ -152,6 +165,52 @@ impl Switch<'_> {
         Ok(Outcome::Healthy)
     }
 
+    fn drain(&self, api: &dyn Api) -> Result<()> {
+        if !self.needs_drain() {
+            return Ok(());
+        }
+        info!("draining {}", self.name());
+        let timeout = Duration::from_secs(self.request.limits.drain_seconds.into());
+        drain::drain(self.installer.host, api, self.name(), timeout)?;
+        // Another member of etcd may fail while the drain takes its time.
+        self.wait_until_etcd_may_stop()
+    }
+
+    /// Writes everything, and reboots. `trial::settle` takes over from there.
+    fn start_trial(&self, api: &dyn Api, journal: &mut Journal) -> Result<Outcome, Failure> {
+        let Installer {
+            host,
+            plan,
+            options,
+            ..
+        } = *self.installer;
+        let root = &options.root;
+        let mut prepare = || {
+            let trial = Trial::begin(self.node, &plan.system, self.request, root)?;
+            if let Some(update) = &plan.system.update {
+                info!("staging the system's update");
+                journal.save_exactly([flatcar::UPDATE_CONFIG].into_iter())?;
+                update.stage(self.node, root)?;
+            }
+            self.drain(api)?;
+            self.installer.install_all_but_etcd(journal)?;
+            self.installer.store_settings(journal)?;
+            trial.reboot(self.node, root)
+        };
+        let Err(cause) = prepare() else {
+            return Ok(Outcome::OnTrial);
+        };
+        warn!("{cause:#}; rolling back");
+        Err(match trial::abandon(host, self.node, journal, root) {
+            Ok(()) => {
+                self.fail_and_uncordon(anyhow!("{cause:#}; {}", undo::Rollback::Complete), journal)
+            }
+            Err(error) => Failed(anyhow!(
+                "{cause:#}; the rollback failed too, and the next upgrade will retry it: {error:#}"
+            )),
+        })
+    }
+
     fn name(&self) -> &str {
         &self.installer.desired.identity.name
     }
@@ -166,8 +225,7 @@ impl Switch<'_> {
 
     fn needs_drain(&self) -> bool {
         let Installer { plan, options, .. } = self.installer;
-        (self.request.reboots || plan.changes_kubelet(&options.root))
-            && !self.request.limits.skips_drain
+        (self.reboots || plan.changes_kubelet(&options.root)) && !self.request.limits.skips_drain
     }
 
     fn health_check(&self, must_be_ready: bool) -> HealthCheck<'_> {
@@ -230,7 +288,7 @@ impl Switch<'_> {
     /// If the upgrade stops this etcd member, waits until the cluster can keep its quorum without
     /// it.
     fn wait_until_etcd_may_stop(&self) -> Result<()> {
-        if !self.is_controller() || !(self.request.reboots || self.installer.plan.restarts_etcd()) {
+        if !self.is_controller() || !(self.reboots || self.installer.plan.restarts_etcd()) {
             return Ok(());
         }
         let check = || {
@@ -249,8 +307,9 @@ impl Switch<'_> {
             true => workloads::serving(host, self.node),
             false => Vec::new(),
         };
-        installer.install_all_but_etcd(journal)?;
+        let restarted = installer.install_all_but_etcd(journal)?;
         health_check.wait(timeout)?;
+        restart::check(host, self.node, &restarted, timeout)?;
         if self.is_controller() {
             let api = self.node.api(User::Admin)?;
             // `apply` may have to wait for new pods, such as CoreDNS's.

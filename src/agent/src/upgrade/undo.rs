@@ -16,6 +16,7 @@ use crate::host::{Host, RunningNode};
 use crate::labels;
 use crate::root::Root;
 use crate::services::Restarts;
+use crate::system::restart;
 use crate::systemd::units;
 
 const REDO_FOLDER: &str = "/var/lib/glowplug/redo";
@@ -45,7 +46,20 @@ fn is_etcd(entry: &Entry) -> bool {
 /// Restores the journal's files and restarts their services. The journal stays open, because the
 /// node may still be cordoned.
 pub fn run(host: &dyn Host, journal: &mut Journal, root: &Root) -> Result<Rollback> {
-    let node = host.running_node();
+    restore(host, host.running_node(), journal, root)
+}
+
+/// Restores the journal's files on a node that is about to reboot, or has restarted nothing.
+pub fn files_only(host: &dyn Host, journal: &mut Journal, root: &Root) -> Result<Rollback> {
+    restore(host, None, journal, root)
+}
+
+fn restore(
+    host: &dyn Host,
+    node: Option<&dyn RunningNode>,
+    journal: &mut Journal,
+    root: &Root,
+) -> Result<Rollback> {
     let restarts = Restarts::new(root, node.map(|node| node.services()));
     let entries = || journal.entries.iter();
     if entries().any(|entry| entry.path == Path::new(ENVIRONMENT_PATH)) {
@@ -53,7 +67,14 @@ pub fn run(host: &dyn Host, journal: &mut Journal, root: &Root) -> Result<Rollba
     }
     let is_restored_first = |entry: &Entry| node.is_none() || !is_etcd(entry);
     restarts.schedule(entries().filter_map(|entry| entry.restarts.as_deref()))?;
+    let effects = node.zip(entries().find_map(|entry| entry.effects.as_ref()));
+    effects.map_or(Ok(()), |(node, effects)| {
+        restart::before_writing(effects, node, root)
+    })?;
     journal.undo(is_restored_first)?;
+    if let Some((node, effects)) = effects {
+        restart::after_writing(effects, node, root)?;
+    }
     if entries().any(|entry| entry.path.starts_with(units::FOLDER)) {
         restarts.reload()?;
     }

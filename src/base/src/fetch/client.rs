@@ -8,7 +8,7 @@ use reqwest::Url;
 use reqwest::blocking::ClientBuilder;
 
 use super::Route;
-use super::proxies::{PROXY_PATH, Proxies};
+use super::proxies::Proxies;
 
 #[derive(Clone)]
 pub struct Client {
@@ -20,7 +20,7 @@ pub struct Client {
 impl Client {
     pub fn new(builder: ClientBuilder, route: &Route) -> Result<Self> {
         let explicit = match route {
-            Route::Environment => Proxies::from_file(PROXY_PATH.as_ref())?,
+            Route::Environment => Proxies::of_machine(|path| Ok(path.into()))?,
             Route::Direct => Some(Proxies::default()),
             Route::Through(proxies) => Some(proxies.clone()),
         };

@@ -32,7 +32,7 @@ use client::Client;
 use download::Download;
 pub use location::{Location, redacted, web_url, without_logins};
 pub use pem::MAX_CA_BYTES;
-pub use proxies::{PROXY_PATH, Proxies};
+pub use proxies::{PROXY_LOGIN_PATH, PROXY_PATH, Proxies};
 pub use request::{Method, Request};
 pub use reqwest::Url;
 pub use response::Status;

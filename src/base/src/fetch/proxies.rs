@@ -1,6 +1,6 @@
 //! A machine's HTTP proxies, and the file that stores them on an installed machine.
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use hyper_util::client::proxy::matcher::Matcher;
@@ -13,6 +13,8 @@ use crate::text;
 
 /// The proxy settings file, in the format of systemd's `EnvironmentFile`.
 pub const PROXY_PATH: &str = "/etc/glowplug/proxy.env";
+/// The same settings with the proxy's login, if that comes from a secret. This file wins.
+pub const PROXY_LOGIN_PATH: &str = "/etc/glowplug/proxy-login.env";
 const VARIABLES: [&str; 3] = ["http_proxy", "https_proxy", "no_proxy"];
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -45,9 +47,9 @@ impl Proxies {
         Self::read(|name| std::env::var(name).ok())
     }
 
-    /// Reads the proxies from a file. Returns `None` if the file does not exist, or if the
-    /// environment sets a proxy, which takes precedence.
-    pub fn from_file(path: &Path) -> Result<Option<Self>> {
+    /// Reads the proxies from the machine's files, whose real paths `locate` gives. Returns `None`
+    /// if there is no such file, or if the environment sets a proxy, which takes precedence.
+    pub fn of_machine(locate: impl Fn(&str) -> Result<PathBuf>) -> Result<Option<Self>> {
         if !Self::from_environment().is_ok_and(|proxies| proxies.is_empty()) {
             return Ok(None);
         }
@@ -55,8 +57,12 @@ impl Proxies {
             let text = text::decode(&bytes)?;
             Self::read(|name| text::assignment(text, name).map(str::to_owned))
         };
-        let from_file = files::read_if_present(path, MAX_FILE_BYTES)?.map(read);
-        from_file.transpose().context(PROXY_PATH)
+        for path in [PROXY_LOGIN_PATH, PROXY_PATH] {
+            if let Some(bytes) = files::read_if_present(&locate(path)?, MAX_FILE_BYTES)? {
+                return read(bytes).map(Some).context(path);
+            }
+        }
+        Ok(None)
     }
 
     fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
@@ -81,16 +87,21 @@ impl Proxies {
         [&self.http, &self.https].map(|url| Some(url.as_ref()?.as_str().trim_end_matches('/')))
     }
 
-    /// Formats the settings file. Programs disagree on whether the variables are upper or lower
-    /// case, so the file sets both.
-    pub fn to_file(&self) -> String {
+    /// Returns the environment variables. Programs disagree on whether their names are upper or
+    /// lower case, so both are set.
+    pub fn variables(&self) -> Vec<(String, String)> {
         let ([http, https], except) = (self.url_strings(), self.except.join(","));
-        let values = VARIABLES.iter().zip([http, https, Some(&except)]);
-        let lines = values.filter_map(|(name, value)| {
-            let (upper, value) = (name.to_uppercase(), value?);
-            Some(format!("{name}=\"{value}\"\n{upper}=\"{value}\"\n"))
+        let values = VARIABLES.into_iter().zip([http, https, Some(&except)]);
+        let in_both_cases = values.filter_map(|(name, value)| {
+            let value = value?;
+            Some([name.to_owned(), name.to_uppercase()].map(|name| (name, value.to_owned())))
         });
-        lines.collect()
+        in_both_cases.flatten().collect()
+    }
+
+    pub fn to_file(&self) -> String {
+        let variables = self.variables().into_iter();
+        (variables.map(|(name, value)| format!("{name}=\"{value}\"\n"))).collect()
     }
 
     pub(super) fn matcher(&self) -> Matcher {

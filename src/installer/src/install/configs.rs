@@ -180,17 +180,5 @@ pub fn await_profile(
 
 /// Returns a function that fetches the resources that a config points to.
 pub fn remote(fetcher: &Fetcher) -> impl Fn(&Resource) -> Result<Vec<u8>> {
-    |resource| {
-        let Ok(Location::Url(url)) = resource.url().parse() else {
-            bail!("only data, http and https URLs can be fetched at install time");
-        };
-        let headers = resource
-            .http_headers
-            .iter()
-            .filter_map(|header| Some((header.name.as_str(), header.value.as_deref()?)));
-        let request = headers.fold(Request::get(&url), |request, (name, value)| {
-            request.header(name, value)
-        });
-        fetcher.get(&request, MAX_CONFIG_BYTES)
-    }
+    glowplug_agent::fetches::remote(fetcher, MAX_CONFIG_BYTES)
 }

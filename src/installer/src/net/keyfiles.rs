@@ -3,6 +3,8 @@
 
 use std::net::IpAddr;
 
+use glowplug_agent::system::network::KEYFILE_PREFIX;
+
 use super::assignment::Automatic;
 use super::dhcp6_message::association_id;
 use super::named_ports::NamedPorts;
@@ -41,7 +43,7 @@ pub fn files(plan: &NetworkPlan, named: &NamedPorts) -> Vec<(String, String)> {
     }
     let file = |(name, text)| {
         (
-            format!("glowplug-{name}.nmconnection"),
+            format!("{KEYFILE_PREFIX}{name}.nmconnection"),
             format!("[connection]\nid=glowplug-{name}\n{text}"),
         )
     };

@@ -3,23 +3,20 @@
 
 use std::net::IpAddr;
 
+use glowplug_agent::system::network::{NETWORKD_PREFIX, RESOLVED_PATH};
+
 use super::assignment::{Automatic, Ipv6};
 use super::dhcp6_message::association_id;
 use super::named_ports::{Bonded, NamedPorts};
 use super::plan::NetworkPlan;
 use super::profiles::{self, Profile, ProfileKind};
 
-/// The first unit that matches a port wins. systemd reserves the numbers below 70 for the
-/// administrator. From 70 up, its generator creates less complete units from the first boot's
-/// `ip=`. The system's default units come last.
-const PREFIX: &str = "/etc/systemd/network/69-glowplug";
-
 /// Returns the path and contents of each file.
 pub fn files(plan: &NetworkPlan, named: &NamedPorts) -> Vec<(String, String)> {
     let mut files = Vec::new();
     let mut add_device = |name: &str, rest: String| {
         let text = format!("[NetDev]\nName={name}\n{rest}");
-        files.push((format!("{PREFIX}-{name}.netdev"), text));
+        files.push((format!("{NETWORKD_PREFIX}-{name}.netdev"), text));
     };
     for Bonded {
         bond, interface, ..
@@ -39,13 +36,13 @@ pub fn files(plan: &NetworkPlan, named: &NamedPorts) -> Vec<(String, String)> {
         && !name_servers.is_empty()
     {
         files.push((
-            "/etc/systemd/resolved.conf.d/10-glowplug.conf".to_owned(),
+            RESOLVED_PATH.to_owned(),
             format!("[Resolve]\n{name_servers}"),
         ));
     }
     for (name, profile) in profiles::of(plan, named) {
         let text = profile.unit(&name, &name_servers);
-        files.push((format!("{PREFIX}-{name}.network"), text));
+        files.push((format!("{NETWORKD_PREFIX}-{name}.network"), text));
     }
     files
 }

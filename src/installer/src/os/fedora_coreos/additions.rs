@@ -4,6 +4,8 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
 
+use glowplug_agent::system::configs::RECORD_PATH;
+use glowplug_agent::system::network::CONNECTIONS_FOLDER;
 use glowplug_agent::systemd::units::BINARY_LINK;
 use glowplug_base::sys::cmdline;
 use glowplug_ignition::model::{Node, Section};
@@ -19,7 +21,7 @@ use crate::os::base_config::BaseConfig;
 use crate::os::setup::Setup;
 
 pub const NETWORK_FOLDER: &str = "/coreos-firstboot-network";
-pub const CONNECTIONS: &str = "/etc/NetworkManager/system-connections";
+const EMPTY_CONFIG: &[u8] = br#"{"ignition":{"version":"3.0.0"}}"#;
 const FIRST_BOOT_FLAG: &str = "/ignition.firstboot";
 
 pub fn files(setup: &Setup) -> Result<Vec<File>> {
@@ -55,7 +57,7 @@ pub fn files(setup: &Setup) -> Result<Vec<File>> {
     // any NetworkManager connection. `coreos.force_persist_ip` prevents that.
     let keyfiles = setup.network.keyfiles();
     let writes_connections =
-        (setup.config.storage.files.iter()).any(|file| file.path.starts_with(CONNECTIONS));
+        (setup.config.storage.files.iter()).any(|file| file.path.starts_with(CONNECTIONS_FOLDER));
     if writes_connections
         && !(keyfiles.is_empty() && setup.copied_units.is_empty())
         && !first_boot
@@ -128,6 +130,9 @@ fn config(setup: &Setup) -> Result<Option<Vec<u8>>> {
             base.files.push(file.with(Node::overwrite, true));
         }
         base.units.extend(node::units());
+        // The first boot deletes the config, and an upgrade must know what that config made.
+        let config = setup.ignition.as_deref().unwrap_or(EMPTY_CONFIG);
+        (base.files).push(Node::file(RECORD_PATH, 0o600, resource::packed(config)?));
     }
     if base.is_empty() {
         return Ok(setup.ignition.clone());

@@ -14,6 +14,7 @@ mod version;
 
 use anyhow::{Result, bail, ensure};
 
+use glowplug_agent::system::network::CONNECTIONS_FOLDER;
 use glowplug_base::fetch::Fetcher;
 use glowplug_base::sys::cmdline::Parameter;
 use glowplug_base::sys::efivars::SecureBoot;
@@ -99,7 +100,7 @@ impl System for FedoraCoreos {
     }
 
     fn network_folders(&self) -> [&'static str; 2] {
-        [additions::CONNECTIONS, additions::NETWORK_FOLDER]
+        [CONNECTIONS_FOLDER, additions::NETWORK_FOLDER]
     }
 
     fn mirror_root(&self, _: &Table, _: &str, _: &Setup) -> Result<RootMirror> {

@@ -1,9 +1,9 @@
 //! Fedora CoreOS's names, versions such as 44.20260707.3.1, and release file names.
 
+pub use glowplug_agent::system::os::fedora_coreos::STREAMS;
+
 pub const ID: &str = "fedora-coreos";
 pub const NAME: &str = "Fedora CoreOS";
-/// The streams, in the order of the numbers (from 1) that stand for them in a version.
-pub const STREAMS: [&str; 3] = ["next", "testing", "stable"];
 pub const FILE_NAME_PREFIX: &str = "fedora-coreos-";
 
 #[derive(Clone, Copy)]

@@ -1,13 +1,12 @@
 //! Keeps a machine on the release that its cluster file names.
 
+use glowplug_agent::system::os::flatcar::UPDATE_CONFIG;
 use glowplug_base::text;
 use glowplug_base::warnings::Warnings;
 use glowplug_ignition::model::{Config, Node, Resource, Section};
 use glowplug_ignition::resource;
 
 use crate::os::release::CURRENT;
-
-const PATH: &str = "/etc/flatcar/update.conf";
 
 /// Stops update-engine from staging another release, or keeps it within an LTS stream such as
 /// `current-2024`. Only `current` follows its channel. The line is appended, so that the file's other
@@ -20,25 +19,29 @@ pub fn pin(version: &str, config: &mut Config, warnings: &Warnings) {
         // server, and is not masked.
         None => ("SERVER", "disabled".to_owned()),
     };
-    let user_text = resource::text_at(config, PATH);
+    let user_text = resource::text_at(config, UPDATE_CONFIG);
     let user_value = (user_text.as_deref()).and_then(|text| text::assignment(text, key));
-    let is_link = config.storage.links.iter().any(|link| link.path == PATH);
+    let is_link = config
+        .storage
+        .links
+        .iter()
+        .any(|link| link.path == UPDATE_CONFIG);
     if user_value == Some(&value) {
         return;
     }
     if user_value.is_some() || is_link {
         return warnings.add(format_args!(
-            "a snippet's {PATH} chooses the updates, so os_version {version} only chooses the release to install; \
+            "a snippet's {UPDATE_CONFIG} chooses the updates, so os_version {version} only chooses the release to install; \
              to hold that release, take {key} out of the snippet"
         ));
     }
     // The first newline ends the user's last line, if that has none.
     let line = resource::plain(format!("\n{key}={value}\n").as_bytes());
     let files = &mut config.storage.files;
-    match files.iter_mut().find(|file| file.path == PATH) {
+    match files.iter_mut().find(|file| file.path == UPDATE_CONFIG) {
         None => files.push(
             Node::default()
-                .with(Node::path, PATH)
+                .with(Node::path, UPDATE_CONFIG)
                 .with(Node::mode, 0o644_i64)
                 .with(Node::append, [line]),
         ),
