@@ -19,7 +19,7 @@ use super::options::Options;
 use super::root::RUNTIME_FOLDER;
 use super::settings::NodeSettings;
 use super::upgrade::events::UpgradeEvent;
-use super::upgrade::{self, REBOOT_TIMEOUT, programs};
+use super::upgrade::{self, REBOOT_TIMEOUT, prefetch, programs};
 use super::{node_status, record};
 use crate::systemd::units;
 
@@ -48,6 +48,7 @@ struct Follower<'a> {
     glowplug_digest: Option<String>,
     /// On a controller, the result and time of the last etcd health check.
     etcd: Option<(EtcdHealth, Instant)>,
+    prefetched_step: Option<i64>,
 }
 
 impl<'a> Follower<'a> {
@@ -71,6 +72,7 @@ impl<'a> Follower<'a> {
             name: identity.name,
             glowplug_digest: node_status::glowplug_digest(&options.root),
             etcd: None,
+            prefetched_step: None,
             config_path,
             config_bytes,
             settings,
@@ -100,6 +102,7 @@ impl<'a> Follower<'a> {
             },
             takes_orders: true,
             progress,
+            prefetched_step: self.prefetched_step,
             health: self.monitor.map(Monitor::report),
         };
         let response = self.host.poll_server(&self.settings, &self.name, &poll);
@@ -228,6 +231,10 @@ pub fn run(
                 last_error.clear();
                 if unreported.take().is_some() {
                     continue;
+                }
+                if let Some(upcoming) = response.upcoming {
+                    node.prefetched_step = Some(upcoming.step);
+                    prefetch::start(upcoming, options.clone());
                 }
                 let pause = Duration::from_secs(response.ask_again_seconds.min(600));
                 (response.order, pause)

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::root::Root;
 
+#[derive(Clone)]
 pub struct Options {
     pub root: Root,
     pub force: bool,

@@ -11,6 +11,7 @@ use glowplug_base::text;
 use crate::diagnostics::DiagnosticRequest;
 use crate::etcd_copy::EtcdHealth;
 use crate::kube::upgrade::NodeFacts;
+use crate::turn::Upcoming;
 
 pub const ENROL_PATH: &str = "/v1/enrol";
 pub const RUN_PATH: &str = "/v1/run";
@@ -123,6 +124,9 @@ pub struct Poll {
     /// Only `glowplug follow` sends this, and only since version 0.2.0.
     #[serde(default)]
     pub health: Option<HealthReport>,
+    /// The last step for which the node has begun to download what it needs.
+    #[serde(default)]
+    pub prefetched_step: Option<i64>,
 }
 
 /// What a node has most recently found out about its own health.
@@ -207,6 +211,8 @@ pub struct PollResponse {
     pub others_hold_etcd: Option<bool>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub diagnostics: Vec<DiagnosticRequest>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub upcoming: Option<Upcoming>,
 }
 
 /// An instruction to a node to upgrade itself.

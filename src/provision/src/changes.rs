@@ -7,14 +7,13 @@ use std::fmt;
 
 use serde_json::Value;
 
-use glowplug_agent::fetches;
 use glowplug_agent::settings::DEFAULT_PATH;
-use glowplug_agent::settings::downloads::{INSTALLED_PATH, Program};
-use glowplug_agent::systemd::units::{self, BINARY_LINK};
+use glowplug_agent::settings::downloads::Program;
+use glowplug_agent::system::configs::follows_from_settings;
+use glowplug_agent::systemd::units::BINARY_LINK;
 use glowplug_base::fetch::without_logins;
 use glowplug_base::sys::cmdline;
 use glowplug_base::{text, yaml};
-use glowplug_cluster::kube::etcd;
 use glowplug_cluster::kube::version::Version;
 use glowplug_cluster::settings::{
     self, ChangeRequires, Form, LASTING_KERNEL_ARGUMENTS, Secrecy, change_requires,
@@ -259,16 +258,18 @@ impl Items {
             "security" => "trusted_cas".to_owned(),
             _ => format!("{section}.{kind}"),
         };
+        let requires = match kind {
+            "disks" | "raid" | "luks" | "filesystems" | "users" | "groups" => {
+                ChangeRequires::Reinstall
+            }
+            _ => change_requires("snippets"),
+        };
         let entries = part
             .as_array()
             .map_or(std::slice::from_ref(part), Vec::as_slice);
         for entry in entries.iter().filter(|entry| !yaml::is_blank(entry)) {
             let mut names = ["name", "device", "path"].iter();
             match names.find_map(|key| entry[key].as_str()) {
-                // These files are skipped, because a rollout derives them from the settings.
-                Some(INSTALLED_PATH | fetches::PATH | BINARY_LINK | etcd::ENVIRONMENT_PATH) => {}
-                // These are used only at the first boot.
-                Some(name) if [units::FETCH.name, fetches::ENVIRONMENT_PATH].contains(&name) => {}
                 Some(path)
                     if Program::ALL
                         .iter()
@@ -280,12 +281,9 @@ impl Items {
                         entry,
                     )
                 }
-                Some(name) => self.add_hidden(
-                    change_requires("snippets"),
-                    &format!("{label} {name}"),
-                    entry,
-                ),
-                None => self.add_hidden(change_requires("snippets"), &label, entry),
+                Some(name) if follows_from_settings(name) => {}
+                Some(name) => self.add_hidden(requires, &format!("{label} {name}"), entry),
+                None => self.add_hidden(requires, &label, entry),
             }
         }
     }
@@ -393,7 +391,7 @@ fn describe(old: Option<&Item>, new: Option<&Item>) -> String {
 fn action_name(takes: ChangeRequires) -> &'static str {
     match takes {
         ChangeRequires::Nothing => "nothing",
-        ChangeRequires::Rollout | ChangeRequires::Drain => "rollout",
+        ChangeRequires::Rollout | ChangeRequires::Drain | ChangeRequires::Reboot => "rollout",
         ChangeRequires::Reinstall => "reinstall",
         ChangeRequires::Impossible => "impossible",
     }

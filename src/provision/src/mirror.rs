@@ -8,12 +8,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use tracing::warn;
 
-use glowplug_agent::settings::downloads::{self, Download};
+use glowplug_agent::settings::downloads::{self, Download, MAX_SUMS_BYTES};
 use glowplug_base::failure::Failure::{self, Failed, Refused};
 use glowplug_base::fetch::{self, Fetcher, Location};
 use glowplug_base::hash::{sha256, sha256_of};
 use glowplug_base::sys::architecture::Architecture;
 use glowplug_base::sys::{files, wait};
+use glowplug_base::text;
 use glowplug_installer::image::signature::{MAX_SIGNATURE_BYTES, UncheckedSignatures};
 use glowplug_installer::image::trust::{self, Publisher};
 use glowplug_installer::media::boot_folder::BINARY;
@@ -27,6 +28,7 @@ pub use super::cache::Cancellation;
 use super::cache::{Asset, Proof, Reservation};
 use super::cluster_file::{Cluster, Machine};
 use super::glowplug_files::GlowplugFiles;
+use super::machine::running_system;
 
 /// Beside each program in the cache is a file with this extension, against which nodes check it.
 pub const CHECKSUM_EXTENSION: &str = "sha256";
@@ -44,12 +46,23 @@ pub struct WantedRelease {
     needs_live_files: bool,
 }
 
+/// The files with which a running machine moves to another release.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct WantedUpdate {
+    /// The URL or the folder that `paths` are relative to.
+    base: String,
+    folder: &'static str,
+    paths: Vec<String>,
+    has_checksums: bool,
+}
+
 #[derive(Default)]
 pub struct Wanted {
     /// There is one release for each image. All releases share one mirror and one signing key.
     pub releases: Vec<WantedRelease>,
     pub key: Option<Location>,
     pub downloads: Vec<Download>,
+    pub updates: BTreeSet<WantedUpdate>,
     pub glowplug_files: Option<GlowplugFiles>,
 }
 
@@ -106,7 +119,32 @@ impl Wanted {
                 ..Self::default()
             },
         });
-        releases.chain(downloads).collect()
+        let updates = self.updates.into_iter().map(|update| Part {
+            name: format!("{}/{}", update.folder, update.paths.join(" ")),
+            origin: update.base.clone(),
+            prefix: format!("{}/{}", update.folder, update.paths[0]),
+            wanted: Self {
+                updates: [update].into(),
+                ..Self::default()
+            },
+        });
+        releases.chain(downloads).chain(updates).collect()
+    }
+
+    /// Adds what the machine needs to move to its release, if it gets that from the cache.
+    pub fn add_update(&mut self, machine: &Machine, base_url: &Option<String>) {
+        let os = &machine.provisioning.os;
+        let is_cached = running_system::release(machine).is_some_and(|new| !new.cached.is_empty());
+        let Some(netboot) = os.provisioner.netboot().filter(|_| is_cached) else {
+            return;
+        };
+        let mirror = (base_url.as_ref()).map(|url| mirror_for(url, netboot, os.architecture));
+        self.updates.insert(WantedUpdate {
+            base: mirror.unwrap_or_else(|| (netboot.updates.upstream)(os.architecture)),
+            folder: (netboot.cache_folder)(os.architecture),
+            paths: (netboot.updates.paths)(os),
+            has_checksums: netboot.updates.have_checksums,
+        });
     }
 
     pub fn add_release(&mut self, args: ReleaseArgs) -> Result<()> {
@@ -125,8 +163,7 @@ impl Wanted {
         needs_live_files: bool,
     ) {
         args.board = Some((netboot.board)(architecture).to_owned());
-        args.base_url = (args.base_url)
-            .map(|url| (netboot.mirror_url)(&cache_url_for_system(&url, netboot), architecture));
+        args.base_url = (args.base_url).map(|url| mirror_for(&url, netboot, architecture));
         self.releases.push(WantedRelease {
             netboot,
             args,
@@ -182,6 +219,10 @@ impl Wanted {
             self.downloads.extend(new);
         }
     }
+}
+
+fn mirror_for(url: &str, netboot: &Netboot, architecture: Architecture) -> String {
+    (netboot.mirror_url)(&cache_url_for_system(url, netboot), architecture)
 }
 
 /// Adjusts a URL that points into another asset cache, so that it names this system's folder. The
@@ -271,7 +312,42 @@ impl MirrorPlan {
             plan.add_download(fetcher, download, folder)
                 .with_context(|| format!("the download {}", download.program.key()))?;
         }
+        for update in &wanted.updates {
+            plan.add_update(fetcher, update, &folder.join(update.folder))?;
+        }
         Ok(plan)
+    }
+
+    /// The updater checks each payload's signature itself, with a key that only the machine has.
+    fn add_update(&mut self, fetcher: &Fetcher, update: &WantedUpdate, cache: &Path) -> Result<()> {
+        let base: Location = update.base.parse()?;
+        for (index, name) in update.paths.iter().enumerate() {
+            let locate = |name: &str| {
+                name.split('/')
+                    .fold(base.clone(), |at, step| at.child(step))
+            };
+            let (source, path) = (locate(name), cache.join(name));
+            if !update.has_checksums {
+                let list = fetcher.read(&source, MAX_SUMS_BYTES)?;
+                self.copies.insert(path, (list, 0o644));
+                continue;
+            }
+            let listing = locate(&format!("{name}.{CHECKSUM_EXTENSION}"));
+            let sums = match fetcher.read(&listing, MAX_SUMS_BYTES) {
+                Err(error) if index > 0 && fetch::is_not_found(&error) => continue,
+                sums => sums?,
+            };
+            let hash = downloads::published_hash(text::decode(&sums)?, &source.file_name())
+                .with_context(|| format!("{listing} has no checksum"))?;
+            self.add_checksum(&path, &hash);
+            self.add_asset(Asset {
+                source,
+                path,
+                proof: Proof::Hash(hash),
+                is_needed: true,
+            });
+        }
+        Ok(())
     }
 
     fn add_glowplug_files(&mut self, glowplug_files: &GlowplugFiles, folder: &Path) -> Result<()> {

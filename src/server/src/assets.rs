@@ -16,10 +16,11 @@ use glowplug_base::fetch::{Fetcher, Location, without_logins};
 use glowplug_base::hash::{sha256, sha256_of};
 use glowplug_base::sys::files;
 use glowplug_installer::media::boot_folder::BootFolder;
-use glowplug_provision::cluster_file::{Cluster, Machine};
+use glowplug_provision::cluster_file::Machine;
 use glowplug_provision::glowplug_files::GlowplugFiles;
 use glowplug_provision::mirror::{self, Cancellation, Part, Wanted};
 
+use super::fleet::Fleet;
 use super::inputs::stamp;
 use super::iso;
 use super::store::last_load::Stamp;
@@ -95,7 +96,8 @@ impl Assets {
 
     /// Requests the files that machines with `cached_install` need. With `--base-url`, it requests
     /// the files of every machine.
-    pub fn want(&self, cluster: &Cluster) {
+    pub fn want(&self, fleet: &Fleet) {
+        let cluster = &fleet.cluster;
         for folder in &self.boot_folders {
             if let Err(error) = iso::refresh(cluster, folder, &self.folder) {
                 warn!(
@@ -118,6 +120,9 @@ impl Assets {
             |machine| base_url.is_some() || is_cached(machine),
             base_url,
         );
+        for machine in fleet.on_other_release() {
+            wanted.add_update(machine, base_url);
+        }
         let parts = wanted.into_parts();
         let missing = parts
             .iter()

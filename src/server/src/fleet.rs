@@ -36,8 +36,8 @@ use super::store::last_load::BinaryDigests;
 use super::store::machines::{self, Listing};
 use super::store::secrets::{self, CaName};
 use super::store::{
-    Db, Folder, architectures, certificates, cluster_facts, keys, listing, node_status,
-    server_addresses, versions,
+    Db, Folder, architectures, certificates, cluster_facts, ignition_configs, keys, listing,
+    node_status, server_addresses, versions,
 };
 
 pub struct Fleet {
@@ -58,6 +58,8 @@ pub struct Fleet {
     pub fixed_addresses: BTreeSet<IpAddr>,
     /// The hosts at which nodes still reached the API when the file was loaded.
     pub former_api_names: Vec<String>,
+    /// The machines that ran another OS release than the file's when it was loaded.
+    on_other_release: Vec<i64>,
 }
 
 /// A machine, and the id of its row.
@@ -126,6 +128,9 @@ impl Fleet {
                 .collect(),
             cluster,
             former_api_names,
+            on_other_release: (node_status::drifts(db)?.into_iter())
+                .filter_map(|(id, drift)| drift.has_other_release().then_some(id))
+                .collect(),
             takes_inventory,
             certificate_lifetime,
             signers,
@@ -148,6 +153,10 @@ impl Fleet {
 
     pub fn with_domain(&self, domain: &str) -> Option<Listed<'_>> {
         self.at(self.by_domain.get(domain))
+    }
+
+    pub fn on_other_release(&self) -> impl Iterator<Item = &Machine> {
+        (self.on_other_release.iter()).filter_map(|&id| Some(self.with_id(id)?.0))
     }
 
     pub fn signer(&self, purpose: Purpose) -> Arc<Signer> {
@@ -326,7 +335,7 @@ fn store_machines(
         );
         let has_system = installed.contains(&id)
             || cluster_state::may_have_system(&record.state(now), keys, now);
-        let wanted = desired_state.of(machine, &settings);
+        let wanted = desired_state.of(db, machine, &settings)?;
         let (macs, disk) = (
             wanted.identity.macs.clone(),
             wanted.setup.get("install_disk").cloned(),
@@ -349,6 +358,7 @@ fn store_machines(
             machines::apply_to_etcd(db, id, EtcdEvent::MayRun)?;
         }
     }
+    ignition_configs::prune(db)?;
     cluster_facts::change(db, |facts| {
         facts.is_newly_restored = false;
         facts.is_newly_adopted = false;

@@ -199,7 +199,7 @@ fn serve(options: &Options, folder: &Folder) -> Result<Infallible, Failure> {
             );
         }
         let assets = Assets::new(folder.0.join("assets"), source, files)?;
-        assets.want(&fleet.cluster);
+        assets.want(&fleet);
         let server = Server::new(
             Pool::start(folder.clone())?,
             assets,

@@ -132,7 +132,7 @@ impl Watch<'_> {
         let loading = server.begin_loading();
         let fleet = self.loader.load(db, folder, candidate, text::unix_now())?;
         let count = fleet.cluster.machines.len();
-        server.assets.want(&fleet.cluster);
+        server.assets.want(&fleet);
         server.replace(fleet)?;
         drop(loading);
         info!(

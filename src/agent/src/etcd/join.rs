@@ -107,6 +107,7 @@ pub fn ask_server(config: &Path, options: &Options) -> ServerView {
                 root,
             ),
             takes_orders: false,
+            prefetched_step: None,
             progress: None,
             health: None,
         })

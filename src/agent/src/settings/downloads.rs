@@ -13,7 +13,7 @@ use crate::systemd::units::{self, Unit};
 /// The file that records which download each installed program came from. It maps the program's key
 /// to the download's `cache_path`.
 pub const INSTALLED_PATH: &str = "/etc/glowplug/programs.json";
-const MAX_SUMS_BYTES: u64 = 1 << 20;
+pub const MAX_SUMS_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Program {
@@ -191,7 +191,7 @@ fn parse_hash(input: &str) -> Result<String> {
 
 /// Finds the hash of the file `name` in `sums`, which is either sha256sum's output or a single
 /// checksum without a name.
-fn published_hash(sums: &str, name: &str) -> Option<String> {
+pub fn published_hash(sums: &str, name: &str) -> Option<String> {
     let is_for_file = |line: &&str| {
         line.split_whitespace()
             .nth(1)

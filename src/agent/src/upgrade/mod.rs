@@ -11,6 +11,7 @@ mod health;
 mod install;
 pub(super) mod journal;
 mod plan;
+pub(super) mod prefetch;
 pub(super) mod programs;
 mod reach;
 mod switch;
@@ -313,6 +314,9 @@ fn step(
         reach::check_signers(&desired, current.as_ref(), options)?;
         let plan = UpgradePlan::make(host, &desired, request, &staging, options)?;
         reach::check_api(host, &desired, &plan.change.trusts, root)?;
+        if !plan.changes_only_ssh_keys() {
+            prefetch::pull_images(&request.turn.images, root);
+        }
         Ok(plan)
     };
     let outcome = make_plan().map_err(Refused).and_then(|plan| {
@@ -327,6 +331,12 @@ fn step(
         switch::run(&installer, request, journal)
     });
     let _ = files::remove_folder(&staging);
+    if outcome
+        .as_ref()
+        .is_ok_and(|outcome| *outcome != Outcome::OnTrial)
+    {
+        let _ = prefetch::clear(root);
+    }
     outcome.map_err(|failure| match failure {
         Failed(error) if is_in_place => Failed(anyhow!(
             "{error:#}; the node's next boot will still apply {}",

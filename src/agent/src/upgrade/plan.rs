@@ -62,13 +62,8 @@ impl UpgradePlan {
                 continue;
             }
             let key = download.program.key();
-            let staged = programs::stage(
-                download,
-                request.cached.get(&download.cache_path),
-                folder,
-                options,
-            )
-            .with_context(|| format!("the download {key}"))?;
+            let staged = programs::stage(download, &request.cached, folder, options)
+                .with_context(|| format!("the download {key}"))?;
             match (staged.program, staged.versions(host, root)?) {
                 (Program::Etcd, Some((from, to))) => check_etcd_step(from, to)?,
                 (Program::Kubelet, Some((from, to))) => {

@@ -15,7 +15,7 @@ use glowplug_base::sys::files::{self, TemporaryFile};
 use glowplug_cluster::kube::version::Version;
 use glowplug_cluster::protocol::Source;
 
-use super::archive;
+use super::{archive, prefetch};
 use crate::host::Host;
 use crate::options::Options;
 use crate::root::Root;
@@ -79,6 +79,10 @@ pub fn wanted<'a>(settings: &'a NodeSettings, root: &Root) -> Vec<&'a Download> 
 
 /// Downloads `source` to `path`. The file appears there only if its digest matches.
 pub fn fetch(source: &Source, path: &Path, options: &Options) -> Result<()> {
+    let prefetched = prefetch::path_of(source, &options.root)?;
+    if File::open(&prefetched).is_ok_and(|file| check_hash(file, &source.hash).is_ok()) {
+        return files::copy(&prefetched, path, 0o700, None);
+    }
     download(
         &source.url,
         Some(&source.hash),
@@ -109,19 +113,28 @@ pub fn download(
     Ok(std::fs::rename(&part, path)?)
 }
 
-pub fn stage(
+/// Prefers the server's cache, whose sources are keyed by their paths in it.
+pub fn source_of(
     download: &Download,
-    cached: Option<&Source>,
-    folder: &Path,
+    cached: &BTreeMap<String, Source>,
     options: &Options,
-) -> Result<Staged> {
-    let source = match cached {
+) -> Result<Source> {
+    Ok(match cached.get(&download.cache_path) {
         Some(source) => source.clone(),
         None => Source {
             url: download.url.to_string(),
             hash: download.hash(&Fetcher::new(options.timeout, Route::Environment, &[])?)?,
         },
-    };
+    })
+}
+
+pub fn stage(
+    download: &Download,
+    cached: &BTreeMap<String, Source>,
+    folder: &Path,
+    options: &Options,
+) -> Result<Staged> {
+    let source = source_of(download, cached, options)?;
     let path = folder.join(download.program.key());
     fetch(&source, &path, options)?;
     let unpacked = match download.program {

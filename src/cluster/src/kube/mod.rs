@@ -13,6 +13,7 @@ pub mod duration;
 pub mod etcd;
 pub mod feature_gates;
 pub mod flags;
+pub mod images;
 pub mod kubeconfig;
 pub mod kubelet;
 pub mod kubelet_conflicts;

@@ -101,6 +101,8 @@ pub enum ChangeRequires {
     Rollout,
     /// A rollout that drains the node first.
     Drain,
+    /// A rollout that may have to drain and reboot the node.
+    Reboot,
     Reinstall,
     /// Running pods depend on the value, so changing it requires a new cluster.
     Impossible,

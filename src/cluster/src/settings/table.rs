@@ -1,7 +1,7 @@
 //! The rows of the table of settings. Defaults and descriptions are in Markdown, because the
 //! manual's reference is generated from them.
 
-use super::row::ChangeRequires::{self, Drain, Impossible, Nothing, Reinstall, Rollout};
+use super::row::ChangeRequires::{self, Drain, Impossible, Nothing, Reboot, Reinstall, Rollout};
 use super::row::Form::{self, Any, Choice, List, Map, Switch, Text};
 use super::row::Merge::{AlwaysAppend, Append, Clearable};
 use super::row::Reader::{
@@ -226,14 +226,14 @@ pub static TABLE: &[Setting] = &[
         .default("`glowplug`")
         .about("Which image the machine boots to install itself. With `flatcar`, it boots \
             Flatcar's PXE image, which then downloads and runs glowplug."),
-    row(Installer, "os_channel", Choice(&["flatcar-stable", "flatcar-beta", "flatcar-alpha", "flatcar-lts"]), Reinstall)
+    row(Installer, "os_channel", Choice(&["flatcar-stable", "flatcar-beta", "flatcar-alpha", "flatcar-lts"]), Reboot)
         .default("`flatcar-stable`")
-        .about("Flatcar's release channel."),
-    row(Installer, "os_stream", Choice(&["next", "testing", "stable"]), Reinstall)
+        .about("Flatcar's release channel. A rollout changes it only if `os_version` names a version."),
+    row(Installer, "os_stream", Choice(&["next", "testing", "stable"]), Reboot)
         .default("`stable`")
         .about("Fedora CoreOS's release stream. Setting it is an error if no machine runs Fedora \
-            CoreOS."),
-    row(Installer, "os_version", Text, Reinstall)
+            CoreOS. A rollout changes it only if `os_version` names a version."),
+    row(Installer, "os_version", Text, Reboot)
         .default("`current`, or 27 for Fedora Atomic")
         .about("The release to install: a version, `current`, or an LTS stream such as `current-2024`. A machine [stays on a named version](../guides/upgrades.md#update-the-operating-system)."),
     row(Installer, "architecture", Choice(&["amd64", "arm64", "x86_64", "aarch64"]), Reinstall)
@@ -246,12 +246,12 @@ pub static TABLE: &[Setting] = &[
     row(Installer, "root_mirror", Text, Reinstall).merge(Clearable)
         .about("A second disk, to put [the ROOT partition on a RAID 1](disks.md#a-mirrored-root). \
             The install erases this disk too."),
-    row(Installer, "network", Map, Reinstall).merge(Clearable)
+    row(Installer, "network", Map, Reboot).merge(Clearable)
         .default("DHCP and IPv6")
         .about("The machine's [ports, bond, VLANs, addresses and routes](network.md)."),
-    row(Parent, "network.name_servers", List, Reinstall).merge(Append)
+    row(Parent, "network.name_servers", List, Reboot).merge(Append)
         .about("The machine's DNS servers."),
-    row(Installer, "ssh_authorized_key", List, Reinstall).merge(Append)
+    row(Installer, "ssh_authorized_key", List, Rollout).merge(Append)
         .default("None. `render` requires one")
         .about("The SSH public keys that may log in. Give one key, the contents of an \
             `authorized_keys` file, or a list of either. A key that sshd could not read is refused."),
@@ -273,12 +273,12 @@ pub static TABLE: &[Setting] = &[
             They do not apply to the installed system."),
     row(Installer, "oem_type", Text, Reinstall).merge(Clearable)
         .about("Installs Flatcar's image for this platform, such as `vmware`."),
-    row(Installer, "proxy", Map, Reinstall).secrecy(MayHaveLogin)
+    row(Installer, "proxy", Map, Rollout).secrecy(MayHaveLogin)
         .about("The [HTTP proxy](cluster-file.md#a-proxy-cas-and-kept-partitions) that the \
             installer and the installed system use, as `{http, https, no_proxy}`."),
-    row(Parent, "proxy.no_proxy", List, Reinstall).merge(Append)
+    row(Parent, "proxy.no_proxy", List, Rollout).merge(Append)
         .about("The host names, domains, addresses and ranges to reach without the proxy."),
-    row(Installer, "trusted_cas", List, Reinstall).merge(Append)
+    row(Installer, "trusted_cas", List, Rollout).merge(Append)
         .about("[Extra CAs](cluster-file.md#a-proxy-cas-and-kept-partitions) for the installer and \
             the installed system to trust. Give each as PEM text or as a file path."),
     row(Installer, "keep_partitions", List, Nothing).merge(AlwaysAppend)
@@ -287,9 +287,10 @@ pub static TABLE: &[Setting] = &[
     row(Installer, "strict_snippets", Switch, Nothing)
         .default("`true`")
         .about("Whether to treat Butane's warnings about a machine's snippets as errors."),
-    row(Snippets, "snippets", Any, Reinstall)
+    row(Snippets, "snippets", Any, Reboot)
         .about("Butane configs for the installed system. Give a list in which each item is inline \
-            YAML or a file path. You can also give a map from machine names to such lists."),
+            YAML or a file path. You can also give a map from machine names to such lists. Their disks, \
+            filesystems and accounts [change only at a reinstall](system-changes.md#what-takes-a-reinstall)."),
     row(Snippets, "install_snippets", Any, Reinstall)
         .about("Butane configs that are [applied during the install](snippets.md). Write them in \
             the same way as `snippets`."),

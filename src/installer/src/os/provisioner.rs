@@ -75,6 +75,18 @@ pub struct Netboot {
     pub mirror_url: fn(&str, Architecture) -> String,
     /// Lists the files that the cache needs for a release.
     pub cached: fn(&Fetcher, &Release) -> Result<CachedRelease>,
+    pub updates: Updates,
+}
+
+/// The files with which the system's updater moves a running machine to another release.
+pub struct Updates {
+    /// Lists a machine's files, relative to the cache's folder or a mirror. Only the first is sure
+    /// to exist.
+    pub paths: fn(&OsSettings) -> Vec<String>,
+    /// The URL that the paths are relative to if there is no mirror.
+    pub upstream: fn(Architecture) -> String,
+    /// Whether each file has its digest beside it. If not, the files are small lists.
+    pub have_checksums: bool,
 }
 
 /// The system's own PXE image, in which glowplug can run.

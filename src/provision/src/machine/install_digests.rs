@@ -1,23 +1,25 @@
-//! Computes digests of the settings that only an install applies. A changed digest shows that an
-//! edit needs a reinstall.
+//! Computes digests of the settings that an install applies, and that are not in the node's settings
+//! file. A changed digest shows that a machine has drifted from the cluster file.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use glowplug_agent::settings::digest;
 use glowplug_base::sys::architecture::Architecture;
-use glowplug_base::sys::cmdline;
 use glowplug_cluster::running::Digests;
 use glowplug_ignition::Config;
-use glowplug_installer::boot::server_arguments::is_network;
+use glowplug_ignition::model::{Json, Section, User};
 
-use super::payload;
+use super::{payload, running_system};
 use crate::cluster_file::{Cluster, Machine};
+
+/// The key for the parts of `snippets` that only a reinstall can change.
+pub const SNIPPETS_AT_INSTALL: &str = "snippets at install";
 
 pub struct InstallDigests<'a> {
     cluster: &'a Cluster,
     /// A cache of snippet digests, because most machines share their snippets.
-    snippet_digests: HashMap<*const [Arc<Config>], String>,
+    snippet_digests: HashMap<*const [Arc<Config>], (String, Option<String>)>,
 }
 
 impl<'a> InstallDigests<'a> {
@@ -32,25 +34,13 @@ impl<'a> InstallDigests<'a> {
     /// never change.
     pub fn of(&mut self, machine: &Machine) -> Digests {
         let (provisioning, os) = (&machine.provisioning, &machine.provisioning.os);
-        let [snippets, install_snippets] = [&os.snippets, &os.install_snippets].map(|list| {
-            let digest_of_list =
-                || digest(&list.iter().map(ToString::to_string).collect::<String>());
-            (self
-                .snippet_digests
-                .entry(Arc::as_ptr(list))
-                .or_insert_with(digest_of_list))
-            .clone()
-        });
+        let [(snippets, snippets_at_install), (install_snippets, _)] =
+            [&os.snippets, &os.install_snippets].map(|list| {
+                let digests = self.snippet_digests.entry(Arc::as_ptr(list));
+                digests.or_insert_with(|| digests_of(list)).clone()
+            });
         let kernel_args = provisioning.kernel_args.join(" ");
-        let network_in_kernel_args = cmdline::split(&kernel_args).into_iter().filter(is_network);
-        let network_in_kernel_args = network_in_kernel_args
-            .map(|(key, value)| format!("{key}={}", value.unwrap_or_default()));
-        let network: Vec<_> = provisioning
-            .network_args
-            .iter()
-            .cloned()
-            .chain(network_in_kernel_args)
-            .collect();
+        let network = running_system::network_arguments(machine);
         let outbound = payload::outbound(self.cluster, machine);
         let channel_key = os
             .provisioner
@@ -66,6 +56,7 @@ impl<'a> InstallDigests<'a> {
             ("kernel_args", Some(digest(&kernel_args))),
             ("ssh_authorized_key", Some(digest(&os.ssh_keys.join("\n")))),
             ("snippets", Some(snippets)),
+            (SNIPPETS_AT_INSTALL, snippets_at_install),
             ("install_snippets", Some(install_snippets)),
             (
                 "proxy",
@@ -85,7 +76,7 @@ impl<'a> InstallDigests<'a> {
                 (os.architecture != Architecture::default())
                     .then(|| os.architecture.name().to_owned()),
             ),
-            // Only an install writes the sysctls that Cilium needs.
+            // The Ignition config has the sysctls that Cilium needs.
             (
                 "networking",
                 payload::has_cilium(self.cluster).then(|| "cilium".to_owned()),
@@ -95,4 +86,31 @@ impl<'a> InstallDigests<'a> {
             .filter_map(|(key, value)| Some((key.to_owned(), value?)))
             .collect()
     }
+}
+
+/// Returns a digest of the snippets, and one of their devices and accounts if they have any.
+fn digests_of(snippets: &[Arc<Config>]) -> (String, Option<String>) {
+    let mut at_install = String::new();
+    for snippet in snippets {
+        let (storage, mut users) = (&snippet.storage, snippet.passwd.users.clone());
+        for user in &mut users {
+            user.remove(User::ssh_authorized_keys);
+        }
+        // Naming the system's own account to give it keys changes no account.
+        users.retain(|user| user.to_json() != serde_json::json!({ "name": "core" }));
+        let lists: [&dyn Json; 6] = [
+            &storage.disks,
+            &storage.raid,
+            &storage.luks,
+            &storage.filesystems,
+            &snippet.passwd.groups,
+            &users,
+        ];
+        let used = lists.into_iter().filter(|list| !list.is_blank());
+        at_install.extend(used.map(|list| list.to_json().to_string()));
+    }
+    (
+        digest(&snippets.iter().map(ToString::to_string).collect::<String>()),
+        (!at_install.is_empty()).then(|| digest(&at_install)),
+    )
 }

@@ -9,6 +9,7 @@ mod install_profile;
 mod inventory_boot;
 mod kernel_args;
 mod payload;
+pub mod running_system;
 mod served_boot;
 mod stages;
 
@@ -26,7 +27,7 @@ use glowplug_installer::os::system::System;
 
 use super::cluster_file::{Cluster, Machine};
 pub use assets::glowplug_asset_path;
-pub use install_digests::InstallDigests;
+pub use install_digests::{InstallDigests, SNIPPETS_AT_INSTALL};
 pub use inventory_boot::{inventory_boot, shared_loader_arguments};
 use kernel_args::KernelArgs;
 pub use payload::node_settings;

@@ -36,6 +36,7 @@ fn line(setting: &Setting) -> String {
         ChangeRequires::Nothing => "Nothing",
         ChangeRequires::Rollout => "A rollout",
         ChangeRequires::Drain => "A rollout with a drain",
+        ChangeRequires::Reboot => "A rollout that [may reboot](system-changes.md)",
         ChangeRequires::Reinstall => "A reinstall",
         ChangeRequires::Impossible => "A new cluster",
     };

@@ -1,4 +1,4 @@
-//! The route that a node polls to learn whether a rollout has work for it.
+//! The routes by which a node learns whether a rollout has work for it, and what that is.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,10 +8,12 @@ use anyhow::Result;
 use axum::Extension;
 use axum::body::Bytes;
 use axum::extract::State;
+use axum::http::StatusCode;
 
 use glowplug_base::sys::architecture::Architecture;
 use glowplug_base::text;
 use glowplug_cluster::protocol::{Poll, PollResponse, Source, Stage, UpgradeOrder};
+use glowplug_cluster::turn::Upcoming;
 use glowplug_installer::media::boot_folder::BINARY;
 use glowplug_provision::machine::glowplug_asset_path;
 
@@ -37,7 +39,9 @@ enum Place {
     Due {
         step: i64,
     },
-    NextInLine,
+    NextInLine {
+        step: i64,
+    },
     /// It has no step, or only a distant one.
     Idle,
 }
@@ -45,7 +49,9 @@ enum Place {
 fn place_of(db: &Db, machine: i64) -> Result<Place> {
     Ok(match steps::next_of(db, machine)? {
         Some(step) if step.is_due => Place::Due { step: step.id },
-        Some(step) if step.id - steps::last_due(db)? <= NEXT_IN_LINE => Place::NextInLine,
+        Some(step) if step.id - steps::last_due(db)? <= NEXT_IN_LINE => {
+            Place::NextInLine { step: step.id }
+        }
         _ => Place::Idle,
     })
 }
@@ -58,7 +64,7 @@ async fn await_turn(server: &Server, machine: i64) -> Result<Place> {
     );
     loop {
         let place = server.store.read(|db| place_of(db, machine))?;
-        if place != Place::NextInLine
+        if !matches!(place, Place::NextInLine { .. })
             || (tokio::time::timeout_at(deadline, ended.changed()).await).is_err()
         {
             return Ok(place);
@@ -80,8 +86,8 @@ pub async fn poll(State(server): Shared, Extension(peer): Extension<Peer>, body:
     let now = text::unix_now();
     let mut response = PollResponse {
         ask_again_seconds: match place {
-            Place::NextInLine if is_held => 0,
-            Place::NextInLine | Place::Due { .. } => 1,
+            Place::NextInLine { .. } if is_held => 0,
+            Place::NextInLine { .. } | Place::Due { .. } => 1,
             Place::Idle => heartbeat::poll_seconds(fleet.cluster.machines.len()) as u64,
         },
         ..PollResponse::default()
@@ -101,6 +107,22 @@ pub async fn poll(State(server): Shared, Extension(peer): Extension<Peer>, body:
         Ok((reports::has_news(db, id, &poll, now)?, due_task))
     })?;
     let is_cached = |task: &Task| !task.cached.iter().any(|path| server.assets.awaits(path));
+    let architecture = machine.provisioning.os.architecture;
+    if let Place::NextInLine { step } = place
+        && is_held
+        && poll.prefetched_step != Some(step)
+        && let Some(task) = Some(server.store.read(|db| steps::task(db, step))?).filter(is_cached)
+    {
+        let images = task.images.clone();
+        let order = order(server.clone(), task, architecture).await?;
+        response.upcoming = Some(Upcoming {
+            step,
+            settings: order.settings,
+            glowplug: order.glowplug,
+            cached: order.cached,
+            images,
+        });
+    }
     let may_start = poll.takes_orders && due_task.as_ref().is_some_and(is_cached);
     if has_news || due_task.is_some() || asks_about_etcd {
         let ends_step =
@@ -113,7 +135,6 @@ pub async fn poll(State(server): Shared, Extension(peer): Extension<Peer>, body:
             server.ended_steps.send_replace(());
         }
         if let Some(task) = task {
-            let architecture = machine.provisioning.os.architecture;
             response.order = Some(order(server.clone(), task, architecture).await?);
         }
     }
@@ -124,6 +145,13 @@ pub async fn poll(State(server): Shared, Extension(peer): Extension<Peer>, body:
         response.others_hold_etcd = answer.await?;
     }
     Ok::<_, Problem>(as_json(&response))
+}
+
+pub async fn turn(State(server): Shared, Extension(peer): Extension<Peer>) -> Answer {
+    let (_, key) = reporter(&server, &server.fleet(), &peer)?;
+    let turn = (server.store).write(move |db| progress::deliver_turn(db, key.machine));
+    let cancelled = || Problem::new(StatusCode::CONFLICT, "this machine's turn is over");
+    Ok(as_json(&turn.await?.ok_or_else(cancelled)?))
 }
 
 /// Builds the upgrade order for a task. The cache is served without TLS, so the order carries each

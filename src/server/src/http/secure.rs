@@ -46,6 +46,7 @@ pub fn routes() -> Router<Arc<Server>> {
         .route(&format!("{}{{name}}", protocol::SECRETS_PATH), get(secret))
         .route(protocol::RUN_PATH, post(run))
         .route(protocol::POLL_PATH, post(polls::poll))
+        .route(glowplug_cluster::turn::PATH, get(polls::turn))
         .route(protocol::DIAGNOSTICS_PATH, post(diagnostics::exchange))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
 }

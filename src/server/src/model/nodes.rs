@@ -350,6 +350,7 @@ impl World {
                     takes_orders: true,
                     progress,
                     health: None,
+                    prefetched_step: None,
                 },
                 world.now,
             );

@@ -8,4 +8,5 @@ mod obstacles;
 pub mod progress;
 pub mod start;
 pub mod status;
+mod system;
 pub(super) mod wanted;

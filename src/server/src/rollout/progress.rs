@@ -1,14 +1,15 @@
 //! Advances a rollout. Call these functions inside a transaction, so that no step is lost if the
 //! server is killed.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use glowplug_cluster::protocol::{Poll, Stage};
+use glowplug_cluster::turn::Turn;
 
 use crate::reports;
 use crate::store::events::{self, EventKind};
 use crate::store::steps::{self, Step, StepState, Task};
-use crate::store::{Db, machines, node_status};
+use crate::store::{Db, ignition_configs, machines, node_status};
 
 /// How long a machine has to start its step. Machines poll at least once a minute.
 const START_TIMEOUT_SECONDS: i64 = 180;
@@ -18,7 +19,7 @@ pub const SILENCE_SECONDS: i64 = 1200;
 
 /// How often a step may be started. Each reboot and a new glowplug binary use one more start, and a
 /// machine that keeps crashing uses them all.
-const MAX_STARTS: u32 = 6;
+const MAX_STARTS: u32 = 12;
 
 /// Stores a node's poll. Returns the node's task if its step is due, and the node is not already
 /// working on it.
@@ -63,9 +64,37 @@ pub fn handle_poll(
     Ok(None)
 }
 
+/// Returns the rest of the turn of a machine that is working on its step.
+pub fn deliver_turn(db: &Db, machine: i64) -> Result<Option<Turn>> {
+    let Some(step) = steps::working(db, machine)? else {
+        return Ok(None);
+    };
+    let mut task = steps::task(db, step.id)?;
+    task.system.is_delivered = true;
+    steps::set_task(db, step.id, &task)?;
+    let system = task.system;
+    let ignition = ignition_configs::get(db, system.ignition.as_deref())?;
+    ensure!(
+        ignition.is_some() == system.ignition.is_some(),
+        "the state lacks this step's Ignition config"
+    );
+    Ok(Some(Turn {
+        order: Some(task.id),
+        forbids_reboot: !(system.reboots || task.reboots),
+        ignition,
+        previous_ignition: ignition_configs::get(db, system.previous_ignition.as_deref())?,
+        network: system.network,
+        release: system.release,
+        images: task.images,
+    }))
+}
+
 fn finish(db: &Db, step: &Step, task: Task, outcome: &str, now: i64) -> Result<()> {
     if let Some(names) = task.names {
         node_status::set_names(db, step.machine, names)?;
+    }
+    if task.system.is_delivered && !task.system.setup.is_empty() {
+        node_status::set_setup(db, step.machine, task.system.setup)?;
     }
     steps::set(db, step.id, StepState::Done, outcome, now)?;
     steps::advance(db, now)?;

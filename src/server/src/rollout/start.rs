@@ -4,18 +4,22 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, bail};
 
-use glowplug_agent::settings::with_overrides;
+use glowplug_agent::settings::controller::Controller;
+use glowplug_agent::settings::{NodeSettings, with_overrides};
 use glowplug_base::text;
 use glowplug_cluster::guard;
 use glowplug_cluster::guard::approval::Approved;
 use glowplug_cluster::guard::rollout::order::{Pass, RolloutStep, StagedChange};
 use glowplug_cluster::guard::rollout::pace::{Pace, Parallel, Wave};
 use glowplug_cluster::guard::rollout::{RollOut, RolloutPlan};
+use glowplug_cluster::kube::images;
 use glowplug_cluster::lifecycle::State;
 use glowplug_cluster::protocol::Limits;
 use glowplug_cluster::running::ClusterState;
 use glowplug_cluster::settings::{self, ChangeRequires, LASTING_KERNEL_ARGUMENTS};
+use glowplug_provision::machine::SNIPPETS_AT_INSTALL;
 
+use super::system::{SystemChange, SystemPlanner};
 use super::{groups, obstacles};
 use crate::cluster_state;
 use crate::store::directory::Directory;
@@ -49,7 +53,7 @@ pub struct Summary {
 
 /// Plans a rollout, but changes nothing and takes no lock.
 pub fn dry_run(db: &mut Db, request: &Request<'_>, now: i64) -> Result<Summary> {
-    plan(&*db.transaction()?, request, now).map(|(_, summary)| summary)
+    plan(&*db.transaction()?, request, now).map(|(.., summary)| summary)
 }
 
 /// Starts a rollout. Returns its summary, and its number unless there is nothing to roll out.
@@ -67,8 +71,8 @@ pub fn start(
                 folder.command("rollout --watch")
             );
         }
-        let (plan, summary) = plan(db, request, now)?;
-        Ok((tasks(db, &plan, request.limits)?, summary))
+        let (plan, systems, summary) = plan(db, request, now)?;
+        Ok((tasks(db, &plan, &systems, request.limits)?, summary))
     };
     store::plan_then_act(db, prepare, |db, (waves, summary)| {
         if waves.is_empty() {
@@ -84,7 +88,14 @@ pub fn start(
     })
 }
 
-fn plan(db: &Db, request: &Request<'_>, now: i64) -> Result<(Approved<RolloutPlan>, Summary)> {
+/// The change to each machine's operating system, for those that have one.
+type SystemChanges = HashMap<i64, SystemChange>;
+
+fn plan(
+    db: &Db,
+    request: &Request<'_>,
+    now: i64,
+) -> Result<(Approved<RolloutPlan>, SystemChanges, Summary)> {
     let directory = Directory::load(db)?;
     let ids_of = |names| {
         let records = directory.each(names, Directory::listed)?;
@@ -92,15 +103,15 @@ fn plan(db: &Db, request: &Request<'_>, now: i64) -> Result<(Approved<RolloutPla
     };
     let (named, skipped) = (ids_of(request.names)?, ids_of(request.skipped)?);
     let cluster = cluster_state::whole(db, now)?;
-    let mut draining = HashSet::new();
+    let (mut draining, mut systems) = (HashSet::new(), SystemChanges::new());
+    let mut planner = SystemPlanner::default();
     for machine in cluster.machines.iter().filter(|machine| machine.is_behind) {
-        let behind = status_of(db, machine.id)?.drift().behind;
-        draining.extend(
-            behind
-                .iter()
-                .any(|key| may_drain(key))
-                .then_some(machine.id),
-        );
+        let status = status_of(db, machine.id)?;
+        let system = planner.change(db, &status).context(machine.name.clone())?;
+        let drains = status.drift().behind.iter().any(|key| may_drain(key))
+            || system.as_ref().is_some_and(|system| system.task.reboots);
+        draining.extend(drains.then_some(machine.id));
+        systems.extend(system.map(|system| (machine.id, system)));
     }
     let pace = Pace {
         parallel: request.parallel,
@@ -123,11 +134,11 @@ fn plan(db: &Db, request: &Request<'_>, now: i64) -> Result<(Approved<RolloutPla
         pace: &pace,
     };
     let plan = guard::approve(&cluster, action)?;
-    let mut summary = summarise(db, &cluster, &plan, &named.into_iter().collect())?;
+    let mut summary = summarise(db, &cluster, &plan, &systems, &named.into_iter().collect())?;
     summary.notes.extend(goes_on.then(|| {
         "only the machines that the last rollout had no time for are rebooted; to reboot all, run rollout --cancel first".to_owned()
     }));
-    Ok((plan, summary))
+    Ok((plan, systems, summary))
 }
 
 /// Whether a worker may be drained for being behind in this. The node decides, by whether the
@@ -152,16 +163,52 @@ fn status_of(db: &Db, machine: i64) -> Result<StatusRecord> {
     node_status::get(db, machine)?.context("the state lacks a machine's settings")
 }
 
-fn tasks(db: &Db, plan: &Approved<RolloutPlan>, limits: Limits) -> Result<Vec<WaveOfTasks>> {
-    let task = |step: &RolloutStep| {
+/// Returns the images of the pods that a controller with these settings runs, and those of the pods
+/// that it puts on every node.
+fn images_in(settings: &str) -> Result<[Vec<String>; 2]> {
+    let controller = NodeSettings::parse(settings.as_bytes(), None)?.controller;
+    let Some(Controller { plane, .. }) = &controller else {
+        return Ok(Default::default());
+    };
+    let on_every_node = images::on_every_node(plane);
+    Ok([
+        [images::of_control_plane(plane), on_every_node.clone()].concat(),
+        on_every_node,
+    ])
+}
+
+fn tasks(
+    db: &Db,
+    plan: &Approved<RolloutPlan>,
+    systems: &SystemChanges,
+    limits: Limits,
+) -> Result<Vec<WaveOfTasks>> {
+    // The workers' pods change only if a controller has a step.
+    let mut images_of_workers = Vec::new();
+    let mut task = |step: &RolloutStep| {
         let mut settings = machines::settings(db, step.machine)?;
         if !step.overrides.is_empty() {
             settings = with_overrides(settings.as_bytes(), &step.overrides)?;
         }
+        let wanted = status_of(db, step.machine)?.wanted;
+        let mut images = images_of_workers.clone();
+        if wanted.identity.is_controller {
+            [images, images_of_workers] = images_in(&settings)?;
+        }
+        let system = systems
+            .get(&step.machine)
+            .filter(|_| step.pass == Pass::First);
+        let system = system.map(|system| system.task.clone()).unwrap_or_default();
+        let payloads = system
+            .release
+            .iter()
+            .flat_map(|release| release.cached.clone());
         let task = Task {
             id: uuid::Uuid::new_v4().to_string(),
             settings,
-            cached: status_of(db, step.machine)?.wanted.cached,
+            cached: wanted.cached.into_iter().chain(payloads).collect(),
+            system,
+            images,
             limits,
             reboots: step.reboots,
             boot_id: None,
@@ -172,7 +219,7 @@ fn tasks(db: &Db, plan: &Approved<RolloutPlan>, limits: Limits) -> Result<Vec<Wa
     };
     let wave = |wave: &Wave| {
         Ok(WaveOfTasks {
-            tasks: wave.steps.iter().map(task).collect::<Result<_>>()?,
+            tasks: wave.steps.iter().map(&mut task).collect::<Result<_>>()?,
             parallel: wave.parallel,
         })
     };
@@ -183,6 +230,7 @@ fn summarise(
     db: &Db,
     cluster: &ClusterState,
     plan: &RolloutPlan,
+    systems: &SystemChanges,
     named: &HashSet<i64>,
 ) -> Result<Summary> {
     let mut summary = Summary {
@@ -236,7 +284,7 @@ fn summarise(
             );
         }
         let mut parts = match step.pass {
-            Pass::First => changes(&status),
+            Pass::First => changes(&status, systems.get(&step.machine)),
             Pass::AfterControllers => {
                 vec!["second pass, after all controllers are updated".to_owned()]
             }
@@ -267,6 +315,16 @@ fn summarise(
                 "{name}: needs reinstall for {keys}, which a rollout cannot change"
             ));
         }
+        if status
+            .changed_setup()
+            .1
+            .iter()
+            .any(|key| key == SNIPPETS_AT_INSTALL)
+        {
+            note(
+                "a rollout applies all of a snippet except its disks, arrays, LUKS volumes, filesystems and accounts",
+            );
+        }
         if status.has_other_kernel_args() {
             note(LASTING_KERNEL_ARGUMENTS);
         }
@@ -275,8 +333,8 @@ fn summarise(
 }
 
 /// Lists the settings in which a machine has drifted. Versions are shown with their old and new
-/// values.
-fn changes(status: &StatusRecord) -> Vec<String> {
+/// values, and the changes to the system with what they take.
+fn changes(status: &StatusRecord, system: Option<&SystemChange>) -> Vec<String> {
     let (from, to) = (&status.facts().baseline, &status.wanted.facts.baseline);
     let shown = |key: String| match key.as_str() {
         "kubernetes_version" => format!(
@@ -286,5 +344,8 @@ fn changes(status: &StatusRecord) -> Vec<String> {
         "defaults" => format!("{key} {} to {}", from.defaults.name(), to.defaults.name()),
         _ => key,
     };
-    status.drift().behind.into_iter().map(shown).collect()
+    let mut keys = status.drift().behind;
+    keys.retain(|key| system.is_none_or(|system| !system.keys.contains(key)));
+    let system = system.map(|system| format!("{} ({})", system.keys.join(" + "), system.effects));
+    keys.into_iter().map(shown).chain(system).collect()
 }

@@ -1,22 +1,28 @@
 //! Computes the config that the cluster file asks for on a machine, in a form that can be compared
 //! with the config that the machine has.
 
-use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
 
+use anyhow::Result;
 use serde_json::Value;
 
 use glowplug_agent::settings::{NodeSettings, digests};
 use glowplug_cluster::identity::{ControlPlaneNames, Identity, Names};
+use glowplug_cluster::running::Digests;
 use glowplug_provision::cluster_file::{Cluster, Machine};
-use glowplug_provision::machine::InstallDigests;
+use glowplug_provision::machine::{InstallDigests, running_system};
 
 use crate::store::last_load::BinaryDigests;
-use crate::store::node_status::DesiredConfig;
+use crate::store::status_record::{DesiredConfig, IGNITION};
+use crate::store::{Db, ignition_configs};
 
 pub struct DesiredState<'a> {
     cluster: &'a Cluster,
     glowplug: &'a BinaryDigests,
     setups: InstallDigests<'a>,
+    /// The digest of the Ignition config for each setup, so that a shared config is built once.
+    configs: HashMap<Digests, Option<String>>,
 }
 
 impl<'a> DesiredState<'a> {
@@ -25,16 +31,34 @@ impl<'a> DesiredState<'a> {
             cluster,
             glowplug,
             setups: InstallDigests::new(cluster),
+            configs: HashMap::new(),
         }
     }
 
-    pub fn of(&mut self, machine: &Machine, settings: &Value) -> DesiredConfig {
+    /// Stores the machine's Ignition config, and returns its setup with that config's digest.
+    fn setup(&mut self, db: &Db, machine: &Machine) -> Result<Digests> {
+        let mut setup = self.setups.of(machine);
+        let mut inputs = setup.clone();
+        inputs.retain(|key, _| !["network", "install_disk", "root_mirror"].contains(&key.as_str()));
+        let digest = match self.configs.entry(inputs) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unknown) => {
+                let config = running_system::ignition(self.cluster, machine)?;
+                let stored = config.map(|config| ignition_configs::add(db, &config));
+                unknown.insert(stored.transpose()?)
+            }
+        };
+        setup.extend(digest.clone().map(|digest| (IGNITION.to_owned(), digest)));
+        Ok(setup)
+    }
+
+    pub fn of(&mut self, db: &Db, machine: &Machine, settings: &Value) -> Result<DesiredConfig> {
         let (os, node) = (&machine.provisioning.os, self.cluster.node_of(machine));
         let cached = os.is_cached.then(|| self.cluster.downloads_of(machine));
         let ports = [machine.mac]
             .into_iter()
             .chain(machine.provisioning.other_ports.iter().copied());
-        DesiredConfig {
+        Ok(DesiredConfig {
             identity: Identity {
                 domain: machine.member.domain.clone(),
                 is_controller: machine.is_controller,
@@ -44,11 +68,13 @@ impl<'a> DesiredState<'a> {
             settings: digests(settings),
             facts: node.facts(&machine.member.domain, machine.is_controller),
             glowplug: (self.glowplug.get(&os.architecture).cloned()).unwrap_or_default(),
-            setup: self.setups.of(machine),
+            setup: self.setup(db, machine)?,
+            network: running_system::network(machine),
+            release: running_system::release(machine),
             cached: (cached.into_iter().flatten())
                 .map(|download| download.cache_path)
                 .collect(),
-        }
+        })
     }
 }
 

@@ -110,6 +110,17 @@ pub fn set_names(db: &Db, machine: i64, names: Names) -> Result<()> {
     })
 }
 
+/// Records the digests of the setup that a rollout has given the machine.
+pub fn set_setup(db: &Db, machine: i64, digests: Vec<(String, Option<String>)>) -> Result<()> {
+    change(db, machine, |record| {
+        let installed = record.installed_with.get_or_insert_default();
+        for (key, digest) in digests {
+            installed.remove(&key);
+            installed.extend(digest.map(|digest| (key, digest)));
+        }
+    })
+}
+
 /// Records the domain and role that the machine's key was admitted with. A key says nothing about
 /// the hardware, so the MAC addresses stay.
 pub fn set_identity(db: &Db, machine: i64, domain: &str, is_controller: bool) -> Result<()> {

@@ -9,6 +9,12 @@ use glowplug_cluster::kube::upgrade::NodeFacts;
 use glowplug_cluster::protocol::NodeStatus;
 use glowplug_cluster::running::{Configuration, Digests, changed_keys};
 use glowplug_cluster::settings::{self, ChangeRequires};
+use glowplug_cluster::turn::{Network, OsRelease};
+use glowplug_provision::machine::SNIPPETS_AT_INSTALL;
+
+/// The key in a setup under which it has the digest of its Ignition config.
+pub const IGNITION: &str = "ignition";
+const RELEASE_KEYS: [&str; 3] = ["os_version", "os_channel", "os_stream"];
 
 #[derive(Clone, PartialEq, Eq, Deserialize, Serialize)]
 pub struct DesiredConfig {
@@ -18,8 +24,13 @@ pub struct DesiredConfig {
     pub settings: Digests,
     pub facts: NodeFacts,
     pub glowplug: String,
-    /// Digests of the settings that only an install applies.
+    /// Digests of the settings that are not in the node's settings file.
     pub setup: Digests,
+    /// The network and the release, unless only a reinstall can give them to the machine.
+    #[serde(default)]
+    pub network: Option<Network>,
+    #[serde(default)]
+    pub release: Option<OsRelease>,
     /// The paths of the downloads that the machine fetches from the server's cache.
     pub cached: Vec<String>,
 }
@@ -51,6 +62,16 @@ pub struct StatusRecord {
 
 pub(super) type Assigned = (Identity, Option<Names>);
 
+impl Drift {
+    pub fn has_other_release(&self) -> bool {
+        self.behind.iter().any(|key| is_about_release(key))
+    }
+}
+
+pub fn is_about_release(key: &str) -> bool {
+    RELEASE_KEYS.contains(&key)
+}
+
 impl DesiredConfig {
     pub fn configuration(&self) -> Configuration {
         Configuration {
@@ -60,6 +81,17 @@ impl DesiredConfig {
             settings: self.settings.clone(),
         }
     }
+}
+
+/// Names these keys of a setup as the cluster file does. The Ignition config is named only if no
+/// key explains its change, as after an upgrade of the server.
+pub fn setup_names(keys: &[String]) -> Vec<String> {
+    let name = |key: &String| match key.as_str() {
+        IGNITION if keys.len() > 1 => None,
+        SNIPPETS_AT_INSTALL => Some("snippets".to_owned()),
+        _ => Some(key.clone()),
+    };
+    keys.iter().filter_map(name).collect()
 }
 
 impl StatusRecord {
@@ -141,13 +173,35 @@ impl StatusRecord {
         ];
         let identity_keys = identity_keys.into_iter().filter(|(_, differs)| *differs);
         drift.needs_reinstall = identity_keys.map(|(key, _)| key.to_owned()).collect();
-        if let Some(installed) = &self.installed_with {
-            let mut keys = changed_keys(installed, &self.wanted.setup, ChangeRequires::Rollout);
-            // If the file names no disk, whichever disk holds the install is the right one.
-            keys.retain(|key| key != "install_disk" || self.wanted.setup.contains_key(key));
-            drift.needs_reinstall.append(&mut keys);
+        let (for_rollout, for_reinstall) = self.changed_setup();
+        for (keys, list) in [
+            (for_rollout, &mut drift.behind),
+            (for_reinstall, &mut drift.needs_reinstall),
+        ] {
+            for key in setup_names(&keys) {
+                list.extend((!list.contains(&key)).then_some(key));
+            }
         }
         drift
+    }
+
+    /// Returns the changed keys of the setup that a rollout can apply, and those that it cannot.
+    pub fn changed_setup(&self) -> (Vec<String>, Vec<String>) {
+        let (Some(installed), wanted) = (&self.installed_with, &self.wanted) else {
+            return Default::default();
+        };
+        let mut keys = changed_keys(installed, &wanted.setup, ChangeRequires::Rollout);
+        // If the file names no disk, whichever disk holds the install is the right one.
+        keys.retain(|key| key != "install_disk" || wanted.setup.contains_key(key));
+        let is_same_system = wanted.setup.contains_key(IGNITION)
+            && !keys.iter().any(|key| key == "os" || key == "architecture");
+        keys.into_iter().partition(|key| match key.as_str() {
+            _ if !is_same_system => false,
+            SNIPPETS_AT_INSTALL => false,
+            "network" => wanted.network.is_some(),
+            "os_channel" | "os_stream" => wanted.release.is_some(),
+            _ => settings::change_requires(key) < ChangeRequires::Reinstall,
+        })
     }
 
     /// Whether the file has other `kernel_args` than the machine was installed with.

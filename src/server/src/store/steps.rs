@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use glowplug_base::text;
 use glowplug_cluster::identity::Names;
 use glowplug_cluster::protocol::Limits;
+use glowplug_cluster::turn::{Network, OsRelease};
 
 use super::columns::{Json, Word};
 use super::{Db, execute, query_all, query_one};
@@ -29,6 +30,26 @@ pub struct Task {
     pub starts: u32,
     /// The names that the settings give the machine.
     pub names: Option<Names>,
+    #[serde(default)]
+    pub system: SystemTask,
+    /// The container images that the machine needs after the step.
+    #[serde(default)]
+    pub images: Vec<String>,
+}
+
+/// What a step changes in a machine's operating system.
+#[derive(Clone, Default, Deserialize, Serialize)]
+pub struct SystemTask {
+    /// The digests of the new Ignition config and of the machine's present one.
+    pub ignition: Option<String>,
+    pub previous_ignition: Option<String>,
+    pub network: Option<Network>,
+    pub release: Option<OsRelease>,
+    pub reboots: bool,
+    /// The digests that change in the machine's setup once the step is done.
+    pub setup: Vec<(String, Option<String>)>,
+    /// Whether the machine has fetched this. An older glowplug does not know of it.
+    pub is_delivered: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]

@@ -9,7 +9,7 @@ use super::version::{NAME, STREAMS, Version};
 use crate::os::release::{CURRENT, ReleaseArgs, checked_word};
 use crate::os::system::{Release, System};
 
-pub const UPSTREAM: &str = "https://builds.coreos.fedoraproject.org";
+pub use glowplug_agent::system::os::fedora_coreos::BUILDS_URL as UPSTREAM;
 
 pub fn choose(system: &'static dyn System, args: &ReleaseArgs) -> Result<Release> {
     ensure!(

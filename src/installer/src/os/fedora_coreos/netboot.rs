@@ -3,6 +3,7 @@
 
 use anyhow::{Result, ensure};
 
+use glowplug_agent::system::os::fedora_coreos::barriers_path;
 use glowplug_base::fetch::Fetcher;
 use glowplug_base::sys::architecture::Architecture;
 use glowplug_ignition::model::{Node, Section};
@@ -14,7 +15,7 @@ use super::{FedoraCoreos, choice, node};
 use crate::os::ignition_config::{self, SystemDetails};
 use crate::os::provisioner::{
     CachedRelease, Config, Host, Installer, Netboot, OsSettings, Payload, Provisioner, ReleaseFile,
-    ReleaseFileRole,
+    ReleaseFileRole, Updates,
 };
 use crate::os::release::CURRENT;
 use crate::os::system::Release;
@@ -37,6 +38,12 @@ static NETBOOT: Netboot = Netboot {
         None => url.to_owned(),
     },
     cached,
+    // The releases themselves are container images, which only a registry can serve.
+    updates: Updates {
+        paths: |os| vec![barriers_path(os.channel)],
+        upstream: |_| choice::UPSTREAM.to_owned(),
+        have_checksums: false,
+    },
 };
 
 /// Each architecture has its own folder with its own copy of the stream, so that a cached stream

@@ -9,13 +9,13 @@ use glowplug_base::fetch::Fetcher;
 use glowplug_base::sys::architecture::Architecture;
 use glowplug_ignition::model::{Section, Unit};
 
-use super::Flatcar;
 use super::choice::{board, channel_url};
 use super::lookup::{self, MAX_VERSION_FILE_BYTES, VERSION_FILE, image_name};
+use super::{Flatcar, updates};
 use crate::os::ignition_config::{self, SystemDetails};
 use crate::os::provisioner::{
     CachedRelease, Config, Host, Installer, LiveImage, Netboot, OsSettings, Payload, Provisioner,
-    ReleaseFile, ReleaseFileRole, VersionLink,
+    ReleaseFile, ReleaseFileRole, Updates, VersionLink,
 };
 use crate::os::release::CURRENT;
 use crate::os::system::Release;
@@ -63,6 +63,11 @@ static NETBOOT: Netboot = Netboot {
     board,
     mirror_url,
     cached,
+    updates: Updates {
+        paths: updates::payloads,
+        upstream: |architecture| format!("{}/{}", updates::PAYLOADS_URL, board(architecture)),
+        have_checksums: true,
+    },
 };
 
 impl Provisioner for Flatcar {

@@ -1,12 +1,34 @@
-//! Keeps a machine on the release that its cluster file names.
+//! Keeps a machine on the release that its cluster file names, and lists what moves it there.
 
-use glowplug_agent::system::os::flatcar::UPDATE_CONFIG;
+use glowplug_agent::system::os::flatcar::{MAIN_PAYLOAD, UPDATE_CONFIG};
 use glowplug_base::text;
 use glowplug_base::warnings::Warnings;
 use glowplug_ignition::model::{Config, Node, Resource, Section};
 use glowplug_ignition::resource;
 
-use crate::os::release::CURRENT;
+use crate::os::provisioner::OsSettings;
+use crate::os::release::{CURRENT, checked_word};
+
+pub const PAYLOADS_URL: &str = "https://update.release.flatcar-linux.net";
+const EXTENSIONS_PATH: &str = "/etc/flatcar/enabled-sysext.conf";
+
+/// Lists the payloads of the machine's release. Each extension must have the release's version.
+pub fn payloads(os: &OsSettings) -> Vec<String> {
+    let mut names = vec![MAIN_PAYLOAD.to_owned()];
+    names.extend(os.oem.iter().map(|oem| format!("oem-{oem}.gz")));
+    for list in
+        (os.snippets.iter()).filter_map(|snippet| resource::text_at(snippet, EXTENSIONS_PATH))
+    {
+        let lines = list.lines().filter_map(|line| line.split('#').next());
+        let enabled = lines
+            .map(str::trim)
+            .filter(|name| !name.is_empty() && !name.starts_with('-'));
+        let checked = enabled.filter_map(|name| checked_word("extension", name).ok());
+        names.extend(checked.map(|name| format!("flatcar-{name}.gz")));
+    }
+    let in_release = |name: &String| format!("{}/{name}", os.version());
+    names.iter().map(in_release).collect()
+}
 
 /// Stops update-engine from staging another release, or keeps it within an LTS stream such as
 /// `current-2024`. Only `current` follows its channel. The line is appended, so that the file's other

@@ -27,3 +27,6 @@ CREATE INDEX open_steps ON steps (wave, is_due) WHERE state IN ('waiting', 'work
 CREATE INDEX open_steps_of_machine ON steps (machine) WHERE state IN ('waiting', 'working');
 CREATE TRIGGER step_added AFTER INSERT ON steps
     BEGIN UPDATE revision SET number = number + 1; END;
+
+-- The lasting part of each Ignition config that a machine has or is to get, by its digest.
+CREATE TABLE ignition_configs (digest TEXT PRIMARY KEY, config TEXT NOT NULL) STRICT;

@@ -2,7 +2,9 @@
 
 use anyhow::{Result, ensure};
 
-use super::status_record::{DesiredConfig, StatusRecord};
+use glowplug_provision::machine::SNIPPETS_AT_INSTALL;
+
+use super::status_record::{DesiredConfig, IGNITION, StatusRecord};
 use super::{Db, copy_in_memory, transact};
 
 /// "glow" in ASCII, which marks a database as this program's.
@@ -88,6 +90,24 @@ pub fn complete_status_of_schema_3(status: &mut StatusRecord, earlier: &DesiredC
             installed.remove(key);
             let digest = status.wanted.setup.get(key).cloned();
             installed.extend(digest.map(|digest| (key.to_owned(), digest)));
+        }
+    }
+    // A node compares its SSH keys with its own files, so the config may differ in those.
+    let config_inputs = ["os", "snippets", "proxy", "trusted_cas", "networking"];
+    for (key, inputs) in [
+        (SNIPPETS_AT_INSTALL, &["snippets"][..]),
+        (IGNITION, &config_inputs),
+    ] {
+        let wanted = &status.wanted.setup;
+        if inputs
+            .iter()
+            .all(|&input| installed.get(input) == wanted.get(input))
+        {
+            installed.extend(
+                wanted
+                    .get(key)
+                    .map(|digest| (key.to_owned(), digest.clone())),
+            );
         }
     }
 }
