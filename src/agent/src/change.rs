@@ -20,6 +20,7 @@ use super::pair_store::{self, PairPaths};
 use super::root::{self, Root};
 use super::services::Restarts;
 use super::settings::controller::SECRETS_FOLDER;
+use super::stored_secrets::StoredSecrets;
 use super::{former_names, labels, record, secrets};
 
 pub struct Change {
@@ -32,8 +33,8 @@ pub struct Change {
 
 impl Change {
     /// Gathers everything to write. No certificate is requested until the CAs and secrets have
-    /// passed their checks.
-    pub fn prepare(desired: &Desired<'_>, options: &Options) -> Result<Self> {
+    /// passed their checks. Only a rollout and `--force` fetch a stored secret that the node has.
+    pub fn prepare(desired: &Desired<'_>, is_rollout: bool, options: &Options) -> Result<Self> {
         let (settings, root) = (desired.settings, &options.root);
         let controller = settings.controller.as_ref();
         let secrets = controller
@@ -49,7 +50,8 @@ impl Change {
             files = desired.trust_files(&trusts)?;
         } else {
             let fetcher = Fetcher::new(options.timeout, Route::Environment, &[])?;
-            files.extend(desired.files(&trusts, &secrets, root, Some(&fetcher))?);
+            let stored = StoredSecrets::obtain(desired, is_rollout || options.force, options)?;
+            files.extend(desired.files(&trusts, &secrets, &stored, root, Some(&fetcher))?);
         }
         let folders = files
             .iter()

@@ -2,7 +2,6 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use glowplug_base::fetch::Fetcher;
 use glowplug_base::hash::sha256;
 use glowplug_base::pki::authority;
 use glowplug_base::pki::leaf::{self, Profile, Request};
@@ -23,7 +22,7 @@ use super::identity::Identity;
 use super::pair_store::PairPaths;
 use super::root::Root;
 use super::settings::controller::Controller;
-use super::{encryption, extra_manifests, former_names, unit_files};
+use super::{encryption, former_names, unit_files};
 use crate::cluster_secrets::{self, Secrets};
 use crate::systemd::units;
 
@@ -203,7 +202,7 @@ impl<'a> ControllerFiles<'a> {
         [cluster, etcd]: [&Trust; 2],
         secrets: &Secrets,
         root: &Root,
-        fetcher: Option<&Fetcher>,
+        extra_manifests: Vec<File>,
     ) -> Result<Vec<File>> {
         let Controller {
             plane,
@@ -246,11 +245,7 @@ impl<'a> ControllerFiles<'a> {
             let path = format!("{}/{name}", manifests::WITHOUT_BALANCER_FOLDER);
             objects.push(File::optional(&path, text));
         }
-        objects.extend(extra_manifests::files(
-            &self.settings.extra_manifests,
-            root,
-            fetcher,
-        )?);
+        objects.extend(extra_manifests);
         files.extend(
             objects
                 .into_iter()

@@ -25,7 +25,8 @@ use super::pair_store::PairPaths;
 use super::root::Root;
 use super::settings::controller::Controller;
 use super::settings::{self, BootstrapSource, Credentials, MAX_SETTINGS_BYTES, NodeSettings};
-use super::{balancer, typhoon, unit_files};
+use super::stored_secrets::StoredSecrets;
+use super::{balancer, deliveries, extra_manifests, typhoon, unit_files};
 use crate::cluster_secrets::Secrets;
 use crate::issuer::settings::{IssuerSettings, Purpose};
 use crate::systemd::units;
@@ -140,6 +141,7 @@ impl<'a> Desired<'a> {
         &self,
         trusts: &[Trust],
         secrets: &Secrets,
+        stored: &StoredSecrets,
         root: &Root,
         fetcher: Option<&Fetcher>,
     ) -> Result<Vec<File>> {
@@ -154,8 +156,12 @@ impl<'a> Desired<'a> {
                 .read_at_start_by(units::RENEWAL_TIMER.name),
         );
         if let (Some(controller), [cluster, etcd]) = (&self.controller, trusts) {
-            files.extend(controller.files([cluster, etcd], secrets, root, fetcher)?);
+            let extras = (self.settings.controller.as_ref())
+                .map_or(&[][..], |controller| &controller.extra_manifests);
+            let extras = extra_manifests::files(extras, stored, root, fetcher)?;
+            files.extend(controller.files([cluster, etcd], secrets, root, extras)?);
         }
+        files.extend(deliveries::files(self.settings, stored, root)?);
         let has_server = self.settings.credentials.has_server();
         files.extend(unit_files::for_rollouts(has_server));
         let backends = self.settings.balanced_urls();

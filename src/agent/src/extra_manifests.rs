@@ -11,15 +11,31 @@ use glowplug_cluster::kube::manifests::{self, documents};
 use super::file::File;
 use super::root::Root;
 use super::settings::manifests::Manifest;
+use super::stored_secrets::StoredSecrets;
 
 /// Returns the manifests' files. They may hold Secrets, so only root can read them. Without a
 /// `fetcher`, a manifest that has not been downloaded yet is empty. A stored copy with the right
 /// digest is reused, so that a boot needs no server.
-pub fn files(extras: &[Manifest], root: &Root, fetcher: Option<&Fetcher>) -> Result<Vec<File>> {
+pub fn files(
+    extras: &[Manifest],
+    secrets: &StoredSecrets,
+    root: &Root,
+    fetcher: Option<&Fetcher>,
+) -> Result<Vec<File>> {
     let path = |name: &str| format!("{}/{name}", manifests::FOLDER);
     let contents = |manifest: &Manifest, name: &str| {
         let bytes = match manifest {
             Manifest::Text(text) => return Ok(text.clone().into_bytes()),
+            Manifest::Secret(secret) => {
+                let Some(bytes) = secrets.get(secret) else {
+                    return Ok(Vec::new());
+                };
+                // The parser's own message could quote the secret.
+                (text::decode(bytes).and_then(documents::objects).ok()).with_context(|| {
+                    format!("the secret {secret} is not a Kubernetes manifest; set it again")
+                })?;
+                return Ok(bytes.to_vec());
+            }
             Manifest::Path(path) => files::read(path, manifests::MAX_BYTES)?,
             Manifest::Url { url, hash } => {
                 let stored = root.read(&path(name));

@@ -12,6 +12,8 @@ pub struct File {
     pub owner: Option<u32>,
     /// The unit that must restart when this file changes.
     pub restarts: Option<&'static str>,
+    /// Whether the old or the new contents are secret, whatever the mode.
+    pub is_hidden: bool,
 }
 
 impl File {
@@ -26,6 +28,7 @@ impl File {
             mode: 0o644,
             owner: None,
             restarts: None,
+            is_hidden: false,
         }
     }
 
@@ -40,6 +43,13 @@ impl File {
         Self {
             owner: Some(home.owner),
             ..Self::secret(&home.file(name), contents)
+        }
+    }
+
+    pub fn hidden(self) -> Self {
+        Self {
+            is_hidden: true,
+            ..self
         }
     }
 
@@ -68,7 +78,7 @@ impl File {
                 .map(line)
                 .collect()
         };
-        if self.mode & 0o004 == 0 {
+        if self.is_hidden || self.mode & 0o004 == 0 {
             return String::new();
         }
         let (old, new) = (masked(present), masked(self.contents.as_deref()));

@@ -21,6 +21,7 @@ mod certificates;
 mod change;
 pub mod cluster_secrets;
 mod controller;
+mod deliveries;
 mod desired;
 pub mod doctor;
 mod encryption;
@@ -43,12 +44,14 @@ mod options;
 mod pair_store;
 mod readiness;
 mod record;
+pub mod registries;
 mod root;
 mod secrets;
 mod services;
 mod serving;
 pub mod settings;
 pub mod status;
+pub mod stored_secrets;
 pub mod system;
 pub mod systemd;
 mod this_host;
@@ -100,7 +103,7 @@ fn change(
     options: &Options,
 ) -> Result<Vec<String>, Failure> {
     let root = &options.root;
-    let change = Change::prepare(desired, options).map_err(Refused)?;
+    let change = Change::prepare(desired, false, options).map_err(Refused)?;
     let restarts = Restarts::on_this_machine(root);
     change
         .carry_out(desired, options, restarts)

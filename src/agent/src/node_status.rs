@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use glowplug_base::hash::sha256_of;
 use glowplug_cluster::protocol::NodeStatus;
 
+use super::deliveries::Deliveries;
 use super::etcd::local::LocalMember;
 use super::record;
 use super::root::Root;
@@ -49,6 +50,7 @@ pub fn collect(
             .then(|| LocalMember::open(root).is_ok_and(|etcd| etcd.has_been_member())),
         etcd_health: None,
         boot_id: boot_id(root),
+        secrets: Deliveries::read(root).unwrap_or_default().secret_versions,
         awaits_reboot: root.read(REBOOT_MARK).is_some(),
     }
 }

@@ -113,6 +113,11 @@ impl<'a> Restarts<'a> {
                 info!("starting {name}");
                 Some(Action::Restart)
             }
+            // At the first boot, containerd may be starting with its old files right now.
+            _ if name == units::CONTAINERD => {
+                info!("restarting {name}");
+                Some(Action::Restart)
+            }
             _ if services.is_active(name) => {
                 info!("restarting {name}");
                 Some(Action::RestartIfActive)

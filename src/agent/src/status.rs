@@ -1,6 +1,7 @@
 //! Reports the node's state, and what a run would change. No server is contacted, and nothing is
 //! written.
 
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -20,6 +21,7 @@ use super::options::Options;
 use super::pair_store::PairPaths;
 use super::root::Root;
 use super::settings::{Credentials, NodeSettings};
+use super::stored_secrets::StoredSecrets;
 use super::{api, labels, secrets};
 
 /// How long before expiry a certificate that glowplug cannot renew is reported as expiring.
@@ -166,10 +168,12 @@ pub fn inspect(settings: &NodeSettings, options: &Options) -> Result<Status> {
         .controller
         .as_ref()
         .map(|controller| &controller.plane);
+    let stored = StoredSecrets::on_node(settings, root)?;
     let mut changes: Vec<_> = missing
-        .iter()
+        .into_iter()
         .filter(|name| !plane.is_some_and(|plane| plane.is_optional_secret(name)))
-        .map(|&name| {
+        .chain(stored.missing(settings))
+        .map(|name| {
             Change::new(
                 "get",
                 name.to_owned(),
@@ -180,7 +184,9 @@ pub fn inspect(settings: &NodeSettings, options: &Options) -> Result<Status> {
     for (group, trust) in desired.groups.iter().zip(&trusts) {
         changes.extend(pair_changes(group, trust, options));
     }
-    let files = desired.files(&trusts, &secrets, root, None)?.into_iter();
+    let files = desired
+        .files(&trusts, &secrets, &stored, root, None)?
+        .into_iter();
     changes.extend(files.filter_map(|file| file_change(file, root)));
     changes.extend(labels::are_pending(root).then(|| {
         let reason = Some("the Node does not have the changed labels yet".into());
@@ -232,6 +238,13 @@ fn file_change(file: File, root: &Root) -> Option<Change> {
     } else {
         "remove"
     };
+    // A file that is to be removed has no mode of its own to say whether it is secret.
+    let metadata = root
+        .path(&file.path)
+        .ok()
+        .and_then(|path| path.metadata().ok());
+    let is_private = metadata.is_some_and(|metadata| metadata.mode() & 0o004 == 0);
+    let file = if is_private { file.hidden() } else { file };
     Some(Change {
         diff: file.diff(root.read(&file.path).as_deref()),
         ..Change::new(action, file.path, None)

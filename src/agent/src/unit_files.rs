@@ -18,7 +18,7 @@ const FOLLOW_WANTS: &str = "/etc/systemd/system/multi-user.target.d/glowplug-fol
 
 /// Rewrites a unit's text to run `/usr/bin/glowplug` if the running binary is installed in
 /// `/usr/bin`.
-fn with_binary_path(text: &str) -> String {
+pub fn with_binary_path(text: &str) -> String {
     let binary = std::env::current_exe()
         .ok()
         .filter(|path| path.starts_with("/usr/bin"))

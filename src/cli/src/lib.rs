@@ -78,6 +78,8 @@ enum Command {
     Vip(api_access::VipArgs),
     /// Fetch a new node's programs over its bond or VLAN; glowplug-fetch.service runs this
     Fetch,
+    /// Write containerd's config with this node's registries; containerd.service runs this
+    ContainerdConfig,
     /// On a controller, list etcd's members, or back up or restore etcd
     Etcd(etcd::EtcdArgs),
     /// List the disks, and why each would or would not be chosen
@@ -86,7 +88,7 @@ enum Command {
     Translate(translate::TranslateArgs),
     /// Generate Matchbox's data, the control plane's assets and its secrets from a cluster file
     Render(render::RenderArgs),
-    /// Fill Matchbox's asset cache with verified files
+    /// Fill an asset cache for Matchbox or glowplug-server with verified files
     Mirror(mirror::MirrorArgs),
     /// Build the PXE initramfs
     Initrd(initrd::InitrdArgs),
@@ -168,6 +170,9 @@ fn dispatch(
         Command::Balance(args) => api_access::balance(args),
         Command::Vip(args) => api_access::vip(args),
         Command::Fetch => glowplug_agent::fetches::run().map_err(Failure::Failed),
+        Command::ContainerdConfig => {
+            glowplug_agent::registries::write_containerd_config().map_err(Failure::Failed)
+        }
         Command::Etcd(args) => etcd::run(&args),
         Command::Disks(args) => disks::run(&args).map_err(Failure::Refused),
         Command::Translate(args) => translate::run(&args).map_err(Failure::Refused),

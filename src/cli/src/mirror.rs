@@ -1,13 +1,17 @@
 //! `glowplug mirror`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use tracing::warn;
 
-use glowplug_base::failure::Failure::{self, Refused};
+use glowplug_base::failure::Failure::{self, Failed, Refused};
+use glowplug_base::fetch::{Fetcher, Location};
+use glowplug_base::sys::files;
 use glowplug_installer::install::options::{NetworkArgs, location};
 use glowplug_installer::os::release::ReleaseArgs;
-use glowplug_provision::cluster_file::ReadOptions;
+use glowplug_provision::cluster_file::served::ServedBy;
+use glowplug_provision::cluster_file::{self, Cluster, MAX_CLUSTER_BYTES, OnDisk, ReadOptions};
 use glowplug_provision::glowplug_files::GlowplugFiles;
 use glowplug_provision::mirror;
 
@@ -18,7 +22,7 @@ pub struct MirrorArgs {
     /// Mirror everything that the machines in this cluster file need, instead of one OS version
     #[arg(conflicts_with_all = ["os", "os_version", "channel", "oem"])]
     cluster: Option<PathBuf>,
-    /// Matchbox's assets folder
+    /// Matchbox's assets folder, or a folder to carry to glowplug-server
     #[arg(short, long, value_name = "DIR")]
     output: PathBuf,
     #[arg(long, value_name = "SYSTEM", help = glowplug_installer::os::option_help())]
@@ -61,10 +65,23 @@ pub fn run(args: MirrorArgs) -> Result<(), Failure> {
         network,
     } = args;
     let load = |path: &PathBuf| {
+        if cluster_file::is_for_server(&files::read(path, MAX_CLUSTER_BYTES)?) {
+            let options = ReadOptions {
+                by: ServedBy::USUAL_SERVER,
+                recorded: None,
+                includes: &OnDisk,
+            };
+            return glowplug_provision::load_cluster(path, &options);
+        }
         let recorded = glowplug_provision::render::recorded_above(&output)?;
         glowplug_provision::load_cluster(path, &ReadOptions::for_matchbox(true, recorded.as_ref()))
     };
     let cluster = cluster.as_ref().map(load).transpose().map_err(Refused)?;
+    let (key, fetcher) = (location("-k", &key), network.fetcher());
+    let (key, fetcher) = (key.map_err(Refused)?, fetcher.map_err(Refused)?);
+    if let Some(cluster) = cluster.as_ref().filter(|cluster| cluster.served.is_some()) {
+        return for_server(cluster, key, &base_url, &fetcher, &output);
+    }
     let binary = std::env::current_exe().context("finding the path of the glowplug binary");
     let glowplug_files = binary.and_then(|binary| GlowplugFiles::find(&binary, &pxe));
     let glowplug_files = glowplug_files.map_err(Refused)?;
@@ -74,7 +91,7 @@ pub fn run(args: MirrorArgs) -> Result<(), Failure> {
     }
     .map_err(Refused)?;
     let mut wanted = mirror::Wanted {
-        key: location("-k", &key).map_err(Refused)?,
+        key,
         glowplug_files: Some(glowplug_files),
         ..mirror::Wanted::default()
     };
@@ -91,8 +108,46 @@ pub fn run(args: MirrorArgs) -> Result<(), Failure> {
             })
             .map_err(Refused)?,
     }
-    mirror::run(&network.fetcher().map_err(Refused)?, &wanted, &output)?
-        .iter()
-        .for_each(|line| print(format_args!("{line}\n")));
+    fill(&fetcher, &wanted, &output)
+}
+
+fn fill(fetcher: &Fetcher, wanted: &mirror::Wanted, output: &Path) -> Result<(), Failure> {
+    for line in mirror::run(fetcher, wanted, output)? {
+        print(format_args!("{line}\n"));
+    }
+    Ok(())
+}
+
+/// Fills a folder that can take the place of the server's cache. The server adds glowplug's own
+/// files itself.
+fn for_server(
+    cluster: &Cluster,
+    key: Option<Location>,
+    base_url: &Option<String>,
+    fetcher: &Fetcher,
+    output: &Path,
+) -> Result<(), Failure> {
+    let machines = || cluster.machines.iter();
+    if let Some(machine) = machines().find(|machine| !machine.provisioning.os.is_cached) {
+        warn!(
+            "{} would not use this folder; set cached_install: true",
+            machine.member.name
+        );
+    }
+    let mut wanted = mirror::Wanted {
+        key,
+        ..mirror::Wanted::default()
+    };
+    wanted.add_cluster(cluster, |_| true, base_url);
+    machines().for_each(|machine| wanted.add_update(machine, base_url));
+    for part in wanted.into_parts() {
+        match fill(fetcher, &part.wanted, output) {
+            // Only a machine that already runs another release needs an update.
+            Err(failure) if !part.wanted.updates.is_empty() => {
+                warn!("no rollout can move a machine to this release: {failure}")
+            }
+            filled => filled.and_then(|()| part.mark_complete(output).map_err(Failed))?,
+        }
+    }
     Ok(())
 }

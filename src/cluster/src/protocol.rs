@@ -19,6 +19,8 @@ pub const POLL_PATH: &str = "/v1/poll";
 pub const DIAGNOSTICS_PATH: &str = "/v1/diagnostics";
 /// The name of a secret is appended to this path.
 pub const SECRETS_PATH: &str = "/v1/secrets/";
+/// The name of a secret that an operator has stored is appended to this path.
+pub const STORED_SECRETS_PATH: &str = "/v1/stored-secrets/";
 pub const SIGN_PATH: &str = "/api/v1/cfssl/sign";
 pub const INFO_PATH: &str = "/api/v1/cfssl/info";
 pub const ETCD_LABEL: &str = "etcd";
@@ -111,6 +113,17 @@ pub struct NodeStatus {
     pub boot_id: Option<String>,
     /// Whether the OS has downloaded an update that needs a reboot.
     pub awaits_reboot: bool,
+    /// The version of each stored secret that the node has.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub secrets: BTreeMap<String, String>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct StoredSecret {
+    /// A random text that changes with the contents. A digest would let others guess a password.
+    pub version: String,
+    /// The contents, in base64.
+    pub contents: String,
 }
 
 /// A node's request for its next upgrade order, if a rollout has reached it.

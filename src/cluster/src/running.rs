@@ -44,6 +44,8 @@ pub struct Machine {
     pub wanted: Option<Configuration>,
     /// Whether a rollout would change the machine's settings or its binaries.
     pub is_behind: bool,
+    /// The secrets that the cluster file names for the machine, and that nobody has stored.
+    pub missing_secrets: Vec<String>,
     /// Whether the machine is a controller that still has an unfinished step in a rollout.
     pub is_rolling_controller: bool,
 }

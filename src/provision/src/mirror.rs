@@ -77,6 +77,22 @@ pub struct Part {
     pub wanted: Wanted,
 }
 
+impl Part {
+    /// Returns the file that records a complete download of the part. With it, the server serves
+    /// the part even while it cannot reach the mirror.
+    fn completion_marker(&self, cache: &Path) -> PathBuf {
+        cache.join(".whole").join(sha256(self.name.as_bytes()))
+    }
+
+    pub fn is_in(&self, cache: &Path) -> bool {
+        self.completion_marker(cache).exists()
+    }
+
+    pub fn mark_complete(&self, cache: &Path) -> Result<()> {
+        files::refresh(&self.completion_marker(cache), self.name.as_bytes(), 0o644)
+    }
+}
+
 impl Wanted {
     /// Splits the releases and downloads into parts. glowplug's own files are left out.
     pub fn into_parts(self) -> Vec<Part> {

@@ -1,4 +1,4 @@
-//! `glowplug-server check` and `plan`.
+//! `glowplug-server check`, `plan` and `images`.
 
 use std::path::Path;
 
@@ -30,4 +30,9 @@ pub fn plan(file: &Path, folder: &Folder) -> Result<String> {
         true => "no machine would change\n".to_owned(),
         false => summary.lines.join("\n") + "\n",
     })
+}
+
+pub fn images(file: &Path, folder: &Folder) -> Result<String> {
+    let images = preview::images(file, folder)?;
+    Ok(images.iter().map(|image| format!("{image}\n")).collect())
 }

@@ -10,6 +10,7 @@ mod question;
 mod reference;
 mod removal;
 mod rollout;
+mod secret;
 mod show;
 mod wait;
 
@@ -58,6 +59,11 @@ enum Command {
         /// The cluster file
         file: PathBuf,
     },
+    /// Print every container image that a cluster needs, one on each line
+    Images {
+        /// The cluster file
+        file: PathBuf,
+    },
     /// Print the cluster file's JSON Schema
     Schema,
     /// List every machine with its state
@@ -81,6 +87,9 @@ enum Command {
     Reinstall(removal::ReinstallArgs),
     /// Apply the cluster file to installed machines, without erasing them
     Rollout(rollout::RolloutArgs),
+    /// Store secrets, for the machines that the cluster file names them for
+    #[command(subcommand)]
+    Secret(secret::SecretCommand),
     /// Stop signing certificates for machines
     Retire(removal::RemovalArgs),
     /// Print a kubeconfig. By default it is for an administrator, and is valid for 24 hours
@@ -139,6 +148,8 @@ fn dispatch(command: Command, folder: &Folder) -> Result<(), Failure> {
         Command::Manual(manual) => return manual.write(Cli::command()),
         Command::Check { file } => cluster_file::check(&file),
         Command::Plan { file } => cluster_file::plan(&file, folder),
+        Command::Images { file } => cluster_file::images(&file, folder),
+        Command::Secret(command) => secret::run(command, folder),
         Command::Schema => Ok(format!("{:#}\n", schema::of_cluster_file())),
         Command::Machines(args) => show::machines(&args, folder),
         Command::Show(args) => show::machine(&args, folder),

@@ -13,8 +13,7 @@ use tracing::{info, warn};
 
 use glowplug_base::failure::Failure;
 use glowplug_base::fetch::{Fetcher, Location, without_logins};
-use glowplug_base::hash::{sha256, sha256_of};
-use glowplug_base::sys::files;
+use glowplug_base::hash::sha256_of;
 use glowplug_installer::media::boot_folder::BootFolder;
 use glowplug_provision::cluster_file::Machine;
 use glowplug_provision::glowplug_files::GlowplugFiles;
@@ -124,9 +123,7 @@ impl Assets {
             wanted.add_update(machine, base_url);
         }
         let parts = wanted.into_parts();
-        let missing = parts
-            .iter()
-            .filter(|part| !self.completion_marker(part).exists());
+        let missing = parts.iter().filter(|part| !part.is_in(&self.folder));
         *locked(&self.awaited) = missing
             .map(|part| (part.name.clone(), part.prefix.clone()))
             .collect();
@@ -154,17 +151,9 @@ impl Assets {
         locked(&self.awaited).is_empty()
     }
 
-    /// Returns the path of the file that records a part's complete download. With it, the server
-    /// keeps serving the part after a restart while the mirror is down.
-    fn completion_marker(&self, part: &Part) -> PathBuf {
-        self.folder
-            .join(".whole")
-            .join(sha256(part.name.as_bytes()))
-    }
-
     fn fetch(&self, part: &Part, cancellation: &Cancellation) -> Result<()> {
         mirror::fetch_part(&self.source.fetcher, part, &self.folder, cancellation)?;
-        files::refresh(&self.completion_marker(part), part.name.as_bytes(), 0o644)
+        part.mark_complete(&self.folder)
     }
 
     /// Downloads the wanted parts. This function never returns.
@@ -234,8 +223,7 @@ impl Assets {
             without_logins(&format!("{}: {error:#}", part.name)),
         );
         warn!("{error}");
-        job.problem = (!self.completion_marker(part).exists())
-            .then(|| format!("the asset cache lacks {error}"));
+        job.problem = (!part.is_in(&self.folder)).then(|| format!("the asset cache lacks {error}"));
         job.state = JobState::Due(Instant::now() + job.pause);
         job.pause = (job.pause * 2).min(LONGEST_PAUSE);
     }

@@ -119,6 +119,10 @@ fn read(db: &Db, records: Vec<Record>, now: i64) -> Result<ClusterState> {
             heard_at: record.heard_at,
             wanted: wanted.filter(|_| record.is_listed()),
             runs,
+            missing_secrets: (status.iter().flat_map(|status| &status.wanted.secrets))
+                .filter(|(_, version)| version.is_none())
+                .map(|(name, _)| name.clone())
+                .collect(),
             is_behind: status.is_some_and(|status| !status.drift().behind.is_empty()),
             is_rolling_controller: is_controller && steps::next_of(db, record.id)?.is_some(),
             name: record.listing.name,

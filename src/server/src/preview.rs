@@ -1,10 +1,11 @@
 //! Reports what loading a cluster file would do, without changing anything.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
 use anyhow::{Context, Result};
 
+use glowplug_cluster::kube::defaults::Baseline;
 use glowplug_cluster::lifecycle::State;
 use glowplug_provision::cluster_file::served::ServedBy;
 use glowplug_provision::cluster_file::{Cluster, OnDisk, ReadOptions};
@@ -13,13 +14,22 @@ use super::installs::{self, Next};
 use super::loader::{self, Loader};
 use super::rollout::start::{self, Request, Summary};
 use super::store::machines::{self, Record};
-use super::store::{Db, Folder, copy_in_memory};
+use super::store::{Db, Folder, copy_in_memory, versions};
 
 /// Runs the checks that need no state.
 pub fn check(path: &Path) -> Result<Cluster> {
+    read(path, None)
+}
+
+/// Lists the cluster's images. Where the file names no versions, those of the state apply.
+pub fn images(path: &Path, folder: &Folder) -> Result<BTreeSet<String>> {
+    read(path, versions::of(folder)?.as_ref())?.images()
+}
+
+fn read(path: &Path, recorded: Option<&Baseline>) -> Result<Cluster> {
     let options = ReadOptions {
         by: ServedBy::USUAL_SERVER,
-        recorded: None,
+        recorded,
         includes: &OnDisk,
     };
     loader::read_cluster(path, &options)

@@ -14,7 +14,7 @@ use glowplug_base::pki::authority::{self, Authority};
 use glowplug_base::pki::leaf::{self, Pair, Profile, Request};
 use glowplug_base::pki::pins::Trust;
 use glowplug_base::text;
-use glowplug_cluster::protocol::RunReport;
+use glowplug_cluster::protocol::{RunReport, StoredSecret};
 
 /// The requesting machine's identity, for an issuer that authenticates machines by their keys.
 pub struct Caller {
@@ -40,6 +40,11 @@ pub trait Issuer: Send + Sync {
 
     /// Fetches one of the secrets that all controllers share.
     fn secret(&self, name: &str) -> Result<Vec<u8>> {
+        bail!("this signer does not hold {name}")
+    }
+
+    /// Fetches a secret that an operator has stored for this machine.
+    fn stored_secret(&self, name: &str) -> Result<StoredSecret> {
         bail!("this signer does not hold {name}")
     }
 

@@ -20,7 +20,7 @@ use glowplug_base::text;
 use glowplug_base::yaml::Fields;
 use glowplug_cluster::diagnostics::{DiagnosticAnswer, DiagnosticRequest};
 use glowplug_cluster::protocol::{
-    self, Enrolment, EnrolmentResponse, Poll, PollResponse, RunReport, TpmStep,
+    self, Enrolment, EnrolmentResponse, Poll, PollResponse, RunReport, StoredSecret, TpmStep,
 };
 use glowplug_cluster::turn::{self, Turn};
 
@@ -345,6 +345,12 @@ impl Issuer for Client {
             &self.request(Method::Get, &format!("{}{name}", protocol::SECRETS_PATH)),
             &[],
         )
+    }
+
+    fn stored_secret(&self, name: &str) -> Result<StoredSecret> {
+        let path = format!("{}{name}", protocol::STORED_SECRETS_PATH);
+        let body = self.send_with_retries(&self.request(Method::Get, &path), &[])?;
+        (serde_json::from_slice(&body).ok()).context("the server's answer is not a secret")
     }
 
     fn report(&self, run: &RunReport) {

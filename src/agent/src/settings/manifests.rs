@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use glowplug_base::fetch::{Url, web_url};
 use glowplug_base::yaml::{self, Field, Fields};
 use glowplug_cluster::kube::manifests::documents;
+use glowplug_cluster::kube::names;
 
 use super::downloads;
 
@@ -16,7 +17,21 @@ const MAX_MANIFESTS: usize = 999;
 pub enum Manifest {
     Text(String),
     Path(PathBuf),
-    Url { url: Url, hash: String },
+    Url {
+        url: Url,
+        hash: String,
+    },
+    /// The name of the stored secret that holds the manifest.
+    Secret(String),
+}
+
+impl Manifest {
+    pub fn secret(&self) -> Option<&String> {
+        match self {
+            Self::Secret(name) => Some(name),
+            _ => None,
+        }
+    }
 }
 
 pub fn read(fields: &mut Fields<'_>) -> Vec<Manifest> {
@@ -34,6 +49,10 @@ fn manifest(item: &Field<'_>) -> Option<Manifest> {
     if item.node.get("kind").is_some() {
         return item
             .check(yaml::render(&item.node.to_kubernetes_json()).and_then(validated_manifest));
+    }
+    if item.node.get("secret").is_some() {
+        let name = item.fields(|fields| fields.require("secret")?.parse(names::secret_name));
+        return name.map(Manifest::Secret);
     }
     if item.is_map() {
         let (url, hash) = item.fields(downloads::url_and_hash)?;

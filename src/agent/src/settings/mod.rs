@@ -18,9 +18,11 @@ mod kubelet_config;
 mod manifest_tests;
 pub mod manifests;
 pub mod network;
+pub mod registries;
+pub mod secret_uses;
 pub mod versions;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::LazyLock;
 
@@ -52,6 +54,8 @@ pub use credentials::{BootstrapSource, Credentials, bootstrap};
 use downloads::Download;
 pub use kubelet::labels_and_taints;
 use network::Networks;
+use registries::Registry;
+use secret_uses::{ProxyLogin, SecretFile};
 
 pub const DEFAULT_PATH: &str = "/etc/glowplug/node.yaml";
 pub const MAX_SETTINGS_BYTES: u64 = 1 << 20;
@@ -82,6 +86,9 @@ pub struct NodeSettings {
     pub cloud: Option<Cloud>,
     pub kubelet: Kubelet,
     pub renewal_calendar: Option<String>,
+    pub secret_files: BTreeMap<String, SecretFile>,
+    pub registries: BTreeMap<String, Registry>,
+    pub proxy_login: Option<ProxyLogin>,
     pub controller: Option<Controller>,
     /// What `parse` accepted but found suspect, for the caller to show.
     pub warnings: Vec<String>,
@@ -147,6 +154,7 @@ impl NodeSettings {
                 name,
                 addresses,
                 addresses_in_use,
+                proxy_login: secret_uses::proxy_login(fields),
                 digests: digests(&tree.to_json()),
                 warnings: fields.warnings().take(),
                 ..shared
@@ -185,6 +193,7 @@ impl NodeSettings {
         // Controllers read this with the control plane, and workers with their `Networks`.
         fields.get("pod_cidr");
         let mut api = api.read(fields);
+        let (secret_files, registries) = (secret_uses::files(fields), registries::read(fields));
         let common = Common {
             api: &api,
             service_cidrs: &service_cidrs,
@@ -268,6 +277,9 @@ impl NodeSettings {
             cloud,
             kubelet,
             renewal_calendar,
+            secret_files,
+            registries,
+            proxy_login: None,
             controller,
             warnings: Vec::new(),
         })
@@ -338,6 +350,22 @@ impl NodeSettings {
             encryption: controller
                 .map_or(Encryption::Off, |controller| controller.plane.encryption),
         }
+    }
+
+    /// Returns the names of the stored secrets that a node of this role needs.
+    pub fn stored_secrets(&self, is_controller: bool) -> BTreeSet<&str> {
+        let controller = self.controller.iter().filter(|_| is_controller);
+        let manifests = controller.flat_map(|controller| &controller.extra_manifests);
+        (self.secret_files.values().map(|file| &file.secret))
+            .chain(
+                self.registries
+                    .values()
+                    .flat_map(|registry| &registry.secret),
+            )
+            .chain(self.proxy_login.iter().map(|login| &login.secret))
+            .chain(manifests.filter_map(manifests::Manifest::secret))
+            .map(String::as_str)
+            .collect()
     }
 
     /// Whether controllers with these settings need the secret `encryption.key`.

@@ -81,7 +81,7 @@ impl UpgradePlan {
             programs.push(staged);
         }
         Ok(Self {
-            change: Change::prepare(desired, options)?,
+            change: Change::prepare(desired, request.turn.order.is_some(), options)?,
             glowplug: glowplug_replacement(host, root),
             units: super::units::outdated(root),
             programs,

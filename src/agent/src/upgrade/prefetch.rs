@@ -17,11 +17,11 @@ use glowplug_cluster::turn::Upcoming;
 
 use super::programs;
 use crate::options::Options;
+use crate::registries::{HOSTS_FOLDER, HOSTS_FOLDER_FOR_CTR};
 use crate::root::Root;
 use crate::{node_status, record};
 
 const FOLDER: &str = "/var/lib/glowplug/prefetched";
-const HOSTS_FOLDER: &str = "/etc/containerd/certs.d";
 const LIST_TIMEOUT: Duration = Duration::from_secs(10);
 const PULL_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -87,6 +87,12 @@ pub fn pull_images(images: &[String], root: &Root) {
         command.envs(proxies.iter().flat_map(Proxies::variables));
         process::run_for_stdout(&mut command, timeout)
     };
+    let has_registries = !files::entries(HOSTS_FOLDER_FOR_CTR.as_ref()).is_empty();
+    let hosts = if has_registries {
+        HOSTS_FOLDER_FOR_CTR
+    } else {
+        HOSTS_FOLDER
+    };
     for image in images.iter().filter(|_| root.is_live()) {
         let present = ctr(
             &["list", "--quiet", &format!("name=={image:?}")],
@@ -94,7 +100,7 @@ pub fn pull_images(images: &[String], root: &Root) {
         );
         if present.is_ok_and(|names| names.is_empty()) {
             info!("pulling {image}");
-            if let Err(error) = ctr(&["pull", "--hosts-dir", HOSTS_FOLDER, image], PULL_TIMEOUT) {
+            if let Err(error) = ctr(&["pull", "--hosts-dir", hosts, image], PULL_TIMEOUT) {
                 return warn!("the kubelet must pull {image} itself: {error:#}");
             }
         }

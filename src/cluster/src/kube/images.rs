@@ -1,5 +1,7 @@
 //! Lists the container images that a cluster's own pods run.
 
+use serde_json::Value;
+
 use super::control_plane::ControlPlane;
 use super::static_pods::KINDS;
 
@@ -34,4 +36,17 @@ pub fn of_deployments(plane: &ControlPlane) -> Vec<String> {
         ("cilium_operator", components.cilium),
     ];
     listed(plane, &keys)
+}
+
+/// Finds the images of the containers anywhere in a Kubernetes object.
+pub fn in_object(value: &Value) -> Vec<String> {
+    let lists = ["initContainers", "containers"].map(|key| value[key].as_array());
+    let containers = lists.into_iter().flatten().flatten();
+    let own = containers.filter_map(|container| Some(container["image"].as_str()?.to_owned()));
+    let fields = value
+        .as_object()
+        .into_iter()
+        .flat_map(|fields| fields.values());
+    let children = fields.chain(value.as_array().into_iter().flatten());
+    own.chain(children.flat_map(in_object)).collect()
 }

@@ -31,6 +31,20 @@ pub fn dns_name(input: &str) -> Result<String> {
     Ok(name)
 }
 
+/// Parses the name of a secret that an operator stores. It is also used as a file name.
+pub fn secret_name(input: &str) -> Result<String> {
+    let name = input.to_lowercase();
+    let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || "._-".contains(letter);
+    // The input is not quoted, because it may be the secret itself.
+    anyhow::ensure!(
+        name.len() <= 63
+            && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+            && name.chars().all(is_allowed),
+        "expected a secret's name, of up to 63 letters, digits and . _ -; store the secret itself with glowplug-server secret set NAME"
+    );
+    Ok(name)
+}
+
 pub fn address(input: &str) -> Result<IpAddr> {
     input
         .trim()

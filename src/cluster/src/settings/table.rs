@@ -99,6 +99,12 @@ pub static TABLE: &[Setting] = &[
         .default("The controllers, unless you set `master_address`")
         .about("The API servers behind each node's [balancer](api-access.md#the-balancer), as `HOST` or \
             `HOST:PORT`. The default port is 6443. You can list up to 16."),
+    row(Node, "secret_files", List, Rollout)
+        .about("[Files whose contents are stored secrets](secrets.md#files), each as `{path, secret, mode}`. \
+            The default mode is `0600`."),
+    row(Node, "registries", Map, Rollout)
+        .about("[Mirrors, CAs and logins](registries.md) for container registries, as a map from each \
+            registry's host to `{mirror, ca, secret}`."),
     row(Controller, "controllers", List, Rollout).scope(AllNodes)
         .about("The machines that run the control plane and etcd. In a cluster file, write each as \
             `{name, mac, domain}`. In a node's settings file, write each as `{name, domain}`. If \
@@ -215,6 +221,8 @@ pub static TABLE: &[Setting] = &[
         .default("`hostname -f`")
         .about("The Node's name, in lower case. It also goes into the node's certificates. The \
             limit is 63 characters, unless you set `kubernetes.io/hostname` in `node_labels`."),
+    row(Derived, "proxy_login", Map, Rollout).scope(NodeOnly)
+        .about("A cluster file's `proxy`, if that has a `secret`. The node adds the login to it."),
     row(Derived, "role", Choice(&["worker", "controller"]), Reinstall).scope(NodeOnly)
         .default("`worker`")
         .about("Whether the node is a worker or a [controller](controllers.md)."),
@@ -275,7 +283,7 @@ pub static TABLE: &[Setting] = &[
         .about("Installs Flatcar's image for this platform, such as `vmware`."),
     row(Installer, "proxy", Map, Rollout).secrecy(MayHaveLogin)
         .about("The [HTTP proxy](cluster-file.md#a-proxy-cas-and-kept-partitions) that the \
-            installer and the installed system use, as `{http, https, no_proxy}`."),
+            installer and the installed system use, as `{http, https, no_proxy, secret}`."),
     row(Parent, "proxy.no_proxy", List, Rollout).merge(Append)
         .about("The host names, domains, addresses and ranges to reach without the proxy."),
     row(Installer, "trusted_cas", List, Rollout).merge(Append)

@@ -49,21 +49,23 @@ pub fn check(system: &dyn System, release: &str, config: &Config, kubernetes: &s
     )
 }
 
-/// Whether the config brings its own containerd, as a system extension or with its own command.
-fn replaces_it(config: &Config) -> bool {
-    let mut nodes = config.storage.files.iter().chain(&config.storage.links);
-    let has_extension = nodes.any(|node| node.path.starts_with("/etc/extensions/containerd"));
-    let units = config.systemd.units.iter();
-    let mut texts = units
-        .filter(|unit| unit.name == "containerd.service")
+/// Returns the program of each command that the config gives containerd's unit.
+pub fn programs_in(config: &Config) -> impl Iterator<Item = &str> {
+    let texts = config
+        .unit("containerd.service")
+        .into_iter()
         .flat_map(|unit| {
             let dropins = unit.dropins.iter().map(|dropin| &dropin.contents);
             dropins.chain([&unit.contents])
         });
-    let names_another_program = |line: &str| {
-        let command = line.trim().strip_prefix("ExecStart=");
-        let program = command.and_then(|command| command.split_whitespace().next());
-        program.is_some_and(|program| program != "/usr/bin/containerd")
-    };
-    has_extension || texts.any(|text| text.lines().any(names_another_program))
+    let commands = (texts.flat_map(|text| text.lines()))
+        .filter_map(|line| line.trim().strip_prefix("ExecStart="));
+    commands.filter_map(|command| command.split_whitespace().next())
+}
+
+/// Whether the config brings its own containerd, as a system extension or with its own command.
+fn replaces_it(config: &Config) -> bool {
+    let mut nodes = config.storage.files.iter().chain(&config.storage.links);
+    nodes.any(|node| node.path.starts_with("/etc/extensions/containerd"))
+        || programs_in(config).any(|program| program != "/usr/bin/containerd")
 }

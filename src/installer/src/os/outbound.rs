@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use glowplug_base::fetch::{CA_FOLDER, PROXY_PATH, Proxies};
+use glowplug_base::fetch::{CA_FOLDER, PROXY_LOGIN_PATH, PROXY_PATH, Proxies};
 use glowplug_ignition::model::{Config, Dropin, Section, Unit};
 use glowplug_ignition::resource;
 
 #[derive(Clone, Default)]
 pub struct Outbound {
     pub proxies: Proxies,
+    /// The name of the stored secret that holds the proxies' login. Only the node ever has it.
+    pub proxy_secret: Option<String>,
     /// The extra CAs, as one PEM certificate each.
     pub cas: Vec<Arc<str>>,
 }
@@ -54,12 +56,13 @@ impl Outbound {
     /// Returns proxy drop-ins for the services that download: containerd and the system's
     /// `updaters`.
     pub fn units(&self, updaters: &[&str]) -> Vec<Unit> {
+        let mut text = format!("[Service]\nEnvironmentFile=-{PROXY_PATH}\n");
+        if self.proxy_secret.is_some() {
+            text += &format!("EnvironmentFile=-{PROXY_LOGIN_PATH}\n");
+        }
         let dropin = Dropin::default()
             .with(Dropin::name, "glowplug-proxy.conf")
-            .with(
-                Dropin::contents,
-                format!("[Service]\nEnvironmentFile=-{PROXY_PATH}\n"),
-            );
+            .with(Dropin::contents, text);
         let names = ["containerd.service"].iter().chain(updaters);
         names
             .filter(|_| !self.proxies.is_empty())

@@ -30,6 +30,7 @@ pub fn embed(
                     None => Ok(json!({ "url": url.as_str(), "hash": hash })),
                 };
             }
+            Manifest::Secret(name) => return Ok(json!({ "secret": name })),
             Manifest::Text(text) => (text.clone(), first_secret(text)?),
             Manifest::Path(path) => {
                 let bytes = includes

@@ -18,12 +18,14 @@ mod network;
 mod outbound;
 pub mod provisioning;
 mod reading;
+mod registries;
 mod reserved_names;
 pub mod served;
 mod snippets;
 mod ssh_keys;
 mod typhoon;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -31,12 +33,14 @@ use serde_json::{Map, Value};
 
 use glowplug_agent::issuer::settings::IssuerSettings;
 use glowplug_agent::settings::downloads::Download;
+use glowplug_agent::settings::manifests::Manifest;
 use glowplug_agent::settings::{self, ApiAccess, NodeSettings, versions};
 use glowplug_base::text;
 use glowplug_base::yaml::{self, Content, Field, Fields, Report};
 use glowplug_cluster::kube::defaults::{Baseline, Defaults};
-use glowplug_cluster::kube::names;
+use glowplug_cluster::kube::manifests::documents;
 use glowplug_cluster::kube::upgrade::NodeFacts;
+use glowplug_cluster::kube::{images, names};
 
 use machine_settings::PendingSettings;
 pub use machines::Machine;
@@ -84,6 +88,7 @@ impl Cluster {
         if let Content::Map(entries) = &mut tree.content {
             entries.retain(|(key, _)| !key.starts_with("x-"));
         }
+        registries::embed_cas(&mut tree, folder, includes)?;
         let report = Report::default();
         let sources = Sources::new(source, folder, reading);
         report.conclude(report.top(&tree).fields(|fields| {
@@ -127,6 +132,38 @@ impl Cluster {
     pub fn node_of<'a>(&'a self, machine: &'a Machine) -> &'a NodeSettings {
         let overrides = machine.node.as_ref();
         overrides.map_or(&self.node, |overrides| &overrides.settings)
+    }
+
+    /// Returns every container image that the cluster's own pods and its embedded manifests run.
+    pub fn images(&self) -> Result<BTreeSet<String>> {
+        let mut all = BTreeSet::from([images::SANDBOX.to_owned()]);
+        let controllers = self.machines.iter().filter(|machine| machine.is_controller);
+        for controller in controllers.flat_map(|machine| &self.node_of(machine).controller) {
+            let lists = [
+                images::of_control_plane,
+                images::on_every_node,
+                images::of_deployments,
+            ];
+            all.extend(lists.iter().flat_map(|list| list(&controller.plane)));
+        }
+        let controller = self
+            .node
+            .controller
+            .iter()
+            .filter(|_| self.has_controllers());
+        for manifest in controller.flat_map(|controller| &controller.extra_manifests) {
+            match manifest {
+                Manifest::Text(text) => {
+                    all.extend(documents::objects(text)?.iter().flat_map(images::in_object))
+                }
+                Manifest::Url { url, .. } => tracing::warn!(
+                    "the images in {} are not listed; give that manifest as a file",
+                    glowplug_base::fetch::redacted(url)
+                ),
+                Manifest::Path(_) | Manifest::Secret(_) => {}
+            }
+        }
+        Ok(all)
     }
 
     pub fn downloads_of(&self, machine: &Machine) -> impl Iterator<Item = Download> + use<> {

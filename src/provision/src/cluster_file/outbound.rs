@@ -12,16 +12,22 @@ use glowplug_cluster::kube::names;
 
 use super::reading::Sources;
 
-pub fn proxies(field: &Field<'_>) -> Proxies {
+/// Returns the proxies, and the name of the secret that holds their login.
+pub fn proxies(field: &Field<'_>) -> (Proxies, Option<String>) {
     if !field.is_map()
         || ["http_proxy", "https_proxy"]
             .iter()
             .any(|key| field.get(key).is_some())
     {
-        field.reject("expected {http: URL}, and optionally https and no_proxy");
-        return Proxies::default();
+        field.reject("expected {http: URL}, and optionally https, no_proxy and secret");
+        return Default::default();
     }
-    field.fields(read_proxies)
+    field.fields(|fields| {
+        (
+            read_proxies(fields),
+            fields.parse("secret", names::secret_name),
+        )
+    })
 }
 
 fn read_proxies(fields: &mut Fields<'_>) -> Proxies {

@@ -124,7 +124,7 @@ impl Provisioning {
             .parse("oem_type", |written| checked_word("OEM", written))
             .or(os.oem.take().filter(|_| !fields.has("oem_type")));
         if let Some(field) = fields.get("proxy") {
-            os.outbound.proxies = outbound::proxies(&field);
+            (os.outbound.proxies, os.outbound.proxy_secret) = outbound::proxies(&field);
         }
         if let Some(field) = fields.get("trusted_cas") {
             os.outbound.cas = outbound::trusted_cas(&field, sources);
@@ -205,6 +205,10 @@ impl Provisioning {
             self.boots_glowplug() || self.live_image().is_some() || provisioner.netboot().is_none(),
             "only glowplug's own installer installs {}; use installer: glowplug",
             provisioner.id()
+        );
+        ensure!(
+            self.os.outbound.proxy_secret.is_none() || self.os.is_cached,
+            "a machine gets the proxy's secret only after its install, so it must install from the cache; set cached_install: true"
         );
         if let Installer::Native(installer) = provisioner.installer() {
             ensure!(

@@ -39,7 +39,8 @@ impl ServedBy {
             ),
             Self::Server { .. } => Some(
                 "configs are served to anyone who asks, so they may hold no secret; \
-                 deliver this one to the machine as a file",
+                 store this one with `glowplug-server secret set NAME < FILE`, and use it with \
+                 `secret_files: [{path: PATH, secret: NAME}]`, or as `secret: NAME` in proxy or extra_manifests",
             ),
         }
     }

@@ -60,7 +60,10 @@ impl<'a> InstallDigests<'a> {
             ("install_snippets", Some(install_snippets)),
             (
                 "proxy",
-                digest_if(!outbound.proxies.is_empty(), &|| outbound.proxies.to_file()),
+                digest_if(!outbound.proxies.is_empty(), &|| {
+                    outbound.proxies.to_file()
+                        + outbound.proxy_secret.as_deref().unwrap_or_default()
+                }),
             ),
             (
                 "trusted_cas",

@@ -256,6 +256,13 @@ pub fn node_settings(cluster: &Cluster, machine: &Machine) -> Value {
     if let Some(served) = &cluster.served {
         settings.insert("server".into(), served.node_section());
     }
+    if let Some(secret) = &machine.provisioning.os.outbound.proxy_secret {
+        let proxies = outbound(cluster, machine).proxies;
+        let [http, https] = proxies.url_strings();
+        let login =
+            json!({ "secret": secret, "http": http, "https": https, "no_proxy": proxies.except });
+        settings.insert("proxy_login".into(), login);
+    }
     settings.insert("node_name".into(), machine.member.domain.as_str().into());
     settings.insert("cluster_dns".into(), json!(node.kubelet.cluster_dns));
     // The versions are written out, so that every glowplug release on the node uses the same ones.

@@ -55,6 +55,13 @@ pub fn of(
                 .context("its config")?,
         ),
     };
+    if let Config::Ignition(config) = &installed_config {
+        ensure!(
+            cluster.node_of(machine).registries.is_empty()
+                || containerd::programs_in(config).next().is_none(),
+            "registries sets containerd's command, and so does a snippet; have the snippet name its config with Environment=CONTAINERD_CONFIG=PATH instead"
+        );
+    }
     // Under UEFI the kernel finds its initramfs by the name that iPXE gave it.
     let initrd = boot.initrd.rsplit('/').next().unwrap_or_default();
     boot.arguments.insert(0, format!("initrd={initrd}"));

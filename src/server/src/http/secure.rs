@@ -10,13 +10,14 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Router};
+use base64::prelude::*;
 use serde::Deserialize;
 use serde_json::json;
 
 use glowplug_agent::issuer::settings::Purpose;
 use glowplug_base::text;
 use glowplug_cluster::kube::control_plane::{ENCRYPTION_KEY, Encryption};
-use glowplug_cluster::protocol::{self, ETCD_LABEL, RunReport};
+use glowplug_cluster::protocol::{self, ETCD_LABEL, RunReport, StoredSecret};
 use glowplug_provision::cluster_file::Machine;
 
 use super::reporter::reporter;
@@ -33,7 +34,7 @@ use crate::signing::policy::{self, Entitlement, Requester};
 use crate::store::certificates::{self, MAX_CERTIFICATES, Signed};
 use crate::store::events::{self, EventKind};
 use crate::store::keys::Key;
-use crate::store::{cluster_facts, machines, node_status, secrets};
+use crate::store::{cluster_facts, machines, node_status, secrets, stored_secrets};
 use crate::{reports, resolver};
 
 const MAX_BODY_BYTES: usize = 32 << 10;
@@ -44,6 +45,10 @@ pub fn routes() -> Router<Arc<Server>> {
         .route(protocol::INFO_PATH, post(info))
         .route(protocol::SIGN_PATH, post(sign))
         .route(&format!("{}{{name}}", protocol::SECRETS_PATH), get(secret))
+        .route(
+            &format!("{}{{name}}", protocol::STORED_SECRETS_PATH),
+            get(stored_secret),
+        )
         .route(protocol::RUN_PATH, post(run))
         .route(protocol::POLL_PATH, post(polls::poll))
         .route(glowplug_cluster::turn::PATH, get(polls::turn))
@@ -239,6 +244,37 @@ async fn secret(
         secrets::require(db, &name)
     });
     Ok(secret.await?.into_response())
+}
+
+async fn stored_secret(
+    State(server): Shared,
+    Extension(peer): Extension<Peer>,
+    Path(name): Path<String>,
+) -> Answer {
+    let fleet = server.fleet();
+    let (machine, key) = admitted(&server, &fleet, &peer).await?;
+    let id = key.machine;
+    let status = server.store.read(|db| node_status::get(db, id))?;
+    // A worker that the file turns into a controller is not one until it is reinstalled.
+    let is_named = status.is_some_and(|status| status.wanted.secrets.contains_key(&name))
+        && (key.is_controller || !machine.is_controller);
+    if !is_named {
+        let (name, machine) = (text::excerpt(&name), &machine.member.name);
+        let reason = format!("the cluster file does not name the secret {name} for {machine}");
+        return Err(refuse(&server, &peer, id, reason).await);
+    }
+    let Some((version, contents)) = server.store.read(|db| stored_secrets::get(db, &name))? else {
+        let reason = format!("it is not stored; run glowplug-server secret set {name}");
+        return Err(Problem::not_found(&reason));
+    };
+    let event = format!("fetched the secret {name}");
+    let recorded =
+        (server.store).write(move |db| events::record(db, id, EventKind::Secret, &event));
+    recorded.await?;
+    Ok(as_json(&StoredSecret {
+        version,
+        contents: BASE64_STANDARD.encode(contents),
+    }))
 }
 
 async fn run(State(server): Shared, Extension(peer): Extension<Peer>, body: Bytes) -> Answer {

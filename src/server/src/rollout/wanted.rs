@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use anyhow::Result;
 use serde_json::Value;
 
+use glowplug_agent::settings::manifests::Manifest;
 use glowplug_agent::settings::{NodeSettings, digests};
 use glowplug_cluster::identity::{ControlPlaneNames, Identity, Names};
 use glowplug_cluster::running::Digests;
@@ -15,7 +16,7 @@ use glowplug_provision::machine::{InstallDigests, running_system};
 
 use crate::store::last_load::BinaryDigests;
 use crate::store::status_record::{DesiredConfig, IGNITION};
-use crate::store::{Db, ignition_configs};
+use crate::store::{Db, ignition_configs, stored_secrets};
 
 pub struct DesiredState<'a> {
     cluster: &'a Cluster,
@@ -58,7 +59,24 @@ impl<'a> DesiredState<'a> {
         let ports = [machine.mac]
             .into_iter()
             .chain(machine.provisioning.other_ports.iter().copied());
+        let mut secrets = node.stored_secrets(machine.is_controller);
+        // A machine's own settings are read without the cluster's manifests.
+        let manifests = (self.cluster.node.controller.iter())
+            .flat_map(|controller| &controller.extra_manifests);
+        let of_manifests = manifests
+            .filter(|_| machine.is_controller)
+            .filter_map(Manifest::secret);
+        secrets.extend(
+            of_manifests
+                .chain(&os.outbound.proxy_secret)
+                .map(String::as_str),
+        );
+        let with_version = |name: &str| Ok((name.to_owned(), stored_secrets::version(db, name)?));
         Ok(DesiredConfig {
+            secrets: secrets
+                .into_iter()
+                .map(with_version)
+                .collect::<Result<_>>()?,
             identity: Identity {
                 domain: machine.member.domain.clone(),
                 is_controller: machine.is_controller,

@@ -26,6 +26,7 @@ pub mod secrets;
 pub mod server_addresses;
 pub mod status_record;
 pub mod steps;
+pub mod stored_secrets;
 pub mod unknown;
 pub mod upstream_cas;
 pub mod uptime;

@@ -110,6 +110,12 @@ pub fn set_names(db: &Db, machine: i64, names: Names) -> Result<()> {
     })
 }
 
+pub fn want_secret(db: &Db, machine: i64, name: &str, version: &str) -> Result<()> {
+    change(db, machine, |record| {
+        (record.wanted.secrets).insert(name.to_owned(), Some(version.to_owned()));
+    })
+}
+
 /// Records the digests of the setup that a rollout has given the machine.
 pub fn set_setup(db: &Db, machine: i64, digests: Vec<(String, Option<String>)>) -> Result<()> {
     change(db, machine, |record| {

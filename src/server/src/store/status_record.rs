@@ -1,6 +1,8 @@
 //! The config that the cluster file asks for on each machine, the config that the machine has, and
 //! the drift between them.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use glowplug_cluster::identity::{Identity, Names};
@@ -31,6 +33,9 @@ pub struct DesiredConfig {
     pub network: Option<Network>,
     #[serde(default)]
     pub release: Option<OsRelease>,
+    /// The version of each stored secret that the machine needs, or `None` for a missing one.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub secrets: BTreeMap<String, Option<String>>,
     /// The paths of the downloads that the machine fetches from the server's cache.
     pub cached: Vec<String>,
 }
@@ -160,6 +165,12 @@ impl StatusRecord {
                 .behind
                 .extend(has_other_binary.then(|| "glowplug".to_owned()));
             drift.behind.extend(present.programs_behind.iter().cloned());
+            for (name, version) in &self.wanted.secrets {
+                let is_current = version.is_some() && present.secrets.get(name) == version.as_ref();
+                drift
+                    .behind
+                    .extend((!is_current).then(|| format!("the secret {name}")));
+            }
             drift.awaits_reboot = present.awaits_reboot;
         }
         let (identity, wanted) = (self.identity(), &self.wanted.identity);
@@ -218,6 +229,9 @@ impl StatusRecord {
             settings: wanted.settings.clone(),
             facts: Some(wanted.facts.clone()),
             glowplug: Some(wanted.glowplug.clone()),
+            secrets: (wanted.secrets.iter())
+                .filter_map(|(name, version)| Some((name.clone(), version.clone()?)))
+                .collect(),
             ..NodeStatus::default()
         });
         self.installed_with

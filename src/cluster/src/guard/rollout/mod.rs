@@ -6,7 +6,7 @@ pub mod pace;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
@@ -49,6 +49,7 @@ impl Action for RollOut<'_> {
         action::check_file(cluster)?;
         check_names_are_known(cluster)?;
         let (targets, not_enrolled) = self.choose(cluster)?;
+        check_secrets_exist(&targets)?;
         let (controllers, workers): (Vec<_>, Vec<_>) =
             (targets.into_iter()).partition(|target| target.runs.identity.is_controller);
         check_api_names_are_free(cluster, &controllers)?;
@@ -110,6 +111,19 @@ impl RollOut<'_> {
             }
         }
         Ok((targets, not_enrolled))
+    }
+}
+
+fn check_secrets_exist(targets: &[RolloutTarget<'_>]) -> Result<()> {
+    let machines = || targets.iter().map(|target| target.machine);
+    let missing = BTreeSet::from_iter(machines().flat_map(|machine| &machine.missing_secrets));
+    match machines().find(|machine| !machine.missing_secrets.is_empty()) {
+        Some(first) => bail!(
+            "secrets that the cluster file names are not stored, such as for {}: {}; store each with glowplug-server secret set NAME",
+            first.name,
+            glowplug_base::text::first_few(&Vec::from_iter(missing.into_iter().cloned()))
+        ),
+        None => Ok(()),
     }
 }
 

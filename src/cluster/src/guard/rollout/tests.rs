@@ -76,6 +76,7 @@ fn plan(
                 || changes_all
                 || (name.starts_with('c') && !staged.is_empty()),
             is_rolling_controller: false,
+            missing_secrets: Vec::new(),
         }
     };
     let words = || (0..).zip(machines.split(' '));

@@ -30,3 +30,11 @@ CREATE TRIGGER step_added AFTER INSERT ON steps
 
 -- The lasting part of each Ignition config that a machine has or is to get, by its digest.
 CREATE TABLE ignition_configs (digest TEXT PRIMARY KEY, config TEXT NOT NULL) STRICT;
+
+-- The secrets that an operator has stored for machines.
+CREATE TABLE stored_secrets (
+    name TEXT PRIMARY KEY,
+    version TEXT NOT NULL,
+    set_at INTEGER NOT NULL,
+    contents BLOB NOT NULL
+) STRICT;
