@@ -143,8 +143,15 @@ impl ClusterState {
     /// still uses its address for the API.
     pub fn departed_api_hosts(&self) -> Vec<String> {
         let wanted = (self.machines.iter()).filter_map(|machine| machine.wanted.as_ref());
-        let hosts: BTreeSet<_> = wanted
-            .filter_map(|wanted| wanted.names.as_ref()?.api_host())
+        let names = wanted.filter_map(|wanted| wanted.names.as_ref());
+        let hosts: BTreeSet<_> = names
+            .flat_map(|names| {
+                let of_plane = names
+                    .control_plane
+                    .iter()
+                    .flat_map(|plane| plane.api.clone());
+                of_plane.chain(names.api_host())
+            })
             .collect();
         let is_listed = |host: &String| {
             let mut wanted = (self.machines.iter()).filter_map(|machine| machine.wanted.as_ref());
@@ -154,7 +161,7 @@ impl ClusterState {
             let mut controller_hosts = runs.hosts().into_iter();
             let host = controller_hosts.find(|host| hosts.contains(host) && !is_listed(host))?;
             Some(format!(
-                "nodes reach the API at {host}, which is the controller {}, but that is no longer in the cluster file; \
+                "clients reach the API at {host}, which is the controller {}, but that is no longer in the cluster file; \
                  change api_servers or master_address, and roll out the change before you switch the controller off",
                 machine.name
             ))

@@ -162,11 +162,11 @@ fn no_cancel_or_enrolment_moves_a_machine_to_other_hardware() {
 #[test]
 fn a_new_cluster_may_start_etcd_and_a_replacement_may_not() {
     sandboxed(|sandbox| {
-        let _server = start(sandbox, 0, "master_address: c1.example.com:6443");
+        let _server = start(sandbox, 0, "");
         assert_eq!(tell(&enrolled(0), 0, json!({"holds_etcd": false})), false);
         // c1 leaves the file before it has reported that it started etcd.
         sandbox.edit_cluster(&line(0), &line(CONTROLLERS[1]));
-        let warning = "nodes reach the API at c1.example.com";
+        let warning = "clients reach the API at c1.example.com";
         assert!(sandbox.read("server.log").contains(warning));
         assert!(
             sandbox
