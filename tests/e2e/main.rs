@@ -40,6 +40,7 @@ mod snippets;
 #[allow(dead_code)]
 #[path = "../support/mod.rs"]
 mod support;
+mod system_config;
 mod translate;
 mod upgrade;
 mod used_disks;

@@ -361,7 +361,7 @@ fn a_dry_run_says_what_each_edit_takes_and_writes_nothing() {
             ),
             (
                 "snippets: own.bu",
-                "w1: takes a reinstall\n  reinstall  storage.files /etc/own: added\n",
+                "w1: takes a rollout\n  rollout    storage.files /etc/own: added\n",
             ),
             (
                 "cfssl: {auth_key_file: null, auth_key: '0011'}",

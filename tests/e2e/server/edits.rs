@@ -269,12 +269,12 @@ fn render_and_the_server_agree_on_what_each_edit_takes() {
             ("cluster_domain_suffix: other.local", "a new cluster"),
             ("api_servers: [k8s.example.com]", "a rollout"),
             ("networking: flannel", "a rollout"),
-            ("networking: cilium", "a reinstall"),
+            ("networking: cilium", "a rollout"),
             (
                 "kernel_args: [intel_iommu=on, glowplug.keep-partition=data]",
                 "nothing",
             ),
-            ("kernel_args: ['ip=eth0:dhcp']", "a reinstall"),
+            ("kernel_args: ['ip=eth0:dhcp']", "a rollout"),
             ("keep_partitions: [data]", "nothing"),
             ("download_protocol: http", "nothing"),
             ("cached_install: true", "nothing"),
@@ -282,15 +282,19 @@ fn render_and_the_server_agree_on_what_each_edit_takes() {
             ("install_disk: auto", "nothing"),
             ("install_disk: /dev/sdb", "a reinstall"),
             ("root_mirror: /dev/sdb", "a reinstall"),
-            ("os_version: 9998.0.0", "a reinstall"),
-            ("os_channel: flatcar-beta", "a reinstall"),
+            ("os_version: 9998.0.0", "a rollout"),
+            ("os_channel: flatcar-beta", "a rollout"),
             ("oem_type: vmware", "a reinstall"),
             (
                 "ssh_authorized_key: ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIPa5uKa1e2/Qc5FDonqxFwWb5weSSvYA7Lj0dt1ZNKpk",
+                "a rollout",
+            ),
+            ("proxy: {http: 'http://proxy:3128'}", "a rollout"),
+            (&format!("snippets: {snippet}"), "a rollout"),
+            (
+                "snippets: [{variant: flatcar, version: 1.0.0, storage: {filesystems: [{device: /dev/sdb, format: ext4}]}}]",
                 "a reinstall",
             ),
-            ("proxy: {http: 'http://proxy:3128'}", "a reinstall"),
-            (&format!("snippets: {snippet}"), "a reinstall"),
         ] {
             let key = format!("{}:", edit.split(':').next().unwrap());
             let others = base.lines().filter(|line| !line.starts_with(&key));

@@ -58,7 +58,7 @@ pub(super) fn install(sandbox: &Sandbox, host: &Host<'_>, server: &str, program:
 
 /// Runs a rollout to its end, and starts each node's `follow` again when it ends, as systemd does.
 /// Returns whether the rollout succeeded, and what it printed.
-fn roll_out(
+pub(super) fn roll_out(
     sandbox: &Sandbox,
     hosts: &[Host<'_>],
     follow: impl Fn(&str) -> String,

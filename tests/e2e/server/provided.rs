@@ -20,6 +20,8 @@ fn cluster_file(os: &str, networking: &str) -> String {
     format!(
         "{}os: {os}\nnetworking: {networking}\nproxy: {{http: 'http://proxy.example.com:3128'}}
 cfssl_node_renew_timer: weekly
+api_vip: 192.0.2.100
+registries: {{docker.io: {{mirror: mirror.example.com}}}}
 downloads: {{kubelet: {download}, cni: {download}, etcd: {download}}}
 controllers: [{{name: c1, mac: '52:54:00:00:00:c1', domain: c1.example.com}}]
 workers: [{{name: w1, mac: '52:54:00:00:00:01', domain: w1.example.com, network: {{vlan: 7}}}}]\n",
@@ -61,6 +63,12 @@ fn deliver(sandbox: &Sandbox, host: &Host<'_>, os: &str, mac: &str) -> Delivery 
     sandbox.write("node.yaml", &delivery.files["/etc/glowplug/node.yaml"]);
     host.sh("glowplug node --config node.yaml --root root");
     delivery.add_tree(&sandbox.path("root"));
+    // An upgrade writes this unit for as long as it is tried out.
+    let unit = "glowplug-confirm.service";
+    delivery.add_unit(
+        unit,
+        &sandbox.read(&format!("{}/systemd/{unit}", checkout())),
+    );
     delivery
 }
 

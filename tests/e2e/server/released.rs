@@ -18,10 +18,10 @@ fn assert_whole(sandbox: &Sandbox) {
         for key in ["key", "certificates", "hardware", "log"] {
             assert_eq!(shown[key], stored[key], "{key} of {name}");
         }
-        // The SSH key is the only edit of the cluster file.
-        let mut edited = shown["needs_reinstall"].as_array().unwrap().clone();
-        edited.retain(|key| key != "ssh_authorized_key");
-        assert_eq!(json!(edited), stored["needs_reinstall"], "{name}");
+        assert_eq!(
+            shown["needs_reinstall"], stored["needs_reinstall"],
+            "{name}"
+        );
         let events = |of: &Value| of["events"].as_array().unwrap().clone();
         assert!(
             events(&stored)
@@ -39,7 +39,11 @@ fn assert_whole(sandbox: &Sandbox) {
         assert_eq!(
             lines(sandbox.operate(&format!("settings {name}")).stdout()),
             lines(
-                sandbox.read(&format!("{name}.yaml")) + ranges + "api_backends:\n- 10.1.0.1:6443\n"
+                sandbox
+                    .read(&format!("{name}.yaml"))
+                    .replace("master_address: c1.example.com:6443\n", "")
+                    + ranges
+                    + "api_backends:\n- 10.1.0.1:6443\n"
             )
         );
     }
@@ -50,6 +54,11 @@ fn assert_whole(sandbox: &Sandbox) {
         assert_eq!(sandbox.show(name)["behind"][0], "api_backends");
         assert!(renews(&machine_key(sandbox, name), number));
     }
+    // The SSH key is the only edit of the cluster file.
+    has(
+        &sandbox.operate("rollout --dry-run").stdout().into(),
+        "ssh_authorized_key (files only)",
+    );
     sandbox
         .operate("reinstall c1 --yes")
         .refused_for("last copy");

@@ -4,6 +4,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -19,9 +20,11 @@ use glowplug_cluster::kube::control_plane::API_SERVER;
 use glowplug_cluster::kube::kubelet::{CONFIG_PATH, ENVIRONMENT_PATH, MANIFEST_FOLDER};
 use glowplug_cluster::kube::version::Version;
 use glowplug_cluster::protocol::{Poll, PollResponse, Progress, Stage, UpgradeOrder};
+use glowplug_cluster::turn::Turn;
 
 use super::faults::{self, Fault, Faults};
 use super::site::{BROKEN_ETCD, NEW_KUBERNETES};
+use super::updater::Updater;
 use crate::api::{Api, Body, User, segment};
 use crate::desired::Desired;
 use crate::host::{ChildEnd, Host, RunningNode, UpgradeRequest};
@@ -39,6 +42,8 @@ pub const NODE_NAME: &str = "n1.example.com";
 pub const UNREADY_FLAG: &str = "never-ready";
 /// Nothing answers at a host that has this in its name.
 pub const WRONG_HOST: &str = "wrong.example.com";
+/// A file from the Ignition config, which affects the kubelet as its flags do.
+pub const SYSTEM_FILE: &str = "/etc/sysctl.d/a.conf";
 const BOOT_ID_PATH: &str = "/proc/sys/kernel/random/boot_id";
 const KINDS: &str = "ConfigMap Service ServiceAccount DaemonSet Deployment ClusterRole \
     ClusterRoleBinding Role RoleBinding PodDisruptionBudget Namespace";
@@ -76,6 +81,9 @@ pub struct State {
     pub reports: Vec<Progress>,
     /// The server goes away after a few polls with no order, which ends `follow`.
     idle_polls: u32,
+    /// What the server sends to the child besides the order.
+    pub turn: Turn,
+    pub updater: Updater,
 }
 
 pub struct FakeHost {
@@ -117,7 +125,9 @@ impl FakeHost {
     pub fn installed(&self) -> Running {
         Running {
             kubelet_version: self.read("/opt/bin/kubelet"),
-            kubelet_files: self.read(CONFIG_PATH) + &self.read(ENVIRONMENT_PATH),
+            kubelet_files: [CONFIG_PATH, ENVIRONMENT_PATH, SYSTEM_FILE]
+                .map(|path| self.read(path))
+                .concat(),
             etcd_version: self.read("/opt/bin/etcd"),
             units: self.read(&units::RENEWAL.path()),
         }
@@ -126,6 +136,7 @@ impl FakeHost {
     pub fn boot(&self) {
         files::remove_folder(&self.path("/run")).unwrap();
         let mut state = self.state.borrow_mut();
+        state.updater.boot(&self.path("/"));
         (state.running, state.is_rebooting) = (self.installed(), false);
         state.boot_count += 1;
         self.write(BOOT_ID_PATH, &state.boot_count.to_string());
@@ -210,6 +221,10 @@ impl Host for FakeHost {
         let image = self.path("/run/child-image");
         std::fs::copy(program, &image)?;
         let parent = self.running_program.replace(image);
+        let request = &UpgradeRequest {
+            turn: self.state.borrow().turn.clone(),
+            ..request.clone()
+        };
         let ended = faults::survive(|| upgrade::run(self, request, &self.options));
         self.running_program.replace(parent);
         let (end, event) = match ended {
@@ -257,6 +272,11 @@ impl Services for FakeHost {
         self.call("ask for a job").is_err()
     }
 
+    fn has_failed(&self, unit: &str) -> bool {
+        self.read(&format!("{}/{unit}", units::FOLDER))
+            .contains("/bin/false")
+    }
+
     fn control(&self, action: Action, unit: &str) -> Result<()> {
         self.change(&format!("{action:?} {unit}"))?;
         let (installed, running) = (self.installed(), &mut self.state.borrow_mut().running);
@@ -279,6 +299,15 @@ impl Services for FakeHost {
 impl RunningNode for FakeHost {
     fn services(&self) -> &dyn Services {
         self
+    }
+
+    fn run(&self, command: &mut Command, _: Duration) -> Result<String> {
+        let words = [command.get_program()]
+            .into_iter()
+            .chain(command.get_args());
+        let words = Vec::from_iter(words.map(|word| word.to_str().unwrap()));
+        self.change(&words[..2].join(" "))?;
+        self.state.borrow_mut().updater.run(&words, &self.path("/"))
     }
 
     fn api(&self, user: User) -> Result<Box<dyn Api + '_>> {

@@ -4,6 +4,8 @@
 mod fake_host;
 mod faults;
 mod site;
+mod trials;
+mod updater;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -191,7 +193,11 @@ impl Fixture {
             id: "1".into(),
             settings: settings.to_string(),
             glowplug: serde_json::from_value(self.site.source("glowplug")).unwrap(),
-            cached: BTreeMap::new(),
+            cached: [(
+                "barriers".into(),
+                serde_json::from_value(self.site.source("barriers")).unwrap(),
+            )]
+            .into(),
             limits: LIMITS,
             reboot_from: reboots.then_some(boot_id),
         });
@@ -239,10 +245,8 @@ impl Fixture {
 fn request(path: PathBuf) -> UpgradeRequest {
     UpgradeRequest {
         path,
-        config: None,
-        cached: BTreeMap::new(),
         limits: LIMITS,
-        reboots: false,
+        ..UpgradeRequest::default()
     }
 }
 
@@ -251,7 +255,7 @@ fn stored_settings(host: &FakeHost) -> crate::settings::NodeSettings {
 }
 
 fn follow_until_idle(host: &FakeHost) {
-    for _start in 0..6 {
+    for _start in 0..12 {
         host.running_program.replace(host.path("/opt/bin/glowplug"));
         match faults::survive(|| follow::run(host, None, &host.options, None)) {
             Ok(Err(error)) => {

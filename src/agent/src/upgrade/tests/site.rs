@@ -69,6 +69,11 @@ impl Site {
 /// Builds the downloads. Each fake program contains only its version.
 fn downloads() -> HashMap<String, Vec<u8>> {
     let mut downloads = HashMap::from([("glowplug".to_owned(), NEW_GLOWPLUG.into())]);
+    let barrier = json!({ "version": super::updater::BARRIER, "metadata": { "barrier": {} } });
+    downloads.insert(
+        "barriers".to_owned(),
+        json!({ "releases": [barrier] }).to_string().into(),
+    );
     for version in [OLD_KUBERNETES, NEW_KUBERNETES, FUTURE_KUBERNETES] {
         downloads.insert(format!("kubelet-{version}"), version.into());
         downloads.insert(format!("cni-{version}"), archive(&["bridge"], version));

@@ -46,6 +46,7 @@ programs:
   - /usr/bin/bash
   - /usr/bin/chcon
   - /usr/bin/chown
+  - /usr/bin/containerd
   - /usr/bin/curl
   - /usr/bin/mkdir
   - /usr/bin/mount
