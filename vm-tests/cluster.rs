@@ -31,25 +31,40 @@ impl<'a> Cluster<'a> {
         version: &str,
         edit: impl FnOnce(String) -> String,
     ) -> Self {
-        let mut cluster = Self {
-            sandbox,
-            nodes: Vec::new(),
-            server: None,
-            started: Instant::now(),
-        };
-        cluster.stage(&format!("Installing {}", names.join(", ")));
-        sandbox.lay_out_release();
-        sandbox.add_pxe_files();
-        sandbox.sh(&format!("cp {}/vm-tests/pods/*.yaml .", checkout()));
-        let file = edit(sandbox.read("cluster.yaml").replace(OLD, version));
-        sandbox.write("cluster.yaml", file + &cluster.downloads(version));
-        cluster.server = Some(sandbox.start_server(SERVER_FLAGS));
-        (cluster.nodes).extend(names.iter().map(|name| Node::install(sandbox, name)));
+        let mut cluster = Self::prepare(sandbox, version, edit);
+        cluster.boot(names, SERVER_FLAGS);
         cluster.pull_images(version);
         cluster.approve();
         cluster.write_kubeconfig();
         cluster.await_nodes();
         cluster
+    }
+
+    /// Writes the cluster file, and lays out the mirror.
+    pub fn prepare(
+        sandbox: &'a Sandbox,
+        version: &str,
+        edit: impl FnOnce(String) -> String,
+    ) -> Self {
+        let cluster = Self {
+            sandbox,
+            nodes: Vec::new(),
+            server: None,
+            started: Instant::now(),
+        };
+        sandbox.lay_out_release();
+        sandbox.add_pxe_files();
+        sandbox.sh(&format!("cp {}/vm-tests/pods/*.yaml .", checkout()));
+        let file = edit(sandbox.read("cluster.yaml").replace(OLD, version));
+        sandbox.write("cluster.yaml", file + &cluster.downloads(version));
+        cluster
+    }
+
+    /// Starts the server, and installs these machines from it.
+    pub fn boot(&mut self, names: &[&'static str], server_flags: &str) {
+        self.stage(&format!("Installing {}", names.join(", ")));
+        self.server = Some(self.sandbox.start_server(server_flags));
+        (self.nodes).extend(names.iter().map(|name| Node::install(self.sandbox, name)));
     }
 
     pub fn write_kubeconfig(&self) {

@@ -1,7 +1,9 @@
 //! glowplug in real machines. `vm-tests/run` builds what they boot.
 
+mod air_gap;
 mod arm64;
 mod bonds;
+mod changes;
 mod cluster;
 mod coreos;
 mod failures;

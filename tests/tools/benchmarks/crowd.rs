@@ -3,6 +3,7 @@
 //!
 //!     crowd PORT COUNT [AUTH_KEY]      with a key, PORT is cfssl's instead of glowplug-server's
 //!     crowd PORT COUNT --poll          enrol, and then poll until killed
+//!     crowd PORT COUNT --turns MS      the same, but take turns that last MS, and print their times
 
 #[allow(dead_code)]
 #[path = "../../support/client.rs"]
@@ -81,6 +82,37 @@ fn poll_for_ever(number: u32, count: u32, port: u16) {
     }
 }
 
+/// Polls as `glowplug follow` does. The first worker's turn always takes ten seconds.
+fn take_turns(number: u32, port: u16, turn: Duration, started: Instant) {
+    std::thread::sleep(Duration::from_millis(5) * number);
+    let (key, address) = (Key::generate(), Ipv4Addr::from_bits(0x0a01_0000 + number));
+    let connect = || key.connect(address, port).unwrap();
+    connect().enrol(&format!("w{number}.example.com")).unwrap();
+    let poll = |progress: Value| {
+        let body = json!({"standing": {}, "takes_orders": true, "health": {"is_ready": true}, "progress": progress});
+        let (status, response) = connect().call("/v1/poll", &body).unwrap();
+        assert_eq!(status, 200, "{response}");
+        response
+    };
+    loop {
+        let response = poll(Value::Null);
+        let Some(order) = response["order"]["id"].as_str() else {
+            std::thread::sleep(Duration::from_secs(
+                response["ask_again_seconds"].as_u64().unwrap(),
+            ));
+            continue;
+        };
+        let start = started.elapsed().as_secs_f64();
+        std::thread::sleep(if number == 1 {
+            Duration::from_secs(10)
+        } else {
+            turn
+        });
+        println!("{start:.3} {:.3}", started.elapsed().as_secs_f64());
+        poll(json!({"order": order, "stage": "done", "text": "healthy"}));
+    }
+}
+
 fn main() {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let (port, count): (u16, u32) = (arguments[0].parse().unwrap(), arguments[1].parse().unwrap());
@@ -88,7 +120,11 @@ fn main() {
         arguments.get(2).map(String::as_str),
         &Barrier::new(count as usize),
     );
-    if key == Some("--poll") {
+    if let Some("--poll" | "--turns") = key {
+        let turn = arguments
+            .get(3)
+            .map(|ms| Duration::from_millis(ms.parse().unwrap()));
+        let started = Instant::now();
         // A machine that fails would make the figure look better than it is.
         std::panic::set_hook(Box::new(|panic| {
             eprintln!("{panic}");
@@ -96,7 +132,10 @@ fn main() {
         }));
         return std::thread::scope(|scope| {
             for number in 1..=count {
-                scope.spawn(move || poll_for_ever(number, count, port));
+                scope.spawn(move || match turn {
+                    Some(turn) => take_turns(number, port, turn, started),
+                    None => poll_for_ever(number, count, port),
+                });
             }
         });
     }
