@@ -19,6 +19,7 @@ use crate::api::{Api, User};
 use crate::apply;
 use crate::etcd::snapshot;
 use crate::host::{RunningNode, UpgradeRequest};
+use crate::labels;
 use crate::settings::downloads::Program;
 use crate::system::os::flatcar;
 use crate::system::restart;
@@ -203,6 +204,9 @@ impl Switch<'_> {
         warn!("{cause:#}; rolling back");
         Err(match trial::abandon(host, self.node, journal, root) {
             Ok(()) => {
+                // If this fails, the labels stay pending, and the next `glowplug node` sends them.
+                let api = self.node.api(User::Kubelet);
+                let _ = api.and_then(|api| labels::send(&*api, root, self.name()));
                 self.fail_and_uncordon(anyhow!("{cause:#}; {}", undo::Rollback::Complete), journal)
             }
             Err(error) => Failed(anyhow!(
