@@ -161,7 +161,8 @@ fn generate(random: &mut fastrand::Rng) -> Value {
 
 fn prepare(sandbox: &Sandbox) -> crate::support::Daemon {
     let signer = sandbox.start_cfssl("");
-    sandbox.sh("mkdir memory; mount -t tmpfs none memory");
+    // Ignition writes SSH keys as their owner, who must be able to enter the sandbox.
+    sandbox.sh("chmod 755 .; mkdir memory; mount -t tmpfs none memory");
     sandbox.sh(IMAGE);
     // Every copy of the image then has its certificates already.
     sandbox.sh("glowplug node --root image --config node.yaml");

@@ -82,8 +82,8 @@ fn secrets_reach_only_their_machines_and_appear_nowhere_else() {
             "ask() { glowplug-server --state state \"$@\" 2>&1; }
             ask events; ask machines --json; ask show c1 --json; ask settings c1; ask plan cluster.yaml; ask secret list
             curl -fsSm 60 127.0.0.1:8081/machines/c1 'http://127.0.0.1:8080/ignition?mac=52:54:00:00:00:c1&os=installed'
-            echo other > w1/etc/app/token; glowplug node --dry-run --config w1/etc/glowplug/node.yaml --root w1; cat *.log",
-        );
+            echo other > w1/etc/app/token; cat *.log",
+        ) + &hosts[1].sh(&format!("{node} --dry-run 2>&1"));
         assert!(
             shown.contains("would write /etc/app/token") && !shown.contains("hush"),
             "{shown}"
