@@ -300,5 +300,7 @@ mod tests {
             filesystems: [{device: /dev/sdb, format: ext4, path: /var/data, with_mount_unit: true}]}";
         assert_eq!(effects("", new), "files only");
         assert_eq!(effects(new, ""), "files only");
+        let extensions = file("/etc/flatcar/enabled-sysext.conf");
+        assert_eq!(effects("", &extensions), "files only");
     }
 }

@@ -5,9 +5,12 @@ use std::path::Path;
 
 use glowplug_ignition::model::{Config, Filesystem, Json, Node, Unit};
 
+use super::os::flatcar::EXTENSIONS_PATH;
+
 /// Returns the new config with the old one's disks, arrays, LUKS volumes and filesystems. If a
 /// filesystem differs, its files and its mount unit stay as they are too. The files would otherwise
-/// land on another filesystem, and the unit would fail the next boot.
+/// land on another filesystem, and the unit would fail the next boot. So does Flatcar's list of
+/// extensions, because a machine that could not download a new one would never boot to roll it back.
 pub fn applicable(old: &Config, new: &Config) -> Config {
     let mut config = new.clone();
     let (before, after) = (&old.storage, &mut config.storage);
@@ -21,13 +24,14 @@ pub fn applicable(old: &Config, new: &Config) -> Config {
     let mut changed = only_in(&before.filesystems, &after.filesystems);
     changed.append(&mut only_in(&after.filesystems, &before.filesystems));
 
-    let is_on_changed = |node: &Node| {
+    let is_held_back = |node: &Node| {
         let mut mounts = changed.iter().map(|filesystem| &filesystem.path);
         mounts.any(|mount| mount.len() > 1 && Path::new(&node.path).starts_with(mount))
+            || node.path == EXTENSIONS_PATH
     };
-    keep_old(&before.files, &mut after.files, is_on_changed);
-    keep_old(&before.directories, &mut after.directories, is_on_changed);
-    keep_old(&before.links, &mut after.links, is_on_changed);
+    keep_old(&before.files, &mut after.files, is_held_back);
+    keep_old(&before.directories, &mut after.directories, is_held_back);
+    keep_old(&before.links, &mut after.links, is_held_back);
     after.disks.clone_from(&before.disks);
     after.raid.clone_from(&before.raid);
     after.luks.clone_from(&before.luks);

@@ -6,6 +6,7 @@
 
 mod accounts;
 pub mod configs;
+pub(crate) mod derived;
 pub mod difference;
 pub mod effects;
 pub(crate) mod enablement;

@@ -18,9 +18,9 @@ use super::kernel_arguments::ArgumentChange;
 use super::os::{self, Os, OsUpdate, fedora_coreos, flatcar};
 use super::path_state::{Attributes, MAX_FILE_BYTES, PathState};
 use super::paths::{ORIGINALS_FOLDER, PathPlanner, Writes};
-use super::{configs, network, ssh_keys};
+use super::{configs, derived, network, ssh_keys};
 use crate::fetches;
-use crate::host::UpgradeRequest;
+use crate::host::{RunningNode, UpgradeRequest};
 use crate::options::Options;
 use crate::root::Root;
 use crate::upgrade::journal::Journal;
@@ -135,7 +135,12 @@ impl SystemPlan {
     }
 
     /// Writes the files, after saving the old ones in the journal. No unit is restarted.
-    pub fn write(&self, root: &Root, journal: &mut Journal) -> Result<()> {
+    pub fn write(
+        &self,
+        node: Option<&dyn RunningNode>,
+        root: &Root,
+        journal: &mut Journal,
+    ) -> Result<()> {
         if self.writes.is_empty() {
             return Ok(());
         }
@@ -148,7 +153,19 @@ impl SystemPlan {
         for (path, state) in &self.writes {
             state.write(root, path)?;
         }
-        self.enablement.after_writing(root)
+        self.enablement.after_writing(root)?;
+        let Some(node) = node else {
+            return Ok(());
+        };
+        derived::relabel(
+            self.writes.iter().map(|(path, _)| path.as_ref()),
+            node,
+            root,
+        )?;
+        match self.effects.updates_trust_store {
+            true => derived::update_trust_store(node, root),
+            false => Ok(()),
+        }
     }
 
     /// Records what a rollback must restart. Call this before the first unit is stopped.

@@ -1,13 +1,11 @@
 //! Carries out the `Effects` of a changed config, other than a reboot.
 
-use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use tracing::info;
 
 use glowplug_base::fetch::{RetryError, poll_until_ready_with_clock};
-use glowplug_base::sys::process;
 use glowplug_base::sys::wait::Clock;
 
 use super::effects::{Effects, UnitEffect};
@@ -15,10 +13,6 @@ use super::enablement::system_has;
 use crate::host::RunningNode;
 use crate::root::Root;
 use crate::systemd::systemctl::Action;
-
-/// The programs with which Fedora CoreOS and Flatcar rebuild their stores of trusted CAs.
-const TRUST_PROGRAMS: [&str; 2] = ["update-ca-trust", "update-ca-certificates"];
-const TRUST_TIMEOUT: Duration = Duration::from_secs(300);
 
 fn actions<'a>(effects: &'a Effects, root: &'a Root) -> impl Iterator<Item = (&'a str, Action)> {
     effects.units.iter().map(|(name, effect)| {
@@ -51,11 +45,6 @@ pub fn after_writing(
     root: &Root,
 ) -> Result<Vec<String>> {
     let (services, mut restarted) = (node.services(), Vec::new());
-    if effects.updates_trust_store
-        && let Some(program) = TRUST_PROGRAMS.into_iter().find_map(process::find)
-    {
-        node.run(&mut Command::new(program), TRUST_TIMEOUT)?;
-    }
     if !effects.units.is_empty() {
         services.reload()?;
     }

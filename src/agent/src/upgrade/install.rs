@@ -58,14 +58,14 @@ impl Installer<'_> {
         }
         self.refresh_units(journal)?;
         let (system, root) = (&self.plan.system, &self.options.root);
-        if let Some(node) = self
-            .node_to_restart()
-            .filter(|_| !system.effects.units.is_empty())
-        {
+        let running_node = self.host.running_node();
+        if running_node.is_some() && !system.effects.units.is_empty() {
             system.prepare_rollback(journal)?;
+        }
+        if let Some(node) = self.node_to_restart() {
             restart::before_writing(&system.effects, node, root)?;
         }
-        system.write(root, journal)?;
+        system.write(running_node, root, journal)?;
         self.install(Program::Cni, None, journal)?;
         self.install(Program::Kubelet, Some(units::KUBELET.name), journal)?;
         let paths: Vec<_> = change.paths().collect();

@@ -16,7 +16,7 @@ use crate::host::{Host, RunningNode};
 use crate::labels;
 use crate::root::Root;
 use crate::services::Restarts;
-use crate::system::restart;
+use crate::system::{derived, restart};
 use crate::systemd::units;
 
 const REDO_FOLDER: &str = "/var/lib/glowplug/redo";
@@ -67,11 +67,18 @@ fn restore(
     }
     let is_restored_first = |entry: &Entry| node.is_none() || !is_etcd(entry);
     restarts.schedule(entries().filter_map(|entry| entry.restarts.as_deref()))?;
-    let effects = node.zip(entries().find_map(|entry| entry.effects.as_ref()));
+    let saved_effects = entries().find_map(|entry| entry.effects.as_ref());
+    let effects = node.zip(saved_effects);
     effects.map_or(Ok(()), |(node, effects)| {
         restart::before_writing(effects, node, root)
     })?;
     journal.undo(is_restored_first)?;
+    if let Some(node) = host.running_node() {
+        derived::relabel(entries().map(|entry| &*entry.path), node, root)?;
+        if saved_effects.is_some_and(|effects| effects.updates_trust_store) {
+            derived::update_trust_store(node, root)?;
+        }
+    }
     if let Some((node, effects)) = effects {
         restart::after_writing(effects, node, root)?;
     }

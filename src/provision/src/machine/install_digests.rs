@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use glowplug_agent::settings::digest;
+use glowplug_agent::system::os::flatcar::EXTENSIONS_PATH;
 use glowplug_base::sys::architecture::Architecture;
 use glowplug_cluster::running::Digests;
 use glowplug_ignition::Config;
@@ -91,7 +92,7 @@ impl<'a> InstallDigests<'a> {
     }
 }
 
-/// Returns a digest of the snippets, and one of their devices and accounts if they have any.
+/// Returns a digest of the snippets, and one of their devices, accounts and extensions if they have any.
 fn digests_of(snippets: &[Arc<Config>]) -> (String, Option<String>) {
     let mut at_install = String::new();
     for snippet in snippets {
@@ -111,6 +112,8 @@ fn digests_of(snippets: &[Arc<Config>]) -> (String, Option<String>) {
         ];
         let used = lists.into_iter().filter(|list| !list.is_blank());
         at_install.extend(used.map(|list| list.to_json().to_string()));
+        let extensions = (storage.files.iter()).filter(|file| file.path == EXTENSIONS_PATH);
+        at_install.extend(extensions.map(|file| file.to_json().to_string()));
     }
     (
         digest(&snippets.iter().map(ToString::to_string).collect::<String>()),

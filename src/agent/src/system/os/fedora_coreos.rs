@@ -8,12 +8,15 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::host::RunningNode;
+use crate::root::Root;
 use crate::system::kernel_arguments::ArgumentChange;
 
 /// The streams, in the order of the numbers (from 1) that stand for them in a version.
 pub const STREAMS: [&str; 3] = ["next", "testing", "stable"];
 pub const BUILDS_URL: &str = "https://builds.coreos.fedoraproject.org";
-const IMAGE: &str = "ostree-image-signed:docker://quay.io/fedora/fedora-coreos";
+const IMAGE: &str = "docker://quay.io/fedora/fedora-coreos";
+/// The policy by which rpm-ostree checks an image's signature. It arrived during Fedora 42.
+const SIGNING_POLICY: &str = "/usr/lib/coreos/coreos-containers-policy.json";
 /// Older releases are not published as container images.
 const FIRST_FEDORA_AS_IMAGE: u64 = 42;
 const TIMEOUT: Duration = Duration::from_secs(300);
@@ -91,14 +94,25 @@ fn rpm_ostree(arguments: &[&str]) -> Command {
     command
 }
 
+/// A release without the policy refuses to check an image. It checks the OSTree commit inside it.
+fn verification(root: &Root) -> Result<&'static str> {
+    let [fedora, ..] = numbers(&super::running_version(root).unwrap_or_default())?;
+    let has_policy = fedora > FIRST_FEDORA_AS_IMAGE || root.path(SIGNING_POLICY)?.exists();
+    Ok(match has_policy {
+        true => "ostree-image-signed",
+        false => "ostree-remote-image:fedora",
+    })
+}
+
 pub(super) fn stage(
     node: &dyn RunningNode,
+    root: &Root,
     version: Option<&str>,
     arguments: &ArgumentChange,
 ) -> Result<()> {
     if let Some(version) = version {
+        let image = format!("{}:{IMAGE}:{version}", verification(root)?);
         // Zincati registers as the driver of updates even while it is told to make none.
-        let image = format!("{IMAGE}:{version}");
         node.run(
             &mut rpm_ostree(&["rebase", "--bypass-driver", &image]),
             UPDATE_TIMEOUT,

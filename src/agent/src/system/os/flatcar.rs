@@ -1,5 +1,6 @@
 //! Flatcar's updater, which writes a release to the one of two partitions that is not running.
 
+use std::net::{Ipv4Addr, TcpListener};
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
@@ -13,10 +14,13 @@ use glowplug_base::text;
 use crate::host::RunningNode;
 use crate::node_status::REBOOT_MARK;
 use crate::root::Root;
+use crate::system::derived;
 use crate::system::kernel_arguments::ArgumentChange;
 use crate::system::path_state::{Attributes, PathState};
 
 pub const UPDATE_CONFIG: &str = "/etc/flatcar/update.conf";
+/// Lists the optional system extensions. A boot fails if it lacks one and cannot download it.
+pub const EXTENSIONS_PATH: &str = "/etc/flatcar/enabled-sysext.conf";
 /// The payload that holds the system itself. Any other payloads are extensions.
 pub const MAIN_PAYLOAD: &str = "flatcar_production_update.gz";
 /// This path leads to the OEM partition in every release.
@@ -39,6 +43,13 @@ pub(super) fn stage(
     discard_pending_update(node, root)?;
     let mut command = Command::new("flatcar-update");
     command.args(["--to-version", version]);
+    // The updater refuses to run if its ports are taken, and its defaults include Prometheus's.
+    let [first, second] = free_ports().context("finding free ports for flatcar-update")?;
+    command.args(["--listen-port-1", &first, "--listen-port-2", &second]);
+    if payloads.is_empty() {
+        // The updater downloads with curl, and an install adds no CA to the bundle that curl reads.
+        derived::update_trust_store(node, root)?;
+    }
     for payload in payloads {
         let is_main = payload.ends_with(MAIN_PAYLOAD);
         let flag = if is_main {
@@ -57,6 +68,12 @@ pub(super) fn stage(
     updated
         .map(drop)
         .with_context(|| format!("updating to Flatcar {version}"))
+}
+
+fn free_ports() -> std::io::Result<[String; 2]> {
+    let bind = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
+    let (first, second) = (bind()?, bind()?);
+    Ok([first.local_addr()?, second.local_addr()?].map(|address| address.port().to_string()))
 }
 
 /// The updater refuses to run while an earlier update waits for a reboot.

@@ -85,7 +85,7 @@ impl OsUpdate {
             (Os::Flatcar, Some(version)) => flatcar::stage(node, root, version, &self.files),
             (Os::Flatcar, None) => Ok(()),
             (Os::FedoraCoreos, version) => {
-                fedora_coreos::stage(node, version.as_deref(), &self.arguments)
+                fedora_coreos::stage(node, root, version.as_deref(), &self.arguments)
             }
         }
     }

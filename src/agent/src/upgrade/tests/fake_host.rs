@@ -306,7 +306,7 @@ impl RunningNode for FakeHost {
             .into_iter()
             .chain(command.get_args());
         let words = Vec::from_iter(words.map(|word| word.to_str().unwrap()));
-        self.change(&words[..2].join(" "))?;
+        self.change(&words[..words.len().min(2)].join(" "))?;
         self.state.borrow_mut().updater.run(&words, &self.path("/"))
     }
 

@@ -3,7 +3,7 @@
 use glowplug_cluster::turn::{OsRelease, Turn};
 
 use super::fake_host::SYSTEM_FILE;
-use super::updater::{BARRIER, UNBOOTABLE, Updater};
+use super::updater::{BARRIER, CA_PATH, UNBOOTABLE, Updater};
 use super::*;
 
 const FLATCAR: [&str; 2] = ["9999.0.0", "9999.0.1"];
@@ -47,8 +47,15 @@ fn release(host: &FakeHost, context: &str) -> String {
     updater.releases[updater.booted].clone()
 }
 
-/// A failed trial's message stays, for the rollout that may still ask.
-fn forget_failure(host: &FakeHost) {
+/// Runs the unit that confirms a trial, for as long as a boot would start it. A failed trial's
+/// message would then stay, for the rollout that may still ask.
+fn finish_trial(host: &FakeHost) {
+    for _boot in 0..4 {
+        if host.path(&units::CONFIRM.path()).exists() {
+            let _ = faults::survive(|| crate::upgrade::confirm(host, None, &host.options));
+            host.boot();
+        }
+    }
     crate::upgrade::trial::forget(&host.options.root).unwrap();
 }
 
@@ -77,7 +84,7 @@ fn a_new_release_shares_its_reboot_with_the_kubelet_whichever_step_fails() {
         let host = fixture.host(faults);
         let (stage, message) = fixture.follow(&host, &settings, false);
         let context = format!("{trial}: {message}");
-        forget_failure(&host);
+        finish_trial(&host);
         let is_new = fixture.assert_consistent(&host, &new_files, &context);
         assert_eq!(
             release(&host, &context),
@@ -116,7 +123,7 @@ fn a_node_that_is_unhealthy_after_the_reboot_gets_its_old_release_and_files_back
             let (stage, message) = fixture.follow(&host, &settings, false);
             let context = format!("{trial}: {message}");
             assert!(stage == Stage::Failed, "{context}");
-            forget_failure(&host);
+            finish_trial(&host);
             fixture.assert_consistent(&host, &Files::new(), &context);
             assert_eq!(release(&host, &context), releases[0]);
         }
@@ -132,7 +139,7 @@ fn a_release_that_does_not_boot_fails_the_turn() {
         stage == Stage::Failed && message.contains("runs 9999.0.0, and not"),
         "{message}"
     );
-    forget_failure(&host);
+    finish_trial(&host);
     fixture.assert_old(&host);
 }
 
@@ -147,6 +154,34 @@ fn fedora_coreos_stops_at_each_barrier() {
         [COREOS[0], BARRIER, COREOS[1]]
     );
     assert_eq!(release(&host, ""), COREOS[1]);
+}
+
+#[test]
+fn the_trust_store_and_the_labels_follow_the_files_over_a_reboot_and_its_rollback() {
+    for (system_file, is_kept) in [("new", true), (UNREADY_FLAG, false)] {
+        let mut fixture = fixture(COREOS, system_file);
+        let mut config: Value = fixture.state.turn.ignition.take().unwrap().parse().unwrap();
+        let listed = config["storage"]["files"].as_array_mut().unwrap();
+        listed.push(json!({ "path": CA_PATH, "contents": { "source": "data:,ca" } }));
+        fixture.state.turn.ignition = Some(config.to_string());
+        let host = fixture.host(Faults::default());
+        for program in ["/usr/bin/update-ca-trust", "/usr/sbin/restorecon"] {
+            files::replace(&host.path(program), b"", 0o755).unwrap();
+        }
+        let (stage, message) = fixture.follow(&host, &fixture.new_settings(), false);
+        assert_eq!(stage == Stage::Done, is_kept, "{message}");
+        let updater = &host.state.borrow().updater;
+        assert_eq!(updater.trusts_ca, is_kept);
+        let count = |path| {
+            updater
+                .relabelled
+                .iter()
+                .filter(|done| *done == path)
+                .count()
+        };
+        let expected = if is_kept { 1 } else { 2 };
+        assert_eq!([CA_PATH, "/etc/pki"].map(count), [expected; 2]);
+    }
 }
 
 #[test]

@@ -11,6 +11,7 @@ use glowplug_base::sys::files;
 pub const BARRIER: &str = "43.20260413.3.2";
 /// A release with which the machine does not get past its boot loader.
 pub const UNBOOTABLE: &str = "9999.6.6";
+pub const CA_PATH: &str = "/etc/pki/ca-trust/source/anchors/a.pem";
 
 /// Two partitions on Flatcar, or the deployments on Fedora CoreOS.
 #[derive(Clone, Default)]
@@ -22,6 +23,9 @@ pub struct Updater {
     pub next: usize,
     previous: usize,
     is_pending: bool,
+    /// Whether `CA_PATH` was there when the trust store was last rebuilt.
+    pub trusts_ca: bool,
+    pub relabelled: Vec<String>,
 }
 
 impl Updater {
@@ -80,7 +84,11 @@ impl Updater {
             (false, ["rootdev", "-s", "/usr"]) => return Ok(self.booted.to_string()),
             (false, ["cgpt", "prioritize", place]) => self.next = place.parse()?,
             (false, ["update_engine_client", "-reset_status"]) => self.is_pending = false,
-            (false, ["flatcar-update", "--to-version", release]) => {
+            (false, ["flatcar-update", "--to-version", release, ports @ ..]) => {
+                ensure!(
+                    matches!(ports, ["--listen-port-1", first, "--listen-port-2", second] if first != second),
+                    "Prometheus is using port 9090"
+                );
                 ensure!(!self.is_pending, "an earlier update waits for a reboot");
                 files::replace(
                     &root.join("etc/flatcar/update.conf"),
@@ -105,6 +113,11 @@ impl Updater {
             (true, ["rpm-ostree", "rebase", "--bypass-driver", image]) => {
                 let release = image.rsplit(':').next().unwrap();
                 ensure!(
+                    image.starts_with("ostree-remote-image:fedora:")
+                        == self.releases[self.booted].starts_with("42."),
+                    "the policy does not allow this way to verify the image"
+                );
+                ensure!(
                     release <= BARRIER || *self.releases[self.booted] >= *BARRIER,
                     "the signing key is unknown"
                 );
@@ -117,6 +130,10 @@ impl Updater {
                 self.next = self.previous
             }
             (true, ["rpm-ostree", "rollback"]) => self.next = self.booted,
+            (_, ["/usr/bin/update-ca-trust"]) => self.trusts_ca = root.join(&CA_PATH[1..]).exists(),
+            (true, ["/usr/sbin/restorecon", "-i", paths @ ..]) => self
+                .relabelled
+                .extend(paths.iter().map(ToString::to_string)),
             _ => bail!("unknown command {words:?}"),
         }
         Ok(String::new())

@@ -1,6 +1,6 @@
 //! Keeps a machine on the release that its cluster file names, and lists what moves it there.
 
-use glowplug_agent::system::os::flatcar::{MAIN_PAYLOAD, UPDATE_CONFIG};
+use glowplug_agent::system::os::flatcar::{EXTENSIONS_PATH, MAIN_PAYLOAD, UPDATE_CONFIG};
 use glowplug_base::text;
 use glowplug_base::warnings::Warnings;
 use glowplug_ignition::model::{Config, Node, Resource, Section};
@@ -10,7 +10,6 @@ use crate::os::provisioner::OsSettings;
 use crate::os::release::{CURRENT, checked_word};
 
 pub const PAYLOADS_URL: &str = "https://update.release.flatcar-linux.net";
-const EXTENSIONS_PATH: &str = "/etc/flatcar/enabled-sysext.conf";
 
 /// Lists the payloads of the machine's release. Each extension must have the release's version.
 pub fn payloads(os: &OsSettings) -> Vec<String> {
