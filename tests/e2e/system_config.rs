@@ -18,7 +18,7 @@ printf 'root:x:0:\ncore:x:500:\n' > etc/group
 printf 'root:*:1::::::\ncore:*:1::::::\n' > etc/shadow
 printf 'SELINUX=disabled\nSELINUXTYPE=none\n' > etc/selinux/config
 echo vendor > etc/vendor; chmod 640 etc/vendor; echo start > etc/appended; mkdir -m 750 etc/vendor.d
-cp -a etc usr/share/flatcar
+cp -a etc usr/share/flatcar; chown 500:500 home/core
 printf '[Service]\nExecStart=/a\n[Install]\nWantedBy=multi-user.target\n' > usr/lib/systemd/system/vendor.service
 echo 'disable *' > usr/lib/systemd/system-preset/99.preset
 ln -s /bin/true ../stubs/setfiles"#;
@@ -26,11 +26,22 @@ ln -s /bin/true ../stubs/setfiles"#;
 /// Gives `root` what a first boot with this config would, as Flatcar keeps it.
 fn first_boot(sandbox: &Sandbox, root: &str, config: &Value) {
     sandbox.write("first.ign", config.to_string());
+    // Ignition enables an instance only beside a running systemd, so `systemctl` does that here.
+    let (mut config, mut instances) = (config.clone(), String::new());
+    let units = config
+        .pointer_mut("/systemd/units")
+        .and_then(Value::as_array_mut);
+    for unit in units.into_iter().flatten() {
+        let name = unit["name"].as_str().unwrap().to_owned();
+        if name.contains('@') && unit.as_object_mut().unwrap().remove("enabled").is_some() {
+            instances += &format!("\nsystemctl --root {root} enable {name}");
+        }
+    }
+    sandbox.write("/run/ignition.json", config.to_string());
     sandbox.sh(&format!(
-        "rm -rf {root} /run/ignition*; cp -a image {root}; cp first.ign {root}/oem/config.ign
-        cp first.ign /run/ignition.json
+        "rm -rf {root} /run/ignition; cp -a image {root}; cp first.ign {root}/oem/config.ign
         PATH=$PWD/stubs:$PATH {IGNITION} -platform metal -stage files -root $PWD/{root} -log-to-stdout >&2
-        systemctl --root {root} --preset-mode enable-only preset-all"
+        systemctl --root {root} --preset-mode enable-only preset-all{instances}"
     ));
 }
 
@@ -281,6 +292,8 @@ fn nothing_that_a_config_did_not_make_is_lost() {
             "set linux_append=\"$linux_append iommu=pt\"\n"
         );
 
+        let snippet = json!({ "ignition": { "version": "3.3.0" } });
+        upgrade(snippet, "").refused_for("whole config");
         sandbox.sh(
             "mv root/home/core/.ssh root/home/elsewhere; ln -s ../elsewhere root/home/core/.ssh",
         );

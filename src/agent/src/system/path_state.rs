@@ -88,6 +88,10 @@ impl PathState {
 
     fn write_at(&self, root: &Root, path: &Path) -> Result<()> {
         let is_folder = path.symlink_metadata().ok().map(|found| found.is_dir());
+        if is_folder == Some(true) {
+            // A killed run's draft must not keep a rollback from removing the folder.
+            files::remove_abandoned_temporary_files(path);
+        }
         match (self, is_folder) {
             (Self::Absent, None) => return Ok(()),
             (Self::Absent, Some(true)) if !files::entries(path).is_empty() => return Ok(()),
