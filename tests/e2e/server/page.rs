@@ -83,6 +83,8 @@ fn a_thousand_machines_are_read_by_keyboard_and_on_a_phone_and_markup_stays_text
         assert_eq!(browser.value(fits), true);
 
         // The warning is in sight wherever the list is scrolled to, and over a machine's details.
+        // Closing the details goes back in the history, which restores the old scroll position.
+        browser.until("!location.hash");
         browser.value("filter.value = ''; filter.oninput(); scrollTo(0, 20000)");
         drop(server);
         browser.sees("[role=alert]", "does not answer");
