@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
@@ -34,9 +34,16 @@ impl Deliveries {
     }
 }
 
+/// Returns the paths that are delivered now, and those of the secrets in these settings.
+pub fn paths(settings: &NodeSettings, root: &Root) -> Result<BTreeSet<String>> {
+    let mut paths = Deliveries::read(root)?.paths;
+    paths.extend(settings.secret_files.keys().cloned());
+    Ok(paths)
+}
+
 /// A file whose secret the node lacks is left as it is.
 pub fn files(settings: &NodeSettings, secrets: &StoredSecrets, root: &Root) -> Result<Vec<File>> {
-    let mut files = Vec::from_iter(secrets.copies());
+    let (mut files, earlier) = (Vec::new(), Deliveries::read(root)?.paths);
     for (path, wanted) in &settings.secret_files {
         files.extend(secrets.get(&wanted.secret).map(|contents| File {
             mode: wanted.mode,
@@ -44,12 +51,20 @@ pub fn files(settings: &NodeSettings, secrets: &StoredSecrets, root: &Root) -> R
         }));
     }
     files.append(&mut registries::host_files(&settings.registries, secrets)?);
+    for file in files.iter().filter(|file| !earlier.contains(&file.path)) {
+        let present = root.read_if_present(&file.path)?;
+        ensure!(
+            present.is_none() || present == file.contents,
+            "secret_files or registries would overwrite {}, which glowplug did not write; remove that file, or choose another path",
+            file.path
+        );
+    }
+    files.extend(secrets.copies());
     let paths = files.iter().map(|file| &file.path);
     let record = Deliveries {
         paths: paths.chain(settings.secret_files.keys()).cloned().collect(),
         secret_versions: secrets.versions.clone(),
     };
-    let earlier = Deliveries::read(root)?.paths;
     let removed = |path: &String| File::optional(path, None::<String>).hidden();
     files.extend(earlier.difference(&record.paths).map(removed));
     let json = (!record.paths.is_empty()).then(|| serde_json::to_string(&record));

@@ -31,6 +31,18 @@ fn path_of(name: &str) -> String {
     format!("{FOLDER}/{name}")
 }
 
+/// Returns the user and the password in the secret of this name.
+pub fn login<'a>(name: &str, contents: &'a [u8]) -> Result<(&'a str, &'a str)> {
+    let line = text::decode(contents)
+        .ok()
+        .map(|text| text.trim_end_matches(['\r', '\n']));
+    // A quote before the colon means JSON, such as Docker's config.
+    (line.filter(|line| !line.contains(char::is_control)))
+        .and_then(|line| line.split_once(':'))
+        .filter(|(user, _)| !user.contains('"'))
+        .with_context(|| format!("the secret {name} must be one line of the form USER:PASSWORD"))
+}
+
 fn names_in(settings: &NodeSettings) -> impl Iterator<Item = &str> {
     settings.stored_secrets(true).into_iter()
 }
@@ -92,16 +104,7 @@ impl StoredSecrets {
 
     /// Returns the user and the password in a secret, or `None` if the node lacks the secret.
     pub fn login(&self, name: &str) -> Result<Option<(&str, &str)>> {
-        let parse = |bytes| {
-            let line = text::decode(bytes).ok()?.trim_end_matches(['\r', '\n']);
-            line.split_once(':')
-                .filter(|_| !line.contains(char::is_control))
-        };
-        let advice = || format!("the secret {name} must be one line of the form USER:PASSWORD");
-        (self
-            .get(name)
-            .map(|bytes| parse(bytes).with_context(advice)))
-        .transpose()
+        (self.get(name).map(|contents| login(name, contents))).transpose()
     }
 
     /// Returns the node's copies of the secrets that came from the server.

@@ -37,8 +37,8 @@ pub struct RolloutArgs {
     /// Finish the workers that have one value of this label, such as a rack, before the next
     #[arg(long, value_name = "LABEL")]
     by: Option<String>,
-    /// Leave this machine out; may be repeated
-    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    /// Leave these machines out
+    #[arg(long, value_name = "NAME", value_delimiter = ',', num_args = 1..)]
     skip: Vec<String>,
     /// Start no turn after this time, such as 05:30, 2027-03-01T05:30 or 2h. Run the command again
     /// to go on
@@ -108,7 +108,10 @@ fn start(db: &mut Db, args: &RolloutArgs, folder: &Folder) -> Result<Option<i64>
         limits: args.step.limits(),
     };
     let (summary, rollout) = match args.step.dry_run {
-        true => (start::dry_run(db, &request, text::unix_now())?, None),
+        true => {
+            show::warn_of_problems(db, folder, &mut Vec::new())?;
+            (start::dry_run(db, &request, text::unix_now())?, None)
+        }
         false => start::start(db, folder, &request, text::unix_now())?,
     };
     summary

@@ -223,7 +223,12 @@ impl Assets {
             without_logins(&format!("{}: {error:#}", part.name)),
         );
         warn!("{error}");
-        job.problem = (!part.is_in(&self.folder)).then(|| format!("the asset cache lacks {error}"));
+        job.problem = (!part.is_in(&self.folder)).then(|| {
+            format!(
+                "the asset cache lacks {}",
+                error.replace(" (--timeout sets this)", "")
+            )
+        });
         job.state = JobState::Due(Instant::now() + job.pause);
         job.pause = (job.pause * 2).min(LONGEST_PAUSE);
     }

@@ -1,6 +1,6 @@
 //! Secrets that an operator stores, and the settings that use them.
 
-use super::follow::CLUSTER;
+use super::follow::{CLUSTER, roll_out};
 use super::system::{install_under_roots, roll_out_under_roots};
 use super::*;
 use crate::support::sandboxed;
@@ -37,6 +37,10 @@ fn secrets_reach_only_their_machines_and_appear_nowhere_else() {
             .operate("secret set ../ca-key.pem <<< a")
             .refused_for("secret's name");
 
+        for wrong in ["nocolon", r#"'{"auths":{}}'"#] {
+            (sandbox.operate(&format!("secret set login <<< {wrong}")))
+                .refused_for("USER:PASSWORD");
+        }
         set(sandbox, "token", "hush-1");
         set(sandbox, "login", "jo:hush@2\r\n");
         set(
@@ -44,6 +48,15 @@ fn secrets_reach_only_their_machines_and_appear_nowhere_else() {
             "manifest",
             "{apiVersion: v1, kind: Secret, metadata: {name: a}, stringData: {a: hush-3}}",
         );
+        sandbox.sh("mkdir c1/etc/app; echo mine > c1/etc/app/token");
+        let (_, output) = roll_out(sandbox, &hosts, |root| {
+            format!("glowplug follow --root {root}")
+        });
+        assert!(
+            output.contains("would overwrite /etc/app/token"),
+            "{output}"
+        );
+        sandbox.sh("grep -q mine c1/etc/app/token; rm c1/etc/app/token");
         roll_out_under_roots(sandbox, &hosts);
         assert_eq!(
             sandbox.sh("stat -c %a w1/etc/app/token; cat w1/etc/app/token"),
@@ -70,6 +83,14 @@ fn secrets_reach_only_their_machines_and_appear_nowhere_else() {
             "c1: the secret manifest\n"
         );
         set(sandbox, "token", "hush-5");
+        assert_eq!(
+            sandbox.operate("rollout --dry-run --skip c1 w1").stdout(),
+            "nothing to roll out\n"
+        );
+        let snippet = "snippets: [{variant: flatcar, version: 1.0.0, storage: {files: [{path: /etc/app/other}]}}]";
+        sandbox.write("clash.yaml", sandbox.read("cluster.yaml") + snippet);
+        sandbox.sh("sed -i s,/etc/app/token,/etc/app/other, clash.yaml");
+        (sandbox.run("glowplug-server check clash.yaml")).refused_for("also writes /etc/app/other");
         let node = "glowplug node --config w1/etc/glowplug/node.yaml --root w1";
         assert_eq!(hosts[1].sh(node), "up to date");
         roll_out_under_roots(sandbox, &hosts);

@@ -111,6 +111,10 @@ fn parse_distinct<'a, T: PartialEq, K: Hash + Eq>(
 ) -> Vec<T> {
     let mut indexes = HashMap::new();
     let mut items = Vec::new();
+    if let Some(field) = fields.get(key).filter(|field| field.is_map()) {
+        field.reject("expected a list, such as [KEY=VALUE]");
+        return items;
+    }
     for field in fields.one_or_more(key) {
         let Some(item) = field.parse(parse) else {
             continue;

@@ -11,6 +11,8 @@ use glowplug_cluster::kube::names;
 /// containerd's name for every registry that has no entry of its own.
 pub const ANY_REGISTRY: &str = "_default";
 const MAX_REGISTRIES: usize = 100;
+pub const STORE_THE_LOGIN: &str =
+    "store the login with glowplug-server secret set NAME, and give that name as secret";
 
 pub struct Registry {
     pub mirror: Option<Url>,
@@ -42,10 +44,18 @@ pub fn read(fields: &mut Fields<'_>) -> BTreeMap<String, Registry> {
 }
 
 fn entry(key: &str, field: &Field<'_>) -> Option<(String, Registry)> {
-    let registry = field.fields(|fields| Registry {
-        mirror: fields.parse("mirror", mirror),
-        ca: fields.parse("ca", certificates),
-        secret: fields.parse("secret", names::secret_name),
+    let registry = field.fields(|fields| {
+        for login in ["username", "password"]
+            .into_iter()
+            .filter_map(|key| fields.get(key))
+        {
+            login.reject(STORE_THE_LOGIN);
+        }
+        Registry {
+            mirror: fields.parse("mirror", mirror),
+            ca: fields.parse("ca", certificates),
+            secret: fields.parse("secret", names::secret_name),
+        }
     });
     let host = field.check(host(key))?;
     let has_login = registry.secret.is_some();
@@ -80,7 +90,7 @@ fn mirror(input: &str) -> Result<Url> {
     };
     ensure!(
         url.username().is_empty() && url.password().is_none(),
-        "store the login with glowplug-server secret set NAME, and give that name as secret"
+        STORE_THE_LOGIN
     );
     ensure!(
         url.query().is_none() && url.fragment().is_none(),

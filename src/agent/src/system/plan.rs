@@ -8,7 +8,7 @@ use tracing::info;
 
 use glowplug_base::fetch::{Fetcher, Route};
 use glowplug_base::sys::files;
-use glowplug_cluster::turn::OsRelease;
+use glowplug_cluster::turn::{OsRelease, Turn};
 
 use super::accounts::Accounts;
 use super::difference::Difference;
@@ -48,8 +48,7 @@ impl SystemPlan {
         let (mut plan, turn, root) = (Self::default(), &request.turn, &options.root);
         let mut arguments = ArgumentChange::default();
         if let Some(config) = &turn.ignition {
-            arguments = (plan.add_config(config, turn.previous_ignition.as_deref(), options))
-                .context("the Ignition config")?;
+            arguments = (plan.add_config(config, turn, options)).context("the Ignition config")?;
         }
         if let Some(files) = &request.network_files {
             let mut writes = network::writes(root, Os::running(root)?, files)?;
@@ -77,17 +76,16 @@ impl SystemPlan {
         Ok(plan)
     }
 
-    fn add_config(
-        &mut self,
-        json: &str,
-        previous: Option<&str>,
-        options: &Options,
-    ) -> Result<ArgumentChange> {
+    fn add_config(&mut self, json: &str, turn: &Turn, options: &Options) -> Result<ArgumentChange> {
         let root = &options.root;
         let fetcher = Fetcher::new(options.timeout, Route::Environment, &[])?;
         let remote = &fetches::remote(&fetcher, MAX_FILE_BYTES);
-        let old = configs::present(root, previous, remote)?;
+        let old = configs::present(root, turn.previous_ignition.as_deref(), remote)?;
         let new = configs::resolved(configs::parse(json.as_bytes())?, remote)?;
+        ensure!(
+            turn.order.is_some() || old.passwd.users.is_empty() || !new.passwd.users.is_empty(),
+            "it names no user, so it would remove every SSH key; give the machine's whole config, and not a snippet. To remove the keys, list the user without any"
+        );
         let (difference, accounts) = (&Difference::between(&old, &new)?, &Accounts::read(root));
         let planner = PathPlanner {
             root,
@@ -120,6 +118,10 @@ impl SystemPlan {
         Ok(())
     }
 
+    pub fn paths(&self) -> impl Iterator<Item = &str> {
+        self.writes.iter().map(|(path, _)| path.as_str())
+    }
+
     /// Describes the plan for `--dry-run`. A file's contents are not shown, since it may be secret.
     pub fn describe(&self) -> Vec<String> {
         let is_own =
@@ -148,7 +150,7 @@ impl SystemPlan {
         if !self.enablement.is_empty() {
             journal.save_unit_links()?;
         }
-        journal.save_exactly(self.writes.iter().map(|(path, _)| path.as_str()))?;
+        journal.save_exactly(self.paths())?;
         self.enablement.before_writing(root)?;
         for (path, state) in &self.writes {
             state.write(root, path)?;
@@ -157,11 +159,7 @@ impl SystemPlan {
         let Some(node) = node else {
             return Ok(());
         };
-        derived::relabel(
-            self.writes.iter().map(|(path, _)| path.as_ref()),
-            node,
-            root,
-        )?;
+        derived::relabel(self.paths().map(Path::new), node, root)?;
         match self.effects.updates_trust_store {
             true => derived::update_trust_store(node, root),
             false => Ok(()),

@@ -21,7 +21,7 @@ use crate::root::Root;
 use crate::settings::downloads::Program;
 use crate::system::plan::SystemPlan;
 use crate::systemd::units;
-use crate::{apply, node_status};
+use crate::{apply, deliveries, node_status};
 
 pub struct UpgradePlan {
     pub change: Change,
@@ -56,6 +56,12 @@ impl UpgradePlan {
         let system = SystemPlan::make(request, Some(folder), options)?;
         let is_tried_by_reboot = system.effects.reboots() && host.running_node().is_some();
         check_system_plan(host, &system, request)?;
+        let delivered = deliveries::paths(desired.settings, root)?;
+        if let Some(path) = system.paths().find(|path| delivered.contains(*path)) {
+            bail!(
+                "{path} is both a snippet's file and a delivered one; take it out of the one, roll that out, and then add it to the other"
+            );
+        }
         for download in programs::wanted(desired.settings, root) {
             // A new etcd may be impossible to roll back, so it waits for the upgrade after the boot.
             if download.program == Program::Etcd && is_tried_by_reboot {

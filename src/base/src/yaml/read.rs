@@ -39,6 +39,9 @@ fn documents_with_hint(source: &str, allows_many: bool) -> Result<Vec<Node>> {
                 "{error:#}; line {} has a no-break space, which YAML does not treat as a space",
                 index + 1
             ),
+            None if source.contains("*:") => {
+                anyhow!("{error:#}; if a key is a star, put it in quotes, as in \"*\"")
+            }
             None => error,
         }
     })

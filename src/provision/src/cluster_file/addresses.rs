@@ -204,6 +204,12 @@ fn check_virtual_addresses(
         if let Some(plan) = plan {
             let gateways = fixed(plan).filter_map(Addressing::gateway);
             taken.extend(plan.fixed_addresses().map(|own| (own, "its own address")));
+            let subnets = fixed(plan).map(|fixed| fixed.address);
+            for subnet in subnets.filter(|subnet| subnet.prefix_len() < 31) {
+                taken.extend(
+                    [subnet.network(), subnet.broadcast()].map(|end| (end, "an end of its subnet")),
+                );
+            }
             taken.extend(gateways.map(|gateway| (gateway, "its gateway")));
             taken.extend(name_servers(plan).map(|server| (server, "its name server")));
         }

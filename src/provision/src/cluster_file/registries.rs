@@ -39,7 +39,14 @@ pub fn embed_cas(top: &mut Node, folder: &Path, includes: &dyn Includes) -> Resu
             {
                 let read = || {
                     let bytes = includes.read(&folder.join(path.trim()), MAX_CA_BYTES)?;
-                    anyhow::Ok(Node::from_json(text::decode(&bytes)?.into()))
+                    anyhow::Ok(Node::from_json(
+                        text::decode(&bytes)
+                            .ok()
+                            .context(
+                                "it is not PEM text; convert it with openssl x509 -inform der",
+                            )?
+                            .into(),
+                    ))
                 };
                 ca.content = read()
                     .with_context(|| format!("line {}: registries: ca", ca.line))?

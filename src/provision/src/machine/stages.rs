@@ -56,6 +56,12 @@ pub fn of(
         ),
     };
     if let Config::Ignition(config) = &installed_config {
+        for path in cluster.node_of(machine).secret_files.keys() {
+            ensure!(
+                config.file(path).is_none(),
+                "secret_files: the machine's config also writes {path}; choose another path"
+            );
+        }
         ensure!(
             cluster.node_of(machine).registries.is_empty()
                 || containerd::programs_in(config).next().is_none(),

@@ -39,7 +39,7 @@ pub fn describe(db: &Db, cluster: &ClusterState, plan: &RolloutPlan) -> Result<V
             }
         } else if is_unreachable {
             warnings.push(format!(
-                "the rollout would stop at {name}, which is unreachable: {reason}"
+                "the rollout would stop at {name}, which is unreachable: {reason}; --skip {name} leaves it out"
             ));
         } else if etcd_is_unwell || health.health == Some(Health::NotReady) {
             warnings.push(format!("the rollout may stop at {name}: {reason}"));

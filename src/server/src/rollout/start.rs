@@ -25,7 +25,7 @@ use crate::cluster_state;
 use crate::store::directory::Directory;
 use crate::store::node_status::{self, StatusRecord};
 use crate::store::steps::{self, StepState, Task, WaveOfTasks};
-use crate::store::{self, Db, Folder, events, machines};
+use crate::store::{self, Db, Folder, events, machines, stored_secrets};
 
 #[derive(Default)]
 pub struct Request<'a> {
@@ -134,7 +134,10 @@ fn plan(
         pace: &pace,
     };
     let plan = guard::approve(&cluster, action)?;
+    stored_secrets::check_logins(db, None)?;
     let mut summary = summarise(db, &cluster, &plan, &systems, &named.into_iter().collect())?;
+    let until = request.until.map(text::date);
+    (summary.notes).extend(until.map(|time| format!("no turn starts after {time}")));
     summary.notes.extend(goes_on.then(|| {
         "only the machines that the last rollout had no time for are rebooted; to reboot all, run rollout --cancel first".to_owned()
     }));
@@ -295,6 +298,11 @@ fn summarise(
         let drains = |key: &String| settings::change_requires(key) == ChangeRequires::Drain;
         if status.drift().behind.iter().any(drains) {
             note("each node whose kubelet changes is drained first");
+        }
+        if !status.wanted.logins.is_empty()
+            && parts.iter().any(|part| part.starts_with("the secret"))
+        {
+            note("a changed login restarts containerd, which leaves pods running");
         }
         parts.extend(step.reboots.then(|| "reboot".to_owned()));
         (summary.lines).push(format!(

@@ -72,7 +72,9 @@ impl<'a> DesiredState<'a> {
                 .map(String::as_str),
         );
         let with_version = |name: &str| Ok((name.to_owned(), stored_secrets::version(db, name)?));
+        let logins = (node.registries.values()).flat_map(|registry| &registry.secret);
         Ok(DesiredConfig {
+            logins: logins.chain(&os.outbound.proxy_secret).cloned().collect(),
             secrets: secrets
                 .into_iter()
                 .map(with_version)

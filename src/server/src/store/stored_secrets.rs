@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 use rusqlite::params;
 
+use glowplug_agent::stored_secrets::login;
 use glowplug_base::text;
 
 use super::events::{self, NO_MACHINE};
@@ -30,6 +31,16 @@ fn users(db: &Db, name: &str) -> Result<Vec<(i64, String)>> {
     query_all(db, sql, [name], |row| Ok((row.get(0)?, row.get(1)?)))
 }
 
+/// Fails if a secret that the cluster file uses as a login holds something else.
+pub fn check_logins(db: &Db, only: Option<&str>) -> Result<()> {
+    let sql = "SELECT name, contents FROM stored_secrets WHERE name = coalesce(?, name) AND name IN
+        (SELECT value FROM standings JOIN machines ON machines.id = machine,
+        json_each(wanted, '$.logins') WHERE position IS NOT NULL)";
+    let logins: Vec<(String, Vec<u8>)> =
+        query_all(db, sql, [only], |row| Ok((row.get(0)?, row.get(1)?)))?;
+    (logins.iter()).try_for_each(|(name, contents)| login(name, contents).map(drop))
+}
+
 /// Stores a secret. Returns how many machines use it, or `None` if it already had these contents.
 pub fn set(db: &Db, name: &str, contents: &[u8], now: i64) -> Result<Option<usize>> {
     if get(db, name)?.is_some_and(|(_, old)| old == contents) {
@@ -40,6 +51,7 @@ pub fn set(db: &Db, name: &str, contents: &[u8], now: i64) -> Result<Option<usiz
     db.pragma_update(None, "secure_delete", true)?;
     let sql = "REPLACE INTO stored_secrets VALUES (?, ?, ?, ?)";
     execute(db, sql, params![name, version, now, contents])?;
+    check_logins(db, Some(name))?;
     let users = users(db, name)?;
     for (machine, _) in &users {
         node_status::want_secret(db, *machine, name, &version)?;
