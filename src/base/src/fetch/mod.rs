@@ -81,6 +81,7 @@ pub struct Reply {
     pub body: Vec<u8>,
     /// The server's time from its Date header, in seconds since 1970.
     pub date: Option<i64>,
+    headers: header::HeaderMap,
     may_be_truncated: bool,
 }
 
@@ -128,6 +129,15 @@ impl Fetcher {
         Self {
             identity: Some(identity),
             anchors: Anchors::Pinned(pins.to_vec()),
+            client: OnceLock::new(),
+            ..self
+        }
+    }
+
+    /// Trusts only a server whose own certificate has this digest.
+    pub fn with_certificate_digest(self, pin: &str) -> Self {
+        Self {
+            anchors: Anchors::Certificate(pin.to_owned()),
             client: OnceLock::new(),
             ..self
         }
@@ -317,7 +327,7 @@ impl Fetcher {
         if status.is_transient() && !accepts_any_status {
             return Err(RetryError::of_status(&response));
         }
-        let date = response::date(&response);
+        let (date, headers) = (response::date(&response), response.headers().clone());
         let body = BodyWithDeadline {
             response,
             deadline: std::time::Instant::now() + self.timeout.max(self.stall_limit()),
@@ -326,6 +336,7 @@ impl Fetcher {
             status,
             body: files::read_limited(body, limit).map_err(RetryError::of_body)?,
             date,
+            headers,
             may_be_truncated,
         })
     }
@@ -363,6 +374,10 @@ pub fn is_not_found(error: &anyhow::Error) -> bool {
 }
 
 impl Reply {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name)?.to_str().ok()
+    }
+
     pub fn success(self) -> Result<Vec<u8>, RetryError> {
         if self.status.is_success() {
             Ok(self.body)

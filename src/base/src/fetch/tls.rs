@@ -1,6 +1,6 @@
 //! TLS client settings. `Anchors` says which servers a client trusts.
 
-use std::net::{SocketAddr, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use rustls::{
 use sha2::{Digest, Sha256};
 
 use super::pem::{self, MAX_CA_BYTES};
-use crate::sys::files;
+use crate::sys::{files, threads};
 
 /// A client certificate chain and its key, for servers that ask for one.
 pub struct Identity(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
@@ -44,6 +44,9 @@ pub enum Anchors {
     Pinned(Vec<String>),
     /// Only the added CAs. The certificate must have this name, whatever host the URL has.
     PrivateFor(ServerName<'static>),
+    /// No CA. The server's own certificate, or its public key, must have this SHA-256 digest. Its
+    /// names and dates are not checked.
+    Certificate(String),
 }
 
 pub fn client_config(
@@ -65,9 +68,11 @@ pub fn served_certificate(
     let config = configure(&[], &Anchors::Public, None, Some(capture)).ok()?;
     let mut socket = TcpStream::connect_timeout(&address, deadline).ok()?;
     socket.set_read_timeout(Some(deadline)).ok()?;
-    let _ = ClientConnection::new(config.into(), name.to_owned().try_into().ok()?)
-        .ok()?
-        .complete_io(&mut socket);
+    let mut client = ClientConnection::new(config.into(), name.to_owned().try_into().ok()?).ok()?;
+    let closer = socket.try_clone().ok()?;
+    // The read timeout alone would let a server trickle its handshake out for ever.
+    threads::within(deadline, move || drop(client.complete_io(&mut socket)));
+    let _ = closer.shutdown(Shutdown::Both);
     captured.try_recv().ok()
 }
 
@@ -143,10 +148,7 @@ impl LazyRoots {
         pins: &[String],
         offered: &[CertificateDer<'_>],
     ) -> Result<RootCertStore, rustls::Error> {
-        let is_pin = |bytes: &[u8]| pins.contains(&hex::encode(Sha256::digest(bytes)));
-        let pinned = offered
-            .iter()
-            .filter(|der| is_pin(der) || public_key(der).is_ok_and(|key| is_pin(&key)));
+        let pinned = (offered.iter()).filter(|der| pins.iter().any(|pin| has_digest(der, pin)));
         let mut roots = RootCertStore::empty();
         match roots.add_parsable_certificates(pinned.cloned()) {
             (0, _) => Err(CertificateError::ApplicationVerificationFailure.into()),
@@ -162,6 +164,12 @@ impl LazyRoots {
             .build()
             .map_err(|error| rustls::Error::General(error.to_string()))
     }
+}
+
+/// Whether `pin` is the SHA-256 digest of the certificate, or of its public key.
+pub fn has_digest(certificate: &CertificateDer<'_>, pin: &str) -> bool {
+    let is_pin = |bytes: &[u8]| hex::encode(Sha256::digest(bytes)) == pin;
+    is_pin(certificate) || public_key(certificate).is_ok_and(|key| is_pin(&key))
 }
 
 /// Returns a certificate's SubjectPublicKeyInfo, using the same parser as the handshake.
@@ -195,6 +203,12 @@ impl ServerCertVerifier for LazyRoots {
                 name,
             ),
             Anchors::PrivateFor(name) => (self.verifier_for(self.extra.clone()), name),
+            Anchors::Certificate(pin) if has_digest(leaf, pin) => {
+                return Ok(ServerCertVerified::assertion());
+            }
+            Anchors::Certificate(_) => {
+                return Err(CertificateError::ApplicationVerificationFailure.into());
+            }
         };
         verifier?.verify_server_cert(leaf, intermediates, name, ocsp, now)
     }

@@ -1,5 +1,6 @@
 //! Runs I/O-bound work concurrently on threads.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
 use anyhow::{Context, Result, anyhow};
@@ -25,6 +26,24 @@ pub fn each<T: Sync, R: Send>(
             })
             .collect()
     })
+}
+
+/// Runs `work` on every item, on at most `limit` at a time, and returns the results in order.
+pub fn limited<T: Sync, R: Send>(
+    items: &[T],
+    limit: usize,
+    work: impl Fn(&T) -> R + Sync,
+) -> Result<Vec<R>> {
+    let next = AtomicUsize::new(0);
+    let take = || {
+        let index = next.fetch_add(1, Relaxed);
+        Some((index, work(items.get(index)?)))
+    };
+    let workers = vec![(); limit.min(items.len())];
+    let batches = each(&workers, |()| Ok(Vec::from_iter(std::iter::from_fn(take))))?;
+    let mut results = Vec::from_iter(batches.into_iter().flatten());
+    results.sort_by_key(|(index, _)| *index);
+    Ok(results.into_iter().map(|(_, result)| result).collect())
 }
 
 /// Runs two functions concurrently and waits for both. If both fail, returns the error of `first`.
