@@ -164,6 +164,8 @@ impl<'a> Desired<'a> {
         files.extend(deliveries::files(self.settings, stored, root)?);
         let has_server = self.settings.credentials.has_server();
         files.extend(unit_files::for_rollouts(has_server));
+        let has_own_network = !crate::system::network::port_files(root)?.is_empty();
+        files.extend(unit_files::for_new_cards(has_own_network));
         let backends = self.settings.balanced_urls();
         files.push(balancer::backends::file(&backends));
         files.extend(unit_files::for_balancer(!backends.is_empty()));

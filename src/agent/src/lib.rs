@@ -54,6 +54,7 @@ pub mod status;
 pub mod stored_secrets;
 pub mod system;
 pub mod systemd;
+pub mod tasks;
 mod this_host;
 mod typhoon;
 mod unit_files;
@@ -186,3 +187,4 @@ fn report(
         });
     }
 }
+pub use machine_key::TOKEN_PATH;

@@ -12,6 +12,8 @@ use crate::cluster_secrets;
 use crate::issuer::Caller;
 use crate::issuer::server::{self, Client};
 
+/// The token that admits this machine's first key, in the installer's initramfs and then on the disk.
+pub const TOKEN_PATH: &str = "/etc/glowplug/enrolment-token";
 const CALL_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(30);
 const KEY_PATH: &str = "/var/lib/glowplug/machine-key.pem";
 /// A self-signed certificate, whose only purpose is to present the key in TLS.
@@ -71,5 +73,6 @@ pub fn caller(root: &Root, node_name: &str) -> Result<Caller> {
         node_name: node_name.to_owned(),
         pair,
         tpm: root.path(tpm::DEVICE)?,
+        token: (root.read(TOKEN_PATH)).and_then(|token| String::from_utf8(token).ok()),
     })
 }

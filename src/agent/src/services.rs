@@ -14,7 +14,8 @@ use crate::systemd::units;
 
 /// The units that `glowplug node` writes, each with what to do when one of its files has changed.
 /// Until the next boot, they start only if glowplug starts them.
-const MANAGED_UNITS: [(units::Unit, Action); 8] = [
+const MANAGED_UNITS: [(units::Unit, Action); 9] = [
+    (units::PORTS, Action::Start),
     (units::ETCD, Action::Restart),
     (units::APPLY, Action::Restart),
     (units::ETCD_BACKUP_TIMER, Action::Restart),

@@ -14,6 +14,7 @@ const ETCD_SYSUSERS: &str = "/etc/sysusers.d/glowplug-etcd.conf";
 const ETCD_FOLDERS: &str = "/etc/systemd/system/etcd-member.service.d/glowplug-folders.conf";
 const BALANCER_WANTS: &str = "/etc/systemd/system/multi-user.target.d/glowplug-balance.conf";
 const ETCD_VIRTUAL_ADDRESS: &str = "/etc/systemd/system/etcd-member.service.d/glowplug-vip.conf";
+const PORTS_WANTS: &str = "/etc/systemd/system/multi-user.target.d/glowplug-ports.conf";
 const FOLLOW_WANTS: &str = "/etc/systemd/system/multi-user.target.d/glowplug-follow.conf";
 
 /// Rewrites a unit's text to run `/usr/bin/glowplug` if the running binary is installed in
@@ -120,5 +121,13 @@ pub fn for_rollouts(has_server: bool) -> [File; 2] {
     [
         file(units::FOLLOW, has_server),
         wants(FOLLOW_WANTS, units::FOLLOW, has_server),
+    ]
+}
+
+/// Only a network that glowplug's installer wrote finds its ports by their MAC addresses.
+pub fn for_new_cards(has_own_network: bool) -> [File; 2] {
+    [
+        file(units::PORTS, has_own_network),
+        wants(PORTS_WANTS, units::PORTS, has_own_network),
     ]
 }

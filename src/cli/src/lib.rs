@@ -19,6 +19,7 @@ pub mod output;
 mod render;
 mod status;
 mod system_args;
+mod task;
 mod translate;
 pub mod upgrade;
 
@@ -78,6 +79,11 @@ enum Command {
     Vip(api_access::VipArgs),
     /// Fetch a new node's programs over its bond or VLAN; glowplug-fetch.service runs this
     Fetch,
+    /// Give a replaced network card the old card's network; glowplug-ports.service runs this
+    Ports,
+    /// Act for glowplug-server while it reinstalls or removes a machine; `follow` runs this
+    #[command(hide = true)]
+    Task(task::TaskArgs),
     /// Write containerd's config with this node's registries; containerd.service runs this
     ContainerdConfig,
     /// On a controller, list etcd's members, or back up or restore etcd
@@ -170,6 +176,8 @@ fn dispatch(
         Command::Balance(args) => api_access::balance(args),
         Command::Vip(args) => api_access::vip(args),
         Command::Fetch => glowplug_agent::fetches::run().map_err(Failure::Failed),
+        Command::Ports => glowplug_installer::net::new_cards::adopt().map_err(Failure::Failed),
+        Command::Task(args) => task::run(&args).map(print).map_err(Failure::Failed),
         Command::ContainerdConfig => {
             glowplug_agent::registries::write_containerd_config().map_err(Failure::Failed)
         }

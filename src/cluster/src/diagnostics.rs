@@ -1,4 +1,4 @@
-//! An operator's request for a node's journal or for its doctor's findings, and the node's answer.
+//! A request for a node's journal, for its doctor's findings or for a task, and the node's answer.
 //!
 //! A node gets requests in the response to a poll. It posts each answer to `DIAGNOSTICS_PATH`. While
 //! it is too busy to poll, it posts `null` there instead. The response lists any new requests.
@@ -9,6 +9,8 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use glowplug_base::text;
+
+use crate::node_task::NodeTask;
 
 pub const MAX_OUTPUT_BYTES: usize = 256 << 10;
 pub const MAX_LOG_LINES: u32 = 10_000;
@@ -30,6 +32,9 @@ pub enum Diagnostic {
         lines: u32,
     },
     Doctor,
+    Task {
+        task: Box<NodeTask>,
+    },
     /// A kind that a newer server knows. It must not keep a node from reading its poll's response.
     #[serde(other)]
     Unknown,

@@ -13,6 +13,7 @@ pub mod guard;
 pub mod identity;
 pub mod kube;
 pub mod lifecycle;
+pub mod node_task;
 pub mod protocol;
 pub mod running;
 pub mod settings;

@@ -36,6 +36,9 @@ pub struct Enrolment {
     /// Whether the server may answer with `OtherSource`.
     #[serde(default)]
     pub can_change_source: bool,
+    /// The one-time token from the ISO that installed the machine.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token: Option<String>,
 }
 
 /// A node's message in the TPM attestation. All binary values are hex-encoded.

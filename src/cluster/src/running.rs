@@ -25,6 +25,9 @@ pub struct ClusterState {
     pub machines: Vec<Machine>,
     /// Whether the cluster already had etcd before this server's state tracked its machines.
     pub had_etcd: bool,
+    pub has_rollout: bool,
+    /// The machines that `reinstall --now` or `remove` is taking out of service.
+    pub in_jobs: Vec<String>,
     /// The reason why the server has not loaded the current contents of the cluster file, if any.
     pub file_problem: Option<String>,
     pub now: i64,
@@ -48,6 +51,8 @@ pub struct Machine {
     pub missing_secrets: Vec<String>,
     /// Whether the machine is a controller that still has an unfinished step in a rollout.
     pub is_rolling_controller: bool,
+    /// Whether its BMC was told to switch it off, and it has not been heard since.
+    pub is_switched_off: bool,
 }
 
 #[derive(Clone)]

@@ -5,6 +5,9 @@ mod changes;
 mod cluster_file;
 mod deadline;
 mod diagnostics;
+mod init;
+mod jobs;
+mod power;
 mod question;
 #[cfg(test)]
 mod reference;
@@ -49,6 +52,8 @@ enum Command {
     /// Run the server, which gives the machines in a cluster file their boot scripts, configs,
     /// images and certificates
     Run(Box<run::Options>),
+    /// Print a first cluster file for the machines in a spreadsheet
+    Init(init::InitArgs),
     /// Check a cluster file for mistakes. This needs no server, state, root access or network
     Check {
         /// The cluster file
@@ -82,14 +87,17 @@ enum Command {
     Wait(wait::WaitArgs),
     /// Approve machines' pending keys, so that they can get certificates
     Approve(approve::ApproveArgs),
-    /// Erase and reinstall machines at their next network boot. Their keys are forgotten
-    /// immediately
+    /// Switch machines on or off through their BMCs, or show their power
+    Power(power::PowerArgs),
+    /// Erase and reinstall machines, at their next network boot or --now
     Reinstall(removal::ReinstallArgs),
     /// Apply the cluster file to installed machines, without erasing them
     Rollout(rollout::RolloutArgs),
     /// Store secrets, for the machines that the cluster file names them for
     #[command(subcommand)]
     Secret(secret::SecretCommand),
+    /// Drain machines, and remove their Nodes, etcd members and keys
+    Remove(jobs::RemoveArgs),
     /// Stop signing certificates for machines
     Retire(removal::RemovalArgs),
     /// Print a kubeconfig. By default it is for an administrator, and is valid for 24 hours
@@ -142,6 +150,9 @@ fn dispatch(command: Command, folder: &Folder) -> Result<(), Failure> {
         Command::Logs(args) => return diagnostics::logs(args, folder),
         Command::Doctor { name } => return diagnostics::doctor(&name, folder),
         Command::Rollout(args) => return rollout::run(&args, folder),
+        Command::Power(args) => return power::run(&args, folder),
+        Command::Reinstall(args) => return removal::reinstall(&args, folder),
+        Command::Remove(args) => return jobs::remove(&args, folder),
         Command::Import(options) => return changes::import(folder, &options),
         Command::Backup { file } => return changes::backup(folder, &file),
         Command::Restore { file } => return changes::restore(folder, &file),
@@ -155,7 +166,7 @@ fn dispatch(command: Command, folder: &Folder) -> Result<(), Failure> {
         Command::Show(args) => show::machine(&args, folder),
         Command::Events(format) => show::events(&format, folder),
         Command::Approve(args) => approve::run(&args, folder),
-        Command::Reinstall(args) => removal::reinstall(&args, folder),
+        Command::Init(args) => init::run(&args, folder),
         Command::Retire(args) => removal::retire(&args, folder),
         Command::Kubeconfig(options) => kubeconfig::make(folder, &options),
         Command::Settings { name } => (folder.open())

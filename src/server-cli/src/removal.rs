@@ -3,14 +3,20 @@
 use anyhow::{Result, ensure};
 use tracing::warn;
 
+use glowplug_base::failure::Failure;
 use glowplug_base::text;
+use glowplug_cli::output::print;
 use glowplug_cluster::etcd_copy::EtcdCopy;
+use glowplug_cluster::lifecycle::State;
 use glowplug_server::inputs;
+use glowplug_server::jobs::start::{self, Kind};
 use glowplug_server::removal::{self, Removal};
 use glowplug_server::store::directory::Directory;
+use glowplug_server::store::jobs::{Goal, Stage};
 use glowplug_server::store::machines::{self, Record};
 use glowplug_server::store::{self, Db, Folder, certificates, cluster_facts};
 
+use super::jobs::{self, JobArgs, STARTING_ARGUMENTS};
 use super::question;
 
 #[derive(clap::Args)]
@@ -20,25 +26,31 @@ pub struct RemovalArgs {
     names: Vec<String>,
     /// Do not ask for confirmation
     #[arg(short, long)]
-    yes: bool,
+    pub yes: bool,
     /// Continue even if etcd would lose its quorum or the last copy of its data
     #[arg(long)]
-    allow_quorum_loss: bool,
+    pub allow_quorum_loss: bool,
 }
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("for_now").args(STARTING_ARGUMENTS).multiple(true).requires("now"))]
 pub struct ReinstallArgs {
     #[command(flatten)]
     removal: RemovalArgs,
+    /// Drain each machine, restart it into the installer, wait until it is ready, and uncordon it
+    #[arg(long)]
+    now: bool,
+    #[command(flatten, next_help_heading = "With --now")]
+    job: JobArgs,
     /// Cancel the reinstall, and trust each machine's key again
-    #[arg(long, conflicts_with = "allow_quorum_loss")]
+    #[arg(long, conflicts_with_all = ["allow_quorum_loss", "now"], help_heading = None)]
     cancel: bool,
 }
 
 type Find = for<'a> fn(&'a Directory, &str) -> Result<&'a Record>;
 
 impl RemovalArgs {
-    fn find(&self, db: &Db, find: Find) -> Result<Removal> {
+    pub fn find(&self, db: &Db, find: Find) -> Result<Removal> {
         let directory = Directory::load(db)?;
         Ok(Removal {
             records: directory
@@ -50,7 +62,7 @@ impl RemovalArgs {
         })
     }
 
-    fn confirm(&self, action: &str, records: &[Record]) -> Result<()> {
+    pub fn confirm(&self, action: &str, records: &[Record]) -> Result<()> {
         for record in records.iter().filter(|record| record.etcd().may_exist()) {
             warn!(
                 "{} is a controller and a member of etcd; take a snapshot first, and run glowplug etcd members to check that the other members are healthy",
@@ -70,7 +82,16 @@ impl RemovalArgs {
     }
 }
 
-pub fn reinstall(args: &ReinstallArgs, folder: &Folder) -> Result<String> {
+pub fn reinstall(args: &ReinstallArgs, folder: &Folder) -> Result<(), Failure> {
+    match args.now || args.job.watch {
+        true => jobs::run(Kind::Reinstall, &args.removal, &args.job, folder),
+        false => at_next_boot(args, folder)
+            .map(print)
+            .map_err(Failure::Refused),
+    }
+}
+
+fn at_next_boot(args: &ReinstallArgs, folder: &Folder) -> Result<String> {
     let (mut db, cancels, args) = (folder.open()?, args.cancel, &args.removal);
     if cancels {
         let records = args.find(&db, Directory::known)?.records;
@@ -100,7 +121,7 @@ pub fn reinstall(args: &ReinstallArgs, folder: &Folder) -> Result<String> {
     ))
 }
 
-fn warn_of_assumptions(db: &Db, records: &[Record]) -> Result<()> {
+pub fn warn_of_assumptions(db: &Db, records: &[Record]) -> Result<()> {
     let is_imported = |record: &Record| record.state(text::unix_now()).is_imported();
     let has_imported_controller = records
         .iter()
@@ -118,6 +139,21 @@ fn warn_of_assumptions(db: &Db, records: &[Record]) -> Result<()> {
 fn cancel(db: &mut Db, records: &[Record]) -> Result<String> {
     let cancel = |db: &Db, record: &Record| {
         let name = &record.listing.name;
+        let job =
+            store::jobs::of(db, record.id)?.filter(|job| matches!(job.order.goal, Goal::Reinstall));
+        let stage = job
+            .map(|_| start::cancel(db, record.id, text::unix_now()))
+            .transpose()?
+            .flatten();
+        let is_ordered = matches!(
+            record.state(text::unix_now()),
+            State::Reinstalling(_) | State::Lapsed { .. }
+        );
+        if stage.is_some_and(|stage| stage != Stage::Done) && !is_ordered {
+            return Ok(format!(
+                "the server does no more about the reinstall of {name}\n"
+            ));
+        }
         let had_booted = removal::cancel_reinstall(db, record.id, text::unix_now())?;
         let mut line = format!("{name} will keep booting from its disk");
         line.extend(

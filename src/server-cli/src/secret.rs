@@ -64,7 +64,7 @@ pub fn run(command: SecretCommand, folder: &Folder) -> Result<String> {
 }
 
 /// A separate thread reads, because a read from standard input cannot time out.
-fn read_input() -> Result<Vec<u8>> {
+pub fn read_input() -> Result<Vec<u8>> {
     if std::io::stdin().is_terminal() {
         info!("type the secret, and then Enter and Ctrl-D");
     }

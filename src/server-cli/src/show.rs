@@ -9,15 +9,19 @@ use tracing::{info, warn};
 
 use glowplug_base::text;
 use glowplug_cli::output::{self, print};
+use glowplug_server::bmc::Power;
 use glowplug_server::details::{self, Details, ShownKey};
 use glowplug_server::health::Health;
 use glowplug_server::overview::{Overview, Row};
 use glowplug_server::rollout::status::RolloutStatus;
+use glowplug_server::store::directory::Directory;
 use glowplug_server::store::events::{self, Event};
 use glowplug_server::store::steps::StepState;
-use glowplug_server::store::{Db, Folder, problems};
+use glowplug_server::store::{Db, Folder, installs, problems};
+use glowplug_server::{first_file, power};
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+const BMC_TIMEOUT: Duration = Duration::from_secs(10);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 
 #[derive(clap::Args)]
@@ -48,6 +52,12 @@ pub struct MachinesArgs {
     /// Print the list again whenever it changes
     #[arg(long)]
     watch: bool,
+    /// List only the machines that have booted without being in the cluster file
+    #[arg(long)]
+    unknown: bool,
+    /// Print them as entries to paste under workers
+    #[arg(long, requires = "unknown", conflicts_with_all = ["json", "watch"])]
+    yaml: bool,
 }
 
 #[derive(clap::Args)]
@@ -81,7 +91,17 @@ pub fn machines(args: &MachinesArgs, folder: &Folder) -> Result<String> {
     let (mut last_json, mut printed) = (String::new(), Vec::new());
     loop {
         let db = folder.open()?;
-        let overview = Overview::read(&db, folder, text::unix_now())?;
+        let mut overview = Overview::read(&db, folder, text::unix_now())?;
+        overview
+            .machines
+            .retain(|row| !args.unknown || row.name.is_empty());
+        if args.yaml {
+            return overview
+                .machines
+                .iter()
+                .map(|row| unknown_entry(&db, row))
+                .collect();
+        }
         // Detect changes by comparing the JSON, because the table has relative times that change on
         // their own.
         let json = serde_json::to_string(&overview)?;
@@ -103,6 +123,16 @@ pub fn machines(args: &MachinesArgs, folder: &Folder) -> Result<String> {
         drop(db);
         std::thread::sleep(WATCH_INTERVAL);
     }
+}
+
+fn unknown_entry(db: &Db, row: &Row) -> Result<String> {
+    let system = installs::hardware(db, &row.mac)?.map(|hardware| hardware.system);
+    let address = row
+        .addresses
+        .first()
+        .map(|address| format!("seen at {address}"));
+    let note = Vec::from_iter(address.into_iter().chain(system)).join(", ");
+    Ok(first_file::unknown_entry(&row.mac, &note))
 }
 
 fn log_rollout(rollout: &RolloutStatus, folder: &Folder) {
@@ -161,8 +191,13 @@ fn table(rows: &[Row]) -> String {
 }
 
 pub fn machine(args: &ShowArgs, folder: &Folder) -> Result<String> {
+    let db = folder.open()?;
+    if let Ok(record) = Directory::load(&db)?.listed(&args.name) {
+        // A failure is stored, and shown below.
+        let _ = power::refresh(folder, record.id, BMC_TIMEOUT);
+    }
     args.format
-        .render(&details::of(&folder.open()?, folder, &args.name)?, describe)
+        .render(&details::of(&db, folder, &args.name)?, describe)
 }
 
 fn event_line(event: &Event) -> String {
@@ -200,6 +235,7 @@ fn describe(details: &Details) -> String {
         )
     });
     let addresses = Vec::from_iter(row.addresses.iter().map(ToString::to_string));
+    let bmc = row.bmc.as_ref();
     let facts = [
         ("Name", row.name.clone()),
         ("Domain", row.domain.clone()),
@@ -208,6 +244,8 @@ fn describe(details: &Details) -> String {
         ("Role", row.role.to_owned()),
         ("State", row.state.name()),
         ("Detail", detail_lines(row)),
+        ("BMC", bmc.map(|bmc| bmc.address.clone()).unwrap_or_default()),
+        ("Power", bmc.map_or("", |bmc| bmc.power.map_or("unknown", Power::name)).to_owned()),
         ("Health", health_line.join(": ")),
         ("Doctor", doctor.unwrap_or_default()),
         ("etcd", etcd.unwrap_or_default()),

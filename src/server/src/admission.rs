@@ -3,7 +3,7 @@
 
 use std::net::IpAddr;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use glowplug_cluster::etcd_copy::EtcdEvent;
 use glowplug_cluster::lifecycle::{Event, State};
@@ -12,13 +12,15 @@ use glowplug_cluster::protocol::HealthReport;
 use super::store::events::{self, EventKind};
 use super::store::keys::{self, Key, Status};
 use super::store::machines::{self, FirstRun, Record};
-use super::store::{Db, certificates, health_reports, node_status};
+use super::store::{Db, certificates, health_reports, media, node_status};
 
 /// What a request offers as proof of the machine's identity.
 pub enum Evidence {
     /// The machine's known addresses, under `admission: address`.
     Addresses(Vec<IpAddr>),
     Nothing,
+    /// The token from the ISO that the machine's own BMC was given.
+    Token(String),
     Tpm {
         /// The digest of the TPM that would admit the key, if one would.
         expected: Option<String>,
@@ -91,6 +93,7 @@ fn decide(record: &Record, history: Option<&Key>, claim: &Claim, now: i64) -> De
     }
     match &claim.evidence {
         Evidence::Nothing => wait(BY_APPROVAL),
+        Evidence::Token(_) => Decision::Admit("by the token in its ISO".to_owned()),
         Evidence::Tpm { expected, proved } => match (expected, proved) {
             (Some(expected), Ok(proved)) if expected == proved => {
                 Decision::Admit("by its TPM".to_owned())
@@ -125,6 +128,12 @@ pub fn describe_other_source(source: IpAddr, known: &[IpAddr]) -> String {
 
 pub fn enrol(db: &Db, machine: i64, claim: &Claim, now: i64) -> Result<Decision> {
     let (record, fingerprint) = (machines::get(db, machine)?, &claim.fingerprint);
+    if let Evidence::Token(token) = &claim.evidence {
+        ensure!(
+            media::is_token_of(db, machine, token, now)?,
+            "the token has just been used"
+        );
+    }
     let known = keys::of(db, machine)?;
     let earlier = known
         .into_iter()
@@ -180,6 +189,7 @@ pub fn admit(db: &Db, key: &Key, now: i64) -> Result<()> {
     let was_admitted =
         keys::history(db, fingerprint)?.is_some_and(|earlier| earlier.machine == machine);
     let replaced = keys::forget(db, machine)?;
+    media::void_token(db, machine)?;
     if was_admitted && replaced.is_none() {
         certificates::mark_current_again(db, machine)?;
         node_status::end_install(db, machine, true)?;

@@ -11,7 +11,7 @@ use glowplug_cluster::running::{ClusterState, Configuration, Machine};
 use super::store::keys::{self, Key};
 use super::store::machines::{self, Record};
 use super::store::problems::{self, ProblemKind};
-use super::store::{Db, certificates, cluster_facts, installs, node_status, steps};
+use super::store::{Db, bmcs, certificates, cluster_facts, installs, jobs, node_status, steps};
 
 /// How long an installer may take from its boot to its first report.
 const INSTALLER_START_SECONDS: i64 = 600;
@@ -94,6 +94,7 @@ fn read(db: &Db, records: Vec<Record>, now: i64) -> Result<ClusterState> {
         .flatten()
         .map(String::as_str)
         .collect();
+    let switched_off = bmcs::switched_off(db)?;
     let machine = |record: Record| {
         let (state, status) = (record.state(now), node_status::get(db, record.id)?);
         let may_run = match record.is_listed() {
@@ -125,6 +126,7 @@ fn read(db: &Db, records: Vec<Record>, now: i64) -> Result<ClusterState> {
                 .collect(),
             is_behind: status.is_some_and(|status| !status.drift().behind.is_empty()),
             is_rolling_controller: is_controller && steps::next_of(db, record.id)?.is_some(),
+            is_switched_off: switched_off.contains(&record.id),
             name: record.listing.name,
             state,
         })
@@ -133,6 +135,8 @@ fn read(db: &Db, records: Vec<Record>, now: i64) -> Result<ClusterState> {
     Ok(ClusterState {
         machines: records.into_iter().map(machine).collect::<Result<_>>()?,
         had_etcd: facts.had_etcd,
+        has_rollout: steps::last_due(db)? > 0,
+        in_jobs: jobs::unfinished_names(db)?,
         file_problem: problems::get(db, ProblemKind::Cluster)?
             .or(facts.is_newly_restored.then(|| not_loaded.to_owned())),
         now,

@@ -15,7 +15,8 @@ use super::store::certificates::{self, Certificate};
 use super::store::directory::Directory;
 use super::store::events::{self, Event};
 use super::store::keys::{self, Key, Status};
-use super::store::{Db, Folder, installs, node_status, unknown};
+use super::store::machines::Record;
+use super::store::{Db, Folder, bmcs, installs, jobs, node_status, unknown};
 
 #[derive(Serialize)]
 pub struct ShownKey {
@@ -56,27 +57,8 @@ pub fn of(db: &Db, folder: &Folder, written: &str) -> Result<Details> {
         return reported(db, overview::unknown_row(&machine, install.as_ref()));
     }
     let (record, now) = (known?.clone(), text::unix_now());
-    let (keys, install) = (
-        keys::of(db, record.id)?,
-        installs::get(db, &record.listing.mac)?,
-    );
-    let (rollout, uptime) = (RolloutStatus::read(db)?, Uptime::read(db)?);
-    let records = MachineRecords {
-        record: &record,
-        keys: &keys,
-        install: install.as_ref(),
-        validity: certificates::first_to_expire(db)?.remove(&record.id),
-        drift: node_status::get(db, record.id)?
-            .map(|status| status.drift())
-            .unwrap_or_default(),
-        health: health::of(db, &record, now)?,
-        fixed_addresses: (node_status::fixed_addresses(db)?.remove(&record.id)).unwrap_or_default(),
-        rollout: rollout.as_ref(),
-        uptime: &uptime,
-        may_still_run: cluster_state::may_still_run(db, &record, now)?,
-        now,
-    };
-    let row = records.into_row(folder);
+    let (row, keys) = (row_of(db, folder, &record)?, keys::of(db, record.id)?);
+    let row = row.with(bmcs::get(db, record.id)?, jobs::of(db, record.id)?, folder);
     let admitted = keys.iter().find(|key| key.status == Status::Admitted);
     let shown = |key: &Key| ShownKey {
         fingerprint: key.fingerprint.clone(),
@@ -99,6 +81,33 @@ pub fn of(db: &Db, folder: &Folder, written: &str) -> Result<Details> {
         events: events::of(db, record.id)?,
         ..reported(db, row)?
     })
+}
+
+/// Returns the machine's row without its job, which itself goes by that row.
+pub(crate) fn row_of(db: &Db, folder: &Folder, record: &Record) -> Result<Row> {
+    let (keys, install) = (
+        keys::of(db, record.id)?,
+        installs::get(db, &record.listing.mac)?,
+    );
+    let (rollout, uptime, now) = (
+        RolloutStatus::read(db)?,
+        Uptime::read(db)?,
+        text::unix_now(),
+    );
+    let records = MachineRecords {
+        record,
+        keys: &keys,
+        install: install.as_ref(),
+        validity: certificates::first_to_expire(db)?.remove(&record.id),
+        drift: (node_status::get(db, record.id)?.map(|status| status.drift())).unwrap_or_default(),
+        health: health::of(db, record, now)?,
+        fixed_addresses: (node_status::fixed_addresses(db)?.remove(&record.id)).unwrap_or_default(),
+        rollout: rollout.as_ref(),
+        uptime: &uptime,
+        may_still_run: cluster_state::may_still_run(db, record, now)?,
+        now,
+    };
+    Ok(records.into_row(folder))
 }
 
 /// Returns details that hold only what installers have reported.

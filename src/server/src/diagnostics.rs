@@ -11,6 +11,7 @@ use glowplug_base::text;
 use glowplug_cluster::diagnostics::{
     Diagnostic, DiagnosticAnswer, DiagnosticRequest, PROGRAM_TIMEOUT, check_unit,
 };
+use glowplug_cluster::node_task::NodeTask;
 
 use super::health::{self, Health};
 use super::heartbeat;
@@ -42,6 +43,24 @@ pub fn ask(
     answer.map_err(Failed)
 }
 
+/// Has a node carry out a task, and returns its answer. The job that it is for has its own events.
+pub fn run_task(
+    db: &Db,
+    folder: &Folder,
+    node: &Record,
+    task: &NodeTask,
+) -> Result<DiagnosticAnswer> {
+    let request = DiagnosticRequest {
+        id: uuid::Uuid::new_v4().to_string(),
+        diagnostic: Diagnostic::Task {
+            task: task.clone().into(),
+        },
+    };
+    diagnostics::add(db, node.id, &request, text::unix_now())?;
+    let answer = await_answer(db, folder, node, &request.id);
+    diagnostics::remove(db, &request.id).and(answer)
+}
+
 fn submit(
     db: &Db,
     folder: &Folder,
@@ -54,7 +73,7 @@ fn submit(
         Diagnostic::Logs {
             unit: Some(unit), ..
         } => check_unit(unit).map(|()| format!("logs -u {unit}"))?,
-        Diagnostic::Doctor | Diagnostic::Unknown => "doctor".to_owned(),
+        Diagnostic::Doctor | Diagnostic::Task { .. } | Diagnostic::Unknown => "doctor".to_owned(),
     };
     let record = Directory::load(db)?.listed(name)?.clone();
     let name = &record.listing.name;

@@ -36,7 +36,7 @@ use super::store::last_load::BinaryDigests;
 use super::store::machines::{self, Listing};
 use super::store::secrets::{self, CaName};
 use super::store::{
-    Db, Folder, architectures, certificates, cluster_facts, ignition_configs, keys, listing,
+    Db, Folder, architectures, bmcs, certificates, cluster_facts, ignition_configs, keys, listing,
     node_status, server_addresses, versions,
 };
 
@@ -358,8 +358,16 @@ fn store_machines(
             machines::apply_to_etcd(db, id, EtcdEvent::MayRun)?;
         }
     }
+    let with_ids = cluster.machines.iter().zip(&ids);
+    bmcs::sync(
+        db,
+        with_ids
+            .filter_map(|(machine, &id)| Some((id, machine.bmc.as_ref()?)))
+            .collect(),
+    )?;
     ignition_configs::prune(db)?;
     cluster_facts::change(db, |facts| {
+        facts.endpoint = Some(cluster.endpoint.clone());
         facts.is_newly_restored = false;
         facts.is_newly_adopted = false;
     })?;

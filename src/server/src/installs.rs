@@ -11,6 +11,7 @@ use glowplug_cluster::lifecycle::{BootOffer, Event, State};
 use glowplug_installer::install::report::{Phase, Report};
 
 use super::store::events::{self, EventKind};
+use super::store::jobs::{self, Wipe};
 use super::store::machines::{self, Record};
 use super::store::{Db, installs, keys, node_status};
 use super::{cluster_state, inputs};
@@ -18,6 +19,7 @@ use super::{cluster_state, inputs};
 pub enum Next {
     Disk,
     Installer(Approved<InstallPlan>),
+    Wipe(Wipe),
     /// The guard has refused the machine's install for now.
     Held {
         reason: String,
@@ -30,7 +32,11 @@ pub enum Next {
 
 pub fn next_boot(db: &Db, record: &Record, now: i64) -> Result<Next> {
     match record.state(now).offer(record.listing.always_erases) {
-        BootOffer::Disk => Ok(Next::Disk),
+        BootOffer::Disk => Ok(match offered_wipe(db, record, now)? {
+            Some(_) if !inputs::are_loaded(db)? => Next::Later,
+            Some(wipe) => Next::Wipe(wipe),
+            None => Next::Disk,
+        }),
         BootOffer::Reinstall(_) if !inputs::are_loaded(db)? => Ok(Next::Later),
         offer => Ok(match check_install(db, record, now)? {
             Ok(plan) => Next::Installer(plan),
@@ -40,6 +46,18 @@ pub fn next_boot(db: &Db, record: &Record, now: i64) -> Result<Next> {
             },
         }),
     }
+}
+
+/// Returns the machine's wipe, until that has reported its end. An edit that gives the machine other
+/// hardware withdraws it.
+fn offered_wipe(db: &Db, record: &Record, now: i64) -> Result<Option<Wipe>> {
+    let Some(job) = jobs::of(db, record.id)?.filter(|_| record.is_retired()) else {
+        return Ok(None);
+    };
+    let report = installs::get(db, &record.listing.mac)?;
+    let is_due = report.is_none_or(|report| report.phase == Phase::Installing)
+        && crate::jobs::check_still_meant(db, &job, now).is_ok();
+    Ok(job.offered_wipe().filter(|_| is_due).cloned())
 }
 
 /// Asks the guard whether the machine may be installed with the config that the file gives it.
@@ -70,7 +88,7 @@ pub fn boot(db: &Db, machine: i64, now: i64) -> Result<Next> {
             events::record(db, machine, EventKind::Install, reason)?;
             machines::change(db, machine, |record| record.problem = Some(reason.clone()))?;
         }
-        Next::Disk | Next::Later => {}
+        Next::Disk | Next::Wipe(_) | Next::Later => {}
     }
     // Anyone can send this request, and the guard relies on `heard_at` of an enrolled machine.
     if !record.is_enrolled() {
@@ -121,6 +139,9 @@ pub fn record_report(
     if let Some(id) = machine {
         let record = machines::get(db, id)?;
         let state = record.state(now);
+        if offered_wipe(db, &record, now)?.is_some_and(|wipe| Some(wipe.id) == report.install_id) {
+            return installs::save(db, mac, report, earlier.as_ref()).map(|()| true);
+        }
         match state.offer(record.listing.always_erases) {
             BootOffer::FirstInstall => {}
             BootOffer::Reinstall(wanted) if Some(wanted) == report.install_id.as_deref() => {}
@@ -140,7 +161,7 @@ pub fn record_report(
             Phase::Installing => (None, "its installer started".to_owned()),
             Phase::Installed => (Some(Event::InstallFinished), report.detail.clone()),
             Phase::Occupied => (Some(Event::DiskOccupied), report.detail.clone()),
-            Phase::Untouched => (Some(Event::InstallFailed), report.detail.clone()),
+            Phase::Untouched | Phase::Wiped => (Some(Event::InstallFailed), report.detail.clone()),
             Phase::Failed => (
                 Some(Event::InstallFailed),
                 format!("its install failed: {}", report.detail),

@@ -10,7 +10,7 @@ use glowplug_cluster::running::ClusterState;
 
 use super::cluster_state;
 use super::store::machines::{self, Record};
-use super::store::{self, Db, certificates, events, installs, keys, node_status};
+use super::store::{self, Db, certificates, events, installs, jobs, keys, media, node_status};
 
 /// The machines that the operator confirmed, and whether removing them may cost etcd its quorum.
 pub struct Removal {
@@ -88,7 +88,7 @@ impl Removal {
     }
 }
 
-fn order_reinstall(db: &Db, approval: Approved<Erasure>, now: i64) -> Result<()> {
+pub(crate) fn order_reinstall(db: &Db, approval: Approved<Erasure>, now: i64) -> Result<()> {
     let machine = approval.machine;
     if approval.replaces_cluster {
         for controller in machines::controllers(db)? {
@@ -102,6 +102,8 @@ fn order_reinstall(db: &Db, approval: Approved<Erasure>, now: i64) -> Result<()>
     };
     machines::apply(db, machine, event, now)?;
     certificates::mark_superseded(db, machine)?;
+    media::void_token(db, machine)?;
+    jobs::forget_ended(db, machine)?;
     let mut record = machines::get(db, machine)?;
     // The old hardware's TPM must not admit a key for the new hardware.
     let status = node_status::get(db, machine)?;
@@ -118,6 +120,7 @@ fn order_reinstall(db: &Db, approval: Approved<Erasure>, now: i64) -> Result<()>
 pub fn retire(db: &Db, machine: i64, approval: Approved<Retirement>, now: i64) -> Result<()> {
     keys::forget(db, machine)?;
     certificates::mark_superseded(db, machine)?;
+    media::void_token(db, machine)?;
     machines::apply(db, machine, Event::Retired(approval), now)?;
     machines::change(db, machine, |record| record.tpm = None)
 }
@@ -154,6 +157,7 @@ pub fn cancel_reinstall(db: &Db, machine: i64, now: i64) -> Result<bool> {
         certificates::mark_current_again(db, machine)?;
     }
     machines::apply(db, machine, Event::ReinstallCancelled, now)?;
+    media::void_token(db, machine)?;
     installs::forget_run(db, &record.listing.mac)?;
     machines::change(db, machine, |record| {
         record.problem = None;

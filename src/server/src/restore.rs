@@ -52,6 +52,9 @@ pub fn run(folder: &Folder, path: &Path, now: i64) -> Result<Restored, Failure> 
         // A damaged state is the usual reason for a restore, so an error here is ignored.
         let replaced = folder.peek(|db| Replaced::read(db, now)).ok().flatten();
         steps::drop_open(db, true)?;
+        // A job in a backup could erase a machine again, and a token could admit a second key.
+        crate::store::jobs::forget_all(db)?;
+        crate::store::media::forget_all(db)?;
         let mut cancelled = 0;
         for record in machines::every(db)? {
             cancelled += usize::from(matches!(record.state(now), State::Reinstalling(_)));

@@ -35,7 +35,7 @@ use super::store::pool::Pool;
 use super::store::problems::{self, ProblemKind};
 use super::store::secrets::{self, CaName};
 use super::store::{self, Folder, steps};
-use super::{deadlines, heartbeat, reissue, watch};
+use super::{bmc, deadlines, heartbeat, jobs, reissue, watch};
 
 /// The threads for DNS lookups and calls to cfssl, which block.
 const MAX_BLOCKING_THREADS: usize = 64;
@@ -235,10 +235,18 @@ fn start(
     if let Some(proxy) = proxy {
         pxe::start(server, proxy);
     }
-    let filler = server.clone();
-    std::thread::Builder::new()
-        .name("assets".into())
-        .spawn(move || filler.assets.fill(&filler.store))?;
+    let spawn = |name: &str, work: fn(&Arc<Server>)| {
+        let server = server.clone();
+        std::thread::Builder::new()
+            .name(name.into())
+            .spawn(move || work(&server))
+    };
+    spawn("assets", |server| server.assets.fill(&server.store))?;
+    spawn("jobs", jobs::schedule)?;
+    spawn("media", |server| bmc::upkeep::eject_used_media(server))?;
+    spawn("power", |server| {
+        bmc::upkeep::read_power_states(&server.store.folder)
+    })?;
     let fleet = server.fleet();
     info!(
         "serving {} machine(s) of {} on {} and, with TLS, on {}; the page is at http://{}/",

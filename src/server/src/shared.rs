@@ -14,6 +14,7 @@ use super::assets::Assets;
 use super::challenge::Challenges;
 use super::fleet::Fleet;
 use super::heartbeat::LastPolls;
+use super::http::media::Isos;
 use super::http::tls;
 use super::pxe::loaders::Loaders;
 use super::rates::{self, Rates};
@@ -25,6 +26,7 @@ use super::store::unknown;
 pub struct Server {
     pub store: Pool,
     pub assets: Assets,
+    pub isos: Isos,
     pub loaders: Loaders,
     pub resolver: Arc<Resolver>,
     pub challenges: Challenges,
@@ -68,6 +70,7 @@ impl Server {
         Ok(Self {
             store,
             assets,
+            isos: Isos::default(),
             loaders,
             resolver: Arc::default(),
             challenges: Challenges::default(),

@@ -22,6 +22,7 @@ pub struct Caller {
     pub pair: Pair,
     /// The path of the machine's TPM device, which may not exist.
     pub tpm: PathBuf,
+    pub token: Option<String>,
 }
 
 pub trait Issuer: Send + Sync {

@@ -68,6 +68,7 @@ pub struct Client {
     node_name: String,
     fingerprint: String,
     tpm: PathBuf,
+    token: Option<String>,
     enrolled: OnceLock<()>,
 }
 
@@ -88,6 +89,7 @@ impl Client {
             node_name: caller.node_name,
             fingerprint: leaf::key_digest(&caller.pair.key).context("the machine's key")?,
             tpm: settings.tpm.clone().unwrap_or(caller.tpm),
+            token: caller.token,
             enrolled: OnceLock::new(),
         })
     }
@@ -141,6 +143,12 @@ impl Client {
     ) -> Result<Vec<DiagnosticRequest>> {
         let body = self.send_once(&self.post(protocol::DIAGNOSTICS_PATH, &answer))?;
         serde_json::from_slice(&body).context("the server's answer")
+    }
+
+    /// Whether the server answers, and no longer admits this machine's key.
+    pub fn is_forgotten(&self) -> bool {
+        let request = self.post(protocol::DIAGNOSTICS_PATH, &Value::Null);
+        (self.fetcher.exchange(&request, MAX_REPLY_BYTES)).is_ok_and(|reply| reply.status.0 == 403)
     }
 
     /// Sends a request with retries, after enrolling the machine's key if this client has not yet
@@ -234,6 +242,7 @@ impl Client {
             tpm,
             has_tpm: self.tpm.exists(),
             can_change_source: false,
+            token: self.token.clone(),
         }
     }
 

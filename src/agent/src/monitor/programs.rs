@@ -1,4 +1,4 @@
-//! Runs the doctor and `journalctl` as child processes, which can be killed if they hang.
+//! Runs the doctor, `journalctl` and the server's tasks as child processes, which can be killed if they hang.
 
 use std::collections::VecDeque;
 use std::io::{self, Write};
@@ -16,6 +16,7 @@ use glowplug_cluster::diagnostics::{
     self, Diagnostic, DiagnosticAnswer, DiagnosticRequest, MAX_LOG_LINES, MAX_OUTPUT_BYTES,
     PROGRAM_TIMEOUT,
 };
+use glowplug_cluster::node_task::NodeTask;
 use glowplug_cluster::protocol::DoctorFailure;
 
 use super::lock;
@@ -35,6 +36,14 @@ impl Programs {
         command.arg0("glowplug");
         command.args(["doctor", "--config"]).arg(&self.config);
         self.with_root(command)
+    }
+
+    /// Runs `glowplug task`, and returns what it prints.
+    pub fn task(&self, task: &NodeTask, stage: &str, timeout: Duration) -> Result<String> {
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("glowplug");
+        command.args(["task", stage, &serde_json::to_string(task)?]);
+        process::run_for_stdout(&mut self.with_root(command), timeout)
     }
 
     fn journalctl(&self, unit: Option<&str>, lines: u32) -> Result<Command> {
@@ -73,6 +82,8 @@ impl Programs {
             Diagnostic::Logs { unit, lines } => (self.journalctl(unit.as_deref(), *lines))
                 .and_then(|command| run("journalctl", command, &tail, PROGRAM_TIMEOUT)),
             Diagnostic::Doctor => run("glowplug doctor", self.doctor(), &tail, PROGRAM_TIMEOUT),
+            Diagnostic::Task { task } => (self.task(task, "start", PROGRAM_TIMEOUT))
+                .and_then(|printed| Ok((&*tail).write_all(printed.as_bytes())?)),
             Diagnostic::Unknown => Err(anyhow!(
                 "its glowplug is too old for this request; a rollout upgrades it"
             )),

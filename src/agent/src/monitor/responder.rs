@@ -6,12 +6,15 @@ use std::time::Duration;
 use anyhow::Result;
 use tracing::warn;
 
-use glowplug_cluster::diagnostics::{DiagnosticAnswer, DiagnosticRequest};
+use glowplug_base::sys::wait;
+use glowplug_cluster::diagnostics::{Diagnostic, DiagnosticAnswer, DiagnosticRequest};
+use glowplug_cluster::node_task::NodeTask;
 
 use super::programs::Programs;
 use crate::issuer::server;
 use crate::machine_key;
 
+const DEPARTURE_TIMEOUT: Duration = Duration::from_secs(300);
 const SEND_TRIES: usize = 3;
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -40,11 +43,29 @@ impl Responder {
         let answer = self.programs.answer(request);
         for _ in 0..SEND_TRIES {
             match self.exchange(Some(&answer)) {
-                Ok(()) => return,
+                Ok(()) => break,
                 Err(error) => warn!("answering an operator's request: {error:#}"),
             }
             std::thread::sleep(RETRY_INTERVAL);
         }
+        if let Diagnostic::Task { task } = &request.diagnostic
+            && matches!(**task, NodeTask::Leave { .. })
+            && answer.error.is_none()
+            && let Err(error) = self.leave_once_forgotten(task)
+        {
+            warn!("leaving the cluster: {error:#}");
+        }
+    }
+
+    /// If the server goes on admitting the key, it has not ordered the change after all.
+    fn leave_once_forgotten(&self, task: &NodeTask) -> Result<()> {
+        let server = machine_key::connect(&self.server, &self.programs.root, &self.node_name)?;
+        let is_forgotten = wait::until(DEPARTURE_TIMEOUT, || {
+            std::thread::sleep(RETRY_INTERVAL);
+            server.is_forgotten()
+        });
+        let stage = if is_forgotten { "finish" } else { "abandon" };
+        self.programs.task(task, stage, DEPARTURE_TIMEOUT).map(drop)
     }
 
     fn exchange(&self, answer: Option<&DiagnosticAnswer>) -> Result<()> {

@@ -93,6 +93,10 @@ pub fn read(
         service_cidrs: common.service_cidrs.to_vec(),
         dns_addresses: dns_addresses(fields, common),
         cluster_domain: common.kubelet.cluster_domain.clone(),
+        forwards_dns: (fields
+            .get("dns_forwarding")
+            .and_then(|field| field.boolean()))
+        .unwrap_or(true),
         has_cloud: common.has_cloud,
         aggregation: aggregation.and_then(|field| field.boolean()),
         components,

@@ -28,6 +28,21 @@ pub struct NetworkFiles {
     pub keyfiles: Vec<(String, String)>,
 }
 
+fn with_prefix(root: &Root, prefix: &str) -> Result<Vec<String>> {
+    let folder = files::folder_of(prefix.as_ref());
+    let names = files::entries(&root.path(folder)?).into_iter();
+    let paths = names.map(|entry| format!("{}/{}", folder.display(), files::name_of(&entry)));
+    Ok(Vec::from_iter(paths.filter(|path| {
+        path.starts_with(prefix) && !path.ends_with(".d")
+    })))
+}
+
+/// Returns the paths of the installer's files for ports, bonds and VLANs, on either system.
+pub fn port_files(root: &Root) -> Result<Vec<String>> {
+    let keyfiles = with_prefix(root, &format!("{CONNECTIONS_FOLDER}/{KEYFILE_PREFIX}"))?;
+    Ok([with_prefix(root, NETWORKD_PREFIX)?, keyfiles].concat())
+}
+
 pub(super) fn writes(root: &Root, os: Os, network: &NetworkFiles) -> Result<Writes> {
     let keyfile = |name: &str| format!("{CONNECTIONS_FOLDER}/{name}");
     let (prefixes, mode, new) = match os {
@@ -45,10 +60,7 @@ pub(super) fn writes(root: &Root, os: Os, network: &NetworkFiles) -> Result<Writ
     };
     let mut wanted = BTreeMap::new();
     for prefix in prefixes {
-        let folder = files::folder_of(prefix.as_ref());
-        let names = files::entries(&root.path(folder)?).into_iter();
-        let paths = names.map(|entry| format!("{}/{}", folder.display(), files::name_of(&entry)));
-        let own = paths.filter(|path| path.starts_with(&prefix) && !path.ends_with(".d"));
+        let own = with_prefix(root, &prefix)?.into_iter();
         wanted.extend(own.map(|path| (path, PathState::Absent)));
     }
     for (path, text) in new {

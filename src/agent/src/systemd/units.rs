@@ -57,6 +57,7 @@ pub const APPLY: Unit = unit!("glowplug-apply.service");
 
 pub const FOLLOW: Unit = unit!("glowplug-follow.service");
 pub const CONFIRM: Unit = unit!("glowplug-confirm.service");
+pub const PORTS: Unit = unit!("glowplug-ports.service");
 pub const BALANCER: Unit = unit!("glowplug-balance.service");
 pub const BALANCER_SOCKET: Unit = unit!("glowplug-balance.socket");
 pub const VIRTUAL_ADDRESS: Unit = unit!("glowplug-vip.service");

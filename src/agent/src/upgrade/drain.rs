@@ -25,25 +25,37 @@ pub fn was_ready(node: &Node) -> bool {
 /// Cordons the node and evicts its pods. Evictions honour disruption budgets, and are retried until
 /// `timeout`.
 pub fn drain(clock: &dyn Clock, api: &dyn Api, name: &str, timeout: Duration) -> Result<()> {
-    poll_until_ready_with_clock(clock, API_TIMEOUT.min(timeout), || {
-        let Some(node) = api.node(name)?.filter(|node| !node.spec.unschedulable) else {
-            return Ok(());
-        };
-        let state = if node.is_ready() {
-            "ready"
-        } else {
-            "not-ready"
-        };
-        let patch = json!({
-            "metadata": { "annotations": { CORDON_ANNOTATION: state } },
-            "spec": { "unschedulable": true },
-        });
-        api.patch_node(name, &patch)
-    })
-    .context("cordoning the node (--no-drain skips this)")?;
+    poll_until_ready_with_clock(clock, API_TIMEOUT.min(timeout), || cordon(api, name))
+        .context("cordoning the node (--no-drain skips this)")?;
     let mut initial_uids = None;
-    poll_until_ready_with_clock(clock, timeout, || evict_all(api, name, &mut initial_uids))
-        .context("draining the node")
+    poll_until_ready_with_clock(clock, timeout, || {
+        evict_all(api, name, true, &mut initial_uids)
+    })
+    .context("draining the node")
+}
+
+fn cordon(api: &dyn Api, name: &str) -> Result<(), RetryError> {
+    let Some(node) = api.node(name)?.filter(|node| !node.spec.unschedulable) else {
+        return Ok(());
+    };
+    let state = if node.is_ready() {
+        "ready"
+    } else {
+        "not-ready"
+    };
+    let patch = json!({
+        "metadata": { "annotations": { CORDON_ANNOTATION: state } },
+        "spec": { "unschedulable": true },
+    });
+    api.patch_node(name, &patch)
+}
+
+/// Takes a drain one step further, and fails while any pod remains. The pods of a Node that is not
+/// ready need only be evicted, because its kubelet may never confirm that they have ended.
+pub fn advance(api: &dyn Api, name: &str) -> Result<(), RetryError> {
+    cordon(api, name)?;
+    let is_ready = api.node(name)?.is_some_and(|node| node.is_ready());
+    evict_all(api, name, is_ready, &mut None)
 }
 
 /// Asks once to evict each pod, and fails while any remains. Only the pods that the first call saw
@@ -51,6 +63,7 @@ pub fn drain(clock: &dyn Clock, api: &dyn Api, name: &str, timeout: Duration) ->
 fn evict_all(
     api: &dyn Api,
     name: &str,
+    awaits_exit: bool,
     initial_uids: &mut Option<HashSet<String>>,
 ) -> Result<(), RetryError> {
     let selector = segment(&format!("spec.nodeName={name}"));
@@ -60,6 +73,7 @@ fn evict_all(
     let pods: Vec<_> = on_node
         .iter()
         .filter(|pod| must_be_evicted(pod) && initial_uids.contains(&pod.metadata.uid))
+        .filter(|pod| awaits_exit || !pod.is_terminating())
         .collect();
     let label = |pod: &Pod| format!("{}/{}", pod.metadata.namespace, pod.metadata.name);
     if let Some(pod) = pods
@@ -114,18 +128,19 @@ fn must_be_evicted(pod: &Pod) -> bool {
 
 pub fn uncordon(clock: &dyn Clock, node: &dyn RunningNode, name: &str) -> Result<()> {
     poll_until_ready_with_clock(clock, API_TIMEOUT, || {
-        let api = node.api(User::Kubelet).map_err(RetryError::Final)?;
-        if api
-            .node(name)?
-            .is_none_or(|node| node.metadata.annotations.cordoned.is_none())
-        {
-            return Ok(());
-        }
-        let patch = json!({
-            "metadata": { "annotations": { CORDON_ANNOTATION: null } },
-            "spec": { "unschedulable": null },
-        });
-        api.patch_node(name, &patch)
+        lift_cordon(&*node.api(User::Kubelet).map_err(RetryError::Final)?, name)
     })
     .with_context(|| format!("uncordoning the node (run kubectl uncordon {name} to do it by hand)"))
+}
+
+/// Uncordons the Node, unless somebody else cordoned it.
+pub fn lift_cordon(api: &dyn Api, name: &str) -> Result<(), RetryError> {
+    if (api.node(name)?).is_none_or(|node| node.metadata.annotations.cordoned.is_none()) {
+        return Ok(());
+    }
+    let patch = json!({
+        "metadata": { "annotations": { CORDON_ANNOTATION: null } },
+        "spec": { "unschedulable": null },
+    });
+    api.patch_node(name, &patch)
 }

@@ -5,7 +5,7 @@
 //! old ones. A change that needs a reboot becomes a `trial` instead. Under `--root`, only the files change.
 
 mod archive;
-mod drain;
+pub(super) mod drain;
 pub mod events;
 mod health;
 mod install;

@@ -11,6 +11,14 @@ pub trait Action {
     fn check(self, cluster: &ClusterState) -> Result<Self::ActionPlan>;
 }
 
+/// What an action does to a machine.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Harm {
+    SwitchedOff,
+    /// Its data is gone, or no longer part of the cluster.
+    Erased,
+}
+
 /// Returns the machines with these ids, in the cluster's order.
 pub fn machines<'a>(cluster: &'a ClusterState, ids: &[i64]) -> Result<Vec<&'a Machine>> {
     let ids: std::collections::HashSet<_> = ids.iter().collect();

@@ -37,3 +37,8 @@ pub struct Retirement {
     /// When a restore keeps an earlier retirement, the time of that retirement.
     pub since: Option<i64>,
 }
+
+/// Permission to switch one machine off.
+pub struct Shutdown {
+    pub machine: i64,
+}

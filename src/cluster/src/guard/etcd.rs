@@ -3,6 +3,7 @@
 
 use anyhow::{Result, bail};
 
+use super::action::Harm;
 use crate::etcd_copy::{EtcdAlarm, EtcdCopy, EtcdHealth};
 use crate::lifecycle::State;
 use crate::running::{ClusterState, Machine};
@@ -41,6 +42,7 @@ fn why_unavailable(member: &Machine, best: EtcdCopy, now: i64) -> Option<&'stati
         .heard_at
         .is_none_or(|at| (now - at).abs() > SILENCE_SECONDS);
     why_out_of_service(member).or(match member.state {
+        _ if member.is_switched_off => Some("was switched off"),
         _ if member.wanted.is_none() => {
             Some("was removed from the cluster file, but is not retired")
         }
@@ -64,11 +66,15 @@ fn why_unavailable(member: &Machine, best: EtcdCopy, now: i64) -> Option<&'stati
 
 /// Refuses to remove `leaving` if etcd would lose its quorum or its last copy of the data. Removing
 /// only members that are already out of service is always allowed.
-pub(super) fn check_can_spare(cluster: &ClusterState, leaving: &[&Machine]) -> Result<()> {
+pub(super) fn check_can_spare(
+    cluster: &ClusterState,
+    leaving: &[&Machine],
+    harm: Harm,
+) -> Result<()> {
     let is_in_service =
         |machine: &&Machine| is_member(machine) && why_out_of_service(machine).is_none();
     match leaving.iter().any(is_in_service) {
-        true => check_others_suffice(cluster, leaving),
+        true => check_quorum_without(cluster, leaving, harm),
         false => Ok(()),
     }
 }
@@ -76,6 +82,10 @@ pub(super) fn check_can_spare(cluster: &ClusterState, leaving: &[&Machine]) -> R
 /// Like `check_can_spare`, but also checks a member that is due for a reinstall and still has its
 /// data.
 pub(super) fn check_others_suffice(cluster: &ClusterState, leaving: &[&Machine]) -> Result<()> {
+    check_quorum_without(cluster, leaving, Harm::Erased)
+}
+
+fn check_quorum_without(cluster: &ClusterState, leaving: &[&Machine], harm: Harm) -> Result<()> {
     let members = cluster.machines.iter().filter(|machine| is_member(machine));
     let (departing, staying): (Vec<_>, Vec<_>) =
         members.partition(|member| leaving.iter().any(|machine| machine.id == member.id));
@@ -114,9 +124,10 @@ pub(super) fn check_others_suffice(cluster: &ClusterState, leaving: &[&Machine])
         reasons +=
             "; etcd still counts a controller that is gone (remove it with glowplug etcd remove)";
     }
-    if staying
-        .iter()
-        .all(|member| why_out_of_service(member).is_some())
+    if harm == Harm::Erased
+        && staying
+            .iter()
+            .all(|member| why_out_of_service(member).is_some())
     {
         bail!(
             "{names} holds the last copy of etcd and of its snapshots{reasons}. \

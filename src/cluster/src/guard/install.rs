@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::action::{self, Action};
+use super::action::{self, Action, Harm};
 use super::compatibility::{self, Peer};
 use super::etcd;
 use crate::kube::upgrade::supports_kubelet;
@@ -30,7 +30,12 @@ impl Action for Install {
         if let State::Reinstalling(order) = &machine.state {
             action::check_file(cluster)?;
             // Check again, because the cluster may have changed since the reinstall was ordered.
-            check_hardware(cluster, &[machine], &|other| other.id == machine.id)?;
+            check_hardware(
+                cluster,
+                &[machine],
+                &|other| other.id == machine.id,
+                Harm::Erased,
+            )?;
             let was_retired = matches!(*order.before, State::Retired { .. });
             if order.booted_at.is_none() && !order.replaces_cluster && !was_retired {
                 etcd::check_others_suffice(cluster, &[machine])?;
@@ -164,7 +169,12 @@ pub(super) fn check_hardware(
     cluster: &ClusterState,
     leaving: &[&Machine],
     is_leaving: &dyn Fn(&Machine) -> bool,
+    harm: Harm,
 ) -> Result<()> {
+    let harmed = match harm {
+        Harm::SwitchedOff => "switched off",
+        Harm::Erased => "erased",
+    };
     let mut holders = HashMap::new();
     for (holder, runs) in cluster.running().filter(|(other, _)| !is_leaving(other)) {
         if !matches!(holder.state, State::Listed { .. } | State::Reinstalling(_)) {
@@ -177,7 +187,7 @@ pub(super) fn check_hardware(
         for mac in wanted.iter().flat_map(|wanted| &wanted.identity.macs) {
             if let Some(holder) = holders.get(mac) {
                 bail!(
-                    "the cluster file gives {name} the MAC address {mac}, but that hardware runs as {holder} and would be erased; \
+                    "the cluster file gives {name} the MAC address {mac}, but that hardware runs as {holder} and would be {harmed}; \
                      correct the file, or retire {holder}. If only the network card has moved, run approve {holder} --key with its current key"
                 );
             }

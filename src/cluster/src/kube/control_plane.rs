@@ -136,6 +136,8 @@ pub struct ControlPlane {
     /// The addresses of CoreDNS's Service.
     pub dns_addresses: Vec<IpAddr>,
     pub cluster_domain: String,
+    /// Whether CoreDNS passes other names on to its node's name servers.
+    pub forwards_dns: bool,
     pub has_cloud: bool,
     /// The value of `enable_aggregation`, or `None` if it is not set.
     pub aggregation: Option<bool>,

@@ -202,6 +202,9 @@ pub static TABLE: &[Setting] = &[
     row(Controller, "extra_manifests", List, Rollout).scope(AllNodes).secrecy(Hidden)
         .about("Extra [Kubernetes objects](controllers.md#flags-volumes-and-manifests) for the \
             controllers to apply."),
+    row(Controller, "dns_forwarding", Switch, Rollout).scope(AllNodes)
+        .default("`true`, unless no machine has a name server")
+        .about("Whether CoreDNS passes names from outside the cluster on to its node's name servers."),
     row(Controller, "etcd_snapshots", Text, Rollout)
         .default("8")
         .about("How many snapshots [the backup timer](etcd.md#backups) keeps. Set it to 0 to turn \
@@ -281,6 +284,10 @@ pub static TABLE: &[Setting] = &[
             They do not apply to the installed system."),
     row(Installer, "oem_type", Text, Reinstall).merge(Clearable)
         .about("Installs Flatcar's image for this platform, such as `vmware`."),
+    row(Installer, "write_hosts", Switch, Rollout)
+        .default("`true` if the machine has no name server")
+        .about("Whether [`/etc/hosts`](network.md#without-dhcp-or-dns) lists the controllers' \
+            fixed addresses."),
     row(Installer, "proxy", Map, Rollout).secrecy(MayHaveLogin)
         .about("The [HTTP proxy](cluster-file.md#a-proxy-cas-and-kept-partitions) that the \
             installer and the installed system use, as `{http, https, no_proxy, secret}`."),
@@ -308,6 +315,8 @@ pub static TABLE: &[Setting] = &[
     row(Server, "admission", Choice(&["approve", "address", "tpm"]), Nothing)
         .default("`approve`")
         .about("[How the server decides to trust a machine's key](identity.md#admission)."),
+    row(Server, "bmc", Map, Nothing)
+        .about("The machine's [BMC](power.md), as `{address, secret, sha256, boot, mac}`."),
     row(Server, "certificate_lifetime", Text, Nothing).scope(Top)
         .default("`1y`")
         .about("How long the certificates that the server signs are valid, such as `90d`."),

@@ -23,6 +23,8 @@ pub struct Arguments {
     pub time_servers: Vec<String>,
     /// Whether this boot only reports the hardware.
     pub is_inventory: bool,
+    /// The ids of the disks to erase, if this boot does only that.
+    pub wiped_disks: Vec<String>,
     /// The Ignition config of a Typhoon install profile.
     pub profile: Option<Location>,
     /// The glowplug-server that supplies the remaining arguments.
@@ -70,6 +72,7 @@ impl Arguments {
         typos::check(words)?;
         let (mut after, mut time_servers, mut profile) = (None, Vec::new(), None);
         let (mut flags, mut is_inventory, mut server) = (Flags::default(), false, None);
+        let mut wiped_disks = Vec::new();
         for (key, value) in words {
             let value = value.as_deref();
             let required = || {
@@ -87,6 +90,7 @@ impl Arguments {
                     after = Some(known.context("glowplug.after is reboot, poweroff or halt")?)
                 }
                 Some("inventory") => is_inventory = is_on(key, value)?,
+                Some("wipe") => wiped_disks = required()?.split(',').map(str::to_owned).collect(),
                 Some("medium") => drop(required()?),
                 Some("server") => {
                     server = Some(
@@ -104,6 +108,7 @@ impl Arguments {
             after,
             time_servers,
             is_inventory,
+            wiped_disks,
             profile,
             server,
         })

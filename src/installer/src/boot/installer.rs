@@ -15,7 +15,7 @@ use glowplug_base::sys::{efivars, wait};
 use super::arguments::{self, Arguments};
 use super::modules::Drivers;
 use super::script::{self, After};
-use super::{clock, free_memory, inventory, medium, profile, server_arguments};
+use super::{clock, free_memory, inventory, medium, profile, server_arguments, wipe};
 use crate::disk::inventory::Machine;
 use crate::disk::names;
 use crate::disk::target::Target;
@@ -98,6 +98,20 @@ pub fn run(line: &str) -> Result<Ending, Failure> {
             net::release_leases();
         }
         return Ok(after.map_or(Ending::Stay, Ending::Leave));
+    }
+    if !arguments.wiped_disks.is_empty() {
+        let (ids, args) = (&arguments.wiped_disks, &arguments.install.args);
+        await_quiet(&drivers, DRIVERS_DEADLINE, LATE_DISKS_QUIET, |machine| {
+            wipe::own_disks(machine).len() >= ids.len()
+        });
+        let erased = wipe::run(&Machine::this(), ids, args).map_err(Failure::Failed)?;
+        erased.lines().for_each(|line| info!("{line}"));
+        // The server has no other way to learn that the disks are erased.
+        wait::until(DRIVERS_DEADLINE, || {
+            report::finish(report::Phase::Wiped, &erased)
+        });
+        net::release_leases();
+        return Ok(Ending::Leave(After::Poweroff));
     }
     let (fetcher, settings, after) = prepare(&arguments, network, &drivers).map_err(refuse)?;
     let outcome = install::run(&Machine::this(), &fetcher, &settings)?;
@@ -212,6 +226,7 @@ fn prepare(
     settings.awaits_config = true;
     settings.is_unattended = true;
     settings.network = network;
+    settings.enrolment_token = medium::enrolment_token();
     let fetcher = profile.extend(&args.network.fetcher()?);
     settings.boot_config = profile.rest;
     await_disks(&settings, drivers, timeout(arguments));

@@ -169,3 +169,11 @@ pub fn mount_embedded(words: &[Parameter], timeout: Duration) -> Result<()> {
         link,
     )?)
 }
+
+/// The contents of the token's file in the ISO that all machines share. In the copy that one machine's
+/// BMC reads, the server puts a token of the same length in their place.
+pub const NO_TOKEN: &[u8; 64] = b"glowplug-server has put no enrolment token into this copy of it.";
+
+pub(super) fn enrolment_token() -> Option<Vec<u8>> {
+    (std::fs::read(glowplug_agent::TOKEN_PATH).ok()).filter(|token| token != NO_TOKEN)
+}

@@ -18,3 +18,4 @@ pub mod profile;
 pub mod script;
 pub mod server_arguments;
 pub mod typos;
+pub mod wipe;

@@ -6,7 +6,15 @@ use glowplug_base::text;
 
 use crate::install::overrides::COMMAND;
 
-const BOOT_KEYS: [&str; 6] = ["after", "inventory", "log", "medium", "ntp", "server"];
+const BOOT_KEYS: [&str; 7] = [
+    "after",
+    "inventory",
+    "log",
+    "medium",
+    "ntp",
+    "server",
+    "wipe",
+];
 
 /// Returns the option that a key names, if the key starts with `glowplug.`. As in the kernel, `_`
 /// is the same as `-`.

@@ -6,6 +6,7 @@
 pub mod boot_medium;
 mod btrfs;
 pub mod choose;
+pub mod erase;
 pub mod footprint;
 pub mod gpt;
 pub mod holders;

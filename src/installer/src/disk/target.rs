@@ -17,7 +17,7 @@ use super::inventory::{Device, Machine};
 use super::ranges;
 
 use glowplug_base::sys::loopdev::LoopDevice;
-use glowplug_base::sys::{block, wait};
+use glowplug_base::sys::{block, secure_erase, wait};
 use glowplug_base::text;
 
 /// An alignment that works for direct I/O on every device and filesystem that supports it.
@@ -337,6 +337,12 @@ impl Target {
         offsets.try_for_each(|offset| {
             self.write_at(offset, &zeros[..(range.end - offset).min(1 << 20) as usize])
         })
+    }
+
+    /// Tells the drive to erase all of itself.
+    pub fn start_secure_erase(&self, method: secure_erase::Method) -> Result<()> {
+        self.check_permitted(0..self.size)?;
+        Ok(method.start(self.exclusive_handle())?)
     }
 
     /// Makes all writes so far durable, and drops the cached pages.

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use tracing::info;
 
+use glowplug_base::mac::Mac;
 use glowplug_base::sys::efivars;
 
 use super::gpt::Partition;
@@ -51,6 +52,17 @@ pub fn boot_next(number: u16) -> Result<()> {
     efivars::write("BootNext", &number.to_le_bytes())?;
     info!("the UEFI entry {} boots next", variable(number));
     Ok(())
+}
+
+/// Returns the first entry in the boot order that boots from the port with this MAC address.
+pub fn network_entry(mac: Mac) -> Option<u16> {
+    const MAC_ADDRESS_NODE: [u8; 4] = [3, 11, 37, 0];
+    let node = [&MAC_ADDRESS_NODE[..], &mac.0].concat();
+    let has_port = |option: Vec<u8>| option.windows(node.len()).any(|window| window == node);
+    let mut order = read_numbers("BootOrder").ok()?.into_iter();
+    order.find(|&number| {
+        efivars::read(&variable(number)).is_ok_and(|option| option.is_some_and(has_port))
+    })
 }
 
 /// Creates or updates the boot entry, and returns its number.

@@ -6,6 +6,7 @@ use glowplug_base::pki::pins;
 use glowplug_base::sys::{files, memory, missing_drivers};
 use glowplug_base::text;
 
+use crate::boot::wipe;
 use crate::disk::choose;
 use crate::disk::inventory::Machine;
 use crate::net::ports;
@@ -19,6 +20,8 @@ pub struct Hardware {
     /// The machine's vendor, model, serial number and memory.
     pub system: String,
     pub disks: Vec<String>,
+    /// Those of the disks that a wipe would erase. Version 0.1.0 does not report these.
+    pub own_disks: Option<Vec<String>>,
     pub ports: Vec<String>,
     /// The drivers and firmware files that are missing.
     pub missing: Vec<String>,
@@ -43,6 +46,12 @@ impl Hardware {
         Self {
             system: system.into_iter().flatten().collect::<Vec<_>>().join(", "),
             disks: disks.map(|disk| choose::summary(&disk.info())).collect(),
+            own_disks: Some(
+                wipe::own_disks(&Machine::this())
+                    .iter()
+                    .map(choose::summary)
+                    .collect(),
+            ),
             ports: ports::all().iter().map(|port| port.describe()).collect(),
             missing: missing_drivers::all(),
             tpm_ek_sha256: None,
@@ -61,6 +70,7 @@ impl Hardware {
         Self {
             system: text::excerpt(&self.system),
             disks: lines(self.disks),
+            own_disks: self.own_disks.map(lines),
             ports: lines(self.ports),
             missing: lines(self.missing),
             tpm_ek_sha256: self

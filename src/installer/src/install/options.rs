@@ -319,6 +319,7 @@ pub struct Install {
     /// Whether the install is unattended, so that nobody would read a warning before the machine
     /// reboots.
     pub is_unattended: bool,
+    pub enrolment_token: Option<Vec<u8>>,
     /// Whether to wait for an Ignition config that does not exist yet.
     pub awaits_config: bool,
     /// The network that PID 1 was told to set up.
@@ -430,6 +431,7 @@ impl InstallArgs {
             install_id: self.install_id.clone().filter(|id| !id.is_empty()),
             replace_damaged: self.replace_damaged,
             first_install: self.first_install,
+            enrolment_token: None,
             is_unattended: self.first_install
                 || self.report.is_some()
                 || self.if_installed == IfInstalled::Keep,

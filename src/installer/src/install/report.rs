@@ -40,6 +40,8 @@ pub enum Phase {
     Occupied,
     /// A dry run or an inventory has ended.
     Untouched,
+    /// A wipe has erased the machine's disks.
+    Wiped,
 }
 
 #[derive(Clone, Default, Deserialize, Serialize)]

@@ -33,6 +33,8 @@ pub fn gather(fetcher: &Fetcher, install: &Install) -> Result<Setup> {
         (setup.ignition, setup.config) = (Some(bytes), config);
     }
     add_network(install, &mut setup);
+    let token = install.enrolment_token.clone();
+    (setup.files).extend(token.map(|token| (glowplug_agent::TOKEN_PATH.to_owned(), token, 0o600)));
     node_agent::add(fetcher, install, &mut setup)?;
     // Any other install from a shell leaves the system's defaults as its own installer does.
     setup.asks_dhcp_by_mac = install.is_unattended || setup.binary.is_some();

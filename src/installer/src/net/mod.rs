@@ -23,6 +23,7 @@ mod link;
 mod monitor;
 mod named_ports;
 mod networkd;
+pub mod new_cards;
 pub mod plan;
 pub mod ports;
 mod profiles;

@@ -42,6 +42,15 @@ pub fn all() -> Vec<Port> {
     ports
 }
 
+impl Port {
+    /// Returns where the port's device is attached, or `None` for a virtual interface.
+    pub fn place(&self) -> Option<String> {
+        let device = self.folder.join("device").canonicalize().ok()?;
+        let number = read(&self.folder.join("dev_port")).unwrap_or_default();
+        Some(format!("{} {number}", device.display()))
+    }
+}
+
 /// Returns the first port with this name or MAC address. A bond or VLAN shares its port's MAC
 /// address, but comes later in the list.
 pub fn named(ports: Vec<Port>, name: &str) -> Option<Port> {

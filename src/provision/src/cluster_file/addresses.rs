@@ -18,7 +18,7 @@ use glowplug_installer::net::addressing::Addressing;
 use glowplug_installer::net::assignment::Automatic;
 use glowplug_installer::net::plan::NetworkPlan;
 
-use super::{Cluster, Machine, api_address};
+use super::{Cluster, Machine, api_address, hosts};
 
 /// The paths at which a snippet can give the installed system more addresses.
 const NETWORK_PATHS: [&str; 2] = ["/etc/systemd/network/", "/etc/NetworkManager/"];
@@ -44,12 +44,30 @@ pub fn resolve(fields: &mut Fields<'_>, cluster: &mut Cluster, is_in_use: bool) 
             }
         }
     }
+    let mut has_any_name_server = cluster.machines.is_empty();
+    for (machine, plan) in cluster.machines.iter_mut().zip(&plans) {
+        let has_names = installed_plan(plan, machine).is_none_or(resolves_names)
+            || snippets_write(machine, &RESOLVER_PATHS)
+            || snippets_write(machine, &NETWORK_PATHS);
+        machine.provisioning.writes_hosts.get_or_insert(!has_names);
+        has_any_name_server |= has_names;
+    }
+    if !has_any_name_server && cluster.has_controllers() {
+        hosts::stop_forwarding(cluster);
+    }
+    let names_in_hosts;
+    (names_in_hosts, cluster.hosts) = hosts::of(cluster);
+    if names_in_hosts.is_empty() {
+        cluster.hosts.clear();
+    }
     let mut holders = HashMap::new();
     for (machine, plan) in cluster.machines.iter().zip(&plans) {
         let checked = claim(machine, plan.as_ref(), &mut holders)
             .and_then(|()| check_virtual_addresses(cluster, machine, plan.as_ref()))
             .and_then(|()| {
-                installed_plan(plan, machine).map_or(Ok(()), |plan| check(cluster, machine, plan))
+                installed_plan(plan, machine).map_or(Ok(()), |plan| {
+                    check(cluster, machine, plan, &names_in_hosts)
+                })
             })
             .and_then(|()| (cluster.node.networks).check(&machine.node_ips, machine.is_controller));
         if let Err(error) = checked {
@@ -228,7 +246,22 @@ fn check_virtual_addresses(
     Ok(())
 }
 
-fn check(cluster: &Cluster, machine: &Machine, plan: &NetworkPlan) -> Result<()> {
+fn has_family(plan: &NetworkPlan, peer: IpAddr) -> bool {
+    is_automatic(plan, peer) || fixed_in_family_of(plan, peer).next().is_some()
+}
+
+fn resolves_names(plan: &NetworkPlan) -> bool {
+    let families = [IpAddr::from([0; 4]), IpAddr::from([0; 16])];
+    families.iter().any(|&family| is_automatic(plan, family))
+        || name_servers(plan).any(|server| has_family(plan, server))
+}
+
+fn check(
+    cluster: &Cluster,
+    machine: &Machine,
+    plan: &NetworkPlan,
+    names_in_hosts: &BTreeSet<String>,
+) -> Result<()> {
     let (key, networks) = (network_key(machine), &cluster.node.networks);
     let routers = plan.routes.iter().filter_map(|route| route.route.1);
     let gateways = fixed(plan).filter_map(Addressing::gateway).chain(routers);
@@ -237,8 +270,6 @@ fn check(cluster: &Cluster, machine: &Machine, plan: &NetworkPlan) -> Result<()>
             bail!("{key}: {range_key} {range} contains {address}; change the address or the range");
         }
     }
-    let has_family =
-        |peer| is_automatic(plan, peer) || fixed_in_family_of(plan, peer).next().is_some();
     if !snippets_write(machine, &NETWORK_PATHS) {
         for &address in &machine.node_ips {
             ensure!(
@@ -252,20 +283,24 @@ fn check(cluster: &Cluster, machine: &Machine, plan: &NetworkPlan) -> Result<()>
             .filter(|_| networks.is_family_known)
         {
             ensure!(
-                has_family(range.addr()),
+                has_family(plan, range.addr()),
                 "{key} gives it no address of the same family as service_cidr {range}; add one"
             );
         }
     }
-    let families = [IpAddr::from([0; 4]), IpAddr::from([0; 16])];
-    let resolves_names = families.iter().any(|&family| is_automatic(plan, family))
-        || name_servers(plan).any(has_family);
     for peer in peers(cluster, machine) {
         let is_left_to_snippets = |paths| !peer.is_for_install && snippets_write(machine, paths);
         let is_reachable = |host: &String| match host.parse() {
             _ if is_left_to_snippets(&NETWORK_PATHS) => true,
-            Ok(address) => has_family(address),
-            Err(_) => resolves_names || is_left_to_snippets(&RESOLVER_PATHS),
+            Ok(address) => has_family(plan, address),
+            Err(_)
+                if !peer.is_for_install
+                    && machine.provisioning.writes_hosts == Some(true)
+                    && names_in_hosts.contains(host) =>
+            {
+                true
+            }
+            Err(_) => resolves_names(plan) || is_left_to_snippets(&RESOLVER_PATHS),
         };
         let Peer { role, hosts, .. } = &peer;
         match hosts.first().filter(|_| !hosts.iter().any(is_reachable)) {

@@ -13,6 +13,7 @@ use glowplug_base::yaml::{Field, Fields};
 use glowplug_cluster::kube::etcd::Member;
 use glowplug_ignition::load::ReadBy;
 
+use super::bmc::{self, Bmc};
 use super::classes::{Classes, Layer};
 use super::machine_settings::{MachineSettings, PendingSettings};
 use super::provisioning::Provisioning;
@@ -35,6 +36,7 @@ pub struct Machine {
     pub is_controller: bool,
     /// How the machine's key becomes trusted. Only glowplug-server uses this.
     pub admission: Admission,
+    pub bmc: Option<Bmc>,
     pub line: u64,
     pub provisioning: Provisioning,
     /// The machine's labels, taints and node IP, as written in the file.
@@ -53,6 +55,7 @@ pub fn read<'a>(
     pending: &mut PendingSettings<'a>,
 ) -> Vec<(Machine, Option<usize>)> {
     let classes = Classes::read(fields);
+    let cluster_bmc = served.and_then(|_| bmc::read(fields));
     let mut reader = Reader {
         snippets: SNIPPET_KEYS
             .map(|(key, read_by)| Snippets::read(key, read_by, fields.get(key), &classes.all)),
@@ -60,6 +63,7 @@ pub fn read<'a>(
         classes,
         defaults,
         served,
+        cluster_bmc,
         sources,
         pending,
         seen: HashSet::new(),
@@ -86,6 +90,7 @@ struct Reader<'a, 'r> {
     worker_lists: WorkerLists<'a>,
     defaults: &'r Provisioning,
     served: Option<&'r Served>,
+    cluster_bmc: Option<Bmc>,
     sources: &'r Sources<'r>,
     pending: &'r mut PendingSettings<'a>,
     /// The key and value pairs seen so far that must be unique among machines.
@@ -102,6 +107,7 @@ impl<'a> Reader<'a, '_> {
                 field.reject("a class takes no classes; list them all on the machine");
             }
             if self.served.is_some() {
+                bmc::read(fields);
                 fields.choice(
                     "admission",
                     glowplug_cluster::settings::choices("admission"),
@@ -170,7 +176,7 @@ impl<'a> Reader<'a, '_> {
                 fields.whole.check(claim(port, &mut self.seen));
             }
             let node_ips = network::addresses(fields, "node_ip");
-            let admission = self.admission(fields);
+            let (admission, bmc) = (self.admission(fields), self.bmc(fields, &provisioning));
             let machine = Machine {
                 settings: fields.as_written(&["node_labels", "node_taints", "node_ip"]),
                 member: member?,
@@ -178,12 +184,25 @@ impl<'a> Reader<'a, '_> {
                 node_ips,
                 is_controller,
                 admission,
+                bmc,
                 line: source.node.line,
                 provisioning,
                 node: None,
             };
             Some((machine, node))
         })
+    }
+
+    fn bmc(&self, fields: &mut Fields<'_>, provisioning: &Provisioning) -> Option<Bmc> {
+        let bmc = match self.served.is_some() && fields.has("bmc") {
+            true => bmc::read(fields),
+            false => self.cluster_bmc.clone(),
+        }?;
+        if bmc.boots_from_media && !provisioning.boots_glowplug() {
+            (fields.whole)
+                .reject("bmc: virtual media boots only glowplug's own installer; use boot: pxe");
+        }
+        Some(bmc)
     }
 
     fn admission(&mut self, fields: &mut Fields<'_>) -> Admission {

@@ -6,9 +6,11 @@
 mod add_ons;
 mod addresses;
 mod api_address;
+pub mod bmc;
 mod classes;
 mod exposure;
 mod flow_lists;
+mod hosts;
 mod inherited_arguments;
 mod layers;
 mod machine_settings;
@@ -63,6 +65,8 @@ pub struct Cluster {
     /// The kernel arguments of a machine that does not set its own.
     pub kernel_args: Vec<String>,
     pub secure_boot: bool,
+    /// The text of /etc/hosts, for the machines that are to get one.
+    pub hosts: String,
     pub node: NodeSettings,
     /// The node settings for every role, as written in the file.
     pub shared_settings: Map<String, Value>,
@@ -256,6 +260,7 @@ impl Cluster {
             machines,
             kernel_args,
             secure_boot: defaults.secure_boot,
+            hosts: String::new(),
             node,
             shared_settings,
             controller_settings,

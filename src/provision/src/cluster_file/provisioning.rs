@@ -56,6 +56,8 @@ pub struct Provisioning {
     /// Whether the machine's firmware boots only signed code. iPXE is not signed.
     pub secure_boot: bool,
     pub kept_labels: Vec<String>,
+    /// The value of `write_hosts`. It is `None` only until the machine's network is known.
+    pub writes_hosts: Option<bool>,
     pub(super) has_strict_snippets: bool,
 }
 
@@ -87,6 +89,7 @@ impl Default for Provisioning {
             has_explicit_architecture: false,
             secure_boot: false,
             kept_labels: Vec::new(),
+            writes_hosts: None,
             has_strict_snippets: true,
         }
     }
@@ -128,6 +131,9 @@ impl Provisioning {
         }
         if let Some(field) = fields.get("trusted_cas") {
             os.outbound.cas = outbound::trusted_cas(&field, sources);
+        }
+        if let Some(field) = fields.get("write_hosts") {
+            merged.writes_hosts = field.boolean();
         }
         if let Some(field) = fields.get("keep_partitions") {
             let items = field.one_or_more();

@@ -74,6 +74,10 @@ impl<'a> InstallDigests<'a> {
                 "network",
                 digest_if(!network.is_empty(), &|| network.join(" ")),
             ),
+            (
+                "write_hosts",
+                payload::hosts(self.cluster, machine).map(digest),
+            ),
             ("root_mirror", os.root_mirror.as_deref().map(digest)),
             (
                 "architecture",

@@ -148,16 +148,19 @@ fn protections(of_machine: &[Parameter], of_cluster: Vec<Parameter>) -> Vec<Stri
         Some(name) => PROTECTIONS.contains(&name) && !has(name),
         None => false,
     };
-    let to_text = |(key, value): Parameter| match value {
-        Some(value) if value.contains(' ') => format!("{key}=\"{value}\""),
-        Some(value) => format!("{key}={value}"),
-        None => key,
-    };
     of_cluster
         .into_iter()
         .filter(is_inherited)
         .map(to_text)
         .collect()
+}
+
+pub(super) fn to_text((key, value): Parameter) -> String {
+    match value {
+        Some(value) if value.contains(' ') => format!("{key}=\"{value}\""),
+        Some(value) => format!("{key}={value}"),
+        None => key,
+    }
 }
 
 fn has_variable((_, value): &Parameter) -> bool {
@@ -177,6 +180,10 @@ fn check_reaches_install(provisioning: &Provisioning, word @ (key, _): &Paramete
     ensure!(
         name != "inventory",
         "{key} would install nothing; leave it out"
+    );
+    ensure!(
+        name != "wipe",
+        "{key} would erase the machine's disks; leave it out, and use glowplug-server remove --wipe"
     );
     ensure!(
         !matches!(name.as_str(), "medium" | "server"),

@@ -6,8 +6,8 @@
 mod assets;
 mod install_digests;
 mod install_profile;
-mod inventory_boot;
 mod kernel_args;
+mod other_boots;
 mod payload;
 pub mod running_system;
 mod served_boot;
@@ -28,8 +28,10 @@ use glowplug_installer::os::system::System;
 use super::cluster_file::{Cluster, Machine};
 pub use assets::glowplug_asset_path;
 pub use install_digests::{InstallDigests, SNIPPETS_AT_INSTALL};
-pub use inventory_boot::{inventory_boot, shared_loader_arguments};
 use kernel_args::KernelArgs;
+pub use other_boots::{
+    asking_arguments, inventory_boot, keeping_arguments, shared_loader_arguments, wipe_boot,
+};
 pub use payload::node_settings;
 pub use served_boot::ServedBoot;
 pub use stages::Stages;

@@ -73,6 +73,8 @@ pub fn of(cluster: &Cluster, machine: &Machine) -> Result<Payload> {
         outbound: outbound(cluster, machine),
         etcd_environment: None,
     };
+    let hosts = hosts(cluster, machine).map(str::to_owned);
+    (payload.files).extend(hosts.map(|text| ("/etc/hosts".to_owned(), 0o644, text)));
     for download in &downloads {
         payload.fetches.push(fetch(cluster, machine, download));
         payload.units.extend(download.program.destination().1);
@@ -175,6 +177,11 @@ pub fn outbound(cluster: &Cluster, machine: &Machine) -> Outbound {
     let mut seen = HashSet::new();
     except.retain(|host| seen.insert(host.clone()));
     outbound
+}
+
+pub fn hosts<'a>(cluster: &'a Cluster, machine: &Machine) -> Option<&'a str> {
+    (machine.provisioning.writes_hosts == Some(true) && !cluster.hosts.is_empty())
+        .then_some(&cluster.hosts)
 }
 
 pub fn has_cilium(cluster: &Cluster) -> bool {

@@ -13,6 +13,7 @@ use glowplug_base::text;
 use glowplug_cluster::guard::approval::Approved;
 use glowplug_cluster::guard::install::InstallPlan;
 use glowplug_installer::boot::server_arguments::MAX_PORTS;
+use glowplug_installer::boot::wipe::disk_id;
 use glowplug_installer::install::report::Phase;
 use glowplug_installer::os::provisioner::Boot;
 use glowplug_provision::cluster_file::Machine;
@@ -122,6 +123,18 @@ async fn boot_action(
     Ok(match next {
         Next::Disk => BootAction::Disk,
         Next::Later => BootAction::Later,
+        Next::Wipe(wipe) => {
+            let ids = Vec::from_iter(wipe.disks.iter().map(|line| disk_id(line))).join(",");
+            let own = [
+                format!("glowplug.wipe={ids}"),
+                format!("glowplug.install-id={}", wipe.id),
+            ];
+            BootAction::Boot(machine::wipe_boot(
+                &fleet.cluster,
+                machine,
+                [&own[..], &wipe.keeping].concat(),
+            ))
+        }
         Next::Installer(plan) => {
             BootAction::Boot(stages(server, &fleet, machine, Some(&plan))?.boot)
         }

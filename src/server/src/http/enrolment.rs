@@ -15,7 +15,7 @@ use crate::admission::{self, CONFLICT, Claim, Decision, Evidence, UNPROVED};
 use crate::overview;
 use crate::store::events::NO_MACHINE;
 use crate::store::keys::{self, Key};
-use crate::store::machines;
+use crate::store::{machines, media};
 
 pub async fn enrol(State(server): Shared, Extension(peer): Extension<Peer>, body: Bytes) -> Answer {
     let (fingerprint, fleet) = (fingerprint(&peer)?, server.fleet());
@@ -35,8 +35,16 @@ pub async fn enrol(State(server): Shared, Extension(peer): Extension<Peer>, body
     if !server.allows(peer.address) {
         return Err(Problem::too_many_requests());
     }
+    // A token does not stand in for a TPM that the cluster file names.
+    let mut token = (enrolment.token).filter(|_| !matches!(machine.admission, Admission::Tpm(_)));
+    if let Some(offered) = &token
+        && !(server.store).read(|db| media::is_token_of(db, id, offered, text::unix_now()))?
+    {
+        token = None;
+    }
     // Under `approve`, the address decides whether `approve --all` admits the key.
     let needs_addresses = match machine.admission {
+        _ if token.is_some() => false,
         Admission::Address => true,
         Admission::Approve => enrolment.can_change_source,
         Admission::Tpm(_) => false,
@@ -67,6 +75,7 @@ pub async fn enrol(State(server): Shared, Extension(peer): Extension<Peer>, body
         proved,
     };
     let evidence = match enrolment.tpm {
+        _ if let Some(token) = token => Evidence::Token(token),
         _ if machine.admission == Admission::Address => Evidence::Addresses(addresses),
         None if expected.is_some() || (enrolment.has_tpm && !has_proved) => {
             needs_proof = true;

@@ -63,7 +63,7 @@ fn record_boot_file(server: &Server, name: &str, exists: bool) {
     server.store.write_best_effort(store);
 }
 
-async fn serve(file: OpenFile, method: Method, mut headers: HeaderMap) -> Response {
+pub async fn serve(file: OpenFile, method: Method, mut headers: HeaderMap) -> Response {
     let mut response = respond(file.clone(), method.clone(), headers.clone()).await;
     if must_ignore_range(&headers, &response) {
         headers.remove(header::RANGE);
@@ -90,7 +90,7 @@ async fn respond(file: OpenFile, method: Method, headers: HeaderMap) -> Response
 }
 
 /// Returns the part of the file that a response's headers announce.
-fn body_range(headers: &HeaderMap) -> Option<Range<u64>> {
+pub fn body_range(headers: &HeaderMap) -> Option<Range<u64>> {
     let length: u64 = headers
         .get(header::CONTENT_LENGTH)?
         .to_str()

@@ -7,6 +7,7 @@ mod diagnostics;
 mod enrolment;
 mod files;
 pub mod listener;
+pub mod media;
 mod metrics;
 mod open_file;
 mod page;

@@ -1,5 +1,5 @@
 //! The plain HTTP port: Matchbox's routes, and installers' reports. No response here holds a
-//! secret.
+//! secret, unless its URL is secret too.
 
 use std::sync::Arc;
 
@@ -16,8 +16,8 @@ use glowplug_installer::install::report::{MAX_REPORT_BYTES, Report};
 use glowplug_installer::os::provisioner::Config;
 
 use super::boots::{self, CHAIN, Labels, label, mac_in, next_boot, stages};
-use super::files;
 use super::response::{Answer, Peer, Problem, Shared, parse};
+use super::{files, media};
 use crate::installs::{self, Next};
 use crate::shared::Server;
 use crate::store::unknown;
@@ -32,6 +32,7 @@ pub fn routes() -> Router<Arc<Server>> {
         .route("/ignition", get(ignition))
         .route("/generic", get(generic))
         .route("/assets/{*path}", get(files::asset))
+        .route("/media/{id}/glowplug.iso", get(media::iso))
         .route("/loaders/{name}", get(loader))
         .route("/report", post(report))
         .layer(DefaultBodyLimit::max(MAX_REPORT_BYTES))
@@ -47,7 +48,7 @@ fn config(server: &Server, labels: &Labels) -> Result<Config, Problem> {
     // between.
     let plan = match next_boot(server, &fleet, id)? {
         Next::Installer(plan) => Some(plan),
-        Next::Disk => None,
+        Next::Disk | Next::Wipe(_) => None,
         Next::Held { reason, .. } => return Err(anyhow!(reason).into()),
         Next::Later => return Err(anyhow!("the cluster file is being reloaded; try again").into()),
     };

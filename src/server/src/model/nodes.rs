@@ -79,7 +79,7 @@ impl World {
                     self.log(format!("hardware {hardware}: {reason}"));
                     return self.count("install held");
                 }
-                Next::Disk | Next::Later => return,
+                Next::Disk | Next::Later | Next::Wipe(_) => return,
             };
         if install_id.is_some() {
             assert!(

@@ -119,6 +119,8 @@ impl MachineRecords<'_> {
             drift,
             addresses: self.addresses(),
             rollout: self.step_state(),
+            bmc: None,
+            job: None,
             last_heard: heard_at.map(text::date),
             domain: listing.domain.clone(),
             role: role_name(listing.is_controller),

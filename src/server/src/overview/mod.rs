@@ -3,7 +3,7 @@
 
 mod machine;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 
 use anyhow::Result;
@@ -11,10 +11,13 @@ use serde::Serialize;
 
 use glowplug_base::text;
 
+use super::bmc::Power;
 use super::cluster_state;
 use super::health::{self, MachineHealth, Uptime};
 use super::rollout::status::RolloutStatus;
+use super::store::bmcs::{self, BmcRecord};
 use super::store::installs::{self, Install};
+use super::store::jobs::{self, Job, Stage};
 use super::store::machines::{self, Record};
 use super::store::node_status::{self, Drift};
 use super::store::steps::StepState;
@@ -87,6 +90,10 @@ pub struct Row {
     pub addresses: Vec<IpAddr>,
     /// The state of the machine's step in the rollout that is running or has stopped.
     pub rollout: Option<StepState>,
+    /// What the machine's BMC last said, if it has one.
+    pub bmc: Option<BmcStatus>,
+    /// The stage of the machine's `reinstall --now` or `remove`, until that has succeeded.
+    pub job: Option<Stage>,
     /// Whether the machine is enrolled, and its node has received its certificates.
     #[serde(skip)]
     pub has_certificates: bool,
@@ -97,6 +104,46 @@ pub struct Row {
     pub heard_at: Option<i64>,
     #[serde(skip)]
     pub expires_at: Option<i64>,
+}
+
+#[derive(Serialize)]
+pub struct BmcStatus {
+    pub address: String,
+    pub power: Option<Power>,
+    pub problem: Option<String>,
+    /// When the BMC first said this. It is `None` until a command has asked the BMC.
+    pub since: Option<String>,
+}
+
+impl Row {
+    /// Adds what the machine's BMC and its job have to say.
+    pub fn with(mut self, bmc: Option<BmcRecord>, job: Option<Job>, folder: &Folder) -> Self {
+        self.bmc = bmc.map(|bmc| BmcStatus {
+            address: bmc.settings.address,
+            power: bmc.power,
+            problem: bmc.problem,
+            since: bmc.since.map(text::date),
+        });
+        if let Some(problem) = self.bmc.as_ref().and_then(|bmc| bmc.problem.as_ref())
+            && self.state != State::Retired
+        {
+            self.detail = format!("{}\n{problem}", self.detail);
+            self.needs_attention = true;
+        }
+        let Some(job) = job.filter(|job| !matches!(job.stage, Stage::Done | Stage::Cancelled))
+        else {
+            return self;
+        };
+        self.job = Some(job.stage);
+        if job.stage == Stage::Failed {
+            self.detail = format!("{} failed: {}\n{}", job.command(), job.detail, self.detail);
+            self.needs_attention = true;
+            self.command.get_or_insert(folder.command(&job.command()));
+        } else if job.stage != Stage::Installing {
+            self.detail = format!("{}: {}\n{}", job.command(), job.detail, self.detail);
+        }
+        self
+    }
 }
 
 pub fn unknown_row(unknown: &Unknown, install: Option<&Install>) -> Row {
@@ -119,6 +166,8 @@ pub fn unknown_row(unknown: &Unknown, install: Option<&Install>) -> Row {
         health: MachineHealth::default(),
         addresses: Vec::from_iter(unknown.address.parse().ok()),
         rollout: None,
+        bmc: None,
+        job: None,
         has_certificates: false,
         is_provisioning: false,
         heard_at: Some(unknown.heard_at),
@@ -143,6 +192,10 @@ impl Overview {
         let (mut healths, uptime) = (health::every(db, now)?, Uptime::read(db)?);
         let mut addresses = node_status::fixed_addresses(db)?;
         let rollout = RolloutStatus::read(db)?;
+        let mut bmcs =
+            HashMap::<_, _>::from_iter(bmcs::every(db)?.into_iter().map(|bmc| (bmc.machine, bmc)));
+        let mut jobs =
+            HashMap::<_, _>::from_iter(jobs::every(db)?.into_iter().map(|job| (job.machine, job)));
         let (mut shown, departed): (Vec<_>, Vec<_>) = machines::every(db)?
             .into_iter()
             .partition(Record::is_listed);
@@ -163,7 +216,11 @@ impl Overview {
                 uptime: &uptime,
                 now,
             };
-            records.into_row(folder)
+            (records.into_row(folder)).with(
+                bmcs.remove(&record.id),
+                jobs.remove(&record.id),
+                folder,
+            )
         };
         let mut unknown_machines = unknown::every(db)?;
         let shown_macs: HashSet<_> = shown.iter().map(|record| &record.listing.mac).collect();

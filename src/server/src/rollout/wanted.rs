@@ -12,7 +12,7 @@ use glowplug_agent::settings::{NodeSettings, digests};
 use glowplug_cluster::identity::{ControlPlaneNames, Identity, Names};
 use glowplug_cluster::running::Digests;
 use glowplug_provision::cluster_file::{Cluster, Machine};
-use glowplug_provision::machine::{InstallDigests, running_system};
+use glowplug_provision::machine::{InstallDigests, keeping_arguments, running_system};
 
 use crate::store::last_load::BinaryDigests;
 use crate::store::status_record::{DesiredConfig, IGNITION};
@@ -74,6 +74,7 @@ impl<'a> DesiredState<'a> {
         let with_version = |name: &str| Ok((name.to_owned(), stored_secrets::version(db, name)?));
         let logins = (node.registries.values()).flat_map(|registry| &registry.secret);
         Ok(DesiredConfig {
+            keeping: keeping_arguments(self.cluster, machine),
             logins: logins.chain(&os.outbound.proxy_secret).cloned().collect(),
             secrets: secrets
                 .into_iter()

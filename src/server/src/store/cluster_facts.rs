@@ -25,11 +25,13 @@ pub struct ClusterFacts {
     pub is_newly_restored: bool,
     /// True from an `adopt` until the cluster file is next loaded.
     pub is_newly_adopted: bool,
+    /// The URL of the server's plain HTTP port, as machines reach it.
+    pub endpoint: Option<String>,
 }
 
 pub fn get(db: &Db) -> Result<ClusterFacts> {
     let sql = "SELECT name, api_url, cfssl_settings, assumed_by_import, etcd_shares_ca,
-        has_sent_secrets, had_etcd, is_newly_restored, is_newly_adopted FROM cluster_facts";
+        has_sent_secrets, had_etcd, is_newly_restored, is_newly_adopted, endpoint FROM cluster_facts";
     let facts = query_one(db, sql, [], |row| {
         Ok(ClusterFacts {
             name: row.get(0)?,
@@ -41,6 +43,7 @@ pub fn get(db: &Db) -> Result<ClusterFacts> {
             had_etcd: row.get(6)?,
             is_newly_restored: row.get(7)?,
             is_newly_adopted: row.get(8)?,
+            endpoint: row.get(9)?,
         })
     })?;
     facts.context("the state is damaged; restore a backup")
@@ -56,7 +59,7 @@ pub fn change(db: &Db, change: impl FnOnce(&mut ClusterFacts)) -> Result<()> {
     }
     let sql = "UPDATE cluster_facts SET name = ?, api_url = ?, cfssl_settings = ?,
         assumed_by_import = ?, etcd_shares_ca = ?, has_sent_secrets = ?, had_etcd = ?,
-        is_newly_restored = ?, is_newly_adopted = ?";
+        is_newly_restored = ?, is_newly_adopted = ?, endpoint = ?";
     let values = params![
         new.name,
         new.api_url,
@@ -67,6 +70,7 @@ pub fn change(db: &Db, change: impl FnOnce(&mut ClusterFacts)) -> Result<()> {
         new.had_etcd,
         new.is_newly_restored,
         new.is_newly_adopted,
+        new.endpoint,
     ];
     execute(db, sql, values).map(drop)
 }

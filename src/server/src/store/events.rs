@@ -27,6 +27,7 @@ pub enum EventKind {
     Install,
     Node,
     Rollout,
+    Job,
 }
 
 impl EventKind {
@@ -42,6 +43,7 @@ impl EventKind {
             Self::Install => "install",
             Self::Node => "node",
             Self::Rollout => "rollout",
+            Self::Job => "job",
         }
     }
 }

@@ -13,12 +13,13 @@ use glowplug_installer::install::report::{MAX_DETAIL_CHARS, MAX_LINE_CHARS, Phas
 use super::{Db, execute, query_all, query_one};
 
 const MAX_LOG_BYTES: usize = 16 << 10;
-const PHASES: [(Phase, &str); 5] = [
+const PHASES: [(Phase, &str); 6] = [
     (Phase::Installing, "installing"),
     (Phase::Installed, "installed"),
     (Phase::Failed, "failed"),
     (Phase::Occupied, "occupied"),
     (Phase::Untouched, "untouched"),
+    (Phase::Wiped, "wiped"),
 ];
 
 /// The latest report of the latest installer run.

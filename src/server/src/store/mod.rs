@@ -3,6 +3,7 @@
 
 pub mod architectures;
 pub mod backup;
+pub mod bmcs;
 pub mod certificates;
 pub mod cluster_facts;
 mod columns;
@@ -14,10 +15,12 @@ pub mod good_inputs;
 pub mod health_reports;
 pub mod ignition_configs;
 pub mod installs;
+pub mod jobs;
 pub mod keys;
 pub mod last_load;
 pub mod listing;
 pub mod machines;
+pub mod media;
 mod migrations;
 pub mod node_status;
 pub mod pool;

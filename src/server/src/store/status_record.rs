@@ -36,6 +36,9 @@ pub struct DesiredConfig {
     /// The version of each stored secret that the machine needs, or `None` for a missing one.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub secrets: BTreeMap<String, Option<String>>,
+    /// The kernel arguments that name the partitions which an install keeps.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub keeping: Vec<String>,
     /// The names of those secrets that must hold a login.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub logins: Vec<String>,

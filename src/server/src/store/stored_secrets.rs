@@ -10,7 +10,7 @@ use glowplug_agent::stored_secrets::login;
 use glowplug_base::text;
 
 use super::events::{self, NO_MACHINE};
-use super::{Db, execute, node_status, query_all, query_one};
+use super::{Db, bmcs, execute, node_status, query_all, query_one};
 
 /// Returns a secret's version and its contents.
 pub fn get(db: &Db, name: &str) -> Result<Option<(String, Vec<u8>)>> {
@@ -33,9 +33,11 @@ fn users(db: &Db, name: &str) -> Result<Vec<(i64, String)>> {
 
 /// Fails if a secret that the cluster file uses as a login holds something else.
 pub fn check_logins(db: &Db, only: Option<&str>) -> Result<()> {
-    let sql = "SELECT name, contents FROM stored_secrets WHERE name = coalesce(?, name) AND name IN
+    let sql =
+        "SELECT name, contents FROM stored_secrets WHERE name = coalesce(?1, name) AND name IN
         (SELECT value FROM standings JOIN machines ON machines.id = machine,
-        json_each(wanted, '$.logins') WHERE position IS NOT NULL)";
+        json_each(wanted, '$.logins') WHERE position IS NOT NULL
+        UNION SELECT settings ->> 'secret' FROM bmcs WHERE ?1 IS NOT NULL)";
     let logins: Vec<(String, Vec<u8>)> =
         query_all(db, sql, [only], |row| Ok((row.get(0)?, row.get(1)?)))?;
     (logins.iter()).try_for_each(|(name, contents)| login(name, contents).map(drop))
@@ -43,6 +45,7 @@ pub fn check_logins(db: &Db, only: Option<&str>) -> Result<()> {
 
 /// Stores a secret. Returns how many machines use it, or `None` if it already had these contents.
 pub fn set(db: &Db, name: &str, contents: &[u8], now: i64) -> Result<Option<usize>> {
+    bmcs::forget_refusals(db, name)?;
     if get(db, name)?.is_some_and(|(_, old)| old == contents) {
         return Ok(None);
     }
@@ -65,7 +68,10 @@ pub fn delete(db: &Db, name: &str) -> Result<()> {
         version(db, name)?.is_some(),
         "no secret has the name {name}; secret list shows the names"
     );
-    let users = Vec::from_iter(users(db, name)?.into_iter().map(|(_, name)| name));
+    let mut users = Vec::from_iter(users(db, name)?.into_iter().map(|(_, name)| name));
+    let sql =
+        "SELECT name FROM bmcs JOIN machines ON id = machine WHERE bmcs.settings ->> 'secret' = ?";
+    users.append(&mut query_all(db, sql, [name], |row| row.get(0))?);
     ensure!(
         users.is_empty(),
         "the cluster file still names {name}, for {}; take it out there first",
@@ -90,9 +96,10 @@ pub fn list(db: &Db) -> Result<BTreeMap<String, Listed>> {
         listed.entry(name).or_default().set_at = Some(set_at);
     }
     let sql = "SELECT key, count(*) FROM standings JOIN machines ON machines.id = machine,
-        json_each(wanted, '$.secrets') WHERE position IS NOT NULL GROUP BY key";
+        json_each(wanted, '$.secrets') WHERE position IS NOT NULL GROUP BY key
+        UNION ALL SELECT settings ->> 'secret', count(*) FROM bmcs GROUP BY 1";
     for (name, count) in pairs(sql)? {
-        listed.entry(name).or_default().machine_count = count;
+        listed.entry(name).or_default().machine_count += count;
     }
     Ok(listed)
 }

@@ -47,6 +47,11 @@ impl Action for RollOut<'_> {
 
     fn check(self, cluster: &ClusterState) -> Result<RolloutPlan> {
         action::check_file(cluster)?;
+        ensure!(
+            cluster.in_jobs.is_empty(),
+            "{} is being reinstalled or removed; wait for that to end",
+            glowplug_base::text::first_few(&cluster.in_jobs)
+        );
         check_names_are_known(cluster)?;
         let (targets, not_enrolled) = self.choose(cluster)?;
         check_secrets_exist(&targets)?;

@@ -76,6 +76,7 @@ fn plan(
                 || changes_all
                 || (name.starts_with('c') && !staged.is_empty()),
             is_rolling_controller: false,
+            is_switched_off: false,
             missing_secrets: Vec::new(),
         }
     };
@@ -83,6 +84,8 @@ fn plan(
     let cluster = ClusterState {
         machines: words().map(machine).collect(),
         had_etcd: false,
+        has_rollout: false,
+        in_jobs: Vec::new(),
         file_problem: None,
         now: 1_000_000,
     };

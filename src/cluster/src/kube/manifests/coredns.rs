@@ -44,7 +44,7 @@ pub(super) fn objects(plane: &ControlPlane) -> Vec<Value> {
         cluster_role,
         account,
         binding,
-        config_map(NAME, json!({ "Corefile": corefile(&plane.cluster_domain) })),
+        config_map(NAME, json!({ "Corefile": corefile(plane) })),
         deployment,
         service,
         alias,
@@ -76,8 +76,13 @@ fn ports(key: &str) -> Value {
         .collect()
 }
 
-/// Returns CoreDNS's config. `domain` has been validated as a DNS name, so it needs no quoting.
-fn corefile(domain: &str) -> String {
+/// Returns CoreDNS's config. The domain has been validated as a DNS name, so it needs no quoting.
+fn corefile(plane: &ControlPlane) -> String {
+    let domain = &plane.cluster_domain;
+    let forward = match plane.forwards_dns {
+        true => "\n    forward . /etc/resolv.conf",
+        false => "",
+    };
     format!(
         ".:53 {{
     errors
@@ -89,8 +94,7 @@ fn corefile(domain: &str) -> String {
         pods insecure
         fallthrough in-addr.arpa ip6.arpa
     }}
-    prometheus :9153
-    forward . /etc/resolv.conf
+    prometheus :9153{forward}
     cache 30
     loop
     reload

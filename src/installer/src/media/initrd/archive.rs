@@ -54,11 +54,16 @@ impl Archive {
         self.entries.insert(path.to_owned(), (mode, contents));
     }
 
-    pub fn into_bytes(mut self) -> Result<Vec<u8>> {
+    pub fn into_bytes(self) -> Result<Vec<u8>> {
+        let output = GzEncoder::new(Vec::new(), Compression::best());
+        Ok(self.write_to(output)?.finish()?)
+    }
+
+    /// Writes the archive without compressing it.
+    pub fn write_to<W: Write>(mut self, mut output: W) -> Result<W> {
         // The kernel opens the console before /dev is mounted.
         self.add(Path::new("/dev/console"), libc::S_IFCHR | 0o600, Vec::new());
         self.add(Path::new("/tmp"), libc::S_IFDIR | 0o1777, Vec::new());
-        let mut output = GzEncoder::new(Vec::new(), Compression::best());
         let mut entries = Vec::from_iter(&self.entries);
         entries.sort_by_key(|(path, (_, contents))| {
             self.optional.contains(*path).then_some(contents.len())
@@ -90,6 +95,6 @@ impl Archive {
             entry.finish()?;
         }
         cpio::newc::trailer(&mut output)?;
-        Ok(output.finish()?)
+        Ok(output)
     }
 }

@@ -66,11 +66,14 @@ pub fn architecture_of(head: &[u8]) -> Option<Architecture> {
         .find(|&architecture| start.contains(&architecture_line(architecture)))
 }
 
-/// Builds an archive with a single file, to be appended to an initramfs.
-pub fn overlay(path: &str, contents: Vec<u8>) -> Result<Vec<u8>> {
+/// Builds an archive to append to an initramfs. It is not compressed, so that a file's contents can
+/// be replaced in place.
+pub fn overlay(files: Vec<(&str, Vec<u8>)>) -> Result<Vec<u8>> {
     let mut archive = Archive::default();
-    archive.file(path, contents, 0o644);
-    archive.into_bytes()
+    for (path, contents) in files {
+        archive.file(path, contents, 0o600);
+    }
+    archive.write_to(Vec::new())
 }
 
 pub fn build(contents: &Contents) -> Result<Vec<u8>> {

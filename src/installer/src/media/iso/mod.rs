@@ -69,7 +69,11 @@ impl Iso {
         let (bios, esp) = (Bios::read(folder)?, loaders::system_partition(folder)?);
         let kernel = files::read(&folder.path.join(KERNEL), MAX_BOOT_FILE_BYTES)?;
         let mut initrd = files::read(&folder.fullest_initrd(), MAX_BOOT_FILE_BYTES)?;
-        initrd.append(&mut contents.overlay);
+        if !contents.overlay.is_empty() {
+            // The kernel finds an uncompressed archive only at a multiple of four bytes.
+            initrd.resize(initrd.len().next_multiple_of(4), 0);
+            initrd.append(&mut contents.overlay);
+        }
         let embedded = embedded(contents.embedded)?;
 
         let mut digest = Sha256::new_with_prefix(format!("{:?}", contents.arguments));

@@ -7,6 +7,7 @@
  *   command: ?string, expires: ?string, behind: string[], needs_reinstall: string[],
  *   awaits_reboot: boolean, rollout: ?string, addresses: string[], health: ?string,
  *   health_reason: ?string, etcd: ?string,
+ *   bmc: ?{address: string, power: ?string, problem: ?string, since: ?string},
  *   versions: {system: ?string, kubelet: ?string, glowplug: ?string},
  *   doctor_failure: ?{check: string, cause: string, remedy: string}}} Row
  * @typedef {{is_stopped: boolean, done: number, total: number, machine: string, headline: string,

@@ -16,7 +16,7 @@ let shownMachine = "";
 
 /** @param {Details} details @returns {Record<string, Term[]>} The terms of each section. */
 function describe(details) {
-  const { hardware, versions, doctor_failure: failure } = details;
+  const { bmc, hardware, versions, doctor_failure: failure } = details;
   /** @type {(key: import("./api.js").Key) => Term} */
   const key = (key) => [`from ${key.address}`, make("code", {}, key.fingerprint), ` ${key.reason}`, command(key.command)];
   /** @type {(term: string, texts: (string | null | undefined)[]) => Term[]} */
@@ -31,6 +31,8 @@ function describe(details) {
       ...each("Address", details.addresses),
       ...each("Domain", [details.domain]),
       ...each("Role", [details.role]),
+      ...each("BMC", [bmc?.address]),
+      ...each("Power", [bmc && (bmc.power ?? (bmc.since ? "unknown" : "not asked yet; run glowplug-server power --all status"))]),
       ...each("Admission", [details.admission]),
       ...each("Last heard", [details.last_heard]),
     ],

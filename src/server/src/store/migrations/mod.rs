@@ -12,13 +12,14 @@ const APPLICATION_ID: i32 = 0x676c_6f77;
 
 /// A database's version is the number of these scripts that it has run. Never change the
 /// statements of a script: add a new script at the end.
-const MIGRATIONS: [&str; 6] = [
+const MIGRATIONS: [&str; 7] = [
     include_str!("1_schema.sql"),
     include_str!("2_rollouts.sql"),
     include_str!("3_imports.sql"),
     include_str!("4_lifecycle.sql"),
     include_str!("5_typed_tables.sql"),
     include_str!("6_waves.sql"),
+    include_str!("7_power.sql"),
 ];
 
 pub const NEWEST_VERSION: usize = MIGRATIONS.len();
@@ -187,6 +188,7 @@ mod tests {
         let facts = ClusterFacts {
             name: Some("mercury".into()),
             api_url: Some("https://api:6443".into()),
+            endpoint: None,
             cfssl_settings: Some("{}".into()),
             assumed_by_import: Some(vec!["pod_cidr".into(), "service_cidr".into()]),
             etcd_shares_ca: true,
