@@ -71,15 +71,20 @@ start_cfssl() {
     export cfssl_url=http://127.0.0.1:$port
 }
 
+# python_program PACKAGE PROGRAM: prints a folder that holds only this program of a package from PyPI.
+python_program() {
+    local folder=${cache:?}/$1
+    if [[ ! -e $folder/only/$2 ]]; then
+        /usr/bin/python3 -m venv "$folder" && "$folder/bin/pip" install -q "$1" >&2 || return
+        install -D "$folder/bin/$2" "$folder/only/$2"
+    fi
+    echo "$folder/only"
+}
+
 # Prints a folder that holds pykickstart's ksvalidator and nothing else. The virtual environment's
 # own bin/ cannot go on PATH, because its Python would hide the system's.
 ksvalidator_program() {
-    local folder=${cache:?}/pykickstart
-    if [[ ! -e $folder/only/ksvalidator ]]; then
-        /usr/bin/python3 -m venv "$folder" && "$folder/bin/pip" install -q pykickstart >&2 || return
-        install -D "$folder/bin/ksvalidator" "$folder/only/ksvalidator"
-    fi
-    echo "$folder/only"
+    python_program pykickstart ksvalidator
 }
 
 # Prints a folder that holds nmcli. The package is only unpacked, because installing it would start

@@ -1,4 +1,5 @@
-//! Rollouts change a running machine's keys, files, proxy, release and network.
+//! A running machine gets other keys, files, a proxy, a release, a network and a network card, and is
+//! reinstalled and wiped.
 
 use crate::machine::{DISK, MAC, Machine, built};
 use crate::support::http::Server;
@@ -45,13 +46,19 @@ fn operate(sandbox: &Sandbox, machine: &mut Machine<'_>, arguments: &str) -> (bo
     (status.success(), sandbox.read("command.log"))
 }
 
-#[test]
-fn a_machine_takes_a_key_a_sysctl_a_proxy_and_a_release_and_rolls_a_wrong_gateway_back() {
-    sandboxed(|sandbox| {
-        sandbox.become_node();
-        sandbox.lay_out_for_mirroring("STAND_IN");
-        sandbox.write("sysctl.bu", SNIPPET);
-        sandbox.sh(&format!(
+fn await_ready(sandbox: &Sandbox, machine: &mut Machine<'_>) {
+    machine.until("a ready node", |_| {
+        std::thread::sleep(std::time::Duration::from_secs(2));
+        (sandbox.show("w1")["health"] == "ready").then_some(())
+    });
+}
+
+/// Returns the services, QEMU's arguments for the network card, and the machine once it is ready.
+fn install<'a>(sandbox: &'a Sandbox, more: &str) -> (impl Sized + use<'a>, String, Machine<'a>) {
+    sandbox.become_node();
+    sandbox.lay_out_for_mirroring("STAND_IN");
+    sandbox.write("sysctl.bu", SNIPPET);
+    sandbox.sh(&format!(
             "ln -s $(command -v kubelet) mirror; tar -C /usr/lib/cni -czf mirror/cni.tgz loopback
             cp {}/vm-tests/pods/network.bu .; truncate -s 4G disk
             for key in old new; do ssh-keygen -q -t ed25519 -N '' -C $key -f $key; done
@@ -59,24 +66,28 @@ fn a_machine_takes_a_key_a_sysctl_a_proxy_and_a_release_and_rolls_a_wrong_gatewa
             echo CrAU 9999.0.1 > $payload; sha256sum $payload > $payload.sha256",
             checkout()
         ));
-        let upstream = Server::mirror(&sandbox.path("mirror"), |_| None);
-        sandbox.write("cluster.yaml", cluster_file(sandbox, &upstream));
-        let _server = sandbox.start_server(&format!("--pxe pxe -k key.asc -b {}", upstream.url));
-        sandbox.sh("for name in ca ca-key; do sqlite3 state/state.db \"SELECT contents FROM secrets WHERE name = '$name.pem'\" > $name.pem; done");
-        let _api = sandbox.start_control_plane("");
+    let upstream = Server::mirror(&sandbox.path("mirror"), |_| None);
+    sandbox.write("cluster.yaml", cluster_file(sandbox, &upstream) + more);
+    let server = sandbox.start_server(&format!("--pxe pxe -k key.asc -b {}", upstream.url));
+    sandbox.sh("for name in ca ca-key; do sqlite3 state/state.db \"SELECT contents FROM secrets WHERE name = '$name.pem'\" > $name.pem; done");
+    let api = sandbox.start_control_plane("");
 
-        let card = sandbox.plug_in(&[GATEWAY]);
-        let arguments = sandbox.sh(&format!(
+    let card = sandbox.plug_in(&[GATEWAY]);
+    let arguments = sandbox.sh(&format!(
             "curl -fsSm 60 --retry 30 'http://192.0.2.10:8080/ipxe?mac={MAC}' | sed -n 's/^kernel [^ ]* //p' | sed 's/${{uuid}}//; s/${{mac:hexhyp}}/{MAC}/'"
         ));
-        let initrd = built("INITRD").display().to_string();
-        (sandbox.boot_initrd(&initrd, &format!("-m 512 {DISK} {card}"), &arguments)).installs();
-        let machine =
-            &mut sandbox.power_on(&format!("-cpu max -m 1536 {DISK},cache=unsafe {card}"));
-        machine.until("a ready node", |_| {
-            std::thread::sleep(std::time::Duration::from_secs(2));
-            (sandbox.show("w1")["health"] == "ready").then_some(())
-        });
+    let initrd = built("INITRD").display().to_string();
+    (sandbox.boot_initrd(&initrd, &format!("-m 512 {DISK} {card}"), &arguments)).installs();
+    let mut machine = sandbox.power_on(&format!("-cpu max -m 1536 {DISK},cache=unsafe {card}"));
+    await_ready(sandbox, &mut machine);
+    ((upstream, server, api), card, machine)
+}
+
+#[test]
+fn a_machine_takes_a_key_a_sysctl_a_proxy_and_a_release_and_rolls_a_wrong_gateway_back() {
+    sandboxed(|sandbox| {
+        let (_services, _, mut machine) = install(sandbox, "");
+        let machine = &mut machine;
         let lasting = "sudo cat /var/lib/glowplug/machine-key.pem /var/data";
         let before = sandbox.sh(&ssh(
             "old",
@@ -116,5 +127,66 @@ fn a_machine_takes_a_key_a_sysctl_a_proxy_and_a_release_and_rolls_a_wrong_gatewa
         assert_eq!(sandbox.sh(&ssh("new", lasting)), before);
         let nodes = sandbox.kubectl("get nodes").unwrap();
         assert!(nodes.contains(" Ready "), "{nodes}");
+    });
+}
+
+#[test]
+fn a_machine_with_no_bmc_gets_a_new_card_is_reinstalled_and_is_wiped_around_its_data() {
+    sandboxed(|sandbox| {
+        const NEW_MAC: &str = "52:54:00:aa:bb:02";
+        let more = "install_disk: /dev/vda\nkeep_partitions: [data]\nkernel_args: [console=ttyS0, quiet, cryptomgr.notests]\n";
+        let (_services, card, mut machine) = install(sandbox, more);
+        let has_ports = ssh("old", "test -e /var/lib/glowplug/ports.json && sync");
+        machine.until("its ports", |_| {
+            sandbox
+                .run(&has_ports)
+                .output
+                .status
+                .success()
+                .then_some(())
+        });
+        let key = sandbox.show("w1")["key"]["fingerprint"].clone();
+        drop(machine);
+
+        sandbox.edit_cluster(MAC, NEW_MAC);
+        sandbox.sh("truncate -s 64M data; sgdisk -n 1:1M:+8M -c 1:data -n 2:16M:+8M -c 2:scratch data
+            echo precious | dd of=data bs=1M seek=2 conv=notrunc; echo private | dd of=data bs=1M seek=17 conv=notrunc");
+        let hardware = format!(
+            "-cpu max -m 1536 {DISK},cache=unsafe -drive file=data,format=raw,if=virtio {}",
+            card.replace(MAC, NEW_MAC)
+        );
+        let machine = &mut sandbox.power_on(&hardware);
+        machine.until("its network", |_| {
+            sandbox
+                .run(&ssh("old", "true"))
+                .output
+                .status
+                .success()
+                .then_some(())
+        });
+        let (has_succeeded, output) = operate(sandbox, machine, "rollout");
+        assert!(has_succeeded, "{output}");
+        await_ready(sandbox, machine);
+        assert_eq!(sandbox.show("w1")["key"]["fingerprint"], key);
+
+        // The machine boots from its disk first, so only kexec leads to the installer.
+        let (has_succeeded, output) = operate(sandbox, machine, "reinstall w1 --now --yes");
+        assert!(has_succeeded, "{output}");
+        assert_ne!(sandbox.show("w1")["key"]["fingerprint"], key);
+        let nodes = sandbox.kubectl("get nodes").unwrap();
+        assert!(nodes.contains(" Ready "), "{nodes}");
+
+        let _command = sandbox.start(
+            "command",
+            "glowplug-server --state state remove w1 --wipe --yes",
+        );
+        machine.expect("glowplug: powering off");
+        let output = sandbox.operate("remove w1 --watch").succeeds().stdout();
+        assert!(output.contains("except for data"), "{output}");
+        sandbox.sh("cmp -n 4G disk /dev/zero; grep -q precious data");
+        sandbox
+            .run("grep -q private data || sgdisk -p data | grep scratch")
+            .exits(1);
+        sandbox.sh("sgdisk -p data | grep ' data$'");
     });
 }

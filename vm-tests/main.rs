@@ -2,10 +2,12 @@
 
 mod air_gap;
 mod arm64;
+mod bmc;
 mod bonds;
 mod changes;
 mod cluster;
 mod coreos;
+mod departures;
 mod failures;
 mod hardware;
 mod ipv6;

@@ -37,7 +37,7 @@ pub fn stock_mirror(sandbox: &Sandbox) {
     ));
 }
 
-fn start_upstream(sandbox: &Sandbox) -> Server {
+pub fn start_upstream(sandbox: &Sandbox) -> Server {
     sandbox.lay_out_for_mirroring("STAND_IN");
     stock_mirror(sandbox);
     Server::mirror(&sandbox.path("mirror"), |_| None)

@@ -7,6 +7,7 @@ mod coreos;
 mod dry_run;
 mod fleet;
 mod hardware;
+mod init;
 mod manual;
 mod production;
 mod releases;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -106,6 +106,14 @@ impl Server {
         port: u16,
         handler: impl Fn(&Request) -> Response + Send + Sync + 'static,
     ) -> Self {
+        Self::listen(port, handler, |stream| stream)
+    }
+
+    fn listen<Stream: Read + Write + Send + 'static>(
+        port: u16,
+        handler: impl Fn(&Request) -> Response + Send + Sync + 'static,
+        wrap: impl Fn(TcpStream) -> Stream + Send + 'static,
+    ) -> Self {
         let listener = TcpListener::bind(("127.0.0.1", port)).unwrap();
         let server = Self {
             url: format!("http://{}", listener.local_addr().unwrap()),
@@ -113,11 +121,34 @@ impl Server {
         };
         let shared = Arc::new((handler, server.log.clone()));
         std::thread::spawn(move || {
-            for stream in listener.incoming().flatten() {
+            for stream in listener.incoming().flatten().map(wrap) {
                 let shared = shared.clone();
                 std::thread::spawn(move || answer(stream, &shared.0, &shared.1));
             }
         });
+        server
+    }
+
+    /// Serves HTTPS with a self-signed certificate, which has none of the server's names.
+    pub fn start_tls(
+        key: &rcgen::CertifiedKey<rcgen::KeyPair>,
+        handler: impl Fn(&Request) -> Response + Send + Sync + 'static,
+    ) -> Self {
+        let provider = rustls::crypto::aws_lc_rs::default_provider();
+        let private_key = key.signing_key.serialize_der().try_into().unwrap();
+        let config = (rustls::ServerConfig::builder_with_provider(provider.into()))
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth()
+            .with_single_cert(vec![key.cert.der().clone()], private_key);
+        let config = Arc::new(config.unwrap());
+        let mut server = Self::listen(0, handler, move |stream| {
+            rustls::StreamOwned::new(
+                rustls::ServerConnection::new(config.clone()).unwrap(),
+                stream,
+            )
+        });
+        server.url = server.url.replace("http", "https");
         server
     }
 

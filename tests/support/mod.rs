@@ -13,6 +13,7 @@ pub mod gpg;
 pub mod hosts;
 pub mod http;
 pub mod model;
+pub mod redfish;
 pub mod release;
 pub mod server;
 pub mod stacks;
