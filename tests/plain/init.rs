@@ -119,7 +119,7 @@ fn machines_with_no_name_server_get_the_controllers_names() {
             .lines()
             .filter(|line| !line.contains("bmc") && !line.starts_with("write_hosts"));
         let for_matchbox = "matchbox_http_endpoint: http://192.0.2.1:8080\nssh_authorized_key: ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKYN0jacfkgeGNYUn8WJE1xFC92+bEs5qNUCLQod2s73
-cfssl: {url: 'http://192.0.2.1:8888'}\netcd_cfssl: {url: 'http://192.0.2.1:8889'}";
+cfssl: {servers: ['http://192.0.2.1:8888']}\netcd_cfssl: {servers: ['http://192.0.2.1:8889']}";
         let file = lines
             .map(|line| format!("{line}\n"))
             .collect::<String>()

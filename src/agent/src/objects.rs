@@ -28,6 +28,7 @@ pub struct Metadata {
     pub namespace: String,
     pub uid: String,
     pub annotations: Annotations,
+    pub creation_timestamp: Option<String>,
     pub deletion_timestamp: Option<String>,
     pub owner_references: Vec<OwnerReference>,
 }

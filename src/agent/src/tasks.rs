@@ -33,8 +33,8 @@ fn api(root: &Root) -> Result<Client, RetryError> {
     Client::open(root, user).map_err(RetryError::Final)
 }
 
-pub fn drain(node: &str, root: &Root) -> Result<(), RetryError> {
-    drain::advance(&api(root)?, node)
+pub fn drain(node: &str, age_seconds: Option<u32>, root: &Root) -> Result<(), RetryError> {
+    drain::advance(&api(root)?, node, age_seconds)
 }
 
 pub fn uncordon(node: &str, root: &Root) -> Result<(), RetryError> {

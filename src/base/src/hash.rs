@@ -31,5 +31,10 @@ pub fn check_hash(mut input: impl std::io::Read, expected: &str) -> Result<()> {
 }
 
 pub fn sha256(bytes: &[u8]) -> String {
-    format!("sha256-{}", hex::encode(Sha256::digest(bytes)))
+    format!("sha256-{}", sha256_digits(bytes))
+}
+
+/// Returns the hash's hex digits alone.
+pub fn sha256_digits(bytes: &[u8]) -> String {
+    hex::encode(Sha256::digest(bytes))
 }

@@ -38,7 +38,7 @@ pub fn run(args: &TaskArgs) -> Result<String> {
     let options = args.root_args.options();
     let root = &options.root;
     let outcome = match serde_json::from_str(&args.task)? {
-        NodeTask::Drain { node } => tasks::drain(&node, root),
+        NodeTask::Drain { node, age_seconds } => tasks::drain(&node, age_seconds, root),
         NodeTask::Uncordon { node } => tasks::uncordon(&node, root),
         NodeTask::DeleteNode { node } => tasks::delete_node(&node, root),
         NodeTask::RemoveMember { name } => tasks::remove_member(&name, root),

@@ -13,6 +13,8 @@ use crate::protocol::Source;
 pub enum NodeTask {
     Drain {
         node: String,
+        /// How long ago a node first answered this drain. It is no date, since clocks may differ.
+        age_seconds: Option<u32>,
     },
     Uncordon {
         node: String,

@@ -255,9 +255,7 @@ fn a_wrong_password_is_sent_once_and_a_bad_bmc_affects_only_its_machine() {
         }
         let _server = sandbox.start_server("");
         sandbox.operate("secret set bmc <<< root:wrong").succeeds();
-        sandbox
-            .operate("power w1 w8 on")
-            .fails(1, "has refused the login");
+        sandbox.operate("power w1 w8 on").fails(1, "2 of 2");
         sandbox
             .operate("power w1 status")
             .refused_for("secret set bmc");

@@ -3,9 +3,9 @@
 
 use std::net::IpAddr;
 
-use sha2::{Digest, Sha256};
-
 use glowplug_ignition::model::{self, Section};
+
+use glowplug_base::hash::sha256_digits;
 
 #[derive(Clone, Copy)]
 pub struct Unit {
@@ -132,7 +132,7 @@ impl Unit {
     }
 
     fn digest_line(&self, text: &[u8]) -> String {
-        format!("{}  {}", hex::encode(Sha256::digest(text)), self.name)
+        format!("{}  {}", sha256_digits(text), self.name)
     }
 }
 

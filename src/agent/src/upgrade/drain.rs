@@ -8,6 +8,7 @@ use serde_json::json;
 
 use glowplug_base::fetch::{Method, RetryError, Status, poll_until_ready_with_clock};
 use glowplug_base::sys::wait::Clock;
+use glowplug_base::text;
 
 use crate::api::{self, Api, User, segment};
 use crate::host::RunningNode;
@@ -27,9 +28,13 @@ pub fn was_ready(node: &Node) -> bool {
 pub fn drain(clock: &dyn Clock, api: &dyn Api, name: &str, timeout: Duration) -> Result<()> {
     poll_until_ready_with_clock(clock, API_TIMEOUT.min(timeout), || cordon(api, name))
         .context("cordoning the node (--no-drain skips this)")?;
-    let mut initial_uids = None;
+    let mut initial_uids: Option<HashSet<String>> = None;
     poll_until_ready_with_clock(clock, timeout, || {
-        evict_all(api, name, true, &mut initial_uids)
+        let mut pods = pods_on(api, name)?;
+        let initial_uids = initial_uids
+            .get_or_insert_with(|| pods.iter().map(|pod| pod.metadata.uid.clone()).collect());
+        pods.retain(|pod| initial_uids.contains(&pod.metadata.uid));
+        evict_all(api, pods)
     })
     .context("draining the node")
 }
@@ -50,31 +55,29 @@ fn cordon(api: &dyn Api, name: &str) -> Result<(), RetryError> {
     api.patch_node(name, &patch)
 }
 
-/// Takes a drain one step further, and fails while any pod remains. The pods of a Node that is not
-/// ready need only be evicted, because its kubelet may never confirm that they have ended.
-pub fn advance(api: &dyn Api, name: &str) -> Result<(), RetryError> {
+/// Takes a drain one step further, and fails while any pod remains. `age_seconds` is the time since its
+/// first step. The pods of a Node that is not ready need only be evicted, because its kubelet may never
+/// confirm that they have ended.
+pub fn advance(api: &dyn Api, name: &str, age_seconds: Option<u32>) -> Result<(), RetryError> {
     cordon(api, name)?;
     let is_ready = api.node(name)?.is_some_and(|node| node.is_ready());
-    evict_all(api, name, is_ready, &mut None)
+    // Times in RFC 3339 sort as text.
+    let start = age_seconds.map(|age| text::date(text::unix_now() - i64::from(age)));
+    let is_new = |pod: &Pod| start.is_some() && pod.metadata.creation_timestamp > start;
+    let mut pods = pods_on(api, name)?;
+    pods.retain(|pod| !is_new(pod) && (is_ready || !pod.is_terminating()));
+    evict_all(api, pods)
 }
 
-/// Asks once to evict each pod, and fails while any remains. Only the pods that the first call saw
-/// must leave, because a pod that tolerates the cordon may be scheduled here again.
-fn evict_all(
-    api: &dyn Api,
-    name: &str,
-    awaits_exit: bool,
-    initial_uids: &mut Option<HashSet<String>>,
-) -> Result<(), RetryError> {
+fn pods_on(api: &dyn Api, name: &str) -> Result<Vec<Pod>, RetryError> {
     let selector = segment(&format!("spec.nodeName={name}"));
-    let on_node = api.pods(&format!("/api/v1/pods?fieldSelector={selector}"))?;
-    let initial_uids = initial_uids
-        .get_or_insert_with(|| on_node.iter().map(|pod| pod.metadata.uid.clone()).collect());
-    let pods: Vec<_> = on_node
-        .iter()
-        .filter(|pod| must_be_evicted(pod) && initial_uids.contains(&pod.metadata.uid))
-        .filter(|pod| awaits_exit || !pod.is_terminating())
-        .collect();
+    api.pods(&format!("/api/v1/pods?fieldSelector={selector}"))
+}
+
+/// Asks once to evict each pod, and fails while any remains. The caller leaves out the pods that came
+/// after the drain began, because a pod that tolerates the cordon may be scheduled here again.
+fn evict_all(api: &dyn Api, mut pods: Vec<Pod>) -> Result<(), RetryError> {
+    pods.retain(must_be_evicted);
     let label = |pod: &Pod| format!("{}/{}", pod.metadata.namespace, pod.metadata.name);
     if let Some(pod) = pods
         .iter()

@@ -13,9 +13,9 @@ use rustls::{
     CertificateError, ClientConfig, ClientConnection, DigitallySignedStruct, RootCertStore,
     SignatureScheme,
 };
-use sha2::{Digest, Sha256};
 
 use super::pem::{self, MAX_CA_BYTES};
+use crate::hash::sha256_digits;
 use crate::sys::{files, threads};
 
 /// A client certificate chain and its key, for servers that ask for one.
@@ -168,7 +168,7 @@ impl LazyRoots {
 
 /// Whether `pin` is the SHA-256 digest of the certificate, or of its public key.
 pub fn has_digest(certificate: &CertificateDer<'_>, pin: &str) -> bool {
-    let is_pin = |bytes: &[u8]| hex::encode(Sha256::digest(bytes)) == pin;
+    let is_pin = |bytes: &[u8]| sha256_digits(bytes) == pin;
     is_pin(certificate) || public_key(certificate).is_ok_and(|key| is_pin(&key))
 }
 

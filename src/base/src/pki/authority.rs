@@ -2,11 +2,11 @@
 
 use anyhow::{Context, Result, ensure};
 use rustls::pki_types::CertificateDer;
-use sha2::{Digest, Sha256};
 use x509_parser::prelude::{FromDer, X509Certificate};
 
 use super::validity::Validity;
 use crate::fetch::pem;
+use crate::hash::sha256_digits;
 
 /// The limit on the length of a chain of CAs. No verifier accepts a chain this long.
 const MAX_DEPTH: usize = 8;
@@ -58,12 +58,12 @@ impl Authority {
 
     /// The SHA-256 digest of the CA's public key, which stays the same when the CA is reissued.
     pub fn key_digest(&self) -> String {
-        hex::encode(Sha256::digest(&self.key))
+        sha256_digits(&self.key)
     }
 
     /// The certificate's SHA-256 fingerprint.
     pub fn digest(&self) -> String {
-        hex::encode(Sha256::digest(&self.der))
+        sha256_digits(&self.der)
     }
 
     pub fn is_root(&self) -> bool {

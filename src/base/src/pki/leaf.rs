@@ -8,13 +8,13 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair, PublicKeyData};
 use rustls::pki_types::{CertificateDer, UnixTime};
-use sha2::{Digest, Sha256};
 use webpki::{EndEntityCert, KeyUsage};
 use x509_parser::prelude::{AttributeTypeAndValue, FromDer, GeneralName, X509Certificate};
 
 use super::authority::Authority;
 use super::validity::Validity;
 use crate::fetch::pem;
+use crate::hash::sha256_digits;
 use crate::text;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -241,7 +241,7 @@ pub fn public_key_bits(key: &[u8]) -> Option<Vec<u8>> {
 /// The SHA-256 digest of a private key's SubjectPublicKeyInfo, which is also its fingerprint.
 pub fn key_digest(key: &[u8]) -> Option<String> {
     let public = read_key(key)?.subject_public_key_info();
-    Some(hex::encode(Sha256::digest(public)))
+    Some(sha256_digits(&public))
 }
 
 impl Pair {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use tracing::info;
 
-use glowplug_base::hash::sha256;
+use glowplug_base::hash::sha256_digits;
 use glowplug_base::text;
 
 use crate::disk::gpt::Partition;
@@ -25,7 +25,7 @@ const SHARED_TRANSPORTS: [&str; 2] = ["fc", "iscsi"];
 /// name, which may differ at each boot.
 pub fn disk_id(line: &str) -> String {
     let details = line.split_once(' ').map_or(line, |(_, details)| details);
-    sha256(text::shorten(details, 80).as_bytes())[..10].to_owned()
+    sha256_digits(text::shorten(details, 80).as_bytes())[..10].to_owned()
 }
 
 /// Lists the disks that a wipe could erase.

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use glowplug_agent::stored_secrets::login;
 use glowplug_base::fetch::{Url, tls};
-use glowplug_base::hash::sha256;
+use glowplug_base::hash::sha256_digits;
 use glowplug_base::sys::architecture::Architecture;
 use glowplug_base::text;
 use glowplug_provision::cluster_file::bmc::Bmc;
@@ -69,7 +69,7 @@ fn connect(db: &Db, bmc: &Bmc, address: &Url, deadline: Instant) -> Result<Conne
         origin_of(address),
         connection::certificate_of(address, deadline)?,
     );
-    let presented = sha256(&certificate);
+    let presented = sha256_digits(&certificate);
     let pin = bmc
         .sha256
         .clone()

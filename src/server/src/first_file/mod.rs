@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use tracing::warn;
 
 use glowplug_base::fetch::Url;
-use glowplug_base::hash::sha256;
+use glowplug_base::hash::sha256_digits;
 use glowplug_base::mac::Mac;
 use glowplug_base::sys::threads;
 use glowplug_base::text;
@@ -33,7 +33,7 @@ struct Discovery {
 
 fn discover(address: &Url, (user, password): (&str, &str)) -> Result<Discovery> {
     let deadline = Instant::now() + BMC_TIMEOUT;
-    let sha256 = sha256(&connection::certificate_of(address, deadline)?);
+    let sha256 = sha256_digits(&connection::certificate_of(address, deadline)?);
     let mut connection = Connection::open(address, &sha256, deadline)?;
     connection.log_in(user, password);
     let mut systems = System::all(&connection, system_path(address))?;

@@ -10,9 +10,9 @@ use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{NoServerSessionStorage, ServerConnection};
 use rustls::{DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme};
-use sha2::{Digest, Sha256};
 
 use glowplug_base::fetch::{pem, tls};
+use glowplug_base::hash::sha256_digits;
 use glowplug_base::pki::leaf::Pair;
 
 pub fn server_config(pair: &Pair) -> Result<ServerConfig> {
@@ -31,7 +31,7 @@ pub fn server_config(pair: &Pair) -> Result<ServerConfig> {
 
 pub fn fingerprint(connection: &ServerConnection) -> Option<String> {
     let key = tls::public_key(connection.peer_certificates()?.first()?).ok()?;
-    Some(hex::encode(Sha256::digest(key)))
+    Some(sha256_digits(&key))
 }
 
 #[derive(Debug)]

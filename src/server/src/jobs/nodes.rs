@@ -16,23 +16,26 @@ pub fn can_act(db: &Db, record: &Record) -> Result<bool> {
         && !bmcs::switched_off(db)?.contains(&record.id))
 }
 
-/// Returns the nodes that could carry the task out for this machine, the best first. Without another
-/// controller, a node can still drain and uncordon itself.
+/// Returns the nodes that could carry the task out for this machine. Without another controller, a node
+/// can still drain and uncordon itself.
 pub fn for_task(db: &Db, task: &NodeTask, machine: i64) -> Result<Vec<Record>> {
-    let mut candidates = machines::controllers(db)?;
-    candidates.retain(|record| record.id != machine && record.listing.is_controller);
+    let able_among = |candidates: Vec<Record>| {
+        let mut able = Vec::new();
+        for record in candidates {
+            able.extend(can_act(db, &record)?.then_some(record));
+        }
+        Ok(able)
+    };
+    let itself = || able_among(vec![machines::get(db, machine)?]);
+    let mut controllers = machines::controllers(db)?;
+    controllers.retain(|record| record.id != machine && record.listing.is_controller);
+    let controllers = able_among(controllers)?;
     match task {
-        NodeTask::Drain { .. } | NodeTask::Uncordon { .. } => {
-            candidates.push(machines::get(db, machine)?)
-        }
-        NodeTask::DeleteNode { .. } | NodeTask::RemoveMember { .. } => {}
-        NodeTask::ListDisks | NodeTask::Leave { .. } | NodeTask::Unknown => {
-            candidates = vec![machines::get(db, machine)?]
-        }
+        NodeTask::Drain { .. } | NodeTask::Uncordon { .. } if controllers.is_empty() => itself(),
+        NodeTask::Drain { .. }
+        | NodeTask::Uncordon { .. }
+        | NodeTask::DeleteNode { .. }
+        | NodeTask::RemoveMember { .. } => Ok(controllers),
+        NodeTask::ListDisks | NodeTask::Leave { .. } | NodeTask::Unknown => itself(),
     }
-    let mut able = Vec::new();
-    for record in candidates {
-        able.extend(can_act(db, &record)?.then_some(record));
-    }
-    Ok(able)
 }

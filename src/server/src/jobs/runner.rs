@@ -1,7 +1,7 @@
 //! Takes one job through its stages. Each stage is safe to repeat, because the server may have stopped
 //! in the middle of it.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use tracing::warn;
@@ -152,22 +152,30 @@ impl Runner<'_> {
         })
     }
 
-    /// Makes one try at a task. Each try goes to the next of the nodes that could do it.
-    fn try_task(&self, task: &NodeTask, try_count: &mut usize) -> Result<(), RetryError> {
+    /// Returns one node's answer to a task. Each try goes to the next of the nodes that could do it.
+    fn ask(
+        &self,
+        task: &NodeTask,
+        try_count: &mut usize,
+    ) -> Result<Result<(), RetryError>, RetryError> {
         let able = nodes::for_task(&self.db, task, self.job.machine).map_err(RetryError::Final)?;
         let node = (able.get(*try_count % able.len().max(1)))
             .ok_or_else(|| waiting("no node that could do this is reachable"))?;
         *try_count += 1;
         let answer = diagnostics::run_task(&self.db, self.folder, node, task)
             .map_err(RetryError::transient)?;
-        match (answer.error, answer.output.trim()) {
+        Ok(match (answer.error, answer.output.trim()) {
             (Some(error), _) => Err(RetryError::Final(anyhow!(
                 "on {}: {error}",
                 node.listing.name
             ))),
             (None, "") => Ok(()),
             (None, cause) => Err(waiting(cause)),
-        }
+        })
+    }
+
+    fn try_task(&self, task: &NodeTask, try_count: &mut usize) -> Result<(), RetryError> {
+        self.ask(task, try_count)?
     }
 
     fn task(&self, task: &NodeTask, timeout: Duration) -> Result<()> {
@@ -211,10 +219,18 @@ impl Runner<'_> {
             return Ok(());
         };
         self.set(Stage::Draining, "draining")?;
-        let task = NodeTask::Drain {
-            node: self.node_name()?,
+        let (node, mut try_count) = (self.node_name()?, 0);
+        let mut first_answer: Option<Instant> = None;
+        let drain_once = || {
+            let task = NodeTask::Drain {
+                node: node.clone(),
+                age_seconds: first_answer.map(|at| at.elapsed().as_secs() as u32),
+            };
+            let answer = self.ask(&task, &mut try_count)?;
+            first_answer.get_or_insert_with(Instant::now);
+            answer
         };
-        self.task(&task, Duration::from_secs(seconds.into()))
+        self.until(Duration::from_secs(seconds.into()), drain_once)
             .context("draining it (--no-drain skips this)")
     }
 

@@ -3,6 +3,8 @@
 use anyhow::{Context, Result, bail};
 use sha2::{Digest, Sha256};
 
+use crate::hash::sha256_digits;
+
 /// Each template holds the fields that precede the key itself. The long value in the endorsement
 /// templates is the digest of PolicySecret(endorsement).
 const P256_ENDORSEMENT: &str = "0023 000b 000300b2 \
@@ -82,7 +84,7 @@ impl Endorsement {
     }
 
     pub fn digest(&self) -> String {
-        hex::encode(Sha256::digest(self.der()))
+        sha256_digits(&self.der())
     }
 }
 
