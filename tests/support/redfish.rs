@@ -204,7 +204,7 @@ impl State {
                 let board = (self.vendor == Ami).then(|| "/redfish/v1/Systems/GPUs".to_owned());
                 members(board.into_iter().chain([SYSTEM.to_owned()]))
             }
-            "/redfish/v1/Systems/GPUs" => json!({ "PowerState": "On" }),
+            "/redfish/v1/Systems/GPUs" => json!({ "PowerState": "On", "Boot": {} }),
             "/redfish/v1/ResetInfo" => {
                 json!({ "Parameters": [{ "Name": "ResetType", "AllowableValues": ["On", "ForceOff"] }] })
             }

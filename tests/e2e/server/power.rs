@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::*;
 use crate::support::http::Response;
 use crate::support::redfish::{self, Bmc, LOGIN, VENDORS, Vendor};
-use crate::support::{eventually, sandboxed};
+use crate::support::{await_port, eventually, sandboxed};
 
 /// Gives the listed machine a BMC, with these further fields.
 pub(super) fn add_bmc(sandbox: &Sandbox, number: u16, url: &str, more: &str) {
@@ -298,6 +298,29 @@ fn a_wrong_password_is_sent_once_and_a_bad_bmc_affects_only_its_machine() {
                 .iter()
                 .all(|request| request.header("authorization").is_none())
         );
+    });
+}
+
+#[test]
+fn a_bmc_may_have_a_certificate_of_version_1() {
+    sandboxed(|sandbox| {
+        sandbox.sh("openssl req -newkey rsa:2048 -nodes -subj /CN=bmc -keyout bmc.key | openssl x509 -req -signkey bmc.key -out bmc.pem
+            openssl x509 -in bmc.pem -text | grep 'Version: 1'");
+        list(sandbox, 2, "");
+        let _bmcs = [(1, "tls1_2"), (2, "tls1_3")].map(|(number, version)| {
+            let port = 4430 + number;
+            add_bmc(sandbox, number, &format!("127.0.0.1:{port}"), "");
+            let command = format!("openssl s_server -www -{version} -cert bmc.pem -key bmc.key -accept 127.0.0.1:{port}");
+            (sandbox.start(version, &command), await_port(port))
+        });
+        let _server = sandbox.start_server("");
+        store_login(sandbox);
+        // The page that it answers with shows that the handshake has succeeded.
+        for name in ["w1", "w2"] {
+            sandbox
+                .operate(&format!("power {name} status"))
+                .fails(1, "is not JSON");
+        }
     });
 }
 

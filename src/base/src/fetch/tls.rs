@@ -7,8 +7,13 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::crypto::{
+    CryptoProvider, verify_tls12_signature, verify_tls13_signature,
+    verify_tls13_signature_with_raw_key,
+};
+use rustls::pki_types::{
+    CertificateDer, PrivateKeyDer, ServerName, SubjectPublicKeyInfoDer, UnixTime,
+};
 use rustls::{
     CertificateError, ClientConfig, ClientConnection, DigitallySignedStruct, RootCertStore,
     SignatureScheme,
@@ -136,6 +141,16 @@ struct LazyRoots {
 }
 
 impl LazyRoots {
+    /// Returns the key of a certificate that is pinned as a whole. It may be of X.509 version 1, which
+    /// rustls cannot read.
+    fn pinned_key(&self, leaf: &CertificateDer<'_>) -> Option<SubjectPublicKeyInfoDer<'static>> {
+        if !matches!(&self.anchors, Anchors::Certificate(pin) if sha256_digits(leaf) == *pin) {
+            return None;
+        }
+        let (_, certificate) = x509_parser::parse_x509_certificate(leaf).ok()?;
+        Some(certificate.public_key().raw.to_vec().into())
+    }
+
     fn all_roots(&self) -> RootCertStore {
         let mut roots = self.extra.clone();
         roots.extend(webpki_roots::TLS_SERVER_ROOTS.iter().cloned());
@@ -219,12 +234,20 @@ impl ServerCertVerifier for LazyRoots {
         leaf: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(
-            message,
-            leaf,
-            signature,
-            &self.provider.signature_verification_algorithms,
-        )
+        let algorithms = &self.provider.signature_verification_algorithms;
+        let Some(key) = self.pinned_key(leaf) else {
+            return verify_tls12_signature(message, leaf, signature, algorithms);
+        };
+        let key = webpki::RawPublicKeyEntity::try_from(&key);
+        let key = key.map_err(|_| CertificateError::BadEncoding)?;
+        let of_scheme =
+            (algorithms.mapping.iter()).filter(|(scheme, _)| *scheme == signature.scheme);
+        (of_scheme.flat_map(|(_, algorithms)| algorithms.iter()))
+            .find_map(|algorithm| {
+                (key.verify_signature(*algorithm, message, signature.signature())).ok()
+            })
+            .map(|()| HandshakeSignatureValid::assertion())
+            .ok_or(CertificateError::BadSignature.into())
     }
 
     fn verify_tls13_signature(
@@ -233,12 +256,11 @@ impl ServerCertVerifier for LazyRoots {
         leaf: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(
-            message,
-            leaf,
-            signature,
-            &self.provider.signature_verification_algorithms,
-        )
+        let algorithms = &self.provider.signature_verification_algorithms;
+        match self.pinned_key(leaf) {
+            Some(key) => verify_tls13_signature_with_raw_key(message, &key, signature, algorithms),
+            None => verify_tls13_signature(message, leaf, signature, algorithms),
+        }
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -141,7 +141,10 @@ fn nvme_format(drive: &File) -> io::Result<()> {
     const ERASE_USER_DATA: u32 = 1 << 9;
     // SAFETY: the request takes no argument.
     let namespace = unsafe { nvme_namespace(drive.as_raw_fd()) }? as u32;
-    let (controller, namespaces) = (nvme(drive, IDENTIFY, 0, 1)?, nvme(drive, IDENTIFY, 0, 2)?);
+    let controller = nvme(drive, IDENTIFY, 0, 1)?;
+    // A drive that manages namespaces also lists those that are not attached to this controller.
+    let list = if controller[256] & 8 != 0 { 0x10 } else { 2 };
+    let namespaces = nvme(drive, IDENTIFY, 0, list)?;
     // Some drives erase every namespace at once, and another one may hold data that is to be kept.
     let (erases_all, has_others) = (controller[524] & 3 != 0, namespaces[4..8] != [0; 4]);
     succeeded(!(erases_all && has_others))?;

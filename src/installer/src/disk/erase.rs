@@ -8,6 +8,7 @@ use glowplug_base::sys::secure_erase::{self, Method};
 use glowplug_base::sys::wait;
 
 use super::gpt::{Partition, Table};
+use super::inventory::Device;
 use super::ranges;
 use super::target::Target;
 
@@ -27,7 +28,10 @@ pub fn whole(target: &Target, on_progress: &dyn Fn(u8)) -> Result<&'static str> 
             .sync()
             .and_then(|()| target.read_at(offset, MARKER.len()))
     };
-    for method in Method::ALL.into_iter().filter(|_| target.is_hardware()) {
+    // A drive's own erase may reach all of its logical units.
+    let is_whole_drive =
+        target.is_hardware() && !(target.device.as_ref()).is_some_and(Device::shares_its_drive);
+    for method in Method::ALL.into_iter().filter(|_| is_whole_drive) {
         if target.start_secure_erase(method).is_ok()
             && wait::until(secure_erase::TIMEOUT, || read(0).is_ok())
             && (offsets.iter()).all(|&offset| read(offset).is_ok_and(|bytes| bytes != MARKER))
@@ -65,7 +69,7 @@ fn zero(target: &Target, ranges: &[Range<u64>], on_progress: &dyn Fn(u8)) -> Res
     for range in ranges {
         for start in range.clone().step_by(ZEROING_STEP as usize) {
             on_progress((start * 100 / target.size) as u8);
-            target.zero(start..range.end.min(start + ZEROING_STEP))?;
+            target.overwrite(start..range.end.min(start + ZEROING_STEP))?;
         }
     }
     target.sync()

@@ -140,6 +140,19 @@ impl Device {
         )
     }
 
+    /// Whether the disk is reached over a storage network, so that other machines may use it too.
+    pub fn is_networked(&self) -> bool {
+        ["fc", "iscsi"].contains(&self.transport())
+            || (self.ancestor_names().iter()).any(|name| name == "nvme-fabrics" || name == "rbd")
+    }
+
+    /// Whether the disk is one of several logical units of a SCSI drive.
+    pub fn shares_its_drive(&self) -> bool {
+        let is_unit = |folder: &&PathBuf| folder.join("scsi_device").exists();
+        let on_target = entries(&self.folder().join("device/.."));
+        on_target.iter().filter(is_unit).count() > 1
+    }
+
     pub(super) fn usb_attribute(&self, name: &str) -> Option<String> {
         let device = self
             .folder()

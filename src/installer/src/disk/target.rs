@@ -331,6 +331,17 @@ impl Target {
         self.write_zeros(end..range.end)
     }
 
+    /// Zeroes a range of whole sectors. Unlike `zero`, it does not let the drive just unmap them.
+    pub fn overwrite(&self, range: Range<u64>) -> Result<()> {
+        self.check_permitted(range.clone())?;
+        block::zero_out(
+            self.exclusive_handle(),
+            range.start,
+            range.end - range.start,
+        )
+        .with_context(|| self.describe_io("zeroing", range.start))
+    }
+
     fn write_zeros(&self, range: Range<u64>) -> Result<()> {
         let zeros = vec![0; (range.end - range.start).min(1 << 20) as usize];
         let mut offsets = range.clone().step_by(1 << 20);

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustls::pki_types::CertificateDer;
 use serde_json::Value;
 
-use glowplug_base::fetch::{Fetcher, Method, Reply, Request, Route, Url, tls};
+use glowplug_base::fetch::{Fetcher, Method, Reply, Request, RetryError, Route, Url, tls};
 use glowplug_base::sys::threads;
 use glowplug_base::text;
 
@@ -45,6 +45,16 @@ pub struct Resource {
     pub path: String,
     pub body: Value,
     etag: Option<String>,
+}
+
+/// The BMC has not answered, and may do so at another try.
+#[derive(Debug)]
+struct Interrupted;
+
+impl fmt::Display for Interrupted {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("no answer")
+    }
 }
 
 /// The BMC has answered with an error.
@@ -215,7 +225,10 @@ impl Connection {
         if let Some(body) = body {
             request = request.body("application/json", body.to_string());
         }
-        let reply = self.fetcher.exchange_any_status(&request, MAX_BODY_BYTES)?;
+        let reply = match self.fetcher.exchange_any_status(&request, MAX_BODY_BYTES) {
+            Err(RetryError::Transient(error, _)) => return Err(error.context(Interrupted)),
+            reply => reply?,
+        };
         if reply.status.is_success() {
             return Ok(reply);
         }
@@ -243,8 +256,9 @@ impl Connection {
         let reply = loop {
             match self.send(Method::Get, path, None, None) {
                 Err(error)
-                    if status_of(&error) >= Some(500) && tries.next().is_some() && self.pause() => {
-                }
+                    if (status_of(&error) >= Some(500) || error.is::<Interrupted>())
+                        && tries.next().is_some()
+                        && self.pause() => {}
                 reply => break reply?,
             }
         };

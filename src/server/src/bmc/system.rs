@@ -50,9 +50,12 @@ impl System {
             Some(path) => vec![connection.get(path)?],
             None => connection.members(connection.systems_path())?,
         };
-        let can_boot = |resource: &Resource| resource.body["Boot"].is_object();
-        if resources.iter().any(can_boot) {
-            resources.retain(can_boot);
+        // A GPU board may have `Boot`, with nothing in it to set.
+        for pointer in ["/Boot", "/Boot/BootSourceOverrideTarget"] {
+            let has_it = |resource: &Resource| resource.body.pointer(pointer).is_some();
+            if resources.iter().any(has_it) {
+                resources.retain(has_it);
+            }
         }
         let with_ports = |resource: Resource| {
             let ports = ports_of(connection, &resource.body)?;
@@ -194,7 +197,7 @@ impl System {
     /// With `is_graceful`, the operating system is first asked to shut down.
     pub(super) fn switch_off(&self, connection: &Connection, is_graceful: bool) -> Result<()> {
         const GRACEFUL: &str = "GracefulShutdown";
-        let is_off = self.power(connection)? == Power::Off
+        let is_off = self.settled_power(connection)? == Some(Power::Off)
             || (is_graceful
                 && self.allows(connection, GRACEFUL)
                 && self.reset(connection, GRACEFUL, Power::Off).is_ok()

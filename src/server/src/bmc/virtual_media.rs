@@ -80,8 +80,11 @@ impl System {
                 slots = slots_of(&connection.get(manager)?.body)?;
             }
         }
-        // iDRAC10 boots only from the slot 1.
-        slots.sort_by_key(|slot| slot.body["Id"] != "1");
+        // iDRAC10 boots only from the slot 1, and Lenovo's XCC takes a URL only in an EXT slot.
+        slots.sort_by_key(|slot| {
+            let id = slot.body["Id"].as_str().unwrap_or_default();
+            id != "1" && !id.starts_with("EXT")
+        });
         Ok(slots)
     }
 

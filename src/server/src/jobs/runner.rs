@@ -331,8 +331,10 @@ impl Runner<'_> {
         self.set(Stage::Restarting, "switching it off")?;
         // Kept partitions are unmounted cleanly, and etcd hands its leadership over.
         bmc.switch_off(self.had_node()?)?;
-        bmc.choose_installer(matches!(self.job.order.goal, Goal::Reinstall))?;
-        bmc.switch_on()
+        let name = &self.job.order.name;
+        (bmc.choose_installer(matches!(self.job.order.goal, Goal::Reinstall)))
+            .and_then(|_| bmc.switch_on())
+            .with_context(|| format!("it is switched off, and power {name} on starts it again"))
     }
 
     fn report(&self) -> Result<Option<installs::Install>> {
