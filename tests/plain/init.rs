@@ -43,6 +43,9 @@ fn every_way_to_save_a_sheet_gives_the_same_file() {
                 .replace("bmc\n", "bmc,notes\n")
                 .replace("11\n", "11,\"two\nlines, here\"\n\n# spare\n"),
             SHEET.replace("c1.", "").replace("w1.", ""),
+            SHEET.replace("c1.", ""),
+            SHEET.replace("/24", "/255.255.255.0"),
+            (SHEET.replace("/24", ",255.255.255.0")).replace(",ip,", ",ip,Subnet mask,"),
         ];
         let spellings = [
             "52-54-00-00-00-0A",
@@ -64,6 +67,14 @@ fn every_way_to_save_a_sheet_gives_the_same_file() {
                 sheet.escape_ascii()
             );
         }
+        let warning = init(sandbox, SHEET.replace("2.12/", "2.11/"))
+            .succeeds()
+            .stderr();
+        assert!(
+            warning.contains("needs more") && warning.contains("192.0.2.11"),
+            "{warning}"
+        );
+        assert_eq!(init(sandbox, SHEET).stderr(), "");
         sandbox.write("cluster.yaml", &clean);
         sandbox
             .operate("check cluster.yaml")
@@ -97,6 +108,7 @@ fn a_mistake_in_a_sheet_is_named_with_its_line() {
                 "52:54:00:00:00:0a",
                 "line 4: the MAC address 52:54:00:00:00:0a is repeated",
             ),
+            ("12/24", "12/33", "line 4: ip: \"33\" is neither"),
             ("worker", "storage", "line 4: the role \"storage\""),
             ("w1,", "\"w1}, {a: b\",", "line 4: name"),
             ("10.9.0.12", "http://10.9.0.12", "unencrypted"),

@@ -13,7 +13,7 @@ use super::secret;
 
 #[derive(clap::Args)]
 pub struct InitArgs {
-    /// A CSV file with the columns name, role, mac, domain, ip and bmc
+    /// A CSV file with the columns name, role, mac, domain, ip, gateway and bmc
     #[arg(long, value_name = "FILE")]
     from: PathBuf,
     /// A file that holds the BMCs' USER:PASSWORD, or - for standard input. A row with no MAC address

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use tracing::{error, info};
 
 use glowplug_base::failure::Failure::{self, Failed, Refused};
@@ -116,6 +116,15 @@ pub fn run(
         inputs::await_loaded(&db, folder)?;
         let records = removal.find(&db, find)?.records;
         if args.watch {
+            for record in &records {
+                let job = jobs::of(&db, record.id)?;
+                let is_other_kind = |job: &jobs::Job| {
+                    matches!(job.order.goal, Goal::Reinstall) != (kind == Kind::Reinstall)
+                };
+                if let Some(job) = job.filter(is_other_kind) {
+                    bail!("the last job of {} was {}", job.order.name, job.command());
+                }
+            }
             return anyhow::Ok(records);
         }
         let request = Request {

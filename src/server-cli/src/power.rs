@@ -21,7 +21,8 @@ use super::question;
 
 #[derive(clap::Args)]
 pub struct PowerArgs {
-    /// The machines' names, domains or MAC addresses, and then on, off, cycle or status
+    /// The machines' names, domains or MAC addresses, and then on, off, cycle or status. With on or
+    /// cycle, a machine that is not installed yet boots the installer
     #[arg(value_name = "NAME... ACTION", required = true)]
     words: Vec<String>,
     /// Take every machine that has a BMC and is not retired

@@ -151,7 +151,7 @@ fn cancel(db: &mut Db, records: &[Record]) -> Result<String> {
         );
         if stage.is_some_and(|stage| stage != Stage::Done) && !is_ordered {
             return Ok(format!(
-                "the server does no more about the reinstall of {name}\n"
+                "the job that reinstalls {name} is stopped, and no longer shown\n"
             ));
         }
         let had_booted = removal::cancel_reinstall(db, record.id, text::unix_now())?;

@@ -96,6 +96,9 @@ pub fn machines(args: &MachinesArgs, folder: &Folder) -> Result<String> {
             .machines
             .retain(|row| !args.unknown || row.name.is_empty());
         if args.yaml {
+            if overview.machines.is_empty() {
+                tracing::info!("no unknown machine has booted from the server");
+            }
             return overview
                 .machines
                 .iter()

@@ -148,6 +148,15 @@ fn each_vendor_boots_an_iso_whose_token_admits_one_key() {
         boot_script(&mac(1));
         assert_eq!(enrol_with(1, &tokens[0]), "pending");
 
+        assert_eq!(enrol_with(3, &tokens[2]), "enrolled");
+        sandbox.operate("reinstall w3 --yes").succeeds();
+        sandbox.operate("power w3 cycle").succeeds();
+        assert!(bmcs[2].state().image.is_some());
+        sandbox.operate("reinstall w3 --cancel").succeeds();
+        eventually("the eject", || {
+            bmcs[2].state().image.is_none().then_some(())
+        });
+
         let shown = sandbox.sh("for command in events 'show w2 --json' 'machines --json'; do glowplug-server --state state $command; done; cat *.log");
         let id = urls[1].split('/').nth(4).unwrap();
         assert!(
@@ -210,6 +219,19 @@ fn a_bmc_that_may_be_another_machines_changes_nothing() {
             [0, login_count]
         );
         assert!(bmcs.iter().all(|bmc| bmc.state().resets.is_empty()));
+
+        mistyped.state().macs = vec![mac(1), mac(3)];
+        sandbox.operate("power w1 off").refused_for("but w3's");
+        let borrowed = format!("name: w1, bmc: {{mac: '{}', ", mac(3));
+        sandbox.write(
+            "other.yaml",
+            sandbox
+                .read("cluster.yaml")
+                .replace("name: w1, bmc: {", &borrowed),
+        );
+        sandbox
+            .operate("check other.yaml")
+            .refused_for("is repeated");
 
         let pin = format!("name: w2, bmc: {{sha256: '{}', ", unknown.sha256);
         sandbox.edit_cluster("name: w2, bmc: {", &pin);

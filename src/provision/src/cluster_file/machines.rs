@@ -177,6 +177,13 @@ impl<'a> Reader<'a, '_> {
             }
             let node_ips = network::addresses(fields, "node_ip");
             let (admission, bmc) = (self.admission(fields), self.bmc(fields, &provisioning));
+            let reported_mac = bmc.as_ref().and_then(|bmc| bmc.mac.as_ref()?.parse().ok());
+            if let Some(port) = reported_mac
+                && Some(port) != mac
+                && !provisioning.other_ports.contains(&port)
+            {
+                fields.whole.check(claim(port, &mut self.seen));
+            }
             let machine = Machine {
                 settings: fields.as_written(&["node_labels", "node_taints", "node_ip"]),
                 member: member?,

@@ -18,7 +18,9 @@ use super::connection::{self, Connection};
 use super::system::{Power, System};
 use crate::iso;
 use crate::store::bmcs::{self, BmcRecord};
-use crate::store::{Db, Folder, cluster_facts, media, missing, node_status, stored_secrets};
+use crate::store::{
+    Db, Folder, cluster_facts, machines, media, missing, node_status, stored_secrets,
+};
 
 /// The machines that share a BMC log in one at a time, so that it sees a wrong password only once.
 static LOGINS: Mutex<BTreeMap<String, Arc<Mutex<()>>>> = Mutex::new(BTreeMap::new());
@@ -83,12 +85,30 @@ fn connect(db: &Db, bmc: &Bmc, address: &Url, deadline: Instant) -> Result<Conne
     Ok(connection)
 }
 
-fn choose(mut systems: Vec<System>, macs: &[String]) -> Result<System> {
+/// Fails if the system has the MAC address of another machine in the cluster file.
+fn check_no_other_owner(db: &Db, system: &System, machine: i64) -> Result<()> {
+    for port in &system.ports {
+        let mut owners = machines::with_mac(db, &port.mac.to_string())?.into_iter();
+        if let Some(owner) = owners.find(|owner| owner.id != machine && owner.is_listed()) {
+            bail!(
+                "it is not this machine's, but {}'s, since it reports {}; correct bmc's address",
+                owner.listing.name,
+                port.mac
+            );
+        }
+    }
+    Ok(())
+}
+
+fn choose(db: &Db, mut systems: Vec<System>, machine: i64, macs: &[String]) -> Result<System> {
     let reported =
         |system: &System| Vec::from_iter(system.ports.iter().map(|port| port.mac.to_string()));
     let is_ours = |system: &System| reported(system).iter().any(|mac| macs.contains(mac));
     if let Some(index) = systems.iter().position(is_ours) {
-        return Ok(systems.swap_remove(index));
+        let system = systems.swap_remove(index);
+        return check_no_other_owner(db, &system, machine).map(|()| system);
+    } else if let [system] = &systems[..] {
+        check_no_other_owner(db, system, machine)?;
     }
     let others = Vec::from_iter(systems.iter().flat_map(reported));
     ensure!(
@@ -184,7 +204,8 @@ impl<'a> Access<'a> {
         }
         let status = node_status::get(db, record.machine)?.with_context(|| missing("settings"))?;
         let macs = [status.wanted.identity.macs, Vec::from_iter(bmc.mac.clone())].concat();
-        Ok((connection, choose(systems?, &macs).map_err(refused)?))
+        let system = choose(db, systems?, record.machine, &macs).map_err(refused)?;
+        Ok((connection, system))
     }
 
     /// Records what went wrong, if anything did.

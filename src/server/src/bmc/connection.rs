@@ -136,7 +136,7 @@ pub fn certificate_of(address: &Url, deadline: Instant) -> Result<CertificateDer
             .ok()
             .context("DNS does not know its name")?;
         (addresses.find_map(|address| tls::served_certificate(address, &host, timeout)))
-            .context("it does not answer over HTTPS, with TLS 1.2 or later and forward secrecy; check its address")
+            .context("it does not answer over HTTPS; check its address, and that it offers TLS 1.2 or later with forward secrecy")
     };
     threads::within(timeout, fetch).context("it does not answer; check its address")?
 }

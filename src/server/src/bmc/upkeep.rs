@@ -14,7 +14,7 @@ use super::access::Access;
 use crate::iso;
 use crate::shared::Server;
 use crate::store::media::{self, Medium};
-use crate::store::{Db, Folder, bmcs, installs, machines};
+use crate::store::{Db, Folder, bmcs, installs, jobs, machines};
 
 const PARALLEL: usize = 8;
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -46,12 +46,15 @@ pub fn refresh(folder: &Folder, machine: i64, timeout: Duration) -> Result<()> {
     access.power().map(drop)
 }
 
-/// An installer runs from memory, so its first report shows that it needs its ISO no more.
-fn is_used(db: &Db, medium: &Medium) -> Result<bool> {
-    let record = machines::get(db, medium.machine)?;
+/// An installer runs from memory, so its first report shows that it needs its ISO no more. Nor does a
+/// machine whose reinstall or wipe was cancelled.
+fn is_spent(db: &Db, medium: &Medium) -> Result<bool> {
+    let (record, now) = (machines::get(db, medium.machine)?, text::unix_now());
     let report = installs::get(db, &record.listing.mac)?;
+    let is_wiped = jobs::of(db, record.id)?.is_some_and(|job| job.offered_wipe().is_some());
     Ok(report.is_some_and(|report| report.at > medium.inserted_at)
-        || (text::unix_now() - medium.inserted_at).abs() > MEDIUM_SECONDS)
+        || (record.boots_from_disk(now) && !is_wiped)
+        || (now - medium.inserted_at).abs() > MEDIUM_SECONDS)
 }
 
 /// Each eject has a thread of its own, so that a slow BMC delays no other machine's.
@@ -76,7 +79,7 @@ pub fn eject_used_media(server: &Server) {
         for medium in inserted {
             if server
                 .store
-                .read(|db| is_used(db, &medium))
+                .read(|db| is_spent(db, &medium))
                 .unwrap_or(false)
                 && lock(&ejecting, &|set| set.insert(medium.id.clone()))
             {

@@ -13,6 +13,8 @@ use glowplug_base::hash::sha256_digits;
 use glowplug_base::mac::Mac;
 use glowplug_base::sys::threads;
 use glowplug_base::text;
+use glowplug_provision::cluster_file::served::ServedBy;
+use glowplug_provision::cluster_file::{Cluster, OnDisk, ReadOptions};
 
 use crate::bmc::access::system_path;
 use crate::bmc::connection::{self, Connection};
@@ -95,5 +97,21 @@ fn discover_all(rows: &[Row], login: Option<(&str, &str)>) -> Result<Vec<Option<
 /// Returns the cluster file. A row whose BMC cannot give its MAC address gets a blank there.
 pub fn from_csv(bytes: &[u8], login: Option<(&str, &str)>) -> Result<String> {
     let rows = sheet::read(bytes)?;
-    Ok(template::cluster_file(&rows, &discover_all(&rows, login)?))
+    let file = template::cluster_file(&rows, &discover_all(&rows, login)?);
+    if let Err(error) = check_filled_in(&file) {
+        warn!("the cluster file needs more than its name and the server's address: {error:#}");
+    }
+    Ok(file)
+}
+
+/// Reads the file as `check` would, with its first two blanks filled in.
+fn check_filled_in(file: &str) -> Result<()> {
+    let filled_in = (file.replace("\ncluster_name:", "\ncluster_name: example"))
+        .replace("\nserver_address:", "\nserver_address: 192.0.2.1");
+    let options = ReadOptions {
+        by: ServedBy::USUAL_SERVER,
+        recorded: None,
+        includes: &OnDisk,
+    };
+    Cluster::parse(filled_in.as_bytes(), ".".as_ref(), &options).map(drop)
 }

@@ -27,11 +27,12 @@ enum Column {
     Domain,
     Ip,
     Bmc,
+    Netmask,
     Gateway,
 }
 
 /// Each column's headings, in lower case and with only their letters and digits.
-const HEADINGS: [(Column, &str); 7] = [
+const HEADINGS: [(Column, &str); 8] = [
     (
         Column::Name,
         "name hostname host machine machinename node nodename server servername",
@@ -43,6 +44,10 @@ const HEADINGS: [(Column, &str); 7] = [
     (
         Column::Bmc,
         "bmc bmcip bmcaddress bmcipaddress bmcurl bmchost idrac idracip ilo iloip ipmi ipmiip",
+    ),
+    (
+        Column::Netmask,
+        "netmask subnetmask mask prefix prefixlength",
     ),
     (Column::Gateway, "gateway defaultgateway"),
 ];
@@ -176,17 +181,23 @@ fn row<'a>(line: u64, cell: &dyn Fn(Column) -> Option<&'a str>) -> Result<Row> {
         "{} has neither a MAC address nor a BMC; add one, or remove the row",
         text::excerpt(&name)
     );
+    let address = cell(Column::Ip)
+        .filter(|ip| !ip.eq_ignore_ascii_case("dhcp"))
+        .map(|ip| address(ip, cell(Column::Netmask)))
+        .transpose()?;
+    let gateway = cell(Column::Gateway)
+        .map(|gateway| names::address(gateway).context("gateway"))
+        .transpose()?;
+    ensure!(
+        gateway.is_none() || !matches!(address, Some(Address::Reserved(_))),
+        "a gateway needs a fixed address; give the ip a prefix length, such as /24, or remove the gateway"
+    );
     Ok(Row {
         line,
         is_controller: cell(Column::Role).map(is_controller).transpose()?,
         domain: written_domain.unwrap_or(full_name),
-        address: cell(Column::Ip)
-            .filter(|ip| !ip.eq_ignore_ascii_case("dhcp"))
-            .map(address)
-            .transpose()?,
-        gateway: cell(Column::Gateway)
-            .map(|gateway| names::address(gateway).context("gateway"))
-            .transpose()?,
+        address,
+        gateway,
         name,
         mac,
         bmc,
@@ -240,12 +251,23 @@ fn mac(cell: &str) -> Result<Mac> {
     groups.join(":").parse().or_else(|_| cell.parse())
 }
 
-fn address(cell: &str) -> Result<Address> {
+fn address(cell: &str, netmask: Option<&str>) -> Result<Address> {
     let cell = cell.replace(' ', "");
-    match cell.parse() {
-        Ok(fixed) => Ok(Address::Fixed(fixed)),
-        Err(_) => names::node_address(&cell)
-            .map(Address::Reserved)
-            .context("ip"),
-    }
+    let (address, mask) = match cell.split_once('/') {
+        Some((address, mask)) => (address, Some(mask)),
+        None => (&*cell, netmask.map(|mask| mask.trim_start_matches('/'))),
+    };
+    let address = names::node_address(address).context("ip")?;
+    let Some(mask) = mask else {
+        return Ok(Address::Reserved(address));
+    };
+    let from_dots = || ipnet::ip_mask_to_prefix(mask.parse().ok()?).ok();
+    let prefix = mask.parse().ok().or_else(from_dots);
+    let fixed = prefix.and_then(|prefix| IpNet::new(address, prefix).ok());
+    fixed.map(Address::Fixed).with_context(|| {
+        format!(
+            "ip: {:?} is neither a prefix length, such as 24, nor a netmask",
+            text::excerpt(mask)
+        )
+    })
 }

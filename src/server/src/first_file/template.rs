@@ -14,11 +14,11 @@ use super::sheet::{Address, Row};
 pub const BMC_SECRET: &str = "bmc";
 
 const HEAD: &str = "\
-# Fill in the two blanks below, and then run: glowplug-server check cluster.yaml
+# Fill in the blanks below, and then run: glowplug-server check cluster.yaml
 
 # The cluster's name, such as mercury. It cannot change later.
 cluster_name:
-# The address of the host that runs glowplug-server, as the machines reach it.
+# The address of the host that runs glowplug-server, as the machines reach it. A name needs DNS.
 server_address:
 
 # The server downloads the operating system and Kubernetes once, for all machines.
@@ -74,10 +74,13 @@ pub fn cluster_file(rows: &[Row], discoveries: &[Option<Discovery>]) -> String {
     for (row, discovery) in rows.iter().zip(discoveries) {
         let is_controller = row.is_controller.unwrap_or(unassigned_controllers > 0);
         unassigned_controllers -= i32::from(is_controller);
-        // A domain that several rows share is the one that their names are in.
-        let domain = match domain_counts[&row.domain] {
-            1 => row.domain.clone(),
-            _ => format!("{}.{}", row.name, row.domain),
+        // A domain that several rows share, or one such as example.com, is the one that the name is in.
+        let labels = Vec::from_iter(row.domain.split('.'));
+        let is_parent =
+            domain_counts[&row.domain] > 1 || (labels.len() == 2 && labels[0] != row.name);
+        let domain = match is_parent {
+            true => format!("{}.{}", row.name, row.domain),
+            false => row.domain.clone(),
         };
         *(if is_controller {
             &mut controllers

@@ -372,6 +372,11 @@ impl Runner<'_> {
                         .as_deref()
                         .unwrap_or("it is not ready yet")
                 ))),
+                (_, State::Reinstalling(order))
+                    if order.booted_at.is_none() && command.is_none() =>
+                {
+                    Err(waiting("waiting for its installer to start"))
+                }
                 (overview::State::Installing, _) => Err(waiting("installing")),
                 _ => Err(waiting(row.detail + &command.unwrap_or_default())),
             }
@@ -442,7 +447,7 @@ impl Runner<'_> {
     /// its key back, and is uncordoned.
     fn fail(&mut self, cause: &anyhow::Error) -> Result<()> {
         let (job, now) = (self.job.clone(), text::unix_now());
-        let mut message = format!("{cause:#}");
+        let (mut message, mut is_cancelled) = (format!("{cause:#}"), false);
         let was_open = store::transact(&mut self.db, |db| {
             let stored = jobs::of(db, job.machine)?.filter(|stored| stored.id == job.id);
             if !stored.is_some_and(|stored| stored.stage.is_open()) {
@@ -467,6 +472,7 @@ impl Runner<'_> {
             {
                 removal::cancel_reinstall(db, job.machine, now)?;
                 message += "; its installer never started, so the reinstall is cancelled";
+                is_cancelled = true;
             }
             Ok(true)
         })?;
@@ -479,7 +485,10 @@ impl Runner<'_> {
             if !(0..3).any(|mut try_count| self.try_task(&task, &mut try_count).is_ok()) {
                 message += &format!("; if it is cordoned, run kubectl uncordon {node}");
             }
-        } else if job.stage == Stage::Installing && job.order.drain_seconds.is_some() {
+        } else if job.stage == Stage::Installing
+            && job.order.drain_seconds.is_some()
+            && !is_cancelled
+        {
             message += &format!(
                 "; once it is ready, run kubectl uncordon {}",
                 self.node_name()?

@@ -178,7 +178,7 @@ impl Request<'_> {
         let disks = disks(db, folder, record)?;
         ensure!(
             !disks.is_empty(),
-            "the server knows none of its disks, so it cannot list what a wipe would erase; leave out --wipe"
+            "the server knows none of its disks, so it cannot list what a wipe would erase; boot it into the installer once, or leave out --wipe"
         );
         Ok(disks)
     }
@@ -189,8 +189,9 @@ fn check(db: &Db, orders: &[(i64, Order)], now: i64) -> Result<()> {
     for (machine, order) in orders {
         if let Some(job) = jobs::of(db, *machine)?.filter(|job| job.stage.is_open()) {
             bail!(
-                "{} is already running; follow it with --watch, or stop it with --cancel",
-                job.command()
+                "{0} is already running; follow it with `{1} --watch`, or stop it with `{1} --cancel`",
+                job.command(),
+                job.command().replace(" --now", "").replace(" --wipe", "")
             );
         }
         approve(&cluster, *machine, order)?;

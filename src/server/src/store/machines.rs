@@ -117,6 +117,10 @@ pub fn get(db: &Db, id: i64) -> Result<Record> {
     Ok(statement.query_row([id], read)?)
 }
 
+pub fn with_mac(db: &Db, mac: &str) -> Result<Vec<Record>> {
+    query_all(db, &format!("{SELECT} WHERE mac = ?"), [mac], read)
+}
+
 /// Returns the machines that have left the cluster file, and then the others in the file's order.
 pub fn every(db: &Db) -> Result<Vec<Record>> {
     query_all(db, &format!("{SELECT} ORDER BY position, id"), [], read)
