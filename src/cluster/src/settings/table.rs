@@ -163,6 +163,9 @@ pub static TABLE: &[Setting] = &[
         .default("The interface that has the node's `node_ip`")
         .about("The name of the [interface that flannel uses](add-ons.md#flannel) between nodes. If \
             you list several, each node uses the first one that it has."),
+    row(Controller, "dns_forwarding", Switch, Rollout).scope(AllNodes)
+        .default("`true`, unless no machine has a name server")
+        .about("Whether CoreDNS passes names from outside the cluster on to its node's name servers."),
     row(Controller, "trusted_certs_dir", Text, Rollout)
         .default("`/etc/ssl/certs`")
         .about("The host folder of root CAs to mount into the control plane's pods. With a cluster \
@@ -202,9 +205,6 @@ pub static TABLE: &[Setting] = &[
     row(Controller, "extra_manifests", List, Rollout).scope(AllNodes).secrecy(Hidden)
         .about("Extra [Kubernetes objects](controllers.md#flags-volumes-and-manifests) for the \
             controllers to apply."),
-    row(Controller, "dns_forwarding", Switch, Rollout).scope(AllNodes)
-        .default("`true`, unless no machine has a name server")
-        .about("Whether CoreDNS passes names from outside the cluster on to its node's name servers."),
     row(Controller, "etcd_snapshots", Text, Rollout)
         .default("8")
         .about("How many snapshots [the backup timer](etcd.md#backups) keeps. Set it to 0 to turn \
@@ -284,10 +284,6 @@ pub static TABLE: &[Setting] = &[
             They do not apply to the installed system."),
     row(Installer, "oem_type", Text, Reinstall).merge(Clearable)
         .about("Installs Flatcar's image for this platform, such as `vmware`."),
-    row(Installer, "write_hosts", Switch, Rollout)
-        .default("`true` if the machine has no name server")
-        .about("Whether [`/etc/hosts`](network.md#without-dhcp-or-dns) lists the controllers' \
-            fixed addresses."),
     row(Installer, "proxy", Map, Rollout).secrecy(MayHaveLogin)
         .about("The [HTTP proxy](cluster-file.md#a-proxy-cas-and-kept-partitions) that the \
             installer and the installed system use, as `{http, https, no_proxy, secret}`."),
@@ -296,6 +292,10 @@ pub static TABLE: &[Setting] = &[
     row(Installer, "trusted_cas", List, Rollout).merge(Append)
         .about("[Extra CAs](cluster-file.md#a-proxy-cas-and-kept-partitions) for the installer and \
             the installed system to trust. Give each as PEM text or as a file path."),
+    row(Installer, "write_hosts", Switch, Rollout)
+        .default("`true` if the machine has no name server")
+        .about("Whether [`/etc/hosts`](network.md#without-dhcp-or-dns) lists the controllers' \
+            fixed addresses."),
     row(Installer, "keep_partitions", List, Nothing).merge(AlwaysAppend)
         .about("The partitions that an install must not erase, as GPT partition names or \
             [patterns](disks.md#keeping-partitions)."),
