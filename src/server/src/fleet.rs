@@ -247,7 +247,7 @@ fn signers(db: &Db, folder: &Folder, cluster: &Cluster) -> Result<[Arc<Signer>; 
     let Credentials::Issuer { signer, .. } = &cluster.node.credentials else {
         bail!("the server signs for every node; leave kubeconfig out");
     };
-    cluster_facts::change(db, |facts| facts.api_url = cluster.node.url_for_people())?;
+    cluster_facts::change(db, |facts| facts.api_url = cluster.url_for_people())?;
     let cluster_signer =
         Arc::new(Signer::open(db, folder, signer, Purpose::Cluster).context("cfssl")?);
     let controller = cluster.node.controller.as_ref();

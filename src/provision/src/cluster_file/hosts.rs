@@ -50,6 +50,25 @@ pub fn of(cluster: &Cluster) -> (BTreeSet<String>, String) {
     (entries.into_iter().map(|(_, name)| name).collect(), text)
 }
 
+impl Cluster {
+    /// Returns the URL for a person's kubeconfig. It names a controller by its address if the site may
+    /// have no DNS.
+    pub fn url_for_people(&self) -> Option<String> {
+        let url = self.node.url_for_people()?;
+        let by_address = names::host_and_port(&url).and_then(|(host, port)| {
+            let mut controllers = self
+                .machines
+                .iter()
+                .take_while(|machine| machine.is_controller);
+            let named = controllers.find(|machine| machine.member.domain == host)?;
+            let address = named.node_ips.first()?.to_string();
+            (named.provisioning.writes_hosts == Some(true))
+                .then(|| names::https_url(&address, port))
+        });
+        Some(by_address.unwrap_or(url))
+    }
+}
+
 /// Turns CoreDNS's forwarding off, since it does not start if it has no name server to forward to.
 pub fn stop_forwarding(cluster: &mut Cluster) {
     if let Some(controller) = &mut cluster.node.controller
