@@ -78,7 +78,7 @@ fn its_iso_changes_only_with_a_machines_network() {
         eventually("a new ISO", || (tag() != first).then_some(()));
         assert!(boot_script("02-00-00-00-00-07").contains(&format!("report?mac={}", mac(1))));
         let networks = sandbox.sh("xorriso -osirrox on -indev state/assets/glowplug/glowplug.iso -extract /boot/initrd initrd
-            tail -c +$(($(stat -c %s pxe/glowplug-initrd.gz) + 1)) initrd | zcat | cpio -i --to-stdout etc/glowplug/networks");
+            tail -c +$((($(stat -c %s pxe/glowplug-initrd.gz) + 3) / 4 * 4 + 1)) initrd | cpio -i --to-stdout etc/glowplug/networks");
         assert_eq!(
             networks,
             format!(

@@ -21,6 +21,7 @@ pub struct Hardware {
     pub system: String,
     pub disks: Vec<String>,
     /// Those of the disks that a wipe would erase. Version 0.1.0 does not report these.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub own_disks: Option<Vec<String>>,
     pub ports: Vec<String>,
     /// The drivers and firmware files that are missing.
