@@ -202,6 +202,19 @@ fn a_bmc_that_may_be_another_machines_changes_nothing() {
             &sandbox.ask_server("machines")[1]["detail"],
             "not this machine's",
         );
+        mistyped.state().macs = vec![mac(1), mac(3)];
+        sandbox.operate("power w1 off").refused_for("but w3's");
+        let borrowed = format!("name: w1, bmc: {{mac: '{}', ", mac(3));
+        sandbox.write(
+            "other.yaml",
+            sandbox
+                .read("cluster.yaml")
+                .replace("name: w1, bmc: {", &borrowed),
+        );
+        sandbox
+            .operate("check other.yaml")
+            .refused_for("is repeated");
+
         sandbox
             .operate("power w2 off < /dev/null")
             .refused_for("reports no MAC address");
@@ -219,19 +232,6 @@ fn a_bmc_that_may_be_another_machines_changes_nothing() {
             [0, login_count]
         );
         assert!(bmcs.iter().all(|bmc| bmc.state().resets.is_empty()));
-
-        mistyped.state().macs = vec![mac(1), mac(3)];
-        sandbox.operate("power w1 off").refused_for("but w3's");
-        let borrowed = format!("name: w1, bmc: {{mac: '{}', ", mac(3));
-        sandbox.write(
-            "other.yaml",
-            sandbox
-                .read("cluster.yaml")
-                .replace("name: w1, bmc: {", &borrowed),
-        );
-        sandbox
-            .operate("check other.yaml")
-            .refused_for("is repeated");
 
         let pin = format!("name: w2, bmc: {{sha256: '{}', ", unknown.sha256);
         sandbox.edit_cluster("name: w2, bmc: {", &pin);
@@ -326,8 +326,11 @@ fn a_wrong_password_is_sent_once_and_a_bad_bmc_affects_only_its_machine() {
 #[test]
 fn a_bmc_may_have_a_certificate_of_version_1() {
     sandboxed(|sandbox| {
-        sandbox.sh("openssl req -newkey rsa:2048 -nodes -subj /CN=bmc -keyout bmc.key | openssl x509 -req -signkey bmc.key -out bmc.pem
-            openssl x509 -in bmc.pem -text | grep 'Version: 1'");
+        sandbox.sh(
+            "openssl req -newkey rsa:2048 -nodes -subj /CN=bmc -keyout bmc.key -out bmc.csr
+            openssl x509 -req -in bmc.csr -signkey bmc.key -out bmc.pem
+            openssl x509 -in bmc.pem -text | grep 'Version: 1'",
+        );
         list(sandbox, 2, "");
         let _bmcs = [(1, "tls1_2"), (2, "tls1_3")].map(|(number, version)| {
             let port = 4430 + number;

@@ -61,7 +61,11 @@ fn deliver(sandbox: &Sandbox, host: &Host<'_>, os: &str, mac: &str) -> Delivery 
         delivery.add_config(&meaning(&config));
     }
     sandbox.write("node.yaml", &delivery.files["/etc/glowplug/node.yaml"]);
-    host.sh("glowplug node --config node.yaml --root root");
+    // Only a machine whose install wrote its network gets the unit for new cards.
+    host.sh(
+        "install -D /dev/null root/etc/systemd/network/69-glowplug-a.network
+        glowplug node --config node.yaml --root root; rm -r root/etc/systemd/network",
+    );
     delivery.add_tree(&sandbox.path("root"));
     // An upgrade writes this unit for as long as it is tried out.
     let unit = "glowplug-confirm.service";
