@@ -18,7 +18,7 @@ cached_release() {
 # loop devices of $scratch/disk are detached, and the folder is removed.
 start_scratch() {
     scratch=$(mktemp -d -p /var/tmp glowplug.XXXXXX)
-    trap 'jobs -p | xargs -r kill 2>/dev/null; wait; detach_disks; rm -rf "$scratch"' EXIT
+    trap 'jobs -p | xargs -r kill 2>/dev/null || true; wait; detach_disks; rm -rf "$scratch"' EXIT
 }
 
 detach_disks() {
