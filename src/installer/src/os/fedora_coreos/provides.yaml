@@ -75,6 +75,7 @@ units:
   - systemd-remount-fs.service
   - systemd-resolved.service
   - systemd-sysusers.service
+  - systemd-udev-trigger.service
   - time-sync.target
   - timers.target
   - zincati.service

@@ -66,6 +66,7 @@ units:
   - systemd-resolved.service
   - systemd-sysusers.service
   - systemd-timesyncd.service
+  - systemd-udev-trigger.service
   - time-sync.target
   - timers.target
   - update-engine.service
