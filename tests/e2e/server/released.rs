@@ -104,6 +104,24 @@ fn its_state_folder_opens_whole() {
 }
 
 #[test]
+fn its_nodes_can_keep_a_load_balancer_but_not_change_the_issuer_before_a_rollout() {
+    sandboxed(|sandbox| {
+        unpack(sandbox);
+        let _server = sandbox.start_server("");
+        sandbox.edit_cluster(
+            "api_servers:",
+            "master_address: c1.example.com\napi_servers:",
+        );
+        sandbox.operate("rollout --dry-run").succeeds();
+        let issuer = "service_account_issuer: https://new.example.com\napi_servers:";
+        sandbox.edit_cluster("api_servers:", issuer);
+        sandbox
+            .operate("rollout --dry-run")
+            .refused_for("does not know the current service_account_issuer");
+    });
+}
+
+#[test]
 fn its_backup_opens_whole_over_its_state_or_in_an_empty_folder() {
     for before in ["true", "rm -r state"] {
         sandboxed(|sandbox| {

@@ -147,8 +147,10 @@ fn check_names_are_known(cluster: &ClusterState) -> Result<()> {
         for key in ["master_address", "api_servers", "service_account_issuer"] {
             // Such a worker's `master_address` was the first of the controllers' `api_servers`.
             let is_implied = !runs.identity.is_controller && wanted.has_balancer();
+            // A controller that had no `master_address` has no old value to keep.
+            let is_new = key == "master_address" && !runs.settings.contains_key(key);
             ensure!(
-                is_implied || runs.settings.get(key) == wanted.settings.get(key),
+                is_implied || is_new || runs.settings.get(key) == wanted.settings.get(key),
                 "the server does not know the current {key} of {}; undo your change to that setting, roll out, and then make the change again",
                 machine.name
             );
