@@ -52,7 +52,9 @@ pub(super) fn install(sandbox: &Sandbox, host: &Host<'_>, server: &str, program:
         install -D {program} {root}/opt/bin/glowplug
         install -D -m 644 {data}/glowplug-renew-0.1.service {root}/{RENEWAL_UNIT}
         {program} node --config {root}/etc/glowplug/node.yaml --root {root}/
-        chmod +x systemctl; mkdir -p /run/systemd/system; mount --bind systemctl $(command -v systemctl)"
+        chmod +x systemctl; mkdir -p /run/systemd/system; mount --bind systemctl $(command -v systemctl)
+        # No containerd runs here, and ctr would wait 10 s for one at each image.
+        mount --bind /bin/true $(command -v ctr)"
     ));
 }
 
@@ -184,12 +186,19 @@ fn upgrade_live_nodes_from(sandbox: &Sandbox, older: PathBuf) {
 
     drop(server);
     let _server = sandbox.start_server("");
-    sandbox.edit_cluster(
-        "rack=old]\n",
-        "rack=new]\nservice_account_issuer: https://new.example.com\n",
-    );
-    let (has_succeeded, output) = roll_out(sandbox, &hosts, |_| "/opt/bin/glowplug follow".into());
-    assert!(has_succeeded, "{output}");
+    // The server learns a migrated machine's token issuer only from its first rollout.
+    for (old, new) in [
+        ("rack=old]", "rack=new]"),
+        (
+            "rack=new]\n",
+            "rack=new]\nservice_account_issuer: https://new.example.com\n",
+        ),
+    ] {
+        sandbox.edit_cluster(old, new);
+        let (has_succeeded, output) =
+            roll_out(sandbox, &hosts, |_| "/opt/bin/glowplug follow".into());
+        assert!(has_succeeded, "{output}");
+    }
     for host in &hosts {
         assert_upgraded(host, "");
     }
