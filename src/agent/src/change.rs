@@ -12,6 +12,7 @@ use glowplug_base::pki::leaf::Pair;
 use glowplug_base::pki::pins::Trust;
 use glowplug_base::sys::{files, threads};
 use glowplug_cluster::kube::control_plane::AUDIT_FOLDER;
+use glowplug_cluster::kube::kubelet::API_SERVER_MANIFEST;
 
 use super::desired::Desired;
 use super::file::File;
@@ -118,7 +119,13 @@ impl Change {
             })
         };
         let (_, drafts) = threads::both(store_pairs, || root.draft(files))?;
-        root.put(files, drafts)
+        let replaces_api_server = files.iter().any(|file| file.path == API_SERVER_MANIFEST)
+            && root.read(API_SERVER_MANIFEST).is_some();
+        root.put(files, drafts)?;
+        if replaces_api_server {
+            restarts.let_api_server_stop()?;
+        }
+        Ok(())
     }
 
     /// Removes temporary files that a killed run left, even in folders where this run writes

@@ -14,7 +14,7 @@ use glowplug_base::fetch::pem;
 use glowplug_base::pki::leaf;
 use glowplug_base::{text, yaml};
 use glowplug_cluster::kube::control_plane::{API_SERVER, ControlPlane, ETCD, ISSUER_FLAG, Overlap};
-use glowplug_cluster::kube::kubelet::{CERTIFICATE_FOLDER, MANIFEST_FOLDER};
+use glowplug_cluster::kube::kubelet::{API_SERVER_MANIFEST, CERTIFICATE_FOLDER};
 use glowplug_cluster::kube::names;
 
 use super::file::File;
@@ -121,7 +121,7 @@ fn certified_api_names(root: &Root) -> BTreeSet<String> {
 
 /// Returns the token issuers in the API server's current manifest.
 fn running_issuers(root: &Root) -> Option<Vec<String>> {
-    let bytes = root.read(&format!("{MANIFEST_FOLDER}/kube-apiserver.yaml"))?;
+    let bytes = root.read(API_SERVER_MANIFEST)?;
     let manifest = yaml::parse(text::decode(&bytes).ok()?).ok()?.to_json();
     let pod: Pod = serde_json::from_value(manifest).ok()?;
     let prefix = format!("--{ISSUER_FLAG}=");

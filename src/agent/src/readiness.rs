@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 
 use glowplug_base::fetch::{Fetcher, Request, Route};
+use glowplug_base::sys::wait;
 use glowplug_base::text;
 use glowplug_cluster::kube::balancer;
 
@@ -16,6 +17,8 @@ use crate::root::Root;
 /// down after at most one interval and two timeouts.
 pub const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const CHECK_TIMEOUT: Duration = Duration::from_millis(1500);
+/// A kubelet looks for new manifests every 20 seconds at the latest, and gives a pod 30 to stop.
+const REPLACEMENT_TIMEOUT: Duration = Duration::from_secs(50);
 const MAX_ANSWER_BYTES: u64 = 64 << 10;
 /// How `/readyz` reports that the API server is about to stop.
 const SHUTDOWN_CHECK: &str = "[-]shutdown";
@@ -91,6 +94,25 @@ impl Probe {
             .expecting(balancer::ADDRESS.ip(), &access.ca)?
             .with_identity(&access.certificate, &access.key)
     }
+}
+
+/// Waits until this controller's API server has finished its requests and stopped, after a change to
+/// its manifest. It returns at once if no API server runs.
+pub fn await_api_server_stop(root: &Root) {
+    let Ok(access) = Access::read(root, User::Admin) else {
+        return;
+    };
+    let (mut probe, mut readiness) = (Probe::new(root, &access.server), Readiness::Ready);
+    let mut has_begun = false;
+    wait::until(REPLACEMENT_TIMEOUT, || {
+        readiness = match (readiness, probe.check()) {
+            // One slow answer does not show that the shutdown is over.
+            (Readiness::ShuttingDown, Err(_)) => Readiness::Suspect,
+            (last, checked) => last.after(&checked),
+        };
+        has_begun |= readiness == Readiness::ShuttingDown;
+        readiness == Readiness::Down || (has_begun && readiness == Readiness::Ready)
+    });
 }
 
 #[cfg(test)]

@@ -9,6 +9,7 @@ use tracing::info;
 use glowplug_base::sys::files;
 
 use super::root::{RUNTIME_FOLDER, Root};
+use crate::readiness;
 use crate::systemd::systemctl::{Action, Services, Systemctl};
 use crate::systemd::units;
 
@@ -73,6 +74,18 @@ impl<'a> Restarts<'a> {
         if self.services.is_some() && !self.markers_folder()?.join(kubelet).exists() && is_stale() {
             info!("the kubelet still serves an old certificate");
             self.schedule([kubelet])?;
+        }
+        Ok(())
+    }
+
+    /// Holds the kubelet's restart back until it has stopped the old API server. A kubelet that starts
+    /// kills a pod whose manifest is gone after two seconds, which cuts off the requests in flight.
+    pub fn let_api_server_stop(&self) -> Result<()> {
+        let kubelet = units::KUBELET.name;
+        let is_running = (self.services).is_some_and(|services| services.is_active(kubelet));
+        if self.root.is_live() && is_running && self.markers_folder()?.join(kubelet).exists() {
+            info!("waiting for the old API server to stop");
+            readiness::await_api_server_stop(self.root);
         }
         Ok(())
     }

@@ -18,6 +18,7 @@ pub const KUBECONFIG_PATH: &str = "/var/lib/kubelet/kubeconfig";
 pub const BOOTSTRAP_KUBECONFIG_PATH: &str = "/etc/kubernetes/kubeconfig";
 pub const BOOTSTRAP_CA_PATH: &str = "/etc/kubernetes/ca.crt";
 pub const MANIFEST_FOLDER: &str = "/etc/kubernetes/manifests";
+pub const API_SERVER_MANIFEST: &str = "/etc/kubernetes/manifests/kube-apiserver.yaml";
 pub const CERTIFICATE_FOLDER: &str = "/etc/kubernetes/ssl";
 
 pub const SYSCTL_PATH: &str = "/etc/sysctl.d/glowplug-kubelet.conf";
