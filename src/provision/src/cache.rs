@@ -84,6 +84,11 @@ impl Proof {
     }
 }
 
+/// Returns the hidden name that a file has until it is verified.
+pub fn partial_path(path: &Path) -> PathBuf {
+    path.with_file_name(format!(".{}.part", files::name_of(path)))
+}
+
 pub struct Asset {
     pub source: Location,
     pub path: PathBuf,
@@ -99,9 +104,7 @@ impl Asset {
         let _reservation = Reservation::take(&self.path)?;
         cancellation.check()?;
         let is_cached = self.proof.check(&self.path).is_ok();
-        let part = self
-            .path
-            .with_file_name(format!(".{}.part", files::name_of(&self.path)));
+        let part = partial_path(&self.path);
         if is_cached {
             let _ = fs::remove_file(&part);
         } else {

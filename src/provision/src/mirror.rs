@@ -25,7 +25,7 @@ use glowplug_installer::os::provisioner::{
 use glowplug_installer::os::release::{CURRENT, ReleaseArgs};
 
 pub use super::cache::Cancellation;
-use super::cache::{Asset, Proof, Reservation};
+use super::cache::{Asset, Proof, Reservation, partial_path};
 use super::cluster_file::{Cluster, Machine};
 use super::glowplug_files::GlowplugFiles;
 use super::machine::running_system;
@@ -77,20 +77,40 @@ pub struct Part {
     pub wanted: Wanted,
 }
 
-impl Part {
-    /// Returns the file that records a complete download of the part. With it, the server serves
-    /// the part even while it cannot reach the mirror.
-    fn completion_marker(&self, cache: &Path) -> PathBuf {
-        cache.join(".whole").join(sha256(self.name.as_bytes()))
-    }
+/// Returns the file that records a complete download of a part. With it, the server serves the part
+/// even while it cannot reach the mirror.
+fn completion_marker(cache: &Path, part_name: &str) -> PathBuf {
+    cache.join(".whole").join(sha256(part_name.as_bytes()))
+}
 
+impl Part {
     pub fn is_in(&self, cache: &Path) -> bool {
-        self.completion_marker(cache).exists()
+        completion_marker(cache, &self.name).exists()
     }
 
     pub fn mark_complete(&self, cache: &Path) -> Result<()> {
-        files::refresh(&self.completion_marker(cache), self.name.as_bytes(), 0o644)
+        files::refresh(
+            &completion_marker(cache, &self.name),
+            self.name.as_bytes(),
+            0o644,
+        )
     }
+}
+
+pub fn forget_part(cache: &Path, part_name: &str) -> Result<()> {
+    files::remove_if_present(&completion_marker(cache, part_name))
+}
+
+/// Removes a large file, with its signature, its checksum and any partial download.
+pub fn remove_asset(path: &Path) -> Result<()> {
+    let companions =
+        ["sig", CHECKSUM_EXTENSION].map(|extension| path.with_added_extension(extension));
+    let paths = [path.to_owned(), partial_path(path)]
+        .into_iter()
+        .chain(companions);
+    paths
+        .into_iter()
+        .try_for_each(|path| files::remove_if_present(&path))
 }
 
 impl Wanted {
@@ -270,13 +290,15 @@ pub fn run(fetcher: &Fetcher, wanted: &Wanted, folder: &Path) -> Result<Vec<Stri
         .map_err(Failed)
 }
 
-/// Works like `run` for one part, but lets other threads fetch other parts at the same time.
+/// Works like `run` for one part, but lets other threads fetch other parts at the same time. Returns
+/// the paths of its large files, relative to `folder`, and tells `before` of them before any download.
 pub fn fetch_part(
     fetcher: &Fetcher,
     part: &Part,
     folder: &Path,
     cancellation: &Cancellation,
-) -> Result<()> {
+    before: impl FnOnce(&BTreeSet<PathBuf>) -> Result<()>,
+) -> Result<BTreeSet<PathBuf>> {
     for download in &part.wanted.downloads {
         add_missing_checksum(download, folder)?;
     }
@@ -288,7 +310,10 @@ pub fn fetch_part(
         "{} is in use by another process, perhaps glowplug mirror; let that one finish",
         folder.display()
     );
-    plan.apply(fetcher, cancellation).map(drop)
+    let relative = |path: &PathBuf| Some(path.strip_prefix(folder).ok()?.to_owned());
+    let paths = plan.assets.keys().filter_map(relative).collect();
+    before(&paths)?;
+    plan.apply(fetcher, cancellation).map(|_| paths)
 }
 
 /// Returns the path and the contents of the checksum file for `path`, as `sha256sum` writes it.

@@ -22,6 +22,7 @@ use glowplug_provision::mirror::{self, Cancellation, Part, Wanted};
 use super::fleet::Fleet;
 use super::inputs::stamp;
 use super::iso;
+use super::pruning::{self, Downloads};
 use super::store::last_load::Stamp;
 use super::store::pool::Pool;
 use super::store::problems::{self, ProblemKind};
@@ -45,6 +46,7 @@ pub struct Assets {
     awaited: Mutex<BTreeMap<String, String>>,
     /// The digest of each file that an order has named, and the file's stamp at that time.
     digests: Mutex<HashMap<String, (Stamp, String)>>,
+    downloads: Mutex<Downloads>,
     events: (Sender<Event>, Receiver<Event>),
 }
 
@@ -77,6 +79,7 @@ impl Assets {
     /// Creates the cache, and copies glowplug's own files into it.
     pub fn new(folder: PathBuf, source: Source, glowplug_files: GlowplugFiles) -> Result<Self> {
         let assets = Self {
+            downloads: Downloads::read(&folder).into(),
             folder,
             source,
             boot_folders: glowplug_files.folders.clone(),
@@ -152,15 +155,38 @@ impl Assets {
     }
 
     fn fetch(&self, part: &Part, cancellation: &Cancellation) -> Result<()> {
-        mirror::fetch_part(&self.source.fetcher, part, &self.folder, cancellation)?;
-        part.mark_complete(&self.folder)
+        let (fetcher, cache) = (&self.source.fetcher, &self.folder);
+        let begin = |paths: &_| locked(&self.downloads).begin(cache, &part.name, paths);
+        let paths = mirror::fetch_part(fetcher, part, cache, cancellation, begin)?;
+        locked(&self.downloads).complete(cache, &part.name, paths)?;
+        part.mark_complete(cache)
     }
 
-    /// Downloads the wanted parts. This function never returns.
+    fn prune(&self, store: &Pool, wanted: &[String]) -> Result<()> {
+        let mut downloads = locked(&self.downloads);
+        let unneeded = downloads.unneeded(wanted);
+        if unneeded.is_empty()
+            || store.read(|db| pruning::may_use_older_files(db, &store.folder))?
+        {
+            return Ok(());
+        }
+        downloads.delete(&self.folder, &unneeded)
+    }
+
+    /// Downloads the wanted parts, and deletes those that are no longer wanted. This function never returns.
     pub fn fill(&self, store: &Pool) {
-        let mut jobs: Vec<Job> = Vec::new();
+        let (mut jobs, mut wanted): (Vec<Job>, Option<Vec<String>>) = (Vec::new(), None);
         thread::scope(|scope| {
             loop {
+                // The old files stay until the new ones are there, in case the edit was a mistake.
+                let is_settled = self.is_complete()
+                    && self.events.1.is_empty()
+                    && jobs.iter().all(|job| job.due().is_some());
+                if let Some(wanted) = wanted.as_ref().filter(|_| is_settled)
+                    && let Err(error) = self.prune(store, wanted)
+                {
+                    warn!("the asset cache could not be pruned: {error:#}");
+                }
                 let now = Instant::now();
                 for job in jobs
                     .iter_mut()
@@ -175,6 +201,7 @@ impl Assets {
                     .recv_deadline(next_due.unwrap_or(now + LONGEST_PAUSE))
                 {
                     Ok(Event::Wanted(parts)) => {
+                        wanted = Some(parts.iter().map(|part| part.name.clone()).collect());
                         jobs = replace_jobs(std::mem::take(&mut jobs), parts)
                     }
                     Ok(Event::Ended(part, outcome)) => self.end(&mut jobs, &part, outcome),

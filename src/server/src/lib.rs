@@ -35,6 +35,7 @@ pub mod node_settings;
 pub mod overview;
 pub mod power;
 pub mod preview;
+mod pruning;
 mod pxe;
 mod rates;
 pub mod reissue;

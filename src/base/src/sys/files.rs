@@ -282,6 +282,13 @@ pub fn remove_folder(folder: &Path) -> Result<()> {
     }
 }
 
+pub fn remove_if_present(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed.with_context(|| format!("removing {}", path.display())),
+    }
+}
+
 /// Like `replace`, but does nothing if the file already has these contents.
 pub fn refresh(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
     clean_up_once(folder_of(path));
