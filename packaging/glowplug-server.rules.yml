@@ -15,7 +15,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: glowplug-server cannot write its state.
+          summary: glowplug-server cannot write its state, or the database is corrupt.
           description: It admits and signs nothing. Check whether the disk of its state folder is full.
 
       - alert: GlowplugClusterFileRefused
@@ -85,6 +85,22 @@ groups:
         annotations:
           summary: The rollout stopped at {{ $labels.machine }}.
           description: Fix the cause and run `glowplug-server rollout` again, or add --cancel to dismiss this.
+
+      - alert: GlowplugBackupsFailing
+        expr: glowplug_server_backup_ok == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The scheduled backups are failing or late.
+          description: Run `glowplug-server machines` to see the cause.
+
+      - alert: GlowplugRotationBlocked
+        expr: glowplug_server_rotation_blocked == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A rotation has stopped or is waiting, so the old keys still work.
+          description: Run `glowplug-server machines` to see the cause.
 
       # This covers a failed install, a pending key, a machine that never enrolled, a late renewal
       # and a failed check of the doctor. It leaves out health, etcd and rollouts, which are above.

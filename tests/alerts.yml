@@ -58,6 +58,19 @@ tests:
           - {labels: '{alertname="GlowplugAssetsMissing"}', value: 1}
           - {labels: '{alertname="GlowplugCAExpiring"}', value: 1}
 
+  - name: backups and a rotation in trouble
+    interval: 1m
+    input_series:
+      - *up
+      - {series: glowplug_server_backup_ok, values: 0x20}
+      - {series: glowplug_server_rotation_blocked, values: 1x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 16m
+        exp_samples:
+          - {labels: '{alertname="GlowplugBackupsFailing"}', value: 1}
+          - {labels: '{alertname="GlowplugRotationBlocked"}', value: 1}
+
   - name: machines in trouble
     interval: 1m
     input_series:

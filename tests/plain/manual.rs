@@ -15,7 +15,7 @@ fn every_flag_is_named() {
             "for command in install node status doctor apply upgrade etcd\\ {members,backup,restore,join} disks translate render mirror initrd iso; do
                 glowplug $command --help | grep -oP '^ +(-., )?\\K--[a-z-]+'
             done
-            for command in run machines wait approve reinstall rollout kubeconfig adopt import; do
+            for command in run machines wait approve reinstall rollout rotate backup restore kubeconfig adopt import; do
                 glowplug-server $command --help | grep -oP '^ +(-., )?\\K--[a-z-]+'
             done",
         );

@@ -115,6 +115,26 @@ pub fn read<T: DeserializeOwned>(
     })
 }
 
+/// Lists every object at `path`, which may include a selector, one page at a time.
+pub fn read_all<T: DeserializeOwned>(api: &dyn Api, path: &str) -> Result<Vec<T>, RetryError> {
+    #[derive(Deserialize)]
+    struct Page<T> {
+        items: Vec<T>,
+        metadata: Value,
+    }
+    let separator = if path.contains('?') { '&' } else { '?' };
+    let (mut items, mut token) = (Vec::new(), String::new());
+    loop {
+        let page = read::<Page<T>>(api, &format!("{path}{separator}limit=500&continue={token}"))?;
+        let mut page = page.ok_or_else(|| RetryError::Final(anyhow!("the API has no {path}")))?;
+        items.append(&mut page.items);
+        token = segment(page.metadata["continue"].as_str().unwrap_or_default());
+        if token.is_empty() {
+            return Ok(items);
+        }
+    }
+}
+
 fn kubeconfig(root: &Root, path: &str) -> Result<Kubeconfig> {
     let bytes = root.read_if_present(path)?.context("it is missing")?;
     let document = yaml::parse(text::decode(&bytes)?)?.to_json_texts();

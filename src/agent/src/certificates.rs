@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use rustls::pki_types::CertificateDer;
 use tracing::{info, warn};
 
 use glowplug_base::fetch::pem;
@@ -12,6 +13,7 @@ use glowplug_base::pki::pins::{DamagedCaFile, Trust};
 use glowplug_base::pki::validity::Validity;
 use glowplug_base::sys::threads;
 use glowplug_base::text;
+use glowplug_cluster::kube::control_plane::API_SERVER_NAME;
 
 use super::file::File;
 use super::machine_key;
@@ -20,6 +22,10 @@ use super::pair_store::{self, KEY_MODE, PairPaths};
 use super::root::Root;
 use crate::issuer::settings::IssuerSettings;
 use crate::issuer::{self, Issuer};
+
+/// The advice for keys that have nothing in common with the node's. Each phase of a rotation keeps one.
+pub const STALE_STATE: &str =
+    "if the server's state is from before a rotation, restore a newer backup";
 
 /// The certificates that come from one signer.
 pub struct Group<'a> {
@@ -75,8 +81,18 @@ impl Group<'_> {
     /// returned too.
     pub fn current_trust(&self, options: &Options) -> Result<(Trust, Option<Box<dyn Issuer>>)> {
         let mut trust = self.stored_trust(&options.root)?;
+        let trusts_no_rotated_ca = !self.signer.rotated_cas().is_empty()
+            && trust.authorities.is_empty()
+            && trust.damage.is_none();
+        ensure!(
+            !trusts_no_rotated_ca || options.root.read(&self.ca_path()).is_none(),
+            "the settings name none of the CAs in {}; {STALE_STATE}, or delete that file if this node missed a whole rotation",
+            self.ca_path()
+        );
         let mut issuer = None;
-        let offered = if !self.to_issue(&trust, options).is_empty() {
+        let is_routine = options.at_boot || options.only_renews;
+        let lacks_ca = |trust: &Trust| !is_routine && self.lacks_rotated_ca(trust);
+        let offered = if lacks_ca(&trust) || !self.to_issue(&trust, options).is_empty() {
             Some(
                 issuer
                     .insert(self.connect(&options.root, options.timeout)?)
@@ -97,10 +113,20 @@ impl Group<'_> {
                 })
                 .ok()
         };
-        let now = text::unix_now();
+        let (offered, now) = (offered.unwrap_or_default(), text::unix_now());
+        // A node that was installed before a rotation's second phase may first boot in it. The server
+        // is pinned, so its word is enough for a node that trusts no CA yet.
+        if let Some(signer) = offered.first().filter(|_| trusts_no_rotated_ca) {
+            trust.pin(signer);
+        }
         trust
-            .accept(&offered.unwrap_or_default(), now)
+            .accept(&offered, now)
             .with_context(|| self.ca_path())?;
+        ensure!(
+            !lacks_ca(&trust),
+            "the server does not offer every CA that the settings name; a rollout brings them up to date"
+        );
+        self.put_signer_first(&mut trust);
         if let Some(damage) = trust.damage.take() {
             warn!(
                 "{} cannot be read, and will be replaced: {}",
@@ -121,6 +147,44 @@ impl Group<'_> {
             );
         }
         Ok((trust, issuer))
+    }
+
+    fn lacks_rotated_ca(&self, trust: &Trust) -> bool {
+        let is_trusted = |digest: &String| trust.signers().any(|ca| ca.key_digest() == *digest);
+        !self.signer.rotated_cas().iter().all(is_trusted)
+    }
+
+    /// Reorders the cluster's CA file when another CA starts to sign. That restarts the kubelet and
+    /// the static pods, which would otherwise go on using their old certificates for minutes. etcd
+    /// and its clients read theirs for every connection.
+    fn put_signer_first(&self, trust: &mut Trust) {
+        let is_for_etcd = self
+            .signer
+            .server()
+            .is_some_and(|server| server.is_for_etcd);
+        if let Some(signer) = self.signer.rotated_cas().first().filter(|_| !is_for_etcd) {
+            (trust.authorities).sort_by_key(|ca| ca.key_digest() != *signer);
+        }
+    }
+
+    /// Whether a rotation calls for a new certificate: another CA signs now, or the chain still has
+    /// the cross-signature of a CA that was dropped.
+    fn is_from_former_ca(
+        &self,
+        paths: &PairPaths,
+        request: &Request,
+        trust: &Trust,
+        root: &Root,
+    ) -> bool {
+        let (digests, chain) = (self.signer.rotated_cas(), stored_chain(root, paths));
+        let signer = (trust.signers()).find(|ca| Some(&ca.key_digest()) == digests.first());
+        let Some((signer, leaf)) = signer.zip(chain.first()) else {
+            return false;
+        };
+        match signer.has_signed(leaf) {
+            true => digests.len() == 1 && chain.len() > 1 && signer.is_root(),
+            false => !(trust.signers()).any(|ca| ca.has_signed(leaf) && stays_with(ca, request)),
+        }
     }
 
     pub fn files(&self, trust: &Trust) -> [File; 2] {
@@ -149,6 +213,9 @@ impl Group<'_> {
             Err(problem) => Some(problem),
             Ok(_) if options.force => Some("--force was given".to_owned()),
             Ok(_) if options.at_boot => None,
+            Ok(_) if self.is_from_former_ca(paths, request, trust, &options.root) => {
+                Some("its CA was rotated".to_owned())
+            }
             Ok(_) if has_older_intermediate(&options.root, paths, trust) => {
                 Some("its intermediate CA was reissued".to_owned())
             }
@@ -226,11 +293,22 @@ impl Group<'_> {
     }
 }
 
+/// Whether a CA that is being replaced still signs this certificate until the last phase. A CA that
+/// allows no intermediate cannot cross-sign its successor, and old pods and kubeconfigs must go on
+/// trusting the API server.
+pub fn stays_with(former_ca: &Authority, request: &Request) -> bool {
+    !former_ca.may_sign_cas
+        && request.common_name == API_SERVER_NAME
+        && former_ca.validity.includes(text::unix_now())
+}
+
+fn stored_chain(root: &Root, paths: &PairPaths) -> Vec<CertificateDer<'static>> {
+    let chain = root.read(&paths.certificate()).unwrap_or_default();
+    pem::certificates(&chain).unwrap_or_default()
+}
+
 fn has_older_intermediate(root: &Root, paths: &PairPaths, trust: &Trust) -> bool {
-    let chain = root
-        .read(&paths.certificate())
-        .and_then(|chain| pem::certificates(&chain).ok())
-        .unwrap_or_default();
+    let chain = stored_chain(root, paths);
     let now = text::unix_now();
     chain
         .into_iter()

@@ -1,7 +1,7 @@
 //! Generates and validates the secrets that an issuer cannot provide: the service account key, the
 //! encryption key, the front proxy's files, and CA keys.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -11,15 +11,18 @@ use rcgen::{
     ExtendedKeyUsagePurpose, IsCa, KeyPair, KeyUsagePurpose,
 };
 
+use glowplug_base::hash::sha256_digits;
 use glowplug_base::pki::authority::Authority;
 use glowplug_base::pki::leaf::{self, Pair};
 use glowplug_base::pki::validity::Validity;
 use glowplug_base::sys::rtc::BUILD_TIME;
+use glowplug_cluster::kube::api_server::EncryptionKey;
 use glowplug_cluster::kube::control_plane::{
     ENCRYPTION_KEY, FRONT_PROXY_FILES, FRONT_PROXY_NAME, SERVICE_ACCOUNT_KEY,
 };
 
 pub const MAX_SECRET_BYTES: u64 = 1 << 20;
+const FIRST_KEY_NAME: &str = "key1";
 
 /// The contents of each secret, by file name.
 pub type Secrets = BTreeMap<&'static str, Vec<u8>>;
@@ -28,7 +31,7 @@ pub type Secrets = BTreeMap<&'static str, Vec<u8>>;
 /// `cluster_cas` impersonate other users.
 pub fn check(secrets: &Secrets, cluster_cas: &[Authority]) -> Result<()> {
     if let Some(key) = secrets.get(ENCRYPTION_KEY) {
-        encryption_key(key)?;
+        encryption_keys(key)?;
     }
     if let Some(key) = secrets.get(SERVICE_ACCOUNT_KEY) {
         let is_usable =
@@ -75,25 +78,47 @@ pub fn proxy_name(secrets: &Secrets) -> String {
         .unwrap_or_else(|| FRONT_PROXY_NAME.to_owned())
 }
 
-/// Validates the contents of `encryption.key`, and returns the key in base64, as the API server
-/// expects it.
-pub fn encryption_key(contents: &[u8]) -> Result<String> {
-    let text = glowplug_base::text::decode(contents).map(str::trim);
-    let is_valid = |key: &&str| {
-        BASE64_STANDARD
-            .decode(key)
-            .is_ok_and(|bytes| bytes.len() == 32)
+/// Reads `encryption.key`, which has a key in base64 on each line. The first is the one in use. A key
+/// that a rotation made has its name and a colon in front.
+pub fn encryption_keys(contents: &[u8]) -> Result<Vec<EncryptionKey>> {
+    let read_line = |line: &str| {
+        let (name, secret) = line.split_once(':').unwrap_or((FIRST_KEY_NAME, line));
+        let is_valid = (BASE64_STANDARD.decode(secret)).is_ok_and(|bytes| bytes.len() == 32);
+        (is_valid && !name.is_empty()).then(|| EncryptionKey {
+            name: name.to_owned(),
+            secret: secret.to_owned(),
+        })
     };
-    let key = text.ok().filter(is_valid).map(str::to_owned);
-    key.with_context(|| {
+    let lines = glowplug_base::text::decode(contents).map(str::split_whitespace);
+    let keys: Option<Vec<_>> = lines.ok().and_then(|lines| lines.map(read_line).collect());
+    let has_distinct_names = |keys: &Vec<EncryptionKey>| {
+        !keys.is_empty()
+            && BTreeSet::from_iter(keys.iter().map(|key| &key.name)).len() == keys.len()
+    };
+    keys.filter(has_distinct_names).with_context(|| {
         format!("the secret {ENCRYPTION_KEY} is not 32 bytes in base64; restore it, or for a new cluster use head -c 32 /dev/urandom | base64")
     })
 }
 
-/// Returns a digest that identifies the encryption key without revealing it.
+/// Returns a digest that identifies the encryption key in use without revealing it.
 pub fn encryption_key_digest(contents: &[u8]) -> Option<String> {
-    let key = encryption_key(contents).ok()?;
-    Some(hex::encode(<sha2::Sha256 as sha2::Digest>::digest(key)))
+    let key = encryption_keys(contents).ok()?.remove(0);
+    Some(sha256_digits(key.secret.as_bytes()))
+}
+
+/// Returns the public keys whose tokens are valid. During a rotation, `signing-key.pem` has a second
+/// public key after the private key.
+pub fn token_verifying_keys(contents: &[u8]) -> Option<String> {
+    let (own, text) = (
+        leaf::read_key(contents)?.public_key_pem(),
+        String::from_utf8_lossy(contents),
+    );
+    let others = (text.find("-----BEGIN PUBLIC KEY-----")).map_or("", |start| &text[start..]);
+    Some(if others.is_empty() || others == own {
+        own
+    } else {
+        own + others
+    })
 }
 
 pub fn new_encryption_key() -> Result<String> {
@@ -108,7 +133,13 @@ pub fn new_encryption_key() -> Result<String> {
 /// formatted.
 pub fn normalise(name: &str, contents: &[u8]) -> Result<String> {
     match name {
-        ENCRYPTION_KEY => encryption_key(contents).map(|key| key + "\n"),
+        ENCRYPTION_KEY => {
+            let line = |key: EncryptionKey| match key.name.as_str() {
+                FIRST_KEY_NAME => format!("{}\n", key.secret),
+                name => format!("{name}:{}\n", key.secret),
+            };
+            Ok(encryption_keys(contents)?.into_iter().map(line).collect())
+        }
         _ => glowplug_base::fetch::pem::normalise(contents)
             .with_context(|| format!("the secret {name}")),
     }
@@ -150,9 +181,9 @@ fn certificate_parameters(name: &str) -> CertificateParams {
     parameters
 }
 
-fn ca_parameters(name: &str) -> CertificateParams {
+fn ca_parameters(name: &str, max_intermediates: u8) -> CertificateParams {
     let mut ca = certificate_parameters(name);
-    ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(max_intermediates));
     ca.key_usages = vec![KeyUsagePurpose::KeyCertSign];
     ca
 }
@@ -161,20 +192,20 @@ pub fn self_signed(name: &str, key: &KeyPair) -> Result<String> {
     Ok(certificate_parameters(name).self_signed(key)?.pem())
 }
 
-/// Generates a CA that cannot sign intermediate CAs.
+/// Generates a CA. It allows one intermediate, so that it can cross-sign its successor.
 pub fn new_authority(name: &str) -> Result<Pair> {
     let key = new_identity_key()?;
     Ok(Pair {
-        certificate: ca_parameters(name).self_signed(&key)?.pem().into_bytes(),
+        certificate: ca_parameters(name, 1).self_signed(&key)?.pem().into_bytes(),
         key: key.serialize_pem().into_bytes(),
     })
 }
 
 /// Generates the front proxy's CA certificate, client certificate and client key. The CA's key is
 /// discarded, so the CA can never sign anything else.
-pub fn new_front_proxy() -> Result<[String; 3]> {
+pub fn new_front_proxy(ca_name: &str) -> Result<[String; 3]> {
     let (ca, mut client) = (
-        ca_parameters("front-proxy-ca"),
+        ca_parameters(ca_name, 0),
         certificate_parameters(FRONT_PROXY_NAME),
     );
     (client.key_usages, client.extended_key_usages) = (

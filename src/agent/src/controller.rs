@@ -8,8 +8,8 @@ use glowplug_base::pki::leaf::{self, Profile, Request};
 use glowplug_base::pki::pins::Trust;
 use glowplug_base::yaml;
 use glowplug_cluster::kube::control_plane::{
-    ADMIN, API_SERVER, CA_KEY, CONTROLLER_MANAGER, ComponentFolder, ControlPlane, ENCRYPTION_KEY,
-    ETCD, FRONT_PROXY_FILES, KUBELET_CLIENT_NAME, SCHEDULER, SERVICE_ACCOUNT_KEY,
+    ADMIN, API_SERVER, API_SERVER_NAME, CA_KEY, CONTROLLER_MANAGER, ComponentFolder, ControlPlane,
+    ENCRYPTION_KEY, ETCD, FRONT_PROXY_FILES, KUBELET_CLIENT_NAME, SCHEDULER, SERVICE_ACCOUNT_KEY,
     SERVICE_ACCOUNT_PUBLIC_KEY, SIGNING_CA,
 };
 use glowplug_cluster::kube::etcd::{self, Member};
@@ -119,7 +119,7 @@ impl<'a> ControllerFiles<'a> {
             (
                 pair_in(API_SERVER, "apiserver"),
                 request(
-                    "kube-apiserver",
+                    API_SERVER_NAME,
                     None,
                     self.serving_names(&self.settings.plane.api_names()),
                 ),
@@ -326,8 +326,7 @@ fn pod_inputs(plane: &ControlPlane, secrets: &Secrets) -> Result<Vec<File>> {
     }
     let public_key = secrets
         .get(SERVICE_ACCOUNT_KEY)
-        .and_then(|key| leaf::read_key(key))
-        .map(|key| key.public_key_pem());
+        .and_then(|key| cluster_secrets::token_verifying_keys(key));
     files.extend(
         public_key.map(|key| File::public(&API_SERVER.file(SERVICE_ACCOUNT_PUBLIC_KEY), key)),
     );

@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use tracing::warn;
 
 use glowplug_base::yaml;
-use glowplug_cluster::kube::api_server::{self, ENCRYPTION_CONFIG};
+use glowplug_cluster::kube::api_server::{self, ENCRYPTION_CONFIG, EncryptionKey};
 use glowplug_cluster::kube::control_plane::{API_SERVER, ENCRYPTION_KEY, Encryption};
 
 use super::file::File;
@@ -33,14 +33,19 @@ pub fn file(encryption: Encryption, secrets: &Secrets, root: &Root) -> Result<Op
     let Some(key) = secrets.get(ENCRYPTION_KEY) else {
         return Ok(None);
     };
-    let (key, path) = (
-        cluster_secrets::encryption_key(key)?,
-        API_SERVER.file(ENCRYPTION_CONFIG),
-    );
-    ensure!(
-        current_config(root).is_none_or(|config| String::from_utf8_lossy(&config).contains(&key)),
-        "the secret {ENCRYPTION_KEY} is not the key in {path}, so the stored Secrets could not be read; put that key back"
-    );
-    let config = yaml::render(&api_server::encryption_config(encryption, &key))?;
+    let keys = cluster_secrets::encryption_keys(key)?;
+    if let Some(config) = current_config(root) {
+        // The key in use must be known already, and the key that was in use must be kept.
+        let config = String::from_utf8_lossy(&config);
+        let position = |key: &EncryptionKey| config.find(&key.secret);
+        let first_known = keys.iter().filter_map(position).min();
+        ensure!(
+            position(&keys[0]).is_some()
+                && first_known.is_some_and(|at| config[..at].matches("secret:").count() <= 1),
+            "the secret {ENCRYPTION_KEY} is not the key in {}, so the stored Secrets could not be read; put that key back",
+            API_SERVER.file(ENCRYPTION_CONFIG)
+        );
+    }
+    let config = yaml::render(&api_server::encryption_config(encryption, &keys))?;
     Ok(Some(File::secret_in(API_SERVER, ENCRYPTION_CONFIG, config)))
 }

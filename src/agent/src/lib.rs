@@ -46,6 +46,7 @@ mod readiness;
 mod record;
 pub mod registries;
 mod root;
+pub mod rotation;
 mod secrets;
 mod services;
 mod serving;
@@ -74,6 +75,7 @@ use glowplug_cluster::protocol::RunReport;
 
 use crate::cluster_secrets::encryption_key_digest;
 use api::{Client, User};
+pub use certificates::stays_with;
 use change::Change;
 use desired::Desired;
 pub use desired::requests;

@@ -48,6 +48,7 @@ pub struct Annotations {
 #[serde(default)]
 pub struct OwnerReference {
     pub kind: String,
+    pub uid: String,
     pub controller: bool,
 }
 
@@ -153,8 +154,9 @@ pub struct Pod {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct PodSpec {
+    pub node_name: String,
     pub containers: Vec<Container>,
     pub volumes: Vec<Volume>,
 }
@@ -198,6 +200,20 @@ pub struct VolumeMount {
 pub struct Volume {
     host_path: Option<HostPath>,
     config_map: Option<ConfigMapSource>,
+    projected: Option<Projection>,
+}
+
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(default)]
+struct Projection {
+    #[serde(deserialize_with = "lenient")]
+    sources: Vec<ProjectedSource>,
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "camelCase")]
+struct ProjectedSource {
+    service_account_token: Option<Value>,
 }
 
 #[derive(Default, Deserialize, PartialEq)]
@@ -245,10 +261,32 @@ impl Pod {
         self.metadata.deletion_timestamp.is_some()
     }
 
+    /// The object that manages the pod.
+    pub fn controller(&self) -> Option<&OwnerReference> {
+        let mut owners = self.metadata.owner_references.iter();
+        owners.find(|owner| owner.controller)
+    }
+
     /// The kind of the object that manages the pod, such as `ReplicaSet`.
     pub fn controller_kind(&self) -> Option<&str> {
-        let mut owners = self.metadata.owner_references.iter();
-        Some(&owners.find(|owner| owner.controller)?.kind)
+        Some(&self.controller()?.kind)
+    }
+
+    pub fn label(&self) -> String {
+        format!("{}/{}", self.metadata.namespace, self.metadata.name)
+    }
+
+    /// Whether the pod mounts a service-account token, or the cluster's CA.
+    pub fn has_api_credentials(&self) -> bool {
+        self.spec.volumes.iter().any(|volume| {
+            let mut sources = volume
+                .projected
+                .iter()
+                .flat_map(|projection| &projection.sources);
+            sources.any(|source| source.service_account_token.is_some())
+                || (volume.config_map.as_ref())
+                    .is_some_and(|source| source.name == "kube-root-ca.crt")
+        })
     }
 
     /// When the pod's first container started, if that container is running.

@@ -4,15 +4,17 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use tracing::warn;
 
 use glowplug_base::fetch::{Fetcher, Location, Request, RetryError, Route, Status};
 use glowplug_base::sys::files;
 use glowplug_base::text;
-use glowplug_cluster::kube::control_plane::{CA_KEY, FRONT_PROXY_FILES};
+use glowplug_cluster::kube::control_plane::{CA_KEY, FRONT_PROXY_FILES, SERVICE_ACCOUNT_KEY};
 
 use super::certificates::Group;
+use super::certificates::STALE_STATE;
+use super::cluster_secrets;
 use super::file::File;
 use super::options::Options;
 use super::root::Root;
@@ -80,7 +82,18 @@ pub fn obtain(
     let is_from_glowplug_server = controller.secrets.folder.is_none()
         && cluster.is_some_and(|group| group.signer.is_server());
     let are_fetched = controller.secrets.server.is_some() || is_from_glowplug_server;
-    if options.force && are_fetched {
+    let server = cluster.and_then(|group| group.signer.server());
+    let version = server.and_then(|server| server.secrets_version.clone());
+    let version_path = format!("{SECRETS_FOLDER}/.version");
+    // A boot never waits for the server for secrets that it has.
+    let are_rotated = !options.at_boot
+        && version.is_some()
+        && options.root.read(&version_path).as_deref() != version.as_deref().map(str::as_bytes);
+    ensure!(
+        !are_rotated || (is_from_glowplug_server && controller.secrets.server.is_none()),
+        "the server has rotated the controllers' secrets, so they must come from it; leave `secrets` out of the cluster file"
+    );
+    if (options.force || are_rotated) && are_fetched {
         missing = controller.plane.secret_names();
     }
     if options.at_boot
@@ -125,9 +138,21 @@ pub fn obtain(
                 return Err(error.context(format!("the secrets that are needed ({needed})")));
             }
         };
+        if let Some(present) = secrets
+            .get(name)
+            .filter(|_| are_rotated && *name == SERVICE_ACCOUNT_KEY)
+        {
+            ensure!(
+                share_a_signing_key(present, &contents),
+                "the server's {name} has no key that this controller trusts; {STALE_STATE}"
+            );
+        }
         let copy = File::secret(&format!("{SECRETS_FOLDER}/{name}"), contents.clone());
         copies.extend(is_fetched.then_some(copy));
         secrets.insert(name, contents);
+    }
+    if missing == controller.plane.secret_names() {
+        copies.extend(version.map(|version| File::public(&version_path, version)));
     }
     if are_fetched && !controller.plane.signs_for_kubelets {
         copies.push(File::optional(
@@ -143,6 +168,13 @@ pub fn obtain(
         );
     }
     Ok((secrets, copies))
+}
+
+fn share_a_signing_key(present: &[u8], fetched: &[u8]) -> bool {
+    let [present, fetched] = [present, fetched].map(cluster_secrets::token_verifying_keys);
+    present.zip(fetched).is_none_or(|(present, fetched)| {
+        (present.split_inclusive("END PUBLIC KEY-----\n")).any(|key| fetched.contains(key))
+    })
 }
 
 fn fetch(server: &SecretServer, name: &str, timeout: Duration) -> Result<Vec<u8>> {

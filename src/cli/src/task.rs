@@ -1,12 +1,15 @@
 //! `glowplug task`, which carries out one `NodeTask`.
 
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use tracing::warn;
 
-use glowplug_agent::{Options, tasks};
+use glowplug_agent::etcd::transfer;
+use glowplug_agent::rotation::{self, pods, secrets};
+use glowplug_agent::{Options, config_path, tasks};
 use glowplug_base::fetch::RetryError;
 use glowplug_base::sys::{kexec, process};
 use glowplug_cluster::node_task::{Departure, NodeTask};
@@ -21,6 +24,9 @@ pub struct TaskArgs {
     stage: Stage,
     /// The task, in JSON
     task: String,
+    /// The node's settings file
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
     #[command(flatten)]
     root_args: RootArgs,
 }
@@ -37,6 +43,7 @@ enum Stage {
 pub fn run(args: &TaskArgs) -> Result<String> {
     let options = args.root_args.options();
     let root = &options.root;
+    let config = config_path(args.config.as_deref(), root)?;
     let outcome = match serde_json::from_str(&args.task)? {
         NodeTask::Drain { node, age_seconds } => tasks::drain(&node, age_seconds, root),
         NodeTask::Uncordon { node } => tasks::uncordon(&node, root),
@@ -49,6 +56,31 @@ pub fn run(args: &TaskArgs) -> Result<String> {
         }
         NodeTask::Leave { departure } => {
             return depart(&departure, args.stage, &options).map(|()| String::new());
+        }
+        NodeTask::RewriteSecrets { key_name, from } => {
+            return Ok(serde_json::to_string(&secrets::rewrite(
+                &key_name, from, root,
+            )?)?);
+        }
+        NodeTask::FindOldPods {
+            age_seconds,
+            evicts,
+        } => {
+            return Ok(serde_json::to_string(&pods::find_old(
+                age_seconds,
+                evicts,
+                root,
+            )?)?);
+        }
+        NodeTask::RenewTokenSecrets => secrets::renew_tokens(root).map_err(RetryError::transient),
+        NodeTask::ForgetFormerCas => {
+            rotation::forget_former_cas(root).map_err(RetryError::transient)
+        }
+        NodeTask::SendSnapshot { transfer } => {
+            transfer::send(&transfer, &config, &options).map_err(RetryError::Final)
+        }
+        NodeTask::RestoreSnapshot { transfer, size } => {
+            transfer::restore(&transfer, size, &config, &options).map_err(RetryError::Final)
         }
         NodeTask::Unknown => bail!("its glowplug is too old for this task; a rollout upgrades it"),
     };

@@ -15,6 +15,7 @@ pub mod kube;
 pub mod lifecycle;
 pub mod node_task;
 pub mod protocol;
+pub mod rotation;
 pub mod running;
 pub mod settings;
 pub mod turn;

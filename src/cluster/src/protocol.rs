@@ -21,6 +21,9 @@ pub const DIAGNOSTICS_PATH: &str = "/v1/diagnostics";
 pub const SECRETS_PATH: &str = "/v1/secrets/";
 /// The name of a secret that an operator has stored is appended to this path.
 pub const STORED_SECRETS_PATH: &str = "/v1/stored-secrets/";
+/// A transfer's id, the piece's offset and the snapshot's size are appended to this path.
+pub const SNAPSHOT_PATH: &str = "/v1/snapshots/";
+pub const SNAPSHOT_PIECE_BYTES: usize = 4 << 20;
 pub const SIGN_PATH: &str = "/api/v1/cfssl/sign";
 pub const INFO_PATH: &str = "/api/v1/cfssl/info";
 pub const ETCD_LABEL: &str = "etcd";

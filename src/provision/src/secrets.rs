@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use glowplug_agent::cluster_secrets::{self, MAX_SECRET_BYTES, Secrets};
 use glowplug_base::sys::files;
 use glowplug_cluster::kube::control_plane::{
-    ENCRYPTION_KEY, FRONT_PROXY_FILES, SERVICE_ACCOUNT_KEY,
+    ENCRYPTION_KEY, FRONT_PROXY_CA_NAME, FRONT_PROXY_FILES, SERVICE_ACCOUNT_KEY,
 };
 
 /// The front proxy's three files must match. They are first stored together in this journal file,
@@ -35,7 +35,7 @@ impl Stored {
             );
         }
         if let Some(key) = present.get(ENCRYPTION_KEY) {
-            cluster_secrets::encryption_key(key).with_context(|| folder.display().to_string())?;
+            cluster_secrets::encryption_keys(key).with_context(|| folder.display().to_string())?;
         }
         let agrees = |pems: &[String; 3]| {
             FRONT_PROXY_FILES.iter().zip(pems).all(|(name, pem)| {
@@ -86,7 +86,7 @@ impl Stored {
         {
             let pems = self
                 .unfinished
-                .map_or_else(cluster_secrets::new_front_proxy, Ok)?;
+                .map_or_else(|| cluster_secrets::new_front_proxy(FRONT_PROXY_CA_NAME), Ok)?;
             files::refresh(&journal, &serde_json::to_vec(&pems)?, 0o600)?;
             new.extend(
                 FRONT_PROXY_FILES

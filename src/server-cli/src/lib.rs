@@ -1,6 +1,7 @@
 //! The command line of `glowplug-server`: its arguments and its output.
 
 mod approve;
+mod backup;
 mod changes;
 mod cluster_file;
 mod deadline;
@@ -13,6 +14,7 @@ mod question;
 mod reference;
 mod removal;
 mod rollout;
+mod rotate;
 mod secret;
 mod show;
 mod wait;
@@ -93,6 +95,8 @@ enum Command {
     Reinstall(removal::ReinstallArgs),
     /// Apply the cluster file to installed machines, without erasing them
     Rollout(rollout::RolloutArgs),
+    /// Replace CAs and keys while the cluster keeps running, so that leaked ones stop working
+    Rotate(rotate::RotateArgs),
     /// Store secrets, for the machines that the cluster file names them for
     #[command(subcommand)]
     Secret(secret::SecretCommand),
@@ -115,15 +119,14 @@ enum Command {
     Import(import::Options),
     /// Reissue the CA certificates for ten more years, with the same keys. Stop the server first
     Reissue,
-    /// Back up all of the server's state to one file. The server can keep running
-    Backup {
-        /// The file to write. If it is an earlier backup of this cluster, it is replaced
-        file: PathBuf,
-    },
+    /// Back up the state, the cluster file and etcd to one file. The server can keep running
+    Backup(backup::BackupArgs),
     /// Replace the server's state with a backup. Stop the server first
-    Restore {
-        /// A file that the backup command wrote
-        file: PathBuf,
+    Restore(backup::RestoreArgs),
+    /// After every controller was lost, start etcd on a new one from the backup's snapshot
+    RestoreEtcd {
+        /// The controller's name, domain or MAC address [default: the first that is reachable]
+        name: Option<String>,
     },
     #[command(flatten)]
     Manual(manual::Manual),
@@ -154,8 +157,10 @@ fn dispatch(command: Command, folder: &Folder) -> Result<(), Failure> {
         Command::Reinstall(args) => return removal::reinstall(&args, folder),
         Command::Remove(args) => return jobs::remove(&args, folder),
         Command::Import(options) => return changes::import(folder, &options),
-        Command::Backup { file } => return changes::backup(folder, &file),
-        Command::Restore { file } => return changes::restore(folder, &file),
+        Command::Backup(args) => return backup::backup(&args, folder),
+        Command::Restore(args) => return backup::restore(&args, folder),
+        Command::RestoreEtcd { name } => return backup::restore_etcd(name.as_deref(), folder),
+        Command::Rotate(args) => return rotate::run(&args, folder),
         Command::Manual(manual) => return manual.write(Cli::command()),
         Command::Check { file } => cluster_file::check(&file),
         Command::Plan { file } => cluster_file::plan(&file, folder),

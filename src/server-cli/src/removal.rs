@@ -14,7 +14,7 @@ use glowplug_server::removal::{self, Removal};
 use glowplug_server::store::directory::Directory;
 use glowplug_server::store::jobs::{Goal, Stage};
 use glowplug_server::store::machines::{self, Record};
-use glowplug_server::store::{self, Db, Folder, certificates, cluster_facts};
+use glowplug_server::store::{self, Db, Folder, certificates, cluster_facts, node_status};
 
 use super::jobs::{self, JobArgs, STARTING_ARGUMENTS};
 use super::question;
@@ -193,6 +193,7 @@ pub fn retire(args: &RemovalArgs, folder: &Folder) -> Result<String> {
                 format!("{name} is retired; this server has not signed any certificate for it\n")
             }
         };
+        lines += &leak_advice(&db, record, folder)?;
         if record.etcd() != EtcdCopy::Absent {
             lines += &format!(
                 "if {name} is gone for good, run glowplug etcd remove {name} on another controller, and remove {name} from the cluster file\n"
@@ -200,4 +201,40 @@ pub fn retire(args: &RemovalArgs, folder: &Folder) -> Result<String> {
         }
     }
     Ok(lines)
+}
+
+/// Says which keys the machine held, and how to void them.
+fn leak_advice(db: &Db, record: &Record, folder: &Folder) -> Result<String> {
+    let Some(status) = node_status::get(db, record.id)?.filter(|_| record.heard_at.is_some())
+    else {
+        return Ok(String::new());
+    };
+    let (held, keys) = match status.identity().is_controller {
+        true => (
+            "an administrator's certificate, certificates for the API and etcd, the front proxy's key, the service-account key, any encryption key, and etcd's data",
+            "all",
+        ),
+        false => (
+            "its kubelet's certificates, and the tokens and Secrets of its pods",
+            "ca service-account-key",
+        ),
+    };
+    let stored = Vec::from_iter(
+        status
+            .present
+            .iter()
+            .flat_map(|present| present.secrets.keys().cloned()),
+    );
+    let name = &record.listing.name;
+    let mut advice = format!(
+        "{name} held {held}\nif it may be in other hands, void its certificates and keys with: {}\n",
+        folder.command(&format!("rotate {keys}"))
+    );
+    if !stored.is_empty() {
+        advice += &format!(
+            "{name} also held these stored secrets, which only you can change: {}\n",
+            stored.join(", ")
+        );
+    }
+    Ok(advice)
 }

@@ -14,8 +14,10 @@ use glowplug_server::details::{self, Details, ShownKey};
 use glowplug_server::health::Health;
 use glowplug_server::overview::{Overview, Row};
 use glowplug_server::rollout::status::RolloutStatus;
+use glowplug_server::rotation::status::RotationStatus;
 use glowplug_server::store::directory::Directory;
 use glowplug_server::store::events::{self, Event};
+use glowplug_server::store::rotations::RotationState;
 use glowplug_server::store::steps::StepState;
 use glowplug_server::store::{Db, Folder, installs, problems};
 use glowplug_server::{first_file, power};
@@ -114,6 +116,13 @@ pub fn machines(args: &MachinesArgs, folder: &Folder) -> Result<String> {
         }
         if is_screen || json != last_json {
             print(args.format.render(&overview.machines[..], table)?);
+            match &overview.rotation {
+                Some(rotation) if rotation.state == RotationState::Running => {
+                    info!("{}", describe_rotation(rotation))
+                }
+                Some(rotation) => warn!("{}", describe_rotation(rotation)),
+                None => {}
+            }
             if let Some(rollout) = &overview.rollout {
                 log_rollout(rollout, folder);
             }
@@ -136,6 +145,16 @@ fn unknown_entry(db: &Db, row: &Row) -> Result<String> {
         .map(|address| format!("seen at {address}"));
     let note = Vec::from_iter(address.into_iter().chain(system)).join(", ");
     Ok(first_file::unknown_entry(&row.mac, &note))
+}
+
+pub fn describe_rotation(rotation: &RotationStatus) -> String {
+    let advice = (rotation.command.as_ref()).map(|command| format!("; to go on, run {command}"));
+    format!(
+        "{}: {}{}",
+        rotation.headline,
+        rotation.detail,
+        advice.unwrap_or_default()
+    )
 }
 
 fn log_rollout(rollout: &RolloutStatus, folder: &Folder) {

@@ -71,6 +71,7 @@ pub fn run(folder: &Folder, options: &Options) -> Result<Vec<String>> {
     }
     let _claim = folder.claim()?;
     store::transact(&mut folder.create()?, |db| {
+        store::rotations::check_none_runs(db)?;
         let names: Vec<_> = items.iter().map(|(name, _)| name.clone()).collect();
         items
             .iter()

@@ -37,7 +37,7 @@ pub fn ask(
     let mut db = folder.open().map_err(Refused)?;
     let submit = |db: &Db| submit(db, folder, name, &request, text::unix_now());
     let record = store::transact(&mut db, submit).map_err(Refused)?;
-    let answer = await_answer(&db, folder, &record, &request.id);
+    let answer = await_answer(&db, folder, &record, &request.id, PROGRAM_TIMEOUT);
     // If this fails, the server removes the request once it has expired.
     let _ = diagnostics::remove(&db, &request.id);
     answer.map_err(Failed)
@@ -57,7 +57,7 @@ pub fn run_task(
         },
     };
     diagnostics::add(db, node.id, &request, text::unix_now())?;
-    let answer = await_answer(db, folder, node, &request.id);
+    let answer = await_answer(db, folder, node, &request.id, task.timeout());
     diagnostics::remove(db, &request.id).and(answer)
 }
 
@@ -102,7 +102,13 @@ fn submit(
     Ok(record)
 }
 
-fn await_answer(db: &Db, folder: &Folder, record: &Record, id: &str) -> Result<DiagnosticAnswer> {
+fn await_answer(
+    db: &Db,
+    folder: &Folder,
+    record: &Record,
+    id: &str,
+    timeout: Duration,
+) -> Result<DiagnosticAnswer> {
     let name = &record.listing.name;
     // A node that is too busy to poll may still answer.
     if health::of(db, record, text::unix_now())?.health == Some(Health::Unreachable) {
@@ -113,8 +119,20 @@ fn await_answer(db: &Db, folder: &Folder, record: &Record, id: &str) -> Result<D
         .filter(Record::is_listed)
         .count();
     let delivery_seconds = heartbeat::poll_seconds(listed_count) + heartbeat::LATE_SECONDS;
-    let (started, mut delivered_at) = (Instant::now(), None);
+    let (started, mut delivered_at, mut renewed_at) = (Instant::now(), None, Instant::now());
     loop {
+        if renewed_at.elapsed() > SEND_TIMEOUT {
+            let now = text::unix_now();
+            let health = health::of(db, &machines::get(db, record.id)?, now)?.health;
+            ensure!(
+                delivered_at.is_none()
+                    || health != Some(Health::Unreachable)
+                    || timeout <= PROGRAM_TIMEOUT,
+                "{name} took the request, and then became unreachable"
+            );
+            diagnostics::renew(db, id, now)?;
+            renewed_at = Instant::now();
+        }
         match diagnostics::state(db, id)? {
             RequestState::Answered(answer) => return Ok(answer),
             _ if !folder.is_claimed() => bail!("the server has stopped; start it, and try again"),
@@ -123,8 +141,7 @@ fn await_answer(db: &Db, folder: &Folder, record: &Record, id: &str) -> Result<D
                 "{name} did not contact the server within {delivery_seconds} s; check that it is up and runs glowplug-follow.service"
             ),
             RequestState::Delivered => ensure!(
-                delivered_at.get_or_insert_with(Instant::now).elapsed()
-                    < PROGRAM_TIMEOUT + SEND_TIMEOUT,
+                delivered_at.get_or_insert_with(Instant::now).elapsed() < timeout + SEND_TIMEOUT,
                 "{name} took the request, but did not answer; it may have restarted, so try again"
             ),
         }

@@ -19,25 +19,29 @@ use glowplug_base::pki::leaf::{Pair, Profile, Request};
 use glowplug_base::yaml;
 use glowplug_cluster::etcd_copy::EtcdEvent;
 use glowplug_cluster::kube::control_plane::{
-    ENCRYPTION_KEY, FRONT_PROXY_FILES, SERVICE_ACCOUNT_KEY,
+    ENCRYPTION_KEY, FRONT_PROXY_CA_NAME, FRONT_PROXY_FILES, SERVICE_ACCOUNT_KEY,
 };
 use glowplug_cluster::lifecycle::Event;
+use glowplug_cluster::rotation::KeyKind;
 use glowplug_provision::cluster_file::served::Served;
 use glowplug_provision::cluster_file::{Cluster, Machine};
 use glowplug_provision::machine;
 
 use super::cluster_state;
 use super::rollout::wanted::DesiredState;
+use super::rotation::keyring;
 use super::signing::{
     self, Signer,
     ca::{Ca, Term},
+    own,
 };
 use super::store::last_load::BinaryDigests;
 use super::store::machines::{self, Listing};
+use super::store::rotations::{self, Stage};
 use super::store::secrets::{self, CaName};
 use super::store::{
-    Db, Folder, architectures, bmcs, certificates, cluster_facts, ignition_configs, keys, listing,
-    node_status, server_addresses, versions,
+    Db, Folder, architectures, backup_schedule, bmcs, certificates, cluster_facts,
+    ignition_configs, keys, listing, node_status, server_addresses, versions,
 };
 
 pub struct Fleet {
@@ -94,16 +98,17 @@ impl Fleet {
         let server_ca = signing::stored_or_new_ca(db, CaName::Server)?;
         let served = cluster
             .served
-            .as_mut()
+            .as_ref()
             .context("server_address is missing")?;
-        served.ca_sha256 = server_ca.authority.key_digest();
-        let tls = tls_pair(db, &server_ca, served)?;
+        let tls = tls_pair(db, server_ca, served)?;
+        backup_schedule::configure(db, served.backups.as_ref(), now)?;
         let cfssl_settings = serde_json::to_string(&served.upstreams)?;
         cluster_facts::change(db, |facts| facts.cfssl_settings = Some(cfssl_settings))?;
         let (takes_inventory, certificate_lifetime) =
             (served.takes_inventory, served.certificate_lifetime);
         let signers = signers(db, folder, &cluster)?;
         complete_secrets(db, cluster.node.encrypts())?;
+        apply_rotation(db, &mut cluster)?;
         let ids = store_machines(db, &cluster, glowplug, now)?;
         let former_api_names = keep_running_machines_working(db, &mut cluster, now)?;
         let machines = || cluster.machines.iter();
@@ -216,7 +221,18 @@ fn check_imported(db: &Db, cluster: &Cluster, now: i64) -> Result<()> {
     Ok(())
 }
 
-fn tls_pair(db: &Db, ca: &Ca, served: &Served) -> Result<Pair> {
+/// Gives the machines' settings the keys of the current phase.
+fn apply_rotation(db: &Db, cluster: &mut Cluster) -> Result<()> {
+    if let Some(served) = &mut cluster.served {
+        served.keys = keyring::trusted_keys(db, keyring::current_phase(db)?)?;
+    }
+    if rotations::unfinished(db)?.is_some_and(|rotation| rotation.stage == Stage::Loading) {
+        rotations::change(db, |rotation| rotation.stage = Stage::BackingUp)?;
+    }
+    Ok(())
+}
+
+fn tls_pair(db: &Db, ca: Ca, served: &Served) -> Result<Pair> {
     if server_addresses::add(db, &served.address)? && keys::any_was_admitted(db)? {
         warn!(
             "server_address has changed, but installed machines still renew at the old address; keep that working until a rollout has given them the new one"
@@ -228,6 +244,15 @@ fn tls_pair(db: &Db, ca: &Ca, served: &Served) -> Result<Pair> {
         hosts: server_addresses::every(db)?,
         profile: Profile::ClientServer,
     };
+    // Throughout a rotation, the chain satisfies a node that pins either CA. That includes a server
+    // that was restored from a backup of an earlier phase.
+    let (ca, bridge) = match own::old_and_new(db, CaName::Server, KeyKind::ServerCa)? {
+        Some([old, new]) => {
+            let bridge = old.cross_sign(&new)? + &old.bundle;
+            (new, bridge)
+        }
+        None => (ca, String::new()),
+    };
     let key = cluster_secrets::new_identity_key()?;
     // The key lives only in memory, so its certificate may be valid whenever its CA is. It then
     // does not depend on what the clock says now.
@@ -238,7 +263,7 @@ fn tls_pair(db: &Db, ca: &Ca, served: &Served) -> Result<Pair> {
         Term::UNLIMITED,
     )?;
     Ok(Pair {
-        certificate: (certificate + &pem::encode([&ca.authority.der])).into_bytes(),
+        certificate: (certificate + &pem::encode([&ca.authority.der]) + &bridge).into_bytes(),
         key: key.serialize_pem().into_bytes(),
     })
 }
@@ -292,7 +317,7 @@ fn complete_secrets(db: &Db, encrypts: bool) -> Result<()> {
     if !secrets::has(db, FRONT_PROXY_FILES[0])? {
         for (name, pem) in FRONT_PROXY_FILES
             .into_iter()
-            .zip(cluster_secrets::new_front_proxy()?)
+            .zip(cluster_secrets::new_front_proxy(FRONT_PROXY_CA_NAME)?)
         {
             secrets::set(db, name, &pem)?;
         }

@@ -1,6 +1,6 @@
 //! Judges each machine's health, from what its node reported and from how long it has been silent.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 
 use anyhow::Result;
@@ -77,6 +77,14 @@ pub fn every(db: &Db, now: i64) -> Result<HashMap<i64, MachineHealth>> {
         Ok((record.id, health))
     };
     machines::every(db)?.into_iter().map(with_id).collect()
+}
+
+/// Returns the machines that are enrolled and poll the server, with a glowplug that reports its health.
+pub fn reachable(db: &Db, now: i64) -> Result<HashSet<i64>> {
+    let machines = every(db, now)?.into_iter();
+    let reachable = machines
+        .filter(|(_, machine)| matches!(machine.health, Some(Health::Ready | Health::NotReady)));
+    Ok(reachable.map(|(id, _)| id).collect())
 }
 
 pub fn of(db: &Db, record: &Record, now: i64) -> Result<MachineHealth> {

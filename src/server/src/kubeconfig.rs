@@ -68,7 +68,9 @@ pub fn make(folder: &Folder, options: &Options) -> Result<String> {
         Purpose::Cluster,
     )?;
     let certificate = match &signer {
-        Signer::Own(ca) => ca.sign(&request, more_groups, &csr.public_key, Term::once(ttl))?,
+        Signer::Own(own) => {
+            (own.ca).sign(&request, more_groups, &csr.public_key, Term::once(ttl))?
+        }
         Signer::Upstream(_) => {
             ensure!(
                 more_groups.is_empty(),

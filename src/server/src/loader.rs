@@ -14,6 +14,7 @@ use glowplug_provision::cluster_file::served::ServedBy;
 use glowplug_provision::cluster_file::{Cluster, Includes, ReadOptions};
 use glowplug_provision::machine;
 
+use super::backup::encryption;
 use super::fleet::{Fleet, OtherCluster};
 use super::inputs::{self, stamp};
 use super::store::good_inputs::{self, Contents};
@@ -102,6 +103,8 @@ impl Loader {
         store::transact(db, |db| {
             last_load::set_server(db, self.by, &self.glowplug)?;
             good_inputs::set(db, &candidate.contents)?;
+            let paths = [&self.path].into_iter().chain(self.inputs.keys());
+            last_load::set_good_paths(db, &Vec::from_iter(paths.map(|path| name_of(path))))?;
             inputs::record(db, &self.inputs)?;
             problems::set(db, ProblemKind::Cluster, None)?;
             Fleet::reload(db, folder, candidate.cluster, &self.glowplug, now)
@@ -160,6 +163,14 @@ pub fn read_cluster(path: &Path, options: &ReadOptions<'_>) -> Result<Cluster> {
     let cluster = glowplug_provision::load_cluster(path, options)?;
     Warnings::logged(|warnings| machine::all(&cluster, warnings, |_, _| ()))
         .with_context(|| path.display().to_string())?;
+    if let Some(backups) = cluster
+        .served
+        .as_ref()
+        .and_then(|served| served.backups.as_ref())
+    {
+        encryption::recipients(&backups.encrypt_to)
+            .with_context(|| format!("{}: backups.encrypt_to", path.display()))?;
+    }
     Ok(cluster)
 }
 

@@ -8,12 +8,12 @@ use glowplug_agent::cluster_secrets;
 use glowplug_base::pki::validity::{MAX_CLOCK_ERROR_SECONDS, Validity};
 use glowplug_base::sys::rtc::BUILD_TIME;
 use glowplug_base::text;
-use glowplug_cluster::kube::control_plane::FRONT_PROXY_FILES;
+use glowplug_cluster::kube::control_plane::{FRONT_PROXY_CA_NAME, FRONT_PROXY_FILES};
 
 use super::signing::ca::{Ca, REISSUE_SECONDS};
 use super::store::events::{self, NO_MACHINE};
 use super::store::secrets::{self, CaName};
-use super::store::{self, Db, Folder, certificates, cluster_facts, keys, upstream_cas};
+use super::store::{self, Db, Folder, certificates, cluster_facts, keys, rotations, upstream_cas};
 
 #[derive(Default)]
 pub struct Reissued {
@@ -27,6 +27,7 @@ pub fn run(folder: &Folder) -> Result<Reissued> {
     let mut db = folder.open()?;
     let _claim = folder.claim()?;
     store::transact(&mut db, |db| {
+        rotations::check_none_runs(db)?;
         let reissued = reissue_all(db)?;
         ensure!(
             !reissued.names.is_empty(),
@@ -126,7 +127,7 @@ impl Reissued {
             Some(_) => {
                 for (name, pem) in FRONT_PROXY_FILES
                     .into_iter()
-                    .zip(cluster_secrets::new_front_proxy()?)
+                    .zip(cluster_secrets::new_front_proxy(FRONT_PROXY_CA_NAME)?)
                 {
                     secrets::set(db, name, &pem)?;
                 }

@@ -13,10 +13,10 @@ use glowplug_cluster::protocol::{HealthReport, NodeStatus, Poll, RunReport};
 use super::cluster_state;
 use super::store::events::{self, EventKind};
 use super::store::machines::{self, FirstRun};
-use super::store::{Db, health_reports, node_status, secrets, steps};
+use super::store::{Db, health_reports, node_status, rotations, secrets, steps};
 
 const AWAITS_ETCD: &str = "the cluster has had etcd, and no controller has its data; \
-    on a controller, run glowplug etcd restore FILE, or glowplug etcd join --new for an empty cluster";
+    run glowplug-server restore-etcd, or on a controller glowplug etcd restore FILE, or glowplug etcd join --new for an empty cluster";
 
 /// Whether storing this poll of `glowplug follow` would change anything but the time at which the
 /// machine was last heard. The machine must not be at its step of a rollout.
@@ -98,7 +98,10 @@ pub fn record_run(db: &Db, machine: i64, run: RunReport, now: i64) -> Result<()>
         (SERVICE_ACCOUNT_KEY, run.signing_key, signing_key),
         (ENCRYPTION_KEY, run.encryption_key, encryption_key),
     ];
-    let other_key = (keys.into_iter()).find(|(_, theirs, ours)| theirs.is_some() && theirs != ours);
+    // During a rotation, controllers get the new keys one at a time.
+    let is_rotating = rotations::unfinished(db)?.is_some();
+    let other_key = (keys.into_iter())
+        .find(|(_, theirs, ours)| !is_rotating && theirs.is_some() && theirs != ours);
     let problem = match (&run.error, other_key) {
         (Some(error), _) => Some(format!(
             "glowplug node failed: {}",

@@ -1,24 +1,29 @@
 //! Replaces the state with a backup. The machines have changed since the backup was taken, so a
 //! restore opens no enrolment window, and keeps what the replaced state knew about retirements,
-//! etcd and certificates.
+//! etcd, certificates and rotated keys.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
-use glowplug_base::failure::Failure;
+use glowplug_base::failure::Failure::{self, Failed, Refused};
 use glowplug_cluster::etcd_copy::{EtcdCopy, EtcdEvent};
 use glowplug_cluster::guard;
 use glowplug_cluster::guard::restore::Restore;
 use glowplug_cluster::kube::control_plane::ENCRYPTION_KEY;
 use glowplug_cluster::lifecycle::{Event, State};
+use glowplug_cluster::rotation::{KeyKind, Phase};
 use glowplug_cluster::running::ClusterState;
 
+use super::backup::archive::{self, Backup, Manifest};
+use super::backup::unpacking::Unpacking;
+use super::rotation::keyring::Keyring;
 use super::store::events::{self, NO_MACHINE};
 use super::store::keys::{self, Key, Status};
 use super::store::machines::{self, Listing, Record};
 use super::store::node_status::{self, StatusRecord};
+use super::store::rotations::{self, Rotation, RotationState, Stage};
 use super::store::{
     Db, Folder, backup, certificates, cluster_facts, secrets, server_addresses, steps,
 };
@@ -28,8 +33,20 @@ pub struct Restored {
     pub cancelled_reinstalls: usize,
     /// False if there was no readable state of this cluster from which to keep the retirements.
     pub keeps_retirements: bool,
+    /// Whether the replaced state's keys were kept, because they were rotated after the backup.
+    pub keeps_newer_keys: bool,
     /// The path at which the replaced state is kept.
     pub earlier: Option<PathBuf>,
+    /// The path at which the backup's cluster file now is.
+    pub cluster_file: Option<PathBuf>,
+    pub has_snapshot: bool,
+}
+
+/// What a backup holds.
+pub struct Inspection {
+    pub manifest: Option<Manifest>,
+    pub cluster: String,
+    pub enrolled: usize,
 }
 
 /// The state that the backup replaces.
@@ -45,35 +62,116 @@ struct Replaced {
     encryption_key: Option<String>,
     had_etcd: bool,
     server_addresses: BTreeSet<String>,
+    rotation: Option<Rotation>,
+    keyrings: Vec<Keyring>,
 }
 
-pub fn run(folder: &Folder, path: &Path, now: i64) -> Result<Restored, Failure> {
-    let adjust = |db: &Db| {
-        // A damaged state is the usual reason for a restore, so an error here is ignored.
-        let replaced = folder.peek(|db| Replaced::read(db, now)).ok().flatten();
-        steps::drop_open(db, true)?;
-        // A job in a backup could erase a machine again, and a token could admit a second key.
-        crate::store::jobs::forget_all(db)?;
-        crate::store::media::forget_all(db)?;
-        let mut cancelled = 0;
-        for record in machines::every(db)? {
-            cancelled += usize::from(matches!(record.state(now), State::Reinstalling(_)));
-            machines::apply(db, record.id, Event::DeadlinePassed, now)?;
-        }
-        let is_kept = replaced.map_or(Ok(false), |replaced| replaced.carry_over(db, now))?;
-        cluster_facts::change(db, |facts| {
-            facts.had_etcd |= !is_kept;
-            facts.is_newly_restored = true;
-        })?;
-        events::command(db, NO_MACHINE, &format!("restore {}", path.display()))?;
-        Ok((cancelled, is_kept))
+fn read(
+    path: &Path,
+    identity: Option<&Path>,
+    destination: impl FnOnce() -> Result<Option<PathBuf>>,
+) -> Result<Backup> {
+    archive::read(path, identity, destination)
+        .with_context(|| format!("the backup {}", path.display()))
+}
+
+/// Checks a backup to its end. It needs no state, and writes nothing.
+pub fn inspect(path: &Path, identity: Option<&Path>, now: i64) -> Result<Inspection> {
+    let Backup { manifest, db } = read(path, identity, || Ok(None))?;
+    backup::read_migrated(&db, |db| {
+        let is_enrolled = |record: &&Record| record.state(now) == State::Enrolled;
+        Ok(Inspection {
+            manifest,
+            cluster: cluster_facts::name(db)?,
+            enrolled: machines::every(db)?.iter().filter(is_enrolled).count(),
+        })
+    })
+}
+
+pub fn run(
+    folder: &Folder,
+    path: &Path,
+    identity: Option<&Path>,
+    now: i64,
+) -> Result<Restored, Failure> {
+    let mut unpacking = None;
+    let destination = || {
+        Ok(Some(
+            unpacking
+                .insert(Unpacking::begin(folder)?)
+                .path()
+                .to_owned(),
+        ))
     };
-    let ((cancelled_reinstalls, keeps_retirements), earlier) =
-        backup::put_in_place(folder, path, adjust)?;
+    let Backup { manifest, db } = read(path, identity, destination).map_err(Refused)?;
+    let unpacking = unpacking
+        .context("the backup was not unpacked")
+        .map_err(Refused)?;
+    let (replacement, mut restored) =
+        backup::prepare(folder, &db, |db| adjust(db, folder, path, now)).map_err(Refused)?;
+    let tag = format!("{now}-{:08x}", fastrand::u32(..));
+    let finish = || {
+        let files = unpacking.finish(&tag, restored.keeps_retirements)?;
+        let original = manifest
+            .as_ref()
+            .and_then(|manifest| manifest.cluster_file.as_ref());
+        let relative = original.and_then(|path| path.strip_prefix("/").ok());
+        restored.cluster_file = files.map(|files| files.join(relative.unwrap_or("".as_ref())));
+        restored.has_snapshot = folder.snapshot().exists();
+        restored.earlier = replacement.put_in_place(folder, &format!("replaced-{tag}.db"))?;
+        Ok(restored)
+    };
+    let outcome = finish().map_err(Failed);
+    drop(unpacking);
+    outcome
+}
+
+/// Makes the backup's database fit the machines as they are now.
+fn adjust(db: &Db, folder: &Folder, path: &Path, now: i64) -> Result<Restored> {
+    // A damaged state is the usual reason for a restore, so an error here is ignored.
+    let replaced = folder.peek(|db| Replaced::read(db, now)).ok().flatten();
+    steps::drop_open(db, true)?;
+    // A job in a backup could erase a machine again, and a token could admit a second key.
+    crate::store::jobs::forget_all(db)?;
+    crate::store::media::forget_all(db)?;
+    crate::store::diagnostics::forget_all(db)?;
+    let mut cancelled_reinstalls = 0;
+    for record in machines::every(db)? {
+        cancelled_reinstalls += usize::from(matches!(record.state(now), State::Reinstalling(_)));
+        machines::apply(db, record.id, Event::DeadlinePassed, now)?;
+    }
+    let progress_in_backup = rotation_progress(rotations::last(db)?.as_ref());
+    let keeps_retirements = replaced.map_or(Ok(false), |replaced| replaced.carry_over(db, now))?;
+    cluster_facts::change(db, |facts| {
+        facts.had_etcd |= !keeps_retirements;
+        facts.is_newly_restored = true;
+    })?;
+    if rotations::unfinished(db)?.is_some() {
+        rotations::change(db, |rotation| {
+            (rotation.stage, rotation.rollout) = (Stage::Loading, None);
+            let cause = "the state was restored, and the machines may be further on; wait until all have polled";
+            rotation.report(RotationState::Stopped, cause);
+        })?;
+    }
+    events::command(db, NO_MACHINE, &format!("restore {}", path.display()))?;
     Ok(Restored {
         cancelled_reinstalls,
         keeps_retirements,
-        earlier,
+        keeps_newer_keys: rotation_progress(rotations::last(db)?.as_ref()) > progress_in_backup,
+        earlier: None,
+        cluster_file: None,
+        has_snapshot: false,
+    })
+}
+
+/// Returns a value that grows with each phase of each rotation.
+fn rotation_progress(rotation: Option<&Rotation>) -> Option<(u32, Phase, bool)> {
+    rotation.map(|rotation| {
+        (
+            rotation.number,
+            rotation.phase,
+            rotation.state == RotationState::Done,
+        )
     })
 }
 
@@ -90,6 +188,9 @@ impl Replaced {
             encryption_key: secrets::get(db, ENCRYPTION_KEY)?,
             had_etcd: cluster_facts::get(db)?.had_etcd,
             server_addresses: server_addresses::every(db)?,
+            rotation: rotations::last(db)?,
+            keyrings: (KeyKind::ALL.into_iter().map(|kind| Keyring::read(db, kind)))
+                .collect::<Result<_>>()?,
         })
     }
 
@@ -100,6 +201,13 @@ impl Replaced {
         let retirements = guard::approve(&self.cluster, Restore { is_same_cluster })?;
         if !is_same_cluster {
             return Ok(false);
+        }
+        // Keys that a rotation has dropped must not come back, and the machines no longer trust them.
+        if let Some(rotation) = &self.rotation
+            && rotation_progress(Some(rotation)) > rotation_progress(rotations::last(db)?.as_ref())
+        {
+            self.keyrings.iter().try_for_each(|ring| ring.store(db))?;
+            rotations::set(db, rotation)?;
         }
         if let Some(key) = &self.encryption_key
             && !secrets::has(db, ENCRYPTION_KEY)?

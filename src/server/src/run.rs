@@ -35,7 +35,7 @@ use super::store::pool::Pool;
 use super::store::problems::{self, ProblemKind};
 use super::store::secrets::{self, CaName};
 use super::store::{self, Folder, steps};
-use super::{bmc, deadlines, heartbeat, jobs, reissue, watch};
+use super::{backup, bmc, deadlines, heartbeat, jobs, reissue, rotation, watch};
 
 /// The threads for DNS lookups and calls to cfssl, which block.
 const MAX_BLOCKING_THREADS: usize = 64;
@@ -243,6 +243,8 @@ fn start(
     };
     spawn("assets", |server| server.assets.fill(&server.store))?;
     spawn("jobs", jobs::schedule)?;
+    spawn("rotation", rotation::runner::run)?;
+    spawn("backups", |server| backup::schedule::run(server))?;
     spawn("media", |server| bmc::upkeep::eject_used_media(server))?;
     spawn("power", |server| {
         bmc::upkeep::read_power_states(&server.store.folder)

@@ -20,6 +20,7 @@ use super::pxe::loaders::Loaders;
 use super::rates::{self, Rates};
 use super::resolver::Resolver;
 use super::signing::sources::RecentSources;
+use super::store::integrity::IntegrityCheck;
 use super::store::pool::Pool;
 use super::store::unknown;
 
@@ -44,6 +45,7 @@ pub struct Server {
     pub loader_requests: Rates<IpAddr>,
     /// Limits how often a machine's unanswered firmware is recorded.
     pub unanswered_boots: Rates<Mac>,
+    integrity: IntegrityCheck,
     current: RwLock<FleetAndTls>,
     is_stale: AtomicBool,
     is_loading: AtomicBool,
@@ -82,6 +84,7 @@ impl Server {
             node_reports: Rates::new(5, 30),
             loader_requests: Rates::new(2, 20),
             unanswered_boots: Rates::one_every(Duration::from_secs(60), 5),
+            integrity: IntegrityCheck::default(),
             current: RwLock::new(with_tls(fleet)?),
             is_stale: AtomicBool::new(false),
             is_loading: AtomicBool::new(false),
@@ -131,6 +134,14 @@ impl Server {
 
     pub fn take_stale(&self) -> bool {
         self.is_stale.swap(false, SeqCst)
+    }
+
+    /// Says why the database cannot be relied on, if it cannot. This call may block.
+    pub fn state_problem(&self) -> Option<String> {
+        match self.store.is_failing() {
+            true => Some("the state cannot be written; is its disk full?".to_owned()),
+            false => self.integrity.problem(&self.store.folder),
+        }
     }
 
     pub fn allows(&self, address: IpAddr) -> bool {

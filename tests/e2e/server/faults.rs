@@ -208,7 +208,7 @@ fn a_database_of_schema_1_opens_whole_and_a_newer_one_is_refused() {
         sandbox.operate("backup newer").succeeds();
         drop(server);
 
-        sandbox.sh("printf '\\x63' | dd of=newer bs=1 seek=63 conv=notrunc status=none");
+        sandbox.sh("tar -xf newer state.db; mv state.db newer; printf '\\x63' | dd of=newer bs=1 seek=63 conv=notrunc status=none");
         sandbox
             .operate("restore newer")
             .refused_for("schema version 99 is newer");

@@ -128,7 +128,6 @@ fn a_backup_brings_back_the_cluster_and_no_reinstall() {
         sandbox
             .operate("backup cluster.yaml")
             .refused_for("is not a backup");
-        sandbox.operate("backup -").refused_for("name a file");
         sandbox.operate("backup saved").succeeds();
         assert_eq!(sandbox.sh("stat -c %a saved"), "600");
         sandbox

@@ -32,7 +32,12 @@ fn the_alerts_fire_when_they_should_and_only_then() {
 #[test]
 fn every_metric_of_an_alert_exists_and_a_nodes_text_is_escaped() {
     sandboxed(|sandbox| {
-        let _server = start(sandbox, 2, "");
+        let recipient = sandbox.sh("age-keygen | age-keygen -y");
+        let _server = start(
+            sandbox,
+            2,
+            &format!("backups: {{to: backups, encrypt_to: {recipient}}}"),
+        );
         let keys = [0, 1].map(enrolled);
         assert!(renews(&keys[1], 1));
         let _rollout = sandbox.start(

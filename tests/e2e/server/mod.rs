@@ -2,6 +2,7 @@
 
 mod admission;
 mod approval;
+mod backups;
 mod clocks;
 mod coreos;
 mod diagnostics;
@@ -26,6 +27,7 @@ mod pxe;
 mod recovery;
 mod released;
 mod rollout;
+mod rotation;
 mod secrets;
 mod serving;
 mod signing;

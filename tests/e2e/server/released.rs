@@ -96,7 +96,7 @@ fn its_state_folder_opens_whole() {
         unpack(sandbox);
         sandbox.operate("backup before-upgrade").succeeds();
         assert_eq!(
-            sandbox.sh("sqlite3 before-upgrade 'pragma user_version'"),
+            sandbox.sh("tar -xf before-upgrade state.db; sqlite3 state.db 'pragma user_version'"),
             "3"
         );
         assert_whole(sandbox);

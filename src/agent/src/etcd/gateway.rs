@@ -23,6 +23,7 @@ use super::alarm::Alarm;
 use super::membership::Member;
 
 const MAX_RESPONSE_BYTES: u64 = 1 << 20;
+const MAX_RANGE_BYTES: u64 = 64 << 20;
 const MAX_METRICS_BYTES: u64 = 16 << 20;
 /// How long a compaction or a defragmentation may take. etcd answers only when it has finished.
 const MAINTENANCE_TIMEOUT: Duration = Duration::from_secs(600);
@@ -164,13 +165,43 @@ impl Gateway {
 
     /// Sends one request, with no retry.
     fn call<T: DeserializeOwned>(&self, path: &str, body: &Value) -> Result<T> {
+        self.call_with_limit(path, body, MAX_RESPONSE_BYTES)
+    }
+
+    fn call_with_limit<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        body: &Value,
+        max_bytes: u64,
+    ) -> Result<T> {
         let url = self.client_url.join(path)?;
         debug!("calling etcd at {}", redacted(&url));
         let request = Request::new(Method::Post, url).body("application/json", body.to_string());
-        let reply = self
-            .fetcher
-            .exchange_any_status(&request, MAX_RESPONSE_BYTES)?;
+        let reply = self.fetcher.exchange_any_status(&request, max_bytes)?;
         parse_response(reply.status, &reply.body)
+    }
+
+    /// Returns the first `limit` keys from `start` and before `end`, with their values.
+    pub fn range(&self, start: &str, end: &str, limit: usize) -> Result<Vec<(String, Vec<u8>)>> {
+        #[derive(Deserialize)]
+        struct Entry {
+            key: String,
+            #[serde(default)]
+            value: String,
+        }
+        #[derive(Deserialize)]
+        struct Range {
+            #[serde(default)]
+            kvs: Vec<Entry>,
+        }
+        let [start, end] = [start, end].map(|key| BASE64_STANDARD.encode(key));
+        let request = json!({ "key": start, "range_end": end, "limit": limit });
+        let range: Range = self.call_with_limit("/v3/kv/range", &request, MAX_RANGE_BYTES)?;
+        let decode = |entry: Entry| {
+            let key = String::from_utf8(BASE64_STANDARD.decode(entry.key)?)?;
+            Ok((key, BASE64_STANDARD.decode(entry.value)?))
+        };
+        range.kvs.into_iter().map(decode).collect()
     }
 
     /// Whether the member can serve a linearizable read, which needs a quorum. A learner cannot.

@@ -17,3 +17,4 @@ mod origin;
 pub mod snapshot;
 mod snapshot_tool;
 mod space;
+pub mod transfer;

@@ -1,16 +1,16 @@
 //! Takes snapshots of etcd, and restores them.
 
 use std::fs::{self, File};
-use std::io::{ErrorKind, Read, Seek, SeekFrom};
+use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use sha2::{Digest, Sha256};
 use tracing::{info, warn};
 
 use glowplug_base::failure::Failure::{self, Failed, Refused};
-use glowplug_base::hash::check_hash;
 use glowplug_base::sys::{files, process};
 use glowplug_base::text;
 use glowplug_cluster::kube::control_plane::ETCD;
@@ -34,25 +34,28 @@ fn revision_bump() -> i64 {
     ((text::unix_now() - START_OF_2026) * 1000).max(1_000_000_000)
 }
 
-/// Verifies a snapshot's checksum. A snapshot is a database of whole pages, followed by its
-/// SHA-256.
-fn check_digest(path: &Path) -> Result<()> {
-    let mut file = File::open(path)?;
-    let size = file.metadata()?.len();
+pub fn check_digest(path: &Path) -> Result<()> {
+    let file = File::open(path)?;
     ensure!(!path.is_dir(), "it is a folder; name one of its files");
+    check_stream(&file, file.metadata()?.len())
+}
+
+/// Verifies the checksum of a snapshot of `size` bytes. A snapshot is a database of whole pages,
+/// followed by its SHA-256.
+pub fn check_stream(input: impl Read, size: u64) -> Result<()> {
     ensure!(
         size > DIGEST_BYTES && size % 512 == DIGEST_BYTES,
         "it is truncated, compressed, or not an etcd snapshot; a member's own database needs --skip-hash-check"
     );
-    let mut digest = [0; DIGEST_BYTES as usize];
-    file.seek(SeekFrom::Start(size - DIGEST_BYTES))?;
-    file.read_exact(&mut digest)?;
-    file.rewind()?;
-    let wanted = format!("sha256-{}", hex::encode(digest));
-    let checked = check_hash(file.take(size - DIGEST_BYTES), &wanted);
-    checked
-        .ok()
-        .context("it is damaged: it does not match its checksum")
+    let mut input = io::BufReader::with_capacity(1 << 20, input);
+    let (mut hasher, mut digest) = (Sha256::new(), [0; DIGEST_BYTES as usize]);
+    io::copy(&mut (&mut input).take(size - DIGEST_BYTES), &mut hasher)?;
+    input.read_exact(&mut digest)?;
+    ensure!(
+        hasher.finalize()[..] == digest,
+        "it is damaged: it does not match its checksum"
+    );
+    Ok(())
 }
 
 fn check_contents(local: &LocalMember, path: &Path) -> Result<()> {

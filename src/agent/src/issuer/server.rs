@@ -37,6 +37,10 @@ pub struct Settings {
     pins: Vec<String>,
     tpm: Option<PathBuf>,
     pub is_for_etcd: bool,
+    /// After a rotation, the digests of etcd's CAs, with the one that signs first.
+    pub(super) etcd_ca_digests: Vec<String>,
+    /// After a rotation, a text that changes whenever a controller must fetch its secrets again.
+    pub secrets_version: Option<String>,
 }
 
 impl Settings {
@@ -45,7 +49,9 @@ impl Settings {
         fields.require("ca_sha256");
         Self {
             url,
-            pins: digests(fields),
+            pins: digests(fields, "ca_sha256"),
+            etcd_ca_digests: digests(fields, "etcd_ca_sha256"),
+            secrets_version: fields.parse("secrets_version", |input| Ok(input.to_owned())),
             tpm: fields.parse("tpm", |input| Ok(input.into())),
             is_for_etcd: false,
         }
@@ -143,6 +149,36 @@ impl Client {
     ) -> Result<Vec<DiagnosticRequest>> {
         let body = self.send_once(&self.post(protocol::DIAGNOSTICS_PATH, &answer))?;
         serde_json::from_slice(&body).context("the server's answer")
+    }
+
+    fn snapshot_request(
+        &self,
+        method: Method,
+        transfer: &str,
+        offset: u64,
+        size: u64,
+    ) -> fetch::Request {
+        let path = format!("{}{transfer}/{offset}/{size}", protocol::SNAPSHOT_PATH);
+        self.request(method, &path)
+    }
+
+    pub fn send_snapshot_piece(
+        &self,
+        transfer: &str,
+        offset: u64,
+        size: u64,
+        piece: Vec<u8>,
+    ) -> Result<()> {
+        let request = self.snapshot_request(Method::Put, transfer, offset, size);
+        let request = request.body("application/octet-stream", piece);
+        self.send_with_retries(&request, &[]).map(drop)
+    }
+
+    pub fn snapshot_piece(&self, transfer: &str, offset: u64, size: u64) -> Result<Vec<u8>> {
+        self.send_with_retries(
+            &self.snapshot_request(Method::Get, transfer, offset, size),
+            &[],
+        )
     }
 
     /// Whether the server answers, and no longer admits this machine's key.

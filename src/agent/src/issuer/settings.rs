@@ -39,11 +39,11 @@ const KINDS: [(&str, Purpose, ReadKind); 3] = [
     ("cfssl", Purpose::Cluster, read_cfssl),
     ("etcd_cfssl", Purpose::Etcd, read_cfssl),
     // Here `ca_sha256` pins the server's TLS CA, not the cluster's CA. The node then trusts the
-    // cluster CA that the pinned server sends.
+    // cluster CA that the pinned server sends, until a rotation pins that too.
     ("server", Purpose::Cluster, |fields| {
         (
             IssuerKind::Server(server::Settings::read(fields)),
-            Vec::new(),
+            pins::digests(fields, "cluster_ca_sha256"),
         )
     }),
 ];
@@ -51,7 +51,7 @@ const KINDS: [(&str, Purpose, ReadKind); 3] = [
 fn read_cfssl(fields: &mut Fields<'_>) -> (IssuerKind, Vec<String>) {
     (
         IssuerKind::Cfssl(Cfssl::read(fields).into()),
-        pins::digests(fields),
+        pins::digests(fields, "ca_sha256"),
     )
 }
 
@@ -132,9 +132,19 @@ impl IssuerSettings {
         };
         settings.is_for_etcd = true;
         Some(Self {
+            ca_digests: settings.etcd_ca_digests.clone(),
             kind: IssuerKind::Server(settings),
             ..self.clone()
         })
+    }
+
+    /// Returns the key digests of the CAs that a rotation has given the node, with the one that signs
+    /// first. The node must trust exactly these.
+    pub fn rotated_cas(&self) -> &[String] {
+        match self.is_server() {
+            true => &self.ca_digests,
+            false => &[],
+        }
     }
 
     /// Reads the CAs in `ca_file`.

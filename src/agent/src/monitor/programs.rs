@@ -43,6 +43,7 @@ impl Programs {
         let mut command = Command::new("/proc/self/exe");
         command.arg0("glowplug");
         command.args(["task", stage, &serde_json::to_string(task)?]);
+        command.arg("--config").arg(&self.config);
         process::run_for_stdout(&mut self.with_root(command), timeout)
     }
 
@@ -82,7 +83,7 @@ impl Programs {
             Diagnostic::Logs { unit, lines } => (self.journalctl(unit.as_deref(), *lines))
                 .and_then(|command| run("journalctl", command, &tail, PROGRAM_TIMEOUT)),
             Diagnostic::Doctor => run("glowplug doctor", self.doctor(), &tail, PROGRAM_TIMEOUT),
-            Diagnostic::Task { task } => (self.task(task, "start", PROGRAM_TIMEOUT))
+            Diagnostic::Task { task } => (self.task(task, "start", task.timeout()))
                 .and_then(|printed| Ok((&*tail).write_all(printed.as_bytes())?)),
             Diagnostic::Unknown => Err(anyhow!(
                 "its glowplug is too old for this request; a rollout upgrades it"

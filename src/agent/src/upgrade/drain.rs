@@ -78,49 +78,55 @@ fn pods_on(api: &dyn Api, name: &str) -> Result<Vec<Pod>, RetryError> {
 /// after the drain began, because a pod that tolerates the cordon may be scheduled here again.
 fn evict_all(api: &dyn Api, mut pods: Vec<Pod>) -> Result<(), RetryError> {
     pods.retain(must_be_evicted);
-    let label = |pod: &Pod| format!("{}/{}", pod.metadata.namespace, pod.metadata.name);
     if let Some(pod) = pods
         .iter()
         .find(|pod| pod.controller_kind().is_none() && !pod.is_terminating())
     {
         return Err(RetryError::Final(anyhow!(
             "the pod {} has no controller to recreate it; delete it, or use --no-drain",
-            label(pod)
+            pod.label()
         )));
     }
     let mut cause = pods
         .first()
-        .map(|pod| format!("the pod {} is still on the node", label(pod)));
+        .map(|pod| format!("the pod {} is still on the node", pod.label()));
     for pod in pods.iter().filter(|pod| !pod.is_terminating()) {
-        let Metadata {
-            namespace, name, ..
-        } = &pod.metadata;
-        let eviction = json!({
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": { "namespace": namespace, "name": name },
-        });
-        let path = format!(
-            "/api/v1/namespaces/{}/pods/{}/eviction",
-            segment(namespace),
-            segment(name)
-        );
-        match api.request(Method::Post, &path, Some(("application/json", &eviction)))? {
-            (Status(429), _) => {
-                cause = Some(format!(
-                    "a disruption budget blocks the eviction of the pod {}",
-                    label(pod)
-                ))
-            }
-            other => match api::check_response(other) {
-                Err(RetryError::Transient(error, _)) => {
-                    cause = Some(format!("evicting the pod {}: {error}", label(pod)))
-                }
-                other => drop(other?),
-            },
+        match evict(api, pod) {
+            Err(RetryError::Transient(error, _)) => cause = Some(error.to_string()),
+            outcome => outcome?,
         }
     }
     cause.map_or(Ok(()), |cause| Err(RetryError::transient(anyhow!(cause))))
+}
+
+/// Asks once to evict the pod.
+pub fn evict(api: &dyn Api, pod: &Pod) -> Result<(), RetryError> {
+    let Metadata {
+        namespace, name, ..
+    } = &pod.metadata;
+    let eviction = json!({
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": { "namespace": namespace, "name": name },
+    });
+    let path = format!(
+        "/api/v1/namespaces/{}/pods/{}/eviction",
+        segment(namespace),
+        segment(name)
+    );
+    let cause = match api.request(Method::Post, &path, Some(("application/json", &eviction)))? {
+        (Status(429), _) => anyhow!(
+            "a disruption budget blocks the eviction of the pod {}",
+            pod.label()
+        ),
+        response => match api::check_response(response) {
+            Err(RetryError::Transient(error, _)) => {
+                anyhow!("evicting the pod {}: {error}", pod.label())
+            }
+            outcome => return outcome.map(drop),
+        },
+    };
+    Err(RetryError::transient(cause))
 }
 
 /// Static pods and DaemonSet pods belong to the node, and finished pods need no eviction.

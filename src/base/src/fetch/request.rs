@@ -29,7 +29,7 @@ pub struct Request {
     pub(super) url: Url,
     headers: Vec<(String, String)>,
     /// The media type and the body.
-    body: Option<(&'static str, String)>,
+    body: Option<(&'static str, Vec<u8>)>,
     has_public_body: bool,
 }
 
@@ -63,9 +63,9 @@ impl Request {
         )
     }
 
-    pub fn body(self, media_type: &'static str, body: String) -> Self {
+    pub fn body(self, media_type: &'static str, body: impl Into<Vec<u8>>) -> Self {
         Self {
-            body: Some((media_type, body)),
+            body: Some((media_type, body.into())),
             ..self
         }
     }
@@ -212,7 +212,7 @@ mod tests {
 
     #[test]
     fn only_a_public_body_leaves_its_origin() {
-        let post = request(Method::Post).body("text/plain", "token".into());
+        let post = request(Method::Post).body("text/plain", "token");
         assert!(
             post.clone()
                 .redirected(Status(308), "/y")

@@ -21,7 +21,8 @@ pub struct Authority {
     pub name: String,
     subject: Vec<u8>,
     issuer: Vec<u8>,
-    may_sign_cas: bool,
+    /// False if a path length of 0 forbids intermediates below this CA.
+    pub may_sign_cas: bool,
 }
 
 impl Authority {

@@ -9,9 +9,9 @@ use super::authority::Authority;
 use super::leaf::{self, Pair};
 use crate::yaml::Fields;
 
-/// Reads the values of the `ca_sha256` setting.
-pub fn digests(fields: &mut Fields<'_>) -> Vec<String> {
-    let items = fields.one_or_more("ca_sha256");
+/// Reads the values of a setting such as `ca_sha256`.
+pub fn digests(fields: &mut Fields<'_>, key: &'static str) -> Vec<String> {
+    let items = fields.one_or_more(key);
     items.iter().filter_map(|item| item.parse(digest)).collect()
 }
 
@@ -98,6 +98,10 @@ impl Trust {
             }
         }
         trust
+    }
+
+    pub fn pin(&mut self, ca: &Authority) {
+        self.digests.push(ca.key_digest());
     }
 
     /// The trusted CAs, and the intermediates below them.

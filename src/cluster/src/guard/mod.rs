@@ -16,6 +16,7 @@ pub mod install;
 pub mod removal;
 pub mod restore;
 pub mod rollout;
+pub mod rotation;
 
 use anyhow::Result;
 

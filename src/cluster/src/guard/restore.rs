@@ -1,6 +1,8 @@
-//! Checks whether a backup may replace the current state, and finds the retirements to keep.
+//! Checks whether a backup may replace the server's state, or give etcd its data.
 
-use anyhow::{Result, bail};
+use std::collections::HashSet;
+
+use anyhow::{Context, Result, bail};
 
 use glowplug_base::text;
 
@@ -43,5 +45,36 @@ impl Action for Restore {
             }
         });
         Ok(retirements.collect())
+    }
+}
+
+/// Starts a new etcd cluster from the server's snapshot.
+pub struct RestoreEtcd<'a> {
+    /// The controller to start it on. By default, the first that is reachable.
+    pub machine: Option<i64>,
+    pub reachable: &'a HashSet<i64>,
+}
+
+impl Action for RestoreEtcd<'_> {
+    /// The controller that gets the snapshot.
+    type ActionPlan = i64;
+
+    fn check(self, cluster: &ClusterState) -> Result<i64> {
+        let controllers = || cluster.running_controllers().map(|(machine, _)| machine);
+        let holders = controllers().filter(|machine| machine.etcd.may_exist());
+        let holders = Vec::from_iter(holders.map(|machine| machine.name.clone()));
+        if !holders.is_empty() {
+            bail!(
+                "{} may still have etcd's data, which is newer than a snapshot; if those disks are lost, run reinstall {} --allow-quorum-loss and boot the new machines, and otherwise follow \"Restoring\" in docs/reference/etcd.md",
+                text::first_few(&holders),
+                holders.join(" ")
+            );
+        }
+        let mut chosen =
+            controllers().filter(|machine| self.machine.is_none_or(|id| id == machine.id));
+        let ready = chosen.find(|machine| self.reachable.contains(&machine.id));
+        ready.map(|machine| machine.id).context(
+            "no such controller is enrolled and reachable; install one, approve its key, and try again",
+        )
     }
 }

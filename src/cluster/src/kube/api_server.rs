@@ -16,6 +16,14 @@ pub const ENCRYPTION_CONFIG: &str = "encryption.yaml";
 const AUTHENTICATION_CONFIG: &str = "authentication.yaml";
 const AUDIT_POLICY: &str = "audit-policy.yaml";
 
+#[derive(PartialEq, Eq, serde::Serialize)]
+pub struct EncryptionKey {
+    /// Each encrypted value in etcd starts with its key's name.
+    pub name: String,
+    /// The key, in base64.
+    pub secret: String,
+}
+
 type DefaultFlags = Vec<(&'static str, String)>;
 
 /// Whether anonymous requests are allowed for `/livez` and `/readyz`, and for nothing else. This
@@ -48,10 +56,10 @@ pub fn public_files(plane: &ControlPlane) -> [(&'static str, Option<Value>); 2] 
 }
 
 /// Returns the EncryptionConfiguration. The API server writes Secrets with the first provider, and
-/// can read them with either. `key` is in base64.
-pub fn encryption_config(encryption: Encryption, key: &str) -> Value {
+/// its first key, and can read them with any.
+pub fn encryption_config(encryption: Encryption, keys: &[EncryptionKey]) -> Value {
     let mut providers = [
-        json!({ "secretbox": { "keys": [{ "name": "key1", "secret": key }] } }),
+        json!({ "secretbox": { "keys": keys } }),
         json!({ "identity": {} }),
     ];
     if encryption != Encryption::On {

@@ -15,6 +15,9 @@ pub const API_PORT: u16 = 6443;
 /// The user name with which the API server authenticates to kubelets. The manifests grant this user
 /// access to the kubelet API.
 pub const KUBELET_CLIENT_NAME: &str = "kube-apiserver-kubelet-client";
+/// The common name in the API server's serving certificate.
+pub const API_SERVER_NAME: &str = "kube-apiserver";
+pub const FRONT_PROXY_CA_NAME: &str = "front-proxy-ca";
 pub const FRONT_PROXY_NAME: &str = "front-proxy-client";
 
 /// The key that signs service-account tokens. cfssl cannot issue it or the other shared secrets

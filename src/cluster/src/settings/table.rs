@@ -315,6 +315,8 @@ pub static TABLE: &[Setting] = &[
     row(Server, "admission", Choice(&["approve", "address", "tpm"]), Nothing)
         .default("`approve`")
         .about("[How the server decides to trust a machine's key](identity.md#admission)."),
+    row(Server, "backups", Map, Nothing).scope(Top)
+        .about("[Scheduled backups](backups.md#scheduled-backups), as `{to, encrypt_to, every, keep}`."),
     row(Server, "bmc", Map, Nothing)
         .about("The machine's [BMC](power.md), as `{address, secret, sha256, boot, mac}`."),
     row(Server, "certificate_lifetime", Text, Nothing).scope(Top)

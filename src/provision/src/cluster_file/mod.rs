@@ -6,6 +6,7 @@
 mod add_ons;
 mod addresses;
 mod api_address;
+pub mod backups;
 pub mod bmc;
 mod classes;
 mod exposure;
@@ -201,7 +202,7 @@ impl Cluster {
         let name = fields
             .require("cluster_name")
             .and_then(|field| field.parse(names::dns_name));
-        let (served, endpoint) = Served::read(fields, reading.by);
+        let (served, endpoint) = Served::read(fields, reading.by, sources.folder);
         // Without the server, SSH is the only way to give a machine its secrets.
         if served.is_none() {
             fields.require("ssh_authorized_key");

@@ -1,6 +1,7 @@
 //! Describes which program serves a cluster file, and reads the keys that only glowplug-server
 //! uses.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -11,6 +12,8 @@ use glowplug_base::text;
 use glowplug_base::yaml::Fields;
 use glowplug_cluster::kube::names;
 use glowplug_cluster::settings::{self, Reader};
+
+use super::backups::Backups;
 
 /// The keys for the upstream signers that the server forwards requests to. Nodes never get these
 /// keys.
@@ -87,13 +90,25 @@ impl Admission {
     }
 }
 
+/// What a node's settings say about the server's keys. A CA is named by the digest of its key.
+#[derive(Default)]
+pub struct TrustedKeys {
+    /// The CAs that may sign the server's TLS certificate.
+    pub server_cas: Vec<String>,
+    /// This and the next two fields are empty until their keys are first rotated. The CA that signs
+    /// comes first.
+    pub cluster_cas: Vec<String>,
+    pub etcd_cas: Vec<String>,
+    pub secrets_version: Option<String>,
+}
+
 pub struct Served {
     /// The name or address by which machines reach the server.
     pub address: String,
     pub tls_port: u16,
-    /// The SHA-256 digest of the CA that signs the server's TLS certificate. The server fills this
-    /// in after the file has been validated.
-    pub ca_sha256: String,
+    /// The server fills this in after the file has been validated.
+    pub keys: TrustedKeys,
+    pub backups: Option<Backups>,
     /// The name of the admission mode for machines that do not set their own.
     pub admission: &'static str,
     pub certificate_lifetime: Duration,
@@ -105,7 +120,11 @@ pub struct Served {
 impl Served {
     /// Returns the server's settings and the plain HTTP endpoint. The settings are `None` only when
     /// Matchbox serves the file.
-    pub(super) fn read(fields: &mut Fields<'_>, by: ServedBy) -> (Option<Self>, Option<String>) {
+    pub(super) fn read(
+        fields: &mut Fields<'_>,
+        by: ServedBy,
+        folder: &Path,
+    ) -> (Option<Self>, Option<String>) {
         let ServedBy::Server {
             http_port,
             tls_port,
@@ -128,10 +147,14 @@ impl Served {
         let served = Self {
             address: address.unwrap_or_default(),
             tls_port,
-            ca_sha256: "0".repeat(64),
+            keys: TrustedKeys {
+                server_cas: vec!["0".repeat(64)],
+                ..TrustedKeys::default()
+            },
             admission: fields
                 .choice("admission", settings::choices("admission"))
                 .unwrap_or(Admission::default().name()),
+            backups: Backups::read(fields, folder),
             certificate_lifetime: lifetime(fields).unwrap_or(DAY * 365),
             takes_inventory: fields
                 .choice("unknown_machines", settings::choices("unknown_machines"))
@@ -142,8 +165,20 @@ impl Served {
     }
 
     /// Returns the `server` section of a node's settings.
-    pub fn node_section(&self) -> Value {
-        json!({ "url": names::https_url(&self.address, self.tls_port), "ca_sha256": self.ca_sha256 })
+    pub fn node_section(&self, keys: &TrustedKeys, is_controller: bool) -> Value {
+        let mut section = json!({ "url": names::https_url(&self.address, self.tls_port) });
+        let mut add = |key: &str, values: &[String]| match values {
+            [] => {}
+            [only] => section[key] = json!(only),
+            several => section[key] = json!(several),
+        };
+        add("ca_sha256", &keys.server_cas);
+        add("cluster_ca_sha256", &keys.cluster_cas);
+        if is_controller {
+            add("etcd_ca_sha256", &keys.etcd_cas);
+            add("secrets_version", keys.secrets_version.as_slice());
+        }
+        section
     }
 }
 

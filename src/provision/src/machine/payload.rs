@@ -261,7 +261,10 @@ pub fn node_settings(cluster: &Cluster, machine: &Machine) -> Value {
         .and_modify(|typed| *typed = node.kubelet.overrides.clone().into());
     settings.extend(machine.settings.clone());
     if let Some(served) = &cluster.served {
-        settings.insert("server".into(), served.node_section());
+        settings.insert(
+            "server".into(),
+            served.node_section(&served.keys, machine.is_controller),
+        );
     }
     if let Some(secret) = &machine.provisioning.os.outbound.proxy_secret {
         let proxies = outbound(cluster, machine).proxies;

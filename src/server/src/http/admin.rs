@@ -19,7 +19,7 @@ use super::{metrics, page};
 use crate::details;
 use crate::overview::Overview;
 use crate::shared::Server;
-use crate::store::{Db, cluster_facts, problems};
+use crate::store::{Db, problems};
 
 /// Reading a large fleet takes time and memory, so only one request reads at a time.
 static READ_PERMIT: Semaphore = Semaphore::const_new(1);
@@ -49,7 +49,7 @@ async fn read(
 async fn machines(State(server): Shared) -> Answer {
     let answer = read(server, |server, db| {
         let mut problems = problems::every(db)?;
-        problems.extend(server.store.is_failing().then(|| UNWRITABLE.to_owned()));
+        problems.extend(server.state_problem());
         let head = json!({ "cluster": server.fleet().cluster.name, "now": text::date(text::unix_now()), "problems": problems });
         Ok(as_json(&PageData {
             head,
@@ -84,12 +84,9 @@ async fn metrics(State(server): Shared) -> Answer {
     .await?)
 }
 
-const UNWRITABLE: &str = "the state cannot be written; is its disk full?";
-
 async fn health(State(server): Shared) -> Answer {
-    server.store.read(cluster_facts::name)?;
-    match server.store.is_failing() {
-        true => Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, UNWRITABLE)),
-        false => Ok("ok\n".into_response()),
+    match blocking(move || Ok(server.state_problem())).await? {
+        Some(problem) => Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, problem)),
+        None => Ok("ok\n".into_response()),
     }
 }

@@ -8,8 +8,11 @@ use glowplug_base::text;
 use crate::health::Health;
 use crate::overview::{Overview, Row, State};
 use crate::rollout::status::RolloutStatus;
+use crate::rotation::status::RotationStatus;
 use crate::shared::Server;
+use crate::store::backup_schedule::{self, Schedule};
 use crate::store::problems::{self, ProblemKind};
+use crate::store::rotations::RotationState;
 use crate::store::secrets::{self, CaName};
 use crate::store::{Db, certificates, upstream_cas};
 
@@ -212,6 +215,34 @@ fn add_rollout(metrics: &mut Metrics, rollout: Option<&RolloutStatus>) {
     );
 }
 
+fn add_rotation(metrics: &mut Metrics, rotation: Option<&RotationStatus>) {
+    metrics.single(
+        "rotation_phase",
+        "The phase of the unfinished rotation, from 1 to 3, or 0 if there is none",
+        rotation.map_or(0, |rotation| rotation.phase.number() as i64),
+    );
+    metrics.single(
+        "rotation_blocked",
+        "Whether the rotation has stopped or is waiting",
+        rotation.is_some_and(|rotation| rotation.state != RotationState::Running),
+    );
+}
+
+/// These have no samples unless the cluster file has `backups`.
+fn add_backups(metrics: &mut Metrics, schedule: Option<&Schedule>) {
+    let unlabelled = |value: Option<i64>| value.map(|value| (Vec::new(), value));
+    metrics.family(
+        "backup_ok",
+        "Whether the scheduled backups are neither failing nor late",
+        unlabelled(schedule.map(|schedule| schedule.problem(text::unix_now()).is_none().into())),
+    );
+    metrics.family(
+        "backup_last_success_timestamp_seconds",
+        "When the last complete scheduled backup was written",
+        unlabelled(schedule.and_then(|schedule| schedule.succeeded_at)),
+    );
+}
+
 fn ca_expiries(db: &Db) -> Result<Vec<Sample>> {
     let mut samples = Vec::new();
     for name in [CaName::Cluster, CaName::Etcd, CaName::Server] {
@@ -246,8 +277,8 @@ fn add_server(metrics: &mut Metrics, server: &Server, db: &Db) -> Result<()> {
     );
     metrics.single(
         "state_ok",
-        "Whether the state can be written",
-        !server.store.is_failing(),
+        "Whether the state is undamaged and can be written",
+        server.state_problem().is_none(),
     );
     Ok(())
 }
@@ -258,6 +289,8 @@ pub fn text(server: &Server, db: &Db) -> Result<String> {
     add_counts(&mut metrics, &overview.machines);
     add_machines(&mut metrics, &overview.machines);
     add_rollout(&mut metrics, overview.rollout.as_ref());
+    add_rotation(&mut metrics, overview.rotation.as_ref());
+    add_backups(&mut metrics, backup_schedule::get(db)?.as_ref());
     add_server(&mut metrics, server, db)?;
     Ok(metrics.0)
 }

@@ -16,6 +16,7 @@ mod polls;
 mod reporter;
 mod response;
 mod secure;
+mod snapshots;
 pub mod tls;
 
 use std::sync::Arc;

@@ -24,9 +24,10 @@ use super::reporter::reporter;
 use super::response::{
     Answer, Peer, Problem, Shared, as_json, blocking, fingerprint, parse, refuse,
 };
-use super::{diagnostics, enrolment, polls};
+use super::{diagnostics, enrolment, polls, snapshots};
 use crate::admission::{self, Holder};
 use crate::fleet::Fleet;
+use crate::rotation::keyring;
 use crate::shared::Server;
 use crate::signing::Signer;
 use crate::signing::csr::Csr;
@@ -34,7 +35,7 @@ use crate::signing::policy::{self, Entitlement, Requester};
 use crate::store::certificates::{self, MAX_CERTIFICATES, Signed};
 use crate::store::events::{self, EventKind};
 use crate::store::keys::Key;
-use crate::store::{cluster_facts, machines, node_status, secrets, stored_secrets};
+use crate::store::{cluster_facts, machines, node_status, stored_secrets};
 use crate::{reports, resolver};
 
 const MAX_BODY_BYTES: usize = 32 << 10;
@@ -53,6 +54,13 @@ pub fn routes() -> Router<Arc<Server>> {
         .route(protocol::POLL_PATH, post(polls::poll))
         .route(glowplug_cluster::turn::PATH, get(polls::turn))
         .route(protocol::DIAGNOSTICS_PATH, post(diagnostics::exchange))
+        .route(
+            &format!(
+                "{}{{transfer}}/{{offset}}/{{size}}",
+                protocol::SNAPSHOT_PATH
+            ),
+            get(snapshots::send).put(snapshots::receive),
+        )
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
 }
 
@@ -241,7 +249,7 @@ async fn secret(
     let secret = server.store.write(move |db| {
         events::record(db, id, EventKind::Secret, &format!("fetched {name}"))?;
         cluster_facts::change(db, |facts| facts.has_sent_secrets = true)?;
-        secrets::require(db, &name)
+        keyring::controller_secret(db, &name)
     });
     Ok(secret.await?.into_response())
 }

@@ -2,7 +2,7 @@
 //! the jobs, with `start`. The running server carries each out on a thread of its own, in `runner`, and
 //! goes on from the stored stage after a restart.
 
-mod nodes;
+pub(crate) mod nodes;
 mod runner;
 pub mod start;
 

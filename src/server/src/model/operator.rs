@@ -10,8 +10,8 @@ use crate::removal::{self, Removal};
 use crate::rollout::start::{self, Request};
 use crate::store::directory::Directory;
 use crate::store::machines::{self, Record};
-use crate::store::{self, backup};
 use crate::{approval, inputs, restore};
+use crate::{backup, store};
 
 impl World {
     /// Edits the cluster file, often by reverting it. The server may see the edit only later.
@@ -253,7 +253,7 @@ impl World {
     }
 
     pub fn back_up(&mut self) {
-        backup::take(&self.folder, &self.path("backup"))
+        backup::take(&self.folder, &self.path("backup"), &[])
             .map_err(|failure| failure.into_error())
             .unwrap();
         let trusted = self.systems().filter(|system| system.is_trusted);
@@ -270,7 +270,7 @@ impl World {
             if loses_state {
                 std::fs::remove_dir_all(&world.folder.0).unwrap();
             }
-            let restored = restore::run(&world.folder, &world.path("backup"), world.now);
+            let restored = restore::run(&world.folder, &world.path("backup"), None, world.now);
             restored.map_err(|failure| failure.into_error()).unwrap();
             world.log(format!("restore, with the state lost: {loses_state}"));
         });

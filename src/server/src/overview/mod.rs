@@ -15,6 +15,7 @@ use super::bmc::Power;
 use super::cluster_state;
 use super::health::{self, MachineHealth, Uptime};
 use super::rollout::status::RolloutStatus;
+use super::rotation::status::RotationStatus;
 use super::store::bmcs::{self, BmcRecord};
 use super::store::installs::{self, Install};
 use super::store::jobs::{self, Job, Stage};
@@ -178,6 +179,7 @@ pub fn unknown_row(unknown: &Unknown, install: Option<&Install>) -> Row {
 #[derive(Serialize)]
 pub struct Overview {
     pub rollout: Option<RolloutStatus>,
+    pub rotation: Option<RotationStatus>,
     /// The listed machines in the cluster file's order, then those that have left the file and may
     /// still run, then the unknown ones.
     pub machines: Vec<Row>,
@@ -229,7 +231,12 @@ impl Overview {
             .iter()
             .map(|machine| unknown_row(machine, installs.get(&machine.mac)));
         let machines = shown.iter().map(row).chain(unknown_machines).collect();
-        Ok(Self { rollout, machines })
+        let rotation = RotationStatus::read(db, folder)?;
+        Ok(Self {
+            rollout,
+            rotation,
+            machines,
+        })
     }
 }
 

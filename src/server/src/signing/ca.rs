@@ -165,6 +165,26 @@ impl Ca {
         self.sign_body(body)
     }
 
+    /// Signs the certificate of a self-signed CA, so that a client that trusts only this CA accepts what
+    /// that one signs.
+    pub fn cross_sign(&self, other: &Self) -> Result<String> {
+        let mut body = Certificate::from_der(&other.authority.der)?.tbs_certificate;
+        (body.serial_number, body.signature) = (new_serial()?, self.algorithm.clone());
+        body.issuer = self.subject.clone();
+        let end = (self.authority.validity.not_after).min(other.authority.validity.not_after);
+        body.validity.not_after = time(end)?;
+        (body.extensions.get_or_insert_default()).extend(self.authority_key_extension()?);
+        self.sign_body(body)
+    }
+
+    fn authority_key_extension(&self) -> Result<Option<Extension>> {
+        let id = AuthorityKeyIdentifier {
+            key_identifier: self.key_id.clone(),
+            ..Default::default()
+        };
+        (self.key_id.is_some().then(|| extension(&id, false))).transpose()
+    }
+
     fn sign_body(&self, body: TbsCertificate) -> Result<String> {
         let certificate = Certificate {
             signature: BitString::from_bytes(&self.key.sign(&body.to_der()?)?)?,
@@ -188,13 +208,7 @@ impl Ca {
             extension(&ExtendedKeyUsage(usages), false)?,
             extension(&no_ca, true)?,
         ];
-        if self.key_id.is_some() {
-            let id = AuthorityKeyIdentifier {
-                key_identifier: self.key_id.clone(),
-                ..Default::default()
-            };
-            extensions.push(extension(&id, false)?);
-        }
+        extensions.extend(self.authority_key_extension()?);
         if !request.hosts.is_empty() {
             let name = |host: &String| match host.parse::<IpAddr>() {
                 Ok(address) => Ok(address.into()),

@@ -3,6 +3,7 @@
 
 pub mod ca;
 pub mod csr;
+pub mod own;
 pub mod policy;
 pub mod sources;
 mod upstream;
@@ -15,15 +16,17 @@ use glowplug_agent::cluster_secrets;
 use glowplug_agent::issuer::settings::{IssuerSettings, Purpose};
 use glowplug_base::pki::authority::Authority;
 use glowplug_base::pki::leaf::Request;
+use glowplug_cluster::rotation::KeyKind;
 
 use super::store::secrets::{self, CaName};
 use super::store::{Db, Folder, certificates, cluster_facts, keys, upstream_cas};
 use ca::{Ca, Term};
 use csr::Csr;
+use own::OwnSigner;
 use upstream::Upstream;
 
 pub enum Signer {
-    Own(Box<Ca>),
+    Own(Box<OwnSigner>),
     /// Calls to this signer block on the network.
     Upstream(Upstream),
 }
@@ -56,7 +59,11 @@ impl Signer {
             return Upstream::new(settings, trusted.as_deref(), folder, purpose)
                 .map(Self::Upstream);
         }
-        let ca = stored_or_new_ca(db, name)?;
+        let kind = match purpose {
+            Purpose::Cluster => KeyKind::Ca,
+            Purpose::Etcd => KeyKind::EtcdCa,
+        };
+        let own = OwnSigner::open(db, name, kind)?;
         // Machines that have moved to the server hold cfssl's certificates, even if they have not
         // asked the server for any.
         let is_held = is_in_use || keys::any_was_admitted(db)?;
@@ -64,18 +71,18 @@ impl Signer {
             ensure!(
                 Authority::parse_all(cfssl_bundle.as_bytes())?
                     .iter()
-                    .any(|known| known.covers(&ca.authority)),
+                    .any(|known| known.covers(&own.ca.authority)),
                 "cfssl holds this cluster's {name}; keep it in the file, or hand its key over with glowplug-server adopt --{name}"
             );
         }
         upstream_cas::set(db, name, None)?;
-        Ok(Self::Own(ca.into()))
+        Ok(Self::Own(own.into()))
     }
 
-    /// Returns the signing CA's certificate and then those of any CAs above it, in PEM form.
+    /// Returns the signing CA's certificate and then those of any other trusted CAs, in PEM form.
     pub fn bundle(&self) -> Result<String> {
         match self {
-            Self::Own(ca) => Ok(ca.bundle.clone()),
+            Self::Own(own) => Ok(own.bundle()),
             Self::Upstream(upstream) => upstream.bundle(),
         }
     }
@@ -84,7 +91,7 @@ impl Signer {
     /// its profile sets one.
     pub fn sign(&self, request: &Request, csr: &Csr, lifetime: Duration) -> Result<String> {
         match self {
-            Self::Own(ca) => ca.sign(request, &[], &csr.public_key, Term::renewed(lifetime)),
+            Self::Own(own) => own.sign(request, &csr.public_key, Term::renewed(lifetime)),
             Self::Upstream(upstream) => upstream.sign(request, csr),
         }
     }

@@ -4,12 +4,13 @@
 use anyhow::{Context, Result};
 use rusqlite::params;
 
-use glowplug_cluster::diagnostics::{DiagnosticAnswer, DiagnosticRequest};
+use glowplug_cluster::diagnostics::{Diagnostic, DiagnosticAnswer, DiagnosticRequest};
+use glowplug_cluster::node_task::NodeTask;
 
 use super::columns::Json;
 use super::{Db, execute, query_all, query_one};
 
-/// No command waits for this long, so an older request was left by a command that was killed.
+/// A command that still waits renews its request, so an older one was left by a command that was killed.
 const LIFETIME_SECONDS: i64 = 240;
 const IS_UNDELIVERED: &str = "machine = ?1 AND NOT is_delivered AND abs(?2 - asked_at) < ?3";
 
@@ -22,6 +23,23 @@ pub enum RequestState {
 pub fn add(db: &Db, machine: i64, request: &DiagnosticRequest, now: i64) -> Result<()> {
     let sql = "INSERT INTO diagnostics (id, machine, asked_at, request) VALUES (?, ?, ?, ?)";
     execute(db, sql, params![request.id, machine, now, Json(request)]).map(drop)
+}
+
+pub fn renew(db: &Db, id: &str, now: i64) -> Result<()> {
+    let sql = "UPDATE diagnostics SET asked_at = ?2 WHERE id = ?1 AND abs(?2 - asked_at) > ?3";
+    execute(db, sql, params![id, now, LIFETIME_SECONDS / 4]).map(drop)
+}
+
+/// Returns the tasks that the machine has been given, and has not answered.
+pub fn open_tasks(db: &Db, machine: i64) -> Result<Vec<NodeTask>> {
+    let sql =
+        "SELECT request FROM diagnostics WHERE machine = ? AND is_delivered AND answer IS NULL";
+    let requests = query_all(db, sql, [machine], |row| Ok(row.get::<_, Json<_>>(0)?.0))?;
+    let task = |request: DiagnosticRequest| match request.diagnostic {
+        Diagnostic::Task { task } => Some(*task),
+        _ => None,
+    };
+    Ok(requests.into_iter().filter_map(task).collect())
 }
 
 pub fn count_unanswered(db: &Db, machine: i64) -> Result<u32> {
@@ -68,4 +86,8 @@ pub fn remove(db: &Db, id: &str) -> Result<()> {
 pub fn remove_expired(db: &Db, now: i64) -> Result<()> {
     let sql = "DELETE FROM diagnostics WHERE abs(? - asked_at) >= ?";
     execute(db, sql, [now, LIFETIME_SECONDS]).map(drop)
+}
+
+pub fn forget_all(db: &Db) -> Result<()> {
+    execute(db, "DELETE FROM diagnostics", []).map(drop)
 }

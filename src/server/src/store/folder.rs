@@ -15,6 +15,7 @@ use super::{Db, connect, explain, holds_cluster};
 
 pub const DEFAULT_FOLDER: &str = "/var/lib/glowplug-server";
 pub(super) const DATABASE: &str = "state.db";
+const SNAPSHOT: &str = "etcd-snapshot.db";
 /// This file holds the cluster's name, and shows that a server has run on the folder.
 const SERVED_MARK: &str = "cluster-name";
 
@@ -24,6 +25,18 @@ pub struct Folder(pub PathBuf);
 impl Folder {
     pub fn database(&self) -> PathBuf {
         self.0.join(DATABASE)
+    }
+
+    /// The newest snapshot of etcd that a controller has sent, or that a backup held.
+    pub fn snapshot(&self) -> PathBuf {
+        self.0.join(SNAPSHOT)
+    }
+
+    /// Whether the path is that of the database, its journal or the snapshot.
+    pub fn owns(&self, path: &Path) -> bool {
+        let name = files::name_of(path);
+        files::folder_of(path).canonicalize().ok() == self.0.canonicalize().ok()
+            && (name.starts_with(DATABASE) || name == SNAPSHOT)
     }
 
     /// Returns the command line that runs `arguments` on this folder.
@@ -58,10 +71,10 @@ impl Folder {
 
     /// Gives the file to the folder's owner. Root may run commands on the folder of a server that
     /// runs as another user.
-    pub(super) fn chown_to_owner(&self, file: &Path) -> Result<()> {
+    pub(crate) fn chown_to_owner(&self, file: &Path) -> Result<()> {
         let owner = self.0.metadata()?;
         if nix::unistd::geteuid().is_root() && owner.uid() != 0 {
-            std::os::unix::fs::chown(file, Some(owner.uid()), Some(owner.gid()))?;
+            std::os::unix::fs::lchown(file, Some(owner.uid()), Some(owner.gid()))?;
         }
         Ok(())
     }
@@ -132,7 +145,7 @@ impl Folder {
         self.open_from_version(NEWEST_VERSION)
     }
 
-    pub(super) fn open_from_version(&self, oldest: usize) -> Result<Db> {
+    pub(crate) fn open_from_version(&self, oldest: usize) -> Result<Db> {
         let path = self.database();
         let exists = path.try_exists().with_context(|| {
             format!(

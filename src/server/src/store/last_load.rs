@@ -42,3 +42,15 @@ pub fn set_server(db: &Db, served_by: ServedBy, binaries: &BinaryDigests) -> Res
     let sql = "UPDATE last_load SET server = ?1 WHERE server IS NOT ?1";
     execute(db, sql, [Json((served_by, binaries))]).map(drop)
 }
+
+/// Returns the paths of the last good cluster file and, after it, of all that it names.
+pub fn good_paths(db: &Db) -> Result<Vec<PathBuf>> {
+    let sql = "SELECT good_paths FROM last_load WHERE good_paths IS NOT NULL";
+    let paths = query_one(db, sql, [], |row| Ok(row.get::<_, Json<_>>(0)?.0))?;
+    Ok(paths.unwrap_or_default())
+}
+
+pub fn set_good_paths(db: &Db, paths: &[String]) -> Result<()> {
+    let sql = "UPDATE last_load SET good_paths = ?1 WHERE good_paths IS NOT ?1";
+    execute(db, sql, [Json(paths)]).map(drop)
+}

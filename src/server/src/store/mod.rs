@@ -3,6 +3,7 @@
 
 pub mod architectures;
 pub mod backup;
+pub mod backup_schedule;
 pub mod bmcs;
 pub mod certificates;
 pub mod cluster_facts;
@@ -15,6 +16,7 @@ pub mod good_inputs;
 pub mod health_reports;
 pub mod ignition_configs;
 pub mod installs;
+pub mod integrity;
 pub mod jobs;
 pub mod keys;
 pub mod last_load;
@@ -25,8 +27,10 @@ mod migrations;
 pub mod node_status;
 pub mod pool;
 pub mod problems;
+pub mod rotations;
 pub mod secrets;
 pub mod server_addresses;
+pub mod spare_keys;
 pub mod status_record;
 pub mod steps;
 pub mod stored_secrets;

@@ -4,8 +4,10 @@ use anyhow::Result;
 use rusqlite::params;
 use serde::Serialize;
 
+use glowplug_base::text;
+
 use super::columns::Word;
-use super::{Db, execute, query_one};
+use super::{Db, backup_schedule, execute, query_one};
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -42,5 +44,8 @@ pub fn set(db: &Db, kind: ProblemKind, message: Option<&str>) -> Result<()> {
 pub fn every(db: &Db) -> Result<Vec<String>> {
     let kinds = [ProblemKind::Cluster, ProblemKind::Boot, ProblemKind::Assets];
     let messages = kinds.map(|kind| get(db, kind));
-    messages.into_iter().filter_map(Result::transpose).collect()
+    let of_backups =
+        backup_schedule::get(db)?.and_then(|schedule| schedule.problem(text::unix_now()));
+    let messages = messages.into_iter().chain([Ok(of_backups)]);
+    messages.filter_map(Result::transpose).collect()
 }

@@ -12,8 +12,9 @@
  *   doctor_failure: ?{check: string, cause: string, remedy: string}}} Row
  * @typedef {{is_stopped: boolean, done: number, total: number, machine: string, headline: string,
  *   detail: string}} Rollout
+ * @typedef {{state: string, headline: string, detail: string, command: ?string}} Rotation
  * @typedef {{cluster: string, now: string, problems: string[], rollout: ?Rollout,
- *   machines: Row[]}} Overview
+ *   rotation: ?Rotation, machines: Row[]}} Overview
  * @typedef {{fingerprint: string, address: string, reason: string, command: ?string}} Key
  * @typedef {Row & {admission: ?string, key: ?Key, pending_keys: Key[], log: string[],
  *   certificates: {subject: string, not_after: string, current: boolean}[],

@@ -39,6 +39,18 @@ function drawRollout({ rollout, machines }) {
   });
 }
 
+/** @param {Overview} overview */
+function drawRotation({ rotation }) {
+  const banner = byId("rotation");
+  banner.hidden = !rotation;
+  banner.dataset.state = { stopped: "failed", waiting: "pending" }[rotation?.state ?? ""] ?? "installing";
+  draw(banner, rotation, () => {
+    if (!rotation) return [];
+    const advice = rotation.command ? [make("small", {}, `To go on, run: ${rotation.command}`)] : [];
+    return [make("strong", {}, rotation.headline), make("div", { className: "cause" }, rotation.detail), ...advice];
+  });
+}
+
 /** @param {Overview} overview @param {string} chosenGroup */
 export function drawHeader(overview, chosenGroup) {
   const { cluster, machines, problems, rollout } = overview;
@@ -63,6 +75,7 @@ export function drawHeader(overview, chosenGroup) {
   document.title = [summary, rollout?.headline, cluster].filter(Boolean).join(" · ");
   // A problem that is too long scrolls, and the keyboard can do that only if it has the focus.
   draw(byId("problems"), problems, () => problems.map((text) => make("p", { tabIndex: 0 }, text)));
+  drawRotation(overview);
   drawRollout(overview);
 }
 

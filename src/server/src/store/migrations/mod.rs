@@ -12,7 +12,7 @@ const APPLICATION_ID: i32 = 0x676c_6f77;
 
 /// A database's version is the number of these scripts that it has run. Never change the
 /// statements of a script: add a new script at the end.
-const MIGRATIONS: [&str; 7] = [
+const MIGRATIONS: [&str; 8] = [
     include_str!("1_schema.sql"),
     include_str!("2_rollouts.sql"),
     include_str!("3_imports.sql"),
@@ -20,6 +20,7 @@ const MIGRATIONS: [&str; 7] = [
     include_str!("5_typed_tables.sql"),
     include_str!("6_waves.sql"),
     include_str!("7_power.sql"),
+    include_str!("8_rotation.sql"),
 ];
 
 pub const NEWEST_VERSION: usize = MIGRATIONS.len();
