@@ -13,6 +13,8 @@ pub const OLD: &str = "v1.33.4";
 pub const NEW: &str = "v1.34.3";
 pub const ROLLOUT: &str =
     "timeout 900 setpriv --pdeathsig KILL glowplug-server --state state rollout";
+pub const ETCDCTL: &str = "cd /etc/kubernetes/pki/apiserver; etcdctl --endpoints https://127.0.0.1:2379 \
+    --cacert etcd-ca.pem --cert etcd-client.pem --key etcd-client-key.pem";
 const SERVER_FLAGS: &str = "-k key.asc -b mirror";
 
 pub struct Cluster<'a> {

@@ -5,13 +5,11 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::cluster::{Cluster, NEW, OLD, ROLLOUT};
+use crate::cluster::{Cluster, ETCDCTL, NEW, OLD, ROLLOUT};
 use crate::nodes::{NAMES, Node, start_site, within};
 use crate::support::{checkout, sandboxed};
 
 const SECRET: &str = "swordfish-in-the-clear";
-const ETCDCTL: &str = "cd /etc/kubernetes/pki/apiserver; etcdctl --endpoints https://127.0.0.1:2379 \
-    --cacert etcd-ca.pem --cert etcd-client.pem --key etcd-client-key.pem";
 
 #[test]
 fn a_cluster_outlives_upgrades_and_losses() {
