@@ -15,6 +15,8 @@ enum Level {
     /// AVX-512 with the byte instructions of Ice Lake and Zen 4.
     #[cfg(target_arch = "x86_64")]
     Avx512,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -40,19 +42,24 @@ impl Kernels {
                 Level::Avx512,
                 has!("avx512bw", "avx512vl", "avx512vbmi", "avx512vbmi2", "gfni"),
             ),
+            #[cfg(target_arch = "aarch64")]
+            (Level::Neon, std::arch::is_aarch64_feature_detected!("neon")),
         ];
         levels
             .into_iter()
             .map_while(|(level, is_supported)| is_supported.then_some(Self(level)))
     }
 
-    #[cfg(any(test, feature = "fuzz"))]
     pub fn name(self) -> String {
         format!("{:?}", self.0).to_lowercase()
     }
 
+    /// For benchmarks, `GLOWPLUG_DECODER` can name a slower implementation. It never selects one that
+    /// the processor lacks.
     pub fn fastest() -> Self {
-        Self::all().last().unwrap_or(Self::PORTABLE)
+        let wanted = std::env::var("GLOWPLUG_DECODER").unwrap_or_default();
+        let named = Self::all().find(|kernels| kernels.name() == wanted);
+        named.or(Self::all().last()).unwrap_or(Self::PORTABLE)
     }
 
     /// Runs portable code with this level's instructions enabled, so that the compiler can use
@@ -76,6 +83,8 @@ impl Kernels {
         }
         match self.0 {
             Level::Portable => portably(work),
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon => portably(work),
             // SAFETY: `all` creates this level only if the processor has AVX2 and the other
             // features.
             #[cfg(target_arch = "x86_64")]
@@ -90,12 +99,15 @@ impl Kernels {
     pub fn undo_mtf(self, alphabet: &[u8; 256], symbols: &mut [u8]) {
         match self.0 {
             Level::Portable => mtf::undo_portably(alphabet, symbols),
-            // SAFETY: `all` creates this level only if the processor has AVX2.
+            // SAFETY: `all` creates this level only if the processor has AVX2 and POPCNT.
             #[cfg(target_arch = "x86_64")]
             Level::Avx2 => unsafe { super::avx2::undo_mtf(alphabet, symbols) },
             // SAFETY: `all` creates this level only if the processor has the AVX-512 features.
             #[cfg(target_arch = "x86_64")]
             Level::Avx512 => unsafe { super::avx512::undo_mtf(alphabet, symbols) },
+            // SAFETY: `all` creates this level only if the processor has NEON.
+            #[cfg(target_arch = "aarch64")]
+            Level::Neon => unsafe { super::neon::undo_mtf(alphabet, symbols) },
         }
     }
 }

@@ -20,6 +20,8 @@ pub mod fuzz;
 mod huffman;
 mod kernels;
 mod mtf;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod runs;
 mod split;
 #[cfg(test)]

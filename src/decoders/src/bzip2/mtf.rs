@@ -9,9 +9,12 @@ pub const BATCH: usize = 64;
 /// The number of batches that are traced in parallel, because within a batch each move depends on
 /// the previous one.
 pub const TRACED: usize = 8;
-/// Each stage runs on this many batches before the next stage starts, so that no stage waits for
-/// recent stores to complete.
+/// This many batches are traced before any is applied, so that no stage waits for recent stores to
+/// complete.
 const GROUP: usize = 2 * TRACED;
+/// The last steps are found this many batches before they are needed. That is limited by stores and
+/// `apply` by arithmetic, so the processor overlaps the two.
+const AHEAD: usize = 2;
 /// The value in `LastSteps` for a place that the batch does not use.
 pub const UNUSED: u8 = u8::MAX;
 
@@ -22,6 +25,25 @@ pub type Moves = [u8; 2 * BATCH];
 pub type LastSteps = [u8; 256];
 /// The 256 byte values, with room for a vector to be stored at any place.
 pub type List = [u8; 512];
+
+/// The shuffle that packs eight bytes together, for each bit mask of the holes (bytes to drop).
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub static PACK_EIGHT: [u64; 256] = {
+    let mut shuffles = [0; 256];
+    let mut holes = 0;
+    while holes < 256 {
+        let (mut byte, mut kept) = (0, 0);
+        while byte < 8 {
+            if holes >> byte & 1 == 0 {
+                shuffles[holes] |= byte << (8 * kept);
+                kept += 1;
+            }
+            byte += 1;
+        }
+        holes += 1;
+    }
+    shuffles
+};
 
 #[repr(align(64))]
 struct Aligned<T>(T);
@@ -57,23 +79,30 @@ pub fn undo_with(
         }
         // `black_box` forces the places through memory. Loading bytes is faster than extracting
         // them from vectors.
-        for (places, last_steps) in std::hint::black_box(&*places).iter().zip(&mut *last_steps) {
-            *last_steps = [UNUSED; _];
-            for (step, &place) in places.iter().enumerate() {
-                last_steps[usize::from(place)] = step as u8;
+        let places = std::hint::black_box(&*places);
+        (0..AHEAD).for_each(|index| find_last_steps(&places[index], &mut last_steps[index]));
+        for (index, batch) in group.iter_mut().enumerate() {
+            if index + AHEAD < GROUP {
+                find_last_steps(&places[index + AHEAD], &mut last_steps[index + AHEAD]);
             }
-        }
-        for ((batch, places), last_steps) in group.iter_mut().zip(&*places).zip(&*last_steps) {
-            *batch = apply(list, places, last_steps, next_list);
+            *batch = apply(list, &places[index], &last_steps[index], next_list);
             (list, next_list) = (next_list, list);
         }
+    }
+}
+
+#[inline(always)]
+fn find_last_steps(places: &Batch, last_steps: &mut LastSteps) {
+    *last_steps = [UNUSED; _];
+    for (step, &place) in places.iter().enumerate() {
+        last_steps[usize::from(place)] = step as u8;
     }
 }
 
 /// Returns each rank's place in the list as it was before the batch. To undo one move, the front
 /// entry goes back to the move's rank, and every other entry up to that rank goes one place
 /// forward.
-fn trace(moves: &[Moves; TRACED]) -> [Batch; TRACED] {
+pub fn trace(moves: &[Moves; TRACED]) -> [Batch; TRACED] {
     const PART: usize = 16;
     let mut places = [[0; BATCH]; TRACED];
     // Each part of the batch only needs to trace back through the moves before its own end.
