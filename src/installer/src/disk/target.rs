@@ -365,6 +365,11 @@ impl Target {
         synced.with_context(|| format!("flushing {}", self.path.display()))
     }
 
+    /// Unlike `sync`, this keeps the kernel's cache of the disk.
+    pub fn flush(&self) -> Result<()> {
+        (self.file.sync_data()).with_context(|| format!("flushing {}", self.path.display()))
+    }
+
     /// Makes the kernel reread the partition table, so that no device node remains for an old
     /// partition.
     pub fn reread_partitions(&self) {

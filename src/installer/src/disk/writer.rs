@@ -13,8 +13,11 @@ use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use super::target::{ALIGNMENT, Target};
 
 const BUFFER_BYTES: usize = 1 << 20;
-/// With two requests in flight, the device does not sit idle between requests.
-const THREADS: usize = 2;
+/// With several requests in flight, the device does not sit idle between them, or during a flush.
+const THREADS: usize = 4;
+/// The device's cache is flushed after this much data, while the decoder works on. Otherwise the
+/// install would wait for all of it at the end.
+const FLUSH_BYTES: u64 = 32 << 20;
 /// A shorter run of zeros is cheaper to write together with the surrounding data.
 const MIN_ZERO_REQUEST: u64 = 256 << 10;
 /// Limits the size of one request, so that progress keeps updating on a device that has to be sent
@@ -194,7 +197,10 @@ fn perform(
         } => {
             target.write_at(offset, &buffer.bytes()[..len])?;
             let _ = free_buffers.send(buffer);
-            done.data.fetch_add(len as u64, Ordering::Relaxed);
+            let before = done.data.fetch_add(len as u64, Ordering::Relaxed);
+            if before / FLUSH_BYTES != (before + len as u64) / FLUSH_BYTES {
+                target.flush()?;
+            }
         }
     }
     Ok(())
