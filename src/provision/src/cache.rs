@@ -1,10 +1,10 @@
 //! Downloads one file into the asset cache. The file gets its final name only once it is verified.
 //! Until then it has a hidden name, and a later run can resume the download from there.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -84,6 +84,19 @@ impl Proof {
     }
 }
 
+/// Identifies a file as it was when it passed a check. Any write changes its ctime.
+#[derive(Clone, PartialEq, Eq)]
+struct Verification {
+    inode: u64,
+    changed_at: (i64, i64),
+    proof: Vec<u8>,
+}
+
+fn verified_files() -> MutexGuard<'static, BTreeMap<PathBuf, Verification>> {
+    static VERIFIED: Mutex<BTreeMap<PathBuf, Verification>> = Mutex::new(BTreeMap::new());
+    VERIFIED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// Returns the hidden name that a file has until it is verified.
 pub fn partial_path(path: &Path) -> PathBuf {
     path.with_file_name(format!(".{}.part", files::name_of(path)))
@@ -103,7 +116,7 @@ impl Asset {
     pub fn ensure(&self, fetcher: &Fetcher, cancellation: &Cancellation) -> Result<bool> {
         let _reservation = Reservation::take(&self.path)?;
         cancellation.check()?;
-        let is_cached = self.proof.check(&self.path).is_ok();
+        let is_cached = self.is_cached();
         let part = partial_path(&self.path);
         if is_cached {
             let _ = fs::remove_file(&part);
@@ -123,7 +136,33 @@ impl Asset {
                 .and_then(|()| files::sync_folder_of(&self.path))
                 .with_context(|| format!("writing {}", self.path.display()))?;
         }
+        self.remember_verified();
         Ok(!is_cached)
+    }
+
+    /// The file is hashed only if this process has not verified it, unchanged, against the same proof.
+    fn is_cached(&self) -> bool {
+        let known = verified_files().get(&self.path).cloned();
+        (known.is_some() && known == self.verification()) || self.proof.check(&self.path).is_ok()
+    }
+
+    fn remember_verified(&self) {
+        verified_files().extend(
+            self.verification()
+                .map(|verification| (self.path.clone(), verification)),
+        );
+    }
+
+    fn verification(&self) -> Option<Verification> {
+        let file = self.path.metadata().ok()?;
+        Some(Verification {
+            inode: file.ino(),
+            changed_at: (file.ctime(), file.ctime_nsec()),
+            proof: match &self.proof {
+                Proof::Signed(_, signature) => signature.clone(),
+                Proof::Hash(hash) => hash.clone().into_bytes(),
+            },
+        })
     }
 
     fn download(&self, fetcher: &Fetcher, part: &Path, cancellation: &Cancellation) -> Result<()> {
