@@ -76,7 +76,7 @@ fn apply_all(
     mut objects: Vec<Manifest>,
     timeout: Duration,
 ) -> Result<Vec<Manifest>, Failure> {
-    Backoff::new(timeout)
+    Backoff::local(timeout)
         .retry("the API server", || api.get("/readyz"))
         .context("waiting for the API server")
         .map_err(Refused)?;

@@ -203,6 +203,8 @@ pub struct Backoff {
     limit: Duration,
     started: Instant,
     pause: Duration,
+    longest_pause: Duration,
+    warned_at: Option<Instant>,
 }
 
 impl Backoff {
@@ -211,11 +213,21 @@ impl Backoff {
             limit,
             started: Instant::now(),
             pause: FIRST_PAUSE,
+            longest_pause: MAX_PAUSE,
+            warned_at: None,
+        }
+    }
+
+    /// For a program on this machine, which quick retries cannot overload.
+    pub fn local(limit: Duration) -> Self {
+        Self {
+            longest_pause: FIRST_PAUSE,
+            ..Self::new(limit)
         }
     }
 
     pub fn reset(&mut self) {
-        *self = Self::new(self.limit);
+        (self.started, self.pause) = (Instant::now(), FIRST_PAUSE);
     }
 
     /// Sleeps until the next attempt. Returns the error instead if it is final or the time is up.
@@ -233,12 +245,16 @@ impl Backoff {
             .mul_f64(0.5 + fastrand::f64() / 2.0)
             .max(retry_after.unwrap_or_default())
             .min(remaining);
-        self.pause = (self.pause * 2).min(MAX_PAUSE);
-        warn!(
-            "{subject}: {error:#}; trying again in {:.1} s, for {} s more",
-            pause.as_secs_f64(),
-            remaining.as_secs()
-        );
+        self.pause = (self.pause * 2).min(self.longest_pause);
+        let is_recent = |at: Instant| self.longest_pause < MAX_PAUSE && at.elapsed() < MAX_PAUSE;
+        if !self.warned_at.is_some_and(is_recent) {
+            self.warned_at = Some(Instant::now());
+            warn!(
+                "{subject}: {error:#}; trying again in {:.1} s, for {} s more",
+                pause.as_secs_f64(),
+                remaining.as_secs()
+            );
+        }
         std::thread::sleep(pause);
         Ok(())
     }
