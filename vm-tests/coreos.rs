@@ -81,6 +81,25 @@ fn typhoons_arguments_install_it_with_256_mib_and_ignition_runs_once() {
 }
 
 #[test]
+fn after_kexec_ignition_runs_once_and_the_next_boot_is_grubs() {
+    sandboxed(|sandbox| {
+        let _mirror = sandbox.serve_stand_in(&crate::kexec::counting_config());
+        sandbox.sh(&format!(
+            "ln -s {}/mirror mirror/coreos",
+            built("COREOS_STAND_IN").display()
+        ));
+        let [first, _] = sandbox.boots_twice_after_kexec(
+            "glowplug.os=fedora-coreos glowplug.disk=/dev/vda glowplug.base-url=http://10.0.2.2:8080/coreos glowplug.kernel-arg=root=LABEL=root \
+            glowplug.ignition=http://10.0.2.2:8080/config.ign glowplug.first-boot-arg=only=first",
+        );
+        assert!(
+            first.contains(" rw ignition.firstboot ") && first.contains("only=first mitigations"),
+            "{first}"
+        );
+    });
+}
+
+#[test]
 fn on_4096_byte_sectors_it_boots_by_uefi_with_its_console_and_a_bond() {
     sandboxed(|sandbox| {
         let _cluster = start_cluster(sandbox);

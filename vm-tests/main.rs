@@ -12,6 +12,7 @@ mod disaster;
 mod failures;
 mod hardware;
 mod ipv6;
+mod kexec;
 mod life;
 mod machine;
 mod matchbox;

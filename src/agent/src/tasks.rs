@@ -87,5 +87,5 @@ pub fn load_installer(installer: &Installer, options: &Options) -> Result<()> {
     );
     files::remove_folder(&folder)?;
     ensure!(options.root.is_live(), "--root changes only files");
-    kexec::load(&kernel, &initrd, &installer.arguments).context("the kernel refuses kexec")
+    kexec::load(&kernel, Some(&initrd), &installer.arguments).context("the kernel refuses kexec")
 }

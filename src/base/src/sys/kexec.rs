@@ -12,13 +12,14 @@ const KEXEC_FILE_LOAD: libc::c_long = 320;
 #[cfg(not(target_arch = "x86_64"))]
 const KEXEC_FILE_LOAD: libc::c_long = 294;
 const UNLOAD: libc::c_ulong = 1;
+const NO_INITRAMFS: libc::c_ulong = 4;
 
 /// The kernel copies both files, so they may be removed afterwards.
-pub fn load(kernel: &File, initrd: &File, arguments: &str) -> io::Result<()> {
+pub fn load(kernel: &File, initrd: Option<&File>, arguments: &str) -> io::Result<()> {
     let arguments = CString::new(arguments)?;
     let line = arguments.as_bytes_with_nul();
-    let (kernel, initrd, flags): (_, _, libc::c_ulong) =
-        (kernel.as_raw_fd(), initrd.as_raw_fd(), 0);
+    let (initrd, flags) = initrd.map_or((-1, NO_INITRAMFS), |initrd| (initrd.as_raw_fd(), 0));
+    let kernel = kernel.as_raw_fd();
     // SAFETY: the call reads `line`, whose length it is given.
     let result = unsafe {
         libc::syscall(

@@ -254,6 +254,10 @@ pub static TABLE: &[Setting] = &[
         .default("`false`")
         .about("Whether the server boots the machine [through shim](media.md#secure-boot), for \
             Secure Boot. `glowplug render` ignores it."),
+    row(Installer, "kexec", Switch, Nothing)
+        .default("`false`")
+        .about("Whether glowplug's installer [starts the new system directly](kernel-arguments.md#kexec), \
+            without a second pass through the firmware. Other installers reboot."),
     row(Installer, "root_mirror", Text, Reinstall).merge(Clearable)
         .about("A second disk, to put [the ROOT partition on a RAID 1](disks.md#a-mirrored-root). \
             The install erases this disk too."),

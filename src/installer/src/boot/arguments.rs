@@ -20,6 +20,8 @@ use crate::os;
 pub struct Arguments {
     pub install: Overrides,
     pub after: Option<After>,
+    /// Whether the reboot after an install skips the firmware, if it can.
+    pub uses_kexec: bool,
     pub time_servers: Vec<String>,
     /// Whether this boot only reports the hardware.
     pub is_inventory: bool,
@@ -72,7 +74,7 @@ impl Arguments {
         typos::check(words)?;
         let (mut after, mut time_servers, mut profile) = (None, Vec::new(), None);
         let (mut flags, mut is_inventory, mut server) = (Flags::default(), false, None);
-        let mut wiped_disks = Vec::new();
+        let (mut wiped_disks, mut uses_kexec) = (Vec::new(), false);
         for (key, value) in words {
             let value = value.as_deref();
             let required = || {
@@ -86,8 +88,11 @@ impl Arguments {
                 }
                 None => {}
                 Some("after") => {
+                    uses_kexec = required()?.eq_ignore_ascii_case("kexec");
                     let known = After::from_str(required()?, true).ok();
-                    after = Some(known.context("glowplug.after is reboot, poweroff or halt")?)
+                    let known = known.or(uses_kexec.then_some(After::Reboot));
+                    after =
+                        Some(known.context("glowplug.after is reboot, kexec, poweroff or halt")?)
                 }
                 Some("inventory") => is_inventory = is_on(key, value)?,
                 Some("wipe") => wiped_disks = required()?.split(',').map(str::to_owned).collect(),
@@ -106,6 +111,7 @@ impl Arguments {
         Ok(Self {
             install: Overrides::parse(flags.flags, &flags.switched_off)?,
             after,
+            uses_kexec,
             time_servers,
             is_inventory,
             wiped_disks,
@@ -313,7 +319,7 @@ mod tests {
             ),
             ("glowplug.disk", "needs a value"),
             ("glowplug.uefi=maybe", "switch"),
-            ("glowplug.after=sleep", "reboot, poweroff or halt"),
+            ("glowplug.after=sleep", "reboot, kexec, poweroff or halt"),
             ("glowplug.log=syslog", "HOST:PORT"),
             ("glowplug.if-installed=", "--if-installed"),
             (

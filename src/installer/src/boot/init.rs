@@ -13,7 +13,7 @@ use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::Pid;
 
 use glowplug_base::sys::cmdline::split;
-use glowplug_base::sys::process;
+use glowplug_base::sys::{kexec, process};
 
 use super::arguments;
 use super::console::Outputs;
@@ -155,7 +155,11 @@ fn supervise(
 }
 
 fn leave(after: After, outputs: &Outputs) -> Result<Infallible> {
+    let uses_kexec = after == After::Reboot && kexec::is_loaded();
     let (action, mode) = match after {
+        After::Reboot if uses_kexec => {
+            ("starting the new system by kexec", RebootMode::RB_AUTOBOOT)
+        }
         After::Reboot => ("rebooting", RebootMode::RB_AUTOBOOT),
         After::Poweroff => ("powering off", RebootMode::RB_POWER_OFF),
         After::Halt => ("halting", RebootMode::RB_HALT_SYSTEM),
@@ -172,6 +176,10 @@ fn leave(after: After, outputs: &Outputs) -> Result<Infallible> {
     });
     let _ = wait.recv_timeout(SYNC_DEADLINE);
     outputs.drain();
+    if uses_kexec {
+        let Err(error) = reboot(RebootMode::RB_KEXEC);
+        outputs.print(&format!("glowplug: kexec failed, so rebooting: {error}"));
+    }
     reboot(mode).with_context(|| action)
 }
 

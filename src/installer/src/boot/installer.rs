@@ -225,6 +225,7 @@ fn prepare(
     let mut settings = args.install(args.source(|_| String::new())?)?;
     settings.awaits_config = true;
     settings.is_unattended = true;
+    settings.loads_kernel = arguments.uses_kexec;
     settings.network = network;
     settings.enrolment_token = medium::enrolment_token();
     let fetcher = profile.extend(&args.network.fetcher()?);

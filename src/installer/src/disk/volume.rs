@@ -187,6 +187,11 @@ impl Volume {
             .map(File::from)
     }
 
+    pub fn open_to_read(&self, path: &Path) -> Result<File> {
+        (self.open(path, OFlag::O_RDONLY | OFlag::O_NONBLOCK))
+            .with_context(|| format!("reading {}", path.display()))
+    }
+
     pub fn read(&self, path: &Path) -> Result<Option<Vec<u8>>> {
         match self.open(path, OFlag::O_RDONLY | OFlag::O_NONBLOCK) {
             Err(Errno::ENOENT) => Ok(None),

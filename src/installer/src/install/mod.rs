@@ -49,7 +49,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use tracing::info;
+use tracing::{info, warn};
 
 use glowplug_base::failure::Failure::{self, Failed, Refused};
 use glowplug_base::fetch::Fetcher;
@@ -60,7 +60,7 @@ use crate::disk::inventory::Machine;
 use crate::disk::target::Target;
 use crate::disk::uefi::Rank;
 use crate::disk::{choose, names};
-use crate::os::system::Release;
+use crate::os::{self, system::Release};
 use destruction::Destruction;
 use disk_contents::SearchDepth;
 use existing::Existing;
@@ -122,6 +122,12 @@ pub fn run(machine: &Machine, fetcher: &Fetcher, install: &Install) -> Result<Ou
         .for_each(|disk| disk.reread_partitions());
     written.map_err(Failed)?;
     boot_entry::after_install(install, &plan.target, &plan.image.table).map_err(Failed)?;
+    let table = &plan.storage.install.table;
+    if install.loads_kernel
+        && let Err(error) = os::of_image(table).load_kernel(&plan.target, table)
+    {
+        warn!("kexec is not possible, so the machine reboots through its firmware: {error:#}");
+    }
     Ok(Outcome::Installed(format!(
         "Success! Installed {}",
         plan.summary()

@@ -319,6 +319,8 @@ pub struct Install {
     /// Whether the install is unattended, so that nobody would read a warning before the machine
     /// reboots.
     pub is_unattended: bool,
+    /// Whether to load the new system's kernel afterwards, so that the reboot can skip the firmware.
+    pub loads_kernel: bool,
     pub enrolment_token: Option<Vec<u8>>,
     /// Whether to wait for an Ignition config that does not exist yet.
     pub awaits_config: bool,
@@ -436,6 +438,7 @@ impl InstallArgs {
                 || self.report.is_some()
                 || self.if_installed == IfInstalled::Keep,
             awaits_config: false,
+            loads_kernel: false,
             network: NetworkConfig::default(),
             copy_network: self.copy_network,
             verify_first: self.verify_first,

@@ -12,6 +12,7 @@ pub mod containerd;
 mod fedora_atomic;
 mod fedora_coreos;
 mod flatcar;
+mod grub_variables;
 pub mod ignition_config;
 pub mod outbound;
 pub mod provisioner;

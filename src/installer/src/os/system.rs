@@ -83,6 +83,12 @@ pub trait System: Sync {
         bail!("the root of {} cannot be mirrored", self.name())
     }
 
+    /// Loads the kernel of a disk that has just been installed, with the arguments that its boot
+    /// loader would give it, for kexec.
+    fn load_kernel(&self, _: &Target, _: &Table) -> Result<()> {
+        bail!("only its own boot loader can start {}", self.name())
+    }
+
     // These methods recognise an existing install.
 
     /// Whether the system would treat a disk with this table as its own, even if it booted from

@@ -56,7 +56,11 @@ impl KernelArgs {
             ));
             inherited.clear();
         }
+        // This comes first, so that a `glowplug.after` of the user's own wins.
+        let kexec = (provisioning.uses_kexec && provisioning.boots_glowplug())
+            .then(|| "glowplug.after=kexec".to_owned());
         let mut all = [
+            Vec::from_iter(kexec),
             provisioning.kernel_args.clone(),
             provisioning.network_args.clone(),
             inherited,
@@ -81,6 +85,10 @@ impl KernelArgs {
         // Arguments with iPXE variables cannot be checked, because their values are not known yet.
         words.retain(|word| !has_variable(word));
         let arguments = Arguments::parse(&words)?;
+        ensure!(
+            !arguments.uses_kexec || provisioning.boots_glowplug(),
+            "only glowplug's own installer can end with kexec; use installer: glowplug"
+        );
         // A parse error matters only for glowplug's installer, because other installers accept more
         // forms.
         let network = match arguments::network(&words) {

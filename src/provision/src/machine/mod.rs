@@ -98,7 +98,7 @@ pub fn all<T>(
         let key = (
             (&provisioning.kernel_args, &provisioning.network_args),
             id,
-            provisioning.boots_live_image,
+            (provisioning.boots_live_image, provisioning.uses_kexec),
             &provisioning.os.disk,
             provisioning.os.version(),
         );

@@ -22,7 +22,7 @@ use crate::os::setup::Setup;
 
 pub const NETWORK_FOLDER: &str = "/coreos-firstboot-network";
 const EMPTY_CONFIG: &[u8] = br#"{"ignition":{"version":"3.0.0"}}"#;
-const FIRST_BOOT_FLAG: &str = "/ignition.firstboot";
+pub const FIRST_BOOT_FLAG: &str = "/ignition.firstboot";
 
 pub fn files(setup: &Setup) -> Result<Vec<File>> {
     ensure!(

@@ -67,7 +67,7 @@ pub fn edit(boot: &Volume, platform: Option<&str>, arguments: &[String]) -> Resu
 }
 
 /// Returns the path of the default boot entry. OSTree gives that entry the name that sorts last.
-fn default_entry(boot: &Volume) -> Result<PathBuf> {
+pub fn default_entry(boot: &Volume) -> Result<PathBuf> {
     // Resolving a dummy name inside the folder makes every link on the way resolve within the
     // mounted filesystem. The dummy name is then dropped.
     let (_open, inside) = boot.entry(&Path::new(FOLDER).join("-")).context(FOLDER)?;

@@ -5,6 +5,7 @@ mod boot_entry;
 mod choice;
 mod console;
 mod installer_arguments;
+mod kexec;
 mod layout;
 mod lookup;
 mod netboot;
@@ -97,6 +98,10 @@ impl System for FedoraCoreos {
             .into_iter()
             .map(Addition::File)
             .collect())
+    }
+
+    fn load_kernel(&self, target: &Target, table: &Table) -> Result<()> {
+        kexec::load(target, table)
     }
 
     fn network_folders(&self) -> [&'static str; 2] {

@@ -4,6 +4,8 @@ use anyhow::Result;
 
 use glowplug_base::sys::cmdline;
 
+use crate::os::grub_variables::IF_FIRST_BOOT;
+
 pub const CONFIG_PATH: &str = "/grub.cfg";
 
 /// `first_boot_only` holds the arguments that Ignition needs before the system has network units.
@@ -13,10 +15,7 @@ pub fn lines(always: &[String], first_boot_only: &[String]) -> Result<String> {
         text += &format!("{}\n", append(always)?);
     }
     if !first_boot_only.is_empty() {
-        text += &format!(
-            "if [ -f \"($root)/flatcar/first_boot\" ]; then\n    {}\nfi\n",
-            append(first_boot_only)?
-        );
+        text += &format!("{IF_FIRST_BOOT}\n    {}\nfi\n", append(first_boot_only)?);
     }
     Ok(text)
 }

@@ -3,6 +3,7 @@
 use crate::os::addition::ImagePartition;
 use crate::storage::Layout;
 
+pub const ESP: &str = "EFI-SYSTEM";
 pub const USR: &str = "USR-A";
 pub const ROOT: ImagePartition = ImagePartition {
     system: "Flatcar",
@@ -19,7 +20,7 @@ pub const OEM: ImagePartition = ImagePartition {
 
 /// The labels of every partition in the image, and of the members of a mirrored root.
 pub const LABELS: [&str; 9] = [
-    "EFI-SYSTEM",
+    ESP,
     "BIOS-BOOT",
     USR,
     "USR-B",
@@ -33,11 +34,11 @@ pub const LABELS: [&str; 9] = [
 pub const LAYOUT: Layout = Layout {
     root: ROOT.label,
     root_subvolume: Some("root"),
-    needed: &["EFI-SYSTEM", USR, OEM.label],
+    needed: &[ESP, USR, OEM.label],
     formats: &[
         (ROOT.label, ROOT.filesystem),
         (OEM.label, OEM.filesystem),
-        ("EFI-SYSTEM", "vfat"),
+        (ESP, "vfat"),
     ],
     // The OEM partition's filesystem type has changed over the years.
     any_format: Some(OEM.label),

@@ -6,6 +6,7 @@ mod choice;
 mod client_id;
 mod grub;
 mod ip_arguments;
+mod kexec;
 mod layout;
 mod listing;
 mod lookup;
@@ -92,6 +93,10 @@ impl System for Flatcar {
 
     fn mirror_root(&self, image: &Table, second_disk: &str, setup: &Setup) -> Result<RootMirror> {
         root_mirror::plan(image, second_disk, setup)
+    }
+
+    fn load_kernel(&self, target: &Target, table: &Table) -> Result<()> {
+        kexec::load(target, table)
     }
 
     /// Flatcar finds its root filesystem by label.
