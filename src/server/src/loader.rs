@@ -161,7 +161,7 @@ impl Loader {
 /// Reads a cluster file, and refuses everything that `render` would refuse.
 pub fn read_cluster(path: &Path, options: &ReadOptions<'_>) -> Result<Cluster> {
     let cluster = glowplug_provision::load_cluster(path, options)?;
-    Warnings::logged(|warnings| machine::all(&cluster, warnings, |_, _| ()))
+    Warnings::logged(|warnings| machine::check(&cluster, warnings))
         .with_context(|| path.display().to_string())?;
     if let Some(backups) = cluster
         .served

@@ -18,7 +18,7 @@ pub const PROXY_LOGIN_PATH: &str = "/etc/glowplug/proxy-login.env";
 const VARIABLES: [&str; 3] = ["http_proxy", "https_proxy", "no_proxy"];
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Proxies {
     pub http: Option<Url>,
     pub https: Option<Url>,

@@ -12,7 +12,7 @@ use crate::install::options::InstallArgs;
 use crate::install::overrides::Overrides;
 
 /// What the machine does when the install boot ends.
-#[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(ValueEnum, Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum After {
     Reboot,
     Poweroff,

@@ -43,7 +43,7 @@ pub struct StaticRoute {
 }
 
 /// What a system must set up before it can reach the network.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Uplink {
     Port,
     /// A bond in which any single port also works by itself.

@@ -6,7 +6,7 @@ use glowplug_base::fetch::{CA_FOLDER, PROXY_LOGIN_PATH, PROXY_PATH, Proxies};
 use glowplug_ignition::model::{Config, Dropin, Section, Unit};
 use glowplug_ignition::resource;
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Outbound {
     pub proxies: Proxies,
     /// The name of the stored secret that holds the proxies' login. Only the node ever has it.

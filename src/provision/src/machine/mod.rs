@@ -11,6 +11,7 @@ mod other_boots;
 mod payload;
 pub mod running_system;
 mod served_boot;
+mod shape;
 mod stages;
 
 use std::collections::{BTreeMap, HashMap};
@@ -34,7 +35,10 @@ pub use other_boots::{
 };
 pub use payload::node_settings;
 pub use served_boot::ServedBoot;
+use shape::Shape;
 pub use stages::Stages;
+
+const MAX_REMEMBERED_SHAPES: usize = 64;
 
 /// Returns the stages for one boot of a machine that glowplug-server serves.
 pub fn served(cluster: &Cluster, machine: &Machine, boot: &ServedBoot<'_>) -> Result<Stages> {
@@ -82,6 +86,40 @@ pub fn all<T>(
     warnings: &Warnings,
     keep: impl Fn(&Machine, Stages) -> T,
 ) -> Result<Vec<T>> {
+    each(cluster, warnings, |machine, arguments| {
+        Ok(keep(
+            machine,
+            stages::of(cluster, machine, arguments, warnings)?,
+        ))
+    })
+}
+
+/// Refuses what `all` refuses. It merges and validates the configs only once for each `Shape`, so a
+/// large snippet costs the same for one machine as for a thousand.
+pub fn check(cluster: &Cluster, warnings: &Warnings) -> Result<()> {
+    let mut checked: HashMap<Shape<'_>, stages::Checked> = HashMap::new();
+    let check = |machine, arguments: &KernelArgs| {
+        let shape = Shape::of(cluster, machine, arguments);
+        if let Some(similar) = checked.get(&shape) {
+            return similar.check_similar(cluster, machine, arguments);
+        }
+        let stages = stages::of(cluster, machine, arguments, warnings)?;
+        // Most shapes of a fleet that has this many are not shared, and a config is large.
+        if checked.len() == MAX_REMEMBERED_SHAPES {
+            checked.clear();
+        }
+        checked.insert(shape, stages::Checked::from(stages, arguments));
+        Ok(())
+    };
+    each(cluster, warnings, check).map(drop)
+}
+
+/// Calls `visit` for each machine whose kernel arguments are valid, and collects all the mistakes.
+fn each<'a, T>(
+    cluster: &'a Cluster,
+    warnings: &Warnings,
+    mut visit: impl FnMut(&'a Machine, &KernelArgs) -> Result<T>,
+) -> Result<Vec<T>> {
     let (mut results, mut mistakes) = (Vec::new(), Vec::new());
     let (mut parsed_arguments, mut releases) = (HashMap::new(), BTreeMap::new());
     let served = cluster
@@ -125,8 +163,8 @@ pub fn all<T>(
         {
             releases.insert((id, arguments.version.clone()), netboot.system);
         }
-        match stages::of(cluster, machine, arguments, warnings) {
-            Ok(stages) => results.push(keep(machine, stages)),
+        match visit(machine, arguments) {
+            Ok(result) => results.push(result),
             Err(error) => mistakes.push(format!("line {}: {name}: {error:#}", machine.line)),
         }
     }
@@ -174,7 +212,23 @@ mod tests {
             "/nonexistent".as_ref(),
             &ReadOptions::for_matchbox(false, None),
         )?;
-        all(&cluster, &Warnings::default(), |_, stages| stages)
+        let built = all(&cluster, &Warnings::default(), |_, stages| stages);
+        let checked = check(&cluster, &Warnings::default());
+        assert_eq!(
+            built.as_ref().err().map(|error| format!("{error:#}")),
+            checked.err().map(|error| format!("{error:#}"))
+        );
+        built
+    }
+
+    #[test]
+    fn a_mistake_of_the_second_machine_is_found_though_the_first_passed() {
+        let snippet = "snippets: [{variant: flatcar, version: 1.0.0, storage: {files: [{path: /usr/bin/a}]}}]";
+        let long = format!("kernel_args: [a={}]", "b".repeat(1900));
+        for (settings, cause) in [(snippet, "/usr"), (&long, "kernel_args")] {
+            let error = format!("{:#}", stages(["", settings]).err().unwrap());
+            assert!(error.contains("w2") && error.contains(cause), "{error}");
+        }
     }
 
     #[test]

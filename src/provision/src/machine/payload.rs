@@ -37,7 +37,8 @@ pub fn glowplug_binary(cluster: &Cluster, machine: &Machine) -> Fetch {
     }
 }
 
-pub fn of(cluster: &Cluster, machine: &Machine) -> Result<Payload> {
+/// Returns the node's settings file, unless the node would refuse it.
+pub fn settings_text(cluster: &Cluster, machine: &Machine) -> Result<String> {
     let settings = node_settings(cluster, machine);
     settings::check_name(&settings).context("its domain")?;
     let settings = yaml::render(&settings)?;
@@ -46,6 +47,11 @@ pub fn of(cluster: &Cluster, machine: &Machine) -> Result<Payload> {
         "its settings are over the limit of {}; give large extra_manifests as {{url, hash}}",
         glowplug_base::text::size(MAX_SETTINGS_BYTES)
     );
+    Ok(settings)
+}
+
+pub fn of(cluster: &Cluster, machine: &Machine) -> Result<Payload> {
+    let settings = settings_text(cluster, machine)?;
     let downloads: Vec<_> = cluster.downloads_of(machine).collect();
     let installed: Value = (downloads.iter())
         .map(|download| (download.program.key(), &*download.cache_path))

@@ -55,7 +55,56 @@ pub fn of(
                 .context("its config")?,
         ),
     };
-    if let Config::Ignition(config) = &installed_config {
+    check_node_settings(cluster, machine, &installed_config)?;
+    // Under UEFI the kernel finds its initramfs by the name that iPXE gave it.
+    let initrd = boot.initrd.rsplit('/').next().unwrap_or_default();
+    boot.arguments.insert(0, format!("initrd={initrd}"));
+    boot.arguments.extend_from_slice(&arguments.all);
+    check_length(&boot.arguments).context("kernel_args")?;
+    Ok(Stages {
+        boot,
+        install_config,
+        installed_config,
+    })
+}
+
+/// What is kept of valid stages, to check other machines of the same shape.
+pub struct Checked {
+    /// The kernel arguments that precede the machine's own.
+    first_arguments: Vec<String>,
+    installed_config: Config,
+}
+
+impl Checked {
+    pub fn from(stages: Stages, arguments: &KernelArgs) -> Self {
+        let mut first_arguments = stages.boot.arguments;
+        first_arguments.truncate(first_arguments.len() - arguments.all.len());
+        Self {
+            first_arguments,
+            installed_config: stages.installed_config,
+        }
+    }
+
+    /// Makes the checks of `of` whose outcome does not follow from the shape.
+    pub fn check_similar(
+        &self,
+        cluster: &Cluster,
+        machine: &Machine,
+        arguments: &KernelArgs,
+    ) -> Result<()> {
+        payload::settings_text(cluster, machine).context("its config")?;
+        check_node_settings(cluster, machine, &self.installed_config)?;
+        check_length(&[&self.first_arguments[..], &arguments.all].concat()).context("kernel_args")
+    }
+}
+
+/// Refuses node settings that would overwrite what the config sets up.
+fn check_node_settings(
+    cluster: &Cluster,
+    machine: &Machine,
+    installed_config: &Config,
+) -> Result<()> {
+    if let Config::Ignition(config) = installed_config {
         for path in cluster.node_of(machine).secret_files.keys() {
             ensure!(
                 config.file(path).is_none(),
@@ -68,16 +117,7 @@ pub fn of(
             "registries sets containerd's command, and so does a snippet; have the snippet name its config with Environment=CONTAINERD_CONFIG=PATH instead"
         );
     }
-    // Under UEFI the kernel finds its initramfs by the name that iPXE gave it.
-    let initrd = boot.initrd.rsplit('/').next().unwrap_or_default();
-    boot.arguments.insert(0, format!("initrd={initrd}"));
-    boot.arguments.extend_from_slice(&arguments.all);
-    check_length(&boot.arguments).context("kernel_args")?;
-    Ok(Stages {
-        boot,
-        install_config,
-        installed_config,
-    })
+    Ok(())
 }
 
 /// Pins the release, and refuses a config now if the install or the node would fail on it later.

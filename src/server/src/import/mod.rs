@@ -157,7 +157,7 @@ fn plan(bytes: &[u8], options: &Options) -> Result<ImportPlan> {
     let check = || {
         let cluster = Cluster::parse(text.as_bytes(), folder, &reading)?;
         warnings::log(&cluster.warnings);
-        Warnings::logged(|warnings| machine::all(&cluster, warnings, |_, _| ())).map(|_| cluster)
+        Warnings::logged(|warnings| machine::check(&cluster, warnings)).map(|_| cluster)
     };
     Ok(ImportPlan {
         cluster: check().context("the cluster file made from it would be refused")?,

@@ -46,16 +46,15 @@ fn in_effect(db: &Db) -> Result<Option<Baseline>> {
         .iter()
         .filter_map(|json| serde_json::from_str::<NodeFacts>(json).ok());
     let newest = reported.max_by_key(|facts| (facts.version().ok(), facts.baseline.defaults));
+    if let Some(known) = newest.map(|facts| facts.baseline).or(get(db, RECORDED)?) {
+        return Ok(Some(known));
+    }
     let has_system =
         |record: &machines::Record| record.state(glowplug_base::text::unix_now()).has_system();
-    let first = machines::every(db)?
+    Ok(machines::every(db)?
         .iter()
         .any(has_system)
-        .then_some(offered);
-    Ok(newest
-        .map(|facts| facts.baseline)
-        .or(get(db, RECORDED)?)
-        .or(first))
+        .then_some(offered))
 }
 
 /// Records the versions of a cluster file that is being loaded. Call this before storing the
