@@ -22,6 +22,7 @@ mod nodes;
 mod outage;
 mod power_loss;
 mod rack;
+mod ready;
 mod relay;
 mod rendered;
 mod rotation;

@@ -40,16 +40,16 @@ case_coreos() {
     for ((round = 1; round <= ${rounds:?}; round++)); do
         time_coreos coreos-installer "${theirs[@]}" --image-url "$mirror/unsigned.raw.xz"
         time_coreos glowplug "${ours[@]}"
+        measure glowplug-used-disk "${ours[@]}" "$disk"
         time_coreos pipeline "${pipeline[@]}" ""
     done
     # The remaining variants are timed only once.
-    measure glowplug-used-disk "${ours[@]}" "$disk"
     time_coreos glowplug-one-thread prlimit --data=$((256 << 20)) "${ours[@]}"
     time_coreos pipeline-threaded "${pipeline[@]}" -T0
     umount /run
     compare glowplug pipeline
     compare glowplug coreos-installer
     compare glowplug pipeline-threaded
-    compare glowplug-used-disk pipeline
+    compare glowplug glowplug-used-disk
     compare glowplug-one-thread pipeline
 }

@@ -122,3 +122,60 @@ case_fleet() {
     compare start-10000 start-10
     compare ipxe-10000 ipxe-10
 }
+
+cpu_ticks() {
+    awk '{ print $14 + $15 }' "/proc/$server/stat"
+}
+
+# time_edit NAME: records the CPU time that the server takes to load an edit of the cluster file.
+time_edit() {
+    local before
+    start_server
+    sleep 1
+    before=$(cpu_ticks)
+    echo 'certificate_lifetime: 30d' >>"$scratch/cluster.yaml"
+    timeout 120 grep -q 'reloaded' <(tail --pid="$server" -f "$scratch/server.log")
+    record "$1" "$(($(cpu_ticks) - before))e-2" "$server"
+    stop "$server"
+}
+
+case_edits() {
+    {
+        printf 'variant: flatcar\nversion: 1.0.0\nstorage:\n  files:\n'
+        printf '  - {path: /etc/site/%d, contents: {inline: setting}}\n' {1..200}
+    } >"$scratch/large.bu"
+    for ((round = 1; round <= rounds; round++)); do
+        list_machines 999
+        time_edit edit-1000
+        list_machines 999
+        echo 'snippets: [large.bu]' >>"$scratch/cluster.yaml"
+        time_edit with-snippet
+        list_machines 9999
+        time_edit edit-10000
+    done
+    compare edit-1000 with-snippet
+    compare edit-1000 edit-10000
+}
+
+# The server's copy of the snapshot stands in for one that a controller has just sent. Like etcd's own,
+# it is followed by its SHA-256 digest. It is as compressible as base64.
+case_backup() {
+    local state=$scratch/state recipient
+    list_machines 999
+    start_server
+    stop "$server"
+    head -c 768M /dev/urandom | base64 -w 0 >"$state/etcd-snapshot.db"
+    openssl dgst -sha256 -binary "$state/etcd-snapshot.db" >"$scratch/digest"
+    cat "$scratch/digest" >>"$state/etcd-snapshot.db"
+    recipient=$(age-keygen 2>/dev/null | tee "$scratch/identity" | age-keygen -y)
+    for ((round = 1; round <= rounds; round++)); do
+        rm -f "$scratch"/saved*
+        sync
+        # shellcheck disable=SC2016 # the inner shell expands these
+        measure tar-zstd-age bash -eo pipefail -c 'tar -C "$0" -c state.db etcd-snapshot.db | zstd | age -r "$1" >"$2"; sync "$2"' "$state" "$recipient" "$scratch/saved.age"
+        measure backup "$binary-server" --state "$state" backup "$scratch/saved" --encrypt-to "$recipient"
+        measure restore "$binary-server" --state "$scratch/restored" restore "$scratch/saved" --identity "$scratch/identity"
+        rm -r "$scratch/restored"
+    done
+    compare backup tar-zstd-age
+}
