@@ -85,11 +85,12 @@ impl Proof {
 }
 
 /// Identifies a file as it was when it passed a check. Any write changes its ctime.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(PartialEq, Eq)]
 struct Verification {
     inode: u64,
     changed_at: (i64, i64),
-    proof: Vec<u8>,
+    /// The signature and the digest that it was checked against.
+    proof: (Vec<u8>, Option<String>),
 }
 
 fn verified_files() -> MutexGuard<'static, BTreeMap<PathBuf, Verification>> {
@@ -136,21 +137,21 @@ impl Asset {
                 .and_then(|()| files::sync_folder_of(&self.path))
                 .with_context(|| format!("writing {}", self.path.display()))?;
         }
-        self.remember_verified();
         Ok(!is_cached)
     }
 
     /// The file is hashed only if this process has not verified it, unchanged, against the same proof.
     fn is_cached(&self) -> bool {
-        let known = verified_files().get(&self.path).cloned();
-        (known.is_some() && known == self.verification()) || self.proof.check(&self.path).is_ok()
-    }
-
-    fn remember_verified(&self) {
-        verified_files().extend(
-            self.verification()
-                .map(|verification| (self.path.clone(), verification)),
-        );
+        // This is read before the check, so that a file that changes meanwhile is checked again.
+        let Some(verification) = self.verification() else {
+            return false;
+        };
+        if verified_files().get(&self.path) == Some(&verification) {
+            return true;
+        }
+        let is_valid = self.proof.check(&self.path).is_ok();
+        verified_files().extend(is_valid.then(|| (self.path.clone(), verification)));
+        is_valid
     }
 
     fn verification(&self) -> Option<Verification> {
@@ -159,8 +160,11 @@ impl Asset {
             inode: file.ino(),
             changed_at: (file.ctime(), file.ctime_nsec()),
             proof: match &self.proof {
-                Proof::Signed(_, signature) => signature.clone(),
-                Proof::Hash(hash) => hash.clone().into_bytes(),
+                Proof::Signed(seal, signature) => (
+                    signature.clone(),
+                    seal.listed().map(|listed| listed.sha256.clone()),
+                ),
+                Proof::Hash(hash) => (Vec::new(), Some(hash.clone())),
             },
         })
     }
