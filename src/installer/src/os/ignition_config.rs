@@ -49,10 +49,12 @@ pub fn assemble(
     config.storage.files = files;
     config.systemd.units = merge_same_names(units);
     outbound.apply_to(&mut config);
-    let config = load::combine(config, snippets)?;
-    // Matchbox 0.11 serves every config as 3.4, whose rules are stricter.
-    load::combine(config.clone(), vec![matchbox_base_config()])?;
-    Ok(config)
+    load::combine(config, snippets)
+}
+
+/// Matchbox 0.11 serves every config as 3.4, whose rules are stricter.
+pub fn check_as_served(config: &Config) -> Result<()> {
+    load::combine(config.clone(), vec![matchbox_base_config()]).map(drop)
 }
 
 pub fn matchbox_base_config() -> Config {

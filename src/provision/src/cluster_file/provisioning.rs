@@ -56,7 +56,7 @@ pub struct Provisioning {
     /// Whether the machine's firmware boots only signed code. iPXE is not signed.
     pub secure_boot: bool,
     /// Whether the installer starts the new system without a pass through the firmware.
-    pub uses_kexec: bool,
+    pub uses_kexec: Option<bool>,
     pub kept_labels: Vec<String>,
     /// The value of `write_hosts`. It is `None` only until the machine's network is known.
     pub writes_hosts: Option<bool>,
@@ -90,7 +90,7 @@ impl Default for Provisioning {
             other_ports: Vec::new(),
             has_explicit_architecture: false,
             secure_boot: false,
-            uses_kexec: false,
+            uses_kexec: None,
             kept_labels: Vec::new(),
             writes_hosts: None,
             has_strict_snippets: true,
@@ -157,7 +157,7 @@ impl Provisioning {
         let is_secure = fields.get("secure_boot").and_then(|field| field.boolean());
         self.secure_boot = is_secure.unwrap_or(self.secure_boot);
         let uses_kexec = fields.get("kexec").and_then(|field| field.boolean());
-        self.uses_kexec = uses_kexec.unwrap_or(self.uses_kexec);
+        self.uses_kexec = uses_kexec.or(self.uses_kexec);
         // A blank value clears what the cluster or a class set.
         self.os.root_mirror = (fields.parse("root_mirror", disk)).or(self
             .os

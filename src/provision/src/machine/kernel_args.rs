@@ -56,16 +56,13 @@ impl KernelArgs {
             ));
             inherited.clear();
         }
-        // This comes first, so that a `glowplug.after` of the user's own wins.
-        let kexec = (provisioning.uses_kexec && provisioning.boots_glowplug())
-            .then(|| "glowplug.after=kexec".to_owned());
         let mut all = [
-            Vec::from_iter(kexec),
             provisioning.kernel_args.clone(),
             provisioning.network_args.clone(),
             inherited,
         ]
         .concat();
+        all.extend(kexec_argument(provisioning));
         if let Some(served) = served.filter(|_| provisioner.netboot().is_some()) {
             ensure!(
                 all.concat().matches('"').count().is_multiple_of(2),
@@ -140,6 +137,22 @@ impl KernelArgs {
             || !args.keep_partition.is_empty()
             || !args.keep_number.is_empty()
     }
+}
+
+/// Returns the argument for the `kexec` setting. That setting decides between kexec and a reboot, whatever
+/// `kernel_args` say, but leaves a machine that is to stay off alone.
+fn kexec_argument(provisioning: &Provisioning) -> Option<String> {
+    let wanted = match provisioning
+        .uses_kexec
+        .filter(|_| provisioning.boots_glowplug())?
+    {
+        true => "kexec",
+        false => "reboot",
+    };
+    let given = arguments::last_value(&split(&provisioning.kernel_args.join(" ")), "after");
+    let given = given.map_or("reboot".to_owned(), |value| value.to_lowercase());
+    (given != wanted && ["kexec", "reboot"].contains(&given.as_str()))
+        .then(|| format!("glowplug.after={wanted}"))
 }
 
 /// Returns the cluster's data-protecting arguments that the machine's own arguments do not already

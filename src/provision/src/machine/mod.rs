@@ -14,7 +14,7 @@ mod served_boot;
 mod shape;
 mod stages;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anyhow::{Result, bail, ensure};
 
@@ -42,7 +42,7 @@ const MAX_REMEMBERED_SHAPES: usize = 64;
 
 /// Returns the stages for one boot of a machine that glowplug-server serves.
 pub fn served(cluster: &Cluster, machine: &Machine, boot: &ServedBoot<'_>) -> Result<Stages> {
-    // `all` found the same warnings when the cluster file was loaded.
+    // `check` passed the shape, and found the same warnings, when the cluster file was loaded.
     let warnings = &Warnings::default();
     let arguments = KernelArgs::read(
         &machine.provisioning,
@@ -50,7 +50,7 @@ pub fn served(cluster: &Cluster, machine: &Machine, boot: &ServedBoot<'_>) -> Re
         Some(boot),
         warnings,
     )?;
-    stages::of(cluster, machine, &arguments, warnings)
+    stages::of_valid_shape(cluster, machine, &arguments, warnings)
 }
 
 /// The kernel arguments and configs that a machine's install boot would get.
@@ -86,11 +86,17 @@ pub fn all<T>(
     warnings: &Warnings,
     keep: impl Fn(&Machine, Stages) -> T,
 ) -> Result<Vec<T>> {
+    let mut valid_shapes = HashSet::new();
     each(cluster, warnings, |machine, arguments| {
-        Ok(keep(
-            machine,
-            stages::of(cluster, machine, arguments, warnings)?,
-        ))
+        let shape = Shape::of(cluster, machine, arguments);
+        let build = if valid_shapes.contains(&shape) {
+            stages::of_valid_shape
+        } else {
+            stages::of
+        };
+        let stages = build(cluster, machine, arguments, warnings)?;
+        valid_shapes.insert(shape);
+        Ok(keep(machine, stages))
     })
 }
 
@@ -224,10 +230,29 @@ mod tests {
     #[test]
     fn a_mistake_of_the_second_machine_is_found_though_the_first_passed() {
         let snippet = "snippets: [{variant: flatcar, version: 1.0.0, storage: {files: [{path: /usr/bin/a}]}}]";
-        let long = format!("kernel_args: [a={}]", "b".repeat(1900));
+        let long = format!("kernel_args: [a={}]", "b".repeat(1990));
         for (settings, cause) in [(snippet, "/usr"), (&long, "kernel_args")] {
             let error = format!("{:#}", stages(["", settings]).err().unwrap());
             assert!(error.contains("w2") && error.contains(cause), "{error}");
+        }
+    }
+
+    #[test]
+    fn the_kexec_setting_overrides_a_kernel_argument_unless_that_stops_the_machine() {
+        for (setting, argument, ending) in [
+            ("true", "quiet", Some("kexec")),
+            ("false", "quiet", None),
+            ("true", "glowplug.after=reboot", Some("kexec")),
+            ("false", "glowplug.after=KEXEC", Some("reboot")),
+            ("true", "glowplug.after=poweroff", Some("poweroff")),
+        ] {
+            let built =
+                stages(["", &format!("kexec: {setting}, kernel_args: [{argument}]")]).unwrap();
+            let mut arguments = built[1].boot.arguments.iter().rev();
+            assert_eq!(
+                arguments.find_map(|word| word.strip_prefix("glowplug.after=")),
+                ending
+            );
         }
     }
 

@@ -6,6 +6,7 @@ use glowplug_base::sys::cmdline;
 use glowplug_base::warnings::Warnings;
 use glowplug_ignition::{INSTALLER_PATH, INSTALLER_UNIT};
 use glowplug_installer::os::containerd;
+use glowplug_installer::os::ignition_config::check_as_served;
 use glowplug_installer::os::provisioner::{Boot, Config, Host, Installer, Netboot};
 
 use super::kernel_args::KernelArgs;
@@ -19,7 +20,32 @@ pub struct Stages {
     pub installed_config: Config,
 }
 
+const INSTALL_CONFIG: &str = "its install config (install_snippets)";
+const INSTALLED_CONFIG: &str = "its config";
+
 pub fn of(
+    cluster: &Cluster,
+    machine: &Machine,
+    arguments: &KernelArgs,
+    warnings: &Warnings,
+) -> Result<Stages> {
+    let stages = of_valid_shape(cluster, machine, arguments, warnings)?;
+    if let Config::Ignition(config) = &stages.install_config {
+        check_as_served(config).context(INSTALL_CONFIG)?;
+    }
+    if let (Config::Ignition(config), Some(netboot)) = (
+        &stages.installed_config,
+        machine.provisioning.os.provisioner.netboot(),
+    ) {
+        let kubernetes = &cluster.node_of(machine).baseline.kubernetes_version;
+        check_installable(config, kubernetes, arguments, netboot, warnings)
+            .context(INSTALLED_CONFIG)?;
+    }
+    Ok(stages)
+}
+
+/// Like `of`, but leaves out the costly checks, which a machine of the same `Shape` has passed.
+pub fn of_valid_shape(
     cluster: &Cluster,
     machine: &Machine,
     arguments: &KernelArgs,
@@ -33,8 +59,7 @@ pub fn of(
         os: &machine.provisioning.os,
     };
     let provisioner = host.os.provisioner;
-    let kubernetes = &cluster.node_of(machine).baseline.kubernetes_version;
-    let ((mut boot, install_config), installed_config) = match provisioner.installer() {
+    let ((mut boot, install_config), mut installed_config) = match provisioner.installer() {
         Installer::Native(installer) => {
             let mut payload = payload::of(cluster, machine)?;
             payload::add_agent(&mut payload, cluster, machine);
@@ -45,16 +70,20 @@ pub fn of(
         }
         Installer::Glowplug(netboot) => (
             install_profile::stage(cluster, machine, arguments, netboot, warnings)
-                .context("its install config (install_snippets)")?,
+                .context(INSTALL_CONFIG)?,
             payload::of(cluster, machine)
                 .and_then(|payload| {
                     payload::fetching_later(payload, machine, arguments.needs_units)
                 })
                 .and_then(|payload| provisioner.installed_config(&host, payload))
-                .and_then(|config| installable(config, kubernetes, arguments, netboot, warnings))
-                .context("its config")?,
+                .context(INSTALLED_CONFIG)?,
         ),
     };
+    if let (Config::Ignition(config), Some(netboot)) =
+        (&mut installed_config, provisioner.netboot())
+    {
+        (netboot.system).pin_release(&arguments.version, config, warnings);
+    }
     check_node_settings(cluster, machine, &installed_config)?;
     // Under UEFI the kernel finds its initramfs by the name that iPXE gave it.
     let initrd = boot.initrd.rsplit('/').next().unwrap_or_default();
@@ -92,7 +121,7 @@ impl Checked {
         machine: &Machine,
         arguments: &KernelArgs,
     ) -> Result<()> {
-        payload::settings_text(cluster, machine).context("its config")?;
+        payload::settings_text(cluster, machine).context(INSTALLED_CONFIG)?;
         check_node_settings(cluster, machine, &self.installed_config)?;
         check_length(&[&self.first_arguments[..], &arguments.all].concat()).context("kernel_args")
     }
@@ -120,25 +149,22 @@ fn check_node_settings(
     Ok(())
 }
 
-/// Pins the release, and refuses a config now if the install or the node would fail on it later.
-fn installable(
-    mut config: Config,
+/// Refuses a config now if the install or the node would fail on it later.
+fn check_installable(
+    config: &glowplug_ignition::Config,
     kubernetes: &str,
     arguments: &KernelArgs,
     netboot: &Netboot,
     warnings: &Warnings,
-) -> Result<Config> {
-    if let Config::Ignition(config) = &mut config {
-        ensure!(
-            !glowplug_ignition::is_installer(config),
-            "{INSTALLER_PATH} and {INSTALLER_UNIT} mark an install boot's config, which is never installed; rename one"
-        );
-        let (system, version) = (netboot.system, &arguments.version);
-        system.pin_release(version, config, warnings);
-        system.check_config(version, config, arguments.uplink, warnings)?;
-        containerd::check(system, version, config, kubernetes)?;
-    }
-    Ok(config)
+) -> Result<()> {
+    check_as_served(config)?;
+    ensure!(
+        !glowplug_ignition::is_installer(config),
+        "{INSTALLER_PATH} and {INSTALLER_UNIT} mark an install boot's config, which is never installed; rename one"
+    );
+    let (system, version) = (netboot.system, &arguments.version);
+    system.check_config(version, config, arguments.uplink, warnings)?;
+    containerd::check(system, version, config, kubernetes)
 }
 
 /// Checks the length of the command line as the kernel will see it, after iPXE expands its
