@@ -257,7 +257,7 @@ pub static TABLE: &[Setting] = &[
     row(Installer, "kexec", Switch, Nothing)
         .default("`false`")
         .about("Whether glowplug's installer [starts the new system directly](kernel-arguments.md#kexec), \
-            without a second pass through the firmware. Other installers reboot."),
+            without a second pass through the firmware. It has no effect with any other installer."),
     row(Installer, "root_mirror", Text, Reinstall).merge(Clearable)
         .about("A second disk, to put [the ROOT partition on a RAID 1](disks.md#a-mirrored-root). \
             The install erases this disk too."),

@@ -91,8 +91,9 @@ impl Arguments {
                     uses_kexec = required()?.eq_ignore_ascii_case("kexec");
                     let known = After::from_str(required()?, true).ok();
                     let known = known.or(uses_kexec.then_some(After::Reboot));
-                    after =
-                        Some(known.context("glowplug.after is reboot, kexec, poweroff or halt")?)
+                    after = Some(
+                        known.context("glowplug.after must be reboot, kexec, poweroff or halt")?,
+                    )
                 }
                 Some("inventory") => is_inventory = is_on(key, value)?,
                 Some("wipe") => wiped_disks = required()?.split(',').map(str::to_owned).collect(),

@@ -36,7 +36,7 @@ const X86_64: Platform = Platform {
 };
 const ARM64: Platform = Platform {
     hash_offset: 512,
-    consoles: "console=ttyAMA0,115200n8",
+    consoles: "console=ttyAMA0,115200n8 console=tty0",
     arguments: "acpi=force",
 };
 
