@@ -232,7 +232,9 @@ mod tests {
         let snippet = "snippets: [{variant: flatcar, version: 1.0.0, storage: {files: [{path: /usr/bin/a}]}}]";
         let long = format!("kernel_args: [a={}]", "b".repeat(1990));
         for (settings, cause) in [(snippet, "/usr"), (&long, "kernel_args")] {
-            let error = format!("{:#}", stages(["", settings]).err().unwrap());
+            let version = "os_version: 4459.2.1";
+            let error = stages([version, &format!("{version}, {settings}")]).err();
+            let error = format!("{:#}", error.unwrap());
             assert!(error.contains("w2") && error.contains(cause), "{error}");
         }
     }
