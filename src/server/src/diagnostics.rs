@@ -61,6 +61,15 @@ pub fn run_task(
     diagnostics::remove(db, &request.id).and(answer)
 }
 
+/// Like `run_task`, but returns only the output, and fails if the task did.
+pub fn task_output(db: &Db, folder: &Folder, node: &Record, task: &NodeTask) -> Result<String> {
+    let answer = run_task(db, folder, node, task)?;
+    match answer.error {
+        Some(error) => bail!("{}: {error}", node.listing.name),
+        None => Ok(answer.output),
+    }
+}
+
 fn submit(
     db: &Db,
     folder: &Folder,

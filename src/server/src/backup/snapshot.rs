@@ -4,7 +4,7 @@
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use tracing::info;
 
 use glowplug_agent::etcd::snapshot::check_digest;
@@ -36,13 +36,6 @@ pub fn describe(file: &File) -> Result<SnapshotInfo> {
     })
 }
 
-fn run_task(db: &Db, folder: &Folder, controller: &Record, task: &NodeTask) -> Result<()> {
-    match diagnostics::run_task(db, folder, controller, task)?.error {
-        Some(error) => bail!("{}: {error}", controller.listing.name),
-        None => Ok(()),
-    }
-}
-
 /// Has a controller send a new snapshot, unless the cluster has never had etcd.
 pub fn refresh(folder: &Folder) -> Result<()> {
     if folder.peek(nodes::has_had_etcd)? != Some(true) {
@@ -59,7 +52,7 @@ pub fn refresh(folder: &Folder) -> Result<()> {
     let draft = TemporaryFile::new(&folder.snapshot(), 0o600)?;
     folder.chown_to_owner(draft.temporary_path())?;
     let transfer = files::name_of(draft.temporary_path());
-    run_task(
+    diagnostics::task_output(
         &db,
         folder,
         &controller,
@@ -111,7 +104,9 @@ pub fn restore(db: &Db, folder: &Folder, plan: &EtcdRestore) -> Result<(), Failu
         size: plan.snapshot.bytes,
     };
     repeat_rewrite(folder).map_err(Refused)?;
-    run_task(db, folder, &plan.controller, &task).map_err(Failed)
+    diagnostics::task_output(db, folder, &plan.controller, &task)
+        .map(drop)
+        .map_err(Failed)
 }
 
 /// Takes a rotation back to before its scan of etcd, so that it drops no key that the restored Secrets

@@ -77,10 +77,9 @@ fn wanted(db: &Db, machine: i64) -> Result<DesiredConfig> {
 /// A running node lists its disks now. For any other machine, its installer's last report counts.
 fn disks(db: &Db, folder: &Folder, record: &Record) -> Result<Vec<String>> {
     if nodes::can_act(db, record)?
-        && let Ok(answer) = diagnostics::run_task(db, folder, record, &NodeTask::ListDisks)
-        && answer.error.is_none()
+        && let Ok(output) = diagnostics::task_output(db, folder, record, &NodeTask::ListDisks)
     {
-        return Ok(answer.output.lines().map(text::excerpt).collect());
+        return Ok(output.lines().map(text::excerpt).collect());
     }
     let hardware = installs::hardware(db, &record.listing.mac)?.unwrap_or_default();
     Ok(hardware.own_disks.unwrap_or(hardware.disks))

@@ -39,11 +39,7 @@ impl<'a> Api<'a> {
     }
 
     fn ask(&self, task: &NodeTask) -> Result<String> {
-        let answer = diagnostics::run_task(self.db, self.folder, &self.controller, task)?;
-        match answer.error {
-            Some(error) => bail!("{}: {error}", self.controller.listing.name),
-            None => Ok(answer.output),
-        }
+        diagnostics::task_output(self.db, self.folder, &self.controller, task)
     }
 
     /// Runs a task that answers with nothing once it is done, and otherwise with what it waits for.
