@@ -254,6 +254,9 @@ fn a_state_from_before_a_rotation_cannot_bring_a_dropped_key_back() {
             drop(server);
             sandbox.sh("mv state later; mv earlier state");
             let stale = sandbox.start_server("");
+            eventually("its report", || {
+                (sandbox.show("c1")["behind"] != json!([])).then_some(())
+            });
             let said = sandbox.operate("rollout c1 2>&1").stdout();
             assert!(said.contains("restore a newer backup"), "{said}");
             drop(stale);
