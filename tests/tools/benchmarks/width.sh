@@ -7,7 +7,7 @@ cpu_of() {
     local name=$1 before=0 after=0
     shift
     [[ ! -e /proc/${server:?} ]] || before=$(cpu_ticks)
-    /usr/bin/time -o "${scratch:?}/time" -f '%U %S' "$@" >"$scratch/log" 2>&1 </dev/null || die "$name failed: $(tail "$scratch/log")"
+    /usr/bin/time -o "${scratch:?}/time" -f '%U %S' "$@" >"${scratch:?}/log" 2>&1 </dev/null || die "$name failed: $(tail "$scratch/log")"
     [[ ! -e /proc/$server ]] || after=$(cpu_ticks)
     awk -v name="$name" -v ticks=$((after - before)) '{ print name "\t" $1 + $2 + ticks / 100 }' "$scratch/time" >>"$scratch/width"
 }
