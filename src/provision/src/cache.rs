@@ -84,13 +84,14 @@ impl Proof {
     }
 }
 
-/// Identifies a file as it was when it passed a check. Any write changes its ctime.
+/// Identifies a file as it was when it passed a check, and what it was checked against. Any write
+/// changes the file's ctime.
 #[derive(PartialEq, Eq)]
 struct Verification {
     inode: u64,
     changed_at: (i64, i64),
-    /// The signature and the digest that it was checked against.
-    proof: (Vec<u8>, Option<String>),
+    signature: Option<Vec<u8>>,
+    digest: Option<String>,
 }
 
 fn verified_files() -> MutexGuard<'static, BTreeMap<PathBuf, Verification>> {
@@ -156,16 +157,17 @@ impl Asset {
 
     fn verification(&self) -> Option<Verification> {
         let file = self.path.metadata().ok()?;
+        let (signature, digest) = match &self.proof {
+            Proof::Signed(seal, signature) => {
+                (Some(signature), seal.listed().map(|listed| &listed.sha256))
+            }
+            Proof::Hash(hash) => (None, Some(hash)),
+        };
         Some(Verification {
             inode: file.ino(),
             changed_at: (file.ctime(), file.ctime_nsec()),
-            proof: match &self.proof {
-                Proof::Signed(seal, signature) => (
-                    signature.clone(),
-                    seal.listed().map(|listed| listed.sha256.clone()),
-                ),
-                Proof::Hash(hash) => (Vec::new(), Some(hash.clone())),
-            },
+            signature: signature.cloned(),
+            digest: digest.cloned(),
         })
     }
 

@@ -218,7 +218,7 @@ impl Backoff {
         }
     }
 
-    /// For a program on this machine, which quick retries cannot overload.
+    /// Keeps every pause short. Use it for a program on this machine, which retries cannot overload.
     pub fn local(limit: Duration) -> Self {
         Self {
             longest_pause: FIRST_PAUSE,
@@ -246,6 +246,7 @@ impl Backoff {
             .max(retry_after.unwrap_or_default())
             .min(remaining);
         self.pause = (self.pause * 2).min(self.longest_pause);
+        // A `local` backoff tries several times a second, so it does not log every try.
         let is_recent = |at: Instant| self.longest_pause < MAX_PAUSE && at.elapsed() < MAX_PAUSE;
         if !self.warned_at.is_some_and(is_recent) {
             self.warned_at = Some(Instant::now());

@@ -156,6 +156,7 @@ fn supervise(
 
 fn leave(after: After, outputs: &Outputs) -> Result<Infallible> {
     let uses_kexec = after == After::Reboot && kexec::is_loaded();
+    // With kexec, `mode` is the fallback for when the new kernel cannot be started.
     let (action, mode) = match after {
         After::Reboot if uses_kexec => {
             ("starting the new system by kexec", RebootMode::RB_AUTOBOOT)

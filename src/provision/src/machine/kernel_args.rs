@@ -139,8 +139,8 @@ impl KernelArgs {
     }
 }
 
-/// Returns the argument for the `kexec` setting. That setting decides between kexec and a reboot, whatever
-/// `kernel_args` say, but leaves a machine that is to stay off alone.
+/// Returns the argument that the `kexec` setting adds, if any. The setting overrides a `glowplug.after`
+/// of `kexec` or `reboot` in `kernel_args`, but not `poweroff` or `halt`.
 fn kexec_argument(provisioning: &Provisioning) -> Option<String> {
     let wanted = match provisioning
         .uses_kexec

@@ -38,6 +38,7 @@ pub use served_boot::ServedBoot;
 use shape::Shape;
 pub use stages::Stages;
 
+/// `check` holds a whole config for each shape, so this bounds its memory.
 const MAX_REMEMBERED_SHAPES: usize = 64;
 
 /// Returns the stages for one boot of a machine that glowplug-server serves.
@@ -110,7 +111,6 @@ pub fn check(cluster: &Cluster, warnings: &Warnings) -> Result<()> {
             return similar.check_similar(cluster, machine, arguments);
         }
         let stages = stages::of(cluster, machine, arguments, warnings)?;
-        // Most shapes of a fleet that has this many are not shared, and a config is large.
         if checked.len() == MAX_REMEMBERED_SHAPES {
             checked.clear();
         }

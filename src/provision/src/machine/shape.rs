@@ -18,19 +18,26 @@ use crate::cluster_file::{Cluster, Machine};
 pub struct Shape<'a> {
     is_controller: bool,
     architecture: Architecture,
-    /// The system, its channel and protocol, and the version of Kubernetes.
-    names: [&'a str; 4],
-    /// The version, the OEM and the two disks.
-    options: [&'a Option<String>; 4],
-    /// Whether the image is cached, whether a live image boots, and whether /etc/hosts is written.
-    switches: [bool; 3],
+    system: &'a str,
+    channel: &'a str,
+    version: &'a Option<String>,
+    oem: &'a Option<String>,
+    protocol: &'a str,
+    is_cached: bool,
+    boots_live_image: bool,
+    disk: &'a Option<String>,
+    root_mirror: &'a Option<String>,
+    kubernetes_version: &'a str,
+    writes_hosts: bool,
     ssh_keys: &'a [String],
     kept_labels: &'a [String],
     outbound: &'a Outbound,
     /// Machines share a snippet by reference, so its address identifies it.
     snippets: [Vec<*const Config>; 2],
     install_flags: Vec<String>,
-    boot: (Option<After>, Uplink, bool),
+    after: Option<After>,
+    uplink: Uplink,
+    needs_units: bool,
     download_paths: Vec<String>,
 }
 
@@ -60,21 +67,29 @@ impl<'a> Shape<'a> {
             uplink,
             needs_units,
         } = arguments;
-        let kubernetes = &cluster.node_of(machine).baseline.kubernetes_version;
-        let has_hosts = payload::hosts(cluster, machine).is_some();
         Self {
             is_controller: machine.is_controller,
             architecture: *architecture,
-            names: [provisioner.id(), channel, protocol, kubernetes],
-            options: [version, oem, disk, root_mirror],
-            switches: [*is_cached, machine.provisioning.boots_live_image, has_hosts],
+            system: provisioner.id(),
+            channel,
+            version,
+            oem,
+            protocol,
+            is_cached: *is_cached,
+            boots_live_image: machine.provisioning.boots_live_image,
+            disk,
+            root_mirror,
+            kubernetes_version: &cluster.node_of(machine).baseline.kubernetes_version,
+            writes_hosts: payload::hosts(cluster, machine).is_some(),
             ssh_keys,
             kept_labels: &machine.provisioning.kept_labels,
             outbound,
             snippets: [snippets, install_snippets]
                 .map(|list| list.iter().map(Arc::as_ptr).collect()),
             install_flags: overrides.flags.clone(),
-            boot: (*after, *uplink, *needs_units),
+            after: *after,
+            uplink: *uplink,
+            needs_units: *needs_units,
             download_paths: (cluster.downloads_of(machine))
                 .map(|download| download.cache_path)
                 .collect(),
