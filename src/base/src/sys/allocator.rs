@@ -1,21 +1,21 @@
 //! The global allocator. When memory runs out, it exits with a message and an exit status instead
 //! of aborting as Rust would.
 //!
-//! The allocator also caches a few freed blocks. Without the cache, musl maps and unmaps pages each
-//! time a loop allocates and frees the only block of its size.
+//! Small blocks come from dlmalloc. musl's allocator takes several times as long, and it maps and
+//! unmaps pages each time a loop allocates and frees the only block of its size.
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::Ordering::{AcqRel, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use dlmalloc::GlobalDlmalloc;
+
+/// A larger block is left to the system, which returns its pages to the kernel as soon as it is
+/// freed. The HTTP client allocates a buffer for each read of a download, and those are below this
+/// size, so they cause no page faults.
+const MAX_SMALL_BYTES: usize = 512 << 10;
 
 static IS_UNCHANGED: AtomicBool = AtomicBool::new(false);
-/// The cache of freed blocks. Each slot is null, or points to a free block that starts with its own
-/// `Layout`.
-static CACHED_BLOCKS: [AtomicPtr<Layout>; 61] =
-    [const { AtomicPtr::new(std::ptr::null_mut()) }; 61];
-/// The cache slot for one large block. The HTTP client allocates a new buffer for each read of a
-/// download, and each fresh buffer would cause page faults.
-static CACHED_LARGE_BLOCK: AtomicPtr<Layout> = AtomicPtr::new(std::ptr::null_mut());
 
 #[cfg(not(fuzzing))]
 #[global_allocator]
@@ -47,57 +47,65 @@ fn exit() -> ! {
     unsafe { libc::_exit(status) }
 }
 
-fn cache_slot(layout: Layout) -> Option<&'static AtomicPtr<Layout>> {
-    match layout.size() {
-        size @ 128..=0x1_0000 => Some(&CACHED_BLOCKS[size % CACHED_BLOCKS.len()]),
-        0x1_0001..=0x10_0000 => Some(&CACHED_LARGE_BLOCK),
-        _ => None,
+#[inline]
+fn allocator_for(size: usize) -> &'static dyn GlobalAlloc {
+    if is_small(size) {
+        &GlobalDlmalloc
+    } else {
+        &System
     }
 }
 
-// SAFETY: every block comes from the system allocator and is returned to it with its original
-// layout. A cached block is owned only by the thread that swapped it out of its slot, and is reused
-// only for an identical layout.
+#[inline]
+fn is_small(size: usize) -> bool {
+    size <= MAX_SMALL_BYTES
+}
+
+// SAFETY: a block's size decides which allocator it belongs to, and `realloc` moves a block whose
+// size crosses the limit.
 unsafe impl GlobalAlloc for ExitingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        let cached = cache_slot(layout).map(|slot| slot.swap(std::ptr::null_mut(), AcqRel));
-        if let Some(block) = cached.filter(|block| !block.is_null()) {
-            // SAFETY: `dealloc` wrote the layout at the block's start, and this thread now owns the
-            // block.
-            let cached_layout = unsafe { block.read_unaligned() };
-            if cached_layout == layout {
-                return block.cast();
-            }
-            // SAFETY: this thread owns the block, which was allocated with `cached_layout`.
-            unsafe { self.dealloc(block.cast(), cached_layout) }
-        }
         // SAFETY: the caller meets the requirements of `GlobalAlloc::alloc`.
-        exit_if_null(unsafe { System.alloc(layout) })
+        exit_if_null(unsafe { allocator_for(layout.size()).alloc(layout) })
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller meets the requirements of `GlobalAlloc::alloc_zeroed`.
-        exit_if_null(unsafe { System.alloc_zeroed(layout) })
+        exit_if_null(unsafe { allocator_for(layout.size()).alloc_zeroed(layout) })
     }
 
     unsafe fn realloc(&self, memory: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: the caller meets the requirements of `GlobalAlloc::realloc`.
-        exit_if_null(unsafe { System.realloc(memory, layout, size) })
+        if is_small(layout.size()) == is_small(size) {
+            // SAFETY: the caller meets the requirements of `GlobalAlloc::realloc`.
+            return exit_if_null(unsafe { allocator_for(size).realloc(memory, layout, size) });
+        }
+        // SAFETY: the caller guarantees that `size` is valid with this alignment. The two blocks
+        // are distinct, and each holds the bytes that are copied.
+        unsafe {
+            let moved = self.alloc(Layout::from_size_align_unchecked(size, layout.align()));
+            moved.copy_from_nonoverlapping(memory, layout.size().min(size));
+            self.dealloc(memory, layout);
+            moved
+        }
     }
 
     unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        let Some(slot) = cache_slot(layout) else {
-            // SAFETY: the caller meets the requirements of `GlobalAlloc::dealloc`.
-            return unsafe { System.dealloc(memory, layout) };
-        };
-        // SAFETY: the block is free and larger than a `Layout`. This thread now owns the evicted
-        // block, which starts with its own layout.
-        unsafe {
-            memory.cast::<Layout>().write_unaligned(layout);
-            let evicted = slot.swap(memory.cast(), AcqRel);
-            if !evicted.is_null() {
-                System.dealloc(evicted.cast(), evicted.read_unaligned());
-            }
-        }
+        // SAFETY: the caller meets the requirements of `GlobalAlloc::dealloc`.
+        unsafe { allocator_for(layout.size()).dealloc(memory, layout) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_keeps_its_contents_when_it_changes_allocator() {
+        let original = Vec::from_iter((0..=u8::MAX).cycle().take(MAX_SMALL_BYTES));
+        let mut resized = original.clone();
+        resized.reserve_exact(1);
+        assert!(!is_small(resized.capacity()) && resized == original);
+        resized.shrink_to_fit();
+        assert!(is_small(resized.capacity()) && resized == original);
     }
 }
