@@ -38,3 +38,8 @@ pub fn sha256(bytes: &[u8]) -> String {
 pub fn sha256_digits(bytes: &[u8]) -> String {
     hex::encode(Sha256::digest(bytes))
 }
+
+/// Returns the first 16 hex digits of the hash.
+pub fn short_sha256(bytes: &[u8]) -> String {
+    hex::encode(&Sha256::digest(bytes)[..8])
+}

@@ -83,7 +83,10 @@ pub fn packed(bytes: &[u8]) -> Result<Resource> {
 }
 
 fn plain_url(bytes: &[u8]) -> String {
-    format!("data:,{}", percent_encode(bytes, ESCAPED))
+    let mut url = String::with_capacity(2 * bytes.len());
+    url.push_str("data:,");
+    url.extend(percent_encode(bytes, ESCAPED));
+    url
 }
 
 /// Embeds the bytes in the shortest data URL, chosen as Butane chooses it.

@@ -200,7 +200,7 @@ fn check_imported(db: &Db, cluster: &Cluster, now: i64) -> Result<()> {
         .iter()
         .map(|machine| &machine.member.name)
         .collect();
-    let mut imported = machines::every(db)?;
+    let mut imported = machines::installed(db)?;
     imported.retain(|record| record.state(now).is_imported());
     imported.retain(|record| listed.contains(&record.listing.name));
     if let Some(record) = imported.first().filter(|_| !signs) {

@@ -71,7 +71,9 @@ impl Download {
     /// Returns the download for `architecture`. A custom download is returned unchanged, because it
     /// is assumed to suit the machine that it is configured for.
     pub fn for_architecture(&self, architecture: Architecture) -> Self {
-        let version = self.official_version.as_deref();
+        // `read` has made the download for this program's own architecture.
+        let is_foreign = architecture != Architecture::NATIVE;
+        let version = self.official_version.as_deref().filter(|_| is_foreign);
         let official = version.and_then(|version| official(self.program, version, architecture));
         official.unwrap_or_else(|| self.clone())
     }

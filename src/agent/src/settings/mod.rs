@@ -29,7 +29,7 @@ use std::sync::LazyLock;
 use anyhow::{Result, bail};
 use serde_json::{Map, Value};
 
-use glowplug_base::hash::sha256;
+use glowplug_base::hash;
 use glowplug_base::text;
 use glowplug_base::yaml::{self, Fields, Report};
 use glowplug_cluster::kube::control_plane::Encryption;
@@ -430,7 +430,7 @@ pub fn digests(settings: &Value) -> BTreeMap<String, String> {
 }
 
 pub fn digest(text: &str) -> String {
-    sha256(text.as_bytes())["sha256-".len()..][..16].to_owned()
+    hash::short_sha256(text.as_bytes())
 }
 
 fn cloud(fields: &mut Fields<'_>) -> Option<Cloud> {

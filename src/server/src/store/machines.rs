@@ -139,7 +139,7 @@ pub fn controllers(db: &Db) -> Result<Vec<Record>> {
 pub fn installed(db: &Db) -> Result<Vec<Record>> {
     query_all(
         db,
-        &format!("{SELECT} WHERE lifecycle ->> 'state' != 'listed'"),
+        &format!("{SELECT} WHERE lifecycle ->> 'state' != 'listed' ORDER BY position, id"),
         [],
         read,
     )
