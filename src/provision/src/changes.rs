@@ -44,6 +44,16 @@ pub struct MachineChange {
     pub leaves_etcd: bool,
 }
 
+impl MachineChange {
+    pub fn of_new(name: &str) -> Self {
+        Self {
+            name: name.to_owned(),
+            change: Change::New,
+            leaves_etcd: false,
+        }
+    }
+}
+
 /// The values that a machine gets for one setting, file or unit.
 #[derive(Default, PartialEq)]
 struct Item {

@@ -7,6 +7,8 @@ use glowplug_installer::os::provisioner::{Boot, Config, Installer, Provisioner};
 use super::cluster_file::{Cluster, Machine};
 use super::machine::Stages;
 
+/// Matchbox's data directory, in the output folder.
+pub const FOLDER: &str = "matchbox";
 pub const GROUPS: &str = "matchbox/groups";
 
 /// A file's path in the output folder, and its text.
@@ -47,6 +49,11 @@ impl Stored {
             installed,
         })
     }
+}
+
+/// Returns the path of a machine's install group.
+pub fn install_group(name: &str) -> String {
+    format!("{GROUPS}/install-{name}.json")
 }
 
 /// Returns the machine's name if the path is a machine's install group.

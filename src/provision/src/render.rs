@@ -23,6 +23,10 @@ use super::matchbox::{self, GROUPS, Rendered};
 use super::output;
 use super::secrets::Stored;
 
+const FILE_MODE: u32 = 0o644;
+/// The lock on the output folder lets only one render use this folder at a time.
+const DRAFT_FOLDER: &str = ".glowplug-draft-matchbox";
+
 pub struct Outcome {
     /// The machines whose files changed.
     pub machines: Vec<MachineChange>,
@@ -121,7 +125,8 @@ pub fn render(
         // without an owner.
         Ledger::write(cluster, folder, owned.clone(), had_key || has_key)?;
         let new_secrets = stored.complete(&secrets_folder, needs_key)?;
-        changed.iter().try_for_each(|file| write(folder, file))?;
+        let written = write_all(folder, &changed);
+        written.inspect_err(|_| drop(files::remove_folder(&folder.join(DRAFT_FOLDER))))?;
         outcome.written += new_secrets;
         outcome.removed = remove(folder, earlier.difference(&current))?;
         nix::unistd::syncfs(&handle).context("flushing the files")?;
@@ -159,6 +164,9 @@ fn changed_machines(
         String::from_utf8(files::read(&path, MAX_FILE_BYTES).ok()?).ok()
     };
     let compare = |name: &str| {
+        if !earlier.contains(&matchbox::install_group(name)) {
+            return Some(MachineChange::of_new(name));
+        }
         let is_touched = Cell::new(!known.contains(name));
         let new = matchbox::Stored::read(&cluster.name, name, &|path| {
             is_touched.set(is_touched.get() || changed.contains(path));
@@ -173,8 +181,35 @@ fn changed_machines(
     names.filter_map(compare).collect()
 }
 
+/// Writes the files, so that Matchbox never sees a part of one.
+///
+/// A rename costs the kernel as much as creating the file does. So a first render fills Matchbox's
+/// folder under another name, and renames only the folder.
+fn write_all(folder: &Path, changed: &[&Rendered]) -> Result<()> {
+    let (data, draft) = (folder.join(matchbox::FOLDER), folder.join(DRAFT_FOLDER));
+    files::remove_folder(&draft)?;
+    let is_first = !data.exists() && !data.is_symlink();
+    let mut made = HashSet::new();
+    for file @ (path, text) in changed {
+        match Path::new(path).strip_prefix(matchbox::FOLDER) {
+            Ok(relative) if is_first => {
+                let subfolder = files::folder_of(relative);
+                if made.insert(subfolder) {
+                    files::make_folders(&draft.join(subfolder))?;
+                }
+                files::create_unsynced(&draft.join(relative), text.as_bytes(), FILE_MODE)?;
+            }
+            _ => write(folder, file)?,
+        }
+    }
+    if !made.is_empty() {
+        fs::rename(&draft, &data).with_context(|| format!("writing {}", data.display()))?;
+    }
+    Ok(())
+}
+
 fn write(folder: &Path, (path, text): &Rendered) -> Result<()> {
-    let mut temporary = TemporaryFile::new(&folder.join(path), 0o644)?;
+    let mut temporary = TemporaryFile::new(&folder.join(path), FILE_MODE)?;
     temporary.write(text.as_bytes())?;
     temporary.publish_unsynced()
 }

@@ -262,6 +262,16 @@ pub fn publish_all(files: Vec<TemporaryFile>) -> Result<()> {
     })
 }
 
+/// Creates a file in place, and does not flush it. Use this only in a folder that nobody reads yet.
+pub fn create_unsynced(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
+    let create = || {
+        let mut file = File::create_new(path)?;
+        file.set_permissions(Permissions::from_mode(mode))?;
+        file.write_all(contents)
+    };
+    create().with_context(|| format!("writing {}", path.display()))
+}
+
 pub fn replace(path: &Path, contents: &[u8], mode: u32) -> Result<()> {
     publish_all(vec![TemporaryFile::with_contents(
         path, contents, mode, None,
