@@ -14,6 +14,7 @@ use crate::kube::upgrade::NodeFacts;
 use crate::turn::Upcoming;
 
 pub const ENROL_PATH: &str = "/v1/enrol";
+pub const AWAIT_APPROVAL_PATH: &str = "/v1/await-approval";
 pub const RUN_PATH: &str = "/v1/run";
 pub const POLL_PATH: &str = "/v1/poll";
 pub const DIAGNOSTICS_PATH: &str = "/v1/diagnostics";
@@ -42,6 +43,14 @@ pub struct Enrolment {
     /// The one-time token from the ISO that installed the machine.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub token: Option<String>,
+}
+
+/// A request that the server answers with `true` as soon as the client key of this TLS connection
+/// is admitted, or with `false` after the given time. It changes nothing.
+#[derive(Deserialize, Serialize)]
+pub struct AwaitApproval {
+    pub node_name: String,
+    pub milliseconds: u64,
 }
 
 /// A node's message in the TPM attestation. All binary values are hex-encoded.

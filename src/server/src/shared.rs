@@ -35,6 +35,9 @@ pub struct Server {
     pub last_polls: LastPolls,
     /// Wakes the polls that wait for their machines' turns.
     pub ended_steps: tokio::sync::watch::Sender<()>,
+    /// Wakes the machines that wait for approval. Another process stores an approval, so the server
+    /// learns of it from the table of events.
+    pub new_events: tokio::sync::watch::Sender<()>,
     /// Limits unauthenticated writes by source address. A whole rack may share one address.
     pub anonymous_writes: Rates<IpAddr>,
     /// Limits installers' reports and boot requests for each machine.
@@ -79,6 +82,7 @@ impl Server {
             recent_sources: RecentSources::default(),
             last_polls: LastPolls::default(),
             ended_steps: Default::default(),
+            new_events: Default::default(),
             anonymous_writes: Rates::new(500, 3000),
             reports: Rates::new(5, 30),
             node_reports: Rates::new(5, 30),

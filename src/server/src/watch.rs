@@ -64,7 +64,11 @@ pub fn run(server: &Server, loader: Loader, mut db: Db, problem: Option<String>)
             heartbeat_at = now;
         }
         let _ = deadlines::store_passed(&mut db, now);
+        let logged_before = logged;
         log_events(&db, &mut logged);
+        if logged != logged_before {
+            server.new_events.send_replace(());
+        }
         watch.reload_if_due(&mut db);
     }
     anyhow!(

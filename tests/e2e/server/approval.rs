@@ -172,3 +172,25 @@ fn an_approved_machines_tpm_admits_it_after_a_reinstall() {
         node("own").refused_for("it needs your approval");
     });
 }
+
+#[test]
+fn a_waiting_node_hears_of_its_own_approval_in_the_same_request() {
+    sandboxed(|sandbox| {
+        let _server = start_with_approval(sandbox, 2);
+        let (approved, other) = (pending(1), pending(2));
+        let wait = |key: &Key, number: u16, milliseconds: u64| {
+            let request = json!({"node_name": domain(number), "milliseconds": milliseconds});
+            let answer = session(key, number).call("/v1/await-approval", &request);
+            answer.unwrap().1
+        };
+        assert_eq!(wait(&approved, 1, 0), false);
+        let _approval = sandbox.start(
+            "approve",
+            "sh -c 'sleep 0.3; glowplug-server --state state approve w1'",
+        );
+        assert_eq!(wait(&approved, 1, u64::MAX), true);
+        assert_eq!(wait(&approved, 2, 100), false);
+        assert_eq!(wait(&other, 2, 100), false);
+        assert_eq!(wait(&other, 1, 100), false);
+    });
+}

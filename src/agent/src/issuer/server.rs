@@ -4,9 +4,9 @@
 use std::net::{IpAddr, UdpSocket};
 use std::path::PathBuf;
 use std::sync::OnceLock;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use serde::Serialize;
 use serde_json::{Value, json};
 use tracing::info;
@@ -20,7 +20,8 @@ use glowplug_base::text;
 use glowplug_base::yaml::Fields;
 use glowplug_cluster::diagnostics::{DiagnosticAnswer, DiagnosticRequest};
 use glowplug_cluster::protocol::{
-    self, Enrolment, EnrolmentResponse, Poll, PollResponse, RunReport, StoredSecret, TpmStep,
+    self, AwaitApproval, Enrolment, EnrolmentResponse, Poll, PollResponse, RunReport, StoredSecret,
+    TpmStep,
 };
 use glowplug_cluster::turn::{self, Turn};
 
@@ -66,6 +67,18 @@ fn url(input: &str) -> Result<Url> {
     );
     Ok(url)
 }
+
+/// The error for a key that the server has recorded, but not admitted.
+#[derive(Debug)]
+struct PendingKey(String);
+
+impl std::fmt::Display for PendingKey {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for PendingKey {}
 
 pub struct Client {
     url: Url,
@@ -196,12 +209,8 @@ impl Client {
     ) -> Result<Vec<u8>> {
         let redacted_url = redacted(&self.url);
         if self.enrolled.get().is_none() {
-            let mut tpm_failure = None;
-            let enrolled = self
-                .fetcher
-                .backoff()
-                .retry(&redacted_url, || self.enrol(&mut tpm_failure));
-            enrolled.with_context(|| format!("enrolling with {redacted_url}"))?;
+            self.enrol_with_retries(&redacted_url)
+                .with_context(|| format!("enrolling with {redacted_url}"))?;
             self.enrolled.get_or_init(|| ());
         }
         let attempt = || match self.send_once(request) {
@@ -211,6 +220,30 @@ impl Client {
             outcome => outcome,
         };
         self.fetcher.backoff().retry(&redacted_url, attempt)
+    }
+
+    fn enrol_with_retries(&self, redacted_url: &str) -> Result<()> {
+        let (mut backoff, mut tpm_failure) = (self.fetcher.backoff(), None);
+        while let Err(failure) = self.enrol(&mut tpm_failure) {
+            let is_pending =
+                matches!(&failure, RetryError::Transient(error, _) if error.is::<PendingKey>());
+            let pause = backoff.next_pause(redacted_url, failure)?;
+            let started = Instant::now();
+            if !(is_pending && self.is_approved_within(pause)) {
+                std::thread::sleep(pause.saturating_sub(started.elapsed()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits at the server, so that the node goes on as soon as an operator has approved its key.
+    fn is_approved_within(&self, pause: Duration) -> bool {
+        let request = AwaitApproval {
+            node_name: self.node_name.clone(),
+            milliseconds: pause.as_millis() as u64,
+        };
+        let body = self.send_once(&self.post(protocol::AWAIT_APPROVAL_PATH, &request));
+        body.is_ok_and(|body| serde_json::from_slice(&body).unwrap_or(false))
     }
 
     /// Makes one attempt to enrol. `tpm_failure` remembers a TPM error between attempts, because a
@@ -239,12 +272,12 @@ impl Client {
             EnrolmentResponse::Enrolled => Ok(()),
             EnrolmentResponse::Pending {
                 reason, command, ..
-            } => Err(RetryError::transient(anyhow!(
+            } => Err(RetryError::transient(Error::new(PendingKey(format!(
                 "this machine's key {} is pending: {}; on the server, run: {}",
                 self.fingerprint,
                 text::shorten(&reason, 600),
                 text::shorten(&command, 600)
-            ))),
+            ))))),
             EnrolmentResponse::Challenge { .. } | EnrolmentResponse::OtherSource { .. } => Err(
                 RetryError::Final(anyhow!("the server's answer does not fit the request")),
             ),

@@ -232,6 +232,11 @@ impl Backoff {
 
     /// Sleeps until the next attempt. Returns the error instead if it is final or the time is up.
     pub fn wait(&mut self, subject: &str, failure: RetryError) -> Result<()> {
+        self.next_pause(subject, failure).map(std::thread::sleep)
+    }
+
+    /// Like `wait`, but leaves the pause to the caller, which may be able to end it early.
+    pub fn next_pause(&mut self, subject: &str, failure: RetryError) -> Result<Duration> {
         let (error, retry_after) = match failure {
             RetryError::Final(error) => return Err(error),
             RetryError::Transient(error, retry_after) => (error, retry_after),
@@ -256,8 +261,7 @@ impl Backoff {
                 remaining.as_secs()
             );
         }
-        std::thread::sleep(pause);
-        Ok(())
+        Ok(pause)
     }
 
     pub fn retry<T>(

@@ -1,28 +1,57 @@
-//! The route by which a machine asks for its key to be admitted.
+//! The routes by which a machine asks for its key to be admitted, and waits for that.
 
-use anyhow::ensure;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
 use axum::Extension;
 use axum::body::Bytes;
 use axum::extract::State;
 use axum::http::StatusCode;
 
 use glowplug_base::text;
-use glowplug_cluster::protocol::{Enrolment, EnrolmentResponse, TpmStep};
+use glowplug_cluster::protocol::{AwaitApproval, Enrolment, EnrolmentResponse, TpmStep};
 use glowplug_provision::cluster_file::served::Admission;
 
 use super::response::{Answer, Peer, Problem, Shared, as_json, fingerprint, parse, refuse};
 use crate::admission::{self, CONFLICT, Claim, Decision, Evidence, UNPROVED};
 use crate::overview;
+use crate::shared::Server;
 use crate::store::events::NO_MACHINE;
 use crate::store::keys::{self, Key};
 use crate::store::{machines, media};
 
+const MAX_APPROVAL_WAIT: Duration = Duration::from_secs(5);
+
+/// A machine keeps the domain that it was admitted with, whatever the cluster file says now.
+fn is_enrolled(server: &Server, fingerprint: &str, node_name: &str) -> Result<bool> {
+    let holder = server.store.read(|db| admission::holder(db, fingerprint))?;
+    Ok(holder.is_ok_and(|holder| holder.key.domain == node_name))
+}
+
+pub async fn await_approval(
+    State(server): Shared,
+    Extension(peer): Extension<Peer>,
+    body: Bytes,
+) -> Answer {
+    let (fingerprint, request) = (fingerprint(&peer)?, parse::<AwaitApproval>(&body)?);
+    if !server.allows(peer.address) {
+        return Err(Problem::too_many_requests());
+    }
+    let limit = Duration::from_millis(request.milliseconds).min(MAX_APPROVAL_WAIT);
+    let deadline = tokio::time::Instant::now() + limit;
+    let mut events = server.new_events.subscribe();
+    while !is_enrolled(&server, fingerprint, &request.node_name)? {
+        if (tokio::time::timeout_at(deadline, events.changed()).await).is_err() {
+            return Ok(as_json(&false));
+        }
+    }
+    Ok(as_json(&true))
+}
+
 pub async fn enrol(State(server): Shared, Extension(peer): Extension<Peer>, body: Bytes) -> Answer {
     let (fingerprint, fleet) = (fingerprint(&peer)?, server.fleet());
     let enrolment: Enrolment = parse(&body)?;
-    // A machine keeps the domain that it was admitted with, whatever the cluster file says now.
-    let holder = server.store.read(|db| admission::holder(db, fingerprint))?;
-    if holder.is_ok_and(|holder| holder.key.domain == enrolment.node_name) {
+    if is_enrolled(&server, fingerprint, &enrolment.node_name)? {
         return Ok(as_json(&EnrolmentResponse::Enrolled));
     }
     let Some((machine, id)) = fleet.with_domain(&enrolment.node_name) else {

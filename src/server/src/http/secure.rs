@@ -43,6 +43,10 @@ const MAX_BODY_BYTES: usize = 32 << 10;
 pub fn routes() -> Router<Arc<Server>> {
     Router::new()
         .route(protocol::ENROL_PATH, post(enrolment::enrol))
+        .route(
+            protocol::AWAIT_APPROVAL_PATH,
+            post(enrolment::await_approval),
+        )
         .route(protocol::INFO_PATH, post(info))
         .route(protocol::SIGN_PATH, post(sign))
         .route(&format!("{}{{name}}", protocol::SECRETS_PATH), get(secret))
