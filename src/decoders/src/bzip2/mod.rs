@@ -53,8 +53,8 @@ pub const fn bytes_per_worker(blocks_per_worker: usize) -> u64 {
 /// By chance, only one block in 20 million has a false marker.
 const MAX_FALSE_MARKERS: usize = 16;
 
-/// A segment and the result of decoding it. Jobs are reused with their buffers, because musl's
-/// allocator is slow.
+/// A segment and the result of decoding it. Jobs are reused with their buffers, because fresh ones
+/// cause page faults.
 #[derive(Default)]
 struct Job {
     segment: Segment,
@@ -78,9 +78,8 @@ pub fn decode(input: &mut (dyn Read + Send), limits: Limits, sink: &mut Sink<'_>
         blocks_per_worker,
         works_ahead,
     } = limits;
-    // Queue a few extra blocks, so that a worker that finishes out of order still finds work.
-    let ahead =
-        usize::from(works_ahead) * (workers * blocks_per_worker + blocks_per_worker.div_ceil(2));
+    // One extra batch is queued, so that a worker that finishes out of order still finds a full one.
+    let ahead = usize::from(works_ahead) * (workers + 1) * blocks_per_worker;
     let (work_tx, work_rx) = unbounded::<(Job, Sender<Job>)>();
     let (order_tx, order_rx) = bounded(ahead);
     let (spare_tx, spare_rx) = unbounded::<Job>();
