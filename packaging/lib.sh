@@ -9,10 +9,6 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 cache=${GLOWPLUG_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/glowplug}
 mkdir -p "$cache"
 
-# Where `packaging/build-static --quick` puts its binaries.
-# shellcheck disable=SC2034 # used by the scripts that source this file
-quick_binaries=$PWD/target/quick-static
-
 # The programs that a storage snippet may need, and the Debian packages that provide them.
 # shellcheck disable=SC2034 # used by the scripts that source this file
 storage_programs=(mkfs.ext4 mkfs.xfs mkfs.btrfs mkfs.vfat mkswap mdadm cryptsetup)
@@ -44,8 +40,10 @@ need_packages() {
     done
     ((${#missing[@]})) || return 0
     echo "Installing ${missing[*]}" >&2
-    as_root apt-get -qq update >&2
-    as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends "${missing[@]}" >&2
+    # apt fails instead of waiting if another script is installing packages too.
+    local locked=(flock --timeout 1800 "$cache/apt.lock")
+    as_root "${locked[@]}" apt-get -qq update >&2
+    as_root "${locked[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends "${missing[@]}" >&2
 }
 
 # short_hash FILE...: prints eight hex digits that identify the contents of the files.
@@ -69,18 +67,25 @@ folder_for_arch() {
     if [[ $2 == "$(uname -m)" ]]; then echo "$1"; else echo "$1/$2"; fi
 }
 
-# static_binary [--quick]: prints the path of the static glowplug, which has glowplug-server beside
-# it. That is GLOWPLUG_BINARY if it is set. Otherwise both programs are built first.
+# binaries_folder [--quick|--unoptimised]: prints where packaging/build-static puts that build.
+binaries_folder() {
+    case ${1-} in
+    --quick | --unoptimised) echo "$PWD/target/${1#--}-static" ;;
+    *) echo "$PWD/dist" ;;
+    esac
+}
+
+# static_binary [--quick|--unoptimised]: prints the path of the static glowplug, which has
+# glowplug-server beside it. That is GLOWPLUG_BINARY if it is set. Otherwise both programs are built
+# first.
 # shellcheck disable=SC2120 # most callers want the release build
 static_binary() {
-    local folder=$PWD/dist
     if [[ ${GLOWPLUG_BINARY-} ]]; then
         [[ -x $GLOWPLUG_BINARY ]] || die "GLOWPLUG_BINARY is $GLOWPLUG_BINARY, which is not a program; correct it or unset it"
         echo "$GLOWPLUG_BINARY"
         return
     fi
-    [[ ${1-} != --quick ]] || folder=$quick_binaries
-    packaging/build-static "$@" >&2 && echo "$folder/glowplug"
+    packaging/build-static "$@" >&2 && echo "$(binaries_folder "$@")/glowplug"
 }
 
 # use_musl x86_64|aarch64: installs the C compiler for that musl target, and tells cargo to use it.

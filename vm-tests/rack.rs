@@ -1,5 +1,8 @@
 //! A rack behind glowplug-server, with no SSH, cfssl or Matchbox. `vm-tests/demo` shows its steps.
 
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
 use crate::life::{assert_grown_disk_and_containerd_2, await_node_with_disk};
 use crate::machine::{Machine, UEFI};
 use crate::support::http::Server;
@@ -8,8 +11,12 @@ use crate::support::{Daemon, Sandbox, checkout, sandboxed};
 /// Each has 52:54:00:00:00:NUMBER and 192.0.2.NUMBER.
 pub const MACHINES: [(&str, u8); 2] = [("c1", 11), ("w1", 12)];
 
+/// Prints each line with the seconds since the first step, which the benchmark's `ready` case shows.
 fn step(text: &str) {
-    text.lines().for_each(|line| eprintln!("» {line}"));
+    static STARTED: LazyLock<Instant> = LazyLock::new(Instant::now);
+    let seconds = STARTED.elapsed().as_secs();
+    text.lines()
+        .for_each(|line| eprintln!("» {seconds:3} s  {line}"));
 }
 
 /// The site's own DHCP and DNS, which know nothing of booting.
@@ -145,7 +152,7 @@ fn two_blank_machines_become_a_cluster() {
         sandbox.operate("kubeconfig > admin.conf").succeeds();
         step("Waiting for etcd, the API server and both kubelets");
         let nodes = machines[0].until("two ready nodes", |_| {
-            std::thread::sleep(std::time::Duration::from_secs(3));
+            std::thread::sleep(Duration::from_secs(3));
             sandbox
                 .kubectl("get nodes")
                 .filter(|nodes| nodes.matches(" Ready ").count() == 2)
