@@ -34,6 +34,8 @@ blank_disk() {
     ln -s "$disk_folder/backing" "$scratch/disk"
     disk=$(losetup --find --show --partscan --direct-io="$direct_io" "$scratch/disk")
     sync
+    # A virtual disk stays busy with the last run's writes and discards after `sync` has returned.
+    sleep 10
     # Load the image into the page cache, so that no case measures the mirror's disk.
     [[ ! -e $scratch/mirror/$version/$packed_name ]] || cat "$scratch/mirror/$version/$packed_name" >/dev/null
 }
