@@ -78,8 +78,10 @@ pub fn decode(input: &mut (dyn Read + Send), limits: Limits, sink: &mut Sink<'_>
         blocks_per_worker,
         works_ahead,
     } = limits;
-    // One extra batch is queued, so that a worker that finishes out of order still finds a full one.
-    let ahead = usize::from(works_ahead) * (workers + 1) * blocks_per_worker;
+    // Queue a few extra blocks, so that a worker that finishes out of order still finds work. A whole
+    // extra batch would take 4 MiB more, and is no faster.
+    let ahead =
+        usize::from(works_ahead) * (workers * blocks_per_worker + blocks_per_worker.div_ceil(2));
     let (work_tx, work_rx) = unbounded::<(Job, Sender<Job>)>();
     let (order_tx, order_rx) = bounded(ahead);
     let (spare_tx, spare_rx) = unbounded::<Job>();
