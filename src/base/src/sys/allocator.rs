@@ -61,19 +61,23 @@ fn is_small(size: usize) -> bool {
     size <= MAX_SMALL_BYTES
 }
 
+// Inlining these functions into every caller would add 250 KB to the binary.
 // SAFETY: a block's size decides which allocator it belongs to, and `realloc` moves a block whose
 // size crosses the limit.
 unsafe impl GlobalAlloc for ExitingAllocator {
+    #[inline(never)]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller meets the requirements of `GlobalAlloc::alloc`.
         exit_if_null(unsafe { allocator_for(layout.size()).alloc(layout) })
     }
 
+    #[inline(never)]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller meets the requirements of `GlobalAlloc::alloc_zeroed`.
         exit_if_null(unsafe { allocator_for(layout.size()).alloc_zeroed(layout) })
     }
 
+    #[inline(never)]
     unsafe fn realloc(&self, memory: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         if is_small(layout.size()) == is_small(size) {
             // SAFETY: the caller meets the requirements of `GlobalAlloc::realloc`.
@@ -89,6 +93,7 @@ unsafe impl GlobalAlloc for ExitingAllocator {
         }
     }
 
+    #[inline(never)]
     unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
         // SAFETY: the caller meets the requirements of `GlobalAlloc::dealloc`.
         unsafe { allocator_for(layout.size()).dealloc(memory, layout) }
