@@ -15,6 +15,8 @@ pub const ROLLOUT: &str =
     "timeout 900 setpriv --pdeathsig KILL glowplug-server --state state rollout";
 pub const ETCDCTL: &str = "cd /etc/kubernetes/pki/apiserver; etcdctl --endpoints https://127.0.0.1:2379 \
     --cacert etcd-ca.pem --cert etcd-client.pem --key etcd-client-key.pem";
+pub const SECOND_WORKER: &str =
+    "  - {name: w2, mac: '52:54:00:00:00:15', domain: w2.example.com}\n";
 const SERVER_FLAGS: &str = "-k key.asc -b mirror";
 
 pub struct Cluster<'a> {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use nix::sched::{CloneFlags, setns};
 
-use crate::cluster::{Cluster, NEW};
+use crate::cluster::{Cluster, NEW, SECOND_WORKER};
 use crate::nodes::{NAMES, start_site, within};
 use crate::support::failover::{BALANCER, VIRTUAL_ADDRESSES, with_one_holder};
 use crate::support::sandboxed;
@@ -15,7 +15,6 @@ use crate::support::sandboxed;
 const OUTAGE: Duration = Duration::from_secs(90);
 const ONE_CONTROLLER: &str = "master_address: c1.example.com:6443";
 const VIRTUAL_ADDRESS: &str = "api_vip: 192.0.2.100";
-const SECOND_WORKER: &str = "  - {name: w2, mac: '52:54:00:00:00:15', domain: w2.example.com}\n";
 const WEB: [u8; 4] = [10, 3, 0, 80];
 /// A DNS pod on the lost controller gets its share of the queries until its Node is NotReady.
 const DNS_TRIES: usize = 20;

@@ -2,8 +2,8 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use crate::cluster::{Cluster, NEW};
-use crate::nodes::{Node, say, start_site, within};
+use crate::cluster::{Cluster, NEW, SECOND_WORKER};
+use crate::nodes::{say, start_site, within};
 use crate::support::{Sandbox, sandboxed};
 
 /// The line in the journal that ends each stage, and the stage.
@@ -43,13 +43,13 @@ fn from_power_on_to_ready() {
             let lines = file
                 .lines()
                 .filter(|line| !line.contains("name: c2") && !line.contains("name: c3"));
-            Vec::from_iter(lines).join("\n") + "\n"
+            Vec::from_iter(lines).join("\n") + "\n" + SECOND_WORKER
         };
         let mut cluster = Cluster::prepare(sandbox, NEW, one_controller);
         // The nodes get their images while they wait for approval, and then start afresh.
-        cluster.boot(&["c1", "w1"], "-k key.asc -b mirror");
+        cluster.boot(&["c1", "w1", "w2"], "-k key.asc -b mirror");
         cluster.pull_images(NEW);
-        for node in &mut cluster.nodes {
+        for node in &mut cluster.nodes[..2] {
             node.sh("sync");
             node.cut_power();
         }
@@ -59,22 +59,25 @@ fn from_power_on_to_ready() {
             .iter_mut()
             .zip([&OF_CONTROLLER[..], &OF_WORKER])
         {
-            time_boot(sandbox, node, stages);
+            time_stages(sandbox, node.name, stages, || node.power_on());
         }
+        // This worker has been waiting long enough for its pauses to reach their longest.
+        say("» w2 is already running, and is approved at 0 s");
+        let approve = || drop(sandbox.operate("approve w2").succeeds());
+        time_stages(sandbox, "w2", &OF_WORKER[1..], approve);
         cluster.write_kubeconfig();
-        cluster.kubectl("wait --for condition=Ready --timeout 0 node/{c1,w1}.example.com");
+        cluster.kubectl("wait --for condition=Ready --timeout 0 node/{c1,w1,w2}.example.com");
     });
 }
 
-fn time_boot(sandbox: &Sandbox, node: &mut Node<'_>, stages: &[Stage]) {
+fn time_stages(sandbox: &Sandbox, name: &str, stages: &[Stage], start: impl FnOnce()) {
     let started = SystemTime::now()
         .duration_since(UNIX_EPOCH)
         .unwrap()
         .as_secs_f64();
-    node.power_on();
+    start();
     // Reading the journal any earlier would slow the boot down.
     std::thread::sleep(std::time::Duration::from_secs(15));
-    let name = node.name;
     let end_of = |&(line, stage): &Stage| {
         let time = within(60, || {
             sandbox.run(&format!(
