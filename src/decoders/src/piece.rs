@@ -65,3 +65,9 @@ impl fmt::Display for Damaged {
 }
 
 impl std::error::Error for Damaged {}
+
+/// Whether every byte is zero. A comparison with a slice of zeros would be slower, because musl's
+/// memcmp works byte by byte.
+pub fn is_zeros(bytes: &[u8]) -> bool {
+    (bytes.chunks(256)).all(|part| part.iter().fold(0, |any, byte| any | byte) == 0)
+}

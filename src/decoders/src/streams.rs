@@ -7,7 +7,7 @@ use std::ops::ControlFlow;
 
 use anyhow::{Context, Result};
 
-use crate::piece::{Damaged, Piece, Sink};
+use crate::piece::{Damaged, Piece, Sink, is_zeros};
 use crate::xz;
 
 const READ_BYTES: usize = 256 << 10;
@@ -70,12 +70,7 @@ fn copy_to_sink(mut decoder: impl Read, format: &str, sink: &mut Sink<'_>) -> Re
             return Ok(());
         }
         for unit in buffer.chunks(ZERO_UNIT) {
-            // This avoids comparing with a slice of zeros, because musl's memcmp works byte by
-            // byte.
-            let is_zero = unit
-                .chunks(256)
-                .all(|part| part.iter().fold(0, |any, byte| any | byte) == 0);
-            let piece = if is_zero {
+            let piece = if is_zeros(unit) {
                 Piece::Run {
                     byte: 0,
                     len: unit.len() as u64,

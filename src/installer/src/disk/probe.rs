@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use anyhow::Result;
 
+use glowplug_decoders::piece::is_zeros;
+
 use super::signatures::{self, Position, Signature};
 use super::tag::Tag;
 use super::target::Target;
@@ -102,10 +104,6 @@ pub fn find_data(target: &Target, samples: u64, ignored: &[Range<u64>]) -> Resul
         }
     }
     Ok(None)
-}
-
-fn is_zeros(bytes: &[u8]) -> bool {
-    bytes.iter().fold(0, |any, byte| any | byte) == 0
 }
 
 /// The most significant content of a range, with its label and UUID.

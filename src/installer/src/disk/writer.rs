@@ -10,6 +10,8 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow, ensure};
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 
+use glowplug_decoders::piece::is_zeros;
+
 use super::target::{ALIGNMENT, Target};
 
 const BUFFER_BYTES: usize = 1 << 20;
@@ -97,10 +99,8 @@ pub fn read_back(target: &Target, journal: Journal, done: &AtomicU64) -> Result<
             let bytes =
                 &mut buffer.bytes()[..(range.end - offset).min(BUFFER_BYTES as u64) as usize];
             target.read_past_cache(offset, bytes)?;
-            let is_same = checksum.map_or_else(
-                || bytes.iter().fold(0, |any, byte| any | byte) == 0,
-                |checksum| checksum == crc64(bytes),
-            );
+            let is_same =
+                checksum.map_or_else(|| is_zeros(bytes), |checksum| checksum == crc64(bytes));
             ensure!(
                 is_same,
                 "read-back: {} does not hold what was written near byte {offset}; the disk, its cable or its controller is faulty",
