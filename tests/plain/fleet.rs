@@ -343,6 +343,9 @@ fn a_dry_run_says_what_each_edit_takes_and_writes_nothing() {
         assert_eq!(listed(CLUSTER, "--dry-run"), "c1: new\nw1: new\n");
         assert!(!sandbox.path("out").exists());
         assert_eq!(listed(CLUSTER, ""), "c1: new\nw1: new\n");
+        // A file that is missing from the ledger, but has not changed, makes no machine new.
+        sandbox.sh("sed -i /groups.install-w1.json/d out/.glowplug-rendered.json");
+        assert_eq!(listed(CLUSTER, ""), "");
         let files = || sandbox.sh("find out -printf '%p %i %C@\\n' | sort");
         let before = files();
         for (worker_keys, expected) in [

@@ -24,7 +24,8 @@ use super::output;
 use super::secrets::Stored;
 
 const FILE_MODE: u32 = 0o644;
-/// The lock on the output folder lets only one render use this folder at a time.
+/// The name of Matchbox's folder while it is first being filled. A fixed name is safe, because a
+/// render holds the lock on the output folder.
 const DRAFT_FOLDER: &str = ".glowplug-draft-matchbox";
 
 pub struct Outcome {
@@ -164,7 +165,8 @@ fn changed_machines(
         String::from_utf8(files::read(&path, MAX_FILE_BYTES).ok()?).ok()
     };
     let compare = |name: &str| {
-        if !earlier.contains(&matchbox::install_group(name)) {
+        let group = matchbox::install_group(name);
+        if !earlier.contains(&group) && changed.contains(group.as_str()) {
             return Some(MachineChange::of_new(name));
         }
         let is_touched = Cell::new(!known.contains(name));
@@ -188,13 +190,13 @@ fn changed_machines(
 fn write_all(folder: &Path, changed: &[&Rendered]) -> Result<()> {
     let (data, draft) = (folder.join(matchbox::FOLDER), folder.join(DRAFT_FOLDER));
     files::remove_folder(&draft)?;
-    let is_first = !data.exists() && !data.is_symlink();
-    let mut made = HashSet::new();
+    let is_absent = !data.exists() && !data.is_symlink();
+    let mut made_folders = HashSet::new();
     for file @ (path, text) in changed {
         match Path::new(path).strip_prefix(matchbox::FOLDER) {
-            Ok(relative) if is_first => {
+            Ok(relative) if is_absent => {
                 let subfolder = files::folder_of(relative);
-                if made.insert(subfolder) {
+                if made_folders.insert(subfolder) {
                     files::make_folders(&draft.join(subfolder))?;
                 }
                 files::create_unsynced(&draft.join(relative), text.as_bytes(), FILE_MODE)?;
@@ -202,7 +204,7 @@ fn write_all(folder: &Path, changed: &[&Rendered]) -> Result<()> {
             _ => write(folder, file)?,
         }
     }
-    if !made.is_empty() {
+    if !made_folders.is_empty() {
         fs::rename(&draft, &data).with_context(|| format!("writing {}", data.display()))?;
     }
     Ok(())
