@@ -22,7 +22,8 @@ use crate::store::{machines, media};
 
 const MAX_APPROVAL_WAIT: Duration = Duration::from_secs(5);
 
-/// A machine keeps the domain that it was admitted with, whatever the cluster file says now.
+/// Whether the key is admitted with this domain. A machine keeps the domain that it was admitted
+/// with, whatever the cluster file says now.
 fn is_enrolled(server: &Server, fingerprint: &str, node_name: &str) -> Result<bool> {
     let holder = server.store.read(|db| admission::holder(db, fingerprint))?;
     Ok(holder.is_ok_and(|holder| holder.key.domain == node_name))
@@ -34,9 +35,6 @@ pub async fn await_approval(
     body: Bytes,
 ) -> Answer {
     let (fingerprint, request) = (fingerprint(&peer)?, parse::<AwaitApproval>(&body)?);
-    if !server.allows(peer.address) {
-        return Err(Problem::too_many_requests());
-    }
     let limit = Duration::from_millis(request.milliseconds).min(MAX_APPROVAL_WAIT);
     let deadline = tokio::time::Instant::now() + limit;
     let mut events = server.new_events.subscribe();
