@@ -2,7 +2,8 @@
 //! of aborting as Rust would.
 //!
 //! Small blocks come from dlmalloc. musl's allocator takes several times as long, and it maps and
-//! unmaps pages each time a loop allocates and frees the only block of its size.
+//! unmaps pages each time a loop allocates and frees the only block of its size. In exchange,
+//! dlmalloc keeps the pages of freed blocks for later ones, and seldom returns them to the kernel.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::AtomicBool;

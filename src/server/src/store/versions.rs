@@ -39,7 +39,7 @@ fn in_effect(db: &Db) -> Result<Option<Baseline>> {
         return Ok(get(db, RECORDED)?.or(assumed));
     };
     let sql = "SELECT present ->> '$.facts' FROM standings JOIN machines ON id = machine
-        WHERE coalesce(identity ->> 'is_controller', is_controller) AND position IS NOT NULL
+        WHERE coalesce(identity ->> 'is_controller', machines.is_controller) AND position IS NOT NULL
         AND lifecycle ->> 'state' != 'retired' AND present ->> '$.facts' IS NOT NULL";
     let reported: Vec<String> = query_all(db, sql, [], |row| row.get(0))?;
     let reported = reported
