@@ -11,7 +11,7 @@ use crate::support::{Daemon, Sandbox, checkout, sandboxed};
 /// Each has 52:54:00:00:00:NUMBER and 192.0.2.NUMBER.
 pub const MACHINES: [(&str, u8); 2] = [("c1", 11), ("w1", 12)];
 
-/// Prints each line with the seconds since the first step, which the benchmark's `ready` case shows.
+/// Prints each line with the seconds since the first step.
 fn step(text: &str) {
     static STARTED: LazyLock<Instant> = LazyLock::new(Instant::now);
     let seconds = STARTED.elapsed().as_secs();
@@ -94,6 +94,7 @@ fn await_enrolment(sandbox: &Sandbox, machines: &mut [Machine<'_>]) {
     for (machine, (name, _)) in machines.iter_mut().zip(MACHINES) {
         machine.until("its enrolment", |_| {
             let log = sandbox.read("wait.log").replace('\r', "");
+            let log = log.replace("\x1b[K", "");
             if log.matches("[y/N]").count() > answers {
                 sandbox.type_into("wait", "y");
                 answers += 1;
