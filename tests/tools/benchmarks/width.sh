@@ -12,9 +12,23 @@ cpu_of() {
     awk -v name="$name" -v ticks=$((after - before)) '{ print name "\t" $1 + $2 + ticks / 100 }' "$scratch/time" >>"$scratch/width"
 }
 
+# A node's work depends on its settings, so this gives a worker a tenth as many labels as there are
+# machines.
+time_node_commands() {
+    local node=(--config "$scratch/node.yaml" --root "$scratch/root-$1")
+    {
+        "${binary:?}-server" --state "$scratch/state" settings spare
+        echo "node_labels: [$(seq -s, -f 'example.com/label-%g=yes' $(($1 / 10)))]"
+    } >"$scratch/node.yaml"
+    cpu_of node "$binary" node "${node[@]}"
+    cpu_of 'node, unchanged' "$binary" node "${node[@]}"
+    cpu_of status "$binary" status "${node[@]}"
+}
+
 time_commands() {
     local count=$1 operate=("${binary:?}-server" --state "$scratch/state") file=$scratch/cluster.yaml command route
     list_machines "$count"
+    echo '- {name: spare, mac: 52-54-02-00-00-00, domain: spare.example.com, node_ip: 10.1.250.1}' >>"$file"
     start_server
     "${CARGO_TARGET_DIR:-target}/debug/examples/crowd" 8443 "$count" >/dev/null
     for command in check plan images; do
@@ -28,6 +42,7 @@ time_commands() {
     for route in machines metrics healthz; do
         cpu_of "GET /$route" curl -fs "127.0.0.1:8081/$route"
     done
+    time_node_commands "$count"
     cpu_of backup "${operate[@]}" backup "$scratch/backup-$count"
     stop "$server"
     cpu_of 'restore --dry-run' "${operate[@]}" restore --dry-run "$scratch/backup-$count"
@@ -36,6 +51,11 @@ time_commands() {
     sed -i '/^admission/d; s|^server_address.*|matchbox_http_endpoint: http://m\ncfssl: {servers: [ca]}\netcd_cfssl: {servers: [etcd-ca]}|' "$file"
     cpu_of render "$binary" render "$file" -o "$scratch/rendered-$count"
     cpu_of 'render, unchanged' "$binary" render "$file" -o "$scratch/rendered-$count"
+    awk -v count="$count" 'BEGIN {
+        print "name,role,mac,domain"
+        for (i = 0; i < count; i++) printf "m%d,%s,52:54:00:00:%02x:%02x,m%d.example.com\n", i, i ? "worker" : "controller", i / 256, i % 256, i
+    }' >"$scratch/machines.csv"
+    cpu_of init "${operate[@]}" init --from "$scratch/machines.csv"
     printf '{variant: flatcar, version: 1.0.0, storage: {files: [%s]}}' "$(seq -s, -f '{path: /etc/%g}' "$count")" >"$scratch/files.bu"
     cpu_of translate "$binary" translate "$scratch/files.bu"
 }
