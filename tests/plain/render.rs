@@ -462,3 +462,32 @@ fn the_first_releases_folder_opens_whole_and_for_its_own_cluster_only() {
         ));
     });
 }
+
+#[test]
+fn a_dry_run_counts_the_files_that_the_real_run_writes_and_removes() {
+    in_folder(|sandbox| {
+        let assert_same = |file: &str| {
+            let [preview, real] = ["--dry-run", ""].map(|flags| {
+                let said = render(sandbox, file, flags).succeeds().stdout();
+                said.lines().next().unwrap().replace("would be ", "")
+            });
+            assert_eq!(preview, real);
+        };
+        assert_same(CLUSTER);
+        sandbox.sh("rm out/matchbox/groups/install-w1.json");
+        assert_same(CLUSTER.split("workers").next().unwrap());
+    });
+}
+
+#[test]
+fn a_link_to_nowhere_is_refused_before_any_write() {
+    in_folder(|sandbox| {
+        sandbox.sh("mkdir out; ln -s ../elsewhere out/matchbox");
+        render(sandbox, CLUSTER, "")
+            .refused_for("out/matchbox is a link to a folder that does not");
+        assert_eq!(sandbox.sh("ls -A out"), "matchbox");
+        sandbox.sh("mkdir elsewhere");
+        render(sandbox, CLUSTER, "").succeeds();
+        assert!(sandbox.path("elsewhere/groups/install-w1.json").exists());
+    });
+}

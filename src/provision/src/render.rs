@@ -4,9 +4,9 @@
 use std::cell::Cell;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::Value;
 
 use glowplug_agent::cluster_secrets;
@@ -91,6 +91,8 @@ pub fn render(
         changed(folder, &rendered, &earlier).map_err(Refused)?,
         &earlier | &current,
     );
+    let subfolders = BTreeSet::from_iter(owned.iter().map(|path| files::folder_of(path.as_ref())));
+    check_links(folder, &subfolders).map_err(Refused)?;
     check_other_groups(cluster, folder, &owned).map_err(Refused)?;
     let (stored, needs_key) = (stored()?, cluster.node.encrypts());
     let has_key = stored.present.contains_key(ENCRYPTION_KEY);
@@ -100,11 +102,12 @@ pub fn render(
             secrets_folder.display()
         )));
     }
-    let mut outcome = Outcome {
+    let obsolete = obsolete(folder, earlier.difference(&current));
+    let outcome = Outcome {
         machines: changed_machines(cluster, folder, &rendered, &changed, &earlier, &refused),
-        written: changed.len(),
+        written: changed.len() + stored.missing(needs_key).len(),
         unchanged: rendered.len() - changed.len(),
-        removed: earlier.difference(&current).count(),
+        removed: obsolete.len(),
     };
     for MachineChange { name, .. } in outcome.machines.iter().filter(|change| change.leaves_etcd) {
         tracing::warn!(
@@ -115,21 +118,18 @@ pub fn render(
         return Ok(outcome);
     };
     let store = || {
-        let folders: BTreeSet<_> = owned
-            .iter()
-            .map(|path| files::folder_of(path.as_ref()))
-            .collect();
-        for subfolder in folders {
+        for subfolder in &subfolders {
             files::remove_abandoned_temporary_files(&folder.join(subfolder));
         }
         // Files are listed in the ledger before they are written, so that a crash leaves no file
         // without an owner.
         Ledger::write(cluster, folder, owned.clone(), had_key || has_key)?;
-        let new_secrets = stored.complete(&secrets_folder, needs_key)?;
+        stored.complete(&secrets_folder, needs_key)?;
         let written = write_all(folder, &changed);
         written.inspect_err(|_| drop(files::remove_folder(&folder.join(DRAFT_FOLDER))))?;
-        outcome.written += new_secrets;
-        outcome.removed = remove(folder, earlier.difference(&current))?;
+        for path in &obsolete {
+            fs::remove_file(path).with_context(|| format!("removing {}", path.display()))?;
+        }
         nix::unistd::syncfs(&handle).context("flushing the files")?;
         Ledger::write(cluster, folder, current, had_key || has_key || needs_key)?;
         Ok(outcome)
@@ -190,7 +190,7 @@ fn changed_machines(
 fn write_all(folder: &Path, changed: &[&Rendered]) -> Result<()> {
     let (data, draft) = (folder.join(matchbox::FOLDER), folder.join(DRAFT_FOLDER));
     files::remove_folder(&draft)?;
-    let is_absent = !data.exists() && !data.is_symlink();
+    let is_absent = !data.exists();
     let mut made_folders = HashSet::new();
     for file @ (path, text) in changed {
         match Path::new(path).strip_prefix(matchbox::FOLDER) {
@@ -216,16 +216,26 @@ fn write(folder: &Path, (path, text): &Rendered) -> Result<()> {
     temporary.publish_unsynced()
 }
 
-/// Removes the files. Install groups go first, because an install group on its own would also match
-/// the installed system's requests.
-fn remove<'a>(folder: &Path, paths: impl Iterator<Item = &'a String>) -> Result<usize> {
+/// Returns those files that exist, in the order in which to remove them. Install groups go first,
+/// because an install group on its own would also match the installed system's requests.
+fn obsolete<'a>(folder: &Path, paths: impl Iterator<Item = &'a String>) -> Vec<PathBuf> {
     let paths = paths.map(|path| folder.join(path));
     let mut obsolete: Vec<_> = paths.filter(|path| path.is_file()).collect();
     obsolete.sort_by_key(|path| !path.to_string_lossy().contains("/groups/install-"));
-    for path in &obsolete {
-        fs::remove_file(path).with_context(|| format!("removing {}", path.display()))?;
+    obsolete
+}
+
+/// Refuses a link to nowhere in the place of a folder that the files go into.
+fn check_links(folder: &Path, subfolders: &BTreeSet<&Path>) -> Result<()> {
+    for relative in subfolders.iter().flat_map(|path| path.ancestors()) {
+        let path = folder.join(relative);
+        ensure!(
+            !path.is_symlink() || path.exists(),
+            "{} is a link to a folder that does not exist; make that folder, or remove the link",
+            path.display()
+        );
     }
-    Ok(obsolete.len())
+    Ok(())
 }
 
 /// Returns the rendered files that are missing from the folder or differ from what it holds.

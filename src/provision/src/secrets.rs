@@ -64,8 +64,20 @@ impl Stored {
         })
     }
 
-    /// Generates the missing secrets, and returns how many files it wrote.
-    pub fn complete(self, folder: &Path, encrypts: bool) -> Result<usize> {
+    /// Returns the names of the files that `complete` would write.
+    pub fn missing(&self, encrypts: bool) -> Vec<&'static str> {
+        let needed = [SERVICE_ACCOUNT_KEY]
+            .into_iter()
+            .chain(encrypts.then_some(ENCRYPTION_KEY))
+            .chain(FRONT_PROXY_FILES);
+        needed
+            .filter(|name| !self.present.contains_key(name))
+            .collect()
+    }
+
+    /// Generates the missing secrets.
+    pub fn complete(self, folder: &Path, encrypts: bool) -> Result<()> {
+        let missing = self.missing(encrypts);
         if !folder.exists() {
             let created = fs::DirBuilder::new()
                 .mode(0o700)
@@ -74,16 +86,13 @@ impl Stored {
             created.with_context(|| format!("making {}", folder.display()))?;
         }
         let (mut new, journal) = (Vec::new(), folder.join(JOURNAL_NAME));
-        if !self.present.contains_key(SERVICE_ACCOUNT_KEY) {
+        if missing.contains(&SERVICE_ACCOUNT_KEY) {
             new.push((SERVICE_ACCOUNT_KEY, cluster_secrets::new_signing_key()?));
         }
-        if encrypts && !self.present.contains_key(ENCRYPTION_KEY) {
+        if missing.contains(&ENCRYPTION_KEY) {
             new.push((ENCRYPTION_KEY, cluster_secrets::new_encryption_key()?));
         }
-        if FRONT_PROXY_FILES
-            .iter()
-            .any(|name| !self.present.contains_key(name))
-        {
+        if FRONT_PROXY_FILES.iter().any(|name| missing.contains(name)) {
             let pems = self
                 .unfinished
                 .map_or_else(|| cluster_secrets::new_front_proxy(FRONT_PROXY_CA_NAME), Ok)?;
@@ -92,7 +101,7 @@ impl Stored {
                 FRONT_PROXY_FILES
                     .into_iter()
                     .zip(pems)
-                    .filter(|(name, _)| !self.present.contains_key(name)),
+                    .filter(|(name, _)| missing.contains(name)),
             );
         }
         new.iter().try_for_each(|(name, pem)| {
@@ -101,6 +110,6 @@ impl Stored {
         if journal.exists() {
             fs::remove_file(&journal).with_context(|| format!("removing {}", journal.display()))?;
         }
-        Ok(new.len())
+        Ok(())
     }
 }
