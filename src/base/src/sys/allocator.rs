@@ -11,9 +11,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use dlmalloc::GlobalDlmalloc;
 
-/// A larger block is left to the system, which returns its pages to the kernel as soon as it is
-/// freed. The HTTP client allocates a buffer for each read of a download, and those are below this
-/// size, so they cause no page faults.
+/// The largest block that comes from dlmalloc. A larger one comes from the system, which returns its
+/// pages to the kernel when it is freed. The limit is above the size of the buffer that the HTTP
+/// client allocates for each read, so that a download reuses the same pages.
 const MAX_SMALL_BYTES: usize = 512 << 10;
 
 static IS_UNCHANGED: AtomicBool = AtomicBool::new(false);
